@@ -1,0 +1,117 @@
+import csv
+import json
+
+import pytest
+
+from tests.helpers import BIN, MICRO, MICRO_PRETRAIN, assert_same_weights, flags, python, run
+from tilt_hf.cli.main import build_parser, main
+from tilt_hf.data.docstrings import prose
+from tilt_hf.study.quickstart import Row, closing_words
+from tilt_hf.synthetic.registry import LANGUAGES, get_language
+
+
+def test_browsing_imports_no_heavy_library():
+    code = """
+import json, sys
+from tilt_hf.cli.main import main
+main(["list"]), main(["sample", "zipf"])
+print(json.dumps([name for name in ("torch", "transformers", "datasets") if name in sys.modules]))
+"""
+    assert python(code) == []
+
+
+@pytest.mark.parametrize("command", build_parser()[1])
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"usage: tilt-hf {command}" in capsys.readouterr().out
+
+
+def test_list(capsys):
+    assert main(["list"]) == 0
+    assert {*LANGUAGES, "ptb", "shuffled", "paper"} <= set(capsys.readouterr().out.split())
+
+
+def test_sample(capsys):
+    main(
+        [
+            "sample",
+            "zipf_flat_dependency",
+            "-n",
+            "3",
+            "--seed=2",
+            "--split",
+            "test",
+            "--json",
+            "--vocab-size",
+            "8",
+        ]
+    )
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert rows == get_language("zipf_flat_dependency", seed=2, vocab_size=8).rows("test", 0, 3)
+
+
+def test_the_script_the_command_and_the_function_are_one_loop(pretrained, tmp_path, monkeypatch):
+    script = ["launch", "training_scripts/pretrain.py", f"--output-dir={tmp_path / 'script'}"]
+    run(BIN / "accelerate", *script, *flags(MICRO_PRETRAIN))
+    monkeypatch.chdir(tmp_path)
+    assert main(["pretrain", *flags(MICRO_PRETRAIN)]) == 0
+    for folder in ("script", "runs/zipf_nesting_dependency-transformer-clm-tiny-seed0"):
+        assert_same_weights(folder, pretrained().output_dir)
+
+
+def test_transfer_then_evaluate_offline(pretrained, corpus, tmp_path):
+    settings = MICRO | {"model": pretrained().output_dir, "data": corpus, "output_dir": tmp_path}
+    assert main(["transfer", "--task", "lm", *flags(settings)]) == 0
+    printed = run(BIN / "tilt-hf", "evaluate", tmp_path, env={"HF_HUB_OFFLINE": "1"}).stdout
+    assert json.loads(printed) == json.loads((tmp_path / "results.json").read_text())["metrics"]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("pretrian", "Did you mean pretrain?"),
+        ("sample zipff", "Did you mean zipf?"),
+        ("sample zipf --split valid", "Did you mean validation?"),
+        ("sample zipf -n 0", "-n must be at least 1"),
+        ("pretrain --lerning-rate 1", "Did you mean --learning_rate?"),
+        ("pretrain --max_steps few", "invalid int value: 'few'"),
+        ("pretrain --encoder gru", "Choose from: transformer, lstm"),
+        ("transfer --output_dir x", "Give model"),
+        ("transfer --model random", "Give output_dir"),
+        ("evaluate .", "is not a run"),
+    ],
+)
+def test_a_mistake_ends_in_a_sentence_and_status_2(command, message, capsys):
+    assert main(command.split()) == 2
+    error = capsys.readouterr().err
+    assert message in error
+    assert error.count("\n") == 1
+
+
+def test_quickstart(tmp_path, capsys):
+    assert main(["quickstart", "--output_dir", str(tmp_path), "--max_steps", "2"]) == 0
+    shown = capsys.readouterr().out
+    rows = list(csv.DictReader((tmp_path / "quickstart.csv").read_text().splitlines()))
+    assert len(rows) == 7
+    for row in rows:
+        results = json.loads((tmp_path / "transfer" / row["arm"] / "results.json").read_text())
+        assert float(row["test_perplexity"]) == results["metrics"]["test_perplexity"]
+        assert f"{float(row['test_perplexity']):.1f}" in shown
+    assert (tmp_path / "quickstart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_closing_words_follow_the_table():
+    def words(shuffled):
+        scores = {"a": (5, 60), "b": (6, 40), "random": (9, 70), "shuffled": (9, shuffled)}
+        return closing_words([Row(arm, "", *pair) for arm, pair in scores.items()])
+
+    assert words(61).startswith("a did best")
+    assert "lower than random (70.0), shuffled (61.0)." in words(61)
+    assert "does not show" not in words(61)
+    assert "not lower than shuffled (60.0), so this table does not show" in words(60.04)
+
+
+def test_documentation_keeps_prose_and_drops_code():
+    text = "Return the sum of a\nand b. Too short.\n\n>>> Add one and two and three.\n\nX = f(a[0], b[1])."
+    assert list(prose(text)) == ["return the sum of a and b ."]

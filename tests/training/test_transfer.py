@@ -1,0 +1,234 @@
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.helpers import (
+    MICRO,
+    MICRO_SHAPE,
+    assert_same_weights,
+    history,
+    interrupted_after,
+    weights,
+)
+from tilt_hf import TiltError, evaluate_run, transfer, transplant
+from tilt_hf.tasks.metrics import Perplexity
+
+
+@pytest.fixture
+def micro(pretrained, corpus, tmp_path):
+    def run(name="run", model=None, **settings):
+        return transfer(
+            model or pretrained(), tmp_path / name, **MICRO | {"data": corpus} | settings
+        )
+
+    return run
+
+
+def body(tensors):
+    return {name: tensor for name, tensor in tensors.items() if name.startswith("tilt.encoder.")}
+
+
+def changed(before, after):
+    return {name for name in after if not torch.equal(before[name], after[name])}
+
+
+@pytest.mark.parametrize("encoder", ["transformer", "lstm"])
+@pytest.mark.parametrize("control", [None, "shuffled", "random", "random_norm", "scratch"])
+def test_each_arm_trains_exactly_what_it_should(encoder, control, micro, pretrained):
+    source = pretrained(encoder).output_dir
+    run = micro(model=source, control=control)
+    kind = {None: "pretrained", "shuffled": "shuffled"}.get(control, "random")
+    start = transplant(
+        source, AutoTokenizer.from_pretrained(run.output_dir), weights=kind
+    ).state_dict()
+    end = weights(run.output_dir)
+
+    expected = set(end) - set(body(end))
+    if control == "scratch":
+        expected = set(end)
+    elif control == "random_norm":
+        expected |= {name for name in end if "final_norm" in name}
+    assert changed(start, end) == expected
+    assert (not changed(weights(source), body(end))) == (control is None)
+    assert run.results["compute"]["frozen_tensors_verified"] == len(end) - len(expected)
+    assert bool(run.results["notes"]) == ((encoder, control) == ("lstm", "random_norm"))
+
+
+def test_random_as_a_model_is_the_control_of_that_shape(micro):
+    assert_same_weights(
+        micro("model", "random", **MICRO_SHAPE).output_dir,
+        micro("control", control="random").output_dir,
+    )
+
+
+def test_named_parts_or_the_whole_body_can_train(micro, pretrained):
+    source = weights(pretrained().output_dir)
+    partly = body(weights(micro("partly", trainable=["norms", "layers.1"]).output_dir))
+    assert changed(source, partly) == {name for name in partly if "norm" in name or ".1." in name}
+    assert changed(source, body(weights(micro("tuned", freeze_encoder=False).output_dir))) == set(
+        partly
+    )
+
+
+def test_perplexity_by_hand():
+    scores = Perplexity().compute(losses=[math.log(2), 3 * math.log(32)], tokens=[1, 3])
+    assert scores == pytest.approx({"loss": math.log(16), "perplexity": 16, "tokens": 4})
+
+
+def test_perplexity_equals_one_sentence_at_a_time_from_the_saved_files(micro, corpus):
+    run = micro(vocab_size=20, dropout=0.3)
+    model = AutoModelForCausalLM.from_pretrained(run.output_dir)
+    tokenizer = AutoTokenizer.from_pretrained(run.output_dir)
+    lines, losses = (corpus / "test.txt").read_text().splitlines(), []
+    for line in lines:
+        ids = torch.tensor([*tokenizer(line).input_ids, tokenizer.eos_token_id])
+        logits = model(ids[None]).logits[0, :-1]
+        losses.append(torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum").item())
+    words = " ".join(lines).split()
+
+    assert run.metrics["test_tokens"] == len(words) + len(lines)
+    assert run.metrics["test_perplexity"] == pytest.approx(
+        math.exp(sum(losses) / (len(words) + len(lines)))
+    )
+    assert run.metrics["vocabulary_size"] == 22
+    unknown = sum(word not in tokenizer.get_vocab() for word in words)
+    assert run.metrics["test_unknown_rate"] == unknown / len(words) > 0
+    saved = (run.output_dir / "test_predictions.jsonl").read_text().splitlines()
+    assert [json.loads(line)["loss"] for line in saved] == pytest.approx(losses, rel=1e-5)
+
+
+def test_the_penn_treebank_has_its_published_sizes(micro, shared_data):
+    shared_data("ptb")
+    metrics = micro(data="ptb", preset="small", max_steps=1).metrics
+    sizes = [metrics[name] for name in ("validation_tokens", "test_tokens", "vocabulary_size")]
+    assert sizes == [73_760, 82_430, 10_000]
+
+
+def test_evaluate_rescores_a_run_or_scores_a_new_file_whole(micro, corpus, tmp_path):
+    shutil.copy(corpus / "train.txt", tmp_path / "one.txt")
+    run = micro(data=tmp_path / "one.txt")
+    assert evaluate_run(run.output_dir) == run.metrics
+    assert evaluate_run(run.output_dir, corpus / "train.txt") == run.metrics
+    (tmp_path / "long.txt").write_text("<0 0> " * 400 + "\n\nnew\n")
+    assert evaluate_run(run.output_dir, tmp_path / "long.txt")["test_tokens"] == 803
+    (tmp_path / "one.txt").write_text("a\nb\nc\n")
+    with pytest.raises(TiltError, match="has changed since this run"):
+        evaluate_run(run.output_dir)
+
+
+@pytest.mark.parametrize("encoder", ["transformer", "lstm"])
+def test_resuming_equals_not_stopping(encoder, micro, pretrained):
+    settings = {"model": pretrained(encoder), "max_steps": 40, "dropout": 0.2, "save_steps": 9}
+    whole = micro("whole", **settings)
+    for step in (9, 27):
+        with interrupted_after(step):
+            micro("broken", **settings)
+    resumed = micro("broken", **settings)
+    assert_same_weights(whole.output_dir, resumed.output_dir)
+    assert resumed.metrics == whole.metrics
+    assert history(resumed.output_dir, "loss") == pytest.approx(history(whole.output_dir, "loss"))
+
+
+def test_the_best_validation_is_kept_and_patience_starts_after_the_warm_up(micro, tmp_path):
+    data = tmp_path / "overfit"
+    data.mkdir()
+    for split, text in {"train": "a b\n" * 8, "dev": "b a a", "test": "a b"}.items():
+        (data / f"{split}.txt").write_text(text)
+    settings = {
+        "data": data,
+        "max_steps": 99,
+        "warmup_steps": 30,
+        "learning_rate": 0.1,
+        "save_steps": 1,
+    }
+    run = micro("whole", **settings)
+    losses, compute = history(run.output_dir, "validation_loss"), run.results["compute"]
+    assert run.metrics["validation_loss"] == min(losses) < losses[-1]
+    assert (compute["best_step"], compute["steps"]) == (losses.index(min(losses)) + 1, 33)
+    with interrupted_after(32):
+        micro("broken", **settings)
+    assert micro("broken", **settings).results["compute"]["steps"] == 33
+    assert_same_weights(run.output_dir, tmp_path / "broken")
+
+
+def test_accumulating_equals_one_batch(micro):
+    whole, parts = (micro(str(n), gradient_accumulation_steps=n, logging_steps=1) for n in (1, 4))
+    for name in ("loss", "grad_norm"):
+        assert history(parts.output_dir, name) == pytest.approx(
+            history(whole.output_dir, name), 1e-4
+        )
+
+
+def test_test_data_chooses_nothing(micro, corpus, tmp_path):
+    other = shutil.copytree(corpus, tmp_path / "other")
+    (other / "test.txt").write_text("all new words\n")
+    assert_same_weights(micro("one").output_dir, micro("two", data=other).output_dir)
+
+
+def test_a_run_follows_content_not_paths(micro, corpus, pretrained, tmp_path):
+    first = micro()
+    moved = shutil.copytree(corpus, tmp_path / "moved")
+    assert (
+        micro(model=shutil.copytree(pretrained().output_dir, tmp_path / "m"), data=moved) == first
+    )
+    assert str(tmp_path.parent) not in json.dumps(first.results)
+    (moved / "test.txt").write_text("changed\n")
+    with pytest.raises(TiltError, match=r"data\.sha256\.test is"):
+        micro(data=moved)
+
+
+def test_a_non_finite_loss_stops_the_run(micro, tmp_path):
+    with pytest.raises(TiltError, match="stopped being finite"):
+        micro(control="scratch", learning_rate=1e6, save_steps=1, max_steps=50)
+    for checkpoint in (tmp_path / "run").glob("checkpoint-*"):
+        assert all(tensor.isfinite().all() for tensor in weights(checkpoint).values())
+    assert not (tmp_path / "run/results.json").exists()
+
+
+def test_trackers_are_reached(micro):
+    assert list(micro(report_to="tensorboard").output_dir.rglob("events.out.tfevents*"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"control": "shufled"}, "Did you mean shuffled"),
+        ({"data": "ptbb"}, "Did you mean ptb"),
+        ({"data": "no/such/file.txt"}, "no such file or folder"),
+        ({"encoder": "lstm"}, "brings its own shape"),
+        ({"model": "random", "control": "shuffled"}, "permutes a pretrained encoder"),
+        ({"control": "scratch", "freeze_encoder": True}, "contradicts"),
+        ({"trainable": "layers.7"}, "Unknown part of this encoder 'layers.7'"),
+        ({"num_train_epochs": 2}, "not both"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(settings, message, micro, tmp_path):
+    with pytest.raises(TiltError, match=message):
+        micro(**settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_unfit_data_and_models_are_refused(micro, pretrained, corpus, tmp_path):
+    (tmp_path / "empty.txt").write_text(" \n\n")
+    with pytest.raises(TiltError, match="empty.txt is empty"):
+        micro(data=tmp_path / "empty.txt")
+    with pytest.raises(TiltError, match="does not fit the task lm"):
+        micro(model=pretrained(objective="mlm"))
+    with pytest.raises(TiltError, match="is not a checkpoint"):
+        micro(model=corpus)
+
+    copy = shutil.copytree(pretrained().output_dir, tmp_path / "copy")
+    save_file(dict(list(weights(pretrained().output_dir).items())[3:]), copy / "model.safetensors")
+    with pytest.raises(TiltError, match="lacks weights"):
+        micro(model=copy)
+    (copy / "model.safetensors").write_bytes(b"cut")
+    with pytest.raises(TiltError, match="Cannot load the checkpoint"):
+        micro(model=copy)
+    (copy / "results.json").unlink()
+    with pytest.raises(TiltError, match="is unfinished"):
+        micro(model=copy)

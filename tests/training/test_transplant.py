@@ -1,0 +1,104 @@
+"""`transplant` and `FrozenEncoderCallback`, in a user's own `Trainer`."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from tests.models.tools import encoders, small_model
+from tilt_hf import FrozenEncoderCallback, TiltError, transplant
+
+
+@encoders
+def test_embeddings_are_fresh_even_at_the_same_size(encoder):
+    old = small_model(encoder)
+    new = transplant(old, vocab_size=37, dropout=0.3)
+    assert_close(new.tilt.encoder.state_dict(), old.tilt.encoder.state_dict(), rtol=0, atol=0)
+    assert new.lm_head.weight is new.tilt.embeddings.weight
+    assert not torch.isclose(new.lm_head.weight, old.lm_head.weight).any()
+    assert not new.lm_head.bias.any()
+    assert not {p.data_ptr() for p in new.parameters()} & {p.data_ptr() for p in old.parameters()}
+    assert (new.tilt.encoder.dropout.p, old.config.dropout) == (0.3, 0)
+
+
+def test_shuffling_keeps_each_tensors_values_and_seeds_decide_the_rest():
+    old, state = small_model(), torch.get_rng_state()
+    one, again, other = (
+        transplant(old, vocab_size=9, weights="shuffled", seed=s) for s in (0, 0, 1)
+    )
+    assert torch.equal(state, torch.get_rng_state())
+    assert_close(one.state_dict(), again.state_dict(), rtol=0, atol=0)
+    for name, tensor in old.tilt.encoder.state_dict().items():
+        first, second = (model.tilt.encoder.state_dict()[name] for model in (one, other))
+        assert torch.equal(first.flatten().sort()[0], tensor.flatten().sort()[0])
+        assert not torch.equal(first, tensor)
+        assert not torch.equal(first, second)
+    assert torch.equal(one.lm_head.weight, transplant(old, vocab_size=9).lm_head.weight)
+
+
+def test_a_transplant_cannot_change_the_body():
+    with pytest.raises(TiltError, match="num_attention_heads belongs to the body"):
+        transplant(small_model(), vocab_size=9, num_attention_heads=2)
+    with pytest.raises(TiltError, match="no weights to carry over"):
+        transplant(small_model().config, vocab_size=9)
+
+
+def trainer_for(tmp_path, callbacks, **model):
+    ids = torch.arange(64).view(8, 8) % 30 + 5
+    args = transformers.TrainingArguments(
+        str(tmp_path),
+        max_steps=3,
+        weight_decay=0.1,
+        learning_rate=0.01,
+        save_strategy="no",
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+    data = [{"input_ids": row, "labels": row} for row in ids]
+    return transformers.Trainer(**model, args=args, train_dataset=data, callbacks=callbacks)
+
+
+def moved(before, after):
+    start = dict(before.named_parameters())
+    return {name for name, value in after.named_parameters() if not torch.equal(value, start[name])}
+
+
+@encoders
+@pytest.mark.parametrize("way", ["model", "model_init", "add_callback"])
+def test_the_body_stays_bit_equal_however_the_trainer_is_built(encoder, way, tmp_path):
+    start, callback = small_model(encoder), FrozenEncoderCallback()
+    model = (
+        {"model_init": lambda: copy.deepcopy(start)}
+        if way == "model_init"
+        else {"model": copy.deepcopy(start)}
+    )
+    trainer = trainer_for(tmp_path, [] if way == "add_callback" else [callback], **model)
+    if way == "add_callback":
+        trainer.add_callback(callback)
+    trainer.train()
+    assert moved(start, trainer.model) == {"tilt.embeddings.weight", "lm_head.bias"}
+    assert callback.verified == list(start.tilt.encoder.state_dict())
+
+
+def test_it_freezes_a_stock_decoder_but_for_its_embeddings_and_named_parts(tmp_path):
+    config = transformers.GPT2Config(
+        vocab_size=40, n_embd=8, n_layer=1, n_head=2, eos_token_id=0, bos_token_id=0
+    )
+    start = transformers.GPT2LMHeadModel(config)
+    trainer = trainer_for(tmp_path, [FrozenEncoderCallback("ln_f")], model=copy.deepcopy(start))
+    trainer.train()
+    parts = ("wte.weight", "wpe.weight", "ln_f.weight", "ln_f.bias")
+    assert moved(start, trainer.model) == {f"transformer.{part}" for part in parts}
+
+
+def test_the_proof_can_fail(tmp_path):
+    class Meddler(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            bias = model.tilt.encoder.final_norm.bias.data
+            bias[0] = bias[0].nextafter(torch.tensor(9.0))
+
+    trainer = trainer_for(tmp_path, [FrozenEncoderCallback(), Meddler()], model=small_model())
+    with pytest.raises(RuntimeError, match=r"changed during training: final_norm\.bias\."):
+        trainer.train()

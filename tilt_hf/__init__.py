@@ -1,0 +1,45 @@
+"""Pretrain on a made-up language, and measure what transfers.
+
+The names in `__all__` are the public interface. Each is imported on first use, so that importing
+the package loads neither torch nor any Hugging Face library.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "FrozenEncoderCallback": "training.freezing",
+    "TiltConfig": "models",
+    "TiltError": "errors",
+    "TiltForCausalLM": "models",
+    "TiltForMaskedLM": "models",
+    "TiltModel": "models",
+    "evaluate_run": "training.evaluating",
+    "load_artlang": "data.artlang",
+    "pretrain": "training.pretraining",
+    "transfer": "training.transferring",
+    "transplant": "training.transplanting",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from tilt_hf.data.artlang import load_artlang
+    from tilt_hf.errors import TiltError
+    from tilt_hf.models import TiltConfig, TiltForCausalLM, TiltForMaskedLM, TiltModel
+    from tilt_hf.training.evaluating import evaluate_run
+    from tilt_hf.training.freezing import FrozenEncoderCallback
+    from tilt_hf.training.pretraining import pretrain
+    from tilt_hf.training.transferring import transfer
+    from tilt_hf.training.transplanting import transplant
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tilt_hf' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tilt_hf.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

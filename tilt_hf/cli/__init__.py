@@ -1,0 +1,1 @@
+"""Arguments and printing. Heavy imports wait until a command needs them."""

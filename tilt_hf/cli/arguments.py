@@ -1,0 +1,86 @@
+"""The parser class, and flags made from the settings' own declarations."""
+
+import argparse
+import difflib
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import Field, fields
+from typing import Any, NoReturn
+
+from tilt_hf.errors import TiltError
+from tilt_hf.settings.schema import value_type
+
+Command = Callable[[argparse.Namespace], None]
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes `--output_dir` and `--output-dir` alike, and refuses in a sentence."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        self.flags: list[str] = []
+
+    def add_flag(self, name: str, group: Any = None, **options: Any) -> None:
+        self.flags.append(f"--{name}")
+        (group or self).add_argument(f"--{name}", **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if not self.flags:
+            return super().parse_known_args(args, namespace)
+        parsed, unknown = super().parse_known_args(list(map(self._respelled, args)), namespace)
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            close = difflib.get_close_matches(flag, self.flags, n=1)
+            self.error(
+                f"unknown argument {flag}" + (f". Did you mean {close[0]}?" if close else "")
+            )
+        return parsed, unknown
+
+    def _respelled(self, argument: str) -> str:
+        name, equals, value = argument.partition("=")
+        flag = name[:2] + name[2:].replace("-", "_")
+        return flag + equals + value if flag in self.flags else argument
+
+    def error(self, message: str) -> NoReturn:
+        stop = "" if message.endswith("?") else "."
+        raise TiltError(f"{message[0].upper()}{message[1:]}{stop} See `{self.prog} --help`.")
+
+
+def add_settings(parser: Parser, settings: type) -> None:
+    """A flag for each setting, in a group for each class that declares some."""
+    for owner in settings.__mro__[:-1]:
+        group = parser.add_argument_group(owner.__doc__)
+        add_fields(parser, settings, inspect.get_annotations(owner), group)
+
+
+def add_fields(parser: Parser, settings: type, names: Iterable[str], group: Any = None) -> None:
+    declared = {field.name: field for field in fields(settings)}
+    for name in names:
+        parser.add_flag(name, group, **_options(declared[name]))
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(arguments).items()
+        if name != "command" and value is not None
+    }
+
+
+def _options(declared: Field[Any]) -> dict[str, Any]:
+    kind, choices = value_type(declared), declared.metadata["choices"]
+    has_default = declared.default not in (None, ()) and kind is not bool
+    text = declared.metadata["help"] + (f" (default: {declared.default})" if has_default else "")
+    options: dict[str, Any] = {"help": text.replace("%", "%%")}
+    if kind is bool:
+        return options | {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
+    if kind is tuple:
+        return options | {"nargs": "+", "metavar": "NAME"}
+    metavar = "|".join(choices) or {int: "N", float: "X", str: "TEXT"}[kind]
+    return options | {"type": kind, "metavar": metavar}
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "yes", "no", "1", "0"):
+        raise ValueError(text)
+    return text.lower() in ("true", "yes", "1")

@@ -1,0 +1,69 @@
+"""`tilt-hf list` and `tilt-hf sample`."""
+
+import json
+from argparse import Namespace
+
+from tilt_hf.cli.arguments import Command, Parser, add_fields
+from tilt_hf.errors import require
+from tilt_hf.settings.presets import PRESETS
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.settings.transferring import CONTROLS, TASKS
+
+_SHAPING = ("lengths", "min_length", "max_length", "zipf_exponent", "open_probability")
+
+
+def declare_list(parser: Parser) -> Command:
+    """Show the languages, data, tasks, controls and presets."""
+    return _list
+
+
+def _list(arguments: Namespace) -> None:
+    from tilt_hf.data.named import NAMED_DATA
+    from tilt_hf.synthetic.registry import LANGUAGES, get_language
+
+    preset = "{num_hidden_layers} x {hidden_size}, {max_steps:,} steps over {vocab_size:,} words"
+    sections = {
+        "Languages (--source)": {name: get_language(name).description for name in LANGUAGES},
+        "Tasks (--task)": TASKS,
+        "Data (--data)": {name: data.description for name, data in NAMED_DATA.items()},
+        "Controls (--control)": CONTROLS,
+        "Presets (--preset)": {
+            name: preset.format(**values["shape"], **values["pretrain"])
+            for name, values in PRESETS.items()
+        },
+    }
+    for index, (title, entries) in enumerate(sections.items()):
+        print("\n" * bool(index) + title)
+        width = max(map(len, entries))
+        for name, description in entries.items():
+            print(f"  {name:{width}}  {description}")
+
+
+def add_language_flags(parser: Parser) -> None:
+    parser.add_flag("seed", type=int, metavar="N", help="seed of the language (default: 0)")
+    parser.add_flag("vocab_size", type=int, metavar="N", help="words (default: 32000)")
+    add_fields(parser, PretrainSettings, _SHAPING)
+
+
+def language_settings(arguments: Namespace) -> dict[str, object]:
+    return {name: getattr(arguments, name) for name in ("seed", "vocab_size", *_SHAPING)}
+
+
+def declare_sample(parser: Parser) -> Command:
+    """Print the first sentences of a language."""
+    parser.add_argument("name", metavar="NAME", help="a language of `tilt-hf list`")
+    parser.add_argument("-n", type=int, default=5, help="how many (default: 5)")
+    parser.add_flag("split", default="train", help="train (the default), validation or test")
+    parser.add_flag("json", action="store_true", help="print whole rows, one JSON object a line")
+    add_language_flags(parser)
+    return _sample
+
+
+def _sample(arguments: Namespace) -> None:
+    from tilt_hf.synthetic.registry import get_language
+
+    require(arguments.n > 0, f"-n must be at least 1, not {arguments.n}.")
+    language = get_language(arguments.name.removesuffix("_full"), **language_settings(arguments))
+    for start in range(0, arguments.n, 4096):
+        for row in language.rows(arguments.split, start, min(start + 4096, arguments.n)):
+            print(json.dumps(row) if arguments.json else row["text"])

@@ -1,0 +1,1 @@
+"""Datasets, corpora, tokenizers and batches."""

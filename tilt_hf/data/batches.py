@@ -1,0 +1,71 @@
+"""Sentences of ids to the padded tensors that a model takes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tilt_hf.seeding import Draws, below, chance
+from tilt_hf.tokens import BOS_ID, EOS_ID, FIRST_WORD_ID, IGNORE, MASK_ID, PAD_ID, Ints, Ragged
+
+Batch = dict[str, torch.Tensor]
+
+
+def framed(sentences: Ragged, start: int, end: int, padding: int) -> torch.Tensor:
+    """Each row between `start` and `end`, padded on the right to [sentences, longest + 2]."""
+    lengths = sentences.lengths
+    table = np.full((len(lengths), lengths.max() + 2), padding, np.int64)
+    table[:, 1:][np.arange(table.shape[1] - 1) < lengths[:, None]] = sentences.values
+    table[:, 0] = start
+    table[np.arange(len(lengths)), lengths + 1] = end
+    return torch.from_numpy(table)
+
+
+def input_batch(sentences: Ragged) -> Batch:
+    """`input_ids` and `attention_mask` of whole sentences, between their start and end marks."""
+    input_ids = framed(sentences, BOS_ID, EOS_ID, PAD_ID)
+    mask = torch.arange(input_ids.shape[1]) < torch.from_numpy(sentences.lengths + 2)[:, None]
+    return {"input_ids": input_ids, "attention_mask": mask.long()}
+
+
+def causal_batch(sentences: Ragged) -> Batch:
+    """Every word and the end mark is a target."""
+    return input_batch(sentences) | {"labels": framed(sentences, IGNORE, EOS_ID, IGNORE)}
+
+
+@dataclass(frozen=True)
+class Masking:
+    """Picks `probability` of the words. Of those, some are masked, some random, the rest kept."""
+
+    vocab_size: int
+    probability: float
+    masked: float
+    random: float
+
+    def batch(self, sentences: Ragged, draws: Draws) -> Batch:
+        """`draws` is [sentences, at least twice the longest]: two draws for each position."""
+        rows = np.repeat(np.arange(len(sentences)), sentences.lengths)
+        columns = 2 * sentences.positions
+        fate, replacement = draws[rows, columns], draws[rows, columns + 1]
+
+        inputs = sentences.values.copy()
+        changed = chance(fate, self.probability * (self.masked + self.random))
+        random_words = FIRST_WORD_ID + below(replacement, self.vocab_size - FIRST_WORD_ID)
+        inputs[changed] = random_words[changed]
+        inputs[chance(fate, self.probability * self.masked)] = MASK_ID
+        labels = np.where(chance(fate, self.probability), sentences.values, IGNORE)
+        return input_batch(Ragged(inputs, sentences.offsets)) | {
+            "labels": framed(Ragged(labels, sentences.offsets), IGNORE, IGNORE, IGNORE)
+        }
+
+
+def by_length(lengths: Ints, budget: int = 8192) -> list[NDArray[np.int64]]:
+    """Every index once, in batches of similar length that pad to about `budget` tokens."""
+    order = np.argsort(-lengths, kind="stable")
+    batches, start = [], 0
+    while start < len(order):
+        size = max(1, budget // (int(lengths[order[start]]) + 2))
+        batches.append(order[start : start + size])
+        start += size
+    return batches

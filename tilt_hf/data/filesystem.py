@@ -1,0 +1,72 @@
+"""`tilt://`, a read-only filesystem whose Parquet files are generated when they are opened.
+
+`datasets` runs no dataset scripts, but it reads any fsspec URL. The card in `tilt_hf/artlang`
+points at `tilt://v1/artlang/<config>/<split>-<shard>.parquet`, and an entry point of this package
+registers the protocol, so `load_dataset` needs no import of ours.
+"""
+
+import io
+from functools import lru_cache
+from typing import Any
+
+import fsspec
+import pyarrow.parquet
+
+from tilt_hf.data.configs import CONFIGS, DATA_VERSION, LanguageData, Shard
+from tilt_hf.errors import TiltError
+from tilt_hf.tokens import SPLITS
+
+
+def url(config: str, split: str) -> str:
+    return f"tilt://{DATA_VERSION}/artlang/{config}/{split}-*.parquet"
+
+
+@lru_cache(maxsize=4)
+def _config(folder: str) -> tuple[LanguageData, dict[str, Shard]]:
+    """The data behind a folder, and its shards by path. Nothing is generated yet."""
+    version, _, rest = folder.partition("/")
+    repo, _, name = rest.partition("/")
+    if repo != "artlang" or name not in CONFIGS:
+        raise FileNotFoundError(folder)
+    if version != DATA_VERSION:
+        raise TiltError(
+            f"This dataset card asks for data version {version}, but this tilt_hf makes "
+            f"{DATA_VERSION}. Upgrade tilt_hf, or use the card that came with it."
+        )
+    data = LanguageData.named(name)
+    return data, {
+        f"{folder}/{split}-{index:05}.parquet": shard
+        for split in SPLITS
+        for index, shard in enumerate(data.shards(split))
+    }
+
+
+class TiltFileSystem(fsspec.AbstractFileSystem):
+    protocol = "tilt"
+
+    def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
+        names = list(_config(self._strip_protocol(path))[1])
+        return [self.info(name) for name in names] if detail else names
+
+    def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
+        path = self._strip_protocol(path)
+        if not path.endswith(".parquet"):
+            _config(path)
+            return {"name": path, "type": "directory", "size": 0}
+        self._shard(path)
+        return {"name": path, "type": "file", "size": 0}  # unknown until it is generated
+
+    def _open(self, path: str, mode: str = "rb", **kwargs: Any) -> io.BytesIO:
+        if mode != "rb":
+            raise PermissionError(f"tilt://{path} is generated, and cannot be written.")
+        data, shard = self._shard(self._strip_protocol(path))
+        file = io.BytesIO()
+        pyarrow.parquet.write_table(data.table(shard), file, row_group_size=8000)
+        file.seek(0)
+        return file
+
+    def _shard(self, path: str) -> tuple[LanguageData, Shard]:
+        data, shards = _config(path.rpartition("/")[0])
+        if path not in shards:
+            raise FileNotFoundError(path)
+        return data, shards[path]

@@ -1,0 +1,42 @@
+"""A source under an objective: the batch of each step, and the validation batches."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilt_hf.data.batches import Batch, Masking, by_length, causal_batch
+from tilt_hf.data.sources import Source
+from tilt_hf.seeding import Stream
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.tokens import FIRST_WORD_ID, Ragged
+
+
+class PretrainingData:
+    """A batch is a pure function of the source, the settings and the step."""
+
+    def __init__(self, source: Source, settings: PretrainSettings) -> None:
+        self.source = source
+        self.batch_size = settings.batch_size
+        self.seed = settings.data_seed
+        self.vocab_size = FIRST_WORD_ID + len(source.words)
+        rates = (settings.mlm_probability, settings.mask_replace_prob, settings.random_replace_prob)
+        self.masking = Masking(self.vocab_size, *rates) if settings.objective == "mlm" else None
+
+    def batch(self, step: int) -> Batch:
+        """The whole batch of update `step`, counted from 0."""
+        start = step * self.batch_size
+        return self._collate(self.source.training(start, start + self.batch_size), "train", start)
+
+    def validation(self) -> list[tuple[NDArray[np.int64], Batch]]:
+        """Batches of similar length, each with the indices of its sentences."""
+        sentences = self.source.validation.ids
+        whole, lengths = self._collate(sentences, "validation", 0), sentences.lengths
+        return [
+            (rows, {name: table[rows, : lengths[rows].max() + 2] for name, table in whole.items()})
+            for rows in by_length(lengths)
+        ]
+
+    def _collate(self, sentences: Ragged, split: str, start: int) -> Batch:
+        if self.masking is None:
+            return causal_batch(sentences)
+        stream = Stream(self.seed, split, "masking", width=2 * self.source.longest)
+        return self.masking.batch(sentences, stream.rows(start, start + len(sentences)))

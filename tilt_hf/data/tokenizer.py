@@ -1,0 +1,57 @@
+"""Word-level fast tokenizers."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from tilt_hf.tokens import BOS, BOS_ID, EOS, EOS_ID, MASK, PAD, SPECIAL_TOKENS, UNK, UNK_ID, Ragged
+
+_WHITESPACE = r"[\s\x1c-\x1f]+"  # exactly what `str.split` splits on
+
+
+def word_tokenizer(words: Sequence[str], *, closed: bool = False) -> PreTrainedTokenizerFast:
+    """Splits on whitespace. The special tokens come first, then `words` in their order.
+
+    It adds a start mark, so that its output is a prompt to continue. With `closed`, for
+    bidirectional encoders, it adds the end mark too.
+    """
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL_TOKENS, *words])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=UNK))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(_WHITESPACE), "removed")
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{BOS} $A {EOS}" if closed else f"{BOS} $A",
+        special_tokens=[(BOS, BOS_ID), (EOS, EOS_ID)],
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token=PAD,
+        unk_token=UNK,
+        bos_token=BOS,
+        eos_token=EOS,
+        mask_token=MASK,
+        split_special_tokens=True,  # a word such as "a<s>b" stays one word
+        clean_up_tokenization_spaces=False,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def commonest(counts: Mapping[str, int], limit: int | None) -> list[str]:
+    """At most `limit` words, commonest first and ties in alphabetical order."""
+    words = (word for word in counts if word not in SPECIAL_TOKENS)
+    return sorted(words, key=lambda word: (-counts[word], word))[:limit]
+
+
+def corpus_tokenizer(
+    sentences: Iterable[str], vocab_size: int | None = None, *, closed: bool = False
+) -> PreTrainedTokenizerFast:
+    """A tokenizer of the `vocab_size` commonest words in `sentences`, or of all of them."""
+    counts = Counter(word for sentence in sentences for word in sentence.split())
+    return word_tokenizer(commonest(counts, vocab_size), closed=closed)
+
+
+def encode(tokenizer: PreTrainedTokenizerFast, sentences: Iterable[Sequence[str]]) -> Ragged:
+    """The ids of sentences that are already words, without start and end marks."""
+    vocabulary = tokenizer.get_vocab()
+    return Ragged.from_rows([vocabulary.get(word, UNK_ID) for word in row] for row in sentences)

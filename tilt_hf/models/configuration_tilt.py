@@ -1,0 +1,102 @@
+"""The configuration of a tilt_hf model."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+FORMAT_VERSION = 1
+ENCODERS = ("transformer", "lstm")
+
+
+class TiltConfig(PreTrainedConfig):
+    """The defaults are Ri & Tsuruoka's causal Transformer, or their LSTM with `encoder="lstm"`.
+
+    Args:
+        encoder: `"transformer"` or `"lstm"`.
+        vocab_size: Rows of the embedding matrix: the words and the five special tokens.
+        hidden_size: Width of the embeddings and of the encoder's output.
+        num_hidden_layers: Layers of the encoder.
+        num_attention_heads: Heads in each Transformer layer.
+        intermediate_size: Width of a Transformer's feed-forward block; twice `hidden_size` if None.
+        lstm_hidden_size: Width of an LSTM's state in each direction. If None, the smallest that
+            gives it as many parameters as the Transformer of this config: 294 in the paper's.
+        dropout: Rate on the embeddings, on attention weights and after each block or LSTM layer.
+        bidirectional: Whether a position sees those after it, as masked pretraining needs.
+        format_version: Version of the checkpoint format.
+    """
+
+    model_type = "tilt"
+
+    def __init__(
+        self,
+        encoder: str = "transformer",
+        vocab_size: int = 32_005,
+        hidden_size: int = 300,
+        num_hidden_layers: int = 3,
+        num_attention_heads: int = 4,
+        intermediate_size: int | None = None,
+        lstm_hidden_size: int | None = None,
+        dropout: float = 0.1,
+        bidirectional: bool = False,
+        tie_word_embeddings: bool = True,
+        pad_token_id: int | None = 0,
+        bos_token_id: int | None = 2,
+        eos_token_id: int | None = 3,
+        format_version: int = FORMAT_VERSION,
+        **kwargs: Any,
+    ) -> None:
+        self.format_version = format_version
+        self.encoder = encoder
+        self.vocab_size = vocab_size
+        self.hidden_size = hidden_size
+        self.num_hidden_layers = num_hidden_layers
+        self.num_attention_heads = num_attention_heads
+        self.intermediate_size = 2 * hidden_size if intermediate_size is None else intermediate_size
+        self.lstm_hidden_size = lstm_hidden_size
+        self.dropout = dropout
+        self.bidirectional = bidirectional
+        self.tie_word_embeddings = tie_word_embeddings
+        self.pad_token_id = pad_token_id
+        self.bos_token_id = bos_token_id
+        self.eos_token_id = eos_token_id
+        self._check()
+        if encoder == "lstm" and lstm_hidden_size is None:
+            self.lstm_hidden_size = self._matching_lstm_size()
+        super().__init__(**kwargs)
+
+    def _check(self) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"This checkpoint has format version {self.format_version}, but this tilt_hf reads "
+                f"versions up to {FORMAT_VERSION}. Upgrade tilt_hf."
+            )
+        if self.encoder not in ENCODERS:
+            raise ValueError(f"encoder must be {' or '.join(ENCODERS)}, not {self.encoder!r}.")
+        sizes = ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"]
+        sizes += ["intermediate_size"] + ["lstm_hidden_size"] * (self.lstm_hidden_size is not None)
+        for name in sizes:
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, not {self.dropout!r}.")
+        if self.encoder == "transformer" and self.hidden_size % self.num_attention_heads:
+            raise ValueError(
+                f"hidden_size {self.hidden_size} must be a multiple of "
+                f"num_attention_heads {self.num_attention_heads}."
+            )
+
+    def _matching_lstm_size(self) -> int:
+        width, layers, inner = self.hidden_size, self.num_hidden_layers, self.intermediate_size
+        transformer = layers * (4 * width * width + 2 * width * inner + 9 * width + inner)
+        directions = 1 + self.bidirectional
+
+        def lstm(size: int) -> int:
+            inputs = width + (layers - 1) * directions * size
+            cells = 4 * size * (inputs + layers * (size + 2))
+            return directions * (cells + size * width) + width
+
+        size = 1
+        while lstm(size) < transformer:
+            size += 1
+        return size

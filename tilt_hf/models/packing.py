@@ -1,0 +1,104 @@
+"""A batch without its padding.
+
+Dense layers and the loss see only real tokens, as [tokens, width]. Attention and recurrence need
+rectangles, so sentences are sorted by length and cut into a few groups that are nearly full.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_GROUP_COST = 192  # padded cells that cost about as much as running one more group on a CPU
+
+
+@dataclass(frozen=True)
+class Group:
+    """Sentences of similar length, padded on the right to a rectangle."""
+
+    rows: Tensor  # [sentences] their rows in the batch
+    real: Tensor  # [sentences, length] false on padding
+    cells: Tensor  # [tokens] where each token lies in the flattened rectangle
+    mirror: Tensor  # [tokens] the token as far from its sentence's end as this is from the start
+
+    def pad(self, tokens: Tensor) -> Tensor:
+        """[tokens, width] to [sentences, length, width]."""
+        padded = tokens.new_zeros(self.real.numel(), tokens.shape[-1])
+        return padded.index_copy_(0, self.cells, tokens).unflatten(0, self.real.shape)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self.cells)
+
+
+class Packing:
+    """Where the real tokens of a padded batch go, longest sentence first, and how they come back.
+
+    Padding may be on either side, or anywhere: a position counts only the real tokens before it.
+    """
+
+    def __init__(self, mask: Tensor, device: torch.device) -> None:
+        self.shape = mask.shape
+        mask = mask.bool().cpu()
+        lengths, rows = mask.sum(1).sort(descending=True, stable=True)
+        if lengths[0] == 0:
+            raise ValueError("The batch has no tokens: it is empty, or attention_mask is all zero.")
+        sentence, column = mask[rows].nonzero(as_tuple=True)
+        positions = torch.arange(len(sentence)) - (lengths.cumsum(0) - lengths)[sentence]
+        after = lengths[sentence] - 1 - positions
+
+        self.longest = int(lengths[0])
+        self.rows = rows[sentence].to(device)  # [tokens] each token's row in the batch
+        self.columns = column.to(device)  # [tokens] and its column
+        self.positions = positions.to(device)  # [tokens] its position in its sentence
+        self.followed = after.nonzero().squeeze(1).to(device)  # the tokens that are not last
+
+        self.groups: list[Group] = []
+        start = 0
+        for first, last in _cut(lengths[lengths > 0].tolist(), device.type == "cpu"):
+            real = torch.arange(int(lengths[first])) < lengths[first:last, None]
+            cells = real.flatten().nonzero().squeeze(1)
+            mirror = torch.arange(len(cells)) + (after - positions)[start : start + len(cells)]
+            parts = (rows[first:last], real, cells, mirror)
+            self.groups.append(Group(*(part.to(device) for part in parts)))
+            start += len(cells)
+
+    def pack(self, padded: Tensor) -> Tensor:
+        """[batch, length, ...] to [tokens, ...]."""
+        return padded.flatten(0, 1).index_select(0, self.rows * self.shape[1] + self.columns)
+
+    def unpack(self, tokens: Tensor) -> Tensor:
+        """[tokens, ...] to [batch, length, ...], with zeros on padding."""
+        padded = tokens.new_zeros(self.shape.numel(), *tokens.shape[1:])
+        padded.index_copy_(0, self.rows * self.shape[1] + self.columns, tokens)
+        return padded.unflatten(0, self.shape)
+
+    def split(self, tokens: Tensor) -> list[tuple[Group, Tensor]]:
+        """Each group with its own tokens."""
+        parts = tokens.split([len(group.cells) for group in self.groups])
+        return list(zip(self.groups, parts, strict=True))
+
+    def unpack_attention(self, weights: list[Tensor]) -> Tensor:
+        """Each group's [sentences, heads, length, length] to the same for the whole batch."""
+        batch, length = self.shape
+        full = weights[0].new_zeros(batch, length, length, weights[0].shape[1])
+        for (group, columns), part in zip(self.split(self.columns), weights, strict=True):
+            column = group.pad(columns[:, None])[..., 0]
+            both_real = group.real[:, :, None] & group.real[:, None, :]
+            row, query, key = both_real.nonzero(as_tuple=True)
+            full[group.rows[row], column[row, query], column[row, key]] = part[row, :, query, key]
+        return full.permute(0, 3, 1, 2)
+
+
+def _cut(lengths: list[int], is_cpu: bool) -> list[tuple[int, int]]:
+    """Ranges of the descending `lengths`: a new one starts once padding outweighs its cost.
+
+    An accelerator gets a single range, since there a kernel launch costs more than the padding.
+    """
+    ranges, first, padding = [], 0, 0
+    for index, length in enumerate(lengths):
+        padding += lengths[first] - length
+        saving = (lengths[first] - length) * (len(lengths) - index)
+        if is_cpu and min(padding, saving) > _GROUP_COST:
+            ranges.append((first, index))
+            first, padding = index, 0
+    return [*ranges, (first, len(lengths))]

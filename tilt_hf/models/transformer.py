@@ -1,0 +1,100 @@
+"""The pre-norm Transformer body."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .configuration_tilt import TiltConfig
+from .layers import Dropout, Trace, sinusoids
+from .packing import Group, Packing
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: TiltConfig) -> None:
+        super().__init__()
+        self.heads = config.num_attention_heads
+        self.causal = not config.bidirectional
+        self.query_key_value = nn.Linear(config.hidden_size, 3 * config.hidden_size)
+        self.output = nn.Linear(config.hidden_size, config.hidden_size)
+        self.dropout = Dropout(config.dropout)
+
+    def forward(self, tokens: Tensor, packing: Packing, trace: Trace | None) -> Tensor:
+        projected = self.query_key_value(tokens)
+        # These small products change shape at every step, which makes bf16 slow on a CPU.
+        with torch.autocast("cpu", enabled=False):
+            if tokens.device.type == "cpu":
+                projected = projected.to(tokens.dtype)
+            mixed = self._attend(projected, packing, trace)
+        return self.output(mixed)
+
+    def _attend(self, projected: Tensor, packing: Packing, trace: Trace | None) -> Tensor:
+        wants_weights = trace is not None and trace.wants_attentions
+        rate = self.dropout.p if self.dropout.training else 0.0
+        # torch's fused kernel shows no weights, and on a CPU it has no dropout.
+        by_hand = wants_weights or (rate > 0 and projected.device.type == "cpu")
+        mixed, weights = [], []
+        for group, part in packing.split(projected):
+            # each [sentences, heads, length, head width]
+            query, key, value = (
+                group.pad(part).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+            )
+            if by_hand:
+                weights.append(self._weights(query, key, group))
+                values = self.dropout(weights[-1]) @ value
+            else:
+                # Under a causal mask no real token sees padding, which is on the right.
+                mask = None if self.causal else group.real[:, None, None, :]
+                values = functional.scaled_dot_product_attention(
+                    query, key, value, mask, dropout_p=rate, is_causal=self.causal
+                )
+            mixed.append(group.unpad(values.transpose(1, 2).flatten(2)))
+        if trace is not None and wants_weights:
+            trace.attentions.append(packing.unpack_attention(weights))
+        return torch.cat(mixed)
+
+    def _weights(self, query: Tensor, key: Tensor, group: Group) -> Tensor:
+        length = query.shape[2]
+        if self.causal:
+            bias = query.new_full((length, length), -torch.inf).triu(1)
+        else:
+            bias = group.real[:, None, None, :].to(query.dtype).log()
+        return torch.add(bias, query @ key.mT, alpha=query.shape[-1] ** -0.5).softmax(-1)
+
+
+class TransformerLayer(nn.Module):
+    def __init__(self, config: TiltConfig) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(config.hidden_size)
+        self.attention = SelfAttention(config)
+        self.feed_forward_norm = nn.LayerNorm(config.hidden_size)
+        self.feed_forward = nn.Sequential(
+            nn.Linear(config.hidden_size, config.intermediate_size),
+            nn.ReLU(),
+            nn.Linear(config.intermediate_size, config.hidden_size),
+        )
+        self.dropout = Dropout(config.dropout)
+
+    def forward(self, tokens: Tensor, packing: Packing, trace: Trace | None) -> Tensor:
+        tokens = tokens + self.dropout(self.attention(self.attention_norm(tokens), packing, trace))
+        return tokens + self.dropout(self.feed_forward(self.feed_forward_norm(tokens)))
+
+
+class TransformerEncoder(nn.Module):
+    """[tokens, width] to the same, with sinusoidal positions and a final norm."""
+
+    def __init__(self, config: TiltConfig) -> None:
+        super().__init__()
+        self.dropout = Dropout(config.dropout)
+        self.layers = nn.ModuleList(
+            TransformerLayer(config) for _ in range(config.num_hidden_layers)
+        )
+        self.final_norm = nn.LayerNorm(config.hidden_size)
+
+    def forward(self, tokens: Tensor, packing: Packing, trace: Trace | None = None) -> Tensor:
+        table = sinusoids(packing.longest, tokens.shape[-1], tokens.device).to(tokens.dtype)
+        tokens = self.dropout(tokens + table[packing.positions])
+        for layer in self.layers:
+            if trace is not None:
+                trace.hidden_states.append(tokens)
+            tokens = layer(tokens, packing, trace)
+        return self.final_norm(tokens)

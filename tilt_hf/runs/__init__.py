@@ -1,0 +1,1 @@
+"""Run folders and their checkpoints, in plain files."""

@@ -1,0 +1,71 @@
+"""Writes that a kill cannot leave half done, and versioned JSON."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tilt_hf.errors import TiltError
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A temporary path to write, which takes the place of `path` once it is whole and on disk."""
+    temporary = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        yield temporary
+        flush(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as temporary:
+        text = json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False)
+        temporary.write_text(text + "\n", encoding="utf-8")
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object of ours, refused by name if a later release wrote it."""
+    try:
+        value = json.loads(path.read_text(encoding="utf-8"))
+        is_newer = value["format_version"] > newest
+    except (ValueError, KeyError, TypeError) as error:
+        raise TiltError(f"{path} is damaged, or tilt_hf did not write it ({error}).") from error
+    if is_newer:
+        raise TiltError(
+            f"{path} has format version {value['format_version']}, but this tilt_hf reads "
+            f"versions up to {newest}. Upgrade tilt_hf."
+        )
+    return value
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def value_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def cache_folder(*parts: str) -> Path:
+    """A folder under `TILT_HF_CACHE`, which is `tilt_hf` in the Hugging Face home by default."""
+    xdg = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = os.environ.get("HF_HOME") or f"{xdg}/huggingface"
+    folder = (
+        Path(os.environ.get("TILT_HF_CACHE") or f"{home}/tilt_hf").expanduser().joinpath(*parts)
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

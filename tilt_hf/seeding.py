@@ -1,0 +1,109 @@
+"""Random streams in which every draw has an address.
+
+Only `SeedSequence` and Philox's raw bits are used, because NumPy promises to keep those the same
+in every version. It makes no such promise for its sampling methods.
+"""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+Draws = NDArray[np.uint32]
+DRAW_RANGE = 2**32
+_DRAWS_PER_BLOCK = 8  # one Philox counter value gives four 64-bit words
+
+
+def stream_key(seed: int, *labels: str | int) -> NDArray[np.uint64]:
+    """The 128-bit key of the stream that `labels` name. Neighbouring seeds share nothing."""
+    digest = hashlib.sha256("\0".join(map(str, labels)).encode()).digest()
+    spawn_key = np.frombuffer(digest[:16], "<u4").tolist()
+    return np.random.SeedSequence(seed, spawn_key=spawn_key).generate_state(2, np.uint64)
+
+
+def derive_seed(seed: int, *labels: str | int) -> int:
+    """A seed for another library's generator, such as torch's."""
+    return int(stream_key(seed, *labels)[0]) >> 1
+
+
+class Stream:
+    """An endless table of uniform 32-bit draws, of which any rows can be read alone."""
+
+    def __init__(self, seed: int, *labels: str | int, width: int) -> None:
+        self.key = stream_key(seed, *labels)
+        self.width = width
+        self._blocks = -(-width // _DRAWS_PER_BLOCK)
+
+    def rows(self, start: int, stop: int) -> Draws:
+        """Rows `start` to `stop`, as [rows, width]."""
+        count, stride = stop - start, self._blocks * _DRAWS_PER_BLOCK
+        generator = np.random.Philox(key=self.key, counter=int(start) * self._blocks)
+        words = generator.random_raw(count * stride // 2).astype("<u8", copy=False)
+        return words.view("<u4").reshape(count, stride)[:, : self.width]
+
+
+def below(draws: Draws, bound: int | NDArray[np.integer]) -> NDArray[np.int64]:
+    """Uniform integers from 0 to `bound` - 1."""
+    return (draws.astype(np.int64) * bound) >> 32
+
+
+def chance(draws: Draws, probability: float) -> NDArray[np.bool_]:
+    """Coins that are true with `probability`."""
+    return draws < round(probability * DRAW_RANGE)
+
+
+class Categorical:
+    """Turns draws into indices, in proportion to `weights`, by inverting their distribution."""
+
+    _GUIDE_SHIFT = 14
+
+    def __init__(self, weights: NDArray[np.floating]) -> None:
+        cumulative = np.cumsum(weights, dtype=np.float64)
+        self._bounds = np.floor(cumulative / cumulative[-1] * DRAW_RANGE).astype(np.int64)
+        self.probabilities = np.diff(self._bounds, prepend=0) / DRAW_RANGE
+        # A draw's top bits nearly always settle its index, which saves the binary search.
+        buckets = np.arange(0, DRAW_RANGE, 1 << self._GUIDE_SHIFT)
+        first = np.searchsorted(self._bounds, buckets, side="right")
+        settled = self._bounds[first] >= buckets + (1 << self._GUIDE_SHIFT)
+        self._guide = np.where(settled, first, -1).astype(np.int32)
+
+    def __call__(self, draws: Draws) -> NDArray[np.int32]:
+        indices = self._guide.take(draws >> self._GUIDE_SHIFT)
+        unsettled = np.nonzero(indices < 0)
+        indices[unsettled] = np.searchsorted(self._bounds, draws[unsettled], side="right")
+        return indices
+
+
+def shuffled(positions: NDArray[np.int64], size: int, key: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """The items at `positions` of a random order of `range(size)`, without building that order.
+
+    A Feistel network permutes the next power of four. Results past `size` go through it again.
+    """
+    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    low = (np.uint64(1) << half) - np.uint64(1)
+    round_keys = np.random.Philox(key=key).random_raw(8)
+    items = positions.astype(np.uint64)
+    pending = np.arange(len(items))
+    while len(pending):
+        left, right = items[pending] >> half, items[pending] & low
+        for round_key in round_keys:
+            left, right = right, left ^ (_mix(right + round_key) & low)
+        items[pending] = (left << half) | right
+        pending = pending[items[pending] >= size]
+    return items.astype(np.int64)
+
+
+def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The finaliser of SplitMix64."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def epoch_order(seed: int, size: int, start: int, stop: int) -> NDArray[np.int64]:
+    """Items `start` to `stop` of the stream that visits `range(size)` in a new order each epoch."""
+    epochs, positions = np.divmod(np.arange(start, stop), size)
+    for epoch in np.unique(epochs):
+        inside = epochs == epoch
+        positions[inside] = shuffled(positions[inside], size, stream_key(seed, "order", epoch))
+    return positions

@@ -1,0 +1,115 @@
+"""The settings that pretraining and transfer share."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from tilt_hf.errors import require, unknown_name
+from tilt_hf.settings.presets import PRESETS, Values
+from tilt_hf.settings.schema import checked, setting
+
+SHAPE = (
+    "encoder",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "intermediate_size",
+    "lstm_hidden_size",
+)
+TOKENIZATIONS = ("auto", "moses", "mecab", "given")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """The encoder's shape"""
+
+    encoder: str | None = setting("the kind of body", choices=("transformer", "lstm"))
+    hidden_size: int | None = setting("width of embeddings and outputs", low=1)
+    num_hidden_layers: int | None = setting("layers", low=1)
+    num_attention_heads: int | None = setting("heads in a Transformer layer", low=1)
+    intermediate_size: int | None = setting("feed-forward width (default: twice the width)", low=1)
+    lstm_hidden_size: int | None = setting(
+        "LSTM width in each direction (default: matched to the Transformer's parameters)", low=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Optimisation"""
+
+    batch_size: int = setting("sentences in one update, over all processes", low=1)
+    learning_rate: float = setting("the peak of the schedule", low=0)
+    lr_scheduler_type: str = setting(
+        "what follows the warm-up", "linear", choices=("linear", "cosine", "constant", "noam")
+    )
+    warmup_steps: float = setting("steps of warm-up, or below 1 their share of the run", 0.1, low=0)
+    weight_decay: float = setting("AdamW's decay, on matrices only", 0.01, low=0)
+    adam_beta1: float = setting("AdamW's first beta", 0.9, low=0, high=0.999_999)
+    adam_beta2: float = setting("AdamW's second beta", 0.98, low=0, high=0.999_999)
+    adam_epsilon: float = setting("AdamW's epsilon", 1e-9, low=1e-30)
+    max_grad_norm: float = setting("clip the gradient to this norm; 0 for no clipping", 0.25, low=0)
+    dropout: float = setting("dropout rate, in a frozen body too", low=0, high=0.99)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution:
+    """Execution (a run resumes under other values of these)"""
+
+    mixed_precision: str = setting(
+        "auto picks bf16 where it is faster",
+        "auto",
+        choices=("auto", "no", "bf16", "fp16"),
+        identity=False,
+    )
+    gradient_accumulation_steps: int = setting(
+        "compute each process's share of a batch in this many parts", 1, low=1, identity=False
+    )
+    use_cpu: bool = setting("train on the CPU even if there is a GPU", False, identity=False)
+    logging_steps: int = setting("steps between log entries", 50, low=1, identity=False)
+    save_steps: int = setting("steps between checkpoints", 500, low=1, identity=False)
+    report_to: tuple[str, ...] = setting(
+        "trackers, such as tensorboard, wandb or mlflow", (), identity=False
+    )
+    quiet: bool = setting("print no progress", False, identity=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(Execution, Recipe, Shape):
+    """The run"""
+
+    output_dir: str = setting("the run folder", identity=False)
+    preset: str = setting("where unset values come from", "small", choices=PRESETS, identity=False)
+    seed: int = setting("seed of the weights, dropout and data order", 0, low=0, high=2**32 - 1)
+
+    @classmethod
+    def resolve(cls, **given: Any) -> Self:
+        """Check what was given, and fill the rest from the preset. None means not given."""
+        declared = {field.name: field for field in fields(cls)}
+        for name in given:
+            if name not in declared:
+                raise unknown_name("setting", name, declared)
+        given = {name: checked(declared[name], v) for name, v in given.items() if v is not None}
+        values = cls._defaults(cls(**given)) | given
+        settings = cls(**{name: checked(declared[name], v) for name, v in values.items()})
+        settings._check()
+        return settings
+
+    @classmethod
+    def _defaults(cls, given: Self) -> Values:
+        """What the preset says, in the light of the settings that were given."""
+        raise NotImplementedError
+
+    def _check(self) -> None:
+        require(self.output_dir, "Give output_dir, the folder for this run.")
+        require(self.learning_rate > 0, "learning_rate must be above 0.")
+        require(
+            self.warmup_steps < 1 or self.warmup_steps.is_integer(),
+            f"warmup_steps must be a whole number or a share below 1, not {self.warmup_steps}.",
+        )
+
+    def identity(self) -> Values:
+        """The settings that make this run the run it is."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.metadata["identity"]}
+
+    def shape(self) -> Values:
+        """The arguments of `TiltConfig` that are set here."""
+        return {name: getattr(self, name) for name in SHAPE if getattr(self, name) is not None}

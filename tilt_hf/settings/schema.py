@@ -1,0 +1,64 @@
+"""How a setting is declared and checked."""
+
+import math
+import os
+import types
+import typing
+from collections.abc import Iterable
+from dataclasses import Field, field
+from numbers import Integral, Real
+from typing import Any
+
+from tilt_hf.errors import TiltError, require, unknown_name
+
+
+def setting(
+    help: str,
+    default: Any = None,
+    *,
+    choices: Iterable[str] = (),
+    low: float = -math.inf,
+    high: float = math.inf,
+    identity: bool = True,
+) -> Any:
+    """A dataclass field. `identity` is False if the run is the same run whatever its value."""
+    rules = {"choices": tuple(choices), "low": low, "high": high, "identity": identity}
+    return field(default=default, metadata={"help": help, **rules})
+
+
+def value_type(declared: Field[Any]) -> Any:
+    """The type of a setting's value: bool, int, float, str or tuple."""
+    kind = declared.type
+    if isinstance(kind, types.UnionType):
+        kind = typing.get_args(kind)[0]
+    return typing.get_origin(kind) or kind
+
+
+def checked(declared: Field[Any], value: Any) -> Any:
+    """`value` as the plain type that the setting declares, or an error that names the setting."""
+    name, rules, kind = declared.name, declared.metadata, value_type(declared)
+    if kind is tuple:
+        items = [value] if isinstance(value, str) else value
+        require(isinstance(items, list | tuple), f"{name} must be a list of names, not {value!r}.")
+        return tuple(_text(declared, item) for item in items)
+    if kind is str:
+        return _text(declared, value)
+    if kind is bool:
+        require(isinstance(value, bool), f"{name} must be true or false, not {value!r}.")
+        return value
+
+    noun, abstract = ("a whole number", Integral) if kind is int else ("a number", Real)
+    if isinstance(value, bool) or not isinstance(value, abstract) or not math.isfinite(value):
+        raise TiltError(f"{name} must be {noun}, not {value!r}.")
+    require(value >= rules["low"], f"{name} must be at least {rules['low']:,}, not {value}.")
+    require(value <= rules["high"], f"{name} must be at most {rules['high']:,}, not {value}.")
+    return kind(value)
+
+
+def _text(declared: Field[Any], value: Any) -> str:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    require(isinstance(value, str) and value, f"{declared.name} must be some text, not {value!r}.")
+    choices = declared.metadata["choices"]
+    if choices and value not in choices:
+        raise unknown_name(declared.name, value, choices)
+    return value

@@ -1,0 +1,87 @@
+"""The settings of a transfer run."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from tilt_hf.errors import require
+from tilt_hf.settings.common import RunSettings
+from tilt_hf.settings.presets import PRESETS, Values
+from tilt_hf.settings.schema import setting
+
+CONTROLS = {
+    "scratch": "random weights, nothing frozen",
+    "random": "random weights, frozen",
+    "random_norm": "random weights, frozen but for the final norm",
+    "shuffled": "the pretrained weights, each tensor's values permuted",
+}
+TASKS = {"lm": "causal language modelling, scored by perplexity"}
+DEFAULT_DATA = {"lm": "ptb"}
+UNTRAINED = ("random", "scratch")  # stand for a model, with the preset's shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransferSettings(RunSettings):
+    """Encoder and target"""
+
+    # The model and the data enter a run's identity by their digests, not by their paths.
+    model: str = setting("a run folder, a Hub id, random or scratch", identity=False)
+    revision: str | None = setting("branch, tag or commit of a Hub model", identity=False)
+    control: str | None = setting("train this control of the model instead", choices=CONTROLS)
+    freeze_encoder: bool = setting("freeze the body (default: yes, except for scratch)")
+    trainable: tuple[str, ...] = setting(
+        "parts of a frozen body that still train, such as norms, final_norm or layers.0", ()
+    )
+
+    task: str = setting("the target", "lm", choices=TASKS)
+    data: str | None = setting("named data, a file, or a folder of splits", identity=False)
+    vocab_size: int | None = setting("keep only this many of the commonest words", low=1)
+
+    max_steps: int | None = setting("updates to make, instead of num_train_epochs", low=1)
+    num_train_epochs: float | None = setting("passes over the training data", low=1e-6)
+    eval_steps: int | None = setting("steps between validations (default: an epoch)", low=1)
+    patience: int = setting(
+        "stop after this many validations past the warm-up with no gain; 0 never stops", 3, low=0
+    )
+
+    @classmethod
+    def _defaults(cls, given: Self) -> Values:
+        preset = PRESETS[given.preset]
+        untrained = given.model in UNTRAINED
+        control = given.control or (given.model if untrained else None)
+        frozen = control != "scratch" if given.freeze_encoder is None else given.freeze_encoder
+
+        values = preset["training"] | preset[given.task] | {"freeze_encoder": frozen}
+        tuned = values.pop("tuned", {})
+        if not frozen:
+            values |= tuned
+        if untrained:
+            values |= {"encoder": "transformer", "control": control} | preset["shape"]
+        if given.max_steps is not None or given.num_train_epochs is not None:
+            values.pop("max_steps", None)
+            values.pop("num_train_epochs", None)
+        if given.task in DEFAULT_DATA:
+            values["data"] = DEFAULT_DATA[given.task]
+        return values
+
+    def _check(self) -> None:
+        require(self.model, "Give model: a run folder, a Hub id, random or scratch.")
+        super()._check()
+        require(
+            self.max_steps is None or self.num_train_epochs is None,
+            "Give max_steps or num_train_epochs, not both.",
+        )
+        require(
+            not (self.model in UNTRAINED and self.control == "shuffled"),
+            f"The control shuffled permutes a pretrained encoder, but model is {self.model}. "
+            "Give a run folder or a Hub id.",
+        )
+        if self.control not in (None, "shuffled"):
+            require(
+                self.freeze_encoder == (self.control != "scratch"),
+                f"The control {self.control} means {CONTROLS[self.control or '']}, which "
+                f"freeze_encoder={self.freeze_encoder} contradicts. Leave freeze_encoder unset.",
+            )
+        require(
+            self.freeze_encoder or not self.trainable,
+            "trainable names parts of a frozen body, but this run freezes nothing. Leave it unset.",
+        )

@@ -1,0 +1,1 @@
+"""Artificial languages, in NumPy alone: no torch and no Hugging Face."""

@@ -1,0 +1,134 @@
+"""Arrangements: the order in which a sentence's pairs open and close.
+
+Each works on many sentences at once, with their tokens end to end.
+"""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilt_hf.seeding import Draws, below, chance
+from tilt_hf.synthetic.language import LanguageSettings
+from tilt_hf.tokens import Ints, Ragged, offsets_of
+
+Bools = NDArray[np.bool_]
+
+
+class Arrangement(ABC):
+    name: str
+    description: str
+
+    def __init__(self, settings: LanguageSettings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
+        """Where every pair opens and closes, as flat token indices, in the order of opening.
+
+        `draws` is [sentences, positions]: the choice at a position uses the draw there.
+        """
+
+    @abstractmethod
+    def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
+        """For each token, the chance of opening there, or of closing a pair of that type there."""
+
+
+def _state(types: Ragged, opens: Bools) -> tuple[Ints, Ints]:
+    """The number of open pairs, and of pairs yet to open, before each token."""
+    change = np.where(opens, 1, -1)
+    depth = np.cumsum(change) - change
+    tokens_left = np.repeat(types.lengths, types.lengths) - types.positions
+    return depth, (tokens_left - depth) // 2
+
+
+class _CoinSkeleton(Arrangement):
+    """Opens with a fixed probability wherever both opening and closing are possible."""
+
+    def skeleton(self, pairs: Ints, draws: Draws) -> Bools:
+        """Whether each token opens a pair."""
+        longest = 2 * int(pairs.max())
+        opens = chance(draws[:, :longest], self.settings.open_probability).T.copy()
+        left, depth = pairs.astype(np.int16), np.zeros(len(pairs), np.int16)
+        for opening in opens:  # one position of every sentence
+            opening |= depth == 0
+            opening &= left > 0
+            left -= opening
+            depth += opening
+            depth -= ~opening
+        return opens.T[np.arange(longest) < 2 * pairs[:, None]]
+
+    def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
+        depth, left = _state(types, opens)
+        coin = np.where(opens, self.settings.open_probability, 1 - self.settings.open_probability)
+        return np.where((depth > 0) & (left > 0), coin, 1.0)
+
+
+class Nesting(_CoinSkeleton):
+    name = "nesting"
+    description = "the newest pair closes first"
+
+    def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
+        opens = self.skeleton(pairs, draws)
+        level = np.cumsum(opens.view(np.int8) * 2 - 1, dtype=np.int16) - opens
+        # Among the tokens of one level, each opening is followed by its own closing.
+        by_level = np.argsort(level, kind="stable")
+        closing_of = np.empty(len(opens), np.intp)
+        closing_of[by_level[::2]] = by_level[1::2]
+        heads = np.flatnonzero(opens)
+        return heads, closing_of[heads]
+
+
+class Queue(_CoinSkeleton):
+    name = "queue"
+    description = "the oldest pair closes first (a control for nesting)"
+
+    def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
+        opens = self.skeleton(pairs, draws)
+        return np.flatnonzero(opens), np.flatnonzero(~opens)
+
+
+class Flat(Arrangement):
+    """With r pairs left and o open, picks one of the r + o: an open one closes, any other opens.
+
+    The open pairs are a list. A new pair is appended, and the last one fills a closed one's place.
+    """
+
+    name = "flat"
+    description = "any open pair may close"
+
+    def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
+        # Longest first, so that the sentences still going at any position are a prefix.
+        order = np.argsort(-pairs.astype(np.int16), kind="stable")
+        starts = offsets_of(2 * pairs)[order]
+        unclosed, most = pairs[order].astype(np.int64), int(pairs.max())
+        going = np.searchsorted(-2 * unclosed, -np.arange(2 * most))
+        lists = np.arange(len(pairs)) * (most + 1)
+        open_pairs = np.zeros(len(pairs) * (most + 1), np.int32)
+        depth = np.zeros(len(pairs), np.int64)
+        # Where each token's pair opened. An opening points at itself.
+        opened_at = np.empty(2 * int(pairs.sum()), np.intp)
+        for position, (count, draw) in enumerate(zip(going, draws[order].T, strict=False)):
+            choice = np.minimum(below(draw[:count], unclosed[:count]), depth[:count])
+            closing = choice < depth[:count]
+            here, end = starts[:count] + position, lists[:count] + depth[:count]
+            chosen = lists[:count] + choice
+            open_pairs[end] = here
+            opened_at[here] = open_pairs[chosen]
+            open_pairs[chosen] = open_pairs[end - closing]
+            depth[:count] += 1 - 2 * closing.view(np.int8)
+            unclosed[:count] -= closing
+
+        opens = opened_at == np.arange(len(opened_at))
+        heads, tails = np.flatnonzero(opens), np.flatnonzero(~opens)
+        closing_of = np.empty_like(opened_at)
+        closing_of[opened_at[tails]] = tails
+        return heads, closing_of[heads]
+
+    def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
+        depth, left = _state(types, opens)
+        # Closing any open pair of the same type writes the same token, so their chances add up.
+        by_type = np.argsort(types.values, kind="stable")
+        alike = np.empty(len(opens), np.int64)
+        alike[by_type] = np.cumsum(np.where(opens, 1, -1)[by_type]) + 1
+        return np.where(opens, left, alike) / (left + depth)

@@ -1,0 +1,105 @@
+"""Ri & Tsuruoka's languages: a token sampler, alone or with an arrangement of pairs."""
+
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilt_hf.errors import require
+from tilt_hf.seeding import chance
+from tilt_hf.synthetic.arrangements import Arrangement
+from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span
+from tilt_hf.synthetic.samplers import Sampler
+from tilt_hf.tokens import FIRST_WORD_ID, Ragged, offsets_of
+
+
+class Unstructured(Language):
+    """Each token comes straight from the sampler."""
+
+    def __init__(self, sampler: type[Sampler], settings: LanguageSettings) -> None:
+        super().__init__(settings)
+        self.sampler = sampler(settings.vocab_size, settings)
+        self.name = sampler.name
+        self.description = f"{sampler.description} words, no structure"
+
+    @cached_property
+    def words(self) -> list[str]:
+        return [str(word) for word in range(self.sampler.size)]
+
+    def generate(self, span: Span) -> Sentences:
+        lengths = self.lengths(span.draws("length", 2)[:, 0])
+        words = self.sampler.sample(span, lengths, max(self.settings.length_counts))
+        return Sentences.of(words, offsets_of(lengths))
+
+    def log_probability(self, sentences: Sentences) -> NDArray[np.float64] | None:
+        ids = sentences.ids
+        words = self.sampler.log_probability(ids.values - FIRST_WORD_ID)
+        if words is None:
+            return None
+        length = np.log(self.lengths.probabilities[ids.lengths])
+        return length + np.add.reduceat(words, ids.offsets[:-1])
+
+
+class Bracketed(Language):
+    """Tokens come in pairs: `<7` and `7>` in the dependency style, `7` and `7` as parentheses."""
+
+    def __init__(
+        self,
+        sampler: type[Sampler],
+        arrangement: type[Arrangement],
+        style: str,
+        settings: LanguageSettings,
+    ) -> None:
+        super().__init__(settings)
+        self.name = f"{sampler.name}_{arrangement.name}_{style}"
+        self.two_sided = style == "dependency"
+        pair = "<7 … 7>" if self.two_sided else "7 … 7"
+        self.description = f"{sampler.description} pairs {pair}; {arrangement.description}"
+        require(
+            settings.vocab_size % 2 == 0,
+            f"{self.name} is made of pairs, so vocab_size must be even, not {settings.vocab_size}.",
+        )
+        require(
+            min(settings.length_counts) >= 2,
+            f"{self.name} is made of pairs, so its lengths must be 2 or more. Set min_length to 2.",
+        )
+        self.sampler = sampler(settings.vocab_size // 2, settings)
+        self.arrangement = arrangement(settings)
+        self.most_pairs = max(settings.length_counts) // 2 + 1
+
+    @cached_property
+    def words(self) -> list[str]:
+        spellings = ("<{}", "{}>") if self.two_sided else ("{}",)
+        return [form.format(pair) for pair in range(self.sampler.size) for form in spellings]
+
+    def generate(self, span: Span) -> Sentences:
+        length_draws, coins = span.draws("length", 2).T
+        pairs = self.lengths(length_draws) // 2 + chance(coins, 0.5)
+        types = self.sampler.sample(span, pairs, self.most_pairs)
+        heads, tails = self.arrangement.arrange(pairs, span.draws("order", 2 * self.most_pairs))
+
+        offsets = offsets_of(2 * pairs)
+        starts = np.repeat(offsets[:-1], pairs)
+        words, partner = np.empty((2, offsets[-1]), np.int32)
+        words[heads], words[tails] = (
+            (2 * types, 2 * types + 1) if self.two_sided else (types, types)
+        )
+        partner[heads], partner[tails] = tails - starts, heads - starts
+        return Sentences.of(words, offsets, partner)
+
+    def log_probability(self, sentences: Sentences) -> NDArray[np.float64] | None:
+        if not self.two_sided:
+            return None  # a parenthesis does not show whether it opens or closes
+        ids = sentences.ids
+        types, closes = np.divmod(ids.values - FIRST_WORD_ID, 2)
+        opens = closes == 0
+        chosen = self.sampler.log_probability(types[opens])
+        if chosen is None:
+            return None
+        steps = np.log(self.arrangement.step_probability(Ragged(types, ids.offsets), opens))
+        steps[opens] += chosen
+
+        by_length = self.lengths.probabilities
+        by_half = np.bincount(np.arange(len(by_length)) // 2, by_length)
+        by_pairs = np.convolve(by_half, [0.5, 0.5])
+        return np.log(by_pairs[ids.lengths // 2]) + np.add.reduceat(steps, ids.offsets[:-1])

@@ -1,0 +1,1 @@
+"""Targets of transfer. Each is its data, its head and its metric."""

@@ -1,0 +1,108 @@
+"""What a target must provide, and how any target is scored."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from accelerate.utils import gather_object
+from transformers import PreTrainedTokenizerFast
+
+from tilt_hf.data.batches import Batch, by_length
+from tilt_hf.models import TiltConfig, TiltPreTrainedModel
+from tilt_hf.runs.files import atomic
+from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.tokens import Ints
+
+Record = dict[str, Any]  # what a model made of one example, as plain JSON values
+Item = TypeVar("Item")
+
+
+class Task(ABC):
+    """A target with its data loaded. Examples are addressed by split and row."""
+
+    model_class: ClassVar[type[TiltPreTrainedModel]]
+    selects_on: ClassVar[str]  # the validation metric that picks the best weights
+    higher_is_better: ClassVar[bool]
+    wants_bidirectional: ClassVar[bool] = False  # the shape of its random and scratch models
+    groups_by_length: ClassVar[bool] = False  # whether its head pays for padding
+
+    tokenizer: PreTrainedTokenizerFast
+    identity: dict[str, Any]  # the data's name and digests
+    lengths: dict[str, Ints]  # of the examples, by split
+    notes: list[str]  # what a reader of the results should know
+
+    @abstractmethod
+    def __init__(self, settings: TransferSettings, body: TiltConfig) -> None:
+        """Read the data and build the vocabulary, for an encoder like `body`."""
+
+    @classmethod
+    @abstractmethod
+    def restore(
+        cls, run: Path, results: dict[str, Any], settings: TransferSettings, data: str | None
+    ) -> "Task":
+        """The held-out splits of `data`, or of the run's own, under the vocabulary of `run`."""
+
+    def head_config(self) -> dict[str, Any]:
+        """The head's own settings, for `TiltConfig`."""
+        return {}
+
+    @abstractmethod
+    def collate(self, split: str, rows: Ints) -> Batch:
+        """The model's inputs for these examples, with their `labels`."""
+
+    @abstractmethod
+    def predict(self, model: Any, batch: Batch) -> list[Record]:
+        """One record for each example of the batch."""
+
+    @abstractmethod
+    def metrics(self, split: str, records: list[Record]) -> dict[str, Any]:
+        """The scores of a whole split, from its records in order."""
+
+    def facts(self) -> dict[str, Any]:
+        """What the scores of every split must be read with, such as the vocabulary size."""
+        return {}
+
+    def save_predictions(self, run: Path, split: str, records: list[Record]) -> None:
+        with atomic(run / f"{split}_predictions.jsonl") as path:
+            path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8")
+
+    def score(self, model: Any, split: str) -> tuple[dict[str, Any], list[Record]]:
+        """The metrics of a split, named after it, and its records."""
+
+        def run(rows: Ints) -> list[tuple[int, Record]]:
+            batch = {
+                name: part.to(model.device) for name, part in self.collate(split, rows).items()
+            }
+            return list(zip(rows.tolist(), self.predict(model, batch), strict=True))
+
+        with evaluating(model):
+            found = dict(
+                pair for part in shared(run, by_length(self.lengths[split])) for pair in part
+            )
+        records = [found[row] for row in range(len(found))]
+        metrics = self.metrics(split, records)
+        return {f"{split}_{name}": value for name, value in metrics.items()}, records
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
+def shared(work: Callable[[Any], Item], jobs: Sequence[Any]) -> list[Item]:
+    """`work` on each job, once, shared among the processes. Each gets all results, in order."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return [work(job) for job in jobs]
+    mine = range(torch.distributed.get_rank(), len(jobs), torch.distributed.get_world_size())
+    done = dict(gather_object([(index, work(jobs[index])) for index in mine]))
+    return [done[index] for index in range(len(jobs))]

@@ -1,0 +1,1 @@
+"""Pretraining on `accelerate`, and transfer on `Trainer`."""

@@ -1,0 +1,71 @@
+"""`evaluate_run`: score a saved run again, from its files alone."""
+
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from tilt_hf.data.objectives import PretrainingData
+from tilt_hf.data.sources import open_source
+from tilt_hf.errors import require
+from tilt_hf.runs.folder import RunFolder
+from tilt_hf.settings.common import RunSettings
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.tasks.registry import TASK_CLASSES
+from tilt_hf.training.encoders import load_checkpoint, locate
+from tilt_hf.training.validation import SourceValidation
+
+Settings = TypeVar("Settings", bound=RunSettings)
+
+
+def evaluate_run(
+    run: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
+) -> dict[str, Any]:
+    """The metrics of a finished run, on its own held-out data or on `data`.
+
+    `data` is a name, a folder of splits, or a file. A file that the run has not seen is scored
+    whole, as test data.
+    """
+    folder = RunFolder(locate(os.fspath(run), revision))
+    results = folder.result().results
+    model = load_checkpoint(folder.path).to("cuda" if torch.cuda.is_available() else "cpu")
+    if results["kind"] == "pretrain":
+        require(
+            data is None,
+            f"{run} is a pretraining run, which is scored on its own source. Leave out the data, "
+            "or transfer the encoder to it.",
+        )
+        return SourceValidation(_pretraining_data(folder, results))(model)
+
+    settings = _settings(TransferSettings, folder, results, data=results["data"]["name"])
+    task_class = TASK_CLASSES[settings.task]
+    task = task_class.restore(folder.path, results, settings, data and os.fspath(data))
+    metrics: dict[str, Any] = {}
+    for split in task.lengths:
+        metrics |= task.score(model, split)[0]
+    return metrics | task.facts()
+
+
+def _pretraining_data(folder: RunFolder, results: dict[str, Any]) -> PretrainingData:
+    source = results["source"]
+    settings = _settings(PretrainSettings, folder, results, **source | {"source": source["name"]})
+    data = PretrainingData(open_source(settings), settings)
+    require(
+        data.source.identity | {"name": source["name"]} == source,
+        f"{Path(settings.source)} has changed since this run, so it cannot be scored again.",
+    )
+    return data
+
+
+def _settings(
+    kind: type[Settings], folder: RunFolder, results: dict[str, Any], **fallback: Any
+) -> Settings:
+    """The run's settings. A published run has no `run.json`, and so names where it had paths."""
+    known = folder.record()["settings"] if folder.is_started else fallback | results["settings"]
+    return kind(**{field.name: known[field.name] for field in fields(kind) if field.name in known})

@@ -1,0 +1,106 @@
+"""Starting and ending a run, in one process or in several that must agree."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+from accelerate import PartialState
+from accelerate.state import AcceleratorState
+from accelerate.utils import broadcast_object_list
+
+from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.runs.folder import RunFolder
+from tilt_hf.settings.common import RunSettings
+from tilt_hf.training.hardware import bound_kernel_caches, uses_cpu
+from tilt_hf.training.progress import without_library_bars
+
+Result = TypeVar("Result")
+
+# The trackers that both `accelerate` and `Trainer` reach, and the package that each needs.
+_TRACKERS = {
+    "tensorboard": "tensorboard",
+    "wandb": "wandb",
+    "mlflow": "mlflow",
+    "comet_ml": "comet_ml",
+    "clearml": "clearml",
+    "dvclive": "dvclive",
+    "swanlab": "swanlab",
+    "trackio": "trackio",
+}
+
+
+def join_processes(settings: RunSettings) -> PartialState:
+    """Connect to the other processes of this launch, if there are any."""
+    bound_kernel_caches()
+    # Like `TrainingArguments`, start afresh: an earlier run may have had another precision.
+    AcceleratorState._reset_state()
+    state = PartialState(cpu=uses_cpu(settings))
+    parts = state.num_processes * settings.gradient_accumulation_steps
+    require(
+        settings.batch_size % parts == 0,
+        f"batch_size {settings.batch_size} is the whole batch of an update, so it must be a "
+        f"multiple of processes ({state.num_processes}) times gradient_accumulation_steps "
+        f"({settings.gradient_accumulation_steps}).",
+    )
+    return state
+
+
+def trackers(settings: RunSettings) -> list[str]:
+    names = [name for name in settings.report_to if name != "none"]
+    for name in names:
+        if name not in _TRACKERS:
+            raise unknown_name("tracker", name, [*_TRACKERS, "none"])
+        require(
+            importlib.util.find_spec(_TRACKERS[name]),
+            f"report_to {name} needs its package. Install it with `pip install {_TRACKERS[name]}`.",
+        )
+    return names
+
+
+def on_main(work: Callable[[], Result]) -> Result:
+    """Run `work` in the main process alone. Every process gets its result, or its refusal."""
+    state = PartialState()
+    if state.num_processes == 1:
+        return work()
+    outcome: list[Any] = [None]
+    if state.is_main_process:
+        try:
+            outcome = [work()]
+        except TiltError as error:
+            outcome = [error]
+    broadcast_object_list(outcome)
+    if isinstance(outcome[0], TiltError):
+        raise outcome[0]
+    return outcome[0]
+
+
+@contextmanager
+def claimed(
+    settings: RunSettings, identity: dict[str, Any], paths: tuple[str, ...]
+) -> Iterator[RunFolder]:
+    """The run's folder, locked. The settings in `paths` are recorded so that they work anywhere."""
+    recorded = asdict(settings)
+    for name in paths:
+        if recorded[name] and (path := Path(recorded[name]).expanduser()).exists():
+            recorded[name] = str(path.resolve())
+    folder = RunFolder(settings.output_dir)
+    try:
+        on_main(lambda: folder.claim(identity, recorded))
+        with without_library_bars():
+            yield folder
+    finally:
+        folder.release()
+
+
+def diverged(step: int, folder: RunFolder) -> TiltError:
+    checkpoint = on_main(folder.checkpoints.resume_point)
+    kept = (
+        f"The last good checkpoint is {checkpoint}." if checkpoint else "No checkpoint was saved."
+    )
+    return TiltError(
+        f"The loss or its gradient stopped being finite by step {step:,}, so the run has stopped. "
+        f"{kept} Try a lower learning_rate in a new output_dir."
+    )
