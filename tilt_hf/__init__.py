@@ -14,8 +14,10 @@ _HOMES = {
     "TiltConfig": "models",
     "TiltError": "errors",
     "TiltForCausalLM": "models",
+    "TiltForDependencyParsing": "models",
     "TiltForMaskedLM": "models",
     "TiltModel": "models",
+    "corpus_lengths": "data.sentences",
     "evaluate_run": "training.evaluating",
     "load_artlang": "data.artlang",
     "pretrain": "training.pretraining",
@@ -26,8 +28,15 @@ __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from tilt_hf.data.artlang import load_artlang
+    from tilt_hf.data.sentences import corpus_lengths
     from tilt_hf.errors import TiltError
-    from tilt_hf.models import TiltConfig, TiltForCausalLM, TiltForMaskedLM, TiltModel
+    from tilt_hf.models import (
+        TiltConfig,
+        TiltForCausalLM,
+        TiltForDependencyParsing,
+        TiltForMaskedLM,
+        TiltModel,
+    )
     from tilt_hf.training.evaluating import evaluate_run
     from tilt_hf.training.freezing import FrozenEncoderCallback
     from tilt_hf.training.pretraining import pretrain

@@ -113,5 +113,6 @@ def test_the_closing_words_follow_the_table():
 
 
 def test_documentation_keeps_prose_and_drops_code():
-    text = "Return the sum of a\nand b. Too short.\n\n>>> Add one and two and three.\n\nX = f(a[0], b[1])."
+    text = "Return the sum of a\nand b. Too short."
+    text += "\n\n>>> Add one and two and three.\n\nX = f(a[0], b[1])."
     assert list(prose(text)) == ["return the sum of a and b ."]

@@ -54,7 +54,7 @@ def test_rows_are_the_languages_and_ids_are_its_tokenizers(name):
     tokenizer = word_tokenizer(language.words)
     for row in rows:
         assert tokenizer(row["text"], add_special_tokens=False).input_ids == row["input_ids"]
-        assert tokenizer.decode(row["input_ids"]) == row["text"]
+        assert tokenizer.decode([2, *row["input_ids"]]) == "<s> " + row["text"]
 
 
 def test_a_changed_setting_never_meets_a_stale_cache(tmp_path):

@@ -20,7 +20,7 @@ from tilt_hf import TiltError
 from tilt_hf.data.batches import Masking, by_length, causal_batch
 from tilt_hf.data.documents import documents
 from tilt_hf.data.named import PTB
-from tilt_hf.data.splits import load_splits
+from tilt_hf.data.splits import Reader
 from tilt_hf.data.tokenizer import corpus_tokenizer, encode
 from tilt_hf.seeding import Stream
 from tilt_hf.tokens import MASK_ID, Ragged
@@ -139,7 +139,7 @@ def test_a_file_that_cannot_be_read_is_named(name, content, message, tmp_path):
 
 
 def splits_of(path):
-    return load_splits(str(path), "lm", documents, str)
+    return Reader("lm", documents, str, str).load(str(path))
 
 
 def test_one_file_is_split_whole_and_copies_stay_together(tmp_path):
@@ -161,7 +161,7 @@ def test_a_folder_is_read_by_its_file_names(tmp_path):
     names = ["latest_train-1.txt", "latest_train-2.txt", "x.DEV.txt", "mytest.txt", "LICENSE"]
     splits = splits_of(write_files(tmp_path / "ptb", names))
     assert splits.examples == {"train": names[:2], "validation": [names[2]], "test": [names[3]]}
-    assert splits.name == "./ptb"
+    assert splits.identity["name"] == "./ptb"
 
 
 @pytest.mark.parametrize(

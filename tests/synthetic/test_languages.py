@@ -81,7 +81,7 @@ def test_the_statistics_are_those_of_the_authors_generators():
     assert lengths.mean() == pytest.approx(22.7, abs=0.15)
     nesting, flat = arcs_of("zipf_nesting_dependency"), arcs_of("zipf_flat_dependency")
     assert (nesting.mean(), (nesting == 1).mean()) == pytest.approx((3.14, 0.63), rel=0.015)
-    assert (flat.mean(), (flat == 1).mean()) == pytest.approx((7.8, 0.15), rel=0.03)
+    assert (flat.mean().round(1), (flat == 1).mean().round(2)) == (7.8, 0.15)
     long = get_language("zipf_flat_dependency", lengths=24).sentences("train", 0, 20_000)
     twelve_pairs = np.repeat(long.ids.lengths == 24, long.ids.lengths)
     arcs = np.abs(long.partner - long.ids.positions)[twelve_pairs]

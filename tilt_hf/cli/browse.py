@@ -18,12 +18,13 @@ def declare_list(parser: Parser) -> Command:
 
 
 def _list(arguments: Namespace) -> None:
-    from tilt_hf.data.named import NAMED_DATA
+    from tilt_hf.data.named import NAMED_DATA, WIKIPEDIAS
     from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
     preset = "{num_hidden_layers} x {hidden_size}, {max_steps:,} steps over {vocab_size:,} words"
     sections = {
         "Languages (--source)": {name: get_language(name).description for name in LANGUAGES},
+        "Corpora on the Hub (--source)": WIKIPEDIAS,
         "Tasks (--task)": TASKS,
         "Data (--data)": {name: data.description for name, data in NAMED_DATA.items()},
         "Controls (--control)": CONTROLS,

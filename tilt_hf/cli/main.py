@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import tilt_hf
-from tilt_hf.cli import browse, quickstart, train
+from tilt_hf.cli import browse, parse, quickstart, train
 from tilt_hf.cli.arguments import Parser
 from tilt_hf.errors import TiltError, unknown_name
 
@@ -17,6 +17,7 @@ _COMMANDS = {
     "pretrain": train.declare_pretrain,
     "transfer": train.declare_transfer,
     "evaluate": train.declare_evaluate,
+    "parse": parse.declare,
 }
 
 
@@ -38,7 +39,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 2 for a mistake in the input."""
     argv = list(sys.argv[1:] if argv is None else argv) or ["--help"]
-    logging.basicConfig(format="%(levelname)s: %(message)s")
+    logging.basicConfig(format="Note: %(message)s")
     try:
         if not argv[0].startswith("-") and argv[0] not in _COMMANDS:
             raise unknown_name("command", argv[0], _COMMANDS)

@@ -28,7 +28,7 @@ def _quickstart(arguments: Namespace) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from tilt_hf.study.figures import draw_perplexities
+    from tilt_hf.figures import draw_perplexities
     from tilt_hf.study.quickstart import closing_words, run_quickstart
 
     folder = Path(arguments.output_dir).expanduser()

@@ -10,6 +10,8 @@ from typing import Any
 from tilt_hf.data.reading import MAX_LINE, lines, open_bytes, suffix
 from tilt_hf.errors import TiltError, require
 
+TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+
 
 def documents(path: Path, column: str = "text") -> Iterator[str]:
     """Each line of a text file, or each row's `column`, exactly as it is written."""

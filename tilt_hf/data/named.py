@@ -35,7 +35,7 @@ class NamedData:
                 require(
                     _content_digest(path) == self.sha256[name],
                     f"{path} is not the published {name}: its SHA-256 differs. Replace it with "
-                    f"{self.url}{name}, or pass its folder as a path instead of the name {self.name}.",
+                    f"{self.url}{name}, or give its folder as a path instead of the name.",
                 )
                 return path
         return None
@@ -78,4 +78,25 @@ PTB = NamedData(
         "ptb.test.txt": "dd65dff31e70846b2a6030a87482edcd5d199130cdcfa1f3dccbb033728deee0",
     },
 )
-NAMED_DATA = {data.name: data for data in (PTB,)}
+EWT = NamedData(
+    "ud_en_ewt",
+    "parse",
+    "the English Web Treebank of Universal Dependencies 2.8 (CC BY-SA 4.0)",
+    "https://raw.githubusercontent.com/UniversalDependencies/UD_English-EWT/r2.8/",
+    {
+        f"en_ewt-ud-{split}.conllu": digest
+        for split, digest in (
+            ("train", "0f6e92f3fe4b461df863ff4c6c63a936ed4a16f39b7136d4635bc20b87d230b3"),
+            ("dev", "9af2d3fb48c7a2084130633e30ba1494cd089ad56450b087e3a587d8dc4fd98a"),
+            ("test", "751116e1e4e8488273d58e13bfc823ab1c47c8753afe43d062be618a0bd07a8e"),
+        )
+    },
+)
+NAMED_DATA = {data.name: data for data in (PTB, EWT)}
+
+# Streamed from the Hub, and never looked for in TILT_HF_DATA: no digest could vouch for a copy.
+WIKIPEDIAS = {
+    "wikipedia_en": "English Wikipedia, in Moses tokens",
+    "wikipedia_es": "Spanish Wikipedia, in Moses tokens",
+    "wikipedia_ja": "Japanese Wikipedia, in MeCab tokens",
+}

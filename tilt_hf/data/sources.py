@@ -1,13 +1,19 @@
 """What an encoder is pretrained on."""
 
 from abc import ABC, abstractmethod
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
+from tilt_hf.data.corpus import load_corpus
+from tilt_hf.data.origins import find_origin
+from tilt_hf.data.sentences import Reading, Tally, length_counts
+from tilt_hf.errors import TiltError, require
+from tilt_hf.seeding import epoch_order
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.synthetic.language import Language, Sentences
-from tilt_hf.synthetic.registry import get_language
+from tilt_hf.synthetic.registry import LANGUAGES, get_language
 from tilt_hf.tokens import Ragged
 
 
@@ -18,6 +24,8 @@ class Source(ABC):
     longest: int  # no sentence has more words
     validation: Sentences
     identity: dict[str, Any]
+    statistics: dict[str, Any]  # of a natural corpus: what was kept and what was not
+    notes: list[str]
     optimal_loss: float | None = None  # the best causal loss on `validation`, where it is known
 
     @abstractmethod
@@ -37,6 +45,7 @@ class LanguageSource(Source):
         self.validation = language.sentences("validation", 0, validation_sentences)
         self.optimal_loss = language.optimal_loss(self.validation)
         self.identity = {"kind": "language", "name": language.name} | language.settings.canonical()
+        self.statistics, self.notes = {}, []
         self._start, self._ready = 0, Ragged.from_rows([])
 
     def training(self, start: int, stop: int) -> Ragged:
@@ -46,11 +55,52 @@ class LanguageSource(Source):
         return self._ready.take(np.arange(start, stop) - self._start)
 
 
+class CorpusSource(Source):
+    """A natural corpus, in a new random order each epoch."""
+
+    def __init__(self, settings: PretrainSettings) -> None:
+        origin = find_origin(settings.source, settings)
+        wanted = settings.max_steps * settings.batch_size
+        reading = Reading.of(origin, settings, wanted + settings.validation_sentences)
+        corpus = load_corpus(origin, reading, settings.vocab_size, settings.validation_sentences)
+        self.words, self.longest = corpus.words, reading.max_length
+        self.validation = Sentences(corpus.validation, np.full(len(corpus.validation.values), -1))
+        self._train, self._seed = corpus.train, settings.data_seed
+
+        self.statistics = corpus.statistics
+        tally = Tally(**{field.name: corpus.statistics[field.name] for field in fields(Tally)})
+        self.notes = [
+            f"{origin.name}: {tally}; {corpus.statistics['unknown_rate']:.1%} of its words are "
+            f"unknown. The run makes {wanted / len(corpus.train):.2f} passes over it."
+        ]
+        self.identity = {"kind": "corpus", "name": origin.name, "sha256": corpus.sha256}
+        self.identity |= settings.corpus_choices() | {"tokenization": tally.tokenization}
+
+    def training(self, start: int, stop: int) -> Ragged:
+        return self._train.take(epoch_order(self._seed, len(self._train), start, stop))
+
+
 def open_source(settings: PretrainSettings) -> Source:
+    name = settings.source.removesuffix("_full")
+    if name not in LANGUAGES:
+        shaping = ("lengths", "lengths_from", "zipf_exponent", "open_probability")
+        given = [key for key in shaping if getattr(settings, key) is not None]
+        if given:
+            find_origin(settings.source, settings)  # a misspelt language is the likelier mistake
+            raise TiltError(f"{given[0]} shapes a language, but {settings.source} is a corpus.")
+        return CorpusSource(settings)
+    require(
+        settings.lengths_from
+        or not settings.corpus_choices().keys() - {"min_length", "max_length"},
+        f"{name} is generated, so it has no use for the settings that read a corpus: "
+        f"{', '.join(settings.corpus_choices())}.",
+    )
     language = get_language(
-        settings.source,
+        name,
         vocab_size=settings.vocab_size,
-        lengths=settings.lengths,
+        lengths=length_counts(settings.lengths_from, settings)
+        if settings.lengths_from
+        else settings.lengths,
         min_length=settings.min_length,
         max_length=settings.max_length,
         zipf_exponent=settings.zipf_exponent,

@@ -20,86 +20,100 @@ _HELD_OUT = 0.1  # of one file, for validation and again for test
 
 @dataclass(frozen=True)
 class Splits(Generic[Example]):
-    """`name` has no folders in it, so that it can be published."""
+    """`identity` follows the examples, not the bytes or the paths that held them."""
 
-    name: str
     examples: dict[str, list[Example]]
-
-    def describe(self, content: Callable[[Example], str]) -> dict[str, Any]:
-        """What identifies the data: its examples, not the bytes or the paths that held them."""
-        return {
-            "name": self.name,
-            "sha256": {
-                split: digest(map(content, examples)) for split, examples in self.examples.items()
-            },
-            "examples": {split: len(examples) for split, examples in self.examples.items()},
-        }
+    identity: dict[str, Any]
 
 
-def digest(texts: Iterable[str]) -> str:
-    running = hashlib.sha256()
-    for text in texts:
-        running.update(text.encode() + b"\n")
-    return running.hexdigest()
+@dataclass(frozen=True)
+class Reader(Generic[Example]):
+    """How a task reads its files."""
 
+    task: str
+    read: Callable[[Path], Iterable[Example]]
+    text: Callable[[Example], str]  # what the model sees of an example
+    content: Callable[[Example], str]  # that, and its answer
 
-def load_splits(
-    data: str, task: str, read: Callable[[Path], Iterable[Example]], text: Callable[[Example], str]
-) -> Splits[Example]:
-    """Named data, a folder of splits, or one file. `text` is what the model sees of an example."""
-    if data in NAMED_DATA:
-        named = NAMED_DATA[data]
-        require(named.task == task, f"{data} is data for the task {named.task}, not for {task}.")
-        name, files = data, named.files()
-    else:
+    def load(self, data: str) -> Splits[Example]:
+        """Named data, a folder of splits, or one file."""
+        if data in NAMED_DATA:
+            task = NAMED_DATA[data].task
+            require(task == self.task, f"{data} is data for the task {task}, not for {self.task}.")
+            return self._from_files(data, NAMED_DATA[data].files())
         path = existing(data, NAMED_DATA)
         if not path.is_dir():
-            return Splits(label(path), split_one_file(read_all([path], read), text, path))
-        name, files = label(path), split_files(path)
+            return self._described(label(path), self._divide(self._read_all([path]), path))
+        files = split_files(path)
         for split in SPLITS:
             require(
                 split in files,
                 f"{path} has no file with {' or '.join(map(repr, _MARKS[split]))} in its name. "
                 "A folder needs training, validation and test files; one file is split for you.",
             )
-    return Splits(name, {split: read_all(files[split], read) for split in SPLITS})
+        return self._from_files(label(path), files)
 
+    def held_out(self, data: str | None, own: str, own_identity: dict[str, Any]) -> Splits[Example]:
+        """What to score a finished run on: `data`, or else `own`, which it was trained with.
 
-def held_out_splits(
-    data: str | None,
-    own_data: str,
-    own_identity: dict[str, Any],
-    task: str,
-    read: Callable[[Path], Iterable[Example]],
-    text: Callable[[Example], str],
-    content: Callable[[Example], str],
-) -> Splits[Example]:
-    """What to score a finished run on: `data`, or else the data that it was trained with.
+        A file that the run has not seen is all test data. A folder needs no training file.
+        """
+        if data is None or data in NAMED_DATA:
+            splits = self.load(data or own)
+            require(
+                data or splits.identity["sha256"] == own_identity["sha256"],
+                f"{own} has changed since this run. Pass it as --data to score it as it is now.",
+            )
+        elif (path := existing(data, NAMED_DATA)).is_dir():
+            files = {split: paths for split, paths in split_files(path).items() if split != "train"}
+            require(files, f"{path} has no file with 'valid', 'dev' or 'test' in its name.")
+            splits = self._from_files(label(path), files)
+        else:
+            examples = self._read_all([path])
+            splits = self._described(label(path), {"test": examples})
+            if len(examples) == sum(own_identity["examples"].values()):
+                divided = self._described(label(path), self._divide(examples, path))
+                splits = divided if divided.identity["sha256"] == own_identity["sha256"] else splits
+        splits.examples.pop("train", None)
+        return splits
 
-    A file that the run has not seen is all test data. A folder needs no training file.
-    """
+    def _from_files(self, name: str, files: dict[str, list[Path]]) -> Splits[Example]:
+        return self._described(name, {s: self._read_all(files[s]) for s in SPLITS if s in files})
 
-    def is_own(splits: Splits[Example]) -> bool:
-        return bool(splits.describe(content)["sha256"] == own_identity["sha256"])
+    def _described(self, name: str, examples: dict[str, list[Example]]) -> Splits[Example]:
+        digests = {split: _digest(map(self.content, part)) for split, part in examples.items()}
+        sizes = {split: len(part) for split, part in examples.items()}
+        return Splits(examples, {"name": name, "sha256": digests, "examples": sizes})
 
-    if data is None or data in NAMED_DATA:
-        splits = load_splits(data or own_data, task, read, text)
+    def _read_all(self, paths: Sequence[Path]) -> list[Example]:
+        examples: list[Example] = []
+        for path in paths:
+            before = len(examples)
+            examples.extend(self.read(path))
+            require(len(examples) > before, f"{path} is empty: it holds no examples.")
+        return examples
+
+    def _divide(self, examples: list[Example], path: Path) -> dict[str, list[Example]]:
+        """80/10/10 by a hash of the text: no seed changes it, and copies stay in one split."""
+        distinct = sorted(set(map(self.text, examples)), key=lambda text: _digest([text]))
         require(
-            data or is_own(splits),
-            f"{own_data} has changed since this run. Pass it as --data to score it as it is now.",
+            len(distinct) >= len(SPLITS),
+            f"{path} has only {len(distinct)} different examples, too few to split in three.",
         )
-    elif (path := existing(data, NAMED_DATA)).is_dir():
-        files = split_files(path)
-        files.pop("train", None)
-        require(files, f"{path} has no file with 'valid', 'dev' or 'test' in its name.")
-        splits = Splits(label(path), {split: read_all(files[split], read) for split in files})
-    else:
-        examples = read_all([path], read)
-        splits = Splits(label(path), {"test": examples})
-        if len(examples) == sum(own_identity["examples"].values()):
-            divided = Splits(label(path), split_one_file(examples, text, path))
-            splits = divided if is_own(divided) else splits
-    return Splits(splits.name, {s: splits.examples[s] for s in SPLITS[1:] if s in splits.examples})
+        size = max(1, round(_HELD_OUT * len(distinct)))
+        held_out = dict.fromkeys(distinct[:size], "test")
+        held_out |= dict.fromkeys(distinct[size : 2 * size], "validation")
+        splits: dict[str, list[Example]] = {split: [] for split in SPLITS}
+        for example in examples:
+            splits[held_out.get(self.text(example), "train")].append(example)
+        return splits
+
+
+def _digest(texts: Iterable[str]) -> str:
+    running = hashlib.sha256()
+    for text in texts:
+        running.update(text.encode() + b"\n")
+    return running.hexdigest()
 
 
 def label(path: Path) -> str:
@@ -118,20 +132,11 @@ def existing(data: str, names: Iterable[str]) -> Path:
     return path
 
 
-def read_all(paths: Sequence[Path], read: Callable[[Path], Iterable[Example]]) -> list[Example]:
-    examples: list[Example] = []
-    for path in paths:
-        before = len(examples)
-        examples.extend(read(path))
-        require(len(examples) > before, f"{path} is empty: it holds no examples.")
-    return examples
-
-
 def split_files(folder: Path) -> dict[str, list[Path]]:
     """The files of `folder` by the split in their names. Several for one split are its shards."""
     files: dict[str, list[Path]] = {}
     for path in sorted(folder.iterdir()):
-        if path.is_file() and not path.name.startswith(".") and (split := _split_of(path)):
+        if path.is_file() and not path.name.startswith(".") and (split := split_of(path)):
             files.setdefault(split, []).append(path)
     for split, paths in files.items():
         require(
@@ -142,7 +147,7 @@ def split_files(folder: Path) -> dict[str, list[Path]]:
     return files
 
 
-def _split_of(path: Path) -> str | None:
+def split_of(path: Path) -> str | None:
     name = path.name.lower()
     for before in ("(?<![a-z])", ""):  # "latest_train" is for training; so is "ptbtrain"
         found = [
@@ -154,21 +159,3 @@ def _split_of(path: Path) -> str | None:
         if found:
             return found[0]
     return None
-
-
-def split_one_file(
-    examples: list[Example], text: Callable[[Example], str], path: Path
-) -> dict[str, list[Example]]:
-    """80/10/10 by a hash of the text: no seed changes it, and copies stay in one split."""
-    distinct = sorted({text(example) for example in examples}, key=lambda text: digest([text]))
-    require(
-        len(distinct) >= len(SPLITS),
-        f"{path} has only {len(distinct)} different examples, too few to split in three.",
-    )
-    size = max(1, round(_HELD_OUT * len(distinct)))
-    held_out = dict.fromkeys(distinct[:size], "test")
-    held_out |= dict.fromkeys(distinct[size : 2 * size], "validation")
-    splits: dict[str, list[Example]] = {split: [] for split in SPLITS}
-    for example in examples:
-        splits[held_out.get(text(example), "train")].append(example)
-    return splits

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from tilt_hf.tokens import BOS, BOS_ID, EOS, EOS_ID, MASK, PAD, SPECIAL_TOKENS, UNK, UNK_ID, Ragged
@@ -11,7 +11,9 @@ from tilt_hf.tokens import BOS, BOS_ID, EOS, EOS_ID, MASK, PAD, SPECIAL_TOKENS, 
 _WHITESPACE = r"[\s\x1c-\x1f]+"  # exactly what `str.split` splits on
 
 
-def word_tokenizer(words: Sequence[str], *, closed: bool = False) -> PreTrainedTokenizerFast:
+def word_tokenizer(
+    words: Sequence[str], *, closed: bool = False, lowercase: bool = False
+) -> PreTrainedTokenizerFast:
     """Splits on whitespace. The special tokens come first, then `words` in their order.
 
     It adds a start mark, so that its output is a prompt to continue. With `closed`, for
@@ -20,6 +22,12 @@ def word_tokenizer(words: Sequence[str], *, closed: bool = False) -> PreTrainedT
     vocabulary = {token: index for index, token in enumerate([*SPECIAL_TOKENS, *words])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=UNK))
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(_WHITESPACE), "removed")
+    if lowercase:
+        tokenizer.normalizer = normalizers.Lowercase()
+    if not closed:
+        # A word decodes with the space before it, as in GPT-2: the text-generation pipeline appends
+        # the decoded continuation straight to the prompt.
+        tokenizer.decoder = decoders.Replace(Regex(f"^(?!{BOS}$)"), " ")
     tokenizer.post_processor = processors.TemplateProcessing(
         single=f"{BOS} $A {EOS}" if closed else f"{BOS} $A",
         special_tokens=[(BOS, BOS_ID), (EOS, EOS_ID)],
@@ -43,12 +51,10 @@ def commonest(counts: Mapping[str, int], limit: int | None) -> list[str]:
     return sorted(words, key=lambda word: (-counts[word], word))[:limit]
 
 
-def corpus_tokenizer(
-    sentences: Iterable[str], vocab_size: int | None = None, *, closed: bool = False
-) -> PreTrainedTokenizerFast:
+def corpus_tokenizer(sentences: Iterable[str], vocab_size: int | None) -> PreTrainedTokenizerFast:
     """A tokenizer of the `vocab_size` commonest words in `sentences`, or of all of them."""
     counts = Counter(word for sentence in sentences for word in sentence.split())
-    return word_tokenizer(commonest(counts, vocab_size), closed=closed)
+    return word_tokenizer(commonest(counts, vocab_size))
 
 
 def encode(tokenizer: PreTrainedTokenizerFast, sentences: Iterable[Sequence[str]]) -> Ragged:

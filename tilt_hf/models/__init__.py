@@ -6,17 +6,27 @@ imports nothing else of tilt_hf, and uses only the form `from .sibling import na
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM
 
-from .configuration_tilt import TiltConfig
-from .modeling_tilt import TiltForCausalLM, TiltForMaskedLM, TiltModel, TiltPreTrainedModel
+from .modeling_tilt import (
+    TiltConfig,
+    TiltForCausalLM,
+    TiltForDependencyParsing,
+    TiltForMaskedLM,
+    TiltForProbing,
+    TiltModel,
+    TiltPreTrainedModel,
+)
 
-__all__ = ["TiltConfig", "TiltForCausalLM", "TiltForMaskedLM", "TiltModel", "TiltPreTrainedModel"]
+__all__ = [
+    "TiltConfig",
+    "TiltForCausalLM",
+    "TiltForDependencyParsing",
+    "TiltForMaskedLM",
+    "TiltForProbing",
+    "TiltModel",
+    "TiltPreTrainedModel",
+]
 
 AutoConfig.register(TiltConfig.model_type, TiltConfig, exist_ok=True)
-TiltConfig.register_for_auto_class()
-for _auto, _model in (
-    (AutoModel, TiltModel),
-    (AutoModelForCausalLM, TiltForCausalLM),
-    (AutoModelForMaskedLM, TiltForMaskedLM),
-):
-    _auto.register(TiltConfig, _model, exist_ok=True)
-    _model.register_for_auto_class(_auto)
+AutoModel.register(TiltConfig, TiltModel, exist_ok=True)
+AutoModelForCausalLM.register(TiltConfig, TiltForCausalLM, exist_ok=True)
+AutoModelForMaskedLM.register(TiltConfig, TiltForMaskedLM, exist_ok=True)

@@ -22,6 +22,9 @@ class TiltConfig(PreTrainedConfig):
             gives it as many parameters as the Transformer of this config: 294 in the paper's.
         dropout: Rate on the embeddings, on attention weights and after each block or LSTM layer.
         bidirectional: Whether a position sees those after it, as masked pretraining needs.
+        characters: If not None, a third of each input vector comes from a BiLSTM over the word's
+            spelling, and these are the characters that it knows.
+        probe_offsets: The positions, relative to one token, that a probe names.
         format_version: Version of the checkpoint format.
     """
 
@@ -38,6 +41,8 @@ class TiltConfig(PreTrainedConfig):
         lstm_hidden_size: int | None = None,
         dropout: float = 0.1,
         bidirectional: bool = False,
+        characters: str | None = None,
+        probe_offsets: list[int] | None = None,
         tie_word_embeddings: bool = True,
         pad_token_id: int | None = 0,
         bos_token_id: int | None = 2,
@@ -55,6 +60,8 @@ class TiltConfig(PreTrainedConfig):
         self.lstm_hidden_size = lstm_hidden_size
         self.dropout = dropout
         self.bidirectional = bidirectional
+        self.characters = characters
+        self.probe_offsets = probe_offsets
         self.tie_word_embeddings = tie_word_embeddings
         self.pad_token_id = pad_token_id
         self.bos_token_id = bos_token_id
@@ -63,6 +70,11 @@ class TiltConfig(PreTrainedConfig):
         if encoder == "lstm" and lstm_hidden_size is None:
             self.lstm_hidden_size = self._matching_lstm_size()
         super().__init__(**kwargs)
+
+    @property
+    def character_size(self) -> int:
+        """The part of `hidden_size` that comes from spelling. Each direction gives half."""
+        return 0 if self.characters is None else self.hidden_size // 6 * 2
 
     def _check(self) -> None:
         if self.format_version > FORMAT_VERSION:

@@ -34,6 +34,10 @@ class Dropout(nn.Dropout):
         return values * keep * (2**16 / kept)
 
 
+class ZeroLinear(nn.Linear):
+    """A linear layer that is initialised to zero, as a biaffine scorer is."""
+
+
 def sinusoids(length: int, width: int, device: torch.device) -> Tensor:
     """The position table of Vaswani et al., as [length, width].
 

@@ -106,6 +106,6 @@ def token_losses(
 
 
 def per_item(total: Tensor, count: int, num_items_in_batch: Tensor | int | None) -> Tensor:
-    """A summed loss over the items of the whole update, so that splitting a batch changes nothing."""
+    """Divide by the items of the whole update, so that splitting a batch changes nothing."""
     items = count if num_items_in_batch is None else num_items_in_batch
     return total / (items.clamp(min=1) if isinstance(items, Tensor) else max(items, 1))

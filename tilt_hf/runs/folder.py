@@ -64,7 +64,7 @@ class RunFolder:
             self._lock.acquire()
         except Timeout:
             raise TiltError(
-                f"Another process is training in {self.path}. Wait for it, or use another output_dir."
+                f"Another process is training in {self.path}. Wait, or use another output_dir."
             ) from None
         except OSError as error:
             raise TiltError(f"Cannot write to {self.path}: {error.strerror}.") from error

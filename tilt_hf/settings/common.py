@@ -3,9 +3,9 @@
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from tilt_hf.errors import require, unknown_name
+from tilt_hf.errors import require
 from tilt_hf.settings.presets import PRESETS, Values
-from tilt_hf.settings.schema import checked, setting
+from tilt_hf.settings.schema import checked_values, setting
 
 SHAPE = (
     "encoder",
@@ -15,7 +15,6 @@ SHAPE = (
     "intermediate_size",
     "lstm_hidden_size",
 )
-TOKENIZATIONS = ("auto", "moses", "mecab", "given")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,13 +82,8 @@ class RunSettings(Execution, Recipe, Shape):
     @classmethod
     def resolve(cls, **given: Any) -> Self:
         """Check what was given, and fill the rest from the preset. None means not given."""
-        declared = {field.name: field for field in fields(cls)}
-        for name in given:
-            if name not in declared:
-                raise unknown_name("setting", name, declared)
-        given = {name: checked(declared[name], v) for name, v in given.items() if v is not None}
-        values = cls._defaults(cls(**given)) | given
-        settings = cls(**{name: checked(declared[name], v) for name, v in values.items()})
+        given = checked_values(cls, given)
+        settings = cls(**checked_values(cls, cls._defaults(cls(**given)) | given))
         settings._check()
         return settings
 

@@ -1,28 +1,70 @@
 """The settings of a pretraining run."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 from tilt_hf.errors import require
 from tilt_hf.settings.common import RunSettings
 from tilt_hf.settings.presets import PRESETS, Values
-from tilt_hf.settings.schema import setting
+from tilt_hf.settings.schema import checked_values, setting
+
+TOKENIZATIONS = ("auto", "moses", "mecab", "given")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainSettings(RunSettings):
+class CorpusSettings:
+    """Reading a natural corpus"""
+
+    # These enter a run's identity through the source that they give.
+    min_length: int | None = setting("shortest sentence (default: 6)", low=1, identity=False)
+    max_length: int | None = setting(
+        "longest sentence (default: 60)", low=1, high=10_000, identity=False
+    )
+    split_long: bool = setting(
+        "cut longer ones in pieces, instead of dropping them", False, identity=False
+    )
+    tokenization: str = setting(
+        "given takes a line as a sentence, with spaces between its words",
+        "auto",
+        choices=TOKENIZATIONS,
+        identity=False,
+    )
+    language: str | None = setting("whose Moses rules to use (default: en)", identity=False)
+    text_column: str = setting("the column that holds the text", "text", identity=False)
+    num_sentences: int | None = setting(
+        "read only so many (default: all of a file, and of a Hub dataset what the run needs)",
+        low=2,
+        identity=False,
+    )
+    source_config: str | None = setting("config of a Hub dataset", identity=False)
+    source_split: str = setting("split of a Hub dataset", "train", identity=False)
+    source_revision: str | None = setting("branch, tag or commit of a Hub dataset", identity=False)
+
+    @staticmethod
+    def of(**given: Any) -> "CorpusSettings":
+        return CorpusSettings(**checked_values(CorpusSettings, given))
+
+    def corpus_choices(self) -> Values:
+        """Those of these settings that are not at their defaults."""
+        values = {field: getattr(self, field.name) for field in fields(CorpusSettings)}
+        return {field.name: value for field, value in values.items() if value != field.default}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSettings(CorpusSettings, RunSettings):
     """Source and objective"""
 
     # A source enters a run's identity by what it resolves to, not by how it was named.
     source: str = setting(
-        "a language (see `tilt-hf list`)", "zipf_nesting_dependency", identity=False
+        "a name from `tilt-hf list`, a Hub dataset, a file or a folder",
+        "zipf_nesting_dependency",
+        identity=False,
     )
-    vocab_size: int = setting("words of the source, without special tokens", low=1)
+    vocab_size: int = setting("words of the source, without special tokens", low=1, high=10**7)
     lengths: str | None = setting(
         "a language's lengths: wikipedia, 12, 8-20, or counts as in 8:3,12:1", identity=False
     )
-    min_length: int | None = setting("shortest sentence", low=1, identity=False)
-    max_length: int | None = setting("longest sentence", low=1, identity=False)
+    lengths_from: str | None = setting("take a language's lengths from this corpus", identity=False)
     zipf_exponent: float | None = setting("a language's Zipf exponent (default: 1)", identity=False)
     open_probability: float | None = setting(
         "chance that a nesting language opens a pair (default: 0.4)", identity=False
@@ -46,6 +88,7 @@ class PretrainSettings(RunSettings):
 
     def _check(self) -> None:
         super()._check()
+        require(not (self.lengths and self.lengths_from), "Give lengths or lengths_from, not both.")
         require(
             self.mask_replace_prob + self.random_replace_prob <= 1,
             "mask_replace_prob and random_replace_prob must add up to 1 or less.",

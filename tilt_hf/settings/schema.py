@@ -5,7 +5,7 @@ import os
 import types
 import typing
 from collections.abc import Iterable
-from dataclasses import Field, field
+from dataclasses import Field, field, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -26,6 +26,15 @@ def setting(
     return field(default=default, metadata={"help": help, **rules})
 
 
+def checked_values(settings: type, given: dict[str, Any]) -> dict[str, Any]:
+    """Those of the values that are not None, checked against the dataclass `settings`."""
+    declared = {field.name: field for field in fields(settings)}
+    for name in given:
+        if name not in declared:
+            raise unknown_name("setting", name, declared)
+    return {name: _checked(declared[name], v) for name, v in given.items() if v is not None}
+
+
 def value_type(declared: Field[Any]) -> Any:
     """The type of a setting's value: bool, int, float, str or tuple."""
     kind = declared.type
@@ -34,7 +43,7 @@ def value_type(declared: Field[Any]) -> Any:
     return typing.get_origin(kind) or kind
 
 
-def checked(declared: Field[Any], value: Any) -> Any:
+def _checked(declared: Field[Any], value: Any) -> Any:
     """`value` as the plain type that the setting declares, or an error that names the setting."""
     name, rules, kind = declared.name, declared.metadata, value_type(declared)
     if kind is tuple:

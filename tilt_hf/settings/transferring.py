@@ -14,8 +14,12 @@ CONTROLS = {
     "random_norm": "random weights, frozen but for the final norm",
     "shuffled": "the pretrained weights, each tensor's values permuted",
 }
-TASKS = {"lm": "causal language modelling, scored by perplexity"}
-DEFAULT_DATA = {"lm": "ptb"}
+TASKS = {
+    "lm": "causal language modelling, scored by perplexity",
+    "parse": "dependency parsing, scored by UAS and LAS",
+    "probe": "naming a token's neighbours from its vector, scored by accuracy at each offset",
+}
+DEFAULT_DATA = {"lm": "ptb", "parse": "ud_en_ewt", "probe": "random_sequences"}
 UNTRAINED = ("random", "scratch")  # stand for a model, with the preset's shape
 
 
@@ -27,6 +31,11 @@ class TransferSettings(RunSettings):
     model: str = setting("a run folder, a Hub id, random or scratch", identity=False)
     revision: str | None = setting("branch, tag or commit of a Hub model", identity=False)
     control: str | None = setting("train this control of the model instead", choices=CONTROLS)
+    objective: str | None = setting(
+        "make random or scratch causal or bidirectional (default: mlm to parse, else clm)",
+        choices=("clm", "mlm"),
+        identity=False,
+    )
     freeze_encoder: bool = setting("freeze the body (default: yes, except for scratch)")
     trainable: tuple[str, ...] = setting(
         "parts of a frozen body that still train, such as norms, final_norm or layers.0", ()
@@ -34,6 +43,7 @@ class TransferSettings(RunSettings):
 
     task: str = setting("the target", "lm", choices=TASKS)
     data: str | None = setting("named data, a file, or a folder of splits", identity=False)
+    text_column: str = setting("the column that holds the text", "text", identity=False)
     vocab_size: int | None = setting("keep only this many of the commonest words", low=1)
 
     max_steps: int | None = setting("updates to make, instead of num_train_epochs", low=1)

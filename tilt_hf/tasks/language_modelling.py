@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from transformers import PreTrainedTokenizerFast
 
 from tilt_hf.data.batches import Batch, causal_batch
 from tilt_hf.data.documents import documents
-from tilt_hf.data.splits import Splits, held_out_splits, load_splits
+from tilt_hf.data.splits import Reader, Splits
 from tilt_hf.data.tokenizer import corpus_tokenizer, encode
 from tilt_hf.errors import require
 from tilt_hf.models import TiltConfig, TiltForCausalLM
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.tasks.task import Record, Task
+from tilt_hf.tasks.task import Record, SavedRun, Task
 from tilt_hf.tokens import FIRST_WORD_ID, UNK_ID, Ints
 
 MAX_WORDS = 10_000  # in a sentence
@@ -25,34 +25,14 @@ class LanguageModelling(Task):
     selects_on = "loss"
     higher_is_better = False
 
-    def __init__(self, settings: TransferSettings, body: TiltConfig) -> None:
-        require(
-            not body.bidirectional,
-            "This encoder was pretrained with mlm and sees the word that it should predict, so it "
-            "does not fit the task lm. Use one pretrained with --objective clm.",
-        )
-        splits = load_splits(str(settings.data), "lm", partial(_sentences, settings=settings), str)
-        self._use(splits, corpus_tokenizer(splits.examples["train"], settings.vocab_size))
-
-    @classmethod
-    def restore(
-        cls, run: Path, results: dict[str, Any], settings: TransferSettings, data: str | None
-    ) -> "LanguageModelling":
-        read = partial(_sentences, settings=settings)
-        splits = held_out_splits(data, str(settings.data), results["data"], "lm", read, str, str)
-        task = cls.__new__(cls)
-        task._use(splits, PreTrainedTokenizerFast.from_pretrained(run))
-        return task
-
-    def _use(self, splits: Splits[str], tokenizer: PreTrainedTokenizerFast) -> None:
-        self.tokenizer = tokenizer
-        self.identity = splits.describe(str)
+    def __init__(self, splits: Splits[str], tokenizer: PreTrainedTokenizerFast) -> None:
         self.ids = {
             split: encode(tokenizer, map(str.split, sentences))
             for split, sentences in splits.examples.items()
         }
-        self.lengths = {split: ids.lengths for split, ids in self.ids.items()}
-        self.notes = []
+        super().__init__(
+            tokenizer, splits.identity, {s: ids.lengths for s, ids in self.ids.items()}
+        )
         marks = sum(
             int(((ids.values < FIRST_WORD_ID) & (ids.values != UNK_ID)).sum())
             for ids in self.ids.values()
@@ -62,6 +42,21 @@ class LanguageModelling(Task):
                 f"{marks:,} words of the text are <s>, </s>, <pad> or <mask>. Each is scored as a "
                 "word, under that special token's id. Start and end marks are added for you."
             )
+
+    @classmethod
+    def load(cls, settings: TransferSettings, body: TiltConfig) -> Self:
+        require(
+            not body.bidirectional,
+            "This encoder is bidirectional and sees the word that it should predict, so it does "
+            "not fit the task lm. Use one pretrained with --objective clm.",
+        )
+        splits = _reader(settings).load(str(settings.data))
+        return cls(splits, corpus_tokenizer(splits.examples["train"], settings.vocab_size))
+
+    @classmethod
+    def restore(cls, run: SavedRun, data: str | None) -> Self:
+        splits = _reader(run.settings).held_out(data, str(run.settings.data), run.results["data"])
+        return cls(splits, run.tokenizer)
 
     def collate(self, split: str, rows: Ints) -> Batch:
         return causal_batch(self.ids[split].take(rows))
@@ -85,8 +80,12 @@ class LanguageModelling(Task):
         return {"vocabulary_size": len(self.tokenizer) - FIRST_WORD_ID + 2}
 
 
-def _sentences(path: Path, settings: TransferSettings) -> Iterator[str]:
-    for document in documents(path):
+def _reader(settings: TransferSettings) -> Reader[str]:
+    return Reader("lm", partial(_sentences, column=settings.text_column), str, str)
+
+
+def _sentences(path: Path, column: str) -> Iterator[str]:
+    for document in documents(path, column):
         for line in document.split("\n"):
             words = line.split()
             require(

@@ -5,6 +5,7 @@ from typing import Any
 
 import datasets
 import evaluate
+import numpy as np
 
 
 class Perplexity(evaluate.Metric):
@@ -14,7 +15,7 @@ class Perplexity(evaluate.Metric):
         return evaluate.MetricInfo(
             description=self.__doc__,
             citation="",
-            inputs_description="losses: summed loss of each sentence, in nats. tokens: its targets.",
+            inputs_description="losses: each sentence's summed loss, in nats. tokens: its targets.",
             features=datasets.Features(
                 {"losses": datasets.Value("float64"), "tokens": datasets.Value("int64")}
             ),
@@ -28,3 +29,41 @@ class Perplexity(evaluate.Metric):
             "perplexity": math.inf if loss > 700 else math.exp(loss),
             "tokens": total,
         }
+
+
+class AttachmentScores(evaluate.Metric):
+    """UAS and LAS as the CoNLL 2018 scorer counts them: punctuation in, relation subtypes out.
+
+    The scores ending in `_no_punct` leave out the words that the reference marks as punctuation.
+    They are absent if it marks none, or all.
+    """
+
+    def _info(self) -> evaluate.MetricInfo:
+        parse = {
+            "heads": datasets.List(datasets.Value("int32")),
+            "relations": datasets.List(datasets.Value("string")),
+        }
+        gold = parse | {"punctuation": datasets.List(datasets.Value("bool"))}
+        return evaluate.MetricInfo(
+            description=self.__doc__,
+            citation="",
+            inputs_description="Each sentence's heads and relations; references add punctuation.",
+            features=datasets.Features({"predictions": parse, "references": gold}),
+        )
+
+    def _compute(
+        self, predictions: list[dict[str, Any]], references: list[dict[str, Any]]
+    ) -> dict[str, Any]:
+        words = []
+        for ours, gold in zip(predictions, references, strict=True):
+            columns = (ours["heads"], gold["heads"], ours["relations"], gold["relations"])
+            for *parts, is_punctuation in zip(*columns, gold["punctuation"], strict=True):
+                head, gold_head, relation, gold_relation = parts
+                named = relation.partition(":")[0] == gold_relation.partition(":")[0]
+                words.append((head == gold_head, head == gold_head and named, is_punctuation))
+        attached, labelled, punctuation = np.array(words).T
+        scores = {"uas": float(attached.mean()), "las": float(labelled.mean())}
+        if punctuation.any() and not punctuation.all():
+            scores["uas_no_punct"] = float(attached[~punctuation].mean())
+            scores["las_no_punct"] = float(labelled[~punctuation].mean())
+        return scores | {"words": len(words), "punctuation_words": int(punctuation.sum())}

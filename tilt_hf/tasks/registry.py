@@ -1,6 +1,8 @@
 """The targets by name."""
 
 from tilt_hf.tasks.language_modelling import LanguageModelling
+from tilt_hf.tasks.parsing import Parsing
+from tilt_hf.tasks.probing import Probing
 from tilt_hf.tasks.task import Task
 
-TASK_CLASSES: dict[str, type[Task]] = {"lm": LanguageModelling}
+TASK_CLASSES: dict[str, type[Task]] = {"lm": LanguageModelling, "parse": Parsing, "probe": Probing}

@@ -2,10 +2,11 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from accelerate.utils import gather_object
@@ -21,6 +22,14 @@ Record = dict[str, Any]  # what a model made of one example, as plain JSON value
 Item = TypeVar("Item")
 
 
+@dataclass(frozen=True)
+class SavedRun:
+    settings: TransferSettings
+    results: dict[str, Any]
+    config: TiltConfig
+    tokenizer: PreTrainedTokenizerFast
+
+
 class Task(ABC):
     """A target with its data loaded. Examples are addressed by split and row."""
 
@@ -30,20 +39,25 @@ class Task(ABC):
     wants_bidirectional: ClassVar[bool] = False  # the shape of its random and scratch models
     groups_by_length: ClassVar[bool] = False  # whether its head pays for padding
 
-    tokenizer: PreTrainedTokenizerFast
-    identity: dict[str, Any]  # the data's name and digests
-    lengths: dict[str, Ints]  # of the examples, by split
-    notes: list[str]  # what a reader of the results should know
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerFast,
+        identity: dict[str, Any],
+        lengths: Mapping[str, Ints],
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.identity = identity  # the data's name and digests
+        self.lengths = lengths  # of the examples, by split
+        self.notes: list[str] = []  # what a reader of the results should know
 
+    @classmethod
     @abstractmethod
-    def __init__(self, settings: TransferSettings, body: TiltConfig) -> None:
+    def load(cls, settings: TransferSettings, body: TiltConfig) -> Self:
         """Read the data and build the vocabulary, for an encoder like `body`."""
 
     @classmethod
     @abstractmethod
-    def restore(
-        cls, run: Path, results: dict[str, Any], settings: TransferSettings, data: str | None
-    ) -> "Task":
+    def restore(cls, run: SavedRun, data: str | None) -> Self:
         """The held-out splits of `data`, or of the run's own, under the vocabulary of `run`."""
 
     def head_config(self) -> dict[str, Any]:

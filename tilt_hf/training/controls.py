@@ -8,7 +8,7 @@ from tilt_hf.errors import require
 from tilt_hf.models import TiltConfig, TiltPreTrainedModel
 from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.transferring import UNTRAINED, TransferSettings
-from tilt_hf.training.encoders import body_of, build_config, load_checkpoint, locate, tensor_digest
+from tilt_hf.training.encoders import build_config, load_checkpoint, locate, tensor_digest
 
 _WEIGHTS = {None: "pretrained", "shuffled": "shuffled"}  # every other control is random
 
@@ -32,16 +32,19 @@ def starting_point(settings: TransferSettings, *, bidirectional: bool) -> Start:
     identity = pretraining = None
     origin: TiltPreTrainedModel | TiltConfig
     if settings.model in UNTRAINED:
+        if settings.objective is not None:
+            bidirectional = settings.objective == "mlm"
         origin = config = build_config(**settings.shape(), bidirectional=bidirectional)
     else:
         folder = locate(settings.model, settings.revision)
         origin = load_checkpoint(folder)
         config = origin.config
-        for name, value in settings.shape().items():
+        own = config.to_dict() | {"objective": "mlm" if config.bidirectional else "clm"}
+        for name, value in (settings.shape() | {"objective": settings.objective}).items():
             require(
-                getattr(config, name) == value,
-                f"{name} is {value}, but {settings.model} has {getattr(config, name)}. A checkpoint "
-                f"brings its own shape, so leave {name} unset.",
+                value in (None, own[name]),
+                f"{name} is {value}, but {settings.model} has {own[name]}. A checkpoint brings "
+                f"its own shape, so leave {name} unset.",
             )
         if weights != "random":
             local = Path(settings.model).expanduser().is_dir()
@@ -54,7 +57,7 @@ def starting_point(settings: TransferSettings, *, bidirectional: bool) -> Start:
 
     trainable, notes = settings.trainable, []
     if settings.control == "random_norm":
-        if body_of(config)["encoder"] == "transformer":
+        if config.encoder == "transformer":
             trainable = (*trainable, "final_norm")
         else:
             notes.append("An LSTM has no final norm, so random_norm is the same run as random.")

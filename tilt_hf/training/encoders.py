@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from transformers import PreTrainedTokenizerFast
 
 from tilt_hf.errors import TiltError, require
 from tilt_hf.models import TiltConfig, TiltModel, TiltPreTrainedModel
@@ -81,6 +82,13 @@ def load_checkpoint(folder: Path) -> TiltPreTrainedModel:
     missing = sorted(report["missing_keys"])
     require(not missing, f"The checkpoint in {folder} lacks weights: {', '.join(missing[:3])}.")
     return model
+
+
+def load_for_inference(folder: Path) -> tuple[Any, PreTrainedTokenizerFast]:
+    """The model, on a GPU if there is one, and its tokenizer."""
+    model = load_checkpoint(folder).to("cuda" if torch.cuda.is_available() else "cpu")
+    require((folder / "tokenizer.json").is_file(), f"{folder} has no tokenizer.json.")
+    return model, PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 def _model_classes(base: type = TiltPreTrainedModel) -> Iterator[Any]:

@@ -2,10 +2,7 @@
 
 import os
 from dataclasses import fields
-from pathlib import Path
 from typing import Any, TypeVar
-
-import torch
 
 from tilt_hf.data.objectives import PretrainingData
 from tilt_hf.data.sources import open_source
@@ -15,7 +12,8 @@ from tilt_hf.settings.common import RunSettings
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tasks.registry import TASK_CLASSES
-from tilt_hf.training.encoders import load_checkpoint, locate
+from tilt_hf.tasks.task import SavedRun
+from tilt_hf.training.encoders import load_for_inference, locate
 from tilt_hf.training.validation import SourceValidation
 
 Settings = TypeVar("Settings", bound=RunSettings)
@@ -34,7 +32,7 @@ def evaluate_run(
     """
     folder = RunFolder(locate(os.fspath(run), revision))
     results = folder.result().results
-    model = load_checkpoint(folder.path).to("cuda" if torch.cuda.is_available() else "cpu")
+    model, tokenizer = load_for_inference(folder.path)
     if results["kind"] == "pretrain":
         require(
             data is None,
@@ -43,9 +41,10 @@ def evaluate_run(
         )
         return SourceValidation(_pretraining_data(folder, results))(model)
 
-    settings = _settings(TransferSettings, folder, results, data=results["data"]["name"])
+    settings = _settings(TransferSettings, folder, results, {"data": results["data"]["name"]})
     task_class = TASK_CLASSES[settings.task]
-    task = task_class.restore(folder.path, results, settings, data and os.fspath(data))
+    saved = SavedRun(settings, results, model.config, tokenizer)
+    task = task_class.restore(saved, None if data is None else os.fspath(data))
     metrics: dict[str, Any] = {}
     for split in task.lengths:
         metrics |= task.score(model, split)[0]
@@ -54,17 +53,17 @@ def evaluate_run(
 
 def _pretraining_data(folder: RunFolder, results: dict[str, Any]) -> PretrainingData:
     source = results["source"]
-    settings = _settings(PretrainSettings, folder, results, **source | {"source": source["name"]})
+    settings = _settings(PretrainSettings, folder, results, source | {"source": source["name"]})
     data = PretrainingData(open_source(settings), settings)
     require(
-        data.source.identity | {"name": source["name"]} == source,
-        f"{Path(settings.source)} has changed since this run, so it cannot be scored again.",
+        data.source.identity.get("sha256") == source.get("sha256"),
+        f"{settings.source} has changed since this run, so it cannot be scored again.",
     )
     return data
 
 
 def _settings(
-    kind: type[Settings], folder: RunFolder, results: dict[str, Any], **fallback: Any
+    kind: type[Settings], folder: RunFolder, results: dict[str, Any], fallback: dict[str, Any]
 ) -> Settings:
     """The run's settings. A published run has no `run.json`, and so names where it had paths."""
     known = folder.record()["settings"] if folder.is_started else fallback | results["settings"]

@@ -1,6 +1,7 @@
 """Starting and ending a run, in one process or in several that must agree."""
 
 import importlib.util
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -17,19 +18,20 @@ from tilt_hf.settings.common import RunSettings
 from tilt_hf.training.hardware import bound_kernel_caches, uses_cpu
 from tilt_hf.training.progress import without_library_bars
 
+logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-# The trackers that both `accelerate` and `Trainer` reach, and the package that each needs.
-_TRACKERS = {
-    "tensorboard": "tensorboard",
-    "wandb": "wandb",
-    "mlflow": "mlflow",
-    "comet_ml": "comet_ml",
-    "clearml": "clearml",
-    "dvclive": "dvclive",
-    "swanlab": "swanlab",
-    "trackio": "trackio",
-}
+# Those that both `accelerate` and `Trainer` reach. Each is named after its package.
+_TRACKERS = (
+    "tensorboard",
+    "wandb",
+    "mlflow",
+    "comet_ml",
+    "clearml",
+    "dvclive",
+    "swanlab",
+    "trackio",
+)
 
 
 def join_processes(settings: RunSettings) -> PartialState:
@@ -54,8 +56,8 @@ def trackers(settings: RunSettings) -> list[str]:
         if name not in _TRACKERS:
             raise unknown_name("tracker", name, [*_TRACKERS, "none"])
         require(
-            importlib.util.find_spec(_TRACKERS[name]),
-            f"report_to {name} needs its package. Install it with `pip install {_TRACKERS[name]}`.",
+            importlib.util.find_spec(name),
+            f"report_to {name} needs its package. Install it with `pip install {name}`.",
         )
     return names
 
@@ -93,6 +95,13 @@ def claimed(
             yield folder
     finally:
         folder.release()
+
+
+def announce(notes: list[str]) -> None:
+    """Say now what the results will note."""
+    if PartialState().is_main_process:
+        for note in notes:
+            logger.warning(note)
 
 
 def diverged(step: int, folder: RunFolder) -> TiltError:

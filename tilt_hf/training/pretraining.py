@@ -14,7 +14,7 @@ from tilt_hf.settings.common import SHAPE
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.training.encoders import body_of, build_config, seeded
 from tilt_hf.training.hardware import choose_precision, environment, uses_cpu
-from tilt_hf.training.launch import claimed, join_processes, on_main, trackers
+from tilt_hf.training.launch import announce, claimed, join_processes, on_main, trackers
 from tilt_hf.training.loop import Loop
 from tilt_hf.training.validation import SourceValidation
 
@@ -45,7 +45,7 @@ def pretrain(
         "body": body_of(config),
         "settings": recipe,
     }
-    with claimed(resolved, identity, paths=("source",)) as folder:
+    with claimed(resolved, identity, paths=("source", "lengths_from")) as folder:
         if not on_main(lambda: folder.is_finished):
             accelerator = Accelerator(
                 cpu=uses_cpu(resolved),
@@ -73,6 +73,7 @@ def _train(
         settings, accelerator, folder, model, tokenizer, data.batch, lambda: validation(model)
     )
 
+    announce(data.source.notes)
     name = data.source.identity["name"]
     described = {key: value for key, value in settings.identity().items() if value is not None}
     accelerator.init_trackers("tilt_hf", described | {"source": name})
@@ -96,7 +97,13 @@ def _train(
         used = environment(
             accelerator.device, accelerator.mixed_precision, accelerator.num_processes
         )
-        results = {"metrics": metrics, "compute": compute, "environment": used, "notes": []}
+        results = {
+            "metrics": metrics,
+            "compute": compute,
+            "environment": used,
+            "notes": data.source.notes,
+            "corpus": data.source.statistics,
+        }
         folder.finish(results, state.history)
 
     on_main(finish)

@@ -1,4 +1,4 @@
-"""The callback that steers a transfer: when to validate, save and stop, and which weights to keep."""
+"""The callback that decides when a transfer validates, saves and stops, and what it keeps."""
 
 import json
 import math
@@ -96,7 +96,7 @@ class Supervisor(TrainerCallback):
             }
         elif step > self.warmup:
             self.state["stale"] += 1
-        shown = [name for name in metrics if not name.endswith("_rate")]
+        shown = [name for name in metrics if not name.endswith(("_rate", "_no_punct"))]
         scores = ", ".join(f"{name.replace('_', ' ')} {metrics[name]:.4g}" for name in shown)
         self.progress.say(f"step {step:,}: {scores}{' (best so far)' if is_best else ''}")
         if 0 < self.settings.patience <= self.state["stale"]:

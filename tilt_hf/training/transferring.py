@@ -1,6 +1,5 @@
 """`transfer`: from settings to a finished run folder."""
 
-import logging
 import os
 from typing import Any
 
@@ -14,13 +13,11 @@ from tilt_hf.training.controls import Start, starting_point
 from tilt_hf.training.encoders import body_of
 from tilt_hf.training.freezing import FrozenEncoderCallback
 from tilt_hf.training.hardware import choose_precision, environment
-from tilt_hf.training.launch import claimed, join_processes, on_main, trackers
+from tilt_hf.training.launch import announce, claimed, join_processes, on_main, trackers
 from tilt_hf.training.progress import Progress
 from tilt_hf.training.supervisor import Supervisor
 from tilt_hf.training.trainer import TransferTrainer
 from tilt_hf.training.transplanting import transplant
-
-logger = logging.getLogger(__name__)
 
 
 def transfer(
@@ -39,7 +36,7 @@ def transfer(
     task_class, report_to = TASK_CLASSES[resolved.task], trackers(resolved)
     with join_processes(resolved).main_process_first():
         start = starting_point(resolved, bidirectional=task_class.wants_bidirectional)
-        task = task_class(resolved, start.config)
+        task = task_class.load(resolved, start.config)
     precision = choose_precision(resolved, start.config.hidden_size)
     network = transplant(
         start.origin,
@@ -79,8 +76,7 @@ def _train(
 ) -> None:
     args, model = trainer.args, trainer.model
     notes = start.notes + task.notes
-    for note in notes if args.process_index == 0 else []:
-        logger.warning(note)
+    announce(notes)
 
     checkpoint = on_main(folder.checkpoints.resume_point)
     arm = settings.control or "pretrained"

@@ -7,7 +7,7 @@ import numpy as np
 from tilt_hf.data.batches import Batch
 from tilt_hf.data.objectives import PretrainingData
 from tilt_hf.errors import require
-from tilt_hf.models.modeling_tilt import TiltLanguageModel
+from tilt_hf.models.language_models import TiltLanguageModel
 from tilt_hf.tasks.task import evaluating, shared
 from tilt_hf.tokens import IGNORE, Ints, Ragged
 

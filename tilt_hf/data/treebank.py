@@ -1,0 +1,139 @@
+"""CoNLL-U, read with line numbers and written back with every other byte as it was.
+
+The `conllu` package retypes fields and does not say which line is wrong, so this reads it itself.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+
+from tilt_hf.data.reading import lines, suffix
+from tilt_hf.errors import TiltError
+
+MAX_WORDS = 2000  # in a sentence; the parser scores every pair of them
+_ID, _FORM, _UPOS, _HEAD, _DEPREL, _COLUMNS = 0, 1, 3, 6, 7, 10
+_NOT_A_WORD = re.compile(r"[1-9][0-9]*-[1-9][0-9]*|[0-9]+\.[1-9][0-9]*")  # a range, an empty node
+
+
+@dataclass
+class Tree:
+    """A sentence's lines, and the columns of those that are words."""
+
+    lines: list[str] = field(default_factory=list)
+    word_lines: list[int] = field(default_factory=list)  # indices into `lines`
+    words: list[list[str]] = field(default_factory=list)
+
+    @property
+    def forms(self) -> list[str]:
+        return [word[_FORM] for word in self.words]
+
+    @property
+    def heads(self) -> list[int]:
+        return [int(word[_HEAD]) for word in self.words]
+
+    @property
+    def relations(self) -> list[str]:
+        return [word[_DEPREL] for word in self.words]
+
+    @property
+    def punctuation(self) -> list[bool]:
+        return [word[_UPOS] == "PUNCT" for word in self.words]
+
+    def text(self) -> str:
+        return "\t".join(self.forms)
+
+    def content(self) -> str:
+        """All that training and scoring read."""
+        columns = (_FORM, _UPOS, _HEAD, _DEPREL)
+        return "\t".join(word[column] for word in self.words for column in columns)
+
+    def with_parse(self, heads: Sequence[int], relations: Sequence[str]) -> str:
+        """The sentence as CoNLL-U, with only HEAD and DEPREL replaced."""
+        written = list(self.lines)
+        for index, word, head, relation in zip(
+            self.word_lines, self.words, heads, relations, strict=True
+        ):
+            written[index] = "\t".join([*word[:_HEAD], str(head), relation, *word[_DEPREL + 1 :]])
+        return "\n".join(written) + "\n\n"
+
+
+def read_trees(path: Path, *, annotated: bool = True) -> Iterator[Tree]:
+    """The sentences of a CoNLL-U file. If `annotated`, each must have a whole, single-root tree."""
+    for is_sentence, group in groupby(lines(path), lambda numbered: bool(numbered[1].strip())):
+        if is_sentence:
+            numbers, texts = zip(*group, strict=True)
+            try:
+                tree = _sentence(texts)
+                if annotated:
+                    _check_tree(tree)
+            except _Fault as fault:
+                raise TiltError(f"{path}, line {numbers[fault.args[0]]}: {fault.args[1]}") from None
+            yield tree
+
+
+def read_for_parsing(path: Path) -> Iterator[Tree]:
+    """CoNLL-U with or without trees, or else one sentence a line with spaces between its words."""
+    first = next((line for _, line in lines(path) if line.strip() and line[0] != "#"), "")
+    if suffix(path) in (".conllu", ".conll") or first.count("\t") == _COLUMNS - 1:
+        yield from read_trees(path, annotated=False)
+        return
+    for number, line in lines(path):
+        if words := line.split():
+            # The format wants a tag on every word, and X is the one that claims nothing.
+            rows = [f"{index}\t{word}\t_\tX" + "\t_" * 6 for index, word in enumerate(words, 1)]
+            try:
+                yield _sentence([f"# sent_id = {number}", f"# text = {' '.join(words)}", *rows])
+            except _Fault as fault:
+                raise TiltError(f"{path}, line {number}: {fault.args[1]}") from None
+
+
+class _Fault(Exception):
+    """The index of a line in its sentence, and what is wrong there."""
+
+
+def _sentence(texts: Sequence[str]) -> Tree:
+    tree = Tree(list(texts))
+    for index, line in enumerate(texts):
+        if line.startswith("#"):
+            continue
+        columns = line.split("\t")
+        if len(columns) != _COLUMNS:
+            raise _Fault(index, f"expected 10 columns with tabs between, but found {len(columns)}.")
+        if _NOT_A_WORD.fullmatch(columns[_ID]):
+            continue
+        if columns[_ID] != str(len(tree.words) + 1):
+            raise _Fault(
+                index, f"expected word {len(tree.words) + 1}, but the ID is {columns[_ID]!r}."
+            )
+        if not columns[_FORM]:
+            raise _Fault(index, "the word's FORM is empty.")
+        if len(tree.words) == MAX_WORDS:
+            raise _Fault(index, f"a sentence may have at most {MAX_WORDS:,} words.")
+        tree.word_lines.append(index)
+        tree.words.append(columns)
+    if not tree.words:
+        raise _Fault(0, "this sentence has no words.")
+    return tree
+
+
+def _check_tree(tree: Tree) -> None:
+    for index, word in zip(tree.word_lines, tree.words, strict=True):
+        if not re.fullmatch(r"[0-9]{1,9}", word[_HEAD]) or int(word[_HEAD]) > len(tree.words):
+            raise _Fault(index, f"HEAD {word[_HEAD]!r} is not 0 or a word of this sentence.")
+        if word[_DEPREL] in ("", "_"):
+            raise _Fault(index, "the word has no DEPREL.")
+    heads = [0, *tree.heads]
+    roots = [index for index, head in zip(tree.word_lines, heads[1:], strict=True) if head == 0]
+    if len(roots) > 1:
+        raise _Fault(roots[1], "a second word has HEAD 0, but a sentence has one root.")
+    rooted = {0}
+    for start in range(1, len(heads)):
+        path, node = set(), start
+        while node not in rooted:
+            if node in path:
+                raise _Fault(tree.word_lines[node - 1], "following HEAD from here never reaches 0.")
+            path.add(node)
+            node = heads[node]
+        rooted |= path

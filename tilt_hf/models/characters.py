@@ -1,0 +1,35 @@
+"""A word's vector from its spelling."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .configuration_tilt import TiltConfig
+from .lstm import LstmLayer
+from .packing import Packing
+
+UNKNOWN_CHARACTER = 1  # 0 is padding, and `config.characters` start at 2
+
+
+class CharacterEncoder(nn.Module):
+    """A BiLSTM over characters. A word is the last state of each direction."""
+
+    def __init__(self, config: TiltConfig) -> None:
+        super().__init__()
+        width = config.character_size
+        self.embeddings = nn.Embedding(len(config.characters or "") + 2, width)
+        self.lstm = LstmLayer(width, width // 2, bidirectional=True)
+
+    def forward(self, spellings: Tensor) -> Tensor:
+        """[words, characters], padded on the right with 0, to [words, width]."""
+        real = spellings != 0
+        packing = Packing(real, spellings.device)
+        characters = self.embeddings(packing.pack(spellings))
+        states = self.lstm(characters * math.sqrt(characters.shape[-1]), packing)
+        first = torch.zeros(len(spellings), dtype=torch.long, device=spellings.device)
+        starts = (packing.positions == 0).nonzero().squeeze(1)
+        first[packing.rows[starts]] = starts
+        forwards, backwards = states.chunk(2, dim=-1)
+        last = first + real.sum(1) - 1
+        return torch.cat([forwards.index_select(0, last), backwards.index_select(0, first)], dim=-1)

@@ -1,0 +1,147 @@
+"""The encoder with its embeddings, and what every head builds on."""
+
+import math
+import os
+import shutil
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers import initialization as init
+from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.modeling_outputs import BaseModelOutput
+from transformers.utils import can_return_tuple
+
+from .characters import CharacterEncoder
+from .configuration_tilt import TiltConfig
+from .layers import Trace, ZeroLinear
+from .lstm import LstmEncoder
+from .packing import Packing
+from .transformer import TransformerEncoder
+
+
+class TiltPreTrainedModel(PreTrainedModel):
+    config_class = TiltConfig
+    config: TiltConfig
+    base_model_prefix = "tilt"
+    _supports_sdpa = True
+    remote_classes: ClassVar[dict[str, str]] = {}  # this head, by the Auto class that loads it
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Embedding):
+            init.normal_(module.weight, std=module.embedding_dim**-0.5)
+        elif isinstance(module, nn.LayerNorm):
+            init.ones_(module.weight)
+            init.zeros_(module.bias)
+        elif isinstance(module, ZeroLinear):
+            init.zeros_(module.weight)
+            init.zeros_(module.bias)
+        elif isinstance(module, nn.Linear | nn.LSTM):
+            for parameter in module.parameters():
+                (init.xavier_uniform_ if parameter.ndim == 2 else init.zeros_)(parameter)
+
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
+    ) -> None:
+        """Also saves this code, so that `trust_remote_code=True` works where tilt_hf is absent."""
+        self.config.auto_map = {
+            "AutoConfig": "configuration_tilt.TiltConfig",
+            "AutoModel": "modeling_tilt.TiltModel",
+        } | {auto: f"modeling_tilt.{name}" for auto, name in self.remote_classes.items()}
+        super().save_pretrained(save_directory, *args, **kwargs)
+        if kwargs.get("is_main_process", True) and Path(save_directory, "config.json").is_file():
+            entry = Path(__file__).with_name("modeling_tilt.py")
+            for source in (entry, *map(Path, get_relative_import_files(entry))):
+                shutil.copyfile(source, Path(save_directory, source.name))
+
+
+class TiltModel(TiltPreTrainedModel):
+    """Word embeddings under `encoder`, the body that transfers. Padding comes out as zeros."""
+
+    def __init__(self, config: TiltConfig) -> None:
+        super().__init__(config)
+        self.embeddings = nn.Embedding(
+            config.vocab_size, config.hidden_size - config.character_size
+        )
+        self.characters = CharacterEncoder(config) if config.character_size else None
+        self.encoder = (LstmEncoder if config.encoder == "lstm" else TransformerEncoder)(config)
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        return self.embeddings
+
+    def set_input_embeddings(self, value: nn.Embedding) -> None:
+        self.embeddings = value
+
+    def encode(
+        self,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        spellings: Tensor | None = None,
+        spelling_ids: Tensor | None = None,
+        trace: Trace | None = None,
+    ) -> tuple[Tensor, Packing]:
+        """The output at the real tokens alone, as [tokens, width], and where they came from."""
+        inputs = inputs_embeds if input_ids is None else input_ids
+        if inputs is None or (input_ids is not None and inputs_embeds is not None):
+            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+        if attention_mask is None:
+            attention_mask = torch.ones(inputs.shape[:2], dtype=torch.bool)
+        if attention_mask.ndim != 2 or attention_mask.shape != inputs.shape[:2]:
+            raise ValueError(
+                f"Expected inputs and an attention_mask of the same [batch, length], but got "
+                f"{list(inputs.shape)} and {list(attention_mask.shape)}."
+            )
+        packing = Packing(attention_mask, inputs.device)
+        tokens = packing.pack(inputs)
+        if input_ids is not None:
+            tokens = self.embeddings(tokens)
+        tokens = tokens * math.sqrt(tokens.shape[-1])
+        if self.characters is not None:
+            if spellings is None or spelling_ids is None:
+                raise ValueError(
+                    "This model reads characters too: pass spellings and spelling_ids."
+                )
+            spelled = self.characters(spellings).index_select(0, packing.pack(spelling_ids))
+            tokens = torch.cat([tokens, spelled], dim=-1)
+        return self.encoder(tokens, packing, trace), packing
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        spellings: Tensor | None = None,
+        spelling_ids: Tensor | None = None,
+    ) -> BaseModelOutput:
+        """A parser's encoder also takes `spellings` [words, characters] of the batch's distinct
+        words, and `spelling_ids` [batch, length] into them."""
+        recorder = Recorder(self.config, output_attentions, output_hidden_states)
+        tokens, packing = self.encode(
+            input_ids, attention_mask, inputs_embeds, spellings, spelling_ids, recorder.trace
+        )
+        return BaseModelOutput(packing.unpack(tokens), **recorder.outputs(tokens, packing))
+
+
+class Recorder:
+    """Turns `output_attentions` and `output_hidden_states` into the fields of a model's output."""
+
+    def __init__(self, config: TiltConfig, attentions: bool | None, states: bool | None) -> None:
+        attentions = config.output_attentions if attentions is None else attentions
+        self.states = config.output_hidden_states if states is None else states
+        self.trace = Trace(bool(attentions)) if attentions or self.states else None
+
+    def outputs(self, tokens: Tensor, packing: Packing) -> dict[str, Any]:
+        if self.trace is None:
+            return {}
+        states = (*self.trace.hidden_states, tokens)
+        return {
+            "hidden_states": tuple(map(packing.unpack, states)) if self.states else None,
+            "attentions": tuple(self.trace.attentions) or None,  # an LSTM has none
+        }

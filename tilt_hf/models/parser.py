@@ -1,0 +1,162 @@
+"""The biaffine dependency parser of Dozat and Manning (2017)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+from transformers.utils import ModelOutput, can_return_tuple
+
+from .characters import UNKNOWN_CHARACTER
+from .configuration_tilt import TiltConfig
+from .encoder import Recorder, TiltModel, TiltPreTrainedModel
+from .layers import Dropout, ZeroLinear
+from .loss import IGNORE, per_item
+from .packing import Packing
+from .spanning_tree import best_trees
+
+ROOT = "root"  # the relation of the one word under the root, and of no other
+Parse = tuple[list[int], list[str]]  # each word's head, counted from 1, and its relation
+
+
+@dataclass
+class DependencyParsingOutput(ModelOutput):
+    """`logits[sentence, dependent, head]` scores each arc, and is -inf where none can be."""
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+
+
+class TiltForDependencyParsing(TiltPreTrainedModel):
+    """A sentence lies between a start mark, which is the root, and an end mark.
+
+    `parse` takes plain words. `prepare` turns them into the tensors that `forward` takes.
+    """
+
+    accepts_loss_kwargs = True
+    remote_classes: ClassVar = {"AutoModel": "TiltForDependencyParsing"}
+
+    def __init__(self, config: TiltConfig) -> None:
+        super().__init__(config)
+        width = config.hidden_size
+        arc, label = width * 5 // 3, max(1, width // 3)  # 500 and 100 at the paper's width
+        self.tilt = TiltModel(config)
+        self.roles = nn.Sequential(
+            nn.Linear(width, 2 * arc + 2 * label), nn.LeakyReLU(0.1), Dropout(config.dropout)
+        )
+        self.role_sizes = [arc, arc, label, label]  # as a dependent and as a head, for each scorer
+        self.arc_scorer = ZeroLinear(arc, arc)
+        self.label_scorer = ZeroLinear(label, config.num_labels * (label + 1))
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        spellings: Tensor | None = None,
+        spelling_ids: Tensor | None = None,
+        heads: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> DependencyParsingOutput:
+        """`heads` and `labels` are [batch, length], and -100 on the marks and on padding."""
+        if (heads is None) != (labels is None):
+            raise ValueError("Pass both heads and labels, or neither.")
+        recorder = Recorder(self.config, output_attentions, output_hidden_states)
+        tokens, packing = self.tilt.encode(
+            input_ids, attention_mask, None, spellings, spelling_ids, recorder.trace
+        )
+        arcs, as_dependent, as_head = self._score_arcs(tokens, packing)
+        loss = None
+        if heads is not None and labels is not None:
+            words = (labels != IGNORE).nonzero(as_tuple=True)
+            relations = self._score_relations(as_dependent, as_head, words, heads[words])
+            total = functional.cross_entropy(arcs[words], heads[words], reduction="sum")
+            total = total + functional.cross_entropy(relations, labels[words], reduction="sum")
+            loss = per_item(total, len(relations), num_items_in_batch)
+        return DependencyParsingOutput(loss, arcs, **recorder.outputs(tokens, packing))
+
+    def _score_arcs(self, tokens: Tensor, packing: Packing) -> tuple[Tensor, Tensor, Tensor]:
+        """[batch, dependent, head], and each token's two vectors for the relation scorer."""
+        if not torch.equal(packing.positions, packing.columns):
+            raise ValueError("The parser needs its padding on the right.")
+        dependent, head, *for_relations = self.roles(tokens).split(self.role_sizes, dim=-1)
+        dependent = self.arc_scorer(dependent)
+        with torch.autocast(tokens.device.type, enabled=False):
+            arcs = packing.unpack(dependent.float()) @ packing.unpack(head.float()).mT
+        can_head = torch.zeros(len(tokens), dtype=torch.bool, device=tokens.device)
+        can_head[packing.followed] = True  # all but the end mark
+        is_self = torch.eye(arcs.shape[1], dtype=torch.bool, device=tokens.device)
+        arcs = arcs.masked_fill(is_self | ~packing.unpack(can_head)[:, None, :], -torch.inf)
+        as_dependent, as_head = map(packing.unpack, for_relations)
+        return arcs, as_dependent, as_head
+
+    def _score_relations(
+        self, as_dependent: Tensor, as_head: Tensor, words: tuple[Tensor, ...], heads: Tensor
+    ) -> Tensor:
+        """[words, relations], for the one given head of each word."""
+        rows, columns = (index + words[0] * as_head.shape[1] for index in (words[1], heads))
+        dependent = self.label_scorer(as_dependent.flatten(0, 1).index_select(0, rows))
+        head = functional.pad(as_head.flatten(0, 1).index_select(0, columns), (0, 1), value=1)
+        return (dependent.unflatten(1, (-1, head.shape[1])) * head[:, None]).sum(2).float()
+
+    @torch.no_grad()
+    def predict(self, input_ids: Tensor, attention_mask: Tensor, **spelled: Tensor) -> list[Parse]:
+        """The best single-root tree of each sentence of a prepared batch."""
+        tokens, packing = self.tilt.encode(input_ids, attention_mask, **spelled)
+        arcs, as_dependent, as_head = self._score_arcs(tokens, packing)
+        sizes = attention_mask.sum(1) - 1  # the root and the words
+        trees = best_trees(arcs.cpu().numpy(), sizes.tolist())
+
+        column = torch.arange(arcs.shape[1], device=arcs.device)
+        words = ((column > 0) & (column < sizes[:, None])).nonzero(as_tuple=True)
+        heads = torch.tensor([head for tree in trees for head in tree], device=arcs.device)
+        scores = self._score_relations(as_dependent, as_head, words, heads)
+        names = [self.config.id2label[index] for index in range(self.config.num_labels)]
+        if ROOT in names:
+            root = names.index(ROOT)
+            scores[:, root] = torch.where(heads == 0, torch.inf, -torch.inf)
+        chosen = iter(scores.argmax(1).tolist())
+        return [(tree, [names[next(chosen)] for _ in tree]) for tree in trees]
+
+    def parse(self, sentences: Sequence[Sequence[str]], tokenizer: Any) -> list[Parse]:
+        """The heads and relations of sentences that are lists of words, all in one batch."""
+        batch = prepare(sentences, tokenizer, self.config.characters)
+        return self.predict(**{name: part.to(self.device) for name, part in batch.items()})
+
+
+def prepare(
+    sentences: Sequence[Sequence[str]], tokenizer: Any, characters: str | None
+) -> dict[str, Tensor]:
+    """The parser's inputs. A word is looked up in lower case, and spelled as it is written."""
+    if not all(words and not isinstance(words, str) and all(words) for words in sentences):
+        raise ValueError("Each sentence must be a list of one or more words, none of them empty.")
+    forms = list(dict.fromkeys(word for words in sentences for word in words))
+    form_ids = {form: index for index, form in enumerate(forms, 1)}  # form 0 stands for the marks
+    rows = [torch.tensor([0, *(form_ids[word] for word in words), 0]) for words in sentences]
+    spelling_ids = pad_sequence(rows, batch_first=True)
+    lengths = torch.tensor([len(row) for row in rows])
+
+    word_ids = tokenizer.convert_tokens_to_ids([form.lower() for form in forms])
+    input_ids = torch.tensor([tokenizer.pad_token_id, *word_ids])[spelling_ids]
+    input_ids[:, 0] = tokenizer.bos_token_id
+    input_ids[torch.arange(len(rows)), lengths - 1] = tokenizer.eos_token_id
+    mask = torch.arange(input_ids.shape[1]) < lengths[:, None]
+    batch = {"input_ids": input_ids, "attention_mask": mask.long()}
+    if characters is None:
+        return batch
+
+    ids = {character: index for index, character in enumerate(characters, 2)}
+    spelled = [UNKNOWN_CHARACTER] + [ids.get(c, UNKNOWN_CHARACTER) for form in forms for c in form]
+    sizes = torch.tensor([1, *map(len, forms)])
+    real = torch.arange(int(sizes.max())) < sizes[:, None]
+    spellings = torch.zeros_like(real, dtype=torch.long).masked_scatter(real, torch.tensor(spelled))
+    return batch | {"spellings": spellings, "spelling_ids": spelling_ids}

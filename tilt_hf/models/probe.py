@@ -1,0 +1,51 @@
+"""Linear classifiers that name a token's neighbours from its vector."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.modeling_outputs import TokenClassifierOutput
+from transformers.utils import can_return_tuple
+
+from .configuration_tilt import TiltConfig
+from .encoder import TiltModel, TiltPreTrainedModel
+from .loss import per_item
+
+
+class TiltForProbing(TiltPreTrainedModel):
+    """One classifier over the vocabulary for each of `config.probe_offsets`."""
+
+    accepts_loss_kwargs = True
+    remote_classes: ClassVar = {"AutoModel": "TiltForProbing"}
+
+    def __init__(self, config: TiltConfig) -> None:
+        if not config.probe_offsets:
+            raise ValueError("A probe needs probe_offsets in its config, such as [-1, 0].")
+        super().__init__(config)
+        self.tilt = TiltModel(config)
+        self.classifiers = nn.Linear(
+            config.hidden_size, len(config.probe_offsets) * config.vocab_size
+        )
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        columns: Tensor,
+        labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> TokenClassifierOutput:
+        """`columns` [batch] is the token to read in each row. `labels` is [batch, offsets]."""
+        tokens, packing = self.tilt.encode(input_ids, attention_mask)
+        read = packing.unpack(tokens)[torch.arange(len(columns), device=columns.device), columns]
+        logits = self.classifiers(read).unflatten(1, (-1, self.config.vocab_size)).float()
+        loss = None
+        if labels is not None:
+            total = functional.cross_entropy(
+                logits.flatten(0, 1), labels.flatten(), reduction="sum"
+            )
+            loss = per_item(total, labels.numel(), num_items_in_batch)
+        return TokenClassifierOutput(loss=loss, logits=logits)

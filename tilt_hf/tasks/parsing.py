@@ -1,0 +1,121 @@
+"""The target `parse`: dependency parsing with gold tokens and no tags."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from transformers import PreTrainedTokenizerFast
+
+from tilt_hf.data.batches import Batch, by_length, framed
+from tilt_hf.data.splits import Reader, Splits
+from tilt_hf.data.tokenizer import commonest, word_tokenizer
+from tilt_hf.data.treebank import Tree, read_trees
+from tilt_hf.models import TiltConfig, TiltForDependencyParsing
+from tilt_hf.models.parser import prepare
+from tilt_hf.runs.files import atomic
+from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.tasks.task import Record, SavedRun, Task
+from tilt_hf.tokens import IGNORE, Ints, Ragged
+
+_READER = Reader("parse", read_trees, Tree.text, Tree.content)
+
+
+class Parsing(Task):
+    model_class = TiltForDependencyParsing
+    selects_on = "las"
+    higher_is_better = True
+    wants_bidirectional = True
+    groups_by_length = True
+
+    def __init__(
+        self,
+        splits: Splits[Tree],
+        tokenizer: PreTrainedTokenizerFast,
+        characters: str | None,
+        relations: list[str],
+    ) -> None:
+        self.trees, self.characters, self.relations = splits.examples, characters, relations
+        lengths = {
+            split: np.array([len(tree.words) for tree in trees])
+            for split, trees in self.trees.items()
+        }
+        super().__init__(tokenizer, splits.identity, lengths)
+        self.relation_ids = {name: index for index, name in enumerate(relations)}
+        met = {name for trees in self.trees.values() for tree in trees for name in tree.relations}
+        if unseen := sorted(met - set(relations)):
+            self.notes.append(
+                f"Training has no word with the relation {', '.join(unseen)}. The parser cannot "
+                "predict it, and words that have it are scored all the same."
+            )
+
+    @classmethod
+    def load(cls, settings: TransferSettings, body: TiltConfig) -> Self:
+        splits = _READER.load(str(settings.data))
+        train = splits.examples["train"]
+        forms = [form for tree in train for form in tree.forms]
+        # What occurs only once stays unknown, which trains the vector for unknown things.
+        words = commonest(_repeated(Counter(map(str.lower, forms))), settings.vocab_size)
+        characters = "".join(sorted(_repeated(Counter("".join(forms)))))
+        relations = sorted({name for tree in train for name in tree.relations})
+        task = cls(
+            splits, word_tokenizer(words, closed=True, lowercase=True), characters, relations
+        )
+        if not body.bidirectional:
+            task.notes.append(
+                "This encoder is causal, so it reads each word without the words after it. The "
+                "paper parses with bidirectional ones: pretrain with --objective mlm."
+            )
+        return task
+
+    @classmethod
+    def restore(cls, run: SavedRun, data: str | None) -> Self:
+        splits = _READER.held_out(data, str(run.settings.data), run.results["data"])
+        relations = [run.config.id2label[index] for index in range(run.config.num_labels)]
+        return cls(splits, run.tokenizer, run.config.characters, relations)
+
+    def head_config(self) -> dict[str, Any]:
+        labels = {"id2label": dict(enumerate(self.relations)), "label2id": self.relation_ids}
+        return {"characters": self.characters} | labels
+
+    def collate(self, split: str, rows: Ints) -> Batch:
+        trees = [self.trees[split][row] for row in rows]
+        batch = prepare([tree.forms for tree in trees], self.tokenizer, self.characters)
+        if split == "train":
+            labels = [[self.relation_ids[name] for name in tree.relations] for tree in trees]
+            for name, values in (("heads", [tree.heads for tree in trees]), ("labels", labels)):
+                batch[name] = framed(Ragged.from_rows(values), IGNORE, IGNORE, IGNORE)
+        return batch
+
+    def predict(self, model: TiltForDependencyParsing, batch: Batch) -> list[Record]:
+        return [{"heads": heads, "relations": names} for heads, names in model.predict(**batch)]
+
+    def metrics(self, split: str, records: list[Record]) -> dict[str, Any]:
+        from tilt_hf.tasks.metrics import AttachmentScores
+
+        gold = [
+            {"heads": tree.heads, "relations": tree.relations, "punctuation": tree.punctuation}
+            for tree in self.trees[split]
+        ]
+        return AttachmentScores(keep_in_memory=True).compute(predictions=records, references=gold)
+
+    def save_predictions(self, run: Path, split: str, records: list[Record]) -> None:
+        pairs = zip(self.trees[split], records, strict=True)
+        with atomic(run / f"{split}_predictions.conllu") as path:
+            path.write_bytes("".join(tree.with_parse(**record) for tree, record in pairs).encode())
+
+
+def _repeated(counts: Counter[str]) -> dict[str, int]:
+    return {key: count for key, count in counts.items() if count > 1}
+
+
+def parsed(
+    model: TiltForDependencyParsing, tokenizer: PreTrainedTokenizerFast, trees: Sequence[Tree]
+) -> Iterator[str]:
+    """Each sentence as CoNLL-U with the model's parse, in the order given."""
+    parses = {}
+    for rows in by_length(np.array([len(tree.words) for tree in trees])):
+        batch = model.parse([trees[row].forms for row in rows], tokenizer)
+        parses.update(zip(rows.tolist(), batch, strict=True))
+    return (tree.with_parse(*parses[row]) for row, tree in enumerate(trees))

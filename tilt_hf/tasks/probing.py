@@ -1,0 +1,87 @@
+"""The target `probe`: how much of its context a token's vector keeps."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from tilt_hf.data.batches import Batch, input_batch
+from tilt_hf.data.tokenizer import word_tokenizer
+from tilt_hf.errors import require
+from tilt_hf.figures import draw_probe
+from tilt_hf.models import TiltConfig, TiltForProbing
+from tilt_hf.settings.transferring import DEFAULT_DATA, TransferSettings
+from tilt_hf.synthetic.registry import get_language
+from tilt_hf.tasks.task import Record, SavedRun, Task
+from tilt_hf.tokens import Ints
+
+SIZES = {"train": 90_000, "validation": 5000, "test": 5000}
+CAUSAL_OFFSETS = [-9, -4, -3, -2, -1, 0]  # from the last word
+MASKED_OFFSETS = [-6, -3, -2, -1, 0, 1, 2, 3, 6]  # from the middle word
+
+
+class Probing(Task):
+    """Random sequences of 15 to 25 words. They are the same in every run, whatever its seed."""
+
+    model_class = TiltForProbing
+    selects_on = "accuracy"
+    higher_is_better = True
+
+    def __init__(self, settings: TransferSettings, body: TiltConfig, splits: list[str]) -> None:
+        language = get_language("uniform", vocab_size=settings.vocab_size or 100, lengths="15-25")
+        self.ids = {split: language.sentences(split, 0, SIZES[split]).ids for split in splits}
+        self.from_middle, self.chance = body.bidirectional, 1 / len(language.words)
+        self.offsets = MASKED_OFFSETS if self.from_middle else CAUSAL_OFFSETS
+        super().__init__(
+            word_tokenizer(language.words, closed=True),
+            {"name": DEFAULT_DATA["probe"], "examples": SIZES},
+            {split: ids.lengths for split, ids in self.ids.items()},
+        )
+
+    @classmethod
+    def load(cls, settings: TransferSettings, body: TiltConfig) -> Self:
+        _refuse_other(settings.data)
+        return cls(settings, body, list(SIZES))
+
+    @classmethod
+    def restore(cls, run: SavedRun, data: str | None) -> Self:
+        _refuse_other(data)
+        return cls(run.settings, run.config, ["validation", "test"])
+
+    def head_config(self) -> dict[str, Any]:
+        return {"probe_offsets": self.offsets}
+
+    def collate(self, split: str, rows: Ints) -> Batch:
+        sentences = self.ids[split].take(rows)
+        batch, lengths = input_batch(sentences), torch.from_numpy(sentences.lengths)
+        columns = 1 + lengths // 2 if self.from_middle else lengths  # column 0 is the start mark
+        labels = batch["input_ids"].gather(1, columns[:, None] + torch.tensor(self.offsets))
+        return batch | {"columns": columns, "labels": labels}
+
+    def predict(self, model: TiltForProbing, batch: Batch) -> list[Record]:
+        labels = batch.pop("labels")
+        guesses = model(**batch).logits.argmax(-1)
+        return [{"correct": row} for row in (guesses == labels).tolist()]
+
+    def metrics(self, split: str, records: list[Record]) -> dict[str, Any]:
+        accuracy = np.mean([record["correct"] for record in records], axis=0)
+        by_offset = dict(zip(map(str, self.offsets), accuracy.tolist(), strict=True))
+        return {"accuracy": float(accuracy.mean()), "accuracy_by_offset": by_offset}
+
+    def facts(self) -> dict[str, Any]:
+        return {"chance_accuracy": self.chance}
+
+    def save_predictions(self, run: Path, split: str, records: list[Record]) -> None:
+        super().save_predictions(run, split, records)
+        if split == "test":
+            accuracy = self.metrics(split, records)["accuracy_by_offset"]
+            anchor = "middle" if self.from_middle else "last"
+            draw_probe(accuracy, self.chance, anchor, run / "probe.png")
+
+
+def _refuse_other(data: str | None) -> None:
+    require(
+        data in (None, DEFAULT_DATA["probe"]),
+        f"The probe makes its own random sequences, so it cannot use {data}. Leave out the data.",
+    )
