@@ -1,16 +1,22 @@
 import os
+import random
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.hub_server import Hub
+
 # Before torch or any Hugging Face library reads them. Subprocesses inherit them.
 _CACHE = tempfile.TemporaryDirectory(prefix="tilt_hf-tests-")
+_HUB = Hub()
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HOME"] = _CACHE.name
+os.environ["HF_ENDPOINT"] = _HUB.url  # so that no test can reach the real one
+os.environ["HF_HUB_DISABLE_XET"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
-for _name in ("TILT_HF_CACHE", "HF_TOKEN", "HF_DATASETS_CACHE", "HF_HUB_CACHE"):
+for _name in ("TILT_HF_CACHE", "HF_TOKEN", "HF_DATASETS_CACHE", "HF_HUB_CACHE", "HF_HUB_OFFLINE"):
     os.environ.pop(_name, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -29,6 +35,47 @@ def shared_data():
         return Path(root) / name
 
     return find
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """The loopback Hub, empty, with the user ada logged in."""
+    for state in (_HUB.repos, _HUB.blobs, _HUB.faults, _HUB.served):
+        state.clear()
+    monkeypatch.setenv("HF_TOKEN", "hf_ada")
+    monkeypatch.setattr("datasets.config.USE_PARQUET_EXPORT", False)  # that asks another host
+    return _HUB
+
+
+@pytest.fixture(scope="session")
+def treebank(tmp_path_factory):
+    """A folder of CoNLL-U files in which determiners, nouns and verbs make a learnable tree."""
+    generator, folder = random.Random(0), tmp_path_factory.mktemp("treebank")
+
+    def phrase(start, head, relation):
+        words = [generator.choice(["the", "a"])] + ["big"] * generator.randrange(3)
+        noun = start + len(words)
+        rows = [
+            (word, "ADJ", noun, "amod") if word == "big" else (word, "DET", noun, "det")
+            for word in words
+        ]
+        return [*rows, (generator.choice(["cat", "Dog", "café", "owl"]), "NOUN", head, relation)]
+
+    def sentence(number):
+        rows = phrase(1, None, "nsubj:pass")
+        verb = len(rows) + 1
+        rows[-1] = (*rows[-1][:2], verb, rows[-1][3])
+        rows += [(generator.choice(["sees", "likes"]), "VERB", 0, "root")]
+        rows += [*phrase(verb + 1, verb, "obj"), (".", "PUNCT", verb, "punct")]
+        lines = [f"# sent_id = {number}", f"# text = {' '.join(row[0] for row in rows)}"]
+        lines += [
+            "{}\t{}\t_\t{}\t_\t_\t{}\t{}\t_\t_".format(i, *row) for i, row in enumerate(rows, 1)
+        ]
+        return "\n".join(lines) + "\n\n"
+
+    for split, size in (("train", 96), ("dev", 21), ("test", 23)):
+        (folder / f"{split}.conllu").write_text("".join(map(sentence, range(size))), "utf-8")
+    return folder
 
 
 @pytest.fixture(scope="session")

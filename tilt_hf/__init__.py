@@ -21,6 +21,7 @@ _HOMES = {
     "evaluate_run": "training.evaluating",
     "load_artlang": "data.artlang",
     "pretrain": "training.pretraining",
+    "push_to_hub": "hub.push_model",
     "transfer": "training.transferring",
     "transplant": "training.transplanting",
 }
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from tilt_hf.data.artlang import load_artlang
     from tilt_hf.data.sentences import corpus_lengths
     from tilt_hf.errors import TiltError
+    from tilt_hf.hub.push_model import push_to_hub
     from tilt_hf.models import (
         TiltConfig,
         TiltForCausalLM,

@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from typing import Any
 
 from tilt_hf.cli.arguments import Command, Parser, add_fields
 from tilt_hf.errors import require
@@ -46,7 +47,7 @@ def add_language_flags(parser: Parser) -> None:
     add_fields(parser, PretrainSettings, _SHAPING)
 
 
-def language_settings(arguments: Namespace) -> dict[str, object]:
+def language_settings(arguments: Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("seed", "vocab_size", *_SHAPING)}
 
 

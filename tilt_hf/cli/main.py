@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import tilt_hf
-from tilt_hf.cli import browse, parse, quickstart, train
+from tilt_hf.cli import browse, parse, publish, quickstart, train
 from tilt_hf.cli.arguments import Parser
 from tilt_hf.errors import TiltError, unknown_name
 
@@ -18,6 +18,9 @@ _COMMANDS = {
     "transfer": train.declare_transfer,
     "evaluate": train.declare_evaluate,
     "parse": parse.declare,
+    "export": publish.declare_export,
+    "push": publish.declare_push,
+    "stand-in": publish.declare_stand_in,
 }
 
 

@@ -24,9 +24,10 @@ def _parse(arguments: Namespace) -> None:
     # The whole file is read first, so that a fault in it never leaves half an output.
     trees = list(read_for_parsing(Path(arguments.file).expanduser()))
 
+    from tilt_hf.hub.pull import locate
     from tilt_hf.models import TiltForDependencyParsing
     from tilt_hf.tasks.parsing import parsed
-    from tilt_hf.training.encoders import load_for_inference, locate
+    from tilt_hf.training.encoders import load_for_inference
 
     model, tokenizer = load_for_inference(locate(arguments.run, arguments.revision))
     require(

@@ -31,7 +31,7 @@ def _config(folder: str) -> tuple[LanguageData, dict[str, Shard]]:
     if version != DATA_VERSION:
         raise TiltError(
             f"This dataset card asks for data version {version}, but this tilt_hf makes "
-            f"{DATA_VERSION}. Upgrade tilt_hf, or use the card that came with it."
+            f"{DATA_VERSION}. Run `tilt-hf stand-in` again."
         )
     data = LanguageData.named(name)
     return data, {

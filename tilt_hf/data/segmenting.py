@@ -11,16 +11,18 @@ from tilt_hf.errors import TiltError, import_extra
 Words = list[str]
 
 _KANA = re.compile("[\u3040-\u30ff]")
-_JAPANESE_SENTENCE = re.compile(r"[^。！？]*[。！？]+[」』）)]*|[^。！？]+")
+_JAPANESE_SENTENCE = re.compile(
+    r"(?:「[^「」]{,200}」|（[^（）]{,200}）|[^。！？])+[。！？]*|[。！？]+"  # a stop in a quote does not count
+)
 _ATTACHED_MARK = re.compile(r"[^\W\d_]{2},$|[^\W\d_]{5}[.?!]$")
 _SPACED_MARK = re.compile(r"[,.?!]$")
 _PACKAGES = {"moses": ("sacremoses", "sentence-splitter"), "mecab": ("fugashi", "unidic-lite")}
 
 
 def guess_tokenization(sample: Sequence[str]) -> str:
-    """`mecab` for Japanese, `moses` where punctuation sticks to words, and otherwise `given`."""
+    """`mecab` for unspaced Japanese, `moses` where punctuation sticks to words, else `given`."""
     text = "\n".join(sample)
-    if len(_KANA.findall(text)) > 0.1 * len(text):
+    if len(_KANA.findall(text)) > 0.1 * len(text) and text.count(" ") < 0.2 * len(text):
         return "mecab"
     words = text.split()
     attached = sum(bool(_ATTACHED_MARK.search(word)) for word in words)

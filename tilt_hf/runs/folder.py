@@ -75,13 +75,18 @@ class RunFolder:
     def release(self) -> None:
         self._lock.release()
 
+    def results_of(self, outcome: dict[str, Any]) -> dict[str, Any]:
+        """The run's identity with `outcome`, as they will be read back from `results.json`."""
+        results = {"format_version": FORMAT_VERSION} | self.record()["identity"] | outcome
+        return json.loads(json.dumps(results))
+
     def finish(self, results: dict[str, Any], history: list[dict[str, Any]]) -> None:
         """Write `results.json`, which marks the run as finished, once all else is on disk."""
         write_json(self.path / HISTORY, history)
-        for path in self.path.glob("*.safetensors"):
-            flush(path)
-        identity = self.record()["identity"]
-        write_json(self.path / RESULTS, {"format_version": FORMAT_VERSION} | identity | results)
+        for path in self.path.iterdir():
+            if path.suffix in (".safetensors", ".json"):
+                flush(path)
+        write_json(self.path / RESULTS, results)
         self.checkpoints.clear()
 
     def _check_belongs(self, identity: dict[str, Any]) -> None:

@@ -72,7 +72,21 @@ class Execution:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(Execution, Recipe, Shape):
+class Publication:
+    """The Hub"""
+
+    push_to_hub: bool = setting("publish the run when it ends", False, identity=False)
+    hub_model_id: str | None = setting("where to (default: the folder's name)", identity=False)
+    hub_private_repo: bool = setting("create that repository private", False, identity=False)
+    hub_revision: str | None = setting("branch to push to (default: main)", identity=False)
+    hub_token: str | None = setting(
+        "token to pull and push models with (default: HF_TOKEN, or that of `hf auth login`)",
+        identity=False,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(Publication, Execution, Recipe, Shape):
     """The run"""
 
     output_dir: str = setting("the run folder", identity=False)
@@ -94,6 +108,11 @@ class RunSettings(Execution, Recipe, Shape):
 
     def _check(self) -> None:
         require(self.output_dir, "Give output_dir, the folder for this run.")
+        require(
+            self.push_to_hub
+            or not (self.hub_model_id or self.hub_private_repo or self.hub_revision),
+            "hub_model_id, hub_private_repo and hub_revision do nothing without push_to_hub.",
+        )
         require(self.learning_rate > 0, "learning_rate must be above 0.")
         require(
             self.warmup_steps < 1 or self.warmup_steps.is_integer(),

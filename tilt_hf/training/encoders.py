@@ -95,10 +95,3 @@ def _model_classes(base: type = TiltPreTrainedModel) -> Iterator[Any]:
     for child in base.__subclasses__():
         yield child
         yield from _model_classes(child)
-
-
-def locate(model: str, revision: str | None = None) -> Path:
-    """The folder of a checkpoint."""
-    path = Path(model).expanduser()
-    require(path.is_dir(), f"There is no folder {model}. Give a run folder, random or scratch.")
-    return path

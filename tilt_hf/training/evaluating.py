@@ -1,19 +1,20 @@
 """`evaluate_run`: score a saved run again, from its files alone."""
 
 import os
-from dataclasses import fields
+from dataclasses import asdict, fields, replace
 from typing import Any, TypeVar
 
 from tilt_hf.data.objectives import PretrainingData
 from tilt_hf.data.sources import open_source
 from tilt_hf.errors import require
+from tilt_hf.hub.pull import locate
 from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.common import RunSettings
-from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.settings.pretraining import CorpusSettings, PretrainSettings
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tasks.registry import TASK_CLASSES
 from tilt_hf.tasks.task import SavedRun
-from tilt_hf.training.encoders import load_for_inference, locate
+from tilt_hf.training.encoders import load_for_inference
 from tilt_hf.training.validation import SourceValidation
 
 Settings = TypeVar("Settings", bound=RunSettings)
@@ -54,6 +55,9 @@ def evaluate_run(
 def _pretraining_data(folder: RunFolder, results: dict[str, Any]) -> PretrainingData:
     source = results["source"]
     settings = _settings(PretrainSettings, folder, results, source | {"source": source["name"]})
+    if source["kind"] == "language":  # the run knows the lengths, wherever they were taken from
+        no_corpus = asdict(CorpusSettings()) | {"lengths_from": None}
+        settings = replace(settings, **no_corpus, lengths=source["lengths"])
     data = PretrainingData(open_source(settings), settings)
     require(
         data.source.identity.get("sha256") == source.get("sha256"),

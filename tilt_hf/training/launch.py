@@ -17,6 +17,7 @@ from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.common import RunSettings
 from tilt_hf.training.hardware import bound_kernel_caches, uses_cpu
 from tilt_hf.training.progress import without_library_bars
+from tilt_hf.training.publishing import Publisher
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -35,7 +36,8 @@ _TRACKERS = (
 
 
 def join_processes(settings: RunSettings) -> PartialState:
-    """Connect to the other processes of this launch, if there are any."""
+    """Connect to the other processes of this launch, if any, and refuse what cannot work."""
+    Publisher(settings).check()
     bound_kernel_caches()
     # Like `TrainingArguments`, start afresh: an earlier run may have had another precision.
     AcceleratorState._reset_state()
@@ -83,16 +85,23 @@ def on_main(work: Callable[[], Result]) -> Result:
 def claimed(
     settings: RunSettings, identity: dict[str, Any], paths: tuple[str, ...]
 ) -> Iterator[RunFolder]:
-    """The run's folder, locked. The settings in `paths` are recorded so that they work anywhere."""
+    """The run's folder, locked, and pushed afterwards if the settings ask for that.
+
+    The settings in `paths` are recorded so that they work from any folder.
+    """
     recorded = asdict(settings)
+    del recorded["hub_token"]
     for name in paths:
         if recorded[name] and (path := Path(recorded[name]).expanduser()).exists():
             recorded[name] = str(path.resolve())
-    folder = RunFolder(settings.output_dir)
+    folder, publisher = RunFolder(settings.output_dir), Publisher(settings)
     try:
         on_main(lambda: folder.claim(identity, recorded))
+        on_main(publisher.prepare)
         with without_library_bars():
             yield folder
+        if url := on_main(publisher.push):
+            announce([f"Published at {url}"])
     finally:
         folder.release()
 

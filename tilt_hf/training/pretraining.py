@@ -10,12 +10,14 @@ from tilt_hf.data.sources import open_source
 from tilt_hf.data.tokenizer import word_tokenizer
 from tilt_hf.models import TiltConfig, TiltForCausalLM, TiltForMaskedLM
 from tilt_hf.runs.folder import RunFolder, RunResult
+from tilt_hf.settings.command import command_for
 from tilt_hf.settings.common import SHAPE
 from tilt_hf.settings.pretraining import PretrainSettings
-from tilt_hf.training.encoders import body_of, build_config, seeded
+from tilt_hf.training.encoders import body_of, build_config, seeded, tensor_digest
 from tilt_hf.training.hardware import choose_precision, environment, uses_cpu
 from tilt_hf.training.launch import announce, claimed, join_processes, on_main, trackers
 from tilt_hf.training.loop import Loop
+from tilt_hf.training.publishing import conclude
 from tilt_hf.training.validation import SourceValidation
 
 
@@ -97,13 +99,19 @@ def _train(
         used = environment(
             accelerator.device, accelerator.mixed_precision, accelerator.num_processes
         )
-        results = {
+        public = {"source": name, "mixed_precision": accelerator.mixed_precision}
+        if settings.lengths_from:
+            public |= dict.fromkeys(["lengths_from", *settings.corpus_choices()])
+            public |= {"lengths": data.source.identity["lengths"]}
+        outcome = {
             "metrics": metrics,
             "compute": compute,
             "environment": used,
             "notes": data.source.notes,
             "corpus": data.source.statistics,
+            "encoder_sha256": tensor_digest(model.base_model.encoder.state_dict()),
+            "command": command_for("pretrain", settings, **public),
         }
-        folder.finish(results, state.history)
+        conclude(folder, outcome, state.history)
 
     on_main(finish)

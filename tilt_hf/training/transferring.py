@@ -5,6 +5,7 @@ from typing import Any
 
 from tilt_hf.runs.checkpoints import step_of
 from tilt_hf.runs.folder import RunFolder, RunResult
+from tilt_hf.settings.command import command_for
 from tilt_hf.settings.common import SHAPE
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tasks.registry import TASK_CLASSES
@@ -15,6 +16,7 @@ from tilt_hf.training.freezing import FrozenEncoderCallback
 from tilt_hf.training.hardware import choose_precision, environment
 from tilt_hf.training.launch import announce, claimed, join_processes, on_main, trackers
 from tilt_hf.training.progress import Progress
+from tilt_hf.training.publishing import conclude
 from tilt_hf.training.supervisor import Supervisor
 from tilt_hf.training.trainer import TransferTrainer
 from tilt_hf.training.transplanting import transplant
@@ -108,16 +110,17 @@ def _train(
             "frozen_tensors_verified": len(freezer.verified) if freezer else 0,
             "seconds": round(supervisor.state["seconds"], 1),
         }
-        results = {
+        precision = trainer.accelerator.mixed_precision
+        public = {"model": start.name, "data": task.identity["name"], "mixed_precision": precision}
+        outcome = {
             "metrics": metrics | task.facts(),
             "compute": compute,
-            "environment": environment(
-                args.device, trainer.accelerator.mixed_precision, args.world_size
-            ),
+            "environment": environment(args.device, precision, args.world_size),
             "notes": notes,
             "pretraining": start.pretraining,
+            "command": command_for("transfer", settings, **public),
         }
-        folder.finish(results, _history(trainer))
+        conclude(folder, outcome, _history(trainer))
 
     on_main(finish)
 

@@ -7,9 +7,10 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.hub.pull import locate
 from tilt_hf.models import TiltConfig, TiltPreTrainedModel
 from tilt_hf.tasks.registry import TASK_CLASSES
-from tilt_hf.training.encoders import body_of, build_config, load_checkpoint, locate, seeded
+from tilt_hf.training.encoders import body_of, build_config, load_checkpoint, seeded
 
 WEIGHTS = ("pretrained", "shuffled", "random")
 

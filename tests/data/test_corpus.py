@@ -1,0 +1,225 @@
+"""Natural sources."""
+
+import gzip
+import io
+import json
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from tests.helpers import MICRO_PRETRAIN, assert_same_weights, interrupted_after
+from tilt_hf import TiltError, corpus_lengths, evaluate_run, pretrain
+from tilt_hf.data import corpus as corpus_module
+from tilt_hf.data.segmenting import Segmenter, guess_tokenization
+from tilt_hf.data.sources import open_source
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.tokens import SPECIAL_TOKENS
+
+ENGLISH = 'Dr. Smith didn\'t pay $3.50, did he? "No & never," she said.'
+JAPANESE = "猫が「はい。」と鳴いた。犬は走る"
+LINES = [f"w{row % 7} w{row % 11} a b c n{row}" for row in range(100)]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILT_HF_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def source_of(path, **settings):
+    return open_source(PretrainSettings.resolve(source=path, output_dir="unused", **settings))
+
+
+def texts(source, ids):
+    words = [*SPECIAL_TOKENS, *source.words]
+    return [" ".join(words[token] for token in row) for row in ids.tolist()]
+
+
+def written(path, lines=LINES):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n".join(lines), "utf-8")
+    return path
+
+
+def parquet(**columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), file := io.BytesIO())
+    return file.getvalue()
+
+
+def test_the_three_tokenizations():
+    assert [" ".join(words) for words in Segmenter("moses")(ENGLISH)] == [
+        "Dr. Smith didn 't pay $ 3.50 , did he ?",
+        '" No & never , " she said .',
+    ]
+    assert [" ".join(words) for words in Segmenter("mecab")(JAPANESE)] == [
+        "猫 が 「 はい 。 」 と 鳴い た 。",
+        "犬 は 走る",
+    ]
+    assert Segmenter("given")("a, <unk>  b.\n\nc") == [["a,", "<unk>", "b."], ["c"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (ENGLISH, "moses"),
+        (JAPANESE, "mecab"),
+        ("mr. <unk> is chairman of acme corp. in the u.s.", "given"),
+        ("He said , and then left .", "given"),
+        ("猫 が 鳴い た 。 犬 は 走る 。", "given"),
+        ("C4 E4 G4 | C5", "given"),
+    ],
+)
+def test_the_tokenization_is_guessed(text, expected):
+    assert guess_tokenization([text]) == expected
+
+
+def test_the_vocabulary_and_ids_equal_a_plain_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus_module, "_COUNTED_WORDS", 5)
+    monkeypatch.setattr(corpus_module, "_BATCH", 7)
+    lines = [*LINES, *LINES, "too short", "long " * 61, *["<mask> <s> a b c <unk>"] * 30]
+    source = source_of(written(tmp_path / "a.txt", lines), vocab_size=1000)
+    size = source.statistics["training_sentences"]
+    train = texts(source, source.training(0, size))
+    held_out = {line for line in LINES if line not in train}
+
+    assert Counter(train) == dict.fromkeys(set(LINES) - held_out, 2) | {
+        "<unk> <unk> a b c <unk>": 30
+    }
+    assert len(source.validation) == 23
+    assert len(held_out) == 12
+    counts = Counter(word for line in train for word in line.split() if word != "<unk>")
+    assert source.words == sorted(counts, key=lambda word: (-counts[word], word))
+    assert source_of(tmp_path / "a.txt", vocab_size=9).words == source.words[:9]
+    assert "230 sentences kept, 1 too short, 1 too long" in source.notes[0]
+    second_epoch = texts(source, source.training(size, 2 * size))
+    assert second_epoch != train
+    assert sorted(second_epoch) == sorted(train)
+
+
+def test_long_lines_can_be_split_instead_of_dropped(tmp_path):
+    path = written(tmp_path / "a.txt", ["a " * 61, "a " * 180, "a " * 60])
+    assert corpus_lengths(path) == {60: 1}
+    assert corpus_lengths(path, split_long=True) == {30: 1, 31: 1, 60: 4}
+
+
+def test_every_format_gives_the_same_corpus(tmp_path):
+    rows = "".join(json.dumps({"body": line}) + "\n" for line in LINES)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(rows.encode()))
+    (tmp_path / "a.parquet").write_bytes(parquet(body=LINES))
+    written(tmp_path / "a.csv", ["body", *LINES])
+    written(tmp_path / "code/a/one.py", LINES[:50]), written(tmp_path / "code/b.c", LINES[50:])
+    for split in ("train", "test"):
+        written(tmp_path / f"splits/{split}.txt", LINES if split == "train" else ["x " * 9])
+    names = ("a.jsonl.gz", "a.parquet", "a.csv", "code", "splits")
+    digests = {source_of(tmp_path / name, text_column="body").identity["sha256"] for name in names}
+    assert digests == {source_of(written(tmp_path / "a.txt")).identity["sha256"]}
+
+
+def test_the_cache_follows_content_and_is_rebuilt_when_damaged(tmp_path, cache):
+    first = source_of(written(tmp_path / "a.txt"))
+    [ids] = cache.rglob("train.ids")
+    built, expected = ids.stat().st_mtime_ns, first.training(0, 90).tolist()
+    assert source_of(tmp_path / "a.txt").identity == first.identity
+    assert ids.stat().st_mtime_ns == built
+    ids.write_bytes(ids.read_bytes()[:-8])
+    assert source_of(tmp_path / "a.txt").training(0, 90).tolist() == expected
+    assert source_of(written(tmp_path / "a.txt", LINES[1:])).identity != first.identity
+
+
+def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus_module, "_COUNTED_WORDS", 500)
+    monkeypatch.setattr(corpus_module, "_BATCH", 200)
+
+    def peak(size):
+        path = written(tmp_path / f"{size}.txt", [f"a b c d e new{row}" for row in range(size)])
+        tracemalloc.start()
+        source_of(path, vocab_size=50, validation_sentences=50).training(0, 128)
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    assert peak(30_000) < 1.2 * peak(3000)
+
+
+@pytest.mark.parametrize("objective", ["clm", "mlm"])
+def test_a_run_on_a_corpus_resumes_and_rescores(objective, tmp_path):
+    settings = MICRO_PRETRAIN | {"source": written(tmp_path / "a.txt"), "objective": objective}
+    whole = pretrain(output_dir=tmp_path / "whole", **settings)
+    with interrupted_after(5):
+        pretrain(output_dir=tmp_path / "broken", save_steps=5, **settings)
+    assert_same_weights(
+        whole.output_dir, pretrain(output_dir=tmp_path / "broken", **settings).output_dir
+    )
+    assert evaluate_run(whole.output_dir) == whole.metrics
+    assert "optimal_loss" not in whole.metrics
+
+
+def test_wikipedia_and_any_hub_dataset_are_streamed(hub, tmp_path, monkeypatch):
+    card = "---\nconfigs:\n- config_name: 20231101.es\n  data_files: 20231101.es/train-*\n---\n"
+    article = " ".join(f"El Sr. Gato vio, sin duda, {count} peces." for count in range(99))
+    shard = {"20231101.es/train-00000-of-00001.parquet": parquet(text=[article])}
+    hub.put("dataset", "wikimedia/wikipedia", {"README.md": card.encode()} | shard)
+    written(tmp_path / "wikipedia_es/sample.txt")
+    monkeypatch.setenv("TILT_HF_DATA", str(tmp_path))  # a sample there must not answer to the name
+    source = source_of("wikipedia_es", max_steps=2, batch_size=8, validation_sentences=4)
+    assert source.statistics["kept"] == 20
+    assert texts(source, source.training(0, 1))[0].startswith("El Sr. Gato vio , sin duda ,")
+
+    hub.put("dataset", "ada/notes", {"train.parquet": parquet(body=LINES)})
+    online = source_of("ada/notes", text_column="body")
+    assert online.identity["sha256"] == source_of(written(tmp_path / "a.txt")).identity["sha256"]
+    with pytest.raises(TiltError, match="has no column 'text', only 'body'"):
+        source_of("ada/notes")
+    hub.faults["info"] = ["drop"] * 2
+    assert source_of("ada/notes", text_column="body").identity == online.identity
+    with pytest.raises(TiltError, match="Hub cannot be reached"):
+        source_of("ada/notes", text_column="other")
+    hub.put("dataset", "ada/notes", {"train.parquet": parquet(body=LINES[1:])})
+    assert source_of("ada/notes", text_column="body").identity != online.identity
+
+
+def test_a_language_takes_its_lengths_from_a_corpus(tmp_path):
+    path = written(tmp_path / "a.txt", ["a " * 7, "b " * 7, "c " * 7, "d " * 80])
+    source = source_of("zipf", lengths_from=path, max_length=90)
+    assert source.identity["lengths"] == "7:3,80:1"
+    assert np.unique(source.training(0, 99).lengths).tolist() == [7, 80]
+    run = pretrain(
+        "zipf", tmp_path / "run", lengths_from=path, tokenization="given", **MICRO_PRETRAIN
+    )
+    assert "--lengths 7:3" in " ".join(run.results["command"])
+    path.unlink()
+    assert evaluate_run(run.output_dir) == run.metrics
+
+
+@pytest.mark.slow
+def test_the_english_sample_has_its_published_histogram(shared_data):
+    folder = shared_data("wikipedia_en")
+    counts = json.loads((folder / "sentence_lengths.json").read_text())["counts"]
+    assert corpus_lengths(folder) == {int(length): count for length, count in counts.items()}
+
+
+@pytest.mark.parametrize(
+    ("lines", "settings", "message"),
+    [
+        ([" "], {}, "is empty"),
+        (["a b"], {}, "too few sentences of 6 to 60 words: 0 sentences kept, 1 too short"),
+        (["a " * 9] * 50, {}, "too few different sentences"),
+        (LINES, {"tokenization": "moses", "language": "xx"}, "no sentence rules for the language"),
+        (LINES, {"zipf_exponent": 2}, "shapes a language"),
+        (LINES, {"min_length": 70}, "above max_length"),
+    ],
+)
+def test_a_corpus_that_cannot_be_used(lines, settings, message, tmp_path):
+    with pytest.raises(TiltError, match=message):
+        source_of(written(tmp_path / "a.txt", lines), **settings)
+
+
+def test_a_source_that_does_not_exist(hub):
+    with pytest.raises(TiltError, match="no file or folder ada/absent, and no such dataset"):
+        source_of("ada/absent")
+    with pytest.raises(TiltError, match="Did you mean wikipedia_e"):
+        source_of("wikipedia-en")

@@ -1,0 +1,89 @@
+"""The package as a stranger gets it: in a new environment, and used from an unrelated folder."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, run
+
+pytestmark = pytest.mark.slow
+
+USE = """
+import json, sys
+import datasets, tilt_hf
+assert tilt_hf.__file__.startswith(sys.prefix), tilt_hf.__file__
+literal = datasets.load_dataset("tilt_hf/artlang", "zipf", split="test", streaming=True)
+assert next(iter(literal)) == tilt_hf.load_artlang("zipf", "test")[0]
+for preset in ("tiny", "small", "paper"):
+    short = {"preset": preset, "max_steps": 2, "batch_size": 8}
+    encoder = tilt_hf.pretrain(output_dir=f"{preset}/source", validation_sentences=8, **short)
+    tilt_hf.transfer(encoder, f"{preset}/target", data=sys.argv[1], **short)
+"""
+
+
+@pytest.fixture(scope="module")
+def clean_source(tmp_path_factory):
+    """A git repository of the files that are, or would be, committed."""
+    folder = tmp_path_factory.mktemp("source")
+    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard").stdout
+    for name in listed.split("\0"):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Snapshot"]):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("environment")
+    run(sys.executable, "-m", "venv", folder)
+    install(folder / "bin", "torch")
+    yield folder / "bin"
+    shutil.rmtree(folder)
+
+
+def install(environment, requirement):
+    run(environment / "pip", "install", "--no-compile", "-c", ROOT / "pins.txt", requirement)
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_package_works_anywhere(way, clean_source, environment, corpus, tmp_path):
+    run(environment / "pip", "uninstall", "--yes", "tilt_hf", cwd=tmp_path)
+    if way == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", cwd=clean_source)
+        install(environment, next(tmp_path.glob("dist/*.whl")))
+    else:
+        install(environment, f"git+{clean_source.as_uri()}")
+
+    run(environment / "tilt-hf", "stand-in", cwd=tmp_path)
+    run(environment / "python", "-c", USE, corpus, cwd=tmp_path)
+    assert (
+        json.loads((tmp_path / "paper/target/results.json").read_text())["body"]["hidden_size"]
+        == 300
+    )
+    if way == "wheel":
+        run(environment / "tilt-hf", "quickstart", "--max_steps=2", cwd=tmp_path)
+        assert (tmp_path / "runs/quickstart/quickstart.png").is_file()
+        launch = [
+            environment / "accelerate",
+            "launch",
+            "-m",
+            "tilt_hf",
+            "pretrain",
+            "--preset=tiny",
+        ]
+        run(*launch, "--max_steps=2", "--output_dir=launched", cwd=tmp_path)
+        refused = run(
+            environment / "tilt-hf",
+            "pretrain",
+            f"--source={corpus}",
+            "--tokenization=moses",
+            cwd=tmp_path,
+            status=2,
+        )
+        assert "pip install '.[text]'" in refused.stderr

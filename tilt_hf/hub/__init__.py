@@ -1,0 +1,1 @@
+"""Cards, export, and pushing to and pulling from the Hugging Face Hub."""

@@ -1,0 +1,84 @@
+"""A dataset as files for other tools: one shard in memory at a time, and resumable."""
+
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet
+from filelock import FileLock
+
+from tilt_hf.data.configs import LanguageData, Shard
+from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.runs.files import atomic, read_versioned, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = ".tilt_hf.json"  # hidden, so that no reader of the folder takes it for data
+FORMATS = {"parquet": "parquet", "jsonl": "jsonl", "text": "txt"}  # and their suffixes
+
+
+def parquet_files(data: LanguageData) -> dict[str, Shard]:
+    files = {}
+    for split in data.sizes:
+        shards = data.shards(split)
+        for index, shard in enumerate(shards):
+            files[f"{split}-{index:05}-of-{len(shards):05}.parquet"] = shard
+    return files
+
+
+def parquet_bytes(table: pa.Table) -> bytes:
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(table, file, row_group_size=8000, write_page_index=True)
+    return file.getvalue()
+
+
+def export(data: LanguageData, folder: Path, format: str = "parquet") -> list[Path]:
+    """Write every split to `folder`. A file that an earlier export finished is kept."""
+    if format not in FORMATS:
+        raise unknown_name("format", format, FORMATS)
+    if format == "parquet":
+        files = {name: [shard] for name, shard in parquet_files(data).items()}
+    else:
+        files = {f"{split}.{FORMATS[format]}": data.shards(split) for split in data.sizes}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            _claim(folder, {"format": format} | data.identity(), list(files))
+            for name, shards in files.items():
+                if not (folder / name).exists():
+                    with atomic(folder / name) as path, path.open("wb") as file:
+                        for shard in shards:
+                            file.writelines(_encoded(data.table(shard), format))
+    except OSError as error:
+        raise TiltError(f"Cannot write to {folder}: {error.strerror}.") from error
+    return [folder / name for name in files]
+
+
+def _claim(folder: Path, identity: dict[str, Any], names: list[str]) -> None:
+    if (folder / MANIFEST).is_file():
+        stored = read_versioned(folder / MANIFEST, FORMAT_VERSION)["export"]
+        differing = [key for key in identity if stored.get(key) != identity[key]]
+        require(
+            not differing,
+            f"{folder} holds an export with another {' and '.join(differing)}. "
+            "Use another output_dir.",
+        )
+        return
+    for name in names:
+        require(
+            not (folder / name).exists(), f"{folder / name} exists already. Use another output_dir."
+        )
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "export": identity})
+
+
+def _encoded(table: pa.Table, format: str) -> Iterator[bytes]:
+    if format == "parquet":
+        yield parquet_bytes(table)
+        return
+    for batch in table.to_batches(4096):
+        lines = (
+            batch["text"].to_pylist() if format == "text" else map(json.dumps, batch.to_pylist())
+        )
+        yield "".join(f"{line}\n" for line in lines).encode()

@@ -1,0 +1,54 @@
+"""From what a user gave as a model to a folder on this machine."""
+
+import difflib
+from pathlib import Path
+
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import (
+    HfHubHTTPError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import validate_repo_id
+
+from tilt_hf.errors import TiltError, require
+from tilt_hf.settings.transferring import UNTRAINED
+
+# A repository's code is never fetched, let alone run.
+_FILES = ["config.json", "model*.safetensors*", "tokenizer*.json", "results.json"]
+
+
+def locate(model: str, revision: str | None = None, token: str | None = None) -> Path:
+    """A local folder, or else the cached snapshot of the Hub repository of that name."""
+    path = Path(model).expanduser()
+    if path.exists():
+        require(path.is_dir(), f"{model} is a file. Give the folder of the checkpoint.")
+        require(revision is None, f"{model} is a local folder, which has no revision {revision}.")
+        return path
+    missing = f"There is no folder {model}"
+    if close := difflib.get_close_matches(model, UNTRAINED, n=1, cutoff=0.75):
+        require("/" in model, f"{missing}. Did you mean {close[0]}?")
+    try:
+        validate_repo_id(model)
+        return Path(snapshot_download(model, revision=revision, token=token, allow_patterns=_FILES))
+    except HFValidationError:
+        raise TiltError(f"{missing}.") from None
+    except RevisionNotFoundError as error:
+        raise TiltError(f"{model} has no branch, tag or commit {revision} on the Hub.") from error
+    except RepositoryNotFoundError as error:
+        raise TiltError(
+            f"{missing}, and no such model on the Hub. If it is private or gated, run "
+            "`hf auth login` or set HF_TOKEN."
+        ) from error
+    except (HfHubHTTPError, OSError) as error:
+        cause = error.__cause__ or error
+        why = (
+            "HF_HUB_OFFLINE is set"
+            if constants.HF_HUB_OFFLINE
+            else str(cause).strip().split("\n")[0]
+        )
+        raise TiltError(
+            f"{missing}, and it is not in the cache and cannot be fetched from the Hub ({why}). "
+            f"Run `hf download {model}` where there is a network, or give a local folder."
+        ) from error

@@ -1,0 +1,88 @@
+"""The dataset repository: built in a folder, or pushed to the Hub one config at a time."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+from tilt_hf.data.configs import LanguageData
+from tilt_hf.errors import require
+from tilt_hf.hub.dataset_card import Entry, describe, render_dataset_card
+from tilt_hf.hub.export import export, parquet_bytes, parquet_files
+from tilt_hf.hub.model_card import CARD
+from tilt_hf.hub.repo import Repo
+from tilt_hf.runs.files import atomic, read_versioned, write_json
+
+FORMAT_VERSION = 1
+INDEX = "tilt_hf.json"  # the entry of each config, from which the card is rendered
+
+
+def build_dataset(
+    configs: Sequence[LanguageData], folder: Path, say: Callable[[str], None]
+) -> None:
+    """The repository as local files, which `load_dataset(folder, config)` reads."""
+    is_ours = (folder / INDEX).is_file()
+    require(
+        is_ours or not (folder / CARD).exists(),
+        f"{folder} has a {CARD} already. Use another folder.",
+    )
+    entries = _entries(folder / INDEX) if is_ours else {}
+    for data in configs:
+        files = export(data, folder / data.name)
+        entries[data.name] = describe(data, sum(path.stat().st_size for path in files))
+        write_json(folder / INDEX, {"format_version": FORMAT_VERSION, "configs": entries})
+        with atomic(folder / CARD) as path:
+            path.write_text(render_dataset_card(folder.resolve().name, entries), encoding="utf-8")
+        say(f"{data.name}: built")
+
+
+def push_dataset(configs: Sequence[LanguageData], repo: Repo, say: Callable[[str], None]) -> None:
+    """Each config lands in one commit with the card, so the repository always loads.
+
+    Run again after an interruption, it skips the finished configs, and the Hub keeps the shards
+    that it already has.
+    """
+    for data in configs:
+        files = {f"{data.name}/{name}": shard for name, shard in parquet_files(data).items()}
+        _, present, entries = repo.retrying(partial(_state, repo))
+        if (
+            entries.get(data.name, {}).get("identity") == data.identity()
+            and files.keys() <= present
+        ):
+            say(f"{data.name}: already there")
+            continue
+        additions = []
+        for path, shard in files.items():
+            additions.append(CommitOperationAdd(path, parquet_bytes(data.table(shard))))
+            repo.retrying(partial(repo.upload_ahead, additions[-1]))
+        entry = describe(data, sum(addition.upload_info.size for addition in additions))
+        repo.retrying(partial(_commit, repo, data.name, entry, additions))
+        say(f"{data.name}: pushed")
+
+
+def _entries(index: Path) -> dict[str, Entry]:
+    return read_versioned(index, FORMAT_VERSION)["configs"]
+
+
+def _state(repo: Repo) -> tuple[str, set[str], dict[str, Entry]]:
+    head, files = repo.head()
+    return head, files, _entries(Path(repo.download(INDEX, head))) if INDEX in files else {}
+
+
+def _commit(repo: Repo, name: str, entry: Entry, additions: list[CommitOperationAdd]) -> None:
+    head, present, entries = _state(repo)
+    entries[name] = entry
+    old_card = Path(repo.download(CARD, head)).read_text("utf-8") if CARD in present else None
+    index = json.dumps({"format_version": FORMAT_VERSION, "configs": entries}, indent=2)
+    old_shards = {
+        path for path in present if path.startswith(f"{name}/") and path.endswith(".parquet")
+    }
+    operations = [
+        *additions,
+        *map(CommitOperationDelete, sorted(old_shards - {part.path_in_repo for part in additions})),
+        CommitOperationAdd(INDEX, index.encode()),
+        CommitOperationAdd(CARD, render_dataset_card(repo.id, entries, old_card).encode()),
+    ]
+    repo.commit(operations, f"Publish {name}", parent=head)

@@ -1,0 +1,70 @@
+"""`push_to_hub`: publish a finished run."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+import tilt_hf
+from tilt_hf.errors import require
+from tilt_hf.hub.model_card import CARD, is_edited, render_model_card
+from tilt_hf.hub.related import transfers_near
+from tilt_hf.hub.repo import Repo
+from tilt_hf.runs.folder import HISTORY, RESULTS, RunFolder, RunResult
+
+# Only these leave the machine: not run.json, which has local paths, nor predictions, which may
+# quote the data, nor anything that the user has put in the folder.
+_REQUIRED = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", RESULTS)
+_OPTIONAL = ("generation_config.json", HISTORY, "probe.png")
+
+
+def push_to_hub(
+    run: str | os.PathLike[str] | RunResult,
+    repo_id: str,
+    *,
+    private: bool | None = None,
+    revision: str | None = None,
+    token: str | None = None,
+    controls: Iterable[str | os.PathLike[str]] = (),
+) -> str:
+    """Publish a run's config, weights, tokenizer, code, results and card, and return its URL.
+
+    The run folder is only read. A card that you have edited there is published as it is.
+
+    Args:
+        run: A finished run, or its folder.
+        repo_id: `owner/name`. The repository is created if it is missing.
+        private: Create it private, and refuse to push if it is already public.
+        revision: The branch to push to. It is created if it is missing.
+        token: A write token, instead of `HF_TOKEN` or the one that `hf auth login` stored.
+        controls: More folders to search for the transfers and controls that the card shows. The
+            run's neighbours are always searched.
+    """
+    folder = run.output_dir if isinstance(run, RunResult) else Path(run).expanduser()
+    results = RunFolder(folder).result().results
+    for name in _REQUIRED:
+        require(
+            (folder / name).is_file(), f"{folder} has lost its {name}, so it cannot be published."
+        )
+    nearby = transfers_near(folder, [Path(path).expanduser() for path in controls])
+    code = [path.name for path in Path(tilt_hf.__file__).with_name("models").glob("[!_]*.py")]
+    names = [name for name in (*_REQUIRED, *_OPTIONAL, *code) if (folder / name).is_file()]
+
+    repo = Repo(repo_id, "model", private=private, revision=revision, token=token)
+    card = (folder / CARD).read_text(encoding="utf-8") if (folder / CARD).is_file() else None
+    if card is None or not is_edited(card):
+        card = render_model_card(results, repo.id, nearby)
+    content = card.encode()
+
+    def commit() -> None:
+        stale = repo.head()[1] & (set(_OPTIONAL) - set(names))
+        operations = [
+            CommitOperationAdd(CARD, content),
+            *(CommitOperationAdd(name, folder / name) for name in names),
+            *map(CommitOperationDelete, sorted(stale)),
+        ]
+        repo.commit(operations, f"Publish a {results['kind']} run of tilt_hf")
+
+    repo.retrying(commit)
+    return repo.url

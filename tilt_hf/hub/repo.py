@@ -1,0 +1,135 @@
+"""A Hub repository to write to: checked early, retried when that can help, and plain in failure."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from huggingface_hub import HfApi, constants, get_token
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from tilt_hf.errors import TiltError, require
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+_WAITS = (1, 4, 16)  # seconds before each new try, unless the Hub names a time
+_LONGEST_WAIT = 300
+_PASSING = (408, 412, 429, 500, 502, 503, 504)  # 412: someone else has just committed
+
+
+def check_can_push(repo_id: str, token: str | None) -> None:
+    """What can be found out with no network."""
+    try:
+        validate_repo_id(repo_id)
+    except HFValidationError:
+        raise TiltError(
+            f"{repo_id!r} is not a Hub id. Write owner/name, in letters, digits, - and _."
+        ) from None
+    require(
+        not constants.HF_HUB_OFFLINE, "HF_HUB_OFFLINE is set, so nothing can be pushed. Unset it."
+    )
+    require(
+        token or get_token(),
+        "Pushing to the Hub needs a token with write access. Run `hf auth login`, or set HF_TOKEN.",
+    )
+
+
+class Repo:
+    """Creates the repository and the branch if they are missing, and proves write access."""
+
+    def __init__(
+        self,
+        repo_id: str,
+        kind: str,
+        *,
+        private: bool | None,
+        revision: str | None,
+        token: str | None,
+    ) -> None:
+        check_can_push(repo_id, token)
+        self.id, self.kind, self.revision = repo_id, kind, revision or constants.DEFAULT_REVISION
+        self.api = HfApi(token=token)
+        self.url = self.retrying(lambda: self._create(private))
+
+    def _create(self, private: bool | None) -> str:
+        url = self.api.create_repo(self.id, repo_type=self.kind, private=private, exist_ok=True)
+        self.id = url.repo_id  # with its owner, if that was left out
+        self.api.auth_check(self.id, repo_type=self.kind, write=True)
+        require(
+            not private or self.api.repo_info(self.id, repo_type=self.kind).private,
+            f"{self.id} already exists and is public, so a push to it would not be private. "
+            "Make it private on the Hub, or choose another name.",
+        )
+        if self.revision != constants.DEFAULT_REVISION:
+            self.api.create_branch(
+                self.id, branch=self.revision, repo_type=self.kind, exist_ok=True
+            )
+        return str(url)
+
+    def head(self) -> tuple[str, set[str]]:
+        """The newest commit, and the files in it."""
+        info = self.api.repo_info(self.id, repo_type=self.kind, revision=self.revision)
+        return str(info.sha), {file.rfilename for file in info.siblings or []}
+
+    def download(self, name: str, commit: str) -> str:
+        return self.api.hf_hub_download(self.id, name, repo_type=self.kind, revision=commit)
+
+    def upload_ahead(self, addition: Any) -> None:
+        """Send a large file before its commit, and let go of its bytes."""
+        self.api.preupload_lfs_files(
+            self.id, [addition], repo_type=self.kind, revision=self.revision
+        )
+
+    def commit(self, operations: Sequence[Any], message: str, parent: str | None = None) -> None:
+        self.api.create_commit(
+            self.id,
+            operations,
+            commit_message=message,
+            repo_type=self.kind,
+            revision=self.revision,
+            parent_commit=parent,
+        )
+
+    def retrying(self, work: Callable[[], Result]) -> Result:
+        waits = list(_WAITS)
+        while True:
+            try:
+                return work()
+            except Exception as error:
+                cause = _network_cause(error)
+                if cause is None:
+                    raise
+                response = cause.response if isinstance(cause, HfHubHTTPError) else None
+                status = None if response is None else response.status_code
+                problem = self._describe(status, cause)
+                if not waits or (status is not None and status not in _PASSING):
+                    raise TiltError(f"Cannot push to {self.id}: {problem}") from error
+                asked = "" if response is None else response.headers.get("Retry-After", "")
+                wait = waits.pop(0)
+                wait = min(int(asked), _LONGEST_WAIT) if asked.isdigit() else wait
+                logger.warning("Trying again in %d s: %s", wait, problem)
+                time.sleep(wait)
+
+    def _describe(self, status: int | None, error: BaseException) -> str:
+        problems = {
+            None: f"the connection to {self.api.endpoint} failed ({error}).",
+            401: "the Hub does not accept the token. Run `hf auth login`, or check HF_TOKEN.",
+            403: "the token has no permission to write there. Use a write token, and your own "
+            "name or an organisation of yours as the owner.",
+            429: "the Hub's rate limit was reached.",
+        }
+        said = getattr(error, "server_message", None) or "no reason given"
+        return problems.get(status, f"the Hub answered {status} ({said}).")
+
+
+def _network_cause(error: BaseException | None) -> BaseException | None:
+    """The HTTP or connection failure behind `error`, which the client may have wrapped."""
+    while error is not None:
+        # By name, since releases of huggingface_hub use different HTTP libraries.
+        names = {kind.__name__ for kind in type(error).__mro__}
+        if isinstance(error, HfHubHTTPError | ConnectionError) or "TransportError" in names:
+            return error
+        error = error.__cause__
+    return None
