@@ -89,7 +89,7 @@ def test_the_vocabulary_and_ids_equal_a_plain_count(tmp_path, monkeypatch):
     assert Counter(train) == dict.fromkeys(set(LINES) - held_out, 2) | {
         "<unk> <unk> a b c <unk>": 30
     }
-    assert len(source.validation) == 23
+    assert len(source.validation) == 24  # a tenth, and the copy of the last of them
     assert len(held_out) == 12
     counts = Counter(word for line in train for word in line.split() if word != "<unk>")
     assert source.words == sorted(counts, key=lambda word: (-counts[word], word))

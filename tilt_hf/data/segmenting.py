@@ -11,10 +11,11 @@ from tilt_hf.errors import TiltError, import_extra
 Words = list[str]
 
 _KANA = re.compile("[\u3040-\u30ff]")
+# A stop inside quotation marks or parentheses does not end the sentence.
 _JAPANESE_SENTENCE = re.compile(
-    r"(?:「[^「」]{,200}」|（[^（）]{,200}）|[^。！？])+[。！？]*|[。！？]+"  # a stop in a quote does not count
+    r"(?:「[^「」]{,200}」|（[^（）]{,200}）|[^。！？])+[。！？]*|[。！？]+"
 )
-_ATTACHED_MARK = re.compile(r"[^\W\d_]{2},$|[^\W\d_]{5}[.?!]$")
+_ATTACHED_MARK = re.compile(r"([^\W\d_]{2}[,?!]|[^\W\d_]{5}\.)[\"')”»]?$")  # but not "corp."
 _SPACED_MARK = re.compile(r"[,.?!]$")
 _PACKAGES = {"moses": ("sacremoses", "sentence-splitter"), "mecab": ("fugashi", "unidic-lite")}
 

@@ -73,7 +73,7 @@ def render_dataset_card(repo_id: str, entries: dict[str, Entry], old: str | None
         ),
         "## Statistics",
         "Measured on each validation split. An arc joins the two halves of a pair. The optimal "
-        "loss is the generator's own, in nats a token with the end mark counted, where it is known.",
+        "loss is the generator's own, in nats a token with the end mark counted, where known.",
         table(
             ["config", *statistics],
             (

@@ -30,7 +30,7 @@ PRESETS: dict[str, dict[str, Values]] = {
         "training": {"batch_size": 64, "dropout": 0.1},
         "pretrain": {"vocab_size": 1000, "max_steps": 2000, "learning_rate": 3e-3},
         "lm": {"num_train_epochs": 3, "learning_rate": 2e-2, "tuned": {"learning_rate": 1e-2}},
-        "parse": {"num_train_epochs": 10, "learning_rate": 1e-2, "tuned": {"learning_rate": 5e-3}},
+        "parse": {"num_train_epochs": 8, "learning_rate": 3e-3},
         "probe": {"num_train_epochs": 1, "learning_rate": 1e-2, "tuned": {"learning_rate": 3e-3}},
     },
     "paper": {
