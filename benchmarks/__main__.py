@@ -4,7 +4,7 @@ import argparse
 import importlib
 import platform
 
-SUITES = ("pretraining", "generation")
+SUITES = ("pretraining", "generation", "parsing")
 
 
 def main() -> None:

@@ -18,7 +18,8 @@ def stream_key(seed: int, *labels: str | int) -> NDArray[np.uint64]:
     """The 128-bit key of the stream that `labels` name. Neighbouring seeds share nothing."""
     digest = hashlib.sha256("\0".join(map(str, labels)).encode()).digest()
     spawn_key = np.frombuffer(digest[:16], "<u4").tolist()
-    return np.random.SeedSequence(seed, spawn_key=spawn_key).generate_state(2, np.uint64)
+    sequence = np.random.SeedSequence(seed, spawn_key=spawn_key)
+    return np.asarray(sequence.generate_state(2, np.uint64), np.uint64)
 
 
 def derive_seed(seed: int, *labels: str | int) -> int:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
+from tqdm import tqdm
+
 from tilt_hf.data.origins import Origin, find_origin
 from tilt_hf.data.segmenting import Segmenter, Words, guess_tokenization
 from tilt_hf.errors import require
@@ -71,7 +73,9 @@ class Reading:
         segmenter = Segmenter(tally.tokenization, self.language)
         tally.versions = segmenter.versions()
         segmented = chain.from_iterable(map(segmenter, chain(sample, documents)))
-        return islice(self._filtered(segmented, tally), self.limit)
+        kept = islice(self._filtered(segmented, tally), self.limit)
+        shown = {"unit": " sentences", "delay": 2, "leave": False, "disable": None}  # on a terminal
+        return iter(tqdm(kept, f"Reading {origin.name}", self.limit, **shown))
 
     def _filtered(self, sentences: Iterable[Words], tally: Tally) -> Iterator[Words]:
         for words in sentences:

@@ -111,10 +111,11 @@ def _metadata(entries: dict[str, Entry], old: str | None) -> DatasetCardData:
         infos.append(
             {"config_name": name, "features": [dict(f) for f in _FEATURES], "splits": splits}
         )
-    defaults = {
+    defaults: dict[str, Any] = {
         "license": "mit",
         "pretty_name": "Artificial languages",
         "task_categories": ["text-generation", "fill-mask"],
         "tags": ["tilt_hf", "synthetic"],
     }
-    return DatasetCardData(**defaults | earlier | {"configs": configs, "dataset_info": infos})
+    values: dict[str, Any] = defaults | earlier | {"configs": configs, "dataset_info": infos}
+    return DatasetCardData(**values)

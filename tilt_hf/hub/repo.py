@@ -70,7 +70,7 @@ class Repo:
 
     def head(self) -> tuple[str, set[str]]:
         """The newest commit, and the files in it."""
-        info = self.api.repo_info(self.id, repo_type=self.kind, revision=self.revision)
+        info: Any = self.api.repo_info(self.id, repo_type=self.kind, revision=self.revision)
         return str(info.sha), {file.rfilename for file in info.siblings or []}
 
     def download(self, name: str, commit: str) -> str:

@@ -109,9 +109,15 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         return (dependent.unflatten(1, (-1, head.shape[1])) * head[:, None]).sum(2).float()
 
     @torch.no_grad()
-    def predict(self, input_ids: Tensor, attention_mask: Tensor, **spelled: Tensor) -> list[Parse]:
+    def predict(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        spellings: Tensor | None = None,
+        spelling_ids: Tensor | None = None,
+    ) -> list[Parse]:
         """The best single-root tree of each sentence of a prepared batch."""
-        tokens, packing = self.tilt.encode(input_ids, attention_mask, **spelled)
+        tokens, packing = self.tilt.encode(input_ids, attention_mask, None, spellings, spelling_ids)
         arcs, as_dependent, as_head = self._score_arcs(tokens, packing)
         sizes = attention_mask.sum(1) - 1  # the root and the words
         trees = best_trees(arcs.cpu().numpy(), sizes.tolist())

@@ -60,7 +60,7 @@ class TransferSettings(RunSettings):
         control = given.control or (given.model if untrained else None)
         frozen = control != "scratch" if given.freeze_encoder is None else given.freeze_encoder
 
-        values = preset["training"] | preset[given.task] | {"freeze_encoder": frozen}
+        values: Values = preset["training"] | preset[given.task] | {"freeze_encoder": frozen}
         tuned = values.pop("tuned", {})
         if not frozen:
             values |= tuned

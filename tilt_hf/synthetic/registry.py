@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from tilt_hf.errors import unknown_name
-from tilt_hf.synthetic.arrangements import Flat, Nesting, Queue
+from tilt_hf.synthetic.arrangements import Arrangement, Flat, Nesting, Queue
 from tilt_hf.synthetic.language import Language, LanguageSettings
 from tilt_hf.synthetic.samplers import LogLinear, Sampler, Uniform, Zipf
 from tilt_hf.synthetic.tilt_languages import Bracketed, Unstructured
@@ -16,8 +16,9 @@ DEFAULT_LANGUAGE = "zipf_nesting_dependency"
 LANGUAGE_SETTINGS = tuple(field.name for field in fields(LanguageSettings))
 
 _SAMPLERS: tuple[type[Sampler], ...] = (Uniform, Zipf, LogLinear)
-_BRACKETED = [
-    *product(_SAMPLERS, (Flat, Nesting), ("parenthesis", "dependency")),
+_ARRANGEMENTS: tuple[type[Arrangement], ...] = (Flat, Nesting)
+_BRACKETED: list[tuple[type[Sampler], type[Arrangement], str]] = [
+    *product(_SAMPLERS, _ARRANGEMENTS, ("parenthesis", "dependency")),
     (Zipf, Queue, "dependency"),
 ]
 LANGUAGES: dict[str, Callable[[LanguageSettings], Language]] = {

@@ -13,7 +13,7 @@ from tilt_hf.data.splits import Reader, Splits
 from tilt_hf.data.tokenizer import commonest, word_tokenizer
 from tilt_hf.data.treebank import Tree, read_trees
 from tilt_hf.models import TiltConfig, TiltForDependencyParsing
-from tilt_hf.models.parser import prepare
+from tilt_hf.models.parser import Parse, prepare
 from tilt_hf.runs.files import atomic
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tasks.task import Record, SavedRun, Task
@@ -114,7 +114,7 @@ def parsed(
     model: TiltForDependencyParsing, tokenizer: PreTrainedTokenizerFast, trees: Sequence[Tree]
 ) -> Iterator[str]:
     """Each sentence as CoNLL-U with the model's parse, in the order given."""
-    parses = {}
+    parses: dict[int, Parse] = {}
     for rows in by_length(np.array([len(tree.words) for tree in trees])):
         batch = model.parse([trees[row].forms for row in rows], tokenizer)
         parses.update(zip(rows.tolist(), batch, strict=True))

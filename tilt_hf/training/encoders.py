@@ -91,7 +91,7 @@ def load_for_inference(folder: Path) -> tuple[Any, PreTrainedTokenizerFast]:
     return model, PreTrainedTokenizerFast.from_pretrained(folder)
 
 
-def _model_classes(base: type = TiltPreTrainedModel) -> Iterator[Any]:
+def _model_classes(base: Any = TiltPreTrainedModel) -> Iterator[Any]:
     for child in base.__subclasses__():
         yield child
         yield from _model_classes(child)

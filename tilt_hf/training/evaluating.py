@@ -56,7 +56,7 @@ def _pretraining_data(folder: RunFolder, results: dict[str, Any]) -> Pretraining
     source = results["source"]
     settings = _settings(PretrainSettings, folder, results, source | {"source": source["name"]})
     if source["kind"] == "language":  # the run knows the lengths, wherever they were taken from
-        no_corpus = asdict(CorpusSettings()) | {"lengths_from": None}
+        no_corpus: dict[str, Any] = asdict(CorpusSettings()) | {"lengths_from": None}
         settings = replace(settings, **no_corpus, lengths=source["lengths"])
     data = PretrainingData(open_source(settings), settings)
     require(

@@ -22,7 +22,7 @@ def uses_cpu(settings: RunSettings) -> bool:
 
 def cpu_has_bf16() -> bool:
     """Whether the processor has bf16 instructions. Without them bf16 is several times slower."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import PrinterCallback, Trainer, TrainingArguments
+from transformers import PrinterCallback, Trainer, TrainerControl, TrainingArguments
 
 from tilt_hf.seeding import epoch_order, shuffled, stream_key
 from tilt_hf.settings.transferring import TransferSettings
@@ -58,14 +58,24 @@ class TrainingOrder(torch.utils.data.Dataset[int]):
         return batches[shuffled(np.arange(self.batches), self.batches, key)].ravel()
 
 
+class _OneDeviceArguments(TrainingArguments):
+    """A process trains on one GPU. Otherwise `DataParallel` would cut every input by its rows."""
+
+    @property
+    def n_gpu(self) -> int:
+        return min(1, super().n_gpu)
+
+
 class TransferTrainer(Trainer):
     """Its callbacks decide when to evaluate and save. The task does the scoring."""
+
+    control: TrainerControl
 
     def __init__(
         self, model: Any, task: Task, settings: TransferSettings, **arguments: Any
     ) -> None:
         steps = total_steps(task, settings)
-        args = TrainingArguments(
+        args = _OneDeviceArguments(
             output_dir=settings.output_dir,
             max_steps=steps,
             gradient_accumulation_steps=settings.gradient_accumulation_steps,
@@ -83,7 +93,7 @@ class TransferTrainer(Trainer):
             disable_tqdm=True,
             **arguments,
         )
-        parts = args.world_size * max(1, args.n_gpu) * args.gradient_accumulation_steps
+        parts = args.world_size * args.gradient_accumulation_steps
         args.per_device_train_batch_size = settings.batch_size // parts
         self.task, self.schedule = task, Schedule.of(settings, steps)
         optimizer = build_optimizer(model.to(args.device), settings)

@@ -97,7 +97,7 @@ def _train(
     def finish() -> None:
         model.save_pretrained(folder.path)
         task.tokenizer.save_pretrained(folder.path)
-        metrics = {}
+        metrics: dict[str, Any] = {}
         for split, (scored, records) in scores.items():
             task.save_predictions(folder.path, split, records)
             metrics |= scored

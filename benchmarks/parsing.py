@@ -1,0 +1,126 @@
+"""Training and decoding a parser on the English Web Treebank, beside SuPar if it is installed."""
+
+import importlib.util
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.measure import Ratio, Work, rates
+from tilt_hf import TiltConfig, transfer, transplant
+from tilt_hf.data.batches import Batch, by_length
+from tilt_hf.models.spanning_tree import best_trees
+from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.tasks.parsing import Parsing
+from tilt_hf.training.encoders import load_checkpoint
+from tilt_hf.training.optimization import build_optimizer
+from tilt_hf.training.trainer import TrainingOrder
+
+HAS_SUPAR = importlib.util.find_spec("supar") is not None
+SETTINGS = TransferSettings.resolve(
+    model="scratch", output_dir="unused", task="parse", preset="paper"
+)
+
+
+def parser(task: Parsing, **shape: Any) -> Any:
+    config = TiltConfig(bidirectional=True, **shape)
+    return transplant(config, task.tokenizer, task="parse", weights="random", **task.head_config())
+
+
+def updates(task: Parsing, model: Any, loss_of: Callable[[Batch], torch.Tensor]) -> Work:
+    """Four updates a round, on batches that are grouped by length for both sides."""
+    optimizer, order = build_optimizer(model.train(), SETTINGS), TrainingOrder(task, SETTINGS, 4)
+    rows = np.array([order[index] for index in range(len(order))])
+
+    def work(_: int) -> int:
+        for batch in rows.reshape(4, -1):
+            loss_of(task.collate("train", batch)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return int(task.lengths["train"][rows].sum())
+
+    return work
+
+
+def training(task: Parsing, rounds: int) -> Ratio:
+    """SuPar's encoder is a BiLSTM, so both sides get one of 3 x 150 in each direction."""
+    from supar.models import BiaffineDependencyModel
+
+    ours = parser(task, encoder="lstm", lstm_hidden_size=150)
+    theirs = BiaffineDependencyModel(
+        len(task.tokenizer),
+        len(task.relations),
+        n_chars=len(task.characters or "") + 2,
+        n_embed=200,
+        n_pretrained=200,
+        n_char_embed=100,
+        n_lstm_hidden=150,
+    )
+
+    def supar_loss(batch: Batch) -> torch.Tensor:
+        real = batch["attention_mask"][..., None]
+        characters = batch["spellings"][batch["spelling_ids"], :20] * real  # it cuts words at 20
+        scores = theirs(batch["input_ids"], [characters])
+        return theirs.loss(*scores, batch["heads"], batch["labels"], batch["labels"] >= 0)
+
+    speed = rates(
+        rounds,
+        ours=updates(task, ours, lambda batch: ours(**batch).loss),
+        supar=updates(task, theirs, supar_loss),
+    )
+    return Ratio(
+        "parser update, BiLSTM, fp32", "SuPar's biaffine parser", *speed.values(), "words/s"
+    )
+
+
+@torch.no_grad()
+def decoding(task: Parsing, rounds: int) -> Iterator[Ratio]:
+    """The test set. A young parser's scores leave more cycles to break than a finished one's."""
+    with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
+        run = transfer("scratch", folder, task="parse", max_steps=200, quiet=True)
+        small = load_checkpoint(run.output_dir)
+    batches = [task.collate("test", rows) for rows in by_length(task.lengths["test"])]
+    scored = [(small(**batch).logits, batch["attention_mask"].sum(1) - 1) for batch in batches]
+    words = int(task.lengths["test"].sum())
+
+    def over(items: list[Any], work: Callable[[Any], object]) -> Work:
+        return lambda _: words * len([work(item) for item in items]) // len(items)
+
+    paper = parser(task).eval()
+    contenders = {
+        "decoding": over(scored, lambda pair: best_trees(pair[0].numpy(), pair[1].tolist())),
+        "encoding it, small preset": over(batches, lambda batch: small.tilt(**batch)),
+        "encoding it, paper's size": over(batches, lambda batch: paper.tilt(**batch)),
+    }
+    if HAS_SUPAR:
+        contenders["SuPar's decoder"] = over(scored, lambda pair: supar_trees(*pair))
+    speed = rates(rounds, **contenders)
+    ours = speed.pop("decoding")
+    for name, theirs in speed.items():
+        yield Ratio(
+            "decoding EWT test", name, ours, theirs, "words/s", 1 if "enc" in name else None
+        )
+
+
+def supar_trees(scores: torch.Tensor, sizes: torch.Tensor) -> None:
+    """As its parser does: the best heads, and a spanning tree where those are not one."""
+    from supar.structs.fn import mst
+    from supar.utils.transform import CoNLL
+
+    pairs = zip(scores.argmax(-1).tolist(), sizes.tolist(), strict=True)
+    broken = torch.tensor([not CoNLL.istree(heads[1:size]) for heads, size in pairs])
+    column = torch.arange(scores.shape[1])
+    if broken.any():
+        mst(scores[broken], ((column > 0) & (column < sizes[:, None]))[broken])
+
+
+def run(rounds: int) -> Iterator[Ratio]:
+    task = Parsing.load(SETTINGS, TiltConfig(bidirectional=True))
+    if HAS_SUPAR:
+        yield training(task, rounds)
+    else:
+        print("The rows against SuPar need `pip install supar`.", file=sys.stderr)
+    yield from decoding(task, rounds)
