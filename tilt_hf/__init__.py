@@ -17,9 +17,11 @@ _HOMES = {
     "TiltForDependencyParsing": "models",
     "TiltForMaskedLM": "models",
     "TiltModel": "models",
+    "audit": "data.audit",
     "corpus_lengths": "data.sentences",
     "evaluate_run": "training.evaluating",
-    "load_artlang": "data.artlang",
+    "load_artlang": "data.builders",
+    "load_nilm": "data.builders",
     "pretrain": "training.pretraining",
     "push_to_hub": "hub.push_model",
     "transfer": "training.transferring",
@@ -28,7 +30,8 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    from tilt_hf.data.artlang import load_artlang
+    from tilt_hf.data.audit import audit
+    from tilt_hf.data.builders import load_artlang, load_nilm
     from tilt_hf.data.sentences import corpus_lengths
     from tilt_hf.errors import TiltError
     from tilt_hf.hub.push_model import push_to_hub

@@ -35,8 +35,9 @@ def test_a_full_config_has_the_papers_size():
     assert [next(iter(last_shard))] == get_language("zipf").rows("train", 12_736_000, 12_736_001)
 
 
-def test_the_packaged_card_is_current():
-    assert (ROOT / "tilt_hf/artlang/README.md").read_text() == local_card()
+@pytest.mark.parametrize("repo", ["artlang", "nilm"])
+def test_the_packaged_card_is_current(repo):
+    assert (ROOT / f"tilt_hf/{repo}/README.md").read_text() == local_card(repo)
 
 
 def test_the_filesystem_refuses_what_it_cannot_make():

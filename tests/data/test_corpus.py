@@ -11,12 +11,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.helpers import MICRO_PRETRAIN, assert_same_weights, interrupted_after
-from tilt_hf import TiltError, corpus_lengths, evaluate_run, pretrain
+from tests.helpers import MICRO, MICRO_PRETRAIN, assert_same_weights, interrupted_after
+from tilt_hf import TiltError, corpus_lengths, evaluate_run, pretrain, transfer
 from tilt_hf.data import corpus as corpus_module
+from tilt_hf.data.origins import find_origin
 from tilt_hf.data.segmenting import Segmenter, guess_tokenization
 from tilt_hf.data.sources import open_source
-from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.settings.pretraining import CorpusSettings, PretrainSettings
 from tilt_hf.tokens import SPECIAL_TOKENS
 
 ENGLISH = 'Dr. Smith didn\'t pay $3.50, did he? "No & never," she said.'
@@ -210,6 +211,7 @@ def test_the_english_sample_has_its_published_histogram(shared_data):
         (["a " * 9] * 50, {}, "too few different sentences"),
         (LINES, {"tokenization": "moses", "language": "xx"}, "no sentence rules for the language"),
         (LINES, {"zipf_exponent": 2}, "shapes a language"),
+        (LINES, {"source_split": "test"}, "is for a Hub dataset"),
         (LINES, {"min_length": 70}, "above max_length"),
     ],
 )
@@ -223,3 +225,33 @@ def test_a_source_that_does_not_exist(hub):
         source_of("ada/absent")
     with pytest.raises(TiltError, match="Did you mean wikipedia_e"):
         source_of("wikipedia-en")
+
+
+@pytest.mark.parametrize(
+    ("read", "skipped"),
+    [
+        (["model.py", "pkg/a.py", "test_model.py", "train.py"], ["README.md", "package.json"]),
+        (["constraints.txt", "greatest_hits.txt"], []),
+        (["a.csv", "b.txt"], []),
+        (["data/train-0.txt"], ["data/test-0.txt", "notes.txt"]),
+        (["train/a.txt"], ["test/a.txt", "val.txt"]),
+        (["test.txt", "valid.txt"], []),
+    ],
+)
+def test_a_folder_never_gives_held_out_files_and_names_what_it_skips(read, skipped, tmp_path):
+    for name in read + skipped:
+        written(tmp_path / "data" / name)
+    origin = find_origin(str(tmp_path / "data"), CorpusSettings())
+    assert origin.paths == [tmp_path / "data" / name for name in read]
+    assert (origin.note or "").partition(", and not ")[2].rstrip(".") == ", ".join(skipped)
+    assert (origin.tokenization == "given") == ("train.py" in read)
+
+
+def test_a_transfer_is_never_scored_on_its_pretraining_text(corpus, tmp_path):
+    settings = MICRO_PRETRAIN | {"min_length": 2}
+    on_file = pretrain(corpus / "train.txt", tmp_path / "file", **settings)
+    with pytest.raises(TiltError, match="was pretrained on the file"):
+        transfer(on_file, tmp_path / "leak", data=corpus / "train.txt", **MICRO)
+    assert transfer(
+        pretrain(corpus, tmp_path / "folder", **settings), tmp_path / "fine", data=corpus, **MICRO
+    )

@@ -50,7 +50,7 @@ def test_the_tokenizer_reads_text_as_training_does(text):
 
 
 def test_a_saved_tokenizer_is_the_same_tokenizer(tmp_path):
-    corpus_tokenizer(["b a<s>b c c , ,"], 3).save_pretrained(tmp_path)
+    corpus_tokenizer(["b b a<s>b a<s>b c c c , , , d"], 3).save_pretrained(tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     assert tokenizer.is_fast
     assert dict(tokenizer(", c a<s>b b")) == {
@@ -198,3 +198,16 @@ def test_named_data_is_downloaded_checked_and_cached(tmp_path, monkeypatch):
     assert data.files()["train"][0].read_text() == "a"
     with pytest.raises(TiltError, match="Cannot download other.*put them in"):
         replace(data, name="other").files()
+
+
+def test_a_stray_quotation_mark_in_tsv_joins_no_rows(tmp_path):
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Hello\n2\t"a" b\n3\tend"\n4\t"a ""b"""\n')
+    assert list(documents(tmp_path / "a.tsv")) == ['"Hello', '"a" b', 'end"', 'a "b"']
+
+
+def test_the_unknown_word_is_always_trained():
+    def words(text, limit=None):
+        return sorted(corpus_tokenizer([text], limit).get_vocab())[5:]
+
+    assert words("a a b") == words("a a b", 9) == ["a"]
+    assert words("a a b <unk>") == words("a a b c", 2) == ["a", "b"]

@@ -86,6 +86,9 @@ print(json.dumps(found))
         else:
             extra = {"columns": torch.tensor([2])} if kind == "probe" else {}
             assert found[kind] == model.cpu()(ids, torch.ones_like(ids), **extra).logits.tolist()
+    for kind in ("parse", "probe"):  # the same snippets, with tilt_hf imported
+        exec(snippets[kind], names := {})
+        assert type(names["model"]).__module__.startswith("tilt_hf.")
     bare = TiltForCausalLM.from_pretrained(pretrained().output_dir).tilt
     assert found["bare"] == bare(ids).last_hidden_state.tolist()
 
@@ -196,12 +199,14 @@ def test_the_card_and_what_is_published(hub, pretrained, corpus, tmp_path, monke
     assert "| shuffled | 3 |" in card_of(hub, "ada/encoder")
 
 
-def test_an_edited_card_is_published_as_it_is(hub, pretrained, tmp_path):
+def test_an_edited_card_keeps_its_edits(hub, pretrained, tmp_path):
     folder = shutil.copytree(pretrained().output_dir, tmp_path / "run")
     edited = (folder / "README.md").read_text().replace("## Limits", "## My limits")
     (folder / "README.md").write_text(edited)
     push_to_hub(folder, "ada/model")
-    assert card_of(hub) == edited
+    assert "## My limits" in card_of(hub)
+    assert "name = 'ada/model'" in block(card_of(hub), "python")
+    assert "--model ada/model " in block(card_of(hub), "sh")
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def test_the_text_generation_pipeline(encoder, pretrained):
 @encoders
 def test_the_fill_mask_pipeline(encoder, pretrained):
     fill = transformers.pipeline("fill-mask", str(pretrained(encoder, "mlm").output_dir))
-    ids = fill.tokenizer("<1 <mask> 1>", return_tensors="pt")
+    ids = fill.tokenizer("<1 <mask>1>", return_tensors="pt")
     assert ids["input_ids"].tolist() == [[2, 7, 4, 8, 3]]
     expected = fill.model(**ids).logits[0, 2].softmax(0).max().item()
     assert fill("<1 <mask> 1>")[0]["score"] == pytest.approx(expected)

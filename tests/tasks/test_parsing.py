@@ -73,7 +73,7 @@ def test_it_learns_a_simple_grammar(encoder, micro, pretrained):
 def test_a_causal_encoder_works_and_says_so(micro, pretrained, caplog):
     assert "This encoder is causal" in micro("causal", pretrained()).results["notes"][0]
     assert "This encoder is causal" in caplog.text
-    assert not micro("masked").results["notes"]
+    assert "causal" not in str(micro("masked").results["notes"])
     assert micro("random", "random").results["body"]["bidirectional"]
     assert not micro("random causal", "random", objective="clm").results["body"]["bidirectional"]
 
@@ -83,6 +83,7 @@ def test_a_relation_met_only_in_test_is_scored(micro, treebank, tmp_path):
     (data / "test.conllu").write_text(
         (data / "test.conllu").read_text().replace("\tobj\t", "\tnew\t")
     )
+    (data / "test.txt").write_text("A release of UD has plain text beside each treebank.")
     finished = micro(data=data)
     assert "relation new" in finished.results["notes"][0]
     scores = official(data / "test.conllu", finished.output_dir / "test_predictions.conllu")

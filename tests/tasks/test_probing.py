@@ -41,6 +41,7 @@ def copier(offset, bidirectional):
 def test_a_copied_offset_is_found_and_no_other(offset, bidirectional, tmp_path):
     copier(offset, bidirectional).save_pretrained(tmp_path / "copier")
     settings = MICRO | {"task": "probe", "max_steps": 100, "batch_size": 32, "learning_rate": 0.03}
+    settings["mixed_precision"] = "bf16" if offset == -2 else "no"  # scoring is in fp32 either way
     run = transfer(tmp_path / "copier", tmp_path / "run", **settings)
     accuracy = dict(run.metrics["test_accuracy_by_offset"])
     expected = [-6, -3, -2, -1, 0, 1, 2, 3, 6] if bidirectional else [-9, -4, -3, -2, -1, 0]

@@ -172,6 +172,7 @@ def test_one_process_can_change_precision_between_runs(tmp_path):
     ("settings", "message"),
     [
         ({"source": "zipf_nested_dependency"}, "Did you mean zipf_nesting_dependency"),
+        ({"source": "zipf_flat_dependency", "open_probability": 0.9}, "changes nothing in"),
         ({"preset": "tyni"}, "tiny"),
         ({"max_step": 3}, "Did you mean max_steps"),
         ({"max_steps": 0}, "max_steps must be at least 1"),

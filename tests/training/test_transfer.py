@@ -9,13 +9,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.helpers import (
     MICRO,
+    MICRO_PRETRAIN,
     MICRO_SHAPE,
     assert_same_weights,
     history,
     interrupted_after,
     weights,
 )
-from tilt_hf import TiltError, evaluate_run, transfer, transplant
+from tilt_hf import TiltError, evaluate_run, pretrain, transfer, transplant
 from tilt_hf.tasks.metrics import Perplexity
 
 
@@ -232,3 +233,23 @@ def test_unfit_data_and_models_are_refused(micro, pretrained, corpus, tmp_path):
     (copy / "results.json").unlink()
     with pytest.raises(TiltError, match="is unfinished"):
         micro(model=copy)
+
+
+def test_scoring_training_text_is_reported(micro, corpus, caplog):
+    run = micro()
+    assert run.metrics["test_seen_in_training_rate"] < 0.2
+    assert evaluate_run(run.output_dir, corpus / "train.txt")["test_seen_in_training_rate"] == 1
+    assert "100% of the test examples are also in the training data" in caplog.text
+
+
+def test_a_folder_may_be_named_like_a_control_or_a_language(corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "zipf").mkdir()
+    source = pretrain("zipf", "scratch", **MICRO_PRETRAIN)
+    assert evaluate_run("scratch") == source.metrics
+    assert transfer(source, "run", data=corpus, **MICRO).results["settings"]["control"] is None
+
+
+def test_the_setting_overrules_the_launchers_precision(micro, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert micro(mixed_precision="no").results["environment"]["mixed_precision"] == "no"

@@ -1,8 +1,11 @@
-"""The parser class, and flags made from the settings' own declarations."""
+"""The parser class, exit statuses, and flags made from the settings' own declarations."""
 
 import argparse
 import difflib
 import inspect
+import logging
+import os
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import Field, fields
 from typing import Any, NoReturn
@@ -44,6 +47,23 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         stop = "" if message.endswith("?") else "."
         raise TiltError(f"{message[0].upper()}{message[1:]}{stop} See `{self.prog} --help`.")
+
+
+def exit_status(work: Callable[[], None]) -> int:
+    """Do `work`. A mistake in the input ends in its message and status 2, with no traceback."""
+    logging.basicConfig(format="Note: %(message)s")
+    try:
+        work()
+        sys.stdout.flush()
+    except TiltError as error:
+        print(f"tilt-hf: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\ntilt-hf: interrupted. The same command carries on.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
 
 
 def add_settings(parser: Parser, settings: type) -> None:

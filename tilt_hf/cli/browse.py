@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from tilt_hf.cli.arguments import Command, Parser, add_fields
-from tilt_hf.errors import require
+from tilt_hf.errors import require, unknown_name
 from tilt_hf.settings.presets import PRESETS
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.settings.transferring import CONTROLS, TASKS
@@ -20,6 +20,7 @@ def declare_list(parser: Parser) -> Command:
 
 def _list(arguments: Namespace) -> None:
     from tilt_hf.data.named import NAMED_DATA, WIKIPEDIAS
+    from tilt_hf.synthetic.nilm.registry import NILM_TASKS, describe_task
     from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
     preset = "{num_hidden_layers} x {hidden_size}, {max_steps:,} steps over {vocab_size:,} words"
@@ -28,6 +29,7 @@ def _list(arguments: Namespace) -> None:
         "Corpora on the Hub (--source)": WIKIPEDIAS,
         "Tasks (--task)": TASKS,
         "Data (--data)": {name: data.description for name, data in NAMED_DATA.items()},
+        "NILM tasks (sample, audit, export)": {name: describe_task(name) for name in NILM_TASKS},
         "Controls (--control)": CONTROLS,
         "Presets (--preset)": {
             name: preset.format(**values["shape"], **values["pretrain"])
@@ -42,7 +44,7 @@ def _list(arguments: Namespace) -> None:
 
 
 def add_language_flags(parser: Parser) -> None:
-    parser.add_flag("seed", type=int, metavar="N", help="seed of the language (default: 0)")
+    parser.add_flag("seed", type=int, metavar="N", help="seed of the data (default: 0)")
     parser.add_flag("vocab_size", type=int, metavar="N", help="words (default: 32000)")
     add_fields(parser, PretrainSettings, _SHAPING)
 
@@ -52,8 +54,8 @@ def language_settings(arguments: Namespace) -> dict[str, Any]:
 
 
 def declare_sample(parser: Parser) -> Command:
-    """Print the first sentences of a language."""
-    parser.add_argument("name", metavar="NAME", help="a language of `tilt-hf list`")
+    """Print the first sentences of a language, or examples of a NILM task."""
+    parser.add_argument("name", metavar="NAME", help="a language or a NILM task of `tilt-hf list`")
     parser.add_argument("-n", type=int, default=5, help="how many (default: 5)")
     parser.add_flag("split", default="train", help="train (the default), validation or test")
     parser.add_flag("json", action="store_true", help="print whole rows, one JSON object a line")
@@ -62,10 +64,23 @@ def declare_sample(parser: Parser) -> Command:
 
 
 def _sample(arguments: Namespace) -> None:
-    from tilt_hf.synthetic.registry import get_language
+    from tilt_hf.synthetic.nilm.examples import NilmExamples
+    from tilt_hf.synthetic.nilm.registry import NILM_TASKS
+    from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
     require(arguments.n > 0, f"-n must be at least 1, not {arguments.n}.")
-    language = get_language(arguments.name.removesuffix("_full"), **language_settings(arguments))
-    for start in range(0, arguments.n, 4096):
-        for row in language.rows(arguments.split, start, min(start + 4096, arguments.n)):
-            print(json.dumps(row) if arguments.json else row["text"])
+    name, settings = arguments.name.removesuffix("_full"), language_settings(arguments)
+    if name in LANGUAGES:
+        language = get_language(name, **settings)
+        for start in range(0, arguments.n, 4096):
+            for row in language.rows(arguments.split, start, min(start + 4096, arguments.n)):
+                print(json.dumps(row) if arguments.json else row["text"])
+        return
+    if arguments.name not in NILM_TASKS:
+        raise unknown_name("language or task", arguments.name, [*LANGUAGES, *NILM_TASKS])
+    examples = NilmExamples(name, settings.pop("seed") or 0)
+    for flag, value in settings.items():
+        require(value is None, f"--{flag} shapes a language, but {name} is a NILM task.")
+    for row in examples.rows(arguments.split, 0, arguments.n):
+        answer = examples.task.classes[row["label"]]
+        print(json.dumps(row) if arguments.json else f"{row['text']}\t{answer}")

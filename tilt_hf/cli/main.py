@@ -1,14 +1,12 @@
 """The command `tilt-hf`."""
 
-import logging
-import os
 import sys
 from collections.abc import Sequence
 
 import tilt_hf
-from tilt_hf.cli import browse, parse, publish, quickstart, train
-from tilt_hf.cli.arguments import Parser
-from tilt_hf.errors import TiltError, unknown_name
+from tilt_hf.cli import audit, browse, parse, publish, quickstart, train
+from tilt_hf.cli.arguments import Parser, exit_status
+from tilt_hf.errors import unknown_name
 
 _COMMANDS = {
     "quickstart": quickstart.declare,
@@ -18,6 +16,7 @@ _COMMANDS = {
     "transfer": train.declare_transfer,
     "evaluate": train.declare_evaluate,
     "parse": parse.declare,
+    "audit": audit.declare,
     "export": publish.declare_export,
     "push": publish.declare_push,
     "stand-in": publish.declare_stand_in,
@@ -41,20 +40,12 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 2 for a mistake in the input."""
-    argv = list(sys.argv[1:] if argv is None else argv) or ["--help"]
-    logging.basicConfig(format="Note: %(message)s")
-    try:
-        if not argv[0].startswith("-") and argv[0] not in _COMMANDS:
-            raise unknown_name("command", argv[0], _COMMANDS)
-        arguments = build_parser()[0].parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+
+    def work() -> None:
+        if not words[0].startswith("-") and words[0] not in _COMMANDS:
+            raise unknown_name("command", words[0], _COMMANDS)
+        arguments = build_parser()[0].parse_args(words)
         arguments.command(arguments)
-        sys.stdout.flush()
-    except TiltError as error:
-        print(f"tilt-hf: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("\ntilt-hf: interrupted. The same command carries on.", file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0
+
+    return exit_status(work)

@@ -2,15 +2,17 @@
 
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import tilt_hf
-from tilt_hf.cli.arguments import Command, Parser
+from tilt_hf.cli.arguments import Command, Parser, exit_status
 from tilt_hf.cli.browse import add_language_flags, language_settings
 from tilt_hf.errors import require
 
 if TYPE_CHECKING:
-    from tilt_hf.data.configs import LanguageData
+    from tilt_hf.data.configs import Config
+
+_DATASETS = ("artlang", "nilm")
 
 
 def _add_size_flags(parser: Parser) -> None:
@@ -19,77 +21,101 @@ def _add_size_flags(parser: Parser) -> None:
     add_language_flags(parser)
 
 
-def _dataset_settings(arguments: Namespace) -> dict[str, int]:
+def _dataset_settings(arguments: Namespace) -> dict[str, Any]:
     sizes = {"num_sentences": arguments.num_sentences, "num_held_out": arguments.num_held_out}
     return sizes | language_settings(arguments)
 
 
-def add_dataset_flags(parser: Parser) -> None:
+def _add_dataset_flags(parser: Parser) -> None:
     parser.add_flag(
         "configs",
         nargs="+",
         metavar="NAME",
-        help="configs of the dataset (default: every language; all adds the _full ones)",
+        help="configs of the dataset (default: all but the _full ones; all adds those)",
     )
     _add_size_flags(parser)
 
 
-def add_repo_flags(parser: Parser) -> None:
+def _add_repo_flags(parser: Parser) -> None:
     parser.add_flag("private", action="store_const", const=True, help="create it private")
     parser.add_flag("revision", help="branch to push to (default: main)")
     parser.add_flag("token", help="a write token (default: HF_TOKEN, or that of `hf auth login`)")
 
 
-def chosen_configs(arguments: Namespace) -> list["LanguageData"]:
-    from tilt_hf.data.configs import CONFIGS, FULL, LanguageData
+def _chosen_configs(arguments: Namespace, dataset: str) -> list["Config"]:
+    from tilt_hf.data.catalogue import DATASETS
 
-    names = arguments.configs or [name for name in CONFIGS if not name.endswith(FULL)]
-    settings = _dataset_settings(arguments)
-    return [
-        LanguageData.named(name, **settings) for name in (CONFIGS if names == ["all"] else names)
-    ]
+    kind, settings = DATASETS[dataset], _dataset_settings(arguments)
+    names = kind.names if arguments.configs == ["all"] else arguments.configs or kind.usual
+    return [kind.named(name, **settings) for name in names]
 
 
-def push_configs(arguments: Namespace, repo_id: str) -> None:
+def _push_dataset(arguments: Namespace, dataset: str, repo_id: str) -> None:
     from tilt_hf.hub.push_dataset import push_dataset
     from tilt_hf.hub.repo import Repo
 
-    configs = chosen_configs(arguments)
-    options = {name: getattr(arguments, name) for name in ("private", "revision", "token")}
-    repo = Repo(repo_id, "dataset", **options)
+    configs = _chosen_configs(arguments, dataset)
+    repo = Repo(repo_id, "dataset", **_repo_options(arguments))
     push_dataset(configs, repo, print)
     print(f"Published at {repo.url}")
 
 
+def _repo_options(arguments: Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("private", "revision", "token")}
+
+
+def dataset_script(dataset: str, description: str, argv: list[str]) -> int:
+    """A script of `dataset_scripts/`. Returns its exit status."""
+    parser = Parser(description=description)
+    where = parser.add_mutually_exclusive_group(required=True)
+    parser.add_flag("output_dir", where, type=Path, help="build it here, to look at first")
+    parser.add_flag("namespace", where, help="publish it under this user or organisation")
+    _add_repo_flags(parser)
+    _add_dataset_flags(parser)
+
+    def work() -> None:
+        from tilt_hf.hub.push_dataset import build_dataset
+
+        arguments = parser.parse_args(argv)
+        if arguments.output_dir:
+            build_dataset(_chosen_configs(arguments, dataset), arguments.output_dir, print)
+        else:
+            _push_dataset(arguments, dataset, f"{arguments.namespace}/{dataset}")
+
+    return exit_status(work)
+
+
 def declare_push(parser: Parser) -> Command:
-    """Publish a finished run, or the dataset of languages, on the Hub."""
-    parser.add_argument("what", metavar="DIR|artlang", help="a run folder, or the word artlang")
+    """Publish a finished run, or a generated dataset, on the Hub."""
+    parser.add_argument("what", metavar="DIR|artlang|nilm", help="a run folder, or a dataset")
     parser.add_argument("repo_id", metavar="REPO_ID", help="owner/name")
-    add_repo_flags(parser)
+    _add_repo_flags(parser)
     parser.add_flag(
         "controls", nargs="+", metavar="DIR", help="more folders to search for a run's controls"
     )
-    add_dataset_flags(parser)
+    _add_dataset_flags(parser)
     return _push
 
 
 def _push(arguments: Namespace) -> None:
-    if arguments.what == "artlang":
+    if arguments.what in _DATASETS:
         require(not arguments.controls, "--controls is for pushing a run, not the dataset.")
-        push_configs(arguments, arguments.repo_id)
+        _push_dataset(arguments, arguments.what, arguments.repo_id)
         return
     for name, value in (_dataset_settings(arguments) | {"configs": arguments.configs}).items():
-        require(value is None, f"--{name} is for pushing artlang, not a run.")
-    options = {name: getattr(arguments, name) for name in ("private", "revision", "token")}
+        require(value is None, f"--{name} is for pushing a dataset, not a run.")
     url = tilt_hf.push_to_hub(
-        arguments.what, arguments.repo_id, controls=arguments.controls or (), **options
+        arguments.what,
+        arguments.repo_id,
+        controls=arguments.controls or (),
+        **_repo_options(arguments),
     )
     print(f"Published at {url}")
 
 
 def declare_export(parser: Parser) -> Command:
-    """Write a language as Parquet, JSON Lines or plain text."""
-    parser.add_argument("name", metavar="NAME", help="a language of `tilt-hf list`")
+    """Write a language or a NILM task as Parquet, JSON Lines or plain text."""
+    parser.add_argument("name", metavar="NAME", help="a language or a NILM task of `tilt-hf list`")
     parser.add_flag("output_dir", required=True, metavar="DIR")
     parser.add_flag("format", default="parquet", help="parquet (the default), jsonl or text")
     _add_size_flags(parser)
@@ -97,22 +123,23 @@ def declare_export(parser: Parser) -> Command:
 
 
 def _export(arguments: Namespace) -> None:
-    from tilt_hf.data.configs import LanguageData
+    from tilt_hf.data.catalogue import dataset_of
     from tilt_hf.hub.export import export
 
-    data = LanguageData.named(arguments.name, **_dataset_settings(arguments))
+    data = dataset_of(arguments.name).named(arguments.name, **_dataset_settings(arguments))
     files = export(data, Path(arguments.output_dir).expanduser(), arguments.format)
     print(f"{len(files)} files in {arguments.output_dir} hold {sum(data.sizes.values()):,} rows.")
 
 
 def declare_stand_in(parser: Parser) -> Command:
-    """Make load_dataset("tilt_hf/artlang", ...) work in a folder, without the Hub."""
+    """Make load_dataset find tilt_hf/artlang and tilt_hf/nilm in a folder, without the Hub."""
     parser.add_argument("folder", metavar="DIR", nargs="?", default=".", help="(default: this one)")
     return _stand_in
 
 
 def _stand_in(arguments: Namespace) -> None:
-    from tilt_hf.data.local_card import write_stand_in
+    from tilt_hf.data.local_card import write_stand_ins
 
-    card = write_stand_in(Path(arguments.folder).expanduser())
-    print(f'load_dataset("tilt_hf/artlang", ...) now works in {card.parents[2].resolve()}')
+    folder = Path(arguments.folder).expanduser()
+    write_stand_ins(folder)
+    print(f"load_dataset now finds tilt_hf/artlang and tilt_hf/nilm when run in {folder.resolve()}")

@@ -60,9 +60,15 @@ def declare_evaluate(parser: Parser) -> Command:
     parser.add_argument("run", metavar="DIR", help="a run folder or a Hub id")
     parser.add_flag("data", help="other data: a name, a folder of splits, or a file to score whole")
     parser.add_flag("revision", help="branch, tag or commit of a Hub model")
+    parser.add_flag("text_column", help="the column of that data (default: as in the run)")
     return _evaluate
 
 
 def _evaluate(arguments: Namespace) -> None:
-    metrics = tilt_hf.evaluate_run(arguments.run, arguments.data, revision=arguments.revision)
+    metrics = tilt_hf.evaluate_run(
+        arguments.run,
+        arguments.data,
+        revision=arguments.revision,
+        text_column=arguments.text_column,
+    )
     print(json.dumps(metrics, indent=2))

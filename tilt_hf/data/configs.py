@@ -1,35 +1,18 @@
-"""The configs of the dataset `tilt_hf/artlang`, and the shards that they are made of."""
+"""What a config of a generated dataset is: splits made of shards, each made on demand."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from numbers import Integral
+from typing import Any, ClassVar, Self
 
-import numpy as np
+import datasets
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from tilt_hf.errors import require, unknown_name
-from tilt_hf.synthetic.language import Language
-from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, LANGUAGES, get_language
-from tilt_hf.tokens import FIRST_WORD_ID
+from tilt_hf.errors import require
 
-# `datasets` caches by URL, and every URL has this in it. Released sentences never change, which
+# `datasets` caches by URL, and every URL has this in it. Released rows never change, which
 # tests/test_formats.py holds. Rows that must differ all the same need a new version here.
 DATA_VERSION = "v1"
-
-FULL = "_full"
-PLAIN_SENTENCES, FULL_SENTENCES, HELD_OUT_SENTENCES = 1_280_000, 12_800_000, 10_000
-CONFIGS = [
-    name + suffix
-    for name in sorted(LANGUAGES, key=lambda name: name != DEFAULT_LANGUAGE)
-    for suffix in ("", FULL)
-]
-SCHEMA = pa.schema(
-    {"text": pa.string(), "input_ids": pa.list_(pa.int32()), "partner": pa.list_(pa.int32())}
-)
-
-_SHARD_SENTENCES = 64_000
-_SHARD_TOKENS = 4_000_000  # at most, so that a language of long sentences has shorter shards
 
 
 @dataclass(frozen=True)
@@ -39,55 +22,54 @@ class Shard:
     stop: int
 
 
-@dataclass(frozen=True)
-class LanguageData:
-    """A language with the size of each split: one config, under any settings."""
+class Config(ABC):
+    """One config, under any settings. The class stands for its dataset."""
+
+    repo: ClassVar[str]
+    names: ClassVar[list[str]]  # the default first
+    usual: ClassVar[list[str]]  # those that are published unless others are named
+    about: ClassVar[dict[str, Any]]  # for the card: title, summary, columns, method and tasks
 
     name: str
-    language: Language
+    description: str
     sizes: dict[str, int]
+    features: datasets.Features
+    shard_rows: int
 
     @classmethod
+    @abstractmethod
     def named(
         cls,
         name: str,
         num_sentences: int | None = None,
         num_held_out: int | None = None,
         **settings: Any,
-    ) -> "LanguageData":
-        if name not in CONFIGS:
-            raise unknown_name("language", name, LANGUAGES)
-        for key, size in (("num_sentences", num_sentences), ("num_held_out", num_held_out)):
-            require(
-                size is None or (isinstance(size, int | np.integer) and size > 0),
-                f"{key} must be a whole number of at least 1, not {size!r}.",
-            )
-        train = int(num_sentences or (FULL_SENTENCES if name.endswith(FULL) else PLAIN_SENTENCES))
-        held_out = int(num_held_out or HELD_OUT_SENTENCES)
-        language = get_language(name.removesuffix(FULL), **settings)
-        return cls(name, language, {"train": train, "validation": held_out, "test": held_out})
+    ) -> Self:
+        """A size or a setting that is None keeps its default."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """All but the name and the sizes that decides the rows."""
+
+    @abstractmethod
+    def table(self, shard: Shard) -> pa.Table: ...
+
+    @abstractmethod
+    def statistics(self) -> dict[str, float | None]:
+        """For the dataset's card."""
 
     def identity(self) -> dict[str, Any]:
-        """All that decides the rows."""
-        described = {"data_version": DATA_VERSION, "language": self.language.name}
-        return described | self.language.settings.canonical() | {"sizes": self.sizes}
+        described = {"data_version": DATA_VERSION, "dataset": self.repo, "config": self.name}
+        return described | self.settings() | {"sizes": self.sizes}
 
     def shards(self, split: str) -> list[Shard]:
-        longest, size = max(self.language.settings.length_counts), self.sizes[split]
-        step = min(_SHARD_SENTENCES, _SHARD_TOKENS // longest)
+        size, step = self.sizes[split], self.shard_rows
         return [Shard(split, start, min(start + step, size)) for start in range(0, size, step)]
 
-    def table(self, shard: Shard) -> pa.Table:
-        sentences = self.language.sentences(shard.split, shard.start, shard.stop)
-        offsets = pa.array(sentences.ids.offsets, pa.int32())
-        words = self._words.take(sentences.ids.values - FIRST_WORD_ID)
-        columns = [
-            pc.binary_join(pa.ListArray.from_arrays(offsets, words), " "),
-            pa.ListArray.from_arrays(offsets, pa.array(sentences.ids.values, pa.int32())),
-            pa.ListArray.from_arrays(offsets, pa.array(sentences.partner, pa.int32())),
-        ]
-        return pa.table(columns, schema=SCHEMA)
 
-    @cached_property
-    def _words(self) -> pa.Array:
-        return pa.array(self.language.words, pa.string())
+def size_or(default: int, size: int | None, name: str) -> int:
+    require(
+        size is None or (isinstance(size, Integral) and size > 0),
+        f"{name} must be a whole number of at least 1, not {size!r}.",
+    )
+    return int(size or default)

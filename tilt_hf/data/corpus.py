@@ -21,6 +21,7 @@ import numpy as np
 from filelock import FileLock
 
 from tilt_hf.data.origins import Origin
+from tilt_hf.data.segmenting import installed_versions
 from tilt_hf.data.sentences import Reading, Tally
 from tilt_hf.errors import TiltError, require
 from tilt_hf.runs.checkpoints import is_whole, seal
@@ -29,7 +30,8 @@ from tilt_hf.tokens import FIRST_WORD_ID, SPECIAL_TOKENS, UNK_ID, Ragged
 
 logger = logging.getLogger(__name__)
 
-CACHE_VERSION = 1
+# An edit to these files, or another release of these packages, never meets an old cache.
+_CODE = ("corpus", "documents", "origins", "reading", "segmenting", "sentences", "tables")
 _BATCH = 10_000  # sentences
 _COUNTED_WORDS = 200_000  # distinct words counted in memory before they spill to disk
 
@@ -44,7 +46,10 @@ class Corpus:
 
 
 def load_corpus(origin: Origin, reading: Reading, vocab_size: int, held_out: int) -> Corpus:
-    request = value_digest([CACHE_VERSION, origin.request(), asdict(reading), vocab_size, held_out])
+    code = [file_digest(Path(__file__).with_name(f"{name}.py")) for name in _CODE]
+    request = value_digest(
+        [code, installed_versions(), origin.request(), asdict(reading), vocab_size, held_out]
+    )
     home = cache_folder("corpora", request[:32])
     with FileLock(home / ".lock"):
         folder = _cached(home, origin)

@@ -1,8 +1,8 @@
 """`tilt://`, a read-only filesystem whose Parquet files are generated when they are opened.
 
-`datasets` runs no dataset scripts, but it reads any fsspec URL. The card in `tilt_hf/artlang`
-points at `tilt://v1/artlang/<config>/<split>-<shard>.parquet`, and an entry point of this package
-registers the protocol, so `load_dataset` needs no import of ours.
+`datasets` runs no dataset scripts, but it reads any fsspec URL. The cards in `tilt_hf/artlang` and
+`tilt_hf/nilm` point at `tilt://v1/<dataset>/<config>/<split>-<shard>.parquet`, and an entry point
+of this package registers the protocol, so `load_dataset` needs no import of ours.
 """
 
 import io
@@ -12,31 +12,31 @@ from typing import Any
 import fsspec
 import pyarrow.parquet
 
-from tilt_hf.data.configs import CONFIGS, DATA_VERSION, LanguageData, Shard
+from tilt_hf.data.catalogue import DATASETS
+from tilt_hf.data.configs import DATA_VERSION, Config, Shard
 from tilt_hf.errors import TiltError
-from tilt_hf.tokens import SPLITS
 
 
-def url(config: str, split: str) -> str:
-    return f"tilt://{DATA_VERSION}/artlang/{config}/{split}-*.parquet"
+def url(data: Config, split: str) -> str:
+    return f"tilt://{DATA_VERSION}/{data.repo}/{data.name}/{split}-*.parquet"
 
 
 @lru_cache(maxsize=4)
-def _config(folder: str) -> tuple[LanguageData, dict[str, Shard]]:
+def _config(folder: str) -> tuple[Config, dict[str, Shard]]:
     """The data behind a folder, and its shards by path. Nothing is generated yet."""
     version, _, rest = folder.partition("/")
     repo, _, name = rest.partition("/")
-    if repo != "artlang" or name not in CONFIGS:
+    if repo not in DATASETS or name not in DATASETS[repo].names:
         raise FileNotFoundError(folder)
     if version != DATA_VERSION:
         raise TiltError(
             f"This dataset card asks for data version {version}, but this tilt_hf makes "
             f"{DATA_VERSION}. Run `tilt-hf stand-in` again."
         )
-    data = LanguageData.named(name)
+    data = DATASETS[repo].named(name)
     return data, {
         f"{folder}/{split}-{index:05}.parquet": shard
-        for split in SPLITS
+        for split in data.sizes
         for index, shard in enumerate(data.shards(split))
     }
 
@@ -65,7 +65,7 @@ class TiltFileSystem(fsspec.AbstractFileSystem):
         file.seek(0)
         return file
 
-    def _shard(self, path: str) -> tuple[LanguageData, Shard]:
+    def _shard(self, path: str) -> tuple[Config, Shard]:
         data, shards = _config(path.rpartition("/")[0])
         if path not in shards:
             raise FileNotFoundError(path)

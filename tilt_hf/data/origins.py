@@ -4,25 +4,29 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tilt_hf.data.documents import TABLES, as_text, documents, find_column
+from tilt_hf.data.documents import documents
 from tilt_hf.data.named import NAMED_DATA, WIKIPEDIAS
 from tilt_hf.data.reading import suffix
-from tilt_hf.data.splits import existing, label, split_of
+from tilt_hf.data.splits import existing, label
+from tilt_hf.data.tables import TABLES, as_text, find_column
 from tilt_hf.errors import TiltError, require
 from tilt_hf.runs.files import file_digest
 from tilt_hf.settings.pretraining import CorpusSettings
 from tilt_hf.synthetic.registry import LANGUAGES
 
 _NAMES = [*LANGUAGES, *WIKIPEDIAS, *NAMED_DATA]
+_PROSE = (*TABLES, ".json", ".txt", ".text", ".md", "")
 
 
 class Origin(ABC):
     name: str  # fit to publish: no local folder is in it
     tokenization: str = "auto"
     language: str = "en"
+    note: str | None = None  # what was left unread
     is_endless: bool = False  # too large to read whole unless the user says so
 
     @abstractmethod
@@ -31,6 +35,9 @@ class Origin(ABC):
     @abstractmethod
     def request(self) -> dict[str, Any]:
         """What was asked for. It needs no network."""
+
+    def file_digests(self) -> list[str]:
+        return []
 
     def version(self) -> str | None:
         """Which content that is now, if `request` leaves it open. None if it cannot be told."""
@@ -47,9 +54,16 @@ class Files(Origin):
         for path in self.paths:
             yield from documents(path, self.column)
 
+    @cached_property
+    def _digests(self) -> list[str]:
+        return [file_digest(path) for path in self.paths]
+
+    def file_digests(self) -> list[str]:
+        return self._digests
+
     def request(self) -> dict[str, Any]:
         return {
-            "files": [(suffix(path), file_digest(path)) for path in self.paths],
+            "files": [list(map(suffix, self.paths)), self._digests],
             "column": self.column,
         }
 
@@ -107,30 +121,51 @@ def find_origin(source: str, settings: CorpusSettings) -> Origin:
     column, split, revision = settings.text_column, settings.source_split, settings.source_revision
     if source in WIKIPEDIAS:
         language = source.removeprefix("wikipedia_")
-        config, rules = f"20231101.{language}", "mecab" if language == "ja" else "moses"
+        config = settings.source_config or f"20231101.{language}"
+        rules = "mecab" if language == "ja" else "moses"
         return HubDataset(
             source, "wikimedia/wikipedia", config, split, revision, column, rules, language
         )
-    if source in NAMED_DATA:
-        return Files(source, NAMED_DATA[source].files()["train"], column)
     path = Path(source).expanduser()
     is_repo = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and suffix(path) not in (*TABLES, ".txt")
     if is_repo and not path.exists():
         return HubDataset(source, source, settings.source_config, split, revision, column)
-    existing(source, _NAMES)
-    return Files(label(path), _files_in(path) if path.is_dir() else [path], column)
+    if source not in NAMED_DATA:
+        existing(source, _NAMES)
+    for name in ("source_config", "source_split", "source_revision"):
+        require(
+            name not in settings.corpus_choices(), f"{name} is for a Hub dataset, not for {source}."
+        )
+    if source in NAMED_DATA:
+        return Files(source, NAMED_DATA[source].files()["train"], column)
+    read, skipped = _files_in(path) if path.is_dir() else ([path], [])
+    origin = Files(label(path), read, column)
+    if not any(suffix(file) in _PROSE for file in read):
+        origin.tokenization = "given"  # code, or music
+    if skipped:
+        names = ", ".join(file.relative_to(path).as_posix() for file in skipped[:10])
+        more = ", ..." if len(skipped) > 10 else ""
+        origin.note = f"Read {len(read):,} of the files in {origin.name}, and not {names}{more}."
+    return origin
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """A folder's training files if it holds splits, else its tables, else every file under it."""
+def _files_in(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The files to read at any depth, and the others: held-out splits, and what describes data."""
     paths = [
         path
         for path in sorted(folder.rglob("*"))
-        if path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
     ]
-    require(paths, f"{folder} holds no files.")
-    splits = {path: split_of(path) for path in paths if path.parent == folder}
-    if "train" in splits.values() and {"validation", "test"} & set(splits.values()):
-        return [path for path, split in splits.items() if split == "train"]
-    return [path for path in paths if suffix(path) in TABLES] or paths
+
+    def marked(words: set[str]) -> list[Path]:
+        names = {path: path.relative_to(folder).as_posix().lower() for path in paths}
+        is_marked = (path for path in paths if words & set(re.findall("[a-z]+", names[path])))
+        return [path for path in is_marked if suffix(path) in _PROSE]
+
+    held_out = set(marked({"valid", "validation", "val", "dev", "test"}))
+    training = [path for path in marked({"train", "training"}) if path not in held_out]
+    about = {*marked({"readme", "license", "licence"}), *(p for p in paths if suffix(p) == ".json")}
+    data = [path for path in paths if path not in about]
+    read = training if held_out and training else [p for p in data if p not in held_out] or data
+    require(read, f"{folder} holds no text files.")
+    return read, sorted(set(paths) - set(read))

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
+from itertools import chain
 
 from tilt_hf.errors import TiltError, import_extra
 
@@ -46,6 +48,15 @@ class Segmenter:
         """Of the packages that decide the words. It also finds out early if one is missing."""
         _splitter(self.tokenization, self.language)
         return {package: version(package) for package in _PACKAGES.get(self.tokenization, ())}
+
+
+def installed_versions() -> dict[str, str]:
+    """Of those packages behind any tokenization that are installed."""
+    found = {}
+    for package in chain.from_iterable(_PACKAGES.values()):
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found
 
 
 @cache

@@ -26,6 +26,7 @@ class Source(ABC):
     identity: dict[str, Any]
     statistics: dict[str, Any]  # of a natural corpus: what was kept and what was not
     notes: list[str]
+    file_digests: list[str]  # of the files that were read, so that no transfer is tested on them
     optimal_loss: float | None = None  # the best causal loss on `validation`, where it is known
 
     @abstractmethod
@@ -45,7 +46,7 @@ class LanguageSource(Source):
         self.validation = language.sentences("validation", 0, validation_sentences)
         self.optimal_loss = language.optimal_loss(self.validation)
         self.identity = {"kind": "language", "name": language.name} | language.settings.canonical()
-        self.statistics, self.notes = {}, []
+        self.statistics, self.notes, self.file_digests = {}, [], []
         self._start, self._ready = 0, Ragged.from_rows([])
 
     def training(self, start: int, stop: int) -> Ragged:
@@ -73,6 +74,8 @@ class CorpusSource(Source):
             f"{origin.name}: {tally}; {corpus.statistics['unknown_rate']:.1%} of its words are "
             f"unknown. The run makes {wanted / len(corpus.train):.2f} passes over it."
         ]
+        self.notes += [origin.note] if origin.note else []
+        self.file_digests = origin.file_digests()
         self.identity = {"kind": "corpus", "name": origin.name, "sha256": corpus.sha256}
         self.identity |= settings.corpus_choices() | {"tokenization": tally.tokenization}
 
@@ -95,6 +98,11 @@ def open_source(settings: PretrainSettings) -> Source:
         f"{name} is generated, so it has no use for the settings that read a corpus: "
         f"{', '.join(settings.corpus_choices())}.",
     )
+    for key, parts in (("zipf_exponent", {"zipf"}), ("open_probability", {"nesting", "queue"})):
+        require(
+            getattr(settings, key) is None or parts & set(name.split("_")),
+            f"{key} changes nothing in {name}. It is for {' and '.join(sorted(parts))} languages.",
+        )
     language = get_language(
         name,
         vocab_size=settings.vocab_size,

@@ -8,8 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tilt_hf.data.named import NAMED_DATA
+from tilt_hf.data.reading import suffix
 from tilt_hf.errors import TiltError, require
+from tilt_hf.runs.files import file_digest
 from tilt_hf.tokens import SPLITS
 
 Example = TypeVar("Example")
@@ -24,6 +29,8 @@ class Splits(Generic[Example]):
 
     examples: dict[str, list[Example]]
     identity: dict[str, Any]
+    fingerprints: dict[str, NDArray[np.uint64]]  # of each example's text, to find copies by
+    held_out_files: set[str]  # the digests of the files with validation or test examples in them
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Reader(Generic[Example]):
     read: Callable[[Path], Iterable[Example]]
     text: Callable[[Example], str]  # what the model sees of an example
     content: Callable[[Example], str]  # that, and its answer
+    suffix: str | None = None  # where a folder has files of this kind, no others are read
 
     def load(self, data: str) -> Splits[Example]:
         """Named data, a folder of splits, or one file."""
@@ -43,8 +51,10 @@ class Reader(Generic[Example]):
             return self._from_files(data, NAMED_DATA[data].files())
         path = existing(data, NAMED_DATA)
         if not path.is_dir():
-            return self._described(label(path), self._divide(self._read_all([path]), path))
-        files = split_files(path)
+            return self._described(
+                label(path), divide(self.read_all([path]), self.text, path), [path]
+            )
+        files = split_files(path, self.suffix)
         for split in SPLITS:
             require(
                 split in files,
@@ -62,30 +72,44 @@ class Reader(Generic[Example]):
             splits = self.load(data or own)
             require(
                 data or splits.identity["sha256"] == own_identity["sha256"],
-                f"{own} has changed since this run. Pass it as --data to score it as it is now.",
+                f"{own} has changed since this run. Restore it, or give other --data.",
             )
         elif (path := existing(data, NAMED_DATA)).is_dir():
-            files = {split: paths for split, paths in split_files(path).items() if split != "train"}
+            files = {
+                split: paths
+                for split, paths in split_files(path, self.suffix).items()
+                if split != "train"
+            }
             require(files, f"{path} has no file with 'valid', 'dev' or 'test' in its name.")
             splits = self._from_files(label(path), files)
         else:
-            examples = self._read_all([path])
-            splits = self._described(label(path), {"test": examples})
+            examples = self.read_all([path])
+            splits = self._described(label(path), {"test": examples}, [path])
             if len(examples) == sum(own_identity["examples"].values()):
-                divided = self._described(label(path), self._divide(examples, path))
+                divided = self._described(label(path), divide(examples, self.text, path), [path])
                 splits = divided if divided.identity["sha256"] == own_identity["sha256"] else splits
         splits.examples.pop("train", None)
+        splits.fingerprints.pop("train", None)
         return splits
 
     def _from_files(self, name: str, files: dict[str, list[Path]]) -> Splits[Example]:
-        return self._described(name, {s: self._read_all(files[s]) for s in SPLITS if s in files})
+        examples = {split: self.read_all(files[split]) for split in SPLITS if split in files}
+        held_out = [path for split in SPLITS[1:] for path in files.get(split, [])]
+        return self._described(name, examples, held_out)
 
-    def _described(self, name: str, examples: dict[str, list[Example]]) -> Splits[Example]:
+    def _described(
+        self, name: str, examples: dict[str, list[Example]], held_out: list[Path]
+    ) -> Splits[Example]:
         digests = {split: _digest(map(self.content, part)) for split, part in examples.items()}
         sizes = {split: len(part) for split, part in examples.items()}
-        return Splits(examples, {"name": name, "sha256": digests, "examples": sizes})
+        fingerprints = {
+            split: np.array([int(_digest([self.text(one)])[:16], 16) for one in part], np.uint64)
+            for split, part in examples.items()
+        }
+        identity = {"name": name, "sha256": digests, "examples": sizes}
+        return Splits(examples, identity, fingerprints, set(map(file_digest, held_out)))
 
-    def _read_all(self, paths: Sequence[Path]) -> list[Example]:
+    def read_all(self, paths: Sequence[Path]) -> list[Example]:
         examples: list[Example] = []
         for path in paths:
             before = len(examples)
@@ -93,20 +117,23 @@ class Reader(Generic[Example]):
             require(len(examples) > before, f"{path} is empty: it holds no examples.")
         return examples
 
-    def _divide(self, examples: list[Example], path: Path) -> dict[str, list[Example]]:
-        """80/10/10 by a hash of the text: no seed changes it, and copies stay in one split."""
-        distinct = sorted(set(map(self.text, examples)), key=lambda text: _digest([text]))
-        require(
-            len(distinct) >= len(SPLITS),
-            f"{path} has only {len(distinct)} different examples, too few to split in three.",
-        )
-        size = max(1, round(_HELD_OUT * len(distinct)))
-        held_out = dict.fromkeys(distinct[:size], "test")
-        held_out |= dict.fromkeys(distinct[size : 2 * size], "validation")
-        splits: dict[str, list[Example]] = {split: [] for split in SPLITS}
-        for example in examples:
-            splits[held_out.get(self.text(example), "train")].append(example)
-        return splits
+
+def divide(
+    examples: list[Example], text: Callable[[Example], str], path: Path
+) -> dict[str, list[Example]]:
+    """80/10/10 by a hash of the text: no seed changes it, and copies stay in one split."""
+    distinct = sorted(set(map(text, examples)), key=lambda seen: _digest([seen]))
+    require(
+        len(distinct) >= len(SPLITS),
+        f"{path} has only {len(distinct)} different examples, too few to split in three.",
+    )
+    size = max(1, round(_HELD_OUT * len(distinct)))
+    held_out = dict.fromkeys(distinct[:size], "test")
+    held_out |= dict.fromkeys(distinct[size : 2 * size], "validation")
+    splits: dict[str, list[Example]] = {split: [] for split in SPLITS}
+    for example in examples:
+        splits[held_out.get(text(example), "train")].append(example)
+    return splits
 
 
 def _digest(texts: Iterable[str]) -> str:
@@ -132,11 +159,12 @@ def existing(data: str, names: Iterable[str]) -> Path:
     return path
 
 
-def split_files(folder: Path) -> dict[str, list[Path]]:
+def split_files(folder: Path, preferred: str | None = None) -> dict[str, list[Path]]:
     """The files of `folder` by the split in their names. Several for one split are its shards."""
     files: dict[str, list[Path]] = {}
-    for path in sorted(folder.iterdir()):
-        if path.is_file() and not path.name.startswith(".") and (split := split_of(path)):
+    found = sorted(folder.iterdir())
+    for path in [path for path in found if suffix(path) == preferred] or found:
+        if path.is_file() and not path.name.startswith(".") and (split := _split_of(path)):
             files.setdefault(split, []).append(path)
     for split, paths in files.items():
         require(
@@ -147,7 +175,7 @@ def split_files(folder: Path) -> dict[str, list[Path]]:
     return files
 
 
-def split_of(path: Path) -> str | None:
+def _split_of(path: Path) -> str | None:
     name = path.name.lower()
     for before in ("(?<![a-z])", ""):  # "latest_train" is for training; so is "ptbtrain"
         found = [

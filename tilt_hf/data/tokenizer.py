@@ -39,7 +39,7 @@ def word_tokenizer(
         bos_token=BOS,
         eos_token=EOS,
         mask_token=MASK,
-        split_special_tokens=True,  # a word such as "a<s>b" stays one word
+        split_special_tokens=not closed,  # "a<s>b" is one word to score, but "<mask>." is two
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
     )
@@ -51,10 +51,21 @@ def commonest(counts: Mapping[str, int], limit: int | None) -> list[str]:
     return sorted(words, key=lambda word: (-counts[word], word))[:limit]
 
 
+def repeated(counts: Mapping[str, int]) -> dict[str, int]:
+    return {key: count for key, count in counts.items() if count > 1}
+
+
 def corpus_tokenizer(sentences: Iterable[str], vocab_size: int | None) -> PreTrainedTokenizerFast:
-    """A tokenizer of the `vocab_size` commonest words in `sentences`, or of all of them."""
+    """A tokenizer of the `vocab_size` commonest words in `sentences`, or of all of them.
+
+    If that leaves no word unknown, those seen once become so. Otherwise the unknown token would be
+    scored without ever having been trained, at an arbitrary cost.
+    """
     counts = Counter(word for sentence in sentences for word in sentence.split())
-    return word_tokenizer(commonest(counts, vocab_size))
+    words = commonest(counts, vocab_size)
+    if UNK not in counts and len(words) == len(commonest(counts, None)):
+        words = commonest(repeated(counts), None)
+    return word_tokenizer(words)
 
 
 def encode(tokenizer: PreTrainedTokenizerFast, sentences: Iterable[Sequence[str]]) -> Ragged:

@@ -10,7 +10,7 @@ from itertools import groupby
 from pathlib import Path
 
 from tilt_hf.data.reading import lines, suffix
-from tilt_hf.errors import TiltError
+from tilt_hf.errors import TiltError, require
 
 MAX_WORDS = 2000  # in a sentence; the parser scores every pair of them
 _ID, _FORM, _UPOS, _HEAD, _DEPREL, _COLUMNS = 0, 1, 3, 6, 7, 10
@@ -79,6 +79,7 @@ def read_for_parsing(path: Path) -> Iterator[Tree]:
     if suffix(path) in (".conllu", ".conll") or first.count("\t") == _COLUMNS - 1:
         yield from read_trees(path, annotated=False)
         return
+    require(any(line.strip() for _, line in lines(path)), f"{path} is empty: it has no sentences.")
     for number, line in lines(path):
         if words := line.split():
             # The format wants a tag on every word, and X is the one that claims nothing.

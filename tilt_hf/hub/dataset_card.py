@@ -2,85 +2,55 @@
 
 from typing import Any
 
-import numpy as np
+import datasets
 from huggingface_hub import DatasetCard, DatasetCardData
 
-from tilt_hf.data.configs import LanguageData
+from tilt_hf.data.configs import Config, Shard
 from tilt_hf.hub.markdown import CITATIONS, document, escape, fenced, table
-from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE
 
 Entry = dict[str, Any]
 
-_FEATURES = [
-    {"name": "text", "dtype": "string"},
-    {"name": "input_ids", "list": "int32"},
-    {"name": "partner", "list": "int32"},
-]
-_COLUMNS = [
-    ("text", "the sentence, with spaces between its tokens"),
-    ("input_ids", "its ids, without start and end marks; 0 to 4 are kept for special tokens"),
-    ("partner", "the position of each token's other half, counted from 0, or -1"),
-]
-_SETTINGS = ("vocab_size", "lengths", "zipf_exponent", "open_probability", "seed")
 
-
-def describe(data: LanguageData, download_size: int) -> Entry:
-    """What the card says of one config. Statistics are of its validation split."""
-    sentences = data.language.sentences("validation", 0, min(10_000, data.sizes["validation"]))
-    arcs = np.abs(sentences.partner - sentences.ids.positions)[sentences.partner >= 0]
-    rows = data.language.rows("train", 0, min(50, data.sizes["train"]))
+def describe(data: Config, download_size: int) -> Entry:
+    """What the card says of one config."""
+    texts = data.table(Shard("train", 0, min(50, data.sizes["train"])))["text"].to_pylist()
     return {
         "identity": data.identity(),
-        "description": data.language.description,
+        "description": data.description,
+        "features": data.features.to_dict(),
         "download_size": download_size,
-        "example": min((row["text"] for row in rows), key=lambda text: abs(len(text) - 50)),
-        "statistics": {
-            "mean length": float(sentences.ids.lengths.mean()),
-            "mean arc": float(arcs.mean()) if len(arcs) else None,
-            "adjacent arcs": float((arcs == 1).mean()) if len(arcs) else None,
-            "optimal loss": data.language.optimal_loss(sentences),
-        },
+        "settings": data.settings(),
+        "example": min(texts, key=lambda text: abs(len(text) - 50)),
+        "statistics": data.statistics(),
     }
 
 
-def render_dataset_card(repo_id: str, entries: dict[str, Entry], old: str | None = None) -> str:
+def render_dataset_card(
+    kind: type[Config], repo_id: str, entries: dict[str, Entry], old: str | None = None
+) -> str:
     """`old` is the card that this replaces. Configs in it that are not ours stay listed."""
-    entries = dict(sorted(entries.items(), key=lambda item: (item[0] != DEFAULT_LANGUAGE, item[0])))
+    place = {name: index for index, name in enumerate(kind.names)}
+    entries = dict(sorted(entries.items(), key=lambda item: place.get(item[0], len(place))))
     first = next(iter(entries))
     usage = f"from datasets import load_dataset\n\ndata = load_dataset({repo_id!r}, {first!r})"
-    statistics = list(entries[first]["statistics"])
+    configs = {
+        name: {"what it is": entry["description"]}
+        | entry["identity"]["sizes"]
+        | {"MB": entry["download_size"] / 1e6}
+        | entry["settings"]
+        for name, entry in entries.items()
+    }
     body = document(
-        "# Artificial languages",
-        "The languages of Ri & Tsuruoka (2022), for pretraining an encoder and measuring what "
-        "transfers. tilt_hf generated them, and gives the same rows for the same settings. The "
-        "`wikipedia` lengths are the histogram that the paper's authors measured.",
+        f"# {kind.about['title']}",
+        f"{kind.about['summary']} tilt_hf made the rows, and makes the same for the same settings.",
         fenced(usage + '\nprint(data["train"][0])', "python"),
         "## Features",
-        table(["column", "meaning"], _COLUMNS),
+        table(["column", "meaning"], kind.about["columns"].items()),
         "## Configs",
-        table(
-            ["config", "what it is", "train", "validation", "test", "MB", *_SETTINGS],
-            (
-                [
-                    name,
-                    entry["description"],
-                    *entry["identity"]["sizes"].values(),
-                    entry["download_size"] / 1e6,
-                    *(entry["identity"][key] for key in _SETTINGS),
-                ]
-                for name, entry in entries.items()
-            ),
-        ),
+        _by_config(configs),
         "## Statistics",
-        "Measured on each validation split. An arc joins the two halves of a pair. The optimal "
-        "loss is the generator's own, in nats a token with the end mark counted, where known.",
-        table(
-            ["config", *statistics],
-            (
-                [name, *("" if value is None else value for value in entry["statistics"].values())]
-                for name, entry in entries.items()
-            ),
-        ),
+        kind.about["method"],
+        _by_config({name: entry["statistics"] for name, entry in entries.items()}),
         "## Examples",
         *(
             f"{escape(name)}:\n\n{fenced(entry['example'], 'text')}"
@@ -89,10 +59,19 @@ def render_dataset_card(repo_id: str, entries: dict[str, Entry], old: str | None
         "## References",
         CITATIONS,
     )
-    return DatasetCard(f"---\n{_metadata(entries, old).to_yaml()}\n---\n\n{body}").content
+    return DatasetCard(f"---\n{_metadata(kind, entries, old).to_yaml()}\n---\n\n{body}").content
 
 
-def _metadata(entries: dict[str, Entry], old: str | None) -> DatasetCardData:
+def _by_config(rows: dict[str, dict[str, Any]]) -> str:
+    columns = list(dict.fromkeys(key for row in rows.values() for key in row))
+    cells = (
+        [name, *("" if row.get(key) is None else row[key] for key in columns)]
+        for name, row in rows.items()
+    )
+    return table(["config", *columns], cells)
+
+
+def _metadata(kind: type[Config], entries: dict[str, Entry], old: str | None) -> DatasetCardData:
     earlier = DatasetCard(old).data.to_dict() if old else {}
 
     def others(key: str) -> list[Entry]:
@@ -107,15 +86,24 @@ def _metadata(entries: dict[str, Entry], old: str | None) -> DatasetCardData:
         files = [{"split": split, "path": f"{name}/{split}-*.parquet"} for split in sizes]
         default = {"default": True} if index == 0 and not has_default else {}
         configs.append({"config_name": name, **default, "data_files": files})
+        features = datasets.Features.from_dict(entry["features"])
         splits = [{"name": split, "num_examples": size} for split, size in sizes.items()]
-        infos.append(
-            {"config_name": name, "features": [dict(f) for f in _FEATURES], "splits": splits}
-        )
+        columns = [_card_feature(*column) for column in features.items()]
+        infos.append({"config_name": name, "features": columns, "splits": splits})
     defaults: dict[str, Any] = {
         "license": "mit",
-        "pretty_name": "Artificial languages",
-        "task_categories": ["text-generation", "fill-mask"],
+        "pretty_name": kind.about["title"],
+        "task_categories": kind.about["tasks"],
         "tags": ["tilt_hf", "synthetic"],
     }
     values: dict[str, Any] = defaults | earlier | {"configs": configs, "dataset_info": infos}
     return DatasetCardData(**values)
+
+
+def _card_feature(name: str, feature: Any) -> dict[str, Any]:
+    if isinstance(feature, datasets.ClassLabel):
+        names = {str(index): label for index, label in enumerate(feature.names)}
+        return {"name": name, "dtype": {"class_label": {"names": names}}}
+    if isinstance(feature, datasets.List):
+        return {"name": name, "list": feature.feature.dtype}
+    return {"name": name, "dtype": feature.dtype}

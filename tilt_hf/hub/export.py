@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet
 from filelock import FileLock
 
-from tilt_hf.data.configs import LanguageData, Shard
+from tilt_hf.data.configs import Config, Shard
 from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.runs.files import atomic, read_versioned, write_json
 
@@ -19,7 +19,7 @@ MANIFEST = ".tilt_hf.json"  # hidden, so that no reader of the folder takes it f
 FORMATS = {"parquet": "parquet", "jsonl": "jsonl", "text": "txt"}  # and their suffixes
 
 
-def parquet_files(data: LanguageData) -> dict[str, Shard]:
+def parquet_files(data: Config) -> dict[str, Shard]:
     files = {}
     for split in data.sizes:
         shards = data.shards(split)
@@ -34,10 +34,14 @@ def parquet_bytes(table: pa.Table) -> bytes:
     return file.getvalue()
 
 
-def export(data: LanguageData, folder: Path, format: str = "parquet") -> list[Path]:
+def export(data: Config, folder: Path, format: str = "parquet") -> list[Path]:
     """Write every split to `folder`. A file that an earlier export finished is kept."""
     if format not in FORMATS:
         raise unknown_name("format", format, FORMATS)
+    require(
+        format != "text" or "label" not in data.features,
+        f"Plain text has no place for the labels of {data.name}. Use jsonl or parquet.",
+    )
     if format == "parquet":
         files = {name: [shard] for name, shard in parquet_files(data).items()}
     else:

@@ -57,6 +57,13 @@ def is_edited(card: str) -> bool:
     return card != text + _SIGNATURE.format(value_digest(text)[:16])
 
 
+def renamed(card: str, name: str) -> str:
+    """A run folder's card, with its snippets pointing at `name` instead of at that folder."""
+    return card.replace("\nname = '.'\n", f"\nname = {name!r}\n").replace(
+        " --model . ", f" --model {name} "
+    )
+
+
 def _kind(results: Results) -> str:
     return results["settings"]["objective" if results["kind"] == "pretrain" else "task"]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-from tilt_hf.data.configs import LanguageData
+from tilt_hf.data.configs import Config
 from tilt_hf.errors import require
 from tilt_hf.hub.dataset_card import Entry, describe, render_dataset_card
 from tilt_hf.hub.export import export, parquet_bytes, parquet_files
@@ -19,9 +19,7 @@ FORMAT_VERSION = 1
 INDEX = "tilt_hf.json"  # the entry of each config, from which the card is rendered
 
 
-def build_dataset(
-    configs: Sequence[LanguageData], folder: Path, say: Callable[[str], None]
-) -> None:
+def build_dataset(configs: Sequence[Config], folder: Path, say: Callable[[str], None]) -> None:
     """The repository as local files, which `load_dataset(folder, config)` reads."""
     is_ours = (folder / INDEX).is_file()
     require(
@@ -34,11 +32,13 @@ def build_dataset(
         entries[data.name] = describe(data, sum(path.stat().st_size for path in files))
         write_json(folder / INDEX, {"format_version": FORMAT_VERSION, "configs": entries})
         with atomic(folder / CARD) as path:
-            path.write_text(render_dataset_card(folder.resolve().name, entries), encoding="utf-8")
+            path.write_text(
+                render_dataset_card(type(data), folder.resolve().name, entries), encoding="utf-8"
+            )
         say(f"{data.name}: built")
 
 
-def push_dataset(configs: Sequence[LanguageData], repo: Repo, say: Callable[[str], None]) -> None:
+def push_dataset(configs: Sequence[Config], repo: Repo, say: Callable[[str], None]) -> None:
     """Each config lands in one commit with the card, so the repository always loads.
 
     Run again after an interruption, it skips the finished configs, and the Hub keeps the shards
@@ -47,6 +47,10 @@ def push_dataset(configs: Sequence[LanguageData], repo: Repo, say: Callable[[str
     for data in configs:
         files = {f"{data.name}/{name}": shard for name, shard in parquet_files(data).items()}
         _, present, entries = repo.retrying(partial(_state, repo))
+        require(
+            all(entry["identity"]["dataset"] == data.repo for entry in entries.values()),
+            f"{repo.id} holds another dataset of tilt_hf. Give {data.repo} its own repository.",
+        )
         if (
             entries.get(data.name, {}).get("identity") == data.identity()
             and files.keys() <= present
@@ -58,7 +62,7 @@ def push_dataset(configs: Sequence[LanguageData], repo: Repo, say: Callable[[str
             additions.append(CommitOperationAdd(path, parquet_bytes(data.table(shard))))
             repo.retrying(partial(repo.upload_ahead, additions[-1]))
         entry = describe(data, sum(addition.upload_info.size for addition in additions))
-        repo.retrying(partial(_commit, repo, data.name, entry, additions))
+        repo.retrying(partial(_commit, repo, data, entry, additions))
         say(f"{data.name}: pushed")
 
 
@@ -71,8 +75,8 @@ def _state(repo: Repo) -> tuple[str, set[str], dict[str, Entry]]:
     return head, files, _entries(Path(repo.download(INDEX, head))) if INDEX in files else {}
 
 
-def _commit(repo: Repo, name: str, entry: Entry, additions: list[CommitOperationAdd]) -> None:
-    head, present, entries = _state(repo)
+def _commit(repo: Repo, data: Config, entry: Entry, additions: list[CommitOperationAdd]) -> None:
+    name, (head, present, entries) = data.name, _state(repo)
     entries[name] = entry
     old_card = Path(repo.download(CARD, head)).read_text("utf-8") if CARD in present else None
     index = json.dumps({"format_version": FORMAT_VERSION, "configs": entries}, indent=2)
@@ -83,6 +87,8 @@ def _commit(repo: Repo, name: str, entry: Entry, additions: list[CommitOperation
         *additions,
         *map(CommitOperationDelete, sorted(old_shards - {part.path_in_repo for part in additions})),
         CommitOperationAdd(INDEX, index.encode()),
-        CommitOperationAdd(CARD, render_dataset_card(repo.id, entries, old_card).encode()),
+        CommitOperationAdd(
+            CARD, render_dataset_card(type(data), repo.id, entries, old_card).encode()
+        ),
     ]
     repo.commit(operations, f"Publish {name}", parent=head)

@@ -1,5 +1,6 @@
 """`push_to_hub`: publish a finished run."""
 
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,10 +9,12 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
 import tilt_hf
 from tilt_hf.errors import require
-from tilt_hf.hub.model_card import CARD, is_edited, render_model_card
+from tilt_hf.hub.model_card import CARD, is_edited, renamed, render_model_card
 from tilt_hf.hub.related import transfers_near
 from tilt_hf.hub.repo import Repo
 from tilt_hf.runs.folder import HISTORY, RESULTS, RunFolder, RunResult
+
+logger = logging.getLogger(__name__)
 
 # Only these leave the machine: not run.json, which has local paths, nor predictions, which may
 # quote the data, nor anything that the user has put in the folder.
@@ -30,7 +33,7 @@ def push_to_hub(
 ) -> str:
     """Publish a run's config, weights, tokenizer, code, results and card, and return its URL.
 
-    The run folder is only read. A card that you have edited there is published as it is.
+    The run folder is only read. A card that you have edited there is published with your edits.
 
     Args:
         run: A finished run, or its folder.
@@ -55,6 +58,9 @@ def push_to_hub(
     card = (folder / CARD).read_text(encoding="utf-8") if (folder / CARD).is_file() else None
     if card is None or not is_edited(card):
         card = render_model_card(results, repo.id, nearby)
+    else:
+        logger.warning("%s was edited, so it is published without new controls.", folder / CARD)
+        card = renamed(card, repo.id)
     content = card.encode()
 
     def commit() -> None:

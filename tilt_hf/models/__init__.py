@@ -27,6 +27,7 @@ __all__ = [
 ]
 
 AutoConfig.register(TiltConfig.model_type, TiltConfig, exist_ok=True)
-AutoModel.register(TiltConfig, TiltModel, exist_ok=True)
+# Of several classes, `AutoModel` takes the one that saved the checkpoint, or else the first.
+AutoModel.register(TiltConfig, (TiltModel, TiltForDependencyParsing, TiltForProbing), exist_ok=True)
 AutoModelForCausalLM.register(TiltConfig, TiltForCausalLM, exist_ok=True)
 AutoModelForMaskedLM.register(TiltConfig, TiltForMaskedLM, exist_ok=True)

@@ -39,9 +39,7 @@ class TiltForProbing(TiltPreTrainedModel):
         num_items_in_batch: Tensor | int | None = None,
     ) -> TokenClassifierOutput:
         """`columns` [batch] is the token to read in each row. `labels` is [batch, offsets]."""
-        tokens, packing = self.tilt.encode(input_ids, attention_mask)
-        read = packing.unpack(tokens)[torch.arange(len(columns), device=columns.device), columns]
-        logits = self.classifiers(read).unflatten(1, (-1, self.config.vocab_size)).float()
+        logits = self.score_neighbours(input_ids, attention_mask, columns)
         loss = None
         if labels is not None:
             total = functional.cross_entropy(
@@ -49,3 +47,11 @@ class TiltForProbing(TiltPreTrainedModel):
             )
             loss = per_item(total, labels.numel(), num_items_in_batch)
         return TokenClassifierOutput(loss=loss, logits=logits)
+
+    def score_neighbours(
+        self, input_ids: Tensor, attention_mask: Tensor, columns: Tensor
+    ) -> Tensor:
+        """[batch, offsets, vocabulary]. No trainer wraps this in mixed precision."""
+        tokens, packing = self.tilt.encode(input_ids, attention_mask)
+        read = packing.unpack(tokens)[torch.arange(len(columns), device=columns.device), columns]
+        return self.classifiers(read).unflatten(1, (-1, self.config.vocab_size)).float()

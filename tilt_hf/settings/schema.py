@@ -7,6 +7,7 @@ import typing
 from collections.abc import Iterable
 from dataclasses import Field, field, fields
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 from tilt_hf.errors import TiltError, require, unknown_name
@@ -65,7 +66,12 @@ def _checked(declared: Field[Any], value: Any) -> Any:
 
 
 def _text(declared: Field[Any], value: Any) -> str:
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, os.PathLike):  # a folder called "ptb" or "random" is still a folder
+        value = (
+            os.fspath(value)
+            if Path(value).is_absolute() or str(value)[0] in "~."
+            else f"./{os.fspath(value)}"
+        )
     require(isinstance(value, str) and value, f"{declared.name} must be some text, not {value!r}.")
     choices = declared.metadata["choices"]
     if choices and value not in choices:

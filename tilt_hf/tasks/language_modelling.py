@@ -51,12 +51,13 @@ class LanguageModelling(Task):
             "not fit the task lm. Use one pretrained with --objective clm.",
         )
         splits = _reader(settings).load(str(settings.data))
-        return cls(splits, corpus_tokenizer(splits.examples["train"], settings.vocab_size))
+        tokenizer = corpus_tokenizer(splits.examples["train"], settings.vocab_size)
+        return cls(splits, tokenizer).watch_for_copies(splits)
 
     @classmethod
     def restore(cls, run: SavedRun, data: str | None) -> Self:
         splits = _reader(run.settings).held_out(data, str(run.settings.data), run.results["data"])
-        return cls(splits, run.tokenizer)
+        return cls(splits, run.tokenizer).watch_for_copies(splits, run)
 
     def collate(self, split: str, rows: Ints) -> Batch:
         return causal_batch(self.ids[split].take(rows))

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tilt_hf.data.batches import Batch, by_length, framed
 from tilt_hf.data.splits import Reader, Splits
-from tilt_hf.data.tokenizer import commonest, word_tokenizer
+from tilt_hf.data.tokenizer import commonest, repeated, word_tokenizer
 from tilt_hf.data.treebank import Tree, read_trees
 from tilt_hf.models import TiltConfig, TiltForDependencyParsing
 from tilt_hf.models.parser import Parse, prepare
@@ -19,7 +19,7 @@ from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tasks.task import Record, SavedRun, Task
 from tilt_hf.tokens import IGNORE, Ints, Ragged
 
-_READER = Reader("parse", read_trees, Tree.text, Tree.content)
+_READER = Reader("parse", read_trees, Tree.text, Tree.content, ".conllu")
 
 
 class Parsing(Task):
@@ -56,8 +56,8 @@ class Parsing(Task):
         train = splits.examples["train"]
         forms = [form for tree in train for form in tree.forms]
         # What occurs only once stays unknown, which trains the vector for unknown things.
-        words = commonest(_repeated(Counter(map(str.lower, forms))), settings.vocab_size)
-        characters = "".join(sorted(_repeated(Counter("".join(forms)))))
+        words = commonest(repeated(Counter(map(str.lower, forms))), settings.vocab_size)
+        characters = "".join(sorted(repeated(Counter("".join(forms)))))
         relations = sorted({name for tree in train for name in tree.relations})
         task = cls(
             splits, word_tokenizer(words, closed=True, lowercase=True), characters, relations
@@ -67,13 +67,15 @@ class Parsing(Task):
                 "This encoder is causal, so it reads each word without the words after it. The "
                 "paper parses with bidirectional ones: pretrain with --objective mlm."
             )
-        return task
+        return task.watch_for_copies(splits)
 
     @classmethod
     def restore(cls, run: SavedRun, data: str | None) -> Self:
         splits = _READER.held_out(data, str(run.settings.data), run.results["data"])
         relations = [run.config.id2label[index] for index in range(run.config.num_labels)]
-        return cls(splits, run.tokenizer, run.config.characters, relations)
+        return cls(splits, run.tokenizer, run.config.characters, relations).watch_for_copies(
+            splits, run
+        )
 
     def head_config(self) -> dict[str, Any]:
         labels = {"id2label": dict(enumerate(self.relations)), "label2id": self.relation_ids}
@@ -104,10 +106,6 @@ class Parsing(Task):
         pairs = zip(self.trees[split], records, strict=True)
         with atomic(run / f"{split}_predictions.conllu") as path:
             path.write_bytes("".join(tree.with_parse(**record) for tree, record in pairs).encode())
-
-
-def _repeated(counts: Counter[str]) -> dict[str, int]:
-    return {key: count for key, count in counts.items() if count > 1}
 
 
 def parsed(

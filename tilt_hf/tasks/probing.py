@@ -61,7 +61,7 @@ class Probing(Task):
 
     def predict(self, model: TiltForProbing, batch: Batch) -> list[Record]:
         labels = batch.pop("labels")
-        guesses = model(**batch).logits.argmax(-1)
+        guesses = model.score_neighbours(**batch).argmax(-1)
         return [{"correct": row} for row in (guesses == labels).tolist()]
 
     def metrics(self, split: str, records: list[Record]) -> dict[str, Any]:

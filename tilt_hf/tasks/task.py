@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
+import numpy as np
 import torch
 from accelerate.utils import gather_object
 from transformers import PreTrainedTokenizerFast
 
 from tilt_hf.data.batches import Batch, by_length
+from tilt_hf.data.splits import Splits
 from tilt_hf.models import TiltConfig, TiltPreTrainedModel
 from tilt_hf.runs.files import atomic
 from tilt_hf.settings.transferring import TransferSettings
@@ -21,9 +23,13 @@ from tilt_hf.tokens import Ints
 Record = dict[str, Any]  # what a model made of one example, as plain JSON values
 Item = TypeVar("Item")
 
+_FINGERPRINTS = "training_fingerprints.bin"
+_MANY_COPIES = 0.2  # real corpora repeat some short sentences
+
 
 @dataclass(frozen=True)
 class SavedRun:
+    folder: Path
     settings: TransferSettings
     results: dict[str, Any]
     config: TiltConfig
@@ -49,6 +55,31 @@ class Task(ABC):
         self.identity = identity  # the data's name and digests
         self.lengths = lengths  # of the examples, by split
         self.notes: list[str] = []  # what a reader of the results should know
+        self.held_out_files: set[str] = set()
+        self.fingerprints: dict[str, Ints] = {}
+
+    def watch_for_copies(self, splits: Splits[Any], run: SavedRun | None = None) -> Self:
+        """Report how much of each split is in the training data: this data's, or else `run`'s."""
+        self.held_out_files, self.fingerprints = splits.held_out_files, dict(splits.fingerprints)
+        if run is not None and (run.folder / _FINGERPRINTS).is_file():
+            self.fingerprints["train"] = np.fromfile(run.folder / _FINGERPRINTS, "<u8")
+        for split in sorted(self.lengths.keys() - {"train"}):
+            if (share := self._copies(split).get("seen_in_training_rate", 0)) > _MANY_COPIES:
+                self.notes.append(
+                    f"{share:.0%} of the {split} examples are also in the training data."
+                )
+        return self
+
+    def save_fingerprints(self, run: Path) -> None:
+        if self.fingerprints:
+            with atomic(run / _FINGERPRINTS) as path:
+                np.unique(self.fingerprints["train"]).astype("<u8").tofile(path)
+
+    def _copies(self, split: str) -> dict[str, float]:
+        if "train" not in self.fingerprints:
+            return {}
+        seen = np.isin(self.fingerprints[split], self.fingerprints["train"])
+        return {"seen_in_training_rate": float(seen.mean())}
 
     @classmethod
     @abstractmethod
@@ -98,7 +129,7 @@ class Task(ABC):
                 pair for part in shared(run, by_length(self.lengths[split])) for pair in part
             )
         records = [found[row] for row in range(len(found))]
-        metrics = self.metrics(split, records)
+        metrics = self.metrics(split, records) | self._copies(split)
         return {f"{split}_{name}": value for name, value in metrics.items()}, records
 
 

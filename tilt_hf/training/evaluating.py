@@ -1,5 +1,6 @@
 """`evaluate_run`: score a saved run again, from its files alone."""
 
+import logging
 import os
 from dataclasses import asdict, fields, replace
 from typing import Any, TypeVar
@@ -25,11 +26,12 @@ def evaluate_run(
     data: str | os.PathLike[str] | None = None,
     *,
     revision: str | None = None,
+    text_column: str | None = None,
 ) -> dict[str, Any]:
     """The metrics of a finished run, on its own held-out data or on `data`.
 
     `data` is a name, a folder of splits, or a file. A file that the run has not seen is scored
-    whole, as test data.
+    whole, as test data. `text_column` is for a table whose column is not named as the run's was.
     """
     folder = RunFolder(locate(os.fspath(run), revision))
     results = folder.result().results
@@ -43,9 +45,12 @@ def evaluate_run(
         return SourceValidation(_pretraining_data(folder, results))(model)
 
     settings = _settings(TransferSettings, folder, results, {"data": results["data"]["name"]})
+    settings = replace(settings, text_column=text_column or results["text_column"])
     task_class = TASK_CLASSES[settings.task]
-    saved = SavedRun(settings, results, model.config, tokenizer)
+    saved = SavedRun(folder.path, settings, results, model.config, tokenizer)
     task = task_class.restore(saved, None if data is None else os.fspath(data))
+    for note in task.notes:
+        logging.getLogger(__name__).warning(note)
     metrics: dict[str, Any] = {}
     for split in task.lengths:
         metrics |= task.score(model, split)[0]

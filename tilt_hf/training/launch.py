@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -35,21 +36,16 @@ _TRACKERS = (
 )
 
 
-def join_processes(settings: RunSettings) -> PartialState:
-    """Connect to the other processes of this launch, if any, and refuse what cannot work."""
+def check_launch(settings: RunSettings) -> None:
+    """Refuse what cannot work, before any data is read."""
     Publisher(settings).check()
-    bound_kernel_caches()
-    # Like `TrainingArguments`, start afresh: an earlier run may have had another precision.
-    AcceleratorState._reset_state()
-    state = PartialState(cpu=uses_cpu(settings))
-    parts = state.num_processes * settings.gradient_accumulation_steps
+    processes = int(os.environ.get("WORLD_SIZE", 1))
     require(
-        settings.batch_size % parts == 0,
+        settings.batch_size % (processes * settings.gradient_accumulation_steps) == 0,
         f"batch_size {settings.batch_size} is the whole batch of an update, so it must be a "
-        f"multiple of processes ({state.num_processes}) times gradient_accumulation_steps "
+        f"multiple of processes ({processes}) times gradient_accumulation_steps "
         f"({settings.gradient_accumulation_steps}).",
     )
-    return state
 
 
 def trackers(settings: RunSettings) -> list[str]:
@@ -83,17 +79,22 @@ def on_main(work: Callable[[], Result]) -> Result:
 
 @contextmanager
 def claimed(
-    settings: RunSettings, identity: dict[str, Any], paths: tuple[str, ...]
+    settings: RunSettings, identity: dict[str, Any], names: dict[str, str]
 ) -> Iterator[RunFolder]:
-    """The run's folder, locked, and pushed afterwards if the settings ask for that.
+    """Connect this launch's processes and lock the run's folder. Push it afterwards, if asked.
 
-    The settings in `paths` are recorded so that they work from any folder.
+    `names` are the public names of the settings that may be paths. Those that are get recorded in
+    full, so that they work from any folder.
     """
+    bound_kernel_caches()
+    # Like `TrainingArguments`, start afresh: an earlier run may have had another precision.
+    AcceleratorState._reset_state()
+    PartialState(cpu=uses_cpu(settings))
     recorded = asdict(settings)
     del recorded["hub_token"]
-    for name in paths:
-        if recorded[name] and (path := Path(recorded[name]).expanduser()).exists():
-            recorded[name] = str(path.resolve())
+    for key, name in names.items():
+        if name.startswith("./"):
+            recorded[key] = str(Path(recorded[key]).expanduser().resolve())
     folder, publisher = RunFolder(settings.output_dir), Publisher(settings)
     try:
         on_main(lambda: folder.claim(identity, recorded))

@@ -15,7 +15,7 @@ from tilt_hf.settings.common import SHAPE
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.training.encoders import body_of, build_config, seeded, tensor_digest
 from tilt_hf.training.hardware import choose_precision, environment, uses_cpu
-from tilt_hf.training.launch import announce, claimed, join_processes, on_main, trackers
+from tilt_hf.training.launch import announce, check_launch, claimed, on_main, trackers
 from tilt_hf.training.loop import Loop
 from tilt_hf.training.publishing import conclude
 from tilt_hf.training.validation import SourceValidation
@@ -35,8 +35,9 @@ def pretrain(
     masked = resolved.objective == "mlm"
     config = build_config(**resolved.shape(), dropout=resolved.dropout, bidirectional=masked)
     precision, log_with = choose_precision(resolved, config.hidden_size), trackers(resolved)
-    with join_processes(resolved).main_process_first():
-        data = PretrainingData(open_source(resolved), resolved)
+    check_launch(resolved)
+    # Before the processes connect: they would time out while one of them builds a large corpus.
+    data = PretrainingData(open_source(resolved), resolved)
     validation = SourceValidation(data)
     config.vocab_size = data.vocab_size
 
@@ -47,7 +48,7 @@ def pretrain(
         "body": body_of(config),
         "settings": recipe,
     }
-    with claimed(resolved, identity, paths=("source", "lengths_from")) as folder:
+    with claimed(resolved, identity, {"source": data.source.identity["name"]}) as folder:
         if not on_main(lambda: folder.is_finished):
             accelerator = Accelerator(
                 cpu=uses_cpu(resolved),
@@ -109,6 +110,7 @@ def _train(
             "environment": used,
             "notes": data.source.notes,
             "corpus": data.source.statistics,
+            "source_files_sha256": data.source.file_digests,
             "encoder_sha256": tensor_digest(model.base_model.encoder.state_dict()),
             "command": command_for("pretrain", settings, **public),
         }

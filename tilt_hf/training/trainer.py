@@ -72,7 +72,12 @@ class TransferTrainer(Trainer):
     control: TrainerControl
 
     def __init__(
-        self, model: Any, task: Task, settings: TransferSettings, **arguments: Any
+        self,
+        model: Any,
+        task: Task,
+        settings: TransferSettings,
+        precision: str,
+        report_to: list[str],
     ) -> None:
         steps = total_steps(task, settings)
         args = _OneDeviceArguments(
@@ -91,8 +96,11 @@ class TransferTrainer(Trainer):
             dataloader_pin_memory=False,
             ddp_find_unused_parameters=False,
             disable_tqdm=True,
-            **arguments,
+            report_to=report_to,
+            bf16=precision == "bf16",
+            fp16=precision == "fp16",
         )
+        args.mixed_precision = precision  # or the launcher's would overrule "no"
         parts = args.world_size * args.gradient_accumulation_steps
         args.per_device_train_batch_size = settings.batch_size // parts
         self.task, self.schedule = task, Schedule.of(settings, steps)

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from tilt_hf.errors import require
 from tilt_hf.runs.checkpoints import step_of
 from tilt_hf.runs.folder import RunFolder, RunResult
 from tilt_hf.settings.command import command_for
@@ -14,7 +15,7 @@ from tilt_hf.training.controls import Start, starting_point
 from tilt_hf.training.encoders import body_of
 from tilt_hf.training.freezing import FrozenEncoderCallback
 from tilt_hf.training.hardware import choose_precision, environment
-from tilt_hf.training.launch import announce, claimed, join_processes, on_main, trackers
+from tilt_hf.training.launch import announce, check_launch, claimed, on_main, trackers
 from tilt_hf.training.progress import Progress
 from tilt_hf.training.publishing import conclude
 from tilt_hf.training.supervisor import Supervisor
@@ -36,9 +37,14 @@ def transfer(
     origin = model.output_dir if isinstance(model, RunResult) else model
     resolved = TransferSettings.resolve(model=origin, output_dir=output_dir, **settings)
     task_class, report_to = TASK_CLASSES[resolved.task], trackers(resolved)
-    with join_processes(resolved).main_process_first():
-        start = starting_point(resolved, bidirectional=task_class.wants_bidirectional)
-        task = task_class.load(resolved, start.config)
+    check_launch(resolved)
+    start = starting_point(resolved, bidirectional=task_class.wants_bidirectional)
+    task = task_class.load(resolved, start.config)
+    require(
+        not task.held_out_files & set((start.pretraining or {}).get("source_files_sha256", [])),
+        f"{resolved.model} was pretrained on the file that {resolved.data} is scored on. Divide it "
+        "into a folder of train, valid and test files, and give that folder to both commands.",
+    )
     precision = choose_precision(resolved, start.config.hidden_size)
     network = transplant(
         start.origin,
@@ -60,10 +66,11 @@ def transfer(
         "data": task.identity,
         "settings": {name: v for name, v in resolved.identity().items() if name not in SHAPE},
     }
-    with claimed(resolved, identity, paths=("model", "data")) as folder:
+    with claimed(
+        resolved, identity, {"model": start.name, "data": task.identity["name"]}
+    ) as folder:
         if not on_main(lambda: folder.is_finished):
-            options = {"bf16": precision == "bf16", "fp16": precision == "fp16"}
-            trainer = TransferTrainer(network, task, resolved, report_to=report_to, **options)
+            trainer = TransferTrainer(network, task, resolved, precision, report_to)
             _train(resolved, folder, start, task, trainer, freezer)
         return folder.result()
 
@@ -97,6 +104,7 @@ def _train(
     def finish() -> None:
         model.save_pretrained(folder.path)
         task.tokenizer.save_pretrained(folder.path)
+        task.save_fingerprints(folder.path)
         metrics: dict[str, Any] = {}
         for split, (scored, records) in scores.items():
             task.save_predictions(folder.path, split, records)
@@ -117,6 +125,7 @@ def _train(
             "compute": compute,
             "environment": environment(args.device, precision, args.world_size),
             "notes": notes,
+            "text_column": settings.text_column,
             "pretraining": start.pretraining,
             "command": command_for("transfer", settings, **public),
         }

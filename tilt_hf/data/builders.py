@@ -1,0 +1,128 @@
+"""`load_artlang` and `load_nilm`: a `datasets` builder, from any folder and with any settings."""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow as pa
+from datasets.builder import Key
+
+import tilt_hf
+from tilt_hf.data.configs import Config, Shard
+from tilt_hf.data.language_config import LanguageConfig
+from tilt_hf.data.nilm_config import NilmConfig
+from tilt_hf.errors import require, unknown_name
+from tilt_hf.runs.files import file_digest, value_digest
+
+
+@cache
+def _generator_digest() -> str:
+    """Of the code that makes the rows, so that an edit to it never meets an old cache."""
+    root = Path(tilt_hf.__file__).parent
+    patterns = (
+        "synthetic/**/*.py",
+        "seeding.py",
+        "tokens.py",
+        "data/*config*.py",
+        "data/builders.py",
+    )
+    return value_digest([file_digest(path) for p in patterns for path in sorted(root.glob(p))])
+
+
+class Builder(datasets.ArrowBasedBuilder):
+    """The given splits of one config. Its cache folder is named after all that decides a row."""
+
+    def __init__(self, data: Config, splits: list[str], cache_dir: str | None) -> None:
+        self.data, self.split_names = data, splits
+        digest = value_digest([_generator_digest(), data.identity(), splits])[:32]
+        super().__init__(cache_dir, dataset_name=data.repo, config_name=data.name, hash=digest)
+
+    def _info(self) -> datasets.DatasetInfo:
+        return datasets.DatasetInfo(description=self.data.description, features=self.data.features)
+
+    def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
+        return [
+            datasets.SplitGenerator(split, {"shards": self.data.shards(split)})
+            for split in self.split_names
+        ]
+
+    def _generate_tables(self, shards: list[Shard]) -> Iterator[tuple[Key, pa.Table]]:
+        for index, shard in enumerate(shards):
+            yield Key(index, 0), self.data.table(shard)
+
+
+def load_artlang(
+    name: str,
+    split: str | None = None,
+    *,
+    num_sentences: int | None = None,
+    num_held_out: int | None = None,
+    streaming: bool = False,
+    cache_dir: str | Path | None = None,
+    num_proc: int | None = None,
+    **settings: Any,
+) -> Any:
+    """An artificial language, as `load_dataset` would return it. It needs no network.
+
+    Args:
+        name: A language of `tilt-hf list`, or `<name>_full` for the paper's 12.8M sentences.
+        split: `"train"`, `"validation"`, `"test"`, a slice such as `"train[:100]"`, or all three.
+        num_sentences: Size of the training split. A smaller one is a prefix of a larger one.
+        num_held_out: Size of the validation split and of the test split.
+        streaming: Generate the rows as they are read, and store nothing.
+        cache_dir: As in `load_dataset`.
+        num_proc: As in `load_dataset`.
+        settings: `vocab_size`, `seed`, `lengths`, `min_length`, `max_length`, `zipf_exponent` and
+            `open_probability`, as docs/languages.md describes them.
+    """
+    data = LanguageConfig.named(name, num_sentences, num_held_out, **settings)
+    return _load(data, split, streaming, cache_dir, num_proc)
+
+
+def load_nilm(
+    name: str,
+    split: str | None = None,
+    *,
+    seed: int = 0,
+    num_examples: int | None = None,
+    num_held_out: int | None = None,
+    streaming: bool = False,
+    cache_dir: str | Path | None = None,
+) -> Any:
+    """A NILM task, as `load_dataset` would return it. It needs no network.
+
+    Args:
+        name: A task of `tilt-hf list`.
+        split: `"train"`, `"validation"`, `"test"`, a `_hard` task's `"test_long"`, a slice, or all.
+        seed: Of all the splits.
+        num_examples: Size of the training split. Any prefix of it is balanced too.
+        num_held_out: Size of each other split.
+        streaming: Generate the rows as they are read, and store nothing.
+        cache_dir: As in `load_dataset`.
+    """
+    data = NilmConfig.named(name, num_examples, num_held_out, seed=seed)
+    return _load(data, split, streaming, cache_dir, None)
+
+
+def _load(
+    data: Config,
+    split: str | None,
+    streaming: bool,
+    cache_dir: str | Path | None,
+    num_proc: int | None,
+) -> Any:
+    needed = list(data.sizes)
+    if split is not None:
+        split = str(split)
+        needed = sorted({part.partition("[")[0].strip() for part in split.split("+")})
+        for part in needed:
+            if part not in data.sizes:
+                raise unknown_name("split", part, data.sizes)
+        require(not streaming or split in needed, "A stream cannot be sliced: use take and skip.")
+    builder = Builder(data, needed, None if cache_dir is None else str(cache_dir))
+    if streaming:
+        return builder.as_streaming_dataset(split=split)
+    builder.download_and_prepare(num_proc=num_proc)
+    return builder.as_dataset(split=split)

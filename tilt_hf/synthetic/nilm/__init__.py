@@ -1,0 +1,1 @@
+"""The NILM tasks of Madasu & Srivastava: classification that needs no language."""

@@ -1,0 +1,102 @@
+"""Dealing a task's inputs into balanced splits that share none.
+
+Inputs are drawn in rounds: one new problem for each class. Rounds go to the splits in a fixed
+cycle, so no split's rows depend on any split's size, and a smaller split is a prefix of a larger.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from itertools import count
+from numbers import Integral
+from typing import Any
+
+from tilt_hf.errors import require, unknown_name
+from tilt_hf.synthetic.nilm.dice import Dice
+from tilt_hf.synthetic.nilm.registry import HARD, NILM_TASKS
+from tilt_hf.synthetic.nilm.task import NearMissTask, Symbols
+from tilt_hf.tokens import SPLITS
+
+LONG = "test_long"
+MAX_EXAMPLES = 1_000_000
+_CYCLE = (*SPLITS, *["train"] * 9)  # the paper's 10 : 1 : 1
+_TRIES = 2000  # draws of nothing new, after which a class has no inputs left
+
+Draw = Callable[[], dict[int, Symbols]]  # inputs by label, to be kept or rejected together
+
+
+class NilmExamples:
+    """One config of NILM under one seed."""
+
+    def __init__(self, name: str, seed: int = 0) -> None:
+        if name not in NILM_TASKS:
+            raise unknown_name("NILM task", name, NILM_TASKS)
+        require(isinstance(seed, Integral) and seed >= 0, f"seed must be 0 or more, not {seed!r}.")
+        self.name, self.seed, self.task = name, int(seed), NILM_TASKS[name]
+        self.sizes = {
+            "train": 10_000,
+            "validation": 1000,
+            "test": self.task.test_size,
+        }  # by default
+        if name.endswith(HARD):
+            self.sizes[LONG] = self.task.test_size
+        self._pools: dict[str, list[list[Symbols]]] = {
+            split: [[] for _ in self.task.classes] for split in self.sizes
+        }
+        self._rounds = dict.fromkeys(self.sizes, 0)
+        self._dealers = dict.fromkeys(SPLITS, self._deal(_CYCLE)) | {LONG: self._deal((LONG,))}
+
+    def rows(self, split: str, start: int, stop: int) -> list[dict[str, Any]]:
+        """Rows come in runs that hold each class once. A class with too few inputs repeats them."""
+        if split not in self.sizes:
+            raise unknown_name("split", split, self.sizes)
+        require(
+            stop <= MAX_EXAMPLES, f"A split of NILM may have at most {MAX_EXAMPLES:,} examples."
+        )
+        labels = range(len(self.task.classes))
+        rounds, dice = math.ceil(stop / len(labels)), Dice(self.seed, self.name, split, "order")
+        while self._rounds[split] < rounds:
+            next(self._dealers[split])
+        order = [(index, label) for index in range(rounds) for label in dice.shuffled(labels)]
+        rows = []
+        for index, label in order[start:stop]:
+            pool = self._pools[split][label]
+            symbols = pool[index % len(pool)]
+            rows.append(
+                {"text": self.task.text(symbols), "input": " ".join(symbols), "label": label}
+            )
+        return rows
+
+    def _deal(self, cycle: tuple[str, ...]) -> Iterator[None]:
+        seen: set[Hashable] = set()
+        draws = self._draws(is_long=LONG in cycle)
+        for index in count():
+            split = cycle[index % len(cycle)]
+            for draw in list(draws):
+                for inputs in (draw() for _ in range(_TRIES)):
+                    problems = set(map(self.task.problem, inputs.values()))
+                    if seen.isdisjoint(problems):
+                        seen |= problems
+                        for label, symbols in inputs.items():
+                            self._pools[split][label].append(symbols)
+                        break
+                else:
+                    draws.remove(draw)
+            self._rounds[split] += 1
+            yield
+
+    def _draws(self, *, is_long: bool) -> list[Draw]:
+        task, dice = self.task, Dice(self.seed, self.name, LONG if is_long else "inputs")
+        if not (self.name.endswith(HARD) and isinstance(task, NearMissTask)):
+
+            def single(label: int) -> dict[int, Symbols]:
+                return {label: task.make(label, dice)}
+
+            return [partial(single, label) for label in range(len(task.classes))]
+
+        def pair() -> dict[int, Symbols]:
+            """Of one length, so the classes keep the same lengths as short inputs run out."""
+            length = dice.pick(task.long_lengths if is_long else task.hard_lengths)
+            return {0: task.near_miss(length, dice), 1: task.positive(length, dice)}
+
+        return [pair]
