@@ -15,6 +15,7 @@ from tilt_hf.data.batches import Batch, by_length
 from tilt_hf.models.spanning_tree import best_trees
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tasks.parsing import Parsing
+from tilt_hf.tasks.task import Source
 from tilt_hf.training.encoders import load_checkpoint
 from tilt_hf.training.optimization import build_optimizer
 from tilt_hf.training.trainer import TrainingOrder
@@ -118,7 +119,7 @@ def supar_trees(scores: torch.Tensor, sizes: torch.Tensor) -> None:
 
 
 def run(rounds: int) -> Iterator[Ratio]:
-    task = Parsing.load(SETTINGS, TiltConfig(bidirectional=True))
+    task = Parsing.load(SETTINGS, Source(TiltConfig(bidirectional=True)))
     if HAS_SUPAR:
         yield training(task, rounds)
     else:

@@ -10,14 +10,18 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "ElmoConfig": "models",
+    "ElmoModel": "models",
     "FrozenEncoderCallback": "training.freezing",
     "TiltConfig": "models",
     "TiltError": "errors",
     "TiltForCausalLM": "models",
     "TiltForDependencyParsing": "models",
     "TiltForMaskedLM": "models",
+    "TiltForSequenceClassification": "models",
     "TiltModel": "models",
     "audit": "data.audit",
+    "convert_elmo": "hub.allennlp",
     "corpus_lengths": "data.sentences",
     "evaluate_run": "training.evaluating",
     "load_artlang": "data.builders",
@@ -34,12 +38,16 @@ if TYPE_CHECKING:
     from tilt_hf.data.builders import load_artlang, load_nilm
     from tilt_hf.data.sentences import corpus_lengths
     from tilt_hf.errors import TiltError
+    from tilt_hf.hub.allennlp import convert_elmo
     from tilt_hf.hub.push_model import push_to_hub
     from tilt_hf.models import (
+        ElmoConfig,
+        ElmoModel,
         TiltConfig,
         TiltForCausalLM,
         TiltForDependencyParsing,
         TiltForMaskedLM,
+        TiltForSequenceClassification,
         TiltModel,
     )
     from tilt_hf.training.evaluating import evaluate_run

@@ -12,6 +12,7 @@ PAD_ID, UNK_ID, BOS_ID, EOS_ID, MASK_ID = range(len(SPECIAL_TOKENS))
 FIRST_WORD_ID = len(SPECIAL_TOKENS)
 IGNORE = -100  # the label of a position that is not a target
 SPLITS = ("train", "validation", "test")
+SYMBOL = r"-?\d+|\w+|[^\w\s]"  # a number, a word or a single mark
 
 Ints = NDArray[np.integer]
 

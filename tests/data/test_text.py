@@ -70,7 +70,9 @@ def test_a_causal_batch_by_hand():
 
 def test_masking_has_the_papers_rates_and_spares_the_marks():
     sentences = Ragged.from_rows([[9] * (20 + row % 30) for row in range(6000)])
-    batch = Masking(5000, 0.15, 0.8, 0.1).batch(sentences, Stream(0, width=100).rows(0, 6000))
+    batch = Masking(np.arange(5, 5000), 0.15, 0.8, 0.1).batch(
+        sentences, Stream(0, width=100).rows(0, 6000)
+    )
     inputs, labels = batch["input_ids"].numpy(), batch["labels"].numpy()
     picked, original = labels != -100, causal_batch(sentences)["input_ids"].numpy()
     assert (original[picked] == 9).all()

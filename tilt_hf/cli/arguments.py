@@ -11,7 +11,7 @@ from dataclasses import Field, fields
 from typing import Any, NoReturn
 
 from tilt_hf.errors import TiltError
-from tilt_hf.settings.schema import value_type
+from tilt_hf.settings.schema import item_type, value_type
 
 Command = Callable[[argparse.Namespace], None]
 
@@ -95,7 +95,7 @@ def _options(declared: Field[Any]) -> dict[str, Any]:
     if kind is bool:
         return options | {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
     if kind is tuple:
-        return options | {"nargs": "+", "metavar": "NAME"}
+        return options | {"nargs": "+", "type": item_type(declared), "metavar": "ITEM"}
     metavar = "|".join(choices) or {int: "N", float: "X", str: "TEXT"}[kind]
     return options | {"type": kind, "metavar": metavar}
 

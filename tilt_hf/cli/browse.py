@@ -19,17 +19,18 @@ def declare_list(parser: Parser) -> Command:
 
 
 def _list(arguments: Namespace) -> None:
-    from tilt_hf.data.named import NAMED_DATA, WIKIPEDIAS
+    from tilt_hf.data.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
     from tilt_hf.synthetic.nilm.registry import NILM_TASKS, describe_task
     from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
     preset = "{num_hidden_layers} x {hidden_size}, {max_steps:,} steps over {vocab_size:,} words"
     sections = {
         "Languages (--source)": {name: get_language(name).description for name in LANGUAGES},
-        "Corpora on the Hub (--source)": WIKIPEDIAS,
+        "Corpora on the Hub (--source)": WIKIPEDIAS
+        | {name: corpus.description for name, corpus in HUB_CORPORA.items()},
         "Tasks (--task)": TASKS,
         "Data (--data)": {name: data.description for name, data in NAMED_DATA.items()},
-        "NILM tasks (sample, audit, export)": {name: describe_task(name) for name in NILM_TASKS},
+        "NILM tasks (--data)": {name: describe_task(name) for name in NILM_TASKS},
         "Controls (--control)": CONTROLS,
         "Presets (--preset)": {
             name: preset.format(**values["shape"], **values["pretrain"])

@@ -19,6 +19,7 @@ _COMMANDS = {
     "audit": audit.declare,
     "export": publish.declare_export,
     "push": publish.declare_push,
+    "convert-elmo": publish.declare_convert_elmo,
     "stand-in": publish.declare_stand_in,
 }
 

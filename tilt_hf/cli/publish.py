@@ -1,4 +1,4 @@
-"""`tilt-hf push`, `tilt-hf export` and `tilt-hf stand-in`."""
+"""The commands that move models and data in and out: push, export, stand-in and convert-elmo."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -143,3 +143,16 @@ def _stand_in(arguments: Namespace) -> None:
     folder = Path(arguments.folder).expanduser()
     write_stand_ins(folder)
     print(f"load_dataset now finds tilt_hf/artlang and tilt_hf/nilm when run in {folder.resolve()}")
+
+
+def declare_convert_elmo(parser: Parser) -> Command:
+    """Turn AllenNLP's files of an ELMo model into a checkpoint."""
+    parser.add_argument("options", metavar="OPTIONS", help="options.json")
+    parser.add_argument("weights", metavar="WEIGHTS", help="weights.hdf5")
+    parser.add_flag("output_dir", required=True, metavar="DIR")
+    return _convert_elmo
+
+
+def _convert_elmo(arguments: Namespace) -> None:
+    tilt_hf.convert_elmo(arguments.options, arguments.weights, arguments.output_dir)
+    print(f"The checkpoint is in {arguments.output_dir}")

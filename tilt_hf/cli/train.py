@@ -24,7 +24,8 @@ def declare_pretrain(parser: Parser) -> Command:
 def _pretrain(arguments: Namespace) -> None:
     given = given_settings(arguments)
     run = PretrainSettings.resolve(**{"output_dir": "runs"} | given)  # refuses before torch loads
-    name = f"{Path(run.source).name}-{run.encoder}-{run.objective}-{run.preset}-seed{run.seed}"
+    model = Path(run.architecture).name if run.architecture else f"{run.encoder}-{run.objective}"
+    name = f"{Path(run.source).name}-{model}-{run.preset}-seed{run.seed}"
     _print_result(tilt_hf.pretrain(**{"output_dir": f"runs/{name}"} | given))
 
 
@@ -61,6 +62,7 @@ def declare_evaluate(parser: Parser) -> Command:
     parser.add_flag("data", help="other data: a name, a folder of splits, or a file to score whole")
     parser.add_flag("revision", help="branch, tag or commit of a Hub model")
     parser.add_flag("text_column", help="the column of that data (default: as in the run)")
+    parser.add_flag("label_column", help="likewise")
     return _evaluate
 
 
@@ -70,5 +72,6 @@ def _evaluate(arguments: Namespace) -> None:
         arguments.data,
         revision=arguments.revision,
         text_column=arguments.text_column,
+        label_column=arguments.label_column,
     )
     print(json.dumps(metrics, indent=2))

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
-from tilt_hf.data.labelled import Labelled, LabelledSplits, load_labelled
-from tilt_hf.data.released import as_input, task_named_by
+from tilt_hf.data.labelled import Labelled, LabelledSplits, load_labelled, with_inputs
+from tilt_hf.data.released import as_input, definition_of
 from tilt_hf.data.shortcuts import shortcut_scores
 from tilt_hf.data.splits import divide
 from tilt_hf.errors import TiltError, unknown_name
@@ -40,7 +40,7 @@ def audit(
     data = os.fspath(data)
     if task is not None and task not in NILM_TASKS:
         raise unknown_name("NILM task", task, NILM_TASKS)
-    definition = NILM_TASKS.get(task or (data if data in NILM_TASKS else task_named_by(Path(data))))
+    definition = definition_of(task or data)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _load_tokenizer(os.fspath(tokenizer))
     splits = load_labelled(data, text_column, label_column)
@@ -82,19 +82,34 @@ def audit_splits(splits: LabelledSplits, task: NilmTask | None) -> Report:
 def audit_tokenizer(rows: list[Labelled], tokenizer: Any, task: NilmTask | None) -> Report:
     ids = tokenizer([row.text for row in rows], verbose=False)["input_ids"]
     limit, labels = tokenizer.model_max_length, [row.label for row in rows]
-    folds_case = tokenizer("a B").input_ids == tokenizer("A b").input_ids
-    ceiling = _best_accuracy((tuple(row[:limit]) for row in ids), labels)
-    if folds_case and task is not None and any(row.input != row.input.lower() for row in rows):
-        # Few random strings collide once folded, so a lookup table would hide what was lost.
-        evidence = (task.evidence(as_input(row.input.lower().split(), task)) for row in rows)
-        ceiling = min(ceiling, _best_accuracy(evidence, labels))
+    by_tokens = best_accuracy((tuple(row[:limit]) for row in ids), labels)
     return {
         "unknown_tokens": _share(token == tokenizer.unk_token_id for row in ids for token in row),
         "longest": max(map(len, ids)),
         "truncated": _share(len(row) > limit for row in ids),
-        "folds_case": folds_case,
-        "accuracy_ceiling": ceiling,
+        "folds_case": _folds_case(tokenizer),
+        "accuracy_ceiling": min(by_tokens, folding_ceiling(rows, tokenizer, task)),
     }
+
+
+def folding_ceiling(rows: list[Labelled], tokenizer: Any, task: NilmTask | None) -> float:
+    """The best accuracy on a task in which case counts, if the tokenizer folds case.
+
+    Few random strings collide once folded, so comparing their tokens would hide what was lost.
+    """
+    if task is None or not task.is_cased or not _folds_case(tokenizer):
+        return 1.0
+    rows = rows if rows[0].input else with_inputs(rows)
+    try:
+        seen = [task.evidence(as_input(row.input.lower().split(), task)) for row in rows]
+    except ValueError:
+        return 1.0  # the data only shares its folder's name with the task
+    return best_accuracy(seen, [row.label for row in rows])
+
+
+def _folds_case(tokenizer: Any) -> bool:
+    lower, upper = (tokenizer(text, add_special_tokens=False).input_ids for text in ("a b", "A B"))
+    return bool(lower == upper and tokenizer.unk_token_id not in lower)
 
 
 def _solved(row: Labelled, task: NilmTask) -> str:
@@ -107,7 +122,7 @@ def _solved(row: Labelled, task: NilmTask) -> str:
         ) from None
 
 
-def _best_accuracy(seen: Iterable[Hashable], labels: list[str]) -> float:
+def best_accuracy(seen: Iterable[Hashable], labels: list[str]) -> float:
     """Of any classifier that is shown only `seen`: it gives each its majority label."""
     groups: dict[Hashable, Counter[str]] = defaultdict(Counter)
     for key, label in zip(seen, labels, strict=True):

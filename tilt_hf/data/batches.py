@@ -1,13 +1,14 @@
 """Sentences of ids to the padded tensors that a model takes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from tilt_hf.seeding import Draws, below, chance
-from tilt_hf.tokens import BOS_ID, EOS_ID, FIRST_WORD_ID, IGNORE, MASK_ID, PAD_ID, Ints, Ragged
+from tilt_hf.tokens import BOS_ID, EOS_ID, IGNORE, MASK_ID, PAD_ID, Ints, Ragged
 
 Batch = dict[str, torch.Tensor]
 
@@ -22,26 +23,48 @@ def framed(sentences: Ragged, start: int, end: int, padding: int) -> torch.Tenso
     return torch.from_numpy(table)
 
 
-def input_batch(sentences: Ragged) -> Batch:
+@dataclass(frozen=True)
+class Marks:
+    """The ids that start, end and pad a sentence."""
+
+    start: int = BOS_ID
+    end: int = EOS_ID
+    padding: int = PAD_ID
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "Marks":
+        def first(*names: str) -> int:
+            ids = (getattr(tokenizer, f"{name}_token_id") for name in names)
+            return next(found for found in ids if found is not None)
+
+        return cls(first("cls", "bos", "eos"), first("sep", "eos"), first("pad", "eos"))
+
+
+_OURS = Marks()
+
+
+def input_batch(sentences: Ragged, marks: Marks = _OURS) -> Batch:
     """`input_ids` and `attention_mask` of whole sentences, between their start and end marks."""
-    input_ids = framed(sentences, BOS_ID, EOS_ID, PAD_ID)
+    input_ids = framed(sentences, marks.start, marks.end, marks.padding)
     mask = torch.arange(input_ids.shape[1]) < torch.from_numpy(sentences.lengths + 2)[:, None]
     return {"input_ids": input_ids, "attention_mask": mask.long()}
 
 
-def causal_batch(sentences: Ragged) -> Batch:
+def causal_batch(sentences: Ragged, marks: Marks = _OURS) -> Batch:
     """Every word and the end mark is a target."""
-    return input_batch(sentences) | {"labels": framed(sentences, IGNORE, EOS_ID, IGNORE)}
+    return input_batch(sentences, marks) | {"labels": framed(sentences, IGNORE, marks.end, IGNORE)}
 
 
 @dataclass(frozen=True)
 class Masking:
     """Picks `probability` of the words. Of those, some are masked, some random, the rest kept."""
 
-    vocab_size: int
+    word_ids: Ints  # from which a random word is drawn
     probability: float
     masked: float
     random: float
+    mask_id: int = MASK_ID
+    marks: Marks = _OURS
 
     def batch(self, sentences: Ragged, draws: Draws) -> Batch:
         """`draws` is [sentences, at least twice the longest]: two draws for each position."""
@@ -51,11 +74,11 @@ class Masking:
 
         inputs = sentences.values.copy()
         changed = chance(fate, self.probability * (self.masked + self.random))
-        random_words = FIRST_WORD_ID + below(replacement, self.vocab_size - FIRST_WORD_ID)
+        random_words = self.word_ids[below(replacement, len(self.word_ids))]
         inputs[changed] = random_words[changed]
-        inputs[chance(fate, self.probability * self.masked)] = MASK_ID
+        inputs[chance(fate, self.probability * self.masked)] = self.mask_id
         labels = np.where(chance(fate, self.probability), sentences.values, IGNORE)
-        return input_batch(Ragged(inputs, sentences.offsets)) | {
+        return input_batch(Ragged(inputs, sentences.offsets), self.marks) | {
             "labels": framed(Ragged(labels, sentences.offsets), IGNORE, IGNORE, IGNORE)
         }
 

@@ -3,17 +3,16 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import takewhile
 from pathlib import Path
 
-from tilt_hf.data.splits import Reader, existing, split_files
+from tilt_hf.data.splits import Reader, Splits, divide, existing, label, split_files
 from tilt_hf.data.tables import as_text, table_rows
 from tilt_hf.errors import require
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
-
-_SYMBOL = re.compile(r"-?\d+|\w+|[^\w\s]")
+from tilt_hf.tokens import SYMBOL
 
 
 @dataclass(frozen=True)
@@ -26,17 +25,52 @@ class Labelled:
 LabelledSplits = dict[str, list[Labelled]]
 
 
-def load_labelled(data: str, text_column: str, label_column: str) -> LabelledSplits:
-    """A config's splits, a folder's, or one file as the one split `all`."""
-    if data in NILM_TASKS:
-        examples = NilmExamples(data)
-        return nilm_splits(examples, examples.sizes)
-    path = existing(data, NILM_TASKS)
+def labelled_reader(text_column: str, label_column: str) -> Reader[Labelled]:
     read = partial(_read, columns=(text_column, label_column))
-    reader = Reader("classify", read, lambda row: row.text, lambda row: f"{row.text}\0{row.label}")
+    return Reader("classify", read, lambda row: row.text, lambda row: f"{row.text}\0{row.label}")
+
+
+def load_labelled(data: str, text_column: str, label_column: str) -> LabelledSplits:
+    """For the audit: a config's splits, a folder's, or one file as the one split `all`."""
+    if data in NILM_TASKS:
+        return dict(_generated(data))
+    path = existing(data, NILM_TASKS)
     files = split_files(path) if path.is_dir() else {"all": [path]}
     require(files, f"{path} has no file with 'train', 'valid', 'dev' or 'test' in its name.")
-    return {split: _with_inputs(reader.read_all(paths)) for split, paths in files.items()}
+    reader = labelled_reader(text_column, label_column)
+    return {split: with_inputs(reader.read_all(paths)) for split, paths in files.items()}
+
+
+def labelled_splits(data: str, text_column: str, label_column: str) -> Splits[Labelled]:
+    """For training. A folder with no validation file gives up a tenth of its training examples."""
+    reader = labelled_reader(text_column, label_column)
+    if data in NILM_TASKS:
+        return reader.described(data, dict(_generated(data)), [])
+    path = existing(data, NILM_TASKS)
+    if not path.is_dir() or (files := split_files(path)).keys() != {"train", "test"}:
+        return reader.load(data)
+    parts = divide(reader.read_all(files["train"]), reader.text, path)
+    examples = parts | {
+        "train": parts["train"] + parts["test"],
+        "test": reader.read_all(files["test"]),
+    }
+    return reader.described(label(path), examples, files["test"])
+
+
+def class_names(data: str, train: list[Labelled]) -> dict[str, str]:
+    """Each class's name, by its label in the data. Numbers are in numerical order."""
+    if data in NILM_TASKS:
+        return {str(index): name for index, name in enumerate(NILM_TASKS[data].classes)}
+    labels = sorted({row.label for row in train})
+    if all(re.fullmatch("-?[0-9]+", text) for text in labels):
+        labels.sort(key=int)
+    return {text: text for text in labels}
+
+
+@lru_cache(maxsize=2)  # a learning curve asks for one task many times
+def _generated(name: str) -> LabelledSplits:
+    examples = NilmExamples(name)
+    return nilm_splits(examples, examples.sizes)
 
 
 def nilm_splits(examples: NilmExamples, sizes: dict[str, int]) -> LabelledSplits:
@@ -50,17 +84,17 @@ def nilm_splits(examples: NilmExamples, sizes: dict[str, int]) -> LabelledSplits
 
 
 def _read(path: Path, columns: tuple[str, str]) -> Iterator[Labelled]:
-    for where, (text, label) in table_rows(path, columns):
+    for where, (text, answer) in table_rows(path, columns):
         require(
-            isinstance(label, str | int) and str(label).strip(),
-            f"{where}: the label is {label!r:.40}, but it must be a name or a whole number.",
+            isinstance(answer, str | int) and str(answer).strip(),
+            f"{where}: the label is {answer!r:.40}, but it must be a name or a whole number.",
         )
-        yield Labelled(as_text(text, where), str(label).strip())
+        yield Labelled(as_text(text, where), str(answer).strip())
 
 
-def _with_inputs(rows: list[Labelled]) -> list[Labelled]:
+def with_inputs(rows: list[Labelled]) -> list[Labelled]:
     """Take off each text the question that the whole split starts and ends with."""
-    texts = [_SYMBOL.findall(row.text) for row in rows]
+    texts = [re.findall(SYMBOL, row.text) for row in rows]
     start = _question_length(texts)
     end = _question_length([symbols[start:][::-1] for symbols in texts])
     return [

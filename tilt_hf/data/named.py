@@ -100,3 +100,34 @@ WIKIPEDIAS = {
     "wikipedia_es": "Spanish Wikipedia, in Moses tokens",
     "wikipedia_ja": "Japanese Wikipedia, in MeCab tokens",
 }
+
+
+@dataclass(frozen=True)
+class HubCorpus:
+    """One of NILM's corpora, streamed like Wikipedia."""
+
+    description: str
+    repo: str
+    columns: tuple[str, ...]
+    config: str | None = None
+    file: str | None = None  # of JSON Lines, in a repository that `datasets` cannot load whole
+    tokenization: str = "moses"
+
+
+HUB_CORPORA = {
+    "snli": HubCorpus("the sentences of SNLI", "stanfordnlp/snli", ("premise", "hypothesis")),
+    "amazon_reviews": HubCorpus(
+        "Amazon reviews of films and television",
+        "McAuley-Lab/Amazon-Reviews-2023",
+        ("text",),
+        file="raw/review_categories/Movies_and_TV.jsonl",
+    ),
+    "roc_stories": HubCorpus("the ROCStories", "mintujupally/ROCStories", ("text",)),
+    "code": HubCorpus(
+        "lines of the functions in CodeSearchNet",
+        "code-search-net/code_search_net",
+        ("whole_func_string",),
+        config="all",
+        tokenization="given",
+    ),
+}

@@ -13,13 +13,21 @@ from tilt_hf.tokens import FIRST_WORD_ID, Ragged
 class PretrainingData:
     """A batch is a pure function of the source, the settings and the step."""
 
+    is_word_level = True
+
     def __init__(self, source: Source, settings: PretrainSettings) -> None:
         self.source = source
         self.batch_size = settings.batch_size
         self.seed = settings.data_seed
         self.vocab_size = FIRST_WORD_ID + len(source.words)
-        rates = (settings.mlm_probability, settings.mask_replace_prob, settings.random_replace_prob)
-        self.masking = Masking(self.vocab_size, *rates) if settings.objective == "mlm" else None
+        self.longest = source.longest
+        self.rates = (
+            settings.mlm_probability,
+            settings.mask_replace_prob,
+            settings.random_replace_prob,
+        )
+        words = np.arange(FIRST_WORD_ID, self.vocab_size)
+        self.masking = Masking(words, *self.rates) if settings.objective == "mlm" else None
 
     def batch(self, step: int) -> Batch:
         """The whole batch of update `step`, counted from 0."""
@@ -28,15 +36,17 @@ class PretrainingData:
 
     def validation(self) -> list[tuple[NDArray[np.int64], Batch]]:
         """Batches of similar length, each with the indices of its sentences."""
-        sentences = self.source.validation.ids
-        whole, lengths = self._collate(sentences, "validation", 0), sentences.lengths
+        whole = self._collate(self.source.validation.ids, "validation", 0)
+        lengths = whole["attention_mask"].sum(1).numpy() - 2
         return [
             (rows, {name: table[rows, : lengths[rows].max() + 2] for name, table in whole.items()})
-            for rows in by_length(lengths)
+            for rows in by_length(
+                lengths, 8192 if self.is_word_level else 2048
+            )  # others hold all logits
         ]
 
     def _collate(self, sentences: Ragged, split: str, start: int) -> Batch:
         if self.masking is None:
             return causal_batch(sentences)
-        stream = Stream(self.seed, split, "masking", width=2 * self.source.longest)
+        stream = Stream(self.seed, split, "masking", width=2 * self.longest)
         return self.masking.batch(sentences, stream.rows(start, start + len(sentences)))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tilt_hf.data.documents import documents
-from tilt_hf.data.named import NAMED_DATA, WIKIPEDIAS
+from tilt_hf.data.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
 from tilt_hf.data.reading import suffix
 from tilt_hf.data.splits import existing, label
 from tilt_hf.data.tables import TABLES, as_text, find_column
@@ -18,7 +18,7 @@ from tilt_hf.runs.files import file_digest
 from tilt_hf.settings.pretraining import CorpusSettings
 from tilt_hf.synthetic.registry import LANGUAGES
 
-_NAMES = [*LANGUAGES, *WIKIPEDIAS, *NAMED_DATA]
+_NAMES = [*LANGUAGES, *WIKIPEDIAS, *HUB_CORPORA, *NAMED_DATA]
 _PROSE = (*TABLES, ".json", ".txt", ".text", ".md", "")
 
 
@@ -75,13 +75,14 @@ class HubDataset(Origin):
     config: str | None
     split: str
     revision: str | None
-    column: str
+    columns: tuple[str, ...]
     tokenization: str = "auto"
     language: str = "en"
+    file: str | None = None
     is_endless = True
 
     def request(self) -> dict[str, Any]:
-        names = ("repo", "config", "split", "revision", "column")
+        names = ("repo", "config", "split", "revision", "columns", "file")
         return {name: getattr(self, name) for name in names}
 
     def version(self) -> str | None:
@@ -104,13 +105,18 @@ class HubDataset(Origin):
         from datasets import load_dataset
 
         try:
-            rows = load_dataset(
-                self.repo, self.config, split=self.split, revision=self.revision, streaming=True
-            )
-            column = None
-            for number, row in enumerate(rows, 1):
-                column = column or find_column(self.column, row, self.repo)
-                yield as_text(row[column], f"{self.repo}, row {number}")
+            if self.file is None:
+                where = {"path": self.repo, "name": self.config, "revision": self.revision}
+            else:
+                url = f"hf://datasets/{self.repo}@{self.revision or 'main'}/{self.file}"
+                where = {"path": "json", "data_files": url}
+            columns: list[str] = []
+            for number, row in enumerate(
+                load_dataset(**where, split=self.split, streaming=True), 1
+            ):
+                columns = columns or [find_column(name, row, self.repo) for name in self.columns]
+                for column in columns:
+                    yield as_text(row[column], f"{self.repo}, row {number}")
         except TiltError:
             raise
         except Exception as error:
@@ -124,12 +130,16 @@ def find_origin(source: str, settings: CorpusSettings) -> Origin:
         config = settings.source_config or f"20231101.{language}"
         rules = "mecab" if language == "ja" else "moses"
         return HubDataset(
-            source, "wikimedia/wikipedia", config, split, revision, column, rules, language
+            source, "wikimedia/wikipedia", config, split, revision, (column,), rules, language
         )
+    if corpus := HUB_CORPORA.get(source):
+        columns = (column,) if "text_column" in settings.corpus_choices() else corpus.columns
+        address = (corpus.repo, settings.source_config or corpus.config, split, revision)
+        return HubDataset(source, *address, columns, corpus.tokenization, file=corpus.file)
     path = Path(source).expanduser()
     is_repo = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and suffix(path) not in (*TABLES, ".txt")
     if is_repo and not path.exists():
-        return HubDataset(source, source, settings.source_config, split, revision, column)
+        return HubDataset(source, source, settings.source_config, split, revision, (column,))
     if source not in NAMED_DATA:
         existing(source, _NAMES)
     for name in ("source_config", "source_split", "source_revision"):

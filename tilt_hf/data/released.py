@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 from tilt_hf.synthetic.nilm.task import NilmTask, Symbols
 
 _TASK_BY_FOLDER = {
@@ -22,6 +23,11 @@ def task_named_by(path: Path) -> str:
     """The name that a released folder's task has here. For any other folder, its own name."""
     name = path.resolve().name
     return _TASK_BY_FOLDER.get(name, name)
+
+
+def definition_of(data: str) -> NilmTask | None:
+    """The task of a config, or of a folder that is named after one."""
+    return NILM_TASKS.get(data if data in NILM_TASKS else task_named_by(Path(data)))
 
 
 def as_input(symbols: Symbols, task: NilmTask) -> Symbols:

@@ -16,6 +16,8 @@ from tilt_hf.synthetic.language import Language, Sentences
 from tilt_hf.synthetic.registry import LANGUAGES, get_language
 from tilt_hf.tokens import Ragged
 
+_SPELLED_WORDS = 1_000_000  # kept for a model that reads words in pieces
+
 
 class Source(ABC):
     """An endless stream of training sentences, addressed by position, and a validation set."""
@@ -63,7 +65,8 @@ class CorpusSource(Source):
         origin = find_origin(settings.source, settings)
         wanted = settings.max_steps * settings.batch_size
         reading = Reading.of(origin, settings, wanted + settings.validation_sentences)
-        corpus = load_corpus(origin, reading, settings.vocab_size, settings.validation_sentences)
+        words = _SPELLED_WORDS if settings.architecture else settings.vocab_size
+        corpus = load_corpus(origin, reading, words, settings.validation_sentences)
         self.words, self.longest = corpus.words, reading.max_length
         self.validation = Sentences(corpus.validation, np.full(len(corpus.validation.values), -1))
         self._train, self._seed = corpus.train, settings.data_seed

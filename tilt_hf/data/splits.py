@@ -51,7 +51,7 @@ class Reader(Generic[Example]):
             return self._from_files(data, NAMED_DATA[data].files())
         path = existing(data, NAMED_DATA)
         if not path.is_dir():
-            return self._described(
+            return self.described(
                 label(path), divide(self.read_all([path]), self.text, path), [path]
             )
         files = split_files(path, self.suffix)
@@ -84,9 +84,9 @@ class Reader(Generic[Example]):
             splits = self._from_files(label(path), files)
         else:
             examples = self.read_all([path])
-            splits = self._described(label(path), {"test": examples}, [path])
+            splits = self.described(label(path), {"test": examples}, [path])
             if len(examples) == sum(own_identity["examples"].values()):
-                divided = self._described(label(path), divide(examples, self.text, path), [path])
+                divided = self.described(label(path), divide(examples, self.text, path), [path])
                 splits = divided if divided.identity["sha256"] == own_identity["sha256"] else splits
         splits.examples.pop("train", None)
         splits.fingerprints.pop("train", None)
@@ -95,9 +95,9 @@ class Reader(Generic[Example]):
     def _from_files(self, name: str, files: dict[str, list[Path]]) -> Splits[Example]:
         examples = {split: self.read_all(files[split]) for split in SPLITS if split in files}
         held_out = [path for split in SPLITS[1:] for path in files.get(split, [])]
-        return self._described(name, examples, held_out)
+        return self.described(name, examples, held_out)
 
-    def _described(
+    def described(
         self, name: str, examples: dict[str, list[Example]], held_out: list[Path]
     ) -> Splits[Example]:
         digests = {split: _digest(map(self.content, part)) for split, part in examples.items()}

@@ -1,14 +1,27 @@
 """Word-level fast tokenizers."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from tilt_hf.tokens import BOS, BOS_ID, EOS, EOS_ID, MASK, PAD, SPECIAL_TOKENS, UNK, UNK_ID, Ragged
+from tilt_hf.tokens import (
+    BOS,
+    BOS_ID,
+    EOS,
+    EOS_ID,
+    MASK,
+    PAD,
+    SPECIAL_TOKENS,
+    SYMBOL,
+    UNK,
+    UNK_ID,
+    Ragged,
+)
 
-_WHITESPACE = r"[\s\x1c-\x1f]+"  # exactly what `str.split` splits on
+WHITESPACE = r"[\s\x1c-\x1f]+"  # exactly what `str.split` splits on
 
 
 def word_tokenizer(
@@ -21,13 +34,36 @@ def word_tokenizer(
     """
     vocabulary = {token: index for index, token in enumerate([*SPECIAL_TOKENS, *words])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=UNK))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(_WHITESPACE), "removed")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(WHITESPACE), "removed")
     if lowercase:
         tokenizer.normalizer = normalizers.Lowercase()
     if not closed:
         # A word decodes with the space before it, as in GPT-2: the text-generation pipeline appends
         # the decoded continuation straight to the prompt.
         tokenizer.decoder = decoders.Replace(Regex(f"^(?!{BOS}$)"), " ")
+    return _with_marks(tokenizer, closed)
+
+
+def symbol_tokenizer(texts: Iterable[str], vocab_size: int | None) -> PreTrainedTokenizerFast:
+    """Whole words and single marks, but numbers digit by digit, since few of them ever repeat.
+
+    A digit after a number's first is written `##7`, so that `15` is not `1 5`.
+    """
+    symbols = Counter(symbol for text in texts for symbol in re.findall(SYMBOL, text))
+    numbers = {symbol for symbol in symbols if re.fullmatch(r"-?[0-9]+", symbol)}
+    digits = ["-", *"0123456789", *(f"##{digit}" for digit in range(10))] if numbers else []
+    counts = {
+        word: count for word, count in symbols.items() if word not in numbers and word not in digits
+    }
+    tokens = [*SPECIAL_TOKENS, *digits, *commonest(repeated(counts), vocab_size)]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=UNK))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(SYMBOL), "removed", invert=True)
+    tokenizer.decoder = decoders.WordPiece(cleanup=False)
+    return _with_marks(tokenizer, closed=True)
+
+
+def _with_marks(tokenizer: Tokenizer, closed: bool) -> PreTrainedTokenizerFast:
     tokenizer.post_processor = processors.TemplateProcessing(
         single=f"{BOS} $A {EOS}" if closed else f"{BOS} $A",
         special_tokens=[(BOS, BOS_ID), (EOS, EOS_ID)],

@@ -20,6 +20,8 @@ _SIGNATURE = "\n<!-- Rendered by tilt_hf: {} -->\n"
 _KINDS = {
     "clm": ("text-generation", ["validation_loss"]),
     "mlm": ("fill-mask", ["validation_loss"]),
+    "bilm": ("feature-extraction", ["validation_loss"]),
+    "classify": ("text-classification", ["validation_accuracy", "test_accuracy"]),
     "lm": ("text-generation", ["validation_perplexity", "test_perplexity"]),
     "parse": ("token-classification", ["validation_las", "test_uas", "test_las"]),
     "probe": ("feature-extraction", ["validation_accuracy", "test_accuracy"]),
@@ -90,14 +92,15 @@ def _metadata(results: Results, name: str) -> ModelCardData:
     return ModelCardData(
         model_name=_title(results) if name == "." else name.rpartition("/")[2],
         library_name="transformers",
-        pipeline_tag=task if _kind(results) in ("clm", "mlm", "lm") else None,
+        pipeline_tag=task if _kind(results) in ("clm", "mlm", "lm", "classify") else None,
         tags=["tilt_hf", "custom_code", results["body"]["encoder"]],
         eval_results=scores,
     )
 
 
 def _title(results: Results) -> str:
-    body = {"transformer": "Transformer", "lstm": "LSTM"}[results["body"]["encoder"]]
+    kind = results["body"]["encoder"]
+    body = {"transformer": "Transformer", "lstm": "LSTM", "tilt_elmo": "ELMo"}.get(kind, kind)
     if results["kind"] == "pretrain":
         return f"{body} pretrained on {_data_name(results)}"
     if control := results["settings"]["control"]:
@@ -125,24 +128,25 @@ def _summary(results: Results) -> str:
         held = f"Its pretrained body was {'frozen' if settings['freeze_encoder'] else 'tuned too'}"
     parts = f" These parts of it trained: {escape(', '.join(settings['trainable']))}."
     return (
-        f"{shape} under new embeddings, trained with tilt_hf for the task {settings['task']}. "
+        f"{shape} under a new head, trained with tilt_hf for the task {settings['task']}. "
         f"{held}.{parts if settings['trainable'] else ''}"
     )
 
 
 def _transfer_hint(results: Results, name: str) -> str:
     task = "parse" if results["body"]["bidirectional"] else "lm"
+    is_ours = results["architecture"] is None
+    target = ["--task", task] if is_ours else ["--task", "classify", "--data", "palindrome"]
     command = [
         "tilt-hf",
         "transfer",
         "--model",
         name,
-        "--task",
-        task,
+        *target,
         "--output_dir",
         "transferred",
     ]
-    return f"To transfer it to English:\n\n{fenced(shlex.join(command), 'sh')}"
+    return f"To transfer it:\n\n{fenced(shlex.join(command), 'sh')}"
 
 
 def _comparisons(results: Results, nearby: list[Results]) -> list[str]:
@@ -173,7 +177,7 @@ def _flattened(values: dict[str, Any], *, deep: bool = True) -> list[tuple[str, 
         if isinstance(value, dict):
             rows += [(f"{name}: {key}", inner) for key, inner in _flattened(value) if deep]
         elif value not in (None, []):
-            rows.append((name, ", ".join(value) if isinstance(value, list) else value))
+            rows.append((name, ", ".join(map(str, value)) if isinstance(value, list) else value))
     return rows
 
 
@@ -185,6 +189,8 @@ def _training(results: Results) -> list[str]:
     if results["kind"] == "transfer":
         sections["Target"] = results["data"]
     sections["Settings"] = results["body"] | results["settings"]
+    if results["kind"] == "transfer":
+        sections["Settings"] |= {"learning_rate": results["learning_rate"]}
     sections["Compute"] = results["compute"] | results["environment"]
     if pretraining and pretraining is not results:
         sections["Compute"] |= {"pretraining": pretraining["compute"]}
@@ -218,9 +224,8 @@ def _limits(results: Results) -> list[str]:
     if results["kind"] == "pretrain" and results["source"]["kind"] == "language":
         limits.append("It has seen no natural language, and its words mean nothing.")
     elif _kind(results) != "probe":
-        limits.append(
-            "It reads words with spaces between them. A word outside its vocabulary is unknown."
-        )
+        if results["body"]["encoder"] in ("transformer", "lstm"):
+            limits.append("It reads words with spaces between them. Any that it lacks is unknown.")
         limits.append("It carries the biases of its training text, whose licence may bind it too.")
     if _kind(results) == "lm":
         limits.append("A perplexity compares only with others at the same vocabulary size.")

@@ -16,10 +16,13 @@ from tilt_hf.errors import TiltError, require
 from tilt_hf.settings.transferring import UNTRAINED
 
 # A repository's code is never fetched, let alone run.
-_FILES = ["config.json", "model*.safetensors*", "tokenizer*.json", "results.json"]
+_SMALL = ["config.json", "results.json", "*token*.json", "vocab.*", "merges.txt", "*.model"]
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")  # the second only for want of the first
 
 
-def locate(model: str, revision: str | None = None, token: str | None = None) -> Path:
+def locate(
+    model: str, revision: str | None = None, token: str | None = None, *, weights: bool = True
+) -> Path:
     """A local folder, or else the cached snapshot of the Hub repository of that name."""
     path = Path(model).expanduser()
     if path.exists():
@@ -31,7 +34,14 @@ def locate(model: str, revision: str | None = None, token: str | None = None) ->
         require("/" in model, f"{missing}. Did you mean {close[0]}?")
     try:
         validate_repo_id(model)
-        return Path(snapshot_download(model, revision=revision, token=token, allow_patterns=_FILES))
+        for pattern in _WEIGHTS:
+            wanted = [*_SMALL, pattern] if weights else _SMALL
+            folder = Path(
+                snapshot_download(model, revision=revision, token=token, allow_patterns=wanted)
+            )
+            if not weights or any(folder.glob(pattern)):
+                break
+        return folder
     except HFValidationError:
         raise TiltError(f"{missing}.") from None
     except RevisionNotFoundError as error:

@@ -13,15 +13,25 @@ _USES = {
     "clm": (
         "AutoModelForCausalLM",
         """\
-prompt = tokenizer("", return_tensors="pt")  # just the start mark
-print(tokenizer.decode(model.generate(**prompt, max_new_tokens=20, do_sample=True)[0]))""",
+print(tokenizer.decode(model.generate(max_new_tokens=20, do_sample=True)[0]))""",
     ),
     "mlm": (
         "AutoModelForMaskedLM",
         """\
-word = tokenizer.convert_ids_to_tokens(5)  # the first word after the special tokens
-logits = model(**tokenizer(f"{word} <mask>", return_tensors="pt")).logits
-print(tokenizer.convert_ids_to_tokens(logits[0, 2].topk(3).indices.tolist()))""",
+logits = model(**tokenizer(tokenizer.mask_token, return_tensors="pt")).logits
+print(tokenizer.convert_ids_to_tokens(logits[0, 1].topk(3).indices.tolist()))""",
+    ),
+    "bilm": (
+        "AutoModel",
+        """\
+output = model(**tokenizer("The cat sleeps .", return_tensors="pt"))
+print(output.last_hidden_state.shape)  # one vector for each word and each of the two marks""",
+    ),
+    "classify": (
+        "AutoModelForSequenceClassification",
+        """\
+logits = model(**tokenizer("a b b a", return_tensors="pt")).logits
+print(model.config.id2label[int(logits.argmax())])""",
     ),
     "parse": (
         "AutoModel",

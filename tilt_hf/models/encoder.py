@@ -1,16 +1,11 @@
 """The encoder with its embeddings, and what every head builds on."""
 
 import math
-import os
-import shutil
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers import initialization as init
-from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import can_return_tuple
 
@@ -19,15 +14,16 @@ from .configuration_tilt import TiltConfig
 from .layers import Trace, ZeroLinear
 from .lstm import LstmEncoder
 from .packing import Packing
+from .saving import ModelWithCode
 from .transformer import TransformerEncoder
 
 
-class TiltPreTrainedModel(PreTrainedModel):
+class TiltPreTrainedModel(ModelWithCode):
     config_class = TiltConfig
     config: TiltConfig
     base_model_prefix = "tilt"
     _supports_sdpa = True
-    remote_classes: ClassVar[dict[str, str]] = {}  # this head, by the Auto class that loads it
+    base_classes: ClassVar = {"AutoConfig": "TiltConfig", "AutoModel": "TiltModel"}
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Embedding):
@@ -41,20 +37,6 @@ class TiltPreTrainedModel(PreTrainedModel):
         elif isinstance(module, nn.Linear | nn.LSTM):
             for parameter in module.parameters():
                 (init.xavier_uniform_ if parameter.ndim == 2 else init.zeros_)(parameter)
-
-    def save_pretrained(
-        self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
-    ) -> None:
-        """Also saves this code, so that `trust_remote_code=True` works where tilt_hf is absent."""
-        self.config.auto_map = {
-            "AutoConfig": "configuration_tilt.TiltConfig",
-            "AutoModel": "modeling_tilt.TiltModel",
-        } | {auto: f"modeling_tilt.{name}" for auto, name in self.remote_classes.items()}
-        super().save_pretrained(save_directory, *args, **kwargs)
-        if kwargs.get("is_main_process", True) and Path(save_directory, "config.json").is_file():
-            entry = Path(__file__).with_name("modeling_tilt.py")
-            for source in (entry, *map(Path, get_relative_import_files(entry))):
-                shutil.copyfile(source, Path(save_directory, source.name))
 
 
 class TiltModel(TiltPreTrainedModel):

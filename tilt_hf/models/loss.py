@@ -109,3 +109,8 @@ def per_item(total: Tensor, count: int, num_items_in_batch: Tensor | int | None)
     """Divide by the items of the whole update, so that splitting a batch changes nothing."""
     items = count if num_items_in_batch is None else num_items_in_batch
     return total / (items.clamp(min=1) if isinstance(items, Tensor) else max(items, 1))
+
+
+def class_loss(logits: Tensor, labels: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
+    total = torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum")
+    return per_item(total, len(labels), num_items_in_batch)

@@ -1,7 +1,10 @@
 """A run folder: who may write to it, which run it belongs to, and its results."""
 
 import json
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +91,15 @@ class RunFolder:
                 flush(path)
         write_json(self.path / RESULTS, results)
         self.checkpoints.clear()
+        for index in takewhile(lambda index: self.trial(index).is_dir(), count()):
+            Checkpoints(self.trial(index)).clear()
+            shutil.rmtree(self.trial(index) / "done", ignore_errors=True)
+            with suppress(OSError):  # a tracker may have left its files there
+                self.trial(index).rmdir()
+
+    def trial(self, index: int) -> Path:
+        """Where one of several learning rates trains."""
+        return self.path / f"trial-{index}"
 
     def _check_belongs(self, identity: dict[str, Any]) -> None:
         if self.is_started:

@@ -5,7 +5,18 @@ from typing import Any
 
 from tilt_hf.settings.common import Execution, Publication, RunSettings
 
-_LEADING = ("source", "model", "control", "task", "data", "preset", "seed", "freeze_encoder")
+_LEADING = (
+    "source",
+    "model",
+    "control",
+    "task",
+    "data",
+    "preset",
+    "seed",
+    "freeze_encoder",
+    "architecture",
+    "train_size",
+)
 
 
 def command_for(verb: str, settings: RunSettings, **public: Any) -> list[str]:
@@ -14,7 +25,10 @@ def command_for(verb: str, settings: RunSettings, **public: Any) -> list[str]:
     values = {f.name: getattr(settings, f.name) for f in fields(settings) if f.name not in machine}
     values |= public
     leading = {name: values[name] for name in _LEADING if values.get(name) is not None}
-    if values.get("control") or values.get("freeze_encoder"):  # then it goes without saying
+    usual = type(settings).resolve(
+        output_dir="any", **leading | dict.fromkeys(leading.keys() & {"freeze_encoder"})
+    )
+    if getattr(usual, "freeze_encoder", None) == leading.get("freeze_encoder"):
         leading.pop("freeze_encoder", None)
     preset = type(settings).resolve(output_dir="any", **leading)
     shown = leading | {

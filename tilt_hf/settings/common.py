@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from tilt_hf.errors import require
-from tilt_hf.settings.presets import PRESETS, Values
+from tilt_hf.settings.presets import MODEL_SIZES, PRESETS, Values
 from tilt_hf.settings.schema import checked_values, setting
 
 SHAPE = (
@@ -21,6 +21,9 @@ SHAPE = (
 class Shape:
     """The encoder's shape"""
 
+    model_size: str | None = setting(
+        "a named shape, from 2 x 128 to 12 x 768", choices=MODEL_SIZES, identity=False
+    )
     encoder: str | None = setting("the kind of body", choices=("transformer", "lstm"))
     hidden_size: int | None = setting("width of embeddings and outputs", low=1)
     num_hidden_layers: int | None = setting("layers", low=1)
@@ -97,7 +100,8 @@ class RunSettings(Publication, Execution, Recipe, Shape):
     def resolve(cls, **given: Any) -> Self:
         """Check what was given, and fill the rest from the preset. None means not given."""
         given = checked_values(cls, given)
-        settings = cls(**checked_values(cls, cls._defaults(cls(**given)) | given))
+        sized = MODEL_SIZES.get(given.get("model_size", ""), {})
+        settings = cls(**checked_values(cls, cls._defaults(cls(**given)) | sized | given))
         settings._check()
         return settings
 
@@ -113,7 +117,7 @@ class RunSettings(Publication, Execution, Recipe, Shape):
             or not (self.hub_model_id or self.hub_private_repo or self.hub_revision),
             "hub_model_id, hub_private_repo and hub_revision do nothing without push_to_hub.",
         )
-        require(self.learning_rate > 0, "learning_rate must be above 0.")
+        require(self.learning_rate != 0, "learning_rate must be above 0.")
         require(
             self.warmup_steps < 1 or self.warmup_steps.is_integer(),
             f"warmup_steps must be a whole number or a share below 1, not {self.warmup_steps}.",

@@ -71,7 +71,20 @@ class PretrainSettings(CorpusSettings, RunSettings):
     )
     data_seed: int = setting("seed of the sentences (default: the run's seed)", low=0)
 
-    objective: str = setting("causal or masked language modelling", "clm", choices=("clm", "mlm"))
+    perturb: str | None = setting(
+        "reorder each sentence's words, or replace them with random ones",
+        choices=("sort", "shuffle", "zipf_salad", "uniform_salad", "three_letter"),
+    )
+
+    architecture: str | None = setting(
+        "instead of encoder: a Hub id, a folder or elmo, from random weights", identity=False
+    )
+    new_tokenizer: bool | None = setting("train its kind of tokenizer anew, with vocab_size pieces")
+    keep_weights: bool | None = setting("go on from that checkpoint's weights")
+    objective: str | None = setting(
+        "causal, masked or ELMo's language modelling (default: clm, or the architecture's own)",
+        choices=("clm", "mlm", "bilm"),
+    )
     mlm_probability: float = setting("share of tokens that mlm predicts", 0.15, low=0.001, high=1)
     mask_replace_prob: float = setting("share of those that is masked", 0.8, low=0, high=1)
     random_replace_prob: float = setting("share of those that is random", 0.1, low=0, high=1)
@@ -83,11 +96,26 @@ class PretrainSettings(CorpusSettings, RunSettings):
     @classmethod
     def _defaults(cls, given: Self) -> Values:
         preset = PRESETS[given.preset]
-        own = {"encoder": "transformer", "data_seed": given.seed}
-        return own | preset["shape"] | preset["training"] | preset["pretrain"]
+        values = {"data_seed": given.seed} | preset["training"] | preset["pretrain"]
+        if given.architecture is None:
+            return values | {"encoder": "transformer", "objective": "clm"} | preset["shape"]
+        return values | {
+            "learning_rate": min(values["learning_rate"], 5e-4)
+        }  # post-norm needs less
 
     def _check(self) -> None:
         super()._check()
+        if self.architecture is None:
+            require(
+                not (self.new_tokenizer or self.keep_weights or self.objective == "bilm"),
+                "new_tokenizer, keep_weights and the objective bilm need an architecture.",
+            )
+        else:
+            require(self.encoder is None, "Give encoder or architecture, not both.")
+            require(
+                not (self.keep_weights and (self.new_tokenizer or self.shape())),
+                "keep_weights keeps the checkpoint's shape and tokenizer too, so leave them out.",
+            )
         require(not (self.lengths and self.lengths_from), "Give lengths or lengths_from, not both.")
         require(
             self.mask_replace_prob + self.random_replace_prob <= 1,

@@ -44,13 +44,23 @@ def value_type(declared: Field[Any]) -> Any:
     return typing.get_origin(kind) or kind
 
 
+def item_type(declared: Field[Any]) -> Any:
+    """The type of the items of a setting that is a tuple."""
+    return float if "float" in str(declared.type) else str
+
+
 def _checked(declared: Field[Any], value: Any) -> Any:
     """`value` as the plain type that the setting declares, or an error that names the setting."""
-    name, rules, kind = declared.name, declared.metadata, value_type(declared)
+    name, kind = declared.name, value_type(declared)
     if kind is tuple:
         items = [value] if isinstance(value, str) else value
-        require(isinstance(items, list | tuple), f"{name} must be a list of names, not {value!r}.")
-        return tuple(_text(declared, item) for item in items)
+        require(isinstance(items, list | tuple), f"{name} must be a list, not {value!r}.")
+        return tuple(_single(declared, item_type(declared), item) for item in items)
+    return _single(declared, kind, value)
+
+
+def _single(declared: Field[Any], kind: type, value: Any) -> Any:
+    name, rules = declared.name, declared.metadata
     if kind is str:
         return _text(declared, value)
     if kind is bool:

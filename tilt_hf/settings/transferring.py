@@ -18,6 +18,7 @@ TASKS = {
     "lm": "causal language modelling, scored by perplexity",
     "parse": "dependency parsing, scored by UAS and LAS",
     "probe": "naming a token's neighbours from its vector, scored by accuracy at each offset",
+    "classify": "a NILM task or a table of texts and labels, scored by accuracy",
 }
 DEFAULT_DATA = {"lm": "ptb", "parse": "ud_en_ewt", "probe": "random_sequences"}
 UNTRAINED = ("random", "scratch")  # stand for a model, with the preset's shape
@@ -32,11 +33,13 @@ class TransferSettings(RunSettings):
     revision: str | None = setting("branch, tag or commit of a Hub model", identity=False)
     control: str | None = setting("train this control of the model instead", choices=CONTROLS)
     objective: str | None = setting(
-        "make random or scratch causal or bidirectional (default: mlm to parse, else clm)",
+        "make random or scratch causal or bidirectional (default: what the task wants)",
         choices=("clm", "mlm"),
         identity=False,
     )
-    freeze_encoder: bool = setting("freeze the body (default: yes, except for scratch)")
+    freeze_encoder: bool = setting(
+        "freeze the body (default: yes, but not for scratch or to classify)"
+    )
     trainable: tuple[str, ...] = setting(
         "parts of a frozen body that still train, such as norms, final_norm or layers.0", ()
     )
@@ -44,8 +47,15 @@ class TransferSettings(RunSettings):
     task: str = setting("the target", "lm", choices=TASKS)
     data: str | None = setting("named data, a file, or a folder of splits", identity=False)
     text_column: str = setting("the column that holds the text", "text", identity=False)
+    label_column: str = setting("the column that holds the label", "label", identity=False)
+    train_size: int | None = setting("classify from a balanced sample of this size", low=1)
+    max_length: int | None = setting("cut a text to classify at this many tokens", low=3)
+    fresh_embeddings: bool | None = setting("classify with new embeddings, not the model's own")
     vocab_size: int | None = setting("keep only this many of the commonest words", low=1)
 
+    learning_rates: tuple[float, ...] | None = setting(
+        "train at each of these, and keep the best on validation", low=1e-12
+    )
     max_steps: int | None = setting("updates to make, instead of num_train_epochs", low=1)
     num_train_epochs: float | None = setting("passes over the training data", low=1e-6)
     eval_steps: int | None = setting("steps between validations (default: an epoch)", low=1)
@@ -58,7 +68,11 @@ class TransferSettings(RunSettings):
         preset = PRESETS[given.preset]
         untrained = given.model in UNTRAINED
         control = given.control or (given.model if untrained else None)
-        frozen = control != "scratch" if given.freeze_encoder is None else given.freeze_encoder
+        frozen = given.freeze_encoder
+        if frozen is None:
+            frozen = control in ("random", "random_norm") or (
+                control != "scratch" and given.task != "classify"
+            )
 
         values: Values = preset["training"] | preset[given.task] | {"freeze_encoder": frozen}
         tuned = values.pop("tuned", {})
@@ -69,6 +83,12 @@ class TransferSettings(RunSettings):
         if given.max_steps is not None or given.num_train_epochs is not None:
             values.pop("max_steps", None)
             values.pop("num_train_epochs", None)
+        if given.learning_rate is not None:
+            values.pop("learning_rates", None)
+        elif given.learning_rates or "learning_rates" in values:
+            values.pop("learning_rate", None)
+        if (given.preset, given.task) == ("paper", "classify") and given.train_size:
+            values["batch_size"] = 2 ** sum(given.train_size > size for size in (0, 40, 160, 640))
         if given.task in DEFAULT_DATA:
             values["data"] = DEFAULT_DATA[given.task]
         return values
@@ -76,6 +96,19 @@ class TransferSettings(RunSettings):
     def _check(self) -> None:
         require(self.model, "Give model: a run folder, a Hub id, random or scratch.")
         super()._check()
+        require(
+            self.data, "Give data: a NILM task of `tilt-hf list`, a table, or a folder of them."
+        )
+        require(
+            self.learning_rate is None or self.learning_rates is None,
+            "Give learning_rate or learning_rates, not both.",
+        )
+        require(self.learning_rate or self.learning_rates, "learning_rates is empty.")
+        for name in ("train_size", "max_length", "fresh_embeddings"):
+            require(
+                self.task == "classify" or getattr(self, name) is None,
+                f"{name} is for the task classify.",
+            )
         require(
             self.max_steps is None or self.num_train_epochs is None,
             "Give max_steps or num_train_epochs, not both.",

@@ -12,9 +12,9 @@ from tilt_hf.data.documents import documents
 from tilt_hf.data.splits import Reader, Splits
 from tilt_hf.data.tokenizer import corpus_tokenizer, encode
 from tilt_hf.errors import require
-from tilt_hf.models import TiltConfig, TiltForCausalLM
+from tilt_hf.models import TiltForCausalLM
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.tasks.task import Record, SavedRun, Task
+from tilt_hf.tasks.task import Record, SavedRun, Source, Task
 from tilt_hf.tokens import FIRST_WORD_ID, UNK_ID, Ints
 
 MAX_WORDS = 10_000  # in a sentence
@@ -44,9 +44,9 @@ class LanguageModelling(Task):
             )
 
     @classmethod
-    def load(cls, settings: TransferSettings, body: TiltConfig) -> Self:
+    def load(cls, settings: TransferSettings, source: Source) -> Self:
         require(
-            not body.bidirectional,
+            not source.config.bidirectional,
             "This encoder is bidirectional and sees the word that it should predict, so it does "
             "not fit the task lm. Use one pretrained with --objective clm.",
         )

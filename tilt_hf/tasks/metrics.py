@@ -1,6 +1,7 @@
 """Scores as `evaluate` metrics. They are local classes, so they work offline."""
 
 import math
+from statistics import NormalDist
 from typing import Any
 
 import datasets
@@ -67,3 +68,28 @@ class AttachmentScores(evaluate.Metric):
             scores["uas_no_punct"] = float(attached[~punctuation].mean())
             scores["las_no_punct"] = float(labelled[~punctuation].mean())
         return scores | {"words": len(words), "punctuation_words": int(punctuation.sum())}
+
+
+class Accuracy(evaluate.Metric):
+    """The share of right answers, with Wilson's 95% interval for the draw of the examples."""
+
+    def _info(self) -> evaluate.MetricInfo:
+        label = datasets.Value("int32")
+        return evaluate.MetricInfo(
+            description=self.__doc__,
+            citation="",
+            inputs_description="The predicted and the true class of each example.",
+            features=datasets.Features({"predictions": label, "references": label}),
+        )
+
+    def _compute(self, predictions: list[int], references: list[int]) -> dict[str, Any]:
+        count, share = len(references), float(np.mean(np.equal(predictions, references)))
+        pull = NormalDist().inv_cdf(0.975) ** 2 / count
+        centre, reach = share + pull / 2, math.sqrt(pull * (share * (1 - share) + pull / 4))
+        low, high = (centre - reach) / (1 + pull), (centre + reach) / (1 + pull)
+        return {
+            "accuracy": share,
+            "accuracy_low": max(low, 0.0),
+            "accuracy_high": min(high, 1.0),
+            "examples": count,
+        }

@@ -12,11 +12,11 @@ from tilt_hf.data.batches import Batch, by_length, framed
 from tilt_hf.data.splits import Reader, Splits
 from tilt_hf.data.tokenizer import commonest, repeated, word_tokenizer
 from tilt_hf.data.treebank import Tree, read_trees
-from tilt_hf.models import TiltConfig, TiltForDependencyParsing
+from tilt_hf.models import TiltForDependencyParsing
 from tilt_hf.models.parser import Parse, prepare
 from tilt_hf.runs.files import atomic
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.tasks.task import Record, SavedRun, Task
+from tilt_hf.tasks.task import Record, SavedRun, Source, Task
 from tilt_hf.tokens import IGNORE, Ints, Ragged
 
 _READER = Reader("parse", read_trees, Tree.text, Tree.content, ".conllu")
@@ -51,7 +51,7 @@ class Parsing(Task):
             )
 
     @classmethod
-    def load(cls, settings: TransferSettings, body: TiltConfig) -> Self:
+    def load(cls, settings: TransferSettings, source: Source) -> Self:
         splits = _READER.load(str(settings.data))
         train = splits.examples["train"]
         forms = [form for tree in train for form in tree.forms]
@@ -62,7 +62,7 @@ class Parsing(Task):
         task = cls(
             splits, word_tokenizer(words, closed=True, lowercase=True), characters, relations
         )
-        if not body.bidirectional:
+        if not source.config.bidirectional:
             task.notes.append(
                 "This encoder is causal, so it reads each word without the words after it. The "
                 "paper parses with bidirectional ones: pretrain with --objective mlm."

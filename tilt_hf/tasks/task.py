@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tilt_hf.data.batches import Batch, by_length
 from tilt_hf.data.splits import Splits
-from tilt_hf.models import TiltConfig, TiltPreTrainedModel
+from tilt_hf.models import TiltPreTrainedModel
 from tilt_hf.runs.files import atomic
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tokens import Ints
@@ -28,11 +28,19 @@ _MANY_COPIES = 0.2  # real corpora repeat some short sentences
 
 
 @dataclass(frozen=True)
+class Source:
+    """What a task may know of the model that it starts from."""
+
+    config: Any
+    tokenizer: Any = None  # only for a task that takes any model, and only from a checkpoint
+
+
+@dataclass(frozen=True)
 class SavedRun:
     folder: Path
     settings: TransferSettings
     results: dict[str, Any]
-    config: TiltConfig
+    config: Any
     tokenizer: PreTrainedTokenizerFast
 
 
@@ -44,6 +52,8 @@ class Task(ABC):
     higher_is_better: ClassVar[bool]
     wants_bidirectional: ClassVar[bool] = False  # the shape of its random and scratch models
     groups_by_length: ClassVar[bool] = False  # whether its head pays for padding
+    takes_any_model: ClassVar[bool] = False  # or only our encoders
+    loss_of: ClassVar[Any] = None  # (output, labels, num_items_in_batch), if not the model's own
 
     def __init__(
         self,
@@ -55,6 +65,7 @@ class Task(ABC):
         self.identity = identity  # the data's name and digests
         self.lengths = lengths  # of the examples, by split
         self.notes: list[str] = []  # what a reader of the results should know
+        self.keeps_embeddings = False
         self.held_out_files: set[str] = set()
         self.fingerprints: dict[str, Ints] = {}
 
@@ -83,8 +94,8 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def load(cls, settings: TransferSettings, body: TiltConfig) -> Self:
-        """Read the data and build the vocabulary, for an encoder like `body`."""
+    def load(cls, settings: TransferSettings, source: Source) -> Self:
+        """Read the data and build the vocabulary, for this encoder."""
 
     @classmethod
     @abstractmethod

@@ -7,10 +7,20 @@ from typing import Any
 from tilt_hf.data.splits import label
 from tilt_hf.errors import require
 from tilt_hf.hub.pull import locate
-from tilt_hf.models import TiltConfig, TiltPreTrainedModel
+from tilt_hf.models import TiltConfig
 from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.transferring import UNTRAINED, TransferSettings
-from tilt_hf.training.encoders import build_config, load_checkpoint, tensor_digest
+from tilt_hf.tasks.task import Source, Task
+from tilt_hf.training import stock
+from tilt_hf.training.encoders import (
+    body_digest,
+    body_of,
+    build_config,
+    load_checkpoint,
+    read_config,
+)
+from tilt_hf.training.freezing import FrozenEncoderCallback
+from tilt_hf.training.transplanting import require_fit
 
 _WEIGHTS = {None: "pretrained", "shuffled": "shuffled"}  # every other control is random
 
@@ -20,51 +30,59 @@ class Start:
     """`origin` is what `transplant` takes, and `weights` what it does with it."""
 
     name: str  # fit to publish: no local folder is in it
-    origin: TiltPreTrainedModel | TiltConfig
-    config: TiltConfig
+    origin: Any
+    source: Source
     weights: str
-    trainable: tuple[str, ...]
-    identity: dict[str, Any] | None  # None if no pretrained weight is used
-    pretraining: dict[str, Any] | None  # the results of the run that made those weights
-    notes: list[str]
+    identity: dict[str, Any] | None = None  # None if no pretrained weight is used
+    pretraining: dict[str, Any] | None = None  # the results of the run that made those weights
 
 
-def starting_point(settings: TransferSettings, *, bidirectional: bool) -> Start:
-    """`bidirectional` is the kind of body to build when there is no checkpoint to follow."""
+def starting_point(settings: TransferSettings, task: type[Task]) -> Start:
     weights = _WEIGHTS.get(settings.control, "random")
-    name, identity, pretraining = settings.model, None, None
-    origin: TiltPreTrainedModel | TiltConfig
     if settings.model in UNTRAINED:
-        if settings.objective is not None:
-            bidirectional = settings.objective == "mlm"
-        origin = config = build_config(**settings.shape(), bidirectional=bidirectional)
-    else:
-        folder = locate(settings.model, settings.revision, settings.hub_token)
-        if Path(settings.model).expanduser().is_dir():
-            name = label(folder)
-        origin = load_checkpoint(folder)
-        config = origin.config
-        own = config.to_dict() | {"objective": "mlm" if config.bidirectional else "clm"}
-        for key, value in (settings.shape() | {"objective": settings.objective}).items():
-            require(
-                value in (None, own[key]),
-                f"{key} is {value}, but {settings.model} has {own[key]}. A checkpoint brings "
-                f"its own shape, so leave {key} unset.",
-            )
-        if weights != "random":
-            identity = {
-                "name": name,
-                "sha256": tensor_digest(origin.base_model.encoder.state_dict()),
-            }
-            pretraining = _pretraining(RunFolder(folder), identity["sha256"])
+        masked = settings.objective == "mlm" if settings.objective else task.wants_bidirectional
+        config = build_config(**settings.shape(), bidirectional=masked)
+        return Start(settings.model, config, Source(config), weights)
 
-    trainable, notes = settings.trainable, []
-    if settings.control == "random_norm":
-        if config.encoder == "transformer":
-            trainable = (*trainable, "final_norm")
-        else:
-            notes.append("An LSTM has no final norm, so random_norm is the same run as random.")
-    return Start(name, origin, config, weights, trainable, identity, pretraining, notes)
+    folder = locate(
+        settings.model, settings.revision, settings.hub_token, weights=weights != "random"
+    )
+    name = label(folder) if Path(settings.model).expanduser().is_dir() else settings.model
+    config = read_config(folder)
+    require_fit(config, settings.task)
+    if weights == "random" and not isinstance(config, TiltConfig):
+        config = stock.reshaped(config, settings.shape())
+    own = body_of(config)
+    own["objective"] = "mlm" if own["bidirectional"] else "clm"
+    for key, value in (settings.shape() | {"objective": settings.objective}).items():
+        require(
+            value in (None, own.get(key)),
+            f"{key} is {value}, but {settings.model} has {own.get(key)}. A checkpoint brings "
+            f"its own shape, so leave {key} unset.",
+        )
+    source = Source(config, stock.load_tokenizer(folder) if task.takes_any_model else None)
+    if weights == "random":
+        return Start(name, config, source, weights)
+    origin = load_checkpoint(folder, bare=True)
+    digest = body_digest(origin)
+    pretraining = _pretraining(RunFolder(folder), digest)
+    return Start(name, origin, source, weights, {"name": name, "sha256": digest}, pretraining)
+
+
+def freezer_for(
+    settings: TransferSettings, model: Any
+) -> tuple[FrozenEncoderCallback | None, list[str]]:
+    """What freezes this arm, and what to note about it."""
+    if not settings.freeze_encoder:
+        return None, []
+    if settings.control != "random_norm":
+        return FrozenEncoderCallback(settings.trainable), []
+    body = getattr(model.base_model, "encoder", model.base_model)
+    norms = [name for name, child in body.named_children() if "Norm" in type(child).__name__]
+    if not norms:
+        note = "This body has no final norm, so random_norm is the same run as random."
+        return FrozenEncoderCallback(settings.trainable), [note]
+    return FrozenEncoderCallback([*settings.trainable, norms[-1]]), []
 
 
 def _pretraining(run: RunFolder, digest: str) -> dict[str, Any] | None:

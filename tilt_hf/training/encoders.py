@@ -1,21 +1,22 @@
 """Making, finding and identifying the encoder that a run starts from."""
 
 import hashlib
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
-from transformers import PreTrainedTokenizerFast
 
+from tilt_hf import models
 from tilt_hf.errors import TiltError, require
-from tilt_hf.models import TiltConfig, TiltModel, TiltPreTrainedModel
+from tilt_hf.models import TiltConfig, TiltModel
 from tilt_hf.runs.folder import RunFolder
 from tilt_hf.seeding import derive_seed
-from tilt_hf.training.progress import without_library_bars
+from tilt_hf.training import stock
+from tilt_hf.training.progress import without_library_noise
 
 _BODY = {
     "transformer": ("num_attention_heads", "intermediate_size"),
@@ -30,10 +31,34 @@ def build_config(**values: Any) -> TiltConfig:
         raise TiltError(str(error)) from error
 
 
-def body_of(config: TiltConfig) -> dict[str, Any]:
+def body_of(config: Any) -> dict[str, Any]:
     """The part of a config that fixes what the body computes."""
-    names = ("encoder", "hidden_size", "num_hidden_layers", *_BODY[config.encoder], "bidirectional")
-    return {name: getattr(config, name) for name in names}
+    if isinstance(config, TiltConfig):
+        names = (
+            "encoder",
+            "hidden_size",
+            "num_hidden_layers",
+            *_BODY[config.encoder],
+            "bidirectional",
+        )
+        return {name: getattr(config, name) for name in names}
+    sizes = (
+        "hidden_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "intermediate_size",
+        "vocab_size",
+    )
+    kind = {"encoder": config.model_type, "bidirectional": stock.objective_of(config) != "clm"}
+    return kind | {name: getattr(config, name, None) for name in sizes}
+
+
+def body_digest(model: Any) -> str:
+    """Of our encoders' body, or of all that another model has under its head."""
+    base = model.base_model
+    return tensor_digest(
+        dict((base.encoder if isinstance(base, TiltModel) else base).named_parameters())
+    )
 
 
 @contextmanager
@@ -52,8 +77,8 @@ def tensor_digest(tensors: Mapping[str, torch.Tensor]) -> str:
     return digest.hexdigest()
 
 
-def load_checkpoint(folder: Path) -> TiltPreTrainedModel:
-    """The model in `folder`, as the class that saved it. No code in the folder is run."""
+def read_config(folder: Path) -> Any:
+    """The config of the checkpoint in `folder`. No code in the folder is run."""
     run = RunFolder(folder)
     require(
         run.is_finished or not run.is_started,
@@ -62,36 +87,36 @@ def load_checkpoint(folder: Path) -> TiltPreTrainedModel:
     )
     require((folder / "config.json").is_file(), f"{folder} is not a checkpoint: no config.json.")
     try:
-        saved = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        model_type, architectures = saved.get("model_type"), saved.get("architectures") or []
-    except (ValueError, AttributeError) as error:
-        raise TiltError(f"{folder / 'config.json'} is damaged: {error}.") from error
-    require(
-        model_type == TiltConfig.model_type,
-        f"{folder} holds a model of type {model_type!r}, not an encoder of tilt_hf.",
-    )
-    model_class = next((c for c in _model_classes() if c.__name__ in architectures), TiltModel)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise TiltError(
+            f"Cannot read the model in {folder}: {str(error).splitlines()[0]}"
+        ) from error
+
+
+def load_checkpoint(folder: Path, *, bare: bool = False) -> Any:
+    """The model in `folder`, as the class that saved it, or with `bare` without its head."""
+    config = read_config(folder)
+    saved_as = (config.architectures or [""])[0]
+    model_class = getattr(models, saved_as, None) or getattr(transformers, saved_as, None)
+    if bare or model_class is None:
+        model_class = TiltModel if isinstance(config, TiltConfig) else transformers.AutoModel
     try:
-        with without_library_bars():
+        with without_library_noise():
             model, report = model_class.from_pretrained(
-                folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+                folder, config=config, dtype=torch.float32, output_loading_info=True
             )
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise TiltError(f"Cannot load the checkpoint in {folder}: {error}") from error
-    # `from_pretrained` fills missing weights at random, which would pass for a pretrained encoder.
+    # `from_pretrained` fills missing weights at random, which would pass for pretrained ones.
     missing = sorted(report["missing_keys"])
+    if any(name.startswith("pooler.") for name in missing):  # masked pretraining has no use for it
+        model.pooler, missing = None, [name for name in missing if not name.startswith("pooler.")]
     require(not missing, f"The checkpoint in {folder} lacks weights: {', '.join(missing[:3])}.")
     return model
 
 
-def load_for_inference(folder: Path) -> tuple[Any, PreTrainedTokenizerFast]:
+def load_for_inference(folder: Path) -> tuple[Any, Any]:
     """The model, on a GPU if there is one, and its tokenizer."""
     model = load_checkpoint(folder).to("cuda" if torch.cuda.is_available() else "cpu")
-    require((folder / "tokenizer.json").is_file(), f"{folder} has no tokenizer.json.")
-    return model, PreTrainedTokenizerFast.from_pretrained(folder)
-
-
-def _model_classes(base: Any = TiltPreTrainedModel) -> Iterator[Any]:
-    for child in base.__subclasses__():
-        yield child
-        yield from _model_classes(child)
+    return model, stock.load_tokenizer(folder)

@@ -6,7 +6,6 @@ from dataclasses import asdict, fields, replace
 from typing import Any, TypeVar
 
 from tilt_hf.data.objectives import PretrainingData
-from tilt_hf.data.sources import open_source
 from tilt_hf.errors import require
 from tilt_hf.hub.pull import locate
 from tilt_hf.runs.folder import RunFolder
@@ -15,6 +14,7 @@ from tilt_hf.settings.pretraining import CorpusSettings, PretrainSettings
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tasks.registry import TASK_CLASSES
 from tilt_hf.tasks.task import SavedRun
+from tilt_hf.training.blueprint import data_for, source_of
 from tilt_hf.training.encoders import load_for_inference
 from tilt_hf.training.validation import SourceValidation
 
@@ -27,11 +27,12 @@ def evaluate_run(
     *,
     revision: str | None = None,
     text_column: str | None = None,
+    label_column: str | None = None,
 ) -> dict[str, Any]:
     """The metrics of a finished run, on its own held-out data or on `data`.
 
     `data` is a name, a folder of splits, or a file. A file that the run has not seen is scored
-    whole, as test data. `text_column` is for a table whose column is not named as the run's was.
+    whole, as test data. The columns are for a table whose own are not named as the run's were.
     """
     folder = RunFolder(locate(os.fspath(run), revision))
     results = folder.result().results
@@ -42,10 +43,11 @@ def evaluate_run(
             f"{run} is a pretraining run, which is scored on its own source. Leave out the data, "
             "or transfer the encoder to it.",
         )
-        return SourceValidation(_pretraining_data(folder, results))(model)
+        return SourceValidation(_pretraining_data(folder, results, model.config, tokenizer))(model)
 
     settings = _settings(TransferSettings, folder, results, {"data": results["data"]["name"]})
-    settings = replace(settings, text_column=text_column or results["text_column"])
+    given = {"text_column": text_column, "label_column": label_column}
+    settings = replace(settings, **results["columns"] | {k: v for k, v in given.items() if v})
     task_class = TASK_CLASSES[settings.task]
     saved = SavedRun(folder.path, settings, results, model.config, tokenizer)
     task = task_class.restore(saved, None if data is None else os.fspath(data))
@@ -57,13 +59,21 @@ def evaluate_run(
     return metrics | task.facts()
 
 
-def _pretraining_data(folder: RunFolder, results: dict[str, Any]) -> PretrainingData:
+def _pretraining_data(
+    folder: RunFolder, results: dict[str, Any], config: Any, tokenizer: Any
+) -> PretrainingData:
     source = results["source"]
-    settings = _settings(PretrainSettings, folder, results, source | {"source": source["name"]})
+    settings = _settings(
+        PretrainSettings,
+        folder,
+        results,
+        source
+        | {"source": source["name"], "architecture": (results["architecture"] or {}).get("name")},
+    )
     if source["kind"] == "language":  # the run knows the lengths, wherever they were taken from
         no_corpus: dict[str, Any] = asdict(CorpusSettings()) | {"lengths_from": None}
         settings = replace(settings, **no_corpus, lengths=source["lengths"])
-    data = PretrainingData(open_source(settings), settings)
+    data = data_for(settings, source_of(settings), config, tokenizer)
     require(
         data.source.identity.get("sha256") == source.get("sha256"),
         f"{settings.source} has changed since this run, so it cannot be scored again.",

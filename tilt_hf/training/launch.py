@@ -14,6 +14,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import broadcast_object_list
 
 from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.runs.checkpoints import Checkpoints
 from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.common import RunSettings
 from tilt_hf.training.hardware import bound_kernel_caches, uses_cpu
@@ -114,12 +115,11 @@ def announce(notes: list[str]) -> None:
             logger.warning(note)
 
 
-def diverged(step: int, folder: RunFolder) -> TiltError:
-    checkpoint = on_main(folder.checkpoints.resume_point)
-    kept = (
-        f"The last good checkpoint is {checkpoint}." if checkpoint else "No checkpoint was saved."
-    )
-    return TiltError(
-        f"The loss or its gradient stopped being finite by step {step:,}, so the run has stopped. "
-        f"{kept} Try a lower learning_rate in a new output_dir."
-    )
+class Diverged(TiltError):
+    def __init__(self, step: int, checkpoints: Checkpoints) -> None:
+        last = on_main(checkpoints.resume_point)
+        kept = f"The last good checkpoint is {last}." if last else "No checkpoint was saved."
+        super().__init__(
+            f"The loss or its gradient stopped being finite by step {step:,}, so the run has "
+            f"stopped. {kept} Try a lower learning_rate in a new output_dir."
+        )

@@ -13,13 +13,15 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tilt_hf.data.batches import Batch
+from tilt_hf.models.saving import ModelWithCode
 from tilt_hf.runs.files import write_json
 from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.tokens import IGNORE
-from tilt_hf.training.launch import diverged, on_main
+from tilt_hf.training.launch import Diverged, on_main
 from tilt_hf.training.optimization import Schedule, build_optimizer, seed_step
 from tilt_hf.training.progress import Progress
+from tilt_hf.training.stock import label_losses
 
 _STATE, _OPTIMIZER = "loop_state.json", "optimizer.safetensors"
 
@@ -98,7 +100,7 @@ class Loop:
             rows = slice(part, None, ranks * parts)
             inputs = {name: table[rows].to(accelerator.device) for name, table in batch.items()}
             with accelerator.accumulate(self.wrapped):
-                share = self.wrapped(**inputs, num_items_in_batch=targets).loss
+                share = self._loss(inputs, targets)
                 accelerator.backward(share * ranks * parts)  # accelerate averages over both
             loss += share.detach()
         limit = self.settings.max_grad_norm or math.inf
@@ -108,6 +110,12 @@ class Loop:
         self._unread.append(torch.stack([loss, norm / ranks]))
         return int(batch["attention_mask"].sum())
 
+    def _loss(self, inputs: Batch, targets: int) -> torch.Tensor:
+        """Summed over these inputs, and divided by the targets of the whole update."""
+        if isinstance(self.model, ModelWithCode):
+            return self.wrapped(**inputs, num_items_in_batch=targets).loss
+        return label_losses(self.wrapped, self.model.config, inputs)[0].sum() / max(targets, 1)
+
     def _log_training(self, progress: Progress) -> None:
         """Read the steps since the last entry. This always comes before a save."""
         losses, norms = self.accelerator.reduce(torch.stack(self._unread), "sum").cpu().T
@@ -116,7 +124,9 @@ class Loop:
             norms = norms.nan_to_num(0, 0)
         broken = (~(losses + norms).isfinite()).nonzero()
         if len(broken):
-            raise diverged(self.state.step - len(losses) + int(broken[0]) + 1, self.folder)
+            raise Diverged(
+                self.state.step - len(losses) + int(broken[0]) + 1, self.folder.checkpoints
+            )
         entry = {
             "loss": losses.mean().item(),
             "grad_norm": norms[-1].item(),
@@ -129,7 +139,7 @@ class Loop:
     def _log_validation(self, progress: Progress) -> dict[str, Any]:
         metrics = self.validate()
         if not math.isfinite(metrics["validation_loss"]):
-            raise diverged(self.state.step, self.folder)
+            raise Diverged(self.state.step, self.folder.checkpoints)
         self._record({name: value for name, value in metrics.items() if isinstance(value, float)})
         optimum = f" (optimum {metrics['optimal_loss']:.3f})" if "optimal_loss" in metrics else ""
         progress.say(
@@ -149,7 +159,7 @@ class Loop:
         moments = {
             f"{name}:{kind}": value.contiguous()
             for name, parameter in self.model.named_parameters()
-            for kind, value in self.optimizer.state[parameter].items()
+            for kind, value in self.optimizer.state.get(parameter, {}).items()
         }
         save_file(moments, staging / _OPTIMIZER)
         write_json(staging / _STATE, asdict(self.state))

@@ -5,15 +5,12 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from tilt_hf.data.objectives import PretrainingData
-from tilt_hf.data.sources import open_source
-from tilt_hf.data.tokenizer import word_tokenizer
-from tilt_hf.models import TiltConfig, TiltForCausalLM, TiltForMaskedLM
 from tilt_hf.runs.folder import RunFolder, RunResult
 from tilt_hf.settings.command import command_for
 from tilt_hf.settings.common import SHAPE
 from tilt_hf.settings.pretraining import PretrainSettings
-from tilt_hf.training.encoders import body_of, build_config, seeded, tensor_digest
+from tilt_hf.training.blueprint import Blueprint, plan
+from tilt_hf.training.encoders import body_digest, body_of, seeded
 from tilt_hf.training.hardware import choose_precision, environment, uses_cpu
 from tilt_hf.training.launch import announce, check_launch, claimed, on_main, trackers
 from tilt_hf.training.loop import Loop
@@ -32,23 +29,22 @@ def pretrain(
     The same call again resumes an unfinished run, and only reads a finished one.
     """
     resolved = PretrainSettings.resolve(source=source, output_dir=output_dir, **settings)
-    masked = resolved.objective == "mlm"
-    config = build_config(**resolved.shape(), dropout=resolved.dropout, bidirectional=masked)
-    precision, log_with = choose_precision(resolved, config.hidden_size), trackers(resolved)
+    log_with = trackers(resolved)
     check_launch(resolved)
     # Before the processes connect: they would time out while one of them builds a large corpus.
-    data = PretrainingData(open_source(resolved), resolved)
-    validation = SourceValidation(data)
-    config.vocab_size = data.vocab_size
+    blueprint = plan(resolved)
+    resolved, source = blueprint.settings, blueprint.data.source
+    precision = choose_precision(resolved, blueprint.config.hidden_size)
+    validation = SourceValidation(blueprint.data)
 
-    recipe = {name: value for name, value in resolved.identity().items() if name not in SHAPE}
     identity = {
         "kind": "pretrain",
-        "source": data.source.identity,
-        "body": body_of(config),
-        "settings": recipe,
+        "source": source.identity,
+        "architecture": blueprint.architecture,
+        "body": body_of(blueprint.config),
+        "settings": {name: v for name, v in resolved.identity().items() if name not in SHAPE},
     }
-    with claimed(resolved, identity, {"source": data.source.identity["name"]}) as folder:
+    with claimed(resolved, identity, {"source": source.identity["name"]}) as folder:
         if not on_main(lambda: folder.is_finished):
             accelerator = Accelerator(
                 cpu=uses_cpu(resolved),
@@ -57,31 +53,26 @@ def pretrain(
                 log_with=log_with or None,
                 project_dir=folder.path,
             )
-            _train(resolved, accelerator, folder, config, data, validation)
+            _train(blueprint, accelerator, folder, validation)
         return folder.result()
 
 
 def _train(
-    settings: PretrainSettings,
-    accelerator: Accelerator,
-    folder: RunFolder,
-    config: TiltConfig,
-    data: PretrainingData,
-    validation: SourceValidation,
+    blueprint: Blueprint, accelerator: Accelerator, folder: RunFolder, validation: SourceValidation
 ) -> None:
-    tokenizer = word_tokenizer(data.source.words, closed=config.bidirectional)
+    settings, tokenizer, data = blueprint.settings, blueprint.tokenizer, blueprint.data
     with seeded(settings.seed, "pretraining weights"):
-        model = (TiltForMaskedLM if config.bidirectional else TiltForCausalLM)(config)
+        model = blueprint.build()
     loop = Loop(
         settings, accelerator, folder, model, tokenizer, data.batch, lambda: validation(model)
     )
 
     announce(data.source.notes)
-    name = data.source.identity["name"]
+    name, kind = data.source.identity["name"], body_of(model.config)["encoder"]
     described = {key: value for key, value in settings.identity().items() if value is not None}
     accelerator.init_trackers("tilt_hf", described | {"source": name})
     try:
-        metrics = loop.run(f"Pretraining the {config.encoder} on {name} ({settings.objective})")
+        metrics = loop.run(f"Pretraining the {kind} on {name} ({settings.objective})")
     finally:
         for tracker in accelerator.trackers:
             tracker.finish()
@@ -101,6 +92,8 @@ def _train(
             accelerator.device, accelerator.mixed_precision, accelerator.num_processes
         )
         public = {"source": name, "mixed_precision": accelerator.mixed_precision}
+        if blueprint.architecture:
+            public |= {"architecture": blueprint.architecture["name"]}
         if settings.lengths_from:
             public |= dict.fromkeys(["lengths_from", *settings.corpus_choices()])
             public |= {"lengths": data.source.identity["lengths"]}
@@ -111,7 +104,7 @@ def _train(
             "notes": data.source.notes,
             "corpus": data.source.statistics,
             "source_files_sha256": data.source.file_digests,
-            "encoder_sha256": tensor_digest(model.base_model.encoder.state_dict()),
+            "encoder_sha256": body_digest(model),
             "command": command_for("pretrain", settings, **public),
         }
         conclude(folder, outcome, state.history)

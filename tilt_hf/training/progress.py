@@ -74,3 +74,15 @@ def without_library_bars() -> Iterator[None]:
     finally:
         if was_enabled:
             transformers.logging.enable_progress_bar()
+
+
+@contextmanager
+def without_library_noise() -> Iterator[None]:
+    """Also hides its report of a head that was left behind, which here is always on purpose."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with without_library_bars():
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

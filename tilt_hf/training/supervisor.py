@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from tilt_hf.runs.checkpoints import Checkpoints
 from tilt_hf.runs.files import write_json
-from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.training.launch import diverged, on_main
+from tilt_hf.training.launch import Diverged, on_main
 from tilt_hf.training.optimization import seed_step
 from tilt_hf.training.progress import Progress
 from tilt_hf.training.trainer import TransferTrainer, steps_per_epoch
@@ -27,11 +27,11 @@ class Supervisor(TrainerCallback):
         self,
         trainer: TransferTrainer,
         settings: TransferSettings,
-        folder: RunFolder,
+        checkpoints: Checkpoints,
         progress: Progress,
         checkpoint: Path | None,
     ) -> None:
-        self.settings, self.folder, self.progress = settings, folder, progress
+        self.settings, self.checkpoints, self.progress = settings, checkpoints, progress
         self.task, self.order = trainer.task, trainer.train_dataset
         self.warmup = trainer.schedule.warmup
         self.eval_steps = settings.eval_steps or steps_per_epoch(self.task, settings)
@@ -77,7 +77,7 @@ class Supervisor(TrainerCallback):
         # fp16 skips an update whose gradient overflows.
         checked = [value for name, value in logs.items() if name != "grad_norm" or not args.fp16]
         if not all(map(math.isfinite, checked)):
-            raise diverged(state.global_step, self.folder)
+            raise Diverged(state.global_step, self.checkpoints)
         if "loss" in logs:
             self.progress.report(state.global_step, logs["loss"])
 
@@ -96,7 +96,9 @@ class Supervisor(TrainerCallback):
             }
         elif step > self.warmup:
             self.state["stale"] += 1
-        shown = [name for name in metrics if not name.endswith(("_rate", "_no_punct"))]
+        shown = [
+            name for name in metrics if not name.endswith(("_rate", "_no_punct", "_low", "_high"))
+        ]
         scores = ", ".join(f"{name.replace('_', ' ')} {metrics[name]:.4g}" for name in shown)
         self.progress.say(f"step {step:,}: {scores}{' (best so far)' if is_best else ''}")
         if 0 < self.settings.patience <= self.state["stale"]:
@@ -108,10 +110,10 @@ class Supervisor(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         def commit() -> None:
-            checkpoint = self.folder.checkpoints.path(state.global_step)
+            checkpoint = self.checkpoints.path(state.global_step)
             save_file(self.best, checkpoint / _BEST)
             write_json(checkpoint / _STATE, self.state)
-            self.folder.checkpoints.commit(checkpoint, state.global_step)
+            self.checkpoints.commit(checkpoint, state.global_step)
 
         if args.world_size > 1:
             torch.distributed.barrier()  # each process writes a file of its own

@@ -110,6 +110,7 @@ class TransferTrainer(Trainer):
             args,
             data_collator=self._collate,
             train_dataset=TrainingOrder(task, settings, steps),
+            compute_loss_func=task.loss_of,
             processing_class=task.tokenizer,
             optimizers=(
                 optimizer,

@@ -4,31 +4,39 @@ import os
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.hub.pull import locate
-from tilt_hf.models import TiltConfig, TiltPreTrainedModel
+from tilt_hf.models import ElmoConfig, TiltConfig
 from tilt_hf.tasks.registry import TASK_CLASSES
+from tilt_hf.training import stock
 from tilt_hf.training.encoders import body_of, build_config, load_checkpoint, seeded
 
 WEIGHTS = ("pretrained", "shuffled", "random")
 
 
 def transplant(
-    model: TiltPreTrainedModel | TiltConfig | str | os.PathLike[str],
+    model: PreTrainedModel | PreTrainedConfig | str | os.PathLike[str],
     tokenizer: PreTrainedTokenizerBase | None = None,
     *,
     vocab_size: int | None = None,
     task: str = "lm",
     weights: str = "pretrained",
+    keep_embeddings: bool = False,
     seed: int = 0,
     revision: str | None = None,
     **config: Any,
 ) -> Any:
     """A new model with a copy of `model`'s body, fresh embeddings and a fresh head.
 
-    Nothing is frozen: `FrozenEncoderCallback` does that.
+    Nothing is frozen: `FrozenEncoderCallback` does that. For the task `classify`, `model` may be of
+    any architecture.
 
     Args:
         model: A model, its folder or its Hub id. A config is enough for random weights.
@@ -36,9 +44,10 @@ def transplant(
         vocab_size: Rows of the new embeddings, instead of `tokenizer`.
         task: Whose head to add.
         weights: `"pretrained"`; `"shuffled"`, with each tensor's values permuted; or `"random"`.
+        keep_embeddings: Carry the word embeddings over too. The vocabulary must be the same.
         seed: Seeds all that is new. One seed gives the same embeddings whatever `weights` is.
         revision: The branch, tag or commit of a Hub model.
-        config: Values of `TiltConfig` outside the body's shape, such as `dropout`.
+        config: Values of the config outside the body's shape, such as `dropout`.
     """
     if task not in TASK_CLASSES:
         raise unknown_name("task", task, TASK_CLASSES)
@@ -46,31 +55,65 @@ def transplant(
         raise unknown_name("weights", weights, WEIGHTS)
     require((tokenizer is None) != (vocab_size is None), "Give a tokenizer or a vocab_size.")
     if isinstance(model, str | os.PathLike):
-        model = load_checkpoint(locate(os.fspath(model), revision))
-    old = model if isinstance(model, TiltConfig) else model.config
-    require(isinstance(old, TiltConfig), f"{type(model).__name__} is not an encoder of tilt_hf.")
+        model = load_checkpoint(locate(os.fspath(model), revision), bare=True)
+    old = model if isinstance(model, PreTrainedConfig) else model.config
     require(
         weights == "random" or model is not old,
         "A config has no weights to carry over. Pass a model, or weights='random'.",
     )
+    require_fit(old, task)
     fixed = sorted(config.keys() & body_of(old).keys())
     require(not fixed, f"{', '.join(fixed)} belongs to the body, so a transplant cannot change it.")
 
-    values = {"dropout": old.dropout, "vocab_size": vocab_size} | body_of(old)
+    vocabulary = {"vocab_size": vocab_size}
     if tokenizer is not None:
         ids = ("pad_token_id", "bos_token_id", "eos_token_id")
-        values |= {"vocab_size": len(tokenizer)} | {name: getattr(tokenizer, name) for name in ids}
+        vocabulary = {"vocab_size": len(tokenizer)} | {
+            name: getattr(tokenizer, name) for name in ids
+        }
     with seeded(seed, "transplanted weights"):
-        try:
-            new = TASK_CLASSES[task].model_class(build_config(**values | config))
-        except ValueError as error:
-            raise TiltError(str(error)) from error
-    if isinstance(model, TiltPreTrainedModel) and weights != "random":
-        body = model.base_model.encoder.state_dict()
-        new.base_model.encoder.load_state_dict(
-            _shuffled(body, seed) if weights == "shuffled" else body
+        new = _untrained(old, task, vocabulary | config, keep_embeddings)
+    if weights != "random":
+        carried = _carried(model, keep_embeddings)
+        new.base_model.load_state_dict(
+            _shuffled(carried, seed) if weights == "shuffled" else carried, strict=False
         )
     return new
+
+
+def require_fit(config: Any, task: str) -> None:
+    require(
+        isinstance(config, TiltConfig) or TASK_CLASSES[task].takes_any_model,
+        f"The task {task} is for the encoders of tilt_hf, but this is a {config.model_type} model. "
+        "The task classify takes any.",
+    )
+
+
+def _untrained(old: Any, task: str, values: dict[str, Any], keep_embeddings: bool) -> Any:
+    if keep_embeddings or isinstance(old, ElmoConfig):  # a table may have rows to spare
+        fits = values["vocab_size"] <= old.vocab_size or isinstance(old, ElmoConfig)
+        require(fits, f"The embeddings have only {old.vocab_size:,} rows, so they cannot be kept.")
+        values = values | {"vocab_size": old.vocab_size}
+    if not isinstance(old, TiltConfig):
+        config = stock.configured(old, values.pop("dropout", None), problem_type=None, **values)
+        return stock.built(AutoModelForSequenceClassification, config)
+    try:
+        values = {"dropout": old.dropout} | body_of(old) | values
+        return TASK_CLASSES[task].model_class(build_config(**values))
+    except ValueError as error:
+        raise TiltError(str(error)) from error
+
+
+def _carried(model: Any, keep_embeddings: bool) -> dict[str, torch.Tensor]:
+    """The base model's tensors that go over. The embeddings come last."""
+    base = model.base_model
+    embeddings = {id(parameter) for parameter in base.get_input_embeddings().parameters()}
+    tensors = dict(base.named_parameters())
+    body = {name: t for name, t in tensors.items() if id(t) not in embeddings}
+    if isinstance(model.config, TiltConfig):
+        body = {name: t for name, t in body.items() if name.startswith("encoder.")}
+    kept = {name: t for name, t in tensors.items() if id(t) in embeddings and keep_embeddings}
+    return {name: tensor.detach() for name, tensor in (body | kept).items()}
 
 
 def _shuffled(body: dict[str, torch.Tensor], seed: int) -> dict[str, torch.Tensor]:

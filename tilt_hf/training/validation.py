@@ -1,5 +1,6 @@
 """How well a model has learned its source."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,10 @@ import numpy as np
 from tilt_hf.data.batches import Batch
 from tilt_hf.data.objectives import PretrainingData
 from tilt_hf.errors import require
-from tilt_hf.models.language_models import TiltLanguageModel
+from tilt_hf.models.saving import ModelWithCode
 from tilt_hf.tasks.task import evaluating, shared
 from tilt_hf.tokens import IGNORE, Ints, Ragged
+from tilt_hf.training.stock import label_losses
 
 
 class SourceValidation:
@@ -17,9 +19,15 @@ class SourceValidation:
 
     def __init__(self, data: PretrainingData) -> None:
         self.batches = data.validation()
-        self.optimal_loss = data.source.optimal_loss if data.masking is None else None
+        self.optimal_loss = (
+            data.source.optimal_loss if data.is_word_level and not data.masking else None
+        )
         sentences = data.source.validation
-        arcs = np.where(sentences.partner < 0, 0, sentences.ids.positions - sentences.partner)
+        arcs = np.where(
+            (sentences.partner < 0) | (not data.is_word_level),
+            0,
+            sentences.ids.positions - sentences.partner,
+        )
         self.arcs = Ragged(arcs.clip(0), sentences.ids.offsets)  # 0 unless the token closes a pair
         self.targets = sum(int((batch["labels"] != IGNORE).sum()) for _, batch in self.batches)
         require(
@@ -28,7 +36,7 @@ class SourceValidation:
             "mlm_probability.",
         )
 
-    def __call__(self, model: TiltLanguageModel) -> dict[str, Any]:
+    def __call__(self, model: Any) -> dict[str, Any]:
         with evaluating(model):
             parts = shared(lambda job: self._score(model, *job), self.batches)
         losses, arcs, correct = (np.concatenate(column) for column in zip(*parts, strict=True))
@@ -47,11 +55,16 @@ class SourceValidation:
             }
         return metrics
 
-    def _score(self, model: TiltLanguageModel, rows: Ints, batch: Batch) -> tuple[Any, ...]:
+    def _score(self, model: Any, rows: Ints, batch: Batch) -> tuple[Any, ...]:
         """The sentences' losses, and each scored closing token's arc length and correctness."""
         inputs = {name: table.to(model.device) for name, table in batch.items()}
-        losses, correct = (table.cpu().numpy() for table in model.score_tokens(**inputs))
+        if isinstance(model, ModelWithCode):
+            scores = model.score_tokens(**inputs)
+        else:  # the class's `forward`, which no mixed precision wraps
+            scores = label_losses(partial(type(model).forward, model), model.config, inputs)
+        losses, correct = (table.cpu().numpy() for table in scores)
         arcs = self.arcs.take(rows)
-        cells = (np.repeat(np.arange(len(rows)), arcs.lengths), arcs.positions + 1)
+        columns = np.where(arcs.values > 0, arcs.positions + 1, 0)
+        cells = (np.repeat(np.arange(len(rows)), arcs.lengths), columns)
         closing = (arcs.values > 0) & (batch["labels"].numpy()[cells] != IGNORE)
         return losses.sum(1, dtype=np.float64), arcs.values[closing], correct[cells][closing]

@@ -27,7 +27,7 @@ def _two_random_sides(length: int, dice: Dice) -> Symbols:
 
 class Palindrome(NearMissTask):
     name, description = "palindrome", "does it read the same backwards"
-    question = "Is {} a palindrome ?"
+    question, is_cased = "Is {} a palindrome ?", True
     hard_lengths, long_lengths = range(4, 16), range(16, 31)
     fault = "two unlike symbols in one half swap"
 
@@ -50,7 +50,7 @@ class Palindrome(NearMissTask):
 
 class Tautonym(NearMissTask):
     name, description = "tautonym", "are the two halves equal"
-    question = "Is {} a tautonym ?"
+    question, is_cased = "Is {} a tautonym ?", True
     hard_lengths, long_lengths = range(3, 11), range(11, 21)
     fault = "two unlike symbols in one half swap"
 
@@ -73,7 +73,7 @@ class Tautonym(NearMissTask):
 
 class Anagram(NearMissTask):
     name, description = "anagram", "do the two sides have the same letters"
-    question = "Are {} and {} anagrams ?"
+    question, is_cased = "Are {} and {} anagrams ?", True
     hard_lengths, long_lengths = range(4, 16), range(16, 31)
     fault = "one symbol is replaced"
 
@@ -101,7 +101,7 @@ class Anagram(NearMissTask):
 
 class Isogram(NearMissTask):
     name, description = "isogram", "does no letter repeat"
-    question = "Is {} an isogram ?"
+    question, is_cased = "Is {} an isogram ?", True
     hard_lengths, long_lengths = range(4, 41), range(41, 53)
     fault = "one symbol becomes a copy of another"
 

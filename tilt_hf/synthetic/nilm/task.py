@@ -16,6 +16,7 @@ class NilmTask(ABC):
     description: ClassVar[str]
     question: ClassVar[str]  # with {} for the input
     classes: ClassVar[tuple[str, ...]] = NO_YES
+    is_cased: ClassVar[bool] = False  # whether its inputs mix upper and lower case
     test_size: ClassVar[int] = 1000
 
     @abstractmethod

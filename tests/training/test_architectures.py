@@ -1,0 +1,149 @@
+"""Pretraining other architectures, and the corpora of NILM."""
+
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tests.data.test_corpus import LINES, parquet, texts, written
+from tests.helpers import MICRO, assert_same_weights, history, interrupted_after, weights
+from tests.stock_models import save_stock_model
+from tilt_hf import TiltError, evaluate_run, pretrain, transfer
+from tilt_hf.data.named import HUB_CORPORA
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.training.blueprint import plan, source_of
+from tilt_hf.training.stock import label_losses
+
+SMALL = MICRO | {"vocab_size": 60, "validation_sentences": 21, "max_length": 12, "max_steps": 6}
+
+
+def architecture(kind, tmp_path):
+    if kind == "elmo":
+        return {"architecture": "elmo", "hidden_size": 8}
+    return {"architecture": save_stock_model(kind, tmp_path / kind)}
+
+
+def resolved(**settings):
+    return PretrainSettings.resolve(output_dir="unused", **settings)
+
+
+@pytest.mark.parametrize("kind", ["bert", "deberta", "gpt2", "elmo"])
+def test_it_trains_through_the_one_loop_and_then_classifies(kind, tmp_path):
+    settings = SMALL | architecture(kind, tmp_path) | {"logging_steps": 1}
+    whole = pretrain(output_dir=tmp_path / "whole", **settings)
+    assert whole.results["settings"]["objective"] == {"gpt2": "clm", "elmo": "bilm"}.get(
+        kind, "mlm"
+    )
+    assert evaluate_run(whole.output_dir) == whole.metrics
+    assert whole.metrics.keys() == {"validation_loss", "validation_tokens"}
+    with interrupted_after(3):
+        pretrain(output_dir=tmp_path / "parts", save_steps=3, **settings)
+    parts = pretrain(output_dir=tmp_path / "parts", gradient_accumulation_steps=4, **settings)
+    assert history(parts.output_dir, "loss") == pytest.approx(
+        history(whole.output_dir, "loss"), 1e-4
+    )
+    card = (whole.output_dir / "README.md").read_text().replace("'.'", repr(str(whole.output_dir)))
+    exec(card.partition("```python\n")[2].partition("```")[0], {})
+
+    rows = [json.dumps({"text": f"a {row}", "label": row % 2}) for row in range(40)]
+    data = written(tmp_path / "table.jsonl", rows)
+    run = transfer(whole, tmp_path / "run", task="classify", data=data, learning_rate=1e-3, **MICRO)
+    assert run.results["pretraining"] == whole.results
+
+
+def test_weights_are_random_unless_they_are_kept(tmp_path):
+    settings = SMALL | architecture("bert", tmp_path) | {"learning_rate": 1e-7}
+    name = "encoder.layer.0.output.dense.weight"
+    for keep in (False, True):
+        end = weights(
+            pretrain(output_dir=tmp_path / str(keep), keep_weights=keep, **settings).output_dir
+        )
+        assert ((end[f"bert.{name}"] - weights(tmp_path / "bert")[name]).abs().max() < 1e-5) == keep
+
+
+def test_batches_are_what_the_models_tokenizer_makes_of_the_text(tmp_path):
+    settings = resolved(
+        source=written(tmp_path / "a.txt"), batch_size=9, **architecture("gpt2", tmp_path)
+    )
+    blueprint = plan(settings)
+    source, batch = blueprint.data.source, blueprint.data.batch(1)
+    expected = blueprint.tokenizer(texts(source, source.training(9, 18)), padding=True)
+    assert batch["input_ids"].tolist() == expected["input_ids"]
+    assert batch["attention_mask"].tolist() == expected["attention_mask"]
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+def test_the_loss_is_the_stock_models_own(kind, tmp_path):
+    blueprint = plan(resolved(max_length=12, batch_size=4, **architecture(kind, tmp_path)))
+    model, batch = blueprint.build().eval(), blueprint.data.batch(0)
+    total = label_losses(model, model.config, batch)[0].sum() / (batch["labels"] != -100).sum()
+    assert total.item() == pytest.approx(model(**batch).loss.item())
+
+
+def test_a_new_tokenizer_is_trained_once_and_resumes_without_its_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILT_HF_CACHE", str(tmp_path / "cache"))
+    settings = (
+        SMALL
+        | architecture("bert", tmp_path)
+        | {"source": written(tmp_path / "a.txt"), "new_tokenizer": True}
+    )
+    whole = pretrain(output_dir=tmp_path / "whole", **settings)
+    assert whole.results["body"]["vocab_size"] == 60
+    assert "w1" in json.loads((whole.output_dir / "tokenizer.json").read_text())["model"]["vocab"]
+    with interrupted_after(3):
+        pretrain(output_dir=tmp_path / "broken", save_steps=3, **settings)
+    shutil.rmtree(tmp_path / "cache")
+    assert_same_weights(
+        whole.output_dir, pretrain(output_dir=tmp_path / "broken", **settings).output_dir
+    )
+
+
+def test_an_objective_that_would_leak_is_refused(tmp_path):
+    with pytest.raises(TiltError, match="pretrained with the objective mlm, so clm does not fit"):
+        pretrain(output_dir=tmp_path / "run", objective="clm", **architecture("bert", tmp_path))
+
+
+def test_each_perturbation(tmp_path):
+    path = written(tmp_path / "a.txt", [f"{line} z Y" for line in LINES])
+
+    def sentences(perturb, start=0):
+        source = source_of(resolved(source=path, perturb=perturb))
+        return [text.split() for text in texts(source, source.training(start, 3000))], source.words
+
+    plain, words = sentences(None)
+    assert sentences("sort")[0] == list(map(sorted, plain))
+    mixed = sentences("shuffle")[0]
+    assert list(map(sorted, mixed)) == list(map(sorted, plain))
+    assert np.bincount([row.index("z") for row in mixed]).min() > 0.8 * 3000 / 8
+    assert sentences("shuffle", 2990)[0] == mixed[2990:]
+    for kind, weight in (
+        ("zipf_salad", lambda rank: 1 / (rank + 2.7)),
+        ("uniform_salad", lambda rank: 1),
+    ):
+        counts = Counter(word for row in sentences(kind)[0] for word in row)
+        shares = np.array([weight(rank) for rank in range(1, len(words) + 1)])
+        assert [counts[word] / 24_000 for word in words] == pytest.approx(
+            shares / shares.sum(), abs=0.004
+        )
+    made_up = sentences("three_letter")[0]
+    assert {len(word) for row in made_up for word in row} == {3}
+    assert list(map(len, made_up)) == list(map(len, plain))
+
+
+@pytest.mark.parametrize("name", HUB_CORPORA)
+def test_each_named_corpus_is_streamed(name, hub):
+    corpus = HUB_CORPORA[name]
+    columns = {column: [f"{column[0]} {line}" for line in LINES] for column in corpus.columns}
+    if corpus.file:
+        files = {
+            corpus.file: "\n".join(json.dumps({"text": text}) for text in columns["text"]).encode()
+        }
+    else:
+        card = f"---\nconfigs:\n- config_name: {corpus.config or 'default'}\n"
+        card += "  data_files: a.parquet\n---\n"
+        files = {"README.md": card.encode(), "a.parquet": parquet(**columns)}
+    hub.put("dataset", corpus.repo, files)
+    source = source_of(resolved(source=name))
+    assert (source.identity["name"], source.statistics["kept"]) == (name, 100 * len(columns))

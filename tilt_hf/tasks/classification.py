@@ -1,0 +1,203 @@
+"""The target `classify`: NILM, or any table of texts and labels."""
+
+import math
+from collections import Counter
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from tilt_hf.data.audit import best_accuracy, folding_ceiling
+from tilt_hf.data.batches import Batch
+from tilt_hf.data.labelled import Labelled, class_names, labelled_reader, labelled_splits
+from tilt_hf.data.released import definition_of
+from tilt_hf.data.splits import Splits
+from tilt_hf.data.tokenizer import symbol_tokenizer
+from tilt_hf.errors import require
+from tilt_hf.models import TiltConfig, TiltForSequenceClassification
+from tilt_hf.models.loss import class_loss
+from tilt_hf.seeding import shuffled, stream_key
+from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.synthetic.nilm.registry import NILM_TASKS
+from tilt_hf.tasks.task import Record, SavedRun, Source, Task
+from tilt_hf.tokens import Ints
+
+_LONGEST = 10_000  # tokens, for a model that states no limit
+
+
+class Classification(Task):
+    model_class = TiltForSequenceClassification
+    selects_on = "accuracy"
+    higher_is_better = True
+    wants_bidirectional = True
+    takes_any_model = True
+    # Stock heads average over their own part of a batch, which is wrong once a batch is split.
+    loss_of = staticmethod(
+        lambda output, labels, num_items_in_batch: class_loss(
+            output.logits, labels, num_items_in_batch
+        )
+    )
+
+    def __init__(
+        self,
+        splits: Splits[Labelled],
+        tokenizer: Any,
+        classes: dict[str, str],
+        body: Any,
+        settings: TransferSettings,
+    ) -> None:
+        """`classes` has each class's name, by its label in the data, in the order of the head."""
+        self.classes, self.ids, self.labels = classes, {}, {}
+        index = {label: place for place, label in enumerate(classes)}
+        for split, rows in splits.examples.items():
+            strange = sorted({row.label for row in rows} - index.keys())
+            require(
+                not strange,
+                f"The {split} split has the label {', '.join(strange[:5])!r}, which no training "
+                f"example has. The classes are {', '.join(list(classes)[:20])}.",
+            )
+            self.labels[split] = np.array([index[row.label] for row in rows])
+            self.ids[split] = _encoded(
+                tokenizer, [_reading(row, body) for row in rows], body, settings
+            )
+        lengths = {split: np.array(list(map(len, ids))) for split, ids in self.ids.items()}
+        super().__init__(tokenizer, splits.identity, lengths)
+        if settings.max_length is not None:
+            full = sum(int((part == settings.max_length).sum()) for part in lengths.values())
+            self.notes.append(
+                f"{full:,} texts reach max_length {settings.max_length}, and are cut there."
+            )
+
+    @classmethod
+    def load(cls, settings: TransferSettings, source: Source) -> Self:
+        data, body = str(settings.data), source.config
+        splits = labelled_splits(data, settings.text_column, settings.label_column)
+        train = splits.examples["train"]
+        classes = class_names(data, train)
+        require(len(classes) > 1, f"The training examples of {data} all have one label.")
+        tokenizer, keeps_embeddings = _tokenizer(
+            source, [_reading(row, body) for row in train], settings
+        )
+        if settings.train_size is not None:
+            rows = balanced_sample([row.label for row in train], settings.train_size, settings.seed)
+            splits.examples["train"] = [train[row] for row in rows]
+            splits.fingerprints["train"] = splits.fingerprints["train"][rows]
+
+        task = cls(splits, tokenizer, classes, body, settings).watch_for_copies(splits)
+        task.keeps_embeddings = keeps_embeddings
+        if source.tokenizer is not None and not keeps_embeddings and not settings.fresh_embeddings:
+            task.notes.append(
+                "The source's vocabulary cannot spell this data, so the embeddings are new."
+            )
+        task._warn_if_undecidable(splits.examples["validation"], train, data)
+        return task
+
+    @classmethod
+    def restore(cls, run: SavedRun, data: str | None) -> Self:
+        columns, own = (run.settings.text_column, run.settings.label_column), str(run.settings.data)
+        if data is None or data in NILM_TASKS:
+            splits = labelled_splits(data or own, *columns)
+            require(
+                data or splits.identity["sha256"] == run.results["data"]["sha256"],
+                f"{own} has changed since this run. Restore it, or give other --data.",
+            )
+            del splits.examples["train"], splits.fingerprints["train"]
+        else:
+            splits = labelled_reader(*columns).held_out(data, own, run.results["data"])
+        classes = dict(zip(run.config.data_labels, run.config.id2label.values(), strict=True))
+        return cls(splits, run.tokenizer, classes, run.config, run.settings).watch_for_copies(
+            splits, run
+        )
+
+    def _warn_if_undecidable(self, rows: list[Labelled], train: list[Labelled], data: str) -> None:
+        labels = [row.label for row in rows]
+        by_tokens = best_accuracy(map(tuple, self.ids["validation"]), labels)
+        ceiling = min(by_tokens, folding_ceiling(train, self.tokenizer, definition_of(data)))
+        if ceiling < best_accuracy((row.text for row in rows), labels) - 0.001:
+            self.notes.append(
+                "The tokenizer loses what decides some labels, such as case or an unknown symbol, "
+                f"so no model can pass an accuracy of about {math.floor(1000 * ceiling) / 10}%."
+            )
+
+    def head_config(self) -> dict[str, Any]:
+        names = list(self.classes.values())
+        return {
+            "id2label": dict(enumerate(names)),
+            "label2id": {name: index for index, name in enumerate(names)},
+            "data_labels": list(self.classes),
+        }
+
+    def collate(self, split: str, rows: Ints) -> Batch:
+        ids = [torch.tensor(self.ids[split][row]) for row in rows]
+        return {
+            "input_ids": pad_sequence(
+                ids, batch_first=True, padding_value=self.tokenizer.pad_token_id
+            ),
+            "attention_mask": pad_sequence(list(map(torch.ones_like, ids)), batch_first=True),
+            "labels": torch.from_numpy(self.labels[split][rows]),
+        }
+
+    def predict(self, model: Any, batch: Batch) -> list[Record]:
+        labels = batch.pop("labels").tolist()
+        logits = type(model).forward(model, **batch).logits  # past any mixed-precision wrapper
+        pairs = zip(logits.argmax(1).tolist(), labels, strict=True)
+        return [{"prediction": prediction, "label": label} for prediction, label in pairs]
+
+    def metrics(self, split: str, records: list[Record]) -> dict[str, Any]:
+        from tilt_hf.tasks.metrics import Accuracy
+
+        return Accuracy(keep_in_memory=True).compute(
+            predictions=[record["prediction"] for record in records],
+            references=[record["label"] for record in records],
+        )
+
+
+def balanced_sample(labels: list[str], size: int, seed: int) -> Ints:
+    """Rows that take each class in turn, in the seed's order. A smaller sample is a prefix."""
+    require(
+        size <= len(labels),
+        f"train_size is {size:,}, but there are only {len(labels):,} training examples.",
+    )
+    order = shuffled(np.arange(len(labels)), len(labels), stream_key(seed, "training sample"))
+    taken: Counter[str] = Counter()
+    turns = []
+    for row in order:
+        turns.append(taken[labels[row]])
+        taken[labels[row]] += 1
+    return order[np.argsort(turns, kind="stable")][:size]
+
+
+def _reading(row: Labelled, body: Any) -> str:
+    """Our encoders know no English, so they get a NILM problem without its question."""
+    return row.input if row.input and isinstance(body, TiltConfig) else row.text
+
+
+def _tokenizer(source: Source, texts: list[str], settings: TransferSettings) -> tuple[Any, bool]:
+    """The tokenizer to use, and whether the source's embeddings go with it."""
+    own, fresh = source.tokenizer, bool(settings.fresh_embeddings)
+    if not isinstance(source.config, TiltConfig):
+        require(settings.vocab_size is None, "vocab_size cannot change another model's tokenizer.")
+        return own, not fresh
+    if own is not None and not fresh and settings.vocab_size is None:
+        symbols = {symbol for text in texts for symbol in text.split()}
+        has_numbers = any(symbol.isdigit() and len(symbol) > 1 for symbol in symbols)
+        if symbols <= own.get_vocab().keys() and not has_numbers:
+            return own, True
+    return symbol_tokenizer(texts, settings.vocab_size), False
+
+
+def _encoded(
+    tokenizer: Any, texts: list[str], body: Any, settings: TransferSettings
+) -> list[list[int]]:
+    cut = {"truncation": True, "max_length": settings.max_length} if settings.max_length else {}
+    ids = tokenizer(texts, verbose=False, split_special_tokens=True, **cut)["input_ids"]
+    limit = min(tokenizer.model_max_length, getattr(body, "max_position_embeddings", _LONGEST))
+    too_long = sum(len(row) > limit for row in ids)
+    require(
+        not too_long,
+        f"{too_long:,} texts are longer than this model's {limit:,} tokens. Nothing is cut unless "
+        f"you ask for it: pass --max_length {limit}.",
+    )
+    require(all(ids), "A text is empty, and this model's tokenizer gives no token for it.")
+    return ids

@@ -1,0 +1,119 @@
+"""What a pretraining run trains: one of our encoders, or another architecture."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tilt_hf.data.elmo_tokenizer import elmo_tokenizer
+from tilt_hf.data.objectives import PretrainingData
+from tilt_hf.data.perturbing import PerturbedSource
+from tilt_hf.data.sources import Source, open_source
+from tilt_hf.data.splits import label
+from tilt_hf.data.subwords import SubwordData, trained_tokenizer
+from tilt_hf.data.tokenizer import word_tokenizer
+from tilt_hf.errors import require
+from tilt_hf.hub.pull import locate
+from tilt_hf.models import ElmoConfig, TiltConfig, TiltForCausalLM, TiltForMaskedLM
+from tilt_hf.runs.files import value_digest
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.training import stock
+from tilt_hf.training.encoders import body_digest, build_config, load_checkpoint, read_config
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    settings: PretrainSettings  # with the objective settled
+    config: Any
+    tokenizer: Any
+    data: PretrainingData
+    build: Callable[[], Any]
+    architecture: dict[str, Any] | None = None  # what identifies another architecture's start
+
+
+def source_of(settings: PretrainSettings) -> Source:
+    source = open_source(settings)
+    return (
+        PerturbedSource(source, settings.perturb, settings.data_seed)
+        if settings.perturb
+        else source
+    )
+
+
+def data_for(
+    settings: PretrainSettings, source: Source, config: Any, tokenizer: Any
+) -> PretrainingData:
+    if isinstance(config, TiltConfig):
+        return PretrainingData(source, settings)
+    positions = getattr(config, "max_position_embeddings", None)
+    return SubwordData(
+        source, settings, tokenizer, positions and min(positions, tokenizer.model_max_length)
+    )
+
+
+def plan(settings: PretrainSettings) -> Blueprint:
+    return (
+        _own_encoder(settings)
+        if settings.architecture is None
+        else _other(settings, settings.architecture)
+    )
+
+
+def _own_encoder(settings: PretrainSettings) -> Blueprint:
+    masked = settings.objective == "mlm"
+    config = build_config(**settings.shape(), dropout=settings.dropout, bidirectional=masked)
+    data = PretrainingData(source_of(settings), settings)
+    config.vocab_size = data.vocab_size
+    tokenizer = word_tokenizer(data.source.words, closed=masked)
+    model_class = TiltForMaskedLM if masked else TiltForCausalLM
+    return Blueprint(settings, config, tokenizer, data, lambda: model_class(config))
+
+
+def _other(settings: PretrainSettings, name: str) -> Blueprint:
+    start = None
+    if name == "elmo":
+        require(not settings.keep_weights, "keep_weights needs a checkpoint as the architecture.")
+        config, tokenizer = ElmoConfig(), elmo_tokenizer()
+    else:
+        folder = locate(name, token=settings.hub_token, weights=bool(settings.keep_weights))
+        name = label(folder) if Path(name).expanduser().is_dir() else name
+        config, tokenizer = read_config(folder), stock.load_tokenizer(folder)
+        require(
+            not isinstance(config, TiltConfig),
+            "For one of our encoders, use encoder, not architecture.",
+        )
+        start = load_checkpoint(folder, bare=True) if settings.keep_weights else None
+    objective = stock.objective_of(config)
+    require(
+        settings.objective in (None, objective),
+        f"A {config.model_type} model is pretrained with the objective {objective}, so "
+        f"{settings.objective} does not fit it.",
+    )
+    require(
+        not (objective == "bilm" and settings.new_tokenizer),
+        "ELMo reads bytes, so it has no tokenizer to train.",
+    )
+    settings = replace(settings, objective=objective)
+    config = stock.configured(stock.reshaped(config, settings.shape()), settings.dropout)
+
+    source = source_of(settings)
+    if settings.new_tokenizer:
+        tokenizer = trained_tokenizer(
+            tokenizer, source, settings.vocab_size, Path(settings.output_dir).expanduser()
+        )
+        ids = {
+            key: getattr(tokenizer, key) for key in ("pad_token_id", "bos_token_id", "eos_token_id")
+        }
+        config.update({"vocab_size": len(tokenizer)} | ids)
+    data = data_for(settings, source, config, tokenizer)
+    if objective == "bilm":
+        config.vocab_size = data.vocab_size
+
+    def build() -> Any:
+        model = stock.language_model(config)
+        if start is not None:
+            model.base_model.load_state_dict(start.state_dict(), strict=False)
+        return model
+
+    digest = value_digest([tokenizer.get_vocab(), start and body_digest(start)])
+    return Blueprint(settings, config, tokenizer, data, build, {"name": name, "sha256": digest})
