@@ -4,7 +4,7 @@ import argparse
 import importlib
 import platform
 
-SUITES = ("pretraining", "generation", "parsing")
+SUITES = ("pretraining", "generation", "parsing", "curve")
 
 
 def main() -> None:

@@ -33,18 +33,18 @@ def pretrain(
     check_launch(resolved)
     # Before the processes connect: they would time out while one of them builds a large corpus.
     blueprint = plan(resolved)
-    resolved, source = blueprint.settings, blueprint.data.source
+    resolved, described = blueprint.settings, blueprint.data.source.identity
     precision = choose_precision(resolved, blueprint.config.hidden_size)
     validation = SourceValidation(blueprint.data)
 
     identity = {
         "kind": "pretrain",
-        "source": source.identity,
+        "source": described,
         "architecture": blueprint.architecture,
         "body": body_of(blueprint.config),
         "settings": {name: v for name, v in resolved.identity().items() if name not in SHAPE},
     }
-    with claimed(resolved, identity, {"source": source.identity["name"]}) as folder:
+    with claimed(resolved, identity, {"source": described["name"]}) as folder:
         if not on_main(lambda: folder.is_finished):
             accelerator = Accelerator(
                 cpu=uses_cpu(resolved),
