@@ -5,6 +5,7 @@ in every version. It makes no such promise for its sampling methods.
 """
 
 import hashlib
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ DRAW_RANGE = 2**32
 _DRAWS_PER_BLOCK = 8  # one Philox counter value gives four 64-bit words
 
 
+@lru_cache(maxsize=256)
 def stream_key(seed: int, *labels: str | int) -> NDArray[np.uint64]:
     """The 128-bit key of the stream that `labels` name. Neighbouring seeds share nothing."""
     digest = hashlib.sha256("\0".join(map(str, labels)).encode()).digest()

@@ -97,6 +97,9 @@ def test_the_audit_finds_what_is_wrong_with_the_released_files(released):
         "unique": 0.635,
         "anagram": 0.001,
     }
+    regex = load_labelled(str(released / "012Star02Star"), "text", "label")
+    del regex["train"]
+    assert audit_splits(regex, None)["splits"]["test"]["also_in_validation"] == 1
     parity = audit(released / "ones_zeros")
     assert parity["splits"]["test"]["also_in_train"] == pytest.approx(0.38, abs=0.005)
     assert parity["shortcuts"]["length"] == pytest.approx(0.73, abs=0.005)
@@ -124,7 +127,7 @@ def test_an_audit_by_hand(tmp_path, capsys):
     assert (report["splits"]["test"]["also_in_train"], report["conflicting_inputs"]) == (0.25, 1)
     assert (report["shortcuts"]["majority class"], report["shortcuts"]["length"]) == (0.75, 0.75)
     assert main(["audit", str(tmp_path), "--label_column=class"]) == 0
-    assert "also in train     25.00%" in capsys.readouterr().out
+    assert "also in train       25.00%" in capsys.readouterr().out
     with pytest.raises(TiltError, match="no column 'label'"):
         audit(tmp_path)
     with pytest.raises(TiltError, match="not a problem of the task mean"):
@@ -150,6 +153,18 @@ def test_what_a_tokenizer_loses():
     blind = word_tokenizer([])
     blind.model_max_length = 25
     lost = audit_tokenizer(rows, blind, None)
-    assert lost["accuracy_ceiling"] == 0.5
+    assert lost["accuracy_ceiling"] is None
     assert lost["truncated"] == sum(len(row.input.split()) > 20 for row in rows) / len(rows)
     assert lost["unknown_tokens"] > 0.95
+
+
+def test_our_own_files_pass_the_audit_with_or_without_their_inputs(tmp_path):
+    sizes = ["--num_sentences=20", "--num_held_out=10", "--format=jsonl"]
+    assert main(["export", "palindrome_hard", "--output_dir", str(tmp_path), *sizes]) == 0
+    for keeps_inputs in (True, False):
+        splits = audit(tmp_path, task="palindrome")["splits"]
+        assert {name: facts["wrong_labels"] for name, facts in splits.items()} == dict.fromkeys(
+            ("train", "validation", "test", "test_long"), 0
+        ), keeps_inputs
+        for path in tmp_path.glob("*.jsonl"):
+            path.write_text(path.read_text().replace('"input"', '"other"'))

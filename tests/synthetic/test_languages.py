@@ -45,7 +45,8 @@ def test_any_settings_equal_the_plain_algorithm(name, split, start, count, **set
 
 
 @pytest.mark.parametrize("name", ["log_linear", "zipf_flat_dependency", "zipf_nesting_dependency"])
-def test_a_sentence_does_not_depend_on_its_neighbours(name):
+def test_a_sentence_does_not_depend_on_its_neighbours(name, monkeypatch):
+    monkeypatch.setattr("tilt_hf.synthetic.language._BLOCK_TOKENS", 2185 * 60)
     language = get_language(name, vocab_size=4000)
     together = language.rows("train", 0, 2300)
     for index in [*range(0, 2300, 50), 2184, 2185]:

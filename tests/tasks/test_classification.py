@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 from collections import Counter
 
 import pytest
@@ -17,6 +18,7 @@ from tests.helpers import (
 )
 from tests.stock_models import KINDS, save_stock_model
 from tilt_hf import TiltError, evaluate_run, pretrain, push_to_hub, transfer
+from tilt_hf.cli.main import main
 from tilt_hf.data.tokenizer import symbol_tokenizer
 from tilt_hf.tasks.classification import balanced_sample
 from tilt_hf.tasks.metrics import Accuracy
@@ -203,10 +205,8 @@ def test_what_cannot_be_classified(micro, table, bert, tmp_path):
         (tmp_path / "data" / path.name).write_text(path.read_text() + "a " * 600 + ",some\n")
     with pytest.raises(TiltError, match="1 texts are longer than this model's 512 tokens"):
         micro(data=tmp_path / "data")
-    assert (
-        "3 texts reach max_length 20"
-        in micro("cut", data=tmp_path / "data", max_length=20, max_steps=1).results["notes"][0]
-    )
+    cut = micro("cut", data=tmp_path / "data", max_length=20, max_steps=1)
+    assert "3 texts reach max_length 20" in str(cut.results["notes"])
     (tmp_path / "data/test.csv").write_text("text,label\n1,other\n")
     with pytest.raises(TiltError, match="test split has the label 'other'"):
         micro(data=tmp_path / "data", max_length=20)
@@ -214,3 +214,20 @@ def test_what_cannot_be_classified(micro, table, bert, tmp_path):
         micro(train_size=121)
     with pytest.raises(TiltError, match="for the encoders of tilt_hf, but this is a bert"):
         micro(task="lm")
+
+
+def test_a_copy_of_the_test_file_chooses_nothing(micro, table, tmp_path):
+    data = shutil.copytree(table, tmp_path / "data")
+    shutil.copy(data / "test.csv", data / "dev.csv")
+    run = micro(data=data, max_steps=1, train_size=100)
+    assert run.metrics["validation_examples"] < 20
+    assert "is a copy of the test file" in str(run.results["notes"])
+    assert "the sample is not balanced" in str(run.results["notes"])
+
+
+def test_an_export_is_read_as_its_task_is(micro, pretrained, tmp_path):
+    run = micro(model=pretrained(), data="vowels_hard", train_size=50)
+    main(["export", "vowels_hard", "--output_dir", str(tmp_path / "export")])
+    assert evaluate_run(run.output_dir, tmp_path / "export") == run.metrics
+    with pytest.raises(TiltError, match="classes of length are not this run's"):
+        evaluate_run(run.output_dir, "length")

@@ -63,6 +63,13 @@ def test_weights_are_random_unless_they_are_kept(tmp_path):
         assert ((end[f"bert.{name}"] - weights(tmp_path / "bert")[name]).abs().max() < 1e-5) == keep
 
 
+def test_keeping_weights_keeps_the_output_layer(tmp_path):
+    first = pretrain(output_dir=tmp_path / "first", **SMALL | architecture("bert", tmp_path))
+    settings = SMALL | {"architecture": first.output_dir, "learning_rate": 1e-9, "seed": 1}
+    second = pretrain(output_dir=tmp_path / "second", keep_weights=True, **settings)
+    assert_same_weights(first.output_dir, second.output_dir, 1e-6)
+
+
 def test_batches_are_what_the_models_tokenizer_makes_of_the_text(tmp_path):
     settings = resolved(
         source=written(tmp_path / "a.txt"), batch_size=9, **architecture("gpt2", tmp_path)
@@ -113,7 +120,7 @@ def test_each_perturbation(tmp_path):
         return [text.split() for text in texts(source, source.training(start, 3000))], source.words
 
     plain, words = sentences(None)
-    assert sentences("sort")[0] == list(map(sorted, plain))
+    assert sentences("sort")[0] == [sorted(row, key=str.lower) for row in plain]
     mixed = sentences("shuffle")[0]
     assert list(map(sorted, mixed)) == list(map(sorted, plain))
     assert np.bincount([row.index("z") for row in mixed]).min() > 0.8 * 3000 / 8

@@ -40,7 +40,7 @@ def _section(title: str, facts: dict[str, Any]) -> None:
         print(f"\n{title}")
     for name, value in facts.items():
         if value is not None:
-            print(f"  {name.replace('_', ' '):18}{_shown(value)}")
+            print(f"  {name.replace('_', ' '):20}{_shown(value)}")
 
 
 def _shown(value: Any) -> str:

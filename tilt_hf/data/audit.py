@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
-from tilt_hf.data.labelled import Labelled, LabelledSplits, load_labelled, with_inputs
+from tilt_hf.data.labelled import Labelled, LabelledSplits, load_labelled
 from tilt_hf.data.released import as_input, definition_of
 from tilt_hf.data.shortcuts import shortcut_scores
 from tilt_hf.data.splits import divide
@@ -43,9 +43,9 @@ def audit(
     definition = definition_of(task or data)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _load_tokenizer(os.fspath(tokenizer))
-    splits = load_labelled(data, text_column, label_column)
+    splits = load_labelled(data, text_column, label_column, definition)
     if "all" in splits:
-        splits = divide(splits["all"], lambda row: row.text, Path(data))
+        splits = divide(splits["all"], Labelled.problem, Path(data))
     report = audit_splits(splits, definition)
     if tokenizer is not None:
         report["tokenizer"] = audit_tokenizer(
@@ -55,7 +55,12 @@ def audit(
 
 
 def audit_splits(splits: LabelledSplits, task: NilmTask | None) -> Report:
-    in_train = {row.input for row in splits.get("train", [])}
+    def overlap(split: str, other: str) -> float | None:
+        if split in ("train", other) or other not in splits:
+            return None
+        seen = {row.input for row in splits[other]}
+        return _share(row.input in seen for row in splits[split])
+
     labels_of = defaultdict(set)
     described = {}
     for split, rows in splits.items():
@@ -65,9 +70,8 @@ def audit_splits(splits: LabelledSplits, task: NilmTask | None) -> Report:
             "examples": len(rows),
             "classes": dict(sorted(Counter(row.label for row in rows).items())),
             "distinct_inputs": len({row.input for row in rows}),
-            "also_in_train": None
-            if split == "train"
-            else _share(r.input in in_train for r in rows),
+            "also_in_train": overlap(split, "train"),
+            "also_in_validation": overlap(split, "validation"),
             "wrong_labels": task and _share(_solved(row, task) != row.label for row in rows),
         }
     has_both = {"train", "test"} <= splits.keys()
@@ -83,13 +87,19 @@ def audit_tokenizer(rows: list[Labelled], tokenizer: Any, task: NilmTask | None)
     ids = tokenizer([row.text for row in rows], verbose=False)["input_ids"]
     limit, labels = tokenizer.model_max_length, [row.label for row in rows]
     by_tokens = best_accuracy((tuple(row[:limit]) for row in ids), labels)
+    unknown = unknown_share(ids, tokenizer)
+    ceiling = min(by_tokens, folding_ceiling(rows, tokenizer, task))
     return {
-        "unknown_tokens": _share(token == tokenizer.unk_token_id for row in ids for token in row),
+        "unknown_tokens": unknown,
         "longest": max(map(len, ids)),
         "truncated": _share(len(row) > limit for row in ids),
         "folds_case": _folds_case(tokenizer),
-        "accuracy_ceiling": min(by_tokens, folding_ceiling(rows, tokenizer, task)),
+        "accuracy_ceiling": None if unknown else ceiling,  # it could be far too high
     }
+
+
+def unknown_share(ids: list[list[int]], tokenizer: Any) -> float:
+    return _share(token == tokenizer.unk_token_id for row in ids for token in row)
 
 
 def folding_ceiling(rows: list[Labelled], tokenizer: Any, task: NilmTask | None) -> float:
@@ -99,7 +109,6 @@ def folding_ceiling(rows: list[Labelled], tokenizer: Any, task: NilmTask | None)
     """
     if task is None or not task.is_cased or not _folds_case(tokenizer):
         return 1.0
-    rows = rows if rows[0].input else with_inputs(rows)
     try:
         seen = [task.evidence(as_input(row.input.lower().split(), task)) for row in rows]
     except ValueError:

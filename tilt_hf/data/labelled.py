@@ -1,17 +1,18 @@
 """Classification data: a NILM config, the files that its authors released, or a user's tables."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import takewhile
 from pathlib import Path
 
-from tilt_hf.data.splits import Reader, Splits, divide, existing, label, split_files
+from tilt_hf.data.released import definition_of
+from tilt_hf.data.splits import ALL_SPLITS, Reader, Splits, divide, existing, label, split_files
 from tilt_hf.data.tables import as_text, table_rows
-from tilt_hf.errors import require
+from tilt_hf.errors import TiltError, require
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
+from tilt_hf.synthetic.nilm.task import NilmTask
 from tilt_hf.tokens import SYMBOL
 
 
@@ -21,40 +22,61 @@ class Labelled:
     label: str
     input: str = ""  # the problem without its question, with spaces between its symbols
 
+    def problem(self) -> str:
+        return self.input or self.text
+
+    def is_question(self) -> bool:
+        return self.problem().split() != self.text.split()
+
 
 LabelledSplits = dict[str, list[Labelled]]
 
 
-def labelled_reader(text_column: str, label_column: str) -> Reader[Labelled]:
-    read = partial(_read, columns=(text_column, label_column))
-    return Reader("classify", read, lambda row: row.text, lambda row: f"{row.text}\0{row.label}")
+def labelled_reader(text_column: str, label_column: str, task: NilmTask | None) -> Reader[Labelled]:
+    """`task` is the one that the files are known to hold, if any."""
+    read = partial(_read, columns=(text_column, label_column), task=task)
+    return Reader("classify", read, Labelled.problem, lambda row: f"{row.text}\0{row.label}")
 
 
-def load_labelled(data: str, text_column: str, label_column: str) -> LabelledSplits:
+def load_labelled(
+    data: str, text_column: str, label_column: str, task: NilmTask | None = None
+) -> LabelledSplits:
     """For the audit: a config's splits, a folder's, or one file as the one split `all`."""
     if data in NILM_TASKS:
         return dict(_generated(data))
     path = existing(data, NILM_TASKS)
     files = split_files(path) if path.is_dir() else {"all": [path]}
     require(files, f"{path} has no file with 'train', 'valid', 'dev' or 'test' in its name.")
-    reader = labelled_reader(text_column, label_column)
-    return {split: with_inputs(reader.read_all(paths)) for split, paths in files.items()}
-
-
-def labelled_splits(data: str, text_column: str, label_column: str) -> Splits[Labelled]:
-    """For training. A folder with no validation file gives up a tenth of its training examples."""
-    reader = labelled_reader(text_column, label_column)
-    if data in NILM_TASKS:
-        return reader.described(data, dict(_generated(data)), [])
-    path = existing(data, NILM_TASKS)
-    if not path.is_dir() or (files := split_files(path)).keys() != {"train", "test"}:
-        return reader.load(data)
-    parts = divide(reader.read_all(files["train"]), reader.text, path)
-    examples = parts | {
-        "train": parts["train"] + parts["test"],
-        "test": reader.read_all(files["test"]),
+    reader = labelled_reader(text_column, label_column, task)
+    splits = {split: reader.read_all(paths) for split, paths in files.items()}
+    return {
+        split: rows if rows[0].input else _with_inputs(rows, task) for split, rows in splits.items()
     }
-    return reader.described(label(path), examples, files["test"])
+
+
+def labelled_splits(
+    data: str, text_column: str, label_column: str
+) -> tuple[Splits[Labelled], list[str]]:
+    """For training, with notes. Test data never stands in for validation data."""
+    reader = labelled_reader(text_column, label_column, definition_of(data))
+    if data in NILM_TASKS:
+        return reader.described(data, dict(_generated(data)), []), []
+    path = existing(data, NILM_TASKS)
+    files = split_files(path) if path.is_dir() else {}
+    if not {"train", "test"} <= files.keys():
+        return reader.load(data), []
+    examples = {split: reader.read_all(files[split]) for split in ALL_SPLITS if split in files}
+    notes = []
+    if examples["train"][0].is_question() != examples["test"][0].is_question():
+        notes.append("Only one of the training and test files words its inputs as a question.")
+    if examples.get("validation", examples["test"]) == examples["test"]:
+        cause = "is a copy of the test file" if "validation" in examples else "is missing"
+        notes.append(f"The validation file {cause}, so a tenth of the training examples stands in.")
+        parts = divide(examples["train"], reader.text, path)
+        examples |= {"train": parts["train"] + parts["test"], "validation": parts["validation"]}
+    ordered = {split: examples[split] for split in ALL_SPLITS if split in examples}
+    held_out = [file for split in files.keys() - {"train"} for file in files[split]]
+    return reader.described(label(path), ordered, held_out), notes
 
 
 def class_names(data: str, train: list[Labelled]) -> dict[str, str]:
@@ -83,20 +105,37 @@ def nilm_splits(examples: NilmExamples, sizes: dict[str, int]) -> LabelledSplits
     }
 
 
-def _read(path: Path, columns: tuple[str, str]) -> Iterator[Labelled]:
-    for where, (text, answer) in table_rows(path, columns):
+def _read(path: Path, columns: tuple[str, str], task: NilmTask | None) -> list[Labelled]:
+    """With the inputs too, where the table has them as NILM's exports do, or `task` is known."""
+    has_inputs = columns[0] == "text" and _has_column(path, "input")
+    rows = []
+    for where, (text, answer, *bare) in table_rows(path, [*columns, *["input"] * has_inputs]):
         require(
             isinstance(answer, str | int) and str(answer).strip(),
             f"{where}: the label is {answer!r:.40}, but it must be a name or a whole number.",
         )
-        yield Labelled(as_text(text, where), str(answer).strip())
+        rows.append(
+            Labelled(as_text(text, where), str(answer).strip(), *(as_text(b, where) for b in bare))
+        )
+    return _with_inputs(rows, task) if rows and task and not has_inputs else rows
 
 
-def with_inputs(rows: list[Labelled]) -> list[Labelled]:
-    """Take off each text the question that the whole split starts and ends with."""
+def _has_column(path: Path, name: str) -> bool:
+    try:
+        return next(table_rows(path, [name]), None) is not None
+    except TiltError:
+        return False
+
+
+def _with_inputs(rows: list[Labelled], task: NilmTask | None) -> list[Labelled]:
+    """Take off each text the task's question, or else what the whole split starts and ends with."""
     texts = [re.findall(SYMBOL, row.text) for row in rows]
-    start = _question_length(texts)
-    end = _question_length([symbols[start:][::-1] for symbols in texts])
+    opening, *_, closing = (task.question if task else "{}").split("{}")
+    if task and all(row.text.startswith(opening) and row.text.endswith(closing) for row in rows):
+        start, end = len(opening.split()), len(closing.split())
+    else:
+        start = _question_length(texts)
+        end = _question_length([symbols[start:][::-1] for symbols in texts])
     return [
         replace(row, input=" ".join(symbols[start : len(symbols) - end]))
         for row, symbols in zip(rows, texts, strict=True)

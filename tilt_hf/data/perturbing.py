@@ -33,7 +33,7 @@ class PerturbedSource(Source):
         self._salad = Categorical(
             1 / (ranks + _ZIPF_SHIFT) if kind == "zipf_salad" else np.ones(len(ranks))
         )
-        spellings = [*SPECIAL_TOKENS, *self.words]
+        spellings = [(word.casefold(), word) for word in (*SPECIAL_TOKENS, *self.words)]
         self._alphabetical = np.argsort(sorted(range(len(spellings)), key=spellings.__getitem__))
 
         ids = self._perturbed(source.validation.ids, "validation", 0)

@@ -19,6 +19,7 @@ from tilt_hf.tokens import SPLITS
 
 Example = TypeVar("Example")
 
+ALL_SPLITS = (*SPLITS, "test_long")
 _MARKS = {"train": ("train",), "validation": ("valid", "dev"), "test": ("test",)}
 _HELD_OUT = 0.1  # of one file, for validation and again for test
 
@@ -93,8 +94,8 @@ class Reader(Generic[Example]):
         return splits
 
     def _from_files(self, name: str, files: dict[str, list[Path]]) -> Splits[Example]:
-        examples = {split: self.read_all(files[split]) for split in SPLITS if split in files}
-        held_out = [path for split in SPLITS[1:] for path in files.get(split, [])]
+        examples = {split: self.read_all(files[split]) for split in ALL_SPLITS if split in files}
+        held_out = [path for split in ALL_SPLITS[1:] for path in files.get(split, [])]
         return self.described(name, examples, held_out)
 
     def described(
@@ -177,6 +178,8 @@ def split_files(folder: Path, preferred: str | None = None) -> dict[str, list[Pa
 
 def _split_of(path: Path) -> str | None:
     name = path.name.lower()
+    if "test_long" in name:
+        return "test_long"
     for before in ("(?<![a-z])", ""):  # "latest_train" is for training; so is "ptbtrain"
         found = [
             split

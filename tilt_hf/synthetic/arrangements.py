@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 from numpy.typing import NDArray
 
-from tilt_hf.seeding import Draws, below, chance
+from tilt_hf.seeding import Draws, chance
 from tilt_hf.synthetic.language import LanguageSettings
 from tilt_hf.tokens import Ints, Ragged, offsets_of
 
@@ -103,27 +103,28 @@ class Flat(Arrangement):
         starts = offsets_of(2 * pairs)[order]
         unclosed, most = pairs[order].astype(np.int64), int(pairs.max())
         going = np.searchsorted(-2 * unclosed, -np.arange(2 * most))
-        lists = np.arange(len(pairs)) * (most + 1)
         open_pairs = np.zeros(len(pairs) * (most + 1), np.int32)
-        depth = np.zeros(len(pairs), np.int64)
+        first = np.arange(len(pairs)) * (most + 1)  # each sentence's list in there,
+        after = first.copy()  # and the place after its last item
         # Where each token's pair opened. An opening points at itself.
-        opened_at = np.empty(2 * int(pairs.sum()), np.intp)
-        for position, (count, draw) in enumerate(zip(going, draws[order].T, strict=False)):
-            choice = np.minimum(below(draw[:count], unclosed[:count]), depth[:count])
-            closing = choice < depth[:count]
-            here, end = starts[:count] + position, lists[:count] + depth[:count]
-            chosen = lists[:count] + choice
+        opened_at = np.empty(2 * int(pairs.sum()), np.int32)
+        by_position = draws.take(order, axis=0).T
+        for position, (count, draw) in enumerate(zip(going, by_position, strict=False)):
+            here, end, left = starts[:count] + position, after[:count], unclosed[:count]
+            chosen = np.minimum(first[:count] + (draw[:count] * left >> 32), end)
+            closing = chosen < end
             open_pairs[end] = here
-            opened_at[here] = open_pairs[chosen]
-            open_pairs[chosen] = open_pairs[end - closing]
-            depth[:count] += 1 - 2 * closing.view(np.int8)
-            unclosed[:count] -= closing
+            opened_at[here] = open_pairs.take(chosen)
+            end -= closing
+            open_pairs[chosen] = open_pairs.take(end)
+            end += ~closing
+            left -= closing
 
-        opens = opened_at == np.arange(len(opened_at))
+        opens = opened_at == np.arange(len(opened_at), dtype=np.int32)
         heads, tails = np.flatnonzero(opens), np.flatnonzero(~opens)
-        closing_of = np.empty_like(opened_at)
-        closing_of[opened_at[tails]] = tails
-        return heads, closing_of[heads]
+        closing_of = np.empty(len(opens), np.intp)
+        closing_of[opened_at.take(tails)] = tails
+        return heads, closing_of.take(heads)
 
     def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
         depth, left = _state(types, opens)

@@ -16,7 +16,7 @@ from tilt_hf.synthetic.lengths import MAX_LENGTH, Lengths, histogram, spelled
 from tilt_hf.tokens import FIRST_WORD_ID, SPLITS, Ints, Ragged
 
 MAX_VOCABULARY = 10_000_000
-_BLOCK_TOKENS = 2**17  # generated at once: enough to vectorise well, and still in the cache
+_BLOCK_TOKENS = 2**19  # generated at once: enough to vectorise well, and still in the cache
 
 
 @dataclass(frozen=True)

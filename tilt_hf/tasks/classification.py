@@ -2,20 +2,21 @@
 
 import math
 from collections import Counter
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from tilt_hf.data.audit import best_accuracy, folding_ceiling
+from tilt_hf.data.audit import best_accuracy, folding_ceiling, unknown_share
 from tilt_hf.data.batches import Batch
 from tilt_hf.data.labelled import Labelled, class_names, labelled_reader, labelled_splits
 from tilt_hf.data.released import definition_of
 from tilt_hf.data.splits import Splits
 from tilt_hf.data.tokenizer import symbol_tokenizer
 from tilt_hf.errors import require
-from tilt_hf.models import TiltConfig, TiltForSequenceClassification
+from tilt_hf.models import ElmoConfig, TiltConfig, TiltForSequenceClassification
 from tilt_hf.models.loss import class_loss
 from tilt_hf.seeding import shuffled, stream_key
 from tilt_hf.settings.transferring import TransferSettings
@@ -24,6 +25,7 @@ from tilt_hf.tasks.task import Record, SavedRun, Source, Task
 from tilt_hf.tokens import Ints
 
 _LONGEST = 10_000  # tokens, for a model that states no limit
+_MANY_UNKNOWN = 0.001
 
 
 class Classification(Task):
@@ -63,6 +65,15 @@ class Classification(Task):
             )
         lengths = {split: np.array(list(map(len, ids))) for split, ids in self.ids.items()}
         super().__init__(tokenizer, splits.identity, lengths)
+        # XLNet reads the last position, wherever the text ends.
+        self.padding_side = "left" if getattr(body, "summary_type", None) == "last" else "right"
+        unknown = max(unknown_share(ids, tokenizer) for ids in self.ids.values())
+        if unknown > _MANY_UNKNOWN:
+            self.notes.append(
+                f"Up to {unknown:.1%} of a split's tokens are unknown to the tokenizer, which can "
+                "make labels undecidable."
+            )
+        self.knows_every_token = not unknown
         if settings.max_length is not None:
             full = sum(int((part == settings.max_length).sum()) for part in lengths.values())
             self.notes.append(
@@ -72,7 +83,7 @@ class Classification(Task):
     @classmethod
     def load(cls, settings: TransferSettings, source: Source) -> Self:
         data, body = str(settings.data), source.config
-        splits = labelled_splits(data, settings.text_column, settings.label_column)
+        splits, notes = labelled_splits(data, settings.text_column, settings.label_column)
         train = splits.examples["train"]
         classes = class_names(data, train)
         require(len(classes) > 1, f"The training examples of {data} all have one label.")
@@ -82,9 +93,14 @@ class Classification(Task):
         if settings.train_size is not None:
             rows = balanced_sample([row.label for row in train], settings.train_size, settings.seed)
             splits.examples["train"] = [train[row] for row in rows]
+            sample = Counter(train[row].label for row in rows)
+            counts = [sample[name] for name in classes]
+            if max(counts) - min(counts) > 1:
+                notes.append(f"A class ran out, so the sample is not balanced: it has {counts}.")
             splits.fingerprints["train"] = splits.fingerprints["train"][rows]
 
         task = cls(splits, tokenizer, classes, body, settings).watch_for_copies(splits)
+        task.notes += notes
         task.keeps_embeddings = keeps_embeddings
         if source.tokenizer is not None and not keeps_embeddings and not settings.fresh_embeddings:
             task.notes.append(
@@ -97,15 +113,23 @@ class Classification(Task):
     def restore(cls, run: SavedRun, data: str | None) -> Self:
         columns, own = (run.settings.text_column, run.settings.label_column), str(run.settings.data)
         if data is None or data in NILM_TASKS:
-            splits = labelled_splits(data or own, *columns)
+            splits = labelled_splits(data or own, *columns)[0]
             require(
                 data or splits.identity["sha256"] == run.results["data"]["sha256"],
                 f"{own} has changed since this run. Restore it, or give other --data.",
             )
             del splits.examples["train"], splits.fingerprints["train"]
         else:
-            splits = labelled_reader(*columns).held_out(data, own, run.results["data"])
+            splits = labelled_reader(*columns, definition_of(data) or definition_of(own)).held_out(
+                data, own, run.results["data"]
+            )
         classes = dict(zip(run.config.data_labels, run.config.id2label.values(), strict=True))
+        require(
+            data not in NILM_TASKS
+            or class_names(str(data), []) == classes
+            or (list(classes) == list(classes.values()) == list(class_names(str(data), []))),
+            f"The classes of {data} are not this run's, which are {', '.join(classes.values())}.",
+        )
         return cls(splits, run.tokenizer, classes, run.config, run.settings).watch_for_copies(
             splits, run
         )
@@ -114,9 +138,12 @@ class Classification(Task):
         labels = [row.label for row in rows]
         by_tokens = best_accuracy(map(tuple, self.ids["validation"]), labels)
         ceiling = min(by_tokens, folding_ceiling(train, self.tokenizer, definition_of(data)))
-        if ceiling < best_accuracy((row.text for row in rows), labels) - 0.001:
+        if (
+            self.knows_every_token
+            and ceiling < best_accuracy((row.text for row in rows), labels) - 0.001
+        ):
             self.notes.append(
-                "The tokenizer loses what decides some labels, such as case or an unknown symbol, "
+                "The tokenizer loses what decides some labels, such as case, "
                 f"so no model can pass an accuracy of about {math.floor(1000 * ceiling) / 10}%."
             )
 
@@ -130,11 +157,10 @@ class Classification(Task):
 
     def collate(self, split: str, rows: Ints) -> Batch:
         ids = [torch.tensor(self.ids[split][row]) for row in rows]
+        pad = partial(pad_sequence, batch_first=True, padding_side=self.padding_side)
         return {
-            "input_ids": pad_sequence(
-                ids, batch_first=True, padding_value=self.tokenizer.pad_token_id
-            ),
-            "attention_mask": pad_sequence(list(map(torch.ones_like, ids)), batch_first=True),
+            "input_ids": pad(ids, padding_value=self.tokenizer.pad_token_id),
+            "attention_mask": pad(list(map(torch.ones_like, ids))),
             "labels": torch.from_numpy(self.labels[split][rows]),
         }
 
@@ -170,7 +196,7 @@ def balanced_sample(labels: list[str], size: int, seed: int) -> Ints:
 
 def _reading(row: Labelled, body: Any) -> str:
     """Our encoders know no English, so they get a NILM problem without its question."""
-    return row.input if row.input and isinstance(body, TiltConfig) else row.text
+    return row.problem() if isinstance(body, TiltConfig) else row.text
 
 
 def _tokenizer(source: Source, texts: list[str], settings: TransferSettings) -> tuple[Any, bool]:
@@ -190,9 +216,14 @@ def _tokenizer(source: Source, texts: list[str], settings: TransferSettings) -> 
 def _encoded(
     tokenizer: Any, texts: list[str], body: Any, settings: TransferSettings
 ) -> list[list[int]]:
+    require(
+        not (settings.max_length and isinstance(body, ElmoConfig)),
+        "ELMo has no length limit, and max_length could cut inside a word. Leave it unset.",
+    )
     cut = {"truncation": True, "max_length": settings.max_length} if settings.max_length else {}
     ids = tokenizer(texts, verbose=False, split_special_tokens=True, **cut)["input_ids"]
-    limit = min(tokenizer.model_max_length, getattr(body, "max_position_embeddings", _LONGEST))
+    positions = getattr(body, "max_position_embeddings", 0)
+    limit = min(tokenizer.model_max_length, positions if positions > 0 else _LONGEST)
     too_long = sum(len(row) > limit for row in ids)
     require(
         not too_long,

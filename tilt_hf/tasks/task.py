@@ -79,7 +79,16 @@ class Task(ABC):
                 self.notes.append(
                     f"{share:.0%} of the {split} examples are also in the training data."
                 )
+        self._watch_validation()
         return self
+
+    def _watch_validation(self) -> None:
+        if {"validation", "test"} <= self.fingerprints.keys():
+            share = np.isin(self.fingerprints["test"], self.fingerprints["validation"]).mean()
+            if share > _MANY_COPIES:
+                self.notes.append(
+                    f"{share:.0%} of the test examples are also in the validation data."
+                )
 
     def save_fingerprints(self, run: Path) -> None:
         if self.fingerprints:

@@ -19,6 +19,7 @@ from tilt_hf.runs.files import value_digest
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.training import stock
 from tilt_hf.training.encoders import body_digest, build_config, load_checkpoint, read_config
+from tilt_hf.training.progress import without_library_noise
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,15 @@ def _other(settings: PretrainSettings, name: str) -> Blueprint:
 
     def build() -> Any:
         model = stock.language_model(config)
-        if start is not None:
-            model.base_model.load_state_dict(start.state_dict(), strict=False)
+        if start is not None and objective == "bilm":  # its output words are the source's
+            model.base_model.load_state_dict(start.state_dict())
+        elif start is not None:
+            with without_library_noise():
+                model, report = type(model).from_pretrained(
+                    folder, config=config, dtype=model.dtype, output_loading_info=True
+                )
+            if report["missing_keys"]:
+                source.notes.append(f"{name} has no output layer, so a new one is trained.")
         return model
 
     digest = value_digest([tokenizer.get_vocab(), start and body_digest(start)])
