@@ -231,3 +231,8 @@ def test_an_export_is_read_as_its_task_is(micro, pretrained, tmp_path):
     assert evaluate_run(run.output_dir, tmp_path / "export") == run.metrics
     with pytest.raises(TiltError, match="classes of length are not this run's"):
         evaluate_run(run.output_dir, "length")
+
+
+def test_a_plateau_at_the_start_does_not_stop_a_run(micro):
+    run = micro(learning_rate=1e-12, max_steps=400, eval_steps=50, patience=1)
+    assert run.results["compute"]["steps"] == 250

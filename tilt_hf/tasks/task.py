@@ -52,6 +52,7 @@ class Task(ABC):
     higher_is_better: ClassVar[bool]
     wants_bidirectional: ClassVar[bool] = False  # the shape of its random and scratch models
     groups_by_length: ClassVar[bool] = False  # whether its head pays for padding
+    grace_steps: ClassVar[int] = 0  # before which no validation counts against patience
     takes_any_model: ClassVar[bool] = False  # or only our encoders
     loss_of: ClassVar[Any] = None  # (output, labels, num_items_in_batch), if not the model's own
 

@@ -33,7 +33,7 @@ class Supervisor(TrainerCallback):
     ) -> None:
         self.settings, self.checkpoints, self.progress = settings, checkpoints, progress
         self.task, self.order = trainer.task, trainer.train_dataset
-        self.warmup = trainer.schedule.warmup
+        self.grace = max(trainer.schedule.warmup, self.task.grace_steps)
         self.eval_steps = settings.eval_steps or steps_per_epoch(self.task, settings)
         self.metric = f"validation_{self.task.selects_on}"
         self.best: dict[str, torch.Tensor] = {}
@@ -94,7 +94,7 @@ class Supervisor(TrainerCallback):
                 for name, parameter in kwargs["model"].named_parameters()
                 if parameter.requires_grad
             }
-        elif step > self.warmup:
+        elif step > self.grace:
             self.state["stale"] += 1
         shown = [
             name for name in metrics if not name.endswith(("_rate", "_no_punct", "_low", "_high"))
