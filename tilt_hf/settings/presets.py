@@ -1,4 +1,4 @@
-"""The presets. `tiny` and `small` were tuned on validation data alone (docs/results.md)."""
+"""The presets. docs/results.md says how their learning rates were chosen."""
 
 from typing import Any
 
