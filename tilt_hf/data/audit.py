@@ -99,7 +99,8 @@ def audit_tokenizer(rows: list[Labelled], tokenizer: Any, task: NilmTask | None)
 
 
 def unknown_share(ids: list[list[int]], tokenizer: Any) -> float:
-    return _share(token == tokenizer.unk_token_id for row in ids for token in row)
+    unknown = tokenizer.unk_token_id
+    return sum(row.count(unknown) for row in ids) / max(1, sum(map(len, ids)))
 
 
 def folding_ceiling(rows: list[Labelled], tokenizer: Any, task: NilmTask | None) -> float:

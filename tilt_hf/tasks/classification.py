@@ -34,6 +34,7 @@ class Classification(Task):
     higher_is_better = True
     wants_bidirectional = True
     takes_any_model = True
+    scored_tokens = 2048  # stock models pad, and smaller batches of one length pad less
     grace_steps = 200  # accuracy often sits at chance for this long, above all from random weights
     # Stock heads average over their own part of a batch, which is wrong once a batch is split.
     loss_of = staticmethod(

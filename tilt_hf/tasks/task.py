@@ -53,6 +53,7 @@ class Task(ABC):
     wants_bidirectional: ClassVar[bool] = False  # the shape of its random and scratch models
     groups_by_length: ClassVar[bool] = False  # whether its head pays for padding
     grace_steps: ClassVar[int] = 0  # before which no validation counts against patience
+    scored_tokens: ClassVar[int] = 8192  # in a batch of evaluation
     takes_any_model: ClassVar[bool] = False  # or only our encoders
     loss_of: ClassVar[Any] = None  # (output, labels, num_items_in_batch), if not the model's own
 
@@ -147,7 +148,9 @@ class Task(ABC):
 
         with evaluating(model):
             found = dict(
-                pair for part in shared(run, by_length(self.lengths[split])) for pair in part
+                pair
+                for part in shared(run, by_length(self.lengths[split], self.scored_tokens))
+                for pair in part
             )
         records = [found[row] for row in range(len(found))]
         metrics = self.metrics(split, records) | self._copies(split)
