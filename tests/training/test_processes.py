@@ -18,6 +18,7 @@ from tests.helpers import (
     run,
     two_ranks,
 )
+from tests.stock_models import save_stock_model
 from tilt_hf import pretrain, transfer
 
 pytestmark = pytest.mark.slow
@@ -91,3 +92,17 @@ def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(
     run(*arguments)
     assert_same_weights(whole.output_dir, folder)
     assert json.loads((folder / "results.json").read_text())["metrics"] == whole.metrics
+
+
+def test_two_ranks_classify_with_a_stock_model_like_one(tmp_path):
+    settings = MICRO | {"model": save_stock_model("bert", tmp_path / "bert"), "task": "classify"}
+    settings |= {
+        "data": "vowels",
+        "train_size": 40,
+        "dropout": 0,
+        "logging_steps": 1,
+        "save_steps": 5,
+    }
+    alone = transfer(output_dir=tmp_path / "one", **settings)
+    two_ranks("transfer", settings | {"output_dir": tmp_path / "two"})
+    assert_two_ranks_match(alone, tmp_path / "two")

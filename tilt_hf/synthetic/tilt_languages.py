@@ -53,7 +53,7 @@ class Bracketed(Language):
         super().__init__(settings)
         self.name = f"{sampler.name}_{arrangement.name}_{style}"
         self.two_sided = style == "dependency"
-        pair = "<7 … 7>" if self.two_sided else "7 … 7"
+        pair = "<7 ... 7>" if self.two_sided else "7 ... 7"
         self.description = f"{sampler.description} pairs {pair}; {arrangement.description}"
         require(
             settings.vocab_size % 2 == 0,
