@@ -14,6 +14,7 @@ from tilt_hf.data.sources import Source
 from tilt_hf.errors import require
 from tilt_hf.runs.checkpoints import is_whole, seal
 from tilt_hf.runs.files import cache_folder, value_digest
+from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.tokens import FIRST_WORD_ID, IGNORE, SPECIAL_TOKENS, UNK_ID, Ragged, offsets_of
 
@@ -82,7 +83,7 @@ def trained_tokenizer(model: Any, source: Source, size: int, run: Path) -> Any:
     Training one breaks ties differently each time, so a run reuses its own, or else a cached one.
     """
     for folder in (run, *sorted(run.glob("checkpoint-*"))):
-        if (folder / "results.json").is_file() or is_whole(folder):
+        if RunFolder(folder).is_finished or is_whole(folder):
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     key = value_digest([model.backend_tokenizer.to_str(), source.identity, size])[:32]
     folder = cache_folder("tokenizers", key)

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import MaskedLMOutput, SequenceClassifierOutp
 from transformers.utils import ModelOutput, can_return_tuple
 
 from .configuration_elmo import ElmoConfig
-from .elmo_layers import CharacterCnn, State, TwoLanguageModels, spell
+from .elmo_layers import CharacterCnn, State, TwoLanguageModels, spell, word_ends
 from .layers import Dropout
 from .loss import IGNORE, class_loss, per_item, summed_loss, token_losses
 from .saving import ModelWithCode
@@ -102,9 +102,8 @@ class ElmoForBidirectionalLM(ElmoPreTrainedModel):
     def _predictors(self, input_ids: Tensor, mask: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """For each target, the forward state before it; then for each, the backward state after."""
         forwards, backwards = self.elmo(input_ids, mask).last_hidden_state.chunk(2, dim=2)
-        ends = spell(input_ids, mask.bool(), self.config.max_word_length)[1]
         rows, columns = (labels != IGNORE).nonzero(as_tuple=True)
-        word = ends.cumsum(1)[rows, columns] - 1
+        word = word_ends(input_ids, mask).cumsum(1)[rows, columns] - 1
         hidden = torch.cat([forwards[rows, word - 1], backwards[rows, word + 1]])
         return self.dropout(hidden), labels[rows, columns].repeat(2)
 

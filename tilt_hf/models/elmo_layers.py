@@ -12,9 +12,13 @@ _START, _END, _WORD_START, _WORD_END, _FILLER = range(256, 261)
 State = tuple[Tensor, Tensor]  # an LSTM's output [batch, width] and cells [batch, cells]
 
 
+def word_ends(input_ids: Tensor, mask: Tensor) -> Tensor:
+    return mask.bool() & (input_ids >= LAST_BYTE)
+
+
 def spell(input_ids: Tensor, mask: Tensor, length: int) -> tuple[Tensor, Tensor]:
     """Flat bytes to [words, length] rows of the character table, and where each word ends."""
-    ends = mask & (input_ids >= LAST_BYTE)
+    ends = word_ends(input_ids, mask)
     ids, is_last = input_ids[mask], ends[mask]
     if (
         not (ends.long().cumsum(1).amax(1) > 0).all()

@@ -108,7 +108,8 @@ class Classification(Task):
             task.notes.append(
                 "The source's vocabulary cannot spell this data, so the embeddings are new."
             )
-        task._warn_if_undecidable(splits.examples["validation"], train, data)
+        if task.knows_every_token:
+            task._warn_if_undecidable(splits.examples["validation"], train, data)
         return task
 
     @classmethod
@@ -140,10 +141,7 @@ class Classification(Task):
         labels = [row.label for row in rows]
         by_tokens = best_accuracy(map(tuple, self.ids["validation"]), labels)
         ceiling = min(by_tokens, folding_ceiling(train, self.tokenizer, definition_of(data)))
-        if (
-            self.knows_every_token
-            and ceiling < best_accuracy((row.text for row in rows), labels) - 0.001
-        ):
+        if ceiling < best_accuracy((row.text for row in rows), labels) - 0.001:
             self.notes.append(
                 "The tokenizer loses what decides some labels, such as case, "
                 f"so no model can pass an accuracy of about {math.floor(1000 * ceiling) / 10}%."

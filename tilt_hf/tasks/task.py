@@ -76,32 +76,25 @@ class Task(ABC):
         self.held_out_files, self.fingerprints = splits.held_out_files, dict(splits.fingerprints)
         if run is not None and (run.folder / _FINGERPRINTS).is_file():
             self.fingerprints["train"] = np.fromfile(run.folder / _FINGERPRINTS, "<u8")
-        for split in sorted(self.lengths.keys() - {"train"}):
-            if (share := self._copies(split).get("seen_in_training_rate", 0)) > _MANY_COPIES:
+        pairs = [(split, "train") for split in sorted(self.lengths.keys() - {"train"})]
+        for split, other in [*pairs, ("test", "validation")]:
+            if (share := self._overlap(split, other) or 0) > _MANY_COPIES:
+                where = "training" if other == "train" else other
                 self.notes.append(
-                    f"{share:.0%} of the {split} examples are also in the training data."
+                    f"{share:.0%} of the {split} examples are also in the {where} data."
                 )
-        self._watch_validation()
         return self
-
-    def _watch_validation(self) -> None:
-        if {"validation", "test"} <= self.fingerprints.keys():
-            share = np.isin(self.fingerprints["test"], self.fingerprints["validation"]).mean()
-            if share > _MANY_COPIES:
-                self.notes.append(
-                    f"{share:.0%} of the test examples are also in the validation data."
-                )
 
     def save_fingerprints(self, run: Path) -> None:
         if self.fingerprints:
             with atomic(run / _FINGERPRINTS) as path:
                 np.unique(self.fingerprints["train"]).astype("<u8").tofile(path)
 
-    def _copies(self, split: str) -> dict[str, float]:
-        if "train" not in self.fingerprints:
-            return {}
-        seen = np.isin(self.fingerprints[split], self.fingerprints["train"])
-        return {"seen_in_training_rate": float(seen.mean())}
+    def _overlap(self, split: str, other: str) -> float | None:
+        """The share of `split` that `other` has too, if both are known."""
+        if not {split, other} <= self.fingerprints.keys():
+            return None
+        return float(np.isin(self.fingerprints[split], self.fingerprints[other]).mean())
 
     @classmethod
     @abstractmethod
@@ -153,7 +146,9 @@ class Task(ABC):
                 for pair in part
             )
         records = [found[row] for row in range(len(found))]
-        metrics = self.metrics(split, records) | self._copies(split)
+        metrics = self.metrics(split, records)
+        if (seen := self._overlap(split, "train")) is not None:
+            metrics["seen_in_training_rate"] = seen
         return {f"{split}_{name}": value for name, value in metrics.items()}, records
 
 

@@ -33,14 +33,15 @@ def reshaped(config: Any, shape: dict[str, Any]) -> Any:
     values = config.to_dict()
     if "hidden_size" in shape:
         values.pop("filters", None)  # ELMo's follow its width
-        for name in ("intermediate_size", "hidden_dim", "pooler_hidden_size", "head_dim"):
+        for name in ("intermediate_size", "hidden_dim", "pooler_hidden_size"):
             if values.get(name):
                 values[name] = values[name] * shape["hidden_size"] // config.hidden_size
     values |= {config.attribute_map.get(name, name): value for name, value in shape.items()}
     if "num_attention_heads" in shape and "num_key_value_heads" in values:
         values["num_key_value_heads"] = shape["num_attention_heads"]
     if shape:
-        values.pop("head_dim", None), values.pop("layer_types", None)
+        for derived in ("head_dim", "layer_types"):
+            values.pop(derived, None)
     try:
         return type(config).from_dict(values)
     except Exception as error:  # configs validate themselves with errors of many kinds
