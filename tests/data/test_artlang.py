@@ -17,9 +17,9 @@ def test_the_literal_call_works_in_a_process_that_imported_only_datasets(tmp_pat
 import json
 from datasets import load_dataset
 name = "zipf_nesting_dependency"
-stream = load_dataset("tilt_hf/artlang", name, streaming=True)
+streamed = list(load_dataset("tilt_hf/artlang", name, streaming=True)["test"])
 stored = load_dataset("tilt_hf/artlang", name)
-rows = [next(iter(stream["test"])), stored["test"][0], stored["train"][-1]]
+rows = [streamed[0], stored["test"][0], stored["train"][-1]]
 print(json.dumps([stored.num_rows, rows]))
 """
     sizes, (streamed, stored, last) = python(code, env={"HF_HOME": str(tmp_path)})

@@ -135,7 +135,7 @@ def test_the_stand_in_works_elsewhere_and_does_not_hide_the_package(tmp_path):
     code = """
 import json
 from datasets import load_dataset
-row = next(iter(load_dataset("tilt_hf/artlang", "uniform", split="test", streaming=True)))
+row = list(load_dataset("tilt_hf/artlang", "uniform", split="test", streaming=True))[0]
 import tilt_hf
 print(json.dumps([row, tilt_hf.__file__]))
 """
