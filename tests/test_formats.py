@@ -59,10 +59,14 @@ def test_a_stored_run_opens_and_scores_the_same(name, stored):
     assert {key: rescored[key] for key in scalars} == pytest.approx(scalars, rel=1e-4)
 
 
-def test_a_stored_checkpoint_resumes(stored, caplog):
-    resumed = tilt_hf.pretrain(output_dir="unfinished", **stored["transformer"])
-    assert not caplog.text
-    expected = json.loads((RELEASED / "v1/transformer/results.json").read_text())["metrics"]
+@pytest.mark.parametrize(
+    ("folder", "name"), [("unfinished", "transformer"), ("unfinished_transfer", "lm")]
+)
+def test_a_stored_checkpoint_resumes(folder, name, stored, capsys):
+    function = tilt_hf.transfer if name == "lm" else tilt_hf.pretrain
+    resumed = function(output_dir=folder, **stored[name] | {"quiet": False})
+    assert "resumed after step 2" in capsys.readouterr().err
+    expected = json.loads((RELEASED / f"v1/{name}/results.json").read_text())["metrics"]
     assert resumed.metrics["validation_loss"] == pytest.approx(
         expected["validation_loss"], rel=1e-4
     )

@@ -13,6 +13,9 @@ _HOMES = {
     "ElmoConfig": "models",
     "ElmoModel": "models",
     "FrozenEncoderCallback": "training.freezing",
+    "Language": "synthetic.language",
+    "NilmTask": "synthetic.nilm.task",
+    "Study": "study.study",
     "TiltConfig": "models",
     "TiltError": "errors",
     "TiltForCausalLM": "models",
@@ -21,8 +24,10 @@ _HOMES = {
     "TiltForSequenceClassification": "models",
     "TiltModel": "models",
     "audit": "data.audit",
+    "check_contract": "synthetic.contract",
     "convert_elmo": "hub.allennlp",
     "corpus_lengths": "data.sentences",
+    "describe": "data.description",
     "evaluate_run": "training.evaluating",
     "load_artlang": "data.builders",
     "load_nilm": "data.builders",
@@ -36,6 +41,7 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:
     from tilt_hf.data.audit import audit
     from tilt_hf.data.builders import load_artlang, load_nilm
+    from tilt_hf.data.description import describe
     from tilt_hf.data.sentences import corpus_lengths
     from tilt_hf.errors import TiltError
     from tilt_hf.hub.allennlp import convert_elmo
@@ -50,6 +56,10 @@ if TYPE_CHECKING:
         TiltForSequenceClassification,
         TiltModel,
     )
+    from tilt_hf.study.study import Study
+    from tilt_hf.synthetic.contract import check_contract
+    from tilt_hf.synthetic.language import Language
+    from tilt_hf.synthetic.nilm.task import NilmTask
     from tilt_hf.training.evaluating import evaluate_run
     from tilt_hf.training.freezing import FrozenEncoderCallback
     from tilt_hf.training.pretraining import pretrain

@@ -7,7 +7,7 @@ from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.helpers import MICRO_PRETRAIN, assert_same_weights, history, interrupted_after, weights
-from tilt_hf import TiltError, TiltForCausalLM, evaluate_run, pretrain
+from tilt_hf import TiltConfig, TiltError, TiltForCausalLM, evaluate_run, pretrain
 from tilt_hf.data.sources import open_source
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.training import hardware
@@ -158,7 +158,7 @@ def test_the_other_schedules():
 def test_bf16_is_chosen_only_where_it_is_fast(has_bf16, width, expected, monkeypatch):
     monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: has_bf16)
     settings = PretrainSettings.resolve(output_dir="unused", use_cpu=True)
-    assert hardware.choose_precision(settings, width) == expected
+    assert hardware.choose_precision(settings, TiltConfig(hidden_size=width)) == expected
 
 
 def test_one_process_can_change_precision_between_runs(tmp_path):

@@ -7,31 +7,36 @@ from typing import Any
 from tilt_hf.cli.arguments import Command, Parser, add_fields
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.settings.presets import PRESETS
-from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.settings.pretraining import LANGUAGE_SHAPING, PretrainSettings
 from tilt_hf.settings.transferring import CONTROLS, TASKS
 
-_SHAPING = ("lengths", "min_length", "max_length", "zipf_exponent", "open_probability")
+NAME_HELP = "a language or a task of `tilt-hf list`, a mixture, a .pcfg file or my_file.py:MyClass"
+_SHAPING = (*LANGUAGE_SHAPING, "min_length", "max_length")
 
 
 def declare_list(parser: Parser) -> Command:
-    """Show the languages, data, tasks, controls and presets."""
+    """Show the languages, data, tasks, controls, studies and presets."""
     return _list
 
 
 def _list(arguments: Namespace) -> None:
     from tilt_hf.data.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
+    from tilt_hf.study.builtin import BUILT_IN, title_of
     from tilt_hf.synthetic.nilm.registry import NILM_TASKS, describe_task
     from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
     preset = "{num_hidden_layers} x {hidden_size}, {max_steps:,} steps over {vocab_size:,} words"
     sections = {
-        "Languages (--source)": {name: get_language(name).description for name in LANGUAGES},
+        "Languages (--source)": {
+            name: get_language(name, vocab_size=2).description for name in LANGUAGES
+        },
         "Corpora on the Hub (--source)": WIKIPEDIAS
         | {name: corpus.description for name, corpus in HUB_CORPORA.items()},
         "Tasks (--task)": TASKS,
         "Data (--data)": {name: data.description for name, data in NAMED_DATA.items()},
-        "NILM tasks (--data)": {name: describe_task(name) for name in NILM_TASKS},
+        "NILM tasks (--data)": {name: describe_task(name, t) for name, t in NILM_TASKS.items()},
         "Controls (--control)": CONTROLS,
+        "Studies (tilt-hf run)": {name: title_of(name) for name in BUILT_IN},
         "Presets (--preset)": {
             name: preset.format(**values["shape"], **values["pretrain"])
             for name, values in PRESETS.items()
@@ -56,7 +61,7 @@ def language_settings(arguments: Namespace) -> dict[str, Any]:
 
 def declare_sample(parser: Parser) -> Command:
     """Print the first sentences of a language, or examples of a NILM task."""
-    parser.add_argument("name", metavar="NAME", help="a language or a NILM task of `tilt-hf list`")
+    parser.add_argument("name", metavar="NAME", help=NAME_HELP)
     parser.add_argument("-n", type=int, default=5, help="how many (default: 5)")
     parser.add_flag("split", default="train", help="train (the default), validation or test")
     parser.add_flag("json", action="store_true", help="print whole rows, one JSON object a line")
@@ -65,20 +70,21 @@ def declare_sample(parser: Parser) -> Command:
 
 
 def _sample(arguments: Namespace) -> None:
+    from tilt_hf.synthetic.contract import names_task
     from tilt_hf.synthetic.nilm.examples import NilmExamples
     from tilt_hf.synthetic.nilm.registry import NILM_TASKS
-    from tilt_hf.synthetic.registry import LANGUAGES, get_language
+    from tilt_hf.synthetic.registry import LANGUAGES, get_language, is_language
 
     require(arguments.n > 0, f"-n must be at least 1, not {arguments.n}.")
-    name, settings = arguments.name.removesuffix("_full"), language_settings(arguments)
-    if name in LANGUAGES:
+    name, settings = arguments.name, language_settings(arguments)
+    if not names_task(name):
+        if not is_language(name):
+            raise unknown_name("language or task", name, [*LANGUAGES, *NILM_TASKS])
         language = get_language(name, **settings)
         for start in range(0, arguments.n, 4096):
             for row in language.rows(arguments.split, start, min(start + 4096, arguments.n)):
                 print(json.dumps(row) if arguments.json else row["text"])
         return
-    if arguments.name not in NILM_TASKS:
-        raise unknown_name("language or task", arguments.name, [*LANGUAGES, *NILM_TASKS])
     examples = NilmExamples(name, settings.pop("seed") or 0)
     for flag, value in settings.items():
         require(value is None, f"--{flag} shapes a language, but {name} is a NILM task.")

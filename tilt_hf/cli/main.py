@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 import tilt_hf
-from tilt_hf.cli import audit, browse, parse, publish, quickstart, train
+from tilt_hf.cli import audit, browse, describe, parse, publish, quickstart, study, train
 from tilt_hf.cli.arguments import Parser, exit_status
 from tilt_hf.errors import unknown_name
 
@@ -16,6 +16,10 @@ _COMMANDS = {
     "transfer": train.declare_transfer,
     "evaluate": train.declare_evaluate,
     "parse": parse.declare,
+    "run": study.declare_run,
+    "status": study.declare_status,
+    "report": study.declare_report,
+    "describe": describe.declare,
     "audit": audit.declare,
     "export": publish.declare_export,
     "push": publish.declare_push,

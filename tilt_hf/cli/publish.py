@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import tilt_hf
 from tilt_hf.cli.arguments import Command, Parser, exit_status
-from tilt_hf.cli.browse import add_language_flags, language_settings
+from tilt_hf.cli.browse import NAME_HELP, add_language_flags, language_settings
 from tilt_hf.errors import require
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ def _push(arguments: Namespace) -> None:
 
 def declare_export(parser: Parser) -> Command:
     """Write a language or a NILM task as Parquet, JSON Lines or plain text."""
-    parser.add_argument("name", metavar="NAME", help="a language or a NILM task of `tilt-hf list`")
+    parser.add_argument("name", metavar="NAME", help=NAME_HELP)
     parser.add_flag("output_dir", required=True, metavar="DIR")
     parser.add_flag("format", default="parquet", help="parquet (the default), jsonl or text")
     _add_size_flags(parser)

@@ -63,6 +63,7 @@ def declare_evaluate(parser: Parser) -> Command:
     parser.add_flag("revision", help="branch, tag or commit of a Hub model")
     parser.add_flag("text_column", help="the column of that data (default: as in the run)")
     parser.add_flag("label_column", help="likewise")
+    parser.add_flag("trust_code", action="store_true", help="load a class that the run names")
     return _evaluate
 
 
@@ -73,5 +74,6 @@ def _evaluate(arguments: Namespace) -> None:
         revision=arguments.revision,
         text_column=arguments.text_column,
         label_column=arguments.label_column,
+        trust_code=arguments.trust_code,
     )
     print(json.dumps(metrics, indent=2))

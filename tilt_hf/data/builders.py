@@ -1,5 +1,6 @@
 """`load_artlang` and `load_nilm`: a `datasets` builder, from any folder and with any settings."""
 
+import os
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,9 @@ from tilt_hf.data.language_config import LanguageConfig
 from tilt_hf.data.nilm_config import NilmConfig
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.runs.files import file_digest, value_digest
+from tilt_hf.synthetic.language import Language
+from tilt_hf.synthetic.nilm.task import NilmTask
+from tilt_hf.synthetic.own_code import address_of
 
 
 @cache
@@ -54,7 +58,7 @@ class Builder(datasets.ArrowBasedBuilder):
 
 
 def load_artlang(
-    name: str,
+    name: str | os.PathLike[str] | type[Language],
     split: str | None = None,
     *,
     num_sentences: int | None = None,
@@ -68,21 +72,21 @@ def load_artlang(
 
     Args:
         name: A language of `tilt-hf list`, or `<name>_full` for the paper's 12.8M sentences.
+            Or a mixture such as `"3*dyck+copy"`, a `.pcfg` file, or your own `Language`.
         split: `"train"`, `"validation"`, `"test"`, a slice such as `"train[:100]"`, or all three.
         num_sentences: Size of the training split. A smaller one is a prefix of a larger one.
         num_held_out: Size of the validation split and of the test split.
         streaming: Generate the rows as they are read, and store nothing.
         cache_dir: As in `load_dataset`.
         num_proc: As in `load_dataset`.
-        settings: `vocab_size`, `seed`, `lengths`, `min_length`, `max_length`, `zipf_exponent` and
-            `open_probability`, as docs/languages.md describes them.
+        settings: `vocab_size`, `seed`, `lengths` and the others of docs/languages.md.
     """
-    data = LanguageConfig.named(name, num_sentences, num_held_out, **settings)
+    data = LanguageConfig.named(str(address_of(name)), num_sentences, num_held_out, **settings)
     return _load(data, split, streaming, cache_dir, num_proc)
 
 
 def load_nilm(
-    name: str,
+    name: str | type[NilmTask],
     split: str | None = None,
     *,
     seed: int = 0,
@@ -94,7 +98,7 @@ def load_nilm(
     """A NILM task, as `load_dataset` would return it. It needs no network.
 
     Args:
-        name: A task of `tilt-hf list`.
+        name: A task of `tilt-hf list`, or your own `NilmTask`.
         split: `"train"`, `"validation"`, `"test"`, a `_hard` task's `"test_long"`, a slice, or all.
         seed: Of all the splits.
         num_examples: Size of the training split. Any prefix of it is balanced too.
@@ -102,7 +106,7 @@ def load_nilm(
         streaming: Generate the rows as they are read, and store nothing.
         cache_dir: As in `load_dataset`.
     """
-    data = NilmConfig.named(name, num_examples, num_held_out, seed=seed)
+    data = NilmConfig.named(str(address_of(name)), num_examples, num_held_out, seed=seed)
     return _load(data, split, streaming, cache_dir, None)
 
 

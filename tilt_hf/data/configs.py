@@ -9,10 +9,7 @@ import datasets
 import pyarrow as pa
 
 from tilt_hf.errors import require
-
-# `datasets` caches by URL, and every URL has this in it. Released rows never change, which
-# tests/test_formats.py holds. Rows that must differ all the same need a new version here.
-DATA_VERSION = "v1"
+from tilt_hf.synthetic import DATA_VERSION
 
 
 @dataclass(frozen=True)

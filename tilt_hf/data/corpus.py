@@ -31,7 +31,7 @@ from tilt_hf.tokens import FIRST_WORD_ID, SPECIAL_TOKENS, UNK_ID, Ragged
 logger = logging.getLogger(__name__)
 
 # An edit to these files, or another release of these packages, never meets an old cache.
-_CODE = ("corpus", "documents", "origins", "reading", "segmenting", "sentences", "tables")
+_CODE = ("corpus", "documents", "origins", "../reading", "segmenting", "sentences", "tables")
 _BATCH = 10_000  # sentences
 _COUNTED_WORDS = 200_000  # distinct words counted in memory before they spill to disk
 
@@ -46,7 +46,7 @@ class Corpus:
 
 
 def load_corpus(origin: Origin, reading: Reading, vocab_size: int, held_out: int) -> Corpus:
-    code = [file_digest(Path(__file__).with_name(f"{name}.py")) for name in _CODE]
+    code = [file_digest(Path(__file__).parent / f"{name}.py") for name in _CODE]
     request = value_digest(
         [code, installed_versions(), origin.request(), asdict(reading), vocab_size, held_out]
     )

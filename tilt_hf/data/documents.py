@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from tilt_hf.data.reading import lines, suffix
 from tilt_hf.data.tables import as_text, is_table, table_rows
 from tilt_hf.errors import require
+from tilt_hf.reading import lines, suffix
 
 
 def documents(path: Path, column: str = "text") -> Iterator[str]:

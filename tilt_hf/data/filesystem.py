@@ -13,8 +13,9 @@ import fsspec
 import pyarrow.parquet
 
 from tilt_hf.data.catalogue import DATASETS
-from tilt_hf.data.configs import DATA_VERSION, Config, Shard
+from tilt_hf.data.configs import Config, Shard
 from tilt_hf.errors import TiltError
+from tilt_hf.synthetic import DATA_VERSION
 
 
 def url(data: Config, split: str) -> str:

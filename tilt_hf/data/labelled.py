@@ -11,7 +11,7 @@ from tilt_hf.data.splits import ALL_SPLITS, Reader, Splits, divide, existing, la
 from tilt_hf.data.tables import as_text, table_rows
 from tilt_hf.errors import TiltError, require
 from tilt_hf.synthetic.nilm.examples import NilmExamples
-from tilt_hf.synthetic.nilm.registry import NILM_TASKS
+from tilt_hf.synthetic.nilm.registry import NILM_TASKS, get_task, is_task
 from tilt_hf.synthetic.nilm.task import NilmTask
 from tilt_hf.tokens import SYMBOL
 
@@ -42,8 +42,8 @@ def load_labelled(
     data: str, text_column: str, label_column: str, task: NilmTask | None = None
 ) -> LabelledSplits:
     """For the audit: a config's splits, a folder's, or one file as the one split `all`."""
-    if data in NILM_TASKS:
-        return dict(_generated(data))
+    if is_task(data):
+        return dict(_generated(data, get_task(data).sha256))
     path = existing(data, NILM_TASKS)
     files = split_files(path) if path.is_dir() else {"all": [path]}
     require(files, f"{path} has no file with 'train', 'valid', 'dev' or 'test' in its name.")
@@ -59,8 +59,9 @@ def labelled_splits(
 ) -> tuple[Splits[Labelled], list[str]]:
     """For training, with notes. Test data never stands in for validation data."""
     reader = labelled_reader(text_column, label_column, definition_of(data))
-    if data in NILM_TASKS:
-        return reader.described(data, dict(_generated(data)), []), []
+    if is_task(data):
+        task = get_task(data)
+        return reader.described(task.address or data, dict(_generated(data, task.sha256)), []), []
     path = existing(data, NILM_TASKS)
     files = split_files(path) if path.is_dir() else {}
     if not {"train", "test"} <= files.keys():
@@ -81,8 +82,8 @@ def labelled_splits(
 
 def class_names(data: str, train: list[Labelled]) -> dict[str, str]:
     """Each class's name, by its label in the data. Numbers are in numerical order."""
-    if data in NILM_TASKS:
-        return {str(index): name for index, name in enumerate(NILM_TASKS[data].classes)}
+    if is_task(data):
+        return {str(index): name for index, name in enumerate(get_task(data).classes)}
     labels = sorted({row.label for row in train})
     if all(re.fullmatch("-?[0-9]+", text) for text in labels):
         labels.sort(key=int)
@@ -90,7 +91,7 @@ def class_names(data: str, train: list[Labelled]) -> dict[str, str]:
 
 
 @lru_cache(maxsize=2)  # a learning curve asks for one task many times
-def _generated(name: str) -> LabelledSplits:
+def _generated(name: str, code: str | None) -> LabelledSplits:
     examples = NilmExamples(name)
     return nilm_splits(examples, examples.sizes)
 

@@ -9,12 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tilt_hf.data.configs import Config, Shard, size_or
-from tilt_hf.errors import unknown_name
 from tilt_hf.synthetic.language import Language
-from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, LANGUAGES, get_language
+from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, FULL, LANGUAGES, get_language
 from tilt_hf.tokens import FIRST_WORD_ID
 
-FULL = "_full"
 _SHARD_SENTENCES = 64_000
 _SHARD_TOKENS = 4_000_000  # at most, so that a language of long sentences has shorter shards
 
@@ -44,9 +42,8 @@ class LanguageConfig(Config):
         self.features = datasets.Features(
             {"text": datasets.Value("string"), "input_ids": numbers, "partner": numbers}
         )
-        self.shard_rows = min(
-            _SHARD_SENTENCES, _SHARD_TOKENS // max(language.settings.length_counts)
-        )
+        longest = max(1, language.longest - 2)  # as its histogram says, without a coin's pair
+        self.shard_rows = min(_SHARD_SENTENCES, _SHARD_TOKENS // longest)
 
     @classmethod
     def named(
@@ -56,17 +53,16 @@ class LanguageConfig(Config):
         num_held_out: int | None = None,
         **settings: Any,
     ) -> Self:
-        if name not in cls.names:
-            raise unknown_name("language", name, LANGUAGES)
         train = size_or(
             12_800_000 if name.endswith(FULL) else 1_280_000, num_sentences, "num_sentences"
         )
         held_out = size_or(10_000, num_held_out, "num_held_out")
-        language = get_language(name.removesuffix(FULL), **settings)
-        return cls(name, language, {"train": train, "validation": held_out, "test": held_out})
+        language = get_language(name, **settings)
+        sizes = {"train": train, "validation": held_out, "test": held_out}
+        return cls(name if name in cls.names else language.name, language, sizes)
 
     def settings(self) -> dict[str, Any]:
-        return self.language.settings.canonical()
+        return self.language.identity()
 
     def table(self, shard: Shard) -> pa.Table:
         sentences = self.language.sentences(shard.split, shard.start, shard.stop)

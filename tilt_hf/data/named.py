@@ -6,8 +6,8 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilt_hf.data.reading import open_bytes
 from tilt_hf.errors import TiltError, require
+from tilt_hf.reading import open_bytes
 from tilt_hf.runs.files import cache_folder
 from tilt_hf.tokens import SPLITS
 

@@ -35,7 +35,7 @@ class NilmConfig(Config):
 
     def __init__(self, examples: NilmExamples, sizes: dict[str, int]) -> None:
         self.name, self.examples, self.sizes = examples.name, examples, sizes
-        self.description = describe_task(self.name)
+        self.description = describe_task(self.name, examples.task)
         text, label = (
             datasets.Value("string"),
             datasets.ClassLabel(names=list(examples.task.classes)),
@@ -66,11 +66,12 @@ class NilmConfig(Config):
         return cls(examples, sizes)
 
     def settings(self) -> dict[str, Any]:
-        return {"seed": self.examples.seed}
+        code = self.examples.task.sha256
+        return {"seed": self.examples.seed} | ({"sha256": code} if code else {})
 
     def table(self, shard: Shard) -> pa.Table:
         # A dealer of its own, since `datasets` may ask for shards from several threads at once.
-        rows = NilmExamples(self.name, self.examples.seed).rows(
+        rows = NilmExamples(self.examples.given, self.examples.seed).rows(
             shard.split, shard.start, shard.stop
         )
         return pa.Table.from_pylist(rows, self.features.arrow_schema)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tilt_hf.synthetic.nilm.registry import NILM_TASKS
+from tilt_hf.synthetic.nilm.registry import NILM_TASKS, get_task, is_task
 from tilt_hf.synthetic.nilm.task import NilmTask, Symbols
 
 _TASK_BY_FOLDER = {
@@ -27,7 +27,7 @@ def task_named_by(path: Path) -> str:
 
 def definition_of(data: str) -> NilmTask | None:
     """The task of a config, or of a folder that is named after one."""
-    return NILM_TASKS.get(data if data in NILM_TASKS else task_named_by(Path(data)))
+    return get_task(data) if is_task(data) else NILM_TASKS.get(task_named_by(Path(data)))
 
 
 def as_input(symbols: Symbols, task: NilmTask) -> Symbols:

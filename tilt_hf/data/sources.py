@@ -11,9 +11,9 @@ from tilt_hf.data.origins import find_origin
 from tilt_hf.data.sentences import Reading, Tally, length_counts
 from tilt_hf.errors import TiltError, require
 from tilt_hf.seeding import epoch_order
-from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.settings.pretraining import LANGUAGE_SHAPING, PretrainSettings
 from tilt_hf.synthetic.language import Language, Sentences
-from tilt_hf.synthetic.registry import LANGUAGES, get_language
+from tilt_hf.synthetic.registry import get_language, is_language, require_used
 from tilt_hf.tokens import Ragged
 
 _SPELLED_WORDS = 1_000_000  # kept for a model that reads words in pieces
@@ -39,22 +39,22 @@ class Source(ABC):
 class LanguageSource(Source):
     """An artificial language, generated as it is needed, a few batches ahead."""
 
-    _AHEAD = 4096
+    _AHEAD = 2**18  # tokens, at most
 
     def __init__(self, language: Language, validation_sentences: int) -> None:
         self.language = language
         self.words = language.words
-        self.longest = max(language.settings.length_counts) + 2  # a coin may add a pair
+        self.longest = language.longest
         self.validation = language.sentences("validation", 0, validation_sentences)
         self.optimal_loss = language.optimal_loss(self.validation)
-        self.identity = {"kind": "language", "name": language.name} | language.settings.canonical()
+        self.identity = {"kind": "language", "name": language.address} | language.identity()
         self.statistics, self.notes, self.file_digests = {}, [], []
         self._start, self._ready = 0, Ragged.from_rows([])
 
     def training(self, start: int, stop: int) -> Ragged:
         if not self._start <= start <= stop <= self._start + len(self._ready):
-            self._start = start
-            self._ready = self.language.sentences("train", start, stop + self._AHEAD).ids
+            self._start, ahead = start, self._AHEAD // self.longest
+            self._ready = self.language.sentences("train", start, stop + ahead).ids
         return self._ready.take(np.arange(start, stop) - self._start)
 
 
@@ -65,7 +65,8 @@ class CorpusSource(Source):
         origin = find_origin(settings.source, settings)
         wanted = settings.max_steps * settings.batch_size
         reading = Reading.of(origin, settings, wanted + settings.validation_sentences)
-        words = _SPELLED_WORDS if settings.architecture else settings.vocab_size
+        in_pieces = settings.architecture and not settings.word_tokenizer
+        words = _SPELLED_WORDS if in_pieces else settings.vocab_size
         corpus = load_corpus(origin, reading, words, settings.validation_sentences)
         self.words, self.longest = corpus.words, reading.max_length
         self.validation = Sentences(corpus.validation, np.full(len(corpus.validation.values), -1))
@@ -86,36 +87,37 @@ class CorpusSource(Source):
         return self._train.take(epoch_order(self._seed, len(self._train), start, stop))
 
 
-def open_source(settings: PretrainSettings) -> Source:
-    name = settings.source.removesuffix("_full")
-    if name not in LANGUAGES:
-        shaping = ("lengths", "lengths_from", "zipf_exponent", "open_probability")
-        given = [key for key in shaping if getattr(settings, key) is not None]
+def language_of(settings: PretrainSettings) -> Language | None:
+    """The source as a language, or None for a corpus. A setting of the other kind is an error."""
+    name, shaping = settings.source, {key: getattr(settings, key) for key in LANGUAGE_SHAPING}
+    if not is_language(name):
+        given = [key for key in (*shaping, "lengths_from") if getattr(settings, key) is not None]
         if given:
-            find_origin(settings.source, settings)  # a misspelt language is the likelier mistake
-            raise TiltError(f"{given[0]} shapes a language, but {settings.source} is a corpus.")
-        return CorpusSource(settings)
+            find_origin(name, settings)  # a misspelt language is the likelier mistake
+            raise TiltError(f"{given[0]} shapes a language, but {name} is a corpus.")
+        return None
     require(
         settings.lengths_from
         or not settings.corpus_choices().keys() - {"min_length", "max_length"},
         f"{name} is generated, so it has no use for the settings that read a corpus: "
         f"{', '.join(settings.corpus_choices())}.",
     )
-    for key, parts in (("zipf_exponent", {"zipf"}), ("open_probability", {"nesting", "queue"})):
-        require(
-            getattr(settings, key) is None or parts & set(name.split("_")),
-            f"{key} changes nothing in {name}. It is for {' and '.join(sorted(parts))} languages.",
-        )
+    if settings.lengths_from:
+        shaping["lengths"] = length_counts(settings.lengths_from, settings)
     language = get_language(
         name,
         vocab_size=settings.vocab_size,
-        lengths=length_counts(settings.lengths_from, settings)
-        if settings.lengths_from
-        else settings.lengths,
         min_length=settings.min_length,
         max_length=settings.max_length,
-        zipf_exponent=settings.zipf_exponent,
-        open_probability=settings.open_probability,
         seed=settings.data_seed,
+        **shaping,
     )
+    require_used(language, {key: shaping[key] for key in ("zipf_exponent", "open_probability")})
+    return language
+
+
+def open_source(settings: PretrainSettings) -> Source:
+    language = language_of(settings)
+    if language is None:
+        return CorpusSource(settings)
     return LanguageSource(language, settings.validation_sentences)

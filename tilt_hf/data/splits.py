@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilt_hf.data.named import NAMED_DATA
-from tilt_hf.data.reading import suffix
 from tilt_hf.errors import TiltError, require
+from tilt_hf.reading import suffix
 from tilt_hf.runs.files import file_digest
 from tilt_hf.tokens import SPLITS
 

@@ -7,8 +7,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from tilt_hf.data.reading import MAX_LINE, lines, open_bytes, suffix
 from tilt_hf.errors import TiltError, require
+from tilt_hf.reading import MAX_LINE, lines, open_bytes, suffix
 
 TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 Row = tuple[str, list[Any]]  # where it is, for a message, and its cells

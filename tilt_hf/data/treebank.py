@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
-from tilt_hf.data.reading import lines, suffix
 from tilt_hf.errors import TiltError, require
+from tilt_hf.reading import lines, suffix
 
 MAX_WORDS = 2000  # in a sentence; the parser scores every pair of them
 _ID, _FORM, _UPOS, _HEAD, _DEPREL, _COLUMNS = 0, 1, 3, 6, 7, 10

@@ -20,6 +20,15 @@ _SMALL = ["config.json", "results.json", "*token*.json", "vocab.*", "merges.txt"
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")  # the second only for want of the first
 
 
+def checkpoint_files(folder: Path, *, weights: bool) -> list[Path]:
+    """The files that decide what a run gets from this checkpoint."""
+    found = [
+        path for pattern in _SMALL if pattern != "results.json" for path in folder.glob(pattern)
+    ]
+    stored = (list(folder.glob(pattern)) for pattern in _WEIGHTS if weights)
+    return sorted({*found, *next(filter(None, stored), [])})
+
+
 def locate(
     model: str, revision: str | None = None, token: str | None = None, *, weights: bool = True
 ) -> Path:

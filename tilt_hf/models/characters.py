@@ -24,7 +24,7 @@ class CharacterEncoder(nn.Module):
     def forward(self, spellings: Tensor) -> Tensor:
         """[words, characters], padded on the right with 0, to [words, width]."""
         real = spellings != 0
-        packing = Packing(real, spellings.device)
+        packing = Packing(real, spellings.device).to(spellings.device)
         characters = self.embeddings(packing.pack(spellings))
         states = self.lstm(characters * math.sqrt(characters.shape[-1]), packing)
         first = torch.zeros(len(spellings), dtype=torch.long, device=spellings.device)

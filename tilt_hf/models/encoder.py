@@ -65,19 +65,15 @@ class TiltModel(TiltPreTrainedModel):
         spellings: Tensor | None = None,
         spelling_ids: Tensor | None = None,
         trace: Trace | None = None,
+        packing: Packing | None = None,
     ) -> tuple[Tensor, Packing]:
         """The output at the real tokens alone, as [tokens, width], and where they came from."""
         inputs = inputs_embeds if input_ids is None else input_ids
         if inputs is None or (input_ids is not None and inputs_embeds is not None):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
-        if attention_mask is None:
-            attention_mask = torch.ones(inputs.shape[:2], dtype=torch.bool)
-        if attention_mask.ndim != 2 or attention_mask.shape != inputs.shape[:2]:
-            raise ValueError(
-                f"Expected inputs and an attention_mask of the same [batch, length], but got "
-                f"{list(inputs.shape)} and {list(attention_mask.shape)}."
-            )
-        packing = Packing(attention_mask, inputs.device)
+        packing = packing or packing_of(inputs, attention_mask, inputs.device).to(inputs.device)
+        if packing.shape != inputs.shape[:2]:
+            raise ValueError(f"Expected labels of the inputs' {list(inputs.shape[:2])}.")
         tokens = packing.pack(inputs)
         if input_ids is not None:
             tokens = self.embeddings(tokens)
@@ -109,6 +105,17 @@ class TiltModel(TiltPreTrainedModel):
             input_ids, attention_mask, inputs_embeds, spellings, spelling_ids, recorder.trace
         )
         return BaseModelOutput(packing.unpack(tokens), **recorder.outputs(tokens, packing))
+
+
+def packing_of(inputs: Tensor, mask: Tensor | None, device: torch.device) -> Packing:
+    if mask is None:
+        mask = torch.ones(inputs.shape[:2], dtype=torch.bool)
+    if mask.ndim != 2 or mask.shape != inputs.shape[:2]:
+        raise ValueError(
+            f"Expected inputs and an attention_mask of the same [batch, length], but got "
+            f"{list(inputs.shape)} and {list(mask.shape)}."
+        )
+    return Packing(mask, device)
 
 
 class Recorder:

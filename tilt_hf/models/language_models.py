@@ -1,5 +1,6 @@
 """The causal and the masked language-modelling head."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -9,9 +10,24 @@ from transformers.modeling_outputs import CausalLMOutput, MaskedLMOutput
 from transformers.utils import can_return_tuple
 
 from .configuration_tilt import TiltConfig
-from .encoder import Recorder, TiltModel, TiltPreTrainedModel
+from .encoder import Recorder, TiltModel, TiltPreTrainedModel, packing_of
 from .loss import IGNORE, per_item, summed_loss, token_losses
-from .packing import Packing
+from .packing import Packing, send
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Which token predicts which word. Made ahead on the host, it spares a step every wait."""
+
+    packing: Packing
+    predictors: Tensor  # [targets] among the packed tokens
+    places: Tensor  # [targets] the packed token that each label belongs to
+    words: Tensor  # [targets]
+
+    def to(self, device: torch.device, non_blocking: bool = True) -> "Targets":
+        device = torch.device(device)
+        tensors = (self.predictors, self.places, self.words)
+        return Targets(self.packing.to(device), *(send(part, device) for part in tensors))
 
 
 class TiltLanguageModel(TiltPreTrainedModel):
@@ -31,6 +47,13 @@ class TiltLanguageModel(TiltPreTrainedModel):
         """The packed tokens that predict, and the packed tokens whose labels they predict."""
         raise NotImplementedError
 
+    def targets(self, attention_mask: Tensor | None, labels: Tensor) -> Targets:
+        """The batch's `targets` for `forward`, on the host."""
+        packing = packing_of(labels, attention_mask, self.device)
+        labels = packing.pack(labels.cpu())
+        predictors, places = self._predictors(labels, packing)
+        return Targets(packing, predictors, places, labels[places])
+
     @can_return_tuple
     def forward(
         self,
@@ -42,24 +65,29 @@ class TiltLanguageModel(TiltPreTrainedModel):
         output_hidden_states: bool | None = None,
         logits_to_keep: int = 0,
         num_items_in_batch: Tensor | int | None = None,
+        targets: Targets | None = None,
     ) -> CausalLMOutput | MaskedLMOutput:
         """`labels` is [batch, length], lined up with the input, and -100 where there is no target.
 
         Padding is never a target. In training mode with labels, the logits are never formed, and
-        `.logits` is None.
+        `.logits` is None. `targets`, if it was made ahead, stands for the mask and the labels.
         """
+        if targets is None and labels is not None:
+            targets = self.targets(attention_mask, labels).to(self.device)
         recorder = Recorder(self.config, output_attentions, output_hidden_states)
         tokens, packing = self.tilt.encode(
-            input_ids, attention_mask, inputs_embeds, trace=recorder.trace
+            input_ids,
+            attention_mask,
+            inputs_embeds,
+            trace=recorder.trace,
+            packing=targets.packing if targets else None,
         )
         loss = logits = None
-        if labels is not None:
-            labels = packing.pack(labels)
-            predictors, targets = self._predictors(labels, packing)
-            hidden, head = tokens.index_select(0, predictors), self.lm_head
-            total = summed_loss(hidden, head.weight, head.bias, labels[targets])
-            loss = per_item(total, len(targets), num_items_in_batch)
-        if labels is None or not self.training:
+        if targets is not None:
+            hidden, head = tokens.index_select(0, targets.predictors), self.lm_head
+            total = summed_loss(hidden, head.weight, head.bias, targets.words)
+            loss = per_item(total, len(targets.words), num_items_in_batch)
+        if targets is None or not self.training:
             logits = self.lm_head(packing.unpack(tokens)[:, -logits_to_keep:])
         return self.output_class(loss=loss, logits=logits, **recorder.outputs(tokens, packing))
 
@@ -71,13 +99,11 @@ class TiltLanguageModel(TiltPreTrainedModel):
 
         Both are [batch, length], at the label's own position, and zero where there is no target.
         """
-        tokens, packing = self.tilt.encode(input_ids, attention_mask)
-        labels = packing.pack(labels)
-        predictors, targets = self._predictors(labels, packing)
-        head = self.lm_head
-        scores = token_losses(tokens[predictors], head.weight, head.bias, labels[targets])
+        targets, head = self.targets(attention_mask, labels).to(self.device), self.lm_head
+        tokens, packing = self.tilt.encode(input_ids, packing=targets.packing)
+        scores = token_losses(tokens[targets.predictors], head.weight, head.bias, targets.words)
         losses, correct = (
-            packing.unpack(part.new_zeros(len(labels)).index_copy_(0, targets, part))
+            packing.unpack(part.new_zeros(len(tokens)).index_copy_(0, targets.places, part))
             for part in scores
         )
         return losses, correct

@@ -4,12 +4,20 @@ Dense layers and the loss see only real tokens, as [tokens, width]. Attention an
 rectangles, so sentences are sorted by length and cut into a few groups that are nearly full.
 """
 
+import copy
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 _GROUP_COST = 192  # padded cells that cost about as much as running one more group on a CPU
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the host to `device`, without waiting for the work that is queued there."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,7 @@ class Packing:
     """Where the real tokens of a padded batch go, longest sentence first, and how they come back.
 
     Padding may be on either side, or anywhere: a position counts only the real tokens before it.
+    It is worked out on the host, for a model on `device`, and `to` sends it there.
     """
 
     def __init__(self, mask: Tensor, device: torch.device) -> None:
@@ -47,10 +56,10 @@ class Packing:
         after = lengths[sentence] - 1 - positions
 
         self.longest = int(lengths[0])
-        self.rows = rows[sentence].to(device)  # [tokens] each token's row in the batch
-        self.columns = column.to(device)  # [tokens] and its column
-        self.positions = positions.to(device)  # [tokens] its position in its sentence
-        self.followed = after.nonzero().squeeze(1).to(device)  # the tokens that are not last
+        self.rows = rows[sentence]  # [tokens] each token's row in the batch
+        self.columns = column  # [tokens] and its column
+        self.positions = positions  # [tokens] its position in its sentence
+        self.followed = after.nonzero().squeeze(1)  # the tokens that are not last
 
         self.groups: list[Group] = []
         start = 0
@@ -58,9 +67,17 @@ class Packing:
             real = torch.arange(int(lengths[first])) < lengths[first:last, None]
             cells = real.flatten().nonzero().squeeze(1)
             mirror = torch.arange(len(cells)) + (after - positions)[start : start + len(cells)]
-            parts = (rows[first:last], real, cells, mirror)
-            self.groups.append(Group(*(part.to(device) for part in parts)))
+            self.groups.append(Group(rows[first:last], real, cells, mirror))
             start += len(cells)
+
+    def to(self, device: torch.device) -> "Packing":
+        moved = copy.copy(self)
+        for name in ("rows", "columns", "positions", "followed"):
+            setattr(moved, name, send(getattr(self, name), device))
+        moved.groups = [
+            Group(*(send(part, device) for part in vars(group).values())) for group in self.groups
+        ]
+        return moved
 
     def pack(self, padded: Tensor) -> Tensor:
         """[batch, length, ...] to [tokens, ...]."""

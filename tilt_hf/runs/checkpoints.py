@@ -4,18 +4,19 @@ A checkpoint counts only once it is sealed: its last file lists the digests of a
 one that a kill, a full disk or later damage left incomplete is never resumed from.
 """
 
-import json
 import logging
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from tilt_hf.runs.files import PARTIAL, file_digest, flush, write_json
+from tilt_hf.runs.files import PARTIAL, NewerFormat, file_digest, flush, read_versioned, write_json
 
 logger = logging.getLogger(__name__)
 
 SEAL = "seal.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in 1, a transfer kept its state in the files of `Trainer`
 _KEPT = 2  # the newest, and one to fall back on
 
 
@@ -26,8 +27,17 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.run / f"checkpoint-{step}"
 
-    def staging(self) -> Path:
-        """An empty folder in which to write the next checkpoint."""
+    @contextmanager
+    def writing(self, step: int) -> Iterator[Path]:
+        """A folder to fill, which becomes the checkpoint of `step` if nothing goes wrong."""
+        folder = self._staging()
+        try:
+            yield folder
+            self.commit(folder, step)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _staging(self) -> Path:
         folder = self.run / f".checkpoint{PARTIAL}"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
@@ -36,8 +46,7 @@ class Checkpoints:
     def commit(self, folder: Path, step: int) -> None:
         """Seal `folder`, give it its name, and drop the older checkpoints."""
         seal(folder)
-        if folder != self.path(step):
-            folder.rename(self.path(step))
+        folder.rename(self.path(step))
         for old in self._newest_first()[_KEPT:]:
             self._remove(old)
 
@@ -55,7 +64,7 @@ class Checkpoints:
             self._remove(folder)
 
     def _remove(self, folder: Path) -> None:
-        doomed = self.staging()
+        doomed = self._staging()
         folder.rename(doomed / "old")  # it vanishes at once, however long deleting takes
         shutil.rmtree(doomed)
 
@@ -77,8 +86,14 @@ def seal(folder: Path) -> None:
 
 
 def is_whole(folder: Path) -> bool:
+    """A seal of a later release is an error, so that its folder is not taken for a broken one."""
     try:
-        digests = json.loads((folder / SEAL).read_text(encoding="utf-8"))["sha256"]
-        return all(file_digest(folder / name) == digest for name, digest in digests.items())
-    except (FileNotFoundError, ValueError, KeyError):
+        digests = read_versioned(folder / SEAL, FORMAT_VERSION)["sha256"]
+        return all(
+            ".." not in name and name[0] != "/" and file_digest(folder / name) == digest
+            for name, digest in digests.items()
+        )
+    except NewerFormat:
+        raise
+    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, AttributeError):
         return False

@@ -8,15 +8,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tilt_hf.errors import TiltError
+from tilt_hf.errors import TiltError, require
 
 PARTIAL = ".partial"
+
+
+class NewerFormat(TiltError):
+    def __init__(self, where: object, version: int, newest: int) -> None:
+        super().__init__(
+            f"{where} has format version {version}, but this tilt_hf reads versions up to "
+            f"{newest}. Upgrade tilt_hf."
+        )
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """A temporary path to write, which takes the place of `path` once it is whole and on disk."""
     temporary = path.with_name(f".{path.name}{PARTIAL}")
+    temporary.unlink(missing_ok=True)  # were it a link, the write would land elsewhere
     try:
         yield temporary
         flush(temporary)
@@ -30,10 +39,23 @@ def flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
-        text = json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False)
-        temporary.write_text(text + "\n", encoding="utf-8")
+        temporary.write_bytes(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def require_no_links_out(folder: Path, pattern: str = "**/*") -> None:
+    """A stranger's folder could otherwise make us write, or delete, somewhere else."""
+    inside = folder.resolve()
+    for path in folder.glob(pattern):
+        require(
+            not path.is_symlink() or Path(os.path.realpath(path)).is_relative_to(inside),
+            f"{path} is a link that leads out of {folder}. Remove it, or use another output_dir.",
+        )
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
@@ -41,13 +63,10 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     try:
         value = json.loads(path.read_text(encoding="utf-8"))
         is_newer = value["format_version"] > newest
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise TiltError(f"{path} is damaged, or tilt_hf did not write it ({error}).") from error
     if is_newer:
-        raise TiltError(
-            f"{path} has format version {value['format_version']}, but this tilt_hf reads "
-            f"versions up to {newest}. Upgrade tilt_hf."
-        )
+        raise NewerFormat(path, value["format_version"], newest)
     return value
 
 

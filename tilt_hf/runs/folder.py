@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from tilt_hf.errors import TiltError, require
 from tilt_hf.runs.checkpoints import Checkpoints
-from tilt_hf.runs.files import PARTIAL, flush, read_versioned, write_json
+from tilt_hf.runs.files import PARTIAL, flush, read_versioned, require_no_links_out, write_json
 
 FORMAT_VERSION = 1
 RECORD, RESULTS, HISTORY = "run.json", "results.json", "history.json"
@@ -62,6 +62,7 @@ class RunFolder:
         self._check_belongs(identity)
         if self.is_finished:
             return
+        require_no_links_out(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
@@ -96,6 +97,10 @@ class RunFolder:
             shutil.rmtree(self.trial(index) / "done", ignore_errors=True)
             with suppress(OSError):  # a tracker may have left its files there
                 self.trial(index).rmdir()
+
+    def snapshot(self, step: int) -> Path:
+        """Where `keep_steps` keeps a step's model, as a finished run of its own."""
+        return self.path / f"step-{step}"
 
     def trial(self, index: int) -> Path:
         """Where one of several learning rates trains."""

@@ -9,6 +9,14 @@ from tilt_hf.settings.presets import PRESETS, Values
 from tilt_hf.settings.schema import checked_values, setting
 
 TOKENIZATIONS = ("auto", "moses", "mecab", "given")
+LANGUAGE_SHAPING = (
+    "lengths",
+    "zipf_exponent",
+    "open_probability",
+    "max_depth",
+    "successors",
+    "pack_length",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +64,7 @@ class PretrainSettings(CorpusSettings, RunSettings):
 
     # A source enters a run's identity by what it resolves to, not by how it was named.
     source: str = setting(
-        "a name from `tilt-hf list`, a Hub dataset, a file or a folder",
+        "a name from `tilt-hf list`, a mixture, a grammar, a class, a Hub dataset or a path",
         "zipf_nesting_dependency",
         identity=False,
     )
@@ -69,6 +77,9 @@ class PretrainSettings(CorpusSettings, RunSettings):
     open_probability: float | None = setting(
         "chance that a nesting language opens a pair (default: 0.4)", identity=False
     )
+    max_depth: int | None = setting("most pairs open at once, or a grammar's depth", identity=False)
+    successors: int | None = setting("of each word of markov (default: 16)", identity=False)
+    pack_length: int | None = setting("pack a language into rows of this length", identity=False)
     data_seed: int = setting("seed of the sentences (default: the run's seed)", low=0)
 
     perturb: str | None = setting(
@@ -80,6 +91,7 @@ class PretrainSettings(CorpusSettings, RunSettings):
         "instead of encoder: a Hub id, a folder or elmo, from random weights", identity=False
     )
     new_tokenizer: bool | None = setting("train its kind of tokenizer anew, with vocab_size pieces")
+    word_tokenizer: bool | None = setting("give it one token for each word, as a warm start should")
     keep_weights: bool | None = setting("go on from that checkpoint's weights")
     objective: str | None = setting(
         "causal, masked or ELMo's language modelling (default: clm, or the architecture's own)",
@@ -91,6 +103,7 @@ class PretrainSettings(CorpusSettings, RunSettings):
 
     max_steps: int = setting("updates to make", low=1)
     eval_steps: int = setting("steps between validations", 500, low=1, identity=False)
+    keep_steps: tuple[int, ...] | None = setting("also keep the model of these steps", low=1)
     validation_sentences: int = setting("sentences to validate on", 2000, low=1)
 
     @classmethod
@@ -105,17 +118,26 @@ class PretrainSettings(CorpusSettings, RunSettings):
 
     def _check(self) -> None:
         super()._check()
+        starts = [
+            n for n in ("new_tokenizer", "word_tokenizer", "keep_weights") if getattr(self, n)
+        ]
         if self.architecture is None:
             require(
-                not (self.new_tokenizer or self.keep_weights or self.objective == "bilm"),
-                "new_tokenizer, keep_weights and the objective bilm need an architecture.",
+                not (starts or self.objective == "bilm"),
+                "new_tokenizer, word_tokenizer, keep_weights and the objective bilm need an "
+                "architecture.",
             )
         else:
             require(self.encoder is None, "Give encoder or architecture, not both.")
             require(
-                not (self.keep_weights and (self.new_tokenizer or self.shape())),
+                not (self.keep_weights and (len(starts) > 1 or self.shape())),
                 "keep_weights keeps the checkpoint's shape and tokenizer too, so leave them out.",
             )
+            require(len(starts) < 2, "Give new_tokenizer or word_tokenizer, not both.")
+        require(
+            all(step < self.max_steps for step in self.keep_steps or ()),
+            f"keep_steps must be below max_steps, which is {self.max_steps:,}.",
+        )
         require(not (self.lengths and self.lengths_from), "Give lengths or lengths_from, not both.")
         require(
             self.mask_replace_prob + self.random_replace_prob <= 1,

@@ -46,7 +46,7 @@ def value_type(declared: Field[Any]) -> Any:
 
 def item_type(declared: Field[Any]) -> Any:
     """The type of the items of a setting that is a tuple."""
-    return float if "float" in str(declared.type) else str
+    return next(kind for kind in (float, int, str) if f"[{kind.__name__}," in str(declared.type))
 
 
 def _checked(declared: Field[Any], value: Any) -> Any:

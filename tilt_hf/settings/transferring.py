@@ -43,11 +43,20 @@ class TransferSettings(RunSettings):
     trainable: tuple[str, ...] = setting(
         "parts of a frozen body that still train, such as norms, final_norm or layers.0", ()
     )
+    parts: tuple[str, ...] | None = setting(
+        "carry only these over, such as attention, feed_forward or norms; the rest is random"
+    )
+    layers: tuple[int, ...] | None = setting("carry only these layers over, from 0", low=0)
 
     task: str = setting("the target", "lm", choices=TASKS)
     data: str | None = setting("named data, a file, or a folder of splits", identity=False)
     text_column: str = setting("the column that holds the text", "text", identity=False)
     label_column: str = setting("the column that holds the label", "label", identity=False)
+    tokenization: str | None = setting(
+        "split running text for the task lm (default: a line is a sentence)",
+        choices=("moses", "mecab"),
+    )
+    language: str | None = setting("whose Moses rules to use (default: en)")
     train_size: int | None = setting("classify from a balanced sample of this size", low=1)
     max_length: int | None = setting("cut a text to classify at this many tokens", low=3)
     fresh_embeddings: bool | None = setting("classify with new embeddings, not the model's own")
@@ -109,6 +118,12 @@ class TransferSettings(RunSettings):
                 self.task == "classify" or getattr(self, name) is None,
                 f"{name} is for the task classify.",
             )
+        require(self.task == "lm" or not self.tokenization, "tokenization is for the task lm.")
+        require(self.tokenization == "moses" or not self.language, "language is for moses.")
+        require(
+            self.control in (None, "shuffled") or not (self.parts or self.layers),
+            f"The control {self.control} carries nothing over, so leave out parts and layers.",
+        )
         require(
             self.max_steps is None or self.num_train_epochs is None,
             "Give max_steps or num_train_epochs, not both.",

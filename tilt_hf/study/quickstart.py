@@ -1,22 +1,21 @@
-"""The whole method in miniature, with no download: three languages against four controls."""
+"""The built-in study `quickstart`, on the English of Python's documentation: no download."""
 
 import csv
-from collections.abc import Callable
+import shutil
+from contextlib import suppress
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 
 from tilt_hf.data.docstrings import documentation_sentences
 from tilt_hf.errors import TiltError, require
-from tilt_hf.runs.files import atomic
-from tilt_hf.runs.folder import RunResult
+from tilt_hf.runs.files import atomic, write_text
 from tilt_hf.settings.transferring import CONTROLS
-from tilt_hf.training.pretraining import pretrain
-from tilt_hf.training.transferring import transfer
+from tilt_hf.study.folder import REPORT, RUNS, StudyFolder
+from tilt_hf.study.scores import Scores
+from tilt_hf.study.study import Study
 
-LANGUAGES = NESTING, _, _ = "zipf_nesting_dependency", "zipf_flat_dependency", "zipf"
-PRETRAINING_STEPS, TRANSFER_STEPS = 600, 400
-CORPUS = "python_docs.txt"
+CORPUS, TARGET = "python_docs.txt", "python_docs"
 
 
 @dataclass(frozen=True)
@@ -31,33 +30,45 @@ class Row:
         return self.arm in CONTROLS
 
 
-def run_quickstart(
-    folder: Path, seed: int, max_steps: int | None, announce: Callable[[str], None]
-) -> tuple[list[Row], RunResult]:
-    """Every arm's scores, and one of the runs, for the facts that they all share."""
-    corpus = _write_corpus(folder)
-    shared: dict[str, Any] = {"preset": "tiny", "seed": seed, "quiet": True}
-    source = shared | {"vocab_size": 200, "max_steps": max_steps or PRETRAINING_STEPS}
-    target = shared | {"vocab_size": 1000, "max_steps": max_steps or TRANSFER_STEPS, "data": corpus}
+def run_quickstart(path: Path, seeds: range, max_steps: int | None) -> tuple[list[Row], Path]:
+    """Each arm's mean scores, and the report's page."""
+    study = Study(
+        "quickstart", path, seeds=seeds, max_steps=max_steps, data={CORPUS: _write_corpus(path)}
+    )
+    status, page = study.run(), study.report()
+    require(not status["failed"], f"Some runs failed. `tilt-hf status {path}` says why.")
 
-    encoders = {}
-    for language in LANGUAGES:
-        announce(f"Pretraining on {language}")
-        encoders[language] = pretrain(language, folder / "pretrain" / language, **source)
-    rows = []
-    for arm in (*LANGUAGES, "shuffled", "random", "random_norm", "scratch"):
-        announce(f"Transferring to English: {arm}")
-        control = arm if arm in CONTROLS else None
-        encoder = encoders[NESTING if control else arm]
-        run = transfer(encoder, folder / "transfer" / arm, control=control, **target)
-        body = CONTROLS[arm].replace("pretrained", "nesting") if control else "pretrained, frozen"
-        rows.append(
-            Row(arm, body, run.metrics["validation_perplexity"], run.metrics["test_perplexity"])
+    folder, rows = StudyFolder(path), []
+    scores = Scores(folder, folder.plan())
+    for arm in scores.arms(TARGET):
+        name, runs = arm.source.partition("/")[0], scores.results(arm)
+        body = (
+            CONTROLS[name].replace("pretrained", "nesting")
+            if arm.is_control
+            else "pretrained, frozen"
         )
-
-    with atomic(folder / "quickstart.csv") as path, path.open("w", newline="") as file:
+        means = (
+            fmean(run["metrics"][f"{s}_perplexity"] for run in runs) for s in ("validation", "test")
+        )
+        rows.append(Row(name, body, *means))
+        first = scores.choice(arm).cells[0].run
+        _link(path / "transfer" / name, first)
+        if not arm.is_control:
+            _link(path / "pretrain" / name, str(scores.plan.needs[first]))
+    with atomic(path / "quickstart.csv") as table, table.open("w", newline="") as file:
         csv.writer(file).writerows([[field.name for field in fields(Row)], *map(astuple, rows)])
-    return rows, run
+    with atomic(path / "quickstart.png") as plot:
+        shutil.copyfile(path / REPORT / "figures/python-docs.png", plot)
+    return rows, page
+
+
+def _link(name: Path, run: str) -> None:
+    """A short name for the first seed's run. A real folder that has the name already is left."""
+    name.parent.mkdir(exist_ok=True)
+    if name.is_symlink():
+        name.unlink()
+    with suppress(OSError):
+        name.symlink_to(Path("..", RUNS, run))
 
 
 def _write_corpus(folder: Path) -> Path:
@@ -70,8 +81,7 @@ def _write_corpus(folder: Path) -> Path:
             all(path.name.startswith(".") for path in folder.iterdir()),
             f"{folder} is not empty and is not a quickstart's. Use a new or empty output_dir.",
         )
-        with atomic(corpus) as path:
-            path.write_text("\n".join(documentation_sentences()) + "\n", encoding="utf-8")
+        write_text(corpus, "\n".join(documentation_sentences()) + "\n")
     except OSError as error:
         raise TiltError(f"Cannot write to {folder}: {error.strerror}.") from error
     return corpus
@@ -98,5 +108,4 @@ def closing_words(rows: list[Row]) -> str:
             f"It is not lower than {listed(unbeaten)}, so this table does not show that the "
             "language's structure is what helped."
         )
-    words.append("This is one seed of a tiny model: another seed can reorder close scores.")
     return " ".join(words)

@@ -18,6 +18,7 @@ Bools = NDArray[np.bool_]
 class Arrangement(ABC):
     name: str
     description: str
+    uses: frozenset[str] = frozenset()  # the settings that change it
 
     def __init__(self, settings: LanguageSettings) -> None:
         self.settings = settings
@@ -42,8 +43,18 @@ def _state(types: Ragged, opens: Bools) -> tuple[Ints, Ints]:
     return depth, (tokens_left - depth) // 2
 
 
+def _alike(types: Ragged, opens: Bools) -> Ints:
+    """At a closing token, the open pairs of its type. Closing any of them writes that token."""
+    by_type = np.argsort(types.values, kind="stable")
+    alike = np.empty(len(opens), np.int64)
+    alike[by_type] = np.cumsum(np.where(opens, 1, -1)[by_type]) + 1
+    return alike
+
+
 class _CoinSkeleton(Arrangement):
     """Opens with a fixed probability wherever both opening and closing are possible."""
+
+    uses = frozenset({"open_probability", "max_depth"})
 
     def skeleton(self, pairs: Ints, draws: Draws) -> Bools:
         """Whether each token opens a pair."""
@@ -53,6 +64,8 @@ class _CoinSkeleton(Arrangement):
         for opening in opens:  # one position of every sentence
             opening |= depth == 0
             opening &= left > 0
+            if self.settings.max_depth:
+                opening &= depth < self.settings.max_depth
             left -= opening
             depth += opening
             depth -= ~opening
@@ -61,7 +74,8 @@ class _CoinSkeleton(Arrangement):
     def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
         depth, left = _state(types, opens)
         coin = np.where(opens, self.settings.open_probability, 1 - self.settings.open_probability)
-        return np.where((depth > 0) & (left > 0), coin, 1.0)
+        has_room = depth < (self.settings.max_depth or np.inf)
+        return np.where((depth > 0) & (left > 0) & has_room, coin, 1.0)
 
 
 class Nesting(_CoinSkeleton):
@@ -86,6 +100,46 @@ class Queue(_CoinSkeleton):
     def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
         opens = self.skeleton(pairs, draws)
         return np.flatnonzero(opens), np.flatnonzero(~opens)
+
+
+class Shuffle(_CoinSkeleton):
+    name = "shuffle"
+    description = "any open pair may close, at nesting's places"
+
+    def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
+        opens, starts = self.skeleton(pairs, draws), offsets_of(2 * pairs)[:-1]
+        waiting = np.zeros((len(pairs), int(pairs.max())), np.intp)  # each sentence's open pairs
+        depth, closing_of = np.zeros(len(pairs), np.intp), np.empty(len(opens), np.intp)
+        for position in range(2 * int(pairs.max())):
+            going = np.flatnonzero(position < 2 * pairs)
+            opening = opens[starts[going] + position]
+            rows = going[opening]
+            waiting[rows, depth[rows]] = starts[rows] + position
+            depth[rows] += 1
+            rows = going[~opening]
+            # The coin has read a draw's top bits, so its low half picks the pair.
+            chosen = (draws[rows, position] & 0xFFFF) * depth[rows] >> 16
+            closing_of[waiting[rows, chosen]] = starts[rows] + position
+            depth[rows] -= 1
+            waiting[rows, chosen] = waiting[rows, depth[rows]]
+        heads = np.flatnonzero(opens)
+        return heads, closing_of[heads]
+
+    def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
+        share = _alike(types, opens) / np.maximum(_state(types, opens)[0], 1)
+        return super().step_probability(types, opens) * np.where(opens, 1, share)
+
+
+class CrossSerial(Arrangement):
+    name = "cross_serial"
+    description = "all pairs open, then close in the same order"
+
+    def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
+        heads = np.arange(pairs.sum()) + np.repeat(offsets_of(pairs)[:-1], pairs)
+        return heads, heads + np.repeat(pairs, pairs)
+
+    def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
+        return np.ones(len(opens))
 
 
 class Flat(Arrangement):
@@ -128,8 +182,4 @@ class Flat(Arrangement):
 
     def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
         depth, left = _state(types, opens)
-        # Closing any open pair of the same type writes the same token, so their chances add up.
-        by_type = np.argsort(types.values, kind="stable")
-        alike = np.empty(len(opens), np.int64)
-        alike[by_type] = np.cumsum(np.where(opens, 1, -1)[by_type]) + 1
-        return np.where(opens, left, alike) / (left + depth)
+        return np.where(opens, left, _alike(types, opens)) / (left + depth)

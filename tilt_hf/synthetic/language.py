@@ -1,22 +1,29 @@
 """What every artificial language is: settings, a vocabulary, and sentences by address."""
 
 import math
-from abc import ABC, abstractmethod
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilt_hf.errors import require, unknown_name
+from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.seeding import Categorical, Draws, Stream
+from tilt_hf.synthetic.dice import Dice
 from tilt_hf.synthetic.lengths import MAX_LENGTH, Lengths, histogram, spelled
-from tilt_hf.tokens import FIRST_WORD_ID, SPLITS, Ints, Ragged
+from tilt_hf.tokens import FIRST_WORD_ID, SPECIAL_TOKENS, SPLITS, Ints, Ragged
 
 MAX_VOCABULARY = 10_000_000
 _BLOCK_TOKENS = 2**19  # generated at once: enough to vectorise well, and still in the cache
+_DICE_DRAWS = 256  # read at once for each sentence that is made with dice
+_OPTIONAL = ("max_depth", "successors", "pack_length")  # recorded only where they are given
+
+Sentence = Sequence[str] | tuple[Sequence[str], Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -30,22 +37,23 @@ class LanguageSettings:
     zipf_exponent: float = 1.0
     open_probability: float = 0.4
     seed: int = 0
+    max_depth: int | None = None
+    successors: int | None = None
+    pack_length: int | None = None
 
     def __post_init__(self) -> None:
         _within("vocab_size", self.vocab_size, Integral, 1, MAX_VOCABULARY)
         _within("zipf_exponent", self.zipf_exponent, Real, 0, 20)
         _within("open_probability", self.open_probability, Real, 0, 1)
         _within("seed", self.seed, Integral, 0, 2**63 - 1)
-        for name in ("min_length", "max_length"):
+        for name in ("min_length", "max_length", *_OPTIONAL):
             if getattr(self, name) is not None:
                 _within(name, getattr(self, name), Integral, 1, MAX_LENGTH)
-        require(self.length_counts, "lengths has no length with a count above zero.")
+        require(histogram(self.lengths), "lengths has no length with a count above zero.")
 
     @cached_property
     def length_counts(self) -> dict[int, int]:
         counts = histogram(self.lengths)
-        if not counts:
-            return counts
         low, high = self.min_length or 1, self.max_length or MAX_LENGTH
         kept = {length: count for length, count in counts.items() if low <= length <= high}
         require(
@@ -63,7 +71,7 @@ class LanguageSettings:
             "zipf_exponent": float(self.zipf_exponent),
             "open_probability": float(self.open_probability),
             "seed": int(self.seed),
-        }
+        } | {name: int(getattr(self, name)) for name in _OPTIONAL if getattr(self, name)}
 
 
 def _within(name: str, value: Any, kind: type, low: float, high: float) -> None:
@@ -90,8 +98,20 @@ class Sentences:
         ids = Ragged((words + FIRST_WORD_ID).astype(np.int32, copy=False), offsets)
         return cls(ids, np.full(len(words), -1, np.int32) if partner is None else partner)
 
+    @classmethod
+    def concatenate(cls, parts: Sequence["Sentences"]) -> "Sentences":
+        ids = Ragged.concatenate([part.ids for part in parts])
+        return cls(ids, np.concatenate([part.partner for part in parts]))
+
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def partners(self) -> Ragged:
+        return Ragged(self.partner, self.ids.offsets)
+
+    def take(self, rows: Ints) -> "Sentences":
+        return Sentences(self.ids.take(rows), self.partners.take(rows).values)
 
 
 @dataclass(frozen=True)
@@ -107,24 +127,91 @@ class Span:
         """`width` draws for each sentence, as [sentences, width]. Purposes are independent."""
         return Stream(self.seed, self.split, purpose, width=width).rows(self.start, self.stop)
 
+    def dice(self) -> Iterator[Dice]:
+        """An endless supply of draws for each sentence."""
 
-class Language(ABC):
-    """Sentence i of a split is a pure function of the language, its settings, the split and i."""
+        def supply(index: int, first: list[int]) -> Iterator[int]:
+            yield from first
+            alone = Span(self.seed, self.split, index, index + 1)
+            for block in count(1):
+                yield from alone.draws(f"dice {block}", _DICE_DRAWS)[0].tolist()
 
-    name: str
-    description: str
+        for index, first in enumerate(self.draws("dice", _DICE_DRAWS), self.start):
+            yield Dice(supply(index, first.tolist()))
+
+
+class Language:
+    """A made-up language. To add your own, give a subclass `words` and `sentence`.
+
+    Sentence i of a split must be a pure function of the language, its settings, the split and i,
+    which `check_contract` tests. A built-in language overrides `generate` instead, for speed.
+
+    Attributes:
+        words: The vocabulary, without special tokens. It may be a property that reads `settings`.
+        settings: `vocab_size`, `seed` and the other settings of docs/languages.md.
+    """
+
+    words: list[str]
+    name = ""  # of its dataset config
+    description = ""
+    address = ""  # what `--source` takes, with no local folder in it
+    sha256: str | None = None  # of the user's code or grammar, if it has any
+    uses = frozenset({"zipf_exponent", "open_probability", "max_depth", "successors"})
 
     def __init__(self, settings: LanguageSettings) -> None:
         self.settings = settings
 
-    @property
-    @abstractmethod
-    def words(self) -> list[str]:
-        """The vocabulary, without special tokens."""
+    def sentence(self, dice: Dice) -> Sentence:
+        """A list of words, or that and the position of each word's partner, with -1 for none."""
+        raise TiltError(f"{type(self).__name__} needs a method sentence(self, dice).")
 
-    @abstractmethod
+    def length(self, dice: Dice) -> int:
+        """A length from the histogram of the settings."""
+        counts = self.settings.length_counts
+        return dice.weighted(list(counts), list(counts.values()))
+
+    @property
+    def longest(self) -> int:
+        """No sentence has more words."""
+        return max(self.settings.length_counts) + 2  # a coin may add a pair
+
+    def identity(self) -> dict[str, Any]:
+        """All but its name that decides the sentences."""
+        return self.settings.canonical() | ({"sha256": self.sha256} if self.sha256 else {})
+
     def generate(self, span: Span) -> Sentences:
-        """The sentences of `span`, made from `span.draws` and no other randomness."""
+        """The sentences of `span`, made from its draws and no other randomness."""
+        made = [self._encoded(self.sentence(dice)) for dice in span.dice()]
+        ids, partners = map(Ragged.from_rows, zip(*made, strict=True))
+        return Sentences(ids, partners.values)
+
+    def _encoded(self, made: Sentence) -> tuple[list[int], Sequence[int]]:
+        who = f"{type(self).__name__}.sentence"
+        require(isinstance(made, list | tuple), f"{who} must give a list of words, not {made!r}.")
+        words: Any = made
+        partner: Any = [-1] * len(made)
+        if isinstance(made, tuple) and len(made) == 2 and not isinstance(made[0], str):
+            words, partner = made
+        if not 1 <= len(words) <= self.longest:
+            raise TiltError(
+                f"{who} gave {len(words):,} words, but a sentence has 1 to {self.longest:,}. Draw "
+                "a length with self.length(dice), or set `longest` on the class."
+            )
+        require(len(partner) == len(words), f"{who} must give one partner for each word.")
+        try:
+            return [self._ids[word] for word in words], partner
+        except (KeyError, TypeError) as error:
+            raise TiltError(f"{who} gave a word that is not in its `words`: {error}.") from None
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        who = f"{type(self).__name__}.words"
+        require(getattr(self, "words", None), f"{who} must be a list of one or more words.")
+        ids = {word: index for index, word in enumerate(self.words, FIRST_WORD_ID)}
+        require(len(ids) == len(self.words), f"{who} has a word twice.")
+        for word in ids:
+            require(is_word(word), f"{who} has {word!r}, but {WORD_RULE}.")
+        return ids
 
     def log_probability(self, sentences: Sentences) -> NDArray[np.float64] | None:
         """Each sentence's exact log-probability, its end included, or None if that is unknown."""
@@ -141,25 +228,24 @@ class Language(ABC):
         if split not in SPLITS:
             raise unknown_name("split", split, SPLITS)
         require(0 <= start < stop, f"There are no sentences from {start} to {stop}.")
-        block = math.ceil(_BLOCK_TOKENS / max(self.settings.length_counts))
-        parts = [
-            self.generate(Span(self.settings.seed, split, first, min(first + block, stop)))
+        block = math.ceil(_BLOCK_TOKENS / self.longest)
+        spans = (
+            Span(self.settings.seed, split, first, min(first + block, stop))
             for first in range(start, stop, block)
-        ]
-        ids = Ragged.concatenate([part.ids for part in parts])
-        return Sentences(ids, np.concatenate([part.partner for part in parts]))
+        )
+        return Sentences.concatenate(list(map(self.generate, spans)))
 
     def rows(self, split: str, start: int, stop: int) -> list[dict[str, Any]]:
         """The same sentences as dataset rows."""
         sentences, words = self.sentences(split, start, stop), self.words
-        partners = Ragged(sentences.partner, sentences.ids.offsets)
+        pairs = zip(sentences.ids.tolist(), sentences.partners.tolist(), strict=True)
         return [
             {
                 "text": " ".join(words[token - FIRST_WORD_ID] for token in ids),
                 "input_ids": ids,
                 "partner": partner,
             }
-            for ids, partner in zip(sentences.ids.tolist(), partners.tolist(), strict=True)
+            for ids, partner in pairs
         ]
 
     def optimal_loss(self, sentences: Sentences) -> float | None:
@@ -168,3 +254,16 @@ class Language(ABC):
         if log_probability is None:
             return None
         return float(-log_probability.sum() / (len(sentences.ids.values) + len(sentences)))
+
+
+WORD_RULE = "a word is text without spaces, and not a special token"
+
+
+def is_word(word: object) -> bool:
+    return isinstance(word, str) and word.split() == [word] and word not in SPECIAL_TOKENS
+
+
+def config_name(text: str) -> str:
+    """`MyLanguage` or `my language` as `my_language`: safe in a path, a URL and a card."""
+    words = re.findall("[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])", text)
+    return "_".join(words).lower() or "language"

@@ -1,18 +1,27 @@
-"""The languages by name."""
+"""The languages by name, and the other ways to name one: a grammar, a class or a mixture."""
 
+import math
+import os
 from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any
 
-from tilt_hf.errors import unknown_name
-from tilt_hf.synthetic.arrangements import Arrangement, Flat, Nesting, Queue
-from tilt_hf.synthetic.language import Language, LanguageSettings
+from tilt_hf.errors import require, unknown_name
+from tilt_hf.reading import suffix
+from tilt_hf.synthetic import own_code
+from tilt_hf.synthetic.arrangements import Arrangement, CrossSerial, Flat, Nesting, Queue, Shuffle
+from tilt_hf.synthetic.combining import Mixture, Packed
+from tilt_hf.synthetic.formal import Markov, Repetition, dyck
+from tilt_hf.synthetic.grammar import SUFFIX, Grammar
+from tilt_hf.synthetic.language import Language, LanguageSettings, config_name
+from tilt_hf.synthetic.sampled import Bracketed, Unstructured
 from tilt_hf.synthetic.samplers import LogLinear, Sampler, Uniform, Zipf
-from tilt_hf.synthetic.tilt_languages import Bracketed, Unstructured
 
 DEFAULT_LANGUAGE = "zipf_nesting_dependency"
+FULL = "_full"  # the suffix of a dataset config at the paper's size
 LANGUAGE_SETTINGS = tuple(field.name for field in fields(LanguageSettings))
 
 _SAMPLERS: tuple[type[Sampler], ...] = (Uniform, Zipf, LogLinear)
@@ -29,15 +38,78 @@ LANGUAGES: dict[str, Callable[[LanguageSettings], Language]] = {
         )
         for sampler, arrangement, style in _BRACKETED
     },
+    "dyck": partial(dyck, Nesting),
+    "shuffle_dyck": partial(dyck, Shuffle),
+    "copy": partial(Repetition, False),
+    "reverse": partial(Repetition, True),
+    "cross_serial": partial(Bracketed, Zipf, CrossSerial, "dependency"),
+    "markov": Markov,
 }
 
 
-def get_language(name: str, **settings: Any) -> Language:
+def is_language(name: str) -> bool:
+    """Whether `name` stands for a language, and not for a corpus. No code is run to find out."""
+    if name.removesuffix(FULL) in LANGUAGES or suffix(Path(name)) == SUFFIX:
+        return True
+    return ("+" in name or own_code.is_address(name)) and not os.path.exists(name)  # noqa: PTH110
+
+
+def mixed_parts(name: str) -> list[tuple[str, str]]:
+    """The weight and the name of each part of `3*dyck+copy`, as they are written."""
+    file = name.rpartition(":")[0] if own_code.is_address(name) else name
+    if "+" not in name or os.path.exists(file):  # noqa: PTH110
+        return [("", name)]
+    parts = (part.rpartition("*") for part in name.split("+"))
+    return [(weight.strip(), part.strip()) for weight, _, part in parts]
+
+
+def get_language(name: str | type[Language], **settings: Any) -> Language:
     """The language `name`. A setting that is None keeps its default."""
-    if name not in LANGUAGES:
-        raise unknown_name("language", name, LANGUAGES)
     for key in settings:
         if key not in LANGUAGE_SETTINGS:
             raise unknown_name("language setting", key, LANGUAGE_SETTINGS)
-    given = {key: value for key, value in settings.items() if value is not None}
-    return LANGUAGES[name](LanguageSettings(**given))
+    given = LanguageSettings(**{key: v for key, v in settings.items() if v is not None})
+    parts = [
+        (_weight(weight), _single(part, given))
+        for weight, part in mixed_parts(str(own_code.address_of(name)))
+    ]
+    language = parts[0][1] if len(parts) == 1 else Mixture(parts, given)
+    require_used(language, {key: settings.get(key) for key in ("max_depth", "successors")})
+    return Packed(language, given.pack_length) if given.pack_length else language
+
+
+def require_used(language: Language, settings: dict[str, Any]) -> None:
+    for key, value in settings.items():
+        require(
+            value is None or key in language.uses,
+            f"{key} changes nothing in {language.address}. Leave it unset.",
+        )
+
+
+def _weight(text: str) -> float:
+    try:
+        weight = float(text or 1)
+    except ValueError:
+        weight = math.nan
+    require(0 < weight < 1e9, f"{text!r} is not a weight above 0. Write a mixture as 3*dyck+copy.")
+    return weight
+
+
+def _single(name: str, settings: LanguageSettings) -> Language:
+    if (plain := name.removesuffix(FULL)) in LANGUAGES:
+        language = LANGUAGES[plain](settings)
+        language.identity()  # checks the lengths
+        language.name = language.address = plain
+        return language
+    if suffix(Path(name)) == SUFFIX:
+        return Grammar(Path(name).expanduser(), settings)
+    if not own_code.is_address(name):
+        raise unknown_name("language", name, LANGUAGES)
+    own = own_code.load_class(name)
+    require(issubclass(own.kind, Language), f"{name} is not a subclass of tilt_hf.Language.")
+    language = own.kind(settings)
+    language.name = config_name(language.name or own.kind.__name__)
+    language.description = language.description or own.summary
+    language.address, language.sha256 = own.address, own.sha256
+    language.sentences("train", 0, 1)  # so that a fault shows before any work starts
+    return language

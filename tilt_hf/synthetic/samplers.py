@@ -17,6 +17,7 @@ class Sampler(ABC):
 
     name: str
     description: str
+    uses: frozenset[str] = frozenset()  # the settings that change it
 
     def __init__(self, size: int, settings: LanguageSettings) -> None:
         self.size = size
@@ -50,16 +51,17 @@ class Uniform(Sampler):
 class Zipf(Sampler):
     name = "zipf"
     description = "Zipf-distributed"
+    uses = frozenset({"zipf_exponent"})
 
     @cached_property
-    def _ranks(self) -> Categorical:
+    def ranks(self) -> Categorical:
         return Categorical(1 / np.arange(1.0, self.size + 1) ** self.settings.zipf_exponent)
 
     def _types(self, draws: Draws, span: Span, counts: Ints) -> Ints:
-        return self._ranks(draws)
+        return self.ranks(draws)
 
     def log_probability(self, types: Ints) -> NDArray[np.float64]:
-        return np.log(self._ranks.probabilities[types])
+        return np.log(self.ranks.probabilities[types])
 
 
 class LogLinear(Sampler):

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForSequenceClassification
 
 from tilt_hf.data.audit import best_accuracy, folding_ceiling, unknown_share
 from tilt_hf.data.batches import Batch
@@ -20,8 +21,8 @@ from tilt_hf.models import ElmoConfig, TiltConfig, TiltForSequenceClassification
 from tilt_hf.models.loss import class_loss
 from tilt_hf.seeding import shuffled, stream_key
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.synthetic.nilm.registry import NILM_TASKS
-from tilt_hf.tasks.task import Record, SavedRun, Source, Task
+from tilt_hf.synthetic.nilm.registry import is_task
+from tilt_hf.tasks.task import Body, Record, SavedRun, Task
 from tilt_hf.tokens import Ints
 
 _LONGEST = 10_000  # tokens, for a model that states no limit
@@ -33,7 +34,8 @@ class Classification(Task):
     selects_on = "accuracy"
     higher_is_better = True
     wants_bidirectional = True
-    takes_any_model = True
+    stock_class = AutoModelForSequenceClassification
+    reads_with_own_tokenizer = True
     scored_tokens = 2048  # stock models pad, and smaller batches of one length pad less
     grace_steps = 200  # accuracy often sits at chance for this long, above all from random weights
     # Stock heads average over their own part of a batch, which is wrong once a batch is split.
@@ -83,7 +85,7 @@ class Classification(Task):
             )
 
     @classmethod
-    def load(cls, settings: TransferSettings, source: Source) -> Self:
+    def load(cls, settings: TransferSettings, source: Body) -> Self:
         data, body = str(settings.data), source.config
         splits, notes = labelled_splits(data, settings.text_column, settings.label_column)
         train = splits.examples["train"]
@@ -115,7 +117,7 @@ class Classification(Task):
     @classmethod
     def restore(cls, run: SavedRun, data: str | None) -> Self:
         columns, own = (run.settings.text_column, run.settings.label_column), str(run.settings.data)
-        if data is None or data in NILM_TASKS:
+        if data is None or is_task(data):
             splits = labelled_splits(data or own, *columns)[0]
             require(
                 data or splits.identity["sha256"] == run.results["data"]["sha256"],
@@ -128,7 +130,7 @@ class Classification(Task):
             )
         classes = dict(zip(run.config.data_labels, run.config.id2label.values(), strict=True))
         require(
-            data not in NILM_TASKS
+            not is_task(data or "")
             or class_names(str(data), []) == classes
             or (list(classes) == list(classes.values()) == list(class_names(str(data), []))),
             f"The classes of {data} are not this run's, which are {', '.join(classes.values())}.",
@@ -199,7 +201,7 @@ def _reading(row: Labelled, body: Any) -> str:
     return row.problem() if isinstance(body, TiltConfig) else row.text
 
 
-def _tokenizer(source: Source, texts: list[str], settings: TransferSettings) -> tuple[Any, bool]:
+def _tokenizer(source: Body, texts: list[str], settings: TransferSettings) -> tuple[Any, bool]:
     """The tokenizer to use, and whether the source's embeddings go with it."""
     own, fresh = source.tokenizer, bool(settings.fresh_embeddings)
     if not isinstance(source.config, TiltConfig):

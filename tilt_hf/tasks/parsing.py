@@ -16,7 +16,7 @@ from tilt_hf.models import TiltForDependencyParsing
 from tilt_hf.models.parser import Parse, prepare
 from tilt_hf.runs.files import atomic
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.tasks.task import Record, SavedRun, Source, Task
+from tilt_hf.tasks.task import Body, Record, SavedRun, Task
 from tilt_hf.tokens import IGNORE, Ints, Ragged
 
 _READER = Reader("parse", read_trees, Tree.text, Tree.content, ".conllu")
@@ -51,7 +51,7 @@ class Parsing(Task):
             )
 
     @classmethod
-    def load(cls, settings: TransferSettings, source: Source) -> Self:
+    def load(cls, settings: TransferSettings, source: Body) -> Self:
         splits = _READER.load(str(settings.data))
         train = splits.examples["train"]
         forms = [form for tree in train for form in tree.forms]
@@ -62,7 +62,7 @@ class Parsing(Task):
         task = cls(
             splits, word_tokenizer(words, closed=True, lowercase=True), characters, relations
         )
-        if not source.config.bidirectional:
+        if not source.bidirectional:
             task.notes.append(
                 "This encoder is causal, so it reads each word without the words after it. The "
                 "paper parses with bidirectional ones: pretrain with --objective mlm."

@@ -13,7 +13,7 @@ from tilt_hf.figures import draw_probe
 from tilt_hf.models import TiltConfig, TiltForProbing
 from tilt_hf.settings.transferring import DEFAULT_DATA, TransferSettings
 from tilt_hf.synthetic.registry import get_language
-from tilt_hf.tasks.task import Record, SavedRun, Source, Task
+from tilt_hf.tasks.task import Body, Record, SavedRun, Task
 from tilt_hf.tokens import Ints
 
 SIZES = {"train": 90_000, "validation": 5000, "test": 5000}
@@ -40,7 +40,7 @@ class Probing(Task):
         )
 
     @classmethod
-    def load(cls, settings: TransferSettings, source: Source) -> Self:
+    def load(cls, settings: TransferSettings, source: Body) -> Self:
         _refuse_other(settings.data)
         return cls(settings, source.config, list(SIZES))
 

@@ -28,11 +28,12 @@ _MANY_COPIES = 0.2  # real corpora repeat some short sentences
 
 
 @dataclass(frozen=True)
-class Source:
+class Body:
     """What a task may know of the model that it starts from."""
 
     config: Any
-    tokenizer: Any = None  # only for a task that takes any model, and only from a checkpoint
+    bidirectional: bool
+    tokenizer: Any = None  # only for a task that reads with it, and only from a checkpoint
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,10 @@ class Task(ABC):
     wants_bidirectional: ClassVar[bool] = False  # the shape of its random and scratch models
     groups_by_length: ClassVar[bool] = False  # whether its head pays for padding
     grace_steps: ClassVar[int] = 0  # before which no validation counts against patience
-    scored_tokens: ClassVar[int] = 8192  # in a batch of evaluation
-    takes_any_model: ClassVar[bool] = False  # or only our encoders
-    loss_of: ClassVar[Any] = None  # (output, labels, num_items_in_batch), if not the model's own
+    scored_tokens = 8192  # in a batch of evaluation
+    stock_class: ClassVar[Any] = None  # the `Auto` class of its head, if it takes any architecture
+    reads_with_own_tokenizer: ClassVar[bool] = False
+    loss_of: Any = None  # (output, labels, num_items_in_batch), if not the model's own
 
     def __init__(
         self,
@@ -98,7 +100,7 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def load(cls, settings: TransferSettings, source: Source) -> Self:
+    def load(cls, settings: TransferSettings, source: Body) -> Self:
         """Read the data and build the vocabulary, for this encoder."""
 
     @classmethod

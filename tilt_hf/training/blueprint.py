@@ -1,6 +1,6 @@
 """What a pretraining run trains: one of our encoders, or another architecture."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -28,8 +28,31 @@ class Blueprint:
     config: Any
     tokenizer: Any
     data: PretrainingData
-    build: Callable[[], Any]
     architecture: dict[str, Any] | None = None  # what identifies another architecture's start
+    start: Any = None  # the bare model that `keep_weights` goes on from
+    start_folder: Path | None = None
+
+    def untrained(self) -> Any:
+        if not isinstance(self.config, TiltConfig):
+            return stock.language_model(self.config)
+        return (TiltForMaskedLM if self.config.bidirectional else TiltForCausalLM)(self.config)
+
+    def build(self) -> Any:
+        model = self.untrained()
+        if self.start is None:
+            return model
+        if self.settings.objective == "bilm":  # its output words are the source's
+            model.base_model.load_state_dict(self.start.state_dict())
+            return model
+        with without_library_noise():
+            model, report = type(model).from_pretrained(
+                self.start_folder, config=self.config, dtype=model.dtype, output_loading_info=True
+            )
+        if report["missing_keys"]:
+            self.data.source.notes.append(
+                "The checkpoint has no output layer, so a new one trains."
+            )
+        return model
 
 
 def source_of(settings: PretrainSettings) -> Source:
@@ -47,6 +70,13 @@ def data_for(
     if isinstance(config, TiltConfig):
         return PretrainingData(source, settings)
     positions = getattr(config, "max_position_embeddings", None)
+    if settings.word_tokenizer:
+        require(
+            source.longest + 2 <= (positions or math.inf),
+            f"A sentence may have {source.longest + 2:,} tokens with its marks, but this model has "
+            f"{positions or 0:,} positions. Lower max_length or pack_length.",
+        )
+        return PretrainingData(source, settings)
     return SubwordData(
         source, settings, tokenizer, positions and min(positions, tokenizer.model_max_length)
     )
@@ -66,19 +96,19 @@ def _own_encoder(settings: PretrainSettings) -> Blueprint:
     data = PretrainingData(source_of(settings), settings)
     config.vocab_size = data.vocab_size
     tokenizer = word_tokenizer(data.source.words, closed=masked)
-    model_class = TiltForMaskedLM if masked else TiltForCausalLM
-    return Blueprint(settings, config, tokenizer, data, lambda: model_class(config))
+    return Blueprint(settings, config, tokenizer, data)
 
 
 def _other(settings: PretrainSettings, name: str) -> Blueprint:
-    start = None
+    start = folder = None
     if name == "elmo":
         require(not settings.keep_weights, "keep_weights needs a checkpoint as the architecture.")
         config, tokenizer = ElmoConfig(), elmo_tokenizer()
     else:
         folder = locate(name, token=settings.hub_token, weights=bool(settings.keep_weights))
         name = label(folder) if Path(name).expanduser().is_dir() else name
-        config, tokenizer = read_config(folder), stock.load_tokenizer(folder)
+        config = read_config(folder)
+        tokenizer = None if settings.word_tokenizer else stock.load_tokenizer(folder)
         require(
             not isinstance(config, TiltConfig),
             "For one of our encoders, use encoder, not architecture.",
@@ -91,7 +121,7 @@ def _other(settings: PretrainSettings, name: str) -> Blueprint:
         f"{settings.objective} does not fit it.",
     )
     require(
-        not (objective == "bilm" and settings.new_tokenizer),
+        not (objective == "bilm" and (settings.new_tokenizer or settings.word_tokenizer)),
         "ELMo reads bytes, so it has no tokenizer to train.",
     )
     settings = replace(settings, objective=objective)
@@ -102,6 +132,14 @@ def _other(settings: PretrainSettings, name: str) -> Blueprint:
         tokenizer = trained_tokenizer(
             tokenizer, source, settings.vocab_size, Path(settings.output_dir).expanduser()
         )
+    elif settings.word_tokenizer:
+        tokenizer = word_tokenizer(source.words, closed=objective == "mlm")
+    elif source.identity["kind"] == "language" and objective == "clm":
+        source.notes.append(
+            "This tokenizer cuts the language's words into pieces. For a warm start, "
+            "word_tokenizer is much faster."
+        )
+    if settings.new_tokenizer or settings.word_tokenizer:
         ids = {
             key: getattr(tokenizer, key) for key in ("pad_token_id", "bos_token_id", "eos_token_id")
         }
@@ -110,18 +148,6 @@ def _other(settings: PretrainSettings, name: str) -> Blueprint:
     if objective == "bilm":
         config.vocab_size = data.vocab_size
 
-    def build() -> Any:
-        model = stock.language_model(config)
-        if start is not None and objective == "bilm":  # its output words are the source's
-            model.base_model.load_state_dict(start.state_dict())
-        elif start is not None:
-            with without_library_noise():
-                model, report = type(model).from_pretrained(
-                    folder, config=config, dtype=model.dtype, output_loading_info=True
-                )
-            if report["missing_keys"]:
-                source.notes.append(f"{name} has no output layer, so a new one is trained.")
-        return model
-
     digest = value_digest([tokenizer.get_vocab(), start and body_digest(start)])
-    return Blueprint(settings, config, tokenizer, data, build, {"name": name, "sha256": digest})
+    identity = {"name": name, "sha256": digest}
+    return Blueprint(settings, config, tokenizer, data, identity, start, folder)

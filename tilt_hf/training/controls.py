@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilt_hf.data.elmo_tokenizer import elmo_tokenizer
 from tilt_hf.data.splits import label
 from tilt_hf.errors import require
 from tilt_hf.hub.pull import locate
-from tilt_hf.models import TiltConfig
+from tilt_hf.models import ElmoConfig, TiltConfig
 from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.transferring import UNTRAINED, TransferSettings
-from tilt_hf.tasks.task import Source, Task
+from tilt_hf.tasks.task import Body, Task
 from tilt_hf.training import stock
 from tilt_hf.training.encoders import (
     body_digest,
@@ -31,7 +32,7 @@ class Start:
 
     name: str  # fit to publish: no local folder is in it
     origin: Any
-    source: Source
+    body: Body
     weights: str
     identity: dict[str, Any] | None = None  # None if no pretrained weight is used
     pretraining: dict[str, Any] | None = None  # the results of the run that made those weights
@@ -42,7 +43,11 @@ def starting_point(settings: TransferSettings, task: type[Task]) -> Start:
     if settings.model in UNTRAINED:
         masked = settings.objective == "mlm" if settings.objective else task.wants_bidirectional
         config = build_config(**settings.shape(), bidirectional=masked)
-        return Start(settings.model, config, Source(config), weights)
+        return Start(settings.model, config, Body(config, masked), weights)
+    if settings.model == "elmo" and weights == "random" and not Path("elmo").exists():
+        config = stock.reshaped(ElmoConfig(), settings.shape())
+        require_fit(config, settings.task)
+        return Start("elmo", config, Body(config, True, elmo_tokenizer()), weights)
 
     folder = locate(
         settings.model, settings.revision, settings.hub_token, weights=weights != "random"
@@ -60,13 +65,14 @@ def starting_point(settings: TransferSettings, task: type[Task]) -> Start:
             f"{key} is {value}, but {settings.model} has {own.get(key)}. A checkpoint brings "
             f"its own shape, so leave {key} unset.",
         )
-    source = Source(config, stock.load_tokenizer(folder) if task.takes_any_model else None)
+    tokenizer = stock.load_tokenizer(folder) if task.reads_with_own_tokenizer else None
+    body = Body(config, own["bidirectional"], tokenizer)
     if weights == "random":
-        return Start(name, config, source, weights)
+        return Start(name, config, body, weights)
     origin = load_checkpoint(folder, bare=True)
     digest = body_digest(origin)
     pretraining = _pretraining(RunFolder(folder), digest)
-    return Start(name, origin, source, weights, {"name": name, "sha256": digest}, pretraining)
+    return Start(name, origin, body, weights, {"name": name, "sha256": digest}, pretraining)
 
 
 def freezer_for(

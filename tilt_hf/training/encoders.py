@@ -1,14 +1,17 @@
 """Making, finding and identifying the encoder that a run starts from."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 import transformers
 from safetensors import SafetensorError
+from transformers import PreTrainedModel
 
 from tilt_hf import models
 from tilt_hf.errors import TiltError, require
@@ -87,6 +90,10 @@ def read_config(folder: Path) -> Any:
     )
     require((folder / "config.json").is_file(), f"{folder} is not a checkpoint: no config.json.")
     try:
+        # A config may name an attention kernel on the Hub, which `transformers` would then run.
+        stored = json.loads((folder / "config.json").read_bytes())
+        if any("_implementation" in key and "/" in str(stored[key]) for key in stored):
+            raise ValueError("its config asks for a kernel from the Hub, which is code.")
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise TiltError(
@@ -98,15 +105,16 @@ def load_checkpoint(folder: Path, *, bare: bool = False) -> Any:
     """The model in `folder`, as the class that saved it, or with `bare` without its head."""
     config = read_config(folder)
     saved_as = (config.architectures or [""])[0]
-    model_class = getattr(models, saved_as, None) or getattr(transformers, saved_as, None)
-    if bare or model_class is None:
+    model_class: Any = getattr(models, saved_as, None) or getattr(transformers, saved_as, None)
+    is_model = isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)
+    if bare or not is_model:
         model_class = TiltModel if isinstance(config, TiltConfig) else transformers.AutoModel
     try:
         with without_library_noise():
             model, report = model_class.from_pretrained(
                 folder, config=config, dtype=torch.float32, output_loading_info=True
             )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
         raise TiltError(f"Cannot load the checkpoint in {folder}: {error}") from error
     # `from_pretrained` fills missing weights at random, which would pass for pretrained ones.
     missing = sorted(report["missing_keys"])

@@ -12,6 +12,8 @@ from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.common import RunSettings
 from tilt_hf.settings.pretraining import CorpusSettings, PretrainSettings
 from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.synthetic.language import LanguageSettings
+from tilt_hf.synthetic.own_code import names_code
 from tilt_hf.tasks.registry import TASK_CLASSES
 from tilt_hf.tasks.task import SavedRun
 from tilt_hf.training.blueprint import data_for, source_of
@@ -28,14 +30,27 @@ def evaluate_run(
     revision: str | None = None,
     text_column: str | None = None,
     label_column: str | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """The metrics of a finished run, on its own held-out data or on `data`.
 
     `data` is a name, a folder of splits, or a file. A file that the run has not seen is scored
     whole, as test data. The columns are for a table whose own are not named as the run's were.
+    A run on a user's own class loads that class only under `trust_code`.
     """
     folder = RunFolder(locate(os.fspath(run), revision))
     results = folder.result().results
+    recorded = folder.record()["settings"] if folder.is_started else {}
+    for key in ("source", "data"):
+        for name in (
+            recorded.get(key),
+            results.get(key, {}).get("name"),
+            results["settings"].get(key),
+        ):
+            require(
+                trust_code or not names_code(str(name)),
+                f"Scoring {run} would run the code of {name}. If you trust it, pass --trust_code.",
+            )
     model, tokenizer = load_for_inference(folder.path)
     if results["kind"] == "pretrain":
         require(
@@ -71,14 +86,22 @@ def _pretraining_data(
         | {"source": source["name"], "architecture": (results["architecture"] or {}).get("name")},
     )
     if source["kind"] == "language":  # the run knows the lengths, wherever they were taken from
-        no_corpus: dict[str, Any] = asdict(CorpusSettings()) | {"lengths_from": None}
-        settings = replace(settings, **no_corpus, lengths=source["lengths"])
+        if settings.lengths_from:
+            no_corpus: dict[str, Any] = asdict(CorpusSettings()) | {"lengths_from": None}
+            settings = replace(settings, **no_corpus, lengths=source["lengths"])
+        if not folder.is_started:  # its identity has every setting, and not only those in use
+            settings = replace(settings, **_unused(source))
     data = data_for(settings, source_of(settings), config, tokenizer)
     require(
         data.source.identity.get("sha256") == source.get("sha256"),
         f"{settings.source} has changed since this run, so it cannot be scored again.",
     )
     return data
+
+
+def _unused(source: dict[str, Any]) -> dict[str, Any]:
+    usual = LanguageSettings().canonical()
+    return {k: None for k in ("zipf_exponent", "open_probability") if source.get(k) == usual[k]}
 
 
 def _settings(

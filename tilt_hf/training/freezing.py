@@ -111,4 +111,5 @@ def _names_in(body: nn.Module, part: str) -> list[str]:
 
 
 def _digests(parameters: dict[str, nn.Parameter]) -> dict[str, str]:
-    return {name: tensor_digest({name: parameter}) for name, parameter in parameters.items()}
+    """Under ZeRO-3 a parameter itself is empty, and each process checks its own share."""
+    return {n: tensor_digest({n: getattr(p, "ds_tensor", p)}) for n, p in parameters.items()}

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
+from accelerate import DeepSpeedPlugin
 
 import tilt_hf
 from tilt_hf.errors import require
@@ -20,15 +21,23 @@ def uses_cpu(settings: RunSettings) -> bool:
     return settings.use_cpu or asked or not torch.cuda.is_available()
 
 
+def uses_deepspeed() -> bool:
+    return os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+
+
 def cpu_has_bf16() -> bool:
     """Whether the processor has bf16 instructions. Without them bf16 is several times slower."""
     capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
-def choose_precision(settings: RunSettings, width: int) -> str:
+def choose_precision(settings: RunSettings, config: Any) -> str:
     """The setting, else a mixed precision that `accelerate launch` asks for, else the fastest."""
-    on_cpu = uses_cpu(settings)
+    on_cpu, width = uses_cpu(settings), config.hidden_size
+    require(
+        not settings.torch_compile or getattr(config, "encoder", None) != "lstm",
+        "torch_compile cannot trace an LSTM, which on a GPU is one cuDNN kernel already.",
+    )
     precision = settings.mixed_precision
     if precision == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") in ("bf16", "fp16"):
         precision = os.environ["ACCELERATE_MIXED_PRECISION"]
@@ -55,6 +64,7 @@ def environment(device: torch.device, precision: str, processes: int) -> dict[st
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "processes": processes,
+        "zero_stage": DeepSpeedPlugin().zero_stage if uses_deepspeed() else None,
         "threads": torch.get_num_threads(),
         "mixed_precision": precision,
         "versions": {"tilt_hf": tilt_hf.__version__, "python": platform.python_version()}

@@ -3,12 +3,14 @@
 import importlib.util
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from accelerate import PartialState
 from accelerate.state import AcceleratorState
 from accelerate.utils import broadcast_object_list
@@ -17,6 +19,7 @@ from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.runs.checkpoints import Checkpoints
 from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.common import RunSettings
+from tilt_hf.synthetic.registry import mixed_parts
 from tilt_hf.training.hardware import bound_kernel_caches, uses_cpu
 from tilt_hf.training.progress import without_library_bars
 from tilt_hf.training.publishing import Publisher
@@ -35,12 +38,34 @@ _TRACKERS = (
     "swanlab",
     "trackio",
 )
+_OTHER_ENGINES = {"ACCELERATE_USE_FSDP": "FSDP", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
+
+# Set by whoever must stop a run of one process: it saves at its next step, and raises `Stopped`.
+STOP = threading.Event()
+
+
+class Stopped(Exception):
+    pass
+
+
+def _local_processes() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def check_launch(settings: RunSettings) -> None:
     """Refuse what cannot work, before any data is read."""
     Publisher(settings).check()
+    for variable, name in _OTHER_ENGINES.items():
+        require(
+            os.environ.get(variable, "").lower() != "true",
+            f"tilt_hf does not run under {name}. Use a profile of training_scripts/accelerate.",
+        )
     processes = int(os.environ.get("WORLD_SIZE", 1))
+    require(
+        processes == 1 or uses_cpu(settings) or torch.cuda.device_count() >= _local_processes(),
+        f"This launch has {_local_processes()} processes on a machine with "
+        f"{torch.cuda.device_count()} GPUs. Lower --num_processes.",
+    )
     require(
         settings.batch_size % (processes * settings.gradient_accumulation_steps) == 0,
         f"batch_size {settings.batch_size} is the whole batch of an update, so it must be a "
@@ -71,7 +96,7 @@ def on_main(work: Callable[[], Result]) -> Result:
         try:
             outcome = [work()]
         except TiltError as error:
-            outcome = [error]
+            outcome = [TiltError(str(error))]
     broadcast_object_list(outcome)
     if isinstance(outcome[0], TiltError):
         raise outcome[0]
@@ -94,7 +119,7 @@ def claimed(
     recorded = asdict(settings)
     del recorded["hub_token"]
     for key, name in names.items():
-        if name.startswith("./"):
+        if name.startswith("./") and len(mixed_parts(recorded[key])) == 1:
             recorded[key] = str(Path(recorded[key]).expanduser().resolve())
     folder, publisher = RunFolder(settings.output_dir), Publisher(settings)
     try:

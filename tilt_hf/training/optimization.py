@@ -18,7 +18,11 @@ def build_optimizer(model: torch.nn.Module, settings: RunSettings) -> torch.opti
     ]
     betas = (settings.adam_beta1, settings.adam_beta2)
     return torch.optim.AdamW(
-        groups, settings.learning_rate, betas, settings.adam_epsilon, fused=True
+        [group for group in groups if group["params"]],
+        settings.learning_rate,
+        betas,
+        settings.adam_epsilon,
+        fused=True,
     )
 
 

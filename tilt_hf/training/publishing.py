@@ -8,6 +8,7 @@ from tilt_hf.hub.model_card import CARD, render_model_card
 from tilt_hf.hub.push_model import push_to_hub
 from tilt_hf.hub.related import transfers_near
 from tilt_hf.hub.repo import Repo, check_can_push
+from tilt_hf.runs.files import write_text
 from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.common import RunSettings
 
@@ -15,7 +16,7 @@ from tilt_hf.settings.common import RunSettings
 def conclude(folder: RunFolder, outcome: dict[str, Any], history: list[dict[str, Any]]) -> None:
     results = folder.results_of(outcome)
     card = render_model_card(results, nearby=transfers_near(folder.path))
-    (folder.path / CARD).write_text(card, encoding="utf-8")
+    write_text(folder.path / CARD, card)
     folder.finish(results, history)
 
 

@@ -6,13 +6,9 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
-from torch.nn import functional
 
-from tilt_hf.data.batches import Batch
 from tilt_hf.errors import TiltError, require
 from tilt_hf.models import ElmoConfig, ElmoForBidirectionalLM
-from tilt_hf.tokens import IGNORE
 
 
 def objective_of(config: Any) -> str:
@@ -94,15 +90,3 @@ def load_tokenizer(folder: Path) -> Any:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
-
-
-def label_losses(forward: Any, config: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-    """As `score_tokens` of our own models, from a stock model's logits, and with a gradient."""
-    labels = batch["labels"]
-    logits = forward(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
-    rows, columns = (labels != IGNORE).nonzero(as_tuple=True)
-    logits = logits[rows, columns - int(objective_of(config) == "clm")].float()
-    losses = functional.cross_entropy(logits, labels[rows, columns], reduction="none")
-    correct = torch.zeros_like(labels, dtype=torch.bool)
-    correct[rows, columns] = logits.argmax(1) == labels[rows, columns]
-    return losses.new_zeros(labels.shape).index_put((rows, columns), losses), correct

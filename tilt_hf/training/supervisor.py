@@ -2,22 +2,18 @@
 
 import json
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from tilt_hf.runs.checkpoints import Checkpoints
-from tilt_hf.runs.files import write_json
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.training.launch import Diverged, on_main
+from tilt_hf.training.launch import STOP, Diverged, Stopped
 from tilt_hf.training.optimization import seed_step
 from tilt_hf.training.progress import Progress
-from tilt_hf.training.trainer import TransferTrainer, steps_per_epoch
-
-_STATE, _BEST = "supervisor_state.json", "best.safetensors"
+from tilt_hf.training.trainer import TrainingOrder, TransferTrainer, steps_per_epoch
 
 
 class Supervisor(TrainerCallback):
@@ -29,10 +25,10 @@ class Supervisor(TrainerCallback):
         settings: TransferSettings,
         checkpoints: Checkpoints,
         progress: Progress,
-        checkpoint: Path | None,
     ) -> None:
         self.settings, self.checkpoints, self.progress = settings, checkpoints, progress
-        self.task, self.order = trainer.task, trainer.train_dataset
+        self.trainer, self.task, self.replica = trainer, trainer.task, trainer.replica
+        self.order = TrainingOrder(self.task, settings, trainer.args.max_steps)
         self.grace = max(trainer.schedule.warmup, self.task.grace_steps)
         self.eval_steps = settings.eval_steps or steps_per_epoch(self.task, settings)
         self.metric = f"validation_{self.task.selects_on}"
@@ -44,14 +40,38 @@ class Supervisor(TrainerCallback):
             "tokens": 0,
             "seconds": 0,
         }
-        if checkpoint is not None:
-            self.state = json.loads((checkpoint / _STATE).read_text(encoding="utf-8"))
-            self.best = {name: t.clone() for name, t in load_file(checkpoint / _BEST).items()}
-        self._earlier = self.state["seconds"]
+        self._history: list[dict[str, Any]] = []
+        if checkpoint := self.replica.checkpoint:
+            self.state = json.loads((checkpoint / "supervisor_state.json").read_bytes())
+            self.best = {
+                n: t.clone() for n, t in load_file(checkpoint / "best.safetensors").items()
+            }
+            self._history = json.loads((checkpoint / "trainer_state.json").read_bytes())[
+                "log_history"
+            ]
+        self._earlier, self._saves, self._stops = self.state["seconds"], False, False
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        state.global_step, state.log_history = self.trainer.done, self._history
+        self.replica.begin(self.trainer.accelerator, self.trainer.model_wrapped)
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        """Save the step before: by now it is checked and validated, and the run goes on."""
+        if self._saves:
+            self.replica.save(
+                self.checkpoints,
+                state.global_step,
+                self.task.tokenizer,
+                best=self.best,
+                supervisor_state=self.state,
+                trainer_state={"log_history": finite_entries(state.log_history)},
+            )
+        if self._stops:
+            raise Stopped
         seed_step(self.settings.seed, state.global_step, args.process_index)
 
     def on_step_end(
@@ -64,11 +84,10 @@ class Supervisor(TrainerCallback):
         self.state["tokens"] += tokens
         self.state["seconds"] = self._earlier + self.progress.seconds
 
-        is_last = step >= state.max_steps
-        control.should_evaluate = is_last or step % self.eval_steps == 0
-        control.should_save = not is_last and step % self.settings.save_steps == 0
-        # Logging comes first and checks the loss, so broken weights are never saved.
-        control.should_log |= control.should_evaluate or control.should_save
+        self._stops = STOP.is_set()
+        self._saves = self._stops or step % self.settings.save_steps == 0
+        control.should_evaluate = step >= state.max_steps or step % self.eval_steps == 0
+        control.should_log |= control.should_evaluate or self._saves  # which checks the loss
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -85,13 +104,14 @@ class Supervisor(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         metrics, step = kwargs["metrics"], state.global_step
+        state.log_history[-1]["tokens"] = self.state["tokens"]
         value, best = metrics[self.metric], self.state["best"]
         is_best = best is None or (value > best if self.task.higher_is_better else value < best)
         if is_best:
             self.state |= {"best": value, "step": step, "stale": 0}
             self.best = {
                 name: parameter.detach().to("cpu", copy=True)
-                for name, parameter in kwargs["model"].named_parameters()
+                for name, parameter in self.replica.whole().named_parameters()
                 if parameter.requires_grad
             }
         elif step > self.grace:
@@ -103,26 +123,21 @@ class Supervisor(TrainerCallback):
         self.progress.say(f"step {step:,}: {scores}{' (best so far)' if is_best else ''}")
         if 0 < self.settings.patience <= self.state["stale"]:
             self.progress.say(f"Stopping: no gain since step {self.state['step']:,}.")
-            # A checkpoint here would let a resumed run carry on past the stop.
-            control.should_training_stop, control.should_save = True, False
+            control.should_training_stop = True
 
-    def on_save(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        def commit() -> None:
-            checkpoint = self.checkpoints.path(state.global_step)
-            save_file(self.best, checkpoint / _BEST)
-            write_json(checkpoint / _STATE, self.state)
-            self.checkpoints.commit(checkpoint, state.global_step)
-
-        if args.world_size > 1:
-            torch.distributed.barrier()  # each process writes a file of its own
-        on_main(commit)
-
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        parameters = dict(kwargs["model"].named_parameters())
+    def best_model(self) -> Any:
+        model = self.replica.whole()
+        parameters = dict(model.named_parameters())
         with torch.no_grad():
             for name, value in self.best.items():
                 parameters[name].copy_(value)
+        return model
+
+
+def finite_entries(log: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The log without `Trainer`'s closing summary and its "epoch", which here is the whole run."""
+    return [
+        {name: value for name, value in entry.items() if name != "epoch" and math.isfinite(value)}
+        for entry in log
+        if "train_runtime" not in entry
+    ]

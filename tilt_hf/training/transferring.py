@@ -1,7 +1,9 @@
 """`transfer`: from settings to a finished run folder."""
 
 import os
+from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 from accelerate import PartialState
@@ -11,7 +13,9 @@ from tilt_hf.runs.folder import RunFolder, RunResult
 from tilt_hf.settings.command import command_for
 from tilt_hf.settings.common import SHAPE
 from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.synthetic.own_code import address_of
 from tilt_hf.tasks.registry import TASK_CLASSES
+from tilt_hf.training.capacity import check_fits, explaining_limits
 from tilt_hf.training.controls import Start, freezer_for, starting_point
 from tilt_hf.training.encoders import body_of
 from tilt_hf.training.hardware import choose_precision, environment
@@ -19,6 +23,7 @@ from tilt_hf.training.launch import announce, check_launch, claimed, on_main, tr
 from tilt_hf.training.publishing import conclude
 from tilt_hf.training.transplanting import transplant
 from tilt_hf.training.trials import Trials
+from tilt_hf.training.zero import check_deepspeed
 
 
 def transfer(
@@ -33,34 +38,45 @@ def transfer(
     an unfinished run, and only reads a finished one.
     """
     origin = model.output_dir if isinstance(model, RunResult) else model
+    settings = {name: address_of(value) for name, value in settings.items()}
     resolved = TransferSettings.resolve(model=origin, output_dir=output_dir, **settings)
+    with explaining_limits(resolved.output_dir):
+        return _transfer(resolved)
+
+
+def _transfer(resolved: TransferSettings) -> RunResult:
     task_class, report_to = TASK_CLASSES[resolved.task], trackers(resolved)
     check_launch(resolved)
     start = starting_point(resolved, task_class)
-    task = task_class.load(resolved, start.source)
+    precision = choose_precision(resolved, start.body.config)
+    check_deepspeed(resolved, start.body.config)
+    task = task_class.load(resolved, start.body)
     require(
         not task.held_out_files & set((start.pretraining or {}).get("source_files_sha256", [])),
         f"{resolved.model} was pretrained on the file that {resolved.data} is scored on. Divide it "
         "into a folder of train, valid and test files, and give that folder to both commands.",
     )
-    untrained = transplant(
-        start.origin,
-        task.tokenizer,
+    graft: Callable[..., Any] = partial(
+        transplant,
+        tokenizer=task.tokenizer,
         task=resolved.task,
-        weights=start.weights,
         keep_embeddings=task.keeps_embeddings,
         seed=resolved.seed,
         dropout=resolved.dropout,
         **task.head_config(),
     )
+    tokens = float(task.lengths["train"].mean())
+    check_fits(resolved, partial(graft, start.body.config, weights="random"), tokens)
+    untrained = graft(
+        start.origin, weights=start.weights, parts=resolved.parts, layers=resolved.layers
+    )
     freezer, notes = freezer_for(resolved, untrained)
     if freezer is not None:
         freezer.freeze(untrained)
 
-    body = body_of(start.source.config)
+    body = body_of(start.body.config)
     arm = f"{resolved.control or 'pretrained'} {body['encoder']}"
     title = f"Transferring the {arm} to {task.identity['name']} ({resolved.task})"
-    precision = choose_precision(resolved, body["hidden_size"])
     trials = Trials(
         resolved, task, lambda: deepcopy(untrained), freezer, precision, report_to, title
     )

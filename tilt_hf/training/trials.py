@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors.torch import load_model, save_model
 
-from tilt_hf.runs.checkpoints import Checkpoints, is_whole, seal, step_of
+from tilt_hf.runs.checkpoints import Checkpoints, is_whole, seal
 from tilt_hf.runs.files import write_json
 from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.transferring import TransferSettings
@@ -17,7 +17,7 @@ from tilt_hf.tasks.task import Task
 from tilt_hf.training.freezing import FrozenEncoderCallback
 from tilt_hf.training.launch import Diverged, announce, on_main
 from tilt_hf.training.progress import Progress
-from tilt_hf.training.supervisor import Supervisor
+from tilt_hf.training.supervisor import Supervisor, finite_entries
 from tilt_hf.training.trainer import TransferTrainer
 
 _FACTS, _WEIGHTS = "trial.json", "model.safetensors"
@@ -87,16 +87,18 @@ class Trials:
     def _train(self, rate: float, folder: Path) -> Trial:
         settings = replace(self.settings, learning_rate=rate, output_dir=str(folder))
         model, checkpoints = self.build(), Checkpoints(folder)
-        trainer = TransferTrainer(model, self.task, settings, self.precision, self.report_to)
         checkpoint = on_main(checkpoints.resume_point)
+        trainer = TransferTrainer(
+            model, self.task, settings, self.precision, self.report_to, checkpoint
+        )
         title = f"{self.title} at learning rate {rate:g}" if settings.learning_rates else self.title
-        done = step_of(checkpoint) if checkpoint else 0
         silent = settings.quiet or trainer.args.process_index > 0
-        with Progress(title, trainer.args.max_steps, done, silent=silent) as progress:
-            supervisor = Supervisor(trainer, settings, checkpoints, progress, checkpoint)
+        with Progress(title, trainer.args.max_steps, trainer.done, silent=silent) as progress:
+            supervisor = Supervisor(trainer, settings, checkpoints, progress)
             for callback in filter(None, (supervisor, self.freezer)):
                 trainer.add_callback(callback)
-            trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+            trainer.train()
+        model = supervisor.best_model()
         compute = {
             "steps": trainer.state.global_step,
             "best_step": supervisor.state["step"],
@@ -107,17 +109,4 @@ class Trials:
             "seconds": round(supervisor.state["seconds"], 1),
         }
         facts = {"learning_rate": rate, "score": supervisor.state["best"], "compute": compute}
-        return Trial(model, facts | {"history": _history(trainer)})
-
-
-def _history(trainer: TransferTrainer) -> list[dict[str, Any]]:
-    """The log without `Trainer`'s closing summary and its "epoch", which here is the whole run."""
-    return [
-        {
-            name: value
-            for name, value in entry.items()
-            if name != "epoch" and abs(value) < float("inf")
-        }
-        for entry in trainer.state.log_history
-        if "train_runtime" not in entry
-    ]
+        return Trial(model, facts | {"history": finite_entries(trainer.state.log_history)})

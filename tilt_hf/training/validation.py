@@ -1,6 +1,5 @@
 """How well a model has learned its source."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,17 +7,16 @@ import numpy as np
 from tilt_hf.data.batches import Batch
 from tilt_hf.data.objectives import PretrainingData
 from tilt_hf.errors import require
-from tilt_hf.models.saving import ModelWithCode
 from tilt_hf.tasks.task import evaluating, shared
+from tilt_hf.tasks.token_scores import score_tokens
 from tilt_hf.tokens import IGNORE, Ints, Ragged
-from tilt_hf.training.stock import label_losses
 
 
 class SourceValidation:
     """The validation loss, beside the optimum, and accuracy on closing tokens by arc length."""
 
     def __init__(self, data: PretrainingData) -> None:
-        self.batches = data.validation()
+        self.batches, self.is_causal = data.validation(), data.masking is None
         self.optimal_loss = (
             data.source.optimal_loss if data.is_word_level and not data.masking else None
         )
@@ -58,10 +56,7 @@ class SourceValidation:
     def _score(self, model: Any, rows: Ints, batch: Batch) -> tuple[Any, ...]:
         """The sentences' losses, and each scored closing token's arc length and correctness."""
         inputs = {name: table.to(model.device) for name, table in batch.items()}
-        if isinstance(model, ModelWithCode):
-            scores = model.score_tokens(**inputs)
-        else:  # the class's `forward`, which no mixed precision wraps
-            scores = label_losses(partial(type(model).forward, model), model.config, inputs)
+        scores = score_tokens(model, inputs, self.is_causal)
         losses, correct = (table.cpu().numpy() for table in scores)
         arcs = self.arcs.take(rows)
         columns = np.where(arcs.values > 0, arcs.positions + 1, 0)

@@ -12,9 +12,11 @@ from numbers import Integral
 from typing import Any
 
 from tilt_hf.errors import require, unknown_name
-from tilt_hf.synthetic.nilm.dice import Dice
-from tilt_hf.synthetic.nilm.registry import HARD, NILM_TASKS
-from tilt_hf.synthetic.nilm.task import NearMissTask, Symbols
+from tilt_hf.synthetic.dice import Dice
+from tilt_hf.synthetic.language import WORD_RULE, is_word
+from tilt_hf.synthetic.nilm.registry import HARD, NILM_TASKS, get_task
+from tilt_hf.synthetic.nilm.task import NearMissTask, NilmTask, Symbols
+from tilt_hf.synthetic.own_code import address_of
 from tilt_hf.tokens import SPLITS
 
 LONG = "test_long"
@@ -28,17 +30,18 @@ Draw = Callable[[], dict[int, Symbols]]  # inputs by label, to be kept or reject
 class NilmExamples:
     """One config of NILM under one seed."""
 
-    def __init__(self, name: str, seed: int = 0) -> None:
-        if name not in NILM_TASKS:
-            raise unknown_name("NILM task", name, NILM_TASKS)
+    def __init__(self, name: str | type[NilmTask], seed: int = 0) -> None:
+        name = str(address_of(name))
+        self.task = get_task(name)
         require(isinstance(seed, Integral) and seed >= 0, f"seed must be 0 or more, not {seed!r}.")
-        self.name, self.seed, self.task = name, int(seed), NILM_TASKS[name]
+        self.given, self.seed = name, int(seed)
+        self.name = name if name in NILM_TASKS else self.task.name
         self.sizes = {
             "train": 10_000,
             "validation": 1000,
             "test": self.task.test_size,
         }  # by default
-        if name.endswith(HARD):
+        if self.name.endswith(HARD):
             self.sizes[LONG] = self.task.test_size
         self._pools: dict[str, list[list[Symbols]]] = {
             split: [[] for _ in self.task.classes] for split in self.sizes
@@ -54,13 +57,17 @@ class NilmExamples:
             stop <= MAX_EXAMPLES, f"A split of NILM may have at most {MAX_EXAMPLES:,} examples."
         )
         labels = range(len(self.task.classes))
-        rounds, dice = math.ceil(stop / len(labels)), Dice(self.seed, self.name, split, "order")
+        rounds, dice = (
+            math.ceil(stop / len(labels)),
+            Dice.seeded(self.seed, self.name, split, "order"),
+        )
         while self._rounds[split] < rounds:
             next(self._dealers[split])
         order = [(index, label) for index in range(rounds) for label in dice.shuffled(labels)]
         rows = []
         for index, label in order[start:stop]:
             pool = self._pools[split][label]
+            require(pool, f"{self.name} has too few inputs of class {label} to fill three splits.")
             symbols = pool[index % len(pool)]
             rows.append(
                 {"text": self.task.text(symbols), "input": " ".join(symbols), "label": label}
@@ -86,11 +93,12 @@ class NilmExamples:
             yield
 
     def _draws(self, *, is_long: bool) -> list[Draw]:
-        task, dice = self.task, Dice(self.seed, self.name, LONG if is_long else "inputs")
+        task, dice = self.task, Dice.seeded(self.seed, self.name, LONG if is_long else "inputs")
         if not (self.name.endswith(HARD) and isinstance(task, NearMissTask)):
 
             def single(label: int) -> dict[int, Symbols]:
-                return {label: task.make(label, dice)}
+                symbols = task.make(label, dice)
+                return {label: _checked(task, symbols, label) if task.address else symbols}
 
             return [partial(single, label) for label in range(len(task.classes))]
 
@@ -100,3 +108,18 @@ class NilmExamples:
             return {0: task.near_miss(length, dice), 1: task.positive(length, dice)}
 
         return [pair]
+
+
+def _checked(task: NilmTask, symbols: Symbols, label: int) -> Symbols:
+    """What a user's task made. A wrong label would otherwise pass for a hard example."""
+    require(
+        isinstance(symbols, list) and symbols and all(map(is_word, symbols)),
+        f"{task.address}: make gave {symbols!r:.80}, but an input is a list of words. "
+        f"{WORD_RULE.capitalize()}.",
+    )
+    require(
+        (solved := task.solve(symbols)) == label,
+        f"{task.address}: make gave {' '.join(symbols)!r:.80} for the label {label}, but solve "
+        f"says {solved!r}.",
+    )
+    return symbols

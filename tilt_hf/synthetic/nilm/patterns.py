@@ -2,7 +2,7 @@
 
 import re
 
-from tilt_hf.synthetic.nilm.dice import Dice
+from tilt_hf.synthetic.dice import Dice
 from tilt_hf.synthetic.nilm.task import NearMissTask, Symbols
 
 

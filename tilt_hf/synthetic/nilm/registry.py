@@ -1,5 +1,8 @@
 """The tasks by name."""
 
+from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.synthetic import own_code
+from tilt_hf.synthetic.language import config_name
 from tilt_hf.synthetic.nilm import numbers, patterns, strings
 from tilt_hf.synthetic.nilm.task import NearMissTask, NilmTask
 
@@ -30,8 +33,29 @@ NILM_TASKS = {task.name: task for task in _TASKS} | {
 }
 
 
-def describe_task(name: str) -> str:
-    task = NILM_TASKS[name]
+def is_task(name: str) -> bool:
+    """Whether `name` stands for a generated task, and not for files. No code is run to find out."""
+    return name in NILM_TASKS or own_code.is_address(name)
+
+
+def get_task(name: str) -> NilmTask:
+    if name in NILM_TASKS:
+        return NILM_TASKS[name]
+    if not own_code.is_address(name):
+        raise unknown_name("NILM task", name, NILM_TASKS)
+    own = own_code.load_class(name)
+    require(issubclass(own.kind, NilmTask), f"{name} is not a subclass of tilt_hf.NilmTask.")
+    try:
+        task = own.kind()
+    except TypeError as error:
+        raise TiltError(f"{name} needs the methods solve and make ({error}).") from error
+    task.name = config_name(task.name or own.kind.__name__).removesuffix(HARD)
+    task.description = task.description or own.summary
+    task.address, task.sha256 = own.address, own.sha256
+    return task
+
+
+def describe_task(name: str, task: NilmTask) -> str:
     if name.endswith(HARD) and isinstance(task, NearMissTask):
         return f"{task.name}, where a negative is a positive in which {task.fault}"
     return task.description

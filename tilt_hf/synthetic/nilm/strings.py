@@ -6,7 +6,7 @@ from string import ascii_letters as LETTERS
 from string import ascii_lowercase
 from typing import ClassVar
 
-from tilt_hf.synthetic.nilm.dice import Dice
+from tilt_hf.synthetic.dice import Dice
 from tilt_hf.synthetic.nilm.numbers import Mode
 from tilt_hf.synthetic.nilm.task import NearMissTask, NilmTask, Symbols, swap_two
 

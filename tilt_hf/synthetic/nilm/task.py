@@ -4,17 +4,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import ClassVar
 
-from tilt_hf.synthetic.nilm.dice import Dice
+from tilt_hf.errors import TiltError
+from tilt_hf.synthetic.dice import Dice
 
 Symbols = list[str]
 NO_YES = ("no", "yes")
 DIGITS = tuple("0123456789")
+_MOST_DRAWS = 1_000_000
 
 
 class NilmTask(ABC):
-    name: ClassVar[str]
-    description: ClassVar[str]
-    question: ClassVar[str]  # with {} for the input
+    """A classification task. To add your own, give a subclass `solve` and `make`.
+
+    An input is a list of symbols without spaces. `classes` names the labels, from 0 up.
+    """
+
+    name = ""
+    description = ""
+    address = ""  # of a user's class, with no local folder in it
+    sha256: str | None = None  # of its code
+    question: ClassVar[str] = "{}"  # with {} for the input
     classes: ClassVar[tuple[str, ...]] = NO_YES
     is_cased: ClassVar[bool] = False  # whether its inputs mix upper and lower case
     test_size: ClassVar[int] = 1000
@@ -40,9 +49,10 @@ class NilmTask(ABC):
 
     def until(self, label: int, draw: Callable[[], Symbols]) -> Symbols:
         """The first draw that has this label."""
-        while self.solve(symbols := draw()) != label:
-            pass
-        return symbols
+        for _ in range(_MOST_DRAWS):
+            if self.solve(symbols := draw()) == label:
+                return symbols
+        raise TiltError(f"{self.name}: none of {_MOST_DRAWS:,} draws had the label {label}.")
 
 
 class NearMissTask(NilmTask):

@@ -1,20 +1,35 @@
 """Small random choices, one at a time, from a stream that no NumPy version changes."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import accumulate, count
 from typing import TypeVar
 
-from tilt_hf.seeding import Stream
+from tilt_hf.seeding import DRAW_RANGE, Stream
 
 Item = TypeVar("Item")
 
 
 class Dice:
-    def __init__(self, seed: int, *labels: str | int) -> None:
+    """The only randomness that a language or a task may use."""
+
+    def __init__(self, draws: Iterator[int]) -> None:
+        self._draws = draws
+
+    @classmethod
+    def seeded(cls, seed: int, *labels: str | int) -> "Dice":
         stream = Stream(seed, *labels, width=4096)
-        self._draws: Iterator[int] = (
-            draw for row in count() for draw in stream.rows(row, row + 1)[0].tolist()
-        )
+        return cls(draw for row in count() for draw in stream.rows(row, row + 1)[0].tolist())
+
+    def chance(self, probability: float) -> bool:
+        return next(self._draws) < probability * DRAW_RANGE
+
+    def weighted(self, items: Sequence[Item], weights: Sequence[float]) -> Item:
+        return self.by_totals(items, list(accumulate(weights)))
+
+    def by_totals(self, items: Sequence[Item], totals: Sequence[float]) -> Item:
+        """As `weighted`, from the running totals of the weights, which is faster for many items."""
+        return items[bisect_right(totals, next(self._draws) / DRAW_RANGE * totals[-1])]
 
     def between(self, low: int, high: int) -> int:
         """From `low` to `high`, both included."""

@@ -1,4 +1,4 @@
-"""Ri & Tsuruoka's languages: a token sampler, alone or with an arrangement of pairs."""
+"""Languages that are a token sampler, alone or with an arrangement of pairs."""
 
 from functools import cached_property
 
@@ -19,11 +19,11 @@ class Unstructured(Language):
     def __init__(self, sampler: type[Sampler], settings: LanguageSettings) -> None:
         super().__init__(settings)
         self.sampler = sampler(settings.vocab_size, settings)
-        self.name = sampler.name
+        self.uses = sampler.uses
         self.description = f"{sampler.description} words, no structure"
 
     @cached_property
-    def words(self) -> list[str]:
+    def words(self) -> list[str]:  # type: ignore[override]
         return [str(word) for word in range(self.sampler.size)]
 
     def generate(self, span: Span) -> Sentences:
@@ -51,24 +51,24 @@ class Bracketed(Language):
         settings: LanguageSettings,
     ) -> None:
         super().__init__(settings)
-        self.name = f"{sampler.name}_{arrangement.name}_{style}"
+        self.uses = sampler.uses | arrangement.uses
         self.two_sided = style == "dependency"
         pair = "<7 ... 7>" if self.two_sided else "7 ... 7"
         self.description = f"{sampler.description} pairs {pair}; {arrangement.description}"
         require(
             settings.vocab_size % 2 == 0,
-            f"{self.name} is made of pairs, so vocab_size must be even, not {settings.vocab_size}.",
+            f"A language of pairs needs an even vocab_size, not {settings.vocab_size}.",
         )
         require(
             min(settings.length_counts) >= 2,
-            f"{self.name} is made of pairs, so its lengths must be 2 or more. Set min_length to 2.",
+            "A language of pairs needs lengths of 2 or more. Set min_length to 2.",
         )
         self.sampler = sampler(settings.vocab_size // 2, settings)
         self.arrangement = arrangement(settings)
         self.most_pairs = max(settings.length_counts) // 2 + 1
 
     @cached_property
-    def words(self) -> list[str]:
+    def words(self) -> list[str]:  # type: ignore[override]
         spellings = ("<{}", "{}>") if self.two_sided else ("{}",)
         return [form.format(pair) for pair in range(self.sampler.size) for form in spellings]
 

@@ -1,0 +1,124 @@
+"""`tilt-hf run`, `tilt-hf status` and `tilt-hf report`."""
+
+from argparse import Namespace
+from typing import TYPE_CHECKING, Any
+
+import tilt_hf
+from tilt_hf.cli.arguments import Command, Parser
+from tilt_hf.errors import require
+
+if TYPE_CHECKING:
+    from tilt_hf.study.study import Study
+
+_LISTED = 20  # runs of each state
+
+
+def declare_run(parser: Parser) -> Command:
+    """Run a study, or what is left of it, and write its report."""
+    parser.add_argument(
+        "study", metavar="STUDY|FILE", help="a study of `tilt-hf list`, or a YAML file"
+    )
+    parser.add_flag("output_dir", required=True, metavar="DIR")
+    parser.add_flag(
+        "dry_run", action="store_true", help="list the runs, and estimate time and disk"
+    )
+    parser.add_flag("executor", default="local", metavar="local|slurm", help="(default: local)")
+    parser.add_flag(
+        "workers", type=int, metavar="N", help="(default: one for each GPU, or each core)"
+    )
+    parser.add_flag("trust_code", action="store_true", help="load the classes that the study names")
+    group = parser.add_argument_group("In place of the study's own")
+    parser.add_flag("preset", group, help="tiny, small or paper")
+    parser.add_flag("seeds", group, type=int, metavar="N", help="how many")
+    parser.add_flag(
+        "max_steps", group, type=int, metavar="N", help="steps of every run, to try it out"
+    )
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    parser.add_flag(
+        "only", group, metavar="NAME", help="these sources, encoders or targets", **several
+    )
+    parser.add_flag("data", group, metavar="NAME=PATH", help="replace data or a model", **several)
+    parser.add_flag("slurm", group, metavar="KEY=VALUE", help="such as partition=gpu", **several)
+    return _run
+
+
+def _run(arguments: Namespace) -> None:
+    options = {name: getattr(arguments, name) for name in ("preset", "seeds", "max_steps", "only")}
+    options |= {name: _pairs(name, getattr(arguments, name)) for name in ("data", "slurm")}
+    study = tilt_hf.Study(
+        arguments.study, arguments.output_dir, trust_code=arguments.trust_code, **options
+    )
+    if arguments.dry_run:
+        _dry_run(study, arguments.workers)
+        return
+    counts = study.run(arguments.executor, workers=arguments.workers)
+    print(_counts(counts))
+    _print_report(study)
+    if counts["failed"]:
+        raise SystemExit(1)
+
+
+def _pairs(flag: str, words: list[str] | None) -> dict[str, str] | None:
+    for word in words or ():
+        require("=" in word, f"--{flag} takes NAME=VALUE, not {word!r}.")
+    return dict(word.split("=", 1) for word in words) if words else None
+
+
+def _dry_run(study: "Study", workers: int | None) -> None:
+    runs = study.runs()
+    print(f"The study has {len(runs):,} runs. Timing a few steps of each kind.", flush=True)
+    estimate = study.estimate(workers)
+    for run, label in runs.items():
+        seconds = estimate.seconds_by_run.get(run)
+        print(f"{'ended' if seconds is None else _duration(seconds):>8}  {label}")
+    left, wait = len(estimate.seconds_by_run), _duration(estimate.seconds)
+    print(
+        f"{left:,} runs are left. They take about {estimate.bytes / 1e6:,.0f} MB, and {wait} with "
+        f"{estimate.workers} local workers if none stops early."
+    )
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items())
+
+
+def declare_status(parser: Parser) -> Command:
+    """Show how many of a study's runs are done, running, failed and left."""
+    parser.add_argument("folder", metavar="DIR")
+    return _status
+
+
+def _status(arguments: Namespace) -> None:
+    from tilt_hf.study.folder import RUNNING, RUNS, StudyFolder, counted
+
+    folder = StudyFolder(arguments.folder)
+    plan = folder.plan()
+    states = folder.states(plan)
+    print(_counts(counted(states)))
+    running = [f"running: {RUNS}/{run}" for run, state in states.items() if state == RUNNING]
+    failed = [
+        f"failed: {RUNS}/{run}\n    {why}" for run, why in folder.reasons(plan, states).items()
+    ]
+    for lines in (running, failed):
+        more = [f"and {len(lines) - _LISTED:,} more"] * (len(lines) > _LISTED)
+        for line in lines[:_LISTED] + more:
+            print(line)
+
+
+def declare_report(parser: Parser) -> Command:
+    """Write a study's report from the runs that have finished."""
+    parser.add_argument("folder", metavar="DIR")
+    return lambda arguments: _print_report(tilt_hf.Study.open(arguments.folder))
+
+
+def _print_report(study: "Study") -> None:
+    page = study.report()
+    for claim, verdict in study.verdicts().items():
+        print(f"{claim}: {verdict}")
+    print(f"The report is {page}")

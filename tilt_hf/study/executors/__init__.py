@@ -1,0 +1,1 @@
+"""Doing a study's runs: in warm local workers, or as Slurm jobs."""

@@ -1,0 +1,117 @@
+"""The time and disk that runs will take, from a few steps of one run of each kind."""
+
+import logging
+import math
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.study.entries import BODY
+from tilt_hf.study.executors.local import worker_environments
+from tilt_hf.study.executors.work import call
+from tilt_hf.study.plan import Job
+
+_STEPS = 20
+_COSTLY = (*BODY, "task", "objective", "batch_size", "vocab_size", "pack_length", "freeze_encoder")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`seconds` is the wait with this many `workers`, if no run stops early."""
+
+    seconds: float
+    bytes: int
+    workers: int
+    seconds_by_run: dict[str, float]
+
+
+@dataclass(frozen=True)
+class _Measurement:
+    step: float  # seconds
+    scoring: float  # seconds outside the steps: reading, validating, testing and saving
+    bytes: int
+    examples: int
+    folder: Path
+
+
+def estimate(pending: dict[str, Job], jobs: dict[str, Job], workers: int | None) -> Estimate:
+    import torch
+
+    environments, threads = worker_environments(workers), torch.get_num_threads()
+    torch.set_num_threads(int(environments[0]["OMP_NUM_THREADS"]))
+    logger = logging.getLogger("tilt_hf")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # the notes of a few steps are not those of the run
+    try:
+        with tempfile.TemporaryDirectory(prefix="tilt_hf-") as scratch:
+            bench = _Bench(Path(scratch), jobs)
+            seconds = {run: _seconds(job, bench.measure(job)) for run, job in pending.items()}
+            copies = {
+                run: 1 + len(job.settings.get("keep_steps") or ()) for run, job in pending.items()
+            }
+            size = sum(copies[run] * bench.measure(job).bytes for run, job in pending.items())
+    finally:
+        torch.set_num_threads(threads)
+        logger.setLevel(level)
+    wait = max([sum(seconds.values()) / len(environments), *seconds.values()])
+    return Estimate(wait, size, len(environments), seconds)
+
+
+class _Bench:
+    def __init__(self, scratch: Path, jobs: dict[str, Job]) -> None:
+        self.scratch, self.jobs = scratch, jobs
+        self.measured: dict[str, _Measurement] = {}
+        self.warm: set[str] = set()
+
+    def measure(self, job: Job) -> _Measurement:
+        if (kind := self._kind(job)) not in self.measured:
+            more: dict[str, Any] = {"quiet": True, "keep_steps": None}
+            if job.kind == "transfer":
+                more = dict.fromkeys(
+                    ["num_train_epochs", "eval_steps", "learning_rates", "train_size"]
+                )
+                more |= {"quiet": True, "learning_rate": 1e-4, "eval_steps": _STEPS}
+            if job.needs:
+                more["model"] = self.measure(self.jobs[job.needs]).folder
+            folder = self.scratch / str(len(self.measured))
+            if job.kind not in self.warm:  # a worker pays for imports once, and not for each run
+                self.warm.add(job.kind)
+                call(job, output_dir=folder.with_suffix(".warm"), max_steps=1, **more)
+            began = time.perf_counter()
+            results = call(job, output_dir=folder, max_steps=_STEPS, **more).results
+            total, stepping = time.perf_counter() - began, results["compute"]["seconds"]
+            size = sum(path.stat().st_size for path in folder.iterdir())
+            examples = results.get("data", {}).get("examples", {}).get("train", 0)
+            self.measured[kind] = _Measurement(
+                stepping / _STEPS, total - stepping, size, examples, folder
+            )
+        return self.measured[kind]
+
+    def _kind(self, job: Job) -> str:
+        """Runs of one kind cost about the same for each step."""
+        settings = job.settings
+        own = [settings.get(name) for name in _COSTLY]
+        data = None if settings.get("task") == "classify" else settings.get("data")
+        start = self._kind(self.jobs[job.needs]) if job.needs else settings.get("model")
+        return repr([job.kind, own, data, start, settings.get("control") == "scratch"])
+
+
+def _seconds(job: Job, measured: _Measurement) -> float:
+    if job.kind == "pretrain":
+        given = PretrainSettings.resolve(output_dir="unused", **job.settings)
+        return (
+            given.max_steps * (measured.step + measured.scoring / 2 / given.eval_steps)
+            + measured.scoring / 2
+        )
+    settings = TransferSettings.resolve(
+        **{"model": "encoder", "output_dir": "unused"} | job.settings
+    )
+    epoch = math.ceil((settings.train_size or measured.examples) / settings.batch_size)
+    steps = settings.max_steps or math.ceil((settings.num_train_epochs or 0) * epoch)
+    validation = measured.scoring / 4  # the measurement read the data and scored three times
+    trial = steps * measured.step + math.ceil(steps / (settings.eval_steps or epoch)) * validation
+    return len(settings.learning_rates or [0]) * trial + 3 * validation

@@ -1,0 +1,169 @@
+"""The Slurm executor: job arrays, transfers that wait for their encoder, and requeueing."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from tilt_hf.errors import TiltError, import_extra, require
+from tilt_hf.runs.files import write_text
+from tilt_hf.study.executors.local import Ended
+from tilt_hf.study.executors.work import perform
+from tilt_hf.study.folder import DONE, FAILED, RUNS, StudyFolder
+from tilt_hf.study.plan import Job
+
+_DEFAULTS = {"time": "240", "cpus_per_task": "1"}
+_NUMBERS = ("time", "cpus_per_task", "gpus_per_node", "array_parallelism")
+_REQUEUES = 100  # after the time limit; preemption requeues without end
+_SAVING_SECONDS = 60  # of the 90 that Slurm's warning leaves
+_LONGEST_PAUSE = 30
+
+
+@dataclass
+class Requeueable:
+    """What a Slurm job runs. The run has a thread, so that a signal can wait for its checkpoint."""
+
+    folder: str
+    job: Job
+
+    def __call__(self) -> None:
+        from tilt_hf.training.launch import STOP
+
+        signal.signal(signal.SIGTERM, lambda *_: STOP.set())  # a preemption may send nothing else
+        _RUNNING.append(threading.Thread(target=self._work, daemon=True))
+        _RUNNING[0].start()
+        while _RUNNING[0].is_alive():
+            time.sleep(0.1)
+
+    def _work(self) -> None:
+        import torch
+
+        from tilt_hf.training.launch import Stopped
+
+        torch.set_num_threads(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
+        with suppress(Stopped):
+            perform(StudyFolder(self.folder), self.job, wait=True)
+
+    def checkpoint(self) -> Any:
+        """submitit calls this at Slurm's warning, and requeues what it returns."""
+        from submitit.helpers import DelayedSubmission
+
+        from tilt_hf.training.launch import STOP
+
+        STOP.set()
+        for thread in _RUNNING:
+            thread.join(_SAVING_SECONDS)
+        return DelayedSubmission(self)
+
+
+_RUNNING: list[threading.Thread] = []  # not on the instance, which is pickled
+
+
+def check_slurm(folder: StudyFolder, settings: dict[str, str]) -> None:
+    import_extra("submitit", "slurm", "The executor slurm")
+    require(shutil.which("sbatch"), "The executor slurm needs Slurm, but there is no sbatch here.")
+    require(
+        str(folder.path).isprintable() and not re.search(r"[%\\'\"]", str(folder.path)),
+        f"Slurm cannot write logs under {str(folder.path)!r}. Use an output_dir without %, \\, "
+        "quotes or line ends in its path.",
+    )
+    for key in settings.keys() & set(_NUMBERS):
+        unit = " of minutes" * (key == "time")
+        require(settings[key].isdecimal(), f"Slurm's {key} must be a whole number{unit}.")
+
+
+def run_on_slurm(
+    folder: StudyFolder, jobs: dict[str, Job], settings: dict[str, str], ended: Ended
+) -> None:
+    """Submit what is not queued yet, and wait. The jobs go on if this process does not."""
+    with folder.lock():
+        queued = _queued()
+        require(queued is not None, "Slurm does not answer: squeue fails.")
+        ids = {run: _recorded_id(folder, run) for run in jobs}
+        ids = {run: job_id for run, job_id in ids.items() if job_id in (queued or ())}
+        new = [job for run, job in jobs.items() if run not in ids and not folder.has_finished(run)]
+        for array in _arrays(new, jobs):
+            ids |= _submit(folder, array, ids.get(array[0].needs or ""), settings)
+
+    waiting, pause = dict(jobs), 1.0
+    while waiting:
+        time.sleep(pause)
+        pause, queued = min(1.2 * pause, _LONGEST_PAUSE), _queued()
+        if queued is None:  # a busy controller is no reason to give up
+            continue
+        for job in [job for run, job in waiting.items() if ids.get(run) not in queued]:
+            del waiting[job.run]
+            is_done = folder.has_finished(job.run)
+            if not (
+                is_done or folder.failure(job.run) or (job.needs and folder.failure(job.needs))
+            ):
+                reason = f"Slurm's job {ids.get(job.run)} ended first. Its log is in {RUNS}/slurm."
+                folder.fail(job.run, reason)
+            ended(job, DONE if is_done else FAILED)
+
+
+def _arrays(new: list[Job], pending: dict[str, Job]) -> Iterator[list[Job]]:
+    """Those that wait for nothing come first. An array's jobs all wait for the same encoder."""
+    found = re.search(r"MaxArraySize\s*=\s*(\d+)", _ask("scontrol", "show", "config") or "")
+    most = max(1, int(found[1]) if found else 1001)  # its highest index is one less
+
+    def waits_for(job: Job) -> str:
+        return job.needs if job.needs and job.needs in pending else ""
+
+    for _, group in groupby(sorted(new, key=waits_for), waits_for):
+        alike = list(group)
+        for start in range(0, len(alike), most):
+            yield alike[start : start + most]
+
+
+def _submit(
+    folder: StudyFolder, array: list[Job], after: str | None, settings: dict[str, str]
+) -> dict[str, str]:
+    import submitit
+
+    executor = submitit.SlurmExecutor(folder.path / RUNS / "slurm", max_num_timeout=_REQUEUES)
+    executor.update_parameters(
+        job_name="tilt_hf",
+        stderr_to_stdout=True,
+        additional_parameters={"requeue": True},
+        dependency=f"afterany:{after}"
+        if after
+        else None,  # `afterok` would leave it queued for ever
+        **{k: int(v) if k in _NUMBERS else v for k, v in (_DEFAULTS | settings).items()},
+    )
+    try:
+        submitted = executor.submit_array([Requeueable(str(folder.path), job) for job in array])
+    except submitit.core.utils.FailedJobError as error:
+        raise TiltError(
+            f"Slurm refused a job: {str(error).strip()} The jobs before it go on, and the same "
+            "command submits the rest."
+        ) from error
+    ids = {job.run: made.job_id for job, made in zip(array, submitted, strict=True)}
+    for run, job_id in ids.items():
+        folder.beside(run, "job").parent.mkdir(parents=True, exist_ok=True)
+        write_text(folder.beside(run, "job"), job_id)
+    return ids
+
+
+def _recorded_id(folder: StudyFolder, run: str) -> str:
+    path = folder.beside(run, "job")
+    return path.read_text(encoding="utf-8") if path.is_file() else ""
+
+
+def _queued() -> set[str] | None:
+    """The ids of our jobs that wait or run, or None if Slurm does not say."""
+    listed = _ask("squeue", "--noheader", "--array", "--all", "--name=tilt_hf", "--format=%i")
+    return None if listed is None else set(listed.split())
+
+
+def _ask(*command: str) -> str | None:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return done.stdout if done.returncode == 0 else None

@@ -1,0 +1,189 @@
+"""A study's folder: its plan, its runs and their states, and the archive of their results."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tilt_hf.errors import TiltError, require
+from tilt_hf.runs.files import NewerFormat, require_no_links_out, write_json, write_text
+from tilt_hf.runs.folder import HISTORY, RESULTS, RunFolder
+from tilt_hf.study.plan import Job, Plan
+
+FORMAT_VERSION = 1
+PLAN, ARCHIVE, RUNS, REPORT = "study.json", "results.jsonl", "runs", "report"
+STATES = DONE, RUNNING, FAILED, LEFT = "done", "running", "failed", "left"
+
+Record = dict[str, Any]  # of a run: its results and validations, or why it failed
+
+
+class StudyFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+
+    @property
+    def is_started(self) -> bool:
+        return (self.path / PLAN).is_file()
+
+    def plan(self) -> Plan:
+        require(self.is_started, f"{self.path} is not a study's folder: it has no {PLAN}.")
+        return Plan.load(self.path / PLAN)
+
+    def claim(self, plan: Plan) -> None:
+        """Make `plan` the folder's. Earlier runs stay, and count where it has them too."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.check_links()
+            with self.lock():
+                if not self.is_started:
+                    for name in (ARCHIVE, RUNS, REPORT):
+                        require(
+                            not (self.path / name).exists(),
+                            f"{self.path / name} is not a study's. Use another output_dir.",
+                        )
+                plan.save(self.path / PLAN)
+                (self.path / RUNS).mkdir(exist_ok=True)
+        except OSError as error:
+            raise TiltError(f"Cannot write to {self.path}: {error.strerror}.") from error
+
+    def check_links(self) -> None:
+        for pattern in (RUNS, f"{RUNS}/*", f"{RUNS}/*/*", REPORT, f"{REPORT}/**/*", ".lock"):
+            require_no_links_out(self.path, pattern)
+
+    def lock(self) -> FileLock:
+        """Held briefly, by whoever changes a file that all runs share."""
+        return FileLock(self.path / ".lock")
+
+    def run(self, run: str) -> RunFolder:
+        return RunFolder(self.path / RUNS / run)
+
+    def beside(self, run: str, suffix: str) -> Path:
+        """A run's log, lock or failure. They exist before its folder, and may outlast it."""
+        return self.path / RUNS / f"{run}.{suffix}"
+
+    def run_lock(self, run: str, *, blocking: bool = False) -> FileLock:
+        self.beside(run, "lock").parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.beside(run, "lock"), blocking=blocking)
+
+    def has_finished(self, run: str) -> bool:
+        return (self.path / RUNS / run / RESULTS).is_file()
+
+    def fail(self, run: str, reason: str, *, is_final: bool = False) -> None:
+        """A failure that `is_final` would only happen again, so the run is not tried again."""
+        self.beside(run, FAILED).parent.mkdir(parents=True, exist_ok=True)
+        reason = reason.replace(f"{self.path}/", "")
+        write_json(self.beside(run, FAILED), {"failed": reason, "is_final": is_final})
+
+    def failure(self, run: str) -> Record | None:
+        try:
+            return json.loads(self.beside(run, FAILED).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def pending(self, jobs: dict[str, Job]) -> dict[str, Job]:
+        """What is left to do. An encoder is among it if its weights are wanted but not here."""
+        archive = self.archive()
+
+        def is_final(run: str | None) -> bool:
+            return run is not None and bool(
+                (archive.get(run) or self.failure(run) or {}).get("is_final")
+            )
+
+        transfers = [
+            job
+            for run, job in jobs.items()
+            if job.kind == "transfer"
+            and not (
+                run in archive or self.has_finished(run) or is_final(run) or is_final(job.needs)
+            )
+        ]
+        encoders = {job.needs for job in transfers if job.needs}
+        wanted = {job.run for job in transfers} | {r for r in encoders if not self.has_finished(r)}
+        return {run: job for run, job in jobs.items() if run in wanted}
+
+    def states(self, plan: Plan, archive: dict[str, Record] | None = None) -> dict[str, str]:
+        archive = self.archive() if archive is None else archive
+        states: dict[str, str] = {}
+        for run, needs in plan.needs.items():
+            if run in archive:
+                states[run] = FAILED if FAILED in archive[run] else DONE
+            else:
+                states[run] = self._state(run)
+            if states[run] == LEFT and states.get(needs or "") == FAILED:
+                states[run] = FAILED
+        return states
+
+    def _state(self, run: str) -> str:
+        if self.has_finished(run):
+            return DONE
+        if self.beside(run, "lock").exists():
+            try:
+                with self.run_lock(run):
+                    pass
+            except Timeout:
+                return RUNNING
+            except OSError:  # a folder that we may only read
+                pass
+        return FAILED if self.beside(run, FAILED).exists() else LEFT
+
+    def reasons(self, plan: Plan, states: dict[str, str]) -> dict[str, str]:
+        """Why each failed run failed."""
+        failed = [run for run, state in states.items() if state == FAILED]
+        archive = self.archive() if failed else {}
+        found = {run: archive.get(run) or self.failure(run) for run in failed}
+        return {
+            run: str(record[FAILED]) if record else f"Its encoder failed: {plan.needs[run]}."
+            for run, record in found.items()
+        }
+
+    def archive(self) -> dict[str, Record]:
+        path, records = self.path / ARCHIVE, {}
+        for number, line in enumerate(path.read_bytes().splitlines() if path.is_file() else [], 1):
+            try:
+                record = json.loads(line)
+                version, records[record["run"]] = int(record["format_version"]), record
+            except (ValueError, KeyError, TypeError, RecursionError):
+                raise TiltError(
+                    f"{path}, line {number} is damaged. Delete that line: it is made again."
+                ) from None
+            if version > FORMAT_VERSION:
+                raise NewerFormat(path, version, FORMAT_VERSION)
+        return records
+
+    def records(self, runs: Iterable[str]) -> dict[str, Record]:
+        """The archive, and those of `runs` that have ended since it was written."""
+        records = self.archive()
+        for run in runs:
+            if run not in records and (record := self._record(run)):
+                records[run] = {"format_version": FORMAT_VERSION, "run": run} | record
+        return records
+
+    def update_archive(self, runs: Iterable[str]) -> None:
+        """After this, `study.json` and the archive alone give the report, and resume the study."""
+        with self.lock():
+            records = sorted(self.records(runs).items())
+            lines = (json.dumps(record, separators=(",", ":")) + "\n" for _, record in records)
+            write_text(self.path / ARCHIVE, "".join(lines))
+
+    def _record(self, run: str) -> Record | None:
+        if not self.has_finished(run):
+            failure = self.failure(run)
+            return failure if failure and failure.get("is_final") else None
+        results = self.run(run).result().results
+        if made := results.get("pretraining"):  # the rest is in the encoder's own record
+            results["pretraining"] = {key: made[key] for key in ("source", "compute")}
+        history = json.loads((self.run(run).path / HISTORY).read_bytes())
+        curve = [
+            [e["tokens"], e["validation_loss"]]
+            for e in history
+            if {"tokens", "validation_loss"} <= e.keys()
+        ]
+        return {"results": results, "curve": curve}
+
+
+def counted(states: dict[str, str]) -> dict[str, int]:
+    counts = Counter(states.values())
+    return {state: counts[state] for state in STATES}

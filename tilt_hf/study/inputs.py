@@ -1,0 +1,93 @@
+"""The digests of what a run reads. They follow content, so moving a file changes no run."""
+
+from dataclasses import fields
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tilt_hf.data.named import NAMED_DATA
+from tilt_hf.data.origins import find_origin
+from tilt_hf.data.sources import language_of
+from tilt_hf.data.splits import existing, split_files
+from tilt_hf.errors import require
+from tilt_hf.reading import suffix
+from tilt_hf.runs.files import file_digest, value_digest
+from tilt_hf.settings.pretraining import LANGUAGE_SHAPING, CorpusSettings, PretrainSettings
+from tilt_hf.settings.transferring import DEFAULT_DATA
+from tilt_hf.synthetic import DATA_VERSION
+from tilt_hf.synthetic.nilm.registry import NILM_TASKS, get_task, is_task
+
+# The settings that enter a run's identity through the digest of its source.
+SOURCE_SETTINGS = (
+    *("source", "vocab_size", "lengths_from"),
+    *LANGUAGE_SHAPING,
+    *(field.name for field in fields(CorpusSettings)),
+)
+
+
+class Inputs:
+    """Each is looked at once. `versions` are the Hub datasets' commits at the last planning."""
+
+    def __init__(self, versions: dict[str, str]) -> None:
+        self.versions = dict(versions)
+        self.data, self.model = cache(self._data), cache(self._model)
+        self._sources: dict[str, tuple[str, Any]] = {}
+
+    def source(self, settings: PretrainSettings) -> tuple[str, Any]:
+        """A word for it in folder names, and its digest."""
+        key = repr([getattr(settings, name) for name in SOURCE_SETTINGS])
+        if key not in self._sources:
+            self._sources[key] = self._source(settings)
+        return self._sources[key]
+
+    def _source(self, settings: PretrainSettings) -> tuple[str, Any]:
+        if language := language_of(settings):
+            name = "language" if language.sha256 else language.name
+            return name, [name, language.identity()]
+        origin = find_origin(settings.source, settings)
+        request, version = value_digest(origin.request()), origin.version()
+        if version:
+            self.versions[request] = version
+        require(
+            version is not None or request in self.versions,
+            f"{origin.name} is streamed from the Hub, which cannot be reached. Download its text, "
+            f"and put that in its place with --data {settings.source}=PATH.",
+        )
+        return "corpus", [request, self.versions.get(request), settings.corpus_choices()]
+
+    def _data(self, data: str, task: str) -> Any:
+        if task == "probe":
+            require(
+                data == DEFAULT_DATA[task], "The probe makes its own sequences. Leave out data."
+            )
+            return data
+        if data in NAMED_DATA:
+            own = NAMED_DATA[data].task
+            require(own == task, f"{data} is data for the task {own}, not for {task}.")
+            NAMED_DATA[data].files()  # now, and not by every worker at once
+            return NAMED_DATA[data].sha256
+        if is_task(data):
+            require(task == "classify", f"{data} is data for the task classify, not for {task}.")
+            return [DATA_VERSION, get_task(data).sha256 or data]
+        path = existing(data, [*NAMED_DATA, *NILM_TASKS])
+        if not path.is_dir():
+            return [suffix(path), file_digest(path)]
+        files = split_files(path, ".conllu" if task == "parse" else None)
+        require({"train", "test"} <= files.keys(), f"{path} needs a train and a test file.")
+        return {
+            split: [[suffix(p), file_digest(p)] for p in files[split]] for split in sorted(files)
+        }
+
+    def _model(self, name: str, task: str, with_weights: bool) -> Any:
+        """Of a checkpoint's config and tokenizer, and perhaps its weights. It must fit `task`."""
+        from tilt_hf.hub.pull import checkpoint_files, locate
+        from tilt_hf.models import ElmoConfig
+        from tilt_hf.training.encoders import read_config
+        from tilt_hf.training.transplanting import require_fit
+
+        if name == "elmo":
+            require_fit(ElmoConfig(), task)
+            return name
+        folder: Path = locate(name, weights=with_weights)
+        require_fit(read_config(folder), task)
+        return [file_digest(path) for path in checkpoint_files(folder, weights=with_weights)]

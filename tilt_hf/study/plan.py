@@ -1,0 +1,146 @@
+"""What a study consists of, as `study.json` keeps it. It holds no local path."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilt_hf.errors import TiltError
+from tilt_hf.runs.files import read_versioned, write_text
+from tilt_hf.settings.transferring import CONTROLS
+
+FORMAT_VERSION = 1
+PUBLISHED = "published"  # the source that stands for a checkpoint's own weights
+SHUFFLED = "shuffled/"  # before the name of the source whose weights are permuted
+# By task, the metrics that a claim may use. The first is its headline.
+METRICS = {
+    "lm": ("perplexity", "loss", "tokens", "tokens_with_warm_start"),
+    "parse": ("las", "uas"),
+    "probe": ("accuracy",),
+    "classify": ("accuracy", "area", "long_accuracy"),
+}
+
+
+class Arm(NamedTuple):
+    """One cell of the table, over all its seeds. `source` may be a control."""
+
+    source: str
+    encoder: str
+    target: str
+    size: int | None = None  # training examples, where the target has a learning curve
+    step: int | None = None  # of pretraining; None is its end
+
+    @property
+    def is_control(self) -> bool:
+        return is_control(self.source)
+
+    @property
+    def is_one_checkpoint(self) -> bool:
+        return self.source.removeprefix(SHUFFLED) == PUBLISHED
+
+
+def is_control(source: str) -> bool:
+    return source in CONTROLS or source.startswith(SHUFFLED)
+
+
+class Cell(NamedTuple):
+    """One transfer. Several cells may share a run."""
+
+    arm: Arm
+    seed: int
+    repeat: int
+    variant: str  # its values of the swept settings
+    run: str
+
+
+class Comparison(NamedTuple):
+    kind: str  # better or equivalent
+    first: Arm
+    second: Arm
+    metric: str
+    margin: float = 0
+    is_relative: bool = False  # whether the margin is a share of the score
+    offsets: tuple[int, ...] = ()  # of the probe, if not all
+
+
+class Claim(NamedTuple):
+    name: str
+    says: str
+    join: str  # all, most or any
+    comparisons: tuple[Comparison, ...]
+
+
+@dataclass(frozen=True)
+class Target:
+    task: str
+    sizes: list[int] = field(default_factory=list)
+    goal: float | None = None  # the accuracy, or the validation loss, that an arm should reach
+    members: list[str] = field(default_factory=list)  # the targets that it averages, if any
+
+    @property
+    def points(self) -> list[int | None]:
+        """The `size` of each of its arms."""
+        return [*self.sizes] or [None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    title: str
+    question: str
+    preset: str
+    split: str
+    sources: list[str]  # all that the file has, so that each keeps its colour in a part of it
+    targets: dict[str, Target]
+    claims: list[Claim]
+    cells: list[Cell]
+    needs: dict[str, str | None]  # every run, in order, and the pretraining that it waits for
+    versions: dict[str, str]  # of the Hub datasets, for when the Hub cannot be reached
+
+    def save(self, path: Path) -> None:
+        """One line for each cell, so that its changes are readable under version control."""
+        values: dict[str, Any] = {"format_version": FORMAT_VERSION} | vars(self)
+        values["targets"] = {name: asdict(target) for name, target in self.targets.items()}
+        values["needs"] = list(self.needs.items())
+        parts = []
+        for key, value in values.items():
+            text = json.dumps(value)
+            if key in ("claims", "cells", "needs"):
+                text = "[\n" + ",\n".join(map(json.dumps, value)) + "\n]"
+            parts.append(f'"{key}": {text}')
+        write_text(path, "{\n" + ",\n".join(parts) + "\n}\n")
+
+    @classmethod
+    def load(cls, path: Path) -> "Plan":
+        values = read_versioned(path, FORMAT_VERSION)
+        try:
+            del values["format_version"]
+            values["targets"] = {name: Target(**v) for name, v in values["targets"].items()}
+            values["claims"] = [
+                Claim(name, says, join, tuple(map(_comparison, comparisons)))
+                for name, says, join, comparisons in values["claims"]
+            ]
+            values["cells"] = [Cell(Arm(*arm), *rest) for arm, *rest in values["cells"]]
+            values["needs"] = dict(values["needs"])
+            for run in (*values["needs"], *(cell.run for cell in values["cells"])):
+                if not re.fullmatch(r"[\w-]+/[\w-]+", run):
+                    raise ValueError(f"{run!r:.60} is not the name of a run")
+            return cls(**values)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise TiltError(f"{path} is damaged ({error}). Run the study again.") from error
+
+
+def _comparison(stored: list[Any]) -> Comparison:
+    kind, first, second, metric, margin, is_relative, offsets = stored
+    return Comparison(kind, Arm(*first), Arm(*second), metric, margin, is_relative, tuple(offsets))
+
+
+class Job(NamedTuple):
+    """How to do a run on this machine. A transfer's model is the run that it `needs`, at `step`."""
+
+    run: str
+    kind: str  # pretrain or transfer
+    settings: dict[str, Any]
+    label: str
+    needs: str | None = None
+    step: int | None = None

@@ -1,0 +1,136 @@
+"""What a report says, from top to bottom."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from tilt_hf.study.folder import DONE, FAILED, LEFT, RUNNING, counted
+from tilt_hf.study.plan import Arm
+from tilt_hf.study.report.blocks import Block, Heading, Picture, Table, Text
+from tilt_hf.study.report.claims import claim_summary
+from tilt_hf.study.report.plots import Plots, distinct
+from tilt_hf.study.report.targets import TargetReport
+from tilt_hf.study.report.wording import span
+from tilt_hf.study.scores import Results, Scores
+from tilt_hf.study.verdicts import Verdict
+
+_LISTED_FAILURES = 50
+_METHOD = (
+    "The unit of independence is a seed: one encoder that was pretrained or initialised, with its "
+    "transfers averaged. Arms are compared by Welch's test. Where an arm is one published "
+    "checkpoint, the unit is the fine-tuning seed, which also picks the training subset, and the "
+    "paired test decides. The run-level test takes every transfer as independent, as Ri & Tsuruoka "
+    "do. It overstates the evidence when an encoder has several transfers.",
+    "Holm p is for the comparison as it was claimed, margin included, and is corrected over its "
+    "claim. Below 0.05 it supports the comparison or contradicts it. Equivalence takes two "
+    "one-sided tests, and a margin in percent is tested on logarithms. The other p-values are "
+    "two-sided, against no difference. No interval is corrected. A comparison with a failed or "
+    "unfinished run decides nothing.",
+    "A swept setting takes, for each arm, the value with the best mean on validation. The area "
+    "under a learning curve is the mean accuracy over the logarithm of the training size.",
+)
+
+
+def content(
+    scores: Scores, verdicts: list[Verdict], targets: list[TargetReport]
+) -> Iterator[Block]:
+    yield Heading(scores.plan.title, 1)
+    if scores.plan.question:
+        yield Text(scores.plan.question)
+    yield from _progress(scores)
+    if verdicts:
+        yield from claim_summary(scores, verdicts)
+    yield from _overview(scores, targets)
+    yield Heading("Targets")
+    for target in targets:
+        yield from target.blocks()
+    yield from _provenance(scores)
+    yield Heading("Method")
+    yield from map(Text, _METHOD)
+
+
+def _progress(scores: Scores) -> Iterator[Block]:
+    counts, plan = counted(scores.states), scores.plan
+    text = f"{counts[DONE]:,} of {len(plan.needs):,} runs are done, at the preset {plan.preset}."
+    if unfinished := counts[LEFT] + counts[RUNNING]:
+        text += f" {unfinished:,} are unfinished, so the scores may change."
+    if counts[FAILED]:
+        text += f" {counts[FAILED]:,} failed, and each mean that lacks one says so."
+    if plan.split != "test":
+        text += " Every score is on validation data."
+    yield Text(text, is_warning=counts[DONE] < len(plan.needs))
+    if scores.reasons:
+        rows = [list(failure) for failure in scores.reasons.items()][:_LISTED_FAILURES]
+        caption = f"Failed runs ({len(rows):,} of {len(scores.reasons):,})."
+        yield Table("failures", caption, ["run", "reason"], rows, labels=2, is_detail=True)
+
+
+def _overview(scores: Scores, targets: list[TargetReport]) -> Iterator[Block]:
+    plots = Plots(scores)
+    encoders = distinct(arm.encoder for target in targets for arm in target.ran)
+    if encoders:
+        yield Heading("Overview")
+    for encoder in encoders:
+        own = [
+            [arm for arm in t.arms if arm.encoder == encoder]
+            for t in targets
+            if any(a.encoder == encoder for a in t.ran)
+        ]
+        arms: list[Arm] = [arm for part in own for arm in part]
+        caption = (
+            f"Each target's headline score with the encoder {encoder}: perplexity, or in percent "
+            "LAS, accuracy or the area under its curve. The baseline is random where the body is "
+            "frozen, and otherwise scratch. A * marks an arm that lacks a run."
+        )
+        yield Picture(f"heat map {encoder}", caption, plots.heat_map(arms))
+        if curves := [
+            a for a in arms if len(scores.plan.targets[a.target].sizes) > 1 and not a.step
+        ]:
+            caption = f"Learning curves with the encoder {encoder}, and their 95% intervals."
+            yield Picture(f"curves {encoder}", caption, plots.learning_curves(curves))
+
+
+def _provenance(scores: Scores) -> Iterator[Block]:
+    """What the arms' names stand for, as the runs themselves recorded it."""
+    by_arm: dict[tuple[str, str], list[Results]] = {}
+    for arm in scores.cells:
+        if not arm.is_control and arm.step is None:
+            by_arm.setdefault((arm.encoder, arm.source), []).extend(scores.results(arm))
+    rows = [[*names, *_origin(runs)] for names, runs in by_arm.items() if runs]
+    if not rows:
+        return
+    yield Heading("What ran")
+    header = ["encoder", "source", "pretrained on", "body", "pretraining tokens", "FLOP"]
+    caption = (
+        "The sources. A name that starts with ./ is a local file, and not the corpus of that name."
+    )
+    yield Table("sources", caption, header, rows, labels=4)
+    runs = [scores.records[run]["results"] for run, state in scores.states.items() if state == DONE]
+    notes = Counter(note for run in runs for note in run["notes"])
+    if notes:
+        rows = [[note, f"{count:,}"] for note, count in notes.items()]
+        yield Table("notes", "What the runs noted.", ["note", "runs"], rows, is_detail=True)
+    setups = distinct(_setup(run["environment"]) for run in runs)
+    hours = sum(run["compute"]["seconds"] for run in runs) / 3600
+    yield Text(f"Training took {hours:,.1f} hours in all, on: {'; '.join(setups)}.")
+
+
+def _origin(runs: list[Results]) -> list[str]:
+    body = "{encoder}, {num_hidden_layers} × {hidden_size}".format(**runs[0]["body"])
+    made = [run["pretraining"] for run in runs if run["pretraining"]]
+    if not made:
+        return [runs[0]["model"]["name"], body, "", ""]
+    source, costs = made[0]["source"], [one["compute"] for one in made]
+    name = ", ".join(filter(None, (source["name"], source.get("perturb"))))
+    return [
+        name,
+        body,
+        span(cost["tokens"] for cost in costs),
+        f"{max(c['flop'] for c in costs):.1e}",
+    ]
+
+
+def _setup(used: Results) -> str:
+    precision, versions = used["mixed_precision"].replace("no", "fp32"), used["versions"]
+    threads = f"{used['threads']} thread{'s' * (used['threads'] > 1)}"
+    packages = f"tilt_hf {versions['tilt_hf']}, torch {versions['torch']}"
+    return f"{used['device']}, {threads}, {precision}, {packages}"

@@ -1,0 +1,121 @@
+"""Writing the folder `report/`."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tilt_hf.errors import TiltError, require
+from tilt_hf.figures import rendered, styled
+from tilt_hf.runs.files import atomic, read_versioned, write_json
+from tilt_hf.study.folder import REPORT, StudyFolder
+from tilt_hf.study.plan import Plan
+from tilt_hf.study.report.blocks import Block, Picture, Table
+from tilt_hf.study.report.content import content
+from tilt_hf.study.report.formats import as_csv, as_html, as_latex, as_markdown
+from tilt_hf.study.report.targets import TargetReport
+from tilt_hf.study.scores import Scores
+from tilt_hf.study.table import results_table
+from tilt_hf.study.verdicts import Evidence, judge
+
+FORMAT_VERSION = 1
+PAGE, _MANIFEST = "index.html", ".files.json"
+
+
+@styled()
+def write_report(folder: StudyFolder, plan: Plan) -> Path:
+    scores = Scores(folder, plan)
+    verdicts = judge(scores)
+    targets = [TargetReport(scores, name) for name in plan.targets if scores.arms(name)]
+    blocks = _named_for_files(content(scores, verdicts, targets))
+    pictures = {b.name: rendered(b.figure, "png") for b in blocks if isinstance(b, Picture)}
+    evidence = [_row(one, v.claim.name) for v in verdicts for one in v.evidence]
+    evidence += [_row(one, "") for target in targets for one in target.against_controls]
+    files = {
+        PAGE: as_html(blocks, pictures).encode(),
+        "report.md": as_markdown(blocks).encode(),
+        "results.csv": as_csv(results_table(scores)).encode(),
+        "comparisons.csv": as_csv(pd.DataFrame(evidence)).encode(),
+    }
+    for block in blocks:
+        if isinstance(block, Table):
+            files[f"tables/{block.name}.tex"] = as_latex(block).encode()
+        elif isinstance(block, Picture):
+            files[f"figures/{block.name}.png"] = pictures[block.name]
+            files[f"figures/{block.name}.pdf"] = rendered(block.figure, "pdf")
+    try:
+        folder.check_links()
+        folder.update_archive(plan.needs)
+        with folder.lock():
+            _replace_files(folder.path / REPORT, files)
+    except OSError as error:
+        raise TiltError(f"Cannot write to {folder.path}: {error.strerror}.") from error
+    return folder.path / REPORT / PAGE
+
+
+def _named_for_files(blocks: Iterable[Block]) -> list[Block]:
+    named, taken = [], set()
+    for block in blocks:
+        if isinstance(block, Table):
+            block = block.without_empty_columns()
+        if isinstance(block, Table | Picture):
+            stem = "-".join(re.findall("[a-z0-9]+", block.name.lower()))[:80] or "unnamed"
+            names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+            block = replace(block, name=next(n for n in names if (type(block), n) not in taken))
+            taken.add((type(block), block.name))
+        named.append(block)
+    return named
+
+
+def _row(evidence: Evidence, claim: str) -> dict[str, Any]:
+    comparison, difference = evidence.comparison, evidence.difference
+    row: dict[str, Any] = {"claim": claim, "kind": comparison.kind}
+    for side in ("first", "second"):
+        sample = getattr(evidence, side)
+        facts = getattr(comparison, side)._asdict() | {
+            "mean": sample.mean,
+            "seeds": len(sample.units),
+        }
+        row |= {f"{side}_{name}": value for name, value in facts.items()}
+    low, high = difference.interval if difference else (None, None)
+    tests = {"welch": evidence.welch, "paired": evidence.paired, "run_level": evidence.by_runs}
+    return row | {
+        "metric": comparison.metric,
+        "offsets": str(list(comparison.offsets)) if comparison.offsets else "",
+        "margin": comparison.margin,
+        "margin_is_relative": comparison.is_relative,
+        "difference": difference and difference.estimate,
+        "low": low,
+        "high": high,
+        "hedges_g": evidence.effect,
+        **{f"p_{name}": test and test.p_value() for name, test in tests.items()},
+        "test": "paired" if evidence.is_paired else "welch",
+        "p": evidence.p,
+        "p_holm": evidence.p_holm,
+        "outcome": evidence.outcome,
+        "obstacle": evidence.obstacle,
+    }
+
+
+def _replace_files(folder: Path, files: dict[str, bytes]) -> None:
+    """Remove the last report's files that this one lacks. The manifest says which are ours."""
+    manifest = folder / _MANIFEST
+    earlier = read_versioned(manifest, FORMAT_VERSION)["files"] if manifest.is_file() else []
+    ours = {name for name in earlier if re.fullmatch(r"(\w+/)?[\w-]+\.\w+", str(name))}
+    for name in files.keys() - ours:
+        require(
+            not (folder / name).exists(), f"{folder / name} is not ours. Move it out of the way."
+        )
+    folder.mkdir(exist_ok=True)
+    write_json(manifest, {"format_version": FORMAT_VERSION, "files": sorted({*ours, *files})})
+    for name, data in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        with atomic(folder / name) as temporary:
+            temporary.write_bytes(data)
+    for name in ours - files.keys():
+        (folder / name).unlink(missing_ok=True)
+    write_json(manifest, {"format_version": FORMAT_VERSION, "files": sorted(files)})

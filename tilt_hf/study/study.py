@@ -1,0 +1,152 @@
+"""`Study`: from a question to its runs, its results and its report."""
+
+import os
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tilt_hf.errors import require, unknown_name
+from tilt_hf.study.claims import read_claims
+from tilt_hf.study.design import Design
+from tilt_hf.study.executors import local, slurm
+from tilt_hf.study.executors.estimate import Estimate, estimate
+from tilt_hf.study.folder import FAILED, StudyFolder, counted
+from tilt_hf.study.layers import Given, documents
+from tilt_hf.study.plan import Job
+from tilt_hf.study.planning import expand
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+EXECUTORS = ("local", "slurm")
+_ARCHIVE_SECONDS = 60
+
+
+class Study:
+    """A grid of sources, encoders, targets and seeds, and the claims that it tests.
+
+    Making one checks the whole file and plans its runs. It writes nothing until `run`.
+
+    Args:
+        study: A YAML file, a built-in study of `tilt-hf list`, or such a file's content as a dict.
+        output_dir: Its folder. Runs that are there already are not done again.
+        trust_code: Load the user's own classes that the study names.
+        options: Keys that replace the file's, such as `preset`, `seeds`, `only` or `data`.
+    """
+
+    def __init__(
+        self,
+        study: Given,
+        output_dir: str | os.PathLike[str],
+        *,
+        trust_code: bool = False,
+        **options: Any,
+    ) -> None:
+        preset, by_preset = documents(study, options)
+        designs = {name: Design(node, name, trust_code) for name, node in by_preset.items()}
+        for design in designs.values():  # a fault at another preset is a fault of the file too
+            read_claims(design)
+        self._folder, self._slurm = StudyFolder(Path(output_dir)), designs[preset].slurm
+        versions = self._folder.plan().versions if self._folder.is_started else {}
+        self._plan, jobs = expand(designs[preset], versions)
+        self._jobs: dict[str, Job] | None = jobs
+
+    @classmethod
+    def open(cls, output_dir: str | os.PathLike[str]) -> "Study":
+        """The study that last ran in a folder, to read. It needs no file, data or weights."""
+        study = cls.__new__(cls)
+        study._folder, study._jobs = StudyFolder(Path(output_dir)), None
+        study._plan = study._folder.plan()
+        return study
+
+    def runs(self) -> dict[str, str]:
+        """What each run is, by its folder under `runs/`."""
+        return {run: job.label for run, job in self._planned().items()}
+
+    def estimate(self, workers: int | None = None) -> Estimate:
+        """The `seconds` and `bytes` that the remaining runs will take on this machine."""
+        return estimate(self._folder.pending(self._planned()), self._planned(), workers)
+
+    def run(
+        self, executor: str = "local", *, workers: int | None = None, quiet: bool = False
+    ) -> dict[str, int]:
+        """Do what is left, failed runs included, and return `status()`.
+
+        `workers` is for the local executor. By default there is one for each GPU, or each core.
+        """
+        folder, jobs = self._folder, self._planned()
+        if executor not in EXECUTORS:
+            raise unknown_name("executor", executor, EXECUTORS)
+        if executor == "slurm":
+            require(
+                workers is None, "workers is for the executor local. Slurm has array_parallelism."
+            )
+            slurm.check_slurm(folder, self._slurm)
+        folder.claim(self._plan)
+        pending = folder.pending(jobs)
+        for run in pending:
+            folder.beside(run, FAILED).unlink(missing_ok=True)
+        watch = _Watch(folder, jobs, len(pending), quiet)
+        try:
+            if pending and executor == "slurm":
+                slurm.run_on_slurm(folder, pending, self._slurm, watch.ended)
+            elif pending:
+                local.run_locally(folder, pending, workers, watch.ended)
+        finally:
+            folder.update_archive(jobs)
+        return self.status()
+
+    def status(self) -> dict[str, int]:
+        """How many runs are done, running, failed and left."""
+        return counted(self._folder.states(self._plan))
+
+    def results(self) -> "pd.DataFrame":
+        """One row for each transfer, whatever its state, with its metrics as columns."""
+        from tilt_hf.study.scores import Scores
+        from tilt_hf.study.table import results_table
+
+        return results_table(Scores(self._folder, self._plan))
+
+    def verdicts(self) -> Mapping[str, str]:
+        """By claim: supported, contradicted, inconclusive or not run."""
+        from tilt_hf.study.scores import Scores
+        from tilt_hf.study.verdicts import judge
+
+        return {one.claim.name: one.outcome for one in judge(Scores(self._folder, self._plan))}
+
+    def report(self) -> Path:
+        """Write the report of what has run so far, and return the path of its page."""
+        from tilt_hf.study.report.writing import write_report
+
+        require(self._folder.is_started, f"No study has run in {self._folder.path}.")
+        return write_report(self._folder, self._plan)
+
+    def _planned(self) -> dict[str, Job]:
+        require(self._jobs, "An opened study can only be read. Give Study its file to run it.")
+        return self._jobs or {}
+
+
+class _Watch:
+    """Says what has ended, and now and then brings the archive up to date."""
+
+    def __init__(self, folder: StudyFolder, runs: Iterable[str], pending: int, quiet: bool) -> None:
+        self.folder, self.runs, self.pending, self.quiet = folder, list(runs), pending, quiet
+        self.count, self.began = 0, time.monotonic()
+        self.archived = self.began
+        self.say(f"{pending:,} of {len(self.runs):,} runs to do, in {folder.path}")
+
+    def ended(self, job: Job, state: str) -> None:
+        self.count += 1
+        minutes, seconds = divmod(round(time.monotonic() - self.began), 60)
+        self.say(f"[{minutes}:{seconds:02}] {self.count:,}/{self.pending:,} {state}: {job.label}")
+        if state == FAILED and (failure := self.folder.failure(job.run)):
+            self.say(f"    {failure[FAILED]}")
+        if time.monotonic() - self.archived > _ARCHIVE_SECONDS:
+            self.folder.update_archive(self.runs)
+            self.archived = time.monotonic()
+
+    def say(self, message: str) -> None:
+        if not self.quiet:
+            print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,86 @@
+"""Languages made of others: a weighted mixture, and sentences packed to one length."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from tilt_hf.runs.files import value_digest
+from tilt_hf.seeding import Categorical
+from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span
+from tilt_hf.tokens import FIRST_WORD_ID, Ragged, offsets_of
+
+
+class Mixture(Language):
+    """Each sentence comes whole from one part. Parts share the words that they spell alike."""
+
+    def __init__(self, parts: Sequence[tuple[float, Language]], settings: LanguageSettings) -> None:
+        super().__init__(settings)
+        weights, self.parts = np.array([weight for weight, _ in parts]), [p for _, p in parts]
+        self.choice = Categorical(weights)
+        self.words = list(dict.fromkeys(word for part in self.parts for word in part.words))
+        ids = {word: index for index, word in enumerate(self.words, FIRST_WORD_ID)}
+        self._renumbered = [np.array([ids[w] for w in part.words], np.int32) for part in self.parts]
+
+        self.uses = frozenset().union(*(part.uses for part in self.parts))
+        self.name = "_and_".join(part.name for part in self.parts)
+        self.address = "+".join(
+            part.address if weight == 1 else f"{weight!r}".removesuffix(".0") + f"*{part.address}"
+            for weight, part in parts
+        )
+        shares = zip(weights / weights.sum(), self.parts, strict=True)
+        self.description = "a mixture: " + ", ".join(f"{s:.0%} {part.name}" for s, part in shares)
+        self.sha256 = value_digest(
+            [[weight, part.sha256 or part.address, part.identity()] for weight, part in parts]
+        )
+
+    @property
+    def longest(self) -> int:
+        return max(part.longest for part in self.parts)
+
+    def generate(self, span: Span) -> Sentences:
+        chosen = self.choice(span.draws("mixture", 1)[:, 0])
+        made = [part.generate(span) for part in self.parts]
+        renumbered = [
+            replace(one, ids=Ragged(ids[one.ids.values - FIRST_WORD_ID], one.ids.offsets))
+            for one, ids in zip(made, self._renumbered, strict=True)
+        ]
+        return Sentences.concatenate(renumbered).take(chosen * len(chosen) + np.arange(len(chosen)))
+
+
+class Packed(Language):
+    """Each row is whole sentences with a mark after each, cut at exactly `length` tokens."""
+
+    def __init__(self, language: Language, length: int) -> None:
+        super().__init__(language.settings)
+        self.language, self._length = language, length
+        marks = ("|" * size for size in count(1))
+        self.words = [*language.words, next(mark for mark in marks if mark not in language.words)]
+        self.name, self.address, self.uses = language.name, language.address, language.uses
+        self.description = f"{language.description}; packed to {length} tokens"
+
+    @property
+    def longest(self) -> int:
+        return self._length
+
+    def identity(self) -> dict[str, Any]:
+        return self.language.identity()
+
+    def generate(self, span: Span) -> Sentences:
+        shape = (span.stop - span.start, self._length)
+        ids = np.full(shape, FIRST_WORD_ID + len(self.words) - 1, np.int32)
+        partner, filled = np.full(shape, -1, np.int32), np.zeros(shape[0], np.int64)
+        for slot in count():  # the slot-th sentence of every row
+            if filled.min() >= self._length:
+                break
+            part = self.language.generate(replace(span, split=f"{span.split} {slot}"))
+            rows = np.repeat(np.arange(shape[0]), part.ids.lengths)
+            columns, other = filled[rows] + part.ids.positions, filled[rows] + part.partner
+            other[(part.partner < 0) | (other >= self._length)] = -1
+            fits = columns < self._length
+            ids[rows[fits], columns[fits]] = part.ids.values[fits]
+            partner[rows[fits], columns[fits]] = other[fits]
+            filled += part.ids.lengths + 1
+        return Sentences(Ragged(ids.ravel(), offsets_of([shape[1]] * shape[0])), partner.ravel())

@@ -1,0 +1,110 @@
+"""Formal languages from later work on pre-pretraining: Dyck, copying and a Markov chain."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilt_hf.errors import require
+from tilt_hf.seeding import Categorical, Stream
+from tilt_hf.synthetic.arrangements import Arrangement
+from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span
+from tilt_hf.synthetic.sampled import Bracketed
+from tilt_hf.synthetic.samplers import Uniform, Zipf
+from tilt_hf.tokens import FIRST_WORD_ID, Ragged, offsets_of
+
+DYCK_DEPTH, SUCCESSORS = 8, 16
+_MOST_TRANSITIONS = 100_000_000
+
+
+def dyck(arrangement: type[Arrangement], settings: LanguageSettings) -> Language:
+    """k-Dyck or shuffle-Dyck, where k is half the vocabulary."""
+    settings = replace(settings, max_depth=settings.max_depth or DYCK_DEPTH)
+    language = Bracketed(Uniform, arrangement, "dependency", settings)
+    language.description += f"; at most {settings.max_depth} deep"
+    return language
+
+
+class Repetition(Language):
+    """Some words, a mark, and the same words again, forwards or backwards."""
+
+    uses = Zipf.uses
+
+    def __init__(self, backwards: bool, settings: LanguageSettings) -> None:
+        super().__init__(settings)
+        require(settings.vocab_size > 1, "vocab_size must be 2 or more: a word and the mark #.")
+        self.backwards, self.sampler = backwards, Zipf(settings.vocab_size - 1, settings)
+        self.words = [*map(str, range(self.sampler.size)), "#"]
+        order = "backwards" if backwards else "again"
+        self.description = f"{Zipf.description} words, #, and the same words {order}"
+
+    def _halves(self, lengths: NDArray[np.integer]) -> NDArray[np.int64]:
+        return np.maximum(lengths // 2, 1).astype(np.int64)
+
+    def generate(self, span: Span) -> Sentences:
+        halves = self._halves(self.lengths(span.draws("length", 2)[:, 0]))
+        first = Ragged(self.sampler.sample(span, halves, self.longest // 2), offsets_of(halves))
+        offsets, half = offsets_of(2 * halves + 1), np.repeat(halves, halves)
+        starts, here = np.repeat(offsets[:-1], halves), first.positions
+        there = 2 * half - here if self.backwards else half + 1 + here
+        words, partner = np.full(offsets[-1], self.sampler.size), np.full(offsets[-1], -1, np.int32)
+        words[starts + here] = words[starts + there] = first.values
+        partner[starts + here], partner[starts + there] = there, here
+        return Sentences.of(words, offsets, partner)
+
+    def log_probability(self, sentences: Sentences) -> NDArray[np.float64]:
+        ids, by_length = sentences.ids, self.lengths.probabilities
+        is_first = sentences.partner > ids.positions
+        chosen = np.zeros(len(is_first))
+        chosen[is_first] = self.sampler.log_probability(ids.values[is_first] - FIRST_WORD_ID)
+        by_half = np.bincount(self._halves(np.arange(len(by_length))), by_length)
+        return np.log(by_half[ids.lengths // 2]) + np.add.reduceat(chosen, ids.offsets[:-1])
+
+
+class Markov(Language):
+    """Each word has its own few successors, the n-th of them with p ∝ 1/n.
+
+    The successors and a sentence's first word are Zipf-distributed. The seed fixes the chain.
+    """
+
+    description = "a Markov chain in which each word has a few successors"
+    uses = Zipf.uses | {"successors"}
+
+    def __init__(self, settings: LanguageSettings) -> None:
+        super().__init__(replace(settings, successors=settings.successors or SUCCESSORS))
+        self.width = settings.successors or SUCCESSORS
+        require(
+            settings.vocab_size * self.width <= _MOST_TRANSITIONS,
+            f"vocab_size times successors may be at most {_MOST_TRANSITIONS:,}. Lower one of them.",
+        )
+        self.words = [str(word) for word in range(settings.vocab_size)]
+        self.sampler = Zipf(settings.vocab_size, settings)
+
+    @cached_property
+    def successors(self) -> NDArray[np.int32]:
+        """[word, slot]. One word may fill several slots."""
+        stream = Stream(self.settings.seed, "successors", width=self.width)
+        return self.sampler.ranks(stream.rows(0, len(self.words)))
+
+    @cached_property
+    def slots(self) -> Categorical:
+        return Categorical(1 / np.arange(1.0, self.width + 1))
+
+    def generate(self, span: Span) -> Sentences:
+        lengths = self.lengths(span.draws("length", 2)[:, 0])
+        draws = span.draws("types", self.longest)[:, : lengths.max()]
+        table = self.slots(draws)
+        table[:, 0] = self.sampler.ranks(draws[:, 0])
+        for position in range(1, table.shape[1]):
+            table[:, position] = self.successors[table[:, position - 1], table[:, position]]
+        real = np.arange(table.shape[1]) < lengths[:, None]
+        return Sentences.of(table[real], offsets_of(lengths))
+
+    def log_probability(self, sentences: Sentences) -> NDArray[np.float64]:
+        ids = sentences.ids
+        words, starts = ids.values - FIRST_WORD_ID, ids.offsets[:-1]
+        steps = (self.successors[np.roll(words, 1)] == words[:, None]) @ self.slots.probabilities
+        steps[starts] = self.sampler.ranks.probabilities[words[starts]]
+        length = np.log(self.lengths.probabilities[ids.lengths])
+        return length + np.add.reduceat(np.log(steps), starts)

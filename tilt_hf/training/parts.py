@@ -1,0 +1,50 @@
+"""The parts of a body, under the same names in any architecture."""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+from tilt_hf.errors import require, unknown_name
+
+PARTS = ("attention", "feed_forward", "norms", "positions")
+
+
+def chosen_parameters(
+    base: nn.Module, parts: Collection[str] | None, layers: Collection[int] | None
+) -> set[str]:
+    """The names of the parameters that are in one of `parts` and in one of `layers`."""
+    names = [name for name, _ in base.named_parameters()]
+    kinds = {name: {_part_of(base, name), *name.split(".")} for name in names}
+    numbers = {name: _layer_of(name) for name in names}
+    for part in parts or ():
+        if not any(part in found for found in kinds.values()):
+            known = [kind for kind in PARTS if any(kind in found for found in kinds.values())]
+            raise unknown_name("part of this model", part, known)
+    count = max((number + 1 for number in numbers.values() if number is not None), default=0)
+    for layer in layers or ():
+        require(layer in range(count), f"There is no layer {layer}: they are 0 to {count - 1}.")
+    return {
+        name
+        for name in names
+        if (parts is None or kinds[name] & set(parts))
+        and (layers is None or numbers[name] in layers)
+    }
+
+
+def _layer_of(name: str) -> int | None:
+    return next((int(piece) for piece in name.split(".") if piece.isdigit()), None)
+
+
+def _part_of(base: Any, name: str) -> str | None:
+    """Judged by the classes of the modules around it, since each architecture has its own names."""
+    path = name.split(".")[:-1]
+    around = [base.get_submodule(".".join(path[:end])) for end in range(len(path) + 1)]
+    if "Norm" in type(around[-1]).__name__:
+        return "norms"
+    if any("Attention" in type(module).__name__ for module in around):
+        return "attention"
+    if isinstance(around[-1], nn.Embedding):
+        return None if around[-1] is base.get_input_embeddings() else "positions"
+    is_dense = type(around[-1]).__name__ in ("Linear", "Conv1D")
+    return "feed_forward" if is_dense and _layer_of(name) is not None else None
