@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -48,14 +49,34 @@ def python(code, *arguments, **options):
     )
 
 
-def two_ranks(script, settings, **options):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = [BIN / "accelerate", "launch", "--multi_gpu", "--num_processes=2"]
+        return probe.getsockname()[1]
+
+
+def launcher(profile, port):
+    """`accelerate launch` under one of the shipped profiles, on loopback."""
+    config = ROOT / f"training_scripts/accelerate/{profile}.yaml"
     address = ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
-    command = [*launch, *address, f"training_scripts/{script}.py", *flags(settings)]
-    return run(*command, env={"ACCELERATE_USE_CPU": "1"}, **options)
+    return [BIN / "accelerate", "launch", f"--config_file={config}", *address]
+
+
+def wait_for(condition, process=None, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert process is None or process.poll() is None
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    return found
+
+
+def results(folder):
+    return json.loads((Path(folder) / "results.json").read_text())
+
+
+def newest_step(folder):
+    return max((int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*")), default=0)
 
 
 def weights(folder):

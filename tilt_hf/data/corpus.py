@@ -31,7 +31,16 @@ from tilt_hf.tokens import FIRST_WORD_ID, SPECIAL_TOKENS, UNK_ID, Ragged
 logger = logging.getLogger(__name__)
 
 # An edit to these files, or another release of these packages, never meets an old cache.
-_CODE = ("corpus", "documents", "origins", "../reading", "segmenting", "sentences", "tables")
+_CODE = (
+    "corpus",
+    "documents",
+    "origins",
+    "../reading",
+    "segmenting",
+    "sentences",
+    "separated",
+    "tables",
+)
 _BATCH = 10_000  # sentences
 _COUNTED_WORDS = 200_000  # distinct words counted in memory before they spill to disk
 

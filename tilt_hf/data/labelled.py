@@ -108,7 +108,7 @@ def nilm_splits(examples: NilmExamples, sizes: dict[str, int]) -> LabelledSplits
 
 def _read(path: Path, columns: tuple[str, str], task: NilmTask | None) -> list[Labelled]:
     """With the inputs too, where the table has them as NILM's exports do, or `task` is known."""
-    has_inputs = columns[0] == "text" and _has_column(path, "input")
+    has_inputs = columns[0] == "text" and _has_columns(path, [*columns, "input"])
     rows = []
     for where, (text, answer, *bare) in table_rows(path, [*columns, *["input"] * has_inputs]):
         require(
@@ -121,9 +121,9 @@ def _read(path: Path, columns: tuple[str, str], task: NilmTask | None) -> list[L
     return _with_inputs(rows, task) if rows and task and not has_inputs else rows
 
 
-def _has_column(path: Path, name: str) -> bool:
+def _has_columns(path: Path, names: list[str]) -> bool:
     try:
-        return next(table_rows(path, [name]), None) is not None
+        return next(table_rows(path, names), None) is not None
     except TiltError:
         return False
 

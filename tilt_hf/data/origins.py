@@ -10,8 +10,9 @@ from typing import Any
 
 from tilt_hf.data.documents import documents
 from tilt_hf.data.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
+from tilt_hf.data.separated import find_column
 from tilt_hf.data.splits import existing, label
-from tilt_hf.data.tables import TABLES, as_text, find_column
+from tilt_hf.data.tables import TABLES, as_text
 from tilt_hf.errors import TiltError, require
 from tilt_hf.reading import suffix
 from tilt_hf.runs.files import file_digest

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -30,6 +30,18 @@ _BRACKETED: list[tuple[type[Sampler], type[Arrangement], str]] = [
     *product(_SAMPLERS, _ARRANGEMENTS, ("parenthesis", "dependency")),
     (Zipf, Queue, "dependency"),
 ]
+
+
+def _markov_topics(settings: LanguageSettings) -> Language:
+    """The best of the search in docs/results.md. Its two parts share the vocabulary's size."""
+    half = replace(settings, vocab_size=max(1, settings.vocab_size // 2))
+    parts = [(1.0, _single(name, half)) for name in ("markov", "log_linear_nesting_dependency")]
+    language = Mixture(parts, settings)
+    language.description = "half Markov chains, half nested pairs drawn from one topic a sentence"
+    language.sha256 = None  # its name says all
+    return language
+
+
 LANGUAGES: dict[str, Callable[[LanguageSettings], Language]] = {
     **{sampler.name: partial(Unstructured, sampler) for sampler in _SAMPLERS},
     **{
@@ -44,6 +56,7 @@ LANGUAGES: dict[str, Callable[[LanguageSettings], Language]] = {
     "reverse": partial(Repetition, True),
     "cross_serial": partial(Bracketed, Zipf, CrossSerial, "dependency"),
     "markov": Markov,
+    "markov_topics": _markov_topics,
 }
 
 

@@ -11,11 +11,13 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from tilt_hf.errors import import_extra, require
 from tilt_hf.models import ElmoConfig
 from tilt_hf.models.lstm import LstmLayer
+from tilt_hf.models.transformer import SelfAttention
 from tilt_hf.settings.common import RunSettings
 from tilt_hf.training.hardware import uses_deepspeed
 from tilt_hf.training.replica import Moments, Replica
 
 _KINDS = ("exp_avg", "exp_avg_sq")
+_BUCKET = 10**7  # numbers sent at once. DeepSpeed's own default takes 2 GB, for any model
 
 
 def replica_class() -> type[Replica]:
@@ -56,6 +58,8 @@ def configure(plugin: DeepSpeedPlugin, settings: RunSettings, precision: str) ->
         gradient_clipping=settings.max_grad_norm,
         **{kind: {"enabled": kind == precision} for kind in ("bf16", "fp16")},
     )
+    for bucket in ("reduce_bucket_size", "allgather_bucket_size"):
+        plugin.deepspeed_config["zero_optimization"].setdefault(bucket, _BUCKET)
 
 
 class ShardedReplica(Replica):
@@ -70,16 +74,14 @@ class ShardedReplica(Replica):
 
         self._twin = deepcopy(self.model)
         # These run once for each group of lengths, and processes differ in their groups.
-        set_z3_leaf_modules(self.model, [LstmLayer], raise_if_not_found=False)
+        set_z3_leaf_modules(self.model, [LstmLayer, SelfAttention], raise_if_not_found=False)
 
     def begin(self, accelerator: Accelerator, wrapped: Any) -> None:
-        from deepspeed.utils import safe_set_full_fp32_param
-
         unset_hf_deepspeed_config()
         weights = {name: p.detach().clone() for name, p in self._twin.named_parameters()}
         super().begin(accelerator, wrapped)
         for name, parameter in self._trainable().items():  # half precision has rounded them
-            safe_set_full_fp32_param(parameter, weights[name])
+            _deal_out(parameter, weights[name])
 
     def whole(self) -> Any:
         from deepspeed.utils import safe_get_full_fp32_param
@@ -108,8 +110,6 @@ class ShardedReplica(Replica):
 
         So each moment is dealt out in the weights' place and copied. `begin` puts them back.
         """
-        from deepspeed.utils import safe_set_full_fp32_param
-
         zero, twins = wrapped.optimizer, dict(self._twin.named_parameters())
         is_third = wrapped.zero_optimization_stage() == 3
         shares = (
@@ -119,7 +119,21 @@ class ShardedReplica(Replica):
         for kind in _KINDS:
             for name, parameter in self._trainable().items():
                 moment = moments.get(f"{name}:{kind}", torch.zeros_like(twins[name]))
-                safe_set_full_fp32_param(parameter, moment.to(twins[name].device))
+                _deal_out(parameter, moment.to(twins[name].device))
             for share in shares:
                 self.optimizer.state[share][kind] = share.detach().clone()
                 self.optimizer.state[share]["step"] = step.to(share.device, copy=True)
+
+
+def _deal_out(parameter: Any, whole: torch.Tensor) -> None:
+    """Set this process's share of a parameter's fp32 values."""
+    from deepspeed import utils
+
+    if not hasattr(parameter, "ds_id"):
+        utils.safe_set_full_fp32_param(parameter, whole)
+        return
+    # Under ZeRO-3 that call fails for a size that the processes do not divide.
+    share = torch.zeros_like(utils.safe_get_local_fp32_param(parameter))
+    mine = whole.flatten()[len(share) * torch.distributed.get_rank() :][: len(share)]
+    share[: len(mine)] = mine
+    utils.safe_set_local_fp32_param(parameter, share)

@@ -1,0 +1,204 @@
+"""Real ranks on CPUs, under each shipped profile, against one process."""
+
+import importlib.util
+import json
+import os
+import subprocess
+from itertools import product
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
+
+import tilt_hf
+from tests.helpers import (
+    MICRO,
+    MICRO_PRETRAIN,
+    ROOT,
+    flags,
+    free_port,
+    history,
+    interrupted_after,
+    launcher,
+    newest_step,
+    results,
+    run,
+    wait_for,
+    weights,
+)
+from tests.stock_models import save_stock_model
+
+pytestmark = pytest.mark.slow
+
+needs_deepspeed = pytest.mark.skipif(
+    not importlib.util.find_spec("deepspeed"), reason="needs the extra deepspeed"
+)
+PROFILES = ["several_gpus", "several_nodes"]
+PROFILES += [pytest.param(f"zero{stage}", marks=needs_deepspeed) for stage in (1, 2, 3)]
+# Without an epsilon, Adam turns the rounding noise of a zero gradient into whole steps.
+WATCHED = {"logging_steps": 1, "save_steps": 4, "adam_epsilon": 1e-4}
+PRETRAININGS = [f"{e}-{o}" for e, o in product(("transformer", "lstm"), ("clm", "mlm"))]
+RUNS = [*PRETRAININGS, "gpt2", "lm", "parse", "classify"]
+
+
+def start(profile, *arguments):
+    """One launcher, or one for each "node"."""
+    port, is_zero = free_port(), profile.startswith("zero")
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    environment |= {} if is_zero else {"ACCELERATE_USE_CPU": "1"}
+    nodes = [[f"--machine_rank={rank}"] for rank in (0, 1)] if profile == "several_nodes" else [[]]
+    commands = ([*launcher(profile, port), *node, *arguments] for node in nodes)
+    return [subprocess.Popen(command, cwd=ROOT, env=environment) for command in commands]
+
+
+def statuses(launchers):
+    try:
+        return [process.wait(timeout=600) for process in launchers]
+    finally:
+        for process in launchers:
+            process.terminate()
+
+
+@pytest.fixture(scope="module")
+def alone(pretrained, corpus, treebank, tmp_path_factory):
+    """By name, each run's kind, its settings, and its folder after one unbroken process."""
+    root = tmp_path_factory.mktemp("alone")
+    # The lengths are so unequal that the ranks' batches fall into different numbers of groups.
+    source = MICRO_PRETRAIN | {"validation_sentences": 1001, "batch_size": 32}
+    calls = {
+        name: (
+            "pretrain",
+            source | dict(zip(("encoder", "objective"), name.split("-"), strict=True)),
+        )
+        for name in PRETRAININGS
+    }
+    gpt2, bert = (str(save_stock_model(kind, root / f"stock-{kind}")) for kind in ("gpt2", "bert"))
+    calls["gpt2"] = ("pretrain", MICRO_PRETRAIN | {"architecture": gpt2, "word_tokenizer": True})
+    targets = {
+        "lm": {"model": str(pretrained().output_dir), "data": str(corpus), "eval_steps": 3},
+        "parse": {"model": str(pretrained("lstm", "mlm").output_dir), "data": str(treebank)},
+        "classify": {"model": bert, "data": "vowels", "train_size": 40, "learning_rate": 1e-3},
+    }
+    for task, settings in targets.items():
+        calls[task] = ("transfer", MICRO | settings | {"task": task, "dropout": 0, "patience": 0})
+    for name, (kind, settings) in calls.items():
+        getattr(tilt_hf, kind)(output_dir=root / name, **settings | WATCHED)
+    return {
+        name: (kind, settings | WATCHED, root / name) for name, (kind, settings) in calls.items()
+    }
+
+
+@pytest.fixture(scope="module", params=PROFILES)
+def launched(request, alone, tmp_path_factory):
+    """Each run twice on two ranks: whole, and steps 5 to 8 between two stints of one process."""
+    root, calls = tmp_path_factory.mktemp(request.param), []
+    for name, (kind, settings, _) in alone.items():
+        with interrupted_after(4):
+            getattr(tilt_hf, kind)(output_dir=root / f"{name}-relay", **settings)
+        calls.append([kind, 8, settings | {"output_dir": str(root / f"{name}-relay")}])
+        whole = {"output_dir": str(root / name), "gradient_accumulation_steps": 2}
+        calls.append([kind, None, settings | whole])
+    for name, more in (("transformer-clm", {}), ("lm", {"learning_rates": [2e-2, 1e-5]})):
+        half = {"output_dir": str(root / f"{name}-bf16"), "mixed_precision": "bf16"}
+        calls.append([alone[name][0], None, alone[name][1] | half | more])
+    (root / "calls.json").write_text(json.dumps(calls))
+    assert not any(statuses(start(request.param, "tests/launched.py", root / "calls.json")))
+    return root, request.param
+
+
+def assert_matches(folder, expected):
+    for name in ("loss", "grad_norm", "learning_rate"):
+        assert history(folder, name) == pytest.approx(history(expected, name), rel=2e-4), name
+    for name, value in results(expected)["metrics"].items():  # among them the counts
+        if not isinstance(value, dict):
+            assert results(folder)["metrics"][name] == pytest.approx(value, rel=1e-4), name
+    torch.testing.assert_close(weights(folder), weights(expected), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_two_ranks_with_accumulation_match_one_process(name, launched, alone):
+    root, profile = launched
+    used = results(root / name)["environment"]
+    assert used["processes"] == 2
+    assert used["zero_stage"] == (int(profile[-1]) if profile.startswith("zero") else None)
+    assert_matches(root / name, alone[name][2])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_passes_from_one_process_to_two_and_back(name, launched, alone):
+    folder, (kind, settings, expected) = launched[0] / f"{name}-relay", alone[name]
+    assert newest_step(folder) == 8
+    getattr(tilt_hf, kind)(output_dir=folder, **settings)
+    assert_matches(folder, expected)
+
+
+@pytest.mark.parametrize("name", PRETRAININGS)
+def test_checkpoints_load_tied(name, launched):
+    auto = AutoModelForCausalLM if name.endswith("clm") else AutoModelForMaskedLM
+    model = auto.from_pretrained(launched[0] / name)
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+@pytest.mark.parametrize("name", ["transformer-clm", "lm"])
+def test_mixed_precision_stays_close_and_saves_fp32(name, launched, alone):
+    folder, expected = launched[0] / f"{name}-bf16", alone[name][2]
+    assert results(folder)["environment"]["mixed_precision"] == "bf16"
+    assert history(folder, "loss") != history(expected, "loss")
+    assert history(folder, "loss") == pytest.approx(history(expected, "loss"), rel=0.02)
+    assert {tensor.dtype for tensor in weights(folder).values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("profile", ["several_nodes", pytest.param("zero3", marks=needs_deepspeed)])
+def test_a_killed_rank_ends_the_job(profile, tmp_path):
+    settings = MICRO_PRETRAIN | {"max_steps": 10**6, "save_steps": 3, "output_dir": tmp_path}
+    launchers = start(profile, "training_scripts/pretrain.py", *flags(settings))
+    try:
+        wait_for(lambda: newest_step(tmp_path), launchers[0])
+        ranks = [rank for process in launchers for rank in psutil.Process(process.pid).children()]
+        next(rank for rank in ranks if rank.environ().get("RANK") == "1").kill()
+    finally:
+        ended = statuses(launchers)
+    assert all(ended)
+    assert not psutil.wait_procs(ranks, timeout=30)[1]
+
+
+def test_the_profile_for_one_device(corpus, tmp_path):
+    settings = MICRO | {"model": "random", "data": corpus, "output_dir": tmp_path}
+    run(*launcher("one_device", free_port()), "training_scripts/transfer.py", *flags(settings))
+    assert results(tmp_path)["environment"]["processes"] == 1
+
+
+@needs_deepspeed
+@pytest.mark.parametrize(
+    ("config", "settings", "message"),
+    [
+        ({"optimizer": {"type": "Adam"}}, {}, "settings decide the optimizer"),
+        ({"zero_optimization": {"stage": 0}}, {}, "stage 1, 2 or 3"),
+        (
+            {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}},
+            {},
+            "Offload",
+        ),
+        ({}, {"torch_compile": True}, "Use ZeRO-2"),
+        ({}, {"architecture": "elmo", "num_attention_heads": None}, "Use ZeRO-2"),
+    ],
+)
+def test_what_cannot_work_under_deepspeed_is_refused(
+    config, settings, message, tmp_path, monkeypatch
+):
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 3}} | config))
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_CONFIG_FILE", str(tmp_path / "ds.json"))
+    with pytest.raises(tilt_hf.TiltError, match=message):
+        tilt_hf.pretrain(output_dir=tmp_path / "run", **MICRO_PRETRAIN | settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_compiled_body_trains_like_the_plain_one(tmp_path):
+    settings = MICRO_PRETRAIN | WATCHED | {"max_steps": 6, "lengths": "6-9"}
+    torch._dynamo.utils.counters.clear()
+    for name in ("plain", "compiled"):
+        tilt_hf.pretrain(output_dir=tmp_path / name, torch_compile=name == "compiled", **settings)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    assert_matches(tmp_path / "compiled", tmp_path / "plain")

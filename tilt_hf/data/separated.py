@@ -1,0 +1,97 @@
+"""CSV and TSV as people save them: any common separator, and perhaps a title above the header."""
+
+import csv
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import chain, islice
+from pathlib import Path
+
+from tilt_hf.errors import TiltError, require
+from tilt_hf.reading import MAX_LINE, lines, suffix
+
+logger = logging.getLogger(__name__)
+
+_SEPARATORS = (",", ";", "\t", "|")
+_ABOVE_HEADER = 30  # lines at most
+
+
+def find_column(wanted: str, names: Iterable[str], where: object) -> str:
+    """The name that is `wanted`, exactly or but for case and surrounding spaces."""
+    names = list(names)
+    if wanted in names:
+        found = [name for name in names if name == wanted]
+    else:
+        found = [name for name in names if name.strip().casefold() == wanted.casefold()]
+    require(len(found) < 2, f"{where} has more than one column {wanted!r}.")
+    require(
+        found,
+        f"{where} has no column {wanted!r}, only {', '.join(map(repr, names[:20]))[:300]}. "
+        "Name the right one with --text_column or --label_column.",
+    )
+    return found[0]
+
+
+def separated_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Where each row is, and its cells under `columns`. Only rows with nothing in them are skipped."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    numbered = lines(path)
+    start = next(((number, line) for number, line in numbered if line.strip()), None)
+    if start is None:
+        return
+    top = [start, *islice(numbered, _ABOVE_HEADER)]
+    above, delimiter = _find_header(path, [line for _, line in top], columns)
+    text = (line for _, line in chain(top[above:], numbered))
+    prepared = map(_quoted_within_its_line, text) if delimiter == "\t" else text
+    reader = csv.reader((line + "\n" for line in prepared), delimiter=delimiter, strict=True)
+
+    def where() -> str:
+        return f"{path}, line {top[above][0] + reader.line_num - 1}"
+
+    try:
+        header = next(reader)
+        indices = [header.index(find_column(name, header, where())) for name in columns]
+        named = 1 + max(index for index, name in enumerate(header) if name.strip())
+        if above:
+            _note_skipped(path, above)
+        for row in reader:
+            if not any(cell.strip() for cell in row):
+                continue
+            require(
+                len(row) >= named and not any(map(str.strip, row[len(header) :])),
+                f"{where()}: {len(row)} fields under a header of {len(header)}. "
+                f"Put quotes around text that has {delimiter!r} in it.",
+            )
+            require(
+                row != header or named == 1,
+                f"{where()}: this repeats the header. Delete it, if two tables were joined here.",
+            )
+            yield where(), [row[index] for index in indices]
+    except csv.Error as error:
+        raise TiltError(f"{where()}: the quotes do not match ({error}).") from None
+
+
+def _find_header(path: Path, top: list[str], columns: Sequence[str]) -> tuple[int, str]:
+    """The first line that names the columns, and its separator. Failing that, the first line."""
+    usual = "\t" if suffix(path) == ".tsv" else ","
+    wanted = {name.casefold() for name in columns}
+    for index, line in enumerate(top):
+        delimiter = max((usual, *_SEPARATORS), key=line.count)
+        cells = next(csv.reader([line], delimiter=delimiter), [])
+        if wanted <= {cell.strip().casefold() for cell in cells}:
+            return index, delimiter
+    return 0, max((usual, *_SEPARATORS), key=top[0].count)
+
+
+@cache
+def _note_skipped(path: Path, count: int) -> None:
+    logger.warning("%s: skipped %d line%s above the header.", path, count, "s" * (count > 1))
+
+
+def _quoted_within_its_line(line: str) -> str:
+    """Most TSV is not quoted at all, so a quotation mark that breaks the quoting rules is text."""
+    try:
+        next(csv.reader([line], delimiter="\t", strict=True))
+    except csv.Error:
+        return "\t".join('"' + cell.replace('"', '""') + '"' for cell in line.split("\t"))
+    return line
