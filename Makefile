@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint pins.txt
 
-.PHONY: quickstart test test-slow lint format benchmark
+.PHONY: quickstart test test-slow test-lowest gpu lint format benchmark
 
 quickstart: .venv/installed
 	$(BIN)/tilt-hf quickstart
@@ -10,8 +10,20 @@ quickstart: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2
 
-test-slow: .venv/installed-dev
-	$(BIN)/pytest -m slow
+test-slow: .venv/installed-deepspeed
+	$(BIN)/pytest -m slow -n 2 --dist loadfile
+
+# The tests at the lowest release of each dependency that pyproject.toml allows.
+test-lowest: .venv/installed-dev
+	$(BIN)/python .ci/lowest.py > .venv/lowest.txt
+	$(PYTHON) -m venv .venv/lowest
+	.venv/lowest/bin/pip install --quiet --constraint .venv/lowest.txt --editable '.[dev]'
+	.venv/lowest/bin/pytest -n 2
+
+# With the machine's own Python and torch: it installs nothing, so it runs on a bare GPU image.
+gpu:
+	$(PYTHON) -m unittest discover --start-directory tests/gpu --top-level-directory . --verbose
+	$(PYTHON) -m benchmarks --gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -36,4 +48,8 @@ benchmark: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev]'
+	@touch $@
+
+.venv/installed-deepspeed: .venv/installed-dev
+	$(INSTALL) --editable '.[deepspeed]'
 	@touch $@

@@ -15,6 +15,7 @@ KINDS = {
         "pad_token_id": 0,
     },  # CodeBERT's
     "gpt2": {"bos_token_id": 2, "eos_token_id": 3},
+    "gpt_neox": {"intermediate_size": 32},  # Pythia's
     "llama": {"intermediate_size": 32},
 }
 

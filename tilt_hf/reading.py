@@ -58,7 +58,12 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
                     len(line) < MAX_LINE,
                     f"{path}, line {number}: a line may have at most {MAX_LINE:,} characters.",
                 )
-                if _NOT_TEXT.search(line):
+                if found := _NOT_TEXT.search(line):
+                    require(
+                        found[0] != "\0",
+                        f"{path}, line {number}: this has a NUL byte, so it is not UTF-8 text. The "
+                        "file is binary, or damaged.",
+                    )
                     raise _not_text(path, number)
                 # Files that were joined bring their marks along, and DOS ends a file with Ctrl-Z.
                 if line != "\x1a":

@@ -9,6 +9,9 @@ import numpy as np
 
 from tilt_hf.seeding import stream_key
 from tilt_hf.synthetic.language import LanguageSettings
+from tilt_hf.synthetic.registry import LANGUAGES
+
+PAPERS = [name for name in LANGUAGES if name.startswith(("uniform", "zipf", "log_linear"))]
 
 
 def bounds(weights):

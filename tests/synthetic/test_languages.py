@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.oracles.languages import PlainLanguage
+from tests.oracles.languages import PAPERS, PlainLanguage
 from tilt_hf import TiltError
 from tilt_hf.seeding import Stream
 from tilt_hf.synthetic.registry import LANGUAGES, get_language
@@ -18,19 +18,19 @@ def assert_equals_the_plain_algorithm(name, split, start, count, **settings):
     assert [(row["input_ids"], row["partner"]) for row in rows] == expected
 
 
-def test_there_are_fifteen_languages_and_the_queue():
-    assert len(LANGUAGES) == 16
+def test_there_are_the_papers_fifteen_languages_and_the_queue():
+    assert len(PAPERS) == 16
     assert all(get_language(name).name == name for name in LANGUAGES)
 
 
-@pytest.mark.parametrize("name", LANGUAGES)
+@pytest.mark.parametrize("name", PAPERS)
 def test_each_language_equals_the_plain_algorithm(name):
     vocab_size = 202 if "log_linear" in name else 32_000
     assert_equals_the_plain_algorithm(name, "train", 12_799_950, 100, vocab_size=vocab_size)
 
 
 @given(
-    name=st.sampled_from(list(LANGUAGES)),
+    name=st.sampled_from(PAPERS),
     split=st.sampled_from(["train", "validation", "test"]),
     start=st.integers(0, 2**40),
     count=st.integers(1, 9),
@@ -124,6 +124,9 @@ def test_equal_settings_have_one_canonical_form():
     ("name", "settings", "message"),
     [
         ("zipf_nesting_dependancy", {}, "Did you mean zipf_nesting_dependency"),
+        ("zipf", {"max_depth": 3}, "max_depth changes nothing in zipf"),
+        ("dyck+cpy", {}, "Did you mean copy"),
+        ("0*dyck+copy", {}, "not a weight above 0"),
         ("zipf", {"vocab": 3}, "Did you mean vocab_size"),
         ("zipf", {"vocab_size": 0}, "vocab_size must be a whole number from 1"),
         ("zipf", {"vocab_size": 2.5}, "vocab_size must be a whole number"),
@@ -134,7 +137,7 @@ def test_equal_settings_have_one_canonical_form():
         ("zipf", {"lengths": "short"}, "Cannot read 'short'"),
         ("zipf", {"lengths": "3:0"}, "no length with a count"),
         ("zipf", {"max_length": 4}, "No length lies between"),
-        ("zipf_flat_dependency", {"vocab_size": 7}, "must be even"),
+        ("zipf_flat_dependency", {"vocab_size": 7}, "needs an even vocab_size"),
         ("zipf_flat_dependency", {"lengths": "1-4"}, "2 or more"),
     ],
 )

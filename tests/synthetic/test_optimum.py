@@ -1,8 +1,9 @@
 """The optimal loss, against an enumeration of every way in which a tiny language can run."""
 
 import math
+import re
 from collections import Counter, defaultdict
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from tilt_hf.tokens import Ragged
 
 LENGTHS = {2: 1, 3: 2, 5: 3}
 SETTINGS = {"vocab_size": 4, "lengths": LENGTHS, "zipf_exponent": 1.5, "open_probability": 0.3}
-KNOWN = [n for n in LANGUAGES if "log_linear" not in n and "parenthesis" not in n]
+KNOWN = [n for n in LANGUAGES if not re.search("log_linear|parenthesis|topics", n)]
+BRACKETS = {"dyck": "uniform_nesting", "shuffle_dyck": "uniform_any", "cross_serial": "zipf_serial"}
 
 
 def every_arrangement(kind, waiting, opened=()):
@@ -24,6 +26,10 @@ def every_arrangement(kind, waiting, opened=()):
         return
     if kind == "flat":
         opening, closable = len(waiting) / (len(waiting) + len(opened)), range(len(opened))
+    elif kind == "serial":
+        opening, closable = float(bool(waiting)), [] if waiting else [0]
+    elif kind == "any":
+        opening, closable = 0.0 if not waiting else 0.3 if opened else 1.0, range(len(opened))
     else:
         opening = 0.0 if not waiting else 0.3 if opened else 1.0
         closable = [len(opened) - 1 if kind == "nesting" else 0] if opened else []
@@ -35,8 +41,31 @@ def every_arrangement(kind, waiting, opened=()):
             yield (2 * opened[index] + 1, *rest), (1 - opening) / len(closable) * chance
 
 
+def zipf(size):
+    weights = np.arange(1, size + 1) ** -1.5
+    return weights / weights.sum()
+
+
+def enumerate_words(name):
+    """Of the languages that have no brackets."""
+    found, slots = defaultdict(float), 1 / np.arange(1, 17)
+    for length, count in LENGTHS.items():
+        if name == "markov":
+            chain = get_language(name, **SETTINGS).successors
+            for words in product(range(4), repeat=length):
+                steps = [slots[chain[a] == b].sum() / slots.sum() for a, b in pairwise(words)]
+                found[words] += count / 6 * zipf(4)[words[0]] * math.prod(steps)
+        else:
+            for half in product(range(3), repeat=length // 2):
+                words = (*half, 3, *(half if name == "copy" else half[::-1]))
+                found[words] += count / 6 * math.prod(zipf(3)[list(half)])
+    return {tuple(w + 5 for w in words): chance for words, chance in found.items() if chance}
+
+
 def enumerate_language(name):
-    sampler, *structure = name.split("_")
+    if name in ("copy", "reverse", "markov"):
+        return enumerate_words(name)
+    sampler, *structure = BRACKETS.get(name, name).split("_")
     size = 2 if structure else 4
     weights = np.array([rank**-1.5 if sampler == "zipf" else 1 for rank in range(1, size + 1)])
     weights = weights / weights.sum()
@@ -54,7 +83,9 @@ def enumerate_language(name):
 def test_probabilities_equal_the_enumeration(name):
     expected = enumerate_language(name)
     ids = Ragged.from_rows(expected)
-    found = np.exp(get_language(name, **SETTINGS).log_probability(Sentences(ids, ids.values)))
+    halves = np.repeat(ids.lengths, ids.lengths) // 2  # a copy reads which half a word is in
+    partners = np.where(ids.positions < halves, 2 * halves, -1)
+    found = np.exp(get_language(name, **SETTINGS).log_probability(Sentences(ids, partners)))
     assert found.sum() == pytest.approx(1)
     assert found == pytest.approx(list(expected.values()), rel=1e-6)
 

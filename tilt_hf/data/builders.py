@@ -1,7 +1,11 @@
 """`load_artlang` and `load_nilm`: a `datasets` builder, from any folder and with any settings."""
 
+import json
+import logging
 import os
+import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +23,8 @@ from tilt_hf.runs.files import file_digest, value_digest
 from tilt_hf.synthetic.language import Language
 from tilt_hf.synthetic.nilm.task import NilmTask
 from tilt_hf.synthetic.own_code import address_of
+
+logger = logging.getLogger(__name__)
 
 
 @cache
@@ -41,7 +47,25 @@ class Builder(datasets.ArrowBasedBuilder):
     def __init__(self, data: Config, splits: list[str], cache_dir: str | None) -> None:
         self.data, self.split_names = data, splits
         digest = value_digest([_generator_digest(), data.identity(), splits])[:32]
-        super().__init__(cache_dir, dataset_name=data.repo, config_name=data.name, hash=digest)
+        names = {"dataset_name": data.repo, "config_name": data.name, "hash": digest}
+        try:
+            super().__init__(cache_dir, **names)
+        except json.JSONDecodeError:  # the cache's own description was cut short
+            self._forget()
+            super().__init__(cache_dir, **names)
+
+    def prepare(self, num_proc: int | None) -> None:
+        """Fill the cache, unless every row is there already."""
+        self.download_and_prepare(num_proc=num_proc)
+        with suppress(OSError, pa.ArrowInvalid):
+            if all(len(self.as_dataset(s)) == self.data.sizes[s] for s in self.split_names):
+                return
+        self._forget()
+        self.download_and_prepare(num_proc=num_proc, verification_mode="no_checks")
+
+    def _forget(self) -> None:
+        logger.warning("The cache %s is damaged, so it is built again.", self.cache_dir)
+        shutil.rmtree(self.cache_dir, ignore_errors=True)
 
     def _info(self) -> datasets.DatasetInfo:
         return datasets.DatasetInfo(description=self.data.description, features=self.data.features)
@@ -128,5 +152,5 @@ def _load(
     builder = Builder(data, needed, None if cache_dir is None else str(cache_dir))
     if streaming:
         return builder.as_streaming_dataset(split=split)
-    builder.download_and_prepare(num_proc=num_proc)
+    builder.prepare(num_proc)
     return builder.as_dataset(split=split)

@@ -58,18 +58,17 @@ def _statistics(descriptions: Sequence[Description]) -> Figure:
         ranks.loglog(np.arange(len(shares)) + 1, shares, line, color=colour)
         for axes, name in zip(panels, _HISTOGRAMS, strict=True):
             if name == "lengths" or description.arc_lengths:
-                counts = np.bincount(list(getattr(description, name).elements()))
-                shown = np.arange(
-                    np.flatnonzero(counts)[0],
-                    np.searchsorted(counts.cumsum(), 0.995 * counts.sum()) + 1,
-                )
-                axes.plot(shown, 100 * counts[shown] / counts.sum(), line, marker=".", color=colour)
+                # Cumulative, so that a language of even lengths alone compares with any other.
+                counts = np.bincount(list(getattr(description, name).elements()), minlength=6)
+                below = 100 * counts.cumsum() / counts.sum()
+                last = max(5, int(np.searchsorted(below, 99.5)))
+                axes.step(range(last + 1), below[: last + 1], line, where="post", color=colour)
     ranks.set(title="Rank and frequency", xlabel="rank", ylabel="share of the words")
     for axis in (ranks.xaxis, ranks.yaxis):
         axis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axis.set_minor_formatter("")
     for axes, (title, value, unit) in zip(panels, _HISTOGRAMS.values(), strict=True):
-        axes.set(title=title, xlabel=value, ylabel=f"{unit} (%)", ylim=(0, None))
+        axes.set(title=title, xlabel=value, ylabel=f"{unit} with at most that (%)", ylim=(0, 103))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     key.legend(ranks.lines, [f" {description.name}" for description in descriptions], loc="center")
     key.axis("off")

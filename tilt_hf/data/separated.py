@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 _SEPARATORS = (",", ";", "\t", "|")
 _ABOVE_HEADER = 30  # lines at most
+_LINES_IN_A_ROW = 100_000
 
 
 def find_column(wanted: str, names: Iterable[str], where: object) -> str:
@@ -33,7 +34,7 @@ def find_column(wanted: str, names: Iterable[str], where: object) -> str:
 
 
 def separated_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Where each row is, and its cells under `columns`. Only rows with nothing in them are skipped."""
+    """Where each row is, and its cells under `columns`. Only blank rows are skipped."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     numbered = lines(path)
     start = next(((number, line) for number, line in numbered if line.strip()), None)
@@ -43,18 +44,31 @@ def separated_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, li
     above, delimiter = _find_header(path, [line for _, line in top], columns)
     text = (line for _, line in chain(top[above:], numbered))
     prepared = map(_quoted_within_its_line, text) if delimiter == "\t" else text
-    reader = csv.reader((line + "\n" for line in prepared), delimiter=delimiter, strict=True)
+    begun = 0  # lines before the row that is being read
+
+    def fed() -> Iterator[str]:
+        for count, line in enumerate(prepared):
+            if count - begun > _LINES_IN_A_ROW:
+                raise csv.Error(f"one is still open after {_LINES_IN_A_ROW:,} lines")
+            yield line + "\n"
+
+    def rows() -> Iterator[list[str]]:
+        nonlocal begun
+        reader = csv.reader(fed(), delimiter=delimiter, strict=True)
+        for row in reader:
+            yield row
+            begun = reader.line_num
 
     def where() -> str:
-        return f"{path}, line {top[above][0] + reader.line_num - 1}"
+        return f"{path}, line {top[above][0] + begun}"
 
     try:
-        header = next(reader)
+        header = next(table := rows())
         indices = [header.index(find_column(name, header, where())) for name in columns]
         named = 1 + max(index for index, name in enumerate(header) if name.strip())
         if above:
             _note_skipped(path, above)
-        for row in reader:
+        for row in table:
             if not any(cell.strip() for cell in row):
                 continue
             require(

@@ -6,13 +6,14 @@ The `conllu` package retypes fields and does not say which line is wrong, so thi
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 
 from tilt_hf.errors import TiltError, require
 from tilt_hf.reading import lines, suffix
 
 MAX_WORDS = 2000  # in a sentence; the parser scores every pair of them
+_MOST_LINES = 10 * MAX_WORDS  # of a sentence, with its comments and ranges
 _ID, _FORM, _UPOS, _HEAD, _DEPREL, _COLUMNS = 0, 1, 3, 6, 7, 10
 _NOT_A_WORD = re.compile(r"[1-9][0-9]*-[1-9][0-9]*|[0-9]+\.[1-9][0-9]*")  # a range, an empty node
 
@@ -63,7 +64,12 @@ def read_trees(path: Path, *, annotated: bool = True) -> Iterator[Tree]:
     """The sentences of a CoNLL-U file. If `annotated`, each must have a whole, single-root tree."""
     for is_sentence, group in groupby(lines(path), lambda numbered: bool(numbered[1].strip())):
         if is_sentence:
-            numbers, texts = zip(*group, strict=True)
+            numbers, texts = zip(*islice(group, _MOST_LINES), strict=True)
+            require(
+                len(texts) < _MOST_LINES,
+                f"{path}, line {numbers[0]}: this sentence goes on for {_MOST_LINES:,} lines. End "
+                "each one with an empty line.",
+            )
             try:
                 tree = _sentence(texts)
                 if annotated:

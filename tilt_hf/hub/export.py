@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from tilt_hf.data.configs import Config, Shard
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.runs.files import atomic, read_versioned, write_json
+from tilt_hf.runs.files import atomic, read_versioned, require_no_links_out, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = ".tilt_hf.json"  # hidden, so that no reader of the folder takes it for data
@@ -48,33 +48,44 @@ def export(data: Config, folder: Path, format: str = "parquet") -> list[Path]:
         files = {f"{split}.{FORMATS[format]}": data.shards(split) for split in data.sizes}
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        require_no_links_out(folder, ".lock")
         with FileLock(folder / ".lock"):
-            _claim(folder, {"format": format} | data.identity(), list(files))
+            manifest = _claim(folder, {"format": format} | data.identity(), list(files))
             for name, shards in files.items():
                 if not (folder / name).exists():
                     with atomic(folder / name) as path, path.open("wb") as file:
                         for shard in shards:
                             file.writelines(_encoded(data.table(shard), format))
+                    manifest["bytes"][name] = (folder / name).stat().st_size
+                    write_json(folder / MANIFEST, manifest)
     except OSError as error:
         raise TiltError(f"Cannot write to {folder}: {error.strerror}.") from error
     return [folder / name for name in files]
 
 
-def _claim(folder: Path, identity: dict[str, Any], names: list[str]) -> None:
-    if (folder / MANIFEST).is_file():
-        stored = read_versioned(folder / MANIFEST, FORMAT_VERSION)["export"]
-        differing = [key for key in identity if stored.get(key) != identity[key]]
+def _claim(folder: Path, identity: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    """The manifest: which export the folder holds, and the size of each file that it finished."""
+    manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "export": identity, "bytes": {}}
+    there = [folder / name for name in names if (folder / name).exists()]
+    if not (folder / MANIFEST).is_file():
+        for path in there:
+            raise TiltError(f"{path} exists already. Use another output_dir.")
+        write_json(folder / MANIFEST, manifest)
+        return manifest
+    manifest |= read_versioned(folder / MANIFEST, FORMAT_VERSION)
+    stored, sizes = manifest["export"], manifest["bytes"]
+    differing = [key for key in identity if stored.get(key) != identity[key]]
+    require(
+        not differing,
+        f"{folder} holds an export with another {' and '.join(differing)}. Use another output_dir.",
+    )
+    for path in there:
         require(
-            not differing,
-            f"{folder} holds an export with another {' and '.join(differing)}. "
-            "Use another output_dir.",
+            sizes.get(path.name) in (None, path.stat().st_size),
+            f"{path} has been cut or edited since it was exported. Move it away, and the same "
+            "command writes it again.",
         )
-        return
-    for name in names:
-        require(
-            not (folder / name).exists(), f"{folder / name} exists already. Use another output_dir."
-        )
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "export": identity})
+    return manifest
 
 
 def _encoded(table: pa.Table, format: str) -> Iterator[bytes]:

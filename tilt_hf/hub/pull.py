@@ -1,6 +1,9 @@
 """From what a user gave as a model to a folder on this machine."""
 
 import difflib
+import json
+import logging
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import constants, snapshot_download
@@ -11,9 +14,12 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 from huggingface_hub.utils import validate_repo_id
+from safetensors import SafetensorError, safe_open
 
 from tilt_hf.errors import TiltError, require
 from tilt_hf.settings.transferring import UNTRAINED
+
+logger = logging.getLogger(__name__)
 
 # A repository's code is never fetched, let alone run.
 _SMALL = ["config.json", "results.json", "*token*.json", "vocab.*", "merges.txt", "*.model"]
@@ -41,13 +47,17 @@ def locate(
     missing = f"There is no folder {model}"
     if close := difflib.get_close_matches(model, UNTRAINED, n=1, cutoff=0.75):
         require("/" in model, f"{missing}. Did you mean {close[0]}?")
+    fetch = partial(snapshot_download, model, revision=revision, token=token)
     try:
         validate_repo_id(model)
         for pattern in _WEIGHTS:
             wanted = [*_SMALL, pattern] if weights else _SMALL
-            folder = Path(
-                snapshot_download(model, revision=revision, token=token, allow_patterns=wanted)
-            )
+            folder = Path(fetch(allow_patterns=wanted))
+            if cut := [p.name for p in checkpoint_files(folder, weights=weights) if _is_cut(p)]:
+                logger.warning(
+                    "The cached %s of %s is damaged, so it is fetched again.", cut[0], model
+                )
+                fetch(allow_patterns=cut, force_download=True)
             if not weights or any(folder.glob(pattern)):
                 break
         return folder
@@ -60,7 +70,7 @@ def locate(
             f"{missing}, and no such model on the Hub. If it is private or gated, run "
             "`hf auth login` or set HF_TOKEN."
         ) from error
-    except (HfHubHTTPError, OSError) as error:
+    except (HfHubHTTPError, OSError, ValueError) as error:
         cause = error.__cause__ or error
         why = (
             "HF_HUB_OFFLINE is set"
@@ -71,3 +81,14 @@ def locate(
             f"{missing}, and it is not in the cache and cannot be fetched from the Hub ({why}). "
             f"Run `hf download {model}` where there is a network, or give a local folder."
         ) from error
+
+
+def _is_cut(path: Path) -> bool:
+    try:
+        if path.suffix == ".json":
+            json.loads(path.read_bytes())
+        elif path.suffix == ".safetensors":
+            safe_open(path, "numpy")
+    except (ValueError, SafetensorError):
+        return True
+    return False

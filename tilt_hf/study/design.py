@@ -50,8 +50,9 @@ class Design:
             name: reader.settings(entry.extras.get("transfer", self[""]), general)[0]
             for name, entry in self.encoders.items()
         }
+        self.replaceable = sorted(reader.replaceable)
         for name, node in reader.replacements.items():
-            replace(node, value=name).text(sorted(reader.replaceable), "data to replace")
+            replace(node, value=name).text(self.replaceable, "data to replace")
         self._check_names()
 
         self.seeds = self._seeds()

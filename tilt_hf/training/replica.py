@@ -6,13 +6,14 @@ pickle and nothing that belongs to one process, so any launch can resume what an
 
 import json
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from safetensors.torch import load_file, save_file
 
-from tilt_hf.errors import require
+from tilt_hf.errors import TiltError, require
 from tilt_hf.runs.checkpoints import Checkpoints
 from tilt_hf.runs.files import write_json
 from tilt_hf.settings.common import RunSettings
@@ -95,7 +96,10 @@ class Replica:
         if (checkpoint / _MOMENTS).is_file():
             return load_file(checkpoint / _MOMENTS)
         # Version 1 of a transfer: the optimizer's own state, numbered with the matrices first.
-        state = torch.load(checkpoint / "optimizer.pt", "cpu", weights_only=True)["state"]
+        try:
+            state = torch.load(checkpoint / "optimizer.pt", "cpu", weights_only=True)["state"]
+        except UnpicklingError as error:
+            raise TiltError(f"{checkpoint / 'optimizer.pt'} holds more than tensors.") from error
         trainable = [(n, p) for n, p in self.whole().named_parameters() if p.requires_grad]
         names = [name for name, _ in sorted(trainable, key=lambda pair: pair[1].ndim <= 1)]
         return {f"{names[i]}:{kind}": v for i, kinds in state.items() for kind, v in kinds.items()}

@@ -34,7 +34,9 @@ def worker_environments(workers: int | None) -> list[dict[str, str]]:
     workers = (
         workers or count or max(1, min(cores, int(psutil.virtual_memory().total / _WORKER_BYTES)))
     )
-    threads = {"OMP_NUM_THREADS": str(max(1, cores // workers))}
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    share = min(cores // workers, int(asked) if asked.isdecimal() else cores)
+    threads = {"OMP_NUM_THREADS": str(max(1, share))}
     return [
         threads | ({"CUDA_VISIBLE_DEVICES": gpus[index % count]} if count else {})
         for index in range(workers)

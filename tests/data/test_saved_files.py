@@ -1,0 +1,175 @@
+"""Files as people save them give what the clean file gives. Any bytes give rows or a refusal."""
+
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.study.tools import written
+from tilt_hf import Study, TiltError
+from tilt_hf.data.documents import documents
+from tilt_hf.data.tables import table_rows
+from tilt_hf.data.treebank import read_trees
+from tilt_hf.study.document import read_document
+
+ROWS = [["café, très bon", "yes"], ["007", "no"], ["NA", "no"], [" 1e3 ", "yes"], ['a "b"', "no"]]
+TREE = (
+    "# text = café noir\n1\tcafé\t_\t_\t_\t_\t0\troot\t_\t_\n2\tnoir\t_\t_\t_\t_\t1\tamod\t_\t_\n"
+)
+
+
+def table(rows=ROWS, header=("text", "label"), **dialect):
+    file = io.StringIO()
+    csv.writer(file, **{"lineterminator": "\n"} | dialect).writerows([header, *rows])
+    return file.getvalue()
+
+
+def cells(path):
+    return [row for _, row in table_rows(path, ["text", "label"])]
+
+
+READERS = {
+    "txt": ("café noir\nNA 007\n", lambda path: list(filter(None, documents(path)))),
+    "csv": (table(), cells),
+    "tsv": (table(delimiter="\t"), cells),
+    "jsonl": ("".join(json.dumps({"text": t, "label": k}) + "\n" for t, k in ROWS), cells),
+    "conllu": (f"{TREE}\n{TREE}\n", lambda path: [tree.words for tree in read_trees(path)]),
+    "yaml": (
+        "title: café\nseeds: 2\n",
+        lambda p: [n.value for n in read_document(p).value.values()],
+    ),
+}
+SAVINGS = {
+    "a byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "Windows-1252": lambda text: text.encode("cp1252"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 with no mark": lambda text: text.encode("utf-16-le"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "no last line end": lambda text: text.rstrip("\n").encode(),
+    "blank lines around": lambda text: f"\n\n{text}\n\n".encode(),
+    "Ctrl-Z": lambda text: f"{text}\x1a".encode(),
+    "gzip under a plain name": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("kind", READERS)
+def test_every_reader_takes_every_saving(kind, saving, tmp_path):
+    text, read = READERS[kind]
+    clean, other = tmp_path / f"clean.{kind}", tmp_path / f"mes données (1).{kind.upper()}"
+    clean.write_bytes(text.encode())
+    other.write_bytes(SAVINGS[saving](text))
+    assert read(other) == read(clean) != []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        table(),
+        table(delimiter=";"),
+        table(delimiter="|"),
+        table(quoting=csv.QUOTE_ALL),
+        "sep=;\n" + table(delimiter=";"),
+        "Reviews, exported on Monday\n\n" + table(),
+        table([row[::-1] for row in ROWS], ("Label", " TEXT ")),
+        table([[index, *row] for index, row in enumerate(ROWS)], ("", "text", "label")),
+        table([[*row, ""] for row in ROWS], ("text", "label", "")) + ",,\n",
+    ],
+    ids=range(9),
+)
+def test_a_table_is_never_retyped_or_trimmed(text, tmp_path):
+    (tmp_path / "t.csv").write_text(text, "utf-8")
+    assert cells(tmp_path / "t.csv") == ROWS
+
+
+def test_a_guess_and_a_skipped_title_are_noted(tmp_path, caplog):
+    (tmp_path / "t.csv").write_text(f"A title\n{table()}", "cp1252")
+    assert cells(tmp_path / "t.csv") == ROWS
+    assert "read as Western text" in caplog.text
+    assert "skipped 1 line above the header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("text,label\nпривет,no\n".encode("cp1251"), "line 2: .*encoding cannot be told"),
+        ("text,label\n日本語です,no\n".encode("shift_jis"), "line 2: .*encoding cannot be told"),
+        ("text,label\né,no\n".encode() + "é,no\n".encode("cp1252"), "line 3: this is not UTF-8"),
+        (b"text,label\na,no\n\0\0\0", "line 3: this has a NUL"),
+        (b"text,label\na, b,no\n", "line 2: 3 fields under a header of 2"),
+        (b"text,label\na\n", "line 2: 1 fields"),
+        (b'text,label\n"a,no\nb,no\n', "line 2: the quotes do not match"),
+        (b"text,label\na,no\ntext,label\n", "line 3: this repeats the header"),
+        (b"text,text,label\na,b,no\n", "line 1 has more than one column 'text'"),
+        (b"a,no\n", "line 1 has no column 'text'"),
+    ],
+    ids=range(10),
+)
+def test_what_is_ambiguous_is_refused_with_its_file_and_line(content, message, tmp_path):
+    (tmp_path / "t.csv").write_bytes(content)
+    with pytest.raises(TiltError, match=f"t.csv, {message}"):
+        cells(tmp_path / "t.csv")
+
+
+CELLS = st.text(st.sampled_from("ab ,;|\"\n'é日0."), min_size=1).filter(str.strip)
+
+
+@given(rows=st.lists(st.lists(CELLS, min_size=2, max_size=2)), delimiter=st.sampled_from(",;|"))
+def test_what_the_csv_module_writes_is_read_back(rows, delimiter, tmp_path_factory):
+    path = tmp_path_factory.mktemp("csv") / "t.csv"
+    path.write_text(table(rows, delimiter=delimiter), "utf-8")
+    assert cells(path) == rows
+
+
+SCRAPS = st.binary(max_size=3) | st.sampled_from([bytes([mark]) for mark in b'\n\t"[{:,-#&*!0 '])
+EDITS = st.lists(st.tuples(st.floats(0, 1), st.integers(0, 4), SCRAPS), min_size=1, max_size=4)
+
+
+def edited(text, edits):
+    data = bytearray(text.encode())
+    for place, dropped, added in edits:
+        start = int(place * len(data))
+        data[start : start + dropped] = added
+    return data
+
+
+@pytest.mark.parametrize("kind", READERS)
+@given(edits=EDITS)
+def test_a_damaged_file_is_read_or_refused_by_name(kind, edits, tmp_path_factory):
+    text, read = READERS[kind]
+    path = tmp_path_factory.mktemp("fuzz") / f"damaged.{kind}"
+    path.write_bytes(edited(text, edits))
+    try:
+        (read_document if kind == "yaml" else read)(path)
+        refusal = None
+    except TiltError as error:
+        refusal = str(error)
+    assert refusal is None or path.name in refusal
+
+
+STUDY = """
+seeds: [0, 1]
+sources: {a: zipf, b: {source: 2*dyck+copy, max_depth: 3}}
+encoders: [lstm]
+targets: {probe: {max_steps: 5}}
+sweep: {learning_rate: [1e-3, 0.01]}
+claims:
+  c: {all: [{better: a, than: [b, random], margin: 2%, offsets: [-1]}]}
+"""
+
+
+@given(edits=EDITS)
+def test_a_damaged_study_is_planned_or_refused_by_name(edits, tmp_path_factory):
+    path = written(tmp_path_factory.mktemp("fuzz"), "")
+    path.write_bytes(edited(STUDY, edits))
+    try:
+        outcome = Study(path, path.parent / "out").runs()
+    except TiltError as error:
+        outcome = str(error)
+    assert path.name in outcome if isinstance(outcome, str) else outcome

@@ -1,0 +1,88 @@
+"""Files that were cut short, and no network. Checkpoints and corpora have their own such tests."""
+
+import shutil
+
+import pyarrow as pa
+import pytest
+
+from tests.helpers import BIN, MICRO, flags, free_port, run, weights
+from tilt_hf import TiltError, evaluate_run, load_artlang, push_to_hub, transplant
+from tilt_hf.cli.main import main
+from tilt_hf.hub.pull import locate
+
+
+def cut(path, size=None):
+    path.write_bytes(path.read_bytes()[: size or path.stat().st_size // 2])
+
+
+def at_a_batchs_end(path):
+    """What is left is a valid file with too few rows."""
+    with pa.OSFile(str(path)) as file:
+        pa.ipc.open_stream(file).schema  # noqa: B018
+        size = file.tell()
+    cut(path, size)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage"), [("*.arrow", cut), ("*.arrow", at_a_batchs_end), ("*info.json", cut)]
+)
+def test_a_cut_dataset_cache_is_rebuilt(pattern, damage, tmp_path, caplog):
+    def rows():
+        return load_artlang("zipf", "train", num_sentences=300, cache_dir=tmp_path).to_list()
+
+    whole = rows()
+    damage(*tmp_path.rglob(pattern))
+    assert rows() == whole
+    assert "is damaged, so it is built again" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_cut_download_is_fetched_again(name, hub, pretrained, caplog):
+    push_to_hub(pretrained(), "ada/cut")
+    cut(locate("ada/cut") / name)
+    assert (locate("ada/cut") / name).read_bytes() == (pretrained().output_dir / name).read_bytes()
+    assert "fetched again" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "config.json", "tokenizer.json", "results.json"]
+)
+def test_a_cut_file_of_a_finished_run_is_never_used(name, pretrained, tmp_path):
+    folder = shutil.copytree(pretrained().output_dir, tmp_path / "run")
+    cut(folder / name)
+    with pytest.raises(TiltError, match=str(folder)):
+        evaluate_run(folder)
+
+
+def test_a_cut_export_is_named_and_left(tmp_path, capsys):
+    command = ["export", "zipf", "--num_sentences=50", "--format=text", f"--output_dir={tmp_path}"]
+    assert main(command) == 0
+    whole = (tmp_path / "train.txt").read_text()
+    cut(tmp_path / "train.txt")
+    assert main(command) == 2
+    assert "train.txt has been cut or edited" in capsys.readouterr().err
+    (tmp_path / "train.txt").rename(tmp_path / "mine.txt")
+    assert main(command) == 0
+    assert (tmp_path / "train.txt").read_text() == whole
+
+
+@pytest.mark.slow
+def test_with_no_network_the_cache_works_and_the_rest_says_what_to_fetch(
+    hub, pretrained, corpus, tmp_path
+):
+    """Every connection goes to a closed port of this machine."""
+    push_to_hub(pretrained(), "ada/cached")
+    assert transplant("ada/cached", vocab_size=9)
+    closed = f"http://127.0.0.1:{free_port()}"
+    cut_off = {"HF_ENDPOINT": closed, "TILT_HF_DATA": None, "no_proxy": "", "NO_PROXY": ""}
+    cut_off |= {"https_proxy": closed, "HTTPS_PROXY": closed}
+
+    def said(*words, status=2):
+        command = [BIN / "tilt-hf", *words, f"--output_dir={tmp_path / 'run'}", *flags(MICRO)]
+        return run(*command, env=cut_off, status=status).stderr
+
+    assert "hf download ada/other" in said("transfer", "--model=ada/other")
+    assert "Fetch ptb.train.txt" in said("transfer", "--model=random", "--data=ptb")
+    assert "download its text" in said("pretrain", "--source=snli")
+    said("transfer", "--model=ada/cached", f"--data={corpus}", status=0)
+    assert weights(tmp_path / "run")

@@ -1,0 +1,151 @@
+"""The tests against scipy's, their error rates by simulation, and the verdicts that follow."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from tests.study.tools import scored
+from tilt_hf.study.plan import Arm, Comparison
+from tilt_hf.study.report.targets import examples_needed
+from tilt_hf.study.scores import Sample
+from tilt_hf.study.statistics import Difference, area_under_curve, half_interval, hedges_g, holm
+from tilt_hf.study.verdicts import corrected, weigh
+
+ARMS = Arm("a", "e", "t"), Arm("b", "e", "t")
+
+
+@given(seed=st.integers(0, 10**6), size=st.integers(2, 9), margin=st.floats(0.1, 3))
+def test_each_test_equals_scipys(seed, size, margin):
+    generator = np.random.default_rng(seed)
+    one, other = generator.normal(0, 1, size), generator.normal(0.5, 2, size + 2)
+    for ours, theirs in (
+        (Difference.welch(one, other), stats.ttest_ind(one, other, equal_var=False)),
+        (Difference.paired(one, other[:size]), stats.ttest_rel(one, other[:size])),
+    ):
+        assert ours.p_value() == pytest.approx(theirs.pvalue)
+        assert ours.interval == pytest.approx(tuple(theirs.confidence_interval()))
+    sides = [
+        stats.ttest_ind(one + shift, other, equal_var=False, alternative=side).pvalue
+        for shift, side in ((margin, "greater"), (-margin, "less"))
+    ]
+    assert Difference.welch(one, other).p_within(margin) == pytest.approx(max(sides))
+    high = stats.ttest_1samp(one, 0).confidence_interval().high
+    assert one.mean() + half_interval(one) == pytest.approx(high)
+
+
+def test_worked_examples():
+    assert holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+    assert hedges_g([3, 4, 5], [1, 2, 3]) == pytest.approx(2 * 0.7979, abs=1e-3)
+    assert area_under_curve([10, 100, 10_000], [0, 1, 1]) == pytest.approx(2.5 / 3)
+    assert examples_needed([10, 1000], [0.5, 1], 0.75) == "100"
+    assert examples_needed([10, 1000], [0.5, 0.6], 0.75) == "over 1,000"
+    assert Difference.welch([1, 1], [2, 2]) is Difference.welch([1], [2, 3]) is None
+
+
+def encoders(generator, mean=0.0):
+    """Three encoders that differ more than their three transfers do."""
+    scores = mean + generator.normal(0, 1, (3, 1)) + generator.normal(0, 0.3, (3, 3))
+    return Sample({key: float(score) for key, score in np.ndenumerate(scores)})
+
+
+def test_the_false_positive_rate_holds_where_the_run_level_tests_does_not():
+    generator, comparison = np.random.default_rng(0), Comparison("better", *ARMS, "las")
+    found = [weigh(comparison, encoders(generator), encoders(generator)) for _ in range(2000)]
+    assert 0.02 < np.mean([one.p < 0.05 for one in found]) < 0.06
+    assert np.mean([one.by_runs.p_value() < 0.05 for one in found]) > 0.2
+    families = [corrected(found[start : start + 5]) for start in range(0, len(found), 5)]
+    assert np.mean([any(one.outcome != "inconclusive" for one in f) for f in families]) < 0.07
+
+
+def test_arms_a_margin_apart_are_rarely_called_equivalent():
+    generator, comparison = np.random.default_rng(1), Comparison("equivalent", *ARMS, "las", 3)
+
+    def rate(gap):
+        pairs = ((encoders(generator, gap), encoders(generator)) for _ in range(600))
+        return np.mean(
+            [corrected([weigh(comparison, *p)])[0].outcome == "supported" for p in pairs]
+        )
+
+    assert rate(3) < 0.07
+    assert rate(0) > 0.6
+
+
+def test_one_checkpoint_is_compared_seed_by_seed():
+    subsets = {(seed, 0): 0.1 * seed for seed in range(5)}
+    better = Sample({key: score + 0.01 + 1e-4 * key[0] for key, score in subsets.items()})
+    for source, outcome in (("published", "supported"), ("zipf", "inconclusive")):
+        comparison = Comparison("better", Arm(source, "e", "t"), Arm("scratch", "e", "t"), "las")
+        assert corrected([weigh(comparison, better, Sample(subsets))])[0].outcome == outcome
+
+
+PERPLEXITY = {"zipf": 100, "dyck": 100.2, "copy": 150, "reverse": None}
+CLAIMS = {
+    "supported": [
+        {"all": {"better": ["zipf", "dyck"], "than": "copy"}},
+        {"all": {"better": "zipf", "than": "copy", "margin": "20%"}},
+        {"all": {"better": "dyck", "than": "zipf", "margin": -10}},
+        {"all": {"equivalent": "zipf", "to": "dyck", "margin": "5%"}},
+        {"any": {"better": "zipf", "than": ["dyck", "copy", "reverse"]}},
+        {
+            "most": [
+                {"better": ["zipf", "dyck"], "than": "copy"},
+                {"better": "copy", "than": "zipf"},
+            ]
+        },
+    ],
+    "contradicted": [
+        {"all": {"better": "copy", "than": ["zipf", "reverse"]}},
+        {"all": {"better": "zipf", "than": "copy", "margin": 80}},
+        {"all": {"equivalent": "zipf", "to": "copy", "margin": 5}},
+        {"most": [{"better": "zipf", "than": "copy"}, {"better": "copy", "than": "dyck"}]},
+    ],
+    "inconclusive": [
+        {"all": {"better": "zipf", "than": "dyck"}},
+        {"all": {"equivalent": "zipf", "to": "dyck", "margin": 0.3}},
+        {"all": {"better": "zipf", "than": ["copy", "reverse"]}},
+        {"any": {"better": "copy", "than": ["zipf", "reverse"]}},
+    ],
+    "not run": [{"any": {"better": "reverse", "than": ["zipf", "copy"]}}],
+}
+
+
+@pytest.fixture
+def study(corpus):
+    targets = {"text": str(corpus)}
+    return {"sources": list(PERPLEXITY), "targets": targets, "controls": False, "seeds": 4}
+
+
+def by_source(cell):
+    return PERPLEXITY[cell.arm.source] and PERPLEXITY[cell.arm.source] + cell.seed
+
+
+@pytest.mark.parametrize("verdict", CLAIMS)
+def test_verdicts(verdict, study, tmp_path):
+    claims = {f"c{index}": claim for index, claim in enumerate(CLAIMS[verdict])}
+    found = scored(study | {"claims": claims}, tmp_path, by_source).verdicts()
+    assert found == dict.fromkeys(claims, verdict)
+
+
+def test_a_failed_run_is_never_averaged_away(study, tmp_path):
+    def score(cell):
+        return "the disk broke" if (cell.arm.source, cell.seed) == ("copy", 3) else by_source(cell)
+
+    made = scored(study | {"claims": {"c": CLAIMS["supported"][0]}}, tmp_path, score)
+    assert made.verdicts() == {"c": "inconclusive"}
+    assert list(made.results().state).count("failed") == made.status()["failed"] == 1
+
+
+def test_a_sweep_chooses_on_validation_for_each_arm(study, tmp_path):
+    def score(cell):
+        if "0.3" in cell.variant:
+            return "diverged"
+        is_best = ("0.1" in cell.variant) == (cell.arm.source == "zipf")
+        return (50, 90 + cell.seed) if is_best else (60, 10)
+
+    made = scored(study | {"sweep": {"learning_rate": [0.1, 0.2, 0.3]}}, tmp_path, score)
+    chosen = made.results().query("is_chosen")
+    assert set(chosen.validation_perplexity) == {50}
+    assert set(chosen.learning_rate[chosen.source == "zipf"]) == {0.1}
+    assert set(chosen.learning_rate[chosen.source == "copy"]) == {0.2}

@@ -1,0 +1,89 @@
+"""Small studies, and study folders whose scores are given and not trained for."""
+
+import json
+import math
+import textwrap
+
+from tests.helpers import MICRO_SHAPE
+from tilt_hf import Study
+
+
+def micro_study(corpus, **changes):
+    """A study of a few steps."""
+    return {
+        "preset": "tiny",
+        "seeds": 1,
+        "sources": ["zipf_nesting_dependency"],
+        "targets": {"text": str(corpus)},
+        "controls": ["random"],
+        "pretrain": MICRO_SHAPE | {"vocab_size": 20, "validation_sentences": 20},
+        "transfer": {"batch_size": 8},
+        "max_steps": 4,
+    } | changes
+
+
+def written(folder, text, name="study.yaml"):
+    (folder / name).write_text(textwrap.dedent(text).lstrip("\n"), "utf-8")
+    return folder / name
+
+
+def scored(study, folder, score):
+    """The study, with `score(cell)` as each transfer's headline metric.
+
+    A pair is the validation and the test score. None leaves the run undone, and a text fails it.
+    """
+    made = Study(study, folder)
+    plan, records = made._plan, {}
+    made._folder.claim(plan)
+    for cell in plan.cells:
+        value = score(cell)
+        if isinstance(value, str):
+            made._folder.fail(cell.run, value, is_final=value == "diverged")
+        elif value is not None:
+            pair = value if isinstance(value, tuple) else (value, value)
+            records[cell.run] = _record(made._jobs[cell.run].settings, cell, *pair)
+            if plan.needs[cell.run]:
+                records[plan.needs[cell.run]] = records[cell.run]
+    lines = (json.dumps({"format_version": 1, "run": run} | r) for run, r in records.items())
+    (folder / "results.jsonl").write_text("".join(f"{line}\n" for line in lines))
+    return made
+
+
+def _record(settings, cell, validation, test):
+    """For `lm`, the loss falls from 9 in a straight line, and reaches its last at 1,000 tokens."""
+    task, control = settings["task"], settings.get("control")
+    metrics, curve = {}, []
+    for split, value in (("validation", validation), ("test", test)):
+        names = {"lm": ["perplexity"], "parse": ["las", "uas"]}.get(task, ["accuracy"])
+        metrics |= {f"{split}_{name}": value for name in names}
+        if task == "lm":
+            metrics |= {f"{split}_loss": math.log(value), f"{split}_unknown_rate": 0.1}
+            metrics |= {"vocabulary_size": 10_000}
+            curve = [[1, 9], [1000, math.log(validation)]]
+        if task == "probe":
+            metrics[f"{split}_accuracy_by_offset"] = {str(-k): value / (1 + k) for k in range(3)}
+    compute = {"tokens": 1000, "parameters": 10, "flop": 6000, "seconds": 1}
+    made = {"source": {"name": cell.arm.source}, "compute": compute}
+    is_frozen = settings.get("freeze_encoder", task != "classify")
+    results = {
+        "metrics": metrics,
+        "compute": compute,
+        "pretraining": None if control not in (None, "shuffled") else made,
+        "settings": {
+            "control": control,
+            "train_size": settings["train_size"],
+            "freeze_encoder": control != "scratch" and is_frozen is not False,
+        },
+        "data": {"name": cell.arm.target, "examples": {"validation": 5, "test": 5}},
+        "model": {"name": settings.get("model", "encoder")},
+        "body": {"encoder": cell.arm.encoder, "num_hidden_layers": 2, "hidden_size": 16},
+        "learning_rate": {"chosen": settings.get("learning_rate", 0.01)},
+        "notes": [],
+        "environment": {
+            "device": "cpu",
+            "threads": 1,
+            "mixed_precision": "no",
+            "versions": {"tilt_hf": "0", "torch": "0"},
+        },
+    }
+    return {"results": results, "curve": curve}

@@ -1,0 +1,120 @@
+from collections import Counter
+from functools import cache
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tilt_hf import TiltError, check_contract
+from tilt_hf.synthetic.registry import get_language
+
+GRAMMAR = """# a comment
+S -> NP 'rió' | NP "saw" NP
+NP -> 'the' N [3] | NP 'of' NP [1]   # left recursion
+N -> 'cat' [0.9]
+   | '#' [0.1]
+"""
+RULES = {
+    "S": [("NP", "rió"), ("NP", "saw", "NP")],
+    "NP": [("the", "N"), ("NP", "of", "NP")],
+    "N": [("cat",), ("#",)],
+}
+
+
+@cache
+def derives(symbols, words):
+    """By trying every cut. No rule here is empty."""
+    if len(symbols) > 1:
+        return any(
+            derives(symbols[:1], words[:cut]) and derives(symbols[1:], words[cut:])
+            for cut in range(1, len(words))
+        )
+    if symbols[0] in RULES:
+        return any(derives(side, words) for side in RULES[symbols[0]])
+    return symbols == words
+
+
+def language(folder, text, **settings):
+    (folder / "a grammar.pcfg").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return get_language(str(folder / "a grammar.pcfg"), **settings)
+
+
+def texts(made, count=2000):
+    return [row["text"] for row in made.rows("train", 0, count)]
+
+
+def test_sentences_are_derivable_and_follow_the_weights(tmp_path):
+    made = texts(language(tmp_path, GRAMMAR))
+    assert all(derives(("S",), tuple(text.split())) for text in made)
+    assert not derives(("S",), ("the", "cat", "saw"))
+    assert Counter(made)["the cat rió"] / 2000 == pytest.approx(0.5 * 0.75 * 0.9, abs=0.03)
+    check_contract(str(tmp_path / "a grammar.pcfg"))
+
+
+def test_depth_and_length_are_bounded(tmp_path):
+    chain = "S -> 'a' S [9] | 'a' [1]"
+    for bounds in ({"max_depth": 4}, {"max_length": 4}):
+        made = texts(language(tmp_path, chain, min_length=2, **bounds), 200)
+        assert {len(text.split()) for text in made} == {2, 3, 4}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        GRAMMAR.encode("utf-16"),
+        GRAMMAR.encode("cp1252"),
+        GRAMMAR.replace("\n", " \r\n\r\n").encode("utf-8-sig"),
+        GRAMMAR.replace("->", "→").replace("'cat'", "‘cat’").replace(" | ", "\t|").encode(),
+    ],
+    ids=range(4),
+)
+def test_another_way_to_save_it_is_the_same_language(saved, tmp_path):
+    assert language(tmp_path, saved).identity() == language(tmp_path, GRAMMAR).identity()
+    assert language(tmp_path, saved).sha256 != language(tmp_path, GRAMMAR + "N -> 'x' [1]").sha256
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "holds no rules"),
+        ("S -> 'a'\nS 'b'", "line 2: expected a rule"),
+        ("S -> Noun\nNouns -> 'a'", "line 1: .*Did you mean Nouns"),
+        ("S -> 'a' [0,5]", "line 1: .* is not a weight"),
+        ("S -> 'a' [1]\nS -> 'b'", "line 2: give a weight to every rule of S"),
+        ("S -> 'a b'", "line 1: .*without spaces"),
+        ("S -> 'a", "line 1: did not expect"),
+        ("S -> S", "has no words"),
+    ],
+)
+def test_a_fault_is_named_with_its_line(text, message, tmp_path):
+    with pytest.raises(TiltError, match=message):
+        language(tmp_path, text)
+
+
+PIECES = [
+    "S",
+    "A",
+    "->",
+    "|",
+    "'a'",
+    '"b"',
+    "[1]",
+    "[0]",
+    "[",
+    "'",
+    "#",
+    "\n",
+    "\nA -> ",
+    "é",
+    "\0",
+]
+
+
+@given(pieces=st.lists(st.sampled_from(PIECES), max_size=12))
+def test_any_text_is_a_grammar_or_is_refused_by_name(pieces, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fuzz")
+    try:
+        outcome = set(language(folder, " ".join(["S -> 'a' |", *pieces])).words)
+    except TiltError as error:
+        outcome = str(error)
+    assert "a" in outcome if isinstance(outcome, set) else "a grammar.pcfg" in outcome

@@ -1,0 +1,102 @@
+"""A stock decoder, pretrained on a language and handed back with the user's tokenizer."""
+
+import math
+
+import pytest
+import torch
+import transformers
+
+from tests.helpers import MICRO, python
+from tests.stock_models import save_stock_model
+from tilt_hf import TiltError, pretrain, transfer, transplant
+
+LOAD = """
+import json, sys
+sys.modules["tilt_hf"] = None
+import torch, transformers
+ids, losses = torch.tensor([[7, 8, 9, 10]]), []
+for folder in sys.argv[1:]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    losses.append(model(ids, labels=ids).loss.item())
+print(json.dumps(losses))
+"""
+DECODERS = ("gpt2", "gpt_neox", "llama")
+
+
+@pytest.fixture(scope="module")
+def warm(tmp_path_factory):
+    """By kind, the pretraining run and the user's tokenizer."""
+    root, made = tmp_path_factory.mktemp("warm"), {}
+    settings = MICRO | {"objective": "clm", "vocab_size": 12, "pack_length": 24, "max_steps": 40}
+    settings |= {"word_tokenizer": True, "num_hidden_layers": 2, "validation_sentences": 16}
+    for kind in DECODERS:
+        stock = save_stock_model(kind, root / kind)
+        run = pretrain("shuffle_dyck", root / f"warm-{kind}", architecture=stock, **settings)
+        made[kind] = run, transformers.AutoTokenizer.from_pretrained(stock)
+    return made
+
+
+def carried(run, model):
+    """The names of the tensors that `model` has from the run."""
+    old = dict(transformers.AutoModelForCausalLM.from_pretrained(run.output_dir).named_parameters())
+    return {name for name, new in model.named_parameters() if torch.equal(new, old[name])}
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_all_but_the_vocabulary_is_carried(kind, warm):
+    run, tokenizer = warm[kind]
+    assert run.metrics["validation_loss"] < math.log(5 + 12 + 1)  # which is chance
+    model = transplant(run, tokenizer)
+    assert type(model) is transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(model.config)]
+    assert model.config.model_type == kind
+    body = {name for name, value in model.named_parameters() if len(value) != len(tokenizer)}
+    assert carried(run, model) == body
+    is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    assert is_tied == (kind == "gpt2")
+
+
+def test_the_models_load_without_tilt_hf(warm, tmp_path):
+    ids, losses = torch.tensor([[7, 8, 9, 10]]), []
+    for kind in DECODERS:
+        model = transplant(*warm[kind]).eval()
+        model.save_pretrained(tmp_path / kind)
+        losses.append(model(ids, labels=ids).loss.item())
+    assert not list(tmp_path.rglob("*.py"))
+    assert python(LOAD, *(tmp_path / kind for kind in DECODERS)) == pytest.approx(losses)
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_chosen_parts_and_layers(kind, warm):
+    run, tokenizer = warm[kind]
+    everything = carried(run, transplant(run, tokenizer))
+    norms = {name for name in everything if "norm" in name or "ln_" in name}
+    attention = {name for name in everything - norms if ".att" in name or "attn" in name}
+    feed_forward = {name for name in everything if ".mlp." in name}
+    for choice, expected in (
+        ({"parts": "attention"}, attention),
+        ({"parts": ["norms", "feed_forward"]}, norms | feed_forward),
+        ({"layers": [1]}, {name for name in everything if ".1." in name}),
+        ({"parts": "attention", "layers": [0]}, {name for name in attention if ".0." in name}),
+    ):
+        assert expected
+        assert carried(run, transplant(run, tokenizer, **choice)) == expected
+    for choice, message in (({"parts": "atention"}, "attention"), ({"layers": [2]}, "0 to 1")):
+        with pytest.raises(TiltError, match=message):
+            transplant(run, tokenizer, **choice)
+
+
+@pytest.mark.parametrize("control", [None, "shuffled", "scratch"])
+def test_a_decoder_transfers_to_text_and_its_perplexity_is_the_stock_loss(
+    control, warm, corpus, tmp_path
+):
+    settings = MICRO | {"data": corpus, "control": control}
+    settings |= {} if control == "scratch" else {"freeze_encoder": False}
+    result = transfer(warm["gpt_neox"][0].output_dir, tmp_path, **settings)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    tokenizer, total, count = transformers.AutoTokenizer.from_pretrained(tmp_path), 0, 0
+    for line in (corpus / "test.txt").read_text().splitlines():
+        ids = torch.tensor([[*tokenizer(line).input_ids, tokenizer.eos_token_id]])
+        total += model(ids, labels=ids).loss.item() * (ids.numel() - 1)
+        count += ids.numel() - 1
+    assert result.metrics["test_tokens"] == count
+    assert result.metrics["test_loss"] == pytest.approx(total / count, rel=1e-5)
