@@ -4,26 +4,35 @@ import argparse
 import importlib
 import platform
 
-SUITES = ("pretraining", "generation", "parsing", "curve")
+import torch
+
+from benchmarks.measure import Options
+
+ON_A_GPU = ("pretraining", "loss")
+SUITES = (*ON_A_GPU, "transfer", "generation", "commands", "growth", "parsing", "curve")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=" or ".join(SUITES))
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds of each contender")
+    parser.add_argument("--share", type=float, default=1, help="of the PTB epoch, for a quick look")
+    parser.add_argument("--gpu", action="store_true", help=f"time {' and '.join(ON_A_GPU)} there")
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(SUITES):
-        parser.error(f"unknown suite {unknown.pop()}: choose from {', '.join(SUITES)}")
+    known = ON_A_GPU if arguments.gpu else SUITES
+    if unknown := set(arguments.suites) - set(known):
+        parser.error(f"unknown suite {unknown.pop()}: choose from {', '.join(known)}")
+    if arguments.gpu and not torch.cuda.is_available():
+        print("Skipped: there is no GPU.")
+        return
 
-    import torch
-
-    print(
-        f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, "
-        f"{torch.get_num_threads()} threads, torch {torch.__version__}\n"
-    )
+    cpu = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+    hardware = torch.cuda.get_device_name() if arguments.gpu else cpu
+    print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     print("| work | against | ours | theirs | unit | ratio | target |\n|" + " --- |" * 7)
-    for suite in arguments.suites or SUITES:
-        for ratio in importlib.import_module(f"benchmarks.{suite}").run(arguments.rounds):
+    options = Options(arguments.rounds, "cuda" if arguments.gpu else "cpu", arguments.share)
+    for suite in arguments.suites or known:
+        for ratio in importlib.import_module(f"benchmarks.{suite}").run(options):
             print(f"| {' | '.join(ratio.cells())} |", flush=True)
 
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measure import Ratio
+from benchmarks.measure import Options, Ratio
 from tilt_hf.data.nilm_config import NilmConfig
 from tilt_hf.hub.export import export
 from tilt_hf.hub.pull import locate
@@ -27,7 +27,7 @@ for size in {SIZES}:
 """
 
 
-def run(rounds: int) -> Iterator[Ratio]:
+def run(options: Options) -> Iterator[Ratio]:
     """A curve is already many runs, so it is timed once."""
     model, script = str(locate(MODEL)), str(Path(__file__).with_name("plain_trainer.py"))
     with tempfile.TemporaryDirectory() as folder:

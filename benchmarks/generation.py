@@ -1,28 +1,60 @@
-"""Generating the bracket languages on one core, against the tests' oracle."""
+"""Generating languages on one core, against the plain algorithms and against pptrain."""
 
+import importlib.util
+import sys
 from collections.abc import Iterator
 
-from benchmarks.measure import Ratio, rates
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from benchmarks.measure import Options, Ratio, Work, rates
 from tests.oracles.languages import PlainLanguage
 from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
-_FAST, _PLAIN = 64_000, 2000  # sentences a round
+
+def ours(name: str, count: int) -> Work:
+    """In tokens, as are the others."""
+    language = get_language(name)
+    return lambda i: len(language.sentences("train", i * count, (i + 1) * count).ids.values)
 
 
-def compare(name: str, rounds: int) -> Ratio:
-    language, oracle = get_language(name), PlainLanguage(name)
-
-    def fast(index: int) -> int:
-        return len(language.sentences("train", index * _FAST, (index + 1) * _FAST))
-
-    def plain(index: int) -> int:
-        return len([oracle.sentence(index * _FAST + offset) for offset in range(_PLAIN)])
-
-    speed = rates(2 * rounds, fast=fast, plain=plain).values()
-    return Ratio(name, "one sentence at a time", *speed, "sentences/s", 30)
+def oracle(name: str, count: int = 2000) -> Work:
+    plain = PlainLanguage(name)
+    return lambda i: sum(len(plain.sentence(i * count + offset)[0]) for offset in range(count))
 
 
-def run(rounds: int) -> Iterator[Ratio]:
+def softmax_and_choice(count: int = 500) -> Work:
+    generator, lengths = np.random.default_rng(0), get_language("zipf").sentences("train", 0, count)
+    vectors = generator.standard_normal((32_000, 10))
+
+    def sentence(length: int) -> int:
+        weights = np.exp(vectors @ generator.standard_normal(10))
+        return len(generator.choice(len(vectors), length, p=weights / weights.sum()))
+
+    return lambda _: sum(map(sentence, lengths.ids.lengths))
+
+
+def pptrain_dyck(count: int = 1000) -> Work:
+    from pptrain.tasks.dyck import DyckConfig, DyckTaskFamily
+
+    config = DyckConfig(num_bracket_types=16_000, min_pairs=3, max_pairs=21, max_depth=8)
+    family, generator = DyckTaskFamily(config), np.random.default_rng(0)
+    return lambda _: sum(
+        len(family.execute_task(family.sample_task(generator)).payload) for _ in range(count)
+    )
+
+
+def run(options: Options) -> Iterator[Ratio]:
+    def compare(name: str, count: int, against: str, theirs: Work, target: float | None) -> Ratio:
+        with threadpool_limits(1):
+            speed = rates(2 * options.rounds, ours=ours(name, count), theirs=theirs).values()
+        return Ratio(name, against, *speed, "tokens/s", target)
+
     for name in LANGUAGES:
         if name.startswith(("uniform_", "zipf_")):
-            yield compare(name, rounds)
+            yield compare(name, 64_000, "one sentence at a time", oracle(name), 50)
+    if importlib.util.find_spec("pptrain"):
+        yield compare("dyck", 64_000, "pptrain's Dyck generator", pptrain_dyck(), None)
+    else:
+        print("The row against pptrain needs `pip install pptrain`.", file=sys.stderr)
+    yield compare("log_linear", 4000, "a softmax and choice a sentence", softmax_and_choice(), 10)

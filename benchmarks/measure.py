@@ -10,7 +10,24 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 Work = Callable[[int], int]  # does round i, and returns how many units that was
+
+
+@dataclass(frozen=True)
+class Options:
+    rounds: int
+    device: str = "cpu"
+    share: float = 1
+
+    def precisions(self) -> list[str]:
+        """fp32, and bf16 where the hardware has it."""
+        from tilt_hf.training.hardware import cpu_has_bf16
+
+        is_cpu = self.device == "cpu"
+        has_bf16 = cpu_has_bf16() if is_cpu else torch.cuda.is_bf16_supported(False)
+        return ["fp32", "bf16"][: 1 + has_bf16]
 
 
 @dataclass(frozen=True)
@@ -29,7 +46,7 @@ class Ratio:
             met = ratio <= self.target if self.lower_is_better else ratio >= self.target
             sign = "≤" if self.lower_is_better else "≥"
             verdict = f"{sign} {self.target:.3g}: {'met' if met else 'MISSED'}"
-        figures = (f"{value:,.0f}" for value in (self.ours, self.theirs))
+        figures = (f"{v:,.0f}" if v >= 100 else f"{v:.3g}" for v in (self.ours, self.theirs))
         return [self.work, self.against, *figures, self.unit, f"{ratio:.3g}", verdict]
 
 
@@ -40,19 +57,30 @@ def rates(rounds: int, **contenders: Work) -> dict[str, float]:
         for name, work in contenders.items():
             began = time.perf_counter()
             units = work(index)
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             measured[name].append(units / (time.perf_counter() - began))
     return {name: statistics.median(values[1:]) for name, values in measured.items()}  # 0 warms up
 
 
-def peak_megabytes(build: Callable[..., Work], *arguments: Any) -> float:
-    """The peak resident memory of a new process that does three rounds, imports included."""
+def alone(build: Callable[..., Work], *arguments: Any, rounds: int = 2) -> tuple[float, float]:
+    """The seconds of the last round and the peak megabytes, in a new process.
+
+    The memory is the GPU's if one was used, and otherwise all that was resident, imports included.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(_peak, build, arguments).result()
+        return pool.submit(_alone, build, arguments, rounds).result()
 
 
-def _peak(build: Callable[..., Work], arguments: tuple[Any, ...]) -> float:
+def _alone(
+    build: Callable[..., Work], arguments: tuple[Any, ...], rounds: int
+) -> tuple[float, float]:
     work = build(*arguments)
-    for index in range(3):
+    for index in range(rounds):
+        began = time.perf_counter()
         work(index)
+    seconds = time.perf_counter() - began
+    if torch.cuda.is_initialized():
+        return seconds, torch.cuda.max_memory_allocated() / 2**20
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+    return seconds, peak / (2**20 if sys.platform == "darwin" else 2**10)

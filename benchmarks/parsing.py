@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.measure import Ratio, Work, rates
+from benchmarks.measure import Options, Ratio, Work, rates
 from tilt_hf import TiltConfig, transfer, transplant
 from tilt_hf.data.batches import Batch, by_length
 from tilt_hf.models.spanning_tree import best_trees
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tasks.parsing import Parsing
-from tilt_hf.tasks.task import Source
+from tilt_hf.tasks.task import Body
 from tilt_hf.training.encoders import load_checkpoint
 from tilt_hf.training.optimization import build_optimizer
 from tilt_hf.training.trainer import TrainingOrder
@@ -118,10 +118,10 @@ def supar_trees(scores: torch.Tensor, sizes: torch.Tensor) -> None:
         mst(scores[broken], ((column > 0) & (column < sizes[:, None]))[broken])
 
 
-def run(rounds: int) -> Iterator[Ratio]:
-    task = Parsing.load(SETTINGS, Source(TiltConfig(bidirectional=True)))
+def run(options: Options) -> Iterator[Ratio]:
+    task = Parsing.load(SETTINGS, Body(TiltConfig(bidirectional=True), True))
     if HAS_SUPAR:
-        yield training(task, rounds)
+        yield training(task, options.rounds)
     else:
         print("The rows against SuPar need `pip install supar`.", file=sys.stderr)
-    yield from decoding(task, rounds)
+    yield from decoding(task, options.rounds)

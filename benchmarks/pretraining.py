@@ -1,63 +1,139 @@
 """A whole pretraining update at the paper's shape: forward, backward, clipping and AdamW."""
 
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
+import numpy as np
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
 
-from benchmarks.measure import Ratio, Work, peak_megabytes, rates
-from tilt_hf import TiltConfig, TiltForCausalLM
+from benchmarks import stock
+from benchmarks.measure import Options, Ratio, Work, alone, rates
+from tilt_hf import TiltConfig, TiltForCausalLM, TiltForMaskedLM
+from tilt_hf.data.batches import Batch, causal_batch
 from tilt_hf.data.objectives import PretrainingData
 from tilt_hf.data.sources import open_source
+from tilt_hf.models.packing import send
 from tilt_hf.settings.pretraining import PretrainSettings
-from tilt_hf.training.hardware import bound_kernel_caches, cpu_has_bf16
+from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, LANGUAGES
+from tilt_hf.training.hardware import bound_kernel_caches
 from tilt_hf.training.optimization import build_optimizer
 
-
-def stock_gpt2(config: TiltConfig) -> Any:
-    return GPT2LMHeadModel(
-        GPT2Config(
-            vocab_size=config.vocab_size,
-            n_positions=64,
-            n_embd=config.hidden_size,
-            n_layer=config.num_hidden_layers,
-            n_head=config.num_attention_heads,
-            n_inner=config.intermediate_size,
-            activation_function="relu",
-            bos_token_id=config.bos_token_id,
-            eos_token_id=config.eos_token_id,
-            use_cache=False,
-        )
-    )
+MODELS = {
+    "Transformer": ({}, TiltForCausalLM, stock.gpt2),
+    "LSTM": ({"encoder": "lstm"}, TiltForCausalLM, stock.PaddedLstm),
+    "MLM": ({"bidirectional": True}, TiltForMaskedLM, stock.bert),
+}
+_GROUPED = 50  # batches that are sorted together, as by `Trainer`'s length-grouped sampler
+_SQUARE = {"cpu": 3072, "cuda": 8192}
 
 
-def update(stock: bool, bf16: bool) -> Work:
+def paper_data(
+    source: str = DEFAULT_LANGUAGE, **changes: object
+) -> tuple[PretrainSettings, PretrainingData]:
+    given = {"output_dir": "unused", "preset": "paper", "validation_sentences": 10}
+    settings = PretrainSettings.resolve(source=source, **given | changes)
+    return settings, PretrainingData(open_source(settings), settings)
+
+
+def grouped(data: PretrainingData, step: int) -> Batch:
+    """A batch of the sorted window whose lengths are close to the mean."""
+    size = data.batch_size
+    window = data.source.training(step * size * _GROUPED, (step + 1) * size * _GROUPED)
+    order = np.argsort(window.lengths, kind="stable")
+    start = int((window.lengths < window.lengths.mean()).sum()) // size * size
+    return causal_batch(window.take(order[start : start + size]))
+
+
+def update(
+    kind: str, way: str, precision: str = "fp32", device: str = "cpu", words: int = 32_000
+) -> Work:
+    """`way` is ours, padded or grouped. A GPU does several updates a round, which are brief."""
     bound_kernel_caches()
     torch.manual_seed(0)
-    settings = PretrainSettings.resolve(output_dir="unused", preset="paper")
-    data = PretrainingData(open_source(settings), settings)
-    model = (stock_gpt2 if stock else TiltForCausalLM)(TiltConfig()).train()
-    optimizer = build_optimizer(model, settings)
+    shape, ours, theirs = MODELS[kind]
+    settings, data = paper_data(objective="mlm" if kind == "MLM" else "clm", vocab_size=words)
+    config = TiltConfig(vocab_size=data.vocab_size, **shape)
+    model = (ours if way == "ours" else theirs)(config).to(device).train()
+    optimizer, steps = build_optimizer(model, settings), 1 if device == "cpu" else 20
+    batch_of = partial(grouped, data) if way == "grouped" else data.batch
+    batches = [batch_of(step) for step in range(max(steps, 4))]
 
-    def work(step: int) -> int:
-        batch = data.batch(step)
-        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-            loss = model(**batch).loss
+    def step(batch: Batch) -> int:
+        inputs = {name: send(table, model_device) for name, table in batch.items()}
+        if way == "ours":  # as the loop does
+            targets = model.targets(batch["attention_mask"], batch["labels"])
+            inputs = {"input_ids": inputs["input_ids"], "targets": targets.to(model_device)}
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
+            loss = model(**inputs).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
         return int(batch["attention_mask"].sum())
 
-    return work
+    model_device = torch.device(device)
+    return lambda index: sum(step(batches[(index + i) % len(batches)]) for i in range(steps))
 
 
-def run(rounds: int) -> Iterator[Ratio]:
-    against = "GPT2LMHeadModel, padded"
-    memory = [peak_megabytes(update, stock, False) for stock in (False, True)]
-    for bf16 in (False, True)[: 1 + cpu_has_bf16()]:
-        speed = rates(rounds, ours=update(False, bf16), stock=update(True, bf16)).values()
-        work = f"Transformer update, {'bf16' if bf16 else 'fp32'}"
-        yield Ratio(work, against, *speed, "tokens/s", None if bf16 else 2.5)
-    yield Ratio("its peak memory, fp32", against, *memory, "MB", 0.5, lower_is_better=True)
+def product(precision: str, device: str) -> Work:
+    """In FLOP."""
+    size, dtype = _SQUARE[device], torch.bfloat16 if precision == "bf16" else torch.float32
+    one, other, out = torch.randn(3, size, size, dtype=dtype, device=device)
+    return lambda _: sum(2 * size * torch.mm(one, other, out=out).numel() for _ in range(2))
+
+
+def useful_flop() -> float:
+    """Of a token: 6 for each weight of a matrix that it must pass. Attention's own are left out."""
+    with torch.device("meta"):
+        model = TiltForCausalLM(TiltConfig())
+    body = sum(p.numel() for p in model.tilt.encoder.parameters() if p.ndim == 2)
+    batch = paper_data()[1].batch(0)
+    predicting = float((batch["labels"] >= 0).sum() / batch["attention_mask"].sum())
+    return 6 * (body + predicting * model.lm_head.weight.numel())
+
+
+def slowest_batches() -> tuple[str, float]:
+    """The language whose batches take longest to make, and its seconds for each token."""
+    model = TiltForCausalLM(TiltConfig())
+
+    def making(name: str) -> Work:
+        data = paper_data(name)[1]
+
+        def work(index: int) -> int:
+            batches = [data.batch(100 * index + step) for step in range(100)]
+            for batch in batches:
+                model.targets(batch["attention_mask"], batch["labels"])
+            return sum(int(batch["attention_mask"].sum()) for batch in batches)
+
+        return work
+
+    speed = rates(1, **{name: making(name) for name in LANGUAGES})
+    return min(speed, key=speed.__getitem__), 1 / min(speed.values())
+
+
+def run(options: Options) -> Iterator[Ratio]:
+    rounds, device, padded = options.rounds, options.device, "GPT2LMHeadModel, padded"
+    language, making = slowest_batches()
+    for precision in options.precisions():
+        ways = {
+            w: update("Transformer", w, precision, device) for w in ("ours", "padded", "grouped")
+        }
+        speed = rates(rounds, **ways, product=product(precision, device))
+        del ways
+        work, ours = f"Transformer update, {precision}", speed["ours"]
+        yield Ratio(work, padded, ours, speed["padded"], "tokens/s", 3.5)
+        yield Ratio(work, "the same, grouped by length", ours, speed["grouped"], "tokens/s", 1.7)
+        flop = (ours * useful_flop() / 1e9, speed["product"] / 1e9)
+        yield Ratio(work, "a large matrix product", *flop, "GFLOP/s", 0.7)
+        memory = [alone(update, "Transformer", w, precision, device)[1] for w in ("ours", "padded")]
+        yield Ratio(f"its peak memory, {precision}", padded, *memory, "MB", 1 / 3, True)
+        batches = f"making batches, at worst ({language})"
+        yield Ratio(batches, "that update", making * 1e6, 1e6 / ours, "µs/token", 0.02, True)
+        for kind, against, target in (
+            ("LSTM", "nn.LSTM, padded", 2.5),
+            ("MLM", "BertForMaskedLM", 6),
+        ):
+            speed = rates(
+                rounds, **{w: update(kind, w, precision, device) for w in ("ours", "padded")}
+            )
+            yield Ratio(f"{kind} update, {precision}", against, *speed.values(), "tokens/s", target)

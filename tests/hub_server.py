@@ -60,7 +60,7 @@ class Repository:
 
 
 class Hub(ThreadingHTTPServer):
-    """`faults[route]` is a list of what its next requests meet: None, a status, or "drop"."""
+    """`faults[route]` is a list of what its next requests meet: None, a status, "limit", "drop"."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -95,6 +95,9 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(size // 2 if fault == "drop" else size)
         if fault == "drop":
             self.close_connection = True
+            return
+        if fault == "limit":
+            self.send(429, {"error": "refused"}, {"RateLimit": '"api";r=0;t=137'})
             return
         try:
             if fault or route is None:

@@ -30,7 +30,7 @@ FILES = {
 TRANSFER = "transfer --model random --preset tiny"
 CASES = {
     "pretrain --source line.txt.gz": "line 1: .*50,000,000 characters",
-    f"{TRANSFER} --task classify --data line.csv.gz": "line.csv.gz, line 2: .*open after 100,000 lines",
+    f"{TRANSFER} --task classify --data line.csv.gz": "line.csv.gz, line 2: .*after 100,000 lines",
     f"{TRANSFER} --data long.txt": "A sentence may have 10,000",
     f"{TRANSFER} --task parse --data long.conllu": "line 2001: .*at most 2,000 words",
     f"{TRANSFER} --task parse --data endless.conllu.gz": "line 1: .*an empty line",

@@ -145,3 +145,9 @@ print(json.dumps([row, tilt_hf.__file__]))
     assert main(["stand-in", str(tmp_path)]) == 0
     (tmp_path / "tilt_hf/artlang/README.md").write_text("mine")
     assert main(["stand-in", str(tmp_path)]) == 2
+
+
+def test_more_files_than_the_hub_takes_are_refused_before_any_upload(hub, capsys):
+    assert main(["push", "artlang", "ada/many", "--configs=zipf", "--num_sentences=100000"]) == 2
+    assert "a folder on the Hub holds 10,000" in capsys.readouterr().err
+    assert not hub.blobs

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -262,3 +263,11 @@ def test_a_failed_push_never_costs_the_run(fault, message, hub, pretrained, tmp_
     assert not published(hub)
     pretrain(**settings)
     assert "model.safetensors" in published(hub)
+
+
+def test_a_rate_limit_is_waited_out_as_the_hub_asks(hub, pretrained, monkeypatch):
+    waits = []
+    monkeypatch.setattr("tilt_hf.hub.repo.time", SimpleNamespace(sleep=waits.append))
+    hub.faults["commit"] = ["limit"]
+    push_to_hub(pretrained(), "ada/model")
+    assert waits == [138]

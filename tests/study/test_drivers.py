@@ -157,3 +157,14 @@ def test_slurm_runs_arrays_in_order_and_requeues_from_a_checkpoint(slurm, unbrok
     assert_like(unbroken, folder)
     assert {path.read_text() for path in folder.glob("runs/*/*.job")} == set(jobs)
     assert "resumed after step" in (folder / f"runs/slurm/{encoder}_0_log.out").read_text()
+
+
+def test_slurm_is_given_no_more_jobs_than_max_queued(slurm, unbroken, tmp_path):
+    command = [*unbroken[0], f"--output_dir={tmp_path}", "--executor=slurm", "--slurm=max_queued=2"]
+    lengths = set()
+    with subprocess.Popen(command, env=os.environ | {"SQUEUE_STATES": "COMPLETING"}) as driver:
+        while driver.poll() is None:
+            lengths.add(len(queue("%i")))
+            time.sleep(0.5)
+    assert (driver.returncode, max(lengths)) == (0, 2)
+    assert_like(unbroken, tmp_path)

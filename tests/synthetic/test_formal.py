@@ -120,7 +120,7 @@ def test_markov_topics_is_its_mixture_in_one_vocabulary():
     named = get_language("markov_topics", vocab_size=500)
     spelled = get_language("markov+log_linear_nesting_dependency", vocab_size=250)
     assert named.rows("test", 0, 200) == spelled.rows("test", 0, 200)
-    assert len(named.words) == 500
+    assert [len(get_language("markov_topics", vocab_size=n).words) for n in (7, 500)] == [7, 500]
     for words in sentences("markov_topics", 50, vocab_size=500):
         assert is_dyck(words, 99) or follows_the_chain(words, vocab_size=250)
 

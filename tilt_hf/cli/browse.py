@@ -28,7 +28,7 @@ def _list(arguments: Namespace) -> None:
     preset = "{num_hidden_layers} x {hidden_size}, {max_steps:,} steps over {vocab_size:,} words"
     sections = {
         "Languages (--source)": {
-            name: get_language(name, vocab_size=2).description for name in LANGUAGES
+            name: get_language(name, vocab_size=4).description for name in LANGUAGES
         },
         "Corpora on the Hub (--source)": WIKIPEDIAS
         | {name: corpus.description for name, corpus in HUB_CORPORA.items()},

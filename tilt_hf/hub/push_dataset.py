@@ -17,6 +17,7 @@ from tilt_hf.runs.files import atomic, read_versioned, write_json
 
 FORMAT_VERSION = 1
 INDEX = "tilt_hf.json"  # the entry of each config, from which the card is rendered
+_MOST_FILES = 10_000
 
 
 def build_dataset(configs: Sequence[Config], folder: Path, say: Callable[[str], None]) -> None:
@@ -46,6 +47,11 @@ def push_dataset(configs: Sequence[Config], repo: Repo, say: Callable[[str], Non
     """
     for data in configs:
         files = {f"{data.name}/{name}": shard for name, shard in parquet_files(data).items()}
+        require(
+            len(files) <= _MOST_FILES,
+            f"{data.name} would be {len(files):,} files, but a folder on the Hub holds "
+            f"{_MOST_FILES:,}. Lower num_sentences.",
+        )
         _, present, entries = repo.retrying(partial(_state, repo))
         require(
             all(entry["identity"]["dataset"] == data.repo for entry in entries.values()),

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, constants, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import parse_ratelimit_headers, validate_repo_id
 
 from tilt_hf.errors import TiltError, require
 
@@ -106,9 +106,8 @@ class Repo:
                 problem = self._describe(status, cause)
                 if not waits or (status is not None and status not in _PASSING):
                     raise TiltError(f"Cannot push to {self.id}: {problem}") from error
-                asked = "" if response is None else response.headers.get("Retry-After", "")
-                wait = waits.pop(0)
-                wait = min(int(asked), _LONGEST_WAIT) if asked.isdigit() else wait
+                usual, asked = waits.pop(0), _asked_wait(response)
+                wait = usual if asked is None else min(asked, _LONGEST_WAIT)
                 logger.warning("Trying again in %d s: %s", wait, problem)
                 time.sleep(wait)
 
@@ -122,6 +121,17 @@ class Repo:
         }
         said = getattr(error, "server_message", None) or "no reason given"
         return problems.get(status, f"the Hub answered {status} ({said}).")
+
+
+def _asked_wait(response: Any) -> int | None:
+    """The Hub words a rate limit in `RateLimit`, and a proxy in `Retry-After`."""
+    if response is None:
+        return None
+    limit = parse_ratelimit_headers(response.headers)
+    if limit and limit.remaining == 0:
+        return limit.reset_in_seconds + 1
+    seconds = response.headers.get("Retry-After", "")
+    return int(seconds) if seconds.isdigit() else None
 
 
 def _network_cause(error: BaseException | None) -> BaseException | None:

@@ -11,10 +11,11 @@ IGNORE = -100
 _CPU_CHUNK = 2**23  # logits at a time, about a processor's last cache
 _ACCELERATOR_CHUNK = 2**27
 _MOST_CPU_ROWS = 512
+_MANY_WORDS, _ROWS_BY_WORD = 8192, 384
 
 
 class _Chunks:
-    """The softmax of `hidden @ weight.T + bias`, a few rows at a time, in two reused buffers.
+    """The softmax of `hidden @ weight.T + bias`, a few rows at a time, in reused buffers.
 
     The bias is folded in as one more column, which saves a pass over the logits in each direction.
     """
@@ -27,7 +28,11 @@ class _Chunks:
         self.exact = torch.promote_types(dtype, torch.float32)
         self.width = hidden.shape[1]
         self.hidden, self.weight = self._widen(hidden, 1, dtype), self._widen(weight, bias, dtype)
-        if device == "cpu":
+        # With many words, a CPU's products are a sixth faster if each word's logits lie together.
+        self.by_word = device == "cpu" and dtype == self.exact and len(weight) >= _MANY_WORDS
+        if self.by_word:
+            self.rows = _ROWS_BY_WORD
+        elif device == "cpu":
             self.rows = min(_MOST_CPU_ROWS, max(64, _CPU_CHUNK // len(weight) // 64 * 64))
         else:
             self.rows = max(64, _ACCELERATOR_CHUNK // len(weight))
@@ -39,15 +44,28 @@ class _Chunks:
 
     def run(self, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each chunk's rows, their probabilities [rows, vocabulary] and their losses [rows]."""
-        buffers = self.hidden.new_empty(2, min(self.rows, len(targets)), len(self.weight))
+        size, words = min(self.rows, len(targets)), len(self.weight)
+        buffers = self.hidden.new_empty(1 if self.by_word else 2, size * words)
+        softmax = self._by_word if self.by_word else self._by_row
         for start in range(0, len(targets), self.rows):
             rows = slice(start, start + self.rows)
-            logits, probabilities = buffers[:, : len(targets[rows])]
-            torch.mm(self.hidden[rows], self.weight.T, out=logits)
-            torch.softmax(logits, 1, out=probabilities)
-            # Read the normaliser off the likeliest word, whose probability cannot underflow.
-            normaliser = logits.amax(1).to(self.exact) - probabilities.amax(1).to(self.exact).log()
-            yield rows, probabilities, normaliser - _pick(logits, targets[rows])
+            room = buffers[:, : len(targets[rows]) * words]
+            yield rows, *softmax(self.hidden[rows], targets[rows], room)
+
+    def _by_row(self, hidden: Tensor, targets: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
+        logits, probabilities = room.unflatten(1, (len(hidden), -1))
+        torch.mm(hidden, self.weight.T, out=logits)
+        torch.softmax(logits, 1, out=probabilities)
+        # Read the normaliser off the likeliest word, whose probability cannot underflow.
+        normaliser = logits.amax(1).to(self.exact) - probabilities.amax(1).to(self.exact).log()
+        return probabilities, normaliser - _pick(logits, targets)
+
+    def _by_word(self, hidden: Tensor, targets: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
+        """In place, since `softmax` is slow along a table's first dimension."""
+        table = torch.mm(self.weight, hidden.T, out=room.view(-1, len(hidden)))
+        own = _pick(table.sub_(table.amax(0)).T, targets)
+        totals = table.exp_().sum(0)
+        return table.mul_(1 / totals).T, totals.log() - own
 
 
 def _pick(table: Tensor, columns: Tensor) -> Tensor:

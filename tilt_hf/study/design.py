@@ -25,7 +25,7 @@ SEEDS = 5
 OF_PRETRAINING = "pretrain."  # before a swept setting
 SLURM_KEYS = (
     *("partition", "account", "qos", "constraint", "exclude", "gres", "mem"),
-    *("time", "cpus_per_task", "gpus_per_node", "array_parallelism"),
+    *("time", "cpus_per_task", "gpus_per_node", "array_parallelism", "max_queued"),
 )
 # The controls of a body that trains. A frozen one has all four.
 _OF_TUNED = ("shuffled", "scratch")

@@ -80,9 +80,7 @@ class Study:
         if executor not in EXECUTORS:
             raise unknown_name("executor", executor, EXECUTORS)
         if executor == "slurm":
-            require(
-                workers is None, "workers is for the executor local. Slurm has array_parallelism."
-            )
+            require(workers is None, "workers is for the executor local. Slurm has max_queued.")
             slurm.check_slurm(folder, self._slurm)
         folder.claim(self._plan)
         pending = folder.pending(jobs)

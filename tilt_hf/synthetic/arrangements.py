@@ -154,31 +154,26 @@ class Flat(Arrangement):
     def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
         # Longest first, so that the sentences still going at any position are a prefix.
         order = np.argsort(-pairs.astype(np.int16), kind="stable")
-        starts = offsets_of(2 * pairs)[order]
-        unclosed, most = pairs[order].astype(np.int64), int(pairs.max())
+        places, unclosed = offsets_of(2 * pairs)[order], pairs[order].astype(np.int64)
+        size, most = len(pairs), int(pairs.max())
         going = np.searchsorted(-2 * unclosed, -np.arange(2 * most))
-        open_pairs = np.zeros(len(pairs) * (most + 1), np.int32)
-        first = np.arange(len(pairs)) * (most + 1)  # each sentence's list in there,
-        after = first.copy()  # and the place after its last item
-        # Where each token's pair opened. An opening points at itself.
-        opened_at = np.empty(2 * int(pairs.sum()), np.int32)
-        by_position = draws.take(order, axis=0).T
-        for position, (count, draw) in enumerate(zip(going, by_position, strict=False)):
-            here, end, left = starts[:count] + position, after[:count], unclosed[:count]
-            chosen = np.minimum(first[:count] + (draw[:count] * left >> 32), end)
+        # Item k of sentence i's list is at k * size + i, so the short lists share the cache.
+        open_pairs = np.zeros((most + 1) * size, np.intp)
+        first, after = np.arange(size), np.arange(size)  # its first item, and after its last
+        closing_of = np.empty(2 * int(pairs.sum()), np.intp)  # -1 at a closing token
+        for count, draw in zip(going, draws.take(order, axis=0).T, strict=False):
+            here, end, left = places[:count], after[:count], unclosed[:count]
+            chosen = np.minimum((draw[:count] * left >> 32) * size + first[:count], end)
             closing = chosen < end
-            open_pairs[end] = here
-            opened_at[here] = open_pairs.take(chosen)
-            end -= closing
-            open_pairs[chosen] = open_pairs.take(end)
-            end += ~closing
+            open_pairs[end], closing_of[here] = here, -1
+            closing_of[open_pairs[chosen]] = here  # an opening points at itself until it closes
+            end -= closing * size
+            open_pairs[chosen] = open_pairs[end]
+            end += ~closing * size
             left -= closing
-
-        opens = opened_at == np.arange(len(opened_at), dtype=np.int32)
-        heads, tails = np.flatnonzero(opens), np.flatnonzero(~opens)
-        closing_of = np.empty(len(opens), np.intp)
-        closing_of[opened_at.take(tails)] = tails
-        return heads, closing_of.take(heads)
+            here += 1
+        heads = np.flatnonzero(closing_of >= 0)
+        return heads, closing_of[heads]
 
     def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
         depth, left = _state(types, opens)

@@ -34,8 +34,10 @@ _BRACKETED: list[tuple[type[Sampler], type[Arrangement], str]] = [
 
 def _markov_topics(settings: LanguageSettings) -> Language:
     """The best of the search in docs/results.md. Its two parts share the vocabulary's size."""
-    half = replace(settings, vocab_size=max(1, settings.vocab_size // 2))
-    parts = [(1.0, _single(name, half)) for name in ("markov", "log_linear_nesting_dependency")]
+    require(settings.vocab_size >= 4, "markov_topics needs a vocab_size of 4 or more.")
+    paired = settings.vocab_size // 4 * 2
+    sizes = {"markov": settings.vocab_size - paired, "log_linear_nesting_dependency": paired}
+    parts = [(1.0, _single(name, replace(settings, vocab_size=n))) for name, n in sizes.items()]
     language = Mixture(parts, settings)
     language.description = "half Markov chains, half nested pairs drawn from one topic a sentence"
     language.sha256 = None  # its name says all

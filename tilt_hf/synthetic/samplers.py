@@ -77,7 +77,7 @@ class LogLinear(Sampler):
     DIMENSIONS = 10
     GRID = 256
     _REACH = 7 * GRID  # no 32-bit draw lands seven deviations out
-    _CACHED_WEIGHTS = 2**17
+    _CACHED_WEIGHTS = 2**19
 
     @cached_property
     def _grid_points(self) -> Categorical:
@@ -128,7 +128,9 @@ class LogLinear(Sampler):
 
         sentence = np.repeat(np.arange(len(topics)), counts)
         mass = at * bounds[sentence, -1]
-        block = (bounds[sentence, 1:] > mass[:, None]).argmax(axis=1)
+        masses = np.split(mass, np.cumsum(counts)[:-1])
+        found = [row.searchsorted(own, "right") for row, own in zip(bounds, masses, strict=True)]
+        block = np.concatenate(found) - 1
         inside = np.cumsum(weights[sentence, :, block], axis=1, dtype=np.float64)
         slot = (inside <= (mass - bounds[sentence, block])[:, None]).sum(axis=1)
         return np.minimum(block * slots + np.minimum(slot, slots - 1), self.size - 1)

@@ -21,7 +21,8 @@ from tilt_hf.study.folder import DONE, FAILED, RUNS, StudyFolder
 from tilt_hf.study.plan import Job
 
 _DEFAULTS = {"time": "240", "cpus_per_task": "1"}
-_NUMBERS = ("time", "cpus_per_task", "gpus_per_node", "array_parallelism")
+_NUMBERS = ("time", "cpus_per_task", "gpus_per_node", "array_parallelism", "max_queued")
+_MAX_QUEUED = 900  # each task of an array counts against a site's limit, which is often 1,000
 _REQUEUES = 100  # after the time limit; preemption requeues without end
 _SAVING_SECONDS = 60  # of the 90 that Slurm's warning leaves
 _LONGEST_PAUSE = 30
@@ -78,42 +79,56 @@ def check_slurm(folder: StudyFolder, settings: dict[str, str]) -> None:
     for key in settings.keys() & set(_NUMBERS):
         unit = " of minutes" * (key == "time")
         require(settings[key].isdecimal(), f"Slurm's {key} must be a whole number{unit}.")
+    require(int(settings.get("max_queued", 1)), "Slurm's max_queued must be at least 1.")
 
 
 def run_on_slurm(
     folder: StudyFolder, jobs: dict[str, Job], settings: dict[str, str], ended: Ended
 ) -> None:
-    """Submit what is not queued yet, and wait. The jobs go on if this process does not."""
-    with folder.lock():
-        queued = _queued()
-        require(queued is not None, "Slurm does not answer: squeue fails.")
-        ids = {run: _recorded_id(folder, run) for run in jobs}
-        ids = {run: job_id for run, job_id in ids.items() if job_id in (queued or ())}
-        new = [job for run, job in jobs.items() if run not in ids and not folder.has_finished(run)]
-        for array in _arrays(new, jobs):
-            ids |= _submit(folder, array, ids.get(array[0].needs or ""), settings)
-
-    waiting, pause = dict(jobs), 1.0
-    while waiting:
+    """Keep the queue filled, and wait. What is queued goes on if this process does not."""
+    require(_queued() is not None, "Slurm does not answer: squeue fails.")
+    settings = dict(settings)
+    most, waiting, pause = int(settings.pop("max_queued", _MAX_QUEUED)), dict(jobs), 1.0
+    ids: dict[str, str] = {}
+    while True:
+        over: list[Job] = []
+        with folder.lock():  # so that another driver sees each job's id before it looks
+            if (queued := _queued()) is not None:  # a busy controller is no reason to give up
+                recorded = {run: _recorded_id(folder, run) for run in waiting if run not in ids}
+                ids |= {run: job_id for run, job_id in recorded.items() if job_id in queued}
+                over = [job for job in waiting.values() if _is_over(folder, job, ids, queued)]
+                for job in over:
+                    del waiting[job.run]
+                new = [job for run, job in waiting.items() if run not in ids]
+                room = most - (len(waiting) - len(new))
+                for array in _arrays(new[: max(0, room)], waiting):
+                    encoder = array[0].needs or ""
+                    after = ids[encoder] if encoder in waiting else None
+                    ids |= _submit(folder, array, after, settings)
+        for job in over:
+            ended(job, DONE if folder.has_finished(job.run) else FAILED)
+        if not waiting:
+            return
         time.sleep(pause)
-        pause, queued = min(1.2 * pause, _LONGEST_PAUSE), _queued()
-        if queued is None:  # a busy controller is no reason to give up
-            continue
-        for job in [job for run, job in waiting.items() if ids.get(run) not in queued]:
-            del waiting[job.run]
-            is_done = folder.has_finished(job.run)
-            if not (
-                is_done or folder.failure(job.run) or (job.needs and folder.failure(job.needs))
-            ):
-                reason = f"Slurm's job {ids.get(job.run)} ended first. Its log is in {RUNS}/slurm."
-                folder.fail(job.run, reason)
-            ended(job, DONE if is_done else FAILED)
+        pause = min(1.2 * pause, _LONGEST_PAUSE)
+
+
+def _is_over(folder: StudyFolder, job: Job, ids: dict[str, str], queued: set[str]) -> bool:
+    """A job that left the queue without a word is marked as failed."""
+    if ids.get(job.run) in queued:
+        return False
+    if folder.has_finished(job.run) or any(folder.failure(r) for r in (job.run, job.needs) if r):
+        return True
+    if job.run in ids:
+        folder.fail(job.run, f"Slurm's job {ids[job.run]} ended first. Its log is in {RUNS}/slurm.")
+    return job.run in ids
 
 
 def _arrays(new: list[Job], pending: dict[str, Job]) -> Iterator[list[Job]]:
     """Those that wait for nothing come first. An array's jobs all wait for the same encoder."""
-    found = re.search(r"MaxArraySize\s*=\s*(\d+)", _ask("scontrol", "show", "config") or "")
-    most = max(1, int(found[1]) if found else 1001)  # its highest index is one less
+    config = (_ask("scontrol", "show", "config") if new else None) or ""
+    limits = re.findall(r"(?:MaxArraySize|max_array_tasks)\s*=\s*(\d+)", config)
+    most = max(1, min(map(int, limits), default=1001))
 
     def waits_for(job: Job) -> str:
         return job.needs if job.needs and job.needs in pending else ""
@@ -134,9 +149,7 @@ def _submit(
         job_name="tilt_hf",
         stderr_to_stdout=True,
         additional_parameters={"requeue": True},
-        dependency=f"afterany:{after}"
-        if after
-        else None,  # `afterok` would leave it queued for ever
+        dependency=after and f"afterany:{after}",  # `afterok` could leave it queued for ever
         **{k: int(v) if k in _NUMBERS else v for k, v in (_DEFAULTS | settings).items()},
     )
     try:
@@ -144,7 +157,7 @@ def _submit(
     except submitit.core.utils.FailedJobError as error:
         raise TiltError(
             f"Slurm refused a job: {str(error).strip()} The jobs before it go on, and the same "
-            "command submits the rest."
+            "command submits the rest. If there were too many, lower --slurm max_queued=N."
         ) from error
     ids = {job.run: made.job_id for job, made in zip(array, submitted, strict=True)}
     for run, job_id in ids.items():
@@ -165,5 +178,7 @@ def _queued() -> set[str] | None:
 
 
 def _ask(*command: str) -> str | None:
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    """The user's SQUEUE_ variables are left out, since they would hide jobs."""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("SQUEUE_")}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     return done.stdout if done.returncode == 0 else None

@@ -1,0 +1,52 @@
+"""Time and memory at ten times the vocabulary, the corpus and the steps. Each is timed once."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.measure import Options, Ratio, Work, alone
+from benchmarks.pretraining import update
+from tilt_hf import pretrain
+from tilt_hf.data.sources import open_source
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.synthetic.registry import get_language
+
+SENTENCES = 128_000  # what the default preset trains on
+
+
+def vocabulary(folder: Path, times: int) -> Work:
+    return update("Transformer", "ours", words=32_000 * times)
+
+
+def corpus(folder: Path, times: int) -> Work:
+    os.environ["TILT_HF_CACHE"] = str(folder)
+    given = {"source": folder / f"{times}.txt", "tokenization": "given", "vocab_size": 32_000}
+    settings = PretrainSettings.resolve(output_dir="unused", **given)
+    return lambda _: len(open_source(settings).words)
+
+
+def steps(folder: Path, times: int) -> Work:
+    """Small batches, so that whatever a step leaves behind would show."""
+    settings = {"preset": "tiny", "max_steps": 1000 * times, "batch_size": 2, "quiet": True}
+    settings |= {"validation_sentences": 100, "use_cpu": True}
+    return lambda _: len(pretrain(output_dir=folder / f"run{times}", **settings).metrics)
+
+
+def run(options: Options) -> Iterator[Ratio]:
+    language = get_language("zipf")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for times in (1, 10):
+            with (folder / f"{times}.txt").open("w") as file:
+                for start in range(0, SENTENCES * times, 16_000):
+                    rows = language.rows("train", start, start + 16_000)
+                    file.writelines(row["text"] + "\n" for row in rows)
+        for build, work, usual, rounds in (
+            (vocabulary, "an update over 320,000 words", "32,000", 2),
+            (corpus, "reading 1,280,000 sentences", "128,000", 1),
+            (steps, "a run of 10,000 steps", "1,000", 1),
+        ):
+            large, small = (alone(build, folder, times, rounds=rounds) for times in (10, 1))
+            for unit, *figures in zip(("s", "MB"), large, small, strict=True):
+                yield Ratio(work, usual, *figures, unit, 10, lower_is_better=True)
