@@ -80,6 +80,9 @@ class ShardedReplica(Replica):
         unset_hf_deepspeed_config()
         weights = {name: p.detach().clone() for name, p in self._twin.named_parameters()}
         super().begin(accelerator, wrapped)
+        if self.checkpoint is None:
+            # ZeRO-1 and 2 look for moments once, after the first group's step, and miss the rest.
+            self._restore({}, wrapped)
         for name, parameter in self._trainable().items():  # half precision has rounded them
             _deal_out(parameter, weights[name])
 
@@ -115,7 +118,8 @@ class ShardedReplica(Replica):
         shares = (
             zero.fp32_partitioned_groups_flat if is_third else zero.single_partition_of_fp32_groups
         )
-        step = max(value for key, value in moments.items() if key.endswith(":step"))
+        steps = (value for key, value in moments.items() if key.endswith(":step"))
+        step = max(steps, default=torch.zeros(()))
         for kind in _KINDS:
             for name, parameter in self._trainable().items():
                 moment = moments.get(f"{name}:{kind}", torch.zeros_like(twins[name]))
