@@ -1,10 +1,16 @@
 import re
+import runpy
 import shlex
 
 import pytest
 
 from tests.helpers import ROOT
+from tests.stock_models import save_stock_model
+from tilt_hf import Study, describe
 from tilt_hf.cli.main import build_parser
+from tilt_hf.study.builtin import BUILT_IN
+from tilt_hf.study.design import SLURM_KEYS
+from tilt_hf.study.layers import KEYS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -15,11 +21,33 @@ def blocks(language):
 
 
 @pytest.mark.parametrize("snippet", blocks("python"), ids=range(len(blocks("python"))))
-def test_each_snippet_runs(snippet, tmp_path, monkeypatch):
+def test_each_snippet_runs(snippet, hub, tmp_path, monkeypatch):
+    if "pythia" in snippet:
+        files = save_stock_model("gpt_neox", tmp_path / "stock").iterdir()
+        hub.put("model", "EleutherAI/pythia-14m", {file.name: file.read_bytes() for file in files})
+        snippet = snippet.replace("max_steps=300", "max_steps=3")
     monkeypatch.chdir(ROOT if '"tilt_hf/artlang"' in snippet else tmp_path)
     names = {}
     exec(snippet, names)
     assert len(names) > 1
+
+
+def test_the_example_study_and_grammar_are_read(corpus, tmp_path):
+    (tmp_path / "depth.yaml").write_text(*blocks('yaml title="depth.yaml"'))
+    study = Study(tmp_path / "depth.yaml", tmp_path / "out", data={"ptb": corpus})
+    assert study.verdicts() == {"structure": "not run", "depth": "not run"}
+    (tmp_path / "g.pcfg").write_text(*blocks("text"))
+    assert describe(tmp_path / "g.pcfg", num_sentences=100).summary()["distinct words"] == 6
+
+
+def test_every_key_of_a_study_is_in_the_manual():
+    page = (ROOT / "docs/studies.md").read_text("utf-8")
+    assert not [key for key in (*KEYS, *SLURM_KEYS, *BUILT_IN) if f"`{key}`" not in page]
+
+
+def test_the_gallery_is_current():
+    page = runpy.run_path(str(ROOT / "docs/gallery.py"))["page"]()
+    assert page == (ROOT / "docs/gallery.md").read_text("utf-8")
 
 
 def test_each_command_is_one_that_exists():

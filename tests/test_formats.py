@@ -6,12 +6,13 @@ A failure here is a broken promise. Add to the records; never change what is in 
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 import tilt_hf
 from tests.helpers import ROOT
-from tilt_hf.cli.main import build_parser
+from tilt_hf.cli.main import build_parser, main
 from tilt_hf.runs.files import value_digest
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
@@ -63,7 +64,8 @@ def test_a_stored_run_opens_and_scores_the_same(name, stored):
 
 
 @pytest.mark.parametrize(
-    ("folder", "name"), [("unfinished", "transformer"), ("unfinished_transfer", "lm")]
+    ("folder", "name"),
+    [("unfinished", "transformer"), ("unfinished_transfer", "lm"), ("unfinished_transfer_2", "lm")],
 )
 def test_a_stored_checkpoint_resumes(folder, name, stored, capsys):
     function = tilt_hf.transfer if name == "lm" else tilt_hf.pretrain
@@ -73,3 +75,40 @@ def test_a_stored_checkpoint_resumes(folder, name, stored, capsys):
     assert resumed.metrics["validation_loss"] == pytest.approx(
         expected["validation_loss"], rel=1e-4
     )
+
+
+def test_a_stored_study_opens_and_its_file_names_the_same_runs(stored):
+    study = tilt_hf.Study("study.yaml", "study")
+    assert study.status() == tilt_hf.Study.open("study").status()
+    assert study.status() == {"done": 10, "running": 0, "failed": 0, "left": 0}
+    assert study.verdicts() == RECORD["verdicts"]
+    assert study.report().is_file()
+
+
+def test_a_stored_export_is_whole_and_would_be_written_the_same(stored):
+    command = ["export", "copy", "--num_sentences=3", "--num_held_out=1", "--format=text"]
+    for folder in ("export", "again"):
+        assert main([*command, f"--output_dir={folder}"]) == 0
+    assert Path("export/train.txt").read_text() == Path("again/train.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("file", "command"),
+    [
+        ("transformer/config.json", "evaluate transformer"),
+        ("transformer/results.json", "evaluate transformer"),
+        ("study/study.json", "status study"),
+        ("export/.tilt_hf.json", "export copy --output_dir export"),
+    ],
+)
+def test_a_newer_version_is_refused_by_name(file, command, stored, capsys):
+    Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | {"format_version": 99}))
+    assert main(command.split()) == 2
+    assert re.search("version 99.*Upgrade", capsys.readouterr().err)
+
+
+def test_a_newer_checkpoint_is_refused_and_kept(stored):
+    Path("unfinished/checkpoint-2/seal.json").write_text('{"format_version": 99}')
+    with pytest.raises(tilt_hf.TiltError, match="seal.json has format version 99"):
+        tilt_hf.pretrain(output_dir="unfinished", **stored["transformer"])
+    assert Path("unfinished/checkpoint-2/model.safetensors").exists()
