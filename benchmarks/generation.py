@@ -1,8 +1,10 @@
 """Generating languages on one core, against the plain algorithms and against pptrain."""
 
 import importlib.util
+import random
 import sys
 from collections.abc import Iterator
+from itertools import accumulate
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -21,6 +23,31 @@ def ours(name: str, count: int) -> Work:
 def oracle(name: str, count: int = 2000) -> Work:
     plain = PlainLanguage(name)
     return lambda i: sum(len(plain.sentence(i * count + offset)[0]) for offset in range(count))
+
+
+def bare_loop(count: int = 5000) -> Work:
+    """Nesting with one running generator, so no sentence can be made without those before it."""
+    generator, words = random.Random(0), range(16_000)
+    totals = list(accumulate(1 / rank for rank in range(1, 16_001)))
+    lengths = get_language("zipf").sentences("train", 0, count).ids.lengths.tolist()
+
+    def sentence(length: int) -> int:
+        waiting = generator.choices(
+            words, cum_weights=totals, k=length // 2 + generator.getrandbits(1)
+        )
+        ids, partner, opened = [], [], []
+        while waiting or opened:
+            if waiting and (not opened or generator.random() < 0.4):
+                opened.append(len(ids))
+                ids.append(2 * waiting.pop())
+                partner.append(-1)
+            else:
+                partner.append(head := opened.pop())
+                partner[head] = len(ids)
+                ids.append(ids[head] + 1)
+        return len(ids)
+
+    return lambda _: sum(map(sentence, lengths))
 
 
 def softmax_and_choice(count: int = 500) -> Work:
@@ -52,7 +79,8 @@ def run(options: Options) -> Iterator[Ratio]:
 
     for name in LANGUAGES:
         if name.startswith(("uniform_", "zipf_")):
-            yield compare(name, 64_000, "one sentence at a time", oracle(name), 50)
+            yield compare(name, 64_000, "the same sentences, one at a time", oracle(name), 50)
+    yield compare("zipf_nesting_dependency", 64_000, "a bare loop over `random`", bare_loop(), 50)
     if importlib.util.find_spec("pptrain"):
         yield compare("dyck", 64_000, "pptrain's Dyck generator", pptrain_dyck(), None)
     else:

@@ -112,3 +112,14 @@ def test_a_newer_checkpoint_is_refused_and_kept(stored):
     with pytest.raises(tilt_hf.TiltError, match="seal.json has format version 99"):
         tilt_hf.pretrain(output_dir="unfinished", **stored["transformer"])
     assert Path("unfinished/checkpoint-2/model.safetensors").exists()
+
+
+def test_a_corpus_that_is_named_like_a_later_language_is_still_read(stored):
+    Path("text.txt").rename("copy")
+    settings = stored["transformer"] | {"min_length": 2, "tokenization": "given"}
+    assert tilt_hf.pretrain("copy", "a", **settings).results["source"]["name"] == "./copy"
+    for _ in range(2):  # the second time, its own run folder has the name
+        assert (
+            tilt_hf.pretrain("dyck", "dyck", **stored["transformer"]).results["source"]["name"]
+            == "dyck"
+        )

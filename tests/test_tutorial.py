@@ -108,3 +108,26 @@ def test_a_broken_contract_is_named(kind, message):
     check_contract(Sound)
     with pytest.raises(TiltError, match=message):
         check_contract(kind)
+
+
+def test_the_cache_follows_the_class_in_memory(tmp_path, monkeypatch):
+    def first():
+        return load_artlang(Sound, "train", num_sentences=2, cache_dir=tmp_path)[0]["text"].split()
+
+    assert len(first()) == 8
+    monkeypatch.setattr(Sound, "sentence", lambda self, dice: dice.several(self.words, 3))
+    assert len(first()) == 3
+
+    class Inner(Sound):
+        pass
+
+    with pytest.raises(TiltError, match="top level of its file"):
+        load_artlang(Inner)
+
+
+def test_a_class_may_import_its_neighbour(tmp_path, capsys):
+    (tmp_path / "my_lexicon.py").write_text("WORDS = ['hello']")
+    code = "import my_lexicon, tilt_hf\nclass A(tilt_hf.Language):\n words = my_lexicon.WORDS"
+    (tmp_path / "a.py").write_text(code + "\n def sentence(self, dice): return self.words")
+    assert main(["sample", f"{tmp_path}/a.py:A", "-n1"]) == 0
+    assert capsys.readouterr().out == "hello\n"

@@ -55,5 +55,5 @@ def test_the_command_draws_a_corpus_beside_a_treebank(corpus, treebank, tmp_path
     assert main([*command, f"--output_dir={tmp_path}"]) == 0
     assert ["sentences", "200", "96"] in map(str.split, capsys.readouterr().out.splitlines())
     assert len(list(tmp_path.glob("s*.p??"))) == 4
-    (tmp_path / ".tilt_hf.json").unlink()
+    (tmp_path / ".described.json").unlink()
     assert main([*command, f"--output_dir={tmp_path}"]) == 2

@@ -108,13 +108,24 @@ def test_a_guess_and_a_skipped_title_are_noted(tmp_path, caplog):
         (b"text,label\na,no\ntext,label\n", "line 3: this repeats the header"),
         (b"text,text,label\na,b,no\n", "line 1 has more than one column 'text'"),
         (b"a,no\n", "line 1 has no column 'text'"),
+        (b"label,text,\nno,good, but long\n", "line 2: 3 fields under a header of 2"),
+        (b"id,review\n1,fine\nlabel,text\n2,bad\n", "line 1 has no column 'text'"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_what_is_ambiguous_is_refused_with_its_file_and_line(content, message, tmp_path):
     (tmp_path / "t.csv").write_bytes(content)
     with pytest.raises(TiltError, match=f"t.csv, {message}"):
         cells(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("t.csv", "Dear Sir,"), ("t.csv", ","), ("t.tsv", '"two\nlines"')]
+)
+def test_one_column_loses_no_text(name, text, tmp_path):
+    (tmp_path / name).write_text(f"text\n{text}\n")
+    with pytest.raises(TiltError, match=f"{name}, line 2"):
+        list(documents(tmp_path / name))
 
 
 CELLS = st.text(st.sampled_from("ab ,;|\"\n'é日0."), min_size=1).filter(str.strip)

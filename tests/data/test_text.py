@@ -122,9 +122,9 @@ def test_parquet(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "fine\ncafé\n".encode("latin-1"), "line 2: this is not UTF-8"),
-        ("a.txt", "no mark".encode("utf-16-le"), "line 1: this is not UTF-8"),
-        ("a.txt.gz", gzip.compress(b"words " * 99)[:-9], "truncated gzip"),
+        ("a.txt", "fine\nкофе\n".encode("koi8-r"), "line 2: this is not UTF-8"),
+        ("a.txt", b"\x89PNG\0", "line 1: .*not UTF-8"),
+        ("a.txt.gz", gzip.compress(b"words " * 99, mtime=0)[:-9], "truncated gzip"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2: expected one JSON object"),
         ("a.jsonl", b'{"text": null}\n', "line 1: the text is None"),
         ("a.jsonl", b'{"body": "a"}\n', "no column 'text', only 'body'"),

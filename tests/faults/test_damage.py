@@ -4,6 +4,7 @@ import shutil
 
 import pyarrow as pa
 import pytest
+import torch
 
 from tests.helpers import BIN, MICRO, flags, free_port, run, weights
 from tilt_hf import TiltError, evaluate_run, load_artlang, push_to_hub, transplant
@@ -36,11 +37,18 @@ def test_a_cut_dataset_cache_is_rebuilt(pattern, damage, tmp_path, caplog):
     assert "is damaged, so it is built again" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
-def test_a_cut_download_is_fetched_again(name, hub, pretrained, caplog):
-    push_to_hub(pretrained(), "ada/cut")
-    cut(locate("ada/cut") / name)
-    assert (locate("ada/cut") / name).read_bytes() == (pretrained().output_dir / name).read_bytes()
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "pytorch_model.bin", "config.json", "vocab.txt"]
+)
+def test_a_cut_download_is_fetched_again(name, hub, pretrained, tmp_path, caplog):
+    folder = shutil.copytree(pretrained().output_dir, tmp_path / "model")
+    torch.save(weights(folder), folder / "pytorch_model.bin")
+    (folder / "vocab.txt").write_text("some\nwords\n")
+    hub.put("model", f"ada/{name}", {name: (folder / name).read_bytes()})
+    assert locate(f"ada/{name}") == locate(f"ada/{name}")
+    assert "fetched again" not in caplog.text
+    cut(locate(f"ada/{name}") / name)
+    assert (locate(f"ada/{name}") / name).read_bytes() == (folder / name).read_bytes()
     assert "fetched again" in caplog.text
 
 
@@ -86,3 +94,15 @@ def test_with_no_network_the_cache_works_and_the_rest_says_what_to_fetch(
     assert "download its text" in said("pretrain", "--source=snli")
     said("transfer", "--model=ada/cached", f"--data={corpus}", status=0)
     assert weights(tmp_path / "run")
+
+
+def test_an_export_with_one_more_setting_is_another_export(tmp_path, capsys):
+    command = [
+        "export",
+        "dyck",
+        "--num_sentences=5",
+        "--num_held_out=1",
+        f"--output_dir={tmp_path}",
+    ]
+    assert (main([*command, "--pack_length=12"]), main(command)) == (0, 2)
+    assert "another pack_length" in capsys.readouterr().err

@@ -126,3 +126,12 @@ def test_a_token_reaches_no_file_and_no_log(hub, corpus, tmp_path, capfd):
     assert "hf_ada" not in "".join(capfd.readouterr())
     with pytest.raises(TiltError, match="Unknown key 'hub_token'"):
         Study(micro_study(corpus, pretrain={"hub_token": "hf_ada"}), tmp_path / "study")
+
+
+def test_a_runs_columns_are_only_columns(sprung, tmp_path):
+    (tmp_path / "theirs.py").write_text(TRAP.format(str(sprung)))
+    settings = MICRO | {"task": "classify", "data": "parity", "train_size": 8, "learning_rate": 0.1}
+    run = transfer("random", tmp_path / "run", **settings)
+    columns = run.results["columns"] | {"data": f"{tmp_path}/theirs.py:Mine"}
+    edit(tmp_path / "run/results.json", columns=columns)
+    assert evaluate_run(tmp_path / "run") == run.metrics

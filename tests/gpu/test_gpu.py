@@ -39,7 +39,9 @@ class OnAGpu(unittest.TestCase):
         return Path(self.enterContext(tempfile.TemporaryDirectory()))
 
     def pretrain(self, folder=None, **changes):
-        return tilt_hf.pretrain(output_dir=folder or self.folder(), **SETTINGS | changes).output_dir
+        run = tilt_hf.pretrain(output_dir=folder or self.folder(), **SETTINGS | changes)
+        assert (run.results["environment"]["device"] == "cpu") == ("use_cpu" in changes)
+        return run.output_dir
 
     def test_the_loss_and_gradients_are_the_plain_ones(self):
         batch = causal_batch(get_language("zipf", vocab_size=95).sentences("train", 0, 9).ids)

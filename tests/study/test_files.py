@@ -8,6 +8,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.stock_models import save_stock_model
 from tests.study.tools import micro_study, written
 from tilt_hf import Study, TiltError
 from tilt_hf.study.document import read_document
@@ -38,6 +39,7 @@ START = "preset: tiny\nsources: [zipf, dyck]\ntargets: [probe]\n"
         ("claims:\n  A: {all: {equivalent: zipf, to: dyck}}", "line 5: equivalent needs a margin"),
         ("claims:\n  A: {all: {better: zipf, than: zipf}}", "line 5: .*with itself"),
         ("claims:\n  A: {all: {better: zipf, than: dyck, metric: las}}", "metric of probe"),
+        ("claims:\n  A: {all: {better: zipf, than: dyck, margin: 1}}", "one point is 0.01"),
         ("claims:\n  A: {says: hello}", "line 5: a claim needs one of all, most and any"),
     ],
 )
@@ -69,7 +71,8 @@ def test_a_run_is_named_by_its_settings_and_its_data_alone(corpus, tmp_path):
 
     base, copy = runs(), shutil.copytree(corpus, tmp_path / "é moved")
     assert runs(copy) == runs(sources={"renamed": "zipf_nesting_dependency"}) == base
-    assert runs(transfer={"batch_size": 8, "logging_steps": 1, "mixed_precision": "no"}) == base
+    assert runs(transfer={"batch_size": 8, "logging_steps": 1}) == base
+    assert runs(transfer={"batch_size": 8, "mixed_precision": "bf16"}) != base
     assert runs(seeds=2) > base < runs(sources=["zipf", "zipf_nesting_dependency"])
     (encoder,) = base & runs(transfer={"batch_size": 4})
     assert encoder.endswith("/pretrain")
@@ -114,3 +117,21 @@ def test_any_tree_of_text_is_read_back_as_it_was(tree, flow, tmp_path_factory):
 def test_words_are_not_retyped(tmp_path):
     file = written(tmp_path, "sources: {no: zipf, 007: dyck, 1e3: copy}\ntargets: probe\nseeds: 1")
     assert list(Study(file, tmp_path / "out").results().source[:3]) == ["no", "007", "1e3"]
+
+
+def test_only_keeps_what_it_does_not_name_as_it_was(tmp_path):
+    file = written(
+        tmp_path, START + "encoders: [transformer, lstm]\nonly: [lstm, zipf]\ncontrols: no"
+    )
+    table = Study(file, tmp_path / "out", only="dyck", seeds=1).results()
+    assert table[["source", "encoder"]].to_numpy().tolist() == [["dyck", "lstm"]]
+
+
+def test_what_would_not_be_comparable_is_refused(corpus, tmp_path):
+    across = {"better": {"encoder": "lstm"}, "than": {"encoder": "transformer"}, "metric": "tokens"}
+    study = micro_study(corpus, encoders=["transformer", "lstm"], claims={"a": {"all": across}})
+    with pytest.raises(TiltError, match="only at one goal"):
+        Study(study, tmp_path / "out")
+    bert = {"architecture": save_stock_model("bert", tmp_path / "bert"), "new_tokenizer": True}
+    with pytest.raises(TiltError, match="scratch would read median with the architecture's token"):
+        Study({"sources": "zipf", "encoders": {"b": bert}, "targets": "median"}, tmp_path / "out")

@@ -60,7 +60,8 @@ def test_two_small_files_are_enough_to_report_and_to_resume(finished, tmp_path, 
     assert Study.open(tmp_path).results().equals(Study.open(folder).results())
     Study(study, tmp_path).run()
     assert "0 of 9 runs to do" in capsys.readouterr().err
-    assert (Study.open(tmp_path).report().parent / "figures/text-by-step.png").exists()
+    assert "every run was set to 4 steps" in Study.open(tmp_path).report().read_text()
+    assert (tmp_path / "report/figures/text-by-step.png").exists()
 
 
 def test_a_dry_run_lists_and_estimates_and_writes_nothing(corpus, tmp_path, capsys):
@@ -89,3 +90,21 @@ def test_a_newer_or_damaged_folder_is_refused_by_name(name, finished, tmp_path):
         (tmp_path / name).write_text(content)
         with pytest.raises(TiltError, match=f"{name}.* {message}"):
             Study.open(tmp_path).status()
+
+
+def test_a_file_that_changes_after_planning_fails_its_runs(corpus, tmp_path):
+    text = shutil.copy(corpus / "train.txt", tmp_path / "source.txt")
+    study = Study(micro_study(corpus, sources={"mine": text}, controls=False), tmp_path / "out")
+    text.write_text(text.read_text() * 2)
+    assert study.run(workers=1)["failed"] == 2
+    assert "source.txt has changed since" in next(tmp_path.glob("out/runs/*/*.failed")).read_text()
+
+
+def test_an_encoder_that_fails_when_it_is_made_again_is_shown(finished, tmp_path, capsys):
+    shutil.copy(finished[1] / "results.jsonl", tmp_path)
+    shutil.copy(finished[1] / "study.json", tmp_path)
+    study = Study(finished[0] | {"sweep": {"learning_rate": 0.02}}, tmp_path)
+    study._folder.claim(study._plan)
+    study._folder.fail(next(iter(study.runs())), "The disk broke.")
+    assert main(["status", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.count("The disk broke.") == study.status()["failed"] == 3

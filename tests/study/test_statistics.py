@@ -84,7 +84,8 @@ PERPLEXITY = {"zipf": 100, "dyck": 100.2, "copy": 150, "reverse": None}
 CLAIMS = {
     "supported": [
         {"all": {"better": ["zipf", "dyck"], "than": "copy"}},
-        {"all": {"better": "zipf", "than": "copy", "margin": "20%"}},
+        {"all": {"better": "zipf", "than": "copy", "margin": "30%"}},
+        {"all": {"better": "copy", "than": "zipf", "margin": "-55%"}},
         {"all": {"better": "dyck", "than": "zipf", "margin": -10}},
         {"all": {"equivalent": "zipf", "to": "dyck", "margin": "5%"}},
         {"any": {"better": "zipf", "than": ["dyck", "copy", "reverse"]}},
@@ -98,6 +99,8 @@ CLAIMS = {
     "contradicted": [
         {"all": {"better": "copy", "than": ["zipf", "reverse"]}},
         {"all": {"better": "zipf", "than": "copy", "margin": 80}},
+        {"all": {"better": "zipf", "than": "copy", "margin": "36%"}},
+        {"all": {"better": "copy", "than": "zipf", "margin": "-45%"}},
         {"all": {"equivalent": "zipf", "to": "copy", "margin": 5}},
         {"most": [{"better": "zipf", "than": "copy"}, {"better": "copy", "than": "dyck"}]},
     ],
@@ -149,3 +152,27 @@ def test_a_sweep_chooses_on_validation_for_each_arm(study, tmp_path):
     assert set(chosen.validation_perplexity) == {50}
     assert set(chosen.learning_rate[chosen.source == "zipf"]) == {0.1}
     assert set(chosen.learning_rate[chosen.source == "copy"]) == {0.2}
+
+
+def test_two_names_for_the_same_runs_are_no_evidence(study, tmp_path):
+    claims = {"c": {"all": {"equivalent": "zipf", "to": "twin", "margin": "9%"}}}
+    study |= {"sources": {"zipf": None, "twin": "zipf"}, "claims": claims}
+    assert scored(study, tmp_path, lambda cell: 100 + cell.seed).verdicts() == {"c": "inconclusive"}
+
+
+@pytest.mark.parametrize(
+    ("third", "verdict"), [(100, "supported"), (None, "not run"), (9000, "inconclusive")]
+)
+def test_a_third_arm_that_moves_the_goal_never_flips_a_verdict(third, verdict, study, tmp_path):
+    """A perplexity of 9,000 sets a goal that every run had reached at its first validation."""
+    study["targets"]["text"] = {"data": study["targets"]["text"], "freeze_encoder": False}
+    claim = {"better": "zipf", "than": "copy", "metric": "tokens_with_warm_start"}
+    ends = {"zipf": 20, "copy": 100, "dyck": third, "reverse": 100}
+
+    def score(cell):
+        return ends[cell.arm.source] and ends[cell.arm.source] + cell.seed
+
+    assert (
+        scored(study | {"claims": {"c": {"all": claim}}}, tmp_path, score).verdicts()["c"]
+        == verdict
+    )

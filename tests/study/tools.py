@@ -63,7 +63,7 @@ def _record(settings, cell, validation, test):
         if task == "probe":
             metrics[f"{split}_accuracy_by_offset"] = {str(-k): value / (1 + k) for k in range(3)}
     compute = {"tokens": 1000, "parameters": 10, "flop": 6000, "seconds": 1}
-    made = {"source": {"name": cell.arm.source}, "compute": compute}
+    made = {"source": {"name": cell.arm.source}, "compute": compute | {"tokens": 100}}
     is_frozen = settings.get("freeze_encoder", task != "classify")
     results = {
         "metrics": metrics,

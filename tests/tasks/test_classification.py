@@ -213,6 +213,8 @@ def test_what_cannot_be_classified(micro, table, bert, tmp_path):
     with pytest.raises(TiltError, match="only 120 training examples"):
         micro(train_size=121)
     with pytest.raises(TiltError, match="for the encoders of tilt_hf, but this is a bert"):
+        micro(task="probe", data=None)
+    with pytest.raises(TiltError, match="A bert model sees the word that it should predict"):
         micro(task="lm")
 
 

@@ -13,8 +13,8 @@ from tests.stock_models import save_stock_model
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
 from tilt_hf.data.named import HUB_CORPORA
 from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.tasks.token_scores import score_tokens
 from tilt_hf.training.blueprint import plan, source_of
-from tilt_hf.training.stock import label_losses
 
 SMALL = MICRO | {"vocab_size": 60, "validation_sentences": 21, "max_length": 12, "max_steps": 6}
 
@@ -85,7 +85,7 @@ def test_batches_are_what_the_models_tokenizer_makes_of_the_text(tmp_path):
 def test_the_loss_is_the_stock_models_own(kind, tmp_path):
     blueprint = plan(resolved(max_length=12, batch_size=4, **architecture(kind, tmp_path)))
     model, batch = blueprint.build().eval(), blueprint.data.batch(0)
-    total = label_losses(model, model.config, batch)[0].sum() / (batch["labels"] != -100).sum()
+    total = score_tokens(model, batch, kind == "gpt2")[0].sum() / (batch["labels"] != -100).sum()
     assert total.item() == pytest.approx(model(**batch).loss.item())
 
 

@@ -53,6 +53,7 @@ import json, sys
 absent = ("datasets", "evaluate", "deepspeed", "pandas", "pyarrow", "matplotlib", "pooch", "scipy")
 sys.modules.update(dict.fromkeys(absent))
 import tilt_hf
+tilt_hf.transplant
 print(json.dumps(tilt_hf.pretrain(**json.loads(sys.argv[1])).results["compute"]["steps"]))
 """
     assert python(code, json.dumps(MICRO_PRETRAIN | {"output_dir": str(tmp_path)})) == 12

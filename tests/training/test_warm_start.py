@@ -7,8 +7,9 @@ import torch
 import transformers
 
 from tests.helpers import MICRO, python
-from tests.stock_models import save_stock_model
+from tests.stock_models import SHAPE, save_stock_model
 from tilt_hf import TiltError, pretrain, transfer, transplant
+from tilt_hf.training.parts import chosen_parameters
 
 LOAD = """
 import json, sys
@@ -100,3 +101,25 @@ def test_a_decoder_transfers_to_text_and_its_perplexity_is_the_stock_loss(
         count += ids.numel() - 1
     assert result.metrics["test_tokens"] == count
     assert result.metrics["test_loss"] == pytest.approx(total / count, rel=1e-5)
+
+
+def test_an_end_mark_that_also_pads_has_an_embedding(warm):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(warm["llama"][0].output_dir)
+    tokenizer.pad_token = tokenizer.eos_token
+    embeddings = transplant(warm["llama"][0], tokenizer).get_input_embeddings()
+    assert embeddings.padding_idx is None
+    assert embeddings.weight[tokenizer.eos_token_id].all()
+
+
+def test_experts_are_feed_forward():
+    shape = SHAPE | {"num_key_value_heads": 2, "num_experts": 4, "vocab_size": 9}
+    shape |= dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 8)
+    base = transformers.Qwen2MoeModel(transformers.Qwen2MoeConfig(**shape))
+    expected = {name for name, _ in base.named_parameters() if ".mlp." in name}
+    assert chosen_parameters(base, ["feed_forward"], None) == expected
+
+
+def test_a_table_that_is_only_looked_up_in_costs_no_flop(warm):
+    for kind, looked_up in (("gpt_neox", 18 * 16), ("gpt2", 1024 * 16)):  # words; positions
+        compute = warm[kind][0].results["compute"]
+        assert compute["parameters"] - compute["multiplied_parameters"] == looked_up

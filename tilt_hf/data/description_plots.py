@@ -14,7 +14,7 @@ from tilt_hf.errors import TiltError, require
 from tilt_hf.figures import COLOURS, save, styled
 from tilt_hf.runs.files import write_json
 
-_MARK = ".tilt_hf.json"  # says that the figures beside it are ours to replace
+_MARK = ".described.json"  # says that the figures beside it are ours to replace
 _HISTOGRAMS = {
     "lengths": ("Lengths", "words in a sentence", "sentences"),
     "depths": ("Depth", "most arcs over one gap", "sentences"),

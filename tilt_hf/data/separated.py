@@ -2,6 +2,8 @@
 
 import csv
 import logging
+import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain, islice
@@ -42,8 +44,8 @@ def separated_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, li
         return
     top = [start, *islice(numbered, _ABOVE_HEADER)]
     above, delimiter = _find_header(path, [line for _, line in top], columns)
-    text = (line for _, line in chain(top[above:], numbered))
-    prepared = map(_quoted_within_its_line, text) if delimiter == "\t" else text
+    rest = chain(top[above:], numbered)
+    prepared = _tab_lines(path, rest) if delimiter == "\t" else (line for _, line in rest)
     begun = 0  # lines before the row that is being read
 
     def fed() -> Iterator[str]:
@@ -66,14 +68,15 @@ def separated_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, li
         header = next(table := rows())
         indices = [header.index(find_column(name, header, where())) for name in columns]
         named = 1 + max(index for index, name in enumerate(header) if name.strip())
+        most = 1 if len(header) == 1 else math.inf  # or "Dear Sir," would lose its comma
         if above:
             _note_skipped(path, above)
         for row in table:
-            if not any(cell.strip() for cell in row):
+            if len(row) <= most and not any(cell.strip() for cell in row):
                 continue
             require(
-                len(row) >= named and not any(map(str.strip, row[len(header) :])),
-                f"{where()}: {len(row)} fields under a header of {len(header)}. "
+                named <= len(row) <= most and not any(map(str.strip, row[named:])),
+                f"{where()}: {len(row)} fields under a header of {named}. "
                 f"Put quotes around text that has {delimiter!r} in it.",
             )
             require(
@@ -89,17 +92,37 @@ def _find_header(path: Path, top: list[str], columns: Sequence[str]) -> tuple[in
     """The first line that names the columns, and its separator. Failing that, the first line."""
     usual = "\t" if suffix(path) == ".tsv" else ","
     wanted = {name.casefold() for name in columns}
+    widths: set[int] = set()  # of the lines above
     for index, line in enumerate(top):
         delimiter = max((usual, *_SEPARATORS), key=line.count)
-        cells = next(csv.reader([line], delimiter=delimiter), [])
-        if wanted <= {cell.strip().casefold() for cell in cells}:
+        cells = [c.strip().casefold() for c in next(csv.reader([line], delimiter=delimiter), [])]
+        width = sum(map(bool, cells))
+        if wanted <= set(cells):
+            if width > 1 and widths == {width}:  # those were a table, and this is its row
+                break
             return index, delimiter
+        widths.add(width)
     return 0, max((usual, *_SEPARATORS), key=top[0].count)
 
 
 @cache
 def _note_skipped(path: Path, count: int) -> None:
     logger.warning("%s: skipped %d line%s above the header.", path, count, "s" * (count > 1))
+
+
+def _tab_lines(path: Path, numbered: Iterable[tuple[int, str]]) -> Iterator[str]:
+    """In one column, a quoted cell of several lines looks just like rows with stray quotes."""
+    opened = 0
+    for number, line in numbered:
+        bare = line.replace('""', "")
+        require(
+            not (opened and re.fullmatch(r'[^"\t]*"', bare)),
+            f"{path}, line {opened}: the quote that opens here closes on line {number}, so this "
+            "may be one row or several. Save the table as CSV or JSON Lines.",
+        )
+        if '"' in bare or "\t" in bare:
+            opened = number if re.fullmatch(r'"[^"\t]*', bare) else 0
+        yield _quoted_within_its_line(line)
 
 
 def _quoted_within_its_line(line: str) -> str:

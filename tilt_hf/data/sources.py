@@ -1,7 +1,9 @@
 """What an encoder is pretrained on."""
 
+import logging
 from abc import ABC, abstractmethod
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,14 @@ from tilt_hf.errors import TiltError, require
 from tilt_hf.seeding import epoch_order
 from tilt_hf.settings.pretraining import LANGUAGE_SHAPING, PretrainSettings
 from tilt_hf.synthetic.language import Language, Sentences
-from tilt_hf.synthetic.registry import get_language, is_language, require_used
+from tilt_hf.synthetic.registry import LANGUAGES, get_language, is_language, require_used
 from tilt_hf.tokens import Ragged
 
 _SPELLED_WORDS = 1_000_000  # kept for a model that reads words in pieces
+
+logger = logging.getLogger(__name__)
+
+_OUR_FOLDERS = ("run.json", "study.json", ".tilt_hf.json", ".described.json")
 
 
 class Source(ABC):
@@ -90,7 +96,7 @@ class CorpusSource(Source):
 def language_of(settings: PretrainSettings) -> Language | None:
     """The source as a language, or None for a corpus. A setting of the other kind is an error."""
     name, shaping = settings.source, {key: getattr(settings, key) for key in LANGUAGE_SHAPING}
-    if not is_language(name):
+    if _is_users_path(name) or not is_language(name):
         given = [key for key in (*shaping, "lengths_from") if getattr(settings, key) is not None]
         if given:
             find_origin(name, settings)  # a misspelt language is the likelier mistake
@@ -114,6 +120,17 @@ def language_of(settings: PretrainSettings) -> Language | None:
     )
     require_used(language, {key: shaping[key] for key in ("zipf_exponent", "open_probability")})
     return language
+
+
+def _is_users_path(name: str) -> bool:
+    """Only the paper's languages have always come before a user's file or folder of their name."""
+    path = Path(name)
+    if name not in LANGUAGES or name.startswith(("uniform", "zipf", "log_linear")):
+        return False
+    if not path.exists() or any((path / mark).exists() for mark in _OUR_FOLDERS):
+        return False
+    logger.warning("%s is read as the path here. For the language, start in another folder.", name)
+    return True
 
 
 def open_source(settings: PretrainSettings) -> Source:

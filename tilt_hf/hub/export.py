@@ -72,9 +72,9 @@ def _claim(folder: Path, identity: dict[str, Any], names: list[str]) -> dict[str
             raise TiltError(f"{path} exists already. Use another output_dir.")
         write_json(folder / MANIFEST, manifest)
         return manifest
-    manifest |= read_versioned(folder / MANIFEST, FORMAT_VERSION)
+    manifest |= {"export": {}} | read_versioned(folder / MANIFEST, FORMAT_VERSION)
     stored, sizes = manifest["export"], manifest["bytes"]
-    differing = [key for key in identity if stored.get(key) != identity[key]]
+    differing = [key for key in identity | stored if stored.get(key) != identity.get(key)]
     require(
         not differing,
         f"{folder} holds an export with another {' and '.join(differing)}. Use another output_dir.",

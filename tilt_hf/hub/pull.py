@@ -1,8 +1,10 @@
 """From what a user gave as a model to a folder on this machine."""
 
 import difflib
+import hashlib
 import json
 import logging
+import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -89,6 +91,13 @@ def _is_cut(path: Path) -> bool:
             json.loads(path.read_bytes())
         elif path.suffix == ".safetensors":
             safe_open(path, "numpy")
+        elif path.suffix == ".bin":  # a zip, unless torch was older than 1.6
+            with path.open("rb") as file:
+                return b"PK".startswith(file.read(2)) and not zipfile.is_zipfile(file)
+        else:  # a vocabulary is still one when it is cut, but the cache names it by its digest
+            data, name = path.read_bytes(), path.readlink().name if path.is_symlink() else ""
+            digests = hashlib.sha1(b"blob %d\0" % len(data) + data), hashlib.sha256(data)
+            return any(len(name) == 2 * d.digest_size and name != d.hexdigest() for d in digests)
     except (ValueError, SafetensorError):
         return True
     return False

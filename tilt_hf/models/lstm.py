@@ -25,6 +25,15 @@ class LstmLayer(nn.Module):
         )
 
     def forward(self, tokens: Tensor, packing: Packing) -> Tensor:
+        device = tokens.device.type
+        # torch has a bf16 LSTM only for AVX-512. On a GPU it may use fp16, with no loss scaling.
+        has_bf16 = device == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        is_bf16 = (
+            torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
+        )
+        if is_bf16 and not has_bf16:
+            with torch.autocast(device, enabled=False):
+                return self.forward(tokens.float(), packing)
         return torch.cat([self._run(group, part) for group, part in packing.split(tokens)])
 
     def _run(self, group: Group, tokens: Tensor) -> Tensor:

@@ -90,6 +90,17 @@ class _ComparisonReader:
                     if "offsets" in keys
                     else ()
                 )
+                node.require(
+                    task == "lm" or abs(margin) < 1,
+                    "this score is a share, so a margin of one point is 0.01.",
+                )
+                goals = {self.targets[arm.target].goal for arm in (first, second)}
+                node.require(
+                    not metric.startswith("tokens")
+                    or first[1:3] == second[1:3]
+                    or (len(goals) == 1 and None not in goals),
+                    "tokens compare across encoders or targets only at one goal. Set a goal.",
+                )
                 node.require(task == "probe" or not offsets, "offsets are for the task probe.")
                 for pair in self._sized(node, metric, (first, one), (second, other)):
                     node.require(pair[0] != pair[1], "this compares an arm with itself.")
@@ -160,7 +171,7 @@ def _margin(node: Node | None) -> tuple[float, bool]:
     if not node.text().endswith("%"):
         return node.number(), False
     share = replace(node, value=node.text().removesuffix("%")).number() / 100
-    node.require(share > -1, "a margin must be above -100%.")
+    node.require(abs(share) < 1, "a margin must lie between -100% and 100%.")
     return share, True
 
 

@@ -81,8 +81,11 @@ class Design:
         for entry in (entry for entries in axes.values() for entry in entries.values()):
             for axis in entry.extras.keys() & axes.keys():
                 _names(entry.extras[axis], axes[axis])
-        only = set(_names(self["only"], [name for entries in axes.values() for name in entries]))
-        self.kept = [only & entries.keys() or set(entries) for entries in axes.values()]
+        self.kept = [set(entries) for entries in axes.values()]
+        for layer in self["only"].items():  # each replaces the one before on the axes that it names
+            only = set(_names(layer, [name for entries in axes.values() for name in entries]))
+            pairs = zip(axes.values(), self.kept, strict=True)
+            self.kept = [only & entries.keys() or kept for entries, kept in pairs]
 
     def _seeds(self) -> list[int]:
         node = self._or("seeds", str(SEEDS))
@@ -187,7 +190,7 @@ class Design:
         )
 
     def _controls_of(self, encoder: Entry, target: Entry) -> list[str]:
-        settings = self.transfer | self.transfer_by_encoder[encoder.name] | target.settings
+        settings = self.transfer | target.settings | self.transfer_by_encoder[encoder.name]
         is_frozen = settings.get("freeze_encoder", settings["task"] != "classify")
         is_lstm = encoder.settings.get("encoder") == "lstm"  # whose random_norm is its random
         own = encoder.extras.get("controls")

@@ -107,12 +107,14 @@ class StudyFolder:
     def states(self, plan: Plan, archive: dict[str, Record] | None = None) -> dict[str, str]:
         archive = self.archive() if archive is None else archive
         states: dict[str, str] = {}
+        broken = {run for run in set(plan.needs.values()) if run and self.failure(run)}
         for run, needs in plan.needs.items():
             if run in archive:
                 states[run] = FAILED if FAILED in archive[run] else DONE
             else:
                 states[run] = self._state(run)
-            if states[run] == LEFT and states.get(needs or "") == FAILED:
+            # An encoder that the archive has may still fail when its weights are made again.
+            if states[run] == LEFT and needs and (states.get(needs) == FAILED or needs in broken):
                 states[run] = FAILED
         return states
 
@@ -133,11 +135,14 @@ class StudyFolder:
         """Why each failed run failed."""
         failed = [run for run, state in states.items() if state == FAILED]
         archive = self.archive() if failed else {}
-        found = {run: archive.get(run) or self.failure(run) for run in failed}
-        return {
-            run: str(record[FAILED]) if record else f"Its encoder failed: {plan.needs[run]}."
-            for run, record in found.items()
-        }
+
+        def reason(run: str) -> str:
+            if record := archive.get(run) or self.failure(run):
+                return str(record[FAILED])
+            encoder = str(plan.needs[run])
+            return f"Its encoder {encoder} failed. {(self.failure(encoder) or {}).get(FAILED, '')}"
+
+        return {run: reason(run).strip() for run in failed}
 
     def archive(self) -> dict[str, Record]:
         path, records = self.path / ARCHIVE, {}

@@ -16,6 +16,8 @@ from tilt_hf.settings.pretraining import LANGUAGE_SHAPING, CorpusSettings, Pretr
 from tilt_hf.settings.transferring import DEFAULT_DATA
 from tilt_hf.synthetic import DATA_VERSION
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, get_task, is_task
+from tilt_hf.synthetic.own_code import is_address
+from tilt_hf.synthetic.registry import LANGUAGES, mixed_parts
 
 # The settings that enter a run's identity through the digest of its source.
 SOURCE_SETTINGS = (
@@ -44,6 +46,11 @@ class Inputs:
         if language := language_of(settings):
             name = "language" if language.sha256 else language.name
             return name, [name, language.identity()]
+        require(
+            settings.source not in LANGUAGES,
+            f"{settings.source} is a language, and a path in the working directory too. Run the "
+            "study from another folder.",
+        )
         origin = find_origin(settings.source, settings)
         request, version = value_digest(origin.request()), origin.version()
         if version:
@@ -91,3 +98,14 @@ class Inputs:
         folder: Path = locate(name, weights=with_weights)
         require_fit(read_config(folder), task)
         return [file_digest(path) for path in checkpoint_files(folder, weights=with_weights)]
+
+
+def stamps(name: str) -> dict[str, str]:
+    """For each local file or folder in a setting, a text that changes whenever it is written to."""
+    found = {}
+    for _, part in mixed_parts(name):
+        path = Path(part.rpartition(":")[0] if is_address(part) else part)
+        if path.is_absolute():
+            files = [file for file in (path, *sorted(path.rglob("[!.]*"))) if file.is_file()]
+            found[part] = value_digest([(f.stat().st_size, f.stat().st_mtime_ns) for f in files])
+    return found

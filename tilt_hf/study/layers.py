@@ -67,4 +67,6 @@ def _at(preset: str, layers: list[Node]) -> Node:
         parts.append(replace(layer, value={k: v for k, v in layer.mapping().items() if k in KEYS}))
         if own := _presets(layer).get(preset):
             parts.append(replace(own, value=own.mapping(KEYS)))
-    return replace(reduce(merged, parts), where=layers[-2].where)
+    whole = replace(reduce(merged, parts), where=layers[-2].where)
+    filters = [part.value["only"] for part in parts if "only" in part.value]
+    return replace(whole, value=whole.value | {"only": replace(whole, value=filters)})

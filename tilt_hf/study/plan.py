@@ -96,6 +96,7 @@ class Plan:
     cells: list[Cell]
     needs: dict[str, str | None]  # every run, in order, and the pretraining that it waits for
     versions: dict[str, str]  # of the Hub datasets, for when the Hub cannot be reached
+    max_steps: int | None = None  # of every run, if the study is only being tried out
 
     def save(self, path: Path) -> None:
         """One line for each cell, so that its changes are readable under version control."""
@@ -144,3 +145,4 @@ class Job(NamedTuple):
     label: str
     needs: str | None = None
     step: int | None = None
+    files: dict[str, str] | None = None  # the stamps of its local inputs when it was named

@@ -14,8 +14,8 @@ from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.settings.transferring import CONTROLS, TransferSettings
 from tilt_hf.study.claims import read_claims
 from tilt_hf.study.design import OF_PRETRAINING, Design
-from tilt_hf.study.entries import BODY
-from tilt_hf.study.inputs import SOURCE_SETTINGS, Inputs
+from tilt_hf.study.entries import BODY, PATHS
+from tilt_hf.study.inputs import SOURCE_SETTINGS, Inputs, stamps
 from tilt_hf.study.plan import PUBLISHED, SHUFFLED, Arm, Cell, Job, Plan
 
 _NOT_IDENTITY = {field.name for field in (*fields(Execution), *fields(Publication))} | {
@@ -54,6 +54,7 @@ def expand(design: Design, versions: dict[str, str]) -> tuple[Plan, dict[str, Jo
         cells,
         {run: job.needs for run, job in planner.jobs.items()},
         planner.inputs.versions,
+        design.max_steps,
     )
     return plan, planner.jobs
 
@@ -65,6 +66,7 @@ class _Planner:
         self.design, self.inputs = design, inputs
         self.jobs: dict[str, Job] = {}
         self.pretraining, self.transfer = cache(self._pretraining), cache(self._transfer)
+        self.stamps = cache(stamps)
 
     def cell(self, arm: Arm, seed: int, repeat: int, index: int) -> Cell:
         source, needs = arm.source.removeprefix(SHUFFLED), None
@@ -76,7 +78,8 @@ class _Planner:
             needs = f"{group}-seed{seed}/pretrain{kept}"
             words = (f"pretrain {source}", arm.encoder, given["objective"], f"seed {seed}")
             label = ", ".join(filter(None, words))
-            self.jobs.setdefault(needs, Job(needs, "pretrain", given | {"seed": seed}, label))
+            job = Job(needs, "pretrain", given | {"seed": seed}, label, files=self._files(given))
+            self.jobs.setdefault(needs, job)
         run = (
             f"{group}-seed{seed}/{settings['task']}-{value_digest([digest, arm.step, repeat])[:12]}"
         )
@@ -90,9 +93,8 @@ class _Planner:
         )
         label = ", ".join(str(part) for part in (*parts, *details) if part)
         own_seed = derive_seed(seed, "transfer", repeat) % 2**32 if repeat else seed
-        self.jobs.setdefault(
-            run, Job(run, "transfer", settings | {"seed": own_seed}, label, needs, arm.step)
-        )
+        own, files = settings | {"seed": own_seed}, self._files(settings)
+        self.jobs.setdefault(run, Job(run, "transfer", own, label, needs, arm.step, files))
         return Cell(arm, seed, repeat, variant, run)
 
     def _pretraining(
@@ -143,6 +145,11 @@ class _Planner:
         if arm.source.startswith(SHUFFLED):
             given["control"] = "shuffled"
         if arm.source in CONTROLS:
+            encoder.node.require(
+                given["task"] != "classify" or not self._has_own_tokenizer(arm),
+                f"{arm.source} would read {arm.target} with the architecture's tokenizer, and the "
+                "sources with their own. Give this encoder `controls: shuffled`.",
+            )
             given |= body | {"model": name or "random", "control": arm.source}
             given |= {"objective": None if name else self._objective(arm.encoder, arm.target)}
             given |= dict.fromkeys(["freeze_encoder", "parts", "layers"])
@@ -162,6 +169,20 @@ class _Planner:
         word = PUBLISHED if arm.is_one_checkpoint else arm.source
         group = f"{word}-{resolved.encoder or 'architecture'}-{start}"
         return given, value_digest([_identity(resolved, set()), data]), group
+
+    def _has_own_tokenizer(self, arm: Arm) -> bool:
+        design = self.design
+        shared = design.pretrain | design.encoders[arm.encoder].settings
+        return any(
+            (shared | source.settings).get(key)
+            for source in design.sources.values()
+            for key in ("new_tokenizer", "word_tokenizer")
+            if source.goes_with("encoders", arm.encoder) and source.goes_with("targets", arm.target)
+        )
+
+    def _files(self, settings: Values) -> dict[str, str]:
+        names = filter(None, (settings.get(key) for key in (*PATHS, "model")))
+        return {path: stamp for name in names for path, stamp in self.stamps(name).items()}
 
     def _common(self) -> Values:
         steps = self.design.max_steps
@@ -194,6 +215,8 @@ def _layered(*layers: Values) -> Values:
 def _identity(settings: RunSettings, without: set[str]) -> dict[str, Any]:
     """Unset values are left out, so that a later release's new setting renames no run."""
     left_out = _NOT_IDENTITY | without
+    if settings.mixed_precision != "auto":  # a study that asks for one may be comparing them
+        left_out -= {"mixed_precision"}
     return {k: v for k, v in vars(settings).items() if v is not None and k not in left_out}
 
 

@@ -23,6 +23,7 @@ class Sample:
     failed: int = 0
     left: int = 0
     unscored: int = 0  # finished, but without this metric: they never reached the goal, say
+    folders: frozenset[str] = frozenset()  # of the runs
 
     @property
     def units(self) -> dict[int, float]:
@@ -143,7 +144,11 @@ class Scores:
             for cell in choice.cells
         }
         found = {key: score for key, score in scores.items() if score is not None}
-        return Sample(found, choice.failed, choice.left, len(scores) - len(found))
+        left = choice.left
+        if metric.startswith("tokens") and not target.goal:  # any run yet to end may move the goal
+            left = sum(self.choice(one).left for one in self._beside(arm.target, arm.encoder))
+        folders = frozenset(cell.run for cell in choice.cells)
+        return Sample(found, choice.failed, left, len(scores) - len(found), folders)
 
     def _score(
         self, record: Record, arm: Arm, metric: str, offsets: tuple[int, ...]
@@ -159,10 +164,13 @@ class Scores:
 
     def _goal(self, target: str, encoder: str) -> float:
         """The target's own, or the lowest validation loss that every run of the encoder reaches."""
-        arms = [arm for arm in self.arms(target) if arm.encoder == encoder and self.is_tuned(arm)]
+        arms = filter(self.is_tuned, self._beside(target, encoder))
         losses = [r["metrics"]["validation_loss"] for arm in arms for r in self.results(arm)]
         # A curve's best point and the final score of the same weights may differ in the last bit.
         return self.plan.targets[target].goal or max(losses, default=0.0) + 1e-9
+
+    def _beside(self, target: str, encoder: str) -> list[Arm]:
+        return [arm for arm in self.arms(target) if arm.encoder == encoder]
 
     def is_tuned(self, arm: Arm) -> bool:
         return any(not results["settings"]["freeze_encoder"] for results in self.results(arm))
@@ -172,16 +180,21 @@ def _combined(parts: Sequence[Sample], combine: Callable[[list[float]], float]) 
     keys = [key for key in parts[0].runs if all(key in part.runs for part in parts)]
     return Sample(
         {key: combine([part.runs[key] for part in parts]) for key in keys},
-        *(sum(getattr(part, name) for part in parts) for name in ("failed", "left", "unscored")),
+        sum(part.failed for part in parts),
+        sum(part.left for part in parts),
+        sum(part.unscored for part in parts),
+        frozenset().union(*(part.folders for part in parts)),
     )
 
 
 def _tokens(record: Record, goal: float, with_warm_start: bool) -> float | None:
     """Real tokens until the loss is `goal`. A warm start counts as those its FLOP would buy."""
     curve, results = record["curve"], record["results"]
+    if not curve or curve[0][1] <= goal:  # it got there at some unknown time before
+        return None
     reached = first_reach([tokens for tokens, _ in curve], [-loss for _, loss in curve], -goal)
     if reached is None or not (with_warm_start and results["pretraining"]):
         return reached
-    return reached + results["pretraining"]["compute"]["flop"] / (
-        6 * results["compute"]["parameters"]
-    )
+    warm, own = results["pretraining"]["compute"], results["compute"]
+    costs = [one.get("multiplied_parameters", one["parameters"]) for one in (warm, own)]
+    return reached + warm["tokens"] * costs[0] / costs[1]

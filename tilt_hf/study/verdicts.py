@@ -88,14 +88,16 @@ def weigh(comparison: Comparison, first: Sample, second: Sample) -> Evidence:
     units = first.units, second.units
     welch, paired = _differences(*units)
     deciding, margin = paired if is_paired else welch, comparison.margin
+    sign = -1 if comparison.metric in LOWER_IS_BETTER else 1
     if comparison.is_relative:
         is_positive = all(score > 0 for side in units for score in side.values())
         logs = ({seed: math.log(v) for seed, v in side.items() if is_positive} for side in units)
-        deciding, margin = _differences(*logs)[is_paired], math.log1p(margin)
+        # "30% better" is 0.7 of the other's perplexity, or 1.3 of its accuracy.
+        way = sign if comparison.kind == "better" else 1
+        deciding, margin = _differences(*logs)[is_paired], way * math.log1p(way * margin)
 
     obstacle, p, leaning = _obstacle(first, second, deciding), None, INCONCLUSIVE
     if deciding and not obstacle:
-        sign = -1 if comparison.metric in LOWER_IS_BETTER else 1
         if comparison.kind == "better":
             holds, p = sign * deciding.estimate > margin, deciding.p_value(sign * margin)
         else:
@@ -120,6 +122,8 @@ def _differences(one: dict[int, float], other: dict[int, float]) -> tuple[Differ
 def _obstacle(first: Sample, second: Sample, difference: Difference | None) -> str:
     if first.left or second.left:
         return "unfinished" if first.runs and second.runs else "no runs"
+    if first.folders & second.folders:
+        return "the same runs"
     if failed := first.failed + second.failed:
         return f"{failed} failed"
     if unscored := first.unscored + second.unscored:

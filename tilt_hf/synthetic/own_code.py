@@ -18,6 +18,7 @@ from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.runs.files import file_digest, value_digest
 
 _ADDRESS = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d]\w*)")
+SAMPLE = 50  # rows that enter a class's digest
 _GIVEN: dict[str, type] = {}  # classes that came as objects, and so need no second import
 
 
@@ -45,6 +46,10 @@ def address_of(given: Any) -> Any:
     """A class as an address that other processes can load too. Anything else stays as it is."""
     if not isinstance(given, type):
         return given
+    require(
+        given.__qualname__ == given.__name__,
+        f"{given.__qualname__} must be at the top level of its file, for any process to find it.",
+    )
     file = getattr(sys.modules.get(given.__module__), "__file__", None)
     in_package = "." in given.__module__ or not file or Path(file).stem == "__init__"
     address = f"{given.__module__ if in_package else Path(str(file)).resolve()}:{given.__name__}"
@@ -89,11 +94,14 @@ def _from_file(path: Path) -> ModuleType:
         spec = importlib.util.spec_from_file_location(name, path.resolve())
         assert spec is not None
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        sys.path.insert(0, str(path.resolve().parent))  # as for a script
         try:  # from the source itself: a cached copy is told from an edit only by time and size
             exec(compile(path.read_bytes(), path, "exec"), vars(module))
         except BaseException:
             del sys.modules[name]
             raise
+        finally:
+            sys.path.remove(str(path.resolve().parent))
     return sys.modules[name]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.reading import suffix
+from tilt_hf.runs.files import value_digest
 from tilt_hf.synthetic import own_code
 from tilt_hf.synthetic.arrangements import Arrangement, CrossSerial, Flat, Nesting, Queue, Shuffle
 from tilt_hf.synthetic.combining import Mixture, Packed
@@ -125,6 +126,11 @@ def _single(name: str, settings: LanguageSettings) -> Language:
     language = own.kind(settings)
     language.name = config_name(language.name or own.kind.__name__)
     language.description = language.description or own.summary
-    language.address, language.sha256 = own.address, own.sha256
-    language.sentences("train", 0, 1)  # so that a fault shows before any work starts
+    # The class in memory may be older than its file, or lean on others, so its output counts too.
+    made = language.sentences("train", 0, own_code.SAMPLE)
+    sample = [made.ids.tolist(), made.partner.tolist()]
+    language.address, language.sha256 = (
+        own.address,
+        value_digest([own.sha256, language.words, sample]),
+    )
     return language

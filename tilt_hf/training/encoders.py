@@ -128,3 +128,10 @@ def load_for_inference(folder: Path) -> tuple[Any, Any]:
     """The model, on a GPU if there is one, and its tokenizer."""
     model = load_checkpoint(folder).to("cuda" if torch.cuda.is_available() else "cpu")
     return model, stock.load_tokenizer(folder)
+
+
+def multiplied_parameters(model: Any) -> int:
+    """Those that cost a token FLOP: all but the tables that are only looked up in."""
+    tables = (module for module in model.modules() if isinstance(module, torch.nn.Embedding))
+    output = getattr(model.get_output_embeddings(), "weight", None)
+    return model.num_parameters() - sum(t.weight.numel() for t in tables if t.weight is not output)

@@ -61,8 +61,8 @@ def evaluate_run(
         return SourceValidation(_pretraining_data(folder, results, model.config, tokenizer))(model)
 
     settings = _settings(TransferSettings, folder, results, {"data": results["data"]["name"]})
-    given = {"text_column": text_column, "label_column": label_column}
-    settings = replace(settings, **results["columns"] | {k: v for k, v in given.items() if v})
+    given: dict[str, Any] = {"text_column": text_column, "label_column": label_column}
+    settings = replace(settings, **{k: v or results["columns"][k] for k, v in given.items()})
     task_class = TASK_CLASSES[settings.task]
     saved = SavedRun(folder.path, settings, results, model.config, tokenizer)
     task = task_class.restore(saved, None if data is None else os.fspath(data))

@@ -113,8 +113,8 @@ def claimed(
     full, so that they work from any folder.
     """
     bound_kernel_caches()
-    # Like `TrainingArguments`, start afresh: an earlier run may have had another precision.
-    AcceleratorState._reset_state()
+    # Like `TrainingArguments`, start afresh: the last run may have had another device or precision.
+    AcceleratorState._reset_state(reset_partial_state=int(os.environ.get("WORLD_SIZE", 1)) == 1)
     PartialState(cpu=uses_cpu(settings))
     recorded = asdict(settings)
     del recorded["hub_token"]

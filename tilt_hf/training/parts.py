@@ -1,5 +1,6 @@
 """The parts of a body, under the same names in any architecture."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -46,5 +47,6 @@ def _part_of(base: Any, name: str) -> str | None:
         return "attention"
     if isinstance(around[-1], nn.Embedding):
         return None if around[-1] is base.get_input_embeddings() else "positions"
-    is_dense = type(around[-1]).__name__ in ("Linear", "Conv1D")
+    kinds = " ".join(type(module).__name__ for module in around[1:])
+    is_dense = re.search(r"(Linear|Conv1D)$|MLP|Experts|Router|MoeBlock", kinds)
     return "feed_forward" if is_dense and _layer_of(name) is not None else None

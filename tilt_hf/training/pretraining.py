@@ -17,7 +17,7 @@ from tilt_hf.synthetic.own_code import address_of
 from tilt_hf.training import zero
 from tilt_hf.training.blueprint import Blueprint, plan
 from tilt_hf.training.capacity import check_fits, explaining_limits
-from tilt_hf.training.encoders import body_digest, body_of, seeded
+from tilt_hf.training.encoders import body_digest, body_of, multiplied_parameters, seeded
 from tilt_hf.training.hardware import choose_precision, environment, uses_cpu, uses_deepspeed
 from tilt_hf.training.launch import announce, check_launch, claimed, on_main, trackers
 from tilt_hf.training.loop import Loop
@@ -141,6 +141,7 @@ def _outcome(
             "steps": state.step,
             "tokens": state.tokens,
             "parameters": parameters,
+            "multiplied_parameters": multiplied_parameters(model),
             "flop": 6 * parameters * state.tokens,
             "seconds": round(state.seconds, 1),
         },

@@ -74,12 +74,18 @@ def transplant(
     fixed = sorted(config.keys() & body_of(old).keys())
     require(not fixed, f"{', '.join(fixed)} belongs to the body, so a transplant cannot change it.")
 
-    vocabulary = {"vocab_size": vocab_size}
+    vocabulary: dict[str, Any] = {"vocab_size": vocab_size}
     if tokenizer is not None:
         ids = ("pad_token_id", "bos_token_id", "eos_token_id")
         vocabulary = {"vocab_size": len(tokenizer)} | {
             name: getattr(tokenizer, name) for name in ids
         }
+        is_stock_decoder = task == "lm" and not isinstance(old, TiltConfig)
+        if is_stock_decoder and tokenizer.pad_token_id in (
+            tokenizer.bos_token_id,
+            tokenizer.eos_token_id,
+        ):
+            vocabulary["pad_token_id"] = None  # a padding row starts at zero, and never learns
     with seeded(seed, "transplanted weights"):
         new = _untrained(old, task, vocabulary | config, keep_embeddings)
     if weights != "random":

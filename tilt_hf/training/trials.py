@@ -14,6 +14,7 @@ from tilt_hf.runs.files import write_json
 from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tasks.task import Task
+from tilt_hf.training.encoders import multiplied_parameters
 from tilt_hf.training.freezing import FrozenEncoderCallback
 from tilt_hf.training.launch import Diverged, announce, on_main
 from tilt_hf.training.progress import Progress
@@ -104,6 +105,7 @@ class Trials:
             "best_step": supervisor.state["step"],
             "tokens": supervisor.state["tokens"],
             "parameters": model.num_parameters(),
+            "multiplied_parameters": multiplied_parameters(model),
             "trainable_parameters": model.num_parameters(only_trainable=True),
             "frozen_tensors_verified": len(self.freezer.verified) if self.freezer else 0,
             "seconds": round(supervisor.state["seconds"], 1),

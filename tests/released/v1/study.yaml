@@ -8,4 +8,4 @@ pretrain: {hidden_size: 8, num_hidden_layers: 1, vocab_size: 10, validation_sent
 transfer: {batch_size: 4}
 max_steps: 2
 claims:
-  same: {all: {equivalent: brackets, to: random, margin: 100%}}
+  same: {all: {equivalent: brackets, to: random, margin: 50%}}

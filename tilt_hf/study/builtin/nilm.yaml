@@ -74,8 +74,8 @@ claims:
          regex_012, regex_abcde, palindrome, anagram, isogram, tautonym, length, unique_count,
          parity, vowels, max_frequent]
   N2:
-    says: Random-weight models fail at palindrome and anagram even with 10,000 examples
-    all:  # failing is being within ten points of where the curve starts
+    says: Random-weight models fail at palindrome and anagram, gaining under ten points by 10,000 examples
+    all:  # the smallest size stands for chance
       equivalent: {size: 10000}
       to: {size: smallest}
       margin: 0.1

@@ -31,7 +31,7 @@ claims:
   N5:
     says: Mid-sized random-weight models are the best of their kind, and lose to pretrained ones
     all:
-      - better: {encoder: [mini, small, medium]}
+      - better: {encoder: small}  # the middle one of the five
         than: {encoder: [tiny, base]}
         source: scratch
         target: six_tasks

@@ -107,6 +107,8 @@ def run_locally(
             except Empty:
                 continue
             idle.append(worker)
+            if state == FAILED and not (folder.failure(job.run) or {}).get("is_final", True):
+                worker.stop()  # the fault may have spoilt its GPU for every later run
             if isinstance(state, int):
                 deaths[job.run] += 1
                 if deaths[job.run] == _TRIES:

@@ -6,9 +6,10 @@ from typing import Any
 from filelock import Timeout
 
 import tilt_hf
-from tilt_hf.errors import TiltError
+from tilt_hf.errors import TiltError, require
 from tilt_hf.runs.folder import RunResult
 from tilt_hf.study.folder import DONE, FAILED, RUNNING, StudyFolder
+from tilt_hf.study.inputs import stamps
 from tilt_hf.study.plan import Job
 
 
@@ -23,6 +24,11 @@ def perform(folder: StudyFolder, job: Job, *, wait: bool = False) -> str:
             if folder.failure(job.run) or (job.needs and not folder.has_finished(job.needs)):
                 return FAILED
             try:
+                for name, stamp in (job.files or {}).items():
+                    require(
+                        stamps(name) == {name: stamp},
+                        f"{name} has changed since the study was planned. Run the command again.",
+                    )
                 call(job, output_dir=folder.run(job.run).path, **_model(folder, job))
                 return DONE
             except Stopped:

@@ -69,7 +69,12 @@ def scale(scores: Scores, verdict: Verdict) -> str:
         ],
         "examples": [r["settings"]["train_size"] for r in runs if r["settings"]["train_size"]],
     }
-    parts = [scores.plan.preset, " and ".join(shapes), f"{seeds} seed{'s' * (seeds != '1')}"]
+    trial = f", but {scores.plan.max_steps:,} steps a run" if scores.plan.max_steps else ""
+    parts = [
+        scores.plan.preset + trial,
+        " and ".join(shapes),
+        f"{seeds} seed{'s' * (seeds != '1')}",
+    ]
     return "; ".join(parts + [f"{span(values)} {name}" for name, values in facts.items() if values])
 
 

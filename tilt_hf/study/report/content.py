@@ -57,7 +57,9 @@ def _progress(scores: Scores) -> Iterator[Block]:
         text += f" {counts[FAILED]:,} failed, and each mean that lacks one says so."
     if plan.split != "test":
         text += " Every score is on validation data."
-    yield Text(text, is_warning=counts[DONE] < len(plan.needs))
+    if plan.max_steps:
+        text += f" This is a trial: every run was set to {plan.max_steps:,} steps."
+    yield Text(text, is_warning=counts[DONE] < len(plan.needs) or bool(plan.max_steps))
     if scores.reasons:
         rows = [list(failure) for failure in scores.reasons.items()][:_LISTED_FAILURES]
         caption = f"Failed runs ({len(rows):,} of {len(scores.reasons):,})."

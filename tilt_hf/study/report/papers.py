@@ -11,6 +11,10 @@ _PERPLEXITIES = {
     "zipf_nesting_dependency": {"lstm": (175.7, 4.3), "transformer": (160.6, 1.6)},
 }
 _PTB_WORDS = 10_000
+_SHAPING = {  # the paper's languages
+    **{"lengths": "wikipedia", "zipf_exponent": 1, "open_probability": 0.4},
+    **{"max_depth": None, "pack_length": None},
+}
 
 # Madasu & Srivastava's Tables 2 and 3: the six-task average in percent, for base-sized models.
 # Several of their columns are copies of one another.
@@ -53,6 +57,9 @@ def reported(scores: Scores, arm: Arm) -> tuple[float, float | None] | None:
         return None
     run, body = runs[0], runs[0]["body"]["encoder"]
     control, source = run["settings"]["control"], (run["pretraining"] or {}).get("source", {})
+    is_changed = any(source.get(key, usual) != usual for key, usual in _SHAPING.items())
+    if is_changed or any(run["settings"].get(key) for key in ("trainable", "parts", "layers")):
+        return None
     start = control or source.get("name") or run["model"]["name"].rpartition("/")[2]
     start += f" {source['perturb']}" if "perturb" in source else ""
     if run["data"]["name"] == "ptb" and run["settings"]["freeze_encoder"]:

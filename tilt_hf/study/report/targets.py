@@ -215,7 +215,8 @@ class TargetReport:
         caption = (
             f"{self.name}: tokens until the validation loss reaches the goal, and the share of "
             "scratch's that is saved, with 95% intervals. The warm start counts as the real "
-            "tokens that its FLOP would have bought."
+            "tokens that its FLOP would have bought. A run is unscored if it never reached the "
+            "goal, or had by its first validation."
         )
         yield Table(f"{self.name} tokens", caption, header, rows, labels=2)
 

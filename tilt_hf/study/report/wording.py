@@ -43,7 +43,7 @@ def summary(sample: Sample, metric: str) -> str:
 
 
 def gaps(sample: Sample) -> str:
-    counts = {"failed": sample.failed, "left": sample.left, "short of it": sample.unscored}
+    counts = {"failed": sample.failed, "left": sample.left, "unscored": sample.unscored}
     return ", ".join(f"{count} {state}" for state, count in counts.items() if count)
 
 

@@ -1,7 +1,11 @@
 """The tasks by name."""
 
+from itertools import cycle, islice
+
 from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.runs.files import value_digest
 from tilt_hf.synthetic import own_code
+from tilt_hf.synthetic.dice import Dice
 from tilt_hf.synthetic.language import config_name
 from tilt_hf.synthetic.nilm import numbers, patterns, strings
 from tilt_hf.synthetic.nilm.task import NearMissTask, NilmTask
@@ -51,7 +55,12 @@ def get_task(name: str) -> NilmTask:
         raise TiltError(f"{name} needs the methods solve and make ({error}).") from error
     task.name = config_name(task.name or own.kind.__name__).removesuffix(HARD)
     task.description = task.description or own.summary
-    task.address, task.sha256 = own.address, own.sha256
+    dice, labels = (
+        Dice.seeded(0, "digest"),
+        islice(cycle(range(len(task.classes))), own_code.SAMPLE),
+    )
+    sample = [task.text(task.make(label, dice)) for label in labels]
+    task.address, task.sha256 = own.address, value_digest([own.sha256, task.classes, sample])
     return task
 
 
