@@ -121,3 +121,22 @@ def test_a_report_replaces_only_its_own_files(tmp_path):
     Study.open(tmp_path).report()
     scored(study, tmp_path, lambda cell: None).report()
     assert [path.name for path in folder.glob("figures/*")] == ["mine.png"]
+
+
+def test_models_of_several_sizes_get_their_own_plot(tmp_path):
+    encoders = {f"w{size}": {"encoder": "transformer", "hidden_size": size} for size in (16, 64)}
+    study = {"sources": "zipf", "encoders": encoders, "targets": ["mean", "mode"], "seeds": 2}
+    study |= {
+        "train_size": [10, 100],
+        "averages": {"both": ["mean", "mode"]},
+        "controls": "scratch",
+    }
+
+    def score(cell):
+        return (cell.arm.size + 200 * (cell.arm.target == "mean") + 2 * cell.seed) / 1000
+
+    report = scored(study, tmp_path, score).report().parent
+    assert [path.stem for path in report.glob("figures/*size.png")] == ["both-by-model-size"]
+    assert "| w64 | scratch | 11.1 ± 1.3 | 20.1 ± 1.3 |" in (report / "report.md").read_text(
+        "utf-8"
+    )

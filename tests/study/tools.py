@@ -62,8 +62,8 @@ def _record(settings, cell, validation, test):
             curve = [[1, 9], [1000, math.log(validation)]]
         if task == "probe":
             metrics[f"{split}_accuracy_by_offset"] = {str(-k): value / (1 + k) for k in range(3)}
-    compute = {"tokens": 1000, "parameters": 10, "flop": 6000, "seconds": 1}
-    made = {"source": {"name": cell.arm.source}, "compute": compute | {"tokens": 100}}
+    compute = {"tokens": 1000, "parameters": 10 * settings.get("hidden_size", 1), "seconds": 1}
+    made = {"source": {"name": cell.arm.source}, "compute": compute | {"tokens": 100, "flop": 6000}}
     is_frozen = settings.get("freeze_encoder", task != "classify")
     results = {
         "metrics": metrics,
@@ -76,7 +76,11 @@ def _record(settings, cell, validation, test):
         },
         "data": {"name": cell.arm.target, "examples": {"validation": 5, "test": 5}},
         "model": {"name": settings.get("model", "encoder")},
-        "body": {"encoder": cell.arm.encoder, "num_hidden_layers": 2, "hidden_size": 16},
+        "body": {
+            "encoder": settings.get("encoder", "stock"),
+            "num_hidden_layers": 2,
+            "hidden_size": 16,
+        },
         "learning_rate": {"chosen": settings.get("learning_rate", 0.01)},
         "notes": [],
         "environment": {

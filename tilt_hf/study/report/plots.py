@@ -33,6 +33,7 @@ _CONTROLS = {
     "scratch": ("#000000", "^", "--"),
 }
 _COLUMNS = 4  # of panels
+_WIDEST = 10  # columns of a heat map, beyond which it is turned on its side
 
 
 def distinct(values: Iterable[Any]) -> list[Any]:
@@ -200,8 +201,7 @@ class Plots:
         rows = distinct(map(arm_name, sorted(arms, key=lambda arm: arm.is_control)))
         targets = distinct(arm.target for arm in arms)
         gains = np.full((len(rows), len(targets)), np.nan)
-        figure = Figure(figsize=(max(6, 3.6 + 0.62 * len(targets)), max(3, 1.7 + 0.3 * len(rows))))
-        axes, notes = figure.subplots(), {}
+        notes = {}
         for arm in arms:
             metric, place = (
                 self.scores.headline(arm.target),
@@ -214,13 +214,19 @@ class Plots:
                     100 * (sample.mean / base - 1) * (-1 if metric in LOWER_IS_BETTER else 1)
                 )
             notes[place] = number(sample.mean, metric) + "*" * bool(gaps(sample))
+        columns = targets
+        if len(targets) > max(_WIDEST, len(rows)):
+            rows, columns, gains = targets, rows, gains.T
+            notes = {(column, row): note for (row, column), note in notes.items()}
+        figure = Figure(figsize=(max(6, 3.6 + 0.62 * len(columns)), max(3, 1.7 + 0.3 * len(rows))))
+        axes = figure.subplots()
         reach = max(1.0, float(np.abs(np.nan_to_num(gains)).max()))
         image = axes.imshow(gains, cmap="RdBu", vmin=-reach, vmax=reach, aspect="auto")
         for (row, column), note in notes.items():
             ink = "white" if abs(gains[row, column]) > 0.6 * reach else "black"
             axes.text(column, row, note, ha="center", va="center", color=ink, size=8)
         axes.set_xticks(
-            range(len(targets)), targets, rotation=40, ha="right", rotation_mode="anchor"
+            range(len(columns)), columns, rotation=40, ha="right", rotation_mode="anchor"
         )
         axes.set_yticks(range(len(rows)), rows)
         axes.set_title(arms[0].encoder)
