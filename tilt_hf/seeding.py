@@ -52,7 +52,9 @@ def below(draws: Draws, bound: int | NDArray[np.integer]) -> NDArray[np.int64]:
 
 def chance(draws: Draws, probability: float) -> NDArray[np.bool_]:
     """Coins that are true with `probability`."""
-    return draws < round(probability * DRAW_RANGE)
+    bound = round(probability * DRAW_RANGE)
+    # NumPy 2.0.0 crashes on a comparison with a number that the array's type cannot hold.
+    return draws < bound if bound < DRAW_RANGE else np.ones(draws.shape, bool)
 
 
 class Categorical:

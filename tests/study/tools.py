@@ -77,7 +77,7 @@ def _record(settings, cell, validation, test):
         "data": {"name": cell.arm.target, "examples": {"validation": 5, "test": 5}},
         "model": {"name": settings.get("model", "encoder")},
         "body": {
-            "encoder": settings.get("encoder", "stock"),
+            "encoder": settings.get("encoder", "transformer"),
             "num_hidden_layers": 2,
             "hidden_size": 16,
         },
