@@ -75,7 +75,10 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _encoding(path: Path, raw: IO[bytes]) -> str:
-    """Judged from the file's start. What follows must then decode too."""
+    """Judged from the file's start. What follows must then decode too.
+
+    It knows few encodings on purpose: `charset_normalizer` misreads short files without a word.
+    """
     head = raw.read(_JUDGED_BYTES)
     raw.seek(0)
     for mark, name in _MARKS:
