@@ -1,0 +1,2 @@
+format_version: 1
+extends: tokens_saved
