@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -79,7 +80,9 @@ def test_five_kills_and_a_ctrl_c_lose_nothing(unbroken, tmp_path):
             workers = let_it_work(driver)
             driver.send_signal(ending)
         wait_for(lambda workers=workers: not any(map(is_alive, workers)), seconds=30)
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
+    # A background job's processes inherit an order to ignore Ctrl-C.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heeding) as driver:
         let_it_work(driver)
         assert Study.open(tmp_path).status()["failed"] == 0
         driver.send_signal(signal.SIGINT)
