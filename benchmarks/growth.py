@@ -22,7 +22,7 @@ def vocabulary(folder: Path, times: int) -> Work:
 def corpus(folder: Path, times: int) -> Work:
     os.environ["TILT_HF_CACHE"] = str(folder)
     given = {"source": folder / f"{times}.txt", "tokenization": "given", "vocab_size": 32_000}
-    settings = PretrainSettings.resolve(output_dir="unused", **given)
+    settings = PretrainSettings.preview(**given)
     return lambda _: len(open_source(settings).words)
 
 

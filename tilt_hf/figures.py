@@ -10,7 +10,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from tilt_hf.runs.files import atomic
+from tilt_hf.runs.files import write_bytes
 
 # Okabe and Ito's palette, then Tol's muted one: colour-blind readers can tell each apart.
 COLOURS = (
@@ -50,8 +50,7 @@ def rendered(figure: Figure, kind: str) -> bytes:
 
 
 def save(figure: Figure, path: Path) -> None:
-    with atomic(path) as temporary:
-        temporary.write_bytes(rendered(figure, path.suffix[1:]))
+    write_bytes(path, rendered(figure, path.suffix[1:]))
 
 
 @styled()

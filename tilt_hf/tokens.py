@@ -12,6 +12,7 @@ PAD_ID, UNK_ID, BOS_ID, EOS_ID, MASK_ID = range(len(SPECIAL_TOKENS))
 FIRST_WORD_ID = len(SPECIAL_TOKENS)
 IGNORE = -100  # the label of a position that is not a target
 SPLITS = ("train", "validation", "test")
+LONG = "test_long"  # a fourth split, of inputs longer than any in training
 SYMBOL = r"-?\d+|\w+|[^\w\s]"  # a number, a word or a single mark
 
 Ints = NDArray[np.integer]
@@ -47,6 +48,11 @@ class Ragged:
     @property
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)
+
+    @property
+    def rows(self) -> NDArray[np.int64]:
+        """Each value's row."""
+        return np.repeat(np.arange(len(self)), self.lengths)
 
     @property
     def positions(self) -> NDArray[np.int64]:

@@ -236,6 +236,8 @@ def test_a_source_that_does_not_exist(hub):
         (["data/train-0.txt"], ["data/test-0.txt", "notes.txt"]),
         (["train/a.txt"], ["test/a.txt", "val.txt"]),
         (["test.txt", "valid.txt"], []),
+        (["trainset.txt"], ["devset.txt", "testset.txt"]),
+        (["emma.txt", "testament.txt", "trains.txt"], []),
     ],
 )
 def test_a_folder_never_gives_held_out_files_and_names_what_it_skips(read, skipped, tmp_path):

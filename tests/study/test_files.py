@@ -54,6 +54,12 @@ def test_data_that_is_missing_is_found_out_first(tmp_path):
         Study(written(tmp_path, "sources: zipf\ntargets:\n  a: nowhere.txt"), tmp_path / "out")
 
 
+def test_a_folder_that_the_transfer_would_refuse_is_found_out_first(corpus, tmp_path):
+    shutil.copytree(corpus, tmp_path / "text", ignore=shutil.ignore_patterns("valid*", "dev*"))
+    with pytest.raises(TiltError, match="no file with 'valid' or 'dev'"):
+        Study(micro_study(tmp_path / "text"), tmp_path / "out")
+
+
 def test_controls_come_unasked_and_targets_share_an_encoder(corpus, tmp_path):
     targets = {"text": str(corpus), "probe": None}
     study = micro_study(corpus, sources=["zipf", "dyck"], targets=targets, seeds=2, controls=True)

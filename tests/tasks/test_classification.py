@@ -238,3 +238,11 @@ def test_an_export_is_read_as_its_task_is(micro, pretrained, tmp_path):
 def test_a_plateau_at_the_start_does_not_stop_a_run(micro):
     run = micro(learning_rate=1e-12, max_steps=400, eval_steps=50, patience=1)
     assert run.results["compute"]["steps"] == 250
+
+
+def test_compute_counts_each_token_once(micro, table):
+    rates = {"learning_rates": [0.01, 0.02], "batch_size": 12, "max_steps": 10}  # one epoch
+    compute = micro(**rates).results["compute"]
+    texts = [line.split(",")[0] for line in (table / "train.csv").read_text().splitlines()[1:]]
+    assert compute["tokens"] == sum(len(text.split()) + 2 for text in texts)
+    assert "seconds_at_all_rates" in compute

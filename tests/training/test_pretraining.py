@@ -9,6 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.helpers import MICRO_PRETRAIN, assert_same_weights, history, interrupted_after, weights
 from tilt_hf import TiltConfig, TiltError, TiltForCausalLM, evaluate_run, pretrain
 from tilt_hf.data.sources import open_source
+from tilt_hf.settings.command import command_for
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.training import hardware
 from tilt_hf.training.optimization import Schedule
@@ -195,3 +196,9 @@ def test_a_newer_run_folder_is_refused_by_name(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(TiltError, match="format version 99"):
         micro(tmp_path)
+
+
+def test_the_command_keeps_a_shape_that_overrules_model_size():
+    settings = PretrainSettings.preview(model_size="mini", num_hidden_layers=2)
+    words = command_for("pretrain", settings)[2:]
+    assert words[-4:] == ["--model_size", "mini", "--num_hidden_layers", "2"]

@@ -8,7 +8,11 @@ import transformers
 from torch.testing import assert_close
 
 from tests.models.tools import encoders, small_model
+from tests.stock_models import SHAPE
 from tilt_hf import FrozenEncoderCallback, TiltError, transplant
+from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.training.controls import freezer_for
+from tilt_hf.training.parts import body_module
 
 
 @encoders
@@ -102,3 +106,27 @@ def test_the_proof_can_fail(tmp_path):
     trainer = trainer_for(tmp_path, [FrozenEncoderCallback(), Meddler()], model=small_model())
     with pytest.raises(RuntimeError, match=r"changed during training: final_norm\.bias\."):
         trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("kind", "more", "norm"),
+    [
+        ("gpt2", {}, "ln_f"),
+        ("llama", {"intermediate_size": 8}, "norm"),
+        ("opt", {"ffn_dim": 8}, "decoder.final_layer_norm"),
+        ("bert", {"intermediate_size": 8}, None),
+        ("deberta-v2", {"relative_attention": True, "norm_rel_ebd": "layer_norm"}, None),
+    ],
+)
+def test_random_norm_trains_the_final_norm_alone(kind, more, norm):
+    config = transformers.AutoConfig.for_model(kind, **SHAPE, **more)
+    model = transformers.AutoModel.from_config(config)
+    freezer, notes = freezer_for(TransferSettings.preview(control="random_norm"), model)
+    body = body_module(freezer.freeze(model))
+    training = {
+        name
+        for name, module in body.named_modules()
+        if not isinstance(module, torch.nn.Embedding)
+        and any(weights.requires_grad for weights in module.parameters(recurse=False))
+    }
+    assert (training, bool(notes)) == ({norm} - {None}, norm is None)

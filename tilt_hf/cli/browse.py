@@ -70,14 +70,14 @@ def declare_sample(parser: Parser) -> Command:
 
 
 def _sample(arguments: Namespace) -> None:
-    from tilt_hf.synthetic.contract import names_task
+    from tilt_hf.synthetic.contract import loads_as_task
     from tilt_hf.synthetic.nilm.examples import NilmExamples
     from tilt_hf.synthetic.nilm.registry import NILM_TASKS
     from tilt_hf.synthetic.registry import LANGUAGES, get_language, is_language
 
     require(arguments.n > 0, f"-n must be at least 1, not {arguments.n}.")
     name, settings = arguments.name, language_settings(arguments)
-    if not names_task(name):
+    if not loads_as_task(name):
         if not is_language(name):
             raise unknown_name("language or task", name, [*LANGUAGES, *NILM_TASKS])
         language = get_language(name, **settings)

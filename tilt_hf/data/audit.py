@@ -3,13 +3,11 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
-from pathlib import Path
 from typing import Any
 
-from tilt_hf.data.labelled import Labelled, LabelledSplits, load_labelled
+from tilt_hf.data.labelled import Labelled, LabelledSplits, splits_to_audit
 from tilt_hf.data.released import as_input, definition_of
 from tilt_hf.data.shortcuts import shortcut_scores
-from tilt_hf.data.splits import divide
 from tilt_hf.errors import TiltError, unknown_name
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 from tilt_hf.synthetic.nilm.task import NilmTask
@@ -43,9 +41,7 @@ def audit(
     definition = definition_of(task or data)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _load_tokenizer(os.fspath(tokenizer))
-    splits = load_labelled(data, text_column, label_column, definition)
-    if "all" in splits:
-        splits = divide(splits["all"], Labelled.problem, Path(data))
+    splits = splits_to_audit(data, text_column, label_column, definition)
     report = audit_splits(splits, definition)
     if tokenizer is not None:
         report["tokenizer"] = audit_tokenizer(

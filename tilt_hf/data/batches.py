@@ -68,7 +68,7 @@ class Masking:
 
     def batch(self, sentences: Ragged, draws: Draws) -> Batch:
         """`draws` is [sentences, at least twice the longest]: two draws for each position."""
-        rows = np.repeat(np.arange(len(sentences)), sentences.lengths)
+        rows = sentences.rows
         columns = 2 * sentences.positions
         fate, replacement = draws[rows, columns], draws[rows, columns + 1]
 

@@ -4,14 +4,14 @@ from tilt_hf.data.configs import Config
 from tilt_hf.data.language_config import LanguageConfig
 from tilt_hf.data.nilm_config import NilmConfig
 from tilt_hf.errors import unknown_name
-from tilt_hf.synthetic.contract import names_task
+from tilt_hf.synthetic.contract import loads_as_task
 from tilt_hf.synthetic.registry import is_language
 
 DATASETS: dict[str, type[Config]] = {kind.repo: kind for kind in (LanguageConfig, NilmConfig)}
 
 
 def dataset_of(config: str) -> type[Config]:
-    if names_task(config):
+    if loads_as_task(config):
         return NilmConfig
     if is_language(config):
         return LanguageConfig

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -133,6 +134,4 @@ def _measured(name: str, sentences: Iterable[Sentence]) -> Description:
 
 
 def _mean(counts: Counter[int]) -> float | None:
-    return (
-        sum(value * count for value, count in counts.items()) / counts.total() if counts else None
-    )
+    return fmean(counts, counts.values()) if counts else None

@@ -10,9 +10,9 @@ from matplotlib.patches import Arc
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from tilt_hf.data.description import Description, Sentence
-from tilt_hf.errors import TiltError, require
+from tilt_hf.errors import require
 from tilt_hf.figures import COLOURS, save, styled
-from tilt_hf.runs.files import write_json
+from tilt_hf.runs.files import write_json, writing_to
 
 _MARK = ".described.json"  # says that the figures beside it are ours to replace
 _HISTOGRAMS = {
@@ -37,7 +37,7 @@ def draw_descriptions(descriptions: Sequence[Description], folder: Path) -> list
             (folder / _MARK).is_file() or not path.exists(),
             f"{path} exists. Use another output_dir.",
         )
-    try:
+    with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         write_json(
             folder / _MARK,
@@ -45,8 +45,6 @@ def draw_descriptions(descriptions: Sequence[Description], folder: Path) -> list
         )
         for path, figure in files.items():
             save(figure, path)
-    except OSError as error:
-        raise TiltError(f"Cannot write to {folder}: {error.strerror}.") from error
     return list(files)
 
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import takewhile
+from os.path import commonprefix
 from pathlib import Path
 
 from tilt_hf.data.released import definition_of
@@ -38,23 +38,29 @@ def labelled_reader(text_column: str, label_column: str, task: NilmTask | None) 
     return Reader("classify", read, Labelled.problem, lambda row: f"{row.text}\0{row.label}")
 
 
-def load_labelled(
+def splits_to_audit(
     data: str, text_column: str, label_column: str, task: NilmTask | None = None
 ) -> LabelledSplits:
-    """For the audit: a config's splits, a folder's, or one file as the one split `all`."""
+    """A config's splits, a folder's as they are, or those that training would make of one file."""
     if is_task(data):
         return dict(_generated(data, get_task(data).sha256))
+
+    def read(paths: list[Path]) -> list[Labelled]:
+        rows = labelled_reader(text_column, label_column, task).read_all(paths)
+        return rows if rows[0].input else _with_inputs(rows, task)
+
     path = existing(data, NILM_TASKS)
-    files = split_files(path) if path.is_dir() else {"all": [path]}
-    require(files, f"{path} has no file with 'train', 'valid', 'dev' or 'test' in its name.")
-    reader = labelled_reader(text_column, label_column, task)
-    splits = {split: reader.read_all(paths) for split, paths in files.items()}
-    return {
-        split: rows if rows[0].input else _with_inputs(rows, task) for split, rows in splits.items()
-    }
+    if path.is_dir():
+        files = split_files(path)
+        require(files, f"{path} has no file with 'train', 'valid', 'dev' or 'test' in its name.")
+        return {split: read(paths) for split, paths in files.items()}
+    as_trained = labelled_reader(text_column, label_column, definition_of(data)).read_all([path])
+    pairs = list(zip(as_trained, read([path]), strict=True))
+    splits = divide(pairs, lambda pair: pair[0].problem(), path)
+    return {split: [row for _, row in part] for split, part in splits.items()}
 
 
-def labelled_splits(
+def splits_to_train(
     data: str, text_column: str, label_column: str
 ) -> tuple[Splits[Labelled], list[str]]:
     """For training, with notes. Test data never stands in for validation data."""
@@ -145,7 +151,7 @@ def _with_inputs(rows: list[Labelled], task: NilmTask | None) -> list[Labelled]:
 
 def _question_length(texts: list[list[str]]) -> int:
     """Of the start that all texts share, up to its last word or "?". Single letters are input."""
-    shared = list(takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False)))
-    is_question = [symbol == "?" or (symbol.isalpha() and len(symbol) > 1) for symbol, *_ in shared]
+    shared = commonprefix(texts)  # noqa: RUF071, since these are lists and not paths
+    is_question = [symbol == "?" or (symbol.isalpha() and len(symbol) > 1) for symbol in shared]
     whole = len(shared) == max(map(len, texts))
     return 0 if whole or not any(is_question) else len(shared) - is_question[::-1].index(True)

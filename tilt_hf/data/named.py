@@ -20,6 +20,9 @@ class NamedData:
     url: str
     sha256: dict[str, str]  # by file name, in the order of SPLITS; of the unzipped content
 
+    def require_task(self, task: str) -> None:
+        require(task == self.task, f"{self.name} is data for the task {self.task}, not for {task}.")
+
     def files(self) -> dict[str, list[Path]]:
         return {
             split: [self._local_copy(name) or self._download(name)]
@@ -57,14 +60,11 @@ class NamedData:
 
 
 def _content_digest(path: Path) -> str | None:
-    digest = hashlib.sha256()
     try:
         with open_bytes(path) as file:
-            while block := file.read(2**20):
-                digest.update(block)
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
     except (EOFError, OSError, zlib.error):
         return None
-    return digest.hexdigest()
 
 
 PTB = NamedData(

@@ -3,15 +3,17 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tilt_hf.data.documents import documents
 from tilt_hf.data.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
 from tilt_hf.data.separated import find_column
-from tilt_hf.data.splits import existing, label
+from tilt_hf.data.splits import existing, label, split_files
 from tilt_hf.data.tables import TABLES, as_text
 from tilt_hf.errors import TiltError, require
 from tilt_hf.reading import suffix
@@ -178,5 +180,11 @@ def _files_in(folder: Path) -> tuple[list[Path], list[Path]]:
     about = {*marked({"readme", "license", "licence"}), *(p for p in paths if suffix(p) == ".json")}
     data = [path for path in paths if path not in about]
     read = training if held_out and training else [p for p in data if p not in held_out] or data
+    with suppress(
+        TiltError
+    ):  # names such as trainset and testset, which a transfer reads as splits
+        splits = split_files(folder)
+        if not held_out and {*chain(*splits.values())} == {*data}:
+            read = splits.get("train", read)
     require(read, f"{folder} holds no text files.")
     return read, sorted(set(paths) - set(read))

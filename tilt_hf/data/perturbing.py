@@ -43,7 +43,7 @@ class PerturbedSource(Source):
         return self._perturbed(self.source.training(start, stop), "train", start)
 
     def _perturbed(self, sentences: Ragged, split: str, start: int) -> Ragged:
-        rows = np.repeat(np.arange(len(sentences)), sentences.lengths)
+        rows = sentences.rows
         stream = Stream(self.seed, split, "perturbation", width=self.longest)
         draws = stream.rows(start, start + len(sentences))[rows, sentences.positions]
         if self.kind not in ("sort", "shuffle"):

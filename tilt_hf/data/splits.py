@@ -3,7 +3,7 @@
 import difflib
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -15,11 +15,11 @@ from tilt_hf.data.named import NAMED_DATA
 from tilt_hf.errors import TiltError, require
 from tilt_hf.reading import suffix
 from tilt_hf.runs.files import file_digest
-from tilt_hf.tokens import SPLITS
+from tilt_hf.tokens import LONG, SPLITS
 
 Example = TypeVar("Example")
 
-ALL_SPLITS = (*SPLITS, "test_long")
+ALL_SPLITS = (*SPLITS, LONG)
 _MARKS = {"train": ("train",), "validation": ("valid", "dev"), "test": ("test",)}
 _HELD_OUT = 0.1  # of one file, for validation and again for test
 
@@ -47,8 +47,7 @@ class Reader(Generic[Example]):
     def load(self, data: str) -> Splits[Example]:
         """Named data, a folder of splits, or one file."""
         if data in NAMED_DATA:
-            task = NAMED_DATA[data].task
-            require(task == self.task, f"{data} is data for the task {task}, not for {self.task}.")
+            NAMED_DATA[data].require_task(self.task)
             return self._from_files(data, NAMED_DATA[data].files())
         path = existing(data, NAMED_DATA)
         if not path.is_dir():
@@ -56,12 +55,7 @@ class Reader(Generic[Example]):
                 label(path), divide(self.read_all([path]), self.text, path), [path]
             )
         files = split_files(path, self.suffix)
-        for split in SPLITS:
-            require(
-                split in files,
-                f"{path} has no file with {' or '.join(map(repr, _MARKS[split]))} in its name. "
-                "A folder needs training, validation and test files; one file is split for you.",
-            )
+        require_splits(path, files)
         return self._from_files(label(path), files)
 
     def held_out(self, data: str | None, own: str, own_identity: dict[str, Any]) -> Splits[Example]:
@@ -176,10 +170,19 @@ def split_files(folder: Path, preferred: str | None = None) -> dict[str, list[Pa
     return files
 
 
+def require_splits(folder: Path, found: Container[str], wanted: Iterable[str] = SPLITS) -> None:
+    for split in wanted:
+        require(
+            split in found,
+            f"{folder} has no file with {' or '.join(map(repr, _MARKS[split]))} in its name. "
+            "A folder needs training, validation and test files; one file is split for you.",
+        )
+
+
 def _split_of(path: Path) -> str | None:
     name = path.name.lower()
-    if "test_long" in name:
-        return "test_long"
+    if LONG in name:
+        return LONG
     for before in ("(?<![a-z])", ""):  # "latest_train" is for training; so is "ptbtrain"
         found = [
             split

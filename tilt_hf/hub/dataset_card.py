@@ -11,7 +11,7 @@ from tilt_hf.hub.markdown import CITATIONS, document, escape, fenced, table
 Entry = dict[str, Any]
 
 
-def describe(data: Config, download_size: int) -> Entry:
+def entry_of(data: Config, download_size: int) -> Entry:
     """What the card says of one config."""
     texts = data.table(Shard("train", 0, min(50, data.sizes["train"])))["text"].to_pylist()
     return {

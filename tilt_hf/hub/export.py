@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from tilt_hf.data.configs import Config, Shard
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.runs.files import atomic, read_versioned, require_no_links_out, write_json
+from tilt_hf.runs.files import atomic, read_versioned, require_no_links_out, write_json, writing_to
 
 FORMAT_VERSION = 1
 MANIFEST = ".tilt_hf.json"  # hidden, so that no reader of the folder takes it for data
@@ -46,7 +46,7 @@ def export(data: Config, folder: Path, format: str = "parquet") -> list[Path]:
         files = {name: [shard] for name, shard in parquet_files(data).items()}
     else:
         files = {f"{split}.{FORMATS[format]}": data.shards(split) for split in data.sizes}
-    try:
+    with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         require_no_links_out(folder, ".lock")
         with FileLock(folder / ".lock"):
@@ -58,8 +58,6 @@ def export(data: Config, folder: Path, format: str = "parquet") -> list[Path]:
                             file.writelines(_encoded(data.table(shard), format))
                     manifest["bytes"][name] = (folder / name).stat().st_size
                     write_json(folder / MANIFEST, manifest)
-    except OSError as error:
-        raise TiltError(f"Cannot write to {folder}: {error.strerror}.") from error
     return [folder / name for name in files]
 
 
@@ -68,8 +66,8 @@ def _claim(folder: Path, identity: dict[str, Any], names: list[str]) -> dict[str
     manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "export": identity, "bytes": {}}
     there = [folder / name for name in names if (folder / name).exists()]
     if not (folder / MANIFEST).is_file():
-        for path in there:
-            raise TiltError(f"{path} exists already. Use another output_dir.")
+        if there:
+            raise TiltError(f"{there[0]} exists already. Use another output_dir.")
         write_json(folder / MANIFEST, manifest)
         return manifest
     manifest |= {"export": {}} | read_versioned(folder / MANIFEST, FORMAT_VERSION)

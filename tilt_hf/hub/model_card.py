@@ -11,6 +11,7 @@ from tilt_hf.hub.markdown import CITATIONS, document, escape, fenced, table
 from tilt_hf.hub.related import Results, comparisons
 from tilt_hf.hub.usage import usage
 from tilt_hf.runs.files import value_digest
+from tilt_hf.settings.common import ENCODERS
 from tilt_hf.settings.transferring import CONTROLS
 
 CARD = "README.md"
@@ -224,7 +225,7 @@ def _limits(results: Results) -> list[str]:
     if results["kind"] == "pretrain" and results["source"]["kind"] == "language":
         limits.append("It has seen no natural language, and its words mean nothing.")
     elif _kind(results) != "probe":
-        if results["body"]["encoder"] in ("transformer", "lstm"):
+        if results["body"]["encoder"] in ENCODERS:
             limits.append("It reads words with spaces between them. Any that it lacks is unknown.")
         limits.append("It carries the biases of its training text, whose licence may bind it too.")
     if _kind(results) == "lm":

@@ -9,11 +9,11 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
 from tilt_hf.data.configs import Config
 from tilt_hf.errors import require
-from tilt_hf.hub.dataset_card import Entry, describe, render_dataset_card
+from tilt_hf.hub.dataset_card import Entry, entry_of, render_dataset_card
 from tilt_hf.hub.export import export, parquet_bytes, parquet_files
 from tilt_hf.hub.model_card import CARD
 from tilt_hf.hub.repo import Repo
-from tilt_hf.runs.files import atomic, read_versioned, write_json
+from tilt_hf.runs.files import read_versioned, write_json, write_text
 
 FORMAT_VERSION = 1
 INDEX = "tilt_hf.json"  # the entry of each config, from which the card is rendered
@@ -30,12 +30,9 @@ def build_dataset(configs: Sequence[Config], folder: Path, say: Callable[[str], 
     entries = _entries(folder / INDEX) if is_ours else {}
     for data in configs:
         files = export(data, folder / data.name)
-        entries[data.name] = describe(data, sum(path.stat().st_size for path in files))
+        entries[data.name] = entry_of(data, sum(path.stat().st_size for path in files))
         write_json(folder / INDEX, {"format_version": FORMAT_VERSION, "configs": entries})
-        with atomic(folder / CARD) as path:
-            path.write_text(
-                render_dataset_card(type(data), folder.resolve().name, entries), encoding="utf-8"
-            )
+        write_text(folder / CARD, render_dataset_card(type(data), folder.resolve().name, entries))
         say(f"{data.name}: built")
 
 
@@ -67,7 +64,7 @@ def push_dataset(configs: Sequence[Config], repo: Repo, say: Callable[[str], Non
         for path, shard in files.items():
             additions.append(CommitOperationAdd(path, parquet_bytes(data.table(shard))))
             repo.retrying(partial(repo.upload_ahead, additions[-1]))
-        entry = describe(data, sum(addition.upload_info.size for addition in additions))
+        entry = entry_of(data, sum(addition.upload_info.size for addition in additions))
         repo.retrying(partial(_commit, repo, data, entry, additions))
         say(f"{data.name}: pushed")
 

@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tilt_hf.errors import TiltError, require
-from tilt_hf.runs.folder import RESULTS, RunFolder
-
-Results = dict[str, Any]
+from tilt_hf.runs.folder import RESULTS, Results, RunFolder
 
 
 def transfers_near(run: Path, folders: Iterable[Path] = ()) -> list[Results]:

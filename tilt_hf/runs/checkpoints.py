@@ -33,7 +33,10 @@ class Checkpoints:
         folder = self._staging()
         try:
             yield folder
-            self.commit(folder, step)
+            seal(folder)
+            folder.rename(self.path(step))
+            for old in self._newest_first()[_KEPT:]:
+                self._remove(old)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -42,13 +45,6 @@ class Checkpoints:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         return folder
-
-    def commit(self, folder: Path, step: int) -> None:
-        """Seal `folder`, give it its name, and drop the older checkpoints."""
-        seal(folder)
-        folder.rename(self.path(step))
-        for old in self._newest_first()[_KEPT:]:
-            self._remove(old)
 
     def resume_point(self) -> Path | None:
         """The newest whole checkpoint. Broken ones after it are removed."""

@@ -22,6 +22,15 @@ class NewerFormat(TiltError):
 
 
 @contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Turns the system's refusal into an error that names the place."""
+    try:
+        yield
+    except OSError as error:
+        raise TiltError(f"Cannot write to {path}: {error.strerror}.") from error
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """A temporary path to write, which takes the place of `path` once it is whole and on disk."""
     temporary = path.with_name(f".{path.name}{PARTIAL}")
@@ -39,9 +48,13 @@ def flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, data: bytes) -> None:
     with atomic(path) as temporary:
-        temporary.write_bytes(text.encode(errors="backslashreplace"))
+        temporary.write_bytes(data)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -12,11 +12,20 @@ from filelock import FileLock, Timeout
 
 from tilt_hf.errors import TiltError, require
 from tilt_hf.runs.checkpoints import Checkpoints
-from tilt_hf.runs.files import PARTIAL, flush, read_versioned, require_no_links_out, write_json
+from tilt_hf.runs.files import (
+    PARTIAL,
+    flush,
+    read_versioned,
+    require_no_links_out,
+    write_json,
+    writing_to,
+)
 
 FORMAT_VERSION = 1
 RECORD, RESULTS, HISTORY = "run.json", "results.json", "history.json"
 _LOCK = ".lock"
+
+Results = dict[str, Any]  # the content of results.json
 
 
 @dataclass(frozen=True)
@@ -63,15 +72,14 @@ class RunFolder:
         if self.is_finished:
             return
         require_no_links_out(self.path)
-        try:
+        with writing_to(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
-            raise TiltError(
-                f"Another process is training in {self.path}. Wait, or use another output_dir."
-            ) from None
-        except OSError as error:
-            raise TiltError(f"Cannot write to {self.path}: {error.strerror}.") from error
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise TiltError(
+                    f"Another process is training in {self.path}. Wait, or use another output_dir."
+                ) from None
         self._check_belongs(identity)  # another process may have got in before the lock
         record = {"format_version": FORMAT_VERSION, "identity": identity, "settings": settings}
         write_json(self.path / RECORD, record)

@@ -7,6 +7,7 @@ from tilt_hf.errors import require
 from tilt_hf.settings.presets import MODEL_SIZES, PRESETS, Values
 from tilt_hf.settings.schema import checked_values, setting
 
+ENCODERS = ("transformer", "lstm")
 SHAPE = (
     "encoder",
     "hidden_size",
@@ -24,7 +25,7 @@ class Shape:
     model_size: str | None = setting(
         "a named shape, from 2 x 128 to 12 x 768", choices=MODEL_SIZES, identity=False
     )
-    encoder: str | None = setting("the kind of body", choices=("transformer", "lstm"))
+    encoder: str | None = setting("the kind of body", choices=ENCODERS)
     hidden_size: int | None = setting("width of embeddings and outputs", low=1)
     num_hidden_layers: int | None = setting("layers", low=1)
     num_attention_heads: int | None = setting("heads in a Transformer layer", low=1)
@@ -89,6 +90,10 @@ class Publication:
     )
 
 
+# Where and how a run is done, as against what it is.
+MACHINE = {field.name for field in (*fields(Execution), *fields(Publication))} | {"output_dir"}
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunSettings(Publication, Execution, Recipe, Shape):
     """The run"""
@@ -105,6 +110,11 @@ class RunSettings(Publication, Execution, Recipe, Shape):
         settings = cls(**checked_values(cls, cls._defaults(cls(**given)) | sized | given))
         settings._check()
         return settings
+
+    @classmethod
+    def preview(cls, **given: Any) -> Self:
+        """What a run would resolve to, before it has a folder."""
+        return cls.resolve(output_dir="unused", **given)
 
     @classmethod
     def _defaults(cls, given: Self) -> Values:
@@ -125,8 +135,9 @@ class RunSettings(Publication, Execution, Recipe, Shape):
         )
 
     def identity(self) -> Values:
-        """The settings that make this run the run it is."""
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.metadata["identity"]}
+        """The settings that make this run the run it is, but for its body's shape."""
+        names = (f.name for f in fields(self) if f.metadata["identity"] and f.name not in SHAPE)
+        return {name: getattr(self, name) for name in names}
 
     def shape(self) -> Values:
         """The arguments of `TiltConfig` that are set here."""

@@ -1,7 +1,7 @@
 """The settings of a transfer run."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from tilt_hf.errors import require
 from tilt_hf.settings.common import RunSettings
@@ -20,6 +20,8 @@ TASKS = {
     "probe": "naming a token's neighbours from its vector, scored by accuracy at each offset",
     "classify": "a NILM task or a table of texts and labels, scored by accuracy",
 }
+TUNED_TASKS = ("classify",)  # which freeze nothing unless they are told to
+MASKED_TASKS = ("parse", "classify")  # whose encoders are bidirectional by default
 DEFAULT_DATA = {"lm": "ptb", "parse": "ud_en_ewt", "probe": "random_sequences"}
 UNTRAINED = ("random", "scratch")  # stand for a model, with the preset's shape
 
@@ -73,6 +75,11 @@ class TransferSettings(RunSettings):
     )
 
     @classmethod
+    def preview(cls, **given: Any) -> Self:
+        """The encoder need not exist yet either."""
+        return super().preview(**{"model": "encoder"} | given)
+
+    @classmethod
     def _defaults(cls, given: Self) -> Values:
         preset = PRESETS[given.preset]
         untrained = given.model in UNTRAINED
@@ -80,7 +87,7 @@ class TransferSettings(RunSettings):
         frozen = given.freeze_encoder
         if frozen is None:
             frozen = control in ("random", "random_norm") or (
-                control != "scratch" and given.task != "classify"
+                control != "scratch" and given.task not in TUNED_TASKS
             )
 
         values: Values = preset["training"] | preset[given.task] | {"freeze_encoder": frozen}

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from tilt_hf.settings.presets import Values
-from tilt_hf.settings.transferring import CONTROLS
+from tilt_hf.settings.transferring import CONTROLS, MASKED_TASKS, TUNED_TASKS
 from tilt_hf.study.document import Node
 from tilt_hf.study.entries import (
     AXES,
@@ -189,9 +189,21 @@ class Design:
             and _go_together("sources", source, "targets", target)
         )
 
+    def objective(self, encoder: str, target: str) -> str:
+        """What an encoder of ours is pretrained with, to be transferred to `target`."""
+        settings = self._transfer_of(encoder, target)
+        objective = settings.get("objective", "mlm" if settings["task"] in MASKED_TASKS else "clm")
+        self.targets[target].node.require(
+            (settings["task"], objective) != ("lm", "mlm"), "the task lm needs the objective clm."
+        )
+        return objective
+
+    def _transfer_of(self, encoder: str, target: str) -> Values:
+        return self.transfer | self.targets[target].settings | self.transfer_by_encoder[encoder]
+
     def _controls_of(self, encoder: Entry, target: Entry) -> list[str]:
-        settings = self.transfer | target.settings | self.transfer_by_encoder[encoder.name]
-        is_frozen = settings.get("freeze_encoder", settings["task"] != "classify")
+        settings = self._transfer_of(encoder.name, target.name)
+        is_frozen = settings.get("freeze_encoder", settings["task"] not in TUNED_TASKS)
         is_lstm = encoder.settings.get("encoder") == "lstm"  # whose random_norm is its random
         own = encoder.extras.get("controls")
         return [

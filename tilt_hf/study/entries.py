@@ -10,7 +10,7 @@ from typing import Any
 from tilt_hf.data.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
 from tilt_hf.errors import unknown_name
 from tilt_hf.reading import suffix
-from tilt_hf.settings.common import SHAPE, Publication
+from tilt_hf.settings.common import ENCODERS, SHAPE, Publication
 from tilt_hf.settings.presets import Values
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.settings.schema import checked_values, item_type, value_type
@@ -18,13 +18,12 @@ from tilt_hf.settings.transferring import DEFAULT_DATA, TASKS, TransferSettings
 from tilt_hf.study.document import Node
 from tilt_hf.study.plan import PUBLISHED, is_control
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, is_task
-from tilt_hf.synthetic.own_code import is_address, names_code
+from tilt_hf.synthetic.own_code import file_of, names_code
 from tilt_hf.synthetic.registry import LANGUAGES, mixed_parts
 
 AXES = ("sources", "encoders", "targets")
 BODY = (*SHAPE, "model_size", "architecture")  # which a source shares with its controls
 PATHS = ("source", "data", "architecture", "lengths_from")
-_ENCODERS = ("transformer", "lstm")
 _NAMES = {*LANGUAGES, *NILM_TASKS, *NAMED_DATA, *WIKIPEDIAS, *HUB_CORPORA, *DEFAULT_DATA.values()}
 # The study decides these, or they would reach outside its folder.
 _NOT_HERE = {field.name for field in fields(Publication)} | {
@@ -124,15 +123,15 @@ class EntryReader:
 
     def _encoder(self, name: str, node: Node) -> Entry:
         given = node.value if isinstance(node.value, str) else name
-        if given in _ENCODERS and not _has(node, "architecture"):
+        if given in ENCODERS and not _has(node, "architecture"):
             node = _with(node, "encoder", name)
         elif not isinstance(node.value, dict) or not node.value.keys() & {
             "encoder",
             "architecture",
         }:
-            if difflib.get_close_matches(given, _ENCODERS, cutoff=0.7) and not node.value:
+            if difflib.get_close_matches(given, ENCODERS, cutoff=0.7) and not node.value:
                 with node.blamed():
-                    raise unknown_name("encoder", given, _ENCODERS)
+                    raise unknown_name("encoder", given, ENCODERS)
             node.require(
                 not isinstance(node.value, dict), f"give {name} an encoder or an architecture."
             )
@@ -176,6 +175,7 @@ def _task_of(data: str) -> str:
 
 
 def _anchored(name: str, folder: Path) -> str:
-    file, colon, kind = name.rpartition(":") if is_address(name) else (name, "", "")
+    file = file_of(name)
     path = folder / os.path.expanduser(file)  # noqa: PTH111
-    return f"{path}{colon}{kind}" if name not in _NAMES and os.path.exists(path) else name  # noqa: PTH110
+    is_local = name not in _NAMES and os.path.exists(path)  # noqa: PTH110
+    return f"{path}{name.removeprefix(file)}" if is_local else name

@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tilt_hf.errors import TiltError, require
-from tilt_hf.runs.files import NewerFormat, require_no_links_out, write_json, write_text
+from tilt_hf.runs.files import NewerFormat, require_no_links_out, write_json, write_text, writing_to
 from tilt_hf.runs.folder import HISTORY, RESULTS, RunFolder
 from tilt_hf.study.plan import Job, Plan
 
@@ -34,7 +34,7 @@ class StudyFolder:
 
     def claim(self, plan: Plan) -> None:
         """Make `plan` the folder's. Earlier runs stay, and count where it has them too."""
-        try:
+        with writing_to(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             self.check_links()
             with self.lock():
@@ -46,8 +46,6 @@ class StudyFolder:
                         )
                 plan.save(self.path / PLAN)
                 (self.path / RUNS).mkdir(exist_ok=True)
-        except OSError as error:
-            raise TiltError(f"Cannot write to {self.path}: {error.strerror}.") from error
 
     def check_links(self) -> None:
         for pattern in (RUNS, f"{RUNS}/*", f"{RUNS}/*/*", REPORT, f"{REPORT}/**/*", ".lock"):

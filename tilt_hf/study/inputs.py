@@ -8,7 +8,7 @@ from typing import Any
 from tilt_hf.data.named import NAMED_DATA
 from tilt_hf.data.origins import find_origin
 from tilt_hf.data.sources import language_of
-from tilt_hf.data.splits import existing, split_files
+from tilt_hf.data.splits import existing, require_splits, split_files
 from tilt_hf.errors import require
 from tilt_hf.reading import suffix
 from tilt_hf.runs.files import file_digest, value_digest
@@ -16,8 +16,9 @@ from tilt_hf.settings.pretraining import LANGUAGE_SHAPING, CorpusSettings, Pretr
 from tilt_hf.settings.transferring import DEFAULT_DATA
 from tilt_hf.synthetic import DATA_VERSION
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, get_task, is_task
-from tilt_hf.synthetic.own_code import is_address
+from tilt_hf.synthetic.own_code import file_of
 from tilt_hf.synthetic.registry import LANGUAGES, mixed_parts
+from tilt_hf.tokens import SPLITS
 
 # The settings that enter a run's identity through the digest of its source.
 SOURCE_SETTINGS = (
@@ -69,8 +70,7 @@ class Inputs:
             )
             return data
         if data in NAMED_DATA:
-            own = NAMED_DATA[data].task
-            require(own == task, f"{data} is data for the task {own}, not for {task}.")
+            NAMED_DATA[data].require_task(task)
             NAMED_DATA[data].files()  # now, and not by every worker at once
             return NAMED_DATA[data].sha256
         if is_task(data):
@@ -80,7 +80,7 @@ class Inputs:
         if not path.is_dir():
             return [suffix(path), file_digest(path)]
         files = split_files(path, ".conllu" if task == "parse" else None)
-        require({"train", "test"} <= files.keys(), f"{path} needs a train and a test file.")
+        require_splits(path, files, ("train", "test") if task == "classify" else SPLITS)
         return {
             split: [[suffix(p), file_digest(p)] for p in files[split]] for split in sorted(files)
         }
@@ -104,7 +104,7 @@ def stamps(name: str) -> dict[str, str]:
     """For each local file or folder in a setting, a text that changes whenever it is written to."""
     found = {}
     for _, part in mixed_parts(name):
-        path = Path(part.rpartition(":")[0] if is_address(part) else part)
+        path = Path(file_of(part))
         if path.is_absolute():
             files = [file for file in (path, *sorted(path.rglob("[!.]*"))) if file.is_file()]
             found[part] = value_digest([(f.stat().st_size, f.stat().st_mtime_ns) for f in files])

@@ -1,6 +1,5 @@
 """From a design to its runs. A run is named after its resolved settings and its data's digests."""
 
-from dataclasses import fields
 from functools import cache
 from itertools import product
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from tilt_hf.errors import require
 from tilt_hf.runs.files import value_digest
 from tilt_hf.seeding import derive_seed
-from tilt_hf.settings.common import Execution, Publication, RunSettings
+from tilt_hf.settings.common import MACHINE, RunSettings
 from tilt_hf.settings.presets import Values
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.settings.transferring import CONTROLS, TransferSettings
@@ -18,8 +17,8 @@ from tilt_hf.study.entries import BODY, PATHS
 from tilt_hf.study.inputs import SOURCE_SETTINGS, Inputs, stamps
 from tilt_hf.study.plan import PUBLISHED, SHUFFLED, Arm, Cell, Job, Plan
 
-_NOT_IDENTITY = {field.name for field in (*fields(Execution), *fields(Publication))} | {
-    *("output_dir", "preset", "model_size", "seed", "data_seed", "keep_steps"),
+_NOT_IDENTITY = MACHINE | {
+    *("preset", "model_size", "seed", "data_seed", "keep_steps"),
     *("model", "data", "architecture"),  # which enter by their digests
 }
 # A value that is given in a later place displaces its alternative from an earlier one.
@@ -115,12 +114,12 @@ class _Planner:
             self._common(),
         )
         name, task = given.get("architecture"), design.described[target].task
-        given["objective"] = None if name else self._objective(encoder, target)
+        given["objective"] = None if name else design.objective(encoder, target)
         given["keep_steps"] = design.steps_of(entry) or None
         with design.encoders[encoder].node.blamed():
             model = name and self.inputs.model(name, task, bool(given.get("keep_weights")))
         with entry.node.blamed():
-            resolved = PretrainSettings.resolve(output_dir="unused", **given)
+            resolved = PretrainSettings.preview(**given)
             word, content = self.inputs.source(resolved)
         identity = _identity(resolved, {*SOURCE_SETTINGS, "eval_steps"} - {"vocab_size"})
         digest = value_digest([identity, content, model])[:12]
@@ -151,7 +150,7 @@ class _Planner:
                 "sources with their own. Give this encoder `controls: shuffled`.",
             )
             given |= body | {"model": name or "random", "control": arm.source}
-            given |= {"objective": None if name else self._objective(arm.encoder, arm.target)}
+            given |= {"objective": None if name else design.objective(arm.encoder, arm.target)}
             given |= dict.fromkeys(["freeze_encoder", "parts", "layers"])
             given |= {"trainable": None} if arm.source == "scratch" else {}
         elif arm.is_one_checkpoint:
@@ -161,9 +160,7 @@ class _Planner:
             if name and "model" in given:
                 model = self.inputs.model(name, given["task"], arm.is_one_checkpoint)
         with design.targets[arm.target].node.blamed():
-            resolved = TransferSettings.resolve(
-                **{"model": "encoder", "output_dir": "unused"} | given
-            )
+            resolved = TransferSettings.preview(**given)
             data = self.inputs.data(resolved.data, resolved.task)
         start = value_digest([model, resolved.shape(), resolved.objective])[:12]
         word = PUBLISHED if arm.is_one_checkpoint else arm.source
@@ -188,19 +185,6 @@ class _Planner:
         steps = self.design.max_steps
         return {"preset": self.design.preset} | ({"max_steps": steps} if steps else {})
 
-    def _objective(self, encoder: str, target: str) -> str:
-        design = self.design
-        settings = (
-            design.transfer | design.targets[target].settings | design.transfer_by_encoder[encoder]
-        )
-        objective = settings.get(
-            "objective", "clm" if settings["task"] in ("lm", "probe") else "mlm"
-        )
-        design.targets[target].node.require(
-            (settings["task"], objective) != ("lm", "mlm"), "the task lm needs the objective clm."
-        )
-        return objective
-
 
 def _layered(*layers: Values) -> Values:
     values: Values = {}
@@ -222,7 +206,7 @@ def _identity(settings: RunSettings, without: set[str]) -> dict[str, Any]:
 
 def _check_heads(body: Values, preset: str, architecture: str | None) -> None:
     if architecture is None:
-        shape = PretrainSettings.resolve(output_dir="unused", preset=preset, **body).shape()
+        shape = PretrainSettings.preview(preset=preset, **body).shape()
         require(
             shape["encoder"] == "lstm" or not shape["hidden_size"] % shape["num_attention_heads"],
             "hidden_size {hidden_size} must be a multiple of num_attention_heads "

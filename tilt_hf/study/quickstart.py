@@ -1,15 +1,14 @@
 """The built-in study `quickstart`, on the English of Python's documentation: no download."""
 
 import csv
-import shutil
 from contextlib import suppress
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from statistics import fmean
 
 from tilt_hf.data.docstrings import documentation_sentences
-from tilt_hf.errors import TiltError, require
-from tilt_hf.runs.files import atomic, write_text
+from tilt_hf.errors import require
+from tilt_hf.runs.files import atomic, write_bytes, write_text, writing_to
 from tilt_hf.settings.transferring import CONTROLS
 from tilt_hf.study.folder import REPORT, RUNS, StudyFolder
 from tilt_hf.study.scores import Scores
@@ -57,8 +56,7 @@ def run_quickstart(path: Path, seeds: range, max_steps: int | None) -> tuple[lis
             _link(path / "pretrain" / name, str(scores.plan.needs[first]))
     with atomic(path / "quickstart.csv") as table, table.open("w", newline="") as file:
         csv.writer(file).writerows([[field.name for field in fields(Row)], *map(astuple, rows)])
-    with atomic(path / "quickstart.png") as plot:
-        shutil.copyfile(path / REPORT / "figures/python-docs.png", plot)
+    write_bytes(path / "quickstart.png", (path / REPORT / "figures/python-docs.png").read_bytes())
     return rows, page
 
 
@@ -75,15 +73,13 @@ def _write_corpus(folder: Path) -> Path:
     corpus = folder / CORPUS
     if corpus.is_file():
         return corpus
-    try:
+    with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         require(
             all(path.name.startswith(".") for path in folder.iterdir()),
             f"{folder} is not empty and is not a quickstart's. Use a new or empty output_dir.",
         )
         write_text(corpus, "\n".join(documentation_sentences()) + "\n")
-    except OSError as error:
-        raise TiltError(f"Cannot write to {folder}: {error.strerror}.") from error
     return corpus
 
 

@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from statistics import fmean
-from typing import Any
 
+from tilt_hf.runs.folder import Results
 from tilt_hf.study.folder import DONE, FAILED, LEFT, Record, StudyFolder
 from tilt_hf.study.plan import METRICS, Arm, Cell, Plan
 from tilt_hf.study.statistics import area_under_curve, first_reach
 
 LOWER_IS_BETTER = frozenset(METRICS["lm"])
-Results = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ def half_interval(scores: Sequence[float]) -> float | None:
     """Half the width of the mean's 95% interval."""
     if len(scores) < 2:
         return None
-    error = np.std(scores, ddof=1) / math.sqrt(len(scores))
-    return float(stats.t.ppf(1 - ALPHA / 2, len(scores) - 1) * error)
+    return float(stats.t.ppf(1 - ALPHA / 2, len(scores) - 1) * stats.sem(scores))
 
 
 @dataclass(frozen=True)

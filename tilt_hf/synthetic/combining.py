@@ -76,7 +76,7 @@ class Packed(Language):
             if filled.min() >= self._length:
                 break
             part = self.language.generate(replace(span, split=f"{span.split} {slot}"))
-            rows = np.repeat(np.arange(shape[0]), part.ids.lengths)
+            rows = part.ids.rows
             columns, other = filled[rows] + part.ids.positions, filled[rows] + part.partner
             other[(part.partner < 0) | (other >= self._length)] = -1
             fits = columns < self._length

@@ -17,7 +17,7 @@ _SAMPLE = 200
 _CURE = "Take all randomness from the dice, and keep no state from one call to the next."
 
 
-def names_task(name: str) -> bool:
+def loads_as_task(name: str) -> bool:
     """Whether `name` is a task, and not a language. To find out, a user's class is loaded."""
     if is_address(name) and len(mixed_parts(name)) == 1:
         return issubclass(load_class(name).kind, NilmTask)
@@ -32,7 +32,7 @@ def check_contract(made: str | type[Language] | type[NilmTask], **settings: Any)
     be those of its own `solve`. `made` is a class, its address or a name.
     """
     name = str(address_of(made))
-    if names_task(name):
+    if loads_as_task(name):
         _check_task(name, **settings)
     else:
         _check_language(name, settings)

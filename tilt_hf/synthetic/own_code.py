@@ -37,6 +37,11 @@ def is_address(name: str) -> bool:
     return bool(_ADDRESS.fullmatch(name))
 
 
+def file_of(name: str) -> str:
+    """`name` without its class, if it is an address."""
+    return name.rpartition(":")[0] if is_address(name) else name
+
+
 def names_code(name: str) -> bool:
     """Whether using `name`, which may be a mixture, could import anything."""
     return any(is_address(part.strip()) for part in (name, *re.split("[+*]", name)))

@@ -72,8 +72,7 @@ def is_language(name: str) -> bool:
 
 def mixed_parts(name: str) -> list[tuple[str, str]]:
     """The weight and the name of each part of `3*dyck+copy`, as they are written."""
-    file = name.rpartition(":")[0] if own_code.is_address(name) else name
-    if "+" not in name or os.path.exists(file):  # noqa: PTH110
+    if "+" not in name or os.path.exists(own_code.file_of(name)):  # noqa: PTH110
         return [("", name)]
     parts = (part.rpartition("*") for part in name.split("+"))
     return [(weight.strip(), part.strip()) for weight, _, part in parts]

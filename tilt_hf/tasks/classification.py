@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 
 from tilt_hf.data.audit import best_accuracy, folding_ceiling, unknown_share
 from tilt_hf.data.batches import Batch
-from tilt_hf.data.labelled import Labelled, class_names, labelled_reader, labelled_splits
+from tilt_hf.data.labelled import Labelled, class_names, labelled_reader, splits_to_train
 from tilt_hf.data.released import definition_of
 from tilt_hf.data.splits import Splits
 from tilt_hf.data.tokenizer import symbol_tokenizer
@@ -33,7 +33,7 @@ class Classification(Task):
     model_class = TiltForSequenceClassification
     selects_on = "accuracy"
     higher_is_better = True
-    wants_bidirectional = True
+    marks = 0
     stock_class = AutoModelForSequenceClassification
     reads_with_own_tokenizer = True
     scored_tokens = 2048  # stock models pad, and smaller batches of one length pad less
@@ -87,7 +87,7 @@ class Classification(Task):
     @classmethod
     def load(cls, settings: TransferSettings, source: Body) -> Self:
         data, body = str(settings.data), source.config
-        splits, notes = labelled_splits(data, settings.text_column, settings.label_column)
+        splits, notes = splits_to_train(data, settings.text_column, settings.label_column)
         train = splits.examples["train"]
         classes = class_names(data, train)
         require(len(classes) > 1, f"The training examples of {data} all have one label.")
@@ -118,7 +118,7 @@ class Classification(Task):
     def restore(cls, run: SavedRun, data: str | None) -> Self:
         columns, own = (run.settings.text_column, run.settings.label_column), str(run.settings.data)
         if data is None or is_task(data):
-            splits = labelled_splits(data or own, *columns)[0]
+            splits = splits_to_train(data or own, *columns)[0]
             require(
                 data or splits.identity["sha256"] == run.results["data"]["sha256"],
                 f"{own} has changed since this run. Restore it, or give other --data.",

@@ -1,12 +1,12 @@
 """Scores as `evaluate` metrics. They are local classes, so they work offline."""
 
 import math
-from statistics import NormalDist
 from typing import Any
 
 import datasets
 import evaluate
 import numpy as np
+from scipy.stats import binomtest
 
 
 class Perplexity(evaluate.Metric):
@@ -83,13 +83,11 @@ class Accuracy(evaluate.Metric):
         )
 
     def _compute(self, predictions: list[int], references: list[int]) -> dict[str, Any]:
-        count, share = len(references), float(np.mean(np.equal(predictions, references)))
-        pull = NormalDist().inv_cdf(0.975) ** 2 / count
-        centre, reach = share + pull / 2, math.sqrt(pull * (share * (1 - share) + pull / 4))
-        low, high = (centre - reach) / (1 + pull), (centre + reach) / (1 + pull)
+        count, right = len(references), int(np.equal(predictions, references).sum())
+        low, high = binomtest(right, count).proportion_ci(method="wilson")
         return {
-            "accuracy": share,
-            "accuracy_low": max(low, 0.0),
-            "accuracy_high": min(high, 1.0),
+            "accuracy": right / count,
+            "accuracy_low": float(low),
+            "accuracy_high": float(high),
             "examples": count,
         }

@@ -14,7 +14,7 @@ from tilt_hf.data.tokenizer import commonest, repeated, word_tokenizer
 from tilt_hf.data.treebank import Tree, read_trees
 from tilt_hf.models import TiltForDependencyParsing
 from tilt_hf.models.parser import Parse, prepare
-from tilt_hf.runs.files import atomic
+from tilt_hf.runs.files import write_text
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tasks.task import Body, Record, SavedRun, Task
 from tilt_hf.tokens import IGNORE, Ints, Ragged
@@ -26,7 +26,6 @@ class Parsing(Task):
     model_class = TiltForDependencyParsing
     selects_on = "las"
     higher_is_better = True
-    wants_bidirectional = True
     groups_by_length = True
 
     def __init__(
@@ -104,8 +103,8 @@ class Parsing(Task):
 
     def save_predictions(self, run: Path, split: str, records: list[Record]) -> None:
         pairs = zip(self.trees[split], records, strict=True)
-        with atomic(run / f"{split}_predictions.conllu") as path:
-            path.write_bytes("".join(tree.with_parse(**record) for tree, record in pairs).encode())
+        trees = (tree.with_parse(**record) for tree, record in pairs)
+        write_text(run / f"{split}_predictions.conllu", "".join(trees))
 
 
 def parsed(

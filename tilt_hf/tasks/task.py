@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast
 from tilt_hf.data.batches import Batch, by_length
 from tilt_hf.data.splits import Splits
 from tilt_hf.models import TiltPreTrainedModel
-from tilt_hf.runs.files import atomic
+from tilt_hf.runs.files import write_bytes, write_text
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tokens import Ints
 
@@ -51,7 +51,7 @@ class Task(ABC):
     model_class: ClassVar[type[TiltPreTrainedModel]]
     selects_on: ClassVar[str]  # the validation metric that picks the best weights
     higher_is_better: ClassVar[bool]
-    wants_bidirectional: ClassVar[bool] = False  # the shape of its random and scratch models
+    marks: ClassVar[int] = 2  # tokens of an example that `lengths` leaves out
     groups_by_length: ClassVar[bool] = False  # whether its head pays for padding
     grace_steps: ClassVar[int] = 0  # before which no validation counts against patience
     scored_tokens = 8192  # in a batch of evaluation
@@ -89,8 +89,8 @@ class Task(ABC):
 
     def save_fingerprints(self, run: Path) -> None:
         if self.fingerprints:
-            with atomic(run / _FINGERPRINTS) as path:
-                np.unique(self.fingerprints["train"]).astype("<u8").tofile(path)
+            distinct = np.unique(self.fingerprints["train"]).astype("<u8")
+            write_bytes(run / _FINGERPRINTS, distinct.tobytes())
 
     def _overlap(self, split: str, other: str) -> float | None:
         """The share of `split` that `other` has too, if both are known."""
@@ -129,8 +129,8 @@ class Task(ABC):
         return {}
 
     def save_predictions(self, run: Path, split: str, records: list[Record]) -> None:
-        with atomic(run / f"{split}_predictions.jsonl") as path:
-            path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8")
+        lines = (json.dumps(record) + "\n" for record in records)
+        write_text(run / f"{split}_predictions.jsonl", "".join(lines))
 
     def score(self, model: Any, split: str) -> tuple[dict[str, Any], list[Record]]:
         """The metrics of a split, named after it, and its records."""

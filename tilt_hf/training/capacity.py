@@ -1,7 +1,6 @@
 """Whether a run fits in memory and on the disk, and what to say when it turns out not to."""
 
 import errno
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +14,7 @@ from safetensors import SafetensorError
 from tilt_hf.errors import TiltError, require
 from tilt_hf.runs.folder import RESULTS
 from tilt_hf.settings.common import RunSettings
-from tilt_hf.training.hardware import uses_cpu
+from tilt_hf.training.hardware import process_count, uses_cpu
 
 _SMALLER_MODEL = "Lower hidden_size, num_hidden_layers or vocab_size"
 _SMALLER_BATCH = "Raise gradient_accumulation_steps, which changes no result, or lower batch_size"
@@ -32,7 +31,7 @@ def check_fits(settings: RunSettings, build: Callable[[], Any], tokens: float) -
     with torch.device("meta"):
         model = build()
     weights, config = 4 * model.num_parameters(), model.config
-    processes = int(os.environ.get("WORLD_SIZE", 1))
+    processes = process_count()
     batch = settings.batch_size // (processes * settings.gradient_accumulation_steps) * tokens
     states = (
         2 * _STATES * batch * config.hidden_size * config.num_hidden_layers

@@ -10,7 +10,7 @@ from tilt_hf.errors import require
 from tilt_hf.hub.pull import locate
 from tilt_hf.models import ElmoConfig, TiltConfig
 from tilt_hf.runs.folder import RunFolder
-from tilt_hf.settings.transferring import UNTRAINED, TransferSettings
+from tilt_hf.settings.transferring import MASKED_TASKS, UNTRAINED, TransferSettings
 from tilt_hf.tasks.task import Body, Task
 from tilt_hf.training import stock
 from tilt_hf.training.encoders import (
@@ -21,6 +21,7 @@ from tilt_hf.training.encoders import (
     read_config,
 )
 from tilt_hf.training.freezing import FrozenEncoderCallback
+from tilt_hf.training.parts import final_norm
 from tilt_hf.training.transplanting import require_fit
 
 _WEIGHTS = {None: "pretrained", "shuffled": "shuffled"}  # every other control is random
@@ -41,7 +42,8 @@ class Start:
 def starting_point(settings: TransferSettings, task: type[Task]) -> Start:
     weights = _WEIGHTS.get(settings.control, "random")
     if settings.model in UNTRAINED:
-        masked = settings.objective == "mlm" if settings.objective else task.wants_bidirectional
+        usual = "mlm" if settings.task in MASKED_TASKS else "clm"
+        masked = (settings.objective or usual) == "mlm"
         config = build_config(**settings.shape(), bidirectional=masked)
         return Start(settings.model, config, Body(config, masked), weights)
     if settings.model == "elmo" and weights == "random" and not Path("elmo").exists():
@@ -83,12 +85,10 @@ def freezer_for(
         return None, []
     if settings.control != "random_norm":
         return FrozenEncoderCallback(settings.trainable), []
-    body = getattr(model.base_model, "encoder", model.base_model)
-    norms = [name for name, child in body.named_children() if "Norm" in type(child).__name__]
-    if not norms:
+    if not (norm := final_norm(model)):
         note = "This body has no final norm, so random_norm is the same run as random."
         return FrozenEncoderCallback(settings.trainable), [note]
-    return FrozenEncoderCallback([*settings.trainable, norms[-1]]), []
+    return FrozenEncoderCallback([*settings.trainable, f".{norm}"]), []
 
 
 def _pretraining(run: RunFolder, digest: str) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.training.encoders import tensor_digest
+from tilt_hf.training.parts import body_module, is_norm
 
 NORMS = "norms"
 
@@ -21,6 +22,7 @@ class FrozenEncoderCallback(TrainerCallback):
     Args:
         trainable: Parts of the body that still train: `"norms"` for every normalisation layer, or
             any part of a dotted name, such as `"final_norm"`, `"layers.0"` or `"feed_forward"`.
+            With a dot before it, the part must start the name.
         encoder: The dotted name of the body, where it is neither of the above.
 
     Attributes:
@@ -87,8 +89,7 @@ class FrozenEncoderCallback(TrainerCallback):
             if self.encoder not in modules:
                 raise unknown_name("module", self.encoder, filter(None, modules))
             return modules[self.encoder]
-        base = getattr(model, "base_model", None)
-        body = getattr(model if base is None else base, "encoder", base)
+        body = body_module(model)
         if not isinstance(body, nn.Module):
             raise TiltError(f"Cannot find the body of {type(model).__name__}: pass encoder='name'.")
         return body
@@ -99,12 +100,14 @@ def _names_in(body: nn.Module, part: str) -> list[str]:
     names = [name for name, _ in body.named_parameters()]
     parts = [name for name, _ in body.named_modules() if name]
     if part == NORMS:
-        norms = {name for name, module in body.named_modules() if "Norm" in type(module).__name__}
+        norms = {name for name, module in body.named_modules() if is_norm(module)}
         found = [name for name in names if name.rpartition(".")[0] in norms]
+    elif part.startswith("."):
+        found = [name for name in names if f".{name}.".startswith(f"{part}.")]
     else:
         found = [name for name in names if f".{part}." in f".{name}."]
     if not found:
-        has_norms = any("Norm" in type(module).__name__ for module in body.modules())
+        has_norms = any(map(is_norm, body.modules()))
         known = [NORMS] * has_norms + [name for name in parts if name.count(".") < 2]
         raise unknown_name("part of this encoder", part, known)
     return found

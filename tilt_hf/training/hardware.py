@@ -21,6 +21,11 @@ def uses_cpu(settings: RunSettings) -> bool:
     return settings.use_cpu or asked or not torch.cuda.is_available()
 
 
+def process_count() -> int:
+    """Of this launch, which is known before the processes connect."""
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def uses_deepspeed() -> bool:
     return os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
 

@@ -20,7 +20,7 @@ from tilt_hf.runs.checkpoints import Checkpoints
 from tilt_hf.runs.folder import RunFolder
 from tilt_hf.settings.common import RunSettings
 from tilt_hf.synthetic.registry import mixed_parts
-from tilt_hf.training.hardware import bound_kernel_caches, uses_cpu
+from tilt_hf.training.hardware import bound_kernel_caches, process_count, uses_cpu
 from tilt_hf.training.progress import without_library_bars
 from tilt_hf.training.publishing import Publisher
 
@@ -60,7 +60,7 @@ def check_launch(settings: RunSettings) -> None:
             os.environ.get(variable, "").lower() != "true",
             f"tilt_hf does not run under {name}. Use a profile of training_scripts/accelerate.",
         )
-    processes = int(os.environ.get("WORLD_SIZE", 1))
+    processes = process_count()
     require(
         processes == 1 or uses_cpu(settings) or torch.cuda.device_count() >= _local_processes(),
         f"This launch has {_local_processes()} processes on a machine with "
@@ -114,7 +114,7 @@ def claimed(
     """
     bound_kernel_caches()
     # Like `TrainingArguments`, start afresh: the last run may have had another device or precision.
-    AcceleratorState._reset_state(reset_partial_state=int(os.environ.get("WORLD_SIZE", 1)) == 1)
+    AcceleratorState._reset_state(reset_partial_state=process_count() == 1)
     PartialState(cpu=uses_cpu(settings))
     recorded = asdict(settings)
     del recorded["hub_token"]

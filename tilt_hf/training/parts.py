@@ -41,7 +41,7 @@ def _part_of(base: Any, name: str) -> str | None:
     """Judged by the classes of the modules around it, since each architecture has its own names."""
     path = name.split(".")[:-1]
     around = [base.get_submodule(".".join(path[:end])) for end in range(len(path) + 1)]
-    if "Norm" in type(around[-1]).__name__:
+    if is_norm(around[-1]):
         return "norms"
     if any("Attention" in type(module).__name__ for module in around):
         return "attention"
@@ -50,3 +50,24 @@ def _part_of(base: Any, name: str) -> str | None:
     kinds = " ".join(type(module).__name__ for module in around[1:])
     is_dense = re.search(r"(Linear|Conv1D)$|MLP|Experts|Router|MoeBlock", kinds)
     return "feed_forward" if is_dense and _layer_of(name) is not None else None
+
+
+def is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__
+
+
+def body_module(model: Any) -> Any:
+    """The base model's `encoder`, or the base model itself where it has none. None if neither."""
+    base = getattr(model, "base_model", None)
+    return getattr(model if base is None else base, "encoder", base)
+
+
+def final_norm(model: Any) -> str | None:
+    """The dotted name, within the body, of the norm that follows its last layer."""
+    body = body_module(model)
+    start = "decoder." if hasattr(body, "decoder") else ""  # as in OPT
+    trunk = body.decoder if start else body
+    if hasattr(trunk, "rel_embeddings"):  # DeBERTa's norm here is for its table of positions
+        return None
+    norms = [name for name, child in trunk.named_children() if is_norm(child) and "emb" not in name]
+    return start + norms[-1] if norms else None

@@ -10,7 +10,6 @@ from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 from tilt_hf.runs.files import PARTIAL, flush, write_json
 from tilt_hf.runs.folder import RESULTS, RunFolder, RunResult
 from tilt_hf.settings.command import command_for
-from tilt_hf.settings.common import SHAPE
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.synthetic.language import Language
 from tilt_hf.synthetic.own_code import address_of
@@ -58,7 +57,7 @@ def _pretrain(settings: PretrainSettings) -> RunResult:
         "source": source.identity,
         "architecture": blueprint.architecture,
         "body": body_of(blueprint.config),
-        "settings": {name: v for name, v in settings.identity().items() if name not in SHAPE},
+        "settings": settings.identity(),
     }
     with claimed(settings, identity, {"source": source.identity["name"]}) as folder:
         if not on_main(lambda: folder.is_finished):

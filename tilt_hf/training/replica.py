@@ -19,6 +19,7 @@ from tilt_hf.runs.files import write_json
 from tilt_hf.settings.common import RunSettings
 from tilt_hf.training.launch import on_main
 from tilt_hf.training.optimization import build_optimizer
+from tilt_hf.training.parts import body_module
 from tilt_hf.training.progress import without_library_noise
 
 _MOMENTS, _SCALER = "optimizer.safetensors", "scaler.json"
@@ -40,8 +41,7 @@ class Replica:
         self.optimizer = build_optimizer(model, settings)
         self._keep_whole()
         if settings.torch_compile:
-            base = model.base_model
-            getattr(base, "encoder", base).compile(dynamic=True)
+            body_module(model).compile(dynamic=True)
 
     def begin(self, accelerator: Accelerator, wrapped: Any) -> None:
         """Take up the checkpoint's moments, once `accelerator` has made `wrapped` of the model."""

@@ -79,7 +79,7 @@ class Supervisor(TrainerCallback):
     ) -> None:
         step, size = state.global_step, self.settings.batch_size
         rows = [self.order[index] for index in range((step - 1) * size, step * size)]
-        tokens = int(self.task.lengths["train"][rows].sum()) + 2 * size
+        tokens = int(self.task.lengths["train"][rows].sum()) + self.task.marks * size
         self.progress.advance(step, tokens)
         self.state["tokens"] += tokens
         self.state["seconds"] = self._earlier + self.progress.seconds

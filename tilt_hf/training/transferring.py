@@ -11,7 +11,6 @@ from accelerate import PartialState
 from tilt_hf.errors import require
 from tilt_hf.runs.folder import RunFolder, RunResult
 from tilt_hf.settings.command import command_for
-from tilt_hf.settings.common import SHAPE
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.synthetic.own_code import address_of
 from tilt_hf.tasks.registry import TASK_CLASSES
@@ -85,7 +84,7 @@ def _transfer(resolved: TransferSettings) -> RunResult:
         "model": start.identity,
         "body": body,
         "data": task.identity,
-        "settings": {name: v for name, v in resolved.identity().items() if name not in SHAPE},
+        "settings": resolved.identity(),
     }
     names = {"model": start.name, "data": task.identity["name"]}
     with claimed(resolved, identity, names) as folder:

@@ -49,6 +49,7 @@ class Trials:
             return self._train(self.settings.learning_rate, run.path), {}
         sign, best = 1 if self.task.higher_is_better else -1, None
         scores: dict[str, float | None] = dict.fromkeys(map(str, rates))
+        seconds = 0.0
         for index, rate in enumerate(rates):
             try:
                 trial = self._recall_or_train(rate, run.trial(index))
@@ -58,9 +59,11 @@ class Trials:
                 announce([f"The learning rate {rate} diverged, so it is not a candidate."])
                 continue
             scores[str(rate)] = trial.facts["score"]
+            seconds += trial.facts["compute"]["seconds"]
             if best is None or sign * trial.facts["score"] > sign * best.facts["score"]:
                 best = trial
         assert best is not None
+        best.facts["compute"]["seconds_at_all_rates"] = round(seconds, 1)
         return best, scores
 
     def _recall_or_train(self, rate: float, folder: Path) -> Trial:

@@ -60,6 +60,6 @@ class SourceValidation:
         losses, correct = (table.cpu().numpy() for table in scores)
         arcs = self.arcs.take(rows)
         columns = np.where(arcs.values > 0, arcs.positions + 1, 0)
-        cells = (np.repeat(np.arange(len(rows)), arcs.lengths), columns)
+        cells = (arcs.rows, columns)
         closing = (arcs.values > 0) & (batch["labels"].numpy()[cells] != IGNORE)
         return losses.sum(1, dtype=np.float64), arcs.values[closing], correct[cells][closing]

@@ -1,6 +1,5 @@
 """DeepSpeed's ZeRO, under which each process holds a share of the moments, or of everything."""
 
-import os
 from copy import deepcopy
 from typing import Any
 
@@ -13,7 +12,7 @@ from tilt_hf.models import ElmoConfig
 from tilt_hf.models.lstm import LstmLayer
 from tilt_hf.models.transformer import SelfAttention
 from tilt_hf.settings.common import RunSettings
-from tilt_hf.training.hardware import uses_deepspeed
+from tilt_hf.training.hardware import process_count, uses_deepspeed
 from tilt_hf.training.replica import Moments, Replica
 
 _KINDS = ("exp_avg", "exp_avg_sq")
@@ -50,7 +49,7 @@ def check_deepspeed(settings: RunSettings, config: Any) -> None:
 
 def configure(plugin: DeepSpeedPlugin, settings: RunSettings, precision: str) -> None:
     """The run's settings overrule the profile's, so that a profile changes no result."""
-    parts = int(os.environ.get("WORLD_SIZE", 1)) * settings.gradient_accumulation_steps
+    parts = process_count() * settings.gradient_accumulation_steps
     plugin.deepspeed_config.update(
         train_batch_size=settings.batch_size,
         train_micro_batch_size_per_gpu=settings.batch_size // parts,

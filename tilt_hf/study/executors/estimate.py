@@ -14,6 +14,7 @@ from tilt_hf.study.entries import BODY
 from tilt_hf.study.executors.local import worker_environments
 from tilt_hf.study.executors.work import call
 from tilt_hf.study.plan import Job
+from tilt_hf.synthetic.nilm.registry import is_task
 
 _STEPS = 20
 _COSTLY = (*BODY, "task", "objective", "batch_size", "vocab_size", "pack_length", "freeze_encoder")
@@ -95,21 +96,19 @@ class _Bench:
         """Runs of one kind cost about the same for each step."""
         settings = job.settings
         own = [settings.get(name) for name in _COSTLY]
-        data = None if settings.get("task") == "classify" else settings.get("data")
+        data = "NILM" if is_task(settings.get("data") or "") else settings.get("data")
         start = self._kind(self.jobs[job.needs]) if job.needs else settings.get("model")
         return repr([job.kind, own, data, start, settings.get("control") == "scratch"])
 
 
 def _seconds(job: Job, measured: _Measurement) -> float:
     if job.kind == "pretrain":
-        given = PretrainSettings.resolve(output_dir="unused", **job.settings)
+        given = PretrainSettings.preview(**job.settings)
         return (
             given.max_steps * (measured.step + measured.scoring / 2 / given.eval_steps)
             + measured.scoring / 2
         )
-    settings = TransferSettings.resolve(
-        **{"model": "encoder", "output_dir": "unused"} | job.settings
-    )
+    settings = TransferSettings.preview(**job.settings)
     epoch = math.ceil((settings.train_size or measured.examples) / settings.batch_size)
     steps = settings.max_steps or math.ceil((settings.num_train_epochs or 0) * epoch)
     validation = measured.scoring / 4  # the measurement read the data and scored three times

@@ -112,7 +112,8 @@ def _provenance(scores: Scores) -> Iterator[Block]:
         rows = [[note, f"{count:,}"] for note, count in notes.items()]
         yield Table("notes", "What the runs noted.", ["note", "runs"], rows, is_detail=True)
     setups = distinct(_setup(run["environment"]) for run in runs)
-    hours = sum(run["compute"]["seconds"] for run in runs) / 3600
+    costs = [run["compute"] for run in runs]
+    hours = sum(cost.get("seconds_at_all_rates", cost["seconds"]) for cost in costs) / 3600
     yield Text(f"Training took {hours:,.1f} hours in all, on: {'; '.join(setups)}.")
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import pandas as pd
 
-from tilt_hf.errors import TiltError, require
+from tilt_hf.errors import require
 from tilt_hf.figures import rendered, styled
-from tilt_hf.runs.files import atomic, read_versioned, write_json
+from tilt_hf.runs.files import read_versioned, write_bytes, write_json, writing_to
 from tilt_hf.study.folder import REPORT, StudyFolder
 from tilt_hf.study.plan import Plan
 from tilt_hf.study.report.blocks import Block, Picture, Table
@@ -47,13 +47,11 @@ def write_report(folder: StudyFolder, plan: Plan) -> Path:
         elif isinstance(block, Picture):
             files[f"figures/{block.name}.png"] = pictures[block.name]
             files[f"figures/{block.name}.pdf"] = rendered(block.figure, "pdf")
-    try:
+    with writing_to(folder.path):
         folder.check_links()
         folder.update_archive(plan.needs)
         with folder.lock():
             _replace_files(folder.path / REPORT, files)
-    except OSError as error:
-        raise TiltError(f"Cannot write to {folder.path}: {error.strerror}.") from error
     return folder.path / REPORT / PAGE
 
 
@@ -114,8 +112,7 @@ def _replace_files(folder: Path, files: dict[str, bytes]) -> None:
     write_json(manifest, {"format_version": FORMAT_VERSION, "files": sorted({*ours, *files})})
     for name, data in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
-        with atomic(folder / name) as temporary:
-            temporary.write_bytes(data)
+        write_bytes(folder / name, data)
     for name in ours - files.keys():
         (folder / name).unlink(missing_ok=True)
     write_json(manifest, {"format_version": FORMAT_VERSION, "files": sorted(files)})

@@ -17,9 +17,8 @@ from tilt_hf.synthetic.language import WORD_RULE, is_word
 from tilt_hf.synthetic.nilm.registry import HARD, NILM_TASKS, get_task
 from tilt_hf.synthetic.nilm.task import NearMissTask, NilmTask, Symbols
 from tilt_hf.synthetic.own_code import address_of
-from tilt_hf.tokens import SPLITS
+from tilt_hf.tokens import LONG, SPLITS
 
-LONG = "test_long"
 MAX_EXAMPLES = 1_000_000
 _CYCLE = (*SPLITS, *["train"] * 9)  # the paper's 10 : 1 : 1
 _TRIES = 2000  # draws of nothing new, after which a class has no inputs left
