@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measure import Options, Ratio
-from tilt_hf.data.nilm_config import NilmConfig
+from tilt_hf.data.generated.nilm import NilmConfig
 from tilt_hf.hub.export import export
 from tilt_hf.hub.pull import locate
 

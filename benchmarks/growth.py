@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.measure import Options, Ratio, Work, alone
 from benchmarks.pretraining import update
 from tilt_hf import pretrain
-from tilt_hf.data.sources import open_source
+from tilt_hf.data.pretraining.sources import open_source
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.synthetic.registry import get_language
 

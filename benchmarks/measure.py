@@ -23,7 +23,7 @@ class Options:
 
     def precisions(self) -> list[str]:
         """fp32, and bf16 where the hardware has it."""
-        from tilt_hf.training.hardware import cpu_has_bf16
+        from tilt_hf.training.engine.hardware import cpu_has_bf16
 
         is_cpu = self.device == "cpu"
         has_bf16 = cpu_has_bf16() if is_cpu else torch.cuda.is_bf16_supported(False)

@@ -16,9 +16,9 @@ from tilt_hf.models.spanning_tree import best_trees
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tasks.parsing import Parsing
 from tilt_hf.tasks.task import Body
-from tilt_hf.training.encoders import load_checkpoint
-from tilt_hf.training.optimization import build_optimizer
-from tilt_hf.training.trainer import TrainingOrder
+from tilt_hf.training.bodies.loading import load_checkpoint
+from tilt_hf.training.engine.optimization import build_optimizer
+from tilt_hf.training.transfer.trainer import TrainingOrder
 
 HAS_SUPAR = importlib.util.find_spec("supar") is not None
 SETTINGS = TransferSettings.resolve(

@@ -10,13 +10,13 @@ from benchmarks import stock
 from benchmarks.measure import Options, Ratio, Work, alone, rates
 from tilt_hf import TiltConfig, TiltForCausalLM, TiltForMaskedLM
 from tilt_hf.data.batches import Batch, causal_batch
-from tilt_hf.data.objectives import PretrainingData
-from tilt_hf.data.sources import open_source
+from tilt_hf.data.pretraining.objectives import PretrainingData
+from tilt_hf.data.pretraining.sources import open_source
 from tilt_hf.models.packing import send
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, LANGUAGES
-from tilt_hf.training.hardware import bound_kernel_caches
-from tilt_hf.training.optimization import build_optimizer
+from tilt_hf.training.engine.hardware import bound_kernel_caches
+from tilt_hf.training.engine.optimization import build_optimizer
 
 MODELS = {
     "Transformer": ({}, TiltForCausalLM, stock.gpt2),

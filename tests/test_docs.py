@@ -9,8 +9,8 @@ from tests.stock_models import save_stock_model
 from tilt_hf import Study, describe
 from tilt_hf.cli.main import build_parser
 from tilt_hf.study.builtin import BUILT_IN
-from tilt_hf.study.design import SLURM_KEYS
-from tilt_hf.study.layers import KEYS
+from tilt_hf.study.file.design import SLURM_KEYS
+from tilt_hf.study.file.layers import KEYS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -13,7 +13,7 @@ import pytest
 import tilt_hf
 from tests.helpers import ROOT
 from tilt_hf.cli.main import build_parser, main
-from tilt_hf.runs.files import value_digest
+from tilt_hf.storage.files import value_digest
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 from tilt_hf.synthetic.registry import LANGUAGES, get_language

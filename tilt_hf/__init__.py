@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "ElmoConfig": "models",
     "ElmoModel": "models",
-    "FrozenEncoderCallback": "training.freezing",
+    "FrozenEncoderCallback": "training.bodies.freezing",
     "Language": "synthetic.language",
     "NilmTask": "synthetic.nilm.task",
     "Study": "study.study",
@@ -23,26 +23,26 @@ _HOMES = {
     "TiltForMaskedLM": "models",
     "TiltForSequenceClassification": "models",
     "TiltModel": "models",
-    "audit": "data.audit",
+    "audit": "data.inspection.audit",
     "check_contract": "synthetic.contract",
     "convert_elmo": "hub.allennlp",
-    "corpus_lengths": "data.sentences",
-    "describe": "data.description",
+    "corpus_lengths": "data.corpus.sentences",
+    "describe": "data.inspection.description",
     "evaluate_run": "training.evaluating",
-    "load_artlang": "data.builders",
-    "load_nilm": "data.builders",
-    "pretrain": "training.pretraining",
+    "load_artlang": "data.generated.builders",
+    "load_nilm": "data.generated.builders",
+    "pretrain": "training.pretrain.run",
     "push_to_hub": "hub.push_model",
-    "transfer": "training.transferring",
-    "transplant": "training.transplanting",
+    "transfer": "training.transfer.run",
+    "transplant": "training.bodies.transplanting",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    from tilt_hf.data.audit import audit
-    from tilt_hf.data.builders import load_artlang, load_nilm
-    from tilt_hf.data.description import describe
-    from tilt_hf.data.sentences import corpus_lengths
+    from tilt_hf.data.corpus.sentences import corpus_lengths
+    from tilt_hf.data.generated.builders import load_artlang, load_nilm
+    from tilt_hf.data.inspection.audit import audit
+    from tilt_hf.data.inspection.description import describe
     from tilt_hf.errors import TiltError
     from tilt_hf.hub.allennlp import convert_elmo
     from tilt_hf.hub.push_model import push_to_hub
@@ -60,11 +60,11 @@ if TYPE_CHECKING:
     from tilt_hf.synthetic.contract import check_contract
     from tilt_hf.synthetic.language import Language
     from tilt_hf.synthetic.nilm.task import NilmTask
+    from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
+    from tilt_hf.training.bodies.transplanting import transplant
     from tilt_hf.training.evaluating import evaluate_run
-    from tilt_hf.training.freezing import FrozenEncoderCallback
-    from tilt_hf.training.pretraining import pretrain
-    from tilt_hf.training.transferring import transfer
-    from tilt_hf.training.transplanting import transplant
+    from tilt_hf.training.pretrain.run import pretrain
+    from tilt_hf.training.transfer.run import transfer
 
 
 def __getattr__(name: str) -> Any:

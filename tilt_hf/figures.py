@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from tilt_hf.runs.files import write_bytes
+from tilt_hf.storage.files import write_bytes
 
 # Okabe and Ito's palette, then Tol's muted one: colour-blind readers can tell each apart.
 COLOURS = (
@@ -51,18 +51,3 @@ def rendered(figure: Figure, kind: str) -> bytes:
 
 def save(figure: Figure, path: Path) -> None:
     write_bytes(path, rendered(figure, path.suffix[1:]))
-
-
-@styled()
-def draw_probe(accuracy: Mapping[str, float], chance: float, anchor: str, path: Path) -> None:
-    """Test accuracy by offset from the `anchor` word, which is "last" or "middle"."""
-    figure = Figure(figsize=(6.5, 4))
-    axes = figure.subplots()
-    offsets = list(map(int, accuracy))
-    bars = axes.bar(offsets, [100 * value for value in accuracy.values()], color=COLOURS[0])
-    axes.bar_label(bars, fmt="%.1f", padding=2)
-    axes.axhline(100 * chance, color=COLOURS[1], linestyle="--", label=f"chance ({chance:.1%})")
-    axes.set(xticks=offsets, ylim=(0, 108), ylabel="test accuracy (%)")
-    axes.set(xlabel=f"offset from the {anchor} word", title="Which words a vector can name")
-    figure.legend(loc="outside lower center")
-    save(figure, path)

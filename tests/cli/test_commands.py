@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import BIN, MICRO, MICRO_PRETRAIN, assert_same_weights, flags, python, run
 from tilt_hf.cli.main import build_parser, main
-from tilt_hf.data.docstrings import prose
+from tilt_hf.data.corpus.python_docs import prose
 from tilt_hf.study.quickstart import Row, closing_words
 from tilt_hf.synthetic.registry import LANGUAGES, get_language
 

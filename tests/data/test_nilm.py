@@ -12,10 +12,10 @@ from tests.helpers import python
 from tests.oracles.nilm import SOLVERS
 from tilt_hf import TiltError, audit, load_nilm
 from tilt_hf.cli.main import main
-from tilt_hf.data.audit import audit_splits, audit_tokenizer
-from tilt_hf.data.labelled import splits_to_audit, splits_to_train
-from tilt_hf.data.released import task_named_by
-from tilt_hf.data.tokenizer import word_tokenizer
+from tilt_hf.data.files.labelled import splits_to_audit, splits_to_train
+from tilt_hf.data.files.nilm_release import task_named_by
+from tilt_hf.data.inspection.audit import audit_splits, audit_tokenizer
+from tilt_hf.data.tokenizing.words import word_tokenizer
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from tests.study.tools import written
 from tilt_hf import Study, TiltError
-from tilt_hf.data.documents import documents
-from tilt_hf.data.tables import table_rows
-from tilt_hf.data.treebank import read_trees
-from tilt_hf.study.document import read_document
+from tilt_hf.data.files.documents import documents
+from tilt_hf.data.files.tables import table_rows
+from tilt_hf.data.files.treebank import read_trees
+from tilt_hf.study.file.nodes import read_document
 
 ROWS = [["café, très bon", "yes"], ["007", "no"], ["NA", "no"], [" 1e3 ", "yes"], ['a "b"', "no"]]
 TREE = (

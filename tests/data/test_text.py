@@ -18,10 +18,10 @@ from transformers import AutoTokenizer
 
 from tilt_hf import TiltError
 from tilt_hf.data.batches import Masking, by_length, causal_batch
-from tilt_hf.data.documents import documents
-from tilt_hf.data.named import PTB
-from tilt_hf.data.splits import Reader
-from tilt_hf.data.tokenizer import corpus_tokenizer, encode
+from tilt_hf.data.files.documents import documents
+from tilt_hf.data.files.named import PTB
+from tilt_hf.data.files.splits import Reader
+from tilt_hf.data.tokenizing.words import corpus_tokenizer, encode
 from tilt_hf.seeding import Stream
 from tilt_hf.tokens import MASK_ID, Ragged
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.models.test_parser import is_tree
 from tilt_hf import TiltError
-from tilt_hf.data.treebank import read_trees
+from tilt_hf.data.files.treebank import read_trees
 
 
 def word(index, head, form="w"):

@@ -14,7 +14,11 @@ from tilt_hf.cli.main import main
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        *("tilt_hf.training.pretraining", "tilt_hf.training.transferring", "tilt_hf.tasks.metrics"),
+        *(
+            "tilt_hf.training.pretrain.run",
+            "tilt_hf.training.transfer.run",
+            "tilt_hf.tasks.metrics",
+        ),
         *("tilt_hf.study.study", "tilt_hf.hub.export", "tests.faults.processes"),
     ]
 )

@@ -18,7 +18,8 @@ from tests.helpers import (
     run,
     wait_for,
 )
-from tilt_hf.runs.checkpoints import Checkpoints, is_whole
+from tilt_hf.runs.checkpoints import Checkpoints
+from tilt_hf.storage.sealing import is_whole
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from tests.helpers import MICRO, MICRO_PRETRAIN, interrupted_after
 from tests.stock_models import save_stock_model
 from tests.study.tools import micro_study, scored
 from tilt_hf import Study, TiltError, evaluate_run, pretrain, transfer, transplant
-from tilt_hf.runs.checkpoints import seal
+from tilt_hf.storage.sealing import seal
 
 TRAP = "import pathlib; pathlib.Path({!r}).touch()\n"
 

@@ -18,7 +18,7 @@ from tests.oracles.models import plain_loss
 from tilt_hf.data.batches import causal_batch
 from tilt_hf.runs.checkpoints import Checkpoints
 from tilt_hf.synthetic.registry import get_language
-from tilt_hf.training.loop import Loop
+from tilt_hf.training.pretrain.loop import Loop
 
 ROOT = Path(__file__).parents[2]
 KINDS = list(product(("transformer", "lstm"), ("clm", "mlm")))

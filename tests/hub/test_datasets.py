@@ -9,7 +9,7 @@ from huggingface_hub import DatasetCard
 from tests.helpers import BIN, ROOT, python, run
 from tilt_hf import load_artlang
 from tilt_hf.cli.main import main
-from tilt_hf.data import language_config
+from tilt_hf.data.generated import artlang
 from tilt_hf.synthetic.registry import LANGUAGES
 
 SMALL = ["--num_sentences=25", "--num_held_out=4", "--vocab_size=40"]
@@ -17,7 +17,7 @@ SMALL = ["--num_sentences=25", "--num_held_out=4", "--vocab_size=40"]
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(language_config, "_SHARD_SENTENCES", 10)
+    monkeypatch.setattr(artlang, "_SHARD_SENTENCES", 10)
 
 
 def local_rows(name, num_sentences=25):

@@ -18,7 +18,7 @@ from tilt_hf import TiltError, TiltForCausalLM, evaluate_run, pretrain, push_to_
 from tilt_hf.cli.main import main
 from tilt_hf.hub import repo
 from tilt_hf.hub.markdown import escape
-from tilt_hf.training.encoders import load_for_inference
+from tilt_hf.training.bodies.loading import load_for_inference
 
 
 @pytest.fixture(autouse=True)

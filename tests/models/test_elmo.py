@@ -8,7 +8,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from tilt_hf import ElmoConfig, TiltError, convert_elmo
 from tilt_hf.cli.main import main
-from tilt_hf.data.elmo_tokenizer import elmo_tokenizer
+from tilt_hf.data.tokenizing.elmo import elmo_tokenizer
 from tilt_hf.models import ElmoForBidirectionalLM, ElmoForSequenceClassification
 from tilt_hf.models.elmo_layers import spell
 

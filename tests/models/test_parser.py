@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from tests.models.tools import encoders, gradients
 from tilt_hf import TiltConfig, TiltForDependencyParsing
-from tilt_hf.data.tokenizer import word_tokenizer
+from tilt_hf.data.tokenizing.words import word_tokenizer
 from tilt_hf.models.parser import prepare
 from tilt_hf.models.spanning_tree import best_trees
 

@@ -9,9 +9,9 @@ from tests.stock_models import save_stock_model
 from tilt_hf import Study
 from tilt_hf.settings.presets import PRESETS
 from tilt_hf.study.builtin import BUILT_IN
-from tilt_hf.study.claims import read_claims
-from tilt_hf.study.design import Design
-from tilt_hf.study.layers import documents
+from tilt_hf.study.file.claims import read_claims
+from tilt_hf.study.file.design import Design
+from tilt_hf.study.file.layers import documents
 
 
 def design(name, preset):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.stock_models import save_stock_model
 from tests.study.tools import micro_study, written
 from tilt_hf import Study, TiltError
-from tilt_hf.study.document import read_document
+from tilt_hf.study.file.nodes import read_document
 
 START = "preset: tiny\nsources: [zipf, dyck]\ntargets: [probe]\n"
 

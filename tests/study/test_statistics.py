@@ -7,11 +7,17 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from tests.study.tools import scored
+from tilt_hf.study.analysis.scores import Sample
+from tilt_hf.study.analysis.statistics import (
+    Difference,
+    area_under_curve,
+    half_interval,
+    hedges_g,
+    holm,
+)
+from tilt_hf.study.analysis.verdicts import corrected, weigh
 from tilt_hf.study.plan import Arm, Comparison
-from tilt_hf.study.report.targets import examples_needed
-from tilt_hf.study.scores import Sample
-from tilt_hf.study.statistics import Difference, area_under_curve, half_interval, hedges_g, holm
-from tilt_hf.study.verdicts import corrected, weigh
+from tilt_hf.study.report.target_section import examples_needed
 
 ARMS = Arm("a", "e", "t"), Arm("b", "e", "t")
 

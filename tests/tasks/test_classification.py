@@ -19,7 +19,7 @@ from tests.helpers import (
 from tests.stock_models import KINDS, save_stock_model
 from tilt_hf import TiltError, evaluate_run, pretrain, push_to_hub, transfer
 from tilt_hf.cli.main import main
-from tilt_hf.data.tokenizer import symbol_tokenizer
+from tilt_hf.data.tokenizing.words import symbol_tokenizer
 from tilt_hf.tasks.classification import balanced_sample
 from tilt_hf.tasks.metrics import Accuracy
 

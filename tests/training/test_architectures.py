@@ -11,10 +11,10 @@ from tests.data.test_corpus import LINES, parquet, texts, written
 from tests.helpers import MICRO, assert_same_weights, history, interrupted_after, weights
 from tests.stock_models import save_stock_model
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
-from tilt_hf.data.named import HUB_CORPORA
+from tilt_hf.data.files.named import HUB_CORPORA
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.tasks.token_scores import score_tokens
-from tilt_hf.training.blueprint import plan, source_of
+from tilt_hf.training.pretrain.blueprint import plan, source_of
 
 SMALL = MICRO | {"vocab_size": 60, "validation_sentences": 21, "max_length": 12, "max_steps": 6}
 

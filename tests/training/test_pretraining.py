@@ -8,11 +8,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.helpers import MICRO_PRETRAIN, assert_same_weights, history, interrupted_after, weights
 from tilt_hf import TiltConfig, TiltError, TiltForCausalLM, evaluate_run, pretrain
-from tilt_hf.data.sources import open_source
+from tilt_hf.data.pretraining.sources import open_source
 from tilt_hf.settings.command import command_for
 from tilt_hf.settings.pretraining import PretrainSettings
-from tilt_hf.training import hardware
-from tilt_hf.training.optimization import Schedule
+from tilt_hf.training.engine import hardware
+from tilt_hf.training.engine.optimization import Schedule
 
 every_kind = pytest.mark.parametrize(
     "kind",

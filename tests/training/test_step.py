@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.helpers import MICRO_PRETRAIN, python
 from tilt_hf import pretrain
-from tilt_hf.training.loop import Loop
+from tilt_hf.training.pretrain.loop import Loop
 
 # On a GPU, each of these makes the host wait for the device.
 WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "is_nonzero", "equal", "_unique2"}

@@ -11,8 +11,8 @@ from tests.models.tools import encoders, small_model
 from tests.stock_models import SHAPE
 from tilt_hf import FrozenEncoderCallback, TiltError, transplant
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.training.controls import freezer_for
-from tilt_hf.training.parts import body_module
+from tilt_hf.training.bodies.parts import body_module
+from tilt_hf.training.transfer.controls import freezer_for
 
 
 @encoders

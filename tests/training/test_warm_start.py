@@ -9,7 +9,7 @@ import transformers
 from tests.helpers import MICRO, python
 from tests.stock_models import SHAPE, save_stock_model
 from tilt_hf import TiltError, pretrain, transfer, transplant
-from tilt_hf.training.parts import chosen_parameters
+from tilt_hf.training.bodies.parts import chosen_parameters
 
 LOAD = """
 import json, sys

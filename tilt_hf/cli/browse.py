@@ -2,16 +2,12 @@
 
 import json
 from argparse import Namespace
-from typing import Any
 
-from tilt_hf.cli.arguments import Command, Parser, add_fields
+from tilt_hf.cli.arguments import Command, Parser
+from tilt_hf.cli.language_flags import NAME_HELP, add_language_flags, language_settings
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.settings.presets import PRESETS
-from tilt_hf.settings.pretraining import LANGUAGE_SHAPING, PretrainSettings
 from tilt_hf.settings.transferring import CONTROLS, TASKS
-
-NAME_HELP = "a language or a task of `tilt-hf list`, a mixture, a .pcfg file or my_file.py:MyClass"
-_SHAPING = (*LANGUAGE_SHAPING, "min_length", "max_length")
 
 
 def declare_list(parser: Parser) -> Command:
@@ -20,7 +16,7 @@ def declare_list(parser: Parser) -> Command:
 
 
 def _list(arguments: Namespace) -> None:
-    from tilt_hf.data.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
+    from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
     from tilt_hf.study.builtin import BUILT_IN, title_of
     from tilt_hf.synthetic.nilm.registry import NILM_TASKS, describe_task
     from tilt_hf.synthetic.registry import LANGUAGES, get_language
@@ -47,16 +43,6 @@ def _list(arguments: Namespace) -> None:
         width = max(map(len, entries))
         for name, description in entries.items():
             print(f"  {name:{width}}  {description}")
-
-
-def add_language_flags(parser: Parser) -> None:
-    parser.add_flag("seed", type=int, metavar="N", help="seed of the data (default: 0)")
-    parser.add_flag("vocab_size", type=int, metavar="N", help="words (default: 32000)")
-    add_fields(parser, PretrainSettings, _SHAPING)
-
-
-def language_settings(arguments: Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in ("seed", "vocab_size", *_SHAPING)}
 
 
 def declare_sample(parser: Parser) -> Command:

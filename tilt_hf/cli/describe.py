@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tilt_hf
 from tilt_hf.cli.arguments import Command, Parser, add_fields
-from tilt_hf.cli.browse import add_language_flags, language_settings
+from tilt_hf.cli.language_flags import add_language_flags, language_settings
 from tilt_hf.errors import TiltError
 from tilt_hf.settings.pretraining import PretrainSettings
 
@@ -28,7 +28,7 @@ def declare(parser: Parser) -> Command:
 
 
 def _describe(arguments: Namespace) -> None:
-    from tilt_hf.data.description_plots import draw_descriptions
+    from tilt_hf.data.inspection.description_plots import draw_descriptions
 
     settings = language_settings(arguments) | {name: getattr(arguments, name) for name in _READING}
     count = arguments.num_sentences

@@ -19,7 +19,7 @@ def declare(parser: Parser) -> Command:
 
 
 def _parse(arguments: Namespace) -> None:
-    from tilt_hf.data.treebank import read_for_parsing
+    from tilt_hf.data.files.treebank import read_for_parsing
 
     # The whole file is read first, so that a fault in it never leaves half an output.
     trees = list(read_for_parsing(Path(arguments.file).expanduser()))
@@ -27,7 +27,7 @@ def _parse(arguments: Namespace) -> None:
     from tilt_hf.hub.pull import locate
     from tilt_hf.models import TiltForDependencyParsing
     from tilt_hf.tasks.parsing import parsed
-    from tilt_hf.training.encoders import load_for_inference
+    from tilt_hf.training.bodies.loading import load_for_inference
 
     model, tokenizer = load_for_inference(locate(arguments.run, arguments.revision))
     require(

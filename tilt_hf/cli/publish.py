@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import tilt_hf
 from tilt_hf.cli.arguments import Command, Parser, exit_status
-from tilt_hf.cli.browse import NAME_HELP, add_language_flags, language_settings
+from tilt_hf.cli.language_flags import NAME_HELP, add_language_flags, language_settings
 from tilt_hf.errors import require
 
 if TYPE_CHECKING:
-    from tilt_hf.data.configs import Config
+    from tilt_hf.data.generated.config import Config
 
 _DATASETS = ("artlang", "nilm")
 
@@ -43,7 +43,7 @@ def _add_repo_flags(parser: Parser) -> None:
 
 
 def _chosen_configs(arguments: Namespace, dataset: str) -> list["Config"]:
-    from tilt_hf.data.catalogue import DATASETS
+    from tilt_hf.data.generated.catalogue import DATASETS
 
     kind, settings = DATASETS[dataset], _dataset_settings(arguments)
     names = kind.names if arguments.configs == ["all"] else arguments.configs or kind.usual
@@ -123,7 +123,7 @@ def declare_export(parser: Parser) -> Command:
 
 
 def _export(arguments: Namespace) -> None:
-    from tilt_hf.data.catalogue import dataset_of
+    from tilt_hf.data.generated.catalogue import dataset_of
     from tilt_hf.hub.export import export
 
     data = dataset_of(arguments.name).named(arguments.name, **_dataset_settings(arguments))
@@ -138,7 +138,7 @@ def declare_stand_in(parser: Parser) -> Command:
 
 
 def _stand_in(arguments: Namespace) -> None:
-    from tilt_hf.data.local_card import write_stand_ins
+    from tilt_hf.data.generated.stand_in import write_stand_ins
 
     folder = Path(arguments.folder).expanduser()
     write_stand_ins(folder)

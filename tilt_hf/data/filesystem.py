@@ -12,8 +12,8 @@ from typing import Any
 import fsspec
 import pyarrow.parquet
 
-from tilt_hf.data.catalogue import DATASETS
-from tilt_hf.data.configs import Config, Shard
+from tilt_hf.data.generated.catalogue import DATASETS
+from tilt_hf.data.generated.config import Config, Shard
 from tilt_hf.errors import TiltError
 from tilt_hf.synthetic import DATA_VERSION
 

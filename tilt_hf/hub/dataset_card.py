@@ -5,7 +5,7 @@ from typing import Any
 import datasets
 from huggingface_hub import DatasetCard, DatasetCardData
 
-from tilt_hf.data.configs import Config, Shard
+from tilt_hf.data.generated.config import Config, Shard
 from tilt_hf.hub.markdown import CITATIONS, document, escape, fenced, table
 
 Entry = dict[str, Any]

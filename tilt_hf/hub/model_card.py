@@ -10,9 +10,9 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from tilt_hf.hub.markdown import CITATIONS, document, escape, fenced, table
 from tilt_hf.hub.related import Results, comparisons
 from tilt_hf.hub.usage import usage
-from tilt_hf.runs.files import value_digest
 from tilt_hf.settings.common import ENCODERS
 from tilt_hf.settings.transferring import CONTROLS
+from tilt_hf.storage.files import value_digest
 
 CARD = "README.md"
 _SIGNATURE = "\n<!-- Rendered by tilt_hf: {} -->\n"

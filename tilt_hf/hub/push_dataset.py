@@ -7,13 +7,13 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-from tilt_hf.data.configs import Config
+from tilt_hf.data.generated.config import Config
 from tilt_hf.errors import require
 from tilt_hf.hub.dataset_card import Entry, entry_of, render_dataset_card
 from tilt_hf.hub.export import export, parquet_bytes, parquet_files
 from tilt_hf.hub.model_card import CARD
 from tilt_hf.hub.repo import Repo
-from tilt_hf.runs.files import read_versioned, write_json, write_text
+from tilt_hf.storage.files import read_versioned, write_json, write_text
 
 FORMAT_VERSION = 1
 INDEX = "tilt_hf.json"  # the entry of each config, from which the card is rendered

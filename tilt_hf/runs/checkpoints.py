@@ -1,7 +1,7 @@
 """The `checkpoint-N/` folders of a run.
 
-A checkpoint counts only once it is sealed: its last file lists the digests of all the others. So
-one that a kill, a full disk or later damage left incomplete is never resumed from.
+A checkpoint counts only once it is sealed, so one that a kill, a full disk or later damage left
+incomplete is never resumed from.
 """
 
 import logging
@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tilt_hf.runs.files import PARTIAL, NewerFormat, file_digest, flush, read_versioned, write_json
+from tilt_hf.storage.files import (
+    PARTIAL,
+)
+from tilt_hf.storage.sealing import is_whole, seal
 
 logger = logging.getLogger(__name__)
 
-SEAL = "seal.json"
-FORMAT_VERSION = 2  # in 1, a transfer kept its state in the files of `Trainer`
 _KEPT = 2  # the newest, and one to fall back on
 
 
@@ -71,25 +72,3 @@ class Checkpoints:
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
-
-
-def seal(folder: Path) -> None:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    for path in files:
-        flush(path)
-    digests = {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
-    write_json(folder / SEAL, {"format_version": FORMAT_VERSION, "sha256": digests})
-
-
-def is_whole(folder: Path) -> bool:
-    """A seal of a later release is an error, so that its folder is not taken for a broken one."""
-    try:
-        digests = read_versioned(folder / SEAL, FORMAT_VERSION)["sha256"]
-        return all(
-            ".." not in name and name[0] != "/" and file_digest(folder / name) == digest
-            for name, digest in digests.items()
-        )
-    except NewerFormat:
-        raise
-    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, AttributeError):
-        return False

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from tilt_hf.errors import TiltError, require
 from tilt_hf.runs.checkpoints import Checkpoints
-from tilt_hf.runs.files import (
+from tilt_hf.storage.files import (
     PARTIAL,
     flush,
     read_versioned,

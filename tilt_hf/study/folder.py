@@ -9,8 +9,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tilt_hf.errors import TiltError, require
-from tilt_hf.runs.files import NewerFormat, require_no_links_out, write_json, write_text, writing_to
 from tilt_hf.runs.folder import HISTORY, RESULTS, RunFolder
+from tilt_hf.storage.files import (
+    NewerFormat,
+    require_no_links_out,
+    write_json,
+    write_text,
+    writing_to,
+)
 from tilt_hf.study.plan import Job, Plan
 
 FORMAT_VERSION = 1

@@ -5,15 +5,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tilt_hf.data.named import NAMED_DATA
-from tilt_hf.data.origins import find_origin
-from tilt_hf.data.sources import language_of
-from tilt_hf.data.splits import existing, require_splits, split_files
+from tilt_hf.data.corpus.origins import find_origin
+from tilt_hf.data.files.named import NAMED_DATA
+from tilt_hf.data.files.splits import existing, require_splits, split_files
+from tilt_hf.data.pretraining.sources import language_of
 from tilt_hf.errors import require
 from tilt_hf.reading import suffix
-from tilt_hf.runs.files import file_digest, value_digest
 from tilt_hf.settings.pretraining import LANGUAGE_SHAPING, CorpusSettings, PretrainSettings
 from tilt_hf.settings.transferring import DEFAULT_DATA
+from tilt_hf.storage.files import file_digest, value_digest
 from tilt_hf.synthetic import DATA_VERSION
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, get_task, is_task
 from tilt_hf.synthetic.own_code import file_of
@@ -89,8 +89,8 @@ class Inputs:
         """Of a checkpoint's config and tokenizer, and perhaps its weights. It must fit `task`."""
         from tilt_hf.hub.pull import checkpoint_files, locate
         from tilt_hf.models import ElmoConfig
-        from tilt_hf.training.encoders import read_config
-        from tilt_hf.training.transplanting import require_fit
+        from tilt_hf.training.bodies.loading import read_config
+        from tilt_hf.training.bodies.transplanting import require_fit
 
         if name == "elmo":
             require_fit(ElmoConfig(), task)

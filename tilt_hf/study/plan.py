@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilt_hf.errors import TiltError
-from tilt_hf.runs.files import read_versioned, write_text
 from tilt_hf.settings.transferring import CONTROLS
+from tilt_hf.storage.files import read_versioned, write_text
 
 FORMAT_VERSION = 1
 PUBLISHED = "published"  # the source that stands for a checkpoint's own weights

@@ -6,12 +6,12 @@ from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from statistics import fmean
 
-from tilt_hf.data.docstrings import documentation_sentences
+from tilt_hf.data.corpus.python_docs import documentation_sentences
 from tilt_hf.errors import require
-from tilt_hf.runs.files import atomic, write_bytes, write_text, writing_to
 from tilt_hf.settings.transferring import CONTROLS
+from tilt_hf.storage.files import atomic, write_bytes, write_text, writing_to
+from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.folder import REPORT, RUNS, StudyFolder
-from tilt_hf.study.scores import Scores
 from tilt_hf.study.study import Study
 
 CORPUS, TARGET = "python_docs.txt", "python_docs"

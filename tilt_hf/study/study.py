@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tilt_hf.errors import require, unknown_name
-from tilt_hf.study.claims import read_claims
-from tilt_hf.study.design import Design
 from tilt_hf.study.executors import local, slurm
 from tilt_hf.study.executors.estimate import Estimate, estimate
+from tilt_hf.study.expansion import expand
+from tilt_hf.study.file.claims import read_claims
+from tilt_hf.study.file.design import Design
+from tilt_hf.study.file.layers import Given, documents
 from tilt_hf.study.folder import FAILED, StudyFolder, counted
-from tilt_hf.study.layers import Given, documents
 from tilt_hf.study.plan import Job
-from tilt_hf.study.planning import expand
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -102,15 +102,15 @@ class Study:
 
     def results(self) -> "pd.DataFrame":
         """One row for each transfer, whatever its state, with its metrics as columns."""
-        from tilt_hf.study.scores import Scores
-        from tilt_hf.study.table import results_table
+        from tilt_hf.study.analysis.scores import Scores
+        from tilt_hf.study.analysis.table import results_table
 
         return results_table(Scores(self._folder, self._plan))
 
     def verdicts(self) -> Mapping[str, str]:
         """By claim: supported, contradicted, inconclusive or not run."""
-        from tilt_hf.study.scores import Scores
-        from tilt_hf.study.verdicts import judge
+        from tilt_hf.study.analysis.scores import Scores
+        from tilt_hf.study.analysis.verdicts import judge
 
         return {one.claim.name: one.outcome for one in judge(Scores(self._folder, self._plan))}
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tilt_hf.runs.files import value_digest
 from tilt_hf.seeding import Categorical
+from tilt_hf.storage.files import value_digest
 from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span
 from tilt_hf.tokens import FIRST_WORD_ID, Ragged, offsets_of
 

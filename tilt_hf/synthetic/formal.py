@@ -10,7 +10,7 @@ from tilt_hf.errors import require
 from tilt_hf.seeding import Categorical, Stream
 from tilt_hf.synthetic.arrangements import Arrangement
 from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span
-from tilt_hf.synthetic.sampled import Bracketed
+from tilt_hf.synthetic.paper_languages import Bracketed
 from tilt_hf.synthetic.samplers import Uniform, Zipf
 from tilt_hf.tokens import FIRST_WORD_ID, Ragged, offsets_of
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tilt_hf.errors import TiltError, require
-from tilt_hf.runs.files import value_digest
+from tilt_hf.storage.files import value_digest
 from tilt_hf.synthetic.dice import Dice
 from tilt_hf.synthetic.grammar_file import Symbol, read_grammar
 from tilt_hf.synthetic.language import Language, LanguageSettings, config_name

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.runs.files import file_digest, value_digest
+from tilt_hf.storage.files import file_digest, value_digest
 
 _ADDRESS = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d]\w*)")
 SAMPLE = 50  # rows that enter a class's digest

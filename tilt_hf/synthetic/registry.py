@@ -11,14 +11,14 @@ from typing import Any
 
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.reading import suffix
-from tilt_hf.runs.files import value_digest
+from tilt_hf.storage.files import value_digest
 from tilt_hf.synthetic import own_code
 from tilt_hf.synthetic.arrangements import Arrangement, CrossSerial, Flat, Nesting, Queue, Shuffle
 from tilt_hf.synthetic.combining import Mixture, Packed
 from tilt_hf.synthetic.formal import Markov, Repetition, dyck
 from tilt_hf.synthetic.grammar import SUFFIX, Grammar
 from tilt_hf.synthetic.language import Language, LanguageSettings, config_name
-from tilt_hf.synthetic.sampled import Bracketed, Unstructured
+from tilt_hf.synthetic.paper_languages import Bracketed, Unstructured
 from tilt_hf.synthetic.samplers import LogLinear, Sampler, Uniform, Zipf
 
 DEFAULT_LANGUAGE = "zipf_nesting_dependency"

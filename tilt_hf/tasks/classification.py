@@ -10,12 +10,12 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
-from tilt_hf.data.audit import best_accuracy, folding_ceiling, unknown_share
 from tilt_hf.data.batches import Batch
-from tilt_hf.data.labelled import Labelled, class_names, labelled_reader, splits_to_train
-from tilt_hf.data.released import definition_of
-from tilt_hf.data.splits import Splits
-from tilt_hf.data.tokenizer import symbol_tokenizer
+from tilt_hf.data.files.labelled import Labelled, class_names, labelled_reader, splits_to_train
+from tilt_hf.data.files.nilm_release import definition_of
+from tilt_hf.data.files.splits import Splits
+from tilt_hf.data.inspection.ceilings import best_accuracy, folding_ceiling, unknown_share
+from tilt_hf.data.tokenizing.words import symbol_tokenizer
 from tilt_hf.errors import require
 from tilt_hf.models import ElmoConfig, TiltConfig, TiltForSequenceClassification
 from tilt_hf.models.loss import class_loss

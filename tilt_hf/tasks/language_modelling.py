@@ -8,10 +8,10 @@ from typing import Any, Self
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tilt_hf.data.batches import Batch, causal_batch
-from tilt_hf.data.documents import documents
-from tilt_hf.data.segmenting import Segmenter
-from tilt_hf.data.splits import Reader, Splits
-from tilt_hf.data.tokenizer import corpus_tokenizer, encode
+from tilt_hf.data.corpus.segmenting import Segmenter
+from tilt_hf.data.files.documents import documents
+from tilt_hf.data.files.splits import Reader, Splits
+from tilt_hf.data.tokenizing.words import corpus_tokenizer, encode
 from tilt_hf.errors import TiltError, require
 from tilt_hf.models import TiltConfig, TiltForCausalLM
 from tilt_hf.settings.transferring import TransferSettings

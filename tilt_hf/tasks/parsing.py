@@ -9,13 +9,13 @@ import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from tilt_hf.data.batches import Batch, by_length, framed
-from tilt_hf.data.splits import Reader, Splits
-from tilt_hf.data.tokenizer import commonest, repeated, word_tokenizer
-from tilt_hf.data.treebank import Tree, read_trees
+from tilt_hf.data.files.splits import Reader, Splits
+from tilt_hf.data.files.treebank import Tree, read_trees
+from tilt_hf.data.tokenizing.words import commonest, repeated, word_tokenizer
 from tilt_hf.models import TiltForDependencyParsing
 from tilt_hf.models.parser import Parse, prepare
-from tilt_hf.runs.files import write_text
 from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.storage.files import write_text
 from tilt_hf.tasks.task import Body, Record, SavedRun, Task
 from tilt_hf.tokens import IGNORE, Ints, Ragged
 

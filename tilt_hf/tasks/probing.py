@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tilt_hf.data.batches import Batch, input_batch
-from tilt_hf.data.tokenizer import word_tokenizer
+from tilt_hf.data.tokenizing.words import word_tokenizer
 from tilt_hf.errors import require
 from tilt_hf.models import TiltConfig, TiltForProbing
 from tilt_hf.settings.transferring import DEFAULT_DATA, TransferSettings
@@ -74,7 +74,7 @@ class Probing(Task):
     def save_predictions(self, run: Path, split: str, records: list[Record]) -> None:
         super().save_predictions(run, split, records)
         if split == "test":
-            from tilt_hf.figures import draw_probe
+            from tilt_hf.tasks.probe_plot import draw_probe
 
             accuracy = self.metrics(split, records)["accuracy_by_offset"]
             anchor = "middle" if self.from_middle else "last"

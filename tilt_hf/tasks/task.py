@@ -2,26 +2,23 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
-from accelerate.utils import gather_object
 from transformers import PreTrainedTokenizerFast
 
 from tilt_hf.data.batches import Batch, by_length
-from tilt_hf.data.splits import Splits
+from tilt_hf.data.files.splits import Splits
 from tilt_hf.models import TiltPreTrainedModel
-from tilt_hf.runs.files import write_bytes, write_text
 from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.storage.files import write_bytes, write_text
+from tilt_hf.tasks.scoring import evaluating, shared
 from tilt_hf.tokens import Ints
 
 Record = dict[str, Any]  # what a model made of one example, as plain JSON values
-Item = TypeVar("Item")
 
 _FINGERPRINTS = "training_fingerprints.bin"
 _MANY_COPIES = 0.2  # real corpora repeat some short sentences
@@ -152,23 +149,3 @@ class Task(ABC):
         if (seen := self._overlap(split, "train")) is not None:
             metrics["seen_in_training_rate"] = seen
         return {f"{split}_{name}": value for name, value in metrics.items()}, records
-
-
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        model.train(was_training)
-
-
-def shared(work: Callable[[Any], Item], jobs: Sequence[Any]) -> list[Item]:
-    """`work` on each job, once, shared among the processes. Each gets all results, in order."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return [work(job) for job in jobs]
-    mine = range(torch.distributed.get_rank(), len(jobs), torch.distributed.get_world_size())
-    done = dict(gather_object([(index, work(jobs[index])) for index in mine]))
-    return [done[index] for index in range(len(jobs))]

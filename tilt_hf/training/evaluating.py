@@ -5,7 +5,7 @@ import os
 from dataclasses import asdict, fields, replace
 from typing import Any, TypeVar
 
-from tilt_hf.data.objectives import PretrainingData
+from tilt_hf.data.pretraining.objectives import PretrainingData
 from tilt_hf.errors import require
 from tilt_hf.hub.pull import locate
 from tilt_hf.runs.folder import RunFolder
@@ -16,9 +16,9 @@ from tilt_hf.synthetic.language import LanguageSettings
 from tilt_hf.synthetic.own_code import names_code
 from tilt_hf.tasks.registry import TASK_CLASSES
 from tilt_hf.tasks.task import SavedRun
-from tilt_hf.training.blueprint import data_for, source_of
-from tilt_hf.training.encoders import load_for_inference
-from tilt_hf.training.validation import SourceValidation
+from tilt_hf.training.bodies.loading import load_for_inference
+from tilt_hf.training.pretrain.blueprint import data_for, source_of
+from tilt_hf.training.pretrain.validation import SourceValidation
 
 Settings = TypeVar("Settings", bound=RunSettings)
 

@@ -14,9 +14,9 @@ from itertools import groupby
 from typing import Any
 
 from tilt_hf.errors import TiltError, import_extra, require
-from tilt_hf.runs.files import write_text
+from tilt_hf.storage.files import write_text
 from tilt_hf.study.executors.local import Ended
-from tilt_hf.study.executors.work import perform
+from tilt_hf.study.executors.perform import perform
 from tilt_hf.study.folder import DONE, FAILED, RUNS, StudyFolder
 from tilt_hf.study.plan import Job
 
@@ -36,7 +36,7 @@ class Requeueable:
     job: Job
 
     def __call__(self) -> None:
-        from tilt_hf.training.launch import STOP
+        from tilt_hf.training.engine.stopping import STOP
 
         signal.signal(signal.SIGTERM, lambda *_: STOP.set())  # a preemption may send nothing else
         _RUNNING.append(threading.Thread(target=self._work, daemon=True))
@@ -47,7 +47,7 @@ class Requeueable:
     def _work(self) -> None:
         import torch
 
-        from tilt_hf.training.launch import Stopped
+        from tilt_hf.training.engine.stopping import Stopped
 
         torch.set_num_threads(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
         with suppress(Stopped):
@@ -57,7 +57,7 @@ class Requeueable:
         """submitit calls this at Slurm's warning, and requeues what it returns."""
         from submitit.helpers import DelayedSubmission
 
-        from tilt_hf.training.launch import STOP
+        from tilt_hf.training.engine.stopping import STOP
 
         STOP.set()
         for thread in _RUNNING:

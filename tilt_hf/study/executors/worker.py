@@ -8,7 +8,7 @@ import sys
 import threading
 from queue import SimpleQueue
 
-from tilt_hf.study.executors.work import perform
+from tilt_hf.study.executors.perform import perform
 from tilt_hf.study.folder import StudyFolder
 from tilt_hf.study.plan import Job
 

@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from tilt_hf.study.analysis.scores import Results, Scores
+from tilt_hf.study.analysis.verdicts import Verdict
 from tilt_hf.study.folder import DONE, FAILED, LEFT, RUNNING, counted
 from tilt_hf.study.plan import Arm
 from tilt_hf.study.report.blocks import Block, Heading, Picture, Table, Text
-from tilt_hf.study.report.claims import claim_summary
+from tilt_hf.study.report.claim_section import claim_summary
 from tilt_hf.study.report.plots import Plots, distinct
-from tilt_hf.study.report.targets import TargetReport
+from tilt_hf.study.report.target_section import TargetReport
 from tilt_hf.study.report.wording import span
-from tilt_hf.study.scores import Results, Scores
-from tilt_hf.study.verdicts import Verdict
 
 _LISTED_FAILURES = 50
 _METHOD = (

@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 from tilt_hf.hub import markdown
+from tilt_hf.study.analysis.verdicts import CONTRADICTED, SUPPORTED
 from tilt_hf.study.report.blocks import Block, Heading, Picture, Table, Text
-from tilt_hf.study.verdicts import CONTRADICTED, SUPPORTED
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; }

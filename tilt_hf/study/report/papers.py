@@ -1,7 +1,7 @@
 """The two papers' numbers, found by what a run really was and not by its arm's name."""
 
+from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.plan import Arm
-from tilt_hf.study.scores import Scores
 
 # Ri & Tsuruoka's perplexities on the Penn Treebank: the mean and the deviation of nine runs.
 _PERPLEXITIES = {

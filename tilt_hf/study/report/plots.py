@@ -12,6 +12,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, NullLocator
 
 from tilt_hf.figures import COLOURS
+from tilt_hf.study.analysis.scores import LOWER_IS_BETTER, Sample, Scores
+from tilt_hf.study.analysis.statistics import half_interval
 from tilt_hf.study.plan import PUBLISHED, SHUFFLED, Arm
 from tilt_hf.study.report.papers import reported
 from tilt_hf.study.report.wording import (
@@ -23,8 +25,6 @@ from tilt_hf.study.report.wording import (
     scale_of,
     source_name,
 )
-from tilt_hf.study.scores import LOWER_IS_BETTER, Sample, Scores
-from tilt_hf.study.statistics import half_interval
 
 _MARKERS = "osD^vP<X>p*h"
 _CONTROLS = {

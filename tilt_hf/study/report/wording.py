@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from tilt_hf.study.analysis.scores import LOWER_IS_BETTER, Sample
+from tilt_hf.study.analysis.statistics import half_interval
 from tilt_hf.study.plan import SHUFFLED, Arm
-from tilt_hf.study.scores import LOWER_IS_BETTER, Sample
-from tilt_hf.study.statistics import half_interval
 
 _NAMES = {
     "las": "LAS (%)",

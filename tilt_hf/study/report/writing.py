@@ -11,16 +11,16 @@ import pandas as pd
 
 from tilt_hf.errors import require
 from tilt_hf.figures import rendered, styled
-from tilt_hf.runs.files import read_versioned, write_bytes, write_json, writing_to
+from tilt_hf.storage.files import read_versioned, write_bytes, write_json, writing_to
+from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.analysis.table import results_table
+from tilt_hf.study.analysis.verdicts import Evidence, judge
 from tilt_hf.study.folder import REPORT, StudyFolder
 from tilt_hf.study.plan import Plan
 from tilt_hf.study.report.blocks import Block, Picture, Table
 from tilt_hf.study.report.content import content
 from tilt_hf.study.report.formats import as_csv, as_html, as_latex, as_markdown
-from tilt_hf.study.report.targets import TargetReport
-from tilt_hf.study.scores import Scores
-from tilt_hf.study.table import results_table
-from tilt_hf.study.verdicts import Evidence, judge
+from tilt_hf.study.report.target_section import TargetReport
 
 FORMAT_VERSION = 1
 PAGE, _MANIFEST = "index.html", ".files.json"

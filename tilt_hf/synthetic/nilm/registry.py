@@ -3,7 +3,7 @@
 from itertools import cycle, islice
 
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.runs.files import value_digest
+from tilt_hf.storage.files import value_digest
 from tilt_hf.synthetic import own_code
 from tilt_hf.synthetic.dice import Dice
 from tilt_hf.synthetic.language import config_name

@@ -1,0 +1,1 @@
+"""From natural text to cached sentences of word ids."""

@@ -1,0 +1,111 @@
+"""The sentences of a natural corpus: split, tokenised, filtered by length, and counted."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
+
+from tqdm import tqdm
+
+from tilt_hf.data.corpus.origins import Origin, find_origin
+from tilt_hf.data.corpus.segmenting import Segmenter, Words, guess_tokenization
+from tilt_hf.errors import require
+from tilt_hf.settings.pretraining import CorpusSettings
+
+_SAMPLE_DOCUMENTS, _SAMPLE_CHARACTERS = 500, 2000
+_STREAMED_FOR_LENGTHS = 100_000
+
+
+@dataclass
+class Tally:
+    """What became of every sentence that was read."""
+
+    kept: int = 0
+    too_short: int = 0
+    too_long: int = 0
+    split: int = 0
+    tokenization: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        cut = f", {self.split:,} long ones split" if self.split else ""
+        return (
+            f"{self.kept:,} sentences kept, {self.too_short:,} too short, {self.too_long:,} too "
+            f"long{cut} (tokenization: {self.tokenization})"
+        )
+
+
+@dataclass(frozen=True)
+class Reading:
+    """All that decides which sentences an origin gives."""
+
+    tokenization: str
+    language: str
+    min_length: int
+    max_length: int
+    split_long: bool
+    limit: int | None
+
+    @classmethod
+    def of(cls, origin: Origin, settings: CorpusSettings, needed: int) -> "Reading":
+        """`needed` is how many sentences to take from a stream, unless the settings say."""
+        low, high = settings.min_length or 6, settings.max_length or 60
+        require(low <= high, f"min_length {low} is above max_length {high}.")
+        return cls(
+            origin.tokenization if settings.tokenization == "auto" else settings.tokenization,
+            settings.language or origin.language,
+            low,
+            high,
+            settings.split_long,
+            settings.num_sentences or (needed if origin.is_endless else None),
+        )
+
+    def sentences(self, origin: Origin, tally: Tally) -> Iterator[Words]:
+        documents = (document for document in origin.documents() if document.strip())
+        sample = list(islice(documents, _SAMPLE_DOCUMENTS))
+        require(sample, f"{origin.name} is empty: it holds no text.")
+        tally.tokenization = self.tokenization
+        if self.tokenization == "auto":
+            tally.tokenization = guess_tokenization([text[:_SAMPLE_CHARACTERS] for text in sample])
+        segmenter = Segmenter(tally.tokenization, self.language)
+        tally.versions = segmenter.versions()
+        segmented = chain.from_iterable(map(segmenter, chain(sample, documents)))
+        kept = islice(self._filtered(segmented, tally), self.limit)
+        shown = {"unit": " sentences", "delay": 2, "leave": False, "disable": None}  # on a terminal
+        return iter(tqdm(kept, f"Reading {origin.name}", self.limit, **shown))
+
+    def _filtered(self, sentences: Iterable[Words], tally: Tally) -> Iterator[Words]:
+        for words in sentences:
+            pieces = 1
+            if len(words) > self.max_length and self.split_long:
+                pieces = math.ceil(len(words) / self.max_length)
+                tally.split += 1
+            for index in range(pieces):  # of nearly equal length, so that no stub is left over
+                piece = words[len(words) * index // pieces : len(words) * (index + 1) // pieces]
+                if len(piece) < self.min_length:
+                    tally.too_short += 1
+                elif len(piece) > self.max_length:
+                    tally.too_long += 1
+                else:
+                    tally.kept += 1
+                    yield piece
+
+
+def length_counts(source: str, settings: CorpusSettings) -> dict[int, int]:
+    origin = find_origin(source, settings)
+    reading, tally = Reading.of(origin, settings, _STREAMED_FOR_LENGTHS), Tally()
+    counts = Counter(map(len, reading.sentences(origin, tally)))
+    require(counts, f"{origin.name} has no sentence to take lengths from: {tally}.")
+    return dict(sorted(counts.items()))
+
+
+def corpus_lengths(source: str | os.PathLike[str], **settings: Any) -> dict[int, int]:
+    """How many sentences of each length a corpus has, for a language's `lengths`.
+
+    `source` and `settings` are as for pretraining on that corpus, such as `language="es"` or
+    `max_length=100`. Of a Hub dataset it reads the first 100,000 sentences.
+    """
+    return length_counts(os.fspath(source), CorpusSettings.of(**settings))

@@ -1,0 +1,165 @@
+"""Classification data: a NILM config, the files that its authors released, or a user's tables."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from os.path import commonprefix
+from pathlib import Path
+
+from tilt_hf.data.files.nilm_release import definition_of
+from tilt_hf.data.files.splits import (
+    ALL_SPLITS,
+    Reader,
+    Splits,
+    divide,
+    existing,
+    label,
+    split_files,
+)
+from tilt_hf.data.files.tables import as_text, table_rows
+from tilt_hf.errors import TiltError, require
+from tilt_hf.synthetic.nilm.examples import NilmExamples
+from tilt_hf.synthetic.nilm.registry import NILM_TASKS, get_task, is_task
+from tilt_hf.synthetic.nilm.task import NilmTask
+from tilt_hf.tokens import SYMBOL
+
+
+@dataclass(frozen=True)
+class Labelled:
+    text: str
+    label: str
+    input: str = ""  # the problem without its question, with spaces between its symbols
+
+    def problem(self) -> str:
+        return self.input or self.text
+
+    def is_question(self) -> bool:
+        return self.problem().split() != self.text.split()
+
+
+LabelledSplits = dict[str, list[Labelled]]
+
+
+def labelled_reader(text_column: str, label_column: str, task: NilmTask | None) -> Reader[Labelled]:
+    """`task` is the one that the files are known to hold, if any."""
+    read = partial(_read, columns=(text_column, label_column), task=task)
+    return Reader("classify", read, Labelled.problem, lambda row: f"{row.text}\0{row.label}")
+
+
+def splits_to_audit(
+    data: str, text_column: str, label_column: str, task: NilmTask | None = None
+) -> LabelledSplits:
+    """A config's splits, a folder's as they are, or those that training would make of one file."""
+    if is_task(data):
+        return dict(_generated(data, get_task(data).sha256))
+
+    def read(paths: list[Path]) -> list[Labelled]:
+        rows = labelled_reader(text_column, label_column, task).read_all(paths)
+        return rows if rows[0].input else _with_inputs(rows, task)
+
+    path = existing(data, NILM_TASKS)
+    if path.is_dir():
+        files = split_files(path)
+        require(files, f"{path} has no file with 'train', 'valid', 'dev' or 'test' in its name.")
+        return {split: read(paths) for split, paths in files.items()}
+    as_trained = labelled_reader(text_column, label_column, definition_of(data)).read_all([path])
+    pairs = list(zip(as_trained, read([path]), strict=True))
+    splits = divide(pairs, lambda pair: pair[0].problem(), path)
+    return {split: [row for _, row in part] for split, part in splits.items()}
+
+
+def splits_to_train(
+    data: str, text_column: str, label_column: str
+) -> tuple[Splits[Labelled], list[str]]:
+    """For training, with notes. Test data never stands in for validation data."""
+    reader = labelled_reader(text_column, label_column, definition_of(data))
+    if is_task(data):
+        task = get_task(data)
+        return reader.described(task.address or data, dict(_generated(data, task.sha256)), []), []
+    path = existing(data, NILM_TASKS)
+    files = split_files(path) if path.is_dir() else {}
+    if not {"train", "test"} <= files.keys():
+        return reader.load(data), []
+    examples = {split: reader.read_all(files[split]) for split in ALL_SPLITS if split in files}
+    notes = []
+    if examples["train"][0].is_question() != examples["test"][0].is_question():
+        notes.append("Only one of the training and test files words its inputs as a question.")
+    if examples.get("validation", examples["test"]) == examples["test"]:
+        cause = "is a copy of the test file" if "validation" in examples else "is missing"
+        notes.append(f"The validation file {cause}, so a tenth of the training examples stands in.")
+        parts = divide(examples["train"], reader.text, path)
+        examples |= {"train": parts["train"] + parts["test"], "validation": parts["validation"]}
+    ordered = {split: examples[split] for split in ALL_SPLITS if split in examples}
+    held_out = [file for split in files.keys() - {"train"} for file in files[split]]
+    return reader.described(label(path), ordered, held_out), notes
+
+
+def class_names(data: str, train: list[Labelled]) -> dict[str, str]:
+    """Each class's name, by its label in the data. Numbers are in numerical order."""
+    if is_task(data):
+        return {str(index): name for index, name in enumerate(get_task(data).classes)}
+    labels = sorted({row.label for row in train})
+    if all(re.fullmatch("-?[0-9]+", text) for text in labels):
+        labels.sort(key=int)
+    return {text: text for text in labels}
+
+
+@lru_cache(maxsize=2)  # a learning curve asks for one task many times
+def _generated(name: str, code: str | None) -> LabelledSplits:
+    examples = NilmExamples(name)
+    return nilm_splits(examples, examples.sizes)
+
+
+def nilm_splits(examples: NilmExamples, sizes: dict[str, int]) -> LabelledSplits:
+    return {
+        split: [
+            Labelled(row["text"], str(row["label"]), row["input"])
+            for row in examples.rows(split, 0, size)
+        ]
+        for split, size in sizes.items()
+    }
+
+
+def _read(path: Path, columns: tuple[str, str], task: NilmTask | None) -> list[Labelled]:
+    """With the inputs too, where the table has them as NILM's exports do, or `task` is known."""
+    has_inputs = columns[0] == "text" and _has_columns(path, [*columns, "input"])
+    rows = []
+    for where, (text, answer, *bare) in table_rows(path, [*columns, *["input"] * has_inputs]):
+        require(
+            isinstance(answer, str | int) and str(answer).strip(),
+            f"{where}: the label is {answer!r:.40}, but it must be a name or a whole number.",
+        )
+        rows.append(
+            Labelled(as_text(text, where), str(answer).strip(), *(as_text(b, where) for b in bare))
+        )
+    return _with_inputs(rows, task) if rows and task and not has_inputs else rows
+
+
+def _has_columns(path: Path, names: list[str]) -> bool:
+    try:
+        return next(table_rows(path, names), None) is not None
+    except TiltError:
+        return False
+
+
+def _with_inputs(rows: list[Labelled], task: NilmTask | None) -> list[Labelled]:
+    """Take off each text the task's question, or else what the whole split starts and ends with."""
+    texts = [re.findall(SYMBOL, row.text) for row in rows]
+    opening, *_, closing = (task.question if task else "{}").split("{}")
+    if task and all(row.text.startswith(opening) and row.text.endswith(closing) for row in rows):
+        start, end = len(opening.split()), len(closing.split())
+    else:
+        start = _question_length(texts)
+        end = _question_length([symbols[start:][::-1] for symbols in texts])
+    return [
+        replace(row, input=" ".join(symbols[start : len(symbols) - end]))
+        for row, symbols in zip(rows, texts, strict=True)
+    ]
+
+
+def _question_length(texts: list[list[str]]) -> int:
+    """Of the start that all texts share, up to its last word or "?". Single letters are input."""
+    shared = commonprefix(texts)  # noqa: RUF071, since these are lists and not paths
+    is_question = [symbol == "?" or (symbol.isalpha() and len(symbol) > 1) for symbol in shared]
+    whole = len(shared) == max(map(len, texts))
+    return 0 if whole or not any(is_question) else len(shared) - is_question[::-1].index(True)

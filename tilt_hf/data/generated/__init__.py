@@ -1,0 +1,1 @@
+"""The languages and the NILM tasks as `datasets` configs and builders."""

@@ -1,0 +1,90 @@
+"""The configs of the dataset `artlang`."""
+
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tilt_hf.data.generated.config import Config, Shard, size_or
+from tilt_hf.synthetic.language import Language
+from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, FULL, LANGUAGES, get_language
+from tilt_hf.tokens import FIRST_WORD_ID
+
+_SHARD_SENTENCES = 64_000
+_SHARD_TOKENS = 4_000_000  # at most, so that a language of long sentences has shorter shards
+
+
+class LanguageConfig(Config):
+    repo = "artlang"
+    usual: ClassVar = sorted(LANGUAGES, key=lambda name: name != DEFAULT_LANGUAGE)
+    names: ClassVar = [name + suffix for name in usual for suffix in ("", FULL)]
+    about: ClassVar = {
+        "title": "Artificial languages",
+        "summary": "The languages of Ri & Tsuruoka (2022), for pretraining an encoder and "
+        "measuring what transfers. The `wikipedia` lengths are the histogram that they measured.",
+        "columns": {
+            "text": "the sentence, with spaces between its tokens",
+            "input_ids": "its ids, without start and end marks; 0 to 4 are for special tokens",
+            "partner": "the position of each token's other half, counted from 0, or -1",
+        },
+        "method": "Measured on each validation split. An arc joins the two halves of a pair. The "
+        "optimal loss is the generator's own, in nats a token with the end mark counted.",
+        "tasks": ["text-generation", "fill-mask"],
+    }
+
+    def __init__(self, name: str, language: Language, sizes: dict[str, int]) -> None:
+        self.name, self.language, self.sizes = name, language, sizes
+        self.description = language.description
+        numbers = datasets.List(datasets.Value("int32"))
+        self.features = datasets.Features(
+            {"text": datasets.Value("string"), "input_ids": numbers, "partner": numbers}
+        )
+        longest = max(1, language.longest - 2)  # as its histogram says, without a coin's pair
+        self.shard_rows = min(_SHARD_SENTENCES, _SHARD_TOKENS // longest)
+
+    @classmethod
+    def named(
+        cls,
+        name: str,
+        num_sentences: int | None = None,
+        num_held_out: int | None = None,
+        **settings: Any,
+    ) -> Self:
+        train = size_or(
+            12_800_000 if name.endswith(FULL) else 1_280_000, num_sentences, "num_sentences"
+        )
+        held_out = size_or(10_000, num_held_out, "num_held_out")
+        language = get_language(name, **settings)
+        sizes = {"train": train, "validation": held_out, "test": held_out}
+        return cls(name if name in cls.names else language.name, language, sizes)
+
+    def settings(self) -> dict[str, Any]:
+        return self.language.identity()
+
+    def table(self, shard: Shard) -> pa.Table:
+        sentences = self.language.sentences(shard.split, shard.start, shard.stop)
+        offsets = pa.array(sentences.ids.offsets, pa.int32())
+        words = self._words.take(sentences.ids.values - FIRST_WORD_ID)
+        columns = [
+            pc.binary_join(pa.ListArray.from_arrays(offsets, words), " "),
+            pa.ListArray.from_arrays(offsets, pa.array(sentences.ids.values, pa.int32())),
+            pa.ListArray.from_arrays(offsets, pa.array(sentences.partner, pa.int32())),
+        ]
+        return pa.table(columns, schema=self.features.arrow_schema)
+
+    def statistics(self) -> dict[str, float | None]:
+        sentences = self.language.sentences("validation", 0, min(10_000, self.sizes["validation"]))
+        arcs = np.abs(sentences.partner - sentences.ids.positions)[sentences.partner >= 0]
+        return {
+            "mean length": float(sentences.ids.lengths.mean()),
+            "mean arc": float(arcs.mean()) if len(arcs) else None,
+            "adjacent arcs": float((arcs == 1).mean()) if len(arcs) else None,
+            "optimal loss": self.language.optimal_loss(sentences),
+        }
+
+    @cached_property
+    def _words(self) -> pa.Array:
+        return pa.array(self.language.words, pa.string())

@@ -1,0 +1,86 @@
+"""The configs of the dataset `nilm`."""
+
+from typing import Any, ClassVar, Self
+
+import datasets
+import pyarrow as pa
+
+from tilt_hf.data.files.labelled import nilm_splits
+from tilt_hf.data.generated.config import Config, Shard, size_or
+from tilt_hf.data.inspection.audit import audit_splits
+from tilt_hf.errors import require
+from tilt_hf.synthetic.nilm.examples import MAX_EXAMPLES, NilmExamples
+from tilt_hf.synthetic.nilm.registry import NILM_TASKS, describe_task
+
+
+class NilmConfig(Config):
+    repo = "nilm"
+    names: ClassVar = list(NILM_TASKS)
+    usual: ClassVar = names
+    about: ClassVar = {
+        "title": "NILM: classification tasks that need no language",
+        "summary": "The tasks of Madasu & Srivastava (2022), generated anew from their "
+        "definitions. Classes are balanced, and no input is in two splits. In a `_hard` config a "
+        "negative is a near miss, and `test_long` is longer than anything in training.",
+        "columns": {
+            "text": "the problem as a short English question",
+            "input": "the bare problem, with spaces between its symbols",
+            "label": "its class; in a yes/no task, 1 is yes",
+        },
+        "method": "The audit of each config. A shortcut's score is the test accuracy of a stock "
+        "scikit-learn classifier that sees only that feature of `input`.",
+        "tasks": ["text-classification"],
+    }
+    shard_rows = MAX_EXAMPLES
+
+    def __init__(self, examples: NilmExamples, sizes: dict[str, int]) -> None:
+        self.name, self.examples, self.sizes = examples.name, examples, sizes
+        self.description = describe_task(self.name, examples.task)
+        text, label = (
+            datasets.Value("string"),
+            datasets.ClassLabel(names=list(examples.task.classes)),
+        )
+        self.features = datasets.Features({"text": text, "input": text, "label": label})
+
+    @classmethod
+    def named(
+        cls,
+        name: str,
+        num_sentences: int | None = None,
+        num_held_out: int | None = None,
+        **settings: Any,
+    ) -> Self:
+        given = {key: value for key, value in settings.items() if value is not None}
+        examples = NilmExamples(name, given.pop("seed", 0))
+        require(not given, f"A NILM task has no setting {', '.join(given)}: only sizes and a seed.")
+        sizes = {
+            split: size_or(size, num_sentences, "The training size")
+            if split == "train"
+            else size_or(size, num_held_out, "num_held_out")
+            for split, size in examples.sizes.items()
+        }
+        require(
+            max(sizes.values()) <= MAX_EXAMPLES,
+            f"A split of NILM may have at most {MAX_EXAMPLES:,} examples.",
+        )
+        return cls(examples, sizes)
+
+    def settings(self) -> dict[str, Any]:
+        code = self.examples.task.sha256
+        return {"seed": self.examples.seed} | ({"sha256": code} if code else {})
+
+    def table(self, shard: Shard) -> pa.Table:
+        # A dealer of its own, since `datasets` may ask for shards from several threads at once.
+        rows = NilmExamples(self.examples.given, self.examples.seed).rows(
+            shard.split, shard.start, shard.stop
+        )
+        return pa.Table.from_pylist(rows, self.features.arrow_schema)
+
+    def statistics(self) -> dict[str, float | None]:
+        report = audit_splits(nilm_splits(self.examples, self.sizes), self.examples.task)
+        test = report["splits"]["test"]
+        flaws = {
+            "wrong labels": test["wrong_labels"],
+            "test inputs in train": test["also_in_train"],
+        }
+        return flaws | {"conflicting inputs": report["conflicting_inputs"]} | report["shortcuts"]

@@ -1,0 +1,1 @@
+"""`audit` and `describe`: measuring data, with no model."""

@@ -1,0 +1,126 @@
+"""`audit`: what is wrong with classification data, and what scores without solving it."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from tilt_hf.data.files.labelled import Labelled, LabelledSplits, splits_to_audit
+from tilt_hf.data.files.nilm_release import as_input, definition_of
+from tilt_hf.data.inspection.ceilings import (
+    best_accuracy,
+    folding_ceiling,
+    folds_case,
+    unknown_share,
+)
+from tilt_hf.data.inspection.shortcuts import shortcut_scores
+from tilt_hf.errors import TiltError, unknown_name
+from tilt_hf.synthetic.nilm.registry import NILM_TASKS
+from tilt_hf.synthetic.nilm.task import NilmTask
+
+Report = dict[str, Any]
+
+
+def audit(
+    data: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    task: str | None = None,
+    text_column: str = "text",
+    label_column: str = "label",
+) -> Report:
+    """Class balance, overlap, conflicting and wrong labels, and what shortcuts score.
+
+    Shares are fractions of 1. docs/nilm.md explains each entry.
+
+    Args:
+        data: A NILM config, a folder of splits, or one table, which is split 80/10/10.
+        tokenizer: A tokenizer, its folder or its Hub id, to see what it loses of `text`.
+        task: The NILM task whose definition the labels should follow. By default the config's, or
+            the one that the folder is named after.
+        text_column: The column of a table that holds the text.
+        label_column: The one that holds the label.
+    """
+    data = os.fspath(data)
+    if task is not None and task not in NILM_TASKS:
+        raise unknown_name("NILM task", task, NILM_TASKS)
+    definition = definition_of(task or data)
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _load_tokenizer(os.fspath(tokenizer))
+    splits = splits_to_audit(data, text_column, label_column, definition)
+    report = audit_splits(splits, definition)
+    if tokenizer is not None:
+        report["tokenizer"] = audit_tokenizer(
+            [row for rows in splits.values() for row in rows], tokenizer, definition
+        )
+    return report
+
+
+def audit_splits(splits: LabelledSplits, task: NilmTask | None) -> Report:
+    def overlap(split: str, other: str) -> float | None:
+        if split in ("train", other) or other not in splits:
+            return None
+        seen = {row.input for row in splits[other]}
+        return _share(row.input in seen for row in splits[split])
+
+    labels_of = defaultdict(set)
+    described = {}
+    for split, rows in splits.items():
+        for row in rows:
+            labels_of[row.input].add(row.label)
+        described[split] = {
+            "examples": len(rows),
+            "classes": dict(sorted(Counter(row.label for row in rows).items())),
+            "distinct_inputs": len({row.input for row in rows}),
+            "also_in_train": overlap(split, "train"),
+            "also_in_validation": overlap(split, "validation"),
+            "wrong_labels": task and _share(_solved(row, task) != row.label for row in rows),
+        }
+    has_both = {"train", "test"} <= splits.keys()
+    return {
+        "task": task and task.name,
+        "splits": described,
+        "conflicting_inputs": sum(len(labels) > 1 for labels in labels_of.values()),
+        "shortcuts": shortcut_scores(splits["train"], splits["test"]) if has_both else {},
+    }
+
+
+def audit_tokenizer(rows: list[Labelled], tokenizer: Any, task: NilmTask | None) -> Report:
+    ids = tokenizer([row.text for row in rows], verbose=False)["input_ids"]
+    limit, labels = tokenizer.model_max_length, [row.label for row in rows]
+    by_tokens = best_accuracy((tuple(row[:limit]) for row in ids), labels)
+    unknown = unknown_share(ids, tokenizer)
+    ceiling = min(by_tokens, folding_ceiling(rows, tokenizer, task))
+    return {
+        "unknown_tokens": unknown,
+        "longest": max(map(len, ids)),
+        "truncated": _share(len(row) > limit for row in ids),
+        "folds_case": folds_case(tokenizer),
+        "accuracy_ceiling": None if unknown else ceiling,  # it could be far too high
+    }
+
+
+def _solved(row: Labelled, task: NilmTask) -> str:
+    try:
+        return str(task.solve(as_input(row.input.split(), task)))
+    except (ValueError, LookupError, ZeroDivisionError):
+        raise TiltError(
+            f"{row.text!r:.80} is not a problem of the task {task.name}. Name the right one with "
+            "--task, or give the folder a name that is not a task's."
+        ) from None
+
+
+def _share(facts: Iterable[bool]) -> float:
+    counts = Counter(facts)
+    return counts[True] / max(1, counts.total())
+
+
+def _load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise TiltError(
+            f"Cannot load a tokenizer from {name}. Give a folder with its files, or a Hub id."
+        ) from error

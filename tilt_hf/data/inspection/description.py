@@ -1,0 +1,137 @@
+"""`describe`: the statistics by which a language is like, or unlike, a treebank."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from tilt_hf.data.corpus.origins import find_origin
+from tilt_hf.data.corpus.sentences import Reading, Tally
+from tilt_hf.data.files.named import NAMED_DATA
+from tilt_hf.data.files.splits import existing, label, split_files
+from tilt_hf.data.files.treebank import read_trees
+from tilt_hf.errors import require
+from tilt_hf.reading import suffix
+from tilt_hf.settings.pretraining import CorpusSettings
+from tilt_hf.synthetic.language import Language
+from tilt_hf.synthetic.lengths import MAX_LENGTH
+from tilt_hf.synthetic.own_code import address_of
+from tilt_hf.synthetic.registry import get_language, is_language
+
+SENTENCES = 10_000
+_FITTED_RANKS = 1000
+_EXAMPLES, _EXAMPLE_WORDS = 3, 12
+
+Arc = tuple[int, int]  # the positions of its two ends, the earlier first
+Sentence = tuple[list[str], list[Arc]]
+
+
+@dataclass(frozen=True)
+class Description:
+    """Each histogram counts by value. A corpus has no arcs, and so no depth."""
+
+    name: str
+    frequencies: list[int]  # of the words, the commonest first
+    lengths: Counter[int]
+    depths: Counter[int]  # of sentences: the most arcs that pass over one gap between words
+    arc_lengths: Counter[int]
+    crossings: Counter[int]  # of arcs: how many others each crosses
+    examples: list[Sentence]
+
+    def summary(self) -> dict[str, float | None]:
+        words, arcs = sum(self.frequencies), self.arc_lengths.total()
+        shares = np.array(self.frequencies) / words
+        top = np.log(shares[:_FITTED_RANKS])
+        slope = np.polyfit(np.log(np.arange(len(top)) + 1), top, 1)[0] if len(top) > 1 else None
+        return {
+            "sentences": self.lengths.total(),
+            "distinct words": len(shares),
+            "rank-frequency slope": slope and float(slope),
+            "word entropy (bits)": float(-(shares * np.log2(shares)).sum()),
+            "mean length": _mean(self.lengths),
+            "arcs for each word": arcs / words if arcs else None,
+            "mean depth": _mean(self.depths) if arcs else None,
+            "mean arc length": _mean(self.arc_lengths),
+            "adjacent arcs (%)": 100 * self.arc_lengths[1] / arcs if arcs else None,
+            "crossed arcs (%)": 100 * (1 - self.crossings[0] / arcs) if arcs else None,
+        }
+
+
+def describe(
+    source: str | os.PathLike[str] | type[Language],
+    *,
+    num_sentences: int = SENTENCES,
+    **settings: Any,
+) -> Description:
+    """Measure the first sentences of a language, a corpus or a treebank. See its `summary()`.
+
+    `settings` are a language's, or a corpus's such as `tokenization`. Of a corpus, sentences of any
+    length count. Of a treebank, every arc counts but the root's.
+    """
+    name = str(address_of(source))
+    settings = {key: value for key, value in settings.items() if value is not None}
+    require(num_sentences > 0, f"num_sentences must be at least 1, not {num_sentences}.")
+    if is_language(name):
+        language = get_language(name, **settings)
+        rows = language.rows("train", 0, num_sentences)
+        made = (
+            (r["text"].split(" "), [(i, j) for i, j in enumerate(r["partner"]) if j > i])
+            for r in rows
+        )
+        return _measured(language.address, made)
+    if files := _treebank_files(name):
+        require(not settings, f"{name} is a treebank, so it has no use for {', '.join(settings)}.")
+        trees = islice((tree for file in files for tree in read_trees(file)), num_sentences)
+        return _measured(
+            name if name in NAMED_DATA else label(Path(name)),
+            (
+                (t.forms, [(min(i, h - 1), max(i, h - 1)) for i, h in enumerate(t.heads) if h])
+                for t in trees
+            ),
+        )
+    corpus = CorpusSettings.of(**{"min_length": 1, "max_length": MAX_LENGTH} | settings)
+    origin = find_origin(name, corpus)
+    sentences = Reading.of(origin, corpus, num_sentences).sentences(origin, Tally())
+    return _measured(origin.name, ((words, []) for words in islice(sentences, num_sentences)))
+
+
+def _treebank_files(name: str) -> list[Path]:
+    if name in NAMED_DATA:
+        return NAMED_DATA[name].files()["train"] if NAMED_DATA[name].task == "parse" else []
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        return [existing(name, NAMED_DATA)] if suffix(path) == ".conllu" else []
+    files = [file for file in sorted(path.iterdir()) if suffix(file) == ".conllu"]
+    return files and split_files(path, ".conllu").get("train", files)
+
+
+def _measured(name: str, sentences: Iterable[Sentence]) -> Description:
+    words: Counter[str] = Counter()
+    lengths, depths, arc_lengths, crossings = (Counter[int]() for _ in range(4))
+    early: list[Sentence] = []
+    for forms, arcs in sentences:
+        words.update(forms)
+        lengths[len(forms)] += 1
+        early += [(forms, arcs)] * (len(early) < 200)
+        left, right = np.array(arcs, int).reshape(-1, 2).T
+        opened, closed = (np.bincount(ends, minlength=len(forms)) for ends in (left, right))
+        depths[int(np.cumsum(opened - closed).max())] += 1
+        arc_lengths.update((right - left).tolist())
+        starts_inside = (left[:, None] < left) & (left < right[:, None]) & (right[:, None] < right)
+        crossings.update((starts_inside.sum(0) + starts_inside.sum(1)).tolist())
+    require(words, f"{name} is empty: it holds no sentences.")
+    examples = sorted(early, key=lambda sentence: abs(len(sentence[0]) - _EXAMPLE_WORDS))[
+        :_EXAMPLES
+    ]
+    frequencies = sorted(words.values(), reverse=True)
+    return Description(name, frequencies, lengths, depths, arc_lengths, crossings, examples)
+
+
+def _mean(counts: Counter[int]) -> float | None:
+    return fmean(counts, counts.values()) if counts else None

@@ -1,0 +1,1 @@
+"""From a source to the batches of a pretraining objective."""

@@ -1,0 +1,140 @@
+"""What an encoder is pretrained on."""
+
+import logging
+from abc import ABC, abstractmethod
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilt_hf.data.corpus.cache import load_corpus
+from tilt_hf.data.corpus.origins import find_origin
+from tilt_hf.data.corpus.sentences import Reading, Tally, length_counts
+from tilt_hf.errors import TiltError, require
+from tilt_hf.seeding import epoch_order
+from tilt_hf.settings.pretraining import LANGUAGE_SHAPING, PretrainSettings
+from tilt_hf.synthetic.language import Language, Sentences
+from tilt_hf.synthetic.registry import LANGUAGES, get_language, is_language, require_used
+from tilt_hf.tokens import Ragged
+
+_SPELLED_WORDS = 1_000_000  # kept for a model that reads words in pieces
+
+logger = logging.getLogger(__name__)
+
+_OUR_FOLDERS = ("run.json", "study.json", ".tilt_hf.json", ".described.json")
+
+
+class Source(ABC):
+    """An endless stream of training sentences, addressed by position, and a validation set."""
+
+    words: list[str]
+    longest: int  # no sentence has more words
+    validation: Sentences
+    identity: dict[str, Any]
+    statistics: dict[str, Any]  # of a natural corpus: what was kept and what was not
+    notes: list[str]
+    file_digests: list[str]  # of the files that were read, so that no transfer is tested on them
+    optimal_loss: float | None = None  # the best causal loss on `validation`, where it is known
+
+    @abstractmethod
+    def training(self, start: int, stop: int) -> Ragged:
+        """Sentences `start` to `stop` of the stream."""
+
+
+class LanguageSource(Source):
+    """An artificial language, generated as it is needed, a few batches ahead."""
+
+    _AHEAD = 2**18  # tokens, at most
+
+    def __init__(self, language: Language, validation_sentences: int) -> None:
+        self.language = language
+        self.words = language.words
+        self.longest = language.longest
+        self.validation = language.sentences("validation", 0, validation_sentences)
+        self.optimal_loss = language.optimal_loss(self.validation)
+        self.identity = {"kind": "language", "name": language.address} | language.identity()
+        self.statistics, self.notes, self.file_digests = {}, [], []
+        self._start, self._ready = 0, Ragged.from_rows([])
+
+    def training(self, start: int, stop: int) -> Ragged:
+        if not self._start <= start <= stop <= self._start + len(self._ready):
+            self._start, ahead = start, self._AHEAD // self.longest
+            self._ready = self.language.sentences("train", start, stop + ahead).ids
+        return self._ready.take(np.arange(start, stop) - self._start)
+
+
+class CorpusSource(Source):
+    """A natural corpus, in a new random order each epoch."""
+
+    def __init__(self, settings: PretrainSettings) -> None:
+        origin = find_origin(settings.source, settings)
+        wanted = settings.max_steps * settings.batch_size
+        reading = Reading.of(origin, settings, wanted + settings.validation_sentences)
+        in_pieces = settings.architecture and not settings.word_tokenizer
+        words = _SPELLED_WORDS if in_pieces else settings.vocab_size
+        corpus = load_corpus(origin, reading, words, settings.validation_sentences)
+        self.words, self.longest = corpus.words, reading.max_length
+        self.validation = Sentences(corpus.validation, np.full(len(corpus.validation.values), -1))
+        self._train, self._seed = corpus.train, settings.data_seed
+
+        self.statistics = corpus.statistics
+        tally = Tally(**{field.name: corpus.statistics[field.name] for field in fields(Tally)})
+        self.notes = [
+            f"{origin.name}: {tally}; {corpus.statistics['unknown_rate']:.1%} of its words are "
+            f"unknown. The run makes {wanted / len(corpus.train):.2f} passes over it."
+        ]
+        self.notes += [origin.note] if origin.note else []
+        self.file_digests = origin.file_digests()
+        self.identity = {"kind": "corpus", "name": origin.name, "sha256": corpus.sha256}
+        self.identity |= settings.corpus_choices() | {"tokenization": tally.tokenization}
+
+    def training(self, start: int, stop: int) -> Ragged:
+        return self._train.take(epoch_order(self._seed, len(self._train), start, stop))
+
+
+def language_of(settings: PretrainSettings) -> Language | None:
+    """The source as a language, or None for a corpus. A setting of the other kind is an error."""
+    name, shaping = settings.source, {key: getattr(settings, key) for key in LANGUAGE_SHAPING}
+    if _is_users_path(name) or not is_language(name):
+        given = [key for key in (*shaping, "lengths_from") if getattr(settings, key) is not None]
+        if given:
+            find_origin(name, settings)  # a misspelt language is the likelier mistake
+            raise TiltError(f"{given[0]} shapes a language, but {name} is a corpus.")
+        return None
+    require(
+        settings.lengths_from
+        or not settings.corpus_choices().keys() - {"min_length", "max_length"},
+        f"{name} is generated, so it has no use for the settings that read a corpus: "
+        f"{', '.join(settings.corpus_choices())}.",
+    )
+    if settings.lengths_from:
+        shaping["lengths"] = length_counts(settings.lengths_from, settings)
+    language = get_language(
+        name,
+        vocab_size=settings.vocab_size,
+        min_length=settings.min_length,
+        max_length=settings.max_length,
+        seed=settings.data_seed,
+        **shaping,
+    )
+    require_used(language, {key: shaping[key] for key in ("zipf_exponent", "open_probability")})
+    return language
+
+
+def _is_users_path(name: str) -> bool:
+    """Only the paper's languages have always come before a user's file or folder of their name."""
+    path = Path(name)
+    if name not in LANGUAGES or name.startswith(("uniform", "zipf", "log_linear")):
+        return False
+    if not path.exists() or any((path / mark).exists() for mark in _OUR_FOLDERS):
+        return False
+    logger.warning("%s is read as the path here. For the language, start in another folder.", name)
+    return True
+
+
+def open_source(settings: PretrainSettings) -> Source:
+    language = language_of(settings)
+    if language is None:
+        return CorpusSource(settings)
+    return LanguageSource(language, settings.validation_sentences)

@@ -1,0 +1,1 @@
+"""Files that survive a kill, and the digests that vouch for them."""

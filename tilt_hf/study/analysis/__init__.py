@@ -1,0 +1,1 @@
+"""From finished runs to scores, statistics and verdicts."""

@@ -1,0 +1,199 @@
+"""A study's runs as the scores of its arms: one swept value chosen, and no failure hidden."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from statistics import fmean
+
+from tilt_hf.runs.folder import Results
+from tilt_hf.study.analysis.statistics import area_under_curve, first_reach
+from tilt_hf.study.folder import DONE, FAILED, LEFT, Record, StudyFolder
+from tilt_hf.study.plan import METRICS, Arm, Cell, Plan
+
+LOWER_IS_BETTER = frozenset(METRICS["lm"])
+
+
+@dataclass(frozen=True)
+class Sample:
+    """An arm's scores by seed and transfer, and how many of its runs have none."""
+
+    runs: dict[tuple[int, int], float] = field(default_factory=dict)
+    failed: int = 0
+    left: int = 0
+    unscored: int = 0  # finished, but without this metric: they never reached the goal, say
+    folders: frozenset[str] = frozenset()  # of the runs
+
+    @property
+    def units(self) -> dict[int, float]:
+        """By seed: an encoder's transfers are averaged, since they are not independent."""
+        by_seed = defaultdict(list)
+        for (seed, _), score in self.runs.items():
+            by_seed[seed].append(score)
+        return {seed: fmean(scores) for seed, scores in by_seed.items()}
+
+    @property
+    def mean(self) -> float | None:
+        return fmean(self.units.values()) if self.runs else None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The runs that stand for an arm."""
+
+    variant: str
+    cells: list[Cell]  # those that are done
+    failed: int
+    left: int
+
+
+class Scores:
+    def __init__(self, folder: StudyFolder, plan: Plan) -> None:
+        self.plan = plan
+        self.records: dict[str, Record] = folder.records(plan.needs)
+        # A run that ends between these two looks is left, as it was at the first.
+        states = folder.states(plan, self.records)
+        self.states = {
+            r: LEFT if s == DONE and r not in self.records else s for r, s in states.items()
+        }
+        self.reasons = folder.reasons(plan, self.states)
+        self.cells: dict[Arm, list[Cell]] = defaultdict(list)
+        for cell in plan.cells:
+            self.cells[cell.arm].append(cell)
+        self.choice, self.sample, self.goal = (
+            cache(self._choice),
+            cache(self._sample),
+            cache(self._goal),
+        )
+
+    def arms(self, target: str) -> list[Arm]:
+        """Those of a target or an average, without their sizes."""
+        members = self.plan.targets[target].members or [target]
+        planned = dict.fromkeys(
+            arm._replace(size=None) for arm in self.cells if arm.target in members
+        )
+        return [
+            arm._replace(target=target)
+            for arm in planned
+            if arm.target == members[0] and all(arm._replace(target=m) in planned for m in members)
+        ]
+
+    def results(self, arm: Arm) -> list[Results]:
+        """Of the arm's finished runs: at every size if it has none, and on an average's members."""
+        target = self.plan.targets[arm.target]
+        sizes = target.points if arm.size is None else [arm.size]
+        parts = [
+            arm._replace(target=m, size=size)
+            for m in target.members or [arm.target]
+            for size in sizes
+        ]
+        return [
+            self.records[cell.run]["results"] for part in parts for cell in self.choice(part).cells
+        ]
+
+    def headline(self, target: str) -> str:
+        described = self.plan.targets[target]
+        return "area" if described.sizes else METRICS[described.task][0]
+
+    def _choice(self, arm: Arm) -> Choice:
+        """The swept value with the best mean on validation, over the seeds that have tried all."""
+        cells = self.cells.get(arm)
+        if not cells:
+            return Choice("", [], 0, 1)
+        unended = [cell for cell in cells if self.states[cell.run] not in (DONE, FAILED)]
+        open_units = {(cell.seed, cell.repeat) for cell in unended}
+        by_variant = defaultdict(list)
+        for cell in cells:
+            if (cell.seed, cell.repeat) not in open_units:
+                by_variant[cell.variant].append(cell)
+        metric = METRICS[self.plan.targets[arm.target].task][0]
+
+        def badness(variant: str) -> tuple[int, float]:
+            done = [self.records[c.run] for c in by_variant[variant] if self.states[c.run] == DONE]
+            scores = [record["results"]["metrics"][f"validation_{metric}"] for record in done]
+            return -len(done), fmean(scores or [0]) * (1 if metric in LOWER_IS_BETTER else -1)
+
+        variant = min(by_variant, key=badness, default="")
+        done = [cell for cell in by_variant[variant] if self.states[cell.run] == DONE]
+        # Divergence says that a value is bad. Any other failure leaves the choice unknown.
+        failed = [
+            cell
+            for cell in cells
+            if self.states[cell.run] == FAILED
+            and (cell.variant == variant or not self._diverged(cell.run))
+        ]
+        return Choice(variant, done, len(failed), len(unended))
+
+    def _diverged(self, run: str) -> bool:
+        return any(
+            self.records.get(r or "", {}).get("is_final") for r in (run, self.plan.needs[run])
+        )
+
+    def _sample(self, arm: Arm, metric: str, offsets: tuple[int, ...] = ()) -> Sample:
+        target = self.plan.targets[arm.target]
+        if target.members:
+            parts = [self.sample(arm._replace(target=m), metric, offsets) for m in target.members]
+            return _combined(parts, fmean)
+        if metric == "area":
+            parts = [self.sample(arm._replace(size=size), "accuracy") for size in target.sizes]
+            return _combined(parts, partial(area_under_curve, target.sizes))
+        choice = self.choice(arm)
+        scores = {
+            (cell.seed, cell.repeat): self._score(self.records[cell.run], arm, metric, offsets)
+            for cell in choice.cells
+        }
+        found = {key: score for key, score in scores.items() if score is not None}
+        left = choice.left
+        if metric.startswith("tokens") and not target.goal:  # any run yet to end may move the goal
+            left = sum(self.choice(one).left for one in self._beside(arm.target, arm.encoder))
+        folders = frozenset(cell.run for cell in choice.cells)
+        return Sample(found, choice.failed, left, len(scores) - len(found), folders)
+
+    def _score(
+        self, record: Record, arm: Arm, metric: str, offsets: tuple[int, ...]
+    ) -> float | None:
+        results, split = record["results"], self.plan.split
+        if metric.startswith("tokens"):
+            return _tokens(record, self.goal(arm.target, arm.encoder), metric != "tokens")
+        if not offsets:
+            return results["metrics"].get(f"{split}_{metric}")
+        by_offset = results["metrics"][f"{split}_accuracy_by_offset"]
+        has_all = all(str(offset) in by_offset for offset in offsets)
+        return fmean(by_offset[str(offset)] for offset in offsets) if has_all else None
+
+    def _goal(self, target: str, encoder: str) -> float:
+        """The target's own, or the lowest validation loss that every run of the encoder reaches."""
+        arms = filter(self.is_tuned, self._beside(target, encoder))
+        losses = [r["metrics"]["validation_loss"] for arm in arms for r in self.results(arm)]
+        # A curve's best point and the final score of the same weights may differ in the last bit.
+        return self.plan.targets[target].goal or max(losses, default=0.0) + 1e-9
+
+    def _beside(self, target: str, encoder: str) -> list[Arm]:
+        return [arm for arm in self.arms(target) if arm.encoder == encoder]
+
+    def is_tuned(self, arm: Arm) -> bool:
+        return any(not results["settings"]["freeze_encoder"] for results in self.results(arm))
+
+
+def _combined(parts: Sequence[Sample], combine: Callable[[list[float]], float]) -> Sample:
+    keys = [key for key in parts[0].runs if all(key in part.runs for part in parts)]
+    return Sample(
+        {key: combine([part.runs[key] for part in parts]) for key in keys},
+        sum(part.failed for part in parts),
+        sum(part.left for part in parts),
+        sum(part.unscored for part in parts),
+        frozenset().union(*(part.folders for part in parts)),
+    )
+
+
+def _tokens(record: Record, goal: float, with_warm_start: bool) -> float | None:
+    """Real tokens until the loss is `goal`. A warm start counts as those its FLOP would buy."""
+    curve, results = record["curve"], record["results"]
+    if not curve or curve[0][1] <= goal:  # it got there at some unknown time before
+        return None
+    reached = first_reach([tokens for tokens, _ in curve], [-loss for _, loss in curve], -goal)
+    if reached is None or not (with_warm_start and results["pretraining"]):
+        return reached
+    warm, own = results["pretraining"]["compute"], results["compute"]
+    costs = [one.get("multiplied_parameters", one["parameters"]) for one in (warm, own)]
+    return reached + warm["tokens"] * costs[0] / costs[1]

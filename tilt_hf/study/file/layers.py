@@ -1,0 +1,72 @@
+"""A study's document: a file or a built-in study, what it extends, its preset's part, and flags."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from tilt_hf.errors import unknown_name
+from tilt_hf.settings.presets import PRESETS
+from tilt_hf.storage.files import NewerFormat
+from tilt_hf.study.builtin import BUILT_IN
+from tilt_hf.study.file.nodes import Node, merged, node_of, read_document
+
+FORMAT_VERSION = 1
+_OWN = ("format_version", "extends", "presets", "preset")
+KEYS = (
+    *("title", "question", "sources", "encoders", "targets", "seeds", "transfers"),
+    *("pretrain", "transfer", "sweep", "checkpoints", "controls", "shuffle", "averages"),
+    *("train_size", "claims", "split", "data", "only", "max_steps", "slurm"),
+)
+_MOST_LAYERS = 10
+
+Given = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def documents(study: Given, flags: dict[str, Any]) -> tuple[str, dict[str, Node]]:
+    """The chosen preset, and the merged document at it and at each other that the study names."""
+    top = node_of(dict(study), "The study") if isinstance(study, Mapping) else _find(study, Path())
+    layers = [top, node_of({k: v for k, v in flags.items() if v is not None}, "The options")]
+    layers[1].mapping((*KEYS, "preset"))
+    while "extends" in _checked(layers[0]):
+        name = layers[0].value["extends"]
+        name.require(len(layers) < _MOST_LAYERS, "extends goes round in a circle.")
+        with name.blamed():
+            layers.insert(0, _find(name.text(), name.folder))
+    presets = [layer.value["preset"] for layer in layers if "preset" in layer.mapping()]
+    chosen = presets[-1].text(PRESETS, "preset") if presets else "small"
+    named = {name for layer in layers for name in _presets(layer)}
+    return chosen, {preset: _at(preset, layers) for preset in PRESETS if preset in {chosen, *named}}
+
+
+def _find(study: str | os.PathLike[str], folder: Path) -> Node:
+    if isinstance(study, str) and study in BUILT_IN:
+        return read_document(BUILT_IN[study], f"the built-in study {study}")
+    path = folder / Path(study).expanduser()
+    if not path.is_file():
+        raise unknown_name("study or file", os.fspath(study), BUILT_IN)
+    return read_document(path)
+
+
+def _checked(layer: Node) -> dict[str, Node]:
+    version = layer.mapping().get("format_version")
+    if version and version.integer(1) > FORMAT_VERSION:
+        raise NewerFormat(f"{version.where}: the study", version.integer(), FORMAT_VERSION)
+    return layer.mapping((*KEYS, *_OWN))
+
+
+def _presets(layer: Node) -> dict[str, Node]:
+    return layer.value["presets"].mapping(PRESETS) if "presets" in layer.mapping() else {}
+
+
+def _at(preset: str, layers: list[Node]) -> Node:
+    parts = []
+    for layer in layers:
+        parts.append(replace(layer, value={k: v for k, v in layer.mapping().items() if k in KEYS}))
+        if own := _presets(layer).get(preset):
+            parts.append(replace(own, value=own.mapping(KEYS)))
+    whole = replace(reduce(merged, parts), where=layers[-2].where)
+    filters = [part.value["only"] for part in parts if "only" in part.value]
+    return replace(whole, value=whole.value | {"only": replace(whole, value=filters)})

@@ -1,0 +1,123 @@
+"""The report's part on claims: each verdict, its evidence, and the scale that it was tested at."""
+
+from collections.abc import Iterator
+
+from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.analysis.verdicts import (
+    CONTRADICTED,
+    INCONCLUSIVE,
+    NOT_RUN,
+    SUPPORTED,
+    Evidence,
+    Verdict,
+)
+from tilt_hf.study.plan import Arm, Comparison
+from tilt_hf.study.report.blocks import Block, Heading, Table, Text
+from tilt_hf.study.report.wording import (
+    arm_name,
+    interval,
+    metric_name,
+    number,
+    p_value,
+    span,
+    summary,
+)
+
+
+def claim_summary(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
+    yield Heading("Claims")
+    rows = [[v.claim.name, v.claim.says, v.outcome, tally(v), scale(scores, v)] for v in verdicts]
+    header = ["claim", "says", "verdict", "its comparisons", "tested at"]
+    yield Table("claims", "Each claim's verdict.", header, rows, labels=len(header))
+    arms = [arm for v in verdicts for one in v.evidence for arm in one.comparison[1:3]]
+    names = {r["model"]["name"] for a in arms if a.is_one_checkpoint for r in scores.results(a)}
+    if names:
+        yield Text(
+            f"A finding about published weights is about that one checkpoint: "
+            f"{', '.join(sorted(names))}. Its seeds vary the fine-tuning and the training subset, "
+            "and not the pretraining."
+        )
+    for verdict in verdicts:
+        claim = verdict.claim
+        caption = (
+            f"{claim.name} is {verdict.outcome}: the evidence for {claim.join} of its comparisons."
+        )
+        yield Table(
+            f"claim {claim.name}",
+            caption,
+            _HEADER,
+            list(map(_row, verdict.evidence)),
+            5,
+            is_detail=True,
+        )
+
+
+def tally(verdict: Verdict) -> str:
+    outcomes = (SUPPORTED, CONTRADICTED, INCONCLUSIVE, NOT_RUN)
+    counts = ", ".join(f"{verdict.count(one)} {one}" for one in outcomes if verdict.count(one))
+    return f"needs {verdict.claim.join}: {counts}"
+
+
+def scale(scores: Scores, verdict: Verdict) -> str:
+    tested = [one for one in verdict.evidence if one.outcome != NOT_RUN]
+    runs = [run for one in tested for arm in one.comparison[1:3] for run in scores.results(arm)]
+    if not runs:
+        return ""
+    seeds = span(len(side.units) for one in tested for side in (one.first, one.second))
+    shapes = dict.fromkeys(
+        "{num_hidden_layers} × {hidden_size}".format(**run["body"]) for run in runs
+    )
+    facts = {
+        "pretraining tokens": [
+            r["pretraining"]["compute"]["tokens"] for r in runs if r["pretraining"]
+        ],
+        "target words": [
+            r["metrics"]["vocabulary_size"] for r in runs if "vocabulary_size" in r["metrics"]
+        ],
+        "examples": [r["settings"]["train_size"] for r in runs if r["settings"]["train_size"]],
+    }
+    trial = f", but {scores.plan.max_steps:,} steps a run" if scores.plan.max_steps else ""
+    parts = [
+        scores.plan.preset + trial,
+        " and ".join(shapes),
+        f"{seeds} seed{'s' * (seeds != '1')}",
+    ]
+    return "; ".join(parts + [f"{span(values)} {name}" for name, values in facts.items() if values])
+
+
+_HEADER = [
+    *("first", "claimed to be", "second", "on", "outcome", "first's score", "second's score"),
+    *("difference", "95% interval", "Hedges' g", "Holm p", "Welch p", "paired p", "run-level p"),
+]
+
+
+def _row(evidence: Evidence) -> list[str]:
+    comparison, difference = evidence.comparison, evidence.difference
+    first, second, metric = comparison.first, comparison.second, comparison.metric
+    own = [field for field in Arm._fields if getattr(first, field) != getattr(second, field)]
+    shared = arm_name(first, [field for field in Arm._fields if field not in own])
+    offsets = f" at offsets {', '.join(map(str, comparison.offsets))}" if comparison.offsets else ""
+    tests = (evidence.welch, evidence.paired, evidence.by_runs)
+    return [
+        arm_name(first, own) or "the end",
+        _relation(comparison),
+        arm_name(second, own) or "the end",
+        f"{shared}: {metric_name(metric)}{offsets}",
+        evidence.outcome + (f" ({evidence.obstacle})" if evidence.obstacle else ""),
+        *(summary(side, metric) if side.runs else "" for side in (evidence.first, evidence.second)),
+        number(difference.estimate if difference else None, metric, "+"),
+        interval(difference.interval, metric) if difference else "",
+        "" if evidence.effect is None else f"{evidence.effect:+.2f}",
+        p_value(evidence.p_holm),
+        *(p_value(test.p_value() if test else None) for test in tests),
+    ]
+
+
+def _relation(comparison: Comparison) -> str:
+    size = abs(comparison.margin)
+    margin = f"{100 * size:g}%" if comparison.is_relative else number(size, comparison.metric)
+    if comparison.kind == "equivalent":
+        return f"within {margin} of"
+    if comparison.margin == 0:
+        return "better than"
+    return f"over {margin} better than" if comparison.margin > 0 else f"at most {margin} worse than"

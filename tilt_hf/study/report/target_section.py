@@ -1,0 +1,241 @@
+"""The report's part on one target: its scores, its sources against their controls, and figures."""
+
+import math
+from collections.abc import Iterator
+from statistics import fmean
+
+from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.analysis.statistics import Difference, first_reach
+from tilt_hf.study.analysis.verdicts import Evidence, examine
+from tilt_hf.study.plan import METRICS, SHUFFLED, Arm, Comparison
+from tilt_hf.study.report.blocks import Block, Heading, Picture, Table, Text
+from tilt_hf.study.report.papers import reported
+from tilt_hf.study.report.plots import Plots, distinct
+from tilt_hf.study.report.wording import arm_name, large, metric_name, number, p_value, summary
+
+GOAL_ACCURACY = 0.9  # unless the target has a goal of its own
+_CONTROLS = ("shuffled", "random", "random_norm", "scratch")
+
+
+class TargetReport:
+    def __init__(self, scores: Scores, name: str) -> None:
+        self.scores, self.name, self.plots = scores, name, Plots(scores)
+        self.target, self.metric = scores.plan.targets[name], scores.headline(name)
+        self.arms = scores.arms(name)
+        self.ran = [arm for arm in self.arms if scores.results(arm)]
+        pairs = [
+            (arm, control)
+            for arm in self.arms
+            for name in (SHUFFLED + arm.source, *_CONTROLS[1:])
+            if not arm.is_control and (control := arm._replace(source=name, step=None)) in self.arms
+        ]
+        self.against_controls = examine(
+            scores, [Comparison("better", *pair, self.metric) for pair in pairs]
+        )
+
+    def blocks(self) -> Iterator[Block]:
+        yield Heading(self.name, 3)
+        if not self.ran:
+            yield Text("No run has finished.")
+            return
+        yield Text(self._data())
+        yield from self._figures()
+        yield self._curve_table() if self.target.sizes else self._score_table()
+        if any(one.p is not None for one in self.against_controls):
+            yield self._control_table()
+        tuned = [arm for arm in self.ran if self.scores.is_tuned(arm)]
+        if (
+            self.target.task == "lm"
+            and not self.target.members
+            and any(not a.is_control for a in tuned)
+        ):
+            yield from self._tokens(tuned)
+
+    def _data(self) -> str:
+        if self.target.members:
+            return f"The mean of {', '.join(self.target.members)}, taken for each seed."
+        run, split = self.scores.results(self.ran[0])[0], self.scores.plan.split
+        sizes, metrics = run["data"]["examples"], run["metrics"]
+        text = f"The task {self.target.task} on {run['data']['name']}, "
+        text += f"scored on {sizes[split]:,} {split} examples."
+        if "vocabulary_size" in metrics:
+            text += (
+                f" The vocabulary has {metrics['vocabulary_size']:,} words, and "
+                f"{metrics[f'{split}_unknown_rate']:.1%} of the words are unknown. A perplexity "
+                "compares only with others at that vocabulary."
+            )
+        return text
+
+    def _figures(self) -> Iterator[Picture]:
+        name, plots = self.name, self.plots
+        if self.target.task == "probe":
+            if any(arm.step is None for arm in self.ran):
+                yield Picture(
+                    name,
+                    f"{name}: accuracy by offset, with 95% intervals.",
+                    plots.by_offset(self.arms),
+                )
+        elif not self.target.sizes:
+            yield Picture(
+                name,
+                f"{name}: {metric_name(self.metric)} by source.",
+                plots.by_source(self.arms, self.metric),
+            )
+        if any(arm.step for arm in self.ran):
+            caption = f"{name}: transfer from several points of pretraining."
+            yield Picture(f"{name} by step", caption, plots.by_step(self.arms, self.metric))
+        final = [arm for arm in self.ran if arm.step is None]
+        scratch = [self.scores.results(arm)[0] for arm in final if arm.source == "scratch"]
+        in_average = any(name in other.members for other in self.scores.plan.targets.values())
+        is_one_family = len({run["body"]["encoder"] for run in scratch}) == 1
+        if (
+            is_one_family
+            and not in_average
+            and len({r["compute"]["parameters"] for r in scratch}) > 1
+        ):
+            figure = plots.by_model_size(final, METRICS[self.target.task][0])
+            yield Picture(f"{name} by model size", f"{name}: by the size of the model.", figure)
+
+    def _labels(self, arm: Arm) -> list[str]:
+        return [arm.encoder, arm_name(arm)]
+
+    def _score_table(self) -> Table:
+        metrics = ["las", "uas"] if self.target.task == "parse" else [self.metric]
+        if any(self.scores.sample(arm, "long_accuracy").runs for arm in self.ran):
+            metrics.append("long_accuracy")
+        rows = []
+        for arm in self.arms:
+            samples, paper = (
+                [self.scores.sample(arm, m) for m in metrics],
+                reported(self.scores, arm),
+            )
+            rows.append(
+                [
+                    *self._labels(arm),
+                    self.scores.choice(arm).variant,
+                    str(len(samples[0].units)),
+                    *map(summary, samples, metrics),
+                    f"{paper[0]} ± {paper[1]}" if paper else "",
+                ]
+            )
+        header = [
+            "encoder",
+            "source",
+            "chosen on validation",
+            "seeds",
+            *map(metric_name, metrics),
+            "the paper (± s.d.)",
+        ]
+        caption = f"{self.name}, {self.scores.plan.split}: the mean and its 95% interval."
+        return Table(self.name, caption, header, rows, labels=3)
+
+    def _curve_table(self) -> Table:
+        sizes, goal, rows = self.target.sizes, self.target.goal or GOAL_ACCURACY, []
+        for arm in self.arms:
+            sized = [arm._replace(size=size) for size in sizes]
+            samples = [self.scores.sample(one, "accuracy") for one in sized]
+            area, long = (
+                self.scores.sample(arm, "area"),
+                self.scores.sample(sized[-1], "long_accuracy"),
+            )
+            means = [sample.mean for sample in samples if sample.mean is not None]
+            chosen = [self.scores.choice(one).variant for one in sized]
+            rows.append(
+                [
+                    *self._labels(arm),
+                    "; ".join(chosen if len(set(chosen)) > 1 else chosen[:1]),
+                    *(summary(sample, "accuracy") for sample in samples),
+                    summary(area, "area") if len(sizes) > 1 else "",
+                    examples_needed(sizes, means, goal) if len(means) == len(sizes) > 1 else "",
+                    summary(long, "long_accuracy") if long.runs else "",
+                ]
+            )
+            papers = [reported(self.scores, one) for one in sized]
+            if any(papers):
+                numbers = (f"{100 * paper[0]:.0f}" if paper else "" for paper in papers)
+                rows.append(["", "the paper, with its base-sized model", "", *numbers, "", "", ""])
+        header = [
+            "encoder",
+            "source",
+            "chosen on validation",
+            *(f"{size:,}" for size in sizes),
+            "area",
+        ]
+        header += [f"examples for {goal:.0%}", "on longer inputs"]
+        split = self.scores.plan.split
+        caption = f"{self.name}: {split} accuracy (%) by training size, with 95% intervals."
+        return Table(self.name, caption, header, rows, labels=3)
+
+    def _control_table(self) -> Table:
+        def cell(evidence: Evidence) -> str:
+            if evidence.p_holm is None or evidence.difference is None:
+                return evidence.obstacle
+            gap = number(evidence.difference.estimate, self.metric, "+")
+            return f"{gap} (p {p_value(evidence.p_holm)})"
+
+        cells = {
+            (one.comparison.first, one.comparison.second.source.partition("/")[0]): cell(one)
+            for one in self.against_controls
+        }
+        rows = [
+            [*self._labels(arm), *(cells.get((arm, name), "") for name in _CONTROLS)]
+            for arm in distinct(arm for arm, _ in cells)
+        ]
+        caption = (
+            f"{self.name}: each source's {metric_name(self.metric)} less each control's. The "
+            "p-values have Holm's correction over this table."
+        )
+        header = ["encoder", "source", *(f"less {name}" for name in _CONTROLS)]
+        return Table(f"{self.name} controls", caption, header, rows, labels=2, is_detail=True)
+
+    def _tokens(self, tuned: list[Arm]) -> Iterator[Block]:
+        curves = [
+            arm
+            for arm in tuned
+            if all(self.scores.records[c.run]["curve"] for c in self.scores.choice(arm).cells)
+        ]
+        if any(arm.step is None for arm in curves):
+            caption = f"{self.name}: every seed's validation loss, at each arm's chosen settings."
+            yield Picture(f"{self.name} by tokens", caption, self.plots.by_tokens(curves))
+        rows = []
+        for arm in tuned:
+            row = [*self._labels(arm), f"{self.scores.goal(self.name, arm.encoder):.3f}"]
+            for metric in ("tokens", "tokens_with_warm_start"):
+                row += [summary(self.scores.sample(arm, metric), metric), self._saving(arm, metric)]
+            rows.append(row)
+        header = [
+            "encoder",
+            "source",
+            "goal",
+            "real tokens",
+            "saved",
+            "with the warm start",
+            "saved then",
+        ]
+        caption = (
+            f"{self.name}: tokens until the validation loss reaches the goal, and the share of "
+            "scratch's that is saved, with 95% intervals. The warm start counts as the real "
+            "tokens that its FLOP would have bought. A run is unscored if it never reached the "
+            "goal, or had by its first validation."
+        )
+        yield Table(f"{self.name} tokens", caption, header, rows, labels=2)
+
+    def _saving(self, arm: Arm, metric: str) -> str:
+        """From Welch's interval for the difference of the logarithms."""
+        samples = [self.scores.sample(one, metric) for one in (arm, Arm("scratch", *arm[1:3]))]
+        if arm.source == "scratch" or any(s.failed or s.left or s.unscored for s in samples):
+            return ""
+        own, scratch = ([math.log(tokens) for tokens in s.units.values()] for s in samples)
+        text = f"{-math.expm1(fmean(own) - fmean(scratch)):.0%}"
+        if difference := Difference.welch(own, scratch):
+            high, low = (-math.expm1(bound) for bound in difference.interval)
+            text += f" ({low:.0%} to {high:.0%})"
+        return text
+
+
+def examples_needed(sizes: list[int], means: list[float], goal: float) -> str:
+    """Where the mean curve first reaches `goal`, between sizes on a logarithmic scale."""
+    place = first_reach([math.log(size) for size in sizes], means, goal)
+    if place is None:
+        return f"over {sizes[-1]:,}"
+    return f"{sizes[0]:,} or fewer" if means[0] >= goal else large(math.exp(place))

@@ -1,0 +1,1 @@
+"""The body of any model: loading, naming its parts, freezing and transplanting."""

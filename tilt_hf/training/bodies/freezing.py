@@ -1,0 +1,118 @@
+"""`FrozenEncoderCallback`: freeze a model's body in any `Trainer`, and prove that it stayed so."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.training.bodies.identity import tensor_digest
+from tilt_hf.training.bodies.parts import body_module, is_norm
+
+NORMS = "norms"
+
+
+class FrozenEncoderCallback(TrainerCallback):
+    """Freezes the body, and raises at the end of training unless it is bit-equal to its start.
+
+    The body is the base model's `encoder`. In a model that has none, such as GPT-2, it is the base
+    model without its embedding tables. Dropout in the body stays as the model's config sets it.
+
+    Args:
+        trainable: Parts of the body that still train: `"norms"` for every normalisation layer, or
+            any part of a dotted name, such as `"final_norm"`, `"layers.0"` or `"feed_forward"`.
+            With a dot before it, the part must start the name.
+        encoder: The dotted name of the body, where it is neither of the above.
+
+    Attributes:
+        verified: The names of the tensors that the last training run was shown to leave unchanged.
+    """
+
+    def __init__(self, trainable: str | Iterable[str] = (), *, encoder: str | None = None) -> None:
+        self.trainable = (trainable,) if isinstance(trainable, str) else tuple(trainable)
+        self.encoder = encoder
+        self.verified: list[str] = []
+        self._digests: dict[str, str] = {}
+
+    def freeze(self, model: nn.Module) -> nn.Module:
+        """Freeze `model` now and return it, as a `model_init` must under several processes."""
+        for parameter in self._frozen(model).values():
+            parameter.requires_grad_(False)
+        return model
+
+    def on_init_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self.freeze(kwargs["model"])
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        frozen = self._frozen(kwargs["model"])
+        # `model_init` rebuilds the model, and `add_callback` comes after `on_init_end`.
+        if any(parameter.requires_grad for parameter in frozen.values()):
+            require(
+                args.world_size == 1,
+                "The model is already spread over several processes, so it is too late to freeze "
+                "it. Call the callback's freeze(model) where you build the model.",
+            )
+            self.freeze(kwargs["model"])
+        self.verified = []
+        self._digests = _digests(frozen)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        now = _digests(self._frozen(kwargs["model"]))
+        changed = [name for name, digest in self._digests.items() if now[name] != digest]
+        if changed:
+            raise RuntimeError(f"Frozen tensors changed during training: {', '.join(changed)}.")
+        self.verified = list(now)
+
+    def _frozen(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        body = self._body(model)
+        tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
+        whole_base = self.encoder is None and body is getattr(model, "base_model", None)
+        frozen = {
+            name: parameter
+            for name, parameter in body.named_parameters()
+            if not (whole_base and id(parameter) in tables)
+        }
+        for name in [name for part in self.trainable for name in _names_in(body, part)]:
+            frozen.pop(name, None)
+        return frozen
+
+    def _body(self, model: nn.Module) -> nn.Module:
+        if self.encoder is not None:
+            modules = dict(model.named_modules())
+            if self.encoder not in modules:
+                raise unknown_name("module", self.encoder, filter(None, modules))
+            return modules[self.encoder]
+        body = body_module(model)
+        if not isinstance(body, nn.Module):
+            raise TiltError(f"Cannot find the body of {type(model).__name__}: pass encoder='name'.")
+        return body
+
+
+def _names_in(body: nn.Module, part: str) -> list[str]:
+    """The parameters of `body` that `part` stands for. It is an error to stand for none."""
+    names = [name for name, _ in body.named_parameters()]
+    parts = [name for name, _ in body.named_modules() if name]
+    if part == NORMS:
+        norms = {name for name, module in body.named_modules() if is_norm(module)}
+        found = [name for name in names if name.rpartition(".")[0] in norms]
+    elif part.startswith("."):
+        found = [name for name in names if f".{name}.".startswith(f"{part}.")]
+    else:
+        found = [name for name in names if f".{part}." in f".{name}."]
+    if not found:
+        has_norms = any(map(is_norm, body.modules()))
+        known = [NORMS] * has_norms + [name for name in parts if name.count(".") < 2]
+        raise unknown_name("part of this encoder", part, known)
+    return found
+
+
+def _digests(parameters: dict[str, nn.Parameter]) -> dict[str, str]:
+    """Under ZeRO-3 a parameter itself is empty, and each process checks its own share."""
+    return {n: tensor_digest({n: getattr(p, "ds_tensor", p)}) for n, p in parameters.items()}

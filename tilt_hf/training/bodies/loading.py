@@ -1,0 +1,84 @@
+"""Reading a checkpoint: its config, its weights and its tokenizer."""
+
+import json
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import PreTrainedModel
+
+from tilt_hf import models
+from tilt_hf.errors import TiltError, require
+from tilt_hf.models import TiltConfig, TiltModel
+from tilt_hf.runs.folder import RunFolder
+from tilt_hf.training.bodies.quiet import without_library_noise
+
+
+def read_config(folder: Path) -> Any:
+    """The config of the checkpoint in `folder`. No code in the folder is run."""
+    run = RunFolder(folder)
+    require(
+        run.is_finished or not run.is_started,
+        f"The run in {folder} is unfinished. Run its command again, or use one of its "
+        "checkpoint-N folders.",
+    )
+    require((folder / "config.json").is_file(), f"{folder} is not a checkpoint: no config.json.")
+    try:
+        # A config may name an attention kernel on the Hub, which `transformers` would then run.
+        stored = json.loads((folder / "config.json").read_bytes())
+        if any("_implementation" in key and "/" in str(stored[key]) for key in stored):
+            raise ValueError("its config asks for a kernel from the Hub, which is code.")
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise TiltError(
+            f"Cannot read the model in {folder}: {str(error).splitlines()[0]}"
+        ) from error
+
+
+def load_checkpoint(folder: Path, *, bare: bool = False) -> Any:
+    """The model in `folder`, as the class that saved it, or with `bare` without its head."""
+    config = read_config(folder)
+    saved_as = (config.architectures or [""])[0]
+    model_class: Any = getattr(models, saved_as, None) or getattr(transformers, saved_as, None)
+    is_model = isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)
+    if bare or not is_model:
+        model_class = TiltModel if isinstance(config, TiltConfig) else transformers.AutoModel
+    try:
+        with without_library_noise():
+            model, report = model_class.from_pretrained(
+                folder, config=config, dtype=torch.float32, output_loading_info=True
+            )
+    except (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
+        raise TiltError(f"Cannot load the checkpoint in {folder}: {error}") from error
+    # `from_pretrained` fills missing weights at random, which would pass for pretrained ones.
+    missing = sorted(report["missing_keys"])
+    if any(name.startswith("pooler.") for name in missing):  # masked pretraining has no use for it
+        model.pooler, missing = None, [name for name in missing if not name.startswith("pooler.")]
+    require(not missing, f"The checkpoint in {folder} lacks weights: {', '.join(missing[:3])}.")
+    return model
+
+
+def load_for_inference(folder: Path) -> tuple[Any, Any]:
+    """The model, on a GPU if there is one, and its tokenizer."""
+    model = load_checkpoint(folder).to("cuda" if torch.cuda.is_available() else "cpu")
+    return model, load_tokenizer(folder)
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """A folder's tokenizer, able to pad. A decoder's often has no token for that."""
+    has_files = (
+        any(folder.glob("vocab.*"))
+        or any(folder.glob("*.model"))
+        or (folder / "tokenizer.json").is_file()
+    )
+    require(has_files, f"{folder} has no tokenizer. Save one there with save_pretrained.")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise TiltError(f"Cannot load the tokenizer in {folder}: {error}") from error
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer

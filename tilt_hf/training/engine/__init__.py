@@ -1,0 +1,1 @@
+"""What both kinds of run stand on: processes, hardware, the optimizer and saving."""

@@ -1,0 +1,105 @@
+"""A model in training and its optimizer, saved in one form under any number of processes.
+
+A checkpoint is a plain model folder and the optimizer's moments by parameter name. It holds no
+pickle and nothing that belongs to one process, so any launch can resume what any other saved.
+"""
+
+import json
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from safetensors.torch import load_file, save_file
+
+from tilt_hf.errors import TiltError, require
+from tilt_hf.runs.checkpoints import Checkpoints
+from tilt_hf.settings.common import RunSettings
+from tilt_hf.storage.files import write_json
+from tilt_hf.training.bodies.parts import body_module
+from tilt_hf.training.bodies.quiet import without_library_noise
+from tilt_hf.training.engine.optimization import build_optimizer
+from tilt_hf.training.engine.processes import on_main
+
+_MOMENTS, _SCALER = "optimizer.safetensors", "scaler.json"
+Moments = dict[str, torch.Tensor]  # by "parameter:kind"
+
+
+class Replica:
+    """In one process or under DDP, where each process holds everything."""
+
+    def __init__(
+        self, model: Any, settings: RunSettings, device: torch.device, checkpoint: Path | None
+    ) -> None:
+        if checkpoint is not None:
+            with without_library_noise():
+                saved = type(model).from_pretrained(checkpoint, config=model.config)
+            missing = model.load_state_dict(saved.state_dict(), strict=False).missing_keys
+            require(not missing, f"{checkpoint} lacks weights: {', '.join(missing[:3])}.")
+        self.model, self.checkpoint = model.to(device), checkpoint
+        self.optimizer = build_optimizer(model, settings)
+        self._keep_whole()
+        if settings.torch_compile:
+            body_module(model).compile(dynamic=True)
+
+    def begin(self, accelerator: Accelerator, wrapped: Any) -> None:
+        """Take up the checkpoint's moments, once `accelerator` has made `wrapped` of the model."""
+        self.scaler = accelerator.scaler
+        if self.checkpoint is None:
+            return
+        self._restore(self._saved_moments(self.checkpoint), wrapped)
+        if self.scaler is not None and (self.checkpoint / _SCALER).is_file():
+            self.scaler.load_state_dict(json.loads((self.checkpoint / _SCALER).read_bytes()))
+
+    def whole(self) -> Any:
+        """The model with all its weights, to score or to save. Every process must call it."""
+        return self.model
+
+    def save(self, checkpoints: Checkpoints, step: int, tokenizer: Any, **files: Any) -> None:
+        """`files` are tensors or JSON values, by their file's stem. Every process must call it."""
+        model, moments = self.whole(), self._moments()
+
+        def write() -> None:
+            with checkpoints.writing(step) as folder:
+                model.save_pretrained(folder)
+                tokenizer.save_pretrained(folder)
+                save_file(moments, folder / _MOMENTS)
+                if self.scaler is not None:
+                    write_json(folder / _SCALER, self.scaler.state_dict())
+                for stem, value in files.items():
+                    if all(isinstance(item, torch.Tensor) for item in value.values()):
+                        save_file(value, folder / f"{stem}.safetensors")
+                    else:
+                        write_json(folder / f"{stem}.json", value)
+
+        on_main(write)
+
+    def _keep_whole(self) -> None:
+        """Called before anything takes the model apart."""
+
+    def _moments(self) -> Moments:
+        return {
+            f"{name}:{kind}": value.contiguous()
+            for name, parameter in self.model.named_parameters()
+            for kind, value in self.optimizer.state.get(parameter, {}).items()
+        }
+
+    def _restore(self, moments: Moments, wrapped: Any) -> None:
+        parameters = dict(self.model.named_parameters())
+        for key, value in moments.items():
+            name, kind = key.split(":")
+            parameter = parameters[name]
+            self.optimizer.state[parameter][kind] = value.to(parameter.device, copy=True)
+
+    def _saved_moments(self, checkpoint: Path) -> Moments:
+        if (checkpoint / _MOMENTS).is_file():
+            return load_file(checkpoint / _MOMENTS)
+        # Version 1 of a transfer: the optimizer's own state, numbered with the matrices first.
+        try:
+            state = torch.load(checkpoint / "optimizer.pt", "cpu", weights_only=True)["state"]
+        except UnpicklingError as error:
+            raise TiltError(f"{checkpoint / 'optimizer.pt'} holds more than tensors.") from error
+        trainable = [(n, p) for n, p in self.whole().named_parameters() if p.requires_grad]
+        names = [name for name, _ in sorted(trainable, key=lambda pair: pair[1].ndim <= 1)]
+        return {f"{names[i]}:{kind}": v for i, kinds in state.items() for kind, v in kinds.items()}

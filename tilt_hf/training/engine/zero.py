@@ -1,0 +1,142 @@
+"""DeepSpeed's ZeRO, under which each process holds a share of the moments, or of everything."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DeepSpeedPlugin
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from tilt_hf.errors import import_extra, require
+from tilt_hf.models import ElmoConfig
+from tilt_hf.models.lstm import LstmLayer
+from tilt_hf.models.transformer import SelfAttention
+from tilt_hf.settings.common import RunSettings
+from tilt_hf.training.engine.hardware import process_count, uses_deepspeed
+from tilt_hf.training.engine.replica import Moments, Replica
+
+_KINDS = ("exp_avg", "exp_avg_sq")
+_BUCKET = 10**7  # numbers sent at once. DeepSpeed's own default takes 2 GB, for any model
+
+
+def replica_class() -> type[Replica]:
+    return ShardedReplica if uses_deepspeed() else Replica
+
+
+def check_deepspeed(settings: RunSettings, config: Any) -> None:
+    """Refuse what would hang, or would quietly train with another recipe than the run's."""
+    if not uses_deepspeed():
+        return
+    import_extra("deepspeed", "deepspeed", "A DeepSpeed profile")
+    plugin = DeepSpeedPlugin()
+    for section in ("optimizer", "scheduler"):
+        require(
+            section not in plugin.deepspeed_config,
+            f"The run's settings decide the {section}. Take it out of the DeepSpeed config.",
+        )
+    require(plugin.zero_stage in (1, 2, 3), "Use ZeRO stage 1, 2 or 3, or no DeepSpeed.")
+    require(
+        not plugin.hf_ds_config.is_offload(),
+        "Offloading swaps in another optimizer, whose state no checkpoint of ours could hold. "
+        "Set offload_optimizer_device and offload_param_device to none.",
+    )
+    require(
+        plugin.zero_stage < 3 or not (settings.torch_compile or isinstance(config, ElmoConfig)),
+        "ZeRO-3 gathers weights module by module, which neither torch_compile nor ELMo allows. "
+        "Use ZeRO-2.",
+    )
+
+
+def configure(plugin: DeepSpeedPlugin, settings: RunSettings, precision: str) -> None:
+    """The run's settings overrule the profile's, so that a profile changes no result."""
+    parts = process_count() * settings.gradient_accumulation_steps
+    plugin.deepspeed_config.update(
+        train_batch_size=settings.batch_size,
+        train_micro_batch_size_per_gpu=settings.batch_size // parts,
+        gradient_accumulation_steps=settings.gradient_accumulation_steps,
+        gradient_clipping=settings.max_grad_norm,
+        **{kind: {"enabled": kind == precision} for kind in ("bf16", "fp16")},
+    )
+    for bucket in ("reduce_bucket_size", "allgather_bucket_size"):
+        plugin.deepspeed_config["zero_optimization"].setdefault(bucket, _BUCKET)
+
+
+class ShardedReplica(Replica):
+    """Scores and saves a plain fp32 twin of the model, filled from the shares when it is needed."""
+
+    def __init__(self, *arguments: Any) -> None:
+        unset_hf_deepspeed_config()  # or `from_pretrained` would take its model apart
+        super().__init__(*arguments)
+
+    def _keep_whole(self) -> None:
+        from deepspeed.utils import set_z3_leaf_modules
+
+        self._twin = deepcopy(self.model)
+        # These run once for each group of lengths, and processes differ in their groups.
+        set_z3_leaf_modules(self.model, [LstmLayer, SelfAttention], raise_if_not_found=False)
+
+    def begin(self, accelerator: Accelerator, wrapped: Any) -> None:
+        unset_hf_deepspeed_config()
+        weights = {name: p.detach().clone() for name, p in self._twin.named_parameters()}
+        super().begin(accelerator, wrapped)
+        if self.checkpoint is None:
+            # ZeRO-1 and 2 look for moments once, after the first group's step, and miss the rest.
+            self._restore({}, wrapped)
+        for name, parameter in self._trainable().items():  # half precision has rounded them
+            _deal_out(parameter, weights[name])
+
+    def whole(self) -> Any:
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        twins = dict(self._twin.named_parameters())
+        for name, parameter in self._trainable().items():
+            twins[name].data.copy_(safe_get_full_fp32_param(parameter).view_as(twins[name]))
+        return self._twin
+
+    def _trainable(self) -> dict[str, Any]:
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    def _moments(self) -> Moments:
+        from deepspeed.utils import safe_get_full_optimizer_state
+
+        step, moments = next(iter(self.optimizer.state.values()))["step"], {}
+        for name, parameter in self._trainable().items():
+            moments[f"{name}:step"] = step.clone()
+            for kind in _KINDS:
+                whole = safe_get_full_optimizer_state(parameter, kind)
+                moments[f"{name}:{kind}"] = whole.to("cpu", copy=True)
+        return moments
+
+    def _restore(self, moments: Moments, wrapped: Any) -> None:
+        """DeepSpeed can set a moment only after a step, but it can always deal out weights.
+
+        So each moment is dealt out in the weights' place and copied. `begin` puts them back.
+        """
+        zero, twins = wrapped.optimizer, dict(self._twin.named_parameters())
+        is_third = wrapped.zero_optimization_stage() == 3
+        shares = (
+            zero.fp32_partitioned_groups_flat if is_third else zero.single_partition_of_fp32_groups
+        )
+        steps = (value for key, value in moments.items() if key.endswith(":step"))
+        step = max(steps, default=torch.zeros(()))
+        for kind in _KINDS:
+            for name, parameter in self._trainable().items():
+                moment = moments.get(f"{name}:{kind}", torch.zeros_like(twins[name]))
+                _deal_out(parameter, moment.to(twins[name].device))
+            for share in shares:
+                self.optimizer.state[share][kind] = share.detach().clone()
+                self.optimizer.state[share]["step"] = step.to(share.device, copy=True)
+
+
+def _deal_out(parameter: Any, whole: torch.Tensor) -> None:
+    """Set this process's share of a parameter's fp32 values."""
+    from deepspeed import utils
+
+    if not hasattr(parameter, "ds_id"):
+        utils.safe_set_full_fp32_param(parameter, whole)
+        return
+    # Under ZeRO-3 that call fails for a size that the processes do not divide.
+    share = torch.zeros_like(utils.safe_get_local_fp32_param(parameter))
+    mine = whole.flatten()[len(share) * torch.distributed.get_rank() :][: len(share)]
+    share[: len(mine)] = mine
+    utils.safe_set_local_fp32_param(parameter, share)

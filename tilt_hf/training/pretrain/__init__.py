@@ -1,0 +1,1 @@
+"""`pretrain`, on an `accelerate` loop."""

@@ -1,0 +1,65 @@
+"""How well a model has learned its source."""
+
+from typing import Any
+
+import numpy as np
+
+from tilt_hf.data.batches import Batch
+from tilt_hf.data.pretraining.objectives import PretrainingData
+from tilt_hf.errors import require
+from tilt_hf.tasks.scoring import evaluating, shared
+from tilt_hf.tasks.token_scores import score_tokens
+from tilt_hf.tokens import IGNORE, Ints, Ragged
+
+
+class SourceValidation:
+    """The validation loss, beside the optimum, and accuracy on closing tokens by arc length."""
+
+    def __init__(self, data: PretrainingData) -> None:
+        self.batches, self.is_causal = data.validation(), data.masking is None
+        self.optimal_loss = (
+            data.source.optimal_loss if data.is_word_level and not data.masking else None
+        )
+        sentences = data.source.validation
+        arcs = np.where(
+            (sentences.partner < 0) | (not data.is_word_level),
+            0,
+            sentences.ids.positions - sentences.partner,
+        )
+        self.arcs = Ragged(arcs.clip(0), sentences.ids.offsets)  # 0 unless the token closes a pair
+        self.targets = sum(int((batch["labels"] != IGNORE).sum()) for _, batch in self.batches)
+        require(
+            self.targets,
+            "No validation word was picked for masking. Raise validation_sentences or "
+            "mlm_probability.",
+        )
+
+    def __call__(self, model: Any) -> dict[str, Any]:
+        with evaluating(model):
+            parts = shared(lambda job: self._score(model, *job), self.batches)
+        losses, arcs, correct = (np.concatenate(column) for column in zip(*parts, strict=True))
+        metrics: dict[str, Any] = {
+            "validation_loss": float(losses.sum() / self.targets),
+            "validation_tokens": self.targets,
+        }
+        if self.optimal_loss is not None:
+            metrics["optimal_loss"] = self.optimal_loss
+        if len(arcs):
+            counts, hits = np.bincount(arcs), np.bincount(arcs, correct)
+            metrics["validation_closing_accuracy"] = float(correct.mean())
+            metrics["validation_closing_by_arc_length"] = {
+                str(arc): {"accuracy": float(hits[arc] / counts[arc]), "tokens": int(counts[arc])}
+                for arc in np.flatnonzero(counts)
+            }
+        return metrics
+
+    def _score(self, model: Any, rows: Ints, batch: Batch) -> tuple[Any, ...]:
+        """The sentences' losses, and each scored closing token's arc length and correctness."""
+        inputs = {name: table.to(model.device) for name, table in batch.items()}
+        scores = score_tokens(model, inputs, self.is_causal)
+        losses, correct = (table.cpu().numpy() for table in scores)
+        arcs = self.arcs.take(rows)
+        columns = np.where(arcs.values > 0, arcs.positions + 1, 0)
+        cells = (arcs.rows, columns)
+        closing = (arcs.values > 0) & (batch["labels"].numpy()[cells] != IGNORE)
+        return losses.sum(1, dtype=np.float64), arcs.values[closing], correct[cells][closing]

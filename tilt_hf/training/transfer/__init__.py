@@ -1,0 +1,1 @@
+"""`transfer`, on a `Trainer`."""

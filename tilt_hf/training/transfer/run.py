@@ -1,0 +1,129 @@
+"""`transfer`: from settings to a finished run folder."""
+
+import os
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+from accelerate import PartialState
+
+from tilt_hf.errors import require
+from tilt_hf.runs.folder import RunFolder, RunResult
+from tilt_hf.settings.command import command_for
+from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.synthetic.own_code import address_of
+from tilt_hf.tasks.registry import TASK_CLASSES
+from tilt_hf.training.bodies.identity import body_of
+from tilt_hf.training.bodies.transplanting import transplant
+from tilt_hf.training.engine.capacity import check_fits, explaining_limits
+from tilt_hf.training.engine.hardware import choose_precision, environment
+from tilt_hf.training.engine.launch import check_launch, claimed, trackers
+from tilt_hf.training.engine.processes import announce, on_main
+from tilt_hf.training.engine.publishing import conclude
+from tilt_hf.training.engine.zero import check_deepspeed
+from tilt_hf.training.transfer.controls import Start, freezer_for, starting_point
+from tilt_hf.training.transfer.trials import Trials
+
+
+def transfer(
+    model: str | os.PathLike[str] | RunResult,
+    output_dir: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> RunResult:
+    """Train new embeddings and a head on a target, around the body of `model`, and score them.
+
+    `model` is a run, its folder, a Hub id, `"random"` or `"scratch"`. `settings` are the flags of
+    `tilt-hf transfer`, such as `data="ptb"` or `control="shuffled"`. The same call again resumes
+    an unfinished run, and only reads a finished one.
+    """
+    origin = model.output_dir if isinstance(model, RunResult) else model
+    settings = {name: address_of(value) for name, value in settings.items()}
+    resolved = TransferSettings.resolve(model=origin, output_dir=output_dir, **settings)
+    with explaining_limits(resolved.output_dir):
+        return _transfer(resolved)
+
+
+def _transfer(resolved: TransferSettings) -> RunResult:
+    task_class, report_to = TASK_CLASSES[resolved.task], trackers(resolved)
+    check_launch(resolved)
+    start = starting_point(resolved, task_class)
+    precision = choose_precision(resolved, start.body.config)
+    check_deepspeed(resolved, start.body.config)
+    task = task_class.load(resolved, start.body)
+    require(
+        not task.held_out_files & set((start.pretraining or {}).get("source_files_sha256", [])),
+        f"{resolved.model} was pretrained on the file that {resolved.data} is scored on. Divide it "
+        "into a folder of train, valid and test files, and give that folder to both commands.",
+    )
+    graft: Callable[..., Any] = partial(
+        transplant,
+        tokenizer=task.tokenizer,
+        task=resolved.task,
+        keep_embeddings=task.keeps_embeddings,
+        seed=resolved.seed,
+        dropout=resolved.dropout,
+        **task.head_config(),
+    )
+    tokens = float(task.lengths["train"].mean())
+    check_fits(resolved, partial(graft, start.body.config, weights="random"), tokens)
+    untrained = graft(
+        start.origin, weights=start.weights, parts=resolved.parts, layers=resolved.layers
+    )
+    freezer, notes = freezer_for(resolved, untrained)
+    if freezer is not None:
+        freezer.freeze(untrained)
+
+    body = body_of(start.body.config)
+    arm = f"{resolved.control or 'pretrained'} {body['encoder']}"
+    title = f"Transferring the {arm} to {task.identity['name']} ({resolved.task})"
+    trials = Trials(
+        resolved, task, lambda: deepcopy(untrained), freezer, precision, report_to, title
+    )
+    identity = {
+        "kind": "transfer",
+        "model": start.identity,
+        "body": body,
+        "data": task.identity,
+        "settings": resolved.identity(),
+    }
+    names = {"model": start.name, "data": task.identity["name"]}
+    with claimed(resolved, identity, names) as folder:
+        if not on_main(lambda: folder.is_finished):
+            _train(trials, folder, start, notes + task.notes)
+        return folder.result()
+
+
+def _train(trials: Trials, folder: RunFolder, start: Start, notes: list[str]) -> None:
+    settings, task, state = trials.settings, trials.task, PartialState()
+    announce(notes)
+    best, by_rate = trials.best(folder)
+    model = best.model.to(state.device)
+    scores = {split: task.score(model, split) for split in task.lengths if split != "train"}
+
+    def finish() -> None:
+        model.save_pretrained(folder.path)
+        task.tokenizer.save_pretrained(folder.path)
+        task.save_fingerprints(folder.path)
+        metrics: dict[str, Any] = {}
+        for split, (scored, records) in scores.items():
+            task.save_predictions(folder.path, split, records)
+            metrics |= scored
+        public = {
+            "model": start.name,
+            "data": task.identity["name"],
+            "mixed_precision": trials.precision,
+        }
+        outcome = {
+            "metrics": metrics | task.facts(),
+            "learning_rate": {"chosen": best.facts["learning_rate"], "validation": by_rate},
+            "compute": best.facts["compute"],
+            "environment": environment(state.device, trials.precision, state.num_processes),
+            "notes": notes,
+            "columns": {"text_column": settings.text_column, "label_column": settings.label_column},
+            "pretraining": start.pretraining,
+            "command": command_for("transfer", settings, **public),
+        }
+        conclude(folder, outcome, best.facts["history"])
+
+    on_main(finish)

@@ -1,0 +1,119 @@
+"""Training a transfer once for each learning rate, and keeping the best on validation."""
+
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_model, save_model
+
+from tilt_hf.runs.checkpoints import Checkpoints
+from tilt_hf.runs.folder import RunFolder
+from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.storage.files import write_json
+from tilt_hf.storage.sealing import is_whole, seal
+from tilt_hf.tasks.task import Task
+from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
+from tilt_hf.training.bodies.identity import multiplied_parameters
+from tilt_hf.training.engine.processes import announce, on_main
+from tilt_hf.training.engine.progress import Progress
+from tilt_hf.training.engine.stopping import Diverged
+from tilt_hf.training.transfer.supervisor import Supervisor, finite_entries
+from tilt_hf.training.transfer.trainer import TransferTrainer
+
+_FACTS, _WEIGHTS = "trial.json", "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: Any  # at its best validation
+    facts: dict[str, Any]  # learning_rate, score, compute and history
+
+
+@dataclass(frozen=True)
+class Trials:
+    """`build` gives the same starting weights at each call."""
+
+    settings: TransferSettings
+    task: Task
+    build: Callable[[], Any]
+    freezer: FrozenEncoderCallback | None
+    precision: str
+    report_to: list[str]
+    title: str
+
+    def best(self, run: RunFolder) -> tuple[Trial, dict[str, float | None]]:
+        """The winner, and each rate's validation score. A rate that diverges has none."""
+        rates = self.settings.learning_rates
+        if not rates:
+            return self._train(self.settings.learning_rate, run.path), {}
+        sign, best = 1 if self.task.higher_is_better else -1, None
+        scores: dict[str, float | None] = dict.fromkeys(map(str, rates))
+        seconds = 0.0
+        for index, rate in enumerate(rates):
+            try:
+                trial = self._recall_or_train(rate, run.trial(index))
+            except Diverged:
+                if best is None and index == len(rates) - 1:
+                    raise
+                announce([f"The learning rate {rate} diverged, so it is not a candidate."])
+                continue
+            scores[str(rate)] = trial.facts["score"]
+            seconds += trial.facts["compute"]["seconds"]
+            if best is None or sign * trial.facts["score"] > sign * best.facts["score"]:
+                best = trial
+        assert best is not None
+        best.facts["compute"]["seconds_at_all_rates"] = round(seconds, 1)
+        return best, scores
+
+    def _recall_or_train(self, rate: float, folder: Path) -> Trial:
+        """A trial too short for a checkpoint is not saved either: a resumed run repeats it."""
+        done = folder / "done"
+        if on_main(lambda: is_whole(done)):
+            model = self.build()
+            load_model(model, done / _WEIGHTS)
+            return Trial(model, json.loads((done / _FACTS).read_text(encoding="utf-8")))
+        folder.mkdir(exist_ok=True)
+        trial = self._train(rate, folder)
+
+        def save() -> None:
+            shutil.rmtree(done, ignore_errors=True)
+            done.mkdir()
+            save_model(trial.model, str(done / _WEIGHTS))
+            write_json(done / _FACTS, trial.facts)
+            seal(done)
+            Checkpoints(folder).clear()
+
+        if trial.facts["compute"]["steps"] > self.settings.save_steps:
+            on_main(save)
+        return trial
+
+    def _train(self, rate: float, folder: Path) -> Trial:
+        settings = replace(self.settings, learning_rate=rate, output_dir=str(folder))
+        model, checkpoints = self.build(), Checkpoints(folder)
+        checkpoint = on_main(checkpoints.resume_point)
+        trainer = TransferTrainer(
+            model, self.task, settings, self.precision, self.report_to, checkpoint
+        )
+        title = f"{self.title} at learning rate {rate:g}" if settings.learning_rates else self.title
+        silent = settings.quiet or trainer.args.process_index > 0
+        with Progress(title, trainer.args.max_steps, trainer.done, silent=silent) as progress:
+            supervisor = Supervisor(trainer, settings, checkpoints, progress)
+            for callback in filter(None, (supervisor, self.freezer)):
+                trainer.add_callback(callback)
+            trainer.train()
+        model = supervisor.best_model()
+        compute = {
+            "steps": trainer.state.global_step,
+            "best_step": supervisor.state["step"],
+            "tokens": supervisor.state["tokens"],
+            "parameters": model.num_parameters(),
+            "multiplied_parameters": multiplied_parameters(model),
+            "trainable_parameters": model.num_parameters(only_trainable=True),
+            "frozen_tensors_verified": len(self.freezer.verified) if self.freezer else 0,
+            "seconds": round(supervisor.state["seconds"], 1),
+        }
+        facts = {"learning_rate": rate, "score": supervisor.state["best"], "compute": compute}
+        return Trial(model, facts | {"history": finite_entries(trainer.state.log_history)})
