@@ -11,9 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tilt_hf.storage.files import (
-    PARTIAL,
-)
+from tilt_hf.storage.files import PARTIAL
 from tilt_hf.storage.sealing import is_whole, seal
 
 logger = logging.getLogger(__name__)
@@ -34,10 +32,7 @@ class Checkpoints:
         folder = self._staging()
         try:
             yield folder
-            seal(folder)
-            folder.rename(self.path(step))
-            for old in self._newest_first()[_KEPT:]:
-                self._remove(old)
+            self.commit(folder, step)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -46,6 +41,13 @@ class Checkpoints:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         return folder
+
+    def commit(self, folder: Path, step: int) -> None:
+        """Seal `folder`, give it its name, and drop the older checkpoints."""
+        seal(folder)
+        folder.rename(self.path(step))
+        for old in self._newest_first()[_KEPT:]:
+            self._remove(old)
 
     def resume_point(self) -> Path | None:
         """The newest whole checkpoint. Broken ones after it are removed."""
