@@ -16,7 +16,7 @@ import datasets, tilt_hf
 assert tilt_hf.__file__.startswith(sys.prefix), tilt_hf.__file__
 literal = datasets.load_dataset("tilt_hf/artlang", "zipf", split="test", streaming=True)
 assert next(iter(literal)) == tilt_hf.load_artlang("zipf", "test")[0]
-for preset in ("tiny", "small", "paper"):
+for preset in ("tiny", "small", "frugal", "paper"):
     short = {"preset": preset, "max_steps": 2, "batch_size": 8}
     encoder = tilt_hf.pretrain(output_dir=f"{preset}/source", validation_sentences=8, **short)
     tilt_hf.transfer(encoder, f"{preset}/target", data=sys.argv[1], **short)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import tilt_hf
 from tilt_hf.cli.arguments import Command, Parser
 from tilt_hf.errors import require
+from tilt_hf.settings.presets import PRESETS
 
 if TYPE_CHECKING:
     from tilt_hf.study.study import Study
@@ -28,7 +29,7 @@ def declare_run(parser: Parser) -> Command:
     )
     parser.add_flag("trust_code", action="store_true", help="load the classes that the study names")
     group = parser.add_argument_group("In place of the study's own")
-    parser.add_flag("preset", group, help="tiny, small or paper")
+    parser.add_flag("preset", group, help=", ".join(PRESETS))
     parser.add_flag("seeds", group, type=int, metavar="N", help="how many")
     parser.add_flag(
         "max_steps", group, type=int, metavar="N", help="steps of every run, to try it out"

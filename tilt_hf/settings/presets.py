@@ -4,6 +4,7 @@ from typing import Any
 
 Values = dict[str, Any]
 
+_PAPER_SHAPE = {"num_hidden_layers": 3, "hidden_size": 300, "num_attention_heads": 4}
 _NOAM = {
     "lr_scheduler_type": "noam",
     "warmup_steps": 4000,
@@ -54,8 +55,23 @@ PRESETS: dict[str, dict[str, Values]] = {
         "probe": {"num_train_epochs": 1, "learning_rate": 1e-2, "tuned": {"learning_rate": 3e-3}},
         "classify": _FINE_TUNING | {"learning_rates": (4e-5, 2e-4, 1e-3)},
     },
+    "frugal": {
+        "shape": _PAPER_SHAPE,
+        "training": {"batch_size": 64, "dropout": 0.1},
+        "pretrain": {"vocab_size": 1000, "max_steps": 2000, "learning_rate": 2e-3},
+        "lm": {
+            "num_train_epochs": 4,
+            "learning_rate": 5e-3,
+            "weight_decay": 0.1,
+            "dropout": 0.0,
+            "tuned": {"learning_rate": 2e-3},
+        },
+        "parse": {"num_train_epochs": 8, "learning_rate": 2e-3},
+        "probe": {"num_train_epochs": 1, "learning_rate": 5e-3, "tuned": {"learning_rate": 2e-3}},
+        "classify": _FINE_TUNING | {"learning_rates": (4e-5, 2e-4, 1e-3)},
+    },
     "paper": {
-        "shape": {"num_hidden_layers": 3, "hidden_size": 300, "num_attention_heads": 4},
+        "shape": _PAPER_SHAPE,
         "training": {"batch_size": 128, "dropout": 0.1, **_NOAM},
         "pretrain": {"vocab_size": 32_000, "max_steps": 100_000},
         "lm": {"num_train_epochs": 200},
