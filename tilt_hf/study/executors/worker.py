@@ -34,6 +34,8 @@ def main() -> None:
         sys.stdout.flush()
         print(state, file=answers, flush=True)
         gc.collect()  # a trainer's cycles hold its model
+        if not gc.get_freeze_count():
+            gc.freeze()  # what is left is the libraries, which later collections need not walk
 
 
 if __name__ == "__main__":

@@ -18,4 +18,8 @@ def seeded(seed: int, purpose: str) -> Iterator[None]:
 
 def seed_step(seed: int, step: int, rank: int) -> None:
     """Give an update its own dropout stream, so that resuming needs no saved random state."""
-    torch.manual_seed(derive_seed(seed, "dropout", step, rank))
+    # `torch.manual_seed` would format a traceback for each kind of device that is not in use.
+    stream = derive_seed(seed, "dropout", step, rank)
+    torch.default_generator.manual_seed(stream)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(stream)
