@@ -11,14 +11,21 @@ from tilt_hf import Study
 from tilt_hf.cli.main import build_parser
 
 FOLDERS = sorted(path.parent for path in ROOT.glob("results/*/study.json"))
+WITH_PERPLEXITIES = [folder for folder in FOLDERS if not folder.name.startswith("nilm")]
 CARDS = sorted(ROOT.glob("model_cards/*-*.md"))
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_no_run_failed(folder):
+    status = Study.open(folder).status()
+    assert status["done"]
+    assert not status["failed"]
+
+
+@pytest.mark.parametrize("folder", WITH_PERPLEXITIES, ids=lambda folder: folder.name)
 def test_the_manual_has_each_perplexity(folder):
-    study, page = Study.open(folder), (ROOT / "docs/results.md").read_text("utf-8")
-    assert not study.status()["failed"]
-    table = study.results().query("is_chosen")
+    page = (ROOT / "docs/results.md").read_text("utf-8")
+    table = Study.open(folder).results().query("is_chosen")
     column = "test_perplexity" if "test_perplexity" in table else "validation_perplexity"
     means = table.groupby(["source", "encoder", "target"])[column].mean().dropna()
     assert len(means)
