@@ -4,8 +4,9 @@ It reads each folder's `study.json` and `results.jsonl`, so it needs no data and
 """
 
 import re
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
@@ -18,18 +19,20 @@ from tilt_hf.study.file.claims import read_claims
 from tilt_hf.study.file.design import Design
 from tilt_hf.study.file.layers import documents
 from tilt_hf.study.folder import StudyFolder
-from tilt_hf.study.plan import Arm
+from tilt_hf.study.plan import PUBLISHED, Arm
 from tilt_hf.study.report.claim_section import scale, tally
 from tilt_hf.study.report.plots import Plots, distinct
-from tilt_hf.study.report.wording import source_name, summary
+from tilt_hf.study.report.wording import interval, p_value, source_name, summary
 
 ROOT = Path(__file__).parent.parent
 PAGE, FIGURES, CARDS = ROOT / "docs/results.md", ROOT / "docs/figures", ROOT / "model_cards"
 PAPERS = ("tilt", "nilm", "nilm_sizes", "nilm_corpora")  # the studies with the papers' claims
+NEAR, CONTEXT = (-2, -1, 0, 1, 2), (-6, -3, -2, -1, 1, 2, 3, 6)  # the offsets of T10 and of T9
 # A table that this script owns stands between two such comments in the page.
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 
 
+@cache
 def scores_of(study: str) -> Scores:
     folder = StudyFolder(ROOT / "results" / study)
     return Scores(folder, folder.plan())
@@ -37,7 +40,7 @@ def scores_of(study: str) -> Scores:
 
 def verdict_rows(study: str) -> list[list[str]]:
     """A built-in study's claims, judged by the folder of its name here if there is one."""
-    if (ROOT / "results" / study).is_dir():
+    if StudyFolder(ROOT / "results" / study).is_started:
         scores = scores_of(study)
         return [
             [one.claim.name, one.claim.says, NOT_RUN, "", ""]
@@ -50,18 +53,52 @@ def verdict_rows(study: str) -> list[list[str]]:
     return [[claim.name, claim.says, NOT_RUN, "", ""] for claim in claims]
 
 
-def score_table(scores: Scores, columns: dict[str, tuple[str, str]]) -> str:
-    """A row for each source. `columns` gives each heading its encoder and its target."""
+class Column(NamedTuple):
+    target: str
+    encoder: str = "transformer"
+    metric: str = ""  # by default, the target's headline
+    offsets: tuple[int, ...] = ()
+    size: int | None = None
 
-    def cell(arm: Arm) -> str:
-        metric = scores.headline(arm.target)
-        return summary(scores.sample(arm, metric), metric) if arm in scores.cells else ""
+    def cell(self, scores: Scores, source: str) -> str:
+        """The source's mean and interval, if the study has such an arm."""
+        arm = Arm(source, self.encoder, self.target)
+        if arm not in scores.arms(self.target):
+            return ""
+        metric = self.metric or scores.headline(self.target)
+        return summary(scores.sample(arm._replace(size=self.size), metric, self.offsets), metric)
 
+
+def score_table(study: str, columns: dict[str, Column]) -> str:
+    """A row for each source that has a score."""
+    scores = scores_of(study)
+    targets = distinct(column.target for column in columns.values())
+    scored = {arm.source for one in targets for arm in scores.arms(one) if scores.results(arm)}
     rows = [
-        [source_name(source), *(cell(Arm(source, *column)) for column in columns.values())]
+        [source_name(source), *(column.cell(scores, source) for column in columns.values())]
         for source in distinct(arm.source for arm in scores.cells)
+        if source in scored
     ]
     return table(["source or control", *columns], rows)
+
+
+def bert_pair(scores: Scores, target: str, size: int | None, metric: str) -> list[str]:
+    column = Column(target, "bert", metric, size=size)
+    return [column.cell(scores, source) for source in (PUBLISHED, "scratch")]
+
+
+def nilm_table(scores: Scores) -> str:
+    """Each of N1's comparisons, beside its task's accuracies at the largest size."""
+    [verdict] = [one for one in judge(scores) if one.claim.name == "N1"]
+    rows = []
+    for evidence in verdict.evidence:
+        task = evidence.comparison.first.target
+        largest = bert_pair(scores, task, scores.plan.targets[task].sizes[-1], "accuracy")
+        gain = evidence.difference and interval(evidence.difference.interval, "area")
+        areas = bert_pair(scores, task, None, "area")
+        rows.append([task, *largest, *areas, gain or "", p_value(evidence.p_holm)])
+    sides = ["pretrained", "scratch", "area, pretrained", "area, scratch"]
+    return table(["task", *sides, "gain in area", "Holm p"], rows)
 
 
 def tables() -> dict[str, str]:
@@ -69,13 +106,19 @@ def tables() -> dict[str, str]:
     targets = {"Penn Treebank": "ptb", "WikiText-2 sample": "wikitext", "Spanish novels": "spanish"}
     return {
         "verdicts": table(["claim", "says", "verdict", "its comparisons", "tested at"], verdicts),
-        "tilt": score_table(
-            scores_of("tilt"), {"Transformer": ("transformer", "ptb"), "LSTM": ("lstm", "ptb")}
+        "tilt": score_table("tilt", {"Transformer": Column("ptb"), "LSTM": Column("ptb", "lstm")}),
+        "structure": score_table(
+            "tilt",
+            {
+                "parsing, LAS": Column("parsing"),
+                "probe, -2 to 2": Column("masked_probe", offsets=NEAR),
+                "probe, all but 0": Column("masked_probe", offsets=CONTEXT),
+            },
         ),
-        "frugal": score_table(scores_of("frugal"), {"test perplexity": ("transformer", "ptb")}),
+        "frugal": score_table("frugal", {"test perplexity": Column("ptb")}),
+        "nilm": nilm_table(scores_of("nilm")),
         "language": score_table(
-            scores_of("language_confirmation"),
-            {heading: ("transformer", target) for heading, target in targets.items()},
+            "language_confirmation", {heading: Column(name) for heading, name in targets.items()}
         ),
     }
 
@@ -83,9 +126,17 @@ def tables() -> dict[str, str]:
 def figures() -> dict[str, Figure]:
     studies = {"ptb": "tilt", "frugal": "frugal", "markov_topics": "language_confirmation"}
     scores = {name: scores_of(study) for name, study in studies.items()}
+    tilt, nilm = scores_of("tilt"), scores_of("nilm")
+    curves = [
+        arm
+        for name, target in nilm.plan.targets.items()
+        for arm in nilm.arms(name)
+        if len(target.sizes) > 1 and arm.encoder == "bert"
+    ]
     return {
-        name: Plots(one).by_source(one.arms("ptb"), "perplexity") for name, one in scores.items()
-    }
+        "probe": Plots(tilt).by_offset(tilt.arms("masked_probe")),
+        "nilm": Plots(nilm).learning_curves(curves),
+    } | {name: Plots(one).by_source(one.arms("ptb"), "perplexity") for name, one in scores.items()}
 
 
 def encoders(scores: Scores) -> dict[str, tuple[dict[str, Any], list[dict[str, Any]]]]:
