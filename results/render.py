@@ -124,7 +124,7 @@ def tables() -> dict[str, str]:
 
 
 def figures() -> dict[str, Figure]:
-    studies = {"ptb": "tilt", "frugal": "frugal", "markov_topics": "language_confirmation"}
+    studies = {"ptb": "tilt", "markov_topics": "language_confirmation"}
     scores = {name: scores_of(study) for name, study in studies.items()}
     tilt, nilm = scores_of("tilt"), scores_of("nilm")
     curves = [
