@@ -27,7 +27,8 @@ from tilt_hf.study.report.wording import interval, p_value, source_name, summary
 ROOT = Path(__file__).parent.parent
 PAGE, FIGURES, CARDS = ROOT / "docs/results.md", ROOT / "docs/figures", ROOT / "model_cards"
 PAPERS = ("tilt", "nilm", "nilm_sizes", "nilm_corpora")  # the studies with the papers' claims
-NEAR, CONTEXT = (-2, -1, 0, 1, 2), (-6, -3, -2, -1, 1, 2, 3, 6)  # the offsets of T10 and of T9
+NEAR = (-2, -1, 0, 1, 2)  # the offsets of T10
+AROUND, BEFORE = (-6, -3, -2, -1, 1, 2, 3, 6), (-9, -4, -3, -2, -1)  # those of T9
 # A table that this script owns stands between two such comments in the page.
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 
@@ -112,7 +113,14 @@ def tables() -> dict[str, str]:
             {
                 "parsing, LAS": Column("parsing"),
                 "probe, -2 to 2": Column("masked_probe", offsets=NEAR),
-                "probe, all but 0": Column("masked_probe", offsets=CONTEXT),
+                "probe, all but 0": Column("masked_probe", offsets=AROUND),
+            },
+        ),
+        "causal": score_table(
+            "tilt",
+            {
+                "Transformer": Column("causal_probe", offsets=BEFORE),
+                "LSTM": Column("causal_probe", "lstm", offsets=BEFORE),
             },
         ),
         "frugal": score_table("frugal", {"test perplexity": Column("ptb")}),
@@ -161,7 +169,7 @@ def cards() -> dict[str, str]:
         "[the results](../docs/results.md), as `tilt-hf push` would. There is a card for the first "
         "seed's encoder on each made-up language, so its scores are one seed's.",
         "The weights are not in git. The command under each card's Reproduce rebuilds them into "
-        "the folder `reproduced`: in a minute at `tiny`, and in about ten at `frugal`.",
+        "the folder `reproduced`: in about a minute at `tiny`, and in ten or more at `frugal`.",
         "\n".join(f"- [{name}]({name}.md)" for name in sorted(found)),
     )
     return {"README": index} | {
