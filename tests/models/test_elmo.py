@@ -1,4 +1,5 @@
 import json
+import random
 
 import h5py
 import pytest
@@ -6,7 +7,7 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoModel, AutoTokenizer
 
-from tilt_hf import ElmoConfig, TiltError, convert_elmo
+from tilt_hf import ElmoConfig, ElmoModel, TiltError, convert_elmo, transplant
 from tilt_hf.cli.main import main
 from tilt_hf.data.tokenizing.elmo import elmo_tokenizer
 from tilt_hf.models import ElmoForBidirectionalLM, ElmoForSequenceClassification
@@ -107,3 +108,62 @@ def test_padding_changes_no_class(side):
     assert_close(
         together, torch.cat([model(**tokenizer(t, return_tensors="pt")).logits for t in texts])
     )
+
+
+def word_by_word(model, text):
+    """The last layer for one text, with every word spelled at full length and nothing packed."""
+    ids, config, cnn = (
+        elmo_tokenizer()(text, return_tensors="pt").input_ids,
+        model.config,
+        model.characters,
+    )
+    characters = cnn.embeddings(spell(ids, ids >= 0, config.max_word_length)[0]).mT
+    words = torch.cat([layer(characters).amax(2) for layer in cnn.convolutions], 1).relu()
+    for highway in cnn.highways:
+        changed, gate = highway(words).chunk(2, dim=1)
+        words = torch.lerp(words, changed.relu(), gate.sigmoid())
+    halves = []
+    for stack, order in zip(model.encoder.directions, (1, -1), strict=True):
+        layer = list(cnn.projection(words))[::order]
+        for depth, lstm in enumerate(stack):
+            output, cells = torch.zeros(config.hidden_size), torch.zeros(config.intermediate_size)
+            for place, word in enumerate(layer):
+                gates = lstm.from_input(word) + lstm.from_state(output)
+                admit, candidate, keep, emit = gates.chunk(4)
+                cells = (keep + 1).sigmoid() * cells + admit.sigmoid() * candidate.tanh()
+                cells = cells.clamp(-config.cell_clip, config.cell_clip)
+                output = lstm.projection(emit.sigmoid() * cells.tanh())
+                output = output.clamp(-config.projection_clip, config.projection_clip)
+                layer[place] = output + word if depth else output
+        halves.append(torch.stack(layer[::order]))
+    return torch.cat(halves, 1)
+
+
+@pytest.mark.parametrize("longest_word", [1, 5, 60])
+def test_a_batch_has_the_outputs_and_gradients_of_its_slow_twin(longest_word):
+    torch.manual_seed(0)
+    draw = random.Random(longest_word)
+    config = ElmoConfig(hidden_size=32, intermediate_size=8, cell_clip=0.4, projection_clip=0.1)
+    model = ElmoModel(config).eval()
+    texts = [
+        " ".join(
+            "".join(draw.choices("abc", k=draw.randint(1, longest_word))) for _ in range(words)
+        )
+        for words in (2, 6, 1, 6, 3)
+    ]
+    fast = model(**elmo_tokenizer()(texts, padding=True, return_tensors="pt")).last_hidden_state
+    slow = torch.nn.utils.rnn.pad_sequence([word_by_word(model, text) for text in texts], True)
+    assert_close(fast, slow)
+    weights, parameters = torch.randn_like(fast), list(model.parameters())
+    assert_close(*(torch.autograd.grad(one, parameters, weights) for one in (fast, slow)))
+
+
+def test_a_classifiers_config_has_no_id_beyond_its_vocabulary():
+    """Its vocabulary is of predicted words, and transformers warns about a larger id."""
+    model = transplant(small(ElmoForBidirectionalLM), elmo_tokenizer(), task="classify")
+    assert model.config.vocab_size == 20
+    assert not [
+        name
+        for name, value in model.config.to_dict().items()
+        if name.endswith("_token_id") and value
+    ]

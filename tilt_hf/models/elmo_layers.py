@@ -2,6 +2,8 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import hardtanh
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from .configuration_elmo import END_ID, LAST_BYTE, START_ID, ElmoConfig
 from .layers import Dropout
@@ -44,6 +46,7 @@ class CharacterCnn(nn.Module):
     def __init__(self, config: ElmoConfig) -> None:
         super().__init__()
         total = sum(count for _, count in config.filters)
+        self.widest = max(width for width, _ in config.filters)
         self.activation = getattr(torch, config.activation)
         self.embeddings = nn.Embedding(_FILLER + 1, config.character_size)
         self.convolutions = nn.ModuleList(
@@ -55,7 +58,9 @@ class CharacterCnn(nn.Module):
         self.projection = nn.Linear(total, config.hidden_size)
 
     def forward(self, spellings: Tensor) -> Tensor:
-        distinct, index = spellings.unique(dim=0, return_inverse=True)
+        # One window of nothing but filler gives the same maximum as many.
+        longest = int((spellings != _FILLER).sum(1).max())
+        distinct, index = spellings[:, : longest + self.widest].unique(dim=0, return_inverse=True)
         characters = self.embeddings(distinct).mT
         words = self.activation(
             torch.cat([layer(characters).amax(2) for layer in self.convolutions], 1)
@@ -78,26 +83,30 @@ class ProjectedLstm(nn.Module):
         self.projection = nn.Linear(cells, width, bias=False)
 
     def forward(
-        self, inputs: Tensor, mask: Tensor, state: State | None, backwards: bool
+        self, inputs: Tensor, sizes: list[int], state: State | None
     ) -> tuple[Tensor, State]:
-        """[batch, words, width] to the same. On padding the state stands still."""
+        """Packed [words, width] to the same: step t has the first sizes[t] rows."""
         output, cells = state or (
-            inputs.new_zeros(len(inputs), self.projection.out_features),
-            inputs.new_zeros(len(inputs), self.projection.in_features),
+            inputs.new_zeros(sizes[0], self.projection.out_features),
+            inputs.new_zeros(sizes[0], self.projection.in_features),
         )
-        order = -1 if backwards else 1
-        outputs = []
-        steps = list(zip(self.from_input(inputs).unbind(1), mask[..., None].unbind(1), strict=True))
-        for given, real in steps[::order]:
+        outputs, ended = [], []
+        for given in self.from_input(inputs).split(sizes):
+            if (rows := len(given)) < len(output):
+                ended.append((output[rows:], cells[rows:]))
+                output, cells = output[:rows], cells[:rows]
             admit, candidate, keep, emit = (given + self.from_state(output)).chunk(4, dim=1)
-            new = (keep + 1).sigmoid() * cells + admit.sigmoid() * candidate.tanh()
-            cells = torch.where(real, new.clamp(-self.cell_clip, self.cell_clip), cells)
-            new = self.projection(emit.sigmoid() * cells.tanh())
-            output = torch.where(
-                real, new.clamp(-self.projection_clip, self.projection_clip), output
-            )
+            cells = ((keep + 1).sigmoid() * cells).addcmul(admit.sigmoid(), candidate.tanh())
+            cells = hardtanh(cells, -self.cell_clip, self.cell_clip)
+            output = self.projection(emit.sigmoid() * cells.tanh())
+            output = hardtanh(output, -self.projection_clip, self.projection_clip)
             outputs.append(output)
-        return torch.stack(outputs[::order], 1), (output, cells)
+        last_outputs, last_cells = zip((output, cells), *reversed(ended), strict=True)
+        return torch.cat(outputs), (torch.cat(last_outputs), torch.cat(last_cells))
+
+
+def _rows(state: State, order: Tensor) -> State:
+    return state[0][order], state[1][order]
 
 
 class TwoLanguageModels(nn.Module):
@@ -116,14 +125,23 @@ class TwoLanguageModels(nn.Module):
         self, words: Tensor, mask: Tensor, states: list[State] | None
     ) -> tuple[list[Tensor], list[State]]:
         """The word vectors and each layer, as [batch, words, forward and backward width]."""
+        flat, lengths = words.flatten(0, 1), mask.sum(1)
+        longest_first, order = lengths.sort(descending=True, stable=True)
+        # Where in `flat` each direction finds the words of each row, in the order that it reads.
+        forwards = torch.arange(len(flat), device=flat.device).view_as(mask)
+        backwards = (forwards[:, :1] + lengths[:, None] - 1) - (forwards - forwards[:, :1])
         halves = []
         reached: list[State] = []
-        for backwards, stack in enumerate(self.directions.children()):
-            layers = [words]
+        for stack, places in zip(self.directions.children(), (forwards, backwards), strict=True):
+            packed, sizes, *_ = pack_padded_sequence(
+                places[order], longest_first.cpu(), batch_first=True
+            )
+            layers = [flat[packed]]
             for depth, lstm in enumerate(stack.children()):
-                state = states[len(reached)] if states else None
-                outputs, state = lstm(self.dropout(layers[-1]), mask, state, bool(backwards))
+                state = _rows(states[len(reached)], order) if states else None
+                outputs, state = lstm(self.dropout(layers[-1]), sizes.tolist(), state)
                 layers.append(outputs + layers[-1] if depth and self.skip_connections else outputs)
-                reached.append(state)
-            halves.append(layers)
-        return [torch.cat(pair, 2) * mask[..., None] for pair in zip(*halves, strict=True)], reached
+                reached.append(_rows(state, order.argsort()))
+            halves.append([one.new_zeros(flat.shape).index_copy(0, packed, one) for one in layers])
+        joined = [torch.cat(pair, 1) for pair in zip(*halves, strict=True)]
+        return [layer.unflatten(0, mask.shape) for layer in joined], reached

@@ -23,6 +23,7 @@ from tilt_hf.training.bodies.parts import chosen_parameters
 from tilt_hf.training.bodies.seeds import seeded
 
 WEIGHTS = ("pretrained", "shuffled", "random")
+_TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
 
 
 def transplant(
@@ -78,9 +79,8 @@ def transplant(
 
     vocabulary: dict[str, Any] = {"vocab_size": vocab_size}
     if tokenizer is not None:
-        ids = ("pad_token_id", "bos_token_id", "eos_token_id")
         vocabulary = {"vocab_size": len(tokenizer)} | {
-            name: getattr(tokenizer, name) for name in ids
+            name: getattr(tokenizer, name) for name in _TOKEN_IDS
         }
         is_stock_decoder = task == "lm" and not isinstance(old, TiltConfig)
         if is_stock_decoder and tokenizer.pad_token_id in (
@@ -115,8 +115,10 @@ def require_fit(config: Any, task: str) -> None:
 
 
 def _untrained(old: Any, task: str, values: dict[str, Any], keep_embeddings: bool) -> Any:
-    if keep_embeddings or isinstance(old, ElmoConfig):  # a table may have rows to spare
-        fits = values["vocab_size"] <= old.vocab_size or isinstance(old, ElmoConfig)
+    if isinstance(old, ElmoConfig):  # its vocabulary is the words it predicts, not the tokenizer's
+        values = {name: values[name] for name in values.keys() - {"vocab_size", *_TOKEN_IDS}}
+    elif keep_embeddings:  # a table may have rows to spare
+        fits = values["vocab_size"] <= old.vocab_size
         require(fits, f"The embeddings have only {old.vocab_size:,} rows, so they cannot be kept.")
         values = values | {"vocab_size": old.vocab_size}
     if not isinstance(old, TiltConfig):
