@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from torch.nn.functional import cross_entropy
 from transformers import PreTrainedTokenizerBase
 
 from tilt_hf.data.batches import Batch
@@ -19,7 +20,7 @@ from tilt_hf.models.packing import send
 from tilt_hf.models.saving import ModelWithCode
 from tilt_hf.runs.checkpoints import Checkpoints
 from tilt_hf.settings.pretraining import PretrainSettings
-from tilt_hf.tasks.token_scores import label_losses
+from tilt_hf.tasks.token_scores import causal_losses, labelled_places, masked_logits
 from tilt_hf.tokens import IGNORE
 from tilt_hf.training.bodies.seeds import seed_step
 from tilt_hf.training.engine.optimization import Schedule
@@ -125,6 +126,9 @@ class Loop:
         if isinstance(self.model, TiltLanguageModel):
             for part in parts:
                 part["targets"] = self.model.targets(part.pop("attention_mask"), part.pop("labels"))
+        elif self.settings.objective == "mlm":
+            for part in parts:
+                part["places"] = labelled_places(part["labels"])
         targets = int((batch["labels"] != IGNORE).sum())
         return Update(parts, targets, int(batch["attention_mask"].sum()))
 
@@ -157,10 +161,11 @@ class Loop:
         if isinstance(self.model, ModelWithCode):
             return self.wrapped(**inputs, num_items_in_batch=targets).loss
         labels = inputs.pop("labels")
-        logits = self.wrapped(**inputs).logits
-        return label_losses(logits, labels, self.settings.objective == "clm").sum() / max(
-            targets, 1
-        )
+        if self.settings.objective == "clm":
+            return causal_losses(self.wrapped(**inputs).logits, labels).sum() / max(targets, 1)
+        places = inputs.pop("places")
+        logits = masked_logits(self.model, self.wrapped, inputs, places)
+        return cross_entropy(logits, labels.take(places), reduction="sum") / max(targets, 1)
 
     def _log_training(self, progress: Progress) -> None:
         """Read the steps since the last entry. This always comes before a save."""

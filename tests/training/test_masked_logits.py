@@ -1,0 +1,72 @@
+"""A stock masked model's output layer sees only the masked positions, and that changes nothing."""
+
+import pytest
+import torch
+import transformers
+from torch.nn.functional import cross_entropy
+
+from tests.helpers import history
+from tests.stock_models import SHAPE, save_stock_model
+from tilt_hf import pretrain
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.tasks.token_scores import labelled_places, masked_logits, score_tokens
+from tilt_hf.training.bodies.seeds import seeded
+from tilt_hf.training.pretrain.blueprint import plan
+
+# MobileBERT multiplies by its output layer's weights, and DeBERTa's second head by its embeddings.
+HEADS = {
+    "bert": {},
+    "roberta": {},
+    "deberta": {},
+    "deberta-v2": {"legacy": False},
+    "electra": {},
+    "mobilebert": {"embedding_size": 8, "intra_bottleneck_size": 8},
+}
+
+
+def model_and_batch(kind):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=7, intermediate_size=16, initializer_range=0.5, **SHAPE, **HEADS[kind]
+    )
+    ids, labels = torch.randint(2, 7, (5, 9)), torch.arange(45).view(5, 9) % 7
+    mask = torch.arange(9) < torch.tensor([[9], [4], [7], [1], [9]])
+    labels[~mask | (torch.rand(5, 9) < 0.3)] = -100
+    inputs = {"input_ids": ids, "attention_mask": mask.long()}
+    return transformers.AutoModelForMaskedLM.from_config(config).double().eval(), inputs, labels
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_scores_and_gradients_are_those_of_whole_logits(kind):
+    model, inputs, labels = model_and_batch(kind)
+    losses, hits = score_tokens(model, inputs | {"labels": labels}, is_causal=False)
+    logits = model(**inputs).logits.float()  # second, so that a hook left behind would show
+    expected = cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+    torch.testing.assert_close(losses, expected)
+    assert hits.any()
+    assert hits.equal(logits.argmax(-1) == labels)
+    ours, theirs = (
+        torch.autograd.grad(table.sum(), list(model.parameters()), materialize_grads=True)
+        for table in (losses, expected)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_masked", [True, False])
+def test_the_output_layer_gets_the_masked_positions_alone(is_masked):
+    model, inputs, labels = model_and_batch("bert")
+    labels, rows = labels if is_masked else torch.full_like(labels, -100), []
+    model.get_output_embeddings().register_forward_hook(lambda *call: rows.append(call[2].shape[1]))
+    logits = masked_logits(model, model, inputs, labelled_places(labels))
+    assert rows == [len(logits)] == [(labels != -100).sum()]
+
+
+def test_the_loop_logs_the_stock_loss(tmp_path):
+    settings = {"architecture": save_stock_model("bert", tmp_path / "bert"), "dropout": 0}
+    settings |= {"max_length": 12, "batch_size": 4, "max_steps": 1, "validation_sentences": 9}
+    run = pretrain(output_dir=tmp_path / "run", **settings)
+    blueprint = plan(PretrainSettings.resolve(output_dir="unused", **settings))
+    with seeded(0, "pretraining weights"):
+        model = blueprint.build()
+    expected = model(**blueprint.data.batch(0)).loss.item()
+    assert history(run.output_dir, "loss") == pytest.approx([expected])
