@@ -102,6 +102,20 @@ def nilm_table(scores: Scores) -> str:
     return table(["task", *sides, "gain in area", "Holm p"], rows)
 
 
+def hard_table(scores: Scores) -> str:
+    """Accuracy on each hard task's test split, and on its longer inputs."""
+    rows = [
+        [
+            name,
+            *bert_pair(scores, name, target.sizes[-1], "accuracy"),
+            *bert_pair(scores, name, target.sizes[-1], "long_accuracy"),
+        ]
+        for name, target in scores.plan.targets.items()
+        if name.endswith("_hard")
+    ]
+    return table(["task", "pretrained", "scratch", "longer, pretrained", "longer, scratch"], rows)
+
+
 def tables() -> dict[str, str]:
     verdicts = [row for study in PAPERS for row in verdict_rows(study)]
     targets = {"Penn Treebank": "ptb", "WikiText-2 sample": "wikitext", "Spanish novels": "spanish"}
@@ -125,6 +139,7 @@ def tables() -> dict[str, str]:
         ),
         "frugal": score_table("frugal", {"test perplexity": Column("ptb")}),
         "nilm": nilm_table(scores_of("nilm")),
+        "hard": hard_table(scores_of("nilm")),
         "language": score_table(
             "language_confirmation", {heading: Column(name) for heading, name in targets.items()}
         ),
@@ -132,7 +147,7 @@ def tables() -> dict[str, str]:
 
 
 def figures() -> dict[str, Figure]:
-    studies = {"ptb": "tilt", "markov_topics": "language_confirmation"}
+    studies = {"ptb": "tilt", "frugal": "frugal", "markov_topics": "language_confirmation"}
     scores = {name: scores_of(study) for name, study in studies.items()}
     tilt, nilm = scores_of("tilt"), scores_of("nilm")
     curves = [
