@@ -26,7 +26,9 @@ from tilt_hf.study.report.wording import interval, p_value, source_name, summary
 
 ROOT = Path(__file__).parent.parent
 PAGE, FIGURES, CARDS = ROOT / "docs/results.md", ROOT / "docs/figures", ROOT / "model_cards"
-PAPERS = ("tilt", "nilm", "nilm_sizes", "nilm_corpora")  # the studies with the papers' claims
+# The studies with the papers' claims. Of two that share a claim, the first to test it decides.
+PAPERS = ("tilt", "nilm", "nilm_sizes", "nilm_corpora")
+SIX = "six_tasks"  # NILM's average of palindrome, anagram, isogram, tautonym, mean and median
 NEAR = (-2, -1, 0, 1, 2)  # the offsets of T10
 AROUND, BEFORE = (-6, -3, -2, -1, 1, 2, 3, 6), (-9, -4, -3, -2, -1)  # those of T9
 # A table that this script owns stands between two such comments in the page.
@@ -52,6 +54,14 @@ def verdict_rows(study: str) -> list[list[str]]:
     preset, by_preset = documents(study, {})
     claims = read_claims(Design(by_preset[preset], preset, False))
     return [[claim.name, claim.says, NOT_RUN, "", ""] for claim in claims]
+
+
+def verdict_table() -> str:
+    rows: dict[str, list[str]] = {}
+    for row in (row for study in PAPERS for row in verdict_rows(study)):
+        if row[0] not in rows or NOT_RUN in rows[row[0]]:
+            rows[row[0]] = row
+    return table(["claim", "says", "verdict", "its comparisons", "tested at"], list(rows.values()))
 
 
 class Column(NamedTuple):
@@ -116,11 +126,20 @@ def hard_table(scores: Scores) -> str:
     return table(["task", "pretrained", "scratch", "longer, pretrained", "longer, scratch"], rows)
 
 
+def elmo_table(scores: Scores) -> str:
+    """The area under each of the six tasks' curves, and their mean."""
+    arms = [(PUBLISHED, "bert"), ("scratch", "bert"), ("english", "elmo"), ("scratch", "elmo")]
+    rows = [
+        [task, *(Column(task, encoder).cell(scores, source) for source, encoder in arms)]
+        for task in (*scores.plan.targets[SIX].members, SIX)
+    ]
+    return table(["task", "BERT", "BERT, scratch", "ELMo", "ELMo, scratch"], rows)
+
+
 def tables() -> dict[str, str]:
-    verdicts = [row for study in PAPERS for row in verdict_rows(study)]
     targets = {"Penn Treebank": "ptb", "WikiText-2 sample": "wikitext", "Spanish novels": "spanish"}
     return {
-        "verdicts": table(["claim", "says", "verdict", "its comparisons", "tested at"], verdicts),
+        "verdicts": verdict_table(),
         "tilt": score_table("tilt", {"Transformer": Column("ptb"), "LSTM": Column("ptb", "lstm")}),
         "structure": score_table(
             "tilt",
@@ -139,6 +158,7 @@ def tables() -> dict[str, str]:
         ),
         "frugal": score_table("frugal", {"test perplexity": Column("ptb")}),
         "nilm": nilm_table(scores_of("nilm")),
+        "elmo": elmo_table(scores_of("nilm")),
         "hard": hard_table(scores_of("nilm")),
         "language": score_table(
             "language_confirmation", {heading: Column(name) for heading, name in targets.items()}
