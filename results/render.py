@@ -138,6 +138,7 @@ def elmo_table(scores: Scores) -> str:
 
 def tables() -> dict[str, str]:
     targets = {"Penn Treebank": "ptb", "WikiText-2 sample": "wikitext", "Spanish novels": "spanish"}
+    six_tasks = (*scores_of("nilm_corpora").plan.targets[SIX].members, SIX)
     return {
         "verdicts": verdict_table(),
         "tilt": score_table("tilt", {"Transformer": Column("ptb"), "LSTM": Column("ptb", "lstm")}),
@@ -160,6 +161,7 @@ def tables() -> dict[str, str]:
         "nilm": nilm_table(scores_of("nilm")),
         "elmo": elmo_table(scores_of("nilm")),
         "hard": hard_table(scores_of("nilm")),
+        "corpora": score_table("nilm_corpora", {one: Column(one, "bert") for one in six_tasks}),
         "language": score_table(
             "language_confirmation", {heading: Column(name) for heading, name in targets.items()}
         ),
@@ -169,16 +171,19 @@ def tables() -> dict[str, str]:
 def figures() -> dict[str, Figure]:
     studies = {"ptb": "tilt", "frugal": "frugal", "markov_topics": "language_confirmation"}
     scores = {name: scores_of(study) for name, study in studies.items()}
-    tilt, nilm = scores_of("tilt"), scores_of("nilm")
+    tilt, nilm, corpora = map(scores_of, ("tilt", "nilm", "nilm_corpora"))
     curves = [
         arm
         for name, target in nilm.plan.targets.items()
         for arm in nilm.arms(name)
         if len(target.sizes) > 1 and arm.encoder == "bert"
     ]
+    [size] = corpora.plan.targets[SIX].sizes
+    by_text = [arm._replace(size=size) for arm in corpora.arms(SIX)]
     return {
         "probe": Plots(tilt).by_offset(tilt.arms("masked_probe")),
         "nilm": Plots(nilm).learning_curves(curves),
+        "corpora": Plots(corpora).by_source(by_text, "accuracy"),
     } | {name: Plots(one).by_source(one.arms("ptb"), "perplexity") for name, one in scores.items()}
 
 
