@@ -39,7 +39,7 @@ PROFILES += [pytest.param(f"zero{stage}", marks=needs_deepspeed) for stage in (1
 # Without an epsilon, Adam turns the rounding noise of a zero gradient into whole steps.
 WATCHED = {"logging_steps": 1, "save_steps": 4, "adam_epsilon": 1e-4}
 PRETRAININGS = [f"{e}-{o}" for e, o in product(("transformer", "lstm"), ("clm", "mlm"))]
-RUNS = [*PRETRAININGS, "gpt2", "lm", "parse", "classify"]
+RUNS = [*PRETRAININGS, "gpt2", "bert", "lm", "parse", "classify"]
 
 
 def start(profile, *arguments):
@@ -74,7 +74,8 @@ def alone(pretrained, corpus, treebank, tmp_path_factory):
         for name in PRETRAININGS
     }
     gpt2, bert = (str(save_stock_model(kind, root / f"stock-{kind}")) for kind in ("gpt2", "bert"))
-    calls["gpt2"] = ("pretrain", MICRO_PRETRAIN | {"architecture": gpt2, "word_tokenizer": True})
+    for name, stock in (("gpt2", gpt2), ("bert", bert)):
+        calls[name] = ("pretrain", MICRO_PRETRAIN | {"architecture": stock, "word_tokenizer": True})
     targets = {
         "lm": {"model": str(pretrained().output_dir), "data": str(corpus), "eval_steps": 3},
         "parse": {"model": str(pretrained("lstm", "mlm").output_dir), "data": str(treebank)},
