@@ -31,6 +31,12 @@ PAPERS = ("tilt", "nilm", "nilm_sizes", "nilm_corpora")
 SIX = "six_tasks"  # NILM's average of palindrome, anagram, isogram, tautonym, mean and median
 NEAR = (-2, -1, 0, 1, 2)  # the offsets of T10
 AROUND, BEFORE = (-6, -3, -2, -1, 1, 2, 3, 6), (-9, -4, -3, -2, -1)  # those of T9
+CROSSED = {
+    "NILM, frozen": "nilm_frozen",
+    "NILM, tuned": "nilm_tuned",
+    "English, frozen": "ptb_frozen",
+    "English, tuned": "ptb_tuned",
+}
 # A table that this script owns stands between two such comments in the page.
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 
@@ -162,6 +168,9 @@ def tables() -> dict[str, str]:
         "elmo": elmo_table(scores_of("nilm")),
         "hard": hard_table(scores_of("nilm")),
         "corpora": score_table("nilm_corpora", {one: Column(one, "bert") for one in six_tasks}),
+        "crossed": score_table(
+            "crossed", {heading: Column(name) for heading, name in CROSSED.items()}
+        ),
         "language": score_table(
             "language_confirmation", {heading: Column(name) for heading, name in targets.items()}
         ),
@@ -171,7 +180,7 @@ def tables() -> dict[str, str]:
 def figures() -> dict[str, Figure]:
     studies = {"ptb": "tilt", "frugal": "frugal", "markov_topics": "language_confirmation"}
     scores = {name: scores_of(study) for name, study in studies.items()}
-    tilt, nilm, corpora = map(scores_of, ("tilt", "nilm", "nilm_corpora"))
+    tilt, nilm, corpora, crossed = map(scores_of, ("tilt", "nilm", "nilm_corpora", "crossed"))
     curves = [
         arm
         for name, target in nilm.plan.targets.items()
@@ -184,6 +193,9 @@ def figures() -> dict[str, Figure]:
         "probe": Plots(tilt).by_offset(tilt.arms("masked_probe")),
         "nilm": Plots(nilm).learning_curves(curves),
         "corpora": Plots(corpora).by_source(by_text, "accuracy"),
+        "crossed": Plots(crossed).heat_map(
+            [arm for name in CROSSED.values() for arm in crossed.arms(name)]
+        ),
     } | {name: Plots(one).by_source(one.arms("ptb"), "perplexity") for name, one in scores.items()}
 
 
