@@ -132,14 +132,14 @@ def hard_table(scores: Scores) -> str:
     return table(["task", "pretrained", "scratch", "longer, pretrained", "longer, scratch"], rows)
 
 
-def elmo_table(scores: Scores) -> str:
-    """The area under each of the six tasks' curves, and their mean."""
-    arms = [(PUBLISHED, "bert"), ("scratch", "bert"), ("english", "elmo"), ("scratch", "elmo")]
+def six_task_table(study: str, arms: dict[str, tuple[str, str]]) -> str:
+    """A row for each of the six tasks and their mean, and a column for each source and encoder."""
+    scores = scores_of(study)
     rows = [
-        [task, *(Column(task, encoder).cell(scores, source) for source, encoder in arms)]
+        [task, *(Column(task, encoder).cell(scores, source) for source, encoder in arms.values())]
         for task in (*scores.plan.targets[SIX].members, SIX)
     ]
-    return table(["task", "BERT", "BERT, scratch", "ELMo", "ELMo, scratch"], rows)
+    return table(["task", *arms], rows)
 
 
 def tables() -> dict[str, str]:
@@ -148,6 +148,7 @@ def tables() -> dict[str, str]:
     return {
         "verdicts": verdict_table(),
         "tilt": score_table("tilt", {"Transformer": Column("ptb"), "LSTM": Column("ptb", "lstm")}),
+        "small": score_table("tilt_small", {"test perplexity": Column("ptb")}),
         "structure": score_table(
             "tilt",
             {
@@ -165,7 +166,23 @@ def tables() -> dict[str, str]:
         ),
         "frugal": score_table("frugal", {"test perplexity": Column("ptb")}),
         "nilm": nilm_table(scores_of("nilm")),
-        "elmo": elmo_table(scores_of("nilm")),
+        "elmo": six_task_table(
+            "nilm",
+            {
+                "BERT": (PUBLISHED, "bert"),
+                "BERT, scratch": ("scratch", "bert"),
+                "ELMo": ("english", "elmo"),
+                "ELMo, scratch": ("scratch", "elmo"),
+            },
+        ),
+        "sizes": six_task_table(
+            "nilm_sizes",
+            {
+                "2 × 128, pretrained": (PUBLISHED, "pretrained"),
+                "2 × 128, scratch": ("scratch", "pretrained"),
+                "4 × 256, scratch": ("scratch", "mini"),
+            },
+        ),
         "hard": hard_table(scores_of("nilm")),
         "corpora": score_table("nilm_corpora", {one: Column(one, "bert") for one in six_tasks}),
         "crossed": score_table(
@@ -178,7 +195,12 @@ def tables() -> dict[str, str]:
 
 
 def figures() -> dict[str, Figure]:
-    studies = {"ptb": "tilt", "frugal": "frugal", "markov_topics": "language_confirmation"}
+    studies = {
+        "ptb": "tilt",
+        "small": "tilt_small",
+        "frugal": "frugal",
+        "markov_topics": "language_confirmation",
+    }
     scores = {name: scores_of(study) for name, study in studies.items()}
     tilt, nilm, corpora, crossed = map(scores_of, ("tilt", "nilm", "nilm_corpora", "crossed"))
     curves = [
@@ -213,7 +235,7 @@ def encoders(scores: Scores) -> dict[str, tuple[dict[str, Any], list[dict[str, A
 
 
 def cards() -> dict[str, str]:
-    studies = map(scores_of, ("language_confirmation", "tilt", "frugal"))
+    studies = map(scores_of, ("language_confirmation", "tilt", "tilt_small", "frugal"))
     found = {name: runs for scores in studies for name, runs in encoders(scores).items()}
     index = document(
         "# Model cards",
@@ -221,7 +243,8 @@ def cards() -> dict[str, str]:
         "[the results](../docs/results.md), as `tilt-hf push` would. There is a card for the first "
         "seed's encoder on each made-up language, so its scores are one seed's.",
         "The weights are not in git. The command under each card's Reproduce rebuilds them into "
-        "the folder `reproduced`: in about a minute at `tiny`, and in ten or more at `frugal`.",
+        "the folder `reproduced`: in about a minute at `tiny`, five at `small`, and ten or more at "
+        "`frugal`.",
         "\n".join(f"- [{name}]({name}.md)" for name in sorted(found)),
     )
     return {"README": index} | {
