@@ -27,7 +27,7 @@ from tilt_hf.study.report.wording import interval, p_value, source_name, summary
 ROOT = Path(__file__).parent.parent
 PAGE, FIGURES, CARDS = ROOT / "docs/results.md", ROOT / "docs/figures", ROOT / "model_cards"
 # The studies with the papers' claims. Of two that share a claim, the first to test it decides.
-PAPERS = ("tilt", "nilm", "nilm_sizes", "nilm_corpora")
+PAPERS = ("tilt", "nilm", "nilm_long", "nilm_sizes", "nilm_corpora")
 SIX = "six_tasks"  # NILM's average of palindrome, anagram, isogram, tautonym, mean and median
 NEAR = (-2, -1, 0, 1, 2)  # the offsets of T10
 AROUND, BEFORE = (-6, -3, -2, -1, 1, 2, 3, 6), (-9, -4, -3, -2, -1)  # those of T9
@@ -132,6 +132,15 @@ def hard_table(scores: Scores) -> str:
     return table(["task", "pretrained", "scratch", "longer, pretrained", "longer, scratch"], rows)
 
 
+def long_table(scores: Scores) -> str:
+    """Accuracy on each task at its largest training size."""
+    rows = [
+        [name, *bert_pair(scores, name, target.sizes[-1], "accuracy")]
+        for name, target in scores.plan.targets.items()
+    ]
+    return table(["task", "pretrained", "scratch"], rows)
+
+
 def six_task_table(study: str, arms: dict[str, tuple[str, str]]) -> str:
     """A row for each of the six tasks and their mean, and a column for each source and encoder."""
     scores = scores_of(study)
@@ -183,6 +192,7 @@ def tables() -> dict[str, str]:
                 "4 × 256, scratch": ("scratch", "mini"),
             },
         ),
+        "long": long_table(scores_of("nilm_long")),
         "hard": hard_table(scores_of("nilm")),
         "corpora": score_table("nilm_corpora", {one: Column(one, "bert") for one in six_tasks}),
         "crossed": score_table(
