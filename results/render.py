@@ -133,10 +133,11 @@ def hard_table(scores: Scores) -> str:
 
 
 def long_table(scores: Scores) -> str:
-    """Accuracy on each task at its largest training size."""
+    """Accuracy on N2's two tasks, at the largest training size."""
     rows = [
         [name, *bert_pair(scores, name, target.sizes[-1], "accuracy")]
         for name, target in scores.plan.targets.items()
+        if name in ("palindrome", "anagram")
     ]
     return table(["task", "pretrained", "scratch"], rows)
 
