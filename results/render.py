@@ -15,9 +15,6 @@ from tilt_hf.hub.markdown import document, table
 from tilt_hf.hub.model_card import render_model_card
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.verdicts import NOT_RUN, judge
-from tilt_hf.study.file.claims import read_claims
-from tilt_hf.study.file.design import Design
-from tilt_hf.study.file.layers import documents
 from tilt_hf.study.folder import StudyFolder
 from tilt_hf.study.plan import PUBLISHED, Arm
 from tilt_hf.study.report.claim_section import scale, tally
@@ -48,18 +45,13 @@ def scores_of(study: str) -> Scores:
 
 
 def verdict_rows(study: str) -> list[list[str]]:
-    """A built-in study's claims, judged by the folder of its name here if there is one."""
-    if StudyFolder(ROOT / "results" / study).is_started:
-        scores = scores_of(study)
-        return [
-            [one.claim.name, one.claim.says, NOT_RUN, "", ""]
-            if one.outcome == NOT_RUN
-            else [one.claim.name, one.claim.says, one.outcome, tally(one), scale(scores, one)]
-            for one in judge(scores)
-        ]
-    preset, by_preset = documents(study, {})
-    claims = read_claims(Design(by_preset[preset], preset, False))
-    return [[claim.name, claim.says, NOT_RUN, "", ""] for claim in claims]
+    scores = scores_of(study)
+    return [
+        [one.claim.name, one.claim.says, NOT_RUN, "", ""]
+        if one.outcome == NOT_RUN
+        else [one.claim.name, one.claim.says, one.outcome, tally(one), scale(scores, one)]
+        for one in judge(scores)
+    ]
 
 
 def verdict_table() -> str:
@@ -133,11 +125,11 @@ def hard_table(scores: Scores) -> str:
 
 
 def long_table(scores: Scores) -> str:
-    """Accuracy on N2's two tasks, at the largest training size."""
+    """Accuracy on each task that the study selects, at the largest training size."""
     rows = [
         [name, *bert_pair(scores, name, target.sizes[-1], "accuracy")]
         for name, target in scores.plan.targets.items()
-        if name in ("palindrome", "anagram")
+        if scores.arms(name)
     ]
     return table(["task", "pretrained", "scratch"], rows)
 
