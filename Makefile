@@ -8,7 +8,7 @@ quickstart: .venv/installed
 	$(BIN)/tilt-hf quickstart
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-slow: .venv/installed-deepspeed
 	$(BIN)/pytest -m slow -n 2 --dist loadfile

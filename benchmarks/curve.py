@@ -17,11 +17,11 @@ from tilt_hf.hub.export import export
 from tilt_hf.hub.pull import locate
 
 MODEL, TASK, SIZES = "google/bert_uncased_L-2_H-128_A-2", "palindrome", (10, 20, 40, 80, 160)
-CURVE = f"""
+CURVE = """
 import sys, tilt_hf
-for size in {SIZES}:
+for size in {sizes}:
     tilt_hf.transfer(
-        sys.argv[1], f"ours/{{size}}", task="classify", data="{TASK}", train_size=size,
+        sys.argv[1], f"ours/{{size}}", task="classify", data="{task}", train_size=size,
         num_train_epochs=5, learning_rate=2e-4, patience=0, mixed_precision="no", use_cpu=True,
     )
 """
@@ -40,7 +40,7 @@ def run(options: Options) -> Iterator[Ratio]:
             return time.perf_counter() - began
 
         export(NilmConfig.named(TASK), Path(folder, "data"))
-        ours = seconds("-c", CURVE, model)
+        ours = seconds("-c", CURVE.format(sizes=SIZES, task=TASK), model)
         plain = sum(seconds(script, model, "data", str(size), f"plain/{size}") for size in SIZES)
     work, against = f"learning curve of {len(SIZES)} runs", "a Trainer script for each run"
     yield Ratio(work, against, ours, plain, "seconds", 0.5, lower_is_better=True)

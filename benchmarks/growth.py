@@ -13,10 +13,11 @@ from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.synthetic.registry import get_language
 
 SENTENCES = 128_000  # what the default preset trains on
+WORDS, STEPS = 32_000, 1000
 
 
 def vocabulary(folder: Path, times: int) -> Work:
-    return update("Transformer", "ours", words=32_000 * times)
+    return update("Transformer", "ours", words=WORDS * times)
 
 
 def corpus(folder: Path, times: int) -> Work:
@@ -28,7 +29,7 @@ def corpus(folder: Path, times: int) -> Work:
 
 def steps(folder: Path, times: int) -> Work:
     """Small batches, so that whatever a step leaves behind would show."""
-    settings = {"preset": "tiny", "max_steps": 1000 * times, "batch_size": 2, "quiet": True}
+    settings = {"preset": "tiny", "max_steps": STEPS * times, "batch_size": 2, "quiet": True}
     settings |= {"validation_sentences": 100, "use_cpu": True}
     return lambda _: len(pretrain(output_dir=folder / f"run{times}", **settings).metrics)
 
@@ -39,8 +40,8 @@ def run(options: Options) -> Iterator[Ratio]:
         folder = Path(name)
         for times in (1, 10):
             with (folder / f"{times}.txt").open("w") as file:
-                for start in range(0, SENTENCES * times, 16_000):
-                    rows = language.rows("train", start, start + 16_000)
+                for start in range(0, SENTENCES * times, SENTENCES // 8):
+                    rows = language.rows("train", start, start + SENTENCES // 8)
                     file.writelines(row["text"] + "\n" for row in rows)
         for build, work, usual, rounds in (
             (vocabulary, "an update over 320,000 words", "32,000", 2),

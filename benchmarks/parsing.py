@@ -12,15 +12,16 @@ import torch
 from benchmarks.measure import Options, Ratio, Work, rates
 from tilt_hf import TiltConfig, transfer, transplant
 from tilt_hf.data.batches import Batch, by_length
+from tilt_hf.families import family_of
 from tilt_hf.models.spanning_tree import best_trees
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tasks.parsing import Parsing
-from tilt_hf.tasks.task import Body
-from tilt_hf.training.bodies.loading import load_checkpoint
+from tilt_hf.training.bodies.loading import load_model
 from tilt_hf.training.engine.optimization import build_optimizer
 from tilt_hf.training.transfer.trainer import TrainingOrder
 
 HAS_SUPAR = importlib.util.find_spec("supar") is not None
+STEPS = 200  # of the parser whose scores are decoded
 SETTINGS = TransferSettings.resolve(
     model="scratch", output_dir="unused", task="parse", preset="paper"
 )
@@ -81,8 +82,8 @@ def training(task: Parsing, rounds: int) -> Ratio:
 def decoding(task: Parsing, rounds: int) -> Iterator[Ratio]:
     """The test set. A young parser's scores leave more cycles to break than a finished one's."""
     with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
-        run = transfer("scratch", folder, task="parse", max_steps=200, quiet=True)
-        small = load_checkpoint(run.output_dir)
+        run = transfer("scratch", folder, task="parse", max_steps=STEPS, quiet=True)
+        small = load_model(run.output_dir)
     batches = [task.collate("test", rows) for rows in by_length(task.lengths["test"])]
     scored = [(small(**batch).logits, batch["attention_mask"].sum(1) - 1) for batch in batches]
     words = int(task.lengths["test"].sum())
@@ -119,7 +120,7 @@ def supar_trees(scores: torch.Tensor, sizes: torch.Tensor) -> None:
 
 
 def run(options: Options) -> Iterator[Ratio]:
-    task = Parsing.load(SETTINGS, Body(TiltConfig(bidirectional=True), True))
+    task = Parsing.load(SETTINGS, family_of(TiltConfig(bidirectional=True)), None)
     if HAS_SUPAR:
         yield training(task, options.rounds)
     else:

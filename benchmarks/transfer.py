@@ -14,9 +14,9 @@ from transformers import DataCollatorForSeq2Seq, PrinterCallback, Trainer, Train
 from benchmarks import stock
 from benchmarks.measure import Options, Ratio, Work, alone
 from tilt_hf import TiltConfig, transfer
-from tilt_hf.data.files.documents import documents
 from tilt_hf.data.files.named import PTB
-from tilt_hf.data.tokenizing.words import corpus_tokenizer
+from tilt_hf.data.files.tables import documents
+from tilt_hf.data.tokenizers import corpus_tokenizer
 
 BATCH, RATE = 128, 1e-3
 

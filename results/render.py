@@ -19,6 +19,7 @@ from tilt_hf.study.folder import StudyFolder
 from tilt_hf.study.plan import PUBLISHED, Arm
 from tilt_hf.study.report.claim_section import scale, tally
 from tilt_hf.study.report.plots import Plots, distinct
+from tilt_hf.study.report.target_section import TargetReport
 from tilt_hf.study.report.wording import interval, p_value, source_name, summary
 
 ROOT = Path(__file__).parent.parent
@@ -33,6 +34,12 @@ CROSSED = {
     "NILM, tuned": "nilm_tuned",
     "English, frozen": "ptb_frozen",
     "English, tuned": "ptb_tuned",
+}
+RECIPES = {
+    "2 epochs at 1.5e-2": "rate_1.5e-2",
+    "2 at 5e-3": "rate_5e-3",
+    "4 at 5e-3": "longer",
+    "4 at 5e-3, decay 0.1": "longer_with_decay",
 }
 # A table that this script owns stands between two such comments in the page.
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
@@ -144,6 +151,11 @@ def six_task_table(study: str, arms: dict[str, tuple[str, str]]) -> str:
     return table(["task", *arms], rows)
 
 
+def tokens_table(scores: Scores) -> str:
+    *_, tokens = TargetReport(scores, "text").blocks()
+    return table(tokens.header[1:], [row[1:] for row in tokens.rows])
+
+
 def tables() -> dict[str, str]:
     targets = {"Penn Treebank": "ptb", "WikiText-2 sample": "wikitext", "Spanish novels": "spanish"}
     six_tasks = (*scores_of("nilm_corpora").plan.targets[SIX].members, SIX)
@@ -167,6 +179,11 @@ def tables() -> dict[str, str]:
             },
         ),
         "frugal": score_table("frugal", {"test perplexity": Column("ptb")}),
+        "recipe": score_table("frugal_search", {h: Column(name) for h, name in RECIPES.items()}),
+        "search": score_table("language_search", {"one seed": Column("ptb")}),
+        "shortlist": score_table("language_shortlist", {"two more seeds": Column("ptb")}),
+        "tokens": tokens_table(scores_of("tokens_saved")),
+        "warm": score_table("tokens_saved", {"test perplexity": Column("text", "decoder")}),
         "nilm": nilm_table(scores_of("nilm")),
         "elmo": six_task_table(
             "nilm",

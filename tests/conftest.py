@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import tempfile
@@ -24,6 +25,11 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.helpers")
 
 
+def pytest_runtest_setup():
+    """Each `Trainer` collects garbage as it starts, which would walk all the libraries again."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """A function from a name to that file or folder under TILT_HF_DATA."""
@@ -45,6 +51,14 @@ def hub(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_ada")
     monkeypatch.setattr("datasets.config.USE_PARQUET_EXPORT", False)  # that asks another host
     return _HUB
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """A study does its runs in this process. For tests that are not about the workers."""
+    from tests.study.tools import run_in_process
+
+    run_in_process(monkeypatch)
 
 
 @pytest.fixture(scope="session")

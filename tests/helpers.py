@@ -5,15 +5,17 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tilt_hf.runs.checkpoints import Checkpoints
+from tilt_hf.runs import Checkpoints
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -27,26 +29,45 @@ def flags(settings):
     return [f"--{name}={value}" for name, value in settings.items()]
 
 
+def _environment(changes):
+    return {name: v for name, v in (os.environ | (changes or {})).items() if v is not None}
+
+
 def run(*command, cwd=ROOT, env=None, status=0):
-    """Run a real process, and check how it ends."""
-    environment = {name: v for name, v in (os.environ | (env or {})).items() if v is not None}
-    done = subprocess.run(
-        list(map(str, command)),
-        cwd=cwd,
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
+    """Run a program, and check how it ends."""
+    options = {"capture_output": True, "text": True, "timeout": 900}
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=_environment(env), **options)
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
 
-def python(code, *arguments, **options):
-    """Run `code` in a new interpreter, and read its last line of output as JSON."""
-    return json.loads(
-        run(sys.executable, "-c", code, *arguments, **options).stdout.splitlines()[-1]
-    )
+@cache
+def _fork_server():
+    command = [sys.executable, ROOT / "tests/fork_server.py"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def forked(code, *arguments, cwd=ROOT, env=None, status=0):
+    """As `run` does `python -c`, in a child of the fork server."""
+    with tempfile.TemporaryDirectory() as folder:
+        logs, server = [f"{folder}/out", f"{folder}/err"], _fork_server()
+        request = [code, list(map(str, arguments)), str(cwd), _environment(env), logs]
+        print(json.dumps(request), file=server.stdin, flush=True)
+        ended = int(server.stdout.readline())
+        done = subprocess.CompletedProcess(code, ended, *(Path(log).read_text() for log in logs))
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def cli(*words, **options):
+    """`tilt-hf` in a process of its own."""
+    return forked("import sys, tilt_hf.cli.main as m; sys.exit(m.main())", *words, **options)
+
+
+def python(code, *arguments, cold=False, **options):
+    """The last line of `code`'s output, as JSON. A `cold` process has imported nothing."""
+    start = partial(run, sys.executable, "-c") if cold else forked
+    return json.loads(start(code, *arguments, **options).stdout.splitlines()[-1])
 
 
 def free_port():

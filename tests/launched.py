@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tilt_hf
-from tilt_hf.runs.checkpoints import Checkpoints
+from tilt_hf.runs import Checkpoints
 
 COMMIT = Checkpoints.commit
 

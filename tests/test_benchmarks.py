@@ -1,17 +1,59 @@
-"""The benchmarks compare like with like. Nothing here is timed."""
+"""The benchmarks run, shrunk, and compare like with like. No time is asserted."""
 
 import importlib
 
 import pytest
 import torch
 
-from benchmarks import __main__, loss, pretraining
+from benchmarks import __main__, loss, measure, pretraining
+from tests.stock_models import save_stock_model
 from tilt_hf import TiltConfig
+from tilt_hf.data.files.named import NamedData
+from tilt_hf.data.files.splits import split_files
+from tilt_hf.settings.presets import PRESETS
+
+# By suite: the constants that shrink it, and the fewest rows that it gives.
+SHRUNK = {
+    "pretraining": ({"LANGUAGES": ["zipf"], "_SQUARE": {"cpu": 64}}, 7),
+    "loss": ({"TOKENS": 16, "WORDS": 50}, 1),
+    "transfer": ({"BATCH": 4}, 1),
+    "generation": ({"LANGUAGES": ["zipf_flat_dependency"]}, 3),
+    "commands": ({"COMMANDS": ["list"]}, 1),
+    "growth": ({"SENTENCES": 1000, "WORDS": 100, "STEPS": 2}, 6),
+    "parsing": ({"STEPS": 2}, 2),
+    "curve": ({"SIZES": [10]}, 1),
+}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suite", __main__.SUITES)
-def test_each_suite_imports(suite):
-    assert callable(importlib.import_module(f"benchmarks.{suite}").run)
+def test_each_suite_runs_to_its_rows(suite, corpus, treebank, tmp_path, monkeypatch, capsys):
+    module, (constants, rows) = importlib.import_module(f"benchmarks.{suite}"), SHRUNK[suite]
+    stand_ins = {
+        "alone": lambda build, *arguments, rounds=1: measure._alone(build, arguments, rounds),
+        "MODEL": str(save_stock_model("bert", tmp_path / "bert")),
+    }
+    for name, value in (constants | stand_ins).items():
+        monkeypatch.setattr(module, name, value, raising=name in constants)
+    monkeypatch.setitem(PRESETS["paper"]["training"], "batch_size", 2)
+    monkeypatch.setenv("TILT_HF_CACHE", str(tmp_path))
+    folders = {"ptb": corpus, "ud_en_ewt": treebank}
+    monkeypatch.setattr(NamedData, "files", lambda data: split_files(folders[data.name]))
+    monkeypatch.setattr("sys.argv", ["", suite, "--rounds=1", "--share=0.05"])
+    __main__.main()
+    table = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line[:1] == "|"]
+    assert len(table) >= 2 + rows
+    for _, _, ours, theirs, _, ratio, _ in table[2:]:
+        figures = [float(cell.replace(",", "")) for cell in (ours, theirs)]
+        assert float(ratio) == pytest.approx(figures[0] / figures[1], rel=0.02)
+
+
+def test_a_target_is_judged_in_its_own_direction():
+    def verdict(*arguments):
+        return measure.Ratio("work", "rival", 2, 1, "unit", *arguments).cells()[-1]
+
+    assert [verdict(1.5), verdict(3)] == ["≥ 1.5: met", "≥ 3: MISSED"]
+    assert [verdict(1.5, True), verdict(3, True)] == ["≤ 1.5: MISSED", "≤ 3: met"]
 
 
 @pytest.mark.parametrize("kind", pretraining.MODELS)

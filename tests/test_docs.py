@@ -1,16 +1,20 @@
+import ast
+import math
 import re
 import runpy
 import shlex
+import statistics
 
 import pytest
+from transformers import AutoTokenizer
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, weights
 from tests.stock_models import save_stock_model
 from tilt_hf import Study, describe
 from tilt_hf.cli.main import build_parser
 from tilt_hf.study.builtin import BUILT_IN
-from tilt_hf.study.file.design import SLURM_KEYS
 from tilt_hf.study.file.layers import KEYS
+from tilt_hf.study.file.parse import SLURM_KEYS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -20,16 +24,63 @@ def blocks(language):
     return [block for page in PAGES for block in re.findall(pattern, page.read_text("utf-8"), re.S)]
 
 
-@pytest.mark.parametrize("snippet", blocks("python"), ids=range(len(blocks("python"))))
-def test_each_snippet_runs(snippet, hub, tmp_path, monkeypatch):
+def check_datasets(names, out):
+    assert next(iter(names["sentences"]["train"]))["text"].startswith("<")
+    assert names["problems"]["train"].features["label"].num_classes == 2
+
+
+def check_warm_start(names, out):
+    model, warm = names["model"], weights(names["run"].output_dir)
+    assert type(model).__name__ == "GPTNeoXForCausalLM"
+    assert model.config.vocab_size == len(AutoTokenizer.from_pretrained(names["name"]))
+    name = "gpt_neox.layers.0.attention.dense.weight"
+    assert model.get_parameter(name).equal(warm[name])
+
+
+def check_language(names, out):
+    assert len(names["rows"]) == 1000
+    assert re.fullmatch(r"(<\d+|\d+>)( <\d+| \d+>)+\n", out)
+
+
+def check_generation(names, out):
+    assert re.search(r"'generated_text': '<1 <2( <\d+| \d+>)*'", out)
+
+
+def check_nilm(names, out):
+    row = ast.literal_eval(out)
+    assert row["label"] == statistics.median(map(int, row["input"].split()))
+
+
+def check_pretraining(names, out):
+    assert names["run"].results["settings"]["objective"] == "mlm"
+    assert 0 < float(out) < math.log(505)  # better than chance
+
+
+def check_callback(names, out):
+    body, source = names["model"].tilt.encoder, weights("runs/demo")
+    moved = {n for n, p in body.named_parameters() if not p.equal(source[f"tilt.encoder.{n}"])}
+    assert moved == {"final_norm.weight", "final_norm.bias"}
+    assert len(names["callback"].verified) == len(list(body.parameters())) - 2
+
+
+# What each snippet must have done, in the order of the pages.
+CHECKS = [check_datasets, check_warm_start, check_language, check_generation, check_nilm]
+CHECKS += [check_pretraining, check_callback]
+
+
+@pytest.mark.parametrize(
+    ("snippet", "check"),
+    list(zip(blocks("python"), CHECKS, strict=True)),
+    ids=[check.__name__ for check in CHECKS],
+)
+def test_each_snippet_does_what_its_page_says(snippet, check, hub, tmp_path, monkeypatch, capsys):
     if "pythia" in snippet:
         files = save_stock_model("gpt_neox", tmp_path / "stock").iterdir()
         hub.put("model", "EleutherAI/pythia-14m", {file.name: file.read_bytes() for file in files})
         snippet = snippet.replace("max_steps=300", "max_steps=3")
     monkeypatch.chdir(ROOT if '"tilt_hf/artlang"' in snippet else tmp_path)
-    names = {}
-    exec(snippet, names)
-    assert len(names) > 1
+    exec(snippet, names := {})
+    check(names, capsys.readouterr().out)
 
 
 def test_the_example_study_and_grammar_are_read(corpus, tmp_path):

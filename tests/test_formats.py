@@ -13,7 +13,7 @@ import pytest
 import tilt_hf
 from tests.helpers import ROOT
 from tilt_hf.cli.main import build_parser, main
-from tilt_hf.storage.files import value_digest
+from tilt_hf.storage import value_digest
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 from tilt_hf.synthetic.registry import LANGUAGES, get_language
@@ -23,10 +23,14 @@ RECORD = json.loads((RELEASED / "record.json").read_text())
 
 
 def test_every_public_name_and_flag_is_recorded_and_still_there():
-    assert sorted(tilt_hf.__all__) == RECORD["names"]
+    """Each file of `interface/` lists what one later change added."""
+    records = [RECORD, *(json.loads(p.read_text()) for p in RELEASED.glob("interface/*.json"))]
+    assert set(tilt_hf.__all__) == {name for record in records for name in record.get("names", [])}
     assert all(getattr(tilt_hf, name).__doc__ for name in tilt_hf.__all__)
-    flags = {name: " ".join(sorted(parser.flags)) for name, parser in build_parser()[1].items()}
-    assert flags == RECORD["flags"]
+    recorded = {}
+    for command, flags in (item for record in records for item in record["flags"].items()):
+        recorded.setdefault(command, set()).update(flags.split())
+    assert {name: set(parser.flags) for name, parser in build_parser()[1].items()} == recorded
 
 
 @pytest.mark.parametrize("name", LANGUAGES)

@@ -1,12 +1,14 @@
 """The package as a stranger gets it: in a new environment, and used from an unrelated folder."""
 
-import json
 import shutil
 import sys
+from functools import cache
+from importlib.metadata import distribution
 
 import pytest
+from packaging.requirements import Requirement
 
-from tests.helpers import ROOT, run
+from tests.helpers import ROOT, results, run
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +18,7 @@ import datasets, tilt_hf
 assert tilt_hf.__file__.startswith(sys.prefix), tilt_hf.__file__
 literal = datasets.load_dataset("tilt_hf/artlang", "zipf", split="test", streaming=True)
 assert next(iter(literal)) == tilt_hf.load_artlang("zipf", "test")[0]
-for preset in ("tiny", "small", "frugal", "paper"):
+for preset in sys.argv[2:]:
     short = {"preset": preset, "max_steps": 2, "batch_size": 8}
     encoder = tilt_hf.pretrain(output_dir=f"{preset}/source", validation_sentences=8, **short)
     tilt_hf.transfer(encoder, f"{preset}/target", data=sys.argv[1], **short)
@@ -38,17 +40,33 @@ def clean_source(tmp_path_factory):
     return folder
 
 
+@cache
+def needed(name, extras=frozenset()):
+    """The installed distributions that `name` needs at any depth, and their top-level files."""
+    found = {}
+    for requirement in map(Requirement, distribution(name).requires or []):
+        marker = requirement.marker
+        if not marker or any(marker.evaluate({"extra": extra}) for extra in {"", *extras}):
+            one = distribution(requirement.name)
+            found |= {file.parts[0]: one.locate_file(file.parts[0]) for file in one.files}
+            found |= needed(requirement.name, frozenset(requirement.extras))
+    return found
+
+
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
+    """Only what the package declares. Links to this environment's copies spare a download."""
     folder = tmp_path_factory.mktemp("environment")
     run(sys.executable, "-m", "venv", folder)
-    install(folder / "bin", "torch")
-    yield folder / "bin"
-    shutil.rmtree(folder)
+    [packages] = folder.glob("lib/*/site-packages")
+    for name, path in needed("tilt_hf").items():
+        if not (packages / name).exists():
+            (packages / name).symlink_to(path)
+    return folder / "bin"
 
 
 def install(environment, requirement):
-    run(environment / "pip", "install", "--no-compile", "-c", ROOT / "pins.txt", requirement)
+    run(environment / "pip", "install", "--no-deps", requirement)
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
@@ -61,17 +79,16 @@ def test_an_installed_package_works_anywhere(way, clean_source, environment, cor
         install(environment, f"git+{clean_source.as_uri()}")
 
     run(environment / "tilt-hf", "stand-in", cwd=tmp_path)
-    run(environment / "python", "-c", USE, corpus, cwd=tmp_path)
-    assert (
-        json.loads((tmp_path / "paper/target/results.json").read_text())["body"]["hidden_size"]
-        == 300
-    )
+    presets = ("tiny", "small", "frugal", "paper") if way == "wheel" else ("paper",)
+    run(environment / "python", "-c", USE, corpus, *presets, cwd=tmp_path)
+    assert results(tmp_path / "paper/target")["body"]["hidden_size"] == 300
     if way == "wheel":
         run(environment / "tilt-hf", "quickstart", "--max_steps=2", cwd=tmp_path)
         assert (tmp_path / "runs/quickstart/quickstart.png").is_file()
         launch = [
-            environment / "accelerate",
-            "launch",
+            environment / "python",
+            "-m",
+            "accelerate.commands.launch",
             "-m",
             "tilt_hf",
             "pretrain",

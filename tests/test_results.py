@@ -1,8 +1,11 @@
 """The studies in results/ open, and the manual and the cards quote them as they are."""
 
+import json
 import re
 import runpy
 import shlex
+from collections import defaultdict
+from statistics import fmean
 
 import pytest
 
@@ -22,14 +25,71 @@ def test_no_run_failed(folder):
     assert not status["failed"]
 
 
+def mean_perplexities(study):
+    """By source, encoder and target, from the study's two files and none of our analysis."""
+    folder = ROOT / "results" / study
+    plan = json.loads((folder / "study.json").read_text())
+    records = map(json.loads, (folder / "results.jsonl").read_text().splitlines())
+    metrics = {record["run"]: record["results"]["metrics"] for record in records}
+    runs = defaultdict(lambda: defaultdict(list))
+    for arm, _, _, variant, run in plan["cells"]:
+        if "test_perplexity" in metrics.get(run, {}):
+            runs[tuple(arm[:3])][variant].append(metrics[run])
+
+    def mean(variant, split):
+        return fmean(run[f"{split}_perplexity"] for run in variant)
+
+    return {
+        arm: mean(min(variants.values(), key=lambda v: mean(v, "validation")), plan["split"])
+        for arm, variants in runs.items()
+    }
+
+
+# By table of the manual: its study, and the target and encoder of each column of perplexities.
+TABLES = {
+    "tilt": ("tilt", ["ptb", "ptb lstm"]),
+    "small": ("tilt_small", ["ptb"]),
+    "frugal": ("frugal", ["ptb"]),
+    "crossed": ("crossed", [None, None, "ptb_frozen", "ptb_tuned"]),
+    "language": ("language_confirmation", ["ptb", "wikitext", "spanish"]),
+    "search": ("language_search", ["ptb"]),
+    "shortlist": ("language_shortlist", ["ptb"]),
+    "recipe": ("frugal_search", ["rate_1.5e-2", "rate_5e-3", "longer", "longer_with_decay"]),
+    "warm": ("tokens_saved", ["text decoder"]),
+}
+
+
 @pytest.mark.parametrize("folder", WITH_PERPLEXITIES, ids=lambda folder: folder.name)
-def test_the_manual_has_each_perplexity(folder):
+def test_each_perplexity_is_in_its_own_cell_of_the_manual(folder):
+    [(name, columns)] = [(name, c) for name, (study, c) in TABLES.items() if study == folder.name]
     page = (ROOT / "docs/results.md").read_text("utf-8")
-    table = Study.open(folder).results().query("is_chosen")
-    column = "test_perplexity" if "test_perplexity" in table else "validation_perplexity"
-    means = table.groupby(["source", "encoder", "target"])[column].mean().dropna()
-    assert len(means)
-    assert not [arm for arm, mean in means.items() if f"{mean:.1f}" not in page]
+    rows = re.search(f"<!-- table: {name} -->\n(.*?)\n<!-- end", page, re.S)[1].splitlines()[2:]
+    shown = {}
+    for row in rows:
+        label, *cells = (cell.strip() for cell in row.replace("\\", "").split("|")[1:-1])
+        source = "/".join(reversed(label.split(", ")))
+        for column, cell in zip(columns, cells, strict=True):
+            if column and cell:
+                target, encoder, *_ = *column.split(), "transformer"
+                shown[source, encoder, target] = cell.split()[0]
+    assert shown == {arm: f"{mean:.1f}" for arm, mean in mean_perplexities(folder.name).items()}
+
+
+@pytest.mark.parametrize(
+    ("study", "source", "words"),
+    [
+        ("frugal", "nesting_dependency", "`frugal` reaches a perplexity of {:.1f}"),
+        ("frugal", "random_norm", "`random_norm` reaches {:.1f}"),
+        (
+            "language_confirmation",
+            "markov_topics",
+            "`markov_topics` reaches a perplexity of {:.1f}",
+        ),
+    ],
+)
+def test_the_readme_quotes_the_studies(study, source, words):
+    readme = " ".join((ROOT / "README.md").read_text("utf-8").split())
+    assert words.format(mean_perplexities(study)[source, "transformer", "ptb"]) in readme
 
 
 def test_the_tables_and_the_cards_are_current():

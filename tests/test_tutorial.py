@@ -13,7 +13,7 @@ from tilt_hf import Language, NilmTask, Study, TiltError, check_contract, load_a
 from tilt_hf.cli.main import main
 
 
-def test_the_tutorial(hub, tmp_path, monkeypatch, capsys):
+def test_the_tutorial(hub, in_process, tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs/own.md").read_text("utf-8")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -2,12 +2,27 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
 class TiltError(ValueError):
     """A mistake in the user's input. The command line prints it without a traceback."""
+
+
+class LocatedError(TiltError):
+    """An error that already starts with its file and line."""
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    try:
+        yield
+    except TiltError as error:
+        if isinstance(error, LocatedError):
+            raise
+        raise LocatedError(f"{where}: {error}") from error
 
 
 def require(condition: object, message: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from tilt_hf.storage.files import write_bytes
+from tilt_hf.storage import write_bytes
 
 # Okabe and Ito's palette, then Tol's muted one: colour-blind readers can tell each apart.
 COLOURS = (

@@ -1,12 +1,12 @@
 import csv
 import json
+import runpy
 
 import pytest
 
-from tests.helpers import BIN, MICRO, MICRO_PRETRAIN, assert_same_weights, flags, python, run
+from tests.helpers import MICRO, MICRO_PRETRAIN, ROOT, assert_same_weights, cli, flags, python
 from tilt_hf.cli.main import build_parser, main
-from tilt_hf.data.corpus.python_docs import prose
-from tilt_hf.study.quickstart import Row, closing_words
+from tilt_hf.study.quickstart import Row, closing_words, prose
 from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
 
@@ -17,7 +17,7 @@ from tilt_hf.cli.main import main
 main(["list"]), main(["sample", "zipf"])
 print(json.dumps([name for name in ("torch", "transformers", "datasets") if name in sys.modules]))
 """
-    assert python(code) == []
+    assert python(code, cold=True) == []
 
 
 @pytest.mark.parametrize("command", build_parser()[1])
@@ -52,8 +52,9 @@ def test_sample(capsys):
 
 
 def test_the_script_the_command_and_the_function_are_one_loop(pretrained, tmp_path, monkeypatch):
-    script = ["launch", "training_scripts/pretrain.py", f"--output-dir={tmp_path / 'script'}"]
-    run(BIN / "accelerate", *script, *flags(MICRO_PRETRAIN))
+    monkeypatch.setattr("sys.argv", ["", f"--output-dir={tmp_path}/script", *flags(MICRO_PRETRAIN)])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "training_scripts/pretrain.py"), run_name="__main__")
     monkeypatch.chdir(tmp_path)
     assert main(["pretrain", *flags(MICRO_PRETRAIN)]) == 0
     for folder in ("script", "runs/zipf_nesting_dependency-transformer-clm-tiny-seed0"):
@@ -63,7 +64,7 @@ def test_the_script_the_command_and_the_function_are_one_loop(pretrained, tmp_pa
 def test_transfer_then_evaluate_offline(pretrained, corpus, tmp_path):
     settings = MICRO | {"model": pretrained().output_dir, "data": corpus, "output_dir": tmp_path}
     assert main(["transfer", "--task", "lm", *flags(settings)]) == 0
-    printed = run(BIN / "tilt-hf", "evaluate", tmp_path, env={"HF_HUB_OFFLINE": "1"}).stdout
+    printed = cli("evaluate", tmp_path, env={"HF_HUB_OFFLINE": "1"}).stdout
     assert json.loads(printed) == json.loads((tmp_path / "results.json").read_text())["metrics"]
 
 
@@ -89,7 +90,9 @@ def test_a_mistake_ends_in_a_sentence_and_status_2(command, message, capsys):
     assert error.count("\n") == 1
 
 
-def test_quickstart(tmp_path, capsys):
+def test_quickstart(in_process, corpus, tmp_path, capsys):
+    """On a short text in place of Python's documentation, which the test of the wheel reads."""
+    (tmp_path / "python_docs.txt").write_text((corpus / "train.txt").read_text())
     assert main(["quickstart", "--output_dir", str(tmp_path), "--max_steps", "2"]) == 0
     shown = capsys.readouterr().out
     rows = list(csv.DictReader((tmp_path / "quickstart.csv").read_text().splitlines()))

@@ -8,7 +8,7 @@ from tests.helpers import ROOT, python
 from tilt_hf import TiltError, load_artlang
 from tilt_hf.data.filesystem import TiltFileSystem
 from tilt_hf.data.generated.stand_in import local_card
-from tilt_hf.data.tokenizing.words import word_tokenizer
+from tilt_hf.data.tokenizers import word_tokenizer
 from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
 

@@ -15,7 +15,7 @@ from tests.helpers import MICRO, MICRO_PRETRAIN, assert_same_weights, interrupte
 from tilt_hf import TiltError, corpus_lengths, evaluate_run, pretrain, transfer
 from tilt_hf.data.corpus import cache as corpus_module
 from tilt_hf.data.corpus.origins import find_origin
-from tilt_hf.data.corpus.segmenting import Segmenter, guess_tokenization
+from tilt_hf.data.corpus.sentences import Segmenter, guess_tokenization
 from tilt_hf.data.pretraining.sources import open_source
 from tilt_hf.settings.pretraining import CorpusSettings, PretrainSettings
 from tilt_hf.tokens import SPECIAL_TOKENS

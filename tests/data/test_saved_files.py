@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.study.tools import written
-from tilt_hf import Study, TiltError
-from tilt_hf.data.files.documents import documents
-from tilt_hf.data.files.tables import table_rows
+from tests.helpers import MICRO, MICRO_PRETRAIN, MICRO_SHAPE
+from tests.study.tools import micro_study, written
+from tilt_hf import Study, TiltError, describe, evaluate_run, pretrain, transfer
+from tilt_hf.data.files.tables import documents, table_rows
 from tilt_hf.data.files.treebank import read_trees
 from tilt_hf.study.file.nodes import read_document
 
@@ -88,6 +88,71 @@ def test_a_table_is_never_retyped_or_trimmed(text, tmp_path):
     assert cells(tmp_path / "t.csv") == ROWS
 
 
+TURKISH = "akşam yemeği"
+
+
+@pytest.mark.parametrize("kind", [*READERS, "pcfg"])
+def test_every_command_takes_an_encoding(kind, tmp_path):
+    """Without it, this would be read as akþam yemeði."""
+    words = TURKISH.split()
+    rows = [[f"{TURKISH} {n}", "ab"[n % 2]] for n in range(30)]
+    contents = {
+        "txt": "".join(f"{text}\n" for text, _ in rows),
+        "csv": table(rows),
+        "tsv": table(rows, delimiter="\t"),
+        "jsonl": "".join(f'{{"text": "{t}", "label": "{k}"}}\n' for t, k in rows),
+        "conllu": "".join(
+            f"{TREE.replace('café', words[0]).replace('noir', t)}\n" for t, _ in rows
+        ),
+        "yaml": f"title: {TURKISH}\nsources: zipf\ntargets: probe\nseeds: 1",
+        "pcfg": "S -> '{}' '{}'".format(*words),
+    }
+    path, encoding = tmp_path / f"mine.{kind}", {"encoding": "cp1254"}
+    path.write_text(contents[kind], **encoding)
+    if kind == "yaml":
+        assert Study(path, tmp_path / "out", **encoding)._plan.title == TURKISH
+        return
+    assert describe(path, **encoding).examples[0][0][0] == words[0]
+    if kind in ("txt", "pcfg"):
+        shaping = {"min_length": 1, "tokenization": "given"} if kind == "txt" else {}
+        made = pretrain(path, tmp_path / "run", **MICRO_PRETRAIN | shaping | encoding)
+    else:
+        task = {"conllu": "parse", "jsonl": "lm"}.get(kind, "classify")
+        settings = MICRO | MICRO_SHAPE | {"task": task, "data": path, "max_steps": 1}
+        made = transfer("scratch", tmp_path / "run", **settings | encoding)
+        assert evaluate_run(made.output_dir, path, **encoding) == made.metrics
+    assert words[0] in (made.output_dir / "tokenizer.json").read_text("utf-8")
+    assert evaluate_run(made.output_dir) == made.metrics
+
+
+def test_an_encoding_names_other_runs_of_the_users_files_alone(corpus, tmp_path):
+    study = micro_study(corpus, targets={"text": str(corpus), "probe": None}, controls=False)
+    plain, named = (Study(study, tmp_path, encoding=name).runs() for name in (None, "cp1254"))
+    assert [label for run, label in named.items() if run not in plain] == [
+        "zipf_nesting_dependency to text, transformer, seed 0"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [("klingon", "Unknown encoding 'klingon'"), ("utf-8", "line 1: this is not utf-8 text")],
+)
+def test_a_wrong_encoding_is_refused(encoding, message, tmp_path):
+    (tmp_path / "t.txt").write_text(TURKISH, "cp1254")
+    with pytest.raises(TiltError, match=message):
+        list(documents(tmp_path / "t.txt", encoding=encoding))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a", "GIF89a is a format", "a\x0cb\x1b[0m", "plain words\n" * 400_000 + "é"],
+    ids=range(4),
+)
+def test_utf8_that_chardet_would_not_call_so_is_read(text, tmp_path):
+    (tmp_path / "t.txt").write_text(text, "utf-8")
+    assert "\n".join(documents(tmp_path / "t.txt")) == text
+
+
 def test_a_guess_and_a_skipped_title_are_noted(tmp_path, caplog):
     (tmp_path / "t.csv").write_text(f"A title\n{table()}", "cp1252")
     assert cells(tmp_path / "t.csv") == ROWS
@@ -98,9 +163,9 @@ def test_a_guess_and_a_skipped_title_are_noted(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("text,label\nпривет,no\n".encode("cp1251"), "line 2: .*encoding cannot be told"),
-        ("text,label\n日本語です,no\n".encode("shift_jis"), "line 2: .*encoding cannot be told"),
-        ("text,label\né,no\n".encode() + "é,no\n".encode("cp1252"), "line 3: this is not UTF-8"),
+        ("text,label\nпривет,no\n".encode("cp1251"), "line 2: .*with --encoding"),
+        ("text,label\n日本語です,no\n".encode("shift_jis"), "line 2: .*with --encoding"),
+        ("text,label\né,no\n".encode() + "é,no\n".encode("cp1252"), "line 2: this is not UTF-8"),
         (b"text,label\na,no\n\0\0\0", "line 3: this has a NUL"),
         (b"text,label\na, b,no\n", "line 2: 3 fields under a header of 2"),
         (b"text,label\na\n", "line 2: 1 fields"),

@@ -18,11 +18,12 @@ from transformers import AutoTokenizer
 
 from tilt_hf import TiltError
 from tilt_hf.data.batches import Masking, by_length, causal_batch
-from tilt_hf.data.files.documents import documents
 from tilt_hf.data.files.named import PTB
 from tilt_hf.data.files.splits import Reader
-from tilt_hf.data.tokenizing.words import corpus_tokenizer, encode
+from tilt_hf.data.files.tables import documents
+from tilt_hf.data.tokenizers import corpus_tokenizer, encode
 from tilt_hf.seeding import Stream
+from tilt_hf.settings.tasks import LM
 from tilt_hf.tokens import MASK_ID, Ragged
 
 PIECES = [
@@ -141,7 +142,7 @@ def test_a_file_that_cannot_be_read_is_named(name, content, message, tmp_path):
 
 
 def splits_of(path):
-    return Reader("lm", documents, str, str).load(str(path))
+    return Reader(LM, lambda path, _: documents(path), str, str).load(str(path))
 
 
 def test_one_file_is_split_whole_and_copies_stay_together(tmp_path):

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from tests.helpers import BIN, MICRO, flags, free_port, run, weights
+from tests.helpers import MICRO, cli, flags, free_port, weights
 from tilt_hf import TiltError, evaluate_run, load_artlang, push_to_hub, transplant
 from tilt_hf.cli.main import main
 from tilt_hf.hub.pull import locate
@@ -86,8 +86,8 @@ def test_with_no_network_the_cache_works_and_the_rest_says_what_to_fetch(
     cut_off |= {"https_proxy": closed, "HTTPS_PROXY": closed}
 
     def said(*words, status=2):
-        command = [BIN / "tilt-hf", *words, f"--output_dir={tmp_path / 'run'}", *flags(MICRO)]
-        return run(*command, env=cut_off, status=status).stderr
+        command = [*words, f"--output_dir={tmp_path / 'run'}", *flags(MICRO)]
+        return cli(*command, env=cut_off, status=status).stderr
 
     assert "hf download ada/other" in said("transfer", "--model=ada/other")
     assert "Fetch ptb.train.txt" in said("transfer", "--model=random", "--data=ptb")

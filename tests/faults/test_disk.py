@@ -18,8 +18,8 @@ from tests.helpers import (
     run,
     wait_for,
 )
-from tilt_hf.runs.checkpoints import Checkpoints
-from tilt_hf.storage.sealing import is_whole
+from tilt_hf.runs import Checkpoints
+from tilt_hf.storage import verify_manifest
 
 pytestmark = pytest.mark.slow
 
@@ -69,7 +69,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(words, small_disk, tmp_path):
         folder = small_disk / "run"
         filling = partial(after_the_first_save, partial(fill, spare))
         assert "no room left" in Command(*words, folder, before=filling).ends(2)
-        assert is_whole(folder / "checkpoint-4")
+        assert verify_manifest(folder / "checkpoint-4")
         (small_disk / "ballast").unlink()
         Command(*words, folder).ends(0)
         assert_same_weights(folder, tmp_path / "whole")
@@ -81,7 +81,7 @@ def test_a_folder_that_turns_read_only_leaves_the_last_checkpoint(words, tmp_pat
     said = Command(*words, folder, before=partial(after_the_first_save, lock_out)).ends(2)
     assert "read-only, or not yours" in said
     folder.chmod(0o755)
-    assert is_whole(folder / "checkpoint-4")
+    assert verify_manifest(folder / "checkpoint-4")
     Command(*words, folder).ends(0)
     assert_same_weights(folder, tmp_path / "whole")
 

@@ -11,7 +11,7 @@ from tests.helpers import MICRO, MICRO_PRETRAIN, interrupted_after
 from tests.stock_models import save_stock_model
 from tests.study.tools import micro_study, scored
 from tilt_hf import Study, TiltError, evaluate_run, pretrain, transfer, transplant
-from tilt_hf.storage.sealing import seal
+from tilt_hf.storage import write_manifest
 
 TRAP = "import pathlib; pathlib.Path({!r}).touch()\n"
 
@@ -65,7 +65,7 @@ def test_a_pickled_optimizer_is_not_run(sprung, tmp_path):
     for name in ("optimizer.safetensors", "seal.json"):
         (checkpoint / name).unlink()
     torch.save({"state": Pickled(sprung)}, checkpoint / "optimizer.pt")
-    seal(checkpoint)
+    write_manifest(checkpoint)
     with pytest.raises(TiltError, match="optimizer.pt holds more than tensors"):
         pretrain(**settings)
 

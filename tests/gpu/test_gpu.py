@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import tilt_hf
 from tests.oracles.models import plain_loss
 from tilt_hf.data.batches import causal_batch
-from tilt_hf.runs.checkpoints import Checkpoints
+from tilt_hf.runs import Checkpoints
 from tilt_hf.synthetic.registry import get_language
 from tilt_hf.training.pretrain.loop import Loop
 
@@ -71,7 +71,7 @@ class OnAGpu(unittest.TestCase):
         step = Loop.step
 
         def strict(loop, update):
-            torch.cuda.set_sync_debug_mode("error" if loop.state.step > 1 else "default")
+            torch.cuda.set_sync_debug_mode("error" if loop.state["step"] > 1 else "default")
             try:
                 step(loop, update)
             finally:

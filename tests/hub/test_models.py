@@ -13,7 +13,15 @@ import torch
 from huggingface_hub import ModelCard
 from transformers import AutoTokenizer
 
-from tests.helpers import BIN, MICRO, MICRO_PRETRAIN, ROOT, assert_same_weights, flags, python, run
+from tests.helpers import (
+    MICRO,
+    MICRO_PRETRAIN,
+    ROOT,
+    assert_same_weights,
+    cli,
+    flags,
+    python,
+)
 from tilt_hf import TiltError, TiltForCausalLM, evaluate_run, pretrain, push_to_hub, transfer
 from tilt_hf.cli.main import main
 from tilt_hf.hub import repo
@@ -99,7 +107,8 @@ def test_with_tilt_hf_no_remote_code_is_needed_or_run(hub, pretrained, corpus, t
     TiltForCausalLM.from_pretrained(source).push_to_hub("ada/model")  # the plain method works too
     AutoTokenizer.from_pretrained(source).push_to_hub("ada/model")
     code_files = [name for name in published(hub) if name.endswith(".py")]
-    assert {*code_files, "__init__.py"} == {path.name for path in ROOT.glob("tilt_hf/models/*.py")}
+    sources = {path.name for path in ROOT.glob("tilt_hf/models/[!_]*.py")}
+    assert set(code_files) == {*sources, "modeling_tilt.py"}
     hub.put("model", "ada/model", dict.fromkeys(code_files, b"raise SystemExit('remote code ran')"))
     code = """
 import json, sys
@@ -117,16 +126,16 @@ print(json.dumps(run.metrics))
 def test_private_repos_revisions_and_offline_use(hub, pretrained, corpus, tmp_path):
     assert main(["push", str(pretrained().output_dir), "ada/model", "--private"]) == 0
     assert push_to_hub(pretrained("lstm"), "model", revision="lstm") == f"{hub.url}/ada/model"
-    command = [BIN / "tilt-hf", "evaluate", "ada/model", "--revision", "lstm"]
-    assert "hf auth login" in run(*command, status=2, **stranger(tmp_path)).stderr
-    online = run(*command, **stranger(tmp_path, HF_TOKEN="hf_ada_read")).stdout
+    command = ["evaluate", "ada/model", "--revision", "lstm"]
+    assert "hf auth login" in cli(*command, status=2, **stranger(tmp_path)).stderr
+    online = cli(*command, **stranger(tmp_path, HF_TOKEN="hf_ada_read")).stdout
     assert json.loads(online) == pretrained("lstm").metrics
 
     hub.served.clear()
-    assert run(*command, **stranger(tmp_path, HF_HUB_OFFLINE="1")).stdout == online
+    assert cli(*command, **stranger(tmp_path, HF_HUB_OFFLINE="1")).stdout == online
     assert (
         "HF_HUB_OFFLINE"
-        in run(*command[:3], status=2, **stranger(tmp_path, HF_HUB_OFFLINE="1")).stderr
+        in cli(*command[:2], status=2, **stranger(tmp_path, HF_HUB_OFFLINE="1")).stderr
     )
     assert not hub.served
     pulled = transfer("ada/model", tmp_path / "run", revision="lstm", data=corpus, **MICRO)
@@ -163,7 +172,7 @@ def test_the_card_and_what_is_published(hub, pretrained, corpus, tmp_path, monke
     )
     monkeypatch.delenv("HF_TOKEN")
     assert main(["transfer", *arguments, *pushing]) == 0
-    assert "Controls not found with this run: scratch, random, random_norm." in card_of(hub)
+    assert "Controls not found with this run: random, random_norm, scratch." in card_of(hub)
     push_to_hub(tmp_path / "runs/main", "ada/model", token="hf_ada", controls=[tmp_path / "far"])
 
     assert {name for name in published(hub) if not name.endswith(".py")} == {

@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from tilt_hf import ElmoConfig, ElmoModel, TiltError, convert_elmo, transplant
 from tilt_hf.cli.main import main
-from tilt_hf.data.tokenizing.elmo import elmo_tokenizer
+from tilt_hf.data.tokenizers import elmo_tokenizer
 from tilt_hf.models import ElmoForBidirectionalLM, ElmoForSequenceClassification
 from tilt_hf.models.elmo_layers import spell
 

@@ -8,11 +8,11 @@ from torch.testing import assert_close
 
 from tests.models.tools import encoders, gradients
 from tilt_hf import TiltConfig, TiltForDependencyParsing
-from tilt_hf.data.tokenizing.words import word_tokenizer
+from tilt_hf.data.tokenizers import word_tokenizer
 from tilt_hf.models.parser import prepare
 from tilt_hf.models.spanning_tree import best_trees
 
-TOKENIZER = word_tokenizer(["the", "cat"], closed=True, lowercase=True)
+TOKENIZER = word_tokenizer(["the", "cat"], add_eos=True, lowercase=True)
 SENTENCES = [["The", "cat", "sat", "10 000", "times"], ["cat"], ["the", "猫", "cat"]]
 HEADS = [[2, 3, 0, 5, 3], [0], [3, 3, 0]]
 LABELS = [[1, 2, 0, 1, 2], [0], [1, 1, 0]]

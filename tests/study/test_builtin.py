@@ -9,17 +9,15 @@ from tests.stock_models import save_stock_model
 from tilt_hf import Study
 from tilt_hf.settings.presets import PRESETS
 from tilt_hf.study.builtin import BUILT_IN
-from tilt_hf.study.file.claims import read_claims
-from tilt_hf.study.file.design import Design
-from tilt_hf.study.file.layers import documents
+from tilt_hf.study.file.parse import read_study
 
 
 def design(name, preset):
-    return Design(documents(name, {"preset": preset})[1][preset], preset, False)
+    return read_study(name, {"preset": preset})
 
 
 def test_every_claim_of_both_papers_is_in_a_study():
-    names = [claim.name for name in BUILT_IN for claim in read_claims(design(name, "paper"))]
+    names = [claim.name for name in BUILT_IN for claim in design(name, "paper").claims]
     expected = [*(f"T{n}" for n in range(1, 11)), *(f"N{n}" for n in range(1, 10))]
     assert sorted(name for name in names if re.fullmatch(r"[TN]\d+", name)) == sorted(expected)
 
@@ -77,7 +75,7 @@ SHRUNK = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "quickstart"])
-def test_each_runs_to_its_report(name, stand_ins, tmp_path):
+def test_each_runs_to_its_report(name, stand_ins, in_process, tmp_path):
     options = {"seeds": 1, "max_steps": 2, "data": stand_ins(design(name, "tiny"))}
     options |= {"pretrain": {"validation_sentences": 8, "batch_size": 4}}
     options |= {"transfer": {"batch_size": 4, "learning_rate": 1e-3}}

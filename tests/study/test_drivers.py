@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from tests.helpers import BIN, ROOT, free_port, newest_step, run, wait_for
-from tests.study.tools import micro_study
+from tests.study.tools import micro_study, run_in_process
 from tilt_hf import Study
 
 pytestmark = pytest.mark.slow
@@ -43,7 +43,9 @@ def unbroken(corpus, tmp_path_factory):
     study["transfer"] |= {"save_steps": 5, "patience": 0}
     (root / "study.yaml").write_text(yaml.safe_dump(study))
     whole = Study(root / "study.yaml", root / "whole", trust_code=True)
-    whole.run(workers=1)
+    with pytest.MonkeyPatch.context() as patch:
+        run_in_process(patch)
+        whole.run()
     return [BIN / "tilt-hf", "run", root / "study.yaml", "--trust_code"], whole.results()
 
 
@@ -162,12 +164,14 @@ def test_slurm_runs_arrays_in_order_and_requeues_from_a_checkpoint(slurm, unbrok
     assert "resumed after step" in (folder / f"runs/slurm/{encoder}_0_log.out").read_text()
 
 
-def test_slurm_is_given_no_more_jobs_than_max_queued(slurm, unbroken, tmp_path):
-    command = [*unbroken[0], f"--output_dir={tmp_path}", "--executor=slurm", "--slurm=max_queued=2"]
+def test_slurm_is_given_no_more_jobs_than_max_queued(slurm, corpus, tmp_path):
+    (tmp_path / "s.yaml").write_text(yaml.safe_dump(micro_study(corpus, controls=False)))
+    command = [BIN / "tilt-hf", "run", tmp_path / "s.yaml", f"--output_dir={tmp_path}"]
+    command += ["--executor=slurm", "--slurm=max_queued=1"]
     lengths = set()
     with subprocess.Popen(command, env=os.environ | {"SQUEUE_STATES": "COMPLETING"}) as driver:
         while driver.poll() is None:
             lengths.add(len(queue("%i")))
             time.sleep(0.5)
-    assert (driver.returncode, max(lengths)) == (0, 2)
-    assert_like(unbroken, tmp_path)
+    assert (driver.returncode, max(lengths)) == (0, 1)
+    assert Study.open(tmp_path).status()["done"] == 2

@@ -43,7 +43,7 @@ def test_status_shows_each_failure_and_its_cause(finished, capsys):
     assert out.count("stopped being finite") == 4
 
 
-def test_another_seed_runs_only_what_is_new(finished, tmp_path, capsys):
+def test_another_seed_runs_only_what_is_new(finished, in_process, tmp_path, capsys):
     study, folder = finished[0], shutil.copytree(finished[1], tmp_path / "moved")
     before = {path: path.stat().st_mtime_ns for path in folder.glob("runs/*/*/*")}
     more = Study(study | {"sweep": {"learning_rate": 0.01}}, folder, seeds=2)
@@ -92,7 +92,7 @@ def test_a_newer_or_damaged_folder_is_refused_by_name(name, finished, tmp_path):
             Study.open(tmp_path).status()
 
 
-def test_a_file_that_changes_after_planning_fails_its_runs(corpus, tmp_path):
+def test_a_file_that_changes_after_planning_fails_its_runs(corpus, in_process, tmp_path):
     text = shutil.copy(corpus / "train.txt", tmp_path / "source.txt")
     study = Study(micro_study(corpus, sources={"mine": text}, controls=False), tmp_path / "out")
     text.write_text(text.read_text() * 2)
@@ -104,7 +104,7 @@ def test_an_encoder_that_fails_when_it_is_made_again_is_shown(finished, tmp_path
     shutil.copy(finished[1] / "results.jsonl", tmp_path)
     shutil.copy(finished[1] / "study.json", tmp_path)
     study = Study(finished[0] | {"sweep": {"learning_rate": 0.02}}, tmp_path)
-    study._folder.claim(study._plan)
+    study._folder.save_plan(study._plan)
     study._folder.fail(next(iter(study.runs())), "The disk broke.")
     assert main(["status", str(tmp_path)]) == 0
     assert capsys.readouterr().out.count("The disk broke.") == study.status()["failed"] == 3

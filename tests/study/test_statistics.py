@@ -15,7 +15,7 @@ from tilt_hf.study.analysis.statistics import (
     hedges_g,
     holm,
 )
-from tilt_hf.study.analysis.verdicts import corrected, weigh
+from tilt_hf.study.analysis.verdicts import compare, holm_corrected
 from tilt_hf.study.plan import Arm, Comparison
 from tilt_hf.study.report.target_section import examples_needed
 
@@ -58,10 +58,10 @@ def encoders(generator, mean=0.0):
 
 def test_the_false_positive_rate_holds_where_the_run_level_tests_does_not():
     generator, comparison = np.random.default_rng(0), Comparison("better", *ARMS, "las")
-    found = [weigh(comparison, encoders(generator), encoders(generator)) for _ in range(2000)]
+    found = [compare(comparison, encoders(generator), encoders(generator)) for _ in range(2000)]
     assert 0.02 < np.mean([one.p < 0.05 for one in found]) < 0.06
     assert np.mean([one.by_runs.p_value() < 0.05 for one in found]) > 0.2
-    families = [corrected(found[start : start + 5]) for start in range(0, len(found), 5)]
+    families = [holm_corrected(found[start : start + 5]) for start in range(0, len(found), 5)]
     assert np.mean([any(one.outcome != "inconclusive" for one in f) for f in families]) < 0.07
 
 
@@ -71,7 +71,7 @@ def test_arms_a_margin_apart_are_rarely_called_equivalent():
     def rate(gap):
         pairs = ((encoders(generator, gap), encoders(generator)) for _ in range(600))
         return np.mean(
-            [corrected([weigh(comparison, *p)])[0].outcome == "supported" for p in pairs]
+            [holm_corrected([compare(comparison, *p)])[0].outcome == "supported" for p in pairs]
         )
 
     assert rate(3) < 0.07
@@ -83,7 +83,7 @@ def test_one_checkpoint_is_compared_seed_by_seed():
     better = Sample({key: score + 0.01 + 1e-4 * key[0] for key, score in subsets.items()})
     for source, outcome in (("published", "supported"), ("zipf", "inconclusive")):
         comparison = Comparison("better", Arm(source, "e", "t"), Arm("scratch", "e", "t"), "las")
-        assert corrected([weigh(comparison, better, Sample(subsets))])[0].outcome == outcome
+        assert holm_corrected([compare(comparison, better, Sample(subsets))])[0].outcome == outcome
 
 
 PERPLEXITY = {"zipf": 100, "dyck": 100.2, "copy": 150, "reverse": None}

@@ -6,6 +6,7 @@ import textwrap
 
 from tests.helpers import MICRO_SHAPE
 from tilt_hf import Study
+from tilt_hf.study.executors.worker import perform
 
 
 def micro_study(corpus, **changes):
@@ -22,6 +23,14 @@ def micro_study(corpus, **changes):
     } | changes
 
 
+def run_in_process(monkeypatch):
+    def run_here(folder, jobs, workers, ended):
+        for job in jobs.values():
+            ended(job, perform(folder, job))
+
+    monkeypatch.setattr("tilt_hf.study.executors.local.run_locally", run_here)
+
+
 def written(folder, text, name="study.yaml"):
     (folder / name).write_text(textwrap.dedent(text).lstrip("\n"), "utf-8")
     return folder / name
@@ -34,7 +43,7 @@ def scored(study, folder, score):
     """
     made = Study(study, folder)
     plan, records = made._plan, {}
-    made._folder.claim(plan)
+    made._folder.save_plan(plan)
     for cell in plan.cells:
         value = score(cell)
         if isinstance(value, str):

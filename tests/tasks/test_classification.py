@@ -19,7 +19,7 @@ from tests.helpers import (
 from tests.stock_models import KINDS, save_stock_model
 from tilt_hf import TiltError, evaluate_run, pretrain, push_to_hub, transfer
 from tilt_hf.cli.main import main
-from tilt_hf.data.tokenizing.words import symbol_tokenizer
+from tilt_hf.data.tokenizers import symbol_tokenizer
 from tilt_hf.tasks.classification import balanced_sample
 from tilt_hf.tasks.metrics import Accuracy
 
@@ -214,7 +214,9 @@ def test_what_cannot_be_classified(micro, table, bert, tmp_path):
         micro(train_size=121)
     with pytest.raises(TiltError, match="for the encoders of tilt_hf, but this is a bert"):
         micro(task="probe", data=None)
-    with pytest.raises(TiltError, match="A bert model sees the word that it should predict"):
+    with pytest.raises(
+        TiltError, match="bert model is bidirectional, and sees the word that it should predict"
+    ):
         micro(task="lm")
 
 

@@ -53,7 +53,7 @@ def test_a_copied_offset_is_found_and_no_other(offset, bidirectional, tmp_path):
 
 
 def test_the_probe_takes_no_data(tmp_path):
-    with pytest.raises(TiltError, match="makes its own random sequences"):
+    with pytest.raises(TiltError, match="makes its own data"):
         transfer("random", tmp_path, task="probe", data="ptb")
 
 

@@ -13,8 +13,7 @@ from tests.stock_models import save_stock_model
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
 from tilt_hf.data.files.named import HUB_CORPORA
 from tilt_hf.settings.pretraining import PretrainSettings
-from tilt_hf.tasks.token_scores import score_tokens
-from tilt_hf.training.pretrain.blueprint import plan, source_of
+from tilt_hf.training.pretrain.setup import prepare, source_of
 
 SMALL = MICRO | {"vocab_size": 60, "validation_sentences": 21, "max_length": 12, "max_steps": 6}
 
@@ -74,18 +73,18 @@ def test_batches_are_what_the_models_tokenizer_makes_of_the_text(tmp_path):
     settings = resolved(
         source=written(tmp_path / "a.txt"), batch_size=9, **architecture("gpt2", tmp_path)
     )
-    blueprint = plan(settings)
-    source, batch = blueprint.data.source, blueprint.data.batch(1)
-    expected = blueprint.tokenizer(texts(source, source.training(9, 18)), padding=True)
+    setup = prepare(settings)
+    source, batch = setup.data.source, setup.data.batch(1)
+    expected = setup.tokenizer(texts(source, source.training(9, 18)), padding=True)
     assert batch["input_ids"].tolist() == expected["input_ids"]
     assert batch["attention_mask"].tolist() == expected["attention_mask"]
 
 
 @pytest.mark.parametrize("kind", ["bert", "gpt2"])
 def test_the_loss_is_the_stock_models_own(kind, tmp_path):
-    blueprint = plan(resolved(max_length=12, batch_size=4, **architecture(kind, tmp_path)))
-    model, batch = blueprint.build().eval(), blueprint.data.batch(0)
-    total = score_tokens(model, batch, kind == "gpt2")[0].sum() / (batch["labels"] != -100).sum()
+    setup = prepare(resolved(max_length=12, batch_size=4, **architecture(kind, tmp_path)))
+    model, batch = setup.build().eval(), setup.data.batch(0)
+    total = setup.family.score_tokens(model, batch)[0].sum() / (batch["labels"] != -100).sum()
     assert total.item() == pytest.approx(model(**batch).loss.item())
 
 

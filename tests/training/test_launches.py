@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import subprocess
+from functools import cache
 from itertools import product
 
 import psutil
@@ -34,12 +35,26 @@ pytestmark = pytest.mark.slow
 needs_deepspeed = pytest.mark.skipif(
     not importlib.util.find_spec("deepspeed"), reason="needs the extra deepspeed"
 )
-PROFILES = ["several_gpus", "several_nodes"]
-PROFILES += [pytest.param(f"zero{stage}", marks=needs_deepspeed) for stage in (1, 2, 3)]
 # Without an epsilon, Adam turns the rounding noise of a zero gradient into whole steps.
 WATCHED = {"logging_steps": 1, "save_steps": 4, "adam_epsilon": 1e-4}
 PRETRAININGS = [f"{e}-{o}" for e, o in product(("transformer", "lstm"), ("clm", "mlm"))]
 RUNS = [*PRETRAININGS, "gpt2", "bert", "lm", "parse", "classify"]
+# DDP and ZeRO-3 treat each kind of model in its own way, so they get every run. The other profiles
+# differ from those only in how ranks start, or in how the optimizer is sharded.
+PROFILES = {
+    "several_gpus": RUNS,
+    "several_nodes": ["transformer-clm"],
+    "zero1": ["transformer-clm", "parse"],
+    "zero2": ["lstm-mlm", "transformer-clm", "lm"],
+    "zero3": RUNS,
+}
+IN_BF16 = {"transformer-clm": {}, "lm": {"learning_rates": [2e-2, 1e-5]}}
+ENDINGS = {}  # of the launches that end with a kill, by profile
+KILLED = ("several_nodes", "zero3")
+
+
+def cases(names):
+    return [(profile, name) for profile, runs in PROFILES.items() for name in runs if name in names]
 
 
 def start(profile, *arguments):
@@ -90,22 +105,51 @@ def alone(pretrained, corpus, treebank, tmp_path_factory):
     }
 
 
-@pytest.fixture(scope="module", params=PROFILES)
-def launched(request, alone, tmp_path_factory):
-    """Each run twice on two ranks: whole, and steps 5 to 8 between two stints of one process."""
-    root, calls = tmp_path_factory.mktemp(request.param), []
-    for name, (kind, settings, _) in alone.items():
-        with interrupted_after(4):
-            getattr(tilt_hf, kind)(output_dir=root / f"{name}-relay", **settings)
-        calls.append([kind, 8, settings | {"output_dir": str(root / f"{name}-relay")}])
-        whole = {"output_dir": str(root / name), "gradient_accumulation_steps": 2}
-        calls.append([kind, None, settings | whole])
-    for name, more in (("transformer-clm", {}), ("lm", {"learning_rates": [2e-2, 1e-5]})):
-        half = {"output_dir": str(root / f"{name}-bf16"), "mixed_precision": "bf16"}
-        calls.append([alone[name][0], None, alone[name][1] | half | more])
-    (root / "calls.json").write_text(json.dumps(calls))
-    assert not any(statuses(start(request.param, "tests/launched.py", root / "calls.json")))
-    return root, request.param
+@pytest.fixture(scope="module")
+def launch(alone, tmp_path_factory):
+    """A function from a profile to the folder of its runs. Each profile is launched once.
+
+    Two ranks do each run twice: whole, and steps 5 to 8 between two stints of one process.
+    """
+
+    @cache
+    def launched(profile):
+        if profile.startswith("zero") and not importlib.util.find_spec("deepspeed"):
+            pytest.skip("needs the extra deepspeed")
+        root, calls = tmp_path_factory.mktemp(profile), []
+        for name in PROFILES[profile]:
+            kind, settings, _ = alone[name]
+            with interrupted_after(4):
+                getattr(tilt_hf, kind)(output_dir=root / f"{name}-relay", **settings)
+            calls.append([kind, 8, settings | {"output_dir": str(root / f"{name}-relay")}])
+            whole = {"output_dir": str(root / name), "gradient_accumulation_steps": 2}
+            calls.append([kind, None, settings | whole])
+            if name in IN_BF16:
+                half = {"output_dir": str(root / f"{name}-bf16"), "mixed_precision": "bf16"}
+                calls.append([kind, None, settings | half | IN_BF16[name]])
+        if profile in KILLED:
+            endless = {"max_steps": 10**6, "save_steps": 3, "output_dir": str(root / "endless")}
+            calls.append(["pretrain", None, MICRO_PRETRAIN | endless])
+        (root / "calls.json").write_text(json.dumps(calls))
+        launchers = start(profile, "tests/launched.py", root / "calls.json")
+        if profile in KILLED:
+            ENDINGS[profile] = kill_a_rank(launchers, root / "endless")
+        else:
+            assert not any(statuses(launchers))
+        return root
+
+    return launched
+
+
+def kill_a_rank(launchers, folder):
+    """The launchers' exit statuses, and the ranks that outlive them."""
+    try:
+        wait_for(lambda: newest_step(folder), launchers[0], 900)
+        ranks = [rank for process in launchers for rank in psutil.Process(process.pid).children()]
+        next(rank for rank in ranks if rank.environ().get("RANK") == "1").kill()
+    finally:
+        ended = statuses(launchers)
+    return ended, psutil.wait_procs(ranks, timeout=30)[1]
 
 
 def assert_matches(folder, expected):
@@ -117,51 +161,45 @@ def assert_matches(folder, expected):
     torch.testing.assert_close(weights(folder), weights(expected), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_two_ranks_with_accumulation_match_one_process(name, launched, alone):
-    root, profile = launched
+@pytest.mark.parametrize(("profile", "name"), cases(RUNS))
+def test_two_ranks_with_accumulation_match_one_process(profile, name, launch, alone):
+    root = launch(profile)
     used = results(root / name)["environment"]
     assert used["processes"] == 2
     assert used["zero_stage"] == (int(profile[-1]) if profile.startswith("zero") else None)
     assert_matches(root / name, alone[name][2])
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_run_passes_from_one_process_to_two_and_back(name, launched, alone):
-    folder, (kind, settings, expected) = launched[0] / f"{name}-relay", alone[name]
+@pytest.mark.parametrize(("profile", "name"), cases(RUNS))
+def test_a_run_passes_from_one_process_to_two_and_back(profile, name, launch, alone):
+    folder, (kind, settings, expected) = launch(profile) / f"{name}-relay", alone[name]
     assert newest_step(folder) == 8
     getattr(tilt_hf, kind)(output_dir=folder, **settings)
     assert_matches(folder, expected)
 
 
-@pytest.mark.parametrize("name", PRETRAININGS)
-def test_checkpoints_load_tied(name, launched):
+@pytest.mark.parametrize(("profile", "name"), cases(PRETRAININGS))
+def test_checkpoints_load_tied(profile, name, launch):
     auto = AutoModelForCausalLM if name.endswith("clm") else AutoModelForMaskedLM
-    model = auto.from_pretrained(launched[0] / name)
+    model = auto.from_pretrained(launch(profile) / name)
     assert model.lm_head.weight is model.get_input_embeddings().weight
 
 
-@pytest.mark.parametrize("name", ["transformer-clm", "lm"])
-def test_mixed_precision_stays_close_and_saves_fp32(name, launched, alone):
-    folder, expected = launched[0] / f"{name}-bf16", alone[name][2]
+@pytest.mark.parametrize(("profile", "name"), cases(IN_BF16))
+def test_mixed_precision_stays_close_and_saves_fp32(profile, name, launch, alone):
+    folder, expected = launch(profile) / f"{name}-bf16", alone[name][2]
     assert results(folder)["environment"]["mixed_precision"] == "bf16"
     assert history(folder, "loss") != history(expected, "loss")
     assert history(folder, "loss") == pytest.approx(history(expected, "loss"), rel=0.02)
     assert {tensor.dtype for tensor in weights(folder).values()} == {torch.float32}
 
 
-@pytest.mark.parametrize("profile", ["several_nodes", pytest.param("zero3", marks=needs_deepspeed)])
-def test_a_killed_rank_ends_the_job(profile, tmp_path):
-    settings = MICRO_PRETRAIN | {"max_steps": 10**6, "save_steps": 3, "output_dir": tmp_path}
-    launchers = start(profile, "training_scripts/pretrain.py", *flags(settings))
-    try:
-        wait_for(lambda: newest_step(tmp_path), launchers[0])
-        ranks = [rank for process in launchers for rank in psutil.Process(process.pid).children()]
-        next(rank for rank in ranks if rank.environ().get("RANK") == "1").kill()
-    finally:
-        ended = statuses(launchers)
+@pytest.mark.parametrize("profile", KILLED)
+def test_a_killed_rank_ends_the_job(profile, launch):
+    launch(profile)
+    ended, survivors = ENDINGS[profile]
     assert all(ended)
-    assert not psutil.wait_procs(ranks, timeout=30)[1]
+    assert not survivors
 
 
 def test_the_profile_for_one_device(corpus, tmp_path):
@@ -200,6 +238,10 @@ def test_a_compiled_body_trains_like_the_plain_one(tmp_path):
     settings = MICRO_PRETRAIN | WATCHED | {"max_steps": 6, "lengths": "6-9"}
     torch._dynamo.utils.counters.clear()
     for name in ("plain", "compiled"):
-        tilt_hf.pretrain(output_dir=tmp_path / name, torch_compile=name == "compiled", **settings)
+        # Tracing is what depends on our code. Inductor's C++ would add over a minute.
+        with torch.compiler.set_stance(force_backend="aot_eager"):
+            tilt_hf.pretrain(
+                output_dir=tmp_path / name, torch_compile=name == "compiled", **settings
+            )
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert_matches(tmp_path / "compiled", tmp_path / "plain")

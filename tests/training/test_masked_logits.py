@@ -8,10 +8,11 @@ from torch.nn.functional import cross_entropy
 from tests.helpers import history
 from tests.stock_models import SHAPE, save_stock_model
 from tilt_hf import pretrain
+from tilt_hf.families import family_of
+from tilt_hf.families.stock import masked_logits
 from tilt_hf.settings.pretraining import PretrainSettings
-from tilt_hf.tasks.token_scores import labelled_places, masked_logits, score_tokens
-from tilt_hf.training.bodies.seeds import seeded
-from tilt_hf.training.pretrain.blueprint import plan
+from tilt_hf.training.bodies.weights import seeded
+from tilt_hf.training.pretrain.setup import prepare
 
 # MobileBERT multiplies by its output layer's weights, and DeBERTa's second head by its embeddings.
 HEADS = {
@@ -39,7 +40,7 @@ def model_and_batch(kind):
 @pytest.mark.parametrize("kind", HEADS)
 def test_scores_and_gradients_are_those_of_whole_logits(kind):
     model, inputs, labels = model_and_batch(kind)
-    losses, hits = score_tokens(model, inputs | {"labels": labels}, is_causal=False)
+    losses, hits = family_of(model.config).score_tokens(model, inputs | {"labels": labels})
     logits = model(**inputs).logits.float()  # second, so that a hook left behind would show
     expected = cross_entropy(logits.transpose(1, 2), labels, reduction="none")
     torch.testing.assert_close(losses, expected)
@@ -57,7 +58,7 @@ def test_the_output_layer_gets_the_masked_positions_alone(is_masked):
     model, inputs, labels = model_and_batch("bert")
     labels, rows = labels if is_masked else torch.full_like(labels, -100), []
     model.get_output_embeddings().register_forward_hook(lambda *call: rows.append(call[2].shape[1]))
-    logits = masked_logits(model, model, inputs, labelled_places(labels))
+    logits = masked_logits(model, model, inputs, (labels.flatten() != -100).nonzero()[:, 0])
     assert rows == [len(logits)] == [(labels != -100).sum()]
 
 
@@ -65,8 +66,8 @@ def test_the_loop_logs_the_stock_loss(tmp_path):
     settings = {"architecture": save_stock_model("bert", tmp_path / "bert"), "dropout": 0}
     settings |= {"max_length": 12, "batch_size": 4, "max_steps": 1, "validation_sentences": 9}
     run = pretrain(output_dir=tmp_path / "run", **settings)
-    blueprint = plan(PretrainSettings.resolve(output_dir="unused", **settings))
+    setup = prepare(PretrainSettings.resolve(output_dir="unused", **settings))
     with seeded(0, "pretraining weights"):
-        model = blueprint.build()
-    expected = model(**blueprint.data.batch(0)).loss.item()
+        model = setup.build()
+    expected = model(**setup.data.batch(0)).loss.item()
     assert history(run.output_dir, "loss") == pytest.approx([expected])

@@ -9,7 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.helpers import MICRO_PRETRAIN, assert_same_weights, history, interrupted_after, weights
 from tilt_hf import TiltConfig, TiltError, TiltForCausalLM, evaluate_run, pretrain
 from tilt_hf.data.pretraining.sources import open_source
-from tilt_hf.settings.command import command_for
+from tilt_hf.families import family_of
+from tilt_hf.settings.common import command_for
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.training.engine import hardware
 from tilt_hf.training.engine.optimization import Schedule
@@ -159,7 +160,7 @@ def test_the_other_schedules():
 def test_bf16_is_chosen_only_where_it_is_fast(has_bf16, width, expected, monkeypatch):
     monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: has_bf16)
     settings = PretrainSettings.resolve(output_dir="unused", use_cpu=True)
-    assert hardware.choose_precision(settings, TiltConfig(hidden_size=width)) == expected
+    assert hardware.choose_precision(settings, family_of(TiltConfig(hidden_size=width))) == expected
 
 
 def test_one_process_can_change_precision_between_runs(tmp_path):
@@ -200,5 +201,5 @@ def test_a_newer_run_folder_is_refused_by_name(tmp_path):
 
 def test_the_command_keeps_a_shape_that_overrules_model_size():
     settings = PretrainSettings.preview(model_size="mini", num_hidden_layers=2)
-    words = command_for("pretrain", settings)[2:]
+    words = command_for(settings)[2:]
     assert words[-4:] == ["--model_size", "mini", "--num_hidden_layers", "2"]

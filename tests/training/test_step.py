@@ -57,4 +57,4 @@ import tilt_hf
 tilt_hf.transplant
 print(json.dumps(tilt_hf.pretrain(**json.loads(sys.argv[1])).results["compute"]["steps"]))
 """
-    assert python(code, json.dumps(MICRO_PRETRAIN | {"output_dir": str(tmp_path)})) == 12
+    assert python(code, json.dumps(MICRO_PRETRAIN | {"output_dir": str(tmp_path)}), cold=True) == 12

@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -16,7 +17,10 @@ from tests.helpers import (
     interrupted_after,
     weights,
 )
-from tilt_hf import TiltError, evaluate_run, pretrain, transfer, transplant
+from tilt_hf import TiltConfig, TiltError, evaluate_run, pretrain, transfer, transplant
+from tilt_hf.families import family_of
+from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.tasks.language_modelling import LanguageModelling
 from tilt_hf.tasks.metrics import Perplexity
 
 
@@ -103,11 +107,12 @@ def test_perplexity_equals_one_sentence_at_a_time_from_the_saved_files(micro, co
     assert [json.loads(line)["loss"] for line in saved] == pytest.approx(losses, rel=1e-5)
 
 
-def test_the_penn_treebank_has_its_published_sizes(micro, shared_data):
+def test_the_penn_treebank_has_its_published_sizes(shared_data):
     shared_data("ptb")
-    metrics = micro(data="ptb", preset="small", max_steps=1).metrics
-    sizes = [metrics[name] for name in ("validation_tokens", "test_tokens", "vocabulary_size")]
-    assert sizes == [73_760, 82_430, 10_000]
+    task = LanguageModelling.load(TransferSettings.preview(), family_of(TiltConfig()), None)
+    batches = (task.collate(s, np.arange(len(task.lengths[s]))) for s in ("validation", "test"))
+    assert [int((batch["labels"] != -100).sum()) for batch in batches] == [73_760, 82_430]
+    assert task.facts() == {"vocabulary_size": 10_000}
 
 
 def test_evaluate_rescores_a_run_or_scores_a_new_file_whole(micro, corpus, tmp_path):
@@ -202,7 +207,7 @@ def test_trackers_are_reached(micro):
         ({"data": "ptbb"}, "Did you mean ptb"),
         ({"data": "no/such/file.txt"}, "no such file or folder"),
         ({"encoder": "lstm"}, "brings its own shape"),
-        ({"model": "random", "control": "shuffled"}, "permutes a pretrained encoder"),
+        ({"model": "random", "control": "shuffled"}, "starts from a pretrained encoder"),
         ({"control": "scratch", "freeze_encoder": True}, "contradicts"),
         ({"trainable": "layers.7"}, "Unknown part of this encoder 'layers.7'"),
         ({"num_train_epochs": 2}, "not both"),

@@ -11,8 +11,8 @@ from tests.models.tools import encoders, small_model
 from tests.stock_models import SHAPE
 from tilt_hf import FrozenEncoderCallback, TiltError, transplant
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.training.bodies.parts import body_module
-from tilt_hf.training.transfer.controls import freezer_for
+from tilt_hf.training.bodies.parts import encoder_module
+from tilt_hf.training.transfer.start import freezer_for
 
 
 @encoders
@@ -122,7 +122,7 @@ def test_random_norm_trains_the_final_norm_alone(kind, more, norm):
     config = transformers.AutoConfig.for_model(kind, **SHAPE, **more)
     model = transformers.AutoModel.from_config(config)
     freezer, notes = freezer_for(TransferSettings.preview(control="random_norm"), model)
-    body = body_module(freezer.freeze(model))
+    body = encoder_module(freezer.freeze(model))
     training = {
         name
         for name, module in body.named_modules()

@@ -11,9 +11,12 @@ from dataclasses import Field, fields
 from typing import Any, NoReturn
 
 from tilt_hf.errors import TiltError
+from tilt_hf.settings.pretraining import LANGUAGE_SHAPING, PretrainSettings
 from tilt_hf.settings.schema import item_type, value_type
 
 Command = Callable[[argparse.Namespace], None]
+NAME_HELP = "a language or a task of `tilt-hf list`, a mixture, a .pcfg file or my_file.py:MyClass"
+_SHAPING = (*LANGUAGE_SHAPING, "min_length", "max_length", "encoding")
 
 
 class Parser(argparse.ArgumentParser):
@@ -77,6 +80,20 @@ def add_fields(parser: Parser, settings: type, names: Iterable[str], group: Any 
     declared = {field.name: field for field in fields(settings)}
     for name in names:
         parser.add_flag(name, group, **_options(declared[name]))
+
+
+def add_encoding_flag(parser: Parser) -> None:
+    add_fields(parser, PretrainSettings, ["encoding"])
+
+
+def add_language_flags(parser: Parser) -> None:
+    parser.add_flag("seed", type=int, metavar="N", help="seed of the data (default: 0)")
+    parser.add_flag("vocab_size", type=int, metavar="N", help="words (default: 32000)")
+    add_fields(parser, PretrainSettings, _SHAPING)
+
+
+def language_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("seed", "vocab_size", *_SHAPING)}
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -1,13 +1,29 @@
-"""`tilt-hf list` and `tilt-hf sample`."""
+"""The commands that look at data: list, sample, describe and audit."""
 
 import json
+import logging
 from argparse import Namespace
+from pathlib import Path
+from typing import Any
 
-from tilt_hf.cli.arguments import Command, Parser
-from tilt_hf.cli.language_flags import NAME_HELP, add_language_flags, language_settings
-from tilt_hf.errors import require, unknown_name
+import tilt_hf
+from tilt_hf.cli.arguments import (
+    NAME_HELP,
+    Command,
+    Parser,
+    add_encoding_flag,
+    add_fields,
+    add_language_flags,
+    language_settings,
+)
+from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.settings.controls import CONTROLS
 from tilt_hf.settings.presets import PRESETS
-from tilt_hf.settings.transferring import CONTROLS, TASKS
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.settings.tasks import TASKS
+
+_READING = ("tokenization", "language", "text_column")
+_TREEBANK = "ud_en_ewt"
 
 
 def declare_list(parser: Parser) -> Command:
@@ -28,10 +44,10 @@ def _list(arguments: Namespace) -> None:
         },
         "Corpora on the Hub (--source)": WIKIPEDIAS
         | {name: corpus.description for name, corpus in HUB_CORPORA.items()},
-        "Tasks (--task)": TASKS,
+        "Tasks (--task)": {name: task.description for name, task in TASKS.items()},
         "Data (--data)": {name: data.description for name, data in NAMED_DATA.items()},
         "NILM tasks (--data)": {name: describe_task(name, t) for name, t in NILM_TASKS.items()},
-        "Controls (--control)": CONTROLS,
+        "Controls (--control)": {name: one.description for name, one in CONTROLS.items()},
         "Studies (tilt-hf run)": {name: title_of(name) for name in BUILT_IN},
         "Presets (--preset)": {
             name: preset.format(**values["shape"], **values["pretrain"])
@@ -77,3 +93,88 @@ def _sample(arguments: Namespace) -> None:
     for row in examples.rows(arguments.split, 0, arguments.n):
         answer = examples.task.classes[row["label"]]
         print(json.dumps(row) if arguments.json else f"{row['text']}\t{answer}")
+
+
+def declare_describe(parser: Parser) -> Command:
+    """Measure a language or a corpus, and draw it beside a treebank."""
+    parser.add_argument("source", metavar="NAME|PATH", help="what --source takes, or CoNLL-U")
+    parser.add_flag("treebank", metavar="NAME|PATH|none", help=f"(default: {_TREEBANK})")
+    parser.add_flag(
+        "output_dir", default="runs/describe", help="for the figures (default: runs/describe)"
+    )
+    parser.add_flag("num_sentences", type=int, default=10_000, metavar="N", help="(default: 10000)")
+    add_language_flags(parser)
+    add_fields(parser, PretrainSettings, _READING)
+    return _describe
+
+
+def _describe(arguments: Namespace) -> None:
+    from tilt_hf.data.inspection.description_plots import draw_descriptions
+
+    settings = language_settings(arguments) | {name: getattr(arguments, name) for name in _READING}
+    count = arguments.num_sentences
+    described = [tilt_hf.describe(arguments.source, num_sentences=count, **settings)]
+    try:
+        if arguments.treebank != "none":
+            described.append(tilt_hf.describe(arguments.treebank or _TREEBANK, num_sentences=count))
+    except TiltError as error:
+        if arguments.treebank:
+            raise
+        logging.getLogger(__name__).warning("There is no treebank to compare with. %s", error)
+
+    summaries = [description.summary() for description in described]
+    rows = [["", *(description.name for description in described)]]
+    rows += [[name, *(_shown(summary[name]) for summary in summaries)] for name in summaries[0]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *values in rows:
+        print(name.ljust(widths[0]), *map(str.rjust, values, widths[1:]), sep="  ")
+    files = draw_descriptions(described, Path(arguments.output_dir).expanduser())
+    print(f"The figures are {' and '.join(map(str, files[::2]))}, with a PDF of each.")
+
+
+def _shown(value: float | None) -> str:
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
+
+
+def declare_audit(parser: Parser) -> Command:
+    """Check classification data for imbalance, overlap, wrong labels and shortcuts."""
+    parser.add_argument(
+        "data", metavar="NAME|PATH", help="a NILM task, a folder of splits, or a table"
+    )
+    parser.add_flag("tokenizer", metavar="DIR|HUB_ID", help="also report what this one loses")
+    parser.add_flag("task", metavar="NAME", help="check the labels against this NILM task")
+    parser.add_flag("text_column", default="text", metavar="NAME", help="(default: text)")
+    parser.add_flag("label_column", default="label", metavar="NAME", help="(default: label)")
+    add_encoding_flag(parser)
+    parser.add_flag("json", action="store_true", help="print the report as JSON")
+    return _audit
+
+
+def _audit(arguments: Namespace) -> None:
+    names = ("tokenizer", "task", "text_column", "label_column", "encoding")
+    report = tilt_hf.audit(arguments.data, **{name: getattr(arguments, name) for name in names})
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+        return
+    print(f"Labels checked against: {report['task'] or 'nothing (see --task)'}")
+    print(f"Inputs with conflicting labels: {report['conflicting_inputs']:,}")
+    for split, facts in report["splits"].items():
+        _section(f"Split {split}", facts)
+    _section("Test accuracy of shortcuts", report["shortcuts"])
+    _section("Tokenizer", report.get("tokenizer", {}))
+
+
+def _section(title: str, facts: dict[str, Any]) -> None:
+    if facts:
+        print(f"\n{title}")
+    for name, value in facts.items():
+        if value is not None:
+            print(f"  {name.replace('_', ' '):20}{_audit_value(value)}")
+
+
+def _audit_value(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{label}: {count:,}" for label, count in value.items())
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.2%}" if isinstance(value, float) else f"{value:,}"

@@ -4,23 +4,23 @@ import sys
 from collections.abc import Sequence
 
 import tilt_hf
-from tilt_hf.cli import audit, browse, describe, parse, publish, quickstart, study, train
+from tilt_hf.cli import browse, publish, study, train
 from tilt_hf.cli.arguments import Parser, exit_status
 from tilt_hf.errors import unknown_name
 
 _COMMANDS = {
-    "quickstart": quickstart.declare,
+    "quickstart": study.declare_quickstart,
     "list": browse.declare_list,
     "sample": browse.declare_sample,
     "pretrain": train.declare_pretrain,
     "transfer": train.declare_transfer,
     "evaluate": train.declare_evaluate,
-    "parse": parse.declare,
+    "parse": train.declare_parse,
     "run": study.declare_run,
     "status": study.declare_status,
     "report": study.declare_report,
-    "describe": describe.declare,
-    "audit": audit.declare,
+    "describe": browse.declare_describe,
+    "audit": browse.declare_audit,
     "export": publish.declare_export,
     "push": publish.declare_push,
     "convert-elmo": publish.declare_convert_elmo,

@@ -5,8 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tilt_hf
-from tilt_hf.cli.arguments import Command, Parser, exit_status
-from tilt_hf.cli.language_flags import NAME_HELP, add_language_flags, language_settings
+from tilt_hf.cli.arguments import (
+    NAME_HELP,
+    Command,
+    Parser,
+    add_language_flags,
+    exit_status,
+    language_settings,
+)
 from tilt_hf.errors import require
 
 if TYPE_CHECKING:

@@ -1,13 +1,15 @@
-"""`tilt-hf pretrain`, `tilt-hf transfer` and `tilt-hf evaluate`."""
+"""The commands that train or run one model: pretrain, transfer, evaluate and parse."""
 
 import json
 import os
+import sys
 from argparse import Namespace
 from pathlib import Path
 
 import tilt_hf
-from tilt_hf.cli.arguments import Command, Parser, add_settings, given_settings
-from tilt_hf.runs.folder import RunResult
+from tilt_hf.cli.arguments import Command, Parser, add_encoding_flag, add_settings, given_settings
+from tilt_hf.errors import require
+from tilt_hf.runs import RunResult
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.settings.transferring import TransferSettings
 
@@ -64,16 +66,40 @@ def declare_evaluate(parser: Parser) -> Command:
     parser.add_flag("text_column", help="the column of that data (default: as in the run)")
     parser.add_flag("label_column", help="likewise")
     parser.add_flag("trust_code", action="store_true", help="load a class that the run names")
+    add_encoding_flag(parser)
     return _evaluate
 
 
 def _evaluate(arguments: Namespace) -> None:
-    metrics = tilt_hf.evaluate_run(
-        arguments.run,
-        arguments.data,
-        revision=arguments.revision,
-        text_column=arguments.text_column,
-        label_column=arguments.label_column,
-        trust_code=arguments.trust_code,
+    print(json.dumps(tilt_hf.evaluate_run(**given_settings(arguments)), indent=2))
+
+
+def declare_parse(parser: Parser) -> Command:
+    """Parse a file with a trained parser, and print CoNLL-U."""
+    parser.add_argument("run", metavar="DIR", help="a run of --task parse, or its Hub id")
+    parser.add_argument(
+        "file", metavar="FILE", help="CoNLL-U, or one sentence a line with spaces between words"
     )
-    print(json.dumps(metrics, indent=2))
+    parser.add_flag("revision", help="branch, tag or commit of a Hub model")
+    add_encoding_flag(parser)
+    return _parse
+
+
+def _parse(arguments: Namespace) -> None:
+    from tilt_hf.data.files.treebank import read_for_parsing
+
+    # The whole file is read first, so that a fault in it never leaves half an output.
+    trees = list(read_for_parsing(Path(arguments.file).expanduser(), arguments.encoding))
+
+    from tilt_hf.hub.pull import locate
+    from tilt_hf.models import TiltForDependencyParsing
+    from tilt_hf.tasks.parsing import parsed
+    from tilt_hf.training.bodies.loading import load_for_inference
+
+    model, tokenizer = load_for_inference(locate(arguments.run, arguments.revision))
+    require(
+        isinstance(model, TiltForDependencyParsing),
+        f"{arguments.run} is not a parser. Train one with `tilt-hf transfer --task parse`.",
+    )
+    for sentence in parsed(model, tokenizer, trees):
+        sys.stdout.buffer.write(sentence.encode())

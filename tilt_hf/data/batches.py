@@ -13,7 +13,7 @@ from tilt_hf.tokens import BOS_ID, EOS_ID, IGNORE, MASK_ID, PAD_ID, Ints, Ragged
 Batch = dict[str, torch.Tensor]
 
 
-def framed(sentences: Ragged, start: int, end: int, padding: int) -> torch.Tensor:
+def add_special_tokens(sentences: Ragged, start: int, end: int, padding: int) -> torch.Tensor:
     """Each row between `start` and `end`, padded on the right to [sentences, longest + 2]."""
     lengths = sentences.lengths
     table = np.full((len(lengths), lengths.max() + 2), padding, np.int64)
@@ -24,7 +24,7 @@ def framed(sentences: Ragged, start: int, end: int, padding: int) -> torch.Tenso
 
 
 @dataclass(frozen=True)
-class Marks:
+class SpecialIds:
     """The ids that start, end and pad a sentence."""
 
     start: int = BOS_ID
@@ -32,7 +32,7 @@ class Marks:
     padding: int = PAD_ID
 
     @classmethod
-    def of(cls, tokenizer: Any) -> "Marks":
+    def of(cls, tokenizer: Any) -> "SpecialIds":
         def first(*names: str) -> int:
             ids = (getattr(tokenizer, f"{name}_token_id") for name in names)
             return next(found for found in ids if found is not None)
@@ -40,19 +40,23 @@ class Marks:
         return cls(first("cls", "bos", "eos"), first("sep", "eos"), first("pad", "eos"))
 
 
-_OURS = Marks()
+_OURS = SpecialIds()
 
 
-def input_batch(sentences: Ragged, marks: Marks = _OURS) -> Batch:
-    """`input_ids` and `attention_mask` of whole sentences, between their start and end marks."""
-    input_ids = framed(sentences, marks.start, marks.end, marks.padding)
+def input_batch(sentences: Ragged, special_ids: SpecialIds = _OURS) -> Batch:
+    """`input_ids` and `attention_mask` of whole sentences, between their start and end tokens."""
+    input_ids = add_special_tokens(
+        sentences, special_ids.start, special_ids.end, special_ids.padding
+    )
     mask = torch.arange(input_ids.shape[1]) < torch.from_numpy(sentences.lengths + 2)[:, None]
     return {"input_ids": input_ids, "attention_mask": mask.long()}
 
 
-def causal_batch(sentences: Ragged, marks: Marks = _OURS) -> Batch:
-    """Every word and the end mark is a target."""
-    return input_batch(sentences, marks) | {"labels": framed(sentences, IGNORE, marks.end, IGNORE)}
+def causal_batch(sentences: Ragged, special_ids: SpecialIds = _OURS) -> Batch:
+    """Every word and the end token is a target."""
+    return input_batch(sentences, special_ids) | {
+        "labels": add_special_tokens(sentences, IGNORE, special_ids.end, IGNORE)
+    }
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Masking:
     masked: float
     random: float
     mask_id: int = MASK_ID
-    marks: Marks = _OURS
+    special_ids: SpecialIds = _OURS
 
     def batch(self, sentences: Ragged, draws: Draws) -> Batch:
         """`draws` is [sentences, at least twice the longest]: two draws for each position."""
@@ -78,8 +82,8 @@ class Masking:
         inputs[changed] = random_words[changed]
         inputs[chance(fate, self.probability * self.masked)] = self.mask_id
         labels = np.where(chance(fate, self.probability), sentences.values, IGNORE)
-        return input_batch(Ragged(inputs, sentences.offsets), self.marks) | {
-            "labels": framed(Ragged(labels, sentences.offsets), IGNORE, IGNORE, IGNORE)
+        return input_batch(Ragged(inputs, sentences.offsets), self.special_ids) | {
+            "labels": add_special_tokens(Ragged(labels, sentences.offsets), IGNORE, IGNORE, IGNORE)
         }
 
 

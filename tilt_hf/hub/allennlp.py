@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilt_hf.data.tokenizing.elmo import elmo_tokenizer
+from tilt_hf.data.tokenizers import elmo_tokenizer
 from tilt_hf.errors import TiltError, import_extra, require
 from tilt_hf.models import ElmoConfig, ElmoModel
 

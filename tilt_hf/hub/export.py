@@ -12,13 +12,7 @@ from filelock import FileLock
 
 from tilt_hf.data.generated.config import Config, Shard
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.storage.files import (
-    atomic,
-    read_versioned,
-    require_no_links_out,
-    write_json,
-    writing_to,
-)
+from tilt_hf.storage import atomic, read_versioned, require_no_links_out, write_json, writing_to
 
 FORMAT_VERSION = 1
 MANIFEST = ".tilt_hf.json"  # hidden, so that no reader of the folder takes it for data

@@ -2,44 +2,66 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
+from tilt_hf.errors import TiltError, require
 from tilt_hf.hub.markdown import CITATIONS, document, escape, fenced, table
-from tilt_hf.hub.related import Results, comparisons
-from tilt_hf.hub.usage import usage
-from tilt_hf.settings.common import ENCODERS
-from tilt_hf.settings.transferring import CONTROLS
-from tilt_hf.storage.files import value_digest
+from tilt_hf.models.encoders import ENCODERS
+from tilt_hf.runs import RESULTS, Results, RunFolder
+from tilt_hf.settings.controls import CONTROLS
+from tilt_hf.settings.tasks import CLASSIFY, LM, PARSE, TASKS, CardText
+from tilt_hf.storage import value_digest
 
 CARD = "README.md"
 _SIGNATURE = "\n<!-- Rendered by tilt_hf: {} -->\n"
 
-# By objective or task: the Hub's name for it, and its headline metrics.
-_KINDS = {
-    "clm": ("text-generation", ["validation_loss"]),
-    "mlm": ("fill-mask", ["validation_loss"]),
-    "bilm": ("feature-extraction", ["validation_loss"]),
-    "classify": ("text-classification", ["validation_accuracy", "test_accuracy"]),
-    "lm": ("text-generation", ["validation_perplexity", "test_perplexity"]),
-    "parse": ("token-classification", ["validation_las", "test_uas", "test_las"]),
-    "probe": ("feature-extraction", ["validation_accuracy", "test_accuracy"]),
+_LOAD = """\
+from transformers import {auto}, AutoTokenizer
+
+# The model's code is in its folder. After `from tilt_hf import TiltModel`, none of it need be run.
+name = {name!r}
+tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=True)
+model = {auto}.from_pretrained(name, trust_remote_code=True)
+
+"""
+_OBJECTIVES = {
+    "clm": replace(LM.card, metrics=("validation_loss",), limits=()),
+    "mlm": CardText(
+        hub_task="fill-mask",
+        has_pipeline=True,
+        metrics=("validation_loss",),
+        auto_class="AutoModelForMaskedLM",
+        usage="""\
+logits = model(**tokenizer(tokenizer.mask_token, return_tensors="pt")).logits
+print(tokenizer.convert_ids_to_tokens(logits[0, 1].topk(3).indices.tolist()))""",
+    ),
+    "bilm": CardText(
+        hub_task="feature-extraction",
+        metrics=("validation_loss",),
+        usage="""\
+output = model(**tokenizer("The cat sleeps .", return_tensors="pt"))
+print(output.last_hidden_state.shape)  # one vector for each word, and for the start and the end""",
+    ),
 }
 
 
 def render_model_card(results: Results, name: str = ".", nearby: Sequence[Results] = ()) -> str:
     """`name` is what `from_pretrained` will be given. `nearby` are transfers that may compare."""
+    card = _card_text(results)
     body = document(
         f"# {escape(_title(results))}",
         _summary(results),
         "## Use",
-        fenced(usage(_kind(results), name), "python"),
+        fenced(_LOAD.format(auto=card.auto_class, name=name) + card.usage, "python"),
         None if results["kind"] == "transfer" else _transfer_hint(results, name),
         "## Scores",
         table(["metric", "value"], _flattened(results["metrics"], deep=False)),
-        "![Test accuracy at each offset](probe.png)" if _kind(results) == "probe" else None,
+        card.figure and "![{}]({})".format(*card.figure),
         *_comparisons(results, list(nearby)),
         "## Training",
         *_training(results),
@@ -67,8 +89,11 @@ def renamed(card: str, name: str) -> str:
     )
 
 
-def _kind(results: Results) -> str:
-    return results["settings"]["objective" if results["kind"] == "pretrain" else "task"]
+def _card_text(results: Results) -> CardText:
+    settings = results["settings"]
+    return (
+        TASKS[settings["task"]].card if "task" in settings else _OBJECTIVES[settings["objective"]]
+    )
 
 
 def _data_name(results: Results) -> str:
@@ -76,10 +101,10 @@ def _data_name(results: Results) -> str:
 
 
 def _metadata(results: Results, name: str) -> ModelCardData:
-    task, headline = _KINDS[_kind(results)]
+    card = _card_text(results)
     scores = [
         EvalResult(
-            task_type=task,
+            task_type=card.hub_task,
             dataset_type=re.sub(
                 r"[^\w.-]+", "-", _data_name(results).replace("./", "local-"), flags=re.A
             ),
@@ -88,12 +113,12 @@ def _metadata(results: Results, name: str) -> ModelCardData:
             metric_type=metric.partition("_")[2],
             metric_value=results["metrics"][metric],
         )
-        for metric in headline
+        for metric in card.metrics
     ]
     return ModelCardData(
         model_name=_title(results) if name == "." else name.rpartition("/")[2],
         library_name="transformers",
-        pipeline_tag=task if _kind(results) in ("clm", "mlm", "lm", "classify") else None,
+        pipeline_tag=card.hub_task if card.has_pipeline else None,
         tags=["tilt_hf", "custom_code", results["body"]["encoder"]],
         eval_results=scores,
     )
@@ -101,7 +126,7 @@ def _metadata(results: Results, name: str) -> ModelCardData:
 
 def _title(results: Results) -> str:
     kind = results["body"]["encoder"]
-    body = {"transformer": "Transformer", "lstm": "LSTM", "tilt_elmo": "ELMo"}.get(kind, kind)
+    body = ENCODERS[kind].title if kind in ENCODERS else kind.replace("tilt_elmo", "ELMo")
     if results["kind"] == "pretrain":
         return f"{body} pretrained on {_data_name(results)}"
     if control := results["settings"]["control"]:
@@ -123,8 +148,10 @@ def _summary(results: Results) -> str:
             f"{shape}, made with tilt_hf. It is meant to be transferred: freeze its body, train "
             "new embeddings on a target, and see what the source has taught it."
         )
+    if not TASKS[settings["task"]].trains:
+        return f"{shape}, scored by tilt_hf on the task {settings['task']} with no training."
     if settings["control"]:
-        held = f"As a control, its body has {CONTROLS[settings['control']]}"
+        held = f"As a control, its body has {CONTROLS[settings['control']].description}"
     else:
         held = f"Its pretrained body was {'frozen' if settings['freeze_encoder'] else 'tuned too'}"
     parts = f" These parts of it trained: {escape(', '.join(settings['trainable']))}."
@@ -135,25 +162,18 @@ def _summary(results: Results) -> str:
 
 
 def _transfer_hint(results: Results, name: str) -> str:
-    task = "parse" if results["body"]["bidirectional"] else "lm"
-    is_ours = results["architecture"] is None
-    target = ["--task", task] if is_ours else ["--task", "classify", "--data", "palindrome"]
-    command = [
-        "tilt-hf",
-        "transfer",
-        "--model",
-        name,
-        *target,
-        "--output_dir",
-        "transferred",
-    ]
+    target = [(PARSE if results["body"]["bidirectional"] else LM).name]
+    if results["architecture"] is not None:
+        target = [CLASSIFY.name, "--data", "palindrome"]
+    command = ["tilt-hf", "transfer", "--model", name, "--task", *target]
+    command += ["--output_dir", "transferred"]
     return f"To transfer it:\n\n{fenced(shlex.join(command), 'sh')}"
 
 
 def _comparisons(results: Results, nearby: list[Results]) -> list[str]:
     blocks, groups = [], comparisons(results, nearby)
     for lead, *others in groups:
-        metrics = _KINDS[_kind(lead)][1]
+        metrics = _card_text(lead).metrics
         rows = [
             [
                 (run["settings"]["control"] or "pretrained") + " (this model)" * (run is results),
@@ -162,7 +182,7 @@ def _comparisons(results: Results, nearby: list[Results]) -> list[str]:
             ]
             for run in (lead, *others)
         ]
-        blocks.append(f"### Arms on {escape(_data_name(lead))} ({_kind(lead)})")
+        blocks.append(f"### Arms on {escape(_data_name(lead))} ({lead['settings']['task']})")
         blocks.append(table(["arm", "seed", *(name.replace("_", " ") for name in metrics)], rows))
         present = {run["settings"]["control"] for run in (lead, *others)}
         if absent := [control for control in CONTROLS if control not in present]:
@@ -224,15 +244,73 @@ def _limits(results: Results) -> list[str]:
     limits = ["This is one run of a small research model. Another seed gives other scores."]
     if results["kind"] == "pretrain" and results["source"]["kind"] == "language":
         limits.append("It has seen no natural language, and its words mean nothing.")
-    elif _kind(results) != "probe":
+    elif results["kind"] == "pretrain" or TASKS[results["settings"]["task"]].data_format:
         if results["body"]["encoder"] in ENCODERS:
             limits.append("It reads words with spaces between them. Any that it lacks is unknown.")
         limits.append("It carries the biases of its training text, whose licence may bind it too.")
-    if _kind(results) == "lm":
-        limits.append("A perplexity compares only with others at the same vocabulary size.")
+    limits += _card_text(results).limits
     if results["kind"] == "transfer":
         limits.append(
             "Beating random weights does not show that structure transferred: the controls "
             "shuffled and random_norm often do so too."
         )
     return limits + [escape(note) for note in results["notes"]]
+
+
+def transfers_near(run: Path, folders: Iterable[Path] = ()) -> list[Results]:
+    """The finished transfers beside `run`, and at any depth in `folders`."""
+    paths = set(run.resolve().parent.glob(f"*/{RESULTS}"))
+    for folder in folders:
+        require(folder.is_dir(), f"There is no folder {folder} to look for controls in.")
+        paths |= set(folder.resolve().rglob(RESULTS))
+    found = []
+    for path in sorted(paths):
+        try:
+            results = RunFolder(path.parent).result().results
+        except (TiltError, OSError):
+            continue  # another tool's results.json
+        if results.get("kind") == "transfer":
+            found.append(results)
+    return found
+
+
+def comparisons(results: Results, candidates: list[Results]) -> list[list[Results]]:
+    """For each target that the run's encoder was tried on, the arms that can be compared."""
+    if results["kind"] == "transfer":
+        encoder, leads = _encoder(results), [results]
+    else:
+        encoder = results["encoder_sha256"]
+        leads = [run for run in candidates if _encoder(run) == encoder and not _control(run)]
+    groups: list[list[Results]] = []
+    for lead in leads:
+        if not any(lead in group for group in groups):
+            arms = [
+                run
+                for run in candidates
+                if run != lead and _encoder(run) in (None, encoder) and _same_recipe(run, lead)
+            ]
+            groups.append(
+                [lead, *sorted(arms, key=lambda run: (_control(run), run["settings"]["seed"]))]
+            )
+    return groups
+
+
+def _encoder(results: Results) -> str | None:
+    return (results["model"] or {}).get("sha256")
+
+
+def _control(results: Results) -> str:
+    return results["settings"]["control"] or ""
+
+
+def _same_recipe(one: Results, other: Results) -> bool:
+    free = {"control", "seed"}
+    controls = filter(None, (CONTROLS.get(_control(run)) for run in (one, other)))
+    if any(control.frozen is False for control in controls):
+        free |= {"freeze_encoder", "trainable", "learning_rate"}
+
+    def recipe(run: Results) -> Any:
+        settings = {name: value for name, value in run["settings"].items() if name not in free}
+        return settings, run["body"], run["data"].get("sha256")
+
+    return bool(recipe(one) == recipe(other))

@@ -19,13 +19,16 @@ from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError, safe_open
 
 from tilt_hf.errors import TiltError, require
-from tilt_hf.settings.transferring import UNTRAINED
+from tilt_hf.settings.controls import BASELINES
 
 logger = logging.getLogger(__name__)
 
 # A repository's code is never fetched, let alone run.
 _SMALL = ["config.json", "results.json", "*token*.json", "vocab.*", "merges.txt", "*.model"]
-_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")  # the second only for want of the first
+_WEIGHTS = (
+    "model*.safetensors*",
+    "pytorch_model*.bin*",
+)  # the second only where the first is missing
 
 
 def checkpoint_files(folder: Path, *, weights: bool) -> list[Path]:
@@ -47,7 +50,7 @@ def locate(
         require(revision is None, f"{model} is a local folder, which has no revision {revision}.")
         return path
     missing = f"There is no folder {model}"
-    if close := difflib.get_close_matches(model, UNTRAINED, n=1, cutoff=0.75):
+    if close := difflib.get_close_matches(model, BASELINES, n=1, cutoff=0.75):
         require("/" in model, f"{missing}. Did you mean {close[0]}?")
     fetch = partial(snapshot_download, model, revision=revision, token=token)
     try:

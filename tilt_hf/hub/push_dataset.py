@@ -1,23 +1,28 @@
-"""The dataset repository: built in a folder, or pushed to the Hub one config at a time."""
+"""The dataset repository and its card: built in a folder, or pushed one config at a time."""
 
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+import datasets
+from datasets import SplitDict, SplitInfo
+from datasets.info import DatasetInfosDict
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, DatasetCard, DatasetCardData
 
-from tilt_hf.data.generated.config import Config
+from tilt_hf.data.generated.config import Config, Shard
 from tilt_hf.errors import require
-from tilt_hf.hub.dataset_card import Entry, entry_of, render_dataset_card
 from tilt_hf.hub.export import export, parquet_bytes, parquet_files
+from tilt_hf.hub.markdown import CITATIONS, document, escape, fenced, table
 from tilt_hf.hub.model_card import CARD
 from tilt_hf.hub.repo import Repo
-from tilt_hf.storage.files import read_versioned, write_json, write_text
+from tilt_hf.storage import read_versioned, write_json, write_text
 
 FORMAT_VERSION = 1
 INDEX = "tilt_hf.json"  # the entry of each config, from which the card is rendered
 _MOST_FILES = 10_000
+Entry = dict[str, Any]
 
 
 def build_dataset(configs: Sequence[Config], folder: Path, say: Callable[[str], None]) -> None:
@@ -95,3 +100,88 @@ def _commit(repo: Repo, data: Config, entry: Entry, additions: list[CommitOperat
         ),
     ]
     repo.commit(operations, f"Publish {name}", parent=head)
+
+
+def entry_of(data: Config, download_size: int) -> Entry:
+    """What the card says of one config."""
+    texts = data.table(Shard("train", 0, min(50, data.sizes["train"])))["text"].to_pylist()
+    return {
+        "identity": data.identity(),
+        "description": data.description,
+        "features": data.features.to_dict(),
+        "download_size": download_size,
+        "settings": data.settings(),
+        "example": min(texts, key=lambda text: abs(len(text) - 50)),
+        "statistics": data.statistics(),
+    }
+
+
+def render_dataset_card(
+    kind: type[Config], repo_id: str, entries: dict[str, Entry], old: str | None = None
+) -> str:
+    """`old` is the card that this replaces. Configs in it that are not ours stay listed."""
+    place = {name: index for index, name in enumerate(kind.names)}
+    entries = dict(sorted(entries.items(), key=lambda item: place.get(item[0], len(place))))
+    first = next(iter(entries))
+    usage = f"from datasets import load_dataset\n\ndata = load_dataset({repo_id!r}, {first!r})"
+    configs = {
+        name: {"what it is": entry["description"]}
+        | entry["identity"]["sizes"]
+        | {"MB": entry["download_size"] / 1e6}
+        | entry["settings"]
+        for name, entry in entries.items()
+    }
+    body = document(
+        f"# {kind.about['title']}",
+        f"{kind.about['summary']} tilt_hf made the rows, and makes the same for the same settings.",
+        fenced(usage + '\nprint(data["train"][0])', "python"),
+        "## Features",
+        table(["column", "meaning"], kind.about["columns"].items()),
+        "## Configs",
+        _by_config(configs),
+        "## Statistics",
+        kind.about["method"],
+        _by_config({name: entry["statistics"] for name, entry in entries.items()}),
+        "## Examples",
+        *(
+            f"{escape(name)}:\n\n{fenced(entry['example'], 'text')}"
+            for name, entry in entries.items()
+        ),
+        "## References",
+        CITATIONS,
+    )
+    return DatasetCard(f"---\n{_metadata(kind, entries, old).to_yaml()}\n---\n\n{body}").content
+
+
+def _by_config(rows: dict[str, dict[str, Any]]) -> str:
+    columns = list(dict.fromkeys(key for row in rows.values() for key in row))
+    cells = (
+        [name, *("" if row.get(key) is None else row[key] for key in columns)]
+        for name, row in rows.items()
+    )
+    return table(["config", *columns], cells)
+
+
+def _metadata(kind: type[Config], entries: dict[str, Entry], old: str | None) -> DatasetCardData:
+    earlier = DatasetCard(old).data.to_dict() if old else {}
+
+    configs = [item for item in earlier.get("configs") or [] if item["config_name"] not in entries]
+    infos = DatasetInfosDict()
+    has_default = any(c.get("default") or c["config_name"] == "default" for c in configs)
+    for index, (name, entry) in enumerate(entries.items()):
+        sizes = entry["identity"]["sizes"]
+        files = [{"split": split, "path": f"{name}/{split}-*.parquet"} for split in sizes]
+        default = {"default": True} if index == 0 and not has_default else {}
+        configs.append({"config_name": name, **default, "data_files": files})
+        features = datasets.Features.from_dict(entry["features"])
+        splits = SplitDict({split: SplitInfo(split, 0, size) for split, size in sizes.items()})
+        infos[name] = datasets.DatasetInfo(features=features, splits=splits, config_name=name)
+    defaults: dict[str, Any] = {
+        "license": "mit",
+        "pretty_name": kind.about["title"],
+        "task_categories": kind.about["tasks"],
+        "tags": ["tilt_hf", "synthetic"],
+    }
+    values: dict[str, Any] = defaults | earlier | {"configs": configs}
+    infos.to_dataset_card_data(data := DatasetCardData(**values))
+    return data

@@ -9,17 +9,17 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
 import tilt_hf
 from tilt_hf.errors import require
-from tilt_hf.hub.model_card import CARD, is_edited, renamed, render_model_card
-from tilt_hf.hub.related import transfers_near
+from tilt_hf.hub.model_card import CARD, is_edited, renamed, render_model_card, transfers_near
 from tilt_hf.hub.repo import Repo
-from tilt_hf.runs.folder import HISTORY, RESULTS, RunFolder, RunResult
+from tilt_hf.runs import HISTORY, RESULTS, RunFolder, RunResult
+from tilt_hf.settings.tasks import TASKS
 
 logger = logging.getLogger(__name__)
 
 # Only these leave the machine: not run.json, which has local paths, nor predictions, which may
 # quote the data, nor anything that the user has put in the folder.
 _REQUIRED = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", RESULTS)
-_OPTIONAL = ("generation_config.json", HISTORY, "probe.png")
+_OPTIONAL = ("generation_config.json", HISTORY)
 
 
 def push_to_hub(
@@ -52,7 +52,9 @@ def push_to_hub(
         )
     nearby = transfers_near(folder, [Path(path).expanduser() for path in controls])
     code = [path.name for path in Path(tilt_hf.__file__).with_name("models").glob("[!_]*.py")]
-    names = [name for name in (*_REQUIRED, *_OPTIONAL, *code) if (folder / name).is_file()]
+    optional = {*_OPTIONAL, *(task.card.figure[1] for task in TASKS.values() if task.card.figure)}
+    names = [*_REQUIRED, *sorted(optional), *code, "modeling_tilt.py"]
+    names = [name for name in names if (folder / name).is_file()]
 
     repo = Repo(repo_id, "model", private=private, revision=revision, token=token)
     card = (folder / CARD).read_text(encoding="utf-8") if (folder / CARD).is_file() else None
@@ -64,7 +66,7 @@ def push_to_hub(
     content = card.encode()
 
     def commit() -> None:
-        stale = repo.head()[1] & (set(_OPTIONAL) - set(names))
+        stale = repo.head()[1] & (optional - set(names))
         operations = [
             CommitOperationAdd(CARD, content),
             *(CommitOperationAdd(name, folder / name) for name in names),

@@ -2,57 +2,18 @@
 
 These files travel with each checkpoint, for `trust_remote_code=True`. So the folder stays flat,
 imports nothing else of tilt_hf, and uses only the form `from .sibling import name`.
+
+The classes are imported on first use, so that `encoders` loads without torch.
 """
 
-from transformers import (
-    AutoConfig,
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoModelForMaskedLM,
-    AutoModelForSequenceClassification,
-)
+import importlib
+from typing import TYPE_CHECKING, Any
 
-from .modeling_tilt import (
-    ElmoConfig,
-    ElmoForBidirectionalLM,
-    ElmoForSequenceClassification,
-    ElmoModel,
-    TiltConfig,
-    TiltForCausalLM,
-    TiltForDependencyParsing,
-    TiltForMaskedLM,
-    TiltForProbing,
-    TiltForSequenceClassification,
-    TiltModel,
-    TiltPreTrainedModel,
-)
+if TYPE_CHECKING:
+    from ._auto import *  # noqa: F403
 
-__all__ = [
-    "ElmoConfig",
-    "ElmoForBidirectionalLM",
-    "ElmoForSequenceClassification",
-    "ElmoModel",
-    "TiltConfig",
-    "TiltForCausalLM",
-    "TiltForDependencyParsing",
-    "TiltForMaskedLM",
-    "TiltForProbing",
-    "TiltForSequenceClassification",
-    "TiltModel",
-    "TiltPreTrainedModel",
-]
 
-AutoConfig.register(TiltConfig.model_type, TiltConfig, exist_ok=True)
-# Of several classes, `AutoModel` takes the one that saved the checkpoint, or else the first.
-AutoModel.register(TiltConfig, (TiltModel, TiltForDependencyParsing, TiltForProbing), exist_ok=True)
-AutoModelForCausalLM.register(TiltConfig, TiltForCausalLM, exist_ok=True)
-AutoModelForMaskedLM.register(TiltConfig, TiltForMaskedLM, exist_ok=True)
-AutoModelForSequenceClassification.register(
-    TiltConfig, TiltForSequenceClassification, exist_ok=True
-)
-
-AutoConfig.register(ElmoConfig.model_type, ElmoConfig, exist_ok=True)
-AutoModel.register(ElmoConfig, ElmoModel, exist_ok=True)
-AutoModelForSequenceClassification.register(
-    ElmoConfig, ElmoForSequenceClassification, exist_ok=True
-)
+def __getattr__(name: str) -> Any:
+    if not name.startswith(("Tilt", "Elmo")):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("._auto", __name__), name)

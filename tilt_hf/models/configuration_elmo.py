@@ -24,7 +24,7 @@ class ElmoConfig(PreTrainedConfig):
             `hidden_size`.
         num_highway_layers: Highway layers after the convolutions.
         activation: After the convolutions: `"relu"` or `"tanh"`.
-        max_word_length: Positions of a word, two of them its marks. Later bytes are not read.
+        max_word_length: Positions of a word, with its start and end. Later bytes are not read.
         cell_clip: Bound on an LSTM's cells.
         projection_clip: Bound on its outputs.
         skip_connections: Whether a layer after the first adds its input to its output.

@@ -4,8 +4,9 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from .encoders import ENCODERS
+
 FORMAT_VERSION = 1
-ENCODERS = ("transformer", "lstm")
 
 
 class TiltConfig(PreTrainedConfig):
@@ -67,7 +68,7 @@ class TiltConfig(PreTrainedConfig):
         self.bos_token_id = bos_token_id
         self.eos_token_id = eos_token_id
         self._check()
-        if encoder == "lstm" and lstm_hidden_size is None:
+        if "lstm_hidden_size" in ENCODERS[encoder].sizes and lstm_hidden_size is None:
             self.lstm_hidden_size = self._matching_lstm_size()
         super().__init__(**kwargs)
 
@@ -92,11 +93,8 @@ class TiltConfig(PreTrainedConfig):
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
         if not 0 <= self.dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, not {self.dropout!r}.")
-        if self.encoder == "transformer" and self.hidden_size % self.num_attention_heads:
-            raise ValueError(
-                f"hidden_size {self.hidden_size} must be a multiple of "
-                f"num_attention_heads {self.num_attention_heads}."
-            )
+        if error := ENCODERS[self.encoder].shape_error(self.hidden_size, self.num_attention_heads):
+            raise ValueError(error)
 
     def _matching_lstm_size(self) -> int:
         width, layers, inner = self.hidden_size, self.num_hidden_layers, self.intermediate_size

@@ -18,7 +18,7 @@ from .saving import ModelWithCode
 
 @dataclass
 class ElmoOutput(ModelOutput):
-    """One position for each word, the start and end marks included, padded on the right."""
+    """One position for each word, the start and end tokens included, padded on the right."""
 
     last_hidden_state: Tensor | None = None  # [batch, words, forward and backward width]
     hidden_states: tuple[Tensor, ...] | None = None  # the word vectors, then each layer
@@ -89,7 +89,7 @@ class ElmoForBidirectionalLM(ElmoPreTrainedModel):
     """Predicts each word from the left and from the right, through one output layer.
 
     `labels` is lined up with `input_ids`: a word's id stands at its last byte, and -100 elsewhere.
-    The marks are never targets. A word's loss is the mean of its two.
+    The start and end are never targets. A word's loss is the mean of its two.
     """
 
     def __init__(self, config: ElmoConfig) -> None:

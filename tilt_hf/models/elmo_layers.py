@@ -95,10 +95,12 @@ class ProjectedLstm(nn.Module):
             if (rows := len(given)) < len(output):
                 ended.append((output[rows:], cells[rows:]))
                 output, cells = output[:rows], cells[:rows]
-            admit, candidate, keep, emit = (given + self.from_state(output)).chunk(4, dim=1)
-            cells = ((keep + 1).sigmoid() * cells).addcmul(admit.sigmoid(), candidate.tanh())
+            gates = given + self.from_state(output)
+            input_gate, candidate, forget_gate, output_gate = gates.chunk(4, dim=1)
+            cells = (forget_gate + 1).sigmoid() * cells
+            cells = cells.addcmul(input_gate.sigmoid(), candidate.tanh())
             cells = hardtanh(cells, -self.cell_clip, self.cell_clip)
-            output = self.projection(emit.sigmoid() * cells.tanh())
+            output = self.projection(output_gate.sigmoid() * cells.tanh())
             output = hardtanh(output, -self.projection_clip, self.projection_clip)
             outputs.append(output)
         last_outputs, last_cells = zip((output, cells), *reversed(ended), strict=True)

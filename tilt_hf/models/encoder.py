@@ -11,11 +11,10 @@ from transformers.utils import can_return_tuple
 
 from .characters import CharacterEncoder
 from .configuration_tilt import TiltConfig
+from .encoders import ENCODERS
 from .layers import Trace, ZeroLinear
-from .lstm import LstmEncoder
 from .packing import Packing
 from .saving import ModelWithCode
-from .transformer import TransformerEncoder
 
 
 class TiltPreTrainedModel(ModelWithCode):
@@ -48,7 +47,7 @@ class TiltModel(TiltPreTrainedModel):
             config.vocab_size, config.hidden_size - config.character_size
         )
         self.characters = CharacterEncoder(config) if config.character_size else None
-        self.encoder = (LstmEncoder if config.encoder == "lstm" else TransformerEncoder)(config)
+        self.encoder = ENCODERS[config.encoder].build(config)
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Embedding:

@@ -17,7 +17,7 @@ class Trace:
 
 
 class Dropout(nn.Dropout):
-    """On a CPU, cuts each 64-bit draw into four coins: several times faster than `nn.Dropout`.
+    """On a CPU, takes four mask values from each 64-bit draw: much faster than `nn.Dropout`.
 
     The rate is then rounded to a multiple of 1/65,536, and the scale follows the rounded rate.
     """
@@ -29,8 +29,8 @@ class Dropout(nn.Dropout):
             return functional.dropout(values, self.p)
         kept = max(1, min(2**16 - 1, round((1 - self.p) * 2**16)))
         words = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-        coins = words.view(torch.int16)[: values.numel()].view(values.shape)
-        keep = torch.lt(coins, kept - 2**15, out=values.new_empty(values.shape))
+        draws = words.view(torch.int16)[: values.numel()].view(values.shape)
+        keep = torch.lt(draws, kept - 2**15, out=values.new_empty(values.shape))
         return values * keep * (2**16 / kept)
 
 

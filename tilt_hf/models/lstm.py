@@ -17,6 +17,8 @@ class LstmLayer(nn.Module):
     padding, and its `PackedSequence` path is about three times slower on a CPU.
     """
 
+    runs_per_group = True  # see `Packing`
+
     def __init__(self, input_size: int, hidden_size: int, bidirectional: bool) -> None:
         super().__init__()
         self.forwards = nn.LSTM(input_size, hidden_size, batch_first=True)

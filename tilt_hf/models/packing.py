@@ -43,6 +43,9 @@ class Packing:
 
     Padding may be on either side, or anywhere: a position counts only the real tokens before it.
     It is worked out on the host, for a model on `device`, and `to` sends it there.
+
+    A module that calls its parameters once for each group sets `runs_per_group`. Processes differ
+    in their number of groups, so ZeRO-3 must gather such a module's weights all at once.
     """
 
     def __init__(self, mask: Tensor, device: torch.device) -> None:

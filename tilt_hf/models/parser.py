@@ -33,7 +33,7 @@ class DependencyParsingOutput(ModelOutput):
 
 
 class TiltForDependencyParsing(TiltPreTrainedModel):
-    """A sentence lies between a start mark, which is the root, and an end mark.
+    """A sentence lies between a start token, which is the root, and an end token.
 
     `parse` takes plain words. `prepare` turns them into the tensors that `forward` takes.
     """
@@ -67,7 +67,7 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         output_hidden_states: bool | None = None,
         num_items_in_batch: Tensor | int | None = None,
     ) -> DependencyParsingOutput:
-        """`heads` and `labels` are [batch, length], and -100 on the marks and on padding."""
+        """`heads` and `labels` are [batch, length], and -100 on special tokens and on padding."""
         if (heads is None) != (labels is None):
             raise ValueError("Pass both heads and labels, or neither.")
         recorder = Recorder(self.config, output_attentions, output_hidden_states)
@@ -93,7 +93,7 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         with torch.autocast(tokens.device.type, enabled=False):
             arcs = packing.unpack(dependent.float()) @ packing.unpack(head.float()).mT
         can_head = torch.zeros(len(tokens), dtype=torch.bool, device=tokens.device)
-        can_head[packing.followed] = True  # all but the end mark
+        can_head[packing.followed] = True  # all but the end token
         is_self = torch.eye(arcs.shape[1], dtype=torch.bool, device=tokens.device)
         arcs = arcs.masked_fill(is_self | ~packing.unpack(can_head)[:, None, :], -torch.inf)
         as_dependent, as_head = map(packing.unpack, for_relations)
@@ -146,7 +146,9 @@ def prepare(
     if not all(words and not isinstance(words, str) and all(words) for words in sentences):
         raise ValueError("Each sentence must be a list of one or more words, none of them empty.")
     forms = list(dict.fromkeys(word for words in sentences for word in words))
-    form_ids = {form: index for index, form in enumerate(forms, 1)}  # form 0 stands for the marks
+    form_ids = {
+        form: index for index, form in enumerate(forms, 1)
+    }  # form 0 stands for the special tokens
     rows = [torch.tensor([0, *(form_ids[word] for word in words), 0]) for words in sentences]
     spelling_ids = pad_sequence(rows, batch_first=True)
     lengths = torch.tensor([len(row) for row in rows])

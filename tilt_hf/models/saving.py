@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from transformers import PreTrainedModel
-from transformers.dynamic_module_utils import get_relative_import_files
+
+_ENTRY = "modeling_tilt"  # the module that a checkpoint's `auto_map` points at
 
 
 class ModelWithCode(PreTrainedModel):
@@ -19,9 +20,14 @@ class ModelWithCode(PreTrainedModel):
         self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
     ) -> None:
         classes = self.base_classes | self.remote_classes
-        self.config.auto_map = {auto: f"modeling_tilt.{name}" for auto, name in classes.items()}
+        self.config.auto_map = {auto: f"{_ENTRY}.{name}" for auto, name in classes.items()}
         super().save_pretrained(save_directory, *args, **kwargs)
         if kwargs.get("is_main_process", True) and Path(save_directory, "config.json").is_file():
-            entry = Path(__file__).with_name("modeling_tilt.py")
-            for source in (entry, *map(Path, get_relative_import_files(entry))):
+            sources = [
+                p for p in sorted(Path(__file__).parent.glob("[!_]*.py")) if p.stem != _ENTRY
+            ]
+            for source in sources:
                 shutil.copyfile(source, Path(save_directory, source.name))
+            # `transformers` may fetch only the files that the entry module imports by name.
+            imports = "".join(f"from .{source.stem} import *\n" for source in sources)
+            Path(save_directory, f"{_ENTRY}.py").write_text(imports, encoding="utf-8")

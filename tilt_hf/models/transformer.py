@@ -10,6 +10,8 @@ from .packing import Group, Packing
 
 
 class SelfAttention(nn.Module):
+    runs_per_group = True  # see `Packing`
+
     def __init__(self, config: TiltConfig) -> None:
         super().__init__()
         self.heads = config.num_attention_heads

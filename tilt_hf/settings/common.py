@@ -1,13 +1,15 @@
-"""The settings that pretraining and transfer share."""
+"""The settings that pretraining and transfer share, and the command that gives them again."""
 
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from tilt_hf.errors import require
-from tilt_hf.settings.presets import MODEL_SIZES, PRESETS, Values
+from tilt_hf.models.encoders import ENCODERS
+from tilt_hf.settings.presets import MODEL_SIZES, PRESETS, Values, layered
 from tilt_hf.settings.schema import checked_values, setting
 
-ENCODERS = ("transformer", "lstm")
+ELMO = "elmo"  # the one architecture that needs no checkpoint
+ENCODING_HELP = "of your files, such as cp1254 (default: UTF-8, UTF-16 or Windows-1252, detected)"
 SHAPE = (
     "encoder",
     "hidden_size",
@@ -15,6 +17,19 @@ SHAPE = (
     "num_attention_heads",
     "intermediate_size",
     "lstm_hidden_size",
+)
+_LEADING = (
+    "source",
+    "model",
+    "control",
+    "task",
+    "data",
+    "preset",
+    "seed",
+    "freeze_encoder",
+    "architecture",
+    "train_size",
+    "model_size",
 )
 
 
@@ -90,13 +105,15 @@ class Publication:
     )
 
 
-# Where and how a run is done, as against what it is.
+# The settings that say where and how a run is done, and change no result.
 MACHINE = {field.name for field in (*fields(Execution), *fields(Publication))} | {"output_dir"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings(Publication, Execution, Recipe, Shape):
     """The run"""
+
+    kind = ""  # the command that takes these settings
 
     output_dir: str = setting("the run folder", identity=False)
     preset: str = setting("where unset values come from", "small", choices=PRESETS, identity=False)
@@ -107,7 +124,7 @@ class RunSettings(Publication, Execution, Recipe, Shape):
         """Check what was given, and fill the rest from the preset. None means not given."""
         given = checked_values(cls, given)
         sized = MODEL_SIZES.get(given.get("model_size", ""), {})
-        settings = cls(**checked_values(cls, cls._defaults(cls(**given)) | sized | given))
+        settings = cls(**checked_values(cls, layered(*cls._defaults(cls(**given)), sized, given)))
         settings._check()
         return settings
 
@@ -117,8 +134,8 @@ class RunSettings(Publication, Execution, Recipe, Shape):
         return cls.resolve(output_dir="unused", **given)
 
     @classmethod
-    def _defaults(cls, given: Self) -> Values:
-        """What the preset says, in the light of the settings that were given."""
+    def _defaults(cls, given: Self) -> list[Values]:
+        """The preset's layers for the settings that were given, the weakest first."""
         raise NotImplementedError
 
     def _check(self) -> None:
@@ -133,12 +150,34 @@ class RunSettings(Publication, Execution, Recipe, Shape):
             self.warmup_steps < 1 or self.warmup_steps.is_integer(),
             f"warmup_steps must be a whole number or a share below 1, not {self.warmup_steps}.",
         )
-
-    def identity(self) -> Values:
-        """The settings that make this run the run it is, but for its body's shape."""
-        names = (f.name for f in fields(self) if f.metadata["identity"] and f.name not in SHAPE)
-        return {name: getattr(self, name) for name in names}
+        if self.encoder and self.hidden_size and self.num_attention_heads:
+            error = ENCODERS[self.encoder].shape_error(self.hidden_size, self.num_attention_heads)
+            require(not error, str(error))
 
     def shape(self) -> Values:
         """The arguments of `TiltConfig` that are set here."""
         return {name: getattr(self, name) for name in SHAPE if getattr(self, name) is not None}
+
+
+def command_for(settings: RunSettings, **public: Any) -> list[str]:
+    """The flags that differ from the preset. `public` replaces values that hold local paths."""
+    values = {f.name: getattr(settings, f.name) for f in fields(settings) if f.name not in MACHINE}
+    values |= public
+    leading = {name: values[name] for name in _LEADING if values.get(name) is not None}
+    usual = type(settings).preview(**leading | dict.fromkeys(leading.keys() & {"freeze_encoder"}))
+    if getattr(usual, "freeze_encoder", None) == leading.get("freeze_encoder"):
+        leading.pop("freeze_encoder", None)
+    preset = type(settings).preview(**leading)
+    shown = leading | {
+        name: v for name, v in values.items() if v not in (None, getattr(preset, name))
+    }
+
+    words = ["tilt-hf", settings.kind]
+    for name, value in shown.items():
+        parts = (
+            value
+            if isinstance(value, tuple)
+            else [str(value).lower() if isinstance(value, bool) else value]
+        )
+        words += [f"--{name}", *map(str, parts)]
+    return words

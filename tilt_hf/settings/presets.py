@@ -1,4 +1,4 @@
-"""The presets. docs/results.md says how their learning rates were chosen."""
+"""The presets, and the order in which values override each other."""
 
 from typing import Any
 
@@ -22,62 +22,38 @@ MODEL_SIZES: dict[str, Values] = {
         "base": (12, 12, 768),
     }.items()
 }
-_FINE_TUNING = {
-    "batch_size": 16,
-    "dropout": 0.1,
-    "max_grad_norm": 1.0,
-    "lr_scheduler_type": "linear",
-    "num_train_epochs": 10,
-}
 
-# "shape" and "training" hold for every stage. "tuned" replaces values when nothing is frozen.
+# "shape" and "training" hold for every stage. Each task has its own recipe, in `tasks.py`.
+# docs/results.md says how the learning rates were chosen.
 PRESETS: dict[str, dict[str, Values]] = {
     "tiny": {
         "shape": {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4},
         "training": {"batch_size": 64, "dropout": 0.0},
         "pretrain": {"vocab_size": 500, "max_steps": 1000, "learning_rate": 3e-3},
-        "lm": {
-            "vocab_size": 2000,
-            "max_steps": 600,
-            "learning_rate": 2e-2,
-            "tuned": {"learning_rate": 1e-2},
-        },
-        "parse": {"vocab_size": 2000, "max_steps": 600, "learning_rate": 1e-2},
-        "probe": {"max_steps": 600, "learning_rate": 1e-2},
-        "classify": _FINE_TUNING | {"num_train_epochs": 3, "learning_rates": (2e-4, 1e-3)},
     },
     "small": {
         "shape": {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 4},
         "training": {"batch_size": 64, "dropout": 0.1},
         "pretrain": {"vocab_size": 1000, "max_steps": 2000, "learning_rate": 3e-3},
-        "lm": {"num_train_epochs": 3, "learning_rate": 2e-2, "tuned": {"learning_rate": 1e-2}},
-        "parse": {"num_train_epochs": 8, "learning_rate": 3e-3},
-        "probe": {"num_train_epochs": 1, "learning_rate": 1e-2, "tuned": {"learning_rate": 3e-3}},
-        "classify": _FINE_TUNING | {"learning_rates": (4e-5, 2e-4, 1e-3)},
     },
     "frugal": {
         "shape": _PAPER_SHAPE,
         "training": {"batch_size": 64, "dropout": 0.1},
         "pretrain": {"vocab_size": 1000, "max_steps": 2000, "learning_rate": 2e-3},
-        "lm": {
-            "num_train_epochs": 4,
-            "learning_rate": 5e-3,
-            "weight_decay": 0.1,
-            "dropout": 0.0,
-            "tuned": {"learning_rate": 2e-3},
-        },
-        "parse": {"num_train_epochs": 8, "learning_rate": 2e-3},
-        "probe": {"num_train_epochs": 1, "learning_rate": 5e-3, "tuned": {"learning_rate": 2e-3}},
-        "classify": _FINE_TUNING | {"learning_rates": (4e-5, 2e-4, 1e-3)},
     },
     "paper": {
         "shape": _PAPER_SHAPE,
         "training": {"batch_size": 128, "dropout": 0.1, **_NOAM},
         "pretrain": {"vocab_size": 32_000, "max_steps": 100_000},
-        "lm": {"num_train_epochs": 200},
-        "parse": {"num_train_epochs": 200},
-        "probe": {"num_train_epochs": 200},
-        # The recipe of NILM's released code. Its batches are smaller at small training sizes.
-        "classify": _FINE_TUNING | {"learning_rate": 5e-5, "warmup_steps": 500, "patience": 0},
     },
 }
+ALTERNATIVES = (("max_steps", "num_train_epochs"), ("learning_rate", "learning_rates"))
+
+
+def layered(*layers: Values) -> Values:
+    """Later layers win. Setting one of two `ALTERNATIVES` also unsets the other in earlier ones."""
+    values: Values = {}
+    for layer in layers:
+        replaced = {name for pair in ALTERNATIVES if layer.keys() & set(pair) for name in pair}
+        values = {name: value for name, value in values.items() if name not in replaced} | layer
+    return values

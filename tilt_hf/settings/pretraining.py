@@ -4,7 +4,8 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from tilt_hf.errors import require
-from tilt_hf.settings.common import RunSettings
+from tilt_hf.models.encoders import TRANSFORMER
+from tilt_hf.settings.common import ENCODING_HELP, RunSettings
 from tilt_hf.settings.presets import PRESETS, Values
 from tilt_hf.settings.schema import checked_values, setting
 
@@ -39,6 +40,7 @@ class CorpusSettings:
     )
     language: str | None = setting("whose Moses rules to use (default: en)", identity=False)
     text_column: str = setting("the column that holds the text", "text", identity=False)
+    encoding: str | None = setting(ENCODING_HELP, identity=False)
     num_sentences: int | None = setting(
         "read only so many (default: all of a file, and of a Hub dataset what the run needs)",
         low=2,
@@ -61,6 +63,8 @@ class CorpusSettings:
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings(CorpusSettings, RunSettings):
     """Source and objective"""
+
+    kind = "pretrain"
 
     # A source enters a run's identity by what it resolves to, not by how it was named.
     source: str = setting(
@@ -107,14 +111,13 @@ class PretrainSettings(CorpusSettings, RunSettings):
     validation_sentences: int = setting("sentences to validate on", 2000, low=1)
 
     @classmethod
-    def _defaults(cls, given: Self) -> Values:
+    def _defaults(cls, given: Self) -> list[Values]:
         preset = PRESETS[given.preset]
-        values = {"data_seed": given.seed} | preset["training"] | preset["pretrain"]
+        recipe = {"data_seed": given.seed} | preset["training"] | preset["pretrain"]
         if given.architecture is None:
-            return values | {"encoder": "transformer", "objective": "clm"} | preset["shape"]
-        return values | {
-            "learning_rate": min(values["learning_rate"], 5e-4)
-        }  # post-norm needs less
+            return [recipe, {"encoder": TRANSFORMER.name, "objective": "clm"}, preset["shape"]]
+        # Many Hub architectures are post-norm, which diverges at a higher rate.
+        return [recipe, {"learning_rate": min(recipe["learning_rate"], 5e-4)}]
 
     def _check(self) -> None:
         super()._check()

@@ -4,7 +4,7 @@ import math
 import os
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import Field, field, fields
 from numbers import Integral, Real
 from pathlib import Path
@@ -17,13 +17,13 @@ def setting(
     help: str,
     default: Any = None,
     *,
-    choices: Iterable[str] = (),
+    choices: Collection[str] = (),
     low: float = -math.inf,
     high: float = math.inf,
     identity: bool = True,
 ) -> Any:
-    """A dataclass field. `identity` is False if the run is the same run whatever its value."""
-    rules = {"choices": tuple(choices), "low": low, "high": high, "identity": identity}
+    """A dataclass field. `choices` may be a registry. `identity.py` says what `identity` means."""
+    rules = {"choices": choices, "low": low, "high": high, "identity": identity}
     return field(default=default, metadata={"help": help, **rules})
 
 
@@ -33,7 +33,7 @@ def checked_values(settings: type, given: dict[str, Any]) -> dict[str, Any]:
     for name in given:
         if name not in declared:
             raise unknown_name("setting", name, declared)
-    return {name: _checked(declared[name], v) for name, v in given.items() if v is not None}
+    return {name: checked_value(declared[name], v) for name, v in given.items() if v is not None}
 
 
 def value_type(declared: Field[Any]) -> Any:
@@ -49,7 +49,7 @@ def item_type(declared: Field[Any]) -> Any:
     return next(kind for kind in (float, int, str) if f"[{kind.__name__}," in str(declared.type))
 
 
-def _checked(declared: Field[Any], value: Any) -> Any:
+def checked_value(declared: Field[Any], value: Any) -> Any:
     """`value` as the plain type that the setting declares, or an error that names the setting."""
     name, kind = declared.name, value_type(declared)
     if kind is tuple:

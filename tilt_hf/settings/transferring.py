@@ -4,31 +4,19 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tilt_hf.errors import require
-from tilt_hf.settings.common import RunSettings
-from tilt_hf.settings.presets import PRESETS, Values
+from tilt_hf.models.encoders import TRANSFORMER
+from tilt_hf.settings.common import ENCODING_HELP, RunSettings
+from tilt_hf.settings.controls import BASELINES, CONTROLS, Control
+from tilt_hf.settings.presets import ALTERNATIVES, PRESETS, Values
 from tilt_hf.settings.schema import setting
-
-CONTROLS = {
-    "scratch": "random weights, nothing frozen",
-    "random": "random weights, frozen",
-    "random_norm": "random weights, frozen but for the final norm",
-    "shuffled": "the pretrained weights, each tensor's values permuted",
-}
-TASKS = {
-    "lm": "causal language modelling, scored by perplexity",
-    "parse": "dependency parsing, scored by UAS and LAS",
-    "probe": "naming a token's neighbours from its vector, scored by accuracy at each offset",
-    "classify": "a NILM task or a table of texts and labels, scored by accuracy",
-}
-TUNED_TASKS = ("classify",)  # which freeze nothing unless they are told to
-MASKED_TASKS = ("parse", "classify")  # whose encoders are bidirectional by default
-DEFAULT_DATA = {"lm": "ptb", "parse": "ud_en_ewt", "probe": "random_sequences"}
-UNTRAINED = ("random", "scratch")  # stand for a model, with the preset's shape
+from tilt_hf.settings.tasks import LM, TASKS, TaskSpec
 
 
 @dataclass(frozen=True, kw_only=True)
 class TransferSettings(RunSettings):
     """Encoder and target"""
+
+    kind = "transfer"
 
     # The model and the data enter a run's identity by their digests, not by their paths.
     model: str = setting("a run folder, a Hub id, random or scratch", identity=False)
@@ -50,10 +38,11 @@ class TransferSettings(RunSettings):
     )
     layers: tuple[int, ...] | None = setting("carry only these layers over, from 0", low=0)
 
-    task: str = setting("the target", "lm", choices=TASKS)
+    task: str = setting("the target", LM.name, choices=TASKS)
     data: str | None = setting("named data, a file, or a folder of splits", identity=False)
     text_column: str = setting("the column that holds the text", "text", identity=False)
     label_column: str = setting("the column that holds the label", "label", identity=False)
+    encoding: str | None = setting(ENCODING_HELP, identity=False)
     tokenization: str | None = setting(
         "split running text for the task lm (default: a line is a sentence)",
         choices=("moses", "mecab"),
@@ -74,40 +63,36 @@ class TransferSettings(RunSettings):
         "stop after this many validations past the warm-up with no gain; 0 never stops", 3, low=0
     )
 
+    @property
+    def task_spec(self) -> TaskSpec:
+        return TASKS[self.task]
+
+    @property
+    def control_spec(self) -> Control | None:
+        return CONTROLS.get(self.control or (self.model if self.model in BASELINES else ""))
+
+    @property
+    def uses_checkpoint(self) -> bool:
+        """Whether the run starts from pretrained weights, changed by a control or not."""
+        return self.control_spec is None or self.control_spec.needs_checkpoint
+
     @classmethod
     def preview(cls, **given: Any) -> Self:
         """The encoder need not exist yet either."""
         return super().preview(**{"model": "encoder"} | given)
 
     @classmethod
-    def _defaults(cls, given: Self) -> Values:
-        preset = PRESETS[given.preset]
-        untrained = given.model in UNTRAINED
-        control = given.control or (given.model if untrained else None)
-        frozen = given.freeze_encoder
-        if frozen is None:
-            frozen = control in ("random", "random_norm") or (
-                control != "scratch" and given.task not in TUNED_TASKS
-            )
-
-        values: Values = preset["training"] | preset[given.task] | {"freeze_encoder": frozen}
-        tuned = values.pop("tuned", {})
-        if not frozen:
-            values |= tuned
-        if untrained:
-            values |= {"encoder": "transformer", "control": control} | preset["shape"]
-        if given.max_steps is not None or given.num_train_epochs is not None:
-            values.pop("max_steps", None)
-            values.pop("num_train_epochs", None)
-        if given.learning_rate is not None:
-            values.pop("learning_rates", None)
-        elif given.learning_rates or "learning_rates" in values:
-            values.pop("learning_rate", None)
-        if (given.preset, given.task) == ("paper", "classify") and given.train_size:
-            values["batch_size"] = 2 ** sum(given.train_size > size for size in (0, 40, 160, 640))
-        if given.task in DEFAULT_DATA:
-            values["data"] = DEFAULT_DATA[given.task]
-        return values
+    def _defaults(cls, given: Self) -> list[Values]:
+        preset, task, control = PRESETS[given.preset], given.task_spec, given.control_spec
+        choices = (given.freeze_encoder, control and control.frozen, task.frozen)
+        frozen = next(choice for choice in choices if choice is not None)
+        own = task.presets.get(given.preset, {})
+        recipe = {name: value(given) if callable(value) else value for name, value in own.items()}
+        tuned = recipe.pop("tuned", {})
+        layers = [preset["training"], recipe, {} if frozen else tuned]
+        if control and given.model in BASELINES:
+            layers += [preset["shape"], {"encoder": TRANSFORMER.name, "control": control.name}]
+        return [*layers, {"freeze_encoder": frozen, "data": task.default_data}]
 
     def _check(self) -> None:
         require(self.model, "Give model: a run folder, a Hub id, random or scratch.")
@@ -115,38 +100,47 @@ class TransferSettings(RunSettings):
         require(
             self.data, "Give data: a NILM task of `tilt-hf list`, a table, or a folder of them."
         )
-        require(
-            self.learning_rate is None or self.learning_rates is None,
-            "Give learning_rate or learning_rates, not both.",
-        )
-        require(self.learning_rate or self.learning_rates, "learning_rates is empty.")
-        for name in ("train_size", "max_length", "fresh_embeddings"):
-            require(
-                self.task == "classify" or getattr(self, name) is None,
-                f"{name} is for the task classify.",
-            )
-        require(self.task == "lm" or not self.tokenization, "tokenization is for the task lm.")
+        self._check_task(self.task_spec)
+        if self.control_spec:
+            self._check_control(self.control_spec)
         require(self.tokenization == "moses" or not self.language, "language is for moses.")
-        require(
-            self.control in (None, "shuffled") or not (self.parts or self.layers),
-            f"The control {self.control} carries nothing over, so leave out parts and layers.",
-        )
-        require(
-            self.max_steps is None or self.num_train_epochs is None,
-            "Give max_steps or num_train_epochs, not both.",
-        )
-        require(
-            not (self.model in UNTRAINED and self.control == "shuffled"),
-            f"The control shuffled permutes a pretrained encoder, but model is {self.model}. "
-            "Give a run folder or a Hub id.",
-        )
-        if self.control not in (None, "shuffled"):
-            require(
-                self.freeze_encoder == (self.control != "scratch"),
-                f"The control {self.control} means {CONTROLS[self.control or '']}, which "
-                f"freeze_encoder={self.freeze_encoder} contradicts. Leave freeze_encoder unset.",
-            )
         require(
             self.freeze_encoder or not self.trainable,
             "trainable names parts of a frozen body, but this run freezes nothing. Leave it unset.",
+        )
+
+    def _check_task(self, task: TaskSpec) -> None:
+        for other in TASKS.values():
+            for name in set(other.own_settings) - set(task.own_settings):
+                require(getattr(self, name) is None, f"{name} is for the task {other.name}.")
+        require(
+            task.data_format or self.data == task.default_data,
+            f"The task {task.name} makes its own data, so it cannot use {self.data}. Leave out "
+            "the data.",
+        )
+        require(
+            task.trains or not (self.model in BASELINES or self.parts or self.layers),
+            f"The task {task.name} scores a whole checkpoint as it is. Give a run folder or a Hub "
+            "id, and leave out parts and layers.",
+        )
+        for one, other_way in ALTERNATIVES:
+            values = getattr(self, one), getattr(self, other_way)
+            require(None in values, f"Give {one} or {other_way}, not both.")
+            require(values[1] != (), f"{other_way} is empty.")
+            require(any(values) or not task.trains, f"Give {one} or {other_way}.")
+
+    def _check_control(self, control: Control) -> None:
+        require(
+            control.needs_checkpoint or not (self.parts or self.layers),
+            f"The control {control.name} carries nothing over, so leave out parts and layers.",
+        )
+        require(
+            not (control.needs_checkpoint and self.model in BASELINES),
+            f"The control {control.name} starts from a pretrained encoder, but model is "
+            f"{self.model}. Give a run folder or a Hub id.",
+        )
+        require(
+            control.frozen in (None, self.freeze_encoder),
+            f"The control {control.name} means {control.description}, which "
+            f"freeze_encoder={self.freeze_encoder} contradicts. Leave freeze_encoder unset.",
         )

@@ -1,5 +1,5 @@
 """Many runs that answer one question.
 
-A file is read (`document`), understood (`design`, `claims`) and expanded (`planning`) into a
-`plan`. `executors` do its runs in a `folder`. `scores` and `verdicts` read them for the `report`.
+A `file` is parsed into a `design`, whose `expansion` is a `plan`. The `executors` do its runs in a
+`folder`, and `analysis` reads them for the `report`.
 """

@@ -9,14 +9,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tilt_hf.errors import TiltError, require
-from tilt_hf.runs.folder import HISTORY, RESULTS, RunFolder
-from tilt_hf.storage.files import (
-    NewerFormat,
-    require_no_links_out,
-    write_json,
-    write_text,
-    writing_to,
-)
+from tilt_hf.runs import HISTORY, RESULTS, RunFolder
+from tilt_hf.storage import NewerFormat, require_no_links_out, write_json, write_text, writing_to
 from tilt_hf.study.plan import Job, Plan
 
 FORMAT_VERSION = 1
@@ -38,7 +32,7 @@ class StudyFolder:
         require(self.is_started, f"{self.path} is not a study's folder: it has no {PLAN}.")
         return Plan.load(self.path / PLAN)
 
-    def claim(self, plan: Plan) -> None:
+    def save_plan(self, plan: Plan) -> None:
         """Make `plan` the folder's. Earlier runs stay, and count where it has them too."""
         with writing_to(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -64,26 +58,26 @@ class StudyFolder:
     def run(self, run: str) -> RunFolder:
         return RunFolder(self.path / RUNS / run)
 
-    def beside(self, run: str, suffix: str) -> Path:
-        """A run's log, lock or failure. They exist before its folder, and may outlast it."""
+    def sidecar(self, run: str, suffix: str) -> Path:
+        """A run's log, lock or failure. They lie beside its folder, which may not exist."""
         return self.path / RUNS / f"{run}.{suffix}"
 
     def run_lock(self, run: str, *, blocking: bool = False) -> FileLock:
-        self.beside(run, "lock").parent.mkdir(parents=True, exist_ok=True)
-        return FileLock(self.beside(run, "lock"), blocking=blocking)
+        self.sidecar(run, "lock").parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.sidecar(run, "lock"), blocking=blocking)
 
     def has_finished(self, run: str) -> bool:
         return (self.path / RUNS / run / RESULTS).is_file()
 
     def fail(self, run: str, reason: str, *, is_final: bool = False) -> None:
         """A failure that `is_final` would only happen again, so the run is not tried again."""
-        self.beside(run, FAILED).parent.mkdir(parents=True, exist_ok=True)
+        self.sidecar(run, FAILED).parent.mkdir(parents=True, exist_ok=True)
         reason = reason.replace(f"{self.path}/", "")
-        write_json(self.beside(run, FAILED), {"failed": reason, "is_final": is_final})
+        write_json(self.sidecar(run, FAILED), {"failed": reason, "is_final": is_final})
 
     def failure(self, run: str) -> Record | None:
         try:
-            return json.loads(self.beside(run, FAILED).read_bytes())
+            return json.loads(self.sidecar(run, FAILED).read_bytes())
         except (FileNotFoundError, ValueError):
             return None
 
@@ -125,7 +119,7 @@ class StudyFolder:
     def _state(self, run: str) -> str:
         if self.has_finished(run):
             return DONE
-        if self.beside(run, "lock").exists():
+        if self.sidecar(run, "lock").exists():
             try:
                 with self.run_lock(run):
                     pass
@@ -133,7 +127,7 @@ class StudyFolder:
                 return RUNNING
             except OSError:  # a folder that we may only read
                 pass
-        return FAILED if self.beside(run, FAILED).exists() else LEFT
+        return FAILED if self.sidecar(run, FAILED).exists() else LEFT
 
     def reasons(self, plan: Plan, states: dict[str, str]) -> dict[str, str]:
         """Why each failed run failed."""

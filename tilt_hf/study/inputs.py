@@ -11,17 +11,17 @@ from tilt_hf.data.files.splits import existing, require_splits, split_files
 from tilt_hf.data.pretraining.sources import language_of
 from tilt_hf.errors import require
 from tilt_hf.reading import suffix
+from tilt_hf.settings.common import ELMO
 from tilt_hf.settings.pretraining import LANGUAGE_SHAPING, CorpusSettings, PretrainSettings
-from tilt_hf.settings.transferring import DEFAULT_DATA
-from tilt_hf.storage.files import file_digest, value_digest
+from tilt_hf.settings.tasks import CLASSIFY, TASKS
+from tilt_hf.storage import file_digest, value_digest
 from tilt_hf.synthetic import DATA_VERSION
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, get_task, is_task
 from tilt_hf.synthetic.own_code import file_of
 from tilt_hf.synthetic.registry import LANGUAGES, mixed_parts
-from tilt_hf.tokens import SPLITS
 
-# The settings that enter a run's identity through the digest of its source.
-SOURCE_SETTINGS = (
+# The settings that decide a source's digest.
+_SOURCE_SETTINGS = (
     *("source", "vocab_size", "lengths_from"),
     *LANGUAGE_SHAPING,
     *(field.name for field in fields(CorpusSettings)),
@@ -38,7 +38,7 @@ class Inputs:
 
     def source(self, settings: PretrainSettings) -> tuple[str, Any]:
         """A word for it in folder names, and its digest."""
-        key = repr([getattr(settings, name) for name in SOURCE_SETTINGS])
+        key = repr([getattr(settings, name) for name in _SOURCE_SETTINGS])
         if key not in self._sources:
             self._sources[key] = self._source(settings)
         return self._sources[key]
@@ -64,43 +64,41 @@ class Inputs:
         return "corpus", [request, self.versions.get(request), settings.corpus_choices()]
 
     def _data(self, data: str, task: str) -> Any:
-        if task == "probe":
-            require(
-                data == DEFAULT_DATA[task], "The probe makes its own sequences. Leave out data."
-            )
+        spec = TASKS[task]
+        if spec.data_format is None:
             return data
         if data in NAMED_DATA:
-            NAMED_DATA[data].require_task(task)
+            NAMED_DATA[data].require_task(spec)
             NAMED_DATA[data].files()  # now, and not by every worker at once
             return NAMED_DATA[data].sha256
         if is_task(data):
-            require(task == "classify", f"{data} is data for the task classify, not for {task}.")
+            fits = spec.data_format is CLASSIFY.data_format
+            require(fits, f"{data} is data for the task {CLASSIFY.name}, not for {task}.")
             return [DATA_VERSION, get_task(data).sha256 or data]
         path = existing(data, [*NAMED_DATA, *NILM_TASKS])
         if not path.is_dir():
             return [suffix(path), file_digest(path)]
-        files = split_files(path, ".conllu" if task == "parse" else None)
-        require_splits(path, files, ("train", "test") if task == "classify" else SPLITS)
+        files = split_files(path, spec.data_format.suffix)
+        require_splits(path, files, spec.data_format.splits)
         return {
             split: [[suffix(p), file_digest(p)] for p in files[split]] for split in sorted(files)
         }
 
     def _model(self, name: str, task: str, with_weights: bool) -> Any:
         """Of a checkpoint's config and tokenizer, and perhaps its weights. It must fit `task`."""
-        from tilt_hf.hub.pull import checkpoint_files, locate
-        from tilt_hf.models import ElmoConfig
-        from tilt_hf.training.bodies.loading import read_config
+        from tilt_hf.families import family_of
+        from tilt_hf.hub.pull import checkpoint_files
+        from tilt_hf.training.bodies.loading import Checkpoint
         from tilt_hf.training.bodies.transplanting import require_fit
 
-        if name == "elmo":
-            require_fit(ElmoConfig(), task)
+        found = Checkpoint.elmo() if name == ELMO else Checkpoint.open(name, weights=with_weights)
+        require_fit(family_of(found.config), TASKS[task])
+        if found.folder is None:
             return name
-        folder: Path = locate(name, weights=with_weights)
-        require_fit(read_config(folder), task)
-        return [file_digest(path) for path in checkpoint_files(folder, weights=with_weights)]
+        return [file_digest(path) for path in checkpoint_files(found.folder, weights=with_weights)]
 
 
-def stamps(name: str) -> dict[str, str]:
+def file_stamps(name: str) -> dict[str, str]:
     """For each local file or folder in a setting, a text that changes whenever it is written to."""
     found = {}
     for _, part in mixed_parts(name):

@@ -7,19 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilt_hf.errors import TiltError
-from tilt_hf.settings.transferring import CONTROLS
-from tilt_hf.storage.files import read_versioned, write_text
+from tilt_hf.settings.controls import CONTROLS, Control
+from tilt_hf.settings.tasks import TASKS, TaskSpec
+from tilt_hf.storage import read_versioned, write_text
 
 FORMAT_VERSION = 1
 PUBLISHED = "published"  # the source that stands for a checkpoint's own weights
-SHUFFLED = "shuffled/"  # before the name of the source whose weights are permuted
-# By task, the metrics that a claim may use. The first is its headline.
-METRICS = {
-    "lm": ("perplexity", "loss", "tokens", "tokens_with_warm_start"),
-    "parse": ("las", "uas"),
-    "probe": ("accuracy",),
-    "classify": ("accuracy", "area", "long_accuracy"),
-}
+MAX_RUNS = 200_000
 
 
 class Arm(NamedTuple):
@@ -32,16 +26,32 @@ class Arm(NamedTuple):
     step: int | None = None  # of pretraining; None is its end
 
     @property
+    def control(self) -> Control | None:
+        return control_of(self.source)
+
+    @property
+    def origin(self) -> str | None:
+        return origin_of(self.source)
+
+    @property
     def is_control(self) -> bool:
-        return is_control(self.source)
+        return self.control is not None
 
     @property
     def is_one_checkpoint(self) -> bool:
-        return self.source.removeprefix(SHUFFLED) == PUBLISHED
+        return self.origin == PUBLISHED
 
 
-def is_control(source: str) -> bool:
-    return source in CONTROLS or source.startswith(SHUFFLED)
+def control_of(source: str) -> Control | None:
+    """A control that needs a checkpoint is written before its source, as in `shuffled/dyck`."""
+    name, slash, _ = source.partition("/")
+    control = CONTROLS.get(name)
+    return control if control and (control.needs_checkpoint or not slash) else None
+
+
+def origin_of(source: str) -> str | None:
+    """The source whose weights an arm starts from, if any."""
+    return (source.partition("/")[2] or None) if control_of(source) else source
 
 
 class Cell(NamedTuple):
@@ -77,6 +87,10 @@ class Target:
     sizes: list[int] = field(default_factory=list)
     goal: float | None = None  # the accuracy, or the validation loss, that an arm should reach
     members: list[str] = field(default_factory=list)  # the targets that it averages, if any
+
+    @property
+    def spec(self) -> TaskSpec:
+        return TASKS[self.task]
 
     @property
     def points(self) -> list[int | None]:
@@ -145,4 +159,4 @@ class Job(NamedTuple):
     label: str
     needs: str | None = None
     step: int | None = None
-    files: dict[str, str] | None = None  # the stamps of its local inputs when it was named
+    files: dict[str, str] | None = None  # the `file_stamps` of its local inputs when it was planned

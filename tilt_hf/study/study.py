@@ -11,9 +11,8 @@ from tilt_hf.errors import require, unknown_name
 from tilt_hf.study.executors import local, slurm
 from tilt_hf.study.executors.estimate import Estimate, estimate
 from tilt_hf.study.expansion import expand
-from tilt_hf.study.file.claims import read_claims
-from tilt_hf.study.file.design import Design
-from tilt_hf.study.file.layers import Given, documents
+from tilt_hf.study.file.layers import Given
+from tilt_hf.study.file.parse import read_study
 from tilt_hf.study.folder import FAILED, StudyFolder, counted
 from tilt_hf.study.plan import Job
 
@@ -44,13 +43,10 @@ class Study:
         trust_code: bool = False,
         **options: Any,
     ) -> None:
-        preset, by_preset = documents(study, options)
-        designs = {name: Design(node, name, trust_code) for name, node in by_preset.items()}
-        for design in designs.values():  # a fault at another preset is a fault of the file too
-            read_claims(design)
-        self._folder, self._slurm = StudyFolder(Path(output_dir)), designs[preset].slurm
+        design = read_study(study, options, trust_code)
+        self._folder, self._slurm = StudyFolder(Path(output_dir)), design.slurm
         versions = self._folder.plan().versions if self._folder.is_started else {}
-        self._plan, jobs = expand(designs[preset], versions)
+        self._plan, jobs = expand(design, versions)
         self._jobs: dict[str, Job] | None = jobs
 
     @classmethod
@@ -82,16 +78,16 @@ class Study:
         if executor == "slurm":
             require(workers is None, "workers is for the executor local. Slurm has max_queued.")
             slurm.check_slurm(folder, self._slurm)
-        folder.claim(self._plan)
+        folder.save_plan(self._plan)
         pending = folder.pending(jobs)
         for run in pending:
-            folder.beside(run, FAILED).unlink(missing_ok=True)
-        watch = _Watch(folder, jobs, len(pending), quiet)
+            folder.sidecar(run, FAILED).unlink(missing_ok=True)
+        log = _ProgressLog(folder, jobs, len(pending), quiet)
         try:
             if pending and executor == "slurm":
-                slurm.run_on_slurm(folder, pending, self._slurm, watch.ended)
+                slurm.run_on_slurm(folder, pending, self._slurm, log.ended)
             elif pending:
-                local.run_locally(folder, pending, workers, watch.ended)
+                local.run_locally(folder, pending, workers, log.ended)
         finally:
             folder.update_archive(jobs)
         return self.status()
@@ -102,8 +98,7 @@ class Study:
 
     def results(self) -> "pd.DataFrame":
         """One row for each transfer, whatever its state, with its metrics as columns."""
-        from tilt_hf.study.analysis.scores import Scores
-        from tilt_hf.study.analysis.table import results_table
+        from tilt_hf.study.analysis.scores import Scores, results_table
 
         return results_table(Scores(self._folder, self._plan))
 
@@ -126,7 +121,7 @@ class Study:
         return self._jobs or {}
 
 
-class _Watch:
+class _ProgressLog:
     """Says what has ended, and now and then brings the archive up to date."""
 
     def __init__(self, folder: StudyFolder, runs: Iterable[str], pending: int, quiet: bool) -> None:

@@ -117,7 +117,7 @@ class Shuffle(_CoinSkeleton):
             waiting[rows, depth[rows]] = starts[rows] + position
             depth[rows] += 1
             rows = going[~opening]
-            # The coin has read a draw's top bits, so its low half picks the pair.
+            # The choice to open or close used the draw's top bits, so its low half picks the pair.
             chosen = (draws[rows, position] & 0xFFFF) * depth[rows] >> 16
             closing_of[waiting[rows, chosen]] = starts[rows] + position
             depth[rows] -= 1

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilt_hf.seeding import Categorical
-from tilt_hf.storage.files import value_digest
+from tilt_hf.storage import value_digest
 from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span
 from tilt_hf.tokens import FIRST_WORD_ID, Ragged, offsets_of
 
@@ -51,7 +51,7 @@ class Mixture(Language):
 
 
 class Packed(Language):
-    """Each row is whole sentences with a mark after each, cut at exactly `length` tokens."""
+    """Each row is whole sentences with a separator after each, cut at exactly `length` tokens."""
 
     def __init__(self, language: Language, length: int) -> None:
         super().__init__(language.settings)

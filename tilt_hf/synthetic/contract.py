@@ -9,7 +9,7 @@ from tilt_hf.synthetic.language import Language, Sentences
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 from tilt_hf.synthetic.nilm.task import NilmTask
-from tilt_hf.synthetic.own_code import address_of, is_address, load_class
+from tilt_hf.synthetic.own_code import import_path, is_import_path, load_class
 from tilt_hf.synthetic.registry import get_language, mixed_parts
 from tilt_hf.tokens import FIRST_WORD_ID
 
@@ -19,7 +19,7 @@ _CURE = "Take all randomness from the dice, and keep no state from one call to t
 
 def loads_as_task(name: str) -> bool:
     """Whether `name` is a task, and not a language. To find out, a user's class is loaded."""
-    if is_address(name) and len(mixed_parts(name)) == 1:
+    if is_import_path(name) and len(mixed_parts(name)) == 1:
         return issubclass(load_class(name).kind, NilmTask)
     return name in NILM_TASKS
 
@@ -31,7 +31,7 @@ def check_contract(made: str | type[Language] | type[NilmTask], **settings: Any)
     another seed. A language's ids must be in range and its partners mutual. A task's labels must
     be those of its own `solve`. `made` is a class, its address or a name.
     """
-    name = str(address_of(made))
+    name = str(import_path(made))
     if loads_as_task(name):
         _check_task(name, **settings)
     else:

@@ -27,7 +27,7 @@ def dyck(arrangement: type[Arrangement], settings: LanguageSettings) -> Language
 
 
 class Repetition(Language):
-    """Some words, a mark, and the same words again, forwards or backwards."""
+    """Some words, a separator, and the same words again, forwards or backwards."""
 
     uses = Zipf.uses
 

@@ -1,18 +1,111 @@
-"""The language of a user's probabilistic context-free grammar."""
+"""The language of a user's probabilistic context-free grammar, in the notation of NLTK.
 
+S -> NP VP
+NP -> 'the' N [0.8] | NP 'of' NP [0.2]   # a word is quoted, and a weight is optional
+"""
+
+import math
+import re
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tilt_hf.errors import TiltError, require
-from tilt_hf.storage.files import value_digest
-from tilt_hf.synthetic.dice import Dice
-from tilt_hf.synthetic.grammar_file import Symbol, read_grammar
-from tilt_hf.synthetic.language import Language, LanguageSettings, config_name
+from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.reading import lines
+from tilt_hf.seeding import Dice
+from tilt_hf.storage import value_digest
+from tilt_hf.synthetic.language import WORD_RULE, Language, LanguageSettings, config_name, is_word
 
+MAX_SYMBOLS = 1_000_000
+_TOKEN = re.compile(
+    r"""\s*(?:(?P<comment>\#.*)|(?P<arrow>->|→)|(?P<bar>\|)|\[(?P<weight>[^\[\]]*)\]"""
+    r"""|(?P<word>'[^']*'|"[^"]*"|‘[^’]*’|“[^”]*”)|(?P<name>\w(?:[\w/^]|-(?!>))*)|(?P<other>\S))"""
+)
 SUFFIX = ".pcfg"
 DEPTH, LONGEST = 100, 60  # unless max_depth and max_length say otherwise
 _EXPANSIONS = 2_000_000  # for one sentence, over all the derivations that are drawn and dropped
+
+
+class Symbol(NamedTuple):
+    text: str
+    is_word: bool
+
+
+class Rule(NamedTuple):
+    symbols: tuple[Symbol, ...]
+    weight: float | None
+    line: int
+
+
+Rules = dict[str, list[Rule]]  # by their left side, the start symbol first
+
+
+def read_grammar(path: Path, encoding: str | None = None) -> Rules:
+    rules: Rules = {}
+    left, size = "", 0
+    for number, line in lines(path, encoding):
+        where, tokens = f"{path}, line {number}", []
+        for match in _TOKEN.finditer(line.rstrip()):
+            size += 1
+            require(size <= MAX_SYMBOLS, f"{where}: a grammar may have {MAX_SYMBOLS:,} symbols.")
+            if match.lastgroup != "comment":
+                tokens.append((str(match.lastgroup), match[str(match.lastgroup)]))
+        kinds = [kind for kind, _ in tokens[:2]]
+        if kinds == ["name", "arrow"]:
+            left, tokens = tokens[0][1], [("bar", "|"), *tokens[2:]]
+        elif tokens:
+            require(left and kinds[0] == "bar", f"{where}: expected a rule such as S -> NP 'runs'.")
+        if tokens:
+            rules.setdefault(left, []).extend(_alternatives(tokens, where, number))
+    require(rules, f"{path} is empty: it holds no rules.")
+    _check(rules, path)
+    return rules
+
+
+def _alternatives(tokens: list[tuple[str, str]], where: str, line: int) -> list[Rule]:
+    """`tokens` start with a bar."""
+    sides: list[list[Symbol]] = []
+    weights: list[float | None] = []
+    for kind, text in tokens:
+        if kind == "bar":
+            sides.append([])
+            weights.append(None)
+        elif weights[-1] is not None or kind in ("arrow", "other"):
+            raise TiltError(
+                f"{where}: did not expect {text!r:.40}. Quote each word, and end each alternative "
+                "with at most one weight, as in 'cat' [0.5]."
+            )
+        elif kind == "weight":
+            weights[-1] = _weight(text, where)
+        elif kind == "word":
+            require(is_word(text[1:-1]), f"{where}: {text:.40} will not do, since {WORD_RULE}.")
+            sides[-1].append(Symbol(text[1:-1], True))
+        else:
+            sides[-1].append(Symbol(text, False))
+    return [Rule(tuple(side), weight, line) for side, weight in zip(sides, weights, strict=True)]
+
+
+def _weight(text: str, where: str) -> float:
+    try:
+        weight = float(text)
+    except ValueError:
+        weight = math.nan
+    require(0 < weight < 1e100, f"{where}: [{text:.40}] is not a weight above 0, such as [0.25].")
+    return weight
+
+
+def _check(rules: Rules, path: Path) -> None:
+    for left, alternatives in rules.items():
+        for rule in alternatives:
+            where = f"{path}, line {rule.line}"
+            require(
+                (rule.weight is None) == (alternatives[0].weight is None),
+                f"{where}: give a weight to every rule of {left}, or to none.",
+            )
+            for text, quoted in rule.symbols:
+                if not quoted and text not in rules:
+                    cure = unknown_name("symbol", text, list(rules)[:100])
+                    raise TiltError(f"{where}: {cure} If it is a word, put it in quotes.")
 
 
 class Grammar(Language):
@@ -23,7 +116,7 @@ class Grammar(Language):
     def __init__(self, path: Path, settings: LanguageSettings) -> None:
         super().__init__(settings)
         require(settings.lengths == "wikipedia", "A grammar decides its lengths: leave them unset.")
-        rules = read_grammar(path)
+        rules = read_grammar(path, settings.encoding)
         self.path, self.start = path, Symbol(next(iter(rules)), False)
         self.sides = {left: [rule.symbols[::-1] for rule in rules[left]] for left in rules}
         self.totals = {
@@ -60,10 +153,10 @@ class Grammar(Language):
             elif depth <= self.deepest:
                 side = dice.by_totals(self.sides[text], self.totals[text])
                 stack += [(symbol, depth + 1) for symbol in side]
-            is_spoilt = len(words) > longest or (not is_word and depth > self.deepest)
-            if not (stack or is_spoilt) and len(words) >= self.shortest:
+            is_rejected = len(words) > longest or (not is_word and depth > self.deepest)
+            if not (stack or is_rejected) and len(words) >= self.shortest:
                 return words
-            if is_spoilt or not stack:
+            if is_rejected or not stack:
                 words, stack = [], [(self.start, 1)]
         raise TiltError(
             f"{self.path} hardly ever gives a sentence of {self.shortest} to {longest} words that "

@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.seeding import Categorical, Draws, Stream
-from tilt_hf.synthetic.dice import Dice
+from tilt_hf.seeding import Categorical, Dice, Draws, Stream
 from tilt_hf.synthetic.lengths import MAX_LENGTH, Lengths, histogram, spelled
 from tilt_hf.tokens import FIRST_WORD_ID, SPECIAL_TOKENS, SPLITS, Ints, Ragged
 
@@ -40,6 +39,7 @@ class LanguageSettings:
     max_depth: int | None = None
     successors: int | None = None
     pack_length: int | None = None
+    encoding: str | None = None  # of a grammar's file
 
     def __post_init__(self) -> None:
         _within("vocab_size", self.vocab_size, Integral, 1, MAX_VOCABULARY)
@@ -85,7 +85,7 @@ def _within(name: str, value: Any, kind: type, low: float, high: float) -> None:
 
 @dataclass(frozen=True)
 class Sentences:
-    """Token ids, without start and end marks, and the position of each token's partner or -1."""
+    """Token ids, without start and end tokens, and the position of each token's partner or -1."""
 
     ids: Ragged
     partner: Ints
@@ -173,7 +173,7 @@ class Language:
     @property
     def longest(self) -> int:
         """No sentence has more words."""
-        return max(self.settings.length_counts) + 2  # a coin may add a pair
+        return max(self.settings.length_counts) + 2  # a bracketed language may round up by one pair
 
     def identity(self) -> dict[str, Any]:
         """All but its name that decides the sentences."""
@@ -249,7 +249,7 @@ class Language:
         ]
 
     def optimal_loss(self, sentences: Sentences) -> float | None:
-        """The generator's own causal loss on `sentences`, in nats a target, end marks counted."""
+        """The generator's own causal loss on `sentences`, in nats a target, end tokens counted."""
         log_probability = self.log_probability(sentences)
         if log_probability is None:
             return None

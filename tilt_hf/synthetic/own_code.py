@@ -1,7 +1,7 @@
-"""A user's own language or task, by its address: `my_file.py:Class` or `my.package:Class`.
+"""A user's own language or task, by its import path: `my_file.py:Class` or `my.package:Class`.
 
-Loading one runs the user's code. So whatever reads an address from a file that a stranger may have
-written must first ask `names_code`, and have the user's leave.
+Loading one runs the user's code. So whatever reads such a path from a file that a stranger may have
+written must first ask `names_code`, and have the user's permission.
 """
 
 import importlib
@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.storage.files import file_digest, value_digest
+from tilt_hf.storage import file_digest, value_digest
 
 _ADDRESS = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d]\w*)")
 SAMPLE = 50  # rows that enter a class's digest
@@ -33,22 +33,22 @@ class OwnClass:
         return (self.kind.__doc__ or self.kind.__name__).strip().split("\n")[0]
 
 
-def is_address(name: str) -> bool:
+def is_import_path(name: str) -> bool:
     return bool(_ADDRESS.fullmatch(name))
 
 
 def file_of(name: str) -> str:
-    """`name` without its class, if it is an address."""
-    return name.rpartition(":")[0] if is_address(name) else name
+    """`name` without its class, if it is an import path."""
+    return name.rpartition(":")[0] if is_import_path(name) else name
 
 
 def names_code(name: str) -> bool:
     """Whether using `name`, which may be a mixture, could import anything."""
-    return any(is_address(part.strip()) for part in (name, *re.split("[+*]", name)))
+    return any(is_import_path(part.strip()) for part in (name, *re.split("[+*]", name)))
 
 
-def address_of(given: Any) -> Any:
-    """A class as an address that other processes can load too. Anything else stays as it is."""
+def import_path(given: Any) -> Any:
+    """A class as an import path that other processes can load too. Anything else stays as it is."""
     if not isinstance(given, type):
         return given
     require(

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.reading import suffix
-from tilt_hf.storage.files import value_digest
+from tilt_hf.storage import value_digest
 from tilt_hf.synthetic import own_code
 from tilt_hf.synthetic.arrangements import Arrangement, CrossSerial, Flat, Nesting, Queue, Shuffle
 from tilt_hf.synthetic.combining import Mixture, Packed
@@ -41,7 +41,7 @@ def _markov_topics(settings: LanguageSettings) -> Language:
     parts = [(1.0, _single(name, replace(settings, vocab_size=n))) for name, n in sizes.items()]
     language = Mixture(parts, settings)
     language.description = "half Markov chains, half nested pairs drawn from one topic a sentence"
-    language.sha256 = None  # its name says all
+    language.sha256 = None  # its name identifies it
     return language
 
 
@@ -67,7 +67,7 @@ def is_language(name: str) -> bool:
     """Whether `name` stands for a language, and not for a corpus. No code is run to find out."""
     if name.removesuffix(FULL) in LANGUAGES or suffix(Path(name)) == SUFFIX:
         return True
-    return ("+" in name or own_code.is_address(name)) and not os.path.exists(name)  # noqa: PTH110
+    return ("+" in name or own_code.is_import_path(name)) and not os.path.exists(name)  # noqa: PTH110
 
 
 def mixed_parts(name: str) -> list[tuple[str, str]]:
@@ -86,7 +86,7 @@ def get_language(name: str | type[Language], **settings: Any) -> Language:
     given = LanguageSettings(**{key: v for key, v in settings.items() if v is not None})
     parts = [
         (_weight(weight), _single(part, given))
-        for weight, part in mixed_parts(str(own_code.address_of(name)))
+        for weight, part in mixed_parts(str(own_code.import_path(name)))
     ]
     language = parts[0][1] if len(parts) == 1 else Mixture(parts, given)
     require_used(language, {key: settings.get(key) for key in ("max_depth", "successors")})
@@ -118,18 +118,16 @@ def _single(name: str, settings: LanguageSettings) -> Language:
         return language
     if suffix(Path(name)) == SUFFIX:
         return Grammar(Path(name).expanduser(), settings)
-    if not own_code.is_address(name):
+    if not own_code.is_import_path(name):
         raise unknown_name("language", name, LANGUAGES)
     own = own_code.load_class(name)
     require(issubclass(own.kind, Language), f"{name} is not a subclass of tilt_hf.Language.")
     language = own.kind(settings)
     language.name = config_name(language.name or own.kind.__name__)
     language.description = language.description or own.summary
-    # The class in memory may be older than its file, or lean on others, so its output counts too.
+    # The class in memory may be older than its file, or depend on others, so its output counts too.
     made = language.sentences("train", 0, own_code.SAMPLE)
     sample = [made.ids.tolist(), made.partner.tolist()]
-    language.address, language.sha256 = (
-        own.address,
-        value_digest([own.sha256, language.words, sample]),
-    )
+    language.address = own.address
+    language.sha256 = value_digest([own.sha256, language.words, sample])
     return language

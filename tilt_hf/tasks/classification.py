@@ -11,18 +11,25 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
 from tilt_hf.data.batches import Batch
-from tilt_hf.data.files.labelled import Labelled, class_names, labelled_reader, splits_to_train
-from tilt_hf.data.files.nilm_release import definition_of
+from tilt_hf.data.files.labelled import (
+    Labelled,
+    TableOptions,
+    class_names,
+    definition_of,
+    labelled_reader,
+    splits_to_train,
+)
 from tilt_hf.data.files.splits import Splits
-from tilt_hf.data.inspection.ceilings import best_accuracy, folding_ceiling, unknown_share
-from tilt_hf.data.tokenizing.words import symbol_tokenizer
+from tilt_hf.data.inspection.audit import best_accuracy, folding_ceiling, unknown_share
+from tilt_hf.data.tokenizers import symbol_tokenizer
 from tilt_hf.errors import require
-from tilt_hf.models import ElmoConfig, TiltConfig, TiltForSequenceClassification
+from tilt_hf.families import Family
+from tilt_hf.models import TiltForSequenceClassification
 from tilt_hf.models.loss import class_loss
 from tilt_hf.seeding import shuffled, stream_key
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.synthetic.nilm.registry import is_task
-from tilt_hf.tasks.task import Body, Record, SavedRun, Task
+from tilt_hf.tasks.task import Record, SavedRun, Task
 from tilt_hf.tokens import Ints
 
 _LONGEST = 10_000  # tokens, for a model that states no limit
@@ -31,26 +38,17 @@ _MANY_UNKNOWN = 0.001
 
 class Classification(Task):
     model_class = TiltForSequenceClassification
-    selects_on = "accuracy"
-    higher_is_better = True
-    marks = 0
-    stock_class = AutoModelForSequenceClassification
-    reads_with_own_tokenizer = True
+    added_tokens = 0
+    auto_class = AutoModelForSequenceClassification
     scored_tokens = 2048  # stock models pad, and smaller batches of one length pad less
     grace_steps = 200  # accuracy often sits at chance for this long, above all from random weights
-    # Stock heads average over their own part of a batch, which is wrong once a batch is split.
-    loss_of = staticmethod(
-        lambda output, labels, num_items_in_batch: class_loss(
-            output.logits, labels, num_items_in_batch
-        )
-    )
 
     def __init__(
         self,
         splits: Splits[Labelled],
         tokenizer: Any,
         classes: dict[str, str],
-        body: Any,
+        family: Family,
         settings: TransferSettings,
     ) -> None:
         """`classes` has each class's name, by its label in the data, in the order of the head."""
@@ -65,12 +63,14 @@ class Classification(Task):
             )
             self.labels[split] = np.array([index[row.label] for row in rows])
             self.ids[split] = _encoded(
-                tokenizer, [_reading(row, body) for row in rows], body, settings
+                tokenizer, [_model_input(row, family) for row in rows], family, settings
             )
         lengths = {split: np.array(list(map(len, ids))) for split, ids in self.ids.items()}
         super().__init__(tokenizer, splits.identity, lengths)
         # XLNet reads the last position, wherever the text ends.
-        self.padding_side = "left" if getattr(body, "summary_type", None) == "last" else "right"
+        self.padding_side = (
+            "left" if getattr(family.config, "summary_type", "") == "last" else "right"
+        )
         unknown = max(unknown_share(ids, tokenizer) for ids in self.ids.values())
         if unknown > _MANY_UNKNOWN:
             self.notes.append(
@@ -85,14 +85,14 @@ class Classification(Task):
             )
 
     @classmethod
-    def load(cls, settings: TransferSettings, source: Body) -> Self:
-        data, body = str(settings.data), source.config
-        splits, notes = splits_to_train(data, settings.text_column, settings.label_column)
+    def load(cls, settings: TransferSettings, family: Family, tokenizer: Any) -> Self:
+        data, own = str(settings.data), tokenizer
+        splits, notes = splits_to_train(data, TableOptions.of(settings))
         train = splits.examples["train"]
         classes = class_names(data, train)
         require(len(classes) > 1, f"The training examples of {data} all have one label.")
         tokenizer, keeps_embeddings = _tokenizer(
-            source, [_reading(row, body) for row in train], settings
+            family, own, [_model_input(row, family) for row in train], settings
         )
         if settings.train_size is not None:
             rows = balanced_sample([row.label for row in train], settings.train_size, settings.seed)
@@ -103,10 +103,10 @@ class Classification(Task):
                 notes.append(f"A class ran out, so the sample is not balanced: it has {counts}.")
             splits.fingerprints["train"] = splits.fingerprints["train"][rows]
 
-        task = cls(splits, tokenizer, classes, body, settings).watch_for_copies(splits)
+        task = cls(splits, tokenizer, classes, family, settings).check_overlap(splits)
         task.notes += notes
         task.keeps_embeddings = keeps_embeddings
-        if source.tokenizer is not None and not keeps_embeddings and not settings.fresh_embeddings:
+        if own is not None and not keeps_embeddings and not settings.fresh_embeddings:
             task.notes.append(
                 "The source's vocabulary cannot spell this data, so the embeddings are new."
             )
@@ -116,26 +116,28 @@ class Classification(Task):
 
     @classmethod
     def restore(cls, run: SavedRun, data: str | None) -> Self:
-        columns, own = (run.settings.text_column, run.settings.label_column), str(run.settings.data)
+        table = TableOptions.of(run.settings)
+        own = str(run.settings.data)
+        config = run.family.config
         if data is None or is_task(data):
-            splits = splits_to_train(data or own, *columns)[0]
+            splits = splits_to_train(data or own, table)[0]
             require(
                 data or splits.identity["sha256"] == run.results["data"]["sha256"],
                 f"{own} has changed since this run. Restore it, or give other --data.",
             )
             del splits.examples["train"], splits.fingerprints["train"]
         else:
-            splits = labelled_reader(*columns, definition_of(data) or definition_of(own)).held_out(
+            splits = labelled_reader(table, definition_of(data) or definition_of(own)).held_out(
                 data, own, run.results["data"]
             )
-        classes = dict(zip(run.config.data_labels, run.config.id2label.values(), strict=True))
+        classes = dict(zip(config.data_labels, config.id2label.values(), strict=True))
         require(
             not is_task(data or "")
             or class_names(str(data), []) == classes
             or (list(classes) == list(classes.values()) == list(class_names(str(data), []))),
             f"The classes of {data} are not this run's, which are {', '.join(classes.values())}.",
         )
-        return cls(splits, run.tokenizer, classes, run.config, run.settings).watch_for_copies(
+        return cls(splits, run.tokenizer, classes, run.family, run.settings).check_overlap(
             splits, run
         )
 
@@ -165,6 +167,11 @@ class Classification(Task):
             "attention_mask": pad(list(map(torch.ones_like, ids))),
             "labels": torch.from_numpy(self.labels[split][rows]),
         }
+
+    def loss(self, model: Any, forward: Any, inputs: dict[str, Any], count: Any) -> Any:
+        """Stock heads average over their own part of a batch, which is wrong once it is split."""
+        labels = inputs.pop("labels")
+        return class_loss(forward(**inputs).logits, labels, count)
 
     def predict(self, model: Any, batch: Batch) -> list[Record]:
         labels = batch.pop("labels").tolist()
@@ -196,15 +203,17 @@ def balanced_sample(labels: list[str], size: int, seed: int) -> Ints:
     return order[np.argsort(turns, kind="stable")][:size]
 
 
-def _reading(row: Labelled, body: Any) -> str:
+def _model_input(row: Labelled, family: Family) -> str:
     """Our encoders know no English, so they get a NILM problem without its question."""
-    return row.problem() if isinstance(body, TiltConfig) else row.text
+    return row.text if family.has_own_tokenizer else row.problem()
 
 
-def _tokenizer(source: Body, texts: list[str], settings: TransferSettings) -> tuple[Any, bool]:
+def _tokenizer(
+    family: Family, own: Any, texts: list[str], settings: TransferSettings
+) -> tuple[Any, bool]:
     """The tokenizer to use, and whether the source's embeddings go with it."""
-    own, fresh = source.tokenizer, bool(settings.fresh_embeddings)
-    if not isinstance(source.config, TiltConfig):
+    fresh = bool(settings.fresh_embeddings)
+    if family.has_own_tokenizer:
         require(settings.vocab_size is None, "vocab_size cannot change another model's tokenizer.")
         return own, not fresh
     if own is not None and not fresh and settings.vocab_size is None:
@@ -216,16 +225,15 @@ def _tokenizer(source: Body, texts: list[str], settings: TransferSettings) -> tu
 
 
 def _encoded(
-    tokenizer: Any, texts: list[str], body: Any, settings: TransferSettings
+    tokenizer: Any, texts: list[str], family: Family, settings: TransferSettings
 ) -> list[list[int]]:
     require(
-        not (settings.max_length and isinstance(body, ElmoConfig)),
+        family.can_truncate or not settings.max_length,
         "ELMo has no length limit, and max_length could cut inside a word. Leave it unset.",
     )
     cut = {"truncation": True, "max_length": settings.max_length} if settings.max_length else {}
     ids = tokenizer(texts, verbose=False, split_special_tokens=True, **cut)["input_ids"]
-    positions = getattr(body, "max_position_embeddings", 0)
-    limit = min(tokenizer.model_max_length, positions if positions > 0 else _LONGEST)
+    limit = min(tokenizer.model_max_length, family.max_positions or _LONGEST)
     too_long = sum(len(row) > limit for row in ids)
     require(
         not too_long,

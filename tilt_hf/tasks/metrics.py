@@ -1,26 +1,25 @@
 """Scores as `evaluate` metrics. They are local classes, so they work offline."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
-import datasets
 import evaluate
 import numpy as np
+from datasets import Features, List, Value
 from scipy.stats import binomtest
 
 
-class Perplexity(evaluate.Metric):
-    """exp(total loss / total targets), from each sentence's summed loss and number of targets."""
+class _Metric(evaluate.Metric):
+    inputs: ClassVar[dict[str, Any]]
 
     def _info(self) -> evaluate.MetricInfo:
-        return evaluate.MetricInfo(
-            description=self.__doc__,
-            citation="",
-            inputs_description="losses: each sentence's summed loss, in nats. tokens: its targets.",
-            features=datasets.Features(
-                {"losses": datasets.Value("float64"), "tokens": datasets.Value("int64")}
-            ),
-        )
+        return evaluate.MetricInfo(self.__doc__, "", Features(self.inputs))
+
+
+class Perplexity(_Metric):
+    """exp(total loss / total targets), from each sentence's summed loss and number of targets."""
+
+    inputs: ClassVar = {"losses": Value("float64"), "tokens": Value("int64")}
 
     def _compute(self, losses: list[float], tokens: list[int]) -> dict[str, Any]:
         total = sum(tokens)
@@ -32,25 +31,18 @@ class Perplexity(evaluate.Metric):
         }
 
 
-class AttachmentScores(evaluate.Metric):
+class AttachmentScores(_Metric):
     """UAS and LAS as the CoNLL 2018 scorer counts them: punctuation in, relation subtypes out.
 
     The scores ending in `_no_punct` leave out the words that the reference marks as punctuation.
     They are absent if it marks none, or all.
     """
 
-    def _info(self) -> evaluate.MetricInfo:
-        parse = {
-            "heads": datasets.List(datasets.Value("int32")),
-            "relations": datasets.List(datasets.Value("string")),
-        }
-        gold = parse | {"punctuation": datasets.List(datasets.Value("bool"))}
-        return evaluate.MetricInfo(
-            description=self.__doc__,
-            citation="",
-            inputs_description="Each sentence's heads and relations; references add punctuation.",
-            features=datasets.Features({"predictions": parse, "references": gold}),
-        )
+    _parse: ClassVar = {"heads": List(Value("int32")), "relations": List(Value("string"))}
+    inputs: ClassVar = {
+        "predictions": _parse,
+        "references": _parse | {"punctuation": List(Value("bool"))},
+    }
 
     def _compute(
         self, predictions: list[dict[str, Any]], references: list[dict[str, Any]]
@@ -70,17 +62,10 @@ class AttachmentScores(evaluate.Metric):
         return scores | {"words": len(words), "punctuation_words": int(punctuation.sum())}
 
 
-class Accuracy(evaluate.Metric):
+class Accuracy(_Metric):
     """The share of right answers, with Wilson's 95% interval for the draw of the examples."""
 
-    def _info(self) -> evaluate.MetricInfo:
-        label = datasets.Value("int32")
-        return evaluate.MetricInfo(
-            description=self.__doc__,
-            citation="",
-            inputs_description="The predicted and the true class of each example.",
-            features=datasets.Features({"predictions": label, "references": label}),
-        )
+    inputs: ClassVar = {"predictions": Value("int32"), "references": Value("int32")}
 
     def _compute(self, predictions: list[int], references: list[int]) -> dict[str, Any]:
         count, right = len(references), int(np.equal(predictions, references).sum())

@@ -8,24 +8,26 @@ from typing import Any, Self
 import numpy as np
 from transformers import PreTrainedTokenizerFast
 
-from tilt_hf.data.batches import Batch, by_length, framed
+from tilt_hf.data.batches import Batch, add_special_tokens, by_length
 from tilt_hf.data.files.splits import Reader, Splits
 from tilt_hf.data.files.treebank import Tree, read_trees
-from tilt_hf.data.tokenizing.words import commonest, repeated, word_tokenizer
+from tilt_hf.data.tokenizers import commonest, repeated, word_tokenizer
+from tilt_hf.families import Family
 from tilt_hf.models import TiltForDependencyParsing
 from tilt_hf.models.parser import Parse, prepare
+from tilt_hf.settings.tasks import PARSE
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.storage.files import write_text
-from tilt_hf.tasks.task import Body, Record, SavedRun, Task
+from tilt_hf.storage import write_text
+from tilt_hf.tasks.task import Record, SavedRun, Task
 from tilt_hf.tokens import IGNORE, Ints, Ragged
 
-_READER = Reader("parse", read_trees, Tree.text, Tree.content, ".conllu")
+
+def _reader(settings: TransferSettings) -> Reader[Tree]:
+    return Reader(PARSE, read_trees, Tree.text, Tree.content, settings.encoding)
 
 
 class Parsing(Task):
     model_class = TiltForDependencyParsing
-    selects_on = "las"
-    higher_is_better = True
     groups_by_length = True
 
     def __init__(
@@ -50,8 +52,8 @@ class Parsing(Task):
             )
 
     @classmethod
-    def load(cls, settings: TransferSettings, source: Body) -> Self:
-        splits = _READER.load(str(settings.data))
+    def load(cls, settings: TransferSettings, family: Family, tokenizer: Any) -> Self:
+        splits = _reader(settings).load(str(settings.data))
         train = splits.examples["train"]
         forms = [form for tree in train for form in tree.forms]
         # What occurs only once stays unknown, which trains the vector for unknown things.
@@ -59,22 +61,21 @@ class Parsing(Task):
         characters = "".join(sorted(repeated(Counter("".join(forms)))))
         relations = sorted({name for tree in train for name in tree.relations})
         task = cls(
-            splits, word_tokenizer(words, closed=True, lowercase=True), characters, relations
+            splits, word_tokenizer(words, add_eos=True, lowercase=True), characters, relations
         )
-        if not source.bidirectional:
+        if not family.is_bidirectional:
             task.notes.append(
                 "This encoder is causal, so it reads each word without the words after it. The "
                 "paper parses with bidirectional ones: pretrain with --objective mlm."
             )
-        return task.watch_for_copies(splits)
+        return task.check_overlap(splits)
 
     @classmethod
     def restore(cls, run: SavedRun, data: str | None) -> Self:
-        splits = _READER.held_out(data, str(run.settings.data), run.results["data"])
-        relations = [run.config.id2label[index] for index in range(run.config.num_labels)]
-        return cls(splits, run.tokenizer, run.config.characters, relations).watch_for_copies(
-            splits, run
-        )
+        splits = _reader(run.settings).held_out(data, str(run.settings.data), run.results["data"])
+        config = run.family.config
+        relations = [config.id2label[index] for index in range(config.num_labels)]
+        return cls(splits, run.tokenizer, config.characters, relations).check_overlap(splits, run)
 
     def head_config(self) -> dict[str, Any]:
         labels = {"id2label": dict(enumerate(self.relations)), "label2id": self.relation_ids}
@@ -86,7 +87,7 @@ class Parsing(Task):
         if split == "train":
             labels = [[self.relation_ids[name] for name in tree.relations] for tree in trees]
             for name, values in (("heads", [tree.heads for tree in trees]), ("labels", labels)):
-                batch[name] = framed(Ragged.from_rows(values), IGNORE, IGNORE, IGNORE)
+                batch[name] = add_special_tokens(Ragged.from_rows(values), IGNORE, IGNORE, IGNORE)
         return batch
 
     def predict(self, model: TiltForDependencyParsing, batch: Batch) -> list[Record]:

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from tilt_hf.data.batches import Batch, input_batch
-from tilt_hf.data.tokenizing.words import word_tokenizer
+from tilt_hf.data.tokenizers import word_tokenizer
 from tilt_hf.errors import require
-from tilt_hf.models import TiltConfig, TiltForProbing
-from tilt_hf.settings.transferring import DEFAULT_DATA, TransferSettings
+from tilt_hf.families import Family
+from tilt_hf.models import TiltForProbing
+from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.synthetic.registry import get_language
-from tilt_hf.tasks.task import Body, Record, SavedRun, Task
+from tilt_hf.tasks.task import Record, SavedRun, Task
 from tilt_hf.tokens import Ints
 
 SIZES = {"train": 90_000, "validation": 5000, "test": 5000}
@@ -24,29 +25,29 @@ class Probing(Task):
     """Random sequences of 15 to 25 words. They are the same in every run, whatever its seed."""
 
     model_class = TiltForProbing
-    selects_on = "accuracy"
-    higher_is_better = True
 
-    def __init__(self, settings: TransferSettings, body: TiltConfig, splits: list[str]) -> None:
+    def __init__(self, settings: TransferSettings, family: Family, splits: list[str]) -> None:
         language = get_language("uniform", vocab_size=settings.vocab_size or 100, lengths="15-25")
         self.ids = {split: language.sentences(split, 0, SIZES[split]).ids for split in splits}
-        self.from_middle, self.chance = body.bidirectional, 1 / len(language.words)
+        self.from_middle, self.chance = family.is_bidirectional, 1 / len(language.words)
         self.offsets = MASKED_OFFSETS if self.from_middle else CAUSAL_OFFSETS
         super().__init__(
-            word_tokenizer(language.words, closed=True),
-            {"name": DEFAULT_DATA["probe"], "examples": SIZES},
+            word_tokenizer(language.words, add_eos=True),
+            {"name": settings.data, "examples": SIZES},
             {split: ids.lengths for split, ids in self.ids.items()},
         )
 
     @classmethod
-    def load(cls, settings: TransferSettings, source: Body) -> Self:
-        _refuse_other(settings.data)
-        return cls(settings, source.config, list(SIZES))
+    def load(cls, settings: TransferSettings, family: Family, tokenizer: Any) -> Self:
+        return cls(settings, family, list(SIZES))
 
     @classmethod
     def restore(cls, run: SavedRun, data: str | None) -> Self:
-        _refuse_other(data)
-        return cls(run.settings, run.config, ["validation", "test"])
+        require(
+            data in (None, run.settings.data),
+            f"The probe makes its own random sequences, so it cannot use {data}. Leave it out.",
+        )
+        return cls(run.settings, run.family, ["validation", "test"])
 
     def head_config(self) -> dict[str, Any]:
         return {"probe_offsets": self.offsets}
@@ -54,7 +55,7 @@ class Probing(Task):
     def collate(self, split: str, rows: Ints) -> Batch:
         sentences = self.ids[split].take(rows)
         batch, lengths = input_batch(sentences), torch.from_numpy(sentences.lengths)
-        columns = 1 + lengths // 2 if self.from_middle else lengths  # column 0 is the start mark
+        columns = 1 + lengths // 2 if self.from_middle else lengths  # column 0 is the start token
         labels = batch["input_ids"].gather(1, columns[:, None] + torch.tensor(self.offsets))
         return batch | {"columns": columns, "labels": labels}
 
@@ -74,15 +75,22 @@ class Probing(Task):
     def save_predictions(self, run: Path, split: str, records: list[Record]) -> None:
         super().save_predictions(run, split, records)
         if split == "test":
-            from tilt_hf.tasks.probe_plot import draw_probe
-
             accuracy = self.metrics(split, records)["accuracy_by_offset"]
             anchor = "middle" if self.from_middle else "last"
-            draw_probe(accuracy, self.chance, anchor, run / "probe.png")
+            _draw(accuracy, self.chance, anchor, run / "probe.png")
 
 
-def _refuse_other(data: str | None) -> None:
-    require(
-        data in (None, DEFAULT_DATA["probe"]),
-        f"The probe makes its own random sequences, so it cannot use {data}. Leave out the data.",
-    )
+def _draw(accuracy: dict[str, float], chance: float, anchor: str, path: Path) -> None:
+    """Test accuracy by offset from the `anchor` word, which is "last" or "middle"."""
+    from tilt_hf.figures import COLOURS, Figure, save, styled  # matplotlib is slow to import
+
+    with styled():
+        figure = Figure(figsize=(6.5, 4))
+        axes, offsets = figure.subplots(), list(map(int, accuracy))
+        bars = axes.bar(offsets, [100 * value for value in accuracy.values()], color=COLOURS[0])
+        axes.bar_label(bars, fmt="%.1f", padding=2)
+        axes.axhline(100 * chance, color=COLOURS[1], linestyle="--", label=f"chance ({chance:.1%})")
+        axes.set(xticks=offsets, ylim=(0, 108), ylabel="test accuracy (%)")
+        axes.set(xlabel=f"offset from the {anchor} word", title="Which words a vector can name")
+        figure.legend(loc="outside lower center")
+        save(figure, path)

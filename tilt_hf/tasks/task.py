@@ -2,35 +2,29 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
+import torch
+from accelerate.utils import gather_object
 from transformers import PreTrainedTokenizerFast
 
 from tilt_hf.data.batches import Batch, by_length
 from tilt_hf.data.files.splits import Splits
-from tilt_hf.models import TiltPreTrainedModel
+from tilt_hf.families import Family
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.storage.files import write_bytes, write_text
-from tilt_hf.tasks.scoring import evaluating, shared
+from tilt_hf.storage import write_bytes, write_text
 from tilt_hf.tokens import Ints
 
 Record = dict[str, Any]  # what a model made of one example, as plain JSON values
 
 _FINGERPRINTS = "training_fingerprints.bin"
-_MANY_COPIES = 0.2  # real corpora repeat some short sentences
-
-
-@dataclass(frozen=True)
-class Body:
-    """What a task may know of the model that it starts from."""
-
-    config: Any
-    bidirectional: bool
-    tokenizer: Any = None  # only for a task that reads with it, and only from a checkpoint
+_MUCH_OVERLAP = 0.2  # real corpora repeat some short sentences
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -38,23 +32,19 @@ class SavedRun:
     folder: Path
     settings: TransferSettings
     results: dict[str, Any]
-    config: Any
+    family: Family
     tokenizer: PreTrainedTokenizerFast
 
 
 class Task(ABC):
-    """A target with its data loaded. Examples are addressed by split and row."""
+    """A target with its data loaded. Its `TaskSpec` names it. Examples have a split and a row."""
 
-    model_class: ClassVar[type[TiltPreTrainedModel]]
-    selects_on: ClassVar[str]  # the validation metric that picks the best weights
-    higher_is_better: ClassVar[bool]
-    marks: ClassVar[int] = 2  # tokens of an example that `lengths` leaves out
+    model_class: ClassVar[Any] = None  # its head for our encoders, if it trains one
+    auto_class: ClassVar[Any] = None  # the `Auto` class of its head for any other architecture
+    added_tokens: ClassVar[int] = 2  # the special tokens of an example that `lengths` leaves out
     groups_by_length: ClassVar[bool] = False  # whether its head pays for padding
     grace_steps: ClassVar[int] = 0  # before which no validation counts against patience
     scored_tokens = 8192  # in a batch of evaluation
-    stock_class: ClassVar[Any] = None  # the `Auto` class of its head, if it takes any architecture
-    reads_with_own_tokenizer: ClassVar[bool] = False
-    loss_of: Any = None  # (output, labels, num_items_in_batch), if not the model's own
 
     def __init__(
         self,
@@ -70,14 +60,14 @@ class Task(ABC):
         self.held_out_files: set[str] = set()
         self.fingerprints: dict[str, Ints] = {}
 
-    def watch_for_copies(self, splits: Splits[Any], run: SavedRun | None = None) -> Self:
+    def check_overlap(self, splits: Splits[Any], run: SavedRun | None = None) -> Self:
         """Report how much of each split is in the training data: this data's, or else `run`'s."""
         self.held_out_files, self.fingerprints = splits.held_out_files, dict(splits.fingerprints)
         if run is not None and (run.folder / _FINGERPRINTS).is_file():
             self.fingerprints["train"] = np.fromfile(run.folder / _FINGERPRINTS, "<u8")
         pairs = [(split, "train") for split in sorted(self.lengths.keys() - {"train"})]
         for split, other in [*pairs, ("test", "validation")]:
-            if (share := self._overlap(split, other) or 0) > _MANY_COPIES:
+            if (share := self._overlap(split, other) or 0) > _MUCH_OVERLAP:
                 where = "training" if other == "train" else other
                 self.notes.append(
                     f"{share:.0%} of the {split} examples are also in the {where} data."
@@ -97,8 +87,8 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def load(cls, settings: TransferSettings, source: Body) -> Self:
-        """Read the data and build the vocabulary, for this encoder."""
+    def load(cls, settings: TransferSettings, family: Family, tokenizer: Any) -> Self:
+        """Read the data and build the vocabulary. `tokenizer` is the checkpoint's, or None."""
 
     @classmethod
     @abstractmethod
@@ -112,6 +102,13 @@ class Task(ABC):
     @abstractmethod
     def collate(self, split: str, rows: Ints) -> Batch:
         """The model's inputs for these examples, with their `labels`."""
+
+    def training_batch(self, model: Any, rows: Ints) -> dict[str, Any]:
+        return self.collate("train", rows)
+
+    def loss(self, model: Any, forward: Any, inputs: dict[str, Any], count: Any) -> Any:
+        """Summed, and divided by the `count` of the whole update. `forward` is `model`, wrapped."""
+        return forward(**inputs, num_items_in_batch=count).loss
 
     @abstractmethod
     def predict(self, model: Any, batch: Batch) -> list[Record]:
@@ -141,7 +138,9 @@ class Task(ABC):
         with evaluating(model):
             found = dict(
                 pair
-                for part in shared(run, by_length(self.lengths[split], self.scored_tokens))
+                for part in map_across_ranks(
+                    run, by_length(self.lengths[split], self.scored_tokens)
+                )
                 for pair in part
             )
         records = [found[row] for row in range(len(found))]
@@ -149,3 +148,23 @@ class Task(ABC):
         if (seen := self._overlap(split, "train")) is not None:
             metrics["seen_in_training_rate"] = seen
         return {f"{split}_{name}": value for name, value in metrics.items()}, records
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
+def map_across_ranks(work: Callable[[Any], Item], jobs: Sequence[Any]) -> list[Item]:
+    """`work` on each job, once, shared among the processes. Each gets all results, in order."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return [work(job) for job in jobs]
+    mine = range(torch.distributed.get_rank(), len(jobs), torch.distributed.get_world_size())
+    done = dict(gather_object([(index, work(jobs[index])) for index in mine]))
+    return [done[index] for index in range(len(jobs))]

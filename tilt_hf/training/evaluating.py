@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 
 from tilt_hf.data.pretraining.objectives import PretrainingData
 from tilt_hf.errors import require
+from tilt_hf.families import Family, family_of
 from tilt_hf.hub.pull import locate
-from tilt_hf.runs.folder import RunFolder
+from tilt_hf.runs import RunFolder
 from tilt_hf.settings.common import RunSettings
 from tilt_hf.settings.pretraining import CorpusSettings, PretrainSettings
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.synthetic.language import LanguageSettings
 from tilt_hf.synthetic.own_code import names_code
-from tilt_hf.tasks.registry import TASK_CLASSES
 from tilt_hf.tasks.task import SavedRun
 from tilt_hf.training.bodies.loading import load_for_inference
-from tilt_hf.training.pretrain.blueprint import data_for, source_of
+from tilt_hf.training.pretrain.setup import data_for, source_of
 from tilt_hf.training.pretrain.validation import SourceValidation
 
 Settings = TypeVar("Settings", bound=RunSettings)
@@ -30,12 +30,14 @@ def evaluate_run(
     revision: str | None = None,
     text_column: str | None = None,
     label_column: str | None = None,
+    encoding: str | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
     """The metrics of a finished run, on its own held-out data or on `data`.
 
     `data` is a name, a folder of splits, or a file. A file that the run has not seen is scored
     whole, as test data. The columns are for a table whose own are not named as the run's were.
+    `encoding` is that of `data`, where it cannot be detected.
     A run on a user's own class loads that class only under `trust_code`.
     """
     folder = RunFolder(locate(os.fspath(run), revision))
@@ -52,20 +54,22 @@ def evaluate_run(
                 f"Scoring {run} would run the code of {name}. If you trust it, pass --trust_code.",
             )
     model, tokenizer = load_for_inference(folder.path)
+    family = family_of(model.config)
     if results["kind"] == "pretrain":
         require(
             data is None,
             f"{run} is a pretraining run, which is scored on its own source. Leave out the data, "
             "or transfer the encoder to it.",
         )
-        return SourceValidation(_pretraining_data(folder, results, model.config, tokenizer))(model)
+        return SourceValidation(_pretraining_data(folder, results, family, tokenizer))(model)
 
     settings = _settings(TransferSettings, folder, results, {"data": results["data"]["name"]})
     given: dict[str, Any] = {"text_column": text_column, "label_column": label_column}
     settings = replace(settings, **{k: v or results["columns"][k] for k, v in given.items()})
-    task_class = TASK_CLASSES[settings.task]
-    saved = SavedRun(folder.path, settings, results, model.config, tokenizer)
-    task = task_class.restore(saved, None if data is None else os.fspath(data))
+    if data is not None or encoding:
+        settings = replace(settings, encoding=encoding)
+    saved = SavedRun(folder.path, settings, results, family, tokenizer)
+    task = settings.task_spec.load_class().restore(saved, None if data is None else os.fspath(data))
     for note in task.notes:
         logging.getLogger(__name__).warning(note)
     metrics: dict[str, Any] = {}
@@ -75,7 +79,7 @@ def evaluate_run(
 
 
 def _pretraining_data(
-    folder: RunFolder, results: dict[str, Any], config: Any, tokenizer: Any
+    folder: RunFolder, results: dict[str, Any], family: Family, tokenizer: Any
 ) -> PretrainingData:
     source = results["source"]
     settings = _settings(
@@ -91,7 +95,7 @@ def _pretraining_data(
             settings = replace(settings, **no_corpus, lengths=source["lengths"])
         if not folder.is_started:  # its identity has every setting, and not only those in use
             settings = replace(settings, **_unused(source))
-    data = data_for(settings, source_of(settings), config, tokenizer)
+    data = data_for(settings, source_of(settings), family, tokenizer)
     require(
         data.source.identity.get("sha256") == source.get("sha256"),
         f"{settings.source} has changed since this run, so it cannot be scored again.",

@@ -21,19 +21,25 @@ import numpy as np
 from filelock import FileLock
 
 from tilt_hf.data.corpus.origins import Origin
-from tilt_hf.data.corpus.segmenting import installed_versions
-from tilt_hf.data.corpus.sentences import Reading, Tally
+from tilt_hf.data.corpus.sentences import Reading, Tally, installed_versions
 from tilt_hf.errors import TiltError, require
-from tilt_hf.storage.files import PARTIAL, cache_folder, file_digest, value_digest, write_json
-from tilt_hf.storage.sealing import is_whole, seal
+from tilt_hf.storage import (
+    PARTIAL,
+    cache_folder,
+    file_digest,
+    value_digest,
+    verify_manifest,
+    write_json,
+    write_manifest,
+)
 from tilt_hf.tokens import FIRST_WORD_ID, SPECIAL_TOKENS, UNK_ID, Ragged
 
 logger = logging.getLogger(__name__)
 
-# An edit to these files, or another release of these packages, never meets an old cache.
+# An edit to these files, or another release of these packages, gets a new cache.
 _CODE = (
-    *("cache", "origins", "segmenting", "sentences"),
-    *("../files/csv_tables", "../files/documents", "../files/tables", "../../reading"),
+    *("cache", "origins", "sentences"),
+    *("../files/csv_tables", "../files/tables", "../../reading"),
 )
 _BATCH = 10_000  # sentences
 _COUNTED_WORDS = 200_000  # distinct words counted in memory before they spill to disk
@@ -56,14 +62,14 @@ def load_corpus(origin: Origin, reading: Reading, vocab_size: int, held_out: int
     home = cache_folder("corpora", request[:32])
     with FileLock(home / ".lock"):
         folder = _cached(home, origin)
-        if not is_whole(folder):
+        if not verify_manifest(folder):
             staging = home / PARTIAL
             for stale in (folder, staging):
                 shutil.rmtree(stale, ignore_errors=True)
             staging.mkdir()
             try:
                 _build(origin, reading, vocab_size, held_out, staging)
-                seal(staging)
+                write_manifest(staging)
                 staging.rename(folder)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
@@ -75,7 +81,7 @@ def _cached(home: Path, origin: Origin) -> Path:
     version = origin.version()
     if version is not None:
         return home / f"ids-{value_digest(version)[:16]}"
-    whole = [folder for folder in home.glob("ids-*") if is_whole(folder)]
+    whole = [folder for folder in home.glob("ids-*") if verify_manifest(folder)]
     if not whole:
         raise TiltError(
             f"{origin.name} is not a local path, and the Hub cannot be reached to stream it. Run "

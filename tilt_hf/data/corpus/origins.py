@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from tilt_hf.data.files.csv_tables import find_column
-from tilt_hf.data.files.documents import documents
 from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
 from tilt_hf.data.files.splits import existing, label
-from tilt_hf.data.files.tables import TABLES, as_text
+from tilt_hf.data.files.tables import TABLES, as_text, documents
 from tilt_hf.errors import TiltError, require
 from tilt_hf.reading import suffix
 from tilt_hf.settings.pretraining import CorpusSettings
-from tilt_hf.storage.files import file_digest
+from tilt_hf.storage import file_digest
 from tilt_hf.synthetic.registry import LANGUAGES
 
 _NAMES = [*LANGUAGES, *WIKIPEDIAS, *HUB_CORPORA, *NAMED_DATA]
@@ -51,10 +50,11 @@ class Files(Origin):
     name: str
     paths: list[Path]
     column: str
+    encoding: str | None
 
     def documents(self) -> Iterator[str]:
         for path in self.paths:
-            yield from documents(path, self.column)
+            yield from documents(path, self.column, self.encoding)
 
     @cached_property
     def _digests(self) -> list[str]:
@@ -64,10 +64,8 @@ class Files(Origin):
         return self._digests
 
     def request(self) -> dict[str, Any]:
-        return {
-            "files": [list(map(suffix, self.paths)), self._digests],
-            "column": self.column,
-        }
+        request = {"files": [list(map(suffix, self.paths)), self._digests], "column": self.column}
+        return request | ({"encoding": self.encoding} if self.encoding else {})
 
 
 @dataclass
@@ -149,9 +147,9 @@ def find_origin(source: str, settings: CorpusSettings) -> Origin:
             name not in settings.corpus_choices(), f"{name} is for a Hub dataset, not for {source}."
         )
     if source in NAMED_DATA:
-        return Files(source, NAMED_DATA[source].files()["train"], column)
+        return Files(source, NAMED_DATA[source].files()["train"], column, None)
     read, skipped = _files_in(path) if path.is_dir() else ([path], [])
-    origin = Files(label(path), read, column)
+    origin = Files(label(path), read, column, settings.encoding)
     if not any(suffix(file) in _PROSE for file in read):
         origin.tokenization = "given"  # code, or music
     if skipped:

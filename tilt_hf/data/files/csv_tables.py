@@ -35,10 +35,12 @@ def find_column(wanted: str, names: Iterable[str], where: object) -> str:
     return found[0]
 
 
-def separated_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+def separated_rows(
+    path: Path, columns: Sequence[str], encoding: str | None
+) -> Iterator[tuple[str, list[str]]]:
     """Where each row is, and its cells under `columns`. Only blank rows are skipped."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    numbered = lines(path)
+    numbered = lines(path, encoding)
     start = next(((number, line) for number, line in numbered if line.strip()), None)
     if start is None:
         return

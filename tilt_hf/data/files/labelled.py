@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from os.path import commonprefix
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from tilt_hf.data.files.nilm_release import definition_of
 from tilt_hf.data.files.splits import (
     ALL_SPLITS,
     Reader,
@@ -18,10 +18,24 @@ from tilt_hf.data.files.splits import (
 )
 from tilt_hf.data.files.tables import as_text, table_rows
 from tilt_hf.errors import TiltError, require
+from tilt_hf.settings.tasks import CLASSIFY
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, get_task, is_task
-from tilt_hf.synthetic.nilm.task import NilmTask
+from tilt_hf.synthetic.nilm.task import NilmTask, Symbols
 from tilt_hf.tokens import SYMBOL
+
+_TASK_BY_FOLDER = {
+    "012Star02Star": "regex_012",
+    "AAstarBBstarCCstarDDstarEEstar": "regex_abcde",
+    "arthnum": "decimal_operation",
+    "arthnumwords": "decimal_word_operation",
+    "arthwords": "decimal_word_operation",
+    "frequent": "max_frequent",
+    "ones_zeros": "parity",
+    "unique": "unique_count",
+}
+_OPERATORS = {"minus": "-", "divided": "/"}
+_FILLERS = {",", "by", "an"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,9 @@ class Labelled:
     def problem(self) -> str:
         return self.input or self.text
 
+    def content(self) -> str:
+        return f"{self.text}\0{self.label}"
+
     def is_question(self) -> bool:
         return self.problem().split() != self.text.split()
 
@@ -40,21 +57,29 @@ class Labelled:
 LabelledSplits = dict[str, list[Labelled]]
 
 
-def labelled_reader(text_column: str, label_column: str, task: NilmTask | None) -> Reader[Labelled]:
+class TableOptions(NamedTuple):
+    text_column: str = "text"
+    label_column: str = "label"
+    encoding: str | None = None
+
+    @classmethod
+    def of(cls, settings: Any) -> "TableOptions":
+        return cls(settings.text_column, settings.label_column, settings.encoding)
+
+
+def labelled_reader(table: TableOptions, task: NilmTask | None) -> Reader[Labelled]:
     """`task` is the one that the files are known to hold, if any."""
-    read = partial(_read, columns=(text_column, label_column), task=task)
-    return Reader("classify", read, Labelled.problem, lambda row: f"{row.text}\0{row.label}")
+    read = partial(_read, columns=table[:2], task=task)
+    return Reader(CLASSIFY, read, Labelled.problem, Labelled.content, table.encoding)
 
 
-def splits_to_audit(
-    data: str, text_column: str, label_column: str, task: NilmTask | None = None
-) -> LabelledSplits:
+def splits_to_audit(data: str, table: TableOptions, task: NilmTask | None = None) -> LabelledSplits:
     """A config's splits, a folder's as they are, or those that training would make of one file."""
     if is_task(data):
         return dict(_generated(data, get_task(data).sha256))
 
     def read(paths: list[Path]) -> list[Labelled]:
-        rows = labelled_reader(text_column, label_column, task).read_all(paths)
+        rows = labelled_reader(table, task).read_all(paths)
         return rows if rows[0].input else _with_inputs(rows, task)
 
     path = existing(data, NILM_TASKS)
@@ -62,20 +87,18 @@ def splits_to_audit(
         files = split_files(path)
         require(files, f"{path} has no file with 'train', 'valid', 'dev' or 'test' in its name.")
         return {split: read(paths) for split, paths in files.items()}
-    as_trained = labelled_reader(text_column, label_column, definition_of(data)).read_all([path])
+    as_trained = labelled_reader(table, definition_of(data)).read_all([path])
     pairs = list(zip(as_trained, read([path]), strict=True))
     splits = divide(pairs, lambda pair: pair[0].problem(), path)
     return {split: [row for _, row in part] for split, part in splits.items()}
 
 
-def splits_to_train(
-    data: str, text_column: str, label_column: str
-) -> tuple[Splits[Labelled], list[str]]:
+def splits_to_train(data: str, table: TableOptions) -> tuple[Splits[Labelled], list[str]]:
     """For training, with notes. Test data never stands in for validation data."""
-    reader = labelled_reader(text_column, label_column, definition_of(data))
+    reader = labelled_reader(table, definition_of(data))
     if is_task(data):
         task = get_task(data)
-        return reader.described(task.address or data, dict(_generated(data, task.sha256)), []), []
+        return reader.to_splits(task.address or data, dict(_generated(data, task.sha256)), []), []
     path = existing(data, NILM_TASKS)
     files = split_files(path) if path.is_dir() else {}
     if not {"train", "test"} <= files.keys():
@@ -91,7 +114,7 @@ def splits_to_train(
         examples |= {"train": parts["train"] + parts["test"], "validation": parts["validation"]}
     ordered = {split: examples[split] for split in ALL_SPLITS if split in examples}
     held_out = [file for split in files.keys() - {"train"} for file in files[split]]
-    return reader.described(label(path), ordered, held_out), notes
+    return reader.to_splits(label(path), ordered, held_out), notes
 
 
 def class_names(data: str, train: list[Labelled]) -> dict[str, str]:
@@ -120,11 +143,15 @@ def nilm_splits(examples: NilmExamples, sizes: dict[str, int]) -> LabelledSplits
     }
 
 
-def _read(path: Path, columns: tuple[str, str], task: NilmTask | None) -> list[Labelled]:
+def _read(
+    path: Path, encoding: str | None, columns: tuple[str, str], task: NilmTask | None
+) -> list[Labelled]:
     """With the inputs too, where the table has them as NILM's exports do, or `task` is known."""
-    has_inputs = columns[0] == "text" and _has_columns(path, [*columns, "input"])
+    has_inputs = columns[0] == "text" and _has_columns(path, [*columns, "input"], encoding)
     rows = []
-    for where, (text, answer, *bare) in table_rows(path, [*columns, *["input"] * has_inputs]):
+    for where, (text, answer, *bare) in table_rows(
+        path, [*columns, *["input"] * has_inputs], encoding
+    ):
         require(
             isinstance(answer, str | int) and str(answer).strip(),
             f"{where}: the label is {answer!r:.40}, but it must be a name or a whole number.",
@@ -135,9 +162,9 @@ def _read(path: Path, columns: tuple[str, str], task: NilmTask | None) -> list[L
     return _with_inputs(rows, task) if rows and task and not has_inputs else rows
 
 
-def _has_columns(path: Path, names: list[str]) -> bool:
+def _has_columns(path: Path, names: list[str], encoding: str | None) -> bool:
     try:
-        return next(table_rows(path, names), None) is not None
+        return next(table_rows(path, names, encoding), None) is not None
     except TiltError:
         return False
 
@@ -163,3 +190,20 @@ def _question_length(texts: list[list[str]]) -> int:
     is_question = [symbol == "?" or (symbol.isalpha() and len(symbol) > 1) for symbol in shared]
     whole = len(shared) == max(map(len, texts))
     return 0 if whole or not any(is_question) else len(shared) - is_question[::-1].index(True)
+
+
+def task_named_by(path: Path) -> str:
+    """The name that a released folder's task has here. For any other folder, its own name."""
+    name = path.resolve().name
+    return _TASK_BY_FOLDER.get(name, name)
+
+
+def definition_of(data: str) -> NilmTask | None:
+    """The task of a config, or of a folder that is named after one."""
+    return get_task(data) if is_task(data) else NILM_TASKS.get(task_named_by(Path(data)))
+
+
+def as_input(symbols: Symbols, task: NilmTask) -> Symbols:
+    """The symbols of a question, spelled as the task's own inputs are."""
+    spelled = _OPERATORS | ({"and": "-"} if task.name == "anagram" else {})
+    return [spelled.get(symbol, symbol) for symbol in symbols if symbol not in _FILLERS]

@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import re
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -14,19 +14,20 @@ from numpy.typing import NDArray
 from tilt_hf.data.files.named import NAMED_DATA
 from tilt_hf.errors import TiltError, require
 from tilt_hf.reading import suffix
-from tilt_hf.storage.files import file_digest
+from tilt_hf.settings.tasks import TaskSpec
+from tilt_hf.storage import file_digest
 from tilt_hf.tokens import LONG, SPLITS
 
 Example = TypeVar("Example")
 
 ALL_SPLITS = (*SPLITS, LONG)
-_MARKS = {"train": ("train",), "validation": ("valid", "dev"), "test": ("test",)}
+_SPLIT_WORDS = {"train": ("train",), "validation": ("valid", "dev"), "test": ("test",)}
 _HELD_OUT = 0.1  # of one file, for validation and again for test
 
 
 @dataclass(frozen=True)
 class Splits(Generic[Example]):
-    """`identity` follows the examples, not the bytes or the paths that held them."""
+    """`identity` depends on the examples alone, and not on their files' bytes or paths."""
 
     examples: dict[str, list[Example]]
     identity: dict[str, Any]
@@ -38,20 +39,24 @@ class Splits(Generic[Example]):
 class Reader(Generic[Example]):
     """How a task reads its files."""
 
-    task: str
-    read: Callable[[Path], Iterable[Example]]
+    task: TaskSpec
+    read: Callable[[Path, str | None], Iterable[Example]]  # a file, in an encoding
     text: Callable[[Example], str]  # what the model sees of an example
     content: Callable[[Example], str]  # that, and its answer
-    suffix: str | None = None  # where a folder has files of this kind, no others are read
+    encoding: str | None = None
+
+    @property
+    def suffix(self) -> str | None:
+        return self.task.data_format.suffix if self.task.data_format else None
 
     def load(self, data: str) -> Splits[Example]:
         """Named data, a folder of splits, or one file."""
         if data in NAMED_DATA:
             NAMED_DATA[data].require_task(self.task)
-            return self._from_files(data, NAMED_DATA[data].files())
+            return replace(self, encoding="utf-8")._from_files(data, NAMED_DATA[data].files())
         path = existing(data, NAMED_DATA)
         if not path.is_dir():
-            return self.described(
+            return self.to_splits(
                 label(path), divide(self.read_all([path]), self.text, path), [path]
             )
         files = split_files(path, self.suffix)
@@ -79,9 +84,9 @@ class Reader(Generic[Example]):
             splits = self._from_files(label(path), files)
         else:
             examples = self.read_all([path])
-            splits = self.described(label(path), {"test": examples}, [path])
+            splits = self.to_splits(label(path), {"test": examples}, [path])
             if len(examples) == sum(own_identity["examples"].values()):
-                divided = self.described(label(path), divide(examples, self.text, path), [path])
+                divided = self.to_splits(label(path), divide(examples, self.text, path), [path])
                 splits = divided if divided.identity["sha256"] == own_identity["sha256"] else splits
         splits.examples.pop("train", None)
         splits.fingerprints.pop("train", None)
@@ -90,9 +95,9 @@ class Reader(Generic[Example]):
     def _from_files(self, name: str, files: dict[str, list[Path]]) -> Splits[Example]:
         examples = {split: self.read_all(files[split]) for split in ALL_SPLITS if split in files}
         held_out = [path for split in ALL_SPLITS[1:] for path in files.get(split, [])]
-        return self.described(name, examples, held_out)
+        return self.to_splits(name, examples, held_out)
 
-    def described(
+    def to_splits(
         self, name: str, examples: dict[str, list[Example]], held_out: list[Path]
     ) -> Splits[Example]:
         digests = {split: _digest(map(self.content, part)) for split, part in examples.items()}
@@ -108,7 +113,7 @@ class Reader(Generic[Example]):
         examples: list[Example] = []
         for path in paths:
             before = len(examples)
-            examples.extend(self.read(path))
+            examples.extend(self.read(path, self.encoding))
             require(len(examples) > before, f"{path} is empty: it holds no examples.")
         return examples
 
@@ -174,7 +179,7 @@ def require_splits(folder: Path, found: Container[str], wanted: Iterable[str] = 
     for split in wanted:
         require(
             split in found,
-            f"{folder} has no file with {' or '.join(map(repr, _MARKS[split]))} in its name. "
+            f"{folder} has no file with {' or '.join(map(repr, _SPLIT_WORDS[split]))} in its name. "
             "A folder needs training, validation and test files; one file is split for you.",
         )
 
@@ -186,8 +191,8 @@ def _split_of(path: Path) -> str | None:
     for before in ("(?<![a-z])", ""):  # "latest_train" is for training; so is "ptbtrain"
         found = [
             split
-            for split, marks in _MARKS.items()
-            if re.search(f"{before}({'|'.join(marks)})", name)
+            for split, words in _SPLIT_WORDS.items()
+            if re.search(f"{before}({'|'.join(words)})", name)
         ]
         require(len(found) < 2, f"The name of {path} could mean {' or '.join(found)}. Rename it.")
         if found:

@@ -1,4 +1,4 @@
-"""The cells of named columns in JSON Lines, CSV, TSV or Parquet, with nothing retyped."""
+"""The lines of a text file, or named columns of JSON Lines, CSV, TSV or Parquet, as written."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ from typing import Any
 from tilt_hf.data.files.csv_tables import find_column, separated_rows
 from tilt_hf.errors import TiltError, require
 from tilt_hf.reading import lines, open_bytes, suffix
+from tilt_hf.settings.tasks import TREEBANK
 
 TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 Row = tuple[str, list[Any]]  # where it is, for a message, and its cells
@@ -18,12 +19,21 @@ def is_table(path: Path) -> bool:
     return suffix(path) in (*TABLES, ".json")
 
 
-def table_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
+def documents(path: Path, column: str = "text", encoding: str | None = None) -> Iterator[str]:
+    """Each line of a text file, or each row's `column`."""
+    is_treebank = suffix(path) == TREEBANK.suffix
+    require(not is_treebank, f"{path} is a treebank, not running text. It is for --task parse.")
+    if is_table(path):
+        return (as_text(text, where) for where, (text,) in table_rows(path, [column], encoding))
+    return (line for _, line in lines(path, encoding))
+
+
+def table_rows(path: Path, columns: Sequence[str], encoding: str | None = None) -> Iterator[Row]:
     require(is_table(path), f"{path} is not a table. Its name should end in {', '.join(TABLES)}.")
     kind = suffix(path)
     if kind in (".csv", ".tsv"):
-        return separated_rows(path, columns)
-    return (_parquet if kind == ".parquet" else _json_lines)(path, columns)
+        return separated_rows(path, columns, encoding)
+    return _parquet(path, columns) if kind == ".parquet" else _json_lines(path, columns, encoding)
 
 
 def as_text(value: Any, where: object) -> str:
@@ -36,8 +46,8 @@ def as_text(value: Any, where: object) -> str:
     return value
 
 
-def _json_lines(path: Path, columns: Sequence[str]) -> Iterator[Row]:
-    for number, line in lines(path):
+def _json_lines(path: Path, columns: Sequence[str], encoding: str | None) -> Iterator[Row]:
+    for number, line in lines(path, encoding):
         if not line.strip():
             continue
         where = f"{path}, line {number}"

@@ -60,9 +60,13 @@ class Tree:
         return "\n".join(written) + "\n\n"
 
 
-def read_trees(path: Path, *, annotated: bool = True) -> Iterator[Tree]:
+def read_trees(
+    path: Path, encoding: str | None = None, *, annotated: bool = True
+) -> Iterator[Tree]:
     """The sentences of a CoNLL-U file. If `annotated`, each must have a whole, single-root tree."""
-    for is_sentence, group in groupby(lines(path), lambda numbered: bool(numbered[1].strip())):
+    for is_sentence, group in groupby(
+        lines(path, encoding), lambda numbered: bool(numbered[1].strip())
+    ):
         if is_sentence:
             numbers, texts = zip(*islice(group, _MOST_LINES), strict=True)
             require(
@@ -79,14 +83,17 @@ def read_trees(path: Path, *, annotated: bool = True) -> Iterator[Tree]:
             yield tree
 
 
-def read_for_parsing(path: Path) -> Iterator[Tree]:
+def read_for_parsing(path: Path, encoding: str | None = None) -> Iterator[Tree]:
     """CoNLL-U with or without trees, or else one sentence a line with spaces between its words."""
-    first = next((line for _, line in lines(path) if line.strip() and line[0] != "#"), "")
+    first = next((line for _, line in lines(path, encoding) if line.strip() and line[0] != "#"), "")
     if suffix(path) in (".conllu", ".conll") or first.count("\t") == _COLUMNS - 1:
-        yield from read_trees(path, annotated=False)
+        yield from read_trees(path, encoding, annotated=False)
         return
-    require(any(line.strip() for _, line in lines(path)), f"{path} is empty: it has no sentences.")
-    for number, line in lines(path):
+    require(
+        any(line.strip() for _, line in lines(path, encoding)),
+        f"{path} is empty: it has no sentences.",
+    )
+    for number, line in lines(path, encoding):
         if words := line.split():
             # The format wants a tag on every word, and X is the one that claims nothing.
             rows = [f"{index}\t{word}\t_\tX" + "\t_" * 6 for index, word in enumerate(words, 1)]

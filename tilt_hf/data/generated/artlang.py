@@ -27,11 +27,11 @@ class LanguageConfig(Config):
         "measuring what transfers. The `wikipedia` lengths are the histogram that they measured.",
         "columns": {
             "text": "the sentence, with spaces between its tokens",
-            "input_ids": "its ids, without start and end marks; 0 to 4 are for special tokens",
+            "input_ids": "its ids, without start and end tokens; 0 to 4 are for special tokens",
             "partner": "the position of each token's other half, counted from 0, or -1",
         },
         "method": "Measured on each validation split. An arc joins the two halves of a pair. The "
-        "optimal loss is the generator's own, in nats a token with the end mark counted.",
+        "optimal loss is the generator's own, in nats a token with the end token counted.",
         "tasks": ["text-generation", "fill-mask"],
     }
 
@@ -42,7 +42,7 @@ class LanguageConfig(Config):
         self.features = datasets.Features(
             {"text": datasets.Value("string"), "input_ids": numbers, "partner": numbers}
         )
-        longest = max(1, language.longest - 2)  # as its histogram says, without a coin's pair
+        longest = max(1, language.longest - 2)  # `longest` leaves room for one more pair
         self.shard_rows = min(_SHARD_SENTENCES, _SHARD_TOKENS // longest)
 
     @classmethod

@@ -19,10 +19,10 @@ from tilt_hf.data.generated.artlang import LanguageConfig
 from tilt_hf.data.generated.config import Config, Shard
 from tilt_hf.data.generated.nilm import NilmConfig
 from tilt_hf.errors import require, unknown_name
-from tilt_hf.storage.files import file_digest, value_digest
+from tilt_hf.storage import file_digest, value_digest
 from tilt_hf.synthetic.language import Language
 from tilt_hf.synthetic.nilm.task import NilmTask
-from tilt_hf.synthetic.own_code import address_of
+from tilt_hf.synthetic.own_code import import_path
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def load_artlang(
         num_proc: As in `load_dataset`.
         settings: `vocab_size`, `seed`, `lengths` and the others of docs/languages.md.
     """
-    data = LanguageConfig.named(str(address_of(name)), num_sentences, num_held_out, **settings)
+    data = LanguageConfig.named(str(import_path(name)), num_sentences, num_held_out, **settings)
     return _load(data, split, streaming, cache_dir, num_proc)
 
 
@@ -124,7 +124,7 @@ def load_nilm(
         streaming: Generate the rows as they are read, and store nothing.
         cache_dir: As in `load_dataset`.
     """
-    data = NilmConfig.named(str(address_of(name)), num_examples, num_held_out, seed=seed)
+    data = NilmConfig.named(str(import_path(name)), num_examples, num_held_out, seed=seed)
     return _load(data, split, streaming, cache_dir, None)
 
 

@@ -36,10 +36,8 @@ class NilmConfig(Config):
     def __init__(self, examples: NilmExamples, sizes: dict[str, int]) -> None:
         self.name, self.examples, self.sizes = examples.name, examples, sizes
         self.description = describe_task(self.name, examples.task)
-        text, label = (
-            datasets.Value("string"),
-            datasets.ClassLabel(names=list(examples.task.classes)),
-        )
+        text = datasets.Value("string")
+        label = datasets.ClassLabel(names=list(examples.task.classes))
         self.features = datasets.Features({"text": text, "input": text, "label": label})
 
     @classmethod
@@ -70,7 +68,7 @@ class NilmConfig(Config):
         return {"seed": self.examples.seed} | ({"sha256": code} if code else {})
 
     def table(self, shard: Shard) -> pa.Table:
-        # A dealer of its own, since `datasets` may ask for shards from several threads at once.
+        # A new generator each time, since `datasets` may ask for shards from several threads.
         rows = NilmExamples(self.examples.given, self.examples.seed).rows(
             shard.split, shard.start, shard.stop
         )

@@ -2,23 +2,29 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from tilt_hf.data.files.labelled import Labelled, LabelledSplits, splits_to_audit
-from tilt_hf.data.files.nilm_release import as_input, definition_of
-from tilt_hf.data.inspection.ceilings import (
-    best_accuracy,
-    folding_ceiling,
-    folds_case,
-    unknown_share,
+from tilt_hf.data.files.labelled import (
+    Labelled,
+    LabelledSplits,
+    TableOptions,
+    as_input,
+    definition_of,
+    splits_to_audit,
 )
-from tilt_hf.data.inspection.shortcuts import shortcut_scores
-from tilt_hf.errors import TiltError, unknown_name
+from tilt_hf.errors import TiltError, import_extra, unknown_name
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 from tilt_hf.synthetic.nilm.task import NilmTask
 
 Report = dict[str, Any]
+_SYMBOLS = 200  # the commonest; all others count as one
+_FEATURES: dict[str, Callable[[list[str]], dict[str, Any]]] = {
+    "length": lambda symbols: {"length": len(symbols)},
+    "bag of symbols": Counter,
+    "first symbol": lambda symbols: dict.fromkeys(symbols[:1], 1),
+    "last symbol": lambda symbols: dict.fromkeys(symbols[-1:], 1),
+}
 
 
 def audit(
@@ -28,6 +34,7 @@ def audit(
     task: str | None = None,
     text_column: str = "text",
     label_column: str = "label",
+    encoding: str | None = None,
 ) -> Report:
     """Class balance, overlap, conflicting and wrong labels, and what shortcuts score.
 
@@ -40,6 +47,7 @@ def audit(
             the one that the folder is named after.
         text_column: The column of a table that holds the text.
         label_column: The one that holds the label.
+        encoding: Of the files, where it cannot be detected.
     """
     data = os.fspath(data)
     if task is not None and task not in NILM_TASKS:
@@ -47,7 +55,7 @@ def audit(
     definition = definition_of(task or data)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _load_tokenizer(os.fspath(tokenizer))
-    splits = splits_to_audit(data, text_column, label_column, definition)
+    splits = splits_to_audit(data, TableOptions(text_column, label_column, encoding), definition)
     report = audit_splits(splits, definition)
     if tokenizer is not None:
         report["tokenizer"] = audit_tokenizer(
@@ -124,3 +132,58 @@ def _load_tokenizer(name: str) -> Any:
         raise TiltError(
             f"Cannot load a tokenizer from {name}. Give a folder with its files, or a Hub id."
         ) from error
+
+
+def unknown_share(ids: list[list[int]], tokenizer: Any) -> float:
+    unknown = tokenizer.unk_token_id
+    return sum(row.count(unknown) for row in ids) / max(1, sum(map(len, ids)))
+
+
+def folding_ceiling(rows: list[Labelled], tokenizer: Any, task: NilmTask | None) -> float:
+    """The best accuracy on a task in which case counts, if the tokenizer folds case.
+
+    Few random strings collide once folded, so comparing their tokens would hide what was lost.
+    """
+    if task is None or not task.is_cased or not folds_case(tokenizer):
+        return 1.0
+    try:
+        seen = [task.evidence(as_input(row.input.lower().split(), task)) for row in rows]
+    except ValueError:
+        return 1.0  # the data only shares its folder's name with the task
+    return best_accuracy(seen, [row.label for row in rows])
+
+
+def folds_case(tokenizer: Any) -> bool:
+    lower, upper = (tokenizer(text, add_special_tokens=False).input_ids for text in ("a b", "A B"))
+    return bool(lower == upper and tokenizer.unk_token_id not in lower)
+
+
+def best_accuracy(seen: Iterable[Hashable], labels: list[str]) -> float:
+    """Of any classifier that is shown only `seen`: it gives each its majority label."""
+    groups: dict[Hashable, Counter[str]] = defaultdict(Counter)
+    for key, label in zip(seen, labels, strict=True):
+        groups[key][label] += 1
+    return sum(max(counts.values()) for counts in groups.values()) / len(labels)
+
+
+def shortcut_scores(train: list[Labelled], test: list[Labelled]) -> dict[str, float]:
+    """Test accuracy of the majority class, and of a random forest on each feature."""
+    import_extra("sklearn", "nilm", "The audit")
+    from sklearn.ensemble import RandomForestClassifier
+    from sklearn.feature_extraction import DictVectorizer
+
+    labels, answers = [row.label for row in train], [row.label for row in test]
+    counts = Counter(labels)
+    scores = {
+        "majority class": answers.count(max(sorted(counts), key=counts.__getitem__)) / len(test)
+    }
+    common = Counter(symbol for row in train for symbol in row.input.split()).most_common(_SYMBOLS)
+    known = {symbol: symbol for symbol, _ in common}
+    inputs = [
+        [known.get(symbol, "rare symbol") for symbol in row.input.split()] for row in train + test
+    ]
+    for name, feature in _FEATURES.items():
+        table = DictVectorizer(sparse=False).fit_transform(feature(row) | {"": 0} for row in inputs)
+        forest = RandomForestClassifier(30, random_state=0).fit(table[: len(train)], labels)
+        scores[name] = float(forest.score(table[len(train) :], answers))
+    return scores

@@ -19,9 +19,10 @@ from tilt_hf.data.files.treebank import read_trees
 from tilt_hf.errors import require
 from tilt_hf.reading import suffix
 from tilt_hf.settings.pretraining import CorpusSettings
+from tilt_hf.settings.tasks import PARSE
 from tilt_hf.synthetic.language import Language
 from tilt_hf.synthetic.lengths import MAX_LENGTH
-from tilt_hf.synthetic.own_code import address_of
+from tilt_hf.synthetic.own_code import import_path
 from tilt_hf.synthetic.registry import get_language, is_language
 
 SENTENCES = 10_000
@@ -74,7 +75,7 @@ def describe(
     `settings` are a language's, or a corpus's such as `tokenization`. Of a corpus, sentences of any
     length count. Of a treebank, every arc counts but the root's.
     """
-    name = str(address_of(source))
+    name = str(import_path(source))
     settings = {key: value for key, value in settings.items() if value is not None}
     require(num_sentences > 0, f"num_sentences must be at least 1, not {num_sentences}.")
     if is_language(name):
@@ -86,8 +87,11 @@ def describe(
         )
         return _measured(language.address, made)
     if files := _treebank_files(name):
+        encoding = settings.pop("encoding", None)
         require(not settings, f"{name} is a treebank, so it has no use for {', '.join(settings)}.")
-        trees = islice((tree for file in files for tree in read_trees(file)), num_sentences)
+        trees = islice(
+            (tree for file in files for tree in read_trees(file, encoding)), num_sentences
+        )
         return _measured(
             name if name in NAMED_DATA else label(Path(name)),
             (
@@ -103,7 +107,7 @@ def describe(
 
 def _treebank_files(name: str) -> list[Path]:
     if name in NAMED_DATA:
-        return NAMED_DATA[name].files()["train"] if NAMED_DATA[name].task == "parse" else []
+        return NAMED_DATA[name].files()["train"] if NAMED_DATA[name].task is PARSE else []
     path = Path(name).expanduser()
     if not path.is_dir():
         return [existing(name, NAMED_DATA)] if suffix(path) == ".conllu" else []

@@ -12,9 +12,9 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from tilt_hf.data.inspection.description import Description, Sentence
 from tilt_hf.errors import require
 from tilt_hf.figures import COLOURS, save, styled
-from tilt_hf.storage.files import write_json, writing_to
+from tilt_hf.storage import write_json, writing_to
 
-_MARK = ".described.json"  # says that the figures beside it are ours to replace
+_MARK = ".described.json"  # marks the figures in its folder as ours, and so safe to replace
 _HISTOGRAMS = {
     "lengths": ("Lengths", "words in a sentence", "sentences"),
     "depths": ("Depth", "most arcs over one gap", "sentences"),

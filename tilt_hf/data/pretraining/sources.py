@@ -3,7 +3,9 @@
 import logging
 from abc import ABC, abstractmethod
 from dataclasses import fields
+from itertools import product
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
@@ -12,17 +14,18 @@ from tilt_hf.data.corpus.cache import load_corpus
 from tilt_hf.data.corpus.origins import find_origin
 from tilt_hf.data.corpus.sentences import Reading, Tally, length_counts
 from tilt_hf.errors import TiltError, require
-from tilt_hf.seeding import epoch_order
+from tilt_hf.seeding import Categorical, Stream, epoch_order
 from tilt_hf.settings.pretraining import LANGUAGE_SHAPING, PretrainSettings
 from tilt_hf.synthetic.language import Language, Sentences
 from tilt_hf.synthetic.registry import LANGUAGES, get_language, is_language, require_used
-from tilt_hf.tokens import Ragged
+from tilt_hf.tokens import FIRST_WORD_ID, SPECIAL_TOKENS, Ragged
 
 _SPELLED_WORDS = 1_000_000  # kept for a model that reads words in pieces
 
 logger = logging.getLogger(__name__)
 
 _OUR_FOLDERS = ("run.json", "study.json", ".tilt_hf.json", ".described.json")
+_SALAD_WORDS, _ZIPF_SHIFT = 30_000, 2.7
 
 
 class Source(ABC):
@@ -104,7 +107,7 @@ def language_of(settings: PretrainSettings) -> Language | None:
         return None
     require(
         settings.lengths_from
-        or not settings.corpus_choices().keys() - {"min_length", "max_length"},
+        or not settings.corpus_choices().keys() - {"min_length", "max_length", "encoding"},
         f"{name} is generated, so it has no use for the settings that read a corpus: "
         f"{', '.join(settings.corpus_choices())}.",
     )
@@ -116,6 +119,7 @@ def language_of(settings: PretrainSettings) -> Language | None:
         min_length=settings.min_length,
         max_length=settings.max_length,
         seed=settings.data_seed,
+        encoding=settings.encoding,
         **shaping,
     )
     require_used(language, {key: shaping[key] for key in ("zipf_exponent", "open_probability")})
@@ -138,3 +142,40 @@ def open_source(settings: PretrainSettings) -> Source:
     if language is None:
         return CorpusSource(settings)
     return LanguageSource(language, settings.validation_sentences)
+
+
+class PerturbedSource(Source):
+    """Keeps each sentence's length. Its randomness follows the position in the stream."""
+
+    def __init__(self, source: Source, kind: str, seed: int) -> None:
+        self.source, self.kind, self.seed = source, kind, seed
+        self.words, self.longest = source.words, source.longest
+        self.statistics = source.statistics
+        self.notes = source.notes
+        self.file_digests = source.file_digests
+        self.identity = source.identity | {"perturb": kind}
+        if kind == "three_letter":
+            self.words = ["".join(letters) for letters in product(ascii_lowercase, repeat=3)]
+        elif kind.endswith("salad"):
+            self.words = source.words[:_SALAD_WORDS]  # a corpus has its commonest first
+        ranks = np.arange(1, len(self.words) + 1)
+        self._salad = Categorical(
+            1 / (ranks + _ZIPF_SHIFT) if kind == "zipf_salad" else np.ones(len(ranks))
+        )
+        spellings = [(word.casefold(), word) for word in (*SPECIAL_TOKENS, *self.words)]
+        self._alphabetical = np.argsort(sorted(range(len(spellings)), key=spellings.__getitem__))
+
+        ids = self._perturbed(source.validation.ids, "validation", 0)
+        self.validation = Sentences(ids, np.full(len(ids.values), -1))
+
+    def training(self, start: int, stop: int) -> Ragged:
+        return self._perturbed(self.source.training(start, stop), "train", start)
+
+    def _perturbed(self, sentences: Ragged, split: str, start: int) -> Ragged:
+        rows = sentences.rows
+        stream = Stream(self.seed, split, "perturbation", width=self.longest)
+        draws = stream.rows(start, start + len(sentences))[rows, sentences.positions]
+        if self.kind not in ("sort", "shuffle"):
+            return Ragged(FIRST_WORD_ID + self._salad(draws), sentences.offsets)
+        keys = self._alphabetical[sentences.values] if self.kind == "sort" else draws
+        return Ragged(sentences.values[np.lexsort((keys, rows))], sentences.offsets)

@@ -5,13 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from statistics import fmean
+from typing import Any
 
-from tilt_hf.runs.folder import Results
+import pandas as pd
+
+from tilt_hf.runs import Results
+from tilt_hf.settings.tasks import ALL_TOKENS, AREA, TOKENS
 from tilt_hf.study.analysis.statistics import area_under_curve, first_reach
-from tilt_hf.study.folder import DONE, FAILED, LEFT, Record, StudyFolder
-from tilt_hf.study.plan import METRICS, Arm, Cell, Plan
+from tilt_hf.study.folder import DONE, FAILED, LEFT, RUNS, Record, StudyFolder
+from tilt_hf.study.plan import Arm, Cell, Plan
 
-LOWER_IS_BETTER = frozenset(METRICS["lm"])
+_TOKEN_COUNTS = (TOKENS.name, ALL_TOKENS.name)
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Scores:
     def __init__(self, folder: StudyFolder, plan: Plan) -> None:
         self.plan = plan
         self.records: dict[str, Record] = folder.records(plan.needs)
-        # A run that ends between these two looks is left, as it was at the first.
+        # A run that ends between these two reads has no record yet, so it counts as left.
         states = folder.states(plan, self.records)
         self.states = {
             r: LEFT if s == DONE and r not in self.records else s for r, s in states.items()
@@ -60,11 +64,8 @@ class Scores:
         self.cells: dict[Arm, list[Cell]] = defaultdict(list)
         for cell in plan.cells:
             self.cells[cell.arm].append(cell)
-        self.choice, self.sample, self.goal = (
-            cache(self._choice),
-            cache(self._sample),
-            cache(self._goal),
-        )
+        self.choice, self.sample = cache(self._choice), cache(self._sample)
+        self.goal = cache(self._goal)
 
     def arms(self, target: str) -> list[Arm]:
         """Those of a target or an average, without their sizes."""
@@ -93,7 +94,7 @@ class Scores:
 
     def headline(self, target: str) -> str:
         described = self.plan.targets[target]
-        return "area" if described.sizes else METRICS[described.task][0]
+        return (AREA if described.sizes else described.spec.headline).name
 
     def _choice(self, arm: Arm) -> Choice:
         """The swept value with the best mean on validation, over the seeds that have tried all."""
@@ -106,14 +107,14 @@ class Scores:
         for cell in cells:
             if (cell.seed, cell.repeat) not in open_units:
                 by_variant[cell.variant].append(cell)
-        metric = METRICS[self.plan.targets[arm.target].task][0]
+        metric = self.plan.targets[arm.target].spec.headline
 
-        def badness(variant: str) -> tuple[int, float]:
+        def rank(variant: str) -> tuple[int, float]:
             done = [self.records[c.run] for c in by_variant[variant] if self.states[c.run] == DONE]
-            scores = [record["results"]["metrics"][f"validation_{metric}"] for record in done]
-            return -len(done), fmean(scores or [0]) * (1 if metric in LOWER_IS_BETTER else -1)
+            scores = [record["results"]["metrics"][f"validation_{metric.name}"] for record in done]
+            return -len(done), -metric.sign * fmean(scores or [0])
 
-        variant = min(by_variant, key=badness, default="")
+        variant = min(by_variant, key=rank, default="")
         done = [cell for cell in by_variant[variant] if self.states[cell.run] == DONE]
         # Divergence says that a value is bad. Any other failure leaves the choice unknown.
         failed = [
@@ -134,8 +135,9 @@ class Scores:
         if target.members:
             parts = [self.sample(arm._replace(target=m), metric, offsets) for m in target.members]
             return _combined(parts, fmean)
-        if metric == "area":
-            parts = [self.sample(arm._replace(size=size), "accuracy") for size in target.sizes]
+        if metric == AREA.name:
+            headline = target.spec.headline.name
+            parts = [self.sample(arm._replace(size=size), headline) for size in target.sizes]
             return _combined(parts, partial(area_under_curve, target.sizes))
         choice = self.choice(arm)
         scores = {
@@ -144,8 +146,8 @@ class Scores:
         }
         found = {key: score for key, score in scores.items() if score is not None}
         left = choice.left
-        if metric.startswith("tokens") and not target.goal:  # any run yet to end may move the goal
-            left = sum(self.choice(one).left for one in self._beside(arm.target, arm.encoder))
+        if metric in _TOKEN_COUNTS and not target.goal:  # any run yet to end may move the goal
+            left = sum(self.choice(one).left for one in self._arms_of(arm.target, arm.encoder))
         folders = frozenset(cell.run for cell in choice.cells)
         return Sample(found, choice.failed, left, len(scores) - len(found), folders)
 
@@ -153,8 +155,8 @@ class Scores:
         self, record: Record, arm: Arm, metric: str, offsets: tuple[int, ...]
     ) -> float | None:
         results, split = record["results"], self.plan.split
-        if metric.startswith("tokens"):
-            return _tokens(record, self.goal(arm.target, arm.encoder), metric != "tokens")
+        if metric in _TOKEN_COUNTS:
+            return _tokens(record, self.goal(arm.target, arm.encoder), metric != TOKENS.name)
         if not offsets:
             return results["metrics"].get(f"{split}_{metric}")
         by_offset = results["metrics"][f"{split}_accuracy_by_offset"]
@@ -163,12 +165,12 @@ class Scores:
 
     def _goal(self, target: str, encoder: str) -> float:
         """The target's own, or the lowest validation loss that every run of the encoder reaches."""
-        arms = filter(self.is_tuned, self._beside(target, encoder))
+        arms = filter(self.is_tuned, self._arms_of(target, encoder))
         losses = [r["metrics"]["validation_loss"] for arm in arms for r in self.results(arm)]
         # A curve's best point and the final score of the same weights may differ in the last bit.
         return self.plan.targets[target].goal or max(losses, default=0.0) + 1e-9
 
-    def _beside(self, target: str, encoder: str) -> list[Arm]:
+    def _arms_of(self, target: str, encoder: str) -> list[Arm]:
         return [arm for arm in self.arms(target) if arm.encoder == encoder]
 
     def is_tuned(self, arm: Arm) -> bool:
@@ -197,3 +199,32 @@ def _tokens(record: Record, goal: float, with_warm_start: bool) -> float | None:
     warm, own = results["pretraining"]["compute"], results["compute"]
     costs = [one.get("multiplied_parameters", one["parameters"]) for one in (warm, own)]
     return reached + warm["tokens"] * costs[0] / costs[1]
+
+
+def results_table(scores: Scores) -> pd.DataFrame:
+    """One row for each transfer."""
+    rows = []
+    for cell in scores.plan.cells:
+        row: dict[str, Any] = cell.arm._asdict() | {
+            "is_control": cell.arm.is_control,
+            "seed": cell.seed,
+            "transfer": cell.repeat,
+            "variant": cell.variant,
+            "is_chosen": cell.variant == scores.choice(cell.arm).variant,
+            "state": scores.states[cell.run],
+            "run": f"{RUNS}/{cell.run}",
+        }
+        if results := scores.records.get(cell.run, {}).get("results"):
+            row |= {
+                "data": results["data"]["name"],
+                "learning_rate": results["learning_rate"]["chosen"],
+            }
+            for name, value in results["metrics"].items():
+                if scores.plan.split == "test" or not name.startswith("test_"):
+                    row |= (
+                        {f"{name}_{k}": v for k, v in value.items()}
+                        if isinstance(value, dict)
+                        else {name: value}
+                    )
+        rows.append(row)
+    return pd.DataFrame(rows).astype({"size": "Int64", "step": "Int64"})

@@ -1,8 +1,11 @@
 """Intervals, tests and corrections. A sample here has one score for each independent unit."""
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -20,58 +23,58 @@ def half_interval(scores: Sequence[float]) -> float | None:
 
 @dataclass(frozen=True)
 class Difference:
-    """The first sample's mean less the second's, with its standard error and degrees of freedom."""
+    """The first sample's mean less the second's, under Welch's or the paired t-test."""
 
-    estimate: float
-    error: float
-    freedom: float
+    first: Sequence[float]
+    second: Sequence[float]
+    test: Callable[..., Any]
 
     @classmethod
     def welch(cls, first: Sequence[float], second: Sequence[float]) -> "Difference | None":
-        """None where there is nothing to judge the noise by."""
+        """None where there is no spread to judge the noise by."""
         if min(len(first), len(second)) < 2 or max(np.ptp(first), np.ptp(second)) < _NO_SPREAD:
             return None
-        errors = [np.var(side, ddof=1) / len(side) for side in (first, second)]
-        freedom = sum(errors) ** 2 / (
-            errors[0] ** 2 / (len(first) - 1) + errors[1] ** 2 / (len(second) - 1)
-        )
-        return cls(float(np.mean(first) - np.mean(second)), math.sqrt(sum(errors)), float(freedom))
+        return cls(first, second, partial(stats.ttest_ind, equal_var=False))
 
     @classmethod
     def paired(cls, first: Sequence[float], second: Sequence[float]) -> "Difference | None":
-        gaps = np.subtract(first, second)
-        if len(gaps) < 2 or np.ptp(gaps) < _NO_SPREAD:
-            return None
-        return cls(float(gaps.mean()), float(stats.sem(gaps)), len(gaps) - 1)
+        has_spread = len(first) > 1 and np.ptp(np.subtract(first, second)) >= _NO_SPREAD
+        return cls(first, second, stats.ttest_rel) if has_spread else None
+
+    @property
+    def estimate(self) -> float:
+        return float(np.mean(self.first) - np.mean(self.second))
 
     @property
     def interval(self) -> tuple[float, float]:
-        low, high = stats.t.interval(1 - ALPHA, self.freedom, self.estimate, self.error)
+        low, high = self._against(0).confidence_interval(1 - ALPHA)
         return float(low), float(high)
 
-    def p_value(self, null: float = 0) -> float:
-        """Two-sided, against a true difference of `null`."""
-        return float(2 * stats.t.sf(abs(self.estimate - null) / self.error, self.freedom))
+    def p_value(self, null: float = 0, alternative: str = "two-sided") -> float:
+        """Against a true difference of `null`."""
+        return float(self._against(null, alternative).pvalue)
 
     def p_within(self, margin: float) -> float:
         """Two one-sided tests, against a true difference of `margin` or more either way."""
-        return float(stats.t.sf((margin - abs(self.estimate)) / self.error, self.freedom))
+        return max(self.p_value(-margin, "greater"), self.p_value(margin, "less"))
 
     def p_beyond(self, margin: float) -> float:
         """Two-sided, against a true difference of `margin` or less."""
         return min(1.0, 2 * (1 - self.p_within(margin)))
 
+    def _against(self, null: float, alternative: str = "two-sided") -> Any:
+        with warnings.catch_warnings(action="ignore"):  # of a sample that is constant
+            return self.test(np.subtract(self.first, null), self.second, alternative=alternative)
+
 
 def hedges_g(first: Sequence[float], second: Sequence[float]) -> float | None:
     """The difference in pooled standard deviations, corrected for small samples."""
-    freedom = len(first) + len(second) - 2
+    df = len(first) + len(second) - 2
     squares = sum(float(np.var(side)) * len(side) for side in (first, second) if len(side))
     if min(len(first), len(second)) < 2 or squares < _NO_SPREAD**2:
         return None
-    correction = math.exp(math.lgamma(freedom / 2) - math.lgamma((freedom - 1) / 2)) / math.sqrt(
-        freedom / 2
-    )
-    return correction * float(np.mean(first) - np.mean(second)) / math.sqrt(squares / freedom)
+    correction = math.exp(math.lgamma(df / 2) - math.lgamma((df - 1) / 2)) / math.sqrt(df / 2)
+    return correction * float(np.mean(first) - np.mean(second)) / math.sqrt(squares / df)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

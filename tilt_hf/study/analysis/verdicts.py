@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilt_hf.study.analysis.scores import LOWER_IS_BETTER, Sample, Scores
+from tilt_hf.settings.tasks import METRICS
+from tilt_hf.study.analysis.scores import Sample, Scores
 from tilt_hf.study.analysis.statistics import ALPHA, Difference, hedges_g, holm
 from tilt_hf.study.plan import Claim, Comparison
 
@@ -27,8 +28,8 @@ class Evidence:
     by_runs: Difference | None  # as Ri & Tsuruoka test, with every transfer taken as independent
     effect: float | None
     p: float | None  # of the comparison's own question, before Holm's correction
-    leaning: str  # its outcome if that is significant
-    obstacle: str  # why it can have no outcome
+    direction: str  # its outcome if that is significant
+    skip_reason: str  # why it can have no outcome
     p_holm: float | None = None
 
     @property
@@ -39,7 +40,7 @@ class Evidence:
     def outcome(self) -> str:
         if self.first.left or self.second.left:
             return NOT_RUN
-        return self.leaning if self.p_holm is not None and self.p_holm < ALPHA else INCONCLUSIVE
+        return self.direction if self.p_holm is not None and self.p_holm < ALPHA else INCONCLUSIVE
 
 
 @dataclass(frozen=True)
@@ -62,19 +63,19 @@ class Verdict:
 
 
 def judge(scores: Scores) -> list[Verdict]:
-    return [Verdict(claim, examine(scores, claim.comparisons)) for claim in scores.plan.claims]
+    return [Verdict(claim, compare_all(scores, claim.comparisons)) for claim in scores.plan.claims]
 
 
-def examine(scores: Scores, comparisons: Sequence[Comparison]) -> list[Evidence]:
-    return corrected(
+def compare_all(scores: Scores, comparisons: Sequence[Comparison]) -> list[Evidence]:
+    return holm_corrected(
         [
-            weigh(c, *(scores.sample(arm, c.metric, c.offsets) for arm in (c.first, c.second)))
+            compare(c, *(scores.sample(arm, c.metric, c.offsets) for arm in (c.first, c.second)))
             for c in comparisons
         ]
     )
 
 
-def corrected(family: Sequence[Evidence]) -> list[Evidence]:
+def holm_corrected(family: Sequence[Evidence]) -> list[Evidence]:
     """One that has no test still counts, so finishing a study never weakens what it showed."""
     adjusted = holm([1.0 if one.p is None else one.p for one in family])
     return [
@@ -83,12 +84,12 @@ def corrected(family: Sequence[Evidence]) -> list[Evidence]:
     ]
 
 
-def weigh(comparison: Comparison, first: Sample, second: Sample) -> Evidence:
+def compare(comparison: Comparison, first: Sample, second: Sample) -> Evidence:
     is_paired = comparison.first.is_one_checkpoint or comparison.second.is_one_checkpoint
     units = first.units, second.units
     welch, paired = _differences(*units)
     deciding, margin = paired if is_paired else welch, comparison.margin
-    sign = -1 if comparison.metric in LOWER_IS_BETTER else 1
+    sign = METRICS[comparison.metric].sign
     if comparison.is_relative:
         is_positive = all(score > 0 for side in units for score in side.values())
         logs = ({seed: math.log(v) for seed, v in side.items() if is_positive} for side in units)
@@ -96,18 +97,28 @@ def weigh(comparison: Comparison, first: Sample, second: Sample) -> Evidence:
         way = sign if comparison.kind == "better" else 1
         deciding, margin = _differences(*logs)[is_paired], way * math.log1p(way * margin)
 
-    obstacle, p, leaning = _obstacle(first, second, deciding), None, INCONCLUSIVE
-    if deciding and not obstacle:
+    skip_reason, p, direction = _skip_reason(first, second, deciding), None, INCONCLUSIVE
+    if deciding and not skip_reason:
         if comparison.kind == "better":
             holds, p = sign * deciding.estimate > margin, deciding.p_value(sign * margin)
         else:
             holds = abs(deciding.estimate) < margin
             p = deciding.p_within(margin) if holds else deciding.p_beyond(margin)
-        leaning = SUPPORTED if holds else CONTRADICTED
+        direction = SUPPORTED if holds else CONTRADICTED
     by_runs = Difference.welch(list(first.runs.values()), list(second.runs.values()))
     effect = hedges_g(*(list(side.values()) for side in units))
     return Evidence(
-        comparison, first, second, is_paired, welch, paired, by_runs, effect, p, leaning, obstacle
+        comparison,
+        first,
+        second,
+        is_paired,
+        welch,
+        paired,
+        by_runs,
+        effect,
+        p,
+        direction,
+        skip_reason,
     )
 
 
@@ -119,7 +130,7 @@ def _differences(one: dict[int, float], other: dict[int, float]) -> tuple[Differ
     )
 
 
-def _obstacle(first: Sample, second: Sample, difference: Difference | None) -> str:
+def _skip_reason(first: Sample, second: Sample, difference: Difference | None) -> str:
     if first.left or second.left:
         return "unfinished" if first.runs and second.runs else "no runs"
     if first.folders & second.folders:

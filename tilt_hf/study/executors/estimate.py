@@ -10,9 +10,9 @@ from typing import Any
 
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.study.design import BODY
 from tilt_hf.study.executors.local import worker_environments
-from tilt_hf.study.executors.perform import call
-from tilt_hf.study.file.entries import BODY
+from tilt_hf.study.executors.worker import call
 from tilt_hf.study.plan import Job
 from tilt_hf.synthetic.nilm.registry import is_task
 

@@ -91,15 +91,15 @@ def run_locally(
     everyone = [
         _Worker(folder, environment, answers) for environment in worker_environments(workers)
     ]
-    idle, waiting, unsettled = list(everyone), dict(jobs), set(jobs)
+    idle, waiting, unfinished = list(everyone), dict(jobs), set(jobs)
     deaths: Counter[str] = Counter()
     not_before: dict[str, float] = {}
 
     def is_ready(job: Job) -> bool:
-        return job.needs not in unsettled and not_before.get(job.run, 0) <= time.monotonic()
+        return job.needs not in unfinished and not_before.get(job.run, 0) <= time.monotonic()
 
     try:
-        while unsettled:
+        while unfinished:
             while idle and (ready := next(filter(is_ready, waiting.values()), None)):
                 idle.pop().give(waiting.pop(ready.run))
             try:
@@ -108,7 +108,7 @@ def run_locally(
                 continue
             idle.append(worker)
             if state == FAILED and not (folder.failure(job.run) or {}).get("is_final", True):
-                worker.stop()  # the fault may have spoilt its GPU for every later run
+                worker.stop()  # the fault may have broken its GPU for every later run
             if isinstance(state, int):
                 deaths[job.run] += 1
                 if deaths[job.run] == _TRIES:
@@ -118,7 +118,7 @@ def run_locally(
                 waiting = {job.run: job} | waiting
                 not_before[job.run] = time.monotonic() + _PAUSE
             else:
-                unsettled.remove(job.run)
+                unfinished.remove(job.run)
                 ended(job, state)
     finally:
         for worker in everyone:

@@ -14,9 +14,9 @@ from itertools import groupby
 from typing import Any
 
 from tilt_hf.errors import TiltError, import_extra, require
-from tilt_hf.storage.files import write_text
+from tilt_hf.storage import write_text
 from tilt_hf.study.executors.local import Ended
-from tilt_hf.study.executors.perform import perform
+from tilt_hf.study.executors.worker import perform
 from tilt_hf.study.folder import DONE, FAILED, RUNS, StudyFolder
 from tilt_hf.study.plan import Job
 
@@ -36,7 +36,7 @@ class Requeueable:
     job: Job
 
     def __call__(self) -> None:
-        from tilt_hf.training.engine.stopping import STOP
+        from tilt_hf.training.engine.cycle import STOP
 
         signal.signal(signal.SIGTERM, lambda *_: STOP.set())  # a preemption may send nothing else
         _RUNNING.append(threading.Thread(target=self._work, daemon=True))
@@ -47,7 +47,7 @@ class Requeueable:
     def _work(self) -> None:
         import torch
 
-        from tilt_hf.training.engine.stopping import Stopped
+        from tilt_hf.training.engine.cycle import Stopped
 
         torch.set_num_threads(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
         with suppress(Stopped):
@@ -57,7 +57,7 @@ class Requeueable:
         """submitit calls this at Slurm's warning, and requeues what it returns."""
         from submitit.helpers import DelayedSubmission
 
-        from tilt_hf.training.engine.stopping import STOP
+        from tilt_hf.training.engine.cycle import STOP
 
         STOP.set()
         for thread in _RUNNING:
@@ -114,7 +114,7 @@ def run_on_slurm(
 
 
 def _is_over(folder: StudyFolder, job: Job, ids: dict[str, str], queued: set[str]) -> bool:
-    """A job that left the queue without a word is marked as failed."""
+    """A job that left the queue with no result and no error is marked as failed."""
     if ids.get(job.run) in queued:
         return False
     if folder.has_finished(job.run) or any(folder.failure(r) for r in (job.run, job.needs) if r):
@@ -161,13 +161,13 @@ def _submit(
         ) from error
     ids = {job.run: made.job_id for job, made in zip(array, submitted, strict=True)}
     for run, job_id in ids.items():
-        folder.beside(run, "job").parent.mkdir(parents=True, exist_ok=True)
-        write_text(folder.beside(run, "job"), job_id)
+        folder.sidecar(run, "job").parent.mkdir(parents=True, exist_ok=True)
+        write_text(folder.sidecar(run, "job"), job_id)
     return ids
 
 
 def _recorded_id(folder: StudyFolder, run: str) -> str:
-    path = folder.beside(run, "job")
+    path = folder.sidecar(run, "job")
     return path.read_text(encoding="utf-8") if path.is_file() else ""
 
 

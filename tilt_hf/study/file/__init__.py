@@ -1,1 +1,1 @@
-"""From a study file to its design and its claims."""
+"""From a study file to its `Design`. YAML nodes never leave this folder."""

@@ -6,9 +6,10 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from tilt_hf.study.file.design import MAX_RUNS, Design
+from tilt_hf.settings.tasks import ALL_TOKENS, AREA, METRICS, TASKS, TOKENS
+from tilt_hf.study.design import Design
 from tilt_hf.study.file.nodes import Node
-from tilt_hf.study.plan import METRICS, Arm, Claim, Comparison
+from tilt_hf.study.plan import MAX_RUNS, Arm, Claim, Comparison
 
 JOINS = ("all", "most", "any")
 _SIDES = {"better": "than", "equivalent": "to"}
@@ -18,9 +19,9 @@ _ENDS = {"smallest": 0, "largest": -1}
 Selector = dict[str, Any]  # some of an arm's coordinates
 
 
-def read_claims(design: Design) -> list[Claim]:
+def read_claims(section: Node, design: Design) -> list[Claim]:
     reader, claims = _ComparisonReader(design), []
-    for name, node in design["claims"].mapping().items():
+    for name, node in section.mapping().items():
         if node.value is None:  # taken out by a study that extends this one
             continue
         keys = node.mapping(("says", *JOINS))
@@ -37,7 +38,7 @@ def read_claims(design: Design) -> list[Claim]:
 
 
 class _ComparisonReader:
-    """Works on all that the file declares, so that running a part never narrows a claim."""
+    """Works on all that the file declares, so that running a part of it never weakens a claim."""
 
     def __init__(self, design: Design) -> None:
         self.targets, arms = design.described, dict.fromkeys(design.arms())
@@ -78,33 +79,29 @@ class _ComparisonReader:
                 pairs, f"the study has no pair of arms like {_shown(one)} and {_shown(other)}."
             )
             for first, second in pairs:
-                task = self.targets[first.target].task
-                node.require(task == self.targets[second.target].task, "compare arms of one task.")
-                metric = (
-                    keys["metric"].text(METRICS[task], f"metric of {task}")
-                    if "metric" in keys
-                    else METRICS[task][0]
-                )
-                offsets = (
-                    tuple(int(n.number()) for n in keys["offsets"].items())
-                    if "offsets" in keys
-                    else ()
-                )
+                metric, offsets = self._metric(node, first, second)
                 node.require(
-                    task == "lm" or abs(margin) < 1,
+                    abs(margin) < 1 or not METRICS[metric].is_share,
                     "this score is a share, so a margin of one point is 0.01.",
                 )
-                goals = {self.targets[arm.target].goal for arm in (first, second)}
-                node.require(
-                    not metric.startswith("tokens")
-                    or first[1:3] == second[1:3]
-                    or (len(goals) == 1 and None not in goals),
-                    "tokens compare across encoders or targets only at one goal. Set a goal.",
-                )
-                node.require(task == "probe" or not offsets, "offsets are for the task probe.")
                 for pair in self._sized(node, metric, (first, one), (second, other)):
                     node.require(pair[0] != pair[1], "this compares an arm with itself.")
                     yield Comparison(kind, *pair, metric, margin, is_relative, offsets)
+
+    def _metric(self, node: Node, first: Arm, second: Arm) -> tuple[str, tuple[int, ...]]:
+        one, other = self.targets[first.target], self.targets[second.target]
+        node.require(one.task == other.task, "compare arms of one task.")
+        task, offsets = TASKS[one.task], tuple(int(n.number()) for n in node["offsets"].items())
+        known = [metric.name for metric in task.metrics]
+        metric = node.get("metric", known[0]).text(known, f"metric of {task.name}")
+        node.require(
+            METRICS[metric] not in (TOKENS, ALL_TOKENS)
+            or first[1:3] == second[1:3]
+            or (one.goal == other.goal and one.goal is not None),
+            "tokens compare across encoders or targets only at one goal. Set a goal.",
+        )
+        node.require(task.has_offsets or not offsets, f"the task {task.name} has no offsets.")
+        return metric, offsets
 
     def _selectors(self, node: Node) -> list[Selector]:
         """A source's name, coordinates, or a list of either. A list of values means each."""
@@ -148,7 +145,7 @@ class _ComparisonReader:
         (first, one), (second, other) = sides
         wanted = [one.get("size", other.get("size")), other.get("size", one.get("size"))]
         sizes = [self.targets[arm.target].sizes for arm in (first, second)]
-        if metric == "area":
+        if metric == AREA.name:
             node.require(
                 wanted[0] is None and sizes[0] == sizes[1] and sizes[0],
                 "area is over all of train_size, which both arms must share. Leave size out.",

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
-from tilt_hf.errors import unknown_name
+from tilt_hf.errors import located, unknown_name
 from tilt_hf.settings.presets import PRESETS
-from tilt_hf.storage.files import NewerFormat
+from tilt_hf.storage import NewerFormat
 from tilt_hf.study.builtin import BUILT_IN
 from tilt_hf.study.file.nodes import Node, merged, node_of, read_document
 
@@ -18,7 +18,7 @@ _OWN = ("format_version", "extends", "presets", "preset")
 KEYS = (
     *("title", "question", "sources", "encoders", "targets", "seeds", "transfers"),
     *("pretrain", "transfer", "sweep", "checkpoints", "controls", "shuffle", "averages"),
-    *("train_size", "claims", "split", "data", "only", "max_steps", "slurm"),
+    *("train_size", "claims", "split", "data", "only", "max_steps", "slurm", "encoding"),
 )
 _MOST_LAYERS = 10
 
@@ -27,27 +27,28 @@ Given = str | os.PathLike[str] | Mapping[str, Any]
 
 def documents(study: Given, flags: dict[str, Any]) -> tuple[str, dict[str, Node]]:
     """The chosen preset, and the merged document at it and at each other that the study names."""
-    top = node_of(dict(study), "The study") if isinstance(study, Mapping) else _find(study, Path())
+    find = partial(_find, encoding=flags.get("encoding"))
+    top = node_of(dict(study), "The study") if isinstance(study, Mapping) else find(study, Path())
     layers = [top, node_of({k: v for k, v in flags.items() if v is not None}, "The options")]
     layers[1].mapping((*KEYS, "preset"))
     while "extends" in _checked(layers[0]):
         name = layers[0].value["extends"]
         name.require(len(layers) < _MOST_LAYERS, "extends goes round in a circle.")
-        with name.blamed():
-            layers.insert(0, _find(name.text(), name.folder))
+        with located(name.where):
+            layers.insert(0, find(name.text(), name.folder))
     presets = [layer.value["preset"] for layer in layers if "preset" in layer.mapping()]
     chosen = presets[-1].text(PRESETS, "preset") if presets else "small"
     named = {name for layer in layers for name in _presets(layer)}
     return chosen, {preset: _at(preset, layers) for preset in PRESETS if preset in {chosen, *named}}
 
 
-def _find(study: str | os.PathLike[str], folder: Path) -> Node:
+def _find(study: str | os.PathLike[str], folder: Path, encoding: str | None) -> Node:
     if isinstance(study, str) and study in BUILT_IN:
-        return read_document(BUILT_IN[study], f"the built-in study {study}")
+        return read_document(BUILT_IN[study], "utf-8", f"the built-in study {study}")
     path = folder / Path(study).expanduser()
     if not path.is_file():
         raise unknown_name("study or file", os.fspath(study), BUILT_IN)
-    return read_document(path)
+    return read_document(path, encoding)
 
 
 def _checked(layer: Node) -> dict[str, Node]:
@@ -58,7 +59,7 @@ def _checked(layer: Node) -> dict[str, Node]:
 
 
 def _presets(layer: Node) -> dict[str, Node]:
-    return layer.value["presets"].mapping(PRESETS) if "presets" in layer.mapping() else {}
+    return layer["presets"].mapping(PRESETS)
 
 
 def _at(preset: str, layers: list[Node]) -> Node:

@@ -5,23 +5,19 @@ So `language: no` is Norwegian, `1e-3` is a number, and no tag can build an obje
 
 import math
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.errors import LocatedError, require, unknown_name
 from tilt_hf.reading import lines
 
 MAX_CHARACTERS, MAX_VALUES, MAX_NESTING = 500_000, 100_000, 20
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-class Located(TiltError):
-    """An error that already says where it is."""
 
 
 @dataclass(frozen=True)
@@ -30,25 +26,34 @@ class Node:
     folder: Path  # what a relative path in it starts from
     value: Any  # text, None, a list of nodes, or nodes by key
 
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except Located:
-            raise
-        except TiltError as error:
-            raise Located(f"{self.where}: {error}") from error
+    def __getitem__(self, key: str) -> "Node":
+        """The key's node, whose value is None if the key is missing."""
+        return self.mapping().get(key, replace(self, value=None))
+
+    def has(self, key: str) -> bool:
+        return isinstance(self.value, dict) and key in self.value
+
+    def get(self, key: str, default: "str | Node") -> "Node":
+        if self[key].value is not None:
+            return self[key]
+        return replace(self[key], value=default) if isinstance(default, str) else default
+
+    def with_default(self, key: str, default: str) -> "Node":
+        """As a mapping that has `key`. A node that is one text is that key's value."""
+        if isinstance(self.value, str):
+            return replace(self, value={key: self})
+        return replace(self, value={key: replace(self, value=default)} | self.mapping())
 
     def require(self, condition: object, message: str) -> None:
         if not condition:
-            raise Located(f"{self.where}: {message}")
+            raise LocatedError(f"{self.where}: {message}")
 
     def mapping(self, known: Collection[str] | None = None) -> dict[str, "Node"]:
         """A mapping's nodes. Each key must be one of `known`, if that is given."""
         self.require(isinstance(self.value, dict | None), "expected keys, as in `name: value`.")
         for key, node in (self.value or {}).items():
             if known is not None and key not in known:
-                raise Located(f"{node.where}: {unknown_name('key', key, known)}")
+                raise LocatedError(f"{node.where}: {unknown_name('key', key, known)}")
         return dict(self.value or {})
 
     def items(self) -> list["Node"]:
@@ -58,7 +63,7 @@ class Node:
     def text(self, choices: Collection[str] | None = None, kind: str = "value") -> str:
         self.require(isinstance(self.value, str) and self.value, "expected one word or text.")
         if choices is not None and self.value not in choices:
-            raise Located(f"{self.where}: {unknown_name(kind, self.value, choices)}")
+            raise LocatedError(f"{self.where}: {unknown_name(kind, self.value, choices)}")
         return str(self.value)
 
     def number(self) -> float:
@@ -77,6 +82,14 @@ class Node:
         )
         return int(number)
 
+    def names(self, known: Collection[str], kind: str = "name") -> list[str]:
+        return [item.text(known, kind) for item in self.items()]
+
+    def integers(self, low: int) -> list[int]:
+        numbers = [item.integer(low) for item in self.items()]
+        self.require(len(set(numbers)) == len(numbers), "a number is in this list twice.")
+        return numbers
+
     def boolean(self) -> bool:
         self.require(
             self.text().lower() in _BOOLEANS, f"expected true or false, not {self._shown}."
@@ -92,23 +105,57 @@ class Node:
         return f"{self.value!r:.40}" if isinstance(self.value, str) else "a list or keys"
 
 
-def read_document(path: Path, name: str | None = None) -> Node:
+def read_document(path: Path, encoding: str | None = None, name: str | None = None) -> Node:
     name, text, size = name or str(path), [], 0
-    for _, line in lines(path):
+    for _, line in lines(path, encoding):
         text.append(line)
         size += len(line) + 1
         require(size <= MAX_CHARACTERS, f"{name} is over {MAX_CHARACTERS:,} characters long.")
     try:
-        return _Builder(name, path.absolute().parent).build("\n".join(text) + "\n")
+        found = list(yaml.compose_all("\n".join(text) + "\n", yaml.BaseLoader))
+    except RecursionError:
+        raise LocatedError(f"{name}: a study may nest {MAX_NESTING} deep at most.") from None
     except yaml.MarkedYAMLError as error:
         line_number = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(text))
         cure = " Indent with spaces." if "\\t" in str(error.problem) else ""
-        raise Located(
+        raise LocatedError(
             f"{name}, line {line_number}: this is not YAML: {error.problem}.{cure}"
         ) from None
     except yaml.reader.ReaderError as error:
         line_number = "\n".join(text).count("\n", 0, error.position) + 1
-        raise Located(f"{name}, line {line_number}: YAML allows no control characters.") from None
+        raise LocatedError(
+            f"{name}, line {line_number}: YAML allows no control characters."
+        ) from None
+    root, counter = Node(name, path.absolute().parent, None), count(1)
+    nodes = [n for item in found if (n := _node(item, root, 0, counter)).value is not None]
+    require(nodes, f"{name} is empty.")
+    nodes[-1].require(len(nodes) == 1, "a second document starts here. Remove its ---.")
+    return nodes[0]
+
+
+def _node(item: yaml.Node, root: Node, depth: int, counter: Iterator[int]) -> Node:
+    """An alias is written out each time, so the limits hold for what it expands to."""
+    node = replace(root, where=f"{root.where}, line {item.start_mark.line + 1}")
+    node.require(depth <= MAX_NESTING, f"a study may nest {MAX_NESTING} deep at most.")
+    node.require(next(counter) <= MAX_VALUES, f"a study may hold {MAX_VALUES:,} values at most.")
+    node.require(
+        item.tag.endswith((":str", ":seq", ":map")), "a study file has no use for a ! tag."
+    )
+    if isinstance(item, yaml.ScalarNode):
+        return replace(node, value=None if not item.style and item.value in _NULLS else item.value)
+    if isinstance(item, yaml.SequenceNode):
+        return replace(node, value=[_node(part, root, depth + 1, counter) for part in item.value])
+    inherited: dict[str, Node] = {}
+    own: dict[str, Node] = {}
+    for pair in item.value:
+        key, value = (_node(part, root, depth + 1, counter) for part in pair)
+        key.require(key.text() not in own, f"the key {key.text()!r} is here twice.")
+        if key.text() == "<<":
+            for parent in value.items():
+                inherited = parent.mapping() | inherited
+        else:
+            own[key.text()] = replace(value, where=key.where)
+    return replace(node, value=inherited | own)
 
 
 def node_of(value: Any, where: str) -> Node:
@@ -137,61 +184,3 @@ def merged(base: Node, over: Node) -> Node:
     )
     changed = {k: merged(below[k], node) if k in below else node for k, node in over.value.items()}
     return replace(over, value=below | changed)
-
-
-class _Builder:
-    """Works from the parser's events, so that it can stop at a limit before memory runs out."""
-
-    def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.folder, self.count = name, folder, 0
-        self.anchors: dict[str, tuple[Node, int]] = {}
-
-    def build(self, text: str) -> Node:
-        self.events = yaml.parse(text, yaml.BaseLoader)
-        found = [
-            self._node(next(self.events), 0)
-            for event in self.events
-            if isinstance(event, yaml.DocumentStartEvent)
-        ]
-        found = [node for node in found if node.value is not None]
-        require(found, f"{self.name} is empty.")
-        found[-1].require(len(found) == 1, "a second document starts here. Remove its ---.")
-        return found[0]
-
-    def _node(self, event: Any, depth: int) -> Node:
-        node = Node(f"{self.name}, line {event.start_mark.line + 1}", self.folder, None)
-        node.require(depth <= MAX_NESTING, f"a study may nest {MAX_NESTING} deep at most.")
-        node.require(not getattr(event, "tag", None), "a study file has no use for a ! tag.")
-        before, self.count = self.count, self.count + 1
-        if isinstance(event, yaml.AliasEvent):
-            node.require(event.anchor in self.anchors, f"there is no &{event.anchor} above.")
-            node, size = self.anchors[str(event.anchor)]
-            self.count += size
-        elif isinstance(event, yaml.ScalarEvent):
-            node = replace(
-                node, value=None if not event.style and event.value in _NULLS else event.value
-            )
-        elif isinstance(event, yaml.SequenceStartEvent):
-            node = replace(node, value=list(self._children(depth)))
-        else:
-            node = replace(node, value=self._mapping(self._children(depth)))
-        node.require(self.count <= MAX_VALUES, f"a study may hold {MAX_VALUES:,} values at most.")
-        if event.anchor and not isinstance(event, yaml.AliasEvent):
-            self.anchors[event.anchor] = node, self.count - before
-        return node
-
-    def _children(self, depth: int) -> Iterator[Node]:
-        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
-            yield self._node(event, depth + 1)
-
-    def _mapping(self, children: Iterator[Node]) -> dict[str, Node]:
-        inherited: dict[str, Node] = {}
-        own: dict[str, Node] = {}
-        for key, value in zip(children, children, strict=True):
-            key.require(key.text() not in own, f"the key {key.text()!r} is here twice.")
-            if key.text() == "<<":
-                for parent in value.items():
-                    inherited = parent.mapping() | inherited
-            else:
-                own[key.text()] = replace(value, where=key.where)
-        return inherited | own

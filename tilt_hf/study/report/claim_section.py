@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tilt_hf.settings.tasks import METRICS
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.verdicts import (
     CONTRADICTED,
@@ -12,16 +13,8 @@ from tilt_hf.study.analysis.verdicts import (
     Verdict,
 )
 from tilt_hf.study.plan import Arm, Comparison
-from tilt_hf.study.report.blocks import Block, Heading, Table, Text
-from tilt_hf.study.report.wording import (
-    arm_name,
-    interval,
-    metric_name,
-    number,
-    p_value,
-    span,
-    summary,
-)
+from tilt_hf.study.report.formats import Block, Heading, Table, Text
+from tilt_hf.study.report.wording import arm_name, interval, number, p_value, span, summary
 
 
 def claim_summary(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
@@ -102,8 +95,8 @@ def _row(evidence: Evidence) -> list[str]:
         arm_name(first, own) or "the end",
         _relation(comparison),
         arm_name(second, own) or "the end",
-        f"{shared}: {metric_name(metric)}{offsets}",
-        evidence.outcome + (f" ({evidence.obstacle})" if evidence.obstacle else ""),
+        f"{shared}: {METRICS[metric].label}{offsets}",
+        evidence.outcome + (f" ({evidence.skip_reason})" if evidence.skip_reason else ""),
         *(summary(side, metric) if side.runs else "" for side in (evidence.first, evidence.second)),
         number(difference.estimate if difference else None, metric, "+"),
         interval(difference.interval, metric) if difference else "",

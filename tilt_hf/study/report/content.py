@@ -7,8 +7,8 @@ from tilt_hf.study.analysis.scores import Results, Scores
 from tilt_hf.study.analysis.verdicts import Verdict
 from tilt_hf.study.folder import DONE, FAILED, LEFT, RUNNING, counted
 from tilt_hf.study.plan import Arm
-from tilt_hf.study.report.blocks import Block, Heading, Picture, Table, Text
 from tilt_hf.study.report.claim_section import claim_summary
+from tilt_hf.study.report.formats import Block, Heading, Picture, Table, Text
 from tilt_hf.study.report.plots import Plots, distinct
 from tilt_hf.study.report.target_section import TargetReport
 from tilt_hf.study.report.wording import span

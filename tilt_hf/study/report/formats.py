@@ -1,38 +1,19 @@
-"""Blocks as HTML, Markdown and LaTeX, and tables as CSV. In each, a user's text stays text."""
+"""The blocks of a report, as HTML, Markdown, LaTeX and CSV. Each format escapes their text."""
 
 import base64
 import re
 from collections.abc import Mapping, Sequence
-from html import escape
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import jinja2
 import pandas as pd
+from matplotlib.figure import Figure
 
 from tilt_hf.hub import markdown
 from tilt_hf.study.analysis.verdicts import CONTRADICTED, SUPPORTED
-from tilt_hf.study.report.blocks import Block, Heading, Picture, Table, Text
 
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; }
-main { max-width: 72rem; margin: 2rem auto; padding: 0 1rem; }
-p, figcaption, .caption { max-width: 50rem; }
-h2 { margin-top: 2.5rem; border-bottom: 1px solid #ddd; }
-figure { margin: 1.5rem 0; }
-img { max-width: 100%; height: auto; }
-figcaption, .caption, summary { color: #555; font-size: 14px; margin: .6rem 0 .3rem; }
-summary { cursor: pointer; }
-.scroll { overflow-x: auto; }
-table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; }
-th, td { padding: .25rem .6rem; text-align: left; vertical-align: top; }
-td { border-bottom: 1px solid #e4e4e4; }
-th { border-bottom: 1px solid #1a1a1a; vertical-align: bottom; }
-.number { text-align: right; }
-td.number { white-space: nowrap; }
-.warning { background: #fff4dc; border-left: 4px solid #e69f00; padding: .5rem .8rem; }
-.supported { color: #00598c; font-weight: 600; }
-.contradicted { color: #b04a00; font-weight: 600; }
-"""
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _LATEX = {
     **{mark: f"\\{mark}" for mark in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
@@ -41,53 +22,50 @@ _LATEX = {
 }
 
 
+@dataclass(frozen=True)
+class Heading:
+    text: str
+    level: int = 2
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    is_warning: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # of its file
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+    labels: int = 1  # the columns of words, before those of numbers
+    is_detail: bool = False  # folded away on the page
+
+    def without_empty_columns(self) -> "Table":
+        kept = [i for i in range(len(self.header)) if any(row[i] for row in self.rows)]
+        header, *rows = ([row[i] for i in kept] for row in (self.header, *self.rows))
+        labels = sum(index < self.labels for index in kept)
+        return Table(self.name, self.caption, header, rows, labels, self.is_detail)
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    caption: str
+    figure: Figure
+
+
+Block = Heading | Text | Table | Picture
+
+
 def as_html(blocks: Sequence[Block], pictures: Mapping[str, bytes]) -> str:
     """One page that loads nothing else. `pictures` are PNG files by their block's name."""
-    parts = []
-    for block in blocks:
-        if isinstance(block, Heading):
-            parts.append(f"<h{block.level}>{escape(block.text)}</h{block.level}>")
-        elif isinstance(block, Text):
-            kind = ' class="warning"' * block.is_warning
-            parts.append(f"<p{kind}>{escape(block.text)}</p>")
-        elif isinstance(block, Table):
-            parts.append(_html_table(block))
-        else:
-            data, caption = base64.b64encode(pictures[block.name]).decode(), escape(block.caption)
-            width = round(110 * block.figure.get_figwidth())
-            image = f'<img alt="{caption}" width="{width}" src="data:image/png;base64,{data}">'
-            parts.append(f"<figure>{image}<figcaption>{caption}</figcaption></figure>")
-    title = next(escape(block.text) for block in blocks if isinstance(block, Heading))
-    head = (
-        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"<title>{title}</title><style>{_STYLE}</style>"
-    )
-    start = f'<!doctype html>\n<html lang="en"><head>{head}</head><body><main>'
-    return "\n".join([start, *parts, "</main></body></html>\n"])
-
-
-def _html_table(table: Table) -> str:
-    def row(cells: list[str], tag: str) -> str:
-        kinds = (
-            "number" if index >= table.labels else text if text in (SUPPORTED, CONTRADICTED) else ""
-            for index, text in enumerate(cells)
-        )
-        marks = (f' class="{kind}"' * bool(kind) for kind in kinds)
-        return (
-            "<tr>"
-            + "".join(
-                f"<{tag}{mark}>{escape(text)}</{tag}>"
-                for mark, text in zip(marks, cells, strict=True)
-            )
-            + "</tr>"
-        )
-
-    rows = "\n".join([row(table.header, "th"), *(row(cells, "td") for cells in table.rows)])
-    body, caption = f'<div class="scroll"><table>{rows}</table></div>', escape(table.caption)
-    if table.is_detail:
-        return f"<details><summary>{caption}</summary>{body}</details>"
-    return f'<p class="caption">{caption}</p>{body}'
+    source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    encoded = {name: base64.b64encode(data).decode() for name, data in pictures.items()}
+    template = jinja2.Template(source, autoescape=True, keep_trailing_newline=True)
+    return template.render(blocks=blocks, pictures=encoded, verdicts=(SUPPORTED, CONTRADICTED))
 
 
 def as_markdown(blocks: Sequence[Block]) -> str:

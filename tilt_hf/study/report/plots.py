@@ -12,26 +12,15 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, NullLocator
 
 from tilt_hf.figures import COLOURS
-from tilt_hf.study.analysis.scores import LOWER_IS_BETTER, Sample, Scores
+from tilt_hf.settings.controls import BASELINES, SCRATCH
+from tilt_hf.settings.tasks import ACCURACY, METRICS
+from tilt_hf.study.analysis.scores import Sample, Scores
 from tilt_hf.study.analysis.statistics import half_interval
-from tilt_hf.study.plan import PUBLISHED, SHUFFLED, Arm
+from tilt_hf.study.plan import PUBLISHED, Arm, control_of, origin_of
 from tilt_hf.study.report.papers import reported
-from tilt_hf.study.report.wording import (
-    arm_name,
-    gaps,
-    large,
-    metric_name,
-    number,
-    scale_of,
-    source_name,
-)
+from tilt_hf.study.report.wording import arm_name, gaps, large, number, source_name
 
 _MARKERS = "osD^vP<X>p*h"
-_CONTROLS = {
-    "random": ("#8C8C8C", "o", "--"),
-    "random_norm": ("#595959", "s", "-."),
-    "scratch": ("#000000", "^", "--"),
-}
 _COLUMNS = 4  # of panels
 _WIDEST = 10  # columns of a heat map, beyond which it is turned on its side
 
@@ -44,15 +33,14 @@ class Plots:
     def __init__(self, scores: Scores) -> None:
         self.scores, self.plan = scores, scores.plan
 
-    def look(self, source: str, **changes: Any) -> dict[str, Any]:
-        """Controls are hollow and dashed. A shuffled encoder keeps its source's colour."""
-        if source in _CONTROLS:
-            colour, marker, line = _CONTROLS[source]
-        else:
-            index = self.plan.sources.index(source.removeprefix(SHUFFLED))
-            colour, marker = COLOURS[index % len(COLOURS)], _MARKERS[index % len(_MARKERS)]
-            line = ":" if source.startswith(SHUFFLED) else "-"
-        face = colour if line == "-" else "white"
+    def style(self, source: str, **changes: Any) -> dict[str, Any]:
+        """Controls are hollow and dashed. One with no colour of its own has its source's."""
+        control, origin = control_of(source), origin_of(source)
+        index = self.plan.sources.index(origin) if origin else 0
+        colour, marker = COLOURS[index % len(COLOURS)], _MARKERS[index % len(_MARKERS)]
+        if control and control.colour:
+            colour, marker = control.colour, control.marker
+        line, face = (control.line, "white") if control else ("-", colour)
         return {
             "color": colour,
             "marker": marker,
@@ -67,10 +55,10 @@ class Plots:
         figure, panels = _panels(
             encoders, 3.4, 0.9 + 0.3 * len(rows), extra=1.6, sharex=True, sharey=True
         )
-        scale, has_paper = scale_of(metric), False
+        scale, has_paper = METRICS[metric].scale, False
         for arm in arms:
             axes, row = panels[arm.encoder], rows.index(arm_name(arm))
-            sample, look = self.scores.sample(arm, metric), self.look(arm.source, markersize=6)
+            sample, look = self.scores.sample(arm, metric), self.style(arm.source, markersize=6)
             seeds = scale * np.array(list(sample.units.values()))
             axes.plot(
                 seeds, np.full(len(seeds), row + 0.24), "|", color=look["color"], markersize=5
@@ -82,12 +70,12 @@ class Plots:
                 has_paper = True
             note = " ".join(filter(None, (number(sample.mean, metric), gaps(sample))))
             axes.text(1.02, row, note, transform=axes.get_yaxis_transform(), va="center", size=8)
-        better = "lower" if metric in LOWER_IS_BETTER else "higher"
+        better = "higher" if METRICS[metric].higher_is_better else "lower"
         for axes in panels.values():
             axes.set_yticks(range(len(rows)), rows)
             axes.set(
                 ylim=(len(rows) - 0.4, -0.6),
-                xlabel=f"{self.plan.split} {metric_name(metric)}, {better} is better",
+                xlabel=f"{self.plan.split} {METRICS[metric].label}, {better} is better",
             )
             axes.grid(axis="x")
         keys = {
@@ -112,7 +100,7 @@ class Plots:
             panels[arm.encoder].set(
                 xticks=offsets, xlabel="offset of the word to name", ylim=(0, 104)
             )
-        return self._finished(figure, arms, f"{self.plan.split} {metric_name('accuracy')}")
+        return self._finished(figure, arms, f"{self.plan.split} {ACCURACY.label}")
 
     def learning_curves(self, arms: list[Arm]) -> Figure:
         """One encoder's, in one panel for each target."""
@@ -131,7 +119,7 @@ class Plots:
                 else [10**n for n in range(7) if sizes[0] <= 10**n <= sizes[-1]] or sizes[::3],
             )
             axes.set(ylim=(0, 104), xlabel="training examples")
-        return self._finished(figure, arms, f"{self.plan.split} {metric_name('accuracy')}")
+        return self._finished(figure, arms, f"{self.plan.split} {ACCURACY.label}")
 
     def by_model_size(self, arms: list[Arm], metric: str) -> Figure:
         """`arms` are of one target, and differ in their encoder."""
@@ -152,11 +140,11 @@ class Plots:
             self._line(panels[titles[size]], source, [weights[arm] for arm in own], samples, metric)
             _log_axis(
                 panels[titles[size]],
-                sorted({weights[arm] for arm in arms if arm.source == "scratch"}),
+                sorted({weights[arm] for arm in arms if arm.source == SCRATCH.name}),
             )
             panels[titles[size]].set_xlabel("parameters")
             panels[titles[size]].tick_params("x", labelrotation=45)
-        return self._finished(figure, arms, f"{self.plan.split} {metric_name(metric)}")
+        return self._finished(figure, arms, f"{self.plan.split} {METRICS[metric].label}")
 
     def by_step(self, arms: list[Arm], metric: str) -> Figure:
         arms = [arm for arm in arms if arm.source != PUBLISHED and self.scores.results(arm)]
@@ -170,9 +158,9 @@ class Plots:
                 ]
                 self._line(axes, source, steps, samples, metric)
             elif samples[0].mean is not None:
-                axes.axhline(samples[0].mean * scale_of(metric), **self.look(source))
+                axes.axhline(samples[0].mean * METRICS[metric].scale, **self.style(source))
             axes.set_xlabel("pretraining steps")
-        return self._finished(figure, arms, f"{self.plan.split} {metric_name(metric)}")
+        return self._finished(figure, arms, f"{self.plan.split} {METRICS[metric].label}")
 
     def by_tokens(self, arms: list[Arm]) -> Figure:
         arms = [arm for arm in arms if arm.step is None]
@@ -182,7 +170,7 @@ class Plots:
             for arm in (arm for arm in arms if arm.encoder == encoder):
                 for cell in self.scores.choice(arm).cells:
                     tokens, losses = zip(*self.scores.records[cell.run]["curve"], strict=True)
-                    axes.plot(tokens, losses, **self.look(arm.source, marker="", linewidth=1))
+                    axes.plot(tokens, losses, **self.style(arm.source, marker="", linewidth=1))
                     ends += [min(losses), losses[min(1, len(losses) - 1)]]
             axes.axhline(goal, color="#BBBBBB", linewidth=1, zorder=0)
             axes.annotate(
@@ -203,16 +191,12 @@ class Plots:
         gains = np.full((len(rows), len(targets)), np.nan)
         notes = {}
         for arm in arms:
-            metric, place = (
-                self.scores.headline(arm.target),
-                (rows.index(arm_name(arm)), targets.index(arm.target)),
-            )
+            metric = self.scores.headline(arm.target)
+            place = (rows.index(arm_name(arm)), targets.index(arm.target))
             sample = self.scores.sample(arm, metric)
             base = self._baseline([other for other in arms if other.target == arm.target], metric)
             if base and sample.mean is not None:
-                gains[place] = (
-                    100 * (sample.mean / base - 1) * (-1 if metric in LOWER_IS_BETTER else 1)
-                )
+                gains[place] = 100 * (sample.mean / base - 1) * METRICS[metric].sign
             notes[place] = number(sample.mean, metric) + "*" * bool(gaps(sample))
         columns = targets
         if len(targets) > max(_WIDEST, len(rows)):
@@ -236,18 +220,13 @@ class Plots:
     def _baseline(self, arms: list[Arm], metric: str) -> float | None:
         """`random`, or else `scratch`, or else the mean of all the arms."""
         means = {arm: mean for arm in arms if (mean := self.scores.sample(arm, metric).mean)}
-        controls = (
-            mean
-            for name in ("random", "scratch")
-            for arm, mean in means.items()
-            if arm.source == name
-        )
+        controls = (mean for name in BASELINES for arm, mean in means.items() if arm.source == name)
         return next(controls, fmean(means.values()) if means else None)
 
     def _line(
         self, axes: Axes, source: str, places: Sequence[float], samples: list[Sample], metric: str
     ) -> None:
-        scale, look = scale_of(metric), self.look(source)
+        scale, look = METRICS[metric].scale, self.style(source)
         means = [math.nan if sample.mean is None else scale * sample.mean for sample in samples]
         halves = [scale * (half_interval(list(sample.units.values())) or 0) for sample in samples]
         axes.errorbar(places, means, halves, linewidth=1.3, elinewidth=0.5, **look)
@@ -260,7 +239,7 @@ class Plots:
         for axes in figure.axes[::_COLUMNS]:
             axes.set_ylabel(label)
         sources = distinct(arm.source for arm in sorted(arms, key=lambda arm: arm.is_control))
-        _legend(figure, {source_name(source): self.look(source) for source in sources})
+        _legend(figure, {source_name(source): self.style(source) for source in sources})
         return figure
 
 

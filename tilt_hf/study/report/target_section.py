@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
 from statistics import fmean
 
+from tilt_hf.settings.controls import CONTROLS, SCRATCH
+from tilt_hf.settings.tasks import ALL_TOKENS, METRICS, TOKENS
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.statistics import Difference, first_reach
-from tilt_hf.study.analysis.verdicts import Evidence, examine
-from tilt_hf.study.plan import METRICS, SHUFFLED, Arm, Comparison
-from tilt_hf.study.report.blocks import Block, Heading, Picture, Table, Text
+from tilt_hf.study.analysis.verdicts import Evidence, compare_all
+from tilt_hf.study.plan import Arm, Comparison
+from tilt_hf.study.report.formats import Block, Heading, Picture, Table, Text
 from tilt_hf.study.report.papers import reported
 from tilt_hf.study.report.plots import Plots, distinct
-from tilt_hf.study.report.wording import arm_name, large, metric_name, number, p_value, summary
+from tilt_hf.study.report.wording import arm_name, large, number, p_value, summary
 
 GOAL_ACCURACY = 0.9  # unless the target has a goal of its own
-_CONTROLS = ("shuffled", "random", "random_norm", "scratch")
 
 
 class TargetReport:
@@ -24,12 +26,12 @@ class TargetReport:
         self.arms = scores.arms(name)
         self.ran = [arm for arm in self.arms if scores.results(arm)]
         pairs = [
-            (arm, control)
-            for arm in self.arms
-            for name in (SHUFFLED + arm.source, *_CONTROLS[1:])
-            if not arm.is_control and (control := arm._replace(source=name, step=None)) in self.arms
+            (arm, other)
+            for arm, other in product(self.arms, self.arms)
+            if other.is_control and not arm.is_control
+            if other.encoder == arm.encoder and other.origin in (None, arm.source)
         ]
-        self.against_controls = examine(
+        self.against_controls = compare_all(
             scores, [Comparison("better", *pair, self.metric) for pair in pairs]
         )
 
@@ -45,7 +47,7 @@ class TargetReport:
             yield self._control_table()
         tuned = [arm for arm in self.ran if self.scores.is_tuned(arm)]
         if (
-            self.target.task == "lm"
+            TOKENS in self.target.spec.metrics
             and not self.target.members
             and any(not a.is_control for a in tuned)
         ):
@@ -68,7 +70,7 @@ class TargetReport:
 
     def _figures(self) -> Iterator[Picture]:
         name, plots = self.name, self.plots
-        if self.target.task == "probe":
+        if self.target.spec.has_offsets:
             if any(arm.step is None for arm in self.ran):
                 yield Picture(
                     name,
@@ -78,14 +80,14 @@ class TargetReport:
         elif not self.target.sizes:
             yield Picture(
                 name,
-                f"{name}: {metric_name(self.metric)} by source.",
+                f"{name}: {METRICS[self.metric].label} by source.",
                 plots.by_source(self.arms, self.metric),
             )
         if any(arm.step for arm in self.ran):
             caption = f"{name}: transfer from several points of pretraining."
             yield Picture(f"{name} by step", caption, plots.by_step(self.arms, self.metric))
         final = [arm for arm in self.ran if arm.step is None]
-        scratch = [self.scores.results(arm)[0] for arm in final if arm.source == "scratch"]
+        scratch = [self.scores.results(arm)[0] for arm in final if arm.source == SCRATCH.name]
         in_average = any(name in other.members for other in self.scores.plan.targets.values())
         is_one_family = len({run["body"]["encoder"] for run in scratch}) == 1
         if (
@@ -93,22 +95,20 @@ class TargetReport:
             and not in_average
             and len({r["compute"]["parameters"] for r in scratch}) > 1
         ):
-            figure = plots.by_model_size(final, METRICS[self.target.task][0])
+            figure = plots.by_model_size(final, self.target.spec.headline.name)
             yield Picture(f"{name} by model size", f"{name}: by the size of the model.", figure)
 
     def _labels(self, arm: Arm) -> list[str]:
         return [arm.encoder, arm_name(arm)]
 
     def _score_table(self) -> Table:
-        metrics = ["las", "uas"] if self.target.task == "parse" else [self.metric]
-        if any(self.scores.sample(arm, "long_accuracy").runs for arm in self.ran):
-            metrics.append("long_accuracy")
+        others = [metric.name for metric in self.target.spec.metrics if metric.in_table]
+        metrics = [self.metric]
+        metrics += [m for m in others if any(self.scores.sample(arm, m).runs for arm in self.ran)]
         rows = []
         for arm in self.arms:
-            samples, paper = (
-                [self.scores.sample(arm, m) for m in metrics],
-                reported(self.scores, arm),
-            )
+            samples = [self.scores.sample(arm, m) for m in metrics]
+            paper = reported(self.scores, arm)
             rows.append(
                 [
                     *self._labels(arm),
@@ -123,7 +123,7 @@ class TargetReport:
             "source",
             "chosen on validation",
             "seeds",
-            *map(metric_name, metrics),
+            *(METRICS[metric].label for metric in metrics),
             "the paper (± s.d.)",
         ]
         caption = f"{self.name}, {self.scores.plan.split}: the mean and its 95% interval."
@@ -134,10 +134,8 @@ class TargetReport:
         for arm in self.arms:
             sized = [arm._replace(size=size) for size in sizes]
             samples = [self.scores.sample(one, "accuracy") for one in sized]
-            area, long = (
-                self.scores.sample(arm, "area"),
-                self.scores.sample(sized[-1], "long_accuracy"),
-            )
+            area = self.scores.sample(arm, "area")
+            long = self.scores.sample(sized[-1], "long_accuracy")
             means = [sample.mean for sample in samples if sample.mean is not None]
             chosen = [self.scores.choice(one).variant for one in sized]
             rows.append(
@@ -169,7 +167,7 @@ class TargetReport:
     def _control_table(self) -> Table:
         def cell(evidence: Evidence) -> str:
             if evidence.p_holm is None or evidence.difference is None:
-                return evidence.obstacle
+                return evidence.skip_reason
             gap = number(evidence.difference.estimate, self.metric, "+")
             return f"{gap} (p {p_value(evidence.p_holm)})"
 
@@ -178,14 +176,14 @@ class TargetReport:
             for one in self.against_controls
         }
         rows = [
-            [*self._labels(arm), *(cells.get((arm, name), "") for name in _CONTROLS)]
+            [*self._labels(arm), *(cells.get((arm, name), "") for name in CONTROLS)]
             for arm in distinct(arm for arm, _ in cells)
         ]
         caption = (
-            f"{self.name}: each source's {metric_name(self.metric)} less each control's. The "
+            f"{self.name}: each source's {METRICS[self.metric].label} less each control's. The "
             "p-values have Holm's correction over this table."
         )
-        header = ["encoder", "source", *(f"less {name}" for name in _CONTROLS)]
+        header = ["encoder", "source", *(f"less {name}" for name in CONTROLS)]
         return Table(f"{self.name} controls", caption, header, rows, labels=2, is_detail=True)
 
     def _tokens(self, tuned: list[Arm]) -> Iterator[Block]:
@@ -200,7 +198,7 @@ class TargetReport:
         rows = []
         for arm in tuned:
             row = [*self._labels(arm), f"{self.scores.goal(self.name, arm.encoder):.3f}"]
-            for metric in ("tokens", "tokens_with_warm_start"):
+            for metric in (TOKENS.name, ALL_TOKENS.name):
                 row += [summary(self.scores.sample(arm, metric), metric), self._saving(arm, metric)]
             rows.append(row)
         header = [
@@ -222,8 +220,8 @@ class TargetReport:
 
     def _saving(self, arm: Arm, metric: str) -> str:
         """From Welch's interval for the difference of the logarithms."""
-        samples = [self.scores.sample(one, metric) for one in (arm, Arm("scratch", *arm[1:3]))]
-        if arm.source == "scratch" or any(s.failed or s.left or s.unscored for s in samples):
+        samples = [self.scores.sample(one, metric) for one in (arm, Arm(SCRATCH.name, *arm[1:3]))]
+        if arm.source == SCRATCH.name or any(s.failed or s.left or s.unscored for s in samples):
             return ""
         own, scratch = ([math.log(tokens) for tokens in s.units.values()] for s in samples)
         text = f"{-math.expm1(fmean(own) - fmean(scratch)):.0%}"

@@ -2,33 +2,15 @@
 
 from collections.abc import Iterable
 
-from tilt_hf.study.analysis.scores import LOWER_IS_BETTER, Sample
+from tilt_hf.settings.tasks import METRICS
+from tilt_hf.study.analysis.scores import Sample
 from tilt_hf.study.analysis.statistics import half_interval
-from tilt_hf.study.plan import SHUFFLED, Arm
-
-_NAMES = {
-    "las": "LAS (%)",
-    "uas": "UAS (%)",
-    "accuracy": "accuracy (%)",
-    "long_accuracy": "accuracy on longer inputs (%)",
-    "area": "area under the curve (%)",
-    "tokens": "real tokens to the goal",
-    "tokens_with_warm_start": "tokens to the goal, with the warm start",
-}
-
-
-def metric_name(metric: str) -> str:
-    return _NAMES.get(metric, metric)
-
-
-def scale_of(metric: str) -> int:
-    """Shares are shown in percent."""
-    return 1 if metric in LOWER_IS_BETTER else 100
+from tilt_hf.study.plan import Arm, control_of, origin_of
 
 
 def number(value: float | None, metric: str, sign: str = "") -> str:
-    digits = 3 if metric == "loss" else 0 if metric.startswith("tokens") else 1
-    return "" if value is None else f"{value * scale_of(metric):{sign},.{digits}f}"
+    shown = METRICS[metric]
+    return "" if value is None else f"{value * shown.scale:{sign},.{shown.digits}f}"
 
 
 def interval(bounds: tuple[float, float], metric: str) -> str:
@@ -52,7 +34,8 @@ def p_value(p: float | None) -> str:
 
 
 def source_name(source: str) -> str:
-    return f"{source.removeprefix(SHUFFLED)}, shuffled" if source.startswith(SHUFFLED) else source
+    control, origin = control_of(source), origin_of(source)
+    return f"{origin}, {control.name}" if control and origin else source
 
 
 def arm_name(arm: Arm, fields: Iterable[str] = ("source", "step")) -> str:

@@ -11,15 +11,21 @@ import pandas as pd
 
 from tilt_hf.errors import require
 from tilt_hf.figures import rendered, styled
-from tilt_hf.storage.files import read_versioned, write_bytes, write_json, writing_to
-from tilt_hf.study.analysis.scores import Scores
-from tilt_hf.study.analysis.table import results_table
+from tilt_hf.storage import read_versioned, write_bytes, write_json, writing_to
+from tilt_hf.study.analysis.scores import Scores, results_table
 from tilt_hf.study.analysis.verdicts import Evidence, judge
 from tilt_hf.study.folder import REPORT, StudyFolder
 from tilt_hf.study.plan import Plan
-from tilt_hf.study.report.blocks import Block, Picture, Table
 from tilt_hf.study.report.content import content
-from tilt_hf.study.report.formats import as_csv, as_html, as_latex, as_markdown
+from tilt_hf.study.report.formats import (
+    Block,
+    Picture,
+    Table,
+    as_csv,
+    as_html,
+    as_latex,
+    as_markdown,
+)
 from tilt_hf.study.report.target_section import TargetReport
 
 FORMAT_VERSION = 1
@@ -95,7 +101,7 @@ def _row(evidence: Evidence, claim: str) -> dict[str, Any]:
         "p": evidence.p,
         "p_holm": evidence.p_holm,
         "outcome": evidence.outcome,
-        "obstacle": evidence.obstacle,
+        "obstacle": evidence.skip_reason,
     }
 
 

@@ -1,4 +1,4 @@
-"""Dealing a task's inputs into balanced splits that share none.
+"""Dividing a task's inputs among balanced splits that have none in common.
 
 Inputs are drawn in rounds: one new problem for each class. Rounds go to the splits in a fixed
 cycle, so no split's rows depend on any split's size, and a smaller split is a prefix of a larger.
@@ -12,11 +12,11 @@ from numbers import Integral
 from typing import Any
 
 from tilt_hf.errors import require, unknown_name
-from tilt_hf.synthetic.dice import Dice
+from tilt_hf.seeding import Dice
 from tilt_hf.synthetic.language import WORD_RULE, is_word
 from tilt_hf.synthetic.nilm.registry import HARD, NILM_TASKS, get_task
 from tilt_hf.synthetic.nilm.task import NearMissTask, NilmTask, Symbols
-from tilt_hf.synthetic.own_code import address_of
+from tilt_hf.synthetic.own_code import import_path
 from tilt_hf.tokens import LONG, SPLITS
 
 MAX_EXAMPLES = 1_000_000
@@ -30,7 +30,7 @@ class NilmExamples:
     """One config of NILM under one seed."""
 
     def __init__(self, name: str | type[NilmTask], seed: int = 0) -> None:
-        name = str(address_of(name))
+        name = str(import_path(name))
         self.task = get_task(name)
         require(isinstance(seed, Integral) and seed >= 0, f"seed must be 0 or more, not {seed!r}.")
         self.given, self.seed = name, int(seed)
@@ -56,10 +56,8 @@ class NilmExamples:
             stop <= MAX_EXAMPLES, f"A split of NILM may have at most {MAX_EXAMPLES:,} examples."
         )
         labels = range(len(self.task.classes))
-        rounds, dice = (
-            math.ceil(stop / len(labels)),
-            Dice.seeded(self.seed, self.name, split, "order"),
-        )
+        rounds = math.ceil(stop / len(labels))
+        dice = Dice.seeded(self.seed, self.name, split, "order")
         while self._rounds[split] < rounds:
             next(self._dealers[split])
         order = [(index, label) for index in range(rounds) for label in dice.shuffled(labels)]

@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import cache
 from typing import ClassVar
 
-from tilt_hf.synthetic.dice import Dice
+from tilt_hf.seeding import Dice
 from tilt_hf.synthetic.nilm.task import DIGITS, NilmTask, Symbols
 
 _LARGEST_OPERAND, _REACH = 10_000, 15

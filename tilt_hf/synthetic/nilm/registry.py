@@ -3,11 +3,11 @@
 from itertools import cycle, islice
 
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.storage.files import value_digest
+from tilt_hf.seeding import Dice
+from tilt_hf.storage import value_digest
 from tilt_hf.synthetic import own_code
-from tilt_hf.synthetic.dice import Dice
 from tilt_hf.synthetic.language import config_name
-from tilt_hf.synthetic.nilm import numbers, patterns, strings
+from tilt_hf.synthetic.nilm import numbers, strings
 from tilt_hf.synthetic.nilm.task import NearMissTask, NilmTask
 
 HARD = "_hard"
@@ -20,8 +20,8 @@ _TASKS: list[NilmTask] = [
     numbers.Mean(),
     numbers.Median(),
     numbers.Mode(),
-    patterns.Regex012(),
-    patterns.RegexAbcde(),
+    strings.Regex012(),
+    strings.RegexAbcde(),
     strings.Palindrome(),
     strings.Anagram(),
     strings.Isogram(),
@@ -39,13 +39,13 @@ NILM_TASKS = {task.name: task for task in _TASKS} | {
 
 def is_task(name: str) -> bool:
     """Whether `name` stands for a generated task, and not for files. No code is run to find out."""
-    return name in NILM_TASKS or own_code.is_address(name)
+    return name in NILM_TASKS or own_code.is_import_path(name)
 
 
 def get_task(name: str) -> NilmTask:
     if name in NILM_TASKS:
         return NILM_TASKS[name]
-    if not own_code.is_address(name):
+    if not own_code.is_import_path(name):
         raise unknown_name("NILM task", name, NILM_TASKS)
     own = own_code.load_class(name)
     require(issubclass(own.kind, NilmTask), f"{name} is not a subclass of tilt_hf.NilmTask.")
@@ -55,10 +55,8 @@ def get_task(name: str) -> NilmTask:
         raise TiltError(f"{name} needs the methods solve and make ({error}).") from error
     task.name = config_name(task.name or own.kind.__name__).removesuffix(HARD)
     task.description = task.description or own.summary
-    dice, labels = (
-        Dice.seeded(0, "digest"),
-        islice(cycle(range(len(task.classes))), own_code.SAMPLE),
-    )
+    dice = Dice.seeded(0, "digest")
+    labels = islice(cycle(range(len(task.classes))), own_code.SAMPLE)
     sample = [task.text(task.make(label, dice)) for label in labels]
     task.address, task.sha256 = own.address, value_digest([own.sha256, task.classes, sample])
     return task

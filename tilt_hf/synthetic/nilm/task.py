@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import ClassVar
 
 from tilt_hf.errors import TiltError
-from tilt_hf.synthetic.dice import Dice
+from tilt_hf.seeding import Dice
 
 Symbols = list[str]
 NO_YES = ("no", "yes")

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback
 
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.training.bodies.identity import tensor_digest
-from tilt_hf.training.bodies.parts import body_module, is_norm
+from tilt_hf.settings.controls import FINAL_NORM
+from tilt_hf.training.bodies.parts import encoder_module, final_norm, is_norm
+from tilt_hf.training.bodies.weights import tensor_digest
 
 NORMS = "norms"
 
@@ -20,9 +21,9 @@ class FrozenEncoderCallback(TrainerCallback):
     model without its embedding tables. Dropout in the body stays as the model's config sets it.
 
     Args:
-        trainable: Parts of the body that still train: `"norms"` for every normalisation layer, or
-            any part of a dotted name, such as `"final_norm"`, `"layers.0"` or `"feed_forward"`.
-            With a dot before it, the part must start the name.
+        trainable: Parts of the body that still train: `"norms"` for every normalisation layer,
+            `"final_norm"` for the one after the last layer, or any part of a dotted name, such as
+            `"layers.0"` or `"feed_forward"`. With a dot before it, the part must start the name.
         encoder: The dotted name of the body, where it is neither of the above.
 
     Attributes:
@@ -41,14 +42,10 @@ class FrozenEncoderCallback(TrainerCallback):
             parameter.requires_grad_(False)
         return model
 
-    def on_init_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.freeze(kwargs["model"])
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         frozen = self._frozen(kwargs["model"])
         # `model_init` rebuilds the model, and `add_callback` comes after `on_init_end`.
         if any(parameter.requires_grad for parameter in frozen.values()):
@@ -61,9 +58,7 @@ class FrozenEncoderCallback(TrainerCallback):
         self.verified = []
         self._digests = _digests(frozen)
 
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         now = _digests(self._frozen(kwargs["model"]))
         changed = [name for name, digest in self._digests.items() if now[name] != digest]
         if changed:
@@ -79,7 +74,9 @@ class FrozenEncoderCallback(TrainerCallback):
             for name, parameter in body.named_parameters()
             if not (whole_base and id(parameter) in tables)
         }
-        for name in [name for part in self.trainable for name in _names_in(body, part)]:
+        norm = final_norm(model) if self.encoder is None else None
+        parts = (f".{norm}" if part == FINAL_NORM and norm else part for part in self.trainable)
+        for name in [name for part in parts for name in _names_in(body, part)]:
             frozen.pop(name, None)
         return frozen
 
@@ -89,7 +86,7 @@ class FrozenEncoderCallback(TrainerCallback):
             if self.encoder not in modules:
                 raise unknown_name("module", self.encoder, filter(None, modules))
             return modules[self.encoder]
-        body = body_module(model)
+        body = encoder_module(model)
         if not isinstance(body, nn.Module):
             raise TiltError(f"Cannot find the body of {type(model).__name__}: pass encoder='name'.")
         return body

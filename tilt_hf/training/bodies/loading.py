@@ -1,6 +1,9 @@
 """Reading a checkpoint: its config, its weights and its tokenizer."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -11,10 +14,53 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from tilt_hf import models
+from tilt_hf.data.files.splits import label
+from tilt_hf.data.tokenizers import elmo_tokenizer
 from tilt_hf.errors import TiltError, require
-from tilt_hf.models import TiltConfig, TiltModel
-from tilt_hf.runs.folder import RunFolder
-from tilt_hf.training.bodies.quiet import without_library_noise
+from tilt_hf.families import family_of
+from tilt_hf.hub.pull import locate
+from tilt_hf.models import ElmoConfig
+from tilt_hf.runs import RunFolder
+from tilt_hf.settings.common import ELMO
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model as a user names it: a folder, a Hub id, or the built-in ELMo, which has no folder."""
+
+    name: str  # fit to publish: no local folder is in it
+    config: Any
+    folder: Path | None = None
+
+    @classmethod
+    def open(
+        cls, name: str, revision: str | None = None, token: str | None = None, weights: bool = True
+    ) -> "Checkpoint":
+        folder = locate(name, revision, token, weights=weights)
+        is_local = Path(name).expanduser().is_dir()
+        return cls(label(folder) if is_local else name, read_config(folder), folder)
+
+    @classmethod
+    def elmo(cls) -> "Checkpoint":
+        return cls(ELMO, ElmoConfig())
+
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.folder) if self.folder else elmo_tokenizer()
+
+
+@contextmanager
+def quiet_transformers(*, warnings: bool = False) -> Iterator[None]:
+    """Hide its bars, and unless `warnings` its report of a head that we leave behind on purpose."""
+    log = transformers.logging
+    verbosity, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity(verbosity if warnings else log.ERROR)
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(verbosity)
+        if had_bars:
+            log.enable_progress_bar()
 
 
 def read_config(folder: Path) -> Any:
@@ -38,16 +84,16 @@ def read_config(folder: Path) -> Any:
         ) from error
 
 
-def load_checkpoint(folder: Path, *, bare: bool = False) -> Any:
+def load_model(folder: Path, *, bare: bool = False) -> Any:
     """The model in `folder`, as the class that saved it, or with `bare` without its head."""
     config = read_config(folder)
     saved_as = (config.architectures or [""])[0]
     model_class: Any = getattr(models, saved_as, None) or getattr(transformers, saved_as, None)
     is_model = isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)
     if bare or not is_model:
-        model_class = TiltModel if isinstance(config, TiltConfig) else transformers.AutoModel
+        model_class = family_of(config).bare_class
     try:
-        with without_library_noise():
+        with quiet_transformers():
             model, report = model_class.from_pretrained(
                 folder, config=config, dtype=torch.float32, output_loading_info=True
             )
@@ -63,7 +109,7 @@ def load_checkpoint(folder: Path, *, bare: bool = False) -> Any:
 
 def load_for_inference(folder: Path) -> tuple[Any, Any]:
     """The model, on a GPU if there is one, and its tokenizer."""
-    model = load_checkpoint(folder).to("cuda" if torch.cuda.is_available() else "cpu")
+    model = load_model(folder).to("cuda" if torch.cuda.is_available() else "cpu")
     return model, load_tokenizer(folder)
 
 

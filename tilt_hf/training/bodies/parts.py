@@ -56,7 +56,7 @@ def is_norm(module: nn.Module) -> bool:
     return "Norm" in type(module).__name__
 
 
-def body_module(model: Any) -> Any:
+def encoder_module(model: Any) -> Any:
     """The base model's `encoder`, or the base model itself where it has none. None if neither."""
     base = getattr(model, "base_model", None)
     return getattr(model if base is None else base, "encoder", base)
@@ -64,7 +64,7 @@ def body_module(model: Any) -> Any:
 
 def final_norm(model: Any) -> str | None:
     """The dotted name, within the body, of the norm that follows its last layer."""
-    body = body_module(model)
+    body = encoder_module(model)
     start = "decoder." if hasattr(body, "decoder") else ""  # as in OPT
     trunk = body.decoder if start else body
     if hasattr(trunk, "rel_embeddings"):  # DeBERTa's norm here is for its table of positions

@@ -1,29 +1,25 @@
 """`transplant`: an encoder's body under a new vocabulary and head."""
 
 import os
+import pkgutil
 from collections.abc import Collection
 from typing import Any
 
 import torch
-from transformers import (
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.data.tokenizers import vocabulary_of
 from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.families import Family, family_of
 from tilt_hf.hub.pull import locate
-from tilt_hf.models import ElmoConfig, TiltConfig
-from tilt_hf.runs.folder import RunResult
-from tilt_hf.tasks.registry import TASK_CLASSES
-from tilt_hf.training.bodies import stock
-from tilt_hf.training.bodies.identity import body_of, build_config
-from tilt_hf.training.bodies.loading import load_checkpoint
+from tilt_hf.runs import RunResult
+from tilt_hf.settings.controls import CONTROLS
+from tilt_hf.settings.tasks import TASKS, TaskSpec
+from tilt_hf.training.bodies.loading import load_model
 from tilt_hf.training.bodies.parts import chosen_parameters
-from tilt_hf.training.bodies.seeds import seeded
+from tilt_hf.training.bodies.weights import seeded
 
-WEIGHTS = ("pretrained", "shuffled", "random")
-_TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
+Tensors = dict[str, torch.Tensor]
 
 
 def transplant(
@@ -59,95 +55,85 @@ def transplant(
         revision: The branch, tag or commit of a Hub model.
         config: Values of the config outside the body's shape, such as `dropout`.
     """
-    if task not in TASK_CLASSES:
-        raise unknown_name("task", task, TASK_CLASSES)
-    if weights not in WEIGHTS:
-        raise unknown_name("weights", weights, WEIGHTS)
+    if task not in TASKS:
+        raise unknown_name("task", task, TASKS)
+    kinds = ["pretrained", *(c.name for c in CONTROLS.values() if c.needs_checkpoint), "random"]
+    if weights not in kinds:
+        raise unknown_name("weights", weights, kinds)
     require((tokenizer is None) != (vocab_size is None), "Give a tokenizer or a vocab_size.")
     if isinstance(model, RunResult):
         model = model.output_dir
     if isinstance(model, str | os.PathLike):
-        model = load_checkpoint(locate(os.fspath(model), revision), bare=True)
+        model = load_model(locate(os.fspath(model), revision), bare=True)
     old = model if isinstance(model, PreTrainedConfig) else model.config
     require(
         weights == "random" or model is not old,
         "A config has no weights to carry over. Pass a model, or weights='random'.",
     )
-    require_fit(old, task)
-    fixed = sorted(config.keys() & body_of(old).keys())
+    family, task_class = family_of(old), TASKS[task].load_class()
+    require_fit(family, TASKS[task])
+    fixed = sorted(config.keys() & family.describe_body().keys())
     require(not fixed, f"{', '.join(fixed)} belongs to the body, so a transplant cannot change it.")
 
-    vocabulary: dict[str, Any] = {"vocab_size": vocab_size}
-    if tokenizer is not None:
-        vocabulary = {"vocab_size": len(tokenizer)} | {
-            name: getattr(tokenizer, name) for name in _TOKEN_IDS
-        }
-        is_stock_decoder = task == "lm" and not isinstance(old, TiltConfig)
-        if is_stock_decoder and tokenizer.pad_token_id in (
-            tokenizer.bos_token_id,
-            tokenizer.eos_token_id,
-        ):
-            vocabulary["pad_token_id"] = None  # a padding row starts at zero, and never learns
+    vocabulary = {"vocab_size": vocab_size} if tokenizer is None else vocabulary_of(tokenizer)
+    vocabulary = family.vocabulary(vocabulary, keep_embeddings, task_class)
     with seeded(seed, "transplanted weights"):
-        new = _untrained(old, task, vocabulary | config, keep_embeddings)
+        new = family.build(task_class, **vocabulary | config)
     if weights != "random":
-        chosen = chosen_parameters(
-            model.base_model, [parts] if isinstance(parts, str) else parts, layers
-        )
-        carried = _carried(model, chosen, keep_embeddings)
-        new.base_model.load_state_dict(
-            _shuffled(carried, seed) if weights == "shuffled" else carried, strict=False
-        )
+        base = model.base_model
+        chosen = chosen_parameters(base, [parts] if isinstance(parts, str) else parts, layers)
+        carried = {name: tensor for name, tensor in body_tensors(model).items() if name in chosen}
+        require(carried, "No weight is in one of these parts and in one of these layers.")
+        if keep_embeddings:
+            carried |= _tensors_in(base, base.get_input_embeddings())
+        new.base_model.load_state_dict(transformed(carried, weights, seed), strict=False)
     return new
 
 
-def require_fit(config: Any, task: str) -> None:
+def require_fit(family: Family, task: TaskSpec) -> None:
+    def fits(other: TaskSpec) -> bool:
+        return not other.trains or family.head_class(other.load_class()) is not None
+
+    kind = family.config.model_type
+    if fits(task) and family.objective in task.objectives:
+        return
+    others = [t.name for t in TASKS.values() if fits(t) and family.objective in t.objectives]
+    cure = f"The tasks that take it are: {', '.join(others)}."
     require(
-        isinstance(config, TiltConfig) or TASK_CLASSES[task].stock_class,
-        f"The task {task} is for the encoders of tilt_hf, but this is a {config.model_type} model. "
-        "The task classify takes any, and lm any decoder.",
+        fits(task),
+        f"The task {task.name} is for the encoders of tilt_hf, but this is a {kind} model. {cure}",
     )
-    require(
-        task != "lm" or isinstance(config, TiltConfig) or stock.objective_of(config) == "clm",
-        f"A {config.model_type} model sees the word that it should predict, so it does not fit the "
-        "task lm. The task classify takes it.",
+    leak = "bidirectional, and sees the word that it should predict"
+    raise TiltError(
+        f"This {kind} model is {leak if family.is_bidirectional else 'causal'}, so it does not fit "
+        f"the task {task.name}. Use one pretrained with --objective {task.objectives[0]}. {cure}"
     )
 
 
-def _untrained(old: Any, task: str, values: dict[str, Any], keep_embeddings: bool) -> Any:
-    if isinstance(old, ElmoConfig):  # its vocabulary is the words it predicts, not the tokenizer's
-        values = {name: values[name] for name in values.keys() - {"vocab_size", *_TOKEN_IDS}}
-    elif keep_embeddings:  # a table may have rows to spare
-        fits = values["vocab_size"] <= old.vocab_size
-        require(fits, f"The embeddings have only {old.vocab_size:,} rows, so they cannot be kept.")
-        values = values | {"vocab_size": old.vocab_size}
-    if not isinstance(old, TiltConfig):
-        config = stock.configured(old, values.pop("dropout", None), problem_type=None, **values)
-        return stock.built(TASK_CLASSES[task].stock_class, config)
-    try:
-        values = {"dropout": old.dropout} | body_of(old) | values
-        return TASK_CLASSES[task].model_class(build_config(**values))
-    except ValueError as error:
-        raise TiltError(str(error)) from error
-
-
-def _carried(model: Any, chosen: set[str], keep_embeddings: bool) -> dict[str, torch.Tensor]:
-    """The base model's tensors that go over. The embeddings come last."""
+def body_tensors(model: Any) -> Tensors:
+    """The body's tensors without the input embeddings, by their names in the base model."""
     base = model.base_model
-    embeddings = {id(parameter) for parameter in base.get_input_embeddings().parameters()}
-    tensors = dict(base.named_parameters())
-    body = {name: t for name, t in tensors.items() if name in chosen and id(t) not in embeddings}
-    if isinstance(model.config, TiltConfig):
-        body = {name: t for name, t in body.items() if name.startswith("encoder.")}
-    require(body, "No weight is in one of these parts and in one of these layers.")
-    kept = {name: t for name, t in tensors.items() if id(t) in embeddings and keep_embeddings}
-    return {name: tensor.detach() for name, tensor in (body | kept).items()}
+    embeddings = _tensors_in(base, base.get_input_embeddings())
+    body = _tensors_in(base, family_of(model.config).body(model))
+    return {name: tensor for name, tensor in body.items() if name not in embeddings}
 
 
-def _shuffled(body: dict[str, torch.Tensor], seed: int) -> dict[str, torch.Tensor]:
+def _tensors_in(base: torch.nn.Module, part: torch.nn.Module) -> Tensors:
+    own = set(map(id, part.parameters()))
+    return {name: tensor.detach() for name, tensor in base.named_parameters() if id(tensor) in own}
+
+
+def transformed(tensors: Tensors, weights: str, seed: int) -> Tensors:
+    """As the control `weights` has them. Pretrained ones stay as they are."""
+    if weights not in CONTROLS:
+        return tensors
+    with seeded(seed, f"{weights} control"):
+        return pkgutil.resolve_name(str(CONTROLS[weights].transform))(tensors)
+
+
+def shuffle_tensors(tensors: Tensors) -> Tensors:
     """The same values in each tensor, and so the same scales, with no structure left."""
-    with seeded(seed, "shuffled control"):
-        return {
-            name: tensor.cpu().flatten()[torch.randperm(tensor.numel())].view(tensor.shape)
-            for name, tensor in body.items()
-        }
+    return {
+        name: tensor.cpu().flatten()[torch.randperm(tensor.numel())].view(tensor.shape)
+        for name, tensor in tensors.items()
+    }

@@ -1,19 +1,33 @@
-"""The device and precision of a run, and the record of what it ran on."""
+"""The device and precision of a run, whether it fits there, and the record of what it ran on."""
 
+import errno
 import os
 import platform
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from accelerate import DeepSpeedPlugin
+from safetensors import SafetensorError
 
 import tilt_hf
-from tilt_hf.errors import require
+from tilt_hf.errors import TiltError, require
+from tilt_hf.families import Family
+from tilt_hf.runs import RESULTS
 from tilt_hf.settings.common import RunSettings
 
 # Below this width, converting to bf16 costs a CPU more than the faster products save.
 _NARROWEST_CPU_BF16 = 128
+_SMALLER_MODEL = "Lower hidden_size, num_hidden_layers or vocab_size"
+_SMALLER_BATCH = "Raise gradient_accumulation_steps, which changes no result, or lower batch_size"
+_NO_MEMORY = ("can't allocate memory", "bad_alloc", "out of memory", "Cannot allocate memory")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_STATES = 6  # a layer keeps at least so many vectors of each token for the backward pass
 
 
 def uses_cpu(settings: RunSettings) -> bool:
@@ -36,12 +50,12 @@ def cpu_has_bf16() -> bool:
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
-def choose_precision(settings: RunSettings, config: Any) -> str:
+def choose_precision(settings: RunSettings, family: Family) -> str:
     """The setting, else a mixed precision that `accelerate launch` asks for, else the fastest."""
-    on_cpu, width = uses_cpu(settings), config.hidden_size
+    on_cpu, width = uses_cpu(settings), family.config.hidden_size
     require(
-        not settings.torch_compile or getattr(config, "encoder", None) != "lstm",
-        "torch_compile cannot trace an LSTM, which on a GPU is one cuDNN kernel already.",
+        not settings.torch_compile or family.can_compile,
+        "torch_compile cannot trace this encoder. On a GPU an LSTM is one cuDNN kernel already.",
     )
     precision = settings.mixed_precision
     if precision == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") in ("bf16", "fp16"):
@@ -75,3 +89,67 @@ def environment(device: torch.device, precision: str, processes: int) -> dict[st
         "versions": {"tilt_hf": tilt_hf.__version__, "python": platform.python_version()}
         | {package: version(package) for package in packages},
     }
+
+
+def check_fits(settings: RunSettings, build: Callable[[], Any], tokens: float) -> None:
+    """Refuse a run that cannot fit even at best. `tokens` are those of a sentence, on average.
+
+    The operating system would otherwise kill it with no message.
+    """
+    with torch.device("meta"):
+        model = build()
+    weights, config = 4 * model.num_parameters(), model.config
+    processes = process_count()
+    batch = settings.batch_size // (processes * settings.gradient_accumulation_steps) * tokens
+    states = 2 * _STATES * batch * config.hidden_size * config.num_hidden_layers  # at 2 bytes
+    has_few_moments = processes > 1 or getattr(settings, "freeze_encoder", False)
+    model_need = weights if has_few_moments else 4 * weights  # with gradients and two moments
+    memory = _memory(settings)
+    require(
+        model_need + states <= memory,
+        f"This run needs at least {(model_need + states) / 1e9:,.1f} GB of memory, but there are "
+        f"{memory / 1e9:,.1f}. {_SMALLER_MODEL if model_need > states else _SMALLER_BATCH}.",
+    )
+    folder = Path(settings.output_dir).expanduser().absolute()
+    free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+    require(
+        weights <= free or (folder / RESULTS).exists(),
+        f"The model takes {weights / 1e6:,.1f} MB, but the disk of {folder} has {free / 1e6:,.1f} "
+        f"free. {_SMALLER_MODEL}, or use another output_dir.",
+    )
+
+
+def _memory(settings: RunSettings) -> int:
+    if not uses_cpu(settings):
+        return torch.cuda.get_device_properties(0).total_memory
+    limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
+    with suppress(OSError, ValueError):  # a container's own limit, unless it is "max"
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
+
+
+@contextmanager
+def explaining_limits(output_dir: str) -> Iterator[None]:
+    """Turn running out of memory or disk, or of the right to write, into what to do about it."""
+    try:
+        yield
+    except TiltError:
+        raise
+    except Exception as error:  # safetensors and tokenizers give the errno only as text
+        code = error.errno if isinstance(error, OSError) else None
+        if isinstance(error, SafetensorError) or type(error) is Exception:
+            code = next((c for c in errno.errorcode if f"(os error {c})" in str(error)), None)
+        kept = "The last checkpoint is whole, and the same command carries on from it."
+        if isinstance(error, MemoryError) or any(words in str(error) for words in _NO_MEMORY):
+            message = f"The run is out of memory. {_SMALLER_BATCH}. Or {_SMALLER_MODEL.lower()}."
+        elif code in _NO_ROOM:
+            message = (
+                f"There is no room left for {getattr(error, 'filename', None) or output_dir}. Free "
+                f"some, or raise save_steps: a checkpoint is three times the model's size. {kept}"
+            )
+        elif code in (errno.EROFS, errno.EACCES, errno.EPERM):
+            where = getattr(error, "filename", None) or output_dir
+            message = f"Cannot write to {where}: it is read-only, or not yours. {kept}"
+        else:
+            raise
+        raise TiltError(message) from error

@@ -1,27 +1,31 @@
 """Starting and ending a run, in one process or in several that must agree."""
 
 import importlib.util
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate import PartialState
 from accelerate.state import AcceleratorState
+from accelerate.utils import broadcast_object_list
 
-from tilt_hf.errors import require, unknown_name
-from tilt_hf.runs.folder import RunFolder
+from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.hub.model_card import CARD, render_model_card, transfers_near
+from tilt_hf.hub.push_model import push_to_hub
+from tilt_hf.hub.repo import Repo, check_can_push
+from tilt_hf.runs import RunFolder
 from tilt_hf.settings.common import RunSettings
+from tilt_hf.storage import write_text
 from tilt_hf.synthetic.registry import mixed_parts
-from tilt_hf.training.bodies.quiet import without_library_bars
+from tilt_hf.training.bodies.loading import quiet_transformers
 from tilt_hf.training.engine.hardware import bound_kernel_caches, process_count, uses_cpu
-from tilt_hf.training.engine.processes import announce, on_main
-from tilt_hf.training.engine.publishing import Publisher
 
-# Those that both `accelerate` and `Trainer` reach. Each is named after its package.
+# Those that both `accelerate` and `Trainer` support. Each is named after its package.
 _TRACKERS = (
     "tensorboard",
     "wandb",
@@ -34,23 +38,47 @@ _TRACKERS = (
 )
 _OTHER_ENGINES = {"ACCELERATE_USE_FSDP": "FSDP", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
 
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
-def _local_processes() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+def on_main(work: Callable[[], Result]) -> Result:
+    """Run `work` in the main process alone. Every process gets its result, or its refusal."""
+    state = PartialState()
+    if state.num_processes == 1:
+        return work()
+    outcome: list[Any] = [None]
+    if state.is_main_process:
+        try:
+            outcome = [work()]
+        except TiltError as error:
+            outcome = [TiltError(str(error))]
+    broadcast_object_list(outcome)
+    if isinstance(outcome[0], TiltError):
+        raise outcome[0]
+    return outcome[0]
+
+
+def announce(notes: list[str]) -> None:
+    """Print the notes that will also be in the results."""
+    if PartialState().is_main_process:
+        for note in notes:
+            logger.warning(note)
 
 
 def check_launch(settings: RunSettings) -> None:
     """Refuse what cannot work, before any data is read."""
-    Publisher(settings).check()
+    if settings.push_to_hub:
+        check_can_push(_hub_arguments(settings)["repo_id"], settings.hub_token)
     for variable, name in _OTHER_ENGINES.items():
         require(
             os.environ.get(variable, "").lower() != "true",
             f"tilt_hf does not run under {name}. Use a profile of training_scripts/accelerate.",
         )
-    processes = process_count()
+    processes, local = process_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     require(
-        processes == 1 or uses_cpu(settings) or torch.cuda.device_count() >= _local_processes(),
-        f"This launch has {_local_processes()} processes on a machine with "
+        processes == 1 or uses_cpu(settings) or torch.cuda.device_count() >= local,
+        f"This launch has {local} processes on a machine with "
         f"{torch.cuda.device_count()} GPUs. Lower --num_processes.",
     )
     require(
@@ -74,7 +102,7 @@ def trackers(settings: RunSettings) -> list[str]:
 
 
 @contextmanager
-def claimed(
+def lock_run(
     settings: RunSettings, identity: dict[str, Any], names: dict[str, str]
 ) -> Iterator[RunFolder]:
     """Connect this launch's processes and lock the run's folder. Push it afterwards, if asked.
@@ -91,13 +119,40 @@ def claimed(
     for key, name in names.items():
         if name.startswith("./") and len(mixed_parts(recorded[key])) == 1:
             recorded[key] = str(Path(recorded[key]).expanduser().resolve())
-    folder, publisher = RunFolder(settings.output_dir), Publisher(settings)
+    folder = RunFolder(settings.output_dir)
     try:
-        on_main(lambda: folder.claim(identity, recorded))
-        on_main(publisher.prepare)
-        with without_library_bars():
+        on_main(lambda: folder.lock(identity, recorded))
+        if settings.push_to_hub:  # find out before training whether the push will be allowed
+            on_main(lambda: Repo(kind="model", **_hub_arguments(settings)).url)
+        with quiet_transformers(warnings=True):
             yield folder
-        if url := on_main(publisher.push):
-            announce([f"Published at {url}"])
+        if settings.push_to_hub:
+            announce([f"Published at {on_main(lambda: _push(folder.path, settings))}"])
     finally:
-        folder.release()
+        folder.unlock()
+
+
+def finalize_run(folder: RunFolder, outcome: dict[str, Any], history: list[dict[str, Any]]) -> None:
+    results = folder.results_of(outcome)
+    card = render_model_card(results, nearby=transfers_near(folder.path))
+    write_text(folder.path / CARD, card)
+    folder.finish(results, history)
+
+
+def _hub_arguments(settings: RunSettings) -> dict[str, Any]:
+    return {
+        "repo_id": settings.hub_model_id or Path(settings.output_dir).expanduser().resolve().name,
+        "private": settings.hub_private_repo or None,
+        "revision": settings.hub_revision,
+        "token": settings.hub_token,
+    }
+
+
+def _push(folder: Path, settings: RunSettings) -> str:
+    try:
+        return push_to_hub(folder, **_hub_arguments(settings))
+    except TiltError as error:
+        raise TiltError(
+            f"{error} The run is finished and whole in {folder}. The same command again only "
+            "pushes it."
+        ) from error

@@ -14,13 +14,12 @@ from accelerate import Accelerator
 from safetensors.torch import load_file, save_file
 
 from tilt_hf.errors import TiltError, require
-from tilt_hf.runs.checkpoints import Checkpoints
-from tilt_hf.settings.common import RunSettings
-from tilt_hf.storage.files import write_json
-from tilt_hf.training.bodies.parts import body_module
-from tilt_hf.training.bodies.quiet import without_library_noise
+from tilt_hf.runs import Checkpoints
+from tilt_hf.storage import write_json
+from tilt_hf.training.bodies.loading import quiet_transformers
+from tilt_hf.training.bodies.parts import encoder_module
+from tilt_hf.training.engine.launch import on_main
 from tilt_hf.training.engine.optimization import build_optimizer
-from tilt_hf.training.engine.processes import on_main
 
 _MOMENTS, _SCALER = "optimizer.safetensors", "scaler.json"
 Moments = dict[str, torch.Tensor]  # by "parameter:kind"
@@ -30,35 +29,35 @@ class Replica:
     """In one process or under DDP, where each process holds everything."""
 
     def __init__(
-        self, model: Any, settings: RunSettings, device: torch.device, checkpoint: Path | None
+        self, model: Any, settings: Any, device: torch.device, checkpoint: Path | None
     ) -> None:
         if checkpoint is not None:
-            with without_library_noise():
+            with quiet_transformers():
                 saved = type(model).from_pretrained(checkpoint, config=model.config)
             missing = model.load_state_dict(saved.state_dict(), strict=False).missing_keys
             require(not missing, f"{checkpoint} lacks weights: {', '.join(missing[:3])}.")
-        self.model, self.checkpoint = model.to(device), checkpoint
+        self.model, self.settings, self.checkpoint = model.to(device), settings, checkpoint
         self.optimizer = build_optimizer(model, settings)
-        self._keep_whole()
+        self._before_sharding()
         if settings.torch_compile:
-            body_module(model).compile(dynamic=True)
+            encoder_module(model).compile(dynamic=True)
 
     def begin(self, accelerator: Accelerator, wrapped: Any) -> None:
-        """Take up the checkpoint's moments, once `accelerator` has made `wrapped` of the model."""
-        self.scaler = accelerator.scaler
+        """Restore the checkpoint's moments, once `accelerator` has wrapped the model."""
+        self.scaler, self.precision = accelerator.scaler, accelerator.mixed_precision
         if self.checkpoint is None:
             return
         self._restore(self._saved_moments(self.checkpoint), wrapped)
         if self.scaler is not None and (self.checkpoint / _SCALER).is_file():
             self.scaler.load_state_dict(json.loads((self.checkpoint / _SCALER).read_bytes()))
 
-    def whole(self) -> Any:
+    def gather(self) -> Any:
         """The model with all its weights, to score or to save. Every process must call it."""
         return self.model
 
     def save(self, checkpoints: Checkpoints, step: int, tokenizer: Any, **files: Any) -> None:
         """`files` are tensors or JSON values, by their file's stem. Every process must call it."""
-        model, moments = self.whole(), self._moments()
+        model, moments = self.gather(), self._moments()
 
         def write() -> None:
             with checkpoints.writing(step) as folder:
@@ -75,8 +74,8 @@ class Replica:
 
         on_main(write)
 
-    def _keep_whole(self) -> None:
-        """Called before anything takes the model apart."""
+    def _before_sharding(self) -> None:
+        """Called while the model still has all its weights."""
 
     def _moments(self) -> Moments:
         return {
@@ -100,6 +99,6 @@ class Replica:
             state = torch.load(checkpoint / "optimizer.pt", "cpu", weights_only=True)["state"]
         except UnpicklingError as error:
             raise TiltError(f"{checkpoint / 'optimizer.pt'} holds more than tensors.") from error
-        trainable = [(n, p) for n, p in self.whole().named_parameters() if p.requires_grad]
+        trainable = [(n, p) for n, p in self.gather().named_parameters() if p.requires_grad]
         names = [name for name, _ in sorted(trainable, key=lambda pair: pair[1].ndim <= 1)]
         return {f"{names[i]}:{kind}": v for i, kinds in state.items() for kind, v in kinds.items()}

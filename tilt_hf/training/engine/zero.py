@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO, under which each process holds a share of the moments, or of everything."""
+"""DeepSpeed's ZeRO, under which each process holds a shard of the moments, or of everything."""
 
 from copy import deepcopy
 from typing import Any
@@ -8,9 +8,7 @@ from accelerate import Accelerator, DeepSpeedPlugin
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from tilt_hf.errors import import_extra, require
-from tilt_hf.models import ElmoConfig
-from tilt_hf.models.lstm import LstmLayer
-from tilt_hf.models.transformer import SelfAttention
+from tilt_hf.families import Family
 from tilt_hf.settings.common import RunSettings
 from tilt_hf.training.engine.hardware import process_count, uses_deepspeed
 from tilt_hf.training.engine.replica import Moments, Replica
@@ -23,7 +21,7 @@ def replica_class() -> type[Replica]:
     return ShardedReplica if uses_deepspeed() else Replica
 
 
-def check_deepspeed(settings: RunSettings, config: Any) -> None:
+def check_deepspeed(settings: RunSettings, family: Family) -> None:
     """Refuse what would hang, or would quietly train with another recipe than the run's."""
     if not uses_deepspeed():
         return
@@ -41,7 +39,7 @@ def check_deepspeed(settings: RunSettings, config: Any) -> None:
         "Set offload_optimizer_device and offload_param_device to none.",
     )
     require(
-        plugin.zero_stage < 3 or not (settings.torch_compile or isinstance(config, ElmoConfig)),
+        plugin.zero_stage < 3 or (family.can_shard and not settings.torch_compile),
         "ZeRO-3 gathers weights module by module, which neither torch_compile nor ELMo allows. "
         "Use ZeRO-2.",
     )
@@ -62,36 +60,36 @@ def configure(plugin: DeepSpeedPlugin, settings: RunSettings, precision: str) ->
 
 
 class ShardedReplica(Replica):
-    """Scores and saves a plain fp32 twin of the model, filled from the shares when it is needed."""
+    """Scores and saves a plain fp32 copy of the model, filled from the shards when it is needed."""
 
     def __init__(self, *arguments: Any) -> None:
-        unset_hf_deepspeed_config()  # or `from_pretrained` would take its model apart
+        unset_hf_deepspeed_config()  # or `from_pretrained` would shard its model
         super().__init__(*arguments)
 
-    def _keep_whole(self) -> None:
+    def _before_sharding(self) -> None:
         from deepspeed.utils import set_z3_leaf_modules
 
-        self._twin = deepcopy(self.model)
-        # These run once for each group of lengths, and processes differ in their groups.
-        set_z3_leaf_modules(self.model, [LstmLayer, SelfAttention], raise_if_not_found=False)
+        self._full = deepcopy(self.model)
+        leaves = {type(m) for m in self.model.modules() if getattr(m, "runs_per_group", False)}
+        set_z3_leaf_modules(self.model, list(leaves), raise_if_not_found=False)
 
     def begin(self, accelerator: Accelerator, wrapped: Any) -> None:
         unset_hf_deepspeed_config()
-        weights = {name: p.detach().clone() for name, p in self._twin.named_parameters()}
+        weights = {name: p.detach().clone() for name, p in self._full.named_parameters()}
         super().begin(accelerator, wrapped)
         if self.checkpoint is None:
             # ZeRO-1 and 2 look for moments once, after the first group's step, and miss the rest.
             self._restore({}, wrapped)
         for name, parameter in self._trainable().items():  # half precision has rounded them
-            _deal_out(parameter, weights[name])
+            _scatter(parameter, weights[name])
 
-    def whole(self) -> Any:
+    def gather(self) -> Any:
         from deepspeed.utils import safe_get_full_fp32_param
 
-        twins = dict(self._twin.named_parameters())
+        full = dict(self._full.named_parameters())
         for name, parameter in self._trainable().items():
-            twins[name].data.copy_(safe_get_full_fp32_param(parameter).view_as(twins[name]))
-        return self._twin
+            full[name].data.copy_(safe_get_full_fp32_param(parameter).view_as(full[name]))
+        return self._full
 
     def _trainable(self) -> dict[str, Any]:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -108,35 +106,35 @@ class ShardedReplica(Replica):
         return moments
 
     def _restore(self, moments: Moments, wrapped: Any) -> None:
-        """DeepSpeed can set a moment only after a step, but it can always deal out weights.
+        """DeepSpeed can set a moment only after a step, but it can always scatter weights.
 
-        So each moment is dealt out in the weights' place and copied. `begin` puts them back.
+        So each moment is scattered in the weights' place and copied. `begin` puts them back.
         """
-        zero, twins = wrapped.optimizer, dict(self._twin.named_parameters())
+        zero, full = wrapped.optimizer, dict(self._full.named_parameters())
         is_third = wrapped.zero_optimization_stage() == 3
-        shares = (
+        shards = (
             zero.fp32_partitioned_groups_flat if is_third else zero.single_partition_of_fp32_groups
         )
         steps = (value for key, value in moments.items() if key.endswith(":step"))
         step = max(steps, default=torch.zeros(()))
         for kind in _KINDS:
             for name, parameter in self._trainable().items():
-                moment = moments.get(f"{name}:{kind}", torch.zeros_like(twins[name]))
-                _deal_out(parameter, moment.to(twins[name].device))
-            for share in shares:
-                self.optimizer.state[share][kind] = share.detach().clone()
-                self.optimizer.state[share]["step"] = step.to(share.device, copy=True)
+                moment = moments.get(f"{name}:{kind}", torch.zeros_like(full[name]))
+                _scatter(parameter, moment.to(full[name].device))
+            for shard in shards:
+                self.optimizer.state[shard][kind] = shard.detach().clone()
+                self.optimizer.state[shard]["step"] = step.to(shard.device, copy=True)
 
 
-def _deal_out(parameter: Any, whole: torch.Tensor) -> None:
-    """Set this process's share of a parameter's fp32 values."""
+def _scatter(parameter: Any, whole: torch.Tensor) -> None:
+    """Set this process's shard of a parameter's fp32 values."""
     from deepspeed import utils
 
     if not hasattr(parameter, "ds_id"):
         utils.safe_set_full_fp32_param(parameter, whole)
         return
     # Under ZeRO-3 that call fails for a size that the processes do not divide.
-    share = torch.zeros_like(utils.safe_get_local_fp32_param(parameter))
-    mine = whole.flatten()[len(share) * torch.distributed.get_rank() :][: len(share)]
-    share[: len(mine)] = mine
-    utils.safe_set_local_fp32_param(parameter, share)
+    shard = torch.zeros_like(utils.safe_get_local_fp32_param(parameter))
+    mine = whole.flatten()[len(shard) * torch.distributed.get_rank() :][: len(shard)]
+    shard[: len(mine)] = mine
+    utils.safe_set_local_fp32_param(parameter, shard)

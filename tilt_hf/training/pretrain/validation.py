@@ -7,8 +7,8 @@ import numpy as np
 from tilt_hf.data.batches import Batch
 from tilt_hf.data.pretraining.objectives import PretrainingData
 from tilt_hf.errors import require
-from tilt_hf.tasks.scoring import evaluating, shared
-from tilt_hf.tasks.token_scores import score_tokens
+from tilt_hf.families import family_of
+from tilt_hf.tasks.task import evaluating, map_across_ranks
 from tilt_hf.tokens import IGNORE, Ints, Ragged
 
 
@@ -16,7 +16,7 @@ class SourceValidation:
     """The validation loss, beside the optimum, and accuracy on closing tokens by arc length."""
 
     def __init__(self, data: PretrainingData) -> None:
-        self.batches, self.is_causal = data.validation(), data.masking is None
+        self.batches = data.validation()
         self.optimal_loss = (
             data.source.optimal_loss if data.is_word_level and not data.masking else None
         )
@@ -36,7 +36,7 @@ class SourceValidation:
 
     def __call__(self, model: Any) -> dict[str, Any]:
         with evaluating(model):
-            parts = shared(lambda job: self._score(model, *job), self.batches)
+            parts = map_across_ranks(lambda job: self._score(model, *job), self.batches)
         losses, arcs, correct = (np.concatenate(column) for column in zip(*parts, strict=True))
         metrics: dict[str, Any] = {
             "validation_loss": float(losses.sum() / self.targets),
@@ -56,7 +56,7 @@ class SourceValidation:
     def _score(self, model: Any, rows: Ints, batch: Batch) -> tuple[Any, ...]:
         """The sentences' losses, and each scored closing token's arc length and correctness."""
         inputs = {name: table.to(model.device) for name, table in batch.items()}
-        scores = score_tokens(model, inputs, self.is_causal)
+        scores = family_of(model.config).score_tokens(model, inputs)
         losses, correct = (table.cpu().numpy() for table in scores)
         arcs = self.arcs.take(rows)
         columns = np.where(arcs.values > 0, arcs.positions + 1, 0)

@@ -1,7 +1,6 @@
 """`transfer`: from settings to a finished run folder."""
 
 import os
-from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -9,20 +8,27 @@ from typing import Any
 from accelerate import PartialState
 
 from tilt_hf.errors import require
-from tilt_hf.runs.folder import RunFolder, RunResult
-from tilt_hf.settings.command import command_for
+from tilt_hf.runs import RunFolder, RunResult
+from tilt_hf.settings.common import command_for
+from tilt_hf.settings.identity import run_identity
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.synthetic.own_code import address_of
-from tilt_hf.tasks.registry import TASK_CLASSES
-from tilt_hf.training.bodies.identity import body_of
-from tilt_hf.training.bodies.transplanting import transplant
-from tilt_hf.training.engine.capacity import check_fits, explaining_limits
-from tilt_hf.training.engine.hardware import choose_precision, environment
-from tilt_hf.training.engine.launch import check_launch, claimed, trackers
-from tilt_hf.training.engine.processes import announce, on_main
-from tilt_hf.training.engine.publishing import conclude
+from tilt_hf.synthetic.own_code import import_path
+from tilt_hf.training.engine.hardware import (
+    check_fits,
+    choose_precision,
+    environment,
+    explaining_limits,
+)
+from tilt_hf.training.engine.launch import (
+    announce,
+    check_launch,
+    finalize_run,
+    lock_run,
+    on_main,
+    trackers,
+)
 from tilt_hf.training.engine.zero import check_deepspeed
-from tilt_hf.training.transfer.controls import Start, freezer_for, starting_point
+from tilt_hf.training.transfer.start import Start, freezer_for, starting_point
 from tilt_hf.training.transfer.trials import Trials
 
 
@@ -38,57 +44,41 @@ def transfer(
     an unfinished run, and only reads a finished one.
     """
     origin = model.output_dir if isinstance(model, RunResult) else model
-    settings = {name: address_of(value) for name, value in settings.items()}
+    settings = {name: import_path(value) for name, value in settings.items()}
     resolved = TransferSettings.resolve(model=origin, output_dir=output_dir, **settings)
     with explaining_limits(resolved.output_dir):
         return _transfer(resolved)
 
 
 def _transfer(resolved: TransferSettings) -> RunResult:
-    task_class, report_to = TASK_CLASSES[resolved.task], trackers(resolved)
+    report_to = trackers(resolved)
     check_launch(resolved)
-    start = starting_point(resolved, task_class)
-    precision = choose_precision(resolved, start.body.config)
-    check_deepspeed(resolved, start.body.config)
-    task = task_class.load(resolved, start.body)
+    start = starting_point(resolved)
+    precision = choose_precision(resolved, start.family)
+    check_deepspeed(resolved, start.family)
+    task = resolved.task_spec.load_class().load(resolved, start.family, start.tokenizer)
     require(
         not task.held_out_files & set((start.pretraining or {}).get("source_files_sha256", [])),
         f"{resolved.model} was pretrained on the file that {resolved.data} is scored on. Divide it "
         "into a folder of train, valid and test files, and give that folder to both commands.",
     )
-    graft: Callable[..., Any] = partial(
-        transplant,
-        tokenizer=task.tokenizer,
-        task=resolved.task,
-        keep_embeddings=task.keeps_embeddings,
-        seed=resolved.seed,
-        dropout=resolved.dropout,
-        **task.head_config(),
-    )
-    tokens = float(task.lengths["train"].mean())
-    check_fits(resolved, partial(graft, start.body.config, weights="random"), tokens)
-    untrained = graft(
-        start.origin, weights=start.weights, parts=resolved.parts, layers=resolved.layers
-    )
+    if resolved.task_spec.trains:
+        tokens = float(task.lengths["train"].mean())
+        check_fits(resolved, partial(start.build, task, random=True), tokens)
+    untrained = start.build(task)
     freezer, notes = freezer_for(resolved, untrained)
     if freezer is not None:
         freezer.freeze(untrained)
 
-    body = body_of(start.body.config)
+    body = start.family.describe_body()
     arm = f"{resolved.control or 'pretrained'} {body['encoder']}"
     title = f"Transferring the {arm} to {task.identity['name']} ({resolved.task})"
     trials = Trials(
         resolved, task, lambda: deepcopy(untrained), freezer, precision, report_to, title
     )
-    identity = {
-        "kind": "transfer",
-        "model": start.identity,
-        "body": body,
-        "data": task.identity,
-        "settings": resolved.identity(),
-    }
+    identity = run_identity(resolved, model=start.identity, body=body, data=task.identity)
     names = {"model": start.name, "data": task.identity["name"]}
-    with claimed(resolved, identity, names) as folder:
+    with lock_run(resolved, identity, names) as folder:
         if not on_main(lambda: folder.is_finished):
             _train(trials, folder, start, notes + task.notes)
         return folder.result()
@@ -122,8 +112,8 @@ def _train(trials: Trials, folder: RunFolder, start: Start, notes: list[str]) ->
             "notes": notes,
             "columns": {"text_column": settings.text_column, "label_column": settings.label_column},
             "pretraining": start.pretraining,
-            "command": command_for("transfer", settings, **public),
+            "command": command_for(settings, **public),
         }
-        conclude(folder, outcome, best.facts["history"])
+        finalize_run(folder, outcome, best.facts["history"])
 
     on_main(finish)

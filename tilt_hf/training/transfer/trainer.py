@@ -1,5 +1,6 @@
 """A `Trainer` for any target, whose batches and dropout are pure functions of the step."""
 
+import json
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -8,20 +9,28 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import PrinterCallback, Trainer, TrainerControl, TrainingArguments
+from transformers import (
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
-from tilt_hf.models.language_models import TiltLanguageModel
-from tilt_hf.runs.checkpoints import step_of
+from tilt_hf.runs import Checkpoints, step_of
 from tilt_hf.seeding import epoch_order, shuffled, stream_key
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.tasks.task import Task
 from tilt_hf.tokens import Ints
 from tilt_hf.training.engine import zero
+from tilt_hf.training.engine.cycle import Progress, TrainingCycle
 from tilt_hf.training.engine.hardware import uses_cpu
 from tilt_hf.training.engine.optimization import Schedule
 
-_WINDOW = 32  # batches that are ordered at once, and that trade examples to match lengths
+_WINDOW = 32  # batches that are ordered at once. Grouping by length sorts within them
 
 
 def steps_per_epoch(task: Task, settings: TransferSettings) -> int:
@@ -44,7 +53,7 @@ class TrainingOrder(torch.utils.data.Dataset[int]):
         self.skipped = done * settings.batch_size
         self.lengths, self.grouped = task.lengths["train"], task.groups_by_length
         self.seed, self.batch_size, self.steps = settings.seed, settings.batch_size, steps
-        # A window within one epoch holds few copies of an example for sorting to bring together.
+        # A window longer than an epoch would sort the copies of an example into one batch.
         self.batches = max(1, min(_WINDOW, len(self.lengths) // self.batch_size))
         self._window = lru_cache(maxsize=1)(self._build_window)
 
@@ -100,7 +109,7 @@ class TransferTrainer(Trainer):
             seed=settings.seed,
             use_cpu=uses_cpu(settings),
             train_sampling_strategy="sequential",
-            logging_steps=settings.logging_steps,
+            logging_strategy="no",
             logging_nan_inf_filter=False,
             save_strategy="no",
             remove_unused_columns=False,
@@ -125,16 +134,17 @@ class TransferTrainer(Trainer):
             args,
             data_collator=self._collate,
             train_dataset=TrainingOrder(task, settings, steps, self.done),
-            compute_loss_func=task.loss_of,
             processing_class=task.tokenizer,
         )
+        self.model_accepts_loss_kwargs = True  # so that it counts the targets of each update
         self.remove_callback(PrinterCallback)
 
     def _collate(self, rows: Sequence[Any]) -> dict[str, Any]:
-        batch: dict[str, Any] = self.task.collate("train", np.asarray(rows))
-        if isinstance(self.model, TiltLanguageModel):
-            batch["targets"] = self.model.targets(batch["attention_mask"], batch["labels"])
-        return batch
+        return self.task.training_batch(self.model, np.asarray(rows))
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        loss = self.task.loss(self.model, model, inputs, kwargs["num_items_in_batch"])
+        return loss * self.args.world_size  # the gradient is averaged over the processes
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         self.optimizer = self.replica.optimizer
@@ -156,10 +166,98 @@ class TransferTrainer(Trainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """Score the validation split in full precision, without gathering any logits."""
-        scores = self.task.score(self.replica.whole(), "validation")[0]
+        scores = self.task.score(self.replica.gather(), "validation")[0]
         metrics = {name: value for name, value in scores.items() if isinstance(value, float)}
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(
             self.args, self.state, self.control, metrics
         )
         return metrics
+
+
+class BestValidationCallback(TrainerCallback):
+    """Keeps the weights of the best validation, and stops once patience runs out."""
+
+    def __init__(self, trainer: TransferTrainer, checkpoints: Checkpoints, bar: Progress) -> None:
+        self.trainer, self.task, self.replica = trainer, trainer.task, trainer.replica
+        self.settings, self.progress = self.replica.settings, bar
+        self.order = TrainingOrder(self.task, self.settings, trainer.args.max_steps)
+        self.grace = max(trainer.schedule.warmup, self.task.grace_steps)
+        self.metric = self.settings.task_spec.selection_metric
+        self.best: dict[str, torch.Tensor] = {}
+        self.state: dict[str, Any] = dict(best=None, step=0, stale=0, tokens=0, seconds=0)  # noqa: C408
+        self._history: list[dict[str, Any]] = []
+        if saved := self.replica.checkpoint:
+            self.state = json.loads((saved / "supervisor_state.json").read_bytes())
+            self.best = {n: t.clone() for n, t in load_file(saved / "best.safetensors").items()}
+            self._history = json.loads((saved / "trainer_state.json").read_bytes())["log_history"]
+        eval_steps = self.settings.eval_steps or steps_per_epoch(self.task, self.settings)
+        self.cycle = TrainingCycle(
+            self.replica, checkpoints, self.task.tokenizer, bar, eval_steps, self.state
+        )
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        state.global_step, state.log_history = self.trainer.done, self._history
+        self.replica.begin(self.trainer.accelerator, self.trainer.model_wrapped)
+
+    def on_step_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        """Save the step before: by now it is checked and validated, and the run goes on."""
+        if self.cycle.due.save:
+            self.cycle.checkpoint(
+                state.global_step,
+                best=self.best,
+                supervisor_state=self.state,
+                trainer_state={"log_history": finite_entries(state.log_history)},
+            )
+        self.cycle.begin_step(state.global_step, args.process_index)
+
+    def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        step, size = state.global_step, self.settings.batch_size
+        rows = [self.order[index] for index in range((step - 1) * size, step * size)]
+        tokens = int(self.task.lengths["train"][rows].sum()) + self.task.added_tokens * size
+        due = self.cycle.end_step(step, tokens)
+        control.should_log, control.should_evaluate = due.log, due.validate
+
+    def on_log(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        logs = dict(kwargs["logs"])
+        norm = logs.pop("grad_norm", 0)
+        self.cycle.require_finite(state.global_step, *logs.values(), grad_norm=norm)
+        if "loss" in logs:
+            self.progress.report(state.global_step, logs["loss"])
+
+    def on_evaluate(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        metrics, step = kwargs["metrics"], state.global_step
+        state.log_history[-1]["tokens"] = self.state["tokens"]
+        value, best = metrics[f"validation_{self.metric.name}"], self.state["best"]
+        is_best = best is None or self.metric.sign * (value - best) > 0
+        if is_best:
+            self.state |= {"best": value, "step": step, "stale": 0}
+            self.best = {
+                name: parameter.detach().to("cpu", copy=True)
+                for name, parameter in self.replica.gather().named_parameters()
+                if parameter.requires_grad
+            }
+        elif step > self.grace:
+            self.state["stale"] += 1
+        shown = [n for n in metrics if not n.endswith(("_rate", "_no_punct", "_low", "_high"))]
+        scores = ", ".join(f"{name.replace('_', ' ')} {metrics[name]:.4g}" for name in shown)
+        self.progress.say(f"step {step:,}: {scores}{' (best so far)' if is_best else ''}")
+        if 0 < self.settings.patience <= self.state["stale"]:
+            self.progress.say(f"Stopping: no gain since step {self.state['step']:,}.")
+            control.should_training_stop = True
+
+    def best_model(self) -> Any:
+        model = self.replica.gather()
+        with torch.no_grad():
+            for name, value in self.best.items():
+                model.get_parameter(name).copy_(value)
+        return model
+
+
+def finite_entries(log: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The log without `Trainer`'s closing summary and its "epoch", which here is the whole run."""
+    return [
+        {name: value for name, value in entry.items() if name != "epoch" and math.isfinite(value)}
+        for entry in log
+        if "train_runtime" not in entry
+    ]

@@ -9,19 +9,19 @@ from typing import Any
 
 from safetensors.torch import load_model, save_model
 
-from tilt_hf.runs.checkpoints import Checkpoints
-from tilt_hf.runs.folder import RunFolder
+from tilt_hf.runs import Checkpoints, RunFolder
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.storage.files import write_json
-from tilt_hf.storage.sealing import is_whole, seal
+from tilt_hf.storage import verify_manifest, write_json, write_manifest
 from tilt_hf.tasks.task import Task
 from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
-from tilt_hf.training.bodies.identity import multiplied_parameters
-from tilt_hf.training.engine.processes import announce, on_main
-from tilt_hf.training.engine.progress import Progress
-from tilt_hf.training.engine.stopping import Diverged
-from tilt_hf.training.transfer.supervisor import Supervisor, finite_entries
-from tilt_hf.training.transfer.trainer import TransferTrainer
+from tilt_hf.training.bodies.weights import parameter_counts
+from tilt_hf.training.engine.cycle import Diverged, Progress
+from tilt_hf.training.engine.launch import announce, on_main
+from tilt_hf.training.transfer.trainer import (
+    BestValidationCallback,
+    TransferTrainer,
+    finite_entries,
+)
 
 _FACTS, _WEIGHTS = "trial.json", "model.safetensors"
 
@@ -47,14 +47,18 @@ class Trials:
     def best(self, run: RunFolder) -> tuple[Trial, dict[str, float | None]]:
         """The winner, and each rate's validation score. A rate that diverges has none."""
         rates = self.settings.learning_rates
+        if not self.settings.task_spec.trains:
+            model = self.build()
+            compute = {"steps": 0, "tokens": 0, **parameter_counts(model), "seconds": 0}
+            return Trial(model, {"learning_rate": None, "compute": compute, "history": []}), {}
         if not rates:
             return self._train(self.settings.learning_rate, run.path), {}
-        sign, best = 1 if self.task.higher_is_better else -1, None
+        sign, best = self.settings.task_spec.selection_metric.sign, None
         scores: dict[str, float | None] = dict.fromkeys(map(str, rates))
         seconds = 0.0
         for index, rate in enumerate(rates):
             try:
-                trial = self._recall_or_train(rate, run.trial(index))
+                trial = self._load_or_train(rate, run.trial(index))
             except Diverged:
                 if best is None and index == len(rates) - 1:
                     raise
@@ -68,10 +72,10 @@ class Trials:
         best.facts["compute"]["seconds_at_all_rates"] = round(seconds, 1)
         return best, scores
 
-    def _recall_or_train(self, rate: float, folder: Path) -> Trial:
+    def _load_or_train(self, rate: float, folder: Path) -> Trial:
         """A trial too short for a checkpoint is not saved either: a resumed run repeats it."""
         done = folder / "done"
-        if on_main(lambda: is_whole(done)):
+        if on_main(lambda: verify_manifest(done)):
             model = self.build()
             load_model(model, done / _WEIGHTS)
             return Trial(model, json.loads((done / _FACTS).read_text(encoding="utf-8")))
@@ -83,7 +87,7 @@ class Trials:
             done.mkdir()
             save_model(trial.model, str(done / _WEIGHTS))
             write_json(done / _FACTS, trial.facts)
-            seal(done)
+            write_manifest(done)
             Checkpoints(folder).clear()
 
         if trial.facts["compute"]["steps"] > self.settings.save_steps:
@@ -98,22 +102,22 @@ class Trials:
             model, self.task, settings, self.precision, self.report_to, checkpoint
         )
         title = f"{self.title} at learning rate {rate:g}" if settings.learning_rates else self.title
-        silent = settings.quiet or trainer.args.process_index > 0
-        with Progress(title, trainer.args.max_steps, trainer.done, silent=silent) as progress:
-            supervisor = Supervisor(trainer, settings, checkpoints, progress)
-            for callback in filter(None, (supervisor, self.freezer)):
+        with Progress(
+            title, trainer.args.max_steps, trainer.done, quiet=settings.quiet
+        ) as progress:
+            validation = BestValidationCallback(trainer, checkpoints, progress)
+            for callback in filter(None, (validation, self.freezer)):
                 trainer.add_callback(callback)
             trainer.train()
-        model = supervisor.best_model()
+        model = validation.best_model()
         compute = {
             "steps": trainer.state.global_step,
-            "best_step": supervisor.state["step"],
-            "tokens": supervisor.state["tokens"],
-            "parameters": model.num_parameters(),
-            "multiplied_parameters": multiplied_parameters(model),
+            "best_step": validation.state["step"],
+            "tokens": validation.state["tokens"],
+            **parameter_counts(model),
             "trainable_parameters": model.num_parameters(only_trainable=True),
             "frozen_tensors_verified": len(self.freezer.verified) if self.freezer else 0,
-            "seconds": round(supervisor.state["seconds"], 1),
+            "seconds": round(validation.state["seconds"], 1),
         }
-        facts = {"learning_rate": rate, "score": supervisor.state["best"], "compute": compute}
+        facts = {"learning_rate": rate, "score": validation.state["best"], "compute": compute}
         return Trial(model, facts | {"history": finite_entries(trainer.state.log_history)})

@@ -1,0 +1,148 @@
+"""The tokenizers of our own models: words, symbols, and ELMo's bytes."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from tilt_hf.models.configuration_elmo import END_ID, START_ID
+from tilt_hf.tokens import (
+    BOS,
+    BOS_ID,
+    EOS,
+    EOS_ID,
+    MASK,
+    PAD,
+    SPECIAL_TOKENS,
+    SYMBOL,
+    UNK,
+    UNK_ID,
+    Ragged,
+)
+
+WHITESPACE = r"[\s\x1c-\x1f]+"  # exactly what `str.split` splits on
+_START, _END, _PAD, _WORD_END = "<S>", "</S>", "<pad>", "</w>"
+
+
+def word_tokenizer(
+    words: Sequence[str], *, add_eos: bool = False, lowercase: bool = False
+) -> PreTrainedTokenizerFast:
+    """Splits on whitespace. The special tokens come first, then `words` in their order.
+
+    It adds a start token, so that its output is a prompt to continue. With `add_eos`, for
+    bidirectional encoders, it adds the end token too.
+    """
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL_TOKENS, *words])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=UNK))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(WHITESPACE), "removed")
+    if lowercase:
+        tokenizer.normalizer = normalizers.Lowercase()
+    if not add_eos:
+        # A word decodes with the space before it, as in GPT-2: the text-generation pipeline appends
+        # the decoded continuation straight to the prompt.
+        tokenizer.decoder = decoders.Replace(Regex(f"^(?!{BOS}$)"), " ")
+    return _with_special_tokens(tokenizer, add_eos)
+
+
+def symbol_tokenizer(texts: Iterable[str], vocab_size: int | None) -> PreTrainedTokenizerFast:
+    """Whole words and punctuation marks, but numbers digit by digit, since few of them repeat.
+
+    A digit after a number's first is written `##7`, so that `15` is not `1 5`.
+    """
+    symbols = Counter(symbol for text in texts for symbol in re.findall(SYMBOL, text))
+    numbers = {symbol for symbol in symbols if re.fullmatch(r"-?[0-9]+", symbol)}
+    digits = ["-", *"0123456789", *(f"##{digit}" for digit in range(10))] if numbers else []
+    counts = {
+        word: count for word, count in symbols.items() if word not in numbers and word not in digits
+    }
+    tokens = [*SPECIAL_TOKENS, *digits, *commonest(repeated(counts), vocab_size)]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=UNK))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(SYMBOL), "removed", invert=True)
+    tokenizer.decoder = decoders.WordPiece(cleanup=False)
+    return _with_special_tokens(tokenizer, add_eos=True)
+
+
+def _with_special_tokens(tokenizer: Tokenizer, add_eos: bool) -> PreTrainedTokenizerFast:
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{BOS} $A {EOS}" if add_eos else f"{BOS} $A",
+        special_tokens=[(BOS, BOS_ID), (EOS, EOS_ID)],
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token=PAD,
+        unk_token=UNK,
+        bos_token=BOS,
+        eos_token=EOS,
+        mask_token=MASK,
+        split_special_tokens=not add_eos,  # "a<s>b" is one word to score, but "<mask>." is two
+        clean_up_tokenization_spaces=False,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def commonest(counts: Mapping[str, int], limit: int | None) -> list[str]:
+    """At most `limit` words, commonest first and ties in alphabetical order."""
+    words = (word for word in counts if word not in SPECIAL_TOKENS)
+    return sorted(words, key=lambda word: (-counts[word], word))[:limit]
+
+
+def repeated(counts: Mapping[str, int]) -> dict[str, int]:
+    return {key: count for key, count in counts.items() if count > 1}
+
+
+def corpus_tokenizer(sentences: Iterable[str], vocab_size: int | None) -> PreTrainedTokenizerFast:
+    """A tokenizer of the `vocab_size` commonest words in `sentences`, or of all of them.
+
+    If that leaves no word unknown, those seen once become so. Otherwise the unknown token would be
+    scored without ever having been trained, at an arbitrary cost.
+    """
+    counts = Counter(word for sentence in sentences for word in sentence.split())
+    words = commonest(counts, vocab_size)
+    if UNK not in counts and len(words) == len(commonest(counts, None)):
+        words = commonest(repeated(counts), None)
+    return word_tokenizer(words)
+
+
+def encode(tokenizer: PreTrainedTokenizerFast, sentences: Iterable[Sequence[str]]) -> Ragged:
+    """The ids of sentences that are already words, without start and end tokens."""
+    vocabulary = tokenizer.get_vocab()
+    return Ragged.from_rows([vocabulary.get(word, UNK_ID) for word in row] for row in sentences)
+
+
+def vocabulary_of(tokenizer: Any) -> dict[str, Any]:
+    """The values of a model's config that follow from its tokenizer."""
+    names = ("pad_token_id", "bos_token_id", "eos_token_id")
+    return {"vocab_size": len(tokenizer)} | {name: getattr(tokenizer, name) for name in names}
+
+
+def elmo_tokenizer() -> PreTrainedTokenizerFast:
+    """The UTF-8 bytes of each word, with another id for its last byte."""
+    # `ByteLevel` writes a visible byte as itself, and the others, in order, from U+0100 on.
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (symbol for symbol in alphabet if ord(symbol) > 255)
+    symbols = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    tokens = [*symbols, *(symbol + _WORD_END for symbol in symbols), _START, _END, _PAD]
+
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[], end_of_word_suffix=_WORD_END))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(WHITESPACE), "removed"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{_START} $A {_END}", special_tokens=[(_START, START_ID), (_END, END_ID)]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token=_START,
+        eos_token=_END,
+        pad_token=_PAD,
+        split_special_tokens=True,
+        model_input_names=["input_ids", "attention_mask"],
+    )

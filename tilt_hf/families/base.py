@@ -1,0 +1,131 @@
+"""What the rest of the package may ask of a model, whatever its family."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel
+
+from tilt_hf.errors import TiltError, require
+from tilt_hf.settings.presets import Values
+
+Inputs = dict[str, Any]
+_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
+
+
+class Family(ABC):
+    """The adapter of one config. A `task` here is a subclass of `Task`."""
+
+    bare_class: ClassVar[Any] = AutoModel  # loads a checkpoint without its head
+    has_own_tokenizer: ClassVar = True  # or else its vocabulary is the words of its data
+    can_truncate: ClassVar = True  # whether a text may be cut at any token
+    can_shard: ClassVar = True  # whether ZeRO-3 may gather its weights module by module
+    scored_tokens: ClassVar = 8192  # in one batch of language-model evaluation
+    widths: ClassVar[tuple[str, ...]] = ("intermediate_size",)  # which scale with `hidden_size`
+    derived: ClassVar[tuple[str, ...]] = ()  # which the config works out again from a new shape
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    @property
+    @abstractmethod
+    def objective(self) -> str:
+        """The pretraining objective in which it cannot see the answer: clm, mlm or bilm."""
+
+    @property
+    def is_bidirectional(self) -> bool:
+        return self.objective != "clm"
+
+    @property
+    def can_compile(self) -> bool:
+        return True
+
+    @property
+    def max_positions(self) -> int | None:
+        positions = getattr(self.config, "max_position_embeddings", None) or 0
+        return positions if positions > 0 else None
+
+    def describe_body(self) -> Values:
+        """The values of the config that fix what the body computes."""
+        sizes = {name: getattr(self.config, name, None) for name in (*_SIZES, "vocab_size")}
+        return {"encoder": self.config.model_type, "bidirectional": self.is_bidirectional} | sizes
+
+    def body(self, model: Any) -> nn.Module:
+        """The module whose weights a transplant carries over, but for its input embeddings."""
+        return model.base_model
+
+    def reshape(self, shape: Values) -> Any:
+        """A copy of the config in another shape. Its feed-forward blocks keep their proportion."""
+        config, kind = self.config, self.config.model_type
+        for name in shape:
+            require(hasattr(config, name), f"A {kind} model has no {name} to set.")
+        values = config.to_dict()
+        for name in filter(values.get, self.widths if "hidden_size" in shape else ()):
+            values[name] = values[name] * shape["hidden_size"] // config.hidden_size
+        values |= {config.attribute_map.get(name, name): value for name, value in shape.items()}
+        if "num_attention_heads" in shape and "num_key_value_heads" in values:
+            values["num_key_value_heads"] = shape["num_attention_heads"]
+        for name in self.derived if shape else ():
+            values.pop(name, None)
+        try:
+            return type(config).from_dict(values)
+        except Exception as error:  # configs validate themselves with errors of many kinds
+            raise TiltError(f"A {kind} model cannot have this shape: {error}") from error
+
+    def with_overrides(self, dropout: float | None = None, **values: Any) -> Any:
+        """A copy of the config with `values`, and with every dropout at one rate."""
+        config = copy.deepcopy(self.config)
+        for name, value in config.to_dict().items():
+            is_rate = "dropout" in name or name.endswith("pdrop")
+            if is_rate and isinstance(value, int | float) and dropout is not None:
+                setattr(config, name, dropout)
+        config.update(values)
+        return config
+
+    def vocabulary(self, values: Values, keep_embeddings: bool, task: Any) -> Values:
+        """What a transplant's config takes of a tokenizer's `vocab_size` and special ids."""
+        if not keep_embeddings:
+            return values
+        rows = self.config.vocab_size  # a table may have rows to spare
+        fits = values["vocab_size"] <= rows
+        require(fits, f"The embeddings have only {rows:,} rows, so they cannot be kept.")
+        return values | {"vocab_size": rows}
+
+    def head_class(self, task: Any) -> Any:
+        """None if the task has no head for this family."""
+        return task.auto_class
+
+    def build(self, task: Any, **values: Any) -> Any:
+        """A model with the task's head and random weights. `values` override the config's."""
+        return build_hf_model(task.auto_class, self.with_overrides(problem_type=None, **values))
+
+    @abstractmethod
+    def build_lm(self) -> Any:
+        """A model with the head of its `objective` and random weights."""
+
+    def lm_inputs(self, model: Any, batch: Inputs) -> Inputs:
+        """The batch with what `lm_loss` would otherwise wait for the device to work out."""
+        return batch
+
+    def lm_loss(self, model: Any, forward: Callable[..., Any], inputs: Inputs, count: Any) -> Any:
+        """The summed loss over `count`, the targets of the whole update.
+
+        `forward` is `model`, as wrapped for mixed precision or for several processes.
+        """
+        return forward(**inputs, num_items_in_batch=count).loss
+
+    def score_tokens(self, model: Any, batch: Inputs) -> tuple[Tensor, Tensor]:
+        """Each label's loss and whether it was the likeliest word, both at the label's position."""
+        return model.score_tokens(**batch)
+
+
+def build_hf_model(auto: Any, config: Any) -> Any:
+    """With random weights, in fp32."""
+    try:
+        return auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    except ValueError as error:
+        cause = str(error).splitlines()[0]
+        raise TiltError(f"Cannot build this {config.model_type} model: {cause}") from error

@@ -1,0 +1,76 @@
+"""The adapters of the models in `tilt_hf.models`, which compute their own loss."""
+
+from typing import Any
+
+from torch import nn
+
+from tilt_hf.errors import TiltError
+from tilt_hf.families.base import Family, Inputs
+from tilt_hf.models import (
+    ElmoForBidirectionalLM,
+    TiltConfig,
+    TiltForCausalLM,
+    TiltForMaskedLM,
+    TiltModel,
+)
+from tilt_hf.models.encoders import ENCODERS
+from tilt_hf.settings.presets import Values
+
+
+class TiltFamily(Family):
+    """The encoders of `ENCODERS`."""
+
+    bare_class = TiltModel
+    has_own_tokenizer = False
+
+    @property
+    def objective(self) -> str:
+        return "mlm" if self.config.bidirectional else "clm"
+
+    @property
+    def can_compile(self) -> bool:
+        return ENCODERS[self.config.encoder].can_compile
+
+    def describe_body(self) -> Values:
+        sizes = ("hidden_size", "num_hidden_layers", *ENCODERS[self.config.encoder].sizes)
+        return {name: getattr(self.config, name) for name in ("encoder", *sizes, "bidirectional")}
+
+    def body(self, model: Any) -> nn.Module:
+        return model.base_model.encoder
+
+    def reshape(self, shape: Values) -> Any:
+        """A control of a checkpoint keeps its shape. The models random and scratch take any."""
+        return self.config
+
+    def head_class(self, task: Any) -> Any:
+        return task.model_class
+
+    def build(self, task: Any, **values: Any) -> Any:
+        values = {"dropout": self.config.dropout} | self.describe_body() | values
+        try:
+            return task.model_class(TiltConfig(**values))
+        except ValueError as error:
+            raise TiltError(str(error)) from error
+
+    def build_lm(self) -> Any:
+        return (TiltForMaskedLM if self.is_bidirectional else TiltForCausalLM)(self.config)
+
+    def lm_inputs(self, model: Any, batch: Inputs) -> Inputs:
+        return batch | {"targets": model.targets(batch["attention_mask"], batch["labels"])}
+
+
+class ElmoFamily(Family):
+    can_truncate = can_shard = False
+    objective = "bilm"
+
+    def reshape(self, shape: Values) -> Any:
+        """Its convolutions follow its width."""
+        changes: Values = {"filters": None} if "hidden_size" in shape else {}
+        return super().reshape(shape | changes)
+
+    def vocabulary(self, values: Values, keep_embeddings: bool, task: Any) -> Values:
+        """It reads bytes. Its `vocab_size` counts the words that it predicts."""
+        return {}
+
+    def build_lm(self) -> Any:
+        return ElmoForBidirectionalLM(self.config)

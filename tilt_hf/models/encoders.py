@@ -1,0 +1,61 @@
+"""The registry of our encoders. It needs no torch, so that settings can read it."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    """A kind of body under `TiltModel`.
+
+    Attributes:
+        import_path: `.module:Class`. The class takes a `TiltConfig`, and its
+            `forward(tokens, packing, trace)` maps [tokens, width] to the same.
+        sizes: The values of the config that shape it, besides its width and depth.
+    """
+
+    name: str
+    title: str
+    import_path: str
+    sizes: tuple[str, ...] = ()
+    has_final_norm: bool = True
+    can_compile: bool = True
+
+    def build(self, config: Any) -> Any:
+        module, _, name = self.import_path.partition(":")
+        return getattr(importlib.import_module(module, __package__), name)(config)
+
+    def shape_error(self, width: int, heads: int) -> str | None:
+        if "num_attention_heads" in self.sizes and width % heads:
+            return f"hidden_size {width} must be a multiple of num_attention_heads {heads}."
+        return None
+
+
+ENCODERS: dict[str, Encoder] = {}
+
+
+def register_encoder(encoder: Encoder) -> Encoder:
+    if ENCODERS.setdefault(encoder.name, encoder) is not encoder:
+        raise ValueError(f"There is an encoder {encoder.name} already.")
+    return encoder
+
+
+TRANSFORMER = register_encoder(
+    Encoder(
+        name="transformer",
+        title="Transformer",
+        import_path=".transformer:TransformerEncoder",
+        sizes=("num_attention_heads", "intermediate_size"),
+    )
+)
+register_encoder(
+    Encoder(
+        name="lstm",
+        title="LSTM",
+        import_path=".lstm:LstmEncoder",
+        sizes=("lstm_hidden_size",),
+        has_final_norm=False,
+        can_compile=False,  # on a GPU it is one cuDNN kernel already
+    )
+)

@@ -1,0 +1,198 @@
+"""A run folder: who may write to it, which run it belongs to, its checkpoints and its results."""
+
+import json
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tilt_hf.errors import TiltError, require
+from tilt_hf.settings.identity import differences
+from tilt_hf.storage import (
+    PARTIAL,
+    flush,
+    read_versioned,
+    require_no_links_out,
+    verify_manifest,
+    write_json,
+    write_manifest,
+    writing_to,
+)
+
+logger = logging.getLogger(__name__)
+
+_KEPT = 2  # the newest, and one to fall back on
+FORMAT_VERSION = 1
+RECORD, RESULTS, HISTORY = "run.json", "results.json", "history.json"
+_LOCK = ".lock"
+
+Results = dict[str, Any]  # the content of results.json
+
+
+class Checkpoints:
+    """The `checkpoint-N/` folders. One counts only if its manifest matches its files."""
+
+    def __init__(self, run: Path) -> None:
+        self.run = run
+
+    def path(self, step: int) -> Path:
+        return self.run / f"checkpoint-{step}"
+
+    @contextmanager
+    def writing(self, step: int) -> Iterator[Path]:
+        """A folder to fill, which becomes the checkpoint of `step` if nothing goes wrong."""
+        folder = self._staging()
+        try:
+            yield folder
+            self.commit(folder, step)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _staging(self) -> Path:
+        folder = self.run / f".checkpoint{PARTIAL}"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        return folder
+
+    def commit(self, folder: Path, step: int) -> None:
+        """Write the manifest of `folder`, give it its name, and drop the older checkpoints."""
+        write_manifest(folder)
+        folder.rename(self.path(step))
+        for old in self._newest_first()[_KEPT:]:
+            self._remove(old)
+
+    def resume_point(self) -> Path | None:
+        """The newest intact checkpoint. Broken ones after it are removed."""
+        for folder in self._newest_first():
+            if verify_manifest(folder):
+                return folder
+            logger.warning("%s is incomplete or damaged, so the run goes back further.", folder)
+            self._remove(folder)
+        return None
+
+    def clear(self) -> None:
+        for folder in self._newest_first():
+            self._remove(folder)
+
+    def _remove(self, folder: Path) -> None:
+        trash = self._staging()
+        folder.rename(trash / "old")  # it vanishes at once, however long deleting takes
+        shutil.rmtree(trash)
+
+    def _newest_first(self) -> list[Path]:
+        found = [path for path in self.run.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name)]
+        return sorted(found, key=step_of, reverse=True)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """A finished run. `results` is its `results.json`."""
+
+    output_dir: Path
+    results: dict[str, Any]
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self.results["metrics"]
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoints = Checkpoints(self.path)
+        self._lock = FileLock(self.path / _LOCK, blocking=False)
+
+    @property
+    def is_started(self) -> bool:
+        return (self.path / RECORD).is_file()
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.path / RESULTS).is_file()
+
+    def record(self) -> dict[str, Any]:
+        """`run.json`: the identity, and every setting as it was given, local paths included."""
+        return read_versioned(self.path / RECORD, FORMAT_VERSION)
+
+    def result(self) -> RunResult:
+        require(self.path.is_dir(), f"There is no folder {self.path}.")
+        if not self.is_finished:
+            cause = "is unfinished: run its command again" if self.is_started else "is not a run"
+            raise TiltError(f"{self.path} has no {RESULTS}, so it {cause}.")
+        return RunResult(self.path, read_versioned(self.path / RESULTS, FORMAT_VERSION))
+
+    def lock(self, identity: dict[str, Any], settings: dict[str, Any]) -> None:
+        """Check that the folder is free or holds this very run. Lock it unless that is finished."""
+        identity = json.loads(json.dumps(identity))
+        self._check_identity(identity)
+        if self.is_finished:
+            return
+        require_no_links_out(self.path)
+        with writing_to(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise TiltError(
+                    f"Another process is training in {self.path}. Wait, or use another output_dir."
+                ) from None
+        self._check_identity(identity)  # another process may have got in before the lock
+        record = {"format_version": FORMAT_VERSION, "identity": identity, "settings": settings}
+        write_json(self.path / RECORD, record)
+
+    def unlock(self) -> None:
+        self._lock.release()
+
+    def results_of(self, outcome: dict[str, Any]) -> dict[str, Any]:
+        """The run's identity with `outcome`, as they will be read back from `results.json`."""
+        results = {"format_version": FORMAT_VERSION} | self.record()["identity"] | outcome
+        return json.loads(json.dumps(results))
+
+    def finish(self, results: dict[str, Any], history: list[dict[str, Any]]) -> None:
+        """Write `results.json`, which marks the run as finished, once all else is on disk."""
+        write_json(self.path / HISTORY, history)
+        for path in self.path.iterdir():
+            if path.suffix in (".safetensors", ".json"):
+                flush(path)
+        write_json(self.path / RESULTS, results)
+        self.checkpoints.clear()
+        for index in takewhile(lambda index: self.trial(index).is_dir(), count()):
+            Checkpoints(self.trial(index)).clear()
+            shutil.rmtree(self.trial(index) / "done", ignore_errors=True)
+            with suppress(OSError):  # a tracker may have left its files there
+                self.trial(index).rmdir()
+
+    def snapshot(self, step: int) -> Path:
+        """Where `keep_steps` keeps a step's model, as a finished run of its own."""
+        return self.path / f"step-{step}"
+
+    def trial(self, index: int) -> Path:
+        """Where one of several learning rates trains."""
+        return self.path / f"trial-{index}"
+
+    def _check_identity(self, identity: dict[str, Any]) -> None:
+        if self.is_started:
+            changes = "; ".join(differences(self.record()["identity"], identity))
+            require(
+                not changes,
+                f"{self.path} holds a run with other settings: {changes}. "
+                "Use another output_dir, or that run's settings.",
+            )
+        elif self.path.exists():
+            require(self.path.is_dir(), f"output_dir {self.path} is a file, not a folder.")
+            names = [path.name for path in self.path.iterdir()]
+            require(
+                all(name == _LOCK or name.endswith(PARTIAL) for name in names),
+                f"{self.path} is not empty and is not a run folder. Use a new or empty output_dir.",
+            )

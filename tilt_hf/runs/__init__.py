@@ -1,1 +1,0 @@
-"""Run folders and their checkpoints, in plain files."""

@@ -1,0 +1,250 @@
+"""What each target task is, without torch. The class that it names does the work."""
+
+import math
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilt_hf.settings.presets import Values
+from tilt_hf.tokens import SPLITS
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A score that reports show and claims compare. A name means the same in every task."""
+
+    name: str
+    label: str
+    higher_is_better: bool = True
+    is_share: bool = True  # between 0 and 1, and shown in percent
+    digits: int = 1
+    in_table: bool = False  # beside the headline metric, where the runs have it
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.higher_is_better else -1
+
+    @property
+    def scale(self) -> int:
+        return 100 if self.is_share else 1
+
+
+@dataclass(frozen=True)
+class DataFormat:
+    suffix: str | None = None  # where a folder has such files, no others are read
+    splits: tuple[str, ...] = SPLITS  # that a folder must have
+
+
+@dataclass(frozen=True, kw_only=True)
+class CardText:
+    """What a model card says of a task or of a pretraining objective."""
+
+    hub_task: str
+    metrics: tuple[str, ...]
+    auto_class: str = "AutoModel"
+    usage: str = ""  # lines of Python that use `model` and `tokenizer`
+    has_pipeline: bool = False  # whether `pipeline(hub_task)` runs the model
+    figure: tuple[str, str] | None = None  # a caption, and a file that the task saves
+    limits: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSpec:
+    """Settings, studies, reports and cards all read this.
+
+    Attributes:
+        import_path: `module:Class`, a subclass of `Task`.
+        metrics: The headline first. A run reports each as `validation_NAME` and `test_NAME`.
+        selects_on: The metric that picks a run's best weights, if not the headline.
+        data_format: Of the files that it reads. With None, it generates `default_data` itself.
+        objectives: Those whose models fit it. Our encoders are pretrained with the first.
+        trains: If False, the checkpoint is scored as it is, with its own head and tokenizer.
+        frozen: Whether the body is frozen by default.
+        uses_model_tokenizer: Whether it reads with the checkpoint's tokenizer, where there is one.
+        own_settings: Settings that it takes, and that a task which does not list them refuses.
+        has_offsets: Whether it reports `accuracy_by_offset`.
+        presets: Its recipe at each preset. The values under "tuned" replace others when nothing is
+            frozen. A value may be a function of the settings that were given.
+    """
+
+    name: str
+    description: str
+    import_path: str
+    metrics: tuple[Metric, ...]
+    card: CardText
+    selects_on: Metric | None = None
+    data_format: DataFormat | None = None
+    default_data: str | None = None
+    objectives: tuple[str, ...] = ("clm", "mlm", "bilm")
+    trains: bool = True
+    frozen: bool = True
+    uses_model_tokenizer: bool = False
+    own_settings: tuple[str, ...] = ()
+    has_offsets: bool = False
+    presets: Mapping[str, Values] = field(default_factory=dict)
+
+    @property
+    def headline(self) -> Metric:
+        return self.metrics[0]
+
+    @property
+    def selection_metric(self) -> Metric:
+        return self.selects_on or self.headline
+
+    def load_class(self) -> Any:
+        return pkgutil.resolve_name(self.import_path)
+
+
+TASKS: dict[str, TaskSpec] = {}
+METRICS: dict[str, Metric] = {}
+
+
+def register_task(task: TaskSpec) -> TaskSpec:
+    if TASKS.setdefault(task.name, task) is not task:
+        raise ValueError(f"There is a task {task.name} already.")
+    for metric in task.metrics:
+        if METRICS.setdefault(metric.name, metric) != metric:
+            raise ValueError(f"Another task has a different metric named {metric.name}.")
+    return task
+
+
+TEXT, TREEBANK, TABLE = DataFormat(), DataFormat(".conllu"), DataFormat(splits=("train", "test"))
+
+_COST: Values = {"higher_is_better": False, "is_share": False}
+LOSS = Metric("loss", "loss", digits=3, **_COST)
+ACCURACY = Metric("accuracy", "accuracy (%)")
+# A study derives these three from a run's validations, or from the runs of a learning curve.
+TOKENS = Metric("tokens", "real tokens to the goal", digits=0, **_COST)
+ALL_TOKENS = Metric(
+    "tokens_with_warm_start", "tokens to the goal, with the warm start", digits=0, **_COST
+)
+AREA = Metric("area", "area under the curve (%)")
+
+LM = register_task(
+    TaskSpec(
+        name="lm",
+        description="causal language modelling, scored by perplexity",
+        import_path="tilt_hf.tasks.language_modelling:LanguageModelling",
+        metrics=(Metric("perplexity", "perplexity", **_COST), LOSS, TOKENS, ALL_TOKENS),
+        selects_on=LOSS,
+        data_format=TEXT,
+        default_data="ptb",
+        objectives=("clm",),
+        own_settings=("tokenization",),
+        presets={
+            "tiny": {"vocab_size": 2000, "max_steps": 600, "learning_rate": 2e-2}
+            | {"tuned": {"learning_rate": 1e-2}},
+            "small": {"num_train_epochs": 3, "learning_rate": 2e-2}
+            | {"tuned": {"learning_rate": 1e-2}},
+            "frugal": {"num_train_epochs": 4, "learning_rate": 5e-3, "weight_decay": 0.1}
+            | {"dropout": 0.0, "tuned": {"learning_rate": 2e-3}},
+            "paper": {"num_train_epochs": 200},
+        },
+        card=CardText(
+            hub_task="text-generation",
+            has_pipeline=True,
+            metrics=("validation_perplexity", "test_perplexity"),
+            auto_class="AutoModelForCausalLM",
+            usage="print(tokenizer.decode(model.generate(max_new_tokens=20, do_sample=True)[0]))",
+            limits=("A perplexity compares only with others at the same vocabulary size.",),
+        ),
+    )
+)
+
+PARSE = register_task(
+    TaskSpec(
+        name="parse",
+        description="dependency parsing, scored by UAS and LAS",
+        import_path="tilt_hf.tasks.parsing:Parsing",
+        metrics=(Metric("las", "LAS (%)"), Metric("uas", "UAS (%)", in_table=True)),
+        data_format=TREEBANK,
+        default_data="ud_en_ewt",
+        objectives=("mlm", "clm"),
+        presets={
+            "tiny": {"vocab_size": 2000, "max_steps": 600, "learning_rate": 1e-2},
+            "small": {"num_train_epochs": 8, "learning_rate": 3e-3},
+            "frugal": {"num_train_epochs": 8, "learning_rate": 2e-3},
+            "paper": {"num_train_epochs": 200},
+        },
+        card=CardText(
+            hub_task="token-classification",
+            metrics=("validation_las", "test_uas", "test_las"),
+            usage="""\
+[(heads, relations)] = model.parse([["The", "cat", "sleeps", "."]], tokenizer)
+print(heads, relations)  # heads count from 1, and 0 is the root""",
+        ),
+    )
+)
+
+register_task(
+    TaskSpec(
+        name="probe",
+        description="naming a token's neighbours from its vector, scored by accuracy at each "
+        "offset",
+        import_path="tilt_hf.tasks.probing:Probing",
+        metrics=(ACCURACY,),
+        default_data="random_sequences",
+        has_offsets=True,
+        presets={
+            "tiny": {"max_steps": 600, "learning_rate": 1e-2},
+            "small": {"num_train_epochs": 1, "learning_rate": 1e-2}
+            | {"tuned": {"learning_rate": 3e-3}},
+            "frugal": {"num_train_epochs": 1, "learning_rate": 5e-3}
+            | {"tuned": {"learning_rate": 2e-3}},
+            "paper": {"num_train_epochs": 200},
+        },
+        card=CardText(
+            hub_task="feature-extraction",
+            metrics=("validation_accuracy", "test_accuracy"),
+            usage="""\
+inputs = tokenizer(" ".join(map(str, range(20))), return_tensors="pt")
+guesses = model(**inputs, columns=inputs.input_ids.new_tensor([11])).logits[0].argmax(-1)
+print(model.config.probe_offsets, tokenizer.convert_ids_to_tokens(guesses.tolist()))""",
+            figure=("Test accuracy at each offset", "probe.png"),
+        ),
+    )
+)
+
+
+def _nilm_batch_size(given: Any) -> int:
+    """As in NILM's released code: 16, and down to 2 for the smallest training sets."""
+    return 2 ** sum((given.train_size or math.inf) > size for size in (0, 40, 160, 640))
+
+
+_FINE_TUNING: Values = {"batch_size": 16, "dropout": 0.1, "max_grad_norm": 1.0}
+_FINE_TUNING |= {"lr_scheduler_type": "linear", "num_train_epochs": 10}
+CLASSIFY = register_task(
+    TaskSpec(
+        name="classify",
+        description="a NILM task or a table of texts and labels, scored by accuracy",
+        import_path="tilt_hf.tasks.classification:Classification",
+        metrics=(
+            ACCURACY,
+            AREA,
+            Metric("long_accuracy", "accuracy on longer inputs (%)", in_table=True),
+        ),
+        data_format=TABLE,
+        objectives=("mlm", "clm", "bilm"),
+        frozen=False,
+        uses_model_tokenizer=True,
+        own_settings=("train_size", "max_length", "fresh_embeddings"),
+        presets={
+            "tiny": _FINE_TUNING | {"num_train_epochs": 3, "learning_rates": (2e-4, 1e-3)},
+            "small": _FINE_TUNING | {"learning_rates": (4e-5, 2e-4, 1e-3)},
+            "frugal": _FINE_TUNING | {"learning_rates": (4e-5, 2e-4, 1e-3)},
+            "paper": _FINE_TUNING
+            | {"batch_size": _nilm_batch_size, "learning_rate": 5e-5}
+            | {"warmup_steps": 500, "patience": 0},
+        },
+        card=CardText(
+            hub_task="text-classification",
+            has_pipeline=True,
+            metrics=("validation_accuracy", "test_accuracy"),
+            auto_class="AutoModelForSequenceClassification",
+            usage="""\
+logits = model(**tokenizer("a b b a", return_tensors="pt")).logits
+print(model.config.id2label[int(logits.argmax())])""",
+        ),
+    )
+)

@@ -1,0 +1,127 @@
+"""Atomic writes, versioned JSON, digests and manifests."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tilt_hf.errors import TiltError, require
+
+PARTIAL, MANIFEST = ".partial", "seal.json"
+CHECKPOINT_VERSION = 2  # in 1, a transfer kept its state in the files of `Trainer`
+
+
+class NewerFormat(TiltError):
+    def __init__(self, where: object, version: int, newest: int) -> None:
+        super().__init__(
+            f"{where} has format version {version}, but this tilt_hf reads versions up to "
+            f"{newest}. Upgrade tilt_hf."
+        )
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Turns the system's refusal into an error that names the place."""
+    try:
+        yield
+    except OSError as error:
+        raise TiltError(f"Cannot write to {path}: {error.strerror}.") from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A temporary path to write, which takes the place of `path` once it is written and flushed."""
+    temporary = path.with_name(f".{path.name}{PARTIAL}")
+    temporary.unlink(missing_ok=True)  # a link here would send the write elsewhere
+    try:
+        yield temporary
+        flush(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with atomic(path) as temporary:
+        temporary.write_bytes(data)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def require_no_links_out(folder: Path, pattern: str = "**/*") -> None:
+    """A stranger's folder could otherwise make us write, or delete, somewhere else."""
+    inside = folder.resolve()
+    for path in folder.glob(pattern):
+        require(
+            not path.is_symlink() or Path(os.path.realpath(path)).is_relative_to(inside),
+            f"{path} is a link that leads out of {folder}. Remove it, or use another output_dir.",
+        )
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object of ours, refused by name if a later release wrote it."""
+    try:
+        value = json.loads(path.read_text(encoding="utf-8"))
+        is_newer = value["format_version"] > newest
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise TiltError(f"{path} is damaged, or tilt_hf did not write it ({error}).") from error
+    if is_newer:
+        raise NewerFormat(path, value["format_version"], newest)
+    return value
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def value_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def cache_folder(*parts: str) -> Path:
+    """A folder under `TILT_HF_CACHE`, which is `tilt_hf` in the Hugging Face home by default."""
+    xdg = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = os.environ.get("HF_HOME") or f"{xdg}/huggingface"
+    folder = (
+        Path(os.environ.get("TILT_HF_CACHE") or f"{home}/tilt_hf").expanduser().joinpath(*parts)
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def write_manifest(folder: Path) -> None:
+    """Flush the folder's files, then list their digests, so that damage to any of them shows."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    for path in files:
+        flush(path)
+    digests = {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
+    write_json(folder / MANIFEST, {"format_version": CHECKPOINT_VERSION, "sha256": digests})
+
+
+def verify_manifest(folder: Path) -> bool:
+    """A later release's manifest is an error, so that its folder is not taken for a broken one."""
+    try:
+        digests = read_versioned(folder / MANIFEST, CHECKPOINT_VERSION)["sha256"]
+        return all(
+            ".." not in name and name[0] != "/" and file_digest(folder / name) == digest
+            for name, digest in digests.items()
+        )
+    except NewerFormat:
+        raise
+    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, AttributeError):
+        return False

@@ -1,1 +1,0 @@
-"""Files that survive a kill, and the digests that vouch for them."""

@@ -1,0 +1,122 @@
+"""What a study asks for, as plain values: its axes, its controls, and the arms that they make."""
+
+from dataclasses import dataclass, field
+from itertools import product
+
+from tilt_hf.models.encoders import ENCODERS
+from tilt_hf.settings.common import ELMO, SHAPE
+from tilt_hf.settings.controls import CONTROLS, FINAL_NORM, Control
+from tilt_hf.settings.presets import Values, layered
+from tilt_hf.settings.tasks import TASKS
+from tilt_hf.study.plan import PUBLISHED, Arm, Claim, Target
+
+BODY = (*SHAPE, "model_size", "architecture")  # which a source shares with its controls
+PATHS = ("source", "data", "architecture", "lengths_from")
+OF_PRETRAINING = "pretrain."  # before a swept setting
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A source, an encoder or a target."""
+
+    axis: str
+    name: str
+    where: str  # its file and line, for an error
+    settings: Values
+    partners: dict[str, list[str]]  # by axis, the only entries that it goes with
+    checkpoints: list[int] = field(default_factory=list)  # a source's earlier steps to transfer
+    controls: list[str] = field(default_factory=list)  # an encoder's
+    transfer: Values = field(default_factory=dict)  # an encoder's own settings for its transfers
+    variants: list[Values] = field(default_factory=list)  # a target's swept values, combined
+
+    def goes_with(self, other: "Entry") -> bool:
+        pairs = (self, other), (other, self)
+        return all(two.name in one.partners.get(two.axis, [two.name]) for one, two in pairs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Design:
+    where: str
+    title: str
+    question: str
+    preset: str
+    split: str
+    sources: dict[str, Entry]
+    encoders: dict[str, Entry]
+    targets: dict[str, Entry]
+    described: dict[str, Target]  # the targets and their averages
+    pretrain: Values
+    transfer: Values
+    seeds: list[int]
+    transfers: int
+    max_steps: int | None
+    shuffle: list[str]  # the sources that get the controls which need a checkpoint
+    only: dict[str, set[str]]  # by axis, the entries that run
+    slurm: dict[str, str]
+    replaceable: list[str]  # the names of its data and models
+    claims: list[Claim] = field(default_factory=list)
+
+    def pretraining_settings(self, source: str, encoder: str, variant: Values) -> Values:
+        swept = {k.removeprefix(OF_PRETRAINING): v for k, v in variant.items() if "." in k}
+        own = self.encoders[encoder].settings, self.sources[source].settings
+        return layered(self.pretrain, *own, swept, self._overrides())
+
+    def transfer_settings(self, encoder: str, target: str, variant: Values) -> Values:
+        swept = {key: value for key, value in variant.items() if "." not in key}
+        own = self.targets[target].settings, self.encoders[encoder].transfer
+        return layered(self.transfer, *own, swept, self._overrides())
+
+    def _overrides(self) -> Values:
+        return {"preset": self.preset} | ({"max_steps": self.max_steps} if self.max_steps else {})
+
+    def body(self, encoder: str) -> Values:
+        settings = layered(self.pretrain, self.encoders[encoder].settings)
+        return {key: value for key, value in settings.items() if key in BODY}
+
+    def objective(self, encoder: str, target: str) -> str:
+        """What an encoder of ours is pretrained with, to be transferred to `target`."""
+        settings = self.transfer_settings(encoder, target, {})
+        return settings.get("objective", TASKS[settings["task"]].objectives[0])
+
+    def sources_for(self, encoder: Entry, target: Entry) -> list[Entry]:
+        body = self.body(encoder.name)
+        has_weights = body.keys() == {"architecture"} and body["architecture"] != ELMO
+        return [
+            source
+            for source in self.sources.values()
+            if (source.name != PUBLISHED or has_weights)
+            and source.goes_with(encoder)
+            and source.goes_with(target)
+        ]
+
+    def arms(self) -> list[Arm]:
+        """All that the file declares, whatever `only` keeps, and without their sizes."""
+        arms = []
+        for target, encoder in product(self.targets.values(), self.encoders.values()):
+            if not target.goes_with(encoder):
+                continue
+            sources = self.sources_for(encoder, target)
+            names = [(s.name, step) for s in sources for step in (*s.checkpoints, None)]
+            for control in self._controls(encoder, target):
+                own = [f"{control.name}/{s.name}" for s in sources if s.name in self.shuffle]
+                names += [(name, None) for name in own if control.needs_checkpoint]
+                names += [(control.name, None)] * (not control.needs_checkpoint)
+            arms += [Arm(name, encoder.name, target.name, step=step) for name, step in names]
+        return arms
+
+    def keeps(self, arm: Arm) -> bool:
+        names = {"sources": arm.origin, "encoders": arm.encoder, "targets": arm.target}
+        return all(name is None or name in self.only[axis] for axis, name in names.items())
+
+    def _controls(self, encoder: Entry, target: Entry) -> list[Control]:
+        """Without those that would be no fair match for the arm, or the same run as another."""
+        settings = self.transfer_settings(encoder.name, target.name, {})
+        task, kind = TASKS[settings["task"]], ENCODERS.get(encoder.settings.get("encoder", ""))
+        return [
+            control
+            for control in CONTROLS.values()
+            if control.name in encoder.controls
+            and (task.trains or control.needs_checkpoint)
+            and (settings.get("freeze_encoder", task.frozen) or not control.frozen)
+            and (FINAL_NORM not in control.trainable or not kind or kind.has_final_norm)
+        ]

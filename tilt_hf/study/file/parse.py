@@ -1,0 +1,293 @@
+"""A study's document, checked once and turned into a `Design`."""
+
+import difflib
+import math
+import os
+from collections.abc import Collection
+from dataclasses import Field, fields, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
+from tilt_hf.errors import located, require, unknown_name
+from tilt_hf.models.encoders import ENCODERS, TRANSFORMER
+from tilt_hf.reading import suffix
+from tilt_hf.settings.common import Publication
+from tilt_hf.settings.controls import CONTROLS
+from tilt_hf.settings.presets import Values
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.settings.schema import checked_value, item_type, value_type
+from tilt_hf.settings.tasks import AREA, CLASSIFY, LM, TASKS, TOKENS
+from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.study.design import BODY, OF_PRETRAINING, PATHS, Design, Entry
+from tilt_hf.study.file.claims import read_claims
+from tilt_hf.study.file.layers import Given, documents
+from tilt_hf.study.file.nodes import Node
+from tilt_hf.study.plan import MAX_RUNS, PUBLISHED, Target, control_of
+from tilt_hf.synthetic.nilm.registry import NILM_TASKS, is_task
+from tilt_hf.synthetic.own_code import file_of, names_code
+from tilt_hf.synthetic.registry import LANGUAGES, mixed_parts
+
+AXES = ("sources", "encoders", "targets")
+SEEDS = 5
+SLURM_KEYS = (
+    *("partition", "account", "qos", "constraint", "exclude", "gres", "mem"),
+    *("time", "cpus_per_task", "gpus_per_node", "array_parallelism", "max_queued"),
+)
+_TOO_MANY = f"a study may have {MAX_RUNS:,} runs at most."
+_NOT_SWEPT = (*BODY, *PATHS, "task", "objective", "train_size", "freeze_encoder")
+# The study decides these, or they would reach outside its folder.
+_NOT_HERE = {field.name for field in fields(Publication)} | {
+    *("output_dir", "preset", "seed", "data_seed", "keep_steps", "model", "revision", "control"),
+    *("report_to", "quiet"),
+}
+Declared = dict[str, Field[Any]]
+
+
+def _pretraining(*without: str) -> Declared:
+    left_out = {*_NOT_HERE, "objective", *without}  # the objective follows from the target
+    return {f.name: f for f in fields(PretrainSettings) if f.name not in left_out}
+
+
+def _transfer(*without: str) -> Declared:
+    left_out = {*_NOT_HERE, *BODY, *without}
+    return {f.name: f for f in fields(TransferSettings) if f.name not in left_out}
+
+
+def read_study(study: Given, options: Values, trust_code: bool = False) -> Design:
+    """At the chosen preset. A fault at another that the study names is an error too."""
+    preset, by_preset = documents(study, options)
+    return {name: _Parser(n, trust_code).design(name) for name, n in by_preset.items()}[preset]
+
+
+class _Parser:
+    def __init__(self, document: Node, trust_code: bool) -> None:
+        self.top, self.trust_code = document, trust_code
+        self.replacements = document["data"].mapping()
+        self.replaceable: set[str] = set()
+        self.max_steps = document["max_steps"].integer(1) if document["max_steps"].value else None
+
+    def design(self, preset: str) -> Design:
+        top = self.top
+        top.require(top["sources"].value and top["targets"].value, "give sources and targets.")
+        self.axes = {axis: _named(axis, top.get(axis, TRANSFORMER.name)) for axis in AXES}
+        sources, encoders, targets = (
+            {name: read(name, node) for name, node in self.axes[axis].items()}
+            for axis, read in zip(AXES, (self._source, self._encoder, self._target), strict=True)
+        )
+        design = Design(
+            where=top.where,
+            title=top.get("title", "A study").text(),
+            question=top["question"].text() if top["question"].value else "",
+            preset=preset,
+            split=top.get("split", "test").text(("test", "validation"), "split"),
+            sources=sources,
+            encoders=encoders,
+            targets=targets,
+            described=self._described(targets),
+            pretrain=self._settings(top["pretrain"], _pretraining(*PATHS)),
+            transfer=self._settings(top["transfer"], _transfer("task", "data", "train_size")),
+            seeds=_seeds(top.get("seeds", str(SEEDS))),
+            transfers=top.get("transfers", "1").integer(1),
+            max_steps=self.max_steps,
+            shuffle=top["shuffle"].names(sources) or list(sources),
+            only=self._only(),
+            slurm={key: _one_line(node) for key, node in top["slurm"].mapping(SLURM_KEYS).items()},
+            replaceable=sorted(self.replaceable),
+        )
+        for name, node in self.replacements.items():
+            replace(node, value=name).text(design.replaceable, "data to replace")
+        _check_size(design)
+        return replace(design, claims=read_claims(top["claims"], design))
+
+    def _entry(
+        self, axis: str, name: str, node: Node, declared: Declared, *keys: str, **more: Any
+    ) -> Entry:
+        """`keys` are those that it may have besides its settings and its partners."""
+        others = [other for other in AXES if other != axis]
+        settings = self._settings(node, declared, (*others, *keys))
+        if self.top["encoding"].value and self._reads_local_text(settings):
+            settings.setdefault("encoding", self.top["encoding"].text())
+        partners = {a: node[a].names(self.axes[a]) for a in others if node[a].value is not None}
+        return Entry(axis, name, node.where, settings, partners, **more)
+
+    def _reads_local_text(self, settings: Values) -> bool:
+        names = (settings.get(key, "") for key in PATHS if key != "architecture")
+        return any(Path(part).is_absolute() for name in names for _, part in mixed_parts(name))
+
+    def _source(self, name: str, node: Node) -> Entry:
+        node.require(not control_of(name), f"{name} is a control. List it under controls.")
+        if name == PUBLISHED:
+            return self._entry("sources", name, node, {})
+        node = node.with_default("source", name)
+        steps = node.get("checkpoints", self.top["checkpoints"]).integers(1)
+        steps = sorted(step for step in steps if step < (self.max_steps or math.inf))
+        declared = _pretraining(*BODY)
+        return self._entry("sources", name, node, declared, "checkpoints", checkpoints=steps)
+
+    def _encoder(self, name: str, node: Node) -> Entry:
+        given = node.value if isinstance(node.value, str) else name
+        if given in ENCODERS and not node.has("architecture"):
+            node = node.with_default("encoder", name)
+        elif not (node.has("encoder") or node.has("architecture")):
+            if difflib.get_close_matches(given, ENCODERS, cutoff=0.7) and not node.value:
+                with located(node.where):
+                    raise unknown_name("encoder", given, ENCODERS)
+            is_name = not isinstance(node.value, dict)
+            node.require(is_name, f"give {name} an encoder or an architecture.")
+            node = node.with_default("architecture", name)
+        own = {
+            "controls": _controls(node.get("controls", self.top.get("controls", "true"))),
+            "transfer": self._settings(node["transfer"], _transfer("task", "data", "train_size")),
+        }
+        return self._entry("encoders", name, node, _pretraining("source"), *own, **own)
+
+    def _target(self, name: str, node: Node) -> Entry:
+        if name in TASKS and not isinstance(node.value, str):
+            node = node.with_default("task", name)
+        if _is_known(name) or not node.has("task"):
+            node = node.with_default("data", name)
+        if not node.has("task"):
+            node = node.with_default("task", _task_of(node["data"].text()))
+        if data := TASKS[node["task"].text(TASKS, "task")].default_data:
+            node = node.with_default("data", data)
+        self.axes["targets"][name], keys = node, ("train_size", "sweep", "goal")
+        variants = self._variants(node)
+        return self._entry("targets", name, node, _transfer(keys[0]), *keys, variants=variants)
+
+    def _settings(self, node: Node, declared: Declared, other_keys: Collection[str] = ()) -> Values:
+        return {
+            key: self._path(item) if key in PATHS else _value(item, declared[key])
+            for key, item in node.mapping([*declared, *other_keys]).items()
+            if key in declared and item.value is not None
+        }
+
+    def _path(self, node: Node) -> str:
+        """A name as it is, or a path from the folder of the file that gave it."""
+        self.replaceable.add(node.text())
+        node = self.replacements.get(node.text(), node)
+        node.require(
+            self.trust_code or not names_code(node.text()),
+            f"{node.text()} is code, and the study would run it. If you trust it, pass "
+            "--trust_code.",
+        )
+        if (whole := _absolute(node.text(), node.folder)) != node.text():
+            return whole
+        return "+".join(
+            f"{weight}{'*' * bool(weight)}{_absolute(part, node.folder)}"
+            for weight, part in mixed_parts(node.text())
+        )
+
+    def _only(self) -> dict[str, set[str]]:
+        kept = {axis: set(entries) for axis, entries in self.axes.items()}
+        for layer in self.top["only"].items():  # each replaces the one before, on the axes it names
+            only = set(layer.names([name for entries in self.axes.values() for name in entries]))
+            kept = {axis: only & self.axes[axis].keys() or kept[axis] for axis in AXES}
+        return kept
+
+    def _variants(self, target: Node) -> list[Values]:
+        """Every combination of the swept settings. A target's own take the place of the study's."""
+        declared = {OF_PRETRAINING + key: field for key, field in _pretraining(*_NOT_SWEPT).items()}
+        declared = _transfer(*_NOT_SWEPT) | declared
+        nodes = self.top["sweep"].mapping(declared) | target["sweep"].mapping(declared)
+        values = {
+            key: list(dict.fromkeys(_value(item, declared[key]) for item in node.items()))
+            for key, node in nodes.items()
+            if node.value
+        }
+        self.top["sweep"].require(math.prod(map(len, values.values())) <= MAX_RUNS, _TOO_MANY)
+        return [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
+
+    def _described(self, targets: dict[str, Entry]) -> dict[str, Target]:
+        described = {}
+        for name, node in self.axes["targets"].items():
+            task, sizes = TASKS[targets[name].settings["task"]], node["train_size"]
+            if "train_size" in task.own_settings:
+                sizes = node.get("train_size", self.top["train_size"])
+            goal = None if node["goal"].value is None else node["goal"].number()
+            if goal is not None:
+                takers = [t.name for t in TASKS.values() if {TOKENS, AREA} & set(t.metrics)]
+                node["goal"].require(task.name in takers, f"goal is for {' and '.join(takers)}.")
+                fits = goal <= 1 or not task.headline.is_share
+                node["goal"].require(fits, "an accuracy is a share, as in 0.9.")
+            described[name] = Target(task.name, sorted(sizes.integers(1)), goal)
+        for name, node in self.top["averages"].mapping().items():
+            node.require(name not in described, f"{name} is a target already.")
+            members = node.names(targets)
+            node.require(
+                members and all(described[member] == described[members[0]] for member in members),
+                "an average needs targets of one task, with the same train_size and goal.",
+            )
+            described[name] = replace(described[members[0]], members=members)
+        return described
+
+
+def _named(axis: str, node: Node) -> dict[str, Node]:
+    """From a list of names, or from names with their settings."""
+    named = node.value
+    if not isinstance(named, dict):
+        named = {item.text(): replace(item, value=None) for item in node.items()}
+        node.require(len(named) == len(node.items()), f"{axis} has a name twice.")
+    node.require(named, f"{axis} is empty.")
+    return dict(named)
+
+
+def _value(node: Node, declared: Field[Any]) -> Any:
+    read: Any = {str: Node.text, bool: Node.boolean, float: Node.number, int: Node.integer}
+    kind = value_type(declared)
+    value = [*map(read[item_type(declared)], node.items())] if kind is tuple else read[kind](node)
+    with located(node.where):
+        return checked_value(declared, value)
+
+
+def _seeds(node: Node) -> list[int]:
+    if not isinstance(node.value, list):
+        node.require(node.integer(1) <= MAX_RUNS, _TOO_MANY)
+        return list(range(node.integer(1)))
+    seeds = node.integers(0)
+    node.require(seeds and max(seeds) < 2**32, "give one or more seeds below 4,294,967,296.")
+    return seeds
+
+
+def _controls(node: Node) -> list[str]:
+    return list(CONTROLS) * node.boolean() if node.is_boolean else node.names(CONTROLS, "control")
+
+
+def _one_line(node: Node) -> str:
+    node.require(node.text().isprintable(), "a setting of Slurm must be one line of text.")
+    return node.text()
+
+
+def _check_size(design: Design) -> None:
+    arms = sum(1 + len(source.checkpoints) for source in design.sources.values())
+    arms += sum(len(design.shuffle) if c.needs_checkpoint else 1 for c in CONTROLS.values())
+    count = arms * len(design.encoders) * len(design.seeds) * design.transfers
+    count *= sum(
+        len(t.variants) * len(design.described[n].points) for n, t in design.targets.items()
+    )
+    require(
+        count <= MAX_RUNS,
+        f"{design.where}: this grid has up to {count:,} transfers, but a study may have "
+        f"{MAX_RUNS:,}. Cut seeds, sizes or swept values, or split it.",
+    )
+
+
+def _is_known(name: str) -> bool:
+    generated = (task.default_data for task in TASKS.values())
+    return name in {*LANGUAGES, *NILM_TASKS, *NAMED_DATA, *WIKIPEDIAS, *HUB_CORPORA, *generated}
+
+
+def _task_of(data: str) -> str:
+    if data in NAMED_DATA:
+        return NAMED_DATA[data].task.name
+    kind = suffix(Path(data))
+    by_suffix = (t for t in TASKS.values() if t.data_format and t.data_format.suffix == kind)
+    return (CLASSIFY if is_task(data) else next(by_suffix, LM)).name
+
+
+def _absolute(name: str, folder: Path) -> str:
+    file = file_of(name)
+    path = folder / os.path.expanduser(file)  # noqa: PTH111
+    is_local = not _is_known(name) and os.path.exists(path)  # noqa: PTH110
+    return f"{path}{name.removeprefix(file)}" if is_local else name

@@ -1,0 +1,150 @@
+"""What both training loops do around an update: log, validate, save, stop, and catch divergence."""
+
+import math
+import threading
+import time
+from datetime import timedelta
+from typing import Any, NamedTuple, Self
+
+import torch
+from accelerate import PartialState
+from rich import progress
+from rich.console import Console
+
+from tilt_hf.errors import TiltError
+from tilt_hf.runs import Checkpoints
+from tilt_hf.seeding import derive_seed
+from tilt_hf.training.engine.launch import on_main
+from tilt_hf.training.engine.replica import Replica
+
+# Set this to stop a run of one process: it saves after its next step, and raises `Stopped`.
+STOP = threading.Event()
+
+
+class Stopped(Exception):
+    pass
+
+
+class Diverged(TiltError):
+    pass
+
+
+class Due(NamedTuple):
+    log: bool = False
+    validate: bool = False
+    save: bool = False
+    stop: bool = False
+
+
+class Progress:
+    """A live bar on a terminal, and plain lines anywhere else."""
+
+    def __init__(self, title: str, steps: int, done: int, *, quiet: bool) -> None:
+        silent = quiet or not PartialState().is_main_process
+        self.title, self.steps = title, steps
+        self.console = Console(stderr=True, quiet=silent, markup=False, highlight=False)
+        self._live = self.console.is_terminal and not silent
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=16),
+            progress.TextColumn("{task.description}", markup=False),
+            console=self.console,
+            transient=True,
+            disable=not self._live,
+        )
+        self._task = self._bar.add_task("starting", total=steps, completed=done)
+        self._first, self._tokens, self._began = done, 0, time.monotonic()
+
+    def __enter__(self) -> Self:
+        resumed = f", resumed after step {self._first:,}" if self._first else ""
+        self.say(f"{self.title}: {self.steps:,} steps{resumed}")
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live:
+            self._bar.stop()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self._tokens / self.seconds
+
+    def advance(self, step: int, tokens: int) -> None:
+        self._tokens += tokens
+        self._bar.update(self._task, completed=step)
+
+    def report(self, step: int, loss: float) -> None:
+        left = self.seconds / max(1, step - self._first) * (self.steps - step)
+        status = (
+            f"step {step:,}/{self.steps:,}  loss {loss:.3f}  "
+            f"{self.tokens_per_second:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
+        )
+        if self._live:
+            self._bar.update(self._task, description=status)
+        else:
+            self.say(status)
+
+    def say(self, message: str) -> None:
+        self.console.print(message, soft_wrap=True, emoji=False)
+
+
+class TrainingCycle:
+    """A loop calls `begin_step` and `end_step`, does what is `due`, and then calls `checkpoint`.
+
+    `spent` holds the tokens and the seconds of training, over all of the run's stints.
+    """
+
+    def __init__(
+        self,
+        replica: Replica,
+        checkpoints: Checkpoints,
+        tokenizer: Any,
+        progress: Progress,
+        eval_steps: int,
+        spent: dict[str, Any],
+    ) -> None:
+        self.replica, self.checkpoints, self.tokenizer = replica, checkpoints, tokenizer
+        self.settings, self.progress, self.eval_steps = replica.settings, progress, eval_steps
+        self.spent, self._earlier_seconds, self.due = spent, spent["seconds"], Due()
+
+    def begin_step(self, done: int, rank: int) -> None:
+        """Give the update its own dropout stream, so that resuming needs no saved random state."""
+        # `torch.manual_seed` would format a traceback for each kind of device that is not in use.
+        stream = derive_seed(self.settings.seed, "dropout", done, rank)
+        torch.default_generator.manual_seed(stream)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(stream)
+
+    def end_step(self, step: int, tokens: int, *, validate: bool = False) -> Due:
+        self.progress.advance(step, tokens)
+        self.spent["tokens"] += tokens
+        self.spent["seconds"] = self._earlier_seconds + self.progress.seconds
+        goes_on = step < self.progress.steps
+        stop = goes_on and STOP.is_set()
+        save = stop or (goes_on and step % self.settings.save_steps == 0)
+        validate = validate or not goes_on or step % self.eval_steps == 0
+        # Logging checks the loss, so no checkpoint holds weights that have diverged.
+        log = validate or save or step % self.settings.logging_steps == 0
+        self.due = Due(log, validate, save, stop)
+        return self.due
+
+    def require_finite(self, step: int, *values: float, grad_norm: float = 0) -> None:
+        skips_overflow = self.replica.precision == "fp16"
+        if all(map(math.isfinite, values)) and (skips_overflow or math.isfinite(grad_norm)):
+            return
+        last = on_main(self.checkpoints.resume_point)
+        kept = f"The last good checkpoint is {last}." if last else "No checkpoint was saved."
+        raise Diverged(
+            f"The loss or its gradient stopped being finite by step {step:,}, so the run has "
+            f"stopped. {kept} Try a lower learning_rate in a new output_dir."
+        )
+
+    def checkpoint(self, step: int, **files: Any) -> None:
+        """Save the step that is due to be saved, with `files`, and stop if that was asked for."""
+        self.replica.save(self.checkpoints, step, self.tokenizer, **files)
+        if self.due.stop:
+            raise Stopped

@@ -1,0 +1,118 @@
+"""What a pretraining run trains: one of our encoders, or another architecture."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tilt_hf.data.pretraining.objectives import PretrainingData, SubwordData, trained_tokenizer
+from tilt_hf.data.pretraining.sources import PerturbedSource, Source, open_source
+from tilt_hf.data.tokenizers import vocabulary_of, word_tokenizer
+from tilt_hf.errors import require
+from tilt_hf.families import Family, family_of
+from tilt_hf.models import TiltConfig
+from tilt_hf.settings.common import ELMO
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.storage import value_digest
+from tilt_hf.training.bodies.loading import Checkpoint, load_model, quiet_transformers
+from tilt_hf.training.bodies.weights import body_digest
+
+
+@dataclass(frozen=True)
+class Setup:
+    settings: PretrainSettings  # with the objective settled
+    family: Family
+    tokenizer: Any
+    data: PretrainingData
+    architecture: dict[str, Any] | None = None  # the name and digest of another architecture
+    start: Path | None = None  # the checkpoint that `keep_weights` goes on from
+
+    def build(self) -> Any:
+        model = self.family.build_lm()
+        if self.start is None:
+            return model
+        if self.settings.objective == "bilm":  # its output words are the source's
+            model.base_model.load_state_dict(load_model(self.start, bare=True).state_dict())
+            return model
+        with quiet_transformers():
+            model, report = type(model).from_pretrained(
+                self.start, config=model.config, dtype=model.dtype, output_loading_info=True
+            )
+        if report["missing_keys"]:
+            note = "The checkpoint has no output layer, so a new one trains."
+            self.data.source.notes.append(note)
+        return model
+
+
+def source_of(settings: PretrainSettings) -> Source:
+    source, kind = open_source(settings), settings.perturb
+    return PerturbedSource(source, kind, settings.data_seed) if kind else source
+
+
+def data_for(
+    settings: PretrainSettings, source: Source, family: Family, tokenizer: Any
+) -> PretrainingData:
+    positions = family.max_positions
+    if family.has_own_tokenizer and not settings.word_tokenizer:
+        longest = positions and min(positions, tokenizer.model_max_length)
+        return SubwordData(source, settings, tokenizer, longest)
+    require(
+        source.longest + 2 <= (positions or math.inf),
+        f"A sentence may have {source.longest + 2:,} tokens with its start and end, but this model "
+        f"has {positions or 0:,} positions. Lower max_length or pack_length.",
+    )
+    return PretrainingData(source, settings)
+
+
+def prepare(settings: PretrainSettings) -> Setup:
+    if settings.architecture is not None:
+        return _other_architecture(settings, settings.architecture)
+    masked, data = settings.objective == "mlm", PretrainingData(source_of(settings), settings)
+    config = TiltConfig(**settings.shape(), dropout=settings.dropout, bidirectional=masked)
+    config.vocab_size, family = data.vocab_size, family_of(config)
+    return Setup(settings, family, word_tokenizer(data.source.words, add_eos=masked), data)
+
+
+def _other_architecture(settings: PretrainSettings, name: str) -> Setup:
+    keeps = bool(settings.keep_weights)
+    require(name != ELMO or not keeps, "keep_weights needs a checkpoint as the architecture.")
+    checkpoint = (
+        Checkpoint.elmo()
+        if name == ELMO
+        else Checkpoint.open(name, None, settings.hub_token, keeps)
+    )
+    family, start = family_of(checkpoint.config), checkpoint.folder if keeps else None
+    require(family.has_own_tokenizer, "For one of our encoders, use encoder, not architecture.")
+    objective, is_retokenized = family.objective, settings.new_tokenizer or settings.word_tokenizer
+    require(
+        settings.objective in (None, objective),
+        f"A {family.config.model_type} model is pretrained with the objective {objective}, so "
+        f"{settings.objective} does not fit it.",
+    )
+    require(
+        not (objective == "bilm" and is_retokenized),
+        "ELMo reads bytes, so it has no tokenizer to train.",
+    )
+    settings = replace(settings, objective=objective)
+    tokenizer: Any = None if settings.word_tokenizer else checkpoint.tokenizer()
+    weights = start and body_digest(load_model(start, bare=True))
+    family = family_of(family_of(family.reshape(settings.shape())).with_overrides(settings.dropout))
+
+    source = source_of(settings)
+    if settings.new_tokenizer:
+        run = Path(settings.output_dir).expanduser()
+        tokenizer = trained_tokenizer(tokenizer, source, settings.vocab_size, run)
+    elif settings.word_tokenizer:
+        tokenizer = word_tokenizer(source.words, add_eos=objective == "mlm")
+    elif source.identity["kind"] == "language" and objective == "clm":
+        source.notes.append(
+            "This tokenizer cuts the language's words into pieces. For a warm start, "
+            "word_tokenizer is much faster."
+        )
+    if is_retokenized:
+        family.config.update(vocabulary_of(tokenizer))
+    data = data_for(settings, source, family, tokenizer)
+    if objective == "bilm":
+        family.config.vocab_size = data.vocab_size
+    identity = {"name": checkpoint.name, "sha256": value_digest([tokenizer.get_vocab(), weights])}
+    return Setup(settings, family, tokenizer, data, identity, start)
