@@ -2,9 +2,12 @@
 
 import difflib
 import importlib
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from numbers import Integral, Real
 from types import ModuleType
+from typing import Any
 
 
 class TiltError(ValueError):
@@ -28,6 +31,16 @@ def located(where: str) -> Iterator[None]:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise TiltError(message)
+
+
+def checked_number(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> Any:
+    """`value` as a plain `kind`, which is int or float."""
+    noun, abstract = ("a whole number", Integral) if kind is int else ("a number", Real)
+    is_number = isinstance(value, abstract) and not isinstance(value, bool)
+    require(is_number and math.isfinite(value), f"{name} must be {noun}, not {value!r}.")
+    require(value >= low, f"{name} must be at least {low:,}, not {value}.")
+    require(value <= high, f"{name} must be at most {high:,}, not {value}.")
+    return kind(value)
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> TiltError:

@@ -16,7 +16,7 @@ from tilt_hf.cli.arguments import (
     add_language_flags,
     language_settings,
 )
-from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.errors import TiltError, checked_number, require, unknown_name
 from tilt_hf.settings.controls import CONTROLS
 from tilt_hf.settings.presets import PRESETS
 from tilt_hf.settings.pretraining import PretrainSettings
@@ -77,7 +77,7 @@ def _sample(arguments: Namespace) -> None:
     from tilt_hf.synthetic.nilm.registry import NILM_TASKS
     from tilt_hf.synthetic.registry import LANGUAGES, get_language, is_language
 
-    require(arguments.n > 0, f"-n must be at least 1, not {arguments.n}.")
+    checked_number("-n", arguments.n, int, 1)
     name, settings = arguments.name, language_settings(arguments)
     if not loads_as_task(name):
         if not is_language(name):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import tilt_hf
 from tilt_hf.cli.arguments import Command, Parser, add_encoding_flag
-from tilt_hf.errors import require
+from tilt_hf.errors import checked_number, require
 from tilt_hf.settings.presets import PRESETS
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ def declare_quickstart(parser: Parser) -> Command:
 
 
 def _quickstart(arguments: Namespace) -> None:
-    require(0 < arguments.seeds <= 1000, f"--seeds must be 1 to 1,000, not {arguments.seeds}.")
+    checked_number("--seeds", arguments.seeds, int, 1, 1000)
     print("Reading English from Python's own documentation.", file=sys.stderr, flush=True)
     from rich import box
     from rich.console import Console

@@ -50,11 +50,7 @@ def _print_result(run: RunResult) -> None:
     scores = {name: value for name, value in run.metrics.items() if not isinstance(value, dict)}
     width = max(map(len, scores))
     for name, value in scores.items():
-        print(
-            f"{name:{width}}  {value:,}"
-            if isinstance(value, int)
-            else f"{name:{width}}  {value:.4f}"
-        )
+        print(f"{name:{width}}  {value:{',' if isinstance(value, int) else '.4f'}}")
     print(f"The finished run is in {run.output_dir}")
 
 

@@ -25,10 +25,7 @@ logger = logging.getLogger(__name__)
 
 # A repository's code is never fetched, let alone run.
 _SMALL = ["config.json", "results.json", "*token*.json", "vocab.*", "merges.txt", "*.model"]
-_WEIGHTS = (
-    "model*.safetensors*",
-    "pytorch_model*.bin*",
-)  # the second only where the first is missing
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")  # the first of these that is there
 
 
 def checkpoint_files(folder: Path, *, weights: bool) -> list[Path]:

@@ -146,9 +146,7 @@ def prepare(
     if not all(words and not isinstance(words, str) and all(words) for words in sentences):
         raise ValueError("Each sentence must be a list of one or more words, none of them empty.")
     forms = list(dict.fromkeys(word for words in sentences for word in words))
-    form_ids = {
-        form: index for index, form in enumerate(forms, 1)
-    }  # form 0 stands for the special tokens
+    form_ids = {form: index for index, form in enumerate(forms, 1)}  # 0 is for special tokens
     rows = [torch.tensor([0, *(form_ids[word] for word in words), 0]) for words in sentences]
     spelling_ids = pad_sequence(rows, batch_first=True)
     lengths = torch.tensor([len(row) for row in rows])

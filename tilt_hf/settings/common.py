@@ -174,10 +174,6 @@ def command_for(settings: RunSettings, **public: Any) -> list[str]:
 
     words = ["tilt-hf", settings.kind]
     for name, value in shown.items():
-        parts = (
-            value
-            if isinstance(value, tuple)
-            else [str(value).lower() if isinstance(value, bool) else value]
-        )
-        words += [f"--{name}", *map(str, parts)]
+        text = str(value).lower() if isinstance(value, bool) else str(value)
+        words += [f"--{name}", *(map(str, value) if isinstance(value, tuple) else [text])]
     return words

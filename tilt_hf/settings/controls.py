@@ -40,7 +40,7 @@ def register_control(control: Control) -> Control:
     return control
 
 
-SHUFFLED = register_control(
+register_control(
     Control(
         name="shuffled",
         description="the pretrained weights, each tensor's values permuted",

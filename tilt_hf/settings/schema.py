@@ -6,11 +6,10 @@ import types
 import typing
 from collections.abc import Collection
 from dataclasses import Field, field, fields
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.errors import checked_number, require, unknown_name
 
 
 def setting(
@@ -67,12 +66,7 @@ def _single(declared: Field[Any], kind: type, value: Any) -> Any:
         require(isinstance(value, bool), f"{name} must be true or false, not {value!r}.")
         return value
 
-    noun, abstract = ("a whole number", Integral) if kind is int else ("a number", Real)
-    if isinstance(value, bool) or not isinstance(value, abstract) or not math.isfinite(value):
-        raise TiltError(f"{name} must be {noun}, not {value!r}.")
-    require(value >= rules["low"], f"{name} must be at least {rules['low']:,}, not {value}.")
-    require(value <= rules["high"], f"{name} must be at most {rules['high']:,}, not {value}.")
-    return kind(value)
+    return checked_number(name, value, kind, rules["low"], rules["high"])
 
 
 def _text(declared: Field[Any], value: Any) -> str:

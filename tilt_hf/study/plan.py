@@ -73,6 +73,10 @@ class Comparison(NamedTuple):
     is_relative: bool = False  # whether the margin is a share of the score
     offsets: tuple[int, ...] = ()  # of the probe, if not all
 
+    @property
+    def is_paired(self) -> bool:
+        return self.first.is_one_checkpoint or self.second.is_one_checkpoint
+
 
 class Claim(NamedTuple):
     name: str

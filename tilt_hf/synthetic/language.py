@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.errors import TiltError, checked_number, require, unknown_name
 from tilt_hf.seeding import Categorical, Dice, Draws, Stream
 from tilt_hf.synthetic.lengths import MAX_LENGTH, Lengths, histogram, spelled
 from tilt_hf.tokens import FIRST_WORD_ID, SPECIAL_TOKENS, SPLITS, Ints, Ragged
@@ -42,13 +41,13 @@ class LanguageSettings:
     encoding: str | None = None  # of a grammar's file
 
     def __post_init__(self) -> None:
-        _within("vocab_size", self.vocab_size, Integral, 1, MAX_VOCABULARY)
-        _within("zipf_exponent", self.zipf_exponent, Real, 0, 20)
-        _within("open_probability", self.open_probability, Real, 0, 1)
-        _within("seed", self.seed, Integral, 0, 2**63 - 1)
+        checked_number("vocab_size", self.vocab_size, int, 1, MAX_VOCABULARY)
+        checked_number("zipf_exponent", self.zipf_exponent, float, 0, 20)
+        checked_number("open_probability", self.open_probability, float, 0, 1)
+        checked_number("seed", self.seed, int, 0, 2**63 - 1)
         for name in ("min_length", "max_length", *_OPTIONAL):
             if getattr(self, name) is not None:
-                _within(name, getattr(self, name), Integral, 1, MAX_LENGTH)
+                checked_number(name, getattr(self, name), int, 1, MAX_LENGTH)
         require(histogram(self.lengths), "lengths has no length with a count above zero.")
 
     @cached_property
@@ -72,15 +71,6 @@ class LanguageSettings:
             "open_probability": float(self.open_probability),
             "seed": int(self.seed),
         } | {name: int(getattr(self, name)) for name in _OPTIONAL if getattr(self, name)}
-
-
-def _within(name: str, value: Any, kind: type, low: float, high: float) -> None:
-    noun = "a whole number" if kind is Integral else "a number"
-    is_number = isinstance(value, kind) and not isinstance(value, bool)
-    require(
-        is_number and low <= value <= high,
-        f"{name} must be {noun} from {low:,} to {high:,}, not {value!r}.",
-    )
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -136,13 +137,8 @@ class Task(ABC):
             return list(zip(rows.tolist(), self.predict(model, batch), strict=True))
 
         with evaluating(model):
-            found = dict(
-                pair
-                for part in map_across_ranks(
-                    run, by_length(self.lengths[split], self.scored_tokens)
-                )
-                for pair in part
-            )
+            parts = map_across_ranks(run, by_length(self.lengths[split], self.scored_tokens))
+        found = dict(chain.from_iterable(parts))
         records = [found[row] for row in range(len(found))]
         metrics = self.metrics(split, records)
         if (seen := self._overlap(split, "train")) is not None:

@@ -44,11 +44,8 @@ def evaluate_run(
     results = folder.result().results
     recorded = folder.record()["settings"] if folder.is_started else {}
     for key in ("source", "data"):
-        for name in (
-            recorded.get(key),
-            results.get(key, {}).get("name"),
-            results["settings"].get(key),
-        ):
+        described = results.get(key, {}).get("name")
+        for name in (recorded.get(key), described, results["settings"].get(key)):
             require(
                 trust_code or not names_code(str(name)),
                 f"Scoring {run} would run the code of {name}. If you trust it, pass --trust_code.",
@@ -82,13 +79,8 @@ def _pretraining_data(
     folder: RunFolder, results: dict[str, Any], family: Family, tokenizer: Any
 ) -> PretrainingData:
     source = results["source"]
-    settings = _settings(
-        PretrainSettings,
-        folder,
-        results,
-        source
-        | {"source": source["name"], "architecture": (results["architecture"] or {}).get("name")},
-    )
+    names = {"source": source["name"], "architecture": (results["architecture"] or {}).get("name")}
+    settings = _settings(PretrainSettings, folder, results, source | names)
     if source["kind"] == "language":  # the run knows the lengths, wherever they were taken from
         if settings.lengths_from:
             no_corpus: dict[str, Any] = asdict(CorpusSettings()) | {"lengths_from": None}

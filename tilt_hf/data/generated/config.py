@@ -2,13 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import datasets
 import pyarrow as pa
 
-from tilt_hf.errors import require
+from tilt_hf.errors import checked_number
 from tilt_hf.synthetic import DATA_VERSION
 
 
@@ -35,14 +34,8 @@ class Config(ABC):
 
     @classmethod
     @abstractmethod
-    def named(
-        cls,
-        name: str,
-        num_sentences: int | None = None,
-        num_held_out: int | None = None,
-        **settings: Any,
-    ) -> Self:
-        """A size or a setting that is None keeps its default."""
+    def named(cls, name: str, *sizes: Any, **settings: Any) -> Self:
+        """`sizes` are `num_sentences` and `num_held_out`. What is None keeps its default."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -65,8 +58,4 @@ class Config(ABC):
 
 
 def size_or(default: int, size: int | None, name: str) -> int:
-    require(
-        size is None or (isinstance(size, Integral) and size > 0),
-        f"{name} must be a whole number of at least 1, not {size!r}.",
-    )
-    return int(size or default)
+    return default if size is None else checked_number(name, size, int, 1)

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from heapq import nsmallest
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -16,7 +17,7 @@ from tilt_hf.data.corpus.sentences import Reading, Tally
 from tilt_hf.data.files.named import NAMED_DATA
 from tilt_hf.data.files.splits import existing, label, split_files
 from tilt_hf.data.files.treebank import read_trees
-from tilt_hf.errors import require
+from tilt_hf.errors import checked_number, require
 from tilt_hf.reading import suffix
 from tilt_hf.settings.pretraining import CorpusSettings
 from tilt_hf.settings.tasks import PARSE
@@ -77,7 +78,7 @@ def describe(
     """
     name = str(import_path(source))
     settings = {key: value for key, value in settings.items() if value is not None}
-    require(num_sentences > 0, f"num_sentences must be at least 1, not {num_sentences}.")
+    checked_number("num_sentences", num_sentences, int, 1)
     if is_language(name):
         language = get_language(name, **settings)
         rows = language.rows("train", 0, num_sentences)
@@ -130,9 +131,7 @@ def _measured(name: str, sentences: Iterable[Sentence]) -> Description:
         starts_inside = (left[:, None] < left) & (left < right[:, None]) & (right[:, None] < right)
         crossings.update((starts_inside.sum(0) + starts_inside.sum(1)).tolist())
     require(words, f"{name} is empty: it holds no sentences.")
-    examples = sorted(early, key=lambda sentence: abs(len(sentence[0]) - _EXAMPLE_WORDS))[
-        :_EXAMPLES
-    ]
+    examples = nsmallest(_EXAMPLES, early, lambda one: abs(len(one[0]) - _EXAMPLE_WORDS))
     frequencies = sorted(words.values(), reverse=True)
     return Description(name, frequencies, lengths, depths, arc_lengths, crossings, examples)
 

@@ -1,6 +1,7 @@
 """A source under an objective, in words or in a tokenizer's pieces: the batch of each step."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,13 +42,9 @@ class PretrainingData:
         self.seed = settings.data_seed
         self.vocab_size = FIRST_WORD_ID + len(source.words)
         self.longest = source.longest
-        self.rates = (
-            settings.mlm_probability,
-            settings.mask_replace_prob,
-            settings.random_replace_prob,
-        )
+        rates = settings.mlm_probability, settings.mask_replace_prob, settings.random_replace_prob
         words = np.arange(FIRST_WORD_ID, self.vocab_size)
-        self.masking = Masking(words, *self.rates) if settings.objective == "mlm" else None
+        self.masking = Masking(words, *rates) if settings.objective == "mlm" else None
 
     def batch(self, step: int) -> Batch:
         """The whole batch of update `step`, counted from 0."""
@@ -60,9 +57,7 @@ class PretrainingData:
         lengths = whole["attention_mask"].sum(1).numpy() - 2
         return [
             (rows, {name: table[rows, : lengths[rows].max() + 2] for name, table in whole.items()})
-            for rows in by_length(
-                lengths, 8192 if self.is_word_level else 2048
-            )  # others hold all logits
+            for rows in by_length(lengths, 8192 if self.is_word_level else 2048)
         ]
 
     def _collate(self, sentences: Ragged, split: str, start: int) -> Batch:
@@ -104,7 +99,8 @@ class SubwordData(PretrainingData):
                 tokenizer.mask_token_id is not None, "This tokenizer has no mask token for mlm."
             )
             ordinary = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
-            self.masking = Masking(ordinary, *self.rates, tokenizer.mask_token_id, self.special_ids)
+            ids = {"mask_id": tokenizer.mask_token_id, "special_ids": self.special_ids}
+            self.masking = replace(self.masking, word_ids=ordinary, **ids)
 
     def _in_pieces(self, sentences: Ragged) -> Ragged:
         words = self.pieces.take(sentences.values)

@@ -22,7 +22,6 @@ class Evidence:
     comparison: Comparison
     first: Sample
     second: Sample
-    is_paired: bool  # which of the two tests decides
     welch: Difference | None
     paired: Difference | None
     by_runs: Difference | None  # as Ri & Tsuruoka test, with every transfer taken as independent
@@ -34,7 +33,7 @@ class Evidence:
 
     @property
     def difference(self) -> Difference | None:
-        return self.paired if self.is_paired else self.welch
+        return self.paired if self.comparison.is_paired else self.welch
 
     @property
     def outcome(self) -> str:
@@ -85,8 +84,7 @@ def holm_corrected(family: Sequence[Evidence]) -> list[Evidence]:
 
 
 def compare(comparison: Comparison, first: Sample, second: Sample) -> Evidence:
-    is_paired = comparison.first.is_one_checkpoint or comparison.second.is_one_checkpoint
-    units = first.units, second.units
+    is_paired, units = comparison.is_paired, (first.units, second.units)
     welch, paired = _differences(*units)
     deciding, margin = paired if is_paired else welch, comparison.margin
     sign = METRICS[comparison.metric].sign
@@ -107,19 +105,8 @@ def compare(comparison: Comparison, first: Sample, second: Sample) -> Evidence:
         direction = SUPPORTED if holds else CONTRADICTED
     by_runs = Difference.welch(list(first.runs.values()), list(second.runs.values()))
     effect = hedges_g(*(list(side.values()) for side in units))
-    return Evidence(
-        comparison,
-        first,
-        second,
-        is_paired,
-        welch,
-        paired,
-        by_runs,
-        effect,
-        p,
-        direction,
-        skip_reason,
-    )
+    tests = welch, paired, by_runs
+    return Evidence(comparison, first, second, *tests, effect, p, direction, skip_reason)
 
 
 def _differences(one: dict[int, float], other: dict[int, float]) -> tuple[Difference | None, ...]:

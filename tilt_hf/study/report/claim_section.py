@@ -35,14 +35,8 @@ def claim_summary(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
         caption = (
             f"{claim.name} is {verdict.outcome}: the evidence for {claim.join} of its comparisons."
         )
-        yield Table(
-            f"claim {claim.name}",
-            caption,
-            _HEADER,
-            list(map(_row, verdict.evidence)),
-            5,
-            is_detail=True,
-        )
+        rows = list(map(_row, verdict.evidence))
+        yield Table(f"claim {claim.name}", caption, _HEADER, rows, labels=5, is_detail=True)
 
 
 def tally(verdict: Verdict) -> str:

@@ -124,12 +124,7 @@ def _origin(runs: list[Results]) -> list[str]:
         return [runs[0]["model"]["name"], body, "", ""]
     source, costs = made[0]["source"], [one["compute"] for one in made]
     name = ", ".join(filter(None, (source["name"], source.get("perturb"))))
-    return [
-        name,
-        body,
-        span(cost["tokens"] for cost in costs),
-        f"{max(c['flop'] for c in costs):.1e}",
-    ]
+    return [name, body, span(c["tokens"] for c in costs), f"{max(c['flop'] for c in costs):.1e}"]
 
 
 def _setup(used: Results) -> str:

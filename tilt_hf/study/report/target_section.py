@@ -16,6 +16,7 @@ from tilt_hf.study.report.papers import reported
 from tilt_hf.study.report.plots import Plots, distinct
 from tilt_hf.study.report.wording import arm_name, large, number, p_value, summary
 
+_ARM = ("encoder", "source", "chosen on validation")  # the first columns of a table
 GOAL_ACCURACY = 0.9  # unless the target has a goal of its own
 
 
@@ -72,17 +73,11 @@ class TargetReport:
         name, plots = self.name, self.plots
         if self.target.spec.has_offsets:
             if any(arm.step is None for arm in self.ran):
-                yield Picture(
-                    name,
-                    f"{name}: accuracy by offset, with 95% intervals.",
-                    plots.by_offset(self.arms),
-                )
+                caption = f"{name}: accuracy by offset, with 95% intervals."
+                yield Picture(name, caption, plots.by_offset(self.arms))
         elif not self.target.sizes:
-            yield Picture(
-                name,
-                f"{name}: {METRICS[self.metric].label} by source.",
-                plots.by_source(self.arms, self.metric),
-            )
+            caption = f"{name}: {METRICS[self.metric].label} by source."
+            yield Picture(name, caption, plots.by_source(self.arms, self.metric))
         if any(arm.step for arm in self.ran):
             caption = f"{name}: transfer from several points of pretraining."
             yield Picture(f"{name} by step", caption, plots.by_step(self.arms, self.metric))
@@ -118,14 +113,7 @@ class TargetReport:
                     f"{paper[0]} ± {paper[1]}" if paper else "",
                 ]
             )
-        header = [
-            "encoder",
-            "source",
-            "chosen on validation",
-            "seeds",
-            *(METRICS[metric].label for metric in metrics),
-            "the paper (± s.d.)",
-        ]
+        header = [*_ARM, "seeds", *(METRICS[m].label for m in metrics), "the paper (± s.d.)"]
         caption = f"{self.name}, {self.scores.plan.split}: the mean and its 95% interval."
         return Table(self.name, caption, header, rows, labels=3)
 
@@ -152,13 +140,7 @@ class TargetReport:
             if any(papers):
                 numbers = (f"{100 * paper[0]:.0f}" if paper else "" for paper in papers)
                 rows.append(["", "the paper, with its base-sized model", "", *numbers, "", "", ""])
-        header = [
-            "encoder",
-            "source",
-            "chosen on validation",
-            *(f"{size:,}" for size in sizes),
-            "area",
-        ]
+        header = [*_ARM, *(f"{size:,}" for size in sizes), "area"]
         header += [f"examples for {goal:.0%}", "on longer inputs"]
         split = self.scores.plan.split
         caption = f"{self.name}: {split} accuracy (%) by training size, with 95% intervals."
@@ -201,15 +183,7 @@ class TargetReport:
             for metric in (TOKENS.name, ALL_TOKENS.name):
                 row += [summary(self.scores.sample(arm, metric), metric), self._saving(arm, metric)]
             rows.append(row)
-        header = [
-            "encoder",
-            "source",
-            "goal",
-            "real tokens",
-            "saved",
-            "with the warm start",
-            "saved then",
-        ]
+        header = [*_ARM[:2], "goal", "real tokens", "saved", "with the warm start", "saved then"]
         caption = (
             f"{self.name}: tokens until the validation loss reaches the goal, and the share of "
             "scratch's that is saved, with 95% intervals. The warm start counts as the real "

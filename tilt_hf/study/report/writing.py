@@ -97,7 +97,7 @@ def _row(evidence: Evidence, claim: str) -> dict[str, Any]:
         "high": high,
         "hedges_g": evidence.effect,
         **{f"p_{name}": test and test.p_value() for name, test in tests.items()},
-        "test": "paired" if evidence.is_paired else "welch",
+        "test": "paired" if comparison.is_paired else "welch",
         "p": evidence.p,
         "p_holm": evidence.p_holm,
         "outcome": evidence.outcome,

@@ -8,10 +8,9 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from itertools import count
-from numbers import Integral
 from typing import Any
 
-from tilt_hf.errors import require, unknown_name
+from tilt_hf.errors import checked_number, require, unknown_name
 from tilt_hf.seeding import Dice
 from tilt_hf.synthetic.language import WORD_RULE, is_word
 from tilt_hf.synthetic.nilm.registry import HARD, NILM_TASKS, get_task
@@ -32,21 +31,17 @@ class NilmExamples:
     def __init__(self, name: str | type[NilmTask], seed: int = 0) -> None:
         name = str(import_path(name))
         self.task = get_task(name)
-        require(isinstance(seed, Integral) and seed >= 0, f"seed must be 0 or more, not {seed!r}.")
-        self.given, self.seed = name, int(seed)
+        self.given, self.seed = name, checked_number("seed", seed, int, 0)
         self.name = name if name in NILM_TASKS else self.task.name
-        self.sizes = {
-            "train": 10_000,
-            "validation": 1000,
-            "test": self.task.test_size,
-        }  # by default
+        self.sizes = {"train": 10_000, "validation": 1000, "test": self.task.test_size}
         if self.name.endswith(HARD):
             self.sizes[LONG] = self.task.test_size
         self._pools: dict[str, list[list[Symbols]]] = {
             split: [[] for _ in self.task.classes] for split in self.sizes
         }
         self._rounds = dict.fromkeys(self.sizes, 0)
-        self._dealers = dict.fromkeys(SPLITS, self._deal(_CYCLE)) | {LONG: self._deal((LONG,))}
+        self._generators = dict.fromkeys(SPLITS, self._fill_pools(_CYCLE))
+        self._generators[LONG] = self._fill_pools((LONG,))
 
     def rows(self, split: str, start: int, stop: int) -> list[dict[str, Any]]:
         """Rows come in runs that hold each class once. A class with too few inputs repeats them."""
@@ -59,7 +54,7 @@ class NilmExamples:
         rounds = math.ceil(stop / len(labels))
         dice = Dice.seeded(self.seed, self.name, split, "order")
         while self._rounds[split] < rounds:
-            next(self._dealers[split])
+            next(self._generators[split])
         order = [(index, label) for index in range(rounds) for label in dice.shuffled(labels)]
         rows = []
         for index, label in order[start:stop]:
@@ -71,7 +66,7 @@ class NilmExamples:
             )
         return rows
 
-    def _deal(self, cycle: tuple[str, ...]) -> Iterator[None]:
+    def _fill_pools(self, cycle: tuple[str, ...]) -> Iterator[None]:
         seen: set[Hashable] = set()
         draws = self._draws(is_long=LONG in cycle)
         for index in count():

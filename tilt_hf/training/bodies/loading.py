@@ -115,11 +115,7 @@ def load_for_inference(folder: Path) -> tuple[Any, Any]:
 
 def load_tokenizer(folder: Path) -> Any:
     """A folder's tokenizer, able to pad. A decoder's often has no token for that."""
-    has_files = (
-        any(folder.glob("vocab.*"))
-        or any(folder.glob("*.model"))
-        or (folder / "tokenizer.json").is_file()
-    )
+    has_files = any(any(folder.glob(name)) for name in ("vocab.*", "*.model", "tokenizer.json"))
     require(has_files, f"{folder} has no tokenizer. Save one there with save_pretrained.")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

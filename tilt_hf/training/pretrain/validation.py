@@ -21,11 +21,8 @@ class SourceValidation:
             data.source.optimal_loss if data.is_word_level and not data.masking else None
         )
         sentences = data.source.validation
-        arcs = np.where(
-            (sentences.partner < 0) | (not data.is_word_level),
-            0,
-            sentences.ids.positions - sentences.partner,
-        )
+        is_paired = (sentences.partner >= 0) & data.is_word_level
+        arcs = is_paired * (sentences.ids.positions - sentences.partner)
         self.arcs = Ragged(arcs.clip(0), sentences.ids.offsets)  # 0 unless the token closes a pair
         self.targets = sum(int((batch["labels"] != IGNORE).sum()) for _, batch in self.batches)
         require(
