@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import math
+import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
@@ -60,3 +61,14 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs the package {module!r}. "
             f"Install it with `pip install '.[{extra}]'` in a clone of tilt_hf."
         ) from error
+
+
+def brief(error: BaseException) -> str:
+    """A library's error as the end of one sentence."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return textwrap.shorten(text, 200, placeholder=" ..").rstrip(".") + "."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("can't allocate memory", "bad_alloc", "out of memory", "Cannot allocate memory")
+    return isinstance(error, MemoryError) or any(words in str(error) for words in signs)

@@ -1,18 +1,16 @@
 """Where users' files enter: compression, encodings and line ends are settled here, once."""
 
 import gzip
+import hashlib
 import io
-import logging
 import re
 import zlib
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, cast
 
 from tilt_hf.errors import TiltError, require
-
-logger = logging.getLogger(__name__)
+from tilt_hf.notes import note
 
 MAX_LINE = 50_000_000  # characters
 _SAMPLE_BYTES = 2**22
@@ -54,7 +52,10 @@ def lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
             text = io.TextIOWrapper(raw, encoding or _detect(raw), errors="surrogateescape")
             is_guess = not encoding and text.encoding == _WESTERN
             if is_guess:
-                _note_guess(path)
+                note(
+                    f"{path.name} is not UTF-8, so it is read as Western text (Windows-1252). If "
+                    "it is in another encoding, name that with --encoding."
+                )
             while line := text.readline(MAX_LINE):
                 number += 1
                 require(
@@ -84,10 +85,18 @@ def _detect(raw: IO[bytes]) -> str:
     return found if found and found != "ascii" else "utf-8"
 
 
-@cache
-def _note_guess(path: Path) -> None:
-    logger.warning(
-        "%s is not UTF-8, so it is read as Western text (Windows-1252). If it is in another "
-        "encoding, name that with --encoding.",
-        path,
-    )
+def content_digest(path: Path) -> str | None:
+    """Of the unzipped bytes, or None if they cannot be read."""
+    try:
+        with open_bytes(path) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+    except (EOFError, OSError, zlib.error):
+        return None
+
+
+def text_digest(texts: Iterable[str]) -> str:
+    """Without white space, so that it finds the same text in any format, encoding or layout."""
+    running = hashlib.sha256()
+    for text in texts:
+        running.update("".join(text.split()).encode())
+    return running.hexdigest()

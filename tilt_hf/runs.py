@@ -106,6 +106,10 @@ class RunResult:
     def metrics(self) -> dict[str, Any]:
         return self.results["metrics"]
 
+    def __fspath__(self) -> str:
+        """So that a result serves wherever its folder does."""
+        return str(self.output_dir.absolute())
+
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
@@ -172,6 +176,11 @@ class RunFolder:
             shutil.rmtree(self.trial(index) / "done", ignore_errors=True)
             with suppress(OSError):  # a tracker may have left its files there
                 self.trial(index).rmdir()
+
+    def any_checkpoint(self) -> Path | None:
+        """An intact one, of the run or of any of its learning rates."""
+        found = (*self.path.glob("checkpoint-*"), *self.path.glob("trial-*/checkpoint-*"))
+        return next(filter(verify_manifest, sorted(found)), None)
 
     def snapshot(self, step: int) -> Path:
         """Where `keep_steps` keeps a step's model, as a finished run of its own."""

@@ -13,7 +13,6 @@ FIRST_WORD_ID = len(SPECIAL_TOKENS)
 IGNORE = -100  # the label of a position that is not a target
 SPLITS = ("train", "validation", "test")
 LONG = "test_long"  # a fourth split, of inputs longer than any in training
-SYMBOL = r"-?\d+|\w+|[^\w\s]"  # a number, a word or a single mark
 
 Ints = NDArray[np.integer]
 

@@ -143,7 +143,7 @@ def declare_audit(parser: Parser) -> Command:
     )
     parser.add_flag("tokenizer", metavar="DIR|HUB_ID", help="also report what this one loses")
     parser.add_flag("task", metavar="NAME", help="check the labels against this NILM task")
-    parser.add_flag("text_column", default="text", metavar="NAME", help="(default: text)")
+    parser.add_flag("text_column", metavar="NAME", help="(default: text)")
     parser.add_flag("label_column", default="label", metavar="NAME", help="(default: label)")
     add_encoding_flag(parser)
     parser.add_flag("json", action="store_true", help="print the report as JSON")

@@ -5,7 +5,6 @@
 of this package registers the protocol, so `load_dataset` needs no import of ours.
 """
 
-import io
 from functools import lru_cache
 from typing import Any
 
@@ -42,6 +41,14 @@ def _config(folder: str) -> tuple[Config, dict[str, Shard]]:
     }
 
 
+class _File(pyarrow.BufferReader):  # type: ignore[misc]
+    """Arrow reads this without Python, so its threads may outlive the interpreter.
+
+    With a `BytesIO`, a stream that is left unfinished can abort the process as it exits. The
+    subclass is for `datasets`, which sets attributes on the file.
+    """
+
+
 class TiltFileSystem(fsspec.AbstractFileSystem):
     protocol = "tilt"
 
@@ -57,14 +64,13 @@ class TiltFileSystem(fsspec.AbstractFileSystem):
         self._shard(path)
         return {"name": path, "type": "file", "size": 0}  # unknown until it is generated
 
-    def _open(self, path: str, mode: str = "rb", **kwargs: Any) -> io.BytesIO:
+    def _open(self, path: str, mode: str = "rb", **kwargs: Any) -> "_File":
         if mode != "rb":
             raise PermissionError(f"tilt://{path} is generated, and cannot be written.")
         data, shard = self._shard(self._strip_protocol(path))
-        file = io.BytesIO()
+        file = pyarrow.BufferOutputStream()
         pyarrow.parquet.write_table(data.table(shard), file, row_group_size=8000)
-        file.seek(0)
-        return file
+        return _File(file.getvalue())
 
     def _shard(self, path: str) -> tuple[Config, Shard]:
         data, shards = _config(path.rpartition("/")[0])

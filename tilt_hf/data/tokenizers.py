@@ -1,14 +1,22 @@
 """The tokenizers of our own models: words, symbols, and ELMo's bytes."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from tilt_hf.data.tokenization_saved import SavedTokenizer
+from tilt_hf.errors import require
 from tilt_hf.models.configuration_elmo import END_ID, START_ID
+from tilt_hf.runs import RESULTS
+from tilt_hf.storage import MANIFEST
 from tilt_hf.tokens import (
     BOS,
     BOS_ID,
@@ -17,13 +25,16 @@ from tilt_hf.tokens import (
     MASK,
     PAD,
     SPECIAL_TOKENS,
-    SYMBOL,
     UNK,
     UNK_ID,
     Ragged,
 )
 
 WHITESPACE = r"[\s\x1c-\x1f]+"  # exactly what `str.split` splits on
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+# A number, one character of a script that has no spaces, a word, or a single mark.
+_SYMBOL = rf"-?\d+|[{_UNSPACED}]\p{{M}}*|[\w&&[^{_UNSPACED}]]+|[^\w\s]"
+_SYMBOLS = pre_tokenizers.Split(Regex(_SYMBOL), "removed", invert=True)
 _START, _END, _PAD, _WORD_END = "<S>", "</S>", "<pad>", "</w>"
 
 
@@ -47,12 +58,23 @@ def word_tokenizer(
     return _with_special_tokens(tokenizer, add_eos)
 
 
+def symbols_of(text: str) -> list[str]:
+    """As `symbol_tokenizer` cuts it. Python's own patterns would cut Hindi at each vowel sign."""
+    return [symbol for symbol, _ in _SYMBOLS.pre_tokenize_str(text)]
+
+
+def is_unspaced(text: str) -> bool:
+    """Whether most of it is in a script that puts no spaces between words."""
+    others = normalizers.Replace(Regex(f"[{_UNSPACED}]"), "").normalize_str(text)
+    return 2 * len(others) < len(text)
+
+
 def symbol_tokenizer(texts: Iterable[str], vocab_size: int | None) -> PreTrainedTokenizerFast:
     """Whole words and punctuation marks, but numbers digit by digit, since few of them repeat.
 
     A digit after a number's first is written `##7`, so that `15` is not `1 5`.
     """
-    symbols = Counter(symbol for text in texts for symbol in re.findall(SYMBOL, text))
+    symbols = Counter(symbol for text in texts for symbol in symbols_of(text))
     numbers = {symbol for symbol in symbols if re.fullmatch(r"-?[0-9]+", symbol)}
     digits = ["-", *"0123456789", *(f"##{digit}" for digit in range(10))] if numbers else []
     counts = {
@@ -61,7 +83,7 @@ def symbol_tokenizer(texts: Iterable[str], vocab_size: int | None) -> PreTrained
     tokens = [*SPECIAL_TOKENS, *digits, *commonest(repeated(counts), vocab_size)]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=UNK))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(SYMBOL), "removed", invert=True)
+    tokenizer.pre_tokenizer = _SYMBOLS
     tokenizer.decoder = decoders.WordPiece(cleanup=False)
     return _with_special_tokens(tokenizer, add_eos=True)
 
@@ -146,3 +168,46 @@ def elmo_tokenizer() -> PreTrainedTokenizerFast:
         split_special_tokens=True,
         model_input_names=["input_ids", "attention_mask"],
     )
+
+
+def read_tokenizer(folder: Path) -> Any:
+    """That of a run exactly as it was saved, and any other as `AutoTokenizer` makes it."""
+    described = folder / "tokenizer_config.json"
+    kind = json.loads(described.read_bytes()).get("tokenizer_class") if described.is_file() else ""
+    if kind == SavedTokenizer.__name__:
+        SavedTokenizer.register_for_auto_class()
+        return SavedTokenizer.from_pretrained(folder)
+    is_ours = any((folder / name).is_file() for name in (RESULTS, MANIFEST))
+    if is_ours and kind == PreTrainedTokenizerFast.__name__:
+        return PreTrainedTokenizerFast.from_pretrained(folder)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def reloadable(tokenizer: Any, config: Any) -> Any:
+    """The tokenizer in a form that gives the same ids once it is saved beside `config`.
+
+    For some architectures, such as Qwen2, `AutoTokenizer` ignores the saved class and rebuilds the
+    tokenizer by that architecture's rules, unless the class is the folder's own.
+    """
+    tokens = tokenizer.convert_ids_to_tokens(range(0, len(tokenizer), 1 + len(tokenizer) // 50))
+    texts = [" ".join(filter(None, tokens)), "It's 2024: the  Café's\n猫 WON'T pay $1,000."]
+
+    def reloads(candidate: Any, folder: str) -> bool:
+        config.save_pretrained(folder)
+        candidate.save_pretrained(folder)
+        with suppress(Exception):  # the wrong class may fail in any way
+            again = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            return bool(again(texts).input_ids == tokenizer(texts).input_ids)
+        return False
+
+    with TemporaryDirectory() as folder:
+        if reloads(tokenizer, folder):
+            return tokenizer
+        SavedTokenizer.register_for_auto_class()
+        own = SavedTokenizer.from_pretrained(folder)
+        require(
+            reloads(own, folder),
+            f"Beside a {config.model_type} model, AutoTokenizer would load this tokenizer with "
+            "other ids. Use the architecture's own tokenizer.",
+        )
+        return own

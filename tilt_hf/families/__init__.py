@@ -2,13 +2,21 @@
 
 from typing import Any
 
+import transformers
+
 from tilt_hf.families.base import Family
 from tilt_hf.families.ours import ElmoFamily, TiltFamily
 from tilt_hf.families.stock import StockFamily
 
-__all__ = ["Family", "family_of"]
+__all__ = ["Family", "family_of", "language_model_of"]
 _BY_MODEL_TYPE: dict[str, type[Family]] = {"tilt": TiltFamily, "tilt_elmo": ElmoFamily}
 
 
 def family_of(config: Any) -> Family:
     return _BY_MODEL_TYPE.get(config.model_type, StockFamily)(config)
+
+
+def language_model_of(config: Any) -> Any:
+    """Of a model that also sees or hears, the text part's config, if that is a model of its own."""
+    text = config.get_text_config()
+    return text if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else config

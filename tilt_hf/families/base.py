@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from tilt_hf.errors import TiltError, require
+from tilt_hf.errors import TiltError, brief, is_out_of_memory, require
+from tilt_hf.families.reshaping import reshaped
 from tilt_hf.settings.presets import Values
 
 Inputs = dict[str, Any]
@@ -23,12 +24,12 @@ class Family(ABC):
     has_own_tokenizer: ClassVar = True  # or else its vocabulary is the words of its data
     can_truncate: ClassVar = True  # whether a text may be cut at any token
     can_shard: ClassVar = True  # whether ZeRO-3 may gather its weights module by module
+    needs_checking: ClassVar = False  # whether `check_model` must find out what it does
     scored_tokens: ClassVar = 8192  # in one batch of language-model evaluation
-    widths: ClassVar[tuple[str, ...]] = ("intermediate_size",)  # which scale with `hidden_size`
-    derived: ClassVar[tuple[str, ...]] = ()  # which the config works out again from a new shape
 
     def __init__(self, config: Any) -> None:
         self.config = config
+        self.has_own_loss = False  # whether its loss has more terms, as `check_model` finds out
 
     @property
     @abstractmethod
@@ -58,32 +59,26 @@ class Family(ABC):
         return model.base_model
 
     def reshape(self, shape: Values) -> Any:
-        """A copy of the config in another shape. Its feed-forward blocks keep their proportion."""
-        config, kind = self.config, self.config.model_type
-        for name in shape:
-            require(hasattr(config, name), f"A {kind} model has no {name} to set.")
-        values = config.to_dict()
-        for name in filter(values.get, self.widths if "hidden_size" in shape else ()):
-            values[name] = values[name] * shape["hidden_size"] // config.hidden_size
-        values |= {config.attribute_map.get(name, name): value for name, value in shape.items()}
-        if "num_attention_heads" in shape and "num_key_value_heads" in values:
-            values["num_key_value_heads"] = shape["num_attention_heads"]
-        for name in self.derived if shape else ():
-            values.pop(name, None)
-        try:
-            return type(config).from_dict(values)
-        except Exception as error:  # configs validate themselves with errors of many kinds
-            raise TiltError(f"A {kind} model cannot have this shape: {error}") from error
+        """A copy of the config in another shape. Its other widths keep their proportion."""
+        return reshaped(self.config, shape)
+
+    def dropout_rates(self) -> Values:
+        return {
+            name: value
+            for name, value in self.config.to_dict().items()
+            if ("dropout" in name or name.endswith("pdrop")) and type(value) in (int, float)
+        }
 
     def with_overrides(self, dropout: float | None = None, **values: Any) -> Any:
         """A copy of the config with `values`, and with every dropout at one rate."""
         config = copy.deepcopy(self.config)
-        for name, value in config.to_dict().items():
-            is_rate = "dropout" in name or name.endswith("pdrop")
-            if is_rate and isinstance(value, int | float) and dropout is not None:
-                setattr(config, name, dropout)
+        config.update({} if dropout is None else dict.fromkeys(self.dropout_rates(), dropout))
         config.update(values)
         return config
+
+    def carry(self, tensors: dict[str, Tensor], new: Any) -> None:
+        """Put tensors of this config's base model into the base model of `new`."""
+        new.base_model.load_state_dict(tensors, strict=False)
 
     def vocabulary(self, values: Values, keep_embeddings: bool, task: Any) -> Values:
         """What a transplant's config takes of a tokenizer's `vocab_size` and special ids."""
@@ -93,6 +88,10 @@ class Family(ABC):
         fits = values["vocab_size"] <= rows
         require(fits, f"The embeddings have only {rows:,} rows, so they cannot be kept.")
         return values | {"vocab_size": rows}
+
+    def with_ids_in_range(self, values: Values) -> Values:
+        """A vocabulary's `values`, and whatever else in the config must change with them."""
+        return values
 
     def head_class(self, task: Any) -> Any:
         """None if the task has no head for this family."""
@@ -126,6 +125,7 @@ def build_hf_model(auto: Any, config: Any) -> Any:
     """With random weights, in fp32."""
     try:
         return auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    except ValueError as error:
-        cause = str(error).splitlines()[0]
-        raise TiltError(f"Cannot build this {config.model_type} model: {cause}") from error
+    except Exception as error:  # an architecture may fail in any way on a config that it dislikes
+        if is_out_of_memory(error):
+            raise
+        raise TiltError(f"Cannot build this {config.model_type} model: {brief(error)}") from error

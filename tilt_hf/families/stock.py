@@ -1,18 +1,22 @@
 """The adapter of any architecture that `transformers` knows. Its loss comes from its logits."""
 
+import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from torch.nn import Embedding
 from torch.nn.functional import cross_entropy, pad
 
 from tilt_hf.errors import require
 from tilt_hf.families.base import Family, Inputs, build_hf_model
 from tilt_hf.models.loss import IGNORE, per_item
+from tilt_hf.notes import note
 from tilt_hf.settings.presets import Values
 
 Forward = Callable[..., Any]
@@ -20,23 +24,119 @@ Forward = Callable[..., Any]
 
 class StockFamily(Family):
     scored_tokens = 2048  # it holds all its logits
-    widths = ("intermediate_size", "hidden_dim", "pooler_hidden_size")
-    derived = ("head_dim", "layer_types")
+    needs_checking = True
+    _built: tuple[str, Any] | None = None
 
     @property
     def objective(self) -> str:
+        config, kind = self.config, self.config.model_type
         require(
-            not self.config.is_encoder_decoder,
-            f"{self.config.model_type} is neither an encoder nor a decoder, but both.",
+            not config.is_encoder_decoder, f"{kind} is neither an encoder nor a decoder, but both."
         )
-        return "mlm" if type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING else "clm"
+        require(
+            config.get_text_config() is config,
+            f"A {kind} model is a language model together with other parts. Save the language "
+            "model alone, and give its folder.",
+        )
+        for name in ("hidden_size", "num_hidden_layers", "vocab_size"):
+            require(
+                isinstance(getattr(config, name, None), int),
+                f"The config of a {kind} model has no single {name}, which tilt_hf needs.",
+            )
+        is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        is_decoder = is_causal and getattr(config, "is_decoder", False)
+        return "mlm" if is_masked and not is_decoder else "clm"
+
+    @property
+    def max_positions(self) -> int | None:
+        positions = super().max_positions
+        return positions and positions - self._position_table()[1]
+
+    def _position_table(self) -> tuple[str | None, int]:
+        """Where positions count from after the pad id, as in RoBERTa: the table and its first row."""
+        if type(self.config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+            return None, 0
+        for name, module in self._skeleton().base_model.named_modules():
+            if (
+                name.endswith("position_embeddings")
+                and getattr(module, "padding_idx", None) is not None
+            ):
+                return f"{name}.weight", module.padding_idx + 1
+        return None, 0
+
+    def _skeleton(self) -> Any:
+        """The model without memory for its weights."""
+        key = self.config.to_json_string()
+        if self._built is None or self._built[0] != key:
+            with torch.device("meta"), torch.random.fork_rng(devices=[]):
+                self._built = key, StockFamily(copy.deepcopy(self.config)).build_lm()
+        return self._built[1]
+
+    def reshape(self, shape: Values) -> Any:
+        """What comes out is built, to see that it has the same modules and none of the old width."""
+        new, kind = StockFamily(super().reshape(shape)), self.config.model_type
+        if all(getattr(self.config, name) == value for name, value in shape.items()):
+            return copy.deepcopy(self.config)
+        for name, value in shape.items():
+            found = getattr(new.config, name)
+            require(found == value, f"A {kind} model sets its own {name}, which is {found}.")
+        before, after = self._skeleton(), new._skeleton()
+        if lost := sorted(_kinds(before) - _kinds(after)):
+            message = f"In this shape a {kind} model has no {lost[0]}, which the original has."
+            require(new.config.num_hidden_layers == 1, f"{message} Give it more layers.")
+            note(message)
+        if new.config.hidden_size != self.config.hidden_size:
+            values, old = new.config.to_dict(), self.config.to_dict()
+            sizes = [v for k, v in values.items() if type(v) is int and v != old.get(k)]
+            explained = {size * times for size in sizes for times in (1, 2, 3, 4)}
+            for name, parameter in after.named_parameters():
+                is_table = isinstance(after.get_submodule(name.rpartition(".")[0]), Embedding)
+                widths = set(parameter.shape[is_table:]) - explained - {values.get("vocab_size")}
+                require(
+                    self.config.hidden_size not in widths,
+                    f"A {kind} model cannot be given another width here: {name} would keep the "
+                    "old one. Save a config of the shape that you want, and give its folder.",
+                )
+        return new.config
 
     def vocabulary(self, values: Values, keep_embeddings: bool, task: Any) -> Values:
         ends = values.get("bos_token_id"), values.get("eos_token_id")
         pads_with_an_end = "pad_token_id" in values and values["pad_token_id"] in ends
         if pads_with_an_end and task.auto_class is transformers.AutoModelForCausalLM:
             values = values | {"pad_token_id": None}  # or its row would stay at zero
-        return super().vocabulary(values, keep_embeddings, task)
+        return self.with_ids_in_range(super().vocabulary(values, keep_embeddings, task))
+
+    def with_ids_in_range(self, values: Values) -> Values:
+        rows, changes = values["vocab_size"], {}
+        for name, ids in (self.config.to_dict() | values).items():
+            if name.endswith("_token_id") and ids is not None and np.max(ids, initial=0) >= rows:
+                changes[name] = None
+        table, first = self._position_table()
+        if table:
+            pad_id = (values | changes).get("pad_token_id", first - 1)
+            changes["pad_token_id"] = pad_id = min(first, rows) - 1 if pad_id is None else pad_id
+            positions = self.config.max_position_embeddings
+            if pad_id + 1 - first > positions // 10:  # the shift would take too many of them
+                changes["max_position_embeddings"] = positions + pad_id + 1 - first
+        return values | changes
+
+    def carry(self, tensors: dict[str, Tensor], new: Any) -> None:
+        table, first = self._position_table()
+        if table is not None and table in tensors:
+            rows = new.base_model.get_parameter(table).detach().clone()
+            start = StockFamily(new.config)._position_table()[1]
+            count = min(len(rows) - start, len(tensors[table]) - first) + 1  # with the pad's row
+            rows[start - 1 :][:count] = tensors[table][first - 1 :][:count]
+            tensors = tensors | {table: tensors[table] if start == first else rows}
+        own = new.base_model.state_dict()
+        for name, tensor in tensors.items():
+            require(
+                name not in own or own[name].shape == tensor.shape,
+                f"The body of a {self.config.model_type} model cannot take another vocabulary: "
+                f"{name} depends on it.",
+            )
+        super().carry(tensors, new)
 
     def build_lm(self) -> Any:
         masked, causal = transformers.AutoModelForMaskedLM, transformers.AutoModelForCausalLM
@@ -49,6 +149,10 @@ class StockFamily(Family):
 
     def lm_loss(self, model: Any, forward: Forward, inputs: Inputs, count: Any) -> Any:
         """Not every stock head divides by the targets of the whole update, so this does."""
+        if self.has_own_loss:  # a mean over this part of the batch, with its other terms added
+            given = {name: inputs[name] for name in ("input_ids", "attention_mask", "labels")}
+            targets = (given["labels"][:, 0 if self.is_bidirectional else 1 :] != IGNORE).sum()
+            return per_item(forward(**given).loss.where(targets > 0, 0) * targets, 0, count)
         logits, targets = self._predictions(model, forward, inputs)
         return per_item(cross_entropy(logits, targets, reduction="sum"), 0, count)
 
@@ -72,6 +176,10 @@ class StockFamily(Family):
             return masked_logits(model, forward, given, places), labels.take(places)
         following = pad(labels[:, 1:], (0, 1), value=IGNORE)
         return forward(**given).logits.flatten(0, 1).float(), following.flatten()
+
+
+def _kinds(model: torch.nn.Module) -> set[str]:
+    return {type(module).__name__ for module in model.modules() if list(module.parameters())}
 
 
 def masked_logits(model: Any, forward: Forward, inputs: Inputs, places: Tensor) -> Tensor:

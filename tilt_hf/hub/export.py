@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from tilt_hf.data.generated.config import Config, Shard
 from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.settings.identity import comparable
 from tilt_hf.storage import atomic, read_versioned, require_no_links_out, write_json, writing_to
 
 FORMAT_VERSION = 1
@@ -72,7 +73,9 @@ def _claim(folder: Path, identity: dict[str, Any], names: list[str]) -> dict[str
         return manifest
     manifest |= {"export": {}} | read_versioned(folder / MANIFEST, FORMAT_VERSION)
     stored, sizes = manifest["export"], manifest["bytes"]
-    differing = [key for key in identity | stored if stored.get(key) != identity.get(key)]
+    differing = [
+        key for key in comparable(identity, stored) | stored if stored.get(key) != identity.get(key)
+    ]
     require(
         not differing,
         f"{folder} holds an export with another {' and '.join(differing)}. Use another output_dir.",

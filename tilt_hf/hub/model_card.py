@@ -60,6 +60,7 @@ def render_model_card(results: Results, name: str = ".", nearby: Sequence[Result
         fenced(_LOAD.format(auto=card.auto_class, name=name) + card.usage, "python"),
         None if results["kind"] == "transfer" else _transfer_hint(results, name),
         "## Scores",
+        *(f"**Warning.** {escape(warning)}" for warning in results.get("warnings", [])),
         table(["metric", "value"], _flattened(results["metrics"], deep=False)),
         card.figure and "![{}]({})".format(*card.figure),
         *_comparisons(results, list(nearby)),
@@ -236,7 +237,8 @@ def _commands(results: Results) -> str:
         "digests are above."
         if local
         else None,
-        "The weights come out bit for bit only on the same hardware, threads and library versions.",
+        "On a CPU the weights come out bit for bit with the same processor, threads and library "
+        "versions. On a GPU two runs may differ by rounding, which training amplifies.",
     ).rstrip()
 
 
@@ -304,13 +306,17 @@ def _control(results: Results) -> str:
 
 
 def _same_recipe(one: Results, other: Results) -> bool:
-    free = {"control", "seed"}
+    free = {"control", "seed", "body_seed"}
     controls = filter(None, (CONTROLS.get(_control(run)) for run in (one, other)))
     if any(control.frozen is False for control in controls):
         free |= {"freeze_encoder", "trainable", "learning_rate"}
 
     def recipe(run: Results) -> Any:
-        settings = {name: value for name, value in run["settings"].items() if name not in free}
+        settings = {
+            name: value
+            for name, value in run["settings"].items()
+            if name not in free and value is not None
+        }
         return settings, run["body"], run["data"].get("sha256")
 
     return bool(recipe(one) == recipe(other))

@@ -5,10 +5,11 @@ import hashlib
 import json
 import logging
 import zipfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, model_info, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     HfHubHTTPError,
     HFValidationError,
@@ -20,6 +21,7 @@ from safetensors import SafetensorError, safe_open
 
 from tilt_hf.errors import TiltError, require
 from tilt_hf.settings.controls import BASELINES
+from tilt_hf.storage import cache_folder, write_text
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +51,9 @@ def locate(
     missing = f"There is no folder {model}"
     if close := difflib.get_close_matches(model, BASELINES, n=1, cutoff=0.75):
         require("/" in model, f"{missing}. Did you mean {close[0]}?")
-    fetch = partial(snapshot_download, model, revision=revision, token=token)
     try:
         validate_repo_id(model)
+        fetch = partial(snapshot_download, _full_id(model, token), revision=revision, token=token)
         for pattern in _WEIGHTS:
             wanted = [*_SMALL, pattern] if weights else _SMALL
             folder = Path(fetch(allow_patterns=wanted))
@@ -83,6 +85,16 @@ def locate(
             f"{missing}, and it is not in the cache and cannot be fetched from the Hub ({why}). "
             f"Run `hf download {model}` where there is a network, or give a local folder."
         ) from error
+
+
+def _full_id(model: str, token: str | None) -> str:
+    """With its owner. Large files of an old id such as `gpt2` cannot always be fetched under it."""
+    if "/" in model or try_to_load_from_cache(model, "config.json"):
+        return model
+    remembered = cache_folder("hub_ids") / model
+    with suppress(Exception):  # fetching it will say what is wrong
+        write_text(remembered, model_info(model, token=token, timeout=10).id)
+    return remembered.read_text(encoding="utf-8") if remembered.is_file() else model
 
 
 def _is_cut(path: Path) -> bool:

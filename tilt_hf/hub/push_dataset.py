@@ -1,6 +1,7 @@
 """The dataset repository and its card: built in a folder, or pushed one config at a time."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from tilt_hf.hub.export import export, parquet_bytes, parquet_files
 from tilt_hf.hub.markdown import CITATIONS, document, escape, fenced, table
 from tilt_hf.hub.model_card import CARD
 from tilt_hf.hub.repo import Repo
+from tilt_hf.settings.identity import comparable
 from tilt_hf.storage import read_versioned, write_json, write_text
 
 FORMAT_VERSION = 1
@@ -59,11 +61,12 @@ def push_dataset(configs: Sequence[Config], repo: Repo, say: Callable[[str], Non
             all(entry["identity"]["dataset"] == data.repo for entry in entries.values()),
             f"{repo.id} holds another dataset of tilt_hf. Give {data.repo} its own repository.",
         )
-        if (
-            entries.get(data.name, {}).get("identity") == data.identity()
-            and files.keys() <= present
-        ):
-            say(f"{data.name}: already there")
+        stored = entries.get(data.name, {}).get("identity", {})
+        if stored == comparable(data.identity(), stored) and files.keys() <= present:
+            is_listed = repo.retrying(partial(_is_listed, repo, data.name))
+            if not is_listed:
+                repo.retrying(partial(_commit, repo, data, entries[data.name], None))
+            say(f"{data.name}: {'already there' if is_listed else 'listed in the card again'}")
             continue
         additions = []
         for path, shard in files.items():
@@ -83,7 +86,18 @@ def _state(repo: Repo) -> tuple[str, set[str], dict[str, Entry]]:
     return head, files, _entries(Path(repo.download(INDEX, head))) if INDEX in files else {}
 
 
-def _commit(repo: Repo, data: Config, entry: Entry, additions: list[CommitOperationAdd]) -> None:
+def _is_listed(repo: Repo, name: str) -> bool:
+    """Whether the card still tells `load_dataset` where the config's files are."""
+    head, files = repo.head()
+    card = Path(repo.download(CARD, head)).read_text("utf-8") if CARD in files else ""
+    configs = DatasetCard(card, ignore_metadata_errors=True).data.get("configs") if card else None
+    return any(config.get("config_name") == name for config in configs or [])
+
+
+def _commit(
+    repo: Repo, data: Config, entry: Entry, additions: list[CommitOperationAdd] | None
+) -> None:
+    """With no `additions`, the config's files stay as they are."""
     name, (head, present, entries) = data.name, _state(repo)
     entries[name] = entry
     old_card = Path(repo.download(CARD, head)).read_text("utf-8") if CARD in present else None
@@ -91,9 +105,10 @@ def _commit(repo: Repo, data: Config, entry: Entry, additions: list[CommitOperat
     old_shards = {
         path for path in present if path.startswith(f"{name}/") and path.endswith(".parquet")
     }
+    kept = old_shards if additions is None else {part.path_in_repo for part in additions}
     operations = [
-        *additions,
-        *map(CommitOperationDelete, sorted(old_shards - {part.path_in_repo for part in additions})),
+        *(additions or []),
+        *map(CommitOperationDelete, sorted(old_shards - kept)),
         CommitOperationAdd(INDEX, index.encode()),
         CommitOperationAdd(
             CARD, render_dataset_card(type(data), repo.id, entries, old_card).encode()
@@ -104,12 +119,14 @@ def _commit(repo: Repo, data: Config, entry: Entry, additions: list[CommitOperat
 
 def entry_of(data: Config, download_size: int) -> Entry:
     """What the card says of one config."""
-    texts = data.table(Shard("train", 0, min(50, data.sizes["train"])))["text"].to_pylist()
+    sample = data.table(Shard("train", 0, min(50, data.sizes["train"])))
+    texts = sample["text"].to_pylist()
     return {
         "identity": data.identity(),
         "description": data.description,
         "features": data.features.to_dict(),
         "download_size": download_size,
+        "row_bytes": round(sample.nbytes / len(sample)),  # about; `datasets` wants a split's size
         "settings": data.settings(),
         "example": min(texts, key=lambda text: abs(len(text) - 50)),
         "statistics": data.statistics(),
@@ -174,7 +191,8 @@ def _metadata(kind: type[Config], entries: dict[str, Entry], old: str | None) ->
         default = {"default": True} if index == 0 and not has_default else {}
         configs.append({"config_name": name, **default, "data_files": files})
         features = datasets.Features.from_dict(entry["features"])
-        splits = SplitDict({split: SplitInfo(split, 0, size) for split, size in sizes.items()})
+        row = entry.get("row_bytes") or entry["download_size"] / sum(sizes.values())
+        splits = SplitDict({s: SplitInfo(s, math.ceil(row * n), n) for s, n in sizes.items()})
         infos[name] = datasets.DatasetInfo(features=features, splits=splits, config_name=name)
     defaults: dict[str, Any] = {
         "license": "mit",

@@ -1,6 +1,7 @@
 """A Hub repository to write to: checked early, retried when that can help, and plain in failure."""
 
 import logging
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -102,7 +103,7 @@ class Repo:
                 if cause is None:
                     raise
                 response = cause.response if isinstance(cause, HfHubHTTPError) else None
-                status = None if response is None else response.status_code
+                status = _xet_status(cause) if response is None else response.status_code
                 problem = self._describe(status, cause)
                 if not waits or (status is not None and status not in _PASSING):
                     raise TiltError(f"Cannot push to {self.id}: {problem}") from error
@@ -121,6 +122,12 @@ class Repo:
         }
         said = getattr(error, "server_message", None) or "no reason given"
         return problems.get(status, f"the Hub answered {status} ({said}).")
+
+
+def _xet_status(error: BaseException) -> int | None:
+    """The Xet client raises `ConnectionError` for a refusal too, with the status in its text."""
+    found = re.search(r"HTTP status (?:client|server) error \((\d{3})", str(error))
+    return int(found[1]) if found else None
 
 
 def _asked_wait(response: Any) -> int | None:

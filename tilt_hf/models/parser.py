@@ -18,7 +18,7 @@ from .loss import IGNORE, per_item
 from .packing import Packing
 from .spanning_tree import best_trees
 
-ROOT = "root"  # the relation of the one word under the root, and of no other
+ROOT = "root"  # the root word's relation, in any case, unless the config has `root_relations`
 Parse = tuple[list[int], list[str]]  # each word's head, counted from 1, and its relation
 
 
@@ -127,9 +127,10 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         heads = torch.tensor([head for tree in trees for head in tree], device=arcs.device)
         scores = self._score_relations(as_dependent, as_head, words, heads)
         names = [self.config.id2label[index] for index in range(self.config.num_labels)]
-        if ROOT in names:
-            root = names.index(ROOT)
-            scores[:, root] = torch.where(heads == 0, torch.inf, -torch.inf)
+        usual = [name for name in names if name.casefold() == ROOT]
+        if roots := getattr(self.config, "root_relations", None) or usual:
+            is_root = torch.tensor([name in roots for name in names], device=scores.device)
+            scores = scores.masked_fill(is_root != (heads == 0)[:, None], -torch.inf)
         chosen = iter(scores.argmax(1).tolist())
         return [(tree, [names[next(chosen)] for _ in tree]) for tree in trees]
 

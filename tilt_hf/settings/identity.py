@@ -16,6 +16,10 @@ _SPELLED_OUT = ("seed", "data_seed", "keep_steps")  # in a run's name, beside th
 _SELECTING = {"transfer": ("text_column", "label_column", "encoding", "objective")}
 
 
+# A folder that was started without one of these digests is taken to match it.
+_OPTIONAL_DIGESTS = {"helpers_sha256", "input_sha256", "checkpoint_sha256"}
+
+
 def identifying_settings(settings: RunSettings) -> Values:
     """The shape is left out: it counts as the body that it resolves to."""
     names = (f.name for f in fields(settings) if f.metadata["identity"] and f.name not in SHAPE)
@@ -44,13 +48,18 @@ def differences(stored: Values, wanted: Values, prefix: str = "") -> list[str]:
     if stored.get("kind") != wanted.get("kind"):
         return [f"{prefix}kind is {stored.get('kind')} there and {wanted.get('kind')} here"]
     found = []
-    for key in stored | wanted:
+    for key in stored | comparable(wanted, stored):
         there, here = stored.get(key), wanted.get(key)
         if isinstance(there, dict) and isinstance(here, dict):
             found += differences(there, here, prefix if key == "settings" else f"{prefix}{key}.")
         elif there != here and not (key == "name" and "sha256" in wanted):
             found.append(f"{prefix}{key} is {_brief(there)} there and {_brief(here)} here")
     return found
+
+
+def comparable(wanted: Values, stored: Values) -> Values:
+    """`wanted` without the digests that `stored` never recorded."""
+    return {k: v for k, v in wanted.items() if k in stored or k not in _OPTIONAL_DIGESTS}
 
 
 def _brief(value: Any) -> str:

@@ -1,6 +1,8 @@
 """The settings of a pretraining run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any, Self
 
 from tilt_hf.errors import require
@@ -109,6 +111,16 @@ class PretrainSettings(CorpusSettings, RunSettings):
     eval_steps: int = setting("steps between validations", 500, low=1, identity=False)
     keep_steps: tuple[int, ...] | None = setting("also keep the model of these steps", low=1)
     validation_sentences: int = setting("sentences to validate on", 2000, low=1)
+
+    @classmethod
+    def resolve(cls, **given: Any) -> Self:
+        """`lengths` may also be a number, or counts by length, as for `load_artlang`."""
+        lengths = given.get("lengths")
+        if isinstance(lengths, Mapping):
+            given["lengths"] = ",".join(f"{length}:{count}" for length, count in lengths.items())
+        elif isinstance(lengths, Integral):
+            given["lengths"] = str(lengths)
+        return super().resolve(**given)
 
     @classmethod
     def _defaults(cls, given: Self) -> list[Values]:

@@ -6,6 +6,7 @@ import types
 import typing
 from collections.abc import Collection
 from dataclasses import Field, field, fields
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +53,8 @@ def checked_value(declared: Field[Any], value: Any) -> Any:
     """`value` as the plain type that the setting declares, or an error that names the setting."""
     name, kind = declared.name, value_type(declared)
     if kind is tuple:
-        items = [value] if isinstance(value, str) else value
-        require(isinstance(items, list | tuple), f"{name} must be a list, not {value!r}.")
+        items = [value] if isinstance(value, str | Real) else value
+        require(isinstance(items, list | tuple | range), f"{name} must be a list, not {value!r}.")
         return tuple(_single(declared, item_type(declared), item) for item in items)
     return _single(declared, kind, value)
 

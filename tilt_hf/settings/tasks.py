@@ -221,6 +221,7 @@ CLASSIFY = register_task(
         import_path="tilt_hf.tasks.classification:Classification",
         metrics=(
             ACCURACY,
+            Metric("balanced_accuracy", "balanced accuracy (%)"),
             AREA,
             Metric("long_accuracy", "accuracy on longer inputs (%)", in_table=True),
         ),
@@ -228,7 +229,7 @@ CLASSIFY = register_task(
         objectives=("mlm", "clm", "bilm"),
         frozen=False,
         uses_model_tokenizer=True,
-        own_settings=("train_size", "max_length", "fresh_embeddings"),
+        own_settings=("train_size", "max_length", "fresh_embeddings", "input_column"),
         presets={
             "tiny": _FINE_TUNING | {"num_train_epochs": 3, "learning_rates": (2e-4, 1e-3)},
             "small": _FINE_TUNING | {"learning_rates": (4e-5, 2e-4, 1e-3)},

@@ -11,6 +11,9 @@ from tilt_hf.settings.presets import ALTERNATIVES, PRESETS, Values
 from tilt_hf.settings.schema import setting
 from tilt_hf.settings.tasks import LM, TASKS, TaskSpec
 
+FUTURE_ENCODER = "encoder"  # the model of a run that is only being planned
+COLUMNS = ("text_column", "label_column", "input_column")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TransferSettings(RunSettings):
@@ -38,9 +41,17 @@ class TransferSettings(RunSettings):
     )
     layers: tuple[int, ...] | None = setting("carry only these layers over, from 0", low=0)
 
+    body_seed: int | None = setting(
+        "seed of what is random in the body (default: the run's seed)", low=0, high=2**32 - 1
+    )
     task: str = setting("the target", LM.name, choices=TASKS)
     data: str | None = setting("named data, a file, or a folder of splits", identity=False)
-    text_column: str = setting("the column that holds the text", "text", identity=False)
+    text_column: str = setting("the column that holds the text (default: text)", identity=False)
+    input_column: str | None = setting(
+        "the one that our encoders classify (default: text_column if it is given, else input "
+        "where a table has one)",
+        identity=False,
+    )
     label_column: str = setting("the column that holds the label", "label", identity=False)
     encoding: str | None = setting(ENCODING_HELP, identity=False)
     tokenization: str | None = setting(
@@ -79,7 +90,7 @@ class TransferSettings(RunSettings):
     @classmethod
     def preview(cls, **given: Any) -> Self:
         """The encoder need not exist yet either."""
-        return super().preview(**{"model": "encoder"} | given)
+        return super().preview(**{"model": FUTURE_ENCODER} | given)
 
     @classmethod
     def _defaults(cls, given: Self) -> list[Values]:
@@ -92,6 +103,9 @@ class TransferSettings(RunSettings):
         layers = [preset["training"], recipe, {} if frozen else tuned]
         if control and given.model in BASELINES:
             layers += [preset["shape"], {"encoder": TRANSFORMER.name, "control": control.name}]
+        layers.append({"text_column": "text"})
+        if given.text_column == "text" and "input_column" in task.own_settings:
+            layers.append({"input_column": "text"})
         return [*layers, {"freeze_encoder": frozen, "data": task.default_data}]
 
     def _check(self) -> None:

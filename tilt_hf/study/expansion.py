@@ -1,25 +1,31 @@
 """From a design to its runs. A run is named after its resolved settings and its data's digests."""
 
+import re
 from functools import cache
 from itertools import product
+from typing import Any, NamedTuple
 
+from tilt_hf.data.files.labelled import TableOptions, can_spell
+from tilt_hf.data.pretraining.sources import language_of
 from tilt_hf.errors import located, require
 from tilt_hf.seeding import derive_seed
+from tilt_hf.settings.common import ELMO, SHAPE
 from tilt_hf.settings.controls import RANDOM
 from tilt_hf.settings.identity import planned_digest
-from tilt_hf.settings.presets import Values
+from tilt_hf.settings.presets import MODEL_SIZES, Values
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.settings.tasks import TASKS
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.storage import value_digest
-from tilt_hf.study.design import PATHS, Design
-from tilt_hf.study.inputs import Inputs, file_stamps
+from tilt_hf.study.design import Design
+from tilt_hf.study.inputs import Inputs
 from tilt_hf.study.plan import PUBLISHED, Arm, Cell, Job, Plan
+from tilt_hf.synthetic.own_code import NO_HELPERS
 
 
-def expand(design: Design, versions: dict[str, str]) -> tuple[Plan, dict[str, Job]]:
-    """Seed by seed, so that a half-finished study has all its arms."""
-    planner = _Planner(design, Inputs(versions))
+def expand(design: Design, earlier: Plan | None) -> tuple[Plan, dict[str, Job]]:
+    """Seed by seed, so that a half-finished study has all its arms. `earlier` is its folder's."""
+    planner = _Planner(design, earlier)
     arms = [
         arm._replace(size=size)
         for arm in filter(design.keeps, design.arms())
@@ -47,59 +53,85 @@ def expand(design: Design, versions: dict[str, str]) -> tuple[Plan, dict[str, Jo
     return plan, planner.jobs
 
 
+class _Planned(NamedTuple):
+    settings: Values  # to pass, but for the seed
+    digest: str
+    group: str  # the start of its folder's name
+    inputs: str
+    helpers: str | None = None
+
+
 class _Planner:
     """Settings are resolved once for all seeds, which keeps a large grid quick."""
 
-    def __init__(self, design: Design, inputs: Inputs) -> None:
-        self.design, self.inputs = design, inputs
+    def __init__(self, design: Design, earlier: Plan | None) -> None:
+        self.design, self.inputs = design, Inputs(earlier.versions if earlier else {})
+        self.earlier = set(re.findall("[0-9a-f]{12}", " ".join(earlier.needs if earlier else ())))
         self.jobs: dict[str, Job] = {}
         self.pretraining, self.transfer = cache(self._pretraining), cache(self._transfer)
-        self.stamps = cache(file_stamps)
+        self.may_keep_embeddings = cache(self._may_keep_embeddings)
 
     def cell(self, arm: Arm, seed: int, repeat: int, index: int) -> Cell:
-        (settings, digest, group), needs = self.transfer(arm._replace(step=None), index), None
+        transfer, needs = self.transfer(arm._replace(step=None), index), None
+        group = transfer.group
         if arm.origin not in (None, PUBLISHED):
-            given, group = self.pretraining(arm.origin, arm.encoder, arm.target, index)
+            encoder = self.pretraining(arm.origin, arm.encoder, arm.target, index)
+            given, group = encoder.settings, encoder.group
             # Other snapshots need another pretraining run, but change no transfer.
             kept = f"-{value_digest(given['keep_steps'])[:6]}" if given["keep_steps"] else ""
             needs = f"{group}-seed{seed}/pretrain{kept}"
             label = _label(
                 f"pretrain {arm.origin}", arm.encoder, given["objective"], f"seed {seed}"
             )
-            job = Job(needs, "pretrain", given | {"seed": seed}, label, files=self._files(given))
+            job = Job(needs, "pretrain", given | {"seed": seed}, label, inputs=encoder.inputs)
             self.jobs.setdefault(needs, job)
-        name = f"{settings['task']}-{value_digest([digest, arm.step, repeat])[:12]}"
-        run, swept = f"{group}-seed{seed}/{name}", self.design.targets[arm.target].variants[index]
+
+        own, parts = transfer.settings | {"seed": seed}, [transfer.digest, arm.step, repeat]
+        if repeat:
+            own["seed"] = derive_seed(seed, "transfer", repeat) % 2**32
+            if arm.is_control or own.get("parts") or own.get("layers"):  # one body for each seed
+                own["body_seed"] = seed
+                parts.append("body_seed")
+        name = self._with_helpers(value_digest(parts)[:12], transfer.helpers)
+        run = f"{group}-seed{seed}/{own['task']}-{name}"
+        swept = self.design.targets[arm.target].variants[index]
         variant = _label(*(f"{key}={value}" for key, value in swept.items()))
         label = _label(
             *(f"{arm.source} to {arm.target}", arm.encoder, arm.size and f"{arm.size} examples"),
             *(arm.step and f"step {arm.step}", variant, f"seed {seed}"),
             repeat and f"transfer {repeat + 1}",
         )
-        own_seed = derive_seed(seed, "transfer", repeat) % 2**32 if repeat else seed
-        own, files = settings | {"seed": own_seed}, self._files(settings)
-        self.jobs.setdefault(run, Job(run, "transfer", own, label, needs, arm.step, files))
+        self.jobs.setdefault(
+            run, Job(run, "transfer", own, label, needs, arm.step, transfer.inputs)
+        )
         return Cell(arm, seed, repeat, variant, run)
 
-    def _pretraining(
-        self, source: str, encoder: str, target: str, index: int
-    ) -> tuple[Values, str]:
-        """The settings to pass, and the start of the name of the encoder's folder."""
+    def _with_helpers(self, digest: str, helpers: str | None) -> str:
+        """A run that was named without its helpers keeps that name until one of them is edited."""
+        if helpers in (None, NO_HELPERS):
+            return digest
+        versions = self.inputs.versions
+        if digest in self.earlier:
+            versions.setdefault(digest, helpers)
+        return digest if versions.get(digest) == helpers else value_digest([digest, helpers])[:12]
+
+    def _pretraining(self, source: str, encoder: str, target: str, index: int) -> _Planned:
         design, entry = self.design, self.design.sources[source]
         given = design.pretraining_settings(source, encoder, design.targets[target].variants[index])
         name, task = given.get("architecture"), design.described[target].task
         given["objective"] = None if name else self._objective(encoder, target)
         given["keep_steps"] = entry.checkpoints or None
         with located(design.encoders[encoder].where):
-            model = name and self.inputs.model(name, task, bool(given.get("keep_weights")))
+            model = name and self._model(name, task, bool(given.get("keep_weights")), encoder)
         with located(entry.where):
             resolved = PretrainSettings.preview(**given)
             word, content = self.inputs.source(resolved)
-        digest = planned_digest(resolved, content, model)[:12]
-        return given, f"{word}-{resolved.encoder or 'architecture'}-{digest}"
+        digest = planned_digest(resolved, content.digest, model)[:12]
+        digest = self._with_helpers(digest, content.helpers)
+        group = f"{word}-{resolved.encoder or 'architecture'}-{digest}"
+        return _Planned(given, digest, group, self.inputs.of_run(resolved))
 
-    def _transfer(self, arm: Arm, index: int) -> tuple[Values, str, str]:
-        """The settings to pass, their digest, and a folder for an arm that pretrains nothing."""
+    def _transfer(self, arm: Arm, index: int) -> _Planned:
         design, control, target = self.design, arm.control, self.design.targets[arm.target]
         given = design.transfer_settings(arm.encoder, arm.target, target.variants[index])
         given |= {"train_size": arm.size, "objective": None}
@@ -119,14 +151,52 @@ class _Planner:
                 PretrainSettings.preview(preset=design.preset, **body)  # checks the shape
             elif "model" in given:
                 self._require_one_tokenizer(arm)
-                model = self.inputs.model(name, given["task"], arm.is_one_checkpoint)
+                model = self._model(name, given["task"], arm.is_one_checkpoint, arm.encoder)
         with located(target.where):
             resolved = TransferSettings.preview(**given)
-            data = self.inputs.data(resolved.data, resolved.task)
+            data = self.inputs.data(resolved)
+        if name is None and arm.origin and self._needs_new_embeddings(arm, resolved):
+            given["fresh_embeddings"] = True
+            resolved = TransferSettings.preview(**given)
         start = value_digest([model, resolved.shape(), resolved.objective])[:12]
         word = PUBLISHED if arm.is_one_checkpoint else arm.source
         group = f"{word}-{resolved.encoder or 'architecture'}-{start}"
-        return given, planned_digest(resolved, data), group
+        digest = planned_digest(resolved, data.digest)
+        return _Planned(given, digest, group, self.inputs.of_run(resolved), data.helpers)
+
+    def _model(self, name: str, task: str, with_weights: bool, encoder: str) -> Any:
+        """Its digest, once it is known to take the encoder's shape and to fit the task."""
+        body = self.design.body(encoder)
+        shape = MODEL_SIZES.get(body.get("model_size", ""), {}) | body
+        _check_model(
+            name,
+            task,
+            tuple((key, shape[key]) for key in SHAPE if key in shape),
+            value_digest(self.inputs.model(name, False)),
+        )
+        return self.inputs.model(name, with_weights)
+
+    def _needs_new_embeddings(self, arm: Arm, settings: TransferSettings) -> bool:
+        """One source may not keep its embeddings where the target's other sources get new ones."""
+        design = self.design
+        sources = design.sources_for(design.encoders[arm.encoder], design.targets[arm.target])
+        is_open = settings.fresh_embeddings is None and settings.vocab_size is None
+        return (
+            is_open
+            and len(sources) > 1
+            and "fresh_embeddings" in settings.task_spec.own_settings
+            and self.may_keep_embeddings(
+                arm.origin, arm.encoder, settings.data, TableOptions.of(settings)
+            )
+        )
+
+    def _may_keep_embeddings(
+        self, source: str, encoder: str, data: str, table: TableOptions
+    ) -> bool:
+        given = self.design.pretraining_settings(source, encoder, {})
+        with located(self.design.sources[source].where):
+            language = language_of(PretrainSettings.preview(**given))
+        return can_spell(language and set(language.words), self.inputs.sample(data, table))
 
     def _objective(self, encoder: str, target: str) -> str:
         objective = self.design.objective(encoder, target)
@@ -147,9 +217,15 @@ class _Planner:
             "sources with their own. Give this encoder `controls: shuffled`.",
         )
 
-    def _files(self, settings: Values) -> dict[str, str]:
-        names = filter(None, (settings.get(key) for key in (*PATHS, "model")))
-        return {path: stamp for name in names for path, stamp in self.stamps(name).items()}
+
+@cache
+def _check_model(name: str, task: str, shape: tuple[tuple[str, Any], ...], content: str) -> None:
+    from tilt_hf.families import family_of
+    from tilt_hf.training.bodies.loading import Checkpoint
+    from tilt_hf.training.bodies.transplanting import require_fit
+
+    found = Checkpoint.elmo() if name == ELMO else Checkpoint.open(name, weights=False)
+    require_fit(family_of(family_of(found.config).reshape(dict(shape))), TASKS[task])
 
 
 def _label(*parts: object) -> str:

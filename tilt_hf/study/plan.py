@@ -113,7 +113,7 @@ class Plan:
     claims: list[Claim]
     cells: list[Cell]
     needs: dict[str, str | None]  # every run, in order, and the pretraining that it waits for
-    versions: dict[str, str]  # of the Hub datasets, for when the Hub cannot be reached
+    versions: dict[str, str]  # of Hub datasets, and of the helpers behind some runs' names
     max_steps: int | None = None  # of every run, if the study is only being tried out
 
     def save(self, path: Path) -> None:
@@ -163,4 +163,4 @@ class Job(NamedTuple):
     label: str
     needs: str | None = None
     step: int | None = None
-    files: dict[str, str] | None = None  # the `file_stamps` of its local inputs when it was planned
+    inputs: str | None = None  # the digest of what it reads, when it was planned

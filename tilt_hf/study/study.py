@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.study.executors import local, slurm
 from tilt_hf.study.executors.estimate import Estimate, estimate
+from tilt_hf.study.executors.worker import build_corpora
 from tilt_hf.study.expansion import expand
 from tilt_hf.study.file.layers import Given
 from tilt_hf.study.file.parse import read_study
@@ -45,8 +46,7 @@ class Study:
     ) -> None:
         design = read_study(study, options, trust_code)
         self._folder, self._slurm = StudyFolder(Path(output_dir)), design.slurm
-        versions = self._folder.plan().versions if self._folder.is_started else {}
-        self._plan, jobs = expand(design, versions)
+        self._plan, jobs = expand(design, self._folder.plan() if self._folder.is_started else None)
         self._jobs: dict[str, Job] | None = jobs
 
     @classmethod
@@ -84,6 +84,8 @@ class Study:
             folder.sidecar(run, FAILED).unlink(missing_ok=True)
         log = _ProgressLog(folder, jobs, len(pending), quiet)
         try:
+            if executor == "slurm" or local.gpu_count():
+                build_corpora(pending.values())
             if pending and executor == "slurm":
                 slurm.run_on_slurm(folder, pending, self._slurm, log.ended)
             elif pending:

@@ -35,6 +35,8 @@ class Mixture(Language):
         self.sha256 = value_digest(
             [[weight, part.sha256 or part.address, part.identity()] for weight, part in parts]
         )
+        if helpers := sorted({part.helpers_sha256 or "" for part in self.parts} - {""}):
+            self.helpers_sha256 = helpers[0] if len(helpers) == 1 else value_digest(helpers)
 
     @property
     def longest(self) -> int:
@@ -59,6 +61,7 @@ class Packed(Language):
         marks = ("|" * size for size in count(1))
         self.words = [*language.words, next(mark for mark in marks if mark not in language.words)]
         self.name, self.address, self.uses = language.name, language.address, language.uses
+        self.helpers_sha256 = language.helpers_sha256
         self.description = f"{language.description}; packed to {length} tokens"
 
     @property

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tilt_hf.errors import TiltError, checked_number, require, unknown_name
 from tilt_hf.seeding import Categorical, Dice, Draws, Stream
+from tilt_hf.synthetic import data_version
 from tilt_hf.synthetic.lengths import MAX_LENGTH, Lengths, histogram, spelled
 from tilt_hf.tokens import FIRST_WORD_ID, SPECIAL_TOKENS, SPLITS, Ints, Ragged
 
@@ -146,6 +147,7 @@ class Language:
     description = ""
     address = ""  # what `--source` takes, with no local folder in it
     sha256: str | None = None  # of the user's code or grammar, if it has any
+    helpers_sha256: str | None = None  # of the modules that such code imports
     uses = frozenset({"zipf_exponent", "open_probability", "max_depth", "successors"})
 
     def __init__(self, settings: LanguageSettings) -> None:
@@ -168,6 +170,11 @@ class Language:
     def identity(self) -> dict[str, Any]:
         """All but its name that decides the sentences."""
         return self.settings.canonical() | ({"sha256": self.sha256} if self.sha256 else {})
+
+    def full_identity(self) -> dict[str, Any]:
+        """That, and the code behind it: the user's helpers, and the version of our own."""
+        helpers = {"helpers_sha256": self.helpers_sha256} if self.helpers_sha256 else {}
+        return self.identity() | helpers | data_version()
 
     def generate(self, span: Span) -> Sentences:
         """The sentences of `span`, made from its draws and no other randomness."""

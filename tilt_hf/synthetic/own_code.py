@@ -16,9 +16,12 @@ from typing import Any
 
 from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.storage import file_digest, value_digest
+from tilt_hf.synthetic.helper_modules import forget, helper_files
 
 _ADDRESS = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d]\w*)")
 SAMPLE = 50  # rows that enter a class's digest
+NO_HELPERS = "none"
+_LOADED: dict[Path, tuple[str, ModuleType, dict[str, ModuleType]]] = {}  # by file, as _from_file
 _GIVEN: dict[str, type] = {}  # classes that came as objects, and so need no second import
 
 
@@ -27,6 +30,7 @@ class OwnClass:
     kind: type
     address: str  # with no local folder in it
     sha256: str  # of the file that holds it
+    helpers_sha256: str  # of the user's modules that it imports
 
     @property
     def summary(self) -> str:
@@ -73,41 +77,62 @@ def load_class(address: str) -> OwnClass:
             raise unknown_name(f"class of {home}", name, classes)
         kind = classes[name]
     public = f"./{Path(home).name}:{name}" if is_file else address
-    return OwnClass(kind, public, value_digest([name, _source_digests(kind)]))
+    sources = _source_files(kind)
+    helpers = [_digests(helper_files(*source)) for source in sources]
+    digest = value_digest([name, [file_digest(file) for file, _ in sources]])
+    return OwnClass(kind, public, digest, value_digest(helpers) if any(helpers) else NO_HELPERS)
 
 
-def _source_digests(kind: type) -> list[Any]:
-    """Of the files that hold the class and its bases, ours aside. A notebook has no file."""
-    digests = []
+def _source_files(kind: type) -> list[tuple[Path, str]]:
+    """The file and the module of the class and of each base, ours aside. A notebook has no file."""
+    files = []
     for base in kind.__mro__:
         if base.__module__.partition(".")[0] in ("tilt_hf", "builtins", "abc"):
             continue
         try:
-            digests.append(file_digest(Path(inspect.getfile(base))))
+            files.append((Path(inspect.getfile(base)).resolve(strict=True), base.__module__))
         except (OSError, TypeError):
             raise TiltError(
                 f"{base.__name__} is in no file, so no run could say which code made its data. "
                 "Put it in a .py file."
             ) from None
-    return digests
+    return files
 
 
-def _from_file(path: Path) -> ModuleType:
-    require(path.is_file(), f"There is no file {path}.")
-    name = f"_tilt_hf_own_{file_digest(path)[:16]}"
-    if name not in sys.modules or sys.modules[name].__file__ != str(path.resolve()):
-        spec = importlib.util.spec_from_file_location(name, path.resolve())
-        assert spec is not None
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        sys.path.insert(0, str(path.resolve().parent))  # as for a script
-        try:  # from the source itself: a cached copy is told from an edit only by time and size
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-        finally:
-            sys.path.remove(str(path.resolve().parent))
-    return sys.modules[name]
+def _digests(helpers: dict[str, Path]) -> dict[str, str]:
+    return {name: file_digest(path) for name, path in helpers.items()}
+
+
+def _from_file(given: Path) -> ModuleType:
+    """Run once for each content of the file and its helpers, and with its own helpers only."""
+    require(given.is_file(), f"There is no file {given}.")
+    path = given.resolve()
+    helpers = helper_files(path)
+    content = value_digest([str(path), file_digest(path), _digests(helpers)])
+    earlier, module, imported = _LOADED.get(path, (None, None, {}))
+    if module is not None and earlier == content:
+        sys.modules.update(imported)
+        return module
+    ours = {id(one) for _, _, modules in _LOADED.values() for one in modules.values()}
+    forget(helpers, [name for name in helpers if id(sys.modules.get(name)) in ours])
+    spec = importlib.util.spec_from_file_location(f"_tilt_hf_own_{content[:16]}", path)
+    assert spec is not None
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # as for a script
+    try:
+        exec(compile(path.read_bytes(), given, "exec"), vars(module))
+    except BaseException:
+        content = ""  # so that the next try runs it again, and its helpers too
+        raise
+    finally:
+        sys.path.remove(str(path.parent))
+        imported = {
+            name: sys.modules[name]
+            for name, file in helpers.items()
+            if getattr(sys.modules.get(name), "__file__", None) == str(file)
+        }
+        _LOADED[path] = content, module, imported
+    return module
 
 
 def _from_package(name: str) -> ModuleType:

@@ -128,6 +128,6 @@ def _single(name: str, settings: LanguageSettings) -> Language:
     # The class in memory may be older than its file, or depend on others, so its output counts too.
     made = language.sentences("train", 0, own_code.SAMPLE)
     sample = [made.ids.tolist(), made.partner.tolist()]
-    language.address = own.address
+    language.address, language.helpers_sha256 = own.address, own.helpers_sha256
     language.sha256 = value_digest([own.sha256, language.words, sample])
     return language

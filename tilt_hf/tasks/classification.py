@@ -8,13 +8,15 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 from tilt_hf.data.batches import Batch
 from tilt_hf.data.files.labelled import (
     Labelled,
     TableOptions,
+    can_spell,
     class_names,
+    class_notes,
     definition_of,
     labelled_reader,
     splits_to_train,
@@ -26,14 +28,17 @@ from tilt_hf.errors import require
 from tilt_hf.families import Family
 from tilt_hf.models import TiltForSequenceClassification
 from tilt_hf.models.loss import class_loss
+from tilt_hf.runs import RunFolder
 from tilt_hf.seeding import shuffled, stream_key
+from tilt_hf.settings.identity import differences
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.synthetic.nilm.registry import is_task
-from tilt_hf.tasks.task import Record, SavedRun, Task
+from tilt_hf.tasks.task import MANY_UNKNOWN, Record, SavedRun, Task
 from tilt_hf.tokens import Ints
 
 _LONGEST = 10_000  # tokens, for a model that states no limit
-_MANY_UNKNOWN = 0.001
+_SOME_UNKNOWN = 0.001
+_IMBALANCE = 0.1  # by which the commonest class may exceed an equal share
 
 
 class Classification(Task):
@@ -72,12 +77,12 @@ class Classification(Task):
             "left" if getattr(family.config, "summary_type", "") == "last" else "right"
         )
         unknown = max(unknown_share(ids, tokenizer) for ids in self.ids.values())
-        if unknown > _MANY_UNKNOWN:
+        if unknown > _SOME_UNKNOWN:
             self.notes.append(
                 f"Up to {unknown:.1%} of a split's tokens are unknown to the tokenizer, which can "
                 "make labels undecidable."
             )
-        self.knows_every_token = not unknown
+        self.unknown_share = unknown
         if settings.max_length is not None:
             full = sum(int((part == settings.max_length).sum()) for part in lengths.values())
             self.notes.append(
@@ -91,6 +96,7 @@ class Classification(Task):
         train = splits.examples["train"]
         classes = class_names(data, train)
         require(len(classes) > 1, f"The training examples of {data} all have one label.")
+        notes += [] if is_task(data) else class_notes(splits.examples)
         tokenizer, keeps_embeddings = _tokenizer(
             family, own, [_model_input(row, family) for row in train], settings
         )
@@ -110,7 +116,7 @@ class Classification(Task):
             task.notes.append(
                 "The source's vocabulary cannot spell this data, so the embeddings are new."
             )
-        if task.knows_every_token:
+        if not task.unknown_share:
             task._warn_if_undecidable(splits.examples["validation"], train, data)
         return task
 
@@ -122,7 +128,7 @@ class Classification(Task):
         if data is None or is_task(data):
             splits = splits_to_train(data or own, table)[0]
             require(
-                data or splits.identity["sha256"] == run.results["data"]["sha256"],
+                data or not differences(run.results["data"], splits.identity),
                 f"{own} has changed since this run. Restore it, or give other --data.",
             )
             del splits.examples["train"], splits.fingerprints["train"]
@@ -187,6 +193,24 @@ class Classification(Task):
             references=[record["label"] for record in records],
         )
 
+    def warnings(self, metrics: dict[str, Any]) -> list[str]:
+        split = "test" if "test_accuracy" in metrics else next(iter(self.lengths))
+        low, majority = metrics[f"{split}_accuracy_low"], metrics[f"{split}_majority_accuracy"]
+        found = []
+        if low <= majority:
+            found.append(
+                f"The {split} accuracy is not clearly above the {majority:.1%} that always giving "
+                "the commonest class scores."
+            )
+        if majority > 1 / len(self.classes) + _IMBALANCE:
+            found.append(
+                f"One class is {majority:.1%} of the {split} examples, so read the balanced "
+                "accuracy beside the accuracy."
+            )
+        if self.unknown_share > MANY_UNKNOWN:
+            found.append(f"The model cannot read {self.unknown_share:.0%} of the tokens.")
+        return found
+
 
 def balanced_sample(labels: list[str], size: int, seed: int) -> Ints:
     """Rows that take each class in turn, in the seed's order. A smaller sample is a prefix."""
@@ -216,11 +240,11 @@ def _tokenizer(
     if family.has_own_tokenizer:
         require(settings.vocab_size is None, "vocab_size cannot change another model's tokenizer.")
         return own, not fresh
-    if own is not None and not fresh and settings.vocab_size is None:
-        symbols = {symbol for text in texts for symbol in text.split()}
-        has_numbers = any(symbol.isdigit() and len(symbol) > 1 for symbol in symbols)
-        if symbols <= own.get_vocab().keys() and not has_numbers:
-            return own, True
+    may_keep = own is not None and not fresh and settings.vocab_size is None
+    if may_keep and can_spell(own.get_vocab(), texts):
+        return own, True
+    if saved := RunFolder(settings.output_dir).any_checkpoint():  # its weights go with its own
+        return PreTrainedTokenizerFast.from_pretrained(saved), False
     return symbol_tokenizer(texts, settings.vocab_size), False
 
 

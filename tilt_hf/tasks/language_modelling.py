@@ -11,13 +11,13 @@ from tilt_hf.data.batches import Batch, causal_batch
 from tilt_hf.data.corpus.sentences import Segmenter
 from tilt_hf.data.files.splits import Reader, Splits
 from tilt_hf.data.files.tables import documents
-from tilt_hf.data.tokenizers import corpus_tokenizer, encode
+from tilt_hf.data.tokenizers import corpus_tokenizer, encode, is_unspaced
 from tilt_hf.errors import TiltError, require
 from tilt_hf.families import Family
 from tilt_hf.models import TiltForCausalLM
 from tilt_hf.settings.tasks import LM
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.tasks.task import Record, SavedRun, Task
+from tilt_hf.tasks.task import MANY_UNKNOWN, Record, SavedRun, Task
 from tilt_hf.tokens import FIRST_WORD_ID, UNK_ID, Ints
 
 MAX_WORDS = 10_000  # in a sentence
@@ -26,6 +26,7 @@ MAX_WORDS = 10_000  # in a sentence
 class LanguageModelling(Task):
     model_class = TiltForCausalLM
     auto_class = AutoModelForCausalLM
+    is_lm = True
 
     def __init__(self, splits: Splits[str], tokenizer: Any, family: Family) -> None:
         self.ids = {
@@ -36,13 +37,15 @@ class LanguageModelling(Task):
             tokenizer, splits.identity, {s: ids.lengths for s, ids in self.ids.items()}
         )
         self.family, self.scored_tokens = family, family.scored_tokens
-        longest = max(int(part.max()) for part in self.lengths.values()) + self.added_tokens
+        longest = self.longest
         positions = family.max_positions or longest
         require(
             longest <= positions,
             f"A sentence of {splits.identity['name']} has {longest:,} tokens, but this model has "
             f"{positions:,} positions, and no sentence is ever cut.",
         )
+        for split in self.ids.keys() - {"train"}:
+            _require_known_words(splits, split, float((self.ids[split].values == UNK_ID).mean()))
         specials = sum(
             int(((ids.values < FIRST_WORD_ID) & (ids.values != UNK_ID)).sum())
             for ids in self.ids.values()
@@ -90,6 +93,26 @@ class LanguageModelling(Task):
     def facts(self) -> dict[str, Any]:
         # The words, the unknown word and the end token: 10,000 for the Penn Treebank.
         return {"vocabulary_size": len(self.tokenizer) - FIRST_WORD_ID + 2}
+
+    def warnings(self, metrics: dict[str, Any]) -> list[str]:
+        unknown = max(v for name, v in metrics.items() if name.endswith("_unknown_rate"))
+        warning = (
+            f"{unknown:.0%} of the held-out words are unknown, and each is scored as one easy "
+            "token, so the perplexity is too low. Raise vocab_size, or train on more text."
+        )
+        return [warning] * (unknown > MANY_UNKNOWN)
+
+
+def _require_known_words(splits: Splits[str], split: str, unknown: float) -> None:
+    sample = " ".join(splits.examples[split][:200])
+    cure = "Raise vocab_size or train on more text, and check that both are in one language."
+    if unspaced := is_unspaced(sample):
+        cure = "The text has no spaces between its words. For Japanese, use --tokenization mecab."
+    require(
+        unknown <= (0.5 if unspaced else 0.95),
+        f"{unknown:.0%} of the {split} words of {splits.identity['name']} are unknown, so a "
+        f"perplexity would mean nothing. {cure}",
+    )
 
 
 def _reader(settings: TransferSettings) -> Reader[str]:

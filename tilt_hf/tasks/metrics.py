@@ -63,16 +63,24 @@ class AttachmentScores(_Metric):
 
 
 class Accuracy(_Metric):
-    """The share of right answers, with Wilson's 95% interval for the draw of the examples."""
+    """The share of right answers, with Wilson's 95% interval for the draw of the examples.
+
+    The balanced accuracy is the mean recall of the classes that occur. The majority accuracy is
+    that of always giving the commonest of them.
+    """
 
     inputs: ClassVar = {"predictions": Value("int32"), "references": Value("int32")}
 
     def _compute(self, predictions: list[int], references: list[int]) -> dict[str, Any]:
         count, right = len(references), int(np.equal(predictions, references).sum())
         low, high = binomtest(right, count).proportion_ci(method="wilson")
+        sizes = np.bincount(references)
+        hits = np.bincount(references, np.equal(predictions, references))
         return {
             "accuracy": right / count,
             "accuracy_low": float(low),
             "accuracy_high": float(high),
+            "balanced_accuracy": float(np.mean(hits[sizes > 0] / sizes[sizes > 0])),
+            "majority_accuracy": float(sizes.max() / count),
             "examples": count,
         }

@@ -14,7 +14,7 @@ from tilt_hf.data.files.treebank import Tree, read_trees
 from tilt_hf.data.tokenizers import commonest, repeated, word_tokenizer
 from tilt_hf.families import Family
 from tilt_hf.models import TiltForDependencyParsing
-from tilt_hf.models.parser import Parse, prepare
+from tilt_hf.models.parser import ROOT, Parse, prepare
 from tilt_hf.settings.tasks import PARSE
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.storage import write_text
@@ -78,7 +78,18 @@ class Parsing(Task):
         return cls(splits, run.tokenizer, config.characters, relations).check_overlap(splits, run)
 
     def head_config(self) -> dict[str, Any]:
-        labels = {"id2label": dict(enumerate(self.relations)), "label2id": self.relation_ids}
+        labels: dict[str, Any] = {
+            "id2label": dict(enumerate(self.relations)),
+            "label2id": self.relation_ids,
+        }
+        arcs = {
+            (relation, head == 0)
+            for tree in self.trees["train"]
+            for relation, head in zip(tree.relations, tree.heads, strict=True)
+        }
+        roots = sorted(relation for relation, is_root in arcs if is_root)
+        is_reserved = not any((relation, False) in arcs for relation in roots)
+        labels |= {"root_relations": roots} if is_reserved and roots != [ROOT] else {}
         return {"characters": self.characters} | labels
 
     def collate(self, split: str, rows: Ints) -> Batch:

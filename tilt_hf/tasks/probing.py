@@ -12,6 +12,7 @@ from tilt_hf.errors import require
 from tilt_hf.families import Family
 from tilt_hf.models import TiltForProbing
 from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.synthetic import data_version
 from tilt_hf.synthetic.registry import get_language
 from tilt_hf.tasks.task import Record, SavedRun, Task
 from tilt_hf.tokens import Ints
@@ -33,7 +34,7 @@ class Probing(Task):
         self.offsets = MASKED_OFFSETS if self.from_middle else CAUSAL_OFFSETS
         super().__init__(
             word_tokenizer(language.words, add_eos=True),
-            {"name": settings.data, "examples": SIZES},
+            {"name": settings.data, "examples": SIZES} | data_version(),
             {split: ids.lengths for split, ids in self.ids.items()},
         )
 

@@ -24,6 +24,7 @@ from tilt_hf.tokens import Ints
 Record = dict[str, Any]  # what a model made of one example, as plain JSON values
 
 _FINGERPRINTS = "training_fingerprints.bin"
+MANY_UNKNOWN = 0.25  # of the tokens; above it a score comes with a warning
 _MUCH_OVERLAP = 0.2  # real corpora repeat some short sentences
 Item = TypeVar("Item")
 
@@ -42,6 +43,7 @@ class Task(ABC):
 
     model_class: ClassVar[Any] = None  # its head for our encoders, if it trains one
     auto_class: ClassVar[Any] = None  # the `Auto` class of its head for any other architecture
+    is_lm: ClassVar[bool] = False  # whether its head and loss are a language model's
     added_tokens: ClassVar[int] = 2  # the special tokens of an example that `lengths` leaves out
     groups_by_length: ClassVar[bool] = False  # whether its head pays for padding
     grace_steps: ClassVar[int] = 0  # before which no validation counts against patience
@@ -60,6 +62,11 @@ class Task(ABC):
         self.keeps_embeddings = False
         self.held_out_files: set[str] = set()
         self.fingerprints: dict[str, Ints] = {}
+
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest input."""
+        return max(int(part.max()) for part in self.lengths.values()) + self.added_tokens
 
     def check_overlap(self, splits: Splits[Any], run: SavedRun | None = None) -> Self:
         """Report how much of each split is in the training data: this data's, or else `run`'s."""
@@ -122,6 +129,10 @@ class Task(ABC):
     def facts(self) -> dict[str, Any]:
         """What the scores of every split must be read with, such as the vocabulary size."""
         return {}
+
+    def warnings(self, metrics: dict[str, Any]) -> list[str]:
+        """Why the scores of the splits in `metrics` may not mean what they seem to."""
+        return []
 
     def save_predictions(self, run: Path, split: str, records: list[Record]) -> None:
         lines = (json.dumps(record) + "\n" for record in records)

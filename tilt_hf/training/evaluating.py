@@ -11,11 +11,13 @@ from tilt_hf.families import Family, family_of
 from tilt_hf.hub.pull import locate
 from tilt_hf.runs import RunFolder
 from tilt_hf.settings.common import RunSettings
+from tilt_hf.settings.identity import comparable
 from tilt_hf.settings.pretraining import CorpusSettings, PretrainSettings
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.synthetic.language import LanguageSettings
 from tilt_hf.synthetic.own_code import names_code
 from tilt_hf.tasks.task import SavedRun
+from tilt_hf.training.bodies.checks import require_causal
 from tilt_hf.training.bodies.loading import load_for_inference
 from tilt_hf.training.pretrain.setup import data_for, source_of
 from tilt_hf.training.pretrain.validation import SourceValidation
@@ -52,6 +54,8 @@ def evaluate_run(
             )
     model, tokenizer = load_for_inference(folder.path)
     family = family_of(model.config)
+    if family.needs_checking and model.can_generate() and not family.is_bidirectional:
+        require_causal(model)
     if results["kind"] == "pretrain":
         require(
             data is None,
@@ -61,17 +65,18 @@ def evaluate_run(
         return SourceValidation(_pretraining_data(folder, results, family, tokenizer))(model)
 
     settings = _settings(TransferSettings, folder, results, {"data": results["data"]["name"]})
-    given: dict[str, Any] = {"text_column": text_column, "label_column": label_column}
-    settings = replace(settings, **{k: v or results["columns"][k] for k, v in given.items()})
+    given = {"text_column": text_column, "label_column": label_column, "input_column": text_column}
+    columns = results["columns"] | {key: value for key, value in given.items() if value}
+    settings = replace(settings, **columns)
     if data is not None or encoding:
         settings = replace(settings, encoding=encoding)
     saved = SavedRun(folder.path, settings, results, family, tokenizer)
     task = settings.task_spec.load_class().restore(saved, None if data is None else os.fspath(data))
-    for note in task.notes:
-        logging.getLogger(__name__).warning(note)
     metrics: dict[str, Any] = {}
     for split in task.lengths:
         metrics |= task.score(model, split)[0]
+    for note in task.notes + task.warnings(metrics):
+        logging.getLogger(__name__).warning(note)
     return metrics | task.facts()
 
 
@@ -88,8 +93,9 @@ def _pretraining_data(
         if not folder.is_started:  # its identity has every setting, and not only those in use
             settings = replace(settings, **_unused(source))
     data = data_for(settings, source_of(settings), family, tokenizer)
+    now = comparable(data.source.identity, source)
     require(
-        data.source.identity.get("sha256") == source.get("sha256"),
+        all(now.get(key) == source.get(key) for key in ("sha256", "helpers_sha256") if key in now),
         f"{settings.source} has changed since this run, so it cannot be scored again.",
     )
     return data

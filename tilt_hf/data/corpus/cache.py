@@ -7,11 +7,12 @@ import hashlib
 import heapq
 import json
 import logging
+import os
 import shutil
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -23,6 +24,7 @@ from filelock import FileLock
 from tilt_hf.data.corpus.origins import Origin
 from tilt_hf.data.corpus.sentences import Reading, Tally, installed_versions
 from tilt_hf.errors import TiltError, require
+from tilt_hf.notes import collecting_notes
 from tilt_hf.storage import (
     PARTIAL,
     cache_folder,
@@ -41,6 +43,8 @@ _CODE = (
     *("cache", "origins", "sentences"),
     *("../files/csv_tables", "../files/tables", "../../reading"),
 )
+_SENTENCES, _PROGRESS = "sentences.txt", "progress.json"
+_SAVED_BYTES = 2**23  # of sentences, between two records of progress
 _BATCH = 10_000  # sentences
 _COUNTED_WORDS = 200_000  # distinct words counted in memory before they spill to disk
 
@@ -52,6 +56,8 @@ class Corpus:
     validation: Ragged
     sha256: str
     statistics: dict[str, Any]
+    notes: list[str]  # from reading its files
+    text_digests: list[str]
 
 
 def load_corpus(origin: Origin, reading: Reading, vocab_size: int, held_out: int) -> Corpus:
@@ -63,16 +69,18 @@ def load_corpus(origin: Origin, reading: Reading, vocab_size: int, held_out: int
     with FileLock(home / ".lock"):
         folder = _cached(home, origin)
         if not verify_manifest(folder):
-            staging = home / PARTIAL
-            for stale in (folder, staging):
+            staging = folder.with_suffix(PARTIAL)  # an interrupted build goes on from here
+            for stale in {folder, *home.glob(f"*{PARTIAL}")} - {staging}:
                 shutil.rmtree(stale, ignore_errors=True)
-            staging.mkdir()
+            staging.mkdir(exist_ok=True)
             try:
                 _build(origin, reading, vocab_size, held_out, staging)
-                write_manifest(staging)
-                staging.rename(folder)
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
+            except Exception:
+                if not origin.is_endless:  # a stream that broke is worth going on with
+                    shutil.rmtree(staging, ignore_errors=True)
+                raise
+            write_manifest(staging)
+            staging.rename(folder)
         return _open(folder)
 
 
@@ -81,7 +89,9 @@ def _cached(home: Path, origin: Origin) -> Path:
     version = origin.version()
     if version is not None:
         return home / f"ids-{value_digest(version)[:16]}"
-    whole = [folder for folder in home.glob("ids-*") if verify_manifest(folder)]
+    whole = [
+        folder for folder in home.glob("ids-*") if not folder.suffix and verify_manifest(folder)
+    ]
     if not whole:
         raise TiltError(
             f"{origin.name} is not a local path, and the Hub cannot be reached to stream it. Run "
@@ -103,11 +113,11 @@ def _open(folder: Path) -> Corpus:
 
 
 def _build(origin: Origin, reading: Reading, vocab_size: int, held_out: int, folder: Path) -> None:
-    text, tally = folder / "sentences.txt", Tally()
-    with text.open("wb") as file:
-        file.writelines(
-            " ".join(words).encode() + b"\n" for words in reading.sentences(origin, tally)
-        )
+    text = folder / _SENTENCES
+    with collecting_notes() as notes:
+        tally = _write_sentences(origin, reading, folder)
+        read = {"notes": notes, "text_digests": origin.text_digests()}
+    origin.require_unchanged()
     require(
         tally.kept >= 2,
         f"{origin.name} has too few sentences of {reading.min_length} to {reading.max_length} "
@@ -135,11 +145,36 @@ def _build(origin: Origin, reading: Reading, vocab_size: int, held_out: int, fol
     vocabulary = {word: index for index, word in enumerate(words, FIRST_WORD_ID)}
     train = _write_ids(split(False), vocabulary, folder / "train")
     _write_ids(islice(split(True), held_out), vocabulary, folder / "validation")
+    (folder / _PROGRESS).unlink(missing_ok=True)
     text.unlink()
 
     digests = [file_digest(path) for path in sorted(folder.iterdir())]
     facts = {"words": words, "sha256": value_digest([words, digests])}
-    write_json(folder / "corpus.json", facts | {"statistics": asdict(tally) | train})
+    write_json(folder / "corpus.json", facts | read | {"statistics": asdict(tally) | train})
+
+
+def _write_sentences(origin: Origin, reading: Reading, folder: Path) -> Tally:
+    """The slow part. It records how far it is, and does not tokenise those documents again."""
+    for path in folder.iterdir():
+        if path.name not in (_SENTENCES, _PROGRESS):
+            path.unlink()
+    done, size, tally = 0, 0, Tally()
+    with suppress(FileNotFoundError):
+        saved = json.loads((folder / _PROGRESS).read_bytes())
+        if saved["bytes"] <= (folder / _SENTENCES).stat().st_size:
+            done, size, tally = saved["documents"], saved["bytes"], Tally(**saved["tally"])
+    with (folder / _SENTENCES).open("ab") as file:
+        file.truncate(size)
+        file.seek(size)
+        for count, sentences in enumerate(reading.by_document(origin, tally, done), done + 1):
+            file.writelines(" ".join(words).encode() + b"\n" for words in sentences)
+            if file.tell() - size > _SAVED_BYTES:
+                file.flush()
+                os.fsync(file.fileno())
+                size = file.tell()
+                progress = {"documents": count, "bytes": size, "tally": asdict(tally)}
+                write_json(folder / _PROGRESS, progress)
+    return tally
 
 
 def _hash(line: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """Where a natural corpus comes from: the user's files, or a dataset on the Hub."""
 
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -13,12 +14,15 @@ from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
 from tilt_hf.data.files.splits import existing, label
 from tilt_hf.data.files.tables import TABLES, as_text, documents
 from tilt_hf.errors import TiltError, require
-from tilt_hf.reading import suffix
+from tilt_hf.notes import listed
+from tilt_hf.reading import suffix, text_digest
 from tilt_hf.settings.pretraining import CorpusSettings
 from tilt_hf.storage import file_digest
 from tilt_hf.synthetic.registry import LANGUAGES
 
 _NAMES = [*LANGUAGES, *WIKIPEDIAS, *HUB_CORPORA, *NAMED_DATA]
+OUTPUT_MARKS = ("run.json", "study.json")  # of a folder that tilt_hf writes to
+_OF_A_STUDY = ("study.json", "results.jsonl", "runs", "report")
 _SPLIT_MARK = "(?<![a-z])(train|valid|dev|test)"
 _PROSE = (*TABLES, ".json", ".txt", ".text", ".md", "")
 
@@ -39,6 +43,12 @@ class Origin(ABC):
 
     def file_digests(self) -> list[str]:
         return []
+
+    def text_digests(self) -> list[str]:
+        return []
+
+    def require_unchanged(self) -> None:  # noqa: B027
+        """After reading: what was read must be what `request` describes."""
 
     def version(self) -> str | None:
         """Which content that is now, if `request` leaves it open. None if it cannot be told."""
@@ -62,6 +72,13 @@ class Files(Origin):
 
     def file_digests(self) -> list[str]:
         return self._digests
+
+    def text_digests(self) -> list[str]:
+        return [text_digest(documents(path, self.column, self.encoding)) for path in self.paths]
+
+    def require_unchanged(self) -> None:
+        for path, digest in zip(self.paths, self._digests, strict=True):
+            require(file_digest(path) == digest, f"{path} changed while it was read. Try again.")
 
     def request(self) -> dict[str, Any]:
         request = {"files": [list(map(suffix, self.paths)), self._digests], "column": self.column}
@@ -109,11 +126,13 @@ class HubDataset(Origin):
                 where = {"path": self.repo, "name": self.config, "revision": self.revision}
             else:
                 url = f"hf://datasets/{self.repo}@{self.revision or 'main'}/{self.file}"
-                where = {"path": "json", "data_files": url}
+                # As lines: the JSON reader fixes its column types from the first few megabytes.
+                where = {"path": "text", "data_files": url}
             columns: list[str] = []
             for number, row in enumerate(
                 load_dataset(**where, split=self.split, streaming=True), 1
             ):
+                row = json.loads(row["text"]) if self.file else row
                 columns = columns or [find_column(name, row, self.repo) for name in self.columns]
                 for column in columns:
                     yield as_text(row[column], f"{self.repo}, row {number}")
@@ -152,20 +171,17 @@ def find_origin(source: str, settings: CorpusSettings) -> Origin:
     origin = Files(label(path), read, column, settings.encoding)
     if not any(suffix(file) in _PROSE for file in read):
         origin.tokenization = "given"  # code, or music
-    if skipped:
-        names = ", ".join(file.relative_to(path).as_posix() for file in skipped[:10])
-        more = ", ..." if len(skipped) > 10 else ""
-        origin.note = f"Read {len(read):,} of the files in {origin.name}, and not {names}{more}."
+    if path.is_dir():
+        ours, others = (listed(f.relative_to(path).as_posix() for f in x) for x in (read, skipped))
+        origin.note = f"Read in {origin.name}: {ours}." + (
+            f" Not read: {others}." if others else ""
+        )
     return origin
 
 
 def _files_in(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The files to read at any depth, and the others: held-out splits, and what describes data."""
-    paths = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
-    ]
+    """The files to read at any depth, and the rest, such as held-out splits and descriptions."""
+    paths, passed_over = _walk(folder)
 
     def marked(words: set[str]) -> list[Path]:
         names = {path: path.relative_to(folder).as_posix().lower() for path in paths}
@@ -181,4 +197,27 @@ def _files_in(folder: Path) -> tuple[list[Path], list[Path]]:
     if not held_out and all(starts.values()):  # such as trainset and testset
         read = [path for path in data if "train" in starts[path]] or read
     require(read, f"{folder} holds no text files.")
-    return read, sorted(set(paths) - set(read))
+    return read, sorted({*paths, *passed_over} - set(read))
+
+
+def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Its files, and what is passed over: hidden names, links to folders, and our own output."""
+    files, passed_over = [], []
+    is_study = (folder / _OF_A_STUDY[0]).is_file()
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or (is_study and path.name in _OF_A_STUDY):
+            passed_over.append(path)
+        elif path.is_file():
+            files.append(path)
+        elif path.is_symlink() or not path.is_dir() or _is_output(path):
+            passed_over.append(path)
+        else:
+            inside = _walk(path)
+            files += inside[0]
+            passed_over += inside[1]
+    return files, passed_over
+
+
+def _is_output(folder: Path) -> bool:
+    marks = (folder / name for name in OUTPUT_MARKS)
+    return any(mark.is_file() and b'"format_version"' in mark.read_bytes()[:99] for mark in marks)

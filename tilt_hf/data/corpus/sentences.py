@@ -145,6 +145,10 @@ class Reading:
         )
 
     def sentences(self, origin: Origin, tally: Tally) -> Iterator[Words]:
+        return chain.from_iterable(self.by_document(origin, tally))
+
+    def by_document(self, origin: Origin, tally: Tally, done: int = 0) -> Iterator[list[Words]]:
+        """The sentences of each document after the first `done`, which `tally` has counted."""
         documents = (document for document in origin.documents() if document.strip())
         sample = list(islice(documents, _SAMPLE_DOCUMENTS))
         require(sample, f"{origin.name} is empty: it holds no text.")
@@ -153,10 +157,15 @@ class Reading:
             tally.tokenization = guess_tokenization([text[:_SAMPLE_CHARACTERS] for text in sample])
         segmenter = Segmenter(tally.tokenization, self.language)
         tally.versions = segmenter.versions()
-        segmented = chain.from_iterable(map(segmenter, chain(sample, documents)))
-        kept = islice(self._filtered(segmented, tally), self.limit)
         shown = {"unit": " sentences", "delay": 2, "leave": False, "disable": None}  # on a terminal
-        return iter(tqdm(kept, f"Reading {origin.name}", self.limit, **shown))
+        with tqdm(None, f"Reading {origin.name}", self.limit, initial=tally.kept, **shown) as bar:
+            for document in islice(chain(sample, documents), done, None):
+                room = self.limit and self.limit - tally.kept
+                kept = list(islice(self._filtered(segmenter(document), tally), room))
+                bar.update(len(kept))
+                yield kept
+                if tally.kept == self.limit:
+                    return
 
     def _filtered(self, sentences: Iterable[Words], tally: Tally) -> Iterator[Words]:
         for words in sentences:

@@ -1,18 +1,15 @@
 """CSV and TSV as people save them: any common separator, and perhaps a title above the header."""
 
 import csv
-import logging
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 
 from tilt_hf.errors import TiltError, require
+from tilt_hf.notes import note
 from tilt_hf.reading import MAX_LINE, lines, suffix
-
-logger = logging.getLogger(__name__)
 
 _SEPARATORS = (",", ";", "\t", "|")
 _ABOVE_HEADER = 30  # lines at most
@@ -72,7 +69,7 @@ def separated_rows(
         named = 1 + max(index for index, name in enumerate(header) if name.strip())
         most = 1 if len(header) == 1 else math.inf  # or "Dear Sir," would lose its comma
         if above:
-            _note_skipped(path, above)
+            note(f"{path.name}: skipped {above} line{'s' * (above > 1)} above the header.")
         for row in table:
             if len(row) <= most and not any(cell.strip() for cell in row):
                 continue
@@ -105,11 +102,6 @@ def _find_header(path: Path, top: list[str], columns: Sequence[str]) -> tuple[in
             return index, delimiter
         widths.add(width)
     return 0, max((usual, *_SEPARATORS), key=top[0].count)
-
-
-@cache
-def _note_skipped(path: Path, count: int) -> None:
-    logger.warning("%s: skipped %d line%s above the header.", path, count, "s" * (count > 1))
 
 
 def _tab_lines(path: Path, numbered: Iterable[tuple[int, str]]) -> Iterator[str]:

@@ -1,8 +1,11 @@
 """Classification data: a NILM config, the files that its authors released, or a user's tables."""
 
 import re
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import chain
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,15 +17,18 @@ from tilt_hf.data.files.splits import (
     divide,
     existing,
     label,
+    note_unread,
     split_files,
 )
 from tilt_hf.data.files.tables import as_text, table_rows
+from tilt_hf.data.tokenizers import symbols_of
 from tilt_hf.errors import TiltError, require
+from tilt_hf.notes import listed, note
 from tilt_hf.settings.tasks import CLASSIFY
+from tilt_hf.storage import value_digest
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, get_task, is_task
 from tilt_hf.synthetic.nilm.task import NilmTask, Symbols
-from tilt_hf.tokens import SYMBOL
 
 _TASK_BY_FOLDER = {
     "012Star02Star": "regex_012",
@@ -61,22 +67,25 @@ class TableOptions(NamedTuple):
     text_column: str = "text"
     label_column: str = "label"
     encoding: str | None = None
+    input_column: str | None = None
 
     @classmethod
     def of(cls, settings: Any) -> "TableOptions":
-        return cls(settings.text_column, settings.label_column, settings.encoding)
+        return cls(
+            settings.text_column, settings.label_column, settings.encoding, settings.input_column
+        )
 
 
 def labelled_reader(table: TableOptions, task: NilmTask | None) -> Reader[Labelled]:
     """`task` is the one that the files are known to hold, if any."""
-    read = partial(_read, columns=table[:2], task=task)
+    read = partial(_read, table=table, task=task)
     return Reader(CLASSIFY, read, Labelled.problem, Labelled.content, table.encoding)
 
 
 def splits_to_audit(data: str, table: TableOptions, task: NilmTask | None = None) -> LabelledSplits:
     """A config's splits, a folder's as they are, or those that training would make of one file."""
     if is_task(data):
-        return dict(_generated(data, get_task(data).sha256))
+        return dict(_generated(data, _code_of(get_task(data))))
 
     def read(paths: list[Path]) -> list[Labelled]:
         rows = labelled_reader(table, task).read_all(paths)
@@ -94,16 +103,40 @@ def splits_to_audit(data: str, table: TableOptions, task: NilmTask | None = None
 
 
 def splits_to_train(data: str, table: TableOptions) -> tuple[Splits[Labelled], list[str]]:
-    """For training, with notes. Test data never stands in for validation data."""
+    """For training, with notes. Its identity covers the inputs that our encoders read, too."""
+    splits, notes = _splits_to_train(data, table)
+    inputs = {split: [row.problem() for row in rows] for split, rows in splits.examples.items()}
+    splits.identity["input_sha256"] = value_digest(inputs)
+    if column := chosen_input(data, table):
+        splits.identity["input_column"] = column
+    return splits, notes
+
+
+def chosen_input(data: str, table: TableOptions) -> str | None:
+    """`input_column`, unless the same would be read without it."""
+    if table.input_column is None or is_task(data):
+        return None
+    path = existing(data, NILM_TASKS)
+    files = chain.from_iterable(split_files(path).values()) if path.is_dir() else [path]
+    usual = table._replace(input_column=None)
+    differs = any(_input_column(file, usual) != _input_column(file, table) for file in files)
+    return table.input_column if differs else None
+
+
+def _splits_to_train(data: str, table: TableOptions) -> tuple[Splits[Labelled], list[str]]:
+    """Test data never stands in for validation data."""
     reader = labelled_reader(table, definition_of(data))
     if is_task(data):
         task = get_task(data)
-        return reader.to_splits(task.address or data, dict(_generated(data, task.sha256)), []), []
+        return reader.to_splits(
+            task.address or data, dict(_generated(data, _code_of(task))), []
+        ), []
     path = existing(data, NILM_TASKS)
     files = split_files(path) if path.is_dir() else {}
     if not {"train", "test"} <= files.keys():
         return reader.load(data), []
     examples = {split: reader.read_all(files[split]) for split in ALL_SPLITS if split in files}
+    note_unread(path, files)
     notes = []
     if examples["train"][0].is_question() != examples["test"][0].is_question():
         notes.append("Only one of the training and test files words its inputs as a question.")
@@ -127,8 +160,12 @@ def class_names(data: str, train: list[Labelled]) -> dict[str, str]:
     return {text: text for text in labels}
 
 
+def _code_of(task: NilmTask) -> str:
+    return f"{task.sha256} {task.helpers_sha256}"
+
+
 @lru_cache(maxsize=2)  # a learning curve asks for one task many times
-def _generated(name: str, code: str | None) -> LabelledSplits:
+def _generated(name: str, code: str) -> LabelledSplits:
     examples = NilmExamples(name)
     return nilm_splits(examples, examples.sizes)
 
@@ -144,14 +181,20 @@ def nilm_splits(examples: NilmExamples, sizes: dict[str, int]) -> LabelledSplits
 
 
 def _read(
-    path: Path, encoding: str | None, columns: tuple[str, str], task: NilmTask | None
+    path: Path, encoding: str | None, table: TableOptions, task: NilmTask | None
 ) -> list[Labelled]:
     """With the inputs too, where the table has them as NILM's exports do, or `task` is known."""
-    has_inputs = columns[0] == "text" and _has_columns(path, [*columns, "input"], encoding)
+    columns = [table.text_column, table.label_column]
+    if inputs := _input_column(path, table):
+        columns.append(inputs)
+        note(
+            f"The encoders of tilt_hf read the column {inputs!r}, and other models read "
+            f"{table.text_column!r}. With --text_column text, all read that."
+        )
     rows = []
-    for where, (text, answer, *bare) in table_rows(
-        path, [*columns, *["input"] * has_inputs], encoding
-    ):
+    for where, (text, answer, *bare) in table_rows(path, columns, encoding):
+        if isinstance(answer, float) and answer.is_integer():
+            answer = int(answer)
         require(
             isinstance(answer, str | int) and str(answer).strip(),
             f"{where}: the label is {answer!r:.40}, but it must be a name or a whole number.",
@@ -159,19 +202,37 @@ def _read(
         rows.append(
             Labelled(as_text(text, where), str(answer).strip(), *(as_text(b, where) for b in bare))
         )
-    return _with_inputs(rows, task) if rows and task and not has_inputs else rows
+    return _with_inputs(rows, task) if rows and task and not inputs else rows
 
 
-def _has_columns(path: Path, names: list[str], encoding: str | None) -> bool:
+def _input_column(path: Path, table: TableOptions) -> str | None:
+    if table.input_column or table.text_column != "text":
+        return None if table.input_column == table.text_column else table.input_column
     try:
-        return next(table_rows(path, names, encoding), None) is not None
-    except TiltError:
-        return False
+        next(table_rows(path, ["text", table.label_column, "input"], table.encoding))
+    except (TiltError, StopIteration):
+        return None
+    return "input"
+
+
+def class_notes(splits: LabelledSplits) -> list[str]:
+    """Name the classes of a user's table, and those that look like mistakes."""
+    counts = Counter(row.label for rows in splits.values() for row in rows)
+    sizes = (f"{name!r} ({count:,})" for name, count in counts.most_common())
+    notes = [f"The classes, with their examples: {listed(sizes, 20)}."]
+    spellings = defaultdict(list)
+    for name in sorted(counts):
+        spellings[re.sub(r"(?<=\d)\.0+$", "", name.casefold())].append(repr(name))
+    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+        notes.append(f"These labels look alike, but each is a class of its own: {listed(alike)}.")
+    if single := [repr(name) for name, count in counts.items() if count == 1]:
+        notes.append(f"These classes have one example, which may be a stray row: {listed(single)}.")
+    return notes
 
 
 def _with_inputs(rows: list[Labelled], task: NilmTask | None) -> list[Labelled]:
     """Take off each text the task's question, or else what the whole split starts and ends with."""
-    texts = [re.findall(SYMBOL, row.text) for row in rows]
+    texts = [symbols_of(row.text) for row in rows]
     opening, *_, closing = (task.question if task else "{}").split("{}")
     if task and all(row.text.startswith(opening) and row.text.endswith(closing) for row in rows):
         start, end = len(opening.split()), len(closing.split())
@@ -207,3 +268,10 @@ def as_input(symbols: Symbols, task: NilmTask) -> Symbols:
     """The symbols of a question, spelled as the task's own inputs are."""
     spelled = _OPERATORS | ({"and": "-"} if task.name == "anagram" else {})
     return [spelled.get(symbol, symbol) for symbol in symbols if symbol not in _FILLERS]
+
+
+def can_spell(words: Container[str] | None, texts: Iterable[str]) -> bool:
+    """Whether a source's embeddings can be kept for `texts`. None stands for any words."""
+    symbols = {symbol for text in texts for symbol in text.split()}
+    has_numbers = any(symbol.isdigit() and len(symbol) > 1 for symbol in symbols)
+    return not has_numbers and (words is None or all(symbol in words for symbol in symbols))

@@ -1,13 +1,11 @@
 """Data that has a name: found in `TILT_HF_DATA`, or downloaded, checked and cached."""
 
-import hashlib
 import os
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from tilt_hf.errors import TiltError, require
-from tilt_hf.reading import open_bytes
+from tilt_hf.reading import content_digest
 from tilt_hf.settings.tasks import LM, PARSE, TaskSpec
 from tilt_hf.storage import cache_folder
 from tilt_hf.tokens import SPLITS
@@ -38,7 +36,7 @@ class NamedData:
         for path in (folder / name, folder / f"{name}.gz"):
             if path.is_file():
                 require(
-                    _content_digest(path) == self.sha256[name],
+                    content_digest(path) == self.sha256[name],
                     f"{path} is not the published {name}: its SHA-256 differs. Replace it with "
                     f"{self.url}{name}, or give its folder as a path instead of the name.",
                 )
@@ -59,14 +57,6 @@ class NamedData:
                 f"{', '.join(self.sha256)} from {self.url} and put them in {folder}, "
                 f"or in a folder {self.name} under TILT_HF_DATA."
             ) from error
-
-
-def _content_digest(path: Path) -> str | None:
-    try:
-        with open_bytes(path) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
-    except (EOFError, OSError, zlib.error):
-        return None
 
 
 PTB = NamedData(

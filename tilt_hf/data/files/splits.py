@@ -4,7 +4,8 @@ import difflib
 import hashlib
 import re
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 
 from tilt_hf.data.files.named import NAMED_DATA
 from tilt_hf.errors import TiltError, require
-from tilt_hf.reading import suffix
+from tilt_hf.notes import listed, note
+from tilt_hf.reading import content_digest, suffix, text_digest
 from tilt_hf.settings.tasks import TaskSpec
 from tilt_hf.storage import file_digest
 from tilt_hf.tokens import LONG, SPLITS
@@ -32,7 +34,7 @@ class Splits(Generic[Example]):
     examples: dict[str, list[Example]]
     identity: dict[str, Any]
     fingerprints: dict[str, NDArray[np.uint64]]  # of each example's text, to find copies by
-    held_out_files: set[str]  # the digests of the files with validation or test examples in them
+    held_out_files: set[str]  # digests of the files with held-out examples, and of their text
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Reader(Generic[Example]):
     text: Callable[[Example], str]  # what the model sees of an example
     content: Callable[[Example], str]  # that, and its answer
     encoding: str | None = None
+    _texts: dict[Path, str] = field(default_factory=dict)  # the digest of each file's text
 
     @property
     def suffix(self) -> str | None:
@@ -61,6 +64,7 @@ class Reader(Generic[Example]):
             )
         files = split_files(path, self.suffix)
         require_splits(path, files)
+        note_unread(path, files)
         return self._from_files(label(path), files)
 
     def held_out(self, data: str | None, own: str, own_identity: dict[str, Any]) -> Splits[Example]:
@@ -107,7 +111,8 @@ class Reader(Generic[Example]):
             for split, part in examples.items()
         }
         identity = {"name": name, "sha256": digests, "examples": sizes}
-        return Splits(examples, identity, fingerprints, set(map(file_digest, held_out)))
+        files = ((file_digest(p), content_digest(p) or "", self._texts[p]) for p in held_out)
+        return Splits(examples, identity, fingerprints, set(chain.from_iterable(files)))
 
     def read_all(self, paths: Sequence[Path]) -> list[Example]:
         examples: list[Example] = []
@@ -115,6 +120,9 @@ class Reader(Generic[Example]):
             before = len(examples)
             examples.extend(self.read(path, self.encoding))
             require(len(examples) > before, f"{path} is empty: it holds no examples.")
+            self._texts[path] = text_digest(map(self.text, examples[before:]))
+        if len(paths) > 1:
+            note(f"These files are joined into one split: {listed(p.name for p in paths)}.")
         return examples
 
 
@@ -173,6 +181,13 @@ def split_files(folder: Path, preferred: str | None = None) -> dict[str, list[Pa
             "Keep one, or name shards alike but for their numbers.",
         )
     return files
+
+
+def note_unread(folder: Path, files: dict[str, list[Path]]) -> None:
+    read = set(chain.from_iterable(files.values()))
+    others = [p for p in sorted(folder.iterdir()) if p not in read and not p.name.startswith(".")]
+    if others:
+        note(f"Not read in {label(folder)}: {listed(path.name for path in others)}.")
 
 
 def require_splits(folder: Path, found: Container[str], wanted: Iterable[str] = SPLITS) -> None:

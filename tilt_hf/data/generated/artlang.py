@@ -62,7 +62,7 @@ class LanguageConfig(Config):
         return cls(name if name in cls.names else language.name, language, sizes)
 
     def settings(self) -> dict[str, Any]:
-        return self.language.identity()
+        return self.language.full_identity()
 
     def table(self, shard: Shard) -> pa.Table:
         sentences = self.language.sentences(shard.split, shard.start, shard.stop)

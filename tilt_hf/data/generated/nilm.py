@@ -64,8 +64,9 @@ class NilmConfig(Config):
         return cls(examples, sizes)
 
     def settings(self) -> dict[str, Any]:
-        code = self.examples.task.sha256
-        return {"seed": self.examples.seed} | ({"sha256": code} if code else {})
+        task = self.examples.task
+        code = {"sha256": task.sha256, "helpers_sha256": task.helpers_sha256}
+        return {"seed": self.examples.seed} | (code if task.sha256 else {})
 
     def table(self, shard: Shard) -> pa.Table:
         # A new generator each time, since `datasets` may ask for shards from several threads.

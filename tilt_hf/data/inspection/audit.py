@@ -32,7 +32,7 @@ def audit(
     *,
     tokenizer: Any = None,
     task: str | None = None,
-    text_column: str = "text",
+    text_column: str | None = None,
     label_column: str = "label",
     encoding: str | None = None,
 ) -> Report:
@@ -45,7 +45,8 @@ def audit(
         tokenizer: A tokenizer, its folder or its Hub id, to see what it loses of `text`.
         task: The NILM task whose definition the labels should follow. By default the config's, or
             the one that the folder is named after.
-        text_column: The column of a table that holds the text.
+        text_column: The column of a table that holds the text. By default it is `text`, and the
+            bare problem is in `input`, if there is such a column.
         label_column: The one that holds the label.
         encoding: Of the files, where it cannot be detected.
     """
@@ -55,7 +56,8 @@ def audit(
     definition = definition_of(task or data)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _load_tokenizer(os.fspath(tokenizer))
-    splits = splits_to_audit(data, TableOptions(text_column, label_column, encoding), definition)
+    table = TableOptions(text_column or "text", label_column, encoding, text_column)
+    splits = splits_to_audit(data, table, definition)
     report = audit_splits(splits, definition)
     if tokenizer is not None:
         report["tokenizer"] = audit_tokenizer(

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
-from transformers import AutoTokenizer
 
 from tilt_hf.data.batches import (
     Batch,
@@ -20,6 +19,7 @@ from tilt_hf.data.batches import (
     input_batch,
 )
 from tilt_hf.data.pretraining.sources import Source
+from tilt_hf.data.tokenizers import read_tokenizer
 from tilt_hf.errors import require
 from tilt_hf.runs import RunFolder
 from tilt_hf.seeding import Stream
@@ -130,7 +130,7 @@ def trained_tokenizer(model: Any, source: Source, size: int, run: Path) -> Any:
     """
     for folder in (run, *sorted(run.glob("checkpoint-*"))):
         if RunFolder(folder).is_finished or verify_manifest(folder):
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            return read_tokenizer(folder)
     key = value_digest([model.backend_tokenizer.to_str(), source.identity, size])[:32]
     folder = cache_folder("tokenizers", key)
     with FileLock(folder.with_suffix(".lock")):
@@ -141,7 +141,7 @@ def trained_tokenizer(model: Any, source: Source, size: int, run: Path) -> Any:
                 _texts(source), size, show_progress=False
             ).save_pretrained(folder)
             write_manifest(folder)
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return read_tokenizer(folder)
 
 
 def _texts(source: Source) -> Iterator[list[str]]:

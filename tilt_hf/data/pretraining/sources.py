@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import fields
 from itertools import product
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tilt_hf.data.corpus.cache import load_corpus
-from tilt_hf.data.corpus.origins import find_origin
+from tilt_hf.data.corpus.origins import OUTPUT_MARKS, find_origin
 from tilt_hf.data.corpus.sentences import Reading, Tally, length_counts
 from tilt_hf.errors import TiltError, require
 from tilt_hf.seeding import Categorical, Stream, epoch_order
@@ -24,7 +25,7 @@ _SPELLED_WORDS = 1_000_000  # kept for a model that reads words in pieces
 
 logger = logging.getLogger(__name__)
 
-_OUR_FOLDERS = ("run.json", "study.json", ".tilt_hf.json", ".described.json")
+_OUR_FOLDERS = (*OUTPUT_MARKS, ".tilt_hf.json", ".described.json")
 _SALAD_WORDS, _ZIPF_SHIFT = 30_000, 2.7
 
 
@@ -38,6 +39,7 @@ class Source(ABC):
     statistics: dict[str, Any]  # of a natural corpus: what was kept and what was not
     notes: list[str]
     file_digests: list[str]  # of the files that were read, so that no transfer is tested on them
+    text_digests: Sequence[str] = ()  # of their text, for the same purpose
     optimal_loss: float | None = None  # the best causal loss on `validation`, where it is known
 
     @abstractmethod
@@ -56,7 +58,7 @@ class LanguageSource(Source):
         self.longest = language.longest
         self.validation = language.sentences("validation", 0, validation_sentences)
         self.optimal_loss = language.optimal_loss(self.validation)
-        self.identity = {"kind": "language", "name": language.address} | language.identity()
+        self.identity = {"kind": "language", "name": language.address} | language.full_identity()
         self.statistics, self.notes, self.file_digests = {}, [], []
         self._start, self._ready = 0, Ragged.from_rows([])
 
@@ -87,8 +89,8 @@ class CorpusSource(Source):
             f"{origin.name}: {tally}; {corpus.statistics['unknown_rate']:.1%} of its words are "
             f"unknown. The run makes {wanted / len(corpus.train):.2f} passes over it."
         ]
-        self.notes += [origin.note] if origin.note else []
-        self.file_digests = origin.file_digests()
+        self.notes += [*filter(None, [origin.note]), *corpus.notes]
+        self.file_digests, self.text_digests = origin.file_digests(), corpus.text_digests
         self.identity = {"kind": "corpus", "name": origin.name, "sha256": corpus.sha256}
         self.identity |= settings.corpus_choices() | {"tokenization": tally.tokenization}
 
@@ -152,7 +154,7 @@ class PerturbedSource(Source):
         self.words, self.longest = source.words, source.longest
         self.statistics = source.statistics
         self.notes = source.notes
-        self.file_digests = source.file_digests
+        self.file_digests, self.text_digests = source.file_digests, source.text_digests
         self.identity = source.identity | {"perturb": kind}
         if kind == "three_letter":
             self.words = ["".join(letters) for letters in product(ascii_lowercase, repeat=3)]

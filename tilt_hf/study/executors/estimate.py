@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shutil
 import tempfile
 import time
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from tilt_hf.study.plan import Job
 from tilt_hf.synthetic.nilm.registry import is_task
 
 _STEPS = 20
+_SHORTEST = 0.2  # seconds of steps that give a usable time for one
 _COSTLY = (*BODY, "task", "objective", "batch_size", "vocab_size", "pack_length", "freeze_encoder")
 
 
@@ -75,20 +77,25 @@ class _Bench:
                 more = dict.fromkeys(
                     ["num_train_epochs", "eval_steps", "learning_rates", "train_size"]
                 )
-                more |= {"quiet": True, "learning_rate": 1e-4, "eval_steps": _STEPS}
+                more |= {"quiet": True, "learning_rate": 1e-4}
             if job.needs:
                 more["model"] = self.measure(self.jobs[job.needs]).folder
             folder = self.scratch / str(len(self.measured))
             if job.kind not in self.warm:  # a worker pays for imports once, and not for each run
                 self.warm.add(job.kind)
                 call(job, output_dir=folder.with_suffix(".warm"), max_steps=1, **more)
-            began = time.perf_counter()
-            results = call(job, output_dir=folder, max_steps=_STEPS, **more).results
-            total, stepping = time.perf_counter() - began, results["compute"]["seconds"]
+            for steps in (_STEPS, 10 * _STEPS, 100 * _STEPS):  # on a GPU, a few are over too soon
+                shutil.rmtree(folder, ignore_errors=True)
+                began = time.perf_counter()
+                once = {"max_steps": steps, "eval_steps": steps, "save_steps": steps}
+                results = call(job, output_dir=folder, **more | once).results
+                total, stepping = time.perf_counter() - began, results["compute"]["seconds"]
+                if stepping >= _SHORTEST:
+                    break
             size = sum(path.stat().st_size for path in folder.iterdir())
             examples = results.get("data", {}).get("examples", {}).get("train", 0)
             self.measured[kind] = _Measurement(
-                stepping / _STEPS, total - stepping, size, examples, folder
+                stepping / steps, total - stepping, size, examples, folder
             )
         return self.measured[kind]
 

@@ -18,18 +18,25 @@ from tilt_hf.study.folder import FAILED, RUNNING, StudyFolder
 from tilt_hf.study.plan import Job
 
 _WORKER_BYTES = 1.5e9  # what a worker takes at the small presets
+_PROGRAM = "tilt_hf.study.executors.worker"
 _TRIES = 3  # of a run whose worker keeps dying
 _PAUSE = 1.0  # seconds before asking again about a run that another driver has
 
 Ended = Callable[[Job, str], None]
 
 
+def gpu_count() -> int:
+    """Of the cards that this torch can train on. One that it cannot is an error."""
+    from tilt_hf.training.devices import usable_gpus
+
+    return usable_gpus()
+
+
 def worker_environments(workers: int | None) -> list[dict[str, str]]:
-    import torch
 
     require(workers is None or workers > 0, f"workers must be at least 1, not {workers}.")
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    count = torch.cuda.device_count()
+    count = gpu_count()
     gpus = (os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))).split(",")
     workers = (
         workers or count or max(1, min(cores, int(psutil.virtual_memory().total / _WORKER_BYTES)))
@@ -56,7 +63,7 @@ class _Worker:
         if self.process is None or self.process.poll() is not None:
             self.stop()
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tilt_hf.study.executors.worker", self.folder.path],
+                [sys.executable, "-P", "-m", _PROGRAM, self.folder.path, str(os.getpid())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,

@@ -78,7 +78,10 @@ def check_slurm(folder: StudyFolder, settings: dict[str, str]) -> None:
     )
     for key in settings.keys() & set(_NUMBERS):
         unit = " of minutes" * (key == "time")
-        require(settings[key].isdecimal(), f"Slurm's {key} must be a whole number{unit}.")
+        is_typed = key == "gpus_per_node" and re.fullmatch(r"[\w.-]+:\d+", settings[key])
+        require(
+            settings[key].isdecimal() or is_typed, f"Slurm's {key} must be a whole number{unit}."
+        )
     require(int(settings.get("max_queued", 1)), "Slurm's max_queued must be at least 1.")
 
 
@@ -150,7 +153,10 @@ def _submit(
         stderr_to_stdout=True,
         additional_parameters={"requeue": True},
         dependency=after and f"afterany:{after}",  # `afterok` could leave it queued for ever
-        **{k: int(v) if k in _NUMBERS else v for k, v in (_DEFAULTS | settings).items()},
+        **{
+            k: int(v) if k in _NUMBERS and v.isdecimal() else v
+            for k, v in (_DEFAULTS | settings).items()
+        },
     )
     try:
         submitted = executor.submit_array([Requeueable(str(folder.path), job) for job in array])

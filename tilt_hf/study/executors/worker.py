@@ -6,18 +6,27 @@ import logging
 import os
 import sys
 import threading
+import time
 import traceback
-from queue import SimpleQueue
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import psutil
 from filelock import Timeout
 
-import tilt_hf
+from tilt_hf.data.pretraining.sources import CorpusSource
 from tilt_hf.errors import TiltError, require
+from tilt_hf.notes import collecting_notes
 from tilt_hf.runs import RunResult
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.study.design import PATHS
 from tilt_hf.study.folder import DONE, FAILED, RUNNING, StudyFolder
-from tilt_hf.study.inputs import file_stamps
+from tilt_hf.study.inputs import Inputs
 from tilt_hf.study.plan import Job
+from tilt_hf.synthetic.registry import is_language
 
 
 def perform(folder: StudyFolder, job: Job, *, wait: bool = False) -> str:
@@ -31,12 +40,8 @@ def perform(folder: StudyFolder, job: Job, *, wait: bool = False) -> str:
             if folder.failure(job.run) or (job.needs and not folder.has_finished(job.needs)):
                 return FAILED
             try:
-                for name, stamp in (job.files or {}).items():
-                    require(
-                        file_stamps(name) == {name: stamp},
-                        f"{name} has changed since the study was planned. Run the command again.",
-                    )
-                call(job, output_dir=folder.run(job.run).path, **_model(folder, job))
+                check = partial(_check_inputs, folder, job)
+                call(job, check, output_dir=folder.run(job.run).path, **_model(folder, job))
                 return DONE
             except Stopped:
                 raise
@@ -50,8 +55,36 @@ def perform(folder: StudyFolder, job: Job, *, wait: bool = False) -> str:
         return RUNNING
 
 
-def call(job: Job, **more: Any) -> RunResult:
-    return getattr(tilt_hf, job.kind)(**job.settings | more)
+def call(job: Job, check: Callable[[], None] | None = None, **more: Any) -> RunResult:
+    from tilt_hf.training.pretrain.run import run_pretraining
+    from tilt_hf.training.transfer.run import run_transfer
+
+    if job.kind == PretrainSettings.kind:
+        return run_pretraining(PretrainSettings.resolve(**job.settings | more), check)
+    return run_transfer(TransferSettings.resolve(**job.settings | more), check)
+
+
+def _check_inputs(folder: StudyFolder, job: Job) -> None:
+    """What the run has just read must be what the study named it after."""
+    kind = PretrainSettings if job.kind == PretrainSettings.kind else TransferSettings
+    settings, versions = kind.preview(**job.settings | {"seed": 0}), folder.plan().versions
+    names = (job.settings.get(key) for key in (*PATHS, "model"))
+    with collecting_notes():
+        require(
+            job.inputs in (None, Inputs(versions).of_run(settings)),
+            f"{' or '.join(filter(None, names))} has changed since the study was planned. Run the "
+            "command again.",
+        )
+
+
+def build_corpora(jobs: Iterable[Job]) -> None:
+    """Fill the cache here, where there is a network and no GPU is kept waiting."""
+    for job in jobs:
+        if job.kind == PretrainSettings.kind:
+            settings = PretrainSettings.preview(**job.settings)
+            if not is_language(settings.source):
+                with suppress(TiltError):  # its own run will fail, and say why
+                    CorpusSource(settings)
 
 
 def _model(folder: StudyFolder, job: Job) -> dict[str, Any]:
@@ -63,17 +96,19 @@ def _model(folder: StudyFolder, job: Job) -> dict[str, Any]:
 
 def main() -> None:
     folder, answers = StudyFolder(sys.argv[1]), os.fdopen(os.dup(1), "w")
-    lines: SimpleQueue[str] = SimpleQueue()
+    driver = psutil.Process(int(sys.argv[2]))
 
-    def listen() -> None:
-        for line in sys.stdin:
-            lines.put(line)
-        os._exit(0)  # the driver has ended or died, and a run is safe to cut off anywhere
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            while driver.is_running() and driver.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
+        os._exit(0)  # a run is safe to cut off anywhere
 
-    threading.Thread(target=listen, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
     logging.basicConfig(format="Note: %(message)s")
-    while True:
-        job = Job(*json.loads(lines.get()))
+    # Not in a thread: on Windows, importing SciPy hangs while another thread waits on the input.
+    for line in sys.stdin:
+        job = Job(*json.loads(line))
         folder.sidecar(job.run, "log").parent.mkdir(parents=True, exist_ok=True)
         with folder.sidecar(job.run, "log").open("ab") as log:
             os.dup2(log.fileno(), 1)

@@ -4,6 +4,7 @@ So `language: no` is Norwegian, `1e-3` is a number, and no tag can build an obje
 """
 
 import math
+import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
@@ -14,6 +15,7 @@ import yaml
 
 from tilt_hf.errors import LocatedError, require, unknown_name
 from tilt_hf.reading import lines
+from tilt_hf.synthetic.own_code import import_path
 
 MAX_CHARACTERS, MAX_VALUES, MAX_NESTING = 500_000, 100_000, 20
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -164,10 +166,10 @@ def node_of(value: Any, where: str) -> Node:
         value = {str(key): node_of(item, f"{where}: {key}") for key, item in value.items()}
     elif isinstance(value, list | tuple | range):
         value = [node_of(item, where) for item in value]
-    elif isinstance(value, Path):
-        value = str(value.absolute())
+    elif isinstance(value, os.PathLike):
+        value = str(Path(value).absolute())
     elif value is not None:
-        value = str(value)
+        value = str(import_path(value))
     return Node(where, Path.cwd(), value)
 
 

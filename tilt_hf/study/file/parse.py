@@ -40,7 +40,7 @@ _NOT_SWEPT = (*BODY, *PATHS, "task", "objective", "train_size", "freeze_encoder"
 # The study decides these, or they would reach outside its folder.
 _NOT_HERE = {field.name for field in fields(Publication)} | {
     *("output_dir", "preset", "seed", "data_seed", "keep_steps", "model", "revision", "control"),
-    *("report_to", "quiet"),
+    *("report_to", "quiet", "body_seed"),
 }
 Declared = dict[str, Field[Any]]
 
@@ -121,6 +121,20 @@ class _Parser:
         if name == PUBLISHED:
             return self._entry("sources", name, node, {})
         node = node.with_default("source", name)
+        path = Path(
+            _absolute(
+                self.replacements.get(node["source"].text(), node["source"]).text(), node.folder
+            )
+        )
+        node.require(
+            not (
+                path.is_absolute()
+                and os.path.isfile(path / "config.json")
+                and any(path.glob("*.safetensors"))
+            ),  # noqa: PTH113
+            f"{name} is a trained model, and a source is what to pretrain on. Put its folder under "
+            f"encoders, with the source {PUBLISHED}.",
+        )
         steps = node.get("checkpoints", self.top["checkpoints"]).integers(1)
         steps = sorted(step for step in steps if step < (self.max_steps or math.inf))
         declared = _pretraining(*BODY)
@@ -164,7 +178,7 @@ class _Parser:
         }
 
     def _path(self, node: Node) -> str:
-        """A name as it is, or a path from the folder of the file that gave it."""
+        """A name as it is, or a path from the study file's folder or the working directory."""
         self.replaceable.add(node.text())
         node = self.replacements.get(node.text(), node)
         node.require(
@@ -288,6 +302,6 @@ def _task_of(data: str) -> str:
 
 def _absolute(name: str, folder: Path) -> str:
     file = file_of(name)
-    path = folder / os.path.expanduser(file)  # noqa: PTH111
-    is_local = not _is_known(name) and os.path.exists(path)  # noqa: PTH110
-    return f"{path}{name.removeprefix(file)}" if is_local else name
+    places = (start / os.path.expanduser(file) for start in (folder, Path.cwd()))  # noqa: PTH111
+    path = None if _is_known(name) else next(filter(os.path.exists, places), None)
+    return f"{path}{name.removeprefix(file)}" if path else name

@@ -10,6 +10,7 @@ from tilt_hf.settings.tasks import ALL_TOKENS, METRICS, TOKENS
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.statistics import Difference, first_reach
 from tilt_hf.study.analysis.verdicts import Evidence, compare_all
+from tilt_hf.study.analysis.warnings import warnings_of
 from tilt_hf.study.plan import Arm, Comparison
 from tilt_hf.study.report.formats import Block, Heading, Picture, Table, Text
 from tilt_hf.study.report.papers import reported
@@ -42,6 +43,7 @@ class TargetReport:
             yield Text("No run has finished.")
             return
         yield Text(self._data())
+        yield from map(Text, warnings_of(self.scores, self.name, self.ran))
         yield from self._figures()
         yield self._curve_table() if self.target.sizes else self._score_table()
         if any(one.p is not None for one in self.against_controls):
@@ -195,7 +197,8 @@ class TargetReport:
     def _saving(self, arm: Arm, metric: str) -> str:
         """From Welch's interval for the difference of the logarithms."""
         samples = [self.scores.sample(one, metric) for one in (arm, Arm(SCRATCH.name, *arm[1:3]))]
-        if arm.source == SCRATCH.name or any(s.failed or s.left or s.unscored for s in samples):
+        is_whole = all(s.runs and not (s.failed or s.left or s.unscored) for s in samples)
+        if arm.source == SCRATCH.name or not is_whole:
             return ""
         own, scratch = ([math.log(tokens) for tokens in s.units.values()] for s in samples)
         text = f"{-math.expm1(fmean(own) - fmean(scratch)):.0%}"

@@ -43,6 +43,10 @@ class NilmExamples:
         self._generators = dict.fromkeys(SPLITS, self._fill_pools(_CYCLE))
         self._generators[LONG] = self._fill_pools((LONG,))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy for another process starts again from the name, and gives the same rows."""
+        return type(self), (self.given, self.seed)
+
     def rows(self, split: str, start: int, stop: int) -> list[dict[str, Any]]:
         """Rows come in runs that hold each class once. A class with too few inputs repeats them."""
         if split not in self.sizes:

@@ -59,6 +59,7 @@ def get_task(name: str) -> NilmTask:
     labels = islice(cycle(range(len(task.classes))), own_code.SAMPLE)
     sample = [task.text(task.make(label, dice)) for label in labels]
     task.address, task.sha256 = own.address, value_digest([own.sha256, task.classes, sample])
+    task.helpers_sha256 = own.helpers_sha256
     return task
 
 

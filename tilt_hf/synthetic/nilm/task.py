@@ -23,6 +23,7 @@ class NilmTask(ABC):
     description = ""
     address = ""  # of a user's class, with no local folder in it
     sha256: str | None = None  # of its code
+    helpers_sha256: str | None = None  # of the modules that its code imports
     question: ClassVar[str] = "{}"  # with {} for the input
     classes: ClassVar[tuple[str, ...]] = NO_YES
     is_cased: ClassVar[bool] = False  # whether its inputs mix upper and lower case

@@ -15,13 +15,15 @@ from transformers import PreTrainedModel
 
 from tilt_hf import models
 from tilt_hf.data.files.splits import label
-from tilt_hf.data.tokenizers import elmo_tokenizer
-from tilt_hf.errors import TiltError, require
-from tilt_hf.families import family_of
-from tilt_hf.hub.pull import locate
+from tilt_hf.data.tokenizers import elmo_tokenizer, read_tokenizer
+from tilt_hf.errors import TiltError, brief, require
+from tilt_hf.families import family_of, language_model_of
+from tilt_hf.hub.pull import checkpoint_files, locate
 from tilt_hf.models import ElmoConfig
 from tilt_hf.runs import RunFolder
 from tilt_hf.settings.common import ELMO
+from tilt_hf.storage import file_digest, value_digest
+from tilt_hf.training.devices import usable_gpus
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Checkpoint:
     ) -> "Checkpoint":
         folder = locate(name, revision, token, weights=weights)
         is_local = Path(name).expanduser().is_dir()
-        return cls(label(folder) if is_local else name, read_config(folder), folder)
+        config = read_config(folder) if weights else language_model_of(read_config(folder))
+        return cls(label(folder) if is_local else name, config, folder)
 
     @classmethod
     def elmo(cls) -> "Checkpoint":
@@ -46,6 +49,15 @@ class Checkpoint:
 
     def tokenizer(self) -> Any:
         return load_tokenizer(self.folder) if self.folder else elmo_tokenizer()
+
+    def digest(self, with_tokenizer: bool) -> str | None:
+        """Of the config, which decides what the weights compute, and perhaps of the tokenizer."""
+        if self.folder is None:
+            return None
+        config = json.loads((self.folder / "config.json").read_bytes())
+        config.pop("transformers_version", None)
+        files = checkpoint_files(self.folder, weights=False) if with_tokenizer else []
+        return value_digest([config, [file_digest(f) for f in files if f.name != "config.json"]])
 
 
 @contextmanager
@@ -78,10 +90,8 @@ def read_config(folder: Path) -> Any:
         if any("_implementation" in key and "/" in str(stored[key]) for key in stored):
             raise ValueError("its config asks for a kernel from the Hub, which is code.")
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
-        raise TiltError(
-            f"Cannot read the model in {folder}: {str(error).splitlines()[0]}"
-        ) from error
+    except Exception as error:  # configs validate themselves with errors of many kinds
+        raise TiltError(f"Cannot read the model in {folder}: {brief(error)}") from error
 
 
 def load_model(folder: Path, *, bare: bool = False) -> Any:
@@ -107,9 +117,25 @@ def load_model(folder: Path, *, bare: bool = False) -> Any:
     return model
 
 
+def as_saved(model: Any, checkpoint: Path | None) -> Any:
+    """The model to resume into: `model`, unless the run began with other sizes in its config."""
+    if checkpoint is None or not family_of(model.config).needs_checking:
+        return model
+    saved = read_config(checkpoint)
+    one, other = (
+        {
+            k: v
+            for k, v in config.to_dict().items()
+            if type(v) in (int, list) and k != "architectures"
+        }
+        for config in (saved, model.config)
+    )
+    return model if one == other else type(model)(saved)
+
+
 def load_for_inference(folder: Path) -> tuple[Any, Any]:
     """The model, on a GPU if there is one, and its tokenizer."""
-    model = load_model(folder).to("cuda" if torch.cuda.is_available() else "cpu")
+    model = load_model(folder).to("cuda" if usable_gpus() else "cpu")
     return model, load_tokenizer(folder)
 
 
@@ -118,7 +144,7 @@ def load_tokenizer(folder: Path) -> Any:
     has_files = any(any(folder.glob(name)) for name in ("vocab.*", "*.model", "tokenizer.json"))
     require(has_files, f"{folder} has no tokenizer. Save one there with save_pretrained.")
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = read_tokenizer(folder)
     except (OSError, ValueError) as error:
         raise TiltError(f"Cannot load the tokenizer in {folder}: {error}") from error
     if tokenizer.pad_token is None:

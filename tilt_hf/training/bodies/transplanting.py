@@ -10,12 +10,12 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from tilt_hf.data.tokenizers import vocabulary_of
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.families import Family, family_of
+from tilt_hf.families import Family, family_of, language_model_of
 from tilt_hf.hub.pull import locate
 from tilt_hf.runs import RunResult
 from tilt_hf.settings.controls import CONTROLS
 from tilt_hf.settings.tasks import TASKS, TaskSpec
-from tilt_hf.training.bodies.loading import load_model
+from tilt_hf.training.bodies.loading import load_model, load_tokenizer
 from tilt_hf.training.bodies.parts import chosen_parameters
 from tilt_hf.training.bodies.weights import seeded
 
@@ -24,7 +24,7 @@ Tensors = dict[str, torch.Tensor]
 
 def transplant(
     model: PreTrainedModel | PreTrainedConfig | RunResult | str | os.PathLike[str],
-    tokenizer: PreTrainedTokenizerBase | None = None,
+    tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
     *,
     vocab_size: int | None = None,
     task: str = "lm",
@@ -43,7 +43,7 @@ def transplant(
 
     Args:
         model: A model, a run, its folder or its Hub id. A config is enough for random weights.
-        tokenizer: The target's tokenizer, which sets the vocabulary size and the special ids.
+        tokenizer: The target's, its folder or its Hub id. It sets the vocabulary and special ids.
         vocab_size: Rows of the new embeddings, instead of `tokenizer`.
         task: Whose head to add.
         weights: `"pretrained"`; `"shuffled"`, with each tensor's values permuted; or `"random"`.
@@ -61,8 +61,10 @@ def transplant(
     if weights not in kinds:
         raise unknown_name("weights", weights, kinds)
     require((tokenizer is None) != (vocab_size is None), "Give a tokenizer or a vocab_size.")
-    if isinstance(model, RunResult):
-        model = model.output_dir
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(locate(os.fspath(tokenizer), weights=False))
+    if isinstance(model, PreTrainedConfig):
+        model = language_model_of(model)
     if isinstance(model, str | os.PathLike):
         model = load_model(locate(os.fspath(model), revision), bare=True)
     old = model if isinstance(model, PreTrainedConfig) else model.config
@@ -86,18 +88,28 @@ def transplant(
         require(carried, "No weight is in one of these parts and in one of these layers.")
         if keep_embeddings:
             carried |= _tensors_in(base, base.get_input_embeddings())
-        new.base_model.load_state_dict(transformed(carried, weights, seed), strict=False)
+        buffers = {}
+        if parts is None and layers is None:  # with stored state, such as a router's balance
+            stored = base.state_dict().keys() - {
+                name for name, _ in base.named_parameters(remove_duplicate=False)
+            }
+            buffers = {
+                n: t for n, t in base.named_buffers() if n in stored and t.is_floating_point()
+            }
+        family.carry(transformed(carried, weights, seed) | buffers, new)
     return new
 
 
 def require_fit(family: Family, task: TaskSpec) -> None:
+    objective = family.objective
+
     def fits(other: TaskSpec) -> bool:
         return not other.trains or family.head_class(other.load_class()) is not None
 
     kind = family.config.model_type
-    if fits(task) and family.objective in task.objectives:
+    if fits(task) and objective in task.objectives:
         return
-    others = [t.name for t in TASKS.values() if fits(t) and family.objective in t.objectives]
+    others = [t.name for t in TASKS.values() if fits(t) and objective in t.objectives]
     cure = f"The tasks that take it are: {', '.join(others)}."
     require(
         fits(task),

@@ -16,23 +16,26 @@ from accelerate import DeepSpeedPlugin
 from safetensors import SafetensorError
 
 import tilt_hf
-from tilt_hf.errors import TiltError, require
+from tilt_hf.errors import TiltError, is_out_of_memory, require
 from tilt_hf.families import Family
+from tilt_hf.notes import note
 from tilt_hf.runs import RESULTS
 from tilt_hf.settings.common import RunSettings
+from tilt_hf.training.bodies.checks import check_model
+from tilt_hf.training.bodies.weights import seeded
+from tilt_hf.training.devices import usable_gpus
 
 # Below this width, converting to bf16 costs a CPU more than the faster products save.
 _NARROWEST_CPU_BF16 = 128
 _SMALLER_MODEL = "Lower hidden_size, num_hidden_layers or vocab_size"
 _SMALLER_BATCH = "Raise gradient_accumulation_steps, which changes no result, or lower batch_size"
-_NO_MEMORY = ("can't allocate memory", "bad_alloc", "out of memory", "Cannot allocate memory")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _STATES = 6  # a layer keeps at least so many vectors of each token for the backward pass
 
 
 def uses_cpu(settings: RunSettings) -> bool:
     asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
-    return settings.use_cpu or asked or not torch.cuda.is_available()
+    return settings.use_cpu or asked or not usable_gpus()
 
 
 def process_count() -> int:
@@ -66,6 +69,35 @@ def choose_precision(settings: RunSettings, family: Family) -> str:
     if on_cpu:
         return "bf16" if cpu_has_bf16() and width >= _NARROWEST_CPU_BF16 else "no"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "no"
+
+
+def device_of(settings: RunSettings) -> torch.device:
+    """Of this process, which is known before the processes connect."""
+    return torch.device("cpu" if uses_cpu(settings) else f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+
+
+def where(settings: RunSettings, precision: str) -> str:
+    """The device and the precision, for the first line of a run."""
+    device = "the CPU" if uses_cpu(settings) else torch.cuda.get_device_name()
+    copies = f", {process_count()} processes" * (process_count() > 1)
+    return f"on {device} in {'fp32' if precision == 'no' else precision}{copies}"
+
+
+def checked_precision(
+    settings: RunSettings, family: Family, build: Callable[[], Any], longest: int, *, is_lm: bool
+) -> str:
+    """`choose_precision`, once a throwaway copy of a Hub architecture has passed its checks."""
+    precision = choose_precision(settings, family)
+    if not family.needs_checking:
+        return precision
+    with seeded(0, "checks"):
+        model = build().to(device_of(settings))
+    if check_model(model, family, longest, is_lm=is_lm, precision=precision):
+        return precision
+    problem = f"A step of this {family.config.model_type} model fails or overflows in {precision}"
+    require(settings.mixed_precision == "auto", f"{problem}. Use --mixed_precision no.")
+    note(f"{problem}, so it trains in fp32.")
+    return "no"
 
 
 def bound_kernel_caches() -> None:
@@ -140,7 +172,7 @@ def explaining_limits(output_dir: str) -> Iterator[None]:
         if isinstance(error, SafetensorError) or type(error) is Exception:
             code = next((c for c in errno.errorcode if f"(os error {c})" in str(error)), None)
         kept = "The last checkpoint is whole, and the same command carries on from it."
-        if isinstance(error, MemoryError) or any(words in str(error) for words in _NO_MEMORY):
+        if is_out_of_memory(error):
             message = f"The run is out of memory. {_SMALLER_BATCH}. Or {_SMALLER_MODEL.lower()}."
         elif code in _NO_ROOM:
             message = (

@@ -13,7 +13,7 @@ import torch
 from accelerate import Accelerator
 
 from tilt_hf.data.batches import Batch
-from tilt_hf.families import family_of
+from tilt_hf.families import Family
 from tilt_hf.models.packing import send
 from tilt_hf.runs import Checkpoints
 from tilt_hf.tokens import IGNORE
@@ -41,13 +41,14 @@ class Loop:
         accelerator: Accelerator,
         checkpoints: Checkpoints,
         replica: Replica,
+        family: Family,
         tokenizer: Any,
         batch_of: Callable[[int], Batch],
         validate: Callable[[Any], dict[str, Any]],
         title: str = "Pretraining",
     ) -> None:
         self.settings, self.accelerator, self.replica = replica.settings, accelerator, replica
-        self.model, self.family = replica.model.train(), family_of(replica.model.config)
+        self.model, self.family = replica.model.train(), family
         self.batch_of, self.validate, steps = batch_of, validate, self.settings.max_steps
         self.schedule = Schedule.of(self.settings, steps)
         # All that a checkpoint holds besides weights and moments: data and dropout follow the step.

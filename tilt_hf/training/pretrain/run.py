@@ -2,11 +2,14 @@
 
 import os
 import shutil
+from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 
+from tilt_hf.notes import collecting_notes
 from tilt_hf.runs import RESULTS, RunFolder, RunResult
 from tilt_hf.settings.common import command_for
 from tilt_hf.settings.identity import identifying_settings, run_identity
@@ -14,15 +17,17 @@ from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.storage import PARTIAL, flush, write_json
 from tilt_hf.synthetic.language import Language
 from tilt_hf.synthetic.own_code import import_path
+from tilt_hf.training.bodies.loading import as_saved
 from tilt_hf.training.bodies.weights import body_digest, parameter_counts, seeded
 from tilt_hf.training.engine import zero
 from tilt_hf.training.engine.hardware import (
     check_fits,
-    choose_precision,
+    checked_precision,
     environment,
     explaining_limits,
     uses_cpu,
     uses_deepspeed,
+    where,
 )
 from tilt_hf.training.engine.launch import (
     announce,
@@ -50,25 +55,38 @@ def pretrain(
     resolved = PretrainSettings.resolve(
         source=import_path(source), output_dir=output_dir, **settings
     )
-    with explaining_limits(resolved.output_dir):
-        return _pretrain(resolved)
+    return run_pretraining(resolved)
 
 
-def _pretrain(settings: PretrainSettings) -> RunResult:
+def run_pretraining(
+    settings: PretrainSettings, check: Callable[[], None] | None = None
+) -> RunResult:
+    """`check` is called once the inputs are read, and before anything is written."""
+    with explaining_limits(settings.output_dir):
+        return _pretrain(settings, check)
+
+
+def _pretrain(settings: PretrainSettings, check: Callable[[], None] | None) -> RunResult:
     log_with = trackers(settings)
     check_launch(settings)
     # Before the processes connect: they would time out while one of them builds a large corpus.
-    setup = prepare(settings)
-    settings, source = setup.settings, setup.data.source
-    precision = choose_precision(settings, setup.family)
-    zero.check_deepspeed(settings, setup.family)
-    check_fits(settings, setup.family.build_lm, float(source.validation.ids.lengths.mean()))
+    with collecting_notes() as read:
+        setup = prepare(settings)
+        settings, source, family = setup.settings, setup.data.source, setup.family
+        zero.check_deepspeed(settings, family)
+        check_fits(settings, family.build_lm, float(source.validation.ids.lengths.mean()))
+        longest = setup.data.longest + 2
+        precision = checked_precision(settings, family, setup.build, longest, is_lm=True)
+    source.notes[:] = dict.fromkeys(source.notes + read)
     validation = SourceValidation(setup.data)
 
     body = setup.family.describe_body()
     identity = run_identity(
         settings, source=source.identity, architecture=setup.architecture, body=body
     )
+    identity |= {"checkpoint_sha256": setup.digest} if setup.digest else {}
+    if check:
+        check()
     with lock_run(settings, identity, {"source": source.identity["name"]}) as folder:
         if not on_main(lambda: folder.is_finished):
             _train(setup, folder, validation, precision, log_with)
@@ -86,6 +104,7 @@ def _train(
     with seeded(settings.seed, "pretraining weights"):
         model = setup.build()
     checkpoint = on_main(folder.checkpoints.resume_point)
+    model = as_saved(model, checkpoint)
     replica = zero.replica_class()(model, settings, PartialState().device, checkpoint)
     plugin = DeepSpeedPlugin() if uses_deepspeed() else None
     if plugin:
@@ -99,8 +118,17 @@ def _train(
         project_dir=folder.path,
     )
     name, kind = data.source.identity["name"], setup.family.describe_body()["encoder"]
-    title = f"Pretraining the {kind} on {name} ({settings.objective})"
-    loop = Loop(accelerator, folder.checkpoints, replica, tokenizer, data.batch, validation, title)
+    title = f"Pretraining the {kind} on {name} ({settings.objective}), {where(settings, precision)}"
+    loop = Loop(
+        accelerator,
+        folder.checkpoints,
+        replica,
+        setup.family,
+        tokenizer,
+        data.batch,
+        validation,
+        title,
+    )
 
     announce(data.source.notes)
     described = identifying_settings(settings)
@@ -122,6 +150,10 @@ def _save_model(
     is_last = step == setup.settings.max_steps
     place = folder.path if is_last else folder.path / f".step{PARTIAL}"
     model.save_pretrained(place)
+    if setup.own_dropout:  # the run's rate is a way to train, and no part of the architecture
+        config = deepcopy(model.config)
+        config.update(setup.own_dropout)
+        config.save_pretrained(place)
     setup.tokenizer.save_pretrained(place)
     if is_last:
         finalize_run(folder, outcome, loop.state["history"])
@@ -149,7 +181,7 @@ def _outcome(setup: Setup, loop: Loop, model: Any, metrics: dict[str, Any]) -> d
             "tokens": state["tokens"],
             **counts,
             "flop": 6 * counts["parameters"] * state["tokens"],
-            "seconds": round(state["seconds"], 1),
+            "seconds": round(state["seconds"], 3),
         },
         "environment": environment(
             accelerator.device, accelerator.mixed_precision, accelerator.num_processes
@@ -157,6 +189,7 @@ def _outcome(setup: Setup, loop: Loop, model: Any, metrics: dict[str, Any]) -> d
         "notes": source.notes,
         "corpus": source.statistics,
         "source_files_sha256": source.file_digests,
+        "source_texts_sha256": source.text_digests,
         "encoder_sha256": body_digest(model),
         "command": command_for(settings, **public),
     }

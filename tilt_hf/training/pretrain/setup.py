@@ -1,17 +1,19 @@
 """What a pretraining run trains: one of our encoders, or another architecture."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tilt_hf.data.pretraining.objectives import PretrainingData, SubwordData, trained_tokenizer
 from tilt_hf.data.pretraining.sources import PerturbedSource, Source, open_source
-from tilt_hf.data.tokenizers import vocabulary_of, word_tokenizer
+from tilt_hf.data.tokenizers import reloadable, vocabulary_of, word_tokenizer
 from tilt_hf.errors import require
 from tilt_hf.families import Family, family_of
 from tilt_hf.models import TiltConfig
+from tilt_hf.notes import note
 from tilt_hf.settings.common import ELMO
+from tilt_hf.settings.presets import Values
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.storage import value_digest
 from tilt_hf.training.bodies.loading import Checkpoint, load_model, quiet_transformers
@@ -26,6 +28,8 @@ class Setup:
     data: PretrainingData
     architecture: dict[str, Any] | None = None  # the name and digest of another architecture
     start: Path | None = None  # the checkpoint that `keep_weights` goes on from
+    digest: str | None = None  # of the architecture's config and tokenizer
+    own_dropout: Values = field(default_factory=dict)  # the architecture's rates
 
     def build(self) -> Any:
         model = self.family.build_lm()
@@ -39,8 +43,7 @@ class Setup:
                 self.start, config=model.config, dtype=model.dtype, output_loading_info=True
             )
         if report["missing_keys"]:
-            note = "The checkpoint has no output layer, so a new one trains."
-            self.data.source.notes.append(note)
+            note("The checkpoint has no output layer, so a new one trains.")
         return model
 
 
@@ -110,9 +113,21 @@ def _other_architecture(settings: PretrainSettings, name: str) -> Setup:
             "word_tokenizer is much faster."
         )
     if is_retokenized:
-        family.config.update(vocabulary_of(tokenizer))
+        family.config.update(family.with_ids_in_range(vocabulary_of(tokenizer)))
+    if family.needs_checking:
+        tokenizer = reloadable(tokenizer, family.config)
+        rows = family.config.vocab_size
+        require(
+            len(tokenizer) <= rows,
+            f"The tokenizer of {name} has {len(tokenizer):,} tokens, but its config has only {rows:,}. "
+            "Use new_tokenizer or word_tokenizer.",
+        )
     data = data_for(settings, source, family, tokenizer)
     if objective == "bilm":
         family.config.vocab_size = data.vocab_size
+    digest = checkpoint.digest(not settings.word_tokenizer)
+    rates = family_of(checkpoint.config).dropout_rates() if family.needs_checking else {}
     identity = {"name": checkpoint.name, "sha256": value_digest([tokenizer.get_vocab(), weights])}
-    return Setup(settings, family, tokenizer, data, identity, start)
+
+
+digest, rates

@@ -1,23 +1,29 @@
 """`transfer`: from settings to a finished run folder."""
 
 import os
+from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from typing import Any
 
 from accelerate import PartialState
 
+from tilt_hf.data.tokenizers import reloadable
 from tilt_hf.errors import require
+from tilt_hf.notes import collecting_notes
 from tilt_hf.runs import RunFolder, RunResult
 from tilt_hf.settings.common import command_for
 from tilt_hf.settings.identity import run_identity
-from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.settings.transferring import COLUMNS, TransferSettings
 from tilt_hf.synthetic.own_code import import_path
+from tilt_hf.tasks.task import Task
 from tilt_hf.training.engine.hardware import (
     check_fits,
+    checked_precision,
     choose_precision,
     environment,
     explaining_limits,
+    where,
 )
 from tilt_hf.training.engine.launch import (
     announce,
@@ -43,29 +49,34 @@ def transfer(
     `tilt-hf transfer`, such as `data="ptb"` or `control="shuffled"`. The same call again resumes
     an unfinished run, and only reads a finished one.
     """
-    origin = model.output_dir if isinstance(model, RunResult) else model
     settings = {name: import_path(value) for name, value in settings.items()}
-    resolved = TransferSettings.resolve(model=origin, output_dir=output_dir, **settings)
-    with explaining_limits(resolved.output_dir):
-        return _transfer(resolved)
+    return run_transfer(TransferSettings.resolve(model=model, output_dir=output_dir, **settings))
 
 
-def _transfer(resolved: TransferSettings) -> RunResult:
+def run_transfer(settings: TransferSettings, check: Callable[[], None] | None = None) -> RunResult:
+    """`check` is called once the inputs are read, and before anything is written."""
+    with explaining_limits(settings.output_dir):
+        return _transfer(settings, check)
+
+
+def _transfer(resolved: TransferSettings, check: Callable[[], None] | None) -> RunResult:
     report_to = trackers(resolved)
     check_launch(resolved)
-    start = starting_point(resolved)
-    precision = choose_precision(resolved, start.family)
-    check_deepspeed(resolved, start.family)
-    task = resolved.task_spec.load_class().load(resolved, start.family, start.tokenizer)
-    require(
-        not task.held_out_files & set((start.pretraining or {}).get("source_files_sha256", [])),
-        f"{resolved.model} was pretrained on the file that {resolved.data} is scored on. Divide it "
-        "into a folder of train, valid and test files, and give that folder to both commands.",
-    )
-    if resolved.task_spec.trains:
-        tokens = float(task.lengths["train"].mean())
-        check_fits(resolved, partial(start.build, task, random=True), tokens)
-    untrained = start.build(task)
+    with collecting_notes() as read:
+        start = starting_point(resolved)
+        check_deepspeed(resolved, start.family)
+        choose_precision(resolved, start.family)  # refuses before the data is read
+        task = resolved.task_spec.load_class().load(resolved, start.family, start.tokenizer)
+        _require_unseen(task, start)
+        if resolved.task_spec.trains:
+            tokens = float(task.lengths["train"].mean())
+            check_fits(resolved, partial(start.build, task, random=True), tokens)
+        untrained = start.build(task)
+        precision = checked_precision(
+            resolved, start.family, partial(deepcopy, untrained), task.longest, is_lm=task.is_lm
+        )
+    if start.family.needs_checking:
+        task.tokenizer = reloadable(task.tokenizer, untrained.config)
     freezer, notes = freezer_for(resolved, untrained)
     if freezer is not None:
         freezer.freeze(untrained)
@@ -73,15 +84,30 @@ def _transfer(resolved: TransferSettings) -> RunResult:
     body = start.family.describe_body()
     arm = f"{resolved.control or 'pretrained'} {body['encoder']}"
     title = f"Transferring the {arm} to {task.identity['name']} ({resolved.task})"
+    title += f", {where(resolved, precision)}"
     trials = Trials(
         resolved, task, lambda: deepcopy(untrained), freezer, precision, report_to, title
     )
     identity = run_identity(resolved, model=start.identity, body=body, data=task.identity)
+    identity |= {"checkpoint_sha256": start.digest} if start.digest else {}
+    if check:
+        check()
     names = {"model": start.name, "data": task.identity["name"]}
     with lock_run(resolved, identity, names) as folder:
         if not on_main(lambda: folder.is_finished):
-            _train(trials, folder, start, notes + task.notes)
+            _train(trials, folder, start, notes + read + task.notes)
+        announce(folder.result().results.get("warnings", []))
         return folder.result()
+
+
+def _require_unseen(task: Task, start: Start) -> None:
+    made, settings = start.pretraining or {}, start.settings
+    seen = {*made.get("source_files_sha256", []), *made.get("source_texts_sha256", [])}
+    require(
+        not task.held_out_files & seen,
+        f"{settings.model} was pretrained on the file that {settings.data} is scored on. Divide it "
+        "into a folder of train, valid and test files, and give that folder to both commands.",
+    )
 
 
 def _train(trials: Trials, folder: RunFolder, start: Start, notes: list[str]) -> None:
@@ -110,7 +136,9 @@ def _train(trials: Trials, folder: RunFolder, start: Start, notes: list[str]) ->
             "compute": best.facts["compute"],
             "environment": environment(state.device, trials.precision, state.num_processes),
             "notes": notes,
-            "columns": {"text_column": settings.text_column, "label_column": settings.label_column},
+            "warnings": task.warnings(metrics),
+            "embeddings": "kept" if task.keeps_embeddings else "new",
+            "columns": {name: getattr(settings, name) for name in COLUMNS},
             "pretraining": start.pretraining,
             "command": command_for(settings, **public),
         }

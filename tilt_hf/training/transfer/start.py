@@ -11,12 +11,13 @@ from tilt_hf.runs import RunFolder
 from tilt_hf.settings.common import ELMO
 from tilt_hf.settings.controls import BASELINES, FINAL_NORM
 from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.storage import value_digest
 from tilt_hf.tasks.task import Task
 from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
 from tilt_hf.training.bodies.loading import Checkpoint, load_model
 from tilt_hf.training.bodies.parts import final_norm
 from tilt_hf.training.bodies.transplanting import body_tensors, require_fit, transformed, transplant
-from tilt_hf.training.bodies.weights import body_digest, seeded
+from tilt_hf.training.bodies.weights import body_digest, seeded, tensor_digest
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,20 @@ class Start:
     name: str  # fit to publish: no local folder is in it
     family: Family
     tokenizer: Any = None  # the checkpoint's, for a task that reads with it
+    digest: str | None = None  # of all that the run may read of the checkpoint
     pretrained: Any = None  # the checkpoint's model, unless the control has no use for its weights
     identity: dict[str, Any] | None = None  # of those weights
     pretraining: dict[str, Any] | None = None  # the results of the run that made them
 
     def build(self, task: Task, *, random: bool = False) -> Any:
         """The model at step 0. With `random`, one of its shape that reads no weights."""
+        model = self._build(task, self.settings.seed, random)
+        if self.settings.body_seed is not None and not random and self.settings.task_spec.trains:
+            body = body_tensors(self._build(task, self.settings.body_seed, random))
+            model.base_model.load_state_dict(body, strict=False)
+        return model
+
+    def _build(self, task: Task, seed: int, random: bool) -> Any:
         settings, random = self.settings, random or self.pretrained is None
         weights = "random" if random else settings.control or "pretrained"
         if settings.task_spec.trains:
@@ -42,14 +51,15 @@ class Start:
                 keep_embeddings=task.keeps_embeddings,
                 parts=settings.parts,
                 layers=settings.layers,
-                seed=settings.seed,
+                seed=seed,
                 dropout=settings.dropout,
                 **task.head_config(),
             )
+        seed = seed if settings.body_seed is None else settings.body_seed
         if random:
-            with seeded(settings.seed, "transplanted weights"):
+            with seeded(seed, "transplanted weights"):
                 return self.family.build_lm()
-        tensors = transformed(body_tensors(self.pretrained), weights, settings.seed)
+        tensors = transformed(body_tensors(self.pretrained), weights, seed)
         self.pretrained.base_model.load_state_dict(tensors, strict=False)
         return self.pretrained
 
@@ -83,12 +93,14 @@ def starting_point(settings: TransferSettings) -> Start:
             f"its own shape, so leave {key} unset.",
         )
     tokenizer = checkpoint.tokenizer() if task.uses_model_tokenizer or not task.trains else None
+    digest = checkpoint.digest(tokenizer is not None)
     if not (with_weights and checkpoint.folder):
-        return Start(settings, checkpoint.name, family, tokenizer)
+        return Start(settings, checkpoint.name, family, tokenizer, digest)
     model = load_model(checkpoint.folder, bare=task.trains)
     identity = {"name": checkpoint.name, "sha256": body_digest(model)}
     pretraining = _pretraining(RunFolder(checkpoint.folder), identity["sha256"])
-    return Start(settings, checkpoint.name, family, tokenizer, model, identity, pretraining)
+    digest = value_digest([digest, tensor_digest(dict(model.named_parameters()))])
+    return Start(settings, checkpoint.name, family, tokenizer, digest, model, identity, pretraining)
 
 
 def freezer_for(

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_model, save_model
+from safetensors.torch import load_file, save_file
 
 from tilt_hf.runs import Checkpoints, RunFolder
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.storage import verify_manifest, write_json, write_manifest
 from tilt_hf.tasks.task import Task
 from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
+from tilt_hf.training.bodies.loading import as_saved
 from tilt_hf.training.bodies.weights import parameter_counts
 from tilt_hf.training.engine.cycle import Diverged, Progress
 from tilt_hf.training.engine.launch import announce, on_main
@@ -77,7 +78,7 @@ class Trials:
         done = folder / "done"
         if on_main(lambda: verify_manifest(done)):
             model = self.build()
-            load_model(model, done / _WEIGHTS)
+            model.load_state_dict(load_file(done / _WEIGHTS), strict=False)  # but for tied names
             return Trial(model, json.loads((done / _FACTS).read_text(encoding="utf-8")))
         folder.mkdir(exist_ok=True)
         trial = self._train(rate, folder)
@@ -85,7 +86,9 @@ class Trials:
         def save() -> None:
             shutil.rmtree(done, ignore_errors=True)
             done.mkdir()
-            save_model(trial.model, str(done / _WEIGHTS))
+            # Copies, since cuDNN makes an LSTM's weights views of one buffer.
+            tensors = {n: t.to("cpu", copy=True) for n, t in trial.model.state_dict().items()}
+            save_file(tensors, done / _WEIGHTS)
             write_json(done / _FACTS, trial.facts)
             write_manifest(done)
             Checkpoints(folder).clear()
@@ -98,6 +101,9 @@ class Trials:
         settings = replace(self.settings, learning_rate=rate, output_dir=str(folder))
         model, checkpoints = self.build(), Checkpoints(folder)
         checkpoint = on_main(checkpoints.resume_point)
+        model = as_saved(model, checkpoint)
+        if self.freezer:
+            self.freezer.freeze(model)
         trainer = TransferTrainer(
             model, self.task, settings, self.precision, self.report_to, checkpoint
         )
@@ -117,7 +123,7 @@ class Trials:
             **parameter_counts(model),
             "trainable_parameters": model.num_parameters(only_trainable=True),
             "frozen_tensors_verified": len(self.freezer.verified) if self.freezer else 0,
-            "seconds": round(validation.state["seconds"], 1),
+            "seconds": round(validation.state["seconds"], 3),
         }
         facts = {"learning_rate": rate, "score": validation.state["best"], "compute": compute}
         return Trial(model, facts | {"history": finite_entries(trainer.state.log_history)})

@@ -1,0 +1,170 @@
+"""What a Hub architecture really does, found by running it on a few tokens before it trains."""
+
+import bisect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from tilt_hf.errors import TiltError, brief, is_out_of_memory, require
+from tilt_hf.families import Family
+from tilt_hf.notes import note
+from tilt_hf.training.bodies.loading import quiet_transformers
+from tilt_hf.training.bodies.weights import seeded
+
+_LENGTH = 12
+_ROUNDING = 1e-4  # of the largest logit
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def check_model(
+    model: Any, family: Family, longest: int, *, is_lm: bool, precision: str = "no"
+) -> bool:
+    """Refuse a model that would give wrong numbers or fail later. Running it may change it.
+
+    `longest` is the longest input, in tokens. Returns whether a step in `precision` is finite, and
+    sets `family.has_own_loss`.
+    """
+    with seeded(0, "checks"), quiet_transformers(), _refusing(model):
+        inputs = _inputs(model, 2, min(_LENGTH, longest))
+        _require_length(model, longest)
+        require(
+            _has_finite_step(model.train(), inputs, "no"),
+            f"This {model.config.model_type} model gives values that are not finite, in fp32.",
+        )
+        works = precision == "no" or _works_in(model, inputs, precision)
+        with torch.no_grad():
+            for parameter in model.eval().parameters():
+                if parameter.ndim > 1 and not parameter.any():  # zeros would hide what it reads
+                    parameter.normal_(std=0.02)
+            _note_padding(model, inputs)
+            if is_lm and not family.is_bidirectional:
+                require_causal(model)
+            if is_lm:
+                family.has_own_loss = _adds_to_the_loss(model, inputs, family.is_bidirectional)
+    return works
+
+
+@contextmanager
+def _refusing(model: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, TiltError) or is_out_of_memory(error):
+            raise
+        raise TiltError(
+            f"This {model.config.model_type} model does not run on plain token ids: {brief(error)}"
+        ) from error
+
+
+def _inputs(model: Any, rows: int, length: int) -> dict[str, Tensor]:
+    """Random tokens, none of them special."""
+    special = [v for k, v in model.config.to_dict().items() if k.endswith("_token_id")]
+    ordinary = torch.tensor(
+        [i for i in range(min(model.config.vocab_size, 500)) if i not in special]
+    )
+    ids = ordinary[torch.randint(len(ordinary), (rows, length))].to(model.device)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    return bool((one - other).abs().max() > _ROUNDING * one.abs().max())
+
+
+@torch.no_grad()
+def require_causal(model: Any) -> None:
+    """With and without padding, since a model may mask the two cases in different ways."""
+    with seeded(0, "causality"):
+        inputs, half = _inputs(model, 2, _LENGTH), _LENGTH // 2
+    for padded in (0, 1):
+        inputs["attention_mask"][1, _LENGTH - padded :] = 0
+        changed = inputs["input_ids"].clone()
+        changed[:, half:] = changed[:, half:].flip(0, 1)
+        before, after = (
+            model(**inputs | {"input_ids": ids}).logits for ids in (inputs["input_ids"], changed)
+        )
+        require(
+            not _differ(before[:, :half], after[:, :half]),
+            f"This {model.config.model_type} model is not causal: changing a later token changes "
+            "an earlier logit, so it would see the word that it should predict. Turn off "
+            "bidirectional attention in its config, or use another model.",
+        )
+
+
+def _note_padding(model: Any, inputs: dict[str, Tensor]) -> None:
+    if getattr(model.config, "summary_type", "") == "last":  # it is padded on the left
+        return
+    alone = model(**{name: table[:1, :-2] for name, table in inputs.items()}).logits[0]
+    ids, mask = (inputs[name].clone() for name in ("input_ids", "attention_mask"))
+    ids[0, -2:], mask[0, -2:] = getattr(model.config, "pad_token_id", None) or 0, 0
+    if _differ(alone, model(input_ids=ids, attention_mask=mask).logits[0][: len(alone)]):
+        note(
+            f"Padding changes what this {model.config.model_type} model computes, so its scores "
+            "depend a little on how the examples are batched."
+        )
+
+
+@torch.no_grad()
+def _require_length(model: Any, longest: int) -> None:
+    """On the CPU, where an index that is out of range is an error and does not break the device."""
+    device, body = model.device, model.cpu().train().base_model
+
+    def fails(length: int) -> bool:
+        try:
+            body(**_inputs(model, 1, length))
+        except (IndexError, RuntimeError, ValueError) as error:
+            if is_out_of_memory(error) or length <= _LENGTH:
+                raise
+            return True
+        return False
+
+    # Only a table of positions can run out, so a model that has none is spared a slow pass.
+    tables = [m.weight for m in body.modules() if isinstance(m, torch.nn.Embedding)]
+    if (len(tables) > 1 or longest <= 1024 or any(b.ndim > 1 for b in body.buffers())) and fails(
+        longest
+    ):
+        most = bisect.bisect(range(longest), False, _LENGTH, key=fails) - 1
+        raise TiltError(
+            f"An input may have {longest:,} tokens, but this {model.config.model_type} model fails "
+            f"on more than {most:,}. Lower max_length or pack_length."
+        )
+    model.to(device)
+
+
+def _has_finite_step(model: Any, inputs: dict[str, Tensor], precision: str) -> bool:
+    dtype = _DTYPES.get(precision)
+    inputs = inputs | {"attention_mask": inputs["attention_mask"].clone()}
+    inputs["attention_mask"][0, -1] = 0
+    with torch.autocast(model.device.type, dtype, enabled=dtype is not None):
+        logits = model(**inputs).logits
+    loss = logits.float().log_softmax(-1)[..., 0].mean()
+    loss.backward()
+    gradients = [p.grad.isfinite().all() for p in model.parameters() if p.grad is not None]
+    model.zero_grad()
+    return bool(loss.isfinite()) and all(gradients)
+
+
+def _works_in(model: Any, inputs: dict[str, Tensor], precision: str) -> bool:
+    try:
+        return _has_finite_step(model, inputs, precision)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+
+
+def _adds_to_the_loss(model: Any, inputs: dict[str, Tensor], is_masked: bool) -> bool:
+    """Whether its own loss is the cross-entropy and a term that the labels do not change."""
+    added = []
+    for labels in (inputs["input_ids"], inputs["input_ids"].flip(0)):
+        output = model(**inputs, labels=labels)
+        logits, targets = (
+            (output.logits, labels) if is_masked else (output.logits[:, :-1], labels[:, 1:])
+        )
+        if getattr(output, "loss", None) is None:
+            return False
+        added.append(float(output.loss - cross_entropy(logits.flatten(0, 1), targets.flatten())))
+    return abs(added[0]) > 2e-5 and abs(added[0] - added[1]) < 1e-5 + 1e-3 * abs(added[0])

@@ -1,0 +1,61 @@
+"""Whether this build of torch can train on the machine's GPUs, and what to do if it cannot."""
+
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+
+from tilt_hf.errors import TiltError
+
+_OR_CPU = "To train on the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
+_KERNELS = re.compile(r"(sm|compute)_(\d+)")
+_INSTALL = "https://pytorch.org/get-started/locally"
+
+
+@cache
+def usable_gpus() -> int:
+    """How many there are. It starts no work on them, so a study's driver may ask too."""
+    if not torch.backends.cuda.is_built() or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return 0
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        count, starts = torch.cuda.device_count(), torch.cuda.is_available()
+        cards = [
+            (torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
+            for index in range(count if starts else 0)
+        ]
+    said = " ".join(str(warning.message) for warning in caught)
+    if problem := gpu_problem(count, cards, torch.cuda.get_arch_list(), said):
+        raise TiltError(problem)
+    return count
+
+
+def gpu_problem(
+    count: int, cards: Sequence[tuple[str, tuple[int, int]]], built_for: Sequence[str], said: str
+) -> str | None:
+    """`count` cards are in the machine, and CUDA could open `cards`. `said` is torch's warning."""
+    build = f"torch {torch.__version__}"
+    if count and not cards:
+        cause = "their driver is too old for it" if "too old" in said else "CUDA does not start"
+        return (
+            f"This machine has GPUs, but {build} cannot use them: {cause}. Update the NVIDIA "
+            f"driver, or install a torch for the CUDA version that nvidia-smi shows ({_INSTALL}). "
+            f"{_OR_CPU}"
+        )
+    kernels = [(m[1], divmod(int(m[2]), 10)) for m in map(_KERNELS.match, built_for) if m]
+    for name, (major, minor) in cards if kernels else ():
+        # A binary runs on later cards of its generation. PTX, named compute, runs on any later one.
+        if not any(
+            built <= (major, minor) and (kind == "compute" or built[0] == major)
+            for kind, built in kernels
+        ):
+            older = (major, minor) < min(built for _, built in kernels)
+            return (
+                f"{build} has no kernels for the {name} (sm_{major}{minor}), only for "
+                f"{', '.join(built_for)}. Install a torch for {'an older' if older else 'a newer'} "
+                f"CUDA version ({_INSTALL}). {_OR_CPU}"
+            )
+    return None
