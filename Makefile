@@ -22,8 +22,7 @@ test-lowest: .venv/installed-dev
 
 # With the machine's own Python and torch: it installs nothing, so it runs on a bare GPU image.
 gpu:
-	$(PYTHON) -m unittest discover --start-directory tests/gpu --top-level-directory . --verbose
-	$(PYTHON) -m benchmarks --gpu
+	$(PYTHON) -m benchmarks.gpu_day $(GPU_FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

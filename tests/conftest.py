@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests.hub_server import Hub
+from tilt_hf.notes import _PRINTED
 
 # Before torch or any Hugging Face library reads them. Subprocesses inherit them.
 _CACHE = tempfile.TemporaryDirectory(prefix="tilt_hf-tests-")
@@ -28,6 +29,7 @@ pytest.register_assert_rewrite("tests.helpers")
 def pytest_runtest_setup():
     """Each `Trainer` collects garbage as it starts, which would walk all the libraries again."""
     gc.freeze()
+    _PRINTED.clear()
 
 
 @pytest.fixture(scope="session")

@@ -1,25 +1,23 @@
 """What was guessed, skipped or joined while reading. A run keeps these notes with its results."""
 
 import logging
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 
 _COLLECTED: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+_PRINTED: deque[str] = deque(maxlen=4)  # a file is often read twice in a row
 
 
 def note(message: str) -> None:
-    """Add to the notes that are being collected, or else print it, once."""
+    """Add to the notes that are being collected, or else print it."""
     if (collected := _COLLECTED.get()) is None:
-        _print_once(message)
+        if message not in _PRINTED:
+            _PRINTED.append(message)
+            logging.getLogger(__name__).warning(message)
     elif message not in collected:
         collected.append(message)
-
-
-@cache
-def _print_once(message: str) -> None:
-    logging.getLogger(__name__).warning(message)
 
 
 @contextmanager

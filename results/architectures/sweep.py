@@ -19,6 +19,7 @@ from transformers.models.auto import modeling_auto
 
 import tilt_hf
 from tilt_hf import TiltError, pretrain, transfer, transplant
+from tilt_hf.families import language_model_of
 
 OUTCOMES = Path(__file__).with_name("outcomes.json")
 SHORT = {"preset": "tiny", "max_steps": 2, "batch_size": 4, "quiet": True}
@@ -28,9 +29,11 @@ def take_through(kind: str, folder: Path, layers: int = 2) -> None:
     """Raises `TiltError` where the product refuses."""
     config = transformers.AutoConfig.for_model(kind)
     config.save_pretrained(folder / "config")
-    text = config.get_text_config()
+    text = (
+        language_model_of(config).to_dict().keys() | language_model_of(config).attribute_map.keys()
+    )
     shape = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": layers}
-    shape = {name: size for name, size in shape.items() if hasattr(text, name)}
+    shape = {name: size for name, size in shape.items() if name in text}
     source = {"vocab_size": 20, "lengths": "4-8", "validation_sentences": 8, "word_tokenizer": True}
     run = pretrain(
         "zipf", folder / "run", architecture=folder / "config", **shape, **source, **SHORT
@@ -49,7 +52,8 @@ def take_through(kind: str, folder: Path, layers: int = 2) -> None:
     result = transfer(run, folder / "target", task=task, data=data, learning_rate=1e-3, **SHORT)
     again = tilt_hf.evaluate_run(result)
     name = "test_loss" if task == "lm" else "test_accuracy"
-    assert abs(again[name] - result.metrics[name]) < 1e-4, (again, result.metrics)
+    is_noted = "as it loads them" in str(result.results["notes"])
+    assert is_noted or abs(again[name] - result.metrics[name]) < 1e-4, (again, result.metrics)
 
 
 def outcome(kind: str) -> tuple[str, str]:

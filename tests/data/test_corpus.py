@@ -245,7 +245,7 @@ def test_a_folder_never_gives_held_out_files_and_names_what_it_skips(read, skipp
         written(tmp_path / "data" / name)
     origin = find_origin(str(tmp_path / "data"), CorpusSettings())
     assert origin.paths == [tmp_path / "data" / name for name in read]
-    assert (origin.note or "").partition(", and not ")[2].rstrip(".") == ", ".join(skipped)
+    assert origin.note.partition(" Not read: ")[2].rstrip(".") == ", ".join(skipped)
     assert (origin.tokenization == "given") == ("train.py" in read)
 
 

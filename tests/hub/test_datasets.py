@@ -151,3 +151,15 @@ def test_more_files_than_the_hub_takes_are_refused_before_any_upload(hub, capsys
     assert main(["push", "artlang", "ada/many", "--configs=zipf", "--num_sentences=100000"]) == 2
     assert "a folder on the Hub holds 10,000" in capsys.readouterr().err
     assert not hub.blobs
+
+
+def test_a_replaced_card_lists_the_configs_again(hub, capsys):
+    assert push("--configs", "zipf") == 0
+    shards = {name for name in files(hub) if name.endswith(".parquet")}
+    hub.put("dataset", "ada/artlang", {"README.md": b"# Mine"})
+    assert push("--configs", "zipf") == 0
+    assert "listed in the card again" in capsys.readouterr().out
+    card = DatasetCard(files(hub)["README.md"].decode()).data
+    assert [config["config_name"] for config in card["configs"]] == ["zipf"]
+    assert all(split["num_bytes"] > 0 for split in card["dataset_info"]["splits"])
+    assert shards <= files(hub).keys()

@@ -157,7 +157,8 @@ def test_slurm_runs_arrays_in_order_and_requeues_from_a_checkpoint(slurm, unbrok
     run("scancel", "--signal=USR2", encoder)
     wait_for(lambda: dict(queue("%i", "%T"))[encoder] == "PENDING")
     assert 0 < progress(folder) < 120
-    run("scontrol", "update", f"JobId={encoder}", "StartTime=now")
+    # Slurm refuses to start a job again within the second in which it was stopped.
+    run("scontrol", "update", f"JobId={encoder}", "StartTime=now+3")
     run(*command)
     assert_like(unbroken, folder)
     assert {path.read_text() for path in folder.glob("runs/*/*.job")} == set(jobs)

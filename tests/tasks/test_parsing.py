@@ -85,7 +85,7 @@ def test_a_relation_met_only_in_test_is_scored(micro, treebank, tmp_path):
     )
     (data / "test.txt").write_text("A release of UD has plain text beside each treebank.")
     finished = micro(data=data)
-    assert "relation new" in finished.results["notes"][0]
+    assert "relation new" in finished.results["notes"][-1]
     scores = official(data / "test.conllu", finished.output_dir / "test_predictions.conllu")
     assert finished.metrics["test_las"] == pytest.approx(scores[1])
 

@@ -41,12 +41,17 @@ def _config(folder: str) -> tuple[Config, dict[str, Shard]]:
     }
 
 
-class _File(pyarrow.BufferReader):  # type: ignore[misc]
+class _File(pyarrow.BufferReader):
     """Arrow reads this without Python, so its threads may outlive the interpreter.
 
     With a `BytesIO`, a stream that is left unfinished can abort the process as it exits. The
     subclass is for `datasets`, which sets attributes on the file.
     """
+
+    @property
+    def size(self) -> int:
+        """fsspec wants a number here, where Arrow has a method."""
+        return int(super().size())
 
 
 class TiltFileSystem(fsspec.AbstractFileSystem):

@@ -6,7 +6,7 @@ import transformers
 
 from tilt_hf.families.base import Family
 from tilt_hf.families.ours import ElmoFamily, TiltFamily
-from tilt_hf.families.stock import StockFamily
+from tilt_hf.families.stock import StockFamily, text_part
 
 __all__ = ["Family", "family_of", "language_model_of"]
 _BY_MODEL_TYPE: dict[str, type[Family]] = {"tilt": TiltFamily, "tilt_elmo": ElmoFamily}
@@ -18,5 +18,5 @@ def family_of(config: Any) -> Family:
 
 def language_model_of(config: Any) -> Any:
     """Of a model that also sees or hears, the text part's config, if that is a model of its own."""
-    text = config.get_text_config()
+    text = text_part(config)
     return text if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else config

@@ -1,5 +1,6 @@
-"""A config of any architecture in another shape. Each names its widths and layers in its own way."""
+"""A config of any architecture in another shape. Each has its own names for its widths."""
 
+import math
 import re
 from itertools import cycle, islice
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 from tilt_hf.errors import TiltError, brief, require
 from tilt_hf.settings.presets import Values
 
+OWN_SHAPE = "Save a config of the shape that you want, and give its folder."
 _WIDTH = re.compile(
     r"intermediate_size|ffn_(dim|hidden)|hidden_dim$|^[dn]_(inner|ffn?|embed)$|^d(im_)?ff$"
-    r"|(pooler|attention|mlp|projection)_hidden_size|embed(ding)?_(proj_)?(dim|size)$"
+    r"|(pooler|attention|mlp|projection|true)_hidden_size|embed(ding)?_(proj_)?(dim|size)$"
     r"|feed_?forward_size|lora_rank$|lru_width|mamba_d_ssm|bottleneck_size|^d_inner|_ff_dim$"
 )
 _HEAD_WIDTH = re.compile(r"head_(dim|size)$|rotary_dim$|^d_(head|kv)$|^dim_head$|^kv_channels$")
@@ -18,11 +20,11 @@ _LAYER_NUMBERS = re.compile(r"_layers$|layer_(indices|ids)$|_idxs$")
 
 def reshaped(config: Any, shape: Values) -> Any:
     kind, values = config.model_type, config.to_dict()
-    for name in shape:
-        require(hasattr(config, name), f"A {kind} model has no {name} to set.")
     if not shape:
         return type(config).from_dict(values)
     try:
+        for name in shape:
+            require(hasattr(config, name), f"A {kind} model has no {name} to set.")
         values |= _widths(config, values, shape) | _heads(config, values, shape)
         if "num_hidden_layers" in shape:
             values |= _layers(values, config.num_hidden_layers, shape["num_hidden_layers"])
@@ -31,7 +33,9 @@ def reshaped(config: Any, shape: Values) -> Any:
     except TiltError:
         raise
     except Exception as error:  # configs validate themselves with errors of many kinds
-        raise TiltError(f"A {kind} model cannot have this shape: {brief(error)}") from error
+        raise TiltError(
+            f"A {kind} model cannot have this shape: {brief(error)} {OWN_SHAPE}"
+        ) from error
 
 
 def _whole_numbers(values: Values, names: re.Pattern[str]) -> Values:
@@ -40,7 +44,10 @@ def _whole_numbers(values: Values, names: re.Pattern[str]) -> Values:
 
 def _widths(config: Any, values: Values, shape: Values) -> Values:
     new, old = shape.get("hidden_size", config.hidden_size), config.hidden_size
-    return {k: max(1, v * new // old) for k, v in _whole_numbers(values, _WIDTH).items()}
+    widths = {k: max(1, v * new // old) for k, v in _whole_numbers(values, _WIDTH).items()}
+    # The grouped products of experts need rows that are a multiple of 16 bytes.
+    experts = (name for name in widths if new != old and re.search("moe|expert", name))
+    return widths | {name: 8 * math.ceil(widths[name] / 8) for name in experts}
 
 
 def _heads(config: Any, values: Values, shape: Values) -> Values:
@@ -59,7 +66,7 @@ def _heads(config: Any, values: Values, shape: Values) -> Values:
     ratio = width / heads / (config.hidden_size / old)
     sizes = _whole_numbers(values, _HEAD_WIDTH)
     changes = {name: max(2, 2 * round(size * ratio / 2)) for name, size in sizes.items()}
-    if "head_dim" in sizes and "qk_rope_head_dim" not in sizes:
+    if "head_dim" in values and "qk_rope_head_dim" not in sizes:
         changes["head_dim"] = width // heads
     if "num_attention_heads" in shape:
         changes |= dict.fromkeys(values.keys() & {"num_key_value_heads", "num_kv_heads"}, heads)

@@ -2,24 +2,27 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from torch.nn import Embedding
 from torch.nn.functional import cross_entropy, pad
 
 from tilt_hf.errors import require
 from tilt_hf.families.base import Family, Inputs, build_hf_model
+from tilt_hf.families.reshaping import OWN_SHAPE
 from tilt_hf.models.loss import IGNORE, per_item
 from tilt_hf.notes import note
 from tilt_hf.settings.presets import Values
 
 Forward = Callable[..., Any]
+_SHARED = {"hidden_size", "num_attention_heads", "intermediate_size"}  # by all layers
 
 
 class StockFamily(Family):
@@ -34,9 +37,14 @@ class StockFamily(Family):
             not config.is_encoder_decoder, f"{kind} is neither an encoder nor a decoder, but both."
         )
         require(
-            config.get_text_config() is config,
+            text_part(config) is config,
             f"A {kind} model is a language model together with other parts. Save the language "
             "model alone, and give its folder.",
+        )
+        require(
+            not getattr(config, "is_heterogeneous", False)
+            or not _SHARED & set(config.per_layer_attributes),
+            f"The layers of a {kind} model have different shapes, which tilt_hf cannot describe.",
         )
         for name in ("hidden_size", "num_hidden_layers", "vocab_size"):
             require(
@@ -54,7 +62,7 @@ class StockFamily(Family):
         return positions and positions - self._position_table()[1]
 
     def _position_table(self) -> tuple[str | None, int]:
-        """Where positions count from after the pad id, as in RoBERTa: the table and its first row."""
+        """The table and its first row, where positions start after the pad id, as in RoBERTa."""
         if type(self.config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING:
             return None, 0
         for name, module in self._skeleton().base_model.named_modules():
@@ -74,7 +82,7 @@ class StockFamily(Family):
         return self._built[1]
 
     def reshape(self, shape: Values) -> Any:
-        """What comes out is built, to see that it has the same modules and none of the old width."""
+        """The result is built, to see that it has the same modules and none of the old width."""
         new, kind = StockFamily(super().reshape(shape)), self.config.model_type
         if all(getattr(self.config, name) == value for name, value in shape.items()):
             return copy.deepcopy(self.config)
@@ -96,7 +104,7 @@ class StockFamily(Family):
                 require(
                     self.config.hidden_size not in widths,
                     f"A {kind} model cannot be given another width here: {name} would keep the "
-                    "old one. Save a config of the shape that you want, and give its folder.",
+                    f"old one. {OWN_SHAPE}",
                 )
         return new.config
 
@@ -108,10 +116,17 @@ class StockFamily(Family):
         return self.with_ids_in_range(super().vocabulary(values, keep_embeddings, task))
 
     def with_ids_in_range(self, values: Values) -> Values:
-        rows, changes = values["vocab_size"], {}
+        rows = values["vocab_size"]
+        changes: Values = {}
         for name, ids in (self.config.to_dict() | values).items():
             if name.endswith("_token_id") and ids is not None and np.max(ids, initial=0) >= rows:
-                changes[name] = None
+                changes[name] = None if _accepts_none(self.config, name) else 0
+            elif (
+                name.endswith("_token_id") and ids is None and not _accepts_none(self.config, name)
+            ):
+                changes[name] = values.get("eos_token_id") or 0
+        if getattr(self.config, "unpadded_vocab_size", None):
+            changes["unpadded_vocab_size"] = min(rows, self.config.unpadded_vocab_size)
         table, first = self._position_table()
         if table:
             pad_id = (values | changes).get("pad_token_id", first - 1)
@@ -150,7 +165,7 @@ class StockFamily(Family):
     def lm_loss(self, model: Any, forward: Forward, inputs: Inputs, count: Any) -> Any:
         """Not every stock head divides by the targets of the whole update, so this does."""
         if self.has_own_loss:  # a mean over this part of the batch, with its other terms added
-            given = {name: inputs[name] for name in ("input_ids", "attention_mask", "labels")}
+            given = self._model_inputs(inputs) | {"labels": inputs["labels"]}
             targets = (given["labels"][:, 0 if self.is_bidirectional else 1 :] != IGNORE).sum()
             return per_item(forward(**given).loss.where(targets > 0, 0) * targets, 0, count)
         logits, targets = self._predictions(model, forward, inputs)
@@ -168,14 +183,37 @@ class StockFamily(Family):
             return losses, hits
         return losses.view(labels.shape).roll(1, 1), hits.view(labels.shape).roll(1, 1)
 
+    def _model_inputs(self, inputs: Inputs) -> Inputs:
+        given = {name: inputs[name] for name in ("input_ids", "attention_mask")}
+        return given | (
+            {"use_cache": False}
+            if getattr(self.config, "use_cache", False) and not self.is_bidirectional
+            else {}
+        )
+
     def _predictions(self, model: Any, forward: Forward, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Logits as [positions, vocabulary], and the target of each, which may be `IGNORE`."""
-        given, labels = {k: inputs[k] for k in ("input_ids", "attention_mask")}, inputs["labels"]
+        given, labels = self._model_inputs(inputs), inputs["labels"]
         if self.is_bidirectional:
             places = inputs["places"]
             return masked_logits(model, forward, given, places), labels.take(places)
         following = pad(labels[:, 1:], (0, 1), value=IGNORE)
         return forward(**given).logits.flatten(0, 1).float(), following.flatten()
+
+
+def text_part(config: Any) -> Any:
+    """The config itself, that of its one language model, or None if it has several."""
+    try:
+        return config.get_text_config()
+    except ValueError:
+        return None
+
+
+def _accepts_none(config: Any, name: str) -> bool:
+    with suppress(StrictDataclassError):
+        setattr(copy.copy(config), name, None)
+        return True
+    return False
 
 
 def _kinds(model: torch.nn.Module) -> set[str]:

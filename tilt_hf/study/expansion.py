@@ -196,7 +196,7 @@ class _Planner:
         given = self.design.pretraining_settings(source, encoder, {})
         with located(self.design.sources[source].where):
             language = language_of(PretrainSettings.preview(**given))
-        return can_spell(language and set(language.words), self.inputs.sample(data, table))
+        return can_spell(set(language.words) if language else None, self.inputs.sample(data, table))
 
     def _objective(self, encoder: str, target: str) -> str:
         objective = self.design.objective(encoder, target)

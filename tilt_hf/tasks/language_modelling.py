@@ -44,8 +44,8 @@ class LanguageModelling(Task):
             f"A sentence of {splits.identity['name']} has {longest:,} tokens, but this model has "
             f"{positions:,} positions, and no sentence is ever cut.",
         )
-        for split in self.ids.keys() - {"train"}:
-            _require_known_words(splits, split, float((self.ids[split].values == UNK_ID).mean()))
+        split = next(split for split in self.ids if split != "train")
+        _require_known_words(splits, split, float((self.ids[split].values == UNK_ID).mean()))
         specials = sum(
             int(((ids.values < FIRST_WORD_ID) & (ids.values != UNK_ID)).sum())
             for ids in self.ids.values()

@@ -65,9 +65,12 @@ def evaluate_run(
         return SourceValidation(_pretraining_data(folder, results, family, tokenizer))(model)
 
     settings = _settings(TransferSettings, folder, results, {"data": results["data"]["name"]})
-    given = {"text_column": text_column, "label_column": label_column, "input_column": text_column}
-    columns = results["columns"] | {key: value for key, value in given.items() if value}
-    settings = replace(settings, **columns)
+    given: dict[str, Any] = {
+        "text_column": text_column,
+        "label_column": label_column,
+        "input_column": text_column,
+    }
+    settings = replace(settings, **{k: v or results["columns"].get(k) for k, v in given.items()})
     if data is not None or encoding:
         settings = replace(settings, encoding=encoding)
     saved = SavedRun(folder.path, settings, results, family, tokenizer)

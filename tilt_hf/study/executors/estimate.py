@@ -88,7 +88,7 @@ class _Bench:
                 shutil.rmtree(folder, ignore_errors=True)
                 began = time.perf_counter()
                 once = {"max_steps": steps, "eval_steps": steps, "save_steps": steps}
-                results = call(job, output_dir=folder, **more | once).results
+                results = call(job, None, output_dir=folder, **more | once).results
                 total, stepping = time.perf_counter() - began, results["compute"]["seconds"]
                 if stepping >= _SHORTEST:
                     break

@@ -121,17 +121,10 @@ class _Parser:
         if name == PUBLISHED:
             return self._entry("sources", name, node, {})
         node = node.with_default("source", name)
-        path = Path(
-            _absolute(
-                self.replacements.get(node["source"].text(), node["source"]).text(), node.folder
-            )
-        )
+        given = self.replacements.get(node["source"].text(), node["source"])
+        path = Path(_absolute(given.text(), given.folder))
         node.require(
-            not (
-                path.is_absolute()
-                and os.path.isfile(path / "config.json")
-                and any(path.glob("*.safetensors"))
-            ),  # noqa: PTH113
+            not (path.is_absolute() and any(path.glob("model*.safetensors"))),
             f"{name} is a trained model, and a source is what to pretrain on. Put its folder under "
             f"encoders, with the source {PUBLISHED}.",
         )

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from tilt_hf.training.bodies.loading import quiet_transformers
 from tilt_hf.training.bodies.weights import seeded
 
 _LENGTH = 12
+_RELOADED = 20_000_000  # parameters, above which saving a copy takes too long
 _ROUNDING = 1e-4  # of the largest logit
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -45,7 +47,21 @@ def check_model(
                 require_causal(model)
             if is_lm:
                 family.has_own_loss = _adds_to_the_loss(model, inputs, family.is_bidirectional)
+            if model.num_parameters() < _RELOADED:
+                _check_reloading(model)
     return works
+
+
+def _check_reloading(model: Any) -> None:
+    embeddings = model.get_input_embeddings().weight.normal_()  # the pad's row too, as in training
+    with TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        again = type(model).from_pretrained(folder).get_input_embeddings().weight
+        if not torch.equal(embeddings.cpu(), again):
+            note(
+                f"transformers changes the embeddings of a {model.config.model_type} model as "
+                "it loads them, so a saved run gives slightly other scores."
+            )
 
 
 @contextmanager
@@ -160,7 +176,10 @@ def _adds_to_the_loss(model: Any, inputs: dict[str, Tensor], is_masked: bool) ->
     """Whether its own loss is the cross-entropy and a term that the labels do not change."""
     added = []
     for labels in (inputs["input_ids"], inputs["input_ids"].flip(0)):
-        output = model(**inputs, labels=labels)
+        try:
+            output = model(**inputs, labels=labels)
+        except (ValueError, RuntimeError):  # it has no loss of its own for text alone
+            return False
         logits, targets = (
             (output.logits, labels) if is_masked else (output.logits[:, :-1], labels[:, 1:])
         )

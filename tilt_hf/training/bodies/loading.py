@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
@@ -100,8 +100,15 @@ def load_model(folder: Path, *, bare: bool = False) -> Any:
     saved_as = (config.architectures or [""])[0]
     model_class: Any = getattr(models, saved_as, None) or getattr(transformers, saved_as, None)
     is_model = isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)
-    if bare or not is_model:
+    if bare and is_model and family_of(config).needs_checking:
+        with suppress(TiltError):  # some load only as the class that saved them
+            return _loaded(family_of(config).bare_class, folder, config)
+    elif bare or not is_model:
         model_class = family_of(config).bare_class
+    return _loaded(model_class, folder, config)
+
+
+def _loaded(model_class: Any, folder: Path, config: Any) -> Any:
     try:
         with quiet_transformers():
             model, report = model_class.from_pretrained(

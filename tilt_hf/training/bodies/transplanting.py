@@ -83,19 +83,18 @@ def transplant(
         new = family.build(task_class, **vocabulary | config)
     if weights != "random":
         base = model.base_model
+        try:
+            base.get_input_embeddings()
+        except NotImplementedError:
+            raise TiltError(
+                f"A {old.model_type} model does not say which weights are its embeddings."
+            ) from None
         chosen = chosen_parameters(base, [parts] if isinstance(parts, str) else parts, layers)
         carried = {name: tensor for name, tensor in body_tensors(model).items() if name in chosen}
         require(carried, "No weight is in one of these parts and in one of these layers.")
         if keep_embeddings:
             carried |= _tensors_in(base, base.get_input_embeddings())
-        buffers = {}
-        if parts is None and layers is None:  # with stored state, such as a router's balance
-            stored = base.state_dict().keys() - {
-                name for name, _ in base.named_parameters(remove_duplicate=False)
-            }
-            buffers = {
-                n: t for n, t in base.named_buffers() if n in stored and t.is_floating_point()
-            }
+        buffers = _stored_state(base, new.base_model) if parts is None and layers is None else {}
         family.carry(transformed(carried, weights, seed) | buffers, new)
     return new
 
@@ -128,6 +127,16 @@ def body_tensors(model: Any) -> Tensors:
     embeddings = _tensors_in(base, base.get_input_embeddings())
     body = _tensors_in(base, family_of(model.config).body(model))
     return {name: tensor for name, tensor in body.items() if name not in embeddings}
+
+
+def _stored_state(base: torch.nn.Module, new: torch.nn.Module) -> Tensors:
+    """What a checkpoint keeps beside its parameters, such as the balance of a router."""
+    stored = new.state_dict()
+    return {
+        n: t
+        for n, t in base.named_buffers()
+        if n in stored and stored[n].shape == t.shape and t.is_floating_point()
+    }
 
 
 def _tensors_in(base: torch.nn.Module, part: torch.nn.Module) -> Tensors:

@@ -119,8 +119,8 @@ def _other_architecture(settings: PretrainSettings, name: str) -> Setup:
         rows = family.config.vocab_size
         require(
             len(tokenizer) <= rows,
-            f"The tokenizer of {name} has {len(tokenizer):,} tokens, but its config has only {rows:,}. "
-            "Use new_tokenizer or word_tokenizer.",
+            f"The tokenizer of {name} has {len(tokenizer):,} tokens, but its config has only "
+            f"{rows:,}. Use new_tokenizer or word_tokenizer.",
         )
     data = data_for(settings, source, family, tokenizer)
     if objective == "bilm":
@@ -128,6 +128,4 @@ def _other_architecture(settings: PretrainSettings, name: str) -> Setup:
     digest = checkpoint.digest(not settings.word_tokenizer)
     rates = family_of(checkpoint.config).dropout_rates() if family.needs_checking else {}
     identity = {"name": checkpoint.name, "sha256": value_digest([tokenizer.get_vocab(), weights])}
-
-
-digest, rates
+    return Setup(settings, family, tokenizer, data, identity, start, digest, rates)

@@ -129,6 +129,7 @@ class TransferTrainer(Trainer):
         self.task, self.schedule = task, Schedule.of(settings, steps)
         self.replica = zero.replica_class()(model, settings, args.device, checkpoint)
         self._losses: list[torch.Tensor] = []  # since the last log entry
+        args.use_cache = getattr(model.config, "use_cache", False)  # or the saved config loses it
         super().__init__(
             model,
             args,

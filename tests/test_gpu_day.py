@@ -1,0 +1,25 @@
+import json
+import sys
+
+import pytest
+
+from tests.helpers import run
+
+
+@pytest.mark.slow
+def test_every_stage_runs_shrunk_on_the_cpu_and_resumes(shared_data, tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu_day", "--rehearse", "--seeds=1"]
+    command += [f"--data={shared_data('ptb').parent}", f"--output_dir={tmp_path / 'out'}"]
+    command += [f"--work_dir={tmp_path / 'work'}"]
+    cut = run(*command, "--minutes=0.02", "--stages=1", status=3)
+    assert "with checks, benchmarks, paper left" in cut.stdout
+
+    run(*command)
+    checks = json.loads((tmp_path / "out/checks.json").read_text())
+    assert "test_the_lstm" in str(checks["tests.gpu.test_runs.OurEncoders"])
+    assert checks["tests.gpu.test_runs.OtherArchitectures"]["output"][-1] == "OK"
+    report = (tmp_path / "out/report.md").read_text()
+    for arm in ("nesting", "flat", "shuffled", "random", "scratch"):
+        assert arm in report
+    assert sum(path.stat().st_size for path in (tmp_path / "out").iterdir()) < 200_000
+    assert "checks:" not in run(*command, "checks").stdout
