@@ -3,10 +3,13 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from tilt_hf.errors import TiltError, require
 
@@ -125,3 +128,19 @@ def verify_manifest(folder: Path) -> bool:
         raise
     except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, AttributeError):
         return False
+
+
+def cached_folder(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
+    """The cache's folder for `key`. `build` fills it, if it is missing or damaged."""
+    folder = cache_folder(kind) / value_digest(key)[:32]
+    with FileLock(folder.with_suffix(".lock")):
+        if not verify_manifest(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            try:
+                build(folder)
+                write_manifest(folder)
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+    return folder

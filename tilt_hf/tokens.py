@@ -11,6 +11,8 @@ SPECIAL_TOKENS = PAD, UNK, BOS, EOS, MASK = "<pad>", "<unk>", "<s>", "</s>", "<m
 PAD_ID, UNK_ID, BOS_ID, EOS_ID, MASK_ID = range(len(SPECIAL_TOKENS))
 FIRST_WORD_ID = len(SPECIAL_TOKENS)
 IGNORE = -100  # the label of a position that is not a target
+# A prompt is solved examples and then a question, in lm-evaluation-harness's layout.
+ANSWER, BETWEEN_SHOTS = "\nAnswer:", "\n\n"
 SPLITS = ("train", "validation", "test")
 LONG = "test_long"  # a fourth split, of inputs longer than any in training
 

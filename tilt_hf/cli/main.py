@@ -15,6 +15,7 @@ _COMMANDS = {
     "pretrain": train.declare_pretrain,
     "transfer": train.declare_transfer,
     "evaluate": train.declare_evaluate,
+    "inspect": train.declare_inspect,
     "parse": train.declare_parse,
     "run": study.declare_run,
     "status": study.declare_status,

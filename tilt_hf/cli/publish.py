@@ -1,5 +1,6 @@
 """The commands that move models and data in and out: push, export, stand-in and convert-elmo."""
 
+import shlex
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -120,10 +121,12 @@ def _push(arguments: Namespace) -> None:
 
 
 def declare_export(parser: Parser) -> Command:
-    """Write a language or a NILM task as Parquet, JSON Lines or plain text."""
+    """Write a language or a NILM task as files, or NILM as lm-evaluation-harness tasks."""
     parser.add_argument("name", metavar="NAME", help=NAME_HELP)
     parser.add_flag("output_dir", required=True, metavar="DIR")
-    parser.add_flag("format", default="parquet", help="parquet (the default), jsonl or text")
+    parser.add_flag(
+        "format", default="parquet", help="parquet (the default), jsonl, text or lm-eval"
+    )
     _add_size_flags(parser)
     return _export
 
@@ -132,6 +135,17 @@ def _export(arguments: Namespace) -> None:
     from tilt_hf.data.generated.catalogue import dataset_of
     from tilt_hf.hub.export import export
 
+    if arguments.format == "lm-eval":
+        from tilt_hf.data.generated.nilm import NilmConfig
+        from tilt_hf.hub.lm_eval_tasks import export_tasks
+
+        names = NilmConfig.names if arguments.name == NilmConfig.repo else [arguments.name]
+        configs = [dataset_of(name).named(name, **_dataset_settings(arguments)) for name in names]
+        tasks = export_tasks(configs, Path(arguments.output_dir).expanduser())
+        print(
+            f"Run these {len(tasks)} tasks with: lm_eval --include_path {shlex.quote(arguments.output_dir)} --tasks nilm"
+        )
+        return
     data = dataset_of(arguments.name).named(arguments.name, **_dataset_settings(arguments))
     files = export(data, Path(arguments.output_dir).expanduser(), arguments.format)
     print(f"{len(files)} files in {arguments.output_dir} hold {sum(data.sizes.values()):,} rows.")

@@ -7,7 +7,14 @@ from argparse import Namespace
 from pathlib import Path
 
 import tilt_hf
-from tilt_hf.cli.arguments import Command, Parser, add_encoding_flag, add_settings, given_settings
+from tilt_hf.cli.arguments import (
+    Command,
+    Parser,
+    add_encoding_flag,
+    add_fields,
+    add_settings,
+    given_settings,
+)
 from tilt_hf.errors import require
 from tilt_hf.runs import RunResult
 from tilt_hf.settings.pretraining import PretrainSettings
@@ -55,8 +62,12 @@ def _print_result(run: RunResult) -> None:
 
 
 def declare_evaluate(parser: Parser) -> Command:
-    """Score a finished run again, and print its metrics as JSON."""
-    parser.add_argument("run", metavar="DIR", help="a run folder or a Hub id")
+    """Score a run again, or any language model with no training, and print JSON."""
+    parser.add_argument("run", metavar="MODEL", help="a run, a transformers folder or a Hub id")
+    parser.add_flag("task", metavar="lm|pairs|retrieval|prompt", help="(default: the run's own)")
+    parser.add_flag("tokenizer", metavar="DIR|HUB_ID", help="where the model has none beside it")
+    parser.add_flag("pack_length", type=int, metavar="N", help="tokens of context, for lm")
+    add_fields(parser, TransferSettings, ["shots", "num_examples", "num_documents"])
     parser.add_flag("data", help="other data: a name, a folder of splits, or a file to score whole")
     parser.add_flag("revision", help="branch, tag or commit of a Hub model")
     parser.add_flag("text_column", help="the column of that data (default: as in the run)")
@@ -68,6 +79,23 @@ def declare_evaluate(parser: Parser) -> Command:
 
 def _evaluate(arguments: Namespace) -> None:
     print(json.dumps(tilt_hf.evaluate_run(**given_settings(arguments)), indent=2))
+
+
+def declare_inspect(parser: Parser) -> Command:
+    """Score and draw what each attention head does, and what the model loses without it."""
+    parser.add_argument("model", metavar="MODEL", help="a run, a transformers folder or a Hub id")
+    parser.add_flag("output_dir", required=True, metavar="DIR", help="for the table and figures")
+    parser.add_flag("data", help="text to measure the loss on (default: the model's own data)")
+    parser.add_flag("revision", help="branch, tag or commit of a Hub model")
+    parser.add_flag("trust_code", action="store_true", help="load a class that the run names")
+    add_encoding_flag(parser)
+    return _inspect
+
+
+def _inspect(arguments: Namespace) -> None:
+    from tilt_hf.training.inspecting.heads import inspect_heads
+
+    print(inspect_heads(**given_settings(arguments)))
 
 
 def declare_parse(parser: Parser) -> Command:

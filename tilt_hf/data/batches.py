@@ -96,3 +96,8 @@ def by_length(lengths: Ints, budget: int = 8192) -> list[NDArray[np.int64]]:
         batches.append(order[start : start + size])
         start += size
     return batches
+
+
+def labelled_batch(sentences: Ragged, labels: Ragged) -> Batch:
+    """Only `labels` are targets, and the end token is not."""
+    return input_batch(sentences) | {"labels": add_special_tokens(labels, IGNORE, IGNORE, IGNORE)}

@@ -30,6 +30,9 @@ class Family(ABC):
     def __init__(self, config: Any) -> None:
         self.config = config
         self.has_own_loss = False  # whether its loss has more terms, as `check_model` finds out
+        self.has_plain_head = (
+            False  # likewise, whether its logits are its output layer's, unchanged
+        )
 
     @property
     @abstractmethod
@@ -61,6 +64,18 @@ class Family(ABC):
     def reshape(self, shape: Values) -> Any:
         """A copy of the config in another shape. Its other widths keep their proportion."""
         return reshaped(self.config, shape)
+
+    def rescale(self, model: Any, matrices: float | None, embeddings: float | None) -> None:
+        """Give random weights these standard deviations. A stock model keeps its own proportions."""
+        tables = {id(m.weight): m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+        usual = getattr(self.config, "initializer_range", None)
+        with torch.no_grad():
+            for weight in model.parameters():
+                wanted = embeddings if id(weight) in tables else matrices
+                if wanted and weight.ndim > 1 and not weight.is_meta and weight.std() > 0:
+                    weight *= wanted / (
+                        usual if usual and id(weight) not in tables else weight.std()
+                    )
 
     def dropout_rates(self) -> Values:
         return {
@@ -101,9 +116,14 @@ class Family(ABC):
         """A model with the task's head and random weights. `values` override the config's."""
         return build_hf_model(task.auto_class, self.with_overrides(problem_type=None, **values))
 
+    @property
     @abstractmethod
+    def lm_class(self) -> Any:
+        """The class with the head of its `objective`."""
+
     def build_lm(self) -> Any:
-        """A model with the head of its `objective` and random weights."""
+        """With random weights."""
+        return self.lm_class(self.config)
 
     def lm_inputs(self, model: Any, batch: Inputs) -> Inputs:
         """The batch with what `lm_loss` would otherwise wait for the device to work out."""
@@ -115,6 +135,11 @@ class Family(ABC):
         `forward` is `model`, as wrapped for mixed precision or for several processes.
         """
         return forward(**inputs, num_items_in_batch=count).loss
+
+    def logits_at(self, model: Any, inputs: Inputs, places: Tensor) -> Tensor:
+        """The logits at `places` of the flattened batch, as [places, vocabulary]."""
+        states = model.base_model(**inputs).last_hidden_state
+        return model.get_output_embeddings()(states.flatten(0, 1)[places])
 
     def score_tokens(self, model: Any, batch: Inputs) -> tuple[Tensor, Tensor]:
         """Each label's loss and whether it was the likeliest word, both at the label's position."""

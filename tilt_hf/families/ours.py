@@ -52,8 +52,9 @@ class TiltFamily(Family):
         except ValueError as error:
             raise TiltError(str(error)) from error
 
-    def build_lm(self) -> Any:
-        return (TiltForMaskedLM if self.is_bidirectional else TiltForCausalLM)(self.config)
+    @property
+    def lm_class(self) -> Any:
+        return TiltForMaskedLM if self.is_bidirectional else TiltForCausalLM
 
     def lm_inputs(self, model: Any, batch: Inputs) -> Inputs:
         return batch | {"targets": model.targets(batch["attention_mask"], batch["labels"])}
@@ -62,6 +63,7 @@ class TiltFamily(Family):
 class ElmoFamily(Family):
     can_truncate = can_shard = False
     objective = "bilm"
+    lm_class = ElmoForBidirectionalLM
 
     def reshape(self, shape: Values) -> Any:
         """Its convolutions follow its width."""
@@ -71,6 +73,3 @@ class ElmoFamily(Family):
     def vocabulary(self, values: Values, keep_embeddings: bool, task: Any) -> Values:
         """It reads bytes. Its `vocab_size` counts the words that it predicts."""
         return {}
-
-    def build_lm(self) -> Any:
-        return ElmoForBidirectionalLM(self.config)

@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy, pad
 from tilt_hf.errors import require
 from tilt_hf.families.base import Family, Inputs, build_hf_model
 from tilt_hf.families.reshaping import OWN_SHAPE
-from tilt_hf.models.loss import IGNORE, per_item
+from tilt_hf.models.loss import IGNORE, per_item, summed_loss
 from tilt_hf.notes import note
 from tilt_hf.settings.presets import Values
 
@@ -153,14 +153,23 @@ class StockFamily(Family):
             )
         super().carry(tensors, new)
 
-    def build_lm(self) -> Any:
+    @property
+    def lm_class(self) -> Any:
         masked, causal = transformers.AutoModelForMaskedLM, transformers.AutoModelForCausalLM
-        return build_hf_model(masked if self.is_bidirectional else causal, self.config)
+        return masked if self.is_bidirectional else causal
+
+    def build_lm(self) -> Any:
+        return build_hf_model(self.lm_class, self.config)
+
+    def logits_at(self, model: Any, inputs: Inputs, places: Tensor) -> Tensor:
+        forward = partial(type(model).forward, model)  # past any mixed-precision wrapper
+        return masked_logits(model, forward, inputs | self._no_cache(), places)
 
     def lm_inputs(self, model: Any, batch: Inputs) -> Inputs:
-        if not self.is_bidirectional:
-            return batch
-        return batch | {"places": (batch["labels"].flatten() != IGNORE).nonzero()[:, 0]}
+        places = (batch["labels"].flatten() != IGNORE).nonzero()[:, 0]
+        if not self.is_bidirectional:  # nothing predicts a row's first token
+            places = places[places % batch["labels"].shape[1] > 0]
+        return batch | {"places": places}
 
     def lm_loss(self, model: Any, forward: Forward, inputs: Inputs, count: Any) -> Any:
         """Not every stock head divides by the targets of the whole update, so this does."""
@@ -168,6 +177,8 @@ class StockFamily(Family):
             given = self._model_inputs(inputs) | {"labels": inputs["labels"]}
             targets = (given["labels"][:, 0 if self.is_bidirectional else 1 :] != IGNORE).sum()
             return per_item(forward(**given).loss.where(targets > 0, 0) * targets, 0, count)
+        if self.has_plain_head:
+            return per_item(self._chunked_loss(model, forward, inputs), 0, count)
         logits, targets = self._predictions(model, forward, inputs)
         return per_item(cross_entropy(logits, targets, reduction="sum"), 0, count)
 
@@ -183,13 +194,26 @@ class StockFamily(Family):
             return losses, hits
         return losses.view(labels.shape).roll(1, 1), hits.view(labels.shape).roll(1, 1)
 
+    def _no_cache(self) -> Inputs:
+        has_cache = getattr(self.config, "use_cache", False) and not self.is_bidirectional
+        return {"use_cache": False} if has_cache else {}
+
     def _model_inputs(self, inputs: Inputs) -> Inputs:
-        given = {name: inputs[name] for name in ("input_ids", "attention_mask")}
-        return given | (
-            {"use_cache": False}
-            if getattr(self.config, "use_cache", False) and not self.is_bidirectional
-            else {}
-        )
+        return {name: inputs[name] for name in ("input_ids", "attention_mask")} | self._no_cache()
+
+    def _chunked_loss(self, model: Any, forward: Forward, inputs: Inputs) -> Tensor:
+        """Computed where the output layer would be, which is left one position to work on."""
+        places, found = inputs["places"], []
+
+        def intercept(layer: Any, given: tuple[Tensor, ...]) -> Tensor:
+            states = given[0].flatten(0, 1).index_select(0, places - 1)
+            bias = layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
+            found.append(summed_loss(states, layer.weight, bias, inputs["labels"].take(places)))
+            return given[0][:1, :1].detach()
+
+        with model.get_output_embeddings().register_forward_pre_hook(intercept):
+            forward(**self._model_inputs(inputs))
+        return found[0]
 
     def _predictions(self, model: Any, forward: Forward, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Logits as [positions, vocabulary], and the target of each, which may be `IGNORE`."""

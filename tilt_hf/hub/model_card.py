@@ -14,7 +14,7 @@ from tilt_hf.hub.markdown import CITATIONS, document, escape, fenced, table
 from tilt_hf.models.encoders import ENCODERS
 from tilt_hf.runs import RESULTS, Results, RunFolder
 from tilt_hf.settings.controls import CONTROLS
-from tilt_hf.settings.tasks import CLASSIFY, LM, PARSE, TASKS, CardText
+from tilt_hf.settings.tasks import CLASSIFY, LM, PARSE, CardText, task_of
 from tilt_hf.storage import value_digest
 
 CARD = "README.md"
@@ -28,6 +28,20 @@ name = {name!r}
 tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=True)
 model = {auto}.from_pretrained(name, trust_remote_code=True)
 
+"""
+_LOAD_ADAPTER = """\
+import json
+from peft import AutoPeftModelForSequenceClassification
+from transformers import AutoTokenizer
+from transformers.utils import cached_file
+
+name = {name!r}
+tokenizer = AutoTokenizer.from_pretrained(name)
+head = json.load(open(cached_file(name, "head.json")))
+labels = {{int(index): label for index, label in head["id2label"].items()}}
+model = AutoPeftModelForSequenceClassification.from_pretrained(
+    name, id2label=labels, pad_token_id=head["pad_token_id"]
+)
 """
 _OBJECTIVES = {
     "clm": replace(LM.card, metrics=("validation_loss",), limits=()),
@@ -52,12 +66,12 @@ print(output.last_hidden_state.shape)  # one vector for each word, and for the s
 
 def render_model_card(results: Results, name: str = ".", nearby: Sequence[Results] = ()) -> str:
     """`name` is what `from_pretrained` will be given. `nearby` are transfers that may compare."""
-    card = _card_text(results)
+    card, load = _card_text(results), _LOAD_ADAPTER if results["settings"].get("lora") else _LOAD
     body = document(
         f"# {escape(_title(results))}",
         _summary(results),
         "## Use",
-        fenced(_LOAD.format(auto=card.auto_class, name=name) + card.usage, "python"),
+        fenced(load.format(auto=card.auto_class, name=name) + card.usage, "python"),
         None if results["kind"] == "transfer" else _transfer_hint(results, name),
         "## Scores",
         *(f"**Warning.** {escape(warning)}" for warning in results.get("warnings", [])),
@@ -92,9 +106,7 @@ def renamed(card: str, name: str) -> str:
 
 def _card_text(results: Results) -> CardText:
     settings = results["settings"]
-    return (
-        TASKS[settings["task"]].card if "task" in settings else _OBJECTIVES[settings["objective"]]
-    )
+    return task_of(settings).card if "task" in settings else _OBJECTIVES[settings["objective"]]
 
 
 def _data_name(results: Results) -> str:
@@ -115,6 +127,7 @@ def _metadata(results: Results, name: str) -> ModelCardData:
             metric_value=results["metrics"][metric],
         )
         for metric in card.metrics
+        if metric in results["metrics"]
     ]
     return ModelCardData(
         model_name=_title(results) if name == "." else name.rpartition("/")[2],
@@ -149,7 +162,7 @@ def _summary(results: Results) -> str:
             f"{shape}, made with tilt_hf. It is meant to be transferred: freeze its body, train "
             "new embeddings on a target, and see what the source has taught it."
         )
-    if not TASKS[settings["task"]].trains:
+    if not task_of(settings).trains:
         return f"{shape}, scored by tilt_hf on the task {settings['task']} with no training."
     if settings["control"]:
         held = f"As a control, its body has {CONTROLS[settings['control']].description}"
@@ -246,8 +259,8 @@ def _limits(results: Results) -> list[str]:
     limits = ["This is one run of a small research model. Another seed gives other scores."]
     if results["kind"] == "pretrain" and results["source"]["kind"] == "language":
         limits.append("It has seen no natural language, and its words mean nothing.")
-    elif results["kind"] == "pretrain" or TASKS[results["settings"]["task"]].data_format:
-        if results["body"]["encoder"] in ENCODERS:
+    elif results["kind"] == "pretrain" or task_of(results["settings"]).data_format:
+        if results["body"]["encoder"] in ENCODERS and not results["settings"].get("pack_length"):
             limits.append("It reads words with spaces between them. Any that it lacks is unknown.")
         limits.append("It carries the biases of its training text, whose licence may bind it too.")
     limits += _card_text(results).limits

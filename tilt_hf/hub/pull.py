@@ -55,7 +55,7 @@ def locate(
         validate_repo_id(model)
         fetch = partial(snapshot_download, _full_id(model, token), revision=revision, token=token)
         for pattern in _WEIGHTS:
-            wanted = [*_SMALL, pattern] if weights else _SMALL
+            wanted = [*_SMALL, pattern, "adapter_*", "head.json"] if weights else _SMALL
             folder = Path(fetch(allow_patterns=wanted))
             if cut := [p.name for p in checkpoint_files(folder, weights=weights) if _is_cut(p)]:
                 logger.warning(

@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 # Only these leave the machine: not run.json, which has local paths, nor predictions, which may
 # quote the data, nor anything that the user has put in the folder.
 _REQUIRED = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", RESULTS)
-_OPTIONAL = ("generation_config.json", HISTORY)
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "head.json")
+_OPTIONAL = ("generation_config.json", "tokenization_saved.py", HISTORY)
 
 
 def push_to_hub(
@@ -46,14 +47,22 @@ def push_to_hub(
     """
     folder = run.output_dir if isinstance(run, RunResult) else Path(run).expanduser()
     results = RunFolder(folder).result().results
-    for name in _REQUIRED:
+    required: tuple[str, ...] = _REQUIRED
+    if results["settings"].get("lora"):
+        require(
+            not results["model"]["name"].startswith("./"),
+            f"The adapter in {folder} needs a model that only this machine has. Push that model, "
+            "and train the adapter on its Hub id.",
+        )
+        required = (*_ADAPTER, *_REQUIRED[2:])
+    for name in required:
         require(
             (folder / name).is_file(), f"{folder} has lost its {name}, so it cannot be published."
         )
     nearby = transfers_near(folder, [Path(path).expanduser() for path in controls])
     code = [path.name for path in Path(tilt_hf.__file__).with_name("models").glob("[!_]*.py")]
     optional = {*_OPTIONAL, *(task.card.figure[1] for task in TASKS.values() if task.card.figure)}
-    names = [*_REQUIRED, *sorted(optional), *code, "modeling_tilt.py"]
+    names = [*required, *sorted(optional), *code, "modeling_tilt.py"]
     names = [name for name in names if (folder / name).is_file()]
 
     repo = Repo(repo_id, "model", private=private, revision=revision, token=token)

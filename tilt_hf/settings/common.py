@@ -24,6 +24,7 @@ _LEADING = (
     "control",
     "task",
     "data",
+    "tokenizer",
     "preset",
     "seed",
     "freeze_encoder",
@@ -57,9 +58,19 @@ class Recipe:
     batch_size: int = setting("sentences in one update, over all processes", low=1)
     learning_rate: float = setting("the peak of the schedule", low=0)
     lr_scheduler_type: str = setting(
-        "what follows the warm-up", "linear", choices=("linear", "cosine", "constant", "noam")
+        "what follows the warm-up",
+        "linear",
+        choices=("linear", "cosine", "constant", "noam", "trapezoid"),
     )
     warmup_steps: float = setting("steps of warm-up, or below 1 their share of the run", 0.1, low=0)
+    optimizer: str | None = setting(
+        "muon is for the body's matrices, with AdamW for the rest (default: adamw)",
+        choices=("adamw", "muon"),
+    )
+    initializer_range: float | None = setting(
+        "standard deviation of random matrices (default: the architecture's)", low=1e-6
+    )
+    embedding_std: float | None = setting("the same for new embeddings", low=1e-6)
     weight_decay: float = setting("AdamW's decay, on matrices only", 0.01, low=0)
     adam_beta1: float = setting("AdamW's first beta", 0.9, low=0, high=0.999_999)
     adam_beta2: float = setting("AdamW's second beta", 0.98, low=0, high=0.999_999)

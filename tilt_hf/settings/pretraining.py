@@ -8,7 +8,7 @@ from typing import Any, Self
 from tilt_hf.errors import require
 from tilt_hf.models.encoders import TRANSFORMER
 from tilt_hf.settings.common import ENCODING_HELP, RunSettings
-from tilt_hf.settings.presets import PRESETS, Values
+from tilt_hf.settings.presets import PRESETS, SOURCE_RECIPES, Values
 from tilt_hf.settings.schema import checked_values, setting
 
 TOKENIZATIONS = ("auto", "moses", "mecab", "given")
@@ -126,10 +126,12 @@ class PretrainSettings(CorpusSettings, RunSettings):
     def _defaults(cls, given: Self) -> list[Values]:
         preset = PRESETS[given.preset]
         recipe = {"data_seed": given.seed} | preset["training"] | preset["pretrain"]
+        own = SOURCE_RECIPES.get(given.source, {})
         if given.architecture is None:
-            return [recipe, {"encoder": TRANSFORMER.name, "objective": "clm"}, preset["shape"]]
+            return [recipe, own, {"encoder": TRANSFORMER.name, "objective": "clm"}, preset["shape"]]
+        own = own and own | {"word_tokenizer": True}
         # Many Hub architectures are post-norm, which diverges at a higher rate.
-        return [recipe, {"learning_rate": min(recipe["learning_rate"], 5e-4)}]
+        return [recipe, {"learning_rate": min(recipe["learning_rate"], 5e-4)}, own]
 
     def _check(self) -> None:
         super()._check()

@@ -3,7 +3,7 @@
 import math
 import pkgutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilt_hf.settings.presets import Values
@@ -30,7 +30,7 @@ class Metric:
         return 100 if self.is_share else 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DataFormat:
     suffix: str | None = None  # where a folder has such files, no others are read
     splits: tuple[str, ...] = SPLITS  # that a folder must have
@@ -63,6 +63,7 @@ class TaskSpec:
         frozen: Whether the body is frozen by default.
         uses_model_tokenizer: Whether it reads with the checkpoint's tokenizer, where there is one.
         own_settings: Settings that it takes, and that a task which does not list them refuses.
+        size_setting: The one of those over which a study may draw a learning curve.
         has_offsets: Whether it reports `accuracy_by_offset`.
         presets: Its recipe at each preset. The values under "tuned" replace others when nothing is
             frozen. A value may be a function of the settings that were given.
@@ -81,6 +82,7 @@ class TaskSpec:
     frozen: bool = True
     uses_model_tokenizer: bool = False
     own_settings: tuple[str, ...] = ()
+    size_setting: str | None = None
     has_offsets: bool = False
     presets: Mapping[str, Values] = field(default_factory=dict)
 
@@ -109,6 +111,14 @@ def register_task(task: TaskSpec) -> TaskSpec:
     return task
 
 
+def task_of(settings: Mapping[str, Any]) -> TaskSpec:
+    """With a tokenizer or a pack_length, `lm` reads whole documents, as another task does."""
+    task = TASKS[settings["task"]]
+    is_packed = task is LM and (settings.get("tokenizer") or settings.get("pack_length"))
+    return PACKED_LM if is_packed else task
+
+
+DOCUMENTS, PAIR_FILES = DataFormat(), DataFormat()
 TEXT, TREEBANK, TABLE = DataFormat(), DataFormat(".conllu"), DataFormat(splits=("train", "test"))
 
 _COST: Values = {"higher_is_better": False, "is_share": False}
@@ -152,6 +162,44 @@ LM = register_task(
     )
 )
 
+BITS_PER_BYTE = Metric("bits_per_byte", "bits per byte", digits=4, **_COST)
+_PACKED: Values = {"tokenizer": "bpe", "pack_length": 256, "batch_size": 8, "num_train_epochs": 1}
+_PACKED |= {"dropout": 0.0, "weight_decay": 0.1, "max_grad_norm": 1.0, "warmup_steps": 0.03}
+_PACKED |= {"lr_scheduler_type": "trapezoid", "learning_rate": 3e-3, "vocab_size": 4096}
+_TEXT_CARD = replace(
+    LM.card,
+    metrics=("validation_bits_per_byte", "test_bits_per_byte"),
+    limits=("Bits per byte compare across tokenizers. A perplexity does not.",),
+)
+PACKED_LM = register_task(
+    TaskSpec(
+        name="packed_lm",
+        description="lm with --tokenizer: whole documents in packed rows, scored by bits per byte",
+        import_path="tilt_hf.tasks.packed_text:PackedText",
+        metrics=(BITS_PER_BYTE, LOSS, LM.headline, TOKENS, ALL_TOKENS),
+        selects_on=LOSS,
+        data_format=DOCUMENTS,
+        default_data="ptb",
+        objectives=("clm",),
+        own_settings=(
+            "tokenizer",
+            "pack_length",
+            "train_tokens",
+            "num_documents",
+            "fresh_embeddings",
+        ),
+        size_setting="train_tokens",
+        presets={
+            "tiny": _PACKED | {"pack_length": 128, "vocab_size": 1024},
+            "small": _PACKED,
+            "frugal": _PACKED | {"batch_size": 16, "learning_rate": 2e-3, "vocab_size": 8192},
+            "paper": _PACKED
+            | {"batch_size": 32, "pack_length": 1024, "learning_rate": 1e-3}
+            | {"vocab_size": 32_000},
+        },
+        card=_TEXT_CARD,
+    )
+)
 PARSE = register_task(
     TaskSpec(
         name="parse",
@@ -229,7 +277,8 @@ CLASSIFY = register_task(
         objectives=("mlm", "clm", "bilm"),
         frozen=False,
         uses_model_tokenizer=True,
-        own_settings=("train_size", "max_length", "fresh_embeddings", "input_column"),
+        own_settings=("train_size", "max_length", "fresh_embeddings", "input_column", "lora"),
+        size_setting="train_size",
         presets={
             "tiny": _FINE_TUNING | {"num_train_epochs": 3, "learning_rates": (2e-4, 1e-3)},
             "small": _FINE_TUNING | {"learning_rates": (4e-5, 2e-4, 1e-3)},
@@ -247,5 +296,65 @@ CLASSIFY = register_task(
 logits = model(**tokenizer("a b b a", return_tensors="pt")).logits
 print(model.config.id2label[int(logits.argmax())])""",
         ),
+    )
+)
+
+
+LM_SCORE = register_task(
+    TaskSpec(
+        name="lm_score",
+        description="a model's bits per byte on documents, with no training",
+        import_path="tilt_hf.tasks.packed_text:ScoredText",
+        metrics=(BITS_PER_BYTE, LOSS, LM.headline),
+        data_format=DOCUMENTS,
+        objectives=("clm",),
+        trains=False,
+        own_settings=("tokenizer", "pack_length", "num_documents"),
+        card=replace(_TEXT_CARD, metrics=("test_bits_per_byte",)),
+    )
+)
+PAIRS = register_task(
+    TaskSpec(
+        name="pairs",
+        description="preferring the good sentence of a minimal pair, with no training",
+        import_path="tilt_hf.tasks.pairs:MinimalPairs",
+        metrics=(ACCURACY,),
+        data_format=PAIR_FILES,
+        default_data="blimp",
+        objectives=("clm", "mlm"),
+        trains=False,
+        own_settings=("tokenizer", "num_examples"),
+        card=CardText(hub_task="feature-extraction", metrics=("test_accuracy",)),
+    )
+)
+register_task(
+    TaskSpec(
+        name="retrieval",
+        description="copying from the context, with no training",
+        import_path="tilt_hf.tasks.retrieval:Retrieval",
+        metrics=(
+            Metric("copy_gain", "copy gain (nats)", is_share=False, digits=2),
+            Metric(
+                "repeat_loss", "loss on a repeated list (%)", higher_is_better=False, in_table=True
+            ),
+        ),
+        default_data="repeated_lists",
+        objectives=("clm",),
+        trains=False,
+        own_settings=("tokenizer", "num_examples"),
+        card=replace(LM.card, metrics=("test_copy_gain",), limits=()),
+    )
+)
+register_task(
+    TaskSpec(
+        name="prompt",
+        description="answering NILM's questions from a prompt, with no training",
+        import_path="tilt_hf.tasks.prompting:Prompting",
+        metrics=(ACCURACY, *CLASSIFY.metrics[1:2], *CLASSIFY.metrics[-1:]),
+        data_format=TABLE,
+        objectives=("clm",),
+        trains=False,
+        own_settings=("tokenizer", "num_examples", "shots", "input_column"),
+        card=replace(LM.card, metrics=("test_accuracy",), limits=()),
     )
 )

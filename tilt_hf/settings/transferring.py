@@ -9,9 +9,10 @@ from tilt_hf.settings.common import ENCODING_HELP, RunSettings
 from tilt_hf.settings.controls import BASELINES, CONTROLS, Control
 from tilt_hf.settings.presets import ALTERNATIVES, PRESETS, Values
 from tilt_hf.settings.schema import setting
-from tilt_hf.settings.tasks import LM, TASKS, TaskSpec
+from tilt_hf.settings.tasks import LM, PACKED_LM, TASKS, TaskSpec, task_of
 
 FUTURE_ENCODER = "encoder"  # the model of a run that is only being planned
+BPE = "bpe"
 COLUMNS = ("text_column", "label_column", "input_column")
 
 
@@ -59,10 +60,25 @@ class TransferSettings(RunSettings):
         choices=("moses", "mecab"),
     )
     language: str | None = setting("whose Moses rules to use (default: en)")
+    tokenizer: str | None = setting(
+        "for lm on whole documents: a Hub id, a folder, or bpe to train one", identity=False
+    )
+    pack_length: int | None = setting("tokens in a row of those documents", low=2)
+    train_tokens: int | None = setting("train on only so many of their tokens", low=2)
+    num_documents: int | None = setting(
+        "read only so many (default: all of a file, and 100,000 of a Hub dataset)", low=3
+    )
+    num_examples: int | None = setting("score only so many, of each paradigm or split", low=1)
+    shots: int | None = setting("solved examples in a prompt (default: 0)", low=0)
+    lora: bool | None = setting("classify by training a LoRA adapter, and save only that")
+    embedding_init: str | None = setting(
+        "source starts each new embedding near one of the model's own (default: random)",
+        choices=("random", "source"),
+    )
     train_size: int | None = setting("classify from a balanced sample of this size", low=1)
     max_length: int | None = setting("cut a text to classify at this many tokens", low=3)
-    fresh_embeddings: bool | None = setting("classify with new embeddings, not the model's own")
-    vocab_size: int | None = setting("keep only this many of the commonest words", low=1)
+    fresh_embeddings: bool | None = setting("new embeddings, even if the model's own would do")
+    vocab_size: int | None = setting("keep only the commonest words, or the size of a BPE", low=1)
 
     learning_rates: tuple[float, ...] | None = setting(
         "train at each of these, and keep the best on validation", low=1e-12
@@ -76,7 +92,7 @@ class TransferSettings(RunSettings):
 
     @property
     def task_spec(self) -> TaskSpec:
-        return TASKS[self.task]
+        return task_of(vars(self))
 
     @property
     def control_spec(self) -> Control | None:
@@ -100,6 +116,10 @@ class TransferSettings(RunSettings):
         own = task.presets.get(given.preset, {})
         recipe = {name: value(given) if callable(value) else value for name, value in own.items()}
         tuned = recipe.pop("tuned", {})
+        if given.lora:  # an adapter needs about ten times the rate of full tuning
+            tuned = {"learning_rates": (2e-4, 1e-3)}
+        if given.tokenizer not in (None, BPE):
+            recipe.pop("vocab_size", None)
         layers = [preset["training"], recipe, {} if frozen else tuned]
         if control and given.model in BASELINES:
             layers += [preset["shape"], {"encoder": TRANSFORMER.name, "control": control.name}]
@@ -111,12 +131,28 @@ class TransferSettings(RunSettings):
     def _check(self) -> None:
         require(self.model, "Give model: a run folder, a Hub id, random or scratch.")
         super()._check()
-        require(
-            self.data, "Give data: a NILM task of `tilt-hf list`, a table, or a folder of them."
-        )
+        require(self.data, "Give data: a name from `tilt-hf list`, a file, or a folder.")
         self._check_task(self.task_spec)
         if self.control_spec:
             self._check_control(self.control_spec)
+        require(
+            self.tokenizer in (None, BPE) or not self.vocab_size,
+            "vocab_size cannot change another model's tokenizer.",
+        )
+        require(
+            self.tokenizer != BPE or self.task_spec.trains,
+            "A model that is only scored needs the tokenizer that it was trained with, not bpe.",
+        )
+        require(
+            self.embedding_init != "source" or (self.uses_checkpoint and self.task_spec.trains),
+            "embedding_init source needs a pretrained model, and a task that trains.",
+        )
+        changed = (self.control_spec, self.parts, self.layers, self.fresh_embeddings)
+        require(
+            not self.lora or not (any(changed) or self.freeze_encoder or self.embedding_init),
+            "A LoRA adapter goes on a checkpoint as it is. Leave out controls, parts, layers, "
+            "freezing and new embeddings.",
+        )
         require(self.tokenization == "moses" or not self.language, "language is for moses.")
         require(
             self.freeze_encoder or not self.trainable,
@@ -126,7 +162,8 @@ class TransferSettings(RunSettings):
     def _check_task(self, task: TaskSpec) -> None:
         for other in TASKS.values():
             for name in set(other.own_settings) - set(task.own_settings):
-                require(getattr(self, name) is None, f"{name} is for the task {other.name}.")
+                needs = "lm, with a tokenizer" if other is PACKED_LM else other.name
+                require(getattr(self, name) is None, f"{name} is for the task {needs}.")
         require(
             task.data_format or self.data == task.default_data,
             f"The task {task.name} makes its own data, so it cannot use {self.data}. Leave out "

@@ -7,11 +7,11 @@ from tilt_hf.models.encoders import ENCODERS
 from tilt_hf.settings.common import ELMO, SHAPE
 from tilt_hf.settings.controls import CONTROLS, FINAL_NORM, Control
 from tilt_hf.settings.presets import Values, layered
-from tilt_hf.settings.tasks import TASKS
+from tilt_hf.settings.tasks import task_of
 from tilt_hf.study.plan import PUBLISHED, Arm, Claim, Target
 
 BODY = (*SHAPE, "model_size", "architecture")  # which a source shares with its controls
-PATHS = ("source", "data", "architecture", "lengths_from")
+PATHS = ("source", "data", "architecture", "lengths_from", "tokenizer")
 OF_PRETRAINING = "pretrain."  # before a swept setting
 
 
@@ -62,6 +62,8 @@ class Design:
         return layered(self.pretrain, *own, swept, self._overrides())
 
     def transfer_settings(self, encoder: str, target: str, variant: Values) -> Values:
+        if self.described[target].of:  # it trains nothing, so the study's recipe is not for it
+            return self.targets[target].settings | {"preset": self.preset}
         swept = {key: value for key, value in variant.items() if "." not in key}
         own = self.targets[target].settings, self.encoders[encoder].transfer
         return layered(self.transfer, *own, swept, self._overrides())
@@ -76,7 +78,7 @@ class Design:
     def objective(self, encoder: str, target: str) -> str:
         """What an encoder of ours is pretrained with, to be transferred to `target`."""
         settings = self.transfer_settings(encoder, target, {})
-        return settings.get("objective", TASKS[settings["task"]].objectives[0])
+        return settings.get("objective", task_of(settings).objectives[0])
 
     def sources_for(self, encoder: Entry, target: Entry) -> list[Entry]:
         body = self.body(encoder.name)
@@ -93,7 +95,7 @@ class Design:
         """All that the file declares, whatever `only` keeps, and without their sizes."""
         arms = []
         for target, encoder in product(self.targets.values(), self.encoders.values()):
-            if not target.goes_with(encoder):
+            if not target.goes_with(encoder) or self.described[target.name].of:
                 continue
             sources = self.sources_for(encoder, target)
             names = [(s.name, step) for s in sources for step in (*s.checkpoints, None)]
@@ -102,7 +104,13 @@ class Design:
                 names += [(name, None) for name in own if control.needs_checkpoint]
                 names += [(control.name, None)] * (not control.needs_checkpoint)
             arms += [Arm(name, encoder.name, target.name, step=step) for name, step in names]
+        for target in self.targets.values():
+            trained = [arm for arm in arms if arm.target == self.described[target.name].of]
+            arms += [arm._replace(target=target.name) for arm in trained]
         return arms
+
+    def variants(self, target: str) -> list[Values]:
+        return self.targets[self.described[target].of or target].variants
 
     def keeps(self, arm: Arm) -> bool:
         names = {"sources": arm.origin, "encoders": arm.encoder, "targets": arm.target}
@@ -111,7 +119,7 @@ class Design:
     def _controls(self, encoder: Entry, target: Entry) -> list[Control]:
         """Without those that would be no fair match for the arm, or the same run as another."""
         settings = self.transfer_settings(encoder.name, target.name, {})
-        task, kind = TASKS[settings["task"]], ENCODERS.get(encoder.settings.get("encoder", ""))
+        task, kind = task_of(settings), ENCODERS.get(encoder.settings.get("encoder", ""))
         return [
             control
             for control in CONTROLS.values()

@@ -14,7 +14,7 @@ from tilt_hf.settings.controls import RANDOM
 from tilt_hf.settings.identity import planned_digest
 from tilt_hf.settings.presets import MODEL_SIZES, Values
 from tilt_hf.settings.pretraining import PretrainSettings
-from tilt_hf.settings.tasks import TASKS
+from tilt_hf.settings.tasks import CLASSIFY, TASKS
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.storage import value_digest
 from tilt_hf.study.design import Design
@@ -35,7 +35,7 @@ def expand(design: Design, earlier: Plan | None) -> tuple[Plan, dict[str, Job]]:
     cells = [
         planner.cell(arm, seed, repeat, index)
         for seed, arm, repeat in product(design.seeds, arms, range(design.transfers))
-        for index in range(len(design.targets[arm.target].variants))
+        for index in range(len(design.variants(arm.target)))
     ]
     plan = Plan(
         design.title,
@@ -69,9 +69,13 @@ class _Planner:
         self.earlier = set(re.findall("[0-9a-f]{12}", " ".join(earlier.needs if earlier else ())))
         self.jobs: dict[str, Job] = {}
         self.pretraining, self.transfer = cache(self._pretraining), cache(self._transfer)
+        self.score = cache(self._score)
         self.may_keep_embeddings = cache(self._may_keep_embeddings)
 
     def cell(self, arm: Arm, seed: int, repeat: int, index: int) -> Cell:
+        if of := self.design.described[arm.target].of:
+            trained = arm._replace(target=of, size=self.design.described[of].points[-1])
+            return self._scoring(arm, self.cell(trained, seed, repeat, index))
         transfer, needs = self.transfer(arm._replace(step=None), index), None
         group = transfer.group
         if arm.origin not in (None, PUBLISHED):
@@ -97,7 +101,11 @@ class _Planner:
         swept = self.design.targets[arm.target].variants[index]
         variant = _label(*(f"{key}={value}" for key, value in swept.items()))
         label = _label(
-            *(f"{arm.source} to {arm.target}", arm.encoder, arm.size and f"{arm.size} examples"),
+            *(
+                f"{arm.source} to {arm.target}",
+                arm.encoder,
+                arm.size and f"{arm.size} {self.design.described[arm.target].unit}",
+            ),
             *(arm.step and f"step {arm.step}", variant, f"seed {seed}"),
             repeat and f"transfer {repeat + 1}",
         )
@@ -105,6 +113,29 @@ class _Planner:
             run, Job(run, "transfer", own, label, needs, arm.step, transfer.inputs)
         )
         return Cell(arm, seed, repeat, variant, run)
+
+    def _scoring(self, arm: Arm, trained: Cell) -> Cell:
+        score = self.score(arm.target)
+        name = self._with_helpers(value_digest([score.digest, trained.run])[:12], score.helpers)
+        run = f"{trained.run.partition('/')[0]}/{score.settings['task']}-{name}"
+        label = f"{arm.target} of {self.jobs[trained.run].label}"
+        self.jobs.setdefault(
+            run, Job(run, "transfer", score.settings, label, trained.run, inputs=score.inputs)
+        )
+        return trained._replace(arm=arm, run=run)
+
+    def _score(self, target: str) -> _Planned:
+        given = self.design.transfer_settings("", target, {})
+        with located(self.design.targets[target].where):
+            resolved = TransferSettings.preview(**given)
+            data = self.inputs.data(resolved)
+        return _Planned(
+            given,
+            planned_digest(resolved, data.digest),
+            "",
+            self.inputs.of_run(resolved),
+            data.helpers,
+        )
 
     def _with_helpers(self, digest: str, helpers: str | None) -> str:
         """A run that was named without its helpers keeps that name until one of them is edited."""
@@ -134,7 +165,8 @@ class _Planner:
     def _transfer(self, arm: Arm, index: int) -> _Planned:
         design, control, target = self.design, arm.control, self.design.targets[arm.target]
         given = design.transfer_settings(arm.encoder, arm.target, target.variants[index])
-        given |= {"train_size": arm.size, "objective": None}
+        task = design.described[arm.target].spec
+        given |= {task.size_setting or "train_size": arm.size, "objective": None}
         body, model = design.body(arm.encoder), None
         name = body.pop("architecture", None)
         if control:
@@ -143,6 +175,7 @@ class _Planner:
             given |= {"trainable": None} if control.frozen is False else {}
         if arm.origin is None:
             given |= body | {"model": name or RANDOM.name, "parts": None, "layers": None}
+            given |= {"embedding_init": None} if "embedding_init" in given else {}
             given["objective"] = None if name else self._objective(arm.encoder, arm.target)
         elif arm.is_one_checkpoint:
             given["model"] = name
@@ -151,7 +184,7 @@ class _Planner:
                 PretrainSettings.preview(preset=design.preset, **body)  # checks the shape
             elif "model" in given:
                 self._require_one_tokenizer(arm)
-                model = self._model(name, given["task"], arm.is_one_checkpoint, arm.encoder)
+                model = self._model(name, task.name, arm.is_one_checkpoint, arm.encoder)
         with located(target.where):
             resolved = TransferSettings.preview(**given)
             data = self.inputs.data(resolved)
@@ -184,7 +217,7 @@ class _Planner:
         return (
             is_open
             and len(sources) > 1
-            and "fresh_embeddings" in settings.task_spec.own_settings
+            and settings.task_spec is CLASSIFY
             and self.may_keep_embeddings(
                 arm.origin, arm.encoder, settings.data, TableOptions.of(settings)
             )

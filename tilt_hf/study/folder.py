@@ -86,20 +86,21 @@ class StudyFolder:
         archive = self.archive()
 
         def is_final(run: str | None) -> bool:
-            return run is not None and bool(
-                (archive.get(run) or self.failure(run) or {}).get("is_final")
-            )
+            """Whether it, or a run that it needs, would only fail again."""
+            if run is None:
+                return False
+            record = archive.get(run) or self.failure(run) or {}
+            return bool(record.get("is_final")) or is_final(jobs[run].needs)
 
-        transfers = [
-            job
+        wanted = {
+            run
             for run, job in jobs.items()
             if job.kind == "transfer"
-            and not (
-                run in archive or self.has_finished(run) or is_final(run) or is_final(job.needs)
-            )
-        ]
-        encoders = {job.needs for job in transfers if job.needs}
-        wanted = {job.run for job in transfers} | {r for r in encoders if not self.has_finished(r)}
+            and not (run in archive or self.has_finished(run) or is_final(run))
+        }
+        for run, job in reversed(jobs.items()):  # a run comes after the one that it needs
+            if run in wanted and job.needs and not self.has_finished(job.needs):
+                wanted.add(job.needs)
         return {run: job for run, job in jobs.items() if run in wanted}
 
     def states(self, plan: Plan, archive: dict[str, Record] | None = None) -> dict[str, str]:
@@ -138,7 +139,8 @@ class StudyFolder:
             if record := archive.get(run) or self.failure(run):
                 return str(record[FAILED])
             encoder = str(plan.needs[run])
-            return f"Its encoder {encoder} failed. {(self.failure(encoder) or {}).get(FAILED, '')}"
+            why = reason(encoder) if self.failure(encoder) or plan.needs[encoder] else ""
+            return f"Its encoder {encoder} failed. {why}"
 
         return {run: reason(run).strip() for run in failed}
 

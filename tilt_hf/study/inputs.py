@@ -5,8 +5,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tilt_hf.data.corpus.origins import find_origin
+from tilt_hf.data.documents.store import TextSource
 from tilt_hf.data.files.labelled import TableOptions, chosen_input, splits_to_train
 from tilt_hf.data.files.named import NAMED_DATA
+from tilt_hf.data.files.pairs import read_pairs
 from tilt_hf.data.files.splits import existing, require_splits, split_files
 from tilt_hf.data.pretraining.sources import language_of
 from tilt_hf.errors import require
@@ -15,8 +17,8 @@ from tilt_hf.reading import suffix
 from tilt_hf.settings.common import ELMO
 from tilt_hf.settings.controls import BASELINES
 from tilt_hf.settings.pretraining import LANGUAGE_SHAPING, CorpusSettings, PretrainSettings
-from tilt_hf.settings.tasks import CLASSIFY, TASKS
-from tilt_hf.settings.transferring import FUTURE_ENCODER, TransferSettings
+from tilt_hf.settings.tasks import CLASSIFY, DOCUMENTS, PAIR_FILES, TASKS
+from tilt_hf.settings.transferring import BPE, FUTURE_ENCODER, TransferSettings
 from tilt_hf.storage import file_digest, value_digest
 from tilt_hf.synthetic import DATA_VERSION, data_version
 from tilt_hf.synthetic.nilm.examples import NilmExamples
@@ -55,7 +57,30 @@ class Inputs:
         return value_digest([self.data(settings), model])
 
     def data(self, settings: TransferSettings) -> Content:
-        return self._data(settings.data, settings.task, TableOptions.of(settings))
+        content = self._data(
+            settings.data,
+            settings.task_spec.name,
+            TableOptions.of(settings),
+            settings.num_documents,
+        )
+        if settings.task_spec.data_format is DOCUMENTS:
+            content = Content([content.digest[0], self._version(*content.digest)])
+        if settings.tokenizer not in (None, BPE):
+            content = content._replace(
+                digest=[content.digest, self.model(settings.tokenizer, False)]
+            )
+        return content
+
+    def _version(self, request: str, name: str, version: str | None) -> str | None:
+        """The commit of a Hub dataset, or the one at the last planning if it cannot be asked."""
+        if version:
+            self.versions[request] = version
+        require(
+            version is not None or request in self.versions,
+            f"{name} is streamed from the Hub, which cannot be reached. Download its text, "
+            f"and put that in its place with --data {name}=PATH.",
+        )
+        return self.versions.get(request)
 
     def source(self, settings: PretrainSettings) -> tuple[str, Content]:
         """A word for it in folder names, and its digests."""
@@ -75,21 +100,23 @@ class Inputs:
             "study from another folder.",
         )
         origin = find_origin(settings.source, settings)
-        request, version = value_digest(origin.request()), origin.version()
-        if version:
-            self.versions[request] = version
-        require(
-            version is not None or request in self.versions,
-            f"{origin.name} is streamed from the Hub, which cannot be reached. Download its text, "
-            f"and put that in its place with --data {settings.source}=PATH.",
-        )
-        return "corpus", Content([request, self.versions.get(request), settings.corpus_choices()])
+        request = value_digest(origin.request())
+        version = self._version(request, settings.source, origin.version())
+        return "corpus", Content([request, version, settings.corpus_choices()])
 
 
-def _data(data: str, task: str, table: TableOptions) -> Content:
+def _data(data: str, task: str, table: TableOptions, documents: int | None) -> Content:
     spec = TASKS[task]
     if spec.data_format is None:
         return Content([data, data_version()] if data_version() else data)
+    with collecting_notes():
+        if spec.data_format is DOCUMENTS:
+            source = TextSource.find(data, table.text_column, table.encoding, documents)
+            return Content(
+                [value_digest(source.request()), data, source.hub.version() if source.hub else ""]
+            )
+        if spec.data_format is PAIR_FILES:
+            return Content(value_digest(read_pairs(data, table.encoding)[1]))
     if data in NAMED_DATA:
         NAMED_DATA[data].require_task(spec)
         NAMED_DATA[data].files()  # now, and not by every worker at once

@@ -91,10 +91,16 @@ class Target:
     sizes: list[int] = field(default_factory=list)
     goal: float | None = None  # the accuracy, or the validation loss, that an arm should reach
     members: list[str] = field(default_factory=list)  # the targets that it averages, if any
+    of: str | None = None  # the target whose trained models it scores, if any
 
     @property
     def spec(self) -> TaskSpec:
         return TASKS[self.task]
+
+    @property
+    def unit(self) -> str:
+        """Of its sizes."""
+        return "tokens" if self.spec.size_setting == "train_tokens" else "examples"
 
     @property
     def points(self) -> list[int | None]:
@@ -112,14 +118,17 @@ class Plan:
     targets: dict[str, Target]
     claims: list[Claim]
     cells: list[Cell]
-    needs: dict[str, str | None]  # every run, in order, and the pretraining that it waits for
+    needs: dict[str, str | None]  # every run, in order, and the run that makes its model
     versions: dict[str, str]  # of Hub datasets, and of the helpers behind some runs' names
     max_steps: int | None = None  # of every run, if the study is only being tried out
 
     def save(self, path: Path) -> None:
         """One line for each cell, so that its changes are readable under version control."""
         values: dict[str, Any] = {"format_version": FORMAT_VERSION} | vars(self)
-        values["targets"] = {name: asdict(target) for name, target in self.targets.items()}
+        values["targets"] = {
+            name: {key: value for key, value in asdict(target).items() if key != "of" or value}
+            for name, target in self.targets.items()
+        }
         values["needs"] = list(self.needs.items())
         parts = []
         for key, value in values.items():

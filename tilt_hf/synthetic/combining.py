@@ -10,7 +10,7 @@ import numpy as np
 from tilt_hf.seeding import Categorical
 from tilt_hf.storage import value_digest
 from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span
-from tilt_hf.tokens import FIRST_WORD_ID, Ragged, offsets_of
+from tilt_hf.tokens import FIRST_WORD_ID, IGNORE, Ragged, offsets_of
 
 
 class Mixture(Language):
@@ -25,6 +25,7 @@ class Mixture(Language):
         self._renumbered = [np.array([ids[w] for w in part.words], np.int32) for part in self.parts]
 
         self.uses = frozenset().union(*(part.uses for part in self.parts))
+        self.has_labels = any(part.has_labels for part in self.parts)
         self.name = "_and_".join(part.name for part in self.parts)
         self.address = "+".join(
             part.address if weight == 1 else f"{weight!r}".removesuffix(".0") + f"*{part.address}"
@@ -45,10 +46,7 @@ class Mixture(Language):
     def generate(self, span: Span) -> Sentences:
         chosen = self.choice(span.draws("mixture", 1)[:, 0])
         made = [part.generate(span) for part in self.parts]
-        renumbered = [
-            replace(one, ids=Ragged(ids[one.ids.values - FIRST_WORD_ID], one.ids.offsets))
-            for one, ids in zip(made, self._renumbered, strict=True)
-        ]
+        renumbered = list(map(Sentences.renumbered, made, self._renumbered))
         return Sentences.concatenate(renumbered).take(chosen * len(chosen) + np.arange(len(chosen)))
 
 
@@ -61,7 +59,7 @@ class Packed(Language):
         marks = ("|" * size for size in count(1))
         self.words = [*language.words, next(mark for mark in marks if mark not in language.words)]
         self.name, self.address, self.uses = language.name, language.address, language.uses
-        self.helpers_sha256 = language.helpers_sha256
+        self.helpers_sha256, self.has_labels = language.helpers_sha256, language.has_labels
         self.description = f"{language.description}; packed to {length} tokens"
 
     @property
@@ -75,6 +73,7 @@ class Packed(Language):
         shape = (span.stop - span.start, self._length)
         ids = np.full(shape, FIRST_WORD_ID + len(self.words) - 1, np.int32)
         partner, filled = np.full(shape, -1, np.int32), np.zeros(shape[0], np.int64)
+        labels = np.full(shape, IGNORE, np.int32)
         for slot in count():  # the slot-th sentence of every row
             if filled.min() >= self._length:
                 break
@@ -85,5 +84,7 @@ class Packed(Language):
             fits = columns < self._length
             ids[rows[fits], columns[fits]] = part.ids.values[fits]
             partner[rows[fits], columns[fits]] = other[fits]
+            labels[rows[fits], columns[fits]] = part.targets.values[fits]
             filled += part.ids.lengths + 1
-        return Sentences(Ragged(ids.ravel(), offsets_of([shape[1]] * shape[0])), partner.ravel())
+        packed = Ragged(ids.ravel(), offsets_of([shape[1]] * shape[0]))
+        return Sentences(packed, partner.ravel(), labels.ravel() if self.has_labels else None)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -15,7 +15,7 @@ from tilt_hf.errors import TiltError, checked_number, require, unknown_name
 from tilt_hf.seeding import Categorical, Dice, Draws, Stream
 from tilt_hf.synthetic import data_version
 from tilt_hf.synthetic.lengths import MAX_LENGTH, Lengths, histogram, spelled
-from tilt_hf.tokens import FIRST_WORD_ID, SPECIAL_TOKENS, SPLITS, Ints, Ragged
+from tilt_hf.tokens import FIRST_WORD_ID, IGNORE, SPECIAL_TOKENS, SPLITS, Ints, Ragged, offsets_of
 
 MAX_VOCABULARY = 10_000_000
 _BLOCK_TOKENS = 2**19  # generated at once: enough to vectorise well, and still in the cache
@@ -76,10 +76,15 @@ class LanguageSettings:
 
 @dataclass(frozen=True)
 class Sentences:
-    """Token ids, without start and end tokens, and the position of each token's partner or -1."""
+    """Token ids, without start and end tokens, and the position of each token's partner or -1.
+
+    `labels` is what to predict in each token's place, or `IGNORE`. Without it, every token and the
+    end token are targets.
+    """
 
     ids: Ragged
     partner: Ints
+    labels: Ints | None = None
 
     @classmethod
     def of(
@@ -92,7 +97,30 @@ class Sentences:
     @classmethod
     def concatenate(cls, parts: Sequence["Sentences"]) -> "Sentences":
         ids = Ragged.concatenate([part.ids for part in parts])
-        return cls(ids, np.concatenate([part.partner for part in parts]))
+        partner = np.concatenate([part.partner for part in parts])
+        if all(part.labels is None for part in parts):
+            return cls(ids, partner)
+        return cls(ids, partner, np.concatenate([part.targets.values for part in parts]))
+
+    @classmethod
+    def of_table(cls, words: Ints, is_target: NDArray[np.bool_] | None = None) -> "Sentences":
+        """Rows of one length, from indices into `Language.words`."""
+        made = cls.of(words.ravel(), offsets_of([words.shape[1]] * len(words)))
+        if is_target is None:
+            return made
+        return replace(made, labels=np.where(is_target.ravel(), made.ids.values, IGNORE))
+
+    def renumbered(self, ids: Ints) -> "Sentences":
+        """`ids` has the new id of each of the language's words."""
+        table = np.concatenate([np.arange(FIRST_WORD_ID), ids]).astype(np.int32)
+        labels = self.labels
+        if labels is not None:
+            labels = np.where(labels == IGNORE, IGNORE, table[labels.clip(0)])
+        return Sentences(Ragged(table[self.ids.values], self.ids.offsets), self.partner, labels)
+
+    @property
+    def targets(self) -> Ragged:
+        return self.ids if self.labels is None else Ragged(self.labels, self.ids.offsets)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -102,7 +130,8 @@ class Sentences:
         return Ragged(self.partner, self.ids.offsets)
 
     def take(self, rows: Ints) -> "Sentences":
-        return Sentences(self.ids.take(rows), self.partners.take(rows).values)
+        labels = None if self.labels is None else self.targets.take(rows).values
+        return Sentences(self.ids.take(rows), self.partners.take(rows).values, labels)
 
 
 @dataclass(frozen=True)
@@ -148,6 +177,7 @@ class Language:
     address = ""  # what `--source` takes, with no local folder in it
     sha256: str | None = None  # of the user's code or grammar, if it has any
     helpers_sha256: str | None = None  # of the modules that such code imports
+    has_labels = False  # whether it chooses its targets
     uses = frozenset({"zipf_exponent", "open_probability", "max_depth", "successors"})
 
     def __init__(self, settings: LanguageSettings) -> None:
@@ -235,14 +265,15 @@ class Language:
     def rows(self, split: str, start: int, stop: int) -> list[dict[str, Any]]:
         """The same sentences as dataset rows."""
         sentences, words = self.sentences(split, start, stop), self.words
-        pairs = zip(sentences.ids.tolist(), sentences.partners.tolist(), strict=True)
+        columns = (sentences.ids, sentences.partners, sentences.targets)
         return [
             {
                 "text": " ".join(words[token - FIRST_WORD_ID] for token in ids),
                 "input_ids": ids,
                 "partner": partner,
             }
-            for ids, partner in pairs
+            | ({"labels": labels} if self.has_labels else {})
+            for ids, partner, labels in zip(*(part.tolist() for part in columns), strict=True)
         ]
 
     def optimal_loss(self, sentences: Sentences) -> float | None:

@@ -15,9 +15,11 @@ from tilt_hf.storage import value_digest
 from tilt_hf.synthetic import own_code
 from tilt_hf.synthetic.arrangements import Arrangement, CrossSerial, Flat, Nesting, Queue, Shuffle
 from tilt_hf.synthetic.combining import Mixture, Packed
+from tilt_hf.synthetic.curriculum import Copying
 from tilt_hf.synthetic.formal import Markov, Repetition, dyck
 from tilt_hf.synthetic.grammar import SUFFIX, Grammar
 from tilt_hf.synthetic.language import Language, LanguageSettings, config_name
+from tilt_hf.synthetic.lessons import Phrases, PreviousWord, Repeats
 from tilt_hf.synthetic.paper_languages import Bracketed, Unstructured
 from tilt_hf.synthetic.samplers import LogLinear, Sampler, Uniform, Zipf
 
@@ -60,6 +62,10 @@ LANGUAGES: dict[str, Callable[[LanguageSettings], Language]] = {
     "cross_serial": partial(Bracketed, Zipf, CrossSerial, "dependency"),
     "markov": Markov,
     "markov_topics": _markov_topics,
+    "previous_word": PreviousWord,
+    "repeats": Repeats,
+    "phrases": Phrases,
+    "copying": Copying,
 }
 
 

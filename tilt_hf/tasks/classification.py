@@ -186,30 +186,39 @@ class Classification(Task):
         return [{"prediction": prediction, "label": label} for prediction, label in pairs]
 
     def metrics(self, split: str, records: list[Record]) -> dict[str, Any]:
-        from tilt_hf.tasks.metrics import Accuracy
-
-        return Accuracy(keep_in_memory=True).compute(
-            predictions=[record["prediction"] for record in records],
-            references=[record["label"] for record in records],
-        )
+        return accuracy_of(records)
 
     def warnings(self, metrics: dict[str, Any]) -> list[str]:
         split = "test" if "test_accuracy" in metrics else next(iter(self.lengths))
-        low, majority = metrics[f"{split}_accuracy_low"], metrics[f"{split}_majority_accuracy"]
-        found = []
-        if low <= majority:
-            found.append(
-                f"The {split} accuracy is not clearly above the {majority:.1%} that always giving "
-                "the commonest class scores."
-            )
-        if majority > 1 / len(self.classes) + _IMBALANCE:
-            found.append(
-                f"One class is {majority:.1%} of the {split} examples, so read the balanced "
-                "accuracy beside the accuracy."
-            )
-        if self.unknown_share > MANY_UNKNOWN:
-            found.append(f"The model cannot read {self.unknown_share:.0%} of the tokens.")
-        return found
+        unread = f"The model cannot read {self.unknown_share:.0%} of the tokens."
+        return accuracy_warnings(metrics, split, len(self.classes)) + [unread] * (
+            self.unknown_share > MANY_UNKNOWN
+        )
+
+
+def accuracy_of(records: list[Record]) -> dict[str, Any]:
+    from tilt_hf.tasks.metrics import Accuracy
+
+    return Accuracy(keep_in_memory=True).compute(
+        predictions=[record["prediction"] for record in records],
+        references=[record["label"] for record in records],
+    )
+
+
+def accuracy_warnings(metrics: dict[str, Any], split: str, classes: int) -> list[str]:
+    low, majority = metrics[f"{split}_accuracy_low"], metrics[f"{split}_majority_accuracy"]
+    found = []
+    if low <= majority:
+        found.append(
+            f"The {split} accuracy is not clearly above the {majority:.1%} that always giving "
+            "the commonest class scores."
+        )
+    if majority > 1 / classes + _IMBALANCE:
+        found.append(
+            f"One class is {majority:.1%} of the {split} examples, so read the balanced "
+            "accuracy beside the accuracy."
+        )
+    return found
 
 
 def balanced_sample(labels: list[str], size: int, seed: int) -> Ints:

@@ -96,7 +96,7 @@ class Task(ABC):
     @classmethod
     @abstractmethod
     def load(cls, settings: TransferSettings, family: Family, tokenizer: Any) -> Self:
-        """Read the data and build the vocabulary. `tokenizer` is the checkpoint's, or None."""
+        """Read the data and build the vocabulary. `tokenizer` is the one to read with, or None."""
 
     @classmethod
     @abstractmethod
@@ -107,9 +107,9 @@ class Task(ABC):
         """The head's own settings, for `TiltConfig`."""
         return {}
 
-    @abstractmethod
     def collate(self, split: str, rows: Ints) -> Batch:
         """The model's inputs for these examples, with their `labels`."""
+        raise NotImplementedError
 
     def training_batch(self, model: Any, rows: Ints) -> dict[str, Any]:
         return self.collate("train", rows)
@@ -118,9 +118,13 @@ class Task(ABC):
         """Summed, and divided by the `count` of the whole update. `forward` is `model`, wrapped."""
         return forward(**inputs, num_items_in_batch=count).loss
 
-    @abstractmethod
     def predict(self, model: Any, batch: Batch) -> list[Record]:
-        """One record for each example of the batch."""
+        """One record for each example of the batch. A task may override `records` instead."""
+        raise NotImplementedError
+
+    def spent(self, tokens: int) -> dict[str, int]:
+        """What to record beside the `tokens` that a run trained on."""
+        return {}
 
     @abstractmethod
     def metrics(self, split: str, records: list[Record]) -> dict[str, Any]:
@@ -140,7 +144,13 @@ class Task(ABC):
 
     def score(self, model: Any, split: str) -> tuple[dict[str, Any], list[Record]]:
         """The metrics of a split, named after it, and its records."""
+        records = self.records(model, split)
+        metrics = self.metrics(split, records)
+        if (seen := self._overlap(split, "train")) is not None:
+            metrics["seen_in_training_rate"] = seen
+        return {f"{split}_{name}": value for name, value in metrics.items()}, records
 
+    def records(self, model: Any, split: str) -> list[Record]:
         def run(rows: Ints) -> list[tuple[int, Record]]:
             batch = {
                 name: part.to(model.device) for name, part in self.collate(split, rows).items()
@@ -150,11 +160,7 @@ class Task(ABC):
         with evaluating(model):
             parts = map_across_ranks(run, by_length(self.lengths[split], self.scored_tokens))
         found = dict(chain.from_iterable(parts))
-        records = [found[row] for row in range(len(found))]
-        metrics = self.metrics(split, records)
-        if (seen := self._overlap(split, "train")) is not None:
-            metrics["seen_in_training_rate"] = seen
-        return {f"{split}_{name}": value for name, value in metrics.items()}, records
+        return [found[row] for row in range(len(found))]
 
 
 @contextmanager

@@ -1,28 +1,36 @@
-"""`evaluate_run`: score a saved run again, from its files alone."""
+"""`evaluate_run`: score a saved run again, or any language model with no training."""
 
 import logging
 import os
 from dataclasses import asdict, fields, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tilt_hf.data.pretraining.objectives import PretrainingData
-from tilt_hf.errors import require
+from tilt_hf.errors import require, unknown_name
 from tilt_hf.families import Family, family_of
 from tilt_hf.hub.pull import locate
+from tilt_hf.notes import collecting_notes
 from tilt_hf.runs import RunFolder
 from tilt_hf.settings.common import RunSettings
 from tilt_hf.settings.identity import comparable
 from tilt_hf.settings.pretraining import CorpusSettings, PretrainSettings
+from tilt_hf.settings.tasks import LM_SCORE, TASKS
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.synthetic.language import LanguageSettings
 from tilt_hf.synthetic.own_code import names_code
-from tilt_hf.tasks.task import SavedRun
+from tilt_hf.tasks.task import SavedRun, Task
 from tilt_hf.training.bodies.checks import require_causal
 from tilt_hf.training.bodies.loading import load_for_inference
+from tilt_hf.training.devices import usable_gpus
 from tilt_hf.training.pretrain.setup import data_for, source_of
 from tilt_hf.training.pretrain.validation import SourceValidation
+from tilt_hf.training.transfer.start import require_unseen, starting_point
 
 Settings = TypeVar("Settings", bound=RunSettings)
+SCORES = {"lm": LM_SCORE.name} | {
+    t.name: t.name for t in TASKS.values() if not t.trains and t is not LM_SCORE
+}
 
 
 def evaluate_run(
@@ -34,6 +42,8 @@ def evaluate_run(
     label_column: str | None = None,
     encoding: str | None = None,
     trust_code: bool = False,
+    task: str | None = None,
+    **settings: Any,
 ) -> dict[str, Any]:
     """The metrics of a finished run, on its own held-out data or on `data`.
 
@@ -41,8 +51,62 @@ def evaluate_run(
     whole, as test data. The columns are for a table whose own are not named as the run's were.
     `encoding` is that of `data`, where it cannot be detected.
     A run on a user's own class loads that class only under `trust_code`.
+
+    With `task`, which is `lm`, `pairs`, `retrieval` or `prompt`, `run` may be any language model: a
+    run, a `transformers` folder or a Hub id. `settings` are then `tokenizer`, `pack_length`,
+    `shots`, `num_examples` or `num_documents`.
     """
     folder = RunFolder(locate(os.fspath(run), revision))
+    columns = {"text_column": text_column, "label_column": label_column, "encoding": encoding}
+    own = folder.result().results["settings"].get("task") if folder.is_finished else None
+    if task is not None and (task != own or settings):
+        return _scored(run, task, data=data, revision=revision, **columns, **settings)
+    require(not settings, f"{', '.join(settings)} needs a task: {', '.join(SCORES)}.")
+    require(
+        folder.is_started or folder.is_finished or not _is_model(folder.path),
+        f"{run} is a model, and not a run of tilt_hf. Say what to score it on, with the task "
+        f"{', '.join(SCORES)}.",
+    )
+    return _rescored(folder, run, data, trust_code, **columns)
+
+
+def _is_model(folder: Path) -> bool:
+    return any(folder.glob("*config.json")) or any(folder.glob("checkpoint-*"))
+
+
+def _scored(model: str | os.PathLike[str], name: str, **given: Any) -> dict[str, Any]:
+    if name not in SCORES:
+        raise unknown_name("task to score", name, SCORES)
+    settings = TransferSettings.preview(model=model, task=SCORES[name], **given)
+    with collecting_notes() as notes:
+        start = starting_point(settings)
+        task = settings.task_spec.load_class().load(settings, start.family, start.tokenizer)
+        require_unseen(task, start)
+    scored = start.pretrained.to("cuda" if usable_gpus() else "cpu")
+    if start.family.needs_checking and not start.family.is_bidirectional:
+        require_causal(scored)
+    task.notes[:0] = notes
+    return _metrics(task, scored)
+
+
+def _metrics(task: Task, model: Any) -> dict[str, Any]:
+    metrics: dict[str, Any] = {}
+    for split in task.lengths:
+        metrics |= task.score(model, split)[0]
+    for note in task.notes + task.warnings(metrics):
+        logging.getLogger(__name__).warning(note)
+    return metrics | task.facts()
+
+
+def _rescored(
+    folder: RunFolder,
+    run: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None,
+    trust_code: bool,
+    text_column: str | None,
+    label_column: str | None,
+    encoding: str | None,
+) -> dict[str, Any]:
     results = folder.result().results
     recorded = folder.record()["settings"] if folder.is_started else {}
     for key in ("source", "data"):
@@ -75,12 +139,7 @@ def evaluate_run(
         settings = replace(settings, encoding=encoding)
     saved = SavedRun(folder.path, settings, results, family, tokenizer)
     task = settings.task_spec.load_class().restore(saved, None if data is None else os.fspath(data))
-    metrics: dict[str, Any] = {}
-    for split in task.lengths:
-        metrics |= task.score(model, split)[0]
-    for note in task.notes + task.warnings(metrics):
-        logging.getLogger(__name__).warning(note)
-    return metrics | task.facts()
+    return _metrics(task, model)
 
 
 def _pretraining_data(

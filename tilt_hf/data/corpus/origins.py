@@ -167,7 +167,7 @@ def find_origin(source: str, settings: CorpusSettings) -> Origin:
         )
     if source in NAMED_DATA:
         return Files(source, NAMED_DATA[source].files()["train"], column, None)
-    read, skipped = _files_in(path) if path.is_dir() else ([path], [])
+    read, skipped = files_in(path) if path.is_dir() else ([path], [])
     origin = Files(label(path), read, column, settings.encoding)
     if not any(suffix(file) in _PROSE for file in read):
         origin.tokenization = "given"  # code, or music
@@ -179,7 +179,7 @@ def find_origin(source: str, settings: CorpusSettings) -> Origin:
     return origin
 
 
-def _files_in(folder: Path) -> tuple[list[Path], list[Path]]:
+def files_in(folder: Path, *, with_held_out: bool = False) -> tuple[list[Path], list[Path]]:
     """The files to read at any depth, and the rest, such as held-out splits and descriptions."""
     paths, passed_over = _walk(folder)
 
@@ -196,6 +196,7 @@ def _files_in(folder: Path) -> tuple[list[Path], list[Path]]:
     starts = {path: re.findall(_SPLIT_MARK, path.name.lower()) for path in data}
     if not held_out and all(starts.values()):  # such as trainset and testset
         read = [path for path in data if "train" in starts[path]] or read
+    read = data if with_held_out else read
     require(read, f"{folder} holds no text files.")
     return read, sorted({*paths, *passed_over} - set(read))
 

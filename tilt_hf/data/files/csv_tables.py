@@ -27,7 +27,11 @@ def find_column(wanted: str, names: Iterable[str], where: object) -> str:
     require(
         found,
         f"{where} has no column {wanted!r}, only {', '.join(map(repr, names[:20]))[:300]}. "
-        "Name the right one with --text_column or --label_column.",
+        + (
+            "Rename it."
+            if wanted.startswith("sentence_")
+            else "Name the right one with --text_column or --label_column."
+        ),
     )
     return found[0]
 

@@ -29,6 +29,7 @@ class LanguageConfig(Config):
             "text": "the sentence, with spaces between its tokens",
             "input_ids": "its ids, without start and end tokens; 0 to 4 are for special tokens",
             "partner": "the position of each token's other half, counted from 0, or -1",
+            "labels": "where a language chooses its targets, the id to predict there, or -100",
         },
         "method": "Measured on each validation split. An arc joins the two halves of a pair. The "
         "optimal loss is the generator's own, in nats a token with the end token counted.",
@@ -39,8 +40,9 @@ class LanguageConfig(Config):
         self.name, self.language, self.sizes = name, language, sizes
         self.description = language.description
         numbers = datasets.List(datasets.Value("int32"))
+        columns = {"text": datasets.Value("string"), "input_ids": numbers, "partner": numbers}
         self.features = datasets.Features(
-            {"text": datasets.Value("string"), "input_ids": numbers, "partner": numbers}
+            columns | ({"labels": numbers} if language.has_labels else {})
         )
         longest = max(1, language.longest - 2)  # `longest` leaves room for one more pair
         self.shard_rows = min(_SHARD_SENTENCES, _SHARD_TOKENS // longest)
@@ -73,6 +75,10 @@ class LanguageConfig(Config):
             pa.ListArray.from_arrays(offsets, pa.array(sentences.ids.values, pa.int32())),
             pa.ListArray.from_arrays(offsets, pa.array(sentences.partner, pa.int32())),
         ]
+        if self.language.has_labels:
+            columns.append(
+                pa.ListArray.from_arrays(offsets, pa.array(sentences.targets.values, pa.int32()))
+            )
         return pa.table(columns, schema=self.features.arrow_schema)
 
     def statistics(self) -> dict[str, float | None]:

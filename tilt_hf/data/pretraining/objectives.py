@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from tilt_hf.data.batches import (
@@ -17,6 +16,7 @@ from tilt_hf.data.batches import (
     by_length,
     causal_batch,
     input_batch,
+    labelled_batch,
 )
 from tilt_hf.data.pretraining.sources import Source
 from tilt_hf.data.tokenizers import read_tokenizer
@@ -24,7 +24,10 @@ from tilt_hf.errors import require
 from tilt_hf.runs import RunFolder
 from tilt_hf.seeding import Stream
 from tilt_hf.settings.pretraining import PretrainSettings
-from tilt_hf.storage import cache_folder, value_digest, verify_manifest, write_manifest
+from tilt_hf.storage import (
+    cached_folder,
+    verify_manifest,
+)
 from tilt_hf.tokens import FIRST_WORD_ID, IGNORE, SPECIAL_TOKENS, UNK_ID, Ragged, offsets_of
 
 _TOKENIZER_SENTENCES = 200_000
@@ -37,6 +40,12 @@ class PretrainingData:
     is_word_level = True
 
     def __init__(self, source: Source, settings: PretrainSettings) -> None:
+        require(
+            source.validation.labels is None
+            or (self.is_word_level and settings.objective == "clm"),
+            f"{source.identity['name']} chooses which words a causal model predicts. It needs the "
+            "objective clm and, for a Hub architecture, word_tokenizer.",
+        )
         self.source = source
         self.batch_size = settings.batch_size
         self.seed = settings.data_seed
@@ -48,12 +57,18 @@ class PretrainingData:
 
     def batch(self, step: int) -> Batch:
         """The whole batch of update `step`, counted from 0."""
-        start = step * self.batch_size
-        return self._collate(self.source.training(start, start + self.batch_size), "train", start)
+        start, stop = step * self.batch_size, (step + 1) * self.batch_size
+        sentences, labels = self.source.training(start, stop), self.source.labels(start, stop)
+        if labels is not None:
+            return labelled_batch(sentences, labels)
+        return self._collate(sentences, "train", start)
 
     def validation(self) -> list[tuple[NDArray[np.int64], Batch]]:
         """Batches of similar length, each with the indices of its sentences."""
-        whole = self._collate(self.source.validation.ids, "validation", 0)
+        held_out = self.source.validation
+        whole = self._collate(held_out.ids, "validation", 0)
+        if held_out.labels is not None:
+            whole = labelled_batch(held_out.ids, held_out.targets)
         lengths = whole["attention_mask"].sum(1).numpy() - 2
         return [
             (rows, {name: table[rows, : lengths[rows].max() + 2] for name, table in whole.items()})
@@ -131,17 +146,14 @@ def trained_tokenizer(model: Any, source: Source, size: int, run: Path) -> Any:
     for folder in (run, *sorted(run.glob("checkpoint-*"))):
         if RunFolder(folder).is_finished or verify_manifest(folder):
             return read_tokenizer(folder)
-    key = value_digest([model.backend_tokenizer.to_str(), source.identity, size])[:32]
-    folder = cache_folder("tokenizers", key)
-    with FileLock(folder.with_suffix(".lock")):
-        if not verify_manifest(folder):
-            for stale in folder.iterdir():
-                stale.unlink()
-            model.train_new_from_iterator(
-                _texts(source), size, show_progress=False
-            ).save_pretrained(folder)
-            write_manifest(folder)
-        return read_tokenizer(folder)
+
+    def train(folder: Path) -> None:
+        model.train_new_from_iterator(_texts(source), size, show_progress=False).save_pretrained(
+            folder
+        )
+
+    key = [model.backend_tokenizer.to_str(), source.identity, size]
+    return read_tokenizer(cached_folder("tokenizers", key, train))
 
 
 def _texts(source: Source) -> Iterator[list[str]]:

@@ -46,6 +46,10 @@ class Source(ABC):
     def training(self, start: int, stop: int) -> Ragged:
         """Sentences `start` to `stop` of the stream."""
 
+    def labels(self, start: int, stop: int) -> Ragged | None:
+        """Of the same sentences, if the source chooses its targets."""
+        return None
+
 
 class LanguageSource(Source):
     """An artificial language, generated as it is needed, a few batches ahead."""
@@ -60,12 +64,18 @@ class LanguageSource(Source):
         self.optimal_loss = language.optimal_loss(self.validation)
         self.identity = {"kind": "language", "name": language.address} | language.full_identity()
         self.statistics, self.notes, self.file_digests = {}, [], []
-        self._start, self._ready = 0, Ragged.from_rows([])
+        self._start, self._ready = 0, self.validation.take(np.arange(0))
 
     def training(self, start: int, stop: int) -> Ragged:
+        return self._sentences(start, stop).ids
+
+    def labels(self, start: int, stop: int) -> Ragged | None:
+        return self._sentences(start, stop).targets if self.language.has_labels else None
+
+    def _sentences(self, start: int, stop: int) -> Sentences:
         if not self._start <= start <= stop <= self._start + len(self._ready):
             self._start, ahead = start, self._AHEAD // self.longest
-            self._ready = self.language.sentences("train", start, stop + ahead).ids
+            self._ready = self.language.sentences("train", start, stop + ahead)
         return self._ready.take(np.arange(start, stop) - self._start)
 
 

@@ -94,7 +94,9 @@ class Scores:
 
     def headline(self, target: str) -> str:
         described = self.plan.targets[target]
-        return (AREA if described.sizes else described.spec.headline).name
+        return (
+            AREA if described.sizes and AREA in described.spec.metrics else described.spec.headline
+        ).name
 
     def _choice(self, arm: Arm) -> Choice:
         """The swept value with the best mean on validation, over the seeds that have tried all."""
@@ -111,10 +113,15 @@ class Scores:
 
         def rank(variant: str) -> tuple[int, float]:
             done = [self.records[c.run] for c in by_variant[variant] if self.states[c.run] == DONE]
-            scores = [record["results"]["metrics"][f"validation_{metric.name}"] for record in done]
+            scores = [
+                record["results"]["metrics"].get(f"validation_{metric.name}", 0) for record in done
+            ]
             return -len(done), -metric.sign * fmean(scores or [0])
 
         variant = min(by_variant, key=rank, default="")
+        if of := self.plan.targets[arm.target].of:  # a score chooses nothing
+            trained = arm._replace(target=of, size=self.plan.targets[of].points[-1])
+            variant = self.choice(trained).variant if trained in self.cells else variant
         done = [cell for cell in by_variant[variant] if self.states[cell.run] == DONE]
         # Divergence says that a value is bad. Any other failure leaves the choice unknown.
         failed = [
@@ -139,6 +146,8 @@ class Scores:
             headline = target.spec.headline.name
             parts = [self.sample(arm._replace(size=size), headline) for size in target.sizes]
             return _combined(parts, partial(area_under_curve, target.sizes))
+        if target.sizes and arm.size is None:
+            return self.sample(arm._replace(size=target.sizes[-1]), metric, offsets)
         choice = self.choice(arm)
         scores = {
             (cell.seed, cell.repeat): self._score(self.records[cell.run], arm, metric, offsets)

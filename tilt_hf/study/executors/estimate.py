@@ -19,7 +19,17 @@ from tilt_hf.synthetic.nilm.registry import is_task
 
 _STEPS = 20
 _SHORTEST = 0.2  # seconds of steps that give a usable time for one
-_COSTLY = (*BODY, "task", "objective", "batch_size", "vocab_size", "pack_length", "freeze_encoder")
+_COSTLY = (
+    *BODY,
+    "task",
+    "objective",
+    "batch_size",
+    "vocab_size",
+    "pack_length",
+    "freeze_encoder",
+    "tokenizer",
+    "optimizer",
+)
 
 
 @dataclass(frozen=True)
@@ -90,10 +100,11 @@ class _Bench:
                 once = {"max_steps": steps, "eval_steps": steps, "save_steps": steps}
                 results = call(job, None, output_dir=folder, **more | once).results
                 total, stepping = time.perf_counter() - began, results["compute"]["seconds"]
-                if stepping >= _SHORTEST:
+                if stepping >= _SHORTEST or not results["compute"]["steps"]:
                     break
             size = sum(path.stat().st_size for path in folder.iterdir())
             examples = results.get("data", {}).get("examples", {}).get("train", 0)
+            examples = results["compute"].get("training_rows", examples)
             self.measured[kind] = _Measurement(
                 stepping / steps, total - stepping, size, examples, folder
             )
@@ -116,7 +127,10 @@ def _seconds(job: Job, measured: _Measurement) -> float:
             + measured.scoring / 2
         )
     settings = TransferSettings.preview(**job.settings)
-    epoch = math.ceil((settings.train_size or measured.examples) / settings.batch_size)
+    if not settings.task_spec.trains:
+        return measured.scoring
+    rows = settings.train_tokens and settings.train_tokens / (settings.pack_length or 1)
+    epoch = math.ceil((settings.train_size or rows or measured.examples) / settings.batch_size)
     steps = settings.max_steps or math.ceil((settings.num_train_epochs or 0) * epoch)
     validation = measured.scoring / 4  # the measurement read the data and scored three times
     trial = steps * measured.step + math.ceil(steps / (settings.eval_steps or epoch)) * validation

@@ -136,7 +136,10 @@ def _arrays(new: list[Job], pending: dict[str, Job]) -> Iterator[list[Job]]:
     def waits_for(job: Job) -> str:
         return job.needs if job.needs and job.needs in pending else ""
 
-    for _, group in groupby(sorted(new, key=waits_for), waits_for):
+    def depth(job: Job) -> int:
+        return 1 + depth(pending[waits_for(job)]) if waits_for(job) else 0
+
+    for _, group in groupby(sorted(new, key=lambda job: (depth(job), waits_for(job))), waits_for):
         alike = list(group)
         for start in range(0, len(alike), most):
             yield alike[start : start + most]

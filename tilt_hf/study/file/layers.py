@@ -18,7 +18,17 @@ _OWN = ("format_version", "extends", "presets", "preset")
 KEYS = (
     *("title", "question", "sources", "encoders", "targets", "seeds", "transfers"),
     *("pretrain", "transfer", "sweep", "checkpoints", "controls", "shuffle", "averages"),
-    *("train_size", "claims", "split", "data", "only", "max_steps", "slurm", "encoding"),
+    *(
+        "train_size",
+        "train_tokens",
+        "claims",
+        "split",
+        "data",
+        "only",
+        "max_steps",
+        "slurm",
+        "encoding",
+    ),
 )
 _MOST_LAYERS = 10
 

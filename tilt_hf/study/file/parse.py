@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
+from tilt_hf.data.files.pairs import NAMED_PAIRS
 from tilt_hf.errors import located, require, unknown_name
 from tilt_hf.models.encoders import ENCODERS, TRANSFORMER
 from tilt_hf.reading import suffix
@@ -18,8 +19,18 @@ from tilt_hf.settings.controls import CONTROLS
 from tilt_hf.settings.presets import Values
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.settings.schema import checked_value, item_type, value_type
-from tilt_hf.settings.tasks import AREA, CLASSIFY, LM, TASKS, TOKENS
-from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.settings.tasks import (
+    AREA,
+    CLASSIFY,
+    LM,
+    LM_SCORE,
+    PACKED_LM,
+    PAIRS,
+    TASKS,
+    TOKENS,
+    task_of,
+)
+from tilt_hf.settings.transferring import BPE, TransferSettings
 from tilt_hf.study.design import BODY, OF_PRETRAINING, PATHS, Design, Entry
 from tilt_hf.study.file.claims import read_claims
 from tilt_hf.study.file.layers import Given, documents
@@ -36,7 +47,8 @@ SLURM_KEYS = (
     *("time", "cpus_per_task", "gpus_per_node", "array_parallelism", "max_queued"),
 )
 _TOO_MANY = f"a study may have {MAX_RUNS:,} runs at most."
-_NOT_SWEPT = (*BODY, *PATHS, "task", "objective", "train_size", "freeze_encoder")
+_SIZES = ("train_size", "train_tokens")  # which take a list, for a learning curve
+_NOT_SWEPT = (*BODY, *PATHS, *_SIZES, "task", "objective", "freeze_encoder")
 # The study decides these, or they would reach outside its folder.
 _NOT_HERE = {field.name for field in fields(Publication)} | {
     *("output_dir", "preset", "seed", "data_seed", "keep_steps", "model", "revision", "control"),
@@ -87,7 +99,7 @@ class _Parser:
             targets=targets,
             described=self._described(targets),
             pretrain=self._settings(top["pretrain"], _pretraining(*PATHS)),
-            transfer=self._settings(top["transfer"], _transfer("task", "data", "train_size")),
+            transfer=self._settings(top["transfer"], _transfer("task", "data", *_SIZES)),
             seeds=_seeds(top.get("seeds", str(SEEDS))),
             transfers=top.get("transfers", "1").integer(1),
             max_steps=self.max_steps,
@@ -113,7 +125,7 @@ class _Parser:
         return Entry(axis, name, node.where, settings, partners, **more)
 
     def _reads_local_text(self, settings: Values) -> bool:
-        names = (settings.get(key, "") for key in PATHS if key != "architecture")
+        names = (settings.get(key, "") for key in PATHS if key not in ("architecture", "tokenizer"))
         return any(Path(part).is_absolute() for name in names for _, part in mixed_parts(name))
 
     def _source(self, name: str, node: Node) -> Entry:
@@ -146,7 +158,7 @@ class _Parser:
             node = node.with_default("architecture", name)
         own = {
             "controls": _controls(node.get("controls", self.top.get("controls", "true"))),
-            "transfer": self._settings(node["transfer"], _transfer("task", "data", "train_size")),
+            "transfer": self._settings(node["transfer"], _transfer("task", "data", *_SIZES)),
         }
         return self._entry("encoders", name, node, _pretraining("source"), *own, **own)
 
@@ -157,11 +169,15 @@ class _Parser:
             node = node.with_default("data", name)
         if not node.has("task"):
             node = node.with_default("task", _task_of(node["data"].text()))
+        if node.has("of") and node["task"].text() == LM.name:
+            node = replace(
+                node, value=node.mapping() | {"task": replace(node["task"], value=LM_SCORE.name)}
+            )
         if data := TASKS[node["task"].text(TASKS, "task")].default_data:
             node = node.with_default("data", data)
-        self.axes["targets"][name], keys = node, ("train_size", "sweep", "goal")
+        self.axes["targets"][name], keys = node, (*_SIZES, "sweep", "goal", "of")
         variants = self._variants(node)
-        return self._entry("targets", name, node, _transfer(keys[0]), *keys, variants=variants)
+        return self._entry("targets", name, node, _transfer(*_SIZES), *keys, variants=variants)
 
     def _settings(self, node: Node, declared: Declared, other_keys: Collection[str] = ()) -> Values:
         return {
@@ -209,16 +225,25 @@ class _Parser:
     def _described(self, targets: dict[str, Entry]) -> dict[str, Target]:
         described = {}
         for name, node in self.axes["targets"].items():
-            task, sizes = TASKS[targets[name].settings["task"]], node["train_size"]
-            if "train_size" in task.own_settings:
-                sizes = node.get("train_size", self.top["train_size"])
+            shared = self._settings(self.top["transfer"], _transfer("task", "data", *_SIZES))
+            task = task_of(shared | targets[name].settings)
+            for key in set(_SIZES) - {task.size_setting}:
+                node[key].require(not node.has(key), f"{key} is not for the task {task.name}.")
+            sizes = node.get(task.size_setting or _SIZES[0], self.top[task.size_setting or "none"])
+            of = node["of"].text(targets, "target") if node.has("of") else None
+            if of is not None:
+                trained = task_of(shared | targets[of].settings)
+                node["of"].require(
+                    not task.trains and trained in (LM, PACKED_LM),
+                    "of is for a score that trains nothing, and names a target of the task lm.",
+                )
             goal = None if node["goal"].value is None else node["goal"].number()
             if goal is not None:
                 takers = [t.name for t in TASKS.values() if {TOKENS, AREA} & set(t.metrics)]
                 node["goal"].require(task.name in takers, f"goal is for {' and '.join(takers)}.")
                 fits = goal <= 1 or not task.headline.is_share
                 node["goal"].require(fits, "an accuracy is a share, as in 0.9.")
-            described[name] = Target(task.name, sorted(sizes.integers(1)), goal)
+            described[name] = Target(task.name, sorted(sizes.integers(1)), goal, of=of)
         for name, node in self.top["averages"].mapping().items():
             node.require(name not in described, f"{name} is a target already.")
             members = node.names(targets)
@@ -282,10 +307,21 @@ def _check_size(design: Design) -> None:
 
 def _is_known(name: str) -> bool:
     generated = (task.default_data for task in TASKS.values())
-    return name in {*LANGUAGES, *NILM_TASKS, *NAMED_DATA, *WIKIPEDIAS, *HUB_CORPORA, *generated}
+    return name in {
+        BPE,
+        *NAMED_PAIRS,
+        *LANGUAGES,
+        *NILM_TASKS,
+        *NAMED_DATA,
+        *WIKIPEDIAS,
+        *HUB_CORPORA,
+        *generated,
+    }
 
 
 def _task_of(data: str) -> str:
+    if data in NAMED_PAIRS:
+        return PAIRS.name
     if data in NAMED_DATA:
         return NAMED_DATA[data].task.name
     kind = suffix(Path(data))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from tilt_hf.settings.tasks import AREA
 from tilt_hf.study.analysis.scores import Results, Scores
 from tilt_hf.study.analysis.verdicts import Verdict
 from tilt_hf.study.folder import DONE, FAILED, LEFT, RUNNING, counted
@@ -79,13 +80,17 @@ def _overview(scores: Scores, targets: list[TargetReport]) -> Iterator[Block]:
         ]
         arms: list[Arm] = [arm for part in own for arm in part]
         caption = (
-            f"Each target's headline score with the encoder {encoder}: perplexity, or in percent "
-            "LAS, accuracy or the area under its curve. The baseline is random where the body is "
+            f"Each target's headline score with the encoder {encoder}, in its table's unit. "
+            "The baseline is random where the body is "
             "frozen, and otherwise scratch. A * marks an arm that lacks a run."
         )
         yield Picture(f"heat map {encoder}", caption, plots.heat_map(arms))
         if curves := [
-            a for a in arms if len(scores.plan.targets[a.target].sizes) > 1 and not a.step
+            a
+            for a in arms
+            if len(scores.plan.targets[a.target].sizes) > 1
+            and scores.headline(a.target) == AREA.name
+            and not a.step
         ]:
             caption = f"Learning curves with the encoder {encoder}, and their 95% intervals."
             yield Picture(f"curves {encoder}", caption, plots.learning_curves(curves))

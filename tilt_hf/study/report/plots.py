@@ -146,6 +146,16 @@ class Plots:
             panels[titles[size]].tick_params("x", labelrotation=45)
         return self._finished(figure, arms, f"{self.plan.split} {METRICS[metric].label}")
 
+    def by_size(self, arms: list[Arm], metric: str) -> Figure:
+        target = self.plan.targets[arms[0].target]
+        figure, panels = _panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)
+        for arm in (arm for arm in arms if arm.step is None):
+            samples = [self.scores.sample(arm._replace(size=size), metric) for size in target.sizes]
+            self._line(panels[arm.encoder], arm.source, target.sizes, samples, metric)
+            _log_axis(panels[arm.encoder], target.sizes)
+            panels[arm.encoder].set_xlabel(f"distinct training {target.unit}")
+        return self._finished(figure, arms, f"{self.plan.split} {METRICS[metric].label}")
+
     def by_step(self, arms: list[Arm], metric: str) -> Figure:
         arms = [arm for arm in arms if arm.source != PUBLISHED and self.scores.results(arm)]
         figure, panels = _panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)

@@ -6,7 +6,7 @@ from itertools import product
 from statistics import fmean
 
 from tilt_hf.settings.controls import CONTROLS, SCRATCH
-from tilt_hf.settings.tasks import ALL_TOKENS, METRICS, TOKENS
+from tilt_hf.settings.tasks import ALL_TOKENS, AREA, METRICS, TOKENS
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.statistics import Difference, first_reach
 from tilt_hf.study.analysis.verdicts import Evidence, compare_all
@@ -43,18 +43,23 @@ class TargetReport:
             yield Text("No run has finished.")
             return
         yield Text(self._data())
-        yield from map(Text, warnings_of(self.scores, self.name, self.ran))
+        for warning in warnings_of(self.scores, self.name, self.ran):
+            yield Text(warning, is_warning=True)
         yield from self._figures()
-        yield self._curve_table() if self.target.sizes else self._score_table()
+        if AREA in self.target.spec.metrics and self.target.sizes:
+            yield self._curve_table()
+        else:
+            yield self._score_table()
         if any(one.p is not None for one in self.against_controls):
             yield self._control_table()
         tuned = [arm for arm in self.ran if self.scores.is_tuned(arm)]
         if (
             TOKENS in self.target.spec.metrics
+            and len(self.target.sizes) < 2
             and not self.target.members
             and any(not a.is_control for a in tuned)
         ):
-            yield from self._tokens(tuned)
+            yield from self._tokens([arm._replace(size=self.target.points[0]) for arm in tuned])
 
     def _data(self) -> str:
         if self.target.members:
@@ -62,7 +67,9 @@ class TargetReport:
         run, split = self.scores.results(self.ran[0])[0], self.scores.plan.split
         sizes, metrics = run["data"]["examples"], run["metrics"]
         text = f"The task {self.target.task} on {run['data']['name']}, "
-        text += f"scored on {sizes[split]:,} {split} examples."
+        text += f"scored on {sizes.get(split, 0):,} {split} examples."
+        if self.target.of:
+            text += f" The models are those that {self.target.of} trained."
         if "vocabulary_size" in metrics:
             text += (
                 f" The vocabulary has {metrics['vocabulary_size']:,} words, and "
@@ -77,7 +84,10 @@ class TargetReport:
             if any(arm.step is None for arm in self.ran):
                 caption = f"{name}: accuracy by offset, with 95% intervals."
                 yield Picture(name, caption, plots.by_offset(self.arms))
-        elif not self.target.sizes:
+        elif len(self.target.sizes) > 1 and AREA not in self.target.spec.metrics:
+            caption = f"{name}: by the distinct {self.target.unit} of training, with 95% intervals."
+            yield Picture(name, caption, plots.by_size(self.arms, self.metric))
+        elif self.metric != AREA.name:
             caption = f"{name}: {METRICS[self.metric].label} by source."
             yield Picture(name, caption, plots.by_source(self.arms, self.metric))
         if any(arm.step for arm in self.ran):
@@ -96,14 +106,17 @@ class TargetReport:
             yield Picture(f"{name} by model size", f"{name}: by the size of the model.", figure)
 
     def _labels(self, arm: Arm) -> list[str]:
-        return [arm.encoder, arm_name(arm)]
+        size = (
+            f", {arm.size:,} {self.target.unit}" if arm.size and len(self.target.sizes) > 1 else ""
+        )
+        return [arm.encoder, arm_name(arm) + size]
 
     def _score_table(self) -> Table:
         others = [metric.name for metric in self.target.spec.metrics if metric.in_table]
         metrics = [self.metric]
         metrics += [m for m in others if any(self.scores.sample(arm, m).runs for arm in self.ran)]
         rows = []
-        for arm in self.arms:
+        for arm in (one._replace(size=size) for size in self.target.points for one in self.arms):
             samples = [self.scores.sample(arm, m) for m in metrics]
             paper = reported(self.scores, arm)
             rows.append(
@@ -196,7 +209,7 @@ class TargetReport:
 
     def _saving(self, arm: Arm, metric: str) -> str:
         """From Welch's interval for the difference of the logarithms."""
-        samples = [self.scores.sample(one, metric) for one in (arm, Arm(SCRATCH.name, *arm[1:3]))]
+        samples = [self.scores.sample(one, metric) for one in (arm, Arm(SCRATCH.name, *arm[1:4]))]
         is_whole = all(s.runs and not (s.failed or s.left or s.unscored) for s in samples)
         if arm.source == SCRATCH.name or not is_whole:
             return ""

@@ -43,7 +43,7 @@ def arm_name(arm: Arm, fields: Iterable[str] = ("source", "step")) -> str:
         "source": source_name(arm.source),
         "encoder": arm.encoder,
         "target": arm.target,
-        "size": arm.size and f"{arm.size:,} examples",
+        "size": arm.size and f"size {arm.size:,}",
         "step": arm.step and f"step {arm.step:,}",
     }
     return ", ".join(str(words[field]) for field in fields if words[field])

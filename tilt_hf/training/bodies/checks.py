@@ -28,7 +28,7 @@ def check_model(
     """Refuse a model that would give wrong numbers or fail later. Running it may change it.
 
     `longest` is the longest input, in tokens. Returns whether a step in `precision` is finite, and
-    sets `family.has_own_loss`.
+    sets `family.has_own_loss` and `family.has_plain_head`.
     """
     with seeded(0, "checks"), quiet_transformers(), _refusing(model):
         inputs = _inputs(model, 2, min(_LENGTH, longest))
@@ -47,9 +47,27 @@ def check_model(
                 require_causal(model)
             if is_lm:
                 family.has_own_loss = _adds_to_the_loss(model, inputs, family.is_bidirectional)
+            if is_lm and not family.is_bidirectional:
+                family.has_plain_head = _has_plain_head(model, inputs)
             if model.num_parameters() < _RELOADED:
                 _check_reloading(model)
     return works
+
+
+def _has_plain_head(model: Any, inputs: dict[str, Tensor]) -> bool:
+    """Whether the logits are one linear layer's output. Large ones show a cap, as in Gemma 2."""
+    layer, outputs = model.get_output_embeddings(), []
+    if type(layer) is not torch.nn.Linear:
+        return False
+
+    def enlarged(_: Any, __: Any, output: Tensor) -> Tensor:
+        outputs.append(output * (1000 / output.abs().max()))
+        return outputs[-1].clone()
+
+    with layer.register_forward_hook(enlarged):
+        logits = model(**inputs).logits
+    is_whole = len(outputs) == 1 and outputs[0].shape[:-1] == inputs["input_ids"].shape
+    return is_whole and torch.equal(outputs[0], logits)
 
 
 def _check_reloading(model: Any) -> None:

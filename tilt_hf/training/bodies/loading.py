@@ -1,6 +1,7 @@
 """Reading a checkpoint: its config, its weights and its tokenizer."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,11 +19,15 @@ from tilt_hf.data.files.splits import label
 from tilt_hf.data.tokenizers import elmo_tokenizer, read_tokenizer
 from tilt_hf.errors import TiltError, brief, require
 from tilt_hf.families import family_of, language_model_of
+from tilt_hf.families.base import build_hf_model
 from tilt_hf.hub.pull import checkpoint_files, locate
 from tilt_hf.models import ElmoConfig
-from tilt_hf.runs import RunFolder
+from tilt_hf.notes import note
+from tilt_hf.runs import RunFolder, step_of
 from tilt_hf.settings.common import ELMO
 from tilt_hf.storage import file_digest, value_digest
+from tilt_hf.training.bodies.adapters import ADAPTER, HEAD, add_lora, has_adapter, restore_adapter
+from tilt_hf.training.bodies.weights import body_digest
 from tilt_hf.training.devices import usable_gpus
 
 
@@ -38,7 +43,7 @@ class Checkpoint:
     def open(
         cls, name: str, revision: str | None = None, token: str | None = None, weights: bool = True
     ) -> "Checkpoint":
-        folder = locate(name, revision, token, weights=weights)
+        folder = _newest_checkpoint(locate(name, revision, token, weights=weights))
         is_local = Path(name).expanduser().is_dir()
         config = read_config(folder) if weights else language_model_of(read_config(folder))
         return cls(label(folder) if is_local else name, config, folder)
@@ -58,6 +63,18 @@ class Checkpoint:
         config.pop("transformers_version", None)
         files = checkpoint_files(self.folder, weights=False) if with_tokenizer else []
         return value_digest([config, [file_digest(f) for f in files if f.name != "config.json"]])
+
+
+def _newest_checkpoint(folder: Path) -> Path:
+    """A `Trainer` that was never asked to save its model leaves only `checkpoint-N` folders."""
+    saved = [
+        path for path in folder.glob("checkpoint-*") if (path / "trainer_state.json").is_file()
+    ]
+    if not saved or (folder / "config.json").exists() or RunFolder(folder).is_started:
+        return folder
+    newest = max(saved, key=step_of)
+    note(f"This is {newest.name}, the newest checkpoint in {label(folder)}.")
+    return newest
 
 
 @contextmanager
@@ -82,6 +99,10 @@ def read_config(folder: Path) -> Any:
         run.is_finished or not run.is_started,
         f"The run in {folder} is unfinished. Run its command again, or use one of its "
         "checkpoint-N folders.",
+    )
+    require(
+        (folder / "config.json").is_file() or not (folder / ADAPTER).is_file(),
+        f"{folder} holds only an adapter. Merge it into its model with peft, and save that.",
     )
     require((folder / "config.json").is_file(), f"{folder} is not a checkpoint: no config.json.")
     try:
@@ -108,6 +129,17 @@ def load_model(folder: Path, *, bare: bool = False) -> Any:
     return _loaded(model_class, folder, config)
 
 
+def load_language_model(folder: Path) -> Any:
+    """With the head that predicts words, which it must have been saved with."""
+    config = read_config(folder)
+    saved_as = (config.architectures or [""])[0]
+    require(
+        not re.search("Classification|Answering|Choice|Parsing|Probing", saved_as),
+        f"The model in {folder} is a {saved_as}, so it predicts no words. Give a language model.",
+    )
+    return _loaded(family_of(config).lm_class, folder, config)
+
+
 def _loaded(model_class: Any, folder: Path, config: Any) -> Any:
     try:
         with quiet_transformers():
@@ -126,7 +158,7 @@ def _loaded(model_class: Any, folder: Path, config: Any) -> Any:
 
 def as_saved(model: Any, checkpoint: Path | None) -> Any:
     """The model to resume into: `model`, unless the run began with other sizes in its config."""
-    if checkpoint is None or not family_of(model.config).needs_checking:
+    if checkpoint is None or has_adapter(model) or not family_of(model.config).needs_checking:
         return model
     saved = read_config(checkpoint)
     one, other = (
@@ -140,9 +172,26 @@ def as_saved(model: Any, checkpoint: Path | None) -> Any:
     return model if one == other else type(model)(saved)
 
 
+def load_adapted(folder: Path) -> Any:
+    """The classifier of a LoRA run, on the very weights that it was trained on."""
+    base = locate(json.loads((folder / ADAPTER).read_bytes())["base_model_name_or_path"])
+    body = load_model(base, bare=True)
+    require(
+        body_digest(body) == RunFolder(folder).result().results["model"]["sha256"],
+        f"The model that the adapter in {folder} was trained on has changed.",
+    )
+    head = json.loads((folder / HEAD).read_bytes())
+    head["id2label"] = {int(index): name for index, name in head["id2label"].items()}
+    config = family_of(body.config).with_overrides(problem_type=None, **head)
+    model = build_hf_model(transformers.AutoModelForSequenceClassification, config)
+    model.base_model.load_state_dict(body.state_dict(), strict=False)
+    return restore_adapter(add_lora(model, body, str(base)), folder).eval()
+
+
 def load_for_inference(folder: Path) -> tuple[Any, Any]:
     """The model, on a GPU if there is one, and its tokenizer."""
-    model = load_model(folder).to("cuda" if usable_gpus() else "cpu")
+    model = load_adapted(folder) if (folder / ADAPTER).is_file() else load_model(folder)
+    model = model.to("cuda" if usable_gpus() else "cpu")
     return model, load_tokenizer(folder)
 
 

@@ -15,11 +15,13 @@ from tilt_hf.hub.pull import locate
 from tilt_hf.runs import RunResult
 from tilt_hf.settings.controls import CONTROLS
 from tilt_hf.settings.tasks import TASKS, TaskSpec
+from tilt_hf.tokens import FIRST_WORD_ID
 from tilt_hf.training.bodies.loading import load_model, load_tokenizer
 from tilt_hf.training.bodies.parts import chosen_parameters
 from tilt_hf.training.bodies.weights import seeded
 
 Tensors = dict[str, torch.Tensor]
+_FROM_SOURCE = 0.8  # of the variance of an embedding that starts near a source word's
 
 
 def transplant(
@@ -32,6 +34,9 @@ def transplant(
     keep_embeddings: bool = False,
     parts: str | Collection[str] | None = None,
     layers: Collection[int] | None = None,
+    embedding_init: str = "random",
+    embedding_std: float | None = None,
+    initializer_range: float | None = None,
     seed: int = 0,
     revision: str | None = None,
     **config: Any,
@@ -51,6 +56,10 @@ def transplant(
         parts: Carry only `"attention"`, `"feed_forward"`, `"norms"`, `"positions"`, or modules of
             other names. The rest starts from random weights.
         layers: Carry only these layers, counted from 0.
+        embedding_init: With `"source"`, each new embedding is mostly that of a random word of
+            `model`. What a body has learned to do with its words then works on the new ones.
+        embedding_std: The standard deviation of what is random in the embeddings.
+        initializer_range: That of the other random matrices.
         seed: Seeds all that is new. One seed gives the same embeddings whatever `weights` is.
         revision: The branch, tag or commit of a Hub model.
         config: Values of the config outside the body's shape, such as `dropout`.
@@ -61,12 +70,21 @@ def transplant(
     if weights not in kinds:
         raise unknown_name("weights", weights, kinds)
     require((tokenizer is None) != (vocab_size is None), "Give a tokenizer or a vocab_size.")
+    if embedding_init not in ("random", "source"):
+        raise unknown_name("embedding_init", embedding_init, ("random", "source"))
+    from_source = embedding_init == "source"
+    require(
+        not from_source or (weights != "random" and not keep_embeddings),
+        "embedding_init source makes new embeddings from those of a pretrained model.",
+    )
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(locate(os.fspath(tokenizer), weights=False))
     if isinstance(model, PreTrainedConfig):
         model = language_model_of(model)
     if isinstance(model, str | os.PathLike):
-        model = load_model(locate(os.fspath(model), revision), bare=True)
+        model = load_model(
+            locate(os.fspath(model), revision), bare=not (keep_embeddings or from_source)
+        )
     old = model if isinstance(model, PreTrainedConfig) else model.config
     require(
         weights == "random" or model is not old,
@@ -80,7 +98,11 @@ def transplant(
     vocabulary = {"vocab_size": vocab_size} if tokenizer is None else vocabulary_of(tokenizer)
     vocabulary = family.vocabulary(vocabulary, keep_embeddings, task_class)
     with seeded(seed, "transplanted weights"):
+        if initializer_range is not None and hasattr(old, "initializer_range"):
+            config["initializer_range"] = initializer_range
         new = family.build(task_class, **vocabulary | config)
+        rescaled = None if "initializer_range" in config else initializer_range
+        family.rescale(new, rescaled, embedding_std)
     if weights != "random":
         base = model.base_model
         try:
@@ -96,7 +118,40 @@ def transplant(
             carried |= _tensors_in(base, base.get_input_embeddings())
         buffers = _stored_state(base, new.base_model) if parts is None and layers is None else {}
         family.carry(transformed(carried, weights, seed) | buffers, new)
+        if keep_embeddings and task_class.is_lm:
+            _carry_output_layer(model, new)
+        if from_source:
+            with seeded(seed, "source embeddings"):
+                _embed_near_source(model, new, embedding_std)
     return new
+
+
+def _untied_output(model: Any) -> Any:
+    layer = model.get_output_embeddings()
+    return None if layer is None or layer.weight is model.get_input_embeddings().weight else layer
+
+
+def _carry_output_layer(old: Any, new: Any) -> None:
+    if old.get_output_embeddings() is not None:
+        new.get_output_embeddings().load_state_dict(old.get_output_embeddings().state_dict())
+
+
+@torch.no_grad()
+def _embed_near_source(old: Any, new: Any, std: float | None) -> None:
+    """A word takes one source word in both the embeddings and an untied output layer."""
+    source, table = old.get_input_embeddings(), new.get_input_embeddings()
+    require(
+        isinstance(table, torch.nn.Embedding) and source.weight.shape[1] == table.weight.shape[1],
+        "embedding_init source needs word embeddings of one width in the model and in the task.",
+    )
+    require(len(source.weight) > FIRST_WORD_ID, "The model has no words to start embeddings from.")
+    words = torch.randint(FIRST_WORD_ID, len(source.weight), (len(table.weight),))
+    pairs = [(source, table, std), (_untied_output(old), _untied_output(new), None)]
+    for theirs, ours, wanted in pairs:
+        if theirs is not None and ours is not None:
+            rows = theirs.weight.cpu().float()
+            fresh = torch.randn_like(ours.weight) * (wanted or rows[FIRST_WORD_ID:].std())
+            ours.weight.copy_(_FROM_SOURCE**0.5 * rows[words] + (1 - _FROM_SOURCE) ** 0.5 * fresh)
 
 
 def require_fit(family: Family, task: TaskSpec) -> None:

@@ -75,7 +75,7 @@ class Progress:
 
     def advance(self, step: int, tokens: int) -> None:
         self._tokens += tokens
-        self._bar.update(self._task, completed=step)
+        self._bar.update(self._task, completed=step, total=self.steps)
 
     def report(self, step: int, loss: float) -> None:
         left = self.seconds / max(1, step - self._first) * (self.steps - step)

@@ -92,7 +92,11 @@ def checked_precision(
         return precision
     with seeded(0, "checks"):
         model = build().to(device_of(settings))
-    if check_model(model, family, longest, is_lm=is_lm, precision=precision):
+    works = check_model(model, family, longest, is_lm=is_lm, precision=precision)
+    family.has_plain_head &= (
+        not uses_deepspeed()
+    )  # which needs the layer to compute its own gradient
+    if works:
         return precision
     problem = f"A step of this {family.config.model_type} model fails or overflows in {precision}"
     require(settings.mixed_precision == "auto", f"{problem}. Use --mixed_precision no.")

@@ -1,28 +1,86 @@
 """The optimizer and the schedule, the same for pretraining and transfer."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from tilt_hf.settings.common import RunSettings
 
+_DECAYING = 0.4  # the share of a trapezoid in which the rate falls
 
-def build_optimizer(model: torch.nn.Module, settings: RunSettings) -> torch.optim.AdamW:
-    """AdamW over the trainable parameters. Biases and norms do not decay."""
+
+class Muon(torch.optim.Optimizer):
+    """torch's Muon for the groups that are marked `muon`, and its AdamW for the others.
+
+    It is one optimizer with one rate, since Muon's updates are scaled to the size of AdamW's.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float, **adam: Any) -> None:
+        matrices, others = ([g for g in groups if g["muon"] == kind] for kind in (True, False))
+        self.inner: dict[bool, torch.optim.Optimizer] = {
+            True: torch.optim.Muon(matrices, lr, adjust_lr_fn="match_rms_adamw"),
+        }
+        if others:
+            self.inner[False] = torch.optim.AdamW(others, lr, **adam)
+        super().__init__(groups, {"lr": lr})
+
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
+        loss = closure() if closure else None
+        for kind, inner in self.inner.items():  # loading a state replaces both of these
+            inner.param_groups = [group for group in self.param_groups if group["muon"] == kind]
+            inner.state = self.state
+            inner.step()
+        return loss
+
+
+def build_optimizer(model: torch.nn.Module, settings: RunSettings) -> torch.optim.Optimizer:
+    adam = {"betas": (settings.adam_beta1, settings.adam_beta2), "eps": settings.adam_epsilon}
+    is_muon = settings.optimizer == "muon"
+    return _optimizer(
+        model, settings.learning_rate, settings.weight_decay, is_muon, fused=True, **adam
+    )
+
+
+def muon_optimizer(
+    model: torch.nn.Module, learning_rate: float = 6e-3, weight_decay: float = 0.1
+) -> torch.optim.Optimizer:
+    """Muon for the body's matrices and AdamW for the rest, for `Trainer(optimizers=(this, None))`.
+
+    Its `learning_rate` takes the place of the one in `TrainingArguments`.
+    """
+    return _optimizer(model, learning_rate, weight_decay, True, betas=(0.9, 0.98), eps=1e-9)
+
+
+def _optimizer(
+    model: Any, rate: float, decay: float, is_muon: bool, **adam: Any
+) -> torch.optim.Optimizer:
+    """Over the trainable parameters. Biases and norms do not decay."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trainable if p.ndim > 1], "weight_decay": settings.weight_decay},
+    matrices = _body_matrices(model) if is_muon else set()
+    groups: list[dict[str, Any]] = [
+        {
+            "params": [p for p in trainable if p.ndim > 1 and id(p) not in matrices],
+            "weight_decay": decay,
+        },
         {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    betas = (settings.adam_beta1, settings.adam_beta2)
-    return torch.optim.AdamW(
-        [group for group in groups if group["params"]],
-        settings.learning_rate,
-        betas,
-        settings.adam_epsilon,
-        fused=True,
+    groups = [group for group in groups if group["params"]]
+    orthogonalised = [p for p in trainable if id(p) in matrices]
+    if not orthogonalised:
+        return torch.optim.AdamW(groups, rate, **adam)
+    groups = [group | {"muon": False} for group in groups]
+    return Muon(
+        [*groups, {"params": orthogonalised, "weight_decay": decay, "muon": True}], rate, **adam
     )
+
+
+def _body_matrices(model: Any) -> set[int]:
+    body = getattr(model, "base_model", model)
+    tables = {id(m.weight) for m in body.modules() if isinstance(m, torch.nn.Embedding)}
+    return {id(parameter) for parameter in body.parameters() if parameter.ndim == 2} - tables
 
 
 @dataclass(frozen=True)
@@ -46,6 +104,8 @@ class Schedule:
             return (done + 1) / self.warmup
         if self.kind == "noam":
             return math.sqrt(max(self.warmup, 1) / (done + 1))
+        if self.kind == "trapezoid":
+            return min(1, max(0, self.steps - done) / (_DECAYING * self.steps))
         progress = min(1, (done - self.warmup) / max(1, self.steps - self.warmup))
         if self.kind == "cosine":
             return (1 + math.cos(math.pi * progress)) / 2

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from tilt_hf.errors import TiltError, require
 from tilt_hf.runs import Checkpoints
 from tilt_hf.storage import write_json
+from tilt_hf.training.bodies.adapters import has_adapter, restore_adapter
 from tilt_hf.training.bodies.loading import quiet_transformers
 from tilt_hf.training.bodies.parts import encoder_module
 from tilt_hf.training.engine.launch import on_main
@@ -31,7 +32,9 @@ class Replica:
     def __init__(
         self, model: Any, settings: Any, device: torch.device, checkpoint: Path | None
     ) -> None:
-        if checkpoint is not None:
+        if checkpoint is not None and has_adapter(model):
+            restore_adapter(model, checkpoint)
+        elif checkpoint is not None:
             with quiet_transformers():
                 saved = type(model).from_pretrained(checkpoint, config=model.config)
             missing = model.load_state_dict(saved.state_dict(), strict=False).missing_keys

@@ -26,6 +26,11 @@ def check_deepspeed(settings: RunSettings, family: Family) -> None:
     if not uses_deepspeed():
         return
     import_extra("deepspeed", "deepspeed", "A DeepSpeed profile")
+    require(
+        settings.optimizer != "muon",
+        "Muon needs each matrix whole, and ZeRO flattens and shards them. Use DDP, or AdamW.",
+    )
+    require(not getattr(settings, "lora", None), "LoRA does not run under DeepSpeed here. Use DDP.")
     plugin = DeepSpeedPlugin()
     for section in ("optimizer", "scheduler"):
         require(

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from tilt_hf.data.batches import Batch
 from tilt_hf.families import Family
 from tilt_hf.models.packing import send
 from tilt_hf.runs import Checkpoints
 from tilt_hf.tokens import IGNORE
 from tilt_hf.training.engine.cycle import Progress, TrainingCycle
-from tilt_hf.training.engine.optimization import Schedule
 from tilt_hf.training.engine.replica import Replica
+from tilt_hf.training.pretrain.course import Course
 
 _AHEAD = 2  # updates whose batches are being made while one trains
 
@@ -34,7 +33,7 @@ class Update:
 
 
 class Loop:
-    """`batch_of(step)` is a whole update's batch. `validate(model)` gives metrics to log."""
+    """`course` gives each update's whole batch and its rate. `validate(model)` gives metrics to log."""
 
     def __init__(
         self,
@@ -43,21 +42,21 @@ class Loop:
         replica: Replica,
         family: Family,
         tokenizer: Any,
-        batch_of: Callable[[int], Batch],
+        course: Course,
         validate: Callable[[Any], dict[str, Any]],
         title: str = "Pretraining",
     ) -> None:
         self.settings, self.accelerator, self.replica = replica.settings, accelerator, replica
         self.model, self.family = replica.model.train(), family
-        self.batch_of, self.validate, steps = batch_of, validate, self.settings.max_steps
-        self.schedule = Schedule.of(self.settings, steps)
+        self.course, self.validate = course, validate
         # All that a checkpoint holds besides weights and moments: data and dropout follow the step.
         self.state: dict[str, Any] = {"step": 0, "tokens": 0, "seconds": 0.0, "history": []}
         if replica.checkpoint:
             self.state = json.loads((replica.checkpoint / "loop_state.json").read_bytes())
+        course.resume(self.state)
         self.wrapped, self.optimizer = accelerator.prepare(self.model, replica.optimizer)
         replica.begin(accelerator, self.wrapped)
-        self.progress = Progress(title, steps, self.state["step"], quiet=self.settings.quiet)
+        self.progress = Progress(title, course.steps, self.state["step"], quiet=self.settings.quiet)
         self.cycle = TrainingCycle(
             replica, checkpoints, tokenizer, self.progress, self.settings.eval_steps, self.state
         )
@@ -65,11 +64,14 @@ class Loop:
 
     def run(self) -> Iterator[dict[str, Any]]:
         """Train to the last step. Yields the validation there, and at each of `keep_steps`."""
-        kept = {*(self.settings.keep_steps or ()), self.settings.max_steps}
         with self.progress, closing(self._updates()) as updates:
             for update in updates:
                 self.step(update)
                 step = self.state["step"] = self.state["step"] + 1
+                if step == self.course.next_review(step - 1) < self.course.steps:
+                    self.progress.say(self.course.review(step, self.replica.gather()) or "")
+                    self.progress.steps = self.course.steps
+                kept = {*(self.settings.keep_steps or ()), self.course.steps}
                 due = self.cycle.end_step(step, update.tokens, validate=step in kept)
                 if due.log:
                     self._log_training(step)
@@ -82,16 +84,17 @@ class Loop:
 
     def _updates(self) -> Generator[Update, None, None]:
         with ThreadPoolExecutor(1) as pool:
-            waiting: deque[Any] = deque()
-            for step in range(self.state["step"], self.settings.max_steps):
-                waiting.append(pool.submit(self.prepare, step))
-                if len(waiting) > _AHEAD:
-                    yield waiting.popleft().result()
-            yield from (future.result() for future in waiting)
+            while (done := self.state["step"]) < self.course.steps:
+                waiting: deque[Any] = deque()
+                for step in range(done, self.course.next_review(done)):
+                    waiting.append(pool.submit(self.prepare, step))
+                    if len(waiting) > _AHEAD:
+                        yield waiting.popleft().result()
+                yield from (future.result() for future in waiting)
 
     def prepare(self, step: int) -> Update:
         """Every process builds the whole batch, so each knows the count that divides the loss."""
-        accelerator, batch = self.accelerator, self.batch_of(step)
+        accelerator, batch = self.accelerator, self.course.batch(step)
         every = accelerator.num_processes * self.settings.gradient_accumulation_steps
         parts = [
             self.family.lm_inputs(self.model, {name: t[first::every] for name, t in batch.items()})
@@ -106,7 +109,7 @@ class Loop:
         ranks = accelerator.num_processes
         self.cycle.begin_step(step, accelerator.process_index)
         for group in self.optimizer.param_groups:
-            group["lr"] = self.settings.learning_rate * self.schedule(step)
+            group["lr"] = self.course.rate(step)
 
         loss = torch.zeros((), device=device)
         for part in update.parts:

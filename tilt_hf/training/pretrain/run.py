@@ -37,6 +37,7 @@ from tilt_hf.training.engine.launch import (
     on_main,
     trackers,
 )
+from tilt_hf.training.pretrain.course import course_of
 from tilt_hf.training.pretrain.loop import Loop
 from tilt_hf.training.pretrain.setup import Setup, prepare
 from tilt_hf.training.pretrain.validation import SourceValidation
@@ -90,6 +91,7 @@ def _pretrain(settings: PretrainSettings, check: Callable[[], None] | None) -> R
     with lock_run(settings, identity, {"source": source.identity["name"]}) as folder:
         if not on_main(lambda: folder.is_finished):
             _train(setup, folder, validation, precision, log_with)
+        announce(folder.result().results.get("warnings", []))
         return folder.result()
 
 
@@ -125,7 +127,7 @@ def _train(
         replica,
         setup.family,
         tokenizer,
-        data.batch,
+        course_of(settings, data),
         validation,
         title,
     )
@@ -147,7 +149,7 @@ def _save_model(
 ) -> None:
     """Save the model as the finished run, or before the last step as a snapshot beside it."""
     step, outcome = loop.state["step"], _outcome(setup, loop, model, metrics)
-    is_last = step == setup.settings.max_steps
+    is_last = step == loop.course.steps
     place = folder.path if is_last else folder.path / f".step{PARTIAL}"
     model.save_pretrained(place)
     if setup.own_dropout:  # the run's rate is a way to train, and no part of the architecture
@@ -192,4 +194,4 @@ def _outcome(setup: Setup, loop: Loop, model: Any, metrics: dict[str, Any]) -> d
         "source_texts_sha256": source.text_digests,
         "encoder_sha256": body_digest(model),
         "command": command_for(settings, **public),
-    }
+    } | loop.course.outcome(model)

@@ -13,7 +13,7 @@ from tilt_hf.families import Family, family_of
 from tilt_hf.models import TiltConfig
 from tilt_hf.notes import note
 from tilt_hf.settings.common import ELMO
-from tilt_hf.settings.presets import Values
+from tilt_hf.settings.presets import SOURCE_RECIPES, Values
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.storage import value_digest
 from tilt_hf.training.bodies.loading import Checkpoint, load_model, quiet_transformers
@@ -34,6 +34,7 @@ class Setup:
     def build(self) -> Any:
         model = self.family.build_lm()
         if self.start is None:
+            self.family.rescale(model, self.settings.initializer_range, self.settings.embedding_std)
             return model
         if self.settings.objective == "bilm":  # its output words are the source's
             model.base_model.load_state_dict(load_model(self.start, bare=True).state_dict())
@@ -101,6 +102,8 @@ def _other_architecture(settings: PretrainSettings, name: str) -> Setup:
     weights = start and body_digest(load_model(start, bare=True))
     family = family_of(family_of(family.reshape(settings.shape())).with_overrides(settings.dropout))
 
+    if settings.source in SOURCE_RECIPES and family.max_positions and not settings.max_length:
+        settings = replace(settings, max_length=min(family.max_positions - 2, 256))
     source = source_of(settings)
     if settings.new_tokenizer:
         run = Path(settings.output_dir).expanduser()

@@ -4,19 +4,22 @@ import os
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
 
+from tilt_hf.data.files.splits import label
 from tilt_hf.data.tokenizers import reloadable
 from tilt_hf.errors import require
-from tilt_hf.notes import collecting_notes
+from tilt_hf.notes import collecting_notes, note
 from tilt_hf.runs import RunFolder, RunResult
 from tilt_hf.settings.common import command_for
 from tilt_hf.settings.identity import run_identity
 from tilt_hf.settings.transferring import COLUMNS, TransferSettings
 from tilt_hf.synthetic.own_code import import_path
-from tilt_hf.tasks.task import Task
+from tilt_hf.training.bodies.adapters import add_lora, save_model
+from tilt_hf.training.bodies.weights import seeded
 from tilt_hf.training.engine.hardware import (
     check_fits,
     checked_precision,
@@ -34,7 +37,7 @@ from tilt_hf.training.engine.launch import (
     trackers,
 )
 from tilt_hf.training.engine.zero import check_deepspeed
-from tilt_hf.training.transfer.start import Start, freezer_for, starting_point
+from tilt_hf.training.transfer.start import Start, freezer_for, require_unseen, starting_point
 from tilt_hf.training.transfer.trials import Trials
 
 
@@ -67,7 +70,10 @@ def _transfer(resolved: TransferSettings, check: Callable[[], None] | None) -> R
         check_deepspeed(resolved, start.family)
         choose_precision(resolved, start.family)  # refuses before the data is read
         task = resolved.task_spec.load_class().load(resolved, start.family, start.tokenizer)
-        _require_unseen(task, start)
+        require_unseen(task, start)
+        if start.shares_vocabulary and resolved.task_spec.trains:
+            task.keeps_embeddings = True
+            note("This is the model's own tokenizer, so its embeddings are kept.")
         if resolved.task_spec.trains:
             tokens = float(task.lengths["train"].mean())
             check_fits(resolved, partial(start.build, task, random=True), tokens)
@@ -77,6 +83,18 @@ def _transfer(resolved: TransferSettings, check: Callable[[], None] | None) -> R
         )
     if start.family.needs_checking:
         task.tokenizer = reloadable(task.tokenizer, untrained.config)
+    if resolved.lora:
+        require(
+            start.family.needs_checking,
+            "LoRA is for a Hub model. The encoders of tilt_hf are small enough to tune whole.",
+        )
+        local = Path(resolved.model).expanduser()
+        with seeded(resolved.seed, "adapter"):
+            add_lora(
+                untrained,
+                start.pretrained,
+                str(local.resolve()) if local.is_dir() else resolved.model,
+            )
     freezer, notes = freezer_for(resolved, untrained)
     if freezer is not None:
         freezer.freeze(untrained)
@@ -100,16 +118,6 @@ def _transfer(resolved: TransferSettings, check: Callable[[], None] | None) -> R
         return folder.result()
 
 
-def _require_unseen(task: Task, start: Start) -> None:
-    made, settings = start.pretraining or {}, start.settings
-    seen = {*made.get("source_files_sha256", []), *made.get("source_texts_sha256", [])}
-    require(
-        not task.held_out_files & seen,
-        f"{settings.model} was pretrained on the file that {settings.data} is scored on. Divide it "
-        "into a folder of train, valid and test files, and give that folder to both commands.",
-    )
-
-
 def _train(trials: Trials, folder: RunFolder, start: Start, notes: list[str]) -> None:
     settings, task, state = trials.settings, trials.task, PartialState()
     announce(notes)
@@ -118,7 +126,7 @@ def _train(trials: Trials, folder: RunFolder, start: Start, notes: list[str]) ->
     scores = {split: task.score(model, split) for split in task.lengths if split != "train"}
 
     def finish() -> None:
-        model.save_pretrained(folder.path)
+        save_model(model, folder.path)
         task.tokenizer.save_pretrained(folder.path)
         task.save_fingerprints(folder.path)
         metrics: dict[str, Any] = {}
@@ -130,13 +138,16 @@ def _train(trials: Trials, folder: RunFolder, start: Start, notes: list[str]) ->
             "data": task.identity["name"],
             "mixed_precision": trials.precision,
         }
+        if settings.tokenizer and Path(settings.tokenizer).expanduser().is_dir():
+            public["tokenizer"] = label(Path(settings.tokenizer).expanduser())
+        compute = best.facts["compute"]
         outcome = {
             "metrics": metrics | task.facts(),
             "learning_rate": {"chosen": best.facts["learning_rate"], "validation": by_rate},
-            "compute": best.facts["compute"],
+            "compute": compute | (task.spent(compute["tokens"]) if compute["steps"] else {}),
             "environment": environment(state.device, trials.precision, state.num_processes),
             "notes": notes,
-            "warnings": task.warnings(metrics),
+            "warnings": (start.pretraining or {}).get("warnings", []) + task.warnings(metrics),
             "embeddings": "kept" if task.keeps_embeddings else "new",
             "columns": {name: getattr(settings, name) for name in COLUMNS},
             "pretraining": start.pretraining,

@@ -4,17 +4,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilt_hf.errors import require
+from tilt_hf.errors import TiltError, require
 from tilt_hf.families import Family, family_of
+from tilt_hf.hub.pull import locate
 from tilt_hf.models import TiltConfig
 from tilt_hf.runs import RunFolder
 from tilt_hf.settings.common import ELMO
 from tilt_hf.settings.controls import BASELINES, FINAL_NORM
-from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.settings.transferring import BPE, TransferSettings
 from tilt_hf.storage import value_digest
 from tilt_hf.tasks.task import Task
 from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
-from tilt_hf.training.bodies.loading import Checkpoint, load_model
+from tilt_hf.training.bodies.loading import (
+    Checkpoint,
+    load_language_model,
+    load_model,
+    load_tokenizer,
+)
 from tilt_hf.training.bodies.parts import final_norm
 from tilt_hf.training.bodies.transplanting import body_tensors, require_fit, transformed, transplant
 from tilt_hf.training.bodies.weights import body_digest, seeded, tensor_digest
@@ -30,6 +36,7 @@ class Start:
     pretrained: Any = None  # the checkpoint's model, unless the control has no use for its weights
     identity: dict[str, Any] | None = None  # of those weights
     pretraining: dict[str, Any] | None = None  # the results of the run that made them
+    shares_vocabulary: bool = False  # whether `--tokenizer` is the checkpoint's own
 
     def build(self, task: Task, *, random: bool = False) -> Any:
         """The model at step 0. With `random`, one of its shape that reads no weights."""
@@ -46,11 +53,17 @@ class Start:
             return transplant(
                 self.family.config if random else self.pretrained,
                 task.tokenizer,
-                task=settings.task,
+                task=settings.task_spec.name,
                 weights=weights,
                 keep_embeddings=task.keeps_embeddings,
                 parts=settings.parts,
                 layers=settings.layers,
+                embedding_init=(
+                    not random and not task.keeps_embeddings and settings.embedding_init
+                )
+                or "random",
+                embedding_std=settings.embedding_std,
+                initializer_range=settings.initializer_range,
                 seed=seed,
                 dropout=settings.dropout,
                 **task.head_config(),
@@ -65,12 +78,15 @@ class Start:
 
 
 def starting_point(settings: TransferSettings) -> Start:
-    task, shape = settings.task_spec, settings.shape()
+    task, shape, named = settings.task_spec, settings.shape(), None
+    if settings.tokenizer not in (None, BPE):
+        named = load_tokenizer(
+            locate(str(settings.tokenizer), None, settings.hub_token, weights=False)
+        )
     if settings.model in BASELINES:
         masked = (settings.objective or task.objectives[0]) == "mlm"
-        start = Start(
-            settings, settings.model, family_of(TiltConfig(**shape, bidirectional=masked))
-        )
+        family = family_of(TiltConfig(**shape, bidirectional=masked))
+        start = Start(settings, settings.model, family, named)
         require_fit(start.family, task)
         return start
 
@@ -92,15 +108,37 @@ def starting_point(settings: TransferSettings) -> Start:
             f"{key} is {value}, but {settings.model} has {own.get(key)}. A checkpoint brings "
             f"its own shape, so leave {key} unset.",
         )
-    tokenizer = checkpoint.tokenizer() if task.uses_model_tokenizer or not task.trains else None
-    digest = checkpoint.digest(tokenizer is not None)
+    reads_own = named is None and (task.uses_model_tokenizer or not task.trains)
+    tokenizer = checkpoint.tokenizer() if reads_own else named
+    digest = checkpoint.digest(reads_own)
+    require(
+        task.trains or len(tokenizer or ()) <= family.config.vocab_size,
+        f"The tokenizer has more tokens than {settings.model} has embeddings, so it is not its own.",
+    )
     if not (with_weights and checkpoint.folder):
         return Start(settings, checkpoint.name, family, tokenizer, digest)
-    model = load_model(checkpoint.folder, bare=task.trains)
+    keeps = (
+        named is not None and not settings.fresh_embeddings and _has_tokenizer(checkpoint, named)
+    )
+    if not task.trains:
+        model = load_language_model(checkpoint.folder)
+    else:
+        model = load_model(
+            checkpoint.folder, bare=not (keeps or settings.embedding_init == "source")
+        )
     identity = {"name": checkpoint.name, "sha256": body_digest(model)}
     pretraining = _pretraining(RunFolder(checkpoint.folder), identity["sha256"])
     digest = value_digest([digest, tensor_digest(dict(model.named_parameters()))])
-    return Start(settings, checkpoint.name, family, tokenizer, digest, model, identity, pretraining)
+    return Start(
+        settings, checkpoint.name, family, tokenizer, digest, model, identity, pretraining, keeps
+    )
+
+
+def _has_tokenizer(checkpoint: Checkpoint, tokenizer: Any) -> bool:
+    try:
+        return bool(checkpoint.tokenizer().get_vocab() == tokenizer.get_vocab())
+    except TiltError:
+        return False
 
 
 def freezer_for(
@@ -121,3 +159,13 @@ def _pretraining(run: RunFolder, digest: str) -> dict[str, Any] | None:
     results = run.result().results if run.is_finished else {}
     made = results.get("pretraining") or results  # a frozen transfer hands its body on
     return made if made.get("encoder_sha256") == digest else None
+
+
+def require_unseen(task: Task, start: Start) -> None:
+    made, settings = start.pretraining or {}, start.settings
+    seen = {*made.get("source_files_sha256", []), *made.get("source_texts_sha256", [])}
+    require(
+        not task.held_out_files & seen,
+        f"{settings.model} was pretrained on the file that {settings.data} is scored on. Divide it "
+        "into a folder of train, valid and test files, and give that folder to both commands.",
+    )

@@ -13,6 +13,7 @@ from tilt_hf.runs import Checkpoints, RunFolder
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.storage import verify_manifest, write_json, write_manifest
 from tilt_hf.tasks.task import Task
+from tilt_hf.training.bodies.adapters import has_adapter
 from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
 from tilt_hf.training.bodies.loading import as_saved
 from tilt_hf.training.bodies.weights import parameter_counts
@@ -78,7 +79,7 @@ class Trials:
         done = folder / "done"
         if on_main(lambda: verify_manifest(done)):
             model = self.build()
-            model.load_state_dict(load_file(done / _WEIGHTS), strict=False)  # but for tied names
+            model.load_state_dict(load_file(done / _WEIGHTS), strict=False)
             return Trial(model, json.loads((done / _FACTS).read_text(encoding="utf-8")))
         folder.mkdir(exist_ok=True)
         trial = self._train(rate, folder)
@@ -87,7 +88,12 @@ class Trials:
             shutil.rmtree(done, ignore_errors=True)
             done.mkdir()
             # Copies, since cuDNN makes an LSTM's weights views of one buffer.
-            tensors = {n: t.to("cpu", copy=True) for n, t in trial.model.state_dict().items()}
+            state = trial.model.state_dict()
+            if has_adapter(trial.model):
+                state = {
+                    n: p.detach() for n, p in trial.model.named_parameters() if p.requires_grad
+                }
+            tensors = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
             save_file(tensors, done / _WEIGHTS)
             write_json(done / _FACTS, trial.facts)
             write_manifest(done)

@@ -1,0 +1,160 @@
+"""The log-probabilities that a language model gives to sequences of ids."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.utils.rnn import pad_sequence
+
+from tilt_hf.data.batches import by_length
+from tilt_hf.families import family_of
+from tilt_hf.tasks.task import evaluating, map_across_ranks
+
+Scores = list[NDArray[np.float64]]
+_BATCH_TOKENS = 2048
+_TREE_NODES = 128  # in a row, beyond those of its first sequence
+_LOGITS = 2**26  # held at once, where the batch allows
+
+
+class Query(NamedTuple):
+    """The tokens from `first` on are scored, each given those before it."""
+
+    ids: Sequence[int]
+    first: int = 1
+
+
+@dataclass
+class _Row:
+    """Inputs, as a tree of prefixes or as one sequence, and which of them predicts what."""
+
+    tokens: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+    asked: list[tuple[int, list[int], list[int]]] = field(
+        default_factory=list
+    )  # query, nodes, words
+
+
+def causal_scores(model: Any, queries: Sequence[Query]) -> Scores:
+    """A query's last token is never an input, so it may be one longer than the model's context."""
+    rows = [
+        _Row(list(ids[:-1]), [], [(index, list(range(first - 1, len(ids) - 1)), list(ids[first:]))])
+        for index, (ids, first) in enumerate(queries)
+    ]
+    return _scored(model, rows, len(queries))
+
+
+def shared_prefix_scores(model: Any, queries: Sequence[Query]) -> Scores:
+    """The same, but a prefix that several queries share is computed once.
+
+    That needs a model which follows a given attention mask and positions. It is tried on the longest
+    queries and their neighbours, and a model that then gives other numbers is scored plainly.
+    """
+    order = sorted(range(len(queries)), key=lambda index: tuple(queries[index].ids))
+    longest = max(range(len(order)), key=lambda place: len(queries[order[place]].ids))
+    sample = [queries[i] for i in (*order[max(0, longest - 2) : longest + 3], order[0], order[-1])]
+    expected = np.concatenate(causal_scores(model, sample))
+    try:
+        found = np.concatenate(
+            _scored(model, list(_trees(sample, range(len(sample)))), len(sample))
+        )
+    except Exception:  # a model that takes no such mask fails in its own way
+        found = expected + 1
+    if not np.allclose(found, expected, rtol=2e-5, atol=2e-5):
+        return causal_scores(model, queries)
+    return _scored(model, list(_trees(queries, order)), len(queries))
+
+
+def _trees(queries: Sequence[Query], order: Sequence[int]) -> Iterator[_Row]:
+    row, most = _Row(), 0
+    nodes: dict[tuple[int, int], int] = {}  # by parent and token
+    for index in order:
+        ids, first = queries[index]
+        if len(row.tokens) > most:
+            yield row
+            row, nodes = _Row(), {}
+        most = most if row.tokens else first + _TREE_NODES
+        path = [-1]
+        for token in ids[:-1]:
+            path.append(nodes.setdefault((path[-1], token), len(row.tokens)))
+            if path[-1] == len(row.tokens):
+                row.tokens.append(token)
+                row.parents.append(path[-2])
+        row.asked.append((index, path[first:], list(ids[first:])))
+    yield row
+
+
+def pseudo_scores(
+    model: Any, queries: Sequence[tuple[list[int], list[int]]], mask_id: int
+) -> Scores:
+    """Of a masked model. A query is ids, and the positions to mask one at a time."""
+    rows: list[_Row] = []
+    owners = []
+    for index, (ids, places) in enumerate(queries):
+        for place in places:
+            masked = [*ids[:place], mask_id, *ids[place + 1 :]]
+            rows.append(_Row(masked, [], [(len(rows), [place], [ids[place]])]))
+            owners.append(index)
+    flat = np.concatenate(_scored(model, rows, len(rows)))
+    return np.split(flat, np.cumsum(np.bincount(owners, minlength=len(queries)))[:-1])
+
+
+def _scored(model: Any, rows: list[_Row], count: int) -> Scores:
+    family, device = family_of(model.config), model.device
+    dense = sum(len(nodes) for row in rows for _, nodes, _ in row.asked) > 2 * len(rows)
+    budget = min(_BATCH_TOKENS, _LOGITS // model.config.vocab_size) if dense else _BATCH_TOKENS
+
+    def run(chosen: Any) -> list[tuple[int, NDArray[np.float64]]]:
+        batch = [rows[index] for index in chosen]
+        inputs = _inputs(batch, getattr(model.config, "pad_token_id", None) or 0)
+        width = inputs["input_ids"].shape[1]
+        asked = [
+            (line * width, query, nodes, own)
+            for line, row in enumerate(batch)
+            for query, nodes, own in row.asked
+        ]
+        cells = torch.tensor([start + node for start, _, nodes, _ in asked for node in nodes])
+        words = torch.tensor([word for _, _, _, own in asked for word in own], device=device)
+        places, which = (part.to(device) for part in cells.unique(return_inverse=True))
+        logits = family.logits_at(model, {k: v.to(device) for k, v in inputs.items()}, places)
+        own = logits[which, words].double()
+        peaks = logits.amax(1, keepdim=True)
+        totals = logits.sub_(peaks).exp_().sum(1).double().log() + peaks[:, 0]
+        flat = (own - totals[which]).cpu().numpy()
+        parts = np.split(flat, np.cumsum([len(nodes) for _, _, nodes, _ in asked])[:-1])
+        return [(index, part) for (_, index, _, _), part in zip(asked, parts, strict=True)]
+
+    with evaluating(model):
+        batches = by_length(np.array([len(row.tokens) for row in rows]), budget)
+        found = dict(chain.from_iterable(map_across_ranks(run, batches)))
+    return [found[index] for index in range(count)]
+
+
+def _inputs(batch: list[_Row], pad_id: int) -> dict[str, torch.Tensor]:
+    ids = [torch.tensor(row.tokens) for row in batch]
+    inputs = {"input_ids": pad_sequence(ids, batch_first=True, padding_value=pad_id)}
+    if not batch[0].parents:
+        return inputs | {"attention_mask": pad_sequence(list(map(torch.ones_like, ids)), True)}
+    width = inputs["input_ids"].shape[1]
+    sees = np.tile(np.eye(width, dtype=bool), (len(batch), 1, 1))
+    for table, row in zip(sees, batch, strict=True):
+        for node, parent in enumerate(row.parents):
+            if parent >= 0:
+                table[node] |= table[parent]
+    seen = torch.from_numpy(sees)
+    bias = torch.zeros(seen.shape).masked_fill(~seen, torch.finfo(torch.float32).min)
+    return inputs | {"attention_mask": bias[:, None], "position_ids": seen.sum(2) - 1}
+
+
+def windows(ids: Sequence[int], context: int) -> Iterator[Query]:
+    """Each token after the first, once. The last window reaches back to fill its context.
+
+    These are lm-evaluation-harness's rolling windows.
+    """
+    for done in range(1, len(ids), context):
+        end = min(done + context, len(ids))
+        start = max(0, end - context - 1)
+        yield Query(ids[start:end], done - start)

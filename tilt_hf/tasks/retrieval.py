@@ -1,0 +1,115 @@
+"""The target `retrieval`: how much a model gains from having just seen the same tokens."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from tilt_hf.data.documents.subwords import plain_ids, start_id
+from tilt_hf.errors import require
+from tilt_hf.families import Family
+from tilt_hf.seeding import Dice, Stream, below
+from tilt_hf.settings.transferring import TransferSettings
+from tilt_hf.tasks.likelihood import Query, causal_scores
+from tilt_hf.tasks.scoring import Scoring
+from tilt_hf.tasks.task import Record
+from tilt_hf.tokens import Ints
+
+RUN = 32  # random tokens, which are shown twice
+_LISTS, _LIST_LENGTH, _FEWEST_NOUNS = 200, 5, 20
+_BEFORE, _BETWEEN = "She wrote down a list of words:", " After lunch she read the list again:"
+_NOUNS = """
+apple arm army baby bag ball bank basket beach bed bell bird boat bone book bottle box bread bridge
+brother building bus cake camera captain car castle cat chair cheese church city clock cloud coat
+coffee computer corner cow cup desk doctor dog door dress egg engine farm father field finger fire
+fish flag floor flower forest garden gate glass gold grass hair hammer hat hill horse hospital hotel
+house ice island key king kitchen knife lake lamp leaf letter library lion machine map market milk
+mirror money moon mother mountain newspaper ocean office oil paper park pen piano picture plane plant
+queen radio rain ring river road rock roof rope salt sand school sheep ship shirt shoe snow soldier
+star station stone street sugar sun table teacher tower town train tree valley village wall water
+wheel window wine wolf wood
+"""
+
+
+def repeated_rows(tokenizer: Any, count: int) -> Ints:
+    """[count, 1 + 2 * RUN]: the start token, and a run of random ordinary tokens, twice."""
+    ordinary = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
+    runs = ordinary[below(Stream(0, "copy gain", width=RUN).rows(0, count), len(ordinary))]
+    return np.hstack([np.full((count, 1), start_id(tokenizer)), runs, runs])
+
+
+def copy_losses(model: Any, rows: Ints) -> Any:
+    """[rows, 2]: the mean loss on each showing, without its first token, which nothing foretells."""
+    scores = np.array(causal_scores(model, list(map(Query, rows.tolist()))))
+    return -scores.reshape(len(rows), 2, RUN)[:, :, 1:].mean(2)
+
+
+class Retrieval(Scoring):
+    """The rows are the same for every model that shares a tokenizer."""
+
+    def __init__(self, name: str, tokenizer: Any, count: int) -> None:
+        self.rows = repeated_rows(tokenizer, count)
+        nouns = _NOUNS.split()
+        pieces = plain_ids(tokenizer, [f" {noun}" for noun in nouns])
+        known = [ids for ids in pieces if tokenizer.unk_token_id not in ids]
+        self.lists = []
+        if len(known) >= _FEWEST_NOUNS:
+            dice = Dice.seeded(0, "lists")
+            self.lists = [dice.distinct(known, 2 * _LIST_LENGTH) for _ in range(count)]
+        self.frame = plain_ids(tokenizer, [_BEFORE, _BETWEEN, ",", "."])
+        self.start = start_id(tokenizer)
+        texts = (
+            self._text(both[:_LIST_LENGTH], second)[0]
+            for both in self.lists
+            for second in (both[:_LIST_LENGTH], both[_LIST_LENGTH:])
+        )
+        lengths = np.array([self.rows.shape[1], *map(len, texts)])
+        super().__init__(tokenizer, {"name": name, "examples": {"test": count}}, {"test": lengths})
+        if not self.lists:
+            self.notes.append("The tokenizer knows too few English nouns, so no lists are scored.")
+
+    @classmethod
+    def load(cls, settings: TransferSettings, family: Family, tokenizer: Any) -> Self:
+        task = cls(str(settings.data), tokenizer, settings.num_examples or _LISTS)
+        require(
+            task.longest <= (family.max_positions or task.longest),
+            f"Retrieval needs {task.longest} positions, but this model has {family.max_positions}.",
+        )
+        return task
+
+    def _text(self, *lists: list[list[int]]) -> tuple[list[int], list[list[int]]]:
+        """Its ids, and for each list the positions of its nouns after the first."""
+        *openings, comma, stop = self.frame
+        ids, places = [self.start], []
+        for opening, nouns in zip(openings, lists, strict=True):
+            ids, own = ids + opening + nouns[0], []
+            for noun in nouns[1:]:
+                own += range(len(ids + comma), len(ids + comma + noun))
+                ids += comma + noun
+            ids += stop
+            places.append(own)
+        return ids, places
+
+    def records(self, model: Any, split: str) -> list[Record]:
+        records = [{"first": a, "second": b} for a, b in copy_losses(model, self.rows).tolist()]
+        # As a control, the same second list follows a first list of other nouns.
+        texts = [
+            self._text(first, both[:_LIST_LENGTH])
+            for both in self.lists
+            for first in (both[:_LIST_LENGTH], both[_LIST_LENGTH:])
+        ]
+        scores = causal_scores(model, [Query(ids) for ids, _ in texts]) if texts else []
+        losses = [
+            [-float(row[np.array(own) - 1].sum()) for own in places]
+            for row, (_, places) in zip(scores, texts, strict=True)
+        ]
+        for record, same, other in zip(records, losses[::2], losses[1::2], strict=False):
+            record |= {"list": same[0], "repeated_list": same[1], "new_list": other[1]}
+        return records
+
+    def metrics(self, split: str, records: list[Record]) -> dict[str, Any]:
+        means = {name: float(np.mean([record[name] for record in records])) for name in records[0]}
+        metrics = {"copy_gain": means["first"] - means["second"]}
+        if self.lists:
+            metrics["repeat_loss"] = means["repeated_list"] / means["list"]
+            metrics["control_loss"] = means["new_list"] / means["list"]
+        return metrics

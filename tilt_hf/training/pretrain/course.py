@@ -1,0 +1,142 @@
+"""What each step of pretraining trains on, at what rate, and when the run ends."""
+
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from typing import Any
+
+from tilt_hf.data.batches import Batch, labelled_batch
+from tilt_hf.data.pretraining.objectives import PretrainingData
+from tilt_hf.families import family_of
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.synthetic.curriculum import Curriculum
+from tilt_hf.synthetic.language import Span
+from tilt_hf.tasks.task import evaluating
+from tilt_hf.tokens import IGNORE
+from tilt_hf.training.engine.optimization import Schedule
+
+_WAITS_AT = 0.6  # of a stage's steps, where a trapezoid's rate would begin to fall
+_CHECKS, _MOST_WAITING = 12, 3  # checks in a stage's own length, and how many such lengths
+_CHECKED_TOKENS = 8192
+
+
+def course_of(settings: PretrainSettings, data: PretrainingData) -> "Course":
+    language = getattr(data.source, "language", None)
+    if isinstance(language, Curriculum):
+        return StagedCourse(settings, language)
+    return Course(settings, data.batch)
+
+
+class Course:
+    """One schedule over one stream of batches."""
+
+    def __init__(self, settings: PretrainSettings, batch: Callable[[int], Batch]) -> None:
+        self.settings, self.batch = settings, batch
+        self.schedule = Schedule.of(settings, settings.max_steps)
+
+    def resume(self, state: dict[str, Any]) -> None:
+        """`state` is the loop's, which a checkpoint keeps."""
+
+    @property
+    def steps(self) -> int:
+        return self.settings.max_steps
+
+    def rate(self, step: int) -> float:
+        return self.settings.learning_rate * self.schedule(step)
+
+    def next_review(self, done: int) -> int:
+        """Batches may be made ahead up to this step, after which `review` may change the course."""
+        return self.steps
+
+    def review(self, done: int, model: Any) -> str | None:
+        """Returns what to tell the user, if anything."""
+        return None
+
+    def outcome(self, model: Any) -> dict[str, Any]:
+        """For the run's results."""
+        return {}
+
+
+class StagedCourse(Course):
+    """Each stage has a schedule of its own, which stands still while it waits for its lesson."""
+
+    def __init__(self, settings: PretrainSettings, curriculum: Curriculum) -> None:
+        super().__init__(settings, self._batch)
+        self.curriculum, self.stages = curriculum, curriculum.stages
+        totals = [0, *accumulate(stage.steps for stage in self.stages)]
+        ends = [round(settings.max_steps * total / totals[-1]) for total in totals]
+        self.planned = [stop - start for start, stop in pairwise(ends)]
+        self.waited = [0] * len(self.stages)
+
+    def resume(self, state: dict[str, Any]) -> None:
+        self.waited = state.setdefault("waited", self.waited)
+
+    @property
+    def steps(self) -> int:
+        return sum(self.planned) + sum(self.waited)
+
+    def _place(self, step: int) -> tuple[int, int, int]:
+        """A step's stage, its number there, and its number on that stage's schedule."""
+        for stage, (planned, waited) in enumerate(zip(self.planned, self.waited, strict=True)):
+            if step < planned + waited:
+                return stage, step, max(min(step, int(_WAITS_AT * planned)), step - waited)
+            step -= planned + waited
+        raise IndexError(step)
+
+    def _batch(self, step: int) -> Batch:
+        stage, own, scheduled = self._place(step)
+        progress = scheduled / self.planned[stage]
+        rows = self.curriculum.rows_in_a_step(stage, progress, self.settings.batch_size)
+        span = Span(self.settings.data_seed, f"train {own}", 0, rows)
+        made = self.curriculum.step_rows(stage, progress, span)
+        return labelled_batch(made.ids, made.targets)
+
+    def rate(self, step: int) -> float:
+        stage, _, scheduled = self._place(step)
+        return self.settings.learning_rate * Schedule.of(self.settings, self.planned[stage])(
+            scheduled
+        )
+
+    def _reviews(self) -> dict[int, int]:
+        """The stages that may wait, by the step after which each is next checked."""
+        starts = [0, *accumulate(map(sum, zip(self.planned, self.waited, strict=True)))]
+        return {
+            starts[k] + int(_WAITS_AT * self.planned[k]) + self.waited[k]: k
+            for k, stage in enumerate(self.stages)
+            if stage.until and self.planned[k] >= _CHECKS
+        }
+
+    def next_review(self, done: int) -> int:
+        return min([step for step in self._reviews() if step > done], default=self.steps)
+
+    def review(self, done: int, model: Any) -> str | None:
+        if (k := self._reviews().get(done)) is None:
+            return None
+        accuracy, name = self._accuracy(k, model), self.curriculum.parts[k].name
+        waits = (
+            accuracy < (self.stages[k].until or 0)
+            and self.waited[k] < _MOST_WAITING * self.planned[k]
+        )
+        self.waited[k] += waits * (self.planned[k] // _CHECKS)
+        return f"step {done:,}: {name} is {accuracy:.0%} right{', so it goes on' * waits}"
+
+    def _accuracy(self, stage: int, model: Any) -> float:
+        rows = max(1, _CHECKED_TOKENS // self.curriculum.row_length(stage, _WAITS_AT))
+        span = Span(self.settings.data_seed, "validation", 0, rows)
+        made = self.curriculum.step_rows(stage, _WAITS_AT, span, lesson=True)
+        batch = {k: v.to(model.device) for k, v in labelled_batch(made.ids, made.targets).items()}
+        with evaluating(model):
+            hits = family_of(model.config).score_tokens(model, batch)[1]
+        return float(hits[batch["labels"] != IGNORE].float().mean())
+
+    def outcome(self, model: Any) -> dict[str, Any]:
+        stages, warnings = [], []
+        for k, (stage, part) in enumerate(zip(self.stages, self.curriculum.parts, strict=True)):
+            steps, accuracy = self.planned[k] + self.waited[k], self._accuracy(k, model)
+            stages.append({"source": part.address, "steps": steps, "final_accuracy": accuracy})
+            gave_up = self.waited[k] >= _MOST_WAITING * self.planned[k] or self.planned[k] < _CHECKS
+            if stage.until and gave_up and accuracy < stage.until:
+                warnings.append(
+                    f"The model never learned the lesson {part.name}: it is {accuracy:.0%} right, "
+                    f"short of {stage.until:.0%}. Try more steps, or another learning_rate."
+                )
+        return {"stages": stages, "warnings": warnings}
