@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "CopyGainCallback": "training.warming",
+    "Curriculum": "synthetic.curriculum",
     "ElmoConfig": "models",
     "ElmoModel": "models",
     "FrozenEncoderCallback": "training.bodies.freezing",
     "Language": "synthetic.language",
     "NilmTask": "synthetic.nilm.task",
+    "Stage": "synthetic.curriculum",
     "Study": "study.study",
     "TiltConfig": "models",
     "TiltError": "errors",
@@ -31,10 +34,12 @@ _HOMES = {
     "evaluate_run": "training.evaluating",
     "load_artlang": "data.generated.builders",
     "load_nilm": "data.generated.builders",
+    "muon_optimizer": "training.engine.optimization",
     "pretrain": "training.pretrain.run",
     "push_to_hub": "hub.push_model",
     "transfer": "training.transfer.run",
     "transplant": "training.bodies.transplanting",
+    "warm_start": "training.warming",
 }
 __all__ = list(_HOMES)
 
@@ -58,13 +63,16 @@ if TYPE_CHECKING:
     )
     from tilt_hf.study.study import Study
     from tilt_hf.synthetic.contract import check_contract
+    from tilt_hf.synthetic.curriculum import Curriculum, Stage
     from tilt_hf.synthetic.language import Language
     from tilt_hf.synthetic.nilm.task import NilmTask
     from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
     from tilt_hf.training.bodies.transplanting import transplant
+    from tilt_hf.training.engine.optimization import muon_optimizer
     from tilt_hf.training.evaluating import evaluate_run
     from tilt_hf.training.pretrain.run import pretrain
     from tilt_hf.training.transfer.run import transfer
+    from tilt_hf.training.warming import CopyGainCallback, warm_start
 
 
 def __getattr__(name: str) -> Any:

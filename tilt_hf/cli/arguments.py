@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from tilt_hf.errors import TiltError
 from tilt_hf.settings.pretraining import LANGUAGE_SHAPING, PretrainSettings
 from tilt_hf.settings.schema import item_type, value_type
+from tilt_hf.synthetic.own_code import names_code
 
 Command = Callable[[argparse.Namespace], None]
 NAME_HELP = "a language or a task of `tilt-hf list`, a mixture, a .pcfg file or my_file.py:MyClass"
@@ -34,6 +35,18 @@ class Parser(argparse.ArgumentParser):
         if not self.flags:
             return super().parse_known_args(args, namespace)
         parsed, unknown = super().parse_known_args(list(map(self._respelled, args)), namespace)
+        if unknown and "--language_options" in self.flags and any(map(names_code, args)):
+            words = [
+                part
+                for word in unknown
+                for part in (word.split("=", 1) if word.startswith("--") else [word])
+            ]
+            if len(words) % 2 == 0 and all(flag.startswith("--") for flag in words[::2]):
+                own = [
+                    f"{flag[2:].replace('-', '_')}={value}"
+                    for flag, value in zip(words[::2], words[1::2], strict=True)
+                ]
+                parsed.language_options, unknown = [*(parsed.language_options or ()), *own], []
         if unknown:
             flag = unknown[0].partition("=")[0]
             close = difflib.get_close_matches(flag, self.flags, n=1)

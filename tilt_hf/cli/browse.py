@@ -33,6 +33,7 @@ def declare_list(parser: Parser) -> Command:
 
 def _list(arguments: Namespace) -> None:
     from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
+    from tilt_hf.data.files.pairs import NAMED_PAIRS
     from tilt_hf.study.builtin import BUILT_IN, title_of
     from tilt_hf.synthetic.nilm.registry import NILM_TASKS, describe_task
     from tilt_hf.synthetic.registry import LANGUAGES, get_language
@@ -45,7 +46,8 @@ def _list(arguments: Namespace) -> None:
         "Corpora on the Hub (--source)": WIKIPEDIAS
         | {name: corpus.description for name, corpus in HUB_CORPORA.items()},
         "Tasks (--task)": {name: task.description for name, task in TASKS.items()},
-        "Data (--data)": {name: data.description for name, data in NAMED_DATA.items()},
+        "Data (--data)": {name: data.description for name, data in NAMED_DATA.items()}
+        | {name: pairs.description for name, pairs in NAMED_PAIRS.items()},
         "NILM tasks (--data)": {name: describe_task(name, t) for name, t in NILM_TASKS.items()},
         "Controls (--control)": {name: one.description for name, one in CONTROLS.items()},
         "Studies (tilt-hf run)": {name: title_of(name) for name in BUILT_IN},

@@ -17,6 +17,7 @@ _COMMANDS = {
     "evaluate": train.declare_evaluate,
     "inspect": train.declare_inspect,
     "parse": train.declare_parse,
+    "warm-start": study.declare_warm_start,
     "run": study.declare_run,
     "status": study.declare_status,
     "report": study.declare_report,

@@ -125,7 +125,7 @@ def declare_export(parser: Parser) -> Command:
     parser.add_argument("name", metavar="NAME", help=NAME_HELP)
     parser.add_flag("output_dir", required=True, metavar="DIR")
     parser.add_flag(
-        "format", default="parquet", help="parquet (the default), jsonl, text or lm-eval"
+        "format", default="parquet", help="parquet (the default), jsonl, text, conllu or lm-eval"
     )
     _add_size_flags(parser)
     return _export
@@ -143,7 +143,8 @@ def _export(arguments: Namespace) -> None:
         configs = [dataset_of(name).named(name, **_dataset_settings(arguments)) for name in names]
         tasks = export_tasks(configs, Path(arguments.output_dir).expanduser())
         print(
-            f"Run these {len(tasks)} tasks with: lm_eval --include_path {shlex.quote(arguments.output_dir)} --tasks nilm"
+            f"Run these {len(tasks)} tasks with: lm_eval --include_path "
+            f"{shlex.quote(arguments.output_dir)} --tasks nilm"
         )
         return
     data = dataset_of(arguments.name).named(arguments.name, **_dataset_settings(arguments))

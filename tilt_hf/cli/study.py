@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tilt_hf
-from tilt_hf.cli.arguments import Command, Parser, add_encoding_flag
+from tilt_hf.cli.arguments import Command, Parser, add_encoding_flag, given_settings
 from tilt_hf.errors import checked_number, require
 from tilt_hf.settings.presets import PRESETS
 
@@ -169,3 +169,26 @@ def _quickstart(arguments: Namespace) -> None:
             "runs two more, for error bars and verdicts.\n"
         )
     console.print(f"The report is {page}", soft_wrap=True)
+
+
+def declare_warm_start(parser: Parser) -> Command:
+    """Find out whether a warm start pays for your decoder and your text, within a time budget."""
+    parser.add_flag(
+        "architecture", required=True, metavar="ID|PATH", help="its weights are not used"
+    )
+    parser.add_flag("data", required=True, metavar="PATH", help="a file, a folder or a Hub dataset")
+    parser.add_flag("output_dir", required=True, metavar="DIR", help="the same command resumes")
+    parser.add_flag("tokenizer", metavar="ID|PATH|bpe", help="(default: the architecture's)")
+    parser.add_flag("minutes", type=float, metavar="M", help="about how long to take (default: 30)")
+    parser.add_flag("seeds", type=int, metavar="N", help="of each arm (default: 3)")
+    parser.add_flag("workers", type=int, metavar="N", help="(default: one for each GPU, or core)")
+    parser.add_flag("text_column", metavar="NAME", help="(default: text)")
+    parser.add_flag("dry_run", action="store_true", help="only say what it would run")
+    add_encoding_flag(parser)
+    return _warm_start
+
+
+def _warm_start(arguments: Namespace) -> None:
+    from tilt_hf.study.warm_start.trial import try_warm_start
+
+    print(try_warm_start(**given_settings(arguments)))

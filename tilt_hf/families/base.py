@@ -66,7 +66,7 @@ class Family(ABC):
         return reshaped(self.config, shape)
 
     def rescale(self, model: Any, matrices: float | None, embeddings: float | None) -> None:
-        """Give random weights these standard deviations. A stock model keeps its own proportions."""
+        """Give random weights these deviations. A stock model keeps its own proportions."""
         tables = {id(m.weight): m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
         usual = getattr(self.config, "initializer_range", None)
         with torch.no_grad():

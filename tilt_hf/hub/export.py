@@ -10,14 +10,21 @@ import pyarrow as pa
 import pyarrow.parquet
 from filelock import FileLock
 
+from tilt_hf.data.files.treebank import as_conllu
 from tilt_hf.data.generated.config import Config, Shard
-from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.errors import TiltError, located, require, unknown_name
 from tilt_hf.settings.identity import comparable
 from tilt_hf.storage import atomic, read_versioned, require_no_links_out, write_json, writing_to
+from tilt_hf.synthetic.language import Language, Span
 
 FORMAT_VERSION = 1
 MANIFEST = ".tilt_hf.json"  # hidden, so that no reader of the folder takes it for data
-FORMATS = {"parquet": "parquet", "jsonl": "jsonl", "text": "txt"}  # and their suffixes
+FORMATS = {
+    "parquet": "parquet",
+    "jsonl": "jsonl",
+    "text": "txt",
+    "conllu": "conllu",
+}  # and their suffixes
 
 
 def parquet_files(data: Config) -> dict[str, Shard]:
@@ -43,6 +50,12 @@ def export(data: Config, folder: Path, format: str = "parquet") -> list[Path]:
         format != "text" or "label" not in data.features,
         f"Plain text has no place for the labels of {data.name}. Use jsonl or parquet.",
     )
+    language: Any = getattr(data, "language", None)
+    require(
+        format != "conllu" or (language is not None and language.has_trees),
+        f"{data.name} has no dependency trees. A language of your own gives them with a method "
+        "tree.",
+    )
     if format == "parquet":
         files = {name: [shard] for name, shard in parquet_files(data).items()}
     else:
@@ -56,7 +69,11 @@ def export(data: Config, folder: Path, format: str = "parquet") -> list[Path]:
                 if not (folder / name).exists():
                     with atomic(folder / name) as path, path.open("wb") as file:
                         for shard in shards:
-                            file.writelines(_encoded(data.table(shard), format))
+                            file.writelines(
+                                _trees(language, shard)
+                                if format == "conllu"
+                                else _encoded(data.table(shard), format)
+                            )
                     manifest["bytes"][name] = (folder / name).stat().st_size
                     write_json(folder / MANIFEST, manifest)
     return [folder / name for name in files]
@@ -98,3 +115,13 @@ def _encoded(table: pa.Table, format: str) -> Iterator[bytes]:
             batch["text"].to_pylist() if format == "text" else map(json.dumps, batch.to_pylist())
         )
         yield "".join(f"{line}\n" for line in lines).encode()
+
+
+def _trees(language: Language, shard: Shard) -> Iterator[bytes]:
+    """The same sentences as in any other format."""
+    span = Span(language.settings.seed, shard.split, shard.start, shard.stop)
+    for number, dice in enumerate(span.dice(), shard.start):
+        words, heads, *named = language.tree(dice)
+        relations = named[0] if named else ["dep" if head else "root" for head in heads]
+        with located(f"Tree {number} of {language.address}"):
+            yield as_conllu(f"{shard.split}-{number}", words, heads, relations).encode()

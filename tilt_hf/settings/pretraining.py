@@ -19,6 +19,7 @@ LANGUAGE_SHAPING = (
     "max_depth",
     "successors",
     "pack_length",
+    "language_options",
 )
 
 
@@ -86,6 +87,10 @@ class PretrainSettings(CorpusSettings, RunSettings):
     max_depth: int | None = setting("most pairs open at once, or a grammar's depth", identity=False)
     successors: int | None = setting("of each word of markov (default: 16)", identity=False)
     pack_length: int | None = setting("pack a language into rows of this length", identity=False)
+    language_options: tuple[str, ...] | None = setting(
+        "NAME=VALUE of those that your own language declares; --NAME VALUE works too",
+        identity=False,
+    )
     data_seed: int = setting("seed of the sentences (default: the run's seed)", low=0)
 
     perturb: str | None = setting(
@@ -114,7 +119,14 @@ class PretrainSettings(CorpusSettings, RunSettings):
 
     @classmethod
     def resolve(cls, **given: Any) -> Self:
-        """`lengths` may also be a number, or counts by length, as for `load_artlang`."""
+        """`lengths` may also be a number, or counts by length, as for `load_artlang`.
+
+        With a class as the source, any unknown name is taken for one of its options.
+        """
+        if ":" in str(given.get("source")):
+            unknown = sorted(given.keys() - {field.name for field in fields(cls)})
+            own = [f"{name}={given.pop(name)}" for name in unknown]
+            given["language_options"] = [*(given.get("language_options") or ()), *own] or None
         lengths = given.get("lengths")
         if isinstance(lengths, Mapping):
             given["lengths"] = ",".join(f"{length}:{count}" for length, count in lengths.items())

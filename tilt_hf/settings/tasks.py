@@ -185,6 +185,7 @@ PACKED_LM = register_task(
             "tokenizer",
             "pack_length",
             "train_tokens",
+            "num_examples",
             "num_documents",
             "fresh_embeddings",
         ),
@@ -309,7 +310,7 @@ LM_SCORE = register_task(
         data_format=DOCUMENTS,
         objectives=("clm",),
         trains=False,
-        own_settings=("tokenizer", "pack_length", "num_documents"),
+        own_settings=("tokenizer", "pack_length", "num_documents", "num_examples"),
         card=replace(_TEXT_CARD, metrics=("test_bits_per_byte",)),
     )
 )

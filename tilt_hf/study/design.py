@@ -1,12 +1,13 @@
 """What a study asks for, as plain values: its axes, its controls, and the arms that they make."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import product
 
 from tilt_hf.models.encoders import ENCODERS
 from tilt_hf.settings.common import ELMO, SHAPE
 from tilt_hf.settings.controls import CONTROLS, FINAL_NORM, Control
 from tilt_hf.settings.presets import Values, layered
+from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.settings.tasks import task_of
 from tilt_hf.study.plan import PUBLISHED, Arm, Claim, Target
 
@@ -28,6 +29,7 @@ class Entry:
     controls: list[str] = field(default_factory=list)  # an encoder's
     transfer: Values = field(default_factory=dict)  # an encoder's own settings for its transfers
     variants: list[Values] = field(default_factory=list)  # a target's swept values, combined
+    options: frozenset[str] = frozenset()  # the settings that a source's class declares
 
     def goes_with(self, other: "Entry") -> bool:
         pairs = (self, other), (other, self)
@@ -58,6 +60,8 @@ class Design:
 
     def pretraining_settings(self, source: str, encoder: str, variant: Values) -> Values:
         swept = {k.removeprefix(OF_PRETRAINING): v for k, v in variant.items() if "." in k}
+        known = {field.name for field in fields(PretrainSettings)} | self.sources[source].options
+        swept = {key: value for key, value in swept.items() if key in known}
         own = self.encoders[encoder].settings, self.sources[source].settings
         return layered(self.pretrain, *own, swept, self._overrides())
 

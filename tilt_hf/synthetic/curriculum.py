@@ -1,4 +1,4 @@
-"""A curriculum: languages in stages. A row's address is its stage, its step there, and its place."""
+"""Languages in stages. A row's address is its stage, its step there, and its place in the step."""
 
 from bisect import bisect
 from collections.abc import Sequence
@@ -115,7 +115,7 @@ class Curriculum(Language):
     def step_rows(
         self, stage: int, progress: float, span: Span, *, lesson: bool = False
     ) -> Sentences:
-        """The rows of `span` at that point of a stage. With `lesson`, its own targets in any case."""
+        """The rows of `span` at that point of a stage. `lesson` keeps the language's own targets."""
         language = self._language(stage, self.row_length(stage, progress))
         made = language.generate(replace(span, split=f"{span.split} of stage {stage}"))
         if made.labels is None or not (lesson or progress < self.stages[stage].lesson_share):

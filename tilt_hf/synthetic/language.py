@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -40,6 +40,7 @@ class LanguageSettings:
     successors: int | None = None
     pack_length: int | None = None
     encoding: str | None = None  # of a grammar's file
+    options: Mapping[str, Any] = field(default_factory=dict)  # those that a user's class declares
 
     def __post_init__(self) -> None:
         checked_number("vocab_size", self.vocab_size, int, 1, MAX_VOCABULARY)
@@ -65,13 +66,17 @@ class LanguageSettings:
 
     def canonical(self) -> dict[str, Any]:
         """Plain values, in the one spelling that names these settings in caches and run folders."""
-        return {
-            "vocab_size": int(self.vocab_size),
-            "lengths": spelled(self.length_counts),
-            "zipf_exponent": float(self.zipf_exponent),
-            "open_probability": float(self.open_probability),
-            "seed": int(self.seed),
-        } | {name: int(getattr(self, name)) for name in _OPTIONAL if getattr(self, name)}
+        return (
+            {
+                "vocab_size": int(self.vocab_size),
+                "lengths": spelled(self.length_counts),
+                "zipf_exponent": float(self.zipf_exponent),
+                "open_probability": float(self.open_probability),
+                "seed": int(self.seed),
+            }
+            | {name: int(getattr(self, name)) for name in _OPTIONAL if getattr(self, name)}
+            | ({"options": dict(self.options)} if self.options else {})
+        )
 
 
 @dataclass(frozen=True)
@@ -169,6 +174,8 @@ class Language:
     Attributes:
         words: The vocabulary, without special tokens. It may be a property that reads `settings`.
         settings: `vocab_size`, `seed` and the other settings of docs/languages.md.
+        options: Settings of your own, with their defaults. Flags, studies and sweeps take them, and
+            an instance has the chosen values here.
     """
 
     words: list[str]
@@ -177,15 +184,31 @@ class Language:
     address = ""  # what `--source` takes, with no local folder in it
     sha256: str | None = None  # of the user's code or grammar, if it has any
     helpers_sha256: str | None = None  # of the modules that such code imports
+    options: Mapping[str, Any] = {}
     has_labels = False  # whether it chooses its targets
     uses = frozenset({"zipf_exponent", "open_probability", "max_depth", "successors"})
 
     def __init__(self, settings: LanguageSettings) -> None:
         self.settings = settings
+        self.options = settings.options or self.options
 
     def sentence(self, dice: Dice) -> Sentence:
         """A list of words, or that and the position of each word's partner, with -1 for none."""
-        raise TiltError(f"{type(self).__name__} needs a method sentence(self, dice).")
+        require(self.has_trees, f"{type(self).__name__} needs a method sentence(self, dice).")
+        return list(self.tree(dice)[0])
+
+    def tree(self, dice: Dice) -> tuple[Sequence[Any], ...]:
+        """Instead of `sentence`: the words, their heads, and perhaps their relations.
+
+        Heads count from 1, and 0 is the root.
+        """
+        raise TiltError(
+            f"{self.address} has no dependency trees: it needs a method tree(self, dice)."
+        )
+
+    @property
+    def has_trees(self) -> bool:
+        return type(self).tree is not Language.tree
 
     def length(self, dice: Dice) -> int:
         """A length from the histogram of the settings."""

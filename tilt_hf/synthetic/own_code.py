@@ -11,7 +11,7 @@ import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from tilt_hf.errors import TiltError, require, unknown_name
@@ -77,26 +77,52 @@ def load_class(address: str) -> OwnClass:
             raise unknown_name(f"class of {home}", name, classes)
         kind = classes[name]
     public = f"./{Path(home).name}:{name}" if is_file else address
-    sources = _source_files(kind)
-    helpers = [_digests(helper_files(*source)) for source in sources]
-    digest = value_digest([name, [file_digest(file) for file, _ in sources]])
-    return OwnClass(kind, public, digest, value_digest(helpers) if any(helpers) else NO_HELPERS)
-
-
-def _source_files(kind: type) -> list[tuple[Path, str]]:
-    """The file and the module of the class and of each base, ours aside. A notebook has no file."""
-    files = []
+    digests, helpers = [], []
     for base in kind.__mro__:
         if base.__module__.partition(".")[0] in ("tilt_hf", "builtins", "abc"):
             continue
         try:
-            files.append((Path(inspect.getfile(base)).resolve(strict=True), base.__module__))
-        except (OSError, TypeError):
-            raise TiltError(
-                f"{base.__name__} is in no file, so no run could say which code made its data. "
-                "Put it in a .py file."
-            ) from None
-    return files
+            file = Path(inspect.getfile(base)).resolve(strict=True)
+        except (OSError, TypeError):  # as in a notebook
+            digests.append(value_digest(_compiled(base, base.__module__, set())))
+        else:
+            digests.append(file_digest(file))
+            helpers.append(_digests(helper_files(file, base.__module__)))
+    of_helpers = value_digest(helpers) if any(helpers) else NO_HELPERS
+    return OwnClass(kind, public, value_digest([name, digests]), of_helpers)
+
+
+def _compiled(value: Any, module: str, seen: set[int]) -> Any:
+    """What stands for the source of a class with no file: its bytecode, and the values it names."""
+    value = getattr(value, "fget", None) or getattr(value, "__func__", value)
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, _compiled(value.co_consts, module, seen)]
+    if isinstance(value, list | tuple | set | frozenset | dict):
+        items = value.items() if isinstance(value, dict) else value
+        parts = [_compiled(item, module, seen) for item in items]
+        return sorted(parts, key=str) if isinstance(value, set | frozenset) else parts
+    if not isinstance(value, type | FunctionType):
+        return re.sub(" at 0x[0-9a-f]+", "", repr(value))
+    if value.__module__ != module or id(value) in seen:
+        return value.__qualname__
+    seen.add(id(value))
+    if isinstance(value, type):
+        return _compiled(
+            {k: v for k, v in vars(value).items() if not k.startswith("__") or callable(v)},
+            module,
+            seen,
+        )
+    named = {
+        name: value.__globals__[name]
+        for name in _names(value.__code__)
+        if name in value.__globals__
+    }
+    return _compiled([value.__code__, value.__defaults__, named], module, seen)
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (one for one in code.co_consts if isinstance(one, CodeType))
+    return [*code.co_names, *(name for one in inner for name in _names(one))]
 
 
 def _digests(helpers: dict[str, Path]) -> dict[str, str]:

@@ -3,29 +3,33 @@
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from tilt_hf.errors import require, unknown_name
+from tilt_hf.errors import TiltError, checked_number, require, unknown_name
 from tilt_hf.reading import suffix
+from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.storage import value_digest
 from tilt_hf.synthetic import own_code
 from tilt_hf.synthetic.arrangements import Arrangement, CrossSerial, Flat, Nesting, Queue, Shuffle
 from tilt_hf.synthetic.combining import Mixture, Packed
 from tilt_hf.synthetic.curriculum import Copying
+from tilt_hf.synthetic.dynamics import CellularAutomata, RandomRnns
 from tilt_hf.synthetic.formal import Markov, Repetition, dyck
 from tilt_hf.synthetic.grammar import SUFFIX, Grammar
 from tilt_hf.synthetic.language import Language, LanguageSettings, config_name
 from tilt_hf.synthetic.lessons import Phrases, PreviousWord, Repeats
 from tilt_hf.synthetic.paper_languages import Bracketed, Unstructured
+from tilt_hf.synthetic.procedural import PROCEDURES, Procedural
 from tilt_hf.synthetic.samplers import LogLinear, Sampler, Uniform, Zipf
 
 DEFAULT_LANGUAGE = "zipf_nesting_dependency"
 FULL = "_full"  # the suffix of a dataset config at the paper's size
-LANGUAGE_SETTINGS = tuple(field.name for field in fields(LanguageSettings))
+LANGUAGE_SETTINGS = tuple(f.name for f in fields(LanguageSettings) if f.name != "options")
 
 _SAMPLERS: tuple[type[Sampler], ...] = (Uniform, Zipf, LogLinear)
 _ARRANGEMENTS: tuple[type[Arrangement], ...] = (Flat, Nesting)
@@ -62,10 +66,16 @@ LANGUAGES: dict[str, Callable[[LanguageSettings], Language]] = {
     "cross_serial": partial(Bracketed, Zipf, CrossSerial, "dependency"),
     "markov": Markov,
     "markov_topics": _markov_topics,
+}
+USUAL = list(LANGUAGES)  # which are published unless others are named
+LANGUAGES |= {
+    "copying": Copying,
     "previous_word": PreviousWord,
     "repeats": Repeats,
     "phrases": Phrases,
-    "copying": Copying,
+    **{f"procedural_{name}": partial(Procedural, name) for name in PROCEDURES},
+    "cellular_automata": CellularAutomata,
+    "random_rnns": RandomRnns,
 }
 
 
@@ -86,17 +96,41 @@ def mixed_parts(name: str) -> list[tuple[str, str]]:
 
 def get_language(name: str | type[Language], **settings: Any) -> Language:
     """The language `name`. A setting that is None keeps its default."""
-    for key in settings:
-        if key not in LANGUAGE_SETTINGS:
-            raise unknown_name("language setting", key, LANGUAGE_SETTINGS)
+    name, own = str(own_code.import_path(name)), {}
+    for option in settings.pop("language_options", None) or ():
+        key, _, value = option.partition("=")
+        own[key] = value
+    own |= {key: settings.pop(key) for key in list(settings) if key not in LANGUAGE_SETTINGS}
+    declared = declared_options(name) if own else {}
+    for key in own.keys() - declared.keys():
+        raise unknown_name("language setting", key, [*declared, *LANGUAGE_SETTINGS])
     given = LanguageSettings(**{key: v for key, v in settings.items() if v is not None})
-    parts = [
-        (_weight(weight), _single(part, given))
-        for weight, part in mixed_parts(str(own_code.import_path(name)))
-    ]
+    parts = [(_weight(weight), _single(part, given, own)) for weight, part in mixed_parts(name)]
     language = parts[0][1] if len(parts) == 1 else Mixture(parts, given)
     require_used(language, {key: settings.get(key) for key in ("max_depth", "successors")})
     return Packed(language, given.pack_length) if given.pack_length else language
+
+
+def declared_options(name: str) -> dict[str, Any]:
+    """The settings of the user's classes in `name`, with their defaults. It loads those classes."""
+    addresses = (part for _, part in mixed_parts(name) if own_code.is_import_path(part))
+    kinds = (own_code.load_class(address).kind for address in addresses)
+    return {key: v for kind in kinds for key, v in getattr(kind, "options", {}).items()}
+
+
+def _option(name: str, value: Any, default: Any) -> Any:
+    """`value`, which may be the text of a flag, as the type of its default."""
+    if isinstance(default, str):
+        return str(value)
+    if isinstance(default, bool):
+        require(
+            str(value).lower() in ("true", "false"), f"{name} must be true or false, not {value!r}."
+        )
+        return str(value).lower() == "true"
+    require(isinstance(default, int | float), f"The default of {name} must be a number or text.")
+    with suppress(ValueError):
+        value = type(default)(value) if isinstance(value, str) else value
+    return checked_number(name, value, type(default), -math.inf)
 
 
 def require_used(language: Language, settings: dict[str, Any]) -> None:
@@ -116,7 +150,9 @@ def _weight(text: str) -> float:
     return weight
 
 
-def _single(name: str, settings: LanguageSettings) -> Language:
+def _single(
+    name: str, settings: LanguageSettings, options: dict[str, Any] | None = None
+) -> Language:
     if (plain := name.removesuffix(FULL)) in LANGUAGES:
         language = LANGUAGES[plain](settings)
         language.identity()  # checks the lengths
@@ -128,7 +164,13 @@ def _single(name: str, settings: LanguageSettings) -> Language:
         raise unknown_name("language", name, LANGUAGES)
     own = own_code.load_class(name)
     require(issubclass(own.kind, Language), f"{name} is not a subclass of tilt_hf.Language.")
-    language = own.kind(settings)
+    defaults, given = getattr(own.kind, "options", {}), options or {}
+    for key in defaults.keys() & {field.name for field in fields(PretrainSettings)}:
+        raise TiltError(
+            f"{own.kind.__name__} cannot have the option {key}: tilt_hf has a setting of that name."
+        )
+    chosen = {key: _option(key, given.get(key, value), value) for key, value in defaults.items()}
+    language = own.kind(replace(settings, options=chosen))
     language.name = config_name(language.name or own.kind.__name__)
     language.description = language.description or own.summary
     # The class in memory may be older than its file, or depend on others, so its output counts too.

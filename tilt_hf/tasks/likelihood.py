@@ -50,8 +50,8 @@ def causal_scores(model: Any, queries: Sequence[Query]) -> Scores:
 def shared_prefix_scores(model: Any, queries: Sequence[Query]) -> Scores:
     """The same, but a prefix that several queries share is computed once.
 
-    That needs a model which follows a given attention mask and positions. It is tried on the longest
-    queries and their neighbours, and a model that then gives other numbers is scored plainly.
+    That needs a model which follows a given attention mask and positions. It is tried on a few
+    queries, the longest among them, and a model that then gives other numbers is scored plainly.
     """
     order = sorted(range(len(queries)), key=lambda index: tuple(queries[index].ids))
     longest = max(range(len(order)), key=lambda place: len(queries[order[place]].ids))

@@ -19,7 +19,7 @@ from tilt_hf.notes import note
 from tilt_hf.settings.transferring import BPE, TransferSettings
 from tilt_hf.tasks.likelihood import causal_scores, windows
 from tilt_hf.tasks.task import Record, SavedRun, Task
-from tilt_hf.tokens import IGNORE, SPLITS, Ints
+from tilt_hf.tokens import IGNORE, SPLITS, Ints, Ragged
 
 _LONGEST_CONTEXT = 4096  # by default, whatever the model allows
 _WINDOWS = 4096  # that are listed at once
@@ -47,6 +47,12 @@ class PackedText(Task):
         self.ids = {
             s: tokenized(documents, s, tokenizer, most if s == "train" else None) for s in splits
         }
+        if count := settings.num_examples:
+            self.ids |= {
+                s: Ragged(ids.values, ids.offsets[: count + 1])
+                for s, ids in self.ids.items()
+                if s != "train"
+            }
         lengths: dict[str, Ints] = {split: ids.lengths - 1 for split, ids in self.ids.items()}
         if "train" in splits:
             self.stream = self.ids["train"].values[:most]
@@ -58,7 +64,7 @@ class PackedText(Task):
             lengths["train"] = np.minimum(self.context, len(self.stream) - starts)
         identity = documents.identity | {"tokenizer_sha256": tokenizer_digest(tokenizer)}
         super().__init__(tokenizer, identity, lengths)
-        fingerprints = {split: documents.fingerprints(split) for split in splits}
+        fingerprints = {s: documents.fingerprints(s)[: len(ids)] for s, ids in self.ids.items()}
         self.check_overlap(Splits({}, identity, fingerprints, documents.held_out_files), run)
 
     @property
@@ -128,7 +134,10 @@ class PackedText(Task):
                 losses[row] -= scores.sum()
                 counts[row] += len(scores)
         columns = zip(
-            losses.tolist(), counts.tolist(), self.documents.bytes(split).tolist(), strict=True
+            losses.tolist(),
+            counts.tolist(),
+            self.documents.bytes(split)[: len(ids)].tolist(),
+            strict=True,
         )
         return [{"loss": loss, "tokens": tokens, "bytes": size} for loss, tokens, size in columns]
 
@@ -179,6 +188,7 @@ def _context(settings: TransferSettings, family: Family) -> int:
         return min(positions or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
     require(
         settings.pack_length <= (positions or math.inf),
-        f"pack_length is {settings.pack_length:,}, but this model has {positions or 0:,} positions.",
+        f"pack_length is {settings.pack_length:,}, but this model has {positions or 0:,} "
+        "positions.",
     )
     return settings.pack_length

@@ -45,7 +45,8 @@ class MinimalPairs(Scoring):
         )
         require(
             self.longest <= (family.max_positions or self.longest),
-            f"{pairs[int(lengths.argmax())].good!r:.60} has {self.longest:,} tokens, but this model "
+            f"{pairs[int(lengths.argmax())].good!r:.60} has {self.longest:,} tokens, but this "
+            "model "
             f"has {family.max_positions or 0:,} positions.",
         )
 

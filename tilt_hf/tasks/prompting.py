@@ -44,7 +44,8 @@ class Prompting(Scoring):
                 ).input_ids
                 require(
                     not any(tokenizer.unk_token_id in ids[1:] for ids in answered),
-                    f"The tokenizer cannot spell the prompt of {split} example {number}, {row.text!r:.80}.",
+                    f"The tokenizer cannot spell the prompt of {split} example {number}, "
+                    f"{row.text!r:.80}.",
                 )
                 self.queries[split] += [
                     Query(prompt + ids[len(prompt) :], len(prompt)) for ids in answered
@@ -55,7 +56,8 @@ class Prompting(Scoring):
         self.notes += notes
         require(
             self.longest <= (family.max_positions or self.longest),
-            f"A prompt has {self.longest:,} tokens, but this model has {family.max_positions or 0:,} "
+            f"A prompt has {self.longest:,} tokens, but this model has "
+            f"{family.max_positions or 0:,} "
             "positions. Use fewer shots.",
         )
 

@@ -18,15 +18,15 @@ RUN = 32  # random tokens, which are shown twice
 _LISTS, _LIST_LENGTH, _FEWEST_NOUNS = 200, 5, 20
 _BEFORE, _BETWEEN = "She wrote down a list of words:", " After lunch she read the list again:"
 _NOUNS = """
-apple arm army baby bag ball bank basket beach bed bell bird boat bone book bottle box bread bridge
-brother building bus cake camera captain car castle cat chair cheese church city clock cloud coat
-coffee computer corner cow cup desk doctor dog door dress egg engine farm father field finger fire
-fish flag floor flower forest garden gate glass gold grass hair hammer hat hill horse hospital hotel
-house ice island key king kitchen knife lake lamp leaf letter library lion machine map market milk
-mirror money moon mother mountain newspaper ocean office oil paper park pen piano picture plane plant
-queen radio rain ring river road rock roof rope salt sand school sheep ship shirt shoe snow soldier
-star station stone street sugar sun table teacher tower town train tree valley village wall water
-wheel window wine wolf wood
+apple arm army baby bag ball bank basket beach bed bell bird boat bone book bottle box bread
+bridge brother building bus cake camera captain car castle cat chair cheese church city clock
+cloud coat coffee computer corner cow cup desk doctor dog door dress egg engine farm father field
+finger fire fish flag floor flower forest garden gate glass gold grass hair hammer hat hill horse
+hospital hotel house ice island key king kitchen knife lake lamp leaf letter library lion machine
+map market milk mirror money moon mother mountain newspaper ocean office oil paper park pen piano
+picture plane plant queen radio rain ring river road rock roof rope salt sand school sheep ship
+shirt shoe snow soldier star station stone street sugar sun table teacher tower town train tree
+valley village wall water wheel window wine wolf wood
 """
 
 
@@ -38,7 +38,7 @@ def repeated_rows(tokenizer: Any, count: int) -> Ints:
 
 
 def copy_losses(model: Any, rows: Ints) -> Any:
-    """[rows, 2]: the mean loss on each showing, without its first token, which nothing foretells."""
+    """[rows, 2]: the mean loss on each showing. Its first token is left out."""
     scores = np.array(causal_scores(model, list(map(Query, rows.tolist()))))
     return -scores.reshape(len(rows), 2, RUN)[:, :, 1:].mean(2)
 
@@ -81,7 +81,8 @@ class Retrieval(Scoring):
         *openings, comma, stop = self.frame
         ids, places = [self.start], []
         for opening, nouns in zip(openings, lists, strict=True):
-            ids, own = ids + opening + nouns[0], []
+            ids += opening + nouns[0]
+            own: list[int] = []
             for noun in nouns[1:]:
                 own += range(len(ids + comma), len(ids + comma + noun))
                 ids += comma + noun

@@ -108,14 +108,7 @@ def _rescored(
     encoding: str | None,
 ) -> dict[str, Any]:
     results = folder.result().results
-    recorded = folder.record()["settings"] if folder.is_started else {}
-    for key in ("source", "data"):
-        described = results.get(key, {}).get("name")
-        for name in (recorded.get(key), described, results["settings"].get(key)):
-            require(
-                trust_code or not names_code(str(name)),
-                f"Scoring {run} would run the code of {name}. If you trust it, pass --trust_code.",
-            )
+    require_trusted(folder, trust_code, run)
     model, tokenizer = load_for_inference(folder.path)
     family = family_of(model.config)
     if family.needs_checking and model.can_generate() and not family.is_bidirectional:
@@ -126,7 +119,7 @@ def _rescored(
             f"{run} is a pretraining run, which is scored on its own source. Leave out the data, "
             "or transfer the encoder to it.",
         )
-        return SourceValidation(_pretraining_data(folder, results, family, tokenizer))(model)
+        return SourceValidation(pretraining_data(folder, results, family, tokenizer))(model)
 
     settings = _settings(TransferSettings, folder, results, {"data": results["data"]["name"]})
     given: dict[str, Any] = {
@@ -142,7 +135,19 @@ def _rescored(
     return _metrics(task, model)
 
 
-def _pretraining_data(
+def require_trusted(folder: RunFolder, trust_code: bool, name: object = "this run") -> None:
+    results = folder.result().results
+    recorded = folder.record()["settings"] if folder.is_started else {}
+    for key in ("source", "data"):
+        described = results.get(key, {}).get("name")
+        for code in (recorded.get(key), described, results["settings"].get(key)):
+            require(
+                trust_code or not names_code(str(code)),
+                f"Scoring {name} would run the code of {code}. If you trust it, pass --trust_code.",
+            )
+
+
+def pretraining_data(
     folder: RunFolder, results: dict[str, Any], family: Family, tokenizer: Any
 ) -> PretrainingData:
     source = results["source"]
@@ -153,7 +158,8 @@ def _pretraining_data(
             no_corpus: dict[str, Any] = asdict(CorpusSettings()) | {"lengths_from": None}
             settings = replace(settings, **no_corpus, lengths=source["lengths"])
         if not folder.is_started:  # its identity has every setting, and not only those in use
-            settings = replace(settings, **_unused(source))
+            options = tuple(f"{name}={value}" for name, value in source.get("options", {}).items())
+            settings = replace(settings, **_unused(source), language_options=options or None)
     data = data_for(settings, source_of(settings), family, tokenizer)
     now = comparable(data.source.identity, source)
     require(

@@ -96,7 +96,8 @@ class TextSource:
         for count, document in enumerate(one for one in found if one[1].strip()):
             if count == self.limit and split in ("train", _UNDIVIDED):
                 note(
-                    f"Only the first {count:,} documents of {self.name} are read: see num_documents."
+                    f"Only the first {count:,} documents of {self.name} are read: see "
+                    "num_documents."
                 )
                 return
             yield document
@@ -113,7 +114,7 @@ class TextSource:
 
 
 class Documents:
-    """The splits of a source. With `as_test`, one that has no splits of its own is all test data."""
+    """The splits of a source. With `as_test`, one that has none of its own is all test data."""
 
     def __init__(self, source: TextSource, *, as_test: bool = False) -> None:
         version = source.hub.version() if source.hub else ""

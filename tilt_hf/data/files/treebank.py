@@ -103,6 +103,25 @@ def read_for_parsing(path: Path, encoding: str | None = None) -> Iterator[Tree]:
                 raise TiltError(f"{path}, line {number}: {fault.args[1]}") from None
 
 
+def as_conllu(
+    name: str, words: Sequence[str], heads: Sequence[int], relations: Sequence[str]
+) -> str:
+    """One sentence, which must be a whole tree."""
+    require(
+        len(words) == len(heads) == len(relations), "each word needs one head and one relation."
+    )
+    rows = (
+        f"{index}\t{word}\t_\tX\t_\t_\t{head}\t{relation}\t_\t_"
+        for index, (word, head, relation) in enumerate(zip(words, heads, relations, strict=True), 1)
+    )
+    lines = [f"# sent_id = {name}", f"# text = {' '.join(words)}", *rows]
+    try:
+        _check_tree(_sentence(lines))
+    except _Fault as fault:
+        raise TiltError(fault.args[1]) from None
+    return "\n".join(lines) + "\n\n"
+
+
 class _Fault(Exception):
     """The index of a line in its sentence, and what is wrong there."""
 

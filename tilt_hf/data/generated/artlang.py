@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from tilt_hf.data.generated.config import Config, Shard, size_or
 from tilt_hf.synthetic.language import Language
-from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, FULL, LANGUAGES, get_language
+from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, FULL, LANGUAGES, USUAL, get_language
 from tilt_hf.tokens import FIRST_WORD_ID
 
 _SHARD_SENTENCES = 64_000
@@ -19,8 +19,9 @@ _SHARD_TOKENS = 4_000_000  # at most, so that a language of long sentences has s
 
 class LanguageConfig(Config):
     repo = "artlang"
-    usual: ClassVar = sorted(LANGUAGES, key=lambda name: name != DEFAULT_LANGUAGE)
+    usual: ClassVar = sorted(USUAL, key=lambda name: name != DEFAULT_LANGUAGE)
     names: ClassVar = [name + suffix for name in usual for suffix in ("", FULL)]
+    names += [name for name in LANGUAGES if name not in USUAL]
     about: ClassVar = {
         "title": "Artificial languages",
         "summary": "The languages of Ri & Tsuruoka (2022), for pretraining an encoder and "

@@ -38,7 +38,7 @@ from tilt_hf.study.file.nodes import Node
 from tilt_hf.study.plan import MAX_RUNS, PUBLISHED, Target, control_of
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, is_task
 from tilt_hf.synthetic.own_code import file_of, names_code
-from tilt_hf.synthetic.registry import LANGUAGES, mixed_parts
+from tilt_hf.synthetic.registry import LANGUAGES, declared_options, mixed_parts
 
 AXES = ("sources", "encoders", "targets")
 SEEDS = 5
@@ -78,6 +78,7 @@ class _Parser:
         self.top, self.trust_code = document, trust_code
         self.replacements = document["data"].mapping()
         self.replaceable: set[str] = set()
+        self.options: set[str] = set()  # that the sources' classes declare
         self.max_steps = document["max_steps"].integer(1) if document["max_steps"].value else None
 
     def design(self, preset: str) -> Design:
@@ -143,7 +144,26 @@ class _Parser:
         steps = node.get("checkpoints", self.top["checkpoints"]).integers(1)
         steps = sorted(step for step in steps if step < (self.max_steps or math.inf))
         declared = _pretraining(*BODY)
-        return self._entry("sources", name, node, declared, "checkpoints", checkpoints=steps)
+        source = self._path(node["source"])
+        node.require(
+            not source.startswith("__main__:"),
+            "a study's workers cannot load a class from a notebook. Put it in a .py file.",
+        )
+        with located(node.where):
+            options = frozenset(declared_options(source))
+        self.options |= options
+        entry = self._entry(
+            "sources",
+            name,
+            node,
+            declared,
+            "checkpoints",
+            *options,
+            checkpoints=steps,
+            options=options,
+        )
+        entry.settings.update({key: node[key].text() for key in options if node.has(key)})
+        return entry
 
     def _encoder(self, name: str, node: Node) -> Entry:
         given = node.value if isinstance(node.value, str) else name
@@ -213,9 +233,15 @@ class _Parser:
         """Every combination of the swept settings. A target's own take the place of the study's."""
         declared = {OF_PRETRAINING + key: field for key, field in _pretraining(*_NOT_SWEPT).items()}
         declared = _transfer(*_NOT_SWEPT) | declared
-        nodes = self.top["sweep"].mapping(declared) | target["sweep"].mapping(declared)
+        known = [*declared, *(OF_PRETRAINING + key for key in self.options)]
+        nodes = self.top["sweep"].mapping(known) | target["sweep"].mapping(known)
         values = {
-            key: list(dict.fromkeys(_value(item, declared[key]) for item in node.items()))
+            key: list(
+                dict.fromkeys(
+                    _value(item, declared[key]) if key in declared else item.text()
+                    for item in node.items()
+                )
+            )
             for key, node in nodes.items()
             if node.value
         }

@@ -67,7 +67,10 @@ class TargetReport:
         run, split = self.scores.results(self.ran[0])[0], self.scores.plan.split
         sizes, metrics = run["data"]["examples"], run["metrics"]
         text = f"The task {self.target.task} on {run['data']['name']}, "
-        text += f"scored on {sizes.get(split, 0):,} {split} examples."
+        count = sizes.get(split, 0)
+        if "context_length" in metrics:
+            count = min(count, run["settings"].get("num_examples") or count)
+        text += f"scored on {count:,} {split} examples."
         if self.target.of:
             text += f" The models are those that {self.target.of} trained."
         if "vocabulary_size" in metrics:

@@ -1,4 +1,4 @@
-"""LoRA, through `peft`: a classifier of which only an adapter and the new head train and are saved."""
+"""LoRA, through `peft`: only an adapter and the new head train, and only they are saved."""
 
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ _OF_THE_HEAD = ("id2label", "label2id", "data_labels", "pad_token_id")
 
 
 def add_lora(model: Any, pretrained: Any, base: str) -> Any:
-    """On each linear layer that `pretrained` has weights for. The others are new, and train whole."""
+    """On each linear layer that `pretrained` has. The others are new, and train whole."""
     peft = import_extra("peft", "lora", "LoRA")
     loaded = {name for name, _ in pretrained.base_model.named_modules()}
     prefix = f"{model.base_model_prefix}."

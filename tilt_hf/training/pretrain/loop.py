@@ -33,7 +33,7 @@ class Update:
 
 
 class Loop:
-    """`course` gives each update's whole batch and its rate. `validate(model)` gives metrics to log."""
+    """`course` gives each update's batch and rate. `validate(model)` gives metrics to log."""
 
     def __init__(
         self,

@@ -113,7 +113,8 @@ def starting_point(settings: TransferSettings) -> Start:
     digest = checkpoint.digest(reads_own)
     require(
         task.trains or len(tokenizer or ()) <= family.config.vocab_size,
-        f"The tokenizer has more tokens than {settings.model} has embeddings, so it is not its own.",
+        f"The tokenizer has more tokens than {settings.model} has embeddings, so it is not its "
+        "own.",
     )
     if not (with_weights and checkpoint.folder):
         return Start(settings, checkpoint.name, family, tokenizer, digest)

@@ -1,0 +1,302 @@
+"""Pairs, retrieval, prompts, LoRA and `inspect`."""
+
+import io
+import json
+import random
+import re
+import zipfile
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+
+from tests.helpers import MICRO, cli, interrupted_after
+from tests.stock_models import save_stock_model
+from tests.text_tools import OWN, plain_log_probabilities, save_decoder, texts, write_documents
+from tilt_hf import TiltError, evaluate_run, transfer
+from tilt_hf.cli.main import main
+from tilt_hf.data.files import pairs
+from tilt_hf.storage import value_digest
+from tilt_hf.tasks import likelihood
+from tilt_hf.tasks.retrieval import repeated_rows
+
+
+def records(run):
+    return [
+        json.loads(line)
+        for line in (run.output_dir / "test_predictions.jsonl").read_text().splitlines()
+    ]
+
+
+@pytest.mark.parametrize("kind", OWN)
+def test_shared_prefixes_give_the_plain_numbers(kind, tmp_path, monkeypatch):
+    model, generator = (
+        AutoModelForCausalLM.from_pretrained(save_decoder(kind, tmp_path / "m")),
+        random.Random(0),
+    )
+    rows = [[0, *generator.choices([1, 2, 3], k=generator.randint(2, 12))] for _ in range(60)]
+    queries = [likelihood.Query(row, 1 + number % 2) for number, row in enumerate(rows)]
+    sizes, scored = [], likelihood._scored
+    monkeypatch.setattr(
+        likelihood, "_scored", lambda m, made, n: sizes.append(len(made)) or scored(m, made, n)
+    )
+    for (ids, first), found in zip(
+        queries, likelihood.shared_prefix_scores(model, queries), strict=True
+    ):
+        np.testing.assert_allclose(
+            found, plain_log_probabilities(model, ids)[first - 1 :], atol=1e-4
+        )
+    assert (sizes[-1] < 10) == (kind not in ("mistral", "mamba", "bloom"))
+
+
+def test_pairs_by_paradigm_with_ties_and_unknown_words(tmp_path, pretrained):
+    run = pretrained()
+    rows = [
+        ("<1 1>", "1> <1", "a"),
+        ("1> <1", "<1 1>", "a"),
+        ("<2 2>", "<2 2>", "a"),
+        ("<1 1>", "<1 what", "b"),
+    ]
+    (tmp_path / "p.csv").write_text(
+        "sentence_good,sentence_bad,UID\n" + "\n".join(map(",".join, rows))
+    )
+    scored = transfer(run, tmp_path / "run", task="pairs", data=tmp_path / "p.csv")
+    assert (
+        scored.metrics
+        == evaluate_run(run, tmp_path / "p.csv", task="pairs")
+        == evaluate_run(scored)
+        == {
+            "test_accuracy": pytest.approx(1 / 6),
+            "test_pairs": 4,
+            "test_ties": 1,
+            "test_pairs_with_unknown_words": 1,
+            "test_accuracy_by_paradigm": {"a": 1 / 3, "b": 0},
+        }
+    )
+    assert "50% of the pairs are ties" in scored.results["warnings"][0]
+    ids = AutoTokenizer.from_pretrained(run.output_dir)("<1 1>").input_ids
+    expected = plain_log_probabilities(
+        AutoModelForCausalLM.from_pretrained(run.output_dir), ids
+    ).sum()
+    assert records(scored)[0]["good"] == pytest.approx(expected)
+
+
+def test_pseudo_likelihood(tmp_path):
+    folder = save_stock_model("bert", tmp_path / "bert")
+    model, tokenizer = (
+        AutoModelForMaskedLM.from_pretrained(folder),
+        AutoTokenizer.from_pretrained(folder),
+    )
+    model.save_pretrained(folder)
+    (tmp_path / "p.txt").write_text("b a\na bc d\n")
+    ids, expected = tokenizer("a bc d", return_tensors="pt").input_ids, 0
+    for place in range(1, ids.shape[1] - 1):
+        masked = ids.index_fill(1, torch.tensor(place), tokenizer.mask_token_id)
+        expected += model(masked).logits[0, place].log_softmax(0)[ids[0, place]].item()
+    run = transfer(folder, tmp_path / "run", task="pairs", data=tmp_path / "p.txt")
+    assert records(run)[0]["good"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.txt", "a\nb\nc\n", "line 3: this sentence has no partner"),
+        ("p.csv", "sentence_good,sentence_bad\na,b\nc, \n", "line 3: sentence_bad is empty"),
+        ("p.jsonl", '{"sentence_good": "a"}', "line 1 has no column 'sentence_bad'"),
+        ("p.txt", "a\nb\n", "cannot spell any pair"),
+    ],
+)
+def test_bad_pairs(name, content, message, tmp_path, pretrained):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(TiltError, match=message):
+        evaluate_run(pretrained(), tmp_path / name, task="pairs")
+
+
+def test_the_named_pairs(shared_data):
+    for name, count in (("blimp", 67_000), ("zorro", 46_000)):
+        shared_data(name)
+        found = pairs.read_pairs(name, None)[1]
+        assert len(found) == count
+    assert found[0][1:] == ("look at this purple thing .", "look at this purple things .")
+
+
+def test_named_pairs_are_downloaded_and_checked(hub, monkeypatch):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("Zorro-687/sentences/babyberta/verbs.txt", "he run\nhe runs\n")
+    hub.put("model", "ada/files", {"z.zip": content.getvalue()})
+    monkeypatch.delenv("TILT_HF_DATA", raising=False)
+    named = replace(pairs.NAMED_PAIRS["zorro"], archive=f"{hub.url}/ada/files/resolve/main/z.zip")
+    monkeypatch.setitem(pairs.NAMED_PAIRS, "zorro", named)
+    with pytest.raises(TiltError, match="does not hold the published zorro"):
+        pairs.read_pairs("zorro", None)
+    expected = [("verbs", "he runs", "he run")]
+    monkeypatch.setitem(pairs.NAMED_PAIRS, "zorro", replace(named, sha256=value_digest(expected)))
+    assert pairs.read_pairs("zorro", None)[1] == expected
+
+
+def test_retrieval_is_the_plain_one(tmp_path):
+    folder = save_decoder("llama", tmp_path / "m", 256)
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(folder),
+        AutoTokenizer.from_pretrained(folder),
+    )
+    run = transfer(folder, tmp_path / "run", task="retrieval", num_examples=3)
+    scores = np.array(
+        [plain_log_probabilities(model, row) for row in repeated_rows(tokenizer, 3).tolist()]
+    )
+    assert run.metrics["test_copy_gain"] == pytest.approx(
+        scores[:, 33:].mean() - scores[:, 1:32].mean(), abs=1e-5
+    )
+    from tilt_hf.tasks.retrieval import Retrieval
+
+    task = Retrieval("lists", tokenizer, 3)
+    ids, places = task._text(*[task.lists[0][:5]] * 2)
+    nouns = re.fullmatch(r".*words: (.*)\. After .* again: \1\.", tokenizer.decode(ids))[1].split(
+        ", "
+    )
+    assert [tokenizer.decode([ids[p] for p in own]).split() for own in places] == [nouns[1:]] * 2
+    assert records(run)[0]["repeated_list"] == pytest.approx(
+        -plain_log_probabilities(model, ids)[np.array(places[1]) - 1].sum()
+    )
+
+
+@pytest.mark.slow
+def test_the_harness_gives_the_same_numbers(tmp_path):
+    from lm_eval import simple_evaluate
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    short = save_decoder("gpt2", tmp_path / "short")
+    requests = [Instance("loglikelihood_rolling", {}, (text,), 0) for text in texts(20)]
+    nats = -sum(HFLM(str(short), device="cpu").loglikelihood_rolling(requests))
+    found = evaluate_run(short, write_documents(tmp_path / "t.jsonl", texts(20)), task="lm")
+    assert found["test_tokens"] > 20 * 32  # so documents are longer than the context
+    assert found["test_bits_per_byte"] == pytest.approx(
+        nats / np.log(2) / len("".join(texts(20)).encode()), rel=1e-6
+    )
+
+    sizes = ["--num_sentences=10", "--num_held_out=12"]
+    assert (
+        main(["export", "nilm", "--format=lm-eval", f"--output_dir={tmp_path / 'made'}", *sizes])
+        == 0
+    )
+    manager = TaskManager(
+        include_path=str((tmp_path / "made").rename(tmp_path / "tasks")), include_defaults=False
+    )
+    model = save_decoder("llama", tmp_path / "long", 1024)
+    for shots, data, task in (
+        (0, "median", "median"),
+        (3, "palindrome_hard", "palindrome_hard"),
+        (2, "anagram_hard", "anagram_hard_long"),
+    ):
+        theirs = simple_evaluate(
+            HFLM(str(model), device="cpu"),
+            tasks=[f"nilm_{task}"],
+            num_fewshot=shots,
+            task_manager=manager,
+        )
+        run = transfer(
+            model, tmp_path / task, task="prompt", data=data, shots=shots, num_examples=12
+        )
+        split = "test_long" if task.endswith("long") else "test"
+        assert run.metrics[f"{split}_accuracy"] == theirs["results"][f"nilm_{task}"]["acc,none"]
+        lines = (run.output_dir / f"{split}_predictions.jsonl").read_text().splitlines()
+        expected = [
+            [one[0] for one in sample["filtered_resps"]]
+            for sample in theirs["samples"][f"nilm_{task}"]
+        ]
+        np.testing.assert_allclose(
+            [json.loads(line)["log_probabilities"] for line in lines], expected, atol=1e-3
+        )
+
+
+def test_a_prompt_that_does_not_fit(tmp_path):
+    with pytest.raises(TiltError, match="Use fewer shots"):
+        evaluate_run(
+            save_decoder("gpt2", tmp_path / "m"), "parity", task="prompt", shots=5, num_examples=2
+        )
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+def test_lora_saves_only_the_adapter_and_resumes(kind, tmp_path, monkeypatch):
+    base = save_stock_model(kind, tmp_path / "base")
+    settings = MICRO | {
+        "task": "classify",
+        "data": "parity",
+        "train_size": 32,
+        "lora": True,
+        "save_steps": 5,
+    }
+    with interrupted_after(5):
+        transfer(base, tmp_path / "cut", **settings)
+    cut, run = (transfer(base, tmp_path / name, **settings) for name in ("cut", "whole"))
+    files = {path.name: path.read_bytes() for path in run.output_dir.glob("*.safetensors")}
+    assert files == {
+        "adapter_model.safetensors": (cut.output_dir / "adapter_model.safetensors").read_bytes()
+    }
+    assert evaluate_run(run) == pytest.approx({k: v for k, v in run.metrics.items()}, abs=1e-9)
+
+    monkeypatch.chdir(run.output_dir)
+    exec(
+        re.search("```python\n(.*?)```", (run.output_dir / "README.md").read_text(), re.S)[1],
+        scope := {},
+    )
+    from tilt_hf.training.bodies.loading import load_adapted
+
+    inputs = scope["tokenizer"]("a b b a", return_tensors="pt")
+    torch.testing.assert_close(load_adapted(run.output_dir)(**inputs).logits, scope["logits"])
+    assert any(p.any() for name, p in scope["model"].named_parameters() if "lora_B" in name)
+
+
+def test_inspect_finds_a_head_that_was_built_by_hand(tmp_path):
+    """Head 1 of layer 1 is made to look one place back, and head 0 to add nothing."""
+    folder = save_decoder("gpt2", tmp_path / "m", 128)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    with torch.no_grad():
+        angles = torch.arange(128.0)[:, None] * torch.tensor([2.2, 0.9, 0.31, 0.05])
+        model.transformer.wpe.weight.copy_(
+            1e3 * torch.cat([angles.cos(), angles.sin(), -angles.cos(), -angles.sin()], 1)
+        )
+        attention, step = model.transformer.h[1].attn, angles[1]
+        back = torch.cat(
+            [
+                torch.cat([step.cos().diag(), -step.sin().diag()], 1),
+                torch.cat([step.sin().diag(), step.cos().diag()], 1),
+            ]
+        )
+        attention.c_attn.weight[:, 8:16] = attention.c_attn.weight[:, 24:32] = 0
+        attention.c_attn.weight[:8, 8:16], attention.c_attn.weight[:8, 24:32] = (
+            10 * back,
+            10 * torch.eye(8),
+        )
+        attention.c_proj.weight[:8] = 0
+    model.save_pretrained(folder)
+    assert (
+        "previous token: head 1.1 puts 100%"
+        in cli("inspect", folder, "--output_dir", tmp_path / "out").stdout
+    )
+    found = json.loads((tmp_path / "out/heads.json").read_text())
+    assert [head["loss_without"] == found["loss"] for head in found["heads"]] == [
+        False,
+        False,
+        True,
+        False,
+    ]
+    assert max(head["induction"] for head in found["heads"]) < 0.2
+
+
+@pytest.mark.parametrize("objective", ["clm", "mlm"])
+def test_inspect_a_pretraining_run(objective, tmp_path, pretrained):
+    assert (
+        main(
+            ["inspect", str(pretrained(objective=objective).output_dir), f"--output_dir={tmp_path}"]
+        )
+        == 0
+    )
+    found = json.loads((tmp_path / "heads.json").read_text())
+    assert (found["loss_measured_on"], len(found["heads"])) == ("its own source", 4)
+    assert all(0 < head["partner"] < 1 for head in found["heads"])
+    assert main(["inspect", str(pretrained("lstm").output_dir), f"--output_dir={tmp_path}"]) == 2

@@ -1,0 +1,58 @@
+"""Documents, and tiny language models that read them."""
+
+import json
+import random
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tilt_hf.data.documents.store import Documents, TextSource
+from tilt_hf.data.documents.subwords import trained_bpe
+
+WORDS = "the a cat dog sees likes big small café 猫 naïve and , . 12 yes no".split()  # noqa: SIM905
+SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+OWN = {
+    "gpt2": {},
+    "llama": {"intermediate_size": 32},
+    "gpt_neox": {"intermediate_size": 32},
+    "gemma2": {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8}
+    | {"final_logit_softcapping": 2.0},
+    "mistral": {"intermediate_size": 32, "num_key_value_heads": 2, "sliding_window": 4},
+    "mamba": {},
+    "bloom": {},
+}
+
+
+def texts(count, seed=0):
+    generator = random.Random(seed)
+    return [
+        " ".join(generator.choices(WORDS, k=generator.randint(1, 60))) + "\n" * (n % 2)
+        for n in range(count)
+    ]
+
+
+def write_documents(path, documents):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    return path
+
+
+def save_decoder(kind, folder, positions=32):
+    """With weights large enough that it has opinions."""
+    folder.mkdir(parents=True)
+    file = write_documents(folder / "corpus.jsonl", texts(40))
+    tokenizer = trained_bpe(Documents(TextSource.find(str(file), "text", None, None)), 280)
+    file.unlink()
+    ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "vocab_size": len(tokenizer)}
+    config = AutoConfig.for_model(
+        kind, max_position_embeddings=positions, initializer_range=0.3, **SHAPE, **ids, **OWN[kind]
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def plain_log_probabilities(model, ids):
+    logits = model(torch.tensor([ids[:-1]])).logits[0].double()
+    return logits.log_softmax(1)[range(len(ids) - 1), ids[1:]].numpy()

@@ -1,0 +1,252 @@
+"""Curricula in the loop, Muon, the scales of initialisation, and `warm_start`."""
+
+import copy
+import json
+
+import pandas as pd
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+from tests.helpers import (
+    MICRO_PRETRAIN,
+    MICRO_SHAPE,
+    assert_same_weights,
+    history,
+    interrupted_after,
+    weights,
+)
+from tests.text_tools import save_decoder, texts, write_documents
+from tilt_hf import (
+    CopyGainCallback,
+    Curriculum,
+    Stage,
+    TiltError,
+    evaluate_run,
+    muon_optimizer,
+    pretrain,
+    transplant,
+    warm_start,
+)
+from tilt_hf.cli.main import main
+from tilt_hf.study.warm_start.verdict import ARMS, judge_warm_start
+
+
+class Waiting(Curriculum):
+    stages = (Stage("repeats", 24, 8, until=0.99), Stage("phrases", 6, (8, 16)))
+
+
+class Easy(Curriculum):
+    stages = (Stage("previous_word", 60, 8, until=0.6), Stage("phrases", 1, 8))
+
+
+def test_a_stage_waits_resumes_and_says_that_it_never_learned(tmp_path):
+    settings = MICRO_PRETRAIN | {
+        "max_steps": 30,
+        "save_steps": 20,
+        "logging_steps": 1,
+        "optimizer": "muon",
+    }
+    with interrupted_after(40):
+        pretrain(Waiting, tmp_path / "cut", **settings)
+    cut, whole = (pretrain(Waiting, tmp_path / name, **settings) for name in ("cut", "whole"))
+    assert_same_weights(cut, whole)
+    assert [stage["steps"] for stage in whole.results["stages"]] == [96, 6]
+    assert "never learned the lesson repeats" in whole.results["warnings"][0]
+    rates = history(whole, "learning_rate")
+    assert len(set(rates[14:87])) == 1
+    assert rates[95] < rates[96] / 5
+    assert evaluate_run(whole, trust_code=True) == whole.metrics
+
+
+def test_a_stage_goes_on_only_until_it_is_learned(tmp_path):
+    settings = MICRO_PRETRAIN | {
+        "max_steps": 61,
+        "hidden_size": 32,
+        "vocab_size": 4,
+        "learning_rate": 3e-3,
+    }
+    results = pretrain(Easy, tmp_path, lr_scheduler_type="trapezoid", **settings).results
+    assert 60 < results["stages"][0]["steps"] < 240
+    assert (results["stages"][0]["final_accuracy"] > 0.6, results["warnings"]) == (True, [])
+
+
+def test_a_lesson_needs_a_causal_model(tmp_path):
+    with pytest.raises(TiltError, match="chooses which words"):
+        pretrain("repeats", tmp_path, objective="mlm", **MICRO_PRETRAIN)
+
+
+def test_muon_is_torchs_two_optimizers(tmp_path):
+    ours = AutoModelForCausalLM.from_pretrained(save_decoder("gpt_neox", tmp_path / "m"))
+    plain, ids = copy.deepcopy(ours), torch.randint(200, (2, 9))
+    body = [p for name, p in plain.named_parameters() if ".layers." in name and p.ndim == 2]
+    rest = [
+        {"params": [p], "weight_decay": 0.1 * (p.ndim > 1)}
+        for p in plain.parameters()
+        if not any(p is q for q in body)
+    ]
+    two = [
+        torch.optim.Muon(body, 6e-3, 0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, 6e-3, (0.9, 0.98), 1e-9),
+    ]
+    one = muon_optimizer(ours)
+    for _ in range(3):
+        for model, optimizers in ((ours, [one]), (plain, two)):
+            model.zero_grad()
+            model(ids, labels=ids).loss.backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        state, one = one.state_dict(), muon_optimizer(ours)
+        one.load_state_dict(state)
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["ours", "llama"])
+def test_the_scales_of_initialisation(kind, tmp_path):
+    shape = (
+        MICRO_SHAPE
+        if kind == "ours"
+        else {"architecture": save_decoder(kind, tmp_path / "m", 128), "word_tokenizer": True}
+    )
+    scales = {"initializer_range": 0.05, "embedding_std": 0.5}
+    settings = MICRO_PRETRAIN | shape | scales | {"learning_rate": 1e-9, "vocab_size": 200}
+    run = pretrain("zipf", tmp_path / "run", **settings)
+    new = transplant(run, vocab_size=300, weights="random", **scales)
+    for name, tensor in (*weights(run).items(), *new.named_parameters()):
+        if tensor.ndim == 2:
+            assert tensor.std().item() == pytest.approx(0.5 if "embed" in name else 0.05, rel=0.15)
+
+
+def test_a_new_word_starts_near_one_source_word_in_both_tables(tmp_path):
+    folder = save_decoder("gpt_neox", tmp_path / "m")
+    old = AutoModelForCausalLM.from_pretrained(folder)
+    tables = [old.get_input_embeddings().weight, old.get_output_embeddings().weight]
+    with torch.no_grad():
+        for table in tables:  # four source words, far apart
+            table.copy_(torch.randn(4, 16).repeat(70, 1))
+    new = transplant(old, vocab_size=2000, embedding_init="source", seed=1)
+    made = [new.get_input_embeddings().weight, new.get_output_embeddings().weight]
+    words = torch.cdist(made[0], 0.8**0.5 * tables[0][:4]).argmin(1)
+    for table, rows in zip(tables, made, strict=True):
+        assert (rows - 0.8**0.5 * table[words]).std().item() == pytest.approx(
+            0.2**0.5 * table.std().item(), rel=0.05
+        )
+    shuffled = transplant(old, vocab_size=2000, embedding_init="source", seed=1, weights="shuffled")
+    assert torch.equal(shuffled.get_input_embeddings().weight, made[0])
+
+
+def test_warm_start_is_their_model_and_is_cached_pushed_and_pulled(tmp_path, hub, monkeypatch):
+    folder = save_decoder("gpt2", tmp_path / "m", 128)
+    config, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    state = torch.get_rng_state()
+    model = warm_start(config, tokenizer, max_steps=16, quiet=True, push_to="ada/lessons")
+    assert torch.equal(state, torch.get_rng_state())
+    assert (type(model).__name__, model.config.to_dict(), model.training) == (
+        "GPT2LMHeadModel",
+        config.to_dict(),
+        True,
+    )
+
+    monkeypatch.setattr("tilt_hf.training.warming.pretrain", None)
+    for again in (
+        warm_start(folder, folder, max_steps=16),
+        warm_start(model, tokenizer, lessons="ada/lessons"),
+    ):
+        torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+    config.activation_function = "relu"
+    with pytest.raises(TiltError, match="another activation_function"):
+        warm_start(config, tokenizer, lessons="ada/lessons")
+
+    arguments = TrainingArguments(tmp_path / "out", max_steps=2, logging_steps=1, save_steps=1)
+    rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 2
+    trainer = Trainer(
+        model,
+        arguments,
+        train_dataset=rows,
+        optimizers=(muon_optimizer(model), None),
+        callbacks=[CopyGainCallback(tokenizer)],
+    )
+    trainer.train()
+    trainer.save_model(tmp_path / "saved")
+    found = evaluate_run(tmp_path / "saved", task="retrieval", tokenizer=folder, num_examples=16)
+    assert trainer.state.log_history[1]["copy_gain"] == pytest.approx(
+        found["test_copy_gain"], abs=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("warm", "others", "answer", "words"),
+    [
+        (
+            [1.90, 1.91, 1.92],
+            (2.0, 2.0, 2.0),
+            "Yes",
+            "ahead at the same total compute too. Shuffling",
+        ),
+        ([1.90, 1.91, 1.92], (2.0, 1.8, 1.8), "Yes", "scratch does as well when"),
+        ([2.05, 2.06, 2.07], (2.0, 2.0, 2.0), "No", "gains nothing"),
+        ([1.90, 2.00, 2.05], (2.0, 2.0, 2.0), "Cannot tell in this time", "within the noise"),
+    ],
+)
+def test_the_verdict(warm, others, answer, words):
+    scores = [warm, *([mean - 0.01, mean, mean + 0.01] for mean in others)]
+    table = pd.DataFrame(
+        {
+            "source": source,
+            "encoder": encoder,
+            "target": target,
+            "test_bits_per_byte": score,
+            "test_copy_gain": 0.0,
+        }
+        for (source, encoder), own in zip(ARMS.values(), scores, strict=True)
+        for score in own
+        for target in ("text", "retrieval")
+    )
+    verdict, facts = judge_warm_start(table)
+    assert (facts["answer"], words in verdict) == (answer, True)
+
+
+def test_the_command(tmp_path, monkeypatch, in_process, capsys):
+    from tilt_hf.settings.presets import SOURCE_RECIPES
+
+    monkeypatch.setitem(SOURCE_RECIPES["copying"], "max_steps", 16)
+    for module in ("budget", "trial"):
+        monkeypatch.setattr(f"tilt_hf.study.warm_start.{module}.FEWEST_STEPS", 4)
+    model, data = (
+        save_decoder("llama", tmp_path / "m", 128),
+        write_documents(tmp_path / "t.jsonl", texts(25)),
+    )
+    command = [
+        "warm-start",
+        f"--architecture={model}",
+        f"--data={data}",
+        f"--output_dir={tmp_path / 'out'}",
+        "--seeds=2",
+    ]
+    assert main([*command, "--minutes=0.01"]) == 0
+    assert "Nothing was run" in capsys.readouterr().out
+    assert not (tmp_path / "out").exists()
+
+    assert main(command) == 0
+    said = capsys.readouterr()
+    assert said.err.index("The plan for ./m") < said.err.index("runs to do")
+    assert (
+        len(
+            json.loads((tmp_path / "out/verdict.json").read_text())["arms"]["shuffled"][
+                "test_bits_per_byte"
+            ]
+        )
+        == 2
+    )
+    best = tmp_path / "out/best_model"
+    assert (
+        AutoTokenizer.from_pretrained(best).get_vocab()
+        == AutoTokenizer.from_pretrained(model).get_vocab()
+    )
+    assert (
+        AutoModelForCausalLM.from_pretrained(best).num_parameters()
+        == AutoModelForCausalLM.from_pretrained(model).num_parameters()
+    )
+    assert main(command) == 0
+    assert capsys.readouterr().out == said.out
+    assert main([*command, "--minutes=9"]) == 2

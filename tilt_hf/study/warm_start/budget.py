@@ -1,0 +1,107 @@
+"""How much training fits in the time that the user has, from a few timed steps of each kind."""
+
+import logging
+import math
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilt_hf import pretrain, transfer
+from tilt_hf.data.documents.store import Documents, TextSource
+from tilt_hf.settings.presets import SOURCE_RECIPES, Values
+from tilt_hf.study.executors.local import worker_environments
+from tilt_hf.training.warming import LESSONS
+
+CANDIDATES = 3  # settings that each of the two arms tries
+ROWS = 8  # in a batch
+FEWEST_STEPS = 100  # below which no comparison is worth running
+_MOST_EPOCHS = 4
+_HELD_OUT_BYTES = 150_000  # that are scored, of each split
+_TIMED_LESSONS, _TIMED_STEPS = 32, 6
+VALIDATIONS = 4  # of each run in the comparison, for its curve
+
+
+@dataclass(frozen=True)
+class Budget:
+    steps: int  # of each run on the text
+    extra_steps: int  # that the lessons' FLOP would buy
+    tokens: int  # distinct ones that each run trains on
+    all_tokens: int
+    held_out: int  # documents that are scored
+    minutes: float  # that it should take
+    workers: int
+
+
+def plan_budget(
+    lessons: Values, text: Values, minutes: float, seeds: int, workers: int | None
+) -> Budget:
+    """`lessons` and `text` are the settings of the two kinds of run."""
+    began, environments, threads = (
+        time.monotonic(),
+        worker_environments(workers),
+        torch.get_num_threads(),
+    )
+    documents = Documents(
+        TextSource.find(text["data"], text.get("text_column", "text"), text.get("encoding"), None)
+    )
+    sizes = documents.bytes(documents.splits[-1]).cumsum()
+    held_out = int(np.searchsorted(sizes, _HELD_OUT_BYTES)) + 1
+    logger = logging.getLogger("tilt_hf")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # the notes of a few steps are not those of the runs
+    torch.set_num_threads(int(environments[0]["OMP_NUM_THREADS"]))
+    try:
+        with tempfile.TemporaryDirectory(prefix="tilt_hf-") as scratch:
+            taught, trained, overhead = _timed(
+                Path(scratch), lessons, text | {"num_examples": held_out}
+            )
+    finally:
+        torch.set_num_threads(threads)
+        logger.setLevel(level)
+
+    per_step, scale = (
+        ROWS * text["pack_length"],
+        SOURCE_RECIPES[LESSONS]["max_steps"] / _TIMED_LESSONS,
+    )
+    step = trained["seconds"] / trained["steps"]
+    flop = scale * taught["tokens"] * taught["multiplied_parameters"]
+    extra = math.ceil(flop / trained["multiplied_parameters"] / per_step)
+    runs, compared = 2 * CANDIDATES + 4 * seeds, 4 * seeds
+    fixed = (seeds + 1) * (scale * taught["seconds"] + 5) + seeds * extra * step
+    fixed += overhead * (runs + compared * VALIDATIONS / 3)  # the timed run scored three times
+    spent = time.monotonic() - began
+    room = (60 * minutes - spent) * len(environments) - fixed
+    available = trained["training_rows"] * text["pack_length"]
+    steps = max(FEWEST_STEPS, min(int(room / runs / step), _MOST_EPOCHS * available // per_step))
+    seconds = spent + (fixed + runs * steps * step) / len(environments)
+    return Budget(
+        steps,
+        extra,
+        min(available, steps * per_step),
+        available,
+        held_out,
+        seconds / 60,
+        len(environments),
+    )
+
+
+def _timed(scratch: Path, lessons: Values, text: Values) -> tuple[Any, Any, float]:
+    """The compute of a short run of each kind, and a transfer's seconds outside its steps."""
+    run = pretrain(
+        LESSONS,
+        scratch / "lessons",
+        max_steps=_TIMED_LESSONS,
+        eval_steps=10**6,
+        quiet=True,
+        **lessons,
+    )
+    short = text | {"quiet": True, "embedding_init": "source"}
+    transfer(run, scratch / "first", max_steps=1, **short | {"num_examples": 1})  # fills the caches
+    began = time.monotonic()
+    trained = transfer(run, scratch / "text", max_steps=_TIMED_STEPS, **short).results["compute"]
+    return run.results["compute"], trained, time.monotonic() - began - trained["seconds"]

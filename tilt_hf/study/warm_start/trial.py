@@ -1,0 +1,243 @@
+"""Two studies in one folder: each arm is tuned on validation, and then compared on new seeds."""
+
+import json
+import shutil
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tilt_hf.errors import TiltError, checked_number, require
+from tilt_hf.families import family_of
+from tilt_hf.settings.identity import differences
+from tilt_hf.settings.presets import Values
+from tilt_hf.settings.transferring import BPE
+from tilt_hf.storage import read_versioned, write_json, write_text, writing_to
+from tilt_hf.study.folder import FAILED
+from tilt_hf.study.study import Study
+from tilt_hf.study.warm_start.budget import (
+    CANDIDATES,
+    FEWEST_STEPS,
+    ROWS,
+    VALIDATIONS,
+    Budget,
+    plan_budget,
+)
+from tilt_hf.study.warm_start.verdict import ARMS, UNDECIDED, draw_curves, judge_warm_start
+from tilt_hf.training.bodies.loading import Checkpoint
+from tilt_hf.training.warming import LESSONS, lesson_settings, width_factor
+
+FORMAT_VERSION = 1
+_PLAN, _TUNING_SEED, _PACK_LENGTH = "plan.json", 100, 256
+# At width 128: the rate, and for scratch the deviations of its matrices and of its embeddings.
+_WARM = ((3e-3,), (6e-3,), (1.2e-2,))
+_SCRATCH = ((6e-3, 0.04, 0.14), (1.2e-2, 0.04, 0.14), (8e-3, 0.02, 0.05))
+_TUNED = ("learning_rate", "initializer_range", "embedding_std")
+
+
+def try_warm_start(
+    architecture: str,
+    data: str,
+    output_dir: str,
+    *,
+    tokenizer: str | None = None,
+    minutes: float = 30,
+    seeds: int = 3,
+    workers: int | None = None,
+    dry_run: bool = False,
+    **reading: Any,
+) -> str:
+    """Returns the verdict. `reading` is `text_column` and `encoding`."""
+    checked_number("minutes", minutes, float, 0.01)
+    checked_number("seeds", seeds, int, 2, _TUNING_SEED)
+    folder, checkpoint = Path(output_dir).expanduser(), Checkpoint.open(architecture, weights=False)
+    config, family = checkpoint.config, family_of(checkpoint.config)
+    require(
+        family.needs_checking and not family.is_bidirectional,
+        f"warm-start is for the causal models of transformers, and {config.model_type} is not one.",
+    )
+    if tokenizer is None:
+        try:
+            checkpoint.tokenizer()
+        except TiltError as error:
+            raise TiltError(
+                f"{architecture} has no tokenizer. Name one with --tokenizer, or give --tokenizer "
+                f"{BPE}."
+            ) from error
+    lessons = lesson_settings(config) | {"architecture": _absolute(architecture)}
+    text = {"data": _absolute(data), "tokenizer": _absolute(tokenizer or architecture), **reading}
+    text |= {"vocab_size": config.vocab_size} if tokenizer == BPE else {}
+    text |= {
+        "pack_length": min(_PACK_LENGTH, family.max_positions or _PACK_LENGTH),
+        "batch_size": ROWS,
+    }
+    text |= {"task": "lm", "freeze_encoder": False, "optimizer": "muon", "patience": 0}
+
+    budget = _budget(folder, lessons, text, minutes, seeds, workers)
+    _say(_announcement(budget, checkpoint.name, text, seeds))
+    if budget.steps == FEWEST_STEPS and budget.minutes > 1.2 * minutes:
+        return (
+            f"{UNDECIDED}: even the smallest useful comparison takes about {budget.minutes:.0f} "
+            "minutes "
+            "on this machine. Nothing was run. Give more --minutes, or a smaller model."
+        )
+    if dry_run:
+        return "Nothing was run. The same command without --dry_run starts it."
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        asked = _asked(lessons, text, minutes, seeds)
+        write_json(
+            folder / _PLAN,
+            {"format_version": FORMAT_VERSION, "asked": asked, "budget": asdict(budget)},
+        )
+    text |= {"max_steps": budget.steps, "eval_steps": budget.steps, "num_examples": budget.held_out}
+    text |= {"train_tokens": budget.tokens} if budget.tokens < budget.all_tokens else {}
+
+    chosen = _tune(folder / "tuning", lessons, text, width_factor(config), workers)
+    _say("\n".join(f"Chosen for {arm}: {json.dumps(values)}" for arm, values in chosen.items()))
+    chosen["longer"] = chosen["scratch"] | {"max_steps": budget.steps + budget.extra_steps}
+    text["eval_steps"] = -(-budget.steps // VALIDATIONS)
+    study = _run(_comparison(lessons, text, chosen, seeds), folder / "comparison", workers)
+    return _conclude(study, folder, budget)
+
+
+def _absolute(name: str) -> str:
+    path = Path(name).expanduser()
+    return str(path.resolve()) if name != BPE and path.exists() else name
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _asked(lessons: Values, text: Values, minutes: float, seeds: int) -> Values:
+    names = {key: text.get(key) for key in ("data", "tokenizer", "text_column", "encoding")}
+    return names | {"architecture": lessons["architecture"], "minutes": minutes, "seeds": seeds}
+
+
+def _budget(
+    folder: Path, lessons: Values, text: Values, minutes: float, seeds: int, workers: int | None
+) -> Budget:
+    """The folder's own if it has one, so that the same command goes on with the same runs."""
+    if not (folder / _PLAN).is_file():
+        require(
+            not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
+            f"{folder} is not empty. Use a new or empty output_dir.",
+        )
+        _say("Reading the text, and timing a few steps.")
+        return plan_budget(lessons, text, minutes, seeds, workers)
+    stored = read_versioned(folder / _PLAN, FORMAT_VERSION)
+    changes = "; ".join(differences(stored["asked"], _asked(lessons, text, minutes, seeds)))
+    require(not changes, f"{folder} holds another comparison: {changes}. Use another output_dir.")
+    return Budget(**stored["budget"])
+
+
+def _announcement(budget: Budget, name: str, text: Values, seeds: int) -> str:
+    passes = budget.steps * ROWS * text["pack_length"] / budget.tokens
+    return (
+        f"The plan for {name}, in about {budget.minutes:.0f} minutes with {budget.workers} "
+        "workers:\n"
+        f"  Each run trains for {budget.steps:,} steps under Muon: {passes:.1f} passes over "
+        f"{budget.tokens:,} of your {budget.all_tokens:,} training tokens.\n"
+        f"  1. The warm start and scratch each try {CANDIDATES} settings, and keep the best on "
+        "validation.\n"
+        f"  2. With {seeds} new seeds each: the warm start, its body shuffled, scratch, and "
+        "scratch for "
+        f"{budget.extra_steps:,} more steps, which is the same total compute."
+    )
+
+
+def _encoder(lessons: Values, is_warm: bool, transfer: Values, shuffled: bool = False) -> Values:
+    if is_warm:
+        own = {
+            "controls": ["shuffled"] if shuffled else False,
+            "transfer": transfer | {"embedding_init": "source"},
+        }
+        return lessons | own
+    return {
+        "architecture": lessons["architecture"],
+        "sources": [],
+        "controls": ["scratch"],
+        "transfer": transfer,
+    }
+
+
+def _run(described: Values, folder: Path, workers: int | None, may_diverge: bool = False) -> Study:
+    study = Study(described | {"preset": "small", "sources": [LESSONS]}, folder)
+    failed = study.run(workers=workers)[FAILED]
+    report = study.report()
+    require(
+        may_diverge or not failed,
+        f"{failed} runs failed, so there is no verdict. {report} says why.",
+    )
+    return study
+
+
+def _tune(
+    folder: Path, lessons: Values, text: Values, factor: float, workers: int | None
+) -> dict[str, Values]:
+    candidates = {
+        f"{arm} {number}": {
+            key: round(value * factor, 6) for key, value in zip(_TUNED, values, strict=False)
+        }
+        for arm, grid in (("warm", _WARM), ("scratch", _SCRATCH))
+        for number, values in enumerate(grid, 1)
+    }
+    described = {
+        "title": "Tuning the warm start and scratch",
+        "split": "validation",
+        "seeds": [_TUNING_SEED],
+        "encoders": {
+            name: _encoder(lessons, name.startswith("warm"), own)
+            for name, own in candidates.items()
+        },
+        "targets": {"text": text},
+    }
+    table, chosen = _run(described, folder, workers, may_diverge=True).results(), {}
+    for arm in ("warm", "scratch"):
+        own = table[table["encoder"].str.startswith(arm) & (table["state"] == "done")]
+        require(len(own), f"Every {arm} run failed. The report in {folder} says why.")
+        chosen[arm] = candidates[own.loc[own["validation_loss"].idxmin(), "encoder"]]
+    return chosen
+
+
+def _comparison(lessons: Values, text: Values, chosen: dict[str, Values], seeds: int) -> Values:
+    warm, *others = ({"source": source, "encoder": encoder} for source, encoder in ARMS.values())
+    return {
+        "title": "Does a warm start pay?",
+        "seeds": seeds,
+        "encoders": {
+            name: _encoder(lessons, name == "warm", own, shuffled=True)
+            for name, own in chosen.items()
+        },
+        "targets": {"text": text, "retrieval": {"of": "text"}},
+        "claims": {
+            f"against {name}": {"all": {"better": warm, "than": other, "target": "text"}}
+            for name, other in zip(list(ARMS)[1:], others, strict=True)
+        },
+    }
+
+
+def _conclude(study: Study, folder: Path, budget: Budget) -> str:
+    table = study.results()
+    verdict, facts = judge_warm_start(table)
+    trained = table[table["target"] == "text"]
+    best = trained.loc[trained["validation_loss"].idxmin()]
+    shutil.copytree(folder / "comparison" / best["run"], folder / "best_model", dirs_exist_ok=True)
+    draw_curves(folder / "comparison", folder / "curves")
+    if budget.tokens < budget.all_tokens:
+        verdict += (
+            f"\nThis holds for {budget.tokens:,} of your {budget.all_tokens:,} tokens. With more "
+            "text "
+            "the gain may shrink."
+        )
+    arm = next(name for name, names in ARMS.items() if names == (best["source"], best["encoder"]))
+    write_json(
+        folder / "verdict.json", {"format_version": FORMAT_VERSION} | facts | {"best_arm": arm}
+    )
+    write_text(folder / "verdict.txt", verdict + "\n")
+    return (
+        f"{verdict}\nThe best model on validation, of the arm {arm}, is in "
+        f"{folder / 'best_model'}. "
+        f"The curves are in {folder / 'curves.png'}."
+    )

@@ -1,0 +1,110 @@
+"""From the scores of the four arms to an answer in plain words, and their curves."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from tilt_hf.figures import COLOURS, save, styled
+from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.analysis.statistics import Difference, half_interval
+from tilt_hf.study.folder import StudyFolder
+
+# The source and the encoder of each arm, in the study.
+ARMS = {
+    "warm start": ("copying", "warm"),
+    "scratch": ("scratch", "scratch"),
+    "shuffled": ("shuffled/copying", "warm"),
+    "scratch, same compute": ("scratch", "longer"),
+}
+UNDECIDED = "Cannot tell in this time"
+_NEGLIGIBLE = 0.0025  # of scratch's bits per byte
+_LOOKS = ((COLOURS[0], "-"), ("#000000", "-"), (COLOURS[1], ":"), ("#8C8C8C", "--"))
+
+
+def judge_warm_start(table: pd.DataFrame) -> tuple[str, dict[str, Any]]:
+    """The verdict, and its figures. `table` is the study's results."""
+
+    def column(arm: str, target: str, name: str) -> list[float]:
+        own = (table["source"] == ARMS[arm][0]) & (table["encoder"] == ARMS[arm][1])
+        return table[own & (table["target"] == target)][name].tolist()
+
+    scores = {arm: column(arm, "text", "test_bits_per_byte") for arm in ARMS}
+    lines = [f"  {'':22}  bits per byte     copy gain  the warm start less this (95% interval)"]
+    facts: dict[str, Any] = {}
+    for arm, own in scores.items():
+        gain = fmean(column(arm, "retrieval", "test_copy_gain"))
+        facts[arm] = {"test_bits_per_byte": own, "copy_gain": gain}
+        line = f"  {arm:22}  {fmean(own):.4f} ± {half_interval(own) or 0:.4f}  {gain:10.2f}"
+        if arm != "warm start" and (gap := Difference.welch(scores["warm start"], own)):
+            facts[arm]["difference"] = [gap.estimate, *gap.interval]
+            line += "  {:+.4f} ({:+.4f} to {:+.4f})".format(*facts[arm]["difference"])
+        lines.append(line)
+
+    def against(arm: str) -> str:
+        _, low, high = facts[arm].get("difference", (0, -np.inf, np.inf))
+        return (
+            "better"
+            if high < 0
+            else "no better"
+            if low > -_NEGLIGIBLE * fmean(scores[arm])
+            else "unclear"
+        )
+
+    answer = {"better": "Yes", "no better": "No", "unclear": UNDECIDED}[against("scratch")]
+    said = {
+        "Yes": "Yes: on this text the warm start beats a tuned model from scratch.",
+        "No": "No: on this text the warm start gains nothing worth having over a tuned model from "
+        "scratch.",
+        UNDECIDED: f"{UNDECIDED}: the gap to scratch is within the noise of the seeds. Give more "
+        "--seeds.",
+    }[answer]
+    if answer == "Yes":
+        said += {
+            "better": " It is ahead at the same total compute too.",
+            "no better": " But scratch does as well when it trains for the same total compute.",
+            "unclear": " At the same total compute, the gap is within the noise.",
+        }[against("scratch, same compute")]
+        said += {
+            "better": " Shuffling the body loses it, so the gain is what the lessons taught.",
+            "no better": " A shuffled body does as well, so the gain is the scale of the weights.",
+            "unclear": " Whether it needs more than the scale of the weights is unclear.",
+        }[against("shuffled")]
+    return "\n".join([said, *lines]), {"answer": answer, "arms": facts}
+
+
+@styled()
+def draw_curves(study: Path, stem: Path) -> None:
+    """Each seed's validation loss by real tokens, all arms on one panel."""
+    folder = StudyFolder(study)
+    scores, figure = Scores(folder, folder.plan()), Figure(figsize=(6.4, 3.8))
+    axes = figure.subplots()
+    for (name, names), (colour, line) in zip(ARMS.items(), _LOOKS, strict=True):
+        cells = [
+            c
+            for c in scores.plan.cells
+            if c.arm[:3] == (*names, "text") and c.run in scores.records
+        ]
+        for number, cell in enumerate(cells):
+            tokens, losses = zip(*scores.records[cell.run]["curve"], strict=True)
+            label = name if number == 0 else None
+            axes.plot(
+                tokens,
+                losses,
+                line,
+                color=colour,
+                linewidth=1,
+                marker=".",
+                markersize=4,
+                label=label,
+            )
+    axes.set(xlabel="real tokens trained on", ylabel="validation loss (nats a token)")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(True, axis="y")
+    axes.legend(title="one line for each seed", alignment="left")
+    for suffix in (".png", ".pdf"):
+        save(figure, stem.with_suffix(suffix))

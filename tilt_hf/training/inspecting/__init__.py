@@ -1,0 +1,1 @@
+"""`tilt-hf inspect`: what each attention head does."""

@@ -1,0 +1,150 @@
+"""`warm_start`: a user's own decoder, taught to copy from its context before it sees real text."""
+
+import copy
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from transformers import PreTrainedConfig, PreTrainedModel, TrainerCallback
+
+from tilt_hf.data.tokenizers import vocabulary_of
+from tilt_hf.errors import require
+from tilt_hf.families import family_of, language_model_of
+from tilt_hf.hub.pull import locate
+from tilt_hf.hub.push_model import push_to_hub
+from tilt_hf.runs import RunFolder
+from tilt_hf.settings.common import MACHINE
+from tilt_hf.settings.presets import SOURCE_RECIPES, Values
+from tilt_hf.storage import cache_folder, value_digest
+from tilt_hf.synthetic.registry import get_language
+from tilt_hf.tasks.retrieval import copy_losses, repeated_rows
+from tilt_hf.training.bodies.loading import Checkpoint, load_language_model, load_tokenizer
+from tilt_hf.training.bodies.transplanting import transplant
+from tilt_hf.training.bodies.weights import seeded
+from tilt_hf.training.engine.hardware import process_count
+from tilt_hf.training.pretrain.run import pretrain
+
+LESSONS = "copying"
+_TUNED_WIDTH = 128  # at which the recipes were chosen
+_NOT_THE_BODY = (
+    "vocab_size",
+    "_name_or_path",
+    "architectures",
+    "dtype",
+    "transformers_version",
+    "use_cache",
+)
+
+
+def width_factor(config: Any) -> float:
+    """Wider layers add up more inputs, so their weights and their rates are this much smaller."""
+    return min(1.0, _TUNED_WIDTH / config.hidden_size) ** 0.5
+
+
+def lesson_settings(config: Any) -> Values:
+    recipe, factor = SOURCE_RECIPES[LESSONS], width_factor(config)
+    return {
+        name: round(recipe[name] * factor, 6)
+        for name in ("learning_rate", "initializer_range", "embedding_std")
+    }
+
+
+def warm_start(
+    model: PreTrainedConfig | PreTrainedModel | str | os.PathLike[str],
+    tokenizer: Any,
+    *,
+    seed: int = 0,
+    lessons: str | os.PathLike[str] | None = None,
+    push_to: str | None = None,
+    **settings: Any,
+) -> Any:
+    """A new stock decoder with `model`'s config, which has learned to copy from its context.
+
+    Train it with `muon_optimizer`: AdamW soon undoes the lessons. They are trained once for each
+    shape and seed, and then come from the cache.
+
+    Args:
+        model: A config, a model, its folder or its Hub id. Its weights are not used.
+        tokenizer: The one that you will train with, its folder or its Hub id.
+        seed: Of the lessons and of the new embeddings.
+        lessons: The folder or Hub id of finished lessons, instead of the cache.
+        push_to: A Hub id to publish the lessons under, for `lessons` on another machine.
+        settings: Those of `pretrain`, such as `max_steps` or `quiet`.
+    """
+    if isinstance(model, str | os.PathLike):
+        model = Checkpoint.open(os.fspath(model), weights=False).config
+    config = copy.deepcopy(
+        language_model_of(model if isinstance(model, PreTrainedConfig) else model.config)
+    )
+    family = family_of(config)
+    require(
+        family.needs_checking and not family.is_bidirectional,
+        f"warm_start is for the causal models of transformers, and {config.model_type} is not one.",
+    )
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(locate(os.fspath(tokenizer), weights=False))
+    if not 0 <= config.vocab_size - len(tokenizer) <= config.vocab_size // 20:  # but for spare rows
+        config.update(family.with_ids_in_range(vocabulary_of(tokenizer)))
+
+    folder = locate(os.fspath(lessons)) if lessons else _cached_lessons(config, seed, settings)
+    taught = load_language_model(folder)
+    theirs, ours = _body_of(config), _body_of(taught.config)
+    differing = sorted(name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name])
+    require(
+        not differing,
+        f"The lessons in {lessons or folder} are for a model with another {', '.join(differing)}.",
+    )
+    for warning in RunFolder(folder).result().results.get("warnings", []):
+        logging.getLogger(__name__).warning(warning)
+    if push_to:
+        push_to_hub(folder, push_to)
+    warm = transplant(taught, vocab_size=config.vocab_size, embedding_init="source", seed=seed)
+    with seeded(seed, "warm start"):
+        new = family_of(config).build_lm()
+    new.load_state_dict(warm.state_dict())
+    return new
+
+
+def _body_of(config: Any) -> Values:
+    values = config.to_dict()
+    return {
+        k: v for k, v in values.items() if k not in _NOT_THE_BODY and not k.endswith("_token_id")
+    }
+
+
+def _cached_lessons(config: Any, seed: int, settings: Values) -> Path:
+    settings = lesson_settings(config) | settings | {"seed": seed}
+    recipe = SOURCE_RECIPES[LESSONS] | {k: v for k, v in settings.items() if k not in MACHINE}
+    rows = get_language(LESSONS, vocab_size=recipe["vocab_size"]).full_identity()
+    home = cache_folder("lessons", value_digest([_body_of(config), recipe, rows])[:32])
+    with FileLock(home / ".lock"):
+        if not RunFolder(home / "run").is_finished:
+            require(
+                process_count() == 1,
+                "The lessons for this model are not in the cache yet. Call warm_start once in a "
+                "single process, and then launch several.",
+            )
+            if not (home / "architecture/config.json").is_file():
+                config.save_pretrained(home / "architecture")
+            with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+                pretrain(LESSONS, home / "run", architecture=home / "architecture", **settings)
+    return home / "run"
+
+
+class CopyGainCallback(TrainerCallback):
+    """Adds `copy_gain` to each entry of a `Trainer`'s log: whether the model still copies.
+
+    It is the fall in loss, in nats, on a second showing of 32 random tokens. A warm model keeps
+    about 2, and one that has lost the lessons has about 0.
+    """
+
+    def __init__(self, tokenizer: Any, rows: int = 16) -> None:
+        self.rows = repeated_rows(tokenizer, rows)
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        first, second = copy_losses(kwargs["model"], self.rows).mean(0)
+        for entry in (kwargs["logs"], *state.log_history[-1:]):
+            entry["copy_gain"] = float(first - second)
