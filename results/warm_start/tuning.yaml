@@ -6,7 +6,10 @@ question: >
 preset: small
 split: validation
 seeds: [100]
-sources: [copying]
+sources:
+  copying: {targets: [warm, warm_adamw]}
+  small_embeddings: {source: copying, embedding_std: 0.07, targets: other_lessons}
+  half_length: {source: copying, max_steps: 800, targets: other_lessons}
 encoders:
   warm: {architecture: ./llama, controls: false, transfer: {embedding_init: source}}
   scratch: {architecture: ./llama, sources: [], controls: scratch}
@@ -25,3 +28,7 @@ targets:
   scratch_small_embeddings: {<<: *text, encoders: scratch, embedding_std: 0.05, sweep: {learning_rate: [8e-3]}}
   scratch_large_embeddings: {<<: *text, encoders: scratch, embedding_std: 0.3, sweep: {learning_rate: [8e-3]}}
   warm_adamw: {<<: *text, optimizer: adamw, warmup_steps: 0.2, sweep: {learning_rate: [3e-3]}}
+  scratch_tiny_embeddings: {<<: *text, encoders: scratch, embedding_std: 0.02, sweep: {learning_rate: [8e-3]}}
+  scratch_small_matrices:
+    {<<: *text, encoders: scratch, initializer_range: 0.02, embedding_std: 0.05, sweep: {learning_rate: [8e-3]}}
+  other_lessons: {<<: *text, sweep: {learning_rate: [7e-3]}}

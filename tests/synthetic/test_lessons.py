@@ -152,7 +152,8 @@ class Chain(Language):
     options = {"size": 3, "bias": 0.5}
 
     def tree(self, dice):
-        words = ["a" if dice.chance(self.options["bias"]) else "b" for _ in range(self.options["size"])]
+        size, bias = self.options["size"], self.options["bias"]
+        words = ["a" if dice.chance(bias) else "b" for _ in range(size)]
         return words, range(len(words))
 """
 

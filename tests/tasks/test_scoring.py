@@ -237,7 +237,7 @@ def test_lora_saves_only_the_adapter_and_resumes(kind, tmp_path, monkeypatch):
     assert files == {
         "adapter_model.safetensors": (cut.output_dir / "adapter_model.safetensors").read_bytes()
     }
-    assert evaluate_run(run) == pytest.approx({k: v for k, v in run.metrics.items()}, abs=1e-9)
+    assert evaluate_run(run) == pytest.approx(run.metrics, abs=1e-9)
 
     monkeypatch.chdir(run.output_dir)
     exec(

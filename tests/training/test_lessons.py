@@ -37,7 +37,7 @@ class Waiting(Curriculum):
 
 
 class Easy(Curriculum):
-    stages = (Stage("previous_word", 60, 8, until=0.6), Stage("phrases", 1, 8))
+    stages = (Stage("previous_word", 60, 8, until=0.95), Stage("phrases", 1, 8))
 
 
 def test_a_stage_waits_resumes_and_says_that_it_never_learned(tmp_path):
@@ -68,7 +68,7 @@ def test_a_stage_goes_on_only_until_it_is_learned(tmp_path):
     }
     results = pretrain(Easy, tmp_path, lr_scheduler_type="trapezoid", **settings).results
     assert 60 < results["stages"][0]["steps"] < 240
-    assert (results["stages"][0]["final_accuracy"] > 0.6, results["warnings"]) == (True, [])
+    assert (results["stages"][0]["final_accuracy"] > 0.9, results["warnings"]) == (True, [])
 
 
 def test_a_lesson_needs_a_causal_model(tmp_path):

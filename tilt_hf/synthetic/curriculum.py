@@ -115,7 +115,7 @@ class Curriculum(Language):
     def step_rows(
         self, stage: int, progress: float, span: Span, *, lesson: bool = False
     ) -> Sentences:
-        """The rows of `span` at that point of a stage. `lesson` keeps the language's own targets."""
+        """The rows of `span` at that point of a stage. `lesson` keeps its own targets."""
         language = self._language(stage, self.row_length(stage, progress))
         made = language.generate(replace(span, split=f"{span.split} of stage {stage}"))
         if made.labels is None or not (lesson or progress < self.stages[stage].lesson_share):

@@ -46,7 +46,7 @@ def copy_losses(model: Any, rows: Ints) -> Any:
 class Retrieval(Scoring):
     """The rows are the same for every model that shares a tokenizer."""
 
-    def __init__(self, name: str, tokenizer: Any, count: int) -> None:
+    def __init__(self, name: str, tokenizer: Any, count: int, positions: int | None = None) -> None:
         self.rows = repeated_rows(tokenizer, count)
         nouns = _NOUNS.split()
         pieces = plain_ids(tokenizer, [f" {noun}" for noun in nouns])
@@ -63,13 +63,18 @@ class Retrieval(Scoring):
             for second in (both[:_LIST_LENGTH], both[_LIST_LENGTH:])
         )
         lengths = np.array([self.rows.shape[1], *map(len, texts)])
+        why = "The tokenizer knows too few English nouns"
+        if lengths.max() > (positions or lengths.max()):
+            self.lists, lengths, why = [], lengths[:1], "The model has too few positions"
         super().__init__(tokenizer, {"name": name, "examples": {"test": count}}, {"test": lengths})
         if not self.lists:
-            self.notes.append("The tokenizer knows too few English nouns, so no lists are scored.")
+            self.notes.append(f"{why}, so no lists are scored.")
 
     @classmethod
     def load(cls, settings: TransferSettings, family: Family, tokenizer: Any) -> Self:
-        task = cls(str(settings.data), tokenizer, settings.num_examples or _LISTS)
+        task = cls(
+            str(settings.data), tokenizer, settings.num_examples or _LISTS, family.max_positions
+        )
         require(
             task.longest <= (family.max_positions or task.longest),
             f"Retrieval needs {task.longest} positions, but this model has {family.max_positions}.",

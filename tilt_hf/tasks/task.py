@@ -83,7 +83,7 @@ class Task(ABC):
         return self
 
     def save_fingerprints(self, run: Path) -> None:
-        if self.fingerprints:
+        if "train" in self.fingerprints:
             distinct = np.unique(self.fingerprints["train"]).astype("<u8")
             write_bytes(run / _FINGERPRINTS, distinct.tobytes())
 

@@ -15,7 +15,7 @@ import numpy as np
 from tilt_hf.data.corpus.origins import Files, HubDataset, files_in, find_origin
 from tilt_hf.data.files.named import NAMED_DATA
 from tilt_hf.data.files.splits import label, note_unread, split_files
-from tilt_hf.data.files.tables import as_text, is_table, table_rows
+from tilt_hf.data.files.tables import TABLES, as_text, is_table, table_rows
 from tilt_hf.errors import TiltError, require
 from tilt_hf.notes import collecting_notes, listed, note
 from tilt_hf.reading import content_digest, lines, suffix, text_digest
@@ -58,11 +58,7 @@ class TextSource:
                 return cls(origin.name, {}, column, None, limit or _STREAMED, hub=origin)
             assert isinstance(origin, Files)
             return cls(origin.name, {_UNDIVIDED: origin.paths}, column, encoding, limit)
-        stems = {
-            re.sub(r"[\W\d_]+|of", "", p.name.lower().partition(suffix(p) or "/")[0])
-            for p in path.iterdir()
-        }
-        if len(stems) < 10 and any(stem.endswith(("train", "test")) for stem in stems):
+        if _has_splits(path):
             files = split_files(path)
             note_unread(path, files)
             return cls(
@@ -111,6 +107,21 @@ class TextSource:
             yield path.name, "".join(f"{line}\n" for _, line in lines(path, self.encoding))
         else:
             yield from ((f"{path.name}, line {n}", line) for n, line in lines(path, self.encoding))
+
+
+def _has_splits(folder: Path) -> bool:
+    """Whether its files are named after splits, and are not documents such as `test_io.py`."""
+    names = [
+        path.name.lower()
+        for path in folder.iterdir()
+        if path.is_file() and suffix(path) in (*TABLES, ".txt", ".json", ".raw", ".tokens", "")
+    ]
+    named = [
+        name
+        for name in names
+        if re.search(r"(?<![a-z])(train|valid|dev|test)|(train|test)\.", name)
+    ]
+    return 3 * len(named) > len(names)
 
 
 class Documents:

@@ -24,6 +24,7 @@ from tilt_hf.study.warm_start.budget import (
     plan_budget,
 )
 from tilt_hf.study.warm_start.verdict import ARMS, UNDECIDED, draw_curves, judge_warm_start
+from tilt_hf.tasks.retrieval import RUN
 from tilt_hf.training.bodies.loading import Checkpoint
 from tilt_hf.training.warming import LESSONS, lesson_settings, width_factor
 
@@ -55,6 +56,11 @@ def try_warm_start(
     require(
         family.needs_checking and not family.is_bidirectional,
         f"warm-start is for the causal models of transformers, and {config.model_type} is not one.",
+    )
+    require(
+        (family.max_positions or _PACK_LENGTH) > 2 * RUN,
+        f"The lessons and their check need over {2 * RUN} positions, but {architecture} has "
+        f"{family.max_positions}.",
     )
     if tokenizer is None:
         try:
