@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tilt_hf import describe
 from tilt_hf.hub.markdown import document, table
-from tilt_hf.synthetic.registry import LANGUAGES, get_language
+from tilt_hf.synthetic.registry import USUAL, get_language
 
 HERE = Path(__file__).parent
 COLUMNS = ("mean depth", "mean arc length", "crossed arcs (%)")
@@ -19,7 +19,7 @@ def row(name: str, source: str, shown: dict[str, object]) -> list[str]:
 
 
 def page() -> str:
-    rows = [row(name, name, SHOWN) for name in (*LANGUAGES, "3*dyck+copy")]
+    rows = [row(name, name, SHOWN) for name in (*USUAL, "3*dyck+copy")]
     rows.append(row("phrases.pcfg", str(HERE.parent / "results/language_search/phrases.pcfg"), {}))
     return document(
         "# Gallery",
@@ -27,6 +27,7 @@ def page() -> str:
         "length of about 10, except the grammar's. The figures are `tilt-hf describe`'s, on 2,000 "
         "sentences of the usual lengths. [Languages](languages.md) has the rules.",
         table(["language", "what it is", "a sentence", *COLUMNS], rows),
+        "The [lessons and published sources](curricula.md) have a page of their own.",
     )
 
 

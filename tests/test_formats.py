@@ -20,6 +20,7 @@ from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
 RELEASED = ROOT / "tests/released"
 RECORD = json.loads((RELEASED / "record.json").read_text())
+SENTENCES = RECORD["sentences"] | json.loads((RELEASED / "lessons.json").read_text())
 
 
 def test_every_public_name_and_flag_is_recorded_and_still_there():
@@ -37,13 +38,15 @@ def test_every_public_name_and_flag_is_recorded_and_still_there():
 def test_the_same_address_gives_the_same_sentences(name):
     # A rare token of log_linear may differ between processors, so fewer of its tokens are held.
     count, settings = (
-        (5, {"vocab_size": 100}) if re.search("log_linear|topics", name) else (300, {})
+        (5, {"vocab_size": 100})
+        if re.search("log_linear|topics|rnns|automata", name)
+        else (300, {})
     )
     rows = [
         get_language(name, seed=seed, **settings).rows(split, start, start + count)
         for seed, split, start in ((0, "train", 0), (7, "validation", 10**7), (0, "test", 0))
     ]
-    assert value_digest(rows)[:16] == RECORD["sentences"][name]
+    assert value_digest(rows)[:16] == SENTENCES[name]
 
 
 @pytest.mark.parametrize("name", NILM_TASKS)

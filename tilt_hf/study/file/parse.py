@@ -38,7 +38,7 @@ from tilt_hf.study.file.nodes import Node
 from tilt_hf.study.plan import MAX_RUNS, PUBLISHED, Target, control_of
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, is_task
 from tilt_hf.synthetic.own_code import file_of, names_code
-from tilt_hf.synthetic.registry import LANGUAGES, declared_options, mixed_parts
+from tilt_hf.synthetic.registry import USUAL, declared_options, mixed_parts
 
 AXES = ("sources", "encoders", "targets")
 SEEDS = 5
@@ -332,11 +332,10 @@ def _check_size(design: Design) -> None:
 
 
 def _is_known(name: str) -> bool:
-    generated = (task.default_data for task in TASKS.values())
+    generated = (task.default_data for task in TASKS.values() if task is not PAIRS)
     return name in {
         BPE,
-        *NAMED_PAIRS,
-        *LANGUAGES,
+        *USUAL,
         *NILM_TASKS,
         *NAMED_DATA,
         *WIKIPEDIAS,
