@@ -7,9 +7,9 @@ preset: small
 split: validation
 seeds: [100]
 sources:
-  copying: {targets: [warm, warm_adamw]}
+  copying: {embedding_std: 0.14, targets: [warm, warm_adamw]}
   small_embeddings: {source: copying, embedding_std: 0.07, targets: other_lessons}
-  half_length: {source: copying, max_steps: 800, targets: other_lessons}
+  half_length: {source: copying, embedding_std: 0.14, max_steps: 800, targets: other_lessons}
 encoders:
   warm: {architecture: ./llama, controls: false, transfer: {embedding_init: source}}
   scratch: {architecture: ./llama, sources: [], controls: scratch}

@@ -86,8 +86,8 @@ def test_muon_is_torchs_two_optimizers(tmp_path):
         if not any(p is q for q in body)
     ]
     two = [
-        torch.optim.Muon(body, 6e-3, 0.1, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(rest, 6e-3, (0.9, 0.98), 1e-9),
+        torch.optim.Muon(body, 7e-3, 0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, 7e-3, (0.9, 0.98), 1e-9),
     ]
     one = muon_optimizer(ours)
     for _ in range(3):

@@ -51,7 +51,7 @@ PRESETS: dict[str, dict[str, Values]] = {
 SOURCE_RECIPES: dict[str, Values] = {
     "copying": {"vocab_size": 128, "max_steps": 1600, "batch_size": 5, "learning_rate": 1.5e-3}
     | {"lr_scheduler_type": "trapezoid", "warmup_steps": 0.03, "weight_decay": 0.0, "dropout": 0.0}
-    | {"max_grad_norm": 1.0, "initializer_range": 0.04, "embedding_std": 0.14}
+    | {"max_grad_norm": 1.0, "initializer_range": 0.04, "embedding_std": 0.07}
     | {"validation_sentences": 100}
 }
 

@@ -28,6 +28,7 @@ from tilt_hf.training.engine.hardware import process_count
 from tilt_hf.training.pretrain.run import pretrain
 
 LESSONS = "copying"
+NEW_EMBEDDING_STD = 0.14  # of the random part of a new embedding
 _TUNED_WIDTH = 128  # at which the recipes were chosen
 _NOT_THE_BODY = (
     "vocab_size",
@@ -101,7 +102,11 @@ def warm_start(
         logging.getLogger(__name__).warning(warning)
     if push_to:
         push_to_hub(folder, push_to)
-    warm = transplant(taught, vocab_size=config.vocab_size, embedding_init="source", seed=seed)
+    embeddings: Values = {
+        "embedding_init": "source",
+        "embedding_std": NEW_EMBEDDING_STD * width_factor(config),
+    }
+    warm = transplant(taught, vocab_size=config.vocab_size, seed=seed, **embeddings)
     with seeded(seed, "warm start"):
         new = family_of(config).build_lm()
     new.load_state_dict(warm.state_dict())

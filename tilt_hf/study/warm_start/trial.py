@@ -26,14 +26,14 @@ from tilt_hf.study.warm_start.budget import (
 from tilt_hf.study.warm_start.verdict import ARMS, UNDECIDED, draw_curves, judge_warm_start
 from tilt_hf.tasks.retrieval import RUN
 from tilt_hf.training.bodies.loading import Checkpoint
-from tilt_hf.training.warming import LESSONS, lesson_settings, width_factor
+from tilt_hf.training.warming import LESSONS, NEW_EMBEDDING_STD, lesson_settings, width_factor
 
 FORMAT_VERSION = 1
 _PLAN, _TUNING_SEED, _PACK_LENGTH = "plan.json", 100, 256
-# At width 128: the rate, and for scratch the deviations of its matrices and of its embeddings.
-_WARM = ((3e-3,), (6e-3,), (1.2e-2,))
-_SCRATCH = ((6e-3, 0.04, 0.14), (1.2e-2, 0.04, 0.14), (8e-3, 0.02, 0.05))
-_TUNED = ("learning_rate", "initializer_range", "embedding_std")
+# At width 128: the rate, and the deviations of new embeddings and of new matrices.
+_WARM = tuple((rate, NEW_EMBEDDING_STD) for rate in (4e-3, 7e-3, 1.2e-2))
+_SCRATCH = ((8e-3, 0.05, 0.04), (4e-3, 0.02, 0.02), (1.2e-2, 0.1, 0.04))
+_TUNED = ("learning_rate", "embedding_std", "initializer_range")
 
 
 def try_warm_start(

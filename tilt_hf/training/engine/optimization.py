@@ -45,7 +45,7 @@ def build_optimizer(model: torch.nn.Module, settings: RunSettings) -> torch.opti
 
 
 def muon_optimizer(
-    model: torch.nn.Module, learning_rate: float = 6e-3, weight_decay: float = 0.1
+    model: torch.nn.Module, learning_rate: float = 7e-3, weight_decay: float = 0.1
 ) -> torch.optim.Optimizer:
     """Muon for the body's matrices and AdamW for the rest, for `Trainer(optimizers=(this, None))`.
 
