@@ -18,7 +18,9 @@ OWN = {
     "gemma2": {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8}
     | {"final_logit_softcapping": 2.0},
     "mistral": {"intermediate_size": 32, "num_key_value_heads": 2, "sliding_window": 4},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 30},
     "mamba": {},
+    "mpt": {"max_seq_len": 32},
     "bloom": {},
 }
 

@@ -18,10 +18,12 @@ encoders:
     sources: []
     controls: scratch
     transfer: {embedding_std: 0.05, learning_rate: 8e-3}
-  # The lessons cost as many FLOP as 407 steps on the text.
-  longer: {<<: *scratch, transfer: {embedding_std: 0.05, learning_rate: 8e-3, max_steps: 1384}}
+  longer: *scratch
 targets:
-  text: {task: lm, data: wikipedia_en_large, train_tokens: 2000000, eval_steps: 326}
+  text: &text
+    {task: lm, data: wikipedia_en_large, train_tokens: 2000000, eval_steps: 326, encoders: [warm, scratch]}
+  # The lessons cost as many FLOP as 0.83M tokens of the text, so this has a little more than the same compute.
+  more text: {<<: *text, train_tokens: 3000000, eval_steps: 489, encoders: longer}
   retrieval: {of: text}
   zorro: {of: text, num_examples: 500}
 
@@ -35,5 +37,5 @@ claims:
     says: It is below the same body shuffled
     all: {<<: *claim, than: {source: shuffled/copying, encoder: warm}, margin: 0}
   compute:
-    says: It is below scratch at the same total compute
-    all: {<<: *claim, than: {source: scratch, encoder: longer}, margin: 0}
+    says: It is below scratch on 1.5 times the text, which is also more compute
+    all: {<<: *claim, than: {source: scratch, encoder: longer, target: more text}, margin: 0}

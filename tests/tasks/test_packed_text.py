@@ -14,7 +14,7 @@ from tests.helpers import MICRO, MICRO_SHAPE, assert_same_weights, cli, interrup
 from tests.stock_models import save_stock_model
 from tests.study.tools import micro_study
 from tests.text_tools import plain_log_probabilities, save_decoder, texts, write_documents
-from tilt_hf import Study, TiltError, evaluate_run, transfer
+from tilt_hf import Study, TiltError, evaluate_run, transfer, transplant
 from tilt_hf.data.documents.store import Documents, TextSource
 from tilt_hf.data.documents.subwords import tokenized
 from tilt_hf.families import family_of
@@ -111,8 +111,9 @@ def test_each_file_of_a_folder_is_a_document(tmp_path):
         (tmp_path / f"code/{'test/' * (number % 2)}m{number}.py").write_text(
             f"{text}\n\n  pass\n", "utf-8"
         )
+    (tmp_path / "code/requirements-dev.txt").write_text("pytest")
     assert documents_of(tmp_path / "code").identity["examples"] == {
-        "train": 10,
+        "train": 11,
         "validation": 1,
         "test": 1,
     }
@@ -240,3 +241,28 @@ def test_a_study_draws_a_curve_and_scores_the_models_that_it_trained(data, tmp_p
     targets["copying"] = {"task": "retrieval", "of": "text", "num_examples": 2}
     again = Study(micro_study(".", targets=targets, controls=False), tmp_path / "s")
     assert len(again._folder.pending(again._jobs)) == 5
+
+
+def test_scoring_a_run_knows_its_training_text_and_context(data, tmp_path):
+    run = transfer("scratch", tmp_path / "run", data=data, num_examples=2, **PACKED, **MICRO_SHAPE)
+    whole = evaluate_run(run, data, task="lm", num_documents=50)
+    assert (whole["test_seen_in_training_rate"], whole["context_length"]) == (0.8, 16)
+    other = write_documents(tmp_path / "other.jsonl", texts(9, 1))
+    assert evaluate_run(run, other)["test_bytes"] == len("".join(texts(9, 1)).encode())
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_shuffled_control_keeps_no_pretrained_table(kind, tmp_path):
+    old = AutoModelForCausalLM.from_pretrained(save_decoder(kind, tmp_path / "m"))
+    new = transplant(old, vocab_size=280, keep_embeddings=True, weights="shuffled")
+    for one, other in zip(
+        *((m.get_input_embeddings().weight, m.get_output_embeddings().weight) for m in (old, new)),
+        strict=True,
+    ):
+        assert not torch.equal(one, other)
+        assert torch.equal(one.flatten().sort().values, other.flatten().sort().values)
+
+
+def test_a_limit_under_another_name(data, tmp_path):
+    folder = save_decoder("mpt", tmp_path / "m", None)
+    assert evaluate_run(folder, data, task="lm", num_examples=2)["context_length"] == 32

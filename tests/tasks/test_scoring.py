@@ -4,13 +4,21 @@ import io
 import json
 import random
 import re
+import string
 import zipfile
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 from tests.helpers import MICRO, cli, interrupted_after
 from tests.stock_models import save_stock_model
@@ -18,9 +26,13 @@ from tests.text_tools import OWN, plain_log_probabilities, save_decoder, texts, 
 from tilt_hf import TiltError, evaluate_run, transfer
 from tilt_hf.cli.main import main
 from tilt_hf.data.files import pairs
+from tilt_hf.families import family_of
+from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.storage import value_digest
 from tilt_hf.tasks import likelihood
-from tilt_hf.tasks.retrieval import repeated_rows
+from tilt_hf.tasks.prompting import Prompting
+from tilt_hf.tasks.retrieval import Retrieval, repeated_rows
+from tilt_hf.training.bodies.loading import load_adapted
 
 
 def records(run):
@@ -33,7 +45,7 @@ def records(run):
 @pytest.mark.parametrize("kind", OWN)
 def test_shared_prefixes_give_the_plain_numbers(kind, tmp_path, monkeypatch):
     model, generator = (
-        AutoModelForCausalLM.from_pretrained(save_decoder(kind, tmp_path / "m")),
+        AutoModelForCausalLM.from_pretrained(save_decoder(kind, tmp_path / "m", 256)),
         random.Random(0),
     )
     rows = [[0, *generator.choices([1, 2, 3], k=generator.randint(2, 12))] for _ in range(60)]
@@ -48,7 +60,7 @@ def test_shared_prefixes_give_the_plain_numbers(kind, tmp_path, monkeypatch):
         np.testing.assert_allclose(
             found, plain_log_probabilities(model, ids)[first - 1 :], atol=1e-4
         )
-    assert (sizes[-1] < 10) == (kind not in ("mistral", "mamba", "bloom"))
+    assert (sizes[-1] < 10) == (kind not in ("mistral", "gpt_neo", "mamba", "mpt", "bloom"))
 
 
 def test_pairs_by_paradigm_with_ties_and_unknown_words(tmp_path, pretrained):
@@ -149,8 +161,6 @@ def test_retrieval_is_the_plain_one(tmp_path):
     assert run.metrics["test_copy_gain"] == pytest.approx(
         scores[:, 33:].mean() - scores[:, 1:32].mean(), abs=1e-5
     )
-    from tilt_hf.tasks.retrieval import Retrieval
-
     task = Retrieval("lists", tokenizer, 3)
     ids, places = task._text(*[task.lists[0][:5]] * 2)
     nouns = re.fullmatch(r".*words: (.*)\. After .* again: \1\.", tokenizer.decode(ids))[1].split(
@@ -244,8 +254,6 @@ def test_lora_saves_only_the_adapter_and_resumes(kind, tmp_path, monkeypatch):
         re.search("```python\n(.*?)```", (run.output_dir / "README.md").read_text(), re.S)[1],
         scope := {},
     )
-    from tilt_hf.training.bodies.loading import load_adapted
-
     inputs = scope["tokenizer"]("a b b a", return_tensors="pt")
     torch.testing.assert_close(load_adapted(run.output_dir)(**inputs).logits, scope["logits"])
     assert any(p.any() for name, p in scope["model"].named_parameters() if "lora_B" in name)
@@ -300,3 +308,35 @@ def test_inspect_a_pretraining_run(objective, tmp_path, pretrained):
     assert (found["loss_measured_on"], len(found["heads"])) == ("its own source", 4)
     assert all(0 < head["partner"] < 1 for head in found["heads"])
     assert main(["inspect", str(pretrained("lstm").output_dir), f"--output_dir={tmp_path}"]) == 2
+
+
+def test_a_tokenizer_that_adds_spaces_and_an_end_token(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "▁", *string.ascii_letters, *string.digits, *",.:?\n"]
+    backend = Tokenizer(
+        models.BPE({piece: n for n, piece in enumerate(pieces)}, [], unk_token="<unk>")
+    )
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    backend.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    lists = Retrieval("lists", tokenizer, 1)
+    text = tokenizer.decode(lists._text(*[lists.lists[0][:5]] * 2)[0][1:])
+    assert re.fullmatch(r"She[a-z ]+: (\w+, ){4}\w+\. After[a-z ]+: (\w+, ){4}\w+\.", text)
+
+    folder = save_decoder("llama", tmp_path / "m", 256)
+    settings = TransferSettings.preview(task="prompt", data="parity", num_examples=1)
+    queries = Prompting(settings, family_of(AutoConfig.from_pretrained(folder)), tokenizer).queries[
+        "test"
+    ]
+    assert [(ids[0], tokenizer.decode(ids[first:]).strip()) for ids, first in queries] == [
+        (1, "no"),
+        (1, "yes"),
+    ]
+
+    tokenizer.save_pretrained(tmp_path / "other")
+    transfer(folder, tmp_path / "run", task="retrieval", num_examples=1, tokenizer=folder)
+    with pytest.raises(TiltError, match="checkpoint_sha256"):
+        transfer(
+            folder, tmp_path / "run", task="retrieval", num_examples=1, tokenizer=tmp_path / "other"
+        )

@@ -194,13 +194,11 @@ def test_the_verdict(warm, others, answer, words):
         {
             "source": source,
             "encoder": encoder,
-            "target": target,
             "test_bits_per_byte": score,
             "test_copy_gain": 0.0,
         }
         for (source, encoder), own in zip(ARMS.values(), scores, strict=True)
         for score in own
-        for target in ("text", "retrieval")
     )
     verdict, facts = judge_warm_start(table)
     assert (facts["answer"], words in verdict) == (answer, True)

@@ -49,7 +49,8 @@ class Family(ABC):
 
     @property
     def max_positions(self) -> int | None:
-        positions = getattr(self.config, "max_position_embeddings", None) or 0
+        names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+        positions = next(filter(None, (getattr(self.config, name, None) for name in names)), 0)
         return positions if positions > 0 else None
 
     def describe_body(self) -> Values:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 FINAL_NORM = "final_norm"  # in any architecture, the norm after the last layer
+READOUT = "readout"  # that norm or, in an LSTM, the linear map after the last layer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ def register_control(control: Control) -> Control:
     return control
 
 
-register_control(
+SHUFFLED = register_control(
     Control(
         name="shuffled",
         description="the pretrained weights, each tensor's values permuted",

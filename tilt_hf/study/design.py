@@ -5,7 +5,7 @@ from itertools import product
 
 from tilt_hf.models.encoders import ENCODERS
 from tilt_hf.settings.common import ELMO, SHAPE
-from tilt_hf.settings.controls import CONTROLS, FINAL_NORM, Control
+from tilt_hf.settings.controls import CONTROLS, FINAL_NORM, RANDOM, READOUT, SHUFFLED, Control
 from tilt_hf.settings.presets import Values, layered
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.settings.tasks import task_of
@@ -26,6 +26,7 @@ class Entry:
     settings: Values
     partners: dict[str, list[str]]  # by axis, the only entries that it goes with
     checkpoints: list[int] = field(default_factory=list)  # a source's earlier steps to transfer
+    alias: str | None = None  # the name by which others list it as a partner, if not its own
     controls: list[str] = field(default_factory=list)  # an encoder's
     transfer: Values = field(default_factory=dict)  # an encoder's own settings for its transfers
     variants: list[Values] = field(default_factory=list)  # a target's swept values, combined
@@ -33,7 +34,10 @@ class Entry:
 
     def goes_with(self, other: "Entry") -> bool:
         pairs = (self, other), (other, self)
-        return all(two.name in one.partners.get(two.axis, [two.name]) for one, two in pairs)
+        return all(
+            two.axis not in one.partners or (two.alias or two.name) in one.partners[two.axis]
+            for one, two in pairs
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +60,8 @@ class Design:
     only: dict[str, set[str]]  # by axis, the entries that run
     slurm: dict[str, str]
     replaceable: list[str]  # the names of its data and models
+    paired: bool
+    seed_groups: list[int]
     claims: list[Claim] = field(default_factory=list)
 
     def pretraining_settings(self, source: str, encoder: str, variant: Values) -> Values:
@@ -70,7 +76,10 @@ class Design:
             return self.targets[target].settings | {"preset": self.preset}
         swept = {key: value for key, value in variant.items() if "." not in key}
         own = self.targets[target].settings, self.encoders[encoder].transfer
-        return layered(self.transfer, *own, swept, self._overrides())
+        settings = layered(self.transfer, *own, swept, self._overrides())
+        if self.described[target].frees_readout_of:
+            settings["trainable"] = (*settings.get("trainable", ()), READOUT)
+        return settings
 
     def _overrides(self) -> Values:
         return {"preset": self.preset} | ({"max_steps": self.max_steps} if self.max_steps else {})
@@ -102,6 +111,8 @@ class Design:
             if not target.goes_with(encoder) or self.described[target.name].of:
                 continue
             sources = self.sources_for(encoder, target)
+            if self.described[target.name].frees_readout_of:
+                sources = [source for source in sources if source.name in self.shuffle]
             names = [(s.name, step) for s in sources for step in (*s.checkpoints, None)]
             for control in self._controls(encoder, target):
                 own = [f"{control.name}/{s.name}" for s in sources if s.name in self.shuffle]
@@ -117,11 +128,14 @@ class Design:
         return self.targets[self.described[target].of or target].variants
 
     def keeps(self, arm: Arm) -> bool:
-        names = {"sources": arm.origin, "encoders": arm.encoder, "targets": arm.target}
+        target = self.described[arm.target].frees_readout_of or arm.target
+        names = {"sources": arm.origin, "encoders": arm.encoder, "targets": target}
         return all(name is None or name in self.only[axis] for axis, name in names.items())
 
     def _controls(self, encoder: Entry, target: Entry) -> list[Control]:
         """Without those that would be no fair match for the arm, or the same run as another."""
+        if self.described[target.name].frees_readout_of:
+            return [SHUFFLED, RANDOM]
         settings = self.transfer_settings(encoder.name, target.name, {})
         task, kind = task_of(settings), ENCODERS.get(encoder.settings.get("encoder", ""))
         return [

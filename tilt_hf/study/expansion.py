@@ -19,7 +19,7 @@ from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.storage import value_digest
 from tilt_hf.study.design import Design
 from tilt_hf.study.inputs import Inputs
-from tilt_hf.study.plan import PUBLISHED, Arm, Cell, Job, Plan
+from tilt_hf.study.plan import CONJUNCTION, PUBLISHED, Arm, Cell, Job, Plan
 from tilt_hf.synthetic.own_code import NO_HELPERS
 
 
@@ -49,8 +49,22 @@ def expand(design: Design, earlier: Plan | None) -> tuple[Plan, dict[str, Job]]:
         {run: job.needs for run, job in planner.jobs.items()},
         planner.inputs.versions,
         design.max_steps,
+        earlier.rule if earlier else CONJUNCTION,
+        design.paired,
+        design.seed_groups,
+        _earlier_seeds(design, earlier),
     )
     return plan, planner.jobs
+
+
+def _earlier_seeds(design: Design, earlier: Plan | None) -> list[list[int]]:
+    """The folder's seeds before each change that no `seed_groups` foresaw."""
+    if earlier is None:
+        return []
+    is_planned = earlier.seed_groups == design.seed_groups and (
+        design.seed_groups or earlier.seeds == design.seeds
+    )
+    return earlier.earlier_seeds + ([] if is_planned else [earlier.seeds])
 
 
 class _Planned(NamedTuple):

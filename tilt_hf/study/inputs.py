@@ -141,10 +141,13 @@ def _data(data: str, task: str, table: TableOptions, documents: int | None) -> C
 def _model(name: str, with_weights: bool) -> Any:
     """Of a checkpoint's config and tokenizer, and perhaps its weights."""
     from tilt_hf.hub.pull import checkpoint_files, locate
+    from tilt_hf.training.bodies.loading import newest_checkpoint
 
     if name == ELMO:
         return name
-    files = checkpoint_files(locate(name, weights=with_weights), weights=with_weights)
+    with collecting_notes():
+        folder = newest_checkpoint(locate(name, weights=with_weights))
+    files = checkpoint_files(folder, weights=with_weights)
     return [file_digest(path) for path in files]
 
 

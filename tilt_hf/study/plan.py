@@ -11,7 +11,8 @@ from tilt_hf.settings.controls import CONTROLS, Control
 from tilt_hf.settings.tasks import TASKS, TaskSpec
 from tilt_hf.storage import read_versioned, write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no `rule` and none of the keys after it, and its targets no `of`
+HOLM, CONJUNCTION = "holm", "partial conjunction"  # the rules that judge claims
 PUBLISHED = "published"  # the source that stands for a checkpoint's own weights
 MAX_RUNS = 200_000
 
@@ -92,6 +93,7 @@ class Target:
     goal: float | None = None  # the accuracy, or the validation loss, that an arm should reach
     members: list[str] = field(default_factory=list)  # the targets that it averages, if any
     of: str | None = None  # the target whose trained models it scores, if any
+    frees_readout_of: str | None = None  # the target that it repeats with a readout that trains
 
     @property
     def spec(self) -> TaskSpec:
@@ -121,14 +123,19 @@ class Plan:
     needs: dict[str, str | None]  # every run, in order, and the run that makes its model
     versions: dict[str, str]  # of Hub datasets, and of the helpers behind some runs' names
     max_steps: int | None = None  # of every run, if the study is only being tried out
+    rule: str = HOLM
+    paired: bool = False  # whether every comparison is made seed by seed
+    seed_groups: list[int] = field(default_factory=list)  # the counts at which claims are judged
+    earlier_seeds: list[list[int]] = field(default_factory=list)  # before unplanned changes
+
+    @property
+    def seeds(self) -> list[int]:
+        return list(dict.fromkeys(cell.seed for cell in self.cells))
 
     def save(self, path: Path) -> None:
         """One line for each cell, so that its changes are readable under version control."""
         values: dict[str, Any] = {"format_version": FORMAT_VERSION} | vars(self)
-        values["targets"] = {
-            name: {key: value for key, value in asdict(target).items() if key != "of" or value}
-            for name, target in self.targets.items()
-        }
+        values["targets"] = {name: asdict(target) for name, target in self.targets.items()}
         values["needs"] = list(self.needs.items())
         parts = []
         for key, value in values.items():

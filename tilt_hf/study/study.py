@@ -1,9 +1,11 @@
 """`Study`: from a question to its runs, its results and its report."""
 
+import html
 import os
 import sys
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +48,11 @@ class Study:
     ) -> None:
         design = read_study(study, options, trust_code)
         self._folder, self._slurm = StudyFolder(Path(output_dir)), design.slurm
-        self._plan, jobs = expand(design, self._folder.plan() if self._folder.is_started else None)
+        self._design, earlier = design, self._folder.plan() if self._folder.is_started else None
+        count = design.seed_groups[0] if design.seed_groups else len(design.seeds)
+        if earlier and earlier.seed_groups == design.seed_groups != []:
+            count = len(earlier.seeds)
+        self._plan, jobs = expand(replace(design, seeds=design.seeds[:count]), earlier)
         self._jobs: dict[str, Job] | None = jobs
 
     @classmethod
@@ -71,7 +77,17 @@ class Study:
         """Do what is left, failed runs included, and return `status()`.
 
         `workers` is for the local executor. By default there is one for each GPU, or each core.
+        With `seed_groups`, it goes on to the next group while a claim is inconclusive.
         """
+        while True:
+            status = self._run_planned(executor, workers, quiet)
+            later = [count for count in self._plan.seed_groups if count > len(self._plan.seeds)]
+            if not later or status[FAILED] or "inconclusive" not in self.verdicts().values():
+                return status
+            design = replace(self._design, seeds=self._design.seeds[: later[0]])
+            self._plan, self._jobs = expand(design, self._plan)
+
+    def _run_planned(self, executor: str, workers: int | None, quiet: bool) -> dict[str, int]:
         folder, jobs = self._folder, self._planned()
         if executor not in EXECUTORS:
             raise unknown_name("executor", executor, EXECUTORS)
@@ -117,6 +133,13 @@ class Study:
 
         require(self._folder.is_started, f"No study has run in {self._folder.path}.")
         return write_report(self._folder, self._plan)
+
+    def _repr_html_(self) -> str | None:
+        """In a notebook, a study that has run shows as its report."""
+        if not self._folder.is_started:
+            return None
+        page = html.escape(self.report().read_text(encoding="utf-8"))
+        return f'<iframe sandbox srcdoc="{page}" width="100%" height="720"></iframe>'
 
     def _planned(self) -> dict[str, Job]:
         require(self._jobs, "An opened study can only be read. Give Study its file to run it.")

@@ -1,7 +1,7 @@
 """The log-probabilities that a language model gives to sequences of ids."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -50,22 +50,25 @@ def causal_scores(model: Any, queries: Sequence[Query]) -> Scores:
 def shared_prefix_scores(model: Any, queries: Sequence[Query]) -> Scores:
     """The same, but a prefix that several queries share is computed once.
 
-    That needs a model which follows a given attention mask and positions. It is tried on a few
-    queries, the longest among them, and a model that then gives other numbers is scored plainly.
+    That needs a model which follows a given attention mask and positions. It is tried on the widest
+    row and on the deepest, and a model that then gives other numbers is scored plainly.
     """
     order = sorted(range(len(queries)), key=lambda index: tuple(queries[index].ids))
-    longest = max(range(len(order)), key=lambda place: len(queries[order[place]].ids))
-    sample = [queries[i] for i in (*order[max(0, longest - 2) : longest + 3], order[0], order[-1])]
-    expected = np.concatenate(causal_scores(model, sample))
-    try:
-        found = np.concatenate(
-            _scored(model, list(_trees(sample, range(len(sample)))), len(sample))
-        )
-    except Exception:  # a model that takes no such mask fails in its own way
-        found = expected + 1
-    if not np.allclose(found, expected, rtol=2e-5, atol=2e-5):
-        return causal_scores(model, queries)
-    return _scored(model, list(_trees(queries, order)), len(queries))
+    rows = list(_trees(queries, order))
+    widest = max(rows, key=lambda row: len(row.tokens))
+    deepest = max(rows, key=lambda row: max(len(queries[i].ids) for i, _, _ in row.asked))
+    for row in [widest] if widest is deepest else [widest, deepest]:
+        longest = max(row.asked, key=lambda one: len(queries[one[0]].ids))
+        asked = [longest, *row.asked[-3:]]
+        expected = np.concatenate(causal_scores(model, [queries[index] for index, _, _ in asked]))
+        trial = replace(row, asked=[(n, nodes, words) for n, (_, nodes, words) in enumerate(asked)])
+        try:
+            found = np.concatenate(_scored(model, [trial], len(asked)))
+        except Exception:  # a model that takes no such mask fails in its own way
+            found = expected + 1
+        if not np.allclose(found, expected, rtol=2e-5, atol=2e-5):
+            return causal_scores(model, queries)
+    return _scored(model, rows, len(queries))
 
 
 def _trees(queries: Sequence[Query], order: Sequence[int]) -> Iterator[_Row]:

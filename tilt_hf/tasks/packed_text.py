@@ -1,6 +1,7 @@
 """Language modelling on whole documents: trained in packed rows, and scored in bits per byte."""
 
 import math
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Self
 
@@ -85,7 +86,9 @@ class PackedText(Task):
 
     @classmethod
     def restore(cls, run: SavedRun, data: str | None) -> Self:
-        source, own = text_source(run.settings, data), run.results["data"]
+        own, settings = run.results["data"], run.settings
+        whole = replace(settings, num_examples=None, num_documents=None)  # for other data
+        source = text_source(settings if data is None else whole, data)
         documents = Documents(source, as_test=data is not None or "train" not in own["sha256"])
         if data is not None and sum(own["examples"].values()) == documents.identity["examples"].get(
             "test"
@@ -96,7 +99,9 @@ class PackedText(Task):
             data or documents.identity["sha256"] == own["sha256"],
             f"{run.settings.data} has changed since this run. Restore it, or give other --data.",
         )
-        return cls(documents, _held_out(documents), run.tokenizer, run.family, run.settings, run)
+        settings = settings if documents.identity["sha256"] == own["sha256"] else whole
+        settings = replace(settings, pack_length=run.results["metrics"]["context_length"])
+        return cls(documents, _held_out(documents), run.tokenizer, run.family, settings, run)
 
     def collate(self, split: str, rows: Ints) -> Batch:
         places = rows[:, None] * self.context + np.arange(self.context)

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from tilt_hf.data.documents.subwords import plain_ids
 from tilt_hf.data.files.labelled import TableOptions, class_names, splits_to_train
 from tilt_hf.errors import require
 from tilt_hf.families import Family
@@ -28,6 +29,8 @@ class Prompting(Scoring):
         solved = "".join(
             f"{r.text}{ANSWER} {self.classes[r.label]}{BETWEEN_SHOTS}" for r in train[:shots]
         )
+        plain, usual = plain_ids(tokenizer, ["a"])[0], tokenizer("a").input_ids
+        start = usual[: usual.index(plain[0])]  # its own start token, but never an end token
         self.queries: dict[str, list[Query]] = {}
         self.labels: dict[str, list[int]] = {}
         for split in [split for split in ("test", LONG) if split in splits.examples]:
@@ -39,9 +42,7 @@ class Prompting(Scoring):
                     solved + row.text + ANSWER + end
                     for end in ("", *(f" {c}" for c in self.classes.values()))
                 ]
-                prompt, *answered = tokenizer(
-                    texts, verbose=False, split_special_tokens=True
-                ).input_ids
+                prompt, *answered = (start + ids for ids in plain_ids(tokenizer, texts))
                 require(
                     not any(tokenizer.unk_token_id in ids[1:] for ids in answered),
                     f"The tokenizer cannot spell the prompt of {split} example {number}, "
@@ -54,6 +55,15 @@ class Prompting(Scoring):
         sizes = {split: len(labels) for split, labels in self.labels.items()}
         super().__init__(tokenizer, splits.identity | {"examples": sizes}, lengths)
         self.notes += notes
+        for what, seen in (
+            ("shots", [row.label for row in train[:shots]]),
+            ("scored examples", self.labels["test"]),
+        ):
+            if len(seen) > 1 and len(set(seen)) == 1:
+                self.notes.append(
+                    f"All the {what} are of one class. They are the first rows, so shuffle a "
+                    "sorted table."
+                )
         require(
             self.longest <= (family.max_positions or self.longest),
             f"A prompt has {self.longest:,} tokens, but this model has "

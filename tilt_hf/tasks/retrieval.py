@@ -43,19 +43,31 @@ def copy_losses(model: Any, rows: Ints) -> Any:
     return -scores.reshape(len(rows), 2, RUN)[:, :, 1:].mean(2)
 
 
+def _continuations(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """The ids of each text after a word. Alone, some tokenizers put a space before it."""
+    word, *joined = plain_ids(tokenizer, ["a", *(f"a{text}" for text in texts)])
+    alone = plain_ids(tokenizer, texts)
+    return [
+        ids[len(word) :] if ids[: len(word)] == word and ids != word else own
+        for ids, own in zip(joined, alone, strict=True)
+    ]
+
+
 class Retrieval(Scoring):
     """The rows are the same for every model that shares a tokenizer."""
 
     def __init__(self, name: str, tokenizer: Any, count: int, positions: int | None = None) -> None:
         self.rows = repeated_rows(tokenizer, count)
         nouns = _NOUNS.split()
-        pieces = plain_ids(tokenizer, [f" {noun}" for noun in nouns])
+        pieces = _continuations(tokenizer, [f" {noun}" for noun in nouns])
         known = [ids for ids in pieces if tokenizer.unk_token_id not in ids]
         self.lists = []
         if len(known) >= _FEWEST_NOUNS:
             dice = Dice.seeded(0, "lists")
             self.lists = [dice.distinct(known, 2 * _LIST_LENGTH) for _ in range(count)]
-        self.frame = plain_ids(tokenizer, [_BEFORE, _BETWEEN, ",", "."])
+        self.frame = plain_ids(tokenizer, [_BEFORE]) + _continuations(
+            tokenizer, [_BETWEEN, ",", "."]
+        )
         self.start = start_id(tokenizer)
         texts = (
             self._text(both[:_LIST_LENGTH], second)[0]

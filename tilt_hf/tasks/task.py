@@ -71,8 +71,11 @@ class Task(ABC):
     def check_overlap(self, splits: Splits[Any], run: SavedRun | None = None) -> Self:
         """Report how much of each split is in the training data: this data's, or else `run`'s."""
         self.held_out_files, self.fingerprints = splits.held_out_files, dict(splits.fingerprints)
-        if run is not None and (run.folder / _FINGERPRINTS).is_file():
-            self.fingerprints["train"] = np.fromfile(run.folder / _FINGERPRINTS, "<u8")
+        return self.compare_with_training(run.folder if run else None)
+
+    def compare_with_training(self, run: Path | None) -> Self:
+        if run is not None and self.fingerprints and (run / _FINGERPRINTS).is_file():
+            self.fingerprints["train"] = np.fromfile(run / _FINGERPRINTS, "<u8")
         pairs = [(split, "train") for split in sorted(self.lengths.keys() - {"train"})]
         for split, other in [*pairs, ("test", "validation")]:
             if (share := self._overlap(split, other) or 0) > _MUCH_OVERLAP:

@@ -20,12 +20,12 @@ from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.synthetic.language import LanguageSettings
 from tilt_hf.synthetic.own_code import names_code
 from tilt_hf.tasks.task import SavedRun, Task
-from tilt_hf.training.bodies.checks import require_causal
+from tilt_hf.training.bodies.checks import require_causal, require_length
 from tilt_hf.training.bodies.loading import load_for_inference
 from tilt_hf.training.devices import usable_gpus
 from tilt_hf.training.pretrain.setup import data_for, source_of
 from tilt_hf.training.pretrain.validation import SourceValidation
-from tilt_hf.training.transfer.start import require_unseen, starting_point
+from tilt_hf.training.transfer.start import load_task, starting_point
 
 Settings = TypeVar("Settings", bound=RunSettings)
 SCORES = {"lm": LM_SCORE.name} | {
@@ -80,11 +80,11 @@ def _scored(model: str | os.PathLike[str], name: str, **given: Any) -> dict[str,
     settings = TransferSettings.preview(model=model, task=SCORES[name], **given)
     with collecting_notes() as notes:
         start = starting_point(settings)
-        task = settings.task_spec.load_class().load(settings, start.family, start.tokenizer)
-        require_unseen(task, start)
+        task = load_task(start)
     scored = start.pretrained.to("cuda" if usable_gpus() else "cpu")
     if start.family.needs_checking and not start.family.is_bidirectional:
         require_causal(scored)
+        require_length(scored.eval(), task.longest)
     task.notes[:0] = notes
     return _metrics(task, scored)
 

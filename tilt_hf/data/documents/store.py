@@ -111,17 +111,16 @@ class TextSource:
 
 def _has_splits(folder: Path) -> bool:
     """Whether its files are named after splits, and are not documents such as `test_io.py`."""
-    names = [
-        path.name.lower()
-        for path in folder.iterdir()
-        if path.is_file() and suffix(path) in (*TABLES, ".txt", ".json", ".raw", ".tokens", "")
-    ]
+    files = [path for path in folder.iterdir() if path.is_file() and not path.name.startswith(".")]
+    kinds = (*TABLES, ".txt", ".json", ".raw", ".tokens", "")
+    stems = (re.split(r"[\W_]+", path.name.lower()) for path in files if suffix(path) in kinds)
     named = [
-        name
-        for name in names
-        if re.search(r"(?<![a-z])(train|valid|dev|test)|(train|test)\.", name)
+        words
+        for words in stems
+        if "requirements" not in words
+        and any(re.fullmatch(r"\w*(train|test)|train\w*|valid\w*|dev", w) for w in words)
     ]
-    return 3 * len(named) > len(names)
+    return 3 * len(named) > len(files)
 
 
 class Documents:

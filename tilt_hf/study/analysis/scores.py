@@ -1,8 +1,9 @@
 """A study's runs as the scores of its arms: one swept value chosen, and no failure hidden."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from statistics import fmean
 from typing import Any
@@ -61,8 +62,18 @@ class Scores:
             r: LEFT if s == DONE and r not in self.records else s for r, s in states.items()
         }
         self.reasons = folder.reasons(plan, self.states)
+        self._index()
+
+    def of_seeds(self, seeds: Container[int]) -> "Scores":
+        """As they stood when only these seeds had run."""
+        part = copy.copy(self)
+        part.plan = replace(self.plan, cells=[c for c in self.plan.cells if c.seed in seeds])
+        part._index()
+        return part
+
+    def _index(self) -> None:
         self.cells: dict[Arm, list[Cell]] = defaultdict(list)
-        for cell in plan.cells:
+        for cell in self.plan.cells:
             self.cells[cell.arm].append(cell)
         self.choice, self.sample = cache(self._choice), cache(self._sample)
         self.goal = cache(self._goal)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-ALPHA = 0.05
+ALPHA, _POWER = 0.05, 0.8
+MOST_SEEDS = 1000
 _NO_SPREAD = 1e-12
 
 
@@ -61,6 +63,21 @@ class Difference:
     def p_beyond(self, margin: float) -> float:
         """Two-sided, against a true difference of `margin` or less."""
         return min(1.0, 2 * (1 - self.p_within(margin)))
+
+    def detectable(self, level: float, seeds: int | None = None) -> float:
+        """The true gap that a test at `level` finds four times in five, at this spread."""
+        now = min(len(self.first), len(self.second))
+        seeds, (low, high), df = seeds or now, self.interval, float(self._against(0).df)
+        error = (high - low) / 2 / stats.t.ppf(1 - ALPHA / 2, df) * math.sqrt(now / seeds)
+        return float(
+            stats.t.ppf([1 - level / 2, _POWER], df * (seeds - 1) / (now - 1)).sum() * error
+        )
+
+    def seeds_to_find(self, gap: float, level: float) -> int | None:
+        """None if no number up to `MOST_SEEDS` would do."""
+        counts = range(min(len(self.first), len(self.second)), MOST_SEEDS + 1)
+        place = bisect_left(counts, True, key=lambda seeds: self.detectable(level, seeds) <= gap)
+        return counts[place] if place < len(counts) else None
 
     def _against(self, null: float, alternative: str = "two-sided") -> Any:
         with warnings.catch_warnings(action="ignore"):  # of a sample that is constant

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tilt_hf.settings.tasks import METRICS
 from tilt_hf.study.analysis.scores import Sample, Scores
 from tilt_hf.study.analysis.statistics import ALPHA, Difference, hedges_g, holm
-from tilt_hf.study.plan import Claim, Comparison
+from tilt_hf.study.plan import HOLM, Claim, Comparison
 
 SUPPORTED, CONTRADICTED, INCONCLUSIVE, NOT_RUN = (
     "supported",
@@ -29,17 +29,30 @@ class Evidence:
     p: float | None  # of the comparison's own question, before Holm's correction
     direction: str  # its outcome if that is significant
     skip_reason: str  # why it can have no outcome
+    is_paired: bool
+    deciding: Difference | None  # of the logarithms, for a margin in percent
+    distance: float  # from that to the margin
     p_holm: float | None = None
+    correction: int | None = None  # by which its claim multiplies `p`. Without one, Holm's decides
+
+    @property
+    def p_corrected(self) -> float | None:
+        return (
+            self.p_holm
+            if self.p is None or self.correction is None
+            else min(1.0, self.p * self.correction)
+        )
 
     @property
     def difference(self) -> Difference | None:
-        return self.paired if self.comparison.is_paired else self.welch
+        return self.paired if self.is_paired else self.welch
 
     @property
     def outcome(self) -> str:
         if self.first.left or self.second.left:
             return NOT_RUN
-        return self.direction if self.p_holm is not None and self.p_holm < ALPHA else INCONCLUSIVE
+        p = self.p_corrected
+        return self.direction if p is not None and p < ALPHA else INCONCLUSIVE
 
 
 @dataclass(frozen=True)
@@ -51,9 +64,12 @@ class Verdict:
         return sum(one.outcome == outcome for one in self.evidence)
 
     @property
+    def needed(self) -> int:
+        return _needed(self.claim.join, len(self.evidence))
+
+    @property
     def outcome(self) -> str:
-        total = len(self.evidence)
-        needed = {"all": total, "most": total // 2 + 1, "any": 1}[self.claim.join]
+        total, needed = len(self.evidence), self.needed
         if self.count(SUPPORTED) >= needed:
             return SUPPORTED
         if total - self.count(CONTRADICTED) < needed:
@@ -62,13 +78,46 @@ class Verdict:
 
 
 def judge(scores: Scores) -> list[Verdict]:
-    return [Verdict(claim, compare_all(scores, claim.comparisons)) for claim in scores.plan.claims]
+    """With `seed_groups`, a claim keeps the verdict of the first group that decided it."""
+    plan = scores.plan
+    counts = [count for count in plan.seed_groups if count < len(plan.seeds)]
+    looks = [*(scores.of_seeds(set(plan.seeds[:count])) for count in counts), scores]
+    verdicts = []
+    for claim in plan.claims:
+        for look in looks:
+            evidence = compare_all(look, claim.comparisons)
+            if plan.rule != HOLM or plan.seed_groups:
+                evidence = conjunction_corrected(evidence, claim.join, len(plan.seed_groups) or 1)
+            if (verdict := Verdict(claim, evidence)).outcome in (SUPPORTED, CONTRADICTED):
+                break
+        verdicts.append(verdict)
+    return verdicts
+
+
+def _needed(join: str, total: int) -> int:
+    return {"all": total, "most": total // 2 + 1, "any": 1}[join]
+
+
+def conjunction_corrected(family: Sequence[Evidence], join: str, looks: int = 1) -> list[Evidence]:
+    """Benjamini and Heller's test that r of n hold: r of them must pass at a level over n - r + 1.
+
+    So `all` needs no correction to be supported (Berger's intersection-union test), and the full
+    one to be contradicted. The level is shared equally among the planned `looks`.
+    """
+    needed = _needed(join, len(family))
+    factors = {SUPPORTED: len(family) - needed + 1, CONTRADICTED: needed, INCONCLUSIVE: 1}
+    return [replace(one, correction=factors[one.direction] * looks) for one in family]
 
 
 def compare_all(scores: Scores, comparisons: Sequence[Comparison]) -> list[Evidence]:
     return holm_corrected(
         [
-            compare(c, *(scores.sample(arm, c.metric, c.offsets) for arm in (c.first, c.second)))
+            compare(
+                c,
+                scores.sample(c.first, c.metric, c.offsets),
+                scores.sample(c.second, c.metric, c.offsets),
+                scores.plan.paired,
+            )
             for c in comparisons
         ]
     )
@@ -83,8 +132,10 @@ def holm_corrected(family: Sequence[Evidence]) -> list[Evidence]:
     ]
 
 
-def compare(comparison: Comparison, first: Sample, second: Sample) -> Evidence:
-    is_paired, units = comparison.is_paired, (first.units, second.units)
+def compare(
+    comparison: Comparison, first: Sample, second: Sample, by_seed: bool = False
+) -> Evidence:
+    is_paired, units = by_seed or comparison.is_paired, (first.units, second.units)
     welch, paired = _differences(*units)
     deciding, margin = paired if is_paired else welch, comparison.margin
     sign = METRICS[comparison.metric].sign
@@ -106,7 +157,21 @@ def compare(comparison: Comparison, first: Sample, second: Sample) -> Evidence:
     by_runs = Difference.welch(list(first.runs.values()), list(second.runs.values()))
     effect = hedges_g(*(list(side.values()) for side in units))
     tests = welch, paired, by_runs
-    return Evidence(comparison, first, second, *tests, effect, p, direction, skip_reason)
+    estimate = deciding.estimate if deciding else 0
+    distance = abs((sign * estimate if comparison.kind == "better" else abs(estimate)) - margin)
+    return Evidence(
+        comparison,
+        first,
+        second,
+        *tests,
+        effect,
+        p,
+        direction,
+        skip_reason,
+        is_paired,
+        deciding,
+        distance,
+    )
 
 
 def _differences(one: dict[int, float], other: dict[int, float]) -> tuple[Difference | None, ...]:

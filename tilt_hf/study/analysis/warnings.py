@@ -1,5 +1,6 @@
 """What a reader must know before trusting a target's scores."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,50 @@ _SHARED: dict[str, Callable[[Results], Any]] = {
 }
 
 
+def _at_chance(scores: Scores, arm: Arm) -> bool:
+    """On validation, and at the largest size of a curve."""
+    runs = scores.results(arm._replace(size=scores.plan.targets[arm.target].points[-1]))
+
+    def stayed(metrics: Results) -> bool:
+        if "chance_accuracy" in metrics:
+            return bool(metrics["validation_accuracy"] < 1.2 * metrics["chance_accuracy"])
+        return bool(
+            metrics.get("validation_accuracy_low", 1)
+            <= metrics.get("validation_majority_accuracy", 0)
+        )
+
+    return bool(runs) and all(stayed(run["metrics"]) for run in runs)
+
+
+def _at_the_edge(scores: Scores, arm: Arm) -> bool:
+    """Whether most of its runs took the lowest or the highest of the rates that they could."""
+    edges = []
+    for size in scores.plan.targets[arm.target].points:
+        own = arm._replace(size=size)
+        swept = [_RATE.search(cell.variant) for cell in scores.cells.get(own, [])]
+        for run in scores.results(own):
+            rates = {
+                *map(float, run["learning_rate"].get("validation") or ()),
+                *(float(m[1]) for m in swept if m),
+            }
+            if len(rates) > 1:
+                edges.append(run["learning_rate"]["chosen"] in (min(rates), max(rates)))
+    return 2 * sum(edges) > len(edges)
+
+
+def _still_improving(scores: Scores, arm: Arm) -> bool:
+    costs = [run["compute"] for run in scores.results(arm)]
+    return all("best_step" in cost and cost["best_step"] == cost["steps"] for cost in costs)
+
+
+_RATE = re.compile(r"(?<![.\w])learning_rate=([^,]+)")
+_FLAGS = {
+    "it never left chance, so it shows nothing about its source.": _at_chance,
+    "the rate is at the edge of those tried, so a better one may lie beyond.": _at_the_edge,
+    "the best validation was the last, so longer training may gain more.": _still_improving,
+}
+
+
 def warnings_of(scores: Scores, target: str, arms: list[Arm]) -> Iterator[str]:
     if scores.plan.targets[target].members:
         return
@@ -43,6 +88,9 @@ def warnings_of(scores: Scores, target: str, arms: list[Arm]) -> Iterator[str]:
             f"Warning: {_names(by_embeddings['kept'])} kept the source's embeddings, and the other "
             "sources got new ones. Set fresh_embeddings to compare the bodies alone."
         )
+    for problem, applies in _FLAGS.items():
+        if flagged := [arm for arm in arms if applies(scores, arm)]:
+            yield f"{'Every arm' if flagged == arms else _names(flagged)}: {problem}"
     said = defaultdict(list)
     for arm in arms:
         for run in runs[arm]:

@@ -9,6 +9,7 @@ targets:
   python_docs: {data: python_docs.txt, vocab_size: 1000, max_steps: 400}
 pretrain: {vocab_size: 200, max_steps: 600}
 shuffle: zipf_nesting_dependency
+readout: true
 
 claims:
   helps:

@@ -26,6 +26,7 @@ targets:
   causal_probe: {task: probe, objective: clm}
   masked_probe: {task: probe, objective: mlm, encoders: transformer}
 shuffle: nesting_dependency
+readout: true
 
 # The margins are ours: 2% of a perplexity, and one point of LAS.
 claims:

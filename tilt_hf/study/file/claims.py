@@ -129,6 +129,7 @@ class _ComparisonReader:
                 and all(getattr(arm, key) == value for key, value in wanted.items())
                 and ("source" in wanted or not arm.is_control)
                 and ("target" in wanted or not self.targets[arm.target].members)
+                and ("target" in wanted or not self.targets[arm.target].frees_readout_of)
             )
             second = arm._replace(**{key: other[key] for key in _NAMED if key in other})
             if is_meant and second in self.arms:
@@ -153,6 +154,9 @@ class _ComparisonReader:
             return [(first, second)]
         if wanted[0] is None:
             each = self.targets[first.target].points
+            others = self.targets[second.target]
+            if len(each) == len(others.points) == 1 and others.unit == "tokens":
+                return [(first._replace(size=each[0]), second._replace(size=others.points[0]))]
             return [(first._replace(size=size), second._replace(size=size)) for size in each]
         node.require(all(sizes), "size is for a target that has a train_size.")
         chosen = [

@@ -16,19 +16,10 @@ from tilt_hf.study.file.nodes import Node, merged, node_of, read_document
 FORMAT_VERSION = 1
 _OWN = ("format_version", "extends", "presets", "preset")
 KEYS = (
-    *("title", "question", "sources", "encoders", "targets", "seeds", "transfers"),
-    *("pretrain", "transfer", "sweep", "checkpoints", "controls", "shuffle", "averages"),
-    *(
-        "train_size",
-        "train_tokens",
-        "claims",
-        "split",
-        "data",
-        "only",
-        "max_steps",
-        "slurm",
-        "encoding",
-    ),
+    *("title", "question", "sources", "encoders", "targets", "seeds", "seed_groups", "transfers"),
+    *("pretrain", "transfer", "sweep", "checkpoints", "controls", "shuffle", "readout", "averages"),
+    *("train_size", "train_tokens", "claims", "paired", "split", "data", "only", "max_steps"),
+    *("slurm", "encoding"),
 )
 _MOST_LAYERS = 10
 

@@ -89,6 +89,12 @@ class _Parser:
             {name: read(name, node) for name, node in self.axes[axis].items()}
             for axis, read in zip(AXES, (self._source, self._encoder, self._target), strict=True)
         )
+        groups = top["seed_groups"].integers(2)
+        top["seed_groups"].require(
+            not groups
+            or (groups == sorted(groups) and groups[-1] <= MAX_RUNS and not top["seeds"].value),
+            "give rising totals, as in [5, 10, 20], and leave out seeds.",
+        )
         design = Design(
             where=top.where,
             title=top.get("title", "A study").text(),
@@ -101,7 +107,9 @@ class _Parser:
             described=self._described(targets),
             pretrain=self._settings(top["pretrain"], _pretraining(*PATHS)),
             transfer=self._settings(top["transfer"], _transfer("task", "data", *_SIZES)),
-            seeds=_seeds(top.get("seeds", str(SEEDS))),
+            seeds=list(range(groups[-1])) if groups else _seeds(top.get("seeds", str(SEEDS))),
+            seed_groups=groups,
+            paired=top.get("paired", "false").boolean(),
             transfers=top.get("transfers", "1").integer(1),
             max_steps=self.max_steps,
             shuffle=top["shuffle"].names(sources) or list(sources),
@@ -111,6 +119,8 @@ class _Parser:
         )
         for name, node in self.replacements.items():
             replace(node, value=name).text(design.replaceable, "data to replace")
+        if top.get("readout", "false").boolean():
+            design = _with_free_readouts(design)
         _check_size(design)
         return replace(design, claims=read_claims(top["claims"], design))
 
@@ -315,6 +325,18 @@ def _controls(node: Node) -> list[str]:
 def _one_line(node: Node) -> str:
     node.require(node.text().isprintable(), "a setting of Slurm must be one line of text.")
     return node.text()
+
+
+def _with_free_readouts(design: Design) -> Design:
+    """A twin of each target that trains around a frozen body."""
+    targets, described = dict(design.targets), dict(design.described)
+    for name, entry in design.targets.items():
+        task, settings = described[name].spec, design.transfer | entry.settings
+        if task.trains and settings.get("freeze_encoder", task.frozen):
+            twin = f"{name}, free readout"
+            targets[twin] = replace(entry, name=twin, alias=name)
+            described[twin] = replace(described[name], frees_readout_of=name)
+    return replace(design, targets=targets, described=described)
 
 
 def _check_size(design: Design) -> None:

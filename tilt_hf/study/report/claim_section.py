@@ -1,9 +1,11 @@
 """The report's part on claims: each verdict, its evidence, and the scale that it was tested at."""
 
+import math
 from collections.abc import Iterator
 
 from tilt_hf.settings.tasks import METRICS
 from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.analysis.statistics import ALPHA, MOST_SEEDS
 from tilt_hf.study.analysis.verdicts import (
     CONTRADICTED,
     INCONCLUSIVE,
@@ -37,6 +39,35 @@ def claim_summary(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
         )
         rows = list(map(_row, verdict.evidence))
         yield Table(f"claim {claim.name}", caption, _HEADER, rows, labels=5, is_detail=True)
+
+
+def what_it_would_take(verdict: Verdict) -> str:
+    """The gap that an inconclusive claim could have seen, and the seeds that would settle it."""
+    gaps, counts = [], []
+    for one in verdict.evidence:
+        if one.outcome == INCONCLUSIVE and one.p is not None and one.deciding and one.difference:
+            level = ALPHA / (one.correction or len(verdict.evidence))
+            gaps.append((one.difference.detectable(level), one.comparison.metric))
+            counts.append(
+                (one.direction, one.deciding.seeds_to_find(one.distance, level) or math.inf)
+            )
+    if not gaps:
+        return ""
+    # The soonest that enough comparisons fall on one side, if each keeps the gap that it has now.
+    total, soonest = len(verdict.evidence), math.inf
+    for side, wanted in ((SUPPORTED, verdict.needed), (CONTRADICTED, total - verdict.needed + 1)):
+        own = sorted([0] * verdict.count(side) + [count for way, count in counts if way == side])
+        soonest = min([soonest, *own[wanted - 1 : wanted]])
+    gap, metric = max(gaps)
+    seeds = (
+        f"about {soonest} seeds would settle it"
+        if soonest < math.inf
+        else f"{MOST_SEEDS:,} seeds would not settle it"
+    )
+    return (
+        f" It could have seen a gap of {number(gap, metric)} in {METRICS[metric].label}. If the "
+        f"gaps seen so far are the true ones, {seeds}."
+    )
 
 
 def tally(verdict: Verdict) -> str:
@@ -74,7 +105,7 @@ def scale(scores: Scores, verdict: Verdict) -> str:
 
 _HEADER = [
     *("first", "claimed to be", "second", "on", "outcome", "first's score", "second's score"),
-    *("difference", "95% interval", "Hedges' g", "Holm p", "Welch p", "paired p", "run-level p"),
+    *("difference", "95% interval", "Hedges' g", "p"),
 ]
 
 
@@ -84,7 +115,6 @@ def _row(evidence: Evidence) -> list[str]:
     own = [field for field in Arm._fields if getattr(first, field) != getattr(second, field)]
     shared = arm_name(first, [field for field in Arm._fields if field not in own])
     offsets = f" at offsets {', '.join(map(str, comparison.offsets))}" if comparison.offsets else ""
-    tests = (evidence.welch, evidence.paired, evidence.by_runs)
     return [
         arm_name(first, own) or "the end",
         _relation(comparison),
@@ -95,8 +125,7 @@ def _row(evidence: Evidence) -> list[str]:
         number(difference.estimate if difference else None, metric, "+"),
         interval(difference.interval, metric) if difference else "",
         "" if evidence.effect is None else f"{evidence.effect:+.2f}",
-        p_value(evidence.p_holm),
-        *(p_value(test.p_value() if test else None) for test in tests),
+        p_value(evidence.p_corrected),
     ]
 
 

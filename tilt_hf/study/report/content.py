@@ -7,25 +7,33 @@ from tilt_hf.settings.tasks import AREA
 from tilt_hf.study.analysis.scores import Results, Scores
 from tilt_hf.study.analysis.verdicts import Verdict
 from tilt_hf.study.folder import DONE, FAILED, LEFT, RUNNING, counted
-from tilt_hf.study.plan import Arm
+from tilt_hf.study.plan import CONJUNCTION, HOLM, Arm
 from tilt_hf.study.report.claim_section import claim_summary
+from tilt_hf.study.report.findings import findings
 from tilt_hf.study.report.formats import Block, Heading, Picture, Table, Text
 from tilt_hf.study.report.plots import Plots, distinct
 from tilt_hf.study.report.target_section import TargetReport
 from tilt_hf.study.report.wording import span
 
 _LISTED_FAILURES = 50
-_METHOD = (
+_UNITS = (
     "The unit of independence is a seed: one encoder that was pretrained or initialised, with its "
-    "transfers averaged. Arms are compared by Welch's test. Where an arm is one published "
-    "checkpoint, the unit is the fine-tuning seed, which also picks the training subset, and the "
-    "paired test decides. The run-level test takes every transfer as independent, as Ri & Tsuruoka "
-    "do. It overstates the evidence when an encoder has several transfers.",
-    "Holm p is for the comparison as it was claimed, margin included, and is corrected over its "
-    "claim. Below 0.05 it supports the comparison or contradicts it. Equivalence takes two "
-    "one-sided tests, and a margin in percent is tested on logarithms. The other p-values are "
-    "two-sided, against no difference. No interval is corrected. A comparison with a failed or "
-    "unfinished run decides nothing.",
+    "transfers averaged. {test} Where an arm is one published checkpoint, the unit is the "
+    "fine-tuning seed, which also picks the training subset, and the paired test decides. "
+    "comparisons.csv also has the run-level test of Ri & Tsuruoka, which takes every transfer as "
+    "independent, and so overstates the evidence when an encoder has several."
+)
+_RULES = {
+    HOLM: "Claims are judged by Holm's rule: each p-value is corrected over its claim.",
+    CONJUNCTION: "Claims are judged as partial conjunctions. To support a claim that needs r of n "
+    "comparisons, each p-value is multiplied by n - r + 1, and to contradict it, by r.",
+}
+_METHOD = (
+    "A p-value is for the comparison as it was claimed, margin included. Below 0.05 it supports "
+    "the "
+    "comparison or contradicts it. Equivalence takes two one-sided tests, and a margin in percent "
+    "is tested on logarithms. No interval is corrected. A comparison with a failed or unfinished "
+    "run decides nothing.",
     "A swept setting takes, for each arm, the value with the best mean on validation. The area "
     "under a learning curve is the mean accuracy over the logarithm of the training size.",
 )
@@ -38,6 +46,7 @@ def content(
     if scores.plan.question:
         yield Text(scores.plan.question)
     yield from _progress(scores)
+    yield from findings(scores, verdicts)
     if verdicts:
         yield from claim_summary(scores, verdicts)
     yield from _overview(scores, targets)
@@ -46,7 +55,17 @@ def content(
         yield from target.blocks()
     yield from _provenance(scores)
     yield Heading("Method")
-    yield from map(Text, _METHOD)
+    plan = scores.plan
+    test = (
+        "The study pairs its arms by seed." if plan.paired else "Arms are compared by Welch's test."
+    )
+    rule = _RULES[CONJUNCTION if plan.seed_groups else plan.rule]
+    if groups := plan.seed_groups:
+        rule += (
+            f" They were to be judged at {', '.join(map(str, groups))} seeds, so each p-value is "
+            f"multiplied by {len(groups)} too, and the first verdict stands."
+        )
+    yield from map(Text, (_UNITS.format(test=test), rule, *_METHOD))
 
 
 def _progress(scores: Scores) -> Iterator[Block]:
@@ -61,6 +80,13 @@ def _progress(scores: Scores) -> Iterator[Block]:
     if plan.max_steps:
         text += f" This is a trial: every run was set to {plan.max_steps:,} steps."
     yield Text(text, is_warning=counts[DONE] < len(plan.needs) or bool(plan.max_steps))
+    if plan.earlier_seeds and plan.claims:
+        sizes = " and then ".join(str(len(seeds)) for seeds in (*plan.earlier_seeds, plan.seeds))
+        yield Text(
+            f"The seeds were changed after the study had started: it had {sizes}. If results had "
+            "been seen by then, false verdicts are likelier than 5%.",
+            is_warning=True,
+        )
     if scores.reasons:
         rows = [list(failure) for failure in scores.reasons.items()][:_LISTED_FAILURES]
         caption = f"Failed runs ({len(rows):,} of {len(scores.reasons):,})."
@@ -111,6 +137,8 @@ def _provenance(scores: Scores) -> Iterator[Block]:
         "The sources. A name that starts with ./ is a local file, and not the corpus of that name."
     )
     yield Table("sources", caption, header, rows, labels=4)
+    if (recipes := _recipes(scores)).rows:
+        yield recipes
     runs = [scores.records[run]["results"] for run, state in scores.states.items() if state == DONE]
     notes = Counter(note for run in runs for note in run["notes"])
     if notes:
@@ -120,6 +148,35 @@ def _provenance(scores: Scores) -> Iterator[Block]:
     costs = [run["compute"] for run in runs]
     hours = sum(cost.get("seconds_at_all_rates", cost["seconds"]) for cost in costs) / 3600
     yield Text(f"Training took {hours:,.1f} hours in all, on: {'; '.join(setups)}.")
+
+
+def _recipes(scores: Scores) -> Table:
+    """As the chosen runs recorded them."""
+    by_name: dict[tuple[str, str], list[Results]] = {}
+    for cell in (cell for arm in scores.cells for cell in scores.choice(arm).cells):
+        arm, run = cell.arm, scores.records[cell.run]["results"]
+        made = scores.records.get(scores.plan.needs[cell.run] or "", {}).get("results", {})
+        if made.get("kind") == "pretrain":
+            by_name.setdefault(("pretraining", arm.encoder), []).append(made)
+        if run["compute"].get("steps"):
+            body = "frozen" if run["settings"]["freeze_encoder"] else "tuned"
+            by_name.setdefault((f"{arm.target}, {body}", arm.encoder), []).append(run)
+    rows = []
+    for names, runs in by_name.items():
+        settings = [run["settings"] for run in runs]
+        rates = {
+            r["learning_rate"]["chosen"] if "learning_rate" in r else r["settings"]["learning_rate"]
+            for r in runs
+        }
+        ways = distinct(
+            f"{s.get('optimizer') or 'adamw'}, {s['lr_scheduler_type']}" for s in settings
+        )
+        sizes = span(r["compute"]["steps"] for r in runs), span(s["batch_size"] for s in settings)
+        rows.append(
+            [*names, "; ".join(ways), *sizes, ", ".join(f"{rate:g}" for rate in sorted(rates))]
+        )
+    header = ["stage", "encoder", "optimizer and schedule", "steps", "batch", "peak rates"]
+    return Table("recipes", "The recipes that ran.", header, rows, labels=3)
 
 
 def _origin(runs: list[Results]) -> list[str]:

@@ -57,7 +57,12 @@ class Picture:
     figure: Figure
 
 
-Block = Heading | Text | Table | Picture
+@dataclass(frozen=True)
+class Links:
+    files: list[str]  # beside the page, with names of our own making
+
+
+Block = Heading | Text | Table | Picture | Links
 
 
 def as_html(blocks: Sequence[Block], pictures: Mapping[str, bytes]) -> str:
@@ -83,6 +88,8 @@ def as_markdown(blocks: Sequence[Block]) -> str:
             parts += [paragraph(block.caption), markdown.table(block.header, block.rows)]
         elif isinstance(block, Picture):
             parts += [f"![{block.name}](figures/{block.name}.png)", paragraph(block.caption)]
+        else:
+            parts.append("Files: " + ", ".join(f"[{name}]({name})" for name in block.files))
     return markdown.document(*parts)
 
 

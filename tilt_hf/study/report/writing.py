@@ -19,6 +19,7 @@ from tilt_hf.study.plan import Plan
 from tilt_hf.study.report.content import content
 from tilt_hf.study.report.formats import (
     Block,
+    Links,
     Picture,
     Table,
     as_csv,
@@ -38,6 +39,7 @@ def write_report(folder: StudyFolder, plan: Plan) -> Path:
     verdicts = judge(scores)
     targets = [TargetReport(scores, name) for name in plan.targets if scores.arms(name)]
     blocks = _named_for_files(content(scores, verdicts, targets))
+    blocks.append(_links(blocks))
     pictures = {b.name: rendered(b.figure, "png") for b in blocks if isinstance(b, Picture)}
     evidence = [_row(one, v.claim.name) for v in verdicts for one in v.evidence]
     evidence += [_row(one, "") for target in targets for one in target.against_controls]
@@ -59,6 +61,12 @@ def write_report(folder: StudyFolder, plan: Plan) -> Path:
         with folder.lock():
             _replace_files(folder.path / REPORT, files)
     return folder.path / REPORT / PAGE
+
+
+def _links(blocks: list[Block]) -> Links:
+    tables = [f"tables/{block.name}.tex" for block in blocks if isinstance(block, Table)]
+    figures = [f"figures/{block.name}.pdf" for block in blocks if isinstance(block, Picture)]
+    return Links(["results.csv", "comparisons.csv", *tables, *figures])
 
 
 def _named_for_files(blocks: Iterable[Block]) -> list[Block]:
@@ -97,9 +105,10 @@ def _row(evidence: Evidence, claim: str) -> dict[str, Any]:
         "high": high,
         "hedges_g": evidence.effect,
         **{f"p_{name}": test and test.p_value() for name, test in tests.items()},
-        "test": "paired" if comparison.is_paired else "welch",
+        "test": "paired" if evidence.is_paired else "welch",
         "p": evidence.p,
         "p_holm": evidence.p_holm,
+        "p_corrected": evidence.p_corrected,
         "outcome": evidence.outcome,
         "obstacle": evidence.skip_reason,
     }

@@ -23,7 +23,13 @@ from tilt_hf.study.warm_start.budget import (
     Budget,
     plan_budget,
 )
-from tilt_hf.study.warm_start.verdict import ARMS, UNDECIDED, draw_curves, judge_warm_start
+from tilt_hf.study.warm_start.verdict import (
+    ARMS,
+    MORE_TEXT,
+    UNDECIDED,
+    draw_curves,
+    judge_warm_start,
+)
 from tilt_hf.tasks.retrieval import RUN
 from tilt_hf.training.bodies.loading import Checkpoint
 from tilt_hf.training.warming import LESSONS, NEW_EMBEDDING_STD, lesson_settings, width_factor
@@ -103,7 +109,11 @@ def try_warm_start(
     _say("\n".join(f"Chosen for {arm}: {json.dumps(values)}" for arm, values in chosen.items()))
     chosen["longer"] = chosen["scratch"] | {"max_steps": budget.steps + budget.extra_steps}
     text["eval_steps"] = -(-budget.steps // VALIDATIONS)
-    study = _run(_comparison(lessons, text, chosen, seeds), folder / "comparison", workers)
+    tokens = (budget.steps + budget.extra_steps) * ROWS * text["pack_length"]
+    more = {
+        "train_tokens": tokens if tokens < budget.all_tokens else None
+    }  # new text, if there is any
+    study = _run(_comparison(lessons, text, more, chosen, seeds), folder / "comparison", workers)
     return _conclude(study, folder, budget)
 
 
@@ -207,8 +217,17 @@ def _tune(
     return chosen
 
 
-def _comparison(lessons: Values, text: Values, chosen: dict[str, Values], seeds: int) -> Values:
-    warm, *others = ({"source": source, "encoder": encoder} for source, encoder in ARMS.values())
+def _comparison(
+    lessons: Values, text: Values, more: Values, chosen: dict[str, Values], seeds: int
+) -> Values:
+    warm, *others = (
+        {
+            "source": source,
+            "encoder": encoder,
+            "target": MORE_TEXT if encoder == "longer" else "text",
+        }
+        for source, encoder in ARMS.values()
+    )
     return {
         "title": "Does a warm start pay?",
         "seeds": seeds,
@@ -216,9 +235,14 @@ def _comparison(lessons: Values, text: Values, chosen: dict[str, Values], seeds:
             name: _encoder(lessons, name == "warm", own, shuffled=True)
             for name, own in chosen.items()
         },
-        "targets": {"text": text, "retrieval": {"of": "text"}},
+        "targets": {
+            "text": text | {"encoders": ["warm", "scratch"]},
+            MORE_TEXT: text | more | {"encoders": ["longer"]},
+            "retrieval": {"of": "text"},
+            "retrieval after more text": {"task": "retrieval", "of": MORE_TEXT},
+        },
         "claims": {
-            f"against {name}": {"all": {"better": warm, "than": other, "target": "text"}}
+            f"against {name}": {"all": {"better": warm, "than": other}}
             for name, other in zip(list(ARMS)[1:], others, strict=True)
         },
     }
@@ -227,7 +251,7 @@ def _comparison(lessons: Values, text: Values, chosen: dict[str, Values], seeds:
 def _conclude(study: Study, folder: Path, budget: Budget) -> str:
     table = study.results()
     verdict, facts = judge_warm_start(table)
-    trained = table[table["target"] == "text"]
+    trained = table[table["target"].isin(["text", MORE_TEXT])]
     best = trained.loc[trained["validation_loss"].idxmin()]
     shutil.copytree(folder / "comparison" / best["run"], folder / "best_model", dirs_exist_ok=True)
     draw_curves(folder / "comparison", folder / "curves")

@@ -21,6 +21,7 @@ ARMS = {
     "shuffled": ("shuffled/copying", "warm"),
     "scratch, same compute": ("scratch", "longer"),
 }
+MORE_TEXT = "more text"  # the target of the last arm
 UNDECIDED = "Cannot tell in this time"
 _NEGLIGIBLE = 0.0025  # of scratch's bits per byte
 _LOOKS = ((COLOURS[0], "-"), ("#000000", "-"), (COLOURS[1], ":"), ("#8C8C8C", "--"))
@@ -29,15 +30,15 @@ _LOOKS = ((COLOURS[0], "-"), ("#000000", "-"), (COLOURS[1], ":"), ("#8C8C8C", "-
 def judge_warm_start(table: pd.DataFrame) -> tuple[str, dict[str, Any]]:
     """The verdict, and its figures. `table` is the study's results."""
 
-    def column(arm: str, target: str, name: str) -> list[float]:
+    def column(arm: str, name: str) -> list[float]:
         own = (table["source"] == ARMS[arm][0]) & (table["encoder"] == ARMS[arm][1])
-        return table[own & (table["target"] == target)][name].tolist()
+        return table[own][name].dropna().tolist()
 
-    scores = {arm: column(arm, "text", "test_bits_per_byte") for arm in ARMS}
+    scores = {arm: column(arm, "test_bits_per_byte") for arm in ARMS}
     lines = [f"  {'':22}  bits per byte     copy gain  the warm start less this (95% interval)"]
     facts: dict[str, Any] = {}
     for arm, own in scores.items():
-        gain = fmean(column(arm, "retrieval", "test_copy_gain"))
+        gain = fmean(column(arm, "test_copy_gain"))
         facts[arm] = {"test_bits_per_byte": own, "copy_gain": gain}
         line = f"  {arm:22}  {fmean(own):.4f} ± {half_interval(own) or 0:.4f}  {gain:10.2f}"
         if arm != "warm start" and (gap := Difference.welch(scores["warm start"], own)):
@@ -87,7 +88,7 @@ def draw_curves(study: Path, stem: Path) -> None:
         cells = [
             c
             for c in scores.plan.cells
-            if c.arm[:3] == (*names, "text") and c.run in scores.records
+            if c.arm[:2] == names and scores.records.get(c.run, {}).get("curve")
         ]
         for number, cell in enumerate(cells):
             tokens, losses = zip(*scores.records[cell.run]["curve"], strict=True)

@@ -13,7 +13,7 @@ _RANK = 8
 _OF_THE_HEAD = ("id2label", "label2id", "data_labels", "pad_token_id")
 
 
-def add_lora(model: Any, pretrained: Any, base: str) -> Any:
+def add_lora(model: Any, pretrained: Any, base: str, revision: str | None = None) -> Any:
     """On each linear layer that `pretrained` has. The others are new, and train whole."""
     peft = import_extra("peft", "lora", "LoRA")
     loaded = {name for name, _ in pretrained.base_model.named_modules()}
@@ -25,6 +25,7 @@ def add_lora(model: Any, pretrained: Any, base: str) -> Any:
     new = {name.removeprefix(prefix).partition(".")[0] for name in layers.keys() - old}
     config = peft.LoraConfig(
         task_type="SEQ_CLS",
+        revision=revision,
         r=_RANK,
         lora_alpha=2 * _RANK,
         target_modules=old,

@@ -32,7 +32,7 @@ def check_model(
     """
     with seeded(0, "checks"), quiet_transformers(), _refusing(model):
         inputs = _inputs(model, 2, min(_LENGTH, longest))
-        _require_length(model, longest)
+        require_length(model.train(), longest)
         require(
             _has_finite_step(model.train(), inputs, "no"),
             f"This {model.config.model_type} model gives values that are not finite, in fp32.",
@@ -142,9 +142,9 @@ def _note_padding(model: Any, inputs: dict[str, Tensor]) -> None:
 
 
 @torch.no_grad()
-def _require_length(model: Any, longest: int) -> None:
+def require_length(model: Any, longest: int) -> None:
     """On the CPU, where an index that is out of range is an error and does not break the device."""
-    device, body = model.device, model.cpu().train().base_model
+    device, body = model.device, model.cpu().base_model
 
     def fails(length: int) -> bool:
         try:

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import TrainerCallback
 
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.settings.controls import FINAL_NORM
+from tilt_hf.settings.controls import FINAL_NORM, READOUT
 from tilt_hf.training.bodies.parts import encoder_module, final_norm, is_norm
 from tilt_hf.training.bodies.weights import tensor_digest
 
@@ -22,8 +22,9 @@ class FrozenEncoderCallback(TrainerCallback):
 
     Args:
         trainable: Parts of the body that still train: `"norms"` for every normalisation layer,
-            `"final_norm"` for the one after the last layer, or any part of a dotted name, such as
-            `"layers.0"` or `"feed_forward"`. With a dot before it, the part must start the name.
+            `"final_norm"` for the one after the last layer, `"readout"` for that or an LSTM's last
+            linear map, or any part of a dotted name, such as `"layers.0"` or
+            `"feed_forward"`. With a dot before it, the part must start the name.
         encoder: The dotted name of the body, where it is neither of the above.
 
     Attributes:
@@ -75,7 +76,11 @@ class FrozenEncoderCallback(TrainerCallback):
             if not (whole_base and id(parameter) in tables)
         }
         norm = final_norm(model) if self.encoder is None else None
-        parts = (f".{norm}" if part == FINAL_NORM and norm else part for part in self.trainable)
+        named = {
+            FINAL_NORM: norm,
+            READOUT: norm or ("projection" if hasattr(body, "projection") else None),
+        }
+        parts = (f".{named[part]}" if named.get(part) else part for part in self.trainable)
         for name in [name for part in parts for name in _names_in(body, part)]:
             frozen.pop(name, None)
         return frozen

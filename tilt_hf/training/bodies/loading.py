@@ -43,7 +43,7 @@ class Checkpoint:
     def open(
         cls, name: str, revision: str | None = None, token: str | None = None, weights: bool = True
     ) -> "Checkpoint":
-        folder = _newest_checkpoint(locate(name, revision, token, weights=weights))
+        folder = newest_checkpoint(locate(name, revision, token, weights=weights))
         is_local = Path(name).expanduser().is_dir()
         config = read_config(folder) if weights else language_model_of(read_config(folder))
         return cls(label(folder) if is_local else name, config, folder)
@@ -65,7 +65,7 @@ class Checkpoint:
         return value_digest([config, [file_digest(f) for f in files if f.name != "config.json"]])
 
 
-def _newest_checkpoint(folder: Path) -> Path:
+def newest_checkpoint(folder: Path) -> Path:
     """A `Trainer` that was never asked to save its model leaves only `checkpoint-N` folders."""
     saved = [
         path for path in folder.glob("checkpoint-*") if (path / "trainer_state.json").is_file()
@@ -174,7 +174,8 @@ def as_saved(model: Any, checkpoint: Path | None) -> Any:
 
 def load_adapted(folder: Path) -> Any:
     """The classifier of a LoRA run, on the very weights that it was trained on."""
-    base = locate(json.loads((folder / ADAPTER).read_bytes())["base_model_name_or_path"])
+    adapter = json.loads((folder / ADAPTER).read_bytes())
+    base = locate(adapter["base_model_name_or_path"], adapter.get("revision"))
     body = load_model(base, bare=True)
     require(
         body_digest(body) == RunFolder(folder).result().results["model"]["sha256"],

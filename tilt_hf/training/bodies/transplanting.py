@@ -13,6 +13,7 @@ from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.families import Family, family_of, language_model_of
 from tilt_hf.hub.pull import locate
 from tilt_hf.runs import RunResult
+from tilt_hf.seeding import derive_seed
 from tilt_hf.settings.controls import CONTROLS
 from tilt_hf.settings.tasks import TASKS, TaskSpec
 from tilt_hf.tokens import FIRST_WORD_ID
@@ -119,7 +120,7 @@ def transplant(
         buffers = _stored_state(base, new.base_model) if parts is None and layers is None else {}
         family.carry(transformed(carried, weights, seed) | buffers, new)
         if keep_embeddings and task_class.is_lm:
-            _carry_output_layer(model, new)
+            _carry_output_layer(model, new, weights, seed)
         if from_source:
             with seeded(seed, "source embeddings"):
                 _embed_near_source(model, new, embedding_std)
@@ -131,9 +132,12 @@ def _untied_output(model: Any) -> Any:
     return None if layer is None or layer.weight is model.get_input_embeddings().weight else layer
 
 
-def _carry_output_layer(old: Any, new: Any) -> None:
-    if old.get_output_embeddings() is not None:
-        new.get_output_embeddings().load_state_dict(old.get_output_embeddings().state_dict())
+def _carry_output_layer(old: Any, new: Any, weights: str, seed: int) -> None:
+    """A control treats it as it does the embeddings. If it is tied, only its bias is left."""
+    if (layer := old.get_output_embeddings()) is not None:
+        own = {n: t for n, t in layer.state_dict().items() if n != "weight" or _untied_output(old)}
+        tensors = transformed(own, weights, derive_seed(seed, "output layer"))
+        new.get_output_embeddings().load_state_dict(tensors, strict=False)
 
 
 @torch.no_grad()

@@ -37,7 +37,7 @@ from tilt_hf.training.engine.launch import (
     trackers,
 )
 from tilt_hf.training.engine.zero import check_deepspeed
-from tilt_hf.training.transfer.start import Start, freezer_for, require_unseen, starting_point
+from tilt_hf.training.transfer.start import Start, freezer_for, load_task, starting_point
 from tilt_hf.training.transfer.trials import Trials
 
 
@@ -69,8 +69,7 @@ def _transfer(resolved: TransferSettings, check: Callable[[], None] | None) -> R
         start = starting_point(resolved)
         check_deepspeed(resolved, start.family)
         choose_precision(resolved, start.family)  # refuses before the data is read
-        task = resolved.task_spec.load_class().load(resolved, start.family, start.tokenizer)
-        require_unseen(task, start)
+        task = load_task(start)
         if start.shares_vocabulary and resolved.task_spec.trains:
             task.keeps_embeddings = True
             note("This is the model's own tokenizer, so its embeddings are kept.")
@@ -88,13 +87,10 @@ def _transfer(resolved: TransferSettings, check: Callable[[], None] | None) -> R
             start.family.needs_checking,
             "LoRA is for a Hub model. The encoders of tilt_hf are small enough to tune whole.",
         )
-        local = Path(resolved.model).expanduser()
+        is_local = Path(resolved.model).expanduser().is_dir()
+        base = str(start.folder.resolve()) if start.folder and is_local else resolved.model
         with seeded(resolved.seed, "adapter"):
-            add_lora(
-                untrained,
-                start.pretrained,
-                str(local.resolve()) if local.is_dir() else resolved.model,
-            )
+            add_lora(untrained, start.pretrained, base, resolved.revision)
     freezer, notes = freezer_for(resolved, untrained)
     if freezer is not None:
         freezer.freeze(untrained)

@@ -1,9 +1,10 @@
 """The model that a transfer starts from: a pretrained one, or one of its controls."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tilt_hf.data.documents.subwords import tokenizer_digest
 from tilt_hf.errors import TiltError, require
 from tilt_hf.families import Family, family_of
 from tilt_hf.hub.pull import locate
@@ -37,6 +38,7 @@ class Start:
     identity: dict[str, Any] | None = None  # of those weights
     pretraining: dict[str, Any] | None = None  # the results of the run that made them
     shares_vocabulary: bool = False  # whether `--tokenizer` is the checkpoint's own
+    folder: Path | None = None  # of the checkpoint
 
     def build(self, task: Task, *, random: bool = False) -> Any:
         """The model at step 0. With `random`, one of its shape that reads no weights."""
@@ -111,6 +113,8 @@ def starting_point(settings: TransferSettings) -> Start:
     reads_own = named is None and (task.uses_model_tokenizer or not task.trains)
     tokenizer = checkpoint.tokenizer() if reads_own else named
     digest = checkpoint.digest(reads_own)
+    if named is not None and not task.trains:
+        digest = value_digest([digest, tokenizer_digest(named)])
     require(
         task.trains or len(tokenizer or ()) <= family.config.vocab_size,
         f"The tokenizer has more tokens than {settings.model} has embeddings, so it is not its "
@@ -131,7 +135,16 @@ def starting_point(settings: TransferSettings) -> Start:
     pretraining = _pretraining(RunFolder(checkpoint.folder), identity["sha256"])
     digest = value_digest([digest, tensor_digest(dict(model.named_parameters()))])
     return Start(
-        settings, checkpoint.name, family, tokenizer, digest, model, identity, pretraining, keeps
+        settings,
+        checkpoint.name,
+        family,
+        tokenizer,
+        digest,
+        model,
+        identity,
+        pretraining,
+        keeps,
+        checkpoint.folder,
     )
 
 
@@ -162,7 +175,21 @@ def _pretraining(run: RunFolder, digest: str) -> dict[str, Any] | None:
     return made if made.get("encoder_sha256") == digest else None
 
 
-def require_unseen(task: Task, start: Start) -> None:
+def load_task(start: Start) -> Task:
+    """A score of one of our runs is told what that run was trained on, and at what context."""
+    settings, run = start.settings, RunFolder(start.folder or "")
+    is_of_a_run = start.folder and not settings.task_spec.trains and run.is_finished
+    if is_of_a_run and "pack_length" in settings.task_spec.own_settings:
+        trained_at = run.result().results["settings"].get("pack_length")
+        settings = replace(settings, pack_length=settings.pack_length or trained_at)
+    task = settings.task_spec.load_class().load(settings, start.family, start.tokenizer)
+    if is_of_a_run:
+        task.compare_with_training(run.path)
+    _require_unseen(task, start)
+    return task
+
+
+def _require_unseen(task: Task, start: Start) -> None:
     made, settings = start.pretraining or {}, start.settings
     seen = {*made.get("source_files_sha256", []), *made.get("source_texts_sha256", [])}
     require(

@@ -1,0 +1,210 @@
+"""The rules that judge claims, seeds in groups, the split of a gain, and the report's flags."""
+
+import json
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from tests.helpers import results
+from tests.study.tools import micro_study, scored
+from tilt_hf import Study
+from tilt_hf.study.analysis.gains import split_gains
+from tilt_hf.study.analysis.scores import Sample, Scores
+from tilt_hf.study.analysis.statistics import Difference
+from tilt_hf.study.analysis.verdicts import Verdict, compare, conjunction_corrected
+from tilt_hf.study.plan import Arm, Claim, Comparison
+
+BETTER = Comparison("better", Arm("a", "e", "t"), Arm("b", "e", "t"), "las")
+
+
+def sample(scores):
+    return Sample({(seed, 0): float(score) for seed, score in enumerate(scores)})
+
+
+@pytest.fixture(scope="module")
+def pools():
+    """Evidence of five seeds a side, by the true gap."""
+    generator = np.random.default_rng(0)
+    return {
+        gap: [
+            compare(BETTER, *map(sample, generator.normal([[gap], [0]], 1, (2, 5))))
+            for _ in range(count)
+        ]
+        for gap, count in ((0, 900), (9, 5), (-9, 5))
+    }
+
+
+@pytest.mark.parametrize(
+    ("join", "gaps", "false"),
+    [
+        ("all", [9, 9, 9, 9, 0], "supported"),
+        ("all", [0] * 5, "contradicted"),
+        ("most", [9, 9, 0, 0, 0], "supported"),
+        ("most", [-9, -9, 0, 0, 0], "contradicted"),
+        ("any", [0] * 5, "supported"),
+        ("any", [-9, -9, -9, -9, 0], "contradicted"),
+    ],
+)
+def test_false_verdicts_are_rare_where_they_are_likeliest(join, gaps, false, pools):
+    generator, outcomes = np.random.default_rng(1), []
+    for _ in range(3000):
+        family = [pools[gap][generator.integers(len(pools[gap]))] for gap in gaps]
+        outcomes.append(
+            Verdict(Claim("c", "", join, ()), conjunction_corrected(family, join)).outcome
+        )
+    assert 0.005 < outcomes.count(false) / len(outcomes) < 0.05
+
+
+def test_false_verdicts_are_rare_with_seeds_in_groups():
+    tables = np.random.default_rng(2).normal(0, 1, (400, 2, 12))
+    looks = [[compare(BETTER, *map(sample, table[:, :n])) for n in (3, 6, 12)] for table in tables]
+
+    def rate(planned):
+        return np.mean(
+            [
+                any(
+                    conjunction_corrected([one], "all", planned)[0].outcome != "inconclusive"
+                    for one in own
+                )
+                for own in looks
+            ]
+        )
+
+    assert rate(3) < 0.05 < 0.08 < rate(1)
+
+
+def test_the_gap_that_could_be_seen_and_the_seeds_that_find_it():
+    one, other = np.array([-1.0, 0, 1, -1, 1]), np.array([1.0, 0, -1, 1, -1])  # a deviation of 1
+    difference = Difference.welch(one, other)
+    assert difference.detectable(0.05) == pytest.approx(2.0, abs=0.05)
+    seeds = difference.seeds_to_find(1, 0.05)
+    draws = np.random.default_rng(0).normal([[[1]], [[0]]], 1, (2, 4000, seeds))
+    assert np.mean(stats.ttest_ind(*draws, axis=1).pvalue < 0.05) == pytest.approx(0.8, abs=0.03)
+    assert difference.seeds_to_find(0.01, 0.05) is None
+
+
+@pytest.fixture
+def study(corpus):
+    claims = {"c": {"all": {"better": "zipf", "than": ["dyck", "copy", "reverse"]}}}
+    return {
+        "sources": ["zipf", "dyck", "copy", "reverse"],
+        "targets": {"text": str(corpus)},
+        "controls": False,
+        "seeds": 4,
+        "claims": claims,
+    }
+
+
+def gap_of(size):
+    return lambda cell: (
+        100
+        + cell.seed * (1 + 0.01 * len(cell.arm.source))
+        + size * (cell.arm.source != "zipf")
+        + 0.01 * (cell.seed == 1) * (cell.arm.source != "zipf")
+    )
+
+
+def test_a_stored_study_keeps_its_rule(study, tmp_path):
+    assert scored(study, tmp_path, gap_of(2.7)).verdicts() == {"c": "supported"}
+    plan = json.loads((tmp_path / "study.json").read_text())
+    old = {
+        key: value
+        for key, value in plan.items()
+        if key not in ("rule", "paired", "seed_groups", "earlier_seeds")
+    }
+    (tmp_path / "study.json").write_text(json.dumps(old | {"format_version": 1}))
+    for again in (Study.open(tmp_path), Study(study, tmp_path)):
+        assert again.verdicts() == {"c": "inconclusive"}
+    page = again.report().read_text()
+    assert "judged by Holm" in page
+    assert "the gaps seen so far are the true ones, about 7 seeds would settle it" in page
+
+
+def test_pairing_and_the_disclosure_of_added_seeds(study, tmp_path):
+    assert scored(study, tmp_path, gap_of(0.5)).verdicts() == {"c": "inconclusive"}
+    paired = scored(study | {"paired": True, "seeds": 5}, tmp_path, gap_of(0.5))
+    assert paired.verdicts() == {"c": "supported"}
+    assert "it had 4 and then 5" in paired._repr_html_()
+
+
+@pytest.mark.parametrize(("size", "seeds"), [(50, 3), (4.4, 6), (0, 9)])
+def test_seeds_are_added_in_groups_until_a_verdict(size, seeds, study, tmp_path, monkeypatch):
+    from tests.study.tools import _record
+
+    def run_planned(self, *_):
+        self._folder.save_plan(self._plan)
+        records = {}
+        for cell in self._plan.cells:
+            made = _record(self._jobs[cell.run].settings, cell, *[gap_of(size)(cell)] * 2)
+            records |= dict.fromkeys([cell.run, self._plan.needs[cell.run]], made)
+        lines = (
+            json.dumps({"format_version": 1, "run": run} | r) + "\n" for run, r in records.items()
+        )
+        (tmp_path / "results.jsonl").write_text("".join(lines))
+        return self.status()
+
+    monkeypatch.setattr(Study, "_run_planned", run_planned)
+    described = study | {"seeds": None, "seed_groups": [3, 6, 9]}
+    Study(described, tmp_path).run()
+    again = Study(described, tmp_path)
+    assert (again.results()["seed"].nunique(), again.status()["left"]) == (seeds, 0)
+    assert again.verdicts() == {"c": "supported" if size else "inconclusive"}
+    assert "seeds were changed" not in again.report().read_text()
+
+
+def test_the_split_of_a_gain(corpus, tmp_path):
+    values = {"random": (100, 75), "zipf": (79, 69), "shuffled/zipf": (90, 74)}
+    described = micro_study(
+        corpus,
+        sources=["zipf"],
+        readout=True,
+        seeds=2,
+        claims={"c": {"all": {"better": "zipf", "than": "random"}}},
+    )
+    study = scored(
+        described,
+        tmp_path,
+        lambda cell: values[cell.arm.source]["free" in cell.arm.target] + cell.seed,
+    )
+    [gain] = split_gains(Scores(study._folder, study._plan), "text, free readout")
+    assert (gain.total, gain.parts) == (
+        [21, 21],
+        {"readout": [15, 15], "scale": [1, 1], "structure": [5, 5]},
+    )
+    assert {comparison.first.target for comparison in study._plan.claims[0].comparisons} == {"text"}
+    page = study.report().read_text()
+    assert page.index("+5.0 ± 0.0 of its gain of +21.0") < page.index("Claims")
+    assert (tmp_path / "report/figures/text-gains.pdf").is_file()
+
+
+def test_every_arm_trains_the_same_readout_and_problems_are_flagged(corpus, tmp_path, in_process):
+    sweep = {"learning_rate": [1e-4, 1e-3, 1e-2]}
+    study = Study(
+        micro_study(corpus, encoders=["transformer", "lstm"], readout=True, sweep=sweep), tmp_path
+    )
+    assert not study.run(quiet=True)["failed"]
+    table = study.results()
+    table["trained"] = [
+        results(tmp_path / run)["compute"]["trainable_parameters"] for run in table["run"]
+    ]
+    counts = table.groupby(["encoder", "target"])["trained"].unique()
+    assert all(len(own) == 1 for own in counts)
+    assert counts["transformer", "text, free readout"] - counts["transformer", "text"] == 2 * 16
+    assert counts["lstm", "text, free readout"] > counts["lstm", "text"]
+    page = study.report().read_text()
+    for words in (
+        "at the edge of those tried",
+        "the best validation was the last",
+        "adamw, linear",
+        'href="results.csv"',
+    ):
+        assert words in page
+    assert "never left chance" not in page
+
+
+def test_an_arm_at_chance_is_flagged(tmp_path, in_process):
+    still = {"parity": {"learning_rate": 1e-9}}
+    study = Study(micro_study(".", targets=still, train_size=[8], controls=False), tmp_path)
+    study.run(quiet=True)
+    assert "Every arm: it never left chance" in study.report().read_text()

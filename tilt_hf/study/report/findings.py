@@ -1,0 +1,127 @@
+"""The top of a report: its findings in sentences, and where each source's gain comes from."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from matplotlib.figure import Figure
+
+from tilt_hf.figures import COLOURS
+from tilt_hf.settings.tasks import METRICS
+from tilt_hf.study.analysis.gains import PARTS, Gain, split_gains
+from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.analysis.statistics import half_interval
+from tilt_hf.study.analysis.verdicts import INCONCLUSIVE, NOT_RUN, Verdict
+from tilt_hf.study.report.claim_section import what_it_would_take
+from tilt_hf.study.report.formats import Block, Heading, Picture, Table, Text
+from tilt_hf.study.report.wording import arm_name, number, summary
+
+_MOST_TARGETS = 6  # that each get a sentence
+
+
+def findings(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
+    blocks = [*_claims(verdicts), *_leaders(scores)]
+    for name, target in scores.plan.targets.items():
+        if target.frees_readout_of and (gains := list(split_gains(scores, name))):
+            blocks += _split(gains)
+    return iter([Heading("Findings"), *blocks] if blocks else [])
+
+
+def _claims(verdicts: list[Verdict]) -> Iterator[Block]:
+    for verdict in verdicts:
+        if verdict.outcome != NOT_RUN:
+            claim = (
+                f"{verdict.claim.says.rstrip('.')} ({verdict.claim.name})"
+                if verdict.claim.says
+                else verdict.claim.name
+            )
+            more = what_it_would_take(verdict) if verdict.outcome == INCONCLUSIVE else ""
+            yield Text(f"{claim}: {verdict.outcome}.{more}")
+
+
+def _leaders(scores: Scores) -> Iterator[Block]:
+    targets = [name for name, target in scores.plan.targets.items() if not target.frees_readout_of]
+    for name in targets if len(targets) <= _MOST_TARGETS else ():
+        metric = scores.headline(name)
+        means = {
+            arm: mean
+            for arm in scores.arms(name)
+            if (mean := scores.sample(arm, metric).mean) is not None
+        }
+        ranked = sorted(means, key=lambda arm: -METRICS[metric].sign * means[arm])
+        leaders = [
+            next((arm for arm in ranked if arm.is_control == kind), None) for kind in (False, True)
+        ]
+        said = [
+            f"the best {kind} is {arm_name(arm)} ({arm.encoder}), at "
+            f"{summary(scores.sample(arm, metric), metric)}"
+            for kind, arm in zip(("source", "control"), leaders, strict=True)
+            if arm
+        ]
+        if said:
+            yield Text(f"On {name}, by {METRICS[metric].label}, {', and '.join(said)}.")
+
+
+def _shown(values: list[float], metric: str) -> str:
+    half = half_interval(values)
+    return number(fmean(values), metric, "+") + (
+        "" if half is None else f" ± {number(half, metric)}"
+    )
+
+
+def _split(gains: list[Gain]) -> list[Block]:
+    target, metric = gains[0].arm.target, gains[0].metric
+    best = max(gains, key=lambda gain: fmean(gain.parts["structure"]))
+    said = (
+        f"On {target}, the most structure comes from {best.arm.source} ({best.arm.encoder}): "
+        f"{_shown(best.parts['structure'], metric)} of its gain of {_shown(best.total, metric)} "
+        "over random weights."
+    )
+    caption = (
+        f"{target}: each source's gain over random weights, with 95% intervals over the seeds. The "
+        "readout is what goes once every arm may train its last layer, the scale is what survives "
+        "shuffling, and the structure is what does not."
+    )
+    rows = [
+        [
+            g.arm.encoder,
+            g.arm.source,
+            str(len(g.total)),
+            *(_shown(v, metric) for v in (g.total, *g.parts.values())),
+        ]
+        for g in gains
+    ]
+    name, header = f"{target} gains", ["encoder", "source", "seeds", "gain", *PARTS]
+    return [
+        Text(said),
+        Picture(name, caption, _figure(gains)),
+        Table(name, f"{target}: the same in numbers.", header, rows, 2),
+    ]
+
+
+def _figure(gains: list[Gain]) -> Figure:
+    metric, several = METRICS[gains[0].metric], len({gain.arm.encoder for gain in gains}) > 1
+    figure = Figure(figsize=(6.4, 1.3 + 0.6 * len(gains)))
+    axes = figure.subplots()
+    for place, (part, colour) in enumerate(
+        zip(PARTS, ("#B0B0B0", COLOURS[5], COLOURS[0]), strict=True)
+    ):
+        values = [[metric.scale * value for value in gain.parts[part]] for gain in gains]
+        rows = [row + 0.26 * (place - 1) for row in range(len(gains))]
+        halves = [half_interval(own) or 0 for own in values]
+        axes.barh(
+            rows,
+            list(map(fmean, values)),
+            0.24,
+            xerr=halves,
+            color=colour,
+            label=part,
+            error_kw={"linewidth": 0.8},
+        )
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.set_yticks(
+        range(len(gains)), [g.arm.source + f", {g.arm.encoder}" * several for g in gains]
+    )
+    axes.set(ylim=(len(gains) - 0.5, -0.5), xlabel=f"gain in {metric.label} over random weights")
+    axes.grid(axis="x")
+    figure.legend(loc="outside lower center", ncols=len(PARTS))
+    return figure
