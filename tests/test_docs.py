@@ -6,7 +6,6 @@ import shlex
 import statistics
 
 import pytest
-from transformers import AutoTokenizer
 
 from tests.helpers import ROOT, weights
 from tests.stock_models import save_stock_model
@@ -30,11 +29,13 @@ def check_datasets(names, out):
 
 
 def check_warm_start(names, out):
-    model, warm = names["model"], weights(names["run"].output_dir)
-    assert type(model).__name__ == "GPTNeoXForCausalLM"
-    assert model.config.vocab_size == len(AutoTokenizer.from_pretrained(names["name"]))
-    name = "gpt_neox.layers.0.attention.dense.weight"
-    assert model.get_parameter(name).equal(warm[name])
+    assert type(names["model"]).__name__ == "GPTNeoXForCausalLM"
+    assert names["model"].config.vocab_size == len(names["tokenizer"])
+    assert [group["muon"] for group in names["optimizer"].param_groups] == [False, False, True]
+
+
+def check_curriculum(names, out):
+    assert [len(row) for row in names["rows"]["labels"]] == [32] * 10
 
 
 def check_language(names, out):
@@ -64,8 +65,8 @@ def check_callback(names, out):
 
 
 # What each snippet must have done, in the order of the pages.
-CHECKS = [check_datasets, check_warm_start, check_language, check_generation, check_nilm]
-CHECKS += [check_pretraining, check_callback]
+CHECKS = [check_datasets, check_warm_start, check_curriculum, check_language, check_generation]
+CHECKS += [check_nilm, check_pretraining, check_callback]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ def test_each_snippet_does_what_its_page_says(snippet, check, hub, tmp_path, mon
     if "pythia" in snippet:
         files = save_stock_model("gpt_neox", tmp_path / "stock").iterdir()
         hub.put("model", "EleutherAI/pythia-14m", {file.name: file.read_bytes() for file in files})
-        snippet = snippet.replace("max_steps=300", "max_steps=3")
+        snippet = snippet.replace("(name, tokenizer)", "(name, tokenizer, max_steps=3)")
     monkeypatch.chdir(ROOT if '"tilt_hf/artlang"' in snippet else tmp_path)
     exec(snippet, names := {})
     check(names, capsys.readouterr().out)

@@ -113,3 +113,8 @@ def test_a_study_would_run_again_as_it_ran(name, shared_data):
     shared_data("ptb")
     folder = ROOT / "results" / name
     assert Study(folder / "study.yaml", folder).status() == Study.open(folder).status()
+
+
+def test_the_warm_starts_tables_are_current():
+    page = runpy.run_path(str(ROOT / "results/warm_start/render.py"))["page"]()
+    assert page == (ROOT / "docs/warm_start.md").read_text("utf-8")

@@ -128,7 +128,7 @@ def test_pairing_and_the_disclosure_of_added_seeds(study, tmp_path):
     assert "it had 4 and then 5" in paired._repr_html_()
 
 
-@pytest.mark.parametrize(("size", "seeds"), [(50, 3), (4.4, 6), (0, 9)])
+@pytest.mark.parametrize(("size", "seeds"), [(50, 3), (2.5, 6), (0, 9)])
 def test_seeds_are_added_in_groups_until_a_verdict(size, seeds, study, tmp_path, monkeypatch):
     from tests.study.tools import _record
 
@@ -136,7 +136,11 @@ def test_seeds_are_added_in_groups_until_a_verdict(size, seeds, study, tmp_path,
         self._folder.save_plan(self._plan)
         records = {}
         for cell in self._plan.cells:
-            made = _record(self._jobs[cell.run].settings, cell, *[gap_of(size)(cell)] * 2)
+            made = _record(
+                self._jobs[cell.run].settings,
+                cell,
+                *[gap_of(size)(cell._replace(seed=cell.seed % 3))] * 2,
+            )
             records |= dict.fromkeys([cell.run, self._plan.needs[cell.run]], made)
         lines = (
             json.dumps({"format_version": 1, "run": run} | r) + "\n" for run, r in records.items()

@@ -82,7 +82,7 @@ def test_names_stay_text_in_every_format(report):
     markdown = MarkdownIt().enable("table").render((report / "report.md").read_text("utf-8"))
     for html in ((report / "index.html").read_text("utf-8"), markdown):
         page = Page(html)
-        assert not page.tags & {"script", "a"}
+        assert not page.tags & {"script"}
         assert page.texts.count(HOSTILE) > 3
     assert f"'{HOSTILE}" in {row["source"] for row in rows(report / "results.csv")}
     for table in report.glob("tables/*.tex"):

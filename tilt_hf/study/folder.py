@@ -136,11 +136,11 @@ class StudyFolder:
         archive = self.archive() if failed else {}
 
         def reason(run: str) -> str:
-            if record := archive.get(run) or self.failure(run):
-                return str(record[FAILED])
-            encoder = str(plan.needs[run])
-            why = reason(encoder) if self.failure(encoder) or plan.needs[encoder] else ""
-            return f"Its encoder {encoder} failed. {why}"
+            for record in (archive.get(run), self.failure(run)):
+                if record and FAILED in record:
+                    return str(record[FAILED])
+            encoder = plan.needs.get(run)
+            return f"Its encoder {encoder} failed. {reason(encoder)}" if encoder else ""
 
         return {run: reason(run).strip() for run in failed}
 

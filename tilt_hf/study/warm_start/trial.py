@@ -13,7 +13,8 @@ from tilt_hf.settings.identity import differences
 from tilt_hf.settings.presets import Values
 from tilt_hf.settings.transferring import BPE
 from tilt_hf.storage import read_versioned, write_json, write_text, writing_to
-from tilt_hf.study.folder import FAILED
+from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.folder import FAILED, StudyFolder
 from tilt_hf.study.study import Study
 from tilt_hf.study.warm_start.budget import (
     CANDIDATES,
@@ -254,7 +255,9 @@ def _conclude(study: Study, folder: Path, budget: Budget) -> str:
     trained = table[table["target"].isin(["text", MORE_TEXT])]
     best = trained.loc[trained["validation_loss"].idxmin()]
     shutil.copytree(folder / "comparison" / best["run"], folder / "best_model", dirs_exist_ok=True)
-    draw_curves(folder / "comparison", folder / "curves")
+    runs = StudyFolder(folder / "comparison")
+    for name in ("curves.png", "curves.pdf"):
+        draw_curves(Scores(runs, runs.plan()), folder / name)
     if budget.tokens < budget.all_tokens:
         verdict += (
             f"\nThis holds for {budget.tokens:,} of your {budget.all_tokens:,} tokens. With more "

@@ -1,5 +1,6 @@
 """From the scores of the four arms to an answer in plain words, and their curves."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,7 +13,6 @@ from matplotlib.ticker import EngFormatter
 from tilt_hf.figures import COLOURS, save, styled
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.statistics import Difference, half_interval
-from tilt_hf.study.folder import StudyFolder
 
 # The source and the encoder of each arm, in the study.
 ARMS = {
@@ -79,12 +79,11 @@ def judge_warm_start(table: pd.DataFrame) -> tuple[str, dict[str, Any]]:
 
 
 @styled()
-def draw_curves(study: Path, stem: Path) -> None:
+def draw_curves(scores: Scores, path: Path, labels: Iterable[str] = ARMS) -> None:
     """Each seed's validation loss by real tokens, all arms on one panel."""
-    folder = StudyFolder(study)
-    scores, figure = Scores(folder, folder.plan()), Figure(figsize=(6.4, 3.8))
+    figure = Figure(figsize=(6.4, 3.8))
     axes = figure.subplots()
-    for (name, names), (colour, line) in zip(ARMS.items(), _LOOKS, strict=True):
+    for name, names, (colour, line) in zip(labels, ARMS.values(), _LOOKS, strict=True):
         cells = [
             c
             for c in scores.plan.cells
@@ -107,5 +106,4 @@ def draw_curves(study: Path, stem: Path) -> None:
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(True, axis="y")
     axes.legend(title="one line for each seed", alignment="left")
-    for suffix in (".png", ".pdf"):
-        save(figure, stem.with_suffix(suffix))
+    save(figure, path)
