@@ -5,6 +5,7 @@ DATA holds `blimp/` and `zorro/`, with their published scores. It writes `agreem
 
 import json
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from scipy.stats import binomtest
+from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from tilt_hf import evaluate_run
 from tilt_hf.data.files.pairs import Pair, read_pairs
@@ -47,11 +49,13 @@ def gpt2(data: Path) -> dict[str, object]:
 def roberta(data: Path) -> dict[str, object]:
     published = pd.read_csv(data / "blimp/published/unmasked_blimp.csv")
     published = published.query("path == 'roberta-base' and scoring_method == 'mlm'").iloc[0]
-    found = {}
+    found, folder = {}, tempfile.TemporaryDirectory()
+    for kind in (AutoModelForMaskedLM, AutoTokenizer):
+        kind.from_pretrained(ROBERTA).save_pretrained(folder.name)
     for name in PARADIGMS:
         file = str(data / f"blimp/{name}.jsonl.gz")
-        accuracy = evaluate_run(ROBERTA, file, task="pairs", num_examples=50)["test_accuracy"]
-        low, high = binomtest(round(50 * accuracy), 50).proportion_ci(method="wilson")
+        accuracy = evaluate_run(folder.name, file, task="pairs", num_examples=200)["test_accuracy"]
+        low, high = binomtest(round(200 * accuracy), 200).proportion_ci(method="wilson")
         found[name] = {
             "ours": accuracy,
             "interval": [low, high],

@@ -1,4 +1,4 @@
-"""`python results/warm_start/render.py` rebuilds the tables and the figure of docs/warm_start.md."""
+"""`python results/warm_start/render.py` rebuilds docs/warm_start.md's tables and figure."""
 
 import re
 from pathlib import Path

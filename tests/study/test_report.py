@@ -16,12 +16,13 @@ HOSTILE = "=1+1 <script>a</script> | $\\x{ [b](c) 100%"
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tags, self.sources, self.texts = set(), [], []
+        self.tags, self.sources, self.links, self.texts = set(), [], [], []
         self.feed(html)
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
-        self.sources += [value for name, value in attributes if name in ("src", "href")]
+        found = [value for name, value in attributes if name in ("src", "href")]
+        (self.links if tag == "a" else self.sources).extend(found)
 
     def handle_data(self, data):
         self.texts.append(data)
@@ -63,6 +64,7 @@ def test_the_page_stands_alone_and_says_what_is_missing(report):
     page = Page((report / "index.html").read_text("utf-8"))
     assert len(page.sources) == 5
     assert all(source.startswith("data:image/png") for source in page.sources)
+    assert "comparisons.csv" in page.links
     text = " ".join(page.texts)
     for words in ("101.0 ± 2.5", "160.6 ± 1.6", "(1 failed)", "(1 left)", "are unfinished"):
         assert words in text
@@ -82,7 +84,8 @@ def test_names_stay_text_in_every_format(report):
     markdown = MarkdownIt().enable("table").render((report / "report.md").read_text("utf-8"))
     for html in ((report / "index.html").read_text("utf-8"), markdown):
         page = Page(html)
-        assert not page.tags & {"script"}
+        assert "script" not in page.tags
+        assert all((report / link).is_file() for link in page.links)
         assert page.texts.count(HOSTILE) > 3
     assert f"'{HOSTILE}" in {row["source"] for row in rows(report / "results.csv")}
     for table in report.glob("tables/*.tex"):

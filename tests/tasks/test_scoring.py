@@ -102,7 +102,7 @@ def test_pseudo_likelihood(tmp_path):
         AutoTokenizer.from_pretrained(folder),
     )
     model.save_pretrained(folder)
-    (tmp_path / "p.txt").write_text("b a\na bc d\n")
+    (tmp_path / "p.txt").write_text("b a\na bc d \n")
     ids, expected = tokenizer("a bc d", return_tensors="pt").input_ids, 0
     for place in range(1, ids.shape[1] - 1):
         masked = ids.index_fill(1, torch.tensor(place), tokenizer.mask_token_id)

@@ -42,7 +42,7 @@ RUNS = [*PRETRAININGS, "gpt2", "bert", "lm", "parse", "classify"]
 # DDP and ZeRO-3 treat each kind of model in its own way, so they get every run. The other profiles
 # differ from those only in how ranks start, or in how the optimizer is sharded.
 PROFILES = {
-    "several_gpus": RUNS,
+    "several_gpus": [*RUNS, "muon"],
     "several_nodes": ["transformer-clm"],
     "zero1": ["transformer-clm", "parse"],
     "zero2": ["lstm-mlm", "transformer-clm", "lm"],
@@ -91,6 +91,17 @@ def alone(pretrained, corpus, treebank, tmp_path_factory):
     gpt2, bert = (str(save_stock_model(kind, root / f"stock-{kind}")) for kind in ("gpt2", "bert"))
     for name, stock in (("gpt2", gpt2), ("bert", bert)):
         calls[name] = ("pretrain", MICRO_PRETRAIN | {"architecture": stock, "word_tokenizer": True})
+    calls["muon"] = (
+        "pretrain",
+        source
+        | {
+            "source": "copying",
+            "optimizer": "muon",
+            "batch_size": 4,
+            "max_length": 40,
+            "learning_rate": 1e-4,
+        },
+    )
     targets = {
         "lm": {"model": str(pretrained().output_dir), "data": str(corpus), "eval_steps": 3},
         "parse": {"model": str(pretrained("lstm", "mlm").output_dir), "data": str(treebank)},
@@ -200,6 +211,15 @@ def test_a_killed_rank_ends_the_job(profile, launch):
     ended, survivors = ENDINGS[profile]
     assert all(ended)
     assert not survivors
+
+
+def test_muon_and_a_curriculum_under_ddp(launch, alone):
+    """Muon orthogonalises in bf16, so rounding parts the runs more than under AdamW."""
+    folder, (_, settings, expected) = launch("several_gpus"), alone["muon"]
+    tilt_hf.pretrain(output_dir=folder / "muon-relay", **settings)
+    for name in ("muon", "muon-relay"):
+        assert history(folder / name, "loss") == pytest.approx(history(expected, "loss"), rel=1e-3)
+        torch.testing.assert_close(weights(folder / name), weights(expected), rtol=0, atol=5e-5)
 
 
 def test_the_profile_for_one_device(corpus, tmp_path):

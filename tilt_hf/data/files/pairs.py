@@ -116,7 +116,7 @@ def _table(path: Path, encoding: str | None) -> Iterator[Pair]:
     ):
         for column, sentence in zip(_COLUMNS, (good, bad), strict=True):
             require(as_text(sentence, where).strip(), f"{where}: {column} is empty.")
-        yield Pair(str(paradigm[0]) if paradigm else _stem(path), good, bad)
+        yield Pair(str(paradigm[0]) if paradigm else _stem(path), good.strip(), bad.strip())
 
 
 def _alternating(path: Path, encoding: str | None) -> Iterator[Pair]:
@@ -129,4 +129,4 @@ def _alternating(path: Path, encoding: str | None) -> Iterator[Pair]:
         f"{path}, line {numbered[-1][0] if numbered else 0}: this sentence has no partner.",
     )
     for (_, bad), (_, good) in zip(numbered[::2], numbered[1::2], strict=True):
-        yield Pair(_stem(path), good, bad)
+        yield Pair(_stem(path), good.strip(), bad.strip())

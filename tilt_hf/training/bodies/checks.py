@@ -49,9 +49,14 @@ def check_model(
                 family.has_own_loss = _adds_to_the_loss(model, inputs, family.is_bidirectional)
             if is_lm and not family.is_bidirectional:
                 family.has_plain_head = _has_plain_head(model, inputs)
-            if model.num_parameters() < _RELOADED:
+            # Among connected processes, only the first would write the copy.
+            if model.num_parameters() < _RELOADED and not _is_connected():
                 _check_reloading(model)
     return works
+
+
+def _is_connected() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _has_plain_head(model: Any, inputs: dict[str, Tensor]) -> bool:
