@@ -177,9 +177,14 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
         model.train(was_training)
 
 
+def is_connected() -> bool:
+    """Whether this is one of several processes that have joined up."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def map_across_ranks(work: Callable[[Any], Item], jobs: Sequence[Any]) -> list[Item]:
     """`work` on each job, once, shared among the processes. Each gets all results, in order."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if not is_connected():
         return [work(job) for job in jobs]
     mine = range(torch.distributed.get_rank(), len(jobs), torch.distributed.get_world_size())
     done = dict(gather_object([(index, work(jobs[index])) for index in mine]))

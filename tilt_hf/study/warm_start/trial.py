@@ -91,8 +91,7 @@ def try_warm_start(
     if budget.steps == FEWEST_STEPS and budget.minutes > 1.2 * minutes:
         return (
             f"{UNDECIDED}: even the smallest useful comparison takes about {budget.minutes:.0f} "
-            "minutes "
-            "on this machine. Nothing was run. Give more --minutes, or a smaller model."
+            "minutes on this machine. Nothing was run. Give more --minutes, or a smaller model."
         )
     if dry_run:
         return "Nothing was run. The same command without --dry_run starts it."
@@ -111,9 +110,7 @@ def try_warm_start(
     chosen["longer"] = chosen["scratch"] | {"max_steps": budget.steps + budget.extra_steps}
     text["eval_steps"] = -(-budget.steps // VALIDATIONS)
     tokens = (budget.steps + budget.extra_steps) * ROWS * text["pack_length"]
-    more = {
-        "train_tokens": tokens if tokens < budget.all_tokens else None
-    }  # new text, if there is any
+    more = {"train_tokens": tokens if tokens < budget.all_tokens else None}  # new text, if any
     study = _run(_comparison(lessons, text, more, chosen, seeds), folder / "comparison", workers)
     return _conclude(study, folder, budget)
 
@@ -261,8 +258,7 @@ def _conclude(study: Study, folder: Path, budget: Budget) -> str:
     if budget.tokens < budget.all_tokens:
         verdict += (
             f"\nThis holds for {budget.tokens:,} of your {budget.all_tokens:,} tokens. With more "
-            "text "
-            "the gain may shrink."
+            "text the gain may shrink."
         )
     arm = next(name for name, names in ARMS.items() if names == (best["source"], best["encoder"]))
     write_json(

@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from tilt_hf.errors import TiltError, brief, is_out_of_memory, require
 from tilt_hf.families import Family
 from tilt_hf.notes import note
+from tilt_hf.tasks.task import is_connected
 from tilt_hf.training.bodies.loading import quiet_transformers
 from tilt_hf.training.bodies.weights import seeded
 
@@ -34,7 +35,7 @@ def check_model(
         inputs = _inputs(model, 2, min(_LENGTH, longest))
         require_length(model.train(), longest)
         require(
-            _has_finite_step(model.train(), inputs, "no"),
+            _has_finite_step(model, inputs, "no"),
             f"This {model.config.model_type} model gives values that are not finite, in fp32.",
         )
         works = precision == "no" or _works_in(model, inputs, precision)
@@ -45,18 +46,13 @@ def check_model(
             _note_padding(model, inputs)
             if is_lm and not family.is_bidirectional:
                 require_causal(model)
+                family.has_plain_head = _has_plain_head(model, inputs)
             if is_lm:
                 family.has_own_loss = _adds_to_the_loss(model, inputs, family.is_bidirectional)
-            if is_lm and not family.is_bidirectional:
-                family.has_plain_head = _has_plain_head(model, inputs)
             # Among connected processes, only the first would write the copy.
-            if model.num_parameters() < _RELOADED and not _is_connected():
+            if model.num_parameters() < _RELOADED and not is_connected():
                 _check_reloading(model)
     return works
-
-
-def _is_connected() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _has_plain_head(model: Any, inputs: dict[str, Tensor]) -> bool:
