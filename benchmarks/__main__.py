@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.measure import Options
 
-ON_A_GPU = ("pretraining", "loss")
-SUITES = (*ON_A_GPU, "transfer", "generation", "commands", "growth", "parsing", "curve")
+ON_A_GPU = ("pretraining", "decoders", "loss")
+SUITES = (*ON_A_GPU, "release", "transfer", "generation", "commands", "growth", "parsing", "curve")
 
 
 def main() -> None:
@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=" or ".join(SUITES))
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds of each contender")
     parser.add_argument("--share", type=float, default=1, help="of the PTB epoch, for a quick look")
-    parser.add_argument("--gpu", action="store_true", help=f"time {' and '.join(ON_A_GPU)} there")
+    parser.add_argument("--gpu", action="store_true", help=f"time {', '.join(ON_A_GPU)} there")
     arguments = parser.parse_args()
     known = ON_A_GPU if arguments.gpu else SUITES
     if unknown := set(arguments.suites) - set(known):
@@ -26,7 +26,8 @@ def main() -> None:
         print("Skipped: there is no GPU.")
         return
 
-    cpu = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.machine())
+    cpu = f"{name}, {torch.backends.cpu.get_cpu_capability()}"
     hardware = torch.cuda.get_device_name() if arguments.gpu else cpu
     print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     print("| work | against | ours | theirs | unit | ratio | target |\n|" + " --- |" * 7)

@@ -79,9 +79,9 @@ class Stage:
         )
 
     def benchmarks(self) -> bool:
-        suites, flags = ("pretraining", "loss"), ["--gpu"]
+        suites, flags = ("pretraining", "decoders", "loss"), ["--gpu"]
         if self.options.rehearse:
-            suites, flags = suites[1:], ["--rounds=1"]
+            suites, flags = suites[-1:], ["--rounds=1"]
         return self.each(
             "benchmarks", {name: ["-m", "benchmarks", name, *flags] for name in suites}
         )

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +64,31 @@ def rates(rounds: int, **contenders: Work) -> dict[str, float]:
     return {name: statistics.median(values[1:]) for name, values in measured.items()}  # 0 warms up
 
 
+def rates_apart(rounds: int, **contenders: Callable[[], Work]) -> dict[str, tuple[float, float]]:
+    """`rates` and peak megabytes, with each contender built in a new process of its own."""
+    with ExitStack() as stack:
+        context = multiprocessing.get_context("forkserver")
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in contenders}
+
+        def remote(name: str) -> Work:
+            return lambda index: pools[name].submit(_round, contenders[name], index).result()
+
+        speed = rates(rounds, **{name: remote(name) for name in contenders})
+        return {name: (speed[name], pools[name].submit(_peak).result()) for name in contenders}
+
+
+_BUILT: list[Work] = []  # in a contender's process
+
+
+def _round(build: Callable[[], Work], index: int) -> int:
+    if not _BUILT:
+        _BUILT.append(build())
+    units = _BUILT[0](index)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return units
+
+
 def alone(build: Callable[..., Work], *arguments: Any, rounds: int = 2) -> tuple[float, float]:
     """The seconds of the last round and the peak megabytes, in a new process.
 
@@ -79,8 +105,11 @@ def _alone(
     for index in range(rounds):
         began = time.perf_counter()
         work(index)
-    seconds = time.perf_counter() - began
+    return time.perf_counter() - began, _peak()
+
+
+def _peak() -> float:
     if torch.cuda.is_initialized():
-        return seconds, torch.cuda.max_memory_allocated() / 2**20
+        return torch.cuda.max_memory_allocated() / 2**20
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return seconds, peak / (2**20 if sys.platform == "darwin" else 2**10)
+    return peak / (2**20 if sys.platform == "darwin" else 2**10)

@@ -1,7 +1,9 @@
 """A whole pretraining update at the paper's shape: forward, backward, clipping and AdamW."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +15,10 @@ from tilt_hf.data.batches import Batch, causal_batch
 from tilt_hf.data.pretraining.objectives import PretrainingData
 from tilt_hf.data.pretraining.sources import open_source
 from tilt_hf.models.packing import send
+from tilt_hf.models.products import fast_products
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, LANGUAGES
-from tilt_hf.training.engine.hardware import bound_kernel_caches
+from tilt_hf.training.engine.kernels import CpuKernels, prepare_process
 from tilt_hf.training.engine.optimization import build_optimizer
 
 MODELS = {
@@ -48,7 +51,7 @@ def update(
     kind: str, way: str, precision: str = "fp32", device: str = "cpu", words: int = 32_000
 ) -> Work:
     """`way` is ours, padded or grouped. A GPU does several updates a round, which are brief."""
-    bound_kernel_caches()
+    prepare_process()
     torch.manual_seed(0)
     shape, ours, theirs = MODELS[kind]
     settings, data = paper_data(objective="mlm" if kind == "MLM" else "clm", vocab_size=words)
@@ -63,7 +66,8 @@ def update(
         if way == "ours":  # as the loop does
             targets = model.targets(batch["attention_mask"], batch["labels"])
             inputs = {"input_ids": inputs["input_ids"], "targets": targets.to(model_device)}
-        with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
+        kernels = CpuKernels() if (way, device) == ("ours", "cpu") else nullcontext()
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"), kernels:
             loss = model(**inputs).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings.max_grad_norm)
@@ -75,11 +79,25 @@ def update(
     return lambda index: sum(step(batches[(index + i) % len(batches)]) for i in range(steps))
 
 
-def product(precision: str, device: str) -> Work:
-    """In FLOP."""
+def products(precision: str, device: str) -> dict[str, Work]:
+    """A large matrix product by each library that has this precision, in FLOP."""
     size, dtype = _SQUARE[device], torch.bfloat16 if precision == "bf16" else torch.float32
-    one, other, out = torch.randn(3, size, size, dtype=dtype, device=device)
-    return lambda _: sum(2 * size * torch.mm(one, other, out=out).numel() for _ in range(2))
+    tables = torch.randn(3, size, size, dtype=dtype, device=device)
+
+    def by(multiply: Callable[..., Any], tables: Any, context: Any = nullcontext) -> Work:
+        def work(_: int) -> int:
+            with context():
+                for _ in range(2):
+                    multiply(tables[0], tables[1], out=tables[2])
+            return 4 * size**3
+
+        return work
+
+    found = {"torch.mm": by(torch.mm, tables)}
+    if (precision, device) == ("fp32", "cpu"):
+        found |= {"oneDNN": by(torch.mm, tables, fast_products)}
+        found |= {"NumPy": by(np.matmul, tables.numpy())}
+    return found
 
 
 def useful_flop() -> float:
@@ -118,13 +136,15 @@ def run(options: Options) -> Iterator[Ratio]:
         ways = {
             w: update("Transformer", w, precision, device) for w in ("ours", "padded", "grouped")
         }
-        speed = rates(rounds, **ways, product=product(precision, device))
+        libraries = products(precision, device)
+        speed = rates(rounds, **libraries, **ways)
+        fastest = max(libraries, key=speed.__getitem__)
         del ways
         work, ours = f"Transformer update, {precision}", speed["ours"]
         yield Ratio(work, padded, ours, speed["padded"], "tokens/s", 3.5)
         yield Ratio(work, "the same, grouped by length", ours, speed["grouped"], "tokens/s", 1.7)
-        flop = (ours * useful_flop() / 1e9, speed["product"] / 1e9)
-        yield Ratio(work, "a large matrix product", *flop, "GFLOP/s", 0.7)
+        flop = (ours * useful_flop() / 1e9, speed[fastest] / 1e9)
+        yield Ratio(work, f"the fastest product ({fastest})", *flop, "GFLOP/s", 0.65)
         memory = [alone(update, "Transformer", w, precision, device)[1] for w in ("ours", "padded")]
         yield Ratio(f"its peak memory, {precision}", padded, *memory, "MB", 1 / 3, True)
         batches = f"making batches, at worst ({language})"

@@ -5,16 +5,19 @@ import importlib
 import pytest
 import torch
 
-from benchmarks import __main__, loss, measure, pretraining
+from benchmarks import __main__, decoders, loss, measure, pretraining, release
 from tests.stock_models import save_stock_model
 from tilt_hf import TiltConfig
 from tilt_hf.data.files.named import NamedData
 from tilt_hf.data.files.splits import split_files
 from tilt_hf.settings.presets import PRESETS
 
+SMALL = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2}
 # By suite: the constants that shrink it, and the fewest rows that it gives.
 SHRUNK = {
     "pretraining": ({"LANGUAGES": ["zipf"], "_SQUARE": {"cpu": 64}}, 7),
+    "decoders": ({"SHAPES": {"Llama": (decoders.LLAMA | SMALL, 2, 0.5)}, "BATCH": (2, 8)}, 2),
+    "release": ({"COMMIT": "HEAD", "SETTINGS": release.SETTINGS | {"max_steps": 2}}, 1),
     "loss": ({"TOKENS": 16, "WORDS": 50}, 1),
     "transfer": ({"BATCH": 4}, 1),
     "generation": ({"LANGUAGES": ["zipf_flat_dependency"]}, 3),
@@ -29,7 +32,12 @@ SHRUNK = {
 @pytest.mark.parametrize("suite", __main__.SUITES)
 def test_each_suite_runs_to_its_rows(suite, corpus, treebank, tmp_path, monkeypatch, capsys):
     module, (constants, rows) = importlib.import_module(f"benchmarks.{suite}"), SHRUNK[suite]
+    if suite == "release" and not (release.ROOT / ".git").exists():
+        pytest.skip("an earlier commit needs a git clone")
     stand_ins = {
+        "rates_apart": lambda rounds, **builds: {
+            name: (measure.rates(rounds, work=build())["work"], 1) for name, build in builds.items()
+        },
         "alone": lambda build, *arguments, rounds=1: measure._alone(build, arguments, rounds),
         "MODEL": str(save_stock_model("bert", tmp_path / "bert")),
     }

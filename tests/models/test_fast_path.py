@@ -70,7 +70,8 @@ def test_padding_costs_the_dense_layers_and_the_loss_nothing():
         batch = random_batch(lengths)
         with FlopCounterMode(display=False) as counter:
             model(**batch | {"labels": batch["input_ids"]}).loss.backward()
-        return sum(n for op, n in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
+        counts = counter.get_flop_counts()["Global"]
+        return counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm]  # attention's are bmm
 
     assert dense_flop([34, 2, 2, 2]) == dense_flop([10, 10, 10, 10]) > 0
 

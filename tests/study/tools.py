@@ -24,7 +24,7 @@ def micro_study(corpus, **changes):
 
 
 def run_in_process(monkeypatch):
-    def run_here(folder, jobs, workers, ended):
+    def run_here(folder, jobs, planned, workers, ended):
         for job in jobs.values():
             ended(job, perform(folder, job))
 

@@ -27,7 +27,7 @@ def declare_run(parser: Parser) -> Command:
     )
     parser.add_flag("executor", default="local", metavar="local|slurm", help="(default: local)")
     parser.add_flag(
-        "workers", type=int, metavar="N", help="(default: one for each GPU, or each core)"
+        "workers", type=int, metavar="N", help="(default: one a core, or all that fit the GPUs)"
     )
     parser.add_flag("trust_code", action="store_true", help="load the classes that the study names")
     add_encoding_flag(parser)

@@ -7,70 +7,89 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .products import fast_products, product_dtype, uses_onednn
+
 IGNORE = -100
-_CPU_CHUNK = 2**23  # logits at a time, about a processor's last cache
-_ACCELERATOR_CHUNK = 2**27
-_MOST_CPU_ROWS = 512
-_MANY_WORDS, _ROWS_BY_WORD = 8192, 384
+_ACCELERATOR_CHUNK = 2**27  # logits at a time
+_CPU_CHUNK_BYTES, _MOST_CPU_ROWS = 2**26, 512
+_ROW_STEP = 64  # a CPU's last chunk is padded to a multiple, so that its products have few shapes
+_MANY_WORDS, _ROWS_BY_WORD, _WIDE = 8192, 384, 256
 
 
 class _Chunks:
-    """The softmax of `hidden @ weight.T + bias`, a few rows at a time, in reused buffers.
+    """The softmax of `hidden @ weight.T + bias`, a few rows at a time, in one reused buffer.
 
     The bias is folded in as one more column, which saves a pass over the logits in each direction.
     """
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor) -> None:
-        device = hidden.device.type
-        dtype = (
-            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        )
+        self.is_cpu, dtype = hidden.device.type == "cpu", product_dtype(weight)
         self.exact = torch.promote_types(dtype, torch.float32)
-        self.width = hidden.shape[1]
-        self.hidden, self.weight = self._widen(hidden, 1, dtype), self._widen(weight, bias, dtype)
-        # With many words, a CPU's products are a sixth faster if each word's logits lie together.
-        self.by_word = device == "cpu" and dtype == self.exact and len(weight) >= _MANY_WORDS
+        self.width, words = hidden.shape[1], len(weight)
+        padding = -len(hidden) % _ROW_STEP if self.is_cpu else 0
+        self.hidden = self._widen(hidden, 1, dtype, padding)
+        self.weight = self._widen(weight, bias, dtype, 0)
+        # With many words, MKL's products are a sixth faster if each word's logits lie together.
+        self.by_word = self.is_cpu and words >= _MANY_WORDS and not uses_onednn(dtype)
+        self.by_word &= dtype == self.exact
         if self.by_word:
             self.rows = _ROWS_BY_WORD
-        elif device == "cpu":
-            self.rows = min(_MOST_CPU_ROWS, max(64, _CPU_CHUNK // len(weight) // 64 * 64))
+        elif self.is_cpu:
+            steps = _CPU_CHUNK_BYTES // (words * dtype.itemsize * _ROW_STEP)
+            self.rows = min(_MOST_CPU_ROWS, max(1, steps) * _ROW_STEP)
         else:
-            self.rows = max(64, _ACCELERATOR_CHUNK // len(weight))
+            self.rows = max(_ROW_STEP, _ACCELERATOR_CHUNK // words)
 
-    def _widen(self, matrix: Tensor, column: Tensor | int, dtype: torch.dtype) -> Tensor:
-        wide = matrix.new_empty(len(matrix), self.width // 8 * 8 + 8, dtype=dtype)
-        wide[:, : self.width], wide[:, self.width], wide[:, self.width + 1 :] = matrix, column, 0
+    def _widen(self, table: Tensor, last: Tensor | int, dtype: torch.dtype, padding: int) -> Tensor:
+        rows, width = table.shape
+        wide = table.new_empty(rows + padding, width // 8 * 8 + 8, dtype=dtype)
+        wide[:rows, :width], wide[:rows, width] = table, last
+        wide[:, width + 1 :], wide[rows:] = 0, 0
         return wide
 
     def run(self, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each chunk's rows, their probabilities [rows, vocabulary] and their losses [rows]."""
-        size, words = min(self.rows, len(targets)), len(self.weight)
-        buffers = self.hidden.new_empty(1 if self.by_word else 2, size * words)
+        """Each chunk's rows, their probabilities [rows, vocabulary] and their losses.
+
+        The probabilities have rows for the padding too, and the losses do not.
+        """
+        words = len(self.weight)
+        buffer = self.hidden.new_empty(min(self.rows, len(self.hidden)) * words)
         softmax = self._by_word if self.by_word else self._by_row
         for start in range(0, len(targets), self.rows):
             rows = slice(start, start + self.rows)
-            room = buffers[:, : len(targets[rows]) * words]
-            yield rows, *softmax(self.hidden[rows], targets[rows], room)
+            hidden = self.hidden[rows]
+            yield rows, *softmax(hidden, targets[rows], buffer[: len(hidden) * words])
 
     def _by_row(self, hidden: Tensor, targets: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
-        logits, probabilities = room.unflatten(1, (len(hidden), -1))
-        torch.mm(hidden, self.weight.T, out=logits)
-        torch.softmax(logits, 1, out=probabilities)
+        logits = torch.mm(hidden, self.weight.T, out=room.view(len(hidden), -1))
+        if self.is_cpu:  # where looking at a result costs no wait
+            own = _pick(torch.softmax(logits, 1, out=logits), targets)
+            if own.min() > torch.finfo(own.dtype).tiny:
+                return logits, -own.to(self.exact).log()
+            torch.mm(hidden, self.weight.T, out=logits)
+        probabilities = logits.softmax(1)
         # Read the normaliser off the likeliest word, whose probability cannot underflow.
         normaliser = logits.amax(1).to(self.exact) - probabilities.amax(1).to(self.exact).log()
-        return probabilities, normaliser - _pick(logits, targets)
+        return probabilities, normaliser[: len(targets)] - _pick(logits, targets)
 
     def _by_word(self, hidden: Tensor, targets: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
         """In place, since `softmax` is slow along a table's first dimension."""
         table = torch.mm(self.weight, hidden.T, out=room.view(-1, len(hidden)))
         own = _pick(table.sub_(table.amax(0)).T, targets)
         totals = table.exp_().sum(0)
-        return table.mul_(1 / totals).T, totals.log() - own
+        return table.mul_(1 / totals).T, totals[: len(targets)].log() - own
 
 
 def _pick(table: Tensor, columns: Tensor) -> Tensor:
     # Indexing, since on a CPU `gather` and `scatter` copy a whole bf16 table to float32 first.
-    return table[torch.arange(len(table), device=table.device), columns]
+    return table[torch.arange(len(columns), device=table.device), columns]
+
+
+def _accumulate(total: Tensor, part: Tensor) -> None:
+    """A CPU converts all of `part` before it adds, so it is given a cache's worth at a time."""
+    size = 2**17 if total.is_cpu else total.numel()
+    for into, values in zip(total.view(-1).split(size), part.view(-1).split(size), strict=True):
+        into += values
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -81,17 +100,24 @@ class _SummedLoss(torch.autograd.Function):
         chunks = _Chunks(hidden, weight, bias)
         total = hidden.new_zeros((), dtype=chunks.exact)
         to_hidden = torch.empty_like(chunks.hidden)
-        to_weight = torch.zeros_like(chunks.weight, dtype=chunks.exact)
-        with torch.autocast(hidden.device.type, enabled=False):
+        # oneDNN copies a product's transposed factor, so a narrow layer's gradient lies by column.
+        by_column = chunks.is_cpu and uses_onednn(chunks.weight.dtype) and chunks.width < _WIDE
+        shape = (chunks.weight.T if by_column else chunks.weight).shape
+        to_weight = hidden.new_zeros(shape, dtype=chunks.exact)
+        rounded = None if chunks.weight.dtype == chunks.exact else chunks.weight.new_empty(shape)
+        with torch.autocast(hidden.device.type, enabled=False), fast_products():
             for rows, errors, losses in chunks.run(targets):
                 total += losses.sum()
-                errors[torch.arange(len(errors), device=errors.device), targets[rows]] -= 1
+                errors[torch.arange(len(losses), device=errors.device), targets[rows]] -= 1
                 torch.mm(errors, chunks.weight, out=to_hidden[rows])
-                if errors.dtype == chunks.exact:
-                    to_weight.addmm_(errors.T, chunks.hidden[rows])
+                states = chunks.hidden[rows]
+                factors = (states.T, errors) if by_column else (errors.T, states)
+                if rounded is None:
+                    to_weight.addmm_(*factors)
                 else:  # half precision would lose the sum over chunks
-                    to_weight += errors.T @ chunks.hidden[rows]
-        width = chunks.width
+                    _accumulate(to_weight, torch.mm(*factors, out=rounded))
+        width, to_hidden = chunks.width, to_hidden[: len(hidden)]
+        to_weight = to_weight.T if by_column else to_weight
         ctx.save_for_backward(to_hidden[:, :width], to_weight[:, :width], to_weight[:, width])
         return total
 
@@ -116,10 +142,11 @@ def token_losses(
     chunks = _Chunks(hidden, weight, bias)
     losses = hidden.new_empty(len(targets), dtype=chunks.exact)
     correct = torch.empty_like(targets, dtype=torch.bool)
-    with torch.autocast(hidden.device.type, enabled=False):
+    with torch.autocast(hidden.device.type, enabled=False), fast_products():
         for rows, probabilities, part in chunks.run(targets):
             losses[rows] = part
-            correct[rows] = _pick(probabilities, targets[rows]) == probabilities.amax(1)
+            best = probabilities[: len(part)].amax(1)
+            correct[rows] = _pick(probabilities, targets[rows]) == best
     return losses, correct
 
 

@@ -8,6 +8,8 @@ from .configuration_tilt import TiltConfig
 from .layers import Dropout, Trace, sinusoids
 from .packing import Group, Packing
 
+_SHORT = 96  # tokens of a sentence
+
 
 class SelfAttention(nn.Module):
     runs_per_group = True  # see `Packing`
@@ -32,14 +34,13 @@ class SelfAttention(nn.Module):
     def _attend(self, projected: Tensor, packing: Packing, trace: Trace | None) -> Tensor:
         wants_weights = trace is not None and trace.wants_attentions
         rate = self.dropout.p if self.dropout.training else 0.0
-        # torch's fused kernel shows no weights, and on a CPU it has no dropout.
-        by_hand = wants_weights or (rate > 0 and projected.device.type == "cpu")
+        # torch's fused kernel shows no weights. On a CPU it has no dropout, and a slow start.
+        by_hand = wants_weights or (projected.is_cpu and (rate > 0 or packing.longest <= _SHORT))
         mixed, weights = [], []
         for group, part in packing.split(projected):
             # each [sentences, heads, length, head width]
-            query, key, value = (
-                group.pad(part).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-            )
+            heads = group.pad(part).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+            query, key, value = heads.contiguous() if by_hand else heads
             if by_hand:
                 weights.append(self._weights(query, key, group))
                 values = self.dropout(weights[-1]) @ value

@@ -76,7 +76,8 @@ class Study:
     ) -> dict[str, int]:
         """Do what is left, failed runs included, and return `status()`.
 
-        `workers` is for the local executor. By default there is one for each GPU, or each core.
+        `workers` is for the local executor. By default there is one for each core, or on each GPU
+        as many as its memory allows.
         With `seed_groups`, it goes on to the next group while a claim is inconclusive.
         """
         while True:
@@ -105,7 +106,7 @@ class Study:
             if pending and executor == "slurm":
                 slurm.run_on_slurm(folder, pending, self._slurm, log.ended)
             elif pending:
-                local.run_locally(folder, pending, workers, log.ended)
+                local.run_locally(folder, pending, jobs, workers, log.ended)
         finally:
             folder.update_archive(jobs)
         return self.status()

@@ -11,25 +11,13 @@ from typing import Any
 
 from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.study.design import BODY
 from tilt_hf.study.executors.local import worker_environments
+from tilt_hf.study.executors.sharing import kind_of
 from tilt_hf.study.executors.worker import call
 from tilt_hf.study.plan import Job
-from tilt_hf.synthetic.nilm.registry import is_task
 
 _STEPS = 20
 _SHORTEST = 0.2  # seconds of steps that give a usable time for one
-_COSTLY = (
-    *BODY,
-    "task",
-    "objective",
-    "batch_size",
-    "vocab_size",
-    "pack_length",
-    "freeze_encoder",
-    "tokenizer",
-    "optimizer",
-)
 
 
 @dataclass(frozen=True)
@@ -81,7 +69,7 @@ class _Bench:
         self.warm: set[str] = set()
 
     def measure(self, job: Job) -> _Measurement:
-        if (kind := self._kind(job)) not in self.measured:
+        if (kind := kind_of(job, self.jobs)) not in self.measured:
             more: dict[str, Any] = {"quiet": True, "keep_steps": None}
             if job.kind == "transfer":
                 more = dict.fromkeys(
@@ -109,14 +97,6 @@ class _Bench:
                 stepping / steps, total - stepping, size, examples, folder
             )
         return self.measured[kind]
-
-    def _kind(self, job: Job) -> str:
-        """Runs of one kind cost about the same for each step."""
-        settings = job.settings
-        own = [settings.get(name) for name in _COSTLY]
-        data = "NILM" if is_task(settings.get("data") or "") else settings.get("data")
-        start = self._kind(self.jobs[job.needs]) if job.needs else settings.get("model")
-        return repr([job.kind, own, data, start, settings.get("control") == "scratch"])
 
 
 def _seconds(job: Job, measured: _Measurement) -> float:

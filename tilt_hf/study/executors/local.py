@@ -1,4 +1,4 @@
-"""The local executor: one warm worker for each GPU, or for each share of the cores."""
+"""The local executor: warm workers, each with a share of the cores and of a GPU."""
 
 import json
 import os
@@ -14,10 +14,12 @@ from queue import Empty, SimpleQueue
 import psutil
 
 from tilt_hf.errors import require
-from tilt_hf.study.folder import FAILED, RUNNING, StudyFolder
+from tilt_hf.study.executors.sharing import Sharing
+from tilt_hf.study.folder import DONE, FAILED, RUNNING, StudyFolder
 from tilt_hf.study.plan import Job
 
-_WORKER_BYTES = 1.5e9  # what a worker takes at the small presets
+_WORKER_BYTES = 1.5e9  # what a worker takes at the small presets. With CUDA loaded it is double
+_MOST_ON_A_CARD = 8
 _PROGRAM = "tilt_hf.study.executors.worker"
 _TRIES = 3  # of a run whose worker keeps dying
 _PAUSE = 1.0  # seconds before asking again about a run that another driver has
@@ -32,15 +34,15 @@ def gpu_count() -> int:
     return usable_gpus()
 
 
-def worker_environments(workers: int | None) -> list[dict[str, str]]:
-
+def worker_environments(workers: int | None, per_card: int = 1) -> list[dict[str, str]]:
     require(workers is None or workers > 0, f"workers must be at least 1, not {workers}.")
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     count = gpu_count()
     gpus = (os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))).split(",")
-    workers = (
-        workers or count or max(1, min(cores, int(psutil.virtual_memory().total / _WORKER_BYTES)))
+    room = max(
+        1, min(cores, int(psutil.virtual_memory().total / _WORKER_BYTES / (1 + bool(count))))
     )
+    workers = workers or (count * max(1, min(per_card, room // count)) if count else room)
     asked = os.environ.get("OMP_NUM_THREADS", "")
     share = min(cores // workers, int(asked) if asked.isdecimal() else cores)
     threads = {"OMP_NUM_THREADS": str(max(1, share))}
@@ -58,6 +60,7 @@ class _Worker:
     ) -> None:
         self.folder, self.environment, self.answers = folder, environment, answers
         self.process: subprocess.Popen[str] | None = None
+        self.card = environment.get("CUDA_VISIBLE_DEVICES")
 
     def give(self, job: Job) -> None:
         if self.process is None or self.process.poll() is not None:
@@ -86,19 +89,59 @@ class _Worker:
             self.process.kill()
             with suppress(OSError), self.process:  # closes its pipes, and waits
                 pass
+            self.process = None
 
 
-Answers = SimpleQueue[tuple[_Worker, Job, str | int]]  # a state, or a dead worker's exit status
+Answers = SimpleQueue[tuple[_Worker, Job, str | int]]  # its line, or its exit status if it died
+
+
+class _Pool:
+    """The workers, and the runs that they have. Without `sharing`, any idle one takes any run."""
+
+    def __init__(self, workers: list[_Worker], sharing: Sharing | None) -> None:
+        self.workers, self.sharing = workers, sharing
+        self.busy: dict[_Worker, Job] = {}
+
+    def start(self, job: Job) -> bool:
+        """On the card with the fewest runs, and in a warm worker if that has one."""
+        idle = [worker for worker in self.workers if worker not in self.busy]
+        for worker in sorted(idle, key=lambda w: (len(self._beside(w)), w.process is None)):
+            if self.sharing is None or self.sharing.fits(job, self._beside(worker)):
+                if self.sharing and self.sharing.is_stopped:
+                    for other in self._neighbours(worker):
+                        other.stop()
+                self.busy[worker] = job
+                worker.give(job)
+                return True
+        return False
+
+    def may_have_been_crowded(self, worker: _Worker) -> bool:
+        """After a failure. If another process had the card too, sharing ends for this command."""
+        is_crowded = self.sharing is not None and any(w.process for w in self._neighbours(worker))
+        if self.sharing and is_crowded:
+            self.sharing.is_stopped = True
+        return is_crowded
+
+    def _neighbours(self, worker: _Worker) -> list[_Worker]:
+        return [other for other in self.workers if other.card == worker.card and other != worker]
+
+    def _beside(self, worker: _Worker) -> list[Job]:
+        return [self.busy[other] for other in self._neighbours(worker) if other in self.busy]
 
 
 def run_locally(
-    folder: StudyFolder, jobs: dict[str, Job], workers: int | None, ended: Ended
+    folder: StudyFolder,
+    jobs: dict[str, Job],
+    planned: dict[str, Job],
+    workers: int | None,
+    ended: Ended,
 ) -> None:
+    """`jobs` are those of `planned` that are still to do."""
     answers: Answers = SimpleQueue()
-    everyone = [
-        _Worker(folder, environment, answers) for environment in worker_environments(workers)
-    ]
-    idle, waiting, unfinished = list(everyone), dict(jobs), set(jobs)
+    environments = worker_environments(workers, _MOST_ON_A_CARD)
+    sharing = Sharing(planned) if workers is None and gpu_count() else None
+    pool = _Pool([_Worker(folder, environment, answers) for environment in environments], sharing)
+    waiting, unfinished = dict(jobs), set(jobs)
     deaths: Counter[str] = Counter()
     not_before: dict[str, float] = {}
 
@@ -107,20 +150,27 @@ def run_locally(
 
     try:
         while unfinished:
-            while idle and (ready := next(filter(is_ready, waiting.values()), None)):
-                idle.pop().give(waiting.pop(ready.run))
+            while (ready := next(filter(is_ready, waiting.values()), None)) and pool.start(ready):
+                del waiting[ready.run]
             try:
-                worker, job, state = answers.get(timeout=_PAUSE)
+                worker, job, answer = answers.get(timeout=_PAUSE)
             except Empty:
                 continue
-            idle.append(worker)
-            if state == FAILED and not (folder.failure(job.run) or {}).get("is_final", True):
-                worker.stop()  # the fault may have broken its GPU for every later run
-            if isinstance(state, int):
+            del pool.busy[worker]
+            if isinstance(answer, int):
                 deaths[job.run] += 1
                 if deaths[job.run] == _TRIES:
-                    folder.fail(job.run, _why_dead(state, job))
+                    folder.fail(job.run, _why_dead(answer, job))
                 state = FAILED if deaths[job.run] == _TRIES else RUNNING
+            else:
+                state, share = answer.split()
+                if sharing and state == DONE:
+                    sharing.measured(job, float(share))
+                if state == FAILED and not (folder.failure(job.run) or {}).get("is_final", True):
+                    if pool.may_have_been_crowded(worker):
+                        folder.sidecar(job.run, FAILED).unlink()
+                        state = RUNNING
+                    worker.stop()  # the fault may have broken its GPU for every later run
             if state == RUNNING:
                 waiting = {job.run: job} | waiting
                 not_before[job.run] = time.monotonic() + _PAUSE
@@ -128,7 +178,7 @@ def run_locally(
                 unfinished.remove(job.run)
                 ended(job, state)
     finally:
-        for worker in everyone:
+        for worker in pool.workers:
             worker.stop()
 
 

@@ -1,4 +1,7 @@
-"""Doing one run of a study. As a program, it reads one job a line and answers with its state."""
+"""Doing one run of a study.
+
+As a program, it reads one job a line, and answers with its state and the share of a GPU it needs.
+"""
 
 import gc
 import json
@@ -25,6 +28,7 @@ from tilt_hf.settings.pretraining import PretrainSettings
 from tilt_hf.settings.tasks import PACKED_LM
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.study.design import PATHS
+from tilt_hf.study.executors.sharing import release_card
 from tilt_hf.study.folder import DONE, FAILED, RUNNING, StudyFolder
 from tilt_hf.study.inputs import Inputs
 from tilt_hf.study.plan import Job
@@ -129,8 +133,8 @@ def main() -> None:
             os.dup2(log.fileno(), 2)
         state = perform(folder, job)
         sys.stdout.flush()
-        print(state, file=answers, flush=True)
         gc.collect()  # a trainer's cycles hold its model
+        print(state, release_card() if state == DONE else 1, file=answers, flush=True)
         if not gc.get_freeze_count():
             gc.freeze()  # what is left is the libraries, which later collections need not walk
 

@@ -104,15 +104,6 @@ def checked_precision(
     return "no"
 
 
-def bound_kernel_caches() -> None:
-    """Keep torch's CPU backend from caching a kernel for each of a thousand batch shapes.
-
-    Unpadded batches rarely repeat a shape, so by default those caches only add about 1 GB.
-    """
-    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(variable, "64")
-
-
 def environment(device: torch.device, precision: str, processes: int) -> dict[str, Any]:
     """Recorded with the results. None of it is part of a run's identity."""
     packages = ("torch", "transformers", "accelerate", "tokenizers", "numpy")

@@ -17,6 +17,7 @@ from tilt_hf.models.packing import send
 from tilt_hf.runs import Checkpoints
 from tilt_hf.tokens import IGNORE
 from tilt_hf.training.engine.cycle import Progress, TrainingCycle
+from tilt_hf.training.engine.kernels import fast_kernels
 from tilt_hf.training.engine.replica import Replica
 from tilt_hf.training.pretrain.course import Course
 
@@ -118,7 +119,8 @@ class Loop:
                 for name, value in part.items()
             }
             with accelerator.accumulate(self.wrapped):
-                share = self.family.lm_loss(self.model, self.wrapped, inputs, update.targets)
+                with fast_kernels(self.settings, device):
+                    share = self.family.lm_loss(self.model, self.wrapped, inputs, update.targets)
                 accelerator.backward(share * ranks * len(update.parts))  # it averages over both
             loss += share.detach()
         limit = self.settings.max_grad_norm or math.inf

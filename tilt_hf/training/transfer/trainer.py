@@ -28,6 +28,7 @@ from tilt_hf.tokens import Ints
 from tilt_hf.training.engine import zero
 from tilt_hf.training.engine.cycle import Progress, TrainingCycle
 from tilt_hf.training.engine.hardware import uses_cpu
+from tilt_hf.training.engine.kernels import fast_kernels
 from tilt_hf.training.engine.optimization import Schedule
 
 _WINDOW = 32  # batches that are ordered at once. Grouping by length sorts within them
@@ -144,7 +145,8 @@ class TransferTrainer(Trainer):
         return self.task.training_batch(self.model, np.asarray(rows))
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        loss = self.task.loss(self.model, model, inputs, kwargs["num_items_in_batch"])
+        with fast_kernels(self.replica.settings, self.args.device):
+            loss = self.task.loss(self.model, model, inputs, kwargs["num_items_in_batch"])
         return loss * self.args.world_size  # the gradient is averaged over the processes
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:

@@ -1,0 +1,90 @@
+"""An update of a stock decoder on packed rows: through tilt_hf, and under a plain `Trainer`."""
+
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoConfig, PrinterCallback, Trainer, TrainingArguments
+
+from benchmarks.measure import Options, Ratio, Work, rates_apart
+from tilt_hf.families import family_of
+from tilt_hf.settings.pretraining import PretrainSettings
+from tilt_hf.training.engine.hardware import checked_precision
+from tilt_hf.training.engine.kernels import fast_kernels, prepare_process
+from tilt_hf.training.engine.optimization import build_optimizer
+
+Shape = dict[str, Any]
+BATCH = (8, 256)
+LLAMA = {"model_type": "llama", "vocab_size": 50_257, "tie_word_embeddings": True}
+LLAMA |= {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256}
+PYTHIA = {"model_type": "gpt_neox", "vocab_size": 50_304, "num_attention_heads": 8}
+PYTHIA |= {"num_hidden_layers": 6, "hidden_size": 512, "intermediate_size": 2048}
+# By name: the shape, and the targets for speed and for memory.
+SHAPES: dict[str, tuple[Shape, float, float | None]] = {
+    "Llama 2 × 128": (LLAMA | {"num_attention_heads": 4}, 2.5, 1 / 3),
+    "Pythia-70M": (PYTHIA, 1.5, None),
+}
+
+
+def _start(shape: Shape, batch: tuple[int, int]) -> tuple[Any, dict[str, torch.Tensor]]:
+    torch.manual_seed(0)
+    ids = torch.randint(shape["vocab_size"], batch)
+    family = family_of(AutoConfig.for_model(**shape, use_cache=False))
+    return family, {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+
+
+def ours(shape: Shape, batch: tuple[int, int], precision: str, device: str, steps: int) -> Work:
+    """The calls of a run, from its checks of the model to the optimizer's step."""
+    prepare_process()
+    family, rows = _start(shape, batch)
+    mixed = precision.replace("fp32", "no")
+    settings = PretrainSettings.preview(mixed_precision=mixed, use_cpu=device == "cpu")
+    checked_precision(settings, family, family.build_lm, batch[1], is_lm=True)
+    model = family.build_lm().to(device).train()
+    optimizer = build_optimizer(model, settings)
+
+    def step() -> int:
+        inputs = {name: table.to(device) for name, table in family.lm_inputs(model, rows).items()}
+        autocast = torch.autocast(device, torch.bfloat16, enabled=precision == "bf16")
+        with autocast, fast_kernels(settings, model.device):
+            loss = family.lm_loss(model, model, inputs, len(inputs["places"]))
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        return rows["input_ids"].numel()
+
+    return lambda _: sum(step() for _ in range(steps))
+
+
+def theirs(shape: Shape, batch: tuple[int, int], precision: str, device: str, steps: int) -> Work:
+    family, rows = _start(shape, batch)
+    examples = [{name: table[row] for name, table in rows.items()} for row in range(batch[0])]
+    arguments = TrainingArguments(
+        tempfile.gettempdir(),
+        max_steps=steps,
+        per_device_train_batch_size=batch[0],
+        bf16=precision == "bf16",
+        use_cpu=device == "cpu",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    trainer = Trainer(family.build_lm(), arguments, train_dataset=examples * steps)
+    trainer.remove_callback(PrinterCallback)
+    return lambda _: trainer.train().global_step * rows["input_ids"].numel()
+
+
+def run(options: Options) -> Iterator[Ratio]:
+    steps = 2 if options.device == "cpu" else 50
+    for name, (shape, faster, smaller) in SHAPES.items():
+        for precision in options.precisions():
+            given = (shape, BATCH, precision, options.device, steps)
+            both = rates_apart(
+                options.rounds, ours=partial(ours, *given), theirs=partial(theirs, *given)
+            )
+            speeds, memories = zip(*both.values(), strict=True)
+            against = "the stock model under Trainer"
+            yield Ratio(f"{name} update, {precision}", against, *speeds, "tokens/s", faster)
+            yield Ratio(f"its peak memory, {precision}", "the same", *memories, "MB", smaller, True)

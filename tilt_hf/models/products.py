@@ -1,0 +1,62 @@
+"""Matrix products on a CPU, by the kernel that the processor is fast at."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@contextmanager
+def _through_onednn() -> Iterator[None]:
+    """This setting permits oneDNN to round to bf16. It only does so with AMX."""
+    setting: Any = torch.backends.mkldnn.matmul
+    before, setting.fp32_precision = setting.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        setting.fp32_precision = before
+
+
+@cache
+def prefers_onednn() -> bool:
+    """Whether oneDNN multiplies in fp32 faster than torch's default, MKL, and as exactly.
+
+    MKL leaves AVX-512 unused on AMD's processors. The choice is not made by timing, so that a
+    machine gives the same result every time.
+    """
+    processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    is_amd = str(processor.get("cpu_name")).startswith("AMD")
+    if not (is_amd and processor.get("avx512_bf16") and torch.backends.mkl.is_available()):
+        return False
+    fine = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
+    with _through_onednn(), torch.autocast("cpu", enabled=False):
+        return torch.equal(fine @ torch.eye(256, dtype=torch.float32, device="cpu"), fine)
+
+
+@contextmanager
+def fast_products() -> Iterator[None]:
+    """Keep it to large products: it slows the many small ones inside torch's attention."""
+    if prefers_onednn():
+        with _through_onednn():
+            yield
+    else:
+        yield
+
+
+def uses_onednn(dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 or (dtype == torch.float32 and prefers_onednn())
+
+
+def product_dtype(weight: Tensor) -> torch.dtype:
+    """The type in which a product with `weight` is computed, under autocast or not."""
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
+def rounded_rows(rows: int) -> int:
+    """oneDNN compiles a kernel for each new shape, in about 1 ms, so it is given few shapes."""
+    step = max(128, 2 ** rows.bit_length() // 16)
+    return -(-rows // step) * step

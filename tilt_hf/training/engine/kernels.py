@@ -1,0 +1,154 @@
+"""A faster training step on a CPU for any model: its memory, linear layers and attention."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from tilt_hf.models.products import (
+    fast_products,
+    prefers_onednn,
+    product_dtype,
+    rounded_rows,
+    uses_onednn,
+)
+from tilt_hf.settings.common import RunSettings
+from tilt_hf.training.engine.hardware import uses_deepspeed
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as in malloc.h
+# An older glibc refuses a threshold above 32 MB, and keeps the one before.
+_MALLOC_OPTIONS = ((_TRIM_THRESHOLD, 2**30), (_MMAP_THRESHOLD, 2**25), (_MMAP_THRESHOLD, 2**27))
+_LEAST_ROWS = 256  # below which the padding costs more than it saves
+_BLOCK, _LENGTHS = 64, range(128, 513)  # queries at a time. Longer rows would keep too much
+
+
+def prepare_process() -> None:
+    """Bound torch's caches of kernels, and keep freed memory for the next step.
+
+    Those caches grow by about 1 GB when shapes vary. And glibc hands large blocks back to the
+    system, so each step would take a page fault for every 4 kB of its activations.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "256")
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        for option, size in _MALLOC_OPTIONS:
+            ctypes.CDLL(None).mallopt(option, size)
+
+
+def fast_kernels(settings: RunSettings, device: torch.device) -> AbstractContextManager[Any]:
+    """For a training step's forward pass. A compiler or DeepSpeed brings its own."""
+    is_plain = device.type == "cpu" and not (settings.torch_compile or uses_deepspeed())
+    return CpuKernels() if is_plain else nullcontext()
+
+
+def _padded(table: Tensor, dtype: torch.dtype) -> Tensor:
+    rows = len(table)
+    if rows == rounded_rows(rows):
+        return table.to(dtype)
+    padded = table.new_empty(rounded_rows(rows), table.shape[1], dtype=dtype)
+    padded[:rows], padded[rows:] = table, 0
+    return padded
+
+
+class _Linear(torch.autograd.Function):
+    """Rows of zeros are added for the products, and cut from their results."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        dtype, ctx.rows = product_dtype(weight), len(table)
+        table, weight = _padded(table, dtype), weight.to(dtype)
+        ctx.save_for_backward(table if ctx.needs_input_grad[1] else None, weight)
+        with fast_products():
+            output = table @ weight.T
+        output.resize_(ctx.rows, len(weight))
+        return output if bias is None else output.add_(bias.to(dtype))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (table, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        padded = _padded(gradient, weight.dtype)
+        with fast_products():
+            to_table = (padded @ weight)[: ctx.rows] if needs[0] else None
+            to_weight = None
+            if needs[1]:  # oneDNN first copies the transposed factor, so that is the narrower one
+                is_wide = padded.shape[1] > table.shape[1]
+                to_weight = (table.T @ padded).T if is_wide else padded.T @ table
+        return to_table, to_weight, gradient.sum(0) if needs[2] else None
+
+
+class _CausalAttention(torch.autograd.Function):
+    """Of [heads, length, width]. Each block of queries meets only the keys up to its end."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        future = query.new_full((_BLOCK, _BLOCK), -torch.inf).triu(1)
+        weights, mixed = [], []
+        with fast_products():
+            for block in query.split(_BLOCK, 1):
+                start, size = len(weights) * _BLOCK, block.shape[1]
+                scores = block @ key[:, : start + size].mT
+                scores[:, :, start:] += future[:size, :size]
+                weights.append(torch.softmax(scores, 2, out=scores))
+                mixed.append(scores @ value[:, : start + size])
+        output = torch.cat(mixed, 1)
+        ctx.save_for_backward(query, key, value, output, *weights)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        query, key, value, output, *weights = ctx.saved_tensors
+        means = (gradient * output).sum(2, keepdim=True)  # of each row's gradient, by its weights
+        to_query, to_key, to_value = [], torch.zeros_like(key), torch.zeros_like(value)
+        blocks = (whole.split(_BLOCK, 1) for whole in (query, gradient, means))
+        with fast_products():
+            for weight, queries, given, mean in zip(weights, *blocks, strict=True):
+                seen = slice(weight.shape[2])
+                to_scores = (given @ value[:, seen].mT).sub_(mean).mul_(weight)
+                to_query.append(to_scores @ key[:, seen])
+                to_key[:, seen] += to_scores.mT @ queries
+                to_value[:, seen] += weight.mT @ given
+        return torch.cat(to_query, 1), to_key, to_value
+
+
+class CpuKernels(TorchFunctionMode):
+    """Around a forward pass. Its backward pass is fast too, and has no second derivative."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is functional.linear and len(args) == 3 and _is_large(*args[:2]):
+            table, weight, bias = args
+            return _Linear.apply(table.flatten(0, -2), weight, bias).unflatten(0, table.shape[:-1])
+        if function is functional.scaled_dot_product_attention and _is_plain(args, kwargs or {}):
+            query, key, value = args
+            scale = kwargs.get("scale") or query.shape[-1] ** -0.5
+            with torch.autocast("cpu", enabled=False):
+                parts = (part.float().flatten(0, 1) for part in (query.float() * scale, key, value))
+                mixed = _CausalAttention.apply(*parts)
+            return mixed.unflatten(0, query.shape[:2]).to(product_dtype(value))
+        return function(*args, **kwargs or {})
+
+
+def _is_large(table: Tensor, weight: Tensor) -> bool:
+    is_matrix = weight.ndim == 2 and table.shape[:-1].numel() >= _LEAST_ROWS
+    return is_matrix and uses_onednn(product_dtype(weight))
+
+
+def _is_plain(args: tuple[Tensor, ...], options: dict[str, Any]) -> bool:
+    """Whether attention is causal and nothing more, where oneDNN beats torch's own kernel."""
+    asked = {name for name, value in options.items() if torch.is_tensor(value) or value}
+    if asked - {"scale"} != {"is_causal"} or len(args) != 3 or args[0].dtype == torch.float64:
+        return False
+    shape = args[0].shape
+    is_alike = len(shape) == 4 and shape == args[1].shape == args[2].shape
+    return is_alike and shape[2] in _LENGTHS and prefers_onednn()
