@@ -119,11 +119,20 @@ def _status(arguments: Namespace) -> None:
 def declare_report(parser: Parser) -> Command:
     """Write a study's report from the runs that have finished."""
     parser.add_argument("folder", metavar="DIR")
-    return lambda arguments: _print_report(tilt_hf.Study.open(arguments.folder))
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    parser.add_flag("labels", metavar="NAME=LABEL", help="for tables and figures", **several)
+    parser.add_flag("order", metavar="NAME", help="the arms and targets to put first", **several)
+    parser.add_flag("figure_width", type=float, metavar="INCHES", help="of every figure")
+    return lambda given: _print_report(
+        tilt_hf.Study.open(given.folder),
+        labels=_pairs("labels", given.labels),
+        order=given.order,
+        figure_width=given.figure_width,
+    )
 
 
-def _print_report(study: "Study") -> None:
-    page = study.report()
+def _print_report(study: "Study", **look: Any) -> None:
+    page = study.report(**look)
     for claim, verdict in study.verdicts().items():
         print(f"{claim}: {verdict}")
     print(f"The report is {page}")

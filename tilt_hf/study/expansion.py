@@ -53,6 +53,7 @@ def expand(design: Design, earlier: Plan | None) -> tuple[Plan, dict[str, Job]]:
         design.paired,
         design.seed_groups,
         _earlier_seeds(design, earlier),
+        design.look,
     )
     return plan, planner.jobs
 

@@ -66,6 +66,11 @@ class StudyFolder:
         self.sidecar(run, "lock").parent.mkdir(parents=True, exist_ok=True)
         return FileLock(self.sidecar(run, "lock"), blocking=blocking)
 
+    def known_runs(self) -> list[str]:
+        """All that it has planned or done, under this plan or an earlier one."""
+        begun = (f"{path.parent.name}/{path.name}" for path in (self.path / RUNS).glob("*/*/"))
+        return [*(self.plan().needs if self.is_started else ()), *begun, *self.archive()]
+
     def has_finished(self, run: str) -> bool:
         return (self.path / RUNS / run / RESULTS).is_file()
 

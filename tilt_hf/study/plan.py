@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from tilt_hf.errors import TiltError
 from tilt_hf.settings.controls import CONTROLS, Control
 from tilt_hf.settings.tasks import TASKS, TaskSpec
 from tilt_hf.storage import read_versioned, write_text
+from tilt_hf.study.look import Look
 
 FORMAT_VERSION = 2  # 1 has no `rule` and none of the keys after it, and its targets no `of`
 HOLM, CONJUNCTION = "holm", "partial conjunction"  # the rules that judge claims
@@ -127,16 +128,34 @@ class Plan:
     paired: bool = False  # whether every comparison is made seed by seed
     seed_groups: list[int] = field(default_factory=list)  # the counts at which claims are judged
     earlier_seeds: list[list[int]] = field(default_factory=list)  # before unplanned changes
+    look: Look = field(default_factory=Look)
 
     @property
     def seeds(self) -> list[int]:
         return list(dict.fromkeys(cell.seed for cell in self.cells))
 
+    @property
+    def names(self) -> set[str]:
+        """All that a report's `Look` may name."""
+        return {*CONTROLS, *self.targets, *(name for c in self.cells for name in c.arm[:2])}
+
+    def ordered(self) -> "Plan":
+        """With its targets, encoders and sources in the order of its `look`."""
+        rank = self.look.rank
+        if not self.look.order:
+            return self
+        encoders = sorted(dict.fromkeys(cell.arm.encoder for cell in self.cells), key=rank)
+        cells = sorted(
+            self.cells, key=lambda c: (encoders.index(c.arm.encoder), rank(c.arm.source))
+        )
+        targets = {name: self.targets[name] for name in sorted(self.targets, key=rank)}
+        return replace(self, cells=cells, targets=targets)
+
     def save(self, path: Path) -> None:
         """One line for each cell, so that its changes are readable under version control."""
         values: dict[str, Any] = {"format_version": FORMAT_VERSION} | vars(self)
         values["targets"] = {name: asdict(target) for name, target in self.targets.items()}
-        values["needs"] = list(self.needs.items())
+        values["needs"], values["look"] = list(self.needs.items()), asdict(self.look)
         parts = []
         for key, value in values.items():
             text = json.dumps(value)
@@ -156,7 +175,7 @@ class Plan:
                 for name, says, join, comparisons in values["claims"]
             ]
             values["cells"] = [Cell(Arm(*arm), *rest) for arm, *rest in values["cells"]]
-            values["needs"] = dict(values["needs"])
+            values["needs"], values["look"] = dict(values["needs"]), Look(**values.get("look", {}))
             for run in (*values["needs"], *(cell.run for cell in values["cells"])):
                 if not re.fullmatch(r"[\w-]+/[\w-]+", run):
                     raise ValueError(f"{run!r:.60} is not the name of a run")

@@ -4,7 +4,7 @@ import html
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,9 @@ from tilt_hf.study.expansion import expand
 from tilt_hf.study.file.layers import Given
 from tilt_hf.study.file.parse import read_study
 from tilt_hf.study.folder import FAILED, StudyFolder, counted
-from tilt_hf.study.plan import Job
+from tilt_hf.study.look import Look
+from tilt_hf.study.naming import named_after_arms
+from tilt_hf.study.plan import Job, Plan
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,8 +54,12 @@ class Study:
         count = design.seed_groups[0] if design.seed_groups else len(design.seeds)
         if earlier and earlier.seed_groups == design.seed_groups != []:
             count = len(earlier.seeds)
-        self._plan, jobs = expand(replace(design, seeds=design.seeds[:count]), earlier)
+        self._plan, jobs = self._expand(count, earlier)
         self._jobs: dict[str, Job] | None = jobs
+
+    def _expand(self, seeds: int, earlier: Plan | None) -> tuple[Plan, dict[str, Job]]:
+        design = replace(self._design, seeds=self._design.seeds[:seeds])
+        return named_after_arms(*expand(design, earlier), self._folder.known_runs())
 
     @classmethod
     def open(cls, output_dir: str | os.PathLike[str]) -> "Study":
@@ -85,8 +91,7 @@ class Study:
             later = [count for count in self._plan.seed_groups if count > len(self._plan.seeds)]
             if not later or status[FAILED] or "inconclusive" not in self.verdicts().values():
                 return status
-            design = replace(self._design, seeds=self._design.seeds[: later[0]])
-            self._plan, self._jobs = expand(design, self._plan)
+            self._plan, self._jobs = self._expand(later[0], self._plan)
 
     def _run_planned(self, executor: str, workers: int | None, quiet: bool) -> dict[str, int]:
         folder, jobs = self._folder, self._planned()
@@ -128,12 +133,28 @@ class Study:
 
         return {one.claim.name: one.outcome for one in judge(Scores(self._folder, self._plan))}
 
-    def report(self) -> Path:
-        """Write the report of what has run so far, and return the path of its page."""
+    def report(
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        order: Sequence[str] | None = None,
+        figure_width: float | None = None,
+    ) -> Path:
+        """Write the report of what has run so far, and return the path of its page.
+
+        The arguments take the place of those under `report` in the study's file.
+        """
         from tilt_hf.study.report.writing import write_report
 
         require(self._folder.is_started, f"No study has run in {self._folder.path}.")
-        return write_report(self._folder, self._plan)
+        usual = self._plan.look
+        look = Look(
+            usual.labels | dict(labels or {}),
+            list(order or usual.order),
+            usual.figure_width if figure_width is None else figure_width,
+        )
+        look.check({*self._plan.names, *usual.labels, *usual.order})
+        return write_report(self._folder, replace(self._plan, look=look).ordered())
 
     def _repr_html_(self) -> str | None:
         """In a notebook, a study that has run shows as its report."""

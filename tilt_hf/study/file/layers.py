@@ -19,7 +19,7 @@ KEYS = (
     *("title", "question", "sources", "encoders", "targets", "seeds", "seed_groups", "transfers"),
     *("pretrain", "transfer", "sweep", "checkpoints", "controls", "shuffle", "readout", "averages"),
     *("train_size", "train_tokens", "claims", "paired", "split", "data", "only", "max_steps"),
-    *("slurm", "encoding"),
+    *("slurm", "encoding", "report"),
 )
 _MOST_LAYERS = 10
 

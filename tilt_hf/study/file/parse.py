@@ -35,6 +35,7 @@ from tilt_hf.study.design import BODY, OF_PRETRAINING, PATHS, Design, Entry
 from tilt_hf.study.file.claims import read_claims
 from tilt_hf.study.file.layers import Given, documents
 from tilt_hf.study.file.nodes import Node
+from tilt_hf.study.look import Look
 from tilt_hf.study.plan import MAX_RUNS, PUBLISHED, Target, control_of
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, is_task
 from tilt_hf.synthetic.own_code import file_of, names_code
@@ -122,7 +123,9 @@ class _Parser:
         if top.get("readout", "false").boolean():
             design = _with_free_readouts(design)
         _check_size(design)
-        return replace(design, claims=read_claims(top["claims"], design))
+        return replace(
+            design, claims=read_claims(top["claims"], design), look=_look(top["report"], design)
+        )
 
     def _entry(
         self, axis: str, name: str, node: Node, declared: Declared, *keys: str, **more: Any
@@ -325,6 +328,18 @@ def _controls(node: Node) -> list[str]:
 def _one_line(node: Node) -> str:
     node.require(node.text().isprintable(), "a setting of Slurm must be one line of text.")
     return node.text()
+
+
+def _look(node: Node, design: Design) -> Look:
+    width = node.mapping([field.name for field in fields(Look)]).get("figure_width")
+    look = Look(
+        {name: label.text() for name, label in node["labels"].mapping().items()},
+        [name.text() for name in node["order"].items()],
+        width.number() if width else None,
+    )
+    with located(node.where):
+        look.check({*CONTROLS, *design.described, *(n for arm in design.arms() for n in arm[:2])})
+    return look
 
 
 def _with_free_readouts(design: Design) -> Design:

@@ -11,6 +11,7 @@ from tilt_hf.study.analysis.gains import PARTS, Gain, split_gains
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.statistics import half_interval
 from tilt_hf.study.analysis.verdicts import INCONCLUSIVE, NOT_RUN, Verdict
+from tilt_hf.study.look import Look
 from tilt_hf.study.report.claim_section import what_it_would_take
 from tilt_hf.study.report.formats import Block, Heading, Picture, Table, Text
 from tilt_hf.study.report.wording import arm_name, number, summary
@@ -22,7 +23,7 @@ def findings(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
     blocks = [*_claims(verdicts), *_leaders(scores)]
     for name, target in scores.plan.targets.items():
         if target.frees_readout_of and (gains := list(split_gains(scores, name))):
-            blocks += _split(gains)
+            blocks += _split(gains, scores.plan.look)
     return iter([Heading("Findings"), *blocks] if blocks else [])
 
 
@@ -68,7 +69,7 @@ def _shown(values: list[float], metric: str) -> str:
     )
 
 
-def _split(gains: list[Gain]) -> list[Block]:
+def _split(gains: list[Gain], look: Look) -> list[Block]:
     target, metric = gains[0].arm.target, gains[0].metric
     best = max(gains, key=lambda gain: fmean(gain.parts["structure"]))
     said = (
@@ -93,14 +94,14 @@ def _split(gains: list[Gain]) -> list[Block]:
     name, header = f"{target} gains", ["encoder", "source", "seeds", "gain", *PARTS]
     return [
         Text(said),
-        Picture(name, caption, _figure(gains)),
+        Picture(name, caption, _figure(gains, look)),
         Table(name, f"{target}: the same in numbers.", header, rows, 2),
     ]
 
 
-def _figure(gains: list[Gain]) -> Figure:
+def _figure(gains: list[Gain], look: Look) -> Figure:
     metric, several = METRICS[gains[0].metric], len({gain.arm.encoder for gain in gains}) > 1
-    figure = Figure(figsize=(6.4, 1.3 + 0.6 * len(gains)))
+    figure = Figure(figsize=(look.figure_width or 6.4, 1.3 + 0.6 * len(gains)))
     axes = figure.subplots()
     for place, (part, colour) in enumerate(
         zip(PARTS, ("#B0B0B0", COLOURS[5], COLOURS[0]), strict=True)
@@ -119,9 +120,10 @@ def _figure(gains: list[Gain]) -> Figure:
         )
     axes.axvline(0, color="black", linewidth=0.8)
     axes.set_yticks(
-        range(len(gains)), [g.arm.source + f", {g.arm.encoder}" * several for g in gains]
+        range(len(gains)),
+        [look.label(g.arm.source + f", {g.arm.encoder}" * several) for g in gains],
     )
-    axes.set(ylim=(len(gains) - 0.5, -0.5), xlabel=f"gain in {metric.label} over random weights")
+    axes.set(ylim=(len(gains) - 0.5, -0.5), xlabel=f"gain in {metric.label}\nover random weights")
     axes.grid(axis="x")
     figure.legend(loc="outside lower center", ncols=len(PARTS))
     return figure

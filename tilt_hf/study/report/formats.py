@@ -101,12 +101,14 @@ def as_latex(table: Table) -> str:
     widths = [max(len(row[index]) for row in table.rows) for index in range(table.labels)]
     columns = "".join("p{4cm}" if width > 40 else "l" for width in widths)
     lines = [
-        r"% Needs \usepackage{booktabs}.",
+        r"% Needs \usepackage{booktabs,graphicx}. For a script other than Latin, compile with",
+        r"% LuaLaTeX or XeLaTeX, and give fontspec a font that has it.",
         r"\begin{table}\centering\small",
         rf"\caption{{{text(table.caption)}}}\label{{tab:{table.name}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{columns}{'r' * (len(table.header) - table.labels)}}}",
         *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
-        r"\end{tabular}",
+        r"\end{tabular}}",
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"

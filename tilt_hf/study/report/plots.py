@@ -21,7 +21,7 @@ from tilt_hf.study.report.papers import reported
 from tilt_hf.study.report.wording import arm_name, gaps, large, number, source_name
 
 _MARKERS = "osD^vP<X>p*h"
-_COLUMNS = 4  # of panels
+_COLUMNS, _NARROWEST = 4, 2  # of panels: how many side by side, and their width in inches
 _WIDEST = 10  # columns of a heat map, beyond which it is turned on its side
 
 
@@ -31,7 +31,7 @@ def distinct(values: Iterable[Any]) -> list[Any]:
 
 class Plots:
     def __init__(self, scores: Scores) -> None:
-        self.scores, self.plan = scores, scores.plan
+        self.scores, self.plan, self.label = scores, scores.plan, scores.plan.look.label
 
     def style(self, source: str, **changes: Any) -> dict[str, Any]:
         """Controls are hollow and dashed. One with no colour of its own has its source's."""
@@ -52,7 +52,7 @@ class Plots:
     def by_source(self, arms: list[Arm], metric: str) -> Figure:
         """Every seed, the mean and its interval, in one panel for each encoder."""
         rows, encoders = distinct(map(arm_name, arms)), distinct(arm.encoder for arm in arms)
-        figure, panels = _panels(
+        figure, panels = self._panels(
             encoders, 3.4, 0.9 + 0.3 * len(rows), extra=1.6, sharex=True, sharey=True
         )
         scale, has_paper = METRICS[metric].scale, False
@@ -72,10 +72,10 @@ class Plots:
             axes.text(1.02, row, note, transform=axes.get_yaxis_transform(), va="center", size=8)
         better = "higher" if METRICS[metric].higher_is_better else "lower"
         for axes in panels.values():
-            axes.set_yticks(range(len(rows)), rows)
+            axes.set_yticks(range(len(rows)), map(self.label, rows))
             axes.set(
                 ylim=(len(rows) - 0.4, -0.6),
-                xlabel=f"{self.plan.split} {METRICS[metric].label}, {better} is better",
+                xlabel=f"{self.plan.split} {METRICS[metric].label}\n({better} is better)",
             )
             axes.grid(axis="x")
         keys = {
@@ -90,7 +90,7 @@ class Plots:
 
     def by_offset(self, arms: list[Arm]) -> Figure:
         arms = [arm for arm in arms if arm.step is None and self.scores.results(arm)]
-        figure, panels = _panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)
+        figure, panels = self._panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)
         for arm in arms:
             offsets = list(
                 map(int, self.scores.results(arm)[0]["metrics"]["validation_accuracy_by_offset"])
@@ -105,7 +105,7 @@ class Plots:
     def learning_curves(self, arms: list[Arm]) -> Figure:
         """One encoder's, in one panel for each target."""
         targets = distinct(arm.target for arm in arms)
-        figure, panels = _panels(
+        figure, panels = self._panels(
             targets, *((2.6, 2.1) if len(targets) > 2 else (4.4, 3.2)), sharey=True
         )
         for arm in arms:
@@ -130,7 +130,7 @@ class Plots:
             else [sizes[round(i)] for i in np.linspace(0, len(sizes) - 1, _COLUMNS)]
         )
         titles = {size: f"{size:,} examples" if size else arms[0].target for size in shown}
-        figure, panels = _panels(list(titles.values()), 3.2, 3, sharey=True)
+        figure, panels = self._panels(list(titles.values()), 3.2, 3, sharey=True)
         weights = {arm: self.scores.results(arm)[0]["compute"]["parameters"] for arm in arms}
         for size, source in (
             (size, source) for size in shown for source in distinct(a.source for a in arms)
@@ -148,7 +148,7 @@ class Plots:
 
     def by_size(self, arms: list[Arm], metric: str) -> Figure:
         target = self.plan.targets[arms[0].target]
-        figure, panels = _panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)
+        figure, panels = self._panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)
         for arm in (arm for arm in arms if arm.step is None):
             samples = [self.scores.sample(arm._replace(size=size), metric) for size in target.sizes]
             self._line(panels[arm.encoder], arm.source, target.sizes, samples, metric)
@@ -158,7 +158,7 @@ class Plots:
 
     def by_step(self, arms: list[Arm], metric: str) -> Figure:
         arms = [arm for arm in arms if arm.source != PUBLISHED and self.scores.results(arm)]
-        figure, panels = _panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)
+        figure, panels = self._panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)
         for source, encoder in distinct(arm[:2] for arm in arms):
             own, axes = [arm for arm in arms if arm[:2] == (source, encoder)], panels[encoder]
             samples = [self.scores.sample(arm, metric) for arm in own]
@@ -174,7 +174,7 @@ class Plots:
 
     def by_tokens(self, arms: list[Arm]) -> Figure:
         arms = [arm for arm in arms if arm.step is None]
-        figure, panels = _panels(distinct(arm.encoder for arm in arms), 5.4, 3.6)
+        figure, panels = self._panels(distinct(arm.encoder for arm in arms), 5.4, 3.6)
         for encoder, axes in panels.items():
             goal, ends = self.scores.goal(arms[0].target, encoder), []
             for arm in (arm for arm in arms if arm.encoder == encoder):
@@ -212,7 +212,9 @@ class Plots:
         if len(targets) > max(_WIDEST, len(rows)):
             rows, columns, gains = targets, rows, gains.T
             notes = {(column, row): note for (row, column), note in notes.items()}
-        figure = Figure(figsize=(max(6, 3.6 + 0.62 * len(columns)), max(3, 1.7 + 0.3 * len(rows))))
+        rows, columns = list(map(self.label, rows)), list(map(self.label, columns))
+        width = self.plan.look.figure_width or max(6, 3.6 + 0.62 * len(columns))
+        figure = Figure(figsize=(width, max(3, 1.7 + 0.3 * len(rows))))
         axes = figure.subplots()
         reach = max(1.0, float(np.abs(np.nan_to_num(gains)).max()))
         image = axes.imshow(gains, cmap="RdBu", vmin=-reach, vmax=reach, aspect="auto")
@@ -223,9 +225,24 @@ class Plots:
             range(len(columns)), columns, rotation=40, ha="right", rotation_mode="anchor"
         )
         axes.set_yticks(range(len(rows)), rows)
-        axes.set_title(arms[0].encoder)
+        axes.set_title(self.label(arms[0].encoder))
         figure.colorbar(image, label="gain over the baseline (%)")
         return figure
+
+    def _panels(
+        self, titles: list[str], width: float, height: float, extra: float = 0.6, **shared: Any
+    ) -> tuple[Figure, dict[str, Axes]]:
+        columns, asked = min(len(titles), _COLUMNS), self.plan.look.figure_width
+        if asked:
+            columns = max(1, min(columns, int((asked - extra) / _NARROWEST)))
+        rows = math.ceil(len(titles) / columns)
+        figure = Figure(figsize=(asked or max(6, extra + width * columns), height * rows))
+        grid = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+        for axes in grid[len(titles) :]:
+            axes.remove()
+        for title, axes in zip(titles, grid, strict=False):
+            axes.set_title(self.label(title))
+        return figure, dict(zip(titles, grid, strict=False))
 
     def _baseline(self, arms: list[Arm], metric: str) -> float | None:
         """`random`, or else `scratch`, or else the mean of all the arms."""
@@ -246,24 +263,12 @@ class Plots:
         axes.grid(True, axis="y")
 
     def _finished(self, figure: Figure, arms: list[Arm], label: str) -> Figure:
-        for axes in figure.axes[::_COLUMNS]:
-            axes.set_ylabel(label)
+        for axes in figure.axes:
+            if (place := axes.get_subplotspec()) and place.is_first_col():
+                axes.set_ylabel(label)
         sources = distinct(arm.source for arm in sorted(arms, key=lambda arm: arm.is_control))
-        _legend(figure, {source_name(source): self.style(source) for source in sources})
+        _legend(figure, {self.label(source_name(one)): self.style(one) for one in sources})
         return figure
-
-
-def _panels(
-    titles: list[str], width: float, height: float, extra: float = 0.6, **shared: Any
-) -> tuple[Figure, dict[str, Axes]]:
-    columns, rows = min(len(titles), _COLUMNS), math.ceil(len(titles) / _COLUMNS)
-    figure = Figure(figsize=(max(6, extra + width * columns), height * rows))
-    grid = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
-    for axes in grid[len(titles) :]:
-        axes.remove()
-    for title, axes in zip(titles, grid, strict=False):
-        axes.set_title(title)
-    return figure, dict(zip(titles, grid, strict=False))
 
 
 def _legend(figure: Figure, looks: dict[str, dict[str, Any]]) -> None:

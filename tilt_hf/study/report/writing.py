@@ -15,6 +15,7 @@ from tilt_hf.storage import read_versioned, write_bytes, write_json, writing_to
 from tilt_hf.study.analysis.scores import Scores, results_table
 from tilt_hf.study.analysis.verdicts import Evidence, judge
 from tilt_hf.study.folder import REPORT, StudyFolder
+from tilt_hf.study.look import Look
 from tilt_hf.study.plan import Plan
 from tilt_hf.study.report.content import content
 from tilt_hf.study.report.formats import (
@@ -38,7 +39,7 @@ def write_report(folder: StudyFolder, plan: Plan) -> Path:
     scores = Scores(folder, plan)
     verdicts = judge(scores)
     targets = [TargetReport(scores, name) for name in plan.targets if scores.arms(name)]
-    blocks = _named_for_files(content(scores, verdicts, targets))
+    blocks = _named_for_files(_labelled(b, plan.look) for b in content(scores, verdicts, targets))
     blocks.append(_links(blocks))
     pictures = {b.name: rendered(b.figure, "png") for b in blocks if isinstance(b, Picture)}
     evidence = [_row(one, v.claim.name) for v in verdicts for one in v.evidence]
@@ -61,6 +62,14 @@ def write_report(folder: StudyFolder, plan: Plan) -> Path:
         with folder.lock():
             _replace_files(folder.path / REPORT, files)
     return folder.path / REPORT / PAGE
+
+
+def _labelled(block: Block, look: Look) -> Block:
+    """Sentences and CSV files keep the study's own names."""
+    if not isinstance(block, Table):
+        return block
+    rows = [[*map(look.label, row[: block.labels]), *row[block.labels :]] for row in block.rows]
+    return replace(block, rows=rows)
 
 
 def _links(blocks: list[Block]) -> Links:
