@@ -3,7 +3,7 @@ title: Where the warm start stops paying
 question: >
   With one seed, and the settings that were tuned for the Llama on 2M tokens of Wikipedia, does the gain
   hold for other models, amounts of text, languages and sources?
-seeds: [1]
+seeds: [3]  # its Llama on 2M tokens is the same two runs as in confirmation.yaml
 preset: small
 pretrain: {mixed_precision: "no"}
 transfer: {tokenizer: bpe, freeze_encoder: false, optimizer: muon, initializer_range: 0.04, patience: 0}
@@ -42,5 +42,8 @@ targets:
   four_passes: {task: lm, data: wikipedia_en_large, train_tokens: 500000, num_train_epochs: 4, eval_steps: 1000}
   spanish: {task: lm, data: novels_es, num_train_epochs: 2, eval_steps: 1000}
   python: {task: lm, data: python_code, train_tokens: 2000000, num_examples: 30}
-  text: {task: lm, data: wikipedia_en_large, train_tokens: 2000000}
+  text: {task: lm, data: wikipedia_en_large, train_tokens: 2000000, eval_steps: 326}
   much_text: {task: lm, data: wikipedia_en_large, train_tokens: 8000000}
+  retrieval: {of: text}
+  retrieval_after_much_text: {task: retrieval, of: much_text}
+  zorro: {of: text, num_examples: 500}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import nullcontext
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ from tilt_hf.tasks.task import SavedRun, Task
 from tilt_hf.training.bodies.checks import require_causal, require_length
 from tilt_hf.training.bodies.loading import load_for_inference
 from tilt_hf.training.devices import usable_gpus
+from tilt_hf.training.engine.kernels import CpuKernels
 from tilt_hf.training.pretrain.setup import data_for, source_of
 from tilt_hf.training.pretrain.validation import SourceValidation
 from tilt_hf.training.transfer.start import load_task, starting_point
@@ -92,7 +94,8 @@ def _scored(model: str | os.PathLike[str], name: str, **given: Any) -> dict[str,
 def _metrics(task: Task, model: Any) -> dict[str, Any]:
     metrics: dict[str, Any] = {}
     for split in task.lengths:
-        metrics |= task.score(model, split)[0]
+        with CpuKernels() if model.device.type == "cpu" else nullcontext():
+            metrics |= task.score(model, split)[0]
     for note in task.notes + task.warnings(metrics):
         logging.getLogger(__name__).warning(note)
     return metrics | task.facts()

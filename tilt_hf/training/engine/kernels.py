@@ -44,7 +44,7 @@ def prepare_process() -> None:
 
 
 def fast_kernels(settings: RunSettings, device: torch.device) -> AbstractContextManager[Any]:
-    """For a training step's forward pass. A compiler or DeepSpeed brings its own."""
+    """For scoring, or a training step's forward pass. A compiler or DeepSpeed brings its own."""
     is_plain = device.type == "cpu" and not (settings.torch_compile or uses_deepspeed())
     return CpuKernels() if is_plain else nullcontext()
 

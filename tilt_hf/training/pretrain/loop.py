@@ -145,7 +145,8 @@ class Loop:
         self.progress.report(step, entry["loss"])
 
     def _log_validation(self, step: int) -> dict[str, Any]:
-        metrics = self.validate(self.replica.gather())
+        with fast_kernels(self.settings, self.accelerator.device):
+            metrics = self.validate(self.replica.gather())
         loss = metrics["validation_loss"]
         self.cycle.require_finite(step, loss)
         self._record(step, {name: v for name, v in metrics.items() if isinstance(v, float)})

@@ -28,6 +28,7 @@ from tilt_hf.training.engine.hardware import (
     explaining_limits,
     where,
 )
+from tilt_hf.training.engine.kernels import fast_kernels
 from tilt_hf.training.engine.launch import (
     announce,
     check_launch,
@@ -119,7 +120,8 @@ def _train(trials: Trials, folder: RunFolder, start: Start, notes: list[str]) ->
     announce(notes)
     best, by_rate = trials.best(folder)
     model = best.model.to(state.device)
-    scores = {split: task.score(model, split) for split in task.lengths if split != "train"}
+    with fast_kernels(settings, state.device):
+        scores = {split: task.score(model, split) for split in task.lengths if split != "train"}
 
     def finish() -> None:
         save_model(model, folder.path)

@@ -169,7 +169,8 @@ class TransferTrainer(Trainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """Score the validation split in full precision, without gathering any logits."""
-        scores = self.task.score(self.replica.gather(), "validation")[0]
+        with fast_kernels(self.replica.settings, self.args.device):
+            scores = self.task.score(self.replica.gather(), "validation")[0]
         metrics = {name: value for name, value in scores.items() if isinstance(value, float)}
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(
