@@ -1,12 +1,12 @@
-"""`python results/render.py` rebuilds what the manual and model_cards/ take from these studies.
+"""`python results/render.py` rebuilds each study's page, docs/results.md's tables, and the cards.
 
 It reads each folder's `study.json` and `results.jsonl`, so it needs no data and no weights.
 """
 
+import math
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
@@ -14,278 +14,122 @@ from tilt_hf.figures import save, styled
 from tilt_hf.hub.markdown import document, table
 from tilt_hf.hub.model_card import render_model_card
 from tilt_hf.study.analysis.scores import Scores
-from tilt_hf.study.analysis.verdicts import NOT_RUN, judge
+from tilt_hf.study.analysis.verdicts import INCONCLUSIVE, NOT_RUN, Verdict, judge
 from tilt_hf.study.folder import StudyFolder
-from tilt_hf.study.plan import PUBLISHED, Arm
-from tilt_hf.study.report.claim_section import scale, tally
-from tilt_hf.study.report.plots import Plots, distinct
+from tilt_hf.study.report.claim_section import seeds_to_settle
+from tilt_hf.study.report.content import content
+from tilt_hf.study.report.formats import Heading, Picture, Table, as_markdown
+from tilt_hf.study.report.plots import Plots
 from tilt_hf.study.report.target_section import TargetReport
-from tilt_hf.study.report.wording import interval, p_value, source_name, summary
 
-ROOT = Path(__file__).parent.parent
-PAGE, FIGURES, CARDS = ROOT / "docs/results.md", ROOT / "docs/figures", ROOT / "model_cards"
+HERE = Path(__file__).parent
+PAGE, CARDS = HERE.parent / "docs/results.md", HERE.parent / "model_cards"
 # The studies with the papers' claims. Of two that share a claim, the first to test it decides.
 PAPERS = ("tilt", "nilm", "nilm_long", "nilm_sizes", "nilm_corpora")
-SIX = "six_tasks"  # NILM's average of palindrome, anagram, isogram, tautonym, mean and median
-NEAR = (-2, -1, 0, 1, 2)  # the offsets of T10
-AROUND, BEFORE = (-6, -3, -2, -1, 1, 2, 3, 6), (-9, -4, -3, -2, -1)  # those of T9
-CROSSED = {
-    "NILM, frozen": "nilm_frozen",
-    "NILM, tuned": "nilm_tuned",
-    "English, frozen": "ptb_frozen",
-    "English, tuned": "ptb_tuned",
-}
-RECIPES = {
-    "2 epochs at 1.5e-2": "rate_1.5e-2",
-    "2 at 5e-3": "rate_5e-3",
-    "4 at 5e-3": "longer",
-    "4 at 5e-3, decay 0.1": "longer_with_decay",
-}
-# A table that this script owns stands between two such comments in the page.
+CARDED = {"language_confirmation": "markov_topics", "frugal": "nesting_dependency"}
+# In the manual, a table of this script's stands between two comments. In a study's page it is the
+# other way round: only the notes between the comments are written by hand.
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
+NOTES = re.compile(r"<!-- notes -->.*?<!-- end -->", re.S)
 
 
 @cache
 def scores_of(study: str) -> Scores:
-    folder = StudyFolder(ROOT / "results" / study)
+    folder = StudyFolder(HERE / study)
     return Scores(folder, folder.plan())
 
 
-def verdict_rows(study: str) -> list[list[str]]:
+def study_page(path: Path) -> str:
+    """Its notes, and the text and tables of its report."""
+    study = path.parent.relative_to(HERE).as_posix()
     scores = scores_of(study)
-    return [
-        [one.claim.name, one.claim.says, NOT_RUN, "", ""]
-        if one.outcome == NOT_RUN
-        else [one.claim.name, one.claim.says, one.outcome, tally(one), scale(scores, one)]
-        for one in judge(scores)
+    targets = [TargetReport(scores, name) for name in scores.plan.targets if scores.arms(name)]
+    blocks = [
+        block.without_empty_columns() if isinstance(block, Table) else block
+        for block in content(scores, judge(scores), targets)
+        if not isinstance(block, Picture) and block != Heading("Overview")
     ]
+    return document(
+        as_markdown(blocks[:2]).strip(),
+        *NOTES.findall(path.read_text("utf-8")),
+        f"The rest of this page is generated. `tilt-hf report results/{study}` adds the figures.",
+        as_markdown(blocks[2:]).strip(),
+    )
+
+
+def remedy(verdict: Verdict) -> str:
+    if verdict.outcome != INCONCLUSIVE:
+        return ""
+    if (seeds := seeds_to_settle(verdict)) < math.inf:
+        return f"{seeds} seeds"
+    return "the missing runs" if verdict.count(NOT_RUN) else "a larger scale"
 
 
 def verdict_table() -> str:
-    rows: dict[str, list[str]] = {}
-    for row in (row for study in PAPERS for row in verdict_rows(study)):
-        if row[0] not in rows or NOT_RUN in rows[row[0]]:
-            rows[row[0]] = row
-    return table(["claim", "says", "verdict", "its comparisons", "tested at"], list(rows.values()))
-
-
-class Column(NamedTuple):
-    target: str
-    encoder: str = "transformer"
-    metric: str = ""  # by default, the target's headline
-    offsets: tuple[int, ...] = ()
-    size: int | None = None
-
-    def cell(self, scores: Scores, source: str) -> str:
-        """The source's mean and interval, if the study has such an arm."""
-        arm = Arm(source, self.encoder, self.target)
-        if arm not in scores.arms(self.target):
-            return ""
-        metric = self.metric or scores.headline(self.target)
-        return summary(scores.sample(arm._replace(size=self.size), metric, self.offsets), metric)
-
-
-def score_table(study: str, columns: dict[str, Column]) -> str:
-    """A row for each source that has a score."""
-    scores = scores_of(study)
-    targets = distinct(column.target for column in columns.values())
-    scored = {arm.source for one in targets for arm in scores.arms(one) if scores.results(arm)}
-    rows = [
-        [source_name(source), *(column.cell(scores, source) for column in columns.values())]
-        for source in distinct(arm.source for arm in scores.cells)
-        if source in scored
-    ]
-    return table(["source or control", *columns], rows)
-
-
-def bert_pair(scores: Scores, target: str, size: int | None, metric: str) -> list[str]:
-    column = Column(target, "bert", metric, size=size)
-    return [column.cell(scores, source) for source in (PUBLISHED, "scratch")]
-
-
-def nilm_table(scores: Scores) -> str:
-    """Each of N1's comparisons, beside its task's accuracies at the largest size."""
-    [verdict] = [one for one in judge(scores) if one.claim.name == "N1"]
-    rows = []
-    for evidence in verdict.evidence:
-        task = evidence.comparison.first.target
-        largest = bert_pair(scores, task, scores.plan.targets[task].sizes[-1], "accuracy")
-        gain = evidence.difference and interval(evidence.difference.interval, "area")
-        areas = bert_pair(scores, task, None, "area")
-        rows.append([task, *largest, *areas, gain or "", p_value(evidence.p_holm)])
-    sides = ["pretrained", "scratch", "area, pretrained", "area, scratch"]
-    return table(["task", *sides, "gain in area", "Holm p"], rows)
-
-
-def hard_table(scores: Scores) -> str:
-    """Accuracy on each hard task's test split, and on its longer inputs."""
-    rows = [
-        [
-            name,
-            *bert_pair(scores, name, target.sizes[-1], "accuracy"),
-            *bert_pair(scores, name, target.sizes[-1], "long_accuracy"),
-        ]
-        for name, target in scores.plan.targets.items()
-        if name.endswith("_hard")
-    ]
-    return table(["task", "pretrained", "scratch", "longer, pretrained", "longer, scratch"], rows)
-
-
-def long_table(scores: Scores) -> str:
-    """Accuracy on each task that the study selects, at the largest training size."""
-    rows = [
-        [name, *bert_pair(scores, name, target.sizes[-1], "accuracy")]
-        for name, target in scores.plan.targets.items()
-        if scores.arms(name)
-    ]
-    return table(["task", "pretrained", "scratch"], rows)
-
-
-def six_task_table(study: str, arms: dict[str, tuple[str, str]]) -> str:
-    """A row for each of the six tasks and their mean, and a column for each source and encoder."""
-    scores = scores_of(study)
-    rows = [
-        [task, *(Column(task, encoder).cell(scores, source) for source, encoder in arms.values())]
-        for task in (*scores.plan.targets[SIX].members, SIX)
-    ]
-    return table(["task", *arms], rows)
-
-
-def tokens_table(scores: Scores) -> str:
-    *_, tokens = TargetReport(scores, "text").blocks()
-    return table(tokens.header[1:], [row[1:] for row in tokens.rows])
-
-
-def tables() -> dict[str, str]:
-    targets = {"Penn Treebank": "ptb", "WikiText-2 sample": "wikitext", "Spanish novels": "spanish"}
-    six_tasks = (*scores_of("nilm_corpora").plan.targets[SIX].members, SIX)
-    return {
-        "verdicts": verdict_table(),
-        "tilt": score_table("tilt", {"Transformer": Column("ptb"), "LSTM": Column("ptb", "lstm")}),
-        "small": score_table("tilt_small", {"test perplexity": Column("ptb")}),
-        "structure": score_table(
-            "tilt",
-            {
-                "parsing, LAS": Column("parsing"),
-                "probe, -2 to 2": Column("masked_probe", offsets=NEAR),
-                "probe, all but 0": Column("masked_probe", offsets=AROUND),
-            },
-        ),
-        "causal": score_table(
-            "tilt",
-            {
-                "Transformer": Column("causal_probe", offsets=BEFORE),
-                "LSTM": Column("causal_probe", "lstm", offsets=BEFORE),
-            },
-        ),
-        "frugal": score_table("frugal", {"test perplexity": Column("ptb")}),
-        "recipe": score_table("frugal_search", {h: Column(name) for h, name in RECIPES.items()}),
-        "search": score_table("language_search", {"one seed": Column("ptb")}),
-        "shortlist": score_table("language_shortlist", {"two more seeds": Column("ptb")}),
-        "tokens": tokens_table(scores_of("tokens_saved")),
-        "warm": score_table("tokens_saved", {"test perplexity": Column("text", "decoder")}),
-        "nilm": nilm_table(scores_of("nilm")),
-        "elmo": six_task_table(
-            "nilm",
-            {
-                "BERT": (PUBLISHED, "bert"),
-                "BERT, scratch": ("scratch", "bert"),
-                "ELMo": ("english", "elmo"),
-                "ELMo, scratch": ("scratch", "elmo"),
-            },
-        ),
-        "sizes": six_task_table(
-            "nilm_sizes",
-            {
-                "2 × 128, pretrained": (PUBLISHED, "pretrained"),
-                "2 × 128, scratch": ("scratch", "pretrained"),
-                "4 × 256, scratch": ("scratch", "mini"),
-            },
-        ),
-        "long": long_table(scores_of("nilm_long")),
-        "hard": hard_table(scores_of("nilm")),
-        "corpora": score_table("nilm_corpora", {one: Column(one, "bert") for one in six_tasks}),
-        "crossed": score_table(
-            "crossed", {heading: Column(name) for heading, name in CROSSED.items()}
-        ),
-        "language": score_table(
-            "language_confirmation", {heading: Column(name) for heading, name in targets.items()}
-        ),
-    }
+    verdicts: dict[str, Verdict] = {}
+    for one in (one for study in PAPERS for one in judge(scores_of(study))):
+        if one.claim.name not in verdicts or verdicts[one.claim.name].outcome == NOT_RUN:
+            verdicts[one.claim.name] = one
+    rows = [[name, one.claim.says, one.outcome, remedy(one)] for name, one in verdicts.items()]
+    return table(["claim", "says", "verdict", "would take"], rows)
 
 
 def figures() -> dict[str, Figure]:
-    studies = {
-        "ptb": "tilt",
-        "small": "tilt_small",
-        "frugal": "frugal",
-        "markov_topics": "language_confirmation",
-    }
-    scores = {name: scores_of(study) for name, study in studies.items()}
-    tilt, nilm, corpora, crossed = map(scores_of, ("tilt", "nilm", "nilm_corpora", "crossed"))
+    tilt, nilm = scores_of("tilt"), scores_of("nilm")
     curves = [
         arm
         for name, target in nilm.plan.targets.items()
         for arm in nilm.arms(name)
         if len(target.sizes) > 1 and arm.encoder == "bert"
     ]
-    [size] = corpora.plan.targets[SIX].sizes
-    by_text = [arm._replace(size=size) for arm in corpora.arms(SIX)]
     return {
+        "ptb": Plots(tilt).by_source(tilt.arms("ptb"), "perplexity"),
         "probe": Plots(tilt).by_offset(tilt.arms("masked_probe")),
         "nilm": Plots(nilm).learning_curves(curves),
-        "corpora": Plots(corpora).by_source(by_text, "accuracy"),
-        "crossed": Plots(crossed).heat_map(
-            [arm for name in CROSSED.values() for arm in crossed.arms(name)]
-        ),
-    } | {name: Plots(one).by_source(one.arms("ptb"), "perplexity") for name, one in scores.items()}
-
-
-def encoders(scores: Scores) -> dict[str, tuple[dict[str, Any], list[dict[str, Any]]]]:
-    """By name, the first seed's encoders on made-up languages, each with that seed's transfers."""
-    cells = [cell for cell in scores.plan.cells if cell.seed == scores.plan.cells[0].seed]
-    results = {run: record["results"] for run, record in scores.records.items()}
-    transfers = [results[cell.run] for cell in cells if cell.run in results]
-    found = {}
-    for run in distinct(scores.plan.needs[cell.run] for cell in cells):
-        if run in results and results[run]["source"]["kind"] == "language":
-            name = "{source[name]}-{body[encoder]}-{settings[objective]}".format(**results[run])
-            found[f"{name}-{scores.plan.preset}"] = results[run], transfers
-    return found
-
-
-def cards() -> dict[str, str]:
-    studies = map(scores_of, ("language_confirmation", "tilt", "tilt_small", "frugal"))
-    found = {name: runs for scores in studies for name, runs in encoders(scores).items()}
-    index = document(
-        "# Model cards",
-        "`python results/render.py` renders these from the studies behind "
-        "[the results](../docs/results.md), as `tilt-hf push` would. There is a card for the first "
-        "seed's encoder on each made-up language, so its scores are one seed's.",
-        "The weights are not in git. The command under each card's Reproduce rebuilds them into "
-        "the folder `reproduced`: in about a minute at `tiny`, five at `small`, and ten or more at "
-        "`frugal`.",
-        "\n".join(f"- [{name}]({name}.md)" for name in sorted(found)),
-    )
-    return {"README": index} | {
-        name: render_model_card(results, "reproduced", transfers)
-        for name, (results, transfers) in found.items()
     }
 
 
+def card(study: str, source: str) -> tuple[str, str]:
+    """The name and the text for the source's first encoder, with that seed's transfers."""
+    scores = scores_of(study)
+    cells = [cell for cell in scores.plan.cells if cell.seed == scores.plan.seeds[0]]
+    results = {run: record["results"] for run, record in scores.records.items()}
+    made = next(results[str(scores.plan.needs[c.run])] for c in cells if c.arm.source == source)
+    name = "{source[name]}-{body[encoder]}-{settings[objective]}".format(**made)
+    text = render_model_card(made, "reproduced", [results[cell.run] for cell in cells])
+    return f"{name}-{scores.plan.preset}", text
+
+
+def cards() -> dict[str, str]:
+    found = dict(card(*pair) for pair in CARDED.items())
+    index = document(
+        "# Model cards",
+        "`python results/render.py` renders these from the studies behind "
+        "[the results](../docs/results.md), as `tilt-hf push` would. Their scores are one seed's.",
+        "The weights are not in git. The command under each card's Reproduce rebuilds them into "
+        "the folder `reproduced`: in about a minute at `tiny`, and ten or more at `frugal`.",
+        "\n".join(f"- [{name}]({name}.md)" for name in sorted(found)),
+    )
+    return {"README": index} | found
+
+
 def texts() -> dict[Path, str]:
-    made = tables()
+    made = {"verdicts": verdict_table()}
     page = MARKED.sub(lambda at: f"{at[1]}{made[at[2]]}\n{at[3]}", PAGE.read_text("utf-8"))
-    return {PAGE: page} | {CARDS / f"{name}.md": card for name, card in cards().items()}
+    pages = (path.with_name("README.md") for path in HERE.glob("**/study.json"))
+    return (
+        {PAGE: page}
+        | {path: study_page(path) for path in pages}
+        | {CARDS / f"{name}.md": text for name, text in cards().items()}
+    )
 
 
 @styled()
 def main() -> None:
-    CARDS.mkdir(exist_ok=True)
     for path, text in texts().items():
         path.write_text(text, "utf-8")
     for name, figure in figures().items():
-        save(figure, FIGURES / f"{name}.png")
+        save(figure, PAGE.parent / f"figures/{name}.png")
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def test_an_installed_package_works_anywhere(way, clean_source, environment, cor
         install(environment, f"git+{clean_source.as_uri()}")
 
     run(environment / "tilt-hf", "stand-in", cwd=tmp_path)
-    presets = ("tiny", "small", "frugal", "paper") if way == "wheel" else ("paper",)
+    presets = ("tiny", "small", "frugal", "swift", "paper") if way == "wheel" else ("paper",)
     run(environment / "python", "-c", USE, corpus, *presets, cwd=tmp_path)
     assert results(tmp_path / "paper/target")["body"]["hidden_size"] == 300
     if way == "wheel":

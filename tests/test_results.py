@@ -13,8 +13,8 @@ from tests.helpers import ROOT
 from tilt_hf import Study
 from tilt_hf.cli.main import build_parser
 
-FOLDERS = sorted(path.parent for path in ROOT.glob("results/*/study.json"))
-WITH_PERPLEXITIES = [folder for folder in FOLDERS if not folder.name.startswith("nilm")]
+FOLDERS = sorted(path.parent for path in ROOT.glob("results/**/study.json"))
+WITH_PERPLEXITIES = [f for f in FOLDERS if f.parent.name == "results" and "nilm" not in f.name]
 CARDS = sorted(ROOT.glob("model_cards/*-*.md"))
 
 
@@ -45,51 +45,34 @@ def mean_perplexities(study):
     }
 
 
-# By table of the manual: its study, and the target and encoder of each column of perplexities.
-TABLES = {
-    "tilt": ("tilt", ["ptb", "ptb lstm"]),
-    "small": ("tilt_small", ["ptb"]),
-    "frugal": ("frugal", ["ptb"]),
-    "crossed": ("crossed", [None, None, "ptb_frozen", "ptb_tuned"]),
-    "language": ("language_confirmation", ["ptb", "wikitext", "spanish"]),
-    "search": ("language_search", ["ptb"]),
-    "shortlist": ("language_shortlist", ["ptb"]),
-    "recipe": ("frugal_search", ["rate_1.5e-2", "rate_5e-3", "longer", "longer_with_decay"]),
-    "warm": ("tokens_saved", ["text decoder"]),
-}
-
-
 @pytest.mark.parametrize("folder", WITH_PERPLEXITIES, ids=lambda folder: folder.name)
-def test_each_perplexity_is_in_its_own_cell_of_the_manual(folder):
-    [(name, columns)] = [(name, c) for name, (study, c) in TABLES.items() if study == folder.name]
-    page = (ROOT / "docs/results.md").read_text("utf-8")
-    rows = re.search(f"<!-- table: {name} -->\n(.*?)\n<!-- end", page, re.S)[1].splitlines()[2:]
-    shown = {}
-    for row in rows:
-        label, *cells = (cell.strip() for cell in row.replace("\\", "").split("|")[1:-1])
-        source = "/".join(reversed(label.split(", ")))
-        for column, cell in zip(columns, cells, strict=True):
-            if column and cell:
-                target, encoder, *_ = *column.split(), "transformer"
-                shown[source, encoder, target] = cell.split()[0]
+def test_each_perplexity_is_in_its_own_cell_of_its_page(folder):
+    page, shown = (folder / "README.md").read_text("utf-8").replace("\\", ""), {}
+    for target, text in re.findall(r"^([^|\n]+), \w+: the mean and.*\n\n((?:\|.*\n)+)", page, re.M):
+        header, _, *rows = (line[2:-2].split(" | ") for line in text.splitlines())
+        for row in (dict(zip(header, row, strict=True)) for row in rows if "perplexity" in header):
+            source = "/".join(reversed(row["source"].split(", ")))
+            shown[source, row["encoder"], target] = row["perplexity"].split()[0]
     assert shown == {arm: f"{mean:.1f}" for arm, mean in mean_perplexities(folder.name).items()}
 
 
 @pytest.mark.parametrize(
     ("study", "source", "words"),
     [
-        ("frugal", "nesting_dependency", "`frugal` reaches a perplexity of {:.1f}"),
+        ("frugal", "nesting_dependency", "reaches a test perplexity of {:.1f}"),
         ("frugal", "random_norm", "`random_norm` reaches {:.1f}"),
-        (
-            "language_confirmation",
-            "markov_topics",
-            "`markov_topics` reaches a perplexity of {:.1f}",
-        ),
+        ("language_confirmation", "markov_topics", "reaches {:.1f}, against nesting's"),
+        ("language_confirmation", "nesting", "against nesting's {:.1f}"),
     ],
 )
-def test_the_readme_quotes_the_studies(study, source, words):
-    readme = " ".join((ROOT / "README.md").read_text("utf-8").split())
-    assert words.format(mean_perplexities(study)[source, "transformer", "ptb"]) in readme
+@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
+def test_the_manual_quotes_the_studies(page, study, source, words):
+    text = " ".join((ROOT / page).read_text("utf-8").split())
+    assert words.format(mean_perplexities(study)[source, "transformer", "ptb"]) in text
+
+
+def test_the_results_are_short():
+    assert len((ROOT / "docs/results.md").read_text("utf-8").split()) <= 1500
 
 
 def test_the_tables_and_the_cards_are_current():
@@ -113,6 +96,14 @@ def test_a_study_would_run_again_as_it_ran(name, shared_data):
     shared_data("ptb")
     folder = ROOT / "results" / name
     assert Study(folder / "study.yaml", folder).status() == Study.open(folder).status()
+
+
+def test_the_preset_swift_is_the_recipe_that_was_measured(shared_data):
+    shared_data("ptb")
+    folder = ROOT / "results/swift_search"
+    plain = {"preset": "swift", "seeds": 1, "controls": False, "targets": "ptb"}
+    status = Study(plain | {"sources": ["markov_topics", "zipf_nesting_dependency"]}, folder).status()
+    assert status["done"] == sum(status.values()) == 4
 
 
 def test_the_warm_starts_tables_are_current():

@@ -24,7 +24,7 @@ MODEL_SIZES: dict[str, Values] = {
 }
 
 # "shape" and "training" hold for every stage. Each task has its own recipe, in `tasks.py`.
-# docs/results.md says how the learning rates were chosen.
+# docs/pretraining.md says how the learning rates were chosen.
 PRESETS: dict[str, dict[str, Values]] = {
     "tiny": {
         "shape": {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4},
@@ -41,6 +41,12 @@ PRESETS: dict[str, dict[str, Values]] = {
         "training": {"batch_size": 64, "dropout": 0.1},
         "pretrain": {"vocab_size": 1000, "max_steps": 2000, "learning_rate": 2e-3},
     },
+    "swift": {
+        "shape": _PAPER_SHAPE,
+        "training": {"batch_size": 64, "dropout": 0.1},
+        "pretrain": {"vocab_size": 1000, "max_steps": 500, "learning_rate": 2e-3, "dropout": 0.0}
+        | {"validation_sentences": 500},
+    },
     "paper": {
         "shape": _PAPER_SHAPE,
         "training": {"batch_size": 128, "dropout": 0.1, **_NOAM},
@@ -54,6 +60,9 @@ SOURCE_RECIPES: dict[str, Values] = {
     | {"max_grad_norm": 1.0, "initializer_range": 0.04, "embedding_std": 0.07}
     | {"validation_sentences": 100}
 }
+
+# A task that has no recipe for one of these presets takes that of the other.
+FALLBACKS = {"swift": "frugal"}
 
 ALTERNATIVES = (("max_steps", "num_train_epochs"), ("learning_rate", "learning_rates"))
 

@@ -149,6 +149,8 @@ LM = register_task(
             | {"tuned": {"learning_rate": 1e-2}},
             "frugal": {"num_train_epochs": 4, "learning_rate": 5e-3, "weight_decay": 0.1}
             | {"dropout": 0.0, "tuned": {"learning_rate": 2e-3}},
+            "swift": {"num_train_epochs": 2, "learning_rate": 5e-3, "weight_decay": 0.3}
+            | {"lr_scheduler_type": "trapezoid", "dropout": 0.0, "tuned": {"learning_rate": 2e-3}},
             "paper": {"num_train_epochs": 200},
         },
         card=CardText(

@@ -7,7 +7,7 @@ from tilt_hf.errors import require
 from tilt_hf.models.encoders import TRANSFORMER
 from tilt_hf.settings.common import ENCODING_HELP, RunSettings
 from tilt_hf.settings.controls import BASELINES, CONTROLS, Control
-from tilt_hf.settings.presets import ALTERNATIVES, PRESETS, Values
+from tilt_hf.settings.presets import ALTERNATIVES, FALLBACKS, PRESETS, Values
 from tilt_hf.settings.schema import setting
 from tilt_hf.settings.tasks import LM, PACKED_LM, TASKS, TaskSpec, task_of
 
@@ -113,7 +113,9 @@ class TransferSettings(RunSettings):
         preset, task, control = PRESETS[given.preset], given.task_spec, given.control_spec
         choices = (given.freeze_encoder, control and control.frozen, task.frozen)
         frozen = next(choice for choice in choices if choice is not None)
-        own = task.presets.get(given.preset, {})
+        own = task.presets.get(given.preset) or task.presets.get(
+            FALLBACKS.get(given.preset, ""), {}
+        )
         recipe = {name: value(given) if callable(value) else value for name, value in own.items()}
         tuned = recipe.pop("tuned", {})
         if given.lora:  # an adapter needs about ten times the rate of full tuning

@@ -41,24 +41,37 @@ def claim_summary(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
         yield Table(f"claim {claim.name}", caption, _HEADER, rows, labels=5, is_detail=True)
 
 
-def what_it_would_take(verdict: Verdict) -> str:
-    """The gap that an inconclusive claim could have seen, and the seeds that would settle it."""
-    gaps, counts = [], []
+def _undecided(verdict: Verdict) -> Iterator[tuple[Evidence, float]]:
+    """Its inconclusive comparisons that have a test, each with the level that it must pass."""
     for one in verdict.evidence:
-        if one.outcome == INCONCLUSIVE and one.p is not None and one.deciding and one.difference:
-            level = ALPHA / (one.correction or len(verdict.evidence))
-            gaps.append((one.difference.detectable(level), one.comparison.metric))
-            counts.append(
-                (one.direction, one.deciding.seeds_to_find(one.distance, level) or math.inf)
-            )
-    if not gaps:
-        return ""
-    # The soonest that enough comparisons fall on one side, if each keeps the gap that it has now.
+        if one.outcome == INCONCLUSIVE and one.p is not None:
+            yield one, ALPHA / (one.correction or len(verdict.evidence))
+
+
+def seeds_to_settle(verdict: Verdict) -> float:
+    """The soonest that enough comparisons fall on one side, if each keeps the gap it has now."""
+    counts = [
+        (one.direction, one.deciding.seeds_to_find(one.distance, level) or math.inf)
+        for one, level in _undecided(verdict)
+        if one.deciding
+    ]
     total, soonest = len(verdict.evidence), math.inf
     for side, wanted in ((SUPPORTED, verdict.needed), (CONTRADICTED, total - verdict.needed + 1)):
         own = sorted([0] * verdict.count(side) + [count for way, count in counts if way == side])
         soonest = min([soonest, *own[wanted - 1 : wanted]])
-    gap, metric = max(gaps)
+    return soonest
+
+
+def what_it_would_take(verdict: Verdict) -> str:
+    """The gap that an inconclusive claim could have seen, and the seeds that would settle it."""
+    gaps = [
+        (one.difference.detectable(level), one.comparison.metric)
+        for one, level in _undecided(verdict)
+        if one.difference
+    ]
+    if not gaps:
+        return ""
+    (gap, metric), soonest = max(gaps), seeds_to_settle(verdict)
     seeds = (
         f"about {soonest} seeds would settle it"
         if soonest < math.inf

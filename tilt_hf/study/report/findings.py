@@ -94,12 +94,12 @@ def _split(gains: list[Gain], look: Look) -> list[Block]:
     name, header = f"{target} gains", ["encoder", "source", "seeds", "gain", *PARTS]
     return [
         Text(said),
-        Picture(name, caption, _figure(gains, look)),
+        Picture(name, caption, gain_figure(gains, look)),
         Table(name, f"{target}: the same in numbers.", header, rows, 2),
     ]
 
 
-def _figure(gains: list[Gain], look: Look) -> Figure:
+def gain_figure(gains: list[Gain], look: Look) -> Figure:
     metric, several = METRICS[gains[0].metric], len({gain.arm.encoder for gain in gains}) > 1
     figure = Figure(figsize=(look.figure_width or 6.4, 1.3 + 0.6 * len(gains)))
     axes = figure.subplots()

@@ -1,2 +1,0 @@
-format_version: 1
-extends: tokens_saved
