@@ -9,7 +9,17 @@ import torch
 from benchmarks.measure import Options
 
 ON_A_GPU = ("pretraining", "decoders", "loss")
-SUITES = (*ON_A_GPU, "release", "transfer", "generation", "commands", "growth", "parsing", "curve")
+SUITES = (
+    *ON_A_GPU,
+    "release",
+    "recipe",
+    "transfer",
+    "generation",
+    "commands",
+    "growth",
+    "parsing",
+    "curve",
+)
 
 
 def main() -> None:

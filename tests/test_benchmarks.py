@@ -18,6 +18,7 @@ SHRUNK = {
     "pretraining": ({"LANGUAGES": ["zipf"], "_SQUARE": {"cpu": 64}}, 7),
     "decoders": ({"SHAPES": {"Llama": (decoders.LLAMA | SMALL, 2, 0.5)}, "BATCH": (2, 8)}, 2),
     "release": ({"COMMIT": "HEAD", "SETTINGS": release.SETTINGS | {"max_steps": 2}}, 1),
+    "recipe": ({"STEPS": 2}, 1),
     "loss": ({"TOKENS": 16, "WORDS": 50}, 1),
     "transfer": ({"BATCH": 4}, 1),
     "generation": ({"LANGUAGES": ["zipf_flat_dependency"]}, 3),

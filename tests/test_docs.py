@@ -110,7 +110,9 @@ def test_each_command_is_one_that_exists():
         assert build_parser()[0].parse_args(shlex.split(command, comments=True)[1:]).command
 
 
-@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("results/**/README.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted(ROOT.glob("results/**/README.md"))], ids=lambda page: page.name
+)
 def test_each_link_leads_somewhere(page):
     for path, _, anchor in re.findall(
         r"\]\((?!http)([^)#]*)(#([^)]*))?\)", page.read_text("utf-8")

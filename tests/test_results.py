@@ -102,7 +102,9 @@ def test_the_preset_swift_is_the_recipe_that_was_measured(shared_data):
     shared_data("ptb")
     folder = ROOT / "results/swift_search"
     plain = {"preset": "swift", "seeds": 1, "controls": False, "targets": "ptb"}
-    status = Study(plain | {"sources": ["markov_topics", "zipf_nesting_dependency"]}, folder).status()
+    status = Study(
+        plain | {"sources": ["markov_topics", "zipf_nesting_dependency"]}, folder
+    ).status()
     assert status["done"] == sum(status.values()) == 4
 
 

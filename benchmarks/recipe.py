@@ -1,0 +1,62 @@
+"""The time to a validation perplexity of 175 on the Penn Treebank, at `swift` and at `frugal`.
+
+The steps to that goal are read off the stored runs from nesting dependency, by a straight line
+between validations. Each kind of step is timed here. Validating is left out on both sides.
+"""
+
+import math
+import statistics
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.measure import Options, Ratio
+from tilt_hf import pretrain, transfer
+from tilt_hf.data.files.named import PTB
+from tilt_hf.data.files.tables import documents
+from tilt_hf.study.analysis.statistics import first_reach
+from tilt_hf.study.folder import StudyFolder
+
+GOAL, STEPS = 175, 30
+RESULTS = Path(__file__).parent.parent / "results"
+STUDIES = {"swift": "swift_search", "frugal": "frugal"}
+
+
+def tokens_to_goal(preset: str) -> tuple[float, float]:
+    """Of pretraining, and of the transfer."""
+    folder = StudyFolder(RESULTS / STUDIES[preset])
+    [run] = [cell.run for cell in folder.plan().cells if cell.arm.source == "nesting_dependency"]
+    record = folder.archive()[run]
+    tokens, losses = zip(*record["curve"], strict=True)
+    reached = first_reach(tokens, [-loss for loss in losses], -math.log(GOAL))
+    return record["results"]["pretraining"]["compute"]["tokens"], reached or math.inf
+
+
+def seconds_to_goal(preset: str, data: Path, folder: Path) -> float:
+    brief = {"preset": preset, "max_steps": STEPS, "use_cpu": True, "quiet": True}
+    source = pretrain(
+        "zipf_nesting_dependency", folder / "source", validation_sentences=10, **brief
+    )
+    costs = (
+        run.results["compute"]
+        for run in (source, transfer(source, folder / "target", data=data, **brief))
+    )
+    return sum(
+        tokens * cost["seconds"] / cost["tokens"]
+        for tokens, cost in zip(tokens_to_goal(preset), costs, strict=True)
+    )
+
+
+def run(options: Options) -> Iterator[Ratio]:
+    seconds: dict[str, list[float]] = {preset: [] for preset in STUDIES}
+    with tempfile.TemporaryDirectory() as name:
+        data = Path(name, "data")
+        data.mkdir()
+        for split, (path,) in PTB.files().items():
+            lines = list(documents(path))[: None if split == "train" else 50]
+            (data / f"{split}.txt").write_text("\n".join(lines))
+        for index in range(options.rounds):
+            for preset, times in seconds.items():
+                times.append(seconds_to_goal(preset, data, Path(name, f"{preset}{index}")))
+    medians = map(statistics.median, seconds.values())
+    yield Ratio(f"swift, to a perplexity of {GOAL}", "frugal", *medians, "seconds", 0.5, True)
