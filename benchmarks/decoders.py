@@ -1,12 +1,14 @@
 """An update of a stock decoder on packed rows: through tilt_hf, and under a plain `Trainer`."""
 
 import tempfile
+import threading
 from collections.abc import Iterator
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import torch
-from transformers import AutoConfig, PrinterCallback, Trainer, TrainingArguments
+from transformers import AutoConfig, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from benchmarks.measure import Options, Ratio, Work, rates_apart
 from tilt_hf.families import family_of
@@ -48,7 +50,7 @@ def ours(shape: Shape, batch: tuple[int, int], precision: str, device: str, step
     def step() -> int:
         inputs = {name: table.to(device) for name, table in family.lm_inputs(model, rows).items()}
         autocast = torch.autocast(device, torch.bfloat16, enabled=precision == "bf16")
-        with autocast, fast_kernels(settings, model.device):
+        with autocast, fast_kernels(model):
             loss = family.lm_loss(model, model, inputs, len(inputs["places"]))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
@@ -59,25 +61,46 @@ def ours(shape: Shape, batch: tuple[int, int], precision: str, device: str, step
     return lambda _: sum(step() for _ in range(steps))
 
 
+class Turns(TrainerCallback):
+    """Holds a running `Trainer` between its steps, so that its start-up is not timed."""
+
+    def __init__(self) -> None:
+        self.asked, self.done = SimpleQueue[int](), SimpleQueue[int]()
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.asked.get()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.done.put(1)
+
+    def step(self) -> int:
+        self.asked.put(1)
+        return self.done.get(timeout=600)
+
+
 def theirs(shape: Shape, batch: tuple[int, int], precision: str, device: str, steps: int) -> Work:
     family, rows = _start(shape, batch)
     examples = [{name: table[row] for name, table in rows.items()} for row in range(batch[0])]
     arguments = TrainingArguments(
         tempfile.gettempdir(),
-        max_steps=steps,
+        max_steps=10**6,
         per_device_train_batch_size=batch[0],
         bf16=precision == "bf16",
         use_cpu=device == "cpu",
         save_strategy="no",
         disable_tqdm=True,
     )
-    trainer = Trainer(family.build_lm(), arguments, train_dataset=examples * steps)
+    turns = Turns()
+    trainer = Trainer(
+        family.build_lm(), arguments, train_dataset=examples * 1000, callbacks=[turns]
+    )
     trainer.remove_callback(PrinterCallback)
-    return lambda _: trainer.train().global_step * rows["input_ids"].numel()
+    threading.Thread(target=trainer.train, daemon=True).start()
+    return lambda _: sum(turns.step() * rows["input_ids"].numel() for _ in range(steps))
 
 
 def run(options: Options) -> Iterator[Ratio]:
-    steps = 2 if options.device == "cpu" else 50
+    steps = 1 if options.device == "cpu" else 50
     for name, (shape, faster, smaller) in SHAPES.items():
         for precision in options.precisions():
             given = (shape, BATCH, precision, options.device, steps)

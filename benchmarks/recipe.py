@@ -1,7 +1,7 @@
 """The time to a validation perplexity of 175 on the Penn Treebank, at `swift` and at `frugal`.
 
 The steps to that goal are read off the stored runs from nesting dependency, by a straight line
-between validations. Each kind of step is timed here. Validating is left out on both sides.
+between validations. Each kind of step is timed here, with almost no held-out text to score.
 """
 
 import math

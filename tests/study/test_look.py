@@ -35,6 +35,7 @@ def test_labels_and_order_move_each_score_with_its_name(corpus, tmp_path):
     means = [(name, cell[:4]) for name, cell in first_table(page)]
     assert means[:3] == [("No training", "91.0"), ("plain", "71.0"), ("Dyck", "51.0")]
     assert ("Dyck, shuffled", "91.0") in means
+    assert "less No training" in page.read_text("utf-8")
     assert "\ndeep," in (page.parent / "results.csv").read_text("utf-8")
 
     main(["report", str(tmp_path), "--labels", "plain=Zipf", "--order", "plain"])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from tilt_hf.models import products
 from tilt_hf.training.engine import kernels
@@ -60,6 +61,7 @@ def test_causal_attention(everywhere, length, scale):
     options = {"attn_mask": None, "dropout_p": 0.0, "is_causal": True, "scale": scale}
     result = both(lambda *x: functional.scaled_dot_product_attention(*x, **options), inputs)
     assert "_CausalAttentionBackward" in made_by(result)
+    assert result.transpose(1, 2).is_contiguous()
 
 
 @pytest.mark.parametrize(
@@ -92,3 +94,17 @@ def test_rounding_leaves_few_shapes_and_wastes_little():
     rounded = {rows: products.rounded_rows(rows) for rows in range(1024, 8192)}
     assert len(set(rounded.values())) <= 25
     assert all(rows <= size <= 1.125 * rows for rows, size in rounded.items())
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_stock_decoder_has_its_own_gradients(everywhere, checkpointing):
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 50}
+    model = LlamaForCausalLM(LlamaConfig(**shape, num_attention_heads=2, use_cache=False)).train()
+    ids, parameters = torch.randint(50, (3, 130)), list(model.parameters())
+    plain = torch.autograd.grad(model(ids, labels=ids).loss, parameters)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    with kernels.fast_kernels(model):
+        loss = model(ids, labels=ids).loss
+    assert ({"_LinearBackward", "_CausalAttentionBackward"} <= made_by(loss)) != checkpointing
+    torch.testing.assert_close(torch.autograd.grad(loss, parameters), plain)

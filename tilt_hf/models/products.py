@@ -53,7 +53,8 @@ def uses_onednn(dtype: torch.dtype) -> bool:
 def product_dtype(weight: Tensor) -> torch.dtype:
     """The type in which a product with `weight` is computed, under autocast or not."""
     device = weight.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    is_cast = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if is_cast else weight.dtype
 
 
 def rounded_rows(rows: int) -> int:

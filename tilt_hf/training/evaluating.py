@@ -2,7 +2,6 @@
 
 import logging
 import os
-from contextlib import nullcontext
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,7 +23,7 @@ from tilt_hf.tasks.task import SavedRun, Task
 from tilt_hf.training.bodies.checks import require_causal, require_length
 from tilt_hf.training.bodies.loading import load_for_inference
 from tilt_hf.training.devices import usable_gpus
-from tilt_hf.training.engine.kernels import CpuKernels
+from tilt_hf.training.engine.kernels import fast_kernels
 from tilt_hf.training.pretrain.setup import data_for, source_of
 from tilt_hf.training.pretrain.validation import SourceValidation
 from tilt_hf.training.transfer.start import load_task, starting_point
@@ -94,7 +93,7 @@ def _scored(model: str | os.PathLike[str], name: str, **given: Any) -> dict[str,
 def _metrics(task: Task, model: Any) -> dict[str, Any]:
     metrics: dict[str, Any] = {}
     for split in task.lengths:
-        with CpuKernels() if model.device.type == "cpu" else nullcontext():
+        with fast_kernels(model):
             metrics |= task.score(model, split)[0]
     for note in task.notes + task.warnings(metrics):
         logging.getLogger(__name__).warning(note)

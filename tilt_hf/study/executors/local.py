@@ -158,7 +158,7 @@ def run_locally(
                 continue
             del pool.busy[worker]
             if isinstance(answer, int):
-                deaths[job.run] += 1
+                deaths[job.run] += not pool.may_have_been_crowded(worker)
                 if deaths[job.run] == _TRIES:
                     folder.fail(job.run, _why_dead(answer, job))
                 state = FAILED if deaths[job.run] == _TRIES else RUNNING

@@ -8,6 +8,7 @@ from tilt_hf.synthetic.nilm.registry import is_task
 
 _COSTLY = (*BODY, "task", "objective", "batch_size", "vocab_size", "pack_length")
 _COSTLY += ("freeze_encoder", "tokenizer", "optimizer")
+_LARGE = ("source", "lengths", "max_length", "lora", "mixed_precision", "trainable")
 _MARGIN, _CONTEXT_BYTES = 1.5, 1e9  # for another seed's longest batch, and for CUDA itself
 
 
@@ -41,9 +42,13 @@ class Sharing:
         self.shares: dict[str, float] = {}
 
     def measured(self, job: Job, share: float) -> None:
-        kind = kind_of(job, self.jobs)
+        kind = self._kind(job)
         self.shares[kind] = max(share, self.shares.get(kind, 0))
 
     def fits(self, job: Job, beside: Sequence[Job]) -> bool:
-        shares = (self.shares.get(kind_of(one, self.jobs), 1) for one in (job, *beside))
+        shares = (self.shares.get(self._kind(one), 1) for one in (job, *beside))
         return not beside or (not self.is_stopped and sum(shares) <= 1)
+
+    def _kind(self, job: Job) -> str:
+        """Some settings change a step's memory more than its time."""
+        return repr([kind_of(job, self.jobs), *map(job.settings.get, _LARGE)])

@@ -107,8 +107,8 @@ def _overview(scores: Scores, targets: list[TargetReport]) -> Iterator[Block]:
         arms: list[Arm] = [arm for part in own for arm in part]
         caption = (
             f"Each target's headline score with the encoder {encoder}, in its table's unit. "
-            "The baseline is random where the body is "
-            "frozen, and otherwise scratch. A * marks an arm that lacks a run."
+            "The baseline is random where the body is frozen, otherwise scratch, and without "
+            "either the mean of the arms. A * marks an arm that lacks a run."
         )
         yield Picture(f"heat map {encoder}", caption, plots.heat_map(arms))
         if curves := [

@@ -69,7 +69,8 @@ def _labelled(block: Block, look: Look) -> Block:
     if not isinstance(block, Table):
         return block
     rows = [[*map(look.label, row[: block.labels]), *row[block.labels :]] for row in block.rows]
-    return replace(block, rows=rows)
+    gaps = {f"less {name}": f"less {label}" for name, label in look.labels.items()}
+    return replace(block, header=[gaps.get(text, text) for text in block.header], rows=rows)
 
 
 def _links(blocks: list[Block]) -> Links:

@@ -1,4 +1,4 @@
-"""A faster training step on a CPU for any model: its memory, linear layers and attention."""
+"""A faster training step on a CPU: its memory, `nn.Linear` layers and causal attention."""
 
 import ctypes
 import os
@@ -20,7 +20,6 @@ from tilt_hf.models.products import (
     rounded_rows,
     uses_onednn,
 )
-from tilt_hf.settings.common import RunSettings
 from tilt_hf.training.engine.hardware import uses_deepspeed
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as in malloc.h
@@ -43,10 +42,13 @@ def prepare_process() -> None:
             ctypes.CDLL(None).mallopt(option, size)
 
 
-def fast_kernels(settings: RunSettings, device: torch.device) -> AbstractContextManager[Any]:
-    """For scoring, or a training step's forward pass. A compiler or DeepSpeed brings its own."""
-    is_plain = device.type == "cpu" and not (settings.torch_compile or uses_deepspeed())
-    return CpuKernels() if is_plain else nullcontext()
+def fast_kernels(model: Any, is_compiled: bool = False) -> AbstractContextManager[Any]:
+    """For scoring, or a training step's forward pass.
+
+    A compiler and DeepSpeed bring their own, and checkpointing would repeat the pass without these.
+    """
+    is_plain = not (is_compiled or uses_deepspeed() or model.is_gradient_checkpointing)
+    return CpuKernels() if is_plain and model.device.type == "cpu" else nullcontext()
 
 
 def _padded(table: Tensor, dtype: torch.dtype) -> Tensor:
@@ -135,7 +137,8 @@ class CpuKernels(TorchFunctionMode):
             with torch.autocast("cpu", enabled=False):
                 parts = (part.float().flatten(0, 1) for part in (query.float() * scale, key, value))
                 mixed = _CausalAttention.apply(*parts)
-            return mixed.unflatten(0, query.shape[:2]).to(product_dtype(value))
+            by_token = mixed.unflatten(0, query.shape[:2]).transpose(1, 2)  # as torch lays it out
+            return by_token.contiguous().to(product_dtype(value)).transpose(1, 2)
         return function(*args, **kwargs or {})
 
 

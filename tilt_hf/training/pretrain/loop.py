@@ -119,7 +119,7 @@ class Loop:
                 for name, value in part.items()
             }
             with accelerator.accumulate(self.wrapped):
-                with fast_kernels(self.settings, device):
+                with fast_kernels(self.model, self.settings.torch_compile):
                     share = self.family.lm_loss(self.model, self.wrapped, inputs, update.targets)
                 accelerator.backward(share * ranks * len(update.parts))  # it averages over both
             loss += share.detach()
@@ -145,7 +145,7 @@ class Loop:
         self.progress.report(step, entry["loss"])
 
     def _log_validation(self, step: int) -> dict[str, Any]:
-        with fast_kernels(self.settings, self.accelerator.device):
+        with fast_kernels(self.model, self.settings.torch_compile):
             metrics = self.validate(self.replica.gather())
         loss = metrics["validation_loss"]
         self.cycle.require_finite(step, loss)

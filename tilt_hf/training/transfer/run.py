@@ -120,7 +120,7 @@ def _train(trials: Trials, folder: RunFolder, start: Start, notes: list[str]) ->
     announce(notes)
     best, by_rate = trials.best(folder)
     model = best.model.to(state.device)
-    with fast_kernels(settings, state.device):
+    with fast_kernels(model, settings.torch_compile):
         scores = {split: task.score(model, split) for split in task.lengths if split != "train"}
 
     def finish() -> None:

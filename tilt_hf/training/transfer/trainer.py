@@ -145,7 +145,7 @@ class TransferTrainer(Trainer):
         return self.task.training_batch(self.model, np.asarray(rows))
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        with fast_kernels(self.replica.settings, self.args.device):
+        with fast_kernels(self.model, self.replica.settings.torch_compile):
             loss = self.task.loss(self.model, model, inputs, kwargs["num_items_in_batch"])
         return loss * self.args.world_size  # the gradient is averaged over the processes
 
@@ -169,7 +169,7 @@ class TransferTrainer(Trainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """Score the validation split in full precision, without gathering any logits."""
-        with fast_kernels(self.replica.settings, self.args.device):
+        with fast_kernels(self.model, self.replica.settings.torch_compile):
             scores = self.task.score(self.replica.gather(), "validation")[0]
         metrics = {name: value for name, value in scores.items() if isinstance(value, float)}
         self.log(dict(metrics))
