@@ -96,6 +96,7 @@ def test_rounding_leaves_few_shapes_and_wastes_little():
     assert all(rows <= size <= 1.125 * rows for rows, size in rounded.items())
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_stock_decoder_has_its_own_gradients(everywhere, checkpointing):
     shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 50}

@@ -47,7 +47,8 @@ def fast_kernels(model: Any, is_compiled: bool = False) -> AbstractContextManage
 
     A compiler and DeepSpeed bring their own, and checkpointing would repeat the pass without these.
     """
-    is_plain = not (is_compiled or uses_deepspeed() or model.is_gradient_checkpointing)
+    repeats = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+    is_plain = not (is_compiled or uses_deepspeed() or repeats)
     return CpuKernels() if is_plain and model.device.type == "cpu" else nullcontext()
 
 
