@@ -29,7 +29,7 @@ VALIDATIONS = 4  # of each run in the comparison, for its curve
 @dataclass(frozen=True)
 class Budget:
     steps: int  # of each run on the text
-    extra_steps: int  # that the lessons' FLOP would buy
+    extra_steps: int  # that the lessons' FLOP would buy, if no stage has to wait
     tokens: int  # distinct ones that each run trains on
     all_tokens: int
     held_out: int  # documents that are scored
@@ -69,8 +69,7 @@ def plan_budget(
         SOURCE_RECIPES[LESSONS]["max_steps"] / _TIMED_LESSONS,
     )
     step = trained["seconds"] / trained["steps"]
-    flop = scale * taught["tokens"] * taught["multiplied_parameters"]
-    extra = math.ceil(flop / trained["multiplied_parameters"] / per_step)
+    extra = steps_bought(taught | {"tokens": scale * taught["tokens"]}, trained, per_step)
     runs, compared = 2 * CANDIDATES + 4 * seeds, 4 * seeds
     fixed = (seeds + 1) * (scale * taught["seconds"] + 5) + seeds * extra * step
     fixed += overhead * (runs + compared * VALIDATIONS / 3)  # the timed run scored three times
@@ -88,6 +87,12 @@ def plan_budget(
         seconds / 60,
         len(environments),
     )
+
+
+def steps_bought(taught: Values, trained: Values, per_step: int) -> int:
+    """The steps on the text that cost as many FLOP as the lessons, from each run's `compute`."""
+    flop = taught["tokens"] * taught["multiplied_parameters"]
+    return math.ceil(flop / trained["multiplied_parameters"] / per_step)
 
 
 def _timed(scratch: Path, lessons: Values, text: Values) -> tuple[Any, Any, float]:

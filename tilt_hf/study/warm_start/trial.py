@@ -23,6 +23,7 @@ from tilt_hf.study.warm_start.budget import (
     VALIDATIONS,
     Budget,
     plan_budget,
+    steps_bought,
 )
 from tilt_hf.study.warm_start.verdict import (
     ARMS,
@@ -107,9 +108,10 @@ def try_warm_start(
 
     chosen = _tune(folder / "tuning", lessons, text, width_factor(config), workers)
     _say("\n".join(f"Chosen for {arm}: {json.dumps(values)}" for arm, values in chosen.items()))
-    chosen["longer"] = chosen["scratch"] | {"max_steps": budget.steps + budget.extra_steps}
+    longer = budget.steps + _extra_steps(folder / "tuning", ROWS * text["pack_length"])
+    chosen["longer"] = chosen["scratch"] | {"max_steps": longer}
     text["eval_steps"] = -(-budget.steps // VALIDATIONS)
-    tokens = (budget.steps + budget.extra_steps) * ROWS * text["pack_length"]
+    tokens = longer * ROWS * text["pack_length"]
     more = {"train_tokens": tokens if tokens < budget.all_tokens else None}  # new text, if any
     study = _run(_comparison(lessons, text, more, chosen, seeds), folder / "comparison", workers)
     return _conclude(study, folder, budget)
@@ -156,7 +158,7 @@ def _announcement(budget: Budget, name: str, text: Values, seeds: int) -> str:
         f"  1. The warm start and scratch each try {CANDIDATES} settings, and keep the best on "
         "validation.\n"
         f"  2. With {seeds} new seeds each: the warm start, its body shuffled, scratch, and "
-        "scratch for "
+        "scratch for about "
         f"{budget.extra_steps:,} more steps, which is the same total compute."
     )
 
@@ -213,6 +215,13 @@ def _tune(
         require(len(own), f"Every {arm} run failed. The report in {folder} says why.")
         chosen[arm] = candidates[own.loc[own["validation_loss"].idxmin(), "encoder"]]
     return chosen
+
+
+def _extra_steps(tuning: Path, per_step: int) -> int:
+    """From the lessons as they ran in tuning, with any steps that a stage waited."""
+    runs = (record.get("results", {}) for record in StudyFolder(tuning).archive().values())
+    warm = next(run for run in runs if run.get("pretraining"))
+    return steps_bought(warm["pretraining"]["compute"], warm["compute"], per_step)
 
 
 def _comparison(
