@@ -64,10 +64,8 @@ def plan_budget(
         torch.set_num_threads(threads)
         logger.setLevel(level)
 
-    per_step, scale = (
-        ROWS * text["pack_length"],
-        SOURCE_RECIPES[LESSONS]["max_steps"] / _TIMED_LESSONS,
-    )
+    per_step = ROWS * text["pack_length"]
+    scale = SOURCE_RECIPES[LESSONS]["max_steps"] / taught["steps"]  # the timed run waits too
     step = trained["seconds"] / trained["steps"]
     extra = steps_bought(taught | {"tokens": scale * taught["tokens"]}, trained, per_step)
     runs, compared = 2 * CANDIDATES + 4 * seeds, 4 * seeds
