@@ -21,6 +21,7 @@ targets:
     {task: lm, data: wikipedia_en_large, train_tokens: 2000000, freeze_encoder: false, optimizer: muon,
      learning_rate: 7e-3}
   frozen_attention:
-    {<<: *text, freeze_encoder: true, trainable: [feed_forward, norms], optimizer: adamw, learning_rate: 6e-3}
+    {<<: *text, freeze_encoder: true, trainable: [layers.0.mlp, layers.1.mlp, norms],
+     optimizer: adamw, learning_rate: 6e-3}
   copying_with_muon: {task: retrieval, of: muon}
   copying_with_adamw: {task: retrieval, of: frozen_attention}

@@ -207,7 +207,7 @@ def test_the_verdict(warm, others, answer, words):
 def test_the_command(tmp_path, monkeypatch, in_process, capsys):
     from tilt_hf.settings.presets import SOURCE_RECIPES
 
-    monkeypatch.setitem(SOURCE_RECIPES["copying"], "max_steps", 16)
+    monkeypatch.setitem(SOURCE_RECIPES["copying"], "max_steps", 32)  # enough for a stage to wait
     for module in ("budget", "trial"):
         monkeypatch.setattr(f"tilt_hf.study.warm_start.{module}.FEWEST_STEPS", 4)
     model, data = (
@@ -236,6 +236,17 @@ def test_the_command(tmp_path, monkeypatch, in_process, capsys):
         )
         == 2
     )
+    runs = (
+        json.loads(p.read_text())
+        for p in tmp_path.glob("out/comparison/runs/*/*text-*/results.json")
+    )
+    costs = {}
+    for run in (run for run in runs if run["compute"].get("steps")):
+        parts = [run["compute"], *([run["pretraining"]["compute"]] if run["pretraining"] else [])]
+        total = sum(part["tokens"] * part["multiplied_parameters"] for part in parts)
+        costs[bool(run["pretraining"]), run["compute"]["steps"]] = total
+    _, longer, warm = (costs[key] for key in sorted(costs))
+    assert longer == pytest.approx(warm, rel=0.1)
     best = tmp_path / "out/best_model"
     assert (
         AutoTokenizer.from_pretrained(best).get_vocab()
