@@ -202,6 +202,9 @@ def test_the_verdict(warm, others, answer, words):
     )
     verdict, facts = judge_warm_start(table)
     assert (facts["answer"], words in verdict) == (answer, True)
+    assert judge_warm_start(table, cut_at=1000)[1]["answer"] == answer
+    after_few_steps = "Cannot tell in this time" if answer == "No" else answer
+    assert judge_warm_start(table, cut_at=100)[1]["answer"] == after_few_steps
 
 
 def test_the_command(tmp_path, monkeypatch, in_process, capsys):

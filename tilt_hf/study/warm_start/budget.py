@@ -20,7 +20,7 @@ from tilt_hf.training.warming import LESSONS
 CANDIDATES = 3  # settings that each of the two arms tries
 ROWS = 8  # in a batch
 FEWEST_STEPS = 100  # below which no comparison is worth running
-_MOST_EPOCHS = 4
+MOST_EPOCHS = 4
 _HELD_OUT_BYTES = 150_000  # that are scored, of each split
 _TIMED_LESSONS, _TIMED_STEPS = 32, 6
 VALIDATIONS = 4  # of each run in the comparison, for its curve
@@ -74,7 +74,7 @@ def plan_budget(
     spent = time.monotonic() - began
     room = (60 * minutes - spent) * len(environments) - fixed
     available = trained["training_rows"] * text["pack_length"]
-    steps = max(FEWEST_STEPS, min(int(room / runs / step), _MOST_EPOCHS * available // per_step))
+    steps = max(FEWEST_STEPS, min(int(room / runs / step), MOST_EPOCHS * available // per_step))
     seconds = spent + (fixed + runs * steps * step) / len(environments)
     return Budget(
         steps,

@@ -19,6 +19,7 @@ from tilt_hf.study.study import Study
 from tilt_hf.study.warm_start.budget import (
     CANDIDATES,
     FEWEST_STEPS,
+    MOST_EPOCHS,
     ROWS,
     VALIDATIONS,
     Budget,
@@ -114,7 +115,7 @@ def try_warm_start(
     tokens = longer * ROWS * text["pack_length"]
     more = {"train_tokens": tokens if tokens < budget.all_tokens else None}  # new text, if any
     study = _run(_comparison(lessons, text, more, chosen, seeds), folder / "comparison", workers)
-    return _conclude(study, folder, budget)
+    return _conclude(study, folder, budget, ROWS * text["pack_length"])
 
 
 def _absolute(name: str) -> str:
@@ -255,9 +256,10 @@ def _comparison(
     }
 
 
-def _conclude(study: Study, folder: Path, budget: Budget) -> str:
+def _conclude(study: Study, folder: Path, budget: Budget, per_step: int) -> str:
     table = study.results()
-    verdict, facts = judge_warm_start(table)
+    is_cut = budget.steps < MOST_EPOCHS * budget.all_tokens // per_step
+    verdict, facts = judge_warm_start(table, budget.steps if is_cut else None)
     trained = table[table["target"].isin(["text", MORE_TEXT])]
     best = trained.loc[trained["validation_loss"].idxmin()]
     shutil.copytree(folder / "comparison" / best["run"], folder / "best_model", dirs_exist_ok=True)
@@ -267,7 +269,7 @@ def _conclude(study: Study, folder: Path, budget: Budget) -> str:
     if budget.tokens < budget.all_tokens:
         verdict += (
             f"\nThis holds for {budget.tokens:,} of your {budget.all_tokens:,} tokens. With more "
-            "text the gain may shrink."
+            "text the gap may change."
         )
     arm = next(name for name, names in ARMS.items() if names == (best["source"], best["encoder"]))
     write_json(

@@ -23,12 +23,16 @@ ARMS = {
 }
 MORE_TEXT = "more text"  # the target of the last arm
 UNDECIDED = "Cannot tell in this time"
+_SHORT_RUN = 900  # steps. In results/warm_start it loses at 245, and wins at 977
 _NEGLIGIBLE = 0.0025  # of scratch's bits per byte
 _LOOKS = ((COLOURS[0], "-"), ("#000000", "-"), (COLOURS[1], ":"), ("#8C8C8C", "--"))
 
 
-def judge_warm_start(table: pd.DataFrame) -> tuple[str, dict[str, Any]]:
-    """The verdict, and its figures. `table` is the study's results."""
+def judge_warm_start(table: pd.DataFrame, cut_at: int | None = None) -> tuple[str, dict[str, Any]]:
+    """The verdict, and its figures.
+
+    `table` is the study's results. `cut_at` is a run's steps, if time and not text limited them.
+    """
 
     def column(arm: str, name: str) -> list[float]:
         own = (table["source"] == ARMS[arm][0]) & (table["encoder"] == ARMS[arm][1])
@@ -64,6 +68,14 @@ def judge_warm_start(table: pd.DataFrame) -> tuple[str, dict[str, Any]]:
         UNDECIDED: f"{UNDECIDED}: the gap to scratch is within the noise of the seeds. Give more "
         "--seeds.",
     }[answer]
+    if answer == "No" and cut_at and cut_at < _SHORT_RUN:
+        answer, said = (
+            UNDECIDED,
+            (
+                f"{UNDECIDED}: the warm start gains nothing in {cut_at:,} steps. But it starts behind, "
+                f"and has needed about {_SHORT_RUN:,} to get ahead. Give more --minutes."
+            ),
+        )
     if answer == "Yes":
         said += {
             "better": " It is ahead at the same total compute too.",
