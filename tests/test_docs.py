@@ -120,6 +120,5 @@ def test_each_link_leads_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
-            assert re.search(
-                f"^#+ {anchor.replace('-', '.')}$", target.read_text("utf-8"), re.I | re.M
-            )
+            headings = re.findall("^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]

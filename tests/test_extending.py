@@ -70,7 +70,7 @@ def test_the_target_scores_the_checkpoint_with_no_training(extended):
     source, scored = load_file(run.parent / "pretrain/model.safetensors"), weights(run)
     assert all(scored[name].equal(tensor) for name, tensor in source.items())
     assert results(run)["compute"]["steps"] == 0
-    both = [results(path)["metrics"]["test_bits"] for path in run.parents[1].glob("*/surprise-*")
+    both = [results(path)["metrics"]["test_bits"] for path in run.parents[1].glob("*/*-surprise-*")
             if path.is_dir() and not results(path)["settings"]["control"]]  # fmt: skip
     assert f"| zipf | 2 | {sum(both) / 2:.2f} ±" in report
     assert "bits a word" in report

@@ -1,5 +1,6 @@
 """Reading a study file, and the runs that it expands into."""
 
+import re
 import shutil
 from collections import Counter
 
@@ -71,9 +72,10 @@ def test_controls_come_unasked_and_targets_share_an_encoder(corpus, tmp_path):
     assert set(Study(study, tmp_path, controls=False).results().source) == {"zipf", "dyck"}
 
 
-def test_a_run_is_named_by_its_settings_and_its_data_alone(corpus, tmp_path):
+def test_a_run_is_identified_by_its_settings_and_its_data_alone(corpus, tmp_path):
     def runs(data=corpus, **changes):
-        return set(Study(micro_study(data, **changes), tmp_path / "out").runs())
+        folders = Study(micro_study(data, **changes), tmp_path / "out").runs()
+        return {re.sub("/.*-", "/", folder) for folder in folders}  # without the arm's name
 
     base, copy = runs(), shutil.copytree(corpus, tmp_path / "é moved")
     assert runs(copy) == runs(sources={"renamed": "zipf_nesting_dependency"}) == base

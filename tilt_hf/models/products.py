@@ -12,7 +12,7 @@ from torch import Tensor
 @contextmanager
 def _through_onednn() -> Iterator[None]:
     """This setting permits oneDNN to round to bf16. It only does so with AMX."""
-    setting: Any = torch.backends.mkldnn.matmul
+    setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, setting.fp32_precision = setting.fp32_precision, "bf16"
     try:
         yield

@@ -68,8 +68,10 @@ class StudyFolder:
 
     def known_runs(self) -> list[str]:
         """All that it has planned or done, under this plan or an earlier one."""
+        if not self.is_started:
+            return []
         begun = (f"{path.parent.name}/{path.name}" for path in (self.path / RUNS).glob("*/*/"))
-        return [*(self.plan().needs if self.is_started else ()), *begun, *self.archive()]
+        return [*self.plan().needs, *begun, *self.archive()]
 
     def has_finished(self, run: str) -> bool:
         return (self.path / RUNS / run / RESULTS).is_file()

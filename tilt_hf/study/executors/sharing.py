@@ -6,8 +6,8 @@ from tilt_hf.study.design import BODY
 from tilt_hf.study.plan import Job
 from tilt_hf.synthetic.nilm.registry import is_task
 
-_COSTLY = (*BODY, "task", "objective", "batch_size", "vocab_size", "pack_length")
-_COSTLY += ("freeze_encoder", "tokenizer", "optimizer")
+_TRAINING = ("task", "objective", "batch_size", "freeze_encoder", "optimizer")
+_COSTLY = (*BODY, *_TRAINING, "vocab_size", "pack_length", "tokenizer")
 _LARGE = ("source", "lengths", "max_length", "lora", "mixed_precision", "trainable")
 _MARGIN, _CONTEXT_BYTES = 1.5, 1e9  # for another seed's longest batch, and for CUDA itself
 

@@ -69,12 +69,10 @@ def judge_warm_start(table: pd.DataFrame, cut_at: int | None = None) -> tuple[st
         "--seeds.",
     }[answer]
     if answer == "No" and cut_at and cut_at < _SHORT_RUN:
-        answer, said = (
-            UNDECIDED,
-            (
-                f"{UNDECIDED}: the warm start gains nothing in {cut_at:,} steps. But it starts behind, "
-                f"and has needed about {_SHORT_RUN:,} to get ahead. Give more --minutes."
-            ),
+        answer = UNDECIDED
+        said = (
+            f"{UNDECIDED}: the warm start gains nothing in {cut_at:,} steps. But it starts behind, "
+            f"and has needed about {_SHORT_RUN:,} to get ahead. Give more --minutes."
         )
     if answer == "Yes":
         said += {

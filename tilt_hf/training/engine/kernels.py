@@ -94,7 +94,8 @@ class _CausalAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         future = query.new_full((_BLOCK, _BLOCK), -torch.inf).triu(1)
-        weights, mixed = [], []
+        weights: list[Tensor] = []
+        mixed = []
         with fast_products():
             for block in query.split(_BLOCK, 1):
                 start, size = len(weights) * _BLOCK, block.shape[1]
