@@ -14,6 +14,7 @@ from tilt_hf.training.engine.kernels import CpuKernels
 def everywhere(monkeypatch):
     """Take the fast paths on any processor, with whichever products it has."""
     monkeypatch.setattr(kernels, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(kernels, "onednn_doubles_speed", lambda: True)
     monkeypatch.setattr(kernels, "uses_onednn", lambda dtype: True)
 
 
@@ -109,3 +110,15 @@ def test_a_stock_decoder_has_its_own_gradients(everywhere, checkpointing):
         loss = model(ids, labels=ids).loss
     assert ({"_LinearBackward", "_CausalAttentionBackward"} <= made_by(loss)) != checkpointing
     torch.testing.assert_close(torch.autograd.grad(loss, parameters), plain)
+
+
+@pytest.mark.parametrize(
+    ("width", "doubles", "used"), [(64, False, False), (64, True, True), (128, False, True)]
+)
+def test_a_narrow_model_keeps_torchs_kernels_unless_products_are_far_faster(
+    monkeypatch, width, doubles, used
+):
+    monkeypatch.setattr(kernels, "onednn_doubles_speed", lambda: doubles)
+    shape = {"hidden_size": width, "intermediate_size": 256, "num_hidden_layers": 1}
+    model = LlamaForCausalLM(LlamaConfig(**shape, num_attention_heads=2, vocab_size=500))
+    assert isinstance(kernels.fast_kernels(model), CpuKernels) == used

@@ -20,6 +20,10 @@ def _through_onednn() -> Iterator[None]:
         setting.fp32_precision = before
 
 
+def _processor() -> dict[str, Any]:
+    return getattr(torch.cpu, "get_capabilities", dict)()
+
+
 @cache
 def prefers_onednn() -> bool:
     """Whether oneDNN multiplies in fp32 faster than torch's default, MKL, and as exactly.
@@ -27,13 +31,19 @@ def prefers_onednn() -> bool:
     MKL leaves AVX-512 unused on AMD's processors. The choice is not made by timing, so that a
     machine gives the same result every time.
     """
-    processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    processor = _processor()
     is_amd = str(processor.get("cpu_name")).startswith("AMD")
     if not (is_amd and processor.get("avx512_bf16") and torch.backends.mkl.is_available()):
         return False
     fine = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
     with _through_onednn(), torch.autocast("cpu", enabled=False):
         return torch.equal(fine @ torch.eye(256, dtype=torch.float32, device="cpu"), fine)
+
+
+@cache
+def onednn_doubles_speed() -> bool:
+    """From Zen 5 on, which brought VP2INTERSECT. Zen 4 runs AVX-512 in two halves."""
+    return prefers_onednn() and bool(_processor().get("avx512_vp2intersect"))
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from tilt_hf.models.products import (
     fast_products,
+    onednn_doubles_speed,
     prefers_onednn,
     product_dtype,
     rounded_rows,
@@ -26,6 +27,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as in malloc.h
 # An older glibc refuses a threshold above 32 MB, and keeps the one before.
 _MALLOC_OPTIONS = ((_TRIM_THRESHOLD, 2**30), (_MMAP_THRESHOLD, 2**25), (_MMAP_THRESHOLD, 2**27))
 _LEAST_ROWS = 256  # below which the padding costs more than it saves
+_LEAST_WIDTH = 128  # below which the calls cost more than they save, unless products are far faster
 _BLOCK, _LENGTHS = 64, range(128, 513)  # queries at a time. Longer rows would keep too much
 
 
@@ -49,7 +51,11 @@ def fast_kernels(model: Any, is_compiled: bool = False) -> AbstractContextManage
     """
     repeats = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
     is_plain = not (is_compiled or uses_deepspeed() or repeats)
-    return CpuKernels() if is_plain and model.device.type == "cpu" else nullcontext()
+    if not is_plain or model.device.type != "cpu":
+        return nullcontext()
+    widths = (min(weight.shape) for weight in model.parameters() if weight.ndim == 2)
+    pays = onednn_doubles_speed() or any(width >= _LEAST_WIDTH for width in widths)
+    return CpuKernels() if pays else nullcontext()
 
 
 def _padded(table: Tensor, dtype: torch.dtype) -> Tensor:
