@@ -136,7 +136,7 @@ def main() -> int:
     add("--minutes", type=float, default=7.5, help="of one stage")
     add("--stages", type=int, default=10**6, help="stop after so many, with status 3")
     add("--seeds", type=int, default=3, help="of the paper's experiment")
-    add("--workers", type=int, help="of the paper's experiment (default: one for each GPU)")
+    add("--workers", type=int, help="of the paper's experiment (default: as many as fit the GPUs)")
     add("--rehearse", action="store_true", help="run everything shrunk, on any machine")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

@@ -143,3 +143,13 @@ def test_models_of_several_sizes_get_their_own_plot(tmp_path):
     assert "| w64 | scratch | 11.1 ± 1.3 | 20.1 ± 1.3 |" in (report / "report.md").read_text(
         "utf-8"
     )
+
+
+def test_a_split_that_the_data_lacks_is_named(tmp_path):
+    study = {"sources": "zipf", "targets": {"one": {"task": "probe"}}, "seeds": 1}
+    scored(study, tmp_path, lambda cell: 0.5)
+    results = tmp_path / "results.jsonl"
+    assert ', "test": 5' in results.read_text()
+    results.write_text(results.read_text().replace(', "test": 5', ""))
+    text = (Study.open(tmp_path).report().parent / "report.md").read_text("utf-8")
+    assert "which has no test split" in text and "0 test examples" not in text

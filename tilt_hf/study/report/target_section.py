@@ -67,7 +67,9 @@ class TargetReport:
         run, split = self.scores.results(self.ran[0])[0], self.scores.plan.split
         sizes, metrics = run["data"]["examples"], run["metrics"]
         text = f"The task {self.target.task} on {run['data']['name']}, "
-        count = sizes.get(split, 0)
+        if split not in sizes:
+            return f"{text}which has no {split} split, so this report shows no score for it."
+        count = sizes[split]
         if "context_length" in metrics:
             count = min(count, run["settings"].get("num_examples") or count)
         text += f"scored on {count:,} {split} examples."
