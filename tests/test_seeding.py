@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from tilt_hf.seeding import Categorical, Stream, epoch_order, shuffled, stream_key
+from tilt_hf.seeding import Categorical, Dice, Stream, epoch_order, shuffled, stream_key
 
 
 @given(st.integers(1, 20), st.integers(0, 30), st.integers(1, 10))
@@ -39,3 +39,14 @@ def test_the_shuffle_has_no_favourite_place():
     first, second = np.array(firsts).T
     assert stats.chisquare(np.bincount(first, minlength=37)).pvalue > 0.001
     assert stats.chisquare(np.bincount((second - first) % 37)[1:]).pvalue > 0.001
+
+
+@given(st.integers(0, 99), st.integers(0, 30), st.integers(0, 30))
+def test_distinct_items_are_the_start_of_a_plain_shuffle(seed, size, spare):
+    items, dice = range(5, 5 + size + spare), Dice.seeded(seed)
+    pool = list(items)
+    for index in range(size):
+        other = dice.between(index, len(pool) - 1)
+        pool[index], pool[other] = pool[other], pool[index]
+    for given_as in (items, list(items), dict.fromkeys(items)):
+        assert Dice.seeded(seed).distinct(given_as, size) == pool[:size]

@@ -153,11 +153,12 @@ class Dice:
 
     def distinct(self, items: Sequence[Item], size: int) -> list[Item]:
         """Without replacement, in random order."""
-        pool = list(items)
+        pool = items if isinstance(items, range) else list(items)  # a vocabulary is not copied
+        moved: dict[int, int] = {}  # the swaps of a shuffle
         for index in range(size):
             other = self.between(index, len(pool) - 1)
-            pool[index], pool[other] = pool[other], pool[index]
-        return pool[:size]
+            moved[index], moved[other] = moved.get(other, other), moved.get(index, index)
+        return [pool[moved[index]] for index in range(size)]
 
     def shuffled(self, items: Sequence[Item]) -> list[Item]:
         return self.distinct(items, len(items))
