@@ -152,4 +152,5 @@ def test_a_split_that_the_data_lacks_is_named(tmp_path):
     assert ', "test": 5' in results.read_text()
     results.write_text(results.read_text().replace(', "test": 5', ""))
     text = (Study.open(tmp_path).report().parent / "report.md").read_text("utf-8")
-    assert "which has no test split" in text and "0 test examples" not in text
+    assert "which has no test split" in text
+    assert "0 test examples" not in text
