@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, count
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -153,8 +153,8 @@ class Dice:
 
     def distinct(self, items: Sequence[Item], size: int) -> list[Item]:
         """Without replacement, in random order."""
-        pool = items if isinstance(items, range) else list(items)  # a vocabulary is not copied
-        moved: dict[int, int] = {}  # the swaps of a shuffle
+        pool: Sequence[Any] = items if isinstance(items, range) else list(items)
+        moved: dict[int, int] = {}  # a shuffle's swaps, so that a range of words is not copied
         for index in range(size):
             other = self.between(index, len(pool) - 1)
             moved[index], moved[other] = moved.get(other, other), moved.get(index, index)
