@@ -7,6 +7,7 @@ import platform
 import torch
 
 from benchmarks.measure import Options
+from tilt_hf.models.products import cpu_capabilities
 
 ON_A_GPU = ("pretraining", "decoders", "loss")
 SUITES = (
@@ -36,7 +37,7 @@ def main() -> None:
         print("Skipped: there is no GPU.")
         return
 
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.machine())
+    name = cpu_capabilities().get("cpu_name", platform.machine())
     cpu = f"{name}, {torch.backends.cpu.get_cpu_capability()}"
     hardware = torch.cuda.get_device_name() if arguments.gpu else cpu
     print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")

@@ -20,7 +20,7 @@ def _through_onednn() -> Iterator[None]:
         setting.fp32_precision = before
 
 
-def _processor() -> dict[str, Any]:
+def cpu_capabilities() -> dict[str, Any]:
     return getattr(torch.cpu, "get_capabilities", dict)()
 
 
@@ -31,7 +31,7 @@ def prefers_onednn() -> bool:
     MKL leaves AVX-512 unused on AMD's processors. The choice is not made by timing, so that a
     machine gives the same result every time.
     """
-    processor = _processor()
+    processor = cpu_capabilities()
     is_amd = str(processor.get("cpu_name")).startswith("AMD")
     if not (is_amd and processor.get("avx512_bf16") and torch.backends.mkl.is_available()):
         return False
@@ -43,7 +43,7 @@ def prefers_onednn() -> bool:
 @cache
 def onednn_doubles_speed() -> bool:
     """From Zen 5 on, which brought VP2INTERSECT. Zen 4 runs AVX-512 in two halves."""
-    return prefers_onednn() and bool(_processor().get("avx512_vp2intersect"))
+    return prefers_onednn() and bool(cpu_capabilities().get("avx512_vp2intersect"))
 
 
 @contextmanager

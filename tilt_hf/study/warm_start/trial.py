@@ -109,13 +109,14 @@ def try_warm_start(
 
     chosen = _tune(folder / "tuning", lessons, text, width_factor(config), workers)
     _say("\n".join(f"Chosen for {arm}: {json.dumps(values)}" for arm, values in chosen.items()))
-    longer = budget.steps + _extra_steps(folder / "tuning", ROWS * text["pack_length"])
+    per_step = ROWS * text["pack_length"]
+    longer = budget.steps + _extra_steps(folder / "tuning", per_step)
     chosen["longer"] = chosen["scratch"] | {"max_steps": longer}
     text["eval_steps"] = -(-budget.steps // VALIDATIONS)
-    tokens = longer * ROWS * text["pack_length"]
+    tokens = longer * per_step
     more = {"train_tokens": tokens if tokens < budget.all_tokens else None}  # new text, if any
     study = _run(_comparison(lessons, text, more, chosen, seeds), folder / "comparison", workers)
-    return _conclude(study, folder, budget, ROWS * text["pack_length"])
+    return _conclude(study, folder, budget, per_step)
 
 
 def _absolute(name: str) -> str:

@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 import tilt_hf
 from tilt_hf.errors import TiltError, is_out_of_memory, require
 from tilt_hf.families import Family
+from tilt_hf.models.products import cpu_capabilities
 from tilt_hf.notes import note
 from tilt_hf.runs import RESULTS
 from tilt_hf.settings.common import RunSettings
@@ -49,7 +50,7 @@ def uses_deepspeed() -> bool:
 
 def cpu_has_bf16() -> bool:
     """Whether the processor has bf16 instructions. Without them bf16 is several times slower."""
-    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities = cpu_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
