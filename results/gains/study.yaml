@@ -19,7 +19,7 @@ sources:
   spanish: {source: wikipedia_es, language: es}
   japanese: wikipedia_ja
 targets: ptb
-controls: [random, shuffled]
+controls: random  # the free readout brings its own shuffled arms
 readout: true
 
 claims:

@@ -10,7 +10,7 @@ sources:
   markov_topics:
   nesting_dependency: zipf_nesting_dependency
 targets: ptb
-controls: [random, shuffled]
+controls: random  # the free readout brings its own shuffled arms
 readout: true
 
 claims:
