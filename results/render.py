@@ -3,7 +3,6 @@
 It reads each folder's `study.json` and `results.jsonl`, so it needs no data and no weights.
 """
 
-import math
 import re
 from functools import cache
 from pathlib import Path
@@ -16,7 +15,7 @@ from tilt_hf.hub.model_card import render_model_card
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.verdicts import INCONCLUSIVE, NOT_RUN, Verdict, judge
 from tilt_hf.study.folder import StudyFolder
-from tilt_hf.study.report.claim_section import seeds_to_settle
+from tilt_hf.study.report.claim_section import remedy
 from tilt_hf.study.report.content import content
 from tilt_hf.study.report.formats import Heading, Picture, Table, as_markdown
 from tilt_hf.study.report.plots import Plots
@@ -57,20 +56,15 @@ def study_page(path: Path) -> str:
     )
 
 
-def remedy(verdict: Verdict) -> str:
-    if verdict.outcome != INCONCLUSIVE:
-        return ""
-    if (seeds := seeds_to_settle(verdict)) < math.inf:
-        return f"{seeds} seeds"
-    return "the missing runs" if verdict.count(NOT_RUN) else "a larger scale"
-
-
 def verdict_table() -> str:
     verdicts: dict[str, Verdict] = {}
     for one in (one for study in PAPERS for one in judge(scores_of(study))):
         if one.claim.name not in verdicts or verdicts[one.claim.name].outcome == NOT_RUN:
             verdicts[one.claim.name] = one
-    rows = [[name, one.claim.says, one.outcome, remedy(one)] for name, one in verdicts.items()]
+    rows = [
+        [name, one.claim.says, one.outcome, remedy(one) if one.outcome == INCONCLUSIVE else ""]
+        for name, one in verdicts.items()
+    ]
     return table(["claim", "says", "verdict", "would take"], rows)
 
 

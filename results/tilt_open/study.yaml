@@ -19,14 +19,14 @@ targets: ptb
 controls: false
 
 claims:
-  T2:
-    says: Natural languages beat artificial ones, and differ little among themselves
+  T2_open:
+    says: In an LSTM, English beats both dependency languages, and the natural languages are within 2% of each other
     all:
       - {better: english, than: [nesting_dependency, flat_dependency], encoder: lstm, target: ptb}
       - {equivalent: english, to: [spanish, japanese], margin: 2%, encoder: lstm, target: ptb}
       - {equivalent: spanish, to: japanese, margin: 2%, encoder: lstm, target: ptb}
-  T6:
-    says: Nesting dependency beats flat dependency, and is the best artificial language
+  T6_open:
+    says: Nesting dependency beats flat dependency in an LSTM, and log-linear in a Transformer
     all:
       - {better: nesting_dependency, than: flat_dependency, encoder: lstm, target: ptb}
       - {better: nesting_dependency, than: log_linear, encoder: transformer, target: ptb}

@@ -142,3 +142,12 @@ def test_dropout_drops_independently_at_its_rate():
     assert output.mean() == pytest.approx(1, abs=0.002)
     assert_close(torch.corrcoef(dropped.T), torch.eye(4).double(), atol=0.01, rtol=0)
     assert Dropout(0.1).eval()(torch.ones(99)).all()
+
+
+def test_bf16_has_the_gradient_of_confident_tokens():
+    weight, targets = torch.eye(16), torch.arange(16)
+    hidden = (10 * weight).requires_grad_()  # each target has a probability of 0.9993
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = summed_loss(hidden, weight, torch.zeros(16), targets)
+    plain = functional.cross_entropy(hidden @ weight.T, targets, reduction="sum")
+    assert_close(*(torch.autograd.grad(x, hidden) for x in (rounded, plain)), rtol=0.02, atol=0)

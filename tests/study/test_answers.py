@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tests.helpers import results
+from tests.helpers import ROOT, results
 from tests.study.tools import micro_study, scored
 from tilt_hf import Study
 from tilt_hf.study.analysis.gains import split_gains
@@ -118,7 +118,9 @@ def test_a_stored_study_keeps_its_rule(study, tmp_path):
         assert again.verdicts() == {"c": "inconclusive"}
     page = again.report().read_text()
     assert "judged by Holm" in page
-    assert "the gaps seen so far are the true ones, about 7 seeds would settle it" in page
+    assert (
+        "the gaps seen so far are the true ones, it would take about 7 seeds to support it" in page
+    )
 
 
 def test_pairing_and_the_disclosure_of_added_seeds(study, tmp_path):
@@ -126,6 +128,20 @@ def test_pairing_and_the_disclosure_of_added_seeds(study, tmp_path):
     paired = scored(study | {"paired": True, "seeds": 5}, tmp_path, gap_of(0.5))
     assert paired.verdicts() == {"c": "supported"}
     assert "it had 4 and then 5" in paired._repr_html_()
+    assert "pairing by seed was changed" in paired._repr_html_()
+
+
+def test_a_claim_that_leans_the_wrong_way_would_take_seeds_to_contradict(study, tmp_path):
+    assert "seeds to contradict it" in scored(study, tmp_path, gap_of(-1))._repr_html_()
+
+
+@pytest.mark.parametrize("seeds", [2, 3])
+def test_the_gap_that_could_be_seen_is_found_four_times_in_five_with_few_pairs(seeds):
+    gaps = np.arange(seeds) / np.arange(seeds).std(ddof=1)
+    gap = Difference.paired(gaps, np.zeros(seeds)).detectable(0.05)
+    draws = np.random.default_rng(0).normal(gap, 1, (20_000, seeds))
+    found = stats.ttest_1samp(draws, 0, axis=1).pvalue < 0.05
+    assert found.mean() == pytest.approx(0.8, abs=0.01)
 
 
 @pytest.mark.parametrize(("size", "seeds"), [(50, 3), (2.5, 6), (0, 9)])
@@ -178,8 +194,16 @@ def test_the_split_of_a_gain(corpus, tmp_path):
     )
     assert {comparison.first.target for comparison in study._plan.claims[0].comparisons} == {"text"}
     page = study.report().read_text()
-    assert page.index("+5.0 ± 0.0 of its gain of +21.0") < page.index("Claims")
+    assert page.index("structure makes up +5.0 ± 0.0 of the gain of zipf") < page.index("Claims")
     assert (tmp_path / "report/figures/text-gains.pdf").is_file()
+
+
+def test_a_split_brings_its_random_arm_and_says_what_it_leaves_out(corpus, tmp_path):
+    sources = {"sources": ["zipf", "dyck"], "shuffle": ["zipf"], "controls": False}
+    described = micro_study(corpus, readout=True, seeds=3, **sources)
+    study = scored(described, tmp_path, lambda cell: 90 + (cell.arm.source == "zipf") * cell.seed)
+    page = study._repr_html_()
+    assert "That is not clearly above zero. The split covers 1 of 2 pretrained arms" in page
 
 
 def test_every_arm_trains_the_same_readout_and_problems_are_flagged(corpus, tmp_path, in_process):
@@ -212,3 +236,9 @@ def test_an_arm_at_chance_is_flagged(tmp_path, in_process):
     study = Study(micro_study(".", targets=still, train_size=[8], controls=False), tmp_path)
     study.run(quiet=True)
     assert "Every arm: it never left chance" in study.report().read_text()
+
+
+def test_chance_is_flagged_in_records_that_lack_the_majoritys_share():
+    page = (ROOT / "results/nilm/README.md").read_text("utf-8")
+    assert "majority" not in (ROOT / "results/nilm/results.jsonl").read_text("utf-8")
+    assert "never left chance" in page

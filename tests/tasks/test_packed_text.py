@@ -119,9 +119,33 @@ def test_each_file_of_a_folder_is_a_document(tmp_path):
     }
 
 
-def test_a_hub_dataset(hub, data, tmp_path):
+@pytest.mark.parametrize(
+    ("names", "examples"),
+    [
+        ("train/a.txt train/b.txt valid/c.txt test/d.txt README.md", [2, 1, 1]),
+        ("train/a.txt dev/a.txt test/a.txt", [5, 5, 5]),
+        ("train.en valid.en test.en", [5, 5, 5]),
+        ("ptbtrain.txt ptbvalid.txt ptbtest.txt", [5, 5, 5]),
+        ("train.txt valid.txt test.txt a.md b.md c.md d.md e.md f.md g.md", [5, 5, 5]),
+        ("train.py validation.py test.py model.py", [2, 1, 1]),
+        ("latest.txt contest.txt a.txt b.txt", [2, 1, 1]),
+    ],
+)
+def test_a_folders_own_splits_are_kept(names, examples, tmp_path):
+    for name in names.split():
+        (tmp_path / "text" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "text" / name).write_text("".join(f"{name} {n}\n" for n in range(5)))
+    documents = documents_of(tmp_path / "text")
+    assert list(documents.identity["examples"].values()) == examples
+    if "train" in names and ".py" not in names:
+        assert all("test" in text for _, text in documents.read("test"))
+
+
+def test_a_hub_dataset(hub, data, tmp_path, caplog):
     hub.put("dataset", "ada/text", {"train.jsonl": data.read_bytes()})
     assert documents_of("ada/text").identity["sha256"] == documents_of(data).identity["sha256"]
+    evaluate_run(save_decoder("gpt2", tmp_path / "m"), "ada/text", task="lm", num_examples=1)
+    assert "This scores the split train of ada/text" in caplog.text
 
 
 def test_memory_is_flat(tmp_path):
@@ -142,6 +166,11 @@ def test_train_tokens_limits_the_distinct_text(data, tmp_path):
     settings = PACKED | MICRO_SHAPE | {"data": data}
     compute = transfer("scratch", tmp_path / "run", train_tokens=320, **settings).results["compute"]
     assert (compute["distinct_tokens"], compute["repeated_tokens"]) == (320, 12 * 8 * 16 - 320)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run")
+    sizes = [1 + len(tokenizer(text).input_ids) for _, text in documents_of(data).read("train")]
+    begun = 1 + sum(np.cumsum(sizes) < 320)
+    seen = evaluate_run(tmp_path / "run", data, task="lm", pack_length=16)
+    assert seen["test_seen_in_training_rate"] == begun / 50
     with pytest.raises(TiltError, match="train_tokens is 1,000,000, but the training split has"):
         transfer("scratch", tmp_path / "other", train_tokens=10**6, **settings)
 
@@ -189,6 +218,8 @@ def test_what_cannot_be_scored_is_refused(tmp_path, pretrained):
     path = write_documents(tmp_path / "t.jsonl", ["<1 1>", "<1 unheard 1>"])
     with pytest.raises(TiltError, match=r"t\.jsonl, line 2: the tokenizer cannot spell 'unheard"):
         evaluate_run(pretrained(), path, task="lm")
+    with pytest.raises(TiltError, match="control"):
+        evaluate_run(pretrained(), path, task="lm", control="shuffled")
     with pytest.raises(TiltError, match="bidirectional"):
         evaluate_run(save_stock_model("bert", tmp_path / "bert"), path, task="lm")
     with pytest.raises(TiltError, match="lacks weights: lm_head"):

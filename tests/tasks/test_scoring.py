@@ -27,6 +27,7 @@ from tilt_hf import TiltError, evaluate_run, transfer
 from tilt_hf.cli.main import main
 from tilt_hf.data.files import pairs
 from tilt_hf.families import family_of
+from tilt_hf.settings.common import command_for
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.storage import value_digest
 from tilt_hf.tasks import likelihood
@@ -221,6 +222,24 @@ def test_the_harness_gives_the_same_numbers(tmp_path):
         np.testing.assert_allclose(
             [json.loads(line)["log_probabilities"] for line in lines], expected, atol=1e-3
         )
+
+
+def test_every_row_of_one_file_is_a_shot_or_is_scored(tmp_path):
+    rows = "".join(f"cat {number},{'yes' if number % 2 else 'no'}\n" for number in range(20))
+    (tmp_path / "t.csv").write_text(f"text,label\n{rows}")
+    model = save_decoder("gpt2", tmp_path / "m", 128)
+    for shots in (0, 2):
+        found = evaluate_run(model, tmp_path / "t.csv", task="prompt", shots=shots)
+        assert found["test_examples"] == 20 - shots
+
+
+def test_a_command_keeps_a_rate_that_is_the_default_without_lora():
+    given = {"model": "bert-base-uncased", "task": "classify", "data": "parity"}
+    usual = TransferSettings.preview(**given)
+    rates = {"learning_rate": usual.learning_rate, "learning_rates": usual.learning_rates}
+    command = command_for(TransferSettings.preview(**given, **rates, lora=True))
+    assert "--lora" in command
+    assert any(word.startswith("--learning_rate") for word in command)
 
 
 def test_a_prompt_that_does_not_fit(tmp_path):

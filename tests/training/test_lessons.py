@@ -29,6 +29,7 @@ from tilt_hf import (
     warm_start,
 )
 from tilt_hf.cli.main import main
+from tilt_hf.runs import RunFolder
 from tilt_hf.study.warm_start.verdict import ARMS, judge_warm_start
 
 
@@ -74,6 +75,35 @@ def test_a_stage_goes_on_only_until_it_is_learned(tmp_path):
 def test_a_lesson_needs_a_causal_model(tmp_path):
     with pytest.raises(TiltError, match="chooses which words"):
         pretrain("repeats", tmp_path, objective="mlm", **MICRO_PRETRAIN)
+
+
+@pytest.mark.parametrize("source", ["repeats", "copying"])
+def test_a_lesson_cannot_be_perturbed(source, tmp_path):
+    with pytest.raises(TiltError, match="perturb would lose"):
+        pretrain(source, tmp_path, perturb="shuffle", **MICRO_PRETRAIN)
+
+
+def test_a_snapshot_counts_the_steps_that_its_stages_have_had(tmp_path):
+    pretrain(Waiting, tmp_path, **MICRO_PRETRAIN | {"max_steps": 30, "keep_steps": [10]})
+    early = RunFolder(RunFolder(tmp_path).snapshot(10)).result().results
+    assert ([stage["steps"] for stage in early["stages"]], early["warnings"]) == ([10, 0], [])
+
+
+def test_muons_rate_falls_with_the_width():
+    for width, rate in ((32, 7e-3), (512, 3.5e-3)):
+        config = AutoConfig.for_model("gpt2", n_embd=width, n_head=2, n_layer=1, vocab_size=9)
+        optimizer = muon_optimizer(AutoModelForCausalLM.from_config(config))
+        assert {group["lr"] for group in optimizer.param_groups} == {rate}
+
+
+def test_only_random_weights_are_rescaled():
+    config = AutoConfig.for_model("mamba", hidden_size=16, num_hidden_layers=1)
+    usual, scaled = (
+        transplant(config, vocab_size=9, weights="random", **scale).backbone.layers[0].mixer
+        for scale in ({}, {"initializer_range": 2 * config.initializer_range})
+    )
+    assert torch.equal(scaled.A_log, usual.A_log)
+    assert torch.equal(scaled.in_proj.weight, 2 * usual.in_proj.weight)
 
 
 def test_muon_is_torchs_two_optimizers(tmp_path):
@@ -153,6 +183,8 @@ def test_warm_start_is_their_model_and_is_cached_pushed_and_pulled(tmp_path, hub
         warm_start(model, tokenizer, lessons="ada/lessons"),
     ):
         torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+    with pytest.raises(TiltError, match="cannot take max_steps"):
+        warm_start(config, tokenizer, lessons="ada/lessons", max_steps=99)
     config.activation_function = "relu"
     with pytest.raises(TiltError, match="another activation_function"):
         warm_start(config, tokenizer, lessons="ada/lessons")
@@ -183,7 +215,9 @@ def test_warm_start_is_their_model_and_is_cached_pushed_and_pulled(tmp_path, hub
             "Yes",
             "ahead at the same total compute too. Shuffling",
         ),
-        ([1.90, 1.91, 1.92], (2.0, 1.8, 1.8), "Yes", "scratch does as well when"),
+        ([1.90, 1.91, 1.92], (2.0, 1.8, 1.8), "Yes", "scratch does better when"),
+        ([1.90, 1.91, 1.92], (2.0, 2.0, 1.89), "Yes", "scratch does as well when"),
+        ([1.90, 1.91, 1.92], (2.41, 1.96, 2.0), "Yes", "loses 10% of the gain"),
         ([2.05, 2.06, 2.07], (2.0, 2.0, 2.0), "No", "gains nothing"),
         ([1.90, 2.00, 2.05], (2.0, 2.0, 2.0), "Cannot tell in this time", "within the noise"),
     ],
@@ -230,6 +264,7 @@ def test_the_command(tmp_path, monkeypatch, in_process, capsys):
 
     assert main(command) == 0
     said = capsys.readouterr()
+    assert "never learned the lesson" in (tmp_path / "out/verdict.txt").read_text()
     assert said.err.index("The plan for ./m") < said.err.index("runs to do")
     assert (
         len(

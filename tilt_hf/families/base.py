@@ -73,7 +73,9 @@ class Family(ABC):
         with torch.no_grad():
             for weight in model.parameters():
                 wanted = embeddings if id(weight) in tables else matrices
-                if wanted and weight.ndim > 1 and not weight.is_meta and weight.std() > 0:
+                if not wanted or weight.ndim < 2 or weight.is_meta:
+                    continue
+                if weight.mean().abs() < weight.std():  # not a fixed table, such as Mamba's decays
                     weight *= wanted / (
                         usual if usual and id(weight) not in tables else weight.std()
                     )

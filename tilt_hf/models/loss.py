@@ -85,6 +85,17 @@ def _pick(table: Tensor, columns: Tensor) -> Tensor:
     return table[torch.arange(len(columns), device=table.device), columns]
 
 
+def _subtract_targets(probabilities: Tensor, targets: Tensor, losses: Tensor) -> None:
+    """Half precision rounds away what a confident row lacks of 1, so the rest of it is summed."""
+    rows = torch.arange(len(targets), device=targets.device)
+    probabilities[rows, targets] -= 1
+    if probabilities.dtype != losses.dtype:
+        confident = losses < 1 if losses.is_cpu else slice(None)  # choosing would stall a GPU
+        own = rows[confident], targets[confident]
+        probabilities[own] = 0
+        probabilities[own] = -probabilities[confident].sum(1)
+
+
 def _accumulate(total: Tensor, part: Tensor) -> None:
     """A CPU converts all of `part` before it adds, so it is given a cache's worth at a time."""
     size = 2**17 if total.is_cpu else total.numel()
@@ -108,7 +119,7 @@ class _SummedLoss(torch.autograd.Function):
         with torch.autocast(hidden.device.type, enabled=False), fast_products():
             for rows, errors, losses in chunks.run(targets):
                 total += losses.sum()
-                errors[torch.arange(len(losses), device=errors.device), targets[rows]] -= 1
+                _subtract_targets(errors[: len(losses)], targets[rows], losses)
                 torch.mm(errors, chunks.weight, out=to_hidden[rows])
                 states = chunks.hidden[rows]
                 factors = (states.T, errors) if by_column else (errors.T, states)

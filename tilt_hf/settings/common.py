@@ -31,6 +31,7 @@ _LEADING = (
     "architecture",
     "train_size",
     "model_size",
+    "lora",
 )
 
 

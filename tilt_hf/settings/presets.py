@@ -58,13 +58,19 @@ SOURCE_RECIPES: dict[str, Values] = {
     "copying": {"vocab_size": 128, "max_steps": 1600, "batch_size": 5, "learning_rate": 1.5e-3}
     | {"lr_scheduler_type": "trapezoid", "warmup_steps": 0.03, "weight_decay": 0.0, "dropout": 0.0}
     | {"max_grad_norm": 1.0, "initializer_range": 0.04, "embedding_std": 0.07}
-    | {"validation_sentences": 100}
+    | {"validation_sentences": 100, "mixed_precision": "no"}
 }
+_TUNED_WIDTH = 128  # at which the warm start's recipes were chosen
 
 # A task that has no recipe for one of these presets takes that of the other.
 FALLBACKS = {"swift": "frugal"}
 
 ALTERNATIVES = (("max_steps", "num_train_epochs"), ("learning_rate", "learning_rates"))
+
+
+def width_factor(width: int) -> float:
+    """Wider layers add up more inputs, so a warm start's weights and rates shrink by this."""
+    return min(1.0, _TUNED_WIDTH / width) ** 0.5
 
 
 def layered(*layers: Values) -> Values:

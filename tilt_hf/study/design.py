@@ -140,10 +140,11 @@ class Design:
             return [SHUFFLED, RANDOM]
         settings = self.transfer_settings(encoder.name, target.name, {})
         task, kind = task_of(settings), ENCODERS.get(encoder.settings.get("encoder", ""))
+        is_split = any(other.frees_readout_of == target.name for other in self.described.values())
         return [
             control
             for control in CONTROLS.values()
-            if control.name in encoder.controls
+            if (control.name in encoder.controls or (is_split and control is RANDOM))
             and (task.trains or control.needs_checkpoint)
             and (settings.get("freeze_encoder", task.frozen) or not control.frozen)
             and (FINAL_NORM not in control.trainable or not kind or kind.has_final_norm)

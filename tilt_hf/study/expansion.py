@@ -49,11 +49,12 @@ def expand(design: Design, earlier: Plan | None) -> tuple[Plan, dict[str, Job]]:
         {run: job.needs for run, job in planner.jobs.items()},
         planner.inputs.versions,
         design.max_steps,
-        earlier.rule if earlier else CONJUNCTION,
+        earlier.rule if earlier and not design.seed_groups else CONJUNCTION,
         design.paired,
         design.seed_groups,
         _earlier_seeds(design, earlier),
         design.look,
+        earlier is not None and (earlier.pairing_changed or earlier.paired != design.paired),
     )
     return plan, planner.jobs
 

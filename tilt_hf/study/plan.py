@@ -129,6 +129,7 @@ class Plan:
     seed_groups: list[int] = field(default_factory=list)  # the counts at which claims are judged
     earlier_seeds: list[list[int]] = field(default_factory=list)  # before unplanned changes
     look: Look = field(default_factory=Look)
+    pairing_changed: bool = False  # after the study had started
 
     @property
     def seeds(self) -> list[int]:

@@ -89,7 +89,8 @@ class Study:
         while True:
             status = self._run_planned(executor, workers, quiet)
             later = [count for count in self._plan.seed_groups if count > len(self._plan.seeds)]
-            if not later or status[FAILED] or "inconclusive" not in self.verdicts().values():
+            is_unfinished = self._folder.pending(self._planned())  # a diverged run is finished
+            if not later or is_unfinished or "inconclusive" not in self.verdicts().values():
                 return status
             self._plan, self._jobs = self._expand(later[0], self._plan)
 

@@ -55,17 +55,19 @@ class PackedText(Task):
                 if s != "train"
             }
         lengths: dict[str, Ints] = {split: ids.lengths - 1 for split, ids in self.ids.items()}
+        used = {split: len(ids) for split, ids in self.ids.items()}
         if "train" in splits:
             self.stream = self.ids["train"].values[:most]
             require(
                 len(self.stream) >= (most or 0),
                 f"train_tokens is {most or 0:,}, but the training split has {len(self.stream):,}.",
             )
+            used["train"] = int(np.searchsorted(self.ids["train"].offsets, len(self.stream)))
             starts = np.arange(0, len(self.stream) - 1, self.context)
             lengths["train"] = np.minimum(self.context, len(self.stream) - starts)
         identity = documents.identity | {"tokenizer_sha256": tokenizer_digest(tokenizer)}
         super().__init__(tokenizer, identity, lengths)
-        fingerprints = {s: documents.fingerprints(s)[: len(ids)] for s, ids in self.ids.items()}
+        fingerprints = {s: documents.fingerprints(s)[:count] for s, count in used.items()}
         self.check_overlap(Splits({}, identity, fingerprints, documents.held_out_files), run)
 
     @property
@@ -166,7 +168,13 @@ class ScoredText(PackedText):
 
     @classmethod
     def load(cls, settings: TransferSettings, family: Family, tokenizer: Any) -> Self:
-        documents = Documents(text_source(settings), as_test=True)
+        source = text_source(settings)
+        if source.hub:
+            note(
+                f"This scores the split {source.hub.split} of {source.name}. For another split, "
+                "download it and give its file."
+            )
+        documents = Documents(source, as_test=True)
         return cls(documents, _held_out(documents), tokenizer, family, settings)
 
 

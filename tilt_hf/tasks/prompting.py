@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from tilt_hf.data.documents.subwords import plain_ids
-from tilt_hf.data.files.labelled import TableOptions, class_names, splits_to_train
+from tilt_hf.data.files.labelled import TableOptions, class_names, splits_to_prompt
 from tilt_hf.errors import require
 from tilt_hf.families import Family
 from tilt_hf.settings.transferring import TransferSettings
@@ -20,8 +20,9 @@ class Prompting(Scoring):
     """The shots are the first training examples, and are the same for every question."""
 
     def __init__(self, settings: TransferSettings, family: Family, tokenizer: Any) -> None:
-        splits, notes = splits_to_train(str(settings.data), TableOptions.of(settings))
-        train, shots = splits.examples["train"], settings.shots or 0
+        shots = settings.shots or 0
+        splits, notes = splits_to_prompt(str(settings.data), TableOptions.of(settings), shots)
+        train = splits.examples["train"]
         require(shots <= len(train), f"shots is {shots:,}, but there are {len(train):,} examples.")
         self.classes = class_names(
             str(settings.data), [r for rows in splits.examples.values() for r in rows]

@@ -29,6 +29,7 @@ from tilt_hf.training.pretrain.validation import SourceValidation
 from tilt_hf.training.transfer.start import load_task, starting_point
 
 Settings = TypeVar("Settings", bound=RunSettings)
+_SCORE_SETTINGS = ("tokenizer", "pack_length", "shots", "num_examples", "num_documents")
 SCORES = {"lm": LM_SCORE.name} | {
     t.name: t.name for t in TASKS.values() if not t.trains and t is not LM_SCORE
 }
@@ -57,6 +58,8 @@ def evaluate_run(
     run, a `transformers` folder or a Hub id. `settings` are then `tokenizer`, `pack_length`,
     `shots`, `num_examples` or `num_documents`.
     """
+    for name in settings.keys() - set(_SCORE_SETTINGS):
+        raise unknown_name("setting of a score", name, _SCORE_SETTINGS)
     folder = RunFolder(locate(os.fspath(run), revision))
     columns = {"text_column": text_column, "label_column": label_column, "encoding": encoding}
     own = folder.result().results["settings"].get("task") if folder.is_finished else None

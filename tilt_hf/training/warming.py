@@ -17,7 +17,7 @@ from tilt_hf.hub.pull import locate
 from tilt_hf.hub.push_model import push_to_hub
 from tilt_hf.runs import RunFolder
 from tilt_hf.settings.common import MACHINE
-from tilt_hf.settings.presets import SOURCE_RECIPES, Values
+from tilt_hf.settings.presets import SOURCE_RECIPES, Values, width_factor
 from tilt_hf.storage import cache_folder, value_digest
 from tilt_hf.synthetic.registry import get_language
 from tilt_hf.tasks.retrieval import copy_losses, repeated_rows
@@ -29,7 +29,6 @@ from tilt_hf.training.pretrain.run import pretrain
 
 LESSONS = "copying"
 NEW_EMBEDDING_STD = 0.14  # of the random part of a new embedding
-_TUNED_WIDTH = 128  # at which the recipes were chosen
 _NOT_THE_BODY = (
     "vocab_size",
     "_name_or_path",
@@ -40,13 +39,8 @@ _NOT_THE_BODY = (
 )
 
 
-def width_factor(config: Any) -> float:
-    """Wider layers add up more inputs, so their weights and their rates are this much smaller."""
-    return min(1.0, _TUNED_WIDTH / config.hidden_size) ** 0.5
-
-
 def lesson_settings(config: Any) -> Values:
-    recipe, factor = SOURCE_RECIPES[LESSONS], width_factor(config)
+    recipe, factor = SOURCE_RECIPES[LESSONS], width_factor(config.hidden_size)
     return {
         name: round(recipe[name] * factor, 6)
         for name in ("learning_rate", "initializer_range", "embedding_std")
@@ -75,6 +69,10 @@ def warm_start(
         push_to: A Hub id to publish the lessons under, for `lessons` on another machine.
         settings: Those of `pretrain`, such as `max_steps` or `quiet`.
     """
+    require(
+        not (lessons and settings.keys() - MACHINE),
+        f"These lessons are finished, so they cannot take {', '.join(settings)}.",
+    )
     if isinstance(model, str | os.PathLike):
         model = Checkpoint.open(os.fspath(model), weights=False).config
     config = copy.deepcopy(
@@ -104,7 +102,7 @@ def warm_start(
         push_to_hub(folder, push_to)
     embeddings: Values = {
         "embedding_init": "source",
-        "embedding_std": NEW_EMBEDDING_STD * width_factor(config),
+        "embedding_std": NEW_EMBEDDING_STD * width_factor(config.hidden_size),
     }
     warm = transplant(taught, vocab_size=config.vocab_size, seed=seed, **embeddings)
     with seeded(seed, "warm start"):
@@ -122,7 +120,8 @@ def _body_of(config: Any) -> Values:
 
 def _cached_lessons(config: Any, seed: int, settings: Values) -> Path:
     settings = lesson_settings(config) | settings | {"seed": seed}
-    recipe = SOURCE_RECIPES[LESSONS] | {k: v for k, v in settings.items() if k not in MACHINE}
+    neutral = MACHINE - {"mixed_precision"}
+    recipe = SOURCE_RECIPES[LESSONS] | {k: v for k, v in settings.items() if k not in neutral}
     rows = get_language(LESSONS, vocab_size=recipe["vocab_size"]).full_identity()
     home = cache_folder("lessons", value_digest([_body_of(config), recipe, rows])[:32])
     with FileLock(home / ".lock"):

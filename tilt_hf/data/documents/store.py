@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -28,6 +29,13 @@ Document = tuple[str, str]  # where it is, and its text
 _UNDIVIDED = "all"
 _HELD_OUT, _MOST_HELD_OUT = 0.1, 1000  # a share of the documents, for validation and again for test
 _STREAMED = 100_000  # documents of a Hub dataset, unless `num_documents` says
+_SPLIT_NAMES = {
+    "train": {"train", "training", "trainset"},
+    "validation": {"valid", "validation", "validset", "dev", "devset"},
+    "test": {"test", "testset"},
+}
+_ANY_SPLIT = "|".join(sorted(set().union(*_SPLIT_NAMES.values()), key=len, reverse=True))
+_PROSE, _SCRIPTS = (*TABLES, ".txt", ".json", ".raw", ".tokens", ""), (".py", ".sh", ".ipynb")
 _CODE = (
     __file__,
     *(str(Path(__file__).parents[1] / f"files/{n}.py") for n in ("tables", "csv_tables")),
@@ -64,14 +72,14 @@ class TextSource:
             return cls(
                 label(path), {s: files[s] for s in SPLITS if s in files}, column, encoding, limit
             )
-        read, skipped = files_in(path, with_held_out=True)
-        names = [
-            listed(file.relative_to(path).as_posix() for file in part) for part in (read, skipped)
-        ]
-        note(f"Read in {label(path)}: {names[0]}." + f" Not read: {names[1]}." * bool(skipped))
-        return cls(
-            label(path), {_UNDIVIDED: read}, column, encoding, limit, whole_files=len(read) > 1
-        )
+        folders = _split_folders(path)
+        if folders:
+            note_unread(path, {split: [folder] for split, folder in folders.items()})
+        files = {s: _files_to_read(f) for s, f in (folders or {_UNDIVIDED: path}).items()}
+        whole_files = any(len(paths) > 1 for paths in files.values())
+        if not all(map(is_table, chain.from_iterable(files.values()))):
+            note(f"Each {'text file' if whole_files else 'line'} of {label(path)} is a document.")
+        return cls(label(path), files, column, encoding, limit, whole_files)
 
     def request(self) -> list[Any]:
         """All that decides its documents, but for the commit of a Hub dataset."""
@@ -91,9 +99,9 @@ class TextSource:
             found = ((f"{self.name}, row {n}", t) for n, t in enumerate(self.hub.documents(), 1))
         for count, document in enumerate(one for one in found if one[1].strip()):
             if count == self.limit and split in ("train", _UNDIVIDED):
+                which = "training documents" if split == "train" else "documents"
                 note(
-                    f"Only the first {count:,} documents of {self.name} are read: see "
-                    "num_documents."
+                    f"Only the first {count:,} {which} of {self.name} are read: see num_documents."
                 )
                 return
             yield document
@@ -109,16 +117,43 @@ class TextSource:
             yield from ((f"{path.name}, line {n}", line) for n, line in lines(path, self.encoding))
 
 
+def _files_to_read(folder: Path) -> list[Path]:
+    read, skipped = files_in(folder, with_held_out=True)
+    names = [listed(f.relative_to(folder).as_posix() for f in part) for part in (read, skipped)]
+    note(f"Read in {label(folder)}: {names[0]}." + f" Not read: {names[1]}." * bool(skipped))
+    return read
+
+
+def _visible(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if not path.name.startswith(".")]
+
+
+def _splits_named(path: Path) -> set[str]:
+    words = set(re.findall("[a-z]+", path.name.lower()))
+    return {split for split, names in _SPLIT_NAMES.items() if words & names}
+
+
+def _split_folders(folder: Path) -> dict[str, Path]:
+    """Its subfolders by split, if it has several and each is named after a split of its own."""
+    inner = [path for path in _visible(folder) if path.is_dir()]
+    found = {s: path for s in SPLITS for path in inner if path.name.lower() in _SPLIT_NAMES[s]}
+    return found if len(found) == len(inner) > 1 else {}
+
+
 def _has_splits(folder: Path) -> bool:
     """Whether its files are named after splits, and are not documents such as `test_io.py`."""
-    files = [path for path in folder.iterdir() if path.is_file() and not path.name.startswith(".")]
-    kinds = (*TABLES, ".txt", ".json", ".raw", ".tokens", "")
-    stems = (re.split(r"[\W_]+", path.name.lower()) for path in files if suffix(path) in kinds)
+    files = [path for path in _visible(folder) if path.is_file()]
+    data = [p for p in files if suffix(p) not in _SCRIPTS and "requirements" not in p.name.lower()]
+    if set().union(*map(_splits_named, data)) == set(SPLITS):
+        shapes = Counter(re.sub(_ANY_SPLIT, "", p.name.lower()) for p in data if _splits_named(p))
+        if max(shapes.values()) >= len(SPLITS):  # such as train.en, valid.en and test.en
+            return True
+    prose = [path for path in data if suffix(path) in _PROSE]
+    is_joined = any("train" in path.name.lower() for path in prose)  # such as ptbtrain and ptbtest
     named = [
-        words
-        for words in stems
-        if "requirements" not in words
-        and any(re.fullmatch(r"\w*(train|test)|train\w*|valid\w*|dev", w) for w in words)
+        path
+        for path in prose
+        if _splits_named(path) or (is_joined and re.search(f"({_ANY_SPLIT})\\b", path.name.lower()))
     ]
     return 3 * len(named) > len(files)
 

@@ -81,7 +81,7 @@ def tokenizer_digest(tokenizer: Any) -> str:
 def tokenized(documents: Documents, split: str, tokenizer: Any, most: int | None = None) -> Ragged:
     """Each document after the start token. In training it has the end token too, if that differs.
 
-    With `most`, it stops at the document that brings it to so many tokens.
+    With `most`, it stops after the batch of documents that brings it to so many tokens.
     """
     start, end = start_id(tokenizer), tokenizer.eos_token_id
     ending = [end] if split == "train" and end not in (None, start) else []

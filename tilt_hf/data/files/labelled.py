@@ -112,6 +112,18 @@ def splits_to_train(data: str, table: TableOptions) -> tuple[Splits[Labelled], l
     return splits, notes
 
 
+def splits_to_prompt(
+    data: str, table: TableOptions, shots: int
+) -> tuple[Splits[Labelled], list[str]]:
+    """Nothing trains, so all the rows of a single file but its first `shots` are test data."""
+    if is_task(data) or (path := existing(data, NILM_TASKS)).is_dir():
+        return splits_to_train(data, table)
+    reader = labelled_reader(table, definition_of(data))
+    rows = reader.read_all([path])
+    require(shots < len(rows), f"shots is {shots:,}, but {path} has only {len(rows):,} examples.")
+    return reader.to_splits(label(path), {"train": rows[:shots], "test": rows[shots:]}, [path]), []
+
+
 def chosen_input(data: str, table: TableOptions) -> str | None:
     """`input_column`, unless the same would be read without it."""
     if table.input_column is None or is_task(data):

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 ALPHA, _POWER = 0.05, 0.8
 MOST_SEEDS = 1000
@@ -69,9 +69,9 @@ class Difference:
         now = min(len(self.first), len(self.second))
         seeds, (low, high), df = seeds or now, self.interval, float(self._against(0).df)
         error = (high - low) / 2 / stats.t.ppf(1 - ALPHA / 2, df) * math.sqrt(now / seeds)
-        return float(
-            stats.t.ppf([1 - level / 2, _POWER], df * (seeds - 1) / (now - 1)).sum() * error
-        )
+        df *= (seeds - 1) / (now - 1)
+        noncentrality = special.nctdtrinc(df, 1 - _POWER, stats.t.ppf(1 - level / 2, df))
+        return float(noncentrality * error)
 
     def seeds_to_find(self, gap: float, level: float) -> int | None:
         """None if no number up to `MOST_SEEDS` would do."""

@@ -86,7 +86,7 @@ def judge(scores: Scores) -> list[Verdict]:
     for claim in plan.claims:
         for look in looks:
             evidence = compare_all(look, claim.comparisons)
-            if plan.rule != HOLM or plan.seed_groups:
+            if plan.rule != HOLM:
                 evidence = conjunction_corrected(evidence, claim.join, len(plan.seed_groups) or 1)
             if (verdict := Verdict(claim, evidence)).outcome in (SUPPORTED, CONTRADICTED):
                 break

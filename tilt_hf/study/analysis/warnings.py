@@ -9,6 +9,7 @@ from tilt_hf.notes import listed
 from tilt_hf.runs import Results
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.plan import Arm
+from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 
 
 def _source(run: Results) -> Any:
@@ -28,15 +29,15 @@ def _at_chance(scores: Scores, arm: Arm) -> bool:
     """On validation, and at the largest size of a curve."""
     runs = scores.results(arm._replace(size=scores.plan.targets[arm.target].points[-1]))
 
-    def stayed(metrics: Results) -> bool:
+    def stayed(run: Results) -> bool:
+        metrics, task = run["metrics"], NILM_TASKS.get(run["data"]["name"])
         if "chance_accuracy" in metrics:
             return bool(metrics["validation_accuracy"] < 1.2 * metrics["chance_accuracy"])
-        return bool(
-            metrics.get("validation_accuracy_low", 1)
-            <= metrics.get("validation_majority_accuracy", 0)
-        )
+        # An older record lacks the majority's share.
+        chance = metrics.get("validation_majority_accuracy", 1 / len(task.classes) if task else 0)
+        return bool(metrics.get("validation_accuracy_low", 1) <= chance)
 
-    return bool(runs) and all(stayed(run["metrics"]) for run in runs)
+    return bool(runs) and all(map(stayed, runs))
 
 
 def _at_the_edge(scores: Scores, arm: Arm) -> bool:

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
+from tilt_hf.settings.controls import SCRATCH
 from tilt_hf.study.design import BODY
 from tilt_hf.study.plan import Job
 from tilt_hf.synthetic.nilm.registry import is_task
 
 _TRAINING = ("task", "objective", "batch_size", "freeze_encoder", "optimizer")
-_COSTLY = (*BODY, *_TRAINING, "vocab_size", "pack_length", "tokenizer")
-_LARGE = ("source", "lengths", "max_length", "lora", "mixed_precision", "trainable")
+_SIZES = ("vocab_size", "pack_length", "tokenizer", "lengths", "max_length")
+_COSTLY = (*BODY, *_TRAINING, *_SIZES, "lora", "mixed_precision")
+_LARGE = ("source", "trainable", "gradient_accumulation_steps")
 _MARGIN, _CONTEXT_BYTES = 1.5, 1e9  # for another seed's longest batch, and for CUDA itself
 
 
@@ -18,7 +20,7 @@ def kind_of(job: Job, jobs: Mapping[str, Job]) -> str:
     own = [settings.get(name) for name in _COSTLY]
     data = "NILM" if is_task(settings.get("data") or "") else settings.get("data")
     start = kind_of(jobs[job.needs], jobs) if job.needs else settings.get("model")
-    return repr([job.kind, own, data, start, settings.get("control") == "scratch"])
+    return repr([job.kind, own, data, start, settings.get("control") == SCRATCH.name])
 
 
 def release_card() -> float:

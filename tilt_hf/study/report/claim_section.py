@@ -48,38 +48,45 @@ def _undecided(verdict: Verdict) -> Iterator[tuple[Evidence, float]]:
             yield one, ALPHA / (one.correction or len(verdict.evidence))
 
 
-def seeds_to_settle(verdict: Verdict) -> float:
-    """The soonest that enough comparisons fall on one side, if each keeps the gap it has now."""
+def remedy(verdict: Verdict) -> str:
+    """What an inconclusive claim would take, if each comparison keeps the gap that it has now."""
     counts = [
-        (one.direction, one.deciding.seeds_to_find(one.distance, level) or math.inf)
+        (one.direction, one.deciding.seeds_to_find(one.distance, level))
         for one, level in _undecided(verdict)
         if one.deciding
     ]
-    total, soonest = len(verdict.evidence), math.inf
-    for side, wanted in ((SUPPORTED, verdict.needed), (CONTRADICTED, total - verdict.needed + 1)):
-        own = sorted([0] * verdict.count(side) + [count for way, count in counts if way == side])
-        soonest = min([soonest, *own[wanted - 1 : wanted]])
-    return soonest
+    ways = []
+    for side, verb, wanted in (
+        (SUPPORTED, "support", verdict.needed),
+        (CONTRADICTED, "contradict", len(verdict.evidence) - verdict.needed + 1),
+    ):
+        own = sorted([0] * verdict.count(side) + [n for way, n in counts if way == side and n])
+        ways += [(seeds, verb) for seeds in own[wanted - 1 : wanted]]
+    if ways:
+        return "about {} seeds to {} it".format(*min(ways))
+    return "the missing runs" if verdict.count(NOT_RUN) else f"over {MOST_SEEDS:,} seeds"
 
 
 def what_it_would_take(verdict: Verdict) -> str:
-    """The gap that an inconclusive claim could have seen, and the seeds that would settle it."""
-    gaps = [
-        (one.difference.detectable(level), one.comparison.metric)
-        for one, level in _undecided(verdict)
-        if one.difference
-    ]
-    if not gaps:
+    """The gap that enough of an inconclusive claim's comparisons could see, and its remedy."""
+    undecided = list(_undecided(verdict))
+    if not undecided:
         return ""
-    (gap, metric), soonest = max(gaps), seeds_to_settle(verdict)
-    seeds = (
-        f"about {soonest} seeds would settle it"
-        if soonest < math.inf
-        else f"{MOST_SEEDS:,} seeds would not settle it"
+    metric = METRICS[undecided[0][0].comparison.metric]
+    gaps = sorted(
+        one.difference.detectable(level)
+        for one, level in undecided
+        if one.difference and one.comparison.metric == metric.name
+    )
+    gap = max(gaps[: verdict.needed - verdict.count(SUPPORTED)], default=math.inf)
+    seen = (
+        "It had too few seeds to be likely to see any gap"
+        if gap >= (1 if metric.is_share else math.inf)
+        else f"It could have seen a gap of {number(gap, metric.name)}"
     )
     return (
-        f" It could have seen a gap of {number(gap, metric)} in {METRICS[metric].label}. If the "
-        f"gaps seen so far are the true ones, {seeds}."
+        f" {seen} in {metric.label}. If the gaps seen so far are the true ones, it would take "
+        f"{remedy(verdict)}."
     )
 
 

@@ -35,7 +35,8 @@ _METHOD = (
     "is tested on logarithms. No interval is corrected. A comparison with a failed or unfinished "
     "run decides nothing.",
     "A swept setting takes, for each arm, the value with the best mean on validation. The area "
-    "under a learning curve is the mean accuracy over the logarithm of the training size.",
+    "under a learning curve is the mean accuracy over the logarithm of the training size. With "
+    "one size, it is the accuracy.",
 )
 
 
@@ -59,7 +60,7 @@ def content(
     test = (
         "The study pairs its arms by seed." if plan.paired else "Arms are compared by Welch's test."
     )
-    rule = _RULES[CONJUNCTION if plan.seed_groups else plan.rule]
+    rule = _RULES[plan.rule]
     if groups := plan.seed_groups:
         rule += (
             f" They were to be judged at {', '.join(map(str, groups))} seeds, so each p-value is "
@@ -80,13 +81,15 @@ def _progress(scores: Scores) -> Iterator[Block]:
     if plan.max_steps:
         text += f" This is a trial: every run was set to {plan.max_steps:,} steps."
     yield Text(text, is_warning=counts[DONE] < len(plan.needs) or bool(plan.max_steps))
-    if plan.earlier_seeds and plan.claims:
+    changes = []
+    if plan.pairing_changed:
+        changes.append("The pairing by seed was changed after the study had started.")
+    if plan.earlier_seeds:
         sizes = " and then ".join(str(len(seeds)) for seeds in (*plan.earlier_seeds, plan.seeds))
-        yield Text(
-            f"The seeds were changed after the study had started: it had {sizes}. If results had "
-            "been seen by then, false verdicts are likelier than 5%.",
-            is_warning=True,
-        )
+        changes.append(f"The seeds were changed after the study had started: it had {sizes}.")
+    if changes and plan.claims:
+        risk = "If results had been seen by then, false verdicts are likelier than 5%."
+        yield Text(" ".join([*changes, risk]), is_warning=True)
     if scores.reasons:
         rows = [list(failure) for failure in scores.reasons.items()][:_LISTED_FAILURES]
         caption = f"Failed runs ({len(rows):,} of {len(scores.reasons):,})."

@@ -23,7 +23,9 @@ def findings(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
     blocks = [*_claims(verdicts), *_leaders(scores)]
     for name, target in scores.plan.targets.items():
         if target.frees_readout_of and (gains := list(split_gains(scores, name))):
-            blocks += _split(gains, scores.plan.look)
+            arms = scores.arms(target.frees_readout_of)
+            sources = sum(not arm.is_control and not arm.step for arm in arms)
+            blocks += _split(gains, sources, scores.plan.look)
     return iter([Heading("Findings"), *blocks] if blocks else [])
 
 
@@ -69,16 +71,34 @@ def _shown(values: list[float], metric: str) -> str:
     )
 
 
-def _split(gains: list[Gain], look: Look) -> list[Block]:
-    target, metric = gains[0].arm.target, gains[0].metric
+def _structure(gains: list[Gain], sources: int) -> str:
+    """`sources` counts those that are not split too, once for each encoder."""
     best = max(gains, key=lambda gain: fmean(gain.parts["structure"]))
+    structure, metric = best.parts["structure"], best.metric
     said = (
-        f"On {target}, the most structure comes from {best.arm.source} ({best.arm.encoder}): "
-        f"{_shown(best.parts['structure'], metric)} of its gain of {_shown(best.total, metric)} "
-        "over random weights."
+        f"On {best.arm.target}, structure makes up {_shown(structure, metric)} of the gain of "
+        f"{best.arm.source} ({best.arm.encoder}) over random weights, which is "
+        f"{_shown(best.total, metric)}."
     )
+    half = half_interval(structure)
+    if half is None:
+        said += " One seed cannot tell that from noise."
+    elif fmean(structure) <= half:
+        said += " That is not clearly above zero."
+    if len(gains) > 1:
+        said += f" It is the largest mean of the {len(gains)} below."
+    if len(gains) < sources:
+        said += (
+            f" The split covers {len(gains)} of {sources} pretrained arms: the others are not in "
+            "shuffle, or lack runs."
+        )
+    return said
+
+
+def _split(gains: list[Gain], sources: int, look: Look) -> list[Block]:
+    target, metric = gains[0].arm.target, gains[0].metric
     caption = (
-        f"{target}: each source's gain over random weights, with 95% intervals over the seeds. The "
+        f"{target}: gains over random weights, with 95% intervals over the seeds. The "
         "readout is what goes once every arm may train its last layer, the scale is what survives "
         "shuffling, and the structure is what does not."
     )
@@ -93,7 +113,7 @@ def _split(gains: list[Gain], look: Look) -> list[Block]:
     ]
     name, header = f"{target} gains", ["encoder", "source", "seeds", "gain", *PARTS]
     return [
-        Text(said),
+        Text(_structure(gains, sources)),
         Picture(name, caption, gain_figure(gains, look)),
         Table(name, f"{target}: the same in numbers.", header, rows, 2),
     ]

@@ -213,14 +213,15 @@ class TargetReport:
         yield Table(f"{self.name} tokens", caption, header, rows, labels=2)
 
     def _saving(self, arm: Arm, metric: str) -> str:
-        """From Welch's interval for the difference of the logarithms."""
+        """From the interval for the difference of the logarithms."""
         samples = [self.scores.sample(one, metric) for one in (arm, Arm(SCRATCH.name, *arm[1:4]))]
         is_whole = all(s.runs and not (s.failed or s.left or s.unscored) for s in samples)
         if arm.source == SCRATCH.name or not is_whole:
             return ""
         own, scratch = ([math.log(tokens) for tokens in s.units.values()] for s in samples)
         text = f"{-math.expm1(fmean(own) - fmean(scratch)):.0%}"
-        if difference := Difference.welch(own, scratch):
+        is_paired = self.scores.plan.paired or arm.is_one_checkpoint
+        if difference := (Difference.paired if is_paired else Difference.welch)(own, scratch):
             high, low = (-math.expm1(bound) for bound in difference.interval)
             text += f" ({low:.0%} to {high:.0%})"
         return text

@@ -10,7 +10,7 @@ from typing import Any
 from tilt_hf.errors import TiltError, checked_number, require
 from tilt_hf.families import family_of
 from tilt_hf.settings.identity import differences
-from tilt_hf.settings.presets import Values
+from tilt_hf.settings.presets import Values, width_factor
 from tilt_hf.settings.transferring import BPE
 from tilt_hf.storage import read_versioned, write_json, write_text, writing_to
 from tilt_hf.study.analysis.scores import Scores
@@ -35,7 +35,7 @@ from tilt_hf.study.warm_start.verdict import (
 )
 from tilt_hf.tasks.retrieval import RUN
 from tilt_hf.training.bodies.loading import Checkpoint
-from tilt_hf.training.warming import LESSONS, NEW_EMBEDDING_STD, lesson_settings, width_factor
+from tilt_hf.training.warming import LESSONS, NEW_EMBEDDING_STD, lesson_settings
 
 FORMAT_VERSION = 1
 _PLAN, _TUNING_SEED, _PACK_LENGTH = "plan.json", 100, 256
@@ -107,7 +107,7 @@ def try_warm_start(
     text |= {"max_steps": budget.steps, "eval_steps": budget.steps, "num_examples": budget.held_out}
     text |= {"train_tokens": budget.tokens} if budget.tokens < budget.all_tokens else {}
 
-    chosen = _tune(folder / "tuning", lessons, text, width_factor(config), workers)
+    chosen = _tune(folder / "tuning", lessons, text, width_factor(config.hidden_size), workers)
     _say("\n".join(f"Chosen for {arm}: {json.dumps(values)}" for arm, values in chosen.items()))
     per_step = ROWS * text["pack_length"]
     longer = budget.steps + _extra_steps(folder / "tuning", per_step)
@@ -272,6 +272,9 @@ def _conclude(study: Study, folder: Path, budget: Budget, per_step: int) -> str:
             f"\nThis holds for {budget.tokens:,} of your {budget.all_tokens:,} tokens. With more "
             "text the gap may change."
         )
+    made = (record.get("results", {}) for record in runs.archive().values())
+    warnings = (said for run in made if "stages" in run for said in run["warnings"])
+    verdict += "".join(f"\nWarning: {said}" for said in dict.fromkeys(warnings))
     arm = next(name for name, names in ARMS.items() if names == (best["source"], best["encoder"]))
     write_json(
         folder / "verdict.json", {"format_version": FORMAT_VERSION} | facts | {"best_arm": arm}

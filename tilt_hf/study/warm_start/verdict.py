@@ -23,7 +23,7 @@ ARMS = {
 }
 MORE_TEXT = "more text"  # the target of the last arm
 UNDECIDED = "Cannot tell in this time"
-_SHORT_RUN = 900  # steps. In results/warm_start it loses at 245, and wins at 977
+_SHORT_RUN = 900  # steps. In results/warm_start it loses at 245, and wins at 980
 _NEGLIGIBLE = 0.0025  # of scratch's bits per byte
 _LOOKS = ((COLOURS[0], "-"), ("#000000", "-"), (COLOURS[1], ":"), ("#8C8C8C", "--"))
 
@@ -52,15 +52,11 @@ def judge_warm_start(table: pd.DataFrame, cut_at: int | None = None) -> tuple[st
 
     def against(arm: str) -> str:
         _, low, high = facts[arm].get("difference", (0, -np.inf, np.inf))
-        return (
-            "better"
-            if high < 0
-            else "no better"
-            if low > -_NEGLIGIBLE * fmean(scores[arm])
-            else "unclear"
-        )
+        if high < 0 or low > 0:
+            return "better" if high < 0 else "worse"
+        return "no better" if low > -_NEGLIGIBLE * fmean(scores[arm]) else "unclear"
 
-    answer = {"better": "Yes", "no better": "No", "unclear": UNDECIDED}[against("scratch")]
+    answer = {"better": "Yes", "unclear": UNDECIDED}.get(against("scratch"), "No")
     said = {
         "Yes": "Yes: on this text the warm start beats a tuned model from scratch.",
         "No": "No: on this text the warm start gains nothing worth having over a tuned model from "
@@ -78,10 +74,15 @@ def judge_warm_start(table: pd.DataFrame, cut_at: int | None = None) -> tuple[st
         said += {
             "better": " It is ahead at the same total compute too.",
             "no better": " But scratch does as well when it trains for the same total compute.",
+            "worse": " But scratch does better when it trains for the same total compute.",
             "unclear": " At the same total compute, the gap is within the noise.",
         }[against("scratch, same compute")]
+        warm, scratch, shuffled = (fmean(scores[a]) for a in ("warm start", "scratch", "shuffled"))
+        lost = min(1, (shuffled - warm) / (scratch - warm))
         said += {
-            "better": " Shuffling the body loses it, so the gain is what the lessons taught.",
+            "better": f" Shuffling the body loses {lost:.0%} of the gain, so that much is what the "
+            "lessons taught.",
+            "worse": " A shuffled body does better, so the gain is the scale of the weights.",
             "no better": " A shuffled body does as well, so the gain is the scale of the weights.",
             "unclear": " Whether it needs more than the scale of the weights is unclear.",
         }[against("shuffled")]

@@ -99,11 +99,8 @@ def transplant(
     vocabulary = {"vocab_size": vocab_size} if tokenizer is None else vocabulary_of(tokenizer)
     vocabulary = family.vocabulary(vocabulary, keep_embeddings, task_class)
     with seeded(seed, "transplanted weights"):
-        if initializer_range is not None and hasattr(old, "initializer_range"):
-            config["initializer_range"] = initializer_range
         new = family.build(task_class, **vocabulary | config)
-        rescaled = None if "initializer_range" in config else initializer_range
-        family.rescale(new, rescaled, embedding_std)
+        family.rescale(new, initializer_range, embedding_std)
     if weights != "random":
         base = model.base_model
         try:

@@ -29,7 +29,9 @@ from tilt_hf.training.devices import usable_gpus
 # Below this width, converting to bf16 costs a CPU more than the faster products save.
 _NARROWEST_CPU_BF16 = 128
 _SMALLER_MODEL = "Lower hidden_size, num_hidden_layers or vocab_size"
-_SMALLER_BATCH = "Raise gradient_accumulation_steps, which changes no result, or lower batch_size"
+_SMALLER_BATCH = (
+    "Raise gradient_accumulation_steps, which keeps the same batches, or lower batch_size"
+)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _STATES = 6  # a layer keeps at least so many vectors of each token for the backward pass
 
@@ -130,7 +132,8 @@ def check_fits(settings: RunSettings, build: Callable[[], Any], tokens: float) -
     processes = process_count()
     batch = settings.batch_size // (processes * settings.gradient_accumulation_steps) * tokens
     states = 2 * _STATES * batch * config.hidden_size * config.num_hidden_layers  # at 2 bytes
-    has_few_moments = processes > 1 or getattr(settings, "freeze_encoder", False)
+    trains_little = any(getattr(settings, name, False) for name in ("freeze_encoder", "lora"))
+    has_few_moments = processes > 1 or trains_little
     model_need = weights if has_few_moments else 4 * weights  # with gradients and two moments
     memory = _memory(settings)
     require(

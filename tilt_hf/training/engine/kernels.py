@@ -34,8 +34,9 @@ _BLOCK, _LENGTHS = 64, range(128, 513)  # queries at a time. Longer rows would k
 def prepare_process() -> None:
     """Bound torch's caches of kernels, and keep freed memory for the next step.
 
-    Those caches grow by about 1 GB when shapes vary. And glibc hands large blocks back to the
-    system, so each step would take a page fault for every 4 kB of its activations.
+    Those caches grow by about 1 GB when shapes vary, and read their bounds at the first product.
+    And glibc hands large blocks back to the system, so each step would take a page fault for every
+    4 kB of its activations.
     """
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, "256")

@@ -24,7 +24,6 @@ from tilt_hf.storage import write_text
 from tilt_hf.synthetic.registry import mixed_parts
 from tilt_hf.training.bodies.loading import quiet_transformers
 from tilt_hf.training.engine.hardware import process_count, uses_cpu
-from tilt_hf.training.engine.kernels import prepare_process
 
 # Those that both `accelerate` and `Trainer` support. Each is named after its package.
 _TRACKERS = (
@@ -111,7 +110,6 @@ def lock_run(
     `names` are the public names of the settings that may be paths. Those that are get recorded in
     full, so that they work from any folder.
     """
-    prepare_process()
     # Like `TrainingArguments`, start afresh: the last run may have had another device or precision.
     AcceleratorState._reset_state(reset_partial_state=process_count() == 1)
     PartialState(cpu=uses_cpu(settings))

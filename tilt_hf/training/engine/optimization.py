@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from tilt_hf.settings.common import RunSettings
+from tilt_hf.settings.presets import width_factor
 
-_DECAYING = 0.4  # the share of a trapezoid in which the rate falls
+DECAYING = 0.4  # the share of a trapezoid in which the rate falls
 
 
 class Muon(torch.optim.Optimizer):
@@ -45,12 +46,15 @@ def build_optimizer(model: torch.nn.Module, settings: RunSettings) -> torch.opti
 
 
 def muon_optimizer(
-    model: torch.nn.Module, learning_rate: float = 7e-3, weight_decay: float = 0.1
+    model: Any, learning_rate: float | None = None, weight_decay: float = 0.1
 ) -> torch.optim.Optimizer:
     """Muon for the body's matrices and AdamW for the rest, for `Trainer(optimizers=(this, None))`.
 
-    Its `learning_rate` takes the place of the one in `TrainingArguments`.
+    Its `learning_rate` takes the place of the one in `TrainingArguments`. It is 7e-3 by default,
+    and lower for a model that is wider than 128.
     """
+    if learning_rate is None:
+        learning_rate = 7e-3 * width_factor(model.config.hidden_size)
     return _optimizer(model, learning_rate, weight_decay, True, betas=(0.9, 0.98), eps=1e-9)
 
 
@@ -105,7 +109,7 @@ class Schedule:
         if self.kind == "noam":
             return math.sqrt(max(self.warmup, 1) / (done + 1))
         if self.kind == "trapezoid":
-            return min(1, max(0, self.steps - done) / (_DECAYING * self.steps))
+            return min(1, max(0, self.steps - done) / (DECAYING * self.steps))
         progress = min(1, (done - self.warmup) / max(1, self.steps - self.warmup))
         if self.kind == "cosine":
             return (1 + math.cos(math.pi * progress)) / 2

@@ -12,9 +12,9 @@ from tilt_hf.synthetic.curriculum import Curriculum
 from tilt_hf.synthetic.language import Span
 from tilt_hf.tasks.task import evaluating
 from tilt_hf.tokens import IGNORE
-from tilt_hf.training.engine.optimization import Schedule
+from tilt_hf.training.engine.optimization import DECAYING, Schedule
 
-_WAITS_AT = 0.6  # of a stage's steps, where a trapezoid's rate would begin to fall
+_WAITS_AT = 1 - DECAYING  # of a stage's steps, where a trapezoid's rate would begin to fall
 _CHECKS, _MOST_WAITING = 12, 3  # checks in a stage's own length, and how many such lengths
 _CHECKED_TOKENS = 8192
 
@@ -51,8 +51,8 @@ class Course:
         """Returns what to tell the user, if anything."""
         return None
 
-    def outcome(self, model: Any) -> dict[str, Any]:
-        """For the run's results."""
+    def outcome(self, done: int, model: Any) -> dict[str, Any]:
+        """For the results of the run, or of its snapshot after `done` steps."""
         return {}
 
 
@@ -128,13 +128,14 @@ class StagedCourse(Course):
             hits = family_of(model.config).score_tokens(model, batch)[1]
         return float(hits[batch["labels"] != IGNORE].float().mean())
 
-    def outcome(self, model: Any) -> dict[str, Any]:
+    def outcome(self, done: int, model: Any) -> dict[str, Any]:
         stages, warnings = [], []
         for k, (stage, part) in enumerate(zip(self.stages, self.curriculum.parts, strict=True)):
-            steps, accuracy = self.planned[k] + self.waited[k], self._accuracy(k, model)
+            steps, accuracy = min(done, self.planned[k] + self.waited[k]), self._accuracy(k, model)
+            is_over, done = steps == self.planned[k] + self.waited[k], done - steps
             stages.append({"source": part.address, "steps": steps, "final_accuracy": accuracy})
             gave_up = self.waited[k] >= _MOST_WAITING * self.planned[k] or self.planned[k] < _CHECKS
-            if stage.until and gave_up and accuracy < stage.until:
+            if stage.until and is_over and gave_up and accuracy < stage.until:
                 warnings.append(
                     f"The model never learned the lesson {part.name}: it is {accuracy:.0%} right, "
                     f"short of {stage.until:.0%}. Try more steps, or another learning_rate."

@@ -29,6 +29,7 @@ from tilt_hf.training.engine.hardware import (
     uses_deepspeed,
     where,
 )
+from tilt_hf.training.engine.kernels import prepare_process
 from tilt_hf.training.engine.launch import (
     announce,
     check_launch,
@@ -70,6 +71,7 @@ def run_pretraining(
 def _pretrain(settings: PretrainSettings, check: Callable[[], None] | None) -> RunResult:
     log_with = trackers(settings)
     check_launch(settings)
+    prepare_process()
     # Before the processes connect: they would time out while one of them builds a large corpus.
     with collecting_notes() as read:
         setup = prepare(settings)
@@ -194,4 +196,4 @@ def _outcome(setup: Setup, loop: Loop, model: Any, metrics: dict[str, Any]) -> d
         "source_texts_sha256": source.text_digests,
         "encoder_sha256": body_digest(model),
         "command": command_for(settings, **public),
-    } | loop.course.outcome(model)
+    } | loop.course.outcome(state["step"], model)

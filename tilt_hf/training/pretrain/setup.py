@@ -50,6 +50,10 @@ class Setup:
 
 def source_of(settings: PretrainSettings) -> Source:
     source, kind = open_source(settings), settings.perturb
+    require(
+        not kind or source.validation.labels is None,
+        f"{settings.source} chooses its own targets, which perturb would lose. Leave it unset.",
+    )
     return PerturbedSource(source, kind, settings.data_seed) if kind else source
 
 

@@ -28,7 +28,7 @@ from tilt_hf.training.engine.hardware import (
     explaining_limits,
     where,
 )
-from tilt_hf.training.engine.kernels import fast_kernels
+from tilt_hf.training.engine.kernels import fast_kernels, prepare_process
 from tilt_hf.training.engine.launch import (
     announce,
     check_launch,
@@ -66,6 +66,7 @@ def run_transfer(settings: TransferSettings, check: Callable[[], None] | None = 
 def _transfer(resolved: TransferSettings, check: Callable[[], None] | None) -> RunResult:
     report_to = trackers(resolved)
     check_launch(resolved)
+    prepare_process()
     with collecting_notes() as read:
         start = starting_point(resolved)
         check_deepspeed(resolved, start.family)
