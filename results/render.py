@@ -12,11 +12,14 @@ from matplotlib.figure import Figure
 from tilt_hf.figures import save, styled
 from tilt_hf.hub.markdown import document, table
 from tilt_hf.hub.model_card import render_model_card
+from tilt_hf.study.analysis.gains import split_gains
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.verdicts import INCONCLUSIVE, NOT_RUN, Verdict, judge
 from tilt_hf.study.folder import StudyFolder
+from tilt_hf.study.look import Look
 from tilt_hf.study.report.claim_section import remedy
 from tilt_hf.study.report.content import content
+from tilt_hf.study.report.findings import gain_figure
 from tilt_hf.study.report.formats import Heading, Picture, Table, as_markdown
 from tilt_hf.study.report.plots import Plots
 from tilt_hf.study.report.target_section import TargetReport
@@ -25,6 +28,7 @@ HERE = Path(__file__).parent
 PAGE, CARDS = HERE.parent / "docs/results.md", HERE.parent / "model_cards"
 # The studies with the papers' claims. Of two that share a claim, the first to test it decides.
 PAPERS = ("tilt", "nilm", "nilm_long", "nilm_sizes", "nilm_corpora")
+HEADLINE = ("markov_topics", "nesting_dependency", "english")  # the sources in the README
 CARDED = {"language_confirmation": "markov_topics", "frugal": "nesting_dependency"}
 # In the manual, a table of this script's stands between two comments. In a study's page it is the
 # other way round: only the notes between the comments are written by hand.
@@ -76,7 +80,10 @@ def figures() -> dict[str, Figure]:
         for arm in nilm.arms(name)
         if len(target.sizes) > 1 and arm.encoder == "bert"
     ]
+    gains = list(split_gains(scores_of("gains"), "ptb, free readout"))
     return {
+        "gains": gain_figure(gains, Look()),
+        "headline": gain_figure([gain for gain in gains if gain.arm.source in HEADLINE], Look()),
         "ptb": Plots(tilt).by_source(tilt.arms("ptb"), "perplexity"),
         "probe": Plots(tilt).by_offset(tilt.arms("masked_probe")),
         "nilm": Plots(nilm).learning_curves(curves),

@@ -71,6 +71,23 @@ def test_the_manual_quotes_the_studies(page, study, source, words):
     assert words.format(mean_perplexities(study)[source, "transformer", "ptb"]) in text
 
 
+def test_the_manual_quotes_the_split_of_the_gain():
+    means = {(s, "free" in t): mean for (s, _, t), mean in mean_perplexities("gains").items()}
+
+    def lead(source, other, is_free):
+        return means[other, is_free] - means[source, is_free]
+
+    frozen, free = (lead("nesting_dependency", "random", is_free) for is_free in (False, True))
+    results, readme = (
+        (ROOT / page).read_text("utf-8") for page in ("docs/results.md", "README.md")
+    )
+    assert f"gains {frozen:.1f} points" in results
+    assert f"The readout is {frozen - free:.1f} ±" in results
+    assert f"has {lead('markov_topics', 'shuffled/markov_topics', True):.1f} ±" in results
+    assert f"on English by {frozen:.0f}" in readme
+    assert f"stays {lead('markov_topics', 'random', True):.0f} ahead" in readme
+
+
 def test_the_results_are_short():
     assert len((ROOT / "docs/results.md").read_text("utf-8").split()) <= 1500
 

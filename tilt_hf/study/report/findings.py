@@ -121,7 +121,7 @@ def _split(gains: list[Gain], sources: int, look: Look) -> list[Block]:
 
 def gain_figure(gains: list[Gain], look: Look) -> Figure:
     metric, several = METRICS[gains[0].metric], len({gain.arm.encoder for gain in gains}) > 1
-    figure = Figure(figsize=(look.figure_width or 6.4, 1.3 + 0.6 * len(gains)))
+    figure = Figure(figsize=(look.figure_width or 6.4, 1.3 + 0.4 * len(gains)))
     axes = figure.subplots()
     for place, (part, colour) in enumerate(
         zip(PARTS, ("#B0B0B0", COLOURS[5], COLOURS[0]), strict=True)
@@ -143,7 +143,8 @@ def gain_figure(gains: list[Gain], look: Look) -> Figure:
         range(len(gains)),
         [look.label(g.arm.source + f", {g.arm.encoder}" * several) for g in gains],
     )
-    axes.set(ylim=(len(gains) - 0.5, -0.5), xlabel=f"gain in {metric.label}\nover random weights")
+    axes.set_ylim(len(gains) - 0.5, -0.5)
+    axes.set_xlabel(f"improvement in {metric.label}\nover random weights")
     axes.grid(axis="x")
     figure.legend(loc="outside lower center", ncols=len(PARTS))
     return figure
