@@ -14,7 +14,14 @@ from tilt_hf.hub.markdown import document, table
 from tilt_hf.hub.model_card import render_model_card
 from tilt_hf.study.analysis.gains import split_gains
 from tilt_hf.study.analysis.scores import Scores
-from tilt_hf.study.analysis.verdicts import INCONCLUSIVE, NOT_RUN, Verdict, judge
+from tilt_hf.study.analysis.verdicts import (
+    CONTRADICTED,
+    INCONCLUSIVE,
+    NOT_RUN,
+    SUPPORTED,
+    Verdict,
+    judge,
+)
 from tilt_hf.study.folder import StudyFolder
 from tilt_hf.study.look import Look
 from tilt_hf.study.report.claim_section import remedy
@@ -29,6 +36,11 @@ PAGE, CARDS = HERE.parent / "docs/results.md", HERE.parent / "model_cards"
 # The studies with the papers' claims. Of two that share a claim, the first to test it decides.
 PAPERS = ("tilt", "nilm", "nilm_long", "nilm_sizes", "nilm_corpora")
 HEADLINE = ("markov_topics", "nesting_dependency", "english")  # the sources in the README
+# A claim's second test, on new seeds: its study, its name there, and the outcomes that carry over.
+FOLLOW_UPS = {
+    "T2": ("tilt_open", "T2_open", (SUPPORTED, CONTRADICTED)),
+    "T6": ("tilt_open", "T6_open", (SUPPORTED, CONTRADICTED)),
+}
 CARDED = {"language_confirmation": "markov_topics", "frugal": "nesting_dependency"}
 # In the manual, a table of this script's stands between two comments. In a study's page it is the
 # other way round: only the notes between the comments are written by hand.
@@ -65,11 +77,20 @@ def verdict_table() -> str:
     for one in (one for study in PAPERS for one in judge(scores_of(study))):
         if one.claim.name not in verdicts or verdicts[one.claim.name].outcome == NOT_RUN:
             verdicts[one.claim.name] = one
-    rows = [
-        [name, one.claim.says, one.outcome, remedy(one) if one.outcome == INCONCLUSIVE else ""]
-        for name, one in verdicts.items()
-    ]
+    rows = [[name, one.claim.says, *outcome_of(one)] for name, one in verdicts.items()]
     return table(["claim", "says", "verdict", "would take"], rows)
+
+
+def outcome_of(verdict: Verdict) -> tuple[str, str]:
+    """With what it would take, if it is open. A second test replaces the first."""
+    if verdict.claim.name not in FOLLOW_UPS:
+        return verdict.outcome, remedy(verdict) if verdict.outcome == INCONCLUSIVE else ""
+    study, name, carried = FOLLOW_UPS[verdict.claim.name]
+    second = next(one for one in judge(scores_of(study)) if one.claim.name == name)
+    if second.outcome in carried:
+        return f"{second.outcome} (second test)", ""
+    is_open = second.outcome == INCONCLUSIVE
+    return f"{INCONCLUSIVE} (second test)", remedy(second) if is_open else "the smaller sizes"
 
 
 def figures() -> dict[str, Figure]:

@@ -12,6 +12,9 @@ import pytest
 from tests.helpers import ROOT
 from tilt_hf import Study
 from tilt_hf.cli.main import build_parser
+from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.analysis.verdicts import judge
+from tilt_hf.study.folder import StudyFolder
 
 FOLDERS = sorted(path.parent for path in ROOT.glob("results/**/study.json"))
 WITH_PERPLEXITIES = [f for f in FOLDERS if f.parent.name == "results" and "nilm" not in f.name]
@@ -86,6 +89,18 @@ def test_the_manual_quotes_the_split_of_the_gain():
     assert f"has {lead('markov_topics', 'shuffled/markov_topics', True):.1f} ±" in results
     assert f"on English by {frozen:.0f}" in readme
     assert f"stays {lead('markov_topics', 'random', True):.0f} ahead" in readme
+
+
+@pytest.mark.parametrize("claim", ["T2", "T6"])
+def test_a_second_test_has_just_the_comparisons_that_the_first_left_open(claim):
+    def evidence(study, name):
+        folder = StudyFolder(ROOT / "results" / study)
+        verdicts = judge(Scores(folder, folder.plan()))
+        return next(one.evidence for one in verdicts if one.claim.name == name)
+
+    left = [e for e in evidence("tilt", claim) if e.direction != "supported" or e.p >= 0.05]
+    again = evidence("tilt_open", f"{claim}_open")
+    assert {e.comparison for e in left} == {e.comparison for e in again}
 
 
 def test_the_results_are_short():
