@@ -40,6 +40,7 @@ HEADLINE = ("markov_topics", "nesting_dependency", "english")  # the sources in 
 FOLLOW_UPS = {
     "T2": ("tilt_open", "T2_open", (SUPPORTED, CONTRADICTED)),
     "T6": ("tilt_open", "T6_open", (SUPPORTED, CONTRADICTED)),
+    "N3": ("nilm_trained", "N3_320", (SUPPORTED,)),  # it tries only the largest of four sizes
 }
 CARDED = {"language_confirmation": "markov_topics", "frugal": "nesting_dependency"}
 # In the manual, a table of this script's stands between two comments. In a study's page it is the
@@ -89,8 +90,8 @@ def outcome_of(verdict: Verdict) -> tuple[str, str]:
     second = next(one for one in judge(scores_of(study)) if one.claim.name == name)
     if second.outcome in carried:
         return f"{second.outcome} (second test)", ""
-    is_open = second.outcome == INCONCLUSIVE
-    return f"{INCONCLUSIVE} (second test)", remedy(second) if is_open else "the smaller sizes"
+    is_whole = CONTRADICTED in carried
+    return f"{INCONCLUSIVE} (second test)", remedy(second) if is_whole else "the smaller sizes"
 
 
 def figures() -> dict[str, Figure]:

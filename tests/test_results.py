@@ -91,6 +91,17 @@ def test_the_manual_quotes_the_split_of_the_gain():
     assert f"stays {lead('markov_topics', 'random', True):.0f} ahead" in readme
 
 
+def test_the_manual_quotes_the_six_task_averages():
+    lines = (ROOT / "results/nilm_trained/results.jsonl").read_text().splitlines()
+    accuracies = defaultdict(list)
+    for run in (json.loads(line)["results"] for line in lines):
+        if run["settings"]["train_size"] == 10_000:
+            accuracies[run["settings"]["control"]].append(run["metrics"]["test_accuracy"])
+    text = " ".join((ROOT / "docs/results.md").read_text("utf-8").split())
+    assert f"averages {fmean(accuracies[None]):.1%} on" in text
+    assert f"against {fmean(accuracies['scratch']):.1%} for random weights" in text
+
+
 @pytest.mark.parametrize("claim", ["T2", "T6"])
 def test_a_second_test_has_just_the_comparisons_that_the_first_left_open(claim):
     def evidence(study, name):

@@ -159,7 +159,8 @@ class TargetReport:
             papers = [reported(self.scores, one) for one in sized]
             if any(papers):
                 numbers = (f"{100 * paper[0]:.0f}" if paper else "" for paper in papers)
-                rows.append(["", "the paper, with its base-sized model", "", *numbers, "", "", ""])
+                name = f"{arm_name(arm)}, in the paper's base-sized model"
+                rows.append(["", name, "", *numbers, "", "", ""])
         header = [*_ARM, *(f"{size:,}" for size in sizes), "area"]
         header += [f"examples for {goal:.0%}", "on longer inputs"]
         split = self.scores.plan.split
