@@ -26,7 +26,7 @@ from tilt_hf.study.folder import StudyFolder
 from tilt_hf.study.look import Look
 from tilt_hf.study.report.claim_section import remedy
 from tilt_hf.study.report.content import content
-from tilt_hf.study.report.findings import gain_figure
+from tilt_hf.study.report.findings import findings, gain_figure
 from tilt_hf.study.report.formats import Heading, Picture, Table, as_markdown
 from tilt_hf.study.report.plots import Plots
 from tilt_hf.study.report.target_section import TargetReport
@@ -94,6 +94,13 @@ def outcome_of(verdict: Verdict) -> tuple[str, str]:
     return f"{INCONCLUSIVE} (second test)", remedy(second) if is_whole else "the smaller sizes"
 
 
+def gain_table(study: str) -> str:
+    """The one in the study's findings, without the encoder and the seeds."""
+    [found] = (one for one in findings(scores_of(study), []) if isinstance(one, Table))
+    header, *rows = ([source, *parts] for _, source, _, *parts in (found.header, *found.rows))
+    return table(header, rows)
+
+
 def figures() -> dict[str, Figure]:
     tilt, nilm = scores_of("tilt"), scores_of("nilm")
     curves = [
@@ -137,7 +144,7 @@ def cards() -> dict[str, str]:
 
 
 def texts() -> dict[Path, str]:
-    made = {"verdicts": verdict_table()}
+    made = {"verdicts": verdict_table(), "gains_small": gain_table("gains_small")}
     page = MARKED.sub(lambda at: f"{at[1]}{made[at[2]]}\n{at[3]}", PAGE.read_text("utf-8"))
     pages = (path.with_name("README.md") for path in HERE.glob("**/study.json"))
     return (
