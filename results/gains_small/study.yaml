@@ -4,7 +4,7 @@ question: >
   Does the split of the gain at tiny hold for a Transformer of 2 layers and width 128, on the Penn Treebank's
   whole vocabulary?
 preset: small
-seeds: [23, 24, 25]  # no earlier study or pilot used these
+seeds: [23, 24, 25]  # no earlier study at small used these
 
 sources:
   markov_topics:

@@ -4,7 +4,7 @@ question: >
   Does the published BERT of 2 layers and width 128 keep its lead once random weights have the steps to leave
   chance? And can random weights win on the easy tasks with 320 examples?
 preset: tiny
-seeds: [20, 21, 22, 23, 24]  # no earlier study used these
+seeds: [20, 21, 22, 23, 24]  # no earlier NILM study used these
 
 sources: published
 encoders: {bert: google/bert_uncased_L-2_H-128_A-2}
