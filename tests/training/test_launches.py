@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import subprocess
+import sys
 from functools import cache
 from itertools import product
 
@@ -211,6 +212,11 @@ def test_a_killed_rank_ends_the_job(profile, launch):
     ended, survivors = ENDINGS[profile]
     assert all(ended)
     assert not survivors
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the priority of single threads")
+def test_a_finished_job_exits_cleanly_when_its_communication_threads_lag(tmp_path):
+    assert statuses(start("several_gpus", "tests/late_threads.py", tmp_path / "run")) == [0]
 
 
 def test_muon_and_a_curriculum_under_ddp(launch, alone):

@@ -1,11 +1,14 @@
 """Starting and ending a run, in one process or in several that must agree."""
 
+import atexit
 import importlib.util
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -112,7 +115,8 @@ def lock_run(
     """
     # Like `TrainingArguments`, start afresh: the last run may have had another device or precision.
     AcceleratorState._reset_state(reset_partial_state=process_count() == 1)
-    PartialState(cpu=uses_cpu(settings))
+    if PartialState(cpu=uses_cpu(settings)).num_processes > 1:
+        _pause_at_exit()
     recorded = asdict(settings)
     del recorded["hub_token"]
     for key, name in names.items():
@@ -129,6 +133,17 @@ def lock_run(
             announce([f"Published at {on_main(lambda: _push(folder.path, settings))}"])
     finally:
         folder.unlock()
+
+
+@cache
+def _pause_at_exit() -> None:
+    """Give torch's communication threads time to free the tensors of the last collective.
+
+    They need the GIL for that. One that asks for it while Python shuts down aborts the process, so
+    a finished job would count as failed. `destroy_process_group` does not end these threads, since
+    DDP and DeepSpeed still hold the group.
+    """
+    atexit.register(time.sleep, 1)
 
 
 def finalize_run(folder: RunFolder, outcome: dict[str, Any], history: list[dict[str, Any]]) -> None:
