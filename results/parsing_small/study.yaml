@@ -11,11 +11,17 @@ sources:
   flat_dependency: zipf_flat_dependency
   nesting_parenthesis: zipf_nesting_parenthesis
   flat_parenthesis: zipf_flat_parenthesis
+  log_linear:
+  zipf:
+  uniform:
 targets:
   parsing: {data: ud_en_ewt}
 controls: random
 
 claims:  # as in the built-in study tilt
+  T7:
+    says: In parsing, unstructured languages are no better than random weights
+    all: {better: random, than: [uniform, zipf, log_linear], margin: -0.01, target: parsing}
   T8:
     says: In parsing, dependency beats random and parenthesis, and nesting beats flat
     all:
