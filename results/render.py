@@ -40,6 +40,8 @@ HEADLINE = ("markov_topics", "nesting_dependency", "english")  # the sources in 
 FOLLOW_UPS = {
     "T2": ("tilt_open", "T2_open", (SUPPORTED, CONTRADICTED)),
     "T6": ("tilt_open", "T6_open", (SUPPORTED, CONTRADICTED)),
+    "T7": ("parsing_small", "T7", (SUPPORTED, CONTRADICTED)),
+    "T8": ("parsing_small", "T8", (SUPPORTED, CONTRADICTED)),
     "N3": ("nilm_trained", "N3_320", (SUPPORTED,)),  # it tries only the largest of four sizes
 }
 CARDED = {"language_confirmation": "markov_topics", "frugal": "nesting_dependency"}
@@ -88,10 +90,12 @@ def outcome_of(verdict: Verdict) -> tuple[str, str]:
         return verdict.outcome, remedy(verdict) if verdict.outcome == INCONCLUSIVE else ""
     study, name, carried = FOLLOW_UPS[verdict.claim.name]
     second = next(one for one in judge(scores_of(study)) if one.claim.name == name)
+    preset = scores_of(study).plan.preset
+    label = "second test" if preset == "tiny" else f"second test, at `{preset}`"
     if second.outcome in carried:
-        return f"{second.outcome} (second test)", ""
+        return f"{second.outcome} ({label})", ""
     is_whole = CONTRADICTED in carried
-    return f"{INCONCLUSIVE} (second test)", remedy(second) if is_whole else "the smaller sizes"
+    return f"{INCONCLUSIVE} ({label})", remedy(second) if is_whole else "the smaller sizes"
 
 
 def gain_table(study: str) -> str:

@@ -16,7 +16,8 @@ sources:
   uniform:
 targets:
   parsing: {data: ud_en_ewt}
-controls: random
+controls: [random, shuffled]
+shuffle: nesting_dependency  # added once its gain was known, so no claim rests on it
 
 claims:  # as in the built-in study tilt
   T7:
