@@ -91,7 +91,7 @@ def outcome_of(verdict: Verdict) -> tuple[str, str]:
     study, name, carried = FOLLOW_UPS[verdict.claim.name]
     second = next(one for one in judge(scores_of(study)) if one.claim.name == name)
     preset = scores_of(study).plan.preset
-    label = "second test" if preset == "tiny" else f"second test, at `{preset}`"
+    label = "second test" if preset == "tiny" else f"second test, at {preset}"
     if second.outcome in carried:
         return f"{second.outcome} ({label})", ""
     is_whole = CONTRADICTED in carried

@@ -102,6 +102,21 @@ def test_the_manual_quotes_the_six_task_averages():
     assert f"against {fmean(accuracies['scratch']):.1%} for random weights" in text
 
 
+def test_the_manual_quotes_the_parsers():
+    folder = ROOT / "results/parsing_small"
+    records = map(json.loads, (folder / "results.jsonl").read_text().splitlines())
+    metrics = {record["run"]: record["results"]["metrics"] for record in records}
+    scores = defaultdict(list)
+    for arm, *_, run in json.loads((folder / "study.json").read_text())["cells"]:
+        scores[arm[0]].append(100 * metrics[run]["test_las"])
+    las = {source: fmean(values) for source, values in scores.items()}
+    nesting, shuffled = las.pop("nesting_dependency"), las.pop("shuffled/nesting_dependency")
+    text = " ".join((ROOT / "docs/results.md").read_text("utf-8").split())
+    assert f"of {nesting:.1f}, against {las['random']:.1f} for random weights" in text
+    assert f"and {shuffled:.1f} for its own weights shuffled" in text
+    assert f"gains more than {max(las.values()) - las['random']:.1f} points" in text
+
+
 @pytest.mark.parametrize("claim", ["T2", "T6"])
 def test_a_second_test_has_just_the_comparisons_that_the_first_left_open(claim):
     def evidence(study, name):
