@@ -4,16 +4,18 @@ question: >
   Do multilingual and Chinese BERT beat random weights of BERT base's size, as the English one does? The paper's
   gap is over 30 points at 640 examples. CodeBERT, which its claim also names, is left out.
 preset: tiny
-seeds: [30, 31, 32, 33, 34]  # no earlier study used these
+seeds: [30, 31, 32]  # no earlier study used these
+paired: true
 train_size: 640
 
-sources: published
+sources: {published: {encoders: [bert, multilingual_bert, chinese_bert]}}
 encoders:
-  bert: bert-base-uncased
+  bert: {architecture: bert-base-uncased, controls: false}
   multilingual_bert: {architecture: bert-base-multilingual-cased, controls: false}  # the paper has the uncased one
   chinese_bert: {architecture: bert-base-chinese, controls: false}
+  untrained_bert: {architecture: bert-base-uncased, transfer: {learning_rate: 1e-5}}  # the best of four, on seed 29
 controls: scratch
-transfer: {patience: 0, max_steps: 120, eval_steps: 60, learning_rates: [3e-5, 1e-4]}
+transfer: {patience: 0, max_steps: 80, eval_steps: 80, learning_rate: 5e-5, mixed_precision: "no"}  # the paper's rate
 targets: [palindrome, anagram, tautonym]
 averages:
   three_tasks: [palindrome, anagram, tautonym]
@@ -21,7 +23,10 @@ averages:
 claims:
   N8_languages:
     says: The gain survives other languages
-    all:
+    all: &gain
       better: {source: published, encoder: [multilingual_bert, chinese_bert]}
-      than: {source: scratch, encoder: bert}
+      than: {source: scratch, encoder: untrained_bert}
       target: three_tasks
+  English:
+    says: There is a gain to survive
+    all: {<<: *gain, better: {source: published, encoder: bert}}
