@@ -156,10 +156,24 @@ def test_the_best_validation_is_kept_and_patience_starts_after_the_warm_up(micro
     losses, compute = history(run.output_dir, "validation_loss"), run.results["compute"]
     assert run.metrics["validation_loss"] == min(losses) < losses[-1]
     assert (compute["best_step"], compute["steps"]) == (losses.index(min(losses)) + 1, 33)
+    assert evaluate_run(run.output_dir) == run.metrics
     with interrupted_after(32):
         micro("broken", **settings)
     assert micro("broken", **settings).results["compute"]["steps"] == 33
     assert_same_weights(run.output_dir, tmp_path / "broken")
+
+
+def test_a_run_that_ends_at_its_best_scores_each_split_once(micro, monkeypatch):
+    scored, score = [], LanguageModelling.score
+
+    def counted(task, model, split):
+        scored.append(split)
+        return score(task, model, split)
+
+    monkeypatch.setattr(LanguageModelling, "score", counted)
+    run = micro(eval_steps=MICRO["max_steps"])
+    assert scored == ["validation", "test"]
+    assert evaluate_run(run.output_dir) == run.metrics
 
 
 def test_accumulating_equals_one_batch(micro):

@@ -22,6 +22,7 @@ from tilt_hf.storage import write_bytes, write_text
 from tilt_hf.tokens import Ints
 
 Record = dict[str, Any]  # what a model made of one example, as plain JSON values
+Scored = tuple[dict[str, Any], list[Record]]  # a split's metrics, named after it, and its records
 
 _FINGERPRINTS = "training_fingerprints.bin"
 MANY_UNKNOWN = 0.25  # of the tokens; above it a score comes with a warning
@@ -145,8 +146,7 @@ class Task(ABC):
         lines = (json.dumps(record) + "\n" for record in records)
         write_text(run / f"{split}_predictions.jsonl", "".join(lines))
 
-    def score(self, model: Any, split: str) -> tuple[dict[str, Any], list[Record]]:
-        """The metrics of a split, named after it, and its records."""
+    def score(self, model: Any, split: str) -> Scored:
         records = self.records(model, split)
         metrics = self.metrics(split, records)
         if (seen := self._overlap(split, "train")) is not None:

@@ -121,8 +121,13 @@ def _train(trials: Trials, folder: RunFolder, start: Start, notes: list[str]) ->
     announce(notes)
     best, by_rate = trials.best(folder)
     model = best.model.to(state.device)
+    known = {"validation": best.validation}
     with fast_kernels(model, settings.torch_compile):
-        scores = {split: task.score(model, split) for split in task.lengths if split != "train"}
+        scores = {
+            split: known.get(split) or task.score(model, split)
+            for split in task.lengths
+            if split != "train"
+        }
 
     def finish() -> None:
         save_model(model, folder.path)

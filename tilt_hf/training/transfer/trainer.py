@@ -23,7 +23,7 @@ from transformers import (
 from tilt_hf.runs import Checkpoints, step_of
 from tilt_hf.seeding import epoch_order, shuffled, stream_key
 from tilt_hf.settings.transferring import TransferSettings
-from tilt_hf.tasks.task import Task
+from tilt_hf.tasks.task import Scored, Task
 from tilt_hf.tokens import Ints
 from tilt_hf.training.engine import zero
 from tilt_hf.training.engine.cycle import Progress, TrainingCycle
@@ -130,6 +130,7 @@ class TransferTrainer(Trainer):
         self.task, self.schedule = task, Schedule.of(settings, steps)
         self.replica = zero.replica_class()(model, settings, args.device, checkpoint)
         self._losses: list[torch.Tensor] = []  # since the last log entry
+        self.last_validation: Scored | None = None
         args.use_cache = getattr(model.config, "use_cache", False)  # or the saved config loses it
         super().__init__(
             model,
@@ -170,7 +171,8 @@ class TransferTrainer(Trainer):
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """Score the validation split in full precision, without gathering any logits."""
         with fast_kernels(self.model, self.replica.settings.torch_compile):
-            scores = self.task.score(self.replica.gather(), "validation")[0]
+            self.last_validation = self.task.score(self.replica.gather(), "validation")
+        scores = self.last_validation[0]
         metrics = {name: value for name, value in scores.items() if isinstance(value, float)}
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(

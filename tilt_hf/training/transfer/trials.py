@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tilt_hf.runs import Checkpoints, RunFolder
 from tilt_hf.settings.transferring import TransferSettings
 from tilt_hf.storage import verify_manifest, write_json, write_manifest
-from tilt_hf.tasks.task import Task
+from tilt_hf.tasks.task import Scored, Task
 from tilt_hf.training.bodies.adapters import has_adapter
 from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
 from tilt_hf.training.bodies.loading import as_saved
@@ -32,6 +32,7 @@ _FACTS, _WEIGHTS = "trial.json", "model.safetensors"
 class Trial:
     model: Any  # at its best validation
     facts: dict[str, Any]  # learning_rate, score, compute and history
+    validation: Scored | None = None  # of this model, if training ended by scoring it
 
 
 @dataclass(frozen=True)
@@ -132,4 +133,6 @@ class Trials:
             "seconds": round(validation.state["seconds"], 3),
         }
         facts = {"learning_rate": rate, "score": validation.state["best"], "compute": compute}
-        return Trial(model, facts | {"history": finite_entries(trainer.state.log_history)})
+        facts["history"] = finite_entries(trainer.state.log_history)
+        ends_at_best = compute["best_step"] == compute["steps"]
+        return Trial(model, facts, trainer.last_validation if ends_at_best else None)
