@@ -123,6 +123,24 @@ def test_a_stored_study_keeps_its_rule(study, tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("lacking", "remedy"),
+    [
+        ("diverged", "a test of the comparisons that have none (1 failed)"),
+        (None, "the missing runs"),
+    ],
+)
+def test_a_claim_that_lacks_a_run_asks_for_the_run_and_not_for_seeds(
+    lacking, remedy, study, tmp_path
+):
+    def score(cell):
+        return lacking if (cell.arm.source, cell.seed) == ("copy", 0) else gap_of(0.5)(cell)
+
+    page = scored(study, tmp_path, score).report().read_text()
+    assert "The part that has been tested could have seen a gap of" in page
+    assert f"it would take {remedy}." in page
+
+
 def test_pairing_and_the_disclosure_of_added_seeds(study, tmp_path):
     assert scored(study, tmp_path, gap_of(0.5)).verdicts() == {"c": "inconclusive"}
     paired = scored(study | {"paired": True, "seeds": 5}, tmp_path, gap_of(0.5))
@@ -223,12 +241,28 @@ def test_every_arm_trains_the_same_readout_and_problems_are_flagged(corpus, tmp_
     page = study.report().read_text()
     for words in (
         "at the edge of those tried",
-        "the best validation was the last",
+        "Every arm: it was validated only at its end",
         "adamw, linear",
         'href="results.csv"',
     ):
         assert words in page
     assert "never left chance" not in page
+
+
+@pytest.mark.parametrize("target", ["lm", "parity"])
+@pytest.mark.parametrize("eval_steps", [2, 4])
+def test_only_a_second_validation_can_show_that_an_arm_still_improves(
+    target, eval_steps, corpus, tmp_path, in_process
+):
+    targets = {"text": str(corpus)} if target == "lm" else {target: {"train_size": 64}}
+    transfer = {"batch_size": 8, "eval_steps": eval_steps}
+    study = Study(micro_study(corpus, targets=targets, transfer=transfer, controls=False), tmp_path)
+    study.run(quiet=True)
+    [run] = study.results()["run"]
+    ends_at_best = results(tmp_path / run)["compute"]["best_step"] == 4
+    page = study.report().read_text()
+    assert ("validated only at its end" in page) == (eval_steps == 4)
+    assert ("the best validation was the last" in page) == (eval_steps == 2 and ends_at_best)
 
 
 def test_an_arm_at_chance_is_flagged(tmp_path, in_process):

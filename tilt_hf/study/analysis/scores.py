@@ -90,7 +90,7 @@ class Scores:
             if arm.target == members[0] and all(arm._replace(target=m) in planned for m in members)
         ]
 
-    def results(self, arm: Arm) -> list[Results]:
+    def records_of(self, arm: Arm) -> list[Record]:
         """Of the arm's finished runs: at every size if it has none, and on an average's members."""
         target = self.plan.targets[arm.target]
         sizes = target.points if arm.size is None else [arm.size]
@@ -99,9 +99,10 @@ class Scores:
             for m in target.members or [arm.target]
             for size in sizes
         ]
-        return [
-            self.records[cell.run]["results"] for part in parts for cell in self.choice(part).cells
-        ]
+        return [self.records[cell.run] for part in parts for cell in self.choice(part).cells]
+
+    def results(self, arm: Arm) -> list[Results]:
+        return [record["results"] for record in self.records_of(arm)]
 
     def headline(self, target: str) -> str:
         described = self.plan.targets[target]

@@ -1,5 +1,6 @@
 """What a reader must know before trusting a target's scores."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from typing import Any
 from tilt_hf.notes import listed
 from tilt_hf.runs import Results
 from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.folder import Record
 from tilt_hf.study.plan import Arm
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 
@@ -56,9 +58,27 @@ def _at_the_edge(scores: Scores, arm: Arm) -> bool:
     return 2 * sum(edges) > len(edges)
 
 
-def _still_improving(scores: Scores, arm: Arm) -> bool:
+def _validations(record: Record) -> int:
+    """Only a language model's record has its curve. The others' counts follow from the settings."""
+    if record.get("curve"):
+        return len(record["curve"])
+    run, settings = record["results"], record["results"]["settings"]
+    examples = settings["train_size"] or run["data"]["examples"]["train"]
+    interval = settings["eval_steps"] or math.ceil(examples / settings["batch_size"])
+    return math.ceil(run["compute"]["steps"] / interval)
+
+
+def _ends_at_its_best(scores: Scores, arm: Arm) -> bool:
     costs = [run["compute"] for run in scores.results(arm)]
     return all("best_step" in cost and cost["best_step"] == cost["steps"] for cost in costs)
+
+
+def _still_improving(scores: Scores, arm: Arm) -> bool:
+    return _ends_at_its_best(scores, arm) and max(map(_validations, scores.records_of(arm))) > 1
+
+
+def _validated_once(scores: Scores, arm: Arm) -> bool:
+    return _ends_at_its_best(scores, arm) and not _still_improving(scores, arm)
 
 
 _RATE = re.compile(r"(?<![.\w])learning_rate=([^,]+)")
@@ -66,6 +86,7 @@ _FLAGS = {
     "it never left chance, so it shows nothing about its source.": _at_chance,
     "the rate is at the edge of those tried, so a better one may lie beyond.": _at_the_edge,
     "the best validation was the last, so longer training may gain more.": _still_improving,
+    "it was validated only at its end, so it may not have converged.": _validated_once,
 }
 
 

@@ -64,7 +64,11 @@ def remedy(verdict: Verdict) -> str:
         ways += [(seeds, verb) for seeds in own[wanted - 1 : wanted]]
     if ways:
         return "about {} seeds to {} it".format(*min(ways))
-    return "the missing runs" if verdict.count(NOT_RUN) else f"over {MOST_SEEDS:,} seeds"
+    if verdict.count(NOT_RUN):
+        return "the missing runs"
+    if reasons := dict.fromkeys(one.skip_reason for one in verdict.evidence if one.skip_reason):
+        return f"a test of the comparisons that have none ({', '.join(reasons)})"
+    return f"over {MOST_SEEDS:,} seeds"
 
 
 def what_it_would_take(verdict: Verdict) -> str:
@@ -78,11 +82,13 @@ def what_it_would_take(verdict: Verdict) -> str:
         for one, level in undecided
         if one.difference and one.comparison.metric == metric.name
     )
-    gap = max(gaps[: verdict.needed - verdict.count(SUPPORTED)], default=math.inf)
+    wanted = verdict.needed - verdict.count(SUPPORTED)
+    gap = max(gaps[:wanted], default=math.inf)
+    subject = "It" if len(undecided) >= wanted else "The part that has been tested"
     seen = (
-        "It had too few seeds to be likely to see any gap"
+        f"{subject} had too few seeds to be likely to see any gap"
         if gap >= (1 if metric.is_share else math.inf)
-        else f"It could have seen a gap of {number(gap, metric.name)}"
+        else f"{subject} could have seen a gap of {number(gap, metric.name)}"
     )
     return (
         f" {seen} in {metric.label}. If the gaps seen so far are the true ones, it would take "
