@@ -6,6 +6,7 @@ It reads each folder's `study.json` and `results.jsonl`, so it needs no data and
 import re
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
@@ -36,19 +37,33 @@ PAGE, CARDS = HERE.parent / "docs/results.md", HERE.parent / "model_cards"
 # The studies with the papers' claims. Of two that share a claim, the first to test it decides.
 PAPERS = ("tilt", "nilm", "nilm_long", "nilm_sizes", "nilm_corpora")
 HEADLINE = ("markov_topics", "nesting_dependency", "english")  # the sources in the README
-# A claim's second test, on new seeds: its study, its name there, and the outcomes that carry over.
-FOLLOW_UPS = {
-    "T2": ("tilt_open", "T2_open", (SUPPORTED, CONTRADICTED)),
-    "T6": ("tilt_open", "T6_open", (SUPPORTED, CONTRADICTED)),
-    "T7": ("parsing_small", "T7", (SUPPORTED, CONTRADICTED)),
-    "T8": ("parsing_small", "T8", (SUPPORTED, CONTRADICTED)),
-    "N3": ("nilm_trained", "N3_320", (SUPPORTED,)),  # it tries only the largest of four sizes
-}
 CARDED = {"language_confirmation": "markov_topics", "frugal": "nesting_dependency"}
 # In the manual, a table of this script's stands between two comments. In a study's page it is the
 # other way round: only the notes between the comments are written by hand.
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 NOTES = re.compile(r"<!-- notes -->.*?<!-- end -->", re.S)
+
+
+class FollowUp(NamedTuple):
+    """A later test of a paper's claim, on new seeds."""
+
+    study: str
+    claim: str  # its name in that study
+    label: str = "second test"
+    decides: tuple[str, ...] = (SUPPORTED, CONTRADICTED)  # the outcomes that carry over
+    lacks: str = ""  # the part of the paper's claim that it leaves out
+
+
+FOLLOW_UPS = {
+    "T2": FollowUp("tilt_open", "T2_open"),
+    "T6": FollowUp("tilt_open", "T6_open"),
+    "T7": FollowUp("parsing_small", "T7", "second test, at small"),
+    "T8": FollowUp("parsing_small", "T8", "second test, at small"),
+    "N3": FollowUp("nilm_trained", "N3_320", decides=(SUPPORTED,), lacks="the smaller sizes"),
+    "N8": FollowUp(
+        "nilm_languages", "N8_languages", "{outcome} for languages", (CONTRADICTED,), "CodeBERT"
+    ),
+}
 
 
 @cache
@@ -85,17 +100,15 @@ def verdict_table() -> str:
 
 
 def outcome_of(verdict: Verdict) -> tuple[str, str]:
-    """With what it would take, if it is open. A second test replaces the first."""
+    """With what it would take, if it is open. A follow-up replaces the first test."""
     if verdict.claim.name not in FOLLOW_UPS:
         return verdict.outcome, remedy(verdict) if verdict.outcome == INCONCLUSIVE else ""
-    study, name, carried = FOLLOW_UPS[verdict.claim.name]
-    second = next(one for one in judge(scores_of(study)) if one.claim.name == name)
-    preset = scores_of(study).plan.preset
-    label = "second test" if preset == "tiny" else f"second test, at {preset}"
-    if second.outcome in carried:
+    later = FOLLOW_UPS[verdict.claim.name]
+    second = next(one for one in judge(scores_of(later.study)) if one.claim.name == later.claim)
+    label = later.label.format(outcome=second.outcome)
+    if second.outcome in later.decides:
         return f"{second.outcome} ({label})", ""
-    is_whole = CONTRADICTED in carried
-    return f"{INCONCLUSIVE} ({label})", remedy(second) if is_whole else "the smaller sizes"
+    return f"{INCONCLUSIVE} ({label})", later.lacks or remedy(second)
 
 
 def gain_table(study: str) -> str:

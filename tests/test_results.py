@@ -102,6 +102,17 @@ def test_the_manual_quotes_the_six_task_averages():
     assert f"against {fmean(accuracies['scratch']):.1%} for random weights" in text
 
 
+def test_the_manual_quotes_the_berts_of_other_languages():
+    lines = (ROOT / "results/nilm_languages/results.jsonl").read_text().splitlines()
+    accuracies = defaultdict(list)
+    for run in (json.loads(line)["results"] for line in lines):
+        accuracies[run["model"] and run["model"]["name"]].append(run["metrics"]["test_accuracy"])
+    names = ("bert-base-uncased", "bert-base-multilingual-cased", "bert-base-chinese", None)
+    words = "averages {:.1%}, multilingual {:.1%} and Chinese {:.1%}, against {:.1%} for random"
+    text = " ".join((ROOT / "docs/results.md").read_text("utf-8").split())
+    assert words.format(*(fmean(accuracies[name]) for name in names)) in text
+
+
 def test_the_manual_quotes_the_parsers():
     folder = ROOT / "results/parsing_small"
     records = map(json.loads, (folder / "results.jsonl").read_text().splitlines())
