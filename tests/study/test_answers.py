@@ -141,6 +141,14 @@ def test_a_claim_that_lacks_a_run_asks_for_the_run_and_not_for_seeds(
     assert f"it would take {remedy}." in page
 
 
+@pytest.mark.parametrize("controls", [False, ["random"]])
+def test_an_arm_with_no_rival_gets_no_heat_map_of_gains(controls, corpus, tmp_path):
+    study = scored(micro_study(corpus, controls=controls), tmp_path, lambda cell: 90)
+    page = study.report()
+    assert bool(list(page.parent.glob("figures/heat-map-*"))) == bool(controls)
+    assert ("Overview" in page.read_text()) == bool(controls)
+
+
 def test_pairing_and_the_disclosure_of_added_seeds(study, tmp_path):
     assert scored(study, tmp_path, gap_of(0.5)).verdicts() == {"c": "inconclusive"}
     paired = scored(study | {"paired": True, "seeds": 5}, tmp_path, gap_of(0.5))

@@ -96,12 +96,14 @@ def _progress(scores: Scores) -> Iterator[Block]:
         yield Table("failures", caption, ["run", "reason"], rows, labels=2, is_detail=True)
 
 
-def _overview(scores: Scores, targets: list[TargetReport]) -> Iterator[Block]:
+def _overview(scores: Scores, targets: list[TargetReport]) -> list[Block]:
+    pictures = list(_overview_pictures(scores, targets))
+    return [Heading("Overview"), *pictures] if pictures else []
+
+
+def _overview_pictures(scores: Scores, targets: list[TargetReport]) -> Iterator[Picture]:
     plots = Plots(scores)
-    encoders = distinct(arm.encoder for target in targets for arm in target.ran)
-    if encoders:
-        yield Heading("Overview")
-    for encoder in encoders:
+    for encoder in distinct(arm.encoder for target in targets for arm in target.ran):
         own = [
             [arm for arm in t.arms if arm.encoder == encoder]
             for t in targets
@@ -113,7 +115,8 @@ def _overview(scores: Scores, targets: list[TargetReport]) -> Iterator[Block]:
             "The baseline is random where the body is frozen, otherwise scratch, and without "
             "either the mean of the arms. A * marks an arm that lacks a run."
         )
-        yield Picture(f"heat map {encoder}", caption, plots.heat_map(arms))
+        if any(len(part) > 1 for part in own):  # a lone arm would be its own baseline, with no gain
+            yield Picture(f"heat map {encoder}", caption, plots.heat_map(arms))
         if curves := [
             a
             for a in arms
