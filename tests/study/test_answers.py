@@ -14,6 +14,7 @@ from tilt_hf.study.analysis.scores import Sample, Scores
 from tilt_hf.study.analysis.statistics import Difference
 from tilt_hf.study.analysis.verdicts import Verdict, compare, conjunction_corrected
 from tilt_hf.study.plan import Arm, Claim, Comparison
+from tilt_hf.study.report.plots import Plots
 
 BETTER = Comparison("better", Arm("a", "e", "t"), Arm("b", "e", "t"), "las")
 
@@ -141,12 +142,14 @@ def test_a_claim_that_lacks_a_run_asks_for_the_run_and_not_for_seeds(
     assert f"it would take {remedy}." in page
 
 
-@pytest.mark.parametrize("controls", [False, ["random"]])
-def test_an_arm_with_no_rival_gets_no_heat_map_of_gains(controls, corpus, tmp_path):
-    study = scored(micro_study(corpus, controls=controls), tmp_path, lambda cell: 90)
-    page = study.report()
-    assert bool(list(page.parent.glob("figures/heat-map-*"))) == bool(controls)
-    assert ("Overview" in page.read_text()) == bool(controls)
+@pytest.mark.parametrize(("controls", "gains"), [(False, [None]), (["random"], [50, 0])])
+def test_a_heat_map_shows_no_gain_for_an_arm_with_no_rival(controls, gains, corpus, tmp_path):
+    described = micro_study(corpus, controls=controls)
+    study = scored(described, tmp_path, lambda cell: 100 if cell.arm.is_control else 50)
+    scores = Scores(study._folder, study._plan)
+    axes, *colour_bars = Plots(scores).heat_map(scores.arms("text")).axes
+    assert axes.images[0].get_array().ravel().tolist() == gains
+    assert len(colour_bars) == bool(controls)
 
 
 def test_pairing_and_the_disclosure_of_added_seeds(study, tmp_path):

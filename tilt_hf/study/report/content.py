@@ -96,14 +96,12 @@ def _progress(scores: Scores) -> Iterator[Block]:
         yield Table("failures", caption, ["run", "reason"], rows, labels=2, is_detail=True)
 
 
-def _overview(scores: Scores, targets: list[TargetReport]) -> list[Block]:
-    pictures = list(_overview_pictures(scores, targets))
-    return [Heading("Overview"), *pictures] if pictures else []
-
-
-def _overview_pictures(scores: Scores, targets: list[TargetReport]) -> Iterator[Picture]:
+def _overview(scores: Scores, targets: list[TargetReport]) -> Iterator[Block]:
     plots = Plots(scores)
-    for encoder in distinct(arm.encoder for target in targets for arm in target.ran):
+    encoders = distinct(arm.encoder for target in targets for arm in target.ran)
+    if encoders:
+        yield Heading("Overview")
+    for encoder in encoders:
         own = [
             [arm for arm in t.arms if arm.encoder == encoder]
             for t in targets
@@ -113,10 +111,9 @@ def _overview_pictures(scores: Scores, targets: list[TargetReport]) -> Iterator[
         caption = (
             f"Each target's headline score with the encoder {encoder}, in its table's unit. "
             "The baseline is random where the body is frozen, otherwise scratch, and without "
-            "either the mean of the arms. A * marks an arm that lacks a run."
+            "either the mean of the arms. A lone arm has none. A * marks an arm that lacks a run."
         )
-        if any(len(part) > 1 for part in own):  # a lone arm would be its own baseline, with no gain
-            yield Picture(f"heat map {encoder}", caption, plots.heat_map(arms))
+        yield Picture(f"heat map {encoder}", caption, plots.heat_map(arms))
         if curves := [
             a
             for a in arms

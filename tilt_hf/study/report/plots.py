@@ -226,7 +226,8 @@ class Plots:
         )
         axes.set_yticks(range(len(rows)), rows)
         axes.set_title(self.label(arms[0].encoder))
-        figure.colorbar(image, label="gain over the baseline (%)")
+        if np.isfinite(gains).any():
+            figure.colorbar(image, label="gain over the baseline (%)")
         return figure
 
     def _panels(
@@ -245,10 +246,10 @@ class Plots:
         return figure, dict(zip(titles, grid, strict=False))
 
     def _baseline(self, arms: list[Arm], metric: str) -> float | None:
-        """`random`, or else `scratch`, or else the mean of all the arms."""
+        """`random`, or else `scratch`, or else the mean of all the arms. A lone arm has none."""
         means = {arm: mean for arm in arms if (mean := self.scores.sample(arm, metric).mean)}
         controls = (mean for name in BASELINES for arm, mean in means.items() if arm.source == name)
-        return next(controls, fmean(means.values()) if means else None)
+        return next(controls, fmean(means.values())) if len(means) > 1 else None
 
     def _line(
         self, axes: Axes, source: str, places: Sequence[float], samples: list[Sample], metric: str
