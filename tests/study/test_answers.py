@@ -152,6 +152,26 @@ def test_a_heat_map_shows_no_gain_for_an_arm_with_no_rival(controls, gains, corp
     assert len(colour_bars) == bool(controls)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "label"), [([10], "accuracy (%)"), ([10, 100], "area under the curve (%)")]
+)
+def test_one_training_size_is_not_called_a_curve(sizes, label, tmp_path):
+    claim = {"all": {"better": "zipf_nesting_dependency", "than": "scratch", "metric": "area"}}
+    described = micro_study(
+        ".",
+        targets="palindrome",
+        train_size=sizes,
+        controls="scratch",
+        seeds=3,
+        claims={"c": claim},
+    )
+    study = scored(described, tmp_path, lambda cell: 0.6 + 0.01 * cell.seed * cell.arm.is_control)
+    page = study.report().read_text()
+    for place in ("On palindrome, by {}", " in {}. If", "palindrome: {}", "s {} less each"):
+        assert place.format(label) in page
+    assert ("area under the curve" in page) == (len(sizes) > 1)
+
+
 def test_pairing_and_the_disclosure_of_added_seeds(study, tmp_path):
     assert scored(study, tmp_path, gap_of(0.5)).verdicts() == {"c": "inconclusive"}
     paired = scored(study | {"paired": True, "seeds": 5}, tmp_path, gap_of(0.5))

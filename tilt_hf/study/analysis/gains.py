@@ -17,6 +17,7 @@ class Gain:
 
     arm: Arm
     metric: str
+    metric_label: str
     total: list[float]
     parts: dict[str, list[float]]
 
@@ -46,6 +47,5 @@ def split_gains(scores: Scores, twin: str) -> Iterator[Gain]:
         scale = [shuffled - random for *_, random, shuffled, _ in rows]
         structure = [own - shuffled for *_, shuffled, own in rows]
         readout = [whole - a - b for whole, a, b in zip(total, scale, structure, strict=True)]
-        yield Gain(
-            arms[1], metric, total, dict(zip(PARTS, (readout, scale, structure), strict=True))
-        )
+        parts = dict(zip(PARTS, (readout, scale, structure), strict=True))
+        yield Gain(arms[1], metric, scores.metric_label(target, metric), total, parts)

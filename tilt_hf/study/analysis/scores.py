@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from tilt_hf.runs import Results
-from tilt_hf.settings.tasks import ALL_TOKENS, AREA, TOKENS
+from tilt_hf.settings.tasks import ALL_TOKENS, AREA, METRICS, TOKENS
 from tilt_hf.study.analysis.statistics import area_under_curve, first_reach
 from tilt_hf.study.folder import DONE, FAILED, LEFT, RUNS, Record, StudyFolder
 from tilt_hf.study.plan import Arm, Cell, Plan
@@ -109,6 +109,12 @@ class Scores:
         return (
             AREA if described.sizes and AREA in described.spec.metrics else described.spec.headline
         ).name
+
+    def metric_label(self, target: str, metric: str) -> str:
+        """A curve of one training size has no area but its score, so it goes by that name."""
+        described = self.plan.targets[target]
+        is_one_point = metric == AREA.name and len(described.sizes) == 1
+        return (described.spec.headline if is_one_point else METRICS[metric]).label
 
     def _choice(self, arm: Arm) -> Choice:
         """The swept value with the best mean on validation, over the seeds that have tried all."""

@@ -37,7 +37,7 @@ def claim_summary(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
         caption = (
             f"{claim.name} is {verdict.outcome}: the evidence for {claim.join} of its comparisons."
         )
-        rows = list(map(_row, verdict.evidence))
+        rows = [_row(scores, one) for one in verdict.evidence]
         yield Table(f"claim {claim.name}", caption, _HEADER, rows, labels=5, is_detail=True)
 
 
@@ -71,12 +71,13 @@ def remedy(verdict: Verdict) -> str:
     return f"over {MOST_SEEDS:,} seeds"
 
 
-def what_it_would_take(verdict: Verdict) -> str:
+def what_it_would_take(scores: Scores, verdict: Verdict) -> str:
     """The gap that enough of an inconclusive claim's comparisons could see, and its remedy."""
     undecided = list(_undecided(verdict))
     if not undecided:
         return ""
-    metric = METRICS[undecided[0][0].comparison.metric]
+    comparison = undecided[0][0].comparison
+    metric = METRICS[comparison.metric]
     gaps = sorted(
         one.difference.detectable(level)
         for one, level in undecided
@@ -90,8 +91,9 @@ def what_it_would_take(verdict: Verdict) -> str:
         if gap >= (1 if metric.is_share else math.inf)
         else f"{subject} could have seen a gap of {number(gap, metric.name)}"
     )
+    label = scores.metric_label(comparison.first.target, metric.name)
     return (
-        f" {seen} in {metric.label}. If the gaps seen so far are the true ones, it would take "
+        f" {seen} in {label}. If the gaps seen so far are the true ones, it would take "
         f"{remedy(verdict)}."
     )
 
@@ -135,7 +137,7 @@ _HEADER = [
 ]
 
 
-def _row(evidence: Evidence) -> list[str]:
+def _row(scores: Scores, evidence: Evidence) -> list[str]:
     comparison, difference = evidence.comparison, evidence.difference
     first, second, metric = comparison.first, comparison.second, comparison.metric
     own = [field for field in Arm._fields if getattr(first, field) != getattr(second, field)]
@@ -145,7 +147,7 @@ def _row(evidence: Evidence) -> list[str]:
         arm_name(first, own) or "the end",
         _relation(comparison),
         arm_name(second, own) or "the end",
-        f"{shared}: {METRICS[metric].label}{offsets}",
+        f"{shared}: {scores.metric_label(first.target, metric)}{offsets}",
         evidence.outcome + (f" ({evidence.skip_reason})" if evidence.skip_reason else ""),
         *(summary(side, metric) if side.runs else "" for side in (evidence.first, evidence.second)),
         number(difference.estimate if difference else None, metric, "+"),

@@ -20,7 +20,7 @@ _MOST_TARGETS = 6  # that each get a sentence
 
 
 def findings(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
-    blocks = [*_claims(verdicts), *_leaders(scores)]
+    blocks = [*_claims(scores, verdicts), *_leaders(scores)]
     for name, target in scores.plan.targets.items():
         if target.frees_readout_of and (gains := list(split_gains(scores, name))):
             arms = scores.arms(target.frees_readout_of)
@@ -29,7 +29,7 @@ def findings(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
     return iter([Heading("Findings"), *blocks] if blocks else [])
 
 
-def _claims(verdicts: list[Verdict]) -> Iterator[Block]:
+def _claims(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
     for verdict in verdicts:
         if verdict.outcome != NOT_RUN:
             claim = (
@@ -37,7 +37,7 @@ def _claims(verdicts: list[Verdict]) -> Iterator[Block]:
                 if verdict.claim.says
                 else verdict.claim.name
             )
-            more = what_it_would_take(verdict) if verdict.outcome == INCONCLUSIVE else ""
+            more = what_it_would_take(scores, verdict) if verdict.outcome == INCONCLUSIVE else ""
             yield Text(f"{claim}: {verdict.outcome}.{more}")
 
 
@@ -61,7 +61,8 @@ def _leaders(scores: Scores) -> Iterator[Block]:
             if arm
         ]
         if said:
-            yield Text(f"On {name}, by {METRICS[metric].label}, {', and '.join(said)}.")
+            label = scores.metric_label(name, metric)
+            yield Text(f"On {name}, by {label}, {', and '.join(said)}.")
 
 
 def _shown(values: list[float], metric: str) -> str:
@@ -144,7 +145,7 @@ def gain_figure(gains: list[Gain], look: Look) -> Figure:
         [look.label(g.arm.source + f", {g.arm.encoder}" * several) for g in gains],
     )
     axes.set_ylim(len(gains) - 0.5, -0.5)
-    axes.set_xlabel(f"improvement in {metric.label}\nover random weights")
+    axes.set_xlabel(f"improvement in {gains[0].metric_label}\nover random weights")
     axes.grid(axis="x")
     figure.legend(loc="outside lower center", ncols=len(PARTS))
     return figure

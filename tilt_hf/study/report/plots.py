@@ -157,6 +157,7 @@ class Plots:
         return self._finished(figure, arms, f"{self.plan.split} {METRICS[metric].label}")
 
     def by_step(self, arms: list[Arm], metric: str) -> Figure:
+        target = arms[0].target
         arms = [arm for arm in arms if arm.source != PUBLISHED and self.scores.results(arm)]
         figure, panels = self._panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)
         for source, encoder in distinct(arm[:2] for arm in arms):
@@ -170,7 +171,8 @@ class Plots:
             elif samples[0].mean is not None:
                 axes.axhline(samples[0].mean * METRICS[metric].scale, **self.style(source))
             axes.set_xlabel("pretraining steps")
-        return self._finished(figure, arms, f"{self.plan.split} {METRICS[metric].label}")
+        label = self.scores.metric_label(target, metric)
+        return self._finished(figure, arms, f"{self.plan.split} {label}")
 
     def by_tokens(self, arms: list[Arm]) -> Figure:
         arms = [arm for arm in arms if arm.step is None]

@@ -182,8 +182,9 @@ class TargetReport:
             [*self._labels(arm), *(cells.get((arm, name), "") for name in CONTROLS)]
             for arm in distinct(arm for arm, _ in cells)
         ]
+        label = self.scores.metric_label(self.name, self.metric)
         caption = (
-            f"{self.name}: each source's {METRICS[self.metric].label} less each control's. The "
+            f"{self.name}: each source's {label} less each control's. The "
             "p-values have Holm's correction over this table."
         )
         header = ["encoder", "source", *(f"less {name}" for name in CONTROLS)]
