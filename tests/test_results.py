@@ -91,6 +91,22 @@ def test_the_manual_quotes_the_split_of_the_gain():
     assert f"stays {lead('markov_topics', 'random', True):.0f} ahead" in readme
 
 
+@pytest.mark.parametrize(
+    ("study", "source", "words"),
+    [
+        ("gains_lstm", "nesting_dependency", "gains {gain:.1f}, and {structure:.1f} ±"),
+        ("gains_lstm", "markov_topics", "against {structure:.1f} ±"),
+        ("flat_lstm", "flat_parenthesis", "flat parenthesis, by {structure:.1f} ±"),
+    ],
+)
+def test_the_manual_quotes_the_split_in_an_lstm(study, source, words):
+    means = {(s, "free" in t): mean for (s, _, t), mean in mean_perplexities(study).items()}
+    gain = means["random", False] - means[source, False]
+    structure = means[f"shuffled/{source}", True] - means[source, True]
+    text = (ROOT / "docs/results.md").read_text("utf-8").replace("\N{MINUS SIGN}", "-")
+    assert words.format(gain=gain, structure=structure) in text
+
+
 def test_the_manual_quotes_the_six_task_averages():
     lines = (ROOT / "results/nilm_trained/results.jsonl").read_text().splitlines()
     accuracies = defaultdict(list)
