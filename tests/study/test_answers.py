@@ -152,6 +152,14 @@ def test_a_heat_map_shows_no_gain_for_an_arm_with_no_rival(controls, gains, corp
     assert len(colour_bars) == bool(controls)
 
 
+def test_a_score_of_zero_is_a_loss_in_the_heat_map(tmp_path):
+    described = micro_study(".", targets="palindrome", train_size=10, controls="scratch")
+    study = scored(described, tmp_path, lambda cell: 0.5 * cell.arm.is_control)
+    scores = Scores(study._folder, study._plan)
+    axes = Plots(scores).heat_map(scores.arms("palindrome")).axes[0]
+    assert axes.images[0].get_array().ravel().tolist() == [-100, 0]
+
+
 @pytest.mark.parametrize(
     ("sizes", "label"), [([10], "accuracy (%)"), ([10, 100], "area under the curve (%)")]
 )

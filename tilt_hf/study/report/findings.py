@@ -100,8 +100,8 @@ def _split(gains: list[Gain], sources: int, look: Look) -> list[Block]:
     target, metric = gains[0].arm.target, gains[0].metric
     caption = (
         f"{target}: gains over random weights, with 95% intervals over the seeds. The "
-        "readout is what goes once every arm may train its last layer, the scale is what survives "
-        "shuffling, and the structure is what does not."
+        "readout is what goes once every arm may train its final norm, or an LSTM's last linear "
+        "map. The scale is what survives shuffling, and the structure is what does not."
     )
     rows = [
         [

@@ -249,7 +249,8 @@ class Plots:
 
     def _baseline(self, arms: list[Arm], metric: str) -> float | None:
         """`random`, or else `scratch`, or else the mean of all the arms. A lone arm has none."""
-        means = {arm: mean for arm in arms if (mean := self.scores.sample(arm, metric).mean)}
+        samples = {arm: self.scores.sample(arm, metric) for arm in arms}
+        means = {arm: one.mean for arm, one in samples.items() if one.mean is not None}
         controls = (mean for name in BASELINES for arm, mean in means.items() if arm.source == name)
         return next(controls, fmean(means.values())) if len(means) > 1 else None
 

@@ -209,7 +209,7 @@ def transformed(tensors: Tensors, weights: str, seed: int) -> Tensors:
 
 
 def shuffle_tensors(tensors: Tensors) -> Tensors:
-    """The same values in each tensor, and so the same scales, with no structure left."""
+    """The same values in each tensor. Parts that share one, such as an LSTM's gates, are mixed."""
     return {
         name: tensor.cpu().flatten()[torch.randperm(tensor.numel())].view(tensor.shape)
         for name, tensor in tensors.items()
