@@ -8,6 +8,7 @@ from collections import defaultdict
 from statistics import fmean
 
 import pytest
+from scipy import stats
 
 from tests.helpers import ROOT
 from tilt_hf import Study
@@ -105,6 +106,32 @@ def test_the_manual_quotes_the_split_in_an_lstm(study, source, words):
     structure = means[f"shuffled/{source}", True] - means[source, True]
     text = (ROOT / "docs/results.md").read_text("utf-8").replace("\N{MINUS SIGN}", "-")
     assert words.format(gain=gain, structure=structure) in text
+
+
+def structure_within_gates(study):
+    """By source: the mean and 95% interval of its lead over its weights shuffled by gate."""
+    folder = ROOT / "results" / study
+    records = map(json.loads, (folder / "results.jsonl").read_text().splitlines())
+    metrics = {record["run"]: record["results"]["metrics"] for record in records}
+    cells = json.loads((folder / "study.json").read_text())["cells"]
+    runs = {(arm[0], run.split("/")[0]): run for arm, *_, run in cells if "free" in arm[2]}
+    shuffled = json.loads((folder / "by_gate.json").read_text())
+    leads = defaultdict(list)
+    for (source, pretraining), run in runs.items():
+        if control := runs.get((f"shuffled/{source}", pretraining)):
+            leads[source].append(shuffled[control] - metrics[run]["test_perplexity"])
+    return {
+        source: f"{fmean(lead):.1f} ± {stats.t.ppf(0.975, len(lead) - 1) * stats.sem(lead):.1f}"
+        for source, lead in leads.items()
+    }
+
+
+@pytest.mark.parametrize("study", ["flat_lstm"])
+def test_the_notes_quote_the_shuffle_within_gates(study):
+    page = (ROOT / "results" / study / "README.md").read_text("utf-8")
+    quoted = re.findall(r"`(\w+)` has (\S+ ± \d+\.\d)", page.replace("\N{MINUS SIGN}", "-"))
+    assert quoted
+    assert set(quoted) <= set(structure_within_gates(study).items())
 
 
 def test_the_manual_quotes_the_six_task_averages():
