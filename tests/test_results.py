@@ -126,12 +126,17 @@ def structure_within_gates(study):
     }
 
 
-@pytest.mark.parametrize("study", ["flat_lstm"])
+@pytest.mark.parametrize("study", ["flat_lstm", "gains_lstm"])
 def test_the_notes_quote_the_shuffle_within_gates(study):
     page = (ROOT / "results" / study / "README.md").read_text("utf-8")
     quoted = re.findall(r"`(\w+)` has (\S+ ± \d+\.\d)", page.replace("\N{MINUS SIGN}", "-"))
     assert quoted
     assert set(quoted) <= set(structure_within_gates(study).items())
+
+
+def test_the_manual_quotes_the_shuffle_within_gates():
+    mean, *_ = structure_within_gates("gains_lstm")["markov_topics"].split()
+    assert f"({mean} if shuffled within each gate)" in (ROOT / "docs/results.md").read_text("utf-8")
 
 
 def test_the_manual_quotes_the_six_task_averages():
