@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import tilt_hf
@@ -10,14 +11,13 @@ from tilt_hf.training.engine.launch import on_main
 
 if __name__ == "__main__":
     tilt_hf.pretrain(output_dir=sys.argv[1], **MICRO_PRETRAIN)
-    threads = {
-        int(path.name): (path / "comm").read_text() for path in Path("/proc/self/task").iterdir()
-    }
-    workers = [thread for thread, name in threads.items() if "gloo_runloop" in name]
+    core, workers = min(os.sched_getaffinity(0)), []
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(ProcessLookupError, FileNotFoundError):  # it ended after it was listed
+            os.sched_setaffinity(int(task.name), {core})
+            if "gloo_runloop" in (task / "comm").read_text():
+                workers.append(int(task.name))
     assert workers
-    core = min(os.sched_getaffinity(0))
-    for thread in threads:
-        os.sched_setaffinity(thread, {core})
     for thread in workers:
         os.setpriority(os.PRIO_PROCESS, thread, 12)
     sys.setswitchinterval(100)
