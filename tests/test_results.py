@@ -29,12 +29,17 @@ def test_no_run_failed(folder):
     assert not status["failed"]
 
 
-def mean_perplexities(study):
-    """By source, encoder and target, from the study's two files and none of our analysis."""
+def plan_and_metrics(study):
+    """The study's plan and each run's metrics, from its two files and none of our analysis."""
     folder = ROOT / "results" / study
     plan = json.loads((folder / "study.json").read_text())
     records = map(json.loads, (folder / "results.jsonl").read_text().splitlines())
-    metrics = {record["run"]: record["results"]["metrics"] for record in records}
+    return plan, {record["run"]: record["results"]["metrics"] for record in records}
+
+
+def mean_perplexities(study):
+    """By source, encoder and target."""
+    plan, metrics = plan_and_metrics(study)
     runs = defaultdict(lambda: defaultdict(list))
     for arm, _, _, variant, run in plan["cells"]:
         if "test_perplexity" in metrics.get(run, {}):
@@ -110,12 +115,9 @@ def test_the_manual_quotes_the_split_in_an_lstm(study, source, words):
 
 def structure_within_gates(study):
     """By source: the mean and 95% interval of its lead over its weights shuffled by gate."""
-    folder = ROOT / "results" / study
-    records = map(json.loads, (folder / "results.jsonl").read_text().splitlines())
-    metrics = {record["run"]: record["results"]["metrics"] for record in records}
-    cells = json.loads((folder / "study.json").read_text())["cells"]
-    runs = {(arm[0], run.split("/")[0]): run for arm, *_, run in cells if "free" in arm[2]}
-    shuffled = json.loads((folder / "by_gate.json").read_text())
+    plan, metrics = plan_and_metrics(study)
+    runs = {(arm[0], run.split("/")[0]): run for arm, *_, run in plan["cells"] if "free" in arm[2]}
+    shuffled = json.loads((ROOT / "results" / study / "by_gate.json").read_text())
     leads = defaultdict(list)
     for (source, pretraining), run in runs.items():
         if control := runs.get((f"shuffled/{source}", pretraining)):
@@ -162,11 +164,9 @@ def test_the_manual_quotes_the_berts_of_other_languages():
 
 
 def test_the_manual_quotes_the_parsers():
-    folder = ROOT / "results/parsing_small"
-    records = map(json.loads, (folder / "results.jsonl").read_text().splitlines())
-    metrics = {record["run"]: record["results"]["metrics"] for record in records}
+    plan, metrics = plan_and_metrics("parsing_small")
     scores = defaultdict(list)
-    for arm, *_, run in json.loads((folder / "study.json").read_text())["cells"]:
+    for arm, *_, run in plan["cells"]:
         scores[arm[0]].append(100 * metrics[run]["test_las"])
     las = {source: fmean(values) for source, values in scores.items()}
     nesting, shuffled = las.pop("nesting_dependency"), las.pop("shuffled/nesting_dependency")
