@@ -15,7 +15,7 @@ from tilt_hf.hub.markdown import table
 ROOT = Path(__file__).parents[1]
 _PATH = "str | PathLike[str]"
 # The settings that take more in Python than their flags do.
-_WIDER = dict.fromkeys(("architecture", "lengths_from", "tokenizer"), _PATH) | {
+_WIDER = dict.fromkeys(("architecture", "grow_into", "lengths_from", "tokenizer"), _PATH) | {
     "data": f"{_PATH} | type",
     "lengths": "str | int | Mapping[int, int]",
 }
@@ -56,6 +56,7 @@ def _own(config: type[Options], *without: str) -> list[str]:
 def keywords() -> str:
     shared = [name for name in RunConfig.model_fields if name not in ("output_dir", "seed")]
     language = ("seed", "vocab_size", "min_length", "max_length", "encoding", *LANGUAGE_SHAPING)
+    language += ("perturb", "window")
     pretraining, transfer = (
         _own(PretrainConfig, "source", *CorpusOptions.model_fields),
         _own(TransferConfig, "model"),

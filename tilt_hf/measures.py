@@ -34,6 +34,8 @@ class Measure:
 
 def unlike(runs: Sequence[Json], split: str, metric: str) -> str:
     """What the runs' scores differ in, such as `contexts`. Empty if they compare."""
+    if METRICS[metric].is_across_texts:
+        return ""
     found = [
         {key: run["metrics"].get(f"{split}_{key}", run["metrics"].get(key)) for key in _MEANINGS}
         for run in runs

@@ -19,7 +19,7 @@ from tilt_hf.own_code import names_code
 Command = Callable[[argparse.Namespace], None]
 Group = argparse._ActionsContainer | None
 NAME_HELP = "a language or a task of `tilt-hf list`, a mixture, a grammar or my_file.py:MyClass"
-_SHAPING = (*LANGUAGE_SHAPING, "min_length", "max_length", "encoding")
+_SHAPING = (*LANGUAGE_SHAPING, "min_length", "max_length", "encoding", "perturb", "window")
 
 
 class Parser(argparse.ArgumentParser):

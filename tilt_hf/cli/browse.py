@@ -82,6 +82,8 @@ def _sample(arguments: Namespace) -> None:
     checked_number("-n", arguments.n, int, 1)
     name, settings = arguments.name, language_settings(arguments)
     if not loads_as_task(name):
+        if not is_language(name) and settings["perturb"]:
+            return _sample_corpus(arguments, settings)
         if not is_language(name):
             raise unknown_name("language or task", name, [*LANGUAGES, *NILM_TASKS])
         language = get_language(name, **settings)
@@ -95,6 +97,19 @@ def _sample(arguments: Namespace) -> None:
     for row in examples.rows(arguments.split, 0, arguments.n):
         answer = examples.task.classes[row["label"]]
         print(json.dumps(row) if arguments.json else f"{row['text']}\t{answer}")
+
+
+def _sample_corpus(arguments: Namespace, settings: Json) -> None:
+    from tilt_hf.data.pretraining.sources import open_source
+    from tilt_hf.tokens import SPECIAL_TOKENS
+
+    require(arguments.split == "train", "Of a corpus, sample shows the training split.")
+    config = PretrainConfig.preview(source=arguments.name, preset="paper", **settings)
+    source = open_source(config.replaced(max_steps=100))  # which bounds what it streams
+    words = [*SPECIAL_TOKENS, *source.words]
+    for ids in source.training(0, arguments.n).tolist():
+        text = " ".join(words[word] for word in ids)
+        print(json.dumps({"text": text, "input_ids": ids}) if arguments.json else text)
 
 
 def declare_describe(parser: Parser) -> Command:

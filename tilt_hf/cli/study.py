@@ -1,5 +1,6 @@
 """The commands for studies: run, status, report and quickstart."""
 
+import json
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -171,7 +172,8 @@ def declare_warm_start(parser: Parser) -> Command:
         "architecture", required=True, metavar="ID|PATH", help="its weights are not used"
     )
     parser.add_flag("data", required=True, metavar="PATH", help="a file, a folder or a Hub dataset")
-    parser.add_flag("output_dir", required=True, metavar="DIR", help="the same command resumes")
+    parser.add_flag("output_dir", metavar="DIR", help="of the trial; the same command resumes")
+    parser.add_flag("forecast", action="store_true", help="train nothing, and estimate the gain")
     parser.add_flag("tokenizer", metavar="ID|PATH|bpe", help="(default: the architecture's)")
     parser.add_flag("minutes", type=float, metavar="M", help="about how long to take (default: 30)")
     parser.add_flag("seeds", type=int, metavar="N", help="of each arm (default: 3)")
@@ -184,6 +186,15 @@ def declare_warm_start(parser: Parser) -> Command:
 
 
 def _warm_start(arguments: Namespace) -> None:
+    given = {name: value for name, value in given_settings(arguments).items() if value is not False}
+    if given.pop("forecast", False):
+        unused = sorted(given.keys() & {"output_dir", "minutes", "seeds", "workers", "dry_run"})
+        require(not unused, f"--forecast trains nothing, so leave out --{', --'.join(unused)}.")
+        from tilt_hf.warmstart.forecast import forecast
+
+        print(json.dumps(forecast(**given), indent=2))
+        return
+    require("output_dir" in given, "Give --output_dir for the trial, or --forecast.")
     from tilt_hf.warmstart.trial import try_warm_start
 
-    print(try_warm_start(**given_settings(arguments)))
+    print(try_warm_start(**given))

@@ -14,6 +14,7 @@ from tilt_hf.config.run import SHAPE, RunConfig
 from tilt_hf.config.tasks import LM, PACKED_LM
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.migrations import comparable
+from tilt_hf.own_code import public_address
 from tilt_hf.storage import value_digest
 
 # These stand in a run's name, beside the digest.
@@ -34,7 +35,10 @@ def _identifying(config: type[RunConfig]) -> list[str]:
 
 
 def identifying_settings(settings: RunConfig) -> Values:
-    return {name: getattr(settings, name) for name in _identifying(type(settings))}
+    values = {name: getattr(settings, name) for name in _identifying(type(settings))}
+    return (
+        values | {"perturb": public_address(values["perturb"])} if values.get("perturb") else values
+    )
 
 
 def run_identity(settings: RunConfig, **inputs: object) -> Values:
@@ -64,6 +68,7 @@ def planned_digest(
     if settings.mixed_precision != "auto":  # a study that asks for one may be comparing them
         names.add("mixed_precision")
     values = {name: getattr(settings, name) for name in names.difference(_SPELLED_OUT)}
+    values["perturb"] = values["perturb"] and public_address(values["perturb"])
     values = values if as_given else _canonical(values)
     usual = settings.defaults() | dict.fromkeys(spelled)
     values = {name: value for name, value in values.items() if value not in (None, usual[name])}

@@ -66,12 +66,16 @@ class LessonKeywords(RunKeywords, CorpusKeywords, total=False):
     max_depth: int | None
     successors: int | None
     pack_length: int | None
+    switches: str | None
+    held_out_words: int | None
     language_options: str | Sequence[str] | None
     data_seed: int | None
     perturb: str | None
+    window: int | None
     architecture: str | PathLike[str] | None
     new_tokenizer: bool | None
     word_tokenizer: bool | None
+    sinusoidal_positions: bool | None
     keep_weights: bool | None
     objective: str | None
     mlm_probability: float | None
@@ -108,8 +112,15 @@ class TransferKeywords(RunKeywords, total=False):
     pack_length: int | None
     num_documents: int | None
     train_tokens: int | None
+    count_cache: bool | None
     tokenization: str | None
     language: str | None
+    lengths: str | int | Mapping[int, int] | None
+    max_depth: int | None
+    open_probability: float | None
+    switches: str | None
+    perturb: str | None
+    window: int | None
     revision: str | None
     control: str | None
     objective: str | None
@@ -125,6 +136,7 @@ class TransferKeywords(RunKeywords, total=False):
     label_column: str | None
     encoding: str | None
     embedding_init: str | None
+    grow_into: str | PathLike[str] | None
     vocab_size: int | None
     learning_rates: float | Sequence[float] | None
     max_steps: int | None
@@ -153,6 +165,13 @@ class ScoreKeywords(TypedDict, total=False):
     sample_by: str | None
     data_config: str | None
     classes: str | Sequence[str] | None
+    lengths: str | int | Mapping[int, int] | None
+    max_depth: int | None
+    open_probability: float | None
+    switches: str | None
+    perturb: str | None
+    window: int | None
+    vocab_size: int | None
 
 
 class LanguageKeywords(TypedDict, total=False):
@@ -167,7 +186,10 @@ class LanguageKeywords(TypedDict, total=False):
     max_depth: int | None
     successors: int | None
     pack_length: int | None
+    switches: str | None
     language_options: str | Sequence[str] | None
+    perturb: str | None
+    window: int | None
 
 
 class DescribeKeywords(LanguageKeywords, total=False):

@@ -53,14 +53,18 @@ PRESETS: dict[str, dict[str, Values]] = {
         "pretrain": {"vocab_size": 32_000, "max_steps": 100_000},
     },
 }
+LESSONS = "copying"  # the source of a warm start
 # What a source needs in order to be learned. It replaces the preset's values.
 SOURCE_RECIPES: dict[str, Values] = {
-    "copying": {"vocab_size": 128, "max_steps": 1600, "batch_size": 5, "learning_rate": 1.5e-3}
+    LESSONS: {"vocab_size": 128, "max_steps": 1600, "batch_size": 5, "learning_rate": 1.5e-3}
     | {"lr_scheduler_type": "trapezoid", "warmup_steps": 0.03, "weight_decay": 0.0, "dropout": 0.0}
     | {"max_grad_norm": 1.0, "initializer_range": 0.04, "embedding_std": 0.07}
     | {"validation_sentences": 100, "mixed_precision": "no"}
 }
-_TUNED_WIDTH = 128  # at which the warm start's recipes were chosen
+TUNED_WIDTH = 128  # at which the warm start's recipes were chosen
+MUON_RATE = 7e-3  # for text, at that width
+MATRIX_STD = 0.04  # of the random matrices beside the lessons, at that width
+NEW_EMBEDDING_STD = 0.14  # of the random part of an embedding that starts near a lesson's
 
 # A task that has no recipe for one of these presets takes that of the other.
 FALLBACKS = {"swift": "frugal"}
@@ -70,7 +74,7 @@ ALTERNATIVES = (("max_steps", "num_train_epochs"), ("learning_rate", "learning_r
 
 def width_factor(width: int) -> float:
     """Wider layers add up more inputs, so a warm start's weights and rates shrink by this."""
-    return min(1.0, _TUNED_WIDTH / width) ** 0.5
+    return min(1.0, TUNED_WIDTH / width) ** 0.5
 
 
 def layered(*layers: Values) -> Values:

@@ -9,8 +9,9 @@ from pydantic import Field
 
 from tilt_hf.config.fields import Options, setting
 from tilt_hf.config.keywords import PretrainKeywords
+from tilt_hf.config.perturbations import PERTURB_HELP, WINDOW_HELP, check_perturbation
 from tilt_hf.config.presets import PRESETS, SOURCE_RECIPES, Values
-from tilt_hf.config.run import ENCODING_HELP, SAMPLE_BY_HELP, SAMPLES, RunConfig
+from tilt_hf.config.run import ENCODING_HELP, SAMPLE_BY_HELP, SAMPLES, SWITCHES_HELP, RunConfig
 from tilt_hf.errors import require
 from tilt_hf.models.encoders import TRANSFORMER
 from tilt_hf.own_code import import_path
@@ -24,6 +25,7 @@ LANGUAGE_SHAPING = (
     "max_depth",
     "successors",
     "pack_length",
+    "switches",
     "language_options",
 )
 
@@ -97,6 +99,10 @@ class PretrainConfig(CorpusOptions, RunConfig):
     pack_length: int | None = setting(
         "pack a language into rows of this length", None, identity=False
     )
+    switches: str | None = setting(SWITCHES_HELP, None, identity=False)
+    held_out_words: int = setting(
+        "more words of the language, which get embeddings and never occur in training", 0, ge=0
+    )
     language_options: tuple[str, ...] | None = setting(
         "NAME=VALUE of those that your own language declares; --NAME VALUE works too",
         None,
@@ -104,17 +110,17 @@ class PretrainConfig(CorpusOptions, RunConfig):
     )
     data_seed: int = setting("seed of the sentences (default: the run's seed)", ge=0)
 
-    perturb: str | None = setting(
-        "reorder each sentence's words, or replace them with random ones",
-        None,
-        choices=("sort", "shuffle", "zipf_salad", "uniform_salad", "three_letter"),
-    )
+    perturb: str | None = setting(PERTURB_HELP, None)
+    window: int | None = setting(WINDOW_HELP, None, ge=1, le=10_000)
 
     architecture: str | None = setting(
         "instead of encoder: a Hub id, a folder or elmo, from random weights", None, identity=False
     )
     new_tokenizer: bool = setting("train its kind of tokenizer anew, with vocab_size pieces", False)
     word_tokenizer: bool = setting("give it one token for each word, as a warm start should", False)
+    sinusoidal_positions: bool = setting(
+        "fix its table of positions at sinusoids (default: only for copying)", False
+    )
     keep_weights: bool = setting("go on from that checkpoint's weights", False)
     objective: str | None = setting(
         "causal, masked or ELMo's language modelling (default: clm, or the architecture's own)",
@@ -173,6 +179,7 @@ class PretrainConfig(CorpusOptions, RunConfig):
 
     def _check(self) -> None:
         super()._check()
+        check_perturbation(self.perturb, self.window)
         starts = [
             n for n in ("new_tokenizer", "word_tokenizer", "keep_weights") if getattr(self, n)
         ]
@@ -187,6 +194,10 @@ class PretrainConfig(CorpusOptions, RunConfig):
             require(
                 not (self.keep_weights and (len(starts) > 1 or self.shape())),
                 "keep_weights keeps the checkpoint's shape and tokenizer too, so leave them out.",
+            )
+            require(
+                not (self.keep_weights and self.sinusoidal_positions),
+                "keep_weights keeps the checkpoint's positions, so they cannot be sinusoids.",
             )
             require(len(starts) < 2, "Give new_tokenizer or word_tokenizer, not both.")
         require(

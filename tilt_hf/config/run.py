@@ -7,12 +7,14 @@ from tilt_hf.config.fields import Options, setting
 from tilt_hf.config.presets import MODEL_SIZES, PRESETS, Values, layered
 from tilt_hf.errors import require
 from tilt_hf.models.encoders import ENCODERS
+from tilt_hf.own_code import public_address
 from tilt_hf.reading import ReadingRules
 
 ELMO = "elmo"  # the one architecture that needs no checkpoint
 ENCODING_HELP = "of your files, such as cp1254 (default: UTF-8, UTF-16 or Windows-1252, detected)"
 SAMPLES = ("line", "paragraph", "document")
 SAMPLE_BY_HELP = "what a document of a text file is (default: the file is running text)"
+SWITCHES_HELP = "of word_order or a grammar file, as in 010110; the first digit is switch 1"
 SHAPE = (
     "encoder",
     "hidden_size",
@@ -161,7 +163,7 @@ class RunConfig(Publication, Execution, Recipe, Shape):
     def unchecked(cls, values: Values) -> Self:
         """Of values that need not be complete, such as those that a published run records."""
         known = {k: v for k, v in values.items() if k in cls.model_fields and v is not None}
-        return cls.model_construct(**cls.defaults() | known)
+        return cls.model_construct(set(known), **cls.defaults() | known)
 
     def model_copy(self, *, update: Mapping[str, object] | None = None, deep: bool = False) -> Self:
         """Resolved anew from what was given, so that what follows from `update` changes too."""
@@ -211,7 +213,7 @@ class RunConfig(Publication, Execution, Recipe, Shape):
 def command_for(settings: RunConfig, **public: object) -> list[str]:
     """The flags that differ from the preset. `public` replaces values that hold local paths."""
     values = settings.model_dump(exclude=MACHINE)
-    values |= public
+    values |= public | {"perturb": values["perturb"] and public_address(values["perturb"])}
     leading = {name: values[name] for name in _LEADING if values.get(name) is not None}
     if not leading.get("lora"):
         leading.pop("lora", None)

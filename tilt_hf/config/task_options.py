@@ -1,7 +1,8 @@
 """The settings that only some tasks take. A `TaskSpec` names the class that has its own."""
 
 from tilt_hf.config.fields import Options, setting
-from tilt_hf.config.run import SAMPLE_BY_HELP, SAMPLES
+from tilt_hf.config.perturbations import PERTURB_HELP, WINDOW_HELP
+from tilt_hf.config.run import SAMPLE_BY_HELP, SAMPLES, SWITCHES_HELP
 
 
 class TextOptions(Options):
@@ -50,6 +51,9 @@ class PackedOptions(DocumentOptions, EmbeddingOptions):
     """Training on whole documents (lm, with a tokenizer)"""
 
     train_tokens: int | None = setting("train on only so many of their tokens", None, ge=2)
+    count_cache: bool = setting(
+        "also score with the context's own n-grams mixed in, at weights fitted on validation", False
+    )
 
 
 class HeldOutOptions(Options):
@@ -106,7 +110,27 @@ class PairOptions(ScoreOptions):
     )
 
 
+class SourceOptions(ScoreOptions):
+    """A language as data (source_lm and source_pairs). What is unset is as in the model's run"""
+
+    lengths: str | None = setting("wikipedia, 12, 8-20, or counts as in 8:3,12:1", None)
+    max_depth: int | None = setting("most pairs open at once, or a grammar's depth", None, ge=1)
+    open_probability: float | None = setting("that a nesting language opens a pair", None)
+    switches: str | None = setting(SWITCHES_HELP, None)
+    perturb: str | None = setting(PERTURB_HELP, None)
+    window: int | None = setting(WINDOW_HELP, None, ge=1, le=10_000)
+
+
+SOURCE_SETTINGS = tuple(n for n in SourceOptions.model_fields if n not in ScoreOptions.model_fields)
+
+
 class TaskOptions(
-    WordOptions, PackedOptions, TextScoreOptions, ClassifyOptions, PromptOptions, PairOptions
+    SourceOptions,
+    WordOptions,
+    PackedOptions,
+    TextScoreOptions,
+    ClassifyOptions,
+    PromptOptions,
+    PairOptions,
 ):
     pass

@@ -25,6 +25,7 @@ class Metric:
     digits: int = 1
     in_table: bool = False  # beside the headline metric, where the runs have it
     is_per_token: bool = False  # and so comparable only under one vocabulary
+    is_across_texts: bool = False  # comparable whatever it was measured on
 
     @property
     def sign(self) -> int:
@@ -122,7 +123,8 @@ def task_of(settings: Values) -> TaskSpec:
     return PACKED_LM if is_packed else task
 
 
-DOCUMENTS, PAIR_FILES = DataFormat(), DataFormat()
+OWN_SOURCE = "source"  # as data: what the model was pretrained on
+DOCUMENTS, PAIR_FILES, LANGUAGE = DataFormat(), DataFormat(), DataFormat()
 TEXT, TREEBANK, TABLE = DataFormat(), DataFormat(".conllu"), DataFormat()
 
 _COST: Values = {"higher_is_better": False, "is_share": False}
@@ -178,6 +180,7 @@ LM = register_task(
 )
 
 BITS_PER_BYTE = Metric("bits_per_byte", "bits per byte", digits=4, **_COST)
+CACHED_LOSS = replace(LOSS, name="cached_loss", label="loss with a counting cache")
 _PACKED: Values = {"tokenizer": "bpe", "pack_length": 256, "batch_size": 8, "num_train_epochs": 1}
 _PACKED |= {"dropout": 0.0, "weight_decay": 0.1, "max_grad_norm": 1.0, "warmup_steps": 0.03}
 _PACKED |= {"lr_scheduler_type": "trapezoid", "learning_rate": 3e-3, "vocab_size": 4096}
@@ -191,7 +194,7 @@ PACKED_LM = register_task(
         name="packed_lm",
         description="lm with --tokenizer: whole documents in packed rows, scored by bits per byte",
         import_path="tilt_hf.tasks.packed_text:PackedText",
-        metrics=(BITS_PER_BYTE, LOSS, LM.headline, TOKENS, ALL_TOKENS),
+        metrics=(BITS_PER_BYTE, LOSS, LM.headline, CACHED_LOSS, TOKENS, ALL_TOKENS),
         selects_on=LOSS,
         data_format=DOCUMENTS,
         default_data="ptb",
@@ -336,6 +339,46 @@ PAIRS = register_task(
         card=CardText(hub_task="feature-extraction", metrics=("test_accuracy",)),
     )
 )
+EXCESS_LOSS = Metric(
+    "excess_loss", "loss above the optimum", digits=3, in_table=True, is_across_texts=True, **_COST
+)
+SOURCE_LM = register_task(
+    TaskSpec(
+        name="source_lm",
+        description="a model's loss on its own source or on a language, with no training",
+        import_path="tilt_hf.tasks.own_source:SourceLoss",
+        metrics=(
+            LOSS,
+            EXCESS_LOSS,
+            Metric(
+                "optimal_loss_bound", "the optimum is at most", digits=3, in_table=True, **_COST
+            ),
+            LM.headline,
+        ),
+        data_format=LANGUAGE,
+        default_data=OWN_SOURCE,
+        objectives=("clm",),
+        trains=False,
+        options=task_options.SourceOptions,
+        card=replace(LM.card, metrics=("test_loss",)),
+    )
+)
+SOURCE_PAIRS = register_task(
+    replace(
+        SOURCE_LM,
+        name="source_pairs",
+        description="preferring a language's sentences to its own mistakes, with no training",
+        import_path="tilt_hf.tasks.own_source:SourcePairs",
+        metrics=(
+            ACCURACY,
+            Metric("word_count_accuracy", "by word counts alone (%)", in_table=True),
+            Metric("bigram_accuracy", "by bigrams alone (%)", in_table=True),
+        ),
+        card=PAIRS.card,
+    )
+)
+# What these tasks are called when their data is a language.
+ON_A_LANGUAGE = {LM.name: SOURCE_LM, LM_SCORE.name: SOURCE_LM, PAIRS.name: SOURCE_PAIRS}
 register_task(
     TaskSpec(
         name="retrieval",

@@ -8,9 +8,17 @@ from pydantic import Field
 from tilt_hf.config.controls import BASELINES, CONTROLS, Control
 from tilt_hf.config.fields import setting
 from tilt_hf.config.keywords import TransferKeywords
-from tilt_hf.config.presets import ALTERNATIVES, FALLBACKS, PRESETS, Values
+from tilt_hf.config.presets import (
+    ALTERNATIVES,
+    FALLBACKS,
+    MUON_RATE,
+    NEW_EMBEDDING_STD,
+    PRESETS,
+    Values,
+    width_factor,
+)
 from tilt_hf.config.run import ENCODING_HELP, RunConfig
-from tilt_hf.config.task_options import TaskOptions
+from tilt_hf.config.task_options import SOURCE_SETTINGS, TaskOptions
 from tilt_hf.config.tasks import LM, PACKED_LM, TASKS, TaskSpec, task_of
 from tilt_hf.errors import require
 from tilt_hf.models.encoders import TRANSFORMER
@@ -25,6 +33,8 @@ SCORE_SETTINGS = (
     *("tokenizer", "pack_length", "shots", "num_examples", "num_documents", "held_out", "seed"),
     *("good_column", "bad_column", "paradigm_column", "pair_order", "known_words_only"),
     *READING_SETTINGS,
+    *SOURCE_SETTINGS,
+    "vocab_size",
 )
 
 
@@ -76,6 +86,11 @@ class TransferConfig(TaskOptions, RunConfig):
         "random",
         choices=("random", "source"),
     )
+    grow_into: str | None = setting(
+        "a wider or deeper architecture of the same family, to fill with copies of the model",
+        None,
+        identity=False,
+    )
     vocab_size: int | None = setting(
         "keep only the commonest words, or the size of a BPE", None, ge=1
     )
@@ -124,7 +139,8 @@ class TransferConfig(TaskOptions, RunConfig):
 
     def _preset_layers(self) -> list[Values]:
         preset, task, control = PRESETS[self.preset], self.task_spec, self.control_spec
-        choices = (self.freeze_encoder, control and control.frozen, task.frozen)
+        usually = task.frozen and not self.grow_into
+        choices = (self.freeze_encoder, control and control.frozen, usually)
         frozen = next(choice for choice in choices if choice is not None)
         own = task.presets.get(self.preset) or task.presets.get(FALLBACKS.get(self.preset, ""), {})
         recipe = {
@@ -137,11 +153,32 @@ class TransferConfig(TaskOptions, RunConfig):
         if self.tokenizer not in (None, BPE):
             recipe.pop("vocab_size", None)
         layers = [preset["training"], recipe, {} if frozen else tuned]
+        if task is PACKED_LM and not frozen:
+            layers.append(self._warm_recipe())
         if control and self.model in BASELINES:
             layers += [preset["shape"], {"encoder": TRANSFORMER.name, "control": control.name}]
             layers.append({"objective": "mlm" if task.objectives[0] == "mlm" else "clm"})
         rest = {"freeze_encoder": frozen, "data": task.default_data, "body_seed": self.seed}
         return [*layers, rest]
+
+    def _warm_recipe(self) -> Values:
+        """What `warm_start` and `muon_optimizer` do. The run lowers it for a wide model."""
+        recipe: Values = {}
+        if self.uses_checkpoint and (self.grow_into or self.embedding_init == "source"):
+            recipe = {"embedding_init": "source", "embedding_std": NEW_EMBEDDING_STD}
+        is_muon = self.optimizer == "muon" if "optimizer" in self.model_fields_set else recipe
+        return recipe | ({"optimizer": "muon", "learning_rate": MUON_RATE} if is_muon else {})
+
+    def at_width(self, width: int, source_width: int) -> Self:
+        """With what came from the warm start's recipe lowered for models of these widths."""
+        if self.task_spec is not PACKED_LM or self.freeze_encoder:
+            return self
+        given, lowered = self.model_fields_set, {}
+        if self.optimizer == "muon" and not given & {"learning_rate", "learning_rates"}:
+            lowered["learning_rate"] = round(MUON_RATE * width_factor(width), 6)
+        if self.embedding_init == "source" and "embedding_std" not in given:
+            lowered["embedding_std"] = round(NEW_EMBEDDING_STD * width_factor(source_width), 6)
+        return self.replaced(None, **lowered)
 
     def _check(self) -> None:
         super()._check()
@@ -159,6 +196,10 @@ class TransferConfig(TaskOptions, RunConfig):
         require(
             self.embedding_init != "source" or (self.uses_checkpoint and self.task_spec.trains),
             "embedding_init source needs a pretrained model, and a task that trains.",
+        )
+        require(
+            not self.grow_into or (self.task_spec is PACKED_LM and self.model not in BASELINES),
+            "grow_into is for the task lm with a tokenizer, and needs a decoder as the model.",
         )
         changed = (self.control_spec, self.parts, self.layers, self.fresh_embeddings)
         require(

@@ -12,6 +12,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.own_code.helper_modules import forget, helper_files
@@ -32,6 +33,10 @@ class OwnClass:
     helpers_sha256: str  # of the user's modules that it imports
 
     @property
+    def digest(self) -> str:
+        return value_digest([self.sha256, self.helpers_sha256])
+
+    @property
     def summary(self) -> str:
         return (self.kind.__doc__ or self.kind.__name__).strip().split("\n")[0]
 
@@ -43,6 +48,12 @@ def is_import_path(name: str) -> bool:
 def file_of(name: str) -> str:
     """`name` without its class, if it is an import path."""
     return name.rpartition(":")[0] if is_import_path(name) else name
+
+
+def public_address(name: str) -> str:
+    """With no local folder in it."""
+    home, _, own = name.rpartition(":")
+    return f"./{Path(home).name}:{own}" if home.endswith(".py") else name
 
 
 def names_code(name: str) -> bool:
@@ -75,7 +86,6 @@ def load_class(address: str) -> OwnClass:
         if name not in classes:
             raise unknown_name(f"class of {home}", name, classes)
         kind = classes[name]
-    public = f"./{Path(home).name}:{name}" if is_file else address
     digests, helpers = [], []
     for base in kind.__mro__:
         if base.__module__.partition(".")[0] in ("tilt_hf", "builtins", "abc"):
@@ -88,7 +98,22 @@ def load_class(address: str) -> OwnClass:
             digests.append(file_digest(file))
             helpers.append(_digests(helper_files(file, base.__module__)))
     of_helpers = value_digest(helpers) if any(helpers) else NO_HELPERS
-    return OwnClass(kind, public, value_digest([name, digests]), of_helpers)
+    return OwnClass(kind, public_address(address), value_digest([name, digests]), of_helpers)
+
+
+def load_function(address: str) -> OwnClass:
+    """A function of a file or a package. It is the result's `kind`."""
+    home, _, name = address.rpartition(":")
+    is_file = home.endswith(".py")
+    module = _from_file(Path(home).expanduser()) if is_file else _from_package(home)
+    found: dict[str, Any] = {k: v for k, v in vars(module).items() if isinstance(v, FunctionType)}
+    if name not in found:
+        raise unknown_name(f"function of {home}", name, found)
+    file = Path(inspect.getfile(module)).resolve()
+    helpers = value_digest(_digests(helper_files(file, module.__name__)))
+    return OwnClass(
+        found[name], public_address(address), value_digest([name, file_digest(file)]), helpers
+    )
 
 
 def _compiled(value: object, module: str, seen: set[int]) -> object:

@@ -7,13 +7,14 @@ from tilt_hf.config.controls import CONTROLS, RANDOM, READOUT, SHUFFLED, Control
 from tilt_hf.config.presets import Values, layered
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import ELMO, SHAPE
-from tilt_hf.config.tasks import task_of
+from tilt_hf.config.tasks import LANGUAGE, task_of
 from tilt_hf.models.encoders import ENCODERS
 from tilt_hf.study.plan import PUBLISHED, Arm, Claim, Target
 from tilt_hf.study.plot_style import PlotStyle
 
 BODY = (*SHAPE, "model_size", "architecture")  # which a source shares with its controls
-PATHS = ("source", "data", "architecture", "lengths_from", "tokenizer")
+MODELS = ("architecture", "tokenizer", "grow_into")
+PATHS = ("source", "data", "lengths_from", *MODELS)
 OF_PRETRAINING = "pretrain."  # before a swept setting
 
 
@@ -83,8 +84,12 @@ class Design:
         if self.described[target].of:  # it trains nothing, so the study's recipe is not for it
             return self.targets[target].settings | {"preset": self.preset}
         swept = {key: value for key, value in variant.items() if "." not in key}
+        if self.described[target].spec.data_format is LANGUAGE:
+            return self.targets[target].settings | swept | {"preset": self.preset}
         own = self.targets[target].settings, self.encoders[encoder].transfer
         settings = layered(self.transfer, *own, swept, self._overrides())
+        if settings.get("grow_into"):
+            settings.setdefault("freeze_encoder", False)
         if self.described[target].frees_readout_of:
             settings["trainable"] = (*settings.get("trainable", ()), READOUT)
         return settings
@@ -149,6 +154,8 @@ class Design:
             return [SHUFFLED, RANDOM]
         settings = self.transfer_settings(encoder.name, target.name, {})
         task = task_of(settings)
+        if task.data_format is LANGUAGE:
+            return []
         is_split = any(other.frees_readout_of == target.name for other in self.described.values())
         return [
             control

@@ -10,14 +10,14 @@ from tilt_hf.config.identity import planned_digest, planned_shape
 from tilt_hf.config.presets import MODEL_SIZES, Values
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import ELMO, SHAPE, RunConfig
-from tilt_hf.config.tasks import CLASSIFY, TASKS
+from tilt_hf.config.tasks import CLASSIFY, LANGUAGE, OWN_SOURCE, TASKS
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.labelled import can_spell
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.pretraining.sources import language_of
 from tilt_hf.errors import located, require
 from tilt_hf.migrations import StudyRules
-from tilt_hf.own_code import NO_HELPERS
+from tilt_hf.own_code import NO_HELPERS, names_code
 from tilt_hf.seeding import derive_seed
 from tilt_hf.storage import value_digest
 from tilt_hf.study.design import Design
@@ -217,17 +217,28 @@ class _Planner:
 
     def _transfer(self, arm: Arm, index: int) -> _Planned:
         design, control, target = self.design, arm.control, self.design.targets[arm.target]
-        given = design.transfer_settings(arm.encoder, arm.target, target.variants[index])
+        swept = target.variants[index]
+        given = design.transfer_settings(arm.encoder, arm.target, swept)
         task = design.described[arm.target].spec
         given = self.rules.settings(given, task.options.model_fields)
         given |= {task.size_setting or "train_size": arm.size, "objective": None}
         body, model = design.body(arm.encoder), None
+        if task.data_format is LANGUAGE and arm.origin not in (None, PUBLISHED):
+            source = design.pretraining_settings(arm.origin, arm.encoder, {})  # its code is trusted
+            if given["data"] == OWN_SOURCE and names_code(source["source"]):
+                given["data"] = source["source"]
+            if names_code(source.get("perturb", "")):
+                given.setdefault("perturb", source["perturb"])
         name = body.pop("architecture", None)
         if control:
             given["control"] = control.name
             given |= {} if control.frozen is None else {"freeze_encoder": None}
             given |= {"trainable": None} if control.frozen is False else {}
         if arm.origin is None:
+            if given.get("grow_into") or given.get("embedding_init") == "source":
+                with located(target.where):  # a control trains as its arm does
+                    own = TransferConfig.preview(**design.transfer_settings(*arm[1:3], swept))
+                given.setdefault("optimizer", own.optimizer)
             given |= body | {"model": name or RANDOM.name, "parts": None, "layers": None}
             given |= {"embedding_init": None} if "embedding_init" in given else {}
             given["objective"] = None if name else self._objective(arm.encoder, arm.target)

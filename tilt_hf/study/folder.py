@@ -199,7 +199,16 @@ class StudyFolder:
             for e in history
             if {"tokens", "validation_loss"} <= e.keys()
         ]
-        return {"results": results, "curve": curve}
+        validations = [
+            {
+                name: v
+                for name, v in e.items()
+                if name.startswith(("step", "tokens", "valid", "optimal"))
+            }
+            for e in history
+            if any(name.startswith("validation_") for name in e)
+        ]
+        return {"results": results, "curve": curve, "validations": validations}
 
 
 def counted(states: dict[str, str]) -> dict[str, int]:

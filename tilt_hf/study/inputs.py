@@ -5,10 +5,21 @@ from functools import cache
 from typing import NamedTuple
 
 from tilt_hf.config.controls import BASELINES
+from tilt_hf.config.perturbations import HOPS
 from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import LANGUAGE_SHAPING, CorpusOptions, PretrainConfig
 from tilt_hf.config.run import ELMO
-from tilt_hf.config.tasks import CLASSIFY, DOCUMENTS, PAIR_FILES, TABLE, TASKS, TREEBANK
+from tilt_hf.config.tasks import (
+    CLASSIFY,
+    DOCUMENTS,
+    LANGUAGE,
+    OWN_SOURCE,
+    PAIR_FILES,
+    PARSE,
+    TABLE,
+    TASKS,
+    TREEBANK,
+)
 from tilt_hf.config.transfer import BPE, FUTURE_ENCODER, TransferConfig
 from tilt_hf.data.documents.reading import Text
 from tilt_hf.data.files.labelled import chosen_input, labelled_data, splits_to_train
@@ -20,15 +31,16 @@ from tilt_hf.data.files.treebank import treebank_reader
 from tilt_hf.data.pretraining.sources import language_of
 from tilt_hf.errors import require
 from tilt_hf.notes import collecting_notes
+from tilt_hf.own_code import is_import_path, load_function
 from tilt_hf.storage import Json, file_digest, value_digest
 from tilt_hf.synthetic import DATA_VERSION, data_version
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import get_task, is_task
-from tilt_hf.synthetic.registry import LANGUAGES
+from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
 # The settings that decide a source's digest.
 _SOURCE_SETTINGS = (
-    *("source", "vocab_size", "lengths_from"),
+    *("source", "vocab_size", "lengths_from", "perturb"),
     *LANGUAGE_SHAPING,
     *CorpusOptions.model_fields,
 )
@@ -61,10 +73,18 @@ class Inputs:
 
     def data(self, settings: TransferConfig) -> Content:
         options, task = ReadOptions.of(settings), settings.task_spec.name
-        content = self._data(settings.data, task, options, settings.num_documents)
+        if settings.task_spec.data_format is LANGUAGE:
+            named = settings.data != OWN_SOURCE and get_language(settings.data).full_identity()
+            content = Content([named, data_version(), *_function_digest(settings.perturb)])
+        else:
+            content = self._data(settings.data, task, options, settings.num_documents)
         if settings.tokenizer not in (None, BPE):
             content = content._replace(
                 digest=[content.digest, self.model(settings.tokenizer, False)]
+            )
+        if settings.grow_into:
+            content = content._replace(
+                digest=[content.digest, self.model(settings.grow_into, False)]
             )
         return content
 
@@ -121,7 +141,10 @@ class Inputs:
         """A word for it in folder names, and its digests."""
         key = repr([getattr(settings, name) for name in _SOURCE_SETTINGS])
         if key not in self._sources:
-            self._sources[key] = self._source(settings)
+            word, content = self._source(settings)
+            if own := _function_digest(settings.perturb):
+                content = content._replace(digest=[content.digest, *own])
+            self._sources[key] = word, content
         return self._sources[key]
 
     def _source(self, settings: PretrainConfig) -> tuple[str, Content]:
@@ -134,14 +157,22 @@ class Inputs:
             f"{settings.source} is a language, and a path in the working directory too. Run the "
             "study from another folder.",
         )
+        if settings.perturb in HOPS:
+            files = self._data(settings.source, PARSE.name, ReadOptions.of(settings), None).digest
+            return "corpus", Content([files], None, None, settings.corpus_choices())
         text = Text.find(settings.source, ReadOptions.of(settings))
         dataset, files = text.dataset, text.dataset.digests()
         training = files.get(UNSPLIT) or files.get("train", [])
         asked = {"files": list(zip(*training, strict=True)), "column": settings.text_column}
         asked |= {"encoding": settings.encoding} if settings.encoding else {}
+        asked |= {"min_length": settings.min_length} if text.has_messages else {}
         request = value_digest(_hub_request(dataset, text.columns) or asked)
         version = self._version(request, dataset)
         return "corpus", Content([request, version], None, files, settings.corpus_choices())
+
+
+def _function_digest(perturb: str | None) -> list[str]:
+    return [load_function(perturb).digest] if perturb and is_import_path(perturb) else []
 
 
 def _hub_request(dataset: Dataset, columns: tuple[str, ...]) -> Json | None:

@@ -12,7 +12,7 @@ from tilt_hf.data.files.labelled import splits_to_prompt, splits_to_train
 from tilt_hf.data.files.pairs import read_pairs
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.files.treebank import treebank_reader
-from tilt_hf.data.pretraining.sources import CorpusSource
+from tilt_hf.data.pretraining.sources import open_source
 from tilt_hf.errors import TiltError
 from tilt_hf.notes import note
 from tilt_hf.study.plan import Job
@@ -36,7 +36,7 @@ def read_data(jobs: Iterable[Job]) -> None:
 
 def _read(settings: PretrainConfig | TransferConfig) -> None:
     if isinstance(settings, PretrainConfig):
-        for said in () if is_language(settings.source) else CorpusSource(settings).notes:
+        for said in () if is_language(settings.source) else open_source(settings).notes:
             note(said)
         return
     data, options, task = settings.data, ReadOptions.of(settings), settings.task_spec

@@ -142,10 +142,18 @@ class Study:
         return counted(self._folder.states(self._plan))
 
     def results(self) -> "pd.DataFrame":
-        """One row for each transfer, whatever its state, with its metrics as columns."""
-        from tilt_hf.study.analysis.scores import Scores, results_table
+        """One row for each transfer or score, with its metrics and its source's settings."""
+        from tilt_hf.study.analysis.scores import Scores
+        from tilt_hf.study.analysis.tables import results_table
 
         return results_table(Scores(self._folder, self._plan))
+
+    def curves(self) -> "pd.DataFrame":
+        """One row for each run, step and metric of validation, in pretraining and in transfer."""
+        from tilt_hf.study.analysis.scores import Scores
+        from tilt_hf.study.analysis.tables import curves_table
+
+        return curves_table(Scores(self._folder, self._plan))
 
     def verdicts(self) -> Mapping[str, str]:
         """By claim: supported, contradicted, inconclusive or not run."""

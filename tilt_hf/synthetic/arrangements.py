@@ -19,6 +19,8 @@ class Arrangement(ABC):
     name: str
     description: str
     uses: frozenset[str] = frozenset()  # the settings that change it
+    may_close = slice(None)  # of the open pairs, oldest first
+    opens_all_first = False
 
     def __init__(self, settings: LanguageSettings) -> None:
         self.settings = settings
@@ -81,6 +83,7 @@ class _CoinSkeleton(Arrangement):
 class Nesting(_CoinSkeleton):
     name = "nesting"
     description = "the newest pair closes first"
+    may_close = slice(-1, None)
 
     def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
         opens = self.skeleton(pairs, draws)
@@ -96,6 +99,7 @@ class Nesting(_CoinSkeleton):
 class Queue(_CoinSkeleton):
     name = "queue"
     description = "the oldest pair closes first (a control for nesting)"
+    may_close = slice(1)
 
     def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
         opens = self.skeleton(pairs, draws)
@@ -133,6 +137,7 @@ class Shuffle(_CoinSkeleton):
 class CrossSerial(Arrangement):
     name = "cross_serial"
     description = "all pairs open, then close in the same order"
+    may_close, opens_all_first = slice(1), True
 
     def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
         heads = np.arange(pairs.sum()) + np.repeat(offsets_of(pairs)[:-1], pairs)

@@ -1,7 +1,9 @@
 """Formal languages from later work on pre-pretraining: Dyck, copying and a Markov chain."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,6 +55,11 @@ class Repetition(Language):
         partner[starts + here], partner[starts + there] = there, here
         return Sentences.of(words, offsets, partner)
 
+    def accepts(self, words: Sequence[str]) -> bool:
+        first = list(words[: len(words) // 2])
+        again = first[::-1] if self.backwards else first
+        return bool(first) and "#" not in first and list(words) == [*first, "#", *again]
+
     def log_probability(self, sentences: Sentences) -> NDArray[np.float64]:
         ids, by_length = sentences.ids, self.lengths.probabilities
         is_first = sentences.partner > ids.positions
@@ -100,6 +107,9 @@ class Markov(Language):
             table[:, position] = self.successors[table[:, position - 1], table[:, position]]
         real = np.arange(table.shape[1]) < lengths[:, None]
         return Sentences.of(table[real], offsets_of(lengths))
+
+    def accepts(self, words: Sequence[str]) -> bool:
+        return all(int(after) in self.successors[int(word)] for word, after in pairwise(words))
 
     def log_probability(self, sentences: Sentences) -> NDArray[np.float64]:
         ids = sentences.ids

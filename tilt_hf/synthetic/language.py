@@ -40,6 +40,7 @@ class LanguageSettings:
     max_depth: int | None = None
     successors: int | None = None
     pack_length: int | None = None
+    switches: str | None = None  # of a grammar, as in "010110"
     encoding: str | None = None  # of a grammar's file
     options: Mapping[str, Any] = field(default_factory=dict)  # those that a user's class declares
 
@@ -256,6 +257,26 @@ class Language:
             require(is_word(word), f"{who} has {word!r}, but {WORD_RULE}.")
         return ids
 
+    def accepts(self, words: Sequence[str]) -> bool | None:
+        """Whether this is a sentence, of whatever length and depth. None if it cannot tell."""
+        return None
+
+    def mistakes(
+        self, words: list[str], partner: Sequence[int], dice: Dice
+    ) -> dict[str, list[str]]:
+        """Ways to spoil a sentence, by name. One that `accepts` still takes is drawn again."""
+        if len(words) < 2:
+            return {}
+        first = dice.between(0, len(words) - 2)
+        return {
+            "swapped neighbours": swapped(words, first, first + 1),
+            "swapped words": swapped(words, *dice.distinct(range(len(words)), 2)),
+        }
+
+    def least_log_probability(self, span: Span) -> NDArray[np.float64] | None:
+        """A lower bound for each of these sentences, where `log_probability` is unknown."""
+        return None
+
     def log_probability(self, sentences: Sentences) -> NDArray[np.float64] | None:
         """Each sentence's exact log-probability, its end included, or None if that is unknown."""
         return None
@@ -298,6 +319,12 @@ class Language:
         if log_probability is None:
             return None
         return float(-log_probability.sum() / (len(sentences.ids.values) + len(sentences)))
+
+
+def swapped(words: list[str], one: int, other: int) -> list[str]:
+    changed = list(words)
+    changed[one], changed[other] = words[other], words[one]
+    return changed
 
 
 WORD_RULE = "a word is text without spaces, and not a special token"

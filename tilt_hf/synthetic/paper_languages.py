@@ -1,14 +1,15 @@
 """Languages that are a token sampler, alone or with an arrangement of pairs."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilt_hf.errors import require
-from tilt_hf.seeding import chance
+from tilt_hf.seeding import Dice, chance
 from tilt_hf.synthetic.arrangements import Arrangement
-from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span
+from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span, swapped
 from tilt_hf.synthetic.samplers import Sampler
 from tilt_hf.tokens import FIRST_WORD_ID, Ragged, offsets_of
 
@@ -86,6 +87,37 @@ class Bracketed(Language):
         )
         partner[heads], partner[tails] = tails - starts, heads - starts
         return Sentences.of(words, offsets, partner)
+
+    def accepts(self, words: Sequence[str]) -> bool | None:
+        if not self.two_sided:
+            return None
+        waiting: list[str] = []
+        has_closed = False
+        for word in words:
+            if word[0] == "<":
+                waiting.append(word[1:])
+                if has_closed and self.arrangement.opens_all_first:
+                    return False
+            elif word[:-1] in waiting[self.arrangement.may_close]:
+                is_newest = self.arrangement.may_close.start == -1
+                waiting.pop(-1 if is_newest else waiting.index(word[:-1]))
+                has_closed = True
+            else:
+                return False
+        return not waiting
+
+    def mistakes(
+        self, words: list[str], partner: Sequence[int], dice: Dice
+    ) -> dict[str, list[str]]:
+        opening = [place for place, other in enumerate(partner) if other > place]
+        one = dice.pick(opening)
+        found = {"closed before it opens": swapped(words, one, partner[one])}
+        if len(opening) > 1:
+            closing = sorted(partner[place] for place in opening)
+            first = dice.between(0, len(closing) - 2)
+            found["swapped closers"] = swapped(words, *dice.distinct(closing, 2))
+            found["swapped successive closers"] = swapped(words, *closing[first : first + 2])
+        return found
 
     def log_probability(self, sentences: Sentences) -> NDArray[np.float64] | None:
         if not self.two_sided:

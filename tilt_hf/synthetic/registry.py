@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tilt_hf import own_code
+from tilt_hf.config.perturbations import check_perturbation
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.errors import TiltError, checked_number, require, unknown_name
 from tilt_hf.reading import suffix
@@ -20,12 +21,15 @@ from tilt_hf.synthetic.combining import Mixture, Packed
 from tilt_hf.synthetic.curriculum import Copying
 from tilt_hf.synthetic.dynamics import CellularAutomata, RandomRnns
 from tilt_hf.synthetic.formal import Markov, Repetition, dyck
-from tilt_hf.synthetic.grammar import SUFFIXES, Grammar
+from tilt_hf.synthetic.grammar import Grammar
+from tilt_hf.synthetic.grammar_files import SUFFIXES
 from tilt_hf.synthetic.language import Language, LanguageSettings, config_name
 from tilt_hf.synthetic.lessons import Phrases, PreviousWord, Repeats
 from tilt_hf.synthetic.paper_languages import Bracketed, Unstructured
+from tilt_hf.synthetic.perturbations import Perturbed
 from tilt_hf.synthetic.procedural import PROCEDURES, Procedural
 from tilt_hf.synthetic.samplers import LogLinear, Sampler, Uniform, Zipf
+from tilt_hf.synthetic.word_order import WordOrder
 
 DEFAULT_LANGUAGE = "zipf_nesting_dependency"
 FULL = "_full"  # the suffix of a dataset config at the paper's size
@@ -76,6 +80,7 @@ LANGUAGES |= {
     **{f"procedural_{name}": partial(Procedural, name) for name in PROCEDURES},
     "cellular_automata": CellularAutomata,
     "random_rnns": RandomRnns,
+    "word_order": WordOrder,
 }
 
 
@@ -97,6 +102,8 @@ def mixed_parts(name: str) -> list[tuple[str, str]]:
 def get_language(name: str | type[Language], **settings: Any) -> Language:
     """The language `name`. A setting that is None keeps its default."""
     name, own = str(own_code.import_path(name)), {}
+    perturb, window = settings.pop("perturb", None), settings.pop("window", None)
+    check_perturbation(perturb, window)
     for option in settings.pop("language_options", None) or ():
         key, _, value = option.partition("=")
         own[key] = value
@@ -107,8 +114,11 @@ def get_language(name: str | type[Language], **settings: Any) -> Language:
     given = LanguageSettings(**{key: v for key, v in settings.items() if v is not None})
     parts = [(_weight(weight), _single(part, given, own)) for weight, part in mixed_parts(name)]
     language = parts[0][1] if len(parts) == 1 else Mixture(parts, given)
-    require_used(language, {key: settings.get(key) for key in ("max_depth", "successors")})
-    return Packed(language, given.pack_length) if given.pack_length else language
+    require_used(
+        language, {key: settings.get(key) for key in ("max_depth", "successors", "switches")}
+    )
+    language = Packed(language, given.pack_length) if given.pack_length else language
+    return Perturbed(language, perturb, window) if perturb else language
 
 
 def declared_options(name: str) -> Json:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -169,6 +169,13 @@ def sequence_losses(
             losses[row] -= scores.sum()
             counts[row] += len(scores)
     return losses.tolist(), counts.tolist()
+
+
+def token_scores(model: PreTrainedModel, ids: Ragged, context: int) -> tuple[list[Query], Scores]:
+    """Every window of every row, in order, and its tokens' log-probabilities."""
+    rows = (ids.values[start:end] for start, end in pairwise(ids.offsets))
+    queries = [window for row in rows for window in windows(row, context)]
+    return queries, causal_scores(model, queries)
 
 
 def windows(ids: Ints, context: int) -> Iterator[Query]:

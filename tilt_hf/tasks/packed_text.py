@@ -21,8 +21,9 @@ from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.notes import collecting_notes
 from tilt_hf.reading import ReadingRules
 from tilt_hf.storage import Json
+from tilt_hf.tasks.count_cache import Floats, cache_probabilities, fitted_weights, mixed
 from tilt_hf.tasks.language_modelling import CausalTask
-from tilt_hf.tasks.likelihood import sequence_losses
+from tilt_hf.tasks.likelihood import sequence_losses, token_scores
 from tilt_hf.tasks.scoring import Scoring
 from tilt_hf.tasks.sentence_scores import ScoredSentences
 from tilt_hf.tasks.task import Record, SavedRun, Task, text_measure
@@ -45,6 +46,8 @@ class PackedText(CausalTask):
         settings: TransferConfig,
     ) -> None:
         self.family, self.context = family, _context(settings.pack_length, family)
+        self.has_cache = settings.count_cache and "validation" in splits
+        self._cache_weights: dict[tuple[float, ...], Floats] = {}  # by a model's norms
         identity = documents.identity | {"tokenizer_sha256": tokenizer_digest(tokenizer)}
         self.documents = documents = documents.at_most(settings.num_examples)
         most = settings.train_tokens
@@ -127,19 +130,44 @@ class PackedText(CausalTask):
         return counts | {"training_rows": len(self.lengths["train"])}
 
     def records(self, model: PreTrainedModel, split: str) -> list[Record]:
-        losses, counts = sequence_losses(model, self.ids[split], self.context)
-        columns = zip(losses, counts, self.documents.bytes(split).tolist(), strict=True)
-        return [{"loss": loss, "tokens": tokens, "bytes": size} for loss, tokens, size in columns]
+        columns = {"bytes": self.documents.bytes(split).tolist()}
+        if self.has_cache:
+            columns = self._cached_losses(model, split) | columns
+        else:
+            losses, counts = sequence_losses(model, self.ids[split], self.context)
+            columns = {"loss": losses, "tokens": counts} | columns
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def _cached_losses(self, model: PreTrainedModel, split: str) -> Json:
+        """The cache's weights are always those that suit this model on validation."""
+        queries, scores = token_scores(model, self.ids[split], self.context)
+        plain = np.concatenate(scores)
+        cache = np.concatenate([cache_probabilities(*query) for query in queries])
+        key = tuple(torch.stack([p.detach().norm() for p in model.parameters()]).tolist())
+        if split == "validation":
+            self._cache_weights[key] = fitted_weights(plain, cache)
+        elif key not in self._cache_weights:
+            self._cached_losses(model, "validation")
+        counts = self.lengths[split]
+        rows = np.repeat(np.arange(len(counts)), counts)
+        both = {"loss": plain, "cached_loss": mixed(plain, cache, self._cache_weights[key])}
+        sums = {name: np.bincount(rows, -own, len(counts)).tolist() for name, own in both.items()}
+        return sums | {"tokens": counts.tolist()}
 
     def metrics(self, split: str, records: list[Record]) -> Json:
         nats = math.fsum(record["loss"] for record in records)
         tokens, size = (sum(record[name] for record in records) for name in ("tokens", "bytes"))
-        return {
+        metrics = {
             "bits_per_byte": nats / math.log(2) / size,
             "loss": nats / tokens,
             "perplexity": math.inf if nats / tokens > 700 else math.exp(nats / tokens),
             "tokens": tokens,
         }
+        if self.has_cache:
+            nats = math.fsum(record["cached_loss"] for record in records)
+            metrics["cached_loss"] = nats / tokens
+            metrics["cached_bits_per_byte"] = nats / math.log(2) / size
+        return metrics
 
     def facts(self) -> Json:
         return {"tokenizer_size": len(self.tokenizer), "context_length": self.context}

@@ -132,39 +132,41 @@ class MinimalPairs(Scoring):
         records = []
         for pair, two, is_unknown in zip(self.pairs, self.ids, self.is_unknown, strict=True):
             good, bad = (None, None) if is_unknown else (totals[ids] for ids in two)
-            outcome = (
-                "unknown"
-                if good is None or bad is None
-                else "tie"
-                if good == bad
-                else "right"
-                if good > bad
-                else "wrong"
-            )
+            outcome = outcome_of(good, bad)
             records.append(
                 {"paradigm": pair.paradigm, "good": good, "bad": bad, "outcome": outcome}
             )
         return records
 
     def metrics(self, split: str, records: list[Record]) -> Json:
-        by_paradigm = defaultdict(list)
-        for record in records:
-            by_paradigm[record["paradigm"]].append(record["outcome"] == "right")
-        accuracies = {paradigm: fmean(hits) for paradigm, hits in by_paradigm.items()}
-        outcomes = Counter(record["outcome"] for record in records)
-        accuracy = fmean(accuracies.values())
-        # Paradigms weigh the same whatever their sizes, so this is the effective number of pairs.
-        count = len(by_paradigm) ** 2 / sum(1 / len(hits) for hits in by_paradigm.values())
-        low, high = wilson_interval(accuracy, count)
-        return {
-            "accuracy": accuracy,
-            "accuracy_low": low,
-            "accuracy_high": high,
-            "pairs": len(records),
-            "ties": outcomes["tie"],
-            "pairs_with_unknown_words": outcomes["unknown"],
-            "accuracy_by_paradigm": accuracies,
-        }
+        return pair_metrics(records)
+
+
+def outcome_of(good: float | None, bad: float | None) -> str:
+    if good is None or bad is None:
+        return "unknown"
+    return "tie" if good == bad else "right" if good > bad else "wrong"
+
+
+def pair_metrics(records: list[Record]) -> Json:
+    by_paradigm = defaultdict(list)
+    for record in records:
+        by_paradigm[record["paradigm"]].append(record["outcome"] == "right")
+    accuracies = {paradigm: fmean(hits) for paradigm, hits in by_paradigm.items()}
+    outcomes = Counter(record["outcome"] for record in records)
+    accuracy = fmean(accuracies.values())
+    # Paradigms weigh the same whatever their sizes, so this is the effective number of pairs.
+    count = len(by_paradigm) ** 2 / sum(1 / len(hits) for hits in by_paradigm.values())
+    low, high = wilson_interval(accuracy, count)
+    return {
+        "accuracy": accuracy,
+        "accuracy_low": low,
+        "accuracy_high": high,
+        "pairs": len(records),
+        "ties": outcomes["tie"],
+        "pairs_with_unknown_words": outcomes["unknown"],
+        "accuracy_by_paradigm": accuracies,
+    }
 
 
 def wilson_interval(share: float, count: float) -> tuple[float, float]:

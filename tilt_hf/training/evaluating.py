@@ -3,16 +3,15 @@
 import logging
 import os
 from pathlib import Path
-from typing import Literal, TypeVar, Unpack, overload
+from typing import Literal, Unpack, overload
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tilt_hf.config.fields import showing
 from tilt_hf.config.keywords import ScoreKeywords
 from tilt_hf.config.presets import Values
-from tilt_hf.config.pretrain import CorpusOptions, PretrainConfig
-from tilt_hf.config.run import RunConfig
-from tilt_hf.config.tasks import LM_SCORE, TASKS
+from tilt_hf.config.task_options import SOURCE_SETTINGS
+from tilt_hf.config.tasks import LM_SCORE, ON_A_LANGUAGE, OWN_SOURCE, TASKS
 from tilt_hf.config.transfer import (
     COLUMNS,
     READING_SETTINGS,
@@ -22,25 +21,27 @@ from tilt_hf.config.transfer import (
 )
 from tilt_hf.data.overlap import load_fingerprints
 from tilt_hf.data.pretraining.objectives import PretrainingData
+from tilt_hf.data.pretraining.recorded import recorded_settings, require_unchanged
+from tilt_hf.data.pretraining.sources import open_source
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.families import Family, family_of
 from tilt_hf.hub.pull import locate
-from tilt_hf.migrations import comparable, require_same_score
+from tilt_hf.migrations import require_same_score
 from tilt_hf.notes import collecting_notes
 from tilt_hf.own_code import names_code
 from tilt_hf.runs import RunFolder, RunResult
 from tilt_hf.storage import Json
+from tilt_hf.synthetic.registry import is_language
 from tilt_hf.tasks.task import SavedRun, Task
 from tilt_hf.training.bodies.checks import check_decoder
 from tilt_hf.training.bodies.loading import load_for_inference
 from tilt_hf.training.devices import usable_gpus
 from tilt_hf.training.engine.kernels import fast_kernels
-from tilt_hf.training.pretrain.setup import data_for, source_of
+from tilt_hf.training.pretrain.setup import data_for
 from tilt_hf.training.pretrain.validation import SourceValidation
 from tilt_hf.training.preview import Preview
 from tilt_hf.training.transfer.start import load_task, starting_point
 
-Settings = TypeVar("Settings", bound=RunConfig)
 SCORES = {"lm": LM_SCORE.name} | {
     t.name: t.name for t in TASKS.values() if not t.trains and t is not LM_SCORE
 }
@@ -121,6 +122,9 @@ def _is_model(folder: Path) -> bool:
 def _scored(model: Place, name: str, dry_run: bool, given: Values) -> Json | Preview:
     if name not in SCORES:
         raise unknown_name("task to score", name, SCORES)
+    data = given["data"] or (OWN_SOURCE if given.keys() & set(SOURCE_SETTINGS) else "")
+    if name in ON_A_LANGUAGE and (data == OWN_SOURCE or is_language(os.fspath(data))):
+        name = ON_A_LANGUAGE[name].name
     settings = TransferConfig.preview(model=model, task=SCORES[name], **given)
     with collecting_notes() as notes:
         start = starting_point(settings)
@@ -173,8 +177,9 @@ def _rescored(
     given |= TransferConfig.checked(reading)
     if data is not None:
         given["encoding"] = reading.get("encoding")
-    settings = _settings(TransferConfig, folder, results, {"data": results["data"]["name"]})
-    settings = settings.replaced(**given)
+    known = {"data": results["data"]["name"]} | results["settings"]  # all that a published run has
+    known = folder.record()["settings"] if folder.is_started else known
+    settings = TransferConfig.unchecked(known).replaced(folder.rules, **given)
     saved = SavedRun(folder.path, settings, results, family, tokenizer)
     with collecting_notes() as notes:
         task = settings.task_spec.load_class().restore(saved, os.fspath(data) if data else None)
@@ -193,7 +198,7 @@ def _rescored(
 def require_trusted(folder: RunFolder, trust_code: bool, name: object = "this run") -> None:
     results = folder.result().results
     recorded = folder.record()["settings"] if folder.is_started else {}
-    for key in ("source", "data"):
+    for key in ("source", "data", "perturb"):
         described = results.get(key, {}).get("name")
         for code in (recorded.get(key), described, results["settings"].get(key)):
             require(
@@ -205,26 +210,7 @@ def require_trusted(folder: RunFolder, trust_code: bool, name: object = "this ru
 def pretraining_data(
     folder: RunFolder, results: Json, family: Family, tokenizer: PreTrainedTokenizerBase
 ) -> PretrainingData:
-    source = results["source"]
-    names = {"source": source["name"], "architecture": (results["architecture"] or {}).get("name")}
-    settings = _settings(PretrainConfig, folder, results, source | names)
-    if source["kind"] == "language":  # the run knows the lengths, wherever they were taken from
-        if settings.lengths_from:
-            no_corpus = CorpusOptions.defaults() | {"lengths_from": None}
-            settings = settings.replaced(**no_corpus, lengths=source["lengths"])
-        if not folder.is_started:
-            options = tuple(f"{name}={value}" for name, value in source.get("options", {}).items())
-            settings = settings.replaced(language_options=options or None)
-    data = data_for(settings, source_of(settings), family, tokenizer)
-    now = comparable(data.source.identity, source)
-    require(
-        all(now.get(key) == source.get(key) for key in ("sha256", "helpers_sha256") if key in now),
-        f"{settings.source} has changed since this run, so it cannot be scored again.",
-    )
+    settings = recorded_settings(folder, results)
+    data = data_for(settings, open_source(settings), family, tokenizer)
+    require_unchanged(data.source, results, settings.source)
     return data
-
-
-def _settings(kind: type[Settings], folder: RunFolder, results: Json, fallback: Json) -> Settings:
-    """The run's settings. A published run has no `run.json`, and so names where it had paths."""
-    known = folder.record()["settings"] if folder.is_started else fallback | results["settings"]
-    return kind.unchecked(known).replaced(folder.rules)

@@ -22,13 +22,14 @@ from transformers import (
 
 from tilt_hf.config.fields import showing
 from tilt_hf.config.keywords import LessonKeywords
-from tilt_hf.config.presets import SOURCE_RECIPES, Values, width_factor
+from tilt_hf.config.presets import LESSONS, NEW_EMBEDDING_STD, SOURCE_RECIPES, Values, width_factor
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import MACHINE
 from tilt_hf.data.tokenizers import vocabulary_of
 from tilt_hf.errors import TiltError, require
 from tilt_hf.families import family_of, language_model_of
-from tilt_hf.families.training_format import KEY, forget_format
+from tilt_hf.families.scaling import body_values, smallest
+from tilt_hf.families.training_format import forget_format
 from tilt_hf.hub.pull import locate
 from tilt_hf.hub.push_model import push_to_hub
 from tilt_hf.runs import WEIGHTS, RunFolder
@@ -36,31 +37,15 @@ from tilt_hf.storage import cache_folder, value_digest
 from tilt_hf.synthetic.registry import get_language
 from tilt_hf.tasks.packed_text import PackedText
 from tilt_hf.tasks.retrieval import copy_gain, repeated_rows
+from tilt_hf.training.bodies.growing import can_grow
 from tilt_hf.training.bodies.loading import Checkpoint, load_language_model, load_tokenizer
 from tilt_hf.training.bodies.transplanting import transplant
 from tilt_hf.training.bodies.weights import body_digest, seeded
+from tilt_hf.training.pretrain.setup import lesson_settings
 from tilt_hf.warmstart.teaching import teach, teach_here
 
-LESSONS = "copying"
-NEW_EMBEDDING_STD = 0.14  # of the random part of a new embedding
 LEAST_COPY_GAIN = 1.0  # in nats. Learned lessons give several, and random weights none
-_NOT_THE_BODY = (
-    "vocab_size",
-    "_name_or_path",
-    "architectures",
-    "dtype",
-    "transformers_version",
-    "use_cache",
-    KEY,
-)
-
-
-def lesson_settings(config: PreTrainedConfig) -> Values:
-    recipe, factor = SOURCE_RECIPES[LESSONS], width_factor(config.hidden_size)
-    return {
-        name: round(recipe[name] * factor, 6)
-        for name in ("learning_rate", "initializer_range", "embedding_std")
-    }
+_LOG = logging.getLogger(__name__)
 
 
 @showing(PretrainConfig)
@@ -75,8 +60,9 @@ def warm_start(
 ) -> PreTrainedModel:
     """A new stock decoder with `model`'s config, which has learned to copy from its context.
 
-    Train it with `muon_optimizer`: AdamW soon undoes the lessons. They are trained once for each
-    shape and seed, and then come from the cache. A model that has not learned them is an error.
+    A small model of the same family and head size takes the lessons, once for each seed, and is
+    cached. Copies of it fill the first two layers. An architecture that cannot be grown in that
+    way, such as a mixture of experts, takes them whole. A model that does not copy is an error.
 
     Args:
         model: A config, a model, its folder or its Hub id. Its weights are not used.
@@ -108,21 +94,24 @@ def warm_start(
     if not fits or tokenizer.eos_token_id not in (None, *ends):
         config.update(family.vocabulary(vocabulary_of(tokenizer), fits, PackedText))
 
-    folder = locate(os.fspath(lessons)) if lessons else _cached_lessons(config, seed, {**settings})
+    folder = locate(os.fspath(lessons)) if lessons else cached_lessons(config, seed, {**settings})
     taught = load_language_model(folder)
-    theirs, ours = _body_of(config), _body_of(taught.config)
+    theirs, ours = body_values(config), body_values(taught.config)
     differing = sorted(name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name])
     require(
-        not differing,
+        not differing or can_grow(family),
         f"The lessons in {lessons or folder} are for a model with another {', '.join(differing)}.",
     )
-    embeddings: Values = {
-        "embedding_init": "source",
-        "embedding_std": NEW_EMBEDDING_STD * width_factor(config.hidden_size),
-    }
-    warm = transplant(taught, vocab_size=config.vocab_size, seed=seed, **embeddings)
+    warm = transplant(
+        taught,
+        vocab_size=config.vocab_size,
+        embedding_init="source",
+        embedding_std=NEW_EMBEDDING_STD * width_factor(taught.config.hidden_size),
+        grow_into=config if differing else None,
+        seed=seed,
+    )
     with seeded(seed, "warm start"):
-        new = family_of(config).build_lm()
+        new = family.build_lm()
     new.load_state_dict(warm.state_dict())
     _require_copying(new, tokenizer)
     if push_to:
@@ -136,16 +125,8 @@ def _require_copying(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase)
         gain >= LEAST_COPY_GAIN,
         f"This {model.config.model_type} model has not learned to copy: its copy gain is "
         f"{gain:.2f} nats, and a warm start needs {LEAST_COPY_GAIN:g}. It would do no "
-        "better than random weights. Try another seed or more max_steps, or a model with rotary "
-        "positions.",
+        "better than random weights. Try another seed, or more max_steps.",
     )
-
-
-def _body_of(config: PreTrainedConfig) -> Values:
-    values = config.to_dict()
-    return {
-        k: v for k, v in values.items() if k not in _NOT_THE_BODY and not k.endswith("_token_id")
-    }
 
 
 def _is_whole(run: Path) -> bool:
@@ -158,24 +139,40 @@ def _is_whole(run: Path) -> bool:
     return False
 
 
-def _cached_lessons(config: PreTrainedConfig, seed: int, settings: Values) -> Path:
-    settings = lesson_settings(config) | settings | {"seed": seed}
+def student_of(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The model that takes the lessons for `config`."""
+    return smallest(family_of(config)) if can_grow(family_of(config)) else config
+
+
+def _home(config: PreTrainedConfig, seed: int, settings: Values) -> Path:
+    settings = lesson_settings(family_of(config)) | settings | {"seed": seed}
     neutral = MACHINE - {"mixed_precision"}
     recipe = SOURCE_RECIPES[LESSONS] | {k: v for k, v in settings.items() if k not in neutral}
     rows = get_language(LESSONS, vocab_size=recipe["vocab_size"]).full_identity()
-    home = cache_folder("lessons", value_digest([_body_of(config), recipe, rows])[:32])
+    return cache_folder("lessons") / value_digest([body_values(config), recipe, rows])[:32]
+
+
+def has_lessons(config: PreTrainedConfig, seed: int) -> bool:
+    return RunFolder(_home(config, seed, {}) / "run").is_finished
+
+
+def cached_lessons(config: PreTrainedConfig, seed: int, settings: Values) -> Path:
+    """Those of exactly this shape, if the cache has them, or else those of its student."""
+    if not RunFolder(_home(config, seed, settings) / "run").is_finished:
+        config = student_of(config)
+    home = _home(config, seed, settings)
+    home.mkdir(exist_ok=True)
     with FileLock(home / ".lock"):
         if RunFolder(home / "run").is_finished and not _is_whole(home / "run"):
-            logging.getLogger(__name__).warning(
-                "The cached lessons are damaged, so they run again."
-            )
+            _LOG.warning("The cached lessons are damaged, so they run again.")
             shutil.rmtree(home / "run")
         if not RunFolder(home / "run").is_finished:
             if not (home / "architecture/config.json").is_file():
                 config.save_pretrained(home / "architecture")
             paths: Values = {"output_dir": home / "run", "architecture": home / "architecture"}
             is_stock = type(config).__module__.startswith("transformers.")
-            (teach if is_stock else teach_here)(PretrainConfig(source=LESSONS, **paths, **settings))
+            taught = PretrainConfig(source=LESSONS, seed=seed, **paths, **settings)
+            (teach if is_stock else teach_here)(taught)
     return home / "run"
 
 

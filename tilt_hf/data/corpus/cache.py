@@ -19,7 +19,6 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from tilt_hf.config.pretrain import USUAL_LENGTHS
 from tilt_hf.data.corpus.sentences import (
     CorpusStats,
     SentenceOptions,
@@ -143,8 +142,7 @@ def _build(
     }
     if documents:
         require(
-            stats.kept_words >= stats.dropped_words
-            or (reading.min_length, reading.max_length) != (*USUAL_LENGTHS.values(),),
+            stats.kept_words >= stats.dropped_words or not reading.has_usual_lengths,
             f"Most of the text of {dataset.name} is not in sentences {wanted}: {stats}. {cure}",
         )
         known = replace(reading, tokenization=stats.tokenization, limit=held_out)

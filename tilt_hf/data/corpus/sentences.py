@@ -36,6 +36,7 @@ _SPACED_MARK = re.compile(r"[,.?!]$")
 _PACKAGES = {"moses": ("sacremoses", "sentence-splitter"), "mecab": ("fugashi", "unidic-lite")}
 _SAMPLE_DOCUMENTS, _SAMPLE_CHARACTERS = 500, 2000
 _STREAMED_FOR_LENGTHS = 100_000
+_MESSAGE_LENGTHS = USUAL_LENGTHS | {"min_length": 1}
 
 
 def guess_tokenization(sample: Sequence[str]) -> str:
@@ -142,11 +143,13 @@ class SentenceOptions:
     max_length: int
     split_long: bool
     limit: int | None
+    has_usual_lengths: bool = True
 
     @classmethod
     def of(cls, text: Text, settings: CorpusOptions, needed: int) -> "SentenceOptions":
         """`needed` is how many sentences to take from a stream, unless the settings say."""
-        low, high = (getattr(settings, name) or usual for name, usual in USUAL_LENGTHS.items())
+        usual = _MESSAGE_LENGTHS if text.has_messages else USUAL_LENGTHS
+        low, high = (getattr(settings, name) or value for name, value in usual.items())
         require(low <= high, f"min_length {low} is above max_length {high}.")
         return cls(
             text.tokenization if settings.tokenization == "auto" else settings.tokenization,
@@ -155,6 +158,7 @@ class SentenceOptions:
             high,
             settings.split_long,
             settings.num_sentences or (needed if text.dataset.hub else None),
+            (low, high) == (*usual.values(),),
         )
 
     def sentences(self, text: Text, stats: CorpusStats) -> Iterator[Words]:

@@ -1,8 +1,9 @@
 """A dataset as text: which files hold it, and what a document is."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from tilt_hf.config.tasks import LM
@@ -12,9 +13,9 @@ from tilt_hf.data.files.prose import Passage, margin_of, passages, require_prose
 from tilt_hf.data.files.resolve import Dataset, ReadOptions, resolve
 from tilt_hf.data.files.tables import Part, as_text, is_table, table_rows
 from tilt_hf.errors import require
-from tilt_hf.reading import is_text, suffix, text_digest
+from tilt_hf.reading import is_text, lines, suffix, text_digest
 from tilt_hf.storage import file_digest
-from tilt_hf.synthetic.grammar import SUFFIXES
+from tilt_hf.synthetic.grammar_files import SUFFIXES
 
 _PROSE = (".txt", ".text", ".md")
 _FEWEST_DOCUMENTS = 10  # text files, for a tenth of them to be held out whole
@@ -60,6 +61,15 @@ class Text:
             return HUB_CORPORA[name].tokenization
         is_prose = any(is_table(path) or suffix(path) in (*_PROSE, "") for path in files)
         return "given" if files and not is_prose else "auto"  # code, or music
+
+    @property
+    def has_messages(self) -> bool:
+        """Whether its rows are arrays of integers, as those of an emergent language are."""
+        path = next((p for own in self.dataset.files.values() for p in own), None)
+        if path is None or suffix(path) not in (".json", ".jsonl"):
+            return False
+        start = islice((line for _, line in lines(path, self.dataset.options.encoding)), 9)
+        return bool(re.match(r"[\[\]\s,]+-?\d", "".join(start)))
 
     @property
     def language(self) -> str:

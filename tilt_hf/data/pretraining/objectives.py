@@ -19,7 +19,7 @@ from tilt_hf.data.batches import (
     input_batch,
     labelled_batch,
 )
-from tilt_hf.data.pretraining.sources import Source
+from tilt_hf.data.pretraining.source import Source
 from tilt_hf.data.tokenizers import read_tokenizer
 from tilt_hf.errors import require
 from tilt_hf.runs import RunFolder

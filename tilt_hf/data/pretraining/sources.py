@@ -1,55 +1,26 @@
 """What an encoder is pretrained on."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import fields
-from itertools import product
-from string import ascii_lowercase
 
 import numpy as np
 
+from tilt_hf.config.perturbations import HOPS
 from tilt_hf.config.pretrain import LANGUAGE_SHAPING, PretrainConfig
 from tilt_hf.data.corpus.cache import load_corpus
 from tilt_hf.data.corpus.sentences import CorpusStats, SentenceOptions, length_counts
 from tilt_hf.data.documents.reading import Text
 from tilt_hf.data.files.resolve import ReadOptions
-from tilt_hf.data.overlap import NOTHING
+from tilt_hf.data.pretraining.hops import HopSource
+from tilt_hf.data.pretraining.source import Source
 from tilt_hf.errors import TiltError, require
-from tilt_hf.seeding import Categorical, Stream, epoch_order
-from tilt_hf.storage import Json
-from tilt_hf.synthetic.language import Language, Sentences
+from tilt_hf.seeding import epoch_order
+from tilt_hf.storage import value_digest
+from tilt_hf.synthetic.language import Language, Sentences, Span
+from tilt_hf.synthetic.perturbations import Perturbation, require_own_targets
 from tilt_hf.synthetic.registry import get_language, is_language, require_used
-from tilt_hf.tokens import FIRST_WORD_ID, SPECIAL_TOKENS, Ragged
+from tilt_hf.tokens import Ragged
 
 _SPELLED_WORDS = 1_000_000  # kept for a model that reads words in pieces
-
-
-_SALAD_WORDS, _ZIPF_SHIFT = 30_000, 2.7
-
-
-class Source(ABC):
-    """An endless stream of training sentences, addressed by position, and a validation set."""
-
-    words: list[str]
-    longest: int  # no sentence has more words
-    validation: Sentences
-    identity: Json
-    statistics: Json  # of a natural corpus: what was kept and what was not
-    notes: list[str]
-    file_digests: list[str]  # of the files that were read, so that no transfer is tested on them
-    text_digests: Sequence[str] = ()  # of their text, for the same purpose
-    fingerprints = NOTHING  # of the real text that it trains on
-    seen_rate: float | None = None  # the share of the validation text that is among that
-    language_code: str | None = None  # whose rules cut a corpus into words
-    optimal_loss: float | None = None  # the best causal loss on `validation`, where it is known
-
-    @abstractmethod
-    def training(self, start: int, stop: int) -> Ragged:
-        """Sentences `start` to `stop` of the stream."""
-
-    def labels(self, start: int, stop: int) -> Ragged | None:
-        """Of the same sentences, if the source chooses its targets."""
-        return None
 
 
 class LanguageSource(Source):
@@ -62,7 +33,13 @@ class LanguageSource(Source):
         self.words = language.words
         self.longest = language.longest
         self.validation = language.sentences("validation", 0, validation_sentences)
-        self.optimal_loss = language.optimal_loss(self.validation)
+        self.log_probabilities, self.family = (
+            language.log_probability(self.validation),
+            kin_of(language),
+        )
+        if self.log_probabilities is None:
+            span = Span(language.settings.seed, "validation", 0, validation_sentences)
+            self.log_probabilities, self.is_exact = language.least_log_probability(span), False
         self.identity = {"kind": "language", "name": language.address} | language.full_identity()
         self.statistics, self.notes, self.file_digests = {}, [], []
         self._start, self._ready = 0, self.validation.take(np.arange(0))
@@ -108,6 +85,7 @@ class CorpusSource(Source):
         self.language_code = reading.language
         self.identity = {"kind": "corpus", "name": text.dataset.name, "sha256": corpus.sha256}
         self.identity |= settings.corpus_choices() | {"tokenization": stats.tokenization}
+        self.family = corpus.sha256
 
     def training(self, start: int, stop: int) -> Ragged:
         return self._train.take(epoch_order(self._seed, len(self._train), start, stop))
@@ -144,46 +122,65 @@ def language_of(settings: PretrainConfig) -> Language | None:
 
 
 def open_source(settings: PretrainConfig) -> Source:
-    language = language_of(settings)
-    if language is None:
-        return CorpusSource(settings)
-    return LanguageSource(language, settings.validation_sentences)
+    language, source = language_of(settings), None
+    if language is not None:
+        source = LanguageSource(language, settings.validation_sentences)
+        source.words = _with_held_out(settings, language)
+    else:
+        require(not settings.held_out_words, "held_out_words is for a language, not a corpus.")
+        if settings.perturb in HOPS:
+            return HopSource(settings)
+    chosen = source or CorpusSource(settings)
+    return PerturbedSource(chosen, settings) if settings.perturb else chosen
+
+
+def _with_held_out(settings: PretrainConfig, language: Language) -> list[str]:
+    """Its words, and then those that a larger vocab_size would add."""
+    if not settings.held_out_words:
+        return language.words
+    larger = language_of(
+        settings.replaced(vocab_size=settings.vocab_size + settings.held_out_words)
+    )
+    words = list(dict.fromkeys([*language.words, *(larger.words if larger else ())]))
+    require(
+        len(words) > len(language.words) and "successors" not in language.uses,
+        f"{language.address} has no words to hold out: a larger vocab_size does not just add some.",
+    )
+    return words
+
+
+def kin_of(language: Language) -> str:
+    """The same under any seed and any switches."""
+    identity = language.full_identity()
+    kept = {name: v for name, v in identity.items() if not name.startswith(("seed", "switches"))}
+    return value_digest([language.address, kept])
 
 
 class PerturbedSource(Source):
-    """Keeps each sentence's length. Its randomness follows the position in the stream."""
-
-    def __init__(self, source: Source, kind: str, seed: int) -> None:
-        self.source, self.kind, self.seed = source, kind, seed
-        self.words, self.longest = source.words, source.longest
-        self.statistics = source.statistics
-        self.notes = source.notes
+    def __init__(self, source: Source, settings: PretrainConfig) -> None:
+        require_own_targets(source.validation.labels is not None, settings.source)
+        self.source, kind = source, str(settings.perturb)
+        self.change = change = Perturbation(
+            kind, settings.window, settings.data_seed, source.words, source.longest
+        )
+        self.words, self.longest = change.words, change.longest
+        self.statistics, self.notes = source.statistics, source.notes
         self.file_digests, self.text_digests = source.file_digests, source.text_digests
         self.fingerprints, self.seen_rate = source.fingerprints, source.seen_rate
         self.language_code = source.language_code
-        self.identity = source.identity | {"perturb": kind}
-        if kind == "three_letter":
-            self.words = ["".join(letters) for letters in product(ascii_lowercase, repeat=3)]
-        elif kind.endswith("salad"):
-            self.words = source.words[:_SALAD_WORDS]  # a corpus has its commonest first
-        ranks = np.arange(1, len(self.words) + 1)
-        self._salad = Categorical(
-            1 / (ranks + _ZIPF_SHIFT) if kind == "zipf_salad" else np.ones(len(ranks))
+        self.identity, self.family = (
+            source.identity | change.identity,
+            source.family + change.family,
         )
-        spellings = [(word.casefold(), word) for word in (*SPECIAL_TOKENS, *self.words)]
-        self._alphabetical = np.argsort(sorted(range(len(spellings)), key=spellings.__getitem__))
 
-        ids = self._perturbed(source.validation.ids, "validation", 0)
+        ids = change(source.validation.ids, "validation", 0)
         self.validation = Sentences(ids, np.full(len(ids.values), -1))
+        added = change.log_probability_change(source.validation.ids.lengths)
+        if source.log_probabilities is not None and added is not None:
+            self.log_probabilities, self.is_exact = (
+                source.log_probabilities + added,
+                source.is_exact,
+            )
 
     def training(self, start: int, stop: int) -> Ragged:
-        return self._perturbed(self.source.training(start, stop), "train", start)
-
-    def _perturbed(self, sentences: Ragged, split: str, start: int) -> Ragged:
-        rows = sentences.rows
-        stream = Stream(self.seed, split, "perturbation", width=self.longest)
-        draws = stream.rows(start, start + len(sentences))[rows, sentences.positions]
-        if self.kind not in ("sort", "shuffle"):
-            return Ragged(FIRST_WORD_ID + self._salad(draws), sentences.offsets)
-        keys = self._alphabetical[sentences.values] if self.kind == "sort" else draws
-        return Ragged(sentences.values[np.lexsort((keys, rows))], sentences.offsets)
+        return self.change(self.source.training(start, stop), "train", start)

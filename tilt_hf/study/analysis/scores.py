@@ -7,15 +7,21 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from statistics import fmean
 
-import pandas as pd
-
-from tilt_hf.config.tasks import ALL_TOKENS, AREA, LM, LM_SCORE, METRICS, TOKENS
+from tilt_hf.config.tasks import (
+    ALL_TOKENS,
+    AREA,
+    EXCESS_LOSS,
+    LM,
+    LM_SCORE,
+    METRICS,
+    SOURCE_LM,
+    TOKENS,
+)
 from tilt_hf.measures import best_on_validation, flop_per_token, unlike
 from tilt_hf.runs import Results
-from tilt_hf.storage import Json
 from tilt_hf.study.analysis.statistics import area_under_curve, first_reach, half_interval
 from tilt_hf.study.analysis.swept import with_every_value
-from tilt_hf.study.folder import DONE, FAILED, LEFT, RUNS, Record, StudyFolder
+from tilt_hf.study.folder import DONE, FAILED, LEFT, Record, StudyFolder
 from tilt_hf.study.plan import PUBLISHED, Arm, Cell, Plan
 
 _TOKEN_COUNTS = (TOKENS.name, ALL_TOKENS.name)
@@ -156,6 +162,11 @@ class Scores:
     def headline(self, target: str) -> str:
         """A model with unknown words has no bits per byte, so it goes by its perplexity."""
         described = self.plan.targets[target]
+        if described.spec is SOURCE_LM:  # different languages compare only above their optima
+            arms = self.arms(target)
+            runs = [run["metrics"] for arm in arms for run in self.results(arm)]
+            if runs and all(f"test_{EXCESS_LOSS.name}" in run for run in runs):
+                return EXCESS_LOSS.name
         if described.spec is LM_SCORE:
             runs = [run["metrics"] for arm in self.arms(target) for run in self.results(arm)]
             if runs and not any(f"test_{LM_SCORE.headline.name}" in run for run in runs):
@@ -287,33 +298,3 @@ def _tokens(record: Record, goal: float, with_warm_start: bool) -> float | None:
         return reached
     warm, own = results["pretraining"]["compute"], results["compute"]
     return reached + warm["tokens"] * flop_per_token(warm) / flop_per_token(own)
-
-
-def results_table(scores: Scores) -> pd.DataFrame:
-    """One row for each transfer."""
-    rows = []
-    for cell in scores.plan.cells:
-        row: Json = cell.arm._asdict() | {
-            "target": scores.plan.targets[cell.arm.target].value_of or cell.arm.target,
-            "is_control": cell.arm.is_control,
-            "seed": cell.seed,
-            "transfer": cell.repeat,
-            "variant": cell.variant,
-            "is_chosen": cell.variant == scores.choice(cell.arm).variant,
-            "state": scores.states[cell.run],
-            "run": f"{RUNS}/{cell.run}",
-        }
-        if results := scores.records.get(cell.run, {}).get("results"):
-            row |= {
-                "data": results["data"]["name"],
-                "learning_rate": results["learning_rate"]["chosen"],
-            }
-            for name, value in results["metrics"].items():
-                if scores.plan.split == "test" or not name.startswith("test_"):
-                    row |= (
-                        {f"{name}_{k}": v for k, v in value.items()}
-                        if isinstance(value, dict)
-                        else {name: value}
-                    )
-        rows.append(row)
-    return pd.DataFrame(rows).astype({"size": "Int64", "step": "Int64"})

@@ -4,7 +4,8 @@ import re
 from dataclasses import replace
 from itertools import product
 
-from tilt_hf.config.tasks import LM
+from tilt_hf.config.run import Recipe
+from tilt_hf.config.tasks import LANGUAGE, LM
 from tilt_hf.study.plan import Arm, Cell, Comparison, Plan, Target
 
 # These change what a score is measured on, so the lowest loss need not be the best model's.
@@ -12,6 +13,7 @@ _MEASURING = {
     *("tokenization", "language", "sample_by", "pack_length", "num_examples", "classes"),
     *("text_column", "label_column", "data_config"),
 }
+_WAYS_TO_TRAIN = {f"pretrain.{name}" for name in (*Recipe.model_fields, "max_steps")}
 
 
 def with_every_value(plan: Plan) -> Plan:
@@ -53,6 +55,8 @@ def _unchosen(plan: Plan, cell: Cell) -> str:
     task = plan.targets[target.of].spec if target.of else target.spec
     keys = _MEASURING | ({"vocab_size"} if task is LM else set())
     values = re.split(r", (?=[\w.]+=)", cell.variant)
+    if task.data_format is LANGUAGE:  # only a way to train leaves its sentences as they are
+        return ", ".join(one for one in values if one.partition("=")[0] not in _WAYS_TO_TRAIN)
     return ", ".join(one for one in values if not task.trains or one.partition("=")[0] in keys)
 
 

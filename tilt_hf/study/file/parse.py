@@ -14,11 +14,15 @@ from tilt_hf.config.fields import value_type
 from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import Publication, RunConfig
+from tilt_hf.config.task_options import SOURCE_SETTINGS
 from tilt_hf.config.tasks import (
     AREA,
     CLASSIFY,
+    LANGUAGE,
     LM,
     LM_SCORE,
+    ON_A_LANGUAGE,
+    OWN_SOURCE,
     PACKED_LM,
     PAIRS,
     TASKS,
@@ -33,14 +37,15 @@ from tilt_hf.migrations import StudyRules
 from tilt_hf.models.encoders import ENCODERS, TRANSFORMER
 from tilt_hf.own_code import file_of, names_code
 from tilt_hf.reading import suffix
-from tilt_hf.study.design import BODY, OF_PRETRAINING, PATHS, Design, Entry
+from tilt_hf.study.design import BODY, MODELS, OF_PRETRAINING, PATHS, Design, Entry
 from tilt_hf.study.file.claims import read_claims
 from tilt_hf.study.file.layers import Given, documents
 from tilt_hf.study.file.nodes import Node
+from tilt_hf.study.file.orders import with_every_order
 from tilt_hf.study.plan import MAX_RUNS, PUBLISHED, Target, control_of
 from tilt_hf.study.plot_style import PlotStyle
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, is_task
-from tilt_hf.synthetic.registry import USUAL, declared_options, mixed_parts
+from tilt_hf.synthetic.registry import USUAL, declared_options, is_language, mixed_parts
 
 AXES = ("sources", "encoders", "targets")
 SEEDS = 5
@@ -92,8 +97,10 @@ class _Parser:
 
     def design(self, preset: str) -> Design:
         top = self.top
-        top.require(top["sources"].value and top["targets"].value, "give sources and targets.")
-        self.axes = {axis: _named(axis, top.get(axis, TRANSFORMER.name)) for axis in AXES}
+        top.require(top["sources"].value, "give sources.")
+        usual = {"sources": "", "encoders": TRANSFORMER.name, "targets": OWN_SOURCE}
+        self.axes = {axis: _named(axis, top.get(axis, usual[axis])) for axis in AXES}
+        self.axes["sources"] = with_every_order(self.axes["sources"])
         sources, encoders, targets = (
             {name: read(name, node) for name, node in self.axes[axis].items()}
             for axis, read in zip(AXES, (self._source, self._encoder, self._target), strict=True)
@@ -151,7 +158,7 @@ class _Parser:
         return Entry(axis, name, node.where, settings, partners, **more)
 
     def _reads_local_text(self, settings: Values) -> bool:
-        names = (settings.get(key, "") for key in PATHS if key not in ("architecture", "tokenizer"))
+        names = (settings.get(key, "") for key in PATHS if key not in MODELS)
         return any(Path(part).is_absolute() for name in names for _, part in mixed_parts(name))
 
     def _source(self, name: str, node: Node) -> Entry:
@@ -215,19 +222,30 @@ class _Parser:
             node = node.with_default("data", name)
         if not node.has("task"):
             node = node.with_default("task", _task_of(node["data"].text()))
-        if node.has("of") and node["task"].text() == LM.name:
-            node = replace(
-                node, value=node.mapping() | {"task": replace(node["task"], value=LM_SCORE.name)}
-            )
+        task, data = node["task"].text(), node["data"].text() if node.has("data") else ""
+        is_generated = data == OWN_SOURCE or is_language(data)
+        if task in ON_A_LANGUAGE and (is_generated or node.mapping().keys() & set(SOURCE_SETTINGS)):
+            task = ON_A_LANGUAGE[task].name
+        elif node.has("of") and task == LM.name:
+            task = LM_SCORE.name
+        node = replace(node, value=node.mapping() | {"task": replace(node["task"], value=task)})
         if data := TASKS[node["task"].text(TASKS, "task")].default_data:
             node = node.with_default("data", data)
         self.axes["targets"][name], keys = node, (*_SIZES, "sweep", "goal", "of")
         variants = self._variants(node)
+        if TASKS[task].data_format is LANGUAGE:  # a transfer's recipe is nothing to it
+            kept = [
+                {k: v for k, v in own.items() if "." in k or k in SOURCE_SETTINGS}
+                for own in variants
+            ]
+            variants = [own for number, own in enumerate(kept) if own not in kept[:number]]
         return self._entry("targets", name, node, _transfer(*_SIZES), *keys, variants=variants)
 
     def _settings(self, node: Node, declared: Declared, other_keys: Collection[str] = ()) -> Values:
         return {
-            key: self._path(item) if key in PATHS else _value(item, key, declared[key])
+            key: self._path(item)
+            if key in PATHS or (key == "perturb" and names_code(item.text()))
+            else _value(item, key, declared[key])
             for key, item in node.mapping([*declared, *other_keys]).items()
             if key in declared and item.value is not None
         }
@@ -271,6 +289,13 @@ class _Parser:
             for key, node in nodes.items()
             if node.value
         }
+        for key, node in nodes.items():
+            node.require(
+                not (
+                    key.endswith("perturb") and any(map(names_code, map(str, values.get(key, ()))))
+                ),
+                "a function cannot be swept. Give each one a source of its own.",
+            )
         self.top["sweep"].require(math.prod(map(len, values.values())) <= MAX_RUNS, _TOO_MANY)
         return [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tilt_hf.config.tasks import AREA
+from tilt_hf.config.tasks import AREA, LANGUAGE
 from tilt_hf.measures import flop_per_token
 from tilt_hf.study.analysis.scores import Results, Scores
 from tilt_hf.study.analysis.verdicts import Verdict
@@ -12,6 +12,7 @@ from tilt_hf.study.plan import CONJUNCTION, HOLM, Arm
 from tilt_hf.study.report.claim_section import claim_summary
 from tilt_hf.study.report.findings import findings
 from tilt_hf.study.report.formats import Block, Heading, Picture, Table, Text
+from tilt_hf.study.report.learning import learning_against_transfer
 from tilt_hf.study.report.plots import Plots, distinct
 from tilt_hf.study.report.target_section import TargetReport
 from tilt_hf.study.report.wording import span
@@ -52,6 +53,7 @@ def content(
     if verdicts:
         yield from claim_summary(scores, verdicts)
     yield from _overview(scores, targets)
+    yield from learning_against_transfer(scores)
     yield Heading("Targets")
     for target in targets:
         yield from target.blocks()
@@ -101,7 +103,8 @@ def _progress(scores: Scores) -> Iterator[Block]:
 
 def _overview(scores: Scores, targets: list[TargetReport]) -> Iterator[Block]:
     plots = Plots(scores)
-    encoders = distinct(arm.encoder for target in targets for arm in target.ran)
+    is_plain = all(target.target.spec.data_format is LANGUAGE for target in targets)
+    encoders = [] if is_plain else distinct(arm.encoder for target in targets for arm in target.ran)
     if encoders:
         yield Heading("Overview")
     for encoder in encoders:

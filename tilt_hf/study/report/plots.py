@@ -56,7 +56,7 @@ class Plots:
     def by_source(self, arms: list[Arm], metric: str) -> Figure:
         """Every seed, the mean and its interval, in one panel for each encoder."""
         rows, encoders = distinct(map(arm_name, arms)), distinct(arm.encoder for arm in arms)
-        figure, panels = self._panels(
+        figure, panels = self.panels(
             encoders, 3.4, 0.9 + 0.3 * len(rows), extra=1.6, sharex=True, sharey=True
         )
         scale, has_paper = METRICS[metric].scale, False
@@ -68,7 +68,7 @@ class Plots:
                 seeds, np.full(len(seeds), row + 0.24), "|", color=look["color"], markersize=5
             )
             if len(seeds):
-                axes.errorbar(seeds.mean(), row, xerr=_bars([sample], scale), **look)
+                axes.errorbar(seeds.mean(), row, xerr=error_bars([sample], scale), **look)
             if paper := reported(self.scores, arm):
                 axes.plot(paper[0] * scale, row, "x", color="black")
                 has_paper = True
@@ -94,7 +94,7 @@ class Plots:
 
     def by_offset(self, arms: list[Arm]) -> Figure:
         arms = [arm for arm in arms if arm.step is None and self.scores.results(arm)]
-        figure, panels = self._panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)
+        figure, panels = self.panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)
         for arm in arms:
             offsets = list(
                 map(int, self.scores.results(arm)[0]["metrics"]["validation_accuracy_by_offset"])
@@ -104,12 +104,12 @@ class Plots:
             panels[arm.encoder].set(
                 xticks=offsets, xlabel="offset of the word to name", ylim=(0, 104)
             )
-        return self._finished(figure, arms, f"{self.plan.split} {ACCURACY.label}")
+        return self.finished(figure, arms, f"{self.plan.split} {ACCURACY.label}")
 
     def learning_curves(self, arms: list[Arm]) -> Figure:
         """One encoder's, in one panel for each target."""
         targets = distinct(arm.target for arm in arms)
-        figure, panels = self._panels(
+        figure, panels = self.panels(
             targets, *((2.6, 2.1) if len(targets) > 2 else (4.4, 3.2)), sharey=True
         )
         for arm in arms:
@@ -123,7 +123,7 @@ class Plots:
                 else [10**n for n in range(7) if sizes[0] <= 10**n <= sizes[-1]] or sizes[::3],
             )
             axes.set(ylim=(0, 104), xlabel="training examples")
-        return self._finished(figure, arms, f"{self.plan.split} {ACCURACY.label}")
+        return self.finished(figure, arms, f"{self.plan.split} {ACCURACY.label}")
 
     def by_model_size(self, arms: list[Arm], metric: str) -> Figure:
         """`arms` are of one target, and differ in their encoder."""
@@ -134,7 +134,7 @@ class Plots:
             else [sizes[round(i)] for i in np.linspace(0, len(sizes) - 1, _COLUMNS)]
         )
         titles = {size: f"{size:,} examples" if size else arms[0].target for size in shown}
-        figure, panels = self._panels(list(titles.values()), 3.2, 3, sharey=True)
+        figure, panels = self.panels(list(titles.values()), 3.2, 3, sharey=True)
         weights = {arm: self.scores.results(arm)[0]["compute"]["parameters"] for arm in arms}
         for size, source in (
             (size, source) for size in shown for source in distinct(a.source for a in arms)
@@ -148,22 +148,22 @@ class Plots:
             )
             panels[titles[size]].set_xlabel("parameters")
             panels[titles[size]].tick_params("x", labelrotation=45)
-        return self._finished(figure, arms, f"{self.plan.split} {METRICS[metric].label}")
+        return self.finished(figure, arms, f"{self.plan.split} {METRICS[metric].label}")
 
     def by_size(self, arms: list[Arm], metric: str) -> Figure:
         target = self.plan.targets[arms[0].target]
-        figure, panels = self._panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)
+        figure, panels = self.panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)
         for arm in (arm for arm in arms if arm.step is None):
             samples = [self.scores.sample(arm._replace(size=size), metric) for size in target.sizes]
             self._line(panels[arm.encoder], arm.source, target.sizes, samples, metric)
             _log_axis(panels[arm.encoder], target.sizes)
             panels[arm.encoder].set_xlabel(f"distinct training {target.unit}")
-        return self._finished(figure, arms, f"{self.plan.split} {METRICS[metric].label}")
+        return self.finished(figure, arms, f"{self.plan.split} {METRICS[metric].label}")
 
     def by_step(self, arms: list[Arm], metric: str) -> Figure:
         target = arms[0].target
         arms = [arm for arm in arms if arm.source != PUBLISHED and self.scores.results(arm)]
-        figure, panels = self._panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)
+        figure, panels = self.panels(distinct(arm.encoder for arm in arms), 4.6, 3.4, sharey=True)
         for source, encoder in distinct(arm[:2] for arm in arms):
             own, axes = [arm for arm in arms if arm[:2] == (source, encoder)], panels[encoder]
             samples = [self.scores.sample(arm, metric) for arm in own]
@@ -176,11 +176,11 @@ class Plots:
                 axes.axhline(samples[0].mean * METRICS[metric].scale, **self.style(source))
             axes.set_xlabel("pretraining steps")
         label = self.scores.metric_label(target, metric)
-        return self._finished(figure, arms, f"{self.plan.split} {label}")
+        return self.finished(figure, arms, f"{self.plan.split} {label}")
 
     def by_tokens(self, arms: list[Arm]) -> Figure:
         arms = [arm for arm in arms if arm.step is None]
-        figure, panels = self._panels(distinct(arm.encoder for arm in arms), 5.4, 3.6)
+        figure, panels = self.panels(distinct(arm.encoder for arm in arms), 5.4, 3.6)
         for encoder, axes in panels.items():
             goal, ends = self.scores.goal(arms[0].target, encoder), []
             for arm in (arm for arm in arms if arm.encoder == encoder):
@@ -198,7 +198,7 @@ class Plots:
             )
             axes.set(xlabel="real tokens", ylim=(min(*ends, goal) - 0.03, max(*ends, goal) + 0.03))
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        return self._finished(figure, arms, "validation loss")
+        return self.finished(figure, arms, "validation loss")
 
     def heat_map(self, arms: list[Arm]) -> Figure:
         """One encoder's. The colour is the gain over the target's baseline, as a share of it."""
@@ -241,7 +241,7 @@ class Plots:
             figure.colorbar(image, label="gain over the baseline (%)")
         return figure
 
-    def _panels(
+    def panels(
         self, titles: list[str], width: float, height: float, extra: float = 0.6, **shared: Any
     ) -> tuple[Figure, dict[str, Axes]]:
         columns, asked = min(len(titles), _COLUMNS), self.plan.look.figure_width
@@ -268,13 +268,15 @@ class Plots:
     ) -> None:
         scale, look = METRICS[metric].scale, self.style(source)
         means = [math.nan if sample.mean is None else scale * sample.mean for sample in samples]
-        axes.errorbar(places, means, _bars(samples, scale), linewidth=1.3, elinewidth=0.5, **look)
+        axes.errorbar(
+            places, means, error_bars(samples, scale), linewidth=1.3, elinewidth=0.5, **look
+        )
         for place, mean, sample in zip(places, means, samples, strict=True):
             if sample.failed and sample.runs:
                 axes.annotate(f"{sample.failed} failed", (place, mean), size=7, color=look["color"])
         axes.grid(True, axis="y")
 
-    def _finished(self, figure: Figure, arms: list[Arm], label: str) -> Figure:
+    def finished(self, figure: Figure, arms: list[Arm], label: str) -> Figure:
         for axes in figure.axes:
             if (place := axes.get_subplotspec()) and place.is_first_col():
                 axes.set_ylabel(label)
@@ -283,7 +285,7 @@ class Plots:
         return figure
 
 
-def _bars(samples: list[Sample], scale: int) -> ArrayLike:
+def error_bars(samples: list[Sample], scale: int) -> ArrayLike:
     return scale * np.array([sample.half_widths or (0, 0) for sample in samples]).reshape(-1, 2).T
 
 

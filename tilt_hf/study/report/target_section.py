@@ -6,7 +6,7 @@ from itertools import product
 from statistics import fmean
 
 from tilt_hf.config.controls import CONTROLS, SCRATCH
-from tilt_hf.config.tasks import ALL_TOKENS, AREA, DOCUMENTS, METRICS, TOKENS
+from tilt_hf.config.tasks import ALL_TOKENS, AREA, DOCUMENTS, EXCESS_LOSS, LANGUAGE, METRICS, TOKENS
 from tilt_hf.measures import described
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.statistics import Difference, first_reach
@@ -14,6 +14,7 @@ from tilt_hf.study.analysis.verdicts import Evidence, compare_all
 from tilt_hf.study.analysis.warnings import warnings_of
 from tilt_hf.study.plan import Arm, Comparison
 from tilt_hf.study.report.formats import Block, Heading, Picture, Table, Text
+from tilt_hf.study.report.learning import learning_figures
 from tilt_hf.study.report.papers import reported
 from tilt_hf.study.report.plots import Plots, distinct
 from tilt_hf.study.report.wording import arm_name, large, number, p_value, seen, summary
@@ -54,12 +55,13 @@ class TargetReport:
             yield Text("No run has finished.")
             return
         yield Text(self._data())
-        if len(self.arms) < len(others := self.scores.arms(self.name)):
+        others = self.scores.arms(self.name)
+        if len(self.arms) < len(others):
             yield Text(
                 f"The arms of {self.name} were scored with different "
                 f"{self.scores.unlike(others, self.metric)}, so they are in separate tables, and "
                 "are not compared.",
-                is_warning=True,
+                is_warning=self.target.spec.data_format is not LANGUAGE,
             )
         for warning in warnings_of(self.scores, self.name, self.ran):
             yield Text(warning, is_warning=True)
@@ -85,6 +87,13 @@ class TargetReport:
         run, split = self.scores.results(self.ran[0])[0], self.scores.plan.split
         sizes, metrics = run["data"]["examples"], run["metrics"]
         text = f"The task {self.target.task} on {run['data']['name']}, "
+        if self.target.spec.data_format is LANGUAGE:
+            names = distinct(self.scores.results(arm)[0]["data"]["name"] for arm in self.ran)
+            return (
+                f"The task {self.target.task} on {', '.join(names)}, scored on about "
+                f"{sizes[split]:,} {split} examples with their ends. For one seed, every order of "
+                f"a source has the same sentences.{seen(self.scores.seen_rates(self.ran), split)}"
+            )
         if split not in sizes:
             return f"{text}which has no {split} split, so this report shows no score for it."
         count = sizes[split]
@@ -118,6 +127,7 @@ class TargetReport:
         elif self.metric != AREA.name:
             caption = f"{name}: {METRICS[self.metric].label} by source."
             yield Picture(name, caption, plots.by_source(self.arms, self.metric))
+        yield from learning_figures(self.scores, name, self.ran, self.metric)
         if any(arm.step for arm in self.ran):
             caption = f"{name}: transfer from several points of pretraining."
             yield Picture(f"{name} by step", caption, plots.by_step(self.arms, self.metric))
@@ -135,7 +145,8 @@ class TargetReport:
 
     @property
     def _has_choices(self) -> bool:
-        return self.target.spec.trains or bool(self.target.of)
+        spec = self.target.spec
+        return spec.trains or spec.data_format is LANGUAGE or bool(self.target.of)
 
     def _labels(self, arm: Arm) -> list[str]:
         size = (
@@ -146,6 +157,11 @@ class TargetReport:
     def _score_table(self) -> Table:
         others = [metric.name for metric in self.target.spec.metrics if metric.in_table]
         metrics = [self.metric]
+        others = [
+            m
+            for m in [self.target.spec.headline.name] * (self.metric == EXCESS_LOSS.name) + others
+            if m != self.metric
+        ]
         metrics += [m for m in others if any(self.scores.sample(arm, m).runs for arm in self.ran)]
         rows, is_uneven = [], len({round(r, 3) for r in self.scores.seen_rates(self.ran)}) > 1
         for arm in (one._replace(size=size) for size in self.target.points for one in self.arms):

@@ -11,7 +11,8 @@ import pandas as pd
 from tilt_hf.errors import require
 from tilt_hf.figures import rendered, styled
 from tilt_hf.storage import Json, read_versioned, write_bytes, write_json, writing_to
-from tilt_hf.study.analysis.scores import Scores, results_table
+from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.analysis.tables import results_table
 from tilt_hf.study.analysis.verdicts import Evidence, judge
 from tilt_hf.study.folder import REPORT, StudyFolder
 from tilt_hf.study.plan import Plan

@@ -17,7 +17,7 @@ def chosen_parameters(
     """The names of the parameters that are in one of `parts` and in one of `layers`."""
     names = [name for name, _ in base.named_parameters()]
     kinds = {name: {_part_of(base, name), *name.split(".")} for name in names}
-    numbers = {name: _layer_of(name) for name in names}
+    numbers = {name: layer_of(name) for name in names}
     for part in parts or ():
         if not any(part in found for found in kinds.values()):
             known = [kind for kind in PARTS if any(kind in found for found in kinds.values())]
@@ -33,7 +33,7 @@ def chosen_parameters(
     }
 
 
-def _layer_of(name: str) -> int | None:
+def layer_of(name: str) -> int | None:
     return next((int(piece) for piece in name.split(".") if piece.isdigit()), None)
 
 
@@ -49,7 +49,7 @@ def _part_of(base: PreTrainedModel, name: str) -> str | None:
         return None if around[-1] is base.get_input_embeddings() else "positions"
     kinds = " ".join(type(module).__name__ for module in around[1:])
     is_dense = re.search(r"(Linear|Conv1D)$|MLP|Experts|Router|MoeBlock", kinds)
-    return "feed_forward" if is_dense and _layer_of(name) is not None else None
+    return "feed_forward" if is_dense and layer_of(name) is not None else None
 
 
 def is_norm(module: nn.Module) -> bool:

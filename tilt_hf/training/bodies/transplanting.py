@@ -5,9 +5,15 @@ import pkgutil
 from collections.abc import Collection
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForMaskedLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from tilt_hf.config.controls import CONTROLS
+from tilt_hf.config.presets import MATRIX_STD, Values, width_factor
 from tilt_hf.config.tasks import TASKS, TaskSpec
 from tilt_hf.data.tokenizers import vocabulary_of
 from tilt_hf.errors import TiltError, require, unknown_name
@@ -15,12 +21,15 @@ from tilt_hf.families import Family, family_of, language_model_of
 from tilt_hf.hub.pull import locate
 from tilt_hf.runs import RunResult
 from tilt_hf.seeding import derive_seed
+from tilt_hf.tasks.task import Task
 from tilt_hf.tokens import FIRST_WORD_ID
+from tilt_hf.training.bodies.growing import grow, larger_family
 from tilt_hf.training.bodies.loading import load_model, load_tokenizer
 from tilt_hf.training.bodies.parts import chosen_parameters
 from tilt_hf.training.bodies.weights import seeded
 
 Tensors = dict[str, torch.Tensor]
+_MASKED = "mlm"
 _FROM_SOURCE = 0.8  # of the variance of an embedding that starts near a source word's
 
 
@@ -37,6 +46,7 @@ def transplant(
     embedding_init: str = "random",
     embedding_std: float | None = None,
     initializer_range: float | None = None,
+    grow_into: PreTrainedConfig | str | os.PathLike[str] | None = None,
     seed: int = 0,
     revision: str | None = None,
     **config: object,
@@ -50,7 +60,7 @@ def transplant(
         model: A model, a run, its folder or its Hub id. A config is enough for random weights.
         tokenizer: The target's, its folder or its Hub id. It sets the vocabulary and special ids.
         vocab_size: Rows of the new embeddings, instead of `tokenizer`.
-        task: Whose head to add.
+        task: Whose head to add. `"mlm"` gives a masked language model.
         weights: `"pretrained"`; `"shuffled"`, with the values of each gate or projection permuted
             among themselves; or `"random"`.
         keep_embeddings: Carry the word embeddings over too. The vocabulary must be the same.
@@ -61,12 +71,14 @@ def transplant(
             `model`. What a body has learned to do with its words then works on the new ones.
         embedding_std: The standard deviation of what is random in the embeddings.
         initializer_range: That of the other random matrices.
+        grow_into: A wider or deeper config of the same family and head size, its folder or its Hub
+            id. The result has that config, and copies of `model` fill its first layers.
         seed: Seeds all that is new. One seed gives the same embeddings whatever `weights` is.
         revision: The branch, tag or commit of a Hub model.
         config: Values of the config outside the body's shape, such as `dropout`.
     """
-    if task not in TASKS:
-        raise unknown_name("task", task, TASKS)
+    if task not in (*TASKS, _MASKED):
+        raise unknown_name("task", task, [*TASKS, _MASKED])
     kinds = ["pretrained", *(c.name for c in CONTROLS.values() if c.needs_checkpoint), "random"]
     if weights not in kinds:
         raise unknown_name("weights", weights, kinds)
@@ -91,12 +103,31 @@ def transplant(
         weights == "random" or model is not old,
         "A config has no weights to carry over. Pass a model, or weights='random'.",
     )
-    family, task_class = family_of(old), TASKS[task].load_class()
-    require_fit(family, TASKS[task])
+    family = family_of(old)
+    task_class = _head(family, task)
     fixed = sorted(config.keys() & family.describe_body().keys())
     require(not fixed, f"{', '.join(fixed)} belongs to the body, so a transplant cannot change it.")
 
     vocabulary = {"vocab_size": vocab_size} if tokenizer is None else vocabulary_of(tokenizer)
+    if grow_into is not None:
+        require(
+            task_class.is_lm and from_source and parts is None and layers is None,
+            "grow_into gives a whole language model, with embedding_init source. Leave out parts "
+            "and layers.",
+        )
+        large = larger_family(family, grow_into)
+        factor = width_factor(large.config.hidden_size)
+        with seeded(seed, "grown weights"):
+            new = large.build(
+                task_class, **large.vocabulary(vocabulary, False, task_class) | config
+            )
+            spare = embedding_std or float(model.get_input_embeddings().weight.detach().std())
+            large.rescale(new, initializer_range or MATRIX_STD * factor, spare)
+            rows = new.config.vocab_size
+            own: Values = {"embedding_init": "source", "embedding_std": embedding_std}
+            own |= {"vocab_size": rows, "weights": weights}
+            grow(lambda n: transplant(model, seed=derive_seed(seed, "copy", n), **own), new)
+        return new
     vocabulary = family.vocabulary(vocabulary, keep_embeddings, task_class)
     with seeded(seed, "transplanted weights"):
         new = family.build(task_class, **vocabulary | config)
@@ -122,6 +153,22 @@ def transplant(
             with seeded(seed, "source embeddings"):
                 _embed_near_source(model, new, embedding_std)
     return new
+
+
+class _MaskedHead(Task):
+    auto_class, is_lm = AutoModelForMaskedLM, True
+
+
+def _head(family: Family, task: str) -> type[Task]:
+    if task != _MASKED:
+        require_fit(family, TASKS[task])
+        return TASKS[task].load_class()
+    require(
+        family.objective == _MASKED,
+        f"This {family.config.model_type} model is not a masked one. Use one pretrained with "
+        "--objective mlm.",
+    )
+    return _MaskedHead
 
 
 def _untied_output(model: PreTrainedModel) -> torch.nn.Linear | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from tilt_hf.config.presets import width_factor
+from tilt_hf.config.presets import MUON_RATE, width_factor
 from tilt_hf.config.run import RunConfig
 from tilt_hf.families.fused import holds_experts
 from tilt_hf.storage import Json
@@ -79,7 +79,7 @@ def muon_optimizer(
     and lower for a model that is wider than 128.
     """
     if learning_rate is None:
-        learning_rate = 7e-3 * width_factor(model.config.hidden_size)
+        learning_rate = MUON_RATE * width_factor(model.config.hidden_size)
     return _optimizer(model, learning_rate, weight_decay, True, betas=(0.9, 0.98), eps=1e-9)
 
 

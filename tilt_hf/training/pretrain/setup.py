@@ -4,13 +4,15 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tilt_hf.config.presets import SOURCE_RECIPES, Values
+from tilt_hf.config.presets import LESSONS, SOURCE_RECIPES, Values, width_factor
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import ELMO
 from tilt_hf.data.pretraining.objectives import PretrainingData, SubwordData, trained_tokenizer
-from tilt_hf.data.pretraining.sources import PerturbedSource, Source, open_source
+from tilt_hf.data.pretraining.source import Source
+from tilt_hf.data.pretraining.sources import open_source
 from tilt_hf.data.tokenizers import vocabulary_of, word_tokenizer
 from tilt_hf.errors import require
 from tilt_hf.families import Family, family_of
@@ -19,6 +21,7 @@ from tilt_hf.models import TiltConfig
 from tilt_hf.notes import note
 from tilt_hf.storage import Json, value_digest
 from tilt_hf.training.bodies.loading import Checkpoint, load_model, quiet_transformers
+from tilt_hf.training.bodies.positions import fix_positions, position_table
 from tilt_hf.training.bodies.weights import body_digest
 
 
@@ -45,6 +48,8 @@ class Setup:
         model = self.family.build_lm()
         if self.start is None:
             self.family.rescale(model, self.settings.initializer_range, self.settings.embedding_std)
+            if self.settings.sinusoidal_positions:
+                fix_positions(model)
             return model
         if self.settings.objective == "bilm":  # its output words are the source's
             model.base_model.load_state_dict(load_model(self.start, bare=True).state_dict())
@@ -58,13 +63,14 @@ class Setup:
         return model
 
 
-def source_of(settings: PretrainConfig) -> Source:
-    source, kind = open_source(settings), settings.perturb
-    require(
-        not kind or source.validation.labels is None,
-        f"{settings.source} chooses its own targets, which perturb would lose. Leave it unset.",
-    )
-    return PerturbedSource(source, kind, settings.data_seed) if kind else source
+def lesson_settings(family: Family) -> Values:
+    """What `copying` needs for this architecture, beyond its recipe."""
+    recipe, factor = SOURCE_RECIPES[LESSONS], width_factor(family.config.hidden_size)
+    scales = ("learning_rate", "initializer_range", "embedding_std")
+    own: Values = {name: round(recipe[name] * factor, 6) for name in scales}
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        has_table = position_table(family.build_lm()) is not None
+    return own | ({"sinusoidal_positions": True} if has_table else {})
 
 
 def data_for(
@@ -85,7 +91,7 @@ def data_for(
 def prepare(settings: PretrainConfig) -> Setup:
     if settings.architecture is not None:
         return _other_architecture(settings, settings.architecture)
-    masked, data = settings.objective == "mlm", PretrainingData(source_of(settings), settings)
+    masked, data = settings.objective == "mlm", PretrainingData(open_source(settings), settings)
     config = TiltConfig(**settings.shape(), dropout=settings.dropout, bidirectional=masked)
     config.vocab_size, family = data.vocab_size, family_of(config)
     return Setup(settings, family, word_tokenizer(data.source.words, add_eos=masked), data)
@@ -116,9 +122,12 @@ def _other_architecture(settings: PretrainConfig, name: str) -> Setup:
     weights = start and body_digest(load_model(start, bare=True))
     family = family_of(family_of(family.reshape(settings.shape())).with_overrides(settings.dropout))
 
+    if settings.source in SOURCE_RECIPES and not keeps:
+        own = lesson_settings(family)
+        settings = settings.replaced(**{n: own[n] for n in own.keys() - settings.model_fields_set})
     if settings.source in SOURCE_RECIPES and family.max_positions and not settings.max_length:
         settings = settings.replaced(max_length=min(family.max_positions - 2, 256))
-    source = source_of(settings)
+    source = open_source(settings)
     if settings.new_tokenizer:
         run = Path(settings.output_dir).expanduser()
         tokenizer = trained_tokenizer(tokenizer, source, settings.vocab_size, run)

@@ -19,9 +19,7 @@ class SourceValidation:
 
     def __init__(self, data: PretrainingData) -> None:
         self.batches = data.validation()
-        self.optimal_loss = (
-            data.source.optimal_loss if data.is_word_level and not data.masking else None
-        )
+        self.optimum = data.source.optimum if data.is_word_level and not data.masking else {}
         sentences = data.source.validation
         is_paired = (sentences.partner >= 0) & data.is_word_level
         arcs = is_paired * (sentences.ids.positions - sentences.partner)
@@ -50,8 +48,7 @@ class SourceValidation:
         } | {f"validation_{name}": value for name, value in self.measure.metrics().items()}
         if self.seen_rate is not None:
             metrics["validation_seen_in_training_rate"] = self.seen_rate
-        if self.optimal_loss is not None:
-            metrics["optimal_loss"] = self.optimal_loss
+        metrics |= self.optimum
         if len(arcs):
             counts, hits = np.bincount(arcs), np.bincount(arcs, correct)
             metrics["validation_closing_accuracy"] = float(correct.mean())

@@ -97,8 +97,9 @@ def transfer(
     if not dry_run:
         return run_transfer(config)
     with collecting_notes() as notes:
-        task = load_task(starting_point(config.replaced(RunFolder(config.output_dir).rules)))
-    return Preview.of_task(config, notes, task)
+        start = starting_point(config.replaced(RunFolder(config.output_dir).rules))
+        task = load_task(start)
+    return Preview.of_task(start.settings, notes, task)
 
 
 def run_transfer(settings: TransferConfig, check: Callable[[], None] | None = None) -> RunResult:
@@ -113,6 +114,7 @@ def _transfer(resolved: TransferConfig, check: Callable[[], None] | None) -> Run
     prepare_process()
     with collecting_notes() as read:
         start = starting_point(resolved)
+        resolved = start.settings
         check_deepspeed(resolved, start.family)
         choose_precision(resolved, start.family)  # refuses before the data is read
         task = load_task(start)

@@ -18,6 +18,7 @@ from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json, value_digest
 from tilt_hf.tasks.task import Task
 from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
+from tilt_hf.training.bodies.growing import larger_family
 from tilt_hf.training.bodies.loading import (
     Checkpoint,
     load_language_model,
@@ -77,6 +78,7 @@ class Start:
                 else settings.embedding_init,
                 embedding_std=settings.embedding_std,
                 initializer_range=settings.initializer_range,
+                grow_into=self.family.config if settings.grow_into and not random else None,
                 seed=seed,
                 dropout=settings.dropout,
                 **task.head_config(),
@@ -99,6 +101,7 @@ def starting_point(settings: TransferConfig) -> Start:
     if settings.model in BASELINES:
         family = family_of(TiltConfig(**shape, bidirectional=settings.objective == "mlm"))
         require_fit(family, task)
+        settings = settings.at_width(family.config.hidden_size, family.config.hidden_size)
         return Start(settings, settings.model, family, named)
 
     with_weights = settings.uses_checkpoint
@@ -134,11 +137,17 @@ def starting_point(settings: TransferConfig) -> Start:
         f"{settings.model} has a tokenizer of its own, and {settings.tokenizer} gives other ids, "
         "which would mean nothing to it. Leave out --tokenizer.",
     )
+    source_width = family.config.hidden_size
+    if settings.grow_into:
+        large = Checkpoint.open(settings.grow_into, None, settings.hub_token, weights=False)
+        family = larger_family(family, large.config)
+        digest = value_digest([digest, large.digest(False)])
+    settings = settings.at_width(family.config.hidden_size, source_width)
     if not (with_weights and checkpoint.folder):
         return Start(settings, checkpoint.name, family, tokenizer, digest)
     keeps = (
         named is not None
-        and not settings.fresh_embeddings
+        and not (settings.fresh_embeddings or settings.grow_into)
         and bool(_has_tokenizer(checkpoint, named))
     )
     if not task.trains:
@@ -188,7 +197,8 @@ def _pretraining(run: RunFolder, digest: str) -> Json | None:
 
 def load_task(start: Start) -> Task:
     settings = start.settings
-    task = settings.task_spec.load_class().load(settings, start.family, start.tokenizer)
+    local = settings.replaced(model=str(start.folder or settings.model))
+    task = settings.task_spec.load_class().load(local, start.family, start.tokenizer)
     task.measure_overlap(start.trained_on)
     if settings.rules.checks_content:
         task.require_unseen(settings.model)

@@ -1,0 +1,65 @@
+"""Smaller decoders of the same family, whose heads are the same size."""
+
+from transformers import PreTrainedConfig
+
+from tilt_hf.config.presets import TUNED_WIDTH, Values
+from tilt_hf.families.base import Family
+from tilt_hf.families.reshaping import reshaped
+from tilt_hf.families.training_format import KEY
+
+_FEED_FORWARD = ("intermediate_size", "n_inner", "ffn_dim")
+_POSITIONS = 512  # more than a lesson's row has
+_NOT_THE_BODY = ("vocab_size", "architectures", "dtype", "transformers_version", "use_cache", KEY)
+
+
+def key_value_heads(config: PreTrainedConfig) -> int:
+    return getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+
+
+def head_size(config: PreTrainedConfig) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def body_values(config: PreTrainedConfig) -> Values:
+    return {
+        name: value
+        for name, value in config.to_dict().items()
+        if name not in ("_name_or_path", *_NOT_THE_BODY) and not name.endswith("_token_id")
+    }
+
+
+def scaled(
+    config: PreTrainedConfig, width: int, layers: int, heads: int | None = None
+) -> PreTrainedConfig:
+    """About `width` wide, with its first `layers` and queries grouped as far as they can be."""
+    size, values = head_size(config), config.to_dict()
+    heads = heads or max(1, round(width / size))
+    width = width if values.get("head_dim") else heads * size
+    group = config.num_attention_heads // key_value_heads(config)
+    group = max(n for n in range(1, group + 1) if heads % n == 0)
+    shape = {"hidden_size": width, "num_attention_heads": 1, "num_hidden_layers": layers}
+    own: Values = {"num_key_value_heads": heads // group, "head_dim": values.get("head_dim")}
+    own |= {name: value[:layers] for name, value in values.items() if _by_layer(config, value)}
+    own = {name: value for name, value in own.items() if name in values}
+    own[config.attribute_map.get("num_attention_heads", "num_attention_heads")] = heads
+    return type(config).from_dict(reshaped(config, shape).to_dict() | own)
+
+
+def _by_layer(config: PreTrainedConfig, value: object) -> bool:
+    return isinstance(value, list) and 2 < len(value) == config.num_hidden_layers
+
+
+def smallest(family: Family) -> PreTrainedConfig:
+    """The decoder that takes the lessons. Models that differ only in size have the same one."""
+    config = family.with_overrides(0.0)
+    width = min(TUNED_WIDTH, config.hidden_size, config.num_attention_heads * head_size(config))
+    values = scaled(config, width, min(2, config.num_hidden_layers)).to_dict()
+    width = values[config.attribute_map.get("hidden_size", "hidden_size")]
+    usual: Values = {"initializer_range": 0.02, "max_window_layers": 2}
+    for name in _FEED_FORWARD:
+        usual[name] = min(2 * width, getattr(config, name, None) or 2 * width)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "default":
+        usual["max_position_embeddings"] = min(_POSITIONS, config.max_position_embeddings)
+    values |= {name: value for name, value in usual.items() if name in values}
+    return type(config).from_dict(values | {"tie_word_embeddings": True})

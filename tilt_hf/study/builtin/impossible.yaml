@@ -1,0 +1,18 @@
+format_version: 1
+title: English against impossible languages
+question: Is English learned faster than the same sentences in orders that no language has (Kallini et al. 2024)?
+preset: tiny
+pretrain: {vocab_size: 2000, max_steps: 600, eval_steps: 100}
+sources:
+  english: &ptb {source: ptb}
+  even_odd: {<<: *ptb, perturb: even_odd}
+  local_shuffle: {<<: *ptb, perturb: local_shuffle, window: 3}
+  fixed_shuffle: {<<: *ptb, perturb: fixed_shuffle}
+  fresh_shuffle: {<<: *ptb, perturb: shuffle}
+  marked_english: {<<: *ptb, perturb: reverse_control}
+  partial_reverse: {<<: *ptb, perturb: partial_reverse}
+  reverse: {<<: *ptb, perturb: reverse}
+claims:
+  english: {says: English is learned best, all: {better: english, than: [even_odd, local_shuffle, fixed_shuffle, fresh_shuffle]}}
+  fresh: {says: A fresh shuffle is learned worst, all: {better: [even_odd, local_shuffle, fixed_shuffle], than: fresh_shuffle}}
+  reversals: {says: Both reversals are harder than their control, all: {better: marked_english, than: [partial_reverse, reverse]}}

@@ -1,0 +1,16 @@
+format_version: 1
+title: Word orders, for two encoders
+question: Do an LSTM and a Transformer learn the same trees equally well in every word order (White and Cotterell 2021)?
+preset: tiny
+paired: true  # for one seed, every order has the same trees
+pretrain: {max_steps: 400, eval_steps: 100, learning_rate: 1e-2, validation_sentences: 500}
+encoders: [transformer, lstm]
+sources:  # Each pair of switches takes each pair of values twice. For all 64 orders, give "??????".
+  word_order: {switches: ["000000", "001011", "010101", "011110", "100110", "101101", "110011", "111000"]}
+claims:
+  lstm:
+    says: The LSTM is indifferent to order, within 1% of its loss
+    all: &same {equivalent: "000000", to: ["001011", "010101", "011110", "100110", "101101", "110011", "111000"], margin: 1%, encoder: lstm}
+  transformer:
+    says: So is the Transformer
+    all: {<<: *same, encoder: transformer}

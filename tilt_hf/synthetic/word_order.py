@@ -1,0 +1,27 @@
+"""`word_order`: a grammar with agreement, and the six switches of White and Cotterell (2021)."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tilt_hf.seeding import Dice
+from tilt_hf.synthetic.grammar import Grammar
+from tilt_hf.synthetic.language import LanguageSettings
+
+_VERBS = ("Intransitive", "Transitive", "Saying")
+
+
+class WordOrder(Grammar):
+    def __init__(self, settings: LanguageSettings) -> None:
+        super().__init__(Path(__file__).with_suffix(".gr"), settings)
+        self.description = "a grammar with agreement, whose six switches give 64 word orders"
+        self.other_number = {}
+        for kind in _VERBS:
+            for (one,), (many,) in zip(*(self.sides[kind + n] for n in ("Sg", "Pl")), strict=True):
+                self.other_number |= {one.text: many.text, many.text: one.text}
+
+    def mistakes(
+        self, words: list[str], partner: Sequence[int], dice: Dice
+    ) -> dict[str, list[str]]:
+        place = dice.pick([n for n, word in enumerate(words) if word in self.other_number])
+        wrong = [*words[:place], self.other_number[words[place]], *words[place + 1 :]]
+        return super().mistakes(words, partner, dice) | {"agreement": wrong}

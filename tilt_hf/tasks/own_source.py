@@ -1,0 +1,262 @@
+"""Scores on a model's own source, or on a language under other settings than it was trained on."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Self
+
+import numpy as np
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tilt_hf.config.pretrain import CorpusOptions, PretrainConfig
+from tilt_hf.config.task_options import SOURCE_SETTINGS
+from tilt_hf.config.tasks import OWN_SOURCE
+from tilt_hf.config.transfer import TransferConfig
+from tilt_hf.data.documents.subwords import plain_ids, start_id, tokenizer_digest
+from tilt_hf.data.pretraining.recorded import recorded_settings, require_unchanged
+from tilt_hf.data.pretraining.sources import kin_of, language_of, open_source
+from tilt_hf.data.tokenizers import is_word_level
+from tilt_hf.errors import require
+from tilt_hf.families import Family
+from tilt_hf.families.training_format import TrainingFormat
+from tilt_hf.measures import Measure
+from tilt_hf.own_code import names_code
+from tilt_hf.runs import RunFolder
+from tilt_hf.storage import Json, value_digest
+from tilt_hf.synthetic.minimal_pairs import SHORTCUTS, depth_of, minimal_pairs, shortcut_accuracy
+from tilt_hf.synthetic.registry import get_language, is_language
+from tilt_hf.tasks.likelihood import Query, causal_scores
+from tilt_hf.tasks.pairs import outcome_of, pair_metrics
+from tilt_hf.tasks.scoring import Scoring
+from tilt_hf.tasks.task import Record
+from tilt_hf.tokens import SPECIAL_TOKENS, UNK_ID
+
+_SPLITS = ("validation", "test")
+_SENTENCES, _PAIRED_SENTENCES = 2000, 500  # of each split
+_FEWEST = 10  # pairs of one length or depth, for it to have an accuracy
+_MOST_SHORTCUT = 0.6
+
+
+def _source_settings(settings: TransferConfig) -> tuple[PretrainConfig, Json | None]:
+    """The run's, but for those that are given. Its results come too, if it is a pretraining run."""
+    folder = RunFolder(settings.model)
+    results: Json | None = folder.finished_results()
+    if results and results["kind"] == "pretrain":
+        base = recorded_settings(folder, results)
+    else:
+        require(
+            settings.data != OWN_SOURCE,
+            "This model is no pretraining run, so it has no source. Name a language as the data.",
+        )
+        base, results = PretrainConfig.preview(), None
+    given = {name: getattr(settings, name) for name in (*SOURCE_SETTINGS, "vocab_size")}
+    given = {name: value for name, value in given.items() if value is not None}
+    if settings.data not in (OWN_SOURCE, base.source):
+        uses, usual = get_language(settings.data).uses, base.defaults()
+        shaping = ("zipf_exponent", "open_probability", "max_depth", "successors", "switches")
+        dropped = {*shaping, "language_options", *CorpusOptions.model_fields} - uses
+        dropped -= {"min_length", "max_length"} if is_language(base.source) else set()
+        dropped |= {"lengths"} if "switches" in uses else set()
+        base = base.replaced(None, **{n: usual[n] for n in dropped}, source=settings.data)
+    named = (settings.data, base.source), (settings.perturb, base.perturb)
+    for (asked, used), flag in zip(named, ("data", "perturb"), strict=True):
+        require(
+            asked == used or (flag == "perturb" and asked) or not names_code(used or ""),
+            f"Scoring this run would run the code of {used}. If you trust it, give it as --{flag}.",
+        )
+    given |= {"min_length": None, "max_length": None} if "lengths" in given else {}
+    given |= {"window": settings.window} if "perturb" in given else {}
+    return base.replaced(None, **given, held_out_words=0), results
+
+
+class _OfSentences(Scoring):
+    """Each sentence is scored alone, with its end if the model was trained to predict that."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        family: Family,
+        name: str,
+        texts: dict[str, list[list[str]]],
+        kin: str,
+    ) -> None:
+        """`kin` is the same for sentences whose scores compare."""
+        trained = TrainingFormat.of(family.config)
+        self.ends = bool(trained.ends) or is_word_level(tokenizer)
+        space, ending = (
+            "" if is_word_level(tokenizer) else " ",
+            [tokenizer.eos_token_id] * self.ends,
+        )
+        self.ids = {}
+        for split, rows in texts.items():
+            ids = plain_ids(tokenizer, [space + " ".join(words) for words in rows])
+            for words, row in zip(rows, ids, strict=True):
+                require(
+                    row.count(tokenizer.unk_token_id) <= words.count(SPECIAL_TOKENS[UNK_ID]),
+                    f"This model has no embedding for a word of {' '.join(words)!r:.80}. To score "
+                    "it on new words, pretrain it with held_out_words.",
+                )
+            self.ids[split] = [[start_id(tokenizer), *row, *ending] for row in ids]
+        identity = {"name": name, "sha256": kin, "examples": {s: len(r) for s, r in texts.items()}}
+        lengths = {split: np.array(list(map(len, ids))) - 1 for split, ids in self.ids.items()}
+        super().__init__(tokenizer, identity, lengths)
+        for split in texts:
+            digest = value_digest([kin, split, self.size(split)])
+            self.measures[split] = Measure(digest, None, self.ends, tokenizer_digest(tokenizer))
+        require(
+            self.longest <= (family.max_positions or self.longest),
+            f"A sentence has {self.longest:,} tokens, but this model has "
+            f"{family.max_positions or 0:,} positions.",
+        )
+
+    def size(self, split: str) -> int:
+        """How many sentences were drawn."""
+        return len(self.ids[split])
+
+    def examples(self, split: str, count: int) -> list[list[int]]:
+        return self.ids[split][:count]
+
+    def totals(self, model: PreTrainedModel, split: str) -> list[float]:
+        distinct = list(dict.fromkeys(map(tuple, self.ids[split])))
+        scores = causal_scores(model, list(map(Query, distinct)))
+        totals = {ids: float(own.sum()) for ids, own in zip(distinct, scores, strict=True)}
+        return [totals[tuple(ids)] for ids in self.ids[split]]
+
+
+class SourceLoss(_OfSentences):
+    """Half of the source's held-out sentences are for validation, and half for test."""
+
+    def __init__(
+        self, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+    ) -> None:
+        own, results = _source_settings(settings)
+        if is_language(own.source):
+            own = own.replaced(validation_sentences=2 * (settings.num_examples or _SENTENCES))
+        self.source = source = open_source(own)
+        trained = results["source"] if results else {}
+        self.is_as_trained = {**source.identity, "name": ""} == {**trained, "name": ""}
+        require(
+            source.validation.labels is None,
+            f"{own.source} chooses its own targets, so it has no loss over whole sentences.",
+        )
+        if results and not is_language(own.source) and not settings.perturb:
+            require_unchanged(source, results, own.source)
+        words = [*SPECIAL_TOKENS, *source.words]
+        rows = [[words[word] for word in row] for row in source.validation.ids.tolist()]
+        half = len(rows) // 2
+        require(half, f"{own.source} has one held-out sentence, and validation and test need two.")
+        count = min(half, settings.num_examples or half)
+        self.rows = dict(zip(_SPLITS, (slice(count), slice(half, half + count)), strict=True))
+        texts = {split: rows[part] for split, part in self.rows.items()}
+        super().__init__(tokenizer, family, source.identity["name"], texts, source.family)
+
+    @classmethod
+    def load(
+        cls, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+    ) -> Self:
+        return cls(settings, family, tokenizer)
+
+    def records(self, model: PreTrainedModel, split: str) -> list[Record]:
+        lengths = self.source.validation.ids.lengths[self.rows[split]].tolist()
+        both = zip(self.totals(model, split), lengths, strict=True)
+        return [{"loss": -total, "words": length + self.ends} for total, length in both]
+
+    def metrics(self, split: str, records: list[Record]) -> Json:
+        """For each word and end, however the model cuts them up."""
+        source, words = self.source, sum(record["words"] for record in records)
+        loss = math.fsum(record["loss"] for record in records) / words
+        metrics = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": words}
+        if source.log_probabilities is not None and self.ends:
+            best = -float(source.log_probabilities[self.rows[split]].sum()) / words
+            exact = {"optimal_loss": best, "excess_loss": loss - best}
+            metrics |= exact if source.is_exact else {"optimal_loss_bound": best}
+        if source.seen_rate is not None:
+            metrics["seen_in_training_rate"] = source.seen_rate
+        return metrics
+
+    def facts(self) -> Json:
+        return {"is_as_trained": self.is_as_trained}
+
+
+class SourcePairs(_OfSentences):
+    def __init__(
+        self, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+    ) -> None:
+        own, results = _source_settings(settings)
+        language = language_of(own)
+        require(
+            language and not (own.perturb or own.pack_length),
+            "Minimal pairs come from a language as it is, and not from a corpus or under perturb "
+            "or pack_length.",
+        )
+        assert language
+        self.count = settings.num_examples or _PAIRED_SENTENCES
+        self.pairs = {split: minimal_pairs(language, split, self.count) for split in _SPLITS}
+        fitted = minimal_pairs(language, "train", self.count)
+        self.shortcuts = {
+            split: {name: shortcut_accuracy(one, fitted, pairs) for name, one in SHORTCUTS.items()}
+            for split, pairs in self.pairs.items()
+        }
+        for name in ("length", "word_count"):
+            found = shortcut_accuracy(
+                SHORTCUTS[name], fitted, self.pairs["validation"] + self.pairs["test"]
+            )
+            noise = 2 / math.sqrt(2 * self.count)
+            require(
+                found <= _MOST_SHORTCUT + noise,
+                f"The {name.replace('_', ' ')} alone picks the good sentence in {found:.0%} of the "
+                f"pairs of {language.address}. Its mistakes must keep the length and the words.",
+            )
+        self.trained = _trained_range(settings, results)
+        texts = {s: [words for pair in own for words in pair[1:3]] for s, own in self.pairs.items()}
+        super().__init__(tokenizer, family, language.address, texts, kin_of(language))
+        self.identity["examples"] = {split: len(pairs) for split, pairs in self.pairs.items()}
+
+    @classmethod
+    def load(
+        cls, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+    ) -> Self:
+        return cls(settings, family, tokenizer)
+
+    def size(self, split: str) -> int:
+        return self.count
+
+    def records(self, model: PreTrainedModel, split: str) -> list[Record]:
+        totals = self.totals(model, split)
+        return [
+            {"paradigm": pair.paradigm, "length": len(pair.good), "depth": pair.depth}
+            | {"good": good, "bad": bad, "outcome": outcome_of(good, bad)}
+            for pair, good, bad in zip(self.pairs[split], totals[::2], totals[1::2], strict=True)
+        ]
+
+    def metrics(self, split: str, records: list[Record]) -> Json:
+        metrics = pair_metrics(records)
+        metrics |= {f"{name}_accuracy": value for name, value in self.shortcuts[split].items()}
+        return metrics | {f"accuracy_by_{key}": _by(records, key) for key in ("length", "depth")}
+
+    def facts(self) -> Json:
+        return self.trained
+
+
+def _by(records: Sequence[Record], key: str) -> dict[str, float]:
+    hits = defaultdict(list)
+    for record in records:
+        hits[record[key]].append(record["outcome"] == "right")
+    return {str(n): fmean(hits[n]) for n in sorted(hits) if n and len(hits[n]) >= _FEWEST}
+
+
+def _trained_range(settings: TransferConfig, results: Json | None) -> Json:
+    """As a sample of the run's training sentences shows it."""
+    if not results or results["source"]["kind"] != "language":
+        return {}
+    own = recorded_settings(RunFolder(settings.model), results)
+    if names_code(own.source) and own.source != settings.data:
+        return {}
+    language = language_of(own)
+    assert language
+    count = min(_SENTENCES, results["compute"]["steps"] * own.batch_size)
+    sentences = language.sentences("train", 0, count)
+    found = {"length": sentences.ids.lengths.tolist()}
+    found["depth"] = list(map(depth_of, sentences.partners.tolist()))
+    return {f"trained_{key}": {"min": min(own), "max": max(own)} for key, own in found.items()}
