@@ -209,28 +209,24 @@ def test_warm_start_is_their_model_and_is_cached_pushed_and_pulled(
 
 
 @pytest.mark.parametrize(
-    ("warm", "others", "answer", "words"),
+    ("warm", "others", "answer", "saves", "words"),
     [
-        (
-            [1.90, 1.91, 1.92],
-            (2.0, 2.0, 2.0),
-            "Yes",
-            "ahead at the same total compute too. Shuffling",
-        ),
-        ([1.90, 1.91, 1.92], (2.0, 1.8, 1.8), "Yes", "scratch does better when"),
-        ([1.90, 1.91, 1.92], (2.0, 2.0, 1.89), "Yes", "scratch does as well when"),
-        ([1.90, 1.91, 1.92], (2.41, 1.96, 2.0), "Yes", "loses 10% of the gain"),
-        ([2.05, 2.06, 2.07], (2.0, 2.0, 2.0), "No", "gains nothing"),
-        ([1.90, 2.00, 2.05], (2.0, 2.0, 2.0), "Cannot tell in this time", "within the noise"),
+        ([1.90, 1.91, 1.92], (2.0, 2.0), "Yes", ["text", "compute"], "it is still ahead"),
+        ([1.90, 1.91, 1.92], (2.0, 1.8), "Yes", ["text"], "scratch does better at"),
+        ([1.90, 1.91, 1.92], (1.95, 1.89), "Yes", ["text"], "on both, the gap is within"),
+        ([1.90, 1.91, 1.92], (1.8, 2.0), "Yes", ["compute"], "not shown to save text"),
+        ([2.05, 2.06, 2.07], (2.0, 2.0), "No", [], "neither text nor compute"),
+        ([1.90, 2.00, 2.05], (2.0, 2.0), "Cannot tell in this time", [], "within the noise"),
     ],
 )
-def test_the_verdict(warm, others, answer, words):
+def test_the_verdict(warm, others, answer, saves, words):
     scores = [warm, *([mean - 0.01, mean, mean + 0.01] for mean in others)]
     table = pd.DataFrame(
         {
             "source": source,
             "encoder": encoder,
             "test_bits_per_byte": score,
+            "test_cached_bits_per_byte": score - 0.04 * (source == "scratch"),
             "test_copy_gain": 0.0,
             "test_seen_in_training_rate": 0.012,
         }
@@ -238,13 +234,13 @@ def test_the_verdict(warm, others, answer, words):
         for score in own
     )
     verdict, facts = judge_warm_start(table, 1000, "text")
-    assert (facts["answer"], words in verdict) == (answer, True)
+    assert (facts["answer"], facts["saves"], words in verdict) == (answer, saves, True)
     assert "1.2% was seen in training" in verdict
     after_few_steps = "Cannot tell in this time" if answer == "No" else answer
     assert judge_warm_start(table, 488, "text")[1]["answer"] == after_few_steps
 
 
-def test_the_command(tmp_path, monkeypatch, in_process, capsys):
+def test_the_command(tmp_path, monkeypatch, in_process, capsys, brief_lessons):
     from tilt_hf.config.presets import SOURCE_RECIPES
 
     monkeypatch.setitem(SOURCE_RECIPES["copying"], "max_steps", 32)  # enough for a stage to wait
@@ -271,7 +267,7 @@ def test_the_command(tmp_path, monkeypatch, in_process, capsys):
     assert said.err.index("The plan for ./m") < said.err.index("runs to do")
     assert (
         len(
-            json.loads((tmp_path / "out/verdict.json").read_text())["arms"]["shuffled"][
+            json.loads((tmp_path / "out/verdict.json").read_text())["arms"]["scratch"][
                 "test_bits_per_byte"
             ]
         )
@@ -286,8 +282,9 @@ def test_the_command(tmp_path, monkeypatch, in_process, capsys):
         parts = [run["compute"], *([run["pretraining"]["compute"]] if run["pretraining"] else [])]
         total = sum(part["tokens"] * part["multiplied_parameters"] for part in parts)
         costs[bool(run["pretraining"]), run["compute"]["steps"]] = total
-    _, longer, warm = (costs[key] for key in sorted(costs))
-    assert longer == pytest.approx(warm, rel=0.1)
+    [warm] = (cost for (is_warm, _), cost in costs.items() if is_warm)
+    assert warm == pytest.approx(min(costs.values(), key=lambda c: abs(c - warm) or warm), rel=0.1)
+    assert "passes with dropout and decay" in said.err
     best = tmp_path / "out/best_model"
     assert (
         AutoTokenizer.from_pretrained(best).get_vocab()
@@ -306,6 +303,30 @@ def test_the_command(tmp_path, monkeypatch, in_process, capsys):
         re.search(r"of your ([\d,]+) training", one.err)[1] for one in (said, capsys.readouterr())
     )
     assert len(set(tokens)) == 2
+
+
+def test_a_smaller_model_stands_in_for_one_that_would_get_too_few_steps(
+    tmp_path, monkeypatch, capsys
+):
+    def timed(text, folder):
+        width = AutoConfig.from_pretrained(text["model"]).hidden_size
+        compute = {"seconds": (width / 256) ** 2 / 20, "steps": 1, "parameters": 10**9}
+        return compute | {"training_rows": 9000}, 1.0
+
+    monkeypatch.setattr("tilt_hf.warmstart.budget._timed_text", timed)
+    AutoConfig.for_model("gpt_neox", hidden_size=1024, num_attention_heads=16).save_pretrained(
+        tmp_path / "m"
+    )
+    data = write_documents(tmp_path / "t.jsonl", texts(25))
+    command = [
+        "warm-start",
+        f"--architecture={tmp_path / 'm'}",
+        f"--data={data}",
+        "--tokenizer=bpe",
+    ]
+    command += [f"--output_dir={tmp_path / 'out'}", "--dry_run", "--workers=1", "--minutes=40"]
+    assert main(command) == 0
+    assert "stands in for it: 4 layers of about 256" in capsys.readouterr().err
 
 
 def test_damaged_lessons_are_taught_again(tmp_path, monkeypatch, brief_lessons):

@@ -119,7 +119,8 @@ class PretrainConfig(CorpusOptions, RunConfig):
     new_tokenizer: bool = setting("train its kind of tokenizer anew, with vocab_size pieces", False)
     word_tokenizer: bool = setting("give it one token for each word, as a warm start should", False)
     sinusoidal_positions: bool = setting(
-        "fix its table of positions at sinusoids (default: only for copying)", False
+        "fix learned positions at sinusoids, for the first layer alone (default: for copying)",
+        False,
     )
     keep_weights: bool = setting("go on from that checkpoint's weights", False)
     objective: str | None = setting(

@@ -34,7 +34,7 @@ def scaled(
     """About `width` wide, with its first `layers` and queries grouped as far as they can be."""
     size, values = head_size(config), config.to_dict()
     heads = heads or max(1, round(width / size))
-    width = width if values.get("head_dim") else heads * size
+    width = width if values.get("head_dim") and width % heads == 0 else heads * size
     group = config.num_attention_heads // key_value_heads(config)
     group = max(n for n in range(1, group + 1) if heads % n == 0)
     shape = {"hidden_size": width, "num_attention_heads": 1, "num_hidden_layers": layers}

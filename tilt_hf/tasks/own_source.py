@@ -57,7 +57,7 @@ def _source_settings(settings: TransferConfig) -> tuple[PretrainConfig, Json | N
         shaping = ("zipf_exponent", "open_probability", "max_depth", "successors", "switches")
         dropped = {*shaping, "language_options", *CorpusOptions.model_fields} - uses
         dropped -= {"min_length", "max_length"} if is_language(base.source) else set()
-        dropped |= {"lengths"} if "switches" in uses else set()
+        dropped |= {"lengths", "max_depth"} if "switches" in uses else set()  # a grammar's differ
         base = base.replaced(None, **{n: usual[n] for n in dropped}, source=settings.data)
     named = (settings.data, base.source), (settings.perturb, base.perturb)
     for (asked, used), flag in zip(named, ("data", "perturb"), strict=True):

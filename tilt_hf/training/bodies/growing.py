@@ -15,14 +15,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from tilt_hf.errors import require
 from tilt_hf.families import Family, family_of, language_model_of
 from tilt_hf.families.scaling import body_values, head_size, key_value_heads, scaled, smallest
 from tilt_hf.tasks.task import evaluating
 from tilt_hf.training.bodies.loading import Checkpoint, quiet_transformers
-from tilt_hf.training.bodies.parts import final_norm, is_norm, layer_of
+from tilt_hf.training.bodies.parts import final_norm, is_norm, layer_of, outputs_first, writers
 from tilt_hf.training.bodies.weights import seeded
 
 _QUIET = 0.1  # of its usual output, for what is random
@@ -74,7 +73,9 @@ def grow(draw: Callable[[int], PreTrainedModel], large: PreTrainedModel) -> None
     """Lay as many copies as fit into `large`, which has random weights. `draw(n)` is copy n."""
     small = draw(0)
     layout = _Layout(small, large)
-    norms = {name: _Norm(module) for name, module in _modules(large, is_norm).items()}
+    norms = {
+        name: _Norm(module) for name, module in large.base_model.named_modules() if is_norm(module)
+    }
     shrink = _embedding_scale(small) / _embedding_scale(large)
     for number in range(layout.copies):
         layout.lay(number, draw(number) if number else small)
@@ -94,7 +95,7 @@ class _Layout:
     def __init__(self, small: PreTrainedModel, large: PreTrainedModel) -> None:
         self.large, self.configs = large, (small.config, large.config)
         self.fused = [family_of(one.config).fused_parts(one) for one in (small, large)]
-        self.writers = _writers(large)
+        self.writers = writers(large)
         require(
             _is_tied(small) or not _is_tied(large),
             "A model with an output layer of its own cannot grow into one with tied embeddings.",
@@ -120,7 +121,7 @@ class _Layout:
         module = self.large.base_model.get_submodule(prefix)
         if is_norm(module) and small.shape == large.shape and self._is_in_attention(prefix):
             return  # all heads share it
-        small, large = (_outputs_first(module, tensor) for tensor in (small, large))
+        small, large = (outputs_first(module, tensor) for tensor in (small, large))
         is_table = isinstance(module, nn.Embedding)
         for axis in range(1 if is_table else small.ndim):
             ours, theirs = (
@@ -148,7 +149,7 @@ class _Layout:
         base, width = self.large.base_model, copy.config.hidden_size
         for name, tensor in copy.base_model.named_parameters():
             module = base.get_submodule(name.rpartition(".")[0])
-            source, target = (_outputs_first(module, t) for t in (tensor, base.get_parameter(name)))
+            source, target = (outputs_first(module, t) for t in (tensor, base.get_parameter(name)))
             places = [_places(parts, number) for parts in self.axes[name]]
             if not places:
                 target.copy_(source)
@@ -167,10 +168,6 @@ def _places(parts: list[tuple[Tensor, Tensor]], number: int) -> Tensor:
     for ours, theirs in parts:
         places[ours] = theirs[number * len(ours) :][: len(ours)]
     return places
-
-
-def _outputs_first(module: nn.Module, tensor: Tensor) -> Tensor:
-    return tensor.T if isinstance(module, Conv1D | nn.Embedding) and tensor.ndim == 2 else tensor
 
 
 class _Norm:
@@ -214,24 +211,13 @@ def _balance(
             norms[name].scale(float(ratios.sqrt().median()), slice(filled))
 
     with ExitStack() as hooks, evaluating(large):
-        for name, writer in _writers(large).items():
+        for name, writer in writers(large).items():
             if is_later(name):
                 writer.get_parameter("weight").mul_(quiet)
                 hooks.enter_context(writer.register_forward_hook(remember))
         for name, norm in norms.items():
             hooks.enter_context(norm.module.register_forward_pre_hook(partial(correct, name)))
         large.base_model(input_ids=torch.randint(large.config.vocab_size, (1, 32)).repeat(1, 2))
-
-
-def _modules(model: PreTrainedModel, fits: Callable[[nn.Module], bool]) -> dict[str, nn.Module]:
-    return {name: module for name, module in model.base_model.named_modules() if fits(module)}
-
-
-def _writers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The projections that add to the residual stream: the last of each block."""
-    linear = _modules(model, lambda module: isinstance(module, nn.Linear | Conv1D))
-    last = {name.rpartition(".")[0]: name for name in linear}
-    return {name: linear[name] for name in last.values()}
 
 
 def _is_tied(model: PreTrainedModel) -> bool:

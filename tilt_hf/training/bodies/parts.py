@@ -2,11 +2,16 @@
 
 import re
 from collections.abc import Collection
+from contextlib import ExitStack
+from functools import partial
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from tilt_hf.errors import require, unknown_name
+from tilt_hf.tasks.task import evaluating
 
 PARTS = ("attention", "feed_forward", "norms", "positions")
 
@@ -54,6 +59,30 @@ def _part_of(base: PreTrainedModel, name: str) -> str | None:
 
 def is_norm(module: nn.Module) -> bool:
     return "Norm" in type(module).__name__
+
+
+def projections(model: PreTrainedModel) -> dict[str, nn.Module]:
+    modules = model.base_model.named_modules()
+    return {name: module for name, module in modules if isinstance(module, nn.Linear | Conv1D)}
+
+
+def writers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The projections that add to the residual stream: the last that each block calls."""
+    linear, last = projections(model), dict[str, str]()
+
+    def called(name: str, *_: object) -> None:
+        last[name.rpartition(".")[0]] = name
+
+    with ExitStack() as hooks, evaluating(model):
+        for name, module in linear.items():
+            hooks.enter_context(module.register_forward_hook(partial(called, name)))
+        model.base_model(input_ids=torch.zeros(1, 2, dtype=torch.long))
+    return {name: linear[name] for name in last.values()}
+
+
+def outputs_first(module: nn.Module, tensor: Tensor) -> Tensor:
+    """A view of one of its parameters. A table's outputs are its columns."""
+    return tensor.T if isinstance(module, Conv1D | nn.Embedding) and tensor.ndim == 2 else tensor
 
 
 def encoder_module(model: PreTrainedModel) -> PreTrainedModel:

@@ -19,6 +19,7 @@ from tilt_hf.data.tokenizers import vocabulary_of
 from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.families import Family, family_of, language_model_of
 from tilt_hf.hub.pull import locate
+from tilt_hf.models import TiltForMaskedLM
 from tilt_hf.runs import RunResult
 from tilt_hf.seeding import derive_seed
 from tilt_hf.tasks.task import Task
@@ -156,7 +157,7 @@ def transplant(
 
 
 class _MaskedHead(Task):
-    auto_class, is_lm = AutoModelForMaskedLM, True
+    model_class, auto_class, is_lm = TiltForMaskedLM, AutoModelForMaskedLM, True
 
 
 def _head(family: Family, task: str) -> type[Task]:

@@ -70,7 +70,10 @@ def lesson_settings(family: Family) -> Values:
     own: Values = {name: round(recipe[name] * factor, 6) for name in scales}
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         has_table = position_table(family.build_lm()) is not None
-    return own | ({"sinusoidal_positions": True} if has_table else {})
+    if has_table:  # under AdamW such a model is far slower to learn them
+        own |= {"sinusoidal_positions": True, "optimizer": "muon"}
+        own["learning_rate"] = round(4e-3 * factor, 6)
+    return own
 
 
 def data_for(
