@@ -17,7 +17,7 @@ encoders:
 targets:
   books_en: &text {task: lm, data: books_en, train_tokens: 2000000, num_examples: 15}
   python_code: {<<: *text, data: python_code}
-  news: {<<: *text, data: news, num_examples: 300}
+  news: {task: lm, data: news, num_examples: 300}
   novels_es: {task: lm, data: novels_es}
   c_headers: {<<: *text, data: c_headers, num_examples: 25}
   film_reviews: {task: lm, data: film_reviews, num_examples: 80}

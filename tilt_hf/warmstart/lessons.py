@@ -158,8 +158,11 @@ def has_lessons(config: PreTrainedConfig, seed: int) -> bool:
 
 def cached_lessons(config: PreTrainedConfig, seed: int, settings: Values) -> Path:
     """Those of exactly this shape, if the cache has them, or else those of its student."""
+    student = student_of(config)
     if not RunFolder(_home(config, seed, settings) / "run").is_finished:
-        config = student_of(config)
+        config = student
+    elif body_values(student) != body_values(config):
+        _LOG.warning("The cache has lessons of this very shape, so nothing is grown.")
     home = _home(config, seed, settings)
     home.mkdir(exist_ok=True)
     with FileLock(home / ".lock"):

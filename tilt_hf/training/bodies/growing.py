@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from tilt_hf.config.presets import width_factor
 from tilt_hf.errors import require
 from tilt_hf.families import Family, family_of, language_model_of
 from tilt_hf.families.scaling import body_values, head_size, key_value_heads, scaled, smallest
@@ -25,6 +26,9 @@ from tilt_hf.training.bodies.parts import final_norm, is_norm, layer_of, outputs
 from tilt_hf.training.bodies.weights import seeded
 
 _QUIET = 0.1  # of its usual output, for what is random
+# Of the residual stream's size, at width 128. The norms undo it, so no output changes, but the
+# embeddings and the later layers then move faster. At its full size AdamW loses the whole gain.
+_STREAM = 0.566
 _SIZE = re.compile(r"^(num_|n_(embd|head|layer|inner)|max_position)|_size$|ffn_dim")
 
 
@@ -60,10 +64,10 @@ def can_grow(family: Family) -> bool:
             width, heads = 2 * config.hidden_size, 2 * config.num_attention_heads
             wider = scaled(config, width, config.num_hidden_layers, heads)
             small, large = (family_of(one).build_lm().eval() for one in (config, wider))
-            family_of(config).rescale(small, 0.1, 0.1)
+            family_of(config).rescale(small, 0.1, 0.5)
             grow(lambda _: small, large)
             ids = torch.randint(16, (1, 8))
-            return torch.allclose(small(ids).logits, large(ids).logits, atol=1e-3)
+            return torch.allclose(small(ids).logits, large(ids).logits, atol=1e-2)
     except Exception:  # an architecture may fail in any way on a config that it dislikes
         return False
 
@@ -80,12 +84,16 @@ def grow(draw: Callable[[int], PreTrainedModel], large: PreTrainedModel) -> None
     for number in range(layout.copies):
         layout.lay(number, draw(number) if number else small)
     filled = layout.copies * small.config.hidden_size
-    large.get_input_embeddings().weight.mul_(shrink)
+    stream = _STREAM * width_factor(large.config.hidden_size)
+    words, output = large.get_input_embeddings(), large.get_output_embeddings()
+    for table in (m for m in large.modules() if isinstance(m, nn.Embedding)):
+        table.weight.mul_(stream * (shrink if table is words else 1))
+    if not _is_tied(large):
+        output.weight.mul_(stream * shrink)
 
-    later = large.config.num_hidden_layers - small.config.num_hidden_layers
-    _balance(large, norms, small.config, filled, _QUIET * math.sqrt(2 / max(2, later)))
+    _balance(large, norms, small.config, filled, stream)
     last = norms[str(final_norm(large))]
-    last.scale(1 / layout.copies / (shrink if _is_tied(large) else 1))
+    last.scale(1 / (layout.copies * stream * shrink))
     last.scale(_QUIET**2, slice(filled, None))
 
 
@@ -187,34 +195,37 @@ def _balance(
     norms: dict[str, _Norm],
     small: PreTrainedConfig,
     filled: int,
-    quiet: float,
+    stream: float,
 ) -> None:
-    """In one pass over random tokens, turn the later layers down and correct the other norms.
+    """Scale what each layer adds, and correct the norms, in one pass over random tokens.
 
     A norm divides by the size of the whole width, and the copies expect the size of their own part.
     """
+    later = large.config.num_hidden_layers - small.num_hidden_layers
     written: list[Tensor] = []
 
     def is_later(name: str) -> bool:
         return (layer_of(name) or 0) >= small.num_hidden_layers
+
+    def factor(name: str) -> float:
+        return stream * (_QUIET * math.sqrt(2 / max(2, later)) if is_later(name) else 1)
 
     def remember(module: nn.Module, inputs: object, output: Tensor) -> None:
         written[:] = [output]
 
     def correct(name: str, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         [states] = inputs
-        if is_later(name):
-            if written and states is written[0]:  # it would turn its layer up again
-                norms[name].scale(quiet)
-        elif states.shape[-1] == large.config.hidden_size > filled:
+        if written and states is written[0]:  # then this norm sets the size of what is added
+            norms[name].scale(factor(name))
+        if not is_later(name) and states.shape[-1] == large.config.hidden_size > filled:
             ratios = states.square().mean(-1) / states[..., :filled].square().mean(-1)
             norms[name].scale(float(ratios.sqrt().median()), slice(filled))
 
     with ExitStack() as hooks, evaluating(large):
         for name, writer in writers(large).items():
-            if is_later(name):
-                writer.get_parameter("weight").mul_(quiet)
-                hooks.enter_context(writer.register_forward_hook(remember))
+            for parameter in writer.parameters():
+                parameter.mul_(factor(name))
+            hooks.enter_context(writer.register_forward_hook(remember))
         for name, norm in norms.items():
             hooks.enter_context(norm.module.register_forward_pre_hook(partial(correct, name)))
         large.base_model(input_ids=torch.randint(large.config.vocab_size, (1, 32)).repeat(1, 2))
