@@ -43,6 +43,7 @@ nav:
   - Tutorials:
       - Your own language: docs/own.md
       - A warm start: docs/warm_start.md
+      - What can a model learn?: docs/learnability.md
       - Examples: examples/README.md
   - How to:
       - Bring your data: docs/data.md
@@ -71,6 +72,7 @@ nav:
       - The first paper: results/first_paper/README.md
       - The second paper: results/second_paper/README.md
       - The warm start: results/warm_start/README.md
+      - Learnability: results/learnability/README.md
       - Checks: results/checks/README.md
       - Speed: docs/speed.md
       - Departures from the papers: docs/departures.md
