@@ -15,9 +15,9 @@ encoders:
     controls: scratch
     transfer: {embedding_std: 0.05, initializer_range: 0.04, learning_rate: 8e-3}
 targets:
-  books_en: &text {task: lm, data: books_en, train_tokens: 2000000, num_examples: 15}
-  python_code: {<<: *text, data: python_code}
-  news: {task: lm, data: news, num_examples: 300}
+  python_code: &text {task: lm, data: python_code, train_tokens: 2000000, num_examples: 25}
   novels_es: {task: lm, data: novels_es}
-  c_headers: {<<: *text, data: c_headers, num_examples: 25}
-  film_reviews: {task: lm, data: film_reviews, num_examples: 80}
+  news: {task: lm, data: news}
+  film_reviews: {task: lm, data: film_reviews}
+  c_headers: {<<: *text, data: c_headers}
+  wikipedia_ja: {task: lm, data: wikipedia_ja}

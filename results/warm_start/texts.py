@@ -1,7 +1,4 @@
-"""`python results/warm_start/texts.py NLTK_CORPORA DIR` writes the texts that forecast.yaml names.
-
-NLTK_CORPORA is the folder `corpora` of NLTK's data, with gutenberg, reuters and movie_reviews.
-"""
+"""`python results/warm_start/texts.py DIR` writes the code that the studies here train on."""
 
 import json
 import random
@@ -9,21 +6,16 @@ import sys
 import sysconfig
 from pathlib import Path
 
-corpora, folder = map(Path, sys.argv[1:])
-library = Path(sysconfig.get_path("stdlib"))
+folder, library = Path(sys.argv[1]), Path(sysconfig.get_path("stdlib"))
 FILES = {
     "python_code": [p for p in library.rglob("*.py") if not {"test", "site-packages"} & {*p.parts}],
-    "c_headers": list(Path("/usr/include").rglob("*.h")),
-    "books_en": list((corpora / "gutenberg").glob("*.txt")),
-    "news": list((corpora / "reuters").glob("t*/*")),
-    "film_reviews": list((corpora / "movie_reviews").glob("*/*.txt")),
+    "c_headers": [p for p in Path("/usr/include").rglob("*.h") if p.is_file()],
 }
 folder.mkdir(parents=True, exist_ok=True)
 for name, paths in FILES.items():
-    texts = [path.read_text("latin-1") for path in sorted(paths)]
-    pieces = [text[at : at + 20_000] for text in texts for at in range(0, len(text), 20_000)]
-    random.Random(0).shuffle(pieces)
+    paths.sort()
+    random.Random(0).shuffle(paths)
     with (folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
-        for piece in pieces:
+        for path in paths:
             if file.tell() < 10_000_000:
-                file.write(json.dumps({"text": piece}) + "\n")
+                file.write(json.dumps({"text": path.read_text("latin-1")[:50_000]}) + "\n")

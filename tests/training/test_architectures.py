@@ -13,7 +13,8 @@ from tests.stock_models import save_stock_model
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.data.files.named import HUB_CORPORA
-from tilt_hf.training.pretrain.setup import prepare, source_of
+from tilt_hf.data.pretraining.sources import open_source
+from tilt_hf.training.pretrain.setup import prepare
 
 SMALL = MICRO | {"vocab_size": 60, "validation_sentences": 21, "max_length": 12, "max_steps": 6}
 
@@ -115,7 +116,7 @@ def test_each_perturbation(tmp_path):
     path = written(tmp_path / "a.txt", [f"{line} z Y" for line in LINES])
 
     def sentences(perturb, start=0):
-        source = source_of(resolved(source=path, perturb=perturb))
+        source = open_source(resolved(source=path, perturb=perturb))
         return [text.split() for text in texts(source, source.training(start, 3000))], source.words
 
     plain, words = sentences(None)
@@ -151,5 +152,5 @@ def test_each_named_corpus_is_streamed(name, hub):
         card += "  data_files: a.parquet\n---\n"
         files = {"README.md": card.encode(), "a.parquet": parquet(**columns)}
     hub.put("dataset", corpus.repo, files)
-    source = source_of(resolved(source=name))
+    source = open_source(resolved(source=name))
     assert (source.identity["name"], source.statistics["kept"]) == (name, 80 * len(columns))
