@@ -5,4 +5,4 @@ question: Each order of English is learned, and the frozen model then learns Eng
 controls: false
 targets:
   source: {}
-  ptb: {trainable: final_norm, max_steps: 300}
+  ptb: {trainable: final_norm, max_steps: 300, batch_size: 32, vocab_size: 1000}

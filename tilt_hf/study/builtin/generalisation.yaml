@@ -2,7 +2,7 @@ format_version: 1
 title: Brackets beyond the trained length and depth
 question: Does a model that has seen short, shallow brackets notice mistakes in longer and deeper ones?
 preset: tiny
-pretrain: {vocab_size: 16, lengths: 2-20, max_steps: 1000, eval_steps: 250, learning_rate: 1e-2, validation_sentences: 500}
+pretrain: {vocab_size: 16, lengths: 2-20, max_steps: 800, batch_size: 32, eval_steps: 200, learning_rate: 1e-2, validation_sentences: 500}
 encoders: [transformer, lstm]
 sources:
   dyck: {max_depth: 4}

@@ -2,7 +2,7 @@ format_version: 1
 title: English against impossible languages
 question: Is English learned faster than the same sentences in orders that no language has (Kallini et al. 2024)?
 preset: tiny
-pretrain: {vocab_size: 2000, max_steps: 600, eval_steps: 100}
+pretrain: {vocab_size: 1000, max_steps: 600, batch_size: 32, eval_steps: 100, learning_rate: 1e-2, validation_sentences: 1000}
 sources:
   english: &ptb {source: ptb}
   even_odd: {<<: *ptb, perturb: even_odd}

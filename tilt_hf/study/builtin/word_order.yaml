@@ -3,8 +3,8 @@ title: Word orders, for two encoders
 question: Do an LSTM and a Transformer learn the same trees equally well in every word order (White and Cotterell 2021)?
 preset: tiny
 paired: true  # for one seed, every order has the same trees
-pretrain: {max_steps: 400, eval_steps: 100, learning_rate: 1e-2, validation_sentences: 500}
-encoders: [transformer, lstm]
+pretrain: {max_steps: 400, batch_size: 32, eval_steps: 100, validation_sentences: 500}
+encoders: {transformer: {learning_rate: 3e-3}, lstm: {learning_rate: 3e-2}}
 sources:  # Each pair of switches takes each pair of values twice. For all 64 orders, give "??????".
   word_order: {switches: ["000000", "001011", "010101", "011110", "100110", "101101", "110011", "111000"]}
 claims:
