@@ -22,6 +22,8 @@ from tilt_hf.synthetic.registry import LANGUAGES, get_language
 RELEASED = ROOT / "tests/released"
 RECORD = json.loads((RELEASED / "record.json").read_text())
 SENTENCES = RECORD["sentences"] | json.loads((RELEASED / "lessons.json").read_text())
+ORDERS = json.loads((RELEASED / "orders.json").read_text())
+SENTENCES["word_order"] = ORDERS.pop("word_order")
 
 
 def test_every_public_name_loads_and_is_documented():
@@ -41,6 +43,12 @@ def test_the_same_address_gives_the_same_sentences(name):
         for seed, split, start in ((0, "train", 0), (7, "validation", 10**7), (0, "test", 0))
     ]
     assert value_digest(rows)[:16] == SENTENCES[name]
+
+
+@pytest.mark.parametrize("setting", ORDERS)
+def test_the_same_switches_or_perturbation_give_the_same_sentences(setting):
+    language = get_language("word_order", seed=7, **dict([setting.split("=")]))
+    assert value_digest(language.rows("train", 50, 150))[:16] == ORDERS[setting]
 
 
 @pytest.mark.parametrize("name", NILM_TASKS)

@@ -73,7 +73,8 @@ def _record(settings, cell, validation, test):
         if task == "probe":
             metrics[f"{split}_accuracy_by_offset"] = {str(-k): value / (1 + k) for k in range(3)}
     compute = {"tokens": 1000, "parameters": 10 * settings.get("hidden_size", 1), "seconds": 1}
-    made = {"source": {"name": cell.arm.source}, "compute": compute | {"tokens": 100, "flop": 6000}}
+    spent = compute | {"steps": 10, "tokens": 100, "flop": 6000}
+    made = {"source": {"name": cell.arm.source}, "compute": spent}
     is_frozen = settings.get("freeze_encoder", task != "classify")
     results = {
         "format_version": 1,
