@@ -6,7 +6,7 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from tilt_hf.config.controls import RANDOM
-from tilt_hf.config.tasks import LM, METRICS, PACKED_LM
+from tilt_hf.config.tasks import LANGUAGE, LM, METRICS, PACKED_LM
 from tilt_hf.figures import COLOURS
 from tilt_hf.study.analysis.gains import PARTS, Gain, split_gains
 from tilt_hf.study.analysis.scores import Scores
@@ -57,7 +57,8 @@ def _leaders(scores: Scores) -> Iterator[Block]:
         metric = scores.headline(name)
         if len(scores.like_arms(name)) > 1:
             differing = scores.unlike(scores.arms(name), metric)
-            yield Text(f"On {name}, the arms were scored with different {differing}.")
+            if scores.plan.targets[name].spec.data_format is not LANGUAGE:  # where it is expected
+                yield Text(f"On {name}, the arms were scored with different {differing}.")
             continue
         means = {
             arm: mean

@@ -50,18 +50,19 @@ class TargetReport:
         )
 
     def blocks(self) -> Iterator[Block]:
-        yield Heading(self.name, 3)
+        others, is_language = self.scores.arms(self.name), self.target.spec.data_format is LANGUAGE
+        is_part = len(self.arms) < len(others)
+        yield Heading(f"{self.name}, like {self.arms[0].source}" if is_part and is_language else self.name, 3)
         if not self.ran:
             yield Text("No run has finished.")
             return
         yield Text(self._data())
-        others = self.scores.arms(self.name)
-        if len(self.arms) < len(others):
+        if is_part:
             yield Text(
                 f"The arms of {self.name} were scored with different "
                 f"{self.scores.unlike(others, self.metric)}, so they are in separate tables, and "
                 "are not compared.",
-                is_warning=self.target.spec.data_format is not LANGUAGE,
+                is_warning=not is_language,
             )
         for warning in warnings_of(self.scores, self.name, self.ran):
             yield Text(warning, is_warning=True)
@@ -91,8 +92,8 @@ class TargetReport:
             names = distinct(self.scores.results(arm)[0]["data"]["name"] for arm in self.ran)
             return (
                 f"The task {self.target.task} on {', '.join(names)}, scored on about "
-                f"{sizes[split]:,} {split} examples with their ends. For one seed, every order of "
-                f"a source has the same sentences.{seen(self.scores.seen_rates(self.ran), split)}"
+                f"{sizes[split]:,} {split} examples with their ends. For one seed they are the same "
+                f"for every arm, but for word order.{seen(self.scores.seen_rates(self.ran), split)}"
             )
         if split not in sizes:
             return f"{text}which has no {split} split, so this report shows no score for it."
