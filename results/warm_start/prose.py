@@ -1,4 +1,4 @@
-"""`python results/warm_start/prose.py NOVELS LESSONS`: two ways to keep the lessons on prose.
+"""`python results/warm_start/prose.py NOVELS LESSONS [ARM ...]`: two ways to keep the lessons on prose.
 
 NOVELS is JSON Lines, and its last row is for validation. LESSONS is a 2 × 128 Llama's run of `copying`.
 """
@@ -19,6 +19,7 @@ from tilt_hf.training.engine.kernels import fast_kernels, prepare_process
 from tilt_hf.training.engine.optimization import Schedule
 
 HERE, STEPS, LENGTH = Path(__file__).parent, 600, 256
+ARMS = ("scratch", "warm start", "lesson rows", "few lesson rows", "slow attention")
 *novels, held_out = load_dataset("json", data_files=sys.argv[1], split="train")["text"]
 bpe = ByteLevelBPETokenizer()
 bpe.train_from_iterator(novels, 4096, special_tokens=["<end>"], show_progress=False)
@@ -54,9 +55,9 @@ def trained(arm: str) -> dict[str, float]:
         group["params"] = [p for p in group["params"] if id(p) not in slow]
         optimizer.add_param_group(group | {"params": own, "lr": group["lr"] / 4})
     rates = torch.optim.lr_scheduler.LambdaLR(optimizer, Schedule("trapezoid", STEPS // 33, STEPS))
-    for rows in order.split(8)[:STEPS]:
+    for step, rows in enumerate(order.split(8)[:STEPS]):
         ids = labels = train[rows]
-        if arm == "lesson rows":
+        if arm == "lesson rows" or (arm == "few lesson rows" and step % 8 == 0):
             ids, labels = (torch.cat([train[rows], part]) for part in lesson_row())
         batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
         inputs = family.lm_inputs(model.train(), batch)
@@ -75,5 +76,7 @@ def trained(arm: str) -> dict[str, float]:
 
 if __name__ == "__main__":
     prepare_process()
-    found = {arm: trained(arm) for arm in ("scratch", "warm start", "lesson rows", "slow attention")}
-    (HERE / "prose.json").write_text(json.dumps(found, indent=2) + "\n")
+    file = HERE / "prose.json"
+    found = json.loads(file.read_bytes()) if file.is_file() else {}
+    found |= {arm: trained(arm) for arm in sys.argv[3:] or ARMS}
+    file.write_text(json.dumps(found, indent=2) + "\n")
