@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import ROOT, run
-from tests.text_tools import texts
+from tests.text_tools import save_decoder, texts
 from tilt_hf import Study
 from tilt_hf.config.presets import PRESETS, SOURCE_RECIPES
 
@@ -41,15 +41,17 @@ def test_a_language_gets_its_report(corpus, tmp_path):
     assert "its own weights shuffled" in (tmp_path / "runs/agreement/report/index.html").read_text()
 
 
-def test_the_warm_start_trains_and_resumes(example, brief_lessons, monkeypatch):
+@pytest.mark.parametrize("kind", [None, "gpt_neox"])
+def test_the_warm_start_trains_and_resumes(kind, example, brief_lessons, monkeypatch):
+    arguments = ["text.txt", *([save_decoder(kind, Path(kind), 256)] if kind else [])]
     monkeypatch.setitem(SOURCE_RECIPES["copying"], "max_steps", 16)
-    Path("text.txt").write_text("\n".join(texts(600)), "utf-8")
-    names, _ = example("warm_start", "text.txt")
+    Path("text.txt").write_text("\n".join(texts(300)), "utf-8")
+    names, _ = example("warm_start", *arguments)
     [scored] = (entry for entry in names["trainer"].state.log_history if "eval_loss" in entry)
     assert scored["eval_loss"] < math.log(len(names["tokenizer"]))
     assert "copy_gain" in scored
-    again = example("warm_start", "text.txt")[0]["trainer"]
-    assert again.state.log_history[-1]["eval_loss"] == pytest.approx(scored["eval_loss"], rel=0.01)
+    again = example("warm_start", *arguments)[0]["trainer"]
+    assert again.state.log_history[-1]["eval_loss"] == pytest.approx(scored["eval_loss"], rel=1e-4)
 
 
 def test_the_frozen_transfer_scores_both_arms(example, corpus, monkeypatch):

@@ -1,6 +1,6 @@
-"""`python results/warm_start/prose.py NOVELS LESSONS [ARM ...]`: two ways to keep the lessons on prose.
+"""`python results/warm_start/prose.py NOVELS LESSONS [ARM ...]`: keeping the lessons on prose.
 
-NOVELS is JSON Lines, and its last row is for validation. LESSONS is a 2 × 128 Llama's run of `copying`.
+NOVELS is JSON Lines, whose last row is for validation. LESSONS is a run of `copying` on ./llama.
 """
 
 import json

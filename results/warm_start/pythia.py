@@ -21,7 +21,9 @@ tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
 
 def rows(split: str, count: int) -> list[dict[str, list[int]]]:
     ids: list[int] = []
-    for row in load_dataset("json", data_files=f"{folder}/{split}.jsonl.gz", streaming=True)["train"]:
+    for row in load_dataset("json", data_files=f"{folder}/{split}.jsonl.gz", streaming=True)[
+        "train"
+    ]:
         ids += [tokenizer.eos_token_id, *tokenizer(row["text"]).input_ids]
         if len(ids) >= count * LENGTH:
             break
@@ -59,5 +61,8 @@ trainer = transformers.Trainer(
 )
 trainer.train()
 loss = trainer.evaluate(rows("test", 400))["eval_loss"]
-found = {"test_loss": round(loss, 3), "copy_gain": round(trainer.state.log_history[-1]["copy_gain"], 2)}
+found = {
+    "test_loss": round(loss, 3),
+    "copy_gain": round(trainer.state.log_history[-1]["copy_gain"], 2),
+}
 Path(__file__).with_name(f"pythia_{arm}.json").write_text(json.dumps(found) + "\n")

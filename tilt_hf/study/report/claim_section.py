@@ -143,11 +143,12 @@ def _row(scores: Scores, evidence: Evidence) -> list[str]:
     own = [field for field in Arm._fields if getattr(first, field) != getattr(second, field)]
     shared = arm_name(first, [field for field in Arm._fields if field not in own])
     offsets = f" at offsets {', '.join(map(str, comparison.offsets))}" if comparison.offsets else ""
+    label = scores.metric_label(first.target, metric) + offsets
     return [
         arm_name(first, own) or "the end",
         _relation(comparison),
         arm_name(second, own) or "the end",
-        f"{shared}: {scores.metric_label(first.target, metric)}{offsets}",
+        f"{shared}: {label}" if shared else label,
         evidence.outcome + (f" ({evidence.skip_reason})" if evidence.skip_reason else ""),
         *(summary(side, metric) if side.runs else "" for side in (evidence.first, evidence.second)),
         number(difference.estimate if difference else None, metric, "+"),

@@ -52,7 +52,9 @@ class TargetReport:
     def blocks(self) -> Iterator[Block]:
         others, is_language = self.scores.arms(self.name), self.target.spec.data_format is LANGUAGE
         is_part = len(self.arms) < len(others)
-        yield Heading(f"{self.name}, like {self.arms[0].source}" if is_part and is_language else self.name, 3)
+        yield Heading(
+            f"{self.name}, like {self.arms[0].source}" if is_part and is_language else self.name, 3
+        )
         if not self.ran:
             yield Text("No run has finished.")
             return
@@ -92,8 +94,8 @@ class TargetReport:
             names = distinct(self.scores.results(arm)[0]["data"]["name"] for arm in self.ran)
             return (
                 f"The task {self.target.task} on {', '.join(names)}, scored on about "
-                f"{sizes[split]:,} {split} examples with their ends. For one seed they are the same "
-                f"for every arm, but for word order.{seen(self.scores.seen_rates(self.ran), split)}"
+                f"{sizes[split]:,} {split} examples with their ends. For one seed, all arms have "
+                f"them, each in its word order.{seen(self.scores.seen_rates(self.ran), split)}"
             )
         if split not in sizes:
             return f"{text}which has no {split} split, so this report shows no score for it."
