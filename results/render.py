@@ -31,6 +31,7 @@ from tilt_hf.study.report.claim_section import remedy
 from tilt_hf.study.report.content import content
 from tilt_hf.study.report.findings import findings, gain_figure
 from tilt_hf.study.report.formats import Heading, Picture, Table, as_markdown
+from tilt_hf.study.report.learning import against_transfer, by_length_and_depth, comparable_sources, learning_curves
 from tilt_hf.study.report.plots import Plots
 from tilt_hf.study.report.target_section import target_reports
 
@@ -118,7 +119,12 @@ def figures() -> dict[str, Figure]:
         if len(target.sizes) > 1 and arm.encoder == "bert"
     ]
     gains = list(split_gains(scores_of("gains"), "ptb, free readout"))
+    orders, brackets, easy = map(scores_of, ("impossible", "generalisation", "easy_transfer"))
+    crossing = [arm for arm in brackets.arms("longer") if arm.source == "cross_serial"]
     return {
+        "impossible": learning_curves(orders, orders.like_arms("source")[0], "loss"),
+        "generalisation": by_length_and_depth(brackets, crossing),
+        "easy_transfer": against_transfer(easy, comparable_sources(easy, "source", "ptb"), "ptb"),
         "gains": gain_figure(gains, PlotStyle()),
         "headline": gain_figure(
             [gain for gain in gains if gain.arm.source in HEADLINE], PlotStyle()

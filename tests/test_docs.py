@@ -120,6 +120,12 @@ def test_the_example_study_and_grammar_are_read(corpus, tmp_path):
     assert describe(tmp_path / "g.pcfg", num_sentences=100).summary()["distinct words"] == 6
 
 
+def test_the_learnability_tutorials_study_is_read(corpus, tmp_path):
+    (tmp_path / "orders.yaml").write_text(*blocks('yaml title="orders.yaml"'))
+    study = Study(tmp_path / "orders.yaml", tmp_path / "out", data={"ptb": corpus})
+    assert study.verdicts() == {"english": "not run"}
+
+
 def test_every_key_of_a_study_is_in_the_manual():
     page = (ROOT / "docs/studies.md").read_text("utf-8")
     assert not [key for key in (*KEYS, *SLURM_KEYS, *BUILT_IN) if f"`{key}`" not in page]

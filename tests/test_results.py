@@ -20,7 +20,9 @@ from tilt_hf.study.report.target_section import target_reports
 
 FOLDERS = sorted(path.parent for path in ROOT.glob("results/**/study.json"))
 STUDIES = {folder.name: folder for folder in FOLDERS}
-WITH_PERPLEXITIES = [f for f in FOLDERS if f.parent.name != "warm_start" and "nilm" not in f.name]
+WITH_PERPLEXITIES = [
+    f for f in FOLDERS if f.parent.name not in ("warm_start", "learnability") and "nilm" not in f.name
+]
 CARDS = sorted(ROOT.glob("model_cards/*-*.md"))
 
 
@@ -161,6 +163,29 @@ def test_the_manual_quotes_the_parsers():
         "utf-8"
     )
     assert f"gains more than {max(las.values()) - las['random']:.1f} points" in text
+
+
+def means(study, metric):
+    """By source, encoder and target."""
+    plan, metrics = plan_and_metrics(study)
+    found = defaultdict(list)
+    for arm, *_, run in plan["cells"]:
+        if metric in metrics[run]:
+            found[tuple(arm[:3])].append(metrics[run][metric])
+    return {arm: fmean(values) for arm, values in found.items()}
+
+
+def test_the_tutorial_quotes_the_learnability_studies():
+    text = (ROOT / "docs/learnability.md").read_text("utf-8")
+    losses = means("impossible", "test_loss")
+    for source in ("english", "local_shuffle", "fresh_shuffle", "reverse"):
+        assert f" {losses[source, 'transformer', 'source']:.2f}," in text
+    losses = means("word_order", "test_loss")
+    for encoder in ("transformer", "lstm"):
+        own = [loss for arm, loss in losses.items() if arm[1] == encoder]
+        assert f"between {min(own):.2f} and {max(own):.2f}" in text
+    for (*_, target), accuracy in means("generalisation", "test_accuracy").items():
+        assert accuracy > 0.99 if target == "trained" else f"{accuracy:.1%}" in text
 
 
 @pytest.mark.parametrize("claim", ["T2", "T6"])

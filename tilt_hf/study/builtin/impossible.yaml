@@ -13,6 +13,6 @@ sources:
   partial_reverse: {<<: *ptb, perturb: partial_reverse}
   reverse: {<<: *ptb, perturb: reverse}
 claims:
-  english: {says: English is learned best, all: {better: english, than: [even_odd, local_shuffle, fixed_shuffle, fresh_shuffle]}}
-  fresh: {says: A fresh shuffle is learned worst, all: {better: [even_odd, local_shuffle, fixed_shuffle], than: fresh_shuffle}}
-  reversals: {says: Both reversals are harder than their control, all: {better: marked_english, than: [partial_reverse, reverse]}}
+  english: {says: English is learned best, all: {better: english, than: [even_odd, local_shuffle, fixed_shuffle, fresh_shuffle], target: source}}
+  fresh: {says: A fresh shuffle is learned worst, all: {better: [even_odd, local_shuffle, fixed_shuffle], than: fresh_shuffle, target: source}}
+  reversals: {says: Both reversals are harder than their control, all: {better: marked_english, than: [partial_reverse, reverse], target: source}}
