@@ -1,102 +1,145 @@
-"""`python results/warm_start/render.py` rebuilds docs/warm_start.md's tables and figure."""
+"""`python results/warm_start/render.py` rebuilds docs/warm_start.md's tables and figure.
 
+It also prints the constants of the forecast.
+"""
+
+import json
 import math
 import re
+from functools import cache
 from pathlib import Path
+from statistics import fmean, linear_regression
 
 from tilt_hf.hub.markdown import table
+from tilt_hf.storage import Json
 from tilt_hf.study.analysis.scores import Scores
-from tilt_hf.study.analysis.verdicts import judge
+from tilt_hf.study.analysis.statistics import Difference
 from tilt_hf.study.folder import StudyFolder
 from tilt_hf.study.plan import Arm
-from tilt_hf.study.report.wording import interval, number, summary
-from tilt_hf.warmstart.verdict import ARMS, draw_curves
+from tilt_hf.study.report.wording import interval, number
+from tilt_hf.warmstart.verdict import draw_curves
 
 HERE = Path(__file__).parent
 PAGE = HERE.parents[1] / "docs/warm_start.md"
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
-NAMES = [*list(ARMS)[:3], "scratch, 3M tokens"]
+WARM = Arm("copying", "warm", "text")
+SCRATCH, LONGER = Arm("scratch", "scratch", "text"), Arm("scratch", "longer", "more text")
+COMPARED = [  # the model, what scratch gets, the study and its scratch
+    ("Llama 4 × 256", "the same compute", "grown", LONGER),
+    ("the same under AdamW", "the same text", "adamw", SCRATCH),
+    ("Llama 2 × 128", "the same text", "confirmation", SCRATCH),
+    ("Llama 2 × 128", "the same compute", "confirmation", LONGER),
+    ("Llama 6 × 384, on 1M tokens", "the same text", "large", SCRATCH),
+]
 LIMITS = {
-    "nothing": ("copying", "llama", "text"),
-    "GPT-2": ("copying", "gpt2", "text"),
-    "GPT-NeoX": ("copying", "gpt_neox", "text"),
-    "four times the body": ("copying", "wide", "text"),
-    "0.5M tokens": ("copying", "llama", "little_text"),
-    "8M tokens": ("copying", "llama", "much_text"),
-    "four passes over 0.5M": ("copying", "llama", "four_passes"),
-    "Spanish novels": ("copying", "llama", "spanish"),
-    "Python code": ("copying", "llama", "python"),
-    "shuffle-Dyck for the lessons": ("shuffle_dyck", "llama", "text"),
-    "procedural_set for the lessons": ("procedural_set", "llama", "text"),
+    "nothing": ("copying", "text"),
+    "0.5M tokens": ("copying", "little_text"),
+    "four passes over 0.5M": ("copying", "four_passes"),
+    "8M tokens": ("copying", "much_text"),
+    "shuffle-Dyck for the lessons": ("shuffle_dyck", "text"),
+    "procedural_set for the lessons": ("procedural_set", "text"),
 }
+FITTED = {
+    "film_reviews": "film reviews",
+    "news": "news (the Penn Treebank)",
+    "novels_es": "Spanish novels",
+    "wikipedia_en": "English Wikipedia",
+    "python_code": "Python code",
+}
+TESTED = {"wikipedia_ja": "Japanese Wikipedia", "c_headers": "C headers"}
 
 
+@cache
 def scores_of(study: str) -> Scores:
     folder = StudyFolder(HERE / study)
     return Scores(folder, folder.plan())
 
 
+def stored(name: str) -> Json:
+    return json.loads((HERE / f"{name}.json").read_bytes())
+
+
+def values(study: str, arm: Arm, metric: str = "test_loss") -> list[float]:
+    runs = [run["metrics"] for run in scores_of(study).results(arm)]
+    return [metrics[metric] for metrics in runs if metric in metrics]
+
+
+def gap(warm: list[float], scratch: list[float]) -> str:
+    if not warm:
+        return ""
+    shown, difference = number(fmean(warm) - fmean(scratch), "loss", "+"), None
+    if len(warm) > 1:
+        difference = Difference.welch(warm, scratch)
+    return f"{shown} ({interval(difference.interval, 'loss')})" if difference else shown
+
+
 def arms() -> str:
-    scores, rows = scores_of("confirmation"), []
-    for name, (source, encoder) in zip(NAMES, ARMS.values(), strict=True):
-        text = "more text" if encoder == "longer" else "text"
-        columns = [(text, "loss"), (text, "bits_per_byte"), ("retrieval", "copy_gain")]
-        columns += [("retrieval", "repeat_loss"), ("zorro", "accuracy")]
-        samples = [
-            (scores.sample(Arm(source, encoder, t), metric), metric) for t, metric in columns
-        ]
-        rows.append(
-            [
-                name,
-                len(samples[0][0].units),
-                *(summary(*one) if one[0].runs else "" for one in samples),
-            ]
+    rows = []
+    for model, gets, study, other in COMPARED:
+        plain, cached = (
+            [values(study, arm, metric) for arm in (WARM, other)]
+            for metric in ("test_loss", "test_cached_loss")
         )
-    header = ["arm", "seeds", "loss", "bits per byte", "copy gain", "repeat loss (%)", "Zorro (%)"]
+        means = [number(fmean(own), "loss") for own in plain]
+        rows.append([model, gets, len(plain[0]), *means, gap(*plain), gap(*cached)])
+    warm, scratch = (stored(f"pythia_{arm}")["test_loss"] for arm in ("warm", "scratch"))
+    both = [number(warm, "loss"), number(scratch, "loss"), gap([warm], [scratch]), ""]
+    rows.append(["Pythia-14M, in a stock Trainer", "the same text", 1, *both])
+    header = ["model", "scratch gets", "seeds", "warm", "scratch", "gap", "with a cache on both"]
     return table(header, rows)
 
 
-def claims() -> str:
-    rows = []
-    for verdict in judge(scores_of("confirmation")):
-        gap = verdict.evidence[0].difference
-        shown = (
-            f"{number(gap.estimate, 'loss', '+')} ({interval(gap.interval, 'loss')})" if gap else ""
-        )
-        rows.append([verdict.claim.says, shown, verdict.outcome])
-    return table(["claim", "gap in loss, with its 95% interval", "verdict"], rows)
-
-
 def limits() -> str:
-    scores, rows = scores_of("limits"), []
+    def row(source: str, target: str) -> str:
+        pair = Arm(source, "llama", target), Arm("scratch", "llama_scratch", target)
+        return gap(*(values("limits", arm) for arm in pair))
 
-    def mean(arm: Arm, metric: str) -> float | None:
-        return scores.sample(arm, metric).mean if scores.results(arm) else None
+    return table(["what differs", "gap"], [[name, row(*own)] for name, own in LIMITS.items()])
 
-    for name, (source, encoder, target) in LIMITS.items():
-        pair = Arm(source, encoder, target), Arm("scratch", f"{encoder}_scratch", target)
 
-        def both(metric: str, target: str | None, pair: tuple[Arm, Arm] = pair) -> str:
-            means = [mean(arm._replace(target=target), metric) for arm in pair if target]
-            return " / ".join(number(value, metric) for value in means)
+def gain(text: str) -> float:
+    """On validation, where the repetition is measured too."""
+    study, pair = "forecast", (Arm("published", "warm", text), SCRATCH._replace(target=text))
+    if text == "wikipedia_en":
+        study, pair = "confirmation", (WARM, SCRATCH)
+    warm, scratch = (fmean(values(study, arm, "validation_loss")) for arm in pair)
+    return scratch - warm
 
-        warm, scratch = (mean(arm, "loss") or math.nan for arm in pair)
-        retrieval = {"text": "retrieval", "much_text": "retrieval_after_much_text"}.get(target)
-        gap, zorro = number(warm - scratch, "loss", "+"), "zorro" if target == "text" else None
-        scored = (
-            both("bits_per_byte", target),
-            both("copy_gain", retrieval),
-            both("accuracy", zorro),
-        )
-        rows.append([name, gap, *scored])
-    return table(["what differs", "gap in loss", "bits per byte", "copy gain", "Zorro (%)"], rows)
+
+def line(texts: list[str]) -> tuple[float, float]:
+    return linear_regression([stored("repetition")[t] for t in texts], list(map(gain, texts)))
+
+
+def forecast_of(text: str) -> float:
+    """From a line that was fitted without it."""
+    slope, intercept = line([other for other in FITTED if other != text])
+    return slope * stored("repetition")[text] + intercept
+
+
+def constants() -> tuple[float, float, float, tuple[float, float]]:
+    slope, intercept = line(list(FITTED))
+    error = math.sqrt(fmean((forecast_of(text) - gain(text)) ** 2 for text in FITTED | TESTED))
+    repetitions = stored("repetition").values()
+    ends = min(repetitions), max(repetitions)
+    return round(slope, 2), round(intercept, 2), round(error, 2), ends
+
+
+def texts() -> str:
+    rows = [
+        [name, "fitted" if text in FITTED else "held out"]
+        + [f"{value:.2f}" for value in (stored("repetition")[text], forecast_of(text), gain(text))]
+        for text, name in (FITTED | TESTED).items()
+    ]
+    return table(["text", "role", "repetition", "forecast", "gain"], rows)
 
 
 def page() -> str:
-    made = {"arms": arms(), "claims": claims(), "limits": limits()}
+    made = {"arms": arms(), "texts": texts(), "limits": limits()}
     return MARKED.sub(lambda at: f"{at[1]}{made[at[2]]}\n{at[3]}", PAGE.read_text("utf-8"))
 
 
 if __name__ == "__main__":
     PAGE.write_text(page(), "utf-8")
-    draw_curves(scores_of("confirmation"), PAGE.parent / "figures/warm_start.png", NAMES)
+    names = {"warm start": WARM[:2], "scratch, same compute": LONGER[:2]}
+    draw_curves(scores_of("grown"), PAGE.parent / "figures/warm_start.png", names)
+    print("SLOPE, INTERCEPT, ERROR, MEASURED_RANGE =", constants())

@@ -18,7 +18,7 @@ from tilt_hf.warmstart.trial import PACK_LENGTH, decoder_and_tokenizer
 
 # `python results/warm_start/render.py` fits these, and a test holds them to it. In nats a token.
 SLOPE, INTERCEPT, ERROR = 0.5, 0.0, 0.1
-FITTED_RANGE = (0.1, 1.5)  # of the repetition
+MEASURED_RANGE = (0.1, 1.5)  # of the repetition
 _TRAINING_BYTES, _TRAINING_TOKENS = 8_000_000, 2_000_000
 _SCORED_ROWS, _FEWEST_ROWS = 400, 8
 _DISCOUNT = 0.75
@@ -38,21 +38,22 @@ def forecast(architecture: str, data: str, *, tokenizer: str | None = None, **re
     ratio = 1.0  # the same nats in fewer tokens
     if theirs != BPE:
         ratio = len(texts) * PACK_LENGTH / sum(map(len, plain_ids(theirs, texts)))
-    low, high = FITTED_RANGE
+    low, high = MEASURED_RANGE
     return {
         "expected_gain": round(ratio * (SLOPE * measured["repetition"] + INTERCEPT), 3),
         "error": round(ratio * ERROR, 3),
         "unit": "nats a token",
         "repetition": round(measured["repetition"], 3),
-        "is_within_fitted_range": low <= round(measured["repetition"], 3) <= high,
+        "is_within_measured_range": low <= round(measured["repetition"], 3) <= high,
         "holds_for": "a model of 2 x 128 after about 1,000 steps of 8 rows of 256, under Muon",
     }
 
 
 def repetition(documents: Documents) -> tuple[Json, list[str]]:
-    """How far counts of a validation row's own n-grams lower a bigram model's loss on it.
+    """How far a validation row's own phrases lower a bigram model's loss, beyond its own words.
 
-    The rows come back too, as text.
+    Counts of single words help on any text with a topic, and scratch learns that too. The rows
+    come back as well, as text.
     """
     sizes = documents.rows["train"]["bytes"].cumsum()
     documents = documents.first("train", 1 + int(np.searchsorted(sizes, _TRAINING_BYTES)))
@@ -68,7 +69,9 @@ def repetition(documents: Documents) -> tuple[Json, list[str]]:
     rows = rows[:: -(-len(rows) // _SCORED_ROWS)]
     plain = bigram_scores(train, rows, len(bpe)).ravel()
     cache = np.concatenate([cache_probabilities(row) for row in rows.tolist()])
-    gain = (mixed(plain, cache, fitted_weights(plain, cache)) - plain).mean()
+    words = np.where(np.arange(cache.shape[1]) == 0, cache, np.nan)
+    full, flat = (mixed(plain, own, fitted_weights(plain, own)) for own in (cache, words))
+    gain = (full - flat).mean()
     texts = bpe.batch_decode(rows.tolist(), skip_special_tokens=True)
     return {"repetition": float(gain), "training_tokens": len(train)}, texts
 
