@@ -9,11 +9,12 @@ import torch
 from benchmarks.measure import Options
 from tilt_hf.models.matmul import cpu_capabilities
 
-ON_A_GPU = ("pretraining", "decoders", "loss")
+ON_A_GPU = ("attention", "pretraining", "decoders", "loss")
 SUITES = (
     *ON_A_GPU,
     "release",
     "recipe",
+    "prompts",
     "transfer",
     "generation",
     "commands",

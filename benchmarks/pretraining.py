@@ -18,7 +18,7 @@ from tilt_hf.data.pretraining.sources import open_source
 from tilt_hf.models.matmul import fast_products
 from tilt_hf.models.packing import send
 from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, LANGUAGES
-from tilt_hf.training.engine.kernels import CpuKernels, prepare_process
+from tilt_hf.training.engine.kernels import fast_kernels, prepare_process
 from tilt_hf.training.engine.optimization import build_optimizer
 
 MODELS = {
@@ -48,7 +48,12 @@ def grouped(data: PretrainingData, step: int) -> Batch:
 
 
 def update(
-    kind: str, way: str, precision: str = "fp32", device: str = "cpu", words: int = 32_000
+    kind: str,
+    way: str,
+    precision: str = "fp32",
+    device: str = "cpu",
+    words: int = 32_000,
+    is_compiled: bool = False,
 ) -> Work:
     """`way` is ours, padded or grouped. A GPU does several updates a round, which are brief."""
     prepare_process()
@@ -57,6 +62,8 @@ def update(
     settings, data = paper_data(objective="mlm" if kind == "MLM" else "clm", vocab_size=words)
     config = TiltConfig(vocab_size=data.vocab_size, **shape)
     model = (ours if way == "ours" else theirs)(config).to(device).train()
+    if is_compiled:
+        model.tilt.encoder.compile(dynamic=True)
     optimizer, steps = build_optimizer(model, settings), 1 if device == "cpu" else 20
     batch_of = partial(grouped, data) if way == "grouped" else data.batch
     batches = [batch_of(step) for step in range(max(steps, 4))]
@@ -66,7 +73,7 @@ def update(
         if way == "ours":  # as the loop does
             targets = model.targets(batch["attention_mask"], batch["labels"])
             inputs = {"input_ids": inputs["input_ids"], "targets": targets.to(model_device)}
-        kernels = CpuKernels() if (way, device) == ("ours", "cpu") else nullcontext()
+        kernels = fast_kernels(model, is_compiled) if way == "ours" else nullcontext()
         with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"), kernels:
             loss = model(**inputs).loss
         loss.backward()
@@ -144,7 +151,7 @@ def run(options: Options) -> Iterator[Ratio]:
         yield Ratio(work, padded, ours, speed["padded"], "tokens/s", 3.5)
         yield Ratio(work, "the same, grouped by length", ours, speed["grouped"], "tokens/s", 1.7)
         flop = (ours * useful_flop() / 1e9, speed[fastest] / 1e9)
-        yield Ratio(work, f"the fastest product ({fastest})", *flop, "GFLOP/s", 0.65)
+        yield Ratio(work, f"the fastest product ({fastest})", *flop, "GFLOP/s", 0.7)
         memory = [alone(update, "Transformer", w, precision, device)[1] for w in ("ours", "padded")]
         yield Ratio(f"its peak memory, {precision}", padded, *memory, "MB", 1 / 3, True)
         batches = f"making batches, at worst ({language})"

@@ -1,4 +1,4 @@
-"""A whole `tiny` pretraining and transfer, against an earlier commit's. It needs a git clone.
+"""Whole runs, against an earlier commit's. It needs a git clone.
 
 Each side is one warm process with one thread, as a study's worker is.
 """
@@ -9,22 +9,32 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from benchmarks.measure import Options, Ratio, Work, rates
+from transformers import LlamaConfig
+
+from benchmarks.measure import Options, Ratio, rates
 from tilt_hf.data.files.named import PTB
 
-COMMIT, ROOT = "910cc47", Path(__file__).parent.parent
+COMMIT, ROOT = "0edda89", Path(__file__).parent.parent
 SETTINGS: dict[str, object] = {"preset": "tiny", "use_cpu": True, "quiet": True}
+SHAPE = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4}
 WORKER = """
 import sys, tempfile, tilt_hf
 for line in sys.stdin:
-    settings = {settings} | ({{"max_steps": 2}} if int(line) == 0 else {{}})  # round 0 warms up
+    work, index = line.split()
+    settings = {settings} | ({{"max_steps": 2}} if index == "0" else {{}})  # round 0 warms up
     with tempfile.TemporaryDirectory() as folder:
-        run = tilt_hf.pretrain("zipf_nesting_dependency", folder + "/source", **settings)
-        tilt_hf.transfer(run, folder + "/target", data="data", **settings)
+        if work == "hub":
+            own = dict(architecture="llama", word_tokenizer=True, validation_sentences=64)
+            tilt_hf.pretrain("zipf", folder, **own | {{"max_steps": 30}} | settings)
+        else:
+            run = tilt_hf.pretrain("zipf_nesting_dependency", folder + "/source", **settings)
+            tilt_hf.transfer(run, folder + "/target", data="data", **settings)
     print("done", flush=True)
 """
+WORKS = {"tiny": "a tiny pretraining and transfer", "hub": "pretraining a Llama on sentences"}
 
 
 def run(options: Options) -> Iterator[Ratio]:
@@ -35,21 +45,25 @@ def run(options: Options) -> Iterator[Ratio]:
         for split, files in PTB.files().items():
             Path(folder, "data", f"{split}.txt").write_bytes(files[0].read_bytes())
 
-        def worker(code: Path | str) -> Work:
+        LlamaConfig(**SHAPE, num_attention_heads=4).save_pretrained(Path(folder, "llama"))
+
+        def worker(code: Path | str) -> subprocess.Popen[str]:
             command = [sys.executable, "-P", "-c", WORKER.format(settings=SETTINGS)]
             variables = os.environ | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1"}
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            process = subprocess.Popen(command, cwd=folder, env=variables, **pipes)
-            stack.enter_context(process)
+            return stack.enter_context(
+                subprocess.Popen(command, cwd=folder, env=variables, **pipes)
+            )
 
-            def work(index: int) -> int:
-                print(index, file=process.stdin, flush=True)
-                if "done\n" not in process.stdout:
-                    raise RuntimeError(f"The runs of {code} failed.")
-                return 3600
+        workers = {"ours": worker(ROOT), "theirs": worker(folder)}
+        for name, work in WORKS.items():
+            sides = {side: partial(ask, process, name) for side, process in workers.items()}
+            speed = rates(options.rounds, **sides)
+            yield Ratio(work, f"commit {COMMIT}", *speed.values(), "an hour", 1.5)
 
-            return work
 
-        speed = rates(options.rounds, ours=worker(ROOT), theirs=worker(folder))
-    work = "a tiny pretraining and transfer"
-    yield Ratio(work, f"commit {COMMIT}", *speed.values(), "an hour", 1.5)
+def ask(process: subprocess.Popen[str], work: str, index: int) -> int:
+    print(work, index, file=process.stdin, flush=True)
+    if "done\n" not in process.stdout:
+        raise RuntimeError(f"The {work} runs failed.")
+    return 3600

@@ -31,7 +31,12 @@ from tilt_hf.study.report.claim_section import remedy
 from tilt_hf.study.report.content import content
 from tilt_hf.study.report.findings import findings, gain_figure
 from tilt_hf.study.report.formats import Heading, Picture, Table, as_markdown
-from tilt_hf.study.report.learning import against_transfer, by_length_and_depth, comparable_sources, learning_curves
+from tilt_hf.study.report.learning import (
+    against_transfer,
+    by_length_and_depth,
+    comparable_sources,
+    learning_curves,
+)
 from tilt_hf.study.report.plots import Plots
 from tilt_hf.study.report.target_section import target_reports
 

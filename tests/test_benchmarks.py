@@ -17,7 +17,9 @@ SMALL = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2}
 SHRUNK = {
     "pretraining": ({"LANGUAGES": ["zipf"], "_SQUARE": {"cpu": 64}}, 7),
     "decoders": ({"SHAPES": {"Llama": (decoders.LLAMA | SMALL, 2, 0.5)}, "BATCH": (2, 8)}, 2),
-    "release": ({"COMMIT": "HEAD", "SETTINGS": release.SETTINGS | {"max_steps": 2}}, 1),
+    "attention": ({"COMPILED": [False]}, 1),
+    "release": ({"COMMIT": "HEAD", "SETTINGS": release.SETTINGS | {"max_steps": 1}}, 2),
+    "prompts": ({"ROWS": 6, "CLASSES": 2, "SHOTS": 1}, 1),
     "recipe": ({"STEPS": 2}, 1),
     "loss": ({"TOKENS": 16, "WORDS": 50}, 1),
     "transfer": ({"BATCH": 4}, 1),
@@ -35,6 +37,8 @@ def test_each_suite_runs_to_its_rows(suite, corpus, treebank, tmp_path, monkeypa
     module, (constants, rows) = importlib.import_module(f"benchmarks.{suite}"), SHRUNK[suite]
     if suite == "release" and not (release.ROOT / ".git").exists():
         pytest.skip("an earlier commit needs a git clone")
+    if suite == "prompts":
+        pytest.importorskip("lm_eval")
     stand_ins = {
         "rates_apart": lambda rounds, **builds: {
             name: (measure.rates(rounds, work=build())["work"], 1) for name, build in builds.items()

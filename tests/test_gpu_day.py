@@ -12,14 +12,15 @@ def test_every_stage_runs_shrunk_on_the_cpu_and_resumes(shared_data, tmp_path):
     command += [f"--data={shared_data('ptb').parent}", f"--output_dir={tmp_path / 'out'}"]
     command += [f"--work_dir={tmp_path / 'work'}"]
     cut = run(*command, "--minutes=0.02", "--stages=1", status=3)
-    assert "with checks, benchmarks, paper left" in cut.stdout
+    assert "with checks, attention, paper, warm_start, claims, benchmarks left" in cut.stdout
 
     run(*command)
     checks = json.loads((tmp_path / "out/checks.json").read_text())
     for case in ("OurEncoders", "OtherArchitectures"):  # "OK" alone means that none was skipped
         assert checks[f"tests.gpu.test_runs.{case}"]["output"][-1] == "OK"
-    report = (tmp_path / "out/report.md").read_text()
-    for arm in ("nesting", "flat", "shuffled", "random", "scratch"):
+    report = (tmp_path / "out/paper/report.md").read_text()
+    for arm in ("flat", "shuffled", "random", "scratch", "lstm"):
         assert arm in report
-    assert sum(path.stat().st_size for path in (tmp_path / "out").iterdir()) < 200_000
+    assert "copying" in (tmp_path / "out/warm_start/report.md").read_text()
+    assert sum(path.stat().st_size for path in (tmp_path / "out").rglob("*")) < 400_000
     assert "checks:" not in run(*command, "checks").stdout

@@ -21,7 +21,9 @@ from tilt_hf.study.report.target_section import target_reports
 FOLDERS = sorted(path.parent for path in ROOT.glob("results/**/study.json"))
 STUDIES = {folder.name: folder for folder in FOLDERS}
 WITH_PERPLEXITIES = [
-    f for f in FOLDERS if f.parent.name not in ("warm_start", "learnability") and "nilm" not in f.name
+    f
+    for f in FOLDERS
+    if f.parent.name not in ("warm_start", "learnability") and "nilm" not in f.name
 ]
 CARDS = sorted(ROOT.glob("model_cards/*-*.md"))
 

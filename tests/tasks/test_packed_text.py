@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from tests.helpers import MICRO, MICRO_SHAPE, assert_same_weights, cli, interrupted_after, results
 from tests.stock_models import save_stock_model
@@ -88,6 +88,28 @@ def test_the_chunked_loss_is_used_only_where_it_is_the_models_own(kind, is_plain
         family.lm_loss(model, model, family.lm_inputs(model, batch), count),
         model(**batch).loss,
     )
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, list(model.parameters())) for loss in losses)
+    )
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "bert"])
+def test_rows_of_unlike_lengths_run_in_groups_with_the_same_gradients(kind, tmp_path):
+    is_masked = kind == "bert"
+    folder = (save_stock_model if is_masked else save_decoder)(kind, tmp_path / "model")
+    family = family_of(AutoConfig.from_pretrained(folder))
+    check_model(family.build_lm(), family, 16, is_lm=True)
+    model, shapes = family.build_lm().eval(), []
+    mask = (torch.arange(30) < torch.tensor([3, 4, 30, 5] * 10)[:, None]).long()
+    ids = torch.randint(5, 40, mask.shape) * mask
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(ids % 3 > 0, -100)}
+    count = int((batch["labels"][:, 1 - is_masked :] >= 0).sum())
+    embeddings = model.get_input_embeddings()
+    with embeddings.register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape)):
+        loss = family.lm_loss(model, model, family.lm_inputs(model, batch), count)
+    assert sum(shape.numel() for shape in shapes) < mask.numel() * 0.6
+    losses = loss, model(**batch).loss
     torch.testing.assert_close(*losses)
     torch.testing.assert_close(
         *(torch.autograd.grad(loss, list(model.parameters())) for loss in losses)

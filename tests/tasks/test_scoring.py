@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import binomtest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -34,7 +34,7 @@ from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.families import family_of
 from tilt_hf.storage import value_digest
 from tilt_hf.tasks import likelihood
-from tilt_hf.tasks.prompting import Prompting
+from tilt_hf.tasks.prompting import Prompting, with_answers
 from tilt_hf.tasks.retrieval import Retrieval, repeated_rows
 from tilt_hf.training.bodies.loading import load_adapted
 
@@ -244,6 +244,23 @@ def test_a_command_keeps_a_rate_that_is_the_default_without_lora():
     command = command_for(TransferConfig.preview(**given, **rates, lora=True))
     assert "--lora" in command
     assert any(word.startswith("--learning_rate") for word in command)
+
+
+@pytest.mark.parametrize("splits_words", [True, False])
+def test_answers_have_the_ids_of_tokenizing_each_whole_text(splits_words):
+    """Without a pre-tokenizer, a token may span the end of the prompt."""
+    generator = random.Random(0)
+    prompts = ["".join(generator.choices("ab :", k=8)) + ":" for _ in range(200)]
+    answers = ["a", "ab", "b a", "bb"]
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(False, use_regex=splits_words)
+    whole = [[f"{prompt} {answer}" for answer in answers] for prompt in prompts]
+    backend.train_from_iterator(whole, trainers.BpeTrainer(vocab_size=40, show_progress=False))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    found = with_answers(tokenizer, prompts, answers)
+    for prompt, own, (ids, added) in zip(prompts, whole, found, strict=True):
+        assert ids == tokenizer(prompt).input_ids
+        assert added == [row[len(ids) :] for row in tokenizer(own).input_ids]
 
 
 def test_a_prompt_that_does_not_fit(tmp_path):

@@ -22,6 +22,7 @@ from tilt_hf.families.base import Family, Inputs, build_hf_model
 from tilt_hf.families.fused import Parts, stacked_experts, traced_parts
 from tilt_hf.families.reshaping import OWN_SHAPE
 from tilt_hf.models.loss import IGNORE, per_item, summed_loss
+from tilt_hf.models.packing import length_groups
 from tilt_hf.notes import note
 
 if TYPE_CHECKING:
@@ -204,10 +205,33 @@ class StockFamily(Family):
             given = self._model_inputs(inputs) | {"labels": inputs["labels"]}
             targets = (given["labels"][:, 0 if self.is_bidirectional else 1 :] != IGNORE).sum()
             return per_item(forward(**given).loss.where(targets > 0, 0) * targets, 0, count)
+        groups = self._by_length(model, inputs)
         if self.has_plain_head:
-            return per_item(self._chunked_loss(model, forward, inputs), 0, count)
-        logits, targets = self._predictions(model, forward, inputs)
-        return per_item(cross_entropy(logits, targets, reduction="sum"), 0, count)
+            return per_item(self._chunked_loss(model, forward, groups), 0, count)
+        predictions = (self._predictions(model, forward, group) for group in groups)
+        losses = [cross_entropy(*pair, reduction="sum") for pair in predictions]
+        return per_item(sum(losses[1:], losses[0]), 0, count)
+
+    def _by_length(self, model: PreTrainedModel, inputs: Inputs) -> list[Inputs]:
+        """On a CPU, a few groups of rows with little padding.
+
+        Connected processes keep the batch whole, since each must call the model equally often.
+        """
+        mask = inputs["attention_mask"]
+        if not mask.is_cpu or (
+            torch.distributed.is_available() and torch.distributed.is_initialized()
+        ):
+            return [inputs]
+        ends = (mask * torch.arange(1, mask.shape[1] + 1)).amax(1).clamp(min=1)
+        lengths, rows = ends.sort(descending=True, stable=True)
+        ranges = length_groups(lengths.tolist(), is_cpu=True)
+        if len(ranges) == 1:
+            return [inputs]
+        names = ("input_ids", "attention_mask", "labels")
+        return [
+            self.lm_inputs(model, {n: inputs[n][rows[first:last], : lengths[first]] for n in names})
+            for first, last in ranges
+        ]
 
     def score_tokens(self, model: PreTrainedModel, batch: Inputs) -> tuple[Tensor, Tensor]:
         inputs, labels = self.lm_inputs(model, batch), batch["labels"]
@@ -228,18 +252,26 @@ class StockFamily(Family):
     def _model_inputs(self, inputs: Inputs) -> Inputs:
         return {name: inputs[name] for name in ("input_ids", "attention_mask")} | self._no_cache()
 
-    def _chunked_loss(self, model: PreTrainedModel, forward: Forward, inputs: Inputs) -> Tensor:
+    def _chunked_loss(
+        self, model: PreTrainedModel, forward: Forward, groups: list[Inputs]
+    ) -> Tensor:
         """Computed where the output layer would be, which is left one position to work on."""
-        places, found = inputs["places"], []
+        states: list[Tensor] = []
+        found = []
 
         def intercept(layer: torch.nn.Linear, given: tuple[Tensor, ...]) -> Tensor:
-            states = given[0].flatten(0, 1).index_select(0, places - 1)
-            bias = layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
-            found.append(summed_loss(states, layer.weight, bias, inputs["labels"].take(places)))
+            places = groups[len(states)]["places"]
+            states.append(given[0].flatten(0, 1).index_select(0, places - 1))
+            if len(states) == len(groups):
+                words = torch.cat([group["labels"].take(group["places"]) for group in groups])
+                weight, bias = layer.weight, layer.bias
+                bias = weight.new_zeros(len(weight)) if bias is None else bias
+                found.append(summed_loss(torch.cat(states), weight, bias, words))
             return given[0][:1, :1].detach()
 
         with model.get_output_embeddings().register_forward_pre_hook(intercept):
-            forward(**self._model_inputs(inputs))
+            for group in groups:
+                forward(**self._model_inputs(group))
         return found[0]
 
     def _predictions(

@@ -85,7 +85,7 @@ class Packing:
 
         self.groups: list[Group] = []
         start = 0
-        for first, last in _cut(lengths[lengths > 0].tolist(), device.type == "cpu"):
+        for first, last in length_groups(lengths[lengths > 0].tolist(), device.type == "cpu"):
             real = torch.arange(int(lengths[first])) < lengths[first:last, None]
             cells = real.flatten().nonzero().squeeze(1)
             mirror = torch.arange(len(cells)) + (after - positions)[start : start + len(cells)]
@@ -128,7 +128,7 @@ class Packing:
         return full.permute(0, 3, 1, 2)
 
 
-def _cut(lengths: list[int], is_cpu: bool) -> list[tuple[int, int]]:
+def length_groups(lengths: list[int], is_cpu: bool) -> list[tuple[int, int]]:
     """Ranges of the descending `lengths`: a new one starts once padding outweighs its cost.
 
     An accelerator gets a single range, since there a kernel launch costs more than the padding.

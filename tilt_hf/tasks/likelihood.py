@@ -74,21 +74,26 @@ def shared_prefix_scores(model: PreTrainedModel, queries: Sequence[Query]) -> Sc
 
 
 def _trees(queries: Sequence[Query], order: Sequence[int]) -> Iterator[_Row]:
+    """`order` sorts the queries, so each shares the most with the one before it."""
     row, most = _Row(), 0
-    nodes: dict[tuple[int, int], int] = {}  # by parent and token
+    path: list[int] = []  # the nodes of the query before
+    before: Sequence[int] = ()
     for index in order:
         ids, first = queries[index]
         if len(row.tokens) > most:
             yield row
-            row, nodes = _Row(), {}
+            row, path = _Row(), []
         most = most if row.tokens else first + _TREE_NODES
-        path = [-1]
-        for token in ids[:-1]:
-            path.append(nodes.setdefault((path[-1], token), len(row.tokens)))
-            if path[-1] == len(row.tokens):
-                row.tokens.append(token)
-                row.parents.append(path[-2])
-        row.asked.append((index, path[first:], list(ids[first:])))
+        shared = first if ids[:first] == before[:first] else 0
+        while shared < min(len(path), len(ids) - 1) and ids[shared] == before[shared]:
+            shared += 1
+        del path[min(shared, len(ids) - 1) :]
+        for token in ids[len(path) : -1]:
+            row.parents.append(path[-1] if path else -1)
+            path.append(len(row.tokens))
+            row.tokens.append(token)
+        row.asked.append((index, path[first - 1 :], list(ids[first:])))
+        before = ids
     yield row
 
 

@@ -1,5 +1,6 @@
 """The target `prompt`: classifying with a decoder, by the likeliest answer after a prompt."""
 
+from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
@@ -20,6 +21,8 @@ from tilt_hf.tasks.likelihood import Query, shared_prefix_scores
 from tilt_hf.tasks.scoring import Scoring
 from tilt_hf.tasks.task import Record
 from tilt_hf.tokens import ANSWER, BETWEEN_SHOTS, LONG
+
+_ENDING = 2  # tokens
 
 
 class Prompting(Scoring):
@@ -47,17 +50,15 @@ class Prompting(Scoring):
             require_nothing_lost(tokenizer, [*prompts, *self.classes.values()], name)
             self.labels[split] = [list(self.classes).index(row.label) for row in examples[split]]
             self.queries[split] = []
-            for text, row in zip(prompts, examples[split], strict=True):
-                texts = [text, *(f"{text} {answer}" for answer in self.classes.values())]
-                prompt, *answered = (start + ids for ids in plain_ids(tokenizer, texts))
+            encoded = with_answers(tokenizer, prompts, list(self.classes.values()))
+            for (ids, answers), row in zip(encoded, examples[split], strict=True):
+                prompt = start + ids
                 require(
-                    not any(tokenizer.unk_token_id in ids[1:] for ids in answered),
+                    not any(tokenizer.unk_token_id in own for own in (prompt[1:], *answers)),
                     f"The tokenizer cannot spell the prompt of the {split} example "
                     f"{row.text!r:.80}.",
                 )
-                self.queries[split] += [
-                    Query(prompt + ids[len(prompt) :], len(prompt)) for ids in answered
-                ]
+                self.queries[split] += [Query(prompt + own, len(prompt)) for own in answers]
         lengths = {s: np.array([len(q.ids) - 1 for q in own]) for s, own in self.queries.items()}
         sizes = {split: len(labels) for split, labels in self.labels.items()}
         super().__init__(tokenizer, splits.identity | {"examples": sizes}, lengths)
@@ -101,6 +102,25 @@ class Prompting(Scoring):
 
     def warnings(self, metrics: Json) -> list[str]:
         return accuracy_warnings(metrics, "test", len(self.classes))
+
+
+def with_answers(
+    tokenizer: PreTrainedTokenizerBase, prompts: list[str], answers: list[str]
+) -> Iterator[tuple[list[int], list[list[int]]]]:
+    """Each prompt's ids, and those that each answer adds when it is tokenized after the prompt.
+
+    Prompts that end in the same tokens share them, unless an answer changes a prompt's own tokens.
+    """
+    known: dict[tuple[int, ...], list[list[int]]] = {}
+    for text, ids in zip(prompts, plain_ids(tokenizer, prompts), strict=True):
+        ending = tuple(ids[-_ENDING:])
+        added = known.get(ending)
+        if added is None:
+            answered = plain_ids(tokenizer, [f"{text} {answer}" for answer in answers])
+            added = [own[len(ids) :] for own in answered]
+            if all(own[: len(ids)] == ids for own in answered):
+                known[ending] = added
+        yield ids, added
 
 
 class Shots:
