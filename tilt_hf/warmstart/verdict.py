@@ -72,7 +72,8 @@ def judge_warm_start(table: pd.DataFrame, steps: int, lacking: str) -> tuple[str
         answer = "Yes"
         said = "Yes: the warm start beats a tuned model from scratch on the same text. "
         said += _COMPUTE[on_compute]
-        said += f" On the same text with a counting cache on both, {_CACHE[_standing(cached, 'scratch')]}"
+        said += " On the same text with a counting cache on both, "
+        said += _CACHE[_standing(cached, "scratch")]
     elif saves:
         answer = "Yes"
         said = (
