@@ -163,7 +163,7 @@ class Inputs:
         text = Text.find(settings.source, ReadOptions.of(settings))
         dataset, files = text.dataset, text.dataset.digests()
         training = files.get(UNSPLIT) or files.get("train", [])
-        asked = {"files": list(zip(*training, strict=True)), "column": settings.text_column}
+        asked: Json = {"files": list(zip(*training, strict=True)), "column": settings.text_column}
         asked |= {"encoding": settings.encoding} if settings.encoding else {}
         asked |= {"min_length": settings.min_length} if text.has_messages else {}
         request = value_digest(_hub_request(dataset, text.columns) or asked)

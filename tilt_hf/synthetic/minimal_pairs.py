@@ -69,7 +69,8 @@ def shortcut_accuracy(
     features: Features, fitted: Sequence[LanguagePair], scored: Sequence[LanguagePair]
 ) -> float:
     """Of naive Bayes on these features alone. A tie counts as half, and paradigms weigh alike."""
-    good, bad = (Counter(f for pair in fitted for f in features(pair[side])) for side in (1, 2))
+    good = Counter(feature for pair in fitted for feature in features(pair.good))
+    bad = Counter(feature for pair in fitted for feature in features(pair.bad))
     hits: dict[str, list[float]] = {}
     for pair in scored:
         change = Counter(features(pair.good))

@@ -99,10 +99,10 @@ class Perturbation:
     def _reversed(self, sentences: Ragged, places: Ints) -> Ragged:
         values = np.insert(sentences.values, sentences.offsets[:-1] + places, self._ids[MARKER])
         marked = Ragged(values, offsets_of(sentences.lengths + 1))
-        turned = {"reverse": -1, "partial_reverse": places[marked.rows]}.get(
-            self.kind, self.longest
-        )
-        is_turned = marked.positions > turned
+        if self.kind == "partial_reverse":
+            is_turned = marked.positions > places[marked.rows]
+        else:
+            is_turned = np.full(len(values), self.kind == "reverse")
         return _sorted(marked, np.where(is_turned, 2 * self.longest - marked.positions, 0))
 
     def _own(self, sentences: Ragged, span: Span) -> Ragged:

@@ -14,7 +14,7 @@ class WordOrder(Grammar):
     def __init__(self, settings: LanguageSettings) -> None:
         super().__init__(Path(__file__).with_suffix(".gr"), settings)
         self.description = "a grammar with agreement, whose six switches give 64 word orders"
-        self.other_number = {}
+        self.other_number: dict[str, str] = {}
         for kind in _VERBS:
             for (one,), (many,) in zip(*(self.sides[kind + n] for n in ("Sg", "Pl")), strict=True):
                 self.other_number |= {one.text: many.text, many.text: one.text}

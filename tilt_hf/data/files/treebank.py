@@ -88,14 +88,14 @@ def read_trees(
             yield tree
 
 
-def treebank_reader(data: str, options: ReadOptions) -> Reader[Tree]:
+def treebank_reader(data: str, options: ReadOptions, *, annotated: bool = True) -> Reader[Tree]:
     if data in NAMED_DATA:
         NAMED_DATA[data].require_task(PARSE)
 
     def read(part: Part) -> Iterator[Tree]:
         if not isinstance(part, Path):
-            raise TiltError(f"{data} is on the Hub. To parse, download its CoNLL-U files.")
-        return read_trees(part, dataset.options.encoding)
+            raise TiltError(f"{data} is on the Hub. To read its trees, download its CoNLL-U files.")
+        return read_trees(part, dataset.options.encoding, annotated=annotated)
 
     dataset = resolve(data, options, lambda fs: [f for f in fs if suffix(f) == ".conllu"] or fs)
     return Reader(dataset, read, Tree.text, Tree.content)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilt_hf.config.pretrain import USUAL_LENGTHS, PretrainConfig
 from tilt_hf.data.files.resolve import ReadOptions
-from tilt_hf.data.files.treebank import Tree, read_trees, treebank_reader
+from tilt_hf.data.files.treebank import Tree, treebank_reader
 from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
 from tilt_hf.data.pretraining.source import Source
 from tilt_hf.errors import require
@@ -61,13 +61,8 @@ class HopSource(Source):
 
     def __init__(self, settings: PretrainConfig) -> None:
         kind, distance = str(settings.perturb), settings.window or DISTANCE
-        reader = treebank_reader(settings.source, ReadOptions.of(settings))
-        encoding, name = reader.dataset.options.encoding, reader.dataset.name
-        splits = replace(
-            reader,
-            read=lambda part: read_trees(part, encoding, annotated=False),
-            content=Tree.text,
-        ).for_training()
+        reader = treebank_reader(settings.source, ReadOptions.of(settings), annotated=False)
+        name, splits = reader.dataset.name, replace(reader, content=Tree.text).for_training()
         low, self.longest = (getattr(settings, n) or usual for n, usual in USUAL_LENGTHS.items())
         kept: dict[str, list[tuple[Tree, list[str]]]] = {}
         for split in ("train", "validation"):

@@ -229,8 +229,8 @@ class _Parser:
         elif node.has("of") and task == LM.name:
             task = LM_SCORE.name
         node = replace(node, value=node.mapping() | {"task": replace(node["task"], value=task)})
-        if data := TASKS[node["task"].text(TASKS, "task")].default_data:
-            node = node.with_default("data", data)
+        if usual := TASKS[node["task"].text(TASKS, "task")].default_data:
+            node = node.with_default("data", usual)
         self.axes["targets"][name], keys = node, (*_SIZES, "sweep", "goal", "of")
         variants = self._variants(node)
         if TASKS[task].data_format is LANGUAGE:  # a transfer's recipe is nothing to it
