@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint pins.txt
+INSTALL := $(BIN)/pip install --quiet --constraint pins.txt $(PIP_FLAGS)
 
 .PHONY: quickstart test test-slow test-lowest gpu docs lint format benchmark
 

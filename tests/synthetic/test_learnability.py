@@ -272,3 +272,10 @@ def test_an_emergent_language_keeps_its_short_messages(tmp_path):
     rows = source_rows(200, source=str(tmp_path / "corpus.jsonl"))
     assert set(map(len, rows)) == {1, 2, 3, 4}
     assert {tuple(map(int, row)) for row in rows} <= set(map(tuple, messages))
+
+
+@pytest.mark.parametrize("cell", ["2.0", "2 verbs", "2\tverbs"])
+def test_a_mistyped_switch_is_not_read_as_words(cell, tmp_path):
+    (tmp_path / "g.gr").write_text(f"1\tROOT\ta B\t1\n1\tB\tb c\t{cell}\n")
+    with pytest.raises(TiltError, match="line 2: the fourth column"):
+        get_language(str(tmp_path / "g.gr"))

@@ -98,16 +98,21 @@ def _whole_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
 
 def _weighted_rules(path: Path, encoding: str | None) -> tuple[Rules, str | None]:
     """Whatever has no rule of its own is a word. A fourth column numbers a switch of word order."""
-    found = []
+    found, wide = [], []
     for number, line in lines(path, encoding):
         text = line.partition("#")[0].strip()
         cells = re.split(r"\s*\t\s*", text)
         switch = int(cells.pop()) if len(cells) == 4 and cells[3].isdecimal() else 0
+        wide += [number] * (len(cells) > 3)
         fields = " ".join(cells).split()
         if fields:
             where = f"{path}, line {number}"
             require(len(fields) > 1, f"{where}: expected a weight, a symbol and its expansion.")
             found.append((number, _weight(fields[0], where), fields[1], fields[2:], switch))
+    if wide and any(switch for *_, switch in found):
+        raise TiltError(
+            f"{path}, line {wide[0]}: the fourth column must be only a switch's number."
+        )
     rules: Rules = {left: [] for _, _, left, _, _ in found}
     for number, weight, left, side, switch in found:
         where = f"{path}, line {number}"
