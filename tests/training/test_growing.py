@@ -177,6 +177,9 @@ def test_a_transfer_that_grows_takes_the_warm_starts_recipe(small, tmp_path):
     }
     assert list(used.values()) == ["muon", 3.5e-3, 0.14, False]
     assert run.results["body"]["hidden_size"] == 512
+    assert "./large" in run.results["command"]
+    for name in ("results.json", "README.md"):
+        assert str(folder) not in (tmp_path / name).read_text()
     assert run.metrics["validation_cached_loss"] < run.metrics["validation_loss"]
     assert evaluate_run(run)["test_cached_loss"] == pytest.approx(run.metrics["test_cached_loss"])
 

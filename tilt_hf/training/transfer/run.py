@@ -192,8 +192,9 @@ def _train(trials: Trials, folder: RunFolder, start: Start, notes: list[str]) ->
             "data": task.identity["name"],
             "mixed_precision": trials.precision,
         }
-        if settings.tokenizer and Path(settings.tokenizer).expanduser().is_dir():
-            public["tokenizer"] = label(Path(settings.tokenizer).expanduser())
+        for name in ("tokenizer", "grow_into"):
+            if (given := getattr(settings, name)) and Path(given).expanduser().exists():
+                public[name] = label(Path(given).expanduser())
         compute = best.facts["compute"]
         outcome = {
             "metrics": metrics | task.facts(),
