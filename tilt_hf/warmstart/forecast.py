@@ -17,8 +17,8 @@ from tilt_hf.warmstart.budget import ENOUGH_STEPS, MOST_EPOCHS, ROWS, STAND_IN_T
 from tilt_hf.warmstart.trial import PACK_LENGTH, decoder_and_tokenizer
 
 # `python results/warm_start/render.py` fits these, and a test holds them to it. In nats a token.
-SLOPE, INTERCEPT, ERROR = 0.5, 0.0, 0.1
-MEASURED_RANGE = (0.1, 1.5)  # of the repetition
+SLOPE, INTERCEPT, ERROR = 0.72, -0.02, 0.12
+MEASURED_RANGE = (0.076, 1.039)  # of the repetition
 _TRAINING_BYTES, _TRAINING_TOKENS = 8_000_000, 2_000_000
 _SCORED_ROWS, _FEWEST_ROWS = 400, 8
 _DISCOUNT = 0.75
