@@ -39,14 +39,11 @@ def rows(part):
 # The same text and model resume.
 folder = Path("runs", hashlib.sha256(repr([text, config]).encode()).hexdigest()[:8])
 checkpoint = get_last_checkpoint(folder) if folder.is_dir() else None
-if (
-    checkpoint
-):  # Trainer alone would lose a layer that is saved under another name, as GPT-NeoX's is.
+if checkpoint:
+    # Trainer alone would lose a layer that is saved under another name, as GPT-NeoX's last one is.
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
 else:
-    model = warm_start(
-        config, tokenizer
-    )  # The lessons take about two minutes, and are then cached.
+    model = warm_start(config, tokenizer)  # The lessons take two minutes, and are then cached.
 
 train = rows(text[:cut])
 arguments = transformers.TrainingArguments(

@@ -178,7 +178,8 @@ def _caveats(budget: Budget, name: str) -> list[str]:
         width, layers = budget.stand_in
         said.append(
             f"{name} would get too few steps in this time. So a smaller model of its family stands "
-            f"in for it: {layers} layers of about {width}, with a BPE of {STAND_IN_TOKENS:,}."
+            f"in for it: {layers} layers of about {width}, with a BPE of {STAND_IN_TOKENS:,}. "
+            "Your own model may gain much less, or more."
         )
     if budget.tokens < budget.all_tokens:
         said.append(
