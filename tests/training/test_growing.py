@@ -25,7 +25,8 @@ GROUPED = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text
 def config_of(kind, width, layers, heads, keys=None, **more):
     values = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
     values |= {"vocab_size": 40, "pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
-    values |= {"n_inner" if kind == "gpt2" else "intermediate_size": 3 * width}
+    values |= {{"gpt2": "n_inner", "opt": "ffn_dim"}.get(kind, "intermediate_size"): 3 * width}
+    values |= {"num_key_value_heads": keys or heads} if kind == "stablelm" else {}
     if kind in GROUPED:
         values |= {"num_key_value_heads": keys or heads, "head_dim": 8}
     return AutoConfig.for_model(kind, **values | {"tie_word_embeddings": True} | more)
@@ -45,7 +46,7 @@ def opinionated(config, seed=0):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("kind", [*GROUPED, "gpt_neox", "gpt2"])
+@pytest.mark.parametrize("kind", [*GROUPED, "gpt_neox", "gpt2", "opt", "phi", "stablelm"])
 def test_equal_copies_compute_what_one_does(kind, tied, monkeypatch):
     monkeypatch.setattr(growing, "_QUIET", 1e-9)
     small = opinionated(config_of(kind, 16, 2, 2))

@@ -166,9 +166,11 @@ class _Layout:
                 target[places[0][:, None], places[1]] = source
             else:
                 target[places[0]] = source
+        output, own = self.large.get_output_embeddings(), copy.get_output_embeddings()
         if not _is_tied(self.large):
-            output = self.large.get_output_embeddings().weight
-            output[:, number * width :][:, :width] = copy.get_output_embeddings().weight
+            output.weight[:, number * width :][:, :width] = own.weight
+        if output.bias is not None:  # the mean of the copies so far
+            output.bias.lerp_(own.bias, 1 / (number + 1))
 
 
 def _places(parts: list[tuple[Tensor, Tensor]], number: int) -> Tensor:
