@@ -19,7 +19,7 @@ from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.study.builtin import BUILT_IN
 from tilt_hf.study.file.layers import KEYS
 from tilt_hf.study.file.parse import SLURM_KEYS
-from tilt_hf.training.evaluating import SCORES
+from tilt_hf.training.evaluating import score_settings
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -142,11 +142,8 @@ def resolved(command):
     given = given_settings(build_parser()[0].parse_args(words))
     given.pop("dry_run", None)
     if words[0] == "evaluate" and "task" in given:
-        return TransferConfig.preview(
-            model=given.pop("run"),
-            task=SCORES[given.pop("task")],
-            **{name: value for name, value in given.items() if name != "trust_code"},
-        )
+        given.pop("trust_code", None)
+        return score_settings(given.pop("run"), given.pop("task"), {"data": None} | given)
     kind = {"pretrain": PretrainConfig, "transfer": TransferConfig}.get(words[0])
     return kind(**{"output_dir": "runs"} | given) if kind else given
 

@@ -119,13 +119,17 @@ def _is_model(folder: Path) -> bool:
     return any(folder.glob("*config.json")) or any(folder.glob("checkpoint-*"))
 
 
-def _scored(model: Place, name: str, dry_run: bool, given: Values) -> Json | Preview:
+def score_settings(model: Place, name: str, given: Values) -> TransferConfig:
     if name not in SCORES:
         raise unknown_name("task to score", name, SCORES)
     data = given["data"] or (OWN_SOURCE if given.keys() & set(SOURCE_SETTINGS) else "")
     if name in ON_A_LANGUAGE and (data == OWN_SOURCE or is_language(os.fspath(data))):
         name = ON_A_LANGUAGE[name].name
-    settings = TransferConfig.preview(model=model, task=SCORES[name], **given)
+    return TransferConfig.preview(model=model, task=SCORES[name], **given)
+
+
+def _scored(model: Place, name: str, dry_run: bool, given: Values) -> Json | Preview:
+    settings = score_settings(model, name, given)
     with collecting_notes() as notes:
         start = starting_point(settings)
         task = load_task(start)
