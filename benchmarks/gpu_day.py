@@ -109,7 +109,7 @@ class Stage:
 
     def claims(self) -> bool:
         """It adds arms to the study `paper`."""
-        return self.paper([*_SPLIT[1:], "lstm"] if self.options.rehearse else _OPEN_CLAIMS)
+        return self.paper([*_SPLIT, "lstm"] if self.options.rehearse else _OPEN_CLAIMS)
 
     def warm_start(self) -> bool:
         """Each arm chooses among three rates on validation."""
