@@ -59,6 +59,10 @@ SHRUNK = {
     "nilm": {"only": ["bert", "elmo", "median", "parity_hard"], "train_size": [10, 20]},
     "nilm_sizes": {"train_size": 10, "only": ["pretrained", "tiny", "mini", "median"]},
     "nilm_corpora": {"train_size": 10, "only": ["bert", "median"]},
+    "impossible": {"only": ["english", "fresh_shuffle", "reverse"]},
+    "easy_transfer": {"only": ["english", "even_odd"]},
+    "word_order": {"only": ["000000", "001011"], "targets": {"source": {"num_examples": 10}}},
+    "generalisation": {"only": ["dyck", "lstm"]},
     "crossed": {
         "train_size": 10,
         "only": [
