@@ -7,6 +7,7 @@ import torch
 
 from benchmarks import __main__, decoders, loss, measure, pretraining, release
 from tests.stock_models import save_stock_model
+from tests.text_tools import save_decoder
 from tilt_hf import TiltConfig
 from tilt_hf.config.presets import PRESETS
 from tilt_hf.data.files.layout import files_by_split
@@ -46,6 +47,8 @@ def test_each_suite_runs_to_its_rows(suite, corpus, treebank, tmp_path, monkeypa
         "alone": lambda build, *arguments, rounds=1: measure._alone(build, arguments, rounds),
         "MODEL": str(save_stock_model("bert", tmp_path / "bert")),
     }
+    if suite == "prompts":
+        stand_ins["MODEL"] = str(save_decoder("llama", tmp_path / "llama"))
     for name, value in (constants | stand_ins).items():
         monkeypatch.setattr(module, name, value, raising=name in constants)
     monkeypatch.setitem(PRESETS["paper"]["training"], "batch_size", 2)
