@@ -1,6 +1,7 @@
 """The runs of `test_second_device.py`. They need a process of their own."""
 
 import json
+import random
 from unittest import mock
 
 from tests import second_device  # isort: skip
@@ -36,6 +37,27 @@ def costs(files):
             yield f"{name} {task}", second_device.last_step()
 
 
+def shapes(files):
+    """Those of 24 steps on sentences of many lengths, which would otherwise all differ."""
+    steps = STEPS | {"max_steps": 24, "batch_size": 4, "mixed_precision": "no"}
+    text, table = files.root / "long.txt", files.root / "long.csv"
+    draw = random.Random(0)
+    rows = [" ".join(draw.choices("0123456", k=draw.randint(2, 28))) for _ in range(80)]
+    text.write_text("\n".join(rows))
+    table.write_text("text,label\n" + "\n".join(f"{row},{row[0] < '3'}" for row in rows))
+    for name, model, task, data in (
+        ("transformer", SHAPE, "lm", text),
+        ("lstm", SHAPE | {"encoder": "lstm", "objective": "mlm"}, "classify", table),
+        ("gpt_neox", files.stock("gpt_neox"), "classify", table),
+    ):
+        source = SOURCE | model | {"lengths": "4-28"}
+        run = tilt_hf.pretrain("zipf", files.root / f"{name} shapes", **steps | source)
+        yield name, second_device.last_step()[2]
+        own = {"task": task, "data": data, "learning_rate": 1e-4}
+        tilt_hf.transfer(run, files.root / f"{name} more shapes", **steps | own)
+        yield f"{name} {task}", second_device.last_step()[2]
+
+
 def fp16_error():
     """Of the output layer's gradient, which adds up to far more than fp16 can hold."""
     torch.manual_seed(0)
@@ -64,6 +86,8 @@ def main():
     files = OtherArchitectures()
     files.setUp()
     found = dict(costs(files)) | {"fp16 error": fp16_error(), "skipped": skipped(files.root / "a")}
+    second_device.last_step()
+    found["shapes"] = dict(shapes(files))
     model = AutoModelForCausalLM.from_pretrained(files.root / "llama run")
     rows = repeated_rows(AutoTokenizer.from_pretrained(files.root / "llama run"), 2)
     found["copy losses"] = [

@@ -26,8 +26,10 @@ NAME, aten, Tensor, Key = "second", torch.ops.aten, torch.Tensor, torch._C.Dispa
 FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "set_", "resize_"}
 WAITS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "bincount"}
 WAITS |= {"unique_dim", "unique_consecutive"}
+PLANNED = {"mm", "addmm", "addmm_", "bmm", "lstm", "scaled_dot_product_attention"}
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 launches, waits, steps = Counter(), Counter(), []
+sizes, shapes = [], set()  # of this step's products and attention, and those of each step so far
 
 
 class Backend(backend_registration._DummyBackendModule):
@@ -93,6 +95,8 @@ def check(name, args, kwargs):
         raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'")
     if name not in FREE | {"_local_scalar_dense"}:
         launches[name] += 1
+    if name in PLANNED:
+        sizes.append(tuple(tuple(x.shape) for x in given if torch.is_tensor(x)))
 
 
 def kernel(op, *args, **kwargs):
@@ -241,8 +245,9 @@ def begin_step(cycle, *args, original=TrainingCycle.begin_step):
     """A step lasts until the next one begins. Those that log, validate or save are left out."""
     if getattr(cycle, "has_begun", False) and not any(cycle.due):
         steps.append((launches.copy(), waits.copy()))
+        shapes.add(tuple(sizes))
     cycle.has_begun = True
-    launches.clear(), waits.clear()
+    launches.clear(), waits.clear(), sizes.clear()
     original(cycle, *args)
 
 
@@ -250,7 +255,10 @@ TrainingCycle.begin_step = begin_step
 
 
 def last_step():
-    """The launches and the waits of the last training step that did nothing else."""
-    ran, waited = steps[-1]
-    steps.clear()
-    return ran.total(), dict(waited)
+    """The launches and the waits of the last training step that did nothing else.
+
+    And the number of shapes that such steps have had since the last call.
+    """
+    (ran, waited), count = steps[-1], len(shapes)
+    steps.clear(), shapes.clear()
+    return ran.total(), dict(waited), count

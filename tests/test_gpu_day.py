@@ -23,7 +23,8 @@ def test_the_checks_and_studies_run_shrunk_on_the_cpu_and_resume(corpus, tmp_pat
 
     run(*command, "checks", "warm_start", "claims")
     checks = json.loads((tmp_path / "out/checks.json").read_text())
-    for case in ("OurEncoders", "OtherArchitectures"):  # "OK" alone means that none was skipped
+    # "OK" alone means that none was skipped.
+    for case in ("OurEncoders", "OtherArchitectures", "WarmStartAndScores"):
         assert checks[f"tests.gpu.test_runs.{case}"]["output"][-1] == "OK"
     report = (tmp_path / "out/paper/report.md").read_text()
     for arm in ("nesting", "flat", "shuffled", "random", "scratch", "lstm"):

@@ -99,8 +99,11 @@ class OnAGpu(unittest.TestCase):
         torch.testing.assert_close(resumed, losses(self.pretrain()), rtol=2e-3, atol=0)
 
     def test_a_compiled_body_follows_the_plain_one(self):
-        compiled = losses(self.pretrain(torch_compile=True))
-        torch.testing.assert_close(compiled, losses(self.pretrain()), rtol=2e-3, atol=0)
+        """Under CUDA graphs, and without them where gradients accumulate."""
+        expected = losses(self.pretrain())
+        for parts in (1, 2):
+            compiled = losses(self.pretrain(torch_compile=True, gradient_accumulation_steps=parts))
+            torch.testing.assert_close(compiled, expected, rtol=2e-3, atol=0)
 
     def test_new_embeddings_learn_under_a_frozen_lstm(self):
         """cuDNN refuses a backward pass through an LSTM in eval mode."""

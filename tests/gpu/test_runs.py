@@ -4,6 +4,7 @@ Each run is stopped once and resumed, and some transfers try two rates. With TIL
 they run on the second device, which is slow: there they resume in fp16 alone, on fewer models.
 """
 
+import json
 import os
 import random
 import tempfile
@@ -17,9 +18,12 @@ import torch
 if IS_REHEARSAL := bool(os.environ.get("TILT_HF_REHEARSAL")):
     from tests import second_device  # noqa: F401
 
+from transformers import AutoConfig
+
 import tilt_hf
 from tests.gpu.test_gpu import losses
 from tests.stock_models import save_stock_model
+from tests.text_tools import save_decoder, texts, write_documents
 from tilt_hf.runs import Checkpoints
 
 TOLERANCES = {"no": 5e-3, "bf16": 0.05, "fp16": 0.1}
@@ -127,3 +131,49 @@ class OtherArchitectures(Runs, unittest.TestCase):
             "zipf", self.root / "run", **SHORT, **SOURCE, **self.stock("deberta")
         )
         assert losses(run).isfinite().all()
+
+
+@needs_a_gpu
+class WarmStartAndScores(Runs, unittest.TestCase):
+    def compare_scores(self, model, *data, **settings):
+        with (
+            mock.patch("tilt_hf.training.evaluating.usable_gpus", lambda: 0),
+            mock.patch("tilt_hf.training.bodies.loading.usable_gpus", lambda: 0),
+        ):
+            expected = tilt_hf.evaluate_run(model, *data, **settings)
+        found = tilt_hf.evaluate_run(model, *data, **settings)
+        names = [name for name, value in expected.items() if isinstance(value, float)]
+        assert names
+        with self.subTest(**settings):
+            scores = ({name: own[name] for name in names} for own in (found, expected))
+            torch.testing.assert_close(*scores, rtol=2e-3, atol=1e-4)
+
+    def test_a_grown_model_trains_on_packed_text(self):
+        for name, width in (("small", 16), ("large", 32)):
+            sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": 2}
+            config = AutoConfig.for_model("llama", num_attention_heads=width // 8, **sizes)
+            config.save_pretrained(self.root / name)
+        brief = {"architecture": self.root / "small", "max_steps": 4, "quiet": True}
+        lessons = tilt_hf.pretrain("copying", self.root / "lessons", max_length=40, **brief)
+        text = {"data": write_documents(self.root / "text.jsonl", texts(40)), "pack_length": 32}
+        text |= {"tokenizer": "bpe", "vocab_size": 280, "count_cache": True}
+        run = self.compare(tilt_hf.transfer, lessons, grow_into=self.root / "large", **text)
+        self.compare_scores(run)
+
+    def test_scores_of_a_hub_decoder(self):
+        model, sentences = save_decoder("llama", self.root / "llama", 256), texts(20)
+        pairs = ({"sentence_good": s, "sentence_bad": f"yes {s} no"} for s in sentences)
+        (self.root / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+        self.compare_scores(model, self.data["lm"], task="lm")
+        self.compare_scores(model, self.root / "pairs.jsonl", task="pairs")
+        self.compare_scores(model, self.data["classify"], task="prompt", shots=2)
+        self.compare_scores(model, task="retrieval", num_examples=4)
+
+    def test_scores_of_our_runs(self):
+        brief = SHORT | SHAPE | SOURCE
+        causal = tilt_hf.pretrain("dyck", self.root / "causal", **brief)
+        self.compare_scores(causal)
+        for task in ("lm", "pairs"):
+            self.compare_scores(causal, "dyck", task=task, num_examples=20)
+        parser = {"task": "parse", "data": self.data["parse"]}
+        self.compare_scores(tilt_hf.transfer("scratch", self.root / "parser", **SHORT | parser))

@@ -215,9 +215,10 @@ def test_a_killed_rank_ends_the_job(profile, launch):
     assert not survivors
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="sets the priority of single threads")
-def test_a_finished_job_exits_cleanly_when_its_communication_threads_lag(tmp_path):
-    assert statuses(start("several_gpus", "tests/late_threads.py", tmp_path / "run")) == [0]
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the names of threads")
+@pytest.mark.parametrize("profile", ["several_gpus", pytest.param("zero3", marks=needs_deepspeed)])
+def test_a_finished_job_ends_its_communication_threads(profile, tmp_path):
+    assert statuses(start(profile, "tests/late_threads.py", tmp_path / "run")) == [0]
 
 
 def test_muon_and_a_curriculum_under_ddp(launch, alone):
@@ -259,16 +260,3 @@ def test_what_cannot_work_under_deepspeed_is_refused(
     with pytest.raises(tilt_hf.TiltError, match=message):
         tilt_hf.pretrain(output_dir=tmp_path / "run", **MICRO_PRETRAIN | settings)
     assert not (tmp_path / "run").exists()
-
-
-def test_a_compiled_body_trains_like_the_plain_one(tmp_path):
-    settings = MICRO_PRETRAIN | WATCHED | {"max_steps": 6, "lengths": "6-9"}
-    torch._dynamo.utils.counters.clear()
-    for name in ("plain", "compiled"):
-        # Tracing is what depends on our code. Inductor's C++ would add over a minute.
-        with torch.compiler.set_stance(force_backend="aot_eager"):
-            tilt_hf.pretrain(
-                output_dir=tmp_path / name, torch_compile=name == "compiled", **settings
-            )
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    assert_matches(tmp_path / "compiled", tmp_path / "plain")

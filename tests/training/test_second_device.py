@@ -32,7 +32,7 @@ def found():
     }.items(),
 )
 def test_a_step_of_our_models_never_waits(run, most_launches, found):
-    launches, waits = found[run]
+    launches, waits, _ = found[run]
     assert not waits
     assert 50 < launches <= most_launches
 
@@ -41,10 +41,15 @@ def test_a_step_of_our_models_never_waits(run, most_launches, found):
     ("run", "most_launches"), {"llama": 290, "llama lm": 290, "llama classify": 320}.items()
 )
 def test_a_hub_decoder_waits_only_for_its_own_attention_mask(run, most_launches, found):
-    launches, waits = found[run]
+    launches, waits, _ = found[run]
     assert all("transformers/masking_utils.py" in where for where in waits)
     assert sum(waits.values()) <= 2
     assert 50 < launches <= most_launches
+
+
+def test_a_run_has_few_shapes(found):
+    assert len(found["shapes"]) == 6
+    assert all(1 < count <= 8 for count in found["shapes"].values()), found["shapes"]
 
 
 def test_large_states_do_not_overflow_the_gradient_in_fp16(found):

@@ -101,7 +101,9 @@ class Execution(Options):
         "compute each process's share of a batch in this many parts", 1, ge=1, identity=False
     )
     use_cpu: bool = setting("train on the CPU even if there is a GPU", False, identity=False)
-    torch_compile: bool = setting("compile a Transformer's body first", False, identity=False)
+    torch_compile: bool = setting(
+        "compile a Transformer's body and loss for training", False, identity=False
+    )
     logging_steps: int = setting("steps between log entries", 50, ge=1, identity=False)
     save_steps: int = setting("steps between checkpoints", 500, ge=1, identity=False)
     report_to: tuple[str, ...] = setting(

@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -12,8 +13,9 @@ from tilt_hf.config.presets import Values
 from tilt_hf.errors import TiltError, brief, is_out_of_memory, require
 from tilt_hf.families.fused import Parts
 from tilt_hf.families.reshaping import reshaped
+from tilt_hf.families.shapes import BatchSize, Cost, Shapes
 from tilt_hf.families.training_format import forget_format
-from tilt_hf.models.packing import HostCopy
+from tilt_hf.models.packing import HostCopy, Shape
 
 if TYPE_CHECKING:
     from tilt_hf.tasks.task import Task
@@ -37,6 +39,7 @@ class Family(ABC):
         self.config = config
         self.has_own_loss = False  # whether its loss has more terms, as `check_model` finds out
         self.has_plain_head = False  # likewise, whether its logits are its output layer's own
+        self.ignores_padding = False  # and whether more padding on the right changes nothing
 
     @property
     @abstractmethod
@@ -154,13 +157,26 @@ class Family(ABC):
         """With random weights."""
         return self.lm_class(self.config)
 
-    def head_inputs(self, batch: Inputs) -> Inputs:
-        """The batch with what a head would otherwise wait to read back from the device."""
-        return batch | {"host_copy": HostCopy(batch)}
+    def shapes(
+        self, sample: Iterable[BatchSize], longest: int, device: torch.device, is_compiled: bool
+    ) -> Shapes | None:
+        """To pad its training batches to, or None where that would gain nothing."""
+        return None
 
-    def lm_inputs(self, model: PreTrainedModel, batch: Inputs) -> Inputs:
+    def _cost(self, *, reads_padding: bool) -> Cost:
+        """As if it were a Transformer, whose layer has 12 × width² weights."""
+        width, layers = self.config.hidden_size, self.config.num_hidden_layers
+        return Cost(1 / (6 * width), self.config.vocab_size / (12 * width * layers), reads_padding)
+
+    def head_inputs(self, batch: Inputs, shape: Shape | None = None) -> Inputs:
+        """The batch with what a head would otherwise wait to read back from the device."""
+        return batch | {"host_copy": HostCopy(batch, shape)}
+
+    def lm_inputs(
+        self, model: PreTrainedModel, batch: Inputs, shape: Shape | None = None
+    ) -> Inputs:
         """The same for `lm_loss`."""
-        return self.head_inputs(batch)
+        return self.head_inputs(batch, shape)
 
     def lm_loss(
         self,
@@ -183,6 +199,11 @@ class Family(ABC):
     def score_tokens(self, model: PreTrainedModel, batch: Inputs) -> tuple[Tensor, Tensor]:
         """Each label's loss and whether it was the likeliest word, both at the label's position."""
         return model.score_tokens(**batch)
+
+
+def is_connected() -> bool:
+    """Whether this is one of several processes that have joined up."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def build_hf_model(auto: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:

@@ -1,7 +1,9 @@
 """The adapters of the models in `tilt_hf.models`, which compute their own loss."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -9,6 +11,7 @@ from tilt_hf.config.presets import Values
 from tilt_hf.errors import TiltError
 from tilt_hf.families.base import Family, Inputs
 from tilt_hf.families.fused import Parts, equal_parts
+from tilt_hf.families.shapes import BatchSize, Shapes
 from tilt_hf.models import (
     ElmoForBidirectionalLM,
     TiltConfig,
@@ -17,9 +20,14 @@ from tilt_hf.models import (
     TiltModel,
 )
 from tilt_hf.models.encoders import ENCODERS
+from tilt_hf.models.matmul import prefers_onednn
+from tilt_hf.models.packing import Shape
+from tilt_hf.models.transformer import SHORT
 
 if TYPE_CHECKING:
     from tilt_hf.tasks.task import Task
+
+_MOST_WASTE = 0.1
 
 
 class TiltFamily(Family):
@@ -64,12 +72,31 @@ class TiltFamily(Family):
     def lm_class(self) -> type[PreTrainedModel]:
         return TiltForMaskedLM if self.is_bidirectional else TiltForCausalLM
 
-    def lm_inputs(self, model: PreTrainedModel, batch: Inputs) -> Inputs:
-        return batch | {"targets": model.targets(batch["attention_mask"], batch["labels"])}
+    def shapes(
+        self, sample: Iterable[BatchSize], longest: int, device: torch.device, is_compiled: bool
+    ) -> Shapes | None:
+        """Sharing rows saves a CPU arithmetic. It would cost a GPU its fastest attention kernel.
+
+        Unless it compiles, a CPU gains only on short sentences under oneDNN. There it pads only
+        without dropout, whose masks would change with the shape.
+        """
+        can_share, is_cpu = ENCODERS[self.config.encoder].can_share_rows, device.type == "cpu"
+        is_optional = is_cpu and not is_compiled
+        gains = can_share and longest <= SHORT and prefers_onednn()
+        if is_optional and (self.config.dropout or not gains):
+            return None
+        cost = self._cost(reads_padding=not can_share)
+        shapes = Shapes(list(sample), cost, longest, shares_rows=can_share and is_cpu)
+        return None if is_optional and shapes.waste > _MOST_WASTE else shapes
+
+    def lm_inputs(
+        self, model: PreTrainedModel, batch: Inputs, shape: Shape | None = None
+    ) -> Inputs:
+        return batch | {"targets": model.targets(batch["attention_mask"], batch["labels"], shape)}
 
 
 class ElmoFamily(Family):
-    can_truncate = can_shard = False
+    can_truncate = can_shard = can_compile = False
     objective = "bilm"
     lm_class = ElmoForBidirectionalLM
 

@@ -1,7 +1,7 @@
 """The adapter of any architecture that `transformers` knows. Its loss comes from its logits."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -18,11 +18,12 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from tilt_hf.config.presets import Values
 from tilt_hf.data.tokenizers import reloadable
 from tilt_hf.errors import require
-from tilt_hf.families.base import Family, Inputs, build_hf_model
+from tilt_hf.families.base import Family, Inputs, build_hf_model, is_connected
 from tilt_hf.families.fused import Parts, stacked_experts, traced_parts
 from tilt_hf.families.reshaping import OWN_SHAPE
-from tilt_hf.models.loss import IGNORE, per_item, summed_loss
-from tilt_hf.models.packing import length_groups
+from tilt_hf.families.shapes import BatchSize, Shapes
+from tilt_hf.models.loss import IGNORE, padded_targets, per_item, summed_loss
+from tilt_hf.models.packing import Shape, length_groups
 from tilt_hf.notes import note
 
 if TYPE_CHECKING:
@@ -188,14 +189,42 @@ class StockFamily(Family):
         forward = partial(type(model).forward, model)  # past any mixed-precision wrapper
         return masked_logits(model, forward, inputs | self._no_cache(), places)
 
-    def head_inputs(self, batch: Inputs) -> Inputs:
-        return batch | self._no_cache()
+    def shapes(
+        self, sample: Iterable[BatchSize], longest: int, device: torch.device, is_compiled: bool
+    ) -> Shapes | None:
+        """A CPU gains more from `_by_length`, and padding must not change a result."""
+        if device.type == "cpu" or self.has_own_loss or not self.ignores_padding:
+            return None
+        return Shapes(list(sample), self._cost(reads_padding=True), longest)
 
-    def lm_inputs(self, model: PreTrainedModel, batch: Inputs) -> Inputs:
-        places = (batch["labels"].flatten() != IGNORE).nonzero()[:, 0]
+    def _padded(self, batch: Inputs, shape: Shape | None) -> Inputs:
+        """A spare row is a copy of the first, with no target."""
+        if shape is None:
+            return batch
+        rows, length = batch["input_ids"].shape
+        fill = {"input_ids": getattr(self.config, "pad_token_id", None) or 0, "attention_mask": 0}
+        padded = {}
+        for name, value in fill.items():
+            table = pad(batch[name], (0, shape.length - length), value=value)
+            padded[name] = torch.cat([table, table[:1].expand(shape.rows - rows, -1)])
+        if batch["labels"].ndim == 2:
+            spare = 0, shape.length - length, 0, shape.rows - rows
+            padded["labels"] = pad(batch["labels"], spare, value=IGNORE)
+        return batch | padded
+
+    def head_inputs(self, batch: Inputs, shape: Shape | None = None) -> Inputs:
+        return self._padded(batch, shape) | self._no_cache()
+
+    def lm_inputs(
+        self, model: PreTrainedModel, batch: Inputs, shape: Shape | None = None
+    ) -> Inputs:
+        batch = self._padded(batch, shape)
+        labels = batch["labels"]
+        places = (labels.flatten() != IGNORE).nonzero()[:, 0]
         if not self.is_bidirectional:  # nothing predicts a row's first token
-            places = places[places % batch["labels"].shape[1] > 0]
-        return batch | {"places": places}
+            places = places[places % labels.shape[1] > 0]
+        places, words = padded_targets(places, labels.take(places), shape.targets if shape else 0)
+        return batch | {"places": places, "words": words}
 
     def lm_loss(
         self, model: PreTrainedModel, forward: Forward, inputs: Inputs, count: Tensor | int
@@ -218,9 +247,7 @@ class StockFamily(Family):
         Connected processes keep the batch whole, since each must call the model equally often.
         """
         mask = inputs["attention_mask"]
-        if not mask.is_cpu or (
-            torch.distributed.is_available() and torch.distributed.is_initialized()
-        ):
+        if not mask.is_cpu or is_connected():
             return [inputs]
         ends = (mask * torch.arange(1, mask.shape[1] + 1)).amax(1).clamp(min=1)
         lengths, rows = ends.sort(descending=True, stable=True)
@@ -263,7 +290,7 @@ class StockFamily(Family):
             places = groups[len(states)]["places"]
             states.append(given[0].flatten(0, 1).index_select(0, places - 1))
             if len(states) == len(groups):
-                words = torch.cat([group["labels"].take(group["places"]) for group in groups])
+                words = torch.cat([group["words"] for group in groups])
                 weight, bias = layer.weight, layer.bias
                 bias = weight.new_zeros(len(weight)) if bias is None else bias
                 found.append(summed_loss(torch.cat(states), weight, bias, words))
@@ -280,8 +307,7 @@ class StockFamily(Family):
         """Logits as [positions, vocabulary], and the target of each, which may be `IGNORE`."""
         given, labels = self._model_inputs(inputs), inputs["labels"]
         if self.is_bidirectional:
-            places = inputs["places"]
-            return masked_logits(model, forward, given, places), labels.take(places)
+            return masked_logits(model, forward, given, inputs["places"]), inputs["words"]
         following = pad(labels[:, 1:], (0, 1), value=IGNORE)
         return forward(**given).logits.flatten(0, 1).float(), following.flatten()
 

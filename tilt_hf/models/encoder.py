@@ -13,7 +13,7 @@ from .characters import CharacterEncoder
 from .configuration_tilt import TiltConfig
 from .encoders import ENCODERS
 from .layers import Trace, ZeroLinear
-from .packing import NO_COPY, HostCopy, Packing
+from .packing import NO_COPY, HostCopy, Packing, Shape
 from .saving import ModelWithCode
 
 
@@ -73,7 +73,7 @@ class TiltModel(TiltPreTrainedModel):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
         if packing is None:
             mask = host_copy.tensors.get("attention_mask", attention_mask)
-            packing = packing_of(inputs, mask, inputs.device).to(inputs.device)
+            packing = packing_of(inputs, mask, inputs.device, host_copy.shape).to(inputs.device)
         if packing.shape != inputs.shape[:2]:
             raise ValueError(f"Expected labels of the inputs' {list(inputs.shape[:2])}.")
         tokens = packing.pack(inputs)
@@ -88,6 +88,9 @@ class TiltModel(TiltPreTrainedModel):
             distinct = self.characters(host_copy.get("spellings", spellings))
             spelled = distinct.index_select(0, packing.pack(spelling_ids))
             tokens = torch.cat([tokens, spelled], dim=-1)
+        if spare := len(packing.positions) - len(tokens):
+            padded = nn.functional.pad(tokens, (0, 0, 0, spare))
+            return self.encoder(padded, packing, trace)[: len(tokens)], packing
         return self.encoder(tokens, packing, trace), packing
 
     @can_return_tuple
@@ -110,7 +113,9 @@ class TiltModel(TiltPreTrainedModel):
         return BaseModelOutput(packing.unpack(tokens), **recorder.outputs(tokens, packing))
 
 
-def packing_of(inputs: Tensor, mask: Tensor | None, device: torch.device) -> Packing:
+def packing_of(
+    inputs: Tensor, mask: Tensor | None, device: torch.device, shape: Shape | None = None
+) -> Packing:
     if mask is None:
         mask = torch.ones(inputs.shape[:2], dtype=torch.bool)
     if mask.ndim != 2 or mask.shape != inputs.shape[:2]:
@@ -118,7 +123,7 @@ def packing_of(inputs: Tensor, mask: Tensor | None, device: torch.device) -> Pac
             f"Expected inputs and an attention_mask of the same [batch, length], but got "
             f"{list(inputs.shape)} and {list(mask.shape)}."
         )
-    return Packing(mask, device)
+    return Packing(mask, device, shape)
 
 
 class Recorder:

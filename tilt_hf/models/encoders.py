@@ -21,6 +21,7 @@ class Encoder:
     sizes: tuple[str, ...] = ()
     has_readout: bool = True  # a `final_norm`, or a last linear map called `projection`
     can_compile: bool = True
+    can_share_rows: bool = False  # whether it keeps a row's sentences apart, by `Group.visible`
 
     def build(self, config: Any) -> Any:
         module, _, name = self.import_path.partition(":")
@@ -47,6 +48,7 @@ TRANSFORMER = register_encoder(
         title="Transformer",
         import_path=".transformer:TransformerEncoder",
         sizes=("num_attention_heads", "intermediate_size"),
+        can_share_rows=True,
     )
 )
 register_encoder(

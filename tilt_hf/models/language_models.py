@@ -11,8 +11,8 @@ from transformers.utils import can_return_tuple
 
 from .configuration_tilt import TiltConfig
 from .encoder import Recorder, TiltModel, TiltPreTrainedModel, packing_of
-from .loss import IGNORE, per_item, summed_loss, token_losses
-from .packing import Packing, send
+from .loss import IGNORE, padded_targets, per_item, summed_loss, token_losses
+from .packing import Packing, Shape, send
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,9 @@ class Targets:
     """Which token predicts which word. Made ahead on the host, it spares a step every wait."""
 
     packing: Packing
-    predictors: Tensor  # [targets] among the packed tokens
+    predictors: Tensor  # [targets and spare ones] among the packed tokens
     places: Tensor  # [targets] the packed token that each label belongs to
-    words: Tensor  # [targets]
+    words: Tensor  # [targets and spare ones]
 
     def to(self, device: torch.device, non_blocking: bool = True) -> "Targets":
         device = torch.device(device)
@@ -47,12 +47,17 @@ class TiltLanguageModel(TiltPreTrainedModel):
         """The packed tokens that predict, and the packed tokens whose labels they predict."""
         raise NotImplementedError
 
-    def targets(self, attention_mask: Tensor | None, labels: Tensor) -> Targets:
+    def targets(
+        self, attention_mask: Tensor | None, labels: Tensor, shape: Shape | None = None
+    ) -> Targets:
         """The batch's `targets` for `forward`, on the host."""
-        packing = packing_of(labels, attention_mask, self.device)
+        packing = packing_of(labels, attention_mask, self.device, shape)
         labels = packing.pack(labels.cpu())
         predictors, places = self._predictors(labels, packing)
-        return Targets(packing, predictors, places, labels[places])
+        predictors, words = padded_targets(
+            predictors, labels[places], shape.targets if shape else 0
+        )
+        return Targets(packing, predictors, places, words)
 
     @can_return_tuple
     def forward(
@@ -86,7 +91,7 @@ class TiltLanguageModel(TiltPreTrainedModel):
         if targets is not None:
             hidden, head = tokens.index_select(0, targets.predictors), self.lm_head
             total = summed_loss(hidden, head.weight, head.bias, targets.words)
-            loss = per_item(total, len(targets.words), num_items_in_batch)
+            loss = per_item(total, len(targets.places), num_items_in_batch)
         if targets is None or not self.training:
             logits = self.lm_head(packing.unpack(tokens)[:, -logits_to_keep:])
         return self.output_class(loss=loss, logits=logits, **recorder.outputs(tokens, packing))

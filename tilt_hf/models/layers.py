@@ -25,7 +25,7 @@ class Dropout(nn.Dropout):
     def forward(self, values: Tensor) -> Tensor:
         if not self.training or self.p == 0:
             return values
-        if values.device.type != "cpu":
+        if values.device.type != "cpu" or torch.compiler.is_compiling():
             return functional.dropout(values, self.p)
         kept = max(1, min(2**16 - 1, round((1 - self.p) * 2**16)))
         words = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None)

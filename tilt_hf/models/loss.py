@@ -1,19 +1,24 @@
 """The exact cross-entropy of a large output layer, without ever holding all its logits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
 from .matmul import fast_products, product_dtype, uses_onednn
 
 IGNORE = -100
 _ACCELERATOR_CHUNK = 2**27  # logits at a time
+_CPU_WHOLE = 2**23  # logits, beyond which the chunks are faster than a compiled loss
 _CPU_CHUNK_BYTES, _MOST_CPU_ROWS = 2**26, 512
 _ROW_STEP = 64  # a CPU's last chunk is padded to a multiple, so that its products have few shapes
 _MANY_WORDS, _ROWS_BY_WORD, _WIDE = 8192, 384, 256
+# A compiled `whole_loss`, during a training step that has one.
+COMPILED_LOSS = ContextVar[Callable[..., Tensor] | None]("compiled_loss", default=None)
 
 
 class _Chunks:
@@ -115,6 +120,9 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
         chunks = _Chunks(hidden, weight, bias)
+        # A spare target is a row of zeros, which gives the output layer no gradient.
+        counts, targets = targets != IGNORE, targets.clamp(min=0)
+        chunks.hidden[: len(targets)].mul_(counts[:, None])
         total = hidden.new_zeros((), dtype=chunks.exact)
         to_hidden = torch.empty_like(chunks.hidden)
         # oneDNN copies a product's transposed factor, so a narrow layer's gradient lies by column.
@@ -125,7 +133,7 @@ class _SummedLoss(torch.autograd.Function):
         is_fp16 = chunks.weight.dtype == torch.float16
         with torch.autocast(hidden.device.type, enabled=False), fast_products():
             for rows, errors, losses in chunks.run(targets):
-                total += losses.sum()
+                total += (losses * counts[rows]).sum()
                 _subtract_targets(errors[: len(losses)], targets[rows], losses)
                 torch.mm(errors, chunks.weight, out=to_hidden[rows])
                 states = chunks.hidden[rows]
@@ -139,7 +147,7 @@ class _SummedLoss(torch.autograd.Function):
                     to_weight.addcdiv_(torch.mm(*factors, out=rounded), shrinking)
                 else:  # half precision would lose the sum over chunks
                     _accumulate(to_weight, torch.mm(*factors, out=rounded))
-        width, to_hidden = chunks.width, to_hidden[: len(hidden)]
+        width, to_hidden = chunks.width, to_hidden[: len(hidden)].mul_(counts[:, None])
         to_weight = to_weight.T if by_column else to_weight
         ctx.save_for_backward(to_hidden[:, :width], to_weight[:, :width], to_weight[:, width])
         return total
@@ -151,10 +159,31 @@ class _SummedLoss(torch.autograd.Function):
 
 
 def summed_loss(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
-    """The cross-entropy of [tokens, width] against [tokens], summed. No second derivative."""
+    """The cross-entropy of [tokens, width] against [tokens], summed. No second derivative.
+
+    Targets that are `IGNORE` count for nothing.
+    """
     if not torch.is_grad_enabled():
-        return token_losses(hidden, weight, bias, targets)[0].sum()
+        losses = token_losses(hidden, weight, bias, targets.clamp(min=0))[0]
+        return (losses * (targets != IGNORE)).sum()
+    compiled = COMPILED_LOSS.get()
+    if compiled and len(hidden) * len(weight) <= (
+        _CPU_WHOLE if hidden.is_cpu else _ACCELERATOR_CHUNK
+    ):
+        return compiled(hidden, weight, bias, targets)
     return _SummedLoss.apply(hidden, weight, bias, targets)
+
+
+def whole_loss(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
+    """The same from all the logits at once, for a compiler to fuse."""
+    logits = functional.linear(hidden, weight, bias)
+    return functional.cross_entropy(logits.float(), targets, reduction="sum")
+
+
+def padded_targets(places: Tensor, words: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """At least `count` of each. The spare ones are at place 1, and count for nothing."""
+    spare = 0, max(0, count - len(words))
+    return functional.pad(places, spare, value=1), functional.pad(words, spare, value=IGNORE)
 
 
 @torch.no_grad()
@@ -180,5 +209,5 @@ def per_item(total: Tensor, count: int, num_items_in_batch: Tensor | int | None)
 
 
 def class_loss(logits: Tensor, labels: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
-    total = torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum")
+    total = functional.cross_entropy(logits.float(), labels, reduction="sum")
     return per_item(total, len(labels), num_items_in_batch)

@@ -2,13 +2,17 @@
 
 Dense layers and the loss see only real tokens, as [tokens, width]. Attention and recurrence need
 rectangles, so sentences are sorted by length and cut into a few groups that are nearly full.
+A batch that is given a `Shape` is one group of just that size.
 """
 
 import copy
+import heapq
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 _GROUP_COST = 192  # padded cells that cost about as much as running one more group on a CPU
 
@@ -20,11 +24,21 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+class Shape(NamedTuple):
+    """The sizes that a training batch is padded to."""
+
+    rows: int  # of the rectangle. Sentences share rows if there are too few
+    length: int
+    tokens: int
+    targets: int
+
+
 @dataclass(frozen=True)
 class HostCopy:
     """A batch as it was on the host. A model that is given it need not wait to read the device."""
 
     tensors: dict[str, Tensor]
+    shape: Shape | None = None
 
     def get(self, name: str, tensor: Tensor) -> Tensor:
         """The host's copy of `tensor`, which is the batch's `name`."""
@@ -46,6 +60,13 @@ class Group:
     real: Tensor  # [sentences, length] false on padding
     cells: Tensor  # [tokens] where each token lies in the flattened rectangle
     mirror: Tensor  # [tokens] the token as far from its sentence's end as this is from the start
+    sentences: Tensor | None = None  # if they share rows, each cell's sentence, and 0 on padding
+
+    def visible(self) -> Tensor:
+        """[rows, 1, queries or 1, keys]: whether a key is of the query's own sentence."""
+        if self.sentences is None:
+            return self.real[:, None, None, :]
+        return self.sentences[:, None, :, None] == self.sentences[:, None, None, :]
 
     def pad(self, tokens: Tensor) -> Tensor:
         """[tokens, width] to [sentences, length, width]."""
@@ -62,11 +83,14 @@ class Packing:
     Padding may be on either side, or anywhere: a position counts only the real tokens before it.
     It is worked out on the host, for a model on `device`, and `to` sends it there.
 
+    To fill a `shape`, the body gets spare tokens after the real ones. They lie on cells of padding,
+    so no real token sees them.
+
     A module that calls its parameters once for each group sets `runs_per_group`. Processes differ
     in their number of groups, so ZeRO-3 must gather such a module's weights all at once.
     """
 
-    def __init__(self, mask: Tensor, device: torch.device) -> None:
+    def __init__(self, mask: Tensor, device: torch.device, shape: Shape | None = None) -> None:
         self.shape = mask.shape
         mask = mask.bool().cpu()
         lengths, rows = mask.sum(1).sort(descending=True, stable=True)
@@ -76,28 +100,31 @@ class Packing:
         positions = torch.arange(len(sentence)) - (lengths.cumsum(0) - lengths)[sentence]
         after = lengths[sentence] - 1 - positions
 
-        self.longest = int(lengths[0])
         self.rows = rows[sentence]  # [tokens] each token's row in the batch
         self.columns = column  # [tokens] and its column
         self.positions = positions  # [tokens] its position in its sentence
         self.is_padded_on_the_right = torch.equal(positions, column)
         self.followed = after.nonzero().squeeze(1)  # the tokens that are not last
 
-        self.groups: list[Group] = []
-        start = 0
-        for first, last in length_groups(lengths[lengths > 0].tolist(), device.type == "cpu"):
-            real = torch.arange(int(lengths[first])) < lengths[first:last, None]
-            cells = real.flatten().nonzero().squeeze(1)
-            mirror = torch.arange(len(cells)) + (after - positions)[start : start + len(cells)]
-            self.groups.append(Group(rows[first:last], real, cells, mirror))
-            start += len(cells)
+        lengths, mirror = lengths[lengths > 0], torch.arange(len(after)) + after - positions
+        if shape is None:
+            self.groups = _by_length(rows, lengths, mirror, device.type == "cpu")
+        else:
+            self.groups = [_in_shape(rows, lengths, mirror, shape)]
+            self.positions = functional.pad(positions, (0, shape.tokens - len(positions)))
+
+    @property
+    def longest(self) -> int:
+        """The length of the longest row."""
+        return self.groups[0].real.shape[1]
 
     def to(self, device: torch.device) -> "Packing":
         moved = copy.copy(self)
         for name in ("rows", "columns", "positions", "followed"):
             setattr(moved, name, send(getattr(self, name), device))
         moved.groups = [
-            Group(*(send(part, device) for part in vars(group).values())) for group in self.groups
+            Group(*(send(part, device) for part in vars(group).values() if part is not None))
+            for group in self.groups
         ]
         return moved
 
@@ -113,6 +140,8 @@ class Packing:
 
     def split(self, tokens: Tensor) -> list[tuple[Group, Tensor]]:
         """Each group with its own tokens."""
+        if len(self.groups) == 1:  # which spares the backward pass a copy
+            return [(self.groups[0], tokens)]
         parts = tokens.split([len(group.cells) for group in self.groups])
         return list(zip(self.groups, parts, strict=True))
 
@@ -126,6 +155,46 @@ class Packing:
             row, query, key = both_real.nonzero(as_tuple=True)
             full[group.rows[row], column[row, query], column[row, key]] = part[row, :, query, key]
         return full.permute(0, 3, 1, 2)
+
+
+def _by_length(rows: Tensor, lengths: Tensor, mirror: Tensor, is_cpu: bool) -> list[Group]:
+    groups, start = [], 0
+    for first, last in length_groups(lengths.tolist(), is_cpu):
+        real = torch.arange(int(lengths[first])) < lengths[first:last, None]
+        cells = real.flatten().nonzero().squeeze(1)
+        groups.append(Group(rows[first:last], real, cells, mirror[start:][: len(cells)] - start))
+        start += len(cells)
+    return groups
+
+
+def _in_shape(rows: Tensor, lengths: Tensor, mirror: Tensor, shape: Shape) -> Group:
+    places, longest = share_rows(lengths.tolist(), shape.rows)
+    length = max(shape.length, longest)
+    starts = torch.tensor([row * length + column for row, column in places])
+    sentence = torch.repeat_interleave(lengths)
+    cells = torch.arange(len(sentence)) + (starts - lengths.cumsum(0) + lengths)[sentence]
+    sentences = cells.new_zeros(shape.rows * length).index_copy_(0, cells, sentence + 1)
+    spare = (sentences == 0).nonzero()[: shape.tokens - len(cells), 0]
+    sentences = sentences.view(shape.rows, length)
+    return Group(
+        rows,
+        sentences > 0,
+        torch.cat([cells, spare]),
+        torch.cat([mirror, torch.arange(len(cells), shape.tokens)]),
+        sentences if shape.rows < len(lengths) else None,
+    )
+
+
+def share_rows(lengths: list[int], rows: int) -> tuple[list[tuple[int, int]], int]:
+    """Each of the descending `lengths` goes to the emptiest row.
+
+    Returns the row and the first column of each, and the length of the fullest row.
+    """
+    filled, places = [(0, row) for row in range(rows)], []
+    for length in lengths:
+        column, row = heapq.heapreplace(filled, (filled[0][0] + length, filled[0][1]))
+        places.append((row, column))
+    return places, max(filled)[0]
 
 
 def length_groups(lengths: list[int], is_cpu: bool) -> list[tuple[int, int]]:

@@ -8,7 +8,7 @@ from .configuration_tilt import TiltConfig
 from .layers import Dropout, Trace, sinusoids
 from .packing import Group, Packing
 
-_SHORT = 96  # tokens of a sentence
+SHORT = 96  # tokens of a sentence, up to which a CPU is faster without torch's fused attention
 
 
 class SelfAttention(nn.Module):
@@ -24,7 +24,7 @@ class SelfAttention(nn.Module):
 
     def forward(self, tokens: Tensor, packing: Packing, trace: Trace | None) -> Tensor:
         projected = self.query_key_value(tokens)
-        # These small products change shape at every step, which makes bf16 slow on a CPU.
+        # These small products may change shape at every step, which makes bf16 slow on a CPU.
         with torch.autocast("cpu", enabled=False):
             if tokens.device.type == "cpu":
                 projected = projected.to(tokens.dtype)
@@ -35,10 +35,12 @@ class SelfAttention(nn.Module):
         wants_weights = trace is not None and trace.wants_attentions
         rate = self.dropout.p if self.dropout.training else 0.0
         # torch's fused kernel shows no weights. On a CPU it has no dropout, and a slow start.
-        by_hand = wants_weights or (projected.is_cpu and (rate > 0 or packing.longest <= _SHORT))
+        by_hand = wants_weights or packing.groups[0].sentences is not None
+        if projected.is_cpu and not by_hand:
+            by_hand = rate > 0 or torch.compiler.is_compiling() or packing.longest <= SHORT
         mixed, weights = [], []
         for group, part in packing.split(projected):
-            # each [sentences, heads, length, head width]
+            # each [rows, heads, length, head width]
             heads = group.pad(part).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
             query, key, value = heads.contiguous() if by_hand else heads
             if by_hand:
@@ -46,22 +48,23 @@ class SelfAttention(nn.Module):
                 values = self.dropout(weights[-1]) @ value
             else:
                 # Under a causal mask no real token sees padding, which is on the right.
-                mask = None if self.causal else group.real[:, None, None, :]
+                mask = None if self.causal else group.visible()
                 values = functional.scaled_dot_product_attention(
                     query, key, value, mask, dropout_p=rate, is_causal=self.causal
                 )
             mixed.append(group.unpad(values.transpose(1, 2).flatten(2)))
         if trace is not None and wants_weights:
             trace.attentions.append(packing.unpack_attention(weights))
-        return torch.cat(mixed)
+        return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
 
     def _weights(self, query: Tensor, key: Tensor, group: Group) -> Tensor:
         length = query.shape[2]
+        bias = query.new_zeros(())
         if self.causal:
             bias = query.new_full((length, length), -torch.inf).triu(1)
-        else:
-            bias = group.real[:, None, None, :].to(query.dtype).log()
-        return torch.add(bias, query @ key.mT, alpha=query.shape[-1] ** -0.5).softmax(-1)
+        if not self.causal or group.sentences is not None:
+            bias = bias.where(group.visible(), -torch.inf)
+        return ((query * query.shape[-1] ** -0.5) @ key.mT).add_(bias).softmax(-1)
 
 
 class TransformerLayer(nn.Module):

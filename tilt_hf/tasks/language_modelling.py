@@ -25,6 +25,7 @@ from tilt_hf.families import Family, Inputs
 from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.measures import Measure
 from tilt_hf.models import TiltForCausalLM
+from tilt_hf.models.packing import Shape
 from tilt_hf.notes import collecting_notes
 from tilt_hf.storage import Json
 from tilt_hf.tasks.task import MOST_UNKNOWN, Record, SavedRun, Task
@@ -46,8 +47,8 @@ class CausalTask(Task):
     is_lm = True
     family: Family
 
-    def training_batch(self, model: PreTrainedModel, rows: Ints) -> Inputs:
-        return self.family.lm_inputs(model, self.collate("train", rows))
+    def training_batch(self, model: PreTrainedModel, batch: Batch, shape: Shape | None) -> Inputs:
+        return self.family.lm_inputs(model, batch, shape)
 
     def loss(
         self,

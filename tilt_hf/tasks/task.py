@@ -34,8 +34,10 @@ from tilt_hf.data.overlap import (
 )
 from tilt_hf.errors import TiltError, require
 from tilt_hf.families import Family, Inputs, family_of
+from tilt_hf.families.base import is_connected
 from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.measures import Measure
+from tilt_hf.models.packing import Shape
 from tilt_hf.notes import collecting_notes
 from tilt_hf.storage import Json, file_digest, write_text
 from tilt_hf.tokens import Ints
@@ -192,9 +194,9 @@ class Task(ABC):
         rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
         return [ids[mask.bool()].tolist() for ids, mask in rows]
 
-    def training_batch(self, model: PreTrainedModel, rows: Ints) -> Inputs:
-        batch = self.collate("train", rows)
-        return family_of(model.config).head_inputs(batch) if self.takes_host_copy else batch
+    def training_batch(self, model: PreTrainedModel, batch: Batch, shape: Shape | None) -> Inputs:
+        """What `loss` takes, from what `collate` gave."""
+        return family_of(model.config).head_inputs(batch, shape) if self.takes_host_copy else batch
 
     def loss(
         self,
@@ -270,11 +272,6 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
             yield
     finally:
         model.train(was_training)
-
-
-def is_connected() -> bool:
-    """Whether this is one of several processes that have joined up."""
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def map_across_ranks(work: Callable[[Job], Item], jobs: Sequence[Job]) -> list[Item]:

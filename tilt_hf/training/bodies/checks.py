@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 
 from tilt_hf.errors import TiltError, brief, is_out_of_memory, require
 from tilt_hf.families import Family
+from tilt_hf.families.base import is_connected
 from tilt_hf.notes import note
-from tilt_hf.tasks.task import is_connected
 from tilt_hf.training.bodies.loading import quiet_transformers
 from tilt_hf.training.bodies.weights import seeded
 
@@ -29,7 +29,7 @@ def check_model(
     """Refuse a model that would give wrong numbers or fail later. Running it may change it.
 
     `longest` is the longest input, in tokens. Returns whether a step in `precision` is finite, and
-    sets `family.has_own_loss` and `family.has_plain_head`.
+    sets `has_own_loss`, `has_plain_head` and `ignores_padding` of `family`.
     """
     with seeded(0, "checks"), quiet_transformers(), _refusing(model):
         inputs = _inputs(model, 2, min(_LENGTH, longest))
@@ -43,7 +43,7 @@ def check_model(
             for parameter in model.eval().parameters():
                 if parameter.ndim > 1 and not parameter.any():  # zeros would hide what it reads
                     parameter.normal_(std=0.02)
-            _note_padding(model, inputs)
+            family.ignores_padding = _ignores_padding(model, inputs)
             if is_lm and not family.is_bidirectional:
                 require_causal(model)
                 family.has_plain_head = _has_plain_head(model, inputs)
@@ -137,11 +137,11 @@ def require_causal(model: PreTrainedModel) -> None:
         )
 
 
-def _note_padding(model: PreTrainedModel, inputs: dict[str, Tensor]) -> None:
+def _ignores_padding(model: PreTrainedModel, inputs: dict[str, Tensor]) -> bool:
     if getattr(model.config, "summary_type", "") == "last":  # it is padded on the left
-        return
+        return False
     if not _padding_matters(model, inputs):
-        return
+        return True
     device = model.device
     try:  # A model with large activations, such as Pythia, magnifies fp32's rounding that much.
         is_real = _padding_matters(model.cpu().double(), inputs)
@@ -153,6 +153,7 @@ def _note_padding(model: PreTrainedModel, inputs: dict[str, Tensor]) -> None:
             f"Padding changes what this {model.config.model_type} model computes, so its scores "
             "depend a little on how the examples are batched."
         )
+    return not is_real
 
 
 def _padding_matters(model: PreTrainedModel, inputs: dict[str, Tensor]) -> bool:

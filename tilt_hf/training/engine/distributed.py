@@ -20,7 +20,6 @@ from tilt_hf.runs import Checkpoints
 from tilt_hf.storage import write_json
 from tilt_hf.training.bodies.adapters import has_adapter, restore_adapter
 from tilt_hf.training.bodies.loading import quiet_transformers
-from tilt_hf.training.bodies.parts import encoder_module
 from tilt_hf.training.engine.launch import on_main
 from tilt_hf.training.engine.optimization import build_optimizer
 
@@ -48,8 +47,6 @@ class DistributedModel:
         self.model, self.settings, self.checkpoint = model.to(device), settings, checkpoint
         self.optimizer = build_optimizer(model, settings)
         self._before_sharding()
-        if settings.torch_compile:
-            encoder_module(model).compile(dynamic=True)
 
     def begin(self, accelerator: Accelerator, wrapped: torch.nn.Module) -> None:
         """Restore the checkpoint's moments, once `accelerator` has wrapped the model."""
@@ -59,6 +56,9 @@ class DistributedModel:
         self._restore(self._saved_moments(self.checkpoint), wrapped)
         if self.scaler is not None and (self.checkpoint / _SCALER).is_file():
             self.scaler.load_state_dict(json.loads((self.checkpoint / _SCALER).read_bytes()))
+
+    def end(self) -> None:
+        """Free what training held. Only a model that was gathered before is of use afterwards."""
 
     def gather(self) -> PreTrainedModel:
         """The model with all its weights, to score or to save. Every process must call it."""

@@ -62,7 +62,7 @@ def choose_precision(settings: RunConfig, family: Family) -> str:
     on_cpu, width = uses_cpu(settings), family.config.hidden_size
     require(
         not settings.torch_compile or family.can_compile,
-        "torch_compile cannot trace this encoder. On a GPU an LSTM is one cuDNN kernel already.",
+        "torch_compile cannot trace an LSTM or ELMo. Leave it out.",
     )
     precision = settings.mixed_precision
     if precision == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") in ("bf16", "fp16"):

@@ -47,16 +47,13 @@ def prepare_process() -> None:
             ctypes.CDLL(None).mallopt(option, size)
 
 
-def fast_kernels(
-    model: PreTrainedModel, is_compiled: bool = False
-) -> AbstractContextManager[object]:
+def fast_kernels(model: PreTrainedModel) -> AbstractContextManager[object]:
     """For scoring, or a training step's forward pass.
 
-    A compiler and DeepSpeed bring their own, and checkpointing would repeat the pass without these.
+    DeepSpeed brings its own, and checkpointing would repeat the pass without these.
     """
     repeats = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
-    is_plain = not (is_compiled or uses_deepspeed() or repeats)
-    if not is_plain or model.device.type != "cpu":
+    if repeats or uses_deepspeed() or model.device.type != "cpu":
         return nullcontext()
     widths = (min(weight.shape) for weight in model.parameters() if weight.ndim == 2)
     pays = onednn_doubles_speed() or any(width >= _LEAST_WIDTH for width in widths)

@@ -1,13 +1,12 @@
 """Starting and ending a run, in one process or in several that must agree."""
 
 import atexit
+import gc
 import importlib.util
 import logging
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +17,7 @@ from accelerate.utils import broadcast_object_list
 
 from tilt_hf.config.run import RunConfig
 from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.families.base import is_connected
 from tilt_hf.hub.model_card import CARD, render_model_card, transfers_near
 from tilt_hf.hub.push_model import push_to_hub
 from tilt_hf.hub.repo import Repo, check_can_push
@@ -25,7 +25,7 @@ from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json, write_text
 from tilt_hf.synthetic.registry import mixed_parts
 from tilt_hf.training.bodies.loading import quiet_transformers
-from tilt_hf.training.engine.hardware import process_count, uses_cpu
+from tilt_hf.training.engine.hardware import process_count, uses_cpu, uses_deepspeed
 
 # Those that both `accelerate` and `Trainer` support. Each is named after its package.
 _TRACKERS = (
@@ -39,6 +39,8 @@ _TRACKERS = (
     "trackio",
 )
 _OTHER_ENGINES = {"ACCELERATE_USE_FSDP": "FSDP", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
+# torch and accelerate import these late, and each would keep the group as a default argument.
+_HOLDING_THE_GROUP = ("torch.distributed.nn", "torch.distributed.optim", "deepspeed")
 _WAIT = 30  # seconds before a retry while other processes wait. NCCL gives up at ten minutes
 
 logger = logging.getLogger(__name__)
@@ -113,8 +115,11 @@ def lock_run(settings: RunConfig, identity: Json, names: dict[str, str]) -> Iter
     """
     # Like `TrainingArguments`, start afresh: the last run may have had another device or precision.
     AcceleratorState._reset_state(reset_partial_state=process_count() == 1)
-    if PartialState(cpu=uses_cpu(settings)).num_processes > 1:
-        _pause_at_exit()
+    if process_count() > 1 and not is_connected():
+        for name in filter(importlib.util.find_spec, _HOLDING_THE_GROUP):
+            importlib.import_module(name)
+        atexit.register(_disconnect)
+    PartialState(cpu=uses_cpu(settings))
     recorded = settings.model_dump()
     for key, name in names.items():
         if name.startswith("./") and len(mixed_parts(recorded[key])) == 1:
@@ -132,15 +137,18 @@ def lock_run(settings: RunConfig, identity: Json, names: dict[str, str]) -> Iter
         folder.unlock()
 
 
-@cache
-def _pause_at_exit() -> None:
-    """Give torch's communication threads time to free the tensors of the last collective.
+def _disconnect() -> None:
+    """End torch's communication threads, which happens once nothing holds their process group.
 
-    They need the GIL for that. One that asks for it while Python shuts down aborts the process, so
-    a finished job would count as failed. `destroy_process_group` does not end these threads, since
-    DDP and DeepSpeed still hold the group.
+    They need the GIL to free the tensors of the last collective. One that asks for it while Python
+    shuts down aborts the process, so a finished job would count as failed.
     """
-    atexit.register(time.sleep, 1)
+    if not is_connected():
+        return
+    AcceleratorState._reset_state(reset_partial_state=True)
+    communication = importlib.import_module("deepspeed.comm") if uses_deepspeed() else None
+    (communication or torch.distributed).destroy_process_group()
+    gc.collect()  # DDP and DeepSpeed's engine hold it in cycles
 
 
 def finalize_run(folder: RunFolder, outcome: Json, history: list[Json]) -> None:

@@ -69,6 +69,8 @@ def configure(plugin: DeepSpeedPlugin, settings: RunConfig, precision: str) -> N
 class ShardedModel(DistributedModel):
     """Scores and saves a plain fp32 copy of the model, filled from the shards when it is needed."""
 
+    _engine: Any
+
     def __init__(self, *arguments: Any) -> None:
         unset_hf_deepspeed_config()  # or `from_pretrained` would shard its model
         super().__init__(*arguments)
@@ -82,6 +84,7 @@ class ShardedModel(DistributedModel):
 
     def begin(self, accelerator: Accelerator, wrapped: torch.nn.Module) -> None:
         unset_hf_deepspeed_config()
+        self._engine = wrapped
         weights = {name: p.detach().clone() for name, p in self._full.named_parameters()}
         super().begin(accelerator, wrapped)
         if self.checkpoint is None:
@@ -89,6 +92,10 @@ class ShardedModel(DistributedModel):
             self._restore({}, wrapped)
         for name, parameter in self._trainable().items():  # half precision has rounded them
             _scatter(parameter, weights[name])
+
+    def end(self) -> None:
+        """The engine's hooks would keep it, with its shards and moments, until the process ends."""
+        self._engine.destroy()
 
     def gather(self) -> PreTrainedModel:
         from deepspeed.utils import safe_get_full_fp32_param

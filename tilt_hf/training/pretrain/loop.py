@@ -12,17 +12,21 @@ import torch
 from accelerate import Accelerator
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.data.batches import Batch
 from tilt_hf.families import Family, Inputs
+from tilt_hf.families.shapes import BatchSize
 from tilt_hf.models.packing import send
 from tilt_hf.runs import Checkpoints
 from tilt_hf.storage import Json
 from tilt_hf.tokens import IGNORE
+from tilt_hf.training.engine.compiling import training_kernels
 from tilt_hf.training.engine.cycle import Progress, TrainingCycle
 from tilt_hf.training.engine.distributed import DistributedModel
 from tilt_hf.training.engine.kernels import fast_kernels
 from tilt_hf.training.pretrain.course import Course
 
 _AHEAD = 2  # updates whose batches are being made while one trains
+_SAMPLED = 128  # updates that the shapes are chosen from
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,10 @@ class Update:
 
 
 class Loop:
-    """`course` gives each update's batch and rate. `validate(model)` gives metrics to log."""
+    """`course` gives each update's batch and rate. `validate(model)` gives metrics to log.
+
+    No row of a batch has more than `longest` tokens.
+    """
 
     def __init__(
         self,
@@ -45,6 +52,7 @@ class Loop:
         family: Family,
         tokenizer: PreTrainedTokenizerBase,
         course: Course,
+        longest: int,
         validate: Callable[[PreTrainedModel], Json],
         title: str = "Pretraining",
     ) -> None:
@@ -56,6 +64,10 @@ class Loop:
         self.state: Json = {"step": 0, "tokens": 0, "seconds": 0.0, "history": []}
         if distributed.checkpoint:
             self.state = json.loads((distributed.checkpoint / "loop_state.json").read_bytes())
+        # Before resuming, which may lengthen the course.
+        self.shapes = family.shapes(
+            self._sample(), longest, accelerator.device, self.settings.torch_compile
+        )
         course.resume(self.state)
         self.wrapped, self.optimizer = accelerator.prepare(self.model, distributed.optimizer)
         distributed.begin(accelerator, self.wrapped)
@@ -95,13 +107,23 @@ class Loop:
                         yield waiting.popleft().result()
                 yield from (future.result() for future in waiting)
 
+    def _parts(self, batch: Batch) -> list[Batch]:
+        """For each process in turn, and again for each accumulation step."""
+        every = self.accelerator.num_processes * self.settings.gradient_accumulation_steps
+        return [{name: t[first::every] for name, t in batch.items()} for first in range(every)]
+
+    def _sample(self) -> Iterator[BatchSize]:
+        for step in range(0, self.course.steps, math.ceil(self.course.steps / _SAMPLED)):
+            yield from map(BatchSize.of, self._parts(self.course.batch(step)))
+
     def prepare(self, step: int) -> Update:
         """Every process builds the whole batch, so each knows the count that divides the loss."""
         accelerator, batch = self.accelerator, self.course.batch(step)
-        every = accelerator.num_processes * self.settings.gradient_accumulation_steps
         parts = [
-            self.family.lm_inputs(self.model, {name: t[first::every] for name, t in batch.items()})
-            for first in range(accelerator.process_index, every, accelerator.num_processes)
+            self.family.lm_inputs(
+                self.model, part, self.shapes and self.shapes.of(BatchSize.of(part))
+            )
+            for part in self._parts(batch)[accelerator.process_index :: accelerator.num_processes]
         ]
         targets = int((batch["labels"] != IGNORE).sum())
         return Update(parts, targets, int(batch["attention_mask"].sum()))
@@ -120,9 +142,11 @@ class Loop:
                 name: send(value, device) if isinstance(value, torch.Tensor) else value.to(device)
                 for name, value in part.items()
             }
-            with accelerator.accumulate(self.wrapped):
-                with fast_kernels(self.model, self.settings.torch_compile):
-                    share = self.family.lm_loss(self.model, self.wrapped, inputs, update.targets)
+            with (
+                accelerator.accumulate(self.wrapped),
+                training_kernels(self.model, self.settings, self.shapes),
+            ):
+                share = self.family.lm_loss(self.model, self.wrapped, inputs, update.targets)
                 accelerator.backward(share * ranks * len(update.parts))  # it averages over both
             loss += share.detach()
         limit = self.settings.max_grad_norm or math.inf
@@ -147,7 +171,7 @@ class Loop:
         self.progress.report(step, entry["loss"])
 
     def _log_validation(self, step: int) -> Json:
-        with fast_kernels(self.model, self.settings.torch_compile):
+        with fast_kernels(self.model):
             metrics = self.validate(self.distributed.gather())
         loss = metrics["validation_loss"]
         self.cycle.require_finite(step, loss)

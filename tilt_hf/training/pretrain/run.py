@@ -203,6 +203,7 @@ def _train(
         setup.family,
         tokenizer,
         course_of(settings, data),
+        data.longest + 2,
         validation,
         title,
     )
@@ -223,6 +224,7 @@ def _train(
                 require_not_diverged(metrics["validation_loss"], words, untrained_loss)
             on_main(partial(_save_model, setup, folder, loop, distributed.gather(), metrics))
     finally:
+        distributed.end()
         for tracker in accelerator.trackers:
             tracker.finish()
 

@@ -147,7 +147,14 @@ def _transfer(resolved: TransferConfig, check: Callable[[], None] | None) -> Run
     title = f"Transferring the {arm} to {task.identity['name']} ({resolved.task})"
     title += f", {where(resolved, precision)}"
     trials = Trials(
-        resolved, task, lambda: deepcopy(untrained), freezer, precision, report_to, title
+        resolved,
+        start.family,
+        task,
+        lambda: deepcopy(untrained),
+        freezer,
+        precision,
+        report_to,
+        title,
     )
     identity = run_identity(resolved, model=start.identity, body=body, data=task.identity)
     identity |= {"checkpoint_sha256": start.digest} if start.digest else {}
@@ -169,7 +176,7 @@ def _train(trials: Trials, folder: RunFolder, start: Start, notes: list[str]) ->
     best, by_rate = trials.best(folder)
     model = best.model.to(state.device)
     known = {"validation": best.validation}
-    with fast_kernels(model, settings.torch_compile):
+    with fast_kernels(model):
         scores = {
             split: known.get(split) or task.score(model, split)
             for split in task.lengths

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -22,19 +22,22 @@ from transformers import (
 )
 
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.families import Inputs
+from tilt_hf.families import Family, Inputs
+from tilt_hf.families.shapes import BatchSize
 from tilt_hf.runs import Checkpoints, step_of
 from tilt_hf.seeding import epoch_order, shuffled, stream_key
 from tilt_hf.storage import Json
 from tilt_hf.tasks.task import Scored, Task
 from tilt_hf.tokens import Ints
 from tilt_hf.training.engine import zero
+from tilt_hf.training.engine.compiling import training_kernels
 from tilt_hf.training.engine.cycle import Progress, TrainingCycle
 from tilt_hf.training.engine.hardware import uses_cpu
 from tilt_hf.training.engine.kernels import fast_kernels
 from tilt_hf.training.engine.optimization import Schedule
 
 _WINDOW = 32  # batches that are ordered at once. Grouping by length sorts within them
+_SAMPLED = 16  # windows that the shapes are chosen from
 
 
 def steps_per_epoch(task: Task, settings: TransferConfig) -> int:
@@ -78,6 +81,14 @@ class TrainingOrder(torch.utils.data.Dataset[int]):
         return batches[shuffled(np.arange(self.batches), self.batches, key)].ravel()
 
 
+def batch_sizes(task: Task, settings: TransferConfig, steps: int, size: int) -> Iterator[BatchSize]:
+    """Of the first batches of `size` examples, and of one that has the longest example."""
+    order, lengths = TrainingOrder(task, settings, steps), task.lengths["train"] + task.added_tokens
+    rows = [order[index] for index in range(min(steps, _SAMPLED * _WINDOW) * settings.batch_size)]
+    for batch in lengths[[*rows, lengths.argmax(), *rows[: size - 1]]].reshape(-1, size):
+        yield BatchSize(batch, int(batch.sum()) - size if task.is_lm else 0)
+
+
 class _OneDeviceArguments(TrainingArguments):
     """A process trains on one GPU. Otherwise `DataParallel` would cut every input by its rows."""
 
@@ -97,6 +108,7 @@ class TransferTrainer(Trainer):
     def __init__(
         self,
         model: PreTrainedModel,
+        family: Family,
         task: Task,
         settings: TransferConfig,
         precision: str,
@@ -132,6 +144,8 @@ class TransferTrainer(Trainer):
             zero.configure(args.deepspeed_plugin, settings, precision)
         self.task, self.settings, self.schedule = task, settings, Schedule.of(settings, steps)
         self.distributed = zero.distributed_class()(model, settings, args.device, checkpoint)
+        sample = batch_sizes(task, settings, steps, args.per_device_train_batch_size)
+        self.shapes = family.shapes(sample, task.longest, args.device, settings.torch_compile)
         self._losses: list[torch.Tensor] = []  # since the last log entry
         self.last_validation: Scored | None = None
         args.use_cache = getattr(model.config, "use_cache", False)  # or the saved config loses it
@@ -146,13 +160,18 @@ class TransferTrainer(Trainer):
         self.remove_callback(PrinterCallback)
 
     def _collate(self, rows: Sequence[int]) -> Inputs:
-        return self.task.training_batch(self.model, np.asarray(rows))
+        batch = self.task.collate("train", np.asarray(rows))
+        shape = self.shapes and self.shapes.of(BatchSize.of(batch, self.task.is_lm))
+        return self.task.training_batch(self.model, batch, shape)
+
+    def floating_point_ops(self, inputs: Inputs) -> int:
+        """`Trainer` would count the parameters again at every step, for a figure that we drop."""
+        return 0
 
     def compute_loss(
         self, model: PreTrainedModel, inputs: Inputs, *args: object, **kwargs: Any
     ) -> torch.Tensor:
-        with fast_kernels(self.model, self.settings.torch_compile):
-            loss = self.task.loss(self.model, model, inputs, kwargs["num_items_in_batch"])
+        loss = self.task.loss(self.model, model, inputs, kwargs["num_items_in_batch"])
         return loss * self.args.world_size  # the gradient is averaged over the processes
 
     def create_optimizer(self, *args: object, **kwargs: Any) -> torch.optim.Optimizer:
@@ -166,7 +185,8 @@ class TransferTrainer(Trainer):
         return self.lr_scheduler
 
     def training_step(self, *args: object, **kwargs: Any) -> torch.Tensor:
-        self._losses.append(super().training_step(*args, **kwargs))
+        with training_kernels(self.model, self.settings, self.shapes):
+            self._losses.append(super().training_step(*args, **kwargs))
         return self._losses[-1]
 
     def log(self, logs: dict[str, float], *args: object, **kwargs: Any) -> None:
@@ -177,7 +197,7 @@ class TransferTrainer(Trainer):
 
     def evaluate(self, *args: object, **kwargs: Any) -> dict[str, float]:
         """Score the validation split in full precision, without gathering any logits."""
-        with fast_kernels(self.model, self.settings.torch_compile):
+        with fast_kernels(self.model):
             self.last_validation = self.task.score(self.distributed.gather(), "validation")
         scores = self.last_validation[0]
         metrics = {name: value for name, value in scores.items() if isinstance(value, float)}

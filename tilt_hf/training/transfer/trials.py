@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from tilt_hf.config.tasks import LOSS
 from tilt_hf.config.transfer import TransferConfig
+from tilt_hf.families import Family
 from tilt_hf.measures import best_on_validation
 from tilt_hf.runs import Checkpoints, RunFolder
 from tilt_hf.storage import Json, verify_manifest, write_json, write_manifest
@@ -43,6 +44,7 @@ class Trials:
     """`build` gives the same starting weights at each call."""
 
     settings: TransferConfig
+    family: Family
     task: Task
     build: Callable[[], PreTrainedModel]
     freezer: FrozenEncoderCallback | None
@@ -117,7 +119,7 @@ class Trials:
         if self.freezer:
             self.freezer.freeze(model)
         trainer = TransferTrainer(
-            model, self.task, settings, self.precision, self.report_to, checkpoint
+            model, self.family, self.task, settings, self.precision, self.report_to, checkpoint
         )
         title = f"{self.title} at learning rate {rate:g}" if settings.learning_rates else self.title
         with Progress(
@@ -128,6 +130,7 @@ class Trials:
                 trainer.add_callback(callback)
             trainer.train()
         model = validation.best_model()
+        trainer.distributed.end()
         if self.task.is_lm and settings.task_spec.selection_metric is LOSS:
             require_not_diverged(
                 validation.state["best"],

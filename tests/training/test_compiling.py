@@ -1,0 +1,63 @@
+"""`torch_compile` traces the body and the loss once each, and trains as the plain run does."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import tilt_hf
+from tests.helpers import MICRO, MICRO_PRETRAIN, history, weights
+from tests.stock_models import save_stock_model
+from tilt_hf.config.pretrain import PretrainConfig
+from tilt_hf.training.engine.compiling import uses_cuda_graphs
+
+WATCHED = {"logging_steps": 1, "eval_steps": 5, "adam_epsilon": 1e-4}
+
+
+@pytest.fixture
+def compare(tmp_path):
+    """Runs a command with and without compiling, and returns the graphs that it traced."""
+    torch.compiler.reset()
+
+    def run(command, name, backend="aot_eager", **settings):
+        """Tracing is what depends on our code. Inductor's C++ adds half a minute."""
+        plain = command(output_dir=tmp_path / name, **settings | WATCHED).output_dir
+        counters.clear()
+        with torch.compiler.set_stance(force_backend=backend):
+            fast = command(output_dir=f"{plain} compiled", torch_compile=True, **settings | WATCHED)
+        for score in ("loss", "grad_norm"):
+            assert history(fast.output_dir, score) == pytest.approx(history(plain, score), rel=2e-4)
+        torch.testing.assert_close(weights(fast.output_dir), weights(plain), rtol=0, atol=1e-4)
+        assert not counters["graph_break"]
+        return counters["stats"]["unique_graphs"]
+
+    return run
+
+
+@pytest.mark.slow
+def test_a_study_of_runs_compiles_each_kind_of_step_once(compare):
+    assert compare(tilt_hf.pretrain, "first", None, **MICRO_PRETRAIN) == 2
+    other = {"source": "uniform", "lengths": "4-30", "seed": 1}
+    assert compare(tilt_hf.pretrain, "second", None, **MICRO_PRETRAIN | other) == 0
+
+
+@pytest.mark.slow
+def test_transfers_share_a_compiled_body(compare, pretrained, treebank):
+    masked = MICRO | {"model": pretrained(objective="mlm"), "learning_rate": 1e-3}
+    assert compare(tilt_hf.transfer, "parse", task="parse", data=treebank, **masked) == 1
+    assert compare(tilt_hf.transfer, "again", task="parse", data=treebank, seed=1, **masked) == 0
+
+
+@pytest.mark.slow
+def test_a_hub_decoder_compiles_once(compare, tmp_path):
+    stock = {"architecture": save_stock_model("llama", tmp_path / "stock"), "word_tokenizer": True}
+    settings = {name: value for name, value in MICRO_PRETRAIN.items() if "_heads" not in name}
+    assert compare(tilt_hf.pretrain, "llama", **settings | stock) == 2
+
+
+def test_cuda_graphs_are_not_used_where_gradients_accumulate(monkeypatch):
+    def uses(device="cuda", **settings):
+        return uses_cuda_graphs(torch.device(device), PretrainConfig.preview(**settings))
+
+    assert [uses(), uses("cpu"), uses(gradient_accumulation_steps=2)] == [True, False, False]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert not uses()

@@ -1,0 +1,102 @@
+"""Training batches in few shapes: the same losses and gradients, and little padding."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+from transformers import AutoConfig
+
+from tests.models.tools import directions, encoders, gradients, random_batch, small_model
+from tests.oracles.models import plain_loss
+from tests.stock_models import save_stock_model
+from tilt_hf import TiltConfig
+from tilt_hf.families import family_of
+from tilt_hf.families.shapes import MOST_SHAPES, BatchSize
+from tilt_hf.models.loss import IGNORE, summed_loss
+from tilt_hf.models.packing import Shape
+from tilt_hf.training.bodies.checks import check_model
+
+LENGTHS = [19, 2, 11, 7, 3, 12, 5]
+GPU, CPU = torch.device("cuda"), torch.device("cpu")
+DRAWS = {
+    "the paper's": lambda draw, size: draw.integers(8, 63, size),
+    "a long tail": lambda draw, size: draw.lognormal(3, 0.6, size).astype(int).clip(3, 400),
+    "two kinds": lambda draw, size: draw.choice([5, 120], size, p=[0.7, 0.3]),
+    "all alike": lambda draw, size: np.full(size, 128),
+}
+
+
+def assert_same(model, loss, expected):
+    assert_close(loss, expected)
+    assert_close(gradients(model, loss), gradients(model, expected), rtol=1e-4, atol=1e-6)
+
+
+@encoders
+@directions
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_spare_tokens_and_targets_change_nothing(encoder, bidirectional, side):
+    model, batch = small_model(encoder, bidirectional).train(), random_batch(LENGTHS, side)
+    shapes = [Shape(7, 19, 59, 59), Shape(7, 25, 80, 70)]
+    if encoder == "transformer":  # which can share rows
+        shapes += [Shape(3, 24, 72, 64), Shape(1, 64, 60, 60)]
+    for shape in shapes:
+        targets = model.targets(batch["attention_mask"], batch["labels"], shape)
+        [group] = targets.packing.groups
+        assert (*group.real.shape, len(group.cells), len(targets.words)) == shape
+        loss = model(batch["input_ids"], targets=targets).loss
+        assert_same(model, loss, plain_loss(model, batch))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert"])
+def test_a_hub_architecture_has_the_same_loss_in_any_shape(kind, tmp_path):
+    family = family_of(AutoConfig.from_pretrained(save_stock_model(kind, tmp_path)))
+    check_model(family.build_lm(), family, 30, is_lm=True)
+    assert family.ignores_padding
+    model, batch = family.build_lm().eval(), random_batch(LENGTHS)
+    batch["labels"][batch["attention_mask"] == 0] = IGNORE
+    padded = family.lm_inputs(model, batch, Shape(9, 24, 59, 70))
+    assert (*padded["input_ids"].shape, len(padded["words"])) == (9, 24, 70)
+    losses = (family.lm_loss(model, model, x, 50) for x in (padded, family.lm_inputs(model, batch)))
+    assert_same(model, *losses)
+
+
+def test_a_model_that_reads_its_padding_gets_no_more_of_it():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 50}
+    family = family_of(AutoConfig.for_model("fnet", **sizes))
+    check_model(family.build_lm(), family, 30, is_lm=True)
+    assert family.shapes([BatchSize(np.array(LENGTHS), 9)], 30, GPU, False) is None
+
+
+@pytest.mark.parametrize("words", [50, 8200])
+def test_the_chunked_loss_ignores_spare_targets(words):
+    torch.manual_seed(0)
+    inputs = [torch.randn(size).requires_grad_() for size in ((600, 8), (words, 8), (words,))]
+    targets = torch.randint(words, (600,)).masked_fill(torch.rand(600) < 0.3, IGNORE)
+    plain = functional.cross_entropy(functional.linear(*inputs), targets, reduction="sum")
+    found, expected = (
+        torch.autograd.grad(x, inputs) for x in (summed_loss(*inputs, targets), plain)
+    )
+    assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    with torch.no_grad():
+        assert_close(summed_loss(*inputs, targets), plain)
+
+
+@pytest.mark.parametrize("lengths", DRAWS)
+@pytest.mark.parametrize("device", [GPU, CPU], ids=str)
+def test_batches_that_were_not_sampled_take_few_shapes_and_little_padding(lengths, device):
+    drawn = DRAWS[lengths](np.random.default_rng(0), (1128, 128))
+    sizes = [BatchSize(batch, batch.sum() - len(batch)) for batch in drawn]
+    shapes = family_of(TiltConfig()).shapes(sizes[:128], drawn.max(), device, True)
+    taken = [shapes.of(size) for size in sizes[128:]]
+    assert len(set(taken)) <= MOST_SHAPES
+    for shape, size in zip(taken, sizes[128:], strict=True):
+        assert shape.rows * shape.length >= shape.tokens >= size.lengths.sum()
+        assert shape.length >= size.lengths.max()
+        assert shape.targets >= size.targets
+    assert drawn[128:].sum() > 0.9 * sum(shape.tokens for shape in taken)
+
+
+def test_dropout_on_a_cpu_keeps_its_masks():
+    sample = [BatchSize(np.array(LENGTHS), 9)]
+    assert family_of(TiltConfig(dropout=0.1)).shapes(sample, 19, CPU, False) is None

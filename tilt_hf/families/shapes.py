@@ -1,0 +1,101 @@
+"""The few shapes that a run's training batches are padded to.
+
+cuDNN plans its kernels for each new shape, and a CUDA graph is recorded for each. The shapes are
+chosen from a sample of the run's batches, so a resumed run has the same ones.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilt_hf.data.batches import Batch
+from tilt_hf.models.packing import Shape, share_rows
+from tilt_hf.tokens import IGNORE, Ints
+
+MOST_SHAPES = 8
+_RESERVE = 1.5  # the last shape is so much larger than any sampled batch
+_RARE_LENGTH = 4  # and so much longer, where only attention pays for that
+_CORNERS = 64  # batches, of which each pair gives a shape to try
+
+
+class BatchSize(NamedTuple):
+    lengths: Ints  # of its examples, with their special tokens
+    targets: int  # that reach a language model's output layer
+
+    @classmethod
+    def of(cls, batch: Batch, is_lm: bool = True) -> "BatchSize":
+        targets = int((batch["labels"] != IGNORE).sum()) if is_lm else 0
+        return cls(batch["attention_mask"].sum(1).numpy(), targets)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The arithmetic of a step, in units of one token's pass through the dense layers."""
+
+    pair: float  # of a query and a key
+    target: float
+    reads_padding: bool  # whether the dense layers run on the whole rectangle
+
+    def __call__(self, shapes: Ints) -> NDArray[np.float64]:
+        rows, length, tokens, targets = shapes.T
+        dense = rows * length if self.reads_padding else tokens
+        return dense + self.pair * rows * length**2 + self.target * targets
+
+
+class Shapes:
+    """At most `MOST_SHAPES`, which pad the `sample` as little as we can find.
+
+    No example has more than `longest` tokens, and no shape is longer unless sentences share rows.
+    """
+
+    def __init__(
+        self, sample: Sequence[BatchSize], cost: Cost, longest: int, *, shares_rows: bool = False
+    ) -> None:
+        self.cost, self.rows = cost, None
+        if shares_rows:
+            full = np.median([size.lengths.sum() / size.lengths.max() for size in sample])
+            self.rows = math.ceil(full)
+        needs = np.array([self._need(size) for size in sample])
+        largest = needs.max(0)
+        chosen = np.unique([*self._choose(needs), largest, self._reserve(largest, longest)], axis=0)
+        self.all = [Shape(*row) for row in chosen[np.argsort(cost(chosen))].tolist()]
+        padded = np.array([self._holding(Shape(*need)) for need in needs])
+        self.waste = float(1 - cost(needs).sum() / cost(padded).sum())  # of the sample's arithmetic
+
+    def _need(self, size: BatchSize) -> Shape:
+        rows, length = len(size.lengths), int(size.lengths.max())
+        if self.rows:
+            rows, length = self.rows, share_rows(sorted(size.lengths.tolist())[::-1], self.rows)[1]
+        return Shape(rows, length, int(size.lengths.sum()), size.targets)
+
+    def _reserve(self, largest: Ints, longest: int) -> list[int]:
+        """For a batch that is larger than any in the sample."""
+        rows, length, tokens, targets = (largest * [1, _RESERVE, _RESERVE, _RESERVE]).astype(int)
+        rare = min(longest, length if self.cost.reads_padding else _RARE_LENGTH * largest[1])
+        length = max(rare, length if self.rows else largest[1])
+        return [rows, length, *np.minimum([tokens, targets], rows * length)]
+
+    def _choose(self, needs: Ints) -> Ints:
+        """Each shape in turn is replaced by the one that saves most beside the others."""
+        corners = np.unique(needs, axis=0)
+        corners = corners[np.linspace(0, len(corners) - 1, _CORNERS).astype(int)]
+        tried = np.unique(np.maximum(corners[:, None], corners).reshape(-1, 4), axis=0)
+        most = self.cost(needs.max(0))
+        fits = (needs <= tried[:, None]).all(2)
+        costs = np.where(fits, self.cost(tried)[:, None], most)  # [tried, batches]
+        chosen = np.full(MOST_SHAPES - 2, costs.sum(1).argmin())
+        for slot in 3 * list(range(len(chosen))):
+            others = costs[np.delete(chosen, slot)].min(0)
+            chosen[slot] = np.minimum(costs, others).sum(1).argmin()
+        return tried[chosen]
+
+    def of(self, size: BatchSize) -> Shape:
+        """The cheapest that holds this batch. One that is too large for all keeps its own."""
+        return self._holding(self._need(size))
+
+    def _holding(self, need: Shape) -> Shape:
+        return next((shape for shape in self.all if np.less_equal(need, shape).all()), need)

@@ -1,0 +1,80 @@
+"""`--torch_compile`: the body and the output layer's loss, in training steps alone.
+
+Each is compiled once for all the sizes of a batch. The compiled code takes the body as an argument,
+so the runs of a process share it, and torch's cache on disk serves other processes.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import PreTrainedModel
+
+from tilt_hf.config.run import RunConfig
+from tilt_hf.families import family_of
+from tilt_hf.families.shapes import Shapes
+from tilt_hf.models.loss import COMPILED_LOSS, whole_loss
+from tilt_hf.models.matmul import fast_products, prefers_onednn
+from tilt_hf.models.packing import Packing
+from tilt_hf.training.engine.hardware import process_count, uses_deepspeed
+from tilt_hf.training.engine.kernels import fast_kernels
+
+_MOST_VERSIONS = 256  # of a function: a study's runs differ in shape, dropout and what is frozen
+
+
+def training_kernels(
+    model: PreTrainedModel, settings: RunConfig, shapes: Shapes | None
+) -> AbstractContextManager[object]:
+    """Around the forward and the backward pass of a training batch."""
+    if settings.torch_compile:
+        return _compiling(model, settings)
+    # With few shapes, oneDNN can take every product as it is.
+    return fast_products() if shapes and model.device.type == "cpu" else fast_kernels(model)
+
+
+def uses_cuda_graphs(device: torch.device, settings: RunConfig) -> bool:
+    """Replaying a graph overwrites its last gradients, so it cannot accumulate them."""
+    is_alone = process_count() == 1 and not uses_deepspeed()
+    return device.type == "cuda" and is_alone and settings.gradient_accumulation_steps == 1
+
+
+@contextmanager
+def _compiling(model: PreTrainedModel, settings: RunConfig) -> Iterator[None]:
+    body, graphs = family_of(model.config).body(model), uses_cuda_graphs(model.device, settings)
+    with ExitStack() as stack:
+        stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_VERSIONS))
+        if graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        if model.device.type == "cpu" and prefers_onednn():
+            stack.enter_context(fast_products())
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the fused one is slow under oneDNN
+        stack.callback(COMPILED_LOSS.reset, COMPILED_LOSS.set(_compiled(whole_loss, graphs)))
+        body.forward = partial(_compiled(type(body).forward, graphs), body)
+        stack.callback(delattr, body, "forward")
+        yield
+
+
+@cache
+def _compiled(function: Callable[..., Any], graphs: bool) -> Callable[..., Any]:
+    compiled = torch.compile(function, mode="reduce-overhead" if graphs else None)
+
+    def call(*args: object, **kwargs: object) -> Any:
+        for value in (*args, *kwargs.values()):
+            _mark_batch_sizes(value)
+        return compiled(*args, **kwargs)
+
+    return call
+
+
+def _mark_batch_sizes(value: object) -> None:
+    """Tell the compiler which sizes vary: all those of ids and masks, and the number of vectors."""
+    if isinstance(value, Packing):
+        for part in (value.positions, *vars(value.groups[0]).values()):
+            _mark_batch_sizes(part)
+    elif isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        axes = [0] if value.is_floating_point() else list(range(value.ndim))
+        torch._dynamo.maybe_mark_dynamic(value, axes)
