@@ -12,6 +12,8 @@ from tilt_hf.models.matmul import cpu_capabilities
 ON_A_GPU = ("attention", "pretraining", "decoders", "loss")
 SUITES = (
     *ON_A_GPU,
+    "compiling",
+    "kernels",
     "release",
     "recipe",
     "prompts",

@@ -31,7 +31,7 @@ def run(options: Options) -> Iterator[Ratio]:
     usual = update(*given)
     for is_compiled in COMPILED:
         for backend in BACKENDS[options.device]:
-            work = under(backend, update(*given, is_compiled=is_compiled))
+            work = under(backend, update(*given, torch_compile=is_compiled))
             name = f"{backend.lower()}{', compiled' if is_compiled else ''}"
             try:
                 speed = rates(options.rounds, ours=work, theirs=usual)

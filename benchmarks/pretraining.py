@@ -15,10 +15,13 @@ from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.data.batches import Batch, causal_batch
 from tilt_hf.data.pretraining.objectives import PretrainingData
 from tilt_hf.data.pretraining.sources import open_source
+from tilt_hf.families import family_of
+from tilt_hf.families.shapes import BatchSize
 from tilt_hf.models.matmul import fast_products
 from tilt_hf.models.packing import send
 from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, LANGUAGES
-from tilt_hf.training.engine.kernels import fast_kernels, prepare_process
+from tilt_hf.training.engine.compiling import training_kernels
+from tilt_hf.training.engine.kernels import prepare_process
 from tilt_hf.training.engine.optimization import build_optimizer
 
 MODELS = {
@@ -53,36 +56,45 @@ def update(
     precision: str = "fp32",
     device: str = "cpu",
     words: int = 32_000,
-    is_compiled: bool = False,
+    **changes: object,
 ) -> Work:
-    """`way` is ours, padded or grouped. A GPU does several updates a round, which are brief."""
+    """`way` is ours, padded or grouped, and `changes` are to the paper's settings.
+
+    Brief updates, as on a GPU, are done several times a round.
+    """
     prepare_process()
     torch.manual_seed(0)
     shape, ours, theirs = MODELS[kind]
-    settings, data = paper_data(objective="mlm" if kind == "MLM" else "clm", vocab_size=words)
-    config = TiltConfig(vocab_size=data.vocab_size, **shape)
+    objective = "mlm" if kind == "MLM" else "clm"
+    settings, data = paper_data(objective=objective, vocab_size=words, **changes)
+    config = TiltConfig(
+        vocab_size=data.vocab_size, dropout=settings.dropout, **settings.shape() | shape
+    )
     model = (ours if way == "ours" else theirs)(config).to(device).train()
-    if is_compiled:
-        model.tilt.encoder.compile(dynamic=True)
-    optimizer, steps = build_optimizer(model, settings), 1 if device == "cpu" else 20
+    is_brief = device != "cpu" or config.hidden_size * words < 10**6
+    optimizer, steps = build_optimizer(model, settings), 20 if is_brief else 1
     batch_of = partial(grouped, data) if way == "grouped" else data.batch
     batches = [batch_of(step) for step in range(max(steps, 4))]
+    sample = (BatchSize.of(data.batch(step)) for step in range(128))
+    shapes = family_of(config).shapes(
+        sample, data.longest + 2, model_device := torch.device(device), settings.torch_compile
+    )
 
     def step(batch: Batch) -> int:
         inputs = {name: send(table, model_device) for name, table in batch.items()}
         if way == "ours":  # as the loop does
-            targets = model.targets(batch["attention_mask"], batch["labels"])
+            padded = shapes and shapes.of(BatchSize.of(batch))
+            targets = model.targets(batch["attention_mask"], batch["labels"], padded)
             inputs = {"input_ids": inputs["input_ids"], "targets": targets.to(model_device)}
-        kernels = fast_kernels(model, is_compiled) if way == "ours" else nullcontext()
-        with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"), kernels:
-            loss = model(**inputs).loss
-        loss.backward()
+        with training_kernels(model, settings, shapes) if way == "ours" else nullcontext():
+            with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
+                loss = model(**inputs).loss
+            loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
         return int(batch["attention_mask"].sum())
 
-    model_device = torch.device(device)
     return lambda index: sum(step(batches[(index + i) % len(batches)]) for i in range(steps))
 
 

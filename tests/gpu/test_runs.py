@@ -137,8 +137,8 @@ class OtherArchitectures(Runs, unittest.TestCase):
 class WarmStartAndScores(Runs, unittest.TestCase):
     def compare_scores(self, model, *data, **settings):
         with (
-            mock.patch("tilt_hf.training.evaluating.usable_gpus", lambda: 0),
-            mock.patch("tilt_hf.training.bodies.loading.usable_gpus", lambda: 0),
+            mock.patch("tilt_hf.training.evaluating.usable_gpus", return_value=0),
+            mock.patch("tilt_hf.training.bodies.loading.usable_gpus", return_value=0),
         ):
             expected = tilt_hf.evaluate_run(model, *data, **settings)
         found = tilt_hf.evaluate_run(model, *data, **settings)

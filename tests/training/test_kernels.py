@@ -81,6 +81,17 @@ def test_any_other_attention_is_left_to_torch(everywhere, heads, options):
     assert "_CausalAttentionBackward" not in made_by(result)
 
 
+def test_short_attention_under_bf16_is_computed_in_fp32(everywhere):
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 2, 4, 20, 8)
+    mask = torch.randn(20, 20)
+    with torch.autocast("cpu", torch.bfloat16), CpuKernels():
+        found = functional.scaled_dot_product_attention(query, key, value, attn_mask=mask)
+    assert torch.equal(
+        found, functional.scaled_dot_product_attention(query, key, value, mask).bfloat16()
+    )
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_fast_products_keep_every_bit_of_fp32_and_restore_the_setting(seed):
     torch.manual_seed(seed)

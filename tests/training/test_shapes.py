@@ -10,6 +10,7 @@ from transformers import AutoConfig
 from tests.models.tools import directions, encoders, gradients, random_batch, small_model
 from tests.oracles.models import plain_loss
 from tests.stock_models import save_stock_model
+from tests.text_tools import OWN, save_decoder
 from tilt_hf import TiltConfig
 from tilt_hf.families import family_of
 from tilt_hf.families.shapes import MOST_SHAPES, BatchSize
@@ -59,6 +60,21 @@ def test_a_hub_architecture_has_the_same_loss_in_any_shape(kind, tmp_path):
     assert (*padded["input_ids"].shape, len(padded["words"])) == (9, 24, 70)
     losses = (family.lm_loss(model, model, x, 50) for x in (padded, family.lm_inputs(model, batch)))
     assert_same(model, *losses)
+
+
+@pytest.mark.parametrize("kind", OWN)
+def test_a_decoder_shares_rows_only_if_that_changes_nothing(kind, tmp_path):
+    family = family_of(AutoConfig.from_pretrained(save_decoder(kind, tmp_path / kind)))
+    check_model(family.build_lm(), family, 30, is_lm=True)
+    model, batch = family.build_lm().eval(), random_batch(LENGTHS)
+    batch["labels"][batch["attention_mask"] == 0] = IGNORE
+    shared, plain = (family.lm_inputs(model, batch, s) for s in (Shape(3, 24, 59, 70), None))
+    assert shared["input_ids"].shape == (3, 24)
+    losses = [family.lm_loss(model, model, inputs, 50) for inputs in (shared, plain)]
+    assert family.can_share_rows == torch.allclose(*losses, rtol=1e-5, atol=0)
+    assert family.can_share_rows or kind not in ("llama", "gpt_neox", "gpt2", "mistral")
+    if family.can_share_rows:
+        assert_close(*(gradients(model, loss) for loss in losses), rtol=1e-3, atol=1e-4)
 
 
 def test_a_model_that_reads_its_padding_gets_no_more_of_it():

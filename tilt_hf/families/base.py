@@ -33,6 +33,7 @@ class Family(ABC):
     can_shard: ClassVar = True  # whether ZeRO-3 may gather its weights module by module
     can_take_lora: ClassVar = False
     needs_checking: ClassVar = False  # whether `check_model` must find out what it does
+    fuses_attention: ClassVar = False  # whether it calls torch's fused kernel on short rows
     scored_tokens: ClassVar = 8192  # in one batch of language-model evaluation
 
     def __init__(self, config: PreTrainedConfig) -> None:
@@ -40,6 +41,7 @@ class Family(ABC):
         self.has_own_loss = False  # whether its loss has more terms, as `check_model` finds out
         self.has_plain_head = False  # likewise, whether its logits are its output layer's own
         self.ignores_padding = False  # and whether more padding on the right changes nothing
+        self.can_share_rows = False  # and whether `position_ids` keep a row's sentences apart
 
     @property
     @abstractmethod

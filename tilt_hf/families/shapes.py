@@ -19,6 +19,7 @@ from tilt_hf.tokens import IGNORE, Ints
 MOST_SHAPES = 8
 _RESERVE = 1.5  # the last shape is so much larger than any sampled batch
 _RARE_LENGTH = 4  # and so much longer, where only attention pays for that
+_ROW_SHARES = (1, 0.8, 0.65, 0.5)  # to try, of the rows that a batch fills at its longest length
 _CORNERS = 64  # batches, of which each pair gives a shape to try
 
 
@@ -46,6 +47,13 @@ class Cost:
         return dense + self.pair * rows * length**2 + self.target * targets
 
 
+def _need(size: BatchSize, shared_rows: int | None) -> Shape:
+    rows, length = len(size.lengths), int(size.lengths.max())
+    if shared_rows:
+        rows, length = shared_rows, share_rows(sorted(size.lengths.tolist())[::-1], shared_rows)[1]
+    return Shape(rows, length, int(size.lengths.sum()), size.targets)
+
+
 class Shapes:
     """At most `MOST_SHAPES`, which pad the `sample` as little as we can find.
 
@@ -55,22 +63,20 @@ class Shapes:
     def __init__(
         self, sample: Sequence[BatchSize], cost: Cost, longest: int, *, shares_rows: bool = False
     ) -> None:
-        self.cost, self.rows = cost, None
+        self.cost = cost
+        options: list[int | None] = [None]
         if shares_rows:
             full = np.median([size.lengths.sum() / size.lengths.max() for size in sample])
-            self.rows = math.ceil(full)
-        needs = np.array([self._need(size) for size in sample])
+            fewest = min(len(size.lengths) for size in sample)
+            options += sorted({n for s in _ROW_SHARES if (n := math.ceil(s * full)) < fewest})
+        tried = {rows: np.array([_need(size, rows) for size in sample]) for rows in options}
+        self.rows = min(options, key=lambda rows: cost(tried[rows]).sum())  # if they are shared
+        needs = tried[self.rows]
         largest = needs.max(0)
         chosen = np.unique([*self._choose(needs), largest, self._reserve(largest, longest)], axis=0)
         self.all = [Shape(*row) for row in chosen[np.argsort(cost(chosen))].tolist()]
         padded = np.array([self._holding(Shape(*need)) for need in needs])
         self.waste = float(1 - cost(needs).sum() / cost(padded).sum())  # of the sample's arithmetic
-
-    def _need(self, size: BatchSize) -> Shape:
-        rows, length = len(size.lengths), int(size.lengths.max())
-        if self.rows:
-            rows, length = self.rows, share_rows(sorted(size.lengths.tolist())[::-1], self.rows)[1]
-        return Shape(rows, length, int(size.lengths.sum()), size.targets)
 
     def _reserve(self, largest: Ints, longest: int) -> list[int]:
         """For a batch that is larger than any in the sample."""
@@ -95,7 +101,7 @@ class Shapes:
 
     def of(self, size: BatchSize) -> Shape:
         """The cheapest that holds this batch. One that is too large for all keeps its own."""
-        return self._holding(self._need(size))
+        return self._holding(_need(size, self.rows))
 
     def _holding(self, need: Shape) -> Shape:
         return next((shape for shape in self.all if np.less_equal(need, shape).all()), need)

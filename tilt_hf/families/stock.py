@@ -22,8 +22,9 @@ from tilt_hf.families.base import Family, Inputs, build_hf_model, is_connected
 from tilt_hf.families.fused import Parts, stacked_experts, traced_parts
 from tilt_hf.families.reshaping import OWN_SHAPE
 from tilt_hf.families.shapes import BatchSize, Shapes
+from tilt_hf.families.stock_batches import in_groups, in_shared_rows, padded
 from tilt_hf.models.loss import IGNORE, padded_targets, per_item, summed_loss
-from tilt_hf.models.packing import Shape, length_groups
+from tilt_hf.models.packing import Shape
 from tilt_hf.notes import note
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ _SHARED = {"hidden_size", "num_attention_heads", "intermediate_size"}  # by all 
 
 class StockFamily(Family):
     scored_tokens = 2048  # it holds all its logits
-    needs_checking = can_take_lora = True
+    needs_checking = can_take_lora = fuses_attention = True
     _built: tuple[str, PreTrainedModel] | None = None
 
     @property
@@ -192,33 +193,33 @@ class StockFamily(Family):
     def shapes(
         self, sample: Iterable[BatchSize], longest: int, device: torch.device, is_compiled: bool
     ) -> Shapes | None:
-        """A CPU gains more from `_by_length`, and padding must not change a result."""
-        if device.type == "cpu" or self.has_own_loss or not self.ignores_padding:
+        """Padding must not change a result. Unless sentences share rows, a CPU takes groups."""
+        is_cpu = device.type == "cpu"
+        if self.has_own_loss or not self.ignores_padding or (is_cpu and not self.can_share_rows):
             return None
-        return Shapes(list(sample), self._cost(reads_padding=True), longest)
+        sizes, cost = list(sample), self._cost(reads_padding=True)
+        shapes = Shapes(sizes, cost, longest, shares_rows=self.can_share_rows)
+        if not all(map(self._fits, shapes.all)):
+            shapes = Shapes(sizes, cost, longest)
+        return None if is_cpu and not shapes.rows else shapes
 
-    def _padded(self, batch: Inputs, shape: Shape | None) -> Inputs:
-        """A spare row is a copy of the first, with no target."""
-        if shape is None:
+    def _fits(self, shape: Shape) -> bool:
+        return shape.length <= (self.max_positions or shape.length)
+
+    def _in_shape(self, batch: Inputs, shape: Shape | None) -> Inputs:
+        if shape is None or not self._fits(shape):
             return batch
-        rows, length = batch["input_ids"].shape
-        fill = {"input_ids": getattr(self.config, "pad_token_id", None) or 0, "attention_mask": 0}
-        padded = {}
-        for name, value in fill.items():
-            table = pad(batch[name], (0, shape.length - length), value=value)
-            padded[name] = torch.cat([table, table[:1].expand(shape.rows - rows, -1)])
-        if batch["labels"].ndim == 2:
-            spare = 0, shape.length - length, 0, shape.rows - rows
-            padded["labels"] = pad(batch["labels"], spare, value=IGNORE)
-        return batch | padded
+        if shape.rows < len(batch["input_ids"]):
+            return in_shared_rows(batch, shape)
+        return padded(batch, shape, getattr(self.config, "pad_token_id", None) or 0)
 
     def head_inputs(self, batch: Inputs, shape: Shape | None = None) -> Inputs:
-        return self._padded(batch, shape) | self._no_cache()
+        return self._in_shape(batch, shape) | self._no_cache()
 
     def lm_inputs(
         self, model: PreTrainedModel, batch: Inputs, shape: Shape | None = None
     ) -> Inputs:
-        batch = self._padded(batch, shape)
+        batch = self._in_shape(batch, shape)
         labels = batch["labels"]
         places = (labels.flatten() != IGNORE).nonzero()[:, 0]
         if not self.is_bidirectional:  # nothing predicts a row's first token
@@ -246,19 +247,10 @@ class StockFamily(Family):
 
         Connected processes keep the batch whole, since each must call the model equally often.
         """
-        mask = inputs["attention_mask"]
-        if not mask.is_cpu or is_connected():
+        if "position_ids" in inputs or not inputs["input_ids"].is_cpu or is_connected():
             return [inputs]
-        ends = (mask * torch.arange(1, mask.shape[1] + 1)).amax(1).clamp(min=1)
-        lengths, rows = ends.sort(descending=True, stable=True)
-        ranges = length_groups(lengths.tolist(), is_cpu=True)
-        if len(ranges) == 1:
-            return [inputs]
-        names = ("input_ids", "attention_mask", "labels")
-        return [
-            self.lm_inputs(model, {n: inputs[n][rows[first:last], : lengths[first]] for n in names})
-            for first, last in ranges
-        ]
+        groups = in_groups(inputs)
+        return [self.lm_inputs(model, group) for group in groups] if groups[1:] else [inputs]
 
     def score_tokens(self, model: PreTrainedModel, batch: Inputs) -> tuple[Tensor, Tensor]:
         inputs, labels = self.lm_inputs(model, batch), batch["labels"]
@@ -277,7 +269,9 @@ class StockFamily(Family):
         return {"use_cache": False} if has_cache else {}
 
     def _model_inputs(self, inputs: Inputs) -> Inputs:
-        return {name: inputs[name] for name in ("input_ids", "attention_mask")} | self._no_cache()
+        names = ("input_ids", "attention_mask", "position_ids")
+        given = {name: inputs[name] for name in names if name in inputs}
+        return given | ({"use_cache": False} if "position_ids" in given else self._no_cache())
 
     def _chunked_loss(
         self, model: PreTrainedModel, forward: Forward, groups: list[Inputs]

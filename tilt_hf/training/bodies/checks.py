@@ -18,6 +18,7 @@ from tilt_hf.training.bodies.loading import quiet_transformers
 from tilt_hf.training.bodies.weights import seeded
 
 _LENGTH = 12
+_SHARED_ROW = 200  # tokens: more than the blocks that some attention pools
 _RELOADED = 20_000_000  # parameters, above which saving a copy takes too long
 _ROUNDING = 1e-4  # of the largest logit
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -29,7 +30,7 @@ def check_model(
     """Refuse a model that would give wrong numbers or fail later. Running it may change it.
 
     `longest` is the longest input, in tokens. Returns whether a step in `precision` is finite, and
-    sets `has_own_loss`, `has_plain_head` and `ignores_padding` of `family`.
+    records what else it finds in `family`.
     """
     with seeded(0, "checks"), quiet_transformers(), _refusing(model):
         inputs = _inputs(model, 2, min(_LENGTH, longest))
@@ -41,12 +42,13 @@ def check_model(
         works = precision == "no" or _works_in(model, inputs, precision)
         with torch.no_grad():
             for parameter in model.eval().parameters():
-                if parameter.ndim > 1 and not parameter.any():  # zeros would hide what it reads
+                if not parameter.any():  # zeros would hide what it reads
                     parameter.normal_(std=0.02)
             family.ignores_padding = _ignores_padding(model, inputs)
             if is_lm and not family.is_bidirectional:
                 require_causal(model)
                 family.has_plain_head = _has_plain_head(model, inputs)
+                family.can_share_rows = _can_share_rows(model, family.max_positions)
             if is_lm:
                 family.has_own_loss = _adds_to_the_loss(model, inputs, family.is_bidirectional)
             # Among connected processes, only the first would write the copy.
@@ -77,6 +79,25 @@ def _has_plain_head(model: PreTrainedModel, inputs: dict[str, Tensor]) -> bool:
         logits = model(**inputs).logits
     is_whole = len(outputs) == 1 and outputs[0].shape[:-1] == inputs["input_ids"].shape
     return is_whole and torch.equal(outputs[0], logits)
+
+
+def _can_share_rows(model: PreTrainedModel, positions: int | None) -> bool:
+    """Whether a sentence has its own logits after another, and not one bit depends on that one."""
+    length = min(positions or _SHARED_ROW, _SHARED_ROW)
+    sizes = [length - length // 8, length // 8]
+    first, second = _inputs(model, 2, length)["input_ids"].split(sizes, 1)
+    places = torch.cat([torch.arange(size, device=model.device) for size in sizes]).repeat(2, 1)
+    try:
+        after, after_another = (
+            model(
+                input_ids=torch.cat([before, second], 1), position_ids=places, use_cache=False
+            ).logits[:, sizes[0] :]
+            for before in (first, first.flip(0))
+        )
+        alone = model(input_ids=second, attention_mask=torch.ones_like(second)).logits
+    except Exception:  # an architecture that needs a mask, or takes no positions, fails in any way
+        return False
+    return torch.equal(after, after_another) and not _differ(alone, after)
 
 
 def _check_reloading(model: PreTrainedModel) -> None:

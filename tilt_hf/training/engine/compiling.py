@@ -32,8 +32,9 @@ def training_kernels(
     """Around the forward and the backward pass of a training batch."""
     if settings.torch_compile:
         return _compiling(model, settings)
-    # With few shapes, oneDNN can take every product as it is.
-    return fast_products() if shapes and model.device.type == "cpu" else fast_kernels(model)
+    if shapes and model.device.type == "cpu" and not family_of(model.config).fuses_attention:
+        return fast_products()  # with few shapes, oneDNN can take every product as it is
+    return fast_kernels(model)
 
 
 def uses_cuda_graphs(device: torch.device, settings: RunConfig) -> bool:

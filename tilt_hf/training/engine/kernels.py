@@ -149,7 +149,21 @@ class CpuKernels(TorchFunctionMode):
                 mixed = _CausalAttention.apply(*parts)
             by_token = mixed.unflatten(0, query.shape[:2]).transpose(1, 2)  # as torch lays it out
             return by_token.contiguous().to(product_dtype(value)).transpose(1, 2)
+        if function is functional.scaled_dot_product_attention and _is_short_bf16(args):
+            with torch.autocast("cpu", enabled=False):
+                options = {name: _widened(value) for name, value in (kwargs or {}).items()}
+                return function(*map(_widened, args), **options).bfloat16()
         return function(*args, **kwargs or {})
+
+
+def _is_short_bf16(args: tuple[Tensor, ...]) -> bool:
+    """Whether torch's attention is several times faster in fp32."""
+    is_short = len(args) >= 3 and args[1].shape[-2] < _LENGTHS.start
+    return is_short and product_dtype(args[2]) == torch.bfloat16 and prefers_onednn()
+
+
+def _widened(value: object) -> object:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def _is_large(table: Tensor, weight: Tensor) -> bool:

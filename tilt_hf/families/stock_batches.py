@@ -1,0 +1,47 @@
+"""Three ways to lay out a padded batch for a Hub architecture, which computes on every cell."""
+
+import torch
+from torch.nn.functional import pad
+
+from tilt_hf.data.batches import Batch
+from tilt_hf.models.loss import IGNORE
+from tilt_hf.models.packing import Packing, Shape, length_groups
+
+
+def padded(batch: Batch, shape: Shape, pad_id: int) -> Batch:
+    """A row for each example. A spare row is a copy of the first, with no target."""
+    rows, length = batch["input_ids"].shape
+    tables = {}
+    for name, value in {"input_ids": pad_id, "attention_mask": 0}.items():
+        table = pad(batch[name], (0, shape.length - length), value=value)
+        tables[name] = torch.cat([table, table[:1].expand(shape.rows - rows, -1)])
+    if batch["labels"].ndim == 2:
+        spare = 0, shape.length - length, 0, shape.rows - rows
+        tables["labels"] = pad(batch["labels"], spare, value=IGNORE)
+    return batch | tables
+
+
+def in_shared_rows(batch: Batch, shape: Shape) -> Batch:
+    """Several sentences in a row, and no mask.
+
+    `transformers` starts a new sequence wherever the position does not go up by one.
+    """
+    mask = batch["attention_mask"]
+    packing = Packing(mask, mask.device, shape._replace(tokens=int(mask.sum())))
+    [group] = packing.groups
+    labels = packing.pack(batch["labels"]).masked_fill(packing.positions == 0, IGNORE)
+    tokens = torch.stack([packing.pack(batch["input_ids"]), packing.positions, labels], 1)
+    ids, positions, labels = group.pad(tokens).permute(2, 0, 1).contiguous()
+    return {"input_ids": ids, "position_ids": positions, "labels": labels.where(group.real, IGNORE)}
+
+
+def in_groups(batch: Batch) -> list[Batch]:
+    """A few groups of rows of similar length, each cut to its longest."""
+    mask = batch["attention_mask"]
+    ends = (mask * torch.arange(1, mask.shape[1] + 1)).amax(1).clamp(min=1)
+    lengths, rows = ends.sort(descending=True, stable=True)
+    names = ("input_ids", "attention_mask", "labels")
+    return [
+        {name: batch[name][rows[first:last], : lengths[first]] for name in names}
+        for first, last in length_groups(lengths.tolist(), is_cpu=True)
+    ]
