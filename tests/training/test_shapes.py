@@ -84,9 +84,9 @@ def test_a_model_that_reads_its_padding_gets_no_more_of_it():
     assert family.shapes([BatchSize(np.array(LENGTHS), 9)], 30, GPU, False) is None
 
 
-@pytest.mark.parametrize("words", [50, 8200])
-def test_the_chunked_loss_ignores_spare_targets(words):
+def test_the_chunked_loss_ignores_spare_targets():
     torch.manual_seed(0)
+    words = 50
     inputs = [torch.randn(size).requires_grad_() for size in ((600, 8), (words, 8), (words,))]
     targets = torch.randint(words, (600,)).masked_fill(torch.rand(600) < 0.3, IGNORE)
     plain = functional.cross_entropy(functional.linear(*inputs), targets, reduction="sum")

@@ -25,9 +25,13 @@ class Dropout(nn.Dropout):
     def forward(self, values: Tensor) -> Tensor:
         if not self.training or self.p == 0:
             return values
-        if values.device.type != "cpu" or torch.compiler.is_compiling():
+        if values.device.type != "cpu":
             return functional.dropout(values, self.p)
         kept = max(1, min(2**16 - 1, round((1 - self.p) * 2**16)))
+        if torch.compiler.is_compiling():  # which can trace neither `random_` nor `out`
+            *rows, width = values.shape
+            draws = torch.randint(-(2**63), 2**63 - 1, (*rows, width // 4 + 1)).view(torch.int16)
+            return values * (draws[..., :width] < kept - 2**15) * (2**16 / kept)
         words = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
         draws = words.view(torch.int16)[: values.numel()].view(values.shape)
         keep = torch.lt(draws, kept - 2**15, out=values.new_empty(values.shape))

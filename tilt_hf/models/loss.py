@@ -9,14 +9,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from .matmul import fast_products, product_dtype, uses_onednn
+from .matmul import fast_products, product_dtype
 
 IGNORE = -100
 _ACCELERATOR_CHUNK = 2**27  # logits at a time
 _CPU_WHOLE = 2**23  # logits, beyond which the chunks are faster than a compiled loss
 _CPU_CHUNK_BYTES, _MOST_CPU_ROWS = 2**26, 512
 _ROW_STEP = 64  # a CPU's last chunk is padded to a multiple, so that its products have few shapes
-_MANY_WORDS, _ROWS_BY_WORD, _WIDE = 8192, 384, 256
 # A compiled `whole_loss`, during a training step that has one.
 COMPILED_LOSS = ContextVar[Callable[..., Tensor] | None]("compiled_loss", default=None)
 
@@ -34,12 +33,7 @@ class _Chunks:
         padding = -len(hidden) % _ROW_STEP if self.is_cpu else 0
         self.hidden = self._widen(hidden, 1, dtype, padding)
         self.weight = self._widen(weight, bias, dtype, 0)
-        # With many words, MKL's products are a sixth faster if each word's logits lie together.
-        self.by_word = self.is_cpu and words >= _MANY_WORDS and not uses_onednn(dtype)
-        self.by_word &= dtype == self.exact
-        if self.by_word:
-            self.rows = _ROWS_BY_WORD
-        elif self.is_cpu:
+        if self.is_cpu:
             steps = _CPU_CHUNK_BYTES // (words * dtype.itemsize * _ROW_STEP)
             self.rows = min(_MOST_CPU_ROWS, max(1, steps) * _ROW_STEP)
         else:
@@ -59,13 +53,12 @@ class _Chunks:
         """
         words = len(self.weight)
         buffer = self.hidden.new_empty(min(self.rows, len(self.hidden)) * words)
-        softmax = self._by_word if self.by_word else self._by_row
         for start in range(0, len(targets), self.rows):
             rows = slice(start, start + self.rows)
             hidden = self.hidden[rows]
-            yield rows, *softmax(hidden, targets[rows], buffer[: len(hidden) * words])
+            yield rows, *self._softmax(hidden, targets[rows], buffer[: len(hidden) * words])
 
-    def _by_row(self, hidden: Tensor, targets: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
+    def _softmax(self, hidden: Tensor, targets: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
         logits = torch.mm(hidden, self.weight.T, out=room.view(len(hidden), -1))
         if self.is_cpu:  # where looking at a result costs no wait
             own = _pick(torch.softmax(logits, 1, out=logits), targets)
@@ -76,13 +69,6 @@ class _Chunks:
         # Read the normaliser off the likeliest word, whose probability cannot underflow.
         normaliser = logits.amax(1).to(self.exact) - probabilities.amax(1).to(self.exact).log()
         return probabilities, normaliser[: len(targets)] - _pick(logits, targets)
-
-    def _by_word(self, hidden: Tensor, targets: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
-        """In place, since `softmax` is slow along a table's first dimension."""
-        table = torch.mm(self.weight, hidden.T, out=room.view(-1, len(hidden)))
-        own = _pick(table.sub_(table.amax(0)).T, targets)
-        totals = table.exp_().sum(0)
-        return table.mul_(1 / totals).T, totals[: len(targets)].log() - own
 
 
 def _pick(table: Tensor, columns: Tensor) -> Tensor:
@@ -99,13 +85,6 @@ def _subtract_targets(probabilities: Tensor, targets: Tensor, losses: Tensor) ->
         own = rows[confident], targets[confident]
         probabilities[own] = probabilities.new_zeros(())  # a number would be sent, with a wait
         probabilities[own] = -probabilities[confident].sum(1)
-
-
-def _accumulate(total: Tensor, part: Tensor) -> None:
-    """A CPU converts all of `part` before it adds, so it is given a cache's worth at a time."""
-    size = 2**17 if total.is_cpu else total.numel()
-    for into, values in zip(total.view(-1).split(size), part.view(-1).split(size), strict=True):
-        into += values
 
 
 def _against_overflow(states: Tensor) -> Tensor:
@@ -125,11 +104,8 @@ class _SummedLoss(torch.autograd.Function):
         chunks.hidden[: len(targets)].mul_(counts[:, None])
         total = hidden.new_zeros((), dtype=chunks.exact)
         to_hidden = torch.empty_like(chunks.hidden)
-        # oneDNN copies a product's transposed factor, so a narrow layer's gradient lies by column.
-        by_column = chunks.is_cpu and uses_onednn(chunks.weight.dtype) and chunks.width < _WIDE
-        shape = (chunks.weight.T if by_column else chunks.weight).shape
-        to_weight = hidden.new_zeros(shape, dtype=chunks.exact)
-        rounded = None if chunks.weight.dtype == chunks.exact else chunks.weight.new_empty(shape)
+        to_weight = torch.zeros_like(chunks.weight, dtype=chunks.exact)
+        rounded = None if chunks.weight.dtype == chunks.exact else torch.empty_like(chunks.weight)
         is_fp16 = chunks.weight.dtype == torch.float16
         with torch.autocast(hidden.device.type, enabled=False), fast_products():
             for rows, errors, losses in chunks.run(targets):
@@ -140,15 +116,13 @@ class _SummedLoss(torch.autograd.Function):
                 if is_fp16:
                     shrinking = _against_overflow(states)
                     states = states * shrinking
-                factors = (states.T, errors) if by_column else (errors.T, states)
                 if rounded is None:
-                    to_weight.addmm_(*factors)
+                    to_weight.addmm_(errors.T, states)
                 elif is_fp16:
-                    to_weight.addcdiv_(torch.mm(*factors, out=rounded), shrinking)
+                    to_weight.addcdiv_(torch.mm(errors.T, states, out=rounded), shrinking)
                 else:  # half precision would lose the sum over chunks
-                    _accumulate(to_weight, torch.mm(*factors, out=rounded))
+                    to_weight += torch.mm(errors.T, states, out=rounded)
         width, to_hidden = chunks.width, to_hidden[: len(hidden)].mul_(counts[:, None])
-        to_weight = to_weight.T if by_column else to_weight
         ctx.save_for_backward(to_hidden[:, :width], to_weight[:, :width], to_weight[:, width])
         return total
 

@@ -46,6 +46,7 @@ def uses_cuda_graphs(device: torch.device, settings: RunConfig) -> bool:
 @contextmanager
 def _compiling(model: PreTrainedModel, settings: RunConfig) -> Iterator[None]:
     body, graphs = family_of(model.config).body(model), uses_cuda_graphs(model.device, settings)
+    compiled = partial(_compiled, graphs=graphs, is_cpu=model.device.type == "cpu")
     with ExitStack() as stack:
         stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_VERSIONS))
         if graphs:
@@ -53,15 +54,17 @@ def _compiling(model: PreTrainedModel, settings: RunConfig) -> Iterator[None]:
         if model.device.type == "cpu" and prefers_onednn():
             stack.enter_context(fast_products())
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the fused one is slow under oneDNN
-        stack.callback(COMPILED_LOSS.reset, COMPILED_LOSS.set(_compiled(whole_loss, graphs)))
-        body.forward = partial(_compiled(type(body).forward, graphs), body)
+        stack.callback(COMPILED_LOSS.reset, COMPILED_LOSS.set(compiled(whole_loss)))
+        body.forward = partial(compiled(type(body).forward), body)
         stack.callback(delattr, body, "forward")
         yield
 
 
 @cache
-def _compiled(function: Callable[..., Any], graphs: bool) -> Callable[..., Any]:
-    compiled = torch.compile(function, mode="reduce-overhead" if graphs else None)
+def _compiled(function: Callable[..., Any], *, graphs: bool, is_cpu: bool) -> Callable[..., Any]:
+    """On a CPU, torch's plain random numbers are several times faster than the compiler's."""
+    options = {"triton.cudagraphs": graphs, "fallback_random": is_cpu}
+    compiled = torch.compile(function, options=options)
 
     def call(*args: object, **kwargs: object) -> Any:
         for value in (*args, *kwargs.values()):
