@@ -9,10 +9,9 @@ import torch
 from benchmarks.measure import Options
 from tilt_hf.models.matmul import cpu_capabilities
 
-ON_A_GPU = ("attention", "pretraining", "decoders", "loss")
+ON_A_GPU = ("attention", "pretraining", "decoders", "loss", "compiling")
 SUITES = (
     *ON_A_GPU,
-    "compiling",
     "kernels",
     "release",
     "recipe",

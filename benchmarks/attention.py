@@ -6,6 +6,8 @@ Each is timed with and without `--torch_compile`, against the kernel that torch 
 import sys
 from collections.abc import Iterator
 
+import torch
+from torch._functorch import config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.measure import Options, Ratio, Work, rates
@@ -19,8 +21,11 @@ COMPILED = (False, True)
 
 
 def under(backend: str, work: Work) -> Work:
+    """torch would reuse code that it compiled for another kernel, from memory or from disk."""
+    torch.compiler.reset()
+
     def held(index: int) -> int:
-        with sdpa_kernel(getattr(SDPBackend, backend)):
+        with sdpa_kernel(getattr(SDPBackend, backend)), config.patch(enable_autograd_cache=False):
             return work(index)
 
     return held

@@ -82,7 +82,7 @@ def run(options: Options) -> Iterator[Ratio]:
             yield compare(name, 64_000, "the same sentences, one at a time", oracle(name), 50)
     yield compare("zipf_nesting_dependency", 64_000, "a bare loop over `random`", bare_loop(), 50)
     if importlib.util.find_spec("pptrain"):
-        yield compare("dyck", 64_000, "pptrain's Dyck generator", pptrain_dyck(), None)
+        yield compare("dyck", 64_000, "pptrain's Dyck generator", pptrain_dyck(), 1)
     else:
         print("The row against pptrain needs `pip install pptrain`.", file=sys.stderr)
     yield compare("log_linear", 4000, "a softmax and choice a sentence", softmax_and_choice(), 10)

@@ -87,16 +87,15 @@ class Stage:
         )
 
     def attention(self) -> bool:
-        command = ["-m", "benchmarks", "attention", "--gpu"]
-        return self.options.rehearse or self.each("benchmarks", {"attention": command})
+        return self.timed("attention")
 
     def benchmarks(self) -> bool:
-        suites, flags = ("pretraining", "decoders", "loss"), ["--gpu"]
-        if self.options.rehearse:
-            suites, flags = suites[-1:], ["--rounds=1"]
-        return self.each(
-            "benchmarks", {name: ["-m", "benchmarks", name, *flags] for name in suites}
-        )
+        others = () if self.options.rehearse else ("compiling", "pretraining", "decoders")
+        return self.timed(*others, "loss")
+
+    def timed(self, *suites: str) -> bool:
+        flag = "--rounds=1" if self.options.rehearse else "--gpu"
+        return self.each("benchmarks", {name: ["-m", "benchmarks", name, flag] for name in suites})
 
     def paper(self, arms: list[str] = _SPLIT) -> bool:
         study = {"extends": "tilt", "preset": "paper", "only": arms}

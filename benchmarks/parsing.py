@@ -72,7 +72,7 @@ def training(task: Parsing, rounds: int) -> Ratio:
         supar=updates(task, theirs, supar_loss),
     )
     return Ratio(
-        "parser update, BiLSTM, fp32", "SuPar's biaffine parser", *speed.values(), "words/s"
+        "parser update, BiLSTM, fp32", "SuPar's biaffine parser", *speed.values(), "words/s", 1
     )
 
 
@@ -100,9 +100,7 @@ def decoding(task: Parsing, rounds: int) -> Iterator[Ratio]:
     speed = rates(rounds, **contenders)
     ours = speed.pop("decoding")
     for name, theirs in speed.items():
-        yield Ratio(
-            "decoding EWT test", name, ours, theirs, "words/s", 1 if "enc" in name else None
-        )
+        yield Ratio("decoding EWT test", name, ours, theirs, "words/s", 1)
 
 
 def supar_trees(scores: torch.Tensor, sizes: torch.Tensor) -> None:

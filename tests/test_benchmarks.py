@@ -4,8 +4,9 @@ import importlib
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks import __main__, decoders, loss, measure, pretraining, release
+from benchmarks import __main__, attention, decoders, loss, measure, pretraining, release
 from tests.stock_models import save_stock_model
 from tests.text_tools import save_decoder
 from tilt_hf import TiltConfig
@@ -19,6 +20,8 @@ SHRUNK = {
     "pretraining": ({"LANGUAGES": ["zipf"], "_SQUARE": {"cpu": 64}}, 7),
     "decoders": ({"SHAPES": {"Llama": (decoders.LLAMA | SMALL, 2, 0.5)}, "BATCH": (2, 8)}, 2),
     "attention": ({"COMPILED": [False]}, 1),
+    "compiling": ({"PRESETS": {"tiny": (50, "fp32")}}, 1),
+    "kernels": ({"TOKENS": 256}, 4),
     "release": ({"COMMIT": "HEAD", "SETTINGS": release.SETTINGS | {"max_steps": 1}}, 2),
     "prompts": ({"ROWS": 6, "CLASSES": 2, "SHOTS": 1}, 1),
     "recipe": ({"STEPS": 2}, 1),
@@ -57,12 +60,27 @@ def test_each_suite_runs_to_its_rows(suite, corpus, treebank, tmp_path, monkeypa
     files = {name: files_by_split(path, [*path.iterdir()]) for name, path in folders.items()}
     monkeypatch.setattr(NamedData, "files", lambda data: files[data.name])
     monkeypatch.setattr("sys.argv", ["", suite, "--rounds=1", "--share=0.05"])
-    __main__.main()
+    with torch.compiler.set_stance("force_eager"):  # test_compiling.py compiles
+        __main__.main()
     table = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line[:1] == "|"]
     assert len(table) >= 2 + rows
     for _, _, ours, theirs, _, ratio, _ in table[2:]:
         figures = [float(cell.replace(",", "")) for cell in (ours, theirs)]
         assert float(ratio) == pytest.approx(figures[0] / figures[1], rel=0.02)
+
+
+@pytest.mark.slow
+def test_each_attention_kernel_is_compiled_afresh():
+    attend = torch.compile(lambda x: scaled_dot_product_attention(x, x, x), backend="aot_eager")
+
+    def is_fused(backend):
+        work = attention.under(backend, lambda _: attend(torch.ones(1, 1, 4, 8)))
+        work(0)
+        with torch.profiler.profile() as profile:
+            work(1)
+        return any("flash" in event.name for event in profile.events())
+
+    assert [is_fused("MATH"), is_fused("FLASH_ATTENTION")] == [False, True]
 
 
 def test_a_target_is_judged_in_its_own_direction():

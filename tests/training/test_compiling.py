@@ -8,6 +8,7 @@ import tilt_hf
 from tests.helpers import MICRO, MICRO_PRETRAIN, history, weights
 from tests.stock_models import save_stock_model
 from tilt_hf.config.pretrain import PretrainConfig
+from tilt_hf.models.layers import Dropout
 from tilt_hf.training.engine.compiling import uses_cuda_graphs
 
 WATCHED = {"logging_steps": 1, "eval_steps": 5, "adam_epsilon": 1e-4}
@@ -52,6 +53,17 @@ def test_a_hub_decoder_compiles_once(compare, tmp_path):
     stock = {"architecture": save_stock_model("llama", tmp_path / "stock"), "word_tokenizer": True}
     settings = {name: value for name, value in MICRO_PRETRAIN.items() if "_heads" not in name}
     assert compare(tilt_hf.pretrain, "llama", **settings | stock) == 2
+
+
+@pytest.mark.slow
+def test_compiled_dropout_drops_independently_at_its_rate():
+    dropout = torch.compile(Dropout(0.1), backend="aot_eager", fullgraph=True)
+    torch.manual_seed(0)
+    first, second = (dropout(torch.ones(100_000, 6)) for _ in range(2))
+    assert first.mean(0).tolist() == pytest.approx([1] * 6, abs=0.005)
+    assert (first == 0).float().mean() == pytest.approx(0.1, abs=0.002)
+    assert (first + second == 0).float().mean() == pytest.approx(0.01, abs=0.001)
+    assert (first[:, 1:] + first[:, :-1] == 0).float().mean() == pytest.approx(0.01, abs=0.001)
 
 
 def test_cuda_graphs_are_not_used_where_gradients_accumulate(monkeypatch):

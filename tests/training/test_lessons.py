@@ -237,6 +237,8 @@ def test_the_verdict(warm, others, answer, saves, words):
     assert (facts["answer"], facts["saves"], words in verdict) == (answer, saves, True)
     assert "1.2% was seen in training" in verdict
     after_few_steps = "Cannot tell in this time" if answer == "No" else answer
+    of_stand_in = judge_warm_start(table, 1000, "text", is_stand_in=True)[0]
+    assert of_stand_in == verdict.replace(":", ", for a smaller model than yours:", 1)
     assert judge_warm_start(table, 488, "text")[1]["answer"] == after_few_steps
 
 

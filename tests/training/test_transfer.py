@@ -63,10 +63,12 @@ def test_each_arm_trains_exactly_what_it_should(encoder, control, micro, pretrai
     assert run.results["compute"]["frozen_tensors_verified"] == len(end) - len(expected)
 
 
-def test_random_as_a_model_is_the_control_of_that_shape(micro):
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_random_as_a_model_is_the_control_of_that_shape(dropout, micro):
+    """The checkpoint has another vocabulary and no dropout, which must not shape the batches."""
     assert_same_weights(
-        micro("model", "random", **MICRO_SHAPE).output_dir,
-        micro("control", control="random").output_dir,
+        micro("model", "random", dropout=dropout, **MICRO_SHAPE).output_dir,
+        micro("control", control="random", dropout=dropout).output_dir,
     )
 
 

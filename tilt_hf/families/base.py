@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -158,6 +158,12 @@ class Family(ABC):
     def build_lm(self) -> PreTrainedModel:
         """With random weights."""
         return self.lm_class(self.config)
+
+    def with_config(self, config: PreTrainedConfig) -> Self:
+        """For a model that was built from it, with its own vocabulary, depth and dropout."""
+        family = copy.copy(self)
+        family.config = config
+        return family
 
     def shapes(
         self, sample: Iterable[BatchSize], longest: int, device: torch.device, is_compiled: bool

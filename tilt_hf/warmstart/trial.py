@@ -235,7 +235,9 @@ class _Trial:
         _say("\n".join(f"Chosen for {arm}: {json.dumps(own)}" for arm, own in chosen.items()))
         table = self._study("comparison", self._comparison(chosen, seeds)).results()
         lacking = "--minutes" if self.budget.lacks_time(self.per_step) else "text"
-        verdict, facts = judge_warm_start(table, chosen["warm"]["max_steps"], lacking)
+        verdict, facts = judge_warm_start(
+            table, chosen["warm"]["max_steps"], lacking, is_stand_in=bool(self.budget.stand_in)
+        )
 
         trained = table[table["target"].isin(["text", MORE_TEXT])]
         best = trained.loc[trained["validation_loss"].idxmin()]

@@ -40,7 +40,9 @@ _CACHE = {
 }
 
 
-def judge_warm_start(table: pd.DataFrame, steps: int, lacking: str) -> tuple[str, Json]:
+def judge_warm_start(
+    table: pd.DataFrame, steps: int, lacking: str, *, is_stand_in: bool = False
+) -> tuple[str, Json]:
     """The verdict, and its figures.
 
     `table` is the study's results. `steps` are a run's, and `lacking` is what limited them.
@@ -70,30 +72,29 @@ def judge_warm_start(table: pd.DataFrame, steps: int, lacking: str) -> tuple[str
     saves = [name for name, own in (("text", on_text), ("compute", on_compute)) if own == "better"]
     if on_text == "better":
         answer = "Yes"
-        said = "Yes: the warm start beats a tuned model from scratch on the same text. "
+        said = "the warm start beats a tuned model from scratch on the same text. "
         said += _COMPUTE[on_compute]
         said += " On the same text with a counting cache on both, "
         said += _CACHE[_standing(cached, "scratch")]
     elif saves:
         answer = "Yes"
         said = (
-            "Yes: the warm start saves compute. It is not shown to save text, since scratch at its "
+            "the warm start saves compute. It is not shown to save text, since scratch at its "
             "best does about as well or better."
         )
     elif on_text == "unclear":
         answer = UNDECIDED
-        said = (
-            f"{UNDECIDED}: the gap to scratch is within the noise of the seeds. Give more --seeds."
-        )
+        said = "the gap to scratch is within the noise of the seeds. Give more --seeds."
     elif steps < ENOUGH_STEPS:
         answer = UNDECIDED
         said = (
-            f"{UNDECIDED}: the warm start gains nothing in {steps:,} steps. But it starts behind, "
+            f"the warm start gains nothing in {steps:,} steps. But it starts behind, "
             f"and has needed about {ENOUGH_STEPS:,} to get ahead. Give more {lacking}."
         )
     else:
         answer = "No"
-        said = "No: on this text the warm start saves neither text nor compute."
+        said = "on this text the warm start saves neither text nor compute."
+    said = f"{answer}{', for a smaller model than yours' if is_stand_in else ''}: {said}"
     rate = float(table["test_seen_in_training_rate"].max())
     lines.append(f"Of the test text, {rate:.1%} was seen in training.")
     facts = {"answer": answer, "saves": saves, "arms": facts, "seen_in_training_rate": rate}

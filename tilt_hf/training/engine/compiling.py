@@ -63,8 +63,9 @@ def _compiling(model: PreTrainedModel, settings: RunConfig) -> Iterator[None]:
 @cache
 def _compiled(function: Callable[..., Any], *, graphs: bool, is_cpu: bool) -> Callable[..., Any]:
     """On a CPU, torch's plain random numbers are several times faster than the compiler's."""
-    options = {"triton.cudagraphs": graphs, "fallback_random": is_cpu}
-    compiled = torch.compile(function, options=options)
+    compiled = torch.compile(
+        function, options={"triton.cudagraphs": graphs, "fallback_random": is_cpu}
+    )
 
     def call(*args: object, **kwargs: object) -> Any:
         for value in (*args, *kwargs.values()):

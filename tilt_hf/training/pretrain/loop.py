@@ -121,7 +121,7 @@ class Loop:
         accelerator, batch = self.accelerator, self.course.batch(step)
         parts = [
             self.family.lm_inputs(
-                self.model, part, self.shapes and self.shapes.of(BatchSize.of(part))
+                self.model, part, self.shapes.of(BatchSize.of(part)) if self.shapes else None
             )
             for part in self._parts(batch)[accelerator.process_index :: accelerator.num_processes]
         ]

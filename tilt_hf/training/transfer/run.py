@@ -148,7 +148,7 @@ def _transfer(resolved: TransferConfig, check: Callable[[], None] | None) -> Run
     title += f", {where(resolved, precision)}"
     trials = Trials(
         resolved,
-        start.family,
+        start.family.with_config(untrained.config),
         task,
         lambda: deepcopy(untrained),
         freezer,

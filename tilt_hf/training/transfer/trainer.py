@@ -85,7 +85,7 @@ def batch_sizes(task: Task, settings: TransferConfig, steps: int, size: int) -> 
     """Of the first batches of `size` examples, and of one that has the longest example."""
     order, lengths = TrainingOrder(task, settings, steps), task.lengths["train"] + task.added_tokens
     rows = [order[index] for index in range(min(steps, _SAMPLED * _WINDOW) * settings.batch_size)]
-    for batch in lengths[[*rows, lengths.argmax(), *rows[: size - 1]]].reshape(-1, size):
+    for batch in lengths[[*rows, int(lengths.argmax()), *rows[: size - 1]]].reshape(-1, size):
         yield BatchSize(batch, int(batch.sum()) - size if task.is_lm else 0)
 
 
@@ -161,7 +161,7 @@ class TransferTrainer(Trainer):
 
     def _collate(self, rows: Sequence[int]) -> Inputs:
         batch = self.task.collate("train", np.asarray(rows))
-        shape = self.shapes and self.shapes.of(BatchSize.of(batch, self.task.is_lm))
+        shape = self.shapes.of(BatchSize.of(batch, self.task.is_lm)) if self.shapes else None
         return self.task.training_batch(self.model, batch, shape)
 
     def floating_point_ops(self, inputs: Inputs) -> int:
