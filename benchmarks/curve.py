@@ -41,6 +41,9 @@ def run(options: Options) -> Iterator[Ratio]:
 
         export(NilmConfig.named(TASK), Path(folder, "data"))
         ours = seconds("-c", CURVE.format(sizes=SIZES, task=TASK), model)
-        plain = sum(seconds(script, model, "data", str(size), f"plain/{size}") for size in SIZES)
+        # Without -P, the suite `kernels` would hide the package that transformers imports.
+        plain = sum(
+            seconds("-P", script, model, "data", str(size), f"plain/{size}") for size in SIZES
+        )
     work, against = f"learning curve of {len(SIZES)} runs", "a Trainer script for each run"
     yield Ratio(work, against, ours, plain, "seconds", 0.5, lower_is_better=True)
