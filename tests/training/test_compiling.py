@@ -56,6 +56,18 @@ def test_a_hub_decoder_compiles_once(compare, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_missing_compiler_is_named_and_the_run_goes_on_without_it(tmp_path):
+    torch.compiler.reset()
+    missing = {"cpp.cxx": (None, "no-such-compiler"), "force_disable_caches": True}
+    with (
+        torch._inductor.config.patch(missing),
+        pytest.raises(tilt_hf.TiltError, match=r"torch_compile failed: .*C\+\+ compiler"),
+    ):
+        tilt_hf.pretrain(output_dir=tmp_path, torch_compile=True, **MICRO_PRETRAIN)
+    assert tilt_hf.pretrain(output_dir=tmp_path, **MICRO_PRETRAIN).metrics
+
+
+@pytest.mark.slow
 def test_compiled_dropout_drops_independently_at_its_rate():
     dropout = torch.compile(Dropout(0.1), backend="aot_eager", fullgraph=True)
     torch.manual_seed(0)

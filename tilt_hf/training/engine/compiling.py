@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
 from tilt_hf.config.run import RunConfig
+from tilt_hf.errors import TiltError, brief
 from tilt_hf.families import family_of
 from tilt_hf.families.shapes import Shapes
 from tilt_hf.models.loss import COMPILED_LOSS, whole_loss
@@ -57,7 +58,11 @@ def _compiling(model: PreTrainedModel, settings: RunConfig) -> Iterator[None]:
         stack.callback(COMPILED_LOSS.reset, COMPILED_LOSS.set(compiled(whole_loss)))
         body.forward = partial(compiled(type(body).forward), body)
         stack.callback(delattr, body, "forward")
-        yield
+        try:
+            yield
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            cause = brief(error.inner_exception)
+            raise TiltError(f"torch_compile failed: {cause} Mend that, or leave it out.") from error
 
 
 @cache
