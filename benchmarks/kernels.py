@@ -1,6 +1,7 @@
 """What each special CPU kernel earns: a whole update with it against one without it.
 
-Each is timed on the work that it serves best. One that earns under a tenth should be removed.
+Each is timed on the work that it serves best, if it serves this processor. One that earns under a
+tenth on every processor should be removed.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from torch import nn
 from benchmarks import decoders
 from benchmarks.measure import Options, Ratio, Work, rates
 from benchmarks.pretraining import update
+from tilt_hf.models.matmul import prefers_onednn
 
 KERNELS = "tilt_hf.training.engine.kernels"
 LLAMA = decoders.LLAMA | {"num_attention_heads": 4, "vocab_size": 1024}
@@ -51,6 +53,8 @@ def without(name: str, replacement: object, work: Work, index: int) -> int:
 
 def run(options: Options) -> Iterator[Ratio]:
     for name, (build, *change) in CASES.items():
+        if change[0].startswith(KERNELS) and not prefers_onednn():
+            continue
         work = build()
         speed = rates(options.rounds, ours=work, theirs=partial(without, *change, work))
         yield Ratio(name, "the same update without it", *speed.values(), "tokens/s", 1.1)
