@@ -3,15 +3,22 @@
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from transformers import AutoConfig
 
 import tilt_hf
 from tests.helpers import MICRO, MICRO_PRETRAIN, history, weights
-from tests.stock_models import save_stock_model
+from tests.stock_models import SHAPE
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.models.layers import Dropout
 from tilt_hf.training.engine.compiling import uses_cuda_graphs
 
 WATCHED = {"logging_steps": 1, "eval_steps": 5, "adam_epsilon": 1e-4}
+DECODERS = {
+    "llama": {"intermediate_size": 32},
+    "opt": {"ffn_dim": 32},  # its head calls a part of its base model
+    "llama4_text": {"intermediate_size": 32, "intermediate_size_mlp": 32, "head_dim": 8}
+    | {"num_local_experts": 2, "num_key_value_heads": 2},  # it is its own base model
+}
 
 
 @pytest.fixture
@@ -49,10 +56,12 @@ def test_transfers_share_a_compiled_body(compare, pretrained, treebank):
 
 
 @pytest.mark.slow
-def test_a_hub_decoder_compiles_once(compare, tmp_path):
-    stock = {"architecture": save_stock_model("llama", tmp_path / "stock"), "word_tokenizer": True}
+@pytest.mark.parametrize("kind", DECODERS)
+def test_a_hub_decoder_compiles_once(kind, compare, tmp_path):
+    AutoConfig.for_model(kind, **SHAPE, **DECODERS[kind]).save_pretrained(tmp_path / "stock")
+    stock = {"architecture": tmp_path / "stock", "word_tokenizer": True}
     settings = {name: value for name, value in MICRO_PRETRAIN.items() if "_heads" not in name}
-    assert compare(tilt_hf.pretrain, "llama", **settings | stock) == 2
+    assert compare(tilt_hf.pretrain, kind, **settings | stock) == 2
 
 
 @pytest.mark.slow

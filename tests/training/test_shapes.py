@@ -13,11 +13,13 @@ from tests.stock_models import save_stock_model
 from tests.text_tools import OWN, save_decoder
 from tilt_hf import TiltConfig
 from tilt_hf.families import family_of
-from tilt_hf.families.shapes import MOST_SHAPES, BatchSize
+from tilt_hf.families.shapes import MOST_SHAPES, BatchSize, Cost, Shapes
 from tilt_hf.models.loss import IGNORE, summed_loss
 from tilt_hf.models.packing import Shape
+from tilt_hf.synthetic.registry import get_language
 from tilt_hf.training.bodies.checks import check_model
 
+SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 50}
 LENGTHS = [19, 2, 11, 7, 3, 12, 5]
 GPU, CPU = torch.device("cuda"), torch.device("cpu")
 DRAWS = {
@@ -77,11 +79,40 @@ def test_a_decoder_shares_rows_only_if_that_changes_nothing(kind, tmp_path):
         assert_close(*(gradients(model, loss) for loss in losses), rtol=1e-3, atol=1e-4)
 
 
-def test_a_model_that_reads_its_padding_gets_no_more_of_it():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 50}
-    family = family_of(AutoConfig.for_model("fnet", **sizes))
+@pytest.mark.parametrize("kind", ["fnet", "mobilebert"])
+def test_a_model_that_reads_its_padding_gets_no_more_of_it(kind):
+    """MobileBERT reads the next token's embedding, which for padding is zero only at first."""
+    family = family_of(AutoConfig.for_model(kind, embedding_size=8, **SIZES))
     check_model(family.build_lm(), family, 30, is_lm=True)
     assert family.shapes([BatchSize(np.array(LENGTHS), 9)], 30, GPU, False) is None
+
+
+def test_padding_does_not_switch_longrope_to_its_long_frequencies():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    own = {"original_max_position_embeddings": 20, "num_attention_heads": 2, "pad_token_id": 0}
+    own |= {"rope_parameters": rope, "initializer_range": 0.5, "eos_token_id": 1}
+    family = family_of(AutoConfig.for_model("phi3", **own, **SIZES))
+    model, batch = family.build_lm().eval(), random_batch(LENGTHS)
+    batch["labels"][batch["attention_mask"] == 0] = IGNORE
+    inputs = (family.lm_inputs(model, batch, shape) for shape in (Shape(7, 24, 59, 70), None))
+    assert_close(*(family.lm_loss(model, model, given, 50) for given in inputs))
+
+
+def test_a_curriculum_has_no_shape_far_larger_than_its_batches():
+    curriculum, draw = get_language("copying"), np.random.default_rng(0)
+    sizes = []
+    for stage, described in enumerate(curriculum.stages):
+        for progress in np.arange(described.steps) / described.steps:
+            rows = curriculum.rows_in_a_step(stage, progress, 5)
+            lengths = np.full(rows, curriculum.row_length(stage, progress) + 2)
+            sizes.append(BatchSize(lengths, int(lengths.sum() * draw.uniform(0.35, 0.45))))
+    shapes = Shapes(sizes[::13], Cost(1 / 768, 0.05, reads_padding=True), curriculum.longest + 2)
+    taken = [shapes.of(size) for size in sizes]
+    assert len(set(taken)) <= MOST_SHAPES
+    cells = np.array([shape.rows * shape.length for shape in taken])
+    tokens = np.array([size.lengths.sum() for size in sizes])
+    assert cells.max() < 1.5 * tokens.max()
+    assert tokens.sum() > 0.9 * cells.sum()
 
 
 def test_the_chunked_loss_ignores_spare_targets():

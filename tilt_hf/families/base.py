@@ -86,6 +86,10 @@ class Family(ABC):
         """The module whose weights a transplant carries over, but for its input embeddings."""
         return model.base_model
 
+    def part_to_compile(self, model: PreTrainedModel) -> nn.Module:
+        """The module that a head calls to run the layers."""
+        return self.body(model)
+
     @abstractmethod
     def fused_parts(self, model: PreTrainedModel) -> Parts:
         """The gates and projections that share a parameter, by its name in the base model."""

@@ -72,8 +72,14 @@ class Shapes:
         tried = {rows: np.array([_need(size, rows) for size in sample]) for rows in options}
         self.rows = min(options, key=lambda rows: cost(tried[rows]).sum())  # if they are shared
         needs = tried[self.rows]
-        largest = needs.max(0)
-        chosen = np.unique([*self._choose(needs), largest, self._reserve(largest, longest)], axis=0)
+        if np.ptp(needs[:, 0]):
+            # A curriculum trades rows for length, so one shape for all its batches would be huge.
+            chosen = self._choose(needs, MOST_SHAPES)
+            chosen[:, 3] = np.minimum(chosen[:, 3] * _RESERVE, chosen[:, 2])  # only targets vary
+        else:
+            last = [needs.max(0), self._reserve(needs.max(0), longest)]
+            chosen = np.vstack([self._choose(needs, MOST_SHAPES - len(last)), last])
+        chosen = np.unique(chosen, axis=0)
         self.all = [Shape(*row) for row in chosen[np.argsort(cost(chosen))].tolist()]
         padded = np.array([self._holding(Shape(*need)) for need in needs])
         self.waste = float(1 - cost(needs).sum() / cost(padded).sum())  # of the sample's arithmetic
@@ -85,7 +91,7 @@ class Shapes:
         length = max(rare, length if self.rows else largest[1])
         return [rows, length, *np.minimum([tokens, targets], rows * length)]
 
-    def _choose(self, needs: Ints) -> Ints:
+    def _choose(self, needs: Ints, count: int) -> Ints:
         """Each shape in turn is replaced by the one that saves most beside the others."""
         corners = np.unique(needs, axis=0)
         corners = corners[np.linspace(0, len(corners) - 1, _CORNERS).astype(int)]
@@ -93,7 +99,7 @@ class Shapes:
         most = self.cost(needs.max(0))
         fits = (needs <= tried[:, None]).all(2)
         costs = np.where(fits, self.cost(tried)[:, None], most)  # [tried, batches]
-        chosen = np.full(MOST_SHAPES - 2, costs.sum(1).argmin())
+        chosen = np.full(count, costs.sum(1).argmin())
         for slot in 3 * list(range(len(chosen))):
             others = costs[np.delete(chosen, slot)].min(0)
             chosen[slot] = np.minimum(costs, others).sum(1).argmin()

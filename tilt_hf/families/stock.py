@@ -103,6 +103,14 @@ class StockFamily(Family):
                 self._built = key, StockFamily(copy.deepcopy(self.config)).build_lm()
         return self._built[1]
 
+    def part_to_compile(self, model: PreTrainedModel) -> torch.nn.Module:
+        """Llama 4 is its own base model. OPT's only wraps a decoder, which its head calls."""
+        part = model.base_model
+        if part is model:
+            part = max(model.children(), key=lambda one: sum(map(torch.numel, one.parameters())))
+        children = list(part.children())
+        return children[0] if len(children) == 1 else part
+
     def fused_parts(self, model: PreTrainedModel) -> Parts:
         return traced_parts(model.base_model) | stacked_experts(model.base_model)
 
@@ -204,7 +212,11 @@ class StockFamily(Family):
         return None if is_cpu and not shapes.rows else shapes
 
     def _fits(self, shape: Shape) -> bool:
-        return shape.length <= (self.max_positions or shape.length)
+        """Past its original length, LongRoPE changes its frequencies for every token."""
+        rope, most = getattr(self.config, "rope_parameters", None) or {}, self.max_positions
+        if rope.get("rope_type") == "longrope":
+            most = rope["original_max_position_embeddings"]
+        return shape.length <= (most or shape.length)
 
     def _in_shape(self, batch: Inputs, shape: Shape | None) -> Inputs:
         if shape is None or not self._fits(shape):

@@ -44,6 +44,8 @@ def check_model(
             for parameter in model.eval().parameters():
                 if not parameter.any():  # zeros would hide what it reads
                     parameter.normal_(std=0.02)
+            table = model.get_input_embeddings().weight
+            table[~table.any(1)] = table.std() * torch.randn_like(table[0])  # as would a pad's row
             family.ignores_padding = _ignores_padding(model, inputs)
             if is_lm and not family.is_bidirectional:
                 require_causal(model)

@@ -46,7 +46,8 @@ def uses_cuda_graphs(device: torch.device, settings: RunConfig) -> bool:
 
 @contextmanager
 def _compiling(model: PreTrainedModel, settings: RunConfig) -> Iterator[None]:
-    body, graphs = family_of(model.config).body(model), uses_cuda_graphs(model.device, settings)
+    body = family_of(model.config).part_to_compile(model)
+    graphs = uses_cuda_graphs(model.device, settings)
     compiled = partial(_compiled, graphs=graphs, is_cpu=model.device.type == "cpu")
     with ExitStack() as stack:
         stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_VERSIONS))
