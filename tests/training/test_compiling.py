@@ -17,7 +17,7 @@ DECODERS = {
     "llama": {"intermediate_size": 32},
     "opt": {"ffn_dim": 32},  # its head calls a part of its base model
     "llama4_text": {"intermediate_size": 32, "intermediate_size_mlp": 32, "head_dim": 8}
-    | {"num_local_experts": 2, "num_key_value_heads": 2},  # it is its own base model
+    | {"num_local_experts": 2, "num_key_value_heads": 2},  # its base model has a wrong name
 }
 
 

@@ -42,6 +42,25 @@ def test_shuffling_keeps_each_tensors_values_and_seeds_decide_the_rest():
     assert torch.equal(one.lm_head.weight, transplant(old, vocab_size=9).lm_head.weight)
 
 
+def test_llama_4_carries_its_body_though_transformers_misnames_it(tmp_path):
+    sizes = {"intermediate_size": 8, "intermediate_size_mlp": 8, "head_dim": 8, "vocab_size": 20}
+    sizes |= {"num_local_experts": 2, "num_key_value_heads": 2, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model("llama4_text", **SHAPE, **sizes)
+    old = transformers.AutoModelForCausalLM.from_config(config)
+    old.save_pretrained(tmp_path)
+    for model in (tmp_path, old):
+        new = FrozenEncoderCallback().freeze(transplant(model, vocab_size=9))
+        assert_close(new.model.layers.state_dict(), old.model.layers.state_dict(), rtol=0, atol=0)
+        assert new.lm_head.weight.requires_grad
+
+
+def test_a_weight_that_the_new_body_has_no_place_for_is_not_dropped():
+    old = transformers.AutoModel.from_config(transformers.AutoConfig.for_model("gpt2", **SHAPE))
+    old.added = torch.nn.Linear(2, 2)
+    with pytest.raises(TiltError, match=r"it has no added\.weight"):
+        transplant(old, vocab_size=9)
+
+
 def test_a_transplant_cannot_change_the_body():
     with pytest.raises(TiltError, match="num_attention_heads belongs to the body"):
         transplant(small_model(), vocab_size=9, num_attention_heads=2)

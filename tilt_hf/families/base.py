@@ -218,11 +218,19 @@ def is_connected() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+def with_base_model(model: PreTrainedModel) -> PreTrainedModel:
+    """Llama 4's language model gives its body a wrong name, and so passes for its own body."""
+    if model.base_model is model and isinstance(getattr(model, "model", None), PreTrainedModel):
+        model.base_model_prefix = "model"
+    return model
+
+
 def build_hf_model(auto: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
     """With random weights, in fp32."""
     try:
-        return auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        model = auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
     except Exception as error:  # an architecture may fail in any way on a config that it dislikes
         if is_out_of_memory(error):
             raise
         raise TiltError(f"Cannot build this {config.model_type} model: {brief(error)}") from error
+    return with_base_model(model)

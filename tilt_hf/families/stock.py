@@ -104,12 +104,9 @@ class StockFamily(Family):
         return self._built[1]
 
     def part_to_compile(self, model: PreTrainedModel) -> torch.nn.Module:
-        """Llama 4 is its own base model. OPT's only wraps a decoder, which its head calls."""
-        part = model.base_model
-        if part is model:
-            part = max(model.children(), key=lambda one: sum(map(torch.numel, one.parameters())))
-        children = list(part.children())
-        return children[0] if len(children) == 1 else part
+        """OPT's base model only wraps a decoder, which its head calls directly."""
+        children = list(model.base_model.children())
+        return children[0] if len(children) == 1 else model.base_model
 
     def fused_parts(self, model: PreTrainedModel) -> Parts:
         return traced_parts(model.base_model) | stacked_experts(model.base_model)
@@ -179,6 +176,11 @@ class StockFamily(Family):
             tensors = tensors | {table: tensors[table] if start == first else rows}
         own = new.base_model.state_dict()
         for name, tensor in tensors.items():
+            require(
+                name in own or name.startswith("pooler."),  # which a language model has no use for
+                f"The body of a {self.config.model_type} model cannot be carried over: with this "
+                f"head it has no {name}.",
+            )
             require(
                 name not in own or own[name].shape == tensor.shape,
                 f"The body of a {self.config.model_type} model cannot take another vocabulary: "

@@ -19,7 +19,7 @@ from tilt_hf.data.files.resolve import label
 from tilt_hf.data.tokenizers import elmo_tokenizer, read_tokenizer
 from tilt_hf.errors import TiltError, brief, require
 from tilt_hf.families import family_of, language_model_of
-from tilt_hf.families.base import build_hf_model
+from tilt_hf.families.base import build_hf_model, with_base_model
 from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.hub.pull import checkpoint_files, locate
 from tilt_hf.migrations import training_format
@@ -163,7 +163,7 @@ def _loaded(
         family_of(config).has_own_tokenizer or body in (None, body_digest(model)),
         f"The weights in {folder} are damaged: they are not those that this run saved.",
     )
-    return model
+    return with_base_model(model)
 
 
 def as_saved(model: PreTrainedModel, checkpoint: Path | None) -> PreTrainedModel:

@@ -18,6 +18,7 @@ from tilt_hf.config.tasks import TASKS, TaskSpec
 from tilt_hf.data.tokenizers import vocabulary_of
 from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.families import Family, family_of, language_model_of
+from tilt_hf.families.base import with_base_model
 from tilt_hf.hub.pull import locate
 from tilt_hf.models import TiltForMaskedLM
 from tilt_hf.runs import RunResult
@@ -134,7 +135,7 @@ def transplant(
         new = family.build(task_class, **vocabulary | config)
         family.rescale(new, initializer_range, embedding_std)
     if weights != "random":
-        base = model.base_model
+        base = with_base_model(model).base_model
         try:
             base.get_input_embeddings()
         except NotImplementedError:
