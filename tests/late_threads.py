@@ -1,10 +1,15 @@
-"""A rank that fails if gloo's threads are still there when Python is about to shut down."""
+"""A rank that fails if it hangs at its exit, or if gloo's threads outlast Python's shutdown."""
 
 import atexit
+import faulthandler
+import gc
 import os
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
+
+import torch
 
 import tilt_hf
 from tests.helpers import MICRO, MICRO_PRETRAIN
@@ -27,5 +32,10 @@ def require_none():
 if __name__ == "__main__":
     atexit.register(require_none)  # the first to be registered is the last to run
     run = tilt_hf.pretrain(output_dir=f"{sys.argv[1]}/source", **MICRO_PRETRAIN)
+    gc.disable()  # so that DDP lives until the exit
     tilt_hf.transfer(run, f"{sys.argv[1]}/target", task="probe", **MICRO)
     assert gloo_threads()
+    # Rank 0 exits while a thread still has a tensor to free, as it may on a busy machine.
+    faulthandler.dump_traceback_later(60, exit=True)
+    time.sleep(2 * torch.distributed.get_rank())
+    torch.distributed.all_reduce(torch.ones(2), async_op=True)

@@ -147,8 +147,10 @@ def _disconnect() -> None:
         return
     AcceleratorState._reset_state(reset_partial_state=True)
     communication = importlib.import_module("deepspeed.comm") if uses_deepspeed() else None
+    group = torch.distributed.group.WORLD
     (communication or torch.distributed).destroy_process_group()
     gc.collect()  # DDP and DeepSpeed's engine hold it in cycles
+    del group  # last, since DDP would keep the GIL while it waits for the threads, and so hang
 
 
 def finalize_run(folder: RunFolder, outcome: Json, history: list[Json]) -> None:
