@@ -1,7 +1,7 @@
 """What each special CPU kernel earns: a whole update with it against one without it.
 
-Each is timed on the work that it serves best, if it serves this processor. One that earns under a
-tenth on every processor should be removed.
+Each is timed on work that it serves, if it serves this processor. One that earns under a tenth on
+every processor should be removed.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,9 +20,8 @@ LLAMA = decoders.LLAMA | {"num_attention_heads": 4, "vocab_size": 1024}
 TOKENS = 4096
 
 
-def llama(length: int, precision: str, width: int = 128) -> Work:
-    shape = LLAMA | {"hidden_size": width, "intermediate_size": 2 * width}
-    return decoders.ours(shape, (TOKENS // length, length), precision, "cpu", 2)
+def llama(length: int, precision: str) -> Work:
+    return decoders.ours(LLAMA, (TOKENS // length, length), precision, "cpu", 2)
 
 
 def never(*_: object) -> bool:
@@ -31,11 +30,7 @@ def never(*_: object) -> bool:
 
 # By name: the work, and the function that is replaced to turn the kernel off.
 CASES: dict[str, tuple[Callable[[], Work], str, object]] = {
-    "dense layers through oneDNN": (
-        partial(llama, 256, "fp32", 512),
-        f"{KERNELS}._is_large",
-        never,
-    ),
+    "dense layers through oneDNN": (partial(llama, 256, "fp32"), f"{KERNELS}._is_large", never),
     "causal attention in blocks": (partial(llama, 256, "bf16"), f"{KERNELS}._is_plain", never),
     "short attention in fp32": (partial(llama, 64, "bf16"), f"{KERNELS}._is_short_bf16", never),
     "dropout from fewer draws": (
@@ -52,9 +47,10 @@ def without(name: str, replacement: object, work: Work, index: int) -> int:
 
 
 def run(options: Options) -> Iterator[Ratio]:
-    for name, (build, *change) in CASES.items():
-        if change[0].startswith(KERNELS) and not prefers_onednn():
+    for name, (build, function, replacement) in CASES.items():
+        if function.startswith(KERNELS) and not prefers_onednn():
             continue
         work = build()
-        speed = rates(options.rounds, ours=work, theirs=partial(without, *change, work))
+        plain = partial(without, function, replacement, work)
+        speed = rates(options.rounds, ours=work, theirs=plain)
         yield Ratio(name, "the same update without it", *speed.values(), "tokens/s", 1.1)
