@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import tilt_hf
-from tests.helpers import ROOT
+from tests.helpers import ROOT, weights
 from tilt_hf.cli.main import main
 from tilt_hf.measures import unlike
 from tilt_hf.storage import value_digest
@@ -131,13 +131,14 @@ def test_a_name_is_the_language_and_a_path_is_the_file(stored):
 
 
 RUNS_2 = json.loads((RELEASED / "v2/runs.json").read_text())
+RUNS_2 |= json.loads((RELEASED / "v2/untidy_runs.json").read_text())
 
 
 @pytest.fixture
 def second(tmp_path, monkeypatch):
     """What the last release to write run folder 1 and study folder 2 stored."""
     monkeypatch.chdir(shutil.copytree(RELEASED / "v2", tmp_path / "v2"))
-    return lambda name: json.loads(Path(name, "results.json").read_text())["metrics"]
+    return lambda name: json.loads((RELEASED / "v2" / name / "results.json").read_text())["metrics"]
 
 
 @pytest.mark.parametrize("name", RUNS_2)
@@ -153,7 +154,7 @@ def test_a_run_of_an_earlier_reading_keeps_its_scores_and_its_split(name, second
     assert {key: rescored[key] for key in stored} == pytest.approx(stored, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ["corpus", "packed"])
+@pytest.mark.parametrize("name", ["corpus", "packed", "markers_lm"])
 def test_it_resumes_on_its_own_old_split(name, second):
     function = tilt_hf.transfer if "model" in RUNS_2[name] else tilt_hf.pretrain
     resumed = function(output_dir=f"unfinished_{name}", **RUNS_2[name])
@@ -162,6 +163,16 @@ def test_it_resumes_on_its_own_old_split(name, second):
     assert tilt_hf.evaluate_run(resumed)["validation_loss"] == pytest.approx(expected, rel=1e-4)
     fresh = function(output_dir="fresh", **RUNS_2[name])
     assert fresh.metrics["validation_loss"] != pytest.approx(expected, rel=1e-4)
+
+
+def test_a_table_that_is_refused_today_resumes_as_it_was_read_then(second):
+    tilt_hf.transfer(output_dir="unfinished_untidy", **RUNS_2["untidy"])
+    resumed, unbroken = (
+        weights(run)["classifier.weight"] for run in ("unfinished_untidy", "untidy")
+    )
+    assert resumed.flatten().tolist() == pytest.approx(unbroken.flatten().tolist(), abs=1e-5)
+    with pytest.raises(tilt_hf.TiltError, match="'Cat'"):
+        tilt_hf.transfer(output_dir="fresh", **RUNS_2["untidy"])
 
 
 def test_an_old_runs_training_text_is_still_known(second):
@@ -197,3 +208,49 @@ def test_a_study_keeps_its_old_rules_until_it_has_more_to_run(second):
     assert "An earlier release ran the control shuffled" in page
     assert all(f"pairs, pretrain.learning_rate={rate}" in page for rate in (1e-5, 3e-3))
     assert tilt_hf.Study("study.yaml", "study", seeds=3).status()["done"] == 0
+
+
+RUNS_3 = json.loads((RELEASED / "v3/runs.json").read_text())
+
+
+@pytest.fixture
+def third(tmp_path, monkeypatch):
+    """What the first release to write run folder 2 and study folder 3 stored."""
+    monkeypatch.chdir(shutil.copytree(RELEASED / "v3", tmp_path / "v3"))
+
+
+def run_again(name, output_dir, **changes):
+    function = tilt_hf.transfer if "model" in RUNS_3[name] else tilt_hf.pretrain
+    return function(output_dir=output_dir, **RUNS_3[name] | changes)
+
+
+def assert_stored_scores(metrics, name):
+    stored = json.loads((RELEASED / "v3" / name / "results.json").read_text())["metrics"]
+    stored = {key: value for key, value in stored.items() if not isinstance(value, dict)}
+    assert {key: metrics[key] for key in stored} == pytest.approx(stored, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", RUNS_3)
+def test_a_run_of_folder_2_is_read_and_rescored(name, third):
+    assert_stored_scores(run_again(name, name).metrics, name)
+    assert_stored_scores(tilt_hf.evaluate_run(name), name)
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS_3 if name != "exported"])
+def test_the_same_call_gives_the_scores_that_it_gave_in_that_release(name, third):
+    assert_stored_scores(run_again(name, "fresh").metrics, name)
+
+
+@pytest.mark.parametrize("name", ["corpus", "words", "packed", "classify"])
+def test_an_unfinished_run_of_folder_2_resumes(name, third, capsys):
+    resumed = run_again(name, f"unfinished_{name}", quiet=False)
+    assert "resumed after step 2" in capsys.readouterr().err
+    assert_stored_scores(resumed.metrics, name)
+
+
+def test_a_study_of_folder_3_names_the_same_runs_and_takes_more_seeds(third):
+    study = tilt_hf.Study("study.yaml", "study")
+    assert study.status() == {"done": 42, "running": 0, "failed": 0, "left": 0}
+    assert study.verdicts() == {"text_helps": "inconclusive"}
+    assert study.report().is_file()
+    assert tilt_hf.Study("study.yaml", "study", seeds=3).status()["done"] == 42
