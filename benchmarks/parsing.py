@@ -52,8 +52,8 @@ def training(task: Parsing, rounds: int) -> Ratio:
     ours = parser(task, encoder="lstm", lstm_hidden_size=150)
     theirs = BiaffineDependencyModel(
         len(task.tokenizer),
-        len(task.relations),
-        n_chars=len(task.characters or "") + 2,
+        task.collator.config.num_labels,
+        n_chars=len(task.collator.config.characters or "") + 2,
         n_embed=200,
         n_pretrained=200,
         n_char_embed=100,

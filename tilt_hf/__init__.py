@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 _HOMES = {
+    "AttachmentScores": "tasks.metrics",
     "CopyGainCallback": "warmstart.lessons",
     "Curriculum": "synthetic.curriculum",
+    "DataCollatorForArtlang": "data.artlang_training",
+    "DataCollatorForDependencyParsing": "tasks.treebanks",
     "ElmoConfig": "models",
     "ElmoModel": "models",
     "FrozenEncoderCallback": "training.bodies.freezing",
@@ -35,12 +38,15 @@ _HOMES = {
     "corpus_lengths": "data.corpus.sentences",
     "describe": "inspection.description",
     "evaluate_run": "training.evaluating",
+    "language_tokenizer": "data.artlang_training",
     "load_artlang": "data.generated.builders",
     "load_nilm": "data.generated.builders",
     "muon_optimizer": "training.engine.optimization",
     "parse_args": "cli.scripts",
+    "parser_vocabulary": "tasks.treebanks",
     "pretrain": "training.pretrain.run",
     "push_to_hub": "hub.push_model",
+    "read_conllu": "tasks.treebanks",
     "transfer": "training.transfer.run",
     "transplant": "training.bodies.transplanting",
     "warm_start": "warmstart.lessons",
@@ -51,6 +57,7 @@ if TYPE_CHECKING:
     from tilt_hf.cli.scripts import parse_args
     from tilt_hf.config.pretrain import PretrainConfig
     from tilt_hf.config.transfer import TransferConfig
+    from tilt_hf.data.artlang_training import DataCollatorForArtlang, language_tokenizer
     from tilt_hf.data.audit import audit
     from tilt_hf.data.corpus.sentences import corpus_lengths
     from tilt_hf.data.generated.builders import load_artlang, load_nilm
@@ -74,6 +81,12 @@ if TYPE_CHECKING:
     from tilt_hf.synthetic.curriculum import Curriculum, Stage
     from tilt_hf.synthetic.language import Language
     from tilt_hf.synthetic.nilm.task import NilmTask
+    from tilt_hf.tasks.metrics import AttachmentScores
+    from tilt_hf.tasks.treebanks import (
+        DataCollatorForDependencyParsing,
+        parser_vocabulary,
+        read_conllu,
+    )
     from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
     from tilt_hf.training.bodies.transplanting import transplant
     from tilt_hf.training.engine.optimization import muon_optimizer

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import (
     AutoTokenizer,
     PreTrainedConfig,
@@ -18,21 +18,9 @@ from transformers import (
 
 from tilt_hf.data.tokenization_saved import SavedTokenizer
 from tilt_hf.errors import require
-from tilt_hf.models.configuration_elmo import END_ID, START_ID
 from tilt_hf.runs import RESULTS
 from tilt_hf.storage import MANIFEST, Json
-from tilt_hf.tokens import (
-    BOS,
-    BOS_ID,
-    EOS,
-    EOS_ID,
-    MASK,
-    PAD,
-    SPECIAL_TOKENS,
-    UNK,
-    UNK_ID,
-    Ragged,
-)
+from tilt_hf.tokens import BOS, EOS, MASK, PAD, SPECIAL_TOKENS, UNK, UNK_ID, Ragged
 
 WHITESPACE = r"[\s\x1c-\x1f]+"  # exactly what `str.split` splits on
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -46,10 +34,11 @@ _PROBE = "It's 2024: the  Café's\n猫 WON'T pay $1,000."  # which tells tokeniz
 def word_tokenizer(
     words: Sequence[str], *, add_eos: bool = False, lowercase: bool = False
 ) -> PreTrainedTokenizerFast:
-    """Splits on whitespace. The special tokens come first, then `words` in their order.
+    """Build a tokenizer that splits on whitespace and looks up whole words.
 
-    It adds a start token, so that its output is a prompt to continue. With `add_eos`, for
-    bidirectional encoders, it adds the end token too.
+    The special tokens come first, then `words` in their order. It adds a start token, so that its
+    output is a prompt to continue. With `add_eos`, for bidirectional encoders, it adds the end
+    token too.
     """
     vocabulary = {token: index for index, token in enumerate([*SPECIAL_TOKENS, *words])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=UNK))
@@ -57,6 +46,9 @@ def word_tokenizer(
     if lowercase:
         tokenizer.normalizer = normalizers.Lowercase()
     if not add_eos:
+        # trl appends the end token to a text with no space, which must not spoil the last word.
+        edges = pre_tokenizers.Split(Regex(rf"\A{BOS}|{EOS}\z"), "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([edges, tokenizer.pre_tokenizer])
         # A word decodes with the space before it, as in GPT-2: the text-generation pipeline appends
         # the decoded continuation straight to the prompt.
         tokenizer.decoder = decoders.Replace(Regex(f"^(?!{BOS}$)"), " ")
@@ -98,12 +90,11 @@ def symbol_tokenizer(texts: Iterable[str], vocab_size: int | None) -> PreTrained
 
 
 def _with_special_tokens(tokenizer: Tokenizer, add_eos: bool) -> PreTrainedTokenizerFast:
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=f"{BOS} $A {EOS}" if add_eos else f"{BOS} $A",
-        special_tokens=[(BOS, BOS_ID), (EOS, EOS_ID)],
-    )
+    """Wrap `tokenizer`. Each text of a pair gets the special tokens that a single text gets."""
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
+        add_bos_token=True,
+        add_eos_token=add_eos,
         pad_token=PAD,
         unk_token=UNK,
         bos_token=BOS,
@@ -166,11 +157,10 @@ def elmo_tokenizer() -> PreTrainedTokenizerFast:
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=f"{_START} $A {_END}", special_tokens=[(_START, START_ID), (_END, END_ID)]
-    )
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
+        add_bos_token=True,
+        add_eos_token=True,
         bos_token=_START,
         eos_token=_END,
         pad_token=_PAD,
@@ -188,8 +178,17 @@ def read_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
         return SavedTokenizer.from_pretrained(folder)
     is_ours = any((folder / name).is_file() for name in (RESULTS, MANIFEST))
     if is_ours and kind == PreTrainedTokenizerFast.__name__:
-        return PreTrainedTokenizerFast.from_pretrained(folder)
+        return _with_pair_template(PreTrainedTokenizerFast.from_pretrained(folder))
     return _as_its_file(AutoTokenizer.from_pretrained(folder, trust_remote_code=False), folder)
+
+
+def _with_pair_template(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast:
+    """Give a pair the special tokens of a single text, if the tokenizer gives it none."""
+    added = tokenizer("")["input_ids"]
+    if added and not tokenizer.num_special_tokens_to_add(pair=True):
+        tokenizer.add_bos_token = added[0] == tokenizer.bos_token_id
+        tokenizer.add_eos_token = added[-1] == tokenizer.eos_token_id
+    return tokenizer
 
 
 def _as_its_file(tokenizer: PreTrainedTokenizerBase, folder: Path) -> PreTrainedTokenizerBase:

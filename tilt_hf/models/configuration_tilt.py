@@ -1,6 +1,6 @@
 """The configuration of a tilt_hf model."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
@@ -30,6 +30,7 @@ class TiltConfig(PreTrainedConfig):
     """
 
     model_type = "tilt"
+    keys_to_ignore_at_inference: ClassVar = ["cache", "past_key_values", "arc_scores"]
 
     def __init__(
         self,

@@ -25,18 +25,40 @@ Parse = tuple[list[int], list[str]]  # each word's head, counted from 1, and its
 
 @dataclass
 class DependencyParsingOutput(ModelOutput):
-    """`logits[sentence, dependent, head]` scores each arc, and is -inf where none can be."""
+    """The output of the parser.
+
+    Attributes:
+        loss: The mean over words of the loss of the head plus the loss of the relation.
+        arc_scores: [batch, dependent, head], and -inf where no arc can be. It is also `logits`.
+            `Trainer` does not gather it, because its last axis differs between batches.
+        parses: In eval mode, [batch, length, 2]: each word's head and relation id in the best tree,
+            and -100 on special tokens and on padding.
+        references: In eval mode, the `references` that were passed in.
+    """
 
     loss: Tensor | None = None
-    logits: Tensor | None = None
+    arc_scores: Tensor | None = None
+    parses: Tensor | None = None
+    references: Tensor | None = None
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: tuple[Tensor, ...] | None = None
 
+    @property
+    def logits(self) -> Tensor | None:
+        return self.arc_scores
+
 
 class TiltForDependencyParsing(TiltPreTrainedModel):
-    """A sentence lies between a start token, which is the root, and an end token.
+    """A biaffine dependency parser.
 
-    `parse` takes plain words. `prepare` turns them into the tensors that `forward` takes.
+    A sentence lies between a start token, which is the root, and an end token. `parse` takes plain
+    words. `DataCollatorForDependencyParsing` makes the tensors that `forward` takes.
+
+    Args:
+        config: The encoder's shape, with the values that `parser_vocabulary` returns.
+
+    Example:
+        >>> [(heads, relations)] = model.parse([["The", "cat", "sleeps"]], tokenizer)
     """
 
     accepts_loss_kwargs = True
@@ -64,6 +86,7 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         spelling_ids: Tensor | None = None,
         heads: Tensor | None = None,
         labels: Tensor | None = None,
+        references: Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         num_items_in_batch: Tensor | int | None = None,
@@ -71,7 +94,10 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
     ) -> DependencyParsingOutput:
         """`heads` and `labels` are [batch, length], and -100 on special tokens and on padding."""
         if (heads is None) != (labels is None):
-            raise ValueError("Pass both heads and labels, or neither.")
+            raise ValueError(
+                "Pass both heads and labels, or neither. Trainer keeps the labels from the model "
+                "under label_smoothing_factor or compute_loss_func, so a parser cannot use those."
+            )
         recorder = Recorder(self.config, output_attentions, output_hidden_states)
         tokens, packing = self.tilt.encode(
             input_ids,
@@ -85,13 +111,17 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         arcs, as_dependent, as_head = self._score_arcs(tokens, packing)
         loss = None
         if heads is not None and labels is not None:
-            places = (host_copy.get("labels", labels) != IGNORE).nonzero().T
-            words = tuple(send(places, labels.device))
+            places = (host_copy.get("heads", heads) != IGNORE).nonzero().T
+            words = tuple(send(places, heads.device))
             relations = self._score_relations(as_dependent, as_head, words, heads[words])
             total = functional.cross_entropy(arcs[words], heads[words], reduction="sum")
             total = total + functional.cross_entropy(relations, labels[words], reduction="sum")
             loss = per_item(total, len(relations), num_items_in_batch)
-        return DependencyParsingOutput(loss, arcs, **recorder.outputs(tokens, packing))
+        recorded = recorder.outputs(tokens, packing)
+        if self.training:
+            return DependencyParsingOutput(loss, arcs, **recorded)
+        parses = self._decode(arcs, as_dependent, as_head, packing)
+        return DependencyParsingOutput(loss, arcs, parses, references, **recorded)
 
     def _score_arcs(self, tokens: Tensor, packing: Packing) -> tuple[Tensor, Tensor, Tensor]:
         """[batch, dependent, head], and each token's two vectors for the relation scorer."""
@@ -125,11 +155,18 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         spellings: Tensor | None = None,
         spelling_ids: Tensor | None = None,
     ) -> list[Parse]:
-        """The best single-root tree of each sentence of a prepared batch."""
+        """Return the heads and relations of each sentence of a collated batch."""
         tokens, packing = self.tilt.encode(input_ids, attention_mask, None, spellings, spelling_ids)
-        arcs, as_dependent, as_head = self._score_arcs(tokens, packing)
-        sizes = attention_mask.sum(1) - 1  # the root and the words
-        trees = best_trees(arcs.cpu().numpy(), sizes.tolist())
+        parses = self._decode(*self._score_arcs(tokens, packing), packing)
+        return named_parses(parses, self.config)
+
+    @torch.no_grad()
+    def _decode(
+        self, arcs: Tensor, as_dependent: Tensor, as_head: Tensor, packing: Packing
+    ) -> Tensor:
+        """Find each sentence's best single-root tree, as the `parses` of the output."""
+        sizes = packing.unpack(torch.ones_like(packing.rows)).sum(1) - 1  # the root and the words
+        trees = best_trees(arcs.detach().cpu().numpy(), sizes.tolist())
 
         column = torch.arange(arcs.shape[1], device=arcs.device)
         words = ((column > 0) & (column < sizes[:, None])).nonzero(as_tuple=True)
@@ -140,8 +177,9 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         if roots := getattr(self.config, "root_relations", None) or usual:
             is_root = torch.tensor([name in roots for name in names], device=scores.device)
             scores = scores.masked_fill(is_root != (heads == 0)[:, None], -torch.inf)
-        chosen = iter(scores.argmax(1).tolist())
-        return [(tree, [names[next(chosen)] for _ in tree]) for tree in trees]
+        parses = heads.new_full((*arcs.shape[:2], 2), IGNORE)
+        parses[words] = torch.stack([heads, scores.argmax(1)], dim=1)
+        return parses
 
     def parse(
         self, sentences: Sequence[Sequence[str]], tokenizer: PreTrainedTokenizerBase
@@ -149,6 +187,15 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         """The heads and relations of sentences that are lists of words, all in one batch."""
         batch = prepare(sentences, tokenizer, self.config.characters)
         return self.predict(**{name: part.to(self.device) for name, part in batch.items()})
+
+
+def named_parses(parses: Tensor, config: TiltConfig) -> list[Parse]:
+    """Turn the `parses` of the model's output into each sentence's heads and relation names."""
+    sentences = [[word for word in row if word[0] != IGNORE] for row in parses.tolist()]
+    return [
+        ([head for head, _ in words], [config.id2label[relation] for _, relation in words])
+        for words in sentences
+    ]
 
 
 def prepare(

@@ -1,6 +1,7 @@
 """Scores as `evaluate` metrics. They are local classes, so they work offline."""
 
 import math
+from collections.abc import Iterable
 from typing import ClassVar
 
 import evaluate
@@ -34,10 +35,22 @@ class Perplexity(_Metric):
 
 
 class AttachmentScores(_Metric):
-    """UAS and LAS as the CoNLL 2018 scorer counts them: punctuation in, relation subtypes out.
+    """Compute UAS and LAS as the CoNLL 2018 scorer does: with punctuation, without subtypes.
 
-    The scores ending in `_no_punct` leave out the words that the reference marks as punctuation.
-    They are absent if it marks none, or all.
+    This is an `evaluate` metric that works offline. Its `compute` takes `predictions` and
+    `references`, each with one dictionary for a sentence. A prediction has `heads` and `relations`.
+    A reference also has `punctuation`, as the rows of `read_conllu` do. Other keys are ignored.
+
+    `compute` returns `uas` and `las` as shares of `words`, and `punctuation_words`. It also returns
+    `uas_no_punct` and `las_no_punct`, which leave punctuation out, unless the references mark no
+    word or every word as punctuation. It raises a `ValueError` if a prediction and its reference
+    differ in length.
+
+    Example:
+        >>> gold = {"heads": [2, 0], "relations": ["nsubj", "root"], "punctuation": [False, False]}
+        >>> parse = {"heads": [2, 0], "relations": ["obj", "root"]}
+        >>> AttachmentScores().compute(predictions=[parse], references=[gold])["las"]
+        0.5
     """
 
     _parse: ClassVar = {"heads": List(Value("int32")), "relations": List(Value("string"))}
@@ -45,6 +58,13 @@ class AttachmentScores(_Metric):
         "predictions": _parse,
         "references": _parse | {"punctuation": List(Value("bool"))},
     }
+
+    def add_batch(self, *, predictions: Iterable[Json], references: Iterable[Json]) -> None:
+        """Add sentences to those that `compute` will score."""
+        given = {"predictions": predictions, "references": references}
+        for side, rows in given.items():
+            given[side] = [{name: row[name] for name in self.inputs[side]} for row in rows]
+        super().add_batch(**given)
 
     def _compute(self, predictions: list[Json], references: list[Json]) -> Json:
         words = []

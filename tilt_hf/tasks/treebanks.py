@@ -1,0 +1,214 @@
+"""The parts that train and score the parser in any `Trainer`: rows, vocabulary and collator."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from tilt_hf.data.batches import Batch, add_special_tokens
+from tilt_hf.data.files.treebank import Tree, read_trees
+from tilt_hf.data.tokenizers import commonest, repeated, vocabulary_of, word_tokenizer
+from tilt_hf.errors import require
+from tilt_hf.models import TiltConfig
+from tilt_hf.models.parser import ROOT, named_parses, prepare
+from tilt_hf.storage import Json
+from tilt_hf.tokens import IGNORE, Ragged
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from transformers import EvalPrediction
+
+_UNKNOWN_RELATION = -1  # in `references`, for a relation that no prediction can match
+
+
+def tree_row(tree: Tree) -> Json:
+    """Return a sentence as a row of `read_conllu`."""
+    return {
+        "words": tree.forms,
+        "heads": tree.heads,
+        "relations": tree.relations,
+        "punctuation": tree.punctuation,
+    }
+
+
+def read_conllu(path: str | os.PathLike[str], encoding: str | None = None) -> "Dataset":
+    """Read a CoNLL-U file as a dataset with one row for each sentence.
+
+    Comments, multiword ranges such as `2-3` and empty nodes such as `4.1` are left out.
+
+    Args:
+        path: The file. It may be compressed.
+        encoding: The file's encoding, if it is not Unicode.
+
+    Returns:
+        A dataset with the columns `words`, `heads`, `relations` and `punctuation`. Each holds a
+        list with one value for each word. Heads count words from 1, and the root's head is 0.
+
+    Raises:
+        TiltError: If the file is missing or empty, or a sentence is not a tree with one root. The
+            message names the line.
+
+    Example:
+        >>> train = read_conllu("en_ewt-ud-train.conllu")
+    """
+    from datasets import Dataset
+
+    file = Path(path).expanduser()
+    require(file.is_file(), f"{file} is not a file. Give the path of one CoNLL-U file.")
+    rows = [tree_row(tree) for tree in read_trees(file, encoding)]
+    require(rows, f"{file} has no sentences.")
+    return Dataset.from_list(rows)
+
+
+def parser_vocabulary(
+    treebank: Iterable[Mapping[str, Any]], vocab_size: int | None = None
+) -> tuple[PreTrainedTokenizerFast, Json]:
+    """Build a parser's tokenizer, and the values of its config, from the training sentences.
+
+    Words and characters that occur only once stay unknown, so that the vector for unknown ones is
+    trained too.
+
+    Args:
+        treebank: The rows of `read_conllu`.
+        vocab_size: The most words to keep. By default it keeps all that occur twice.
+
+    Returns:
+        The tokenizer, and keywords for `TiltConfig`: the vocabulary's size, the special ids, the
+        characters and the relations.
+
+    Raises:
+        TiltError: If the treebank has no sentences.
+
+    Example:
+        >>> tokenizer, values = parser_vocabulary(train)
+        >>> model = TiltForDependencyParsing(TiltConfig(bidirectional=True, **values))
+    """
+    forms: list[str] = []
+    arcs: set[tuple[str, bool]] = set()  # each relation, and whether its head is the root
+    for row in treebank:
+        forms += row["words"]
+        arcs.update(zip(row["relations"], (head == 0 for head in row["heads"]), strict=True))
+    require(forms, "The treebank has no sentences.")
+    words = commonest(repeated(Counter(map(str.lower, forms))), vocab_size)
+    tokenizer = word_tokenizer(words, add_eos=True, lowercase=True)
+    relations = sorted({relation for relation, _ in arcs})
+    values = vocabulary_of(tokenizer) | {
+        "characters": "".join(sorted(repeated(Counter("".join(forms))))),
+        "id2label": dict(enumerate(relations)),
+        "label2id": {name: index for index, name in enumerate(relations)},
+    }
+    roots = sorted(relation for relation, is_root in arcs if is_root)
+    if roots != [ROOT] and not any((relation, False) in arcs for relation in roots):
+        values["root_relations"] = roots
+    return tokenizer, values
+
+
+class DataCollatorForDependencyParsing:
+    """Turn the rows of `read_conllu` into batches for `TiltForDependencyParsing`.
+
+    `Trainer` needs `remove_unused_columns=False`, or it drops the words before they get here. Rows
+    that have only `words` give a batch to parse. A relation that the config lacks adds nothing to
+    the loss, but its word is scored like any other.
+
+    Args:
+        tokenizer: The parser's tokenizer.
+        config: The parser's config, which has its characters and relations.
+
+    Raises:
+        TiltError: On a call, if the rows have no `words`, or the config has none of their
+            relations.
+
+    Example:
+        >>> collator = DataCollatorForDependencyParsing(tokenizer, model.config)
+        >>> trainer = Trainer(
+        ...     model,
+        ...     TrainingArguments("parser", remove_unused_columns=False),
+        ...     data_collator=collator,
+        ...     train_dataset=train,
+        ...     eval_dataset=dev,
+        ...     compute_metrics=collator.compute_metrics,
+        ... )
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: TiltConfig) -> None:
+        self.tokenizer = tokenizer
+        self.config = config
+        self._relation_ids = {name: index for index, name in config.id2label.items()}
+        # LAS ignores subtypes, so any id of the same main type stands for a gold relation.
+        self._type_ids = {_main_type(name): index for name, index in self._relation_ids.items()}
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
+        require(
+            all("words" in row for row in rows),
+            "The rows have no column 'words'. Set remove_unused_columns=False in "
+            "TrainingArguments, or Trainer drops it.",
+        )
+        batch = prepare([row["words"] for row in rows], self.tokenizer, self.config.characters)
+        if "heads" not in rows[0]:
+            return batch
+        require(
+            all(len(row["words"]) == len(row["heads"]) == len(row["relations"]) for row in rows),
+            "In each row, words, heads and relations must have the same length.",
+        )
+        relations = [row["relations"] for row in rows]
+        heads = _table(row["heads"] for row in rows)
+        labels = _table([self._relation_ids.get(name, IGNORE) for name in row] for row in relations)
+        require(
+            bool((labels != IGNORE).any()),
+            f"The config's id2label has no relation of this batch, such as {relations[0][0]!r}. "
+            "Build the config from the values that parser_vocabulary returns.",
+        )
+        types = _table(
+            [self._type_ids.get(_main_type(name), _UNKNOWN_RELATION) for name in row]
+            for row in relations
+        )
+        punctuation = _table(row.get("punctuation", [0] * len(row["words"])) for row in rows)
+        references = torch.stack([heads, types, punctuation], dim=2)
+        return batch | {"heads": heads, "labels": labels, "references": references}
+
+    def decode(self, predictions: Any) -> list[Json]:
+        """Turn what `Trainer.predict` gathered into parses.
+
+        Args:
+            predictions: The `predictions` of its result.
+
+        Returns:
+            The `heads` and the `relations` of each sentence.
+        """
+        parses = predictions[0] if isinstance(predictions, tuple) else predictions
+        named = named_parses(torch.as_tensor(parses), self.config)
+        return [{"heads": heads, "relations": relations} for heads, relations in named]
+
+    def compute_metrics(self, prediction: "EvalPrediction") -> Json:
+        """Score the parses that `Trainer` gathered. Pass this method as its `compute_metrics`.
+
+        Args:
+            prediction: What `Trainer` passes to `compute_metrics`.
+
+        Returns:
+            The scores of `AttachmentScores`.
+        """
+        from tilt_hf.tasks.metrics import AttachmentScores
+
+        gold = []
+        for sentence in np.asarray(prediction.predictions[1]):
+            heads, types, punctuation = sentence[sentence[:, 0] != IGNORE].T.tolist()
+            relations = [self.config.id2label.get(index, "_") for index in types]
+            marks = [bool(mark) for mark in punctuation]
+            gold.append({"heads": heads, "relations": relations, "punctuation": marks})
+        parses = self.decode(prediction.predictions)
+        return AttachmentScores(keep_in_memory=True).compute(predictions=parses, references=gold)
+
+
+def _main_type(relation: str) -> str:
+    return relation.partition(":")[0]
+
+
+def _table(rows: Iterable[Sequence[int]]) -> torch.Tensor:
+    """Line up a value for each word with the model's input, as [batch, length]."""
+    return add_special_tokens(Ragged.from_rows(rows), IGNORE, IGNORE, IGNORE)
