@@ -4,11 +4,16 @@ from pathlib import Path
 
 from tilt_hf import describe
 from tilt_hf.hub.markdown import document, table
-from tilt_hf.synthetic.registry import USUAL, get_language
+from tilt_hf.synthetic.registry import SEQUENCE_TASKS, USUAL, get_language
 
 HERE = Path(__file__).parent
 COLUMNS = ("mean depth", "mean arc length", "crossed arcs (%)")
 SHOWN = {"vocab_size": 20, "lengths": "10"}
+SMALL_TASKS: dict[str, dict[str, object]] = {
+    "mqar": {"vocab_size": 20, "lengths": 16, "num_kv_pairs": 3},
+    "noisy_recall": {"vocab_size": 12, "lengths": 16, "noise_vocab_size": 4},
+    "selective_copying": {"lengths": 16, "num_tokens_to_copy": 3},
+}
 
 
 def row(name: str, source: str, shown: dict[str, object]) -> list[str]:
@@ -16,6 +21,12 @@ def row(name: str, source: str, shown: dict[str, object]) -> list[str]:
     summary = describe(source, num_sentences=2000, vocab_size=100).summary()
     figures = ("" if summary[column] is None else f"{summary[column]:.1f}" for column in COLUMNS)
     return [name, language.description, language.rows("train", 1, 2)[0]["text"], *figures]
+
+
+def task_row(name: str) -> list[str]:
+    task = get_language(name, **SMALL_TASKS.get(name, {"lengths": 9}))
+    text, answers = task.as_line(task.rows("train", 1, 2)[0]).split("\t")
+    return [name, task.description, text, answers]
 
 
 def page() -> str:
@@ -28,6 +39,10 @@ def page() -> str:
         "sentences of the usual lengths. [Languages](languages.md) has the rules.",
         table(["language", "what it is", "a sentence", *COLUMNS], rows),
         "The [lessons and published sources](curricula.md) have a page of their own.",
+        "## Tasks for comparing architectures",
+        "These rows are much shorter than the defaults, which "
+        "[Languages](languages.md#tasks-for-comparing-architectures) gives.",
+        table(["task", "what it is", "a row", "its answers"], list(map(task_row, SEQUENCE_TASKS))),
     )
 
 

@@ -1,4 +1,8 @@
-"""The languages one sentence at a time, as the paper words them, from the same random bits."""
+"""Slow, obvious twins of the languages.
+
+The paper's languages are made one sentence at a time, from the same random bits. The sequence
+tasks have solvers, which see only the words before the position that they answer for.
+"""
 
 import math
 from bisect import bisect_right
@@ -90,3 +94,46 @@ class PlainLanguage:
         topic = [normal(draw) for draw in read_row(self.keys["topic"], 10, index)]
         totals = np.cumsum(np.exp(self.vectors @ topic))
         return np.searchsorted(totals / totals[-1], np.array(draws) / 2**32, "right").tolist()
+
+
+def solve_recall(read, **options):
+    """Return the word that followed the key just read when it first came, if it has come before."""
+    key = read[-1]
+    if key.startswith("k") and key in read[:-1]:
+        return read[read.index(key) + 1]
+    return None
+
+
+def solve_selective_copying(read, **options):
+    if "#" not in read:
+        return None
+    mark = read.index("#")
+    return [word for word in read[:mark] if word != "_"][len(read) - mark - 1]
+
+
+def solve_parity(read):
+    if read[-1] != "=":
+        return None
+    return "odd" if read.count("1") % 2 else "even"
+
+
+def solve_cycle(read, cycle_length):
+    if read[-1] != "=":
+        return None
+    return str((read.count("+1") - read.count("-1")) % cycle_length)
+
+
+def solve_arithmetic(read, modulus):
+    if read[-1] != "=":
+        return None
+    return str(eval(" ".join(read[:-1])) % modulus)
+
+
+SOLVERS = {
+    "mqar": solve_recall,
+    "noisy_recall": solve_recall,
+    "selective_copying": solve_selective_copying,
+    "parity_check": solve_parity,
+    "cycle_navigation": solve_cycle,
+    "modular_arithmetic": solve_arithmetic,
+}

@@ -41,7 +41,7 @@ def _list(arguments: Namespace) -> None:
     preset = "{num_hidden_layers} x {hidden_size}, {max_steps:,} steps over {vocab_size:,} words"
     sections = {
         "Languages (--source)": {
-            name: get_language(name, vocab_size=4).description for name in LANGUAGES
+            name: get_language(name, vocab_size=32).description for name in LANGUAGES
         },
         "Corpora on the Hub (--source)": WIKIPEDIAS
         | {name: corpus.description for name, corpus in HUB_CORPORA.items()},
@@ -89,7 +89,7 @@ def _sample(arguments: Namespace) -> None:
         language = get_language(name, **settings)
         for start in range(0, arguments.n, 4096):
             for row in language.rows(arguments.split, start, min(start + 4096, arguments.n)):
-                print(json.dumps(row) if arguments.json else row["text"])
+                print(json.dumps(row) if arguments.json else language.as_line(row))
         return
     examples = NilmExamples(name, settings.pop("seed") or 0)
     for flag, value in settings.items():

@@ -61,6 +61,8 @@ SOURCE_RECIPES: dict[str, Values] = {
     | {"max_grad_norm": 1.0, "initializer_range": 0.04, "embedding_std": 0.07}
     | {"validation_sentences": 100, "mixed_precision": "no"}
 }
+# The published vocabularies of these tasks are part of their definitions, and replace the preset's.
+SOURCE_VOCAB_SIZES = {"mqar": 8192, "noisy_recall": 32, "selective_copying": 16}
 TUNED_WIDTH = 128  # at which the warm start's recipes were chosen
 MUON_RATE = 7e-3  # for text, at that width
 MATRIX_STD = 0.04  # of the random matrices beside the lessons, at that width

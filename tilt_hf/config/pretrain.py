@@ -10,7 +10,7 @@ from pydantic import Field
 from tilt_hf.config.fields import Options, setting
 from tilt_hf.config.keywords import PretrainKeywords
 from tilt_hf.config.perturbations import PERTURB_HELP, WINDOW_HELP, check_perturbation
-from tilt_hf.config.presets import PRESETS, SOURCE_RECIPES, Values
+from tilt_hf.config.presets import PRESETS, SOURCE_RECIPES, SOURCE_VOCAB_SIZES, Values
 from tilt_hf.config.run import ENCODING_HELP, SAMPLE_BY_HELP, SAMPLES, SWITCHES_HELP, RunConfig
 from tilt_hf.errors import require
 from tilt_hf.models.encoders import TRANSFORMER
@@ -171,6 +171,7 @@ class PretrainConfig(CorpusOptions, RunConfig):
     def _preset_layers(self) -> list[Values]:
         preset = PRESETS[self.preset]
         recipe = {"data_seed": self.seed} | preset["training"] | preset["pretrain"]
+        recipe["vocab_size"] = SOURCE_VOCAB_SIZES.get(self.source, recipe["vocab_size"])
         own = SOURCE_RECIPES.get(self.source, {})
         if self.architecture is None:
             return [recipe, own, {"encoder": TRANSFORMER.name, "objective": "clm"}, preset["shape"]]

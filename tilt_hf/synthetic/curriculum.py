@@ -12,6 +12,7 @@ import numpy as np
 from tilt_hf.errors import checked_number, require
 from tilt_hf.storage import Json, value_digest
 from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span
+from tilt_hf.synthetic.sequence_task import SequenceTask
 from tilt_hf.tokens import FIRST_WORD_ID
 
 _LEVELS = 8  # of length, in a stage whose rows grow
@@ -108,8 +109,11 @@ class Curriculum(Language):
 
         source = self.stages[stage].source
         given = {"vocab_size": self.settings.vocab_size, "seed": self.settings.seed}
-        if isinstance(get_language(source, **given), Lesson):
+        language = get_language(source, **given)
+        if isinstance(language, Lesson):
             return get_language(source, lengths=length, **given)
+        if isinstance(language, SequenceTask):
+            return get_language(source, lengths=length - language.added_tokens, **given)
         return get_language(source, pack_length=length, **given)
 
     def step_rows(

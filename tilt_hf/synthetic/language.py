@@ -214,6 +214,14 @@ class Language:
         """No sentence has more words."""
         return max(self.settings.length_counts) + 2  # a bracketed language may round up by one pair
 
+    @property
+    def chance_level(self) -> float | None:
+        """The accuracy of always giving the most frequent answer, or None if that is unknown.
+
+        It is exact, counts scored positions only, and holds for the lengths in `settings`.
+        """
+        return None
+
     def identity(self) -> Json:
         """All but its name that decides the sentences."""
         return self.settings.canonical() | ({"sha256": self.sha256} if self.sha256 else {})
@@ -312,6 +320,10 @@ class Language:
             | ({"labels": labels} if self.has_labels else {})
             for ids, partner, labels in zip(*(part.tolist() for part in columns), strict=True)
         ]
+
+    def as_line(self, row: Json) -> str:
+        """Return one of `rows` as the line that `tilt-hf sample` prints."""
+        return str(row["text"])
 
     def optimal_loss(self, sentences: Sentences) -> float | None:
         """The generator's own causal loss on `sentences`, in nats a target, end tokens counted."""

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
@@ -28,7 +28,10 @@ from tilt_hf.synthetic.lessons import Phrases, PreviousWord, Repeats
 from tilt_hf.synthetic.paper_languages import Bracketed, Unstructured
 from tilt_hf.synthetic.perturbations import Perturbed
 from tilt_hf.synthetic.procedural import PROCEDURES, Procedural
+from tilt_hf.synthetic.recall import MultiQueryRecall, NoisyRecall, SelectiveCopying
 from tilt_hf.synthetic.samplers import LogLinear, Sampler, Uniform, Zipf
+from tilt_hf.synthetic.sequence_task import SequenceTask
+from tilt_hf.synthetic.state_tracking import CycleNavigation, ModularArithmetic, ParityCheck
 from tilt_hf.synthetic.word_order import WordOrder
 
 DEFAULT_LANGUAGE = "zipf_nesting_dependency"
@@ -44,11 +47,11 @@ _BRACKETED: list[tuple[type[Sampler], type[Arrangement], str]] = [
 
 
 def _markov_topics(settings: LanguageSettings) -> Language:
-    """Its two parts share the vocabulary's size."""
+    """Build the mixture markov_topics, whose two parts divide the vocabulary between them."""
     require(settings.vocab_size >= 4, "markov_topics needs a vocab_size of 4 or more.")
     paired = settings.vocab_size // 4 * 2
     sizes = {"markov": settings.vocab_size - paired, "log_linear_nesting_dependency": paired}
-    parts = [(1.0, _single(name, replace(settings, vocab_size=n))) for name, n in sizes.items()]
+    parts = [(1.0, _built_in(name, replace(settings, vocab_size=n))) for name, n in sizes.items()]
     language = Mixture(parts, settings)
     language.description = "half Markov chains, half nested pairs drawn from one topic a sentence"
     language.sha256 = None  # its name identifies it
@@ -72,6 +75,17 @@ LANGUAGES: dict[str, Callable[[LanguageSettings], Language]] = {
     "markov_topics": _markov_topics,
 }
 USUAL = list(LANGUAGES)  # which are published unless others are named
+SEQUENCE_TASKS: dict[str, type[SequenceTask]] = {
+    task.name: task
+    for task in (
+        MultiQueryRecall,
+        NoisyRecall,
+        SelectiveCopying,
+        ParityCheck,
+        CycleNavigation,
+        ModularArithmetic,
+    )
+}
 LANGUAGES |= {
     "copying": Copying,
     "previous_word": PreviousWord,
@@ -81,18 +95,19 @@ LANGUAGES |= {
     "cellular_automata": CellularAutomata,
     "random_rnns": RandomRnns,
     "word_order": WordOrder,
+    **SEQUENCE_TASKS,
 }
 
 
 def is_language(name: str) -> bool:
-    """Whether `name` stands for a language, and not for a corpus. No code is run to find out."""
+    """Return whether `name` is a language and not a corpus, without running any user's code."""
     if name.removesuffix(FULL) in LANGUAGES or suffix(Path(name)) in SUFFIXES:
         return True
     return ("+" in name or own_code.is_import_path(name)) and not os.path.exists(name)  # noqa: PTH110
 
 
 def mixed_parts(name: str) -> list[tuple[str, str]]:
-    """The weight and the name of each part of `3*dyck+copy`, as they are written."""
+    """Split a mixture such as `3*dyck+copy` into each part's weight and name, as written."""
     if "+" not in name or os.path.exists(own_code.file_of(name)):  # noqa: PTH110
         return [("", name)]
     parts = (part.rpartition("*") for part in name.split("+"))
@@ -100,36 +115,82 @@ def mixed_parts(name: str) -> list[tuple[str, str]]:
 
 
 def get_language(name: str | type[Language], **settings: Any) -> Language:
-    """The language `name`. A setting that is None keeps its default."""
-    name, own = str(own_code.import_path(name)), {}
-    perturb, window = settings.pop("perturb", None), settings.pop("window", None)
+    """Build a language.
+
+    Args:
+        name: A built-in language, a mixture, a grammar's file, or a class or its address.
+        settings: The fields of `LanguageSettings`, `perturb`, `window`, and the options that the
+            language declares. Options may also be given as `language_options=["NAME=VALUE"]`.
+            A setting that is None keeps its default.
+
+    Returns:
+        The language, packed and perturbed if the settings ask for that.
+
+    Raises:
+        TiltError: If the name or a setting is unknown, or a value is impossible.
+
+    Example:
+        >>> get_language("mqar", lengths=128).chance_level
+        0.000244140625
+    """
+    name = str(own_code.import_path(name))
+    perturb = settings.pop("perturb", None)
+    window = settings.pop("window", None)
     check_perturbation(perturb, window)
+
+    options: Json = {}
     for option in settings.pop("language_options", None) or ():
         key, _, value = option.partition("=")
-        own[key] = value
-    own |= {key: settings.pop(key) for key in list(settings) if key not in LANGUAGE_SETTINGS}
-    declared = declared_options(name) if own else {}
-    for key in own.keys() - declared.keys():
+        options[key] = value
+    options |= {key: settings.pop(key) for key in list(settings) if key not in LANGUAGE_SETTINGS}
+    declared = declared_options(name) if options else {}
+    for key in options.keys() - declared.keys():
         raise unknown_name("language setting", key, [*declared, *LANGUAGE_SETTINGS])
-    given = LanguageSettings(**{key: v for key, v in settings.items() if v is not None})
-    parts = [(_weight(weight), _single(part, given, own)) for weight, part in mixed_parts(name)]
-    language = parts[0][1] if len(parts) == 1 else Mixture(parts, given)
+
+    given = {key: value for key, value in settings.items() if value is not None}
+    shared = LanguageSettings(**given)
+    parts = [(_weight(weight), _single(part, given, options)) for weight, part in mixed_parts(name)]
+    language = parts[0][1] if len(parts) == 1 else Mixture(parts, shared)
     require_used(
         language, {key: settings.get(key) for key in ("max_depth", "successors", "switches")}
     )
-    language = Packed(language, given.pack_length) if given.pack_length else language
+    if shared.pack_length:
+        _require_whole_problems([part for _, part in parts], shared.pack_length)
+        language = Packed(language, shared.pack_length)
     return Perturbed(language, perturb, window) if perturb else language
 
 
+def _require_whole_problems(parts: list[Language], pack_length: int) -> None:
+    """Refuse packed rows that could end before the answers of their first problem."""
+    for part in parts:
+        require(
+            not isinstance(part, SequenceTask) or part.longest <= pack_length,
+            f"A problem of {part.name} has up to {part.longest:,} tokens, so pack_length "
+            f"{pack_length:,} would cut off its answers. Raise pack_length, or shorten lengths.",
+        )
+
+
 def declared_options(name: str) -> Json:
-    """The settings of the user's classes in `name`, with their defaults. It loads those classes."""
-    addresses = (part for _, part in mixed_parts(name) if own_code.is_import_path(part))
-    kinds = (own_code.load_class(address).kind for address in addresses)
-    return {key: v for kind in kinds for key, v in getattr(kind, "options", {}).items()}
+    """Return the options that the parts of `name` declare, with their defaults.
+
+    This loads any class of the user's that `name` mentions.
+    """
+    declared: Json = {}
+    for _, part in mixed_parts(name):
+        if task := SEQUENCE_TASKS.get(part.removesuffix(FULL)):
+            declared |= task.options
+        elif own_code.is_import_path(part):
+            declared |= getattr(own_code.load_class(part).kind, "options", {})
+    return declared
+
+
+def _chosen_options(defaults: Mapping[str, Any], given: Json) -> Json:
+    """Return a value for each declared option: the given one, or else its default."""
+    return {key: _option(key, given.get(key, value), value) for key, value in defaults.items()}
 
 
 def _option(name: str, value: object, default: object) -> object:
-    """`value`, which may be the text of a flag, as the type of its default."""
+    """Convert `value`, which may be the string of a flag, to the type of its default."""
     if isinstance(default, str):
         return str(value)
     if isinstance(default, bool):
@@ -145,6 +206,7 @@ def _option(name: str, value: object, default: object) -> object:
 
 
 def require_used(language: Language, settings: Json) -> None:
+    """Refuse any of these settings that is given but has no effect on `language`."""
     for key, value in settings.items():
         require(
             value is None or key in language.uses,
@@ -161,30 +223,46 @@ def _weight(text: str) -> float:
     return weight
 
 
-def _single(name: str, settings: LanguageSettings, options: Json | None = None) -> Language:
-    if (plain := name.removesuffix(FULL)) in LANGUAGES:
-        language = LANGUAGES[plain](settings)
-        language.identity()  # checks the lengths
-        language.name = language.address = plain
-        return language
+def _single(name: str, given: Json, options: Json) -> Language:
+    """Build a language that is not a mixture, from the settings and options that were given."""
+    plain_name = name.removesuffix(FULL)
+    if task := SEQUENCE_TASKS.get(plain_name):
+        chosen = _chosen_options(task.options, options)
+        settings = LanguageSettings(**{**task.published_settings, **given}, options=chosen)
+        return _built_in(plain_name, settings)
+    settings = LanguageSettings(**given)
+    if plain_name in LANGUAGES:
+        return _built_in(plain_name, settings)
     if suffix(Path(name)) in SUFFIXES:
         return Grammar(Path(name).expanduser(), settings)
     if not own_code.is_import_path(name):
         raise unknown_name("language", name, LANGUAGES)
-    own = own_code.load_class(name)
-    require(issubclass(own.kind, Language), f"{name} is not a subclass of tilt_hf.Language.")
-    defaults, given = getattr(own.kind, "options", {}), options or {}
+    return _from_users_class(name, settings, options)
+
+
+def _built_in(name: str, settings: LanguageSettings) -> Language:
+    language = LANGUAGES[name](settings)
+    language.identity()  # checks the lengths
+    language.name = language.address = name
+    return language
+
+
+def _from_users_class(address: str, settings: LanguageSettings, options: Json) -> Language:
+    loaded = own_code.load_class(address)
+    require(issubclass(loaded.kind, Language), f"{address} is not a subclass of tilt_hf.Language.")
+    class_name = loaded.kind.__name__
+    defaults = getattr(loaded.kind, "options", {})
     for key in defaults.keys() & PretrainConfig.model_fields.keys():
         raise TiltError(
-            f"{own.kind.__name__} cannot have the option {key}: tilt_hf has a setting of that name."
+            f"{class_name} cannot have the option {key}: tilt_hf has a setting of that name."
         )
-    chosen = {key: _option(key, given.get(key, value), value) for key, value in defaults.items()}
-    language = own.kind(replace(settings, options=chosen))
-    language.name = config_name(language.name or own.kind.__name__)
-    language.description = language.description or own.summary
+    language = loaded.kind(replace(settings, options=_chosen_options(defaults, options)))
+    language.name = config_name(language.name or class_name)
+    language.description = language.description or loaded.summary
     # The class in memory may be older than its file, or depend on others, so its output counts too.
-    made = language.sentences("train", 0, own_code.SAMPLE)
-    sample = [made.ids.tolist(), made.partner.tolist()]
-    language.address, language.helpers_sha256 = own.address, own.helpers_sha256
-    language.sha256 = value_digest([own.sha256, language.words, sample])
+    sentences = language.sentences("train", 0, own_code.SAMPLE)
+    sample = [sentences.ids.tolist(), sentences.partner.tolist()]
+    language.address = loaded.address
+    language.helpers_sha256 = loaded.helpers_sha256
+    language.sha256 = value_digest([loaded.sha256, language.words, sample])
     return language

@@ -1,0 +1,83 @@
+"""The base class of the tasks on which sequence layers are compared, such as recall and parity."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tilt_hf.errors import require
+from tilt_hf.storage import Json
+from tilt_hf.synthetic.language import Language, Sentences, Span
+from tilt_hf.tokens import FIRST_WORD_ID, IGNORE, Ints, Ragged, offsets_of
+
+UNSCORED = -1  # in a table of answers, a position that has no answer
+
+
+class SequenceTask(Language, ABC):
+    """A language whose rows are problems, in which only the answers are trained and scored.
+
+    The label at a position is the answer that a causal model must give after it has read the
+    tokens before that position.
+
+    Attributes:
+        published_settings: The `vocab_size` and `lengths` that apply unless others are given.
+        added_tokens: How many tokens a row has beyond the length that `lengths` counts.
+    """
+
+    has_labels = True
+    uses = frozenset()
+    published_settings: ClassVar[Mapping[str, Any]]
+    added_tokens = 0
+
+    @property
+    def longest(self) -> int:
+        return max(self.settings.length_counts) + self.added_tokens
+
+    @abstractmethod
+    def problems(self, span: Span, lengths: Ints) -> tuple[Ints, Ints, Ints]:
+        """Draw one problem for each row of `span`.
+
+        Args:
+            span: The rows to make, and the source of their random draws.
+            lengths: The length that was drawn for each row.
+
+        Returns:
+            The words and the answers, both as [rows, width] indices into `words`, and the number
+            of tokens to keep of each row. A position without an answer holds `UNSCORED`.
+        """
+
+    def generate(self, span: Span) -> Sentences:
+        lengths = self.lengths(span.draws("length", 1)[:, 0]).astype(np.int64)
+        words, answers, row_lengths = self.problems(span, lengths)
+        is_kept = np.arange(words.shape[1]) < row_lengths[:, None]
+        ids = (words[is_kept] + FIRST_WORD_ID).astype(np.int32, copy=False)
+        answers = answers[is_kept]
+        labels = np.where(answers == UNSCORED, IGNORE, answers + FIRST_WORD_ID)
+        return Sentences(
+            Ragged(ids, offsets_of(row_lengths)),
+            partner=np.full(len(ids), -1, np.int32),
+            labels=labels.astype(np.int32, copy=False),
+        )
+
+    def as_line(self, row: Json) -> str:
+        """Return the row's text, a tab, and its answers."""
+        answers = (self.words[label - FIRST_WORD_ID] for label in row["labels"] if label != IGNORE)
+        return f"{row['text']}\t{' '.join(answers)}"
+
+    def require_length(self, needed: int, purpose: str) -> None:
+        """Refuse settings under which a row could have fewer than `needed` tokens."""
+        shortest = min(self.settings.length_counts)
+        require(
+            shortest >= needed,
+            f"{self.name} needs rows of at least {needed:,} tokens {purpose}, but lengths "
+            f"allows {shortest:,}.",
+        )
+
+    def require_vocab_size(self, needed: int, purpose: str) -> None:
+        """Refuse a vocabulary of fewer than `needed` words."""
+        require(
+            self.settings.vocab_size >= needed,
+            f"{self.name} needs a vocab_size of at least {needed:,} {purpose}, not "
+            f"{self.settings.vocab_size:,}.",
+        )
