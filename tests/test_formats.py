@@ -227,8 +227,11 @@ def run_again(name, output_dir, **changes):
 
 def assert_stored_scores(metrics, name):
     stored = json.loads((RELEASED / "v3" / name / "results.json").read_text())["metrics"]
-    stored = {key: value for key, value in stored.items() if not isinstance(value, dict)}
-    assert {key: metrics[key] for key in stored} == pytest.approx(stored, rel=1e-4)
+    for key, value in stored.items():
+        if isinstance(value, float):
+            assert metrics[key] == pytest.approx(value, rel=1e-4), key
+        elif not isinstance(value, dict):
+            assert metrics[key] == value, key
 
 
 @pytest.mark.parametrize("name", RUNS_3)
