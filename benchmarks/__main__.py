@@ -13,6 +13,7 @@ ON_A_GPU = ("attention", "pretraining", "decoders", "loss", "compiling")
 SUITES = (
     *ON_A_GPU,
     "kernels",
+    "muon",
     "padding",
     "release",
     "recipe",

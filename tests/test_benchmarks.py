@@ -22,6 +22,7 @@ SHRUNK = {
     "attention": ({"COMPILED": [False]}, 1),
     "compiling": ({"PRESETS": {"tiny": (50, "fp32")}}, 1),
     "kernels": ({"TOKENS": 256, "prefers_onednn": lambda: True}, 4),
+    "muon": ({"LLAMA": decoders.LLAMA | SMALL, "BATCH": (2, 8)}, 2),
     "padding": ({"STEPS": 20}, 4),
     "release": ({"COMMIT": "HEAD", "SETTINGS": release.SETTINGS | {"max_steps": 1}}, 2),
     "prompts": ({"ROWS": 6, "CLASSES": 2, "SHOTS": 1}, 1),

@@ -1,6 +1,5 @@
-"""Curricula in the loop, Muon, the scales of initialisation, and `warm_start`."""
+"""Curricula in the loop, the scales of initialisation, and `warm_start`."""
 
-import copy
 import json
 import re
 
@@ -91,13 +90,6 @@ def test_a_snapshot_counts_the_steps_that_its_stages_have_had(tmp_path):
     assert ([stage["steps"] for stage in early["stages"]], early["warnings"]) == ([10, 0], [])
 
 
-def test_muons_rate_falls_with_the_width():
-    for width, rate in ((32, 7e-3), (512, 3.5e-3)):
-        config = AutoConfig.for_model("gpt2", n_embd=width, n_head=2, n_layer=1, vocab_size=9)
-        optimizer = muon_optimizer(AutoModelForCausalLM.from_config(config))
-        assert {group["lr"] for group in optimizer.param_groups} == {rate}
-
-
 def test_only_random_weights_are_rescaled():
     config = AutoConfig.for_model("mamba", hidden_size=16, num_hidden_layers=1)
     usual, scaled = (
@@ -106,31 +98,6 @@ def test_only_random_weights_are_rescaled():
     )
     assert torch.equal(scaled.A_log, usual.A_log)
     assert torch.equal(scaled.in_proj.weight, 2 * usual.in_proj.weight)
-
-
-def test_muon_is_torchs_two_optimizers(tmp_path):
-    ours = AutoModelForCausalLM.from_pretrained(save_decoder("gpt_neox", tmp_path / "m"))
-    plain, ids = copy.deepcopy(ours), torch.randint(200, (2, 9))
-    body = [p for name, p in plain.named_parameters() if ".layers." in name and p.ndim == 2]
-    rest = [
-        {"params": [p], "weight_decay": 0.1 * (p.ndim > 1)}
-        for p in plain.parameters()
-        if not any(p is q for q in body)
-    ]
-    two = [
-        torch.optim.Muon(body, 7e-3, 0.1, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(rest, 7e-3, (0.9, 0.98), 1e-9),
-    ]
-    one = muon_optimizer(ours)
-    for _ in range(3):
-        for model, optimizers in ((ours, [one]), (plain, two)):
-            model.zero_grad()
-            model(ids, labels=ids).loss.backward()
-            for optimizer in optimizers:
-                optimizer.step()
-        state, one = one.state_dict(), muon_optimizer(ours)
-        one.load_state_dict(state)
-    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["ours", "llama"])
@@ -371,33 +338,6 @@ def test_a_warm_model_takes_its_ends_from_a_tokenizer_of_the_same_size(tmp_path,
     model = warm_start(folder, tokenizer, max_steps=16, quiet=True)
     assert (model.config.eos_token_id, model.generation_config.eos_token_id) == (70, 70)
     assert model.get_input_embeddings().padding_idx is None
-
-
-@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "mamba"])
-def test_muon_takes_every_matrix_and_each_expert_alone(kind):
-    shape = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "vocab_size": 9}
-    shape |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
-    shape |= {"num_local_experts": 3, "num_experts_per_tok": 2}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape))
-    optimizer = muon_optimizer(model, 0.01)
-    taken = {id(p) for group in optimizer.param_groups if group["muon"] for p in group["params"]}
-    named = {n: p for n, p in model.named_parameters() if id(p) in taken}
-    others = ("embed", "lm_head", "bias", "norm", "A_log", "conv1d", ".D", "sinks")
-    assert named.keys() == {
-        n for n, _ in model.named_parameters() if not any(w in n for w in others)
-    }
-
-    stacks = [p.detach().view(-1, *p.shape[-2:]) for p in named.values()]
-    twins = [matrix.clone() for stack in stacks for matrix in stack]
-    plain = torch.optim.Muon(twins, 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
-    for _ in range(2):
-        for parameter in named.values():
-            parameter.grad = torch.randn_like(parameter)
-        gradients = (g for p in named.values() for g in p.grad.view(-1, *p.shape[-2:]))
-        for twin, gradient in zip(twins, gradients, strict=True):
-            twin.grad = gradient.clone()
-        optimizer.step(), plain.step()
-    torch.testing.assert_close([matrix for stack in stacks for matrix in stack], twins)
 
 
 REGISTERED = """

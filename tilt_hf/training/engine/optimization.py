@@ -1,8 +1,6 @@
 """The optimizer and the schedule, the same for pretraining and transfer."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,52 +11,9 @@ from tilt_hf.config.presets import MUON_RATE, width_factor
 from tilt_hf.config.run import RunConfig
 from tilt_hf.families.fused import holds_experts
 from tilt_hf.storage import Json
+from tilt_hf.training.engine.muon import Muon
 
 DECAYING = 0.4  # the share of a trapezoid in which the rate falls
-_MOMENTUM = "momentum_buffer"
-
-
-class Muon(torch.optim.Optimizer):
-    """torch's Muon for the groups that are marked `muon`, and its AdamW for the others.
-
-    It is one optimizer with one rate, since Muon's updates are scaled to the size of AdamW's. A
-    parameter that stacks a matrix for each expert is taken one matrix at a time.
-    """
-
-    def __init__(self, groups: list[Json], lr: float, **adam: Any) -> None:
-        matrices, others = ([g for g in groups if g["muon"] == kind] for kind in (True, False))
-        self.muon = torch.optim.Muon([torch.zeros(1, 1)], lr, adjust_lr_fn="match_rms_adamw")
-        self.adam = torch.optim.AdamW(others, lr, **adam) if others else None
-        super().__init__([*others, *(self.muon.defaults | g for g in matrices)], {"lr": lr})
-
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
-        loss = closure() if closure else None
-        # Loading a state replaces the groups and the state, so both are handed over at each step.
-        self.muon.state = defaultdict(dict)
-        self.muon.param_groups = [
-            group | {"params": [one for p in group["params"] for one in self._matrices(p)]}
-            for group in self.param_groups
-            if group["muon"]
-        ]
-        self.muon.step()
-        if self.adam:
-            self.adam.param_groups = [group for group in self.param_groups if not group["muon"]]
-            self.adam.state = self.state
-            self.adam.step()
-        return loss
-
-    def _matrices(self, parameter: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Views of it, each with its own part of the gradient and of the momentum."""
-        if parameter.grad is None:
-            return
-        state = self.state[parameter]
-        if _MOMENTUM not in state:
-            state[_MOMENTUM] = torch.zeros_like(parameter)
-        wholes = (parameter.detach(), parameter.grad, state[_MOMENTUM])
-        parts = zip(*wholes, strict=True) if parameter.ndim == 3 else [wholes]
-        for matrix, gradient, momentum in parts:
-            matrix.grad, self.muon.state[matrix] = gradient, {_MOMENTUM: momentum}
-            yield matrix
 
 
 def build_optimizer(model: torch.nn.Module, settings: RunConfig) -> torch.optim.Optimizer:
