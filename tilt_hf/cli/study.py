@@ -73,6 +73,8 @@ def _pairs(flag: str, words: list[str] | None) -> dict[str, str] | None:
 
 
 def _dry_run(study: "Study", workers: int | None) -> None:
+    from tilt_hf.study.progress import duration
+
     runs = study.runs()
     for splits in study.splits():
         print(splits)
@@ -80,18 +82,12 @@ def _dry_run(study: "Study", workers: int | None) -> None:
     estimate = study.estimate(workers)
     for run, label in runs.items():
         seconds = estimate.seconds_by_run.get(run)
-        print(f"{'ended' if seconds is None else _duration(seconds):>8}  {label}")
-    left, wait = len(estimate.seconds_by_run), _duration(estimate.seconds)
+        print(f"{'ended' if seconds is None else duration(seconds):>8}  {label}")
+    left, wait = len(estimate.seconds_by_run), duration(estimate.seconds)
     print(
         f"{left:,} runs are left. They take about {estimate.bytes / 1e6:,.0f} MB, and {wait} with "
         f"{estimate.workers} local workers if none stops early."
     )
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
 
 
 def _counts(counts: dict[str, int]) -> str:

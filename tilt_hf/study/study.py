@@ -2,9 +2,7 @@
 
 import html
 import os
-import sys
-import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -21,13 +19,13 @@ from tilt_hf.study.folder import FAILED, StudyFolder, counted
 from tilt_hf.study.naming import named_after_arms
 from tilt_hf.study.plan import Job, Plan
 from tilt_hf.study.plot_style import PlotStyle
+from tilt_hf.study.progress import ProgressLog
 from tilt_hf.study.reading import read_data
 
 if TYPE_CHECKING:
     import pandas as pd
 
 EXECUTORS = ("local", "slurm")
-_ARCHIVE_SECONDS = 60
 
 
 class Study:
@@ -122,7 +120,7 @@ class Study:
         pending = folder.pending(jobs)
         for run in pending:
             folder.sidecar(run, FAILED).unlink(missing_ok=True)
-        log = _ProgressLog(folder, jobs, len(pending), quiet)
+        log = ProgressLog(folder, self._plan, pending, quiet)
         try:
             if executor == "slurm" or local.gpu_count():
                 with (
@@ -195,27 +193,3 @@ class Study:
     def _planned(self) -> dict[str, Job]:
         require(self._jobs, "An opened study can only be read. Give Study its file to run it.")
         return self._jobs or {}
-
-
-class _ProgressLog:
-    """Says what has ended, and now and then brings the archive up to date."""
-
-    def __init__(self, folder: StudyFolder, runs: Iterable[str], pending: int, quiet: bool) -> None:
-        self.folder, self.runs, self.pending, self.quiet = folder, list(runs), pending, quiet
-        self.count, self.began = 0, time.monotonic()
-        self.archived = self.began
-        self.say(f"{pending:,} of {len(self.runs):,} runs to do, in {folder.path}")
-
-    def ended(self, job: Job, state: str) -> None:
-        self.count += 1
-        minutes, seconds = divmod(round(time.monotonic() - self.began), 60)
-        self.say(f"[{minutes}:{seconds:02}] {self.count:,}/{self.pending:,} {state}: {job.label}")
-        if state == FAILED and (failure := self.folder.failure(job.run)):
-            self.say(f"    {failure[FAILED]}")
-        if time.monotonic() - self.archived > _ARCHIVE_SECONDS:
-            self.folder.update_archive(self.runs)
-            self.archived = time.monotonic()
-
-    def say(self, message: str) -> None:
-        if not self.quiet:
-            print(message, file=sys.stderr, flush=True)

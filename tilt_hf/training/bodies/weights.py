@@ -36,4 +36,12 @@ def parameter_counts(model: PreTrainedModel) -> dict[str, int]:
     tables = (module for module in model.modules() if isinstance(module, torch.nn.Embedding))
     output, total = getattr(model.get_output_embeddings(), "weight", None), model.num_parameters()
     looked_up = sum(table.weight.numel() for table in tables if table.weight is not output)
-    return {"parameters": total, "multiplied_parameters": total - looked_up}
+    counts = {"parameters": total, "multiplied_parameters": total - looked_up}
+    return counts | {"body_parameters": _body_parameters(model)}
+
+
+def _body_parameters(model: PreTrainedModel) -> int:
+    """Count the body's parameters without embedding tables, which no vocabulary changes."""
+    body = family_of(model.config).body(model)
+    tables = {module.weight for module in body.modules() if isinstance(module, torch.nn.Embedding)}
+    return sum(parameter.numel() for parameter in body.parameters() if parameter not in tables)
