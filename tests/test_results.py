@@ -17,7 +17,6 @@ from tilt_hf.study.analysis.verdicts import judge
 from tilt_hf.study.folder import StudyFolder
 from tilt_hf.study.report.formats import as_markdown
 from tilt_hf.study.report.target_section import target_reports
-from tilt_hf.warmstart import forecast
 
 FOLDERS = sorted(path.parent for path in ROOT.glob("results/**/study.json"))
 STUDIES = {folder.name: folder for folder in FOLDERS}
@@ -239,9 +238,6 @@ def test_the_preset_swift_is_the_recipe_that_was_measured(shared_data):
 def test_the_warm_starts_tables_are_current():
     render = runpy.run_path(str(ROOT / "results/warm_start/render.py"))
     assert render["page"]() == (ROOT / "docs/warm_start.md").read_text("utf-8")
-    used = forecast.SLOPE, forecast.INTERCEPT, forecast.ERROR, forecast.MEASURED_RANGE
-    assert render["constants"]() == used
-    assert f"error is {forecast.ERROR} nats" in render["page"]()
     losses = means("grown", "test_loss")
     gap = losses["scratch", "longer", "more text"] - losses["copying", "warm", "text"]
     assert f"ends {gap:.2f} nats below" in (ROOT / "README.md").read_text("utf-8")

@@ -1,14 +1,10 @@
-"""`python results/warm_start/render.py` rebuilds docs/warm_start.md's tables and figure.
-
-It also prints the constants of the forecast.
-"""
+"""`python results/warm_start/render.py` rebuilds docs/warm_start.md's tables and figure."""
 
 import json
-import math
 import re
 from functools import cache
 from pathlib import Path
-from statistics import fmean, linear_regression
+from statistics import fmean
 
 from tilt_hf.hub.markdown import table
 from tilt_hf.storage import Json
@@ -39,14 +35,6 @@ LIMITS = {
     "shuffle-Dyck for the lessons": ("shuffle_dyck", "text"),
     "procedural_set for the lessons": ("procedural_set", "text"),
 }
-FITTED = {
-    "film_reviews": "film reviews",
-    "news": "news (the Penn Treebank)",
-    "novels_es": "Spanish novels",
-    "wikipedia_en": "English Wikipedia",
-    "python_code": "Python code",
-}
-TESTED = {"wikipedia_ja": "Japanese Wikipedia", "c_headers": "C headers"}
 
 
 @cache
@@ -97,44 +85,8 @@ def limits() -> str:
     return table(["what differs", "gap"], [[name, row(*own)] for name, own in LIMITS.items()])
 
 
-def gain(text: str) -> float:
-    """On validation, where the repetition is measured too."""
-    study, pair = "forecast", (Arm("published", "warm", text), SCRATCH._replace(target=text))
-    if text == "wikipedia_en":
-        study, pair = "confirmation", (WARM, SCRATCH)
-    warm, scratch = (fmean(values(study, arm, "validation_loss")) for arm in pair)
-    return scratch - warm
-
-
-def line(texts: list[str]) -> tuple[float, float]:
-    return linear_regression([stored("repetition")[t] for t in texts], list(map(gain, texts)))
-
-
-def forecast_of(text: str) -> float:
-    """From a line that was fitted without it."""
-    slope, intercept = line([other for other in FITTED if other != text])
-    return slope * stored("repetition")[text] + intercept
-
-
-def constants() -> tuple[float, float, float, tuple[float, float]]:
-    slope, intercept = line(list(FITTED))
-    error = math.sqrt(fmean((forecast_of(text) - gain(text)) ** 2 for text in FITTED | TESTED))
-    repetitions = stored("repetition").values()
-    ends = min(repetitions), max(repetitions)
-    return round(slope, 2), round(intercept, 2), round(error, 2), ends
-
-
-def texts() -> str:
-    rows = [
-        [name, "fitted" if text in FITTED else "held out"]
-        + [f"{value:.2f}" for value in (stored("repetition")[text], forecast_of(text), gain(text))]
-        for text, name in (FITTED | TESTED).items()
-    ]
-    return table(["text", "role", "repetition", "forecast", "gain"], rows)
-
-
 def page() -> str:
-    made = {"arms": arms(), "texts": texts(), "limits": limits()}
+    made = {"arms": arms(), "limits": limits()}
     return MARKED.sub(lambda at: f"{at[1]}{made[at[2]]}\n{at[3]}", PAGE.read_text("utf-8"))
 
 
@@ -142,4 +94,3 @@ if __name__ == "__main__":
     PAGE.write_text(page(), "utf-8")
     names = {"warm start": WARM[:2], "scratch, same compute": LONGER[:2]}
     draw_curves(scores_of("grown"), PAGE.parent / "figures/warm_start.png", names)
-    print("SLOPE, INTERCEPT, ERROR, MEASURED_RANGE =", constants())

@@ -1,4 +1,4 @@
-"""Growing a small decoder, the counting cache, and the forecast that uses it."""
+"""Growing a small decoder, and the counting cache."""
 
 import json
 import math
@@ -12,12 +12,10 @@ from tests.helpers import MICRO_PRETRAIN
 from tests.stock_models import save_stock_model
 from tests.text_tools import save_decoder, texts, write_documents
 from tilt_hf import Study, TiltError, evaluate_run, pretrain, transfer, transplant, warm_start
-from tilt_hf.cli.main import main
 from tilt_hf.families import family_of
 from tilt_hf.families.scaling import body_values, smallest
 from tilt_hf.tasks.count_cache import cache_probabilities, fitted_weights, mixed
 from tilt_hf.training.bodies import growing
-from tilt_hf.warmstart.forecast import bigram_scores
 
 GROUPED = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
 
@@ -247,33 +245,3 @@ def test_the_mixture_sums_to_one_and_gains_only_where_text_repeats():
         assert np.exp(mixed(plain[:50], last, weights)).sum() == pytest.approx(1)
     assert gains[0] < 0.02
     assert gains[1] > 3
-
-
-def test_the_bigram_model_sums_to_one():
-    train = np.random.default_rng(0).integers(6, size=30)
-    pairs = np.array([[before, after] for before in range(8) for after in range(8)])
-    assert np.exp(bigram_scores(train, pairs, 8)).reshape(8, 8).sum(1) == pytest.approx(1)
-
-
-def test_the_forecast_is_higher_for_text_that_repeats_itself(tmp_path, capsys, monkeypatch):
-    generator, found = np.random.default_rng(0), []
-    command = [
-        "warm-start",
-        "--forecast",
-        f"--architecture={save_decoder('llama', tmp_path / 'm', 128)}",
-    ]
-    words = ["".join(generator.choice(list("abcdefgh"), 4)) for _ in range(300)]
-    for repeats in (1, 10):
-        documents = [
-            " ".join([*generator.choice(words, 300 // repeats)] * repeats) for _ in range(200)
-        ]
-        data = write_documents(tmp_path / f"{repeats}.jsonl", documents)
-        if repeats == 1:
-            assert main([*command, f"--data={data}"]) == 2
-            assert "there is no forecast" in capsys.readouterr().err
-            monkeypatch.setattr("tilt_hf.warmstart.forecast.ENOUGH_STEPS", 10)
-        assert main([*command, f"--data={data}", "--tokenizer=bpe"]) == 0
-        found.append(json.loads(capsys.readouterr().out))
-    assert found[0]["repetition"] < 0.02 < 2 < found[1]["repetition"]
-    assert found[0]["expected_gain"] < 0.1 < found[1]["expected_gain"]
-    assert main([*command, f"--data={data}", "--minutes=3"]) == 2

@@ -6,6 +6,7 @@ import re
 import pandas as pd
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from tests.helpers import (
@@ -200,21 +201,18 @@ def test_the_verdict(warm, others, answer, saves, words):
         for (source, encoder), own in zip(ARMS.values(), scores, strict=True)
         for score in own
     )
-    verdict, facts = judge_warm_start(table, 1000, "text")
+    verdict, facts = judge_warm_start(table, 1000)
     assert (facts["answer"], facts["saves"], words in verdict) == (answer, saves, True)
     assert "1.2% was seen in training" in verdict
     after_few_steps = "Cannot tell in this time" if answer == "No" else answer
-    of_stand_in = judge_warm_start(table, 1000, "text", is_stand_in=True)[0]
-    assert of_stand_in == verdict.replace(":", ", for a smaller model than yours:", 1)
-    assert judge_warm_start(table, 488, "text")[1]["answer"] == after_few_steps
+    assert judge_warm_start(table, 488)[1]["answer"] == after_few_steps
 
 
 def test_the_command(tmp_path, monkeypatch, in_process, capsys, brief_lessons):
     from tilt_hf.config.presets import SOURCE_RECIPES
 
     monkeypatch.setitem(SOURCE_RECIPES["copying"], "max_steps", 32)  # enough for a stage to wait
-    for module in ("budget", "trial"):
-        monkeypatch.setattr(f"tilt_hf.warmstart.{module}.FEWEST_STEPS", 4)
+    monkeypatch.setattr("tilt_hf.warmstart.budget.FEWEST_STEPS", 4)
     model, data = (
         save_decoder("llama", tmp_path / "m", 128),
         write_documents(tmp_path / "t.jsonl", texts(25)),
@@ -274,12 +272,11 @@ def test_the_command(tmp_path, monkeypatch, in_process, capsys, brief_lessons):
     assert len(set(tokens)) == 2
 
 
-def test_a_smaller_model_stands_in_for_one_that_would_get_too_few_steps(
+def test_a_model_that_does_not_fit_the_time_gets_no_verdict_but_the_time_that_it_needs(
     tmp_path, monkeypatch, capsys
 ):
     def timed(text, folder):
-        width = AutoConfig.from_pretrained(text["model"]).hidden_size
-        compute = {"seconds": (width / 256) ** 2 / 20, "steps": 1, "parameters": 10**9}
+        compute = {"seconds": 2, "steps": 1, "parameters": 10**9}
         return compute | {"training_rows": 9000}, 1.0
 
     monkeypatch.setattr("tilt_hf.warmstart.budget._timed_text", timed)
@@ -293,9 +290,43 @@ def test_a_smaller_model_stands_in_for_one_that_would_get_too_few_steps(
         f"--data={data}",
         "--tokenizer=bpe",
     ]
-    command += [f"--output_dir={tmp_path / 'out'}", "--dry_run", "--workers=1", "--minutes=40"]
-    assert main(command) == 0
-    assert "stands in for it: 4 layers of about 256" in capsys.readouterr().err
+    command += [f"--output_dir={tmp_path / 'out'}", "--workers=1"]
+    assert main([*command, "--minutes=40"]) == 0
+    needed = int(re.search(r"--minutes (\d+)", capsys.readouterr().out)[1])
+    assert needed == pytest.approx(15 * 900 * 2 / 60, rel=0.1)  # 15 runs of 900 steps of 2 seconds
+    assert not (tmp_path / "out").exists()
+    assert main([*command, f"--minutes={needed}", "--dry_run"]) == 0
+    assert "--minutes" not in capsys.readouterr().out
+
+
+def test_the_stored_verdict_of_a_smaller_model_is_not_given_for_the_users_own(tmp_path, capsys):
+    model = save_decoder("llama", tmp_path / "m", 128)
+    data = write_documents(tmp_path / "t.jsonl", texts(25))
+    folder = tmp_path / "out"
+    folder.mkdir()
+    plan = {"format_version": 2, "budget": {"stand_in": [128, 2]}}
+    (folder / "plan.json").write_text(json.dumps(plan))
+    (folder / "verdict.txt").write_text("Yes")
+    command = ["warm-start", f"--architecture={model}", f"--data={data}", f"--output_dir={folder}"]
+    assert main(command) == 2
+    assert "output_dir" in capsys.readouterr().err
+    assert (folder / "verdict.txt").read_text() == "Yes"
+
+
+def test_the_copy_gain_reaches_tensorboard(tmp_path):
+    folder = save_decoder("llama", tmp_path / "m", 128)
+    trainer = Trainer(
+        AutoModelForCausalLM.from_pretrained(folder),
+        TrainingArguments(tmp_path / "out", max_steps=2, logging_steps=1, report_to="tensorboard"),
+        train_dataset=[{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 2,
+        callbacks=[CopyGainCallback(AutoTokenizer.from_pretrained(folder))],
+    )
+    trainer.train()
+    [path] = tmp_path.glob("out/**/events.*")
+    written = EventAccumulator(str(path)).Reload().Scalars("train/copy_gain")
+    logged = [entry["copy_gain"] for entry in trainer.state.log_history]
+    assert [event.value for event in written] == pytest.approx(logged)
+    assert [event.step for event in written] == [1, 2, 2]
 
 
 def test_damaged_lessons_are_taught_again(tmp_path, monkeypatch, brief_lessons):

@@ -6,19 +6,11 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 from filelock import FileLock
-from transformers import (
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-    TrainerCallback,
-    TrainerControl,
-    TrainerState,
-    TrainingArguments,
-)
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tilt_hf.config.fields import showing
 from tilt_hf.config.keywords import LessonKeywords
@@ -42,6 +34,7 @@ from tilt_hf.training.bodies.loading import Checkpoint, load_language_model, loa
 from tilt_hf.training.bodies.transplanting import transplant
 from tilt_hf.training.bodies.weights import body_digest, seeded
 from tilt_hf.training.pretrain.setup import lesson_settings
+from tilt_hf.warmstart.callback import CopyGainCallback as CopyGainCallback
 from tilt_hf.warmstart.teaching import teach, teach_here
 
 LEAST_COPY_GAIN = 1.0  # in nats. Learned lessons give several, and random weights none
@@ -177,21 +170,3 @@ def cached_lessons(config: PreTrainedConfig, seed: int, settings: Values) -> Pat
             taught = PretrainConfig(source=LESSONS, seed=seed, **paths, **settings)
             (teach if is_stock else teach_here)(taught)
     return home / "run"
-
-
-class CopyGainCallback(TrainerCallback):
-    """Adds `copy_gain` to each entry of a `Trainer`'s log: whether the model still copies.
-
-    It is the fall in loss, in nats, on a second showing of 32 random tokens. A warm model keeps
-    about 2, and one that has lost the lessons has about 0.
-    """
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, rows: int = 16) -> None:
-        self.rows = repeated_rows(tokenizer, rows)
-
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        gain = copy_gain(kwargs["model"], self.rows)
-        for entry in (kwargs["logs"], *state.log_history[-1:]):
-            entry["copy_gain"] = gain

@@ -1,6 +1,7 @@
 """Two studies in one folder: each arm is tuned on validation, and then compared on new seeds."""
 
 import json
+import math
 import shutil
 import sys
 from dataclasses import asdict, fields
@@ -28,21 +29,19 @@ from tilt_hf.training.bodies.growing import can_grow
 from tilt_hf.training.bodies.loading import Checkpoint, load_tokenizer
 from tilt_hf.warmstart.budget import (
     CANDIDATES,
-    FEWEST_STEPS,
     LONG_CANDIDATES,
     ROWS,
-    STAND_IN_TOKENS,
     VALIDATIONS,
     Budget,
     plan_budget,
     steps_bought,
-    with_stand_in,
 )
 from tilt_hf.warmstart.lessons import cached_lessons
 from tilt_hf.warmstart.verdict import ARMS, MORE_TEXT, UNDECIDED, draw_curves, judge_warm_start
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PACK_LENGTH = 256
+_OVERRUN = 1.2  # A plan may take this multiple of the time allowed, since timings vary.
 _PLAN, _VERDICT, _TUNING_SEED = "plan.json", "verdict.txt", 100
 # At width 128: the rate, and the deviations of new embeddings and of new matrices.
 _GRIDS = {
@@ -123,10 +122,11 @@ def try_warm_start(
         _say("Reading the text, and timing a few steps.")
         budget = plan_budget(config, text, minutes, seeds, workers)
     _say(_announcement(budget, checkpoint.name, text, seeds))
-    if budget.steps == FEWEST_STEPS and budget.minutes > 1.2 * minutes:
+    if budget.minutes > _OVERRUN * minutes:
+        needed = math.ceil(budget.minutes)
         return (
-            f"{UNDECIDED}: even the smallest useful comparison takes about {budget.minutes:.0f} "
-            "minutes on this machine. Nothing was run. Give more --minutes, or try --forecast."
+            f"{UNDECIDED}: a comparison of {checkpoint.name} on this text needs about {needed:,} "
+            f"minutes on this machine. Nothing was run. To run it, give --minutes {needed}."
         )
     if dry_run:
         return "Nothing was run. The same command without --dry_run starts it."
@@ -136,9 +136,7 @@ def try_warm_start(
         write_json(
             folder / _PLAN, {"format_version": FORMAT_VERSION, **asked, "budget": asdict(budget)}
         )
-        if budget.stand_in:
-            text = with_stand_in(config, text, budget.stand_in, folder.resolve() / "stand_in")
-    _Trial(folder, text, budget, workers).run(seeds, _caveats(budget, checkpoint.name))
+    _Trial(folder, text, budget, workers).run(seeds, _caveats(budget))
     return _with_places(folder)
 
 
@@ -167,20 +165,18 @@ def _stored_plan(folder: Path, wanted: Values) -> Values:
         )
         return {}
     stored = wanted | read_versioned(folder / _PLAN, FORMAT_VERSION)
+    require(
+        not stored["budget"].get("stand_in"),
+        f"{folder} holds a trial of a smaller model with a small vocabulary, and its verdict does "
+        "not hold for yours. Use another output_dir.",
+    )
     changes = "; ".join(differences(stored["asked"], wanted["asked"]))
     require(not changes, f"{folder} holds another comparison: {changes}. Use another output_dir.")
     return stored["budget"] if stored["text_sha256"] == wanted["text_sha256"] else {}
 
 
-def _caveats(budget: Budget, name: str) -> list[str]:
+def _caveats(budget: Budget) -> list[str]:
     said = []
-    if budget.stand_in:
-        width, layers = budget.stand_in
-        said.append(
-            f"{name} would get too few steps in this time. So a smaller model of its family stands "
-            f"in for it: {layers} layers of about {width}, with a BPE of {STAND_IN_TOKENS:,}. "
-            "Your own model may gain much less, or more."
-        )
     if budget.tokens < budget.all_tokens:
         said.append(
             f"This holds for {budget.tokens:,} of your {budget.all_tokens:,} tokens. With more "
@@ -208,7 +204,7 @@ def _announcement(budget: Budget, name: str, text: Values, seeds: int) -> str:
         f"2. With {seeds} new seeds each: the warm start, scratch, and scratch for the same total "
         "compute, the lessons included.",
     ]
-    return "\n  ".join([*lines, *_caveats(budget, name)])
+    return "\n  ".join([*lines, *_caveats(budget)])
 
 
 def _with_places(folder: Path) -> str:
@@ -234,10 +230,7 @@ class _Trial:
         chosen = self._tune()
         _say("\n".join(f"Chosen for {arm}: {json.dumps(own)}" for arm, own in chosen.items()))
         table = self._study("comparison", self._comparison(chosen, seeds)).results()
-        lacking = "--minutes" if self.budget.lacks_time(self.per_step) else "text"
-        verdict, facts = judge_warm_start(
-            table, chosen["warm"]["max_steps"], lacking, is_stand_in=bool(self.budget.stand_in)
-        )
+        verdict, facts = judge_warm_start(table, chosen["warm"]["max_steps"])
 
         trained = table[table["target"].isin(["text", MORE_TEXT])]
         best = trained.loc[trained["validation_loss"].idxmin()]
@@ -246,7 +239,7 @@ class _Trial:
         for name in ("curves.png", "curves.pdf"):
             draw_curves(Scores(runs, runs.plan()), self.folder / name)
         arm = next(name for name, names in ARMS.items() if names[1] == best["encoder"])
-        facts |= {"best_arm": arm, "stand_in": self.budget.stand_in}
+        facts |= {"best_arm": arm}
         write_json(self.folder / "verdict.json", {"format_version": FORMAT_VERSION} | facts)
         warnings = (f"Warning: {said}" for said in self.lessons.result().results["warnings"])
         write_text(self.folder / _VERDICT, "\n".join([verdict, *caveats, *warnings, ""]))

@@ -40,13 +40,8 @@ _CACHE = {
 }
 
 
-def judge_warm_start(
-    table: pd.DataFrame, steps: int, lacking: str, *, is_stand_in: bool = False
-) -> tuple[str, Json]:
-    """The verdict, and its figures.
-
-    `table` is the study's results. `steps` are a run's, and `lacking` is what limited them.
-    """
+def judge_warm_start(table: pd.DataFrame, steps: int) -> tuple[str, Json]:
+    """Return the verdict and its figures, from the study's results and the steps of a run."""
 
     def column(arm: str, name: str) -> list[float]:
         own = (table["source"] == ARMS[arm][0]) & (table["encoder"] == ARMS[arm][1])
@@ -89,12 +84,12 @@ def judge_warm_start(
         answer = UNDECIDED
         said = (
             f"the warm start gains nothing in {steps:,} steps. But it starts behind, "
-            f"and has needed about {ENOUGH_STEPS:,} to get ahead. Give more {lacking}."
+            f"and has needed about {ENOUGH_STEPS:,} to get ahead. Give more text."
         )
     else:
         answer = "No"
         said = "on this text the warm start saves neither text nor compute."
-    said = f"{answer}{', for a smaller model than yours' if is_stand_in else ''}: {said}"
+    said = f"{answer}: {said}"
     rate = float(table["test_seen_in_training_rate"].max())
     lines.append(f"Of the test text, {rate:.1%} was seen in training.")
     facts = {"answer": answer, "saves": saves, "arms": facts, "seen_in_training_rate": rate}
