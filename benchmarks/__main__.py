@@ -20,6 +20,7 @@ SUITES = (
     "prompts",
     "transfer",
     "generation",
+    "decoding",
     "commands",
     "growth",
     "parsing",

@@ -30,6 +30,7 @@ SHRUNK = {
     "loss": ({"TOKENS": 16, "WORDS": 50}, 1),
     "transfer": ({"BATCH": 4}, 1),
     "generation": ({"LANGUAGES": ["zipf_flat_dependency"]}, 3),
+    "decoding": ({"SHAPE": SMALL, "NEW_TOKENS": [3]}, 4),
     "commands": ({"COMMANDS": ["list"]}, 1),
     "growth": ({"SENTENCES": 1000, "WORDS": 100, "STEPS": 2}, 6),
     "parsing": ({"STEPS": 2}, 2),

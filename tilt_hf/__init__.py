@@ -1,13 +1,17 @@
 """Pretrain on a made-up language, and measure what transfers.
 
 The names in `__all__` are the public interface. Each is imported on first use, so that importing
-the package loads neither torch nor any Hugging Face library.
+the package loads neither torch nor any Hugging Face library. The `Auto` classes of `transformers`
+find the models all the same.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
+from tilt_hf.models._registration import register_when_needed as _register_when_needed
+
 __version__ = "0.1.0"
+_register_when_needed()
 
 _HOMES = {
     "AttachmentScores": "tasks.metrics",

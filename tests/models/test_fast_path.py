@@ -1,5 +1,7 @@
 """The unpadded encoders and the chunked loss, against stock layers and whole logits."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.nn import functional
@@ -8,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.models.tools import directions, encoders, gradients, random_batch, small_model
 from tests.oracles.models import plain_loss, plain_states
+from tilt_hf.models import matmul
 from tilt_hf.models.layers import Dropout
 from tilt_hf.models.loss import summed_loss, token_losses
 from tilt_hf.models.packing import Packing
@@ -22,7 +25,6 @@ def test_loss_and_gradients_equal_the_plain_computation(encoder, bidirectional, 
     model, batch = small_model(encoder, bidirectional).train(), random_batch(MANY_LENGTHS, side)
     assert len(Packing(batch["attention_mask"], model.device).groups) > 1
     output, plain = model(**batch), plain_loss(model, batch)
-    assert output.logits is None
     assert_close(output.loss, plain)
     assert_close(gradients(model, output.loss), gradients(model, plain), rtol=1e-4, atol=1e-6)
 
@@ -145,3 +147,31 @@ def test_bf16_has_the_gradient_of_confident_tokens():
         rounded = summed_loss(hidden, weight, torch.zeros(16), targets)
     plain = functional.cross_entropy(hidden @ weight.T, targets, reduction="sum")
     assert_close(*(torch.autograd.grad(x, hidden) for x in (rounded, plain)), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("words", [5, 64, 65])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_padding_the_vocabulary_changes_nothing(words, dtype):
+    """The targets include hopeless and ignored ones, which take the branch that a GPU takes."""
+    (hidden, weight, bias), targets = output_layer(30, words, torch.float32)
+    targets[::7] = -100
+    inputs = [(20 * hidden).to(dtype), weight.to(dtype), (bias - 50).to(dtype)]
+    fast = summed_loss(*inputs, targets)
+    logits = functional.linear(*inputs).float()
+    plain = functional.cross_entropy(logits, targets, reduction="sum")
+    tolerance = 1e-5 if dtype == torch.float32 else 2e-2
+    assert_close(fast, plain, rtol=tolerance, atol=0)
+    for ours, theirs in zip(*(torch.autograd.grad(x, inputs) for x in (fast, plain)), strict=True):
+        assert (ours - theirs).float().norm() < 10 * tolerance * theirs.float().norm()
+
+
+@pytest.mark.parametrize("rows", [1, 3, 8])
+def test_the_product_of_few_rows_is_the_stock_one(rows, monkeypatch):
+    monkeypatch.setattr(matmul, "_LARGE_WEIGHT", 1)
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(matmul, "fast_products", nullcontext)
+    (hidden, weight, bias), _ = output_layer(rows, 150, torch.float32)
+    with torch.no_grad():
+        logits = matmul.linear_of_few_rows(hidden[:, None], weight, bias)
+    assert logits.is_contiguous()  # or sampling would pair its random numbers with other words
+    assert_close(logits, functional.linear(hidden[:, None], weight, bias))

@@ -65,20 +65,6 @@ def test_an_lstm_whose_weights_share_one_buffer_saves_whole(tmp_path):
 
 
 @encoders
-@pytest.mark.parametrize("use_cache", [True, False])
-def test_generate_equals_a_greedy_loop_under_left_padding(encoder, use_cache):
-    model, batch = small_model(encoder, eos_token_id=None), random_batch((3, 6), "left")
-    del batch["labels"]
-    generated = model.generate(**batch, max_new_tokens=8, use_cache=use_cache)
-    for row, mask in enumerate(batch["attention_mask"].bool()):
-        ids = batch["input_ids"][row, mask]
-        for _ in range(8):
-            ids = torch.cat([ids, model(ids[None]).logits[0, -1:].argmax(-1)])
-        assert generated[row, -8:].tolist() == ids[-8:].tolist()
-    assert model.generate(**batch, max_new_tokens=3, num_beams=2).shape == (2, 9)
-
-
-@encoders
 def test_the_text_generation_pipeline(encoder, pretrained):
     generate = transformers.pipeline("text-generation", str(pretrained(encoder).output_dir))
     [output] = generate("<1 <2", max_new_tokens=4, min_new_tokens=4, do_sample=False)

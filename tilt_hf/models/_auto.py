@@ -8,12 +8,13 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
+from .causal_lm import TiltForCausalLM
 from .classifier import TiltForSequenceClassification
 from .configuration_elmo import ElmoConfig
 from .configuration_tilt import TiltConfig
 from .elmo import ElmoForBidirectionalLM, ElmoForSequenceClassification, ElmoModel
 from .encoder import TiltModel, TiltPreTrainedModel
-from .language_models import TiltForCausalLM, TiltForMaskedLM
+from .language_models import TiltForMaskedLM
 from .parser import TiltForDependencyParsing
 from .probe import TiltForProbing
 

@@ -22,7 +22,7 @@ class CharacterEncoder(nn.Module):
         self.lstm = LstmLayer(width, width // 2, bidirectional=True)
 
     def forward(self, spellings: Tensor) -> Tensor:
-        """[words, characters], padded on the right with 0, to [words, width]."""
+        """Map [words, characters], padded on the right with 0, to [words, width]."""
         spellings, device = spellings.cpu(), self.embeddings.weight.device
         real = spellings != 0
         packing = Packing(real, device)

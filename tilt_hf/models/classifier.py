@@ -1,21 +1,32 @@
 """A linear classifier of whole sequences."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import SequenceClassifierOutput
 from transformers.utils import can_return_tuple
 
+from .arguments import read_extra_arguments, the_input
 from .configuration_tilt import TiltConfig
 from .encoder import Recorder, TiltModel, TiltPreTrainedModel
 from .layers import Dropout
-from .loss import class_loss
+from .loss import class_loss, problem_type_of
 from .packing import NO_COPY, HostCopy
 
 
 class TiltForSequenceClassification(TiltPreTrainedModel):
-    """Reads the mean of a bidirectional encoder's outputs, or the last output of a causal one."""
+    """Reads the mean of a bidirectional encoder's outputs, or the last output of a causal one.
+
+    Args:
+        config: The encoder's kind and shape, with `num_labels`. Its `problem_type` chooses the
+            loss. If that is None, it follows from `num_labels` and the labels, as in BERT.
+
+    Example:
+        >>> model = TiltForSequenceClassification(TiltConfig(num_labels=1))  # a regression
+        >>> batch = tokenizer(["a b"], ["c"], return_tensors="pt")
+        >>> loss = model(**batch, labels=torch.tensor([1.5])).loss
+    """
 
     accepts_loss_kwargs = True
     remote_classes: ClassVar = {
@@ -40,17 +51,53 @@ class TiltForSequenceClassification(TiltPreTrainedModel):
         output_hidden_states: bool | None = None,
         num_items_in_batch: Tensor | int | None = None,
         host_copy: HostCopy = NO_COPY,
+        position_ids: Tensor | None = None,
+        **kwargs: Any,
     ) -> SequenceClassifierOutput:
-        recorder = Recorder(self.config, output_attentions, output_hidden_states)
-        tokens, packing = self.tilt.encode(
-            input_ids, attention_mask, inputs_embeds, trace=recorder.trace, host_copy=host_copy
+        """Classify each row. It takes the arguments of `TiltModel.forward`, but for a cache.
+
+        Args:
+            labels: [batch] of classes, where -100 is no label. For a regression, or for several
+                labels a row, [batch, num_labels] of numbers.
+            num_items_in_batch: The number of labels in the whole update, which `Trainer` passes.
+            host_copy: The batch on the host, with which a step never waits for a GPU.
+
+        Returns:
+            `logits` as [batch, num_labels], and with labels the mean `loss`: the cross-entropy, the
+            squared error or the binary cross-entropy.
+
+        Raises:
+            IndexError: If an id is beyond the config's `vocab_size`.
+            TypeError: If an argument is not supported.
+            ValueError: If the labels do not fit the `problem_type`, or a row has several sentences.
+        """
+        inputs = the_input(input_ids, inputs_embeds)
+        if attention_mask is None and input_ids is not None and not self.config.bidirectional:
+            attention_mask = _without_final_padding(input_ids, self.config.pad_token_id)
+        tokens, packing, recorded = self._encode_rows(
+            Recorder(self.config, output_attentions, output_hidden_states),
+            host_copy,
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            inputs_embeds=inputs_embeds,
+            position_ids=read_extra_arguments(self, inputs, position_ids, kwargs),
         )
         read = torch.ones(len(tokens), 1, dtype=tokens.dtype, device=tokens.device)
         if not self.config.bidirectional:
             read.index_fill_(0, packing.followed, 0)
         pooled = packing.unpack(tokens * read).sum(1) / packing.unpack(read).sum(1).clamp(min=1)
         logits = self.classifier(self.dropout(pooled))
-        loss = None if labels is None else class_loss(logits, labels, num_items_in_batch)
-        return SequenceClassifierOutput(
-            loss=loss, logits=logits, **recorder.outputs(tokens, packing)
-        )
+        loss = None
+        if labels is not None:
+            problem_type = problem_type_of(self.config, labels)
+            loss = class_loss(logits, labels, num_items_in_batch, problem_type)
+        return SequenceClassifierOutput(loss=loss, logits=logits, **recorded)
+
+
+def _without_final_padding(input_ids: Tensor, pad_token_id: int | None) -> Tensor | None:
+    """Return a mask up to each row's last token that is not padding, which GPT-2 also reads."""
+    if pad_token_id is None:
+        return None
+    mask = (input_ids != pad_token_id).flip(1).cummax(1).values.flip(1)
+    mask[:, 0] = True
+    return mask

@@ -1,7 +1,7 @@
 """ELMo, its bidirectional language model, and a classifier on a learned mix of its layers."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +9,12 @@ from transformers import initialization as init
 from transformers.modeling_outputs import MaskedLMOutput, SequenceClassifierOutput
 from transformers.utils import ModelOutput, can_return_tuple
 
-from .configuration_elmo import ElmoConfig
-from .elmo_layers import CharacterCnn, State, TwoLanguageModels, spell, word_ends
+from .arguments import read_extra_arguments, require_in_vocabulary
+from .configuration_elmo import PAD_ID, ElmoConfig
+from .elmo_layers import CharacterCnn, State, TwoLanguageModels, by_row, spell, word_ends
 from .layers import Dropout
-from .loss import IGNORE, class_loss, per_item, summed_loss, token_losses
-from .packing import NO_COPY, HostCopy, send
+from .loss import IGNORE, class_loss, head_loss, head_scores, per_item, problem_type_of
+from .packing import NO_COPY, HostCopy, Packing, send
 from .saving import ModelWithCode
 
 
@@ -28,6 +29,8 @@ class ElmoOutput(ModelOutput):
 
 
 class ScalarMix(nn.Module):
+    """A learned, scaled mean of the layers."""
+
     def __init__(self, layers: int) -> None:
         super().__init__()
         self.weights = nn.Parameter(torch.zeros(layers))
@@ -38,11 +41,19 @@ class ScalarMix(nn.Module):
 
 
 class ElmoPreTrainedModel(ModelWithCode):
+    """The base of ELMo and of its heads."""
+
     config_class = ElmoConfig
     config: ElmoConfig
     base_model_prefix = "elmo"
     base_classes: ClassVar = {"AutoConfig": "ElmoConfig", "AutoModel": "ElmoModel"}
     accepts_loss_kwargs = True
+    supports_gradient_checkpointing = True
+    _no_split_modules: ClassVar = ["CharacterCnn", "ProjectedLstm"]
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse, since ELMo spells its words and has no table of them."""
+        raise NotImplementedError("ELMo reads bytes, so it has no use for resize_token_embeddings.")
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Embedding):
@@ -56,7 +67,16 @@ class ElmoPreTrainedModel(ModelWithCode):
 
 
 class ElmoModel(ElmoPreTrainedModel):
-    """Takes the ids of its byte tokenizer. Every call starts from a zero state unless given one."""
+    """ELMo's word vectors and its two stacks of LSTMs. It takes the ids of its byte tokenizer.
+
+    Args:
+        config: Its shape.
+
+    Example:
+        >>> model = AutoModel.from_pretrained("elmo")  # as `convert_elmo` saved it
+        >>> model(**tokenizer("The cat sleeps .", return_tensors="pt")).last_hidden_state.shape
+        torch.Size([1, 6, 1024])
+    """
 
     def __init__(self, config: ElmoConfig) -> None:
         super().__init__(config)
@@ -70,24 +90,50 @@ class ElmoModel(ElmoPreTrainedModel):
     @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         states: list[State] | None = None,
         host_copy: HostCopy = NO_COPY,
+        position_ids: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: Any,
     ) -> ElmoOutput:
+        """Encode a batch of texts.
+
+        Args:
+            input_ids: [batch, bytes].
+            attention_mask: [batch, bytes], with 0 on padding. By default, padding is the pad id.
+            states: The `states` of an earlier output, to continue its texts. Without them, each
+                call starts from a zero state.
+            host_copy: The batch on the host, with which a step never waits for a GPU.
+            position_ids: ELMo has no positions. They only show whether a row has several texts.
+            output_hidden_states: The hidden states are returned in any case.
+            kwargs: What stock collators add, such as `token_type_ids`.
+
+        Returns:
+            One vector for each word, in each layer.
+
+        Raises:
+            TypeError: If an argument is not supported, such as `inputs_embeds`.
+            ValueError: If a text is empty or cut inside a word, or a row has several texts.
+        """
+        if input_ids is None:
+            raise TypeError("ELMo spells its words, so it needs input_ids and not inputs_embeds.")
+        position_ids = read_extra_arguments(self, input_ids, position_ids, kwargs)
         ids = host_copy.get("input_ids", input_ids)
-        mask = torch.ones_like(ids) if attention_mask is None else attention_mask
+        mask = ids != PAD_ID if attention_mask is None else attention_mask
         mask = host_copy.get("attention_mask", mask).bool()
+        if position_ids is not None and Packing.of(ids, mask, position_ids).is_packed:
+            raise ValueError(
+                "ELMo reads one text in each row, but position_ids start again within a row. Use a "
+                "collator that pads."
+            )
         spellings, ends = spell(ids, mask, self.config.max_word_length)
         counts = ends.sum(1, keepdim=True)
         word_mask = torch.arange(int(counts.max())) < counts
-        vectors = self.characters(spellings)
-        places = send(word_mask.flatten().nonzero()[:, 0], vectors.device)
-        words = vectors.new_zeros(word_mask.numel(), vectors.shape[1]).index_copy(
-            0, places, vectors
-        )
-        layers, states = self.encoder(words.unflatten(0, word_mask.shape), word_mask, states)
-        return ElmoOutput(layers[-1], tuple(layers), send(word_mask, vectors.device), states)
+        words = self.characters(by_row(spellings, word_mask))
+        layers, states = self.encoder(words, word_mask, states)
+        return ElmoOutput(layers[-1], tuple(layers), send(word_mask, words.device), states)
 
 
 class ElmoForBidirectionalLM(ElmoPreTrainedModel):
@@ -105,10 +151,17 @@ class ElmoForBidirectionalLM(ElmoPreTrainedModel):
         self.post_init()
 
     def _predictors(
-        self, input_ids: Tensor, mask: Tensor, labels: Tensor, host_copy: HostCopy = NO_COPY
+        self,
+        input_ids: Tensor,
+        mask: Tensor | None,
+        labels: Tensor,
+        host_copy: HostCopy = NO_COPY,
+        **kwargs: Any,
     ) -> tuple[Tensor, Tensor]:
-        """For each target, the forward state before it; then for each, the backward state after."""
-        states = self.elmo(input_ids, mask, host_copy=host_copy).last_hidden_state
+        """Return the forward state before each target, then the backward state after each."""
+        output = self.elmo(input_ids, mask, host_copy=host_copy, return_dict=True, **kwargs)
+        states = output.last_hidden_state
+        mask = input_ids != PAD_ID if mask is None else mask
         forwards, backwards = states.chunk(2, dim=2)
         places = (host_copy.get("labels", labels) != IGNORE).nonzero().T
         rows, columns = send(places, labels.device)
@@ -120,22 +173,35 @@ class ElmoForBidirectionalLM(ElmoPreTrainedModel):
     def forward(
         self,
         input_ids: Tensor,
-        attention_mask: Tensor,
-        labels: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
         host_copy: HostCopy = NO_COPY,
+        position_ids: Tensor | None = None,
+        **kwargs: Any,
     ) -> MaskedLMOutput:
-        hidden, targets = self._predictors(input_ids, attention_mask, labels, host_copy)
-        total = summed_loss(hidden, self.lm_head.weight, self.lm_head.bias, targets) / 2
+        """Return the loss alone: a word has two sets of logits, and neither lines up with bytes."""
+        if labels is None:
+            raise ValueError(
+                "ELMo's language model returns only a loss, so it needs labels. Trainer keeps them "
+                "from the model under label_smoothing_factor or compute_loss_func."
+            )
+        hidden, targets = self._predictors(
+            input_ids, attention_mask, labels, host_copy, position_ids=position_ids, **kwargs
+        )
+        if not host_copy.tensors:
+            size = getattr(self.lm_head, "out_features", self.config.vocab_size)
+            require_in_vocabulary(targets, size, "labels")
+        total = head_loss(self.lm_head, hidden, targets) / 2
         return MaskedLMOutput(loss=per_item(total, len(targets) // 2, num_items_in_batch))
 
     @torch.no_grad()
     def score_tokens(
         self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Each label's loss, and whether both directions guessed it, as [batch, length]."""
+        """Return each label's loss, and whether both directions guessed it, as [batch, length]."""
         hidden, targets = self._predictors(input_ids, attention_mask, labels)
-        losses, correct = token_losses(hidden, self.lm_head.weight, self.lm_head.bias, targets)
+        losses, correct = head_scores(self.lm_head, hidden, targets)
         is_target = labels != IGNORE
         return (
             losses.new_zeros(labels.shape).masked_scatter(is_target, losses.view(2, -1).mean(0)),
@@ -144,7 +210,10 @@ class ElmoForBidirectionalLM(ElmoPreTrainedModel):
 
 
 class ElmoForSequenceClassification(ElmoPreTrainedModel):
-    """A learned mix of the layers, max-pooled over the words."""
+    """Classifies a learned mix of the layers, max-pooled over the words.
+
+    Its labels and its `problem_type` are those of `TiltForSequenceClassification`.
+    """
 
     remote_classes: ClassVar = {
         "AutoModelForSequenceClassification": "ElmoForSequenceClassification"
@@ -161,14 +230,25 @@ class ElmoForSequenceClassification(ElmoPreTrainedModel):
     @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
         host_copy: HostCopy = NO_COPY,
+        position_ids: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: Any,
     ) -> SequenceClassifierOutput:
-        output = self.elmo(input_ids, attention_mask, host_copy=host_copy)
+        """Return `logits` as [batch, num_labels], and the mean `loss` if there are labels."""
+        options = {"host_copy": host_copy, "position_ids": position_ids, "return_dict": True}
+        output = self.elmo(input_ids, attention_mask, **options, **kwargs)
         mixed = self.mix(output.hidden_states).masked_fill(~output.word_mask[..., None], -torch.inf)
         logits = self.classifier(self.dropout(mixed.amax(1)))
-        loss = None if labels is None else class_loss(logits, labels, num_items_in_batch)
-        return SequenceClassifierOutput(loss=loss, logits=logits)
+        loss = None
+        if labels is not None:
+            problem_type = problem_type_of(self.config, labels)
+            loss = class_loss(logits, labels, num_items_in_batch, problem_type)
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        states = output.hidden_states if output_hidden_states else None
+        return SequenceClassifierOutput(loss=loss, logits=logits, hidden_states=states)

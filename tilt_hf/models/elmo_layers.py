@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import hardtanh
 from torch.nn.utils.rnn import pack_padded_sequence
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .configuration_elmo import END_ID, LAST_BYTE, START_ID, ElmoConfig
+from .configuration_elmo import END_ID, LAST_BYTE, PAD_ID, START_ID, ElmoConfig
 from .layers import Dropout
 from .packing import send
 
@@ -20,9 +21,11 @@ def word_ends(input_ids: Tensor, mask: Tensor) -> Tensor:
 
 
 def spell(input_ids: Tensor, mask: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """Flat bytes to [words, length] rows of the character table, and where each word ends."""
+    """Turn flat bytes into [words, length] rows of the character table, and mark word ends."""
     ends = word_ends(input_ids, mask)
     ids, is_last = input_ids[mask], ends[mask]
+    if ((ids < 0) | (ids > PAD_ID)).any():
+        raise IndexError(f"ELMo's ids run from 0 to {PAD_ID}. Use its own byte tokenizer.")
     if (
         not (ends.long().cumsum(1).amax(1) > 0).all()
         or (mask & ~ends.flip(1).cummax(1)[0].flip(1)).any()
@@ -41,8 +44,15 @@ def spell(input_ids: Tensor, mask: Tensor, length: int) -> tuple[Tensor, Tensor]
     return table, ends
 
 
+def by_row(spellings: Tensor, word_mask: Tensor) -> Tensor:
+    """Lay [words, length] out as [batch, words, length], with nothing but filler on padding."""
+    padded = spellings.new_full((*word_mask.shape, spellings.shape[1]), _FILLER)
+    padded[word_mask] = spellings
+    return padded
+
+
 class CharacterCnn(nn.Module):
-    """[words, length] to [words, width]. Each distinct word is computed once."""
+    """Maps [batch, words, length] to [batch, words, width]. Each distinct word is computed once."""
 
     def __init__(self, config: ElmoConfig) -> None:
         super().__init__()
@@ -59,7 +69,9 @@ class CharacterCnn(nn.Module):
         self.projection = nn.Linear(total, config.hidden_size)
 
     def forward(self, spellings: Tensor) -> Tensor:
-        spellings, device = spellings.cpu(), self.embeddings.weight.device
+        batch, spellings = spellings.shape[:2], spellings.cpu().flatten(0, 1)
+        places = (spellings[:, 0] == _WORD_START).nonzero()[:, 0]
+        spellings, device = spellings[places], self.embeddings.weight.device
         # One window of nothing but filler gives the same maximum as many.
         longest = int((spellings != _FILLER).sum(1).max())
         distinct, index = spellings[:, : longest + self.widest].unique(dim=0, return_inverse=True)
@@ -70,10 +82,12 @@ class CharacterCnn(nn.Module):
         for highway in self.highways:
             changed, gate = highway(words).chunk(2, dim=1)
             words = gate.sigmoid() * changed.relu() + (1 - gate.sigmoid()) * words
-        return self.projection(words).index_select(0, send(index, device))
+        words = self.projection(words).index_select(0, send(index, device))
+        padded = words.new_zeros(batch.numel(), words.shape[1])
+        return padded.index_copy(0, send(places, device), words).unflatten(0, batch)
 
 
-class ProjectedLstm(nn.Module):
+class ProjectedLstm(GradientCheckpointingLayer):
     """`nn.LSTM` can project but not clip. Its gates here are input, cell, forget and output."""
 
     def __init__(self, config: ElmoConfig) -> None:
@@ -84,10 +98,11 @@ class ProjectedLstm(nn.Module):
         self.from_state = nn.Linear(width, 4 * cells, bias=False)
         self.projection = nn.Linear(cells, width, bias=False)
 
-    def forward(
-        self, inputs: Tensor, sizes: list[int], state: State | None
-    ) -> tuple[Tensor, State]:
-        """Packed [words, width] to the same: step t has the first sizes[t] rows."""
+    def forward(self, inputs: Tensor, sizes: list[int], *state: Tensor) -> tuple[Tensor, ...]:
+        """Map packed [words, width] to the same, and return the last state's two parts after it.
+
+        Step t has the first sizes[t] rows. Reentrant checkpointing needs the tensors unnested.
+        """
         output, cells = state or (
             inputs.new_zeros(sizes[0], self.projection.out_features),
             inputs.new_zeros(sizes[0], self.projection.in_features),
@@ -106,7 +121,7 @@ class ProjectedLstm(nn.Module):
             output = hardtanh(output, -self.projection_clip, self.projection_clip)
             outputs.append(output)
         last_outputs, last_cells = zip((output, cells), *reversed(ended), strict=True)
-        return torch.cat(outputs), (torch.cat(last_outputs), torch.cat(last_cells))
+        return torch.cat(outputs), torch.cat(last_outputs), torch.cat(last_cells)
 
 
 def _rows(state: State, order: Tensor) -> State:
@@ -128,7 +143,7 @@ class TwoLanguageModels(nn.Module):
     def forward(
         self, words: Tensor, mask: Tensor, states: list[State] | None
     ) -> tuple[list[Tensor], list[State]]:
-        """The word vectors and each layer, as [batch, words, forward and backward width]."""
+        """Return the word vectors and each layer, as [batch, words, forward and backward width]."""
         flat, lengths = words.flatten(0, 1), mask.cpu().sum(1)
         longest_first, order = lengths.sort(descending=True, stable=True)
         there, back = (send(rows, flat.device) for rows in (order, order.argsort()))
@@ -142,10 +157,10 @@ class TwoLanguageModels(nn.Module):
             packed = send(packed, flat.device)
             layers = [flat[packed]]
             for depth, lstm in enumerate(stack.children()):
-                state = _rows(states[len(reached)], there) if states else None
-                outputs, state = lstm(self.dropout(layers[-1]), sizes.tolist(), state)
+                state = _rows(states[len(reached)], there) if states else ()
+                outputs, output, cells = lstm(self.dropout(layers[-1]), sizes.tolist(), *state)
                 layers.append(outputs + layers[-1] if depth and self.skip_connections else outputs)
-                reached.append(_rows(state, back))
+                reached.append(_rows((output, cells), back))
             halves.append([one.new_zeros(flat.shape).index_copy(0, packed, one) for one in layers])
         joined = [torch.cat(pair, 1) for pair in zip(*halves, strict=True)]
         return [layer.unflatten(0, mask.shape) for layer in joined], reached

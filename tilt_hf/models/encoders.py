@@ -12,6 +12,8 @@ class Encoder:
     Attributes:
         import_path: `.module:Class`. The class takes a `TiltConfig`, and its
             `forward(tokens, packing, trace)` maps [tokens, width] to the same.
+        has_cache: Whether its `forward` also takes a `Continuation` in place of the packing, with
+            tokens as [batch, new, width]. Otherwise each step of `generate` rereads the prefix.
         sizes: The values of the config that shape it, besides its width and depth.
     """
 
@@ -20,6 +22,7 @@ class Encoder:
     import_path: str
     sizes: tuple[str, ...] = ()
     has_readout: bool = True  # a `final_norm`, or a last linear map called `projection`
+    has_cache: bool = False
     can_compile: bool = True
     can_share_rows: bool = False  # whether it keeps a row's sentences apart, by `Group.visible`
 
@@ -48,6 +51,7 @@ TRANSFORMER = register_encoder(
         title="Transformer",
         import_path=".transformer:TransformerEncoder",
         sizes=("num_attention_heads", "intermediate_size"),
+        has_cache=True,
         can_share_rows=True,
     )
 )
@@ -57,6 +61,7 @@ register_encoder(
         title="LSTM",
         import_path=".lstm:LstmEncoder",
         sizes=("lstm_hidden_size",),
+        has_cache=True,
         can_compile=False,  # on a GPU it is one cuDNN kernel already
     )
 )

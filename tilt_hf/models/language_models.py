@@ -1,17 +1,31 @@
-"""The causal and the masked language-modelling head."""
+"""What the language-modelling heads share, and the masked one."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin
-from transformers.modeling_outputs import CausalLMOutput, MaskedLMOutput
-from transformers.utils import can_return_tuple
+from transformers.cache_utils import Cache
+from transformers.modeling_outputs import MaskedLMOutput
+from transformers.utils import ModelOutput, can_return_tuple
 
+from .arguments import read_extra_arguments, require_in_vocabulary, the_input
+from .caching import CACHE_NAME
 from .configuration_tilt import TiltConfig
-from .encoder import Recorder, TiltModel, TiltPreTrainedModel, packing_of
-from .loss import IGNORE, padded_targets, per_item, summed_loss, token_losses
+from .encoder import Recorder, TiltModel, TiltPreTrainedModel
+from .layers import is_unmodified
+from .loss import (
+    IGNORE,
+    head_loss,
+    head_scores,
+    is_plain_head,
+    padded_targets,
+    per_item,
+    share_of_update,
+    summed_cross_entropy,
+)
+from .matmul import linear_of_few_rows
+from .outputs import DeferredLogits, TrainingOutput
 from .packing import Packing, Shape, send
 
 
@@ -31,11 +45,17 @@ class Targets:
 
 
 class TiltLanguageModel(TiltPreTrainedModel):
-    """An output layer tied to the embeddings. A subclass says which token predicts which label."""
+    """An output layer tied to the embeddings.
+
+    A training step takes the fast path: it skips the padding and never holds all the logits. It
+    reads the output layer's weights directly, so a model with an adapter or a hook there, and every
+    other call, takes the plain path through the modules.
+    """
 
     _tied_weights_keys: ClassVar = {"lm_head.weight": "tilt.embeddings.weight"}
     accepts_loss_kwargs = True
-    output_class: type[CausalLMOutput | MaskedLMOutput]
+    output_class: type[ModelOutput]
+    shifts_labels: ClassVar[bool]  # whether a label is predicted by the token before it
 
     def __init__(self, config: TiltConfig) -> None:
         super().__init__(config)
@@ -43,20 +63,26 @@ class TiltLanguageModel(TiltPreTrainedModel):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size)
         self.post_init()
 
-    def _predictors(self, labels: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
-        """The packed tokens that predict, and the packed tokens whose labels they predict."""
-        raise NotImplementedError
-
     def targets(
         self, attention_mask: Tensor | None, labels: Tensor, shape: Shape | None = None
     ) -> Targets:
-        """The batch's `targets` for `forward`, on the host."""
-        packing = packing_of(labels, attention_mask, self.device, shape)
-        labels = packing.pack(labels.cpu())
-        predictors, places = self._predictors(labels, packing)
-        predictors, words = padded_targets(
-            predictors, labels[places], shape.targets if shape else 0
-        )
+        """Work out a batch's `targets` for `forward`, on the host."""
+        packing = Packing.of(labels, attention_mask, None, shape, self.device)
+        return self._targets(packing, labels, self.shifts_labels, shape.targets if shape else 0)
+
+    def _targets(self, packing: Packing, labels: Tensor, shifts: bool, least: int = 0) -> Targets:
+        if labels.shape != packing.shape:
+            raise ValueError(
+                f"labels must be lined up with the input, as {list(packing.shape)}, but they are "
+                f"{list(labels.shape)}."
+            )
+        labels = packing.pack(labels.cpu()).long()
+        predictors, places = packing.neighbours() if shifts else [torch.arange(len(labels))] * 2
+        is_target = labels[places] != IGNORE
+        predictors, places = predictors[is_target], places[is_target]
+        size = getattr(self.lm_head, "out_features", self.config.vocab_size)
+        require_in_vocabulary(labels[places], size, "labels")
+        predictors, words = padded_targets(predictors, labels[places], least)
         return Targets(packing, predictors, places, words)
 
     @can_return_tuple
@@ -68,45 +94,127 @@ class TiltLanguageModel(TiltPreTrainedModel):
         labels: Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
-        logits_to_keep: int = 0,
+        logits_to_keep: int | Tensor = 0,
         num_items_in_batch: Tensor | int | None = None,
         targets: Targets | None = None,
-    ) -> CausalLMOutput | MaskedLMOutput:
-        """`labels` is [batch, length], lined up with the input, and -100 where there is no target.
+        position_ids: Tensor | None = None,
+        use_cache: bool | None = None,
+        cache: Cache | None = None,
+        past_key_values: Cache | None = None,
+        **kwargs: Any,
+    ) -> ModelOutput:
+        """Compute the logits, and the loss if there are labels.
 
-        Padding is never a target. In training mode with labels, the logits are never formed, and
-        `.logits` is None. `targets`, if it was made ahead, stands for the mask and the labels.
+        It takes the arguments of `TiltModel.forward`, and those below.
+
+        Args:
+            labels: [batch, length], lined up with the input, and -100 where there is no target.
+                Padding is never a target.
+            logits_to_keep: How many of the last positions get logits, or a tensor of their indices.
+                With 0, all do.
+            num_items_in_batch: The number of targets in the whole update, which `Trainer` passes.
+            targets: What `targets` made of the mask and the labels. A training step that is given
+                it never waits for a GPU, and returns no logits.
+            kwargs: Also `shift_labels`: labels that stand at the token that predicts them.
+
+        Returns:
+            `logits` as [batch, length, vocabulary], and `loss`, the mean cross-entropy.
+
+        Raises:
+            IndexError: If an id or a label is beyond the config's `vocab_size`.
+            TypeError: If an argument is not supported.
+            ValueError: If the shapes disagree, or a cache cannot be used with this input.
         """
+        inputs = the_input(input_ids, inputs_embeds)
+        shift_labels = kwargs.pop("shift_labels", None)
+        position_ids = read_extra_arguments(self, inputs, position_ids, kwargs)
+        cache = past_key_values if cache is None else cache
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+
+        is_prepared, counted = targets is not None, None
+        labels = labels if shift_labels is None else shift_labels
         if targets is None and labels is not None:
-            targets = self.targets(attention_mask, labels).to(self.device)
-        recorder = Recorder(self.config, output_attentions, output_hidden_states)
-        tokens, packing = self.tilt.encode(
+            shifts = self.shifts_labels and shift_labels is None
+            mask = attention_mask
+            if cache is not None and mask is not None:
+                mask = mask[:, -inputs.shape[1] :]
+            packing = Packing.of(inputs, mask, position_ids)
+            targets = self._targets(packing, labels, shifts).to(inputs.device)
+            counted = labels[:, int(shifts) :]
+
+        is_step = self.training and cache is None and not use_cache
+        if targets is not None and is_step and self._can_skip_logits(is_prepared):
+            recorder = Recorder(self.config, output_attentions, output_hidden_states)
+            packing = targets.packing
+            vectors = self.tilt.embed(packing, input_ids, inputs_embeds, check_ids=not is_prepared)
+            tokens = self.tilt.encode(vectors, packing, recorder.trace)
+            predicting = tokens.index_select(0, targets.predictors)
+            total = head_loss(self.lm_head, predicting, targets.words)
+            loss = _mean_loss(total, targets, counted, num_items_in_batch)
+            later = None if is_prepared else DeferredLogits(tokens, packing, self.lm_head, kept)
+            return TrainingOutput(loss, later, **recorder.outputs(tokens, packing))
+
+        if cache is None and use_cache is None and targets is None:
+            cache = self._default_cache()
+        output = self.tilt(
             input_ids,
             attention_mask,
             inputs_embeds,
-            trace=recorder.trace,
-            packing=targets.packing if targets else None,
+            output_attentions,
+            output_hidden_states,
+            position_ids=position_ids,
+            use_cache=use_cache,
+            cache=cache,
+            return_dict=True,
         )
-        loss = logits = None
-        if targets is not None:
-            hidden, head = tokens.index_select(0, targets.predictors), self.lm_head
-            total = summed_loss(hidden, head.weight, head.bias, targets.words)
-            loss = per_item(total, len(targets.places), num_items_in_batch)
-        if targets is None or not self.training:
-            logits = self.lm_head(packing.unpack(tokens)[:, -logits_to_keep:])
-        return self.output_class(loss=loss, logits=logits, **recorder.outputs(tokens, packing))
+        fields = dict(output)
+        states = fields.pop("last_hidden_state")
+        if targets is None:
+            if use_cache and CACHE_NAME in fields and is_plain_head(self.lm_head):
+                logits = linear_of_few_rows(states[:, kept], self.lm_head.weight, self.lm_head.bias)
+            else:
+                logits = self.lm_head(states[:, kept])
+            return self.output_class(logits=logits, **fields)
+        logits = self.lm_head(states)
+        predicting = logits.flatten(0, 1).index_select(0, targets.packing.cells[targets.predictors])
+        total = summed_cross_entropy(predicting, targets.words)
+        loss = _mean_loss(total, targets, counted, num_items_in_batch)
+        return self.output_class(loss=loss, logits=logits[:, kept], **fields)
+
+    def _can_skip_logits(self, is_prepared: bool) -> bool:
+        """Return whether the fast path gives this caller all that the plain path would."""
+        if not (is_unmodified(self.tilt, TiltModel) and is_plain_head(self.lm_head)):
+            return False
+        # Neither the compiler nor `DataParallel` can handle logits that are computed later.
+        is_wrapped = torch.compiler.is_compiling() or getattr(self, "_is_replica", False)
+        return is_prepared or not is_wrapped
+
+    def _default_cache(self) -> Cache | None:
+        """Return the cache for a call that says nothing about one."""
+        return None
 
     @torch.no_grad()
     def score_tokens(
         self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Each label's loss, and whether it was the likeliest word, without holding the logits.
+        """Score each label without holding all the logits.
 
-        Both are [batch, length], at the label's own position, and zero where there is no target.
+        Args:
+            input_ids: [batch, length].
+            attention_mask: [batch, length], with 0 on padding.
+            labels: [batch, length], as in `forward`.
+
+        Returns:
+            Each label's loss, and whether it was the likeliest word. Both are [batch, length], at
+            the label's own position, and zero where there is no target.
         """
-        targets, head = self.targets(attention_mask, labels).to(self.device), self.lm_head
-        tokens, packing = self.tilt.encode(input_ids, packing=targets.packing)
-        scores = token_losses(tokens[targets.predictors], head.weight, head.bias, targets.words)
+        targets = self.targets(attention_mask, labels).to(self.device)
+        packing = targets.packing
+        if is_unmodified(self.tilt, TiltModel):
+            tokens = self.tilt.encode(self.tilt.embed(packing, input_ids), packing)
+        else:
+            tokens = packing.pack(self.tilt(input_ids, attention_mask)[0])
+        scores = head_scores(self.lm_head, tokens[targets.predictors], targets.words)
         losses, correct = (
             packing.unpack(part.new_zeros(len(tokens)).index_copy_(0, targets.places, part))
             for part in scores
@@ -114,41 +222,31 @@ class TiltLanguageModel(TiltPreTrainedModel):
         return losses, correct
 
 
-class TiltForCausalLM(TiltLanguageModel, GenerationMixin):
-    """Predicts each next token. Labels are shifted inside, as in every `transformers` model."""
-
-    output_class = CausalLMOutput
-    remote_classes: ClassVar = {"AutoModelForCausalLM": "TiltForCausalLM"}
-
-    def __init__(self, config: TiltConfig) -> None:
-        if config.bidirectional:
-            raise ValueError(
-                "A bidirectional encoder sees the word that it should predict, so it cannot be a "
-                "causal language model. Use an encoder pretrained with the objective clm."
-            )
-        super().__init__(config)
-
-    def _predictors(self, labels: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
-        predictors = packing.followed[labels[packing.followed + 1] != IGNORE]
-        return predictors, predictors + 1
-
-    @classmethod
-    def _supports_default_dynamic_cache(cls) -> bool:
-        return False
-
-    def prepare_inputs_for_generation(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
-    ) -> dict[str, Any]:
-        """There is no cache: each step reads the whole prefix, whatever `use_cache` says."""
-        asked = ("output_attentions", "output_hidden_states")
-        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "logits_to_keep": 1}
-        return inputs | {name: kwargs.get(name) for name in asked}
+def _mean_loss(
+    total: Tensor, targets: Targets, labels: Tensor | None, num_items_in_batch: Tensor | int | None
+) -> Tensor:
+    """`labels` are those that `Trainer` counts, or None if our own loop counted the targets."""
+    if labels is None:
+        return per_item(total, len(targets.places), num_items_in_batch)
+    return share_of_update(total, len(targets.places), labels, num_items_in_batch)
 
 
 class TiltForMaskedLM(TiltLanguageModel):
-    """Predicts the labelled positions. Only those reach the output layer."""
+    """Predicts the labelled positions of a bidirectional encoder's input.
+
+    Args:
+        config: The encoder's kind and shape, with `bidirectional=True`.
+
+    Raises:
+        ValueError: If the encoder is causal.
+
+    Example:
+        >>> model = TiltForMaskedLM(TiltConfig(vocab_size=len(tokenizer), bidirectional=True))
+        >>> logits = model(**tokenizer("<1 <mask>", return_tensors="pt")).logits
+    """
 
     output_class = MaskedLMOutput
+    shifts_labels = False
     remote_classes: ClassVar = {"AutoModelForMaskedLM": "TiltForMaskedLM"}
 
     def __init__(self, config: TiltConfig) -> None:
@@ -158,7 +256,3 @@ class TiltForMaskedLM(TiltLanguageModel):
                 "TiltConfig(bidirectional=True), or an encoder pretrained with the objective mlm."
             )
         super().__init__(config)
-
-    def _predictors(self, labels: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
-        masked = (labels != IGNORE).nonzero().squeeze(1)
-        return masked, masked

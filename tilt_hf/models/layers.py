@@ -42,11 +42,27 @@ class ZeroLinear(nn.Linear):
     """A linear layer that is initialised to zero, as a biaffine scorer is."""
 
 
-def sinusoids(length: int, width: int, device: torch.device) -> Tensor:
-    """The position table of Vaswani et al., as [length, width].
+def is_unmodified(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Return whether calling `module` does just what `kind` does, so that a shortcut may skip it.
 
-    It is computed on each call: a buffer that is not saved holds garbage after `from_pretrained`.
+    An adapter, a quantizer, offloading or a hook each makes it do more. The hooks of DeepSpeed's
+    ZeRO-3 do not count, since it also gathers weights that are read directly.
     """
-    rates = 10_000.0 ** (-torch.arange(0, width, 2, device=device, dtype=torch.float32) / width)
-    angles = torch.arange(length, device=device)[:, None] * rates
-    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, :width]
+    if type(module) is not kind or "forward" in vars(module):
+        return False
+    weight = getattr(module, "weight", None)
+    if weight is not None and type(weight) is not nn.Parameter:
+        return False
+    hooks = module._forward_hooks or module._forward_pre_hooks
+    hooks = hooks or module._backward_hooks or module._backward_pre_hooks
+    return not hooks or hasattr(next(module.parameters()), "ds_id")
+
+
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    """Return the position vectors of Vaswani et al., from [...] to [..., width].
+
+    Each call computes them: a buffer that is not saved holds garbage after `from_pretrained`.
+    """
+    steps = torch.arange(0, width, 2, device=positions.device, dtype=torch.float32)
+    angles = positions[..., None] * 10_000.0 ** (-steps / width)
+    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)[..., :width]

@@ -5,10 +5,11 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedConfig
 
+from .layers import is_unmodified
 from .matmul import fast_products, product_dtype
 
 IGNORE = -100
@@ -18,38 +19,45 @@ _CPU_CHUNK_BYTES, _MOST_CPU_ROWS = 2**26, 512
 _ROW_STEP = 64  # a CPU's last chunk is padded to a multiple, so that its products have few shapes
 # A compiled `whole_loss`, during a training step that has one.
 COMPILED_LOSS = ContextVar[Callable[..., Tensor] | None]("compiled_loss", default=None)
+_WORD_STEP, _WIDTH_STEP = 64, 8  # a GPU's fast kernels need sizes that are multiples of these
+_MODULE_CHUNK = 2**24  # logits at a time, when an output layer must be called as a module
 
 
 class _Chunks:
     """The softmax of `hidden @ weight.T + bias`, a few rows at a time, in one reused buffer.
 
-    The bias is folded in as one more column, which saves a pass over the logits in each direction.
+    Two columns are added to the weight, and each saves passes over the logits. The first is the
+    bias, which meets a column of ones in `hidden`. The second is all ones, so that a product of
+    probabilities and the weight also sums each row. The vocabulary is padded with words whose bias
+    is so low that their probability is exactly 0.
     """
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor) -> None:
         self.is_cpu, dtype = hidden.device.type == "cpu", product_dtype(weight)
         self.exact = torch.promote_types(dtype, torch.float32)
-        self.width, words = hidden.shape[1], len(weight)
-        padding = -len(hidden) % _ROW_STEP if self.is_cpu else 0
-        self.hidden = self._widen(hidden, 1, dtype, padding)
-        self.weight = self._widen(weight, bias, dtype, 0)
+        self.width, self.words = hidden.shape[1], len(weight)
+        self.hidden = self._widen(hidden, 1, dtype, -len(hidden) % _ROW_STEP if self.is_cpu else 0)
+        self.weight = self._widen(weight, bias, dtype, -self.words % _WORD_STEP)
+        self.weight[self.words :, self.width].fill_(torch.finfo(dtype).min / 2)
+        self.weight[:, self.width + 1].fill_(1)
         if self.is_cpu:
-            steps = _CPU_CHUNK_BYTES // (words * dtype.itemsize * _ROW_STEP)
+            steps = _CPU_CHUNK_BYTES // (len(self.weight) * dtype.itemsize * _ROW_STEP)
             self.rows = min(_MOST_CPU_ROWS, max(1, steps) * _ROW_STEP)
         else:
-            self.rows = max(_ROW_STEP, _ACCELERATOR_CHUNK // words)
+            self.rows = max(1, _ACCELERATOR_CHUNK // (len(self.weight) * _ROW_STEP)) * _ROW_STEP
 
     def _widen(self, table: Tensor, last: Tensor | int, dtype: torch.dtype, padding: int) -> Tensor:
         rows, width = table.shape
-        wide = table.new_empty(rows + padding, width // 8 * 8 + 8, dtype=dtype)
+        wide = table.new_empty(rows + padding, width + 2 + -(width + 2) % _WIDTH_STEP, dtype=dtype)
         wide[:rows, :width], wide[:rows, width] = table, last
         wide[:, width + 1 :], wide[rows:] = 0, 0
         return wide
 
-    def run(self, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each chunk's rows, their probabilities [rows, vocabulary] and their losses.
+    def run(self, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor | None]]:
+        """Yield each chunk's rows, their probabilities [rows, vocabulary] and their losses.
 
-        The probabilities have rows for the padding too, and the losses do not.
+        The probabilities have rows for the padding too, and the losses do not. The fourth item is
+        whether each target is the likeliest word, if that was found on the way.
         """
         words = len(self.weight)
         buffer = self.hidden.new_empty(min(self.rows, len(self.hidden)) * words)
@@ -58,17 +66,38 @@ class _Chunks:
             hidden = self.hidden[rows]
             yield rows, *self._softmax(hidden, targets[rows], buffer[: len(hidden) * words])
 
-    def _softmax(self, hidden: Tensor, targets: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
+    def _softmax(
+        self, hidden: Tensor, targets: Tensor, room: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         logits = torch.mm(hidden, self.weight.T, out=room.view(len(hidden), -1))
         if self.is_cpu:  # where looking at a result costs no wait
-            own = _pick(torch.softmax(logits, 1, out=logits), targets)
-            if own.min() > torch.finfo(own.dtype).tiny:
-                return logits, -own.to(self.exact).log()
+            picked = _pick(torch.softmax(logits, 1, out=logits), targets)
+            if picked.min() > torch.finfo(picked.dtype).tiny:
+                return logits, -picked.to(self.exact).log(), None
             torch.mm(hidden, self.weight.T, out=logits)
-        probabilities = logits.softmax(1)
         # Read the normaliser off the likeliest word, whose probability cannot underflow.
-        normaliser = logits.amax(1).to(self.exact) - probabilities.amax(1).to(self.exact).log()
-        return probabilities, normaliser[: len(targets)] - _pick(logits, targets)
+        largest, likeliest = logits[: len(targets)].max(1)
+        below_largest = largest.to(self.exact) - _pick(logits, targets)
+        probabilities = logits.softmax(1)
+        losses = below_largest - _pick(probabilities, likeliest).to(self.exact).log()
+        return probabilities, losses, below_largest == 0
+
+    def to_errors(self, probabilities: Tensor, targets: Tensor, to_hidden: Tensor) -> None:
+        """Subtract 1 at each target in place, and write the hidden states' gradient to `to_hidden`.
+
+        Half precision rounds away what a confident row lacks of 1, so there the rest of the row is
+        summed instead.
+        """
+        places = torch.arange(len(targets), device=targets.device), targets
+        if probabilities.dtype == self.exact:
+            probabilities[places] -= 1
+            torch.mm(probabilities, self.weight, out=to_hidden)
+            return
+        probabilities[places] = probabilities.new_zeros(())  # a number would be sent, with a wait
+        real_rows = torch.mm(probabilities, self.weight, out=to_hidden)[: len(targets)]
+        lacking = -real_rows[:, self.width + 1]
+        probabilities[places] = lacking
+        real_rows.addcmul_(lacking[:, None], self.weight[targets])
 
 
 def _pick(table: Tensor, columns: Tensor) -> Tensor:
@@ -76,19 +105,8 @@ def _pick(table: Tensor, columns: Tensor) -> Tensor:
     return table[torch.arange(len(columns), device=table.device), columns]
 
 
-def _subtract_targets(probabilities: Tensor, targets: Tensor, losses: Tensor) -> None:
-    """Half precision rounds away what a confident row lacks of 1, so the rest of it is summed."""
-    rows = torch.arange(len(targets), device=targets.device)
-    probabilities[rows, targets] -= 1
-    if probabilities.dtype != losses.dtype:
-        confident = losses < 1 if losses.is_cpu else slice(None)  # choosing would stall a GPU
-        own = rows[confident], targets[confident]
-        probabilities[own] = probabilities.new_zeros(())  # a number would be sent, with a wait
-        probabilities[own] = -probabilities[confident].sum(1)
-
-
 def _against_overflow(states: Tensor) -> Tensor:
-    """A power of two that keeps every sum of these rows within fp16, as no loss scale could."""
+    """Return a power of two that keeps each sum of these rows in fp16, as no loss scale could."""
     largest = states.abs().sum(0, dtype=torch.float32).amax()
     return (2**15 / largest).log2().floor().clamp(max=0).exp2()
 
@@ -98,7 +116,7 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
-        chunks = _Chunks(hidden, weight, bias)
+        inputs, chunks = (hidden, weight, bias, targets), _Chunks(hidden, weight, bias)
         # A spare target is a row of zeros, which gives the output layer no gradient.
         counts, targets = targets != IGNORE, targets.clamp(min=0)
         chunks.hidden[: len(targets)].mul_(counts[:, None])
@@ -108,10 +126,9 @@ class _SummedLoss(torch.autograd.Function):
         rounded = None if chunks.weight.dtype == chunks.exact else torch.empty_like(chunks.weight)
         is_fp16 = chunks.weight.dtype == torch.float16
         with torch.autocast(hidden.device.type, enabled=False), fast_products():
-            for rows, errors, losses in chunks.run(targets):
+            for rows, errors, losses, _ in chunks.run(targets):
                 total += (losses * counts[rows]).sum()
-                _subtract_targets(errors[: len(losses)], targets[rows], losses)
-                torch.mm(errors, chunks.weight, out=to_hidden[rows])
+                chunks.to_errors(errors, targets[rows], to_hidden[rows])
                 states = chunks.hidden[rows]
                 if is_fp16:
                     shrinking = _against_overflow(states)
@@ -123,17 +140,24 @@ class _SummedLoss(torch.autograd.Function):
                 else:  # half precision would lose the sum over chunks
                     to_weight += torch.mm(errors.T, states, out=rounded)
         width, to_hidden = chunks.width, to_hidden[: len(hidden)].mul_(counts[:, None])
-        ctx.save_for_backward(to_hidden[:, :width], to_weight[:, :width], to_weight[:, width])
+        to_weight = to_weight[: chunks.words]
+        gradients = to_hidden[:, :width], to_weight[:, :width], to_weight[:, width]
+        ctx.save_for_backward(*gradients, *inputs)
         return total
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient.to(scale.dtype) * scale for gradient in ctx.saved_tensors), None
+        *gradients, hidden, weight, bias, targets = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative, which the stored gradients lack
+            logits = functional.linear(hidden.to(weight.dtype), weight, bias)
+            is_target = functional.one_hot(targets.clamp(min=0), len(weight))
+            errors = (logits.softmax(1) - is_target) * (targets != IGNORE)[:, None]
+            gradients = [errors @ weight, errors.T @ hidden.to(weight.dtype), errors.sum(0)]
+        return *(gradient.to(scale.dtype) * scale for gradient in gradients), None
 
 
 def summed_loss(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
-    """The cross-entropy of [tokens, width] against [tokens], summed. No second derivative.
+    """Return the summed cross-entropy of [tokens, width] against [tokens].
 
     Targets that are `IGNORE` count for nothing.
     """
@@ -149,13 +173,17 @@ def summed_loss(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -
 
 
 def whole_loss(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
-    """The same from all the logits at once, for a compiler to fuse."""
-    logits = functional.linear(hidden, weight, bias)
-    return functional.cross_entropy(logits.float(), targets, reduction="sum")
+    """Return the same from all the logits at once, for a compiler to fuse."""
+    if not hidden.is_cpu:
+        words, columns = -len(weight) % _WORD_STEP, -weight.shape[1] % _WIDTH_STEP
+        hidden = functional.pad(hidden, (0, columns))
+        weight = functional.pad(weight, (0, columns, 0, words))
+        bias = functional.pad(bias, (0, words), value=torch.finfo(product_dtype(bias)).min / 2)
+    return summed_cross_entropy(functional.linear(hidden, weight, bias), targets)
 
 
 def padded_targets(places: Tensor, words: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """At least `count` of each. The spare ones are at place 1, and count for nothing."""
+    """Pad both to at least `count`. Padding targets use index 1 and are ignored."""
     spare = 0, max(0, count - len(words))
     return functional.pad(places, spare, value=1), functional.pad(words, spare, value=IGNORE)
 
@@ -164,24 +192,114 @@ def padded_targets(places: Tensor, words: Tensor, count: int) -> tuple[Tensor, T
 def token_losses(
     hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each token's cross-entropy, and whether its target is the likeliest word. No gradient."""
+    """Return each token's cross-entropy, and whether its target is the likeliest word."""
     chunks = _Chunks(hidden, weight, bias)
     losses = hidden.new_empty(len(targets), dtype=chunks.exact)
     correct = torch.empty_like(targets, dtype=torch.bool)
     with torch.autocast(hidden.device.type, enabled=False), fast_products():
-        for rows, probabilities, part in chunks.run(targets):
-            losses[rows] = part
-            best = probabilities[: len(part)].amax(1)
-            correct[rows] = _pick(probabilities, targets[rows]) == best
+        for rows, probabilities, part, is_likeliest in chunks.run(targets):
+            if is_likeliest is None:
+                best = probabilities[: len(part)].amax(1)
+                is_likeliest = _pick(probabilities, targets[rows]) == best
+            losses[rows], correct[rows] = part, is_likeliest
     return losses, correct
 
 
-def per_item(total: Tensor, count: int, num_items_in_batch: Tensor | int | None) -> Tensor:
+def is_plain_head(head: nn.Module) -> bool:
+    """Return whether an output layer's weight and bias say all that it does."""
+    return is_unmodified(head, nn.Linear) and head.bias is not None
+
+
+def head_loss(head: Any, hidden: Tensor, targets: Tensor) -> Tensor:
+    """Return `summed_loss` for an output layer, which may have an adapter or a hook."""
+    if is_plain_head(head):
+        return summed_loss(hidden, head.weight, head.bias, targets)
+    return summed_cross_entropy(head(hidden), targets)
+
+
+@torch.no_grad()
+def head_scores(head: Any, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `token_losses` for an output layer, which may have an adapter or a hook."""
+    if is_plain_head(head):
+        return token_losses(hidden, head.weight, head.bias, targets)
+    rows = max(1, _MODULE_CHUNK // getattr(head, "out_features", _MODULE_CHUNK // _ROW_STEP))
+    losses, correct = [], []
+    for states, words in zip(hidden.split(rows), targets.split(rows), strict=True):
+        logits = head(states).float()
+        losses.append(functional.cross_entropy(logits, words, reduction="none"))
+        correct.append(_pick(logits, words) == logits.amax(1))
+    return torch.cat(losses), torch.cat(correct)
+
+
+def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return the summed cross-entropy of logits that are at hand, in at least single precision."""
+    exact = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return functional.cross_entropy(exact, targets, reduction="sum")
+
+
+def per_item(total: Tensor, count: Tensor | int, num_items_in_batch: Tensor | int | None) -> Tensor:
     """Divide by the items of the whole update, so that splitting a batch changes nothing."""
     items = count if num_items_in_batch is None else num_items_in_batch
     return total / (items.clamp(min=1) if isinstance(items, Tensor) else max(items, 1))
 
 
-def class_loss(logits: Tensor, labels: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
-    total = functional.cross_entropy(logits.float(), labels, reduction="sum")
-    return per_item(total, len(labels), num_items_in_batch)
+def share_of_update(
+    total: Tensor, count: Tensor | int, labels: Tensor, num_items_in_batch: Tensor | int | None
+) -> Tensor:
+    """Return `per_item`, for a loss whose `count` items may not be what `Trainer` counts.
+
+    `Trainer` passes a tensor, which counts every one of `labels` that is not -100. That includes a
+    label on padding, and each number of a soft label. So the mean loss is weighted by this batch's
+    share of that count.
+    """
+    if not isinstance(num_items_in_batch, Tensor):
+        return per_item(total, count, num_items_in_batch)
+    counted = (labels != IGNORE).sum().to(total.device)
+    return per_item(total, count, None) * per_item(counted, count, num_items_in_batch)
+
+
+def problem_type_of(config: PreTrainedConfig, labels: Tensor) -> str:
+    """Return the config's `problem_type`. If it has none, choose and record one as BERT does."""
+    if config.problem_type is None:
+        if config.num_labels == 1:
+            config.problem_type = "regression"
+        elif labels.is_floating_point():
+            config.problem_type = "multi_label_classification"
+        else:
+            config.problem_type = "single_label_classification"
+    return config.problem_type
+
+
+def class_loss(
+    logits: Tensor,
+    labels: Tensor,
+    num_items_in_batch: Tensor | int | None,
+    problem_type: str = "single_label_classification",
+) -> Tensor:
+    """Return a classifier's mean loss. `logits` is [batch, num_labels].
+
+    A label of -100 is no label, except in a regression, where it is a number like any other.
+    """
+    batch, classes = logits.shape
+    is_index = problem_type == "single_label_classification" and not labels.is_floating_point()
+    wanted = (batch, 1 if is_index else classes)
+    if labels.shape != wanted and (labels.shape != (batch,) or wanted[1] != 1):
+        raise ValueError(
+            f"With problem_type={problem_type!r} and num_labels={classes}, labels of "
+            f"{labels.dtype} must be {list(wanted)}, but they are {list(labels.shape)}. Classes "
+            "are integers, and a regression on one number has num_labels=1."
+        )
+    if is_index:
+        total = summed_cross_entropy(logits, labels.flatten().long())
+        count = (labels != IGNORE).sum() if num_items_in_batch is None else 0
+        return per_item(total, count, num_items_in_batch)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    labels = labels.reshape(wanted).to(logits.dtype)
+    if problem_type == "multi_label_classification":
+        losses = functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        is_label = labels != IGNORE
+        return per_item((losses * is_label).sum(), is_label.sum(), num_items_in_batch)
+    if problem_type == "regression":
+        total = functional.mse_loss(logits, labels, reduction="sum")
+        return share_of_update(total, labels.numel(), labels, num_items_in_batch)
+    return share_of_update(summed_cross_entropy(logits, labels), batch, labels, num_items_in_batch)

@@ -1,42 +1,84 @@
 """The LSTM body."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from .caching import Continuation
 from .configuration_tilt import TiltConfig
-from .layers import Dropout, Trace
+from .layers import Dropout, Trace, is_unmodified
 from .packing import Group, Packing
 
 
-class LstmLayer(nn.Module):
+class LstmLayer(GradientCheckpointingLayer):
     """One layer, in one direction or in both.
 
     The directions are separate modules, because `nn.LSTM` would start its backward pass on the
-    padding, and its `PackedSequence` path is about three times slower on a CPU.
+    padding, and its `PackedSequence` path is about three times slower on a CPU. `index` is the
+    layer's place in a cache.
     """
 
     runs_per_group = True  # see `Packing`
 
-    def __init__(self, input_size: int, hidden_size: int, bidirectional: bool) -> None:
+    def __init__(
+        self, input_size: int, hidden_size: int, bidirectional: bool, index: int = 0
+    ) -> None:
         super().__init__()
+        self.index = index
         self.forwards = nn.LSTM(input_size, hidden_size, batch_first=True)
         self.backwards = (
             nn.LSTM(input_size, hidden_size, batch_first=True) if bidirectional else None
         )
 
-    def forward(self, tokens: Tensor, packing: Packing) -> Tensor:
+    def forward(self, tokens: Tensor, layout: Packing | Continuation) -> Tensor:
         device = tokens.device.type
+        if not torch.is_autocast_enabled(device):
+            return self._run_all(tokens, layout)
         # torch has a bf16 LSTM only for AVX-512. On a GPU it may use fp16, with no loss scaling.
         has_bf16 = device == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        is_bf16 = (
-            torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
-        )
-        if is_bf16 and not has_bf16:
+        lacks_kernel = torch.get_autocast_dtype(device) == torch.bfloat16 and not has_bf16
+        if lacks_kernel or isinstance(layout, Continuation):
             with torch.autocast(device, enabled=False):
-                return self.forward(tokens.float(), packing)
-        return torch.cat([self._run(group, part) for group, part in packing.split(tokens)])
+                return self._run_all(tokens.to(next(self.parameters()).dtype), layout)
+        return self._run_all(tokens, layout)
+
+    def _run_all(self, tokens: Tensor, layout: Packing | Continuation) -> Tensor:
+        if isinstance(layout, Continuation):
+            return self._continue(tokens, layout)
+        return torch.cat([self._run(group, part) for group, part in layout.split(tokens)])
+
+    def _continue(self, tokens: Tensor, step: Continuation) -> Tensor:
+        """Read one position at a time, since `nn.LSTM` returns the cells of the last one alone."""
+        size, mask = self.forwards.hidden_size, step.new_mask
+        if step.past:
+            output, cells = (states[:, -1] for states in step.stored(self.index, size))
+        else:
+            output = cells = tokens.new_zeros(len(tokens), size)
+        all_outputs, all_cells = [], []
+        for column, token in enumerate(tokens.unbind(1)):
+            new_output, new_cells = self._cell(token, output, cells)
+            if mask is None:
+                output, cells = new_output, new_cells
+            else:  # padding leaves the state as it was
+                is_real = mask[:, column, None]
+                output, cells = new_output.where(is_real, output), new_cells.where(is_real, cells)
+            all_outputs.append(output)
+            all_cells.append(cells)
+        outputs = torch.stack(all_outputs, 1)
+        step.append(self.index, outputs[:, None], torch.stack(all_cells, 1)[:, None])
+        return outputs
+
+    def _cell(self, token: Tensor, output: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """Take one step. On a CPU, `nn.LSTM` would spend most of it rearranging its weights."""
+        lstm: Any = self.forwards
+        if is_unmodified(lstm, nn.LSTM):
+            weights = lstm.weight_ih_l0, lstm.weight_hh_l0, lstm.bias_ih_l0, lstm.bias_hh_l0
+            return torch.lstm_cell(token, (output, cells), *weights)
+        state = output[None].contiguous(), cells[None].contiguous()
+        output, cells = lstm(token[:, None], state)[1]
+        return output[0], cells[0]
 
     def _run(self, group: Group, tokens: Tensor) -> Tensor:
         states = group.unpad(self.forwards(group.pad(tokens))[0])
@@ -47,12 +89,15 @@ class LstmLayer(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         # cuDNN refuses a backward pass in eval mode, and new embeddings under a frozen body need
-        # one. Dropout is outside this layer, so its mode changes nothing else.
-        return super().train(True)
+        # one. Dropout is outside the directions, so their mode changes nothing else.
+        super().train(mode)
+        for direction in self.children():
+            direction.train()
+        return self
 
 
 class LstmEncoder(nn.Module):
-    """[tokens, width] to the same: a last linear map lets the output layer be the embeddings."""
+    """Maps [tokens, width] to the same. A last linear map lets the head be the embeddings."""
 
     def __init__(self, config: TiltConfig) -> None:
         super().__init__()
@@ -64,14 +109,18 @@ class LstmEncoder(nn.Module):
         output_size = size * (1 + config.bidirectional)
         self.dropout = Dropout(config.dropout)
         self.layers = nn.ModuleList(
-            LstmLayer(output_size if index else config.hidden_size, size, config.bidirectional)
+            LstmLayer(
+                output_size if index else config.hidden_size, size, config.bidirectional, index
+            )
             for index in range(config.num_hidden_layers)
         )
         self.projection = nn.Linear(output_size, config.hidden_size)
 
-    def forward(self, tokens: Tensor, packing: Packing, trace: Trace | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, layout: Packing | Continuation, trace: Trace | None = None
+    ) -> Tensor:
         for layer in self.layers:
             if trace is not None:
                 trace.hidden_states.append(tokens)
-            tokens = layer(self.dropout(tokens), packing)
+            tokens = layer(self.dropout(tokens), layout)
         return self.projection(self.dropout(tokens))

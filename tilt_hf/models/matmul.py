@@ -7,6 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+_LARGE_WEIGHT = 2**21  # values, beyond which reading a weight takes longer than multiplying by it
+_BLOCK_ROWS = 64  # of a weight, which stay in the fastest cache
+_FEWEST_FOR_ONEDNN, _MOST_FEW_ROWS = 5, 64
 
 
 @contextmanager
@@ -54,6 +59,31 @@ def fast_products() -> Iterator[None]:
             yield
     else:
         yield
+
+
+def linear_of_few_rows(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Compute `functional.linear` for a step of `generate`, which has few rows and a large weight.
+
+    On AMD's processors, the stock product takes two to three times as long as reading the weight
+    does. With the weight as the left factor, in small blocks or under oneDNN, it comes close.
+    """
+    rows = inputs.flatten(0, -2)
+    is_plain = weight.is_cpu and product_dtype(weight) == torch.float32
+    gains = weight.numel() >= _LARGE_WEIGHT and len(rows) <= _MOST_FEW_ROWS
+    if torch.is_grad_enabled() or not (is_plain and gains and prefers_onednn()):
+        return functional.linear(inputs, weight, bias)
+    products = rows.new_empty(len(weight), len(rows))
+    if len(rows) >= _FEWEST_FOR_ONEDNN:
+        with fast_products():
+            torch.mm(weight, rows.T.contiguous(), out=products)
+    else:
+        whole = len(weight) // _BLOCK_ROWS * _BLOCK_ROWS
+        blocks = weight[:whole].unflatten(0, (-1, _BLOCK_ROWS))
+        factor = rows.T.expand(len(blocks), -1, -1)
+        torch.bmm(blocks, factor, out=products[:whole].unflatten(0, (-1, _BLOCK_ROWS)))
+        torch.mm(weight[whole:], rows.T, out=products[whole:])
+    outputs = torch.add(products.T, bias, out=rows.new_empty(len(rows), len(weight)))
+    return outputs.unflatten(0, inputs.shape[:-1])
 
 
 def uses_onednn(dtype: torch.dtype) -> bool:

@@ -69,7 +69,7 @@ class Group:
         return self.sentences[:, None, :, None] == self.sentences[:, None, None, :]
 
     def pad(self, tokens: Tensor) -> Tensor:
-        """[tokens, width] to [sentences, length, width]."""
+        """Map [tokens, width] to [sentences, length, width]."""
         padded = tokens.new_zeros(self.real.numel(), tokens.shape[-1])
         return padded.index_copy_(0, self.cells, tokens).unflatten(0, self.real.shape)
 
@@ -81,7 +81,8 @@ class Packing:
     """Where the real tokens of a padded batch go, longest sentence first, and how they come back.
 
     Padding may be on either side, or anywhere: a position counts only the real tokens before it.
-    It is worked out on the host, for a model on `device`, and `to` sends it there.
+    A row is one sentence, unless `position_ids` are given: then a new one starts wherever they do
+    not rise. A packing is worked out on the host, for a model on `device`, and `to` sends it there.
 
     To fill a `shape`, the body gets spare tokens after the real ones. They lie on cells of padding,
     so no real token sees them.
@@ -90,32 +91,85 @@ class Packing:
     in their number of groups, so ZeRO-3 must gather such a module's weights all at once.
     """
 
-    def __init__(self, mask: Tensor, device: torch.device, shape: Shape | None = None) -> None:
+    def __init__(
+        self,
+        mask: Tensor,
+        device: torch.device,
+        shape: Shape | None = None,
+        position_ids: Tensor | None = None,
+    ) -> None:
         self.shape = mask.shape
         mask = mask.bool().cpu()
-        lengths, rows = mask.sum(1).sort(descending=True, stable=True)
-        if lengths[0] == 0:
+        # These three list the real tokens in reading order.
+        rows, columns = mask.nonzero(as_tuple=True)
+        given = None if position_ids is None else position_ids.cpu().expand_as(mask)[mask]
+        if not len(rows):
             raise ValueError("The batch has no tokens: it is empty, or attention_mask is all zero.")
-        sentence, column = mask[rows].nonzero(as_tuple=True)
-        positions = torch.arange(len(sentence)) - (lengths.cumsum(0) - lengths)[sentence]
-        after = lengths[sentence] - 1 - positions
 
-        self.rows = rows[sentence]  # [tokens] each token's row in the batch
-        self.columns = column  # [tokens] and its column
-        self.positions = positions  # [tokens] its position in its sentence
-        self.is_padded_on_the_right = torch.equal(positions, column)
-        self.followed = after.nonzero().squeeze(1)  # the tokens that are not last
+        starts = sentence_starts(rows, given).nonzero().squeeze(1)
+        lengths = starts.diff(append=torch.tensor([len(rows)]))
+        lengths, by_length = lengths.sort(descending=True, stable=True)
+        sentence = torch.repeat_interleave(lengths)
+        offsets = torch.arange(len(rows)) - (lengths.cumsum(0) - lengths)[sentence]
+        after = lengths[sentence] - 1 - offsets
+        sentence_rows = rows[starts[by_length]]
+        self._reading_order = order = starts[by_length][sentence] + offsets
 
-        lengths, mirror = lengths[lengths > 0], torch.arange(len(after)) + after - positions
+        self.rows = rows[order]  # [tokens] each token's row in the batch
+        self.columns = columns[order]  # [tokens] and its column
+        self.positions = offsets if given is None else given[order]  # [tokens]
+        self.followed = after.nonzero().squeeze(1)  # the tokens that are not last in their sentence
+        self.has_given_positions = given is not None and not torch.equal(self.positions, offsets)
+        self.is_padded_on_the_right = torch.equal(offsets, self.columns)
+        self.is_packed = given is not None and len(lengths) > int(mask.any(1).sum())
+
+        mirror = torch.arange(len(after)) + after - offsets
         if shape is None:
-            self.groups = _by_length(rows, lengths, mirror, device.type == "cpu")
+            self.groups = _by_length(sentence_rows, lengths, mirror, device.type == "cpu")
         else:
-            self.groups = [_in_shape(rows, lengths, mirror, shape)]
-            self.positions = functional.pad(positions, (0, shape.tokens - len(positions)))
+            self.groups = [_in_shape(sentence_rows, lengths, mirror, shape)]
+            self.positions = functional.pad(self.positions, (0, shape.tokens - len(offsets)))
+
+    @classmethod
+    def of(
+        cls,
+        inputs: Tensor,
+        mask: Tensor | None,
+        position_ids: Tensor | None = None,
+        shape: Shape | None = None,
+        device: torch.device | None = None,
+    ) -> "Packing":
+        """Read the arguments of `forward`. `inputs` is [batch, length, ...]."""
+        size = inputs.shape[:2]
+        if mask is None:
+            mask = torch.ones(size, dtype=torch.bool)
+        if mask.ndim != 2 or mask.shape != size:
+            raise ValueError(
+                f"Expected inputs and an attention_mask of the same [batch, length], but got "
+                f"{list(inputs.shape)} and {list(mask.shape)}."
+            )
+        if position_ids is not None and position_ids.shape not in (size, (1, size[1]), size[1:]):
+            raise ValueError(
+                f"position_ids must be {list(size)}, but they are {list(position_ids.shape)}."
+            )
+        return cls(mask, device or inputs.device, shape, position_ids)
+
+    def neighbours(self) -> tuple[Tensor, Tensor]:
+        """Return each token that another follows in its row, and that other token, on the host."""
+        if not self.is_packed:
+            return self.followed, self.followed + 1
+        tokens = self._reading_order.argsort()
+        in_one_row = self.rows[tokens].diff() == 0
+        return tokens[:-1][in_one_row], tokens[1:][in_one_row]
+
+    @property
+    def cells(self) -> Tensor:
+        """Return where each token lies in the flattened batch."""
+        return self.rows * self.shape[1] + self.columns
 
     @property
     def longest(self) -> int:
-        """The length of the longest row."""
+        """Return the length of the longest row."""
         return self.groups[0].real.shape[1]
 
     def to(self, device: torch.device) -> "Packing":
@@ -129,24 +183,26 @@ class Packing:
         return moved
 
     def pack(self, padded: Tensor) -> Tensor:
-        """[batch, length, ...] to [tokens, ...]."""
-        return padded.flatten(0, 1).index_select(0, self.rows * self.shape[1] + self.columns)
+        """Map [batch, length, ...] to [tokens, ...]."""
+        if padded.shape[:2] != self.shape:
+            raise ValueError(f"Expected a batch of {list(self.shape)}, not {list(padded.shape)}.")
+        return padded.flatten(0, 1).index_select(0, self.cells)
 
     def unpack(self, tokens: Tensor) -> Tensor:
-        """[tokens, ...] to [batch, length, ...], with zeros on padding."""
+        """Map [tokens, ...] to [batch, length, ...], with zeros on padding."""
         padded = tokens.new_zeros(self.shape.numel(), *tokens.shape[1:])
-        padded.index_copy_(0, self.rows * self.shape[1] + self.columns, tokens)
+        padded.index_copy_(0, self.cells, tokens)
         return padded.unflatten(0, self.shape)
 
     def split(self, tokens: Tensor) -> list[tuple[Group, Tensor]]:
-        """Each group with its own tokens."""
+        """Return each group with its own tokens."""
         if len(self.groups) == 1:  # which spares the backward pass a copy
             return [(self.groups[0], tokens)]
         parts = tokens.split([len(group.cells) for group in self.groups])
         return list(zip(self.groups, parts, strict=True))
 
     def unpack_attention(self, weights: list[Tensor]) -> Tensor:
-        """Each group's [sentences, heads, length, length] to the same for the whole batch."""
+        """Map each group's [sentences, heads, length, length] to the same for the whole batch."""
         batch, length = self.shape
         full = weights[0].new_zeros(batch, length, length, weights[0].shape[1])
         for (group, columns), part in zip(self.split(self.columns), weights, strict=True):
@@ -155,6 +211,15 @@ class Packing:
             row, query, key = both_real.nonzero(as_tuple=True)
             full[group.rows[row], column[row, query], column[row, key]] = part[row, :, query, key]
         return full.permute(0, 3, 1, 2)
+
+
+def sentence_starts(rows: Tensor, positions: Tensor | None) -> Tensor:
+    """Return whether each real token starts a sentence. Both are [tokens], in reading order."""
+    is_start = torch.ones_like(rows, dtype=torch.bool)
+    is_start[1:] = rows.diff() != 0
+    if positions is not None:
+        is_start[1:] |= positions.diff() <= 0
+    return is_start
 
 
 def _by_length(rows: Tensor, lengths: Tensor, mirror: Tensor, is_cpu: bool) -> list[Group]:

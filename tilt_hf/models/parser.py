@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import ModelOutput, can_return_tuple
 
+from .arguments import read_extra_arguments, the_input
 from .characters import UNKNOWN_CHARACTER
 from .configuration_tilt import TiltConfig
 from .encoder import Recorder, TiltModel, TiltPreTrainedModel
 from .layers import Dropout, ZeroLinear
-from .loss import IGNORE, per_item
+from .loss import IGNORE, per_item, share_of_update
 from .packing import NO_COPY, HostCopy, Packing, send
 from .spanning_tree import best_trees
 
@@ -80,33 +81,55 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
     @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         spellings: Tensor | None = None,
         spelling_ids: Tensor | None = None,
         heads: Tensor | None = None,
         labels: Tensor | None = None,
-        references: Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         num_items_in_batch: Tensor | int | None = None,
         host_copy: HostCopy = NO_COPY,
+        references: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        **kwargs: Any,
     ) -> DependencyParsingOutput:
-        """`heads` and `labels` are [batch, length], and -100 on special tokens and on padding."""
+        """Score the arcs. It takes the arguments of `TiltModel.forward`, but for a cache.
+
+        Args:
+            heads: [batch, length] of each word's head, and -100 on special tokens and on padding.
+            labels: [batch, length] of each word's relation, likewise.
+            num_items_in_batch: The number of labels in the whole update, which `Trainer` passes.
+            host_copy: The batch on the host, with which a step never waits for a GPU.
+            references: The gold trees as the collator lays them out. They are returned unchanged,
+                so that `Trainer` hands them to `compute_metrics` beside the parses.
+
+        Returns:
+            The scores of the arcs, the loss if there are labels, and in eval mode the best trees.
+
+        Raises:
+            IndexError: If an id is beyond the config's `vocab_size`.
+            TypeError: If an argument is not supported.
+            ValueError: If the padding is not on the right, or only one of `heads` and `labels` is
+                given.
+        """
         if (heads is None) != (labels is None):
             raise ValueError(
                 "Pass both heads and labels, or neither. Trainer keeps the labels from the model "
                 "under label_smoothing_factor or compute_loss_func, so a parser cannot use those."
             )
-        recorder = Recorder(self.config, output_attentions, output_hidden_states)
-        tokens, packing = self.tilt.encode(
-            input_ids,
-            attention_mask,
-            None,
-            spellings,
-            spelling_ids,
-            recorder.trace,
-            host_copy=host_copy,
+        inputs = the_input(input_ids, inputs_embeds)
+        tokens, packing, recorded = self._encode_rows(
+            Recorder(self.config, output_attentions, output_hidden_states),
+            host_copy,
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            inputs_embeds=inputs_embeds,
+            spellings=spellings,
+            spelling_ids=spelling_ids,
+            position_ids=read_extra_arguments(self, inputs, position_ids, kwargs),
         )
         arcs, as_dependent, as_head = self._score_arcs(tokens, packing)
         loss = None
@@ -116,15 +139,18 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
             relations = self._score_relations(as_dependent, as_head, words, heads[words])
             total = functional.cross_entropy(arcs[words], heads[words], reduction="sum")
             total = total + functional.cross_entropy(relations, labels[words], reduction="sum")
-            loss = per_item(total, len(relations), num_items_in_batch)
-        recorded = recorder.outputs(tokens, packing)
+            count = len(relations)
+            if host_copy.tensors:  # our own loop, in which every word has a label
+                loss = per_item(total, count, num_items_in_batch)
+            else:
+                loss = share_of_update(total, count, labels, num_items_in_batch)
         if self.training:
             return DependencyParsingOutput(loss, arcs, **recorded)
         parses = self._decode(arcs, as_dependent, as_head, packing)
         return DependencyParsingOutput(loss, arcs, parses, references, **recorded)
 
     def _score_arcs(self, tokens: Tensor, packing: Packing) -> tuple[Tensor, Tensor, Tensor]:
-        """[batch, dependent, head], and each token's two vectors for the relation scorer."""
+        """Return [batch, dependent, head], and each token's two vectors for the relations."""
         if not packing.is_padded_on_the_right:
             raise ValueError("The parser needs its padding on the right.")
         dependent, head, *for_relations = self.roles(tokens).split(self.role_sizes, dim=-1)
@@ -141,7 +167,7 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
     def _score_relations(
         self, as_dependent: Tensor, as_head: Tensor, words: tuple[Tensor, ...], heads: Tensor
     ) -> Tensor:
-        """[words, relations], for the one given head of each word."""
+        """Return [words, relations], for the one given head of each word."""
         rows, columns = (index + words[0] * as_head.shape[1] for index in (words[1], heads))
         dependent = self.label_scorer(as_dependent.flatten(0, 1).index_select(0, rows))
         head = functional.pad(as_head.flatten(0, 1).index_select(0, columns), (0, 1), value=1)
@@ -156,7 +182,12 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         spelling_ids: Tensor | None = None,
     ) -> list[Parse]:
         """Return the heads and relations of each sentence of a collated batch."""
-        tokens, packing = self.tilt.encode(input_ids, attention_mask, None, spellings, spelling_ids)
+        tokens, packing, _ = self._encode_rows(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            spellings=spellings,
+            spelling_ids=spelling_ids,
+        )
         parses = self._decode(*self._score_arcs(tokens, packing), packing)
         return named_parses(parses, self.config)
 
@@ -184,7 +215,18 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
     def parse(
         self, sentences: Sequence[Sequence[str]], tokenizer: PreTrainedTokenizerBase
     ) -> list[Parse]:
-        """The heads and relations of sentences that are lists of words, all in one batch."""
+        """Parse sentences, all in one batch.
+
+        Args:
+            sentences: Each sentence as a list of words.
+            tokenizer: The parser's tokenizer.
+
+        Returns:
+            For each sentence, its words' heads, counted from 1 with 0 for the root, and relations.
+
+        Raises:
+            ValueError: If a sentence is a string, is empty, or has an empty word.
+        """
         batch = prepare(sentences, tokenizer, self.config.characters)
         return self.predict(**{name: part.to(self.device) for name, part in batch.items()})
 
@@ -201,7 +243,7 @@ def named_parses(parses: Tensor, config: TiltConfig) -> list[Parse]:
 def prepare(
     sentences: Sequence[Sequence[str]], tokenizer: PreTrainedTokenizerBase, characters: str | None
 ) -> dict[str, Tensor]:
-    """The parser's inputs. A word is looked up in lower case, and spelled as it is written."""
+    """Build the inputs. A word is looked up in lower case, and spelled as it is written."""
     if not all(words and not isinstance(words, str) and all(words) for words in sentences):
         raise ValueError("Each sentence must be a list of one or more words, none of them empty.")
     forms = list(dict.fromkeys(word for words in sentences for word in words))

@@ -1,6 +1,6 @@
 """Linear classifiers that name a token's neighbours from its vector."""
 
-from typing import ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +8,10 @@ from torch.nn import functional
 from transformers.modeling_outputs import TokenClassifierOutput
 from transformers.utils import can_return_tuple
 
+from .arguments import refuse_unsupported
 from .configuration_tilt import TiltConfig
 from .encoder import TiltModel, TiltPreTrainedModel
-from .loss import per_item
+from .loss import IGNORE, per_item
 from .packing import NO_COPY, HostCopy
 
 
@@ -39,15 +40,17 @@ class TiltForProbing(TiltPreTrainedModel):
         labels: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
         host_copy: HostCopy = NO_COPY,
+        **kwargs: Any,
     ) -> TokenClassifierOutput:
-        """`columns` [batch] is the token to read in each row. `labels` is [batch, offsets]."""
+        """Read the token at `columns` [batch] in each row. `labels` is [batch, offsets]."""
+        refuse_unsupported(self, kwargs)
         logits = self.score_neighbours(input_ids, attention_mask, columns, host_copy)
         loss = None
         if labels is not None:
             total = functional.cross_entropy(
                 logits.flatten(0, 1), labels.flatten(), reduction="sum"
             )
-            loss = per_item(total, labels.numel(), num_items_in_batch)
+            loss = per_item(total, (labels != IGNORE).sum(), num_items_in_batch)
         return TokenClassifierOutput(loss=loss, logits=logits)
 
     def score_neighbours(
@@ -57,7 +60,13 @@ class TiltForProbing(TiltPreTrainedModel):
         columns: Tensor,
         host_copy: HostCopy = NO_COPY,
     ) -> Tensor:
-        """[batch, offsets, vocabulary]. No trainer wraps this in mixed precision."""
-        tokens, packing = self.tilt.encode(input_ids, attention_mask, host_copy=host_copy)
+        """Return [batch, offsets, vocabulary]. No trainer wraps this in mixed precision."""
+        tokens, packing, _ = self._encode_rows(
+            host_copy=host_copy, input_ids=input_ids, attention_mask=attention_mask
+        )
         read = packing.unpack(tokens)[torch.arange(len(columns), device=columns.device), columns]
         return self.classifiers(read).unflatten(1, (-1, self.config.vocab_size)).float()
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse, since each classifier has one output for each word."""
+        raise NotImplementedError("A probe does not support resize_token_embeddings.")

@@ -1,33 +1,78 @@
-"""Checkpoints that carry their own code."""
+"""Checkpoints that carry the code that their model needs, and no other."""
 
 import os
-import shutil
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 from transformers import PreTrainedModel
 
+from .encoders import ENCODERS
+
 _ENTRY = "modeling_tilt"  # the module that a checkpoint's `auto_map` points at
+_HUB_OPTIONS = ("commit_message", "create_pr", "private", "revision", "token")
+
+
+def model_code(config: Mapping[str, Any]) -> dict[str, str]:
+    """Return the files that load a checkpoint without tilt_hf, as their names and their text.
+
+    Args:
+        config: The values of the checkpoint's `config.json`.
+    """
+    sources = {
+        path.stem: path.read_text(encoding="utf-8")
+        for path in Path(__file__).parent.glob("[!_]*.py")
+        if path.stem != _ENTRY
+    }
+    classes = [target.rpartition(".")[2] for target in config["auto_map"].values()]
+    definition = re.compile(rf"^class ({'|'.join(classes)})\b", re.MULTILINE)
+    pending = [module for module, text in sources.items() if definition.search(text)]
+    # The model imports these two kinds of module only when its config asks for them.
+    if config.get("encoder") in ENCODERS:
+        pending.append(ENCODERS[config["encoder"]].import_path.partition(":")[0].removeprefix("."))
+    if config.get("characters") is not None:
+        pending.append("characters")
+    needed = set()
+    while pending:
+        module = pending.pop()
+        if module in sources and module not in needed:
+            needed.add(module)
+            pending += re.findall(r"^from \.(\w+) import", sources[module], re.MULTILINE)
+    # `transformers` may fetch only the files that the entry module imports by name.
+    entry = "".join(f"from .{module} import *\n" for module in sorted(needed))
+    return {f"{module}.py": sources[module] for module in sorted(needed)} | {f"{_ENTRY}.py": entry}
 
 
 class ModelWithCode(PreTrainedModel):
-    """Saves this folder's code too, so that `trust_remote_code=True` works without tilt_hf."""
+    """Saves its code too, so that `trust_remote_code=True` works without tilt_hf."""
 
     base_classes: ClassVar[dict[str, str]]  # the config and the bare model, by their Auto classes
     remote_classes: ClassVar[dict[str, str]] = {}  # this head, by its Auto class
 
     def save_pretrained(
-        self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        state_dict: dict[str, Any] | None = None,
+        push_to_hub: bool = False,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
+        """Save the config and the weights as any model does, and the model's code beside them."""
         classes = self.base_classes | self.remote_classes
-        self.config.auto_map = {auto: f"{_ENTRY}.{name}" for auto, name in classes.items()}
-        super().save_pretrained(save_directory, *args, **kwargs)
-        if kwargs.get("is_main_process", True) and Path(save_directory, "config.json").is_file():
-            sources = [
-                p for p in sorted(Path(__file__).parent.glob("[!_]*.py")) if p.stem != _ENTRY
-            ]
-            for source in sources:
-                shutil.copyfile(source, Path(save_directory, source.name))
-            # `transformers` may fetch only the files that the entry module imports by name.
-            imports = "".join(f"from .{source.stem} import *\n" for source in sources)
-            Path(save_directory, f"{_ENTRY}.py").write_text(imports, encoding="utf-8")
+        auto_map = {auto: f"{_ENTRY}.{name}" for auto, name in classes.items()}
+        self.config.auto_map = dict(auto_map)
+        # The stock method would push before the code is there.
+        super().save_pretrained(save_directory, is_main_process, state_dict, False, *args, **kwargs)
+        folder = Path(save_directory)
+        if not (is_main_process and (folder / "config.json").is_file()):
+            return
+        if self.config.auto_map != auto_map:  # it changes that for a model loaded as remote code
+            self.config.auto_map = auto_map
+            self.config.to_json_file(folder / "config.json")
+        for name, text in model_code(self.config.to_dict()).items():
+            (folder / name).write_text(text, encoding="utf-8")
+        if push_to_hub:
+            options = {name: kwargs[name] for name in _HUB_OPTIONS if name in kwargs}
+            self.push_to_hub(kwargs.get("repo_id", folder.resolve().name), **options)

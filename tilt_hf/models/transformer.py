@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from .caching import Continuation
 from .configuration_tilt import TiltConfig
 from .layers import Dropout, Trace, sinusoids
 from .packing import Group, Packing
@@ -12,24 +14,51 @@ SHORT = 96  # tokens of a sentence, up to which a CPU is faster without torch's 
 
 
 class SelfAttention(nn.Module):
+    """Multi-head attention within each sentence. `index` is its layer's place in a cache."""
+
     runs_per_group = True  # see `Packing`
 
-    def __init__(self, config: TiltConfig) -> None:
+    def __init__(self, config: TiltConfig, index: int) -> None:
         super().__init__()
+        self.index = index
         self.heads = config.num_attention_heads
         self.causal = not config.bidirectional
         self.query_key_value = nn.Linear(config.hidden_size, 3 * config.hidden_size)
         self.output = nn.Linear(config.hidden_size, config.hidden_size)
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, tokens: Tensor, packing: Packing, trace: Trace | None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, layout: Packing | Continuation, trace: Trace | None
+    ) -> Tensor:
         projected = self.query_key_value(tokens)
         # These small products may change shape at every step, which makes bf16 slow on a CPU.
         with torch.autocast("cpu", enabled=False):
             if tokens.device.type == "cpu":
                 projected = projected.to(tokens.dtype)
-            mixed = self._attend(projected, packing, trace)
+            if isinstance(layout, Continuation):
+                mixed = self._attend_to_cache(projected, layout, trace)
+            else:
+                mixed = self._attend(projected, layout, trace)
         return self.output(mixed)
+
+    def _attend_to_cache(
+        self, projected: Tensor, step: Continuation, trace: Trace | None
+    ) -> Tensor:
+        # each [batch, heads, new, head width]
+        query, key, value = projected.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        key, value = (part.to(query.dtype) for part in step.append(self.index, key, value))
+        if trace is not None and trace.wants_attentions:
+            scores = (query * query.shape[-1] ** -0.5) @ key.mT
+            if step.visible is not None:
+                scores = scores.where(step.visible, -torch.inf)
+            weights = scores.softmax(-1)
+            real = step.new_mask
+            trace.attentions.append(weights if real is None else weights * real[:, None, :, None])
+            values = self.dropout(weights) @ value
+        else:
+            rate = self.dropout.p if self.dropout.training else 0.0
+            values = functional.scaled_dot_product_attention(query, key, value, step.visible, rate)
+        return values.transpose(1, 2).flatten(2)
 
     def _attend(self, projected: Tensor, packing: Packing, trace: Trace | None) -> Tensor:
         wants_weights = trace is not None and trace.wants_attentions
@@ -67,11 +96,13 @@ class SelfAttention(nn.Module):
         return ((query * query.shape[-1] ** -0.5) @ key.mT).add_(bias).softmax(-1)
 
 
-class TransformerLayer(nn.Module):
-    def __init__(self, config: TiltConfig) -> None:
+class TransformerLayer(GradientCheckpointingLayer):
+    """Attention and a feed-forward block, each behind a norm and beside a residual connection."""
+
+    def __init__(self, config: TiltConfig, index: int) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(config.hidden_size)
-        self.attention = SelfAttention(config)
+        self.attention = SelfAttention(config, index)
         self.feed_forward_norm = nn.LayerNorm(config.hidden_size)
         self.feed_forward = nn.Sequential(
             nn.Linear(config.hidden_size, config.intermediate_size),
@@ -80,27 +111,36 @@ class TransformerLayer(nn.Module):
         )
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, tokens: Tensor, packing: Packing, trace: Trace | None) -> Tensor:
-        tokens = tokens + self.dropout(self.attention(self.attention_norm(tokens), packing, trace))
+    def forward(
+        self, tokens: Tensor, layout: Packing | Continuation, trace: Trace | None
+    ) -> Tensor:
+        tokens = tokens + self.dropout(self.attention(self.attention_norm(tokens), layout, trace))
         return tokens + self.dropout(self.feed_forward(self.feed_forward_norm(tokens)))
 
 
 class TransformerEncoder(nn.Module):
-    """[tokens, width] to the same, with sinusoidal positions and a final norm."""
+    """Maps [tokens, width] to the same, with sinusoidal positions and a final norm."""
 
     def __init__(self, config: TiltConfig) -> None:
         super().__init__()
         self.dropout = Dropout(config.dropout)
         self.layers = nn.ModuleList(
-            TransformerLayer(config) for _ in range(config.num_hidden_layers)
+            TransformerLayer(config, index) for index in range(config.num_hidden_layers)
         )
         self.final_norm = nn.LayerNorm(config.hidden_size)
 
-    def forward(self, tokens: Tensor, packing: Packing, trace: Trace | None = None) -> Tensor:
-        table = sinusoids(packing.longest, tokens.shape[-1], tokens.device).to(tokens.dtype)
-        tokens = self.dropout(tokens + table[packing.positions])
+    def forward(
+        self, tokens: Tensor, layout: Packing | Continuation, trace: Trace | None = None
+    ) -> Tensor:
+        width = tokens.shape[-1]
+        if isinstance(layout, Continuation) or layout.has_given_positions:
+            positions = sinusoids(layout.positions, width).to(tokens.dtype)
+        else:  # many tokens share each row of a small table
+            table = sinusoids(torch.arange(layout.longest, device=tokens.device), width)
+            positions = table.to(tokens.dtype)[layout.positions]
+        tokens = self.dropout(tokens + positions)
         for layer in self.layers:
             if trace is not None:
                 trace.hidden_states.append(tokens)
-            tokens = layer(tokens, packing, trace)
+            tokens = layer(tokens, layout, trace)
         return self.final_norm(tokens)

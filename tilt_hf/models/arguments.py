@@ -1,0 +1,64 @@
+"""Checks of the arguments that stock tools pass to `forward`.
+
+An argument is used, or is known to change nothing, or is refused by name. None is silently dropped.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The models have no segment embeddings, and need no hints about a batch's longest sentence.
+_WITHOUT_EFFECT = {"token_type_ids", "max_length_q", "max_length_k", "cu_seq_lens_k"}
+_WITHOUT_EFFECT |= {"special_tokens_mask", "length", "use_cache", "num_items_in_batch"}
+
+
+def refuse_unsupported(model: object, extra: dict[str, Any]) -> None:
+    """Raise a `TypeError` for any of a `forward`'s `**kwargs` that asks for something."""
+    for name, value in extra.items():
+        if name not in _WITHOUT_EFFECT and value is not None and value is not False:
+            raise TypeError(f"{type(model).__name__} does not support the argument {name}.")
+
+
+def read_extra_arguments(
+    model: object, inputs: Tensor, position_ids: Tensor | None, extra: dict[str, Any]
+) -> Tensor | None:
+    """Check the `**kwargs` of a `forward`, and return the positions that the call implies.
+
+    A padding-free collator may mark its sentences with `seq_idx` or `cu_seq_lens_q` in place of
+    `position_ids`.
+    """
+    sentences, starts = extra.pop("seq_idx", None), extra.pop("cu_seq_lens_q", None)
+    refuse_unsupported(model, extra)
+    if position_ids is not None or (sentences is None and starts is None):
+        return position_ids
+    places = torch.arange(inputs.shape[:2].numel(), device=inputs.device)
+    if sentences is None:
+        is_start = torch.isin(places, starts)
+    else:
+        is_start = sentences.flatten() != sentences.flatten().roll(1)
+    is_start |= places % inputs.shape[1] == 0
+    return (places - (places * is_start).cummax(0).values).view(inputs.shape[:2])
+
+
+def the_input(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+    """Return whichever of the two was given."""
+    inputs = inputs_embeds if input_ids is None else input_ids
+    if inputs is None or (input_ids is not None and inputs_embeds is not None):
+        raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+    return inputs
+
+
+def require_in_vocabulary(ids: Tensor, vocab_size: int, name: str) -> None:
+    """Raise an error that explains the special tokens, if an id is out of range."""
+    if not ids.numel():
+        return
+    lowest, highest = torch.stack(ids.aminmax()).tolist()
+    if lowest < 0:
+        raise IndexError(f"{name} has the id {lowest}, but an id cannot be negative.")
+    if highest >= vocab_size:
+        raise IndexError(
+            f"{name} has the id {highest}, but the config's vocab_size is {vocab_size}. It must "
+            "count the 5 special tokens (<pad>, <unk>, <s>, </s> and <mask>) as well as the words, "
+            "whereas a language's vocab_size counts only words. Use vocab_size=len(tokenizer)."
+        )

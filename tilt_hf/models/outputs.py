@@ -1,0 +1,70 @@
+"""The output of a training step whose loss did not need the logits."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.utils import ModelOutput
+
+from .matmul import product_dtype
+from .packing import Packing
+
+
+class DeferredLogits:
+    """Computes the logits when they are first read, as `forward` would have computed them.
+
+    It copies the output layer, which an optimizer may have changed or a sharding freed by then.
+    """
+
+    def __init__(self, tokens: Tensor, packing: Packing, head: nn.Linear, kept: Any) -> None:
+        dtype = product_dtype(head.weight)
+        self.tokens, self.packing, self.kept = tokens, packing, kept
+        self.weight = head.weight.to(dtype, copy=True)
+        self.bias = head.bias.to(dtype, copy=True)
+
+    @cached_property
+    def value(self) -> Tensor:
+        with torch.enable_grad(), torch.autocast(self.tokens.device.type, enabled=False):
+            states = self.packing.unpack(self.tokens)[:, self.kept].to(self.weight.dtype)
+            return functional.linear(states, self.weight, self.bias)
+
+
+def _computed(value: Any) -> Any:
+    return value.value if isinstance(value, DeferredLogits) else value
+
+
+@dataclass
+class TrainingOutput(ModelOutput):
+    """A language model's output whose `logits` cost nothing unless they are read.
+
+    Wrappers such as mixed precision and DDP rebuild an output from its `items`, so those alone
+    leave the logits uncomputed.
+    """
+
+    loss: Tensor | None = None
+    logits: Tensor | DeferredLogits | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+
+    def __post_init__(self) -> None:
+        """Fill the dictionary, also from a dictionary that is given as the only argument."""
+        fields = self.loss if isinstance(self.loss, dict) else dict(vars(self))
+        for name, value in fields.items():
+            if value is not None:
+                self[name] = value
+
+    def __getattribute__(self, name: str) -> Any:
+        return _computed(super().__getattribute__(name))
+
+    def __getitem__(self, key: Any) -> Any:
+        return _computed(super().__getitem__(key if isinstance(key, str) else self._name_at(key)))
+
+    def _name_at(self, index: int | slice) -> str | slice:
+        """Name an index, so that `output[0]` does not compute every field."""
+        return list(self)[index] if isinstance(index, int) else index
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return _computed(super().get(key, default))
