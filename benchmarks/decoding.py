@@ -39,7 +39,9 @@ def greedy(model: PreTrainedModel, batch: int, tokens: int) -> Work:
     prompts = torch.arange(5, 5 + PROMPT).repeat(batch, 1)
 
     def work(_: int) -> int:
-        ids = model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=tokens)
+        ids = model.generate(
+            prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=tokens
+        )
         return ids[:, PROMPT:].numel()
 
     return work

@@ -12,6 +12,8 @@ from tests.helpers import ROOT, run
 from tests.text_tools import save_decoder, texts
 from tilt_hf import Study
 from tilt_hf.config.presets import PRESETS, SOURCE_RECIPES
+from tilt_hf.data.batches import causal_batch
+from tilt_hf.synthetic.registry import get_language
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +54,16 @@ def test_the_warm_start_trains_and_resumes(kind, example, brief_lessons, monkeyp
     assert "copy_gain" in scored
     again = example("warm_start", *arguments)[0]["trainer"]
     assert again.state.log_history[-1]["eval_loss"] == pytest.approx(scored["eval_loss"], rel=1e-4)
+
+
+def test_the_stock_trainer_sees_the_tokens_of_pretraining(example):
+    names, out = example("stock_trainer", 3)
+    batch = next(iter(names["trainer"].get_eval_dataloader()))
+    sentences = get_language(names["name"], vocab_size=100).sentences("validation", 0, 8)
+    expected = causal_batch(sentences.ids)
+    assert batch["input_ids"].cpu().equal(expected["input_ids"])
+    assert batch["labels"][:, 1:].cpu().equal(expected["labels"][:, 1:])
+    assert out.splitlines()[-1].startswith("<1 <2")
 
 
 def test_the_frozen_transfer_scores_both_arms(example, corpus, monkeypatch):

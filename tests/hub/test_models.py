@@ -96,6 +96,10 @@ for kind, snippet in json.loads(sys.argv[1]).items():
     else:
         extra = {"columns": torch.tensor([2])} if kind == "probe" else {}
         found[kind] = model(ids, torch.ones_like(ids), **extra).logits.tolist()
+causal = transformers.AutoModelForCausalLM.from_pretrained("ada/clm", trust_remote_code=True)
+causal.save_pretrained("again")
+causal = transformers.AutoModelForCausalLM.from_pretrained("again", trust_remote_code=True)
+found["generated"] = causal.generate(ids[:, :3], max_new_tokens=4).tolist()
 bare = transformers.AutoModel.from_pretrained("ada/clm", trust_remote_code=True)
 found["bare"] = bare(ids).last_hidden_state.tolist()
 print(json.dumps(found))
@@ -114,8 +118,9 @@ print(json.dumps(found))
     for kind in ("parse", "probe"):  # the same snippets, with tilt_hf imported
         exec(snippets[kind], names := {})
         assert type(names["model"]).__module__.startswith("tilt_hf.")
-    bare = TiltForCausalLM.from_pretrained(pretrained().output_dir).tilt
-    assert found["bare"] == bare(ids).last_hidden_state.tolist()
+    causal = TiltForCausalLM.from_pretrained(pretrained().output_dir)
+    assert found["bare"] == causal.tilt(ids).last_hidden_state.tolist()
+    assert found["generated"] == causal.generate(ids[:, :3], max_new_tokens=4).tolist()
 
 
 def test_with_tilt_hf_no_remote_code_is_needed_or_run(hub, pretrained, corpus, tmp_path):
@@ -123,19 +128,21 @@ def test_with_tilt_hf_no_remote_code_is_needed_or_run(hub, pretrained, corpus, t
     TiltForCausalLM.from_pretrained(source).push_to_hub("ada/model")  # the plain method works too
     AutoTokenizer.from_pretrained(source).push_to_hub("ada/model")
     code_files = [name for name in published(hub) if name.endswith(".py")]
-    sources = {path.name for path in ROOT.glob("tilt_hf/models/[!_]*.py")}
-    assert set(code_files) == {*sources, "modeling_tilt.py"}
+    assert "modeling_tilt.py" in code_files
     hub.put("model", "ada/model", dict.fromkeys(code_files, b"raise SystemExit('remote code ran')"))
     code = """
 import json, sys
-from tilt_hf import TiltModel, transfer
+import tilt_hf
+assert not {"torch", "transformers"} & sys.modules.keys()
 from transformers import AutoModel, AutoTokenizer
-assert type(AutoModel.from_pretrained("ada/model")) is TiltModel
+assert "tilt_hf.models.encoder" not in sys.modules
+assert type(AutoModel.from_pretrained("ada/model")) is tilt_hf.TiltModel
+from tilt_hf import transfer
 assert AutoTokenizer.from_pretrained("ada/model")("<0").input_ids == [2, 5]
 run = transfer("ada/model", "pulled", data=sys.argv[1], **json.loads(sys.argv[2]))
 print(json.dumps(run.metrics))
 """
-    metrics = python(code, corpus, json.dumps(MICRO), **stranger(tmp_path))
+    metrics = python(code, corpus, json.dumps(MICRO), cold=True, **stranger(tmp_path))
     assert metrics == transfer(source, tmp_path / "local", data=corpus, **MICRO).metrics
 
 

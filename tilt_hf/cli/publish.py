@@ -101,14 +101,21 @@ def declare_push(parser: Parser) -> Command:
     parser.add_flag(
         "controls", nargs="+", metavar="DIR", help="more folders to search for a run's controls"
     )
+    card = "for a run's card: "
+    parser.add_flag("language", nargs="+", metavar="CODE", help=f"{card}its languages, such as en")
+    parser.add_flag("datasets", nargs="+", metavar="ID", help=f"{card}the Hub ids of its data")
+    parser.add_flag("base_model", metavar="ID", help=f"{card}the Hub model that it started from")
+    parser.add_flag("license", metavar="NAME", help=f"{card}its licence, such as apache-2.0")
     parser.add_flag("dry_run", action="store_true", help="show a run's files and card, and stop")
     _add_dataset_flags(parser)
     return _push
 
 
 def _push(arguments: Namespace) -> None:
+    card = {n: getattr(arguments, n) for n in ("language", "datasets", "base_model", "license")}
     if arguments.what in _DATASETS:
-        require(not arguments.controls, "--controls is for pushing a run, not the dataset.")
+        for name, value in (card | {"controls": arguments.controls}).items():
+            require(value is None, f"--{name} is for pushing a run, not the dataset.")
         require(not arguments.dry_run, "--dry_run is for pushing a run. Try `tilt-hf export`.")
         _push_dataset(arguments, arguments.what, arguments.repo_id)
         return
@@ -119,6 +126,7 @@ def _push(arguments: Namespace) -> None:
         arguments.repo_id,
         controls=arguments.controls or (),
         dry_run=arguments.dry_run,
+        **card,
         **_repo_options(arguments),
     )
     print(url if arguments.dry_run else f"Published at {url}")

@@ -12,6 +12,7 @@ from tilt_hf.config.controls import CONTROLS
 from tilt_hf.config.identity import with_defaults
 from tilt_hf.config.tasks import CLASSIFY, LM, PARSE, CardText, task_of
 from tilt_hf.errors import TiltError, require
+from tilt_hf.hub.card_metadata import known_metadata
 from tilt_hf.hub.markdown import CITATIONS, document, escape, fenced, table
 from tilt_hf.measures import described, numbers, unlike
 from tilt_hf.models.encoders import ENCODERS
@@ -24,7 +25,7 @@ _SIGNATURE = "\n<!-- Rendered by tilt_hf: {} -->\n"
 _LOAD = """\
 from transformers import {auto}, AutoTokenizer
 
-# The model's code is in its folder. After `from tilt_hf import TiltModel`, none of it need be run.
+# The model's code is in its folder. After `import tilt_hf`, none of it need be run.
 name = {name!r}
 tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=True)
 model = {auto}.from_pretrained(name, trust_remote_code=True)
@@ -65,8 +66,14 @@ print(output.last_hidden_state.shape)  # one vector for each word, and for the s
 }
 
 
-def render_model_card(results: Results, name: str = ".", nearby: Sequence[Results] = ()) -> str:
-    """`name` is what `from_pretrained` will be given. `nearby` are transfers that may compare."""
+def render_model_card(
+    results: Results, name: str = ".", nearby: Sequence[Results] = (), metadata: Json | None = None
+) -> str:
+    """Return the card's text.
+
+    `name` is what `from_pretrained` will be given, and `nearby` are transfers that may compare.
+    `metadata` has fields of the front matter, which replace those that follow from the results.
+    """
     card, load = _card_text(results), _LOAD_ADAPTER if results["settings"].get("lora") else _LOAD
     body = document(
         f"# {escape(_title(results))}",
@@ -91,7 +98,8 @@ def render_model_card(results: Results, name: str = ".", nearby: Sequence[Result
         "## References",
         CITATIONS,
     )
-    text = ModelCard(f"---\n{_metadata(results, name).to_yaml()}\n---\n\n{body}").content
+    front_matter = _metadata(results, name, known_metadata(results) | (metadata or {}))
+    text = ModelCard(f"---\n{front_matter.to_yaml()}\n---\n\n{body}").content
     return text + _SIGNATURE.format(value_digest(text)[:16])
 
 
@@ -117,7 +125,7 @@ def _data_name(results: Results) -> str:
     return results["source" if results["kind"] == "pretrain" else "data"]["name"]
 
 
-def _metadata(results: Results, name: str) -> ModelCardData:
+def _metadata(results: Results, name: str, fields: Json) -> ModelCardData:
     card = _card_text(results)
     scores = [
         EvalResult(
@@ -139,6 +147,7 @@ def _metadata(results: Results, name: str) -> ModelCardData:
         pipeline_tag=card.hub_task if card.has_pipeline else None,
         tags=["tilt_hf", "custom_code", results["body"]["encoder"]],
         eval_results=scores,
+        **fields,
     )
 
 

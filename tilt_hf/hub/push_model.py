@@ -1,18 +1,21 @@
 """`push_to_hub`: publish a finished run."""
 
+import json
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, ModelCard
 
 import tilt_hf
 from tilt_hf.config.tasks import TASKS
 from tilt_hf.errors import require
+from tilt_hf.hub.card_metadata import given_metadata
 from tilt_hf.hub.model_card import CARD, is_edited, renamed, render_model_card, transfers_near
 from tilt_hf.hub.repo import Repo
 from tilt_hf.runs import HISTORY, RESULTS, Results, RunFolder, RunResult
+from tilt_hf.storage import Json
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +34,10 @@ def push_to_hub(
     revision: str | None = None,
     token: str | None = None,
     controls: Iterable[str | os.PathLike[str]] = (),
+    language: str | Sequence[str] | None = None,
+    datasets: str | Sequence[str] | None = None,
+    base_model: str | None = None,
+    license: str | None = None,
     dry_run: bool = False,
 ) -> str:
     """Publish a run's config, weights, tokenizer, code, results and card, and return its URL.
@@ -45,8 +52,26 @@ def push_to_hub(
         token: A write token, instead of `HF_TOKEN` or the one that `hf auth login` stored.
         controls: More folders to search for the transfers and controls that the card shows. The
             run's neighbours are always searched.
+        language: For the card, the ISO 639 codes of the model's languages, such as `"en"`.
+        datasets: For the card, the Hub ids of the data that it was trained on.
+        base_model: For the card, the Hub id of the model that it started from. Each of these three
+            is filled in where the run knows it.
+        license: For the card, the Hub's name of a licence, such as `"apache-2.0"`.
         dry_run: Return the list of files and the card instead. It needs no token and no network.
+
+    Returns:
+        The repository's URL, or the text of a dry run.
+
+    Raises:
+        TiltError: If the run is unfinished or damaged, a field of the card is malformed, or the Hub
+            refuses the push.
+
+    Example:
+        >>> push_to_hub("runs/nesting", "YOU/nesting", license="mit", private=True)
     """
+    metadata = given_metadata(
+        language=language, datasets=datasets, base_model=base_model, license=license
+    )
     folder = run.output_dir if isinstance(run, RunResult) else Path(run).expanduser()
     results = RunFolder(folder).result().results
     RunFolder(folder).require_intact()
@@ -63,25 +88,27 @@ def push_to_hub(
             (folder / name).is_file(), f"{folder} has lost its {name}, so it cannot be published."
         )
     nearby = transfers_near(folder, [Path(path).expanduser() for path in controls])
-    code = [path.name for path in Path(tilt_hf.__file__).with_name("models").glob("[!_]*.py")]
     optional = {*_OPTIONAL, *(task.card.figure[1] for task in TASKS.values() if task.card.figure)}
-    names = [*required, *sorted(optional), *code, "modeling_tilt.py"]
-    names = [name for name in names if (folder / name).is_file()]
+    paths = {name: folder / name for name in (*required, *sorted(optional))}
+    files: dict[str, Path | bytes] = {name: path for name, path in paths.items() if path.is_file()}
+    files |= _code(folder)
 
     if dry_run:
-        listed = (f"{(folder / name).stat().st_size:>14,}  {name}" for name in names)
-        lines = [f"Nothing was pushed. {repo_id} would get these files, with their bytes:", *listed]
-        return "\n".join(
-            [*lines, f"And this card, as {CARD}:", "", _card(folder, results, repo_id, nearby)]
-        )
+        sizes = {n: len(f) if isinstance(f, bytes) else f.stat().st_size for n, f in files.items()}
+        lines = [
+            f"Nothing was pushed. {repo_id} would get these files, with their bytes:",
+            *(f"{size:>14,}  {name}" for name, size in sizes.items()),
+            f"And this card, as {CARD}:",
+        ]
+        return "\n".join([*lines, "", _card(folder, results, repo_id, nearby, metadata)])
     repo = Repo(repo_id, "model", private=private, revision=revision, token=token)
-    content = _card(folder, results, repo.id, nearby).encode()
+    files[CARD] = _card(folder, results, repo.id, nearby, metadata).encode()
+    any_code = {path.name for path in Path(tilt_hf.__file__).with_name("models").glob("[!_]*.py")}
 
     def commit() -> None:
-        stale = repo.head()[1] & (optional - set(names))
+        stale = repo.head()[1] & ({*optional, *any_code, "modeling_tilt.py"} - files.keys())
         operations: list[CommitOperation] = [
-            CommitOperationAdd(CARD, content),
-            *(CommitOperationAdd(name, folder / name) for name in names),
+            *(CommitOperationAdd(name, content) for name, content in files.items()),
             *map(CommitOperationDelete, sorted(stale)),
         ]
         repo.commit(operations, f"Publish a {results['kind']} run of tilt_hf")
@@ -90,9 +117,27 @@ def push_to_hub(
     return repo.url
 
 
-def _card(folder: Path, results: Results, repo_id: str, nearby: list[Results]) -> str:
+def _code(folder: Path) -> dict[str, bytes]:
+    """Return today's code for one of our models. The folder's own may be older, or have more."""
+    path = folder / "config.json"
+    config = json.loads(path.read_bytes()) if path.is_file() else {}
+    if not config.get("auto_map", {}).get("AutoConfig", "").startswith("modeling_tilt."):
+        return {}
+    from tilt_hf.models.saving import model_code
+
+    return {name: text.encode() for name, text in model_code(config).items()}
+
+
+def _card(
+    folder: Path, results: Results, repo_id: str, nearby: list[Results], metadata: Json
+) -> str:
     card = (folder / CARD).read_text(encoding="utf-8") if (folder / CARD).is_file() else None
     if card is None or not is_edited(card):
-        return render_model_card(results, repo_id, nearby)
+        return render_model_card(results, repo_id, nearby, metadata)
     logger.warning("%s was edited, so it is published without new controls.", folder / CARD)
-    return renamed(card, repo_id)
+    if not metadata:
+        return renamed(card, repo_id)
+    edited = ModelCard(renamed(card, repo_id))
+    for name, value in metadata.items():
+        edited.data[name] = value
+    return edited.content
