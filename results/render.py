@@ -5,8 +5,8 @@ It reads each folder's `study.json` and `results.jsonl`, so it needs no data and
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from tilt_hf.figures import save, styled
 from tilt_hf.hub.markdown import document, table
 from tilt_hf.hub.model_card import render_model_card
 from tilt_hf.study.analysis.gains import split_gains
+from tilt_hf.study.analysis.groups import ScoreGroup, score_groups
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.verdicts import (
     CONTRADICTED,
@@ -28,20 +29,17 @@ from tilt_hf.study.analysis.verdicts import (
 from tilt_hf.study.folder import StudyFolder
 from tilt_hf.study.plot_style import PlotStyle
 from tilt_hf.study.report.claim_section import remedy
-from tilt_hf.study.report.content import content
-from tilt_hf.study.report.findings import findings, gain_figure
-from tilt_hf.study.report.formats import Heading, Picture, Table, as_markdown
-from tilt_hf.study.report.learning import (
-    against_transfer,
-    by_length_and_depth,
-    comparable_sources,
-    learning_curves,
-)
-from tilt_hf.study.report.plots import Plots
-from tilt_hf.study.report.target_section import target_reports
+from tilt_hf.study.report.content import status
+from tilt_hf.study.report.findings import findings
+from tilt_hf.study.report.formats import Picture, Table, Text, as_markdown
+from tilt_hf.study.report.gain_section import gain_figure, gain_section
+from tilt_hf.study.report.learning import against_transfer, comparable_sources
+from tilt_hf.study.report.target_figures import TargetFigures, learning_curves
 
 HERE = Path(__file__).parent
-PAGE, CARDS = HERE.parent / "docs/results.md", HERE.parent / "model_cards"
+PAGE = HERE.parent / "docs/results.md"
+CARDS = HERE.parent / "model_cards"
+FREE_READOUT = "ptb, free readout"  # the target on which the studies split a gain
 # The studies with the papers' claims. Of two that share a claim, the first to test it decides.
 PAPERS = ("tilt", "nilm", "nilm_long", "nilm_sizes", "nilm_corpora")
 HEADLINE = ("markov_topics", "nesting_dependency", "english")  # the sources in the README
@@ -80,11 +78,10 @@ def scores_of(study: str) -> Scores:
 
 
 def findings_of(study: str) -> str:
-    """The top of its report, after the title and the question, and without the figures."""
+    """Return the status and the findings of a study's report, without their figures."""
     scores = scores_of(study)
-    _, _, *blocks = content(scores, judge(scores), target_reports(scores))
-    top = takewhile(lambda b: not isinstance(b, Heading) or b.text == "Findings", blocks)
-    return as_markdown([b for b in top if not isinstance(b, Heading | Picture)]).strip()
+    blocks = [*status(scores), *findings(scores, judge(scores), score_groups(scores))]
+    return as_markdown([block for block in blocks if not isinstance(block, Picture)]).strip()
 
 
 def verdict_table() -> str:
@@ -97,7 +94,7 @@ def verdict_table() -> str:
 
 
 def outcome_of(verdict: Verdict) -> tuple[str, str]:
-    """With what it would take, if it is open. A follow-up replaces the first test."""
+    """Return the verdict, and what an open one would take. A follow-up replaces the first test."""
     if verdict.claim.name not in FOLLOW_UPS:
         return verdict.outcome, remedy(verdict) if verdict.outcome == INCONCLUSIVE else ""
     later = FOLLOW_UPS[verdict.claim.name]
@@ -109,39 +106,50 @@ def outcome_of(verdict: Verdict) -> tuple[str, str]:
 
 
 def gain_table(study: str) -> str:
-    """The one in the study's findings, without the encoder and the seeds."""
-    [found] = (one for one in findings(scores_of(study), []) if isinstance(one, Table))
-    header, *rows = ([source, *parts] for _, source, _, *parts in (found.header, *found.rows))
-    return table(header, rows)
+    """Return a study's table of gains without its encoder and seeds, and any warning about it."""
+    blocks = list(gain_section(scores_of(study), FREE_READOUT))
+    [gains] = (block for block in blocks if isinstance(block, Table))
+    header, *rows = ([source, *parts] for _, source, _, *parts in (gains.header, *gains.rows))
+    warnings = [block for block in blocks if isinstance(block, Text) and block.is_warning]
+    return document(table(header, rows), as_markdown(warnings)).strip()
+
+
+def groups_of(study: str, target: str) -> list[ScoreGroup]:
+    return [group for group in score_groups(scores_of(study)) if group.target == target]
+
+
+def target_figures(study: str, target: str, group: int = 0) -> TargetFigures:
+    """Return the figures of one group of a target's arms, with no title over its panels."""
+    untitled = replace(groups_of(study, target)[group], sources=[])
+    return TargetFigures(scores_of(study), [untitled])
 
 
 def figures() -> dict[str, Figure]:
-    tilt, nilm = scores_of("tilt"), scores_of("nilm")
-    curves = [
-        arm
-        for name, target in nilm.plan.targets.items()
-        for arm in nilm.arms(name)
-        if len(target.sizes) > 1 and arm.encoder == "bert"
+    """Return the manual's figures, by the names of their files."""
+    gains = list(split_gains(scores_of("gains"), FREE_READOUT))
+    headline = [gain for gain in gains if gain.arm.source in HEADLINE]
+    nilm = scores_of("nilm")
+    of_bert = [
+        replace(group, arms=[arm for arm in group.arms if arm.encoder == "bert"])
+        for group in score_groups(nilm)
     ]
-    gains = list(split_gains(scores_of("gains"), "ptb, free readout"))
-    orders, brackets, easy = map(scores_of, ("impossible", "generalisation", "easy_transfer"))
-    crossing = [arm for arm in brackets.arms("longer") if arm.source == "cross_serial"]
-    return {
-        "impossible": learning_curves(orders, orders.like_arms("source")[0], "loss"),
-        "generalisation": by_length_and_depth(brackets, crossing),
+    easy = scores_of("easy_transfer")
+    pictures = {
+        "impossible": next(target_figures("impossible", "source").pretraining_curves()),
+        "generalisation": target_figures("generalisation", "longer", 1).by_length_and_depth(),
+        "ptb": next(target_figures("tilt", "ptb").score_pictures()),
+        "probe": target_figures("tilt", "masked_probe").by_offset(),
+        "nilm": next(learning_curves(nilm, of_bert)),
+    }
+    return {name: picture.figure for name, picture in pictures.items()} | {
         "easy_transfer": against_transfer(easy, comparable_sources(easy, "source", "ptb"), "ptb"),
         "gains": gain_figure(gains, PlotStyle()),
-        "headline": gain_figure(
-            [gain for gain in gains if gain.arm.source in HEADLINE], PlotStyle()
-        ),
-        "ptb": Plots(tilt).by_source(tilt.arms("ptb"), "perplexity"),
-        "probe": Plots(tilt).by_offset(tilt.arms("masked_probe")),
-        "nilm": Plots(nilm).learning_curves(curves),
+        "headline": gain_figure(headline, PlotStyle()),
     }
 
 
 def card(study: str, source: str) -> tuple[str, str]:
-    """The name and the text for the source's first encoder, with that seed's transfers."""
+    """Return the name and the text of the card for the source's first encoder."""
     scores = scores_of(study)
     cells = [cell for cell in scores.plan.cells if cell.seed == scores.plan.seeds[0]]
     results = {run: record["results"] for run, record in scores.records.items()}
@@ -152,16 +160,16 @@ def card(study: str, source: str) -> tuple[str, str]:
 
 
 def cards() -> dict[str, str]:
-    found = dict(card(*pair) for pair in CARDED.items())
+    by_name = dict(card(*pair) for pair in CARDED.items())
     index = document(
         "# Model cards",
         "`python results/render.py` renders these from the studies behind "
         "[the results](../docs/results.md), as `tilt-hf push` would. Their scores are one seed's.",
         "The weights are not in git. The command under each card's Reproduce rebuilds them into "
         "the folder `reproduced`: in about a minute at `tiny`, and ten or more at `frugal`.",
-        "\n".join(f"- [{name}]({name}.md)" for name in sorted(found)),
+        "\n".join(f"- [{name}]({name}.md)" for name in sorted(by_name)),
     )
-    return {"README": index} | found
+    return {"README": index} | by_name
 
 
 def filled(page: Path, make: Callable[[str], str]) -> str:

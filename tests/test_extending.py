@@ -60,7 +60,7 @@ def test_the_control_has_its_own_weights(target, extended):
     name = "tilt.encoder.layer.weight"
     assert halved[name].equal(whole[name] / 2)
     assert "zipf, halved" in report
-    assert "less halved" in report
+    assert "minus halved" in report
     assert "half of each pretrained weight" in printed
     assert "the control halved" in (runs["halved/zipf", target] / "README.md").read_text("utf-8")
 

@@ -10,13 +10,14 @@ from statistics import fmean
 import pytest
 
 from tests.helpers import ROOT
+from tests.study.invented import scores_of
 from tilt_hf import Study
 from tilt_hf.cli.main import build_parser
-from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.analysis.groups import score_groups
 from tilt_hf.study.analysis.verdicts import judge
-from tilt_hf.study.folder import StudyFolder
-from tilt_hf.study.report.formats import as_markdown
-from tilt_hf.study.report.target_section import target_reports
+from tilt_hf.study.analysis.warnings import is_at_chance
+from tilt_hf.study.report.overview import Overview
+from tilt_hf.study.report.target_tables import TargetTables
 
 FOLDERS = sorted(path.parent for path in ROOT.glob("results/**/study.json"))
 STUDIES = {folder.name: folder for folder in FOLDERS}
@@ -60,26 +61,34 @@ def mean_perplexities(study):
     }
 
 
-def report_text(path):
-    folder = StudyFolder(path)
-    scores = Scores(folder, folder.plan())
-    return as_markdown([b for one in target_reports(scores) for b in one.blocks()])
-
-
 def test_chance_is_flagged_in_records_that_lack_the_majoritys_share():
     assert "majority" not in (STUDIES["nilm"] / "results.jsonl").read_text("utf-8")
-    assert "never left chance" in report_text(STUDIES["nilm"])
+    scores = scores_of(STUDIES["nilm"])
+    assert any(is_at_chance(scores, arm) for arm in scores.arms("isogram"))
+    assert not any(is_at_chance(scores, arm) for arm in scores.arms("vowels"))
 
 
 @pytest.mark.parametrize("folder", WITH_PERPLEXITIES, ids=lambda folder: folder.name)
 def test_each_perplexity_is_in_its_own_cell_of_its_report(folder):
-    page, shown = report_text(folder).replace("\\", ""), {}
-    for target, text in re.findall(r"^([^|\n]+), \w+: the mean and.*\n\n((?:\|.*\n)+)", page, re.M):
-        header, _, *rows = (line[2:-2].split(" | ") for line in text.splitlines())
-        for row in (dict(zip(header, row, strict=True)) for row in rows if "perplexity" in header):
+    scores = scores_of(folder)
+    groups = [group for group in score_groups(scores) if group.metric.name == "perplexity"]
+    by_target = {}
+    for group in groups:
+        table = next(TargetTables(scores, group).tables())
+        for row in (dict(zip(table.header, row, strict=True)) for row in table.rows):
             source = "/".join(reversed(row["source"].split(", ")))
-            shown[source, row["encoder"], target] = row["perplexity"].split()[0]
-    assert shown == {arm: f"{mean:.1f}" for arm, mean in mean_perplexities(folder.name).items()}
+            by_target[source, row["encoder"], group.target] = row["perplexity"].split()[0]
+    assert by_target == {arm: f"{mean:.1f}" for arm, mean in mean_perplexities(folder.name).items()}
+
+    in_main_table = {}
+    for group in groups:
+        table = Overview(scores, groups).table()
+        for row in (dict(zip(table.header, row, strict=True)) for row in table.rows):
+            source = "/".join(reversed(row["source"].split(", ")))
+            encoder = row.get("encoder", scores.encoders[0])
+            if cell := row[f"{group.target}: perplexity"]:
+                in_main_table[source, encoder, group.target] = cell.split()[0]
+    assert in_main_table == by_target
 
 
 @pytest.mark.parametrize(
@@ -193,8 +202,7 @@ def test_the_tutorial_quotes_the_learnability_studies():
 @pytest.mark.parametrize("claim", ["T2", "T6"])
 def test_a_second_test_has_just_the_comparisons_that_the_first_left_open(claim):
     def evidence(study, name):
-        folder = StudyFolder(STUDIES[study])
-        verdicts = judge(Scores(folder, folder.plan()))
+        verdicts = judge(scores_of(STUDIES[study]))
         return next(one.evidence for one in verdicts if one.claim.name == name)
 
     left = [e for e in evidence("tilt", claim) if e.direction != "supported" or e.p >= 0.05]

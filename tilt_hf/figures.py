@@ -34,14 +34,14 @@ _STYLE: dict[Any, Any] = {
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Draw and save inside this."""
+    """Apply the shared style to the figures that are drawn and saved inside the block."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         yield
 
 
 def rendered(figure: Figure, kind: str) -> bytes:
-    """As `png` or `pdf`. The same figure gives the same bytes."""
+    """Render a figure as `png` or `pdf`. The same figure always gives the same bytes."""
     file = io.BytesIO()
     figure.savefig(
         file, format=kind, dpi=150, metadata={"CreationDate": None} if kind == "pdf" else {}

@@ -1,20 +1,26 @@
 """The rules that judge claims, seeds in groups, the split of a gain, and the report's flags."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 from scipy import stats
 
 from tests.helpers import results
+from tests.study.invented import blocks_of, edit_records, scores_of, tables_of
 from tests.study.tools import micro_study, scored
 from tilt_hf import Study
+from tilt_hf.study.analysis import warnings
 from tilt_hf.study.analysis.gains import split_gains
-from tilt_hf.study.analysis.scores import Sample, Scores
+from tilt_hf.study.analysis.scores import Sample
 from tilt_hf.study.analysis.statistics import Difference
-from tilt_hf.study.analysis.verdicts import Verdict, compare, conjunction_corrected
+from tilt_hf.study.analysis.verdicts import Verdict, compare, conjunction_corrected, judge
 from tilt_hf.study.plan import Arm, Claim, Comparison
-from tilt_hf.study.report.plots import Plots
+from tilt_hf.study.report.claim_section import remedy, seeds_needed, what_it_would_take
+from tilt_hf.study.report.content import status
+from tilt_hf.study.report.formats import Text
+from tilt_hf.study.report.gain_section import gain_section, positive_control_caveat
 
 BETTER = Comparison("better", Arm("a", "e", "t"), Arm("b", "e", "t"), "las")
 
@@ -117,47 +123,26 @@ def test_a_stored_study_keeps_its_rule(study, tmp_path):
     (tmp_path / "study.json").write_text(json.dumps(old | {"format_version": 1}))
     for again in (Study.open(tmp_path), Study(study, tmp_path)):
         assert again.verdicts() == {"c": "inconclusive"}
+    [verdict] = judge(scores_of(tmp_path))
+    assert seeds_needed(verdict) == (7, "supported")
     page = again.report().read_text()
-    assert "judged by Holm" in page
-    assert (
-        "the gaps seen so far are the true ones, it would take about 7 seeds to support it" in page
-    )
+    assert "Holm" in page
+    assert remedy(verdict) in page
 
 
-@pytest.mark.parametrize(
-    ("lacking", "remedy"),
-    [
-        ("diverged", "a test of the comparisons that have none (1 failed)"),
-        (None, "the missing runs"),
-    ],
-)
-def test_a_claim_that_lacks_a_run_asks_for_the_run_and_not_for_seeds(
-    lacking, remedy, study, tmp_path
-):
+@pytest.mark.parametrize("lacking", ["diverged", None])
+def test_a_claim_that_lacks_a_run_asks_for_the_run_and_not_for_seeds(lacking, study, tmp_path):
     def score(cell):
         return lacking if (cell.arm.source, cell.seed) == ("copy", 0) else gap_of(0.5)(cell)
 
-    page = scored(study, tmp_path, score).report().read_text()
-    assert "The part that has been tested could have seen a gap of" in page
-    assert f"it would take {remedy}." in page
-
-
-@pytest.mark.parametrize(("controls", "gains"), [(False, [None]), (["random"], [50, 0])])
-def test_a_heat_map_shows_no_gain_for_an_arm_with_no_rival(controls, gains, corpus, tmp_path):
-    described = micro_study(corpus, controls=controls)
-    study = scored(described, tmp_path, lambda cell: 100 if cell.arm.is_control else 50)
-    scores = Scores(study._folder, study._plan)
-    axes, *colour_bars = Plots(scores).heat_map(scores.arms("text")).axes
-    assert axes.images[0].get_array().ravel().tolist() == gains
-    assert len(colour_bars) == bool(controls)
-
-
-def test_a_score_of_zero_is_a_loss_in_the_heat_map(tmp_path):
-    described = micro_study(".", targets="palindrome", train_size=10, controls="scratch")
-    study = scored(described, tmp_path, lambda cell: 0.5 * cell.arm.is_control)
-    scores = Scores(study._folder, study._plan)
-    axes = Plots(scores).heat_map(scores.arms("palindrome")).axes[0]
-    assert axes.images[0].get_array().ravel().tolist() == [-100, 0]
+    scored(study, tmp_path, score)
+    [verdict] = judge(scores_of(tmp_path))
+    assert seeds_needed(verdict) is None
+    assert ("1 failed" in remedy(verdict)) == bool(lacking)
+    assert "seeds" not in remedy(verdict)
+    tested = [one for one in verdict.evidence if one.p is not None]
+    detectable = max(one.difference.detectable(0.05 / one.correction) for one in tested)
+    assert f" {detectable:.1f}." in what_it_would_take(scores_of(tmp_path), verdict)
 
 
 @pytest.mark.parametrize(
@@ -175,8 +160,7 @@ def test_one_training_size_is_not_called_a_curve(sizes, label, tmp_path):
     )
     study = scored(described, tmp_path, lambda cell: 0.6 + 0.01 * cell.seed * cell.arm.is_control)
     page = study.report().read_text()
-    for place in ("On palindrome, by {}", " in {}. If", "palindrome: {}", "s {} less each"):
-        assert place.format(label) in page
+    assert label in tables_of(blocks_of(tmp_path))["main"].header[-1]
     assert ("area under the curve" in page) == (len(sizes) > 1)
 
 
@@ -184,12 +168,16 @@ def test_pairing_and_the_disclosure_of_added_seeds(study, tmp_path):
     assert scored(study, tmp_path, gap_of(0.5)).verdicts() == {"c": "inconclusive"}
     paired = scored(study | {"paired": True, "seeds": 5}, tmp_path, gap_of(0.5))
     assert paired.verdicts() == {"c": "supported"}
-    assert "it had 4 and then 5" in paired._repr_html_()
-    assert "pairing by seed was changed" in paired._repr_html_()
+    _, disclosure = status(scores_of(tmp_path))
+    assert disclosure.is_warning
+    assert re.search(r"pairing.* 4\D+5", disclosure.text)
+    assert disclosure.text in paired._repr_html_()
 
 
 def test_a_claim_that_leans_the_wrong_way_would_take_seeds_to_contradict(study, tmp_path):
-    assert "seeds to contradict it" in scored(study, tmp_path, gap_of(-1))._repr_html_()
+    scored(study, tmp_path, gap_of(-1))
+    [verdict] = judge(scores_of(tmp_path))
+    assert seeds_needed(verdict)[1] == "contradicted"
 
 
 @pytest.mark.parametrize("seeds", [2, 3])
@@ -227,7 +215,7 @@ def test_seeds_are_added_in_groups_until_a_verdict(size, seeds, study, tmp_path,
     again = Study(described, tmp_path)
     assert (again.results()["seed"].nunique(), again.status()["left"]) == (seeds, 0)
     assert again.verdicts() == {"c": "supported" if size else "inconclusive"}
-    assert "seeds were changed" not in again.report().read_text()
+    assert len(list(status(scores_of(tmp_path)))) == 1  # no change of seeds is disclosed
 
 
 def test_the_split_of_a_gain(corpus, tmp_path):
@@ -244,23 +232,72 @@ def test_the_split_of_a_gain(corpus, tmp_path):
         tmp_path,
         lambda cell: values[cell.arm.source]["free" in cell.arm.target] + cell.seed,
     )
-    [gain] = split_gains(Scores(study._folder, study._plan), "text, free readout")
+    [gain] = split_gains(scores_of(tmp_path), "text, free readout")
     assert (gain.total, gain.parts) == (
         [21, 21],
         {"readout": [15, 15], "scale": [1, 1], "structure": [5, 5]},
     )
     assert {comparison.first.target for comparison in study._plan.claims[0].comparisons} == {"text"}
-    page = study.report().read_text()
-    assert page.index("structure makes up +5.0 ± 0.0 of the gain of zipf") < page.index("Claims")
+    [row] = tables_of(blocks_of(tmp_path))["text gains"].rows
+    assert [cell.split()[0] for cell in row[3:]] == ["+21.0", "+15.0", "+1.0", "+5.0"]
+    study.report()
     assert (tmp_path / "report/figures/text-gains.pdf").is_file()
 
 
 def test_a_split_brings_its_random_arm_and_says_what_it_leaves_out(corpus, tmp_path):
     sources = {"sources": ["zipf", "dyck"], "shuffle": ["zipf"], "controls": False}
     described = micro_study(corpus, readout=True, seeds=3, **sources)
-    study = scored(described, tmp_path, lambda cell: 90 + (cell.arm.source == "zipf") * cell.seed)
-    page = study._repr_html_()
-    assert "That is not clearly above zero. The split covers 1 of 2 pretrained arms" in page
+    scored(described, tmp_path, lambda cell: 90 + (cell.arm.source == "zipf") * cell.seed)
+    [gain] = split_gains(scores_of(tmp_path), "text, free readout")
+    assert not gain.has_clear_structure
+    finding, *_ = gain_section(scores_of(tmp_path), "text, free readout")
+    assert "1 of 2" in finding.text
+
+
+@pytest.mark.parametrize(
+    ("source", "structure", "is_control", "warns"),
+    [
+        ({"kind": "language"}, 9, False, True),
+        ({"kind": "corpus", "perturb": "shuffle"}, 9, False, True),
+        ({"kind": "corpus"}, 0.1, True, True),
+        ({"kind": "corpus"}, 9, True, False),
+    ],
+)
+def test_a_split_warns_unless_a_positive_control_shows_structure(
+    source, structure, is_control, warns, corpus, tmp_path
+):
+    def score(cell):
+        return 90 - (structure + cell.seed) * (cell.arm.source == "english")
+
+    def describe(cell, record, _):
+        if cell.arm.origin == "english":
+            record["results"]["pretraining"]["source"] |= source
+
+    sources = {"english": "zipf", "brackets": "dyck"}
+    scored(micro_study(corpus, sources=sources, readout=True, seeds=3), tmp_path, score)
+    edit_records(tmp_path, describe)
+    scores = scores_of(tmp_path)
+    gains = list(split_gains(scores, "text, free readout"))
+    assert [gain.is_positive_control for gain in gains] == [is_control, False]
+
+    caveat = positive_control_caveat(gains, scores.plan.look)
+    assert bool(caveat) == warns
+    assert ("english" in caveat) == (is_control and warns)
+    blocks = blocks_of(tmp_path)
+    assert (Text(caveat, is_warning=True) in blocks) == warns
+    captions = [block.caption for block in blocks if getattr(block, "name", "") == "text gains"]
+    assert ["english" in caption for caption in captions] == [is_control] * 2
+    assert all("positive control" in caption for caption in captions)
+
+
+def flags_of(folder):
+    """Return the checks that flag every arm of the study's first target, as its report shows."""
+    scores = scores_of(folder)
+    arms = scores.arms(next(iter(scores.plan.targets)))
+    raised = {check for check in warnings.FLAGS if all(check(scores, arm) for arm in arms)}
+    texts = [block.text for block in blocks_of(folder) if isinstance(block, Text)]
+    assert all(any(warnings.FLAGS[check] in text for text in texts) for check in raised)
+    return raised
 
 
 def test_every_arm_trains_the_same_readout_and_problems_are_flagged(corpus, tmp_path, in_process):
@@ -277,15 +314,8 @@ def test_every_arm_trains_the_same_readout_and_problems_are_flagged(corpus, tmp_
     assert all(len(own) == 1 for own in counts)
     assert counts["transformer", "text, free readout"] - counts["transformer", "text"] == 2 * 16
     assert counts["lstm", "text, free readout"] > counts["lstm", "text"]
-    page = study.report().read_text()
-    for words in (
-        "at the edge of those tried",
-        "Every arm: it was validated only at its end",
-        "adamw, linear",
-        'href="results.csv"',
-    ):
-        assert words in page
-    assert "never left chance" not in page
+    assert flags_of(tmp_path) == {warnings.has_rate_at_edge, warnings.was_validated_once}
+    assert {row[2] for row in tables_of(blocks_of(tmp_path))["recipes"].rows} == {"adamw, linear"}
 
 
 @pytest.mark.parametrize("target", ["lm", "parity"])
@@ -299,13 +329,13 @@ def test_only_a_second_validation_can_show_that_an_arm_still_improves(
     study.run(quiet=True)
     [run] = study.results()["run"]
     ends_at_best = results(tmp_path / run)["compute"]["best_step"] == 4
-    page = study.report().read_text()
-    assert ("validated only at its end" in page) == (eval_steps == 4)
-    assert ("the best validation was the last" in page) == (eval_steps == 2 and ends_at_best)
+    flags = flags_of(tmp_path)
+    assert (warnings.was_validated_once in flags) == (eval_steps == 4)
+    assert (warnings.is_still_improving in flags) == (eval_steps == 2 and ends_at_best)
 
 
 def test_an_arm_at_chance_is_flagged(tmp_path, in_process):
     still = {"parity": {"learning_rate": 1e-9}}
     study = Study(micro_study(".", targets=still, train_size=[8], controls=False), tmp_path)
     study.run(quiet=True)
-    assert "Every arm: it never left chance" in study.report().read_text()
+    assert warnings.is_at_chance in flags_of(tmp_path)

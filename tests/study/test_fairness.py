@@ -81,6 +81,6 @@ def test_unlike_scores_are_in_separate_tables_and_decide_no_claim(published, tmp
         made = Study(study | {"targets": {"text": target}}, tmp_path / str(context))
         made.run(quiet=True)
         page = made.report().with_name("report.md").read_text()
-        assert page.count("### text\n") == tables
+        assert page.count("| seeds |") == tables
         assert ("unlike contexts" in page) == (context is None)
         assert f"the context is {context or 128} tokens" in page

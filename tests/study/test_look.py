@@ -36,7 +36,8 @@ def test_labels_and_order_move_each_score_with_its_name(corpus, tmp_path):
     means = [(name, cell[:4]) for name, cell in first_table(page)]
     assert means[:3] == [("No training", "91.0"), ("plain", "71.0"), ("Dyck", "51.0")]
     assert ("Dyck, shuffled", "91.0") in means
-    assert "less No training" in page.read_text("utf-8")
+    assert "No training" in (page.parent / "tables/text-controls.tex").read_text("utf-8")
+    assert "random" not in (page.parent / "tables/main.tex").read_text("utf-8")
     assert "\ndeep," in (page.parent / "results.csv").read_text("utf-8")
 
     main(["report", str(tmp_path), "--labels", "plain=Zipf", "--order", "plain"])
@@ -47,7 +48,7 @@ def test_every_figure_has_the_width_and_the_labels(corpus, tmp_path):
     study = study_of(corpus, tmp_path, readout=True, encoders=["transformer", "lstm"])
     figures = study.report(figure_width=3.3).parent / "figures"
     before = {path: path.read_bytes() for path in figures.glob("*.png")}
-    assert len(before) == 5
+    assert len(before) == 4
     assert {imread(path).shape[1] for path in before} == {495}
     study.report(figure_width=3.3, labels={"deep": "Dyck"})
     assert all(path.read_bytes() != data for path, data in before.items())
@@ -89,7 +90,7 @@ def test_folders_that_were_named_after_their_task_stay(corpus, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("engine", "name"), [("pdflatex", "Größe"), ("lualatex", "Дик括弧")])
-def test_every_table_compiles_and_fits_the_page(corpus, tmp_path, engine, name):
+def test_every_table_and_figure_compiles_and_fits_the_page(corpus, tmp_path, engine, name):
     font = "WenQuanYi Micro Hei"
     if not all(map(shutil.which, (engine, "pdftotext", "fc-list"))):
         pytest.skip(f"needs {engine}, pdftotext and fc-list")
@@ -99,7 +100,8 @@ def test_every_table_compiles_and_fits_the_page(corpus, tmp_path, engine, name):
         "c_1": {"says": "50% of $a & {b} ~ ^ \\ #", "all": {"better": name, "than": "random"}}
     }
     folder = study_of(corpus, tmp_path, sources={name: "dyck"}, claims=claims).report().parent
-    inputs = "".join(rf"\input{{tables/{path.name}}}\clearpage" for path in folder.glob("*/*.tex"))
+    files = (path.relative_to(folder).as_posix() for path in folder.glob("*/*.tex"))
+    inputs = "".join(rf"\input{{{file}}}\clearpage" for file in files)
     fonts = rf"\usepackage{{fontspec}}\setmainfont{{{font}}}" * (engine == "lualatex")
     preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}" + fonts
     (folder / "all.tex").write_text(rf"{preamble}\begin{{document}}{inputs}\end{{document}}")

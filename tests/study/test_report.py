@@ -1,13 +1,18 @@
 import csv
+import json
 import math
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
 from markdown_it import MarkdownIt
 
-from tests.study.tools import scored
+from tests.study.invented import blocks_of, edit_records, markdown_tables, tables_of
+from tests.study.tools import micro_study, scored
 from tilt_hf import Study, TiltError
+from tilt_hf.study.analysis.phenomena import phenomena_of
+from tilt_hf.study.plan import Target
 
 NESTING = "zipf_nesting_dependency"
 HOSTILE = "=1+1 <script>a</script> | $\\x{ [b](c) 100%"
@@ -67,15 +72,16 @@ def test_the_page_stands_alone_and_says_what_is_missing(report):
     assert all(source.startswith("data:image/png") for source in page.sources)
     assert "comparisons.csv" in page.links
     text = " ".join(page.texts)
-    for words in ("101.0 ± 2.5", "160.6 ± 1.6", "(1 failed)", "(1 left)", "are unfinished"):
-        assert words in text
+    for cell in ("101.0 ± 2.5", "160.6 ± 1.6", "(1 failed)", "(1 unfinished)"):
+        assert cell in text
     assert "tiny" not in text
-    assert "small; 2 × 16; 3 seeds" in text
+    [claim] = tables_of(blocks_of(report.parent))["claims"].rows
+    assert re.search("small.*2 × 16.*3 seeds", claim[-1])
 
 
-def test_each_figure_comes_in_both_forms(report):
-    names = ["curves-transformer", "heat-map-transformer", "probe", "ptb", "trees"]
-    for suffix, start in (("png", b"\x89PNG"), ("pdf", b"%PDF")):
+def test_each_figure_comes_in_every_form(report):
+    names = ["curves", "heat-map", "probe", "ptb", "trees"]
+    for suffix, start in (("png", b"\x89PNG"), ("pdf", b"%PDF"), ("tex", b"%")):
         files = sorted(report.glob(f"figures/*.{suffix}"))
         assert [file.stem for file in files] == names
         assert all(file.read_bytes().startswith(start) for file in files)
@@ -101,7 +107,8 @@ def test_the_comparisons_hold_every_test(report):
     assert float(row["p_welch"]) == float(row["p_run_level"]) == float(row["p_holm"]) < 0.001
 
 
-def test_tokens_saved_are_read_off_the_curves(corpus, tmp_path):
+@pytest.mark.parametrize("size", [None, 1000])
+def test_tokens_saved_are_read_off_the_curves(size, corpus, tmp_path):
     """Scratch ends at a loss of 5. The warm start passes it half way, and cost 100 real tokens."""
     targets = {"text": {"data": str(corpus), "freeze_encoder": False}}
     study = {"sources": "dyck", "targets": targets, "controls": "scratch", "seeds": 2}
@@ -109,14 +116,77 @@ def test_tokens_saved_are_read_off_the_curves(corpus, tmp_path):
     def score(cell):
         return math.exp(5 if cell.arm.source == "scratch" else 1 - cell.seed / 1000)
 
-    text = (scored(study, tmp_path, score).report().parent / "report.md").read_text("utf-8")
-    assert re.search(r"dyck \| 5.000 \| 500 ± \d \| 50% .*? \| 600 ± \d \| 40% ", text)
+    plan = scored(study, tmp_path, score)._plan
+    if size:  # as a study with train_tokens has it
+        cells = [cell._replace(arm=cell.arm._replace(size=size)) for cell in plan.cells]
+        sized = replace(plan, cells=cells, targets={"text": Target("lm", [size])})
+        sized.save(tmp_path / "study.json")
+    row = " | ".join(tables_of(blocks_of(tmp_path))["text tokens"].rows[0])
+    assert re.search(r"dyck \| 5.000 \| 500 ± \d \| 50% .*? \| 600 ± \d \| 40% ", row)
+
+
+def test_the_overlap_is_stated_once(corpus, tmp_path):
+    claims = {name: {"all": {"better": "dyck", "than": "random"}} for name in "ab"}
+    study = micro_study(corpus, sources="dyck", seeds=2, readout=True, claims=claims)
+
+    def add_overlap(cell, record, _):
+        record["results"]["metrics"]["test_seen_in_training_rate"] = 0.173
+
+    scored(study, tmp_path, lambda cell: 50 + cell.seed + 9 * cell.arm.is_control)
+    edit_records(tmp_path, add_overlap)
+    assert Study.open(tmp_path).report().with_name("report.md").read_text().count("17.3") == 1
+
+
+def test_a_score_on_the_penn_treebank_as_a_source_is_not_taken_for_the_papers(tmp_path):
+    def as_penn_treebank(cell, record, _):
+        record["results"]["data"]["name"] = "ptb"
+        record["results"]["metrics"]["test_loss"] = 5
+
+    scored({"sources": NESTING, "seeds": 1}, tmp_path, lambda cell: 0.5)
+    edit_records(tmp_path, as_penn_treebank)
+    table = tables_of(blocks_of(tmp_path))["source"].without_empty_columns()
+    assert table.rows == [["transformer", NESTING, "1", "5.000"]]
+
+
+@pytest.mark.parametrize("name", ["blimp", "zorro"])
+def test_a_benchmark_is_broken_down_by_its_published_phenomena(name, shared_data, tmp_path):
+    folder = shared_data(name)
+    if name == "blimp":
+        lines = (folder / "published/models_summary.jsonl").read_text().splitlines()
+        terms = {row["UID"]: row["linguistics_term"] for row in map(json.loads, lines)}
+        terms = {uid: term for uid, term in terms.items() if (folder / f"{uid}.jsonl.gz").exists()}
+    else:
+        names = [path.name.removesuffix(".txt.gz") for path in folder.glob("*.txt.gz")]
+        terms = {paradigm: paradigm.rsplit("-", 1)[0] for paradigm in names}
+    expected = {frozenset(uid for uid in terms if terms[uid] == term) for term in terms.values()}
+    assert (len(terms), len(expected)) == {"blimp": (67, 12), "zorro": (23, 13)}[name]
+    assert set(map(frozenset, phenomena_of(name, terms).values())) == expected
+
+
+def test_a_phenomenon_is_the_mean_of_its_paradigms(tmp_path):
+    def as_blimp(cell, record, _):
+        bonus = 0.1 * (cell.arm.source == "dyck") + 0.02 * cell.seed
+        accuracies = {"ellipsis_n_bar_1": 0.2, "ellipsis_n_bar_2": 0.4 + bonus, "wh_island": 0.9}
+        record["results"]["metrics"]["test_accuracy_by_paradigm"] = accuracies
+
+    study = {"sources": ["zipf", "dyck"], "targets": {"t": {"task": "pairs", "data": "source"}}}
+    scored(study | {"seeds": 2, "controls": False}, tmp_path, lambda cell: 0.5)
+    edit_records(tmp_path, as_blimp)
+    tables = tables_of(blocks_of(tmp_path))
+    assert tables["t by phenomenon"].header[1:] == ["zipf", "dyck"]
+    assert [row[1:] for row in tables["t by phenomenon"].rows] == [
+        ["30.5 ± 6.4", "35.5 ± 6.4"],
+        ["90.0 ± 0.0", "90.0 ± 0.0"],
+        ["50.3 ± 4.2", "53.7 ± 4.2"],
+    ]
+    assert tables["t by phenomenon"].bold == {(0, 2), (1, 1), (1, 2), (2, 2)}
+    assert len(tables["t by paradigm"].rows) == 3
 
 
 def test_a_report_replaces_only_its_own_files(tmp_path):
     study = {"sources": "zipf", "targets": {"one": {"task": "probe"}}, "seeds": 1}
     folder = scored(study, tmp_path, lambda cell: None).report().parent
-    assert "No run has finished" in (folder / "report.md").read_text("utf-8")
+    assert not markdown_tables(folder)
     (folder / "figures").mkdir()
     (folder / "figures/one.png").write_text("mine")
     with pytest.raises(TiltError, match="one.png is not ours"):
@@ -141,9 +211,8 @@ def test_models_of_several_sizes_get_their_own_plot(tmp_path):
 
     report = scored(study, tmp_path, score).report().parent
     assert [path.stem for path in report.glob("figures/*size.png")] == ["both-by-model-size"]
-    assert "| w64 | scratch | 11.1 ± 1.3 | 20.1 ± 1.3 |" in (report / "report.md").read_text(
-        "utf-8"
-    )
+    table = tables_of(blocks_of(tmp_path))["both"].without_empty_columns()
+    assert ["w64", "scratch", "11.1 ± 1.3", "20.1 ± 1.3"] in [row[:4] for row in table.rows]
 
 
 def test_a_split_that_the_data_lacks_is_named(tmp_path):
@@ -153,5 +222,5 @@ def test_a_split_that_the_data_lacks_is_named(tmp_path):
     assert ', "test": 5' in results.read_text()
     results.write_text(results.read_text().replace(', "test": 5', ""))
     text = (Study.open(tmp_path).report().parent / "report.md").read_text("utf-8")
-    assert "which has no test split" in text
+    assert "no test split" in text
     assert "0 test examples" not in text

@@ -17,7 +17,7 @@ from tilt_hf.study.analysis.statistics import (
 )
 from tilt_hf.study.analysis.verdicts import compare, holm_corrected
 from tilt_hf.study.plan import Arm, Comparison
-from tilt_hf.study.report.target_section import examples_needed
+from tilt_hf.study.report.target_tables import examples_needed
 
 ARMS = Arm("a", "e", "t"), Arm("b", "e", "t")
 

@@ -134,6 +134,9 @@ def _report(given: Namespace) -> None:
 
 
 def _print_report(study: "Study", page: Path) -> None:
+    """Print the report's main table, each claim's verdict, and where the report is."""
+    if (table := page.with_name("main.txt")).is_file():
+        print(f"\n{table.read_text('utf-8')}")
     for claim, verdict in study.verdicts().items():
         print(f"{claim}: {verdict}")
     print(f"The report is {page}")

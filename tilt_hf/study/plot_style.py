@@ -15,7 +15,7 @@ class PlotStyle:
     figure_width: float | None = None
 
     def check(self, names: Collection[str]) -> None:
-        """`names` are the study's sources, controls, encoders and targets."""
+        """Refuse an impossible width, and any label or rank of something not among `names`."""
         for name in (*self.labels, *self.order):
             if name not in names:
                 raise unknown_name("source, control, encoder or target", name, names)
@@ -26,10 +26,10 @@ class PlotStyle:
         )
 
     def label(self, text: str) -> str:
-        """Of a name, or of several that are joined by commas, as in `dyck, shuffled`."""
+        """Return the label of a name, or of several joined by commas, as in `dyck, shuffled`."""
         parts = (self.labels.get(part, part) for part in text.split(", "))
         return self.labels.get(text) or ", ".join(parts)
 
     def rank(self, name: str) -> int:
-        """Those that `order` leaves out come last."""
+        """Return the name's place in `order`. Names that it leaves out come last."""
         return self.order.index(name) if name in self.order else len(self.order)

@@ -1,11 +1,13 @@
-"""A source's gain over random weights, split into readout, scale and structure."""
+"""Splits a source's gain over random weights into readout, scale and structure."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import fmean
 
 from tilt_hf.config.controls import RANDOM, SHUFFLED
-from tilt_hf.config.tasks import METRICS
+from tilt_hf.config.tasks import Metric
 from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.analysis.statistics import half_interval
 from tilt_hf.study.plan import Arm
 
 PARTS = ("readout", "scale", "structure")
@@ -13,39 +15,54 @@ PARTS = ("readout", "scale", "structure")
 
 @dataclass(frozen=True)
 class Gain:
-    """Each part has one value for each seed. They add up to `total`, and above zero is better."""
+    """Holds one source's gain and its parts, with one value for each seed.
+
+    The parts add up to `total`, and a value above zero is an improvement. A positive control is
+    a source of natural text, which is known to have structure that a split should be able to see.
+    """
 
     arm: Arm
-    metric: str
-    metric_label: str
+    metric: Metric
     total: list[float]
     parts: dict[str, list[float]]
+    is_positive_control: bool
+
+    @property
+    def has_clear_structure(self) -> bool:
+        """Return whether the confidence interval of the structure part lies above zero."""
+        half_width = half_interval(self.parts["structure"])
+        return half_width is not None and fmean(self.parts["structure"]) > half_width
 
 
-def split_gains(scores: Scores, twin: str) -> Iterator[Gain]:
-    """`twin` is a target with a free readout.
+def split_gains(scores: Scores, free_target: str) -> Iterator[Gain]:
+    """Split the gain of each source that has all the runs for it.
 
-    The readout's part is the gain that goes once every arm may train its readout. Of the rest, the
-    scale is what survives shuffling, and the structure is what does not.
+    The readout's part is the gain that disappears once every arm may train its readout, as it does
+    on `free_target`. Of the rest, the scale survives shuffling the weights, and the structure does
+    not.
     """
-    target = str(scores.plan.targets[twin].frees_readout_of)
-    metric = scores.headline(target)
-    for arm in scores.arms(twin):
-        if arm.is_control or arm.step:
+    frozen_target = str(scores.plan.targets[free_target].frees_readout_of)
+    metric = scores.metric(frozen_target, scores.headline(frozen_target))
+    for free in scores.arms(free_target):
+        if free.is_control or free.step:
             continue
-        arms = [arm._replace(source=source, target=target) for source in (RANDOM.name, arm.source)]
-        arms += [
-            arm._replace(source=s)
-            for s in (RANDOM.name, f"{SHUFFLED.name}/{arm.source}", arm.source)
+        frozen = free._replace(target=frozen_target)
+        arms = [
+            frozen._replace(source=RANDOM.name),
+            frozen,
+            free._replace(source=RANDOM.name),
+            free._replace(source=f"{SHUFFLED.name}/{free.source}"),
+            free,
         ]
-        samples = [scores.sample(one, metric) for one in arms]
+        samples = [scores.sample(arm, metric.name) for arm in arms]
         seeds = sorted(set.intersection(*(set(sample.units) for sample in samples)))
-        if not seeds or any(sample.failed for sample in samples) or scores.unlike(arms, metric):
+        has_failed = any(sample.failed for sample in samples)
+        if not seeds or has_failed or scores.unlike(arms, metric.name):
             continue
-        rows = [[METRICS[metric].sign * sample.units[seed] for sample in samples] for seed in seeds]
-        total = [own - random for random, own, *_ in rows]
+        rows = [[metric.sign * sample.units[seed] for sample in samples] for seed in seeds]
+        total = [pretrained - random for random, pretrained, *_ in rows]
         scale = [shuffled - random for *_, random, shuffled, _ in rows]
-        structure = [own - shuffled for *_, shuffled, own in rows]
+        structure = [pretrained - shuffled for *_, shuffled, pretrained in rows]
         readout = [whole - a - b for whole, a, b in zip(total, scale, structure, strict=True)]
         parts = dict(zip(PARTS, (readout, scale, structure), strict=True))
-        yield Gain(arms[1], metric, scores.metric_label(target, metric), total, parts)
+        yield Gain(frozen, metric, total, parts, scores.is_natural_text(frozen))

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 from scipy import special, stats
 
-ALPHA, _POWER = 0.05, 0.8
+ALPHA = 0.05
+_POWER = 0.8
 MOST_SEEDS = 1000
 _NO_SPREAD = 1e-12
 
 
 def half_interval(scores: Sequence[float]) -> float | None:
-    """Half the width of the mean's 95% interval."""
+    """Return half the width of the mean's 95% confidence interval, or None for one score."""
     if len(scores) < 2:
         return None
     return float(stats.t.ppf(1 - ALPHA / 2, len(scores) - 1) * stats.sem(scores))
@@ -25,7 +26,7 @@ def half_interval(scores: Sequence[float]) -> float | None:
 
 @dataclass(frozen=True)
 class Difference:
-    """The first sample's mean less the second's, under Welch's or the paired t-test."""
+    """Tests the first sample's mean minus the second's, by Welch's or the paired t-test."""
 
     first: Sequence[float]
     second: Sequence[float]
@@ -33,13 +34,14 @@ class Difference:
 
     @classmethod
     def welch(cls, first: Sequence[float], second: Sequence[float]) -> "Difference | None":
-        """None where there is no spread to judge the noise by."""
+        """Return Welch's test, or None where there is no variance to judge the noise by."""
         if min(len(first), len(second)) < 2 or max(np.ptp(first), np.ptp(second)) < _NO_SPREAD:
             return None
         return cls(first, second, partial(stats.ttest_ind, equal_var=False))
 
     @classmethod
     def paired(cls, first: Sequence[float], second: Sequence[float]) -> "Difference | None":
+        """Return the paired test, or None where the differences have no variance."""
         has_spread = len(first) > 1 and np.ptp(np.subtract(first, second)) >= _NO_SPREAD
         return cls(first, second, stats.ttest_rel) if has_spread else None
 
@@ -53,28 +55,30 @@ class Difference:
         return float(low), float(high)
 
     def p_value(self, null: float = 0, alternative: str = "two-sided") -> float:
-        """Against a true difference of `null`."""
+        """Return the p-value against a true difference of `null`."""
         return float(self._against(null, alternative).pvalue)
 
     def p_within(self, margin: float) -> float:
-        """Two one-sided tests, against a true difference of `margin` or more either way."""
+        """Return the p-value of two one-sided tests that the difference is within `margin`."""
         return max(self.p_value(-margin, "greater"), self.p_value(margin, "less"))
 
     def p_beyond(self, margin: float) -> float:
-        """Two-sided, against a true difference of `margin` or less."""
+        """Return the two-sided p-value against a true difference of `margin` or less."""
         return min(1.0, 2 * (1 - self.p_within(margin)))
 
     def detectable(self, level: float, seeds: int | None = None) -> float:
-        """The true gap that a test at `level` finds four times in five, at this spread."""
+        """Return the minimum detectable difference at 80% power, given the variance seen."""
         now = min(len(self.first), len(self.second))
-        seeds, (low, high), df = seeds or now, self.interval, float(self._against(0).df)
+        seeds = seeds or now
+        low, high = self.interval
+        df = float(self._against(0).df)
         error = (high - low) / 2 / stats.t.ppf(1 - ALPHA / 2, df) * math.sqrt(now / seeds)
         df *= (seeds - 1) / (now - 1)
         noncentrality = special.nctdtrinc(df, 1 - _POWER, stats.t.ppf(1 - level / 2, df))
         return float(noncentrality * error)
 
     def seeds_to_find(self, gap: float, level: float) -> int | None:
-        """None if no number up to `MOST_SEEDS` would do."""
+        """Return how many seeds would detect `gap`, or None if `MOST_SEEDS` would not."""
         counts = range(min(len(self.first), len(self.second)), MOST_SEEDS + 1)
         place = bisect_left(counts, True, key=lambda seeds: self.detectable(level, seeds) <= gap)
         return counts[place] if place < len(counts) else None
@@ -85,7 +89,7 @@ class Difference:
 
 
 def hedges_g(first: Sequence[float], second: Sequence[float]) -> float | None:
-    """The difference in pooled standard deviations, corrected for small samples."""
+    """Return the difference in pooled standard deviations, corrected for small samples."""
     df = len(first) + len(second) - 2
     squares = sum(float(np.var(side)) * len(side) for side in (first, second) if len(side))
     if min(len(first), len(second)) < 2 or squares < _NO_SPREAD**2:
@@ -95,7 +99,7 @@ def hedges_g(first: Sequence[float], second: Sequence[float]) -> float | None:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted so that the chance of any false finding among them stays at the level."""
+    """Adjust p-values so that the chance of any false finding among them stays at the level."""
     order = np.argsort(p_values, kind="stable")
     adjusted = np.empty(len(order))
     steps = np.asarray(p_values, float)[order] * np.arange(len(order), 0, -1)
@@ -104,14 +108,14 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def area_under_curve(sizes: Sequence[int], scores: Sequence[float]) -> float:
-    """The mean score over the logarithm of the training size."""
+    """Return the mean score over the logarithm of the training size."""
     if len(sizes) == 1:
         return scores[0]
     return float(np.trapezoid(scores, np.log(sizes)) / math.log(sizes[-1] / sizes[0]))
 
 
 def first_reach(places: Sequence[float], scores: Sequence[float], goal: float) -> float | None:
-    """Where a rising curve first reaches `goal`, by a straight line between its points."""
+    """Return where a rising curve first reaches `goal`, interpolating linearly, or None."""
     for index, score in enumerate(scores):
         if score >= goal:
             if index == 0:

@@ -1,4 +1,4 @@
-"""A swept setting that validation cannot choose. Each of its values becomes a target of its own."""
+"""Gives each value of a swept setting a target of its own, where validation cannot choose one."""
 
 import re
 from dataclasses import replace
@@ -17,6 +17,7 @@ _WAYS_TO_TRAIN = {f"pretrain.{name}" for name in (*Recipe.model_fields, "max_ste
 
 
 def with_every_value(plan: Plan) -> Plan:
+    """Return the plan with its targets and claims repeated for each value that is not chosen."""
     labels: dict[str, dict[str, None]] = {name: {} for name in plan.targets}
     cells = []
     for cell in plan.cells:
@@ -50,7 +51,10 @@ def with_every_value(plan: Plan) -> Plan:
 
 
 def _unchosen(plan: Plan, cell: Cell) -> str:
-    """A score that trains nothing has no validation, so nothing can be chosen for it."""
+    """Return the cell's swept values that validation cannot choose among.
+
+    A target that trains nothing has no validation, so that is all of its values.
+    """
     target = plan.targets[cell.arm.target]
     task = plan.targets[target.of].spec if target.of else target.spec
     keys = _MEASURING | ({"vocab_size"} if task is LM else set())

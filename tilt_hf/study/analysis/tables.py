@@ -11,7 +11,7 @@ _CURVE_COLUMNS = ["run", "stage", "source", "encoder", "target", "seed", "varian
 
 
 def results_table(scores: Scores) -> pd.DataFrame:
-    """One row for each transfer or score."""
+    """Return a table with one row for each transfer or score."""
     rows = []
     for cell in scores.plan.cells:
         row: Json = cell.arm._asdict() | {
@@ -41,8 +41,9 @@ def results_table(scores: Scores) -> pd.DataFrame:
     return pd.DataFrame(rows).astype({"size": "Int64", "step": "Int64"})
 
 
-def _pretraining_columns(made: Json) -> Json:
-    source, compute = made["source"], made["compute"]
+def _pretraining_columns(pretraining: Json) -> Json:
+    source = pretraining["source"]
+    compute = pretraining["compute"]
     settings = {name: v for name, v in source.items() if not name.endswith("sha256")}
     settings |= settings.pop("options", {})
     return {f"source_{name}": value for name, value in settings.items()} | {
@@ -53,7 +54,7 @@ def _pretraining_columns(made: Json) -> Json:
 
 
 def curves_table(scores: Scores) -> pd.DataFrame:
-    """One row for each run, validation and metric."""
+    """Return a table with one row for each run, validation and metric."""
     runs: dict[str, Json] = {}
     for cell in scores.plan.cells:
         arm, needs = cell.arm, scores.plan.needs[cell.run]

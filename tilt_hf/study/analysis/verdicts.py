@@ -9,16 +9,17 @@ from tilt_hf.study.analysis.scores import Sample, Scores
 from tilt_hf.study.analysis.statistics import ALPHA, Difference, hedges_g, holm
 from tilt_hf.study.plan import HOLM, Claim, Comparison
 
-SUPPORTED, CONTRADICTED, INCONCLUSIVE, NOT_RUN = (
-    "supported",
-    "contradicted",
-    "inconclusive",
-    "not run",
-)
+SUPPORTED = "supported"
+CONTRADICTED = "contradicted"
+INCONCLUSIVE = "inconclusive"
+NOT_RUN = "not run"
+NO_VARIANCE = "no spread"  # why a comparison of scores that no seed changes has no test
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """Holds the scores and the tests of one comparison between two arms."""
+
     comparison: Comparison
     first: Sample
     second: Sample
@@ -57,6 +58,8 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Holds a claim and the evidence from which its outcome follows."""
+
     claim: Claim
     evidence: list[Evidence]
 
@@ -78,7 +81,7 @@ class Verdict:
 
 
 def judge(scores: Scores) -> list[Verdict]:
-    """With `seed_groups`, a claim keeps the verdict of the first group that decided it."""
+    """Judge each claim. With `seed_groups`, the first group of seeds that decides it counts."""
     plan = scores.plan
     counts = [count for count in plan.seed_groups if count < len(plan.seeds)]
     looks = [*(scores.of_seeds(set(plan.seeds[:count])) for count in counts), scores]
@@ -99,8 +102,9 @@ def _needed(join: str, total: int) -> int:
 
 
 def conjunction_corrected(family: Sequence[Evidence], join: str, looks: int = 1) -> list[Evidence]:
-    """Benjamini and Heller's test that r of n hold: r of them must pass at a level over n - r + 1.
+    """Apply Benjamini and Heller's test that r of n comparisons hold.
 
+    It needs r of them to pass at the level divided by n - r + 1.
     So `all` needs no correction to be supported (Berger's intersection-union test), and the full
     one to be contradicted. The level is shared equally among the planned `looks`.
     """
@@ -110,6 +114,7 @@ def conjunction_corrected(family: Sequence[Evidence], join: str, looks: int = 1)
 
 
 def compare_all(scores: Scores, comparisons: Sequence[Comparison]) -> list[Evidence]:
+    """Test each comparison, with Holm's correction over all of them."""
     return holm_corrected(
         [
             compare(
@@ -125,7 +130,7 @@ def compare_all(scores: Scores, comparisons: Sequence[Comparison]) -> list[Evide
 
 
 def holm_corrected(family: Sequence[Evidence]) -> list[Evidence]:
-    """One that has no test still counts, so finishing a study never weakens what it showed."""
+    """Apply Holm's correction. Untested comparisons count, so finishing weakens no finding."""
     adjusted = holm([1.0 if one.p is None else one.p for one in family])
     return [
         replace(one, p_holm=None if one.p is None else p)
@@ -136,26 +141,30 @@ def holm_corrected(family: Sequence[Evidence]) -> list[Evidence]:
 def compare(
     comparison: Comparison, first: Sample, second: Sample, by_seed: bool = False, unlike: str = ""
 ) -> Evidence:
-    """`unlike` is what the two scores differ in, if they were not measured alike."""
-    is_paired, units = by_seed or comparison.is_paired, (first.units, second.units)
-    if unlike:
-        units = ({}, {})
+    """Test one comparison. `unlike` names what keeps the two scores from being comparable."""
+    is_paired = by_seed or comparison.is_paired
+    units = ({}, {}) if unlike else (first.units, second.units)
     welch, paired = _differences(*units)
-    deciding, margin = paired if is_paired else welch, comparison.margin
+    deciding = paired if is_paired else welch
+    margin = comparison.margin
     sign = METRICS[comparison.metric].sign
     if comparison.is_relative:
         is_positive = all(score > 0 for side in units for score in side.values())
         logs = ({seed: math.log(v) for seed, v in side.items() if is_positive} for side in units)
         # "30% better" is 0.7 of the other's perplexity, or 1.3 of its accuracy.
         way = sign if comparison.kind == "better" else 1
-        deciding, margin = _differences(*logs)[is_paired], way * math.log1p(way * margin)
+        deciding = _differences(*logs)[is_paired]
+        margin = way * math.log1p(way * margin)
 
-    skip_reason, p, direction = _skip_reason(first, second, deciding), None, INCONCLUSIVE
+    skip_reason = _skip_reason(first, second, deciding)
+    p = None
+    direction = INCONCLUSIVE
     if unlike and not (first.left or second.left):
         skip_reason = f"unlike {unlike}"
     if deciding and not skip_reason:
         if comparison.kind == "better":
-            holds, p = sign * deciding.estimate > margin, deciding.p_value(sign * margin)
+            holds = sign * deciding.estimate > margin
+            p = deciding.p_value(sign * margin)
         else:
             holds = abs(deciding.estimate) < margin
             p = deciding.p_within(margin) if holds else deciding.p_beyond(margin)
@@ -199,4 +208,4 @@ def _skip_reason(first: Sample, second: Sample, difference: Difference | None) -
         return f"{unscored} without this score"
     if min(len(first.units), len(second.units)) < 2:
         return "one seed"
-    return "" if difference else "no spread"
+    return "" if difference else NO_VARIANCE

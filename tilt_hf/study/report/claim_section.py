@@ -1,9 +1,9 @@
-"""The report's part on claims: each verdict, its evidence, and the scale that it was tested at."""
+"""The part of a report on claims: each verdict, its evidence, and the scale it was tested at."""
 
 import math
 from collections.abc import Iterator
 
-from tilt_hf.config.tasks import METRICS
+from tilt_hf.study.analysis.groups import distinct
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.statistics import ALPHA, MOST_SEEDS
 from tilt_hf.study.analysis.verdicts import (
@@ -16,139 +16,180 @@ from tilt_hf.study.analysis.verdicts import (
 )
 from tilt_hf.study.plan import Arm, Comparison
 from tilt_hf.study.report.formats import Block, Heading, Table, Text
-from tilt_hf.study.report.wording import arm_name, interval, number, p_value, span, summary
+from tilt_hf.study.report.wording import (
+    arm_name,
+    counted_noun,
+    interval,
+    joined,
+    number,
+    p_value,
+    sentences,
+    span,
+    summary,
+    uncertainty,
+    without_unit,
+)
+
+_EVIDENCE_HEADER = [
+    *("arm A", "is claimed to be", "arm B", "on", "outcome", "A", "B"),
+    *("A minus B", "95% confidence interval", "Hedges' g", "corrected p"),
+]
 
 
-def claim_summary(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
+def claim_section(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
+    """Yield a table of all verdicts, and then a table of each claim's comparisons."""
     yield Heading("Claims")
-    rows = [[v.claim.name, v.claim.says, v.outcome, stats(v), scale(scores, v)] for v in verdicts]
-    header = ["claim", "says", "verdict", "its comparisons", "tested at"]
-    yield Table("claims", "Each claim's verdict.", header, rows, labels=len(header))
-    arms = [arm for v in verdicts for one in v.evidence for arm in one.comparison[1:3]]
-    names = {r["model"]["name"] for a in arms if a.is_one_checkpoint for r in scores.results(a)}
-    if names:
+    rows = [
+        [one.claim.name, one.claim.says, one.outcome, _tally(one), _scale(scores, one)]
+        for one in verdicts
+    ]
+    header = ["claim", "statement", "verdict", "comparisons", "tested with"]
+    caption = (
+        "The verdict on each claim, at a significance level of 0.05, with the outcomes of its "
+        "comparisons and the size of the experiment."
+    )
+    yield Table("claims", caption, header, rows, labels=len(header))
+
+    arms = [arm for verdict in verdicts for one in verdict.evidence for arm in _arms(one)]
+    published = [run for arm in arms if arm.is_one_checkpoint for run in scores.results(arm)]
+    if names := sorted({run["model"]["name"] for run in published}):
         yield Text(
-            f"A finding about published weights is about that one checkpoint: "
-            f"{', '.join(sorted(names))}. Its seeds vary the fine-tuning and the training subset, "
-            "and not the pretraining."
+            f"A finding about published weights ({joined(names)}) holds for that one checkpoint. "
+            "Its seeds vary the fine-tuning and the training subset, and not the pretraining."
         )
     for verdict in verdicts:
         claim = verdict.claim
-        caption = (
-            f"{claim.name} is {verdict.outcome}: the evidence for {claim.join} of its comparisons."
+        statement = f"“{claim.says.rstrip('.')}”" if claim.says else claim.name
+        caption = sentences(
+            f"The comparisons behind the claim {statement}, which is {verdict.outcome}.",
+            uncertainty(side for one in verdict.evidence for side in (one.first, one.second)),
         )
-        rows = [_row(scores, one) for one in verdict.evidence]
-        yield Table(f"claim {claim.name}", caption, _HEADER, rows, labels=5, is_detail=True)
+        rows = [_evidence_row(scores, one) for one in verdict.evidence]
+        yield Table(f"claim {claim.name}", caption, _EVIDENCE_HEADER, rows, 5, is_detail=True)
+
+
+def _arms(evidence: Evidence) -> tuple[Arm, Arm]:
+    return evidence.comparison.first, evidence.comparison.second
 
 
 def _undecided(verdict: Verdict) -> Iterator[tuple[Evidence, float]]:
-    """Its inconclusive comparisons that have a test, each with the level that it must pass."""
+    """Yield each inconclusive comparison that has a test, with the level that it must pass."""
     for one in verdict.evidence:
         if one.outcome == INCONCLUSIVE and one.p is not None:
             yield one, ALPHA / (one.correction or len(verdict.evidence))
 
 
-def remedy(verdict: Verdict) -> str:
-    """What an inconclusive claim would take, if each comparison keeps the gap that it has now."""
+def seeds_needed(verdict: Verdict) -> tuple[int, str] | None:
+    """Return the fewest seeds that would decide an inconclusive claim, and the verdict then.
+
+    This takes each comparison's observed difference and variance to be the true ones.
+    """
     counts = [
         (one.direction, one.deciding.seeds_to_find(one.distance, level))
         for one, level in _undecided(verdict)
         if one.deciding
     ]
+    wanted = {SUPPORTED: verdict.needed, CONTRADICTED: len(verdict.evidence) - verdict.needed + 1}
     ways = []
-    for side, verb, wanted in (
-        (SUPPORTED, "support", verdict.needed),
-        (CONTRADICTED, "contradict", len(verdict.evidence) - verdict.needed + 1),
-    ):
-        own = sorted([0] * verdict.count(side) + [n for way, n in counts if way == side and n])
-        ways += [(seeds, verb) for seeds in own[wanted - 1 : wanted]]
-    if ways:
-        return "about {} seeds to {} it".format(*min(ways))
+    for outcome, comparisons in wanted.items():
+        seeds = [0] * verdict.count(outcome) + [n for side, n in counts if side == outcome and n]
+        if len(seeds) >= comparisons:
+            ways.append((sorted(seeds)[comparisons - 1], outcome))
+    return min(ways, default=None)
+
+
+def remedy(verdict: Verdict) -> str:
+    """Say what it would take to decide an inconclusive claim."""
+    if needed := seeds_needed(verdict):
+        seeds, outcome = needed
+        return f"about {seeds} seeds to {'support' if outcome == SUPPORTED else 'contradict'} it"
     if verdict.count(NOT_RUN):
         return "the missing runs"
-    if reasons := dict.fromkeys(one.skip_reason for one in verdict.evidence if one.skip_reason):
+    if reasons := distinct(one.skip_reason for one in verdict.evidence if one.skip_reason):
         return f"a test of the comparisons that have none ({', '.join(reasons)})"
     return f"over {MOST_SEEDS:,} seeds"
 
 
 def what_it_would_take(scores: Scores, verdict: Verdict) -> str:
-    """The gap that enough of an inconclusive claim's comparisons could see, and its remedy."""
+    """Give an inconclusive claim's minimum detectable difference, and its remedy."""
     undecided = list(_undecided(verdict))
     if not undecided:
         return ""
     comparison = undecided[0][0].comparison
-    metric = METRICS[comparison.metric]
-    gaps = sorted(
+    metric = scores.metric(comparison.first.target, comparison.metric)
+    detectable = sorted(
         one.difference.detectable(level)
         for one, level in undecided
         if one.difference and one.comparison.metric == metric.name
     )
     wanted = verdict.needed - verdict.count(SUPPORTED)
-    gap = max(gaps[:wanted], default=math.inf)
-    subject = "It" if len(undecided) >= wanted else "The part that has been tested"
-    seen = (
-        f"{subject} had too few seeds to be likely to see any gap"
-        if gap >= (1 if metric.is_share else math.inf)
-        else f"{subject} could have seen a gap of {number(gap, metric.name)}"
-    )
-    label = scores.metric_label(comparison.first.target, metric.name)
-    return (
-        f" {seen} in {label}. If the gaps seen so far are the true ones, it would take "
-        f"{remedy(verdict)}."
+    difference = max(detectable[:wanted], default=math.inf)
+    scope = "" if len(undecided) >= wanted else "In the comparisons that could be tested, "
+    if difference >= (1 if metric.is_share else math.inf):
+        power = f"there are too few seeds to detect any difference in {without_unit(metric)}."
+    else:
+        unit = " points" if metric.is_share else ""
+        power = (
+            f"the minimum detectable difference in {without_unit(metric)} is "
+            f"{number(difference, metric)}{unit}."
+        )
+    return sentences(
+        scope + power,
+        f"If the observed differences are the true ones, it would take {remedy(verdict)}.",
     )
 
 
-def stats(verdict: Verdict) -> str:
+def _tally(verdict: Verdict) -> str:
+    """Count the comparisons by outcome, as in `2 supported, 1 inconclusive; 3 must hold`."""
     outcomes = (SUPPORTED, CONTRADICTED, INCONCLUSIVE, NOT_RUN)
     counts = ", ".join(f"{verdict.count(one)} {one}" for one in outcomes if verdict.count(one))
-    return f"needs {verdict.claim.join}: {counts}"
+    total = len(verdict.evidence)
+    return counts if total == 1 else f"{counts}; {verdict.needed} of {total} must hold"
 
 
-def scale(scores: Scores, verdict: Verdict) -> str:
+def _scale(scores: Scores, verdict: Verdict) -> str:
+    """Describe the models, the seeds and the data behind a claim."""
     tested = [one for one in verdict.evidence if one.outcome != NOT_RUN]
-    runs = [run for one in tested for arm in one.comparison[1:3] for run in scores.results(arm)]
+    runs = [run for one in tested for arm in _arms(one) for run in scores.results(arm)]
     if not runs:
         return ""
-    seeds = span(len(side.units) for one in tested for side in (one.first, one.second))
-    shapes = dict.fromkeys(
-        "{num_hidden_layers} × {hidden_size}".format(**run["body"]) for run in runs
-    )
-    facts = {
+    seeds = [len(side.units) for one in tested for side in (one.first, one.second)]
+    shapes = distinct("{num_hidden_layers} × {hidden_size}".format(**run["body"]) for run in runs)
+    sizes = {
         "pretraining tokens": [
-            r["pretraining"]["compute"]["tokens"] for r in runs if r["pretraining"]
+            run["pretraining"]["compute"]["tokens"] for run in runs if run["pretraining"]
         ],
         "target words": [
-            r["metrics"]["vocabulary_size"] for r in runs if "vocabulary_size" in r["metrics"]
+            run["metrics"]["vocabulary_size"] for run in runs if "vocabulary_size" in run["metrics"]
         ],
-        "examples": [r["settings"]["train_size"] for r in runs if r["settings"]["train_size"]],
+        "examples": [
+            run["settings"]["train_size"] for run in runs if run["settings"]["train_size"]
+        ],
     }
     trial = f", but {scores.plan.max_steps:,} steps a run" if scores.plan.max_steps else ""
     parts = [
-        scores.plan.preset + trial,
-        " and ".join(shapes),
-        f"{seeds} seed{'s' if seeds != '1' else ''}",
+        f"preset {scores.plan.preset}{trial}",
+        f"layers × width {joined(shapes)}",
+        counted_noun(seeds[0], "seed") if len(set(seeds)) == 1 else f"{span(seeds)} seeds",
+        *(f"{span(values)} {name}" for name, values in sizes.items() if values),
     ]
-    return "; ".join(parts + [f"{span(values)} {name}" for name, values in facts.items() if values])
+    return "; ".join(parts)
 
 
-_HEADER = [
-    *("first", "claimed to be", "second", "on", "outcome", "first's score", "second's score"),
-    *("difference", "95% interval", "Hedges' g", "p"),
-]
-
-
-def _row(scores: Scores, evidence: Evidence) -> list[str]:
-    comparison, difference = evidence.comparison, evidence.difference
-    first, second, metric = comparison.first, comparison.second, comparison.metric
-    own = [field for field in Arm._fields if getattr(first, field) != getattr(second, field)]
-    shared = arm_name(first, [field for field in Arm._fields if field not in own])
+def _evidence_row(scores: Scores, evidence: Evidence) -> list[str]:
+    comparison = evidence.comparison
+    difference = evidence.difference
+    first, second = _arms(evidence)
+    label = scores.plan.look.label
+    metric = scores.metric(first.target, comparison.metric)
+    differing = [field for field in Arm._fields if getattr(first, field) != getattr(second, field)]
+    shared = arm_name(first, label, [field for field in Arm._fields if field not in differing])
     offsets = f" at offsets {', '.join(map(str, comparison.offsets))}" if comparison.offsets else ""
-    label = scores.metric_label(first.target, metric) + offsets
     return [
-        arm_name(first, own) or "the end",
+        arm_name(first, label, differing) or "the end of pretraining",
         _relation(comparison),
-        arm_name(second, own) or "the end",
-        f"{shared}: {label}" if shared else label,
+        arm_name(second, label, differing) or "the end of pretraining",
+        ": ".join(filter(None, (shared, metric.label + offsets))),
         evidence.outcome + (f" ({evidence.skip_reason})" if evidence.skip_reason else ""),
         *(summary(side, metric) if side.runs else "" for side in (evidence.first, evidence.second)),
         number(difference.estimate if difference else None, metric, "+"),

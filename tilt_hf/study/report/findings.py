@@ -1,25 +1,35 @@
-"""The top of a report: its findings in sentences, and where each source's gain comes from."""
+"""A report's findings: what its claims came to, which arms lead, and what qualifies that."""
 
-from collections.abc import Iterable, Iterator
-from statistics import fmean
-
-from matplotlib.figure import Figure
+from collections import defaultdict
+from collections.abc import Iterator
 
 from tilt_hf.config.controls import RANDOM
-from tilt_hf.config.tasks import LANGUAGE, LM, METRICS, PACKED_LM
-from tilt_hf.figures import COLOURS
-from tilt_hf.study.analysis.gains import PARTS, Gain, split_gains
+from tilt_hf.config.tasks import LM, PACKED_LM
+from tilt_hf.study.analysis.groups import (
+    ScoreGroup,
+    best_first,
+    clear_leader,
+    compares_architectures,
+    distinct,
+)
 from tilt_hf.study.analysis.scores import Scores
-from tilt_hf.study.analysis.statistics import half_interval
 from tilt_hf.study.analysis.verdicts import CONTRADICTED, INCONCLUSIVE, NOT_RUN, SUPPORTED, Verdict
 from tilt_hf.study.plan import Arm
-from tilt_hf.study.plot_style import PlotStyle
 from tilt_hf.study.report.claim_section import what_it_would_take
-from tilt_hf.study.report.formats import Block, Heading, Picture, Table, Text
-from tilt_hf.study.report.wording import arm_name, number, seen, summary
+from tilt_hf.study.report.formats import Block, Text
+from tilt_hf.study.report.gain_section import gain_section
+from tilt_hf.study.report.wording import (
+    arm_name,
+    group_name,
+    joined,
+    sentences,
+    summary,
+    target_name,
+    varying_fields,
+)
 
-_MOST_TARGETS = 6  # that each get a sentence
-_NOTABLE = 0.001  # a share of the scored text that was seen in training
+_MOST_GROUPS = 6  # that each get a paragraph. Beyond that, the main table says it better
+_NOTABLE_OVERLAP = 0.001  # as a share of the scored text
 _FINDINGS = {
     SUPPORTED: "The evidence supports the claim {}.",
     CONTRADICTED: "The evidence is against the claim {}.",
@@ -27,157 +37,131 @@ _FINDINGS = {
 }
 
 
-def findings(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
-    blocks = [*_claims(scores, verdicts), *_leaders(scores)]
-    for name, target in scores.plan.targets.items():
-        if target.frees_readout_of and (gains := list(split_gains(scores, name))):
-            arms = scores.arms(target.frees_readout_of)
-            sources = sum(not arm.is_control and not arm.step for arm in arms)
-            blocks += _split(gains, sources, scores.plan.look)
-    return iter([Heading("Findings"), *blocks] if blocks else [])
-
-
-def finding(verdict: Verdict) -> str:
-    """The outcome comes first, so that a claim is never read as what was found."""
-    says, name = verdict.claim.says.rstrip("."), verdict.claim.name
-    return _FINDINGS[verdict.outcome].format(f"“{says}” ({name})" if says else name)
-
-
-def _claims(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
+def findings(scores: Scores, verdicts: list[Verdict], groups: list[ScoreGroup]) -> Iterator[Block]:
+    """Yield the findings, without a heading."""
     for verdict in verdicts:
         if verdict.outcome != NOT_RUN:
             more = what_it_would_take(scores, verdict) if verdict.outcome == INCONCLUSIVE else ""
-            arms = [arm for one in verdict.claim.comparisons for arm in (one.first, one.second)]
-            yield Text(f"{finding(verdict)}{more}{_seen(scores, arms)}")
+            yield Text(sentences(finding(verdict), more))
+    targets = scores.plan.targets
+    groups = [group for group in groups if not targets[group.target].frees_readout_of]
+    if compares_architectures(scores):
+        yield from _leading_architectures(scores, groups)
+    elif len(groups) <= _MOST_GROUPS:
+        yield from (Text(text) for group in groups if (text := _leading_arms(scores, group)))
+    yield from _unsplit_gains(scores)
+    for name, target in targets.items():
+        if target.frees_readout_of:
+            yield from gain_section(scores, name)
+    notable = [name for name in targets if _has_notable_overlap(scores, name)]
+    if overlap := _overlap(scores, notable):
+        yield Text(overlap)
 
 
-def _leaders(scores: Scores) -> Iterator[Block]:
-    targets = [name for name, target in scores.plan.targets.items() if not target.frees_readout_of]
-    for name in targets if len(targets) <= _MOST_TARGETS else ():
-        metric = scores.headline(name)
-        if len(scores.like_arms(name)) > 1:
-            differing = scores.unlike(scores.arms(name), metric)
-            if scores.plan.targets[name].spec.data_format is not LANGUAGE:  # where it is expected
-                yield Text(f"On {name}, the arms were scored with different {differing}.")
-            continue
-        means = {
-            arm: mean
-            for arm in scores.arms(name)
-            if (mean := scores.sample(arm, metric).mean) is not None
-        }
-        ranked = sorted(means, key=lambda arm: -METRICS[metric].sign * means[arm])
-        leaders = [
-            next((arm for arm in ranked if arm.is_control == kind), None) for kind in (False, True)
-        ]
-        said = [
-            f"the best {kind} is {arm_name(arm)} ({arm.encoder}), at "
-            f"{summary(scores.sample(arm, metric), metric)}"
-            for kind, arm in zip(("source", "control"), leaders, strict=True)
-            if arm
-        ]
-        if said:
-            label = scores.metric_label(name, metric)
-            more = _seen(scores, means) + _unsplit(scores, name)
-            yield Text(f"On {name}, by {label}, {', and '.join(said)}.{more}")
+def finding(verdict: Verdict) -> str:
+    """State a claim's outcome. It comes first, so that the claim is never read as the result."""
+    says = verdict.claim.says.rstrip(".")
+    name = verdict.claim.name
+    return _FINDINGS[verdict.outcome].format(f"“{says}” ({name})" if says else name)
 
 
-def _seen(scores: Scores, arms: Iterable[Arm]) -> str:
-    rates = scores.seen_rates([*arms])
-    return seen(rates, scores.plan.split) if max(rates, default=0) >= _NOTABLE else ""
+def _leading_architectures(scores: Scores, groups: list[ScoreGroup]) -> Iterator[Text]:
+    label = scores.plan.look.label
+    tasks_led: dict[str | None, list[str]] = {encoder: [] for encoder in (*scores.encoders, None)}
+    for group in groups:
+        if sum(bool(scores.sample(arm, group.metric.name).runs) for arm in group.final_arms) > 1:
+            leader = clear_leader(scores, group.final_arms, group.metric)
+            tasks_led[leader.encoder if leader else None].append(group_name(group, label))
+    for encoder, tasks in tasks_led.items():
+        if tasks and encoder:
+            yield Text(f"The best architecture on {joined(tasks)} is {label(encoder)}.")
+        elif tasks:
+            yield Text(f"No architecture is clearly ahead on {joined(tasks)}.")
 
 
-def _unsplit(scores: Scores, name: str) -> str:
-    """Much of a frozen language model's gain over random weights can be its readout's."""
-    has_twin = any(other.frees_readout_of == name for other in scores.plan.targets.values())
-    is_lm = scores.plan.targets[name].spec in (LM, PACKED_LM)
-    if has_twin or not is_lm or not any(arm.source == RANDOM.name for arm in scores.arms(name)):
+def _leading_arms(scores: Scores, group: ScoreGroup) -> str:
+    """Describe the group's sources, and then its controls."""
+    parts = []
+    for is_control in (False, True):
+        arms = [arm for arm in group.final_arms if arm.is_control == is_control]
+        parts.append(_standing(scores, group, arms, "control" if is_control else "source"))
+    if not any(parts):
+        return ""
+    first, *rest = filter(None, parts)
+    name = group_name(group, scores.plan.look.label)
+    return sentences(f"On {name}, by {group.metric.label}, {first}", *map(sentences, rest))
+
+
+def _standing(scores: Scores, group: ScoreGroup, arms: list[Arm], kind: str) -> str:
+    """Name the best of these arms if it is clearly ahead, and otherwise give their range."""
+    samples = {arm: scores.sample(arm, group.metric.name) for arm in arms}
+    ranked = best_first(samples, group.metric)
+    if not ranked:
+        return ""
+    label = scores.plan.look.label
+    has_encoders = "encoder" in varying_fields(group.final_arms)
+    if kind == "source" and varying_fields(arms) == ["encoder"]:
+        kind = "encoder"
+
+    def name(arm: Arm) -> str:
+        return arm_name(arm, label) + (f" ({label(arm.encoder)})" if has_encoders else "")
+
+    def score(arm: Arm) -> str:
+        return summary(samples[arm], group.metric)
+
+    best = ranked[0]
+    if len(ranked) == 1:
+        return f"the {kind} {name(best)} scores {score(best)}."
+    if clear_leader(scores, arms, group.metric):
+        return f"the best {kind} is {name(best)}, at {score(best)}."
+    reason = f"no {kind} is clearly ahead of all the others"
+    if all(len(sample.units) < 2 and not sample.is_single for sample in samples.values()):
+        reason = f"one seed cannot show which {kind} is ahead"
+    return (
+        f"{reason}: their scores run from {score(best)} for {name(best)} to {score(ranked[-1])} "
+        f"for {name(ranked[-1])}."
+    )
+
+
+def _unsplit_gains(scores: Scores) -> Iterator[Text]:
+    """Warn that much of a frozen language model's gain over random weights can be its readout's."""
+    targets = scores.plan.targets
+    split = {target.frees_readout_of for target in targets.values()}
+    unsplit = [
+        scores.plan.look.label(name)
+        for name, target in targets.items()
+        if target.spec in (LM, PACKED_LM) and name not in split and not target.frees_readout_of
+        if any(arm.source == RANDOM.name and scores.results(arm) for arm in scores.arms(name))
+    ]
+    if unsplit:
+        yield Text(
+            f"On {joined(unsplit)}, a gain over random weights includes the readout's part: a "
+            "frozen random body cannot rescale its output, and almost any pretraining does that "
+            "for it. Set readout to true in the study to measure that part separately."
+        )
+
+
+def _has_notable_overlap(scores: Scores, target: str) -> bool:
+    return max(scores.seen_rates(scores.arms(target)), default=0) >= _NOTABLE_OVERLAP
+
+
+def minor_overlap(scores: Scores, target: str) -> str:
+    """State a target's overlap with the training text, unless the findings have done so."""
+    return "" if _has_notable_overlap(scores, target) else _overlap(scores, [target])
+
+
+def _overlap(scores: Scores, targets: list[str]) -> str:
+    """Say how much of each target's scored text also occurs in the text that was trained on."""
+    targets_by_share = defaultdict(list)
+    for name in targets:
+        rates = scores.seen_rates(scores.arms(name))
+        if rates and not scores.plan.targets[name].frees_readout_of:
+            share = " to ".join(distinct(f"{rate:.1%}" for rate in (min(rates), max(rates))))
+            targets_by_share[share].append(target_name(name, scores.plan.look.label))
+    shares = [f"{share} for {joined(names)}" for share, names in targets_by_share.items()]
+    if not shares:
         return ""
     return (
-        " A gain over random weights here includes the readout's, which `readout: true` splits off."
+        f"The share of the {scores.plan.split} text that also occurs in the training text is "
+        f"{', and '.join(shares)}."
     )
-
-
-def _shown(values: list[float], metric: str) -> str:
-    half = half_interval(values)
-    return number(fmean(values), metric, "+") + (
-        "" if half is None else f" ± {number(half, metric)}"
-    )
-
-
-def _structure(gains: list[Gain], sources: int) -> str:
-    """`sources` counts those that are not split too, once for each encoder."""
-    best = max(gains, key=lambda gain: fmean(gain.parts["structure"]))
-    structure, metric = best.parts["structure"], best.metric
-    said = (
-        f"On {best.arm.target}, structure makes up {_shown(structure, metric)} of the gain of "
-        f"{best.arm.source} ({best.arm.encoder}) over random weights, which is "
-        f"{_shown(best.total, metric)}."
-    )
-    half = half_interval(structure)
-    if half is None:
-        said += " One seed cannot tell that from noise."
-    elif fmean(structure) <= half:
-        said += " That is not clearly above zero."
-    if len(gains) > 1:
-        said += f" It is the largest mean of the {len(gains)} below."
-    if len(gains) < sources:
-        said += (
-            f" The split covers {len(gains)} of {sources} pretrained arms: the others are not in "
-            "shuffle, or lack runs."
-        )
-    return said
-
-
-def _split(gains: list[Gain], sources: int, look: PlotStyle) -> list[Block]:
-    target, metric = gains[0].arm.target, gains[0].metric
-    caption = (
-        f"{target}: gains over random weights, with 95% intervals over the seeds. The "
-        "readout is what goes once every arm may train its final norm, or an LSTM's last linear "
-        "map. The scale is what survives shuffling, and the structure is what does not."
-    )
-    rows = [
-        [
-            g.arm.encoder,
-            g.arm.source,
-            str(len(g.total)),
-            *(_shown(v, metric) for v in (g.total, *g.parts.values())),
-        ]
-        for g in gains
-    ]
-    name, header = f"{target} gains", ["encoder", "source", "seeds", "gain", *PARTS]
-    return [
-        Text(_structure(gains, sources)),
-        Picture(name, caption, gain_figure(gains, look)),
-        Table(name, f"{target}: the same in numbers.", header, rows, 2),
-    ]
-
-
-def gain_figure(gains: list[Gain], look: PlotStyle) -> Figure:
-    metric, several = METRICS[gains[0].metric], len({gain.arm.encoder for gain in gains}) > 1
-    figure = Figure(figsize=(look.figure_width or 6.4, 1.3 + 0.4 * len(gains)))
-    axes = figure.subplots()
-    for place, (part, colour) in enumerate(
-        zip(PARTS, ("#B0B0B0", COLOURS[5], COLOURS[0]), strict=True)
-    ):
-        values = [[metric.scale * value for value in gain.parts[part]] for gain in gains]
-        rows = [row + 0.26 * (place - 1) for row in range(len(gains))]
-        halves = [half_interval(own) or 0 for own in values]
-        axes.barh(
-            rows,
-            list(map(fmean, values)),
-            0.24,
-            xerr=halves,
-            color=colour,
-            label=part,
-            error_kw={"linewidth": 0.8},
-        )
-    axes.axvline(0, color="black", linewidth=0.8)
-    axes.set_yticks(
-        range(len(gains)),
-        [look.label(g.arm.source + f", {g.arm.encoder}" * several) for g in gains],
-    )
-    axes.set_ylim(len(gains) - 0.5, -0.5)
-    axes.set_xlabel(f"improvement in {gains[0].metric_label}\nover random weights")
-    axes.grid(axis="x")
-    figure.legend(loc="outside lower center", ncols=len(PARTS))
-    return figure

@@ -2,8 +2,9 @@
 
 import base64
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
@@ -18,6 +19,7 @@ _LATEX = {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"},
     **{"[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$", "×": r"$\times$"},
+    **{"†": r"$^\dagger$"},
 }
 
 
@@ -35,18 +37,39 @@ class Text:
 
 @dataclass(frozen=True)
 class Table:
-    name: str  # of its file
+    """A table of text.
+
+    Attributes:
+        name: Names its file.
+        labels: How many columns hold words. The columns after those hold numbers.
+        is_detail: Whether the page shows it folded away.
+        bold: The row and the column of each cell in bold.
+    """
+
+    name: str
     caption: str
     header: list[str]
     rows: list[list[str]]
-    labels: int = 1  # the columns of words, before those of numbers
-    is_detail: bool = False  # folded away on the page
+    labels: int = 1
+    is_detail: bool = False
+    bold: frozenset[tuple[int, int]] = frozenset()
 
     def without_empty_columns(self) -> "Table":
         kept = [i for i in range(len(self.header)) if any(row[i] for row in self.rows)]
-        header, *rows = ([row[i] for i in kept] for row in (self.header, *self.rows))
-        labels = sum(index < self.labels for index in kept)
-        return Table(self.name, self.caption, header, rows, labels, self.is_detail)
+        return replace(
+            self,
+            header=[self.header[index] for index in kept],
+            rows=[[row[index] for index in kept] for row in self.rows],
+            labels=sum(index < self.labels for index in kept),
+            bold=frozenset((row, kept.index(column)) for row, column in self.bold),
+        )
+
+    def cells(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+        """Return the header and the rows, escaped, with each bold cell put into `bold`."""
+        rows = [list(map(escape, row)) for row in self.rows]
+        for row, column in self.bold:
+            rows[row][column] = bold.format(rows[row][column])
+        return [list(map(escape, self.header)), *rows]
 
 
 @dataclass(frozen=True)
@@ -65,7 +88,7 @@ Block = Heading | Text | Table | Picture | Links
 
 
 def as_html(blocks: Sequence[Block], pictures: Mapping[str, bytes]) -> str:
-    """One page that loads nothing else. `pictures` are PNG files by their block's name."""
+    """Write one page that loads nothing else. `pictures` are PNG files by their block's name."""
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     encoded = {name: base64.b64encode(data).decode() for name, data in pictures.items()}
     template = jinja2.Template(source, autoescape=True, keep_trailing_newline=True)
@@ -74,7 +97,7 @@ def as_html(blocks: Sequence[Block], pictures: Mapping[str, bytes]) -> str:
 
 def as_markdown(blocks: Sequence[Block]) -> str:
     def paragraph(text: str) -> str:
-        """Its first mark could otherwise start a heading or a list."""
+        """Escape the text, including a first character that would start a heading or a list."""
         return re.sub(r"^(\d*)([#+=.)-])", r"\1\\\2", markdown.escape(text))
 
     parts = []
@@ -84,7 +107,7 @@ def as_markdown(blocks: Sequence[Block]) -> str:
         elif isinstance(block, Text):
             parts.append(paragraph(block.text))
         elif isinstance(block, Table):
-            parts += [paragraph(block.caption), markdown.table(block.header, block.rows)]
+            parts += [paragraph(block.caption), _markdown_table(block)]
         elif isinstance(block, Picture):
             parts += [f"![{block.name}](figures/{block.name}.png)", paragraph(block.caption)]
         else:
@@ -92,18 +115,37 @@ def as_markdown(blocks: Sequence[Block]) -> str:
     return markdown.document(*parts)
 
 
-def as_latex(table: Table) -> str:
-    def text(value: str) -> str:
-        return "".join(_LATEX.get(mark, mark) for mark in " ".join(value.split()))
+def _markdown_table(table: Table) -> str:
+    header, *rows = table.cells(markdown.escape, "**{}**")
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
-    header, *rows = (" & ".join(map(text, row)) + r" \\" for row in (table.header, *table.rows))
+
+def as_plain_text(table: Table) -> str:
+    """Align a table's columns for a terminal, with its caption below. Bold is written as *this*."""
+    rows = table.cells(lambda text: " ".join(text.split()), "*{}*")
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligners = [str.ljust] * table.labels + [str.rjust] * (len(widths) - table.labels)
+    lines = [
+        "  ".join(pad(text, width) for pad, text, width in zip(aligners, row, widths, strict=True))
+        for row in rows
+    ]
+    return "\n".join([*map(str.rstrip, lines), "", *textwrap.wrap(table.caption, 100), ""])
+
+
+def _latex(text: str) -> str:
+    return "".join(_LATEX.get(mark, mark) for mark in " ".join(text.split()))
+
+
+def as_latex(table: Table) -> str:
+    """Write a `table` environment that shrinks to the width of the line."""
+    header, *rows = (" & ".join(row) + r" \\" for row in table.cells(_latex, r"\textbf{{{}}}"))
     widths = [max(len(row[index]) for row in table.rows) for index in range(table.labels)]
     columns = "".join("p{4cm}" if width > 40 else "l" for width in widths)
     lines = [
         r"% Needs \usepackage{booktabs,graphicx}. For a script other than Latin, compile with",
         r"% LuaLaTeX or XeLaTeX, and give fontspec a font that has it.",
         r"\begin{table}\centering\small",
-        rf"\caption{{{text(table.caption)}}}\label{{tab:{table.name}}}",
+        rf"\caption{{{_latex(table.caption)}}}\label{{tab:{table.name}}}",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{columns}{'r' * (len(table.header) - table.labels)}}}",
         *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
@@ -113,8 +155,21 @@ def as_latex(table: Table) -> str:
     return "\n".join(lines) + "\n"
 
 
+def as_latex_figure(picture: Picture) -> str:
+    """Write a `figure` environment that holds the picture's PDF file and its caption."""
+    lines = [
+        r"% Needs \usepackage{graphicx}.",
+        r"\begin{figure}\centering",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\includegraphics{{figures/{picture.name}.pdf}}}}",
+        rf"\caption{{{_latex(picture.caption)}}}\label{{fig:{picture.name}}}",
+        r"\end{figure}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
 def as_csv(table: pd.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    """Write CSV, with an apostrophe before any text that a spreadsheet would run as a formula."""
 
     def inert(value: object) -> object:
         is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))

@@ -1,4 +1,4 @@
-"""The two papers' numbers, found by what a run really was and not by its arm's name."""
+"""The two papers' scores, matched to an arm by what its runs did and not by its name."""
 
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.plan import Arm
@@ -51,19 +51,21 @@ _AVERAGES = {
 
 
 def reported(scores: Scores, arm: Arm) -> tuple[float, float | None] | None:
-    """A paper's test score for this arm, and its deviation, if there is one to stand beside."""
+    """Return a paper's test score for the same experiment and its standard deviation, or None."""
     runs = scores.results(arm)
     if not runs or scores.plan.split != "test" or arm.step:
         return None
-    run, body = runs[0], runs[0]["body"]["encoder"]
-    control, source = run["settings"]["control"], (run["pretraining"] or {}).get("source", {})
+    run = runs[0]
+    body = run["body"]["encoder"]
+    control = run["settings"]["control"]
+    source = (run["pretraining"] or {}).get("source", {})
     is_changed = any(source.get(key, usual) != usual for key, usual in _SHAPING.items())
     if is_changed or any(run["settings"].get(key) for key in ("trainable", "parts", "layers")):
         return None
     start = control or source.get("name") or run["model"]["name"].rpartition("/")[2]
     start += f" {source['perturb']}" if "perturb" in source else ""
     if run["data"]["name"] == "ptb" and run["settings"]["freeze_encoder"]:
-        is_whole = run["metrics"]["vocabulary_size"] == _PTB_WORDS
+        is_whole = run["metrics"].get("vocabulary_size") == _PTB_WORDS
         return _PERPLEXITIES.get(start, {}).get(body) if is_whole else None
     is_average = {one["data"]["name"] for one in runs} == _SIX_TASKS
     if (

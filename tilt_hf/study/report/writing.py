@@ -1,4 +1,4 @@
-"""Writing the folder `report/`."""
+"""Writes the folder `report/`."""
 
 import re
 from collections.abc import Iterable
@@ -11,12 +11,12 @@ import pandas as pd
 from tilt_hf.errors import require
 from tilt_hf.figures import rendered, styled
 from tilt_hf.storage import Json, read_versioned, write_bytes, write_json, writing_to
+from tilt_hf.study.analysis.groups import against_controls, score_groups
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.tables import results_table
 from tilt_hf.study.analysis.verdicts import Evidence, judge
 from tilt_hf.study.folder import REPORT, StudyFolder
 from tilt_hf.study.plan import Plan
-from tilt_hf.study.plot_style import PlotStyle
 from tilt_hf.study.report.content import content
 from tilt_hf.study.report.formats import (
     Block,
@@ -26,24 +26,28 @@ from tilt_hf.study.report.formats import (
     as_csv,
     as_html,
     as_latex,
+    as_latex_figure,
     as_markdown,
+    as_plain_text,
 )
-from tilt_hf.study.report.target_section import target_reports
+from tilt_hf.study.report.overview import MAIN_TABLE
 
 FORMAT_VERSION = 1
-PAGE, _MANIFEST = "index.html", ".files.json"
+PAGE = "index.html"
+_MANIFEST = ".files.json"
 
 
 @styled()
 def write_report(folder: StudyFolder, plan: Plan) -> Path:
+    """Write the report of the runs that have finished, and return the path of its page."""
     scores = Scores(folder, plan)
     verdicts = judge(scores)
-    targets = target_reports(scores)
-    blocks = _named_for_files(_labelled(b, plan.look) for b in content(scores, verdicts, targets))
+    groups = score_groups(scores)
+    blocks = _named_for_files(content(scores, verdicts, groups))
     blocks.append(_links(blocks))
     pictures = {b.name: rendered(b.figure, "png") for b in blocks if isinstance(b, Picture)}
     evidence = [_row(one, v.claim.name) for v in verdicts for one in v.evidence]
-    evidence += [_row(one, "") for target in targets for one in target.against_controls]
+    evidence += [_row(one, "") for group in groups for one in against_controls(scores, group)]
     files = {
         PAGE: as_html(blocks, pictures).encode(),
         "report.md": as_markdown(blocks).encode(),
@@ -53,24 +57,18 @@ def write_report(folder: StudyFolder, plan: Plan) -> Path:
     for block in blocks:
         if isinstance(block, Table):
             files[f"tables/{block.name}.tex"] = as_latex(block).encode()
+            if block.name == MAIN_TABLE:
+                files[f"{MAIN_TABLE}.txt"] = as_plain_text(block).encode()
         elif isinstance(block, Picture):
             files[f"figures/{block.name}.png"] = pictures[block.name]
             files[f"figures/{block.name}.pdf"] = rendered(block.figure, "pdf")
+            files[f"figures/{block.name}.tex"] = as_latex_figure(block).encode()
     with writing_to(folder.path):
         folder.check_links()
         folder.update_archive(plan.needs)
         with folder.lock():
             _replace_files(folder.path / REPORT, files)
     return folder.path / REPORT / PAGE
-
-
-def _labelled(block: Block, look: PlotStyle) -> Block:
-    """Sentences and CSV files keep the study's own names."""
-    if not isinstance(block, Table):
-        return block
-    rows = [[*map(look.label, row[: block.labels]), *row[block.labels :]] for row in block.rows]
-    gaps = {f"less {name}": f"less {label}" for name, label in look.labels.items()}
-    return replace(block, header=[gaps.get(text, text) for text in block.header], rows=rows)
 
 
 def _links(blocks: list[Block]) -> Links:
@@ -80,7 +78,9 @@ def _links(blocks: list[Block]) -> Links:
 
 
 def _named_for_files(blocks: Iterable[Block]) -> list[Block]:
-    named, taken = [], set()
+    """Give each table and picture a name that is safe and unique as a file's."""
+    named = []
+    taken = set()
     for block in blocks:
         if isinstance(block, Table):
             block = block.without_empty_columns()
@@ -94,7 +94,9 @@ def _named_for_files(blocks: Iterable[Block]) -> list[Block]:
 
 
 def _row(evidence: Evidence, claim: str) -> Json:
-    comparison, difference = evidence.comparison, evidence.difference
+    """Return one row of comparisons.csv."""
+    comparison = evidence.comparison
+    difference = evidence.difference
     row: Json = {"claim": claim, "kind": comparison.kind}
     for side in ("first", "second"):
         sample = getattr(evidence, side)
@@ -125,7 +127,7 @@ def _row(evidence: Evidence, claim: str) -> Json:
 
 
 def _replace_files(folder: Path, files: dict[str, bytes]) -> None:
-    """Remove the last report's files that this one lacks. The manifest says which are ours."""
+    """Write `files`, and remove those of the last report, per its manifest, that are obsolete."""
     manifest = folder / _MANIFEST
     earlier = read_versioned(manifest, FORMAT_VERSION)["files"] if manifest.is_file() else []
     ours = {name for name in earlier if re.fullmatch(r"(\w+/)?[\w-]+\.\w+", str(name))}

@@ -1,0 +1,141 @@
+"""Groups the arms whose scores compare, and decides whether one of them is clearly ahead."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import product
+from typing import TypeVar
+
+from tilt_hf.config.tasks import ACCURACY, AREA, LANGUAGE, Metric
+from tilt_hf.study.analysis.scores import Sample, Scores
+from tilt_hf.study.analysis.statistics import ALPHA
+from tilt_hf.study.analysis.verdicts import NO_VARIANCE, SUPPORTED, Evidence, compare_all
+from tilt_hf.study.plan import Arm, Comparison
+
+Item = TypeVar("Item")
+
+
+def distinct(values: Iterable[Item]) -> list[Item]:
+    """Return the values without repeats, in the order in which they first come."""
+    return list(dict.fromkeys(values))
+
+
+@dataclass(frozen=True)
+class ScoreGroup:
+    """Holds arms of one target that were scored alike, and so may be ranked together.
+
+    Attributes:
+        sources: The sources that tell it from other groups, or none if its target's name does.
+        encoders: The same for encoders, where its sources are not enough.
+        is_on_language: Whether its models are scored, without training, on a language or source.
+    """
+
+    target: str
+    arms: list[Arm]
+    metric: Metric
+    sources: list[str]
+    encoders: list[str]
+    is_on_language: bool
+
+    @property
+    def final_arms(self) -> list[Arm]:
+        """Return the arms that start from the end of pretraining, and not from a checkpoint."""
+        return [arm for arm in self.arms if arm.step is None]
+
+
+def compares_architectures(scores: Scores) -> bool:
+    """Return whether several encoders meet on a task, and nothing else differs within one.
+
+    That holds when each target has one source, or scores each source on data of its own.
+    """
+    for name, target in scores.plan.targets.items():
+        groups = [scores.arms(name)]
+        if target.spec.data_format is LANGUAGE:
+            groups = scores.like_arms(name, target.spec.headline.name)
+            groups = [[arm for arm in arms if scores.results(arm)] for arms in groups]
+        if any(len({arm.source for arm in arms}) > 1 for arms in groups):
+            return False
+    encoders_by_task = defaultdict(set)
+    for arm in scores.cells:
+        encoders_by_task[arm.source, arm.target].add(arm.encoder)
+    return any(len(encoders) > 1 for encoders in encoders_by_task.values())
+
+
+def score_groups(scores: Scores) -> list[ScoreGroup]:
+    """Return each target's groups. In a comparison of architectures, a group has one source."""
+    by_source = compares_architectures(scores)
+    groups = []
+    for name, target in scores.plan.targets.items():
+        parts = scores.like_arms(name)
+        if by_source:
+            parts = [
+                [arm for arm in arms if arm.source == source]
+                for arms in parts
+                for source in distinct(arm.source for arm in arms)
+            ]
+        source_lists = [distinct(arm.source for arm in arms) for arms in parts]
+        for arms, sources in zip(parts, source_lists, strict=True):
+            is_ambiguous = source_lists.count(sources) > 1
+            groups.append(
+                ScoreGroup(
+                    target=name,
+                    arms=arms,
+                    metric=scores.metric(name, scores.headline(name, arms)),
+                    sources=sources if by_source or len(parts) > 1 else [],
+                    encoders=distinct(arm.encoder for arm in arms) if is_ambiguous else [],
+                    is_on_language=target.spec.data_format is LANGUAGE,
+                )
+            )
+    return groups
+
+
+def chance_level(scores: Scores, group: ScoreGroup) -> float | None:
+    """Return the group's chance level, if it is scored by accuracy and the level is known."""
+    if group.metric.name not in (ACCURACY.name, AREA.name):
+        return None
+    levels = (scores.chance_level(arm) for arm in group.arms)
+    return max((level for level in levels if level is not None), default=None)
+
+
+def against_controls(scores: Scores, group: ScoreGroup) -> list[Evidence]:
+    """Test each source against each control of its encoder, with Holm's correction over all."""
+    comparisons = [
+        Comparison("better", arm, control, group.metric.name)
+        for arm, control in product(group.arms, group.arms)
+        if control.is_control and not arm.is_control
+        if control.encoder == arm.encoder and control.origin in (None, arm.source)
+    ]
+    return compare_all(scores, comparisons)
+
+
+def best_first(samples: dict[Arm, Sample], metric: Metric) -> list[Arm]:
+    """Return the arms that have a mean, from the best to the worst."""
+    means = {arm: sample.mean for arm, sample in samples.items() if sample.mean is not None}
+    return sorted(means, key=lambda arm: -metric.sign * means[arm])
+
+
+def clear_leader(scores: Scores, arms: list[Arm], metric: Metric) -> Arm | None:
+    """Return the arm that is significantly better than each of the others, if there is one.
+
+    Every test must pass, so the p-values need no correction. Each is two-sided, which allows for
+    the leader being picked after the scores were seen.
+    """
+    ranked = best_first({arm: scores.sample(arm, metric.name) for arm in arms}, metric)
+    if len(arms) < 2 or not ranked:
+        return None
+    leader = ranked[0]
+    comparisons = [Comparison("better", leader, arm, metric.name) for arm in arms if arm != leader]
+    return leader if all(map(_is_ahead, compare_all(scores, comparisons))) else None
+
+
+def _is_ahead(evidence: Evidence) -> bool:
+    """Return whether the first arm, whose mean is at least as good, is clearly the better."""
+    first = evidence.first
+    second = evidence.second
+    if first.is_single and second.is_single:  # seeds change nothing, but other examples would
+        if not (first.bounds and second.bounds):
+            return False
+        return max(first.bounds[0], second.bounds[0]) > min(first.bounds[1], second.bounds[1])
+    if evidence.skip_reason == NO_VARIANCE:
+        return first.mean != second.mean
+    return evidence.direction == SUPPORTED and evidence.p is not None and evidence.p < ALPHA

@@ -1,0 +1,1 @@
+"""The kinds of figure that a report draws: dots with intervals, curves, a heat map and gains."""

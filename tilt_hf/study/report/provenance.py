@@ -1,0 +1,113 @@
+"""The part of a report that says what ran, as the runs themselves recorded it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from tilt_hf.measures import flop_per_token
+from tilt_hf.runs import Results
+from tilt_hf.study.analysis.groups import distinct
+from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.folder import DONE
+from tilt_hf.study.progress import duration, training_seconds
+from tilt_hf.study.report.formats import Block, Table, Text
+from tilt_hf.study.report.wording import counted_noun, sentences, span
+
+
+def provenance(scores: Scores) -> Iterator[Block]:
+    """Yield the tables of sources, training settings and notes, and the total training time."""
+    runs = [scores.records[run]["results"] for run, state in scores.states.items() if state == DONE]
+    if not runs:
+        return
+    notes = Counter(note for run in runs for note in run["notes"])
+    note_rows = [[note, f"{count:,}"] for note, count in notes.items()]
+    caption = "What the runs noted about their data and settings."
+    note_table = Table("notes", caption, ["note", "runs"], note_rows, is_detail=True)
+    yield from (table for table in (_sources(scores), _recipes(scores), note_table) if table.rows)
+    setups = "; ".join(distinct(_setup(run["environment"]) for run in runs))
+    seconds = sum(map(training_seconds, runs))
+    training = f"Training took {duration(seconds)} in all." if seconds else "Nothing was trained."
+    yield Text(f"{training} The runs used {setups}.")
+
+
+def _sources(scores: Scores) -> Table:
+    runs_by_arm: dict[tuple[str, str], list[Results]] = defaultdict(list)
+    for arm in scores.cells:
+        if not arm.is_control and arm.step is None:
+            runs_by_arm[arm.encoder, arm.source] += scores.results(arm)
+    rows = [
+        [*map(scores.plan.look.label, names), *_pretraining(runs)]
+        for names, runs in runs_by_arm.items()
+        if runs
+    ]
+    header = ["encoder", "source", "pretrained on", "type, layers × width", "tokens", "FLOP"]
+    caption = sentences(
+        "The pretrained models, with the tokens and the compute of one pretraining run.",
+        "A name that starts with ./ is a local file, and not the published corpus of that name."
+        * any(row[2].startswith("./") for row in rows),
+    )
+    return Table("sources", caption, header, rows, labels=4)
+
+
+def _pretraining(runs: list[Results]) -> list[str]:
+    """Describe the data, the body, the tokens and the FLOP of the model that these runs used."""
+    body = "{encoder}, {num_hidden_layers} × {hidden_size}".format(**runs[0]["body"])
+    pretrainings = [run["pretraining"] for run in runs if run["pretraining"]]
+    if not pretrainings:
+        return [runs[0]["model"]["name"], body, "", ""]
+    source = pretrainings[0]["source"]
+    computes = [one["compute"] for one in pretrainings]
+    name = ", ".join(filter(None, (source["name"], source.get("perturb"))))
+    flop = max(one["tokens"] * flop_per_token(one) for one in computes)
+    return [name, body, span(one["tokens"] for one in computes), f"{flop:.1e}"]
+
+
+def _recipes(scores: Scores) -> Table:
+    label = scores.plan.look.label
+    runs_by_stage: dict[tuple[str, str], list[Results]] = defaultdict(list)
+    for arm in scores.cells:
+        for cell in scores.choice(arm).cells:
+            run = scores.records[cell.run]["results"]
+            earlier = scores.model_record(cell.run).get("results", {})
+            if earlier.get("kind") == "pretrain":
+                runs_by_stage["pretraining", label(arm.encoder)].append(earlier)
+            if run["compute"].get("steps"):
+                body = "frozen" if run["settings"]["freeze_encoder"] else "tuned"
+                runs_by_stage[f"{label(arm.target)}, {body}", label(arm.encoder)].append(run)
+    rows = [[*names, *_recipe(runs)] for names, runs in runs_by_stage.items()]
+    header = [
+        "stage",
+        "encoder",
+        "optimizer, schedule",
+        "steps",
+        "batch size",
+        "peak learning rate",
+    ]
+    caption = "The training settings of the runs behind the reported scores."
+    return Table("recipes", caption, header, rows, labels=3)
+
+
+def _recipe(runs: list[Results]) -> list[str]:
+    settings = [run["settings"] for run in runs]
+    rates = {
+        run["learning_rate"]["chosen"]
+        if "learning_rate" in run
+        else run["settings"]["learning_rate"]
+        for run in runs
+    }
+    optimizers = distinct(
+        f"{one.get('optimizer') or 'adamw'}, {one['lr_scheduler_type']}" for one in settings
+    )
+    return [
+        "; ".join(optimizers),
+        span(run["compute"]["steps"] for run in runs),
+        span(one["batch_size"] for one in settings),
+        ", ".join(f"{rate:g}" for rate in sorted(rates)),
+    ]
+
+
+def _setup(environment: Results) -> str:
+    precision = environment["mixed_precision"].replace("no", "fp32")
+    threads = counted_noun(environment["threads"], "thread")
+    versions = environment["versions"]
+    packages = f"tilt_hf {versions['tilt_hf']}, torch {versions['torch']}"
+    return f"{environment['device']} ({threads}, {precision}, {packages})"

@@ -1,0 +1,376 @@
+"""The figures of one target: its scores, and its curves over size, steps, tokens and length."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilt_hf.config.controls import SCRATCH
+from tilt_hf.config.tasks import ACCURACY, AREA, EXCESS_LOSS, LOSS, Metric
+from tilt_hf.study.analysis.groups import ScoreGroup, chance_level, distinct
+from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.folder import Record
+from tilt_hf.study.plan import PUBLISHED, Arm
+from tilt_hf.study.report.formats import Picture
+from tilt_hf.study.report.papers import reported
+from tilt_hf.study.report.plots.curves import Curve, CurvePanel, curve_figure, split_by_encoder
+from tilt_hf.study.report.plots.dots import DotPanel, DotRow, dot_figure
+from tilt_hf.study.report.plots.layout import Styles
+from tilt_hf.study.report.target_tables import arms_with_token_counts
+from tilt_hf.study.report.wording import (
+    arm_name,
+    direction,
+    file_name,
+    group_name,
+    missing_runs,
+    sentences,
+    target_name,
+    uncertainty,
+    varying_fields,
+)
+
+Points = Sequence[Sequence[float]]  # one run's place and value at each of its validations
+PanelMaker = Callable[[ScoreGroup, str, list[Arm]], CurvePanel]  # given a title and the arms
+_MOST_SIZES = 4  # that get a panel in the figure by model size
+
+
+def mean_curve(scores: Scores, arm: Arm, read: Callable[[Record], Points]) -> Curve:
+    """Put the curves of an arm's runs on common places, so that they can be averaged.
+
+    A run that stopped early keeps its last value. Dropping it would leave only the slower runs.
+    """
+    cells = scores.chosen_at_largest_size(arm).cells
+    curves = {cell.run: np.transpose(read(scores.records[cell.run])) for cell in cells}
+    if not curves or not all(curve.size for curve in curves.values()):
+        return {}
+    start = max(curve[0, 0] for curve in curves.values())
+    longest = max(curves.values(), key=lambda curve: curve[0, -1])
+    return {
+        place: scores.sample_of(arm, partial(_value_at, curves, place))
+        for place in distinct(np.maximum(longest[0], start).tolist())
+    }
+
+
+def _value_at(curves: dict[str, NDArray[np.float64]], place: float, record: Record) -> float:
+    places, values = curves[record["run"]]
+    return float(np.interp(place, places, values))
+
+
+def is_as_trained(scores: Scores, arm: Arm) -> bool:
+    """Return whether the arm is scored on the very source and settings it was pretrained on."""
+    return all(run["metrics"].get("is_as_trained") for run in scores.results(arm))
+
+
+class TargetFigures:
+    """Draws the figures of one target. A figure of curves has a panel for each of its groups."""
+
+    def __init__(self, scores: Scores, groups: list[ScoreGroup]) -> None:
+        self.scores = scores
+        self.groups = groups
+        self.name = groups[0].target
+        self.target = scores.plan.targets[self.name]
+        self.split = scores.plan.split
+        self.label = scores.plan.look.label
+
+    def score_pictures(self) -> Iterator[Picture]:
+        """Yield a figure of each group's scores, unless a curve shows them."""
+        if self.target.spec.has_offsets or len(self.target.sizes) > 1:
+            return
+        for group in self.groups:
+            rows = self._dot_rows(group)
+            samples = [sample for row in rows for sample in row.samples.values()]
+            if not any(sample.runs for sample in samples):
+                continue
+            axis_label = f"{self.split} {group.metric.label}"
+            caption = sentences(
+                f"{axis_label} on {group_name(group, self.label)}.",
+                direction([group.metric]),
+                uncertainty(samples, "lines"),
+                "A star marks a mean that lacks a run." * any(map(missing_runs, samples)),
+            )
+            figure = dot_figure(self.scores, [DotPanel(group.metric, axis_label, rows)])
+            yield Picture(file_name(group), caption, figure)
+
+    def _dot_rows(self, group: ScoreGroup) -> list[DotRow]:
+        """Make a row for each source, or for each encoder if there is only one source."""
+        fields = varying_fields(group.arms)
+        fields = fields if fields == ["encoder"] else ["source", "step"]
+        chance = chance_level(self.scores, group)
+        rows: dict[str, DotRow] = {}
+        for arm in sorted(group.arms, key=lambda arm: arm.is_control):
+            name = arm_name(arm, self.label, fields)
+            row = rows.setdefault(name, DotRow(name, {}, chance))
+            row.samples[arm] = self.scores.sample(arm, group.metric.name)
+            if paper := reported(self.scores, arm._replace(size=self.target.points[-1])):
+                row.papers[arm] = paper[0]
+        return list(rows.values())
+
+    def curve_pictures(self) -> Iterator[Picture]:
+        """Yield each figure of curves for which the runs have the data."""
+        pictures = (
+            self.by_offset(),
+            self.by_training_size(),
+            self.by_length_and_depth(),
+            *self.pretraining_curves(),
+            self.by_pretraining_step(),
+            self.by_tokens(),
+            self.by_model_size(),
+        )
+        return filter(None, pictures)
+
+    def _finished(self, group: ScoreGroup) -> list[Arm]:
+        return [arm for arm in group.final_arms if self.scores.results(arm)]
+
+    def _picture(
+        self,
+        suffix: str,
+        caption: str,
+        metric: Metric,
+        y_label: str,
+        parts: list[tuple[ScoreGroup, list[Arm]]],
+        makers: Sequence[PanelMaker],
+    ) -> Picture | None:
+        """Draw a panel for each maker and group, and for each encoder if one cannot hold all."""
+        parts = [(group, arms) for group, arms in parts if arms]
+        styles = Styles.for_panels(self.scores, (arms for _, arms in parts))
+        panels = []
+        for group, arms in parts:
+            name = group_name(group, self.label) if group.sources else ""
+            for make in makers:
+                titled = split_by_encoder(styles, arms, name).items()
+                panels += [make(group, title, shown) for title, shown in titled]
+        panels = [panel for panel in panels if any(sample.runs for sample in panel.samples)]
+        if not panels:
+            return None
+        share_y = metric.is_share or len(parts) == 1
+        figure = curve_figure(styles, panels, metric, y_label, share_y)
+        subject = f"{y_label} on {target_name(self.name, self.label)}"
+        caption = curve_caption(f"{subject}, {caption}", panels)
+        return Picture(f"{self.name} {suffix}", caption, figure)
+
+    def _all_finished(self) -> list[tuple[ScoreGroup, list[Arm]]]:
+        return [(group, self._finished(group)) for group in self.groups]
+
+    def by_offset(self) -> Picture | None:
+        """Draw a probe's accuracy at each offset."""
+        if not self.target.spec.has_offsets:
+            return None
+
+        def curve(arm: Arm) -> Curve:
+            offsets = self.scores.results(arm)[0]["metrics"]["validation_accuracy_by_offset"]
+            return {n: self.scores.sample(arm, ACCURACY.name, (n,)) for n in map(int, offsets)}
+
+        def panel(group: ScoreGroup, title: str, arms: list[Arm]) -> CurvePanel:
+            return CurvePanel(title, "offset of the word to name", {a: curve(a) for a in arms})
+
+        caption = "by the offset of the word that is predicted from a token's vector."
+        y_label = f"{self.split} {ACCURACY.label}"
+        return self._picture("", caption, ACCURACY, y_label, self._all_finished(), [panel])
+
+    def by_training_size(self) -> Picture | None:
+        """Draw a language model's score against the size of its training text."""
+        if len(self.target.sizes) < 2 or AREA in self.target.spec.metrics:
+            return None
+        metric = self.groups[0].metric
+
+        def panel(group: ScoreGroup, title: str, arms: list[Arm]) -> CurvePanel:
+            curves = {arm: size_curve(self.scores, arm, metric) for arm in arms}
+            x_label = f"distinct training {self.target.unit}"
+            return CurvePanel(title, x_label, curves, is_logarithmic=True)
+
+        caption = f"by the distinct {self.target.unit} of training text."
+        y_label = f"{self.split} {metric.label}"
+        return self._picture("", caption, metric, y_label, self._all_finished(), [panel])
+
+    def by_length_and_depth(self) -> Picture | None:
+        """Draw accuracy against the length and the depth of the input, where runs report those."""
+
+        def curve(arm: Arm, key: str) -> Curve:
+            name = f"{self.split}_accuracy_by_{key}"
+            tables = [run["metrics"].get(name, {}) for run in self.scores.results(arm)]
+            places = set.intersection(*map(set, tables))  # a mean is always of every seed
+            return {
+                int(place): self.scores.sample_of(arm, partial(_table_value, name, place))
+                for place in places
+            }
+
+        def panel(key: str, group: ScoreGroup, title: str, arms: list[Arm]) -> CurvePanel:
+            metrics = [run["metrics"] for arm in arms for run in self.scores.results(arm)]
+            ranges = [one[f"trained_{key}"] for one in metrics if f"trained_{key}" in one]
+            ends = [one[end] for one in ranges for end in ("min", "max")]
+            return CurvePanel(
+                title,
+                key,
+                {arm: curve(arm, key) for arm in arms},
+                chance=chance_level(self.scores, group),
+                trained_range=(min(ends), max(ends)) if ends else None,
+            )
+
+        if self.target.members:
+            return None
+        parts = self._all_finished()
+        keys = [
+            k for k in ("length", "depth") if any(curve(a, k) for _, arms in parts for a in arms)
+        ]
+        caption = f"by the {' and the '.join(keys)} of the input."
+        y_label = f"{self.split} {ACCURACY.label}"
+        makers = [partial(panel, key) for key in keys]
+        return self._picture("by length", caption, ACCURACY, y_label, parts, makers)
+
+    def pretraining_curves(self) -> Iterator[Picture | None]:
+        """Draw how each source was learned, if pretraining validated the target's own metric."""
+
+        def points(metric: Metric, record: Record) -> Points:
+            entries = self.scores.model_record(record["run"]).get("validations", ())
+            if metric is EXCESS_LOSS:
+                known = (one for one in entries if "optimal_loss" in one)
+                return [
+                    (one["step"], one["validation_loss"] - one["optimal_loss"]) for one in known
+                ]
+            key = f"validation_{metric.name}"
+            return [(one["step"], one[key]) for one in entries if key in one]
+
+        def panel(group: ScoreGroup, title: str, arms: list[Arm]) -> CurvePanel:
+            read = partial(points, group.metric)
+            curves = {arm: mean_curve(self.scores, arm, read) for arm in arms}
+            curves = {arm: curve for arm, curve in curves.items() if len(curve) > 1}
+            chance = chance_level(self.scores, group)
+            return CurvePanel(title, "pretraining steps", curves, chance=chance)
+
+        for metric in distinct(group.metric for group in self.groups if group.is_on_language):
+            parts = [
+                (group, [arm for arm in arms if is_as_trained(self.scores, arm)])
+                for group, arms in self._all_finished()
+                if group.metric == metric
+            ]
+            parts = [(group, [arm for arm in arms if not arm.is_control]) for group, arms in parts]
+            y_label = f"validation {metric.label}"
+            yield self._picture("curves", "during pretraining.", metric, y_label, parts, [panel])
+
+    def by_pretraining_step(self) -> Picture | None:
+        """Draw the score after transfer from each checkpoint of pretraining."""
+        if not any(arm.step for group in self.groups for arm in group.arms):
+            return None
+        metric = self.groups[0].metric
+
+        def panel(group: ScoreGroup, title: str, arms: list[Arm]) -> CurvePanel:
+            curves: dict[Arm, Curve] = defaultdict(dict)
+            levels = {}
+            for arm in arms:
+                sample = self.scores.sample(arm, metric.name)
+                if not arm.is_control:
+                    steps = self.scores.results(arm)[0]["pretraining"]["compute"]["steps"]
+                    curves[arm._replace(step=None)][steps] = sample
+                elif sample.runs and arm.step is None:
+                    levels[arm] = sample
+            return CurvePanel(title, "pretraining steps", dict(curves), levels)
+
+        parts = [
+            (group, [a for a in group.arms if a.source != PUBLISHED and self.scores.results(a)])
+            for group in self.groups
+        ]
+        caption = "by the number of pretraining steps."
+        y_label = f"{self.split} {metric.label}"
+        return self._picture("by step", caption, metric, y_label, parts, [panel])
+
+    def by_tokens(self) -> Picture | None:
+        """Draw the validation loss of tuned language models as they train."""
+
+        def panel(group: ScoreGroup, title: str, arms: list[Arm]) -> CurvePanel:
+            curves = {arm: mean_curve(self.scores, arm, lambda run: run["curve"]) for arm in arms}
+            curves = {arm: curve for arm, curve in curves.items() if curve}
+            goals = {self.scores.goal(self.name, arm.encoder) for arm in arms}
+            # The first validation is often far above the rest, so the axis starts at the second.
+            later = [list(curve.values())[len(curve) > 3 :] for curve in curves.values()]
+            means = [sample.mean or 0 for samples in later for sample in samples]
+            top = max([*means, *goals])
+            goal = goals.pop() if len(goals) == 1 else None
+            return CurvePanel(title, "real tokens", curves, goal=goal, top=top)
+
+        parts = [
+            (group, [a for a in arms_with_token_counts(self.scores, group) if a.step is None])
+            for group in self.groups
+        ]
+        caption = "by the number of real tokens trained on."
+        return self._picture("by tokens", caption, LOSS, "validation loss", parts, [panel])
+
+    def by_model_size(self) -> Picture | None:
+        """Draw the score against the parameters, for one kind of model in several sizes."""
+        scores = self.scores
+        arms = self._finished(self.groups[0])
+        parameters = {arm: scores.results(arm)[0]["compute"]["parameters"] for arm in arms}
+        scratch = [arm for arm in arms if arm.source == SCRATCH.name]
+        families = {scores.results(arm)[0]["body"]["encoder"] for arm in scratch}
+        is_averaged = any(self.name in other.members for other in scores.plan.targets.values())
+        if is_averaged or len(families) != 1 or len({parameters[arm] for arm in scratch}) < 2:
+            return None
+
+        metric = self.target.spec.headline
+        sizes = self.target.points
+        picks = np.linspace(0, len(sizes) - 1, min(len(sizes), _MOST_SIZES)).round().astype(int)
+        panels = []
+        for size in (sizes[pick] for pick in picks):
+            curves: dict[Arm, Curve] = defaultdict(dict)
+            for arm in arms:
+                sample = scores.sample(arm._replace(size=size), metric.name)
+                curves[arm._replace(encoder="")][parameters[arm]] = sample
+            title = f"{size:,} {self.target.unit}" if size else ""
+            panels.append(CurvePanel(title, "parameters", dict(curves), is_logarithmic=True))
+        y_label = f"{self.split} {metric.label}"
+        figure = curve_figure(Styles(scores, False, ("source",)), panels, metric, y_label)
+        caption = f"{y_label} on {self.label(self.name)}, by the size of the model."
+        return Picture(f"{self.name} by model size", curve_caption(caption, panels), figure)
+
+
+def _table_value(name: str, key: str, record: Record) -> float:
+    return float(record["results"]["metrics"][name][key])
+
+
+def size_curve(scores: Scores, arm: Arm, metric: Metric) -> Curve:
+    """Return the arm's score at each training size of its target."""
+    sizes = scores.plan.targets[arm.target].sizes
+    return {size: scores.sample(arm._replace(size=size), metric.name) for size in sizes}
+
+
+def curve_caption(subject: str, panels: list[CurvePanel]) -> str:
+    samples = [sample for panel in panels for sample in panel.samples]
+    has_failures = any(sample.failed and sample.runs for sample in samples)
+    return sentences(
+        subject,
+        uncertainty(samples, "bands", "Lines"),
+        "A star marks a mean that lacks a failed run." * has_failures,
+    )
+
+
+def learning_curves(scores: Scores, groups: list[ScoreGroup]) -> Iterator[Picture]:
+    """Draw accuracy by training size, with a panel for each of the groups that has such a curve.
+
+    If colours cannot tell both the encoders and the sources apart, each encoder gets a figure.
+    """
+    label = scores.plan.look.label
+    parts = [
+        (group, [arm for arm in group.final_arms if scores.results(arm)])
+        for group in groups
+        if group.metric is AREA
+    ]
+    styles = Styles.for_panels(scores, (arms for _, arms in parts))
+    everything = [arm for _, arms in parts for arm in arms]
+    for encoder, shown in split_by_encoder(styles, everything).items():
+        panels = [
+            CurvePanel(
+                group_name(group, label),
+                "training examples",
+                {arm: size_curve(scores, arm, ACCURACY) for arm in arms if arm in shown},
+                is_logarithmic=True,
+                chance=chance_level(scores, group),
+            )
+            for group, arms in parts
+        ]
+        if panels := [panel for panel in panels if panel.curves]:
+            y_label = f"{scores.plan.split} {ACCURACY.label}"
+            of_encoder = f" of {encoder}" if encoder else ""
+            subject = f"{y_label}{of_encoder} on each target, by the number of training examples."
+            figure = curve_figure(styles, panels, ACCURACY, y_label)
+            yield Picture(f"curves {encoder}", curve_caption(subject, panels), figure)
