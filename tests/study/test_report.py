@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import pytest
 from markdown_it import MarkdownIt
 
-from tests.study.invented import blocks_of, edit_records, markdown_tables, tables_of
+from tests.study.invented import blocks_of, edit_records, figures_of, markdown_tables, tables_of
 from tests.study.tools import micro_study, scored
 from tilt_hf import Study, TiltError
 from tilt_hf.study.analysis.phenomena import phenomena_of
@@ -211,7 +211,10 @@ def test_models_of_several_sizes_get_their_own_plot(tmp_path):
 
     report = scored(study, tmp_path, score).report().parent
     assert [path.stem for path in report.glob("figures/*size.png")] == ["both-by-model-size"]
-    table = tables_of(blocks_of(tmp_path))["both"].without_empty_columns()
+    blocks = blocks_of(tmp_path)
+    lines = figures_of(blocks)["both by model size"].axes[0].lines
+    assert sum(len(line.get_xdata()) for line in lines) == 4  # though two have the same size
+    table = tables_of(blocks)["both"].without_empty_columns()
     assert ["w64", "scratch", "11.1 ± 1.3", "20.1 ± 1.3"] in [row[:4] for row in table.rows]
 
 

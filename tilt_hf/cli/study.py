@@ -157,11 +157,12 @@ def _quickstart(arguments: Namespace) -> None:
     from tilt_hf.study.quickstart import run_quickstart
 
     seeds = range(arguments.seed, arguments.seed + arguments.seeds)
-    found = run_quickstart(Path(arguments.output_dir).expanduser(), seeds, arguments.max_steps)
-    print(f"\n{'frozen layers':30}perplexity on English (lower is better), with its 95% interval")
-    for layers, score in found.scores.items():
+    outcome = run_quickstart(Path(arguments.output_dir).expanduser(), seeds, arguments.max_steps)
+    heading = "perplexity on English (lower is better), with its 95% confidence interval"
+    print(f"\n{'frozen layers':30}{heading}")
+    for layers, score in outcome.scores.items():
         print(f"{layers:30}{score}")
-    print("", *found.findings, f"The report is {found.page}", sep="\n")
+    print("", *outcome.findings, f"The report is {outcome.page}", sep="\n")
 
 
 def declare_warm_start(parser: Parser) -> Command:

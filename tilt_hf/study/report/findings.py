@@ -100,10 +100,13 @@ def _standing(scores: Scores, group: ScoreGroup, arms: list[Arm], kind: str) -> 
         return ""
     label = scores.plan.look.label
     has_encoders = "encoder" in varying_fields(group.final_arms)
-    if kind == "source" and varying_fields(arms) == ["encoder"]:
-        kind = "encoder"
+    differ_by_encoder = varying_fields(arms) == ["encoder"]
+    if differ_by_encoder:
+        kind = f"encoder for {arm_name(arms[0], label)}"
 
     def name(arm: Arm) -> str:
+        if differ_by_encoder:
+            return label(arm.encoder)
         return arm_name(arm, label) + (f" ({label(arm.encoder)})" if has_encoders else "")
 
     def score(arm: Arm) -> str:

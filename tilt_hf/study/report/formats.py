@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from tilt_hf.hub import markdown
 from tilt_hf.study.analysis.verdicts import CONTRADICTED, SUPPORTED
 
+_COLUMN_CHARACTERS = 60  # about what fits in one column of a two-column paper
 _LATEX = {
     **{mark: f"\\{mark}" for mark in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
@@ -137,20 +138,21 @@ def _latex(text: str) -> str:
 
 
 def as_latex(table: Table) -> str:
-    """Write a `table` environment that shrinks to the width of the line."""
+    """Write a table that shrinks to the line. A wide one spans both columns of a paper."""
     header, *rows = (" & ".join(row) + r" \\" for row in table.cells(_latex, r"\textbf{{{}}}"))
-    widths = [max(len(row[index]) for row in table.rows) for index in range(table.labels)]
-    columns = "".join("p{4cm}" if width > 40 else "l" for width in widths)
+    widths = [max(map(len, column)) for column in zip(table.header, *table.rows, strict=True)]
+    columns = "".join("p{4cm}" if width > 40 else "l" for width in widths[: table.labels])
+    environment = "table*" if sum(widths) > _COLUMN_CHARACTERS else "table"
     lines = [
         r"% Needs \usepackage{booktabs,graphicx}. For a script other than Latin, compile with",
         r"% LuaLaTeX or XeLaTeX, and give fontspec a font that has it.",
-        r"\begin{table}\centering\small",
+        rf"\begin{{{environment}}}\centering\small",
         rf"\caption{{{_latex(table.caption)}}}\label{{tab:{table.name}}}",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{columns}{'r' * (len(table.header) - table.labels)}}}",
         *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
         r"\end{tabular}}",
-        r"\end{table}",
+        rf"\end{{{environment}}}",
     ]
     return "\n".join(lines) + "\n"
 

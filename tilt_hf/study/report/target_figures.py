@@ -24,33 +24,44 @@ from tilt_hf.study.report.wording import (
     direction,
     file_name,
     group_name,
+    joined,
     missing_runs,
     sentences,
-    target_name,
     uncertainty,
     varying_fields,
 )
 
 Points = Sequence[Sequence[float]]  # one run's place and value at each of its validations
 PanelMaker = Callable[[ScoreGroup, str, list[Arm]], CurvePanel]  # given a title and the arms
+_MOST_NAMED = 3  # groups that a caption lists
 _MOST_SIZES = 4  # that get a panel in the figure by model size
 
 
-def mean_curve(scores: Scores, arm: Arm, read: Callable[[Record], Points]) -> Curve:
-    """Put the curves of an arm's runs on common places, so that they can be averaged.
+def mean_curves(
+    scores: Scores, arms: list[Arm], read: Callable[[Record], Points]
+) -> tuple[dict[Arm, Curve], bool]:
+    """Put the curves of each arm's runs on common places, so that they can be averaged.
 
     A run that stopped early keeps its last value. Dropping it would leave only the slower runs.
+
+    Returns:
+        The curve of each arm that has one, and whether any run stopped before its arm's others.
     """
-    cells = scores.chosen_at_largest_size(arm).cells
-    curves = {cell.run: np.transpose(read(scores.records[cell.run])) for cell in cells}
-    if not curves or not all(curve.size for curve in curves.values()):
-        return {}
-    start = max(curve[0, 0] for curve in curves.values())
-    longest = max(curves.values(), key=lambda curve: curve[0, -1])
-    return {
-        place: scores.sample_of(arm, partial(_value_at, curves, place))
-        for place in distinct(np.maximum(longest[0], start).tolist())
-    }
+    by_arm = {}
+    has_early_stop = False
+    for arm in arms:
+        cells = scores.chosen_at_largest_size(arm).cells
+        curves = {cell.run: np.transpose(read(scores.records[cell.run])) for cell in cells}
+        if not curves or not all(curve.size for curve in curves.values()):
+            continue
+        has_early_stop |= len({curve.size for curve in curves.values()}) > 1
+        start = max(curve[0, 0] for curve in curves.values())
+        longest = max(curves.values(), key=lambda curve: curve[0, -1])
+        by_arm[arm] = {
+            place: scores.sample_of(arm, partial(_value_at, curves, place))
+            for place in np.maximum(longest[0], start).tolist()
+        }
+    return by_arm, has_early_stop
 
 
 def _value_at(curves: dict[str, NDArray[np.float64]], place: float, record: Record) -> float:
@@ -146,8 +157,9 @@ class TargetFigures:
             return None
         share_y = metric.is_share or len(parts) == 1
         figure = curve_figure(styles, panels, metric, y_label, share_y)
-        subject = f"{y_label} on {target_name(self.name, self.label)}"
-        caption = curve_caption(f"{subject}, {caption}", panels)
+        names = [group_name(group, self.label) for group, _ in parts]
+        subject = joined(names) if len(names) <= _MOST_NAMED else "each panel's task"
+        caption = curve_caption(f"{y_label} on {subject}, {caption}", panels)
         return Picture(f"{self.name} {suffix}", caption, figure)
 
     def _all_finished(self) -> list[tuple[ScoreGroup, list[Arm]]]:
@@ -233,11 +245,12 @@ class TargetFigures:
             return [(one["step"], one[key]) for one in entries if key in one]
 
         def panel(group: ScoreGroup, title: str, arms: list[Arm]) -> CurvePanel:
-            read = partial(points, group.metric)
-            curves = {arm: mean_curve(self.scores, arm, read) for arm in arms}
+            curves, has_early_stop = mean_curves(self.scores, arms, partial(points, group.metric))
             curves = {arm: curve for arm, curve in curves.items() if len(curve) > 1}
             chance = chance_level(self.scores, group)
-            return CurvePanel(title, "pretraining steps", curves, chance=chance)
+            return CurvePanel(
+                title, "pretraining steps", curves, chance=chance, has_early_stop=has_early_stop
+            )
 
         for metric in distinct(group.metric for group in self.groups if group.is_on_language):
             parts = [
@@ -279,15 +292,16 @@ class TargetFigures:
         """Draw the validation loss of tuned language models as they train."""
 
         def panel(group: ScoreGroup, title: str, arms: list[Arm]) -> CurvePanel:
-            curves = {arm: mean_curve(self.scores, arm, lambda run: run["curve"]) for arm in arms}
-            curves = {arm: curve for arm, curve in curves.items() if curve}
+            curves, has_early_stop = mean_curves(self.scores, arms, lambda record: record["curve"])
             goals = {self.scores.goal(self.name, arm.encoder) for arm in arms}
             # The first validation is often far above the rest, so the axis starts at the second.
             later = [list(curve.values())[len(curve) > 3 :] for curve in curves.values()]
             means = [sample.mean or 0 for samples in later for sample in samples]
             top = max([*means, *goals])
             goal = goals.pop() if len(goals) == 1 else None
-            return CurvePanel(title, "real tokens", curves, goal=goal, top=top)
+            return CurvePanel(
+                title, "real tokens", curves, goal=goal, top=top, has_early_stop=has_early_stop
+            )
 
         parts = [
             (group, [a for a in arms_with_token_counts(self.scores, group) if a.step is None])
@@ -315,7 +329,9 @@ class TargetFigures:
             curves: dict[Arm, Curve] = defaultdict(dict)
             for arm in arms:
                 sample = scores.sample(arm._replace(size=size), metric.name)
-                curves[arm._replace(encoder="")][parameters[arm]] = sample
+                line = arm._replace(encoder="")
+                is_taken = parameters[arm] in curves[line]  # by another encoder of the same size
+                curves[arm if is_taken else line][parameters[arm]] = sample
             title = f"{size:,} {self.target.unit}" if size else ""
             panels.append(CurvePanel(title, "parameters", dict(curves), is_logarithmic=True))
         y_label = f"{self.split} {metric.label}"
@@ -340,6 +356,8 @@ def curve_caption(subject: str, panels: list[CurvePanel]) -> str:
     return sentences(
         subject,
         uncertainty(samples, "bands", "Lines"),
+        "A run that stopped early keeps its last value."
+        * any(panel.has_early_stop for panel in panels),
         "A star marks a mean that lacks a failed run." * has_failures,
     )
 

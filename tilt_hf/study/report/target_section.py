@@ -1,6 +1,7 @@
 """The part of a report on each target: its data, its warnings, its figures and its tables."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tilt_hf.config.tasks import DOCUMENTS, LANGUAGE
 from tilt_hf.measures import described
@@ -37,7 +38,7 @@ def target_sections(scores: Scores, groups: list[ScoreGroup]) -> Iterator[Block]
             descriptions = distinct(_describe_data(scores, arm) for arm in firsts)
         yield Text(sentences(*descriptions, minor_overlap(scores, name)))
         differences = scores.unlike(finished, scores.headline(name))
-        if len(parts) > 1 and differences:
+        if len(parts) > 1 and differences and not (of_architectures and is_on_language):
             yield Text(
                 f"The arms were scored with different {differences}, so only those in the same "
                 "table can be compared.",
@@ -51,7 +52,9 @@ def target_sections(scores: Scores, groups: list[ScoreGroup]) -> Iterator[Block]
             yield from figures.score_pictures()
         yield from figures.curve_pictures()
         for group in parts:
-            yield from TargetTables(scores, group).tables()
+            first, *others = TargetTables(scores, group).tables()
+            yield replace(first, is_detail=of_architectures)  # the main table has its scores
+            yield from others
 
 
 def _describe_languages(scores: Scores, arms: list[Arm]) -> str:

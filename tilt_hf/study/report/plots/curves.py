@@ -45,6 +45,7 @@ class CurvePanel:
         trained_range: The part of the horizontal axis that training covered.
         goal: A score that the curves are meant to reach.
         top: Where to cut the vertical axis, so that a curve's first point does not flatten it.
+        has_early_stop: Whether a mean includes the last value of a run that had stopped.
     """
 
     title: str
@@ -56,6 +57,7 @@ class CurvePanel:
     trained_range: tuple[float, float] | None = None
     goal: float | None = None
     top: float | None = None
+    has_early_stop: bool = False
 
     @property
     def arms(self) -> list[Arm]:
@@ -210,7 +212,7 @@ def _draw_curve(axes: Axes, curve: Curve, metric: Metric, style: Json, may_overh
         axes.vlines(places, lows, highs, color=style["color"], alpha=0.3, linewidth=5)
     for place, mean in zip(places, means, strict=True):
         if curve[place].failed and curve[place].runs:
-            axes.annotate("*", (place, mean), size=10, color=style["color"])
+            axes.annotate("*", (place, mean), (2, 1), textcoords="offset points", size=11)
 
 
 def _spaced_apart(places: list[float], most: int) -> list[float]:
