@@ -136,6 +136,20 @@ def test_a_hook_runs_and_sees_the_padded_batch(name, part):
     assert states.shape[:2] == batch["input_ids"].shape
 
 
+@heads(without=("elmo",))
+def test_a_hook_inside_the_encoder_sees_the_rows_in_order(name):
+    model, batch = Case(name).model().train(), Case(name).collate()
+    expected, seen = model(**batch).loss, []
+    inputs = {key: batch.get(key) for key in ("input_ids", "spellings", "spelling_ids")}
+    inputs |= {"attention_mask": batch["attention_mask"], "output_hidden_states": True}
+    states = model.tilt(**inputs).hidden_states
+    model.tilt.encoder.layers[0].register_forward_hook(lambda *call: seen.append(call[2]))
+    loss = model(**batch).loss
+    assert_close((loss, gradients(model, loss)), (expected, gradients(model, expected)))
+    assert_close(seen[0] * batch["attention_mask"][..., None], states[1])
+    assert_close(model.tilt(**inputs).hidden_states, states)
+
+
 @heads("causal", "masked", "bilm")
 def test_a_hook_on_the_output_layer_reaches_the_loss_and_the_scores(name):
     hooked, scaled, batch = Case(name).model().train(), Case(name).model(), Case(name).collate()

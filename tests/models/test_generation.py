@@ -9,8 +9,11 @@ from torch.testing import assert_close
 from transformers import DynamicCache, GPT2Config, GPT2LMHeadModel
 
 from tests.models.tools import encoders, gradients, random_batch, small_model
+from tilt_hf.data.tokenizers import word_tokenizer
 from tilt_hf.models.caching import CACHE_NAME
 from tilt_hf.models.encoders import ENCODERS, Encoder
+
+STATIC = {"cache_implementation": "static"}
 
 
 class RunningMean(nn.Module):
@@ -70,7 +73,7 @@ def test_the_cache_changes_no_token_and_no_score(model, settings, side):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"cache_implementation": "static"}, {"prefill_chunk_size": 4}]
+    "settings", [STATIC, {"prefill_chunk_size": 4}, STATIC | {"prefill_chunk_size": 4}]
 )
 def test_other_ways_to_fill_a_cache(model, settings):
     assert seeded(model, **prompts(), **settings).equal(seeded(model, **prompts()))
@@ -82,6 +85,18 @@ def test_a_step_reads_one_token(encoder):
     model.tilt.encoder.register_forward_hook(lambda *call: lengths.append(call[2].shape[:-1]))
     seeded(model, **prompts())
     assert lengths == [(2, 6)] + [(2, 1)] * 5
+
+
+def test_settings_that_read_a_tokenizer_of_whole_words():
+    model = small_model(eos_token_id=36, tie_word_embeddings=False)
+    tokenizer = word_tokenizer([f"w{number:02}" for number in range(5, 37)])
+    asked = {"input_ids": torch.tensor([[2, 8, 9]]), "tokenizer": tokenizer}
+    asked["prefix_allowed_tokens_fn"] = lambda _, ids: [int(ids[-1]) + 1]
+    for strings, last in ((["w12"], 12), ("1 w12 w", 13), (["w09", "w14"], 14), ("no", 15)):
+        assert seeded(model, **asked, stop_strings=strings)[0, -1] == last
+    del asked["prefix_allowed_tokens_fn"]
+    healed = (seeded(model, **asked, token_healing=True, use_cache=one) for one in (True, False))
+    assert torch.equal(*healed)
 
 
 def test_a_prompt_of_embeddings(model):

@@ -67,6 +67,34 @@ def test_an_adapters_loss_and_generation_follow_its_logits(name, config):
     assert_close(torch.stack(generated.logits, 1), logits[:, -4:-1])
 
 
+@heads("causal")
+def test_adapters_that_depend_on_the_row_or_the_position(name):
+    case, batch = Case(name), Case(name).collate()
+    del batch["labels"]
+    options = {"target_modules": "all-linear", **CAUSAL, **RANDOM_LORA}
+    plain = case.model()(**batch).logits
+    model = peft.get_peft_model(case.model(), peft.LoraConfig(**options)).eval()
+    mixed = model(**batch, adapter_names=["__base__", "default"] * 2).logits
+    assert_close(mixed[::2], plain[::2])
+    assert_close(mixed[1::2], model(**batch).logits[1::2])
+
+    config = peft.LoraConfig(alora_invocation_tokens=[9], **options)  # the fifth word of row 0
+    activated = peft.get_peft_model(case.model(), config).eval()(**batch).logits
+    is_changed = ((activated - plain).abs().amax(2) > 1e-4).long()
+    assert is_changed.tolist() == [[0] * 5 + [1] * 4] + [[0] * 9] * 3
+
+
+@pytest.mark.parametrize("method", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_virtual_tokens_reach_a_classifier(method):
+    case = Case("transformer-causal_classifier")
+    config = getattr(peft, method)(num_virtual_tokens=2, task_type="SEQ_CLS")
+    model = peft.get_peft_model(case.model(), config)
+    output = model(**case.collate())
+    alone = [model(**case.collate([text])).logits for text in TEXTS]
+    assert_close(output.logits, torch.cat(alone))
+    assert all(gradient.any() for gradient in adapter_gradients(model, output.loss))
+
+
 @heads("classifier", "causal_classifier")
 def test_a_classifiers_adapter_saves_with_its_head(name, tmp_path):
     case, batch = Case(name), Case(name).collate()

@@ -1,10 +1,11 @@
 """The causal language-modelling head, and what `generate` needs of it."""
 
+import copy
 from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin
+from transformers import GenerationMixin, StoppingCriteria, StoppingCriteriaList
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -25,6 +26,24 @@ class _CausalName(str):
 
     def __eq__(self, other: object) -> bool:
         return other in (str(self), "GPT2LMHeadModel")
+
+
+class _StopStrings(StoppingCriteria):
+    """Stops a row once its newest token completes one of the strings."""
+
+    def __init__(self, tokenizer: Any, strings: str | list[str]) -> None:
+        self.tokenizer = tokenizer
+        self.strings = [strings] if isinstance(strings, str) else strings
+        self.window = 1 + max(len(string.encode()) for string in self.strings)  # in tokens
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        stops = [self._stops(ids) for ids in input_ids[:, -self.window :].tolist()]
+        return torch.tensor(stops, device=input_ids.device)
+
+    def _stops(self, ids: list[int]) -> bool:
+        text, earlier = self.tokenizer.decode(ids), self.tokenizer.decode(ids[:-1])
+        known = len(earlier.rstrip("\ufffd"))  # the newest token may complete a character
+        return any(string in text[max(0, known - len(string) + 1) :] for string in self.strings)
 
 
 class TiltForCausalLM(TiltLanguageModel, GenerationMixin):
@@ -64,6 +83,20 @@ class TiltForCausalLM(TiltLanguageModel, GenerationMixin):
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
         """Leave the positions to `forward`, which counts the real tokens under any padding."""
 
+    def _get_static_cache_init_shape(self) -> None:
+        """Leave a static cache's shape to the first call, since only attention has heads."""
+
+    def _get_stopping_criteria(
+        self, generation_config: Any, stopping_criteria: Any, tokenizer: Any = None
+    ) -> StoppingCriteriaList:
+        """Replace the stock test for `stop_strings`, which fails on a tokenizer of whole words."""
+        if generation_config.stop_strings and tokenizer is not None:
+            stop = _StopStrings(tokenizer, generation_config.stop_strings)
+            stopping_criteria = StoppingCriteriaList([*stopping_criteria, stop])
+            generation_config = copy.copy(generation_config)
+            generation_config.stop_strings = None
+        return super()._get_stopping_criteria(generation_config, stopping_criteria, tokenizer)
+
     def prepare_inputs_for_generation(
         self,
         input_ids: Tensor,
@@ -83,7 +116,8 @@ class TiltForCausalLM(TiltLanguageModel, GenerationMixin):
             inputs = kwargs | {"input_ids": input_ids[:, new]}
         if is_first_iteration:
             self._require_unfinished(input_ids)
-        inputs.pop("labels", None)
+        for name in ("labels", "tokenizer"):  # token healing passes the second
+            inputs.pop(name, None)
         device = self.device
         if device in (input_ids.device, torch.device("meta")):  # offloaded weights are on meta
             return inputs

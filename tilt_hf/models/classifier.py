@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers.cache_utils import Cache
 from transformers.modeling_outputs import SequenceClassifierOutput
 from transformers.utils import can_return_tuple
 
@@ -52,9 +53,11 @@ class TiltForSequenceClassification(TiltPreTrainedModel):
         num_items_in_batch: Tensor | int | None = None,
         host_copy: HostCopy = NO_COPY,
         position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        past_key_values: Cache | None = None,
         **kwargs: Any,
     ) -> SequenceClassifierOutput:
-        """Classify each row. It takes the arguments of `TiltModel.forward`, but for a cache.
+        """Classify each row. It takes the arguments of `TiltModel.forward`, and those below.
 
         Args:
             labels: [batch] of classes, where -100 is no label. For a regression, or for several
@@ -72,7 +75,9 @@ class TiltForSequenceClassification(TiltPreTrainedModel):
             ValueError: If the labels do not fit the `problem_type`, or a row has several sentences.
         """
         inputs = the_input(input_ids, inputs_embeds)
-        if attention_mask is None and input_ids is not None and not self.config.bidirectional:
+        cache = past_key_values if cache is None else cache
+        is_unmasked = attention_mask is None and cache is None
+        if is_unmasked and input_ids is not None and not self.config.bidirectional:
             attention_mask = _without_final_padding(input_ids, self.config.pad_token_id)
         tokens, packing, recorded = self._encode_rows(
             Recorder(self.config, output_attentions, output_hidden_states),
@@ -80,6 +85,7 @@ class TiltForSequenceClassification(TiltPreTrainedModel):
             input_ids=input_ids,
             attention_mask=attention_mask,
             inputs_embeds=inputs_embeds,
+            cache=cache,
             position_ids=read_extra_arguments(self, inputs, position_ids, kwargs),
         )
         read = torch.ones(len(tokens), 1, dtype=tokens.dtype, device=tokens.device)

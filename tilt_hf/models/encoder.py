@@ -16,7 +16,7 @@ from .arguments import read_extra_arguments, require_in_vocabulary, the_input
 from .caching import CACHE_NAME, Continuation, InputCache
 from .configuration_tilt import TiltConfig
 from .encoders import ENCODERS
-from .layers import Trace, ZeroLinear, is_unmodified
+from .layers import Trace, ZeroLinear, has_hooks, is_unmodified
 from .packing import NO_COPY, HostCopy, Packing, sentence_starts
 from .saving import ModelWithCode
 
@@ -68,7 +68,7 @@ class TiltPreTrainedModel(ModelWithCode):
         self,
         recorder: Recorder | None = None,
         host_copy: HostCopy = NO_COPY,
-        **inputs: Tensor | None,
+        **inputs: Any,
     ) -> tuple[Tensor, Packing, dict[str, Any]]:
         """Run the bare model for a head that takes one example in each row.
 
@@ -79,6 +79,9 @@ class TiltPreTrainedModel(ModelWithCode):
         recorder = recorder or Recorder(self.config, False, False)
         given = the_input(inputs.get("input_ids"), inputs.get("inputs_embeds"))
         mask = host_copy.tensors.get("attention_mask", inputs.get("attention_mask"))
+        has_cache = inputs.get("cache") is not None
+        if has_cache and mask is not None:
+            mask = mask[:, -given.shape[1] :]
         packing = Packing.of(given, mask, inputs.get("position_ids"), host_copy.shape)
         if packing.is_packed:
             raise ValueError(
@@ -86,7 +89,7 @@ class TiltPreTrainedModel(ModelWithCode):
                 "again within a row. Use a collator that pads."
             )
         packing = packing.to(given.device)
-        if not is_unmodified(self.tilt, TiltModel):
+        if has_cache or not is_unmodified(self.tilt, TiltModel):
             output = self.tilt(
                 **inputs,
                 output_attentions=recorder.attentions,
@@ -104,7 +107,7 @@ class TiltPreTrainedModel(ModelWithCode):
             inputs.get("spelling_ids"),
             check_ids=not host_copy.tensors,
         )
-        tokens = self.tilt.encode(vectors, packing, recorder.trace)
+        tokens = self.tilt.encode(vectors, packing, recorder.trace, bool(host_copy.tensors))
         return tokens, packing, recorder.outputs(tokens, packing)
 
 
@@ -196,7 +199,7 @@ class TiltModel(TiltPreTrainedModel):
             return BaseModelOutputWithPast(packing.unpack(tokens), **fields)
 
         if self.config.bidirectional:
-            raise ValueError(f"A bidirectional encoder cannot use {CACHE_NAME}.")
+            raise ValueError("A bidirectional encoder has no cache, which prefix tuning needs too.")
         step = Continuation.of(cache, inputs, attention_mask, position_ids)
         vectors = self.embed(step, *words)
         if isinstance(cache, InputCache) or not ENCODERS[self.config.encoder].has_cache:
@@ -242,8 +245,24 @@ class TiltModel(TiltPreTrainedModel):
         spelled = self.characters(spellings).index_select(0, words.flatten())
         return torch.cat([vectors, spelled.unflatten(0, words.shape)], dim=-1)
 
-    def encode(self, vectors: Tensor, packing: Packing, trace: Trace | None = None) -> Tensor:
-        """Run the encoder on the real tokens alone, from [tokens, width] to the same."""
+    def encode(
+        self,
+        vectors: Tensor,
+        packing: Packing,
+        trace: Trace | None = None,
+        is_prepared: bool = False,
+    ) -> Tensor:
+        """Run the encoder on the real tokens alone, from [tokens, width] to the same.
+
+        Hooks on its layers, which some adapters use too, expect a batch with its padding. They get
+        one, except in a batch that one of our own loops has prepared.
+        """
+        may_pad = not is_prepared and ENCODERS[self.config.encoder].takes_padded
+        if may_pad and any(map(has_hooks, self.encoder.modules())):
+            states = self.encoder(packing.unpack(vectors), packing, trace)
+            if trace is not None:
+                trace.hidden_states = list(map(packing.pack, trace.hidden_states))
+            return packing.pack(states)
         if spare := len(packing.positions) - len(vectors):
             padded = nn.functional.pad(vectors, (0, 0, 0, spare))
             return self.encoder(padded, packing, trace)[: len(vectors)]

@@ -14,6 +14,8 @@ class Encoder:
             `forward(tokens, packing, trace)` maps [tokens, width] to the same.
         has_cache: Whether its `forward` also takes a `Continuation` in place of the packing, with
             tokens as [batch, new, width]. Otherwise each step of `generate` rereads the prefix.
+        takes_padded: Whether it also takes tokens as [batch, length, width] with a packing. It is
+            called so when hooks inside it expect that shape.
         sizes: The values of the config that shape it, besides its width and depth.
     """
 
@@ -23,6 +25,7 @@ class Encoder:
     sizes: tuple[str, ...] = ()
     has_readout: bool = True  # a `final_norm`, or a last linear map called `projection`
     has_cache: bool = False
+    takes_padded: bool = False
     can_compile: bool = True
     can_share_rows: bool = False  # whether it keeps a row's sentences apart, by `Group.visible`
 
@@ -52,6 +55,7 @@ TRANSFORMER = register_encoder(
         import_path=".transformer:TransformerEncoder",
         sizes=("num_attention_heads", "intermediate_size"),
         has_cache=True,
+        takes_padded=True,
         can_share_rows=True,
     )
 )
@@ -62,6 +66,7 @@ register_encoder(
         import_path=".lstm:LstmEncoder",
         sizes=("lstm_hidden_size",),
         has_cache=True,
+        takes_padded=True,
         can_compile=False,  # on a GPU it is one cuDNN kernel already
     )
 )

@@ -147,7 +147,7 @@ class TiltLanguageModel(TiltPreTrainedModel):
             recorder = Recorder(self.config, output_attentions, output_hidden_states)
             packing = targets.packing
             vectors = self.tilt.embed(packing, input_ids, inputs_embeds, check_ids=not is_prepared)
-            tokens = self.tilt.encode(vectors, packing, recorder.trace)
+            tokens = self.tilt.encode(vectors, packing, recorder.trace, is_prepared)
             predicting = tokens.index_select(0, targets.predictors)
             total = head_loss(self.lm_head, predicting, targets.words)
             loss = _mean_loss(total, targets, counted, num_items_in_batch)

@@ -42,20 +42,26 @@ class ZeroLinear(nn.Linear):
     """A linear layer that is initialised to zero, as a biaffine scorer is."""
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Return whether a hook watches or changes what goes through `module` itself.
+
+    The hooks of DeepSpeed's ZeRO-3 do not count. They only gather weights, and it also gathers
+    those that are read directly.
+    """
+    hooks = module._forward_hooks or module._forward_pre_hooks
+    hooks = hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) and not hasattr(next(module.parameters(), None), "ds_id")
+
+
 def is_unmodified(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Return whether calling `module` does just what `kind` does, so that a shortcut may skip it.
 
-    An adapter, a quantizer, offloading or a hook each makes it do more. The hooks of DeepSpeed's
-    ZeRO-3 do not count, since it also gathers weights that are read directly.
+    An adapter, a quantizer, offloading or a hook each makes it do more.
     """
-    if type(module) is not kind or "forward" in vars(module):
+    if type(module) is not kind or "forward" in vars(module) or has_hooks(module):
         return False
     weight = getattr(module, "weight", None)
-    if weight is not None and type(weight) is not nn.Parameter:
-        return False
-    hooks = module._forward_hooks or module._forward_pre_hooks
-    hooks = hooks or module._backward_hooks or module._backward_pre_hooks
-    return not hooks or hasattr(next(module.parameters()), "ds_id")
+    return weight is None or type(weight) is nn.Parameter
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:

@@ -47,6 +47,8 @@ class LstmLayer(GradientCheckpointingLayer):
     def _run_all(self, tokens: Tensor, layout: Packing | Continuation) -> Tensor:
         if isinstance(layout, Continuation):
             return self._continue(tokens, layout)
+        if tokens.ndim == 3:  # with their padding
+            return layout.unpack(self._run_all(layout.pack(tokens), layout))
         return torch.cat([self._run(group, part) for group, part in layout.split(tokens)])
 
     def _continue(self, tokens: Tensor, step: Continuation) -> Tensor:

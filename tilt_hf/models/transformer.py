@@ -37,6 +37,8 @@ class SelfAttention(nn.Module):
                 projected = projected.to(tokens.dtype)
             if isinstance(layout, Continuation):
                 mixed = self._attend_to_cache(projected, layout, trace)
+            elif tokens.ndim == 3:  # with their padding
+                mixed = layout.unpack(self._attend(layout.pack(projected), layout, trace))
             else:
                 mixed = self._attend(projected, layout, trace)
         return self.output(mixed)
@@ -138,6 +140,8 @@ class TransformerEncoder(nn.Module):
         else:  # many tokens share each row of a small table
             table = sinusoids(torch.arange(layout.longest, device=tokens.device), width)
             positions = table.to(tokens.dtype)[layout.positions]
+        if isinstance(layout, Packing) and tokens.ndim == 3:
+            positions = layout.unpack(positions)
         tokens = self.dropout(tokens + positions)
         for layer in self.layers:
             if trace is not None:
