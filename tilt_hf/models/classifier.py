@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import SequenceClassifierOutput
@@ -88,10 +87,13 @@ class TiltForSequenceClassification(TiltPreTrainedModel):
             cache=cache,
             position_ids=read_extra_arguments(self, inputs, position_ids, kwargs),
         )
-        read = torch.ones(len(tokens), 1, dtype=tokens.dtype, device=tokens.device)
-        if not self.config.bidirectional:
-            read.index_fill_(0, packing.followed, 0)
-        pooled = packing.unpack(tokens * read).sum(1) / packing.unpack(read).sum(1).clamp(min=1)
+        ones = tokens.new_ones(len(tokens), 1)
+        if self.config.bidirectional:
+            pooled = packing.unpack(tokens).sum(1) / packing.unpack(ones).sum(1).clamp(min=1)
+        else:
+            last_tokens = tokens * ones.index_fill_(0, packing.followed, 0)
+            pooled = tokens.new_zeros(len(inputs), tokens.shape[1])
+            pooled.index_add_(0, packing.rows, last_tokens)
         logits = self.classifier(self.dropout(pooled))
         loss = None
         if labels is not None:

@@ -78,11 +78,14 @@ class TiltLanguageModel(TiltPreTrainedModel):
             )
         labels = packing.pack(labels.cpu()).long()
         predictors, places = packing.neighbours() if shifts else [torch.arange(len(labels))] * 2
-        is_target = labels[places] != IGNORE
-        predictors, places = predictors[is_target], places[is_target]
+        words = labels.index_select(0, places)
+        chosen = (words != IGNORE).nonzero().squeeze(1)
+        predictors, places, words = (
+            one.index_select(0, chosen) for one in (predictors, places, words)
+        )
         size = getattr(self.lm_head, "out_features", self.config.vocab_size)
-        require_in_vocabulary(labels[places], size, "labels")
-        predictors, words = padded_targets(predictors, labels[places], least)
+        require_in_vocabulary(words, size, "labels")
+        predictors, words = padded_targets(predictors, words, least)
         return Targets(packing, predictors, places, words)
 
     @can_return_tuple

@@ -75,7 +75,7 @@ class LstmLayer(GradientCheckpointingLayer):
     def _cell(self, token: Tensor, output: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
         """Take one step. On a CPU, `nn.LSTM` would spend most of it rearranging its weights."""
         lstm: Any = self.forwards
-        if is_unmodified(lstm, nn.LSTM):
+        if token.is_cpu and is_unmodified(lstm, nn.LSTM):
             weights = lstm.weight_ih_l0, lstm.weight_hh_l0, lstm.bias_ih_l0, lstm.bias_hh_l0
             return torch.lstm_cell(token, (output, cells), *weights)
         state = output[None].contiguous(), cells[None].contiguous()

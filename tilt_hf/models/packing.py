@@ -100,30 +100,38 @@ class Packing:
     ) -> None:
         self.shape = mask.shape
         mask = mask.bool().cpu()
-        # These three list the real tokens in reading order.
-        rows, columns = mask.nonzero(as_tuple=True)
-        given = None if position_ids is None else position_ids.cpu().expand_as(mask)[mask]
-        if not len(rows):
+        cells = mask.flatten().nonzero().squeeze(1)  # the real tokens, in reading order
+        if not len(cells):
             raise ValueError("The batch has no tokens: it is empty, or attention_mask is all zero.")
+        lengths = mask.sum(1)
+        filled_rows = int(lengths.count_nonzero())
+        if position_ids is not None:
+            position_ids = position_ids.cpu().expand_as(mask).flatten()
+            is_start = sentence_starts(cells // mask.shape[1], position_ids[cells])
+            lengths = torch.bincount(is_start.cumsum(0))
 
-        starts = sentence_starts(rows, given).nonzero().squeeze(1)
-        lengths = starts.diff(append=torch.tensor([len(rows)]))
+        starts = lengths.cumsum(0) - lengths
         lengths, by_length = lengths.sort(descending=True, stable=True)
+        lengths = lengths[lengths > 0]
+        starts = starts.index_select(0, by_length[: len(lengths)])
         sentence = torch.repeat_interleave(lengths)
-        offsets = torch.arange(len(rows)) - (lengths.cumsum(0) - lengths)[sentence]
-        after = lengths[sentence] - 1 - offsets
-        sentence_rows = rows[starts[by_length]]
-        self._reading_order = order = starts[by_length][sentence] + offsets
+        ends = lengths.cumsum(0)
+        tokens = torch.arange(len(cells))
+        offsets = tokens - (ends - lengths).index_select(0, sentence)
+        after = (ends - 1).index_select(0, sentence) - tokens
 
-        self.rows = rows[order]  # [tokens] each token's row in the batch
-        self.columns = columns[order]  # [tokens] and its column
-        self.positions = offsets if given is None else given[order]  # [tokens]
+        # [tokens] where each token lies in the flattened batch, and its row and column there
+        self.cells = cells.index_select(0, starts.index_select(0, sentence) + offsets)
+        sentence_rows = cells.index_select(0, starts) // mask.shape[1]
+        self.rows = sentence_rows.index_select(0, sentence)
+        self.columns = self.cells - self.rows * mask.shape[1]
+        self.positions = offsets if position_ids is None else position_ids[self.cells]  # [tokens]
         self.followed = after.nonzero().squeeze(1)  # the tokens that are not last in their sentence
-        self.has_given_positions = given is not None and not torch.equal(self.positions, offsets)
+        self.has_given_positions = not torch.equal(self.positions, offsets)
         self.is_padded_on_the_right = torch.equal(offsets, self.columns)
-        self.is_packed = given is not None and len(lengths) > int(mask.any(1).sum())
+        self.is_packed = len(lengths) > filled_rows
 
-        mirror = torch.arange(len(after)) + after - offsets
+        mirror = tokens + after - offsets
         if shape is None:
             self.groups = _by_length(sentence_rows, lengths, mirror, device.type == "cpu")
         else:
@@ -158,14 +166,9 @@ class Packing:
         """Return each token that another follows in its row, and that other token, on the host."""
         if not self.is_packed:
             return self.followed, self.followed + 1
-        tokens = self._reading_order.argsort()
+        tokens = self.cells.argsort()
         in_one_row = self.rows[tokens].diff() == 0
         return tokens[:-1][in_one_row], tokens[1:][in_one_row]
-
-    @property
-    def cells(self) -> Tensor:
-        """Return where each token lies in the flattened batch."""
-        return self.rows * self.shape[1] + self.columns
 
     @property
     def longest(self) -> int:
@@ -174,7 +177,7 @@ class Packing:
 
     def to(self, device: torch.device) -> "Packing":
         moved = copy.copy(self)
-        for name in ("rows", "columns", "positions", "followed"):
+        for name in ("cells", "rows", "columns", "positions", "followed"):
             setattr(moved, name, send(getattr(self, name), device))
         moved.groups = [
             Group(*(send(part, device) for part in vars(group).values() if part is not None))
