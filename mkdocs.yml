@@ -47,6 +47,7 @@ nav:
       - Examples: examples/README.md
   - How to:
       - Bring your data: docs/data.md
+      - Use your own datasets, models and callbacks: docs/python.md
       - Pretrain: docs/pretraining.md
       - Transfer: docs/transfer.md
       - Train on text, and score: docs/text.md

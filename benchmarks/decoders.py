@@ -13,7 +13,7 @@ from transformers import AutoConfig, PrinterCallback, Trainer, TrainerCallback, 
 from benchmarks.measure import Options, Ratio, Work, rates_apart
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.families import family_of
-from tilt_hf.training.engine.hardware import checked_precision
+from tilt_hf.training.engine.hardware import check_model
 from tilt_hf.training.engine.kernels import fast_kernels, prepare_process
 from tilt_hf.training.engine.optimization import build_optimizer
 
@@ -43,7 +43,8 @@ def ours(shape: Shape, batch: tuple[int, int], precision: str, device: str, step
     family, rows = _start(shape, batch)
     mixed = precision.replace("fp32", "no")
     settings = PretrainConfig.preview(mixed_precision=mixed, use_cpu=device == "cpu")
-    checked_precision(settings, family, family.build_lm, batch[1], is_lm=True)
+    capabilities, _ = check_model(settings, family, family.build_lm, batch[1], is_lm=True)
+    family = family_of(family.config, capabilities)
     model = family.build_lm().to(device).train()
     optimizer = build_optimizer(model, settings)
 

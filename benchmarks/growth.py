@@ -9,7 +9,7 @@ from benchmarks.measure import Options, Ratio, Work, alone
 from benchmarks.pretraining import update
 from tilt_hf import pretrain
 from tilt_hf.config.pretrain import PretrainConfig
-from tilt_hf.data.pretraining.sources import open_source
+from tilt_hf.data.load import open_source
 from tilt_hf.synthetic.registry import get_language
 
 SENTENCES = 128_000  # what the default preset trains on

@@ -8,11 +8,12 @@ import torch
 from benchmarks.measure import Options, Ratio
 from tilt_hf import TiltConfig
 from tilt_hf.config.transfer import TransferConfig
+from tilt_hf.data.load import load_target
 from tilt_hf.families import family_of
 from tilt_hf.families.shapes import BatchSize
 from tilt_hf.tasks.language_modelling import LanguageModelling
 from tilt_hf.tasks.parsing import Parsing
-from tilt_hf.training.transfer.trainer import TrainingOrder, batch_sizes
+from tilt_hf.training.transfer.run_trainer import TrainingOrder, batch_sizes
 
 TASKS, STEPS = {"lm": LanguageModelling, "parse": Parsing}, 5000
 
@@ -20,7 +21,12 @@ TASKS, STEPS = {"lm": LanguageModelling, "parse": Parsing}, 5000
 def run(options: Options) -> Iterator[Ratio]:
     for name, kind in TASKS.items():
         settings = TransferConfig(model="scratch", output_dir="unused", task=name, preset="paper")
-        task = kind.load(settings, family_of(TiltConfig(bidirectional=not kind.is_lm)), None)
+        task = kind.load(
+            load_target(settings),
+            settings,
+            family_of(TiltConfig(bidirectional=not kind.is_lm)),
+            None,
+        )
         order = TrainingOrder(task, settings, STEPS)
         rows = np.reshape([order[index] for index in range(len(order))], (STEPS, -1))
         batches = task.lengths["train"][rows] + task.added_tokens

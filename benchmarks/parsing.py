@@ -13,12 +13,13 @@ from benchmarks.measure import Options, Ratio, Work, rates
 from tilt_hf import TiltConfig, transfer, transplant
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, by_length
+from tilt_hf.data.load import load_target
 from tilt_hf.families import family_of
 from tilt_hf.models.spanning_tree import best_trees
 from tilt_hf.tasks.parsing import Parsing
 from tilt_hf.training.bodies.loading import load_model
 from tilt_hf.training.engine.optimization import build_optimizer
-from tilt_hf.training.transfer.trainer import TrainingOrder
+from tilt_hf.training.transfer.run_trainer import TrainingOrder
 
 HAS_SUPAR = importlib.util.find_spec("supar") is not None
 STEPS = 200  # of the parser whose scores are decoded
@@ -116,7 +117,9 @@ def supar_trees(scores: torch.Tensor, sizes: torch.Tensor) -> None:
 
 
 def run(options: Options) -> Iterator[Ratio]:
-    task = Parsing.load(SETTINGS, family_of(TiltConfig(bidirectional=True)), None)
+    task = Parsing.load(
+        load_target(SETTINGS), SETTINGS, family_of(TiltConfig(bidirectional=True)), None
+    )
     if HAS_SUPAR:
         yield training(task, options.rounds)
     else:

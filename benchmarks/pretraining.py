@@ -13,14 +13,14 @@ from benchmarks.measure import Options, Ratio, Work, alone, rates
 from tilt_hf import TiltConfig, TiltForCausalLM, TiltForMaskedLM
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.data.batches import Batch, causal_batch
+from tilt_hf.data.load import open_source
 from tilt_hf.data.pretraining.objectives import PretrainingData
-from tilt_hf.data.pretraining.sources import open_source
 from tilt_hf.families import family_of
 from tilt_hf.families.shapes import BatchSize
 from tilt_hf.models.matmul import fast_products
 from tilt_hf.models.packing import send
 from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, LANGUAGES
-from tilt_hf.training.engine.compiling import training_kernels
+from tilt_hf.training.engine.cycle import step_kernels
 from tilt_hf.training.engine.kernels import prepare_process
 from tilt_hf.training.engine.optimization import build_optimizer
 
@@ -86,7 +86,7 @@ def update(
             padded = shapes and shapes.of(BatchSize.of(batch))
             targets = model.targets(batch["attention_mask"], batch["labels"], padded)
             inputs = {"input_ids": inputs["input_ids"], "targets": targets.to(model_device)}
-        with training_kernels(model, settings, shapes) if way == "ours" else nullcontext():
+        with step_kernels(model, settings, bool(shapes)) if way == "ours" else nullcontext():
             with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
                 loss = model(**inputs).loss
             loss.backward()

@@ -18,14 +18,21 @@ _SECTIONS = {
     "Studies": ("Study",),
     "In your own loop": (
         *("warm_start", "muon_optimizer", "CopyGainCallback"),
-        *("transplant", "FrozenEncoderCallback"),
+        *("TransferTrainer", "transplant", "FrozenEncoderCallback"),
     ),
     "Data": ("load_artlang", "load_nilm", "describe", "audit", "corpus_lengths"),
     "Your own language or task": ("Language", "NilmTask", "Curriculum", "Stage", "check_contract"),
+    "Your own target or control": ("register_task", "CustomTask", "Metric", "register_control"),
+    "Collators and metrics": (
+        *(name for name in tilt_hf.__all__ if name.startswith("DataCollator")),
+        *("Perplexity", "Accuracy", "AttachmentScores"),
+    ),
     "Models": tuple(name for name in tilt_hf.__all__ if name.startswith(("Tilt", "Elmo"))),
 }
 # Of the classes whose other members are for the package's own use.
 _MEMBERS: dict[str, list[str]] = {
+    "CustomTask": ["encode", "metrics", "build_tokenizer", "head_config", "predict"],
+    "TransferTrainer": [],
     "Language": ["sentence", "tree", "length"],
     "NilmTask": ["solve", "make", "until"],
     "Curriculum": [],

@@ -6,7 +6,7 @@ That is docs/settings.md, and the typed keywords of the public functions.
 from collections.abc import Iterable
 from pathlib import Path
 
-from tilt_hf.config.fields import Options, rules_of, value_type
+from tilt_hf.config.fields import FUNCTIONS, Options, rules_of, value_type
 from tilt_hf.config.pretrain import LANGUAGE_SHAPING, CorpusOptions, PretrainConfig
 from tilt_hf.config.run import RunConfig
 from tilt_hf.config.transfer import SCORE_SETTINGS, WHERE_SETTINGS, TransferConfig
@@ -15,16 +15,32 @@ from tilt_hf.hub.markdown import table
 ROOT = Path(__file__).parents[1]
 _PATH = "str | PathLike[str]"
 # The settings that take more in Python than their flags do.
-_WIDER = dict.fromkeys(("architecture", "grow_into", "lengths_from", "tokenizer"), _PATH) | {
-    "data": f"{_PATH} | type",
+_WIDER = dict.fromkeys(("architecture", "grow_into"), f"{_PATH} | ModelLike") | {
+    "lengths_from": _PATH,
+    "tokenizer": f"{_PATH} | TokenizerLike",
+    "data": f"{_PATH} | type | DatasetLike",
+    "compute_metrics": "str | Callable[..., Mapping[str, Any]]",
+    "preprocess_logits_for_metrics": "str | Callable[..., Any]",
     "lengths": "str | int | Mapping[int, int]",
 }
 _HEADER = '''\
 """The keywords of the public functions. `python docs/reference.py` writes this file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import TypedDict
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+    DatasetLike: TypeAlias = Dataset | IterableDataset | Mapping[str, Dataset | IterableDataset]
+    ModelLike: TypeAlias = PreTrainedModel | PreTrainedConfig
+    TokenizerLike: TypeAlias = PreTrainedTokenizerBase
+else:  # so that settings load without these libraries
+    DatasetLike, ModelLike, TokenizerLike = (
+        type(name, (), {}) for name in ("DatasetLike", "ModelLike", "TokenizerLike")
+    )
 '''
 _INTRODUCTION = """\
 # Settings
@@ -58,16 +74,20 @@ def keywords() -> str:
     language = ("seed", "vocab_size", "min_length", "max_length", "encoding", *LANGUAGE_SHAPING)
     language += ("perturb", "window")
     pretraining, transfer = (
-        _own(PretrainConfig, "source", *CorpusOptions.model_fields),
+        _own(PretrainConfig, "source", "tokenizer", *CorpusOptions.model_fields),
         _own(TransferConfig, "model"),
     )
     classes = [
         ("RunKeywords(TypedDict", RunConfig, shared),
         ("CorpusKeywords(TypedDict", CorpusOptions, CorpusOptions.model_fields),
         ("LessonKeywords(RunKeywords, CorpusKeywords", PretrainConfig, pretraining),
-        ("PretrainKeywords(LessonKeywords", PretrainConfig, ["seed"]),
+        ("PretrainKeywords(LessonKeywords", PretrainConfig, ["seed", "tokenizer"]),
         ("TransferKeywords(RunKeywords", TransferConfig, ["seed", *transfer]),
-        ("ScoreKeywords(TypedDict", TransferConfig, (*WHERE_SETTINGS, *SCORE_SETTINGS)),
+        (
+            "ScoreKeywords(TypedDict",
+            TransferConfig,
+            (*WHERE_SETTINGS, *SCORE_SETTINGS, *FUNCTIONS, "include"),
+        ),
         ("LanguageKeywords(TypedDict", PretrainConfig, language),
         (
             "DescribeKeywords(LanguageKeywords",

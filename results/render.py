@@ -35,6 +35,7 @@ from tilt_hf.study.report.formats import Picture, Table, Text, as_markdown
 from tilt_hf.study.report.gain_section import gain_figure, gain_section
 from tilt_hf.study.report.learning import against_transfer, comparable_sources
 from tilt_hf.study.report.target_figures import TargetFigures, learning_curves
+from tilt_hf.study.study import read_plan
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs/results.md"
@@ -74,7 +75,7 @@ FOLLOW_UPS = {
 def scores_of(study: str) -> Scores:
     [plan] = HERE.glob(f"*/{study}/study.json")
     folder = StudyFolder(plan.parent)
-    return Scores(folder, folder.plan())
+    return Scores(folder, read_plan(folder))
 
 
 def findings_of(study: str) -> str:

@@ -1,85 +1,66 @@
-"""A new control, target and encoder, as docs/architecture.md describes them."""
+"""A user's own control and tasks, as docs/extending.md describes them."""
 
-import math
+from statistics import fmean
 
 from torch import nn
+from transformers import AutoModelForSequenceClassification
+from transformers.modeling_outputs import TokenClassifierOutput
 
-from tilt_hf.config.controls import Control, register_control
-from tilt_hf.config.tasks import TEXT, CardText, Metric, TaskSpec, register_task
-from tilt_hf.data.batches import causal_batch
-from tilt_hf.data.files.resolve import ReadOptions, resolve
-from tilt_hf.data.files.splits import Reader
-from tilt_hf.data.tokenizers import encode
-from tilt_hf.models.encoders import Encoder, register_encoder
-from tilt_hf.tasks.task import Task
+from tilt_hf import (
+    CustomTask,
+    Metric,
+    TiltForSequenceClassification,
+    TiltModel,
+    TiltPreTrainedModel,
+    register_control,
+    register_task,
+)
 
 
+@register_control("halved")
 def halve(tensors):
+    """half of each pretrained weight"""
     return {name: tensor / 2 for name, tensor in tensors.items()}
 
 
-register_control(
-    Control(
-        name="halved", description="half of each pretrained weight", transform=f"{__name__}:halve"
-    )
-)
+@register_task("is_long", metrics=[Metric("hits", "right answers (%)")])
+class IsLong(CustomTask):
+    """Whether a sentence has over eight words."""
 
+    model_class = TiltForSequenceClassification
+    auto_class = AutoModelForSequenceClassification
 
-class Surprise(Task):
-    def __init__(self, splits, family, tokenizer):
-        self.family = family
-        self.ids = {
-            s: encode(tokenizer, map(str.split, rows)) for s, rows in splits.examples.items()
-        }
-        lengths = {split: ids.lengths for split, ids in self.ids.items()}
-        super().__init__(tokenizer, splits.identity, lengths)
-
-    @staticmethod
-    def reader(data, settings):
-        dataset = resolve(data, ReadOptions.of(settings), list)
-        return Reader(dataset, lambda path: path.read_text().splitlines(), str, str)
-
-    @classmethod
-    def load(cls, settings, family, tokenizer):
-        return cls(cls.reader(settings.data, settings).for_training(), family, tokenizer)
-
-    @classmethod
-    def restore(cls, run, data):
-        reader = cls.reader(data or run.settings.data, run.settings)
-        return cls(reader.to_rescore(run.results["data"], bool(data)), run.family, run.tokenizer)
-
-    def collate(self, split, rows):
-        return causal_batch(self.ids[split].take(rows))
-
-    def predict(self, model, batch):
-        return [{"nats": row.sum().item()} for row in self.family.score_tokens(model, batch)[0]]
+    def encode(self, row):
+        ids = self.tokenizer(row["text"])["input_ids"]
+        return {"input_ids": ids, "labels": int(len(row["text"].split()) > 8)}
 
     def metrics(self, split, records):
-        nats = sum(record["nats"] for record in records)
-        return {"bits": nats / math.log(2) / len(self.ids[split].values)}
+        return {"hits": fmean(record["prediction"] == record["label"] for record in records)}
 
 
-register_task(
-    TaskSpec(
-        name="surprise",
-        description="how surprised a checkpoint is by a text",
-        import_path=f"{__name__}:Surprise",
-        metrics=(Metric("bits", "bits a word", higher_is_better=False, is_share=False, digits=2),),
-        card=CardText(hub_task="text-generation", metrics=("test_bits",)),
-        data_format=TEXT,
-        objectives=("clm",),
-        trains=False,
-    )
-)
-
-
-class Mlp(nn.Module):
+class Tagger(TiltPreTrainedModel):
     def __init__(self, config):
-        super().__init__()
-        self.layer = nn.Linear(config.hidden_size, config.hidden_size)
+        super().__init__(config)
+        self.tilt = TiltModel(config)
+        self.tags = nn.Linear(config.hidden_size, config.num_labels)
+        self.post_init()
 
-    def forward(self, tokens, packing, trace=None):
-        return tokens + self.layer(tokens).relu()
+    def forward(self, input_ids, attention_mask, labels=None):
+        logits = self.tags(self.tilt(input_ids, attention_mask).last_hidden_state)
+        loss = None if labels is None else nn.functional.cross_entropy(logits.mT, labels)
+        return TokenClassifierOutput(loss=loss, logits=logits)
 
 
-register_encoder(Encoder(name="mlp", title="MLP", import_path=f"{__name__}:Mlp", has_readout=False))
+@register_task("tagging", metrics=[Metric("accuracy", "accuracy (%)")])
+class Tagging(CustomTask):
+    """Whether each word opens or closes a bracket."""
+
+    model_class = Tagger
+
+    def encode(self, row):
+        tags = [int(word.startswith("<")) for word in row["text"].split()]
+        return {"input_ids": self.tokenizer(row["text"])["input_ids"], "labels": [-100, *tags]}
+
+    def metrics(self, split, records):
+        pairs = (zip(one["prediction"], one["label"], strict=True) for one in records)
+        return {"accuracy": fmean(guess == tag for words in pairs for guess, tag in words)}

@@ -126,3 +126,20 @@ def interrupted_after(step):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(Checkpoints, "commit", commit_then_stop)
         yield
+
+
+def loaded_task(**settings):
+    """The task of a transfer, with its data read and tokenized."""
+    from tilt_hf import TransferConfig
+    from tilt_hf.training.transfer.start import load_task, starting_point
+
+    config = TransferConfig.preview(**{"model": "scratch"} | settings)
+    return load_task(config, starting_point(config))
+
+
+def probed(family, longest):
+    """The same family, with the capabilities that a probe of its language model finds."""
+    from tilt_hf.training.bodies.checks import probe_model
+
+    capabilities, _ = probe_model(family.build_lm(), longest, is_lm=True)
+    return type(family)(family.config, capabilities)

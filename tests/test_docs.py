@@ -4,6 +4,7 @@ import math
 import re
 import runpy
 import shlex
+import shutil
 import statistics
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from tests.stock_models import save_stock_model
 from tilt_hf import Study, TiltError, describe
 from tilt_hf.cli.arguments import given_settings
 from tilt_hf.cli.main import build_parser
+from tilt_hf.config.controls import CONTROLS
 from tilt_hf.config.pretrain import PretrainConfig
+from tilt_hf.config.tasks import TASKS
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.study.builtin import BUILT_IN
 from tilt_hf.study.file.layers import KEYS
@@ -30,7 +33,31 @@ def blocks(language):
 
 
 def check_first(names, out):
-    assert re.fullmatch(r"\[\d+, \d+\]\n", out)
+    kept, shuffled = names["kept"], names["shuffled"]
+    assert ast.literal_eval(out) == [round(r.metrics["test_perplexity"]) for r in (kept, shuffled)]
+    source, name = (
+        weights(names["model"].output_dir),
+        "tilt.encoder.layers.0.attention.output.weight",
+    )
+    assert weights(kept.output_dir)[name].equal(source[name])
+    assert not weights(shuffled.output_dir)[name].equal(source[name])
+
+
+def check_objects(names, out):
+    assert names["run"].results["data"]["name"] == "<DatasetDict>"
+    assert names["run"].results["pretraining"]["source"]["kind"] == "token_ids"
+    assert names["run"].results["callbacks"][0]["name"] == "EarlyStoppingCallback"
+
+
+def check_transfer_trainer(names, out):
+    assert 1 < float(out.splitlines()[-1]) < 55  # better than chance
+    assert names["trainer"].freezer.verified
+
+
+def check_own_task(names, out):
+    assert names["run"].results["settings"]["control"] == "halved"
+    assert names["run"].metrics["test_accuracy"] > 0.7
+    del TASKS["is_long"], CONTROLS["halved"]  # so that no other test sees them
 
 
 def check_datasets(names, out):
@@ -83,12 +110,14 @@ def check_callback(names, out):
 CHECKS = [
     check_first,
     check_datasets,
+    check_objects,
     check_warm_start,
     check_curriculum,
     check_language,
     check_generation,
 ]
-CHECKS += [check_nilm, check_pretraining, check_config, check_callback]
+CHECKS += [check_nilm, check_pretraining, check_objects, check_transfer_trainer, check_own_task]
+CHECKS += [check_config, check_callback]
 
 
 @pytest.mark.parametrize(
@@ -107,6 +136,10 @@ def test_each_snippet_does_what_its_page_says(
         snippet = snippet.replace('"ptb"', repr(str(corpus))).replace(
             '"tiny"', '"tiny", max_steps=2'
         )
+    if '"train.txt"' in snippet:
+        shutil.copytree(corpus, tmp_path, dirs_exist_ok=True)
+        snippet = snippet.replace('"tiny"', '"tiny", max_steps=2')
+        snippet = snippet.replace("vocab_size=100", "vocab_size=100, num_sentences=200")
     monkeypatch.chdir(ROOT if '"tilt_hf/artlang"' in snippet else tmp_path)
     exec(snippet, names := {})
     check(names, capsys.readouterr().out)

@@ -14,6 +14,7 @@ import tilt_hf
 from tests.helpers import ROOT, weights
 from tilt_hf.cli.main import main
 from tilt_hf.measures import unlike
+from tilt_hf.runs import RunFolder
 from tilt_hf.storage import value_digest
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
@@ -197,7 +198,7 @@ def test_an_old_packed_runs_lines_are_found_in_running_text(second):
 
 def test_scores_with_and_without_ends_do_not_compare(second):
     today = tilt_hf.transfer(output_dir="today", **RUNS_2["pairs"]).results
-    old = json.loads(Path("pairs/results.json").read_text())
+    old = RunFolder("pairs").result().results
     assert not unlike([old, old], "test", "accuracy")
     assert unlike([old, today], "test", "accuracy")
 

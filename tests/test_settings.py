@@ -6,6 +6,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,8 +17,8 @@ from tilt_hf import PretrainConfig, Study, TiltError, TransferConfig, pretrain, 
 from tilt_hf.cli.main import main
 from tilt_hf.config import identity
 from tilt_hf.config.fields import setting
-from tilt_hf.migrations import StudyRules
 from tilt_hf.runs import RunFolder
+from tilt_hf.study.folder import StudyFolder
 
 
 @pytest.mark.parametrize(
@@ -41,22 +42,26 @@ def test_a_study_names_a_run_alike_with_its_defaults_spelled_out(corpus, tmp_pat
     assert Study(plain | spelled, tmp_path).runs() == Study(plain, tmp_path).runs()
 
 
-def test_an_old_study_keeps_the_names_of_what_it_spelled_out():
-    settings, given = PretrainConfig.preview(), {"optimizer": "adamw"}
-    old, new, plain = (
-        identity.planned_digest(settings, StudyRules(kept).named(spelled))
-        for spelled, kept in ((given, ("names",)), (given, ()), ({}, ("names",)))
-    )
-    assert old != new == plain
+def test_an_old_study_keeps_the_names_of_what_it_spelled_out(corpus, tmp_path):
+    plain = micro_study(corpus)
+    spelled = plain | {"pretrain": plain["pretrain"] | {"optimizer": "adamw"}}
+    folder = StudyFolder(tmp_path)
+    folder.save_plan(replace(Study(plain, tmp_path)._plan, old_rules=["names"]))
+    assert Study(plain, tmp_path).runs().keys() == folder.plan().needs.keys()
+    assert Study(spelled, tmp_path).runs().keys() != folder.plan().needs.keys()
+
+
+def planned_digest(settings):
+    return identity.planned_digest(settings, identity.planned_settings(settings), ())
 
 
 def test_a_new_setting_with_a_real_default_is_one_field(tmp_path, monkeypatch):
     class Later(PretrainConfig):
         label_smoothing: float = setting("a share of each target", 0.0)
 
-    before = identity.planned_digest(PretrainConfig.preview(), ())
-    assert identity.planned_digest(Later.preview(), ()) == before
-    assert identity.planned_digest(Later.preview(label_smoothing=0.1), ()) != before
+    before = planned_digest(PretrainConfig.preview())
+    assert planned_digest(Later.preview()) == before
+    assert planned_digest(Later.preview(label_smoothing=0.1)) != before
 
     folder = RunFolder(shutil.copytree(ROOT / "tests/released/v2/corpus", tmp_path / "run"))
     stored = folder.record()
@@ -64,7 +69,7 @@ def test_a_new_setting_with_a_real_default_is_one_field(tmp_path, monkeypatch):
     monkeypatch.setattr(identity, "PretrainConfig", Later)
 
     def lock(**given):
-        settings = identity.identifying_settings(Later.unchecked(known | given))
+        settings = Later.unchecked(known | given).identifying_values()
         folder.lock(stored["identity"] | {"settings": settings}, {})
 
     lock()
@@ -101,7 +106,7 @@ def test_a_config_is_whole_and_a_copy_follows_its_changes():
         ({"keep_steps": [1, 0]}, "keep_steps must be at least 1, not 0."),
         ({"keep_steps": {1: 2}}, "keep_steps must be a list, not {1: 2}."),
         ({"quiet": 1}, "quiet must be true or false, not 1."),
-        ({"source": ""}, "source must be some text, not ''."),
+        ({"source": ""}, "source must be a string, not ''."),
         ({"optimizer": "muom"}, "Unknown optimizer 'muom'. Did you mean muon?"),
     ],
 )
@@ -138,8 +143,13 @@ def test_two_spellings_share_a_folder_and_a_name(one, other, corpus, tmp_path):
     common = MICRO | {"model": "random", "data": corpus, "max_steps": 1}
     configs = [TransferConfig(output_dir=tmp_path, **common, **own) for own in (one, other)]
     assert transfer(configs[0]) == transfer(configs[1])
-    assert len({identity.planned_digest(config, ()) for config in configs}) == 1
-    assert len({identity.planned_digest(config, (), as_given=True) for config in configs}) == 2
+    planned = [identity.planned_settings(config) for config in configs]
+    assert planned[0] != planned[1]
+    digests = {
+        identity.planned_digest(config, identity.canonical(values), ())
+        for config, values in zip(configs, planned, strict=True)
+    }
+    assert len(digests) == 1
 
 
 def test_a_run_gives_its_curves(corpus, tmp_path):
@@ -174,7 +184,7 @@ def test_a_name_of_trainers_is_answered_with_ours(name, ours, corpus, tmp_path, 
 def test_help_shows_every_setting():
     for function, kind in ((pretrain, PretrainConfig), (transfer, TransferConfig)):
         shown = inspect.signature(function).parameters
-        assert shown.keys() == {*kind.model_fields, "dry_run"}
+        assert shown.keys() == {*kind.model_fields, "callbacks", "dry_run"}
         assert shown["optimizer"].default == "adamw"
 
 

@@ -14,16 +14,22 @@ __version__ = "0.1.0"
 _register_when_needed()
 
 _HOMES = {
+    "Accuracy": "tasks.metrics",
     "AttachmentScores": "tasks.metrics",
     "CopyGainCallback": "warmstart.lessons",
     "Curriculum": "synthetic.curriculum",
+    "CustomTask": "tasks.custom",
     "DataCollatorForArtlang": "data.artlang_training",
+    "DataCollatorForCausalLM": "data.collators",
+    "DataCollatorForClassification": "data.collators",
     "DataCollatorForDependencyParsing": "tasks.treebanks",
     "ElmoConfig": "models",
     "ElmoModel": "models",
     "FrozenEncoderCallback": "training.bodies.freezing",
     "Language": "synthetic.language",
+    "Metric": "config.tasks",
     "NilmTask": "synthetic.nilm.task",
+    "Perplexity": "tasks.metrics",
     "PretrainConfig": "config.pretrain",
     "RunResult": "runs",
     "Stage": "synthetic.curriculum",
@@ -35,7 +41,9 @@ _HOMES = {
     "TiltForMaskedLM": "models",
     "TiltForSequenceClassification": "models",
     "TiltModel": "models",
+    "TiltPreTrainedModel": "models",
     "TransferConfig": "config.transfer",
+    "TransferTrainer": "training.transfer.trainer",
     "audit": "data.audit",
     "check_contract": "synthetic.contract",
     "convert_elmo": "hub.allennlp",
@@ -51,6 +59,8 @@ _HOMES = {
     "pretrain": "training.pretrain.run",
     "push_to_hub": "hub.push_model",
     "read_conllu": "tasks.treebanks",
+    "register_control": "training.bodies.transplanting",
+    "register_task": "tasks.registry",
     "transfer": "training.transfer.run",
     "transplant": "training.bodies.transplanting",
     "warm_start": "warmstart.lessons",
@@ -60,9 +70,11 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:
     from tilt_hf.cli.scripts import parse_args
     from tilt_hf.config.pretrain import PretrainConfig
+    from tilt_hf.config.tasks import Metric
     from tilt_hf.config.transfer import TransferConfig
     from tilt_hf.data.artlang_training import DataCollatorForArtlang, language_tokenizer
     from tilt_hf.data.audit import audit
+    from tilt_hf.data.collators import DataCollatorForCausalLM, DataCollatorForClassification
     from tilt_hf.data.corpus.sentences import corpus_lengths
     from tilt_hf.data.generated.builders import load_artlang, load_nilm
     from tilt_hf.errors import TiltError
@@ -78,6 +90,7 @@ if TYPE_CHECKING:
         TiltForMaskedLM,
         TiltForSequenceClassification,
         TiltModel,
+        TiltPreTrainedModel,
     )
     from tilt_hf.runs import RunResult
     from tilt_hf.study.study import Study
@@ -85,18 +98,21 @@ if TYPE_CHECKING:
     from tilt_hf.synthetic.curriculum import Curriculum, Stage
     from tilt_hf.synthetic.language import Language
     from tilt_hf.synthetic.nilm.task import NilmTask
-    from tilt_hf.tasks.metrics import AttachmentScores
+    from tilt_hf.tasks.custom import CustomTask
+    from tilt_hf.tasks.metrics import Accuracy, AttachmentScores, Perplexity
+    from tilt_hf.tasks.registry import register_task
     from tilt_hf.tasks.treebanks import (
         DataCollatorForDependencyParsing,
         parser_vocabulary,
         read_conllu,
     )
     from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
-    from tilt_hf.training.bodies.transplanting import transplant
+    from tilt_hf.training.bodies.transplanting import register_control, transplant
     from tilt_hf.training.engine.optimization import muon_optimizer
     from tilt_hf.training.evaluating import evaluate_run
     from tilt_hf.training.pretrain.run import pretrain
     from tilt_hf.training.transfer.run import transfer
+    from tilt_hf.training.transfer.trainer import TransferTrainer
     from tilt_hf.warmstart.lessons import CopyGainCallback, warm_start
 
 

@@ -3,7 +3,6 @@
 import difflib
 import importlib
 import math
-import textwrap
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
@@ -11,6 +10,7 @@ from types import ModuleType
 from typing import TypeVar, cast
 
 Number = TypeVar("Number", int, float)
+_MOST_LISTED = 30  # names in an error message
 # For each name of `Trainer` or its example scripts: ours, as each command has it, and a remark.
 _TRAINERS_NAMES = {
     "bf16": ("mixed_precision", " bf16"),
@@ -86,6 +86,8 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> TiltError:
         return TiltError(f"Unknown {kind} {name!r}. {cure}")
     close = difflib.get_close_matches(str(name), known, n=3, cutoff=0.6)
     cure = f"Did you mean {' or '.join(close)}?" if close else f"Choose from: {', '.join(known)}."
+    if not close and len(known) > _MOST_LISTED and kind == "setting":
+        cure = "docs/settings.md lists the settings, and so does `--help`."
     return TiltError(f"Unknown {kind} {name!r}. {cure}")
 
 
@@ -101,9 +103,9 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def brief(error: BaseException) -> str:
-    """A library's error as the end of one sentence."""
+    """Return a library's whole error message as one line that ends with a full stop."""
     text = " ".join(str(error).split()) or type(error).__name__
-    return textwrap.shorten(text, 200, placeholder=" ..").rstrip(".") + "."
+    return text.rstrip(".") + "."
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -6,7 +6,6 @@ from statistics import fmean
 from typing import TypeVar
 
 from tilt_hf.config.tasks import METRICS, Metric
-from tilt_hf.migrations import common_measures
 from tilt_hf.storage import Json
 
 Candidate = TypeVar("Candidate")
@@ -15,7 +14,7 @@ _MEANINGS = {
     "context_length": "contexts",
     "ends_scored": "ways to treat the end of a sentence",
     "vocabulary_sha256": "vocabularies",
-    "rules": "releases' rules of scoring",
+    "scoring_rules": "releases' rules of scoring",
 }
 
 
@@ -36,14 +35,29 @@ def unlike(runs: Sequence[Json], split: str, metric: str) -> str:
     """What the runs' scores differ in, such as `contexts`. Empty if they compare."""
     if METRICS[metric].is_across_texts:
         return ""
-    found = [
-        {key: run["metrics"].get(f"{split}_{key}", run["metrics"].get(key)) for key in _MEANINGS}
-        for run in runs
-    ]
-    found = common_measures(runs, split, found)
+    if all(f"{split}_text_sha256" in run["metrics"] for run in runs):
+        found = [_measure_of(run, split) for run in runs]
+    else:
+        found = [_data_of(run, split) for run in runs]
     keys = [key for key in _MEANINGS if key != "vocabulary_sha256" or METRICS[metric].is_per_token]
     differing = (key for key in keys if any(one.get(key) != found[0].get(key) for one in found))
     return " and ".join(_MEANINGS[key] for key in differing)
+
+
+def _measure_of(run: Json, split: str) -> Json:
+    metrics = run["metrics"]
+    return {key: metrics.get(f"{split}_{key}", metrics.get(key)) for key in _MEANINGS}
+
+
+def _data_of(run: Json, split: str) -> Json:
+    """Describe a score by its run's data, for runs that do not all record a `Measure`."""
+    data, metrics = run["data"], run["metrics"]
+    return {
+        "text_sha256": [data.get("sha256", {}).get(split), run["settings"].get("num_examples")],
+        "context_length": metrics.get("context_length"),
+        "scoring_rules": run.get("scoring_rules"),
+        "vocabulary_sha256": [data.get("tokenizer_sha256"), metrics.get("vocabulary_size")],
+    }
 
 
 def described(metrics: Json, split: str) -> str:

@@ -5,16 +5,16 @@ import hashlib
 import io
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, cast
 
 from tilt_hf.errors import TiltError, require
 from tilt_hf.notes import note
 
 MAX_LINE = 50_000_000  # characters
+TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _SAMPLE_BYTES = 2**22
 _WESTERN = "cp1252"
 # Given more candidates, chardet takes one short Western file in five for another code page.
@@ -24,25 +24,14 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that did not dec
 _GARBLED = re.compile(f"{_NOT_TEXT.pattern}|[À-ÿ]{{4}}|‚.‚|Ã[\xa0-¿]|â€")
 
 
-@dataclass(frozen=True)
-class ReadingRules:
-    """How data is read and split. Only a stored run has other values, from `migrations`."""
-
-    checks_content: bool = True  # whether what looks like a mistake is refused
-    cleans_text: bool = True  # of stray spaces, sentence markers and wrapped lines
-    ignores_order: bool = True  # of a user's rows
-    pair_order: str | None = None  # where neither the file nor the user says
-    caveat: str = ""  # for a refusal of data that seems to have changed
-    # Each of these takes the place of today's way.
-    sample_by: Callable[[int], str] | None = field(default=None, repr=False)
-    split_examples: Callable[..., dict[str, list[Any]]] | None = field(default=None, repr=False)
-    split_documents: Callable[..., object] | None = field(default=None, repr=False)
-    split_sentences: Callable[[Path, Path, int], None] | None = field(default=None, repr=False)
-
-
 def suffix(path: Path) -> str:
     """The file's kind, such as `.jsonl`, whether or not it is gzipped."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_table(part: object) -> bool:
+    """Return whether a split's part has columns. Anything that is not a file does."""
+    return not isinstance(part, Path) or suffix(part) in TABLES
 
 
 def open_bytes(path: Path) -> IO[bytes]:

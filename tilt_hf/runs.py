@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count, takewhile
@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 from filelock import FileLock, Timeout
 
 from tilt_hf import migrations
+from tilt_hf.config.extensions import add_stored_extensions
 from tilt_hf.config.identity import differences, with_defaults
 from tilt_hf.errors import TiltError, require
 from tilt_hf.measures import described, numbers
-from tilt_hf.reading import ReadingRules
 from tilt_hf.storage import (
     PARTIAL,
     Json,
@@ -33,12 +33,14 @@ from tilt_hf.storage import (
 
 if TYPE_CHECKING:
     import pandas as pd
+    from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
 _KEPT = 2  # the newest, and one to fall back on
 FORMAT_VERSION = 2
 RECORD, RESULTS, HISTORY = "run.json", "results.json", "history.json"
+MOMENTS = "optimizer.safetensors"
 _LOCK, WEIGHTS = ".lock", "weights_sha256"
 
 Results = Json  # the content of results.json
@@ -103,6 +105,24 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
+def saved_moments(
+    checkpoint: Path, parameters: Iterable[tuple[str, "Tensor"]]
+) -> dict[str, "Tensor"]:
+    """Return a checkpoint's optimizer moments, under keys of the form `parameter:kind`."""
+    from safetensors.torch import load_file
+
+    if (checkpoint / MOMENTS).is_file():
+        return load_file(checkpoint / MOMENTS)
+    return migrations.lift_moments(checkpoint, parameters)
+
+
+def opened_results(stored: Json) -> Results:
+    """Return a run's stored results in today's form, and make its own tasks and controls known."""
+    if descriptions := stored.get("extensions"):
+        add_stored_extensions(descriptions)
+    return migrations.lift_results(stored) if stored["format_version"] == 1 else stored
+
+
 @dataclass(frozen=True)
 class RunResult:
     """A finished run. `results` is its `results.json`."""
@@ -152,12 +172,25 @@ class RunFolder:
         return (self.path / RESULTS).is_file()
 
     @property
-    def rules(self) -> ReadingRules:
-        """By which the run in it reads its data."""
+    def format_version(self) -> int:
+        """The version of the run in this folder, or today's if there is none yet."""
+        return self._stored().get("format_version", FORMAT_VERSION)
+
+    @property
+    def source_kind(self) -> str | None:
+        """What the pretraining run in this folder reads: a language, a corpus or token ids."""
+        stored = self._stored()
+        return stored.get("identity", stored).get("source", {}).get("kind")
+
+    def _stored(self) -> Json:
         for file in filter(Path.is_file, (self.path / RECORD, self.path / RESULTS)):
             with suppress(TiltError):  # whatever reads it next says what is wrong
-                return migrations.reading_rules(read_versioned(file, FORMAT_VERSION))
-        return ReadingRules()
+                return read_versioned(file, FORMAT_VERSION)
+        return {}
+
+    def changed_data_message(self, name: str) -> str:
+        caveat = self.record().get("caveat", "") if self.is_started else ""
+        return f"{name} has changed since this run.{caveat} Restore it, or give other --data."
 
     def require_intact(self) -> None:
         """Damage inside a weights file would otherwise load, and give other scores."""
@@ -178,14 +211,17 @@ class RunFolder:
 
     def record(self) -> Json:
         """`run.json`: the identity, and every setting as it was given, local paths included."""
-        return migrations.lifted_record(read_versioned(self.path / RECORD, FORMAT_VERSION))
+        record = read_versioned(self.path / RECORD, FORMAT_VERSION)
+        return migrations.lift_record(record) if record["format_version"] == 1 else record
 
     def result(self) -> RunResult:
         require(self.path.is_dir(), f"There is no folder {self.path}.")
         if not self.is_finished:
             cause = "is unfinished: run its command again" if self.is_started else "is not a run"
             raise TiltError(f"{self.path} has no {RESULTS}, so it {cause}.")
-        return RunResult(self.path, read_versioned(self.path / RESULTS, FORMAT_VERSION))
+        return RunResult(
+            self.path, opened_results(read_versioned(self.path / RESULTS, FORMAT_VERSION))
+        )
 
     def lock(self, identity: Json, settings: Json) -> None:
         """Check that the folder is free or holds this very run. Lock it unless that is finished."""
@@ -204,9 +240,12 @@ class RunFolder:
                     f"Another process is training in {self.path}. Wait, or use another output_dir."
                 ) from None
         self._check_identity(identity)  # another process may have got in before the lock
-        version = self.record()["format_version"] if self.is_started else FORMAT_VERSION
-        record = {"format_version": version, "identity": identity, "settings": settings}
-        migrations.require_resumable(record, self.path)
+        require(
+            not (self.is_started and self.record().get("cannot_resume")),
+            f"An earlier release started the run in {self.path}, under rules that have changed "
+            "since. Run it again in a new output_dir.",
+        )
+        record = {"format_version": self.format_version, "identity": identity, "settings": settings}
         write_json(self.path / RECORD, record)
 
     def unlock(self) -> None:
@@ -250,7 +289,7 @@ class RunFolder:
         if self.is_started:
             stored, wanted = map(with_defaults, (self.record()["identity"], identity))
             changes = "; ".join(differences(stored, wanted))
-            caveat = self.rules.caveat if "sha256" in changes else ""
+            caveat = self.record().get("caveat", "") if "sha256" in changes else ""
             require(
                 not changes,
                 f"{self.path} holds a run with other settings: {changes}.{caveat} Use another "

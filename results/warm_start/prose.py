@@ -13,7 +13,7 @@ from datasets import load_dataset
 from tokenizers import ByteLevelBPETokenizer
 
 from tilt_hf import muon_optimizer, warm_start
-from tilt_hf.families import family_of
+from tilt_hf.families import Capabilities, family_of
 from tilt_hf.tasks.retrieval import copy_gain, repeated_rows
 from tilt_hf.training.engine.kernels import fast_kernels, prepare_process
 from tilt_hf.training.engine.optimization import Schedule
@@ -47,7 +47,7 @@ def trained(arm: str) -> dict[str, float]:
     else:
         model = warm_start(config, tokenizer, lessons=sys.argv[2])
     optimizer, family = muon_optimizer(model, 8e-3 if arm == "scratch" else None), family_of(config)
-    family.has_plain_head = True
+    family = family_of(family.config, Capabilities(has_plain_head=True))
     if arm == "slow attention":
         slow = {id(p) for name, p in model.named_parameters() if "self_attn" in name}
         group = optimizer.param_groups[-1]

@@ -17,7 +17,7 @@ from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.data.corpus import cache as corpus_module
 from tilt_hf.data.corpus.sentences import Segmenter, guess_tokenization
 from tilt_hf.data.files.prose import Passage
-from tilt_hf.data.pretraining.sources import open_source
+from tilt_hf.data.load import open_source
 from tilt_hf.tokens import SPECIAL_TOKENS
 
 ENGLISH = 'Dr. Smith didn\'t pay $3.50, did he? "No & never," she said.'

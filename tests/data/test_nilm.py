@@ -186,7 +186,7 @@ def test_the_audit_of_one_file_has_the_splits_that_training_has(tmp_path):
     path = tmp_path / "mine.csv"
     path.write_text("text,label\n" + "".join(f"Is {n}+1 odd?,{n % 2}\n" for n in range(200)))
     audited = splits_to_audit(str(path), ReadOptions(), None)
-    trained = splits_to_train(str(path), ReadOptions()).examples
+    trained = splits_to_train(labelled_data(str(path), ReadOptions())).examples
     assert len(audited["test"]) == 20
     for split, rows in trained.items():
         assert [row.text for row in audited[split]] == [row.text for row in rows]

@@ -18,7 +18,7 @@ from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.layout import files_by_split, walk
 from tilt_hf.data.files.splitting import by_hash, table_of
-from tilt_hf.data.pretraining.sources import open_source
+from tilt_hf.data.load import open_source
 from tilt_hf.notes import collecting_notes
 from tilt_hf.tokens import SPECIAL_TOKENS
 from tilt_hf.training.transfer.start import load_task, starting_point
@@ -29,7 +29,8 @@ FORMATS = {"pretrain": TEXT, "lm": TEXT, "packed": TEXT, "classify": TABLES, "pa
 
 def loaded(data, **given):
     given = {"model": "scratch", "data": data, "preset": "tiny"} | MICRO_SHAPE | given
-    return load_task(starting_point(TransferConfig.preview(**given)))
+    settings = TransferConfig.preview(**given)
+    return load_task(settings, starting_point(settings))
 
 
 def source_of(data, **given):

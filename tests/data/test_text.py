@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
@@ -44,6 +44,7 @@ TEXTS = ["nan", "NA", "null", "007", 'a "b", c;', "=1+1", "né 猫"]
 
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_the_tokenizer_reads_text_as_training_does(text):
+    assume(not text.startswith("<s>") and not text.endswith("</s>"))  # as trl attaches them
     tokenizer = corpus_tokenizer([text], 3)
     assert [tokenizer(text).input_ids[1:]] == encode(tokenizer, [text.split()]).tolist()
 

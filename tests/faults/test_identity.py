@@ -7,7 +7,15 @@ import shutil
 import pytest
 import torch
 
-from tests.helpers import MICRO, MICRO_PRETRAIN, MICRO_SHAPE, interrupted_after, results, weights
+from tests.helpers import (
+    MICRO,
+    MICRO_PRETRAIN,
+    MICRO_SHAPE,
+    forked,
+    interrupted_after,
+    results,
+    weights,
+)
 from tests.stock_models import save_stock_model
 from tests.study.tools import micro_study, written
 from tilt_hf import Study, TiltError, evaluate_run, load_artlang, pretrain, transfer
@@ -61,10 +69,48 @@ def test_an_edit_that_no_sample_shows_is_another_run(tmp_path, corpus, in_proces
         pretrain(address, tmp_path / "run", **MICRO_PRETRAIN)
 
 
+ARCHITECTURE = """
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import GPT2Config, GPT2LMHeadModel, GPT2Model
+
+class MyConfig(GPT2Config):
+    model_type = "mine"
+
+class MyModel(GPT2Model):
+    config_class = MyConfig
+
+class MyForCausalLM(GPT2LMHeadModel):
+    config_class = MyConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.transformer.ln_f.eps = EPSILON
+
+AutoConfig.register("mine", MyConfig)
+AutoModel.register(MyConfig, MyModel)
+AutoModelForCausalLM.register(MyConfig, MyForCausalLM)
+"""
+PRETRAIN_MINE = f"""
+import sys
+sys.path.insert(0, ".")
+import mine, tilt_hf
+config = mine.MyConfig(n_layer=1, n_embd=16, n_head=2)
+tilt_hf.pretrain("zipf", "run", architecture=config, **{MICRO_PRETRAIN!r})
+"""
+
+
+def test_an_edit_to_a_registered_architecture_is_another_run(tmp_path):
+    (tmp_path / "mine.py").write_text(ARCHITECTURE.replace("EPSILON", "1e-5"))
+    for _ in range(2):  # the second call finds the same run
+        forked(PRETRAIN_MINE, cwd=tmp_path)
+    (tmp_path / "mine.py").write_text(ARCHITECTURE.replace("EPSILON", "0.125"))
+    assert "model_code_sha256" in forked(PRETRAIN_MINE, cwd=tmp_path, status=1).stderr
+
+
 def test_a_study_that_was_named_without_helpers_keeps_its_runs(tmp_path, corpus, monkeypatch):
     study = micro_study(corpus, sources={"own": own_language(tmp_path / "code", "K = 2")})
     with monkeypatch.context() as patch:
-        patch.setattr("tilt_hf.study.expansion._Planner._with_helpers", lambda _, name, __: name)
+        patch.setattr("tilt_hf.study.expansion.Planner._with_helpers", lambda _, name, __: name)
         old = Study(study, tmp_path / "study", trust_code=True)
     old._folder.save_plan(old._plan)
     now = Study(study, tmp_path / "study", trust_code=True)

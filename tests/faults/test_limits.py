@@ -40,6 +40,7 @@ CASES = {
     "pretrain --source dyck --max_depth 10001": "max_depth .*10,000",
     "pretrain --lengths 2-999999999": "10,000",
     "pretrain --vocab_size 10000002": "vocab_size .*10,000,000",
+    "pretrain --vocab_size 5000000": "needs at least .*vocab_size",
     "pretrain --source markov --vocab_size 1000000 --successors 1000": "Lower one of them",
     "pretrain --hidden_size 400000": "needs at least .* GB .*Lower hidden_size",
     "pretrain --batch_size 1000000000": "needs at least .*Raise gradient_accumulation_steps",

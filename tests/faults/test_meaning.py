@@ -168,9 +168,9 @@ def test_the_report_of_a_tuned_target_without_controls(tmp_path, corpus):
 
 def test_several_rates_for_an_lstm_whose_weights_share_a_buffer(tmp_path, corpus, monkeypatch):
     """As cuDNN leaves them."""
-    from tilt_hf.training.transfer.trainer import BestValidationCallback
+    from tilt_hf.training.transfer.run_trainer import _BestValidation
 
-    best_model = BestValidationCallback.best_model
+    best_model = _BestValidation.model
 
     def flattened(self):
         model = best_model(self)
@@ -178,7 +178,7 @@ def test_several_rates_for_an_lstm_whose_weights_share_a_buffer(tmp_path, corpus
         torch.nn.utils.vector_to_parameters(torch.nn.utils.parameters_to_vector(own), own)
         return model
 
-    monkeypatch.setattr(BestValidationCallback, "best_model", flattened)
+    monkeypatch.setattr(_BestValidation, "model", flattened)
     settings = MICRO | MICRO_SHAPE | {"learning_rates": [1e-3, 1e-2], "save_steps": 5}
     run = transfer("random", tmp_path, encoder="lstm", data=corpus, **settings)
     assert evaluate_run(run)["test_loss"] == pytest.approx(run.metrics["test_loss"])

@@ -8,13 +8,12 @@ from tests.helpers import MICRO_SHAPE
 from tests.stock_models import save_stock_model
 from tilt_hf import Study
 from tilt_hf.config.presets import PRESETS
-from tilt_hf.migrations import StudyRules
 from tilt_hf.study.builtin import BUILT_IN
 from tilt_hf.study.file.parse import read_study
 
 
 def design(name, preset):
-    return read_study(name, {"preset": preset}, False, StudyRules())
+    return read_study(name, {"preset": preset}, False)
 
 
 def test_every_claim_of_both_papers_is_in_a_study():

@@ -10,8 +10,7 @@ from matplotlib.image import imread
 from tests.study.tools import micro_study, scored
 from tilt_hf import Study, TiltError
 from tilt_hf.cli.main import main
-from tilt_hf.migrations import StudyRules
-from tilt_hf.study.expansion import expand
+from tilt_hf.study.expansion import Planner, expand
 
 SOURCES = {"deep": "dyck", "plain": "zipf"}
 
@@ -81,7 +80,7 @@ def test_a_folder_is_named_after_its_arm_and_stays_when_the_arm_is_renamed(corpu
 
 def test_folders_that_were_named_after_their_task_stay(corpus, tmp_path):
     study = Study(micro_study(corpus), tmp_path)
-    plan, _ = expand(study._design, None, StudyRules())
+    plan, _ = expand(Planner(study._design, None))
     assert all("/lm-" in cell.run for cell in plan.cells)
     study._folder.save_plan(plan)
     assert Study(micro_study(corpus), tmp_path).runs().keys() == plan.needs.keys()

@@ -77,7 +77,8 @@ def _record(settings, cell, validation, test):
     made = {"source": {"name": cell.arm.source}, "compute": spent}
     is_frozen = settings.get("freeze_encoder", task != "classify")
     results = {
-        "format_version": 1,
+        "format_version": 2,
+        "kind": "transfer",
         "metrics": metrics,
         "compute": compute,
         "pretraining": None if control not in (None, "shuffled") else made,

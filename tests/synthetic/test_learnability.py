@@ -10,8 +10,8 @@ import pytest
 from tilt_hf import Language, PretrainConfig, TiltError, load_artlang
 from tilt_hf.cli.main import main
 from tilt_hf.data.files.treebank import read_trees
+from tilt_hf.data.load import open_source
 from tilt_hf.data.pretraining.hops import hopped
-from tilt_hf.data.pretraining.sources import open_source
 from tilt_hf.synthetic.language import Span
 from tilt_hf.synthetic.minimal_pairs import (
     SHORTCUTS,

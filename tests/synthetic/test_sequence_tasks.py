@@ -13,8 +13,9 @@ from tests.oracles.languages import SOLVERS
 from tilt_hf import Curriculum, Stage, TiltError, check_contract
 from tilt_hf.cli.main import main
 from tilt_hf.config.pretrain import PretrainConfig
+from tilt_hf.data.load import open_source
 from tilt_hf.data.pretraining.objectives import PretrainingData
-from tilt_hf.data.pretraining.sources import language_of, open_source
+from tilt_hf.data.pretraining.sources import language_of
 from tilt_hf.synthetic.registry import SEQUENCE_TASKS, get_language
 from tilt_hf.tokens import FIRST_WORD_ID, IGNORE
 

@@ -20,7 +20,7 @@ from tests.helpers import MICRO, MICRO_PRETRAIN, MICRO_SHAPE
 from tests.text_tools import plain_log_probabilities, save_decoder, texts, write_documents
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.files.labelled import Labelled, splits_to_train
+from tilt_hf.data.files.labelled import Labelled, labelled_data, splits_to_train
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
 from tilt_hf.synthetic.registry import get_language
@@ -231,8 +231,8 @@ def test_a_stray_label_is_refused_or_left_out(task, stray, message, decoder, tmp
 def test_leaving_classes_out_moves_no_row_to_another_split(tmp_path):
     rows = [{"text": f"row {n}", "label": "abcde"[n % 5]} for n in range(300)]
     path = str(write_rows(tmp_path / "t.csv", rows))
-    whole = splits_to_train(path, ReadOptions()).examples
-    some = splits_to_train(path, ReadOptions(classes=("a", "b"))).examples
+    whole = splits_to_train(labelled_data(path, ReadOptions())).examples
+    some = splits_to_train(labelled_data(path, ReadOptions(classes=("a", "b")))).examples
     assert some == {s: [row for row in own if row.label in "ab"] for s, own in whole.items()}
 
 

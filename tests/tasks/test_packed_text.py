@@ -10,7 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-from tests.helpers import MICRO, MICRO_SHAPE, assert_same_weights, cli, interrupted_after, results
+from tests.helpers import (
+    MICRO,
+    MICRO_SHAPE,
+    assert_same_weights,
+    cli,
+    interrupted_after,
+    probed,
+    results,
+)
 from tests.stock_models import save_stock_model
 from tests.study.tools import micro_study
 from tests.text_tools import (
@@ -24,7 +32,6 @@ from tilt_hf import Study, TiltError, evaluate_run, transfer, transplant
 from tilt_hf.data.documents.subwords import tokenized
 from tilt_hf.families import family_of
 from tilt_hf.tasks.likelihood import windows
-from tilt_hf.training.bodies.checks import check_model
 
 PACKED = MICRO | {"tokenizer": "bpe", "vocab_size": 280, "pack_length": 16}
 
@@ -73,10 +80,9 @@ def test_bits_per_byte_are_the_plain_ones(kind, data, tmp_path):
 )
 def test_the_chunked_loss_is_used_only_where_it_is_the_models_own(kind, is_plain, tmp_path):
     folder = save_decoder(kind, tmp_path / "model")
-    throwaway, model = (AutoModelForCausalLM.from_pretrained(folder) for _ in range(2))
-    family = family_of(model.config)
-    check_model(throwaway, family, 16, is_lm=True)
-    assert family.has_plain_head == is_plain
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    family = probed(family_of(model.config), 16)
+    assert family.capabilities.has_plain_head == is_plain
     ids = torch.randint(1, 200, (3, 9))
     batch = {
         "input_ids": ids,
@@ -99,7 +105,7 @@ def test_rows_of_unlike_lengths_run_in_groups_with_the_same_gradients(kind, tmp_
     is_masked = kind == "bert"
     folder = (save_stock_model if is_masked else save_decoder)(kind, tmp_path / "model")
     family = family_of(AutoConfig.from_pretrained(folder))
-    check_model(family.build_lm(), family, 16, is_lm=True)
+    family = probed(family, 16)
     model, shapes = family.build_lm().eval(), []
     mask = (torch.arange(30) < torch.tensor([3, 4, 30, 5] * 10)[:, None]).long()
     ids = torch.randint(5, 40, mask.shape) * mask

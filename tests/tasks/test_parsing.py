@@ -10,7 +10,7 @@ from tilt_hf import TiltError, evaluate_run, transfer
 from tilt_hf.cli.main import main
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.tasks.metrics import AttachmentScores
-from tilt_hf.training.transfer.trainer import TrainingOrder
+from tilt_hf.training.transfer.run_trainer import TrainingOrder
 
 
 @pytest.fixture

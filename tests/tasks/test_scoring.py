@@ -31,6 +31,7 @@ from tilt_hf.config.run import command_for
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files import pairs
 from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.load import load_target
 from tilt_hf.families import family_of
 from tilt_hf.storage import value_digest
 from tilt_hf.tasks import likelihood
@@ -366,9 +367,9 @@ def test_a_tokenizer_that_adds_spaces_and_an_end_token(tmp_path):
 
     folder = save_decoder("llama", tmp_path / "m", 256)
     settings = TransferConfig.preview(task="prompt", data="parity", num_examples=1)
-    queries = Prompting(settings, family_of(AutoConfig.from_pretrained(folder)), tokenizer).queries[
-        "test"
-    ]
+    queries = Prompting(
+        load_target(settings), settings, family_of(AutoConfig.from_pretrained(folder)), tokenizer
+    ).queries["test"]
     assert [(ids[0], tokenizer.decode(ids[first:]).strip()) for ids, first in queries] == [
         (1, "no"),
         (1, "yes"),

@@ -13,7 +13,7 @@ from tests.stock_models import save_stock_model
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.data.files.named import HUB_CORPORA
-from tilt_hf.data.pretraining.sources import open_source
+from tilt_hf.data.load import open_source
 from tilt_hf.training.pretrain.setup import prepare
 
 SMALL = MICRO | {"vocab_size": 60, "validation_sentences": 21, "max_length": 12, "max_steps": 6}

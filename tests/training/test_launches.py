@@ -29,6 +29,7 @@ from tests.helpers import (
     wait_for,
     weights,
 )
+from tests.launched import train_on_objects
 from tests.stock_models import save_stock_model
 
 pytestmark = pytest.mark.slow
@@ -51,6 +52,7 @@ PROFILES = {
 }
 IN_BF16 = {"transformer-clm": {}, "lm": {"learning_rates": [2e-2, 1e-5]}}
 ENDINGS = {}  # of the launches that end with a kill, by profile
+WITH_OBJECTS = ("several_gpus", "zero2")
 KILLED = ("several_nodes", "zero3")
 
 
@@ -139,11 +141,13 @@ def launch(alone, tmp_path_factory):
             if name in IN_BF16:
                 half = {"output_dir": str(root / f"{name}-bf16"), "mixed_precision": "bf16"}
                 calls.append([kind, None, settings | half | IN_BF16[name]])
+        if profile in WITH_OBJECTS:
+            calls.append(["objects", None, WATCHED | {"root": str(root / "objects")}])
         if profile in KILLED:
             endless = {"max_steps": 10**6, "save_steps": 3, "output_dir": str(root / "endless")}
             calls.append(["pretrain", None, MICRO_PRETRAIN | endless])
         (root / "calls.json").write_text(json.dumps(calls))
-        launchers = start(profile, "tests/launched.py", root / "calls.json")
+        launchers = start(profile, "--module", "tests.launched", root / "calls.json")
         if profile in KILLED:
             ENDINGS[profile] = kill_a_rank(launchers, root / "endless")
         else:
@@ -189,6 +193,16 @@ def test_a_run_passes_from_one_process_to_two_and_back(profile, name, launch, al
     assert newest_step(folder) == 8
     getattr(tilt_hf, kind)(output_dir=folder, **settings)
     assert_matches(folder, expected)
+
+
+@pytest.mark.parametrize("profile", WITH_OBJECTS)
+def test_objects_and_callbacks_on_two_ranks_match_one_process(profile, launch, tmp_path):
+    train_on_objects(tmp_path, **WATCHED)
+    for name in ("source", "target"):
+        assert_matches(launch(profile) / "objects" / name, tmp_path / name)
+    transferred = results(launch(profile) / "objects/target")
+    assert (transferred["environment"]["processes"], transferred["compute"]["steps"]) == (2, 6)
+    assert transferred["metrics"]["test_targets"] == transferred["metrics"]["test_tokens"]
 
 
 @pytest.mark.parametrize(("profile", "name"), cases(PRETRAININGS))
@@ -260,3 +274,16 @@ def test_what_cannot_work_under_deepspeed_is_refused(
     with pytest.raises(tilt_hf.TiltError, match=message):
         tilt_hf.pretrain(output_dir=tmp_path / "run", **MICRO_PRETRAIN | settings)
     assert not (tmp_path / "run").exists()
+
+
+@needs_deepspeed
+def test_the_lock_of_a_killed_build_is_named(tmp_path, monkeypatch):
+    lock = tmp_path / "extensions/deepspeed_shm_comm/lock"
+    lock.parent.mkdir(parents=True)
+    lock.touch()
+    os.utime(lock, (0, 0))
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "extensions"))
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    with pytest.raises(tilt_hf.TiltError) as refusal:
+        tilt_hf.pretrain(output_dir=tmp_path / "run", **MICRO_PRETRAIN)
+    assert str(lock) in str(refusal.value)

@@ -40,15 +40,17 @@ def model_and_batch(kind):
 @pytest.mark.parametrize("kind", HEADS)
 def test_scores_and_gradients_are_those_of_whole_logits(kind):
     model, inputs, labels = model_and_batch(kind)
-    losses, hits = family_of(model.config).score_tokens(model, inputs | {"labels": labels})
+    family, is_target = family_of(model.config), labels != -100
+    losses, hits = family.score_tokens(model, inputs | {"labels": labels})
+    at_targets = family.logits_at(model, inputs, is_target.flatten().nonzero()[:, 0]).float()
     logits = model(**inputs).logits.float()  # second, so that a hook left behind would show
     expected = cross_entropy(logits.transpose(1, 2), labels, reduction="none")
-    torch.testing.assert_close(losses, expected)
+    torch.testing.assert_close(losses.float(), expected)
     assert hits.any()
     assert hits.equal(logits.argmax(-1) == labels)
     ours, theirs = (
         torch.autograd.grad(table.sum(), list(model.parameters()), materialize_grads=True)
-        for table in (losses, expected)
+        for table in (cross_entropy(at_targets, labels[is_target], reduction="none"), expected)
     )
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 

@@ -10,7 +10,7 @@ from tests.helpers import MICRO_PRETRAIN, assert_same_weights, history, interrup
 from tilt_hf import TiltConfig, TiltError, TiltForCausalLM, evaluate_run, pretrain
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import command_for
-from tilt_hf.data.pretraining.sources import open_source
+from tilt_hf.data.load import open_source
 from tilt_hf.families import family_of
 from tilt_hf.training.engine import hardware
 from tilt_hf.training.engine.optimization import Schedule
@@ -130,8 +130,9 @@ def test_progress_and_trackers(tmp_path, capsys):
     micro(tmp_path, report_to="tensorboard", logging_steps=4, quiet=False)
     shown = capsys.readouterr().err
     assert all(part in shown for part in ("tokens/s", " left", "validation loss", "(optimum "))
-    events = EventAccumulator(str(tmp_path / "tilt_hf")).Reload()
-    assert [event.value for event in events.Scalars("loss")] == pytest.approx(
+    [path] = (tmp_path / "tilt_hf").iterdir()
+    events = EventAccumulator(str(path)).Reload()
+    assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(
         history(tmp_path, "loss")
     )
 

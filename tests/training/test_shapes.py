@@ -7,6 +7,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 from transformers import AutoConfig
 
+from tests.helpers import probed
 from tests.models.tools import directions, encoders, gradients, random_batch, small_model
 from tests.oracles.models import plain_loss
 from tests.stock_models import save_stock_model
@@ -17,7 +18,6 @@ from tilt_hf.families.shapes import MOST_SHAPES, BatchSize, Cost, Shapes
 from tilt_hf.models.loss import IGNORE, summed_loss
 from tilt_hf.models.packing import Shape
 from tilt_hf.synthetic.registry import get_language
-from tilt_hf.training.bodies.checks import check_model
 
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 50}
 LENGTHS = [19, 2, 11, 7, 3, 12, 5]
@@ -54,8 +54,8 @@ def test_spare_tokens_and_targets_change_nothing(encoder, bidirectional, side):
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "bert"])
 def test_a_hub_architecture_has_the_same_loss_in_any_shape(kind, tmp_path):
     family = family_of(AutoConfig.from_pretrained(save_stock_model(kind, tmp_path)))
-    check_model(family.build_lm(), family, 30, is_lm=True)
-    assert family.ignores_padding
+    family = probed(family, 30)
+    assert family.capabilities.ignores_padding
     model, batch = family.build_lm().eval(), random_batch(LENGTHS)
     batch["labels"][batch["attention_mask"] == 0] = IGNORE
     padded = family.lm_inputs(model, batch, Shape(9, 24, 59, 70))
@@ -67,15 +67,20 @@ def test_a_hub_architecture_has_the_same_loss_in_any_shape(kind, tmp_path):
 @pytest.mark.parametrize("kind", OWN)
 def test_a_decoder_shares_rows_only_if_that_changes_nothing(kind, tmp_path):
     family = family_of(AutoConfig.from_pretrained(save_decoder(kind, tmp_path / kind)))
-    check_model(family.build_lm(), family, 30, is_lm=True)
+    family = probed(family, 30)
     model, batch = family.build_lm().eval(), random_batch(LENGTHS)
     batch["labels"][batch["attention_mask"] == 0] = IGNORE
     shared, plain = (family.lm_inputs(model, batch, s) for s in (Shape(3, 24, 59, 70), None))
     assert shared["input_ids"].shape == (3, 24)
     losses = [family.lm_loss(model, model, inputs, 50) for inputs in (shared, plain)]
-    assert family.can_share_rows == torch.allclose(*losses, rtol=1e-5, atol=0)
-    assert family.can_share_rows or kind not in ("llama", "gpt_neox", "gpt2", "mistral")
-    if family.can_share_rows:
+    assert family.capabilities.can_share_rows == torch.allclose(*losses, rtol=1e-5, atol=0)
+    assert family.capabilities.can_share_rows or kind not in (
+        "llama",
+        "gpt_neox",
+        "gpt2",
+        "mistral",
+    )
+    if family.capabilities.can_share_rows:
         assert_close(*(gradients(model, loss) for loss in losses), rtol=1e-3, atol=1e-4)
 
 
@@ -83,7 +88,7 @@ def test_a_decoder_shares_rows_only_if_that_changes_nothing(kind, tmp_path):
 def test_a_model_that_reads_its_padding_gets_no_more_of_it(kind):
     """MobileBERT reads the next token's embedding, which for padding is zero only at first."""
     family = family_of(AutoConfig.for_model(kind, embedding_size=8, **SIZES))
-    check_model(family.build_lm(), family, 30, is_lm=True)
+    family = probed(family, 30)
     assert family.shapes([BatchSize(np.array(LENGTHS), 9)], 30, GPU, False) is None
 
 

@@ -15,11 +15,10 @@ from tests.helpers import (
     assert_same_weights,
     history,
     interrupted_after,
+    loaded_task,
     weights,
 )
-from tilt_hf import TiltConfig, TiltError, evaluate_run, pretrain, transfer, transplant
-from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.families import family_of
+from tilt_hf import TiltError, evaluate_run, pretrain, transfer, transplant
 from tilt_hf.tasks.language_modelling import LanguageModelling
 from tilt_hf.tasks.metrics import Perplexity
 
@@ -110,7 +109,7 @@ def test_perplexity_equals_one_sentence_at_a_time_from_the_saved_files(micro, co
 
 def test_the_penn_treebank_has_its_published_sizes(shared_data):
     shared_data("ptb")
-    task = LanguageModelling.load(TransferConfig.preview(), family_of(TiltConfig()), None)
+    task = loaded_task()
     batches = (task.collate(s, np.arange(len(task.lengths[s]))) for s in ("validation", "test"))
     assert [int((batch["labels"] != -100).sum()) for batch in batches] == [73_760, 82_430]
     assert task.facts() == {"vocabulary_size": 10_000}

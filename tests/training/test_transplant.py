@@ -10,9 +10,8 @@ from torch.testing import assert_close
 from tests.models.tools import encoders, small_model
 from tests.stock_models import SHAPE
 from tilt_hf import FrozenEncoderCallback, TiltError, transplant
-from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.training.bodies.parts import encoder_module
-from tilt_hf.training.transfer.start import freezer_for
+from tilt_hf.config.controls import CONTROLS
+from tilt_hf.training.bodies.freezing import encoder_module
 
 
 @encoders
@@ -144,7 +143,7 @@ def test_the_proof_can_fail(tmp_path):
 def test_random_norm_trains_the_last_norm_alone(kind, more, norm):
     config = transformers.AutoConfig.for_model(kind, **SHAPE, **more)
     model = transformers.AutoModel.from_config(config)
-    freezer = freezer_for(TransferConfig.preview(control="random_norm"))
+    freezer = FrozenEncoderCallback(CONTROLS["random_norm"].trainable)
     body = encoder_module(freezer.freeze(model))
     training = {
         name

@@ -100,7 +100,7 @@ def _sample(arguments: Namespace) -> None:
 
 
 def _sample_corpus(arguments: Namespace, settings: Json) -> None:
-    from tilt_hf.data.pretraining.sources import open_source
+    from tilt_hf.data.load import open_source
     from tilt_hf.tokens import SPECIAL_TOKENS
 
     require(arguments.split == "train", "Of a corpus, sample shows the training split.")

@@ -15,6 +15,7 @@ from tilt_hf.cli.arguments import (
     given_settings,
 )
 from tilt_hf.cli.scripts import add_dry_run, config_of, declare_run
+from tilt_hf.config.fields import FUNCTIONS
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.transfer import SCORE_SETTINGS, TransferConfig
 from tilt_hf.errors import require
@@ -56,6 +57,7 @@ def declare_evaluate(parser: Parser) -> Command:
     parser.add_flag("seed", type=int, metavar="N", help="of the draw of the shots (default: 0)")
     parser.add_flag("data", help="a name, a folder, a Hub dataset, or a file to score whole")
     add_fields(parser, TransferConfig, [n for n in SCORE_SETTINGS if f"--{n}" not in parser.flags])
+    add_fields(parser, TransferConfig, [*FUNCTIONS, "include"])
     add_dry_run(parser)
     parser.add_flag("revision", help="branch, tag or commit of a Hub model")
     parser.add_flag("text_column", help="the column of that data (default: as in the run)")

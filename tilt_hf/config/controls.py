@@ -1,6 +1,8 @@
-"""The controls: transfers whose weights lack what pretraining taught. A new one is one record."""
+"""The controls: transfers whose weights lack what pretraining taught."""
 
 from dataclasses import dataclass
+
+from tilt_hf.own_code import UserCode
 
 FINAL_NORM = "final_norm"  # in any architecture, the norm after the last layer
 READOUT = "readout"  # the last norm or, in an LSTM, the linear map after the last layer
@@ -8,51 +10,48 @@ READOUT = "readout"  # the last norm or, in an LSTM, the linear map after the la
 
 @dataclass(frozen=True, kw_only=True)
 class Control:
-    """Settings, studies, cards and plots all read this.
+    """A baseline that a pretrained body is compared with.
 
     Attributes:
-        transform: `module:function`, which maps the pretrained tensors by name to the
-            control's, with torch's generator seeded. Without one, the weights are initialised anew.
+        needs_checkpoint: Whether it changes the pretrained weights. Otherwise it starts from
+            random ones.
         frozen: Whether the body is frozen. With None it is frozen if the pretrained arm is.
         trainable: Parts of the frozen body that train all the same.
-        colour: In plots. Without one, the control takes its source's colour and marker.
+        colour: Its colour in plots. Without one, it takes its source's colour and marker.
+        code: Where a user's own control is defined.
     """
 
     name: str
     description: str
-    transform: str | None = None
+    needs_checkpoint: bool = False
     frozen: bool | None = None
     trainable: tuple[str, ...] = ()
     colour: str | None = None
     marker: str = "o"
     line: str = "--"
-
-    @property
-    def needs_checkpoint(self) -> bool:
-        return self.transform is not None
+    code: UserCode | None = None
 
 
 CONTROLS: dict[str, Control] = {}  # in the order that reports show them
 
 
-def register_control(control: Control) -> Control:
-    if CONTROLS.setdefault(control.name, control) is not control:
-        raise ValueError(f"There is a control {control.name} already.")
+def _built_in(control: Control) -> Control:
+    CONTROLS[control.name] = control
     return control
 
 
-SHUFFLED = register_control(
+SHUFFLED = _built_in(
     Control(
         name="shuffled",
         description="the pretrained weights, permuted within each gate or projection",
-        transform="tilt_hf.training.bodies.transplanting:shuffle_tensors",
+        needs_checkpoint=True,
         line=":",
     )
 )
-RANDOM = register_control(
+RANDOM = _built_in(
     Control(name="random", description="random weights, frozen", frozen=True, colour="#8C8C8C")
 )
-register_control(
+_built_in(
     Control(
         name="random_norm",
         description="random weights, frozen but for the readout",
@@ -63,7 +62,7 @@ register_control(
         line="-.",
     )
 )
-SCRATCH = register_control(
+SCRATCH = _built_in(
     Control(
         name="scratch",
         description="random weights, nothing frozen",

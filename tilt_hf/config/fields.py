@@ -1,4 +1,9 @@
-"""How a setting is declared, and how pydantic's refusal of a value becomes one sentence."""
+"""How a setting is declared, and how its value is checked.
+
+A config is plain data, so it shows a Hugging Face object or a function as a label such as
+`<DatasetDict>`, and keeps the object beside it. Objects are recognised by the names of their
+classes, so that making a config imports no Hugging Face library.
+"""
 
 import inspect
 import os
@@ -24,7 +29,20 @@ _MUST_BE = {  # by the type of pydantic's error
     "tuple_type": "a list",
     "greater_than_equal": "at least {ge:,}",
     "less_than_equal": "at most {le:,}",
-} | dict.fromkeys(("string_type", "string_too_short", "string_unicode"), "some text")
+} | dict.fromkeys(("string_type", "string_too_short", "string_unicode"), "a string")
+_DATASETS = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
+_MODELS = ("PreTrainedModel", "PreTrainedConfig")
+_TOKENIZERS = ("PreTrainedTokenizerBase",)
+# For each setting: the classes that it takes, and how an error message describes them.
+_ACCEPTED = {
+    "source": (_DATASETS, "a Dataset or DatasetDict of `datasets`, which may be streamed"),
+    "data": (_DATASETS, "a Dataset or DatasetDict of `datasets`, which may be streamed"),
+    "model": (_MODELS, "a model or config of `transformers`"),
+    "architecture": (_MODELS, "a model or config of `transformers`"),
+    "grow_into": (_MODELS, "a model or config of `transformers`"),
+    "tokenizer": (_TOKENIZERS, "a tokenizer of `transformers`"),
+}
+FUNCTIONS = ("compute_metrics", "preprocess_logits_for_metrics")
 
 
 @dataclass(frozen=True)
@@ -119,6 +137,59 @@ def _plain(value: object) -> object:
         path = os.fspath(value)
         return path if Path(path).is_absolute() or path[0] in "~." else f"./{path}"
     return value.item() if isinstance(value, np.generic) else value
+
+
+def objects_among(settings: Mapping[str, object]) -> dict[str, object]:
+    """Return the settings whose values are objects, and refuse an object of the wrong kind."""
+    objects: dict[str, object] = {}
+    for name, value in settings.items():
+        if value is None or isinstance(value, str | os.PathLike | type):
+            continue
+        if name in FUNCTIONS and callable(value):
+            objects[name] = value
+        elif name in _ACCEPTED:
+            classes, description = _ACCEPTED[name]
+            is_splits = classes is _DATASETS and isinstance(value, dict) and len(value) > 0
+            parts = value.values() if is_splits and isinstance(value, dict) else [value]
+            if not all(is_instance(part, *classes) for part in parts):
+                raise TiltError(
+                    f"{name} must be a name, a path or {description}, not {type(value).__name__}."
+                    + _advice(value, classes)
+                )
+            objects[name] = value
+    return objects
+
+
+def is_instance(value: object, *class_names: str) -> bool:
+    """Return whether `value` is of one of these classes of `datasets` or `transformers`."""
+    return any(
+        base.__name__ in class_names and base.__module__.startswith(("datasets", "transformers"))
+        for base in type(value).__mro__
+    )
+
+
+def is_library_object(value: object) -> bool:
+    """Return whether `value` is a dataset, a model, a config or a tokenizer."""
+    return is_instance(value, *_DATASETS, *_MODELS, *_TOKENIZERS)
+
+
+def label_of(value: object) -> str:
+    """Return what stands for an object in a config, in results and in messages."""
+    name = getattr(value, "__name__", type(value).__name__)
+    return f"<{name.strip('<>')}>"
+
+
+def is_label(name: object) -> bool:
+    """Return whether a recorded setting stands for an object."""
+    return isinstance(name, str) and name.startswith("<") and name.endswith(">")
+
+
+def _advice(value: object, classes: tuple[str, ...]) -> str:
+    if classes is _DATASETS:
+        return " Dataset.from_list, from_dict, from_pandas or from_generator makes one."
+    if hasattr(value, "merge_and_unload"):
+        return " Call its merge_and_unload() first."
+    return ""
 
 
 def showing(config: type[Options]) -> Callable[[Function], Function]:

@@ -7,13 +7,11 @@ result, or count through the digest of what they select, as a path does.
 import json
 from collections.abc import Collection
 
-from tilt_hf.config.fields import rules_of
 from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import PretrainConfig
-from tilt_hf.config.run import SHAPE, RunConfig
+from tilt_hf.config.run import RunConfig
 from tilt_hf.config.tasks import LM, PACKED_LM
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.migrations import comparable
 from tilt_hf.own_code import public_address
 from tilt_hf.storage import value_digest
 
@@ -29,24 +27,7 @@ _SELECTING = {
 }
 
 
-def _identifying(config: type[RunConfig]) -> list[str]:
-    """The shape is left out: it counts as the body that it resolves to."""
-    return [n for n, f in config.model_fields.items() if rules_of(f).identity and n not in SHAPE]
-
-
-def identifying_settings(settings: RunConfig) -> Values:
-    values = {name: getattr(settings, name) for name in _identifying(type(settings))}
-    return (
-        values | {"perturb": public_address(values["perturb"])} if values.get("perturb") else values
-    )
-
-
-def run_identity(settings: RunConfig, **inputs: object) -> Values:
-    """What a run folder is checked against. `inputs` describe its data and its model."""
-    return {"kind": settings.kind, **inputs, "settings": identifying_settings(settings)}
-
-
-def _canonical(settings: Values) -> Values:
+def canonical(settings: Values) -> Values:
     """One spelling of what can be given in several ways."""
     same: Values = {name: sorted(set(settings[name])) for name in _SETS if settings.get(name)}
     if settings.get("task") == PACKED_LM.name:  # which its pack_length tells from plain lm
@@ -56,27 +37,31 @@ def _canonical(settings: Values) -> Values:
     return settings | same
 
 
-def planned_digest(
-    settings: RunConfig, spelled: Collection[str], *inputs: object, as_given: bool = False
-) -> str:
-    """The same for a study, which names a run before anything is loaded.
-
-    Values at their defaults are left out, so that a later release's new setting renames no run.
-    `spelled` are the settings that count all the same, and `as_given` keeps each one's spelling.
-    """
-    names = {*identifying_settings(settings), *_SELECTING.get(settings.kind, ())}
+def planned_settings(settings: RunConfig) -> Values:
+    """Return the settings that a study names a run after, before anything is loaded."""
+    names = {*settings.identifying_values(), *_SELECTING.get(settings.kind, ())}
     if settings.mixed_precision != "auto":  # a study that asks for one may be comparing them
         names.add("mixed_precision")
     values = {name: getattr(settings, name) for name in names.difference(_SPELLED_OUT)}
     values["perturb"] = values["perturb"] and public_address(values["perturb"])
-    values = values if as_given else _canonical(values)
+    return values
+
+
+def planned_digest(
+    settings: RunConfig, values: Values, spelled: Collection[str], *inputs: object
+) -> str:
+    """Return the digest in a study's name for a run, from `values` of its `planned_settings`.
+
+    Values at their defaults are left out, so that a later release's new setting renames no run.
+    `spelled` are the settings that count all the same.
+    """
     usual = settings.defaults() | dict.fromkeys(spelled)
     values = {name: value for name, value in values.items() if value not in (None, usual[name])}
     return value_digest([values | planned_shape(settings, spelled), *inputs])
 
 
 def planned_shape(settings: RunConfig, spelled: Collection[str]) -> Values:
-    """Without a feed-forward width that our encoders would have anyway."""
+    """Return the shape, without `intermediate_size` where that is the default."""
     shape = settings.shape()
     if settings.encoder and shape.get("intermediate_size") == 2 * shape["hidden_size"]:
         return {k: v for k, v in shape.items() if k != "intermediate_size" or k in spelled}
@@ -86,9 +71,14 @@ def planned_shape(settings: RunConfig, spelled: Collection[str]) -> Values:
 def with_defaults(identity: Values) -> Values:
     """A stored run had the default of each setting that it does not name."""
     config = {one.kind: one for one in (PretrainConfig, TransferConfig)}.get(identity["kind"])
-    usual = {name: config.defaults()[name] for name in _identifying(config)} if config else {}
+    usual = {name: config.defaults()[name] for name in config.identifying_names()} if config else {}
     named = {name: value for name, value in identity["settings"].items() if value is not None}
-    return identity | {"settings": _canonical(json.loads(json.dumps(usual)) | named)}
+    return identity | {"settings": canonical(json.loads(json.dumps(usual)) | named)}
+
+
+def comparable(wanted: Values, stored: Values) -> Values:
+    """Return `wanted` without the digests that `stored` has no record of."""
+    return {k: v for k, v in wanted.items() if k in stored or not k.endswith("_sha256")}
 
 
 def differences(stored: Values, wanted: Values, prefix: str = "") -> list[str]:

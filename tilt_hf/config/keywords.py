@@ -1,8 +1,20 @@
 """The keywords of the public functions. `python docs/reference.py` writes this file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import TypedDict
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+    DatasetLike: TypeAlias = Dataset | IterableDataset | Mapping[str, Dataset | IterableDataset]
+    ModelLike: TypeAlias = PreTrainedModel | PreTrainedConfig
+    TokenizerLike: TypeAlias = PreTrainedTokenizerBase
+else:  # so that settings load without these libraries
+    DatasetLike, ModelLike, TokenizerLike = (
+        type(name, (), {}) for name in ("DatasetLike", "ModelLike", "TokenizerLike")
+    )
 
 
 class RunKeywords(TypedDict, total=False):
@@ -28,11 +40,14 @@ class RunKeywords(TypedDict, total=False):
     dropout: float | None
     mixed_precision: str | None
     gradient_accumulation_steps: int | None
+    gradient_checkpointing: bool | None
     use_cpu: bool | None
     torch_compile: bool | None
     logging_steps: int | None
     save_steps: int | None
     report_to: str | Sequence[str] | None
+    project: str | None
+    run_name: str | None
     quiet: bool | None
     push_to_hub: bool | None
     hub_model_id: str | None
@@ -40,6 +55,7 @@ class RunKeywords(TypedDict, total=False):
     hub_revision: str | None
     hub_token: str | None
     preset: str | None
+    include: str | Sequence[str] | None
 
 
 class CorpusKeywords(TypedDict, total=False):
@@ -72,7 +88,7 @@ class LessonKeywords(RunKeywords, CorpusKeywords, total=False):
     data_seed: int | None
     perturb: str | None
     window: int | None
-    architecture: str | PathLike[str] | None
+    architecture: str | PathLike[str] | ModelLike | None
     new_tokenizer: bool | None
     word_tokenizer: bool | None
     sinusoidal_positions: bool | None
@@ -89,13 +105,14 @@ class LessonKeywords(RunKeywords, CorpusKeywords, total=False):
 
 class PretrainKeywords(LessonKeywords, total=False):
     seed: int | None
+    tokenizer: str | PathLike[str] | TokenizerLike | None
 
 
 class TransferKeywords(RunKeywords, total=False):
     seed: int | None
     held_out: bool | None
     fresh_embeddings: bool | None
-    tokenizer: str | PathLike[str] | None
+    tokenizer: str | PathLike[str] | TokenizerLike | None
     num_examples: int | None
     good_column: str | None
     bad_column: str | None
@@ -130,19 +147,21 @@ class TransferKeywords(RunKeywords, total=False):
     layers: int | Sequence[int] | None
     body_seed: int | None
     task: str | None
-    data: str | PathLike[str] | type | None
+    data: str | PathLike[str] | type | DatasetLike | None
     data_config: str | None
     text_column: str | None
     label_column: str | None
     encoding: str | None
     embedding_init: str | None
-    grow_into: str | PathLike[str] | None
+    grow_into: str | PathLike[str] | ModelLike | None
     vocab_size: int | None
     learning_rates: float | Sequence[float] | None
     max_steps: int | None
     num_train_epochs: float | None
     eval_steps: int | None
     patience: int | None
+    compute_metrics: str | Callable[..., Mapping[str, Any]] | None
+    preprocess_logits_for_metrics: str | Callable[..., Any] | None
 
 
 class ScoreKeywords(TypedDict, total=False):
@@ -150,7 +169,7 @@ class ScoreKeywords(TypedDict, total=False):
     text_column: str | None
     label_column: str | None
     encoding: str | None
-    tokenizer: str | PathLike[str] | None
+    tokenizer: str | PathLike[str] | TokenizerLike | None
     pack_length: int | None
     shots: int | None
     num_examples: int | None
@@ -172,6 +191,9 @@ class ScoreKeywords(TypedDict, total=False):
     perturb: str | None
     window: int | None
     vocab_size: int | None
+    compute_metrics: str | Callable[..., Mapping[str, Any]] | None
+    preprocess_logits_for_metrics: str | Callable[..., Any] | None
+    include: str | Sequence[str] | None
 
 
 class LanguageKeywords(TypedDict, total=False):

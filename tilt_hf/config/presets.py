@@ -77,12 +77,3 @@ ALTERNATIVES = (("max_steps", "num_train_epochs"), ("learning_rate", "learning_r
 def width_factor(width: int) -> float:
     """Wider layers add up more inputs, so a warm start's weights and rates shrink by this."""
     return min(1.0, TUNED_WIDTH / width) ** 0.5
-
-
-def layered(*layers: Values) -> Values:
-    """Later layers win. Setting one of two `ALTERNATIVES` also unsets the other in earlier ones."""
-    values: Values = {}
-    for layer in layers:
-        replaced = {name for pair in ALTERNATIVES if layer.keys() & set(pair) for name in pair}
-        values = {name: value for name, value in values.items() if name not in replaced} | layer
-    return values

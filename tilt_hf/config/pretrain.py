@@ -16,6 +16,9 @@ from tilt_hf.errors import require
 from tilt_hf.models.encoders import TRANSFORMER
 from tilt_hf.own_code import import_path
 
+if TYPE_CHECKING:
+    from tilt_hf.config.keywords import DatasetLike
+
 USUAL_LENGTHS = {"min_length": 6, "max_length": 60}  # in words, of the sentences of a corpus
 TOKENIZATIONS = ("auto", "moses", "mecab", "given")
 LANGUAGE_SHAPING = (
@@ -116,6 +119,11 @@ class PretrainConfig(CorpusOptions, RunConfig):
     architecture: str | None = setting(
         "instead of encoder: a Hub id, a folder or elmo, from random weights", None, identity=False
     )
+    tokenizer: str | None = setting(
+        "a Hub id or a folder (default: the architecture's, or else one token for each word)",
+        None,
+        identity=False,
+    )
     new_tokenizer: bool = setting("train its kind of tokenizer anew, with vocab_size pieces", False)
     word_tokenizer: bool = setting("give it one token for each word, as a warm start should", False)
     sinusoidal_positions: bool = setting(
@@ -145,13 +153,13 @@ class PretrainConfig(CorpusOptions, RunConfig):
         def __init__(
             self,
             *,
-            source: str | PathLike[str] | type | None = None,
+            source: str | PathLike[str] | type | DatasetLike | None = None,
             output_dir: str | PathLike[str] | None = None,
             **settings: Unpack[PretrainKeywords],
         ) -> None: ...
 
     @classmethod
-    def _as_declared(cls, given: Values) -> Values:
+    def _as_declared(cls, given: Values, objects: Mapping[str, object]) -> Values:
         """`lengths` may also be a number, or counts by length, as for `load_artlang`.
 
         With a class as the source, any unknown name is taken for one of its options.
@@ -175,7 +183,9 @@ class PretrainConfig(CorpusOptions, RunConfig):
         own = SOURCE_RECIPES.get(self.source, {})
         if self.architecture is None:
             return [recipe, own, {"encoder": TRANSFORMER.name, "objective": "clm"}, preset["shape"]]
-        own = own and own | {"word_tokenizer": True}
+        own = own and own | {"word_tokenizer": not self.tokenizer}
+        if self.architecture.startswith("<Tilt"):  # a config or a model of one of our encoders
+            return [recipe, own]
         # Many Hub architectures are post-norm, which diverges at a higher rate.
         return [recipe, {"learning_rate": min(recipe["learning_rate"], 5e-4)}, own]
 
@@ -185,6 +195,10 @@ class PretrainConfig(CorpusOptions, RunConfig):
         starts = [
             n for n in ("new_tokenizer", "word_tokenizer", "keep_weights") if getattr(self, n)
         ]
+        require(
+            not (self.tokenizer and (self.new_tokenizer or self.word_tokenizer)),
+            "Give only one of tokenizer, new_tokenizer and word_tokenizer.",
+        )
         if self.architecture is None:
             require(
                 not (starts or self.objective == "bilm"),

@@ -1,14 +1,16 @@
 """The settings that pretraining and transfer share, and the command that gives them again."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Self
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
-from tilt_hf.config.fields import Options, setting
-from tilt_hf.config.presets import MODEL_SIZES, PRESETS, Values, layered
+from pydantic import PrivateAttr
+
+from tilt_hf.config.fields import FUNCTIONS, Options, label_of, objects_among, rules_of, setting
+from tilt_hf.config.presets import ALTERNATIVES, MODEL_SIZES, PRESETS, Values
 from tilt_hf.errors import require
 from tilt_hf.models.encoders import ENCODERS
-from tilt_hf.own_code import public_address
-from tilt_hf.reading import ReadingRules
+from tilt_hf.own_code import load_file, public_address
 
 ELMO = "elmo"  # the one architecture that needs no checkpoint
 ENCODING_HELP = "of your files, such as cp1254 (default: UTF-8, UTF-16 or Windows-1252, detected)"
@@ -38,6 +40,15 @@ _LEADING = (
     "model_size",
     "lora",
 )
+
+
+def layered(*layers: Values) -> Values:
+    """Merge settings so that later layers win. One of two `ALTERNATIVES` replaces the other."""
+    values: Values = {}
+    for layer in layers:
+        replaced = {name for pair in ALTERNATIVES if layer.keys() & set(pair) for name in pair}
+        values = {name: value for name, value in values.items() if name not in replaced} | layer
+    return values
 
 
 class Shape(Options):
@@ -100,6 +111,9 @@ class Execution(Options):
     gradient_accumulation_steps: int = setting(
         "compute each process's share of a batch in this many parts", 1, ge=1, identity=False
     )
+    gradient_checkpointing: bool = setting(
+        "save memory by computing each layer again in the backward pass", False, identity=False
+    )
     use_cpu: bool = setting("train on the CPU even if there is a GPU", False, identity=False)
     torch_compile: bool = setting(
         "compile a Transformer's body and loss for training", False, identity=False
@@ -108,6 +122,10 @@ class Execution(Options):
     save_steps: int = setting("steps between checkpoints", 500, ge=1, identity=False)
     report_to: tuple[str, ...] = setting(
         "trackers, such as tensorboard, wandb or mlflow", (), identity=False
+    )
+    project: str = setting("the trackers' project or experiment", "tilt_hf", identity=False)
+    run_name: str | None = setting(
+        "the run's name in the trackers (default: the folder's name)", None, identity=False
     )
     quiet: bool = setting("print no progress", False, identity=False)
 
@@ -138,15 +156,22 @@ class RunConfig(Publication, Execution, Recipe, Shape):
     """The run"""
 
     kind: ClassVar[str]  # the command that takes these settings
-    _rules: ReadingRules = ReadingRules()
+    _objects: dict[str, object] = PrivateAttr(default_factory=dict)
 
     output_dir: str = setting("the run folder", identity=False)
     preset: str = setting("where unset values come from", "small", choices=PRESETS, identity=False)
     seed: int = setting("seed of the weights, dropout and data order", 0, ge=0, le=2**32 - 1)
+    include: tuple[str, ...] = setting(
+        "Python files to run first, which register your own tasks or controls", (), identity=False
+    )
 
     def __init__(self, **settings: object) -> None:
         """Check what was given, and fill in the rest from the preset. None means not given."""
-        given = self.checked(self._as_declared(settings))
+        objects = objects_among(settings)
+        for file in self.checked({"include": settings.get("include")}).get("include", ()):
+            load_file(file)
+        settings |= {name: label_of(value) for name, value in objects.items()}
+        given = self.checked(self._as_declared(settings, objects))
         sized = MODEL_SIZES.get(given.get("model_size", ""), {})
         values = layered(*self.unchecked(given)._preset_layers(), sized, given)
         values = self.checked(values)
@@ -154,6 +179,7 @@ class RunConfig(Publication, Execution, Recipe, Shape):
             require(name in values or not field.is_required(), f"Give {name}: {field.description}.")
         super().__init__(**values)
         self.model_fields_set.intersection_update(given)
+        self._objects = objects
         self._check()
 
     @classmethod
@@ -169,23 +195,33 @@ class RunConfig(Publication, Execution, Recipe, Shape):
 
     def model_copy(self, *, update: Mapping[str, object] | None = None, deep: bool = False) -> Self:
         """Resolved anew from what was given, so that what follows from `update` changes too."""
-        given = {name: getattr(self, name) for name in self.model_fields_set}
+        given = {name: self.value_of(name) for name in self.model_fields_set}
         return type(self)(**layered(given, {**(update or {})}))
 
-    def replaced(self, rules: ReadingRules | None = None, **values: object) -> Self:
-        """A copy in which nothing else changes. It is not checked."""
-        copy = super().model_copy(update=values)
-        copy._rules = rules or self._rules
+    def replaced(self, **values: object) -> Self:
+        """Return a copy in which only these values change. They are not checked."""
+        objects = objects_among(values)
+        copy = super().model_copy(update=values | {n: label_of(v) for n, v in objects.items()})
+        copy._objects = {n: v for n, v in self._objects.items() if n not in values} | objects
         return copy
 
+    def value_of(self, name: str) -> Any:
+        """Return the object that was given for a setting, or else the setting's plain value."""
+        return self._objects.get(name, getattr(self, name))
+
     @property
-    def rules(self) -> ReadingRules:
-        """By which the run reads its data."""
-        return self._rules
+    def included_files(self) -> list[str]:
+        """The Python files that another process must run before it can make this config."""
+        return list(self.include)
+
+    @property
+    def object_settings(self) -> list[str]:
+        """The names of the settings that were given as objects."""
+        return list(self._objects)
 
     @classmethod
-    def _as_declared(cls, given: Values) -> Values:
-        """What Python may spell in more ways than a flag can, in the flag's way."""
+    def _as_declared(cls, given: Values, objects: Mapping[str, object]) -> Values:
+        """Convert values that Python may give in several forms to the form that a flag has."""
         return given
 
     def _preset_layers(self) -> list[Values]:
@@ -207,6 +243,22 @@ class RunConfig(Publication, Execution, Recipe, Shape):
             error = ENCODERS[self.encoder].shape_error(self.hidden_size, self.num_attention_heads)
             require(not error, str(error))
 
+    @classmethod
+    def identifying_names(cls) -> list[str]:
+        """Return the settings in a run's identity. The shape counts as the body that it gives."""
+        fields = cls.model_fields.items()
+        return [name for name, field in fields if rules_of(field).identity and name not in SHAPE]
+
+    def identifying_values(self) -> Values:
+        values = {name: getattr(self, name) for name in self.identifying_names()}
+        if values.get("perturb"):
+            values["perturb"] = public_address(values["perturb"])
+        return values
+
+    def identity(self, **inputs: object) -> Values:
+        """Return what a run folder is checked against. `inputs` describe its data and its model."""
+        return {"kind": self.kind, **inputs, "settings": self.identifying_values()}
+
     def shape(self) -> Values:
         """The arguments of `TiltConfig` that are set here."""
         return {name: getattr(self, name) for name in SHAPE if getattr(self, name) is not None}
@@ -215,7 +267,10 @@ class RunConfig(Publication, Execution, Recipe, Shape):
 def command_for(settings: RunConfig, **public: object) -> list[str]:
     """The flags that differ from the preset. `public` replaces values that hold local paths."""
     values = settings.model_dump(exclude=MACHINE)
-    values |= public | {"perturb": values["perturb"] and public_address(values["perturb"])}
+    for name in values.keys() & {"perturb", *FUNCTIONS}:
+        values[name] = values[name] and public_address(values[name])
+    values |= public
+    del values["include"]
     leading = {name: values[name] for name in _LEADING if values.get(name) is not None}
     if not leading.get("lora"):
         leading.pop("lora", None)
@@ -226,6 +281,9 @@ def command_for(settings: RunConfig, **public: object) -> list[str]:
     shown = leading | {
         name: v for name, v in values.items() if v not in (None, getattr(preset, name))
     }
+
+    if included := settings.included_files:
+        shown["include"] = tuple(f"./{Path(file).name}" for file in included)
 
     words = ["tilt-hf", settings.kind]
     for name, value in shown.items():

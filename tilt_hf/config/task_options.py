@@ -20,12 +20,19 @@ class WordOptions(TextOptions):
     language: str = setting("whose Moses rules to use", "en")
 
 
-class ScoreOptions(Options):
-    """Any tokenizer (lm, and the tasks that train nothing)"""
+class TokenizerOptions(Options):
+    """The tokenizer (lm, classify, and the tasks that train nothing)"""
 
     tokenizer: str | None = setting(
-        "for lm on whole documents: a Hub id, a folder, or bpe to train one", None, identity=False
+        "a Hub id or a folder, or bpe to train one; with it, lm reads whole documents",
+        None,
+        identity=False,
     )
+
+
+class ScoreOptions(TokenizerOptions):
+    """Any tokenizer (lm, and the tasks that train nothing)"""
+
     num_examples: int | None = setting("score only so many, of each paradigm or split", None, ge=1)
 
 
@@ -82,7 +89,7 @@ class LabelOptions(Options):
     )
 
 
-class ClassifyOptions(LabelOptions, EmbeddingOptions):
+class ClassifyOptions(LabelOptions, TokenizerOptions, EmbeddingOptions):
     """Classification (classify)"""
 
     train_size: int | None = setting("train on a balanced sample of this size", None, ge=1)

@@ -1,27 +1,34 @@
-"""What each target task is, without torch. The class that it names does the work."""
+"""Descriptions of the target tasks. They need no torch, so settings and reports can read them."""
 
 import math
-import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from tilt_hf.config import task_options
 from tilt_hf.config.fields import Options
 from tilt_hf.config.presets import Values
-
-if TYPE_CHECKING:
-    from tilt_hf.tasks.task import Task
+from tilt_hf.own_code import UserCode
 
 
 @dataclass(frozen=True)
 class Metric:
-    """A score that reports show and claims compare. A name means the same in every task."""
+    """A score that reports show and that a study's claims can compare.
+
+    Args:
+        name: Its key in a task's scores. Results have it as `validation_NAME` and `test_NAME`.
+        label: What tables and figures call it.
+        higher_is_better: Whether a higher value is the better one.
+        is_share: Whether it lies between 0 and 1, and is shown in percent.
+        digits: How many decimals a table shows.
+
+    Example:
+        >>> Metric("mse", "mean squared error", higher_is_better=False, is_share=False, digits=3)
+    """
 
     name: str
     label: str
     higher_is_better: bool = True
-    is_share: bool = True  # between 0 and 1, and shown in percent
+    is_share: bool = True
     digits: int = 1
     in_table: bool = False  # beside the headline metric, where the runs have it
     is_per_token: bool = False  # and so comparable only under one vocabulary
@@ -59,9 +66,8 @@ class TaskSpec:
     """Settings, studies, reports and cards all read this.
 
     Attributes:
-        import_path: `module:Class`, a subclass of `Task`.
         metrics: The headline first. A run reports each as `validation_NAME` and `test_NAME`.
-        selects_on: The metric that picks a run's best weights, if not the headline.
+        selects_on_loss: Whether the loss picks a run's best weights, and not the headline metric.
         data_format: Of the files that it reads. With None, it generates `default_data` itself.
         objectives: Those whose models fit it. Our encoders are pretrained with the first.
         trains: If False, the checkpoint is scored as it is, with its own head and tokenizer.
@@ -72,14 +78,14 @@ class TaskSpec:
         has_offsets: Whether it reports `accuracy_by_offset`.
         presets: Its recipe at each preset. The values under "tuned" replace others when nothing is
             frozen. A value may be a function of `train_size`.
+        code: Where a user's own task is defined.
     """
 
     name: str
     description: str
-    import_path: str
     metrics: tuple[Metric, ...]
     card: CardText
-    selects_on: Metric | None = None
+    selects_on_loss: bool = False
     data_format: DataFormat | None = None
     default_data: str | None = None
     objectives: tuple[str, ...] = ("clm", "mlm", "bilm")
@@ -90,42 +96,27 @@ class TaskSpec:
     size_setting: str | None = None
     has_offsets: bool = False
     presets: Mapping[str, Values] = field(default_factory=dict)
+    code: UserCode | None = None
 
     @property
     def headline(self) -> Metric:
         return self.metrics[0]
-
-    @property
-    def selection_metric(self) -> Metric:
-        return self.selects_on or self.headline
-
-    def load_class(self) -> "type[Task]":
-        return pkgutil.resolve_name(self.import_path)
 
 
 TASKS: dict[str, TaskSpec] = {}
 METRICS: dict[str, Metric] = {}
 
 
-def register_task(task: TaskSpec) -> TaskSpec:
-    if TASKS.setdefault(task.name, task) is not task:
-        raise ValueError(f"There is a task {task.name} already.")
-    for metric in task.metrics:
-        if METRICS.setdefault(metric.name, metric) != metric:
-            raise ValueError(f"Another task has a different metric named {metric.name}.")
+def _built_in(task: TaskSpec) -> TaskSpec:
+    TASKS[task.name] = task
+    METRICS.update({metric.name: metric for metric in task.metrics})
     return task
-
-
-def task_of(settings: Values) -> TaskSpec:
-    """With a tokenizer or a pack_length, `lm` reads whole documents, as another task does."""
-    task = TASKS[settings["task"]]
-    is_packed = task is LM and (settings.get("tokenizer") or settings.get("pack_length"))
-    return PACKED_LM if is_packed else task
 
 
 OWN_SOURCE = "source"  # as data: what the model was pretrained on
 DOCUMENTS, PAIR_FILES, LANGUAGE = DataFormat(), DataFormat(), DataFormat()
 TEXT, TREEBANK, TABLE = DataFormat(), DataFormat(".conllu"), DataFormat()
+ROWS = DataFormat()  # a table with any columns, for a user's own task
 
 _COST: Values = {"higher_is_better": False, "is_share": False}
 LOSS = Metric("loss", "loss", digits=3, is_per_token=True, **_COST)
@@ -141,18 +132,17 @@ ALL_TOKENS = Metric(
 )
 AREA = Metric("area", "area under the curve (%)")
 
-LM = register_task(
+LM = _built_in(
     TaskSpec(
         name="lm",
         description="causal language modelling, scored by perplexity",
-        import_path="tilt_hf.tasks.language_modelling:LanguageModelling",
         metrics=(
             Metric("perplexity", "perplexity", is_per_token=True, **_COST),
             LOSS,
             TOKENS,
             ALL_TOKENS,
         ),
-        selects_on=LOSS,
+        selects_on_loss=True,
         data_format=TEXT,
         default_data="ptb",
         objectives=("clm",),
@@ -189,13 +179,12 @@ _TEXT_CARD = replace(
     metrics=("validation_bits_per_byte", "test_bits_per_byte"),
     limits=("Bits per byte compare across tokenizers. A perplexity does not.",),
 )
-PACKED_LM = register_task(
+PACKED_LM = _built_in(
     TaskSpec(
         name="packed_lm",
         description="lm with --tokenizer: whole documents in packed rows, scored by bits per byte",
-        import_path="tilt_hf.tasks.packed_text:PackedText",
         metrics=(BITS_PER_BYTE, LOSS, LM.headline, CACHED_LOSS, TOKENS, ALL_TOKENS),
-        selects_on=LOSS,
+        selects_on_loss=True,
         data_format=DOCUMENTS,
         default_data="ptb",
         objectives=("clm",),
@@ -212,11 +201,10 @@ PACKED_LM = register_task(
         card=_TEXT_CARD,
     )
 )
-PARSE = register_task(
+PARSE = _built_in(
     TaskSpec(
         name="parse",
         description="dependency parsing, scored by UAS and LAS",
-        import_path="tilt_hf.tasks.parsing:Parsing",
         metrics=(Metric("las", "LAS (%)"), Metric("uas", "UAS (%)", in_table=True)),
         data_format=TREEBANK,
         default_data="ud_en_ewt",
@@ -237,12 +225,11 @@ print(heads, relations)  # heads count from 1, and 0 is the root""",
     )
 )
 
-register_task(
+PROBE = _built_in(
     TaskSpec(
         name="probe",
         description="naming a token's neighbours from its vector, scored by accuracy at each "
         "offset",
-        import_path="tilt_hf.tasks.probing:Probing",
         metrics=(ACCURACY,),
         default_data="random_sequences",
         has_offsets=True,
@@ -274,11 +261,10 @@ def _nilm_batch_size(train_size: int | None) -> int:
 
 _FINE_TUNING: Values = {"batch_size": 16, "dropout": 0.1, "max_grad_norm": 1.0}
 _FINE_TUNING |= {"lr_scheduler_type": "linear", "num_train_epochs": 10}
-CLASSIFY = register_task(
+CLASSIFY = _built_in(
     TaskSpec(
         name="classify",
         description="a NILM task or a table of texts and labels, scored by accuracy",
-        import_path="tilt_hf.tasks.classification:Classification",
         metrics=(
             ACCURACY,
             Metric("balanced_accuracy", "balanced accuracy (%)"),
@@ -312,11 +298,10 @@ print(model.config.id2label[int(logits.argmax())])""",
 )
 
 
-LM_SCORE = register_task(
+LM_SCORE = _built_in(
     TaskSpec(
         name="lm_score",
         description="a model's bits per byte on documents, with no training",
-        import_path="tilt_hf.tasks.packed_text:ScoredText",
         metrics=(BITS_PER_BYTE, LOSS, LM.headline),
         data_format=DOCUMENTS,
         objectives=("clm",),
@@ -325,11 +310,10 @@ LM_SCORE = register_task(
         card=replace(_TEXT_CARD, metrics=("test_bits_per_byte",)),
     )
 )
-PAIRS = register_task(
+PAIRS = _built_in(
     TaskSpec(
         name="pairs",
         description="preferring the good sentence of a minimal pair, with no training",
-        import_path="tilt_hf.tasks.pairs:MinimalPairs",
         metrics=(ACCURACY,),
         data_format=PAIR_FILES,
         default_data="blimp",
@@ -342,11 +326,10 @@ PAIRS = register_task(
 EXCESS_LOSS = Metric(
     "excess_loss", "loss above the optimum", digits=3, in_table=True, is_across_texts=True, **_COST
 )
-SOURCE_LM = register_task(
+SOURCE_LM = _built_in(
     TaskSpec(
         name="source_lm",
         description="a model's loss on its own source or on a language, with no training",
-        import_path="tilt_hf.tasks.own_source:SourceLoss",
         metrics=(
             LOSS,
             EXCESS_LOSS,
@@ -363,12 +346,11 @@ SOURCE_LM = register_task(
         card=replace(LM.card, metrics=("test_loss",)),
     )
 )
-SOURCE_PAIRS = register_task(
+SOURCE_PAIRS = _built_in(
     replace(
         SOURCE_LM,
         name="source_pairs",
         description="preferring a language's sentences to its own mistakes, with no training",
-        import_path="tilt_hf.tasks.own_source:SourcePairs",
         metrics=(
             ACCURACY,
             Metric("word_count_accuracy", "by word counts alone (%)", in_table=True),
@@ -379,11 +361,10 @@ SOURCE_PAIRS = register_task(
 )
 # What these tasks are called when their data is a language.
 ON_A_LANGUAGE = {LM.name: SOURCE_LM, LM_SCORE.name: SOURCE_LM, PAIRS.name: SOURCE_PAIRS}
-register_task(
+RETRIEVAL = _built_in(
     TaskSpec(
         name="retrieval",
         description="copying from the context, with no training",
-        import_path="tilt_hf.tasks.retrieval:Retrieval",
         metrics=(
             Metric("copy_gain", "copy gain (nats)", is_share=False, digits=2),
             Metric(
@@ -397,11 +378,10 @@ register_task(
         card=replace(LM.card, metrics=("test_copy_gain",), limits=()),
     )
 )
-register_task(
+PROMPT = _built_in(
     TaskSpec(
         name="prompt",
         description="answering NILM's questions from a prompt, with no training",
-        import_path="tilt_hf.tasks.prompting:Prompting",
         metrics=(ACCURACY, *CLASSIFY.metrics[1:2], *CLASSIFY.metrics[-1:]),
         data_format=TABLE,
         objectives=("clm",),

@@ -1,12 +1,14 @@
 """The settings of a transfer run."""
 
+from collections.abc import Mapping
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Self, Unpack
 
 from pydantic import Field
 
-from tilt_hf.config.controls import BASELINES, CONTROLS, Control
-from tilt_hf.config.fields import setting
+from tilt_hf.config.controls import BASELINES, CONTROLS, RANDOM, SCRATCH, Control
+from tilt_hf.config.fields import is_instance, setting
 from tilt_hf.config.keywords import TransferKeywords
 from tilt_hf.config.presets import (
     ALTERNATIVES,
@@ -19,10 +21,13 @@ from tilt_hf.config.presets import (
 )
 from tilt_hf.config.run import ENCODING_HELP, RunConfig
 from tilt_hf.config.task_options import SOURCE_SETTINGS, TaskOptions
-from tilt_hf.config.tasks import LM, PACKED_LM, TASKS, TaskSpec, task_of
+from tilt_hf.config.tasks import LM, LOSS, PACKED_LM, TASKS, Metric, TaskSpec
 from tilt_hf.errors import require
 from tilt_hf.models.encoders import TRANSFORMER
-from tilt_hf.own_code import import_path
+from tilt_hf.own_code import UserCode, import_path
+
+if TYPE_CHECKING:
+    from tilt_hf.config.keywords import ModelLike
 
 FUTURE_ENCODER = "encoder"  # the model of a run that is only being planned
 BPE = "bpe"
@@ -105,12 +110,23 @@ class TransferConfig(TaskOptions, RunConfig):
         "stop after this many validations past the warm-up with no gain; 0 never stops", 3, ge=0
     )
 
+    compute_metrics: str | None = setting(
+        "FILE.py:FUNCTION that computes more metrics from an EvalPrediction, as for Trainer",
+        None,
+        identity=False,
+    )
+    preprocess_logits_for_metrics: str | None = setting(
+        "FILE.py:FUNCTION that reduces each batch's logits for compute_metrics, as for Trainer",
+        None,
+        identity=False,
+    )
+
     if TYPE_CHECKING:
 
         def __init__(
             self,
             *,
-            model: str | PathLike[str],
+            model: str | PathLike[str] | ModelLike,
             output_dir: str | PathLike[str] | None = None,
             **settings: Unpack[TransferKeywords],
         ) -> None: ...
@@ -124,6 +140,27 @@ class TransferConfig(TaskOptions, RunConfig):
         return CONTROLS.get(self.control or (self.model if self.model in BASELINES else ""))
 
     @property
+    def user_code(self) -> dict[str, UserCode]:
+        """The definitions of the task and of the control, where they are a user's own."""
+        specs = {"task": self.task_spec, "control": self.control_spec}
+        return {kind: spec.code for kind, spec in specs.items() if spec and spec.code}
+
+    @property
+    def included_files(self) -> list[str]:
+        files = [*self.include, *(code.file for code in self.user_code.values() if code.file)]
+        return list(dict.fromkeys(str(Path(file).expanduser().resolve()) for file in files))
+
+    @property
+    def selection_metric(self) -> Metric:
+        """The validation metric that picks the run's best weights and learning rate."""
+        return LOSS if self.task_spec.selects_on_loss else self.task_spec.metrics[0]
+
+    @property
+    def trainable_parts(self) -> tuple[str, ...]:
+        """The parts of a frozen body that train: those that the user or the control names."""
+        return (*self.trainable, *(self.control_spec.trainable if self.control_spec else ()))
+
+    @property
     def uses_checkpoint(self) -> bool:
         """Whether the run starts from pretrained weights, changed by a control or not."""
         return self.control_spec is None or self.control_spec.needs_checkpoint
@@ -134,8 +171,13 @@ class TransferConfig(TaskOptions, RunConfig):
         return super().preview(**{"model": FUTURE_ENCODER} | given)
 
     @classmethod
-    def _as_declared(cls, given: Values) -> Values:
-        return given | {"data": import_path(given.get("data"))}
+    def _as_declared(cls, given: Values, objects: Mapping[str, object]) -> Values:
+        """A class stands for its import path, and a config for a model with random weights."""
+        if isinstance(given.get("data"), type):
+            given["data"] = import_path(given["data"])
+        if is_instance(objects.get("model"), "PreTrainedConfig") and not given.get("control"):
+            given["control"] = RANDOM.name if given.get("freeze_encoder") else SCRATCH.name
+        return given
 
     def _preset_layers(self) -> list[Values]:
         preset, task, control = PRESETS[self.preset], self.task_spec, self.control_spec
@@ -170,7 +212,10 @@ class TransferConfig(TaskOptions, RunConfig):
         return recipe | ({"optimizer": "muon", "learning_rate": MUON_RATE} if is_muon else {})
 
     def at_width(self, width: int, source_width: int) -> Self:
-        """With what came from the warm start's recipe lowered for models of these widths."""
+        """Finish the config: lower what came from the warm start's recipe for these widths.
+
+        This is the only value that cannot be resolved before the model has been opened.
+        """
         if self.task_spec is not PACKED_LM or self.freeze_encoder:
             return self
         given, lowered = self.model_fields_set, {}
@@ -178,7 +223,7 @@ class TransferConfig(TaskOptions, RunConfig):
             lowered["learning_rate"] = round(MUON_RATE * width_factor(width), 6)
         if self.embedding_init == "source" and "embedding_std" not in given:
             lowered["embedding_std"] = round(NEW_EMBEDDING_STD * width_factor(source_width), 6)
-        return self.replaced(None, **lowered)
+        return self.replaced(**lowered)
 
     def _check(self) -> None:
         super()._check()
@@ -192,6 +237,18 @@ class TransferConfig(TaskOptions, RunConfig):
         require(
             self.tokenizer != BPE or self.task_spec.trains,
             "A model that is only scored needs the tokenizer that it was trained with, not bpe.",
+        )
+        require(
+            self.tokenizer != BPE or self.task_spec is PACKED_LM,
+            "tokenizer bpe is for the task lm. Give a tokenizer's Hub id or folder instead.",
+        )
+        require(
+            not self.compute_metrics or self.task_spec.trains,
+            f"compute_metrics is for a task that trains, and {self.task} does not.",
+        )
+        require(
+            self.compute_metrics or not self.preprocess_logits_for_metrics,
+            "preprocess_logits_for_metrics does nothing without compute_metrics.",
         )
         require(
             self.embedding_init != "source" or (self.uses_checkpoint and self.task_spec.trains),
@@ -224,6 +281,10 @@ class TransferConfig(TaskOptions, RunConfig):
                 needs = "lm, with a tokenizer" if other is PACKED_LM else other.name
                 require(getattr(self, name) == usual[name], f"{name} is for the task {needs}.")
         require(
+            task.code is None or task.code.sha256,
+            f"The task {task.name} is a user's own. Give the file that registers it as include.",
+        )
+        require(
             task.data_format or self.data == task.default_data,
             f"The task {task.name} makes its own data, so it cannot use {self.data}. Leave out "
             "the data.",
@@ -241,6 +302,11 @@ class TransferConfig(TaskOptions, RunConfig):
 
     def _check_control(self, control: Control) -> None:
         require(
+            control.code is None or control.code.sha256,
+            f"The control {control.name} is a user's own. Give the file that registers it as "
+            "include.",
+        )
+        require(
             control.needs_checkpoint or not (self.parts or self.layers),
             f"The control {control.name} carries nothing over, so leave out parts and layers.",
         )
@@ -254,3 +320,10 @@ class TransferConfig(TaskOptions, RunConfig):
             f"The control {control.name} means {control.description}, which "
             f"freeze_encoder={self.freeze_encoder} contradicts. Leave freeze_encoder unset.",
         )
+
+
+def task_of(settings: Values) -> TaskSpec:
+    """Return the task of these settings. With a tokenizer or a pack_length, `lm` is `packed_lm`."""
+    task = TASKS[settings["task"]]
+    is_packed = task is LM and (settings.get("tokenizer") or settings.get("pack_length"))
+    return PACKED_LM if is_packed else task

@@ -101,6 +101,7 @@ def by_length(lengths: Ints, budget: int = 8192) -> list[NDArray[np.int64]]:
     return batches
 
 
-def labelled_batch(sentences: Ragged, labels: Ragged) -> Batch:
+def labelled_batch(sentences: Ragged, labels: Ragged, special_ids: SpecialIds = _OURS) -> Batch:
     """Only `labels` are targets, and the end token is not."""
-    return input_batch(sentences) | {"labels": add_special_tokens(labels, IGNORE, IGNORE, IGNORE)}
+    targets = add_special_tokens(labels, IGNORE, IGNORE, IGNORE)
+    return input_batch(sentences, special_ids) | {"labels": targets}

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from tilt_hf.data.files.prose import Passage
 from tilt_hf.data.files.splitting import keys_of, plain, text_hash
-from tilt_hf.migrations import has_source_fingerprints, stored_fingerprints
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import write_bytes
 
@@ -29,6 +28,12 @@ def _fingerprint(text: str) -> int:
     if len(text) > _LONGEST_WHOLE:
         return keys_of(text)[0]
     return text_hash(plain(text).encode() + b"\n")
+
+
+def _exact_fingerprints(text: str) -> tuple[int, int]:
+    """Hash the text's exact bytes, without and with a line end. A run's file may hold these too."""
+    data = text.encode()
+    return text_hash(data), text_hash(data + b"\n")
 
 
 def _sentences(passage: Passage) -> Iterator[str]:
@@ -82,7 +87,7 @@ def load_fingerprints(run: Path | None) -> Fingerprints:
         return NOTHING
     results = RunFolder(run).finished_results()
     hashes = np.fromfile(run / _FILE, "<u8") if (run / _FILE).is_file() else NOTHING
-    if len(hashes) and has_source_fingerprints(results):
+    if len(hashes) and results.get("fingerprints_cover_pretraining", True):
         return hashes
     source = results.get("pretraining") or results
     digests = [*source.get("source_files_sha256", []), *source.get("source_texts_sha256", [])]
@@ -109,10 +114,10 @@ class HeldOut:
         parts = array("Q")
         for number, passage in enumerate(passages):
             text, last = passage.text, None
-            of_passage = _fingerprint(text), *stored_fingerprints(text)
+            of_passage = _fingerprint(text), *_exact_fingerprints(text)
             for one, sentence, line in [(text, text, text)] if whole else _fragments(passage):
                 if line is not last:
-                    last, of_line = line, stored_fingerprints(line)
+                    last, of_line = line, _exact_fingerprints(line)
                 own = _fingerprint(one), _fingerprint(sentence)
                 parts.extend((len(plain(one).encode()) + 1, number, *own, *of_passage, *of_line))
         table = np.frombuffer(parts, np.uint64).reshape(-1, 9)

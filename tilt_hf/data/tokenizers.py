@@ -17,12 +17,13 @@ from transformers import (
 )
 
 from tilt_hf.data.tokenization_saved import SavedTokenizer
-from tilt_hf.errors import require
+from tilt_hf.errors import TiltError, require
 from tilt_hf.runs import RESULTS
-from tilt_hf.storage import MANIFEST, Json
+from tilt_hf.storage import MANIFEST, Json, value_digest
 from tilt_hf.tokens import BOS, EOS, MASK, PAD, SPECIAL_TOKENS, UNK, UNK_ID, Ragged
 
 WHITESPACE = r"[\s\x1c-\x1f]+"  # exactly what `str.split` splits on
+_ATTACHED_ENDS = rf"\A{BOS}|{EOS}\z"
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 # A number, one character of a script that has no spaces, a word, or a single mark.
 _SYMBOL = rf"-?\d+|[{_UNSPACED}]\p{{M}}*|[\w&&[^{_UNSPACED}]]+|[^\w\s]"
@@ -47,7 +48,7 @@ def word_tokenizer(
         tokenizer.normalizer = normalizers.Lowercase()
     if not add_eos:
         # trl appends the end token to a text with no space, which must not spoil the last word.
-        edges = pre_tokenizers.Split(Regex(rf"\A{BOS}|{EOS}\z"), "isolated")
+        edges = pre_tokenizers.Split(Regex(_ATTACHED_ENDS), "isolated")
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([edges, tokenizer.pre_tokenizer])
         # A word decodes with the space before it, as in GPT-2: the text-generation pipeline appends
         # the decoded continuation straight to the prompt.
@@ -139,6 +140,36 @@ def vocabulary_of(tokenizer: PreTrainedTokenizerBase) -> Json:
     """The values of a model's config that follow from its tokenizer."""
     names = ("pad_token_id", "bos_token_id", "eos_token_id")
     return {"vocab_size": len(tokenizer)} | {name: getattr(tokenizer, name) for name in names}
+
+
+def fills_table(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> bool:
+    """Return whether the config's embeddings have a row for each token, and few rows to spare."""
+    return 0.95 * config.vocab_size <= len(tokenizer) <= config.vocab_size
+
+
+def start_id(tokenizer: PreTrainedTokenizerBase) -> int:
+    """What a text is scored after: the start token, or else the end token."""
+    for name in ("bos", "eos", "cls"):
+        if (found := getattr(tokenizer, f"{name}_token_id")) is not None:
+            return found
+    raise TiltError("This tokenizer has no start or end token, which a text is scored after.")
+
+
+def plain_ids(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
+    """With no token added. Text that spells a special token stays text."""
+    options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+    return tokenizer(texts, return_attention_mask=False, **options)["input_ids"]
+
+
+def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return a digest of what decides the ids of a text."""
+    rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
+    # Splitting off a start or end token that a tool has attached changes the id of no word.
+    steps = (rules.get("pre_tokenizer") or {}).get("pretokenizers", [])
+    if len(steps) == 2 and steps[0].get("pattern") == {"Regex": _ATTACHED_ENDS}:
+        rules["pre_tokenizer"] = steps[1]
+    parts = [rules.get(name) for name in ("normalizer", "pre_tokenizer", "model")]
+    return value_digest([parts, tokenizer.get_vocab(), start_id(tokenizer), tokenizer.eos_token_id])
 
 
 def elmo_tokenizer() -> PreTrainedTokenizerFast:

@@ -3,11 +3,18 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModel,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from tilt_hf.config.presets import Values
 from tilt_hf.errors import TiltError, brief, is_out_of_memory, require
@@ -16,32 +23,57 @@ from tilt_hf.families.reshaping import reshaped
 from tilt_hf.families.shapes import BatchSize, Cost, Shapes
 from tilt_hf.families.training_format import forget_format
 from tilt_hf.models.packing import HostCopy, Shape
-
-if TYPE_CHECKING:
-    from tilt_hf.tasks.task import Task
+from tilt_hf.tokens import IGNORE
 
 Inputs = dict[str, Any]  # the keywords of a model's `forward`
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
 
+class Head(Protocol):
+    """What a task says of the model class that it trains."""
+
+    model_class: ClassVar[Any]  # for our encoders
+    auto_class: ClassVar[Any]  # for any other architecture
+    is_lm: ClassVar[bool]
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What running a model has shown about it. The defaults assume nothing.
+
+    Attributes:
+        has_own_loss: Its loss has terms besides the cross-entropy, such as a router's.
+        has_plain_head: Its logits are the output of one linear layer, with no cap or scale.
+        ignores_padding: More padding on the right changes none of its outputs.
+        can_share_rows: `position_ids` keep the sentences of one row apart.
+    """
+
+    has_own_loss: bool = False
+    has_plain_head: bool = False
+    ignores_padding: bool = False
+    can_share_rows: bool = False
+
+
 class Family(ABC):
-    """The adapter of one config. A `task` here is a subclass of `Task`."""
+    """Builds and runs the models of one config."""
 
     bare_class: ClassVar[type[PreTrainedModel]] = AutoModel  # loads a checkpoint without its head
     has_own_tokenizer: ClassVar = True  # or else its vocabulary is the words of its data
     can_truncate: ClassVar = True  # whether a text may be cut at any token
     can_shard: ClassVar = True  # whether ZeRO-3 may gather its weights module by module
     can_take_lora: ClassVar = False
-    needs_checking: ClassVar = False  # whether `check_model` must find out what it does
+    needs_checking: ClassVar = False  # whether `probe_model` must find out what it does
     fuses_attention: ClassVar = False  # whether it calls torch's fused kernel on short rows
+    holds_logits: ClassVar = False  # whether scoring holds all the logits of a batch at once
     scored_tokens: ClassVar = 8192  # in one batch of language-model evaluation
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init_subclass__(cls, model_type: str | None) -> None:
+        """Serve the configs of `model_type`. With None, serve those that no other class does."""
+        _BY_MODEL_TYPE[model_type] = cls
+
+    def __init__(self, config: PreTrainedConfig, capabilities: Capabilities | None = None) -> None:
         self.config = config
-        self.has_own_loss = False  # whether its loss has more terms, as `check_model` finds out
-        self.has_plain_head = False  # likewise, whether its logits are its output layer's own
-        self.ignores_padding = False  # and whether more padding on the right changes nothing
-        self.can_share_rows = False  # and whether `position_ids` keep a row's sentences apart
+        self.capabilities = capabilities or Capabilities()
 
     @property
     @abstractmethod
@@ -81,6 +113,10 @@ class Family(ABC):
         """The values of the config that fix what the body computes."""
         sizes = {name: getattr(self.config, name, None) for name in (*_SIZES, "vocab_size")}
         return {"encoder": self.config.model_type, "bidirectional": self.is_bidirectional} | sizes
+
+    def code_digest(self) -> str | None:
+        """Return a digest of the model's code, if it is a user's own and not a library's."""
+        return None
 
     def body(self, model: PreTrainedModel) -> nn.Module:
         """The module whose weights a transplant carries over, but for its input embeddings."""
@@ -133,7 +169,7 @@ class Family(ABC):
         """Put tensors of this config's base model into the base model of `new`."""
         new.base_model.load_state_dict(tensors, strict=False)
 
-    def vocabulary(self, values: Values, keep_embeddings: bool, task: "type[Task]") -> Values:
+    def vocabulary(self, values: Values, keep_embeddings: bool, task: type[Head]) -> Values:
         """What a transplant's config takes of a tokenizer's `vocab_size` and special ids."""
         if not keep_embeddings:
             return values
@@ -146,11 +182,11 @@ class Family(ABC):
         """A vocabulary's `values`, and whatever else in the config must change with them."""
         return values
 
-    def head_class(self, task: "type[Task]") -> type[PreTrainedModel] | None:
+    def head_class(self, task: type[Head]) -> type[PreTrainedModel] | None:
         """None if the task has no head for this family."""
         return task.auto_class
 
-    def build(self, task: "type[Task]", **values: Any) -> PreTrainedModel:
+    def build(self, task: type[Head], **values: Any) -> PreTrainedModel:
         """A model with the task's head and random weights. `values` override the config's."""
         return build_hf_model(task.auto_class, self.with_overrides(problem_type=None, **values))
 
@@ -162,12 +198,6 @@ class Family(ABC):
     def build_lm(self) -> PreTrainedModel:
         """With random weights."""
         return self.lm_class(self.config)
-
-    def with_config(self, config: PreTrainedConfig) -> Self:
-        """For a model that was built from it, with its own vocabulary, depth and dropout."""
-        family = copy.copy(self)
-        family.config = config
-        return family
 
     def shapes(
         self, sample: Iterable[BatchSize], longest: int, device: torch.device, is_compiled: bool
@@ -208,9 +238,64 @@ class Family(ABC):
         states = model.base_model(**inputs).last_hidden_state
         return model.get_output_embeddings()(states.flatten(0, 1)[places])
 
+    def log_probabilities(
+        self, model: PreTrainedModel, inputs: Inputs, places: Tensor, words: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Score `words` as predictions at `places` of the flattened batch.
+
+        Returns each word's log-probability in float64, and whether it is the likeliest word. Both
+        are on the CPU, since some devices have no float64.
+        """
+        distinct, which = (part.to(model.device) for part in places.unique(return_inverse=True))
+        logits = self.logits_at(model, inputs, distinct)
+        chosen, peaks = logits[which, words.to(model.device)], logits.amax(1)
+        is_likeliest = chosen == peaks[which]
+        totals = logits.sub_(peaks[:, None]).exp_().sum(1).cpu().double().log() + peaks.cpu()
+        return chosen.cpu() - totals[which.cpu()], is_likeliest.cpu()
+
+    @torch.no_grad()
     def score_tokens(self, model: PreTrainedModel, batch: Inputs) -> tuple[Tensor, Tensor]:
-        """Each label's loss and whether it was the likeliest word, both at the label's position."""
-        return model.score_tokens(**batch)
+        """Return each label's loss and whether it was the likeliest word, at the label's position.
+
+        The batch and both results are on the CPU.
+        """
+        labels = batch["labels"]
+        is_target = labels != IGNORE
+        if not self.is_bidirectional:
+            is_target[:, 0] = False
+        losses, hits = torch.zeros(labels.shape, dtype=torch.float64), torch.zeros_like(is_target)
+        if is_target.any():
+            places = is_target.flatten().nonzero()[:, 0] - int(not self.is_bidirectional)
+            inputs = {
+                name: batch[name].to(model.device) for name in ("input_ids", "attention_mask")
+            }
+            scores, hits[is_target] = self.log_probabilities(
+                model, inputs, places, labels[is_target]
+            )
+            losses[is_target] = -scores
+        return losses, hits
+
+
+_BY_MODEL_TYPE: dict[str | None, type[Family]] = {}
+
+
+def family_of(config: PreTrainedConfig, capabilities: Capabilities | None = None) -> Family:
+    """Return the adapter for the models of `config`."""
+    return _BY_MODEL_TYPE.get(config.model_type, _BY_MODEL_TYPE[None])(config, capabilities)
+
+
+def language_model_of(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Return the text part of a multimodal config if that is a model of its own, else `config`."""
+    text = text_part(config)
+    return text if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING else config
+
+
+def text_part(config: PreTrainedConfig) -> PreTrainedConfig | None:
+    """The config itself, that of its one language model, or None if it has several."""
+    try:
+        return config.get_text_config()
+    except ValueError:
+        return None
 
 
 def is_connected() -> bool:

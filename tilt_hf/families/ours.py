@@ -1,15 +1,15 @@
 """The adapters of the models in `tilt_hf.models`, which compute their own loss."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tilt_hf.config.presets import Values
 from tilt_hf.errors import TiltError
-from tilt_hf.families.base import Family, Inputs
+from tilt_hf.families.base import Family, Head, Inputs
 from tilt_hf.families.fused import Parts, equal_parts
 from tilt_hf.families.shapes import BatchSize, Shapes
 from tilt_hf.models import (
@@ -20,17 +20,15 @@ from tilt_hf.models import (
     TiltModel,
 )
 from tilt_hf.models.encoders import ENCODERS
+from tilt_hf.models.loss import token_losses
 from tilt_hf.models.matmul import prefers_onednn
 from tilt_hf.models.packing import Shape
 from tilt_hf.models.transformer import SHORT
 
-if TYPE_CHECKING:
-    from tilt_hf.tasks.task import Task
-
 _MOST_WASTE = 0.1
 
 
-class TiltFamily(Family):
+class TiltFamily(Family, model_type="tilt"):
     """The encoders of `ENCODERS`."""
 
     bare_class = TiltModel
@@ -58,10 +56,10 @@ class TiltFamily(Family):
         """A control of a checkpoint keeps its shape. The models random and scratch take any."""
         return self.config
 
-    def head_class(self, task: "type[Task]") -> type[PreTrainedModel] | None:
+    def head_class(self, task: type[Head]) -> type[PreTrainedModel] | None:
         return task.model_class
 
-    def build(self, task: "type[Task]", **values: Any) -> PreTrainedModel:
+    def build(self, task: type[Head], **values: Any) -> PreTrainedModel:
         values = {"dropout": self.config.dropout} | self.describe_body() | values
         try:
             return task.model_class(TiltConfig(**values))
@@ -94,8 +92,20 @@ class TiltFamily(Family):
     ) -> Inputs:
         return batch | {"targets": model.targets(batch["attention_mask"], batch["labels"], shape)}
 
+    def log_probabilities(
+        self, model: PreTrainedModel, inputs: Inputs, places: Tensor, words: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A plain output layer is applied in chunks, so that its logits are never held."""
+        head = model.get_output_embeddings()
+        if type(head) is not nn.Linear:
+            return super().log_probabilities(model, inputs, places, words)
+        states = model.base_model(**inputs).last_hidden_state.flatten(0, 1)
+        places, words = places.to(model.device), words.to(model.device)
+        losses, is_likeliest = token_losses(states[places], head.weight, head.bias, words)
+        return -losses.cpu().double(), is_likeliest.cpu()
 
-class ElmoFamily(Family):
+
+class ElmoFamily(Family, model_type="tilt_elmo"):
     can_truncate = can_shard = can_compile = False
     objective = "bilm"
     lm_class = ElmoForBidirectionalLM
@@ -108,6 +118,11 @@ class ElmoFamily(Family):
         changes: Values = {"filters": None} if "hidden_size" in shape else {}
         return super().reshape(shape | changes)
 
-    def vocabulary(self, values: Values, keep_embeddings: bool, task: "type[Task]") -> Values:
+    def vocabulary(self, values: Values, keep_embeddings: bool, task: type[Head]) -> Values:
         """It reads bytes. Its `vocab_size` counts the words that it predicts."""
         return {}
+
+    def score_tokens(self, model: PreTrainedModel, batch: Inputs) -> tuple[Tensor, Tensor]:
+        """A word's loss is the mean over the two directions, which the model works out itself."""
+        losses, hits = model.score_tokens(**{n: t.to(model.device) for n, t in batch.items()})
+        return losses.cpu().double(), hits.cpu()

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from tilt_hf.config.presets import Values
 from tilt_hf.data.tokenizers import reloadable
 from tilt_hf.errors import require
-from tilt_hf.families.base import Family, Inputs, build_hf_model, is_connected
+from tilt_hf.families.base import Family, Head, Inputs, build_hf_model, is_connected, text_part
 from tilt_hf.families.fused import Parts, stacked_experts, traced_parts
 from tilt_hf.families.reshaping import OWN_SHAPE
 from tilt_hf.families.shapes import BatchSize, Shapes
@@ -26,22 +25,39 @@ from tilt_hf.families.stock_batches import in_groups, in_shared_rows, padded
 from tilt_hf.models.loss import IGNORE, padded_targets, per_item, summed_loss
 from tilt_hf.models.packing import Shape
 from tilt_hf.notes import note
-
-if TYPE_CHECKING:
-    from tilt_hf.tasks.task import Task
+from tilt_hf.own_code import UserCode
+from tilt_hf.storage import value_digest
 
 Forward = Callable[..., transformers.utils.ModelOutput]
+_MAPPINGS = (
+    "MODEL_MAPPING",
+    "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "MODEL_FOR_MASKED_LM_MAPPING",
+    "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+)
 _SHARED = {"hidden_size", "num_attention_heads", "intermediate_size"}  # by all layers
 
 
-class StockFamily(Family):
-    scored_tokens = 2048  # it holds all its logits
+class StockFamily(Family, model_type=None):
+    scored_tokens = 2048
+    holds_logits = True
     needs_checking = can_take_lora = fuses_attention = True
     _built: tuple[str, PreTrainedModel] | None = None
 
     @property
     def can_warm_start(self) -> bool:
         return not self.is_bidirectional
+
+    def code_digest(self) -> str | None:
+        kind = type(self.config)
+        mappings = (getattr(transformers, name) for name in _MAPPINGS)
+        classes = [kind, *(mapping[kind] for mapping in mappings if kind in mapping)]
+        digests = [
+            UserCode.of(one).sha256
+            for one in classes
+            if isinstance(one, type) and not one.__module__.startswith("transformers.")
+        ]
+        return value_digest(digests) if digests else None
 
     def tokenizer_to_save(self, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
         return reloadable(tokenizer, self.config)
@@ -138,7 +154,7 @@ class StockFamily(Family):
                 )
         return new.config
 
-    def vocabulary(self, values: Values, keep_embeddings: bool, task: "type[Task]") -> Values:
+    def vocabulary(self, values: Values, keep_embeddings: bool, task: type[Head]) -> Values:
         ends = values.get("bos_token_id"), values.get("eos_token_id")
         pads_with_an_end = "pad_token_id" in values and values["pad_token_id"] in ends
         if pads_with_an_end and task.auto_class is transformers.AutoModelForCausalLM:
@@ -205,10 +221,14 @@ class StockFamily(Family):
     ) -> Shapes | None:
         """Padding must not change a result. Unless sentences share rows, a CPU takes groups."""
         is_cpu = device.type == "cpu"
-        if self.has_own_loss or not self.ignores_padding or (is_cpu and not self.can_share_rows):
+        if (
+            self.capabilities.has_own_loss
+            or not self.capabilities.ignores_padding
+            or (is_cpu and not self.capabilities.can_share_rows)
+        ):
             return None
         sizes, cost = list(sample), self._cost(reads_padding=True)
-        shapes = Shapes(sizes, cost, longest, shares_rows=self.can_share_rows)
+        shapes = Shapes(sizes, cost, longest, shares_rows=self.capabilities.can_share_rows)
         if not all(map(self._fits, shapes.all)):
             shapes = Shapes(sizes, cost, longest)
         return None if is_cpu and not shapes.rows else shapes
@@ -245,12 +265,14 @@ class StockFamily(Family):
         self, model: PreTrainedModel, forward: Forward, inputs: Inputs, count: Tensor | int
     ) -> Tensor:
         """Not every stock head divides by the targets of the whole update, so this does."""
-        if self.has_own_loss:  # a mean over this part of the batch, with its other terms added
+        if (
+            self.capabilities.has_own_loss
+        ):  # a mean over this part of the batch, with its other terms added
             given = self._model_inputs(inputs) | {"labels": inputs["labels"]}
             targets = (given["labels"][:, 0 if self.is_bidirectional else 1 :] != IGNORE).sum()
             return per_item(forward(**given).loss.where(targets > 0, 0) * targets, 0, count)
         groups = self._by_length(model, inputs)
-        if self.has_plain_head:
+        if self.capabilities.has_plain_head:
             return per_item(self._chunked_loss(model, forward, groups), 0, count)
         predictions = (self._predictions(model, forward, group) for group in groups)
         losses = [cross_entropy(*pair, reduction="sum") for pair in predictions]
@@ -265,18 +287,6 @@ class StockFamily(Family):
             return [inputs]
         groups = in_groups(inputs)
         return [self.lm_inputs(model, group) for group in groups] if groups[1:] else [inputs]
-
-    def score_tokens(self, model: PreTrainedModel, batch: Inputs) -> tuple[Tensor, Tensor]:
-        inputs, labels = self.lm_inputs(model, batch), batch["labels"]
-        forward = partial(type(model).forward, model)  # past any mixed-precision wrapper
-        logits, targets = self._predictions(model, forward, inputs)
-        losses, hits = cross_entropy(logits, targets, reduction="none"), logits.argmax(1) == targets
-        if self.is_bidirectional:
-            losses, hits = (
-                x.new_zeros(labels.shape).put(inputs["places"], x) for x in (losses, hits)
-            )
-            return losses, hits
-        return losses.view(labels.shape).roll(1, 1), hits.view(labels.shape).roll(1, 1)
 
     def _no_cache(self) -> Inputs:
         has_cache = getattr(self.config, "use_cache", False) and not self.is_bidirectional
@@ -318,14 +328,6 @@ class StockFamily(Family):
             return masked_logits(model, forward, given, inputs["places"]), inputs["words"]
         following = pad(labels[:, 1:], (0, 1), value=IGNORE)
         return forward(**given).logits.flatten(0, 1).float(), following.flatten()
-
-
-def text_part(config: PreTrainedConfig) -> PreTrainedConfig | None:
-    """The config itself, that of its one language model, or None if it has several."""
-    try:
-        return config.get_text_config()
-    except ValueError:
-        return None
 
 
 def _accepts_none(config: PreTrainedConfig, name: str) -> bool:

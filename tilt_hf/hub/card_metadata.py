@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from tilt_hf.config.tasks import task_of
+from tilt_hf.config.transfer import task_of
 from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, NAMED_PAIRS, WIKIPEDIAS
 from tilt_hf.errors import require
 from tilt_hf.runs import Results

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet
 from filelock import FileLock
 
+from tilt_hf.config.identity import comparable
 from tilt_hf.data.files.treebank import as_conllu
 from tilt_hf.data.generated.artlang import LanguageConfig
 from tilt_hf.data.generated.config import Config, Shard
 from tilt_hf.errors import TiltError, located, require, unknown_name
-from tilt_hf.migrations import comparable
 from tilt_hf.storage import (
     Json,
     atomic,

@@ -10,7 +10,8 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from tilt_hf.config.controls import CONTROLS
 from tilt_hf.config.identity import with_defaults
-from tilt_hf.config.tasks import CLASSIFY, LM, PARSE, CardText, task_of
+from tilt_hf.config.tasks import CLASSIFY, LM, PARSE, CardText
+from tilt_hf.config.transfer import task_of
 from tilt_hf.errors import TiltError, require
 from tilt_hf.hub.card_metadata import known_metadata
 from tilt_hf.hub.markdown import CITATIONS, document, escape, fenced, table
@@ -127,6 +128,7 @@ def _data_name(results: Results) -> str:
 
 def _metadata(results: Results, name: str, fields: Json) -> ModelCardData:
     card = _card_text(results)
+    custom_metrics = [f"test_{name}" for name in results.get("custom_metrics", ())]
     scores = [
         EvalResult(
             task_type=card.hub_task,
@@ -138,7 +140,7 @@ def _metadata(results: Results, name: str, fields: Json) -> ModelCardData:
             metric_type=metric.partition("_")[2],
             metric_value=results["metrics"][metric],
         )
-        for metric in card.metrics
+        for metric in (*card.metrics, *custom_metrics)
         if metric in results["metrics"]
     ]
     return ModelCardData(

@@ -17,13 +17,13 @@ from huggingface_hub import (
     DatasetCardData,
 )
 
+from tilt_hf.config.identity import comparable
 from tilt_hf.data.generated.config import Config, Shard
 from tilt_hf.errors import require
 from tilt_hf.hub.export import export, parquet_bytes, parquet_files
 from tilt_hf.hub.markdown import CITATIONS, document, escape, fenced, table
 from tilt_hf.hub.model_card import CARD
 from tilt_hf.hub.repo import Repo
-from tilt_hf.migrations import comparable
 from tilt_hf.storage import Json, read_versioned, write_json, write_text
 
 FORMAT_VERSION = 1

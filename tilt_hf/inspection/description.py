@@ -20,7 +20,7 @@ from tilt_hf.data.corpus.sentences import CorpusStats, SentenceOptions
 from tilt_hf.data.documents.reading import Text
 from tilt_hf.data.files.named import NAMED_DATA
 from tilt_hf.data.files.resolve import ReadOptions
-from tilt_hf.data.files.treebank import treebank_reader
+from tilt_hf.data.files.treebank import treebank_data, treebank_reader
 from tilt_hf.errors import checked_number, require
 from tilt_hf.own_code import import_path
 from tilt_hf.reading import suffix
@@ -97,7 +97,9 @@ def describe(source: object, *, num_sentences: int = SENTENCES, **given: object)
         )
         return _measured(language.address, made)
     if _is_treebank(name):
-        reader = treebank_reader(name, ReadOptions(encoding=settings.pop("encoding", None)))
+        reader = treebank_reader(
+            treebank_data(name, ReadOptions(encoding=settings.pop("encoding", None)))
+        )
         require(not settings, f"{name} is a treebank, so it has no use for {', '.join(settings)}.")
         parts = next(iter(reader.dataset.parts.values()))  # the training split, if it has one
         trees = islice((tree for part in parts for tree in reader.read(part)), num_sentences)

@@ -14,11 +14,12 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tilt_hf.config.tasks import DOCUMENTS, TEXT, task_of
+from tilt_hf.config.tasks import DOCUMENTS, TEXT
+from tilt_hf.config.transfer import task_of
 from tilt_hf.data.documents.reading import Text
 from tilt_hf.data.documents.store import SCORING, TRAINING, Documents
-from tilt_hf.data.documents.subwords import plain_ids, start_id
 from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.tokenizers import plain_ids, start_id
 from tilt_hf.errors import require
 from tilt_hf.families import Family, family_of
 from tilt_hf.hub.pull import locate

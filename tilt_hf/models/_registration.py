@@ -61,6 +61,7 @@ class _TableWatcher:
         def execute_and_register(module: ModuleType) -> None:
             execute(module)
             _add_stand_ins(module)
+            sys.meta_path.remove(self)
 
         spec.loader.exec_module = execute_and_register
         return spec

@@ -10,8 +10,9 @@ import inspect
 import re
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tilt_hf.errors import TiltError, require, unknown_name
@@ -41,6 +42,57 @@ class OwnClass:
         return (self.kind.__doc__ or self.kind.__name__).strip().split("\n")[0]
 
 
+@dataclass(frozen=True)
+class UserCode:
+    """Where a user's own task or control is defined.
+
+    Both values are None if only its description is known, from a stored run or study.
+    """
+
+    sha256: str | None = None  # of its code
+    file: str | None = None  # that registers it, unless it was defined in a notebook
+
+    @classmethod
+    def of(cls, definition: object) -> "UserCode":
+        file = getattr(sys.modules.get(getattr(definition, "__module__", "")), "__file__", None)
+        if not file or not Path(file).is_file():
+            return cls(code_digest(definition))
+        path = Path(file).resolve()
+        helpers = _digests(helper_files(path, definition.__module__))
+        name = getattr(definition, "__qualname__", "")
+        return cls(value_digest([name, file_digest(path), helpers]), str(path))
+
+
+def code_digest(value: object) -> str:
+    """Return a digest of what a function or a class does: its code and the values that it names.
+
+    It also takes a `functools.partial`, a bound method, or another object that can be called.
+    """
+    if isinstance(value, partial):
+        arguments = _compiled([value.args, value.keywords], "", set())
+        return value_digest([code_digest(value.func), arguments])
+    if isinstance(value, MethodType):
+        return value_digest([value.__name__, code_digest(value.__self__)])
+    if isinstance(value, type | FunctionType):
+        return value_digest(_compiled(value, value.__module__, set()))
+    return value_digest([code_digest(type(value)), _compiled(_arguments_of(value), "", set())])
+
+
+def _arguments_of(instance: object) -> dict[str, object]:
+    """Return the attributes that are named after the arguments of the object's constructor.
+
+    Its other attributes are state, which changes as it is used.
+    """
+    names = inspect.signature(type(instance).__init__).parameters
+    attributes = getattr(instance, "__dict__", {})
+    return {name: attributes[name] for name in names if name in attributes}
+
+
+def load_file(file: str) -> None:
+    """Run a user's Python file, once for each version of it."""
+    _from_file(Path(file).expanduser())
+
+
 def is_import_path(name: str) -> bool:
     return bool(_ADDRESS.fullmatch(name))
 
@@ -62,17 +114,21 @@ def names_code(name: str) -> bool:
 
 
 def import_path(given: object) -> object:
-    """A class as an import path that other processes can load too. Anything else stays as it is."""
-    if not isinstance(given, type):
+    """Return the import path of a class or function, by which other processes can load it.
+
+    Any other value is returned as it is.
+    """
+    if not isinstance(given, type | FunctionType):
         return given
     require(
-        given.__qualname__ == given.__name__,
+        given.__qualname__ == given.__name__ and given.__name__.isidentifier(),
         f"{given.__qualname__} must be at the top level of its file, for any process to find it.",
     )
     file = getattr(sys.modules.get(given.__module__), "__file__", None)
     in_package = "." in given.__module__ or not file or Path(file).stem == "__init__"
     address = f"{given.__module__ if in_package else Path(str(file)).resolve()}:{given.__name__}"
-    _GIVEN[address] = given
+    if isinstance(given, type):
+        _GIVEN[address] = given
     return address
 
 
@@ -141,7 +197,11 @@ def _compiled(value: object, module: str, seen: set[int]) -> object:
         for name in _names(value.__code__)
         if name in value.__globals__
     }
-    return _compiled([value.__code__, value.__defaults__, named], module, seen)
+    parts = [value.__code__, value.__defaults__, named]
+    cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+    if captured := {name: cell.cell_contents for name, cell in cells if name != "__class__"}:
+        parts.append(captured)
+    return _compiled(parts, module, seen)
 
 
 def _names(code: CodeType) -> list[str]:

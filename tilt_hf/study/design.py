@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from tilt_hf.config.controls import CONTROLS, RANDOM, READOUT, SHUFFLED, Control
-from tilt_hf.config.presets import Values, layered
+from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import PretrainConfig
-from tilt_hf.config.run import ELMO, SHAPE
-from tilt_hf.config.tasks import LANGUAGE, task_of
+from tilt_hf.config.run import ELMO, SHAPE, layered
+from tilt_hf.config.tasks import LANGUAGE
+from tilt_hf.config.transfer import task_of
 from tilt_hf.models.encoders import ENCODERS
 from tilt_hf.study.plan import PUBLISHED, Arm, Claim, Target
 from tilt_hf.study.plot_style import PlotStyle
@@ -70,6 +71,7 @@ class Design:
     replaceable: list[str]  # the names of its data and models
     paired: bool
     seed_groups: list[int]
+    readout: bool | None = None  # whether to repeat frozen targets with a readout that trains
     claims: list[Claim] = field(default_factory=list)
     look: PlotStyle = field(default_factory=PlotStyle)
 

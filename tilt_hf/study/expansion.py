@@ -6,17 +6,17 @@ from itertools import product
 from typing import NamedTuple
 
 from tilt_hf.config.controls import RANDOM, SHUFFLED
-from tilt_hf.config.identity import planned_digest, planned_shape
+from tilt_hf.config.extensions import describe_extensions
+from tilt_hf.config.identity import canonical, planned_digest, planned_settings, planned_shape
 from tilt_hf.config.presets import MODEL_SIZES, Values
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import ELMO, SHAPE, RunConfig
-from tilt_hf.config.tasks import CLASSIFY, LANGUAGE, OWN_SOURCE, TASKS
+from tilt_hf.config.tasks import CLASSIFY, LANGUAGE, OWN_SOURCE, TASKS, TaskSpec
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.labelled import can_spell
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.pretraining.sources import language_of
 from tilt_hf.errors import located, require
-from tilt_hf.migrations import StudyRules
 from tilt_hf.own_code import NO_HELPERS, names_code
 from tilt_hf.seeding import derive_seed
 from tilt_hf.storage import value_digest
@@ -25,10 +25,17 @@ from tilt_hf.study.inputs import Content, Inputs
 from tilt_hf.study.plan import CONJUNCTION, PUBLISHED, Arm, Cell, Job, Plan
 from tilt_hf.synthetic.nilm.registry import is_task
 
+# These are part of a run's name even at their defaults. Adding one would rename stored runs.
+_ALWAYS_NAMED = {
+    *("lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm", "patience", "task"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "trainable", "text_column", "label_column"),
+    *("mlm_probability", "mask_replace_prob", "random_replace_prob", "validation_sentences"),
+}
 
-def expand(design: Design, earlier: Plan | None, rules: StudyRules) -> tuple[Plan, dict[str, Job]]:
-    """Seed by seed, so that a half-finished study has all its arms. `earlier` is its folder's."""
-    planner = _Planner(design, earlier, rules)
+
+def expand(planner: "Planner") -> tuple[Plan, dict[str, Job]]:
+    """Plan the runs seed by seed, so that a half-finished study has all its arms."""
+    design, earlier = planner.design, planner.earlier_plan
     arms = [
         arm._replace(size=size)
         for arm in filter(design.keeps, design.arms())
@@ -58,7 +65,9 @@ def expand(design: Design, earlier: Plan | None, rules: StudyRules) -> tuple[Pla
         _earlier_seeds(design, earlier),
         design.look,
         earlier is not None and (earlier.pairing_changed or earlier.paired != design.paired),
-        list(rules.kept),
+        extensions=describe_extensions(
+            (target.spec for target in design.described.values()), (arm.control for arm in arms)
+        ),
     )
     return plan, planner.jobs
 
@@ -80,16 +89,15 @@ class _Planned(NamedTuple):
     inputs: str
     content: Content
 
-    @property
-    def rules(self) -> list[str]:
-        return StudyRules.deciding(self.content.reading)
 
+class Planner:
+    """Names and describes the runs of a design. `earlier` is the plan that its folder has.
 
-class _Planner:
-    """Settings are resolved once for all seeds, which keeps a large grid quick."""
+    Settings are resolved once for all seeds, which keeps a large grid quick.
+    """
 
-    def __init__(self, design: Design, earlier: Plan | None, rules: StudyRules) -> None:
-        self.rules = rules
+    def __init__(self, design: Design, earlier: Plan | None) -> None:
+        self.earlier_plan = earlier
         self.design, self.inputs = design, Inputs(earlier.versions if earlier else {})
         self.earlier = set(re.findall("[0-9a-f]{12}", " ".join(earlier.needs if earlier else ())))
         self.jobs: dict[str, Job] = {}
@@ -120,7 +128,6 @@ class _Planner:
                 given | {"seed": seed},
                 label,
                 inputs=encoder.inputs,
-                rules=encoder.rules,
             )
             self.jobs.setdefault(needs, job)
 
@@ -130,8 +137,7 @@ class _Planner:
             if arm.is_control or own.get("parts") or own.get("layers"):  # one body for each seed
                 own["body_seed"] = seed
                 parts.append("body_seed")
-        parts += self.rules.shuffle_marks(arm.control is SHUFFLED)
-        rules = self.rules.deciding(transfer.content.reading, arm.control is SHUFFLED)
+        parts += self._control_marks(arm)
         name = self._with_helpers(value_digest(parts)[:12], transfer.content.helpers)
         run = f"{group}-seed{seed}/{own['task']}-{name}"
         swept = self.design.targets[arm.target].variants[index]
@@ -146,7 +152,7 @@ class _Planner:
             repeat and f"transfer {repeat + 1}",
         )
         self.jobs.setdefault(
-            run, Job(run, "transfer", own, label, needs, arm.step, transfer.inputs, rules)
+            run, Job(run, "transfer", own, label, needs, arm.step, transfer.inputs)
         )
         return Cell(arm, *unit, variant, run)
 
@@ -154,16 +160,35 @@ class _Planner:
         """Only the draw of a table's shots is random in a score that trains nothing."""
         is_drawn = settings.get("shots") and not is_task(settings["data"])
         trains = self.design.described[arm.target].spec.trains
-        return self.rules.scores_once and not (trains or is_drawn)
+        return not (trains or is_drawn)
 
     def _digest(self, settings: RunConfig, given: Values, content: Content, *more: object) -> str:
-        rules, digest = self.rules, content.digest
+        digest = content.digest
         if content.choices is not None and isinstance(digest, list):
-            digest = [*digest, rules.corpus_choices(content.choices, given)]
-        marks = rules.reading_marks(content.reading)
-        return planned_digest(
-            settings, rules.named(given), digest, *more, *marks, as_given=rules.keeps_spelling
-        )
+            digest = [*digest, self._corpus_choices(content.choices, given)]
+        values, marks = self._values(settings), self._content_marks(content)
+        return planned_digest(settings, values, self._named(given), digest, *more, *marks)
+
+    # The next six methods decide how runs are named.
+
+    def _values(self, settings: RunConfig) -> Values:
+        return canonical(planned_settings(settings))
+
+    def _named(self, given: Values) -> set[str]:
+        """Return the settings that are part of a run's name even at their defaults."""
+        return _ALWAYS_NAMED
+
+    def _corpus_choices(self, choices: Values, given: Values) -> Values:
+        return choices
+
+    def _content_marks(self, content: Content) -> list[object]:
+        return [] if content.reading is None else [content.reading]
+
+    def _control_marks(self, arm: Arm) -> list[str]:
+        return ["new shuffle"] if arm.control is SHUFFLED else []
+
+    def _target_settings(self, given: Values, task: TaskSpec) -> Values:
+        return given
 
     def _scoring(self, arm: Arm, trained: Cell) -> Cell:
         score = self.score(arm.target)
@@ -174,21 +199,29 @@ class _Planner:
         label = f"{arm.target} of {self.jobs[trained.run].label}"
         self.jobs.setdefault(
             run,
-            Job(
-                run, "transfer", score.settings, label, trained.run, None, score.inputs, score.rules
-            ),
+            Job(run, "transfer", score.settings, label, trained.run, None, score.inputs),
         )
         return trained._replace(arm=arm, run=run)
 
     def _score(self, target: str) -> _Planned:
         given = self.design.transfer_settings("", target, {})
-        given = self.rules.settings(given, self.design.described[target].spec.options.model_fields)
+        given = self._target_settings(given, self.design.described[target].spec)
         with located(self.design.targets[target].where):
             resolved = TransferConfig.preview(**given)
             data = self.inputs.data(resolved)
+            given |= self._includes(resolved)
         return _Planned(
             given, self._digest(resolved, given, data), "", self.inputs.of_run(resolved), data
         )
+
+    def _includes(self, settings: TransferConfig) -> Values:
+        """Return the files that a worker must run to know the user's own task or control."""
+        for kind, code in settings.user_code.items():
+            require(
+                code.file,
+                f"a study's workers cannot load a {kind} from a notebook. Put it in a .py file.",
+            )
+        return {"include": settings.included_files} if settings.user_code else {}
 
     def _with_helpers(self, digest: str, helpers: str | None) -> str:
         """A run that was named without its helpers keeps that name until one of them is edited."""
@@ -220,7 +253,7 @@ class _Planner:
         swept = target.variants[index]
         given = design.transfer_settings(arm.encoder, arm.target, swept)
         task = design.described[arm.target].spec
-        given = self.rules.settings(given, task.options.model_fields)
+        given = self._target_settings(given, task)
         given |= {task.size_setting or "train_size": arm.size, "objective": None}
         body, model = design.body(arm.encoder), None
         if task.data_format is LANGUAGE and arm.origin not in (None, PUBLISHED):
@@ -253,12 +286,13 @@ class _Planner:
         with located(target.where):
             resolved = TransferConfig.preview(**given)
             data = self.inputs.data(resolved)
+            given |= self._includes(resolved)
         is_open = "fresh_embeddings" not in given
         if name is None and arm.origin and is_open and self._needs_new_embeddings(arm, resolved):
             given["fresh_embeddings"] = True
             resolved = TransferConfig.preview(**given)
         start = value_digest(
-            [model, planned_shape(resolved, self.rules.named(given)), resolved.objective]
+            [model, planned_shape(resolved, self._named(given)), resolved.objective]
         )[:12]
         word = PUBLISHED if arm.is_one_checkpoint else arm.source
         group = f"{word}-{resolved.encoder or 'architecture'}-{start}"
@@ -310,7 +344,11 @@ class _Planner:
         design, task = self.design, TASKS[self.design.described[arm.target].task]
         sources = design.sources_for(design.encoders[arm.encoder], design.targets[arm.target])
         settings = [design.pretraining_settings(s.name, arm.encoder, {}) for s in sources]
-        differs = any(s.get("new_tokenizer") or s.get("word_tokenizer") for s in settings)
+        differs = any(
+            s.get(name)
+            for s in settings
+            for name in ("new_tokenizer", "word_tokenizer", "tokenizer")
+        )
         require(
             arm.origin or not (differs and task.uses_model_tokenizer),
             f"{arm.source} would read {arm.target} with the architecture's tokenizer, and the "

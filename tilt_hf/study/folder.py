@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from tilt_hf.errors import TiltError, require
-from tilt_hf.runs import HISTORY, RESULTS, RunFolder
+from tilt_hf.runs import HISTORY, RESULTS, RunFolder, opened_results
 from tilt_hf.storage import (
     Json,
     NewerFormat,
@@ -171,7 +171,7 @@ class StudyFolder:
                 raise NewerFormat(path, version, FORMAT_VERSION)
         return records
 
-    def records(self, runs: Iterable[str]) -> dict[str, Record]:
+    def _stored_records(self, runs: Iterable[str]) -> dict[str, Record]:
         """The archive, and those of `runs` that have ended since it was written."""
         records = self.archive()
         for run in runs:
@@ -179,10 +179,19 @@ class StudyFolder:
                 records[run] = {"format_version": FORMAT_VERSION, "run": run} | record
         return records
 
+    def records(self, runs: Iterable[str]) -> dict[str, Record]:
+        """Return the records of the archive and of `runs`, with results in today's form."""
+        return {
+            run: record | {"results": opened_results(record["results"])}
+            if "results" in record
+            else record
+            for run, record in self._stored_records(runs).items()
+        }
+
     def update_archive(self, runs: Iterable[str]) -> None:
         """After this, `study.json` and the archive alone give the report, and resume the study."""
         with self.lock():
-            records = sorted(self.records(runs).items())
+            records = sorted(self._stored_records(runs).items())
             lines = (json.dumps(record, separators=(",", ":")) + "\n" for _, record in records)
             write_text(self.path / ARCHIVE, "".join(lines))
 

@@ -5,6 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tilt_hf.config.controls import BASELINES
+from tilt_hf.config.fields import FUNCTIONS
 from tilt_hf.config.perturbations import HOPS
 from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import LANGUAGE_SHAPING, CorpusOptions, PretrainConfig
@@ -17,17 +18,17 @@ from tilt_hf.config.tasks import (
     PAIR_FILES,
     PARSE,
     TABLE,
-    TASKS,
-    TREEBANK,
 )
 from tilt_hf.config.transfer import BPE, FUTURE_ENCODER, TransferConfig
 from tilt_hf.data.documents.reading import Text
-from tilt_hf.data.files.labelled import chosen_input, labelled_data, splits_to_train
+from tilt_hf.data.files.labelled import chosen_input, definition_of, labelled_data, splits_to_train
 from tilt_hf.data.files.layout import UNSPLIT
 from tilt_hf.data.files.named import NAMED_DATA
 from tilt_hf.data.files.pairs import read_pairs
-from tilt_hf.data.files.resolve import Dataset, ReadOptions
-from tilt_hf.data.files.treebank import treebank_reader
+from tilt_hf.data.files.resolve import DataSource, ReadOptions
+from tilt_hf.data.files.token_ids import IDS, Decoder
+from tilt_hf.data.load import locate_target
+from tilt_hf.data.pretraining.id_source import holds_token_ids
 from tilt_hf.data.pretraining.sources import language_of
 from tilt_hf.errors import require
 from tilt_hf.notes import collecting_notes
@@ -40,7 +41,7 @@ from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
 # The settings that decide a source's digest.
 _SOURCE_SETTINGS = (
-    *("source", "vocab_size", "lengths_from", "perturb"),
+    *("source", "vocab_size", "lengths_from", "perturb", "tokenizer"),
     *LANGUAGE_SHAPING,
     *CorpusOptions.model_fields,
 )
@@ -49,7 +50,7 @@ _SOURCE_SETTINGS = (
 class Content(NamedTuple):
     digest: object
     helpers: str | None = None  # the digest of the modules that a user's class imports
-    reading: object = None  # all its files, if a release's rules for reading decide its result
+    reading: object = None  # its files' digests, or True, where it is read from a user's data
     choices: Values | None = None  # the settings that read a corpus
 
 
@@ -59,7 +60,7 @@ class Inputs:
     def __init__(self, versions: dict[str, str]) -> None:
         self.versions = dict(versions)
         self.model, self.sample = cache(_model), cache(_sample)
-        self._data = cache(self._read_data)
+        self._targets: dict[str, Content] = {}
         self._sources: dict[str, tuple[str, Content]] = {}
 
     def of_run(self, settings: PretrainConfig | TransferConfig) -> str:
@@ -72,12 +73,16 @@ class Inputs:
         return value_digest([self.data(settings), model])
 
     def data(self, settings: TransferConfig) -> Content:
-        options, task = ReadOptions.of(settings), settings.task_spec.name
         if settings.task_spec.data_format is LANGUAGE:
             named = settings.data != OWN_SOURCE and get_language(settings.data).full_identity()
             content = Content([named, data_version(), *_function_digest(settings.perturb)])
         else:
-            content = self._data(settings.data, task, options, settings.num_documents)
+            content = self._data(settings)
+        functions = [
+            load_function(name).digest for name in map(vars(settings).get, FUNCTIONS) if name
+        ]
+        if code := [*(definition.sha256 for definition in settings.user_code.values()), *functions]:
+            content = content._replace(digest=[content.digest, code])
         if settings.tokenizer not in (None, BPE):
             content = content._replace(
                 digest=[content.digest, self.model(settings.tokenizer, False)]
@@ -88,10 +93,16 @@ class Inputs:
             )
         return content
 
-    def _read_data(
-        self, data: str, task: str, options: ReadOptions, documents: int | None
-    ) -> Content:
-        spec = TASKS[task]
+    def _data(self, settings: TransferConfig) -> Content:
+        reading = ReadOptions.of(settings), settings.num_documents
+        key = repr((settings.data, settings.task_spec.name, reading))
+        if key not in self._targets:
+            self._targets[key] = self._read_data(settings)
+        return self._targets[key]
+
+    def _read_data(self, settings: TransferConfig) -> Content:
+        data, spec, options = settings.data, settings.task_spec, ReadOptions.of(settings)
+        task, documents = spec.name, settings.num_documents
         if spec.data_format is None:
             return Content([data, data_version()] if data_version() else data)
         if is_task(data):
@@ -106,12 +117,8 @@ class Inputs:
                 NAMED_DATA[data].require_task(spec)
                 NAMED_DATA[data].files()  # now, and not by every worker at once
                 return Content(NAMED_DATA[data].sha256)
-            if spec.data_format is TABLE:
-                dataset = labelled_data(data, options)
-            elif spec.data_format is TREEBANK:
-                dataset = treebank_reader(data, options).dataset
-            else:
-                dataset = Text.find(data, options).dataset
+            dataset = locate_target(settings)
+            assert dataset is not None
         if spec.trains and not dataset.hub:
             dataset.for_training()  # a missing split is refused now
         files = dataset.digests()
@@ -121,11 +128,11 @@ class Inputs:
             read = options.text_column, dataset.options.encoding, documents
             request = value_digest([files, hub, *read, are_many])
             return Content([request, self._version(request, dataset)], reading=True)
-        digest = files if dataset.root else files[UNSPLIT][0]
-        column = chosen_input(data, options)
+        digest = files if dataset.root or dataset.tables else files[UNSPLIT][0]
+        column = chosen_input(dataset)
         return Content([digest, column] if column else digest, reading=True)
 
-    def _version(self, request: str, dataset: Dataset) -> str | None:
+    def _version(self, request: str, dataset: DataSource) -> str | None:
         """The commit of a Hub dataset, or the one at the last planning if it cannot be asked."""
         name, version = dataset.name, dataset.version()
         if version:
@@ -140,10 +147,15 @@ class Inputs:
     def source(self, settings: PretrainConfig) -> tuple[str, Content]:
         """A word for it in folder names, and its digests."""
         key = repr([getattr(settings, name) for name in _SOURCE_SETTINGS])
+        key += str("text_column" in settings.model_fields_set)
         if key not in self._sources:
             word, content = self._source(settings)
             if own := _function_digest(settings.perturb):
                 content = content._replace(digest=[content.digest, *own])
+            if settings.tokenizer:
+                content = content._replace(
+                    digest=[content.digest, self.model(settings.tokenizer, False)]
+                )
             self._sources[key] = word, content
         return self._sources[key]
 
@@ -158,7 +170,10 @@ class Inputs:
             "study from another folder.",
         )
         if settings.perturb in HOPS:
-            files = self._data(settings.source, PARSE.name, ReadOptions.of(settings), None).digest
+            treebank = TransferConfig.preview(
+                task=PARSE.name, data=settings.source, encoding=settings.encoding
+            )
+            files = self._data(treebank).digest
             return "corpus", Content([files], None, None, settings.corpus_choices())
         text = Text.find(settings.source, ReadOptions.of(settings))
         dataset, files = text.dataset, text.dataset.digests()
@@ -166,7 +181,10 @@ class Inputs:
         asked: Json = {"files": list(zip(*training, strict=True)), "column": settings.text_column}
         asked |= {"encoding": settings.encoding} if settings.encoding else {}
         asked |= {"min_length": settings.min_length} if text.has_messages else {}
-        request = value_digest(_hub_request(dataset, text.columns) or asked)
+        asked |= {"column": IDS} if holds_token_ids(dataset, settings) else {}
+        request = value_digest(
+            _hub_request(dataset, (IDS,) if asked["column"] == IDS else text.columns) or asked
+        )
         version = self._version(request, dataset)
         return "corpus", Content([request, version], None, files, settings.corpus_choices())
 
@@ -175,7 +193,7 @@ def _function_digest(perturb: str | None) -> list[str]:
     return [load_function(perturb).digest] if perturb and is_import_path(perturb) else []
 
 
-def _hub_request(dataset: Dataset, columns: tuple[str, ...]) -> Json | None:
+def _hub_request(dataset: DataSource, columns: tuple[str, ...]) -> Json | None:
     split = dataset.options.source_split
     return asdict(dataset.hub) | {"split": split, "columns": columns} if dataset.hub else None
 
@@ -198,4 +216,9 @@ def _sample(data: str, options: ReadOptions) -> list[str]:
     if is_task(data):
         return [row["input"] for row in NilmExamples(data).rows("train", 0, 200)]
     with collecting_notes():
-        return [row.problem() for row in splits_to_train(data, options).examples["train"][:200]]
+        return [
+            row.problem()
+            for row in splits_to_train(
+                Decoder(None).with_text(labelled_data(data, options)), definition_of(data)
+            ).examples["train"][:200]
+        ]

@@ -2,21 +2,20 @@
 
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilt_hf.config.controls import CONTROLS, Control
+from tilt_hf.config.extensions import add_metrics, add_stored_extensions
 from tilt_hf.config.pretrain import PretrainConfig
-from tilt_hf.config.tasks import TASKS, TaskSpec
+from tilt_hf.config.tasks import TASKS, Metric, TaskSpec
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.errors import TiltError
-from tilt_hf.migrations import StudyRules, lifted_plan
 from tilt_hf.storage import Json, read_versioned, write_text
 from tilt_hf.study.plot_style import PlotStyle
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 HOLM, CONJUNCTION = "holm", "partial conjunction"  # the rules that judge claims
 PUBLISHED = "published"  # the source that stands for a checkpoint's own weights
 MAX_RUNS = 200_000
@@ -100,10 +99,21 @@ class Target:
     of: str | None = None  # the target whose trained models it scores, if any
     frees_readout_of: str | None = None  # the target that it repeats with a readout that trains
     value_of: str | None = None  # the target that it is one swept value of, in a report
+    higher_is_better: dict[str, bool] = field(default_factory=dict)  # of its `compute_metrics`
+
+    @property
+    def own_metrics(self) -> tuple[Metric, ...]:
+        """The metrics of the user's `compute_metrics` that the study has declared."""
+        return tuple(
+            Metric(name, name, is_higher, is_share=False, digits=3, in_table=True)
+            for name, is_higher in self.higher_is_better.items()
+        )
 
     @property
     def spec(self) -> TaskSpec:
-        return TASKS[self.task]
+        task = TASKS[self.task]
+        own = self.own_metrics
+        return replace(task, metrics=(*task.metrics, *own)) if own else task
 
     @property
     def unit(self) -> str:
@@ -135,11 +145,17 @@ class Plan:
     earlier_seeds: list[list[int]] = field(default_factory=list)  # before unplanned changes
     look: PlotStyle = field(default_factory=PlotStyle)
     pairing_changed: bool = False  # after the study had started
-    old_rules: list[str] = field(default_factory=list)  # as `migrations` names them
+    old_rules: list[str] = field(default_factory=list)  # which only `migrations` reads
+    extensions: Json = field(default_factory=dict)  # descriptions of users' tasks and controls
+    # These two are not stored as they are.
+    format_version: int = FORMAT_VERSION  # of the file that it was read from
+    caveats: list[str] = field(default_factory=list)  # for the report
 
-    @property
-    def rules(self) -> StudyRules:
-        return StudyRules(tuple(self.old_rules))
+    def register(self) -> None:
+        """Make the user's own tasks, controls and metrics of this study known by their names."""
+        add_stored_extensions(self.extensions)
+        for target in self.targets.values():
+            add_metrics(target.own_metrics)
 
     @property
     def seeds(self) -> list[int]:
@@ -165,6 +181,8 @@ class Plan:
     def save(self, path: Path) -> None:
         """One line for each cell, so that its changes are readable under version control."""
         values: Json = {"format_version": FORMAT_VERSION} | vars(self)
+        values["format_version"] = FORMAT_VERSION
+        del values["caveats"]
         values["targets"] = {name: asdict(target) for name, target in self.targets.items()}
         values["needs"], values["look"] = list(self.needs.items()), asdict(self.look)
         parts = []
@@ -177,9 +195,8 @@ class Plan:
 
     @classmethod
     def load(cls, path: Path) -> "Plan":
-        values = lifted_plan(read_versioned(path, FORMAT_VERSION))
+        values = read_versioned(path, FORMAT_VERSION)
         try:
-            del values["format_version"]
             values["targets"] = {name: Target(**v) for name, v in values["targets"].items()}
             values["claims"] = [
                 Claim(name, says, join, tuple(map(_comparison, comparisons)))
@@ -193,7 +210,9 @@ class Plan:
             for run in (*values["needs"], *(cell.run for cell in values["cells"])):
                 if not re.fullmatch(r"[\w-]+/[\w-]+", run):
                     raise ValueError(f"{run!r:.60} is not the name of a run")
-            return cls(**values)
+            plan = cls(**values)
+            plan.register()
+            return plan
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise TiltError(f"{path} is damaged ({error}). Run the study again.") from error
 
@@ -213,7 +232,6 @@ class Job(NamedTuple):
     needs: str | None = None
     step: int | None = None
     inputs: str | None = None  # the digest of what it reads, when it was planned
-    rules: Sequence[str] = ()  # those that changed between releases, and that its result turns on
 
     def config(self, **changes: object) -> PretrainConfig | TransferConfig:
         """Resolved, but with no folder."""

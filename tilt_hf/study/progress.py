@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from statistics import fmean
 
-from tilt_hf.config.tasks import ACCURACY, LOSS, task_of
+from tilt_hf.config.tasks import ACCURACY, LOSS
+from tilt_hf.config.transfer import task_of
 from tilt_hf.runs import Results
 from tilt_hf.study.folder import DONE, FAILED, StudyFolder
 from tilt_hf.study.plan import Job, Plan

@@ -4,12 +4,13 @@ import html
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from tilt_hf.errors import require, unknown_name
-from tilt_hf.migrations import StudyRules
 from tilt_hf.notes import collecting_notes
+from tilt_hf.study import migrations
 from tilt_hf.study.executors import local, slurm
 from tilt_hf.study.executors.estimate import Estimate, estimate
 from tilt_hf.study.expansion import expand
@@ -26,6 +27,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
 EXECUTORS = ("local", "slurm")
+
+
+def read_plan(folder: StudyFolder) -> Plan:
+    """Return the plan that a folder holds, in the current format."""
+    return migrations.lift_plan(folder.plan(), folder)
 
 
 class Study:
@@ -49,9 +55,9 @@ class Study:
         **options: Unpack[StudyKeywords],
     ) -> None:
         self._folder = StudyFolder(Path(output_dir))
-        earlier = self._folder.plan() if self._folder.is_started else None
+        earlier = read_plan(self._folder) if self._folder.is_started else None
         design = read_study(
-            study, {**options}, trust_code, earlier.rules if earlier else StudyRules()
+            study, {**options}, trust_code, partial(migrations.lift_design, earlier)
         )
         self._design, self._slurm = design, design.slurm
         count = design.seed_groups[0] if design.seed_groups else len(design.seeds)
@@ -62,20 +68,17 @@ class Study:
 
     def _expand(self, seeds: int, earlier: Plan | None) -> tuple[Plan, dict[str, Job]]:
         design = replace(self._design, seeds=self._design.seeds[:seeds])
-        rules, known = earlier.rules if earlier else StudyRules(), self._folder.known_runs()
-        while True:
-            plan, jobs = named_after_arms(*expand(design, earlier, rules), known)
-            pending = self._folder.pending(jobs).values() if rules.kept else ()
-            rules = rules.before_running(rule for job in pending for rule in job.rules)
-            if rules == plan.rules:
-                return plan, jobs
+        known = self._folder.known_runs()
+        return migrations.plan_runs(
+            design, earlier, self._folder, lambda planner: named_after_arms(*expand(planner), known)
+        )
 
     @classmethod
     def open(cls, output_dir: str | os.PathLike[str]) -> "Study":
         """The study that last ran in a folder, to read. It needs no file, data or weights."""
         study = cls.__new__(cls)
         study._folder, study._jobs = StudyFolder(Path(output_dir)), None
-        study._plan = study._folder.plan()
+        study._plan = read_plan(study._folder)
         return study
 
     def runs(self) -> dict[str, str]:
@@ -144,21 +147,24 @@ class Study:
         from tilt_hf.study.analysis.scores import Scores
         from tilt_hf.study.analysis.tables import results_table
 
-        return results_table(Scores(self._folder, self._plan))
+        return results_table(Scores(self._folder, self._registered_plan()))
 
     def curves(self) -> "pd.DataFrame":
         """One row for each run, step and metric of validation, in pretraining and in transfer."""
         from tilt_hf.study.analysis.scores import Scores
         from tilt_hf.study.analysis.tables import curves_table
 
-        return curves_table(Scores(self._folder, self._plan))
+        return curves_table(Scores(self._folder, self._registered_plan()))
 
     def verdicts(self) -> Mapping[str, str]:
         """By claim: supported, contradicted, inconclusive or not run."""
         from tilt_hf.study.analysis.scores import Scores
         from tilt_hf.study.analysis.verdicts import judge
 
-        return {one.claim.name: one.outcome for one in judge(Scores(self._folder, self._plan))}
+        return {
+            one.claim.name: one.outcome
+            for one in judge(Scores(self._folder, self._registered_plan()))
+        }
 
     def report(
         self,
@@ -181,7 +187,7 @@ class Study:
             usual.figure_width if figure_width is None else figure_width,
         )
         look.check({*self._plan.names, *usual.labels, *usual.order})
-        return write_report(self._folder, replace(self._plan, look=look).ordered())
+        return write_report(self._folder, replace(self._registered_plan(), look=look).ordered())
 
     def _repr_html_(self) -> str | None:
         """In a notebook, a study that has run shows as its report."""
@@ -189,6 +195,11 @@ class Study:
             return None
         page = html.escape(self.report().read_text(encoding="utf-8"))
         return f'<iframe sandbox srcdoc="{page}" width="100%" height="720"></iframe>'
+
+    def _registered_plan(self) -> Plan:
+        """Return the plan, whose metrics another study in this process may have declared anew."""
+        self._plan.register()
+        return self._plan
 
     def _planned(self) -> dict[str, Job]:
         require(self._jobs, "An opened study can only be read. Give Study its file to run it.")

@@ -2,35 +2,31 @@
 
 import math
 from collections import Counter
-from functools import partial
+from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from transformers import (
     AutoModelForSequenceClassification,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     PreTrainedTokenizerFast,
 )
 
-from tilt_hf.config.identity import differences
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.audit import best_accuracy, folding_ceiling, unknown_share
 from tilt_hf.data.batches import Batch
+from tilt_hf.data.collators import DataCollatorForClassification
 from tilt_hf.data.documents.subwords import require_nothing_lost
 from tilt_hf.data.files.labelled import (
     Labelled,
     can_spell,
     class_names,
     definition_of,
-    labelled_data,
-    labelled_reader,
     require_one_input,
-    splits_to_train,
 )
-from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.files.splits import Splits
 from tilt_hf.data.tokenizers import symbol_tokenizer
 from tilt_hf.errors import require
@@ -41,7 +37,6 @@ from tilt_hf.notes import note
 from tilt_hf.runs import RunFolder
 from tilt_hf.seeding import shuffled, stream_key
 from tilt_hf.storage import Json
-from tilt_hf.synthetic.nilm.registry import is_task
 from tilt_hf.tasks.task import MOST_UNKNOWN, Record, SavedRun, Task
 from tilt_hf.tokens import Ints
 
@@ -80,14 +75,11 @@ class Classification(Task):
             self.labels[split] = np.array([index[row.label] for row in rows])
             texts = [_model_input(row, family) for row in rows]
             require_nothing_lost(tokenizer, texts, splits.identity["name"])
-            self.ids[split] = _encoded(tokenizer, texts, family, settings)
+            self.ids[split] = _encoded(tokenizer, texts, family, settings, _given_ids(splits))
         lengths = {split: np.array(list(map(len, ids))) for split, ids in self.ids.items()}
         super().__init__(tokenizer, splits.identity, lengths)
         self.watch_examples(splits, Labelled.problem, Labelled.content)
-        # XLNet reads the last position, wherever the text ends.
-        self.padding_side = (
-            "left" if getattr(family.config, "summary_type", "") == "last" else "right"
-        )
+        self.collator = DataCollatorForClassification(tokenizer, padding_side(family.config))
         unknown = max(unknown_share(ids, tokenizer) for ids in self.ids.values())
         require(
             unknown <= MOST_UNKNOWN or splits.is_benchmark,
@@ -107,23 +99,31 @@ class Classification(Task):
 
     @classmethod
     def load(
-        cls, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        cls,
+        data: Splits[Labelled],
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        data, own = settings.data, tokenizer
-        splits = splits_to_train(data, ReadOptions.of(settings))
+        splits, name, own = data, settings.data, tokenizer
         if splits.dataset and not family.has_own_tokenizer:
             require_one_input(splits.dataset)
         train = splits.examples["train"]
-        classes = class_names(data, train)
-        require(len(classes) > 1, f"The training examples of {data} all have one label.")
-        tokenizer, keeps_embeddings = _tokenizer(
-            family, own, [_model_input(row, family) for row in train], settings
+        classes = class_names(name, splits, train)
+        require(
+            len({row.label for row in train}) > 1,
+            f"The training examples of {name} all have one label.",
         )
+        if own is not None and (settings.tokenizer or _given_ids(splits)):
+            keeps_embeddings = not settings.fresh_embeddings
+        else:
+            texts = [_model_input(row, family) for row in train]
+            tokenizer, keeps_embeddings = _tokenizer(family, own, texts, settings)
         if settings.train_size is not None:
             rows = balanced_sample([row.label for row in train], settings.train_size, settings.seed)
             splits.examples["train"] = [train[row] for row in rows]
             sample = Counter(train[row].label for row in rows)
-            counts = [sample[name] for name in classes]
+            counts = [sample[label] for label in classes]
             if max(counts) - min(counts) > 1:
                 note(f"A class ran out, so the sample is not balanced: it has {counts}.")
 
@@ -132,35 +132,21 @@ class Classification(Task):
         if own is not None and not keeps_embeddings and not settings.fresh_embeddings:
             note("The source's vocabulary cannot spell this data, so the embeddings are new.")
         if not task.unknown_share:
-            task._check_decidable(splits, train, data, is_cut=bool(settings.max_length))
+            task._check_decidable(splits, train, name, is_cut=bool(settings.max_length))
         return task
 
     @classmethod
-    def restore(cls, run: SavedRun, data: str | None) -> Self:
-        options, own, config = (
-            ReadOptions.of(run.settings),
-            run.settings.data,
-            run.family.config,
-        )
-        if is_task(data or own):
-            splits = splits_to_train(data or own, options)
-            require(
-                data or not differences(run.results["data"], splits.identity),
-                f"{own} has changed since this run. Restore it, or give other --data.",
-            )
-            del splits.examples["train"]
-        else:
-            task = definition_of(data or own) or definition_of(own)
-            reader = labelled_reader(labelled_data(data or own, options), task)
-            splits = reader.to_rescore(run.results["data"], is_given=bool(data))
+    def restore(cls, data: Splits[Labelled], run: SavedRun) -> Self:
+        config = run.family.config
         classes = dict(zip(config.data_labels, config.id2label.values(), strict=True))
-        require(
-            not is_task(data or "")
-            or class_names(str(data), []) == classes
-            or (list(classes) == list(classes.values()) == list(class_names(str(data), []))),
-            f"The classes of {data} are not this run's, which are {', '.join(classes.values())}.",
-        )
-        return cls(splits, run.tokenizer, classes, run.family, run.settings)
+        if data.dataset is None:  # a generated task, whose labels are the numbers of its classes
+            theirs = class_names(run.settings.data, data, [])
+            require(
+                theirs == classes or list(classes) == list(classes.values()) == list(theirs),
+                f"The classes of {run.settings.data} are not this run's, which are "
+                f"{', '.join(classes.values())}.",
+            )
+        return cls(data, run.tokenizer, classes, run.family, run.settings)
 
     def _check_decidable(
         self, splits: Splits[Labelled], train: list[Labelled], data: str, is_cut: bool
@@ -189,16 +175,13 @@ class Classification(Task):
         }
 
     def collate(self, split: str, rows: Ints) -> Batch:
-        ids = [torch.tensor(self.ids[split][row]) for row in rows]
-        pad = partial(pad_sequence, batch_first=True, padding_side=self.padding_side)
-        return {
-            "input_ids": pad(ids, padding_value=self.tokenizer.pad_token_id),
-            "attention_mask": pad(list(map(torch.ones_like, ids))),
-            "labels": torch.from_numpy(self.labels[split][rows]),
-        }
+        ids, labels = self.ids[split], self.labels[split]
+        return self.collator([{"input_ids": ids[row], "label": labels[row]} for row in rows])
 
+    @classmethod
     def loss(
-        self,
+        cls,
+        family: Family,
         model: PreTrainedModel,
         forward: torch.nn.Module,
         inputs: Inputs,
@@ -209,9 +192,8 @@ class Classification(Task):
         return class_loss(forward(**inputs).logits, labels, count)
 
     def predict(self, model: PreTrainedModel, batch: Batch) -> list[Record]:
-        labels = batch.pop("labels").tolist()
-        logits = type(model).forward(model, **batch).logits  # past any mixed-precision wrapper
-        pairs = zip(logits.argmax(1).tolist(), labels, strict=True)
+        predictions = self.outputs(model, batch).argmax(1)
+        pairs = zip(predictions.tolist(), batch["labels"].tolist(), strict=True)
         return [{"prediction": prediction, "label": label} for prediction, label in pairs]
 
     def metrics(self, split: str, records: list[Record]) -> Json:
@@ -220,6 +202,15 @@ class Classification(Task):
     def warnings(self, metrics: Json) -> list[str]:
         split = "test" if "test_accuracy" in metrics else next(iter(self.lengths))
         return accuracy_warnings(metrics, split, len(self.classes))
+
+
+def padding_side(config: PreTrainedConfig) -> str:
+    """XLNet reads the last position, wherever the text ends, so it is padded on the left."""
+    return "left" if getattr(config, "summary_type", "") == "last" else "right"
+
+
+def _given_ids(splits: Splits[Labelled]) -> Mapping[str, list[int]] | None:
+    return splits.dataset.token_ids if splits.dataset else None
 
 
 def accuracy_of(records: list[Record]) -> Json:
@@ -284,14 +275,22 @@ def _tokenizer(
 
 
 def _encoded(
-    tokenizer: PreTrainedTokenizerBase, texts: list[str], family: Family, settings: TransferConfig
+    tokenizer: PreTrainedTokenizerBase,
+    texts: list[str],
+    family: Family,
+    settings: TransferConfig,
+    given: Mapping[str, list[int]] | None,
 ) -> list[list[int]]:
     require(
         family.can_truncate or not settings.max_length,
         "ELMo has no length limit, and max_length could cut inside a word. Leave it unset.",
     )
     cut = {"truncation": True, "max_length": settings.max_length} if settings.max_length else {}
-    ids = tokenizer(texts, verbose=False, split_special_tokens=True, **cut)["input_ids"]
+    if given is None:
+        ids = tokenizer(texts, verbose=False, split_special_tokens=True, **cut)["input_ids"]
+    else:
+        require(not cut, "max_length cuts text, and these rows are tokenized. Leave it unset.")
+        ids = [given[text] for text in texts]
     limit = min(tokenizer.model_max_length, family.max_positions or _LONGEST)
     too_long = sum(len(row) > limit for row in ids)
     require(

@@ -1,6 +1,7 @@
-"""The log-probabilities that a language model gives to sequences of ids."""
+"""The one scorer of language models: log-probabilities of ids, and the metrics that follow."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, pairwise
 from typing import NamedTuple
@@ -13,11 +14,12 @@ from transformers import PreTrainedModel
 
 from tilt_hf.data.batches import by_length
 from tilt_hf.families import family_of
+from tilt_hf.storage import Json
 from tilt_hf.tasks.task import evaluating, map_across_ranks
 from tilt_hf.tokens import Ints, Ragged
 
 Scores = list[NDArray[np.float64]]
-_BATCH_TOKENS = 2048
+_LARGEST_EXPONENT = 700  # above which a float overflows
 _TREE_NODES = 128  # in a row, beyond those of its first sequence
 _LOGITS = 2**26  # held at once, where the batch allows
 _WINDOWS, _LISTED_TOKENS = 4096, 2**21  # that are listed at once
@@ -38,6 +40,18 @@ class _Row:
     parents: list[int] = field(default_factory=list)
     # Of each query: its number, its nodes and their words.
     asked: list[tuple[int, list[int], list[int]]] = field(default_factory=list)
+
+
+def loss_metrics(losses: Iterable[float], tokens: int, text_bytes: int | None = None) -> Json:
+    """Return the mean loss and the perplexity of `tokens` targets, from their summed `losses`.
+
+    With the size of their text, the result has the bits per byte too.
+    """
+    nats = math.fsum(losses)
+    loss = nats / tokens
+    metrics = {"bits_per_byte": nats / math.log(2) / text_bytes} if text_bytes else {}
+    perplexity = math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
+    return metrics | {"loss": loss, "perplexity": perplexity, "tokens": tokens}
 
 
 def causal_scores(model: PreTrainedModel, queries: Sequence[Query]) -> Scores:
@@ -115,7 +129,9 @@ def pseudo_scores(
 def _scored(model: PreTrainedModel, rows: list[_Row], count: int) -> Scores:
     family, device = family_of(model.config), model.device
     dense = sum(len(nodes) for row in rows for _, nodes, _ in row.asked) > 2 * len(rows)
-    budget = min(_BATCH_TOKENS, _LOGITS // model.config.vocab_size) if dense else _BATCH_TOKENS
+    budget = family.scored_tokens
+    if dense and family.holds_logits:
+        budget = min(budget, _LOGITS // model.config.vocab_size)
 
     def run(chosen: Ints) -> list[tuple[int, NDArray[np.float64]]]:
         batch = [rows[index] for index in chosen]
@@ -127,13 +143,9 @@ def _scored(model: PreTrainedModel, rows: list[_Row], count: int) -> Scores:
             for query, nodes, own in row.asked
         ]
         cells = torch.tensor([start + node for start, _, nodes, _ in asked for node in nodes])
-        words = torch.tensor([word for _, _, _, own in asked for word in own], device=device)
-        places, which = (part.to(device) for part in cells.unique(return_inverse=True))
-        logits = family.logits_at(model, {k: v.to(device) for k, v in inputs.items()}, places)
-        own = logits[which, words].cpu()  # some devices have no float64
-        peaks = logits.amax(1, keepdim=True)
-        totals = logits.sub_(peaks).exp_().sum(1).cpu().double().log() + peaks[:, 0].cpu()
-        flat = (own - totals[which.cpu()]).numpy()
+        words = torch.tensor([word for _, _, _, targets in asked for word in targets])
+        inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
+        flat = family.log_probabilities(model, inputs, cells, words)[0].numpy()
         parts = np.split(flat, np.cumsum([len(nodes) for _, _, nodes, _ in asked])[:-1])
         return [(index, part) for (_, index, _, _), part in zip(asked, parts, strict=True)]
 

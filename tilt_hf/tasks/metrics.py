@@ -1,6 +1,5 @@
 """Scores as `evaluate` metrics. They are local classes, so they work offline."""
 
-import math
 from collections.abc import Iterable
 from typing import ClassVar
 
@@ -10,6 +9,7 @@ from datasets import Features, List, Value
 from scipy.stats import binomtest
 
 from tilt_hf.storage import Json
+from tilt_hf.tasks.likelihood import loss_metrics
 
 
 class _Metric(evaluate.Metric):
@@ -20,18 +20,20 @@ class _Metric(evaluate.Metric):
 
 
 class Perplexity(_Metric):
-    """exp(total loss / total targets), from each sentence's summed loss and number of targets."""
+    """Compute the perplexity exp(total loss / total targets), as an offline `evaluate` metric.
+
+    Its `compute` takes `losses`, with each sentence's summed loss in nats, and `tokens`, with each
+    one's number of targets. It returns the mean `loss`, the `perplexity` and the total `tokens`.
+
+    Example:
+        >>> Perplexity().compute(losses=[2.0, 4.0], tokens=[1, 2])["loss"]
+        2.0
+    """
 
     inputs: ClassVar = {"losses": Value("float64"), "tokens": Value("int64")}
 
     def _compute(self, losses: list[float], tokens: list[int]) -> Json:
-        total = sum(tokens)
-        loss = math.fsum(losses) / total
-        return {
-            "loss": loss,
-            "perplexity": math.inf if loss > 700 else math.exp(loss),
-            "tokens": total,
-        }
+        return loss_metrics(losses, sum(tokens))
 
 
 class AttachmentScores(_Metric):
@@ -83,10 +85,16 @@ class AttachmentScores(_Metric):
 
 
 class Accuracy(_Metric):
-    """The share of right answers, with Wilson's 95% interval for the draw of the examples.
+    """Compute the accuracy with its confidence interval, as an offline `evaluate` metric.
 
-    The balanced accuracy is the mean recall of the classes that occur. The majority accuracy is
-    that of always giving the commonest of them.
+    Its `compute` takes `predictions` and `references`, which are class ids. It returns `accuracy`,
+    Wilson's 95% interval as `accuracy_low` and `accuracy_high`, and the number of `examples`.
+    `balanced_accuracy` is the mean recall of the classes that occur, and `majority_accuracy` is
+    the accuracy of always giving the most frequent of them.
+
+    Example:
+        >>> Accuracy().compute(predictions=[0, 1], references=[0, 0])["accuracy"]
+        0.5
     """
 
     inputs: ClassVar = {"predictions": Value("int32"), "references": Value("int32")}

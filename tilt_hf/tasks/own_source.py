@@ -9,14 +9,11 @@ from typing import Self
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tilt_hf.config.pretrain import CorpusOptions, PretrainConfig
-from tilt_hf.config.task_options import SOURCE_SETTINGS
-from tilt_hf.config.tasks import OWN_SOURCE
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.documents.subwords import plain_ids, start_id, tokenizer_digest
+from tilt_hf.data.load import ScoredSource, open_source
 from tilt_hf.data.pretraining.recorded import recorded_settings, require_unchanged
-from tilt_hf.data.pretraining.sources import kin_of, language_of, open_source
-from tilt_hf.data.tokenizers import is_word_level
+from tilt_hf.data.pretraining.sources import kin_of, language_of
+from tilt_hf.data.tokenizers import is_word_level, plain_ids, start_id, tokenizer_digest
 from tilt_hf.errors import require
 from tilt_hf.families import Family
 from tilt_hf.families.training_format import TrainingFormat
@@ -25,49 +22,16 @@ from tilt_hf.own_code import names_code
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json, value_digest
 from tilt_hf.synthetic.minimal_pairs import SHORTCUTS, depth_of, minimal_pairs, shortcut_accuracy
-from tilt_hf.synthetic.registry import get_language, is_language
-from tilt_hf.tasks.likelihood import Query, causal_scores
+from tilt_hf.synthetic.registry import is_language
+from tilt_hf.tasks.likelihood import Query, causal_scores, loss_metrics
 from tilt_hf.tasks.pairs import outcome_of, pair_metrics
-from tilt_hf.tasks.scoring import Scoring
-from tilt_hf.tasks.task import Record
+from tilt_hf.tasks.task import Record, Scoring
 from tilt_hf.tokens import SPECIAL_TOKENS, UNK_ID
 
 _SPLITS = ("validation", "test")
 _SENTENCES, _PAIRED_SENTENCES = 2000, 500  # of each split
 _FEWEST = 10  # pairs of one length or depth, for it to have an accuracy
 _MOST_SHORTCUT = 0.6
-
-
-def _source_settings(settings: TransferConfig) -> tuple[PretrainConfig, Json | None]:
-    """The run's, but for those that are given. Its results come too, if it is a pretraining run."""
-    folder = RunFolder(settings.model)
-    results: Json | None = folder.finished_results()
-    if results and results["kind"] == "pretrain":
-        base = recorded_settings(folder, results)
-    else:
-        require(
-            settings.data != OWN_SOURCE,
-            "This model is no pretraining run, so it has no source. Name a language as the data.",
-        )
-        base, results = PretrainConfig.preview(), None
-    given = {name: getattr(settings, name) for name in (*SOURCE_SETTINGS, "vocab_size")}
-    given = {name: value for name, value in given.items() if value is not None}
-    if settings.data not in (OWN_SOURCE, base.source):
-        uses, usual = get_language(settings.data).uses, base.defaults()
-        shaping = ("zipf_exponent", "open_probability", "max_depth", "successors", "switches")
-        dropped = {*shaping, "language_options", *CorpusOptions.model_fields} - uses
-        dropped -= {"min_length", "max_length"} if is_language(base.source) else set()
-        dropped |= {"lengths", "max_depth"} if "switches" in uses else set()  # a grammar's differ
-        base = base.replaced(None, **{n: usual[n] for n in dropped}, source=settings.data)
-    named = (settings.data, base.source), (settings.perturb, base.perturb)
-    for (asked, used), flag in zip(named, ("data", "perturb"), strict=True):
-        require(
-            asked == used or (flag == "perturb" and asked) or not names_code(used or ""),
-            f"Scoring this run would run the code of {used}. If you trust it, give it as --{flag}.",
-        )
-    given |= {"min_length": None, "max_length": None} if "lengths" in given else {}
-    given |= {"window": settings.window} if "perturb" in given else {}
-    return base.replaced(None, **given, held_out_words=0), results
 
 
 class _OfSentences(Scoring):
@@ -128,12 +92,18 @@ class SourceLoss(_OfSentences):
     """Half of the source's held-out sentences are for validation, and half for test."""
 
     def __init__(
-        self, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        self,
+        data: ScoredSource,
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> None:
-        own, results = _source_settings(settings)
+        own, results = data.settings, data.results
         if is_language(own.source):
             own = own.replaced(validation_sentences=2 * (settings.num_examples or _SENTENCES))
-        self.source = source = open_source(own)
+        self.source = source = open_source(
+            own, run=RunFolder(data.model) if results and data.model else None
+        )
         trained = results["source"] if results else {}
         self.is_as_trained = {**source.identity, "name": ""} == {**trained, "name": ""}
         require(
@@ -153,9 +123,13 @@ class SourceLoss(_OfSentences):
 
     @classmethod
     def load(
-        cls, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        cls,
+        data: ScoredSource,
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        return cls(settings, family, tokenizer)
+        return cls(data, settings, family, tokenizer)
 
     def records(self, model: PreTrainedModel, split: str) -> list[Record]:
         lengths = self.source.validation.ids.lengths[self.rows[split]].tolist()
@@ -165,11 +139,10 @@ class SourceLoss(_OfSentences):
     def metrics(self, split: str, records: list[Record]) -> Json:
         """For each word and end, however the model cuts them up."""
         source, words = self.source, sum(record["words"] for record in records)
-        loss = math.fsum(record["loss"] for record in records) / words
-        metrics = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": words}
+        metrics = loss_metrics((record["loss"] for record in records), words)
         if source.log_probabilities is not None and self.ends:
             best = -float(source.log_probabilities[self.rows[split]].sum()) / words
-            exact = {"optimal_loss": best, "excess_loss": loss - best}
+            exact = {"optimal_loss": best, "excess_loss": metrics["loss"] - best}
             metrics |= exact if source.is_exact else {"optimal_loss_bound": best}
         if source.seen_rate is not None:
             metrics["seen_in_training_rate"] = source.seen_rate
@@ -181,9 +154,13 @@ class SourceLoss(_OfSentences):
 
 class SourcePairs(_OfSentences):
     def __init__(
-        self, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        self,
+        data: ScoredSource,
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> None:
-        own, results = _source_settings(settings)
+        own = data.settings
         language = language_of(own)
         require(
             language and not (own.perturb or own.pack_length),
@@ -208,16 +185,20 @@ class SourcePairs(_OfSentences):
                 f"The {name.replace('_', ' ')} alone picks the good sentence in {found:.0%} of the "
                 f"pairs of {language.address}. Its mistakes must keep the length and the words.",
             )
-        self.trained = _trained_range(settings, results)
+        self.trained = _trained_range(settings, data)
         texts = {s: [words for pair in own for words in pair[1:3]] for s, own in self.pairs.items()}
         super().__init__(tokenizer, family, language.address, texts, kin_of(language))
         self.identity["examples"] = {split: len(pairs) for split, pairs in self.pairs.items()}
 
     @classmethod
     def load(
-        cls, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        cls,
+        data: ScoredSource,
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        return cls(settings, family, tokenizer)
+        return cls(data, settings, family, tokenizer)
 
     def size(self, split: str) -> int:
         return self.count
@@ -246,11 +227,12 @@ def _by(records: Sequence[Record], key: str) -> dict[str, float]:
     return {str(n): fmean(hits[n]) for n in sorted(hits) if n and len(hits[n]) >= _FEWEST}
 
 
-def _trained_range(settings: TransferConfig, results: Json | None) -> Json:
-    """As a sample of the run's training sentences shows it."""
-    if not results or results["source"]["kind"] != "language":
+def _trained_range(settings: TransferConfig, data: ScoredSource) -> Json:
+    """Return the lengths and depths in a sample of the run's training sentences."""
+    results = data.results
+    if not (results and data.model) or results["source"]["kind"] != "language":
         return {}
-    own = recorded_settings(RunFolder(settings.model), results)
+    own = recorded_settings(RunFolder(data.model), results)
     if names_code(own.source) and own.source != settings.data:
         return {}
     language = language_of(own)

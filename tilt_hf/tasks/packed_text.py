@@ -1,32 +1,30 @@
 """Language modelling on whole documents: trained in packed rows, and scored in bits per byte."""
 
 import math
-from contextlib import nullcontext, suppress
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tilt_hf.config.transfer import BPE, TransferConfig
+from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch
-from tilt_hf.data.documents.reading import Text
-from tilt_hf.data.documents.store import HELD_OUT, SCORING, STREAMED, TRAINING, Documents
-from tilt_hf.data.documents.subwords import tokenized, tokenizer_digest, trained_bpe
-from tilt_hf.data.files.resolve import ReadOptions, changed_since
-from tilt_hf.data.tokenizers import is_word_level
-from tilt_hf.errors import TiltError, require
+from tilt_hf.data.collators import DataCollatorForCausalLM
+from tilt_hf.data.documents.store import Documents
+from tilt_hf.data.documents.subwords import tokenized, trained_bpe
+from tilt_hf.data.tokenizers import is_word_level, tokenizer_digest
+from tilt_hf.errors import require
 from tilt_hf.families import Family
 from tilt_hf.families.training_format import TrainingFormat
-from tilt_hf.notes import collecting_notes
-from tilt_hf.reading import ReadingRules
 from tilt_hf.storage import Json
 from tilt_hf.tasks.count_cache import Floats, cache_probabilities, fitted_weights, mixed
 from tilt_hf.tasks.language_modelling import CausalTask
-from tilt_hf.tasks.likelihood import sequence_losses, token_scores
-from tilt_hf.tasks.scoring import Scoring
+from tilt_hf.tasks.likelihood import loss_metrics, sequence_losses, token_scores
 from tilt_hf.tasks.sentence_scores import ScoredSentences
-from tilt_hf.tasks.task import Record, SavedRun, Task, text_measure
+from tilt_hf.tasks.task import METRIC_TOKENS, Record, Scoring, Task, text_measure
 from tilt_hf.tokens import IGNORE, SPLITS, Ints
 
 _LONGEST_CONTEXT = 4096  # by default, whatever the model allows
@@ -40,12 +38,13 @@ class PackedText(CausalTask):
     def __init__(
         self,
         documents: Documents,
-        splits: list[str],
         tokenizer: PreTrainedTokenizerBase,
         family: Family,
         settings: TransferConfig,
+        context: int | None = None,
     ) -> None:
-        self.family, self.context = family, _context(settings.pack_length, family)
+        self.context = context or _context(settings.pack_length, family)
+        splits = [s for s in documents.rows if s in SPLITS or "train" not in documents.rows]
         self.has_cache = settings.count_cache and "validation" in splits
         self._cache_weights: dict[tuple[float, ...], Floats] = {}  # by a model's norms
         identity = documents.identity | {"tokenizer_sha256": tokenizer_digest(tokenizer)}
@@ -89,23 +88,15 @@ class PackedText(CausalTask):
 
     @classmethod
     def load(
-        cls, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        cls,
+        data: Documents,
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        documents = training_documents(settings)
-        if settings.tokenizer == BPE:
-            tokenizer = trained_bpe(documents, int(settings.vocab_size or 0))
-        return cls(documents, list(SPLITS), tokenizer, family, settings)
-
-    @classmethod
-    def restore(cls, run: SavedRun, data: str | None) -> Self:
-        settings, documents = run.settings.replaced(data=data or run.settings.data), None
-        with suppress(TiltError) if data else nullcontext(), collecting_notes():
-            documents = training_documents(settings)  # it may be the run's own, under another name
-        if documents is None or documents.identity["sha256"] != run.results["data"]["sha256"]:
-            require(data, changed_since(_text(settings).dataset))
-            settings = settings.replaced(ReadingRules(), num_examples=None)
-            documents = Documents(_text(settings), SCORING).packed()
-        return cls(documents, _held_out(documents), run.tokenizer, run.family, settings)
+        if tokenizer is None:
+            tokenizer = trained_bpe(data, int(settings.vocab_size or 0))
+        return cls(data, tokenizer, family, settings)
 
     def examples(self, split: str, count: int) -> list[list[int]]:
         if split == "train":
@@ -123,6 +114,17 @@ class PackedText(CausalTask):
         labels = ids.masked_fill(~mask, IGNORE)
         labels[:, 0] = IGNORE
         return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+    def metric_batches(self, split: str) -> list[Callable[[], Batch]]:
+        """A held-out document is cut into rows of the context's length."""
+        ids, collator = self.ids[split], DataCollatorForCausalLM(self.tokenizer)
+        rows = [
+            {"input_ids": ids.values[at : min(at + self.context, end)].tolist()}
+            for start, end in pairwise(ids.offsets)
+            for at in range(start, end - 1, self.context - 1)
+        ]
+        size = max(1, METRIC_TOKENS // self.context)
+        return [partial(collator, rows[at : at + size]) for at in range(0, len(rows), size)]
 
     def spent(self, tokens: int) -> dict[str, int]:
         distinct = min(tokens, len(self.stream))  # an epoch visits every row before any repeats
@@ -155,18 +157,11 @@ class PackedText(CausalTask):
         return sums | {"tokens": counts.tolist()}
 
     def metrics(self, split: str, records: list[Record]) -> Json:
-        nats = math.fsum(record["loss"] for record in records)
         tokens, size = (sum(record[name] for record in records) for name in ("tokens", "bytes"))
-        metrics = {
-            "bits_per_byte": nats / math.log(2) / size,
-            "loss": nats / tokens,
-            "perplexity": math.inf if nats / tokens > 700 else math.exp(nats / tokens),
-            "tokens": tokens,
-        }
+        metrics = loss_metrics((record["loss"] for record in records), tokens, size)
         if self.has_cache:
-            nats = math.fsum(record["cached_loss"] for record in records)
-            metrics["cached_loss"] = nats / tokens
-            metrics["cached_bits_per_byte"] = nats / math.log(2) / size
+            cached = loss_metrics((record["cached_loss"] for record in records), tokens, size)
+            metrics |= {f"cached_{name}": cached[name] for name in ("loss", "bits_per_byte")}
         return metrics
 
     def facts(self) -> Json:
@@ -178,32 +173,17 @@ class ScoredText(Scoring):
 
     @classmethod
     def load(
-        cls, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        cls,
+        data: Documents,
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> Task:
         trained = TrainingFormat.of(family.config)
-        documents = Documents(_text(settings), HELD_OUT if settings.held_out else SCORING, 0)
-        documents = documents.packed().at_most(
-            None if settings.held_out else settings.num_documents
-        )
         context = _context(settings.pack_length or trained.context, family)
         if trained.ends or is_word_level(tokenizer):
-            documents = documents.at_most(settings.num_examples)
-            return ScoredSentences(documents, tokenizer, trained, context)
-        settings = settings.replaced(pack_length=context)
-        return PackedText(documents, _held_out(documents), tokenizer, family, settings)
-
-
-def training_documents(settings: TransferConfig) -> Documents:
-    most = settings.num_documents
-    return Documents(_text(settings), TRAINING, most or STREAMED).packed().first("train", most)
-
-
-def _text(settings: TransferConfig) -> Text:
-    return Text.find(settings.data, ReadOptions.of(settings))
-
-
-def _held_out(documents: Documents) -> list[str]:
-    return [split for split in documents.rows if split != "train"]
+            return ScoredSentences(data.at_most(settings.num_examples), tokenizer, trained, context)
+        return PackedText(data, tokenizer, family, settings, context)
 
 
 def _context(asked: int | None, family: Family) -> int:

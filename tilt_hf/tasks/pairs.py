@@ -9,21 +9,20 @@ import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.documents.subwords import plain_ids, require_nothing_lost, start_id
-from tilt_hf.data.files.pairs import Pair, read_pairs
+from tilt_hf.data.documents.subwords import require_nothing_lost
+from tilt_hf.data.files.pairs import Pair
 from tilt_hf.data.files.prose import Passage
-from tilt_hf.data.files.resolve import Dataset, ReadOptions
+from tilt_hf.data.files.resolve import DataSource
 from tilt_hf.data.files.splits import Splits
-from tilt_hf.data.files.splitting import sample, table_of
+from tilt_hf.data.tokenizers import plain_ids, start_id
 from tilt_hf.errors import require
 from tilt_hf.families import Family
 from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.notes import note
 from tilt_hf.storage import Json, value_digest
 from tilt_hf.tasks.likelihood import Query, pseudo_scores, shared_prefix_scores
-from tilt_hf.tasks.scoring import Scoring
 from tilt_hf.tasks.sentence_scores import sentences_as_trained
-from tilt_hf.tasks.task import Record
+from tilt_hf.tasks.task import Record, Scoring
 
 _MOST_UNREAD = 0.05  # of the pairs; each counts as wrong, so more would skew the accuracy
 
@@ -31,7 +30,7 @@ _MOST_UNREAD = 0.05  # of the pairs; each counts as wrong, so more would skew th
 class MinimalPairs(Scoring):
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: DataSource,
         pairs: list[Pair],
         tokenizer: PreTrainedTokenizerBase,
         family: Family,
@@ -52,7 +51,7 @@ class MinimalPairs(Scoring):
         ]
         if any(unread):
             first = pairs[unread.index(True)]
-            are_few = fmean(unread) <= _MOST_UNREAD or not dataset.options.rules.checks_content
+            are_few = fmean(unread) <= _MOST_UNREAD
             cure = "" if all(unread) else " To score the others alone, pass --known_words_only."
             require(
                 not all(unread) and (known_only or are_few),
@@ -97,22 +96,16 @@ class MinimalPairs(Scoring):
 
     @classmethod
     def load(
-        cls, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        cls,
+        data: Splits[Pair],
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        """`num_examples` takes a benchmark's first pairs, and a sample of a user's."""
-        dataset, pairs = read_pairs(settings.data, ReadOptions.of(settings))
-        if count := settings.num_examples:
-            by_paradigm, kept = defaultdict(list), []
-            for row, pair in enumerate(pairs):
-                by_paradigm[pair.paradigm].append(row)
-            for rows in by_paradigm.values():
-                if dataset.is_benchmark or not settings.rules.ignores_order:
-                    kept += rows[:count]
-                else:
-                    keys = table_of("\0".join(pairs[row][1:]) for row in rows)["key"]
-                    kept += [rows[place] for place in sample(keys, count)]
-            pairs = [pairs[row] for row in sorted(kept)]
-        return cls(dataset, pairs, tokenizer, family, settings.known_words_only)
+        assert data.dataset is not None
+        return cls(
+            data.dataset, data.examples["test"], tokenizer, family, settings.known_words_only
+        )
 
     def examples(self, split: str, count: int) -> list[list[int]]:
         return [[*self.start, *ids, *self.end] for two in self.ids[:count] for ids in two]

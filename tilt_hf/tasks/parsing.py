@@ -1,23 +1,23 @@
 """The target `parse`: dependency parsing with gold tokens and no tags."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, by_length
-from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.files.splits import Splits
-from tilt_hf.data.files.treebank import Tree, treebank_reader
+from tilt_hf.data.files.treebank import Tree
 from tilt_hf.families import Family
 from tilt_hf.models import TiltConfig, TiltForDependencyParsing
 from tilt_hf.models.parser import Parse
 from tilt_hf.notes import note
 from tilt_hf.storage import Json, write_text
-from tilt_hf.tasks.task import Record, SavedRun, Task
+from tilt_hf.tasks.task import METRIC_TOKENS, Record, SavedRun, Task
 from tilt_hf.tasks.treebanks import DataCollatorForDependencyParsing, parser_vocabulary, tree_row
 from tilt_hf.tokens import Ints
 
@@ -46,12 +46,15 @@ class Parsing(Task):
 
     @classmethod
     def load(
-        cls, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        cls,
+        data: Splits[Tree],
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        splits = treebank_reader(settings.data, ReadOptions.of(settings)).for_training()
-        train = splits.examples["train"]
+        train = data.examples["train"]
         tokenizer, values = parser_vocabulary(map(tree_row, train), settings.vocab_size)
-        task = cls(splits, tokenizer, TiltConfig(**values))
+        task = cls(data, tokenizer, TiltConfig(**values))
         if not family.is_bidirectional:
             note(
                 "This encoder is causal, so it reads each word without the words after it. The "
@@ -60,10 +63,8 @@ class Parsing(Task):
         return task
 
     @classmethod
-    def restore(cls, run: SavedRun, data: str | None) -> Self:
-        reader = treebank_reader(data or run.settings.data, ReadOptions.of(run.settings))
-        splits = reader.to_rescore(run.results["data"], is_given=bool(data))
-        return cls(splits, run.tokenizer, run.family.config)
+    def restore(cls, data: Splits[Tree], run: SavedRun) -> Self:
+        return cls(data, run.tokenizer, run.family.config)
 
     def head_config(self) -> Json:
         config = self.collator.config
@@ -77,6 +78,17 @@ class Parsing(Task):
         batch = self.collator([tree_row(tree) for tree in trees])
         del batch["references"]
         return batch
+
+    def metric_batches(self, split: str) -> list[Callable[[], Batch]]:
+        rows = [tree_row(tree) for tree in self.trees[split]]
+        size = max(1, METRIC_TOKENS // self.longest)
+        return [partial(self.collator, rows[at : at + size]) for at in range(0, len(rows), size)]
+
+    def outputs(self, model: TiltForDependencyParsing, batch: Batch) -> Any:
+        """Return the parses and the references, which the collator's `compute_metrics` takes."""
+        outputs = type(model).forward(model, **batch)
+        ignored = ("loss", *model.config.keys_to_ignore_at_inference)
+        return tuple(value for name, value in outputs.items() if name not in ignored)
 
     def predict(self, model: TiltForDependencyParsing, batch: Batch) -> list[Record]:
         return [{"heads": heads, "relations": names} for heads, names in model.predict(**batch)]

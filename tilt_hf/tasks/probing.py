@@ -10,7 +10,6 @@ from transformers import PreTrainedTokenizerBase
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, input_batch
 from tilt_hf.data.tokenizers import word_tokenizer
-from tilt_hf.errors import require
 from tilt_hf.families import Family
 from tilt_hf.measures import Measure
 from tilt_hf.models import TiltForProbing
@@ -48,16 +47,16 @@ class Probing(Task):
 
     @classmethod
     def load(
-        cls, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        cls,
+        data: None,
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
         return cls(settings, family, list(SIZES))
 
     @classmethod
-    def restore(cls, run: SavedRun, data: str | None) -> Self:
-        require(
-            data in (None, run.settings.data),
-            f"The probe makes its own random sequences, so it cannot use {data}. Leave it out.",
-        )
+    def restore(cls, data: None, run: SavedRun) -> Self:
         return cls(run.settings, run.family, ["validation", "test"])
 
     def head_config(self) -> Json:

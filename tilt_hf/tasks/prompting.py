@@ -1,6 +1,7 @@
 """The target `prompt`: classifying with a decoder, by the likeliest answer after a prompt."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -8,18 +9,18 @@ from numpy.typing import NDArray
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.documents.subwords import plain_ids, require_nothing_lost
-from tilt_hf.data.files.labelled import Labelled, class_names, splits_to_prompt
-from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.documents.subwords import require_nothing_lost
+from tilt_hf.data.files.labelled import Labelled, class_names
+from tilt_hf.data.files.splits import Splits
 from tilt_hf.data.files.splitting import plain, sample, table_of
+from tilt_hf.data.tokenizers import plain_ids
 from tilt_hf.errors import require
 from tilt_hf.families import Family
 from tilt_hf.seeding import shuffled, stream_key
 from tilt_hf.storage import Json
 from tilt_hf.tasks.classification import accuracy_of, accuracy_warnings, balanced_sample
 from tilt_hf.tasks.likelihood import Query, shared_prefix_scores
-from tilt_hf.tasks.scoring import Scoring
-from tilt_hf.tasks.task import Record
+from tilt_hf.tasks.task import Record, Scoring
 from tilt_hf.tokens import ANSWER, BETWEEN_SHOTS, LONG
 
 _ENDING = 2  # tokens
@@ -27,12 +28,15 @@ _ENDING = 2  # tokens
 
 class Prompting(Scoring):
     def __init__(
-        self, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        self,
+        splits: Splits[Labelled],
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> None:
-        data, count = settings.data, settings.num_examples
-        splits = splits_to_prompt(data, ReadOptions.of(settings), settings.held_out)
+        count = settings.num_examples
         examples, name = splits.examples, splits.identity["name"]
-        self.classes = class_names(data, [row for rows in examples.values() for row in rows])
+        self.classes = class_names(settings.data, splits, chain(*examples.values()))
         require(len(self.classes) > 1, f"The examples of {name} all have one label.")
         shots = Shots(examples.get("train") or examples["test"], settings, splits.dataset is None)
         for split in examples.keys() - {"train"}:
@@ -71,9 +75,13 @@ class Prompting(Scoring):
 
     @classmethod
     def load(
-        cls, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        cls,
+        data: Splits[Labelled],
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        return cls(settings, family, tokenizer)
+        return cls(data, settings, family, tokenizer)
 
     def _prompt(self, shots: list[Labelled], row: Labelled) -> str:
         solved = (f"{one.text}{ANSWER} {self.classes[one.label]}{BETWEEN_SHOTS}" for one in shots)

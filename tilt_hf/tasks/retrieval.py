@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.documents.subwords import plain_ids, start_id
+from tilt_hf.data.tokenizers import plain_ids, start_id
 from tilt_hf.errors import require
 from tilt_hf.families import Family
 from tilt_hf.measures import Measure
@@ -15,8 +15,7 @@ from tilt_hf.notes import note
 from tilt_hf.seeding import Dice, Stream, below
 from tilt_hf.storage import Json, value_digest
 from tilt_hf.tasks.likelihood import Query, causal_scores
-from tilt_hf.tasks.scoring import Scoring
-from tilt_hf.tasks.task import Record
+from tilt_hf.tasks.task import Record, Scoring
 from tilt_hf.tokens import Ints
 
 RUN = 32  # random tokens, which are shown twice
@@ -102,7 +101,11 @@ class Retrieval(Scoring):
 
     @classmethod
     def load(
-        cls, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        cls,
+        data: None,
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
         task = cls(settings.data, tokenizer, settings.num_examples or _LISTS, family.max_positions)
         require(

@@ -1,24 +1,17 @@
 """`lm` with no training, for a model of words or of sentences. It reads as it was trained to."""
 
-import math
-
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tilt_hf.data.corpus.sentences import Segmenter, without_markers
 from tilt_hf.data.documents.store import Documents
-from tilt_hf.data.documents.subwords import (
-    plain_ids,
-    require_nothing_lost,
-    start_id,
-    tokenizer_digest,
-)
+from tilt_hf.data.documents.subwords import require_nothing_lost
 from tilt_hf.data.files.prose import Passage
-from tilt_hf.data.tokenizers import is_word_level
+from tilt_hf.data.tokenizers import is_word_level, plain_ids, start_id, tokenizer_digest
 from tilt_hf.errors import require
 from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.storage import Json
-from tilt_hf.tasks.likelihood import sequence_losses
+from tilt_hf.tasks.likelihood import loss_metrics, sequence_losses
 from tilt_hf.tasks.task import MOST_UNKNOWN, Record, Task, text_measure
 from tilt_hf.tokens import FIRST_WORD_ID, Ragged
 
@@ -84,16 +77,12 @@ class ScoredSentences(Task):
 
     def metrics(self, split: str, records: list[Record]) -> Json:
         """Bits per byte need every byte paid for, as an unknown word's or padding's are not."""
-        nats, tokens = math.fsum(r["loss"] for r in records), sum(r["tokens"] for r in records)
+        tokens = sum(record["tokens"] for record in records)
         size = int(self.documents.rows[split]["bytes"].sum())
         is_exact = not self.unknown[split] and self.trained.tokenization in (None, "given")
         is_exact = is_exact and size <= 1.001 * self.scored_bytes[split]
-        return ({"bits_per_byte": nats / math.log(2) / size} if is_exact else {}) | {
-            "loss": nats / tokens,
-            "perplexity": math.inf if nats / tokens > 700 else math.exp(nats / tokens),
-            "tokens": tokens,
-            "unknown_rate": self.unknown[split],
-        }
+        scores = loss_metrics((one["loss"] for one in records), tokens, size if is_exact else None)
+        return scores | {"unknown_rate": self.unknown[split]}
 
     def facts(self) -> Json:
         size = len(self.tokenizer)

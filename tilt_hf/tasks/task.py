@@ -1,10 +1,10 @@
 """What a target must provide, and how any target is scored."""
 
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -18,9 +18,8 @@ from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, by_length
 from tilt_hf.data.documents.reading import Text
 from tilt_hf.data.documents.store import Documents
-from tilt_hf.data.documents.subwords import tokenizer_digest
 from tilt_hf.data.files.layout import UNSPLIT
-from tilt_hf.data.files.resolve import Dataset
+from tilt_hf.data.files.resolve import DataSource
 from tilt_hf.data.files.splits import Splits, digest_of
 from tilt_hf.data.overlap import (
     FILES_BELOW,
@@ -32,8 +31,9 @@ from tilt_hf.data.overlap import (
     file_fingerprints,
     fingerprints,
 )
+from tilt_hf.data.tokenizers import tokenizer_digest
 from tilt_hf.errors import TiltError, require
-from tilt_hf.families import Family, Inputs, family_of
+from tilt_hf.families import Family, Inputs
 from tilt_hf.families.base import is_connected
 from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.measures import Measure
@@ -46,21 +46,20 @@ Record = Json  # what a model made of one example, as plain JSON values
 Scored = tuple[Json, list[Record]]  # a split's metrics, named after it, and its records
 
 MOST_UNKNOWN = 0.5  # of the held-out tokens, or a score would mostly be of the unknown token
+METRIC_TOKENS = 2048  # in a batch whose logits are held
 Item = TypeVar("Item")
 Job = TypeVar("Job")
 
 
 @dataclass(frozen=True)
 class SavedRun:
-    folder: Path
     settings: TransferConfig
-    results: Json
     family: Family
     tokenizer: PreTrainedTokenizerFast
 
 
-class Task(ABC):
-    """A target with its data loaded. Its `TaskSpec` names it. Examples have a split and a row."""
+class Task:
+    """A target with its data tokenized. An example is addressed by its split and its row."""
 
     model_class: ClassVar[Any] = None  # its head for our encoders, if it trains one
     auto_class: ClassVar[Any] = None  # the `Auto` class of its head for any other architecture
@@ -81,12 +80,15 @@ class Task(ABC):
         self.identity = identity  # the data's name and digests
         self.lengths = lengths  # of the examples, by split
         self.keeps_embeddings = False
-        self.dataset: Dataset | None = None  # unless the data is generated
+        self.dataset: DataSource | None = None  # unless the data is generated
         self.measures: dict[str, Measure] = {}  # what each split's scores are measured on
         self.held_out: dict[str, HeldOut] = {}
         self.trained_on: Fingerprints = NOTHING  # the text of its training split
         self.seen_files: Fingerprints = NOTHING  # that it was trained on, whose text is unknown
         self.seen_rates: dict[str, float] = {}
+        # Given the model, a split and the task's own metrics, it returns more of them.
+        self.more_metrics: Callable[[PreTrainedModel, str, Json], Json] | None = None
+        self.more_metric_names: set[str] = set()  # that it has returned, without their split
 
     @property
     def longest(self) -> int:
@@ -157,7 +159,7 @@ class Task(ABC):
                 "chooses the weights. Remove the copies, or leave the validation split out.",
             )
 
-    def _require_other_files(self, dataset: Dataset, model: str) -> None:
+    def _require_other_files(self, dataset: DataSource, model: str) -> None:
         files = [path for split, own in dataset.files.items() if split != "train" for path in own]
         digests = list(map(file_digest, files))
         with suppress(TiltError), collecting_notes():  # it need not be text
@@ -170,15 +172,15 @@ class Task(ABC):
 
     @classmethod
     def load(
-        cls, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        cls, data: Any, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
     ) -> "Task":
-        """Read the data and build the vocabulary. `tokenizer` is the one to read with, or None."""
+        """Tokenize the loaded `data`. If `tokenizer` is None, build one from the training split."""
         raise NotImplementedError
 
     @classmethod
-    def restore(cls, run: SavedRun, data: str | None) -> "Task":
-        """The held-out splits of `data`, or of the run's own, under the vocabulary of `run`."""
-        raise NotImplementedError
+    def restore(cls, data: Any, run: SavedRun) -> "Task":
+        """Tokenize held-out `data` with the vocabulary of a finished run."""
+        return cls.load(data, run.settings, run.family, run.tokenizer)
 
     def head_config(self) -> Json:
         """The head's own settings, for `TiltConfig`."""
@@ -194,19 +196,42 @@ class Task(ABC):
         rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
         return [ids[mask.bool()].tolist() for ids, mask in rows]
 
-    def training_batch(self, model: PreTrainedModel, batch: Batch, shape: Shape | None) -> Inputs:
-        """What `loss` takes, from what `collate` gave."""
-        return family_of(model.config).head_inputs(batch, shape) if self.takes_host_copy else batch
+    @classmethod
+    def training_inputs(
+        cls, family: Family, model: PreTrainedModel, batch: Batch, shape: Shape | None
+    ) -> Inputs:
+        """Prepare a collated batch for `loss`. This runs on the host, ahead of the step."""
+        if cls.is_lm:
+            return family.lm_inputs(model, batch, shape)
+        return family.head_inputs(batch, shape) if cls.takes_host_copy else batch
 
+    @classmethod
     def loss(
-        self,
+        cls,
+        family: Family,
         model: PreTrainedModel,
         forward: torch.nn.Module,
         inputs: Inputs,
         count: torch.Tensor | int,
     ) -> torch.Tensor:
-        """Summed, and divided by the `count` of the whole update. `forward` is `model`, wrapped."""
+        """Return the batch's summed loss, divided by the `count` of targets in the whole update.
+
+        `forward` is `model`, as wrapped for mixed precision or for several processes.
+        """
+        if cls.is_lm:
+            return family.lm_loss(model, forward, inputs, count)
         return forward(**inputs, num_items_in_batch=count).loss
+
+    def metric_batches(self, split: str) -> list[Callable[[], Batch]]:
+        """Return functions that collate a split in its order, for a user's `compute_metrics`."""
+        rows = np.arange(len(self.lengths[split]))
+        size = max(1, METRIC_TOKENS // self.longest)
+        return [partial(self.collate, split, rows[at : at + size]) for at in rows[::size]]
+
+    def outputs(self, model: PreTrainedModel, batch: Batch) -> Any:
+        """Return the `predictions` that `Trainer` would gather from a batch."""
+        inputs = {name: tensor for name, tensor in batch.items() if name != "labels"}
+        return type(model).forward(model, **inputs).logits  # past any mixed-precision wrapper
 
     def predict(self, model: PreTrainedModel, batch: Batch) -> list[Record]:
         """One record for each example of the batch. A task may override `records` instead."""
@@ -216,9 +241,9 @@ class Task(ABC):
         """What to record beside the `tokens` that a run trained on."""
         return {}
 
-    @abstractmethod
     def metrics(self, split: str, records: list[Record]) -> Json:
         """The scores of a whole split, from its records in order."""
+        raise NotImplementedError
 
     def facts(self) -> Json:
         """What the scores of every split must be read with, such as the vocabulary size."""
@@ -239,7 +264,12 @@ class Task(ABC):
             metrics["seen_in_training_rate"] = self.seen_rates[split]
         if split in self.measures:
             metrics |= self.measures[split].metrics()
-        return {f"{split}_{name}": value for name, value in metrics.items()}, records
+        metrics = {f"{split}_{name}": value for name, value in metrics.items()}
+        if self.more_metrics:
+            more = self.more_metrics(model, split, metrics)
+            self.more_metric_names |= {name.removeprefix(f"{split}_") for name in more}
+            metrics |= more
+        return metrics, records
 
     def records(self, model: PreTrainedModel, split: str) -> list[Record]:
         def run(rows: Ints) -> list[tuple[int, Record]]:
@@ -252,6 +282,13 @@ class Task(ABC):
             parts = map_across_ranks(run, by_length(self.lengths[split], self.scored_tokens))
         found = dict(chain.from_iterable(parts))
         return [found[row] for row in range(len(found))]
+
+
+class Scoring(Task):
+    """A target that scores a language model as it is, with the model's own head."""
+
+    is_lm = True
+    added_tokens = 0
 
 
 def text_measure(

@@ -1,38 +1,42 @@
 """`evaluate_run`: score a saved run again, or any language model with no training."""
 
 import logging
+import math
 import os
 from pathlib import Path
-from typing import Literal, Unpack, overload
+from typing import Literal, TypeAlias, Unpack, overload
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tilt_hf.config.fields import showing
-from tilt_hf.config.keywords import ScoreKeywords
+from tilt_hf.config.fields import FUNCTIONS, is_label, showing
+from tilt_hf.config.identity import differences
+from tilt_hf.config.keywords import DatasetLike, ScoreKeywords
 from tilt_hf.config.presets import Values
 from tilt_hf.config.task_options import SOURCE_SETTINGS
-from tilt_hf.config.tasks import LM_SCORE, ON_A_LANGUAGE, OWN_SOURCE, TASKS
+from tilt_hf.config.tasks import LM_SCORE, OWN_SOURCE, TASKS
 from tilt_hf.config.transfer import (
     COLUMNS,
     READING_SETTINGS,
     SCORE_SETTINGS,
     WHERE_SETTINGS,
     TransferConfig,
+    task_of,
 )
+from tilt_hf.data.files.resolve import task_for_data
+from tilt_hf.data.load import load_target, load_to_rescore, open_source
 from tilt_hf.data.overlap import load_fingerprints
 from tilt_hf.data.pretraining.objectives import PretrainingData
 from tilt_hf.data.pretraining.recorded import recorded_settings, require_unchanged
-from tilt_hf.data.pretraining.sources import open_source
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.families import Family, family_of
 from tilt_hf.hub.pull import locate
-from tilt_hf.migrations import require_same_score
 from tilt_hf.notes import collecting_notes
-from tilt_hf.own_code import names_code
+from tilt_hf.own_code import load_file, names_code
 from tilt_hf.runs import RunFolder, RunResult
 from tilt_hf.storage import Json
-from tilt_hf.synthetic.registry import is_language
+from tilt_hf.tasks.registry import TASK_CLASSES
 from tilt_hf.tasks.task import SavedRun, Task
+from tilt_hf.tasks.user_metrics import UserMetrics
 from tilt_hf.training.bodies.checks import check_decoder
 from tilt_hf.training.bodies.loading import load_for_inference
 from tilt_hf.training.devices import usable_gpus
@@ -42,18 +46,15 @@ from tilt_hf.training.pretrain.validation import SourceValidation
 from tilt_hf.training.preview import Preview
 from tilt_hf.training.transfer.start import load_task, starting_point
 
-SCORES = {"lm": LM_SCORE.name} | {
-    t.name: t.name for t in TASKS.values() if not t.trains and t is not LM_SCORE
-}
-
-
 Place = str | os.PathLike[str]
+Model: TypeAlias = Place | PreTrainedModel
+Data: TypeAlias = Place | DatasetLike
 
 
 @overload
 def evaluate_run(
-    run: Place,
-    data: Place | None = None,
+    run: Model,
+    data: Data | None = None,
     *,
     task: str | None = None,
     trust_code: bool = False,
@@ -64,8 +65,8 @@ def evaluate_run(
 
 @overload
 def evaluate_run(
-    run: Place,
-    data: Place | None = None,
+    run: Model,
+    data: Data | None = None,
     *,
     task: str | None = None,
     trust_code: bool = False,
@@ -76,63 +77,95 @@ def evaluate_run(
 
 @showing(TransferConfig)
 def evaluate_run(
-    run: Place,
-    data: Place | None = None,
+    run: Model,
+    data: Data | None = None,
     *,
     task: str | None = None,
     trust_code: bool = False,
     dry_run: bool = False,
     **settings: Unpack[ScoreKeywords],
 ) -> Json | Preview:
-    """The metrics of a finished run, on its own held-out data or on `data`.
+    """Score a finished run again, or score any language model with no training.
 
-    `data` is a name, a file, a folder or a Hub dataset. Other data than the run's own is scored
-    whole, unless it has splits. The columns are for a table whose own are not named as the run's
-    were. `encoding` is that of `data`, where it cannot be detected.
-    A run on a user's own class loads that class only under `trust_code`.
+    Without `task`, `run` is scored on its own held-out data, or on `data`. Other data than the
+    run's own is scored whole, unless it has splits. With `task`, every model gets the same text.
+    No object that you pass is changed.
 
-    With `task`, which is `lm`, `pairs`, `retrieval` or `prompt`, `run` may be any language model: a
-    run, a `transformers` folder or a Hub id. Every model then gets the same text, and `settings`
-    are the flags of `tilt-hf evaluate`, such as `pack_length`, `shots` or `num_examples`.
+    Args:
+        run: A finished run, its folder or its Hub id. With `task`, also a `transformers` language
+            model, or its folder or Hub id.
+        data: A name, a file, a folder, a Hub dataset, or a `Dataset` or `DatasetDict`.
+        task: `"lm"`, `"pairs"`, `"retrieval"` or `"prompt"`, or your own task that trains nothing.
+        trust_code: Load the user's code that the run names: a class, a task or `compute_metrics`.
+        dry_run: Score nothing, and return the splits and a few examples, to print.
+        **settings: The flags of `tilt-hf evaluate`, such as `pack_length`, `shots` or
+            `text_column`. `tokenizer` may be a tokenizer, and `compute_metrics` a function.
 
-    With `dry_run` it scores nothing, and returns the splits and a few examples, to print.
+    Returns:
+        The metrics, under names such as `test_perplexity`. Under `dry_run`, a preview.
+
+    Raises:
+        TiltError: If the run's own data has changed, if the model was trained on `data`, or if
+            the model does not fit the task.
+
+    Example:
+        >>> evaluate_run(model, dataset, task="pairs", tokenizer=tokenizer)["test_accuracy"]
     """
-    for name in settings.keys() - {*SCORE_SETTINGS, *WHERE_SETTINGS}:
-        raise unknown_name("setting of a score", name, (*SCORE_SETTINGS, *WHERE_SETTINGS))
-    folder = RunFolder(locate(os.fspath(run), settings.get("revision")))
+    known = (*SCORE_SETTINGS, *WHERE_SETTINGS, *FUNCTIONS, "include")
+    for name in settings.keys() - set(known):
+        raise unknown_name("setting of a score", name, known)
+    given: Values = {name: value for name, value in settings.items() if value is not None}
+    for file in TransferConfig.checked({"include": given.get("include")}).get("include", ()):
+        load_file(file)
+    if not isinstance(run, str | os.PathLike):
+        require(task, f"Say what to score this model on, with the task {', '.join(_scores())}.")
+        return _scored(run, str(task), dry_run, given | {"data": data})
+    folder = RunFolder(locate(os.fspath(run), given.get("revision")))
     run = run.output_dir if isinstance(run, RunResult) else run  # as messages name it
-    own = folder.finished_results().get("settings", {}).get("task")
-    asked = settings.keys() & set(SCORE_SETTINGS)
-    if task is not None and (task != own or asked or data):
-        return _scored(run, task, dry_run, {**settings, "data": data})
-    others = sorted(asked - set(READING_SETTINGS if data else ()))
-    require(not others, f"{', '.join(others)} needs a task: {', '.join(SCORES)}.")
+    own_task = folder.finished_results().get("settings", {}).get("task")
+    asked = given.keys() & set(SCORE_SETTINGS)
+    if task is not None and (
+        task != own_task or (task in _scores() and (asked or data is not None))
+    ):
+        return _scored(run, task, dry_run, given | {"data": data})
+    others = sorted(asked - set(READING_SETTINGS if data is not None else ()))
+    require(not others, f"{', '.join(others)} needs a task: {', '.join(_scores())}.")
     require(
         folder.is_started or folder.is_finished or not _is_model(folder.path),
         f"{run} is a model, and not a run of tilt_hf. Say what to score it on, with the task "
-        f"{', '.join(SCORES)}.",
+        f"{', '.join(_scores())}.",
     )
-    return _rescored(folder, run, data, trust_code, dry_run, {**settings, "revision": None})
+    given.pop("revision", None)
+    return _rescored(folder, run, data, trust_code, dry_run, given)
+
+
+def _scores() -> dict[str, str]:
+    """Return the tasks that train nothing, by the names that `evaluate_run` takes for them."""
+    names = [task.name for task in TASKS.values() if not task.trains and task is not LM_SCORE]
+    return {"lm": LM_SCORE.name} | {name: name for name in names}
 
 
 def _is_model(folder: Path) -> bool:
     return any(folder.glob("*config.json")) or any(folder.glob("checkpoint-*"))
 
 
-def score_settings(model: Place, name: str, given: Values) -> TransferConfig:
-    if name not in SCORES:
-        raise unknown_name("task to score", name, SCORES)
-    data = given["data"] or (OWN_SOURCE if given.keys() & set(SOURCE_SETTINGS) else "")
-    if name in ON_A_LANGUAGE and (data == OWN_SOURCE or is_language(os.fspath(data))):
-        name = ON_A_LANGUAGE[name].name
-    return TransferConfig.preview(model=model, task=SCORES[name], **given)
+def score_settings(model: Model, name: str, given: Values) -> TransferConfig:
+    """Return the settings that score `model` on the task `name` with no training."""
+    if name not in _scores():
+        raise unknown_name("task to score", name, _scores())
+    data = given["data"]
+    if data is None and given.keys() & set(SOURCE_SETTINGS):
+        data = OWN_SOURCE
+    is_name = isinstance(data, str | os.PathLike)
+    task = task_for_data(_scores()[name], os.fspath(data) if is_name else "")
+    return TransferConfig.preview(model=model, task=task, **given)
 
 
-def _scored(model: Place, name: str, dry_run: bool, given: Values) -> Json | Preview:
+def _scored(model: Model, name: str, dry_run: bool, given: Values) -> Json | Preview:
     settings = score_settings(model, name, given)
     with collecting_notes() as notes:
         start = starting_point(settings)
-        task = load_task(start)
+        task = load_task(settings, start)
     if dry_run:
         return Preview.of_task(settings, notes, task)
     scored = start.pretrained.to("cuda" if usable_gpus() else "cpu")
@@ -153,53 +186,104 @@ def _metrics(task: Task, model: PreTrainedModel, notes: list[str]) -> Json:
 
 
 def _rescored(
-    folder: RunFolder,
-    run: Place,
-    data: Place | None,
-    trust_code: bool,
-    dry_run: bool,
-    reading: Values,
+    folder: RunFolder, run: Place, data: Data | None, trust_code: bool, dry_run: bool, given: Values
 ) -> Json | Preview:
     results = folder.result().results
     require_trusted(folder, trust_code, run)
-    model, tokenizer = load_for_inference(folder.path)
-    family = family_of(model.config)
-    if model.can_generate():
-        check_decoder(model, family)
     if results["kind"] == "pretrain":
+        require(not dry_run, f"{run} is a pretraining run. See `tilt-hf pretrain --dry_run`.")
         require(
-            data is None,
+            data is None or is_label(results["source"]["name"]),
             f"{run} is a pretraining run, which is scored on its own source. Leave out the data, "
             "or transfer the encoder to it.",
         )
-        require(not dry_run, f"{run} is a pretraining run. See `tilt-hf pretrain --dry_run`.")
-        return SourceValidation(pretraining_data(folder, results, family, tokenizer))(model)
+        model, tokenizer = _load_checked(folder)
+        source = pretraining_data(folder, results, family_of(model.config), tokenizer, data)
+        return SourceValidation(source)(model)
 
-    given = {name: results["columns"].get(name) for name in COLUMNS}
-    if reading.get("text_column") not in (None, given["text_column"]):  # which has the inputs too
-        given["input_column"] = reading["text_column"]
-    given |= TransferConfig.checked(reading)
-    if data is not None:
-        given["encoding"] = reading.get("encoding")
-    known = {"data": results["data"]["name"]} | results["settings"]  # all that a published run has
-    known = folder.record()["settings"] if folder.is_started else known
-    settings = TransferConfig.unchecked(known).replaced(folder.rules, **given)
-    saved = SavedRun(folder.path, settings, results, family, tokenizer)
+    settings = _transfer_settings(folder, results, trust_code, given, data)
+    task_class = TASK_CLASSES[settings.task_spec.name]
+    model, tokenizer = _load_checked(folder, task_class.model_class)
+    family = family_of(model.config)
     with collecting_notes() as notes:
-        task = settings.task_spec.load_class().restore(saved, os.fspath(data) if data else None)
+        if settings.task_spec.trains:
+            loaded, is_own = load_to_rescore(settings, tokenizer, folder, is_given=data is not None)
+            if not is_own:  # the run's limit on its own held-out data does not apply to other data
+                settings = settings.replaced(num_examples=None)
+            task = task_class.restore(loaded, SavedRun(settings, family, tokenizer))
+        else:
+            to_score = load_target(settings, tokenizer, run=folder if data is None else None)
+            task = task_class.restore(to_score, SavedRun(settings, family, tokenizer))
+            is_own = not differences(results["data"], task.identity)
+            require(is_own or data is not None, folder.changed_data_message(settings.data))
     task.measure_overlap(load_fingerprints(folder.path))
-    is_own = task.identity.get("sha256") == results["data"].get("sha256")
     if not is_own:
         task.require_unseen(os.fspath(run))
+    if settings.compute_metrics:
+        UserMetrics.of(settings).add_to(task)
     if dry_run:
         return Preview.of_task(settings, notes, task)
     metrics = _metrics(task, model, notes)
-    if is_own and not settings.task_spec.trains:
-        require_same_score(results, metrics, f"test_{settings.task_spec.headline.name}", run)
+    if is_own and results.get("scoring_rules"):
+        name = f"test_{settings.task_spec.headline.name}"
+        require(
+            math.isclose(
+                results["metrics"].get(name, 0), metrics.get(name, math.inf), rel_tol=1e-3
+            ),
+            f"{run} was scored by other rules than today's. Its scores are in its results.json. "
+            "For today's, score it with --task and --data.",
+        )
     return metrics
 
 
+def _load_checked(
+    folder: RunFolder, head: type[PreTrainedModel] | None = None
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    model, tokenizer = load_for_inference(folder.path, head)
+    if model.can_generate():
+        check_decoder(model, family_of(model.config))
+    return model, tokenizer
+
+
+def _transfer_settings(
+    folder: RunFolder, results: Json, trust_code: bool, given: Values, data: Data | None
+) -> TransferConfig:
+    """Return a transfer's recorded settings, with the given data and ways to read it."""
+    recorded = {"data": results["data"]["name"]} | results[
+        "settings"
+    ]  # all that a published run has
+    recorded = folder.record()["settings"] if folder.is_started else recorded
+    spec = task_of(recorded)
+    if spec.code and not spec.code.sha256:
+        files = recorded.get("include") or []
+        require(
+            trust_code and files,
+            f"The task {spec.name} is a user's own. Import its file, give that file as --include, "
+            f"or pass --trust_code to run {', '.join(files) or 'the files that the run names'}.",
+        )
+        for file in files:
+            load_file(file)
+    functions = {name: given.pop(name, None) for name in FUNCTIONS}
+    named = [recorded.get(name) for name in FUNCTIONS]
+    if not functions["compute_metrics"] and trust_code and not any(map(is_label, named)):
+        functions = dict(zip(FUNCTIONS, named, strict=True))
+
+    changes = {name: results["columns"].get(name) for name in COLUMNS}
+    if given.get("text_column") not in (None, changes["text_column"]):  # which has the inputs too
+        changes["input_column"] = given["text_column"]
+    changes |= TransferConfig.checked(given) | functions
+    if data is not None:
+        require(
+            spec.data_format or data == spec.default_data,
+            f"The task {spec.name} makes its own data, so it cannot use other data. Leave it out.",
+        )
+        changes["encoding"] = given.get("encoding")
+        changes["data"] = os.fspath(data) if isinstance(data, os.PathLike) else data
+    return TransferConfig.unchecked(recorded).replaced(**changes)
+
+
 def require_trusted(folder: RunFolder, trust_code: bool, name: object = "this run") -> None:
+    """Refuse to load a class or a function that a run's data names, unless it is trusted."""
     results = folder.result().results
     recorded = folder.record()["settings"] if folder.is_started else {}
     for key in ("source", "data", "perturb"):
@@ -212,9 +296,21 @@ def require_trusted(folder: RunFolder, trust_code: bool, name: object = "this ru
 
 
 def pretraining_data(
-    folder: RunFolder, results: Json, family: Family, tokenizer: PreTrainedTokenizerBase
+    folder: RunFolder,
+    results: Json,
+    family: Family,
+    tokenizer: PreTrainedTokenizerBase,
+    source: Data | None = None,
 ) -> PretrainingData:
+    """Open a pretraining run's source again. `source` is its dataset, if that was an object."""
     settings = recorded_settings(folder, results)
-    data = data_for(settings, open_source(settings), family, tokenizer)
-    require_unchanged(data.source, results, settings.source)
-    return data
+    if source is not None:
+        settings = settings.replaced(
+            source=os.fspath(source) if isinstance(source, os.PathLike) else source
+        )
+    made_ids = settings.tokenizer or (settings.architecture and not settings.word_tokenizer)
+    opened = open_source(
+        settings, tokenizer if made_ids and not settings.new_tokenizer else None, folder
+    )
+    require_unchanged(opened, results, settings.source)
+    return data_for(settings, opened, family, tokenizer)

@@ -15,7 +15,7 @@ from lm_eval.models.huggingface import HFLM
 
 from tilt_hf import evaluate_run
 from tilt_hf.data.files.pairs import Pair, read_pairs
-from tilt_hf.data.files.resolve import Dataset, ReadOptions
+from tilt_hf.data.files.resolve import DataSource, ReadOptions
 from tilt_hf.families import family_of
 from tilt_hf.tasks.pairs import MinimalPairs
 from tilt_hf.training.bodies.loading import Checkpoint, load_language_model
@@ -29,7 +29,7 @@ def scored(name: str, pairs: list[Pair]) -> tuple[pd.DataFrame, float]:
     checkpoint = Checkpoint.open(name)
     model, tokenizer = load_language_model(checkpoint.folder), checkpoint.tokenizer()
     began = time.process_time()
-    dataset, family = Dataset("pairs", ReadOptions()), family_of(model.config)
+    dataset, family = DataSource("pairs", ReadOptions()), family_of(model.config)
     records = MinimalPairs(dataset, pairs, tokenizer, family, False).records(model, "test")
     return pd.DataFrame(records), time.process_time() - began
 

@@ -48,7 +48,7 @@ logger = logging.getLogger(__name__)
 
 # An edit to these files, or another release of these packages, gets a new cache.
 _CODE = CODE + code_digests(Path(__file__).parent, "*.py")
-_SENTENCES, _HELD_OUT, _PROGRESS = "sentences.txt", "held_out.txt", "progress.json"
+SENTENCES, HELD_OUT_SENTENCES, _PROGRESS = "sentences.txt", "held_out.txt", "progress.json"
 _FINGERPRINTS = "fingerprints.npy"
 _SAVED_BYTES = 2**23  # of sentences, between two records of progress
 _BATCH = 10_000  # sentences
@@ -88,7 +88,7 @@ def load_corpus(text: Text, reading: SentenceOptions, vocab_size: int, held_out:
                 raise
             write_manifest(staging)
             staging.rename(folder)
-        return _open(folder)
+        return open_corpus(folder)
 
 
 def _cached(home: Path, name: str, version: str | None) -> Path:
@@ -107,7 +107,7 @@ def _cached(home: Path, name: str, version: str | None) -> Path:
     return max(whole, key=lambda folder: folder.stat().st_mtime)
 
 
-def _open(folder: Path) -> Corpus:
+def open_corpus(folder: Path) -> Corpus:
     def split(name: str) -> Ragged:
         ids = np.memmap(folder / f"{name}.ids", "<i4", "r")
         return Ragged(
@@ -123,49 +123,52 @@ def _build(
     text: Text, reading: SentenceOptions, vocab_size: int, held_out: int, folder: Path
 ) -> None:
     dataset, request = text.dataset, text.request()
-    split_sentences = dataset.options.rules.split_sentences
     with collecting_notes() as notes:
         parts = dataset.parts.get(UNSPLIT) or dataset.for_training(needs_test=False).parts["train"]
-        documents = None if split_sentences else Documents(text, PRETRAINING, streamed=0)
-        passages = documents.stream() if documents else (one for _, one in text.read(parts))
-        stats, seen = _write_sentences(dataset.name, passages, reading, folder)
+        documents = Documents(text, PRETRAINING, streamed=0)
+        stats, seen = write_sentences(dataset.name, documents.stream(), reading, folder)
         files, texts = text.file_digests(parts)
     require(text.request() == request, f"{dataset.name} changed while it was read. Try again.")
     cure = "Check --tokenization, --min_length and --max_length, or --split_long."
     wanted = f"of {reading.min_length} to {reading.max_length} words"
     require(stats.kept >= 2, f"{dataset.name} has too few sentences {wanted}: {stats}. {cure}")
-    facts: Json = {
-        "notes": notes,
-        "file_digests": files,
-        "text_digests": texts,
-        "seen_rate": None,
-    }
-    if documents:
-        require(
-            stats.kept_words >= stats.dropped_words or not reading.has_usual_lengths,
-            f"Most of the text of {dataset.name} is not in sentences {wanted}: {stats}. {cure}",
-        )
-        known = replace(reading, tokenization=stats.tokenization, limit=held_out)
-        facts["seen_rate"] = _write_validation(documents, known, folder).share_in(seen)
-        require(
-            facts["seen_rate"] <= MOSTLY,
-            f"{facts['seen_rate']:.0%} of the validation text of {dataset.name} is training text "
-            "too. Remove the copies, or give the training file alone, which is split for you.",
-        )
-    elif split_sentences:
-        split_sentences(folder / _SENTENCES, folder / _HELD_OUT, held_out)
+    require(
+        stats.kept_words >= stats.dropped_words or not reading.has_usual_lengths,
+        f"Most of the text of {dataset.name} is not in sentences {wanted}: {stats}. {cure}",
+    )
+    known = replace(reading, tokenization=stats.tokenization, limit=held_out)
+    seen_rate = _write_validation(documents, known, folder).share_in(seen)
+    require(
+        seen_rate <= MOSTLY,
+        f"{seen_rate:.0%} of the validation text of {dataset.name} is training text too. Remove "
+        "the copies, or give the training file alone, which is split for you.",
+    )
+    facts = {"notes": notes, "file_digests": files, "text_digests": texts, "seen_rate": seen_rate}
+    encode_sentences(dataset.name, folder, vocab_size, held_out, stats, seen, facts)
 
-    def sentences(name: str) -> Iterator[list[str]]:
-        with (folder / name).open("rb") as file:
+
+def encode_sentences(
+    name: str,
+    folder: Path,
+    vocab_size: int,
+    held_out: int,
+    stats: CorpusStats,
+    seen: Fingerprints,
+    facts: Json,
+) -> None:
+    """Replace the folder's two files of sentences by a vocabulary and their ids."""
+
+    def sentences(file_name: str) -> Iterator[list[str]]:
+        with (folder / file_name).open("rb") as file:
             yield from (line.decode().split() for line in file)
 
-    words = _commonest(sentences(_SENTENCES), vocab_size, folder / "counts.sqlite")
-    require(words, f"{dataset.name} has no words to train on.")
+    words = _commonest(sentences(SENTENCES), vocab_size, folder / "counts.sqlite")
+    require(words, f"{name} has no words to train on.")
     vocabulary = {word: index for index, word in enumerate(words, FIRST_WORD_ID)}
-    train = _write_ids(sentences(_SENTENCES), vocabulary, folder / "train")
-    _write_ids(islice(sentences(_HELD_OUT), held_out), vocabulary, folder / "validation")
-    for name in (_PROGRESS, _SENTENCES, _HELD_OUT):
-        (folder / name).unlink(missing_ok=True)
+    train = _write_ids(sentences(SENTENCES), vocabulary, folder / "train")
+    _write_ids(islice(sentences(HELD_OUT_SENTENCES), held_out), vocabulary, folder / "validation")
+    for file_name in (_PROGRESS, SENTENCES, HELD_OUT_SENTENCES):
+        (folder / file_name).unlink(missing_ok=True)
 
     digests = [file_digest(path) for path in sorted(folder.iterdir())]
     facts |= {"words": words, "sha256": value_digest([words, digests])}
@@ -173,19 +176,19 @@ def _build(
     write_json(folder / "corpus.json", facts | {"statistics": asdict(stats) | train})
 
 
-def _write_sentences(
+def write_sentences(
     name: str, passages: Iterator[Passage], reading: SentenceOptions, folder: Path
 ) -> tuple[CorpusStats, Fingerprints]:
     """The slow part. It records how far it is, and does not tokenise those passages again."""
     for path in folder.iterdir():
-        if path.name not in (_SENTENCES, _PROGRESS):
+        if path.name not in (SENTENCES, _PROGRESS):
             path.unlink()
     done, size, stats, hashes = 0, 0, CorpusStats(), array("Q")
     with suppress(FileNotFoundError):
         saved = json.loads((folder / _PROGRESS).read_bytes())
-        if saved["bytes"] <= (folder / _SENTENCES).stat().st_size:
+        if saved["bytes"] <= (folder / SENTENCES).stat().st_size:
             done, size, stats = saved["documents"], saved["bytes"], CorpusStats(**saved["stats"])
-    with (folder / _SENTENCES).open("ab") as file:
+    with (folder / SENTENCES).open("ab") as file:
         file.truncate(size)
         file.seek(size)
         found = reading.by_passage(name, passages, stats, done)
@@ -211,7 +214,9 @@ def _write_validation(documents: Documents, reading: SentenceOptions, folder: Pa
         f"The validation text of {name} has no sentence of {reading.min_length} to "
         f"{reading.max_length} words: {stats}. Check --min_length and --max_length.",
     )
-    (folder / _HELD_OUT).write_bytes(b"".join(_line(one) for _, own in found for one in own))
+    (folder / HELD_OUT_SENTENCES).write_bytes(
+        b"".join(_line(one) for _, own in found for one in own)
+    )
     return HeldOut(passage for passage, _ in found)
 
 

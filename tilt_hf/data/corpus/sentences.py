@@ -17,14 +17,16 @@ from tqdm import tqdm
 from tilt_hf.config.fields import showing
 from tilt_hf.config.keywords import CorpusKeywords
 from tilt_hf.config.pretrain import USUAL_LENGTHS, CorpusOptions
+from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.documents.reading import Text
 from tilt_hf.data.files.layout import UNSPLIT
 from tilt_hf.data.files.prose import Passage
-from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.files.resolve import Data, ReadOptions
 from tilt_hf.errors import TiltError, import_extra, require
 from tilt_hf.tokens import BOS, EOS
 
 Words = list[str]
+MAX_WORDS = 10_000  # in a target's sentence
 
 _KANA = re.compile("[\u3040-\u30ff]")
 # A stop inside quotation marks or parentheses does not end the sentence.
@@ -208,7 +210,7 @@ class SentenceOptions:
                     stats.dropped_words += len(piece)
 
 
-def length_counts(source: str, settings: CorpusOptions) -> dict[int, int]:
+def length_counts(source: Data, settings: CorpusOptions) -> dict[int, int]:
     text = Text.find(source, ReadOptions.of(settings))
     reading, stats = SentenceOptions.of(text, settings, _STREAMED_FOR_LENGTHS), CorpusStats()
     counts = Counter(map(len, reading.sentences(text, stats)))
@@ -226,3 +228,28 @@ def corpus_lengths(
     `max_length=100`. Of a Hub dataset it reads the first 100,000 sentences.
     """
     return length_counts(os.fspath(source), CorpusOptions(**CorpusOptions.checked(settings)))
+
+
+def sentences_of(
+    passages: Iterable[Passage], settings: TransferConfig, *, keep_markers: bool = False
+) -> list[str]:
+    """Return the sentences of a target's text, each with single spaces between its words."""
+    segmenter = Segmenter(settings.tokenization or "given", settings.language)
+    sentences = []
+    for passage in passages:
+        require(
+            passage.margin <= 1 or settings.tokenization or settings.sample_by,
+            f"{passage.where}: these lines are wrapped prose, and not sentences. Find those with "
+            "--tokenization moses, or read the text as it is with --tokenizer bpe. If each line is "
+            "a sentence after all, pass --sample_by line.",
+        )
+        for words in segmenter(passage):
+            if len(words) > MAX_WORDS:
+                raise TiltError(
+                    f"{passage.where} has {len(words):,} words, starting "
+                    f"{' '.join(words[:6])!r:.40}. A sentence may have {MAX_WORDS:,}, and none is "
+                    "ever cut: put one sentence on each line, or set tokenization."
+                )
+            if kept := words if keep_markers else without_markers(words):
+                sentences.append(" ".join(kept))
+    return sentences

@@ -10,10 +10,10 @@ from tilt_hf.config.tasks import LM
 from tilt_hf.data.files.layout import is_program
 from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
 from tilt_hf.data.files.prose import Passage, margin_of, passages, require_prose
-from tilt_hf.data.files.resolve import Dataset, ReadOptions, resolve
-from tilt_hf.data.files.tables import Part, as_text, is_table, table_rows
+from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, resolve
+from tilt_hf.data.files.tables import Part, as_text, table_rows
 from tilt_hf.errors import require
-from tilt_hf.reading import is_text, lines, suffix, text_digest
+from tilt_hf.reading import is_table, is_text, lines, suffix, text_digest
 from tilt_hf.storage import file_digest
 from tilt_hf.synthetic.grammar_files import SUFFIXES
 
@@ -25,11 +25,11 @@ _CHECKED_FILES = 20  # of a split, for whether they are prose
 
 @dataclass(frozen=True)
 class Text:
-    dataset: Dataset
+    dataset: DataSource
 
     @classmethod
-    def find(cls, data: str, options: ReadOptions) -> "Text":
-        if data in NAMED_DATA:
+    def find(cls, data: Data, options: ReadOptions) -> "Text":
+        if isinstance(data, str) and data in NAMED_DATA:
             NAMED_DATA[data].require_task(LM)
         dataset = resolve(data, options, _text_files).without_descriptions([options.text_column])
         for path in (path for paths in dataset.files.values() for path in paths):
@@ -65,6 +65,9 @@ class Text:
     @property
     def has_messages(self) -> bool:
         """Whether its rows are arrays of integers, as those of an emergent language are."""
+        for table in self.dataset.tables.values():
+            cell = next(table.rows()).get(self.dataset.options.text_column)
+            return isinstance(cell, list) and all(type(word) is int for word in cell)
         path = next((p for own in self.dataset.files.values() for p in own), None)
         if path is None or suffix(path) not in (".json", ".jsonl"):
             return False
@@ -94,8 +97,6 @@ class Text:
         if options.sample_by:
             return options.sample_by
         files = [part for part in parts if isinstance(part, Path) and not is_table(part)]
-        if options.rules.sample_by:
-            return options.rules.sample_by(max(map(len, self.dataset.files.values()), default=0))
         size = sum(path.stat().st_size for path in files)
         are_many = len(files) >= _FEWEST_DOCUMENTS and size <= _LARGEST_DOCUMENTS * len(files)
         return "document" if are_many or len(files) < len(parts) else None
@@ -103,10 +104,9 @@ class Text:
     def read(self, parts: Sequence[Part]) -> Iterator[tuple[int, Passage]]:
         """Each passage that is not blank, with the number of its file."""
         options, sample_by = self.dataset.options, self._sample_by(parts)
-        rules = options.rules
         for number, part in enumerate(parts):
             if isinstance(part, Path) and not is_table(part):
-                is_sure = options.sample_by or self.dataset.is_benchmark or not rules.checks_content
+                is_sure = options.sample_by or self.dataset.is_benchmark
                 if not (is_sure or is_program(part)) and number < _CHECKED_FILES:
                     require_prose(part, options.encoding)
                 found = passages(part, options.encoding, sample_by)
@@ -114,7 +114,7 @@ class Text:
                 found = self._rows(part)
             for passage in found:
                 if passage.text and not passage.text.isspace():
-                    yield number, passage if rules.cleans_text else passage._replace(margin=0)
+                    yield number, passage
 
     def file_digests(self, parts: Sequence[Part]) -> tuple[list[str], list[str]]:
         """Of each file's bytes, and of its text in a way that no format or layout changes."""

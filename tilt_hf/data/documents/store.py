@@ -3,20 +3,22 @@
 import copy
 import hashlib
 import json
-from collections.abc import Iterator
-from dataclasses import replace
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilt_hf.data.documents.index import ENTRY, Rows, append
 from tilt_hf.data.documents.reading import Text
 from tilt_hf.data.files.layout import ALL_SPLITS
 from tilt_hf.data.files.prose import Passage
 from tilt_hf.data.files.resolve import Selection
-from tilt_hf.data.files.splitting import by_hash, by_position, keys_of, sample
+from tilt_hf.data.files.splitting import KEYS, by_hash, by_position, keys_of, sample, text_hash
 from tilt_hf.data.overlap import SHORTEST_RUN, Fingerprints, fingerprints
 from tilt_hf.errors import TiltError, require
 from tilt_hf.notes import collecting_notes, note
@@ -33,8 +35,48 @@ CODE = code_digests(
     "files/*.py",
     "overlap.py",
     "../reading.py",
-    "../migrations.py",
 )
+# `split` is the row's place in ALL_SPLITS, and `in_place` the same if short copies are not moved.
+_FIELDS = ("hash", "place", "bytes", "file", "split", "in_place")
+ENTRY = np.dtype([*KEYS, *((name, "u8") for name in _FIELDS)])
+_WRITTEN = 1000  # entries at once
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some entries of the index. Only the field that is asked for is read into memory."""
+
+    index: NDArray[np.void]
+    numbers: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, field: str) -> NDArray[np.uint64]:
+        return np.asarray(self.index[field][self.numbers])
+
+    def take(self, which: slice | NDArray[np.integer]) -> "Rows":
+        return Rows(self.index, self.numbers[which])
+
+    def sorted_by(self, *fields: str) -> "Rows":
+        return self.take(np.lexsort([self[field] for field in reversed(fields)]))
+
+
+def _append(
+    passages: Iterable[tuple[int, Passage]], split: int, text: IO[bytes], index: IO[bytes]
+) -> int:
+    """Write passages, each with the number of its file, and return how many there were."""
+    passages, count = iter(passages), 0
+    while True:
+        entries = array("Q")
+        for number, passage in islice(passages, _WRITTEN):
+            data = passage.text.encode()
+            entries.extend(keys_of(passage.text))
+            entries.extend((text_hash(data), text.tell(), len(data), number, split, split))
+            text.write(json.dumps(passage, ensure_ascii=False).encode() + b"\n")
+        if not entries:
+            return count
+        count += index.write(entries.tobytes()) // ENTRY.itemsize
 
 
 class Documents:
@@ -60,7 +102,6 @@ class Documents:
         self.running: list[str] = facts["running"]  # the splits that are running text
         self.streamed: int = facts["streamed"]  # the training rows that were taken from a stream
         self.index = np.memmap(self.folder / "index", ENTRY, "r")
-        self._ignores_order = dataset.options.rules.ignores_order
         self.rows = self._by_split("split")
         for said in facts["notes"]:
             note(said)
@@ -71,7 +112,7 @@ class Documents:
             split: Rows(self.index, np.flatnonzero(self.index[field] == place))
             for place, split in enumerate(ALL_SPLITS)
         }
-        if "train" not in self.running and self._ignores_order:
+        if "train" not in self.running:
             found["train"] = found["train"].sorted_by("key", "hash")
         return {split: rows for split, rows in found.items() if len(rows)}
 
@@ -91,19 +132,28 @@ class Documents:
 
     def at_most(self, count: int | None) -> "Documents":
         """With so many rows of each held-out split: a sample, or the start of running text."""
+        if all(len(rows) <= (count or len(rows)) for s, rows in self.rows.items() if s != "train"):
+            return self
         found = dict(self.rows)
         for split, rows in self.rows.items():
             if split != "train":
-                is_prefix = split in self.running or not self._ignores_order
+                is_prefix = split in self.running
                 found[split] = rows.take(slice(count) if is_prefix else sample(rows["key"], count))
         return self._with(found)
 
     def _with(self, rows: dict[str, Rows]) -> "Documents":
         view = copy.copy(self)
         view.rows = rows
+        vars(view).pop("identity", None)
         return view
 
-    @property
+    def without_training(self) -> "Documents":
+        """Return the held-out splits alone. The identity still describes all the data."""
+        view = self._with({split: rows for split, rows in self.rows.items() if split != "train"})
+        view.identity = self.identity
+        return view
+
+    @cached_property
     def identity(self) -> Json:
         return {
             "name": self.text.dataset.name,
@@ -113,7 +163,7 @@ class Documents:
 
     def digest(self, split: str, *, in_any_order: bool = False) -> str:
         rows, is_running = self.rows[split], split in self.running
-        hashes = (rows if self._ignores_order else rows.sorted_by("place"))["hash"]
+        hashes = rows["hash"]
         data = (np.sort(hashes) if in_any_order and not is_running else hashes).tobytes()
         return hashlib.sha256(
             data + self.starts(split).tobytes() if is_running else data
@@ -190,9 +240,9 @@ def _write_rows(
         for split, parts in selection.parts.items():
             passages, place, count = text.read(parts), ALL_SPLITS.index(split), 0
             if hub and split == "train" and selection.held_out:
-                count = pool = append(_first_rows(passages), place, file, index)
+                count = pool = _append(_first_rows(passages), place, file, index)
             most = max(0, (streamed if split == "train" else STREAMED) - count) if hub else None
-            count += append(islice(passages, most), place, file, index)
+            count += _append(islice(passages, most), place, file, index)
             require(
                 count or (most == 0 and pool is None),
                 f"{text.dataset.names(parts)} is empty: it holds no text.",
@@ -218,9 +268,7 @@ def _hold_out(
 ) -> None:
     """Of a stream, only the first `pool` rows and their copies are ever held out."""
     name, held_out = text.dataset.name, selection.held_out
-    if split := text.dataset.options.rules.split_documents:
-        rows["split"] = rows["in_place"] = split(rows["hash"])
-    elif is_running:
+    if is_running:
         rows["split"] = by_position(rows, rows["file"], name, held_out)
         rows["in_place"] = _keeping_short_copies(rows)
     else:

@@ -1,6 +1,5 @@
 """A byte-level BPE of a corpus, and its documents as memory-mapped ids."""
 
-import json
 import unicodedata
 from array import array
 from collections import Counter
@@ -15,8 +14,9 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from tilt_hf.data.documents.store import Documents
 from tilt_hf.data.files.splitting import pieces
-from tilt_hf.errors import TiltError, require
-from tilt_hf.storage import cached_folder, file_digest, value_digest
+from tilt_hf.data.tokenizers import plain_ids, start_id, tokenizer_digest
+from tilt_hf.errors import require
+from tilt_hf.storage import cached_folder, file_digest
 from tilt_hf.tokens import Ragged
 
 _END = "<|endoftext|>"
@@ -60,27 +60,6 @@ def trained_bpe(documents: Documents, size: int) -> PreTrainedTokenizerFast:
     )
 
 
-def start_id(tokenizer: PreTrainedTokenizerBase) -> int:
-    """What a text is scored after: the start token, or else the end token."""
-    for name in ("bos", "eos", "cls"):
-        if (found := getattr(tokenizer, f"{name}_token_id")) is not None:
-            return found
-    raise TiltError("This tokenizer has no start or end token, which a text is scored after.")
-
-
-def plain_ids(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
-    """With no token added. Text that spells a special token stays text."""
-    options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-    return tokenizer(texts, return_attention_mask=False, **options)["input_ids"]
-
-
-def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Of what decides the ids of a text."""
-    rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
-    parts = [rules.get(name) for name in ("normalizer", "pre_tokenizer", "model")]
-    return value_digest([parts, tokenizer.get_vocab(), start_id(tokenizer), tokenizer.eos_token_id])
-
-
 def tokenized(
     documents: Documents, split: str, tokenizer: PreTrainedTokenizerBase, most: int | None = None
 ) -> Ragged:
@@ -90,6 +69,9 @@ def tokenized(
     """
     start, end = start_id(tokenizer), tokenizer.eos_token_id
     ending = [end] if split == "train" and end not in (None, start) else []
+    if (given := documents.text.dataset.token_ids) is not None:
+        rows = (given[passage.text.strip()] for passage in documents.read(split))
+        return Ragged.from_rows([start, *row, *ending] for row in rows)
 
     def build(folder: Path) -> None:
         offsets, total, lost, size = array("q"), 0, 0, 0

@@ -17,9 +17,10 @@ _LINES_IN_A_ROW = 100_000
 
 
 class NoColumn(TiltError):
-    def __init__(self, cause: str, cure: str = "") -> None:
+    def __init__(self, cause: str, cure: str = "", names: Sequence[str] = ()) -> None:
         super().__init__(f"{cause} {cure}".strip())
         self.cause = cause
+        self.names = list(names)  # of the columns that the table does have
 
 
 def find_column(wanted: str, names: Iterable[str], where: object) -> str:
@@ -33,7 +34,7 @@ def find_column(wanted: str, names: Iterable[str], where: object) -> str:
     if not found:
         only = ", ".join(map(repr, names[:20]))[:300]
         cure = "Name the right one with --text_column or --label_column."
-        raise NoColumn(f"{where} has no column {wanted!r}, only {only}.", cure)
+        raise NoColumn(f"{where} has no column {wanted!r}, only {only}.", cure, names)
     return found[0]
 
 

@@ -14,13 +14,13 @@ from statistics import median
 from tilt_hf.data.files.csv_tables import NoColumn
 from tilt_hf.data.files.layout import UNSPLIT
 from tilt_hf.data.files.named import NILM_RELEASED
-from tilt_hf.data.files.resolve import Dataset, ReadOptions, resolve
+from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, resolve
 from tilt_hf.data.files.splits import Reader, Splits
-from tilt_hf.data.files.tables import Part, as_text, has_columns, is_table, table_rows
+from tilt_hf.data.files.tables import Part, as_text, has_columns, table_rows
 from tilt_hf.data.tokenizers import symbols_of
 from tilt_hf.errors import require
 from tilt_hf.notes import collecting_notes, listed, note
-from tilt_hf.reading import lines, suffix, text_digest
+from tilt_hf.reading import is_table, lines, suffix, text_digest
 from tilt_hf.storage import value_digest
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, get_task, is_task
@@ -60,22 +60,22 @@ class Labelled:
 LabelledSplits = dict[str, list[Labelled]]
 
 
-def labelled_data(data: str, options: ReadOptions) -> Dataset:
+def labelled_data(data: Data, options: ReadOptions) -> DataSource:
     """A folder of NILM's release is a benchmark, and so stays as it was published."""
     dataset = resolve(data, options, lambda files: list(filter(is_table, files)))
     dataset = dataset.without_descriptions([options.text_column, options.label_column])
-    is_released = dataset.root and definition_of(data) and _digest(dataset) in NILM_RELEASED
+    is_released = dataset.root and definition_of(str(data)) and _digest(dataset) in NILM_RELEASED
     return replace(dataset, is_benchmark=bool(is_released))
 
 
-def _digest(dataset: Dataset) -> str:
+def _digest(dataset: DataSource) -> str:
     files = chain.from_iterable(dataset.files.values())
     with collecting_notes():
         found = (lines(path, dataset.options.encoding) for path in files if suffix(path) == ".csv")
         return text_digest(line for _, line in chain.from_iterable(found))[:16]
 
 
-def labelled_reader(dataset: Dataset, task: NilmTask | None) -> Reader[Labelled]:
+def labelled_reader(dataset: DataSource, task: NilmTask | None) -> Reader[Labelled]:
     """`task` is the one that the files are known to hold, if any."""
     read = partial(_read, options=dataset.options, task=task)
     classes = dataset.options.classes
@@ -96,45 +96,52 @@ def splits_to_audit(data: str, options: ReadOptions, task: NilmTask | None) -> L
 
     def read(parts: list[Part]) -> list[Labelled]:
         rows = reader.read_all(parts)
-        return rows if rows[0].input else _with_inputs(rows, task)
+        return rows if rows[0].input else with_inputs(rows, task)
 
     parts = reader.dataset.parts
     if UNSPLIT not in parts:
         return {split: read(own) for split, own in parts.items()}
-    with_inputs = {row.content(): row for row in read(parts[UNSPLIT])}
+    by_content = {row.content(): row for row in read(parts[UNSPLIT])}
     splits = labelled_reader(reader.dataset, definition_of(data)).for_training().examples
-    return {split: [with_inputs[row.content()] for row in rows] for split, rows in splits.items()}
+    return {split: [by_content[row.content()] for row in rows] for split, rows in splits.items()}
 
 
-def splits_to_train(data: str, options: ReadOptions) -> Splits[Labelled]:
-    """Its identity covers the inputs that our encoders read, too."""
-    if is_task(data):
-        task = get_task(data)
-        made = dict(_generated(data, _code_of(task)))
-        splits = Splits.of(task.address or data, made, Labelled.content)
-    else:
-        splits = labelled_reader(labelled_data(data, options), definition_of(data)).for_training()
-        _check_rows(splits)
+def generated_splits(name: str) -> Splits[Labelled]:
+    """Return the splits of a NILM task."""
+    task = get_task(name)
+    examples = dict(_generated(name, _code_of(task)))
+    return with_input_digest(Splits.of(task.address or name, examples, Labelled.content))
+
+
+def splits_to_train(dataset: DataSource, task: NilmTask | None = None) -> Splits[Labelled]:
+    """Read and check all the splits of a table. `task` is the NILM task that it holds, if any."""
+    splits = labelled_reader(dataset, task).for_training()
+    _check_rows(splits)
+    return with_input_digest(splits)
+
+
+def with_input_digest(splits: Splits[Labelled]) -> Splits[Labelled]:
+    """Extend the identity of `splits` to the inputs that our encoders read."""
     inputs = {split: [row.problem() for row in rows] for split, rows in splits.examples.items()}
     splits.identity["input_sha256"] = value_digest(inputs)
-    if column := chosen_input(data, options):
+    if splits.dataset and (column := chosen_input(splits.dataset)):
         splits.identity["input_column"] = column
     return splits
 
 
-def splits_to_prompt(data: str, options: ReadOptions, held_out: bool) -> Splits[Labelled]:
+def splits_to_prompt(
+    dataset: DataSource, task: NilmTask | None, held_out: bool
+) -> Splits[Labelled]:
     """Nothing trains, so a table with no splits is all test data, unless `held_out`."""
-    if is_task(data):
-        return splits_to_train(data, options)
-    reader = labelled_reader(labelled_data(data, options), definition_of(data))
-    has_shots = "train" in reader.dataset.parts and "test" in reader.dataset.parts
+    reader = labelled_reader(dataset, task)
+    has_shots = "train" in dataset.parts and "test" in dataset.parts
     splits = reader.for_training() if has_shots else reader.for_scoring(held_out=held_out)
-    require("test" in splits.examples, f"{data} has no test split.")
+    require("test" in splits.examples, f"{dataset.name} has no test split.")
     _check_rows(splits)
     return splits
 
 
-def require_one_input(dataset: Dataset) -> None:
+def require_one_input(dataset: DataSource) -> None:
     """For our encoders, which would read a column `input` that went with the text."""
     options, part = dataset.options, next(iter(dataset.parts.values()))[0]
     is_open = options.input_column is None and options.text_column == "text"
@@ -149,21 +156,30 @@ def require_one_input(dataset: Dataset) -> None:
             )
 
 
-def chosen_input(data: str, options: ReadOptions) -> str | None:
-    """`input_column`, unless the same would be read without it."""
-    if options.input_column is None or is_task(data):
+def chosen_input(dataset: DataSource) -> str | None:
+    """Return `input_column`, unless the same would be read without it."""
+    options = dataset.options
+    if options.input_column is None:
         return None
-    parts = chain.from_iterable(labelled_data(data, options).parts.values())
+    parts = chain.from_iterable(dataset.parts.values())
     usual = replace(options, input_column=None)
     differs = any(_input_column(part, usual) != _input_column(part, options) for part in parts)
     return options.input_column if differs else None
 
 
-def class_names(data: str, train: list[Labelled]) -> dict[str, str]:
-    """Each class's name, by its label in the data. Numbers are in numerical order."""
-    if is_task(data):
+def class_names(data: str, splits: Splits[Labelled], rows: Iterable[Labelled]) -> dict[str, str]:
+    """Return the name of each class in `rows`, by its label in the data.
+
+    Numbers are in numerical order. A `ClassLabel` gives all its classes, so that the model's ids
+    are the dataset's.
+    """
+    if splits.dataset is None:
         return {str(index): name for index, name in enumerate(get_task(data).classes)}
-    labels = sorted({row.label for row in train})
+    options = splits.dataset.options
+    for table in splits.dataset.tables.values():
+        if (names := table.class_names(options.label_column)) and not options.classes:
+            return {str(index): name for index, name in enumerate(names)}
+    labels = sorted({row.label for row in rows})
     if all(re.fullmatch("-?[0-9]+", text) for text in labels):
         labels.sort(key=int)
     return {text: text for text in labels}
@@ -210,10 +226,9 @@ def _read(part: Part, options: ReadOptions, task: NilmTask | None) -> list[Label
             isinstance(answer, str | int) and str(answer).strip(),
             f"{where}: the label is {answer!r:.40}, but it must be a name or a whole number.",
         )
-        texts = [as_text(cell, where) for cell in (text, *bare)]
-        texts = [one.strip() for one in texts] if options.rules.cleans_text else texts
+        texts = [as_text(cell, where).strip() for cell in (text, *bare)]
         rows.append(Labelled(texts[0], str(answer).strip(), *texts[1:]))
-    return _with_inputs(rows, task) if rows and task and not inputs else rows
+    return with_inputs(rows, task) if rows and task and not inputs else rows
 
 
 def _input_column(part: Part, options: ReadOptions) -> str | None:
@@ -227,7 +242,7 @@ def _input_column(part: Part, options: ReadOptions) -> str | None:
     for _, (text, problem, _) in islice(table_rows(part, columns, options.encoding), 200):
         whole, own = (symbols_of(str(cell)) for cell in (text, problem))
         fits.append(2 * sum(symbol in whole for symbol in own) >= len(own) > 0)
-    return "input" if not options.rules.checks_content or sum(fits) > 0.9 * len(fits) else None
+    return "input" if sum(fits) > 0.9 * len(fits) else None
 
 
 def _check_rows(splits: Splits[Labelled]) -> None:
@@ -239,7 +254,7 @@ def _check_rows(splits: Splits[Labelled]) -> None:
     if "train" in examples and len({rows[0].is_question() for rows in examples.values()}) > 1:
         note("Only one of the training and test files words its inputs as a question.")
     options = splits.dataset.options if splits.dataset else ReadOptions()
-    if splits.is_benchmark or options.classes or not options.rules.checks_content:
+    if splits.is_benchmark or options.classes:
         return
     cure = "Mend the table, or name the real classes with --classes, which leaves out other rows."
     spellings = defaultdict(list)
@@ -260,7 +275,7 @@ def _check_rows(splits: Splits[Labelled]) -> None:
     )
 
 
-def _with_inputs(rows: list[Labelled], task: NilmTask | None) -> list[Labelled]:
+def with_inputs(rows: list[Labelled], task: NilmTask | None) -> list[Labelled]:
     """Take off each text the task's question, or else what the whole split starts and ends with."""
     texts = [symbols_of(row.text) for row in rows]
     opening, *_, closing = (task.question if task else "{}").split("{}")

@@ -1,7 +1,7 @@
 """Minimal pairs: BLiMP, Zorro, or a user's own files."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import pairwise
@@ -12,12 +12,13 @@ from typing import NamedTuple
 from tilt_hf.data.files.csv_tables import NoColumn
 from tilt_hf.data.files.layout import UNSPLIT
 from tilt_hf.data.files.named import NAMED_PAIRS, ZORRO_PARADIGMS
-from tilt_hf.data.files.resolve import Dataset, ReadOptions, Selection, resolve
-from tilt_hf.data.files.splitting import plain
-from tilt_hf.data.files.tables import Part, as_text, has_columns, is_table, table_rows
+from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, Selection, resolve
+from tilt_hf.data.files.splits import Splits
+from tilt_hf.data.files.splitting import plain, sample, table_of
+from tilt_hf.data.files.tables import Part, as_text, has_columns, table_rows
 from tilt_hf.errors import TiltError, require
 from tilt_hf.notes import listed, note
-from tilt_hf.reading import lines, suffix
+from tilt_hf.reading import is_table, lines, suffix
 from tilt_hf.storage import value_digest
 
 # The good and the bad sentence, as the published benchmarks name them.
@@ -41,8 +42,8 @@ class Pair(NamedTuple):
     bad: str
 
 
-def read_pairs(data: str, options: ReadOptions) -> tuple[Dataset, list[Pair]]:
-    if data in NAMED_PAIRS:
+def read_pairs(data: Data, options: ReadOptions) -> tuple[DataSource, list[Pair]]:
+    if isinstance(data, str) and data in NAMED_PAIRS:
         return _named(data)
     dataset = _without_other_tables(resolve(data, options, _pair_files))
     parts = dataset.parts.get(UNSPLIT) or dataset.parts.get("test")
@@ -50,11 +51,26 @@ def read_pairs(data: str, options: ReadOptions) -> tuple[Dataset, list[Pair]]:
     return dataset, _read(dataset, parts or [])
 
 
-def _named(name: str) -> tuple[Dataset, list[Pair]]:
+def pairs_to_score(dataset: DataSource, pairs: list[Pair], count: int | None) -> Splits[Pair]:
+    """Keep `count` pairs of each paradigm: the first of a benchmark, or a sample of a user's."""
+    by_paradigm = defaultdict(list)
+    for row, pair in enumerate(pairs):
+        by_paradigm[pair.paradigm].append(row)
+    kept = []
+    for rows in by_paradigm.values():
+        if dataset.is_benchmark or count is None:
+            kept += rows[:count]
+        else:
+            keys = table_of("\0".join(pairs[row][1:]) for row in rows)["key"]
+            kept += [rows[place] for place in sample(keys, count)]
+    return Splits({"test": [pairs[row] for row in sorted(kept)]}, {"name": dataset.name}, dataset)
+
+
+def _named(name: str) -> tuple[DataSource, list[Pair]]:
     folder, kind = NAMED_PAIRS[name].folder(), NAMED_PAIRS[name].suffix
     files = [p for p in sorted(folder.iterdir()) if suffix(p) == kind and p.name[0].islower()]
     options = ReadOptions(encoding="utf-8", pair_order="bad_first")
-    dataset = Dataset(name, options, {UNSPLIT: files}, root=folder, is_benchmark=True)
+    dataset = DataSource(name, options, {UNSPLIT: files}, root=folder, is_benchmark=True)
     pairs = _read(dataset, files)
     require(
         value_digest(sorted(pairs)) == NAMED_PAIRS[name].sha256,
@@ -67,7 +83,7 @@ def _pair_files(files: list[Path]) -> list[Path]:
     return [path for path in files if is_table(path) or suffix(path) == ".txt"]
 
 
-def _without_other_tables(dataset: Dataset) -> Dataset:
+def _without_other_tables(dataset: DataSource) -> DataSource:
     """Benchmarks ship scores and metadata beside their pairs."""
     files, options = dataset.files.get(UNSPLIT, []), dataset.options
     if not dataset.root:
@@ -84,7 +100,7 @@ def _without_other_tables(dataset: Dataset) -> Dataset:
     return dataset.without(set(files) - set(kept)) if kept else dataset
 
 
-def _read(dataset: Dataset, parts: Sequence[Part]) -> list[Pair]:
+def _read(dataset: DataSource, parts: Sequence[Part]) -> list[Pair]:
     stems = Counter(map(_stem, parts))
     pairs: list[Pair] = []
     for part in parts:
@@ -193,7 +209,7 @@ def _text(path: Path, name: str, options: ReadOptions) -> Iterator[Pair]:
             good, bad = (other, one) if one.startswith("*") else (one, other)
             yield Pair(name, good, bad[1:].strip())
         return
-    known = "bad_first" if _stem(path) in ZORRO_PARADIGMS else options.rules.pair_order
+    known = "bad_first" if _stem(path) in ZORRO_PARADIGMS else None
     order = options.pair_order or known
     require(
         order,

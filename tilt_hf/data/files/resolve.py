@@ -2,13 +2,14 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-from tilt_hf.data.files.hub import HubRepo, HubSplit
+from tilt_hf.config.tasks import ON_A_LANGUAGE, OWN_SOURCE
+from tilt_hf.data.files.hub import HubRepo
 from tilt_hf.data.files.layout import (
     ALL_SPLITS,
     UNSPLIT,
@@ -18,19 +19,21 @@ from tilt_hf.data.files.layout import (
     walk,
 )
 from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, NAMED_PAIRS, WIKIPEDIAS
+from tilt_hf.data.files.objects import DatasetObject, TableSplit
 from tilt_hf.data.files.splitting import HELD_OUT
-from tilt_hf.data.files.tables import TABLES, Part, has_columns, is_table
+from tilt_hf.data.files.tables import Part, has_columns
 from tilt_hf.errors import TiltError, require
 from tilt_hf.notes import listed
-from tilt_hf.reading import ReadingRules, suffix
+from tilt_hf.reading import TABLES, is_table, suffix
 from tilt_hf.storage import Json, file_digest
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
-from tilt_hf.synthetic.registry import LANGUAGES
+from tilt_hf.synthetic.registry import LANGUAGES, is_language
 
 _NAMES = [*LANGUAGES, *WIKIPEDIAS, *HUB_CORPORA, *NAMED_DATA, *NAMED_PAIRS, *NILM_TASKS]
 _FILE_SUFFIXES = (*TABLES, ".txt", ".conllu")
 _METADATA = ("config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
+Data = str | DatasetObject  # a name or a path is a short way to give a dataset
 Parts = dict[str, list[Part]]
 Chooser = Callable[[list[Path]], list[Path]]  # of a folder's files, those that a task may read
 
@@ -53,7 +56,6 @@ class ReadOptions:
     source_config: str | None = None
     source_split: str = "train"
     source_revision: str | None = None
-    rules: ReadingRules = field(default_factory=ReadingRules)
 
     @classmethod
     def of(cls, settings: object) -> "ReadOptions":
@@ -71,7 +73,7 @@ class Selection:
 
 
 @dataclass(frozen=True, eq=False)
-class Dataset:
+class DataSource:
     """What the user's data stands for. Nothing of it has been read yet."""
 
     name: str  # fit to publish: no local folder is in it
@@ -81,15 +83,18 @@ class Dataset:
     root: Path | None = None  # the folder that the user gave
     others: list[Path] = field(default_factory=list)  # in that folder
     is_benchmark: bool = False  # whether it is published data, which stays as it is
+    tables: Mapping[str, TableSplit] = field(default_factory=dict)  # of a dataset object
+    # If its rows hold token ids: each row's, by the text that they decode to.
+    token_ids: Mapping[str, list[int]] | None = None
 
     @cached_property
-    def _streams(self) -> dict[str, HubSplit]:
-        return self.hub.splits() if self.hub else {}
+    def _streams(self) -> Mapping[str, Part]:
+        return self.hub.splits() if self.hub else self.tables
 
     @cached_property
     def parts(self) -> Parts:
         """By split, or under `UNSPLIT`. For a Hub dataset this needs the network."""
-        if not self.hub:
+        if not (self.hub or self.tables):
             return {split: [*paths] for split, paths in self.files.items()}
         streams, wanted = self._streams, self.options.source_split
         if wanted != "train":
@@ -114,7 +119,12 @@ class Dataset:
             require(
                 split in self.parts,
                 f"{self.root or self.name} has no {split} split, only {' and '.join(self.parts)}. "
-                f"Add a file with '{split}' in its name, or give one file, which is split for you.",
+                + (
+                    "Add that split, or give a single Dataset, which is split for you."
+                    if self.tables
+                    else f"Add a file with '{split}' in its name, or give one file, which is "
+                    "split for you."
+                ),
             )
         return Selection(self.parts, () if "validation" in self.parts else ("validation",))
 
@@ -129,6 +139,11 @@ class Dataset:
         return Selection({split: own for split, own in self.parts.items() if split != "train"})
 
     def digests(self) -> dict[str, list[list[str]]]:
+        if self.tables:
+            return {
+                split: [[".arrow", part.digest] for part in parts if isinstance(part, TableSplit)]
+                for split, parts in self.parts.items()
+            }
         return {s: [[suffix(p), file_digest(p)] for p in paths] for s, paths in self.files.items()}
 
     def version(self) -> str | None:
@@ -162,17 +177,14 @@ class Dataset:
             f" Left out: {self.names(unread)}." if unread else ""
         )
 
-    def by_todays_rules(self) -> "Dataset":
-        return replace(self, options=replace(self.options, rules=ReadingRules()))
-
-    def without(self, unfit: Iterable[Path]) -> "Dataset":
+    def without(self, unfit: Iterable[Path]) -> "DataSource":
         unfit = set(unfit)
         files = {
             s: [path for path in paths if path not in unfit] for s, paths in self.files.items()
         }
         return replace(self, files=files, others=sorted({*self.others, *unfit}))
 
-    def without_descriptions(self, columns: list[str]) -> "Dataset":
+    def without_descriptions(self, columns: list[str]) -> "DataSource":
         """Among files of other kinds, a table that lacks these columns only describes them."""
         files = self.files.get(UNSPLIT, [])
         is_code = 2 * sum(map(is_program, files)) > len(files)
@@ -191,30 +203,36 @@ class Dataset:
         return self.without(unfit) if len(unfit) < len(files) else self
 
 
-def resolve(data: str, options: ReadOptions, choose: Chooser) -> Dataset:
+def task_for_data(task: str, data: str) -> str:
+    """Return the task that `task` means on `data`. On a language, some are other tasks."""
+    is_generated = data == OWN_SOURCE or (bool(data) and is_language(data))
+    return ON_A_LANGUAGE[task].name if task in ON_A_LANGUAGE and is_generated else task
+
+
+def resolve(data: Data, options: ReadOptions, choose: Chooser) -> DataSource:
+    """Find the splits that `data` stands for. `choose` picks a task's files from a folder's."""
+    if isinstance(data, DatasetObject):
+        return DataSource(data.name, options, tables=data.splits)
     if hub := _hub_repo(data, options):
-        return Dataset(data, options, hub=hub)
+        return DataSource(data, options, hub=hub)
     path = Path() if data in NAMED_DATA else existing(data)
+    if data not in NAMED_DATA and (saved := DatasetObject.from_disk(path, label(path))):
+        return resolve(saved, options, choose)
     usual = ReadOptions()
     for name in ("data_config", "source_config", "source_split", "source_revision"):
         is_usual = getattr(options, name) == getattr(usual, name)
         require(is_usual, f"{name} is for a Hub dataset, not for {data}.")
     if data in NAMED_DATA:
         options = replace(options, encoding="utf-8")
-        return Dataset(data, options, NAMED_DATA[data].files(), is_benchmark=True)
+        return DataSource(data, options, NAMED_DATA[data].files(), is_benchmark=True)
     if not path.is_dir():
-        return Dataset(label(path), options, {UNSPLIT: [path]})
+        return DataSource(label(path), options, {UNSPLIT: [path]})
     found, passed_over = walk(path)
     chosen = choose([file for file in found if file.name not in _METADATA])
     require(chosen, f"{path} holds no file that this task can read.")
     files = files_by_split(path, chosen)
     others = sorted({*found, *passed_over}.difference(*files.values()))
-    return Dataset(label(path), options, files, root=path, others=others)
-
-
-def changed_since(dataset: Dataset) -> str:
-    caveat = dataset.options.rules.caveat
-    return f"{dataset.name} has changed since this run.{caveat} Restore it, or give other --data."
+    return DataSource(label(path), options, files, root=path, others=others)
 
 
 def _hub_repo(data: str, options: ReadOptions) -> HubRepo | None:
@@ -232,7 +250,7 @@ def _hub_repo(data: str, options: ReadOptions) -> HubRepo | None:
 def existing(data: str) -> Path:
     path = Path(data).expanduser()
     if not path.exists():
-        close = difflib.get_close_matches(data, _NAMES, n=3)
+        close = difflib.get_close_matches(data, [name for name in _NAMES if name != data], n=3)
         hint = f"Did you mean {' or '.join(close)}?" if close else "`tilt-hf list` shows the names."
         raise TiltError(
             f"{data!r} is not a known name, and there is no such file or folder. {hint}"

@@ -2,18 +2,17 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 
 from tilt_hf.data.files.layout import ALL_SPLITS
-from tilt_hf.data.files.resolve import Dataset, Selection, changed_since
+from tilt_hf.data.files.resolve import DataSource, Selection
 from tilt_hf.data.files.splitting import by_hash, table_of
 from tilt_hf.data.files.tables import Part
-from tilt_hf.errors import TiltError, require
-from tilt_hf.notes import collecting_notes, note
+from tilt_hf.errors import require
+from tilt_hf.notes import note
 from tilt_hf.storage import Json
 from tilt_hf.tokens import SPLITS
 
@@ -26,7 +25,12 @@ class Splits(Generic[Example]):
 
     examples: dict[str, list[Example]]
     identity: Json
-    dataset: Dataset | None = None  # unless they were generated
+    dataset: DataSource | None = None  # unless they were generated
+
+    def without_training(self) -> Self:
+        """Return the held-out splits alone. The identity still describes all the data."""
+        examples = {split: rows for split, rows in self.examples.items() if split != "train"}
+        return replace(self, examples=examples)
 
     @property
     def is_benchmark(self) -> bool:
@@ -38,8 +42,8 @@ class Splits(Generic[Example]):
         name: str,
         examples: dict[str, list[Example]],
         content: Callable[[Example], str],
-        dataset: Dataset | None = None,
-    ) -> "Splits[Example]":
+        dataset: DataSource | None = None,
+    ) -> Self:
         digests = {split: digest_of(map(content, part)) for split, part in examples.items()}
         sizes = {split: len(part) for split, part in examples.items()}
         return cls(examples, {"name": name, "sha256": digests, "examples": sizes}, dataset)
@@ -49,7 +53,7 @@ class Splits(Generic[Example]):
 class Reader(Generic[Example]):
     """How a task reads its rows."""
 
-    dataset: Dataset
+    dataset: DataSource
     read: Callable[[Part], Iterable[Example]]
     text: Callable[[Example], str]  # what the model sees of an example
     content: Callable[[Example], str]  # that, and its answer
@@ -69,20 +73,6 @@ class Reader(Generic[Example]):
         selection = self.dataset.for_scoring(held_out=held_out)
         return self._splits(selection, {s: self.read_all(p) for s, p in selection.parts.items()})
 
-    def to_rescore(self, own: Json, is_given: bool) -> Splits[Example]:
-        """A run's own held-out splits, if this is the data that `own` identifies.
-
-        Other data is only scored if the user has given it.
-        """
-        splits = None
-        with suppress(TiltError) if is_given else nullcontext(), collecting_notes():
-            splits = self.for_training()
-        if splits is None or splits.identity["sha256"] != own["sha256"]:
-            require(is_given, changed_since(self.dataset))
-            splits = replace(self, dataset=self.dataset.by_todays_rules()).for_scoring()
-        splits.examples.pop("train", None)
-        return splits
-
     def read_all(self, parts: Sequence[Part]) -> list[Example]:
         examples: list[Example] = []
         for part in parts:
@@ -92,10 +82,8 @@ class Reader(Generic[Example]):
         return examples
 
     def _splits(self, selection: Selection, examples: dict[str, list[Example]]) -> Splits[Example]:
-        dataset, rules, rows = self.dataset, self.dataset.options.rules, examples.get("train", [])
-        if rules.split_examples and selection.held_out:
-            examples |= rules.split_examples(rows, self.text, selection.held_out)
-        elif rows and rules.ignores_order:
+        dataset = self.dataset
+        if rows := examples.get("train", []):
             keys, places = table_of(map(self.text, rows)), np.zeros(len(rows), int)
             if selection.held_out:
                 places = by_hash(keys, dataset.name, selection.held_out)

@@ -4,25 +4,29 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from tilt_hf.data.files.csv_tables import NoColumn, find_column, separated_rows
-from tilt_hf.data.files.hub import HubSplit
 from tilt_hf.errors import TiltError, require
 from tilt_hf.notes import collecting_notes
-from tilt_hf.reading import lines, open_bytes, suffix
+from tilt_hf.reading import TABLES, is_table, lines, open_bytes, suffix
 
-TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-Part = Path | HubSplit  # what a split is read from
+
+class RowSource(Protocol):
+    """A split that is no file: one of a dataset object, or of a dataset on the Hub."""
+
+    @property
+    def name(self) -> str: ...
+
+    def rows(self) -> Iterator[dict[str, Any]]: ...
+
+
+Part = Path | RowSource  # what a split is read from
 Row = tuple[str, list[Any]]  # where it is, for a message, and its cells
 
 
-def is_table(part: Part) -> bool:
-    return isinstance(part, HubSplit) or suffix(part) in TABLES
-
-
 def table_rows(part: Part, columns: Sequence[str], encoding: str | None = None) -> Iterator[Row]:
-    if isinstance(part, HubSplit):
+    if not isinstance(part, Path):
         return _cells(((f"{part}, row {n}", r) for n, r in enumerate(part.rows(), 1)), columns)
     kind = suffix(part)
     require(
@@ -32,6 +36,17 @@ def table_rows(part: Part, columns: Sequence[str], encoding: str | None = None) 
     if kind in (".csv", ".tsv", ".txt"):  # the last is how a spreadsheet saves with tabs
         return separated_rows(part, columns, encoding)
     return _parquet(part, columns) if kind == ".parquet" else _cells(_json(part, encoding), columns)
+
+
+def column_names(part: Part, encoding: str | None = None) -> list[str]:
+    """Return the names of a table's columns, as its header or its first row has them."""
+    if not isinstance(part, Path):
+        return list(next(part.rows(), {}))
+    try:
+        next(table_rows(part, ["\0"], encoding), None)
+    except NoColumn as error:
+        return error.names
+    return []
 
 
 def has_columns(part: Part, columns: Sequence[str], encoding: str | None) -> bool:

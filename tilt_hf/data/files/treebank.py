@@ -11,15 +11,16 @@ from pathlib import Path
 
 from tilt_hf.config.tasks import PARSE
 from tilt_hf.data.files.named import NAMED_DATA
-from tilt_hf.data.files.resolve import ReadOptions, resolve
+from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, resolve
 from tilt_hf.data.files.splits import Reader
-from tilt_hf.data.files.tables import Part
+from tilt_hf.data.files.tables import Part, column_names, table_rows
 from tilt_hf.errors import TiltError, require
-from tilt_hf.reading import lines, suffix
+from tilt_hf.reading import is_table, lines, suffix
 
 MAX_WORDS = 2000  # in a sentence; the parser scores every pair of them
 _MOST_LINES = 10 * MAX_WORDS  # of a sentence, with its comments and ranges
 _ID, _FORM, _UPOS, _HEAD, _DEPREL, _COLUMNS = 0, 1, 3, 6, 7, 10
+_TREE_COLUMNS = (("words", "heads", "relations"), ("tokens", "head", "deprel"))
 _NOT_A_WORD = re.compile(r"[1-9][0-9]*-[1-9][0-9]*|[0-9]+\.[1-9][0-9]*")  # a range, an empty node
 
 
@@ -88,17 +89,53 @@ def read_trees(
             yield tree
 
 
-def treebank_reader(data: str, options: ReadOptions, *, annotated: bool = True) -> Reader[Tree]:
-    if data in NAMED_DATA:
+def treebank_data(data: Data, options: ReadOptions) -> DataSource:
+    """Find the splits of a treebank. In a folder, they are its CoNLL-U files if it has any."""
+    if isinstance(data, str) and data in NAMED_DATA:
         NAMED_DATA[data].require_task(PARSE)
+    return resolve(data, options, lambda fs: [f for f in fs if suffix(f) == ".conllu"] or fs)
 
+
+def treebank_reader(dataset: DataSource, *, annotated: bool = True) -> Reader[Tree]:
     def read(part: Part) -> Iterator[Tree]:
-        if not isinstance(part, Path):
-            raise TiltError(f"{data} is on the Hub. To read its trees, download its CoNLL-U files.")
+        if is_table(part):
+            return _trees_in_table(part, dataset.options.encoding)
+        assert isinstance(part, Path)
         return read_trees(part, dataset.options.encoding, annotated=annotated)
 
-    dataset = resolve(data, options, lambda fs: [f for f in fs if suffix(f) == ".conllu"] or fs)
     return Reader(dataset, read, Tree.text, Tree.content)
+
+
+def _trees_in_table(part: Part, encoding: str | None) -> Iterator[Tree]:
+    """Read rows that have a list for each of the words, their heads and their relations."""
+    names = column_names(part, encoding)
+    columns = next((one for one in _TREE_COLUMNS if set(one) <= set(names)), None)
+    require(
+        columns,
+        f"{part} has the columns {', '.join(names)}. A treebank needs words, heads and relations, "
+        "as read_conllu gives them, or tokens, head and deprel.",
+    )
+    assert columns
+    has_marks = "punctuation" in names
+    for where, cells in table_rows(part, [*columns, *["punctuation"] * has_marks], encoding):
+        require(
+            all(isinstance(cell, list) and len(cell) == len(cells[0]) for cell in cells),
+            f"{where}: {', '.join(columns)} must be lists of one length.",
+        )
+        marks = cells[3] if has_marks else [name == "punct" for name in cells[2]]
+        rows = zip(*cells[:3], marks, strict=True)
+        # The Hub's treebanks keep multiword ranges as tokens, with no head.
+        words = [row for row in rows if str(row[1]) not in ("None", "_")]
+        texts = [
+            f"{number}\t{word}\t_\t{'PUNCT' if is_mark else 'X'}\t_\t_\t{head}\t{relation}\t_\t_"
+            for number, (word, head, relation, is_mark) in enumerate(words, 1)
+        ]
+        try:
+            tree = _sentence(texts)
+            _check_tree(tree)
+        except _Fault as fault:
+            raise TiltError(f"{where}: {fault.args[1]}") from None
+        yield tree
 
 
 def read_for_parsing(path: Path, encoding: str | None = None) -> Iterator[Tree]:

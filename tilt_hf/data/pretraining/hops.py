@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from tilt_hf.config.pretrain import USUAL_LENGTHS, PretrainConfig
-from tilt_hf.data.files.resolve import ReadOptions
-from tilt_hf.data.files.treebank import Tree, treebank_reader
+from tilt_hf.data.files.resolve import Data, ReadOptions
+from tilt_hf.data.files.treebank import Tree, treebank_data, treebank_reader
 from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
 from tilt_hf.data.pretraining.source import Source
 from tilt_hf.errors import require
@@ -59,9 +59,9 @@ def hopped(tree: Tree, kind: str, distance: int) -> list[str] | None:
 class HopSource(Source):
     """The languages of one family have the same sentences and the same vocabulary."""
 
-    def __init__(self, settings: PretrainConfig) -> None:
+    def __init__(self, data: Data, settings: PretrainConfig) -> None:
         kind, distance = str(settings.perturb), settings.window or DISTANCE
-        reader = treebank_reader(settings.source, ReadOptions.of(settings), annotated=False)
+        reader = treebank_reader(treebank_data(data, ReadOptions.of(settings)), annotated=False)
         name, splits = reader.dataset.name, replace(reader, content=Tree.text).for_training()
         low, self.longest = (getattr(settings, n) or usual for n, usual in USUAL_LENGTHS.items())
         kept: dict[str, list[tuple[Tree, list[str]]]] = {}

@@ -40,7 +40,8 @@ _LONGEST = 4096  # pieces in a sentence, for a model that states no limit
 class PretrainingData:
     """A batch is a pure function of the source, the settings and the step."""
 
-    is_word_level = True
+    is_word_level = True  # whether the source's ids are the model's
+    special_ids = SpecialIds()
 
     def __init__(self, source: Source, settings: PretrainConfig) -> None:
         require(
@@ -63,7 +64,7 @@ class PretrainingData:
         start, stop = step * self.batch_size, (step + 1) * self.batch_size
         sentences, labels = self.source.training(start, stop), self.source.labels(start, stop)
         if labels is not None:
-            return labelled_batch(sentences, labels)
+            return labelled_batch(sentences, labels, self.special_ids)
         return self._collate(sentences, "train", start)
 
     def validation(self) -> list[tuple[NDArray[np.int64], Batch]]:
@@ -71,7 +72,7 @@ class PretrainingData:
         held_out = self.source.validation
         whole = self._collate(held_out.ids, "validation", 0)
         if held_out.labels is not None:
-            whole = labelled_batch(held_out.ids, held_out.targets)
+            whole = labelled_batch(held_out.ids, held_out.targets, self.special_ids)
         lengths = whole["attention_mask"].sum(1).numpy() - 2
         return [
             (rows, {name: table[rows, : lengths[rows].max() + 2] for name, table in whole.items()})
@@ -80,12 +81,29 @@ class PretrainingData:
 
     def _collate(self, sentences: Ragged, split: str, start: int) -> Batch:
         if self.masking is None:
-            return causal_batch(sentences)
+            return causal_batch(sentences, self.special_ids)
         stream = Stream(self.seed, split, "masking", width=2 * self.longest)
         return self.masking.batch(sentences, stream.rows(start, start + len(sentences)))
 
 
-class SubwordData(PretrainingData):
+class TokenizedData(PretrainingData):
+    """The source's ids are those of `tokenizer`, which also gives the special tokens."""
+
+    def __init__(
+        self, source: Source, settings: PretrainConfig, tokenizer: "PreTrainedTokenizerBase"
+    ) -> None:
+        super().__init__(source, settings)
+        self.special_ids = SpecialIds.of(tokenizer)
+        if self.masking is not None:
+            require(
+                tokenizer.mask_token_id is not None, "This tokenizer has no mask token for mlm."
+            )
+            ordinary = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
+            ids = {"mask_id": tokenizer.mask_token_id, "special_ids": self.special_ids}
+            self.masking = replace(self.masking, word_ids=ordinary, **ids)
+
+
+class SubwordData(TokenizedData):
     """Each word is tokenised once, and a sentence is its words' pieces end to end."""
 
     is_word_level = False
@@ -97,8 +115,7 @@ class SubwordData(PretrainingData):
         tokenizer: "PreTrainedTokenizerBase",
         positions: int | None,
     ) -> None:
-        super().__init__(source, settings)
-        self.special_ids = SpecialIds.of(tokenizer)
+        super().__init__(source, settings, tokenizer)
         spaced = [f" {word}" for word in (*SPECIAL_TOKENS, *source.words)]
         pieces = tokenizer(spaced, add_special_tokens=False, split_special_tokens=True)["input_ids"]
         if tokenizer.unk_token_id is not None:
@@ -116,13 +133,6 @@ class SubwordData(PretrainingData):
                 f"{cut / len(lengths):.1%} of the validation sentences are cut to the model's "
                 f"{self.longest} pieces, and training is cut alike. Lower max_length to avoid it."
             )
-        if self.masking is not None:
-            require(
-                tokenizer.mask_token_id is not None, "This tokenizer has no mask token for mlm."
-            )
-            ordinary = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
-            ids = {"mask_id": tokenizer.mask_token_id, "special_ids": self.special_ids}
-            self.masking = replace(self.masking, word_ids=ordinary, **ids)
 
     def _in_pieces(self, sentences: Ragged) -> Ragged:
         words = self.pieces.take(sentences.values)
@@ -140,8 +150,6 @@ class SubwordData(PretrainingData):
             return input_batch(pieces, self.special_ids) | {"labels": targets}
         kept = pieces.values[pieces.positions < self.longest]
         pieces = Ragged(kept, offsets_of(np.minimum(pieces.lengths, self.longest)))
-        if self.masking is None:
-            return causal_batch(pieces, self.special_ids)
         return super()._collate(pieces, split, start)
 
 

@@ -16,6 +16,7 @@ class Source(ABC):
     """An endless stream of training sentences, addressed by position, and a validation set."""
 
     words: list[str]
+    holds_token_ids = False  # whether its ids are a tokenizer's, and stand for no words
     longest: int  # no sentence has more words
     validation: Sentences
     identity: Json

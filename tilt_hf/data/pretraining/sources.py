@@ -1,16 +1,15 @@
 """What an encoder is pretrained on."""
 
+from collections.abc import Callable
 from dataclasses import fields
 
 import numpy as np
 
-from tilt_hf.config.perturbations import HOPS
 from tilt_hf.config.pretrain import LANGUAGE_SHAPING, PretrainConfig
-from tilt_hf.data.corpus.cache import load_corpus
+from tilt_hf.data.corpus.cache import Corpus, load_corpus
 from tilt_hf.data.corpus.sentences import CorpusStats, SentenceOptions, length_counts
 from tilt_hf.data.documents.reading import Text
 from tilt_hf.data.files.resolve import ReadOptions
-from tilt_hf.data.pretraining.hops import HopSource
 from tilt_hf.data.pretraining.source import Source
 from tilt_hf.errors import TiltError, require
 from tilt_hf.seeding import epoch_order
@@ -60,13 +59,14 @@ class LanguageSource(Source):
 class CorpusSource(Source):
     """A natural corpus, in a new random order each epoch."""
 
-    def __init__(self, settings: PretrainConfig) -> None:
-        text = Text.find(settings.source, ReadOptions.of(settings))
+    def __init__(
+        self, text: Text, settings: PretrainConfig, load: Callable[..., Corpus] = load_corpus
+    ) -> None:
         wanted = settings.max_steps * settings.batch_size
         reading = SentenceOptions.of(text, settings, wanted + settings.validation_sentences)
-        in_pieces = settings.architecture and not settings.word_tokenizer
+        in_pieces = settings.tokenizer or (settings.architecture and not settings.word_tokenizer)
         words = _SPELLED_WORDS if in_pieces else settings.vocab_size
-        corpus = load_corpus(text, reading, words, settings.validation_sentences)
+        corpus = load(text, reading, words, settings.validation_sentences)
         self.words, self.longest = corpus.words, reading.max_length
         self.validation = Sentences(corpus.validation, np.full(len(corpus.validation.values), -1))
         self._train, self._seed = corpus.train, settings.data_seed
@@ -97,7 +97,8 @@ def language_of(settings: PretrainConfig) -> Language | None:
     shaping = {key: v for key, v in settings if key in LANGUAGE_SHAPING and v != usual[key]}
     if not is_language(name):
         if given := [*shaping, "lengths_from"] if settings.lengths_from else [*shaping]:
-            Text.find(name, ReadOptions.of(settings))  # a misspelt language is the likelier mistake
+            if "source" not in settings.object_settings:
+                Text.find(name, ReadOptions.of(settings))  # a misspelt language is likelier
             raise TiltError(f"{given[0]} shapes a language, but {name} is a corpus.")
         return None
     require(
@@ -121,20 +122,7 @@ def language_of(settings: PretrainConfig) -> Language | None:
     return language
 
 
-def open_source(settings: PretrainConfig) -> Source:
-    language, source = language_of(settings), None
-    if language is not None:
-        source = LanguageSource(language, settings.validation_sentences)
-        source.words = _with_held_out(settings, language)
-    else:
-        require(not settings.held_out_words, "held_out_words is for a language, not a corpus.")
-        if settings.perturb in HOPS:
-            return HopSource(settings)
-    chosen = source or CorpusSource(settings)
-    return PerturbedSource(chosen, settings) if settings.perturb else chosen
-
-
-def _with_held_out(settings: PretrainConfig, language: Language) -> list[str]:
+def with_held_out_words(settings: PretrainConfig, language: Language) -> list[str]:
     """Its words, and then those that a larger vocab_size would add."""
     if not settings.held_out_words:
         return language.words

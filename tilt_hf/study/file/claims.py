@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from tilt_hf.config.tasks import ALL_TOKENS, AREA, METRICS, TASKS, TOKENS
+from tilt_hf.config.tasks import ALL_TOKENS, AREA, METRICS, TOKENS
 from tilt_hf.storage import Json
 from tilt_hf.study.design import Design
 from tilt_hf.study.file.nodes import Node
@@ -91,7 +91,7 @@ class _ComparisonReader:
     def _metric(self, node: Node, first: Arm, second: Arm) -> tuple[str, tuple[int, ...]]:
         one, other = self.targets[first.target], self.targets[second.target]
         node.require(one.task == other.task, "compare arms of one task.")
-        task, offsets = TASKS[one.task], tuple(int(n.number()) for n in node["offsets"].items())
+        task, offsets = one.spec, tuple(int(n.number()) for n in node["offsets"].items())
         known = [metric.name for metric in task.metrics]
         metric = node.get("metric", known[0]).text(known, f"metric of {task.name}")
         node.require(

@@ -54,6 +54,7 @@ class StudyKeywords(TypedDict, total=False):
     slurm: Keys | None
     encoding: str | None
     report: Keys
+    include: Names | None
 
 
 KEYS = tuple(key for key in StudyKeywords.__annotations__ if key != "preset")

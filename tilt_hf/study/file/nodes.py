@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from tilt_hf.config.fields import is_library_object
 from tilt_hf.errors import LocatedError, require, unknown_name
 from tilt_hf.own_code import import_path
 from tilt_hf.reading import lines
@@ -164,6 +165,12 @@ def _node(item: yaml.Node, root: Node, depth: int, counter: Iterator[int]) -> No
 
 def node_of(value: object, where: str) -> Node:
     """Python's values as a document. Its paths start from the working directory."""
+    require(
+        not is_library_object(value),
+        f"{where}: a study's runs happen in other processes, and may resume later, so they cannot "
+        f"have a {type(value).__name__} object. Save it with save_to_disk or save_pretrained, and "
+        "give that folder.",
+    )
     if isinstance(value, dict):
         value = {str(key): node_of(item, f"{where}: {key}") for key, item in value.items()}
     elif isinstance(value, list | tuple | range):

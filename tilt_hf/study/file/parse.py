@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tilt_hf.config.controls import CONTROLS, RANDOM
-from tilt_hf.config.fields import value_type
+from tilt_hf.config.extensions import add_metrics
+from tilt_hf.config.fields import FUNCTIONS, value_type
 from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import Publication, RunConfig
@@ -21,21 +22,20 @@ from tilt_hf.config.tasks import (
     LANGUAGE,
     LM,
     LM_SCORE,
-    ON_A_LANGUAGE,
+    METRICS,
     OWN_SOURCE,
     PACKED_LM,
     PAIRS,
     TASKS,
     TOKENS,
     TaskSpec,
-    task_of,
 )
-from tilt_hf.config.transfer import BPE, TransferConfig
+from tilt_hf.config.transfer import BPE, TransferConfig, task_of
 from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, NAMED_PAIRS, WIKIPEDIAS
+from tilt_hf.data.files.resolve import task_for_data
 from tilt_hf.errors import located, require, unknown_name
-from tilt_hf.migrations import StudyRules
 from tilt_hf.models.encoders import ENCODERS, TRANSFORMER
-from tilt_hf.own_code import file_of, names_code
+from tilt_hf.own_code import file_of, load_file, names_code
 from tilt_hf.reading import suffix
 from tilt_hf.study.design import BODY, MODELS, OF_PRETRAINING, PATHS, Design, Entry
 from tilt_hf.study.file.claims import read_claims
@@ -45,7 +45,7 @@ from tilt_hf.study.file.orders import with_every_order
 from tilt_hf.study.plan import MAX_RUNS, PUBLISHED, Target, control_of
 from tilt_hf.study.plot_style import PlotStyle
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, is_task
-from tilt_hf.synthetic.registry import USUAL, declared_options, is_language, mixed_parts
+from tilt_hf.synthetic.registry import USUAL, declared_options, mixed_parts
 
 AXES = ("sources", "encoders", "targets")
 SEEDS = 5
@@ -55,11 +55,11 @@ SLURM_KEYS = (
 )
 _TOO_MANY = f"a study may have {MAX_RUNS:,} runs at most."
 _SIZES = ("train_size", "train_tokens")  # which take a list, for a learning curve
-_NOT_SWEPT = (*BODY, *PATHS, *_SIZES, "task", "objective", "freeze_encoder")
+_NOT_SWEPT = (*BODY, *PATHS, *_SIZES, "task", "objective", "freeze_encoder", *FUNCTIONS)
 # The study decides these, or they would reach outside its folder.
 _NOT_HERE = Publication.model_fields.keys() | {
     *("output_dir", "preset", "seed", "data_seed", "keep_steps", "model", "revision", "control"),
-    *("report_to", "quiet", "body_seed"),
+    *("report_to", "quiet", "body_seed", "project", "run_name", "include"),
 }
 _READERS: dict[type, Callable[[Node], object]] = {
     str: Node.text,
@@ -80,16 +80,33 @@ def _transfer(*without: str) -> Declared:
     return {name: TransferConfig for name in TransferConfig.model_fields if name not in left_out}
 
 
-def read_study(study: Given, options: Values, trust_code: bool, rules: StudyRules) -> Design:
-    """At the chosen preset. A fault at another that the study names is an error too."""
+def read_study(
+    study: Given,
+    options: Values,
+    trust_code: bool,
+    adjust: Callable[[Design], Design] = lambda design: design,
+) -> Design:
+    """Read a study at its chosen preset. A fault at another preset that it names is an error too.
+
+    `adjust` may change the design before its arms are worked out.
+    """
     preset, by_preset = documents(study, options)
-    parsers = {name: _Parser(n, trust_code, rules) for name, n in by_preset.items()}
+    parsers = {name: _Parser(node, trust_code, adjust) for name, node in by_preset.items()}
     return {name: parser.design(name) for name, parser in parsers.items()}[preset]
 
 
 class _Parser:
-    def __init__(self, document: Node, trust_code: bool, rules: StudyRules) -> None:
-        self.top, self.trust_code, self.rules = document, trust_code, rules
+    def __init__(
+        self, document: Node, trust_code: bool, adjust: Callable[[Design], Design]
+    ) -> None:
+        self.top, self.trust_code, self.adjust = document, trust_code, adjust
+        for node in document["include"].items():
+            node.require(
+                trust_code,
+                f"the study would run {node.text()}. If you trust it, pass --trust_code.",
+            )
+            with located(node.where):
+                load_file(_absolute(node.text(), node.folder))
         self.replacements = document["data"].mapping()
         self.replaceable: set[str] = set()
         self.options: set[str] = set()  # that the sources' classes declare
@@ -134,12 +151,14 @@ class _Parser:
             only=self._only(),
             slurm={key: _one_line(node) for key, node in top["slurm"].mapping(SLURM_KEYS).items()},
             replaceable=sorted(self.replaceable),
+            readout=None if top["readout"].value is None else top["readout"].boolean(),
         )
+        design = self.adjust(design)
         for name, node in self.replacements.items():
             replace(node, value=name).text(design.replaceable, "data to replace")
-        if top["readout"].value is not None:
-            design = _with_free_readouts(design, TASKS.values() if top["readout"].boolean() else ())
-        elif self.rules.splits_gains and any(RANDOM.name in e.controls for e in encoders.values()):
+        if design.readout is not None:
+            design = _with_free_readouts(design, TASKS.values() if design.readout else ())
+        elif any(RANDOM.name in e.controls for e in encoders.values()):
             design = _with_free_readouts(design, (LM, PACKED_LM))
         _check_size(design)
         return replace(
@@ -212,7 +231,6 @@ class _Parser:
             "controls": _controls(node.get("controls", self.top.get("controls", "true"))),
             "transfer": self._settings(node["transfer"], _transfer("task", "data", *_SIZES)),
         }
-        own["controls"] = self.rules.controls(node["encoder"].value, own["controls"])
         return self._entry("encoders", name, node, _pretraining("source"), *own, **own)
 
     def _target(self, name: str, node: Node) -> Entry:
@@ -223,15 +241,15 @@ class _Parser:
         if not node.has("task"):
             node = node.with_default("task", _task_of(node["data"].text()))
         task, data = node["task"].text(), node["data"].text() if node.has("data") else ""
-        is_generated = data == OWN_SOURCE or is_language(data)
-        if task in ON_A_LANGUAGE and (is_generated or node.mapping().keys() & set(SOURCE_SETTINGS)):
-            task = ON_A_LANGUAGE[task].name
-        elif node.has("of") and task == LM.name:
+        task = task_for_data(
+            task, OWN_SOURCE if node.mapping().keys() & set(SOURCE_SETTINGS) else data
+        )
+        if node.has("of") and task == LM.name:
             task = LM_SCORE.name
         node = replace(node, value=node.mapping() | {"task": replace(node["task"], value=task)})
         if usual := TASKS[node["task"].text(TASKS, "task")].default_data:
             node = node.with_default("data", usual)
-        self.axes["targets"][name], keys = node, (*_SIZES, "sweep", "goal", "of")
+        self.axes["targets"][name], keys = node, (*_SIZES, "sweep", "goal", "of", "metrics")
         variants = self._variants(node)
         if TASKS[task].data_format is LANGUAGE:  # a transfer's recipe is nothing to it
             kept = [
@@ -244,7 +262,7 @@ class _Parser:
     def _settings(self, node: Node, declared: Declared, other_keys: Collection[str] = ()) -> Values:
         return {
             key: self._path(item)
-            if key in PATHS or (key == "perturb" and names_code(item.text()))
+            if key in (*PATHS, *FUNCTIONS) or (key == "perturb" and names_code(item.text()))
             else _value(item, key, declared[key])
             for key, item in node.mapping([*declared, *other_keys]).items()
             if key in declared and item.value is not None
@@ -320,7 +338,14 @@ class _Parser:
                 node["goal"].require(task.name in takers, f"goal is for {' and '.join(takers)}.")
                 fits = goal <= 1 or not task.headline.is_share
                 node["goal"].require(fits, "an accuracy is a share, as in 0.9.")
-            described[name] = Target(task.name, sorted(sizes.integers(1)), goal, of=of)
+            described[name] = Target(
+                task.name,
+                sorted(sizes.integers(1)),
+                goal,
+                of=of,
+                higher_is_better=_directions(node, shared | targets[name].settings),
+            )
+            add_metrics(described[name].own_metrics)
         for name, node in self.top["averages"].mapping().items():
             node.require(name not in described, f"{name} is a target already.")
             members = node.names(targets)
@@ -352,6 +377,24 @@ def _value(node: Node, key: str, config: type[RunConfig]) -> object:
         return config.checked({name: value})[name]
 
 
+def _directions(target: Node, settings: Values) -> dict[str, bool]:
+    """Return whether higher is better, for each metric that a target declares as its own."""
+    declared = target["metrics"].mapping()
+    target["metrics"].require(
+        not declared or settings.get("compute_metrics"),
+        "metrics names what compute_metrics returns, but this target has no compute_metrics.",
+    )
+    for name, node in declared.items():
+        node.require(
+            name not in METRICS or not any(METRICS[name] in t.metrics for t in TASKS.values()),
+            f"{name} is the name of a task's metric. Return yours under another name.",
+        )
+    return {
+        name: node.text(("higher", "lower"), "direction") == "higher"
+        for name, node in declared.items()
+    }
+
+
 def _seeds(node: Node) -> list[int]:
     if not isinstance(node.value, list):
         node.require(node.integer(1) <= MAX_RUNS, _TOO_MANY)
@@ -363,7 +406,7 @@ def _seeds(node: Node) -> list[int]:
 
 def _controls(node: Node) -> list[str]:
     return (
-        (list(CONTROLS) if node.boolean() else [])
+        ([name for name, one in CONTROLS.items() if not one.code] if node.boolean() else [])
         if node.is_boolean
         else node.names(CONTROLS, "control")
     )
@@ -390,7 +433,7 @@ def _with_free_readouts(design: Design, tasks: Collection[TaskSpec]) -> Design:
     """A twin of each target of these tasks that trains around a frozen body."""
     targets, described = dict(design.targets), dict(design.described)
     for name, entry in design.targets.items():
-        task, settings = described[name].spec, design.transfer | entry.settings
+        task, settings = TASKS[described[name].task], design.transfer | entry.settings
         is_frozen = task.trains and settings.get("freeze_encoder", task.frozen)
         if is_frozen and task in tasks and design.shuffle:
             twin = f"{name}, free readout"

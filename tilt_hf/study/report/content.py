@@ -65,8 +65,7 @@ def status(scores: Scores) -> Iterator[Text]:
     if plan.max_steps:
         text += f" This is a trial: every run was set to {plan.max_steps:,} steps."
     yield Text(text, is_warning=counts[DONE] < len(plan.needs) or bool(plan.max_steps))
-    done = [record["results"] for record in scores.records.values() if "results" in record]
-    yield from (Text(caveat, is_warning=True) for caveat in plan.rules.caveats(done))
+    yield from (Text(caveat, is_warning=True) for caveat in plan.caveats)
 
     changes = []
     if plan.pairing_changed:

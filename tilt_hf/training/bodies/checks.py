@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
 from tilt_hf.errors import TiltError, brief, is_out_of_memory, require
-from tilt_hf.families import Family
+from tilt_hf.families import Capabilities, Family, family_of
 from tilt_hf.families.base import is_connected
 from tilt_hf.notes import note
 from tilt_hf.training.bodies.loading import quiet_transformers
@@ -24,14 +24,22 @@ _ROUNDING = 1e-4  # of the largest logit
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def check_model(
-    model: PreTrainedModel, family: Family, longest: int, *, is_lm: bool, precision: str = "no"
-) -> bool:
-    """Refuse a model that would give wrong numbers or fail later. Running it may change it.
+def probe_model(
+    model: PreTrainedModel, longest: int, *, is_lm: bool, precision: str = "no"
+) -> tuple[Capabilities, bool]:
+    """Find out what a model can do, and refuse one that would give wrong numbers or fail later.
 
-    `longest` is the longest input, in tokens. Returns whether a step in `precision` is finite, and
-    records what else it finds in `family`.
+    Args:
+        model: A copy to throw away, since the probe changes its weights.
+        longest: The tokens of the longest input that it will get.
+        is_lm: Whether it has the head of a language model.
+        precision: The mixed precision that it is to train in.
+
+    Returns:
+        Its capabilities, and whether a step in `precision` is finite.
     """
+    family = family_of(model.config)
+    is_decoder = is_lm and not family.is_bidirectional
     with seeded(0, "checks"), quiet_transformers(), _refusing(model):
         inputs = _inputs(model, 2, min(_LENGTH, longest))
         require_length(model.train(), longest)
@@ -46,17 +54,19 @@ def check_model(
                     parameter.normal_(std=0.02)
             table = model.get_input_embeddings().weight
             table[~table.any(1)] = table.std() * torch.randn_like(table[0])  # as would a pad's row
-            family.ignores_padding = _ignores_padding(model, inputs)
-            if is_lm and not family.is_bidirectional:
+            ignores_padding = _ignores_padding(model, inputs)
+            if is_decoder:
                 require_causal(model)
-                family.has_plain_head = _has_plain_head(model, inputs)
-                family.can_share_rows = _can_share_rows(model, family.max_positions)
-            if is_lm:
-                family.has_own_loss = _adds_to_the_loss(model, inputs, family.is_bidirectional)
+            capabilities = Capabilities(
+                ignores_padding=ignores_padding,
+                has_plain_head=is_decoder and _has_plain_head(model, inputs),
+                can_share_rows=is_decoder and _can_share_rows(model, family.max_positions),
+                has_own_loss=is_lm and _adds_to_the_loss(model, inputs, family.is_bidirectional),
+            )
             # Among connected processes, only the first would write the copy.
             if model.num_parameters() < _RELOADED and not is_connected():
                 _check_reloading(model)
-    return works
+    return capabilities, works
 
 
 def check_decoder(model: PreTrainedModel, family: Family, longest: int = 0) -> None:

@@ -5,11 +5,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import (
+    PreTrainedModel,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from tilt_hf.config.controls import FINAL_NORM, READOUT
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.training.bodies.parts import encoder_module, final_norm, is_norm
 from tilt_hf.training.bodies.weights import tensor_digest
 
 NORMS = "norms"
@@ -40,7 +45,7 @@ class FrozenEncoderCallback(TrainerCallback):
 
     def freeze(self, model: nn.Module) -> nn.Module:
         """Freeze `model` now and return it, as a `model_init` must under several processes."""
-        for parameter in self._frozen(model).values():
+        for parameter in self.frozen_parameters(model).values():
             parameter.requires_grad_(False)
         return model
 
@@ -52,7 +57,7 @@ class FrozenEncoderCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        frozen = self._frozen(kwargs["model"])
+        frozen = self.frozen_parameters(kwargs["model"])
         # `model_init` rebuilds the model, and `add_callback` comes after `on_init_end`.
         if any(parameter.requires_grad for parameter in frozen.values()):
             require(
@@ -67,13 +72,14 @@ class FrozenEncoderCallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        now = _digests(self._frozen(kwargs["model"]))
+        now = _digests(self.frozen_parameters(kwargs["model"]))
         changed = [name for name, digest in self._digests.items() if now[name] != digest]
         if changed:
             raise RuntimeError(f"Frozen tensors changed during training: {', '.join(changed)}.")
         self.verified = list(now)
 
-    def _frozen(self, model: nn.Module) -> dict[str, nn.Parameter]:
+    def frozen_parameters(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """Return the parameters that this callback would freeze, by their names in the body."""
         body = self._body(model)
         tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
         whole_base = self.encoder is None and body is getattr(model, "base_model", None)
@@ -104,6 +110,27 @@ class FrozenEncoderCallback(TrainerCallback):
         if not isinstance(body, nn.Module):
             raise TiltError(f"Cannot find the body of {type(model).__name__}: pass encoder='name'.")
         return body
+
+
+def is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__
+
+
+def encoder_module(model: PreTrainedModel) -> PreTrainedModel:
+    """The base model's `encoder`, or the base model itself where it has none. None if neither."""
+    base = getattr(model, "base_model", None)
+    return getattr(model if base is None else base, "encoder", base)
+
+
+def final_norm(model: PreTrainedModel) -> str | None:
+    """The dotted name, within the body, of the norm that follows its last layer."""
+    body = encoder_module(model)
+    start = "decoder." if hasattr(body, "decoder") else ""  # as in OPT
+    trunk = body.decoder if start else body
+    if hasattr(trunk, "rel_embeddings"):  # DeBERTa's norm here is for its table of positions
+        return None
+    norms = [name for name, child in trunk.named_children() if is_norm(child) and "emb" not in name]
+    return start + norms[-1] if norms else None
 
 
 def _last_map(body: nn.Module) -> str | None:

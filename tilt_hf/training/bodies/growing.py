@@ -21,8 +21,9 @@ from tilt_hf.errors import require
 from tilt_hf.families import Family, family_of, language_model_of
 from tilt_hf.families.scaling import body_values, head_size, key_value_heads, scaled, smallest
 from tilt_hf.tasks.task import evaluating
+from tilt_hf.training.bodies.freezing import final_norm
 from tilt_hf.training.bodies.loading import Checkpoint, quiet_transformers
-from tilt_hf.training.bodies.parts import final_norm, is_norm, layer_of, outputs_first, writers
+from tilt_hf.training.bodies.parts import is_norm, layer_of, outputs_first, writers
 from tilt_hf.training.bodies.weights import seeded
 
 _QUIET = 0.1  # of its usual output, for what is random

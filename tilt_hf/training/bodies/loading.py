@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
@@ -13,17 +14,17 @@ import transformers
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from tilt_hf import models
+from tilt_hf.config.fields import label_of
 from tilt_hf.config.run import ELMO
 from tilt_hf.data.files.resolve import label
-from tilt_hf.data.tokenizers import elmo_tokenizer, read_tokenizer
+from tilt_hf.data.tokenizers import elmo_tokenizer, read_tokenizer, tokenizer_digest
 from tilt_hf.errors import TiltError, brief, require
 from tilt_hf.families import family_of, language_model_of
 from tilt_hf.families.base import build_hf_model, with_base_model
 from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.hub.pull import checkpoint_files, locate
-from tilt_hf.migrations import training_format
 from tilt_hf.models import ElmoConfig
+from tilt_hf.models import _auto as our_models
 from tilt_hf.notes import note
 from tilt_hf.runs import RunFolder, step_of
 from tilt_hf.storage import file_digest, value_digest
@@ -34,36 +35,103 @@ from tilt_hf.training.devices import usable_gpus
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model as a user names it: a folder, a Hub id, or the built-in ELMo, which has no folder."""
+    """A model as a user gives it: an object, a config, a folder, a Hub id, or the built-in ELMo.
 
-    name: str  # fit to publish: no local folder is in it
+    Attributes:
+        name: Its name in results, which has no local folder in it.
+        config: A copy of its config.
+        folder: Where it is saved, if it was given by name.
+        given: The user's own model object, which is only ever copied.
+    """
+
+    name: str
     config: PreTrainedConfig
     folder: Path | None = None
+    given: PreTrainedModel | None = None
 
     @classmethod
     def open(
-        cls, name: str, revision: str | None = None, token: str | None = None, weights: bool = True
+        cls,
+        model: str | PreTrainedModel | PreTrainedConfig,
+        revision: str | None = None,
+        token: str | None = None,
+        weights: bool = True,
     ) -> "Checkpoint":
-        folder = newest_checkpoint(locate(name, revision, token, weights=weights))
-        is_local = Path(name).expanduser().is_dir()
+        """Read the config of `model`. With `weights`, also fetch those of a Hub model."""
+        if isinstance(model, PreTrainedConfig):
+            require(not weights, f"A {type(model).__name__} has no weights. Give a model instead.")
+            return cls(label_of(model), language_model_of(deepcopy(model)))
+        if isinstance(model, PreTrainedModel):
+            config = deepcopy(model.config)
+            return cls(
+                label_of(model), config if weights else language_model_of(config), None, model
+            )
+        is_local = Path(model).expanduser().is_dir()
+        folder = newest_checkpoint(locate(model, revision, token, weights=weights))
         config = read_config(folder) if weights else language_model_of(read_config(folder))
-        return cls(label(folder) if is_local else name, config, folder)
+        return cls(label(folder) if is_local else model, config, folder)
 
     @classmethod
     def elmo(cls) -> "Checkpoint":
         return cls(ELMO, ElmoConfig())
 
+    @property
+    def origin(self) -> Path | None:
+        """Its folder, or for an object the local folder that it was loaded from."""
+        loaded_from = Path(self.config.name_or_path)
+        is_there = self.config.name_or_path and (loaded_from / "config.json").is_file()
+        return self.folder or (loaded_from if is_there else None)
+
+    def model(self, *, bare: bool = False) -> PreTrainedModel:
+        """Return its model in fp32 on the CPU, to change freely. `bare` may leave the head out."""
+        if self.given is None:
+            assert self.folder is not None
+            return load_model(self.folder, bare=bare)
+        require(
+            not has_adapter(self.given),
+            f"This {self.name} has a peft adapter. Merge it into the weights first.",
+        )
+        return with_base_model(deepcopy(self.given).to("cpu", torch.float32).eval())
+
+    def language_model(self) -> PreTrainedModel:
+        """Return the same with the head that predicts words, which it must have."""
+        if self.given is None:
+            assert self.folder is not None
+            return load_language_model(self.folder)
+        require(
+            self.given.get_output_embeddings() is not None,
+            f"A {type(self.given).__name__} predicts no words. Give a language model.",
+        )
+        return self.model()
+
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return load_tokenizer(self.folder) if self.folder else elmo_tokenizer()
+        """Load its tokenizer. That of an object is where the object was loaded from."""
+        if self.origin:
+            return load_tokenizer(self.origin)
+        if isinstance(self.config, ElmoConfig):
+            return elmo_tokenizer()
+        require(self.config.name_or_path, f"{self.name} has no tokenizer. Pass one as tokenizer.")
+        return load_tokenizer(locate(self.config.name_or_path, weights=False))
+
+    def tokenizer_or_none(self) -> PreTrainedTokenizerBase | None:
+        with suppress(TiltError):
+            return self.tokenizer()
+        return None
 
     def digest(self, with_tokenizer: bool) -> str | None:
-        """Of the config, which decides what the weights compute, and perhaps of the tokenizer."""
-        if self.folder is None:
+        """Return a digest of the config, and perhaps of the tokenizer, but not of the weights."""
+        if self.name == ELMO and self.folder is None:
             return None
-        config = json.loads((self.folder / "config.json").read_bytes())
+        if self.folder is None:
+            config, tokens = json.loads(self.config.to_json_string()), []
+            if with_tokenizer and (tokenizer := self.tokenizer_or_none()) is not None:
+                tokens = [tokenizer_digest(tokenizer)]
+        else:
+            config = json.loads((self.folder / "config.json").read_bytes())
+            files = checkpoint_files(self.folder, weights=False) if with_tokenizer else []
+            tokens = [file_digest(file) for file in files if file.name != "config.json"]
         config.pop("transformers_version", None)
-        files = checkpoint_files(self.folder, weights=False) if with_tokenizer else []
-        return value_digest([config, [file_digest(f) for f in files if f.name != "config.json"]])
+        return value_digest([config, tokens])
 
 
 def newest_checkpoint(folder: Path) -> Path:
@@ -114,16 +182,22 @@ def read_config(folder: Path) -> PreTrainedConfig:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # configs validate themselves with errors of many kinds
         raise TiltError(f"Cannot read the model in {folder}: {brief(error)}") from error
-    if lacking := training_format(run.finished_results()):
+    if lacking := run.finished_results().get("trained_on"):
         TrainingFormat(**lacking).record_in(config)
     return config
 
 
-def load_model(folder: Path, *, bare: bool = False) -> PreTrainedModel:
-    """The model in `folder`, as the class that saved it, or with `bare` without its head."""
+def load_model(
+    folder: Path, *, bare: bool = False, head: type[PreTrainedModel] | None = None
+) -> PreTrainedModel:
+    """Load the model in `folder` as the class that saved it, or with `bare` without its head.
+
+    `head` is that class, where it may be a user's own.
+    """
     config = read_config(folder)
     saved_as = (config.architectures or [""])[0]
-    model_class = getattr(models, saved_as, None) or getattr(transformers, saved_as, object)
+    model_class = getattr(our_models, saved_as, None) or getattr(transformers, saved_as, object)
+    model_class = head if head and head.__name__ == saved_as else model_class
     is_model = isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)
     if bare and is_model:
         with suppress(TiltError):  # some load only as the class that saved them
@@ -200,9 +274,11 @@ def load_adapted(folder: Path) -> PreTrainedModel:
     return restore_adapter(add_lora(model, body, str(base)), folder).eval()
 
 
-def load_for_inference(folder: Path) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+def load_for_inference(
+    folder: Path, head: type[PreTrainedModel] | None = None
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model, on a GPU if there is one, and its tokenizer."""
-    model = load_adapted(folder) if (folder / ADAPTER).is_file() else load_model(folder)
+    model = load_adapted(folder) if (folder / ADAPTER).is_file() else load_model(folder, head=head)
     model = model.to("cuda" if usable_gpus() else "cpu")
     return model, load_tokenizer(folder)
 
@@ -215,6 +291,19 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
         tokenizer = read_tokenizer(folder)
     except (OSError, ValueError) as error:
         raise TiltError(f"Cannot load the tokenizer in {folder}: {error}") from error
+    return _able_to_pad(tokenizer)
+
+
+def open_tokenizer(
+    tokenizer: str | PreTrainedTokenizerBase, token: str | None = None
+) -> PreTrainedTokenizerBase:
+    """Load a tokenizer from a folder or a Hub id, or copy the user's own object."""
+    if isinstance(tokenizer, str):
+        return load_tokenizer(locate(tokenizer, None, token, weights=False))
+    return _able_to_pad(deepcopy(tokenizer))
+
+
+def _able_to_pad(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer

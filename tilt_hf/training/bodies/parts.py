@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.tasks.task import evaluating
+from tilt_hf.training.bodies.freezing import is_norm
 
 PARTS = ("attention", "feed_forward", "norms", "positions")
 
@@ -57,10 +58,6 @@ def _part_of(base: PreTrainedModel, name: str) -> str | None:
     return "feed_forward" if is_dense and layer_of(name) is not None else None
 
 
-def is_norm(module: nn.Module) -> bool:
-    return "Norm" in type(module).__name__
-
-
 def projections(model: PreTrainedModel) -> dict[str, nn.Module]:
     modules = model.base_model.named_modules()
     return {name: module for name, module in modules if isinstance(module, nn.Linear | Conv1D)}
@@ -83,20 +80,3 @@ def writers(model: PreTrainedModel) -> dict[str, nn.Module]:
 def outputs_first(module: nn.Module, tensor: Tensor) -> Tensor:
     """A view of one of its parameters. A table's outputs are its columns."""
     return tensor.T if isinstance(module, Conv1D | nn.Embedding) and tensor.ndim == 2 else tensor
-
-
-def encoder_module(model: PreTrainedModel) -> PreTrainedModel:
-    """The base model's `encoder`, or the base model itself where it has none. None if neither."""
-    base = getattr(model, "base_model", None)
-    return getattr(model if base is None else base, "encoder", base)
-
-
-def final_norm(model: PreTrainedModel) -> str | None:
-    """The dotted name, within the body, of the norm that follows its last layer."""
-    body = encoder_module(model)
-    start = "decoder." if hasattr(body, "decoder") else ""  # as in OPT
-    trunk = body.decoder if start else body
-    if hasattr(trunk, "rel_embeddings"):  # DeBERTa's norm here is for its table of positions
-        return None
-    norms = [name for name, child in trunk.named_children() if is_norm(child) and "emb" not in name]
-    return start + norms[-1] if norms else None

@@ -1,8 +1,8 @@
 """`transplant`: an encoder's body under a new vocabulary and head."""
 
 import os
-import pkgutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import TypeVar
 
 import torch
 from transformers import (
@@ -12,7 +12,8 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from tilt_hf.config.controls import CONTROLS
+from tilt_hf.config.controls import CONTROLS, SHUFFLED
+from tilt_hf.config.extensions import add_control
 from tilt_hf.config.presets import MATRIX_STD, Values, width_factor
 from tilt_hf.config.tasks import TASKS, TaskSpec
 from tilt_hf.data.tokenizers import vocabulary_of
@@ -21,8 +22,10 @@ from tilt_hf.families import Family, family_of, language_model_of
 from tilt_hf.families.base import with_base_model
 from tilt_hf.hub.pull import locate
 from tilt_hf.models import TiltForMaskedLM
+from tilt_hf.own_code import UserCode
 from tilt_hf.runs import RunResult
 from tilt_hf.seeding import derive_seed
+from tilt_hf.tasks.registry import TASK_CLASSES
 from tilt_hf.tasks.task import Task
 from tilt_hf.tokens import FIRST_WORD_ID
 from tilt_hf.training.bodies.growing import grow, larger_family
@@ -31,6 +34,7 @@ from tilt_hf.training.bodies.parts import chosen_parameters
 from tilt_hf.training.bodies.weights import seeded
 
 Tensors = dict[str, torch.Tensor]
+Transform = TypeVar("Transform", bound=Callable[[Tensors], Tensors])
 _MASKED = "mlm"
 _FROM_SOURCE = 0.8  # of the variance of an embedding that starts near a source word's
 
@@ -81,7 +85,7 @@ def transplant(
     """
     if task not in (*TASKS, _MASKED):
         raise unknown_name("task", task, [*TASKS, _MASKED])
-    kinds = ["pretrained", *(c.name for c in CONTROLS.values() if c.needs_checkpoint), "random"]
+    kinds = ["pretrained", *_TRANSFORMS, "random"]
     if weights not in kinds:
         raise unknown_name("weights", weights, kinds)
     require((tokenizer is None) != (vocab_size is None), "Give a tokenizer or a vocab_size.")
@@ -142,8 +146,10 @@ def transplant(
             raise TiltError(
                 f"A {old.model_type} model does not say which weights are its embeddings."
             ) from None
-        chosen = chosen_parameters(base, [parts] if isinstance(parts, str) else parts, layers)
-        carried = {name: tensor for name, tensor in body_tensors(model).items() if name in chosen}
+        carried = body_tensors(model)
+        if parts is not None or layers is not None:
+            chosen = chosen_parameters(base, [parts] if isinstance(parts, str) else parts, layers)
+            carried = {name: tensor for name, tensor in carried.items() if name in chosen}
         require(carried, "No weight is in one of these parts and in one of these layers.")
         if keep_embeddings:
             carried |= _tensors_in(base, base.get_input_embeddings())
@@ -164,7 +170,7 @@ class _MaskedHead(Task):
 def _head(family: Family, task: str) -> type[Task]:
     if task != _MASKED:
         require_fit(family, TASKS[task])
-        return TASKS[task].load_class()
+        return TASK_CLASSES[task]
     require(
         family.objective == _MASKED,
         f"This {family.config.model_type} model is not a masked one. Use one pretrained with "
@@ -210,7 +216,8 @@ def require_fit(family: Family, task: TaskSpec) -> None:
     objective = family.objective
 
     def fits(other: TaskSpec) -> bool:
-        return not other.trains or family.head_class(other.load_class()) is not None
+        task_class = TASK_CLASSES.get(other.name)
+        return bool(task_class and (not other.trains or family.head_class(task_class)))
 
     kind = family.config.model_type
     if fits(task) and objective in task.objectives:
@@ -264,9 +271,14 @@ def transformed(
     apart: Tensors = {}
     for name, tensor in tensors.items():
         parts = {f"{name}.{n}": tensor[index] for n, index in enumerate(fused.get(name, ()))}
-        apart |= parts or {name: tensor}
+        apart |= parts or {name: tensor.clone()}  # a user's control may work in place
     with seeded(seed, f"{weights} control"):
-        changed = pkgutil.resolve_name(str(CONTROLS[weights].transform))(apart)
+        changed = _TRANSFORMS[weights](apart)
+    require(
+        isinstance(changed, dict)
+        and {n: t.shape for n, t in changed.items()} == {n: t.shape for n, t in apart.items()},
+        f"The control {weights} must return tensors of the names and shapes that it was given.",
+    )
     for name in tensors.keys() & fused.keys():
         changed[name] = torch.empty_like(tensors[name], device="cpu")
         for n, index in enumerate(fused[name]):
@@ -280,3 +292,42 @@ def shuffle_tensors(tensors: Tensors) -> Tensors:
         name: tensor.cpu().flatten()[torch.randperm(tensor.numel())].view(tensor.shape)
         for name, tensor in tensors.items()
     }
+
+
+_TRANSFORMS: dict[str, Callable[[Tensors], Tensors]] = {SHUFFLED.name: shuffle_tensors}
+
+
+def register_control(name: str) -> Callable[[Transform], Transform]:
+    """Return a decorator that makes a function of the pretrained weights available as a control.
+
+    The function gets the body's tensors by name, and returns tensors of the same names and shapes.
+    A tensor that holds several gates or projections comes as one tensor for each. torch's random
+    generator is seeded from the run's seed. The first line of the docstring describes the control
+    in reports.
+
+    The control works once its file has been imported. On the command line and in a study's file,
+    name that file under `include`. Its code is part of the identity of every run that uses it.
+
+    Args:
+        name: The name to give as `control`, or among a study's `controls`.
+
+    Returns:
+        The decorator, which returns the function unchanged.
+
+    Raises:
+        TiltError: If the name is that of a built-in control.
+
+    Example:
+        >>> @register_control("halved")
+        ... def halve(tensors):
+        ...     "half of each pretrained weight"
+        ...     return {name: tensor / 2 for name, tensor in tensors.items()}
+    """
+
+    def register(transform: Transform) -> Transform:
+        description = (transform.__doc__ or name).strip().splitlines()[0].rstrip(".")
+        add_control({"name": name, "description": description}, UserCode.of(transform))
+        _TRANSFORMS[name] = transform
+        return transform
+
+    return register

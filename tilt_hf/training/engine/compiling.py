@@ -5,7 +5,7 @@ so the runs of a process share it, and torch's cache on disk serves other proces
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -17,25 +17,12 @@ from transformers import PreTrainedModel
 from tilt_hf.config.run import RunConfig
 from tilt_hf.errors import TiltError, brief
 from tilt_hf.families import family_of
-from tilt_hf.families.shapes import Shapes
 from tilt_hf.models.loss import COMPILED_LOSS, whole_loss
 from tilt_hf.models.matmul import fast_products, prefers_onednn
 from tilt_hf.models.packing import Packing
 from tilt_hf.training.engine.hardware import process_count, uses_deepspeed
-from tilt_hf.training.engine.kernels import fast_kernels
 
 _MOST_VERSIONS = 256  # of a function: a study's runs differ in shape, dropout and what is frozen
-
-
-def training_kernels(
-    model: PreTrainedModel, settings: RunConfig, shapes: Shapes | None
-) -> AbstractContextManager[object]:
-    """Around the forward and the backward pass of a training batch."""
-    if settings.torch_compile:
-        return _compiling(model, settings)
-    if shapes and model.device.type == "cpu" and not family_of(model.config).fuses_attention:
-        return fast_products()  # with few shapes, oneDNN can take every product as it is
-    return fast_kernels(model)
 
 
 def uses_cuda_graphs(device: torch.device, settings: RunConfig) -> bool:
@@ -45,7 +32,7 @@ def uses_cuda_graphs(device: torch.device, settings: RunConfig) -> bool:
 
 
 @contextmanager
-def _compiling(model: PreTrainedModel, settings: RunConfig) -> Iterator[None]:
+def compiling(model: PreTrainedModel, settings: RunConfig) -> Iterator[None]:
     body = family_of(model.config).part_to_compile(model)
     graphs = uses_cuda_graphs(model.device, settings)
     compiled = partial(_compiled, graphs=graphs, is_cpu=model.device.type == "cpu")

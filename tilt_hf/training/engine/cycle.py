@@ -3,22 +3,30 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
 from accelerate import PartialState
 from rich import progress
 from rich.console import Console
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback, TrainerControl
+from transformers.trainer_callback import ExportableState
 
+from tilt_hf.config.run import RunConfig
 from tilt_hf.errors import TiltError
 from tilt_hf.runs import Checkpoints
 from tilt_hf.seeding import derive_seed
 from tilt_hf.storage import Json
-from tilt_hf.training.engine.distributed import DistributedModel
-from tilt_hf.training.engine.launch import on_main
+from tilt_hf.training.engine.compiling import compiling
+from tilt_hf.training.engine.distributed import DistributedModel, on_main
+from tilt_hf.training.engine.hardware import uses_deepspeed
+from tilt_hf.training.engine.kernels import training_kernels
+from tilt_hf.training.engine.trackers import tracking
+from tilt_hf.training.engine.zero import ShardedModel
 
 # Set this to stop a run of one process: it saves after its next step, and raises `Stopped`.
 STOP = threading.Event()
@@ -41,6 +49,60 @@ def require_not_diverged(loss: float, words: int, untrained: Callable[[], float]
             f"The run has diverged: its validation loss is {loss:,.1f}, against {start:,.1f} "
             "before training. Try a lower learning_rate in a new output_dir."
         )
+
+
+def distributed_model(
+    model: PreTrainedModel,
+    settings: RunConfig,
+    device: torch.device,
+    checkpoint: Path | None,
+    learning_rate: float,
+) -> DistributedModel:
+    """Give `model` its optimizer and the weights of `checkpoint`, in the form of this launch."""
+    kind = ShardedModel if uses_deepspeed() else DistributedModel
+    return kind(model, settings, device, checkpoint, learning_rate)
+
+
+def step_kernels(
+    model: PreTrainedModel, settings: RunConfig, has_few_shapes: bool
+) -> AbstractContextManager[object]:
+    """Return the context for the forward and the backward pass of a training batch."""
+    if settings.torch_compile:
+        return compiling(model, settings)
+    return training_kernels(model, has_few_shapes=has_few_shapes)
+
+
+def open_trackers(
+    settings: RunConfig, suffix: str = ""
+) -> AbstractContextManager[list[TrainerCallback]]:
+    """Open the trackers of `report_to`, as callbacks that go after all others."""
+    return tracking(settings, suffix) if settings.report_to else nullcontext([])
+
+
+def as_logged(metrics: Mapping[str, object]) -> dict[str, float]:
+    """Return the scores under `Trainer`'s names, in which the validation split is `eval`."""
+    return {
+        name if name.startswith("test_") else f"eval_{name.removeprefix('validation_')}": value
+        for name, value in metrics.items()
+        if isinstance(value, float)
+    }
+
+
+def callback_states(callbacks: Iterable[TrainerCallback]) -> list[Json]:
+    """Return what a checkpoint keeps of callbacks such as `EarlyStoppingCallback`."""
+    return [
+        {"name": type(callback).__name__, "attributes": callback.state()["attributes"]}
+        for callback in callbacks
+        if isinstance(callback, ExportableState)
+    ]
+
+
+def restore_callbacks(callbacks: Iterable[TrainerCallback], states: list[Json]) -> None:
+    left = list(states)
+    for callback in callbacks:
+        if state := next((one for one in left if one["name"] == type(callback).__name__), None):
+            left.remove(state)
+            vars(callback).update(state["attributes"])
 
 
 class Due(NamedTuple):
@@ -146,6 +208,16 @@ class TrainingCycle:
         self.due = Due(log, validate, save, stop)
         if log and self.distributed.scaler is not None:
             self._require_updates(step, self.distributed.scaler.get_scale())
+        return self.due
+
+    def take_requests(self, step: int, control: TrainerControl) -> Due:
+        """Add what callbacks have asked for to what is due. A run that they stop is validated."""
+        goes_on = step < self.progress.steps and not control.should_training_stop
+        save = goes_on and (self.due.save or control.should_save)
+        validate = self.due.validate or control.should_evaluate or not goes_on
+        log = self.due.log or control.should_log or validate or save
+        control.should_save = False  # `checkpoint` saves, in our format and not in `Trainer`'s
+        self.due = Due(log, validate, save, self.due.stop and goes_on)
         return self.due
 
     def _require_updates(self, step: int, scale: float) -> None:

@@ -5,26 +5,44 @@ pickle and nothing that belongs to one process, so any launch can resume what an
 """
 
 import json
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator
-from safetensors.torch import load_file, save_file
+from accelerate import Accelerator, PartialState
+from accelerate.utils import broadcast_object_list
+from safetensors.torch import save_file
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tilt_hf.config.run import RunConfig
-from tilt_hf.errors import require
-from tilt_hf.migrations import lifted_moments
-from tilt_hf.runs import Checkpoints
+from tilt_hf.errors import TiltError, require
+from tilt_hf.runs import MOMENTS, Checkpoints, saved_moments
 from tilt_hf.storage import write_json
 from tilt_hf.training.bodies.adapters import has_adapter, restore_adapter
 from tilt_hf.training.bodies.loading import quiet_transformers
-from tilt_hf.training.engine.launch import on_main
 from tilt_hf.training.engine.optimization import build_optimizer
 
-_MOMENTS, _SCALER = "optimizer.safetensors", "scaler.json"
+_SCALER = "scaler.json"
 Moments = dict[str, torch.Tensor]  # by "parameter:kind"
+Result = TypeVar("Result")
+
+
+def on_main(work: Callable[[], Result]) -> Result:
+    """Run `work` in the main process alone. Every process gets its result, or its refusal."""
+    state = PartialState()
+    if state.num_processes == 1:
+        return work()
+    outcome: list[Result | TiltError] = [TiltError()]
+    if state.is_main_process:
+        try:
+            outcome = [work()]
+        except TiltError as error:
+            outcome = [TiltError(str(error))]
+    broadcast_object_list(outcome)
+    if isinstance(outcome[0], TiltError):
+        raise outcome[0]
+    return outcome[0]
 
 
 class DistributedModel:
@@ -36,6 +54,7 @@ class DistributedModel:
         settings: RunConfig,
         device: torch.device,
         checkpoint: Path | None,
+        learning_rate: float,
     ) -> None:
         if checkpoint is not None and has_adapter(model):
             restore_adapter(model, checkpoint)
@@ -45,7 +64,7 @@ class DistributedModel:
             missing = model.load_state_dict(saved.state_dict(), strict=False).missing_keys
             require(not missing, f"{checkpoint} lacks weights: {', '.join(missing[:3])}.")
         self.model, self.settings, self.checkpoint = model.to(device), settings, checkpoint
-        self.optimizer = build_optimizer(model, settings)
+        self.optimizer = build_optimizer(model, settings, learning_rate)
         self._before_sharding()
 
     def begin(self, accelerator: Accelerator, wrapped: torch.nn.Module) -> None:
@@ -53,7 +72,7 @@ class DistributedModel:
         self.scaler, self.precision = accelerator.scaler, accelerator.mixed_precision
         if self.checkpoint is None:
             return
-        self._restore(self._saved_moments(self.checkpoint), wrapped)
+        self._restore(saved_moments(self.checkpoint, self._whole_parameters()), wrapped)
         if self.scaler is not None and (self.checkpoint / _SCALER).is_file():
             self.scaler.load_state_dict(json.loads((self.checkpoint / _SCALER).read_bytes()))
 
@@ -74,7 +93,7 @@ class DistributedModel:
             with checkpoints.writing(step) as folder:
                 model.save_pretrained(folder)
                 tokenizer.save_pretrained(folder)
-                save_file(moments, folder / _MOMENTS)
+                save_file(moments, folder / MOMENTS)
                 if self.scaler is not None:
                     write_json(folder / _SCALER, self.scaler.state_dict())
                 for stem, value in files.items():
@@ -84,6 +103,10 @@ class DistributedModel:
                         write_json(folder / f"{stem}.json", value)
 
         on_main(write)
+
+    def _whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield the parameters in their full shapes. Nothing is gathered unless they are read."""
+        yield from self.gather().named_parameters()
 
     def _before_sharding(self) -> None:
         """Called while the model still has all its weights."""
@@ -101,8 +124,3 @@ class DistributedModel:
             name, kind = key.split(":")
             parameter = parameters[name]
             self.optimizer.state[parameter][kind] = value.to(parameter.device, copy=True)
-
-    def _saved_moments(self, checkpoint: Path) -> Moments:
-        if (checkpoint / _MOMENTS).is_file():
-            return load_file(checkpoint / _MOMENTS)
-        return lifted_moments(checkpoint, self.gather().named_parameters())

@@ -6,6 +6,7 @@ import platform
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,12 +19,12 @@ from transformers import PreTrainedModel
 import tilt_hf
 from tilt_hf.config.run import RunConfig
 from tilt_hf.errors import TiltError, is_out_of_memory, require
-from tilt_hf.families import Family
+from tilt_hf.families import Capabilities, Family
 from tilt_hf.models.matmul import cpu_capabilities
 from tilt_hf.notes import note
 from tilt_hf.runs import RESULTS
 from tilt_hf.storage import Json
-from tilt_hf.training.bodies.checks import check_model
+from tilt_hf.training.bodies.checks import probe_model
 from tilt_hf.training.bodies.weights import seeded
 from tilt_hf.training.devices import usable_gpus
 
@@ -34,6 +35,7 @@ _SMALLER_BATCH = (
     "Raise gradient_accumulation_steps, which keeps the same batches, or lower batch_size"
 )
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_BYTES_A_WORD = 1000  # that building and saving a word-level tokenizer takes at its peak
 _STATES = 6  # a layer keeps at least so many vectors of each token for the backward pass
 
 
@@ -87,29 +89,36 @@ def where(settings: RunConfig, precision: str) -> str:
     return f"on {device} in {'fp32' if precision == 'no' else precision}{copies}"
 
 
-def checked_precision(
+def check_model(
     settings: RunConfig,
     family: Family,
     build: Callable[[], PreTrainedModel],
     longest: int,
     *,
     is_lm: bool,
-) -> str:
-    """`choose_precision`, once a throwaway copy of a Hub architecture has passed its checks."""
+) -> tuple[Capabilities, str]:
+    """Return what a run's model can do, and the precision that it trains in.
+
+    `build` gives a copy of the model to probe. Our own encoders need no probe.
+    """
     precision = choose_precision(settings, family)
     if not family.needs_checking:
-        return precision
+        return Capabilities(), precision
     with seeded(0, "checks"):
         model = build().to(device_of(settings))
-    works = check_model(model, family, longest, is_lm=is_lm, precision=precision)
-    if uses_deepspeed():  # which needs the layer to compute its own gradient
-        family.has_plain_head = False
+    require(
+        not settings.gradient_checkpointing or model.supports_gradient_checkpointing,
+        f"A {family.config.model_type} model does not support gradient_checkpointing.",
+    )
+    capabilities, works = probe_model(model, longest, is_lm=is_lm, precision=precision)
+    if uses_deepspeed():  # which needs the output layer to compute its own gradient
+        capabilities = replace(capabilities, has_plain_head=False)
     if works:
-        return precision
+        return capabilities, precision
     problem = f"A step of this {family.config.model_type} model fails or overflows in {precision}"
     require(settings.mixed_precision == "auto", f"{problem}. Use --mixed_precision no.")
     note(f"{problem}, so it trains in fp32.")
-    return "no"
+    return capabilities, "no"
 
 
 def environment(device: torch.device, precision: str, processes: int) -> Json:
@@ -155,12 +164,30 @@ def check_fits(settings: RunConfig, build: Callable[[], PreTrainedModel], tokens
     )
 
 
+def check_vocabulary_fits(words: int) -> None:
+    """Refuse a vocabulary that `tokenizers` would abort the whole process on."""
+    need, memory = words * _BYTES_A_WORD, _host_memory()
+    require(
+        need <= memory,
+        f"A tokenizer of {words:,} words needs about {need / 1e9:,.1f} GB of memory, but there are "
+        f"{memory / 1e9:,.1f}. Lower vocab_size.",
+    )
+
+
 def _memory(settings: RunConfig) -> int:
-    if not uses_cpu(settings):
-        return torch.cuda.get_device_properties(0).total_memory
+    return (
+        _host_memory() if uses_cpu(settings) else torch.cuda.get_device_properties(0).total_memory
+    )
+
+
+def _host_memory() -> int:
     limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
     with suppress(OSError, ValueError):  # a container's own limit, unless it is "max"
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if hasattr(psutil, "RLIMIT_AS"):  # as `ulimit -v` sets it, less what the libraries have taken
+        process = psutil.Process()
+        if (allowed := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            limits.append(allowed - process.memory_info().vms)
     return min(limits)
 
 

@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from tilt_hf.families import family_of
 from tilt_hf.models.matmul import (
     fast_products,
     onednn_doubles_speed,
@@ -45,6 +46,16 @@ def prepare_process() -> None:
     if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
         for option, size in _MALLOC_OPTIONS:
             ctypes.CDLL(None).mallopt(option, size)
+
+
+def training_kernels(
+    model: PreTrainedModel, *, has_few_shapes: bool
+) -> AbstractContextManager[object]:
+    """Return the context for the forward and the backward pass of a step that is not compiled."""
+    is_ours_on_cpu = model.device.type == "cpu" and not family_of(model.config).fuses_attention
+    if has_few_shapes and is_ours_on_cpu:
+        return fast_products()  # with few shapes, oneDNN can take every product as it is
+    return fast_kernels(model)
 
 
 def fast_kernels(model: PreTrainedModel) -> AbstractContextManager[object]:
@@ -179,3 +190,13 @@ def _is_plain(args: tuple[Tensor, ...], options: Json) -> bool:
     shape = args[0].shape
     is_alike = len(shape) == 4 and shape == args[1].shape == args[2].shape
     return is_alike and shape[2] in _LENGTHS and prefers_onednn()
+
+
+def set_gradient_checkpointing(model: PreTrainedModel, enabled: bool) -> None:
+    """Turn gradient checkpointing on or off, in the form that also works for a frozen body."""
+    is_renamed = hasattr(model, "activation_checkpointing_enable")  # in later `transformers` 5
+    name = "activation_checkpointing" if is_renamed else "gradient_checkpointing"
+    if enabled:
+        getattr(model, f"{name}_enable")({"use_reentrant": False})
+    else:
+        getattr(model, f"{name}_disable")()

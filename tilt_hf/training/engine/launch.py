@@ -5,63 +5,45 @@ import gc
 import importlib.util
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from accelerate import PartialState
 from accelerate.state import AcceleratorState
-from accelerate.utils import broadcast_object_list
+from transformers import TrainerCallback, TrainingArguments
 
 from tilt_hf.config.run import RunConfig
-from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.config.tasks import Metric
+from tilt_hf.errors import TiltError, require
+from tilt_hf.families import Family
 from tilt_hf.families.base import is_connected
 from tilt_hf.hub.model_card import CARD, render_model_card, transfers_near
 from tilt_hf.hub.push_model import push_to_hub
 from tilt_hf.hub.repo import Repo, check_can_push
-from tilt_hf.runs import RunFolder
+from tilt_hf.own_code import code_digest
+from tilt_hf.runs import RunFolder, RunResult
 from tilt_hf.storage import Json, write_text
 from tilt_hf.synthetic.registry import mixed_parts
 from tilt_hf.training.bodies.loading import quiet_transformers
-from tilt_hf.training.engine.hardware import process_count, uses_cpu, uses_deepspeed
-
-# Those that both `accelerate` and `Trainer` support. Each is named after its package.
-_TRACKERS = (
-    "tensorboard",
-    "wandb",
-    "mlflow",
-    "comet_ml",
-    "clearml",
-    "dvclive",
-    "swanlab",
-    "trackio",
+from tilt_hf.training.engine import zero
+from tilt_hf.training.engine.distributed import on_main
+from tilt_hf.training.engine.hardware import (
+    choose_precision,
+    process_count,
+    uses_cpu,
+    uses_deepspeed,
 )
+from tilt_hf.training.engine.trackers import tracker_names
+
 _OTHER_ENGINES = {"ACCELERATE_USE_FSDP": "FSDP", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
 # torch and accelerate import these late, and each would keep the group as a default argument.
 _HOLDING_THE_GROUP = ("torch.distributed.nn", "torch.distributed.optim", "deepspeed")
 _WAIT = 30  # seconds before a retry while other processes wait. NCCL gives up at ten minutes
 
 logger = logging.getLogger(__name__)
-Result = TypeVar("Result")
-
-
-def on_main(work: Callable[[], Result]) -> Result:
-    """Run `work` in the main process alone. Every process gets its result, or its refusal."""
-    state = PartialState()
-    if state.num_processes == 1:
-        return work()
-    outcome: list[Result | TiltError] = [TiltError()]
-    if state.is_main_process:
-        try:
-            outcome = [work()]
-        except TiltError as error:
-            outcome = [TiltError(str(error))]
-    broadcast_object_list(outcome)
-    if isinstance(outcome[0], TiltError):
-        raise outcome[0]
-    return outcome[0]
+Callbacks = Sequence[TrainerCallback | type[TrainerCallback]]
 
 
 def announce(notes: list[str]) -> None:
@@ -71,8 +53,14 @@ def announce(notes: list[str]) -> None:
             logger.warning(note)
 
 
-def check_launch(settings: RunConfig) -> None:
+def check_launch(settings: RunConfig, callbacks: Callbacks = ()) -> None:
     """Refuse what cannot work, before any data is read."""
+    require(
+        isinstance(callbacks, list | tuple) and all(map(_is_callback, callbacks)),
+        "callbacks must be a list of TrainerCallbacks.",
+    )
+    if settings.report_to:
+        tracker_names(settings)
     if settings.push_to_hub:
         check_can_push(_hub_arguments(settings)["repo_id"], settings.hub_token)
     for variable, name in _OTHER_ENGINES.items():
@@ -94,20 +82,139 @@ def check_launch(settings: RunConfig) -> None:
     )
 
 
-def trackers(settings: RunConfig) -> list[str]:
-    names = [name for name in settings.report_to if name != "none"]
-    for name in names:
-        if name not in _TRACKERS:
-            raise unknown_name("tracker", name, [*_TRACKERS, "none"])
-        require(
-            importlib.util.find_spec(name),
-            f"report_to {name} needs its package. Install it with `pip install {name}`.",
-        )
-    return names
+def check_engine(settings: RunConfig, family: Family) -> None:
+    """Refuse a model that this launch or these settings cannot train, before any data is read."""
+    if uses_deepspeed():
+        zero.check_deepspeed(settings, family)
+    choose_precision(settings, family)
+
+
+def _is_callback(value: object) -> bool:
+    kind = value if isinstance(value, type) else type(value)
+    return issubclass(kind, TrainerCallback)
+
+
+def training_arguments(
+    settings: RunConfig,
+    precision: str,
+    steps: int,
+    eval_steps: int,
+    metric: Metric,
+    output_dir: Path,
+) -> TrainingArguments:
+    """Describe a run as `Trainer`, its callbacks and the trackers expect.
+
+    Logging and saving are off here, because `TrainingCycle` decides when they happen.
+    """
+    on_cpu = uses_cpu(settings)
+    args = _OneDeviceArguments(
+        output_dir=str(output_dir),
+        max_steps=steps,
+        gradient_accumulation_steps=settings.gradient_accumulation_steps,
+        learning_rate=settings.learning_rate or 0.0,
+        weight_decay=settings.weight_decay,
+        warmup_steps=settings.warmup_steps
+        if settings.warmup_steps < 1
+        else int(settings.warmup_steps),
+        adam_beta1=settings.adam_beta1,
+        adam_beta2=settings.adam_beta2,
+        adam_epsilon=settings.adam_epsilon,
+        max_grad_norm=settings.max_grad_norm,
+        seed=settings.seed,
+        use_cpu=on_cpu,
+        bf16=precision == "bf16",
+        fp16=precision == "fp16",
+        train_sampling_strategy="sequential",
+        logging_strategy="no",
+        logging_nan_inf_filter=False,
+        save_strategy="no",
+        eval_strategy="steps",
+        eval_steps=eval_steps,
+        metric_for_best_model=metric.name,
+        greater_is_better=metric.higher_is_better,
+        remove_unused_columns=False,
+        dataloader_pin_memory=not on_cpu,
+        accelerator_config={"non_blocking": not on_cpu},
+        ddp_find_unused_parameters=False,
+        disable_tqdm=True,
+        report_to=[],
+        project=settings.project,
+        run_name=settings.run_name or Path(settings.output_dir).expanduser().resolve().name,
+    )
+    args.mixed_precision = precision  # or the launcher's would overrule "no"
+    parts = args.world_size * args.gradient_accumulation_steps
+    args.per_device_train_batch_size = settings.batch_size // parts
+    if args.deepspeed_plugin:
+        zero.configure(args.deepspeed_plugin, settings, precision)
+    return args
+
+
+class _OneDeviceArguments(TrainingArguments):
+    """A process trains on one GPU. Otherwise `DataParallel` would cut every input by its rows."""
+
+    @property
+    def n_gpu(self) -> int:
+        return min(1, super().n_gpu)
+
+
+def run_once(
+    settings: RunConfig,
+    identity: Json,
+    names: dict[str, str],
+    callbacks: Callbacks,
+    train: Callable[[RunFolder, Json], None],
+) -> RunResult:
+    """Train the run in its locked folder, unless it is finished there, and return its results.
+
+    Args:
+        settings: The run's settings.
+        identity: What the folder's run must be.
+        names: The public names of those settings that may be paths.
+        callbacks: The user's callbacks. They are no part of the identity, so a run may resume with
+            others. But a finished run is not passed off as one that new callbacks took part in.
+        train: Trains and finishes the run. It also gets the entries to add to its results.
+    """
+    used = [
+        {"name": getattr(one, "__name__", type(one).__name__), "sha256": code_digest(one)}
+        for one in callbacks
+    ]
+    with _locked(settings, identity, names) as folder:
+        if on_main(lambda: folder.is_finished):
+            _require_same_callbacks(folder, used)
+            announce(folder.result().results.get("caveats", []))
+        else:
+            announce(_notes_on_objects(settings))
+            train(folder, {"callbacks": used} if used else {})
+        result = folder.result()
+        announce(result.results.get("warnings", []))
+        return result
+
+
+def _require_same_callbacks(folder: RunFolder, given: list[Json]) -> None:
+    stored = folder.result().results.get("callbacks", [])
+    names = ", ".join(callback["name"] for callback in stored)
+    had = f"other callbacks ({names})" if stored else "no callbacks"
+    require(
+        not given or given == stored,
+        f"The run in {folder.path} finished with {had}, so these would never be called. Use "
+        "another output_dir, or leave callbacks out to read it.",
+    )
+    if stored and not given:
+        announce([f"This run is finished, and was trained with the callbacks {names}."])
+
+
+def _notes_on_objects(settings: RunConfig) -> list[str]:
+    if not settings.object_settings:
+        return []
+    return [
+        f"The run's folder does not hold the Python objects given as "
+        f"{' and '.join(settings.object_settings)}. To resume the run, pass objects with the same "
+        "content again. No command line can do that."
+    ]
 
 
 @contextmanager
-def lock_run(settings: RunConfig, identity: Json, names: dict[str, str]) -> Iterator[RunFolder]:
+def _locked(settings: RunConfig, identity: Json, names: dict[str, str]) -> Iterator[RunFolder]:
     """Connect this launch's processes and lock the run's folder. Push it afterwards, if asked.
 
     `names` are the public names of the settings that may be paths. Those that are get recorded in
@@ -122,8 +229,11 @@ def lock_run(settings: RunConfig, identity: Json, names: dict[str, str]) -> Iter
     PartialState(cpu=uses_cpu(settings))
     recorded = settings.model_dump()
     for key, name in names.items():
-        if name.startswith("./") and len(mixed_parts(recorded[key])) == 1:
+        if name.startswith("./") and (key != "source" or len(mixed_parts(recorded[key])) == 1):
             recorded[key] = str(Path(recorded[key]).expanduser().resolve())
+    recorded["include"] = [
+        str(Path(file).expanduser().resolve()) for file in settings.included_files
+    ]
     folder = RunFolder(settings.output_dir)
     try:
         on_main(lambda: folder.lock(identity, recorded))

@@ -16,13 +16,14 @@ from tilt_hf.training.engine.muon import Muon
 DECAYING = 0.4  # the share of a trapezoid in which the rate falls
 
 
-def build_optimizer(model: torch.nn.Module, settings: RunConfig) -> torch.optim.Optimizer:
+def build_optimizer(
+    model: torch.nn.Module, settings: RunConfig, learning_rate: float | None = None
+) -> torch.optim.Optimizer:
     adam = {"betas": (settings.adam_beta1, settings.adam_beta2), "eps": settings.adam_epsilon}
-    assert settings.learning_rate  # a search over several gives each to a run of its own
+    learning_rate = learning_rate or settings.learning_rate
+    assert learning_rate  # a search over several passes each one in turn
     is_muon = settings.optimizer == "muon"
-    return _optimizer(
-        model, settings.learning_rate, settings.weight_decay, is_muon, fused=True, **adam
-    )
+    return _optimizer(model, learning_rate, settings.weight_decay, is_muon, fused=True, **adam)
 
 
 def muon_optimizer(

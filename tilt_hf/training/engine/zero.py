@@ -1,33 +1,36 @@
 """DeepSpeed's ZeRO, under which each process holds a shard of the moments, or of everything."""
 
+import os
+import time
+from contextlib import suppress
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
+from torch.utils import cpp_extension
 from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from tilt_hf.config.run import RunConfig
 from tilt_hf.errors import import_extra, require
 from tilt_hf.families import Family
+from tilt_hf.notes import note
 from tilt_hf.storage import Json
 from tilt_hf.training.engine.distributed import DistributedModel, Moments
-from tilt_hf.training.engine.hardware import process_count, uses_deepspeed
+from tilt_hf.training.engine.hardware import process_count
 
+_LONGEST_QUIET_BUILD = 120  # seconds in which a build on another node writes nothing
 _KINDS = ("exp_avg", "exp_avg_sq")
 _BUCKET = 10**7  # numbers sent at once. DeepSpeed's own default takes 2 GB, for any model
 
 
-def distributed_class() -> type[DistributedModel]:
-    return ShardedModel if uses_deepspeed() else DistributedModel
-
-
 def check_deepspeed(settings: RunConfig, family: Family) -> None:
     """Refuse what would hang, or would quietly train with another recipe than the run's."""
-    if not uses_deepspeed():
-        return
     import_extra("deepspeed", "deepspeed", "A DeepSpeed profile")
+    _require_no_stale_build()
     require(
         settings.optimizer != "muon",
         "Muon needs each matrix whole, and ZeRO flattens and shards them. Use DDP, or AdamW.",
@@ -50,6 +53,28 @@ def check_deepspeed(settings: RunConfig, family: Family) -> None:
         "ZeRO-3 gathers weights module by module, which neither torch_compile nor ELMo allows. "
         "Use ZeRO-2.",
     )
+
+
+def _require_no_stale_build() -> None:
+    """Name the lock that a job leaves if it is killed while torch builds DeepSpeed's extension.
+
+    torch would wait for that lock for ever. A build on another node may still hold it, so it
+    counts as stale only once no compiler runs here and its folder has been quiet for a while.
+    """
+    root = os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root()
+    for lock in Path(root).glob("**/deepspeed*/lock"):
+        note(f"Waiting for {lock}, which a build of DeepSpeed's extension holds or has left.")
+        while lock.exists():
+            with suppress(FileNotFoundError):
+                changed = max(path.stat().st_mtime for path in lock.parent.iterdir())
+                builders = (p.info for p in psutil.process_iter(["name", "cwd"]))
+                require(
+                    {"name": "ninja", "cwd": str(lock.parent)} in builders
+                    or time.time() - changed < _LONGEST_QUIET_BUILD,
+                    f"{lock} is left from a build that was killed, and torch would wait for it "
+                    "for ever. Delete that file, and run the command again.",
+                )
+            time.sleep(1)
 
 
 def configure(plugin: DeepSpeedPlugin, settings: RunConfig, precision: str) -> None:

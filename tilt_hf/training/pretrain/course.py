@@ -125,7 +125,7 @@ class StagedCourse(Course):
         rows = max(1, _CHECKED_TOKENS // self.curriculum.row_length(stage, _WAITS_AT))
         span = Span(self.settings.data_seed, "validation", 0, rows)
         made = self.curriculum.step_rows(stage, _WAITS_AT, span, lesson=True)
-        batch = {k: v.to(model.device) for k, v in labelled_batch(made.ids, made.targets).items()}
+        batch = labelled_batch(made.ids, made.targets)
         with evaluating(model):
             hits = family_of(model.config).score_tokens(model, batch)[1]
         return float(hits[batch["labels"] != IGNORE].float().mean())

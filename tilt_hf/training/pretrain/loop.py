@@ -10,7 +10,15 @@ from dataclasses import dataclass
 
 import torch
 from accelerate import Accelerator
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    DefaultFlowCallback,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
+from transformers.trainer_callback import CallbackHandler
 
 from tilt_hf.data.batches import Batch
 from tilt_hf.families import Family, Inputs
@@ -19,10 +27,18 @@ from tilt_hf.models.packing import send
 from tilt_hf.runs import Checkpoints
 from tilt_hf.storage import Json
 from tilt_hf.tokens import IGNORE
-from tilt_hf.training.engine.compiling import training_kernels
-from tilt_hf.training.engine.cycle import Progress, TrainingCycle
+from tilt_hf.training.engine.cycle import (
+    Due,
+    Progress,
+    TrainingCycle,
+    as_logged,
+    callback_states,
+    restore_callbacks,
+    step_kernels,
+)
 from tilt_hf.training.engine.distributed import DistributedModel
 from tilt_hf.training.engine.kernels import fast_kernels
+from tilt_hf.training.engine.launch import Callbacks
 from tilt_hf.training.pretrain.course import Course
 
 _AHEAD = 2  # updates whose batches are being made while one trains
@@ -41,7 +57,8 @@ class Update:
 class Loop:
     """`course` gives each update's batch and rate. `validate(model)` gives metrics to log.
 
-    No row of a batch has more than `longest` tokens.
+    No row of a batch has more than `longest` tokens. `callbacks` get the events of `Trainer`, with
+    `args`, and their requests to log, validate, save or stop are followed.
     """
 
     def __init__(
@@ -54,6 +71,8 @@ class Loop:
         course: Course,
         longest: int,
         validate: Callable[[PreTrainedModel], Json],
+        args: TrainingArguments,
+        callbacks: Callbacks = (),
         title: str = "Pretraining",
     ) -> None:
         self.settings, self.accelerator = course.settings, accelerator
@@ -77,25 +96,62 @@ class Loop:
         )
         self._unread: list[torch.Tensor] = []  # each step's loss and gradient norm, on the device
 
-    def run(self) -> Iterator[Json]:
-        """Train to the last step. Yields the validation there, and at each of `keep_steps`."""
+        self.args, self.control = args, TrainerControl()
+        self.trainer_state = TrainerState(
+            global_step=self.state["step"],
+            max_steps=course.steps,
+            eval_steps=self.settings.eval_steps,
+            epoch=0.0,
+            best_metric=self.state.get("best_loss"),
+            is_local_process_zero=accelerator.is_local_main_process,
+            is_world_process_zero=accelerator.is_main_process,
+        )
+        self.handler = CallbackHandler(
+            [DefaultFlowCallback, *callbacks], self.model, tokenizer, self.optimizer, None
+        )
+        restore_callbacks(self.handler.callbacks, self.state.get("callbacks", []))
+        self._event("on_init_end")
+
+    def run(self, keep: Callable[[Json], None]) -> Json:
+        """Train to the last step, and return its validation.
+
+        `keep` gets the validation of each step of `keep_steps`, while the model is at that step.
+        """
+        self._event("on_train_begin")
+        self._event("on_epoch_begin")
         with self.progress, closing(self._updates()) as updates:
             for update in updates:
                 self.step(update)
-                step = self.state["step"] = self.state["step"] + 1
-                if step == self.course.next_review(step - 1) < self.course.steps:
-                    self.progress.say(self.course.evaluate(step, self.distributed.gather()) or "")
-                    self.progress.steps = self.course.steps
-                kept = {*(self.settings.keep_steps or ()), self.course.steps}
-                due = self.cycle.end_step(step, update.tokens, validate=step in kept)
-                if due.log:
-                    self._log_training(step)
-                if due.validate:
-                    metrics = self._log_validation(step)
-                if step in kept:
-                    yield metrics
-                if due.save:
-                    self.cycle.checkpoint(step, loop_state=self.state)
+                metrics = self._end_step(update)
+                if self.control.should_training_stop:
+                    break
+                if self.state["step"] in (self.settings.keep_steps or ()):
+                    keep(metrics)
+                if self.cycle.due.save:
+                    self.state["callbacks"] = callback_states(self.handler.callbacks)
+                    self.cycle.checkpoint(self.state["step"], loop_state=self.state)
+                    self._event("on_save")
+        self._event("on_epoch_end")
+        self._event("on_train_end")
+        return metrics
+
+    def _end_step(self, update: Update) -> Json:
+        """Do what is due after an update, and return its validation if it has one."""
+        step = self.state["step"] = self.state["step"] + 1
+        if step == self.course.next_review(step - 1) < self.course.steps:
+            self.progress.say(self.course.evaluate(step, self.distributed.gather()) or "")
+            self.progress.steps = self.trainer_state.max_steps = self.course.steps
+        self.trainer_state.global_step, self.trainer_state.epoch = step, step / self.course.steps
+        self.cycle.end_step(step, update.tokens, validate=step in (self.settings.keep_steps or ()))
+        if self._event("on_step_end").log:
+            self._log_training(step)
+        return self._log_validation(step) if self.cycle.due.validate else {}
+
+    def _event(self, name: str, *arguments: object) -> Due:
+        """Call the callbacks, and add their requests to what is due."""
+        handle = getattr(self.handler, name)
+        self.control = handle(self.args, self.trainer_state, self.control, *arguments)
+        return self.cycle.take_requests(self.state["step"], self.control)
 
     def _updates(self) -> Generator[Update, None, None]:
         with ThreadPoolExecutor(1) as pool:
@@ -135,6 +191,7 @@ class Loop:
         self.cycle.begin_step(step, accelerator.process_index)
         for group in self.optimizer.param_groups:
             group["lr"] = self.course.rate(step)
+        self._event("on_step_begin")
 
         loss = torch.zeros((), device=device)
         for part in update.parts:
@@ -144,14 +201,16 @@ class Loop:
             }
             with (
                 accelerator.accumulate(self.wrapped),
-                training_kernels(self.model, self.settings, self.shapes),
+                step_kernels(self.model, self.settings, bool(self.shapes)),
             ):
                 share = self.family.lm_loss(self.model, self.wrapped, inputs, update.targets)
                 accelerator.backward(share * ranks * len(update.parts))  # it averages over both
             loss += share.detach()
         limit = self.settings.max_grad_norm or math.inf
         norm = torch.as_tensor(accelerator.clip_grad_norm_(self.model.parameters(), limit)).to(loss)
+        self._event("on_pre_optimizer_step")
         self.optimizer.step()
+        self._event("on_optimizer_step")
         self.optimizer.zero_grad()
         self._unread.append(torch.stack([loss, norm / ranks]))
 
@@ -167,7 +226,8 @@ class Loop:
             "learning_rate": self.optimizer.param_groups[0]["lr"],
             "tokens_per_second": self.progress.tokens_per_second,
         }
-        self._record(step, entry)
+        self.state["history"].append({"step": step} | entry)
+        self._log(entry)
         self.progress.report(step, entry["loss"])
 
     def _log_validation(self, step: int) -> Json:
@@ -175,11 +235,16 @@ class Loop:
             metrics = self.validate(self.distributed.gather())
         loss = metrics["validation_loss"]
         self.cycle.require_finite(step, loss)
-        self._record(step, {name: v for name, v in metrics.items() if isinstance(v, float)})
+        scores = {name: value for name, value in metrics.items() if isinstance(value, float)}
+        self.state["history"].append({"step": step} | scores)
+        self._log(as_logged(metrics))
+        self._event("on_evaluate", as_logged(metrics))
+        best = min(float(loss), self.state.get("best_loss", math.inf))
+        self.state["best_loss"] = self.trainer_state.best_metric = best
         optimum = f" (optimum {metrics['optimal_loss']:.3f})" if "optimal_loss" in metrics else ""
         self.progress.say(f"step {step:,}: validation loss {loss:.3f}{optimum}")
         return metrics
 
-    def _record(self, step: int, entry: dict[str, float]) -> None:
-        self.state["history"].append({"step": step} | entry)
-        self.accelerator.log(entry, step=step)
+    def _log(self, entry: dict[str, float]) -> None:
+        self.trainer_state.log_history.append(entry | {"step": self.state["step"]})
+        self._event("on_log", dict(entry))

@@ -1,22 +1,25 @@
-"""`pretrain`: from settings to a finished run folder."""
+"""`pretrain`: open the source, check the model, train it and save it."""
 
 import os
 import shutil
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
-from typing import Literal, Unpack, overload
+from pathlib import Path
+from typing import Literal, TypeAlias, Unpack, overload
 
 import numpy as np
-from accelerate import Accelerator, DeepSpeedPlugin, PartialState
+from accelerate import Accelerator
 from transformers import PreTrainedModel
 
 from tilt_hf.config.fields import showing
-from tilt_hf.config.identity import identifying_settings, run_identity
-from tilt_hf.config.keywords import PretrainKeywords
+from tilt_hf.config.keywords import DatasetLike, PretrainKeywords
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import command_for
+from tilt_hf.config.tasks import LOSS
+from tilt_hf.data.files.resolve import label
 from tilt_hf.data.overlap import load_fingerprints, save_fingerprints
+from tilt_hf.families import Capabilities, family_of
 from tilt_hf.measures import flop_per_token
 from tilt_hf.notes import collecting_notes
 from tilt_hf.runs import RESULTS, RunFolder, RunResult
@@ -24,25 +27,25 @@ from tilt_hf.storage import PARTIAL, Json, flush, write_json
 from tilt_hf.synthetic.language import Language
 from tilt_hf.training.bodies.loading import as_saved
 from tilt_hf.training.bodies.weights import body_digest, parameter_counts, seeded
-from tilt_hf.training.engine import zero
-from tilt_hf.training.engine.cycle import require_not_diverged
+from tilt_hf.training.engine.cycle import distributed_model, open_trackers, require_not_diverged
+from tilt_hf.training.engine.distributed import on_main
 from tilt_hf.training.engine.hardware import (
     check_fits,
-    checked_precision,
+    check_model,
     environment,
     explaining_limits,
     uses_cpu,
-    uses_deepspeed,
     where,
 )
-from tilt_hf.training.engine.kernels import prepare_process
+from tilt_hf.training.engine.kernels import prepare_process, set_gradient_checkpointing
 from tilt_hf.training.engine.launch import (
+    Callbacks,
     announce,
+    check_engine,
     check_launch,
     finalize_run,
-    lock_run,
-    on_main,
-    trackers,
+    run_once,
+    training_arguments,
 )
 from tilt_hf.training.pretrain.course import course_of
 from tilt_hf.training.pretrain.loop import Loop
@@ -50,7 +53,7 @@ from tilt_hf.training.pretrain.setup import Setup, prepare
 from tilt_hf.training.pretrain.validation import SourceValidation
 from tilt_hf.training.preview import EXAMPLES, Preview
 
-Source = str | os.PathLike[str] | PretrainConfig | None
+Source: TypeAlias = str | os.PathLike[str] | DatasetLike | PretrainConfig | None
 
 
 @overload
@@ -58,6 +61,7 @@ def pretrain(
     source: Source = None,
     output_dir: str | os.PathLike[str] | None = None,
     *,
+    callbacks: Callbacks = (),
     dry_run: Literal[False] = False,
     **settings: Unpack[PretrainKeywords],
 ) -> RunResult: ...
@@ -68,6 +72,7 @@ def pretrain(
     source: Source = None,
     output_dir: str | os.PathLike[str] | None = None,
     *,
+    callbacks: Callbacks = (),
     dry_run: Literal[True],
     **settings: Unpack[PretrainKeywords],
 ) -> Preview: ...
@@ -78,6 +83,7 @@ def pretrain(
     source: type[Language],
     output_dir: str | os.PathLike[str] | None = None,
     *,
+    callbacks: Callbacks = (),
     dry_run: Literal[False] = False,
     **settings: object,
 ) -> RunResult: ...
@@ -88,6 +94,7 @@ def pretrain(
     source: type[Language],
     output_dir: str | os.PathLike[str] | None = None,
     *,
+    callbacks: Callbacks = (),
     dry_run: Literal[True],
     **settings: object,
 ) -> Preview: ...
@@ -102,15 +109,36 @@ def pretrain(
     source: Source | type[Language] = None,
     output_dir: str | os.PathLike[str] | None = None,
     *,
+    callbacks: Callbacks = (),
     dry_run: bool = False,
     **settings: Unpack[PretrainKeywords],
 ) -> RunResult | Preview:
-    """Pretrain an encoder on `source`, and save it in `output_dir`.
+    """Pretrain a model on `source`, and save it in `output_dir`.
 
-    `settings` are the flags of `tilt-hf pretrain`, such as `preset="tiny"` or `encoder="lstm"`.
-    A class also takes the options that it declares. `source` may be a whole `PretrainConfig`.
-    The same call again resumes an unfinished run, and only reads a finished one. With `dry_run` it
-    trains nothing, and returns the settings, the splits and a few examples, to print.
+    The same call again resumes an unfinished run, and only reads a finished one. No object that
+    you pass is changed.
+
+    Args:
+        source: A language's name or class, a corpus's name or path, or a `Dataset` or
+            `DatasetDict`, streamed or not, with text or with `input_ids`. A `PretrainConfig` holds
+            all the settings.
+        output_dir: The run's folder.
+        callbacks: `TrainerCallback`s, as for `Trainer`. The whole run is one epoch to them.
+        dry_run: Train nothing, and return the settings, the splits and a few examples, to print.
+        **settings: The flags of `tilt-hf pretrain`, such as `preset="tiny"` or `encoder="lstm"`,
+            and the options that a language's class declares. `architecture` may also be a config
+            or a model of `transformers`, and `tokenizer` a tokenizer.
+
+    Returns:
+        The finished run, with its scores as `metrics`. Under `dry_run`, a preview.
+
+    Raises:
+        TiltError: If a setting, the source or the model does not fit, if `output_dir` holds
+            another run, or if training diverges.
+
+    Example:
+        >>> run = pretrain(load_artlang("dyck", vocab_size=100), "runs/dyck", preset="tiny")
+        >>> run.metrics["validation_loss"]
     """
     if isinstance(source, PretrainConfig):
         config = source.model_copy(
@@ -119,12 +147,12 @@ def pretrain(
     else:
         output_dir = output_dir or ("unused" if dry_run else None)
         config = PretrainConfig(source=source, output_dir=output_dir, **settings)
-    return _preview(config) if dry_run else run_pretraining(config)
+    return _preview(config) if dry_run else run_pretraining(config, callbacks=callbacks or ())
 
 
 def _preview(settings: PretrainConfig) -> Preview:
     with collecting_notes() as notes:
-        setup = prepare(settings.replaced(RunFolder(settings.output_dir).rules))
+        setup = prepare(settings, RunFolder(settings.output_dir))
     ids = {}
     for split, batch in (
         ("train", setup.data.batch(0)),
@@ -135,110 +163,126 @@ def _preview(settings: PretrainConfig) -> Preview:
     return Preview.of(setup.settings, setup.data.source.notes + notes, setup.tokenizer, ids)
 
 
-def run_pretraining(settings: PretrainConfig, check: Callable[[], None] | None = None) -> RunResult:
-    """`check` is called once the inputs are read, and before anything is written."""
+def run_pretraining(
+    settings: PretrainConfig, check: Callable[[], None] | None = None, callbacks: Callbacks = ()
+) -> RunResult:
+    """Do a pretraining. `check` is called once the inputs are read, before anything is written."""
     with explaining_limits(settings.output_dir):
-        return _pretrain(settings.replaced(RunFolder(settings.output_dir).rules), check)
-
-
-def _pretrain(settings: PretrainConfig, check: Callable[[], None] | None) -> RunResult:
-    log_with = trackers(settings)
-    check_launch(settings)
-    prepare_process()
-    # Before the processes connect: they would time out while one of them builds a large corpus.
-    with collecting_notes() as read:
-        setup = prepare(settings)
-        settings, source, family = setup.settings, setup.data.source, setup.family
-        zero.check_deepspeed(settings, family)
-        check_fits(settings, family.build_lm, float(source.validation.ids.lengths.mean()))
-        longest = setup.data.longest + 2
-        precision = checked_precision(settings, family, setup.build, longest, is_lm=True)
-    source.notes[:] = dict.fromkeys(source.notes + read)
-    validation = SourceValidation(setup.data)
-
-    body = setup.family.describe_body()
-    identity = run_identity(
-        settings, source=source.identity, architecture=setup.architecture, body=body
-    )
-    identity |= {"checkpoint_sha256": setup.digest} if setup.digest else {}
-    if check:
-        check()
-    with lock_run(settings, identity, {"source": source.identity["name"]}) as folder:
-        if not on_main(lambda: folder.is_finished):
-            _train(setup, folder, validation, precision, log_with)
-        announce(folder.result().results.get("warnings", []))
-        return folder.result()
+        check_launch(settings, callbacks)
+        prepare_process()
+        # Before the processes connect: they would time out while one of them builds a large corpus.
+        with collecting_notes() as notes:
+            setup = prepare(settings, RunFolder(settings.output_dir))
+            settings, source, family = setup.settings, setup.data.source, setup.family
+            check_engine(settings, family)
+            check_fits(settings, family.build_lm, float(source.validation.ids.lengths.mean()))
+            longest = setup.data.longest + 2
+            capabilities, precision = check_model(
+                settings, family, setup.build, longest, is_lm=True
+            )
+        source.notes[:] = dict.fromkeys(source.notes + notes)
+        validation = SourceValidation(setup.data)
+        identity = settings.identity(
+            source=source.identity,
+            architecture=setup.architecture,
+            body=family.describe_body(),
+        )
+        digests = {"checkpoint_sha256": setup.digest, "model_code_sha256": family.code_digest()}
+        identity |= {key: digest for key, digest in digests.items() if digest}
+        if check:
+            check()
+        train = partial(_train, setup, capabilities, precision, validation, callbacks)
+        return run_once(settings, identity, {"source": source.identity["name"]}, callbacks, train)
 
 
 def _train(
     setup: Setup,
-    folder: RunFolder,
-    validation: SourceValidation,
+    capabilities: Capabilities,
     precision: str,
-    log_with: list[str],
+    validation: SourceValidation,
+    callbacks: Callbacks,
+    folder: RunFolder,
+    outcome: Json,
 ) -> None:
-    settings, tokenizer, data = setup.settings, setup.tokenizer, setup.data
-    with seeded(settings.seed, "pretraining weights"):
-        model = setup.build()
+    settings, data = setup.settings, setup.data
+    course = course_of(settings, data)
+    args = training_arguments(
+        settings, precision, course.steps, settings.eval_steps, LOSS, folder.path
+    )
+
+    def untrained() -> PreTrainedModel:
+        with seeded(settings.seed, "pretraining weights"):
+            return setup.build()
+
     checkpoint = on_main(folder.checkpoints.resume_point)
-    model = as_saved(model, checkpoint)
-    distributed = zero.distributed_class()(model, settings, PartialState().device, checkpoint)
-    plugin = DeepSpeedPlugin() if uses_deepspeed() else None
-    if plugin:
-        zero.configure(plugin, settings, precision)
+    model = as_saved(untrained(), checkpoint)
+    if settings.gradient_checkpointing:
+        set_gradient_checkpointing(model, True)
+    distributed = distributed_model(
+        model, settings, args.device, checkpoint, settings.learning_rate
+    )
     accelerator = Accelerator(
-        cpu=uses_cpu(settings) and not plugin,
+        cpu=uses_cpu(settings) and not args.deepspeed_plugin,
         mixed_precision=precision,
         gradient_accumulation_steps=settings.gradient_accumulation_steps,
-        deepspeed_plugin=plugin,
-        log_with=log_with or None,
-        project_dir=folder.path,
+        deepspeed_plugin=args.deepspeed_plugin,
     )
     name, kind = data.source.identity["name"], setup.family.describe_body()["encoder"]
     title = f"Pretraining the {kind} on {name} ({settings.objective}), {where(settings, precision)}"
-    loop = Loop(
-        accelerator,
-        folder.checkpoints,
-        distributed,
-        setup.family,
-        tokenizer,
-        course_of(settings, data),
-        data.longest + 2,
-        validation,
-        title,
-    )
-
     announce(data.source.notes)
-    described = identifying_settings(settings)
-    described = {k: v for k, v in described.items() if isinstance(v, str | int | float)}
-    accelerator.init_trackers("tilt_hf", described | {"source": name})
+    with open_trackers(settings) as trackers:
+        loop = Loop(
+            accelerator,
+            folder.checkpoints,
+            distributed,
+            family_of(model.config, capabilities),
+            setup.tokenizer,
+            course,
+            data.longest + 2,
+            validation,
+            args,
+            [*callbacks, *trackers],
+            title,
+        )
 
-    def untrained_loss() -> float:
-        with seeded(settings.seed, "pretraining weights"):
-            return validation(setup.build().to(accelerator.device))["validation_loss"]
+        def save(metrics: Json, *, is_last: bool = False) -> None:
+            trained = distributed.gather()
 
-    try:
-        for metrics in loop.run():
-            if loop.state["step"] == loop.course.steps:
-                words = setup.family.config.vocab_size
-                require_not_diverged(metrics["validation_loss"], words, untrained_loss)
-            on_main(partial(_save_model, setup, folder, loop, distributed.gather(), metrics))
-    finally:
-        distributed.end()
-        for tracker in accelerator.trackers:
-            tracker.finish()
+            def write() -> None:
+                results = _outcome(setup, loop, trained, metrics) | outcome
+                _save_model(setup, folder, loop, trained, results, is_last)
+
+            on_main(write)
+
+        try:
+            metrics = loop.run(keep=save)
+            require_not_diverged(
+                metrics["validation_loss"],
+                setup.family.config.vocab_size,
+                lambda: validation(untrained().to(accelerator.device))["validation_loss"],
+            )
+            if (step := loop.state["step"]) < course.steps:
+                stopped = f"A callback stopped the run after {step:,} of {course.steps:,} steps."
+                outcome = outcome | {"warnings": [stopped]}
+            save(metrics, is_last=True)
+        finally:
+            distributed.end()
 
 
 def _save_model(
-    setup: Setup, folder: RunFolder, loop: Loop, model: PreTrainedModel, metrics: Json
+    setup: Setup,
+    folder: RunFolder,
+    loop: Loop,
+    model: PreTrainedModel,
+    outcome: Json,
+    is_last: bool,
 ) -> None:
     """Save the model as the finished run, or before the last step as a snapshot beside it."""
-    step, outcome = loop.state["step"], _outcome(setup, loop, model, metrics)
-    is_last = step == loop.course.steps
+    step = loop.state["step"]
     place = folder.path if is_last else folder.path / f".step{PARTIAL}"
     setup.training_format.record_in(model.config)
     model.save_pretrained(place)
-    earlier = load_fingerprints(setup.start)
+    earlier = load_fingerprints(setup.start.origin if setup.start else None)
     save_fingerprints(place, np.union1d(setup.data.source.fingerprints, earlier))
     if setup.own_dropout:  # the run's rate is a way to train, and no part of the architecture
         config = deepcopy(model.config)
@@ -261,6 +305,8 @@ def _outcome(setup: Setup, loop: Loop, model: PreTrainedModel, metrics: Json) ->
     public = {"source": source.identity["name"], "mixed_precision": accelerator.mixed_precision}
     if setup.architecture:
         public |= {"architecture": setup.architecture["name"]}
+    if settings.tokenizer and Path(settings.tokenizer).expanduser().exists():
+        public["tokenizer"] = label(Path(settings.tokenizer).expanduser())
     if settings.lengths_from:
         public |= dict.fromkeys(["lengths_from", *settings.corpus_choices()])
         public |= {"lengths": source.identity["lengths"]}

@@ -10,29 +10,47 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tilt_hf.config.presets import LESSONS, SOURCE_RECIPES, Values, width_factor
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import ELMO
-from tilt_hf.data.pretraining.objectives import PretrainingData, SubwordData, trained_tokenizer
+from tilt_hf.data.load import open_source
+from tilt_hf.data.pretraining.objectives import (
+    PretrainingData,
+    SubwordData,
+    TokenizedData,
+    trained_tokenizer,
+)
 from tilt_hf.data.pretraining.source import Source
-from tilt_hf.data.pretraining.sources import open_source
-from tilt_hf.data.tokenizers import vocabulary_of, word_tokenizer
+from tilt_hf.data.tokenizers import (
+    fills_table,
+    is_word_level,
+    tokenizer_digest,
+    vocabulary_of,
+    word_tokenizer,
+)
 from tilt_hf.errors import require
 from tilt_hf.families import Family, family_of
 from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.models import TiltConfig
 from tilt_hf.notes import note
+from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json, value_digest
-from tilt_hf.training.bodies.loading import Checkpoint, load_model, quiet_transformers
+from tilt_hf.tokens import SPECIAL_TOKENS
+from tilt_hf.training.bodies.loading import (
+    Checkpoint,
+    open_tokenizer,
+    quiet_transformers,
+)
 from tilt_hf.training.bodies.positions import fix_positions, position_table
-from tilt_hf.training.bodies.weights import body_digest
+from tilt_hf.training.bodies.weights import body_digest, tensor_digest
+from tilt_hf.training.engine.hardware import check_vocabulary_fits
 
 
 @dataclass(frozen=True)
 class Setup:
-    settings: PretrainConfig  # with the objective settled
+    settings: PretrainConfig  # with all that depends on the architecture settled
     family: Family
     tokenizer: PreTrainedTokenizerBase
     data: PretrainingData
     architecture: Json | None = None  # the name and digest of another architecture
-    start: Path | None = None  # the checkpoint that `keep_weights` goes on from
+    start: Checkpoint | None = None  # the model that `keep_weights` goes on from
     digest: str | None = None  # of the architecture's config and tokenizer
     own_dropout: Values = field(default_factory=dict)  # the architecture's rates
 
@@ -52,11 +70,19 @@ class Setup:
                 fix_positions(model)
             return model
         if self.settings.objective == "bilm":  # its output words are the source's
-            model.base_model.load_state_dict(load_model(self.start, bare=True).state_dict())
+            model.base_model.load_state_dict(self.start.model(bare=True).base_model.state_dict())
+            return model
+        if self.start.folder is None:
+            given = self.start.model()
+            if type(given) is type(model):
+                model.load_state_dict(given.state_dict())
+            else:
+                model.base_model.load_state_dict(given.base_model.state_dict(), strict=False)
+                note("The model has no output layer for this objective, so a new one trains.")
             return model
         with quiet_transformers():
             model, report = type(model).from_pretrained(
-                self.start, config=model.config, dtype=model.dtype, output_loading_info=True
+                self.start.folder, config=model.config, dtype=model.dtype, output_loading_info=True
             )
         if report["missing_keys"]:
             note("The checkpoint has no output layer, so a new one trains.")
@@ -79,81 +105,154 @@ def lesson_settings(family: Family) -> Values:
 def data_for(
     settings: PretrainConfig, source: Source, family: Family, tokenizer: PreTrainedTokenizerBase
 ) -> PretrainingData:
+    """Return the batches of `source` in the ids of the model's tokenizer."""
     positions = family.max_positions
-    if family.has_own_tokenizer and not settings.word_tokenizer:
+    reads_pieces = settings.tokenizer or (settings.architecture and not settings.word_tokenizer)
+    if reads_pieces and not source.holds_token_ids and not _has_words(tokenizer, source):
         longest = positions and min(positions, tokenizer.model_max_length)
         return SubwordData(source, settings, tokenizer, longest)
     require(
         source.longest + 2 <= (positions or math.inf),
         f"A sentence may have {source.longest + 2:,} tokens with its start and end, but this model "
-        f"has {positions or 0:,} positions. Lower max_length or pack_length.",
+        f"has {positions or 0:,} positions. "
+        + ("Shorten the rows." if source.holds_token_ids else "Lower max_length or pack_length."),
     )
+    if source.holds_token_ids:
+        return TokenizedData(source, settings, tokenizer)
     return PretrainingData(source, settings)
 
 
-def prepare(settings: PretrainConfig) -> Setup:
+def _has_words(tokenizer: PreTrainedTokenizerBase, source: Source) -> bool:
+    """Return whether the tokenizer's ids are the source's own, as `language_tokenizer`'s are."""
+    tokens = [*SPECIAL_TOKENS, *source.words]
+    is_same_size = len(tokenizer) == len(tokens) and is_word_level(tokenizer)
+    return is_same_size and tokenizer.convert_ids_to_tokens(range(len(tokens))) == tokens
+
+
+def prepare(settings: PretrainConfig, run: RunFolder | None = None) -> Setup:
+    """Open the source, the tokenizer and the architecture of a run. No model is built yet."""
+    tokenizer = None
+    if settings.tokenizer:
+        tokenizer = open_tokenizer(settings.value_of("tokenizer"), settings.hub_token)
     if settings.architecture is not None:
-        return _other_architecture(settings, settings.architecture)
-    masked, data = settings.objective == "mlm", PretrainingData(open_source(settings), settings)
-    config = TiltConfig(**settings.shape(), dropout=settings.dropout, bidirectional=masked)
-    config.vocab_size, family = data.vocab_size, family_of(config)
-    return Setup(settings, family, word_tokenizer(data.source.words, add_eos=masked), data)
+        return _with_architecture(settings, tokenizer, run)
+    is_masked = settings.objective == "mlm"
+    source = open_source(settings, tokenizer, run)
+    digest = None if tokenizer is None else tokenizer_digest(tokenizer)
+    tokenizer = _word_tokenizer(source, is_masked) if tokenizer is None else tokenizer
+    values = settings.shape() | vocabulary_of(tokenizer)
+    family = family_of(TiltConfig(**values, dropout=settings.dropout, bidirectional=is_masked))
+    data = data_for(settings, source, family, tokenizer)
+    return Setup(settings, family, tokenizer, data, digest=digest)
 
 
-def _other_architecture(settings: PretrainConfig, name: str) -> Setup:
-    keeps = settings.keep_weights
-    require(name != ELMO or not keeps, "keep_weights needs a checkpoint as the architecture.")
-    checkpoint = (
-        Checkpoint.elmo()
-        if name == ELMO
-        else Checkpoint.open(name, None, settings.hub_token, keeps)
+def _word_tokenizer(source: Source, is_masked: bool) -> PreTrainedTokenizerBase:
+    check_vocabulary_fits(len(source.words))
+    return word_tokenizer(source.words, add_eos=is_masked)
+
+
+def _with_architecture(
+    settings: PretrainConfig, given: PreTrainedTokenizerBase | None, run: RunFolder | None
+) -> Setup:
+    checkpoint = _open_architecture(settings)
+    family = family_of(checkpoint.config)
+    family = family_of(family_of(family.reshape(settings.shape())).with_overrides(settings.dropout))
+    settings = _settled(settings, checkpoint, family)
+    is_masked, is_elmo = settings.objective == "mlm", settings.objective == "bilm"
+
+    tokenizer = given
+    if tokenizer is None and not settings.word_tokenizer:
+        tokenizer = checkpoint.tokenizer()
+    source = open_source(settings, None if settings.new_tokenizer or is_elmo else tokenizer, run)
+    if settings.new_tokenizer:
+        folder = Path(settings.output_dir).expanduser()
+        tokenizer = trained_tokenizer(tokenizer, source, settings.vocab_size, folder)
+    elif tokenizer is None:
+        tokenizer = _word_tokenizer(source, is_masked)
+    elif source.identity["kind"] == "language" and not (is_masked or is_elmo or given is not None):
+        source.notes.append(
+            "This tokenizer cuts the language's words into pieces. For a warm start, "
+            "word_tokenizer is much faster."
+        )
+    is_new = settings.new_tokenizer or settings.word_tokenizer or given is not None
+    if is_new and not settings.keep_weights:
+        vocabulary = vocabulary_of(tokenizer)
+        if given is not None and fills_table(tokenizer, family.config):  # spare rows are kept
+            vocabulary["vocab_size"] = family.config.vocab_size
+        family.config.update(family.with_ids_in_range(vocabulary))
+    tokenizer = family.tokenizer_to_save(tokenizer)
+    rows = family.config.vocab_size
+    require(
+        len(tokenizer) <= rows or is_elmo,  # ELMo's rows are the words that it predicts
+        f"The tokenizer has {len(tokenizer):,} tokens, but the config of {settings.architecture} "
+        f"has only {rows:,}. "
+        + (
+            "Lower vocab_size." if settings.keep_weights else "Use new_tokenizer or word_tokenizer."
+        ),
     )
-    family, start = family_of(checkpoint.config), checkpoint.folder if keeps else None
-    require(family.has_own_tokenizer, "For one of our encoders, use encoder, not architecture.")
-    objective, is_retokenized = family.objective, settings.new_tokenizer or settings.word_tokenizer
+    data = data_for(settings, source, family, tokenizer)
+    if is_elmo:
+        family.config.vocab_size = data.vocab_size
+
+    start = checkpoint if settings.keep_weights else None
+    weights = start and body_digest(start.model(bare=True))
+    identity = {"name": checkpoint.name, "sha256": value_digest([tokenizer.get_vocab(), weights])}
+    digest = checkpoint.digest(not settings.word_tokenizer and given is None)
+    if given is not None:
+        digest = value_digest([digest, tokenizer_digest(given)])
+    if start and start.given is not None:
+        digest = value_digest([digest, tensor_digest(dict(start.given.named_parameters()))])
+    rates = family_of(checkpoint.config).dropout_to_save()
+    return Setup(settings, family, tokenizer, data, identity, start, digest, rates)
+
+
+def _open_architecture(settings: PretrainConfig) -> Checkpoint:
+    keeps_weights = settings.keep_weights
+    if settings.architecture == ELMO:
+        require(not keeps_weights, "keep_weights needs a checkpoint as the architecture.")
+        return Checkpoint.elmo()
+    checkpoint = Checkpoint.open(
+        settings.value_of("architecture"), None, settings.hub_token, keeps_weights
+    )
+    if not family_of(checkpoint.config).has_own_tokenizer:
+        require(not checkpoint.folder, "For one of our encoders, use encoder, not architecture.")
+        require(
+            not settings.shape(), f"{checkpoint.name} has its own shape, so leave the sizes out."
+        )
+    if checkpoint.given is not None and not keeps_weights:
+        note(
+            f"Only the architecture of {checkpoint.name} is used, with new random weights. Pass "
+            "keep_weights=True to start from its own."
+        )
+    if keeps_weights and settings.tokenizer and (own := checkpoint.tokenizer_or_none()) is not None:
+        require(
+            own.get_vocab() == open_tokenizer(settings.value_of("tokenizer")).get_vocab(),
+            "keep_weights keeps the model's embeddings, but tokenizer gives other ids than the "
+            "model's own. Leave it out.",
+        )
+    return checkpoint
+
+
+def _settled(settings: PretrainConfig, checkpoint: Checkpoint, family: Family) -> PretrainConfig:
+    """Finish the config with the values that depend on the architecture."""
+    objective = family.objective
     require(
         settings.objective in (None, objective),
         f"A {family.config.model_type} model is pretrained with the objective {objective}, so "
         f"{settings.objective} does not fit it.",
     )
+    has_choice = settings.new_tokenizer or settings.word_tokenizer or settings.tokenizer
     require(
-        not (objective == "bilm" and is_retokenized),
-        "ELMo reads bytes, so it has no tokenizer to train.",
+        not (objective == "bilm" and has_choice),
+        "ELMo reads bytes, so it takes no other tokenizer.",
     )
-    settings = settings.replaced(objective=objective)
-    tokenizer: PreTrainedTokenizerBase = None if settings.word_tokenizer else checkpoint.tokenizer()
-    weights = start and body_digest(load_model(start, bare=True))
-    family = family_of(family_of(family.reshape(settings.shape())).with_overrides(settings.dropout))
-
-    if settings.source in SOURCE_RECIPES and not keeps:
-        own = lesson_settings(family)
-        settings = settings.replaced(**{n: own[n] for n in own.keys() - settings.model_fields_set})
+    values: Values = {"objective": objective}
+    if not (has_choice or checkpoint.folder or objective == "bilm"):
+        needs_words = not (family.has_own_tokenizer or settings.keep_weights)
+        values["word_tokenizer"] = needs_words or not checkpoint.config.name_or_path
+    if settings.source in SOURCE_RECIPES and not settings.keep_weights:
+        recipe = lesson_settings(family)
+        values |= {name: recipe[name] for name in recipe.keys() - settings.model_fields_set}
     if settings.source in SOURCE_RECIPES and family.max_positions and not settings.max_length:
-        settings = settings.replaced(max_length=min(family.max_positions - 2, 256))
-    source = open_source(settings)
-    if settings.new_tokenizer:
-        run = Path(settings.output_dir).expanduser()
-        tokenizer = trained_tokenizer(tokenizer, source, settings.vocab_size, run)
-    elif settings.word_tokenizer:
-        tokenizer = word_tokenizer(source.words, add_eos=objective == "mlm")
-    elif source.identity["kind"] == "language" and objective == "clm":
-        source.notes.append(
-            "This tokenizer cuts the language's words into pieces. For a warm start, "
-            "word_tokenizer is much faster."
-        )
-    if is_retokenized:
-        family.config.update(family.with_ids_in_range(vocabulary_of(tokenizer)))
-    tokenizer = family.tokenizer_to_save(tokenizer)
-    rows = family.config.vocab_size
-    require(
-        len(tokenizer) <= rows or objective == "bilm",  # ELMo's rows are the words that it predicts
-        f"The tokenizer of {name} has {len(tokenizer):,} tokens, but its config has only "
-        f"{rows:,}. Use new_tokenizer or word_tokenizer.",
-    )
-    data = data_for(settings, source, family, tokenizer)
-    if objective == "bilm":
-        family.config.vocab_size = data.vocab_size
-    digest = checkpoint.digest(not settings.word_tokenizer)
-    rates = family_of(checkpoint.config).dropout_to_save()
-    identity = {"name": checkpoint.name, "sha256": value_digest([tokenizer.get_vocab(), weights])}
-    return Setup(settings, family, tokenizer, data, identity, start, digest, rates)
+        values["max_length"] = min(family.max_positions - 2, 256)
+    return settings.replaced(**values)

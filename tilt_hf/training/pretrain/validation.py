@@ -10,6 +10,7 @@ from tilt_hf.errors import require
 from tilt_hf.families import family_of
 from tilt_hf.measures import Measure
 from tilt_hf.storage import Json
+from tilt_hf.tasks.likelihood import loss_metrics
 from tilt_hf.tasks.task import evaluating, map_across_ranks
 from tilt_hf.tokens import IGNORE, SPECIAL_TOKENS, Ints, Ragged
 
@@ -25,6 +26,8 @@ class SourceValidation:
         arcs = is_paired * (sentences.ids.positions - sentences.partner)
         self.arcs = Ragged(arcs.clip(0), sentences.ids.offsets)  # 0 unless the token closes a pair
         self.seen_rate = data.source.seen_rate
+        self.has_answers = sentences.labels is not None
+        self.chance_level = getattr(getattr(data.source, "language", None), "chance_level", None)
         words = (*SPECIAL_TOKENS, *data.source.words)
         texts = [" ".join(words[word] for word in row) for row in sentences.ids.tolist()]
         size = sum(len(text.encode()) + 1 for text in texts)
@@ -41,30 +44,33 @@ class SourceValidation:
     def __call__(self, model: PreTrainedModel) -> Json:
         with evaluating(model):
             parts = map_across_ranks(lambda job: self._score(model, *job), self.batches)
-        losses, arcs, correct = (np.concatenate(column) for column in zip(*parts, strict=True))
+        losses, hits, arcs, correct = (
+            np.concatenate(column) for column in zip(*parts, strict=True)
+        )
         metrics: Json = {
-            "validation_loss": float(losses.sum() / self.targets),
+            "validation_loss": loss_metrics(losses.tolist(), self.targets)["loss"],
             "validation_tokens": self.targets,
         } | {f"validation_{name}": value for name, value in self.measure.metrics().items()}
         if self.seen_rate is not None:
             metrics["validation_seen_in_training_rate"] = self.seen_rate
         metrics |= self.optimum
+        if self.has_answers:
+            metrics["validation_accuracy"] = float(hits.sum() / self.targets)
+            metrics |= {} if self.chance_level is None else {"chance_accuracy": self.chance_level}
         if len(arcs):
-            counts, hits = np.bincount(arcs), np.bincount(arcs, correct)
+            counts, closed = np.bincount(arcs), np.bincount(arcs, correct)
             metrics["validation_closing_accuracy"] = float(correct.mean())
             metrics["validation_closing_by_arc_length"] = {
-                str(arc): {"accuracy": float(hits[arc] / counts[arc]), "tokens": int(counts[arc])}
+                str(arc): {"accuracy": float(closed[arc] / counts[arc]), "tokens": int(counts[arc])}
                 for arc in np.flatnonzero(counts)
             }
         return metrics
 
-    def _score(self, model: PreTrainedModel, rows: Ints, batch: Batch) -> tuple[float, ...]:
-        """The sentences' losses, and each scored closing token's arc length and correctness."""
-        inputs = {name: table.to(model.device) for name, table in batch.items()}
-        scores = family_of(model.config).score_tokens(model, inputs)
-        losses, correct = (table.cpu().numpy() for table in scores)
+    def _score(self, model: PreTrainedModel, rows: Ints, batch: Batch) -> tuple[np.ndarray, ...]:
+        """Return each sentence's loss and hits, and each closing token's arc length and hit."""
+        losses, correct = (t.numpy() for t in family_of(model.config).score_tokens(model, batch))
         arcs = self.arcs.take(rows)
         columns = np.where(arcs.values > 0, arcs.positions + 1, 0)
         cells = (arcs.rows, columns)
         closing = (arcs.values > 0) & (batch["labels"].numpy()[cells] != IGNORE)
-        return losses.sum(1, dtype=np.float64), arcs.values[closing], correct[cells][closing]
+        return losses.sum(1), correct.sum(1), arcs.values[closing], correct[cells][closing]

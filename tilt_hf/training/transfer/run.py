@@ -1,53 +1,64 @@
-"""`transfer`: from settings to a finished run folder."""
+"""`transfer`: load the splits, build the model, check it, train, score and save."""
 
 import os
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal, Unpack, overload
+from typing import Literal, TypeAlias, Unpack, overload
 
 import numpy as np
 from accelerate import PartialState
+from transformers import PreTrainedConfig, PreTrainedModel, TrainerControl, TrainerState
 
+from tilt_hf.config.extensions import describe_extensions
 from tilt_hf.config.fields import showing
-from tilt_hf.config.identity import run_identity
 from tilt_hf.config.keywords import TransferKeywords
 from tilt_hf.config.run import command_for
 from tilt_hf.config.transfer import COLUMNS, TransferConfig
 from tilt_hf.data.files.resolve import label
 from tilt_hf.data.overlap import NOTHING, save_fingerprints
-from tilt_hf.errors import require
-from tilt_hf.families import family_of
-from tilt_hf.migrations import caveats
-from tilt_hf.notes import collecting_notes, note
+from tilt_hf.families import Capabilities, family_of
+from tilt_hf.notes import collecting_notes
 from tilt_hf.runs import RunFolder, RunResult
 from tilt_hf.storage import Json
-from tilt_hf.training.bodies.adapters import add_lora, save_model
-from tilt_hf.training.bodies.weights import seeded
+from tilt_hf.tasks.task import Scored, Task
+from tilt_hf.tasks.user_metrics import UserMetrics
+from tilt_hf.training.bodies.adapters import save_model
+from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
+from tilt_hf.training.bodies.weights import parameter_counts
+from tilt_hf.training.engine.cycle import (
+    as_logged,
+    callback_states,
+    open_trackers,
+    require_not_diverged,
+    restore_callbacks,
+)
+from tilt_hf.training.engine.distributed import on_main
 from tilt_hf.training.engine.hardware import (
     check_fits,
-    checked_precision,
-    choose_precision,
+    check_model,
     environment,
     explaining_limits,
     where,
 )
 from tilt_hf.training.engine.kernels import fast_kernels, prepare_process
 from tilt_hf.training.engine.launch import (
+    Callbacks,
     announce,
+    check_engine,
     check_launch,
     finalize_run,
-    lock_run,
-    on_main,
-    trackers,
+    run_once,
+    training_arguments,
 )
-from tilt_hf.training.engine.zero import check_deepspeed
 from tilt_hf.training.preview import Preview
-from tilt_hf.training.transfer.start import Start, freezer_for, load_task, starting_point
-from tilt_hf.training.transfer.trials import Trials
+from tilt_hf.training.transfer.run_trainer import RunTrainer, Trial
+from tilt_hf.training.transfer.search import search_learning_rates
+from tilt_hf.training.transfer.start import StartingPoint, build_model, load_task, starting_point
 
-Model = str | os.PathLike[str] | TransferConfig
+Model: TypeAlias = str | os.PathLike[str] | PreTrainedModel | PreTrainedConfig | TransferConfig
 
 
 @overload
@@ -55,6 +66,7 @@ def transfer(
     model: Model,
     output_dir: str | os.PathLike[str] | None = None,
     *,
+    callbacks: Callbacks = (),
     dry_run: Literal[False] = False,
     **settings: Unpack[TransferKeywords],
 ) -> RunResult: ...
@@ -65,6 +77,7 @@ def transfer(
     model: Model,
     output_dir: str | os.PathLike[str] | None = None,
     *,
+    callbacks: Callbacks = (),
     dry_run: Literal[True],
     **settings: Unpack[TransferKeywords],
 ) -> Preview: ...
@@ -79,15 +92,35 @@ def transfer(
     model: Model,
     output_dir: str | os.PathLike[str] | None = None,
     *,
+    callbacks: Callbacks = (),
     dry_run: bool = False,
     **settings: Unpack[TransferKeywords],
 ) -> RunResult | Preview:
     """Train new embeddings and a head on a target, around the body of `model`, and score them.
 
-    `model` is a run, its folder, a Hub id, `"random"`, `"scratch"` or a whole `TransferConfig`.
-    `settings` are the flags of `tilt-hf transfer`, such as `data="ptb"` or `control="shuffled"`.
-    The same call again resumes an unfinished run, and only reads a finished one. With `dry_run` it
-    trains nothing, and returns the settings, the splits and a few examples, to print.
+    The same call again resumes an unfinished run, and only reads a finished one. No object that
+    you pass is changed.
+
+    Args:
+        model: A run, its folder, a Hub id or a `transformers` model. `"random"`, `"scratch"` or a
+            `transformers` config gives random weights. A `TransferConfig` holds all the settings.
+        output_dir: The run's folder.
+        callbacks: `TrainerCallback`s, as for `Trainer`.
+        dry_run: Train nothing, and return the settings, the splits and a few examples, to print.
+        **settings: The flags of `tilt-hf transfer`, such as `control="shuffled"`. `data` may also
+            be a `Dataset` or a `DatasetDict`, streamed or not, with text or with `input_ids`.
+            `tokenizer` may be a tokenizer, and `compute_metrics` a function.
+
+    Returns:
+        The finished run, with its scores as `metrics`. Under `dry_run`, a preview.
+
+    Raises:
+        TiltError: If a setting, the data or the model does not fit, if `output_dir` holds another
+            run, or if training diverges.
+
+    Example:
+        >>> run = transfer("runs/nesting", "runs/english", data=dataset_dict, preset="tiny")
+        >>> run.metrics["test_perplexity"]
     """
     if isinstance(model, TransferConfig):
         config = model.model_copy(update={**settings, "output_dir": output_dir or model.output_dir})
@@ -95,126 +128,207 @@ def transfer(
         output_dir = output_dir or ("unused" if dry_run else None)
         config = TransferConfig(model=model, output_dir=output_dir, **settings)
     if not dry_run:
-        return run_transfer(config)
+        return run_transfer(config, callbacks=callbacks or ())
     with collecting_notes() as notes:
-        start = starting_point(config.replaced(RunFolder(config.output_dir).rules))
-        task = load_task(start)
-    return Preview.of_task(start.settings, notes, task)
+        start = starting_point(config)
+        config = config.at_width(start.family.config.hidden_size, start.source_width)
+        task = load_task(config, start, RunFolder(config.output_dir))
+    return Preview.of_task(config, notes, task)
 
 
-def run_transfer(settings: TransferConfig, check: Callable[[], None] | None = None) -> RunResult:
-    """`check` is called once the inputs are read, and before anything is written."""
+def run_transfer(
+    settings: TransferConfig, check: Callable[[], None] | None = None, callbacks: Callbacks = ()
+) -> RunResult:
+    """Do a transfer. `check` is called once the inputs are read, before anything is written."""
     with explaining_limits(settings.output_dir):
-        return _transfer(settings.replaced(RunFolder(settings.output_dir).rules), check)
+        check_launch(settings, callbacks)
+        prepare_process()
+        folder = RunFolder(settings.output_dir)
+        with collecting_notes() as notes:
+            start = starting_point(settings)
+            settings = settings.at_width(start.family.config.hidden_size, start.source_width)
+            check_engine(settings, start.family)
+            task = load_task(settings, start, folder)
+            ready = None if folder.is_finished else _prepare(settings, start, task)
+        identity = _identity(settings, start, task)
+        if check:
+            check()
+
+        def train(locked: RunFolder, outcome: Json) -> None:
+            assert ready is not None
+            announce(notes)
+            ready.run(locked, callbacks, outcome | {"notes": notes})
+
+        names = {"model": start.name, "data": task.identity["name"]}
+        return run_once(settings, identity, names, callbacks, train)
 
 
-def _transfer(resolved: TransferConfig, check: Callable[[], None] | None) -> RunResult:
-    report_to = trackers(resolved)
-    check_launch(resolved)
-    prepare_process()
-    with collecting_notes() as read:
-        start = starting_point(resolved)
-        resolved = start.settings
-        check_deepspeed(resolved, start.family)
-        choose_precision(resolved, start.family)  # refuses before the data is read
-        task = load_task(start)
-        if start.shares_vocabulary and resolved.task_spec.trains:
-            task.keeps_embeddings = True
-            note("This is the model's own tokenizer, so its embeddings are kept.")
-        if resolved.task_spec.trains:
-            tokens = float(task.lengths["train"].mean())
-            check_fits(resolved, partial(start.build, task, random=True), tokens)
-        untrained = start.build(task)
-        precision = checked_precision(
-            resolved, start.family, partial(deepcopy, untrained), task.longest, is_lm=task.is_lm
-        )
-    task.tokenizer = family_of(untrained.config).tokenizer_to_save(task.tokenizer)
-    if resolved.lora:
-        require(
-            start.family.can_take_lora,
-            "LoRA is for a Hub model. The encoders of tilt_hf are small enough to tune whole.",
-        )
-        is_local = Path(resolved.model).expanduser().is_dir()
-        base = str(start.folder.resolve()) if start.folder and is_local else resolved.model
-        with seeded(resolved.seed, "adapter"):
-            add_lora(untrained, start.pretrained, base, resolved.revision)
-    freezer = freezer_for(resolved)
-    if freezer is not None:
-        freezer.freeze(untrained)
-
+def _identity(settings: TransferConfig, start: StartingPoint, task: Task) -> Json:
     body = start.family.describe_body()
-    arm = f"{resolved.control or 'pretrained'} {body['encoder']}"
-    title = f"Transferring the {arm} to {task.identity['name']} ({resolved.task})"
-    title += f", {where(resolved, precision)}"
-    trials = Trials(
-        resolved,
-        start.family.with_config(untrained.config),
-        task,
-        lambda: deepcopy(untrained),
-        freezer,
-        precision,
-        report_to,
-        title,
+    identity = settings.identity(model=start.identity, body=body, data=task.identity)
+    code = {kind: definition.sha256 for kind, definition in settings.user_code.items()}
+    if settings.compute_metrics:
+        code["compute_metrics"] = UserMetrics.of(settings).sha256
+    optional = {
+        "checkpoint_sha256": start.digest,
+        "model_code_sha256": start.family.code_digest(),
+        "code": code,
+    }
+    return identity | {key: value for key, value in optional.items() if value}
+
+
+def _prepare(settings: TransferConfig, start: StartingPoint, task: Task) -> "_Transfer":
+    """Build the model at step 0, and find out once what it can do."""
+    if settings.task_spec.trains:
+        skeleton = partial(build_model, settings, start, task, random=True)
+        check_fits(settings, skeleton, float(task.lengths["train"].mean()))
+    model = build_model(settings, start, task)
+    if settings.trainable_parts:
+        FrozenEncoderCallback(settings.trainable_parts).frozen_parameters(model)  # checks the names
+    capabilities, precision = check_model(
+        settings, start.family, partial(deepcopy, model), task.longest, is_lm=task.is_lm
     )
-    identity = run_identity(resolved, model=start.identity, body=body, data=task.identity)
-    identity |= {"checkpoint_sha256": start.digest} if start.digest else {}
-    if check:
-        check()
-    names = {"model": start.name, "data": task.identity["name"]}
-    with lock_run(resolved, identity, names) as folder:
-        if not on_main(lambda: folder.is_finished):
-            _train(trials, folder, start, read)
-        else:
-            announce(caveats(folder.result().results))
-        announce(folder.result().results.get("warnings", []))
-        return folder.result()
+    task.tokenizer = family_of(model.config).tokenizer_to_save(task.tokenizer)
+    return _Transfer(settings, start, task, model, capabilities, precision)
 
 
-def _train(trials: Trials, folder: RunFolder, start: Start, notes: list[str]) -> None:
-    settings, task, state = trials.settings, trials.task, PartialState()
-    announce(notes)
-    best, by_rate = trials.best(folder)
-    model = best.model.to(state.device)
-    known = {"validation": best.validation}
-    with fast_kernels(model):
-        scores = {
-            split: known.get(split) or task.score(model, split)
-            for split in task.lengths
-            if split != "train"
+@dataclass(frozen=True)
+class _Transfer:
+    """A transfer that has passed its checks, with its model at step 0."""
+
+    settings: TransferConfig
+    start: StartingPoint
+    task: Task
+    model: PreTrainedModel
+    capabilities: Capabilities
+    precision: str
+
+    def run(self, folder: RunFolder, callbacks: Callbacks, outcome: Json) -> None:
+        """Train, score the held-out splits, and save the run with `outcome` among its results."""
+        settings = self.settings
+        by_rate: dict[str, float | None] = {}
+        if settings.learning_rates and settings.task_spec.trains:
+            train = partial(self._train_one_of_several, callbacks)
+            trial, by_rate = search_learning_rates(
+                settings, folder, partial(deepcopy, self.model), train
+            )
+        with open_trackers(settings) as trackers:
+            listeners = [*callbacks, *trackers]
+            if not settings.task_spec.trains:
+                compute = {"steps": 0, "tokens": 0, **parameter_counts(self.model), "seconds": 0}
+                trial = Trial(
+                    self.model, {"learning_rate": None, "compute": compute, "history": []}
+                )
+            elif not settings.learning_rates:
+                trial = self._train(self.model, settings.learning_rate, folder.path, listeners)
+            scores = self._score(trial)
+            if listeners:
+                self._log_test_scores(trial, scores, listeners, folder.path)
+        outcome = outcome | {
+            "learning_rate": {"chosen": trial.facts["learning_rate"], "validation": by_rate}
         }
+        on_main(partial(self._save, folder, trial, scores, outcome))
 
-    def finish() -> None:
-        if trained := task.training_format:
-            trained.record_in(model.config)
+    def _train_one_of_several(
+        self, callbacks: Callbacks, model: PreTrainedModel, rate: float, folder: Path
+    ) -> Trial:
+        """Each rate is a run of its own in the trackers, and starts with the callbacks as given."""
+        states = callback_states(callbacks)
+        try:
+            with open_trackers(self.settings, f"-{rate:g}") as trackers:
+                return self._train(model, rate, folder, [*callbacks, *trackers])
+        finally:
+            restore_callbacks(callbacks, states)
+
+    def _train(
+        self, model: PreTrainedModel, rate: float | None, folder: Path, callbacks: Callbacks
+    ) -> Trial:
+        settings, task = self.settings, self.task
+        assert rate is not None
+        arm = f"{settings.control or 'pretrained'} {self.start.family.describe_body()['encoder']}"
+        title = f"Transferring the {arm} to {task.identity['name']} ({settings.task})"
+        title += f", {where(settings, self.precision)}"
+        title += f" at learning rate {rate:g}" if settings.learning_rates else ""
+        trainer = RunTrainer(
+            model,
+            task,
+            settings,
+            capabilities=self.capabilities,
+            precision=self.precision,
+            learning_rate=rate,
+            folder=folder,
+            title=title,
+            callbacks=callbacks,
+        )
+        trial = trainer.run()
+
+        def untrained_loss() -> float:
+            untrained = build_model(settings, self.start, task).to(trial.model.device)
+            return task.score(untrained, "validation")[0]["validation_loss"]
+
+        if task.is_lm and settings.task_spec.selects_on_loss:
+            require_not_diverged(trial.facts["score"], len(task.tokenizer), untrained_loss)
+        return trial
+
+    def _score(self, trial: Trial) -> dict[str, Scored]:
+        model = trial.model.to(PartialState().device)
+        known = {"validation": trial.validation}
+        with fast_kernels(model):
+            splits = [split for split in self.task.lengths if split != "train"]
+            return {split: known.get(split) or self.task.score(model, split) for split in splits}
+
+    def _log_test_scores(
+        self, trial: Trial, scores: dict[str, Scored], listeners: Callbacks, folder: Path
+    ) -> None:
+        step = trial.facts["compute"]["steps"]
+        metric = self.settings.selection_metric
+        args = training_arguments(
+            self.settings, self.precision, step or 1, step or 1, metric, folder
+        )
+        args.learning_rate = trial.facts["learning_rate"] or 0.0
+        state = TrainerState(global_step=step, max_steps=step)
+        state.is_world_process_zero = args.process_index == 0
+        state.is_local_process_zero = args.local_process_index == 0
+        logs: dict[str, float] = {}
+        for split in scores.keys() - {"validation"}:
+            logs |= as_logged(scores[split][0])
+        keywords = {"model": trial.model, "processing_class": self.task.tokenizer, "logs": logs}
+        for listener in listeners:
+            callback = listener() if isinstance(listener, type) else listener
+            callback.on_log(args, state, TrainerControl(), **keywords)
+
+    def _save(
+        self, folder: RunFolder, trial: Trial, scores: dict[str, Scored], outcome: Json
+    ) -> None:
+        settings, start, task, model = self.settings, self.start, self.task, trial.model
+        if training_format := task.training_format:
+            training_format.record_in(model.config)
         save_model(model, folder.path)
         task.tokenizer.save_pretrained(folder.path)
-        own = task.trained_on if settings.task_spec.trains else NOTHING
-        save_fingerprints(folder.path, np.union1d(own, start.trained_on))
+        trained_on = task.trained_on if settings.task_spec.trains else NOTHING
+        save_fingerprints(folder.path, np.union1d(trained_on, start.trained_on))
         metrics: Json = {}
-        for split, (scored, records) in scores.items():
+        for split, (split_metrics, records) in scores.items():
             task.save_predictions(folder.path, split, records)
-            metrics |= scored
-        public = {
-            "model": start.name,
-            "data": task.identity["name"],
-            "mixed_precision": trials.precision,
-        }
+            metrics |= split_metrics
+
+        public = {"model": start.name, "data": task.identity["name"]}
         for name in ("tokenizer", "grow_into"):
             if (given := getattr(settings, name)) and Path(given).expanduser().exists():
                 public[name] = label(Path(given).expanduser())
-        compute = best.facts["compute"]
-        outcome = {
+        compute, state, pretraining = trial.facts["compute"], PartialState(), start.pretraining
+        outcome = outcome | {
             "metrics": metrics | task.facts(),
-            "learning_rate": {"chosen": best.facts["learning_rate"], "validation": by_rate},
             "compute": compute | (task.spent(compute["tokens"]) if compute["steps"] else {}),
-            "environment": environment(state.device, trials.precision, state.num_processes),
-            "notes": notes,
-            "warnings": (start.pretraining or {}).get("warnings", []) + task.warnings(metrics),
+            "environment": environment(state.device, self.precision, state.num_processes),
+            "warnings": (pretraining or {}).get("warnings", []) + task.warnings(metrics),
             "embeddings": "kept" if task.keeps_embeddings else "new",
             "columns": {name: getattr(settings, name) for name in COLUMNS},
-            "pretraining": start.pretraining,
-            "command": command_for(settings, **public),
+            "pretraining": pretraining,
+            "command": command_for(settings, **public, mixed_precision=self.precision),
         }
-        finalize_run(folder, outcome, best.facts["history"])
-
-    on_main(finish)
+        if extensions := describe_extensions([settings.task_spec], [settings.control_spec]):
+            outcome["extensions"] = extensions
+        if settings.compute_metrics:
+            outcome["custom_metrics"] = sorted(task.more_metric_names)
+        finalize_run(folder, outcome, trial.facts["history"])

@@ -1,205 +1,236 @@
-"""The model that a transfer starts from: a pretrained one, or one of its controls."""
+"""What a transfer starts from: the pretrained model or one of its controls, and the loaded task."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tilt_hf.config.controls import BASELINES
 from tilt_hf.config.run import ELMO
+from tilt_hf.config.tasks import CLASSIFY
 from tilt_hf.config.transfer import BPE, TransferConfig
-from tilt_hf.data.documents.subwords import tokenizer_digest
-from tilt_hf.data.overlap import NOTHING, Fingerprints, load_fingerprints
-from tilt_hf.errors import TiltError, require
+from tilt_hf.data.load import load_target
+from tilt_hf.data.overlap import Fingerprints, load_fingerprints
+from tilt_hf.data.tokenizers import fills_table, tokenizer_digest
+from tilt_hf.errors import require
 from tilt_hf.families import Family, family_of
-from tilt_hf.hub.pull import locate
 from tilt_hf.models import TiltConfig
+from tilt_hf.notes import note
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json, value_digest
+from tilt_hf.tasks.registry import TASK_CLASSES
 from tilt_hf.tasks.task import Task
-from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
+from tilt_hf.tasks.user_metrics import UserMetrics
+from tilt_hf.training.bodies.adapters import add_lora
 from tilt_hf.training.bodies.growing import larger_family
-from tilt_hf.training.bodies.loading import (
-    Checkpoint,
-    load_language_model,
-    load_model,
-    load_tokenizer,
-)
+from tilt_hf.training.bodies.loading import Checkpoint, open_tokenizer
 from tilt_hf.training.bodies.transplanting import body_tensors, require_fit, transformed, transplant
 from tilt_hf.training.bodies.weights import body_digest, seeded, tensor_digest
 
 
 @dataclass(frozen=True)
-class Start:
-    settings: TransferConfig
-    name: str  # fit to publish: no local folder is in it
+class StartingPoint:
+    """The model that a transfer was given, opened and checked against the task.
+
+    Attributes:
+        name: Its name in results, which has no local folder in it.
+        family: The adapter of the model that will train.
+        source_width: The width of the given model, which differs from the other under `grow_into`.
+        tokenizer: The tokenizer to read the data with, or None if the task builds one.
+        shares_vocabulary: Whether the setting `tokenizer` gives the model's own ids.
+        digest: A digest of all that the run may read of the model.
+        pretrained: The model's weights, unless the control has no use for them.
+        identity: The name and the digest of that body.
+        origin: The folder that those weights came from, if it is known.
+    """
+
+    name: str
     family: Family
-    tokenizer: PreTrainedTokenizerBase = None  # the checkpoint's, for a task that reads with it
-    digest: str | None = None  # of all that the run may read of the checkpoint
-    pretrained: PreTrainedModel = (
-        None  # the checkpoint's model, unless the control has no use for its weights
-    )
-    identity: Json | None = None  # of those weights
-    pretraining: Json | None = None  # the results of the run that made them
-    shares_vocabulary: bool = False  # whether `--tokenizer` is the checkpoint's own
-    folder: Path | None = None  # of the checkpoint
+    source_width: int
+    tokenizer: PreTrainedTokenizerBase = None
+    shares_vocabulary: bool = False
+    digest: str | None = None
+    pretrained: PreTrainedModel = None
+    identity: Json | None = None
+    origin: Path | None = None
 
     @property
     def trained_on(self) -> Fingerprints:
         """The text that its weights have been trained on, as far as our runs know it."""
-        return NOTHING if self.pretrained is None else load_fingerprints(self.folder)
+        return load_fingerprints(self.origin)
 
-    def build(self, task: Task, *, random: bool = False) -> PreTrainedModel:
-        """The model at step 0. With `random`, one of its shape that reads no weights."""
-        model = self._build(task, self.settings.seed, random)
-        if (
-            self.settings.body_seed != self.settings.seed
-            and not random
-            and self.settings.task_spec.trains
-        ):
-            body = body_tensors(self._build(task, self.settings.body_seed, random))
-            model.base_model.load_state_dict(body, strict=False)
-        return model
-
-    def _build(self, task: Task, seed: int, random: bool) -> PreTrainedModel:
-        settings, random = self.settings, random or self.pretrained is None
-        weights = "random" if random else settings.control or "pretrained"
-        if settings.task_spec.trains:
-            return transplant(
-                self.family.config if random else self.pretrained,
-                task.tokenizer,
-                task=settings.task_spec.name,
-                weights=weights,
-                keep_embeddings=task.keeps_embeddings,
-                parts=settings.parts,
-                layers=settings.layers,
-                embedding_init="random"
-                if random or task.keeps_embeddings
-                else settings.embedding_init,
-                embedding_std=settings.embedding_std,
-                initializer_range=settings.initializer_range,
-                grow_into=self.family.config if settings.grow_into and not random else None,
-                seed=seed,
-                dropout=settings.dropout,
-                **task.head_config(),
-            )
-        seed = settings.body_seed
-        if random:
-            with seeded(seed, "transplanted weights"):
-                return self.family.build_lm()
-        tensors = transformed(body_tensors(self.pretrained), weights, seed, self.pretrained)
-        self.pretrained.base_model.load_state_dict(tensors, strict=False)
-        return self.pretrained
+    @property
+    def pretraining(self) -> Json | None:
+        """The results of the pretraining that made exactly this body, if they came with it."""
+        if not (self.origin and self.identity):
+            return None
+        results = RunFolder(self.origin).finished_results()
+        made = results.get("pretraining") or results  # a frozen transfer hands its body on
+        return made if made.get("encoder_sha256") == self.identity["sha256"] else None
 
 
-def starting_point(settings: TransferConfig) -> Start:
-    task, shape, named = settings.task_spec, settings.shape(), None
+def starting_point(settings: TransferConfig) -> StartingPoint:
+    """Open the model and the tokenizer of a transfer, and refuse them if they do not fit it."""
+    task, tokenizer = settings.task_spec, None
     if settings.tokenizer not in (None, BPE):
-        named = load_tokenizer(
-            locate(str(settings.tokenizer), None, settings.hub_token, weights=False)
-        )
+        tokenizer = open_tokenizer(settings.value_of("tokenizer"), settings.hub_token)
     if settings.model in BASELINES:
-        family = family_of(TiltConfig(**shape, bidirectional=settings.objective == "mlm"))
+        family = family_of(
+            TiltConfig(**settings.shape(), bidirectional=settings.objective == "mlm")
+        )
         require_fit(family, task)
-        settings = settings.at_width(family.config.hidden_size, family.config.hidden_size)
-        return Start(settings, settings.model, family, named)
+        return StartingPoint(settings.model, family, family.config.hidden_size, tokenizer)
 
     with_weights = settings.uses_checkpoint
     if settings.model == ELMO and not with_weights and not Path(ELMO).exists():
         checkpoint = Checkpoint.elmo()
     else:
-        checkpoint = Checkpoint.open(
-            settings.model, settings.revision, settings.hub_token, with_weights
-        )
-    family = family_of(checkpoint.config)
-    require_fit(family, task)
-    if not with_weights:
-        family = family_of(family.reshape(shape))
-    own = family.describe_body() | {"objective": "mlm" if family.is_bidirectional else "clm"}
-    for key, value in (shape | {"objective": settings.objective}).items():
-        require(
-            value in (None, own.get(key)),
-            f"{key} is {value}, but {settings.model} has {own.get(key)}. A checkpoint brings "
-            f"its own shape, so leave {key} unset.",
-        )
-    reads_own = named is None and (task.uses_model_tokenizer or not task.trains)
-    tokenizer = checkpoint.tokenizer() if reads_own else named
-    digest = checkpoint.digest(reads_own)
-    if named is not None and not task.trains:
-        digest = value_digest([digest, tokenizer_digest(named)])
+        model = settings.value_of("model")
+        checkpoint = Checkpoint.open(model, settings.revision, settings.hub_token, with_weights)
+    family = _checked_family(checkpoint, settings)
+    source_width = family.config.hidden_size
+
+    uses_its_tokenizer = tokenizer is None and (task.uses_model_tokenizer or not task.trains)
+    digest = checkpoint.digest(uses_its_tokenizer)
+    if tokenizer is None:
+        shares_vocabulary = False
+        tokenizer = checkpoint.tokenizer() if uses_its_tokenizer else None
+    else:
+        shares_vocabulary = _shares_vocabulary(checkpoint, tokenizer, settings)
+        if not task.trains or task is CLASSIFY or task.code:
+            digest = value_digest([digest, tokenizer_digest(tokenizer)])
     require(
         task.trains or len(tokenizer or ()) <= family.config.vocab_size,
         f"The tokenizer has more tokens than {settings.model} has embeddings, so it is not its "
         "own.",
     )
-    require(
-        task.trains or named is None or _has_tokenizer(checkpoint, named) is not False,
-        f"{settings.model} has a tokenizer of its own, and {settings.tokenizer} gives other ids, "
-        "which would mean nothing to it. Leave out --tokenizer.",
-    )
-    source_width = family.config.hidden_size
     if settings.grow_into:
-        large = Checkpoint.open(settings.grow_into, None, settings.hub_token, weights=False)
+        large = Checkpoint.open(settings.value_of("grow_into"), None, settings.hub_token, False)
         family = larger_family(family, large.config)
         digest = value_digest([digest, large.digest(False)])
-    settings = settings.at_width(family.config.hidden_size, source_width)
-    if not (with_weights and checkpoint.folder):
-        return Start(settings, checkpoint.name, family, tokenizer, digest)
-    keeps = (
-        named is not None
-        and not (settings.fresh_embeddings or settings.grow_into)
-        and bool(_has_tokenizer(checkpoint, named))
-    )
-    if not task.trains:
-        model = load_language_model(checkpoint.folder)
-    else:
-        model = load_model(
-            checkpoint.folder, bare=not (keeps or settings.embedding_init == "source")
+    opened = partial(StartingPoint, checkpoint.name, family, source_width, tokenizer)
+    if not with_weights:
+        return opened(shares_vocabulary and task is CLASSIFY, digest)
+
+    if task.trains:
+        pretrained = checkpoint.model(
+            bare=not (shares_vocabulary or settings.embedding_init == "source")
         )
-    identity = {"name": checkpoint.name, "sha256": body_digest(model)}
-    pretraining = _pretraining(RunFolder(checkpoint.folder), identity["sha256"])
-    digest = value_digest([digest, tensor_digest(dict(model.named_parameters()))])
-    return Start(
-        settings,
-        checkpoint.name,
-        family,
-        tokenizer,
-        digest,
-        model,
-        identity,
-        pretraining,
-        keeps,
-        checkpoint.folder,
+    else:
+        pretrained = checkpoint.language_model()
+    identity = {"name": checkpoint.name, "sha256": body_digest(pretrained)}
+    digest = value_digest([digest, tensor_digest(dict(pretrained.named_parameters()))])
+    return opened(shares_vocabulary, digest, pretrained, identity, checkpoint.origin)
+
+
+def _checked_family(checkpoint: Checkpoint, settings: TransferConfig) -> Family:
+    family = family_of(checkpoint.config)
+    require_fit(family, settings.task_spec)
+    require(
+        not settings.lora or family.can_take_lora,
+        "LoRA is for a Hub model. The encoders of tilt_hf are small enough to tune whole.",
+    )
+    require(
+        not settings.lora or checkpoint.folder,
+        "A LoRA run saves only its adapter, which must name its base model. Give the model's "
+        "folder or Hub id instead of the object.",
+    )
+    if not settings.uses_checkpoint:
+        family = family_of(family.reshape(settings.shape()))
+    actual = family.describe_body() | {"objective": "mlm" if family.is_bidirectional else "clm"}
+    for key, value in (settings.shape() | {"objective": settings.objective}).items():
+        require(
+            value in (None, actual.get(key)),
+            f"{key} is {value}, but {settings.model} has {actual.get(key)}. A checkpoint brings "
+            f"its own shape, so leave {key} unset.",
+        )
+    return family
+
+
+def _shares_vocabulary(
+    checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase, settings: TransferConfig
+) -> bool:
+    """Return whether the model's embeddings go with `tokenizer`, and are to be kept."""
+    task, its_own = settings.task_spec, checkpoint.tokenizer_or_none()
+    if its_own is not None:
+        is_same = its_own.get_vocab() == tokenizer.get_vocab()
+        require(
+            is_same or task.trains,
+            f"{settings.model} has a tokenizer of its own, and {settings.tokenizer} gives other "
+            "ids, which would mean nothing to it. Leave out --tokenizer.",
+        )
+    else:  # a classifier reads with the model's tokenizer, so one that fits must be that
+        is_same = task is CLASSIFY and fills_table(tokenizer, checkpoint.config)
+    return is_same and task.trains and not (settings.fresh_embeddings or settings.grow_into)
+
+
+def load_task(settings: TransferConfig, start: StartingPoint, run: RunFolder | None = None) -> Task:
+    """Load and tokenize the splits, and refuse held-out data that the model has been trained on."""
+    data = load_target(settings, start.tokenizer, run=run, model=start.origin)
+    task = TASK_CLASSES[settings.task_spec.name].load(data, settings, start.family, start.tokenizer)
+    if settings.tokenizer and settings.task_spec.trains:
+        task.keeps_embeddings = start.shares_vocabulary
+        if start.shares_vocabulary:
+            note("This is the model's own tokenizer, so its embeddings are kept.")
+        elif settings.task_spec is CLASSIFY and start.pretrained and not settings.fresh_embeddings:
+            note("This is not the model's own tokenizer, so the embeddings are new.")
+    task.measure_overlap(start.trained_on)
+    if run is None or not run.is_started:  # a run that has begun passed this check then
+        task.require_unseen(settings.model)
+    if settings.compute_metrics:
+        UserMetrics.of(settings).add_to(task)
+    return task
+
+
+def build_model(
+    settings: TransferConfig, start: StartingPoint, task: Task, *, random: bool = False
+) -> PreTrainedModel:
+    """Return the model at step 0. With `random`, return one of its shape that reads no weights."""
+    if not settings.task_spec.trains:
+        return _model_to_score(settings, start)
+    model = _transplanted(settings, start, task, settings.seed, random)
+    if random:
+        return model
+    if settings.body_seed != settings.seed:
+        body = body_tensors(_transplanted(settings, start, task, settings.body_seed, random))
+        model.base_model.load_state_dict(body, strict=False)
+    if settings.lora:
+        is_local = Path(settings.model).expanduser().is_dir()
+        base = str(start.origin.resolve()) if start.origin and is_local else settings.model
+        with seeded(settings.seed, "adapter"):
+            add_lora(model, start.pretrained, base, settings.revision)
+    return model
+
+
+def _transplanted(
+    settings: TransferConfig, start: StartingPoint, task: Task, seed: int, random: bool
+) -> PreTrainedModel:
+    random = random or start.pretrained is None
+    return transplant(
+        start.family.config if random else start.pretrained,
+        task.tokenizer,
+        task=settings.task_spec.name,
+        weights="random" if random else settings.control or "pretrained",
+        keep_embeddings=task.keeps_embeddings,
+        parts=settings.parts,
+        layers=settings.layers,
+        embedding_init="random" if random or task.keeps_embeddings else settings.embedding_init,
+        embedding_std=settings.embedding_std,
+        initializer_range=settings.initializer_range,
+        grow_into=start.family.config if settings.grow_into and not random else None,
+        seed=seed,
+        dropout=settings.dropout,
+        **task.head_config(),
     )
 
 
-def _has_tokenizer(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> bool | None:
-    """None if the checkpoint has no tokenizer."""
-    try:
-        return bool(checkpoint.tokenizer().get_vocab() == tokenizer.get_vocab())
-    except TiltError:
-        return None
-
-
-def freezer_for(settings: TransferConfig) -> FrozenEncoderCallback | None:
-    if not settings.freeze_encoder:
-        return None
-    control = settings.control_spec
-    return FrozenEncoderCallback([*settings.trainable, *(control.trainable if control else ())])
-
-
-def _pretraining(run: RunFolder, digest: str) -> Json | None:
-    """The results of the pretraining that made exactly this body, if they came with it."""
-    results = run.finished_results()
-    made = results.get("pretraining") or results  # a frozen transfer hands its body on
-    return made if made.get("encoder_sha256") == digest else None
-
-
-def load_task(start: Start) -> Task:
-    settings = start.settings
-    local = settings.replaced(model=str(start.folder or settings.model))
-    task = settings.task_spec.load_class().load(local, start.family, start.tokenizer)
-    task.measure_overlap(start.trained_on)
-    if settings.rules.checks_content:
-        task.require_unseen(settings.model)
-    return task
+def _model_to_score(settings: TransferConfig, start: StartingPoint) -> PreTrainedModel:
+    model = start.pretrained
+    if model is None:
+        with seeded(settings.body_seed, "transplanted weights"):
+            return start.family.build_lm()
+    if settings.control:
+        tensors = transformed(body_tensors(model), settings.control, settings.body_seed, model)
+        model.base_model.load_state_dict(tensors, strict=False)
+    return model

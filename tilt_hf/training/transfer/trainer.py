@@ -1,306 +1,240 @@
-"""A `Trainer` for any target, whose batches and dropout are pure functions of the step."""
+"""`TransferTrainer`: a `Trainer` that trains around a frozen body, on ordinary datasets."""
 
-import json
-import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from pathlib import Path
+import copy
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import torch
-from safetensors.torch import load_file
-from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.data import DataLoader
 from transformers import (
+    EvalPrediction,
+    PreTrainedConfig,
     PreTrainedModel,
-    PrinterCallback,
+    PreTrainedTokenizerBase,
     Trainer,
     TrainerCallback,
-    TrainerControl,
-    TrainerState,
     TrainingArguments,
 )
+from transformers.trainer_utils import EvalLoopOutput
 
-from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.families import Family, Inputs
-from tilt_hf.families.shapes import BatchSize
-from tilt_hf.runs import Checkpoints, step_of
-from tilt_hf.seeding import epoch_order, shuffled, stream_key
-from tilt_hf.storage import Json
-from tilt_hf.tasks.task import Scored, Task
-from tilt_hf.tokens import Ints
-from tilt_hf.training.engine import zero
-from tilt_hf.training.engine.compiling import training_kernels
-from tilt_hf.training.engine.cycle import Progress, TrainingCycle
-from tilt_hf.training.engine.hardware import uses_cpu
-from tilt_hf.training.engine.kernels import fast_kernels
-from tilt_hf.training.engine.optimization import Schedule
-
-_WINDOW = 32  # batches that are ordered at once. Grouping by length sorts within them
-_SAMPLED = 16  # windows that the shapes are chosen from
-
-
-def steps_per_epoch(task: Task, settings: TransferConfig) -> int:
-    return math.ceil(len(task.lengths["train"]) / settings.batch_size)
-
-
-def total_steps(task: Task, settings: TransferConfig) -> int:
-    epochs = settings.num_train_epochs or 0
-    return settings.max_steps or math.ceil(epochs * steps_per_epoch(task, settings))
-
-
-class TrainingOrder(torch.utils.data.Dataset[int]):
-    """Item i is the row of the i-th example that the run trains on, over all its epochs.
-
-    Read in sequence, it gives each update the same examples under any number of processes. It
-    starts after the `done` updates of a resumed run.
-    """
-
-    def __init__(self, task: Task, settings: TransferConfig, steps: int, done: int = 0) -> None:
-        self.skipped = done * settings.batch_size
-        self.lengths, self.grouped = task.lengths["train"], task.groups_by_length
-        self.seed, self.batch_size, self.steps = settings.seed, settings.batch_size, steps
-        # A window longer than an epoch would sort the copies of an example into one batch.
-        self.batches = max(1, min(_WINDOW, len(self.lengths) // self.batch_size))
-        self._window = lru_cache(maxsize=1)(self._build_window)
-
-    def __len__(self) -> int:
-        return self.steps * self.batch_size - self.skipped
-
-    def __getitem__(self, index: int) -> int:
-        window, offset = divmod(self.skipped + index, self.batches * self.batch_size)
-        return int(self._window(window)[offset])
-
-    def _build_window(self, window: int) -> Ints:
-        size = self.batches * self.batch_size
-        rows = epoch_order(self.seed, len(self.lengths), window * size, (window + 1) * size)
-        if not self.grouped:
-            return rows
-        batches = rows[np.argsort(self.lengths[rows], kind="stable")].reshape(self.batches, -1)
-        key = stream_key(self.seed, "batch order", window)
-        return batches[shuffled(np.arange(self.batches), self.batches, key)].ravel()
-
-
-def batch_sizes(task: Task, settings: TransferConfig, steps: int, size: int) -> Iterator[BatchSize]:
-    """Of the first batches of `size` examples, and of one that has the longest example."""
-    order, lengths = TrainingOrder(task, settings, steps), task.lengths["train"] + task.added_tokens
-    rows = [order[index] for index in range(min(steps, _SAMPLED * _WINDOW) * settings.batch_size)]
-    for batch in lengths[[*rows, int(lengths.argmax()), *rows[: size - 1]]].reshape(-1, size):
-        yield BatchSize(batch, int(batch.sum()) - size if task.is_lm else 0)
-
-
-class _OneDeviceArguments(TrainingArguments):
-    """A process trains on one GPU. Otherwise `DataParallel` would cut every input by its rows."""
-
-    @property
-    def n_gpu(self) -> int:
-        return min(1, super().n_gpu)
+from tilt_hf.config.tasks import TASKS
+from tilt_hf.data.batches import Batch
+from tilt_hf.errors import require
+from tilt_hf.families import Capabilities, Inputs, family_of
+from tilt_hf.models.packing import Shape
+from tilt_hf.tasks.likelihood import loss_metrics
+from tilt_hf.tasks.registry import TASK_CLASSES
+from tilt_hf.tokens import IGNORE
+from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
+from tilt_hf.training.engine.kernels import training_kernels
+from tilt_hf.training.transfer import defaults
 
 
 class TransferTrainer(Trainer):
-    """Its callbacks decide when to evaluate and save. The task does the scoring.
+    """Train new embeddings and a head around a pretrained body, as `Trainer` trains any model.
 
-    `DistributedModel` saves and resumes, since `Trainer`'s checkpoints fit only one launch.
+    It freezes the body and checks afterwards that it has not changed. It tokenizes a column `text`,
+    brings a collator and metrics for the task, and uses the fast loss of `transfer`, which is built
+    on it. A language model's `eval_loss` is the mean over its tokens, and has an `eval_perplexity`.
+    Checkpoints, resuming, the optimizer and the schedule are those of `TrainingArguments`.
+
+    With a collator of your own, label smoothing or `compute_loss_func`, the loss is `Trainer`'s.
+
+    Args:
+        model: A model with its head, such as `transplant` returns, which is trained in place. Or a
+            run, a folder or a Hub id, whose body is then transplanted under new embeddings.
+        args: The usual `TrainingArguments`.
+        data_collator: By default the task's: `DataCollatorForCausalLM`,
+            `DataCollatorForClassification` or `DataCollatorForDependencyParsing`.
+        train_dataset: Rows with `text` or `input_ids`, and a `label` to classify. To parse, the
+            rows of `read_conllu`. It may be streamed. It is not changed.
+        eval_dataset: The same, or a dict of such datasets.
+        processing_class: The target's tokenizer.
+        compute_loss_func: As in `Trainer`.
+        compute_metrics: As in `Trainer`. By default, accuracy or the attachment scores.
+        callbacks: As in `Trainer`.
+        task: `"lm"`, `"classify"` or `"parse"`. By default that of the model's head, or `"lm"`.
+        freeze_encoder: Whether to freeze the body. By default it is frozen, except to classify.
+        trainable: Parts of a frozen body that still train, as for `FrozenEncoderCallback`.
+        kwargs: The other arguments of `Trainer`, such as `optimizers`.
+
+    Raises:
+        TiltError: If the model does not fit the task, or a dataset lacks the task's columns.
+
+    Example:
+        >>> trainer = TransferTrainer(
+        ...     "runs/nesting",
+        ...     TrainingArguments("runs/english", learning_rate=1e-2),
+        ...     train_dataset=dataset["train"],
+        ...     eval_dataset=dataset["validation"],
+        ...     processing_class=tokenizer,
+        ... )
+        >>> trainer.train()
+        >>> trainer.evaluate()["eval_perplexity"]
     """
 
-    control: TrainerControl
+    data_collator: Callable[[list[Any]], Any]
 
     def __init__(
         self,
-        model: PreTrainedModel,
-        family: Family,
-        task: Task,
-        settings: TransferConfig,
-        precision: str,
-        report_to: list[str],
-        checkpoint: Path | None,
+        model: PreTrainedModel | str | os.PathLike[str],
+        args: TrainingArguments | None = None,
+        data_collator: Callable[[list[Any]], Batch] | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        compute_loss_func: Callable[..., torch.Tensor] | None = None,
+        compute_metrics: Callable[[EvalPrediction], Mapping[str, float]] | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        *,
+        task: str | None = None,
+        freeze_encoder: bool | None = None,
+        trainable: str | Iterable[str] = (),
+        **kwargs: Any,
     ) -> None:
-        steps, self.done = total_steps(task, settings), step_of(checkpoint) if checkpoint else 0
-        args = _OneDeviceArguments(
-            output_dir=settings.output_dir,
-            max_steps=steps,
-            gradient_accumulation_steps=settings.gradient_accumulation_steps,
-            learning_rate=settings.learning_rate,
-            max_grad_norm=settings.max_grad_norm,
-            seed=settings.seed,
-            use_cpu=uses_cpu(settings),
-            train_sampling_strategy="sequential",
-            logging_strategy="no",
-            logging_nan_inf_filter=False,
-            save_strategy="no",
-            remove_unused_columns=False,
-            dataloader_pin_memory=not uses_cpu(settings),
-            accelerator_config={"non_blocking": not uses_cpu(settings)},
-            ddp_find_unused_parameters=False,
-            disable_tqdm=True,
-            report_to=report_to,
-            bf16=precision == "bf16",
-            fp16=precision == "fp16",
+        args = copy.copy(args or TrainingArguments())
+        if isinstance(model, str | os.PathLike):
+            task = task or "lm"
+            model = defaults.transplanted(model, task, processing_class, train_dataset, args.seed)
+        self.task_name = task or defaults.task_of(model)
+        self.task_class = TASK_CLASSES[self.task_name]
+
+        has_plain_batches = self._trusts(data_collator)
+        if data_collator is None:
+            data_collator = defaults.collator(self.task_name, processing_class, model.config)
+            compute_metrics = compute_metrics or defaults.metrics(
+                self.task_name, data_collator, model.config
+            )
+            args.remove_unused_columns = False  # the collator picks its own
+        self._tokenize = self._tokenizer_of_datasets(processing_class, model.config)
+
+        if TASKS[self.task_name].frozen if freeze_encoder is None else freeze_encoder:
+            self.freezer: FrozenEncoderCallback | None = FrozenEncoderCallback(trainable)
+            callbacks = [self.freezer, *(callbacks or ())]
+        else:
+            require(not trainable, "trainable names parts of a frozen body, but none is frozen.")
+            self.freezer = None
+
+        self.has_fast_loss = (
+            has_plain_batches
+            and not (compute_loss_func or args.label_smoothing_factor or args.n_gpu > 1)
+            and self._can_compute_loss(model, args)
         )
-        args.mixed_precision = precision  # or the launcher's would overrule "no"
-        parts = args.world_size * args.gradient_accumulation_steps
-        args.per_device_train_batch_size = settings.batch_size // parts
-        if args.deepspeed_plugin:
-            zero.configure(args.deepspeed_plugin, settings, precision)
-        self.task, self.settings, self.schedule = task, settings, Schedule.of(settings, steps)
-        self.distributed = zero.distributed_class()(model, settings, args.device, checkpoint)
-        sample = batch_sizes(task, settings, steps, args.per_device_train_batch_size)
-        self.shapes = family.shapes(sample, task.longest, args.device, settings.torch_compile)
-        self._losses: list[torch.Tensor] = []  # since the last log entry
-        self.last_validation: Scored | None = None
-        args.use_cache = getattr(model.config, "use_cache", False)  # or the saved config loses it
+        if self.has_fast_loss:
+            self.family = family_of(model.config, self._capabilities(model))
+        self._eval_sums: list[torch.Tensor] = []  # of each row: its loss and its targets
         super().__init__(
             model,
             args,
-            data_collator=self._collate,
-            train_dataset=TrainingOrder(task, settings, steps, self.done),
-            processing_class=task.tokenizer,
+            data_collator=data_collator,
+            train_dataset=self._tokenize(train_dataset),
+            eval_dataset=self._tokenize(eval_dataset),
+            processing_class=processing_class,
+            compute_loss_func=compute_loss_func,
+            compute_metrics=compute_metrics,
+            callbacks=callbacks,
+            **kwargs,
         )
-        self.model_accepts_loss_kwargs = True  # so that it counts the targets of each update
-        self.remove_callback(PrinterCallback)
+        if self.has_fast_loss:
+            self.model_accepts_loss_kwargs = True  # so that it counts the targets of each update
 
-    def _collate(self, rows: Sequence[int]) -> Inputs:
-        batch = self.task.collate("train", np.asarray(rows))
-        shape = self.shapes.of(BatchSize.of(batch, self.task.is_lm)) if self.shapes else None
-        return self.task.training_batch(self.model, batch, shape)
+    # `transfer` knows more about its data and its model, and so overrides the next six methods.
 
-    def floating_point_ops(self, inputs: Inputs) -> int:
-        """`Trainer` would count the parameters again at every step, for a figure that we drop."""
-        return 0
+    def _trusts(self, data_collator: object) -> bool:
+        """Return whether the collator's batches hold only what the fast loss reads."""
+        return data_collator is None
+
+    def _tokenizer_of_datasets(
+        self, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
+    ) -> Callable[[Any], Any]:
+        return lambda rows: defaults.tokenized(rows, self.task_name, tokenizer, config)
+
+    def _can_compute_loss(self, model: PreTrainedModel, args: TrainingArguments) -> bool:
+        return defaults.has_plain_loss(model, self.task_name, args)
+
+    def _capabilities(self, model: PreTrainedModel) -> Capabilities:
+        return defaults.capabilities(model, self.task_class.is_lm)
+
+    def _shape_of(self, batch: Batch) -> Shape | None:
+        """Return the shape to pad a training batch to, if any."""
+        return None
+
+    def _kernels(self) -> AbstractContextManager[object]:
+        return training_kernels(self.model, has_few_shapes=False)
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        """Return the usual loader, whose batches also have what the fast loss needs."""
+        if not self.has_fast_loss:
+            return super().get_train_dataloader()
+        collate = self.data_collator
+
+        def collate_for_loss(rows: list[Any]) -> Inputs:
+            batch = collate(rows)
+            shape = self._shape_of(batch)
+            return self.task_class.training_inputs(self.family, self.model, batch, shape)
+
+        self.data_collator = collate_for_loss
+        try:
+            return super().get_train_dataloader()
+        finally:
+            self.data_collator = collate
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        return super().get_eval_dataloader(self._tokenize(eval_dataset))
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
+        return super().get_test_dataloader(self._tokenize(test_dataset))
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not self.has_fast_loss:
+            return super().training_step(*args, **kwargs)
+        with self._kernels():
+            return super().training_step(*args, **kwargs)
 
     def compute_loss(
-        self, model: PreTrainedModel, inputs: Inputs, *args: object, **kwargs: Any
-    ) -> torch.Tensor:
-        loss = self.task.loss(self.model, model, inputs, kwargs["num_items_in_batch"])
-        return loss * self.args.world_size  # the gradient is averaged over the processes
+        self,
+        model: torch.nn.Module,
+        inputs: Inputs,
+        return_outputs: bool = False,
+        num_items_in_batch: torch.Tensor | None = None,
+    ) -> Any:
+        """Return the loss summed over the batch, divided by the targets of the whole update."""
+        if not (self.has_fast_loss and model.training) or num_items_in_batch is None:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        loss = self.task_class.loss(self.family, self.model, model, inputs, num_items_in_batch)
+        # The gradient is averaged over the processes, though the count is already that of all.
+        return loss * (self.args.world_size if self.args.average_tokens_across_devices else 1)
 
-    def create_optimizer(self, *args: object, **kwargs: Any) -> torch.optim.Optimizer:
-        self.optimizer = self.distributed.optimizer
-        return self.optimizer
-
-    def create_scheduler(self, *args: object, **kwargs: Any) -> LambdaLR:
-        self.lr_scheduler = LambdaLR(
-            self.distributed.optimizer, lambda i: self.schedule(self.done + i)
-        )
-        return self.lr_scheduler
-
-    def training_step(self, *args: object, **kwargs: Any) -> torch.Tensor:
-        with training_kernels(self.model, self.settings, self.shapes):
-            self._losses.append(super().training_step(*args, **kwargs))
-        return self._losses[-1]
-
-    def log(self, logs: dict[str, float], *args: object, **kwargs: Any) -> None:
-        if "loss" in logs:  # `Trainer` would spread it over the steps before a resumption too
-            mean = torch.stack(self._losses).mean() * self.args.gradient_accumulation_steps
-            logs["loss"], self._losses = self.accelerator.reduce(mean, "mean").item(), []
-        super().log(logs, *args, **kwargs)
-
-    def evaluate(self, *args: object, **kwargs: Any) -> dict[str, float]:
-        """Score the validation split in full precision, without gathering any logits."""
-        with fast_kernels(self.model):
-            self.last_validation = self.task.score(self.distributed.gather(), "validation")
-        scores = self.last_validation[0]
-        metrics = {name: value for name, value in scores.items() if isinstance(value, float)}
-        self.log(dict(metrics))
-        self.control = self.callback_handler.on_evaluate(
-            self.args, self.state, self.control, metrics
-        )
-        return metrics
-
-
-class BestValidationCallback(TrainerCallback):
-    """Keeps the weights of the best validation, and stops once patience runs out."""
-
-    def __init__(self, trainer: TransferTrainer, checkpoints: Checkpoints, bar: Progress) -> None:
-        self.trainer, self.task, self.distributed = trainer, trainer.task, trainer.distributed
-        self.settings, self.progress = trainer.settings, bar
-        self.order = TrainingOrder(self.task, self.settings, trainer.args.max_steps)
-        self.grace = max(trainer.schedule.warmup, self.task.grace_steps)
-        self.metric = self.settings.task_spec.selection_metric
-        self.best: dict[str, torch.Tensor] = {}
-        self.state: Json = dict(best=None, step=0, stale=0, tokens=0, seconds=0)  # noqa: C408
-        self._history: list[Json] = []
-        if saved := self.distributed.checkpoint:
-            self.state = json.loads((saved / "supervisor_state.json").read_bytes())
-            self.best = {n: t.clone() for n, t in load_file(saved / "best.safetensors").items()}
-            self._history = json.loads((saved / "trainer_state.json").read_bytes())["log_history"]
-        eval_steps = self.settings.eval_steps or steps_per_epoch(self.task, self.settings)
-        self.cycle = TrainingCycle(
-            self.distributed, checkpoints, self.task.tokenizer, bar, eval_steps, self.state
-        )
-
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        state.global_step, state.log_history = self.trainer.done, self._history
-        self.distributed.begin(self.trainer.accelerator, self.trainer.model_wrapped)
-
-    def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        """Save the step before: by now it is checked and validated, and the run goes on."""
-        if self.cycle.due.save:
-            self.cycle.checkpoint(
-                state.global_step,
-                best=self.best,
-                supervisor_state=self.state,
-                trainer_state={"log_history": finite_entries(state.log_history)},
+    def prediction_step(
+        self,
+        model: torch.nn.Module,
+        inputs: Batch,
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None = None,
+    ) -> tuple[Any, Any, Any]:
+        if self.has_fast_loss and self.task_class.is_lm:
+            batch = {name: tensor.cpu() for name, tensor in inputs.items()}
+            with torch.no_grad():
+                losses = self.family.score_tokens(self.model, batch)[0].sum(1)
+            sums = torch.stack([losses, (batch["labels"] != IGNORE).sum(1)], dim=1).float()
+            self._eval_sums.append(
+                self.accelerator.gather_for_metrics(sums.to(self.args.device)).cpu()
             )
-        self.cycle.begin_step(state.global_step, args.process_index)
+            if prediction_loss_only:  # which needs no logits
+                return None, None, None
+        return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        step, size = state.global_step, self.settings.batch_size
-        rows = [self.order[index] for index in range((step - 1) * size, step * size)]
-        tokens = int(self.task.lengths["train"][rows].sum()) + self.task.added_tokens * size
-        due = self.cycle.end_step(step, tokens)
-        control.should_log, control.should_evaluate = due.log, due.validate
-
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        logs = dict(kwargs["logs"])
-        norm = logs.pop("grad_norm", 0)
-        self.cycle.require_finite(state.global_step, *logs.values(), grad_norm=norm)
-        if "loss" in logs:
-            self.progress.report(state.global_step, logs["loss"])
-
-    def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        metrics, step = kwargs["metrics"], state.global_step
-        state.log_history[-1]["tokens"] = self.state["tokens"]
-        value, best = metrics[f"validation_{self.metric.name}"], self.state["best"]
-        is_best = best is None or self.metric.sign * (value - best) > 0
-        if is_best:
-            self.state |= {"best": value, "step": step, "stale": 0}
-            self.best = {
-                name: parameter.detach().to("cpu", copy=True)
-                for name, parameter in self.distributed.gather().named_parameters()
-                if parameter.requires_grad
-            }
-        elif step > self.grace:
-            self.state["stale"] += 1
-        shown = [n for n in metrics if not n.endswith(("_rate", "_no_punct", "_low", "_high"))]
-        scores = ", ".join(f"{name.replace('_', ' ')} {metrics[name]:.4g}" for name in shown)
-        self.progress.say(f"step {step:,}: {scores}{' (best so far)' if is_best else ''}")
-        if 0 < self.settings.patience <= self.state["stale"]:
-            self.progress.say(f"Stopping: no gain since step {self.state['step']:,}.")
-            control.should_training_stop = True
-
-    def best_model(self) -> PreTrainedModel:
-        model = self.distributed.gather()
-        with torch.no_grad():
-            for name, value in self.best.items():
-                model.get_parameter(name).copy_(value)
-        return model
-
-
-def finite_entries(log: list[Json]) -> list[Json]:
-    """The log without `Trainer`'s closing summary and its "epoch", which here is the whole run."""
-    return [
-        {name: value for name, value in entry.items() if name != "epoch" and math.isfinite(value)}
-        for entry in log
-        if "train_runtime" not in entry
-    ]
+    def evaluation_loop(
+        self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
+    ) -> EvalLoopOutput:
+        """Replace a language model's mean of the batches' losses by the mean over tokens."""
+        self._eval_sums = []
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        if self._eval_sums:
+            losses, counts = torch.cat(self._eval_sums).double().T
+            scores = loss_metrics(losses.tolist(), int(counts.sum()))
+            for name in ("loss", "perplexity"):
+                output.metrics[f"{metric_key_prefix}_{name}"] = scores[name]
+        return output

@@ -1,0 +1,89 @@
+"""Descriptions of users' own tasks and controls, as runs and studies store them.
+
+With these, a stored run's card and a stored study's report need none of the user's code.
+"""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+
+from tilt_hf.config.controls import CONTROLS, Control
+from tilt_hf.config.presets import PRESETS, Values
+from tilt_hf.config.task_options import TokenizerOptions
+from tilt_hf.config.tasks import METRICS, ROWS, TASKS, CardText, Metric, TaskSpec
+from tilt_hf.errors import require
+from tilt_hf.own_code import UserCode
+
+_RECIPE = {"num_train_epochs": 3, "learning_rate": 1e-3}
+
+
+def add_task(description: Values, code: UserCode) -> None:
+    """Add a user's task to the registry, in place of an earlier version of it."""
+    name = description["name"]
+    require(name not in TASKS or TASKS[name].code, f"{name} is a built-in task. Use another name.")
+    metrics = tuple(Metric(**values) for values in description["metrics"])
+    require(metrics, f"The task {name} needs at least one metric.")
+    add_metrics(metrics)
+    TASKS[name] = TaskSpec(
+        name=name,
+        description=description["description"],
+        metrics=metrics,
+        card=CardText(
+            hub_task="feature-extraction", metrics=tuple(f"test_{one.name}" for one in metrics)
+        ),
+        data_format=ROWS,
+        objectives=tuple(description["objectives"]),
+        trains=description["trains"],
+        options=TokenizerOptions,
+        presets=dict.fromkeys(PRESETS, _RECIPE) if description["trains"] else {},
+        code=code,
+    )
+
+
+def add_metrics(metrics: Iterable[Metric]) -> None:
+    """Make users' metrics known by name. A built-in metric keeps its meaning."""
+    built_in = {one.name: one for task in TASKS.values() if not task.code for one in task.metrics}
+    for metric in metrics:
+        usual = built_in.get(metric.name, metric)
+        require(
+            (usual.sign, usual.is_share) == (metric.sign, metric.is_share),
+            f"{metric.name} is a built-in metric with higher_is_better={usual.higher_is_better} "
+            f"and is_share={usual.is_share}. Give yours the same values, or another name.",
+        )
+        METRICS[metric.name] = usual
+
+
+def add_control(description: Values, code: UserCode) -> None:
+    """Add a user's control to the registry, in place of an earlier version of it."""
+    name = description["name"]
+    is_free = name not in CONTROLS or CONTROLS[name].code
+    require(is_free and name != "pretrained", f"{name} is built in. Use another name.")
+    CONTROLS[name] = Control(**description, needs_checkpoint=True, code=code)
+
+
+def describe_extensions(tasks: Iterable[TaskSpec], controls: Iterable[Control | None]) -> Values:
+    """Return the descriptions of those of these tasks and controls that are users' own."""
+    task_fields = ("name", "description", "objectives", "trains")
+    descriptions = {
+        "tasks": [
+            {name: getattr(task, name) for name in task_fields}
+            | {"metrics": list(map(asdict, task.metrics))}
+            for task in {task.name: task for task in tasks}.values()
+            if task.code
+        ],
+        "controls": [
+            {"name": control.name, "description": control.description}
+            for control in dict.fromkeys(controls)
+            if control and control.code
+        ],
+    }
+    return {kind: entries for kind, entries in descriptions.items() if entries}
+
+
+def add_stored_extensions(descriptions: Values) -> None:
+    """Make the tasks and controls of a stored run or study known, unless they are registered."""
+    for task in descriptions.get("tasks", ()):
+        if task["name"] not in TASKS:
+            add_task(task, UserCode())
+    for control in descriptions.get("controls", ()):
+        if control["name"] not in CONTROLS:
+            add_control(control, UserCode())

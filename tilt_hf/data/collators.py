@@ -1,0 +1,98 @@
+"""Collators for tokenized rows. `TransferTrainer` uses them unless it is given another."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerBase
+
+from tilt_hf.data.batches import Batch
+from tilt_hf.errors import require
+from tilt_hf.tokens import IGNORE
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+@dataclass
+class DataCollatorForCausalLM:
+    """Pad rows of `input_ids` on the right, and make every token after the first a target.
+
+    Unlike `DataCollatorForLanguageModeling`, it tells padding by its position and not by its id,
+    so an end token is still a target when the tokenizer pads with it. Rows that have `labels` keep
+    those.
+
+    Args:
+        tokenizer: The model's tokenizer, for its padding token.
+
+    Raises:
+        TiltError: On a call, if the rows have no `input_ids`.
+
+    Example:
+        >>> DataCollatorForCausalLM(tokenizer)([{"input_ids": [2, 7, 3]}])["labels"]
+        tensor([[-100,    7,    3]])
+    """
+
+    tokenizer: PreTrainedTokenizerBase
+
+    def __call__(self, rows: Rows) -> Batch:
+        batch = padded_inputs(rows, self.tokenizer)
+        labels = padded((row.get("labels", row["input_ids"]) for row in rows), IGNORE)
+        labels[:, 0] = IGNORE
+        return batch | {"labels": labels.masked_fill(batch["attention_mask"] == 0, IGNORE)}
+
+
+@dataclass
+class DataCollatorForClassification:
+    """Pad rows of `input_ids`, and gather their `label` or `labels`.
+
+    A label may be one value for the row, or a list with one for each token.
+
+    Args:
+        tokenizer: The model's tokenizer, for its padding token.
+        padding_side: `"right"`, or `"left"` for a model that reads the last position.
+
+    Raises:
+        TiltError: On a call, if the rows have no `input_ids`.
+
+    Example:
+        >>> DataCollatorForClassification(tokenizer)([{"input_ids": [2, 7], "label": 1}])["labels"]
+        tensor([1])
+    """
+
+    tokenizer: PreTrainedTokenizerBase
+    padding_side: str = "right"
+
+    def __call__(self, rows: Rows) -> Batch:
+        batch = padded_inputs(rows, self.tokenizer, self.padding_side)
+        if "token_type_ids" in rows[0]:
+            types = (row["token_type_ids"] for row in rows)
+            batch["token_type_ids"] = padded(types, 0, self.padding_side)
+        column = next((name for name in ("labels", "label") if name in rows[0]), None)
+        if column is None:
+            return batch
+        labels = [torch.as_tensor(row[column]) for row in rows]
+        if labels[0].ndim:
+            return batch | {"labels": padded(labels, IGNORE, self.padding_side)}
+        return batch | {"labels": torch.stack(labels)}
+
+
+def padded_inputs(rows: Rows, tokenizer: PreTrainedTokenizerBase, side: str = "right") -> Batch:
+    """Return the `input_ids` and the `attention_mask` of a batch."""
+    require(
+        "input_ids" in rows[0],
+        f"The rows have no input_ids, only {', '.join(rows[0])}. Tokenize the dataset first.",
+    )
+    ids = [torch.as_tensor(row["input_ids"], dtype=torch.long) for row in rows]
+    masks = [
+        row["attention_mask"] if "attention_mask" in row else torch.ones_like(row_ids)
+        for row, row_ids in zip(rows, ids, strict=True)
+    ]
+    pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    return {"input_ids": padded(ids, pad_id or 0, side), "attention_mask": padded(masks, 0, side)}
+
+
+def padded(rows: Iterable[Any], value: int, side: str = "right") -> torch.Tensor:
+    tensors = list(map(torch.as_tensor, rows))
+    return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)

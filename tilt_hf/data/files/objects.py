@@ -1,0 +1,157 @@
+"""The splits of a `datasets` object, which are read wherever a table is."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tilt_hf.config.fields import is_instance, label_of
+from tilt_hf.errors import TiltError, brief, require
+from tilt_hf.notes import note
+from tilt_hf.storage import Json, file_digest, value_digest
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+_BATCH_ROWS = 1000
+_MOST_STREAMED = 1_000_000  # rows of a split that must be read whole
+_COMPARED_ROWS = 100  # that a stream must give again on a second pass
+_SAVED_MARKS = ("dataset_dict.json", "state.json")  # one of which `save_to_disk` writes
+
+
+@dataclass(frozen=True)
+class StreamLimit:
+    """How much of a stream's training text a run can use."""
+
+    rows: int
+    characters: float = float("inf")
+
+
+@dataclass(frozen=True, eq=False)
+class TableSplit:
+    """One split of a dataset that is in memory or in the Arrow cache."""
+
+    owner: str  # the name of the whole dataset
+    split: str
+    table: "Dataset"
+    files: tuple[Path, ...] = ()  # that `save_to_disk` wrote it to
+
+    @property
+    def name(self) -> str:
+        return f"its split {self.split}"
+
+    def __str__(self) -> str:
+        return f"{self.owner}, split {self.split}"
+
+    def rows(self) -> Iterator[Json]:
+        for batch in self.table.with_format("arrow").iter(_BATCH_ROWS):
+            yield from batch.to_pylist()
+
+    @cached_property
+    def digest(self) -> str:
+        """A digest that differs whenever the content does.
+
+        The fingerprint of `datasets` does not: it follows how a dataset was made.
+        """
+        if self.files:
+            return value_digest(list(map(file_digest, self.files)))
+        digest = hashlib.sha256(str(self.table.features).encode())
+        for table in self.table.with_format("arrow").iter(_BATCH_ROWS):
+            for batch in table.combine_chunks().to_batches():
+                digest.update(batch.serialize())
+        return digest.hexdigest()
+
+    def class_names(self, column: str) -> list[str] | None:
+        """Return the names of a column's classes, if it is a `ClassLabel`."""
+        return getattr(self.table.features.get(column), "names", None)
+
+
+@dataclass(frozen=True, eq=False)
+class DatasetObject:
+    """A dataset of `datasets`, by the names of its splits. A single one is the split `train`."""
+
+    name: str
+    splits: dict[str, TableSplit]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @classmethod
+    def of(
+        cls, given: Any, limit: StreamLimit | None = None, name: str | None = None
+    ) -> "DatasetObject":
+        """Wrap what a user gave, and read any stream now, so that it is read only once.
+
+        Args:
+            given: A dataset, a streamed dataset, or a mapping from splits to these.
+            limit: How much of a streamed training split to read. Without it, all is read.
+            name: The dataset's name in results and messages.
+        """
+        name = name or label_of(given)
+        splits = given if isinstance(given, Mapping) else {"train": given}
+        tables = {}
+        for key, dataset in splits.items():
+            split = str(key)
+            is_training = len(splits) == 1 or split.startswith("train")
+            table = _as_table(dataset, f"{name}, split {split}", limit if is_training else None)
+            require(len(table), f"{name}, split {split} is empty: it has no rows.")
+            tables[split] = TableSplit(name, split, table)
+        return cls(name, tables)
+
+    @classmethod
+    def from_disk(cls, folder: Path, name: str) -> "DatasetObject | None":
+        """Open a folder that `save_to_disk` wrote. Return None for any other folder."""
+        is_saved = any((folder / mark).is_file() for mark in _SAVED_MARKS)
+        if not (is_saved and any(folder.glob("**/*.arrow"))):
+            return None
+        from datasets import load_from_disk
+
+        try:
+            saved = cls.of(load_from_disk(str(folder)), name=name)
+        except (OSError, ValueError, KeyError) as error:
+            raise TiltError(f"Cannot load the dataset in {folder}: {brief(error)}") from error
+        splits = {}
+        for split, part in saved.splits.items():
+            files = tuple(Path(entry["filename"]) for entry in part.table.cache_files)
+            splits[split] = TableSplit(name, split, part.table, files)
+        return cls(name, splits)
+
+
+def _as_table(dataset: Any, where: str, limit: StreamLimit | None) -> "Dataset":
+    """Return the rows as the user sees them, in plain Python types. The original is unchanged."""
+    from datasets import Dataset
+
+    is_stream = is_instance(dataset, "IterableDataset")
+    if not is_stream and dataset.format["type"] != "custom":
+        return dataset.with_format(None)
+    rows: Iterable[Json] = dataset.with_format(None) if is_stream else dataset
+    taken = _taken(rows, where, limit if is_stream else None)
+    again = list(islice(rows, _COMPARED_ROWS))
+    require(
+        repr(again[: len(taken)]) == repr(taken[:_COMPARED_ROWS]),
+        f"{where} gives other rows on each pass, so the run could not be resumed or scored "
+        "again, and several processes would read different data. Seed it, or keep one pass with "
+        "Dataset.from_list(list(...)).",
+    )
+    features = dataset.features if is_stream and taken else None
+    return Dataset.from_list(taken, features=features)
+
+
+def _taken(rows: Iterable[Json], where: str, limit: StreamLimit | None) -> list[Json]:
+    taken: list[Json] = []
+    characters = 0
+    for row in rows:
+        if limit and (len(taken) >= limit.rows or characters >= limit.characters):
+            note(f"Only the first {len(taken):,} rows of {where} are read.")
+            break
+        require(
+            limit or len(taken) < _MOST_STREAMED,
+            f"{where} has over {_MOST_STREAMED:,} rows, and it would be read whole. Limit it with "
+            "its take method, or give it as a Dataset.",
+        )
+        taken.append(row)
+        characters += sum(len(value) for value in row.values() if isinstance(value, str))
+    return taken

@@ -1,0 +1,198 @@
+"""What `TransferTrainer` supplies when its caller does not: model, collator, tokens and metrics."""
+
+import os
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from typing import Any
+
+from transformers import (
+    EvalPrediction,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    TrainingArguments,
+)
+
+from tilt_hf.config.fields import is_instance
+from tilt_hf.config.tasks import CLASSIFY, LM, PARSE
+from tilt_hf.data.batches import Batch
+from tilt_hf.data.collators import DataCollatorForCausalLM, DataCollatorForClassification
+from tilt_hf.data.tokenizers import plain_ids, start_id
+from tilt_hf.errors import TiltError, require, unknown_name
+from tilt_hf.families import Capabilities, family_of
+from tilt_hf.storage import Json
+from tilt_hf.tasks.classification import padding_side
+from tilt_hf.tasks.treebanks import DataCollatorForDependencyParsing, parser_vocabulary
+from tilt_hf.training.bodies.checks import probe_model
+from tilt_hf.training.bodies.transplanting import transplant
+
+_TASKS = (LM.name, CLASSIFY.name, PARSE.name)
+_PROBED_LENGTH = 16
+_MOST_PROBED = 500_000_000  # parameters, above which a copy to probe may not fit in memory
+
+
+def task_of(model: PreTrainedModel) -> str:
+    """Return the task that the model's head is for."""
+    name = type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__
+    if "DependencyParsing" in name:
+        return PARSE.name
+    if "SequenceClassification" in name:
+        return CLASSIFY.name
+    require(
+        hasattr(model, "generate") and not family_of(model.config).is_bidirectional,
+        f"A {name} has no head for the tasks {', '.join(_TASKS)}. Give it one with transplant, or "
+        "use Trainer with FrozenEncoderCallback.",
+    )
+    return LM.name
+
+
+def transplanted(
+    model: str | os.PathLike[str],
+    task: str,
+    tokenizer: PreTrainedTokenizerBase | None,
+    train_dataset: Any,
+    seed: int,
+) -> PreTrainedModel:
+    """Return the body of a saved model under new embeddings and a head for the training data."""
+    require(tokenizer is not None, "A model that is given by name needs a processing_class.")
+    head: Json = {}
+    if task == PARSE.name:
+        values = parser_vocabulary(train_dataset)[1]
+        names = ("characters", "id2label", "label2id", "root_relations")
+        head = {name: values[name] for name in names if name in values}
+    elif task == CLASSIFY.name:
+        classes = _classes(train_dataset)
+        head = {"id2label": dict(enumerate(classes))}
+        head["label2id"] = {name: index for index, name in enumerate(classes)}
+    return transplant(model, tokenizer, task=task, seed=seed, **head)
+
+
+def _classes(dataset: Any) -> list[str]:
+    column = "labels" if "labels" in _first_row(dataset) else "label"
+    require(column in _first_row(dataset), "To classify, the rows need a column 'label'.")
+    features = getattr(dataset, "features", None) or {}
+    if names := getattr(features.get(column), "names", None):
+        return names
+    labels = {row[column] for row in dataset}
+    if all(isinstance(label, str) for label in labels):
+        return sorted(labels)
+    require(
+        all(type(label) is int and label >= 0 for label in labels),
+        f"The column {column!r} must hold names, or class ids from 0. For other labels, give a "
+        "model that has the right head.",
+    )
+    return [str(label) for label in range(max(labels) + 1)]
+
+
+def collator(
+    task: str, tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig
+) -> Callable[[list[Any]], Batch]:
+    if task not in _TASKS:
+        raise unknown_name("task with a default collator", task, _TASKS)
+    if tokenizer is None:
+        raise TiltError("Give the tokenizer as processing_class, or give a data_collator.")
+    if task == PARSE.name:
+        return DataCollatorForDependencyParsing(tokenizer, config)
+    if task == CLASSIFY.name:
+        return DataCollatorForClassification(tokenizer, padding_side(config))
+    return DataCollatorForCausalLM(tokenizer)
+
+
+def metrics(
+    task: str, data_collator: Any, config: PreTrainedConfig
+) -> Callable[[EvalPrediction], Mapping[str, float]] | None:
+    if task == PARSE.name:
+        return data_collator.compute_metrics
+    return _accuracy if task == CLASSIFY.name and _is_single_label(config) else None
+
+
+def _accuracy(prediction: EvalPrediction) -> Json:
+    from tilt_hf.tasks.metrics import Accuracy
+
+    outputs = prediction.predictions
+    logits = outputs[0] if isinstance(outputs, tuple) else outputs
+    scores = Accuracy(keep_in_memory=True)
+    return scores.compute(predictions=logits.argmax(-1), references=prediction.label_ids)
+
+
+def _is_single_label(config: PreTrainedConfig) -> bool:
+    return config.num_labels > 1 and config.problem_type in (None, "single_label_classification")
+
+
+def tokenized(
+    dataset: Any, task: str, tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig
+) -> Any:
+    """Return the dataset with `input_ids` and class ids. One that has them stays as it is.
+
+    A language model's row is its text between a start and an end token, and is never cut.
+    """
+    if isinstance(dataset, Mapping):
+        return {name: tokenized(rows, task, tokenizer, config) for name, rows in dataset.items()}
+    if dataset is None or isinstance(dataset, str) or tokenizer is None or task not in _TASKS[:2]:
+        return dataset
+    first = _first_row(dataset)
+    needs_ids = "input_ids" not in first and "text" in first
+    is_language = task == LM.name and "partner" in first  # its rows have no start or end token
+    named = [name for name in ("label", "labels") if isinstance(first.get(name), str)]
+    named = named if task == CLASSIFY.name else []
+    if not (needs_ids or is_language or named):
+        return dataset
+
+    def encode(rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        columns: dict[str, list[Any]] = {
+            name: [_class_id(label, config) for label in rows[name]] for name in named
+        }
+        if task == LM.name:
+            start = [start_id(tokenizer)]
+            end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+            ids = plain_ids(tokenizer, rows["text"]) if "text" in rows else rows["input_ids"]
+            columns["input_ids"] = [[*start, *row, *end] for row in ids]
+            if "labels" in rows:
+                require(
+                    ids == rows.get("input_ids"),
+                    "These rows have labels, which go with other ids than this tokenizer gives.",
+                )
+                columns["labels"] = [[-100, *row, *[-100] * len(end)] for row in rows["labels"]]
+        elif needs_ids:
+            columns |= tokenizer(rows["text"], return_attention_mask=False)
+        return columns
+
+    if is_instance(dataset, "Dataset", "IterableDataset"):
+        replaced = [*named, *["partner"] * is_language]
+        return dataset.with_format(None).map(encode, batched=True, remove_columns=replaced)
+    rows = [dict(dataset[index]) for index in range(len(dataset))]
+    columns = encode({name: [row[name] for row in rows] for name in first})
+    return [
+        {name: value for name, value in row.items() if name != "partner"}
+        | {name: values[index] for name, values in columns.items()}
+        for index, row in enumerate(rows)
+    ]
+
+
+def _first_row(dataset: Any) -> Mapping[str, Any]:
+    row = next(iter(dataset), None)
+    require(row is not None, "The dataset has no rows.")
+    return row if isinstance(row, Mapping) else {}
+
+
+def _class_id(label: str, config: PreTrainedConfig) -> int:
+    if label not in config.label2id:
+        raise unknown_name("label", label, config.label2id)
+    return config.label2id[label]
+
+
+def has_plain_loss(model: Any, task: str, args: TrainingArguments) -> bool:
+    """Return whether our loss is the model's own. Wrappers and other engines keep `Trainer`'s."""
+    is_wrapped = not isinstance(model, PreTrainedModel) or getattr(model, "peft_config", None)
+    has_other_engine = args.torch_compile or args.deepspeed_plugin or args.fsdp
+    is_plain_task = task != CLASSIFY.name or _is_single_label(model.config)
+    return is_plain_task and not (is_wrapped or has_other_engine)
+
+
+def capabilities(model: PreTrainedModel, is_lm: bool) -> Capabilities:
+    """Probe a copy of a model that is not one of ours."""
+    if not family_of(model.config).needs_checking:
+        return Capabilities()
+    if model.num_parameters() > _MOST_PROBED:
+        return Capabilities(has_own_loss=is_lm)  # its own loss is right whatever it adds
+    return probe_model(deepcopy(model).float().requires_grad_(), _PROBED_LENGTH, is_lm=is_lm)[0]

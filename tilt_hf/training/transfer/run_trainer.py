@@ -1,0 +1,420 @@
+"""The `TransferTrainer` of a run folder, whose batches and dropout are functions of the step."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import (
+    PreTrainedModel,
+    PrinterCallback,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
+
+from tilt_hf.config.transfer import TransferConfig
+from tilt_hf.data.batches import Batch
+from tilt_hf.families import Capabilities, Inputs
+from tilt_hf.families.shapes import BatchSize
+from tilt_hf.models.packing import Shape
+from tilt_hf.runs import Checkpoints, step_of
+from tilt_hf.seeding import epoch_order, shuffled, stream_key
+from tilt_hf.storage import Json
+from tilt_hf.tasks.task import Scored, Task
+from tilt_hf.tokens import Ints
+from tilt_hf.training.bodies.loading import as_saved
+from tilt_hf.training.bodies.weights import parameter_counts
+from tilt_hf.training.engine.cycle import (
+    Progress,
+    TrainingCycle,
+    as_logged,
+    callback_states,
+    distributed_model,
+    restore_callbacks,
+    step_kernels,
+)
+from tilt_hf.training.engine.distributed import on_main
+from tilt_hf.training.engine.kernels import fast_kernels, set_gradient_checkpointing
+from tilt_hf.training.engine.launch import Callbacks, training_arguments
+from tilt_hf.training.engine.optimization import Schedule
+from tilt_hf.training.transfer.trainer import TransferTrainer
+
+_WINDOW = 32  # batches that are ordered at once. Grouping by length sorts within them
+_SAMPLED = 16  # windows that the shapes are chosen from
+
+
+def steps_per_epoch(task: Task, settings: TransferConfig) -> int:
+    return math.ceil(len(task.lengths["train"]) / settings.batch_size)
+
+
+def total_steps(task: Task, settings: TransferConfig) -> int:
+    epochs = settings.num_train_epochs or 0
+    return settings.max_steps or math.ceil(epochs * steps_per_epoch(task, settings))
+
+
+class TrainingOrder(torch.utils.data.Dataset[int]):
+    """Item i is the row of the i-th example that the run trains on, over all its epochs.
+
+    Read in sequence, it gives each update the same examples under any number of processes. It
+    starts after the `done` updates of a resumed run.
+    """
+
+    def __init__(self, task: Task, settings: TransferConfig, steps: int, done: int = 0) -> None:
+        self.skipped = done * settings.batch_size
+        self.lengths, self.grouped = task.lengths["train"], task.groups_by_length
+        self.seed, self.batch_size, self.steps = settings.seed, settings.batch_size, steps
+        # A window longer than an epoch would sort the copies of an example into one batch.
+        self.batches = max(1, min(_WINDOW, len(self.lengths) // self.batch_size))
+        self._window = lru_cache(maxsize=1)(self._build_window)
+
+    def __len__(self) -> int:
+        return self.steps * self.batch_size - self.skipped
+
+    def __getitem__(self, index: int) -> int:
+        window, offset = divmod(self.skipped + index, self.batches * self.batch_size)
+        return int(self._window(window)[offset])
+
+    def _build_window(self, window: int) -> Ints:
+        size = self.batches * self.batch_size
+        rows = epoch_order(self.seed, len(self.lengths), window * size, (window + 1) * size)
+        if not self.grouped:
+            return rows
+        batches = rows[np.argsort(self.lengths[rows], kind="stable")].reshape(self.batches, -1)
+        key = stream_key(self.seed, "batch order", window)
+        return batches[shuffled(np.arange(self.batches), self.batches, key)].ravel()
+
+
+def batch_sizes(task: Task, settings: TransferConfig, steps: int, size: int) -> Iterator[BatchSize]:
+    """Of the first batches of `size` examples, and of one that has the longest example."""
+    order, lengths = TrainingOrder(task, settings, steps), task.lengths["train"] + task.added_tokens
+    rows = [order[index] for index in range(min(steps, _SAMPLED * _WINDOW) * settings.batch_size)]
+    for batch in lengths[[*rows, int(lengths.argmax()), *rows[: size - 1]]].reshape(-1, size):
+        yield BatchSize(batch, int(batch.sum()) - size if task.is_lm else 0)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A model that has been trained at one learning rate."""
+
+    model: PreTrainedModel  # with the weights of its best validation
+    facts: Json  # its learning_rate, score, compute and history
+    validation: Scored | None = None  # of those weights, if training ended by scoring them
+
+
+class RunTrainer(TransferTrainer):
+    """Trains a loaded task in `folder`, resumes there, and keeps the best validation's weights.
+
+    The task does the scoring. `DistributedModel` saves and resumes, because `Trainer`'s own
+    checkpoints fit only the launch that wrote them.
+    """
+
+    control: TrainerControl
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        task: Task,
+        settings: TransferConfig,
+        *,
+        capabilities: Capabilities,
+        precision: str,
+        learning_rate: float,
+        folder: Path,
+        title: str,
+        callbacks: Callbacks = (),
+    ) -> None:
+        checkpoints = Checkpoints(folder)
+        checkpoint = on_main(checkpoints.resume_point)
+        model = as_saved(model, checkpoint)
+        self.task, self.settings, self.capabilities = task, settings, capabilities
+        self.done = step_of(checkpoint) if checkpoint else 0
+        steps = total_steps(task, settings)
+        eval_steps = settings.eval_steps or steps_per_epoch(task, settings)
+        metric = settings.selection_metric
+        args = training_arguments(settings, precision, steps, eval_steps, metric, folder)
+        args.learning_rate = learning_rate
+        args.run_name += f"-{learning_rate:g}" if settings.learning_rates else ""
+        had_cache_setting = hasattr(model.config, "use_cache")
+        args.use_cache = getattr(model.config, "use_cache", False)
+        super().__init__(
+            model,
+            args,
+            data_collator=lambda rows: task.collate("train", np.asarray(rows)),
+            train_dataset=TrainingOrder(task, settings, args.max_steps, self.done),
+            eval_dataset=range(len(task.lengths["validation"])),
+            processing_class=task.tokenizer,
+            callbacks=[_Before(self), *callbacks, _After(self)],
+            task=settings.task_spec.name,
+            freeze_encoder=settings.freeze_encoder,
+            trainable=settings.trainable_parts,
+        )
+        self.remove_callback(PrinterCallback)
+        if not had_cache_setting:  # `Trainer` has added it, and it would be saved
+            vars(model.config).pop("use_cache", None)
+
+        if settings.gradient_checkpointing:
+            set_gradient_checkpointing(model, True)
+        self.schedule = Schedule.of(settings, args.max_steps)
+        self.distributed = distributed_model(
+            model, settings, args.device, checkpoint, learning_rate
+        )
+        sample = batch_sizes(task, settings, args.max_steps, args.per_device_train_batch_size)
+        self.shapes = self.family.shapes(sample, task.longest, args.device, settings.torch_compile)
+        self.progress = Progress(title, args.max_steps, self.done, quiet=settings.quiet)
+        self.best = _BestValidation(self, checkpoint)
+        self.cycle = TrainingCycle(
+            self.distributed,
+            checkpoints,
+            task.tokenizer,
+            self.progress,
+            args.eval_steps,
+            self.best.state,
+        )
+        self.last_validation: Scored | None = None
+        self._losses: list[torch.Tensor] = []  # since the last log entry
+
+    def run(self) -> Trial:
+        """Train to the end, and return the model of the best validation."""
+        with self.progress:
+            self.train()
+        model, state = self.best.model(), self.best.state
+        self.distributed.end()
+        if self.settings.gradient_checkpointing:
+            set_gradient_checkpointing(model, False)
+        compute = {
+            "steps": self.state.global_step,
+            "best_step": state["step"],
+            "tokens": state["tokens"],
+            **parameter_counts(model),
+            "trainable_parameters": model.num_parameters(only_trainable=True),
+            "frozen_tensors_verified": len(self.freezer.verified) if self.freezer else 0,
+            "seconds": round(state["seconds"], 3),
+        }
+        facts = {
+            "learning_rate": self.args.learning_rate,
+            "score": state["best"],
+            "compute": compute,
+        }
+        facts["history"] = _history_of(self.state.log_history)
+        ends_at_best = compute["best_step"] == compute["steps"]
+        return Trial(model, facts, self.last_validation if ends_at_best else None)
+
+    def _trusts(self, data_collator: object) -> bool:
+        return True
+
+    def _tokenizer_of_datasets(self, *arguments: object) -> Callable[[Any], Any]:
+        return lambda rows: rows
+
+    def _can_compute_loss(self, *arguments: object) -> bool:
+        return True
+
+    def _capabilities(self, model: PreTrainedModel) -> Capabilities:
+        return self.capabilities
+
+    def _shape_of(self, batch: Batch) -> Shape | None:
+        return self.shapes.of(BatchSize.of(batch, self.task.is_lm)) if self.shapes else None
+
+    def _kernels(self) -> AbstractContextManager[object]:
+        return step_kernels(self.model, self.settings, bool(self.shapes))
+
+    def floating_point_ops(self, inputs: Inputs) -> int:
+        """`Trainer` would count the parameters again at every step, for a figure that we drop."""
+        return 0
+
+    def create_optimizer(self, *args: object, **kwargs: Any) -> torch.optim.Optimizer:
+        self.optimizer = self.distributed.optimizer
+        return self.optimizer
+
+    def create_scheduler(self, *args: object, **kwargs: Any) -> LambdaLR:
+        self.lr_scheduler = LambdaLR(
+            self.distributed.optimizer, lambda step: self.schedule(self.done + step)
+        )
+        return self.lr_scheduler
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self._losses.append(super().training_step(*args, **kwargs))
+        return self._losses[-1]
+
+    def log(self, logs: dict[str, float], *args: object, **kwargs: Any) -> None:
+        if (
+            "train_runtime" in logs
+        ):  # `Trainer`'s closing summary knows only of this process's steps
+            return
+        if "loss" in logs:  # `Trainer` would spread it over the steps before a resumption too
+            mean = torch.stack(self._losses).mean() * self.args.gradient_accumulation_steps
+            logs["loss"] = self.accelerator.reduce(mean, "mean").item()
+            logs["tokens_per_second"] = self.progress.tokens_per_second
+            self._losses = []
+            step = self.state.global_step
+            self.cycle.require_finite(step, logs["loss"], grad_norm=logs.get("grad_norm", 0))
+            self.progress.report(step, logs["loss"])
+        super().log(logs, *args, **kwargs)
+
+    def evaluate(self, *args: object, **kwargs: Any) -> dict[str, float]:
+        """Score the validation split in full precision, without gathering any logits."""
+        with fast_kernels(self.model):
+            self.last_validation = self.task.score(self.distributed.gather(), "validation")
+        metrics = as_logged(self.last_validation[0])
+        self.cycle.require_finite(self.state.global_step, *metrics.values())
+        self.log(dict(metrics))
+        self.state.log_history[-1]["tokens"] = self.best.state["tokens"]
+        self.best.update(metrics, self.control)
+        self.control = self.callback_handler.on_evaluate(
+            self.args, self.state, self.control, metrics
+        )
+        return metrics
+
+
+class _BestValidation:
+    """Keeps the weights of the best validation, and stops the run once its patience runs out."""
+
+    def __init__(self, trainer: RunTrainer, checkpoint: Path | None) -> None:
+        self.trainer = trainer
+        self.weights: dict[str, torch.Tensor] = {}
+        self.state: Json = {"best": None, "step": 0, "stale": 0, "tokens": 0, "seconds": 0}
+        if checkpoint:
+            self.state = json.loads((checkpoint / "supervisor_state.json").read_bytes())
+            saved = load_file(checkpoint / "best.safetensors")
+            self.weights = {name: tensor.clone() for name, tensor in saved.items()}
+
+    def update(self, metrics: dict[str, float], control: TrainerControl) -> None:
+        trainer, state = self.trainer, self.state
+        step, metric = trainer.state.global_step, trainer.settings.selection_metric
+        value = metrics[f"eval_{metric.name}"]
+        is_best = state["best"] is None or metric.sign * (value - state["best"]) > 0
+        if is_best:
+            state.update(best=value, step=step, stale=0)
+            self.weights = {
+                name: parameter.detach().to("cpu", copy=True)
+                for name, parameter in trainer.distributed.gather().named_parameters()
+                if parameter.requires_grad
+            }
+        elif step > max(trainer.schedule.warmup, trainer.task.grace_steps):
+            state["stale"] += 1
+        scores = ", ".join(
+            f"validation {name.removeprefix('eval_').replace('_', ' ')} {score:.4g}"
+            for name, score in metrics.items()
+            if not name.endswith(("_rate", "_no_punct", "_low", "_high"))
+        )
+        trainer.progress.say(f"step {step:,}: {scores}{' (best so far)' if is_best else ''}")
+        if 0 < trainer.settings.patience <= state["stale"]:
+            trainer.progress.say(f"Stopping: no gain since step {state['step']:,}.")
+            control.should_training_stop = True
+
+    def model(self) -> PreTrainedModel:
+        model = self.trainer.distributed.gather()
+        with torch.no_grad():
+            for name, value in self.weights.items():
+                model.get_parameter(name).copy_(value)
+        return model
+
+
+class _Before(TrainerCallback):
+    """Runs before the user's callbacks: it restores a checkpoint, saves one, and counts epochs."""
+
+    def __init__(self, trainer: RunTrainer) -> None:
+        self.trainer = trainer
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        trainer = self.trainer
+        state.global_step, state.best_metric = trainer.done, trainer.best.state["best"]
+        if checkpoint := trainer.distributed.checkpoint:
+            saved = json.loads((checkpoint / "trainer_state.json").read_bytes())
+            state.log_history = _renamed(saved["log_history"], "validation_", "eval_")
+            restore_callbacks(trainer.callback_handler.callbacks, saved.get("callbacks", []))
+        trainer.distributed.begin(trainer.accelerator, trainer.model_wrapped)
+        self.order = TrainingOrder(trainer.task, trainer.settings, args.max_steps)
+        self.epoch_steps = steps_per_epoch(trainer.task, trainer.settings)
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Save the step before, which by now is checked and validated."""
+        trainer, done = self.trainer, state.global_step
+        handler = trainer.callback_handler
+        if done > trainer.done and done % self.epoch_steps == 0:  # to `Trainer` all is one epoch
+            handler.on_epoch_end(args, state, control)
+            handler.on_epoch_begin(args, state, control)
+        if trainer.cycle.due.save:
+            saved = {"log_history": _history_of(state.log_history)}
+            saved["callbacks"] = callback_states(handler.callbacks)
+            trainer.cycle.checkpoint(
+                done,
+                best=trainer.best.weights,
+                supervisor_state=trainer.best.state,
+                trainer_state=saved,
+            )
+            handler.on_save(args, state, control)
+        trainer.cycle.begin_step(done, args.process_index)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        task, size, step = self.trainer.task, self.trainer.settings.batch_size, state.global_step
+        rows = [self.order[index] for index in range((step - 1) * size, step * size)]
+        tokens = int(task.lengths["train"][rows].sum()) + task.added_tokens * size
+        state.epoch = step / self.epoch_steps
+        due = self.trainer.cycle.end_step(step, tokens)
+        control.should_log, control.should_evaluate = due.log, due.validate
+
+
+class _After(TrainerCallback):
+    """Runs after the user's callbacks, and takes up what they have asked for."""
+
+    def __init__(self, trainer: RunTrainer) -> None:
+        self.trainer = trainer
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        due = self.trainer.cycle.take_requests(state.global_step, control)
+        control.should_log, control.should_evaluate = due.log, due.validate
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        due = self.trainer.cycle.take_requests(state.global_step, control)
+        if "loss" in kwargs["logs"]:  # `Trainer` validates after it has logged the training loss
+            control.should_evaluate = due.validate
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self.trainer.cycle.take_requests(state.global_step, control)
+
+    on_epoch_end = on_evaluate
+
+
+def _history_of(log: list[Json]) -> list[Json]:
+    """Return `Trainer`'s log as a run folder keeps it, with finite numbers alone."""
+    numbers = [
+        {
+            name: value
+            for name, value in entry.items()
+            if name != "epoch" and isinstance(value, int | float) and math.isfinite(value)
+        }
+        for entry in log
+    ]
+    return _renamed(numbers, "eval_", "validation_")
+
+
+def _renamed(log: list[Json], old: str, new: str) -> list[Json]:
+    return [
+        {
+            new + name.removeprefix(old) if name.startswith(old) else name: v
+            for name, v in entry.items()
+        }
+        for entry in log
+    ]
