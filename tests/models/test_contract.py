@@ -109,6 +109,8 @@ def test_an_argument_changes_nothing_or_is_refused_by_name(name):
     assert_close(model(**batch, **usual).loss, model(**batch).loss)
     with pytest.raises(TypeError, match="encoder_hidden_states"):
         model(**batch, encoder_hidden_states=torch.ones(1))
+    with pytest.raises(ValueError, match="input_ids"):
+        model(**batch | {"input_ids": batch["input_ids"][None]})
 
 
 @heads("elmo")

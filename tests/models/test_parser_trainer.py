@@ -1,9 +1,13 @@
 """The parser trains and is scored in a stock `Trainer`."""
 
+import re
+import shutil
+
 import pytest
 import torch
 from transformers import Trainer, TrainingArguments
 
+from tests.helpers import ROOT
 from tests.models.tools import encoders
 from tilt_hf import (
     AttachmentScores,
@@ -52,6 +56,14 @@ def test_trainer_reports_the_scores_of_the_models_own_parses(encoder, treebank, 
     assert scores["punctuation_words"] == len(dev)
     assert collator.decode(result.predictions) == parses
     assert collator.decode(trainer.predict(dev.select_columns("words")).predictions) == parses
+
+
+def test_the_manuals_script_learns_to_parse(treebank, tmp_path, monkeypatch, capsys):
+    page = (ROOT / "docs/models.md").read_text("utf-8")
+    [script] = re.findall('```python title="parser.py"\n(.*?)```', page, re.S)
+    monkeypatch.chdir(shutil.copytree(treebank, tmp_path / "data"))
+    exec(script, {})
+    assert float(capsys.readouterr().out.splitlines()[-1]) > 0.8
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Configs, encoders, heads and the loss.
 
-These files travel with each checkpoint, for `trust_remote_code=True`. So the folder stays flat,
-imports nothing else of tilt_hf, and uses only the form `from .sibling import name`.
+A checkpoint carries those of these files that its model needs, for `trust_remote_code=True`. So the
+folder stays flat, imports nothing else of tilt_hf, and uses only `from .sibling import name`.
 
 The classes are imported on first use, so that `encoders` loads without torch.
 """

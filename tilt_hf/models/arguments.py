@@ -46,6 +46,11 @@ def the_input(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
     inputs = inputs_embeds if input_ids is None else input_ids
     if inputs is None or (input_ids is not None and inputs_embeds is not None):
         raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+    if input_ids is not None and input_ids.ndim != 2:
+        raise ValueError(
+            f"input_ids must be [batch, length], but they are {list(input_ids.shape)}. No head "
+            "takes a batch for multiple choice."
+        )
     return inputs
 
 

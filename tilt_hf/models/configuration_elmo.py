@@ -31,6 +31,12 @@ class ElmoConfig(PreTrainedConfig):
         vocab_size: Words that the language model can predict. The input has no vocabulary.
         dropout: Rate on the input of each layer and of the head.
         format_version: Version of the checkpoint format.
+
+    Raises:
+        ValueError: If the activation is unknown, or the format is newer than this code.
+
+    Example:
+        >>> model = ElmoModel(ElmoConfig(hidden_size=64))
     """
 
     model_type = "tilt_elmo"

@@ -10,11 +10,15 @@ FORMAT_VERSION = 1
 
 
 class TiltConfig(PreTrainedConfig):
-    """The defaults are Ri & Tsuruoka's causal Transformer, or their LSTM with `encoder="lstm"`.
+    """Describes one of our encoders and its head.
+
+    The defaults are Ri & Tsuruoka's causal Transformer, or their LSTM with `encoder="lstm"`. It
+    also takes the keywords of any config, such as `num_labels` and `problem_type`.
 
     Args:
         encoder: `"transformer"` or `"lstm"`.
-        vocab_size: Rows of the embedding matrix: the words and the five special tokens.
+        vocab_size: Rows of the embedding matrix: the words and the five special tokens, which is
+            `len(tokenizer)`.
         hidden_size: Width of the embeddings and of the encoder's output.
         num_hidden_layers: Layers of the encoder.
         num_attention_heads: Heads in each Transformer layer.
@@ -27,6 +31,12 @@ class TiltConfig(PreTrainedConfig):
             spelling, and these are the characters that it knows.
         probe_offsets: The positions, relative to one token, that a probe names.
         format_version: Version of the checkpoint format.
+
+    Raises:
+        ValueError: If a value is out of range, or the checkpoint's format is newer than this code.
+
+    Example:
+        >>> config = TiltConfig("lstm", vocab_size=105, hidden_size=64)
     """
 
     model_type = "tilt"

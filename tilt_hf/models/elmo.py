@@ -9,7 +9,7 @@ from transformers import initialization as init
 from transformers.modeling_outputs import MaskedLMOutput, SequenceClassifierOutput
 from transformers.utils import ModelOutput, can_return_tuple
 
-from .arguments import read_extra_arguments, require_in_vocabulary
+from .arguments import read_extra_arguments, require_in_vocabulary, the_input
 from .configuration_elmo import PAD_ID, ElmoConfig
 from .elmo_layers import CharacterCnn, State, TwoLanguageModels, by_row, spell, word_ends
 from .layers import Dropout
@@ -119,7 +119,7 @@ class ElmoModel(ElmoPreTrainedModel):
         """
         if input_ids is None:
             raise TypeError("ELMo spells its words, so it needs input_ids and not inputs_embeds.")
-        position_ids = read_extra_arguments(self, input_ids, position_ids, kwargs)
+        position_ids = read_extra_arguments(self, the_input(input_ids, None), position_ids, kwargs)
         ids = host_copy.get("input_ids", input_ids)
         mask = ids != PAD_ID if attention_mask is None else attention_mask
         mask = host_copy.get("attention_mask", mask).bool()
