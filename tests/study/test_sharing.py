@@ -1,15 +1,16 @@
 """Several workers on a card. The workers are real processes, and the cards are pretended."""
 
-import json
-from itertools import combinations
+import threading
+from types import SimpleNamespace
 
 import pytest
 
-from tilt_hf.study.executors import local
+from tilt_hf.study.executors import local, pool, sharing
 from tilt_hf.study.folder import StudyFolder
 from tilt_hf.study.plan import Job
 
-# It holds each run until the run that it `meets` has begun too, so an overlap needs no clock.
+GB = 10**9
+# It holds each run until those that it `meets` have begun too, so an overlap needs no clock.
 WORKER = """
 import json, os, pathlib, sys, time
 folder = pathlib.Path(sys.argv[1])
@@ -18,17 +19,28 @@ def log(*entry):
         file.write(json.dumps(entry) + "\\n")
 for line in sys.stdin:
     run, _, settings, *_ = json.loads(line)
-    log(run, "begins", os.environ["CUDA_VISIBLE_DEVICES"])
+    log(run, "begins")
     for _ in range(2000):
-        if settings["meets"] in (folder / "log").read_text():
+        text = (folder / "log").read_text()
+        if all(f"r/{other}" in text for other in settings["meets"]):
             break
         time.sleep(0.01)
-    fails = (folder / "log").read_text().count(f'{run}", "begins') <= settings["failures"]
+    fails = text.count(f'{run}", "begins') <= settings["failures"]
+    log(run, "ends")
+    if fails and settings["reason"] == "dies":
+        os._exit(9)
     if fails:
-        (folder / "runs" / f"{run}.failed").write_text('{"failed": "no memory", "is_final": false}')
-    log(run, "ends", "")
-    print("failed" if fails else "done", settings["share"], flush=True)
+        failure = {"failed": settings["reason"], "is_final": False}
+        (folder / "runs" / f"{run}.failed").write_text(json.dumps(failure))
+    print("failed" if fails else "done", settings["peak"], flush=True)
 """
+
+
+def pretend(monkeypatch, cores, cards, host=128 * GB):
+    monkeypatch.setattr("tilt_hf.training.devices.gpu_memories", lambda: cards)
+    monkeypatch.setattr("tilt_hf.training.devices.usable_cores", lambda: cores)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=host))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
 @pytest.fixture
@@ -36,53 +48,99 @@ def run(tmp_path, monkeypatch):
     (tmp_path / "pretended.py").write_text(WORKER)
     (tmp_path / "runs/r").mkdir(parents=True)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(local, "_PROGRAM", "pretended")
+    monkeypatch.setattr(pool, "_PROGRAM", "pretended")
     monkeypatch.setattr(local, "_PAUSE", 0.01)
-    monkeypatch.setattr(local, "gpu_count", lambda: 1)
-    monkeypatch.setattr(
-        local, "worker_environments", lambda *_: [{"CUDA_VISIBLE_DEVICES": "0"}] * 4
-    )
 
-    def go(**own):
-        """The runs' states, and each set of runs that had the card at one time."""
-        usual = {"share": 0.4, "meets": "", "failures": 0}
-        jobs = {f"r/{n}": Job(f"r/{n}", "pretrain", usual | one, n) for n, one in own.items()}
-        states, busy, together = {}, set(), []
-        ended = lambda job, state: states.update({job.label: state})  # noqa: E731
-        local.run_locally(StudyFolder(tmp_path), jobs, jobs, None, ended)
-        for name, event, _ in map(json.loads, (tmp_path / "log").read_text().splitlines()):
-            busy = busy | {name[2:]} if event == "begins" else busy - {name[2:]}
-            together.append("".join(sorted(busy)))
+    def go(*seeds, cores=4, card=12 * GB, after=None):
+        """Return the runs' states, and the runs that had the card whenever one was started."""
+        pretend(monkeypatch, cores, [card])
+        usual = {"peak": GB, "meets": "", "failures": 0, "reason": "CUDA out of memory"}
+        jobs = [
+            [
+                Job(f"r/{name}", "pretrain", usual | one, name, one.get("needs"))
+                for name, one in seed.items()
+            ]
+            for seed in seeds
+        ]
+        states, together, start = {}, [], pool.Pool.start
+
+        def recorded(self, job):
+            if has_started := start(self, job):
+                beside = sorted(one.job.label for one in self.busy.values() if one.job != job)
+                together.append(job.label + "".join(beside))
+            return has_started
+
+        def ended(job, state):
+            states[job.label] = state
+
+        monkeypatch.setattr(pool.Pool, "start", recorded)
+        planned = {job.run: job for seed in jobs for job in seed}
+        if after:  # the other runs wait for this one, and are still of the kinds that they were
+            monkeypatch.setattr(sharing, "kind_of", lambda job, _: job.settings.get("hidden_size"))
+            for seed in jobs:
+                seed[:] = [j if j.label == after else j._replace(needs=f"r/{after}") for j in seed]
+        threads = threading.active_count()
+        local.run_locally(StudyFolder(tmp_path), jobs, planned, None, ended, local.Deadline())
+        assert threading.active_count() <= threads
         return states, together
 
     return go
 
 
-def test_runs_share_a_card_once_their_kind_is_measured_and_while_they_fit(run):
-    large = {"hidden_size": 300, "share": 0.7}
-    states, together = run(a={}, b={"meets": "r/c"}, c={"meets": "r/b"}, d={}, e=large, f=large)
+def test_sixteen_kinds_of_run_fill_a_large_card_before_any_has_ended(run):
+    names = "abcdefghijklmnop"
+    jobs = {name: {"hidden_size": width, "meets": names} for width, name in enumerate(names)}
+    states, together = run(jobs, cores=16, card=80 * GB)
+    assert states == dict.fromkeys(names, "done")
+    assert together[-1] == "p" + names[:-1]
+
+
+def test_small_runs_of_a_seed_pass_a_large_one_but_later_seeds_wait_for_it(run):
+    """The run `b` shows that its kind needs 7 of the card's 12 GB, and the others follow it."""
+    large = {"hidden_size": 300, "peak": 4 * GB}
+    first = {"b": large, "c": large | {"meets": "e"}, "d": large, "e": {}}
+    states, together = run(first, {"f": {}}, after="b")
     assert set(states.values()) == {"done"}
-    assert "bc" in together
-    assert {one for one in together if len(one) > 1} <= set(map("".join, combinations("bcd", 2)))
+    assert together[:3] == ["b", "c", "ec"]
+    assert [one[0] for one in together[3:]] == ["d", "f"]
+    assert "c" not in together[3]
 
 
-def test_a_run_that_fails_on_a_shared_card_runs_again_alone(run):
-    states, together = run(a={}, b={"meets": "r/c", "failures": 1}, c={"meets": "r/b"})
-    assert states == dict.fromkeys("abc", "done")
-    assert together[-2:] == ["b", ""]
+@pytest.mark.parametrize("reason", ["CUDA out of memory", "CUBLAS_STATUS_NOT_INITIALIZED", "dies"])
+def test_a_run_that_keeps_running_out_of_memory_gets_the_card_to_itself(run, reason):
+    hungry = {"hidden_size": 300, "failures": 99, "reason": reason}
+    states, together = run({"a": hungry, "b": {"meets": "a"}, "c": {"meets": "a"}})
+    assert states == {"a": "failed", "b": "done", "c": "done"}
+    assert together[:3] == ["a", "ba", "cab"]
+    assert together[-1] == "a"
 
 
-def test_a_run_that_fails_alone_too_has_failed(run):
-    states, _ = run(a={}, b={"meets": "r/c", "failures": 9}, c={"meets": "r/b"})
-    assert states == {"a": "done", "b": "failed", "c": "done"}
+def test_a_run_that_lacked_memory_once_is_done_again(run):
+    states, _ = run({"a": {"meets": "b", "failures": 1}, "b": {"meets": "a"}})
+    assert states == {"a": "done", "b": "done"}
 
 
-@pytest.mark.parametrize(("cores", "workers"), [(1, 2), (6, 6), (64, 16)])
-def test_the_cores_limit_the_workers_on_two_cards(monkeypatch, cores, workers):
-    monkeypatch.setattr(local, "gpu_count", lambda: 2)
-    monkeypatch.setattr(local, "_WORKER_BYTES", 1)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
-    monkeypatch.setattr("os.cpu_count", lambda: cores)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    cards = [one["CUDA_VISIBLE_DEVICES"] for one in local.worker_environments(None, 8)]
-    assert cards == ["0", "1"] * (workers // 2)
+def test_another_failure_is_not_tried_again_and_does_not_end_the_sharing(run):
+    after = {"needs": "r/a"}
+    first = {"a": {"failures": 1, "reason": "No such column."}, "b": {}}
+    states, together = run(first | {"c": after, "d": after})
+    assert states == {"a": "failed", "b": "done", "c": "done", "d": "done"}
+    assert [one[0] for one in together] == list("abcd")
+    assert "c" in together[-1]
+
+
+@pytest.mark.parametrize(
+    ("cores", "cards", "host", "expected"),
+    [
+        (16, [80 * GB], 128 * GB, "0" * 16),
+        (16, [80 * GB], 12 * GB, "0" * 4),
+        (16, [8 * GB], 128 * GB, "00"),
+        (16, [2 * GB], 128 * GB, "0"),
+        (6, [80 * GB] * 2, 128 * GB, "01" * 3),
+        (1, [80 * GB] * 2, 128 * GB, "01"),
+    ],
+)
+def test_the_cores_and_both_memories_limit_the_workers(monkeypatch, cores, cards, host, expected):
+    pretend(monkeypatch, cores, cards, host)
+    environments = pool.worker_environments(None, share_cards=True)
+    assert "".join(one["CUDA_VISIBLE_DEVICES"] for one in environments) == expected

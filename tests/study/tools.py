@@ -3,6 +3,7 @@
 import json
 import math
 import textwrap
+from itertools import chain
 
 from tests.helpers import MICRO_SHAPE
 from tilt_hf import Study
@@ -25,9 +26,10 @@ def micro_study(corpus, **changes):
 
 
 def run_in_process(monkeypatch):
-    def run_here(folder, jobs, planned, workers, ended):
-        for job in jobs.values():
-            ended(job, perform(folder, job))
+    def run_here(folder, seeds, planned, workers, ended, deadline):
+        for job in chain.from_iterable(seeds):
+            if not deadline.has_passed:
+                ended(job, perform(folder, job))
 
     monkeypatch.setattr("tilt_hf.study.executors.local.run_locally", run_here)
 

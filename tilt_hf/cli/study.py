@@ -1,6 +1,7 @@
 """The commands for studies: run, status, report and quickstart."""
 
 import sys
+import time
 from argparse import SUPPRESS, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,6 +32,9 @@ def declare_run(parser: Parser) -> Command:
     parser.add_flag(
         "workers", type=int, metavar="N", help="(default: one a core, or all that fit the GPUs)"
     )
+    parser.add_flag(
+        "minutes", type=float, metavar="M", help="stop in time, and report the whole seeds"
+    )
     parser.add_flag("trust_code", action="store_true", help="load the classes that the study names")
     add_encoding_flag(parser)
     group = parser.add_argument_group("In place of the study's own")
@@ -49,6 +53,9 @@ def declare_run(parser: Parser) -> Command:
 
 
 def _run(arguments: Namespace) -> None:
+    began, minutes = time.monotonic(), arguments.minutes
+    if minutes is not None:
+        checked_number("--minutes", minutes, float, 0)
     names = ("preset", "seeds", "max_steps", "only", "encoding")
     options = {name: getattr(arguments, name) for name in names}
     options |= {name: _pairs(name, getattr(arguments, name)) for name in ("data", "slurm")}
@@ -58,7 +65,9 @@ def _run(arguments: Namespace) -> None:
     if arguments.dry_run:
         _dry_run(study, arguments.workers)
         return
-    counts = study.run(arguments.executor, workers=arguments.workers)
+    if minutes is not None:  # planning has used some of them
+        minutes = max(0, minutes - (time.monotonic() - began) / 60)
+    counts = study.run(arguments.executor, workers=arguments.workers, minutes=minutes)
     print(_counts(counts))
     _print_report(study, study.report())
     if counts["failed"]:

@@ -65,6 +65,7 @@ def expand(planner: "Planner") -> tuple[Plan, dict[str, Job]]:
         _earlier_seeds(design, earlier),
         design.look,
         earlier is not None and (earlier.pairing_changed or earlier.paired != design.paired),
+        time_stops=earlier.time_stops if earlier else [],
         extensions=describe_extensions(
             (target.spec for target in design.described.values()), (arm.control for arm in arms)
         ),

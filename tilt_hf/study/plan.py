@@ -145,6 +145,7 @@ class Plan:
     earlier_seeds: list[list[int]] = field(default_factory=list)  # before unplanned changes
     look: PlotStyle = field(default_factory=PlotStyle)
     pairing_changed: bool = False  # after the study had started
+    time_stops: list[int] = field(default_factory=list)  # its whole seeds whenever time ran out
     old_rules: list[str] = field(default_factory=list)  # which only `migrations` reads
     extensions: Json = field(default_factory=dict)  # descriptions of users' tasks and controls
     # These two are not stored as they are.

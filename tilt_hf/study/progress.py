@@ -116,6 +116,13 @@ class ProgressLog:
             self._folder.update_archive(self._plan.needs)
             self._archived = self._clock()
 
+    def stopped(self, whole_seeds: int) -> None:
+        """Report that the time is up, and how many seeds have all their runs."""
+        self._print(
+            f"The time is up, with {whole_seeds:,} of {len(self._plan.seeds):,} seeds whole. Every "
+            "finished run is kept, and the same command carries on."
+        )
+
     def _score(self, job: Job, results: Results) -> str:
         """Describe the run's main validation score, or its test score if it has no other.
 

@@ -1,4 +1,4 @@
-"""`Study`: from a question to its runs, its results and its report."""
+"""Defines `Study`, which takes a question to its runs, its results and its report."""
 
 import html
 import os
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from tilt_hf.errors import require, unknown_name
+from tilt_hf.errors import checked_number, require, unknown_name
 from tilt_hf.notes import collecting_notes
 from tilt_hf.study import migrations
 from tilt_hf.study.executors import local, slurm
@@ -22,6 +22,7 @@ from tilt_hf.study.plan import Job, Plan
 from tilt_hf.study.plot_style import PlotStyle
 from tilt_hf.study.progress import ProgressLog
 from tilt_hf.study.reading import read_data
+from tilt_hf.study.seeds import count_whole_seeds, runs_by_seed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -75,89 +76,129 @@ class Study:
 
     @classmethod
     def open(cls, output_dir: str | os.PathLike[str]) -> "Study":
-        """The study that last ran in a folder, to read. It needs no file, data or weights."""
+        """Open the study that last ran in a folder, to read it without its data or weights."""
         study = cls.__new__(cls)
         study._folder, study._jobs = StudyFolder(Path(output_dir)), None
         study._plan = read_plan(study._folder)
         return study
 
     def runs(self) -> dict[str, str]:
-        """What each run is, by its folder under `runs/`."""
+        """Return a description of each run, by its folder under `runs/`."""
         return {run: job.label for run, job in self._planned().items()}
 
     def splits(self) -> list[str]:
-        """What each source and target takes for each split. It reads the data."""
+        """Read the data, and say what each source and target takes for each split."""
         with collecting_notes() as notes:
             read_data(self._planned().values())
         return [said for said in notes if said.startswith(("In ", "Left out", "The validation"))]
 
     def estimate(self, workers: int | None = None) -> Estimate:
-        """The `seconds` and `bytes` that the remaining runs will take on this machine."""
+        """Estimate the `seconds` and `bytes` that the remaining runs will take on this machine."""
         return estimate(self._folder.pending(self._planned()), self._planned(), workers)
 
     def run(
-        self, executor: str = "local", *, workers: int | None = None, quiet: bool = False
+        self,
+        executor: str = "local",
+        *,
+        workers: int | None = None,
+        minutes: float | None = None,
+        quiet: bool = False,
     ) -> dict[str, int]:
-        """Do what is left, failed runs included, and return `status()`.
+        """Do the runs that are left, and try again those that failed.
 
-        `workers` is for the local executor. By default there is one for each core, or on each GPU
-        as many as its memory allows.
         With `seed_groups`, it goes on to the next group while a claim is inconclusive.
+
+        Args:
+            executor: `"local"` for worker processes on this machine, or `"slurm"`.
+            workers: The number of local workers. By default it is as many as the cores, the memory
+                and the GPUs' memory allow.
+            minutes: A time limit for the local executor. The runs save and stop early enough for a
+                report to be written within it. Until the study is finished, its scores and verdicts
+                then use only its whole seeds. Calling `run` again carries on.
+            quiet: Whether to leave out the line for each run.
+
+        Returns:
+            The number of runs that are done, running, failed and left, as `status` gives it.
+
+        Raises:
+            TiltError: If an argument does not fit the executor, or the folder cannot be written.
+
+        Example:
+            >>> study = Study("tilt", "runs/tilt")
+            >>> study.run(minutes=30)
+            >>> study.report()
         """
+        if executor not in EXECUTORS:
+            raise unknown_name("executor", executor, EXECUTORS)
+        if minutes is not None:
+            checked_number("minutes", minutes, float, 0)
+        if executor == "slurm":
+            require(workers is None, "workers is for the executor local. Slurm has max_queued.")
+            require(minutes is None, "minutes is for the executor local. Slurm has time.")
+            slurm.check_slurm(self._folder, self._slurm)
+        deadline = local.Deadline.after(minutes)
         while True:
-            status = self._run_planned(executor, workers, quiet)
+            status = self._run_planned(executor, workers, deadline, quiet)
             later = [count for count in self._plan.seed_groups if count > len(self._plan.seeds)]
             is_unfinished = self._folder.pending(self._planned())  # a diverged run is finished
             if not later or is_unfinished or "inconclusive" not in self.verdicts().values():
                 return status
             self._plan, self._jobs = self._expand(later[0], self._plan)
 
-    def _run_planned(self, executor: str, workers: int | None, quiet: bool) -> dict[str, int]:
+    def _run_planned(
+        self, executor: str, workers: int | None, deadline: local.Deadline, quiet: bool
+    ) -> dict[str, int]:
         folder, jobs = self._folder, self._planned()
-        if executor not in EXECUTORS:
-            raise unknown_name("executor", executor, EXECUTORS)
-        if executor == "slurm":
-            require(workers is None, "workers is for the executor local. Slurm has max_queued.")
-            slurm.check_slurm(folder, self._slurm)
         folder.save_plan(self._plan)
         pending = folder.pending(jobs)
         for run in pending:
             folder.sidecar(run, FAILED).unlink(missing_ok=True)
         log = ProgressLog(folder, self._plan, pending, quiet)
         try:
-            if executor == "slurm" or local.gpu_count():
-                with (
-                    collecting_notes()
-                ):  # here, where there is a network and no GPU is kept waiting
-                    read_data(pending.values())
             if pending and executor == "slurm":
+                with collecting_notes():  # this node has a network, and keeps no GPU waiting
+                    read_data(pending.values())
                 slurm.run_on_slurm(folder, pending, self._slurm, log.ended)
             elif pending:
-                local.run_locally(folder, pending, jobs, workers, log.ended)
+                seeds = [
+                    [pending[run] for run in runs if run in pending]
+                    for runs in runs_by_seed(self._plan)
+                ]
+                local.run_locally(folder, seeds, jobs, workers, log.ended, deadline)
         finally:
             folder.update_archive(jobs)
+        if deadline.has_passed:
+            self._record_time_stop(log)
         return self.status()
 
+    def _record_time_stop(self, log: ProgressLog) -> None:
+        """Note in the plan how many seeds were whole, unless all of them were."""
+        whole = count_whole_seeds(self._plan, self._folder.states(self._plan))
+        if whole < len(self._plan.seeds):
+            self._plan = replace(self._plan, time_stops=sorted({*self._plan.time_stops, whole}))
+            self._folder.save_plan(self._plan)
+            log.stopped(whole)
+
     def status(self) -> dict[str, int]:
-        """How many runs are done, running, failed and left."""
+        """Return how many runs are done, running, failed and left."""
         return counted(self._folder.states(self._plan))
 
     def results(self) -> "pd.DataFrame":
-        """One row for each transfer or score, with its metrics and its source's settings."""
+        """Return a row for each transfer or score, with its metrics and its source's settings."""
         from tilt_hf.study.analysis.scores import Scores
         from tilt_hf.study.analysis.tables import results_table
 
         return results_table(Scores(self._folder, self._registered_plan()))
 
     def curves(self) -> "pd.DataFrame":
-        """One row for each run, step and metric of validation, in pretraining and in transfer."""
+        """Return a row for each run, step and validation metric, in pretraining and transfer."""
         from tilt_hf.study.analysis.scores import Scores
         from tilt_hf.study.analysis.tables import curves_table
 
         return curves_table(Scores(self._folder, self._registered_plan()))
 
     def verdicts(self) -> Mapping[str, str]:
-        """By claim: supported, contradicted, inconclusive or not run."""
+        """Return each claim's verdict: supported, contradicted, inconclusive or not run."""
         from tilt_hf.study.analysis.scores import Scores
         from tilt_hf.study.analysis.verdicts import judge
 

@@ -1,7 +1,8 @@
-"""Whether this build of torch can train on the machine's GPUs, and what to do if it cannot."""
+"""Counts the cores and the GPUs that can be used, and explains a GPU that torch cannot use."""
 
 import os
 import re
+import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache
@@ -16,9 +17,23 @@ _KERNELS = re.compile(r"(sm|compute)_(\d+)")
 _INSTALL = "https://pytorch.org/get-started/locally"
 
 
+def usable_cores() -> int:
+    """Return the number of cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def gpu_memories() -> list[int]:
+    """Return the total memory of each usable GPU, in bytes."""
+    return [torch.cuda.get_device_properties(index).total_memory for index in range(usable_gpus())]
+
+
 @cache
 def usable_gpus() -> int:
-    """How many there are. It starts no work on them, so a study's driver may ask too."""
+    """Return the number of GPUs. This starts no work on them, so a study's driver may ask too.
+
+    Raises:
+        TiltError: If the machine has a GPU that this build of torch cannot train on.
+    """
     if not torch.backends.cuda.is_built() or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return 0
     with warnings.catch_warnings(record=True) as caught:
@@ -37,7 +52,14 @@ def usable_gpus() -> int:
 def gpu_problem(
     count: int, cards: Sequence[tuple[str, tuple[int, int]]], built_for: Sequence[str], said: str
 ) -> str | None:
-    """`count` cards are in the machine, and CUDA could open `cards`. `said` is torch's warning."""
+    """Return why the GPUs cannot be used and what to do about it, or None if they can be.
+
+    Args:
+        count: The number of cards in the machine.
+        cards: The name and the compute capability of each card that CUDA could open.
+        built_for: The architectures that torch has kernels for, such as `sm_90`.
+        said: The warnings that torch gave while it opened the cards.
+    """
     build = f"torch {torch.__version__}"
     if count and not cards:
         cause = "their driver is too old for it" if "too old" in said else "CUDA does not start"

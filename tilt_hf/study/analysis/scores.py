@@ -25,6 +25,7 @@ from tilt_hf.study.analysis.statistics import area_under_curve, first_reach, hal
 from tilt_hf.study.analysis.swept import with_every_value
 from tilt_hf.study.folder import DONE, FAILED, LEFT, Record, StudyFolder
 from tilt_hf.study.plan import PUBLISHED, Arm, Cell, Plan
+from tilt_hf.study.seeds import count_whole_seeds
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 
 _TOKEN_COUNTS = (TOKENS.name, ALL_TOKENS.name)
@@ -75,7 +76,11 @@ class Choice:
 
 
 class Scores:
-    """Reads a study's folder once, and answers questions about its arms."""
+    """Reads a study's folder once, and answers questions about its arms.
+
+    A study that has stopped for time is scored on its whole seeds alone. `later_seeds` are the
+    seeds that this leaves out. If no seed is whole, the first is scored as far as it has run.
+    """
 
     def __init__(self, folder: StudyFolder, plan: Plan) -> None:
         self.plan = plan = with_every_value(plan)
@@ -87,6 +92,11 @@ class Scores:
             for run, state in states.items()
         }
         self.reasons = folder.reasons(plan, self.states)
+        self.whole_seeds = count_whole_seeds(plan, self.states)
+        self.later_seeds = set(plan.seeds[max(1, self.whole_seeds) :] if plan.time_stops else ())
+        if not plan.seed_groups:  # with groups, the seeds stay open until their group is whole
+            cells = [cell for cell in plan.cells if cell.seed not in self.later_seeds]
+            self.plan = replace(plan, cells=cells)
         self._index()
 
     def of_seeds(self, seeds: Container[int]) -> "Scores":
@@ -220,7 +230,11 @@ class Scores:
         cells = self.cells.get(arm)
         if not cells:
             return Choice("", [], 0, 1)
-        unended = [cell for cell in cells if self.states[cell.run] not in (DONE, FAILED)]
+        unended = [
+            cell
+            for cell in cells
+            if self.states[cell.run] not in (DONE, FAILED) or cell.seed in self.later_seeds
+        ]
         open_units = {(cell.seed, cell.repeat) for cell in unended}
         by_variant = defaultdict(list)
         for cell in cells:

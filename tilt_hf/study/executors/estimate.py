@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.storage import Json
-from tilt_hf.study.executors.local import worker_environments
+from tilt_hf.study.executors.pool import worker_environments
 from tilt_hf.study.executors.sharing import kind_of
 from tilt_hf.study.executors.worker import call
 from tilt_hf.study.plan import Job

@@ -1,188 +1,157 @@
-"""The local executor: warm workers, each with a share of the cores and of a GPU."""
+"""The local executor: it hands a study's runs to worker processes, seed by seed."""
 
-import json
-import os
-import subprocess
-import sys
-import threading
+import math
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
-from queue import Empty, SimpleQueue
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from queue import Empty
+from typing import NamedTuple
 
-import psutil
-
-from tilt_hf.errors import require
-from tilt_hf.study.executors.sharing import Sharing
+from tilt_hf.study.executors.pool import Answer, Assignment, Pool
+from tilt_hf.study.executors.sharing import may_lack_memory
 from tilt_hf.study.folder import DONE, FAILED, RUNNING, StudyFolder
 from tilt_hf.study.plan import Job
 
-_WORKER_BYTES = 1.5e9  # what a worker takes at the small presets. With CUDA loaded it is double
-_MOST_ON_A_CARD = 8
-_PROGRAM = "tilt_hf.study.executors.worker"
 _TRIES = 3  # of a run whose worker keeps dying
 _PAUSE = 1.0  # seconds before asking again about a run that another driver has
+_KEPT_SHARE, _MOST_KEPT_SECONDS = 0.15, 45  # of a time limit, for saving and for the report
 
 Ended = Callable[[Job, str], None]
 
 
-def gpu_count() -> int:
-    """Of the cards that this torch can train on. One that it cannot is an error."""
-    from tilt_hf.training.devices import usable_gpus
+class Deadline(NamedTuple):
+    """Holds the moments, on the clock of `time.monotonic`, at which runs are stopped."""
 
-    return usable_gpus()
+    save: float = math.inf  # runs are asked to save, and no more are started
+    kill: float = math.inf  # those that have not saved by now are ended
 
+    @classmethod
+    def after(cls, minutes: float | None) -> "Deadline":
+        """Return the deadline that leaves time to write a report within `minutes` from now."""
+        if minutes is None:
+            return cls()
+        kept = min(_MOST_KEPT_SECONDS, _KEPT_SHARE * 60 * minutes)
+        save = time.monotonic() + 60 * minutes - kept
+        return cls(save, save + kept / 3)
 
-def worker_environments(workers: int | None, per_card: int = 1) -> list[dict[str, str]]:
-    require(workers is None or workers > 0, f"workers must be at least 1, not {workers}.")
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    count = gpu_count()
-    gpus = (os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))).split(",")
-    room = max(
-        1, min(cores, int(psutil.virtual_memory().total / _WORKER_BYTES / (1 + bool(count))))
-    )
-    workers = workers or (count * max(1, min(per_card, room // count)) if count else room)
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    share = min(cores // workers, int(asked) if asked.isdecimal() else cores)
-    threads = {"OMP_NUM_THREADS": str(max(1, share))}
-    return [
-        threads | ({"CUDA_VISIBLE_DEVICES": gpus[index % count]} if count else {})
-        for index in range(workers)
-    ]
-
-
-class _Worker:
-    """Started when it is first needed, and again if it dies."""
-
-    def __init__(
-        self, folder: StudyFolder, environment: dict[str, str], answers: "Answers"
-    ) -> None:
-        self.folder, self.environment, self.answers = folder, environment, answers
-        self.process: subprocess.Popen[str] | None = None
-        self.card = environment.get("CUDA_VISIBLE_DEVICES")
-
-    def give(self, job: Job) -> None:
-        if self.process is None or self.process.poll() is not None:
-            self.stop()
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", _PROGRAM, self.folder.path, str(os.getpid())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                env=os.environ | self.environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # Ctrl-C is for the driver
-            )
-        threading.Thread(target=self._ask, args=(self.process, job), daemon=True).start()
-
-    def _ask(self, process: "subprocess.Popen[str]", job: Job) -> None:
-        assert process.stdin
-        assert process.stdout
-        answer = ""
-        with suppress(OSError, ValueError):
-            print(json.dumps(job), file=process.stdin, flush=True)
-            answer = process.stdout.readline().strip()
-        self.answers.put((self, job, answer or process.wait()))
-
-    def stop(self) -> None:
-        if self.process is not None:
-            self.process.kill()
-            with suppress(OSError), self.process:  # closes its pipes, and waits
-                pass
-            self.process = None
-
-
-Answers = SimpleQueue[tuple[_Worker, Job, str | int]]  # its line, or its exit status if it died
-
-
-class _Pool:
-    """The workers, and the runs that they have. Without `sharing`, any idle one takes any run."""
-
-    def __init__(self, workers: list[_Worker], sharing: Sharing | None) -> None:
-        self.workers, self.sharing = workers, sharing
-        self.busy: dict[_Worker, Job] = {}
-
-    def start(self, job: Job) -> bool:
-        """On the card with the fewest runs, and in a warm worker if that has one."""
-        idle = [worker for worker in self.workers if worker not in self.busy]
-        for worker in sorted(idle, key=lambda w: (len(self._beside(w)), w.process is None)):
-            if self.sharing is None or self.sharing.fits(job, self._beside(worker)):
-                if self.sharing and self.sharing.is_stopped:
-                    for other in self._neighbours(worker):
-                        other.stop()
-                self.busy[worker] = job
-                worker.give(job)
-                return True
-        return False
-
-    def may_have_been_crowded(self, worker: _Worker) -> bool:
-        """After a failure. If another process had the card too, sharing ends for this command."""
-        is_crowded = self.sharing is not None and any(w.process for w in self._neighbours(worker))
-        if self.sharing and is_crowded:
-            self.sharing.is_stopped = True
-        return is_crowded
-
-    def _neighbours(self, worker: _Worker) -> list[_Worker]:
-        return [other for other in self.workers if other.card == worker.card and other != worker]
-
-    def _beside(self, worker: _Worker) -> list[Job]:
-        return [self.busy[other] for other in self._neighbours(worker) if other in self.busy]
+    @property
+    def has_passed(self) -> bool:
+        """Return whether it is too late to start a run."""
+        return time.monotonic() >= self.save
 
 
 def run_locally(
     folder: StudyFolder,
-    jobs: dict[str, Job],
+    seeds: Sequence[Sequence[Job]],
     planned: dict[str, Job],
     workers: int | None,
     ended: Ended,
+    deadline: Deadline,
 ) -> None:
-    """`jobs` are those of `planned` that are still to do."""
-    answers: Answers = SimpleQueue()
-    environments = worker_environments(workers, _MOST_ON_A_CARD)
-    sharing = Sharing(planned) if workers is None and gpu_count() else None
-    pool = _Pool([_Worker(folder, environment, answers) for environment in environments], sharing)
-    waiting, unfinished = dict(jobs), set(jobs)
-    deaths: Counter[str] = Counter()
-    not_before: dict[str, float] = {}
+    """Do a study's remaining runs, until all have ended or the deadline has passed.
 
-    def is_ready(job: Job) -> bool:
-        return job.needs not in unfinished and not_before.get(job.run, 0) <= time.monotonic()
+    Args:
+        folder: The study's folder.
+        seeds: The remaining runs of each seed, in the order in which they should start.
+        planned: All of the study's runs, by name.
+        workers: The number of processes. By default it follows the cores and the memory.
+        ended: This is called with each run that is done or has failed, and with that state.
+        deadline: When to stop. Runs that it interrupts keep their checkpoints.
+    """
+    with closing(Pool(folder, planned, workers)) as pool:
+        schedule = _Schedule(folder, seeds, pool, ended)
+        while schedule.unfinished and not deadline.has_passed:
+            schedule.start_runs()
+            with suppress(Empty):
+                schedule.take(_next_answer(pool, min(deadline.save, time.monotonic() + _PAUSE)))
 
-    try:
-        while unfinished:
-            while (ready := next(filter(is_ready, waiting.values()), None)) and pool.start(ready):
-                del waiting[ready.run]
-            try:
-                worker, job, answer = answers.get(timeout=_PAUSE)
-            except Empty:
+        for worker in pool.busy:
+            worker.ask_to_save()
+        with suppress(Empty):
+            while pool.busy:
+                answer = _next_answer(pool, deadline.kill)
+                if answer.line:
+                    schedule.take(answer)
+                else:  # the worker has exited, as it was asked to
+                    del pool.busy[answer.worker]
+
+
+def _next_answer(pool: Pool, until: float) -> Answer:
+    return pool.answers.get(timeout=max(0, until - time.monotonic()))
+
+
+class _Schedule:
+    """Chooses the runs to start, and decides what follows when one comes back."""
+
+    def __init__(
+        self, folder: StudyFolder, seeds: Sequence[Sequence[Job]], pool: Pool, ended: Ended
+    ) -> None:
+        self.unfinished = {job.run: job for jobs in seeds for job in jobs}
+        self._seed_of = {job.run: index for index, jobs in enumerate(seeds) for job in jobs}
+        self._folder = folder
+        self._pool = pool
+        self._ended = ended
+        self._not_before: dict[str, float] = {}  # infinite while a run is in progress
+        self._deaths: Counter[str] = Counter()
+
+    def start_runs(self) -> None:
+        """Give the earliest runs that are ready to the idle workers.
+
+        A run that waits for memory may be passed by the runs of its own seed, but not by those of
+        a later one, so it cannot be kept waiting for ever.
+        """
+        waiting_seed = math.inf
+        now = time.monotonic()
+        for run, job in self.unfinished.items():
+            if self._pool.is_full or self._seed_of[run] > waiting_seed:
+                return
+            if job.needs in self.unfinished or self._not_before.get(run, now) > now:
                 continue
-            del pool.busy[worker]
-            if isinstance(answer, int):
-                deaths[job.run] += not pool.may_have_been_crowded(worker)
-                if deaths[job.run] == _TRIES:
-                    folder.fail(job.run, _why_dead(answer, job))
-                state = FAILED if deaths[job.run] == _TRIES else RUNNING
+            if self._pool.start(job):
+                self._not_before[run] = math.inf
             else:
-                state, share = answer.split()
-                if sharing and state == DONE:
-                    sharing.measured(job, float(share))
-                if state == FAILED and not (folder.failure(job.run) or {}).get("is_final", True):
-                    if pool.may_have_been_crowded(worker):
-                        folder.sidecar(job.run, FAILED).unlink()
-                        state = RUNNING
-                    worker.stop()  # the fault may have broken its GPU for every later run
-            if state == RUNNING:
-                waiting = {job.run: job} | waiting
-                not_before[job.run] = time.monotonic() + _PAUSE
-            else:
-                unfinished.remove(job.run)
-                ended(job, state)
-    finally:
-        for worker in pool.workers:
-            worker.stop()
+                waiting_seed = self._seed_of[run]
 
+    def take(self, answer: Answer) -> None:
+        """Record a run as ended, or queue it again."""
+        assignment = self._pool.busy.pop(answer.worker)
+        read = self._state_from_line if answer.line else self._state_after_death
+        state = read(answer, assignment)
+        if state == RUNNING:
+            self._not_before[answer.job.run] = time.monotonic() + _PAUSE
+        else:
+            del self.unfinished[answer.job.run]
+            self._ended(answer.job, state)
 
-def _why_dead(status: int, job: Job) -> str:
-    cause = "If memory ran out, use fewer workers or raise gradient_accumulation_steps."
-    log = f"Its log is runs/{job.run}.log."
-    return f"Its worker died {_TRIES} times, last with status {status}. {cause} {log}"
+    def _state_from_line(self, answer: Answer, assignment: Assignment) -> str:
+        job = answer.job
+        state, peak = answer.line.split()
+        if state == DONE and int(peak):
+            self._pool.allowances.record_peak(job, int(peak))
+        failure = self._folder.failure(job.run) if state == FAILED else None
+        if failure and not failure["is_final"]:
+            answer.worker.stop()  # the fault may have broken its GPU for every later run
+            if assignment.has_shared and may_lack_memory(failure[FAILED]):
+                self._pool.allowances.record_shortage(job, assignment.allowance)
+                self._folder.sidecar(job.run, FAILED).unlink()
+                return RUNNING
+        return state
+
+    def _state_after_death(self, answer: Answer, assignment: Assignment) -> str:
+        """Return the state of a run whose worker died, as one does when the host lacks memory."""
+        job = answer.job
+        answer.worker.stop()
+        if assignment.has_shared:
+            self._pool.allowances.record_shortage(job, assignment.allowance)
+            return RUNNING
+        self._deaths[job.run] += 1
+        if self._deaths[job.run] < _TRIES:
+            return RUNNING
+        self._folder.fail(
+            job.run,
+            f"Its worker died {_TRIES} times, last with status {answer.exit_status}. If memory ran "
+            "out, use fewer workers or raise gradient_accumulation_steps. Its log is "
+            f"runs/{job.run}.log.",
+        )
+        return FAILED

@@ -1,5 +1,6 @@
-"""Which runs may share a GPU, by the memory that earlier runs of their kind took."""
+"""Decides which runs may share a GPU, from the memory that runs of their kind have taken."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from tilt_hf.config.controls import SCRATCH
@@ -7,50 +8,79 @@ from tilt_hf.study.design import BODY
 from tilt_hf.study.plan import Job
 from tilt_hf.synthetic.nilm.registry import is_task
 
+CONTEXT_BYTES = 10**9  # what CUDA itself takes in each process
+FIRST_GUESS_BYTES = 3 * 10**9  # for a kind of run that has not been measured, CUDA's part included
+_MARGIN = 1.5  # another seed may draw a larger batch
 _TRAINING = ("task", "objective", "batch_size", "freeze_encoder", "optimizer")
 _SIZES = ("vocab_size", "pack_length", "tokenizer", "lengths", "max_length")
 _COSTLY = (*BODY, *_TRAINING, *_SIZES, "lora", "mixed_precision")
 _LARGE = ("source", "trainable", "gradient_accumulation_steps")
-_MARGIN, _CONTEXT_BYTES = 1.5, 1e9  # for another seed's longest batch, and for CUDA itself
+# cuBLAS and cuDNN report a full card under several of their own status codes.
+_LACK_OF_MEMORY = re.compile(r"out of memory|CUBLAS_STATUS|CUDNN_STATUS")
 
 
 def kind_of(job: Job, jobs: Mapping[str, Job]) -> str:
-    """Runs of one kind cost about the same for each step."""
+    """Return a key that is equal for runs whose steps cost about the same."""
     settings = job.settings
-    own = [settings.get(name) for name in _COSTLY]
+    costly = [settings.get(name) for name in _COSTLY]
     data = "NILM" if is_task(settings.get("data") or "") else settings.get("data")
     start = kind_of(jobs[job.needs], jobs) if job.needs else settings.get("model")
-    return repr([job.kind, own, data, start, settings.get("control") == SCRATCH.name])
+    return repr([job.kind, costly, data, start, settings.get("control") == SCRATCH.name])
 
 
-def release_card() -> float:
-    """In a worker, after a run: free its memory, and return the share to allow for its kind."""
+def release_card() -> int:
+    """Free the GPU memory of the run that this worker has just done, and return its peak bytes."""
     import torch
 
     if not torch.cuda.is_initialized():
-        return 1
+        return 0
     peak = torch.cuda.max_memory_reserved()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    total = torch.cuda.get_device_properties(0).total_memory
-    return min(1, (_MARGIN * peak + _CONTEXT_BYTES) / total) if peak else 1
+    return peak
 
 
-class Sharing:
-    """The first run of a kind has a card to itself. Later ones share it while they all fit."""
+def may_lack_memory(reason: str) -> bool:
+    """Return whether a run that failed for this reason might succeed on an emptier card."""
+    return bool(_LACK_OF_MEMORY.search(reason))
+
+
+class MemoryAllowances:
+    """Keeps the GPU memory to set aside for each kind of run.
+
+    A kind starts at a guess, so that a card fills at once. The guess is replaced by a measurement
+    when a run finishes, and is doubled when a run finds too little memory beside others.
+    """
 
     def __init__(self, jobs: Mapping[str, Job]) -> None:
-        self.jobs, self.is_stopped = jobs, False
-        self.shares: dict[str, float] = {}
+        self._jobs = jobs
+        self._kinds: dict[str, str] = {}
+        self._measured: dict[str, int] = {}
+        self._raised: dict[str, int] = {}
 
-    def measured(self, job: Job, share: float) -> None:
+    def of(self, job: Job) -> int:
+        """Return the bytes to set aside for a run."""
         kind = self._kind(job)
-        self.shares[kind] = max(share, self.shares.get(kind, 0))
+        return self._raised.get(kind) or self._measured.get(kind, FIRST_GUESS_BYTES)
 
-    def fits(self, job: Job, beside: Sequence[Job]) -> bool:
-        shares = (self.shares.get(self._kind(one), 1) for one in (job, *beside))
-        return not beside or (not self.is_stopped and sum(shares) <= 1)
+    def total(self, jobs: Sequence[Job]) -> int:
+        """Return the bytes to set aside for several runs together."""
+        return sum(map(self.of, jobs))
+
+    def record_peak(self, job: Job, peak: int) -> None:
+        """Take note of the most memory that a finished run had at once."""
+        kind = self._kind(job)
+        allowance = int(_MARGIN * peak) + CONTEXT_BYTES
+        self._measured[kind] = max(allowance, self._measured.get(kind, 0))
+        self._raised.pop(kind, None)
+
+    def record_shortage(self, job: Job, allowance: int) -> None:
+        """Take note that a run which was started with this allowance ran out of memory."""
+        self._raised[self._kind(job)] = max(2 * allowance, self.of(job))
 
     def _kind(self, job: Job) -> str:
-        """Some settings change a step's memory more than its time."""
-        return repr([kind_of(job, self.jobs), *map(job.settings.get, _LARGE)])
+        """Return the run's kind, with the settings that change its memory more than its time."""
+        if job.run not in self._kinds:
+            settings = [job.settings.get(name) for name in _LARGE]
+            self._kinds[job.run] = repr([kind_of(job, self._jobs), *settings])
+        return self._kinds[job.run]

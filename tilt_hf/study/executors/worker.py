@@ -1,12 +1,14 @@
-"""Doing one run of a study.
+"""Does one run of a study.
 
-As a program, it reads one job a line, and answers with its state and the share of a GPU it needs.
+As a program, it reads one job from each line of its input. It answers with the run's state and the
+most GPU memory that the run took. On SIGTERM it saves its run after the current step, and exits.
 """
 
 import gc
 import json
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -33,7 +35,10 @@ from tilt_hf.study.plan import Job
 
 
 def perform(folder: StudyFolder, job: Job, *, wait: bool = False) -> str:
-    """The run's state afterwards: `RUNNING` if another process has it and we do not `wait`."""
+    """Do a run and return its state, which is `RUNNING` if another process has it.
+
+    With `wait`, it waits for that process instead.
+    """
     from tilt_hf.training.engine.cycle import Diverged, Stopped
 
     try:
@@ -69,7 +74,7 @@ def call(job: Job, check: Callable[[], None] | None = None, **more: object) -> R
 
 
 def _check_inputs(folder: StudyFolder, job: Job) -> None:
-    """What the run has just read must be what the study named it after."""
+    """Check that what the run has just read is what the study named it after."""
     settings, versions = job.config(seed=0), folder.plan().versions
     names = (job.settings.get(key) for key in (*PATHS, "model"))
     with collecting_notes():
@@ -99,6 +104,9 @@ def main() -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     logging.basicConfig(format="Note: %(message)s")
+
+    from tilt_hf.training.engine.cycle import STOP, Stopped
+
     # Not in a thread: on Windows, importing SciPy hangs while another thread waits on the input.
     for line in sys.stdin:
         job = Job(*json.loads(line))
@@ -106,10 +114,17 @@ def main() -> None:
         with folder.sidecar(job.run, "log").open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        state = perform(folder, job)
+        signal.signal(signal.SIGTERM, lambda *_: STOP.set())
+        try:
+            state = perform(folder, job)
+        except Stopped:
+            return
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # an idle worker has nothing to save
         sys.stdout.flush()
         gc.collect()  # a trainer's cycles hold its model
-        print(state, release_card() if state == DONE else 1, file=answers, flush=True)
+        print(state, release_card() if state == DONE else 0, file=answers, flush=True)
+        if STOP.is_set():
+            return
         if not gc.get_freeze_count():
             gc.freeze()  # what is left is the libraries, which later collections need not walk
 

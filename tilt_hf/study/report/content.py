@@ -66,16 +66,36 @@ def status(scores: Scores) -> Iterator[Text]:
         text += f" This is a trial: every run was set to {plan.max_steps:,} steps."
     yield Text(text, is_warning=counts[DONE] < len(plan.needs) or bool(plan.max_steps))
     yield from (Text(caveat, is_warning=True) for caveat in plan.caveats)
+    if scores.later_seeds:
+        yield Text(_stop_for_time(scores), is_warning=True)
 
     changes = []
     if plan.pairing_changed:
         changes.append("The pairing by seed was changed after the study had started.")
     if plan.earlier_seeds:
-        sizes = " and then ".join(str(len(seeds)) for seeds in (*plan.earlier_seeds, plan.seeds))
+        seeds = {*plan.seeds, *scores.later_seeds}
+        sizes = " and then ".join(str(len(each)) for each in (*plan.earlier_seeds, seeds))
         changes.append(f"The seeds were changed after the study had started: it had {sizes}.")
+    looks = [count for count in plan.time_stops if 1 < count < len(plan.seeds)]
+    if looks and not plan.seed_groups:
+        counts_then = joined(list(map(str, looks)))
+        changes.append(f"The claims were also judged at {counts_then} seeds, when time ran out.")
     if changes and plan.claims:
         risk = "If results had been seen by then, the chance of a false verdict is above 5%."
         yield Text(sentences(*changes, risk), is_warning=True)
+
+
+def _stop_for_time(scores: Scores) -> str:
+    """Say which seeds a study that stopped for time is scored on."""
+    whole = scores.whole_seeds
+    total = len({*scores.plan.seeds, *scores.later_seeds})
+    return sentences(
+        f"The study stopped for time, with {whole:,} of its {total:,} seeds whole.",
+        "The scores use the whole seeds alone."
+        if whole
+        else "The scores use the first seed alone.",
+        "The finished runs of the other seeds are kept, and the same command carries on.",
+    )
 
 
 def _failures(scores: Scores) -> Table | None:
