@@ -7,6 +7,7 @@ from datasets import load_dataset
 from tests.helpers import ROOT, python
 from tilt_hf import TiltError, load_artlang
 from tilt_hf.data.filesystem import TiltFileSystem
+from tilt_hf.data.generated.artlang import LanguageConfig
 from tilt_hf.data.generated.stand_in import local_card
 from tilt_hf.data.tokenizers import word_tokenizer
 from tilt_hf.synthetic.registry import LANGUAGES, get_language
@@ -33,6 +34,27 @@ def test_a_full_config_has_the_papers_size():
     stream = load_dataset(str(ROOT / "tilt_hf/artlang"), "zipf_full", split="train", streaming=True)
     last_shard = stream.shard(stream.num_shards, stream.num_shards - 1)
     assert [next(iter(last_shard))] == get_language("zipf").rows("train", 12_736_000, 12_736_001)
+
+
+def test_the_first_row_of_a_shuffled_stream_generates_few_others(monkeypatch):
+    generated, table = [], LanguageConfig.table
+
+    def counted(self, shard):
+        generated.append(shard.stop - shard.start)
+        return table(self, shard)
+
+    monkeypatch.setattr(LanguageConfig, "table", counted)
+    by_card = load_dataset(str(ROOT / "tilt_hf/artlang"), "zipf", split="train", streaming=True)
+    for stream in (by_card, load_artlang("zipf", "train", streaming=True)):
+        generated.clear()
+        assert next(iter(stream.shuffle(seed=0)))["text"]
+        assert 1000 <= sum(generated) < 30_000
+
+
+def test_a_card_that_names_parquet_files_gives_the_same_rows():
+    files = "tilt://v1/artlang/zipf/test-*.parquet"
+    stream = load_dataset("parquet", data_files=files, split="train", streaming=True)
+    assert list(stream.take(3)) == get_language("zipf").rows("test", 0, 3)
 
 
 @pytest.mark.parametrize("repo", ["artlang", "nilm"])

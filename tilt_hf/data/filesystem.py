@@ -1,10 +1,15 @@
-"""`tilt://`, a read-only filesystem whose Parquet files are generated when they are opened.
+"""`tilt://`, a read-only filesystem whose files are generated as they are read.
 
 `datasets` runs no dataset scripts, but it reads any fsspec URL. The cards in `tilt_hf/artlang` and
-`tilt_hf/nilm` point at `tilt://v1/<dataset>/<config>/<split>-<shard>.parquet`, and an entry point
+`tilt_hf/nilm` point at `tilt://v1/<dataset>/<config>/<split>-<shard>.<format>`, and an entry point
 of this package registers the protocol, so `load_dataset` needs no import of ours.
+
+Every shard exists in two formats. An Arrow stream gives its first rows at once, while a Parquet
+file must be generated whole, because a reader starts at its end.
 """
 
+import io
+from collections.abc import Iterator
 from functools import lru_cache
 
 import fsspec
@@ -16,9 +21,11 @@ from tilt_hf.errors import TiltError
 from tilt_hf.storage import Json
 from tilt_hf.synthetic import DATA_VERSION
 
+_SUFFIXES = (".arrow", ".parquet")
+
 
 def url(data: Config, split: str) -> str:
-    return f"tilt://{DATA_VERSION}/{data.repo}/{data.name}/{split}-*.parquet"
+    return f"tilt://{DATA_VERSION}/{data.repo}/{data.name}/{split}-*.{data.file_format}"
 
 
 @lru_cache(maxsize=4)
@@ -35,13 +42,14 @@ def _config(folder: str) -> tuple[Config, dict[str, Shard]]:
         )
     data = DATASETS[repo].named(name)
     return data, {
-        f"{folder}/{split}-{index:05}.parquet": shard
+        f"{folder}/{split}-{index:05}{suffix}": shard
         for split in data.sizes
         for index, shard in enumerate(data.shards(split))
+        for suffix in _SUFFIXES
     }
 
 
-class _File(pyarrow.BufferReader):
+class _ParquetFile(pyarrow.BufferReader):
     """Arrow reads this without Python, so its threads may outlive the interpreter.
 
     With a `BytesIO`, a stream that is left unfinished can abort the process as it exits. The
@@ -54,6 +62,36 @@ class _File(pyarrow.BufferReader):
         return int(super().size())
 
 
+class _ArrowStream(io.RawIOBase):
+    """A shard in Arrow's streaming format, whose rows are generated as its bytes are read."""
+
+    size = 0  # which is unknown until all of it has been generated
+
+    def __init__(self, data: Config, shard: Shard) -> None:
+        self._messages = self._serialized(data, shard)
+        self._unread = memoryview(b"")
+
+    @staticmethod
+    def _serialized(data: Config, shard: Shard) -> Iterator[pyarrow.Buffer]:
+        yield data.features.arrow_schema.serialize()
+        for table in data.tables(shard):
+            yield from (batch.serialize() for batch in table.to_batches())
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        parts = []
+        while size:
+            self._unread = self._unread or memoryview(next(self._messages, b""))
+            if not self._unread:
+                break
+            parts.append(self._unread[: size if size > 0 else None])
+            self._unread = self._unread[len(parts[-1]) :]
+            size -= len(parts[-1])
+        return b"".join(parts)
+
+
 class TiltFileSystem(fsspec.AbstractFileSystem):
     protocol = "tilt"
 
@@ -63,19 +101,21 @@ class TiltFileSystem(fsspec.AbstractFileSystem):
 
     def info(self, path: str, **kwargs: object) -> Json:
         path = self._strip_protocol(path)
-        if not path.endswith(".parquet"):
+        if not path.endswith(_SUFFIXES):
             _config(path)
             return {"name": path, "type": "directory", "size": 0}
         self._shard(path)
         return {"name": path, "type": "file", "size": 0}  # unknown until it is generated
 
-    def _open(self, path: str, mode: str = "rb", **kwargs: object) -> "_File":
+    def _open(self, path: str, mode: str = "rb", **kwargs: object) -> _ParquetFile | _ArrowStream:
         if mode != "rb":
             raise PermissionError(f"tilt://{path} is generated, and cannot be written.")
         data, shard = self._shard(self._strip_protocol(path))
+        if path.endswith(".arrow"):
+            return _ArrowStream(data, shard)
         file = pyarrow.BufferOutputStream()
         pyarrow.parquet.write_table(data.table(shard), file, row_group_size=8000)
-        return _File(file.getvalue())
+        return _ParquetFile(file.getvalue())
 
     def _shard(self, path: str) -> tuple[Config, Shard]:
         data, shards = _config(path.rpartition("/")[0])

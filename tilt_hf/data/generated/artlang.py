@@ -1,5 +1,6 @@
 """The configs of the dataset `artlang`."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -20,6 +21,7 @@ _SHARD_TOKENS = 4_000_000  # at most, so that a language of long sentences has s
 
 class LanguageConfig(Config):
     repo = "artlang"
+    file_format = "arrow"
     usual: ClassVar = sorted(USUAL, key=lambda name: name != DEFAULT_LANGUAGE)
     names: ClassVar = [name + suffix for name in usual for suffix in ("", FULL)]
     names += [name for name in LANGUAGES if name not in USUAL]
@@ -82,6 +84,14 @@ class LanguageConfig(Config):
                 pa.ListArray.from_arrays(offsets, pa.array(sentences.targets.values, pa.int32()))
             )
         return pa.table(columns, schema=self.features.arrow_schema)
+
+    def tables(self, shard: Shard) -> Iterator[pa.Table]:
+        """Start with a small table, since a shuffled stream opens ten shards for its first row."""
+        start, size = shard.start, max(1, self.shard_rows // 128)
+        while start < shard.stop:
+            stop = min(start + size, shard.stop)
+            yield self.table(Shard(shard.split, start, stop))
+            start, size = stop, 2 * size
 
     def statistics(self) -> dict[str, float | None]:
         sentences = self.language.sentences("validation", 0, min(10_000, self.sizes["validation"]))

@@ -81,7 +81,8 @@ class Builder(datasets.ArrowBasedBuilder):
 
     def _generate_tables(self, shards: list[Shard]) -> Iterator[tuple[Key, pa.Table]]:
         for index, shard in enumerate(shards):
-            yield Key(index, 0), self.data.table(shard)
+            for number, table in enumerate(self.data.tables(shard)):
+                yield Key(index, number), table
 
 
 @overload

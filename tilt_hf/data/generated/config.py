@@ -1,6 +1,7 @@
 """What a config of a generated dataset is: splits made of shards, each made on demand."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -25,6 +26,7 @@ class Config(ABC):
     repo: ClassVar[str]
     names: ClassVar[list[str]]  # the default first
     usual: ClassVar[list[str]]  # those that are published unless others are named
+    file_format: ClassVar[str] = "parquet"  # of the `tilt://` files that its card names
     about: ClassVar[Json]  # for the card: title, summary, columns, method and tasks
 
     name: str
@@ -50,6 +52,10 @@ class Config(ABC):
 
     @abstractmethod
     def table(self, shard: Shard) -> pa.Table: ...
+
+    def tables(self, shard: Shard) -> Iterator[pa.Table]:
+        """Generate the rows of a shard in order, each table only when it is asked for."""
+        yield self.table(shard)
 
     @abstractmethod
     def statistics(self) -> dict[str, float | None]:
