@@ -12,6 +12,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from datasets import Dataset
+from safetensors.torch import save_file
 from scipy.stats import binomtest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import (
@@ -22,10 +24,10 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from tests.helpers import MICRO, cli, interrupted_after
+from tests.helpers import MICRO, assert_same_weights, cli, interrupted_after, weights
 from tests.stock_models import save_stock_model
 from tests.text_tools import OWN, plain_log_probabilities, save_decoder, texts, write_documents
-from tilt_hf import TiltError, evaluate_run, transfer
+from tilt_hf import TiltError, evaluate_run, pretrain, transfer
 from tilt_hf.cli.main import main
 from tilt_hf.config.run import command_for
 from tilt_hf.config.transfer import TransferConfig
@@ -259,9 +261,42 @@ def test_answers_have_the_ids_of_tokenizing_each_whole_text(splits_words):
     backend.train_from_iterator(whole, trainers.BpeTrainer(vocab_size=40, show_progress=False))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
     found = with_answers(tokenizer, prompts, answers)
-    for prompt, own, (ids, added) in zip(prompts, whole, found, strict=True):
-        assert ids == tokenizer(prompt).input_ids
-        assert added == [row[len(ids) :] for row in tokenizer(own).input_ids]
+    for strings, (ids, added) in zip(whole, found, strict=True):
+        assert [ids + rest for rest in added] == tokenizer(strings).input_ids
+
+
+def test_an_answer_that_joins_the_prompts_last_token_is_scored_as_the_whole_string(tmp_path):
+    folder = save_decoder("gpt2", tmp_path / "model", 64)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    pieces = ["<s>", *"Answer:\n Ba0123456789", ": ", ": A"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = Tokenizer(models.BPE(vocabulary, [(":", " "), (": ", "A")]))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
+    backend = tokenizer.backend_tokenizer
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.save_pretrained(folder)
+    rows = [{"text": str(number), "label": "AB"[number % 2]} for number in range(6)]
+    run = transfer(folder, tmp_path / "run", task="prompt", data=Dataset.from_list(rows))
+    for row, record in zip(rows, records(run), strict=True):
+        strings = tokenizer([f"{row['text']}\nAnswer: {label}" for label in "AB"]).input_ids
+        first, second = (plain_log_probabilities(model, ids).sum() for ids in strings)
+        assert np.diff(record["log_probabilities"]) == pytest.approx(second - first, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox"])
+def test_weights_that_were_saved_from_a_compiled_model_load(kind, tmp_path):
+    plain = save_decoder(kind, tmp_path / "plain")
+    compiled = shutil.copytree(plain, tmp_path / "compiled")
+    renamed = {f"_orig_mod.{name}": tensor for name, tensor in weights(plain).items()}
+    save_file(renamed, compiled / "model.safetensors")
+    data = write_documents(tmp_path / "a.jsonl", texts(5, seed=1))
+    run = transfer(compiled, tmp_path / "run", task="lm_score", data=data)
+    assert run.metrics == evaluate_run(plain, data, task="lm")
+    assert_same_weights(run.output_dir, plain)
+    settings = MICRO | {"max_steps": 1, "keep_weights": True, "validation_sentences": 3}
+    for start in (plain, compiled):
+        pretrain("zipf", start / "more", architecture=start, lengths=3, vocab_size=9, **settings)
+    assert_same_weights(plain / "more", compiled / "more")
 
 
 def test_a_prompt_that_does_not_fit(tmp_path):

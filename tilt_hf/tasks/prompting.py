@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import chain
+from os.path import commonprefix
 from typing import Self
 
 import numpy as np
@@ -115,20 +116,26 @@ class Prompting(Scoring):
 def with_answers(
     tokenizer: PreTrainedTokenizerBase, prompts: list[str], answers: list[str]
 ) -> Iterator[tuple[list[int], list[list[int]]]]:
-    """Each prompt's ids, and those that each answer adds when it is tokenized after the prompt.
+    """Tokenize each prompt with each answer, as whole strings.
 
-    Prompts that end in the same tokens share them, unless an answer changes a prompt's own tokens.
+    A token may span the end of the prompt and the start of an answer. It then counts as part of
+    every answer, so that the answers' probabilities compare as those of the whole strings do.
+
+    Yields:
+        For each prompt, the ids that all its strings start with, and the rest of each string.
     """
-    known: dict[tuple[int, ...], list[list[int]]] = {}
+    answers_after: dict[tuple[int, ...], list[list[int]]] = {}  # by the last tokens of a prompt
     for text, ids in zip(prompts, plain_ids(tokenizer, prompts), strict=True):
         ending = tuple(ids[-_ENDING:])
-        added = known.get(ending)
-        if added is None:
-            answered = plain_ids(tokenizer, [f"{text} {answer}" for answer in answers])
-            added = [own[len(ids) :] for own in answered]
-            if all(own[: len(ids)] == ids for own in answered):
-                known[ending] = added
-        yield ids, added
+        if ending in answers_after:
+            yield ids, answers_after[ending]
+            continue
+        strings = plain_ids(tokenizer, [f"{text} {answer}" for answer in answers])
+        shared = len(commonprefix([ids, *strings]))  # noqa: RUF071, since these are not paths
+        rests = [string[shared:] for string in strings]
+        if shared == len(ids):
+            answers_after[ending] = rests
+        yield ids[:shared], rests
 
 
 class Shots:

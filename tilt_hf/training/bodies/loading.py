@@ -13,6 +13,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.modeling_utils import load_state_dict
 
 from tilt_hf.config.fields import label_of
 from tilt_hf.config.run import ELMO
@@ -31,6 +32,8 @@ from tilt_hf.storage import file_digest, value_digest
 from tilt_hf.training.bodies.adapters import ADAPTER, HEAD, add_lora, has_adapter, restore_adapter
 from tilt_hf.training.bodies.weights import body_digest
 from tilt_hf.training.devices import usable_gpus
+
+_COMPILED = "_orig_mod."
 
 
 @dataclass(frozen=True)
@@ -216,19 +219,34 @@ def load_language_model(folder: Path) -> PreTrainedModel:
     return _loaded(family_of(config).lm_class, folder, config)
 
 
+def load_weights(
+    model_class: type[PreTrainedModel], folder: Path, config: PreTrainedConfig, dtype: torch.dtype
+) -> tuple[PreTrainedModel, list[str]]:
+    """Load a model from `folder`, and return it with the names of the weights that it lacks.
+
+    Weights that were saved from a compiled model have the wrapper's name in theirs. They are
+    renamed here, because `key_mapping` would put that name back when the model is saved.
+    """
+    options = {"config": config, "dtype": dtype, "output_loading_info": True}
+    model, report = model_class.from_pretrained(folder, **options)
+    if any(_COMPILED in name for name in report["unexpected_keys"]):
+        files = list(folder.glob("model*.safetensors")) or folder.glob("pytorch_model*.bin")
+        saved = (load_state_dict(str(file)).items() for file in files)
+        weights = {name.replace(_COMPILED, ""): tensor for part in saved for name, tensor in part}
+        model, report = type(model).from_pretrained(None, state_dict=weights, **options)
+    return model, sorted(report["missing_keys"])
+
+
 def _loaded(
     model_class: type[PreTrainedModel], folder: Path, config: PreTrainedConfig
 ) -> PreTrainedModel:
     RunFolder(folder).require_intact()
     try:
         with quiet_transformers():
-            model, report = model_class.from_pretrained(
-                folder, config=config, dtype=torch.float32, output_loading_info=True
-            )
+            model, missing = load_weights(model_class, folder, config, torch.float32)
     except (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
         raise TiltError(f"Cannot load the checkpoint in {folder}: {error}") from error
     # `from_pretrained` fills missing weights at random, which would pass for pretrained ones.
-    missing = sorted(report["missing_keys"])
     if any(name.startswith("pooler.") for name in missing):  # masked pretraining has no use for it
         model.pooler, missing = None, [name for name in missing if not name.startswith("pooler.")]
     require(not missing, f"The checkpoint in {folder} lacks weights: {', '.join(missing[:3])}.")

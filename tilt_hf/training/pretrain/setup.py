@@ -35,6 +35,7 @@ from tilt_hf.storage import Json, value_digest
 from tilt_hf.tokens import SPECIAL_TOKENS
 from tilt_hf.training.bodies.loading import (
     Checkpoint,
+    load_weights,
     open_tokenizer,
     quiet_transformers,
 )
@@ -81,10 +82,8 @@ class Setup:
                 note("The model has no output layer for this objective, so a new one trains.")
             return model
         with quiet_transformers():
-            model, report = type(model).from_pretrained(
-                self.start.folder, config=model.config, dtype=model.dtype, output_loading_info=True
-            )
-        if report["missing_keys"]:
+            model, missing = load_weights(type(model), self.start.folder, model.config, model.dtype)
+        if missing:
             note("The checkpoint has no output layer, so a new one trains.")
         return model
 
