@@ -128,6 +128,15 @@ def interrupted_after(step):
         yield
 
 
+@contextmanager
+def prefetching():
+    """Prepare batches in a forked process, as a run on a GPU does."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("pretrain.loop", "transfer.run_trainer"):
+            patch.setattr(f"tilt_hf.training.{module}.should_prefetch", lambda device: True)
+        yield
+
+
 def loaded_task(**settings):
     """The task of a transfer, with its data read and tokenized."""
     from tilt_hf import TransferConfig

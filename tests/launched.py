@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM, EarlyStoppingCallback
 
 import tilt_hf
-from tests.helpers import MICRO, MICRO_PRETRAIN
+from tests.helpers import MICRO, MICRO_PRETRAIN, prefetching
 from tilt_hf.runs import Checkpoints
 
 COMMIT = Checkpoints.commit
@@ -22,6 +22,7 @@ def count_targets(prediction):
     return {"targets": int((prediction.label_ids != -100).sum())}
 
 
+@prefetching()
 def train_on_objects(root, **settings):
     """Pretrain on a dataset, and transfer the loaded model with a callback that ends the run."""
     rows = tilt_hf.load_artlang("dyck", vocab_size=20, num_sentences=200, num_held_out=31)

@@ -237,6 +237,15 @@ from tilt_hf.training import devices  # noqa: E402
 devices.usable_gpus = lambda: 1
 accelerate.accelerator.get_grad_scaler = lambda *_, **kwargs: torch.amp.GradScaler(NAME, **kwargs)
 transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+# accelerate 1.15 allows fp16 only on the devices in a tuple that is local to this function.
+construct = accelerate.accelerator.Accelerator.__init__
+construct.__code__ = construct.__code__.replace(
+    co_consts=tuple(
+        (*constant, NAME) if isinstance(constant, tuple) and "sdaa" in constant else constant
+        for constant in construct.__code__.co_consts
+    )
+)
+accelerate.accelerator.is_bf16_available = lambda *_: True
 
 from tilt_hf.training.engine.cycle import TrainingCycle  # noqa: E402
 

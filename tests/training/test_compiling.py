@@ -87,10 +87,12 @@ def test_compiled_dropout_drops_independently_at_its_rate():
     assert (first[:, 1:] + first[:, :-1] == 0).float().mean() == pytest.approx(0.01, abs=0.001)
 
 
-def test_cuda_graphs_are_not_used_where_gradients_accumulate(monkeypatch):
-    def uses(device="cuda", **settings):
-        return uses_cuda_graphs(torch.device(device), PretrainConfig.preview(**settings))
+def test_cuda_graphs_need_few_shapes_and_gradients_that_do_not_accumulate(monkeypatch):
+    def uses(device="cuda", has_few_shapes=True, **settings):
+        config = PretrainConfig.preview(**settings)
+        return uses_cuda_graphs(torch.device(device), config, has_few_shapes=has_few_shapes)
 
+    assert not uses(has_few_shapes=False)
     assert [uses(), uses("cpu"), uses(gradient_accumulation_steps=2)] == [True, False, False]
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert not uses()

@@ -4,11 +4,8 @@
 """
 
 import pytest
-import torch
 
 from tests.helpers import python
-
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13")
 
 
 @pytest.fixture(scope="module")

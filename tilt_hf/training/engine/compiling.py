@@ -1,4 +1,4 @@
-"""`--torch_compile`: the body and the output layer's loss, in training steps alone.
+"""Compiles the body and the output layer's loss for `--torch_compile`, in training steps alone.
 
 Each is compiled once for all the sizes of a batch. The compiled code takes the body as an argument,
 so the runs of a process share it, and torch's cache on disk serves other processes.
@@ -25,16 +25,28 @@ from tilt_hf.training.engine.hardware import process_count, uses_deepspeed
 _MOST_VERSIONS = 256  # of a function: a study's runs differ in shape, dropout and what is frozen
 
 
-def uses_cuda_graphs(device: torch.device, settings: RunConfig) -> bool:
-    """Replaying a graph overwrites its last gradients, so it cannot accumulate them."""
+def uses_cuda_graphs(device: torch.device, settings: RunConfig, *, has_few_shapes: bool) -> bool:
+    """Return whether compiled steps are replayed as CUDA graphs.
+
+    A graph is recorded and kept for each shape, so the batches must be padded to a few. Replaying
+    one overwrites its last gradients, so they cannot be accumulated or shared among processes.
+    """
     is_alone = process_count() == 1 and not uses_deepspeed()
-    return device.type == "cuda" and is_alone and settings.gradient_accumulation_steps == 1
+    accumulates = settings.gradient_accumulation_steps > 1
+    return device.type == "cuda" and has_few_shapes and is_alone and not accumulates
 
 
 @contextmanager
-def compiling(model: PreTrainedModel, settings: RunConfig) -> Iterator[None]:
+def compiling(
+    model: PreTrainedModel, settings: RunConfig, *, has_few_shapes: bool
+) -> Iterator[None]:
+    """Run the model's body and its loss as compiled code, for one forward and backward pass.
+
+    Raises:
+        TiltError: If the compiler fails, as it does when there is no C++ compiler.
+    """
     body = family_of(model.config).part_to_compile(model)
-    graphs = uses_cuda_graphs(model.device, settings)
+    graphs = uses_cuda_graphs(model.device, settings, has_few_shapes=has_few_shapes)
     compiled = partial(_compiled, graphs=graphs, is_cpu=model.device.type == "cpu")
     with ExitStack() as stack:
         stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_VERSIONS))
@@ -55,7 +67,7 @@ def compiling(model: PreTrainedModel, settings: RunConfig) -> Iterator[None]:
 
 @cache
 def _compiled(function: Callable[..., Any], *, graphs: bool, is_cpu: bool) -> Callable[..., Any]:
-    """On a CPU, torch's plain random numbers are several times faster than the compiler's."""
+    """Compile a function. A CPU keeps torch's own random numbers, which are far faster there."""
     compiled = torch.compile(
         function, options={"triton.cudagraphs": graphs, "fallback_random": is_cpu}
     )

@@ -68,7 +68,7 @@ def step_kernels(
 ) -> AbstractContextManager[object]:
     """Return the context for the forward and the backward pass of a training batch."""
     if settings.torch_compile:
-        return compiling(model, settings)
+        return compiling(model, settings, has_few_shapes=has_few_shapes)
     return training_kernels(model, has_few_shapes=has_few_shapes)
 
 

@@ -27,6 +27,7 @@ from tilt_hf.models.packing import send
 from tilt_hf.runs import Checkpoints
 from tilt_hf.storage import Json
 from tilt_hf.tokens import IGNORE
+from tilt_hf.training.devices import should_prefetch
 from tilt_hf.training.engine.cycle import (
     Due,
     Progress,
@@ -39,6 +40,7 @@ from tilt_hf.training.engine.cycle import (
 from tilt_hf.training.engine.distributed import DistributedModel
 from tilt_hf.training.engine.kernels import fast_kernels
 from tilt_hf.training.engine.launch import Callbacks
+from tilt_hf.training.engine.prefetch import prefetched
 from tilt_hf.training.pretrain.course import Course
 
 _AHEAD = 2  # updates whose batches are being made while one trains
@@ -154,14 +156,24 @@ class Loop:
         return self.cycle.take_requests(self.state["step"], self.control)
 
     def _updates(self) -> Generator[Update, None, None]:
+        device = self.accelerator.device
+        while (done := self.state["step"]) < self.course.steps:
+            steps = range(done, self.course.next_review(done))
+            if should_prefetch(device):
+                yield from prefetched(self.prepare, steps)
+            elif device.type == "cpu":
+                yield from self._updates_from_a_thread(steps)
+            else:  # a thread would only take the interpreter lock from the kernels' launches
+                yield from map(self.prepare, steps)
+
+    def _updates_from_a_thread(self, steps: range) -> Iterator[Update]:
         with ThreadPoolExecutor(1) as pool:
-            while (done := self.state["step"]) < self.course.steps:
-                waiting: deque[Future[Update]] = deque()
-                for step in range(done, self.course.next_review(done)):
-                    waiting.append(pool.submit(self.prepare, step))
-                    if len(waiting) > _AHEAD:
-                        yield waiting.popleft().result()
-                yield from (future.result() for future in waiting)
+            waiting: deque[Future[Update]] = deque()
+            for step in steps:
+                waiting.append(pool.submit(self.prepare, step))
+                if len(waiting) > _AHEAD:
+                    yield waiting.popleft().result()
+            yield from (future.result() for future in waiting)
 
     def _parts(self, batch: Batch) -> list[Batch]:
         """For each process in turn, and again for each accumulation step."""

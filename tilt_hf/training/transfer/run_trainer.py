@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -34,6 +34,7 @@ from tilt_hf.tasks.task import Scored, Task
 from tilt_hf.tokens import Ints
 from tilt_hf.training.bodies.loading import as_saved
 from tilt_hf.training.bodies.weights import parameter_counts
+from tilt_hf.training.devices import should_prefetch
 from tilt_hf.training.engine.cycle import (
     Progress,
     TrainingCycle,
@@ -47,6 +48,7 @@ from tilt_hf.training.engine.distributed import on_main
 from tilt_hf.training.engine.kernels import fast_kernels, set_gradient_checkpointing
 from tilt_hf.training.engine.launch import Callbacks, training_arguments
 from tilt_hf.training.engine.optimization import Schedule
+from tilt_hf.training.engine.prefetch import prefetched
 from tilt_hf.training.transfer.trainer import TransferTrainer
 
 _WINDOW = 32  # batches that are ordered at once. Grouping by length sorts within them
@@ -182,10 +184,13 @@ class RunTrainer(TransferTrainer):
         )
         self.last_validation: Scored | None = None
         self._losses: list[torch.Tensor] = []  # since the last log entry
+        # A user's own collator may draw random numbers, which must come from the step's stream.
+        self._prefetches = should_prefetch(args.device) and not settings.user_code
+        self._prefetched = prefetched(self._prepare, self._rows_of_this_process())
 
     def run(self) -> Trial:
         """Train to the end, and return the model of the best validation."""
-        with self.progress:
+        with self.progress, closing(self._prefetched):
             self.train()
         model, state = self.best.model(), self.best.state
         self.distributed.end()
@@ -226,6 +231,22 @@ class RunTrainer(TransferTrainer):
 
     def _kernels(self) -> AbstractContextManager[object]:
         return step_kernels(self.model, self.settings, bool(self.shapes))
+
+    def _rows_of_this_process(self) -> Iterator[list[int]]:
+        """Yield the rows of each batch, in the order in which the loader will ask for them."""
+        order, size = self.train_dataset, self.args.per_device_train_batch_size
+        for start in range(self.args.process_index * size, len(order), self.args.world_size * size):
+            yield [order[index] for index in range(start, start + size)]
+
+    def _prepare(self, rows: list[int]) -> tuple[list[int], Inputs]:
+        return rows, super()._training_inputs(self.data_collator, rows)
+
+    def _training_inputs(self, collate: Callable[[list[Any]], Batch], rows: list[Any]) -> Inputs:
+        if not self._prefetches:
+            return super()._training_inputs(collate, rows)
+        prepared_rows, inputs = next(self._prefetched)
+        assert prepared_rows == rows
+        return inputs
 
     def floating_point_ops(self, inputs: Inputs) -> int:
         """`Trainer` would count the parameters again at every step, for a figure that we drop."""

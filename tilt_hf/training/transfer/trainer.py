@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -140,7 +141,7 @@ class TransferTrainer(Trainer):
         if self.has_fast_loss:
             self.model_accepts_loss_kwargs = True  # so that it counts the targets of each update
 
-    # `transfer` knows more about its data and its model, and so overrides the next six methods.
+    # `transfer` knows more about its data and its model, and so overrides the next seven methods.
 
     def _trusts(self, data_collator: object) -> bool:
         """Return whether the collator's batches hold only what the fast loss reads."""
@@ -164,18 +165,18 @@ class TransferTrainer(Trainer):
     def _kernels(self) -> AbstractContextManager[object]:
         return training_kernels(self.model, has_few_shapes=False)
 
+    def _training_inputs(self, collate: Callable[[list[Any]], Batch], rows: list[Any]) -> Inputs:
+        """Return the batch of these rows, with what the fast loss needs."""
+        batch = collate(rows)
+        shape = self._shape_of(batch)
+        return self.task_class.training_inputs(self.family, self.model, batch, shape)
+
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Return the usual loader, whose batches also have what the fast loss needs."""
         if not self.has_fast_loss:
             return super().get_train_dataloader()
         collate = self.data_collator
-
-        def collate_for_loss(rows: list[Any]) -> Inputs:
-            batch = collate(rows)
-            shape = self._shape_of(batch)
-            return self.task_class.training_inputs(self.family, self.model, batch, shape)
-
-        self.data_collator = collate_for_loss
+        self.data_collator = partial(self._training_inputs, collate)
         try:
             return super().get_train_dataloader()
         finally:

@@ -1,0 +1,110 @@
+"""Batches that a forked process prepares are the same batches, and the process never lingers."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from contextlib import closing
+
+import psutil
+import pytest
+import torch
+
+import tilt_hf
+from tests.helpers import (
+    MICRO,
+    MICRO_PRETRAIN,
+    assert_same_weights,
+    forked,
+    interrupted_after,
+    prefetching,
+    wait_for,
+)
+from tilt_hf.training import devices
+from tilt_hf.training.engine.prefetch import prefetched
+
+
+def batch(step):
+    ids = torch.arange(100_000).view(4, -1)[:, step:]  # more than the socket holds, and a view
+    return {"ids": ids, "same": ids, "mask": ids > 5, "process": os.getpid()}
+
+
+def test_batches_come_in_order_from_another_process():
+    received = list(prefetched(batch, iter(range(5))))
+    assert len(received) == 5
+    for step, one in enumerate(received):
+        assert one["process"] != os.getpid()
+        assert one["same"] is one["ids"]
+        torch.testing.assert_close(one | {"process": os.getpid()}, batch(step))
+        one["ids"].add_(1)
+    assert not multiprocessing.active_children()
+
+
+def test_an_error_is_raised_here_at_its_own_batch():
+    with closing(prefetched(lambda step: 6 // (2 - step), range(5))) as values:
+        assert [next(values), next(values)] == [3, 6]
+        with pytest.raises(ZeroDivisionError):
+            next(values)
+
+
+def test_the_batches_go_on_when_the_process_is_killed():
+    batches = prefetched(batch, range(6))
+    os.kill(next(batches)["process"], signal.SIGKILL)
+    assert [one["ids"][0, 0] for one in batches] == [1, 2, 3, 4, 5]
+
+
+def test_the_process_ends_when_its_parent_is_killed():
+    code = """
+import itertools, os, signal
+from tilt_hf.training.engine.prefetch import prefetched
+batches = prefetched(lambda _: os.getpid(), itertools.count())
+print(next(batches), flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    child = int(forked(code, status=-signal.SIGKILL).stdout)
+
+    def has_ended():
+        try:
+            return psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert wait_for(has_ended, seconds=30)
+
+
+@pytest.mark.parametrize("task", ["pretrain", "lm", "parse"])
+def test_a_resumed_run_equals_one_without_prefetching(task, pretrained, corpus, treebank, tmp_path):
+    command, settings = tilt_hf.pretrain, MICRO_PRETRAIN | {"objective": "mlm"}
+    if task != "pretrain":
+        model = pretrained(objective="clm" if task == "lm" else "mlm")
+        data = corpus if task == "lm" else treebank
+        command, settings = tilt_hf.transfer, MICRO | {"model": model, "task": task, "data": data}
+    settings |= {"save_steps": 5, "dropout": 0.1, "gradient_accumulation_steps": 2}
+    command(output_dir=tmp_path / "plain", **settings)
+    threads = threading.active_count()
+    with prefetching():
+        with interrupted_after(5):
+            command(output_dir=tmp_path / "ahead", **settings)
+        assert not multiprocessing.active_children()
+        command(output_dir=tmp_path / "ahead", **settings)
+    assert (multiprocessing.active_children(), threading.active_count()) == ([], threads)
+    assert_same_weights(tmp_path / "plain", tmp_path / "ahead")
+
+
+@pytest.mark.parametrize(
+    ("device", "threads", "processes", "expected"),
+    [
+        ("cuda", 8, 1, True),
+        ("cpu", 8, 1, False),
+        ("cuda", 1, 1, False),
+        ("cuda", 1, 4, True),
+        ("cuda", 1, 8, False),
+    ],
+)
+def test_only_a_gpu_run_with_a_spare_core_prefetches(
+    device, threads, processes, expected, monkeypatch
+):
+    monkeypatch.setattr(devices, "usable_cores", lambda: 8)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
+    assert devices.should_prefetch(torch.device(device)) == expected
