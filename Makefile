@@ -22,7 +22,7 @@ test-lowest: .venv/installed-dev
 
 # With the machine's own Python and torch: it installs nothing, so it runs on a bare GPU image.
 gpu:
-	$(PYTHON) -m benchmarks.gpu_day $(GPU_FLAGS)
+	$(PYTHON) -m benchmarks.gpu $(GPU_FLAGS)
 
 # It fails on a broken link.
 docs: .venv/installed-dev

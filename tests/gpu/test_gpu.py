@@ -1,11 +1,11 @@
-"""The GPU path against the CPU's. These need no pytest, so `make gpu` runs them on a bare image."""
+"""The loss, the precisions, the waits, compiling and a study, on a GPU."""
 
 import copy
-import json
 import subprocess
 import sys
 import tempfile
 import unittest
+from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 from unittest import mock
@@ -14,9 +14,16 @@ import torch
 from safetensors.torch import load_file
 
 import tilt_hf
+from tests.gpu import DEVICE, IS_REHEARSAL
+from tests.gpu.tools import (
+    losses,
+    needs_a_device,
+    needs_cuda,
+    stopped_at_a_checkpoint,
+    without_the_second_device,
+)
 from tests.oracles.models import plain_loss
 from tilt_hf.data.batches import causal_batch
-from tilt_hf.runs import Checkpoints
 from tilt_hf.synthetic.registry import get_language
 from tilt_hf.training.pretrain.loop import Loop
 
@@ -26,20 +33,18 @@ SETTINGS = {
     **{"preset": "tiny", "max_steps": 20, "validation_sentences": 200, "quiet": True},
     **{"logging_steps": 1, "save_steps": 10, "adam_epsilon": 1e-4, "mixed_precision": "no"},
 }
+if IS_REHEARSAL:  # the second device is slow
+    SETTINGS |= {"max_steps": 6, "save_steps": 3, "batch_size": 8, "validation_sentences": 20}
 
 
-def losses(folder):
-    entries = json.loads((Path(folder) / "history.json").read_text())
-    return torch.tensor([entry["loss"] for entry in entries if "loss" in entry])
-
-
-@unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
+@needs_a_device
 class OnAGpu(unittest.TestCase):
     def folder(self):
         return Path(self.enterContext(tempfile.TemporaryDirectory()))
 
     def pretrain(self, folder=None, **changes):
-        run = tilt_hf.pretrain(output_dir=folder or self.folder(), **SETTINGS | changes)
+        with without_the_second_device() if "use_cpu" in changes else nullcontext():
+            run = tilt_hf.pretrain(output_dir=folder or self.folder(), **SETTINGS | changes)
         assert (run.results["environment"]["device"] == "cpu") == ("use_cpu" in changes)
         return run.output_dir
 
@@ -48,9 +53,9 @@ class OnAGpu(unittest.TestCase):
         for encoder in ("transformer", "lstm"):
             config = tilt_hf.TiltConfig(encoder=encoder, vocab_size=100, dropout=0.0)
             plain = tilt_hf.TiltForCausalLM(config).train()
-            fast = copy.deepcopy(plain).cuda()
+            fast = copy.deepcopy(plain).to(DEVICE)
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                loss = fast(**{name: table.cuda() for name, table in batch.items()}).loss
+                loss = fast(**{name: table.to(DEVICE) for name, table in batch.items()}).loss
                 loss.backward()
             expected = plain_loss(plain, batch)
             expected.backward()
@@ -59,14 +64,15 @@ class OnAGpu(unittest.TestCase):
                 torch.testing.assert_close(one.grad.cpu(), other.grad, rtol=1e-3, atol=1e-4)
 
     def test_each_precision_follows_the_cpu(self):
-        for encoder, objective in KINDS:
+        for encoder, objective in KINDS[:1] if IS_REHEARSAL else KINDS:
             kind = {"encoder": encoder, "objective": objective}
             expected = losses(self.pretrain(use_cpu=True, **kind))
             for precision, tolerance in (("no", 2e-3), ("bf16", 0.02), ("fp16", 0.05)):
                 with self.subTest(precision, **kind):
-                    found = losses(self.pretrain(mixed_precision=precision, **kind))
-                    torch.testing.assert_close(found, expected, rtol=tolerance, atol=0)
+                    actual = losses(self.pretrain(mixed_precision=precision, **kind))
+                    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=0)
 
+    @needs_cuda
     def test_a_step_never_waits_for_the_device(self):
         step = Loop.step
 
@@ -86,30 +92,37 @@ class OnAGpu(unittest.TestCase):
                 assert len(losses(folder)) == 20
 
     def test_a_run_resumes_on_the_cpu(self):
-        commit, folder = Checkpoints.commit, self.folder()
-
-        def commit_then_stop(*arguments):
-            commit(*arguments)
-            raise KeyboardInterrupt
-
-        stopping = mock.patch.object(Checkpoints, "commit", commit_then_stop)
-        with stopping, self.assertRaises(KeyboardInterrupt):  # noqa: PT027
+        folder = self.folder()
+        with stopped_at_a_checkpoint():
             self.pretrain(folder)
         resumed = losses(self.pretrain(folder, use_cpu=True))
         torch.testing.assert_close(resumed, losses(self.pretrain()), rtol=2e-3, atol=0)
 
-    def test_a_compiled_body_follows_the_plain_one(self):
-        """Under CUDA graphs, and without them where gradients accumulate."""
-        expected = losses(self.pretrain())
-        for parts in (1, 2):
-            compiled = losses(self.pretrain(torch_compile=True, gradient_accumulation_steps=parts))
-            torch.testing.assert_close(compiled, expected, rtol=2e-3, atol=0)
+    def compare_compiled(self, **settings):
+        compiled = losses(self.pretrain(torch_compile=True, **settings))
+        torch.testing.assert_close(compiled, losses(self.pretrain()), rtol=2e-3, atol=0)
+
+    @needs_cuda
+    def test_a_compiled_body_follows_the_plain_one_under_cuda_graphs(self):
+        self.compare_compiled()
+
+    @needs_cuda
+    def test_a_compiled_body_follows_the_plain_one_as_gradients_accumulate(self):
+        self.compare_compiled(gradient_accumulation_steps=2)
+
+    @needs_cuda
+    def test_a_study_shares_the_card_among_workers(self):
+        described = {"preset": "tiny", "sources": ["zipf"], "seeds": 2, "max_steps": 20}
+        study = tilt_hf.Study(described, self.folder())
+        assert study.run(quiet=True) == {"done": 4, "running": 0, "failed": 0, "left": 0}
+        records = study._folder.records(study.runs()).values()
+        assert all(record["results"]["environment"]["device"] != "cpu" for record in records)
 
     def test_new_embeddings_learn_under_a_frozen_lstm(self):
         """cuDNN refuses a backward pass through an LSTM in eval mode."""
-        model = tilt_hf.transplant(self.pretrain(encoder="lstm"), vocab_size=50).cuda().train()
+        model = tilt_hf.transplant(self.pretrain(encoder="lstm"), vocab_size=50).to(DEVICE).train()
         model.tilt.encoder.requires_grad_(False).eval()
-        ids = torch.randint(5, 50, (4, 9), device="cuda")
+        ids = torch.randint(5, 50, (4, 9), device=DEVICE)
         model(ids, labels=ids).loss.backward()
         assert model.get_input_embeddings().weight.grad.any()
 

@@ -5,33 +5,33 @@ they run on the second device, which is slow: there they resume in fp16 alone, o
 """
 
 import json
-import os
 import random
 import tempfile
 import unittest
-from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
 import torch
-
-if IS_REHEARSAL := bool(os.environ.get("TILT_HF_REHEARSAL")):
-    from tests import second_device  # noqa: F401
-
 from transformers import AutoConfig
 
 import tilt_hf
-from tests.gpu.test_gpu import losses
+from tests.gpu import IS_REHEARSAL
+from tests.gpu.tools import (
+    losses,
+    needs_a_device,
+    needs_cuda,
+    stopped_at_a_checkpoint,
+    without_the_second_device,
+)
 from tests.stock_models import save_stock_model
 from tests.text_tools import save_decoder, texts, write_documents
-from tilt_hf.runs import Checkpoints
 
 TOLERANCES = {"no": 5e-3, "bf16": 0.05, "fp16": 0.1}
 SHORT = {"preset": "tiny", "max_steps": 6, "batch_size": 8, "dropout": 0.0, "quiet": True}
 SHORT |= {"logging_steps": 1, "save_steps": 3, "adam_epsilon": 1e-4}
 SOURCE = {"vocab_size": 20, "lengths": "4-8", "validation_sentences": 20}
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 1}
-needs_a_gpu = unittest.skipUnless(torch.cuda.is_available() or IS_REHEARSAL, "needs a GPU")
 
 
 class Runs:
@@ -59,31 +59,23 @@ class Runs:
             (self.root / name).write_text(text)
 
     def compare(self, command, start, **settings):
-        """Returns the CPU's run."""
-        folder, commit = Path(tempfile.mkdtemp(dir=self.root)), Checkpoints.commit
-
-        def commit_then_stop(*arguments):
-            commit(*arguments)
-            raise KeyboardInterrupt
+        """Compare each precision's losses with the CPU's, and return the CPU's run."""
+        folder = Path(tempfile.mkdtemp(dir=self.root))
 
         def run(name, **more):
             return command(start, folder / name, **SHORT | settings | more)
 
-        with mock.patch.dict(os.environ):
-            os.environ.pop("ACCELERATE_TORCH_DEVICE", None)  # which names the second device
+        with without_the_second_device():
             expected = run("cpu", use_cpu=True, mixed_precision="no")
         for precision, tolerance in TOLERANCES.items():
             with self.subTest(precision, **settings):
                 if precision == "fp16" or not IS_REHEARSAL:
-                    with (
-                        mock.patch.object(Checkpoints, "commit", commit_then_stop),
-                        suppress(KeyboardInterrupt),
-                    ):
+                    with stopped_at_a_checkpoint():
                         run(precision, mixed_precision=precision)
                     assert list((folder / precision).rglob("checkpoint-3"))
-                found = run(precision, mixed_precision=precision)
-                assert found.results["environment"]["device"] != "cpu"
-                torch.testing.assert_close(losses(found), losses(expected), rtol=tolerance, atol=0)
+                actual = run(precision, mixed_precision=precision)
+                assert actual.results["environment"]["device"] != "cpu"
+                torch.testing.assert_close(losses(actual), losses(expected), rtol=tolerance, atol=0)
         return expected
 
     def both_loops(self, tasks, **settings):
@@ -96,35 +88,57 @@ class Runs:
         return {"architecture": save_stock_model(kind, self.root / kind), "word_tokenizer": True}
 
 
-@needs_a_gpu
+@needs_a_device
 class OurEncoders(Runs, unittest.TestCase):
-    def test_the_transformer(self):
+    def test_the_causal_transformer(self):
         self.both_loops(["lm", "probe"], **SHAPE)
+
+    def test_the_masked_transformer(self):
         self.both_loops(["parse", "classify"], objective="mlm", **SHAPE)
 
-    def test_the_lstm(self):
+    def test_the_causal_lstm(self):
         self.both_loops(["lm", "probe"], encoder="lstm", **SHAPE)
+
+    def test_the_masked_lstm(self):
         self.both_loops(["parse", "classify"], encoder="lstm", objective="mlm", **SHAPE)
 
+    def test_batches_from_a_forked_process(self):
+        """With two threads, a run on a GPU forks to prepare its batches."""
+        self.addCleanup(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(2)
+        self.both_loops(["lm"], **SHAPE)
 
-@needs_a_gpu
+
+@needs_a_device
 class OtherArchitectures(Runs, unittest.TestCase):
     def test_elmo(self):
         self.both_loops(["classify"], architecture="elmo", hidden_size=16)
 
-    def test_decoders(self):
-        for kind in ("gpt_neox",) if IS_REHEARSAL else ("gpt2", "gpt_neox", "llama"):
-            self.both_loops(["lm", "classify"], **self.stock(kind))
+    def test_gpt_neox(self):
+        self.both_loops(["lm", "classify"], **self.stock("gpt_neox"))
+
+    @needs_cuda
+    def test_gpt2(self):
+        self.both_loops(["lm", "classify"], **self.stock("gpt2"))
+
+    @needs_cuda
+    def test_llama(self):
+        self.both_loops(["lm", "classify"], **self.stock("llama"))
 
     def test_muon_a_curriculum_and_lora(self):
         stock = self.stock("llama")
         run = self.compare(tilt_hf.pretrain, "copying", optimizer="muon", **stock)
+        if not find_spec("peft"):
+            self.skipTest("needs peft for its last part")
         adapter = {"lora": True, "learning_rate": 1e-3, "data": self.data["classify"]}
         self.compare(tilt_hf.transfer, run, task="classify", **adapter)
 
-    def test_encoders(self):
-        for kind in ("bert",) if IS_REHEARSAL else ("bert", "roberta"):
-            self.both_loops(["classify"], **self.stock(kind))
+    def test_bert(self):
+        self.both_loops(["classify"], **self.stock("bert"))
+
+    @needs_cuda
+    def test_roberta(self):
+        self.both_loops(["classify"], **self.stock("roberta"))
 
     def test_auto_finds_a_precision_for_deberta(self):
         run = tilt_hf.pretrain(
@@ -133,7 +147,7 @@ class OtherArchitectures(Runs, unittest.TestCase):
         assert losses(run).isfinite().all()
 
 
-@needs_a_gpu
+@needs_a_device
 class WarmStartAndScores(Runs, unittest.TestCase):
     def compare_scores(self, model, *data, **settings):
         with (
@@ -141,11 +155,11 @@ class WarmStartAndScores(Runs, unittest.TestCase):
             mock.patch("tilt_hf.training.bodies.loading.usable_gpus", return_value=0),
         ):
             expected = tilt_hf.evaluate_run(model, *data, **settings)
-        found = tilt_hf.evaluate_run(model, *data, **settings)
+        actual = tilt_hf.evaluate_run(model, *data, **settings)
         names = [name for name, value in expected.items() if isinstance(value, float)]
         assert names
         with self.subTest(**settings):
-            scores = ({name: own[name] for name in names} for own in (found, expected))
+            scores = ({name: one[name] for name in names} for one in (actual, expected))
             torch.testing.assert_close(*scores, rtol=2e-3, atol=1e-4)
 
     def test_a_grown_model_trains_on_packed_text(self):

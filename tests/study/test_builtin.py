@@ -55,6 +55,7 @@ def test_each_is_planned_at_each_preset(name, preset, stand_ins, tmp_path):
 # What keeps each to some dozens of runs. Their targets and encoders are otherwise all there.
 SHRUNK = {
     "tilt": {"only": ["nesting_dependency", "spanish"], "controls": ["shuffled", "random"]},
+    "gains": {"preset": "tiny", "only": ["japanese", "lstm"]},
     "nilm": {"only": ["bert", "elmo", "median", "parity_hard"], "train_size": [10, 20]},
     "nilm_sizes": {"train_size": 10, "only": ["pretrained", "tiny", "mini", "median"]},
     "nilm_corpora": {"train_size": 10, "only": ["bert", "median"]},
