@@ -19,9 +19,11 @@ _SECTIONS = {
     "In your own loop": (
         *("warm_start", "muon_optimizer", "CopyGainCallback"),
         *("TransferTrainer", "transplant", "FrozenEncoderCallback"),
+        *("language_tokenizer", "read_conllu", "parser_vocabulary"),
     ),
     "Data": ("load_artlang", "load_nilm", "describe", "audit", "corpus_lengths"),
     "Your own language or task": ("Language", "NilmTask", "Curriculum", "Stage", "check_contract"),
+    "Your own layer": ("register_layer", "save_user_code"),
     "Your own target or control": ("register_task", "CustomTask", "Metric", "register_control"),
     "Collators and metrics": (
         *(name for name in tilt_hf.__all__ if name.startswith("DataCollator")),

@@ -15,7 +15,11 @@ from tilt_hf.hub.markdown import table
 ROOT = Path(__file__).parents[1]
 _PATH = "str | PathLike[str]"
 # The settings that take more in Python than their flags do.
-_WIDER = dict.fromkeys(("architecture", "grow_into"), f"{_PATH} | ModelLike") | {
+_WIDER = {
+    "architecture": f"{_PATH} | type | ModelLike",
+    "grow_into": f"{_PATH} | ModelLike",
+    "encoder": "str | type",
+    "encoder_options": "str | Sequence[str] | Mapping[str, object]",
     "lengths_from": _PATH,
     "tokenizer": f"{_PATH} | TokenizerLike",
     "data": f"{_PATH} | type | DatasetLike",
@@ -53,11 +57,8 @@ or the model. `python docs/reference.py` writes this page.
 
 def _annotation(config: type[Options], name: str) -> str:
     kind, is_tuple = value_type(config.model_fields[name])
-    return (
-        f"{kind.__name__} | Sequence[{kind.__name__}]"
-        if is_tuple
-        else _WIDER.get(name, kind.__name__)
-    )
+    several = f" | Sequence[{kind.__name__}]" if is_tuple else ""
+    return _WIDER.get(name, kind.__name__ + several)
 
 
 def _typed_dict(header: str, config: type[Options], names: Iterable[str]) -> str:

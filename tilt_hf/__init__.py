@@ -60,7 +60,9 @@ _HOMES = {
     "push_to_hub": "hub.push_model",
     "read_conllu": "tasks.treebanks",
     "register_control": "training.bodies.transplanting",
+    "register_layer": "own_code.model_classes",
     "register_task": "tasks.registry",
+    "save_user_code": "training.bodies.user_code",
     "transfer": "training.transfer.run",
     "transplant": "training.bodies.transplanting",
     "warm_start": "warmstart.lessons",
@@ -92,6 +94,7 @@ if TYPE_CHECKING:
         TiltModel,
         TiltPreTrainedModel,
     )
+    from tilt_hf.own_code.model_classes import register_layer
     from tilt_hf.runs import RunResult
     from tilt_hf.study.study import Study
     from tilt_hf.synthetic.contract import check_contract
@@ -108,6 +111,7 @@ if TYPE_CHECKING:
     )
     from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
     from tilt_hf.training.bodies.transplanting import register_control, transplant
+    from tilt_hf.training.bodies.user_code import save_user_code
     from tilt_hf.training.engine.optimization import muon_optimizer
     from tilt_hf.training.evaluating import evaluate_run
     from tilt_hf.training.pretrain.run import pretrain

@@ -175,10 +175,11 @@ def test_a_job_that_slurm_cancels_for_another_is_sent_again(slurm, unbroken, tmp
     assert any("resumed after step" in log.read_text() for log in tmp_path.glob("runs/slurm/*.out"))
 
 
-def test_slurm_is_given_no_more_jobs_than_max_queued(slurm, corpus, tmp_path):
+def test_slurm_runs_a_users_layer_with_no_more_jobs_than_max_queued(slurm, corpus, tmp_path):
     (tmp_path / "s.yaml").write_text(yaml.safe_dump(micro_study(corpus, controls=False)))
     command = [BIN / "tilt-hf", "run", tmp_path / "s.yaml", f"--output_dir={tmp_path}"]
-    command += ["--executor=slurm", "--slurm=max_queued=1"]
+    command += ["--executor=slurm", "--slurm=max_queued=1", "--trust_code", "--only=Convolution"]
+    command += [f"--encoder={ROOT}/tests/user_files/layers.py:Convolution"]
     lengths = set()
     with subprocess.Popen(command, env=os.environ | {"SQUEUE_STATES": "COMPLETING"}) as driver:
         while driver.poll() is None:

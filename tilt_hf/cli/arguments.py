@@ -12,9 +12,8 @@ from pydantic.fields import FieldInfo
 
 from tilt_hf.config.fields import Options, rules_of, value_type
 from tilt_hf.config.presets import Values
-from tilt_hf.config.pretrain import LANGUAGE_SHAPING, PretrainConfig
+from tilt_hf.config.pretrain import LANGUAGE_SHAPING, PretrainConfig, takes_options
 from tilt_hf.errors import TiltError, our_name_for
-from tilt_hf.own_code import names_code
 
 Command = Callable[[argparse.Namespace], None]
 Group = argparse._ActionsContainer | None
@@ -37,7 +36,8 @@ class Parser(argparse.ArgumentParser):
         if not self.flags:
             return super().parse_known_args(args, namespace)
         parsed, unknown = super().parse_known_args(list(map(self._respelled, args)), namespace)
-        if unknown and "--language_options" in self.flags and any(map(names_code, args)):
+        language = getattr(parsed, "source", None) or getattr(parsed, "name", None) or ""
+        if unknown and "--language_options" in self.flags and takes_options(language):
             words = [
                 part
                 for word in unknown

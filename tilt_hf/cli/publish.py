@@ -106,6 +106,9 @@ def declare_push(parser: Parser) -> Command:
     parser.add_flag("datasets", nargs="+", metavar="ID", help=f"{card}the Hub ids of its data")
     parser.add_flag("base_model", metavar="ID", help=f"{card}the Hub model that it started from")
     parser.add_flag("license", metavar="NAME", help=f"{card}its licence, such as apache-2.0")
+    parser.add_flag(
+        "include_code", action="store_true", help="also publish your own layer's or model's code"
+    )
     parser.add_flag("dry_run", action="store_true", help="show a run's files and card, and stop")
     _add_dataset_flags(parser)
     return _push
@@ -116,6 +119,7 @@ def _push(arguments: Namespace) -> None:
     if arguments.what in _DATASETS:
         for name, value in (card | {"controls": arguments.controls}).items():
             require(value is None, f"--{name} is for pushing a run, not the dataset.")
+        require(not arguments.include_code, "--include_code is for pushing a run, not the dataset.")
         require(not arguments.dry_run, "--dry_run is for pushing a run. Try `tilt-hf export`.")
         _push_dataset(arguments, arguments.what, arguments.repo_id)
         return
@@ -125,6 +129,7 @@ def _push(arguments: Namespace) -> None:
         arguments.what,
         arguments.repo_id,
         controls=arguments.controls or (),
+        include_code=arguments.include_code,
         dry_run=arguments.dry_run,
         **card,
         **_repo_options(arguments),

@@ -46,6 +46,7 @@ def config_of(kind: type[Config], arguments: Namespace) -> tuple[Config, bool]:
     if kind is PretrainConfig and "output_dir" not in given:
         run = PretrainConfig.preview(**given)
         body = Path(run.architecture).name if run.architecture else f"{run.encoder}-{run.objective}"
+        body = body.rpartition(":")[2]  # a user's class without its file
         given["output_dir"] = f"runs/{Path(run.source).name}-{body}-{run.preset}-seed{run.seed}"
     given.setdefault("output_dir", "unused" if dry_run else None)
     return kind(**given), dry_run

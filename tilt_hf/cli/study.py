@@ -11,6 +11,7 @@ from tilt_hf.cli.arguments import Command, Parser, add_encoding_flag, add_fields
 from tilt_hf.config.presets import PRESETS
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.errors import checked_number, require
+from tilt_hf.models.encoders import ENCODER_OPTIONS
 from tilt_hf.storage import Json
 
 if TYPE_CHECKING:
@@ -37,13 +38,21 @@ def declare_run(parser: Parser) -> Command:
     )
     parser.add_flag("trust_code", action="store_true", help="load the classes that the study names")
     add_encoding_flag(parser)
+    several: Json = {"nargs": "+", "action": "extend"}
+    group = parser.add_argument_group("Encoders to add to the study's own")
+    parser.add_flag(
+        "encoder", group, metavar="FILE.py:CLASS", help="your layer, or mamba", **several
+    )
+    parser.add_flag(
+        "architecture", group, metavar="FILE.py:CLASS", help="your model, or a Hub id", **several
+    )
+    add_fields(parser, TransferConfig, ENCODER_OPTIONS, group)
     group = parser.add_argument_group("In place of the study's own")
     parser.add_flag("preset", group, help=", ".join(PRESETS))
     parser.add_flag("seeds", group, type=int, metavar="N", help="how many")
     parser.add_flag(
         "max_steps", group, type=int, metavar="N", help="steps of every run, to try it out"
     )
-    several: Json = {"nargs": "+", "action": "extend"}
     parser.add_flag(
         "only", group, metavar="NAME", help="these sources, encoders or targets", **several
     )
@@ -56,8 +65,8 @@ def _run(arguments: Namespace) -> None:
     began, minutes = time.monotonic(), arguments.minutes
     if minutes is not None:
         checked_number("--minutes", minutes, float, 0)
-    names = ("preset", "seeds", "max_steps", "only", "encoding")
-    options = {name: getattr(arguments, name) for name in names}
+    names = ("preset", "seeds", "max_steps", "only", "encoding", "encoder", "architecture")
+    options = {name: getattr(arguments, name) for name in (*names, *ENCODER_OPTIONS)}
     options |= {name: _pairs(name, getattr(arguments, name)) for name in ("data", "slurm")}
     study = tilt_hf.Study(
         arguments.study, arguments.output_dir, trust_code=arguments.trust_code, **options

@@ -51,7 +51,9 @@ def _print_once(result: object) -> None:
 def declare_evaluate(parser: Parser) -> Command:
     """Score a run again, or any language model with no training, and print JSON."""
     parser.add_argument("run", metavar="MODEL", help="a run, a transformers folder or a Hub id")
-    parser.add_flag("task", metavar="lm|pairs|retrieval|prompt", help="(default: the run's own)")
+    parser.add_flag(
+        "task", metavar="lm|pairs|answers|retrieval|prompt", help="(default: the run's own)"
+    )
     parser.add_flag("tokenizer", metavar="DIR|HUB_ID", help="where the model has none beside it")
     parser.add_flag("pack_length", type=int, metavar="N", help="tokens of context, for lm")
     parser.add_flag("seed", type=int, metavar="N", help="of the draw of the shots (default: 0)")
@@ -96,6 +98,7 @@ def declare_parse(parser: Parser) -> Command:
         "file", metavar="FILE", help="CoNLL-U, or one sentence a line with spaces between words"
     )
     parser.add_flag("revision", help="branch, tag or commit of a Hub model")
+    parser.add_flag("trust_code", action="store_true", help="load a class that the run names")
     add_encoding_flag(parser)
     return _parse
 
@@ -111,7 +114,8 @@ def _parse(arguments: Namespace) -> None:
     from tilt_hf.tasks.parsing import parsed
     from tilt_hf.training.bodies.loading import load_for_inference
 
-    model, tokenizer = load_for_inference(locate(arguments.run, arguments.revision))
+    folder = locate(arguments.run, arguments.revision)
+    model, tokenizer = load_for_inference(folder, trust_code=arguments.trust_code)
     require(
         isinstance(model, TiltForDependencyParsing),
         f"{arguments.run} is not a parser. Train one with `tilt-hf transfer --task parse`.",

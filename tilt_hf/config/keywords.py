@@ -19,12 +19,16 @@ else:  # so that settings load without these libraries
 
 class RunKeywords(TypedDict, total=False):
     model_size: str | None
-    encoder: str | None
+    encoder: str | type | None
     hidden_size: int | None
     num_hidden_layers: int | None
     num_attention_heads: int | None
     intermediate_size: int | None
     lstm_hidden_size: int | None
+    encoder_options: str | Sequence[str] | Mapping[str, object] | None
+    use_positions: bool | None
+    attention_every: int | None
+    match_parameters: bool | None
     batch_size: int | None
     learning_rate: float | None
     lr_scheduler_type: str | None
@@ -56,6 +60,7 @@ class RunKeywords(TypedDict, total=False):
     hub_token: str | None
     preset: str | None
     include: str | Sequence[str] | None
+    trust_code: bool | None
 
 
 class CorpusKeywords(TypedDict, total=False):
@@ -88,7 +93,7 @@ class LessonKeywords(RunKeywords, CorpusKeywords, total=False):
     data_seed: int | None
     perturb: str | None
     window: int | None
-    architecture: str | PathLike[str] | ModelLike | None
+    architecture: str | PathLike[str] | type | ModelLike | None
     new_tokenizer: bool | None
     word_tokenizer: bool | None
     sinusoidal_positions: bool | None
@@ -100,6 +105,7 @@ class LessonKeywords(RunKeywords, CorpusKeywords, total=False):
     max_steps: int | None
     eval_steps: int | None
     keep_steps: int | Sequence[int] | None
+    stop_accuracy: float | None
     validation_sentences: int | None
 
 
@@ -136,6 +142,7 @@ class TransferKeywords(RunKeywords, total=False):
     max_depth: int | None
     open_probability: float | None
     switches: str | None
+    language_options: str | Sequence[str] | None
     perturb: str | None
     window: int | None
     revision: str | None
@@ -188,6 +195,7 @@ class ScoreKeywords(TypedDict, total=False):
     max_depth: int | None
     open_probability: float | None
     switches: str | None
+    language_options: str | Sequence[str] | None
     perturb: str | None
     window: int | None
     vocab_size: int | None

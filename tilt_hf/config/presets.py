@@ -63,6 +63,13 @@ SOURCE_RECIPES: dict[str, Values] = {
 }
 # The published vocabularies of these tasks are part of their definitions, and replace the preset's.
 SOURCE_VOCAB_SIZES = {"mqar": 8192, "noisy_recall": 32, "selective_copying": 16}
+# The built-in languages whose rows have answers. Each answer must be one token.
+SEQUENCE_TASK_NAMES = (
+    *SOURCE_VOCAB_SIZES,
+    "parity_check",
+    "cycle_navigation",
+    "modular_arithmetic",
+)
 TUNED_WIDTH = 128  # at which the warm start's recipes were chosen
 MUON_RATE = 7e-3  # for text, at that width
 MATRIX_STD = 0.04  # of the random matrices beside the lessons, at that width

@@ -10,7 +10,13 @@ from pydantic import Field
 from tilt_hf.config.fields import Options, setting
 from tilt_hf.config.keywords import PretrainKeywords
 from tilt_hf.config.perturbations import PERTURB_HELP, WINDOW_HELP, check_perturbation
-from tilt_hf.config.presets import PRESETS, SOURCE_RECIPES, SOURCE_VOCAB_SIZES, Values
+from tilt_hf.config.presets import (
+    PRESETS,
+    SEQUENCE_TASK_NAMES,
+    SOURCE_RECIPES,
+    SOURCE_VOCAB_SIZES,
+    Values,
+)
 from tilt_hf.config.run import ENCODING_HELP, SAMPLE_BY_HELP, SAMPLES, SWITCHES_HELP, RunConfig
 from tilt_hf.errors import require
 from tilt_hf.models.encoders import TRANSFORMER
@@ -31,6 +37,11 @@ LANGUAGE_SHAPING = (
     "switches",
     "language_options",
 )
+
+
+def takes_options(source: str) -> bool:
+    """Return whether a source is a language that may declare options of its own."""
+    return ":" in source or source in SEQUENCE_TASK_NAMES
 
 
 class CorpusOptions(Options):
@@ -107,7 +118,7 @@ class PretrainConfig(CorpusOptions, RunConfig):
         "more words of the language, which get embeddings and never occur in training", 0, ge=0
     )
     language_options: tuple[str, ...] | None = setting(
-        "NAME=VALUE of those that your own language declares; --NAME VALUE works too",
+        "NAME=VALUE of the options that the language declares; --NAME VALUE works too",
         None,
         identity=False,
     )
@@ -117,7 +128,9 @@ class PretrainConfig(CorpusOptions, RunConfig):
     window: int | None = setting(WINDOW_HELP, None, ge=1, le=10_000)
 
     architecture: str | None = setting(
-        "instead of encoder: a Hub id, a folder or elmo, from random weights", None, identity=False
+        "instead of encoder: a Hub id, a folder, elmo or FILE.py:CLASS, from random weights",
+        None,
+        identity=False,
     )
     tokenizer: str | None = setting(
         "a Hub id or a folder (default: the architecture's, or else one token for each word)",
@@ -145,6 +158,9 @@ class PretrainConfig(CorpusOptions, RunConfig):
     keep_steps: tuple[Annotated[int, Field(ge=1)], ...] | None = setting(
         "also keep the model of these steps", None
     )
+    stop_accuracy: float | None = setting(
+        "stop at the first validation with this accuracy, on a task with answers", None, ge=0, le=1
+    )
     validation_sentences: int = setting("sentences to validate on", 2000, ge=1)
 
     if TYPE_CHECKING:
@@ -162,10 +178,10 @@ class PretrainConfig(CorpusOptions, RunConfig):
     def _as_declared(cls, given: Values, objects: Mapping[str, object]) -> Values:
         """`lengths` may also be a number, or counts by length, as for `load_artlang`.
 
-        With a class as the source, any unknown name is taken for one of its options.
+        With a class or a sequence task as the source, an unknown name is one of its options.
         """
         given["source"] = import_path(given.get("source"))
-        if ":" in str(given["source"]):
+        if takes_options(str(given["source"])):
             unknown = sorted(given.keys() - cls.model_fields.keys())
             own = [f"{name}={given.pop(name)}" for name in unknown]
             given["language_options"] = [*(given.get("language_options") or ()), *own] or None
@@ -183,11 +199,17 @@ class PretrainConfig(CorpusOptions, RunConfig):
         own = SOURCE_RECIPES.get(self.source, {})
         if self.architecture is None:
             return [recipe, own, {"encoder": TRANSFORMER.name, "objective": "clm"}, preset["shape"]]
-        own = own and own | {"word_tokenizer": not self.tokenizer}
+        if own or (self.source in SEQUENCE_TASK_NAMES and not self.keep_weights):
+            own = own | {"word_tokenizer": not self.tokenizer}
         if self.architecture.startswith("<Tilt"):  # a config or a model of one of our encoders
             return [recipe, own]
         # Many Hub architectures are post-norm, which diverges at a higher rate.
         return [recipe, {"learning_rate": min(recipe["learning_rate"], 5e-4)}, own]
+
+    def identifying_values(self) -> Values:
+        """With `stop_accuracy`, the steps between validations decide where the run ends."""
+        extra = {"eval_steps": self.eval_steps} if self.stop_accuracy else {}
+        return super().identifying_values() | extra
 
     def _check(self) -> None:
         super()._check()
@@ -219,6 +241,10 @@ class PretrainConfig(CorpusOptions, RunConfig):
         require(
             all(step < self.max_steps for step in self.keep_steps or ()),
             f"keep_steps must be below max_steps, which is {self.max_steps:,}.",
+        )
+        require(
+            not (self.stop_accuracy and self.keep_steps),
+            "A run with stop_accuracy may end before its keep_steps, so give only one of them.",
         )
         require(not (self.lengths and self.lengths_from), "Give lengths or lengths_from, not both.")
         require(

@@ -8,9 +8,10 @@ from pydantic import PrivateAttr
 
 from tilt_hf.config.fields import FUNCTIONS, Options, label_of, objects_among, rules_of, setting
 from tilt_hf.config.presets import ALTERNATIVES, MODEL_SIZES, PRESETS, Values
-from tilt_hf.errors import require
-from tilt_hf.models.encoders import ENCODERS
-from tilt_hf.own_code import load_file, public_address
+from tilt_hf.errors import require, unknown_name
+from tilt_hf.models.encoders import ENCODER_OPTIONS, ENCODERS, USER_LAYER
+from tilt_hf.own_code import import_path, is_import_path, load_file, public_address
+from tilt_hf.own_code.model_classes import parse_options, register_layer
 
 ELMO = "elmo"  # the one architecture that needs no checkpoint
 ENCODING_HELP = "of your files, such as cp1254 (default: UTF-8, UTF-16 or Windows-1252, detected)"
@@ -24,7 +25,10 @@ SHAPE = (
     "num_attention_heads",
     "intermediate_size",
     "lstm_hidden_size",
+    *ENCODER_OPTIONS,
+    "match_parameters",
 )
+_MODEL_CLASSES = ("encoder", "architecture", "model")  # which may name a user's class
 _LEADING = (
     "source",
     "model",
@@ -36,6 +40,7 @@ _LEADING = (
     "seed",
     "freeze_encoder",
     "architecture",
+    "trust_code",
     "train_size",
     "model_size",
     "lora",
@@ -57,7 +62,9 @@ class Shape(Options):
     model_size: str | None = setting(
         "a named shape, from 2 x 128 to 12 x 768", None, choices=MODEL_SIZES, identity=False
     )
-    encoder: str | None = setting("the kind of body", None, choices=ENCODERS)
+    encoder: str | None = setting(
+        f"the kind of body: {', '.join(ENCODERS)}, or your own layer as FILE.py:CLASS", None
+    )
     hidden_size: int | None = setting("width of embeddings and outputs", None, ge=1)
     num_hidden_layers: int | None = setting("layers", None, ge=1)
     num_attention_heads: int | None = setting("heads in a Transformer layer", None, ge=1)
@@ -68,6 +75,18 @@ class Shape(Options):
         "LSTM width in each direction (default: matched to the Transformer's parameters)",
         None,
         ge=1,
+    )
+    encoder_options: tuple[str, ...] | None = setting(
+        "NAME=VALUE for the constructor of your own layer, or for an architecture's config", None
+    )
+    use_positions: bool | None = setting(
+        "add sinusoidal positions (default: true, unless the layer's class says otherwise)", None
+    )
+    attention_every: int | None = setting(
+        "make every Nth layer attention instead of your own layer", None, ge=2
+    )
+    match_parameters: bool | None = setting(
+        "resize the body to as many parameters as the Transformer of this shape has", None
     )
 
 
@@ -165,8 +184,13 @@ class RunConfig(Publication, Execution, Recipe, Shape):
         "Python files to run first, which register your own tasks or controls", (), identity=False
     )
 
+    trust_code: bool = setting(
+        "run the code of a layer or an architecture that is a user's own", False, identity=False
+    )
+
     def __init__(self, **settings: object) -> None:
         """Check what was given, and fill in the rest from the preset. None means not given."""
+        settings = _with_classes_as_paths(settings)
         objects = objects_among(settings)
         for file in self.checked({"include": settings.get("include")}).get("include", ()):
             load_file(file)
@@ -239,15 +263,33 @@ class RunConfig(Publication, Execution, Recipe, Shape):
             self.warmup_steps < 1 or self.warmup_steps.is_integer(),
             f"warmup_steps must be a whole number or a share below 1, not {self.warmup_steps}.",
         )
-        if self.encoder and self.hidden_size and self.num_attention_heads:
-            error = ENCODERS[self.encoder].shape_error(self.hidden_size, self.num_attention_heads)
+        for name in _MODEL_CLASSES:
+            address = getattr(self, name, None) or ""
+            require(
+                self.trust_code or ":" not in address or not is_import_path(address),
+                f"The {name} {address} is code. If you trust it, pass --trust_code.",
+            )
+        if self.encoder:
+            self._check_encoder(self.encoder)
+
+    def _check_encoder(self, name: str) -> None:
+        if name not in ENCODERS and not is_import_path(name):
+            require(not name.endswith(".py"), f"Name the layer's class too, as in {name}:MyLayer.")
+            raise unknown_name("encoder", name, ENCODERS)
+        kind = ENCODERS.get(name, USER_LAYER)
+        for option in ENCODER_OPTIONS:
+            is_taken = getattr(self, option) is None or option in kind.options
+            require(is_taken, f"The encoder {name} does not take {option}.")
+        if self.hidden_size and self.num_attention_heads:
+            error = kind.shape_error(self.hidden_size, self.num_attention_heads)
             require(not error, str(error))
 
     @classmethod
     def identifying_names(cls) -> list[str]:
         """Return the settings in a run's identity. The shape counts as the body that it gives."""
         fields = cls.model_fields.items()
-        return [name for name, field in fields if rules_of(field).identity and name not in SHAPE]
+        sizes = set(SHAPE) - {"encoder_options"}  # an architecture's options are in no body
+        return [name for name, field in fields if rules_of(field).identity and name not in sizes]
 
     def identifying_values(self) -> Values:
         values = {name: getattr(self, name) for name in self.identifying_names()}
@@ -260,20 +302,37 @@ class RunConfig(Publication, Execution, Recipe, Shape):
         return {"kind": self.kind, **inputs, "settings": self.identifying_values()}
 
     def shape(self) -> Values:
-        """The arguments of `TiltConfig` that are set here."""
-        return {name: getattr(self, name) for name in SHAPE if getattr(self, name) is not None}
+        """Return the settings of the shape that are set, as a model's config has them."""
+        values = {name: getattr(self, name) for name in SHAPE if getattr(self, name) is not None}
+        if self.encoder_options is not None:
+            values["encoder_options"] = parse_options(self.encoder_options)
+        if self.encoder and self.encoder not in ENCODERS:
+            values["encoder"] = register_layer(self.encoder)
+        return values
+
+
+def _with_classes_as_paths(given: Values) -> Values:
+    """Name a layer's or a model's class by its import path. A class that is imported is trusted."""
+    for name in _MODEL_CLASSES:
+        if isinstance(given.get(name), type):
+            given |= {name: import_path(given[name]), "trust_code": True}
+    options = given.get("encoder_options")
+    if isinstance(options, Mapping):
+        options = [f"{name}={value!r}" for name, value in options.items()]
+    if isinstance(options, list | tuple):
+        given["encoder_options"] = sorted(options, key=str) or None
+    return given
 
 
 def command_for(settings: RunConfig, **public: object) -> list[str]:
     """The flags that differ from the preset. `public` replaces values that hold local paths."""
     values = settings.model_dump(exclude=MACHINE)
-    for name in values.keys() & {"perturb", *FUNCTIONS}:
+    for name in values.keys() & {"perturb", "encoder", *FUNCTIONS}:
         values[name] = values[name] and public_address(values[name])
     values |= public
     del values["include"]
     leading = {name: values[name] for name in _LEADING if values.get(name) is not None}
-    if not leading.get("lora"):
-        leading.pop("lora", None)
+    leading = {name: v for name, v in leading.items() if v or name not in ("lora", "trust_code")}
     usual = type(settings).preview(**leading | dict.fromkeys(leading.keys() & {"freeze_encoder"}))
     if getattr(usual, "freeze_encoder", None) == leading.get("freeze_encoder"):
         leading.pop("freeze_encoder", None)

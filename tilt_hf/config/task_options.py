@@ -118,12 +118,13 @@ class PairOptions(ScoreOptions):
 
 
 class SourceOptions(ScoreOptions):
-    """A language as data (source_lm and source_pairs). What is unset is as in the model's run"""
+    """A language as data (lm, pairs and answers). What is unset is as in the model's run"""
 
     lengths: str | None = setting("wikipedia, 12, 8-20, or counts as in 8:3,12:1", None)
     max_depth: int | None = setting("most pairs open at once, or a grammar's depth", None, ge=1)
     open_probability: float | None = setting("that a nesting language opens a pair", None)
     switches: str | None = setting(SWITCHES_HELP, None)
+    language_options: tuple[str, ...] | None = setting("NAME=VALUE of the language's options", None)
     perturb: str | None = setting(PERTURB_HELP, None)
     window: int | None = setting(WINDOW_HELP, None, ge=1, le=10_000)
 

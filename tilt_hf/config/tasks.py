@@ -360,6 +360,15 @@ SOURCE_PAIRS = _built_in(
     )
 )
 # What these tasks are called when their data is a language.
+ANSWERS = _built_in(
+    replace(
+        SOURCE_LM,
+        name="answers",
+        description="accuracy on the answers of a task such as mqar, with no training",
+        metrics=(ACCURACY, LOSS),
+        card=PAIRS.card,
+    )
+)
 ON_A_LANGUAGE = {LM.name: SOURCE_LM, LM_SCORE.name: SOURCE_LM, PAIRS.name: SOURCE_PAIRS}
 RETRIEVAL = _built_in(
     TaskSpec(

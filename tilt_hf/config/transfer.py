@@ -24,7 +24,7 @@ from tilt_hf.config.task_options import SOURCE_SETTINGS, TaskOptions
 from tilt_hf.config.tasks import LM, LOSS, PACKED_LM, TASKS, Metric, TaskSpec
 from tilt_hf.errors import require
 from tilt_hf.models.encoders import TRANSFORMER
-from tilt_hf.own_code import UserCode, import_path
+from tilt_hf.own_code import UserCode, import_path, is_import_path
 
 if TYPE_CHECKING:
     from tilt_hf.config.keywords import ModelLike
@@ -172,10 +172,13 @@ class TransferConfig(TaskOptions, RunConfig):
 
     @classmethod
     def _as_declared(cls, given: Values, objects: Mapping[str, object]) -> Values:
-        """A class stands for its import path, and a config for a model with random weights."""
+        """A class stands for its import path. A model's config or class has random weights."""
         if isinstance(given.get("data"), type):
             given["data"] = import_path(given["data"])
-        if is_instance(objects.get("model"), "PreTrainedConfig") and not given.get("control"):
+        model = given.get("model")
+        is_class = isinstance(model, str) and ":" in model and is_import_path(model)
+        has_no_weights = is_class or is_instance(objects.get("model"), "PreTrainedConfig")
+        if has_no_weights and not given.get("control"):
             given["control"] = RANDOM.name if given.get("freeze_encoder") else SCRATCH.name
         return given
 

@@ -26,6 +26,7 @@ from tilt_hf.models.packing import HostCopy, Shape
 from tilt_hf.tokens import IGNORE
 
 Inputs = dict[str, Any]  # the keywords of a model's `forward`
+USER_MODEL = "user_model"  # in the config of a user's own model, the name of its class
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
 
@@ -62,7 +63,6 @@ class Family(ABC):
     can_truncate: ClassVar = True  # whether a text may be cut at any token
     can_shard: ClassVar = True  # whether ZeRO-3 may gather its weights module by module
     can_take_lora: ClassVar = False
-    needs_checking: ClassVar = False  # whether `probe_model` must find out what it does
     fuses_attention: ClassVar = False  # whether it calls torch's fused kernel on short rows
     holds_logits: ClassVar = False  # whether scoring holds all the logits of a batch at once
     scored_tokens: ClassVar = 8192  # in one batch of language-model evaluation
@@ -113,6 +113,20 @@ class Family(ABC):
         """The values of the config that fix what the body computes."""
         sizes = {name: getattr(self.config, name, None) for name in (*_SIZES, "vocab_size")}
         return {"encoder": self.config.model_type, "bidirectional": self.is_bidirectional} | sizes
+
+    @property
+    def user_class_name(self) -> str | None:
+        """The name of the user's layer or model class that its checkpoints need, if any."""
+        return getattr(self.config, USER_MODEL, None)
+
+    @property
+    def has_user_layer(self) -> bool:
+        return False
+
+    @property
+    def needs_checking(self) -> bool:
+        """Whether `probe_model` must find out what it does."""
+        return self.has_user_layer
 
     def code_digest(self) -> str | None:
         """Return a digest of the model's code, if it is a user's own and not a library's."""
@@ -249,7 +263,7 @@ class Family(ABC):
         distinct, which = (part.to(model.device) for part in places.unique(return_inverse=True))
         logits = self.logits_at(model, inputs, distinct)
         chosen, peaks = logits[which, words.to(model.device)], logits.amax(1)
-        is_likeliest = chosen == peaks[which]
+        is_likeliest = logits.argmax(1)[which] == words.to(model.device)  # one word wins a tie
         totals = logits.sub_(peaks[:, None]).exp_().sum(1).cpu().double().log() + peaks.cpu()
         return chosen.cpu() - totals[which.cpu()], is_likeliest.cpu()
 
@@ -281,7 +295,8 @@ _BY_MODEL_TYPE: dict[str | None, type[Family]] = {}
 
 def family_of(config: PreTrainedConfig, capabilities: Capabilities | None = None) -> Family:
     """Return the adapter for the models of `config`."""
-    return _BY_MODEL_TYPE.get(config.model_type, _BY_MODEL_TYPE[None])(config, capabilities)
+    kind = USER_MODEL if hasattr(config, USER_MODEL) else config.model_type
+    return _BY_MODEL_TYPE.get(kind, _BY_MODEL_TYPE[None])(config, capabilities)
 
 
 def language_model_of(config: PreTrainedConfig) -> PreTrainedConfig:

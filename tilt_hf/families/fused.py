@@ -29,6 +29,23 @@ def equal_parts(base: nn.Module, counts: dict[str, int]) -> Parts:
     }
 
 
+def torch_module_parts(base: nn.Module) -> Parts:
+    """Return the gates of torch's recurrent modules, and the projections of its attention."""
+    parts: Parts = {}
+    for prefix, module in base.named_modules():
+        counts = {}
+        if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+            gates = len(next(module.parameters())) // module.hidden_size
+            counts = {"_ih": gates, "_hh": gates}
+        elif isinstance(module, nn.MultiheadAttention):
+            counts = {"in_proj": 3}
+        if counts:
+            parts |= {
+                f"{prefix}.{name}": rows for name, rows in equal_parts(module, counts).items()
+            }
+    return parts
+
+
 def traced_parts(base: PreTrainedModel) -> Parts:
     """Of the linear layers whose output the model cuts up before it computes anything with it.
 

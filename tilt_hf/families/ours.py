@@ -1,6 +1,7 @@
 """The adapters of the models in `tilt_hf.models`, which compute their own loss."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from tilt_hf.config.presets import Values
 from tilt_hf.errors import TiltError
 from tilt_hf.families.base import Family, Head, Inputs
-from tilt_hf.families.fused import Parts, equal_parts
+from tilt_hf.families.fused import Parts, equal_parts, torch_module_parts, traced_parts
 from tilt_hf.families.shapes import BatchSize, Shapes
 from tilt_hf.models import (
     ElmoForBidirectionalLM,
@@ -19,11 +20,12 @@ from tilt_hf.models import (
     TiltForMaskedLM,
     TiltModel,
 )
-from tilt_hf.models.encoders import ENCODERS
+from tilt_hf.models.encoders import ENCODER_OPTIONS, encoder_named, is_user_class
 from tilt_hf.models.loss import token_losses
 from tilt_hf.models.matmul import prefers_onednn
 from tilt_hf.models.packing import Shape
 from tilt_hf.models.transformer import SHORT
+from tilt_hf.own_code.failures import running_user_code
 
 _MOST_WASTE = 0.1
 
@@ -40,17 +42,30 @@ class TiltFamily(Family, model_type="tilt"):
 
     @property
     def can_compile(self) -> bool:
-        return ENCODERS[self.config.encoder].can_compile
+        return encoder_named(self.config.encoder).can_compile
 
     def describe_body(self) -> Values:
-        sizes = ("hidden_size", "num_hidden_layers", *ENCODERS[self.config.encoder].sizes)
-        return {name: getattr(self.config, name) for name in ("encoder", *sizes, "bidirectional")}
+        sizes = ("hidden_size", "num_hidden_layers", *encoder_named(self.config.encoder).sizes)
+        options = [name for name in ENCODER_OPTIONS if getattr(self.config, name) is not None]
+        names = ("encoder", *sizes, *options, "bidirectional")
+        return {name: getattr(self.config, name) for name in names}
+
+    @property
+    def user_class_name(self) -> str | None:
+        return self.config.encoder if self.has_user_layer else None
+
+    @property
+    def has_user_layer(self) -> bool:
+        return is_user_class(self.config.encoder)
 
     def body(self, model: PreTrainedModel) -> nn.Module:
         return model.base_model.encoder
 
     def fused_parts(self, model: PreTrainedModel) -> Parts:
-        return equal_parts(model.base_model, {"query_key_value": 3, "_ih_": 4, "_hh_": 4})
+        base = model.base_model
+        has_plain_layers = "encoder_options" in encoder_named(self.config.encoder).options
+        traced = traced_parts(base) if has_plain_layers and base.characters is None else {}
+        return traced | torch_module_parts(base) | equal_parts(base, {"query_key_value": 3})
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
         """A control of a checkpoint keeps its shape. The models random and scratch take any."""
@@ -62,13 +77,24 @@ class TiltFamily(Family, model_type="tilt"):
     def build(self, task: type[Head], **values: Any) -> PreTrainedModel:
         values = {"dropout": self.config.dropout} | self.describe_body() | values
         try:
-            return task.model_class(TiltConfig(**values))
+            with self._building():
+                return task.model_class(TiltConfig(**values))
         except ValueError as error:
             raise TiltError(str(error)) from error
 
     @property
     def lm_class(self) -> type[PreTrainedModel]:
         return TiltForMaskedLM if self.is_bidirectional else TiltForCausalLM
+
+    def build_lm(self) -> PreTrainedModel:
+        with self._building():
+            return super().build_lm()
+
+    def _building(self) -> AbstractContextManager[None]:
+        if not self.has_user_layer:
+            return nullcontext()
+        name, width = self.config.encoder.partition("@")[0], self.config.hidden_size
+        return running_user_code(f"Building the layer {name} with a width of {width} fails")
 
     def shapes(
         self, sample: Iterable[BatchSize], longest: int, device: torch.device, is_compiled: bool
@@ -78,7 +104,7 @@ class TiltFamily(Family, model_type="tilt"):
         Unless it compiles, a CPU gains only on short sentences under oneDNN. There it pads only
         without dropout, whose masks would change with the shape.
         """
-        can_share, is_cpu = ENCODERS[self.config.encoder].can_share_rows, device.type == "cpu"
+        can_share, is_cpu = encoder_named(self.config.encoder).can_share_rows, device.type == "cpu"
         is_optional = is_cpu and not is_compiled
         gains = can_share and longest <= SHORT and prefers_onednn()
         if is_optional and (self.config.dropout or not gains):

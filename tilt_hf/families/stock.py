@@ -116,7 +116,7 @@ class StockFamily(Family, model_type=None):
         key = self.config.to_json_string()
         if self._built is None or self._built[0] != key:
             with torch.device("meta"), torch.random.fork_rng(devices=[]):
-                self._built = key, StockFamily(copy.deepcopy(self.config)).build_lm()
+                self._built = key, type(self)(copy.deepcopy(self.config)).build_lm()
         return self._built[1]
 
     def part_to_compile(self, model: PreTrainedModel) -> torch.nn.Module:
@@ -186,7 +186,7 @@ class StockFamily(Family, model_type=None):
         table, first = self._position_table()
         if table is not None and table in tensors:
             rows = new.base_model.get_parameter(table).detach().clone()
-            start = StockFamily(new.config)._position_table()[1]
+            start = type(self)(new.config)._position_table()[1]
             count = min(len(rows) - start, len(tensors[table]) - first) + 1  # with the pad's row
             rows[start - 1 :][:count] = tensors[table][first - 1 :][:count]
             tensors = tensors | {table: tensors[table] if start == first else rows}

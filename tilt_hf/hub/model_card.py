@@ -147,14 +147,14 @@ def _metadata(results: Results, name: str, fields: Json) -> ModelCardData:
         model_name=_title(results) if name == "." else name.rpartition("/")[2],
         library_name="transformers",
         pipeline_tag=card.hub_task if card.has_pipeline else None,
-        tags=["tilt_hf", "custom_code", results["body"]["encoder"]],
+        tags=["tilt_hf", "custom_code", results["body"]["encoder"].partition("@")[0]],
         eval_results=scores,
         **fields,
     )
 
 
 def _title(results: Results) -> str:
-    kind = results["body"]["encoder"]
+    kind = results["body"]["encoder"].partition("@")[0]
     body = ENCODERS[kind].title if kind in ENCODERS else kind.replace("tilt_elmo", "ELMo")
     if results["kind"] == "pretrain":
         return f"{body} pretrained on {_data_name(results)}"
@@ -274,6 +274,11 @@ def _commands(results: Results) -> str:
 
 def _limits(results: Results) -> list[str]:
     limits = ["This is one run of a small research model. Another seed gives other scores."]
+    if "@" in results["body"]["encoder"] + results.get("model_code_sha256", ""):
+        limits.append(
+            "It needs the author's own code. If there is no folder `user_code` beside this card, "
+            "that code is not published, and the model loads only for those who have it."
+        )
     if results["kind"] == "pretrain" and results["source"]["kind"] == "language":
         limits.append("It has seen no natural language, and its words mean nothing.")
     elif results["kind"] == "pretrain" or task_of(results["settings"]).data_format:

@@ -21,11 +21,12 @@ from safetensors import SafetensorError, safe_open
 
 from tilt_hf.config.controls import BASELINES
 from tilt_hf.errors import TiltError, require
+from tilt_hf.models.user_classes import CODE_FOLDER
 from tilt_hf.storage import cache_folder, write_text
 
 logger = logging.getLogger(__name__)
 
-# A repository's code is never fetched, let alone run.
+# No code is fetched but that of a user's own class, which is run only under `trust_code`.
 _SMALL = ["config.json", "results.json", "*token*.json", "vocab.*", "merges.txt", "*.model"]
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")  # the first of these that is there
 
@@ -56,6 +57,7 @@ def locate(
         fetch = partial(snapshot_download, _full_id(model, token), revision=revision, token=token)
         for pattern in _WEIGHTS:
             wanted = [*_SMALL, pattern, "adapter_*", "head.json"] if weights else _SMALL
+            wanted = [*wanted, f"{CODE_FOLDER}/*.py"]
             folder = Path(fetch(allow_patterns=wanted))
             if cut := [p.name for p in checkpoint_files(folder, weights=weights) if _is_cut(p)]:
                 logger.warning(

@@ -14,6 +14,7 @@ from tilt_hf.errors import require
 from tilt_hf.hub.card_metadata import given_metadata
 from tilt_hf.hub.model_card import CARD, is_edited, renamed, render_model_card, transfers_near
 from tilt_hf.hub.repo import Repo
+from tilt_hf.models.user_classes import CODE_FOLDER, stored_files
 from tilt_hf.runs import HISTORY, RESULTS, Results, RunFolder, RunResult
 from tilt_hf.storage import Json
 
@@ -38,6 +39,7 @@ def push_to_hub(
     datasets: str | Sequence[str] | None = None,
     base_model: str | None = None,
     license: str | None = None,
+    include_code: bool = False,
     dry_run: bool = False,
 ) -> str:
     """Publish a run's config, weights, tokenizer, code, results and card, and return its URL.
@@ -57,6 +59,8 @@ def push_to_hub(
         base_model: For the card, the Hub id of the model that it started from. Each of these three
             is filled in where the run knows it.
         license: For the card, the Hub's name of a licence, such as `"apache-2.0"`.
+        include_code: Also publish the code of your own layer or model class, and the modules of
+            yours that it imports. Without it, only those who have that code can load the model.
         dry_run: Return the list of files and the card instead. It needs no token and no network.
 
     Returns:
@@ -92,6 +96,14 @@ def push_to_hub(
     paths = {name: folder / name for name in (*required, *sorted(optional))}
     files: dict[str, Path | bytes] = {name: path for name, path in paths.items() if path.is_file()}
     files |= _code(folder)
+    user_code = {f"{CODE_FOLDER}/{name}": content for name, content in stored_files(folder).items()}
+    require(user_code or not include_code, f"{folder} holds no code of your own to include.")
+    if include_code:
+        files |= user_code
+    elif user_code:
+        logger.warning(
+            "Your code in %s is not published. To add it, pass --include_code.", CODE_FOLDER
+        )
 
     if dry_run:
         sizes = {n: len(f) if isinstance(f, bytes) else f.stat().st_size for n, f in files.items()}
@@ -106,7 +118,9 @@ def push_to_hub(
     any_code = {path.name for path in Path(tilt_hf.__file__).with_name("models").glob("[!_]*.py")}
 
     def commit() -> None:
-        stale = repo.head()[1] & ({*optional, *any_code, "modeling_tilt.py"} - files.keys())
+        published = repo.head()[1]
+        earlier_code = {name for name in published if name.startswith(f"{CODE_FOLDER}/")}
+        stale = published & {*optional, *any_code, *earlier_code, "modeling_tilt.py"} - files.keys()
         operations: list[CommitOperation] = [
             *(CommitOperationAdd(name, content) for name, content in files.items()),
             *map(CommitOperationDelete, sorted(stale)),

@@ -61,7 +61,7 @@ def inspect_heads(
         require(
             not (folder / name).exists(), f"{folder / name} exists already. Use another output_dir."
         )
-    checkpoint = Checkpoint.open(os.fspath(model), revision)
+    checkpoint = Checkpoint.open(os.fspath(model), revision, trust_code=trust_code)
     place = checkpoint.folder or locate(os.fspath(model))
     network, tokenizer = load_language_model(place), checkpoint.tokenizer()
     family, projections = family_of(network.config), _output_projections(network)

@@ -4,9 +4,9 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
-from .encoders import ENCODERS
+from .encoders import ENCODER_OPTIONS, ENCODERS, encoder_named, is_user_class
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds `ENCODER_OPTIONS`. A config that has none of them is of version 1
 
 
 class TiltConfig(PreTrainedConfig):
@@ -16,7 +16,7 @@ class TiltConfig(PreTrainedConfig):
     also takes the keywords of any config, such as `num_labels` and `problem_type`.
 
     Args:
-        encoder: `"transformer"` or `"lstm"`.
+        encoder: `"transformer"`, `"lstm"`, `"mamba"`, or the name that `register_layer` returns.
         vocab_size: Rows of the embedding matrix: the words and the five special tokens, which is
             `len(tokenizer)`.
         hidden_size: Width of the embeddings and of the encoder's output.
@@ -31,6 +31,10 @@ class TiltConfig(PreTrainedConfig):
             spelling, and these are the characters that it knows.
         probe_offsets: The positions, relative to one token, that a probe names.
         format_version: Version of the checkpoint format.
+        encoder_options: The keyword arguments of your own layer, or of Mamba.
+        use_positions: Whether sinusoidal positions are added to the embeddings. By default they
+            are, unless the layer's class sets `use_positions = False`. An LSTM has none.
+        attention_every: With 2, every second layer is attention instead of your own layer.
 
     Raises:
         ValueError: If a value is out of range, or the checkpoint's format is newer than this code.
@@ -41,6 +45,9 @@ class TiltConfig(PreTrainedConfig):
 
     model_type = "tilt"
     keys_to_ignore_at_inference: ClassVar = ["cache", "past_key_values", "arc_scores"]
+    encoder_options: dict[str, Any] | None = None
+    use_positions: bool | None = None
+    attention_every: int | None = None
 
     def __init__(
         self,
@@ -59,10 +66,18 @@ class TiltConfig(PreTrainedConfig):
         pad_token_id: int | None = 0,
         bos_token_id: int | None = 2,
         eos_token_id: int | None = 3,
-        format_version: int = FORMAT_VERSION,
+        format_version: int = 1,
+        encoder_options: dict[str, Any] | None = None,
+        use_positions: bool | None = None,
+        attention_every: int | None = None,
         **kwargs: Any,
     ) -> None:
         self.format_version = format_version
+        options = (encoder_options, use_positions, attention_every)
+        for name, value in zip(ENCODER_OPTIONS, options, strict=True):
+            if value is not None:
+                setattr(self, name, value)
+                self.format_version = max(format_version, 2)
         self.encoder = encoder
         self.vocab_size = vocab_size
         self.hidden_size = hidden_size
@@ -79,7 +94,7 @@ class TiltConfig(PreTrainedConfig):
         self.bos_token_id = bos_token_id
         self.eos_token_id = eos_token_id
         self._check()
-        if "lstm_hidden_size" in ENCODERS[encoder].sizes and lstm_hidden_size is None:
+        if "lstm_hidden_size" in encoder_named(encoder).sizes and lstm_hidden_size is None:
             self.lstm_hidden_size = self._matching_lstm_size()
         super().__init__(**kwargs)
 
@@ -94,8 +109,22 @@ class TiltConfig(PreTrainedConfig):
                 f"This checkpoint has format version {self.format_version}, but this tilt_hf reads "
                 f"versions up to {FORMAT_VERSION}. Upgrade tilt_hf."
             )
-        if self.encoder not in ENCODERS:
-            raise ValueError(f"encoder must be {' or '.join(ENCODERS)}, not {self.encoder!r}.")
+        if self.encoder not in ENCODERS and not is_user_class(str(self.encoder)):
+            raise ValueError(
+                f"encoder must be {', '.join(ENCODERS)} or a name that register_layer has "
+                f"returned, not {self.encoder!r}."
+            )
+        kind = encoder_named(self.encoder)
+        for name in ENCODER_OPTIONS:
+            if getattr(self, name) is not None and name not in kind.options:
+                raise ValueError(f"The encoder {self.encoder} does not take {name}.")
+        if self.attention_every is not None and not (
+            2 <= self.attention_every <= self.num_hidden_layers
+        ):
+            raise ValueError(
+                f"attention_every must be from 2 to num_hidden_layers, which is "
+                f"{self.num_hidden_layers}, not {self.attention_every}."
+            )
         sizes = ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"]
         if self.lstm_hidden_size is not None:
             sizes.append("lstm_hidden_size")
@@ -105,7 +134,7 @@ class TiltConfig(PreTrainedConfig):
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
         if not 0 <= self.dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, not {self.dropout!r}.")
-        if error := ENCODERS[self.encoder].shape_error(self.hidden_size, self.num_attention_heads):
+        if error := kind.shape_error(self.hidden_size, self.num_attention_heads):
             raise ValueError(error)
 
     def _matching_lstm_size(self) -> int:

@@ -15,7 +15,7 @@ from transformers.utils import can_return_tuple
 from .arguments import read_extra_arguments, require_in_vocabulary, the_input
 from .caching import CACHE_NAME, Continuation, InputCache
 from .configuration_tilt import TiltConfig
-from .encoders import ENCODERS
+from .encoders import encoder_named
 from .layers import Trace, ZeroLinear, has_hooks, is_unmodified
 from .packing import NO_COPY, HostCopy, Packing, sentence_starts
 from .saving import ModelWithCode
@@ -52,7 +52,12 @@ class TiltPreTrainedModel(ModelWithCode):
     base_classes: ClassVar = {"AutoConfig": "TiltConfig", "AutoModel": "TiltModel"}
 
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, nn.Embedding):
+        if (buffers := getattr(module, "initial_buffers", None)) is not None:
+            # A user's layer keeps its own initialisation, and gets back the buffers that no
+            # checkpoint holds.
+            for name, value in buffers.items():
+                setattr(module, name, value.to(getattr(module, name).device, copy=True))
+        elif isinstance(module, nn.Embedding):
             init.normal_(module.weight, std=module.embedding_dim**-0.5)
         elif isinstance(module, nn.LayerNorm):
             init.ones_(module.weight)
@@ -132,7 +137,7 @@ class TiltModel(TiltPreTrainedModel):
         if config.character_size:  # imported here, so that only such a checkpoint needs the file
             module = importlib.import_module(".characters", __package__)
             self.characters = module.CharacterEncoder(config)
-        self.encoder = ENCODERS[config.encoder].build(config)
+        self.encoder = encoder_named(config.encoder).build(config)
         layers = (one for one in self.modules() if isinstance(one, GradientCheckpointingLayer))
         self._no_split_modules = sorted({type(layer).__name__ for layer in layers})
         self.post_init()
@@ -202,7 +207,7 @@ class TiltModel(TiltPreTrainedModel):
             raise ValueError("A bidirectional encoder has no cache, which prefix tuning needs too.")
         step = Continuation.of(cache, inputs, attention_mask, position_ids)
         vectors = self.embed(step, *words)
-        if isinstance(cache, InputCache) or not ENCODERS[self.config.encoder].has_cache:
+        if isinstance(cache, InputCache) or not encoder_named(self.config.encoder).has_cache:
             states, fields = self._reread(vectors, step, recorder)
         else:
             if self._repeats_layers():
@@ -257,7 +262,7 @@ class TiltModel(TiltPreTrainedModel):
         Hooks on its layers, which some adapters use too, expect a batch with its padding. They get
         one, except in a batch that one of our own loops has prepared.
         """
-        may_pad = not is_prepared and ENCODERS[self.config.encoder].takes_padded
+        may_pad = not is_prepared and encoder_named(self.config.encoder).takes_padded
         if may_pad and any(map(has_hooks, self.encoder.modules())):
             states = self.encoder(packing.unpack(vectors), packing, trace)
             if trace is not None:

@@ -1,8 +1,11 @@
 """The registry of our encoders. It needs no torch, so that settings can read it."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+# The values of a config that only some encoders take. A config holds them only where they are set.
+ENCODER_OPTIONS = ("encoder_options", "use_positions", "attention_every")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,12 +20,14 @@ class Encoder:
         takes_padded: Whether it also takes tokens as [batch, length, width] with a packing. It is
             called so when hooks inside it expect that shape.
         sizes: The values of the config that shape it, besides its width and depth.
+        options: Those of `ENCODER_OPTIONS` that it takes.
     """
 
     name: str
     title: str
     import_path: str
     sizes: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
     has_readout: bool = True  # a `final_norm`, or a last linear map called `projection`
     has_cache: bool = False
     takes_padded: bool = False
@@ -54,6 +59,7 @@ TRANSFORMER = register_encoder(
         title="Transformer",
         import_path=".transformer:TransformerEncoder",
         sizes=("num_attention_heads", "intermediate_size"),
+        options=("use_positions",),
         has_cache=True,
         takes_padded=True,
         can_share_rows=True,
@@ -70,3 +76,29 @@ register_encoder(
         can_compile=False,  # on a GPU it is one cuDNN kernel already
     )
 )
+USER_LAYER = Encoder(
+    name="a user's layer",
+    title="A user's layer",
+    import_path=".plain_layers:PlainLayerEncoder",
+    sizes=TRANSFORMER.sizes,
+    options=ENCODER_OPTIONS,
+)
+register_encoder(
+    replace(
+        USER_LAYER,
+        name="mamba",
+        title="Mamba",
+        import_path=".mamba:MambaEncoder",
+        can_compile=False,  # its loop over the positions would be unrolled
+    )
+)
+
+
+def is_user_class(name: str) -> bool:
+    """Return whether a config's name for a class has the form `Name@digest`."""
+    return "@" in name
+
+
+def encoder_named(name: str) -> Encoder:
+    """Return the kind of encoder that a config names."""
+    return USER_LAYER if is_user_class(name) else ENCODERS[name]

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedModel
 
-from .encoders import ENCODERS
+from .encoders import encoder_named
 
 _ENTRY = "modeling_tilt"  # the module that a checkpoint's `auto_map` points at
 _HUB_OPTIONS = ("commit_message", "create_pr", "private", "revision", "token")
@@ -29,8 +29,10 @@ def model_code(config: Mapping[str, Any]) -> dict[str, str]:
     definition = re.compile(rf"^class ({'|'.join(classes)})\b", re.MULTILINE)
     pending = [module for module, text in sources.items() if definition.search(text)]
     # The model imports these two kinds of module only when its config asks for them.
-    if config.get("encoder") in ENCODERS:
-        pending.append(ENCODERS[config["encoder"]].import_path.partition(":")[0].removeprefix("."))
+    if "encoder" in config:
+        pending.append(
+            encoder_named(config["encoder"]).import_path.partition(":")[0].removeprefix(".")
+        )
     if config.get("characters") is not None:
         pending.append("characters")
     needed = set()
@@ -59,7 +61,11 @@ class ModelWithCode(PreTrainedModel):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """Save the config and the weights as any model does, and the model's code beside them."""
+        """Save the config and the weights as any model does, and the model's code beside them.
+
+        The code of a user's own layer is left out, since stock tools publish what this saves.
+        `tilt_hf.save_user_code` adds it.
+        """
         classes = self.base_classes | self.remote_classes
         auto_map = {auto: f"{_ENTRY}.{name}" for auto, name in classes.items()}
         self.config.auto_map = dict(auto_map)

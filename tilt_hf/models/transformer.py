@@ -1,5 +1,7 @@
 """The pre-norm Transformer body."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -11,6 +13,7 @@ from .layers import Dropout, Trace, sinusoids
 from .packing import Group, Packing
 
 SHORT = 96  # tokens of a sentence, up to which a CPU is faster without torch's fused attention
+BuildMixer = Callable[[TiltConfig, int], nn.Module]  # for the layer with that index
 
 
 class SelfAttention(nn.Module):
@@ -101,10 +104,10 @@ class SelfAttention(nn.Module):
 class TransformerLayer(GradientCheckpointingLayer):
     """Attention and a feed-forward block, each behind a norm and beside a residual connection."""
 
-    def __init__(self, config: TiltConfig, index: int) -> None:
+    def __init__(self, config: TiltConfig, attention: nn.Module) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(config.hidden_size)
-        self.attention = SelfAttention(config, index)
+        self.attention = attention
         self.feed_forward_norm = nn.LayerNorm(config.hidden_size)
         self.feed_forward = nn.Sequential(
             nn.Linear(config.hidden_size, config.intermediate_size),
@@ -123,28 +126,36 @@ class TransformerLayer(GradientCheckpointingLayer):
 class TransformerEncoder(nn.Module):
     """Maps [tokens, width] to the same, with sinusoidal positions and a final norm."""
 
-    def __init__(self, config: TiltConfig) -> None:
+    def __init__(self, config: TiltConfig, build_mixer: BuildMixer = SelfAttention) -> None:
         super().__init__()
+        self.use_positions = config.use_positions is not False
         self.dropout = Dropout(config.dropout)
         self.layers = nn.ModuleList(
-            TransformerLayer(config, index) for index in range(config.num_hidden_layers)
+            TransformerLayer(config, build_mixer(config, index))
+            for index in range(config.num_hidden_layers)
         )
         self.final_norm = nn.LayerNorm(config.hidden_size)
 
     def forward(
         self, tokens: Tensor, layout: Packing | Continuation, trace: Trace | None = None
     ) -> Tensor:
-        width = tokens.shape[-1]
-        if isinstance(layout, Continuation) or layout.has_given_positions:
-            positions = sinusoids(layout.positions, width).to(tokens.dtype)
-        else:  # many tokens share each row of a small table
-            table = sinusoids(torch.arange(layout.longest, device=tokens.device), width)
-            positions = table.to(tokens.dtype)[layout.positions]
-        if isinstance(layout, Packing) and tokens.ndim == 3:
-            positions = layout.unpack(positions)
-        tokens = self.dropout(tokens + positions)
+        if self.use_positions:
+            tokens = tokens + _position_vectors(tokens, layout)
+        tokens = self.dropout(tokens)
         for layer in self.layers:
             if trace is not None:
                 trace.hidden_states.append(tokens)
             tokens = layer(tokens, layout, trace)
         return self.final_norm(tokens)
+
+
+def _position_vectors(tokens: Tensor, layout: Packing | Continuation) -> Tensor:
+    width = tokens.shape[-1]
+    if isinstance(layout, Continuation) or layout.has_given_positions:
+        positions = sinusoids(layout.positions, width).to(tokens.dtype)
+    else:  # many tokens share each row of a small table
+        table = sinusoids(torch.arange(layout.longest, device=tokens.device), width)
+        positions = table.to(tokens.dtype)[layout.positions]
+    if isinstance(layout, Packing) and tokens.ndim == 3:
+        positions = layout.unpack(positions)
+    return positions

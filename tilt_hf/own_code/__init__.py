@@ -22,6 +22,8 @@ from tilt_hf.storage import file_digest, value_digest
 _ADDRESS = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d]\w*)")
 SAMPLE = 50  # rows that enter a class's digest
 NO_HELPERS = "none"
+# A base class from one of these is no part of the user's code.
+_LIBRARIES = ("tilt_hf", "builtins", "abc", "torch", "transformers", "huggingface_hub")
 _LOADED: dict[Path, tuple[str, ModuleType, dict[str, ModuleType]]] = {}  # by file, as _from_file
 _GIVEN: dict[str, type] = {}  # classes that came as objects, and so need no second import
 
@@ -125,11 +127,18 @@ def import_path(given: object) -> object:
         f"{given.__qualname__} must be at the top level of its file, for any process to find it.",
     )
     file = getattr(sys.modules.get(given.__module__), "__file__", None)
-    in_package = "." in given.__module__ or not file or Path(file).stem == "__init__"
+    is_remote_code = given.__module__.startswith("transformers_modules.")
+    in_package = "." in given.__module__ and not is_remote_code
+    in_package = in_package or not file or Path(file).stem == "__init__"
     address = f"{given.__module__ if in_package else Path(str(file)).resolve()}:{given.__name__}"
     if isinstance(given, type):
         _GIVEN[address] = given
     return address
+
+
+def forget_given(address: str) -> None:
+    """Make `load_class` read this class from its file, though it once came as an object."""
+    _GIVEN.pop(address, None)
 
 
 def load_class(address: str) -> OwnClass:
@@ -144,7 +153,7 @@ def load_class(address: str) -> OwnClass:
         kind = classes[name]
     digests, helpers = [], []
     for base in kind.__mro__:
-        if base.__module__.partition(".")[0] in ("tilt_hf", "builtins", "abc"):
+        if base.__module__.partition(".")[0] in _LIBRARIES:
             continue
         try:
             file = Path(inspect.getfile(base)).resolve(strict=True)

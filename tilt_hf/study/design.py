@@ -10,6 +10,7 @@ from tilt_hf.config.run import ELMO, SHAPE, layered
 from tilt_hf.config.tasks import LANGUAGE
 from tilt_hf.config.transfer import task_of
 from tilt_hf.models.encoders import ENCODERS
+from tilt_hf.own_code import is_import_path
 from tilt_hf.study.plan import PUBLISHED, Arm, Claim, Target
 from tilt_hf.study.plot_style import PlotStyle
 
@@ -71,6 +72,7 @@ class Design:
     replaceable: list[str]  # the names of its data and models
     paired: bool
     seed_groups: list[int]
+    trust_code: bool = False
     readout: bool | None = None  # whether to repeat frozen targets with a readout that trains
     claims: list[Claim] = field(default_factory=list)
     look: PlotStyle = field(default_factory=PlotStyle)
@@ -84,10 +86,10 @@ class Design:
 
     def transfer_settings(self, encoder: str, target: str, variant: Values) -> Values:
         if self.described[target].of:  # it trains nothing, so the study's recipe is not for it
-            return self.targets[target].settings | {"preset": self.preset}
+            return self.targets[target].settings | self.common_settings
         swept = {key: value for key, value in variant.items() if "." not in key}
         if self.described[target].spec.data_format is LANGUAGE:
-            return self.targets[target].settings | swept | {"preset": self.preset}
+            return self.targets[target].settings | swept | self.common_settings
         own = self.targets[target].settings, self.encoders[encoder].transfer
         settings = layered(self.transfer, *own, swept, self._overrides())
         if settings.get("grow_into"):
@@ -96,8 +98,13 @@ class Design:
             settings["trainable"] = (*settings.get("trainable", ()), READOUT)
         return settings
 
+    @property
+    def common_settings(self) -> Values:
+        """The settings that every run gets."""
+        return {"preset": self.preset} | ({"trust_code": True} if self.trust_code else {})
+
     def _overrides(self) -> Values:
-        return {"preset": self.preset} | ({"max_steps": self.max_steps} if self.max_steps else {})
+        return self.common_settings | ({"max_steps": self.max_steps} if self.max_steps else {})
 
     def body(self, encoder: str) -> Values:
         settings = layered(self.pretrain, self.encoders[encoder].settings)
@@ -111,6 +118,7 @@ class Design:
     def sources_for(self, encoder: Entry, target: Entry) -> list[Entry]:
         body = self.body(encoder.name)
         has_weights = body.keys() == {"architecture"} and body["architecture"] != ELMO
+        has_weights = has_weights and not is_import_path(body["architecture"])
         return [
             source
             for source in self.sources.values()

@@ -8,16 +8,17 @@ from typing import NamedTuple
 from tilt_hf.config.controls import RANDOM, SHUFFLED
 from tilt_hf.config.extensions import describe_extensions
 from tilt_hf.config.identity import canonical, planned_digest, planned_settings, planned_shape
-from tilt_hf.config.presets import MODEL_SIZES, Values
+from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import PretrainConfig
-from tilt_hf.config.run import ELMO, SHAPE, RunConfig
+from tilt_hf.config.run import ELMO, RunConfig
 from tilt_hf.config.tasks import CLASSIFY, LANGUAGE, OWN_SOURCE, TASKS, TaskSpec
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.labelled import can_spell
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.pretraining.sources import language_of
 from tilt_hf.errors import located, require
-from tilt_hf.own_code import NO_HELPERS, names_code
+from tilt_hf.own_code import NO_HELPERS, is_import_path, names_code
+from tilt_hf.own_code.model_classes import register_layer
 from tilt_hf.seeding import derive_seed
 from tilt_hf.storage import value_digest
 from tilt_hf.study.design import Design
@@ -31,6 +32,8 @@ _ALWAYS_NAMED = {
     *("adam_beta1", "adam_beta2", "adam_epsilon", "trainable", "text_column", "label_column"),
     *("mlm_probability", "mask_replace_prob", "random_replace_prob", "validation_sentences"),
 }
+_CHECKED = 32  # tokens and words, with which a user's class is tried before the study starts
+Settings = tuple[tuple[str, object], ...]  # in a form that can be a cache's key
 
 
 def expand(planner: "Planner") -> tuple[Plan, dict[str, Job]]:
@@ -246,7 +249,7 @@ class Planner:
             word, content = self.inputs.source(resolved)
         digest = self._digest(resolved, given, content, model)[:12]
         digest = self._with_helpers(digest, content.helpers)
-        group = f"{word}-{resolved.encoder or 'architecture'}-{digest}"
+        group = f"{word}-{_body_word(resolved)}-{digest}"
         return _Planned(given, digest, group, self.inputs.of_run(resolved), content)
 
     def _transfer(self, arm: Arm, index: int) -> _Planned:
@@ -280,7 +283,7 @@ class Planner:
             given["model"] = name
         with located(design.encoders[arm.encoder].where):
             if name is None:
-                PretrainConfig.preview(preset=design.preset, **body)  # checks the shape
+                PretrainConfig.preview(**design.common_settings, **body)  # checks the shape
             elif "model" in given:
                 self._require_one_tokenizer(arm)
                 model = self._model(name, task.name, arm.is_one_checkpoint, arm.encoder)
@@ -296,20 +299,14 @@ class Planner:
             [model, planned_shape(resolved, self._named(given)), resolved.objective]
         )[:12]
         word = PUBLISHED if arm.is_one_checkpoint else arm.source
-        group = f"{word}-{resolved.encoder or 'architecture'}-{start}"
+        group = f"{word}-{_body_word(resolved)}-{start}"
         digest = self._digest(resolved, given, data)
         return _Planned(given, digest, group, self.inputs.of_run(resolved), data)
 
     def _model(self, name: str, task: str, with_weights: bool, encoder: str) -> object:
         """Its digest, once it is known to take the encoder's shape and to fit the task."""
-        body = self.design.body(encoder)
-        shape = MODEL_SIZES.get(body.get("model_size", ""), {}) | body
-        _check_model(
-            name,
-            task,
-            tuple((key, shape[key]) for key in SHAPE if key in shape),
-            value_digest(self.inputs.model(name, False)),
-        )
+        settings = self.design.common_settings | self.design.body(encoder)
+        _check_model(tuple(settings.items()), task, value_digest(self.inputs.model(name, False)))
         return self.inputs.model(name, with_weights)
 
     def _needs_new_embeddings(self, arm: Arm, settings: TransferConfig) -> bool:
@@ -339,6 +336,11 @@ class Planner:
         with located(self.design.targets[target].where):
             fits = objective in task.objectives
             require(fits, f"the task {task.name} needs the objective {task.objectives[0]}.")
+        settings = self.design.common_settings | self.design.body(encoder)
+        if is_import_path(settings.get("encoder", "")):
+            with located(self.design.encoders[encoder].where):
+                version = register_layer(settings["encoder"])
+                _check_layer(tuple(settings.items()), objective, version)
         return objective
 
     def _require_one_tokenizer(self, arm: Arm) -> None:
@@ -358,13 +360,45 @@ class Planner:
 
 
 @cache
-def _check_model(name: str, task: str, shape: tuple[tuple[str, int], ...], content: str) -> None:
-    from tilt_hf.families import family_of
+def _check_model(given: Settings, task: str, content: str) -> None:
+    """Refuse an architecture before any run starts. `content` tells its versions apart."""
+    from tilt_hf.training.bodies.checks import probe_model
     from tilt_hf.training.bodies.loading import Checkpoint
+    from tilt_hf.training.bodies.shaping import architecture_family
     from tilt_hf.training.bodies.transplanting import require_fit
+    from tilt_hf.training.bodies.weights import seeded
 
-    found = Checkpoint.elmo() if name == ELMO else Checkpoint.open(name, weights=False)
-    require_fit(family_of(family_of(found.config).reshape(dict(shape))), TASKS[task])
+    settings = PretrainConfig.preview(**dict(given))
+    name = str(settings.architecture)
+    if name == ELMO:
+        checkpoint = Checkpoint.elmo()
+    else:
+        checkpoint = Checkpoint.open(name, weights=False, trust_code=settings.trust_code)
+    family = architecture_family(settings, checkpoint.config)
+    require_fit(family, TASKS[task])
+    if is_import_path(name):
+        with seeded(0, "checks"):
+            probe_model(
+                family.build_lm(), min(_CHECKED, family.max_positions or _CHECKED), is_lm=True
+            )
+
+
+@cache
+def _check_layer(given: Settings, objective: str, version: str) -> None:
+    """Refuse a user's layer before any run starts."""
+    from tilt_hf.training.bodies.layer_checks import check_layers
+    from tilt_hf.training.bodies.shaping import encoder_family
+    from tilt_hf.training.bodies.weights import seeded
+
+    settings = PretrainConfig.preview(**dict(given))
+    family = encoder_family(settings, vocab_size=_CHECKED, bidirectional=objective == "mlm")
+    with seeded(0, "checks"):
+        check_layers(family.build_lm(), _CHECKED)
+
+
+def _body_word(settings: RunConfig) -> str:
+    """Return the word for a run's encoder in its folder's name."""
+    return (settings.encoder or "architecture").rpartition(":")[2]
 
 
 def _label(*parts: object) -> str:

@@ -33,6 +33,7 @@ from tilt_hf.data.pretraining.sources import language_of
 from tilt_hf.errors import require
 from tilt_hf.notes import collecting_notes
 from tilt_hf.own_code import is_import_path, load_function
+from tilt_hf.own_code.model_classes import register_class
 from tilt_hf.storage import Json, file_digest, value_digest
 from tilt_hf.synthetic import DATA_VERSION, data_version
 from tilt_hf.synthetic.nilm.examples import NilmExamples
@@ -65,12 +66,13 @@ class Inputs:
 
     def of_run(self, settings: PretrainConfig | TransferConfig) -> str:
         """One digest of all that a run reads, but for an encoder that the study itself makes."""
+        layer = settings.shape().get("encoder")  # whose name covers its code, if it is a user's
         if isinstance(settings, PretrainConfig):
             content, name = self.source(settings)[1], settings.architecture
-            return value_digest([content, name and self.model(name, settings.keep_weights)])
+            return value_digest([content, layer, name and self.model(name, settings.keep_weights)])
         is_given = settings.model not in (*BASELINES, FUTURE_ENCODER)
         model = is_given and self.model(settings.model, settings.uses_checkpoint)
-        return value_digest([self.data(settings), model])
+        return value_digest([self.data(settings), layer, model])
 
     def data(self, settings: TransferConfig) -> Content:
         if settings.task_spec.data_format is LANGUAGE:
@@ -205,6 +207,8 @@ def _model(name: str, with_weights: bool) -> object:
 
     if name == ELMO:
         return name
+    if is_import_path(name):
+        return register_class(name)
     with collecting_notes():
         folder = newest_checkpoint(locate(name, weights=with_weights))
     files = checkpoint_files(folder, weights=with_weights)

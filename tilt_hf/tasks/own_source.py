@@ -108,7 +108,8 @@ class SourceLoss(_OfSentences):
         self.is_as_trained = {**source.identity, "name": ""} == {**trained, "name": ""}
         require(
             source.validation.labels is None,
-            f"{own.source} chooses its own targets, so it has no loss over whole sentences.",
+            f"{own.source} chooses its own targets, so it has no loss over whole sentences. Use "
+            "the task answers.",
         )
         if results and not is_language(own.source) and not settings.perturb:
             require_unchanged(source, results, own.source)
@@ -168,6 +169,10 @@ class SourcePairs(_OfSentences):
             "or pack_length.",
         )
         assert language
+        require(
+            not language.has_labels,
+            f"{language.address} has answers, and no minimal pairs. Use the task answers.",
+        )
         self.count = settings.num_examples or _PAIRED_SENTENCES
         self.pairs = {split: minimal_pairs(language, split, self.count) for split in _SPLITS}
         fitted = minimal_pairs(language, "train", self.count)
@@ -185,7 +190,7 @@ class SourcePairs(_OfSentences):
                 f"The {name.replace('_', ' ')} alone picks the good sentence in {found:.0%} of the "
                 f"pairs of {language.address}. Its mistakes must keep the length and the words.",
             )
-        self.trained = _trained_range(settings, data)
+        self.trained = trained_range(settings, data)
         texts = {s: [words for pair in own for words in pair[1:3]] for s, own in self.pairs.items()}
         super().__init__(tokenizer, family, language.address, texts, kin_of(language))
         self.identity["examples"] = {split: len(pairs) for split, pairs in self.pairs.items()}
@@ -227,7 +232,7 @@ def _by(records: Sequence[Record], key: str) -> dict[str, float]:
     return {str(n): fmean(hits[n]) for n in sorted(hits) if n and len(hits[n]) >= _FEWEST}
 
 
-def _trained_range(settings: TransferConfig, data: ScoredSource) -> Json:
+def trained_range(settings: TransferConfig, data: ScoredSource) -> Json:
     """Return the lengths and depths in a sample of the run's training sentences."""
     results = data.results
     if not (results and data.model) or results["source"]["kind"] != "language":
@@ -240,5 +245,6 @@ def _trained_range(settings: TransferConfig, data: ScoredSource) -> Json:
     count = min(_SENTENCES, results["compute"]["steps"] * own.batch_size)
     sentences = language.sentences("train", 0, count)
     found = {"length": sentences.ids.lengths.tolist()}
-    found["depth"] = list(map(depth_of, sentences.partners.tolist()))
+    if not language.has_labels:
+        found["depth"] = list(map(depth_of, sentences.partners.tolist()))
     return {f"trained_{key}": {"min": min(own), "max": max(own)} for key, own in found.items()}

@@ -9,6 +9,7 @@ from tilt_hf.config.extensions import add_task
 from tilt_hf.config.tasks import Metric
 from tilt_hf.errors import require
 from tilt_hf.own_code import UserCode
+from tilt_hf.tasks.answers import Answers
 from tilt_hf.tasks.classification import Classification
 from tilt_hf.tasks.custom import CustomTask
 from tilt_hf.tasks.language_modelling import LanguageModelling
@@ -33,6 +34,7 @@ TASK_CLASSES: dict[str, type[Task]] = {
     tasks.PAIRS.name: MinimalPairs,
     tasks.SOURCE_LM.name: SourceLoss,
     tasks.SOURCE_PAIRS.name: SourcePairs,
+    tasks.ANSWERS.name: Answers,
     tasks.RETRIEVAL.name: Retrieval,
     tasks.PROMPT.name: Prompting,
 }

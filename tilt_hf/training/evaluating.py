@@ -95,8 +95,10 @@ def evaluate_run(
         run: A finished run, its folder or its Hub id. With `task`, also a `transformers` language
             model, or its folder or Hub id.
         data: A name, a file, a folder, a Hub dataset, or a `Dataset` or `DatasetDict`.
-        task: `"lm"`, `"pairs"`, `"retrieval"` or `"prompt"`, or your own task that trains nothing.
-        trust_code: Load the user's code that the run names: a class, a task or `compute_metrics`.
+        task: `"lm"`, `"pairs"`, `"answers"`, `"retrieval"` or `"prompt"`, or your own task that
+            trains nothing.
+        trust_code: Load the user's code that the run names or holds: a language, a layer, a
+            model, a task or `compute_metrics`.
         dry_run: Score nothing, and return the splits and a few examples, to print.
         **settings: The flags of `tilt-hf evaluate`, such as `pack_length`, `shots` or
             `text_column`. `tokenizer` may be a tokenizer, and `compute_metrics` a function.
@@ -117,6 +119,8 @@ def evaluate_run(
     given: Values = {name: value for name, value in settings.items() if value is not None}
     for file in TransferConfig.checked({"include": given.get("include")}).get("include", ()):
         load_file(file)
+    if trust_code:
+        given["trust_code"] = True
     if not isinstance(run, str | os.PathLike):
         require(task, f"Say what to score this model on, with the task {', '.join(_scores())}.")
         return _scored(run, str(task), dry_run, given | {"data": data})
@@ -197,13 +201,13 @@ def _rescored(
             f"{run} is a pretraining run, which is scored on its own source. Leave out the data, "
             "or transfer the encoder to it.",
         )
-        model, tokenizer = _load_checked(folder)
+        model, tokenizer = _load_checked(folder, trust_code)
         source = pretraining_data(folder, results, family_of(model.config), tokenizer, data)
         return SourceValidation(source)(model)
 
     settings = _transfer_settings(folder, results, trust_code, given, data)
     task_class = TASK_CLASSES[settings.task_spec.name]
-    model, tokenizer = _load_checked(folder, task_class.model_class)
+    model, tokenizer = _load_checked(folder, trust_code, task_class.model_class)
     family = family_of(model.config)
     with collecting_notes() as notes:
         if settings.task_spec.trains:
@@ -237,9 +241,9 @@ def _rescored(
 
 
 def _load_checked(
-    folder: RunFolder, head: type[PreTrainedModel] | None = None
+    folder: RunFolder, trust_code: bool, head: type[PreTrainedModel] | None = None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    model, tokenizer = load_for_inference(folder.path, head)
+    model, tokenizer = load_for_inference(folder.path, head, trust_code)
     if model.can_generate():
         check_decoder(model, family_of(model.config))
     return model, tokenizer

@@ -81,5 +81,7 @@ def source_to_score(
             f"Scoring this run would run the code of {used}. If you trust it, give it as --{flag}.",
         )
     given |= {"min_length": None, "max_length": None} if "lengths" in given else {}
+    if "language_options" in given:
+        given["language_options"] = (*(base.language_options or ()), *given["language_options"])
     given |= {"window": settings.window} if "perturb" in given else {}
     return base.replaced(**given, held_out_words=0), results

@@ -76,7 +76,8 @@ def call(job: Job, check: Callable[[], None] | None = None, **more: object) -> R
 def _check_inputs(folder: StudyFolder, job: Job) -> None:
     """Check that what the run has just read is what the study named it after."""
     settings, versions = job.config(seed=0), folder.plan().versions
-    names = (job.settings.get(key) for key in (*PATHS, "model"))
+    names = [job.settings.get(key) for key in (*PATHS, "model")]
+    names += [layer] if ":" in (layer := job.settings.get("encoder") or "") else []
     with collecting_notes():
         require(
             job.inputs in (None, Inputs(versions).of_run(settings)),

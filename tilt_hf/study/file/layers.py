@@ -20,6 +20,7 @@ _MOST_LAYERS = 10
 Keys = Mapping[str, object]
 Given = str | os.PathLike[str] | Keys
 Names = str | Sequence[str]
+Classes = str | type | Sequence[str | type]
 Numbers = int | Sequence[int]
 
 
@@ -31,6 +32,11 @@ class StudyKeywords(TypedDict, total=False):
     question: str
     sources: Names | Keys
     encoders: Names | Keys
+    encoder: Classes | None
+    architecture: Classes | None
+    encoder_options: Names | Keys | None
+    use_positions: bool | None
+    attention_every: int | None
     targets: Names | Keys
     seeds: Numbers | None
     seed_groups: Sequence[int]

@@ -35,9 +35,11 @@ from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, NAMED_PAIRS, WIKIP
 from tilt_hf.data.files.resolve import task_for_data
 from tilt_hf.errors import located, require, unknown_name
 from tilt_hf.models.encoders import ENCODERS, TRANSFORMER
-from tilt_hf.own_code import file_of, load_file, names_code
+from tilt_hf.own_code import file_of, is_import_path, load_file, names_code
+from tilt_hf.own_code.model_classes import is_from_a_script
 from tilt_hf.reading import suffix
 from tilt_hf.study.design import BODY, MODELS, OF_PRETRAINING, PATHS, Design, Entry
+from tilt_hf.study.file.added_encoders import with_added_encoders
 from tilt_hf.study.file.claims import read_claims
 from tilt_hf.study.file.layers import Given, documents
 from tilt_hf.study.file.nodes import Node
@@ -45,7 +47,7 @@ from tilt_hf.study.file.orders import with_every_order
 from tilt_hf.study.plan import MAX_RUNS, PUBLISHED, Target, control_of
 from tilt_hf.study.plot_style import PlotStyle
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, is_task
-from tilt_hf.synthetic.registry import USUAL, declared_options, mixed_parts
+from tilt_hf.synthetic.registry import SEQUENCE_TASKS, USUAL, declared_options, mixed_parts
 
 AXES = ("sources", "encoders", "targets")
 SEEDS = 5
@@ -59,7 +61,7 @@ _NOT_SWEPT = (*BODY, *PATHS, *_SIZES, "task", "objective", "freeze_encoder", *FU
 # The study decides these, or they would reach outside its folder.
 _NOT_HERE = Publication.model_fields.keys() | {
     *("output_dir", "preset", "seed", "data_seed", "keep_steps", "model", "revision", "control"),
-    *("report_to", "quiet", "body_seed", "project", "run_name", "include"),
+    *("report_to", "quiet", "body_seed", "project", "run_name", "include", "trust_code"),
 }
 _READERS: dict[type, Callable[[Node], object]] = {
     str: Node.text,
@@ -117,6 +119,7 @@ class _Parser:
         top.require(top["sources"].value, "give sources.")
         usual = {"sources": "", "encoders": TRANSFORMER.name, "targets": OWN_SOURCE}
         self.axes = {axis: _named(axis, top.get(axis, usual[axis])) for axis in AXES}
+        self.axes["encoders"] = with_added_encoders(self.axes["encoders"], top)
         self.axes["sources"] = with_every_order(self.axes["sources"])
         sources, encoders, targets = (
             {name: read(name, node) for name, node in self.axes[axis].items()}
@@ -151,6 +154,7 @@ class _Parser:
             only=self._only(),
             slurm={key: _one_line(node) for key, node in top["slurm"].mapping(SLURM_KEYS).items()},
             replaceable=sorted(self.replaceable),
+            trust_code=self.trust_code,
             readout=None if top["readout"].value is None else top["readout"].boolean(),
         )
         design = self.adjust(design)
@@ -218,7 +222,8 @@ class _Parser:
 
     def _encoder(self, name: str, node: Node) -> Entry:
         given = node.value if isinstance(node.value, str) else name
-        if given in ENCODERS and not node.has("architecture"):
+        is_ours = given in ENCODERS or is_import_path(given)
+        if is_ours and not node.has("architecture"):
             node = node.with_default("encoder", name)
         elif not (node.has("encoder") or node.has("architecture")):
             if difflib.get_close_matches(given, ENCODERS, cutoff=0.7) and not node.value:
@@ -231,7 +236,15 @@ class _Parser:
             "controls": _controls(node.get("controls", self.top.get("controls", "true"))),
             "transfer": self._settings(node["transfer"], _transfer("task", "data", *_SIZES)),
         }
-        return self._entry("encoders", name, node, _pretraining("source"), *own, **own)
+        entry = self._entry("encoders", name, node, _pretraining("source"), *own, **own)
+        with located(node.where):
+            for key in entry.settings.keys() & {"encoder", "architecture"}:
+                require(
+                    not is_from_a_script(entry.settings[key]),
+                    "a study's workers cannot load a class from a notebook or from the running "
+                    "script. Put it in a .py file of its own.",
+                )
+        return entry
 
     def _target(self, name: str, node: Node) -> Entry:
         if name in TASKS and not isinstance(node.value, str):
@@ -262,7 +275,8 @@ class _Parser:
     def _settings(self, node: Node, declared: Declared, other_keys: Collection[str] = ()) -> Values:
         return {
             key: self._path(item)
-            if key in (*PATHS, *FUNCTIONS) or (key == "perturb" and names_code(item.text()))
+            if key in (*PATHS, *FUNCTIONS)
+            or (key in ("perturb", "encoder") and names_code(item.text()))
             else _value(item, key, declared[key])
             for key, item in node.mapping([*declared, *other_keys]).items()
             if key in declared and item.value is not None
@@ -370,6 +384,8 @@ def _named(axis: str, node: Node) -> dict[str, Node]:
 def _value(node: Node, key: str, config: type[RunConfig]) -> object:
     name = key.removeprefix(OF_PRETRAINING)
     kind, is_tuple = value_type(config.model_fields[name])
+    if name == "encoder_options" and isinstance(node.value, dict):
+        return tuple(f"{option}={item.text()}" for option, item in node.mapping().items())
     with located(node.where):
         value = (
             [_READERS[kind](item) for item in node.items()] if is_tuple else _READERS[kind](node)
@@ -461,6 +477,7 @@ def _is_known(name: str) -> bool:
     return name in {
         BPE,
         *USUAL,
+        *SEQUENCE_TASKS,
         *NILM_TASKS,
         *NAMED_DATA,
         *WIKIPEDIAS,

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from tilt_hf.errors import import_extra
 from tilt_hf.storage import write_json
+from tilt_hf.training.bodies.user_code import save_user_code
 
 ADAPTER, ADAPTER_WEIGHTS, HEAD = "adapter_config.json", "adapter_model.safetensors", "head.json"
 _RANK = 8
@@ -52,7 +53,8 @@ def restore_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
 
 
 def save_model(model: PreTrainedModel, folder: Path) -> None:
-    """With an adapter, that alone, and what its head needs of a config."""
+    """Save a model with any code of the user's that it needs, or else only its adapter."""
     model.save_pretrained(folder)
+    save_user_code(model, folder)
     if has_adapter(model):
         write_json(folder / HEAD, {name: getattr(model.config, name) for name in _OF_THE_HEAD})

@@ -1,8 +1,6 @@
 """What a Hub architecture really does, found by running it on a few tokens before it trains."""
 
 import bisect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from tempfile import TemporaryDirectory
 
 import torch
@@ -10,18 +8,17 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
-from tilt_hf.errors import TiltError, brief, is_out_of_memory, require
+from tilt_hf.errors import TiltError, is_out_of_memory, require
 from tilt_hf.families import Capabilities, Family, family_of
 from tilt_hf.families.base import is_connected
 from tilt_hf.notes import note
+from tilt_hf.own_code.failures import running_user_code
+from tilt_hf.training.bodies.layer_checks import HALF_DTYPES, MOST_RELOADED, check_layers, differ
 from tilt_hf.training.bodies.loading import quiet_transformers
 from tilt_hf.training.bodies.weights import seeded
 
 _LENGTH = 12
 _SHARED_ROW = 200  # tokens: more than the blocks that some attention pools
-_RELOADED = 20_000_000  # parameters, above which saving a copy takes too long
-_ROUNDING = 1e-4  # of the largest logit
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def probe_model(
@@ -39,8 +36,11 @@ def probe_model(
         Its capabilities, and whether a step in `precision` is finite.
     """
     family = family_of(model.config)
+    if family.has_user_layer:
+        return Capabilities(), check_layers(model, longest, precision)
     is_decoder = is_lm and not family.is_bidirectional
-    with seeded(0, "checks"), quiet_transformers(), _refusing(model):
+    failure = f"This {model.config.model_type} model does not run on plain token ids"
+    with seeded(0, "checks"), quiet_transformers(), running_user_code(failure):
         inputs = _inputs(model, 2, min(_LENGTH, longest))
         require_length(model.train(), longest)
         require(
@@ -54,24 +54,27 @@ def probe_model(
                     parameter.normal_(std=0.02)
             table = model.get_input_embeddings().weight
             table[~table.any(1)] = table.std() * torch.randn_like(table[0])  # as would a pad's row
-            ignores_padding = _ignores_padding(model, inputs)
             if is_decoder:
                 require_causal(model)
+            if family.code_digest():
+                _require_separate_rows(model, inputs)
             capabilities = Capabilities(
-                ignores_padding=ignores_padding,
+                ignores_padding=_ignores_padding(model, inputs),
                 has_plain_head=is_decoder and _has_plain_head(model, inputs),
                 can_share_rows=is_decoder and _can_share_rows(model, family.max_positions),
                 has_own_loss=is_lm and _adds_to_the_loss(model, inputs, family.is_bidirectional),
             )
             # Among connected processes, only the first would write the copy.
-            if model.num_parameters() < _RELOADED and not is_connected():
-                _check_reloading(model)
+            if model.num_parameters() < MOST_RELOADED and not is_connected():
+                _check_reloading(model, inputs)
     return capabilities, works
 
 
 def check_decoder(model: PreTrainedModel, family: Family, longest: int = 0) -> None:
     """Those of the checks that a model which is only scored needs. They leave it as it is."""
-    if family.needs_checking and not family.is_bidirectional:
+    if family.has_user_layer:
+        check_layers(model, longest or _LENGTH)
+    elif family.needs_checking and not family.is_bidirectional:
         require_causal(model)
         if longest:
             require_length(model.eval(), longest)
@@ -109,31 +112,26 @@ def _can_share_rows(model: PreTrainedModel, positions: int | None) -> bool:
         alone = model(input_ids=second, attention_mask=torch.ones_like(second)).logits
     except Exception:  # an architecture that needs a mask, or takes no positions, fails in any way
         return False
-    return torch.equal(after, after_another) and not _differ(alone, after)
+    return torch.equal(after, after_another) and not differ(alone, after)
 
 
-def _check_reloading(model: PreTrainedModel) -> None:
+def _check_reloading(model: PreTrainedModel, inputs: dict[str, Tensor]) -> None:
     embeddings = model.get_input_embeddings().weight.normal_()  # the pad's row too, as in training
     with TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        again = type(model).from_pretrained(folder).get_input_embeddings().weight
-        if not torch.equal(embeddings.cpu(), again):
+        again = type(model).from_pretrained(folder)
+        require(
+            not family_of(model.config).code_digest()
+            or not differ(model(**inputs).logits, again.to(model.device)(**inputs).logits),
+            f"This {model.config.model_type} model gives other logits once it is saved and loaded. "
+            "from_pretrained restores only parameters and persistent buffers, so keep every tensor "
+            "in one of those.",
+        )
+        if not torch.equal(embeddings.cpu(), again.get_input_embeddings().weight.cpu()):
             note(
                 f"transformers changes the embeddings of a {model.config.model_type} model as "
                 "it loads them, so a saved run gives slightly other scores."
             )
-
-
-@contextmanager
-def _refusing(model: PreTrainedModel) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, TiltError) or is_out_of_memory(error):
-            raise
-        raise TiltError(
-            f"This {model.config.model_type} model does not run on plain token ids: {brief(error)}"
-        ) from error
 
 
 def _inputs(model: PreTrainedModel, rows: int, length: int) -> dict[str, Tensor]:
@@ -144,10 +142,6 @@ def _inputs(model: PreTrainedModel, rows: int, length: int) -> dict[str, Tensor]
     )
     ids = ordinary[torch.randint(len(ordinary), (rows, length))].to(model.device)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-
-
-def _differ(one: Tensor, other: Tensor) -> bool:
-    return bool((one - other).abs().max() > _ROUNDING * one.abs().max())
 
 
 @torch.no_grad()
@@ -163,10 +157,26 @@ def require_causal(model: PreTrainedModel) -> None:
             model(**inputs | {"input_ids": ids}).logits for ids in (inputs["input_ids"], changed)
         )
         require(
-            not _differ(before[:, :half], after[:, :half]),
+            not differ(before[:, :half], after[:, :half]),
             f"This {model.config.model_type} model is not causal: changing a later token changes "
             "an earlier logit, so it would see the word that it should predict. Turn off "
             "bidirectional attention in its config, or use another model.",
+        )
+
+
+def _require_separate_rows(model: PreTrainedModel, inputs: dict[str, Tensor]) -> None:
+    """Check in training mode too, where batch statistics would mix the rows."""
+    changed = inputs["input_ids"].clone()
+    changed[1] = changed[0].roll(1)
+    for is_training in (True, False):
+        outputs = []
+        for ids in (inputs["input_ids"], changed):
+            with torch.random.fork_rng([model.device] if ids.is_cuda else []):  # one dropout mask
+                outputs.append(model.train(is_training)(**inputs | {"input_ids": ids}).logits[0])
+        require(
+            not differ(*outputs),
+            f"This {model.config.model_type} model mixes the rows of a batch: changing one row "
+            "changes another's logits. Use batch_first=True, and no batch normalisation.",
         )
 
 
@@ -181,6 +191,12 @@ def _ignores_padding(model: PreTrainedModel, inputs: dict[str, Tensor]) -> bool:
     except RuntimeError:  # it has a kernel with no float64
         is_real = True
     model.float().to(device)
+    require(
+        not (is_real and family_of(model.config).user_class_name),
+        f"Padding changes what this {model.config.model_type} model computes, so its scores would "
+        "depend on how the examples are batched. Make it follow attention_mask, and not depend on "
+        "the batch's length or size.",
+    )
     if is_real:
         note(
             f"Padding changes what this {model.config.model_type} model computes, so its scores "
@@ -195,7 +211,7 @@ def _padding_matters(model: PreTrainedModel, inputs: dict[str, Tensor]) -> bool:
     )
     alone = model(input_ids=ids[:1, :-2], attention_mask=mask[:1, :-2]).logits[0]
     ids[0, -2:], mask[0, -2:] = getattr(model.config, "pad_token_id", None) or 0, 0
-    return _differ(alone, model(input_ids=ids, attention_mask=mask).logits[0][: len(alone)])
+    return differ(alone, model(input_ids=ids, attention_mask=mask).logits[0][: len(alone)])
 
 
 @torch.no_grad()
@@ -226,7 +242,7 @@ def require_length(model: PreTrainedModel, longest: int) -> None:
 
 
 def _has_finite_step(model: PreTrainedModel, inputs: dict[str, Tensor], precision: str) -> bool:
-    dtype = _DTYPES.get(precision)
+    dtype = HALF_DTYPES.get(precision)
     inputs = inputs | {"attention_mask": inputs["attention_mask"].clone()}
     inputs["attention_mask"][0, -1] = 0
     with torch.autocast(model.device.type, dtype, enabled=dtype is not None):
@@ -253,7 +269,7 @@ def _adds_to_the_loss(model: PreTrainedModel, inputs: dict[str, Tensor], is_mask
     for labels in (inputs["input_ids"], inputs["input_ids"].flip(0)):
         try:
             output = model(**inputs, labels=labels)
-        except (ValueError, RuntimeError):  # it has no loss of its own for text alone
+        except (TypeError, ValueError, RuntimeError):  # it has no loss of its own for text alone
             return False
         logits, targets = (
             (output.logits, labels) if is_masked else (output.logits[:, :-1], labels[:, 1:])

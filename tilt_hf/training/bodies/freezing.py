@@ -82,6 +82,8 @@ class FrozenEncoderCallback(TrainerCallback):
         """Return the parameters that this callback would freeze, by their names in the body."""
         body = self._body(model)
         tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
+        if (output_layer := getattr(model, "get_output_embeddings", lambda: None)()) is not None:
+            tables |= set(map(id, output_layer.parameters()))  # of a model that is its own body
         whole_base = self.encoder is None and body is getattr(model, "base_model", None)
         frozen = {
             name: parameter

@@ -21,19 +21,25 @@ from tilt_hf.data.files.resolve import label
 from tilt_hf.data.tokenizers import elmo_tokenizer, read_tokenizer, tokenizer_digest
 from tilt_hf.errors import TiltError, brief, require
 from tilt_hf.families import family_of, language_model_of
-from tilt_hf.families.base import build_hf_model, with_base_model
+from tilt_hf.families.base import USER_MODEL, build_hf_model, with_base_model
 from tilt_hf.families.training_format import TrainingFormat
+from tilt_hf.families.user_model import user_model_config
 from tilt_hf.hub.pull import checkpoint_files, locate
 from tilt_hf.models import ElmoConfig
 from tilt_hf.models import _auto as our_models
+from tilt_hf.models.encoders import is_user_class
+from tilt_hf.models.user_classes import USER_CLASSES
 from tilt_hf.notes import note
+from tilt_hf.own_code import is_import_path, public_address
 from tilt_hf.runs import RunFolder, step_of
 from tilt_hf.storage import file_digest, value_digest
 from tilt_hf.training.bodies.adapters import ADAPTER, HEAD, add_lora, has_adapter, restore_adapter
+from tilt_hf.training.bodies.user_code import load_user_code
 from tilt_hf.training.bodies.weights import body_digest
 from tilt_hf.training.devices import usable_gpus
 
 _COMPILED = "_orig_mod."
+_OF_A_USER_MODEL = (USER_MODEL, "auto_map")  # what `user_model_config` adds
 
 
 @dataclass(frozen=True)
@@ -59,19 +65,32 @@ class Checkpoint:
         revision: str | None = None,
         token: str | None = None,
         weights: bool = True,
+        trust_code: bool = False,
     ) -> "Checkpoint":
-        """Read the config of `model`. With `weights`, also fetch those of a Hub model."""
+        """Read the config of `model`. With `weights`, also fetch those of a Hub model.
+
+        With `trust_code`, the user's code in a checkpoint is run, and `model` may name a class.
+        """
+        if isinstance(model, str) and ":" in model and is_import_path(model):
+            require(trust_code, f"{model} is code. If you trust it, pass --trust_code.")
+            require(not weights, f"The class {model} has no weights. Give a checkpoint instead.")
+            return cls(public_address(model), user_model_config(model))
         if isinstance(model, PreTrainedConfig):
             require(not weights, f"A {type(model).__name__} has no weights. Give a model instead.")
             return cls(label_of(model), language_model_of(deepcopy(model)))
         if isinstance(model, PreTrainedModel):
             config = deepcopy(model.config)
-            return cls(
-                label_of(model), config if weights else language_model_of(config), None, model
-            )
+            if _is_unregistered(model):
+                config = user_model_config(type(model), config)
+            config = config if weights else language_model_of(config)
+            checkpoint = cls(label_of(model), config, None, model)
+            if name := family_of(config).user_class_name:  # whose code has run already
+                load_user_code(name, checkpoint.origin, trust_code=True)
+            return checkpoint
         is_local = Path(model).expanduser().is_dir()
         folder = newest_checkpoint(locate(model, revision, token, weights=weights))
-        config = read_config(folder) if weights else language_model_of(read_config(folder))
+        config = read_config(folder, trust_code)
+        config = config if weights else language_model_of(config)
         return cls(label(folder) if is_local else model, config, folder)
 
     @classmethod
@@ -94,7 +113,10 @@ class Checkpoint:
             not has_adapter(self.given),
             f"This {self.name} has a peft adapter. Merge it into the weights first.",
         )
-        return with_base_model(deepcopy(self.given).to("cpu", torch.float32).eval())
+        model = deepcopy(self.given).to("cpu", torch.float32).eval()
+        if hasattr(self.config, USER_MODEL):
+            model.config.update({name: getattr(self.config, name) for name in _OF_A_USER_MODEL})
+        return with_base_model(model)
 
     def language_model(self) -> PreTrainedModel:
         """Return the same with the head that predicts words, which it must have."""
@@ -137,6 +159,19 @@ class Checkpoint:
         return value_digest([config, tokens])
 
 
+def _is_unregistered(model: PreTrainedModel) -> bool:
+    """Return whether the `Auto` classes would build something else from this model's config."""
+    part = model if model.get_output_embeddings() is not None else model.base_model
+    if type(part).__module__.startswith("transformers.") or model.config.model_type[:4] == "tilt":
+        return False
+    mappings = (
+        transformers.MODEL_MAPPING,
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_MASKED_LM_MAPPING,
+    )
+    return all(mapping.get(type(model.config), None) is not type(part) for mapping in mappings)
+
+
 def newest_checkpoint(folder: Path) -> Path:
     """A `Trainer` that was never asked to save its model leaves only `checkpoint-N` folders."""
     saved = [
@@ -164,8 +199,11 @@ def quiet_transformers(*, warnings: bool = False) -> Iterator[None]:
             log.enable_progress_bar()
 
 
-def read_config(folder: Path) -> PreTrainedConfig:
-    """The config of the checkpoint in `folder`. No code in the folder is run."""
+def read_config(folder: Path, trust_code: bool = False) -> PreTrainedConfig:
+    """Return the config of the checkpoint in `folder`.
+
+    No code in the folder is run, except that of a user's own class under `trust_code`.
+    """
     run = RunFolder(folder)
     require(
         run.is_finished or not run.is_started,
@@ -182,7 +220,16 @@ def read_config(folder: Path) -> PreTrainedConfig:
         stored = json.loads((folder / "config.json").read_bytes())
         if any("_implementation" in key and "/" in str(stored[key]) for key in stored):
             raise ValueError("its config asks for a kernel from the Hub, which is code.")
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config_class = transformers.AutoConfig
+        if name := stored.get(USER_MODEL):
+            load_user_code(name, folder, trust_code)
+            config_class = USER_CLASSES[name].definition.config_class
+        elif stored.get("model_type") == "tilt" and is_user_class(stored.get("encoder", "")):
+            load_user_code(stored["encoder"], folder, trust_code)
+        config = config_class.from_pretrained(folder, trust_remote_code=False)
+        config.name_or_path = str(folder)
+    except TiltError:
+        raise
     except Exception as error:  # configs validate themselves with errors of many kinds
         raise TiltError(f"Cannot read the model in {folder}: {brief(error)}") from error
     if lacking := run.finished_results().get("trained_on"):
@@ -198,7 +245,7 @@ def load_model(
     `head` is that class, where it may be a user's own.
     """
     config = read_config(folder)
-    saved_as = (config.architectures or [""])[0]
+    saved_as = "" if hasattr(config, USER_MODEL) else (config.architectures or [""])[0]
     model_class = getattr(our_models, saved_as, None) or getattr(transformers, saved_as, object)
     model_class = head if head and head.__name__ == saved_as else model_class
     is_model = isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)
@@ -293,9 +340,11 @@ def load_adapted(folder: Path) -> PreTrainedModel:
 
 
 def load_for_inference(
-    folder: Path, head: type[PreTrainedModel] | None = None
+    folder: Path, head: type[PreTrainedModel] | None = None, trust_code: bool = False
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """The model, on a GPU if there is one, and its tokenizer."""
+    """Return the model, on a GPU if there is one, and its tokenizer."""
+    if trust_code and not (folder / ADAPTER).is_file():
+        read_config(folder, trust_code)
     model = load_adapted(folder) if (folder / ADAPTER).is_file() else load_model(folder, head=head)
     model = model.to("cuda" if usable_gpus() else "cpu")
     return model, load_tokenizer(folder)

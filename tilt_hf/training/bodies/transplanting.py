@@ -29,7 +29,7 @@ from tilt_hf.tasks.registry import TASK_CLASSES
 from tilt_hf.tasks.task import Task
 from tilt_hf.tokens import FIRST_WORD_ID
 from tilt_hf.training.bodies.growing import grow, larger_family
-from tilt_hf.training.bodies.loading import load_model, load_tokenizer
+from tilt_hf.training.bodies.loading import Checkpoint, load_tokenizer
 from tilt_hf.training.bodies.parts import chosen_parameters
 from tilt_hf.training.bodies.weights import seeded
 
@@ -55,6 +55,7 @@ def transplant(
     grow_into: PreTrainedConfig | str | os.PathLike[str] | None = None,
     seed: int = 0,
     revision: str | None = None,
+    trust_code: bool = False,
     **config: object,
 ) -> PreTrainedModel:
     """A new model with a copy of `model`'s body, fresh embeddings and a fresh head.
@@ -81,6 +82,7 @@ def transplant(
             id. The result has that config, and copies of `model` fill its first layers.
         seed: Seeds all that is new. One seed gives the same embeddings whatever `weights` is.
         revision: The branch, tag or commit of a Hub model.
+        trust_code: Run the code of the user's own layer or model that the checkpoint holds.
         config: Values of the config outside the body's shape, such as `dropout`.
     """
     if task not in (*TASKS, _MASKED):
@@ -101,9 +103,8 @@ def transplant(
     if isinstance(model, PreTrainedConfig):
         model = language_model_of(model)
     if isinstance(model, str | os.PathLike):
-        model = load_model(
-            locate(os.fspath(model), revision), bare=not (keep_embeddings or from_source)
-        )
+        checkpoint = Checkpoint.open(os.fspath(model), revision, trust_code=trust_code)
+        model = checkpoint.model(bare=not (keep_embeddings or from_source))
     old = model if isinstance(model, PreTrainedConfig) else model.config
     require(
         weights == "random" or model is not old,
@@ -239,6 +240,8 @@ def body_tensors(model: PreTrainedModel) -> Tensors:
     """The body's tensors without the input embeddings, by their names in the base model."""
     base = model.base_model
     embeddings = _tensors_in(base, base.get_input_embeddings())
+    if (output_layer := model.get_output_embeddings()) is not None:  # in a model of one piece
+        embeddings |= _tensors_in(base, output_layer)
     body = _tensors_in(base, family_of(model.config).body(model))
     return {name: tensor for name, tensor in body.items() if name not in embeddings}
 

@@ -44,4 +44,6 @@ def _body_parameters(model: PreTrainedModel) -> int:
     """Count the body's parameters without embedding tables, which no vocabulary changes."""
     body = family_of(model.config).body(model)
     tables = {module.weight for module in body.modules() if isinstance(module, torch.nn.Embedding)}
+    if (output_layer := model.get_output_embeddings()) is not None:
+        tables |= set(output_layer.parameters())
     return sum(parameter.numel() for parameter in body.parameters() if parameter not in tables)

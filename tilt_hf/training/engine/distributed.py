@@ -21,6 +21,7 @@ from tilt_hf.runs import MOMENTS, Checkpoints, saved_moments
 from tilt_hf.storage import write_json
 from tilt_hf.training.bodies.adapters import has_adapter, restore_adapter
 from tilt_hf.training.bodies.loading import quiet_transformers
+from tilt_hf.training.bodies.user_code import save_user_code
 from tilt_hf.training.engine.optimization import build_optimizer
 
 _SCALER = "scaler.json"
@@ -92,6 +93,7 @@ class DistributedModel:
         def write() -> None:
             with checkpoints.writing(step) as folder:
                 model.save_pretrained(folder)
+                save_user_code(model, folder)
                 tokenizer.save_pretrained(folder)
                 save_file(moments, folder / MOMENTS)
                 if self.scaler is not None:

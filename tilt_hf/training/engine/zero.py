@@ -89,6 +89,7 @@ def configure(plugin: DeepSpeedPlugin, settings: RunConfig, precision: str) -> N
     )
     for bucket in ("reduce_bucket_size", "allgather_bucket_size"):
         plugin.deepspeed_config["zero_optimization"].setdefault(bucket, _BUCKET)
+    unset_hf_deepspeed_config()  # or `transformers` would shard each model as it builds it
 
 
 class ShardedModel(DistributedModel):

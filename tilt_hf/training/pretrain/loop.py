@@ -98,6 +98,7 @@ class Loop:
         )
         self._unread: list[torch.Tensor] = []  # each step's loss and gradient norm, on the device
 
+        self.is_solved = False
         self.args, self.control = args, TrainerControl()
         self.trainer_state = TrainerState(
             global_step=self.state["step"],
@@ -125,7 +126,8 @@ class Loop:
             for update in updates:
                 self.step(update)
                 metrics = self._end_step(update)
-                if self.control.should_training_stop:
+                self.is_solved = self._has_solved(metrics)
+                if self.control.should_training_stop or self.is_solved:
                     break
                 if self.state["step"] in (self.settings.keep_steps or ()):
                     keep(metrics)
@@ -136,6 +138,14 @@ class Loop:
         self._event("on_epoch_end")
         self._event("on_train_end")
         return metrics
+
+    def _has_solved(self, metrics: Json) -> bool:
+        """Only a regular validation counts, so that no callback changes where the run ends."""
+        goal, is_regular = (
+            self.settings.stop_accuracy,
+            not self.state["step"] % self.settings.eval_steps,
+        )
+        return bool(goal and is_regular and metrics["validation_accuracy"] >= goal)
 
     def _end_step(self, update: Update) -> Json:
         """Do what is due after an update, and return its validation if it has one."""

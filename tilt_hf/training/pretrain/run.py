@@ -19,12 +19,14 @@ from tilt_hf.config.run import command_for
 from tilt_hf.config.tasks import LOSS
 from tilt_hf.data.files.resolve import label
 from tilt_hf.data.overlap import load_fingerprints, save_fingerprints
+from tilt_hf.errors import require
 from tilt_hf.families import Capabilities, family_of
 from tilt_hf.measures import flop_per_token
 from tilt_hf.notes import collecting_notes
 from tilt_hf.runs import RESULTS, RunFolder, RunResult
 from tilt_hf.storage import PARTIAL, Json, flush, write_json
 from tilt_hf.synthetic.language import Language
+from tilt_hf.training.bodies.adapters import save_model
 from tilt_hf.training.bodies.loading import as_saved
 from tilt_hf.training.bodies.weights import body_digest, parameter_counts, seeded
 from tilt_hf.training.engine.cycle import distributed_model, open_trackers, require_not_diverged
@@ -182,6 +184,10 @@ def run_pretraining(
             )
         source.notes[:] = dict.fromkeys(source.notes + notes)
         validation = SourceValidation(setup.data)
+        require(
+            validation.has_answers or not settings.stop_accuracy,
+            f"stop_accuracy is for a task with answers, and {settings.source} has none.",
+        )
         identity = settings.identity(
             source=source.identity,
             architecture=setup.architecture,
@@ -228,6 +234,7 @@ def _train(
         deepspeed_plugin=args.deepspeed_plugin,
     )
     name, kind = data.source.identity["name"], setup.family.describe_body()["encoder"]
+    kind = kind.partition("@")[0]
     title = f"Pretraining the {kind} on {name} ({settings.objective}), {where(settings, precision)}"
     announce(data.source.notes)
     with open_trackers(settings) as trackers:
@@ -261,7 +268,7 @@ def _train(
                 setup.family.config.vocab_size,
                 lambda: validation(untrained().to(accelerator.device))["validation_loss"],
             )
-            if (step := loop.state["step"]) < course.steps:
+            if (step := loop.state["step"]) < course.steps and not loop.is_solved:
                 stopped = f"A callback stopped the run after {step:,} of {course.steps:,} steps."
                 outcome = outcome | {"warnings": [stopped]}
             save(metrics, is_last=True)
@@ -281,7 +288,7 @@ def _save_model(
     step = loop.state["step"]
     place = folder.path if is_last else folder.path / f".step{PARTIAL}"
     setup.training_format.record_in(model.config)
-    model.save_pretrained(place)
+    save_model(model, place)
     earlier = load_fingerprints(setup.start.origin if setup.start else None)
     save_fingerprints(place, np.union1d(setup.data.source.fingerprints, earlier))
     if setup.own_dropout:  # the run's rate is a way to train, and no part of the architecture
@@ -292,7 +299,7 @@ def _save_model(
     if is_last:
         finalize_run(folder, outcome, loop.state["history"])
         return
-    for path in place.iterdir():
+    for path in place.rglob("*"):
         flush(path)
     write_json(place / RESULTS, folder.results_of(outcome, place))
     shutil.rmtree(folder.snapshot(step), ignore_errors=True)  # a resumed run passes here again

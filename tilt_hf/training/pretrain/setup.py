@@ -28,7 +28,6 @@ from tilt_hf.data.tokenizers import (
 from tilt_hf.errors import require
 from tilt_hf.families import Family, family_of
 from tilt_hf.families.training_format import TrainingFormat
-from tilt_hf.models import TiltConfig
 from tilt_hf.notes import note
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json, value_digest
@@ -40,6 +39,7 @@ from tilt_hf.training.bodies.loading import (
     quiet_transformers,
 )
 from tilt_hf.training.bodies.positions import fix_positions, position_table
+from tilt_hf.training.bodies.shaping import architecture_family, encoder_family
 from tilt_hf.training.bodies.weights import body_digest, tensor_digest
 from tilt_hf.training.engine.hardware import check_vocabulary_fits
 
@@ -139,8 +139,8 @@ def prepare(settings: PretrainConfig, run: RunFolder | None = None) -> Setup:
     source = open_source(settings, tokenizer, run)
     digest = None if tokenizer is None else tokenizer_digest(tokenizer)
     tokenizer = _word_tokenizer(source, is_masked) if tokenizer is None else tokenizer
-    values = settings.shape() | vocabulary_of(tokenizer)
-    family = family_of(TiltConfig(**values, dropout=settings.dropout, bidirectional=is_masked))
+    values = vocabulary_of(tokenizer) | {"dropout": settings.dropout, "bidirectional": is_masked}
+    family = encoder_family(settings, **values)
     data = data_for(settings, source, family, tokenizer)
     return Setup(settings, family, tokenizer, data, digest=digest)
 
@@ -154,8 +154,8 @@ def _with_architecture(
     settings: PretrainConfig, given: PreTrainedTokenizerBase | None, run: RunFolder | None
 ) -> Setup:
     checkpoint = _open_architecture(settings)
-    family = family_of(checkpoint.config)
-    family = family_of(family_of(family.reshape(settings.shape())).with_overrides(settings.dropout))
+    family = architecture_family(settings, checkpoint.config)
+    family = family_of(family.with_overrides(settings.dropout))
     settings = _settled(settings, checkpoint, family)
     is_masked, is_elmo = settings.objective == "mlm", settings.objective == "bilm"
 
@@ -211,7 +211,11 @@ def _open_architecture(settings: PretrainConfig) -> Checkpoint:
         require(not keeps_weights, "keep_weights needs a checkpoint as the architecture.")
         return Checkpoint.elmo()
     checkpoint = Checkpoint.open(
-        settings.value_of("architecture"), None, settings.hub_token, keeps_weights
+        settings.value_of("architecture"),
+        None,
+        settings.hub_token,
+        keeps_weights,
+        settings.trust_code,
     )
     if not family_of(checkpoint.config).has_own_tokenizer:
         require(not checkpoint.folder, "For one of our encoders, use encoder, not architecture.")

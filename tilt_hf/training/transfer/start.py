@@ -7,6 +7,7 @@ from pathlib import Path
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tilt_hf.config.controls import BASELINES
+from tilt_hf.config.presets import Values
 from tilt_hf.config.run import ELMO
 from tilt_hf.config.tasks import CLASSIFY
 from tilt_hf.config.transfer import BPE, TransferConfig
@@ -15,7 +16,6 @@ from tilt_hf.data.overlap import Fingerprints, load_fingerprints
 from tilt_hf.data.tokenizers import fills_table, tokenizer_digest
 from tilt_hf.errors import require
 from tilt_hf.families import Family, family_of
-from tilt_hf.models import TiltConfig
 from tilt_hf.notes import note
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json, value_digest
@@ -25,6 +25,7 @@ from tilt_hf.tasks.user_metrics import UserMetrics
 from tilt_hf.training.bodies.adapters import add_lora
 from tilt_hf.training.bodies.growing import larger_family
 from tilt_hf.training.bodies.loading import Checkpoint, open_tokenizer
+from tilt_hf.training.bodies.shaping import architecture_family, encoder_family
 from tilt_hf.training.bodies.transplanting import body_tensors, require_fit, transformed, transplant
 from tilt_hf.training.bodies.weights import body_digest, seeded, tensor_digest
 
@@ -76,19 +77,20 @@ def starting_point(settings: TransferConfig) -> StartingPoint:
     if settings.tokenizer not in (None, BPE):
         tokenizer = open_tokenizer(settings.value_of("tokenizer"), settings.hub_token)
     if settings.model in BASELINES:
-        family = family_of(
-            TiltConfig(**settings.shape(), bidirectional=settings.objective == "mlm")
-        )
+        family = encoder_family(settings, bidirectional=settings.objective == "mlm")
         require_fit(family, task)
         return StartingPoint(settings.model, family, family.config.hidden_size, tokenizer)
 
     with_weights = settings.uses_checkpoint
+    shape = settings.shape()  # which loads the layer, if it is given for a checkpoint that lacks it
     if settings.model == ELMO and not with_weights and not Path(ELMO).exists():
         checkpoint = Checkpoint.elmo()
     else:
         model = settings.value_of("model")
-        checkpoint = Checkpoint.open(model, settings.revision, settings.hub_token, with_weights)
-    family = _checked_family(checkpoint, settings)
+        checkpoint = Checkpoint.open(
+            model, settings.revision, settings.hub_token, with_weights, settings.trust_code
+        )
+    family = _checked_family(checkpoint, settings, shape)
     source_width = family.config.hidden_size
 
     uses_its_tokenizer = tokenizer is None and (task.uses_model_tokenizer or not task.trains)
@@ -124,7 +126,7 @@ def starting_point(settings: TransferConfig) -> StartingPoint:
     return opened(shares_vocabulary, digest, pretrained, identity, checkpoint.origin)
 
 
-def _checked_family(checkpoint: Checkpoint, settings: TransferConfig) -> Family:
+def _checked_family(checkpoint: Checkpoint, settings: TransferConfig, shape: Values) -> Family:
     family = family_of(checkpoint.config)
     require_fit(family, settings.task_spec)
     require(
@@ -136,10 +138,10 @@ def _checked_family(checkpoint: Checkpoint, settings: TransferConfig) -> Family:
         "A LoRA run saves only its adapter, which must name its base model. Give the model's "
         "folder or Hub id instead of the object.",
     )
-    if not settings.uses_checkpoint:
-        family = family_of(family.reshape(settings.shape()))
+    if not settings.uses_checkpoint and family.has_own_tokenizer:
+        family, shape = architecture_family(settings, checkpoint.config), {}
     actual = family.describe_body() | {"objective": "mlm" if family.is_bidirectional else "clm"}
-    for key, value in (settings.shape() | {"objective": settings.objective}).items():
+    for key, value in (shape | {"objective": settings.objective}).items():
         require(
             value in (None, actual.get(key)),
             f"{key} is {value}, but {settings.model} has {actual.get(key)}. A checkpoint brings "

@@ -1,0 +1,394 @@
+"""A user's own layer or model: its checks, its identity, its checkpoints and its studies."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, MambaConfig
+from transformers.models.mamba.modeling_mamba import MambaMixer
+
+import tilt_hf
+from tests.helpers import (
+    MICRO,
+    MICRO_PRETRAIN,
+    MICRO_SHAPE,
+    ROOT,
+    assert_same_weights,
+    cli,
+    forked,
+    interrupted_after,
+    python,
+    results,
+    weights,
+)
+from tests.study.tools import micro_study
+from tilt_hf import (
+    Study,
+    TiltConfig,
+    TiltError,
+    TiltForCausalLM,
+    TiltModel,
+    evaluate_run,
+    pretrain,
+    register_layer,
+    transfer,
+    transplant,
+)
+from tilt_hf.models.mamba import Mamba
+from tilt_hf.models.user_classes import USER_CLASSES
+from tilt_hf.own_code import load_class
+from tilt_hf.study.executors.worker import perform
+from tilt_hf.training.bodies.layer_checks import check_layers
+
+FILES = ROOT / "tests/user_files"
+TRUSTED = MICRO_PRETRAIN | {"trust_code": True}
+MODEL = f"{FILES}/model.py:GruForCausalLM"
+OF_A_MODEL = {name: value for name, value in TRUSTED.items() if name != "num_attention_heads"}
+KINDS = {
+    "layer": TRUSTED | {"encoder": f"{FILES}/layers.py:Convolution", "attention_every": 2},
+    "model": OF_A_MODEL | {"architecture": MODEL},
+}
+
+
+def layer(name):
+    return f"{FILES}/layers.py:{name}"
+
+
+def config_of(name, **values):
+    return TiltConfig(register_layer(layer(name)), vocab_size=30, **MICRO_SHAPE, **values)
+
+
+@pytest.fixture
+def copied(tmp_path):
+    """The user's files, in a folder where a test may edit them."""
+    return shutil.copytree(FILES, tmp_path / "mine", ignore=shutil.ignore_patterns("__pycache__"))
+
+
+def edit(file, old, new):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def trained(request, tmp_path_factory):
+    settings = KINDS[request.param]
+    return settings, pretrain("zipf", tmp_path_factory.mktemp("user") / "run", **settings)
+
+
+@pytest.fixture
+def as_a_stranger(monkeypatch):
+    """This process has loaded no class of the user's."""
+    known = dict(USER_CLASSES)
+    USER_CLASSES.clear()
+    yield
+    USER_CLASSES.update(known)
+
+
+@pytest.mark.parametrize(
+    ("name", "bidirectional"),
+    [("Convolution", False), ("Recurrent", False), ("Recurrent", True), ("MaskedMean", True)],
+)
+def test_a_padded_batch_gives_what_each_sentence_gives_alone(name, bidirectional):
+    torch.manual_seed(0)
+    model = TiltModel(config_of(name, bidirectional=bidirectional, num_hidden_layers=2)).eval()
+    ids, mask = torch.randint(5, 30, (6, 40)), torch.rand(6, 40) < torch.rand(6, 1) + 0.2
+    together = model(ids, mask.long()).last_hidden_state
+    for row, real, states in zip(ids, mask, together, strict=True):
+        expected = model.embeddings(row[real])[None] * 4
+        if name != "Recurrent":
+            expected = expected + tilt_hf.models.layers.sinusoids(torch.arange(real.sum()), 16)
+        for block in model.encoder.layers:
+            given = [torch.ones(1, real.sum(), dtype=torch.bool)] if name == "MaskedMean" else []
+            expected = expected + block.attention.layer(block.attention_norm(expected), *given)
+            expected = expected + block.feed_forward(block.feed_forward_norm(expected))
+        torch.testing.assert_close(states[real], model.encoder.final_norm(expected)[0])
+
+
+def test_a_layer_gets_its_options_and_keeps_its_initialisation():
+    options = {"encoder_options": {"kernel_size": 5}, "attention_every": 2, "num_hidden_layers": 4}
+    blocks = TiltForCausalLM(config_of("Convolution", **options)).tilt.encoder.layers
+    assert [hasattr(block.attention, "layer") for block in blocks] == [True, False, True, False]
+    third = blocks[2].attention.layer
+    assert (third.layer_idx, third.conv.kernel_size) == (2, (5,))
+    assert third.inputs.bias.eq(0.5).all()
+
+
+@pytest.mark.parametrize(("use_positions", "is_blind"), [(None, False), (False, True)])
+def test_a_transformer_without_positions_cannot_tell_repeats_apart(use_positions, is_blind):
+    model = TiltModel(TiltConfig(vocab_size=9, use_positions=use_positions, **MICRO_SHAPE)).eval()
+    states = model(torch.full((1, 3), 7)).last_hidden_state[0]
+    assert torch.allclose(states[0], states[2], atol=1e-5) == is_blind
+    assert model.config.format_version == 1 + is_blind
+
+
+@pytest.mark.parametrize(
+    ("name", "objective", "cause"),
+    [
+        ("SeesTheNext", "clm", "not causal"),
+        ("LeaksBehindAClosedGate", "clm", "not causal"),
+        ("LeaksLate", "clm", "not causal"),
+        ("LeaksInTraining", "clm", "not causal"),
+        ("TimeFirst", "clm", "rows of a batch"),
+        ("TimeFirst", "mlm", "rows of a batch"),
+        ("BatchNormalised", "mlm", "rows of a batch"),
+        ("ScalesByLength", "clm", "padding"),
+        ("IgnoresItsMask", "mlm", "padding"),
+        ("KeepsAState", "clm", "state"),
+        ("ReturnsATuple", "clm", "tuple"),
+        ("HasAShortTable", "clm", r"layers.py, line \d+"),
+        ("LosesItsFeatures", "clm", "saved and loaded"),
+        ("FailsToBuild", "clm", "divisible"),
+    ],
+)
+def test_a_faulty_layer_is_refused_before_anything_is_written(name, objective, cause, tmp_path):
+    with pytest.raises(TiltError, match=f"{name}.*{cause}"):
+        pretrain("zipf", tmp_path / "run", encoder=layer(name), objective=objective, **TRUSTED)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", ["Fourier", "Spectral", "Recurrent"])
+def test_an_unusual_layer_passes_the_checks_unchanged(name):
+    model = TiltForCausalLM(config_of(name))
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    assert check_layers(model, 600)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"encoder": layer("Convolution"), "trust_code": False}, "trust_code"),
+        ({"architecture": MODEL, "trust_code": False}, "trust_code"),
+        ({"encoder": layer("Convolution"), "encoder_options": "kernel=2"}, "kernel"),
+        ({"encoder": layer("Convolution"), "attention_every": 3}, "attention_every"),
+        ({"encoder": "lstm", "use_positions": False}, "use_positions"),
+        ({"encoder": f"{FILES}/layers.py"}, "class"),
+        ({"encoder": MODEL}, "architecture"),
+        ({"architecture": layer("Convolution")}, "encoder"),
+        ({"architecture": f"{FILES}/model.py:ChangedGpt2"}, "config_class"),
+        ({"architecture": MODEL, "encoder_options": "faults=1"}, "faults"),
+        ({"architecture": MODEL, "encoder_options": "fault=later"}, "not causal"),
+        ({"architecture": MODEL, "encoder_options": "fault=rows"}, "rows of a batch"),
+        ({"architecture": MODEL, "encoder_options": "fault=length"}, "Padding"),
+    ],
+)
+def test_a_mistake_is_named(settings, named, tmp_path):
+    with pytest.raises(TiltError, match=named):
+        pretrain("zipf", tmp_path / "run", **OF_A_MODEL | settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_resumes_bit_for_bit(trained, tmp_path):
+    settings, whole = trained
+    with interrupted_after(4):
+        pretrain("zipf", tmp_path, save_steps=4, **settings)
+    assert (tmp_path / "checkpoint-4/user_code").is_dir()
+    pretrain("zipf", tmp_path, save_steps=4, **settings)
+    assert_same_weights(tmp_path, whole.output_dir)
+    assert str(FILES) not in (tmp_path / "results.json").read_text()
+
+
+def test_a_checkpoint_runs_its_code_only_when_trusted(trained, corpus, tmp_path, as_a_stranger):
+    run = trained[1]
+    calls = (
+        lambda **trust: evaluate_run(run, **trust),
+        lambda **trust: transplant(run.output_dir, vocab_size=9, **trust),
+        lambda **trust: transfer(run, tmp_path / "lm", data=corpus, **MICRO, **trust),
+    )
+    for call in calls:
+        USER_CLASSES.clear()
+        with pytest.raises(TiltError, match="trust_code"):
+            call()
+        assert not USER_CLASSES
+        call(trust_code=True)
+    assert evaluate_run(run)["validation_loss"] == pytest.approx(run.metrics["validation_loss"])
+
+    before, after = weights(run.output_dir), weights(tmp_path / "lm")
+    kept = {name for name in before if torch.equal(before[name], after[name])}
+    assert kept == {name for name in before if "embed" not in name and "lm_head" not in name}
+    assert evaluate_run(tmp_path / "lm") == pytest.approx(results(tmp_path / "lm")["metrics"])
+    untrained = transplant(tmp_path / "lm", vocab_size=len(after["lm_head.bias"]))
+    assert not torch.equal(untrained.lm_head.weight, after.get("lm_head.weight", torch.zeros(1)))
+
+
+def test_edited_code_in_a_checkpoint_is_refused(trained, tmp_path, as_a_stranger):
+    folder = shutil.copytree(trained[1].output_dir, tmp_path / "run")
+    edit(folder / "user_code/user_module.py", "from torch import nn", "from torch import nn  #")
+    with pytest.raises(TiltError, match="changed"):
+        evaluate_run(folder, trust_code=True)
+
+
+LOAD = """
+import json, sys, torch
+sys.modules["tilt_hf"] = None
+from transformers import AutoModelForCausalLM
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=True)
+print(json.dumps(model(torch.tensor([[2, 7, 9]])).logits.tolist()))
+"""
+
+
+def test_a_push_publishes_the_code_only_on_request(trained, hub, corpus, tmp_path):
+    settings, run = trained
+    expected = tilt_hf.training.bodies.loading.load_model(run.output_dir)
+    expected = expected(torch.tensor([[2, 7, 9]])).logits
+    tilt_hf.push_to_hub(run, "ada/mine", include_code=True)
+    for name in (run.output_dir, "ada/mine"):
+        torch.testing.assert_close(torch.tensor(python(LOAD, name)), expected)
+
+    tilt_hf.push_to_hub(run, "ada/mine")
+    published = hub.repos["model", "ada/mine"].files()
+    assert not [name for name, content in published.items() if b"nn.GRU(" in content]
+    if "encoder" in settings:
+        words = ["transfer", "--model=ada/mine", f"--data={corpus}", "--dry_run", "--trust_code"]
+        assert "register_layer" in cli(*words, status=2).stderr
+        cli(*words, f"--encoder={settings['encoder']}")
+
+
+def test_a_stock_save_holds_no_code_of_the_user_until_it_is_added(tmp_path, as_a_stranger):
+    model = TiltForCausalLM(config_of("Convolution")).eval()
+    model.save_pretrained(tmp_path)
+    assert not [file for file in tmp_path.rglob("*.py") if "nn.GRU(" in file.read_text()]
+    ids = torch.tensor([[2, 7, 9]])
+    assert torch.equal(
+        AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits, model(ids).logits
+    )
+    tilt_hf.save_user_code(model, tmp_path)
+    USER_CLASSES.clear()
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert (
+        transplant(tmp_path, vocab_size=9, trust_code=True).config.encoder == model.config.encoder
+    )
+
+
+@pytest.mark.parametrize(
+    ("key", "address", "file", "old", "new"),
+    [
+        ("encoder", "layers.py:Convolution", "layers.py", "gate.sigmoid()", "gate.tanh()"),
+        ("encoder", "layers.py:Convolution", "helpers_of_layers.py", "1.0", "2.0"),
+        ("architecture", "model.py:GruForCausalLM", "model.py", "LayerNorm", "RMSNorm"),
+    ],
+)
+def test_an_edit_makes_another_run(key, address, file, old, new, copied, tmp_path):
+    settings = OF_A_MODEL | {key: f"{copied}/{address}"}
+    first = pretrain("zipf", tmp_path / "a", **settings)
+    assert pretrain("zipf", tmp_path / "a", **OF_A_MODEL | {key: f"{FILES}/{address}"}) == first
+    edit(copied / file, old, new)
+    with pytest.raises(TiltError, match="@"):
+        pretrain("zipf", tmp_path / "a", **settings)
+    assert pretrain("zipf", tmp_path / "b", **settings).metrics != first.metrics
+    assert evaluate_run(first)["validation_loss"] == pytest.approx(first.metrics["validation_loss"])
+
+
+def test_an_imported_class_that_was_edited_is_read_again(copied, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(copied)
+    (copied / "layers.py").rename(copied / "imported_layers.py")
+    stale = __import__("imported_layers").Convolution
+    edit(copied / "imported_layers.py", "gate.sigmoid()", "gate.sin()")
+    given = pretrain("zipf", tmp_path / "a", encoder=stale, **MICRO_PRETRAIN)
+    del sys.modules["imported_layers"]
+    words = ["evaluate", tmp_path / "a", "--trust_code"]
+    loss = json.loads(cli(*words).stdout[cli(*words).stdout.index("{") :])["validation_loss"]
+    assert loss == pytest.approx(given.metrics["validation_loss"])
+
+
+SCRIPT = f"""
+import pytest, tilt_hf, torch
+
+class Mine(torch.nn.Linear):
+    def __init__(self, width):
+        super().__init__(width, width)
+
+run = tilt_hf.pretrain("zipf", "run", encoder=Mine, **{MICRO_PRETRAIN!r})
+assert not (run.output_dir / "user_code").exists()
+assert tilt_hf.evaluate_run(run)["validation_loss"] == pytest.approx(run.metrics["validation_loss"])
+with pytest.raises(tilt_hf.TiltError, match="file of its own"):
+    tilt_hf.Study("generalisation", "study", encoder=Mine, trust_code=True)
+"""
+
+
+def test_a_class_from_a_notebook_trains_but_is_not_copied(tmp_path):
+    forked(f"import __main__; exec({SCRIPT!r}, vars(__main__))", cwd=tmp_path)
+    assert results(tmp_path / "run")["body"]["encoder"].startswith("Mine@")
+
+
+def test_a_model_object_of_an_unregistered_class_transfers(corpus, tmp_path):
+    model_class = load_class(MODEL).kind
+    model = model_class(model_class.config_class(hidden_size=8))
+    run = transfer(model, tmp_path, data=corpus, **MICRO)
+    assert torch.equal(weights(tmp_path)["gru.weight_hh_l0"], model.gru.weight_hh_l0)
+    assert run.results["model_code_sha256"].startswith("GruForCausalLM@")
+    assert not hasattr(model.config, "user_model")
+
+
+def test_shuffling_keeps_each_gate_and_projection_apart():
+    for name, tensor, count in (
+        ("Recurrent", "gru.weight_hh_l0", 3),
+        ("Convolution", "inputs.weight", 2),
+    ):
+        model = TiltForCausalLM(config_of(name))
+        shuffled = transplant(model, vocab_size=30, weights="shuffled")
+        path = f"tilt.encoder.layers.0.attention.layer.{tensor}"
+        before, after = (one.get_parameter(path).chunk(count) for one in (model, shuffled))
+        for old, new in zip(before, after, strict=True):
+            assert not torch.equal(old, new)
+            assert torch.equal(old.flatten().sort().values, new.flatten().sort().values)
+
+
+@pytest.mark.parametrize(
+    ("body", "tolerance"),
+    [
+        ({"encoder": layer("Recurrent")}, 0.005),
+        ({"encoder": layer("Recurrent"), "encoder_options": {"expand": 3}}, 0.005),
+        ({"encoder": "mamba"}, 0.005),
+        ({"encoder": "lstm"}, 0.03),
+        ({"architecture": MODEL}, 0.03),
+    ],
+)
+def test_parameters_are_matched_to_the_transformers(body, tolerance, tmp_path):
+    settings = MICRO | {"max_steps": 1, "validation_sentences": 2, "trust_code": True}
+    run = pretrain("zipf", tmp_path, match_parameters=True, **settings, **body)
+    of_a_transformer = 2 * (4 * 64 * 65 + 64 * 128 + 128 + 128 * 64 + 64 + 4 * 64) + 2 * 64
+    assert run.results["compute"]["body_parameters"] == pytest.approx(of_a_transformer, tolerance)
+
+
+def test_mamba_computes_what_the_reference_does():
+    torch.manual_seed(0)
+    ours, reference = Mamba(24), MambaMixer(MambaConfig(hidden_size=24), 0)
+    reference.load_state_dict(ours.state_dict())
+    inputs = torch.randn(3, 17, 24)
+    outputs = ours(inputs), reference(inputs)
+    torch.testing.assert_close(*outputs)
+    for output in outputs:
+        output.square().sum().backward()
+    gradients = ({n: p.grad for n, p in one.named_parameters()} for one in (ours, reference))
+    torch.testing.assert_close(*gradients)
+    steps = torch.nn.functional.softplus(ours.dt_proj.bias)
+    assert 1e-3 <= steps.min() < steps.max() <= 0.1
+
+
+def test_a_study_runs_a_layer_and_a_model_in_its_workers(corpus, copied, tmp_path):
+    described = micro_study(corpus, controls=["scratch"], encoders=["lstm"])
+    described["pretrain"] = {"hidden_size": 16, "vocab_size": 20, "validation_sentences": 20}
+    added = {"encoder": f"{copied}/layers.py:Convolution", "architecture": MODEL}
+    with pytest.raises(TiltError, match="trust_code"):
+        Study(described, tmp_path / "s", **added)
+    with pytest.raises(TiltError, match="not causal"):
+        Study(described, tmp_path / "s", encoder=layer("SeesTheNext"), trust_code=True)
+    study = Study(described, tmp_path / "s", trust_code=True, **added)
+    assert study.run(workers=1) == {"done": 9, "running": 0, "failed": 0, "left": 0}
+    assert set(study.results()["encoder"]) == {"lstm", "Convolution", "GruForCausalLM"}
+    assert str(tmp_path) not in (tmp_path / "s/study.json").read_text()
+
+    edit(copied / "layers.py", "gate.sigmoid()", "gate.tanh()")
+    edited = Study(described, tmp_path / "s", trust_code=True, **added)
+    new = edited.runs().keys() - study.runs().keys()
+    assert len(new) == 3
+    assert all("Convolution" in run for run in new)
+
+    edited._folder.save_plan(edited._plan)
+    edit(copied / "layers.py", "gate.tanh()", "gate.cos()")
+    job = next(edited._jobs[run] for run in new if not edited._jobs[run].needs)
+    assert perform(edited._folder, job) == "failed"

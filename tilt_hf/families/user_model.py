@@ -1,0 +1,97 @@
+"""The adapter of a user's own `PreTrainedModel`, which no `Auto` class need know."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tilt_hf.config.presets import Values
+from tilt_hf.errors import require
+from tilt_hf.families.base import USER_MODEL, Head
+from tilt_hf.families.stock import StockFamily
+from tilt_hf.models.user_classes import CODE_FOLDER, MAIN_MODULE, USER_CLASSES
+from tilt_hf.own_code.failures import running_user_code
+from tilt_hf.own_code.model_classes import register_class
+
+_EXAMPLE = "docs/architectures.md has an example."
+
+
+def user_model_config(
+    given: type | str, config: PreTrainedConfig | None = None
+) -> PreTrainedConfig:
+    """Register a model's class, and return a config that names it: `config`, or the default."""
+    name = register_class(given)
+    model_class, class_name = USER_CLASSES[name].definition, name.partition("@")[0]
+    require(
+        issubclass(model_class, PreTrainedModel),
+        f"{class_name} is not a PreTrainedModel. If it is a single layer, give it as encoder.",
+    )
+    config_class = model_class.config_class
+    is_stock = config_class is None or config_class.__module__.startswith("transformers.")
+    stock_types = transformers.models.auto.configuration_auto.CONFIG_MAPPING_NAMES
+    require(
+        not is_stock and config_class.model_type and config_class.model_type not in stock_types,
+        f"{class_name} needs a config_class with a model_type of its own. Otherwise its "
+        f"checkpoints would load as another model. {_EXAMPLE}",
+    )
+    config = _built(config_class) if config is None else copy.deepcopy(config)
+    setattr(config, USER_MODEL, name)
+    module = f"{CODE_FOLDER}/{MAIN_MODULE}"
+    auto_class = "AutoModelForMaskedLM" if _is_masked(class_name) else "AutoModelForCausalLM"
+    config.auto_map = {
+        "AutoConfig": f"{module}.{config_class.__name__}",
+        auto_class: f"{module}.{class_name}",
+    }
+    return config
+
+
+def _is_masked(class_name: str) -> bool:
+    return class_name.endswith("ForMaskedLM")
+
+
+def _built(user_class: type, *arguments: object, **keywords: object) -> Any:
+    with running_user_code(f"Building {user_class.__name__} fails"):
+        return user_class(*arguments, **keywords)
+
+
+class UserModelFamily(StockFamily, model_type=USER_MODEL):
+    """The family has only the user's class, which is a language model with no other head."""
+
+    can_take_lora = False
+
+    @property
+    def lm_class(self) -> type[PreTrainedModel]:
+        return USER_CLASSES[getattr(self.config, USER_MODEL)].definition
+
+    @property
+    def bare_class(self) -> type[PreTrainedModel]:  # type: ignore[override]
+        return self.lm_class
+
+    @property
+    def objective(self) -> str:
+        super().objective  # noqa: B018, since it refuses a config that lacks the usual sizes
+        return "mlm" if _is_masked(self.lm_class.__name__) else "clm"
+
+    def code_digest(self) -> str | None:
+        return getattr(self.config, USER_MODEL)
+
+    def head_class(self, task: type[Head]) -> type[PreTrainedModel] | None:
+        return self.lm_class if task.is_lm else None
+
+    def build(self, task: type[Head], **values: Any) -> PreTrainedModel:
+        return UserModelFamily(self.with_overrides(**values)).build_lm()
+
+    def build_lm(self) -> PreTrainedModel:
+        return _built(self.lm_class, self.config).to(torch.float32)
+
+    def reshape(self, shape: Values) -> PreTrainedConfig:
+        """Build the config anew, so that the values which it derives from others follow them."""
+        config_class, current = type(self.config), self.config.to_dict()
+        defaults = config_class().to_dict()
+        for name in shape:
+            require(hasattr(self.config, name), f"{config_class.__name__} has no {name} to set.")
+        changed = {k: v for k, v in current.items() if k not in defaults or v != defaults[k]}
+        renamed = {config_class.attribute_map.get(name, name): v for name, v in shape.items()}
+        return _built(config_class, **changed | renamed) if shape else copy.deepcopy(self.config)

@@ -1,0 +1,136 @@
+"""Registering a user's own layer or model class, so that a config can name it."""
+
+import ast
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
+
+from tilt_hf.errors import TiltError, require
+from tilt_hf.models.user_classes import MAIN_MODULE, USER_CLASSES, UserClass, versioned_name
+from tilt_hf.notes import note
+from tilt_hf.own_code import code_digest, forget_given, import_path, is_import_path, load_class
+from tilt_hf.own_code.helper_modules import helper_files
+
+_MAIN_FILE = f"{MAIN_MODULE}.py"
+
+
+def register_layer(layer: type | str) -> str:
+    """Make your own layer available to `TiltConfig` and to `from_pretrained` in this process.
+
+    `pretrain`, `transfer` and studies do this themselves when the layer is their `encoder`.
+
+    Args:
+        layer: A subclass of `torch.nn.Module`, or its import path, such as `"layer.py:Layer"`.
+            `layer(hidden_size, **options)` must map [batch, length, width] to the same.
+
+    Returns:
+        The name to give as a config's `encoder`. It changes whenever the layer's code does.
+
+    Raises:
+        TiltError: If the class cannot be found, or is not a module.
+
+    Example:
+        >>> config = TiltConfig(encoder=register_layer(MyLayer), vocab_size=105, hidden_size=64)
+        >>> model = TiltForCausalLM(config)
+    """
+    name = register_class(layer)
+    bases = {base.__name__ for base in USER_CLASSES[name].definition.__mro__}
+    class_name = name.partition("@")[0]
+    require("Module" in bases, f"The layer {class_name} must be a subclass of torch.nn.Module.")
+    require(
+        "PreTrainedModel" not in bases,
+        f"{class_name} is a whole model, and not a layer. Give it as architecture.",
+    )
+    return name
+
+
+def register_class(given: type | str) -> str:
+    """Load a class, record its code, and return the name under which a config refers to it."""
+    address = str(import_path(given))
+    require(is_import_path(address), f"Name a class as in my_file.py:MyClass, not as {address}.")
+    home, _, class_name = address.rpartition(":")
+    loaded = load_class(address)
+    if loaded.kind.__module__ == "__main__":
+        # A copy of a running script could not be loaded without running the whole script again.
+        bases = [base for base in loaded.kind.__mro__ if base.__module__ == "__main__"]
+        name = versioned_name(class_name, {"": "".join(map(code_digest, bases)).encode()})
+        USER_CLASSES[name] = UserClass(loaded.kind, {})
+        return name
+
+    if home.endswith(".py"):
+        file = Path(home).expanduser().resolve()
+        files = {_MAIN_FILE: file.read_bytes()} | {
+            helper.relative_to(file.parent).as_posix(): helper.read_bytes()
+            for helper in helper_files(file).values()
+        }
+    else:  # it is in a package, which must be installed wherever the checkpoint is loaded
+        files = {_MAIN_FILE: f"from {home} import {class_name}  # {loaded.digest}\n".encode()}
+    name = versioned_name(class_name, files)
+    if _is_stale(loaded.kind, name):
+        require(
+            home.endswith(".py"),
+            f"{home} has changed since it was imported. Reload it, or start Python again.",
+        )
+        note(f"{file.name} has changed since {class_name} was imported, so it is read again.")
+        forget_given(address)
+        loaded = load_class(address)
+    USER_CLASSES[name] = UserClass(loaded.kind, files)
+    return name
+
+
+def _is_stale(definition: type, name: str) -> bool:
+    """Return whether a class that the user imported is older than the code that `name` covers."""
+    if definition.__module__.startswith("_tilt_hf_") or name in USER_CLASSES:
+        return False
+    if any(known.definition is definition for known in USER_CLASSES.values()):
+        return True
+    file = getattr(sys.modules.get(definition.__module__), "__file__", None) or ""
+    if not file.endswith(".py"):
+        return False
+    on_disk = set(_nested_code(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)))
+    methods = (one.__code__ for one in vars(definition).values() if isinstance(one, FunctionType))
+    return any(code.co_filename == file and code not in on_disk for code in methods)
+
+
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested_code(constant)
+
+
+def is_from_a_script(address: str) -> bool:
+    """Return whether a class was defined in a notebook or in the script that is running."""
+    return is_import_path(address) and load_class(address).kind.__module__ == "__main__"
+
+
+def parse_options(options: Iterable[str]) -> dict[str, Any]:
+    """Read `NAME=VALUE` pairs. A value is a Python literal, `true` or `false`, or else a string."""
+    values: dict[str, Any] = {}
+    for option in options:
+        name, equals, text = option.partition("=")
+        require(
+            equals and name.isidentifier(), f"encoder_options takes NAME=VALUE, not {option!r}."
+        )
+        try:
+            value = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        except (ValueError, SyntaxError):
+            value = text
+        values[name] = list(value) if isinstance(value, tuple) else value  # as JSON will store it
+    return values
+
+
+def require_options_fit(layer: type, options: dict[str, Any], supplied: Iterable[str]) -> None:
+    """Refuse options that the layer's constructor does not take, or that leave one out."""
+    signature = inspect.signature(layer)
+    supplied = [name for name in supplied if name in signature.parameters]
+    try:
+        signature.bind(0, **dict.fromkeys(supplied), **options)
+    except TypeError as error:
+        raise TiltError(
+            f"{layer.__name__}{signature} cannot be built from hidden_size and the encoder_options "
+            f"{options}: {error}."
+        ) from None

@@ -1,0 +1,45 @@
+"""The user's code in a checkpoint: saving it there, and loading it only where it is trusted."""
+
+import os
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from tilt_hf.errors import TiltError, require
+from tilt_hf.families import family_of
+from tilt_hf.models.user_classes import CODE_FOLDER, USER_CLASSES, load_stored_class
+
+
+def save_user_code(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
+    """Copy the code of your own layer into a folder that `save_pretrained` has written.
+
+    `save_pretrained` leaves that code out, so that no stock tool publishes it by accident. With it,
+    the folder loads anywhere under `trust_remote_code=True`. A run's folder already has it.
+
+    Args:
+        model: The model that was saved. Nothing is written unless it has a class of yours.
+        folder: Where it was saved.
+
+    Example:
+        >>> model.save_pretrained("my_model")
+        >>> save_user_code(model, "my_model")
+    """
+    if name := family_of(model.config).user_class_name:
+        USER_CLASSES[name].save(Path(folder))
+
+
+def load_user_code(name: str, folder: Path | None, trust_code: bool) -> None:
+    """Make the class `name` available, from the checkpoint in `folder` unless it is known."""
+    if name in USER_CLASSES:
+        return
+    require(folder, f"This model needs the class {name}. Give it to tilt_hf.register_layer first.")
+    assert folder is not None
+    require(
+        trust_code or not (folder / CODE_FOLDER).is_dir(),
+        f"Loading this model would run the code in {folder / CODE_FOLDER}. If you trust it, pass "
+        "--trust_code.",
+    )
+    try:
+        load_stored_class(name, folder)
+    except (ValueError, ImportError) as error:
+        raise TiltError(f"Cannot load the model in {folder}: {error}") from error
