@@ -42,6 +42,7 @@ nav:
   - Start: README.md
   - Tutorials:
       - Your own language: docs/own.md
+      - Test your own layer: docs/layers.md
       - A warm start: docs/warm_start.md
       - What can a model learn?: docs/learnability.md
       - Examples: examples/README.md

@@ -159,6 +159,11 @@ def test_the_learnability_tutorials_study_is_read(corpus, tmp_path):
     assert study.verdicts() == {"english": "not run"}
 
 
+def test_the_tutorials_layer_is_the_example():
+    [shown] = blocks('python title="layer.py"')
+    assert (ROOT / "examples/layer.py").read_text("utf-8").endswith(shown)
+
+
 def test_every_key_of_a_study_is_in_the_manual():
     page = (ROOT / "docs/studies.md").read_text("utf-8")
     assert not [key for key in (*KEYS, *SLURM_KEYS, *BUILT_IN) if f"`{key}`" not in page]
@@ -175,7 +180,6 @@ def resolved(command):
     given = given_settings(build_parser()[0].parse_args(words))
     given.pop("dry_run", None)
     if words[0] == "evaluate" and "task" in given:
-        given.pop("trust_code", None)
         return score_settings(given.pop("run"), given.pop("task"), {"data": None} | given)
     kind = {"pretrain": PretrainConfig, "transfer": TransferConfig}.get(words[0])
     return kind(**{"output_dir": "runs"} | given) if kind else given

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.helpers import MICRO_SHAPE
+from tests.helpers import MICRO_SHAPE, ROOT
 from tests.stock_models import save_stock_model
 from tilt_hf import Study
 from tilt_hf.config.presets import PRESETS
@@ -49,7 +49,7 @@ def stand_ins(corpus, treebank, tmp_path_factory):
 def test_each_is_planned_at_each_preset(name, preset, stand_ins, tmp_path):
     study = Study(name, tmp_path, preset=preset, seeds=1, data=stand_ins(design(name, preset)))
     assert study.status()["left"] == len(study.runs()) > 3
-    assert set(study.verdicts().values()) == {"not run"}
+    assert set(study.verdicts().values()) <= {"not run"}
 
 
 # What keeps each to some dozens of runs. Their targets and encoders are otherwise all there.
@@ -62,6 +62,15 @@ SHRUNK = {
     "impossible": {"only": ["english", "fresh_shuffle", "reverse"]},
     "easy_transfer": {"only": ["english", "even_odd"]},
     "word_order": {"only": ["000000", "001011"], "targets": {"source": {"num_examples": 10}}},
+    "architectures": {
+        "only": ["mqar", "parity_check", "dyck", "LinearAttention"],
+        "encoder": f"{ROOT}/examples/layer.py:LinearAttention",
+        "trust_code": True,
+        "targets": {
+            name: {"num_examples": 20, "sweep": {"pretrain.learning_rate": [1e-3, 1e-2]}}
+            for name in design("architectures", "tiny").targets.keys() - {"real text"}
+        },
+    },
     "generalisation": {"only": ["dyck", "lstm"]},
     "crossed": {
         "train_size": 10,

@@ -15,7 +15,7 @@ from tilt_hf.models.user_classes import CODE_FOLDER, MAIN_MODULE, USER_CLASSES
 from tilt_hf.own_code.failures import running_user_code
 from tilt_hf.own_code.model_classes import register_class
 
-_EXAMPLE = "docs/architectures.md has an example."
+_EXAMPLE = "docs/layers.md has an example."
 
 
 def user_model_config(
