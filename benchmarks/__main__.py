@@ -17,6 +17,7 @@ SUITES = (
     "padding",
     "release",
     "recipe",
+    "recall",
     "prompts",
     "transfer",
     "generation",

@@ -26,6 +26,7 @@ SHRUNK = {
     "padding": ({"STEPS": 20}, 4),
     "release": ({"COMMIT": "HEAD", "SETTINGS": release.SETTINGS | {"max_steps": 1}}, 2),
     "prompts": ({"ROWS": 6, "CLASSES": 2, "SHOTS": 1}, 1),
+    "recall": ({"TASK": {"vocab_size": 20, "lengths": 16}, "MOST_STEPS": 2, "EVAL_STEPS": 2}, 1),
     "recipe": ({"STEPS": 2}, 1),
     "loss": ({"TOKENS": 16, "WORDS": 50}, 1),
     "transfer": ({"BATCH": 4}, 1),

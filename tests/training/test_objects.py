@@ -102,6 +102,17 @@ def test_a_languages_dataset_keeps_its_ids_and_its_targets(name, tmp_path):
     assert tokenizer(row["text"], add_special_tokens=False).input_ids == row["input_ids"]
 
 
+def test_a_causal_run_saves_a_languages_tokenizer_for_prompts(tmp_path):
+    rows = load_artlang("zipf", vocab_size=20, num_sentences=50, num_held_out=10)
+    tokenizer = tilt_hf.language_tokenizer("zipf", vocab_size=20)
+    source = pretrain(rows, tmp_path / "a", tokenizer=tokenizer, **MICRO | MICRO_SHAPE)
+    target = transfer(source, tmp_path / "b", data=rows, tokenizer=tokenizer, **MICRO)
+    for run in (source, target):
+        saved = AutoTokenizer.from_pretrained(run.output_dir)
+        assert saved("1 2").input_ids == tokenizer("1 2").input_ids[:-1]
+    assert evaluate_run(target, rows) == pytest.approx(target.metrics)
+
+
 def test_ids_that_would_be_special_tokens_are_refused_with_a_way_out(tmp_path):
     generator = random.Random(0)
     rows = Dataset.from_dict({"input_ids": [generator.choices(range(9), k=8) for _ in range(60)]})

@@ -18,7 +18,7 @@ from transformers.modeling_utils import load_state_dict
 from tilt_hf.config.fields import label_of
 from tilt_hf.config.run import ELMO
 from tilt_hf.data.files.resolve import label
-from tilt_hf.data.tokenizers import elmo_tokenizer, read_tokenizer, tokenizer_digest
+from tilt_hf.data.tokenizers import elmo_tokenizer, is_word_level, read_tokenizer, tokenizer_digest
 from tilt_hf.errors import TiltError, brief, require
 from tilt_hf.families import family_of, language_model_of
 from tilt_hf.families.base import USER_MODEL, build_hf_model, with_base_model
@@ -368,6 +368,18 @@ def open_tokenizer(
     if isinstance(tokenizer, str):
         return load_tokenizer(locate(tokenizer, None, token, weights=False))
     return _able_to_pad(deepcopy(tokenizer))
+
+
+def for_prompts(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """Return the tokenizer to save with a causal language model, which adds no end token.
+
+    `language_tokenizer` adds one for training, and nothing could be generated after it.
+    """
+    if not (is_word_level(tokenizer) and getattr(tokenizer, "add_eos_token", False)):
+        return tokenizer
+    tokenizer = deepcopy(tokenizer)
+    tokenizer.add_bos_token, tokenizer.add_eos_token = True, False
+    return tokenizer
 
 
 def _able_to_pad(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:

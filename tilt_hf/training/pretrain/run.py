@@ -27,7 +27,7 @@ from tilt_hf.runs import RESULTS, RunFolder, RunResult
 from tilt_hf.storage import PARTIAL, Json, flush, write_json
 from tilt_hf.synthetic.language import Language
 from tilt_hf.training.bodies.adapters import save_model
-from tilt_hf.training.bodies.loading import as_saved
+from tilt_hf.training.bodies.loading import as_saved, for_prompts
 from tilt_hf.training.bodies.weights import body_digest, parameter_counts, seeded
 from tilt_hf.training.engine.cycle import distributed_model, open_trackers, require_not_diverged
 from tilt_hf.training.engine.distributed import on_main
@@ -295,7 +295,8 @@ def _save_model(
         config = deepcopy(model.config)
         config.update(setup.own_dropout)
         config.save_pretrained(place)
-    setup.tokenizer.save_pretrained(place)
+    is_causal = not setup.family.is_bidirectional
+    (for_prompts(setup.tokenizer) if is_causal else setup.tokenizer).save_pretrained(place)
     if is_last:
         finalize_run(folder, outcome, loop.state["history"])
         return

@@ -27,6 +27,7 @@ from tilt_hf.tasks.task import Scored, Task
 from tilt_hf.tasks.user_metrics import UserMetrics
 from tilt_hf.training.bodies.adapters import save_model
 from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
+from tilt_hf.training.bodies.loading import for_prompts
 from tilt_hf.training.bodies.weights import parameter_counts
 from tilt_hf.training.engine.cycle import (
     as_logged,
@@ -304,7 +305,8 @@ class _Transfer:
         if training_format := task.training_format:
             training_format.record_in(model.config)
         save_model(model, folder.path)
-        task.tokenizer.save_pretrained(folder.path)
+        is_causal = task.is_lm and not start.family.is_bidirectional
+        (for_prompts(task.tokenizer) if is_causal else task.tokenizer).save_pretrained(folder.path)
         trained_on = task.trained_on if settings.task_spec.trains else NOTHING
         save_fingerprints(folder.path, np.union1d(trained_on, start.trained_on))
         metrics: Json = {}

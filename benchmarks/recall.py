@@ -1,0 +1,133 @@
+"""The time to 99% on MQAR with 64 tokens and 4 pairs, against a GPT-2 of our shape in `Trainer`.
+
+Each side has the best recipe of the same search, on a seed that is not used here. Our time includes
+generating the rows, and GPT-2's does not. Each of the rounds is another seed.
+"""
+
+import statistics
+import time
+from collections.abc import Iterator
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from transformers import (
+    EvalPrediction,
+    GPT2Config,
+    GPT2LMHeadModel,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+
+from benchmarks.measure import Options, Ratio
+from tilt_hf import (
+    DataCollatorForArtlang,
+    language_tokenizer,
+    load_artlang,
+    muon_optimizer,
+    pretrain,
+)
+
+GOAL, MOST_STEPS, EVAL_STEPS, VALIDATION_ROWS, MOST_SEEDS = 0.99, 6000, 100, 500, 3
+TASK: dict[str, Any] = {"vocab_size": 8192, "lengths": 64}
+SHARED: dict[str, Any] = {"lr_scheduler_type": "constant", "warmup_steps": 50, "max_grad_norm": 1.0}
+OURS: dict[str, Any] = {"batch_size": 64, "learning_rate": 6e-3}
+THEIRS: dict[str, Any] = {"batch_size": 64, "learning_rate": 6e-3}
+
+
+def ours(seed: int, folder: str) -> tuple[float, float]:
+    """Return the seconds that `pretrain` takes, and its last accuracy."""
+    began = time.perf_counter()
+    run = pretrain(
+        "mqar",
+        folder,
+        preset="tiny",
+        seed=seed,
+        optimizer="muon",
+        weight_decay=0.1,
+        stop_accuracy=GOAL,
+        max_steps=MOST_STEPS,
+        eval_steps=EVAL_STEPS,
+        validation_sentences=VALIDATION_ROWS,
+        quiet=True,
+        **TASK | SHARED | OURS,
+    )
+    return time.perf_counter() - began, run.metrics["validation_accuracy"]
+
+
+class StopAtGoal(TrainerCallback):
+    accuracy = 0.0
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.accuracy = kwargs["metrics"]["eval_accuracy"]
+        control.should_training_stop |= self.accuracy >= GOAL
+
+
+def accuracy(prediction: EvalPrediction) -> dict[str, float]:
+    guesses, labels = prediction.predictions[:, :-1], prediction.label_ids[:, 1:]
+    return {"accuracy": float((guesses == labels)[labels != -100].mean())}
+
+
+def theirs(seed: int, folder: str) -> tuple[float, float]:
+    """Return the same for a stock GPT-2."""
+    tokenizer = language_tokenizer("mqar", **TASK)
+    sizes = {"num_sentences": MOST_STEPS * THEIRS["batch_size"], "num_held_out": VALIDATION_ROWS}
+    rows = load_artlang("mqar", seed=seed, **sizes, **TASK).select_columns(["input_ids", "labels"])
+    torch.manual_seed(seed)
+    shape = {"n_layer": 2, "n_embd": 64, "n_head": 4, "n_inner": 128, "n_positions": 66}
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), **shape, **no_dropout, **ends))
+    arguments = TrainingArguments(
+        folder,
+        max_steps=MOST_STEPS,
+        per_device_train_batch_size=THEIRS["batch_size"],
+        per_device_eval_batch_size=THEIRS["batch_size"],
+        eval_strategy="steps",
+        eval_steps=EVAL_STEPS,
+        save_strategy="no",
+        disable_tqdm=True,
+        use_cpu=True,
+        seed=seed,
+        **SHARED | {"lr_scheduler_type": "constant_with_warmup"},
+    )
+    stop = StopAtGoal()
+    trainer = Trainer(
+        model,
+        arguments,
+        DataCollatorForArtlang(tokenizer),
+        rows["train"],
+        rows["validation"],
+        compute_metrics=accuracy,
+        preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
+        callbacks=[stop],
+        optimizers=(muon_optimizer(model, THEIRS["learning_rate"]), None),
+    )
+    trainer.remove_callback(PrinterCallback)
+    began = time.perf_counter()
+    trainer.train()
+    return time.perf_counter() - began, stop.accuracy
+
+
+def run(options: Options) -> Iterator[Ratio]:
+    seconds: dict[str, list[float]] = {"ours": [], "theirs": []}
+    missed = dict.fromkeys(seconds, 0)
+    for seed in range(1, 1 + min(options.rounds, MOST_SEEDS)):
+        for name, train in (("ours", ours), ("theirs", theirs)):
+            with TemporaryDirectory() as folder:
+                spent, reached = train(seed, folder)
+            seconds[name].append(spent)
+            missed[name] += reached < GOAL
+    notes = {
+        name: f", {count} seeds short of it" if count else "" for name, count in missed.items()
+    }
+    yield Ratio(
+        f"MQAR to {GOAL:.0%}{notes['ours']}",
+        f"GPT-2 in Trainer{notes['theirs']}",
+        *map(statistics.median, seconds.values()),
+        "seconds",
+        0.5,
+        lower_is_better=True,
+    )
