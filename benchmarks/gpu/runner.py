@@ -67,6 +67,7 @@ class Runner:
                     stdin=subprocess.DEVNULL,
                     stdout=stack.enter_context(self.path(log).open("ab")),
                     stderr=subprocess.STDOUT,
+                    preexec_fn=_heed_interrupts,
                 )
                 children.append(child)
             stack.callback(_end, children)
@@ -91,6 +92,11 @@ class Runner:
         if status is None:
             return f"The time ran out. The log is {log}."
         return " ".join([*self.last_lines(log), f"(Exit status {status}. The log is {log}.)"])
+
+
+def _heed_interrupts() -> None:
+    """Let a child be interrupted, although a background job inherits an order to ignore that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def _end(children: list[subprocess.Popen[bytes]]) -> None:

@@ -13,7 +13,8 @@ from tilt_hf.runs import Results
 from tilt_hf.study.folder import DONE, FAILED, StudyFolder
 from tilt_hf.study.plan import Job, Plan
 
-_ARCHIVE_SECONDS = 60
+_ARCHIVE_SECONDS = 10  # at least, between two updates of the archive
+_ARCHIVE_SHARE = 0.05  # of the time, at most, since a large study's archive is slow to write
 _OVERHEAD_SECONDS = 2.0  # about what a run spends on loading, scoring and saving
 
 
@@ -89,7 +90,7 @@ class ProgressLog:
         self._count = 0
         self._time_left = TimeLeft(pending.values())
         self._started = clock()
-        self._archived = self._started
+        self._next_archive = self._started + _ARCHIVE_SECONDS
         self._print(f"{len(pending):,} of {len(plan.needs):,} runs to do, in {folder.path}")
 
     def ended(self, job: Job, state: str) -> None:
@@ -112,9 +113,10 @@ class ProgressLog:
             line += f": {score}"
         self._print(line)
 
-        if self._clock() - self._archived > _ARCHIVE_SECONDS:
+        if (began := self._clock()) > self._next_archive:
             self._folder.update_archive(self._plan.needs)
-            self._archived = self._clock()
+            pause = (self._clock() - began) / _ARCHIVE_SHARE
+            self._next_archive = began + max(_ARCHIVE_SECONDS, pause)
 
     def stopped(self, whole_seeds: int) -> None:
         """Report that the time is up, and how many seeds have all their runs."""
