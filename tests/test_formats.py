@@ -24,6 +24,7 @@ RELEASED = ROOT / "tests/released"
 RECORD = json.loads((RELEASED / "record.json").read_text())
 SENTENCES = RECORD["sentences"] | json.loads((RELEASED / "lessons.json").read_text())
 SENTENCES |= json.loads((RELEASED / "sequence_tasks.json").read_text())
+SENTENCES |= json.loads((RELEASED / "recurring.json").read_text())
 ORDERS = json.loads((RELEASED / "orders.json").read_text())
 SENTENCES["word_order"] = ORDERS.pop("word_order")
 

@@ -66,6 +66,36 @@ def test_each_target_of_phrases_can_be_copied():
     assert np.mean(targets) == pytest.approx(0.6 * 2.5 / 3.5, abs=0.04)
 
 
+def test_recurring_is_built_one_piece_at_a_time():
+    span, length = Span(0, "train", 0, 40), 70
+    purposes = ("words", "kind", "size", "distance")
+    draws = np.stack([span.draws(purpose, length) / 2**32 for purpose in purposes], 2)
+    for row, pieces in zip(rows("recurring", 40, lengths=length), draws, strict=True):
+        words = []
+        for _, kind, size, distance in pieces:
+            if len(words) >= length:
+                break
+            if words and kind < 0.33:
+                back = 1 + int(distance * len(words))
+                for _ in range(2 + int(3 * size) if kind < 0.04 else 1):
+                    words.append(words[-back])
+            else:
+                words.append(str(int(30 * pieces[len(words), 0])))
+        assert row["text"].split() == words[:length]
+        assert row["labels"] == row["input_ids"]
+
+
+@pytest.mark.parametrize(("order", "in_wikipedia"), [(1, 0.379), (2, 0.088), (3, 0.031)])
+def test_recurring_repeats_itself_as_often_as_real_text(order, in_wikipedia):
+    """The shares are those of English Wikipedia, in rows of 256 under a BPE of 16,384."""
+    shares = []
+    for row in rows("recurring", 200, vocab_size=32_000, lengths=256):
+        ids = row["input_ids"]
+        grams = [tuple(ids[start : start + order]) for start in range(257 - order)]
+        shares.append(1 - len(set(grams)) / len(grams))
+    assert np.mean(shares) == pytest.approx(in_wikipedia, abs=0.012)
+
+
 def solved(name, given):
     if name == "stack":
         stack = []

@@ -29,6 +29,7 @@ from tilt_hf.synthetic.paper_languages import Bracketed, Unstructured
 from tilt_hf.synthetic.perturbations import Perturbed
 from tilt_hf.synthetic.procedural import PROCEDURES, Procedural
 from tilt_hf.synthetic.recall import MultiQueryRecall, NoisyRecall, SelectiveCopying
+from tilt_hf.synthetic.recurring import Recurring
 from tilt_hf.synthetic.samplers import LogLinear, Sampler, Uniform, Zipf
 from tilt_hf.synthetic.sequence_task import SequenceTask
 from tilt_hf.synthetic.state_tracking import CycleNavigation, ModularArithmetic, ParityCheck
@@ -91,6 +92,7 @@ LANGUAGES |= {
     "previous_word": PreviousWord,
     "repeats": Repeats,
     "phrases": Phrases,
+    "recurring": Recurring,
     **{f"procedural_{name}": partial(Procedural, name) for name in PROCEDURES},
     "cellular_automata": CellularAutomata,
     "random_rnns": RandomRnns,
