@@ -105,6 +105,16 @@ def test_the_manual_quotes_the_studies(study, source, words):
     assert words.format(mean_perplexities(study)[source, "transformer", "ptb"]) in text
 
 
+def test_the_readme_prints_what_its_first_example_gave():
+    readme, means = (ROOT / "README.md").read_text("utf-8"), mean_perplexities("first_example")
+    arms = ("markov_topics", "shuffled/markov_topics")
+    assert f"```console\n{[round(means[arm, 'transformer', 'ptb']) for arm in arms]}\n```" in readme
+
+
+def test_no_study_has_the_shuffle_that_mixed_gates():
+    assert not [folder.name for folder in FOLDERS if scores_of(folder).plan.caveats]
+
+
 def test_the_manual_quotes_the_split_of_the_gain():
     means = {(s, "free" in t): mean for (s, _, t), mean in mean_perplexities("gains").items()}
 
@@ -225,7 +235,7 @@ def test_each_card_rebuilds_the_encoder_that_it_is_named_after():
         assert card.stem.startswith("-".join([given["source"], *body, ""]))
 
 
-@pytest.mark.parametrize("name", ["flat_lstm", "frugal"])
+@pytest.mark.parametrize("name", ["first_example", "flat_lstm", "frugal"])
 def test_a_study_would_run_again_as_it_ran(name, shared_data):
     """For `frugal`, this holds the preset to the recipe that was measured."""
     shared_data("ptb")

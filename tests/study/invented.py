@@ -16,6 +16,7 @@ from tilt_hf.study.analysis.verdicts import judge
 from tilt_hf.study.folder import StudyFolder
 from tilt_hf.study.report.content import content
 from tilt_hf.study.report.formats import Picture, Table
+from tilt_hf.study.study import read_plan
 
 ENCODERS = ["transformer", "lstm", "my_gated_layer"]
 CHANCE = {"mqar": 1 / 4096, "parity_check": 0.5, "modular_arithmetic": 0.2}
@@ -97,7 +98,7 @@ def architecture_study(corpus, folder, seeds=3, lacking=lambda cell: False, **ch
 
 
 def scores_of(folder):
-    return Scores(StudyFolder(folder), StudyFolder(folder).plan())
+    return Scores(StudyFolder(folder), read_plan(StudyFolder(folder)))
 
 
 @styled()

@@ -7,4 +7,4 @@ sources:
   nesting_dependency: zipf_nesting_dependency
   flat_dependency: zipf_flat_dependency
 targets: ptb
-shuffle: nesting_dependency
+shuffle: []

@@ -8,7 +8,7 @@ seeds: [10, 11, 12, 13, 14]
 sources:
   markov_topics:
   nesting: zipf_nesting_dependency
-shuffle: markov_topics
+shuffle: []
 targets:
   ptb:
   wikitext: {data: wikitext, batch_size: 16}  # a line is a whole paragraph
@@ -19,5 +19,5 @@ claims:
     says: markov_topics beats nested brackets on every target
     all: {better: markov_topics, than: nesting}
   beats_controls:
-    says: It beats every frozen control on every target
-    all: {better: markov_topics, than: [shuffled/markov_topics, random, random_norm]}
+    says: It beats frozen random weights on every target, with or without a final norm that trains
+    all: {better: markov_topics, than: [random, random_norm]}
