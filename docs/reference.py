@@ -6,10 +6,11 @@ That is docs/settings.md, and the typed keywords of the public functions.
 from collections.abc import Iterable
 from pathlib import Path
 
+from tilt_hf.config.data_options import DATA_FILES
 from tilt_hf.config.fields import FUNCTIONS, Options, rules_of, value_type
 from tilt_hf.config.pretrain import LANGUAGE_SHAPING, CorpusOptions, PretrainConfig
 from tilt_hf.config.run import RunConfig
-from tilt_hf.config.transfer import SCORE_SETTINGS, WHERE_SETTINGS, TransferConfig
+from tilt_hf.config.transfer import AUDIT_SETTINGS, SCORE_SETTINGS, WHERE_SETTINGS, TransferConfig
 from tilt_hf.hub.markdown import table
 
 ROOT = Path(__file__).parents[1]
@@ -57,6 +58,10 @@ or the model. `python docs/reference.py` writes this page.
 
 def _annotation(config: type[Options], name: str) -> str:
     kind, is_tuple = value_type(config.model_fields[name])
+    if name in DATA_FILES:
+        return f"{_PATH} | Sequence[{_PATH}]"
+    if name.endswith("_column"):
+        return "str | int"
     several = f" | Sequence[{kind.__name__}]" if is_tuple else ""
     return _WIDER.get(name, kind.__name__ + several)
 
@@ -89,6 +94,7 @@ def keywords() -> str:
             TransferConfig,
             (*WHERE_SETTINGS, *SCORE_SETTINGS, *FUNCTIONS, "include"),
         ),
+        ("AuditKeywords(TypedDict", TransferConfig, AUDIT_SETTINGS),
         ("LanguageKeywords(TypedDict", PretrainConfig, language),
         (
             "DescribeKeywords(LanguageKeywords",

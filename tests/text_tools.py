@@ -6,10 +6,10 @@ import random
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tilt_hf.data.documents.reading import Text
-from tilt_hf.data.documents.store import TRAINING, Documents
-from tilt_hf.data.documents.subwords import trained_bpe
 from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.files.text import TextReader
+from tilt_hf.data.store import Purpose, Store
+from tilt_hf.data.text.subwords import trained_bpe
 
 WORDS = "the a cat dog sees likes big small café 猫 naïve and , . 12 yes no".split()  # noqa: SIM905
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -40,14 +40,14 @@ def write_documents(path, documents):
     return path
 
 
-def documents_of(data, purpose=TRAINING, **options):
-    return Documents(Text.find(str(data), ReadOptions(**options)), purpose)
+def documents_of(data, purpose=Purpose.TRAINING, **options):
+    return Store(TextReader.find(str(data), ReadOptions(**options)), purpose)
 
 
 def texts_of(data, **options):
     """Each line or row of one file, in its order."""
-    text = Text.find(str(data), ReadOptions(**options, sample_by="line"))
-    return [passage.text for _, passage in text.read(text.dataset.parts["all"])]
+    text = TextReader.find(str(data), ReadOptions(**options, sample_by="line"))
+    return [passage.text for _, passage in text.read(text.source.parts["all"])]
 
 
 def save_decoder(kind, folder, positions=32):

@@ -15,6 +15,8 @@ _register_when_needed()
 
 _HOMES = {
     "Accuracy": "tasks.metrics",
+    "ClassificationScores": "tasks.metrics",
+    "RegressionScores": "tasks.metrics",
     "AttachmentScores": "tasks.metrics",
     "CopyGainCallback": "warmstart.lessons",
     "Curriculum": "synthetic.curriculum",
@@ -47,7 +49,7 @@ _HOMES = {
     "audit": "data.audit",
     "check_contract": "synthetic.contract",
     "convert_elmo": "hub.allennlp",
-    "corpus_lengths": "data.corpus.sentences",
+    "corpus_lengths": "data.text.sentences",
     "describe": "inspection.description",
     "evaluate_run": "training.evaluating",
     "language_tokenizer": "data.artlang_training",
@@ -77,8 +79,8 @@ if TYPE_CHECKING:
     from tilt_hf.data.artlang_training import DataCollatorForArtlang, language_tokenizer
     from tilt_hf.data.audit import audit
     from tilt_hf.data.collators import DataCollatorForCausalLM, DataCollatorForClassification
-    from tilt_hf.data.corpus.sentences import corpus_lengths
     from tilt_hf.data.generated.builders import load_artlang, load_nilm
+    from tilt_hf.data.text.sentences import corpus_lengths
     from tilt_hf.errors import TiltError
     from tilt_hf.hub.allennlp import convert_elmo
     from tilt_hf.hub.push_model import push_to_hub
@@ -102,7 +104,13 @@ if TYPE_CHECKING:
     from tilt_hf.synthetic.language import Language
     from tilt_hf.synthetic.nilm.task import NilmTask
     from tilt_hf.tasks.custom import CustomTask
-    from tilt_hf.tasks.metrics import Accuracy, AttachmentScores, Perplexity
+    from tilt_hf.tasks.metrics import (
+        Accuracy,
+        AttachmentScores,
+        ClassificationScores,
+        Perplexity,
+        RegressionScores,
+    )
     from tilt_hf.tasks.registry import register_task
     from tilt_hf.tasks.treebanks import (
         DataCollatorForDependencyParsing,

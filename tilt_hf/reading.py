@@ -1,20 +1,23 @@
-"""Where users' files enter: compression, encodings and line ends are settled here, once."""
+"""Reading a user's file as lines, whatever its compression and encoding, and hashing its text."""
 
 import gzip
 import hashlib
 import io
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, cast
 
-from tilt_hf.errors import TiltError, require
+from tilt_hf.errors import TiltError
 from tilt_hf.notes import note
 
 MAX_LINE = 50_000_000  # characters
 TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+PIECE = 100_000  # characters of a long text that are handled at once
 _SAMPLE_BYTES = 2**22
 _WESTERN = "cp1252"
 # Given more candidates, chardet takes one short Western file in five for another code page.
@@ -22,10 +25,11 @@ _DETECTED = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that did not decode
 # Those, or what another script turns into as Western text, which would be scored without an error.
 _GARBLED = re.compile(f"{_NOT_TEXT.pattern}|[À-ÿ]{{4}}|‚.‚|Ã[\xa0-¿]|â€")
+_SPACE_AFTER_WORD = re.compile(r"(?<=\S)\s")
 
 
 def suffix(path: Path) -> str:
-    """The file's kind, such as `.jsonl`, whether or not it is gzipped."""
+    """Return the file's suffix, such as `.jsonl`, without any `.gz` after it."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -35,7 +39,7 @@ def is_table(part: object) -> bool:
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    """The file's content, unzipped if it is gzipped, whatever its name."""
+    """Open the file's content, and unzip it if it is gzipped, whatever its name."""
     try:
         with path.open("rb") as file:
             is_gzipped = file.read(2) == b"\x1f\x8b"
@@ -44,33 +48,42 @@ def open_bytes(path: Path) -> IO[bytes]:
         raise TiltError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def first_bytes(path: Path, count: int = _SAMPLE_BYTES) -> bytes:
+    """Return the start of the file's content, or nothing if it is a damaged gzip file."""
+    with open_bytes(path) as file, suppress(EOFError, OSError, zlib.error):
+        return file.read(count)
+    return b""
+
+
 def lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
-    """Each line's number and its text, without the line end."""
+    """Yield each line's number and its text, without the line end."""
     number = 0
 
-    def refusal(line: int, found: str = "") -> TiltError:
+    def refusal(line: int, character: str = "") -> TiltError:
         cause = f"this is not {encoding or 'UTF-8'} text. Name the file's encoding with --encoding"
-        if found == "\0":
+        if character == "\0":
             cause = "this has a NUL byte, so it is not UTF-8 text. The file is binary, or damaged"
         return TiltError(f"{path}, line {line}: {cause}.")
 
     try:
         with open_bytes(path) as raw:
-            text = io.TextIOWrapper(raw, encoding or _detect(raw), errors="surrogateescape")
-            is_guess = not encoding and text.encoding == _WESTERN
+            codec = encoding or _detect(first_bytes(path))
+            text = io.TextIOWrapper(raw, codec, errors="surrogateescape")
+            is_guess = not encoding and codec == _WESTERN
             if is_guess:
                 note(
                     f"{path.name} is not UTF-8, so it is read as Western text (Windows-1252). If "
                     "it is in another encoding, name that with --encoding."
                 )
+            find_fault = (_GARBLED if is_guess else _NOT_TEXT).search
             while line := text.readline(MAX_LINE):
                 number += 1
-                require(
-                    len(line) < MAX_LINE,
-                    f"{path}, line {number}: a line may have at most {MAX_LINE:,} characters.",
-                )
-                if found := (_GARBLED if is_guess else _NOT_TEXT).search(line):
-                    raise refusal(number, found[0])
+                if len(line) >= MAX_LINE:
+                    raise TiltError(
+                        f"{path}, line {number}: a line may have at most {MAX_LINE:,} characters."
+                    )
+                if (not line.isascii() or "\0" in line) and (fault := find_fault(line)):
+                    raise refusal(number, fault[0])
                 # Joined files bring their byte-order marks along, and DOS ends a file with Ctrl-Z.
                 if line != "\x1a":
                     yield number, line.removesuffix("\n").removeprefix("\ufeff")
@@ -83,7 +96,7 @@ def lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
 
 
 def is_text(path: Path) -> bool:
-    """False for a binary file, such as a picture."""
+    """Return whether the file holds text, and not binary data such as a picture."""
     import chardet
 
     with open_bytes(path) as raw, suppress(EOFError, OSError, zlib.error):
@@ -91,18 +104,17 @@ def is_text(path: Path) -> bool:
     return False
 
 
-def _detect(raw: IO[bytes]) -> str:
+@lru_cache(maxsize=1)  # a file is opened several times in a row: for its header, and for its rows
+def _detect(sample: bytes) -> str:
     import chardet
 
-    sample = raw.read(_SAMPLE_BYTES)
-    raw.seek(0)
     options = {"include_encodings": _DETECTED, "no_match_encoding": None, "compat_names": False}
-    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, **options)["encoding"]  # type: ignore[arg-type]
-    return found if found and found != "ascii" else "utf-8"
+    codec = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, **options)["encoding"]  # type: ignore[arg-type]
+    return codec if codec and codec != "ascii" else "utf-8"
 
 
 def content_digest(path: Path) -> str | None:
-    """Of the unzipped bytes, or None if they cannot be read."""
+    """Return the digest of the file's unzipped bytes, or None if they cannot be read."""
     try:
         with open_bytes(path) as file:
             return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
@@ -111,8 +123,44 @@ def content_digest(path: Path) -> str | None:
 
 
 def text_digest(texts: Iterable[str]) -> str:
-    """Without white space, so that it finds the same text in any format, encoding or layout."""
-    running = hashlib.sha256()
+    """Digest texts without their white space, so that no format or layout changes the result."""
+    digest = hashlib.sha256()
     for text in texts:
-        running.update("".join(text.split()).encode())
-    return running.hexdigest()
+        digest.update("".join(text.split()).encode())
+    return digest.hexdigest()
+
+
+def digest_of(texts: Iterable[str]) -> str:
+    """Digest texts exactly, and in their order."""
+    digest = hashlib.sha256()
+    for text in texts:
+        digest.update(text.encode() + b"\n")
+    return digest.hexdigest()
+
+
+def short_hash(data: bytes) -> int:
+    """Return the first 64 bits of the SHA-256 of `data`."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:8])
+
+
+def normalized(text: str) -> str:
+    """Return what the copies of a text have in common, however they were spaced or saved."""
+    return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
+def normalized_bytes(text: str) -> bytes:
+    """Return `normalized(text)` in UTF-8, without ever listing all the words of a long text."""
+    if len(text) <= PIECE:
+        return normalized(text).encode()
+    parts = (" " * piece[0].isspace() + normalized(piece) for piece in pieces(text.strip()))
+    return b"".join(part.encode() for part in parts)
+
+
+def pieces(text: str) -> Iterator[str]:
+    """Yield `text` in parts of bounded size. Each is cut before white space, if there is any."""
+    start = 0
+    while start < len(text):
+        space = _SPACE_AFTER_WORD.search(text, start + PIECE, start + 2 * PIECE)
+        stop = space.start() if space else start + 2 * PIECE
+        yield text[start:stop]
+        start = stop

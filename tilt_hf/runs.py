@@ -42,6 +42,10 @@ FORMAT_VERSION = 2
 RECORD, RESULTS, HISTORY = "run.json", "results.json", "history.json"
 MOMENTS = "optimizer.safetensors"
 _LOCK, WEIGHTS = ".lock", "weights_sha256"
+_OTHER_READING = (
+    " If the data is the same, the release that began the run read it in another way. CHANGELOG.md "
+    "says which flags give that reading."
+)
 
 Results = Json  # the content of results.json
 
@@ -177,10 +181,15 @@ class RunFolder:
         return self._stored().get("format_version", FORMAT_VERSION)
 
     @property
-    def source_kind(self) -> str | None:
-        """What the pretraining run in this folder reads: a language, a corpus or token ids."""
-        stored = self._stored()
-        return stored.get("identity", stored).get("source", {}).get("kind")
+    def stored_data(self) -> Json | None:
+        """The identity of the source or the data of the run in this folder, if there is a run."""
+        identity = self._stored().get("identity", self._stored())
+        return identity.get("source") or identity.get("data")
+
+    @property
+    def stored_task(self) -> str | None:
+        """The task of the transfer in this folder, if there is one."""
+        return self._stored().get("identity", self._stored()).get("settings", {}).get("task")
 
     def _stored(self) -> Json:
         for file in filter(Path.is_file, (self.path / RECORD, self.path / RESULTS)):
@@ -189,7 +198,7 @@ class RunFolder:
         return {}
 
     def changed_data_message(self, name: str) -> str:
-        caveat = self.record().get("caveat", "") if self.is_started else ""
+        caveat = self.record().get("caveat", _OTHER_READING) if self.is_started else ""
         return f"{name} has changed since this run.{caveat} Restore it, or give other --data."
 
     def require_intact(self) -> None:
@@ -289,7 +298,8 @@ class RunFolder:
         if self.is_started:
             stored, wanted = map(with_defaults, (self.record()["identity"], identity))
             changes = "; ".join(differences(stored, wanted))
-            caveat = self.record().get("caveat", "") if "sha256" in changes else ""
+            usual = _OTHER_READING if re.search(r"(data|source)\.sha256", changes) else ""
+            caveat = self.record().get("caveat", usual) if "sha256" in changes else ""
             require(
                 not changes,
                 f"{self.path} holds a run with other settings: {changes}.{caveat} Use another "

@@ -15,6 +15,8 @@ IGNORE = -100  # the label of a position that is not a target
 ANSWER, BETWEEN_SHOTS = "\nAnswer:", "\n\n"
 SPLITS = ("train", "validation", "test")
 LONG = "test_long"  # a fourth split, of inputs longer than any in training
+# Where the validation split has the final score, this part of training chooses the weights.
+HOLDOUT = "holdout"
 
 Ints = NDArray[np.integer]
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from benchmarks.gpu.study import TOKENIZED
 from tilt_hf.cli.arguments import exit_status
 from tilt_hf.config.pretrain import CorpusOptions
-from tilt_hf.data.corpus.sentences import CorpusStats, SentenceOptions
-from tilt_hf.data.documents.reading import Text
 from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.files.text import TextReader
+from tilt_hf.data.text.sentences import CorpusStats, SentenceOptions
 from tilt_hf.errors import require
 
 _STREAMED_SENTENCES = 300_000  # of a Hub dataset, which is more than the study `gains` reads
@@ -27,10 +27,10 @@ def pretokenize(source: str, path: Path, language: str | None = None) -> CorpusS
     """
     require(path.name.endswith(TOKENIZED), f"The name {path.name} must end with {TOKENIZED}.")
     settings = CorpusOptions(language=language)
-    text = Text.find(source, ReadOptions.of(settings))
+    text = TextReader.find(source, ReadOptions.of(settings))
     stats = CorpusStats()
     sentences = SentenceOptions.of(text, settings, _STREAMED_SENTENCES).sentences(text, stats)
-    lines = "".join(f"{' '.join(words)}\n" for words in sentences)
+    lines = "".join(f"{sentence}\n" for sentence in sentences)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(gzip.compress(lines.encode(), mtime=0))  # the same text gives the same bytes
     return stats

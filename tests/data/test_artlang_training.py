@@ -9,7 +9,13 @@ from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 from tests.helpers import ROOT
 from tilt_hf import DataCollatorForArtlang, TiltError, language_tokenizer
 from tilt_hf.data.batches import causal_batch, labelled_batch
-from tilt_hf.data.tokenizers import elmo_tokenizer, read_tokenizer, symbol_tokenizer, word_tokenizer
+from tilt_hf.data.tokenizers import (
+    elmo_tokenizer,
+    read_tokenizer,
+    symbol_tokenizer,
+    symbol_vocabulary,
+    word_tokenizer,
+)
 from tilt_hf.synthetic.registry import get_language
 
 NAME, SETTINGS = "zipf_nesting_dependency", {"vocab_size": 100}
@@ -82,7 +88,7 @@ def released_tokenizer(name):
     [
         lambda: word_tokenizer(list("abc")),
         lambda: word_tokenizer(list("abc"), add_eos=True),
-        lambda: symbol_tokenizer(["a b c"] * 2, None),
+        lambda: symbol_tokenizer(symbol_vocabulary(["a b c"] * 2, None)),
         elmo_tokenizer,
         *map(released_tokenizer, ["transformer", "classify", "elmo"]),
     ],

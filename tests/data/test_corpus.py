@@ -14,10 +14,10 @@ import pytest
 from tests.helpers import MICRO, MICRO_PRETRAIN, assert_same_weights, interrupted_after
 from tilt_hf import TiltError, corpus_lengths, evaluate_run, pretrain, transfer
 from tilt_hf.config.pretrain import PretrainConfig
-from tilt_hf.data.corpus import cache as corpus_module
-from tilt_hf.data.corpus.sentences import Segmenter, guess_tokenization
-from tilt_hf.data.files.prose import Passage
+from tilt_hf.data import load, tokenizers
 from tilt_hf.data.load import open_source
+from tilt_hf.data.text import segmenting
+from tilt_hf.data.text.segmenting import Segmenter, guess_tokenization
 from tilt_hf.tokens import SPECIAL_TOKENS
 
 ENGLISH = 'Dr. Smith didn\'t pay $3.50, did he? "No & never," she said.'
@@ -52,15 +52,17 @@ def parquet(**columns):
 
 
 def test_the_three_tokenizations():
-    assert [" ".join(words) for words in Segmenter("moses")(Passage("", ENGLISH))] == [
-        "Dr. Smith didn 't pay $ 3.50 , did he ?",
-        '" No & never , " she said .',
+    assert Segmenter("moses")([ENGLISH]) == [
+        ["Dr. Smith didn 't pay $ 3.50 , did he ?", '" No & never , " she said .']
     ]
-    assert [" ".join(words) for words in Segmenter("mecab")(Passage("", JAPANESE))] == [
-        "猫 が 「 はい 。 」 と 鳴い た 。",
-        "犬 は 走る",
-    ]
-    assert Segmenter("given")(Passage("", "a, <unk>  b.\n\nc")) == [["a,", "<unk>", "b."], ["c"]]
+    assert Segmenter("mecab")([JAPANESE]) == [["猫 が 「 はい 。 」 と 鳴い た 。", "犬 は 走る"]]
+    assert Segmenter("given")(["a, <unk>  b.", "c"]) == [["a, <unk> b."], ["c"]]
+
+
+def test_several_processes_give_the_sentences_of_one(monkeypatch):
+    monkeypatch.setattr(segmenting, "_PARALLEL_CHARACTERS", 1)
+    lines = [f"{number}. {ENGLISH}" for number in range(21)]
+    assert Segmenter("moses").on_all_cores(lines) == Segmenter("moses")(lines)
 
 
 @pytest.mark.parametrize(
@@ -79,8 +81,7 @@ def test_the_tokenization_is_guessed(text, expected):
 
 
 def test_the_vocabulary_and_ids_equal_a_plain_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus_module, "_COUNTED_WORDS", 5)
-    monkeypatch.setattr(corpus_module, "_BATCH", 7)
+    monkeypatch.setattr(tokenizers, "_BATCH_CHARACTERS", 70)
     lines = ["too short", "long " * 61, *["<mask> <s> a b c <unk>"] * 30, *LINES, *LINES]
     source = source_of(written(tmp_path / "a.txt", lines), vocab_size=1000)
     size = source.statistics["training_sentences"]
@@ -128,12 +129,10 @@ def test_the_cache_follows_content_and_is_rebuilt_when_damaged(tmp_path, cache):
     assert source_of(written(tmp_path / "a.txt", LINES[1:])).identity != first.identity
 
 
-def test_memory_grows_by_a_few_numbers_for_each_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus_module, "_COUNTED_WORDS", 500)
-    monkeypatch.setattr(corpus_module, "_BATCH", 200)
-
+def test_memory_grows_by_a_few_numbers_for_each_line(tmp_path):
     def peak(size):
-        path = written(tmp_path / f"{size}.txt", [f"a b c d e new{row}" for row in range(size)])
+        lines = [f"a b c d {row % 300} {row // 300}" for row in range(size)]
+        path = written(tmp_path / f"{size}.txt", lines)
         tracemalloc.start()
         source_of(path, vocab_size=50, validation_sentences=50).training(0, 128)
         found = tracemalloc.get_traced_memory()[1]
@@ -174,14 +173,45 @@ def test_wikipedia_and_any_hub_dataset_are_streamed(hub, tmp_path, monkeypatch):
     online = source_of("ada/notes", text_column="body")
     local = source_of(written(tmp_path / "a.csv", ["text", *LINES]))
     assert online.identity["sha256"] == local.identity["sha256"]
-    with pytest.raises(TiltError, match="has no column 'text', only 'body'"):
+    with pytest.raises(TiltError, match="--text_column body"):
         source_of("ada/notes")
-    hub.faults["info"] = ["drop"] * 2
+    hub.faults["info"] = ["drop"] * 2  # once for each of the next two calls
     assert source_of("ada/notes", text_column="body").identity == online.identity
     with pytest.raises(TiltError, match="Hub cannot be reached"):
         source_of("ada/notes", text_column="other")
     hub.put("dataset", "ada/notes", {"train.parquet": parquet(body=LINES[1:])})
     assert source_of("ada/notes", text_column="body").identity != online.identity
+
+
+def test_only_the_sentences_that_a_run_needs_are_tokenized(tmp_path, monkeypatch):
+    monkeypatch.setattr(load, "_FEWEST_SAMPLED", 10)
+    lines = [f"a b c d e n{row}" for row in range(500)]
+    path, short = written(tmp_path / "a.txt", lines), {"max_steps": 5, "batch_size": 8}
+    sampled, whole = source_of(path, **short), source_of(path, whole_corpus=True, **short)
+    rows = [int(word[1:]) for word in sampled.words[5:]]
+    assert len(rows) == sampled.identity["sampled_sentences"] == 40
+    assert min(rows) < 100 < 300 < max(rows) < 400  # from all of the training text, and no other
+    assert whole.statistics["training_sentences"] == 400
+    assert whole.identity == source_of(path, max_steps=51, batch_size=8).identity
+    assert whole.identity["sha256"] == source_of(path, num_sentences=999).identity["sha256"]
+
+
+def test_a_run_that_began_on_a_whole_corpus_stays_on_it(tmp_path, monkeypatch):
+    settings = MICRO_PRETRAIN | {"source": written(tmp_path / "a.txt"), "max_steps": 4}
+    whole = pretrain(output_dir=tmp_path / "whole", **settings)
+    with interrupted_after(2):
+        pretrain(output_dir=tmp_path / "broken", save_steps=2, **settings)
+    monkeypatch.setattr(load, "_FEWEST_SAMPLED", 10)
+    assert pretrain(output_dir=tmp_path / "broken", **settings).metrics == whole.metrics
+    sampled = pretrain(output_dir=tmp_path / "sampled", **settings)
+    assert sampled.results["corpus"]["training_sentences"] == 32
+    for run in (whole, sampled):
+        assert evaluate_run(run) == run.metrics
+
+
+def test_a_dry_run_tokenizes_only_a_few_sentences(tmp_path, monkeypatch):
+    monkeypatch.setattr("tilt_hf.data.pretraining.sources.PREVIEWED_SENTENCES", 7)
+    assert ": 7 sentences kept" in str(pretrain(written(tmp_path / "a.txt"), dry_run=True))
 
 
 def test_a_language_takes_its_lengths_from_a_corpus(tmp_path):

@@ -13,13 +13,14 @@ from tests.oracles.nilm import SOLVERS
 from tilt_hf import TiltError, audit, load_nilm
 from tilt_hf.cli.main import main
 from tilt_hf.data.audit import audit_splits, audit_tokenizer
-from tilt_hf.data.files.labelled import (
-    labelled_data,
-    splits_to_audit,
-    splits_to_train,
-    task_named_by,
-)
 from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.labelled import (
+    labelled_data,
+    labelled_splits,
+    splits_to_audit,
+)
+from tilt_hf.data.nilm_files import task_named_by
+from tilt_hf.data.store import Purpose
 from tilt_hf.data.tokenizers import word_tokenizer
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
@@ -186,7 +187,7 @@ def test_the_audit_of_one_file_has_the_splits_that_training_has(tmp_path):
     path = tmp_path / "mine.csv"
     path.write_text("text,label\n" + "".join(f"Is {n}+1 odd?,{n % 2}\n" for n in range(200)))
     audited = splits_to_audit(str(path), ReadOptions(), None)
-    trained = splits_to_train(labelled_data(str(path), ReadOptions())).examples
+    trained = labelled_splits(labelled_data(str(path), ReadOptions()), Purpose.TRAINING).examples
     assert len(audited["test"]) == 20
     for split, rows in trained.items():
         assert [row.text for row in audited[split]] == [row.text for row in rows]

@@ -4,8 +4,8 @@ import pytest
 
 from tests.data.layouts import write_rows
 from tilt_hf import TiltError
-from tilt_hf.data.files.pairs import read_pairs
 from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.pairs import read_pairs
 
 PAIRS = [(f"the {noun} sleeps .", f"the {noun} sleep .") for noun in ("cat", "elephant", "old dog")]
 
@@ -41,11 +41,11 @@ def test_each_layout_gives_the_same_pairs(name, line, header, options, tmp_path)
 @pytest.mark.parametrize(
     ("name", "line", "header", "message"),
     [
-        ("p.txt", "{0}\t{1}", "", "does not say which .* --pair_order"),
-        ("p.txt", "{1}\n{0}", "", "does not say which .* --pair_order"),
+        ("p.txt", "{0}\t{1}", "", "--pair_order"),
+        ("p.txt", "{1}\n{0}", "", "--pair_order"),
         ("p.txt", "{1}\n{0}", "A title\n", "has no partner"),
-        ("p.txt", "{0}\t{1}\t3", "", "expected two sentences"),
-        ("p.csv", "{0},{1}", "one,other\n", "--good_column and --bad_column"),
+        ("p.txt", "{0}\t{1}\t3", "", "--good_column 0 --bad_column 1"),
+        ("p.csv", "{0},{1}", "one,other\n", "--good_column one --bad_column other"),
     ],
 )
 def test_two_readings_are_refused(name, line, header, message, tmp_path):

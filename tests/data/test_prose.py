@@ -10,12 +10,11 @@ from transformers import AutoTokenizer
 from tests.data.layouts import SPLITS
 from tests.data.test_splits import loaded
 from tests.text_tools import documents_of, save_decoder, write_documents
-from tilt_hf import TiltError, corpus_lengths, pretrain, transfer
-from tilt_hf.data.documents import subwords
-from tilt_hf.data.documents.store import SCORING
-from tilt_hf.data.files import splitting
-from tilt_hf.data.files.prose import passages
+from tilt_hf import TiltError, corpus_lengths, pretrain, reading, transfer
+from tilt_hf.data.files.text import passages
 from tilt_hf.data.overlap import HeldOut, fingerprints
+from tilt_hf.data.store import Purpose
+from tilt_hf.data.text import subwords
 
 WORDS = "the old sailor looked across water and said nothing while evening came down".split()  # noqa: SIM905
 
@@ -46,7 +45,10 @@ def test_a_book_stays_in_its_order_and_its_end_is_held_out(book):
 @pytest.mark.parametrize(("sample_by", "count"), [("paragraph", 60), ("document", 1), ("line", 0)])
 def test_sample_by(sample_by, count, book):
     count = count or sum(map(bool, book.read_text().splitlines()))
-    assert len(documents_of(book, SCORING, sample_by=sample_by).bytes("test")) == count
+    assert (
+        len(documents_of(book, Purpose.SCORING, sample_by=sample_by).document_bytes("test"))
+        == count
+    )
 
 
 def test_a_wrapped_book_gives_the_sentences_of_the_unwrapped_one(book, tmp_path):
@@ -58,7 +60,7 @@ def test_a_wrapped_book_gives_the_sentences_of_the_unwrapped_one(book, tmp_path)
     assert corpus_lengths(book, sample_by="line") != corpus_lengths(book)
     tasks = [loaded(path, tokenization="moses") for path in (book, tmp_path / "plain.txt")]
     assert tasks[0].identity["sha256"] == tasks[1].identity["sha256"]
-    with pytest.raises(TiltError, match="wrapped prose.*--tokenization moses"):
+    with pytest.raises(TiltError, match="--tokenization moses"):
         loaded(book)
 
 
@@ -66,14 +68,14 @@ def test_a_wrapped_book_gives_the_sentences_of_the_unwrapped_one(book, tmp_path)
 @pytest.mark.parametrize("scored", [None, "line", "paragraph", "document"])
 def test_a_wrapped_book_is_seen_however_either_side_reads_it(trained, scored, book):
     seen = fingerprints(passages(book, None, trained))
-    assert HeldOut(passages(book, None, scored)).share_in(seen) > 0.99
+    assert HeldOut.of(passages(book, None, scored)).share_in(seen) > 0.99
 
 
 def test_a_text_on_one_line_has_its_end_held_out(tmp_path):
     text = " ".join(paragraphs(200)) + "\n"
     (tmp_path / "a.txt").write_text(text)
     documents = documents_of(tmp_path / "a.txt")
-    parts = ["".join(one.text for one in documents.read(split)) for split in SPLITS]
+    parts = ["".join(one.text for one in documents.rows[split]) for split in SPLITS]
     assert "".join(parts) == text
     assert parts[0].endswith(".")
     assert len(parts[2]) == pytest.approx(len(text) / 10, rel=0.2)
@@ -130,10 +132,10 @@ def test_a_corpus_that_would_mostly_be_dropped_is_refused(tmp_path):
 
 def test_a_long_document_gets_the_ids_of_the_whole_in_bounded_memory(tmp_path, monkeypatch):
     tokenizer = AutoTokenizer.from_pretrained(save_decoder("gpt2", tmp_path / "model"))
-    monkeypatch.setattr(splitting, "_PIECE", 1000)
+    monkeypatch.setattr(reading, "PIECE", 1000)
     monkeypatch.setattr(subwords, "_BATCH", 5000)
     text = "\n\n".join(paragraphs(1500))
-    documents = documents_of(write_documents(tmp_path / "one.jsonl", [text]), SCORING)
+    documents = documents_of(write_documents(tmp_path / "one.jsonl", [text]), Purpose.SCORING)
     tracemalloc.start()
     ids = subwords.tokenized(documents, "test", tokenizer)
     peak = tracemalloc.get_traced_memory()[1]

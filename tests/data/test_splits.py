@@ -17,7 +17,7 @@ from tilt_hf import TiltError, evaluate_run
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.layout import files_by_split, walk
-from tilt_hf.data.files.splitting import by_hash, table_of
+from tilt_hf.data.files.splitting import texts_by_hash
 from tilt_hf.data.load import open_source
 from tilt_hf.notes import collecting_notes
 from tilt_hf.tokens import SPECIAL_TOKENS
@@ -100,7 +100,7 @@ def test_one_file_is_split_alike_under_every_task_and_copies_stay_together(reade
         path = write_rows(Path(root, f"all{suffix}"), rows + copies)
         found, vocabulary, _ = read(reader, path)
     if suffix in (*TABLES, ".conllu"):
-        places = by_hash(table_of(row["text"] for row in rows), "")
+        places = texts_by_hash([row["text"] for row in rows], "")
     else:
         places = [0] * 40 + [1] * 5 + [2] * 5
     training = marks(row["text"] for row, place in zip(rows, places, strict=True) if not place)
@@ -156,6 +156,7 @@ def matches(pattern, root):
         "model.py requirements-dev.txt test/test_a.py test.py train.py",
         "bnc.train childes.train",
         "train_test.txt",
+        "emma.txt greatest_long_poems.txt",
     ],
 )
 def test_names_that_only_look_like_splits(names, tmp_path):
@@ -170,6 +171,10 @@ def test_names_that_only_look_like_splits(names, tmp_path):
         ("a.train,b.train a.dev,b.dev a.test,b.test", ""),
         ("train_data.txt devdata.txt testdata.txt", ""),
         ("my_train.txt dev.txt final_test.txt", ""),
+        ("a_train_b.txt a_dev_b.txt a_test_b.txt", "sizes/a_train_b_p1.txt sizes/a_test_b_p1.txt"),
+        ("train.txt dev.txt test.txt", "original/train.txt original/dev.txt train_subsets/a.txt"),
+        ("train.txt dev/a.txt test.txt", "old/dev/a.txt"),
+        ("train/a.txt dev/a.txt test/a.txt", "folds/1/train/a.txt folds/1/test/a.txt"),
     ],
 )
 def test_names_that_are_splits(names, others, tmp_path):
@@ -187,9 +192,12 @@ def test_names_that_are_splits(names, others, tmp_path):
         ("all.txt held_out_test.txt", "but not those of all.txt"),
         ("emma.txt the-acid-test.txt the-great-train-robbery.txt", "but not those of emma.txt"),
         ("the-train.txt the-test.txt a.txt b.txt c.txt", None),
-        ("train.en train.de test.en test.de", "several files for train"),
-        ("train.txt train_old.txt dev.txt test.txt", "several files for train"),
-        ("train.txt valid.txt", "no test split"),
+        ("train.en train.de test.en test.de", "--train_file train"),
+        ("train.txt train_old.txt dev.txt test.txt", "--train_file train"),
+        ("train_10M/a.txt train_100M/a.txt test/a.txt", "--train_file train_10M --test_file test"),
+        ("train_p1.txt train_p4.txt test_p1.txt test_p4.txt", "train_p1.txt --test_file test_p1"),
+        ("train_jump.txt train_left.txt test_jump.txt test_left.txt", "test_file test_jump.txt"),
+        ("a/train.txt a/test.txt b/train.txt b/test.txt", "a/train.txt --test_file a/test.txt"),
         ("valid.txt test.txt", "no train split"),
     ],
 )
@@ -208,7 +216,7 @@ def test_a_missing_or_copied_validation_split_comes_from_training(tmp_path):
         if split == "test":
             documents = documents_of(tmp_path)
             assert documents.identity["examples"] == {"train": 36, "validation": 4, "test": 7}
-            assert all(one.text.startswith("tr") for one in documents.read("validation"))
+            assert all(one.text.startswith("tr") for one in documents.rows["validation"])
 
 
 def test_held_out_text_moves_with_no_limit(hub, tmp_path):
@@ -231,13 +239,13 @@ def test_a_corpus_and_its_reversal_hold_out_the_same_sentences(suffix, tmp_path)
     for step in (1, -1):
         rows = [{"text": " ".join(words[::step])} for words in sentences]
         documents = documents_of(write_rows(tmp_path / f"{step}{suffix}", rows))
-        held_out.append(sorted(one.text.split()[::step] for one in documents.read("validation")))
+        held_out.append(sorted(one.text.split()[::step] for one in documents.rows["validation"]))
     assert held_out[0] == held_out[1]
 
 
 def test_anagrams_are_held_out_one_by_one():
     strings = [f"{n:010b}" for n in range(1024)]
-    places = by_hash(table_of(strings), "")
+    places = texts_by_hash(strings, "")
     fives = [place for text, place in zip(strings, places, strict=True) if text.count("1") == 5]
     assert [fives.count(place) for place in (1, 2)] == pytest.approx([25, 25], abs=6)
 
@@ -264,5 +272,5 @@ def test_rows_may_be_arrays_of_integers(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(rows))
     for name in ("a.jsonl", "a.json"):
         documents = documents_of(tmp_path / name)
-        found = {one.text for split in SPLITS for one in documents.read(split)}
+        found = {one.text for split in SPLITS for one in documents.rows[split]}
         assert found == {" ".join(map(str, row)) for row in rows}

@@ -20,7 +20,7 @@ from tests.text_tools import texts_of
 from tilt_hf import TiltError
 from tilt_hf.data.batches import Masking, by_length, causal_batch
 from tilt_hf.data.files.named import PTB
-from tilt_hf.data.tokenizers import corpus_tokenizer, encode
+from tilt_hf.data.tokenizers import corpus_tokenizer, word_ids
 from tilt_hf.seeding import Stream
 from tilt_hf.tokens import MASK_ID, Ragged
 
@@ -46,7 +46,10 @@ TEXTS = ["nan", "NA", "null", "007", 'a "b", c;', "=1+1", "né 猫"]
 def test_the_tokenizer_reads_text_as_training_does(text):
     assume(not text.startswith("<s>") and not text.endswith("</s>"))  # as trl attaches them
     tokenizer = corpus_tokenizer([text], 3)
-    assert [tokenizer(text).input_ids[1:]] == encode(tokenizer, [text.split()]).tolist()
+    sentences = [" ".join(text.split())] if text.split() else []
+    assert (
+        tokenizer(text).input_ids[1:] == word_ids(tokenizer.get_vocab(), sentences).values.tolist()
+    )
 
 
 def test_a_saved_tokenizer_is_the_same_tokenizer(tmp_path):
@@ -127,8 +130,8 @@ def test_parquet(tmp_path):
         ("a.txt.gz", gzip.compress(b"words " * 99, mtime=0)[:-9], "truncated gzip"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2: expected one JSON object"),
         ("a.jsonl", b'{"text": null}\n', "line 1: the text is None"),
-        ("a.jsonl", b'{"body": "a"}\n', "no column 'text', only 'body'"),
-        ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3: 3 fields under a header of 2"),
+        ("a.jsonl", b'{"body": "a"}\n', "no column 'text'"),
+        ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3: .*3 cells"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "quotes do not match"),
         ("a.parquet", b"PAR1", "not a readable Parquet"),
         ("a.conllu", b"1\ta\n", "is a treebank"),

@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import MICRO_PRETRAIN, cli, flags
 from tests.study.tools import micro_study
 from tilt_hf import Study, corpus_lengths, pretrain
-from tilt_hf.data.corpus import cache, sentences
+from tilt_hf.data.text import segmenting, sentences
 from tilt_hf.errors import TiltError
 from tilt_hf.hub.repo import Repo
 from tilt_hf.storage import cache_folder
@@ -38,23 +38,24 @@ def test_a_run_names_its_device_and_precision(tmp_path):
 
 
 def test_an_interrupted_corpus_goes_on_where_it_was(tmp_path, corpus, monkeypatch):
-    expected = pretrain(corpus, tmp_path / "whole", **MICRO_PRETRAIN).results
+    settings = MICRO_PRETRAIN | {"tokenization": "moses"}
+    expected = pretrain(corpus, tmp_path / "whole", **settings).results
     monkeypatch.setenv("TILT_HF_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(cache, "_SAVED_BYTES", 300)
-    segment, seen = sentences.Segmenter.__call__, []
+    monkeypatch.setattr(sentences, "_FIRST_CHUNK", 300)
+    segment, chunks = segmenting.Segmenter.__call__, []
 
-    def counted(self, document):
-        seen.append(document)
-        if len(seen) == 150:
+    def counted(self, lines):
+        chunks.append(tuple(lines))
+        if len(chunks) == 4:
             raise KeyboardInterrupt
-        return segment(self, document)
+        return segment(self, lines)
 
-    monkeypatch.setattr(sentences.Segmenter, "__call__", counted)
+    monkeypatch.setattr(segmenting.Segmenter, "__call__", counted)
     with pytest.raises(KeyboardInterrupt):
-        pretrain(corpus, tmp_path / "run", **MICRO_PRETRAIN)
-    found = pretrain(corpus, tmp_path / "run", **MICRO_PRETRAIN).results
+        pretrain(corpus, tmp_path / "run", **settings)
+    found = pretrain(corpus, tmp_path / "run", **settings).results
     assert (found["source"], found["corpus"]) == (expected["source"], expected["corpus"])
-    assert 231 < len(seen) < 261  # the corpus has 231 lines to read
+    assert [chunks.count(chunk) for chunk in chunks[:4]] == [1, 1, 1, 2]
     assert sum(corpus_lengths(corpus, num_sentences=7).values()) == 7
 
 
@@ -64,7 +65,7 @@ def test_corpora_are_built_before_any_job_is_queued(tmp_path, corpus, monkeypatc
     monkeypatch.setattr("shutil.which", lambda name: name)
     monkeypatch.setattr(
         "tilt_hf.study.executors.slurm.run_on_slurm",
-        lambda *_: built.extend(cache_folder("corpora").glob("*/ids-*/train.ids")),
+        lambda *_: built.extend(cache_folder("corpora").glob("*/train.ids")),
     )
     study = micro_study(corpus, sources={"text": corpus}, slurm={"gpus_per_node": "a100:1"})
     Study(study, tmp_path / "study").run("slurm", quiet=True)

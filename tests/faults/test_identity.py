@@ -136,7 +136,7 @@ def test_the_input_column_counts_unless_another_is_named(tmp_path):
     with pytest.raises(TiltError, match="input_sha256"):
         transfer("scratch", tmp_path / "run", **settings)
     table(tmp_path / "table.csv", ["far left of", "far right of"])
-    with pytest.raises(TiltError, match="--input_column text or --input_column input"):
+    with pytest.raises(TiltError, match="--input_column text"):
         transfer("scratch", tmp_path / "unclear", **settings)
     named = transfer("scratch", tmp_path / "named", input_column="text", **settings)
     tokenizer = (named.output_dir / "tokenizer.json").read_text()
@@ -183,7 +183,7 @@ def test_the_output_may_lie_in_the_data(tmp_path, corpus, monkeypatch, in_proces
     settings = MICRO_PRETRAIN | {"save_steps": 4}
     with interrupted_after(4):
         pretrain(".", "runs/one", **settings)
-    assert "Left out: runs/one" in str(pretrain(".", "runs/one", **settings).results["notes"])
+    assert "Left out: runs" in str(pretrain(".", "runs/one", **settings).results["notes"])
     study = micro_study(corpus, targets={"mine": "."}, sources={"text": "."})
     for seeds in (1, 2):
         assert Study(study, "out", seeds=seeds).run(quiet=True)["done"] == 3 * seeds

@@ -97,12 +97,12 @@ def test_symbols():
 
 def test_classes_shards_and_other_files_are_named(tmp_path):
     (tmp_path / "data").mkdir()
-    for name in ("train_50", "train_200", "valid", "test"):
+    for name in ("train_1", "train_2", "valid", "test"):
         rows = [(f"w {name} {n}", ["pos", 1.0, "pos", 1][n % 4]) for n in range(20)]
         saved(tmp_path / f"data/{name}.jsonl", [(f"w w w w {text}", y) for text, y in rows])
     (tmp_path / "data/extra.jsonl").touch()
     notes = str(transfer("scratch", data=tmp_path / "data", dry_run=True, **CLASSIFY))
-    for part in ("'1' (40), 'pos' (40)", "train_200.jsonl, train_50.jsonl", "out: extra.jsonl."):
+    for part in ("'1' (40), 'pos' (40)", "train_1.jsonl, train_2.jsonl", "out: extra.jsonl."):
         assert part in notes
 
 

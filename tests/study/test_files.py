@@ -56,8 +56,8 @@ def test_data_that_is_missing_is_found_out_first(tmp_path):
 
 
 def test_a_folder_that_the_transfer_would_refuse_is_found_out_first(corpus, tmp_path):
-    shutil.copytree(corpus, tmp_path / "text", ignore=shutil.ignore_patterns("test*"))
-    with pytest.raises(TiltError, match="has no test split"):
+    shutil.copytree(corpus, tmp_path / "text", ignore=shutil.ignore_patterns("train*"))
+    with pytest.raises(TiltError, match="no train split"):
         Study(micro_study(tmp_path / "text"), tmp_path / "out")
 
 

@@ -19,7 +19,7 @@ from tests.helpers import (
 from tests.stock_models import KINDS, save_stock_model
 from tilt_hf import TiltError, evaluate_run, pretrain, push_to_hub, transfer
 from tilt_hf.cli.main import main
-from tilt_hf.data.tokenizers import symbol_tokenizer
+from tilt_hf.data.tokenizers import symbol_tokenizer, symbol_vocabulary
 from tilt_hf.tasks.classification import balanced_sample
 from tilt_hf.tasks.metrics import Accuracy
 
@@ -128,7 +128,7 @@ def test_our_embeddings_are_kept_only_if_they_can_spell_the_input(micro, pretrai
 
 
 def test_numbers_are_split_into_digits_but_stay_apart():
-    tokenizer = symbol_tokenizer(["15 -8 odd", "3 odd / /"], None)
+    tokenizer = symbol_tokenizer(symbol_vocabulary(["15 -8 odd", "3 odd / /"], None))
     assert tokenizer.tokenize("907 -42 / 9 0 odd new") == [
         *["9", "##0", "##7", "-", "##4", "##2", "/", "9", "0", "odd", "<unk>"]
     ]
@@ -205,7 +205,7 @@ def test_what_cannot_be_classified(micro, table, bert, tmp_path):
         (tmp_path / "data" / path.name).write_text(
             path.read_text() + f"{path.stem} " + "a " * 600 + ",some\n"
         )
-    with pytest.raises(TiltError, match="1 texts are longer than this model's 512 tokens"):
+    with pytest.raises(TiltError, match="--max_length 512"):
         micro(data=tmp_path / "data")
     cut = micro("cut", data=tmp_path / "data", max_length=20, max_steps=1)
     assert "3 texts reach max_length 20" in str(cut.results["notes"])

@@ -20,9 +20,10 @@ from tests.helpers import MICRO, MICRO_PRETRAIN, MICRO_SHAPE
 from tests.text_tools import plain_log_probabilities, save_decoder, texts, write_documents
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.files.labelled import Labelled, labelled_data, splits_to_train
 from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.labelled import Labelled, labelled_data, labelled_splits
 from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
+from tilt_hf.data.store import Purpose
 from tilt_hf.synthetic.registry import get_language
 from tilt_hf.tasks.prompting import Shots, exclusive
 from tilt_hf.training.bodies.loading import load_tokenizer
@@ -93,15 +94,15 @@ def test_nor_does_a_trained_one(task, other):
 
 def test_long_documents_overlap_only_if_their_text_does():
     one, other = (" ".join(f"{word} {n}." for n in range(20_000)) for word in ("Cat", "Dog"))
-    seen = HeldOut(as_passages([one])).fingerprints
-    assert [HeldOut(as_passages([text])).share_in(seen) for text in (one, other)] == [1, 0]
+    seen = HeldOut.of(as_passages([one])).fingerprints
+    assert [HeldOut.of(as_passages([text])).share_in(seen) for text in (one, other)] == [1, 0]
 
 
 def test_overlap_is_a_share_of_the_bytes_in_any_layout():
     leaked = " ".join(f"This is sentence number {n} of the leaked one." for n in range(40))
     fresh = [f"Fresh text {n}. Yes." for n in range(9)]
     seen = fingerprints(as_passages([leaked.replace(". ", ".\n") + "\nYes.", "Other."]))
-    share = HeldOut(as_passages([leaked, *fresh])).share_in(seen)
+    share = HeldOut.of(as_passages([leaked, *fresh])).share_in(seen)
     assert share == pytest.approx(len(leaked) / len(" ".join([leaked, *fresh])), abs=0.001)
 
 
@@ -231,9 +232,12 @@ def test_a_stray_label_is_refused_or_left_out(task, stray, message, decoder, tmp
 def test_leaving_classes_out_moves_no_row_to_another_split(tmp_path):
     rows = [{"text": f"row {n}", "label": "abcde"[n % 5]} for n in range(300)]
     path = str(write_rows(tmp_path / "t.csv", rows))
-    whole = splits_to_train(labelled_data(path, ReadOptions())).examples
-    some = splits_to_train(labelled_data(path, ReadOptions(classes=("a", "b")))).examples
-    assert some == {s: [row for row in own if row.label in "ab"] for s, own in whole.items()}
+    whole = labelled_splits(labelled_data(path, ReadOptions()), Purpose.TRAINING).examples
+    some = labelled_splits(
+        labelled_data(path, ReadOptions(classes=("a", "b"))), Purpose.TRAINING
+    ).examples
+    for split, rows in whole.items():
+        assert list(some[split]) == [row for row in rows if row.label in "ab"]
 
 
 def test_a_folder_is_no_benchmark_by_its_name_alone(decoder, tmp_path):

@@ -29,7 +29,7 @@ from tests.text_tools import (
     write_documents,
 )
 from tilt_hf import Study, TiltError, evaluate_run, transfer, transplant
-from tilt_hf.data.documents.subwords import tokenized
+from tilt_hf.data.text.subwords import tokenized
 from tilt_hf.families import family_of
 from tilt_hf.tasks.likelihood import windows
 
@@ -57,7 +57,7 @@ def test_bits_per_byte_are_the_plain_ones(kind, data, tmp_path):
     loaded, tokenizer = (
         auto.from_pretrained(run.output_dir) for auto in (AutoModelForCausalLM, AutoTokenizer)
     )
-    held_out = [one.text for one in documents_of(data).read("test")]
+    held_out = [one.text for one in documents_of(data).rows["test"]]
     rows = [[0, *tokenizer(text).input_ids] for text in held_out]
     nats = -sum(
         plain_log_probabilities(loaded, ids)[first - 1 :].sum()
@@ -124,7 +124,7 @@ def test_rows_of_unlike_lengths_run_in_groups_with_the_same_gradients(kind, tmp_
 
 def test_splits_are_by_document_and_the_bpe_never_sees_held_out_text(tmp_path):
     documents = documents_of(write_documents(tmp_path / "twice.jsonl", texts(30) * 2))
-    parts = [{one.text for one in documents.read(split)} for split in documents.rows]
+    parts = [{one.text for one in documents.rows[split]} for split in documents.rows]
     assert [len(part) for part in parts] == [24, 3, 3]
     assert set().union(*parts) == set(texts(30))
     (tmp_path / "splits").mkdir()
@@ -168,9 +168,9 @@ def test_train_tokens_limits_the_distinct_text(data, tmp_path):
     assert (compute["distinct_tokens"], compute["repeated_tokens"]) == (320, 12 * 8 * 16 - 320)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run")
     sizes = [
-        1 + len(tokenizer(one.text).input_ids) for one in documents_of(data).packed().read("train")
+        1 + len(tokenizer(one.text).input_ids) for one in documents_of(data).packed().rows["train"]
     ]
-    bytes_of = documents_of(data).packed().bytes("train")
+    bytes_of = documents_of(data).packed().document_bytes("train")
     begun = 1 + sum(np.cumsum(sizes) < 320)
     seen = evaluate_run(tmp_path / "run", data, task="lm", pack_length=16)
     assert seen["test_seen_in_training_rate"] == pytest.approx(
@@ -185,7 +185,7 @@ def test_a_model_keeps_its_embeddings_under_its_own_tokenizer(data, tmp_path):
     settings = MICRO | {"data": data, "tokenizer": model, "pack_length": 32, "learning_rate": 1e-9}
     run = transfer(model, tmp_path / "run", **settings)
     test = write_documents(
-        tmp_path / "t.jsonl", [one.text for one in documents_of(data).read("test")]
+        tmp_path / "t.jsonl", [one.text for one in documents_of(data).rows["test"]]
     )
     assert run.metrics["test_loss"] == pytest.approx(
         evaluate_run(model, test, task="lm")["test_loss"]

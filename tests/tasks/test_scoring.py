@@ -31,7 +31,7 @@ from tilt_hf import TiltError, evaluate_run, pretrain, transfer
 from tilt_hf.cli.main import main
 from tilt_hf.config.run import command_for
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.files import pairs
+from tilt_hf.data import pairs
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.load import load_target
 from tilt_hf.families import family_of
@@ -125,7 +125,7 @@ def test_pseudo_likelihood(tmp_path):
         ("p.txt", "a\nb\nc\n", "line 3: this sentence has no partner"),
         ("p.csv", "sentence_good,sentence_bad\na,b\nc, \n", "line 3: sentence_bad is empty"),
         ("p.jsonl", '{"sentence_good": "a"}', "line 1 has no column 'sentence_bad'"),
-        ("p.csv", "good,bad\na,b\n", "cannot read 1 of the 1 pairs"),
+        ("p.csv", "good,bad\nzz a,zz b\n", "cannot read 1 of the 1 pairs"),
     ],
 )
 def test_bad_pairs(name, content, message, tmp_path, pretrained):

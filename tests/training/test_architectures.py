@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from tests.stock_models import save_stock_model
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.data.files.named import HUB_CORPORA
+from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.files.text import TextReader
 from tilt_hf.data.load import open_source
 from tilt_hf.training.pretrain.setup import prepare
 
@@ -148,9 +151,16 @@ def test_each_named_corpus_is_streamed(name, hub):
             corpus.file: "\n".join(json.dumps({"text": text}) for text in columns["text"]).encode()
         }
     else:
-        card = f"---\nconfigs:\n- config_name: {corpus.config or 'default'}\n"
-        card += "  data_files: a.parquet\n---\n"
-        files = {"README.md": card.encode(), "a.parquet": parquet(**columns)}
+        configs, card, files = (corpus.config or "default").split("+"), "---\nconfigs:\n", {}
+        for number, config in enumerate(configs):
+            card += f"- config_name: {config}\n  data_files: {config}.parquet\n"
+            rows = {column: lines[number :: len(configs)] for column, lines in columns.items()}
+            files[f"{config}.parquet"] = parquet(**rows)
+        files["README.md"] = f"{card}---\n".encode()
     hub.put("dataset", corpus.repo, files)
     source = open_source(resolved(source=name))
     assert (source.identity["name"], source.statistics["kept"]) == (name, 80 * len(columns))
+    if name == "code":  # its languages take turns, so a short run reads all of them
+        text = TextReader.find(name, ReadOptions())
+        first = islice(text.read(text.source.parts["all"]), 6)
+        assert [row.text.split()[1:] for _, row in first] == [one.split() for one in LINES[:6]]

@@ -101,7 +101,7 @@ def test_the_longest_input_must_run(tmp_path, monkeypatch):
         "text,label\n" + "".join(f"{'a ' * n},{n % 2}\n" for n in (*range(1, 30), 511))
     )
     settings = MICRO | {"task": "classify", "data": tmp_path / "t.csv"}
-    with pytest.raises(TiltError, match="pass --max_length 512"):
+    with pytest.raises(TiltError, match="--max_length 512"):
         transfer(model, tmp_path / "run", **settings)
     monkeypatch.setattr(StockFamily, "max_positions", 514)  # as for a model that hides its limit
     with pytest.raises(TiltError, match="fails on more than 512"):

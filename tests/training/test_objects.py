@@ -153,8 +153,8 @@ def test_padded_rows_with_class_labels_keep_the_datasets_ids(splits, tmp_path):
         loaded_task(model=folder, task="classify", data=d) for d in (padded, named)
     )
     assert from_ids.head_config()["id2label"] == dict(enumerate(names))
-    assert (from_ids.ids["test"], from_ids.labels["test"].tolist()) == (
-        from_text.ids["test"],
+    assert (from_ids.ids["test"].tolist(), from_ids.labels["test"].tolist()) == (
+        from_text.ids["test"].tolist(),
         list(splits["test"]["label"]),
     )
 
@@ -272,7 +272,7 @@ def test_what_cannot_be_had_again_is_refused_before_training(splits, corpus, pre
 
     splits.save_to_disk(tmp_path / "saved")
     study = micro_study(corpus, targets={"text": str(tmp_path / "saved")})
-    assert "60 documents" in tilt_hf.Study(study, tmp_path / "study").splits()[0]
+    assert "60 sentences" in tilt_hf.Study(study, tmp_path / "study").splits()[0]
 
 
 def test_an_endless_stream_is_read_as_far_as_the_run_needs(monkeypatch, tmp_path):

@@ -16,14 +16,15 @@ from tilt_hf.cli.arguments import (
     language_settings,
 )
 from tilt_hf.config.controls import CONTROLS
+from tilt_hf.config.data_options import DataOptions
 from tilt_hf.config.presets import PRESETS
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.tasks import TASKS
-from tilt_hf.config.transfer import COLUMNS, TransferConfig
+from tilt_hf.config.transfer import AUDIT_SETTINGS, TransferConfig
 from tilt_hf.errors import TiltError, checked_number, require, unknown_name
 from tilt_hf.storage import Json
 
-_READING = ("tokenization", "language", "text_column")
+_READING = ("tokenization", "language", "text_column", "sample_by", *DataOptions.model_fields)
 _TREEBANK = "ud_en_ewt"
 
 
@@ -101,11 +102,14 @@ def _sample(arguments: Namespace) -> None:
 
 def _sample_corpus(arguments: Namespace, settings: Json) -> None:
     from tilt_hf.data.load import open_source
+    from tilt_hf.data.pretraining.sources import PREVIEWED_SENTENCES
     from tilt_hf.tokens import SPECIAL_TOKENS
 
     require(arguments.split == "train", "Of a corpus, sample shows the training split.")
     config = PretrainConfig.preview(source=arguments.name, preset="paper", **settings)
-    source = open_source(config.replaced(max_steps=100))  # which bounds what it streams
+    source = open_source(
+        config.replaced(max_steps=100), is_preview=arguments.n <= PREVIEWED_SENTENCES
+    )
     words = [*SPECIAL_TOKENS, *source.words]
     for ids in source.training(0, arguments.n).tolist():
         text = " ".join(words[word] for word in ids)
@@ -160,7 +164,7 @@ def declare_audit(parser: Parser) -> Command:
     )
     parser.add_flag("tokenizer", metavar="DIR|HUB_ID", help="also report what this one loses")
     parser.add_flag("task", metavar="NAME", help="check the labels against this NILM task")
-    add_fields(parser, TransferConfig, [*COLUMNS, "encoding"])
+    add_fields(parser, TransferConfig, AUDIT_SETTINGS)
     parser.add_flag("json", action="store_true", help="print the report as JSON")
     return _audit
 

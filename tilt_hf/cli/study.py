@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import tilt_hf
 from tilt_hf.cli.arguments import Command, Parser, add_encoding_flag, add_fields, given_settings
+from tilt_hf.config.data_options import DataOptions
 from tilt_hf.config.presets import PRESETS
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.errors import checked_number, require
@@ -196,7 +197,7 @@ def declare_warm_start(parser: Parser) -> Command:
     parser.add_flag("seeds", type=int, metavar="N", help="of each arm (default: 3)")
     parser.add_flag("workers", type=int, metavar="N", help="(default: one for each GPU, or core)")
     parser.add_flag("text_column", metavar="NAME", help="(default: text)")
-    add_fields(parser, TransferConfig, ["sample_by"])
+    add_fields(parser, TransferConfig, ["sample_by", *DataOptions.model_fields])
     parser.add_flag("dry_run", action="store_true", help="only say what it would run")
     add_encoding_flag(parser)
     return _warm_start

@@ -7,6 +7,7 @@ result, or count through the digest of what they select, as a path does.
 import json
 from collections.abc import Collection
 
+from tilt_hf.config.data_options import FORMAT_SETTINGS, SPLIT_NAMES
 from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import RunConfig
@@ -20,10 +21,13 @@ _SPELLED_OUT = ("seed", "data_seed", "body_seed", "keep_steps")
 _SETS = ("trainable", "parts", "layers")  # lists whose order means nothing
 # A study digests a target's files and not its examples, and a config and not a model.
 _SELECTING = {
+    "pretrain": ("whole_corpus",),
     "transfer": (
         *("text_column", "label_column", "encoding", "objective", "data_config", "sample_by"),
-        *("held_out", "classes", "known_words_only"),
-    )
+        *("held_out", "classes", "known_words_only", "text_pair_column"),
+        *SPLIT_NAMES,
+        *FORMAT_SETTINGS,
+    ),
 }
 
 

@@ -64,15 +64,26 @@ class RunKeywords(TypedDict, total=False):
 
 
 class CorpusKeywords(TypedDict, total=False):
+    train_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    validation_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    test_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    train_split_name: str | None
+    validation_split_name: str | None
+    test_split_name: str | None
+    column_names: str | Sequence[str] | None
+    delimiter: str | None
+    skiprows: int | None
+    document_separator: str | None
     min_length: int | None
     max_length: int | None
     split_long: bool | None
     tokenization: str | None
     language: str | None
-    text_column: str | None
+    text_column: str | int | None
     encoding: str | None
     sample_by: str | None
     num_sentences: int | None
+    whole_corpus: bool | None
     source_config: str | None
     source_split: str | None
     source_revision: str | None
@@ -120,17 +131,19 @@ class TransferKeywords(RunKeywords, total=False):
     fresh_embeddings: bool | None
     tokenizer: str | PathLike[str] | TokenizerLike | None
     num_examples: int | None
-    good_column: str | None
-    bad_column: str | None
-    paradigm_column: str | None
+    good_column: str | int | None
+    bad_column: str | int | None
+    paradigm_column: str | int | None
     pair_order: str | None
     known_words_only: bool | None
-    input_column: str | None
-    classes: str | Sequence[str] | None
-    shots: int | None
+    text_pair_column: str | int | None
+    input_column: str | int | None
     train_size: int | None
     max_length: int | None
     lora: bool | None
+    metric_for_best_model: str | None
+    classes: str | Sequence[str] | None
+    shots: int | None
     sample_by: str | None
     pack_length: int | None
     num_documents: int | None
@@ -145,6 +158,16 @@ class TransferKeywords(RunKeywords, total=False):
     language_options: str | Sequence[str] | None
     perturb: str | None
     window: int | None
+    train_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    validation_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    test_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    train_split_name: str | None
+    validation_split_name: str | None
+    test_split_name: str | None
+    column_names: str | Sequence[str] | None
+    delimiter: str | None
+    skiprows: int | None
+    document_separator: str | None
     revision: str | None
     control: str | None
     objective: str | None
@@ -156,8 +179,8 @@ class TransferKeywords(RunKeywords, total=False):
     task: str | None
     data: str | PathLike[str] | type | DatasetLike | None
     data_config: str | None
-    text_column: str | None
-    label_column: str | None
+    text_column: str | int | None
+    label_column: str | int | None
     encoding: str | None
     embedding_init: str | None
     grow_into: str | PathLike[str] | ModelLike | None
@@ -173,8 +196,8 @@ class TransferKeywords(RunKeywords, total=False):
 
 class ScoreKeywords(TypedDict, total=False):
     revision: str | None
-    text_column: str | None
-    label_column: str | None
+    text_column: str | int | None
+    label_column: str | int | None
     encoding: str | None
     tokenizer: str | PathLike[str] | TokenizerLike | None
     pack_length: int | None
@@ -183,14 +206,25 @@ class ScoreKeywords(TypedDict, total=False):
     num_documents: int | None
     held_out: bool | None
     seed: int | None
-    good_column: str | None
-    bad_column: str | None
-    paradigm_column: str | None
+    good_column: str | int | None
+    bad_column: str | int | None
+    paradigm_column: str | int | None
     pair_order: str | None
     known_words_only: bool | None
     sample_by: str | None
     data_config: str | None
     classes: str | Sequence[str] | None
+    text_pair_column: str | int | None
+    train_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    validation_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    test_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    train_split_name: str | None
+    validation_split_name: str | None
+    test_split_name: str | None
+    column_names: str | Sequence[str] | None
+    delimiter: str | None
+    skiprows: int | None
+    document_separator: str | None
     lengths: str | int | Mapping[int, int] | None
     max_depth: int | None
     open_probability: float | None
@@ -202,6 +236,23 @@ class ScoreKeywords(TypedDict, total=False):
     compute_metrics: str | Callable[..., Mapping[str, Any]] | None
     preprocess_logits_for_metrics: str | Callable[..., Any] | None
     include: str | Sequence[str] | None
+
+
+class AuditKeywords(TypedDict, total=False):
+    text_column: str | int | None
+    label_column: str | int | None
+    input_column: str | int | None
+    text_pair_column: str | int | None
+    encoding: str | None
+    train_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    validation_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    test_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    train_split_name: str | None
+    validation_split_name: str | None
+    test_split_name: str | None
+    column_names: str | Sequence[str] | None
+    delimiter: str | None
+    skiprows: int | None
 
 
 class LanguageKeywords(TypedDict, total=False):
@@ -223,11 +274,22 @@ class LanguageKeywords(TypedDict, total=False):
 
 
 class DescribeKeywords(LanguageKeywords, total=False):
+    train_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    validation_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    test_file: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    train_split_name: str | None
+    validation_split_name: str | None
+    test_split_name: str | None
+    column_names: str | Sequence[str] | None
+    delimiter: str | None
+    skiprows: int | None
+    document_separator: str | None
     split_long: bool | None
     tokenization: str | None
     language: str | None
-    text_column: str | None
+    text_column: str | int | None
     sample_by: str | None
+    whole_corpus: bool | None
     source_config: str | None
     source_split: str | None
     source_revision: str | None

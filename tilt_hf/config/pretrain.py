@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Unpack
 
 from pydantic import Field
 
-from tilt_hf.config.fields import Options, setting
+from tilt_hf.config.data_options import DATA_FILES, DataOptions, with_data_settings
+from tilt_hf.config.fields import setting
 from tilt_hf.config.keywords import PretrainKeywords
 from tilt_hf.config.perturbations import PERTURB_HELP, WINDOW_HELP, check_perturbation
 from tilt_hf.config.presets import (
@@ -44,7 +45,7 @@ def takes_options(source: str) -> bool:
     return ":" in source or source in SEQUENCE_TASK_NAMES
 
 
-class CorpusOptions(Options):
+class CorpusOptions(DataOptions):
     """Reading a natural corpus"""
 
     # These enter a run's identity through the source that they give.
@@ -68,10 +69,13 @@ class CorpusOptions(Options):
     encoding: str | None = setting(ENCODING_HELP, None, identity=False)
     sample_by: str | None = setting(SAMPLE_BY_HELP, None, choices=SAMPLES, identity=False)
     num_sentences: int | None = setting(
-        "train on only so many (default: all of a file, and of a Hub dataset what the run needs)",
+        "train on only so many (default: what the run needs, but at least 50,000 of a file)",
         None,
         ge=2,
         identity=False,
+    )
+    whole_corpus: bool = setting(
+        "tokenize all of a file, and take the vocabulary from all of it", False, identity=False
     )
     source_config: str | None = setting("config of a Hub dataset", None, identity=False)
     source_split: str = setting("split of a Hub dataset to train on", "train", identity=False)
@@ -80,8 +84,9 @@ class CorpusOptions(Options):
     )
 
     def corpus_choices(self) -> Values:
-        """Those of these settings that are not at their defaults."""
+        """Return those of these settings that are not at their defaults, and name no file."""
         usual = CorpusOptions.defaults() | USUAL_LENGTHS
+        usual = {name: usual[name] for name in usual.keys() - {*DATA_FILES, "whole_corpus"}}
         return {name: v for name, v in self if name in usual and v not in (None, usual[name])}
 
 
@@ -181,6 +186,7 @@ class PretrainConfig(CorpusOptions, RunConfig):
         With a class or a sequence task as the source, an unknown name is one of its options.
         """
         given["source"] = import_path(given.get("source"))
+        given = with_data_settings(given, "source")
         if takes_options(str(given["source"])):
             unknown = sorted(given.keys() - cls.model_fields.keys())
             own = [f"{name}={given.pop(name)}" for name in unknown]

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import PrivateAttr
 
+from tilt_hf.config.data_options import DATA_FILES
 from tilt_hf.config.fields import FUNCTIONS, Options, label_of, objects_among, rules_of, setting
 from tilt_hf.config.presets import ALTERNATIVES, MODEL_SIZES, PRESETS, Values
 from tilt_hf.errors import require, unknown_name
@@ -343,6 +344,12 @@ def command_for(settings: RunConfig, **public: object) -> list[str]:
 
     if included := settings.included_files:
         shown["include"] = tuple(f"./{Path(file).name}" for file in included)
+
+    place = next(name for name in ("source", "data") if name in shown)
+    if shown.keys() & set(DATA_FILES) and str(shown[place]).startswith("./"):  # name no folder
+        del shown[place]
+        for name in shown.keys() & set(DATA_FILES):
+            shown[name] = tuple(f"./{Path(file).name}" for file in shown[name])
 
     words = ["tilt-hf", settings.kind]
     for name, value in shown.items():

@@ -75,26 +75,45 @@ class TextScoreOptions(DocumentOptions, HeldOutOptions):
     pass
 
 
-class LabelOptions(Options):
-    """Labelled tables (classify and prompt)"""
+class TableOptions(Options):
+    """Labelled tables (classify, regress and prompt)"""
 
+    text_pair_column: str | None = setting(
+        "the column of the second text, if an example is a pair of texts", None, identity=False
+    )
     input_column: str | None = setting(
         "the column that our encoders classify (default: input, if a table has each text's problem "
         "there, or else text_column)",
         None,
         identity=False,
     )
+
+
+class LabelOptions(TableOptions):
+    """Classes (classify and prompt)"""
+
     classes: tuple[str, ...] | None = setting(
         "the labels that are classes; other rows are left out (default: all)", None, identity=False
     )
 
 
-class ClassifyOptions(LabelOptions, TokenizerOptions, EmbeddingOptions):
-    """Classification (classify)"""
+class RegressOptions(TableOptions, TokenizerOptions, EmbeddingOptions):
+    """Training on a labelled table (classify and regress)"""
 
-    train_size: int | None = setting("train on a balanced sample of this size", None, ge=1)
+    train_size: int | None = setting(
+        "train on a sample of this size, balanced if there are classes", None, ge=1
+    )
     max_length: int | None = setting("cut a text at this many tokens", None, ge=3)
     lora: bool = setting("train a LoRA adapter, and save only that", False)
+    metric_for_best_model: str | None = setting(
+        "what chooses the weights and the learning rate, such as f1 or matthews_correlation "
+        "(default: accuracy, or spearmanr)",
+        None,
+    )
+
+
+class ClassifyOptions(LabelOptions, RegressOptions):
+    pass
 
 
 class PromptOptions(LabelOptions, ScoreOptions, HeldOutOptions):

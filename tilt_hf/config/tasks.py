@@ -269,6 +269,9 @@ CLASSIFY = _built_in(
             ACCURACY,
             Metric("balanced_accuracy", "balanced accuracy (%)"),
             AREA,
+            Metric("f1", "F1 (%)"),
+            Metric("macro_f1", "macro F1 (%)"),
+            Metric("matthews_correlation", "Matthews correlation", is_share=False, digits=3),
             Metric("long_accuracy", "accuracy on longer inputs (%)", in_table=True),
         ),
         data_format=TABLE,
@@ -297,6 +300,25 @@ print(model.config.id2label[int(logits.argmax())])""",
     )
 )
 
+REGRESS = _built_in(
+    replace(
+        CLASSIFY,
+        name="regress",
+        description="a table of texts and numbers, scored by Spearman's correlation",
+        metrics=(
+            Metric("spearmanr", "Spearman correlation", is_share=False, digits=3),
+            Metric("pearson", "Pearson correlation", is_share=False, digits=3, in_table=True),
+            Metric("mse", "mean squared error", digits=3, **_COST),
+        ),
+        options=task_options.RegressOptions,
+        card=replace(
+            CLASSIFY.card,
+            metrics=("validation_spearmanr", "test_spearmanr"),
+            usage='print(model(**tokenizer("a b b a", return_tensors="pt")).logits.item())',
+        ),
+    )
+)
+SEQUENCE_HEADS = (CLASSIFY, REGRESS)  # which give one answer for a text, or for a pair of texts
 
 LM_SCORE = _built_in(
     TaskSpec(
@@ -391,7 +413,7 @@ PROMPT = _built_in(
     TaskSpec(
         name="prompt",
         description="answering NILM's questions from a prompt, with no training",
-        metrics=(ACCURACY, *CLASSIFY.metrics[1:2], *CLASSIFY.metrics[-1:]),
+        metrics=(ACCURACY, *(one for one in CLASSIFY.metrics[1:] if one is not AREA)),
         data_format=TABLE,
         objectives=("clm",),
         trains=False,

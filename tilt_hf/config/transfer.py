@@ -8,6 +8,12 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Self, Unpack
 from pydantic import Field
 
 from tilt_hf.config.controls import BASELINES, CONTROLS, RANDOM, SCRATCH, Control
+from tilt_hf.config.data_options import (
+    FORMAT_SETTINGS,
+    SPLIT_SETTINGS,
+    DataOptions,
+    with_data_settings,
+)
 from tilt_hf.config.fields import is_instance, setting
 from tilt_hf.config.keywords import TransferKeywords
 from tilt_hf.config.presets import (
@@ -21,8 +27,8 @@ from tilt_hf.config.presets import (
 )
 from tilt_hf.config.run import ENCODING_HELP, RunConfig
 from tilt_hf.config.task_options import SOURCE_SETTINGS, TaskOptions
-from tilt_hf.config.tasks import LM, LOSS, PACKED_LM, TASKS, Metric, TaskSpec
-from tilt_hf.errors import require
+from tilt_hf.config.tasks import AREA, LM, LOSS, METRICS, PACKED_LM, TASKS, Metric, TaskSpec
+from tilt_hf.errors import require, unknown_name
 from tilt_hf.models.encoders import TRANSFORMER
 from tilt_hf.own_code import UserCode, import_path, is_import_path
 
@@ -31,9 +37,14 @@ if TYPE_CHECKING:
 
 FUTURE_ENCODER = "encoder"  # the model of a run that is only being planned
 BPE = "bpe"
-COLUMNS = ("text_column", "label_column", "input_column")
+COLUMNS = ("text_column", "label_column", "input_column", "text_pair_column")
 WHERE_SETTINGS = ("revision", "text_column", "label_column", "encoding")  # of the model and data
-READING_SETTINGS = ("sample_by", "data_config", "classes")  # of other data, for any run
+READING_SETTINGS = (  # of other data, for any run
+    *("sample_by", "data_config", "classes", "text_pair_column"),
+    *SPLIT_SETTINGS,
+    *FORMAT_SETTINGS,
+)
+AUDIT_SETTINGS = (*COLUMNS, "encoding", *SPLIT_SETTINGS, "column_names", "delimiter", "skiprows")
 SCORE_SETTINGS = (
     *("tokenizer", "pack_length", "shots", "num_examples", "num_documents", "held_out", "seed"),
     *("good_column", "bad_column", "paradigm_column", "pair_order", "known_words_only"),
@@ -43,7 +54,7 @@ SCORE_SETTINGS = (
 )
 
 
-class TransferConfig(TaskOptions, RunConfig):
+class TransferConfig(DataOptions, TaskOptions, RunConfig):
     """A transfer run. It takes the keywords of `transfer`, and fills in the rest at once.
 
     The options of other tasks than its own keep their defaults.
@@ -153,6 +164,8 @@ class TransferConfig(TaskOptions, RunConfig):
     @property
     def selection_metric(self) -> Metric:
         """The validation metric that picks the run's best weights and learning rate."""
+        if self.metric_for_best_model:
+            return METRICS[self.metric_for_best_model]
         return LOSS if self.task_spec.selects_on_loss else self.task_spec.metrics[0]
 
     @property
@@ -175,6 +188,7 @@ class TransferConfig(TaskOptions, RunConfig):
         """A class stands for its import path. A model's config or class has random weights."""
         if isinstance(given.get("data"), type):
             given["data"] = import_path(given["data"])
+        given = with_data_settings(given, "data")
         model = given.get("model")
         is_class = isinstance(model, str) and ":" in model and is_import_path(model)
         has_no_weights = is_class or is_instance(objects.get("model"), "PreTrainedConfig")
@@ -283,6 +297,9 @@ class TransferConfig(TaskOptions, RunConfig):
             for name in other.options.model_fields.keys() - task.options.model_fields.keys():
                 needs = "lm, with a tokenizer" if other is PACKED_LM else other.name
                 require(getattr(self, name) == usual[name], f"{name} is for the task {needs}.")
+        metrics = [m.name for m in task.metrics if m is not AREA and not m.name.startswith("long_")]
+        if self.metric_for_best_model not in (None, *metrics):
+            raise unknown_name("metric_for_best_model", self.metric_for_best_model, metrics)
         require(
             task.code is None or task.code.sha256,
             f"The task {task.name} is a user's own. Give the file that registers it as include.",

@@ -2,18 +2,19 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import SimpleNamespace
+from typing import Unpack
 
 from transformers import PreTrainedTokenizerBase
 
-from tilt_hf.data.files.labelled import (
-    Labelled,
-    LabelledSplits,
-    as_input,
-    definition_of,
-    splits_to_audit,
-)
+from tilt_hf.config.data_options import with_data_settings
+from tilt_hf.config.fields import showing
+from tilt_hf.config.keywords import AuditKeywords
+from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.labelled import Labelled, LabelledSplits, splits_to_audit
+from tilt_hf.data.nilm_files import as_input, definition_of
 from tilt_hf.errors import TiltError, import_extra, unknown_name
 from tilt_hf.notes import collecting_notes
 from tilt_hf.storage import Json
@@ -30,29 +31,32 @@ _FEATURES: dict[str, Callable[[list[str]], dict[str, int]]] = {
 }
 
 
+@showing(TransferConfig)
 def audit(
     data: str | os.PathLike[str],
     *,
     tokenizer: "PreTrainedTokenizerBase | str | os.PathLike[str] | None" = None,
     task: str | None = None,
-    text_column: str = "text",
-    input_column: str | None = None,
-    label_column: str = "label",
-    encoding: str | None = None,
+    **reading: Unpack[AuditKeywords],
 ) -> Report:
-    """Class balance, overlap, conflicting and wrong labels, and what shortcuts score.
-
-    Shares are fractions of 1. docs/nilm.md explains each entry.
+    """Measure class balance, overlap, conflicting and wrong labels, and what shortcuts score.
 
     Args:
         data: A NILM config, a folder of splits, or one table, which is split 80/10/10.
-        tokenizer: A tokenizer, its folder or its Hub id, to see what it loses of `text`.
+        tokenizer: A tokenizer, its folder or its Hub id, to see what it loses of the text.
         task: The NILM task whose definition the labels should follow. By default the config's, or
             the one that the folder is named after.
-        text_column: The column of a table that holds the text.
-        input_column: The one that holds the bare problem. By default it is `input`, if that does.
-        label_column: The one that holds the label.
-        encoding: Of the files, where it cannot be detected.
+        **reading: How to read a table, as for `transfer`: its columns, its files and its encoding.
+            `input_column` holds the bare problem. By default it is `input`, if that does.
+
+    Returns:
+        The entries that docs/nilm.md explains. Shares are fractions of 1.
+
+    Raises:
+        TiltError: If the data cannot be read, or does not hold problems of `task`.
+
+    Example:
+        >>> audit("palindrome")["shortcuts"]["bag of symbols"]
     """
     data = os.fspath(data)
     if task is not None and task not in NILM_TASKS:
@@ -60,12 +64,8 @@ def audit(
     definition = definition_of(task or data)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _load_tokenizer(os.fspath(tokenizer))
-    options = ReadOptions(
-        text_column=text_column,
-        label_column=label_column,
-        input_column=input_column,
-        encoding=encoding,
-    )
+    given = with_data_settings({"data": data, **reading}, "data")
+    options = ReadOptions.of(SimpleNamespace(**TransferConfig.checked(given)))
     with collecting_notes():
         splits = splits_to_audit(data, options, definition)
     report = audit_splits(splits, definition)
@@ -96,17 +96,19 @@ def audit_splits(splits: LabelledSplits, task: NilmTask | None) -> Report:
             "also_in_validation": overlap(split, "validation"),
             "wrong_labels": task and _share(_solved(row, task) != row.label for row in rows),
         }
-    has_both = {"train", "test"} <= splits.keys()
+    scored = splits.get("test") or splits.get("validation")
     return {
         "task": task and task.name,
         "splits": described,
         "conflicting_inputs": sum(len(labels) > 1 for labels in labels_of.values()),
-        "shortcuts": shortcut_scores(splits["train"], splits["test"]) if has_both else {},
+        "shortcuts": shortcut_scores(splits["train"], scored)
+        if "train" in splits and scored
+        else {},
     }
 
 
 def audit_tokenizer(
-    rows: list[Labelled], tokenizer: PreTrainedTokenizerBase, task: NilmTask | None
+    rows: Sequence[Labelled], tokenizer: PreTrainedTokenizerBase, task: NilmTask | None
 ) -> Report:
     ids = tokenizer([row.text for row in rows], verbose=False)["input_ids"]
     limit, labels = tokenizer.model_max_length, [row.label for row in rows]
@@ -154,7 +156,7 @@ def unknown_share(ids: list[list[int]], tokenizer: PreTrainedTokenizerBase) -> f
 
 
 def folding_ceiling(
-    rows: list[Labelled], tokenizer: PreTrainedTokenizerBase, task: NilmTask | None
+    rows: Sequence[Labelled], tokenizer: PreTrainedTokenizerBase, task: NilmTask | None
 ) -> float:
     """The best accuracy on a task in which case counts, if the tokenizer folds case.
 
@@ -182,7 +184,7 @@ def best_accuracy(seen: Iterable[Hashable], labels: list[str]) -> float:
     return sum(max(counts.values()) for counts in groups.values()) / len(labels)
 
 
-def shortcut_scores(train: list[Labelled], test: list[Labelled]) -> dict[str, float]:
+def shortcut_scores(train: Sequence[Labelled], test: Sequence[Labelled]) -> dict[str, float]:
     """Test accuracy of the majority class, and of a random forest on each feature."""
     import_extra("sklearn", "nilm", "The audit")
     from sklearn.ensemble import RandomForestClassifier
@@ -196,7 +198,8 @@ def shortcut_scores(train: list[Labelled], test: list[Labelled]) -> dict[str, fl
     common = Counter(symbol for row in train for symbol in row.input.split()).most_common(_SYMBOLS)
     known = {symbol: symbol for symbol, _ in common}
     inputs = [
-        [known.get(symbol, "rare symbol") for symbol in row.input.split()] for row in train + test
+        [known.get(symbol, "rare symbol") for symbol in row.input.split()]
+        for row in [*train, *test]
     ]
     for name, feature in _FEATURES.items():
         table = DictVectorizer(sparse=False).fit_transform(feature(row) | {"": 0} for row in inputs)

@@ -7,7 +7,7 @@ That release kept the order of a user's rows, cleaned and checked nothing, and h
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,27 +15,28 @@ import numpy as np
 
 from tilt_hf.config.tasks import DOCUMENTS, PAIR_FILES, TABLE, TREEBANK
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.corpus import cache
-from tilt_hf.data.corpus.sentences import SentenceOptions, sentences_of
-from tilt_hf.data.documents.reading import Text
-from tilt_hf.data.documents.store import CODE, SCORING, STREAMED, TRAINING, Documents
-from tilt_hf.data.files import labelled
-from tilt_hf.data.files.labelled import Labelled
+from tilt_hf.data import labelled
+from tilt_hf.data.examples import identity_of
 from tilt_hf.data.files.layout import ALL_SPLITS, UNSPLIT
 from tilt_hf.data.files.objects import DatasetObject
-from tilt_hf.data.files.pairs import pairs_to_score, read_pairs
-from tilt_hf.data.files.prose import Passage
 from tilt_hf.data.files.resolve import DataSource, ReadOptions, Selection
-from tilt_hf.data.files.splits import Splits
-from tilt_hf.data.files.splitting import text_hash
 from tilt_hf.data.files.tables import Part, as_text, has_columns, table_rows
-from tilt_hf.data.files.treebank import Tree, treebank_data, treebank_reader
-from tilt_hf.storage import cached_folder, file_digest
+from tilt_hf.data.files.text import Passage, TextReader
+from tilt_hf.data.files.treebank import Tree, treebank_data, trees_of
+from tilt_hf.data.labelled import Labelled
+from tilt_hf.data.nilm_files import definition_of
+from tilt_hf.data.pairs import pairs_to_score, read_pairs
+from tilt_hf.data.store import STREAMED, Purpose, Splits, Store, cached
+from tilt_hf.data.text.corpus import Corpus, encode_corpus, read_sentences, write_sentences
+from tilt_hf.data.text.segmenting import Segmenter
+from tilt_hf.data.text.sentences import SentenceOptions, segmented
+from tilt_hf.reading import short_hash
+from tilt_hf.storage import Json
 
 Example = TypeVar("Example")
 
 
-def load_target(settings: TransferConfig) -> Splits | Documents:
+def load_target(settings: TransferConfig) -> Splits | Store[Passage]:
     """Read the data of a transfer from a user's files, a named corpus or the Hub."""
     data, options, task = settings.data, ReadOptions.of(settings), settings.task_spec
     if task.data_format is PAIR_FILES:
@@ -44,21 +45,28 @@ def load_target(settings: TransferConfig) -> Splits | Documents:
         return pairs_to_score(replace(source, is_benchmark=True), pairs, settings.num_examples)
     if task.data_format is TREEBANK:
         source = treebank_data(data, options)
-        return _splits(source, settings, treebank_reader(source).read, Tree.text, Tree.content)
+        return _splits(
+            source, settings, lambda part: trees_of(part, options), Tree.text, Tree.content
+        )
     if task.data_format is TABLE:
         source = labelled.labelled_data(data, options)
         splits = _splits(
             source, settings, lambda part: _rows(part, settings), Labelled.problem, Labelled.content
         )
-        return labelled.with_input_digest(splits) if task.trains else splits
-    text = _as_read_then(Text.find(data, options))
+        if task.trains:
+            splits.identity["input_sha256"] = labelled.input_digest(splits.examples)
+            if column := labelled.chosen_input(source):
+                splits.identity["input_column"] = column
+        return splits
+    text = _as_read_then(TextReader.find(data, options))
     if task.data_format is DOCUMENTS:
         return _documents(text, settings)
 
     def sentences(part: Part) -> list[str]:
-        return sentences_of(_passages(text, [part]), settings, keep_markers=True)
+        segmenter = Segmenter(settings.tokenization or "given", settings.language)
+        return [one for _, many in segmented(_passages(text, [part]), segmenter) for one in many]
 
-    return _splits(text.dataset, settings, sentences, str, str)
+    return _splits(text.source, settings, sentences, str, str)
 
 
 def _selection(source: DataSource, settings: TransferConfig) -> Selection:
@@ -82,7 +90,7 @@ def _splits(
     }
     if selection.held_out:
         rows = examples["train"]
-        distinct = sorted(set(map(text, rows)), key=lambda one: text_hash(f"{one}\n".encode()))
+        distinct = sorted(set(map(text, rows)), key=lambda one: short_hash(f"{one}\n".encode()))
         size = max(1, round(0.1 * len(distinct)))
         held_out = dict.fromkeys(distinct[:size], "test")
         held_out |= dict.fromkeys(distinct[size : 2 * size], "validation")
@@ -90,44 +98,46 @@ def _splits(
             examples[split] = [row for row in rows if held_out.get(text(row), "train") == split]
         if "test" not in selection.held_out:
             examples["train"] += [row for row in rows if held_out.get(text(row)) == "test"]
-    ordered = {split: examples[split] for split in ALL_SPLITS if split in examples}
-    return Splits.of(source.name, ordered, content, replace(source, is_benchmark=True))
+    ordered: dict[str, Sequence[Example]] = {s: examples[s] for s in ALL_SPLITS if s in examples}
+    identity = identity_of(source.name, ordered, content)
+    return Splits(ordered, identity, replace(source, is_benchmark=True))
 
 
 def _rows(part: Part, settings: TransferConfig) -> list[Labelled]:
     """Our encoders read any column `input`, unless the run named its column of text."""
     columns = [settings.text_column, settings.label_column]
     inputs = settings.input_column or ("input" if settings.text_column == "text" else None)
+    form = ReadOptions.of(settings)
     has_inputs = inputs not in (None, settings.text_column) and has_columns(
-        part, [*columns, str(inputs)], settings.encoding
+        part, [*columns, str(inputs)], form
     )
     rows = []
-    for where, cells in table_rows(part, columns + [str(inputs)] * has_inputs, settings.encoding):
+    for where, cells in table_rows(part, columns + [str(inputs)] * has_inputs, form):
         text, label, *problem = cells
         label = int(label) if isinstance(label, float) and label.is_integer() else label
         problem = [as_text(cell, where) for cell in problem]
         rows.append(Labelled(as_text(text, where), str(label).strip(), *problem))
-    task = labelled.definition_of(settings.data)
+    task = definition_of(settings.data)
     return labelled.with_inputs(rows, task) if rows and task and not has_inputs else rows
 
 
-def _as_read_then(text: Text) -> Text:
+def _as_read_then(text: TextReader) -> TextReader:
     """A line was a document, unless a split had several files."""
-    source = text.dataset
+    source = text.source
     has_many_files = any(len(paths) > 1 for paths in source.files.values())
     sample_by = source.options.sample_by or ("document" if has_many_files else "line")
-    return Text(replace(source, options=replace(source.options, sample_by=sample_by)))
+    return text.with_sample_by(sample_by)
 
 
-def _passages(text: Text, parts: Sequence[Part]) -> Iterator[Passage]:
+def _passages(text: TextReader, parts: Sequence[Part]) -> Iterator[Passage]:
     """Wrapped lines were not joined."""
     return (passage._replace(margin=0) for _, passage in text.read(parts))
 
 
-def _documents(text: Text, settings: TransferConfig) -> Documents:
+def _documents(text: TextReader, settings: TransferConfig) -> Store[Passage]:
     from datasets import Dataset
 
-    source, trains = text.dataset, settings.task_spec.trains
+    source, trains = text.source, settings.task_spec.trains
     selection = _selection(source, settings)
     most = (settings.num_documents or STREAMED) if source.hub else None
     texts = {
@@ -159,44 +169,40 @@ def _documents(text: Text, settings: TransferConfig) -> Documents:
         )
         for split, rows in texts.items()
     }
-    given = Text.find(DatasetObject.of(tables, name=source.name), ReadOptions(sample_by="line"))
-    given = Text(replace(given.dataset, is_benchmark=True))
-    documents = Documents(given, TRAINING if trains else SCORING).packed()
+    given = TextReader.find(
+        DatasetObject.of(tables, name=source.name), ReadOptions(sample_by="line")
+    )
+    given = TextReader(replace(given.source, is_benchmark=True))
+    documents = Store(given, Purpose.TRAINING if trains else Purpose.SCORING).packed()
     documents.identity = identity
     return documents
 
 
 def _hashes(texts: Sequence[str]) -> np.ndarray:
-    return np.array([text_hash(text.encode()) for text in texts], np.uint64)
+    return np.array([short_hash(text.encode()) for text in texts], np.uint64)
 
 
 def load_corpus(
-    text: Text, reading: SentenceOptions, vocab_size: int, held_out: int
-) -> cache.Corpus:
+    text: TextReader, reading: SentenceOptions, vocab_size: int, validation_sentences: int
+) -> Corpus:
     """Read a pretraining corpus. Its validation sentences were those with the lowest hashes."""
     text = _as_read_then(text)
-    source = text.dataset
+    source = text.source
 
-    def build(folder: Path) -> None:
+    def build(folder: Path) -> Json:
         parts = source.parts.get(UNSPLIT) or source.for_training(needs_test=False).parts["train"]
-        stats, seen = cache.write_sentences(source.name, _passages(text, parts), reading, folder)
-        _hold_out_sentences(folder / cache.SENTENCES, folder / cache.HELD_OUT_SENTENCES, held_out)
-        files, texts = text.file_digests(parts)
-        facts = {"notes": [], "file_digests": files, "text_digests": texts, "seen_rate": None}
-        cache.encode_sentences(source.name, folder, vocab_size, held_out, stats, seen, facts)
-
-    code = [CODE, file_digest(Path(__file__)), file_digest(Path(cache.__file__))]
-    key = [code, text.request(), source.version(), asdict(reading), vocab_size, held_out]
-    return cache.open_corpus(cached_folder("corpora", key, build))
-
-
-def _hold_out_sentences(train: Path, validation: Path, count: int) -> None:
-    with train.open("rb") as file:
-        digests = (hashlib.blake2b(line, digest_size=8).digest() for line in file)
+        stats, seen, _ = write_sentences(source.name, _passages(text, parts), reading, folder)
+        lines = (f"{sentence}\n".encode() for sentence in read_sentences(folder))
+        digests = (hashlib.blake2b(line, digest_size=8).digest() for line in lines)
         hashes = np.fromiter(map(int.from_bytes, digests), np.uint64)
-    is_held_out = hashes <= np.sort(hashes)[min(count, max(1, len(hashes) // 10)) - 1]
-    rest = train.with_name("rest")
-    with train.open("rb") as file, rest.open("wb") as kept, validation.open("wb") as moved:
-        for line, is_validation in zip(file, is_held_out, strict=True):
-            (moved if is_validation else kept).write(line)
-    rest.replace(train)
+        count = min(validation_sentences, max(1, len(hashes) // 10))
+        is_held_out = hashes <= np.sort(hashes)[count - 1]
+        validation = islice(compress(read_sentences(folder), is_held_out), validation_sentences)
+        values = encode_corpus(
+            source.name, folder, list(validation), vocab_size, stats, seen, is_training=~is_held_out
+        )
+        files, texts = text.file_digests(parts)
+        return values | {"file_digests": files, "text_digests": texts, "seen_rate": None}
+
+    key = [source.request(), source.version, asdict(reading), vocab_size, validation_sentences]
+    return Corpus.open(*cached("corpora", key, build))

@@ -1,54 +1,52 @@
 """Loading the data of a run. A dataset object, a name and a path all come this way."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from tilt_hf.config.data_options import NO_SEPARATOR, SPLIT_SETTINGS
 from tilt_hf.config.fields import is_label
 from tilt_hf.config.perturbations import HOPS
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import RunConfig
-from tilt_hf.config.tasks import DOCUMENTS, LANGUAGE, PAIR_FILES, ROWS, TABLE, TEXT, TREEBANK
+from tilt_hf.config.tasks import DOCUMENTS, LANGUAGE, PAIR_FILES, REGRESS, TABLE, TEXT, TREEBANK
 from tilt_hf.config.transfer import BPE, TransferConfig
 from tilt_hf.data import first_format
-from tilt_hf.data.corpus.sentences import sentences_of
-from tilt_hf.data.documents.reading import Text
-from tilt_hf.data.documents.store import HELD_OUT, SCORING, STREAMED, TRAINING, Documents
-from tilt_hf.data.files import labelled
+from tilt_hf.data.examples import row_splits, tree_splits
 from tilt_hf.data.files.objects import DatasetObject, StreamLimit
-from tilt_hf.data.files.pairs import pairs_to_score, read_pairs
+from tilt_hf.data.files.refusals import refusal, shown_rows
 from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, resolve
-from tilt_hf.data.files.splits import Reader, Splits
-from tilt_hf.data.files.tables import Part, column_names, table_rows
+from tilt_hf.data.files.text import Passage, TextReader
 from tilt_hf.data.files.token_ids import Decoder
-from tilt_hf.data.files.treebank import treebank_data, treebank_reader
+from tilt_hf.data.files.treebank import treebank_data
+from tilt_hf.data.labelled import Labelled, generated_splits, labelled_data, labelled_splits
+from tilt_hf.data.nilm_files import definition_of
+from tilt_hf.data.pairs import pairs_to_score, read_pairs
 from tilt_hf.data.pretraining import sources
 from tilt_hf.data.pretraining.hops import HopSource
 from tilt_hf.data.pretraining.id_source import TokenIdSource, holds_token_ids
 from tilt_hf.data.pretraining.recorded import source_to_score
 from tilt_hf.data.pretraining.source import Source
+from tilt_hf.data.store import STREAMED, Purpose, Splits, Store
+from tilt_hf.data.text.segmenting import Segmenter
+from tilt_hf.data.text.sentences import segmented
+from tilt_hf.data.tokenizers import without_markers
 from tilt_hf.errors import TiltError, require
 from tilt_hf.notes import collecting_notes
-from tilt_hf.reading import is_table
+from tilt_hf.reading import digest_of, is_table
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json
 from tilt_hf.synthetic.nilm.registry import is_task
-from tilt_hf.tokens import SPLITS
+from tilt_hf.tokens import LONG
 
+MAX_WORDS = 10_000  # in a target's sentence
 _HELD_OUT_MARGIN = 1.25  # a fifth of a stream with no splits is held out
 _STREAMED_CHARACTERS, _CHARACTERS_A_SENTENCE = 10**8, 500
-
-
-@dataclass
-class SentenceSplits(Splits[str]):
-    """The sentences of a text, and the documents that they were found in."""
-
-    documents: Documents | None = None
+_FEWEST_SAMPLED = 50_000  # sentences of a corpus, so that a short run has a sound vocabulary
 
 
 @dataclass(frozen=True)
@@ -60,13 +58,14 @@ class ScoredSource:
     results: Json | None
 
 
-TargetData = Splits[Any] | Documents | ScoredSource | None
+TargetData = Splits[Any] | Store[Passage] | ScoredSource | None
 
 
 def given_data(settings: RunConfig, name: str, limit: StreamLimit | None = None) -> Data:
     """Return the setting `data` or `source` as a name, a path or a wrapped dataset object."""
     if name in settings.object_settings:
-        return DatasetObject.of(settings.value_of(name), limit)
+        training = getattr(settings, "train_split_name", None)
+        return DatasetObject.of(settings.value_of(name), limit, training=training)
     value = getattr(settings, name)
     require(
         not is_label(value),
@@ -76,9 +75,21 @@ def given_data(settings: RunConfig, name: str, limit: StreamLimit | None = None)
     return value
 
 
-def locate_target(settings: TransferConfig) -> DataSource | None:
+def _read_options(settings: RunConfig, begun: Json | None) -> ReadOptions:
+    """Return how to read the data. A run that has `begun` makes only the guesses that it made."""
+    options = ReadOptions.of(settings)
+    if begun is None:
+        return options
+    if "document_separator" not in begun and not options.document_separator:
+        options = replace(options, document_separator=NO_SEPARATOR)
+    if begun.get("name") == "code" and "configs" not in begun:
+        options = replace(options, data_config=options.data_config or "all")
+    return options
+
+
+def locate_target(settings: TransferConfig, begun: Json | None = None) -> DataSource | None:
     """Find the files or splits of a transfer's data. Return None if the task generates its data."""
-    task, options = settings.task_spec, ReadOptions.of(settings)
+    task = settings.task_spec
     if task.data_format in (None, LANGUAGE) or (
         task.data_format is TABLE and is_task(settings.data)
     ):
@@ -87,11 +98,12 @@ def locate_target(settings: TransferConfig) -> DataSource | None:
     rows = max(STREAMED, round(_HELD_OUT_MARGIN * (settings.num_documents or 0)))
     data = given_data(settings, "data", StreamLimit(rows) if is_text and task.trains else None)
     if is_text:
-        return Text.find(data, options).dataset
+        return TextReader.find(data, _read_options(settings, begun)).source
+    options = ReadOptions.of(settings)
     if task.data_format is TREEBANK:
         return treebank_data(data, options)
     if task.data_format is TABLE:
-        return labelled.labelled_data(data, options)
+        return labelled_data(data, options)
     return resolve(data, options, lambda files: list(filter(is_table, files)))
 
 
@@ -116,91 +128,112 @@ def load_target(
     if task.data_format is None:
         return None
     if task.data_format is LANGUAGE:
-        source, results = source_to_score(settings, model)
-        return ScoredSource(source, model, results)
+        scored, results = source_to_score(settings, model)
+        return ScoredSource(scored, model, results)
     if task.data_format is TABLE and is_task(settings.data):
-        return labelled.generated_splits(settings.data)
+        require(task is not REGRESS, f"{settings.data} has classes. Use the task classify.")
+        return generated_splits(settings.data)
     if run is not None and run.format_version == 1:
         return first_format.load_target(settings)
     if task.data_format is PAIR_FILES:
         pairs = read_pairs(given_data(settings, "data"), ReadOptions.of(settings))
         return pairs_to_score(*pairs, settings.num_examples)
-    dataset = locate_target(settings)
-    assert dataset is not None
-    trains = task.trains and not to_score
-    is_tabular = all(is_table(part) for parts in dataset.parts.values() for part in parts)
-    if is_tabular and task.data_format in (TEXT, DOCUMENTS, TABLE):
-        dataset = Decoder(tokenizer, task.data_format is TABLE).with_text(dataset)
-    return _LOADERS[task.data_format](dataset, settings, trains)
+
+    source = locate_target(settings, run.stored_data if run else None)
+    assert source is not None
+    if task.data_format in (TEXT, DOCUMENTS, TABLE) and source.version is not None:
+        parts = (part for parts in source.parts.values() for part in parts)
+        if all(map(is_table, parts)):
+            source = Decoder(tokenizer, task.data_format is TABLE).with_text(source)
+    purpose = Purpose.TRAINING if task.trains and not to_score else Purpose.SCORING
+    purpose = Purpose.HELD_OUT if settings.held_out else purpose
+    if task.data_format is TEXT:
+        return _load_sentences(TextReader(source), purpose, settings)
+    if task.data_format is DOCUMENTS:
+        return _load_documents(TextReader(source), purpose, settings)
+    if task.data_format is TABLE:
+        is_new = not to_score and (run is None or run.stored_task != task.name)
+        return _load_labelled(source, purpose, settings, is_new)
+    return (tree_splits if task.data_format is TREEBANK else row_splits)(source, purpose)
 
 
-def _load_sentences(dataset: DataSource, settings: TransferConfig, trains: bool) -> SentenceSplits:
-    documents = Documents(Text(dataset), TRAINING if trains else SCORING)
-    splits = [split for split in documents.rows if split in SPLITS]
-    sentences = {split: sentences_of(documents.read(split), settings) for split in splits}
-    loaded = SentenceSplits.of(dataset.name, sentences, str)
-    loaded.documents = documents
-    return loaded
+def _load_sentences(text: TextReader, purpose: Purpose, settings: TransferConfig) -> Splits[str]:
+    store = Store(text, purpose)
+    sentences: dict[str, Sequence[str]] = {
+        split: _sentences(rows, settings) for split, rows in store.rows.items() if split != LONG
+    }
+    sizes = {
+        split: f"{len(rows):,} sentences, {sum(len(row.encode()) + 1 for row in rows):,} bytes"
+        for split, rows in sentences.items()
+    }
+    store.describe(sizes)
+    identity = {
+        "name": text.source.name,
+        "sha256": {split: digest_of(rows) for split, rows in sentences.items()},
+        "examples": {split: len(rows) for split, rows in sentences.items()},
+    }
+    return Splits(sentences, identity | text.choices, text.source, store)
 
 
-def _load_documents(dataset: DataSource, settings: TransferConfig, trains: bool) -> Documents:
-    most = settings.num_documents
-    if trains:
-        return Documents(Text(dataset), TRAINING, most or STREAMED).packed().first("train", most)
-    if settings.task_spec.trains:  # other data than the run's own is scored whole
-        return Documents(Text(dataset), SCORING).packed()
-    documents = Documents(Text(dataset), HELD_OUT if settings.held_out else SCORING, 0).packed()
-    return documents.at_most(None if settings.held_out else most).without_training()
+def _sentences(passages: Iterable[Passage], settings: TransferConfig) -> list[str]:
+    """Return the sentences of a target's text, each with single spaces between its words."""
+    if settings.tokenization:
+        by_passage = segmented(passages, Segmenter(settings.tokenization, settings.language))
+    else:
+        by_passage = ((one, [" ".join(line.split()) for line in one.lines()]) for one in passages)
+    kept: list[str] = []
+    for passage, sentences in by_passage:
+        if passage.margin > 1 and not (settings.tokenization or settings.sample_by):
+            raise refusal(
+                f"{passage.where}: these lines are wrapped prose, and not sentences:"
+                f"{shown_rows([[line] for line in passage.text.splitlines()], ['line'])}If each "
+                "line is a sentence after all, pass --sample_by line. To read the text as it is, "
+                "pass --tokenizer bpe. To find its sentences, pass:",
+                {"tokenization": "moses"},
+            )
+        for sentence in sentences:
+            if sentence.count(" ") >= MAX_WORDS:
+                raise TiltError(
+                    f"{passage.where} has {sentence.count(' ') + 1:,} words, starting "
+                    f"{sentence!r:.40}. A sentence may have {MAX_WORDS:,}, and none is ever cut: "
+                    "put one sentence on each line, or set tokenization."
+                )
+        kept += filter(None, map(without_markers, sentences))
+    return kept
 
 
-def _load_labelled(dataset: DataSource, settings: TransferConfig, trains: bool) -> Splits[Any]:
-    task = labelled.definition_of(settings.data)
-    if trains:
-        return labelled.splits_to_train(dataset, task)
-    if settings.task_spec.trains:
-        return labelled.labelled_reader(dataset, task).for_scoring()
-    return labelled.splits_to_prompt(dataset, task, settings.held_out)
+def _load_documents(text: TextReader, purpose: Purpose, settings: TransferConfig) -> Store[Passage]:
+    most, scored = settings.num_documents, settings.num_examples
+    if purpose is Purpose.TRAINING:
+        store = Store(text, purpose, most or STREAMED).packed().first("train", most)
+    elif settings.task_spec.trains:  # other data than the run's own is scored whole
+        store, scored = Store(text, purpose).packed(), None
+    else:
+        store = Store(text, purpose, 0).packed().at_most(None if settings.held_out else most)
+    store.choices = text.choices
+    if not settings.task_spec.trains:
+        store = store.without_training()
+    store.describe(store.at_most(scored).text_sizes())
+    return store
 
 
-def _load_trees(dataset: DataSource, settings: TransferConfig, trains: bool) -> Splits[Any]:
-    reader = treebank_reader(dataset)
-    return reader.for_training() if trains else reader.for_scoring()
-
-
-def _load_rows(dataset: DataSource, settings: TransferConfig, trains: bool) -> Splits[Any]:
-    """Read all the columns of a table, for a user's own task."""
-
-    def read(part: Part) -> list[Json]:
-        names = column_names(part, settings.encoding)
-        rows = table_rows(part, names, settings.encoding)
-        return [dict(zip(names, cells, strict=True)) for _, cells in rows]
-
-    reader = Reader(dataset, read, lambda row: row_text(row, settings.text_column), row_content)
-    return reader.for_training() if trains else reader.for_scoring()
-
-
-def row_content(row: Json) -> str:
-    """Return all of a row as one string, for its split's digest."""
-    return json.dumps(row, sort_keys=True, ensure_ascii=False, default=str)
-
-
-def row_text(row: Json, column: str) -> str:
-    """Return what makes two rows copies of each other: their text, or else all their columns."""
-    return str(row[column]) if column in row else row_content(row)
-
-
-_LOADERS: dict[object, Callable[[DataSource, TransferConfig, bool], TargetData]] = {
-    TEXT: _load_sentences,
-    DOCUMENTS: _load_documents,
-    TABLE: _load_labelled,
-    TREEBANK: _load_trees,
-    ROWS: _load_rows,
-}
+def _load_labelled(
+    source: DataSource, purpose: Purpose, settings: TransferConfig, is_new: bool
+) -> Splits[Labelled]:
+    task = settings.task_spec
+    return labelled_splits(
+        source,
+        purpose,
+        definition_of(settings.data),
+        has_scores=task is REGRESS,
+        with_shots=not task.trains,
+        is_new=is_new,
+    )
 
 
 def load_to_rescore(
     settings: TransferConfig, tokenizer: PreTrainedTokenizerBase, run: RunFolder, is_given: bool
-) -> tuple[Splits[Any] | Documents | None, bool]:
+) -> tuple[Splits[Any] | Store[Passage] | None, bool]:
     """Load the held-out data on which to score a trained run again.
 
     The run's own data, under any name, gives the splits that the run held out. Other data is
@@ -213,21 +246,28 @@ def load_to_rescore(
         return None, True
     if settings.tokenizer in (None, BPE) and settings.task_spec.data_format is not TABLE:
         tokenizer = None  # the run made its tokenizer, so no ids in its data came from that
-    recorded, data = run.result().results["data"]["sha256"], None
-    with suppress(TiltError) if is_given else nullcontext(), collecting_notes():
-        data = load_target(settings, tokenizer, run=run)
-    is_own = isinstance(data, Splits | Documents) and data.identity["sha256"] == recorded
-    if not is_own:
-        require(is_given, run.changed_data_message(settings.data))
-        data = load_target(settings, tokenizer, to_score=True)
-    assert isinstance(data, Splits | Documents)
-    return data.without_training(), is_own
+    attempts = [settings]
+    if is_given and run.is_started and not any(getattr(settings, n) for n in SPLIT_SETTINGS):
+        recorded = {name: run.record()["settings"].get(name) for name in SPLIT_SETTINGS}
+        attempts += [settings.replaced(**recorded)] * any(recorded.values())
+    digests = run.result().results["data"]["sha256"]
+    for attempt in attempts:
+        with suppress(TiltError) if is_given else nullcontext(), collecting_notes():
+            data = load_target(attempt, tokenizer, run=run)
+            if isinstance(data, Splits | Store) and data.identity["sha256"] == digests:
+                return data.without_training(), True
+    require(is_given, run.changed_data_message(settings.data))
+    data = load_target(settings, tokenizer, to_score=True)
+    assert isinstance(data, Splits | Store)
+    return data.without_training(), False
 
 
 def open_source(
     settings: PretrainConfig,
     tokenizer: PreTrainedTokenizerBase | None = None,
     run: RunFolder | None = None,
+    *,
+    is_preview: bool = False,
 ) -> Source:
     """Open what a pretraining run trains on: a language, a corpus, or rows of token ids.
 
@@ -235,6 +275,7 @@ def open_source(
         settings: The run's settings, which hold or name the source.
         tokenizer: The tokenizer that made the source's ids, if it has ids.
         run: The run's folder. A run that has begun keeps the reading that it began with.
+        is_preview: Tokenize only as much of a corpus as a dry run shows.
     """
     source: Source
     if language := sources.language_of(settings):
@@ -250,27 +291,29 @@ def open_source(
         data = given_data(settings, "source", limit)
         if settings.perturb in HOPS:
             return HopSource(data, settings)
-        source = _open_corpus(
-            Text.find(data, ReadOptions.of(settings)), settings, tokenizer, run, limit
-        )
+        source = _open_corpus(data, settings, tokenizer, run, limit, is_preview)
     return sources.PerturbedSource(source, settings) if settings.perturb else source
 
 
 def _open_corpus(
-    text: Text,
+    data: Data,
     settings: PretrainConfig,
     tokenizer: PreTrainedTokenizerBase | None,
     run: RunFolder | None,
     limit: StreamLimit,
+    is_preview: bool,
 ) -> Source:
+    begun = run.stored_data if run else None
+    text = TextReader.find(data, _read_options(settings, begun))
     if run is not None and run.format_version == 1:
-        return sources.CorpusSource(text, settings, first_format.load_corpus)
-    began_with = run.source_kind if run else None
-    if began_with == "token_ids" or (not began_with and holds_token_ids(text.dataset, settings)):
+        return sources.CorpusSource(text, settings, load=first_format.load_corpus)
+    if begun["kind"] == "token_ids" if begun else holds_token_ids(text.source, settings):
         require(
             not settings.perturb,
-            f"{text.dataset.name} is read from its column input_ids, which cannot be perturbed. "
+            f"{text.source.name} is read from its column input_ids, which cannot be perturbed. "
             "Name the language as the source, or read the text with --text_column text.",
         )
-        return TokenIdSource(text.dataset, settings, tokenizer, limit)
-    return sources.CorpusSource(text, settings)
+        return TokenIdSource(text.source, settings, tokenizer, limit)
+    needed = max(_FEWEST_SAMPLED, settings.max_steps * settings.batch_size)
+    sample = None if settings.whole_corpus else begun.get(sources.SAMPLED) if begun else needed
+    return sources.CorpusSource(text, settings, sample, is_preview)

@@ -1,50 +1,78 @@
-"""How much of a held-out text a model has been trained on, as a share of its bytes."""
+"""How much of a held-out text a model has been trained on, as a share of its bytes.
+
+A fingerprint is the hash of a sentence or of a whole passage. For prose it ignores all that a
+tokenizer changes, so a tokenized copy of a text has the fingerprints of the raw one.
+"""
 
 import re
+import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilt_hf.data.files.prose import Passage
-from tilt_hf.data.files.splitting import keys_of, plain, text_hash
+from tilt_hf.data.files.splitting import SHORTEST_COPY
+from tilt_hf.data.files.text import Passage
+from tilt_hf.reading import PIECE, normalized_bytes, short_hash
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import write_bytes
 
-Fingerprints = NDArray[np.uint64]
+Fingerprints = NDArray[np.uint64]  # sorted, and each only once
 NOTHING: Fingerprints = np.zeros(0, np.uint64)
 MOSTLY = 0.5  # above this share, a held-out split is refused
 FILES_BELOW = 2**32
 _FILE = "training_fingerprints.bin"
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[.!?][\"'”’)])\s+|(?<=[。！？])")
-SHORTEST_RUN = 50  # bytes; any two texts share shorter ones by chance
-_LONGEST_WHOLE = 100_000  # characters of a passage that has a fingerprint of its own
+# The second group is what lies between the two sentences.
+_SENTENCE_END = re.compile(r"[.!?][\"'”’)]?(\s+)|[。！？]()")
+# How tokenizers write a character: Moses, the Penn Treebank, and the marks of subwords.
+_ESCAPES = {"&apos;": "", "&quot;": "", "&amp;": "&", "&lt;": "<", "&gt;": ">", "&#91;": "["}
+_ESCAPES |= {"&#93;": "]", "&#124;": "|", "-lrb-": "(", "-rrb-": ")", "-lsb-": "[", "-rsb-": "]"}
+_ESCAPES |= dict.fromkeys(("##", "▁", "“", "”", "‘", "’", "„", "«", "»"), "")
+_ESCAPE = re.compile("|".join(map(re.escape, _ESCAPES)))
+_BETWEEN_DIGITS = re.compile(rb" (?<=[0-9] )(?=[0-9])")
+_IGNORED = b" \"'`@"
+# A text with fewer different bytes is not prose. Its case or its spaces may be all that matters.
+_PROSE_BYTES = 12
+
+
+def _exact(text: str) -> int:
+    """Hash a text as it is, apart from its white space and its Unicode form."""
+    return short_hash(normalized_bytes(text) + b"\n" * (len(text) <= PIECE))
 
 
 def _fingerprint(text: str) -> int:
-    """Of `plain(text)`, with memory that does not grow with its length."""
-    if len(text) > _LONGEST_WHOLE:
-        return keys_of(text)[0]
-    return text_hash(plain(text).encode() + b"\n")
+    """Hash prose without its case, spaces, quotation marks and escapes, and other text exactly."""
+    if len(text) > PIECE:
+        return _exact(text)
+    folded = text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold()
+    if not folded.isascii() or "&" in folded or "b-" in folded or "##" in folded:
+        folded = _ESCAPE.sub(lambda match: _ESCAPES[match[0]], folded)
+    if not folded.isprintable() or "  " in folded:
+        folded = " ".join(folded.split())
+    letters = _BETWEEN_DIGITS.sub(b"\0", folded.encode()).translate(None, _IGNORED).strip(b"()")
+    return short_hash(letters) if len(set(letters[:64])) >= _PROSE_BYTES else _exact(text)
 
 
-def _exact_fingerprints(text: str) -> tuple[int, int]:
-    """Hash the text's exact bytes, without and with a line end. A run's file may hold these too."""
-    data = text.encode()
-    return text_hash(data), text_hash(data + b"\n")
+def _sentences_of_line(line: str) -> list[str]:
+    sentences, start = [], 0
+    for end in _SENTENCE_END.finditer(line):
+        sentences.append(line[start : end.start(end.lastindex or 0)])
+        start = end.end()
+    return [*sentences, line[start:]] if start < len(line) else sentences
 
 
-def _sentences(passage: Passage) -> Iterator[str]:
-    return (one for line in passage.lines() for one in _SENTENCE_END.split(line) if one)
+def _sentences(passage: Passage) -> list[str]:
+    return [sentence for line in passage.lines() for sentence in _sentences_of_line(line)]
 
 
 def _fragments(passage: Passage) -> Iterator[tuple[str, str, str]]:
-    """The parts that line ends cut its sentences into, each with its sentence and its line."""
-    sentences, sentence, left = _sentences(passage), "", 0
+    """Yield the parts that line ends cut sentences into, each with its sentence and its line."""
+    sentences, sentence, left = iter(_sentences(passage) if passage.margin else ()), "", 0
     for line in passage.text.split("\n"):
-        for fragment in _sentences(Passage("", line)):
+        for fragment in _sentences_of_line(line.strip()):
             if passage.margin:
                 while left <= 0:
                     sentence = next(sentences)
@@ -54,19 +82,24 @@ def _fragments(passage: Passage) -> Iterator[tuple[str, str, str]]:
 
 
 def hashes_of(passage: Passage) -> list[int]:
-    """Of each sentence, so that the text is found in any layout, and of the whole.
+    """Return the fingerprints of each sentence, so that any layout is found, and of the whole.
 
-    Wrapped text may be read line by line elsewhere, so its lines' fragments count too.
+    Wrapped text may be read line by line elsewhere, so the fragments on its lines count too.
     """
-    hashes = list(map(_fingerprint, _sentences(passage)))
+    texts = _sentences(passage)
     if passage.margin:
-        hashes += map(_fingerprint, _sentences(passage._replace(margin=0)))
-    is_needed = len(hashes) != 1 and len(passage.text) <= _LONGEST_WHOLE
-    return [*hashes, _fingerprint(passage.text)] if is_needed else hashes
+        texts += _sentences(passage._replace(margin=0))
+    if len(texts) != 1 and len(passage.text) <= PIECE:
+        texts.append(passage.text)
+    return list(map(_fingerprint, texts))
 
 
 def fingerprints(passages: Iterable[Passage]) -> Fingerprints:
-    return np.unique(np.fromiter((h for one in passages for h in hashes_of(one)), np.uint64))
+    """Return the fingerprints of a text that is trained on."""
+    hashes = array("Q")
+    for passage in passages:
+        hashes.extend(hashes_of(passage))
+    return np.unique(np.frombuffer(hashes, np.uint64))
 
 
 def as_passages(texts: Iterable[str]) -> Iterator[Passage]:
@@ -79,9 +112,10 @@ def save_fingerprints(run: Path, hashes: Fingerprints) -> None:
 
 
 def load_fingerprints(run: Path | None) -> Fingerprints:
-    """Of the text that a run trained on, and the runs before it. A published model has none.
+    """Return those of the text that a run trained on, and the runs before it.
 
-    A run without them, as one from the Hub is, knows only the digests of its source's files.
+    A published model has none. A run without them, as one from the Hub is, knows only the digests
+    of its source's files.
     """
     if run is None:
         return NOTHING
@@ -95,46 +129,75 @@ def load_fingerprints(run: Path | None) -> Fingerprints:
 
 
 def file_fingerprints(digests: Iterable[str]) -> Fingerprints:
-    """They stand for whole files, and are told from those of text by being below `FILES_BELOW`."""
+    """Return hashes that stand for whole files. They alone are below `FILES_BELOW`."""
     return np.array([int(digest, 16) % FILES_BELOW for digest in digests], np.uint64)
 
 
+@dataclass(frozen=True)
 class HeldOut:
-    """`starts` marks the passages that start a document, if not all do.
+    """The fragments of a held-out text, each with all the hashes by which it may have been seen.
 
-    With `whole`, a passage is an example that has only been seen if all of it has, in one piece.
+    Attributes:
+        sizes: Each fragment's bytes.
+        documents: The number of its document.
+        hashes: Its fingerprint and those of its sentence and its passage. The exact hashes of these
+            and of its line are there too, since a stored run may hold those.
     """
 
-    def __init__(
-        self,
+    sizes: NDArray[np.int64]
+    documents: NDArray[np.int64]
+    hashes: NDArray[np.uint64]
+
+    @classmethod
+    def of(
+        cls,
         passages: Iterable[Passage],
         starts: NDArray[np.bool_] | None = None,
         whole: bool = False,
-    ) -> None:
-        parts = array("Q")
+    ) -> "HeldOut":
+        """Hash a held-out text.
+
+        Args:
+            passages: The text.
+            starts: Which passages start a document, if not all do.
+            whole: Whether a passage is an example, which has been seen only if all of it has.
+        """
+
+        def both(text: str) -> tuple[int, int]:
+            return _fingerprint(text), _exact(text)
+
+        def verbatim(text: str) -> tuple[int, int]:
+            return short_hash(text.encode()), short_hash(text.encode() + b"\n")
+
+        table = array("Q")
         for number, passage in enumerate(passages):
-            text, last = passage.text, None
-            of_passage = _fingerprint(text), *_exact_fingerprints(text)
-            for one, sentence, line in [(text, text, text)] if whole else _fragments(passage):
-                if line is not last:
-                    last, of_line = line, _exact_fingerprints(line)
-                own = _fingerprint(one), _fingerprint(sentence)
-                parts.extend((len(plain(one).encode()) + 1, number, *own, *of_passage, *of_line))
-        table = np.frombuffer(parts, np.uint64).reshape(-1, 9)
-        self.sizes, owners = table[:, :2].astype(np.int64).T
-        self.hashes = table[:, 2:]  # a fragment has been seen if any in its row has
-        self.documents = owners if starts is None else np.cumsum(starts)[owners]
+            text, last_line = passage.text, passage.text
+            of_line = verbatim(text)
+            of_passage = (*both(text), *of_line)
+            for fragment, sentence, line in [(text, text, text)] if whole else _fragments(passage):
+                if line is not last_line:
+                    last_line, of_line = line, verbatim(line)
+                of_fragment = of_passage[:2] if fragment is text else both(fragment)
+                of_sentence = of_fragment if sentence is fragment else both(sentence)
+                size = len(normalized_bytes(fragment)) + 1
+                table.extend((size, number, *of_fragment, *of_sentence, *of_passage, *of_line))
+        rows = np.frombuffer(table, np.uint64).reshape(-1, 12)
+        sizes, owners = rows[:, :2].astype(np.int64).T
+        return cls(sizes, owners if starts is None else np.cumsum(starts)[owners], rows[:, 2:])
 
     @property
     def fingerprints(self) -> Fingerprints:
         return np.unique(self.hashes)
 
     def share_in(self, seen: Fingerprints) -> float:
-        """Seen sentences count where they make up a document, or a run of some length."""
-        is_seen = np.asarray(np.isin(self.hashes, seen).any(1))
+        """Return the share of the bytes that is in a seen document, or in a long seen stretch."""
+        if not len(seen):
+            return 0.0
+        nearest = np.searchsorted(seen, self.hashes).clip(max=len(seen) - 1)
+        is_seen = np.asarray((seen[nearest] == self.hashes).any(1))
         is_first = np.diff(self.documents, prepend=-1) != 0
         starts = np.flatnonzero(is_first | np.diff(is_seen, prepend=False))
         sizes = np.add.reduceat(self.sizes, starts)
         is_document = is_first[starts] & np.append(is_first[starts[1:]], True)
-        counts = is_seen[starts] & (is_document | (sizes >= SHORTEST_RUN))
+        counts = is_seen[starts] & (is_document | (sizes >= SHORTEST_COPY))
         return float(sizes[counts].sum() / sizes.sum())

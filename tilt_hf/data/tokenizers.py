@@ -1,14 +1,18 @@
-"""The tokenizers of our own models: words, symbols, and ELMo's bytes."""
+"""Building the tokenizers of our own models, and calling, digesting and loading any tokenizer."""
 
+import copy
+import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+import numpy as np
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import (
     AutoTokenizer,
     PreTrainedConfig,
@@ -20,7 +24,7 @@ from tilt_hf.data.tokenization_saved import SavedTokenizer
 from tilt_hf.errors import TiltError, require
 from tilt_hf.runs import RESULTS
 from tilt_hf.storage import MANIFEST, Json, value_digest
-from tilt_hf.tokens import BOS, EOS, MASK, PAD, SPECIAL_TOKENS, UNK, UNK_ID, Ragged
+from tilt_hf.tokens import BOS, EOS, MASK, PAD, SPECIAL_TOKENS, UNK, UNK_ID, Ragged, offsets_of
 
 WHITESPACE = r"[\s\x1c-\x1f]+"  # exactly what `str.split` splits on
 _ATTACHED_ENDS = rf"\A{BOS}|{EOS}\z"
@@ -30,6 +34,8 @@ _SYMBOL = rf"-?\d+|[{_UNSPACED}]\p{{M}}*|[\w&&[^{_UNSPACED}]]+|[^\w\s]"
 _SYMBOLS = pre_tokenizers.Split(Regex(_SYMBOL), "removed", invert=True)
 _START, _END, _PAD, _WORD_END = "<S>", "</S>", "<pad>", "</w>"
 _PROBE = "It's 2024: the  Café's\n猫 WON'T pay $1,000."  # which tells tokenizers apart
+_BATCH_CHARACTERS = 200_000
+_DIGESTS: dict[object, str] = {}
 
 
 def word_tokenizer(
@@ -61,28 +67,33 @@ def is_word_level(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 def symbols_of(text: str) -> list[str]:
-    """As `symbol_tokenizer` cuts it. Python's own patterns would cut Hindi at each vowel sign."""
+    """Cut a text as `symbol_tokenizer` does. Python's patterns would cut Hindi at each vowel."""
     return [symbol for symbol, _ in _SYMBOLS.pre_tokenize_str(text)]
 
 
 def is_unspaced(text: str) -> bool:
-    """Whether most of it is in a script that puts no spaces between words."""
+    """Return whether most of a text is in a script that puts no spaces between words."""
     others = normalizers.Replace(Regex(f"[{_UNSPACED}]"), "").normalize_str(text)
     return 2 * len(others) < len(text)
 
 
-def symbol_tokenizer(texts: Iterable[str], vocab_size: int | None) -> PreTrainedTokenizerFast:
-    """Whole words and punctuation marks, but numbers digit by digit, since few of them repeat.
+def symbol_vocabulary(texts: Iterable[str], vocab_size: int | None) -> list[str]:
+    """Return the tokens of `symbol_tokenizer`: the digits, and the symbols that `texts` repeat."""
+    symbols: Counter[str] = Counter()
+    for word, count in word_counts(texts).items():  # no symbol has a space in it
+        for symbol in [word] if word.isascii() and word.isalpha() else symbols_of(word):
+            symbols[symbol] += count
+    numbers = set(filter(re.compile(r"-?[0-9]+").fullmatch, symbols))
+    digits = ["-", *"0123456789", *(f"##{digit}" for digit in range(10))] if numbers else []
+    counts = {word: symbols[word] for word in symbols.keys() - numbers - set(digits)}
+    return [*SPECIAL_TOKENS, *digits, *commonest(repeated(counts), vocab_size)]
+
+
+def symbol_tokenizer(tokens: Sequence[str]) -> PreTrainedTokenizerFast:
+    """Build a tokenizer of whole words and marks that spells numbers, since few of them repeat.
 
     A digit after a number's first is written `##7`, so that `15` is not `1 5`.
     """
-    symbols = Counter(symbol for text in texts for symbol in symbols_of(text))
-    numbers = {symbol for symbol in symbols if re.fullmatch(r"-?[0-9]+", symbol)}
-    digits = ["-", *"0123456789", *(f"##{digit}" for digit in range(10))] if numbers else []
-    counts = {
-        word: count for word, count in symbols.items() if word not in numbers and word not in digits
-    }
-    tokens = [*SPECIAL_TOKENS, *digits, *commonest(repeated(counts), vocab_size)]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=UNK))
     tokenizer.pre_tokenizer = _SYMBOLS
@@ -107,37 +118,69 @@ def _with_special_tokens(tokenizer: Tokenizer, add_eos: bool) -> PreTrainedToken
     )
 
 
+def batched(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Yield texts in lists of about `_BATCH_CHARACTERS`, so that memory does not grow with them."""
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        if (size := size + len(text) + 1) > _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def word_counts(texts: Iterable[str]) -> Counter[str]:
+    """Count what lies between the spaces of `texts`. Every vocabulary of words starts here."""
+    counts: Counter[str] = Counter()
+    for batch in batched(texts):
+        counts.update(" ".join(batch).split(" "))
+    del counts[""]
+    return counts
+
+
 def commonest(counts: Mapping[str, int], limit: int | None) -> list[str]:
-    """At most `limit` words, commonest first and ties in alphabetical order."""
-    words = (word for word in counts if word not in SPECIAL_TOKENS)
-    return sorted(words, key=lambda word: (-counts[word], word))[:limit]
+    """Return at most `limit` words, the commonest first and ties in alphabetical order."""
+    words = sorted(counts.keys() - SPECIAL_TOKENS)
+    return sorted(words, key=counts.__getitem__, reverse=True)[:limit]
 
 
 def repeated(counts: Mapping[str, int]) -> dict[str, int]:
+    """Return the counts that are above 1."""
     return {key: count for key, count in counts.items() if count > 1}
 
 
 def corpus_tokenizer(sentences: Iterable[str], vocab_size: int | None) -> PreTrainedTokenizerFast:
-    """A tokenizer of the `vocab_size` commonest words in `sentences`, or of all of them.
+    """Build a tokenizer of the `vocab_size` commonest words in `sentences`, or of all of them.
 
     If that leaves no word unknown, those seen once become so. Otherwise the unknown token would be
     scored without ever having been trained, at an arbitrary cost.
     """
-    counts = Counter(word for sentence in sentences for word in sentence.split())
+    counts = word_counts(" ".join(sentence.split()) for sentence in sentences)
     words = commonest(counts, vocab_size)
-    if UNK not in counts and len(words) == len(commonest(counts, None)):
+    if UNK not in counts and len(words) == len(counts.keys() - SPECIAL_TOKENS):
         words = commonest(repeated(counts), None)
     return word_tokenizer(words)
 
 
-def encode(tokenizer: PreTrainedTokenizerFast, sentences: Iterable[Sequence[str]]) -> Ragged:
-    """The ids of sentences that are already words, without start and end tokens."""
-    vocabulary = tokenizer.get_vocab()
-    return Ragged.from_rows([vocabulary.get(word, UNK_ID) for word in row] for row in sentences)
+def word_ids(vocabulary: Mapping[str, int], sentences: Sequence[str]) -> Ragged:
+    """Look up the words of sentences that have single spaces. No start or end token is added."""
+    lengths = [sentence.count(" ") + 1 for sentence in sentences]
+    words = chain.from_iterable(" ".join(batch).split(" ") for batch in batched(sentences))
+    ids = np.fromiter(map(vocabulary.get, words, repeat(UNK_ID)), np.int32, sum(lengths))
+    return Ragged(ids, offsets_of(lengths))
+
+
+def without_markers(sentence: str) -> str:
+    """Drop a sentence's own start and end marks, which a model would otherwise be given twice."""
+    if BOS not in sentence and EOS not in sentence:
+        return sentence
+    words = sentence.split(" ")
+    return " ".join(words[words[0] == BOS : len(words) - (words[-1] == EOS)])
 
 
 def vocabulary_of(tokenizer: PreTrainedTokenizerBase) -> Json:
-    """The values of a model's config that follow from its tokenizer."""
+    """Return the values of a model's config that follow from its tokenizer."""
     names = ("pad_token_id", "bos_token_id", "eos_token_id")
     return {"vocab_size": len(tokenizer)} | {name: getattr(tokenizer, name) for name in names}
 
@@ -148,32 +191,98 @@ def fills_table(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) ->
 
 
 def start_id(tokenizer: PreTrainedTokenizerBase) -> int:
-    """What a text is scored after: the start token, or else the end token."""
+    """Return what a text is scored after: the start token, or else the end token."""
     for name in ("bos", "eos", "cls"):
-        if (found := getattr(tokenizer, f"{name}_token_id")) is not None:
-            return found
+        if (token := getattr(tokenizer, f"{name}_token_id")) is not None:
+            return token
     raise TiltError("This tokenizer has no start or end token, which a text is scored after.")
 
 
 def plain_ids(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
-    """With no token added. Text that spells a special token stays text."""
-    options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-    return tokenizer(texts, return_attention_mask=False, **options)["input_ids"]
+    """Tokenize texts with no token added. Text that spells a special token stays text."""
+    return encoded(tokenizer, texts, add_special_tokens=False)[0]
+
+
+def encoded(
+    tokenizer: PreTrainedTokenizerBase,
+    texts: Sequence[str],
+    pairs: Sequence[str] | None = None,
+    *,
+    add_special_tokens: bool = True,
+    max_length: int | None = None,
+) -> tuple[list[list[int]], list[list[int]] | None]:
+    """Return the ids that calling the tokenizer gives, without the cost of its offsets and masks.
+
+    Returns:
+        Each text's ids and, for pairs under a tokenizer whose model takes them, its token types.
+    """
+    has_types = pairs is not None and "token_type_ids" in tokenizer.model_input_names
+    if not tokenizer.is_fast:
+        cut = {"truncation": True, "max_length": max_length} if max_length else {}
+        options = {"add_special_tokens": add_special_tokens, "split_special_tokens": True}
+        batch = tokenizer(texts, pairs, verbose=False, **options, **cut)
+        return batch["input_ids"], batch["token_type_ids"] if has_types else None
+    backend = tokenizer.backend_tokenizer  # the tokenizer sets these three anew at each call
+    backend.no_padding()
+    backend.no_truncation()
+    backend.encode_special_tokens = True
+    if max_length:
+        backend.enable_truncation(max_length, direction=tokenizer.truncation_side)
+    inputs = list(texts if pairs is None else zip(texts, pairs, strict=True))
+    rows = backend.encode_batch_fast(inputs, add_special_tokens=add_special_tokens)
+    return [row.ids for row in rows], [row.type_ids for row in rows] if has_types else None
 
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     """Return a digest of what decides the ids of a text."""
-    rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
-    # Splitting off a start or end token that a tool has attached changes the id of no word.
-    steps = (rules.get("pre_tokenizer") or {}).get("pretokenizers", [])
-    if len(steps) == 2 and steps[0].get("pattern") == {"Regex": _ATTACHED_ENDS}:
-        rules["pre_tokenizer"] = steps[1]
-    parts = [rules.get(name) for name in ("normalizer", "pre_tokenizer", "model")]
-    return value_digest([parts, tokenizer.get_vocab(), start_id(tokenizer), tokenizer.eos_token_id])
+    ends = start_id(tokenizer), tokenizer.eos_token_id
+    key = (hashlib.sha256(serialized(tokenizer).encode()).digest(), *ends)
+    if key not in _DIGESTS:  # sorting a large vocabulary is slow, and a run asks several times
+        rules = json.loads(serialized(tokenizer)) if tokenizer.is_fast else {}
+        # Splitting off a start or end token that a tool has attached changes the id of no word.
+        steps = (rules.get("pre_tokenizer") or {}).get("pretokenizers", [])
+        if len(steps) == 2 and steps[0].get("pattern") == {"Regex": _ATTACHED_ENDS}:
+            rules["pre_tokenizer"] = steps[1]
+        parts = [rules.get(name) for name in ("normalizer", "pre_tokenizer", "model")]
+        _DIGESTS[key] = value_digest([parts, tokenizer.get_vocab(), *ends])
+    return _DIGESTS[key]
+
+
+def serialized(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return all of a tokenizer's rules as text, without what its last call left set."""
+    if not tokenizer.is_fast:
+        return json.dumps([type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer(_PROBE).data])
+    tokenizer.backend_tokenizer.no_padding()
+    tokenizer.backend_tokenizer.no_truncation()
+    return tokenizer.backend_tokenizer.to_str()
+
+
+def with_pair_separator(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """Return a tokenizer that marks where the first text of a pair ends, as GPT-2's does not."""
+    if tokenizer.num_special_tokens_to_add(pair=True) > tokenizer.num_special_tokens_to_add():
+        return tokenizer
+    mark = tokenizer.sep_token or tokenizer.eos_token
+    require(
+        mark and tokenizer.is_fast,
+        "This tokenizer has no token to put between the two texts of a pair. Use another one.",
+    )
+    plain = plain_ids(tokenizer, ["a"])[0]
+    usual = tokenizer("a").input_ids
+    start = usual.index(plain[0]) if plain else len(usual)
+    before, after = map(
+        tokenizer.convert_ids_to_tokens, (usual[:start], usual[start + len(plain) :])
+    )
+    marked = copy.deepcopy(tokenizer)
+    marked.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        pair=[*before, "$A", mark, "$B:1", *after],
+        special_tokens=[(t, tokenizer.convert_tokens_to_ids(t)) for t in {*before, mark, *after}],
+    )
+    return marked
 
 
 def elmo_tokenizer() -> PreTrainedTokenizerFast:
-    """The UTF-8 bytes of each word, with another id for its last byte."""
+    """Build a tokenizer of the UTF-8 bytes of each word, with another id for its last byte."""
     # `ByteLevel` writes a visible byte as itself, and the others, in order, from U+0100 on.
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = (symbol for symbol in alphabet if ord(symbol) > 255)
@@ -201,7 +310,7 @@ def elmo_tokenizer() -> PreTrainedTokenizerFast:
 
 
 def read_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
-    """It gives the ids that its `tokenizer.json` does."""
+    """Load the tokenizer in `folder` so that it gives the ids that its `tokenizer.json` does."""
     described = folder / "tokenizer_config.json"
     kind = json.loads(described.read_bytes()).get("tokenizer_class") if described.is_file() else ""
     if kind == SavedTokenizer.__name__:
@@ -250,7 +359,7 @@ def _as_its_file(tokenizer: PreTrainedTokenizerBase, folder: Path) -> PreTrained
 def reloadable(
     tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
 ) -> PreTrainedTokenizerBase:
-    """The tokenizer in a form that gives the same ids once it is saved beside `config`.
+    """Return the tokenizer in a form that gives the same ids once it is saved beside `config`.
 
     For some architectures, such as Qwen2, `AutoTokenizer` ignores the saved class and rebuilds the
     tokenizer by that architecture's rules, unless the class is the folder's own.
@@ -270,10 +379,10 @@ def reloadable(
         if reloads(tokenizer, folder):
             return tokenizer
         SavedTokenizer.register_for_auto_class()
-        own = SavedTokenizer.from_pretrained(folder)
+        saved = SavedTokenizer.from_pretrained(folder)
         require(
-            reloads(own, folder),
+            reloads(saved, folder),
             f"Beside a {config.model_type} model, AutoTokenizer would load this tokenizer with "
             "other ids. Use the architecture's own tokenizer.",
         )
-        return own
+        return saved

@@ -202,7 +202,9 @@ class Family(ABC):
 
     def build(self, task: type[Head], **values: Any) -> PreTrainedModel:
         """A model with the task's head and random weights. `values` override the config's."""
-        return build_hf_model(task.auto_class, self.with_overrides(problem_type=None, **values))
+        return build_hf_model(
+            task.auto_class, self.with_overrides(**{"problem_type": None} | values)
+        )
 
     @property
     @abstractmethod

@@ -119,7 +119,10 @@ def renamed(card: str, name: str) -> str:
 
 def _card_text(results: Results) -> CardText:
     settings = results["settings"]
-    return task_of(settings).card if "task" in settings else _OBJECTIVES[settings["objective"]]
+    card = task_of(settings).card if "task" in settings else _OBJECTIVES[settings["objective"]]
+    if results.get("columns", {}).get("text_pair_column"):
+        return replace(card, usage=card.usage.replace('"a b b a"', '"a b", "b a"'))
+    return card
 
 
 def _data_name(results: Results) -> str:
@@ -351,4 +354,5 @@ def _same_recipe(one: Results, other: Results) -> bool:
         return settings, run["body"], run["data"].get("sha256")
 
     headline = task_of(one["settings"]).headline.name
-    return recipe(one) == recipe(other) and not unlike([one, other], "test", headline)
+    split = "test" if f"test_{headline}" in one["metrics"] else "validation"
+    return recipe(one) == recipe(other) and not unlike([one, other], split, headline)

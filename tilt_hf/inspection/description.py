@@ -12,15 +12,16 @@ from typing import Unpack, overload
 
 import numpy as np
 
+from tilt_hf.config.data_options import SPLIT_SETTINGS
 from tilt_hf.config.keywords import DescribeKeywords
 from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import CorpusOptions
 from tilt_hf.config.tasks import PARSE
-from tilt_hf.data.corpus.sentences import CorpusStats, SentenceOptions
-from tilt_hf.data.documents.reading import Text
 from tilt_hf.data.files.named import NAMED_DATA
 from tilt_hf.data.files.resolve import ReadOptions
-from tilt_hf.data.files.treebank import treebank_data, treebank_reader
+from tilt_hf.data.files.text import TextReader
+from tilt_hf.data.files.treebank import treebank_data, trees_of
+from tilt_hf.data.text.sentences import CorpusStats, SentenceOptions
 from tilt_hf.errors import checked_number, require
 from tilt_hf.own_code import import_path
 from tilt_hf.reading import suffix
@@ -97,14 +98,16 @@ def describe(source: object, *, num_sentences: int = SENTENCES, **given: object)
         )
         return _measured(language.address, made)
     if _is_treebank(name):
-        reader = treebank_reader(
-            treebank_data(name, ReadOptions(encoding=settings.pop("encoding", None)))
-        )
+        reading = {
+            key: settings.pop(key) for key in ("encoding", *SPLIT_SETTINGS) if key in settings
+        }
+        options = ReadOptions.of(CorpusOptions(**CorpusOptions.checked(reading)))
+        treebank = treebank_data(name, options)
         require(not settings, f"{name} is a treebank, so it has no use for {', '.join(settings)}.")
-        parts = next(iter(reader.dataset.parts.values()))  # the training split, if it has one
-        trees = islice((tree for part in parts for tree in reader.read(part)), num_sentences)
+        parts = next(iter(treebank.parts.values()))  # the training split, if it has one
+        trees = islice((tree for part in parts for tree in trees_of(part, options)), num_sentences)
         return _measured(
-            reader.dataset.name,
+            treebank.name,
             (
                 (t.forms, [(min(i, h - 1), max(i, h - 1)) for i, h in enumerate(t.heads) if h])
                 for t in trees
@@ -113,9 +116,11 @@ def describe(source: object, *, num_sentences: int = SENTENCES, **given: object)
     corpus = CorpusOptions(
         **CorpusOptions.checked({"min_length": 1, "max_length": MAX_LENGTH} | settings)
     )
-    text = Text.find(name, ReadOptions.of(corpus))
+    text = TextReader.find(name, ReadOptions.of(corpus))
     sentences = SentenceOptions.of(text, corpus, num_sentences).sentences(text, CorpusStats())
-    return _measured(text.dataset.name, ((words, []) for words in islice(sentences, num_sentences)))
+    return _measured(
+        text.source.name, ((one.split(" "), []) for one in islice(sentences, num_sentences))
+    )
 
 
 def _is_treebank(name: str) -> bool:

@@ -14,11 +14,12 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.config.data_options import SPLIT_SETTINGS
 from tilt_hf.config.tasks import DOCUMENTS, TEXT
 from tilt_hf.config.transfer import task_of
-from tilt_hf.data.documents.reading import Text
-from tilt_hf.data.documents.store import SCORING, TRAINING, Documents
 from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.files.text import TextReader
+from tilt_hf.data.store import Purpose, Store
 from tilt_hf.data.tokenizers import plain_ids, start_id
 from tilt_hf.errors import require
 from tilt_hf.families import Family, family_of
@@ -250,15 +251,16 @@ def _text_rows(
     is_own = "task" in settings and task_of(settings).data_format in (TEXT, DOCUMENTS)
     if data is None and not is_own:
         return [], ""
+    settings = settings if data is None else settings | dict.fromkeys(SPLIT_SETTINGS)
     options = ReadOptions.of(
         SimpleNamespace(**settings | ({"encoding": encoding} if encoding else {}))
     )
-    text, rows = Text.find(data or settings["data"], options), []
-    documents = Documents(text, TRAINING if is_own else SCORING).packed()
+    text, rows = TextReader.find(data or settings["data"], options), []
+    documents = Store(text, Purpose.TRAINING if is_own else Purpose.SCORING).packed()
     length = min(_ROW_TOKENS, positions or _ROW_TOKENS)
-    for passage in documents.read("validation" if "validation" in documents.rows else "test"):
+    for passage in documents.rows.get("validation") or documents.rows["test"]:
         [ids] = plain_ids(tokenizer, [passage.text[: 20 * length]])
         rows.append([start_id(tokenizer), *ids][:length])
         if sum(map(len, rows)) >= _ROWS * _ROW_TOKENS:
             break
-    return rows, text.dataset.name
+    return rows, text.source.name

@@ -11,10 +11,10 @@ from tilt_hf.config.identity import canonical, planned_digest, planned_settings,
 from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import ELMO, RunConfig
-from tilt_hf.config.tasks import CLASSIFY, LANGUAGE, OWN_SOURCE, TASKS, TaskSpec
+from tilt_hf.config.tasks import LANGUAGE, OWN_SOURCE, SEQUENCE_HEADS, TASKS, TaskSpec
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.files.labelled import can_spell
 from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.labelled import can_spell
 from tilt_hf.data.pretraining.sources import language_of
 from tilt_hf.errors import located, require
 from tilt_hf.own_code import NO_HELPERS, is_import_path, names_code
@@ -316,7 +316,7 @@ class Planner:
         return (
             settings.vocab_size is None
             and len(sources) > 1
-            and settings.task_spec is CLASSIFY
+            and settings.task_spec in SEQUENCE_HEADS
             and self.may_keep_embeddings(
                 arm.origin, arm.encoder, settings.data, ReadOptions.of(settings)
             )

@@ -18,6 +18,7 @@ from tilt_hf.storage import (
     writing_to,
 )
 from tilt_hf.study.plan import Job, Plan
+from tilt_hf.study.roles import with_usual_names
 
 FORMAT_VERSION = 1
 PLAN, ARCHIVE, RUNS, REPORT = "study.json", "results.jsonl", "runs", "report"
@@ -202,7 +203,7 @@ class StudyFolder:
         results = self.run(run).result().results
         if made := results.get("pretraining"):  # the rest is in the encoder's own record
             results["pretraining"] = {key: made[key] for key in ("source", "compute")}
-        history = json.loads((self.run(run).path / HISTORY).read_bytes())
+        history = with_usual_names(json.loads((self.run(run).path / HISTORY).read_bytes()))
         curve = [
             [e["tokens"], e["validation_loss"]]
             for e in history

@@ -1,6 +1,5 @@
 """The digests of what a run reads. They follow content, so moving a file changes no run."""
 
-from dataclasses import asdict
 from functools import cache
 from typing import NamedTuple
 
@@ -20,17 +19,21 @@ from tilt_hf.config.tasks import (
     TABLE,
 )
 from tilt_hf.config.transfer import BPE, FUTURE_ENCODER, TransferConfig
-from tilt_hf.data.documents.reading import Text
-from tilt_hf.data.files.labelled import chosen_input, definition_of, labelled_data, splits_to_train
+from tilt_hf.data.examples import in_fixed_order
 from tilt_hf.data.files.layout import UNSPLIT
 from tilt_hf.data.files.named import NAMED_DATA
-from tilt_hf.data.files.pairs import read_pairs
 from tilt_hf.data.files.resolve import DataSource, ReadOptions
+from tilt_hf.data.files.text import TextReader
 from tilt_hf.data.files.token_ids import IDS, Decoder
-from tilt_hf.data.load import locate_target
+from tilt_hf.data.labelled import Labelled, LabelledReader, chosen_input, labelled_data
+from tilt_hf.data.labels import LabelsAreScores
+from tilt_hf.data.load import load_target, locate_target
+from tilt_hf.data.nilm_files import definition_of
+from tilt_hf.data.pairs import read_pairs
 from tilt_hf.data.pretraining.id_source import holds_token_ids
 from tilt_hf.data.pretraining.sources import language_of
-from tilt_hf.errors import require
+from tilt_hf.data.store import Splits, Store
+from tilt_hf.errors import TiltError, require
 from tilt_hf.notes import collecting_notes
 from tilt_hf.own_code import is_import_path, load_function
 from tilt_hf.own_code.model_classes import register_class
@@ -124,19 +127,20 @@ class Inputs:
         if spec.trains and not dataset.hub:
             dataset.for_training()  # a missing split is refused now
         files = dataset.digests()
+        marks = _reading_marks(settings, dataset)
         if dataset.hub or spec.data_format is DOCUMENTS:
             are_many = any(len(own) > 1 for own in files.values())
             hub = _hub_request(dataset, (options.text_column,))
             read = options.text_column, dataset.options.encoding, documents
-            request = value_digest([files, hub, *read, are_many])
+            request = value_digest([files, hub, *read, are_many, *marks])
             return Content([request, self._version(request, dataset)], reading=True)
         digest = files if dataset.root or dataset.tables else files[UNSPLIT][0]
-        column = chosen_input(dataset)
-        return Content([digest, column] if column else digest, reading=True)
+        marks += filter(None, [chosen_input(dataset)])
+        return Content([digest, *marks] if marks else digest, reading=True)
 
     def _version(self, request: str, dataset: DataSource) -> str | None:
         """The commit of a Hub dataset, or the one at the last planning if it cannot be asked."""
-        name, version = dataset.name, dataset.version()
+        name, version = dataset.name, dataset.version
         if version:
             self.versions[request] = version
         require(
@@ -177,12 +181,13 @@ class Inputs:
             )
             files = self._data(treebank).digest
             return "corpus", Content([files], None, None, settings.corpus_choices())
-        text = Text.find(settings.source, ReadOptions.of(settings))
-        dataset, files = text.dataset, text.dataset.digests()
+        text = TextReader.find(settings.source, ReadOptions.of(settings))
+        dataset, files = text.source, text.source.digests()
         training = files.get(UNSPLIT) or files.get("train", [])
         asked: Json = {"files": list(zip(*training, strict=True)), "column": settings.text_column}
         asked |= {"encoding": settings.encoding} if settings.encoding else {}
         asked |= {"min_length": settings.min_length} if text.has_messages else {}
+        asked |= text.choices
         asked |= {"column": IDS} if holds_token_ids(dataset, settings) else {}
         request = value_digest(
             _hub_request(dataset, (IDS,) if asked["column"] == IDS else text.columns) or asked
@@ -191,13 +196,30 @@ class Inputs:
         return "corpus", Content([request, version], None, files, settings.corpus_choices())
 
 
+def _reading_marks(settings: TransferConfig, source: DataSource) -> list[object]:
+    """Return the guesses that change what is read of the same files, so that they rename a run."""
+    if separator := source.options.document_separator:
+        return [separator]
+    if settings.task_spec.data_format is TABLE and not source.hub:
+        try:
+            with collecting_notes():
+                splits = load_target(settings)
+        except TiltError as error:  # its own run will fail, and say why
+            if isinstance(error, LabelsAreScores):  # unless that run would turn to another task
+                raise
+            return []
+        assert isinstance(splits, Splits)
+        return list(splits.identity.keys() & {"unlabelled_rows"})
+    return []
+
+
 def _function_digest(perturb: str | None) -> list[str]:
     return [load_function(perturb).digest] if perturb and is_import_path(perturb) else []
 
 
 def _hub_request(dataset: DataSource, columns: tuple[str, ...]) -> Json | None:
     split = dataset.options.source_split
-    return asdict(dataset.hub) | {"split": split, "columns": columns} if dataset.hub else None
+    return dataset.hub.request() | {"split": split, "columns": columns} if dataset.hub else None
 
 
 def _model(name: str, with_weights: bool) -> object:
@@ -220,9 +242,7 @@ def _sample(data: str, options: ReadOptions) -> list[str]:
     if is_task(data):
         return [row["input"] for row in NilmExamples(data).rows("train", 0, 200)]
     with collecting_notes():
-        return [
-            row.problem()
-            for row in splits_to_train(
-                Decoder(None).with_text(labelled_data(data, options)), definition_of(data)
-            ).examples["train"][:200]
-        ]
+        source = Decoder(None).with_text(labelled_data(data, options))
+        reader = LabelledReader.of(source, definition_of(data))
+        store = Store(reader, streamed=None, inspect=reader.inspect)
+    return [row.seen() for row in in_fixed_order(store, Labelled.content)["train"][:200]]

@@ -7,6 +7,7 @@ rule, that rule is dropped for all runs, so that old and new results never mix.
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from tilt_hf.config.controls import SHUFFLED
 from tilt_hf.config.identity import planned_settings
@@ -25,6 +26,7 @@ _ARMS = "arms"  # a gain was split only on request, and an LSTM had no `random_n
 _SHUFFLE = "shuffle"  # `shuffled` mixed the gates or projections that share a tensor
 _READING = "reading"  # users' files were read and split, and models scored, by other rules
 _NAMES = "names"  # a default that a study's file spelled out made another run
+_WHOLE = "whole corpus"  # all of a corpus was tokenized, as new runs of the folder still do
 _UNFUSED = ("llama", "bert", "roberta")  # which have no tensor with several parts
 
 Planned = tuple[Plan, dict[str, Job]]
@@ -33,6 +35,7 @@ Planned = tuple[Plan, dict[str, Job]]
 def lift_plan(plan: Plan, folder: StudyFolder) -> Plan:
     """Return a plan with the old rules that its folder keeps, and what its report must say."""
     rules = [_ARMS, _SHUFFLE, _READING, _NAMES] if plan.format_version < 3 else plan.old_rules
+    rules = [*rules, _WHOLE] if plan.format_version < 4 else rules
     if _SHUFFLE not in rules:
         return replace(plan, old_rules=rules)
     records = folder.records(plan.needs)
@@ -104,6 +107,12 @@ class _OldPlanner(Planner):
             _READING: content.reading is not None,
         }
         return {rule for rule in applies if applies[rule]}
+
+    def _pretraining(self, source: str, encoder: str, target: str, index: int) -> Any:
+        planned = super()._pretraining(source, encoder, target, index)
+        is_whole = _WHOLE in self.rules and planned.content.choices is not None
+        settings = {"whole_corpus": True} | planned.settings if is_whole else planned.settings
+        return planned._replace(settings=settings)
 
     def _ignores_the_seed(self, arm: Arm, settings: Values) -> bool:
         return _READING not in self.rules and super()._ignores_the_seed(arm, settings)

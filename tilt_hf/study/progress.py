@@ -12,6 +12,7 @@ from tilt_hf.config.transfer import task_of
 from tilt_hf.runs import Results
 from tilt_hf.study.folder import DONE, FAILED, StudyFolder
 from tilt_hf.study.plan import Job, Plan
+from tilt_hf.tokens import HOLDOUT
 
 _ARCHIVE_SECONDS = 10  # at least, between two updates of the archive
 _ARCHIVE_SHARE = 0.05  # of the time, at most, since a large study's archive is slow to write
@@ -132,7 +133,7 @@ class ProgressLog:
         """
         is_pretraining = "task" not in job.settings
         metrics = (ACCURACY, LOSS) if is_pretraining else task_of(results["settings"]).metrics
-        for split in ("validation", self._plan.split):
+        for split in (HOLDOUT, "validation", self._plan.split):
             for metric in metrics:
                 value = results["metrics"].get(f"{split}_{metric.name}")
                 if value is not None:

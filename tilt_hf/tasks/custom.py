@@ -10,8 +10,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch
 from tilt_hf.data.collators import DataCollatorForCausalLM, DataCollatorForClassification
-from tilt_hf.data.files.splits import Splits
-from tilt_hf.data.load import row_content, row_text
+from tilt_hf.data.examples import row_content, row_text
+from tilt_hf.data.store import Splits
 from tilt_hf.data.tokenizers import corpus_tokenizer
 from tilt_hf.errors import require
 from tilt_hf.families import Family, Inputs
@@ -59,7 +59,7 @@ class CustomTask(Task, ABC):
     ) -> None:
         self.settings = settings
         if tokenizer is None:
-            tokenizer = self.build_tokenizer(splits.examples["train"])
+            tokenizer = self.build_tokenizer(list(splits.examples["train"]))
         self.tokenizer = tokenizer
         self.rows = {split: list(map(self.encode, rows)) for split, rows in splits.examples.items()}
         require(

@@ -6,15 +6,15 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, causal_batch
-from tilt_hf.data.files.splits import Splits, digest_of
-from tilt_hf.data.load import SentenceSplits
 from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
-from tilt_hf.data.tokenizers import corpus_tokenizer, encode, is_unspaced, tokenizer_digest
+from tilt_hf.data.store import Splits
+from tilt_hf.data.tokenizers import corpus_tokenizer, is_unspaced, tokenizer_digest, word_ids
 from tilt_hf.errors import require
 from tilt_hf.families import Family
 from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.measures import Measure
 from tilt_hf.models import TiltForCausalLM
+from tilt_hf.reading import digest_of
 from tilt_hf.storage import Json
 from tilt_hf.tasks.likelihood import loss_metrics, sequence_losses
 from tilt_hf.tasks.task import MOST_UNKNOWN, Record, Task
@@ -30,6 +30,8 @@ class CausalTask(Task):
 
 
 class LanguageModelling(CausalTask):
+    """Trains on sentences of words, and scores their perplexity."""
+
     def __init__(
         self,
         splits: Splits[str],
@@ -37,10 +39,8 @@ class LanguageModelling(CausalTask):
         family: Family,
         settings: TransferConfig,
     ) -> None:
-        self.ids = {
-            split: encode(tokenizer, map(str.split, sentences))
-            for split, sentences in splits.examples.items()
-        }
+        vocabulary = tokenizer.get_vocab()
+        self.ids = {split: word_ids(vocabulary, rows) for split, rows in splits.examples.items()}
         super().__init__(
             tokenizer, splits.identity, {s: ids.lengths for s, ids in self.ids.items()}
         )
@@ -59,11 +59,11 @@ class LanguageModelling(CausalTask):
             self.measures[split] = Measure(
                 digest_of(sentences), size, True, tokenizer_digest(tokenizer)
             )
-        if isinstance(splits, SentenceSplits) and splits.documents:
-            self.watch_documents(splits.documents, self.ids, by_sentence=True)
+        if splits.store:
+            self.watch_documents(splits.store, self.ids, by_sentence=True)
         else:
             self.trained_on = fingerprints(as_passages(splits.examples.get("train", ())))
-            self.held_out = {s: HeldOut(as_passages(splits.examples[s])) for s in self.measures}
+            self.held_out = {s: HeldOut.of(as_passages(splits.examples[s])) for s in self.measures}
 
     @property
     def training_format(self) -> TrainingFormat:

@@ -1,12 +1,13 @@
 """Scores as `evaluate` metrics. They are local classes, so they work offline."""
 
+import math
 from collections.abc import Iterable
 from typing import ClassVar
 
 import evaluate
 import numpy as np
 from datasets import Features, List, Value
-from scipy.stats import binomtest
+from scipy.stats import binomtest, pearsonr, spearmanr
 
 from tilt_hf.storage import Json
 from tilt_hf.tasks.likelihood import loss_metrics
@@ -112,3 +113,58 @@ class Accuracy(_Metric):
             "majority_accuracy": float(sizes.max() / count),
             "examples": count,
         }
+
+
+class ClassificationScores(Accuracy):
+    """Compute what `Accuracy` does, with F1 and the Matthews correlation, as GLUE reports them.
+
+    This is an `evaluate` metric that works offline. Its `compute` takes `predictions` and
+    `references`, which are class ids. `macro_f1` is the mean F1 of the classes that occur.
+    `f1` is that of the class `pos_label`, which is 1 by default, and is left out if that is None.
+    A score that is undefined, as when only one class is predicted, is 0 as in scikit-learn.
+
+    Example:
+        >>> ClassificationScores().compute(predictions=[1, 1, 0], references=[1, 0, 0])["f1"]
+        0.6666666666666666
+    """
+
+    def _compute(
+        self, predictions: list[int], references: list[int], pos_label: int | None = 1
+    ) -> Json:
+        classes = 1 + max(*predictions, *references, pos_label or 0)
+        predicted, actual = (
+            np.bincount(ids, minlength=classes) for ids in (predictions, references)
+        )
+        hits = np.bincount(references, np.equal(predictions, references), classes)
+        f1 = 2 * hits / np.maximum(1, predicted + actual)
+        count = float(len(references))
+        covariance = count * hits.sum() - predicted @ actual
+        spread = math.sqrt((count**2 - predicted @ predicted) * (count**2 - actual @ actual))
+        scores = {} if pos_label is None else {"f1": float(f1[pos_label])}
+        scores["macro_f1"] = float(f1[predicted + actual > 0].mean())
+        scores["matthews_correlation"] = float(covariance / spread) if spread else 0.0
+        return super()._compute(predictions, references) | scores
+
+
+class RegressionScores(_Metric):
+    """Compute Spearman's and Pearson's correlations and the mean squared error, as for STS-B.
+
+    This is an `evaluate` metric that works offline. Its `compute` takes `predictions` and
+    `references`, which are numbers. It returns `spearmanr`, `pearson`, `mse` and the number of
+    `examples`. If either side is constant, both correlations are 0.
+
+    Example:
+        >>> RegressionScores().compute(predictions=[1.0, 2.0], references=[1.0, 4.0])["mse"]
+        2.0
+    """
+
+    inputs: ClassVar = {"predictions": Value("float64"), "references": Value("float64")}
+
+    def _compute(self, predictions: list[float], references: list[float]) -> Json:
+        is_constant = min(len(set(predictions)), len(set(references))) < 2
+        scores = {
+            name: 0.0 if is_constant else float(correlation(predictions, references).statistic)
+            for name, correlation in (("spearmanr", spearmanr), ("pearson", pearsonr))
+        }
+        error = float(np.mean(np.subtract(predictions, references) ** 2))
+        return scores | {"mse": error, "examples": len(references)}

@@ -13,8 +13,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch
 from tilt_hf.data.collators import DataCollatorForCausalLM
-from tilt_hf.data.documents.store import Documents
-from tilt_hf.data.documents.subwords import tokenized, trained_bpe
+from tilt_hf.data.files.text import Passage
+from tilt_hf.data.store import Store
+from tilt_hf.data.text.subwords import BPE_SAMPLE, tokenized, trained_bpe
 from tilt_hf.data.tokenizers import is_word_level, tokenizer_digest
 from tilt_hf.errors import require
 from tilt_hf.families import Family
@@ -25,9 +26,10 @@ from tilt_hf.tasks.language_modelling import CausalTask
 from tilt_hf.tasks.likelihood import loss_metrics, sequence_losses, token_scores
 from tilt_hf.tasks.sentence_scores import ScoredSentences
 from tilt_hf.tasks.task import METRIC_TOKENS, Record, Scoring, Task, text_measure
-from tilt_hf.tokens import IGNORE, SPLITS, Ints
+from tilt_hf.tokens import IGNORE, LONG, Ints
 
 _LONGEST_CONTEXT = 4096  # by default, whatever the model allows
+_PREVIEWED_ROWS, _PREVIEWED_CHARACTERS = 8, 500_000
 
 
 class PackedText(CausalTask):
@@ -37,21 +39,26 @@ class PackedText(CausalTask):
 
     def __init__(
         self,
-        documents: Documents,
+        documents: Store[Passage],
         tokenizer: PreTrainedTokenizerBase,
         family: Family,
         settings: TransferConfig,
         context: int | None = None,
+        is_preview: bool = False,
     ) -> None:
         self.context = context or _context(settings.pack_length, family)
-        splits = [s for s in documents.rows if s in SPLITS or "train" not in documents.rows]
+        splits = [s for s in documents.rows if s != LONG or "train" not in documents.rows]
         self.has_cache = settings.count_cache and "validation" in splits
         self._cache_weights: dict[tuple[float, ...], Floats] = {}  # by a model's norms
         identity = documents.identity | {"tokenizer_sha256": tokenizer_digest(tokenizer)}
         self.documents = documents = documents.at_most(settings.num_examples)
         most = settings.train_tokens
+        shown = _PREVIEWED_ROWS * self.context if is_preview else None
         self.ids = {
-            s: tokenized(documents, s, tokenizer, most if s == "train" else None) for s in splits
+            split: tokenized(
+                documents, split, tokenizer, (most if split == "train" else None) or shown
+            )
+            for split in splits
         }
         lengths: dict[str, Ints] = {split: ids.lengths - 1 for split, ids in self.ids.items()}
         if "train" in splits:
@@ -62,21 +69,22 @@ class PackedText(CausalTask):
             )
             starts = np.arange(0, len(self.stream) - 1, self.context)
             lengths["train"] = np.minimum(self.context, len(self.stream) - starts)
-            documents = documents.first("train", self._training_rows(tokenizer))
+            if most:
+                documents = documents.first("train", self._training_rows(tokenizer))
         super().__init__(tokenizer, identity, lengths)
         held_out = [split for split in splits if split != "train"]
         self.measures = {s: text_measure(documents, s, tokenizer, ends=False) for s in held_out}
         self.watch_documents(documents, splits)
 
     def _training_rows(self, tokenizer: PreTrainedTokenizerBase) -> int:
-        """The documents, or the lines of running text, that `train_tokens` reaches."""
+        """Count the documents, or the lines of running text, that `train_tokens` reaches."""
         offsets, rows = self.ids["train"].offsets, self.documents.rows["train"]
         last = int(np.searchsorted(offsets, len(self.stream))) - 1
         first = int(np.flatnonzero(self.documents.starts("train"))[last])
         tail = self.stream[offsets[last] + 1 :]
         parts = (tail[at : at + 2**16].tolist() for at in range(0, len(tail), 2**16))
         size = sum(len(tokenizer.decode(part, skip_special_tokens=True).encode()) for part in parts)
-        return first + 1 + int(np.searchsorted(rows["bytes"][first:].cumsum(), size))
+        return first + 1 + int(np.searchsorted(rows.field("bytes")[first:].cumsum(), size))
 
     @property
     def longest(self) -> int:
@@ -89,7 +97,7 @@ class PackedText(CausalTask):
     @classmethod
     def load(
         cls,
-        data: Documents,
+        data: Store[Passage],
         settings: TransferConfig,
         family: Family,
         tokenizer: PreTrainedTokenizerBase,
@@ -97,6 +105,20 @@ class PackedText(CausalTask):
         if tokenizer is None:
             tokenizer = trained_bpe(data, int(settings.vocab_size or 0))
         return cls(data, tokenizer, family, settings)
+
+    @classmethod
+    def preview(
+        cls,
+        data: Store[Passage],
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
+    ) -> Self:
+        """Tokenize only the start of each split. Only `train_tokens` needs the run's own BPE."""
+        if tokenizer is None:
+            sample = BPE_SAMPLE if settings.train_tokens else _PREVIEWED_CHARACTERS
+            tokenizer = trained_bpe(data, int(settings.vocab_size or 0), sample)
+        return cls(data, tokenizer, family, settings, is_preview=True)
 
     def examples(self, split: str, count: int) -> list[list[int]]:
         if split == "train":
@@ -132,7 +154,7 @@ class PackedText(CausalTask):
         return counts | {"training_rows": len(self.lengths["train"])}
 
     def records(self, model: PreTrainedModel, split: str) -> list[Record]:
-        columns = {"bytes": self.documents.bytes(split).tolist()}
+        columns = {"bytes": self.documents.document_bytes(split).tolist()}
         if self.has_cache:
             columns = self._cached_losses(model, split) | columns
         else:
@@ -146,14 +168,14 @@ class PackedText(CausalTask):
         plain = np.concatenate(scores)
         cache = np.concatenate([cache_probabilities(*query) for query in queries])
         key = tuple(torch.stack([p.detach().norm() for p in model.parameters()]).tolist())
-        if split == "validation":
+        if split == self.selection_split:
             self._cache_weights[key] = fitted_weights(plain, cache)
         elif key not in self._cache_weights:
-            self._cached_losses(model, "validation")
+            self._cached_losses(model, self.selection_split)
         counts = self.lengths[split]
         rows = np.repeat(np.arange(len(counts)), counts)
         both = {"loss": plain, "cached_loss": mixed(plain, cache, self._cache_weights[key])}
-        sums = {name: np.bincount(rows, -own, len(counts)).tolist() for name, own in both.items()}
+        sums = {name: np.bincount(rows, -part, len(counts)).tolist() for name, part in both.items()}
         return sums | {"tokens": counts.tolist()}
 
     def metrics(self, split: str, records: list[Record]) -> Json:
@@ -174,7 +196,7 @@ class ScoredText(Scoring):
     @classmethod
     def load(
         cls,
-        data: Documents,
+        data: Store[Passage],
         settings: TransferConfig,
         family: Family,
         tokenizer: PreTrainedTokenizerBase,

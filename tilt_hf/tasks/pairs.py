@@ -9,11 +9,11 @@ import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.documents.subwords import require_nothing_lost
-from tilt_hf.data.files.pairs import Pair
-from tilt_hf.data.files.prose import Passage
 from tilt_hf.data.files.resolve import DataSource
-from tilt_hf.data.files.splits import Splits
+from tilt_hf.data.overlap import as_passages
+from tilt_hf.data.pairs import Pair
+from tilt_hf.data.store import Splits
+from tilt_hf.data.text.subwords import require_nothing_lost
 from tilt_hf.data.tokenizers import plain_ids, start_id
 from tilt_hf.errors import require
 from tilt_hf.families import Family
@@ -28,6 +28,8 @@ _MOST_UNREAD = 0.05  # of the pairs; each counts as wrong, so more would skew th
 
 
 class MinimalPairs(Scoring):
+    """Scores both sentences of each pair. The good one must be strictly the likelier."""
+
     def __init__(
         self,
         dataset: DataSource,
@@ -39,8 +41,9 @@ class MinimalPairs(Scoring):
         name, trained = dataset.name, TrainingFormat.of(family.config)
         texts = [sentence for pair in pairs for sentence in pair[1:]]
         if trained.ends:
-            found = (sentences_as_trained(Passage("", text), trained, tokenizer) for text in texts)
-            texts = [" ".join(sentences) for sentences in found]
+            texts = list(
+                map(" ".join, sentences_as_trained(as_passages(texts), trained, tokenizer))
+            )
         require_nothing_lost(tokenizer, texts, name)
         rows = plain_ids(tokenizer, texts)
         ids = list(zip(map(tuple, rows[::2]), map(tuple, rows[1::2]), strict=True))
@@ -102,9 +105,9 @@ class MinimalPairs(Scoring):
         family: Family,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        assert data.dataset is not None
+        assert data.source is not None
         return cls(
-            data.dataset, data.examples["test"], tokenizer, family, settings.known_words_only
+            data.source, list(data.examples["test"]), tokenizer, family, settings.known_words_only
         )
 
     def examples(self, split: str, count: int) -> list[list[int]]:
@@ -163,7 +166,7 @@ def pair_metrics(records: list[Record]) -> Json:
 
 
 def wilson_interval(share: float, count: float) -> tuple[float, float]:
-    """At 95%. SciPy's takes only whole counts."""
+    """Return the 95% interval of a share. SciPy's takes only whole counts."""
     spread = NormalDist().inv_cdf(0.975) ** 2 / count
     half = (spread * share * (1 - share) + spread**2 / 4) ** 0.5
     return (share + spread / 2 - half) / (1 + spread), (share + spread / 2 + half) / (1 + spread)

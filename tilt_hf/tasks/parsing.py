@@ -10,8 +10,8 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, by_length
-from tilt_hf.data.files.splits import Splits
 from tilt_hf.data.files.treebank import Tree
+from tilt_hf.data.store import Splits
 from tilt_hf.families import Family
 from tilt_hf.models import TiltConfig, TiltForDependencyParsing
 from tilt_hf.models.parser import Parse

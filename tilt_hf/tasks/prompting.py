@@ -1,6 +1,6 @@
 """The target `prompt`: classifying with a decoder, by the likeliest answer after a prompt."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from os.path import commonprefix
 from typing import Self
@@ -10,16 +10,17 @@ from numpy.typing import NDArray
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.documents.subwords import require_nothing_lost
-from tilt_hf.data.files.labelled import Labelled, class_names
-from tilt_hf.data.files.splits import Splits
-from tilt_hf.data.files.splitting import plain, sample, table_of
+from tilt_hf.data.files.splitting import sample, text_keys
+from tilt_hf.data.labelled import Labelled, class_names, positive_class
+from tilt_hf.data.store import Splits
+from tilt_hf.data.text.subwords import require_nothing_lost
 from tilt_hf.data.tokenizers import plain_ids
 from tilt_hf.errors import require
 from tilt_hf.families import Family
+from tilt_hf.reading import normalized
 from tilt_hf.seeding import shuffled, stream_key
 from tilt_hf.storage import Json
-from tilt_hf.tasks.classification import accuracy_of, accuracy_warnings, balanced_sample
+from tilt_hf.tasks.classification import accuracy_warnings, balanced_sample, class_scores
 from tilt_hf.tasks.likelihood import Query, shared_prefix_scores
 from tilt_hf.tasks.task import Record, Scoring
 from tilt_hf.tokens import ANSWER, BETWEEN_SHOTS, LONG
@@ -28,6 +29,8 @@ _ENDING = 2  # tokens
 
 
 class Prompting(Scoring):
+    """Scores the test split, or the validation split where there is no labelled test split."""
+
     def __init__(
         self,
         splits: Splits[Labelled],
@@ -35,22 +38,31 @@ class Prompting(Scoring):
         family: Family,
         tokenizer: PreTrainedTokenizerBase,
     ) -> None:
-        count = settings.num_examples
-        examples, name = splits.examples, splits.identity["name"]
-        self.classes = class_names(settings.data, splits, chain(*examples.values()))
+        count, name, is_generated = (
+            settings.num_examples,
+            splits.identity["name"],
+            not splits.source,
+        )
+        everything = {split: list(rows) for split, rows in splits.examples.items()}
+        labels = (row.label for row in chain(*everything.values()))
+        self.classes = class_names(settings.data, splits, labels)
+        self.positive = positive_class(splits, self.classes)
         require(len(self.classes) > 1, f"The examples of {name} all have one label.")
-        shots = Shots(examples.get("train") or examples["test"], settings, splits.dataset is None)
-        for split in examples.keys() - {"train"}:
-            rows = examples.pop(split)
-            if split in ("test", LONG):
-                keys = table_of(map(Labelled.content, rows))["key"]
-                chosen = sample(keys, count) if splits.dataset else range(len(rows))[:count]
-                examples[split] = [rows[row] for row in chosen]
+        first = "test" if "test" in everything else "validation"
+        scored = [split for split in (first, LONG) if split in everything]
+        shots = Shots(everything.get("train") or everything[scored[0]], settings, is_generated)
+        examples: dict[str, Sequence[Labelled]] = {}
+        for split in scored:
+            rows = everything[split]
+            keys = text_keys(map(Labelled.content, rows))
+            chosen = range(len(rows))[:count] if is_generated else sample(keys, count)
+            examples[split] = [rows[row] for row in chosen]
+
         plain_a, usual = plain_ids(tokenizer, ["a"])[0], tokenizer("a").input_ids
         start = usual[: usual.index(plain_a[0])]  # its own start token, but never an end token
         self.queries: dict[str, list[Query]] = {}
         self.labels: dict[str, list[int]] = {}
-        for split in [split for split in ("test", LONG) if split in examples]:
+        for split in scored:
             prompts = [self._prompt(shots.before(row), row) for row in examples[split]]
             require_nothing_lost(tokenizer, [*prompts, *self.classes.values()], name)
             self.labels[split] = [list(self.classes).index(row.label) for row in examples[split]]
@@ -59,15 +71,17 @@ class Prompting(Scoring):
             for (ids, answers), row in zip(encoded, examples[split], strict=True):
                 prompt = start + ids
                 require(
-                    not any(tokenizer.unk_token_id in own for own in (prompt[1:], *answers)),
+                    not any(tokenizer.unk_token_id in part for part in (prompt[1:], *answers)),
                     f"The tokenizer cannot spell the prompt of the {split} example "
                     f"{row.text!r:.80}.",
                 )
-                self.queries[split] += [Query(prompt + own, len(prompt)) for own in answers]
-        lengths = {s: np.array([len(q.ids) - 1 for q in own]) for s, own in self.queries.items()}
+                self.queries[split] += [Query(prompt + answer, len(prompt)) for answer in answers]
+        lengths = {s: np.array([len(query.ids) - 1 for query in self.queries[s]]) for s in scored}
         sizes = {split: len(labels) for split, labels in self.labels.items()}
         super().__init__(tokenizer, splits.identity | {"examples": sizes}, lengths)
-        self.watch_examples(splits, Labelled.problem, Labelled.content)
+        examples |= {"train": everything["train"]} if "train" in everything else {}
+        watched = Splits(examples, splits.identity, splits.source)
+        self.watch_examples(watched, Labelled.seen, Labelled.content)
         require(
             self.longest <= (family.max_positions or self.longest),
             f"A prompt has {self.longest:,} tokens, but this model has "
@@ -85,12 +99,14 @@ class Prompting(Scoring):
         return cls(data, settings, family, tokenizer)
 
     def _prompt(self, shots: list[Labelled], row: Labelled) -> str:
-        solved = (f"{one.text}{ANSWER} {self.classes[one.label]}{BETWEEN_SHOTS}" for one in shots)
-        return "".join(solved) + row.text + ANSWER
+        solved = (
+            f"{_question(one)}{ANSWER} {self.classes[one.label]}{BETWEEN_SHOTS}" for one in shots
+        )
+        return "".join(solved) + _question(row) + ANSWER
 
     def examples(self, split: str, count: int) -> list[list[int]]:
         rows = enumerate(self.labels[split][:count])
-        return [list(self.queries[split][n * len(self.classes) + own].ids) for n, own in rows]
+        return [list(self.queries[split][n * len(self.classes) + label].ids) for n, label in rows]
 
     def records(self, model: PreTrainedModel, split: str) -> list[Record]:
         queries, width = self.queries[split], len(self.classes)
@@ -107,10 +123,14 @@ class Prompting(Scoring):
         return records
 
     def metrics(self, split: str, records: list[Record]) -> Json:
-        return accuracy_of(records)
+        return class_scores(records, self.positive)
 
     def warnings(self, metrics: Json) -> list[str]:
-        return accuracy_warnings(metrics, "test", len(self.classes))
+        return accuracy_warnings(metrics, len(self.classes))
+
+
+def _question(row: Labelled) -> str:
+    return f"{row.text}\n{row.pair}" if row.pair else row.text
 
 
 def with_answers(
@@ -148,7 +168,8 @@ class Shots:
         self.count, self.seed, self.is_drawn = settings.shots, settings.seed, is_drawn
         if not is_drawn:
             pool = sorted(
-                {plain(row.text): row for row in sorted(pool, key=repr)}.values(), key=repr
+                {normalized(_question(row)): row for row in sorted(pool, key=repr)}.values(),
+                key=repr,
             )
             order = balanced_sample([row.label for row in pool], len(pool), self.seed)
             pool = [pool[row] for row in order]
@@ -157,10 +178,13 @@ class Shots:
     def before(self, row: Labelled) -> list[Labelled]:
         others = self.pool[: self.count]
         if not self.is_drawn:
-            own = plain(row.text)
+            question = normalized(_question(row))
             spare = (one for one in self.pool[self.count :] if one.label == row.label)
-            found = (one if plain(one.text) != own else next(spare, None) for one in others)
-            others = [one for one in found if one]
+            shots = (
+                next(spare, None) if normalized(_question(one)) == question else one
+                for one in others
+            )
+            others = [one for one in shots if one]
         require(
             len(others) == self.count,
             f"shots is {self.count:,}, but there are too few other examples.",
@@ -179,11 +203,11 @@ def exclusive(
 
     This takes those off, or the longer answer could never win.
     """
-    own = log_probabilities.copy()
+    remaining = log_probabilities.copy()
     for index in sorted(range(len(answers)), key=lambda index: -len(answers[index])):
         start = answers[index]
         longer = [n for n, one in enumerate(answers) if one[: len(start)] == start and one != start]
         if longer:
-            taken = np.exp(own[longer] - log_probabilities[index]).sum()
-            own[index] += np.log(max(1 - taken, 1e-12))
-    return own
+            taken = np.exp(remaining[longer] - log_probabilities[index]).sum()
+            remaining[index] += np.log(max(1 - taken, 1e-12))
+    return remaining

@@ -19,6 +19,7 @@ from tilt_hf.tasks.pairs import MinimalPairs
 from tilt_hf.tasks.parsing import Parsing
 from tilt_hf.tasks.probing import Probing
 from tilt_hf.tasks.prompting import Prompting
+from tilt_hf.tasks.regression import Regression
 from tilt_hf.tasks.retrieval import Retrieval
 from tilt_hf.tasks.task import Task
 
@@ -30,6 +31,7 @@ TASK_CLASSES: dict[str, type[Task]] = {
     tasks.PARSE.name: Parsing,
     tasks.PROBE.name: Probing,
     tasks.CLASSIFY.name: Classification,
+    tasks.REGRESS.name: Regression,
     tasks.LM_SCORE.name: ScoredText,
     tasks.PAIRS.name: MinimalPairs,
     tasks.SOURCE_LM.name: SourceLoss,

@@ -1,13 +1,23 @@
 """`lm` with no training, for a model of words or of sentences. It reads as it was trained to."""
 
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tilt_hf.data.corpus.sentences import Segmenter, without_markers
-from tilt_hf.data.documents.store import Documents
-from tilt_hf.data.documents.subwords import require_nothing_lost
-from tilt_hf.data.files.prose import Passage
-from tilt_hf.data.tokenizers import is_word_level, plain_ids, start_id, tokenizer_digest
+from tilt_hf.data.files.text import Passage
+from tilt_hf.data.store import Store
+from tilt_hf.data.text.segmenting import Segmenter
+from tilt_hf.data.text.sentences import segmented
+from tilt_hf.data.text.subwords import require_nothing_lost
+from tilt_hf.data.tokenizers import (
+    is_word_level,
+    plain_ids,
+    start_id,
+    tokenizer_digest,
+    without_markers,
+)
 from tilt_hf.errors import require
 from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.storage import Json
@@ -17,13 +27,16 @@ from tilt_hf.tokens import FIRST_WORD_ID, Ragged
 
 
 def sentences_as_trained(
-    passage: Passage, trained: TrainingFormat, tokenizer: PreTrainedTokenizerBase
-) -> list[str]:
-    """Pretraining in pieces puts a space before every word, the first too."""
+    passages: Iterable[Passage], trained: TrainingFormat, tokenizer: PreTrainedTokenizerBase
+) -> Iterator[list[str]]:
+    """Yield the sentences of each passage as the model got them in training.
+
+    Pretraining in subwords puts a space before every word, the first too.
+    """
     segmenter = Segmenter(trained.tokenization or "given", trained.language or "en")
-    sentences = filter(None, map(without_markers, segmenter(passage)))
     space = "" if is_word_level(tokenizer) else " "
-    return [space + " ".join(words) for words in sentences]
+    for _, sentences in segmented(passages, segmenter):
+        yield [space + sentence for sentence in map(without_markers, sentences) if sentence]
 
 
 class ScoredSentences(Task):
@@ -34,7 +47,7 @@ class ScoredSentences(Task):
 
     def __init__(
         self,
-        documents: Documents,
+        documents: Store[Passage],
         tokenizer: PreTrainedTokenizerBase,
         trained: TrainingFormat,
         context: int,
@@ -46,8 +59,7 @@ class ScoredSentences(Task):
         name, splits = documents.identity["name"], [s for s in documents.rows if s != "train"]
         start, ending = start_id(tokenizer), [tokenizer.eos_token_id] if trained.ends else []
         for split in splits:
-            passages = documents.read(split)
-            texts = [t for one in passages for t in sentences_as_trained(one, trained, tokenizer)]
+            texts = list(chain(*sentences_as_trained(documents.rows[split], trained, tokenizer)))
             require_nothing_lost(tokenizer, texts, name)
             self.scored_bytes[split] = sum(len(text.strip().encode()) + 1 for text in texts)
             rows = plain_ids(tokenizer, texts)
@@ -78,7 +90,7 @@ class ScoredSentences(Task):
     def metrics(self, split: str, records: list[Record]) -> Json:
         """Bits per byte need every byte paid for, as an unknown word's or padding's are not."""
         tokens = sum(record["tokens"] for record in records)
-        size = int(self.documents.rows[split]["bytes"].sum())
+        size = int(self.documents.rows[split].field("bytes").sum())
         is_exact = not self.unknown[split] and self.trained.tokenization in (None, "given")
         is_exact = is_exact and size <= 1.001 * self.scored_bytes[split]
         scores = loss_metrics((one["loss"] for one in records), tokens, size if is_exact else None)

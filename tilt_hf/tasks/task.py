@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,11 +16,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTok
 
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, by_length
-from tilt_hf.data.documents.reading import Text
-from tilt_hf.data.documents.store import Documents
 from tilt_hf.data.files.layout import UNSPLIT
 from tilt_hf.data.files.resolve import DataSource
-from tilt_hf.data.files.splits import Splits, digest_of
+from tilt_hf.data.files.text import Passage, TextReader
 from tilt_hf.data.overlap import (
     FILES_BELOW,
     MOSTLY,
@@ -31,6 +29,7 @@ from tilt_hf.data.overlap import (
     file_fingerprints,
     fingerprints,
 )
+from tilt_hf.data.store import Splits, Store, cached
 from tilt_hf.data.tokenizers import tokenizer_digest
 from tilt_hf.errors import TiltError, require
 from tilt_hf.families import Family, Inputs
@@ -39,8 +38,9 @@ from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.measures import Measure
 from tilt_hf.models.packing import Shape
 from tilt_hf.notes import collecting_notes
+from tilt_hf.reading import digest_of
 from tilt_hf.storage import Json, file_digest, write_text
-from tilt_hf.tokens import Ints
+from tilt_hf.tokens import HOLDOUT, Ints
 
 Record = Json  # what a model made of one example, as plain JSON values
 Scored = tuple[Json, list[Record]]  # a split's metrics, named after it, and its records
@@ -80,7 +80,7 @@ class Task:
         self.identity = identity  # the data's name and digests
         self.lengths = lengths  # of the examples, by split
         self.keeps_embeddings = False
-        self.dataset: DataSource | None = None  # unless the data is generated
+        self.data_source: DataSource | None = None  # unless the data is generated
         self.measures: dict[str, Measure] = {}  # what each split's scores are measured on
         self.held_out: dict[str, HeldOut] = {}
         self.trained_on: Fingerprints = NOTHING  # the text of its training split
@@ -96,6 +96,11 @@ class Task:
         return max(int(part.max()) for part in self.lengths.values()) + self.added_tokens
 
     @property
+    def selection_split(self) -> str:
+        """The split that chooses the weights. It is not validation if that has the final score."""
+        return HOLDOUT if HOLDOUT in self.lengths else "validation"
+
+    @property
     def training_format(self) -> TrainingFormat | None:
         """Of a language model that it trains."""
         return None
@@ -104,39 +109,57 @@ class Task:
         self, splits: Splits[Item], text: Callable[[Item], str], content: Callable[[Item], str]
     ) -> None:
         """Record what each split is. The model sees `text`, and `content` has the answer too."""
-        self.dataset = splits.dataset
-        for split, rows in splits.examples.items():
-            if split == "train":
-                self.trained_on = fingerprints(as_passages(map(text, rows)))
-                continue
-            self.held_out[split] = HeldOut(as_passages(map(text, rows)), whole=True)
-            size = sum(len(text(row).encode()) for row in rows)
-            self.measures[split] = Measure(digest_of(sorted(map(content, rows))), size)
+        self.data_source = splits.source
+
+        def hashed() -> Json:
+            values: Json = {}
+            for split, rows in splits.examples.items():
+                if split == "train":
+                    values[split] = fingerprints(as_passages(map(text, rows)))
+                    continue
+                texts, digest = list(map(text, rows)), digest_of(sorted(map(content, rows)))
+                arrays = vars(HeldOut.of(as_passages(texts), whole=True))
+                values |= {f"{split}_{name}": array for name, array in arrays.items()}
+                values[split] = [digest, sum(len(one.encode()) for one in texts)]
+            return values
+
+        values = splits.cached("overlap", None, hashed)
+        self.trained_on = values.get("train", NOTHING)
+        for split in [split for split in splits.examples if split != "train"]:
+            self.held_out[split] = HeldOut(*(values[f"{split}_{f.name}"] for f in fields(HeldOut)))
+            self.measures[split] = Measure(*values[split])
 
     def watch_documents(
-        self, documents: Documents, splits: Iterable[str], *, by_sentence: bool = False
+        self, documents: Store[Passage], splits: Iterable[str], *, by_sentence: bool = False
     ) -> None:
-        self.dataset = documents.text.dataset
+        """Hash these splits of a text, to measure its overlap with what a model has seen."""
+        self.data_source = documents.source
         for split in splits:
+            key = [documents.key, split, documents.digest(split), by_sentence]
+            values = cached("overlap", key, partial(_hashed, documents, split, by_sentence))[1]
             if split == "train":
-                self.trained_on = documents.fingerprints(split)
+                self.trained_on = values["train"]
             else:
-                starts = None if by_sentence else documents.starts(split)
-                self.held_out[split] = HeldOut(documents.read(split), starts)
+                self.held_out[split] = HeldOut(**values)
 
     def measure_overlap(self, earlier: Fingerprints) -> None:
         """`earlier` is the text that the model has been trained on before this task."""
         self.seen_files = earlier[earlier < FILES_BELOW]
-        seen = np.union1d(self.trained_on, earlier[earlier >= FILES_BELOW])
+        seen = self.trained_on
+        if len(earlier):
+            seen = np.union1d(seen, earlier[earlier >= FILES_BELOW])
         self.seen_rates = {s: own.share_in(seen) for s, own in self.held_out.items() if len(seen)}
 
     def require_unseen(self, model: str) -> None:
         """A benchmark stays as it was published, whatever its own splits share."""
-        name, is_benchmark = self.identity["name"], not self.dataset or self.dataset.is_benchmark
-        if len(self.seen_files) and self.dataset:
-            self._require_other_files(self.dataset, model)
+        name, is_benchmark = (
+            self.identity["name"],
+            not self.data_source or self.data_source.is_benchmark,
+        )
+        if len(self.seen_files) and self.data_source:
+            self._require_other_files(self.data_source, model)
         for split, rate in reversed(self.seen_rates.items()):
-            if rate <= MOSTLY:
+            if rate <= MOSTLY or split == HOLDOUT:  # which is no result
                 continue
             if self.held_out[split].share_in(self.trained_on) > MOSTLY:
                 require(
@@ -145,7 +168,11 @@ class Task:
                     "Remove the copies, or give all of it as one file, which is split for you.",
                 )
             else:
-                is_whole = self.dataset and UNSPLIT in self.dataset.files and len(self.lengths) == 1
+                is_whole = (
+                    self.data_source
+                    and UNSPLIT in self.data_source.files
+                    and len(self.lengths) == 1
+                )
                 cure = "Pass --held_out to score the part that training leaves out, for any model."
                 raise TiltError(
                     f"{model} was trained on {rate:.0%} of the {split} text of {name}. "
@@ -163,7 +190,7 @@ class Task:
         files = [path for split, own in dataset.files.items() if split != "train" for path in own]
         digests = list(map(file_digest, files))
         with suppress(TiltError), collecting_notes():  # it need not be text
-            digests += Text(dataset).file_digests(files)[1]
+            digests += TextReader(dataset).file_digests(files)[1]
         require(
             not np.isin(file_fingerprints(digests), self.seen_files).any(),
             f"{model} was pretrained on the file that {dataset.name} is scored on. Divide it into "
@@ -176,6 +203,13 @@ class Task:
     ) -> "Task":
         """Tokenize the loaded `data`. If `tokenizer` is None, build one from the training split."""
         raise NotImplementedError
+
+    @classmethod
+    def preview(
+        cls, data: Any, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+    ) -> "Task":
+        """Load the task for a dry run, which may leave out work that it would not show."""
+        return cls.load(data, settings, family, tokenizer)
 
     @classmethod
     def restore(cls, data: Any, run: SavedRun) -> "Task":
@@ -291,11 +325,18 @@ class Scoring(Task):
     added_tokens = 0
 
 
+def _hashed(documents: Store[Passage], split: str, by_sentence: bool, _: Path) -> Json:
+    if split == "train":
+        return {"train": fingerprints(documents.rows[split])}
+    starts = None if by_sentence else documents.starts(split)
+    return dict(vars(HeldOut.of(documents.rows[split], starts)))
+
+
 def text_measure(
-    documents: Documents, split: str, tokenizer: PreTrainedTokenizerBase, ends: bool
+    documents: Store[Passage], split: str, tokenizer: PreTrainedTokenizerBase, ends: bool
 ) -> Measure:
     """The digest and the size are the text's own, and so the same for every model."""
-    size = int(documents.rows[split]["bytes"].sum())
+    size = int(documents.rows[split].field("bytes").sum())
     digest = documents.digest(split, in_any_order=True)
     return Measure(digest, size, ends, tokenizer_digest(tokenizer))
 

@@ -8,6 +8,11 @@ from typing import Literal, TypeAlias, Unpack, overload
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.config.data_options import (
+    FORMAT_SETTINGS,
+    SPLIT_SETTINGS,
+    with_data_settings,
+)
 from tilt_hf.config.fields import FUNCTIONS, is_label, showing
 from tilt_hf.config.identity import differences
 from tilt_hf.config.keywords import DatasetLike, ScoreKeywords
@@ -121,6 +126,8 @@ def evaluate_run(
         load_file(file)
     if trust_code:
         given["trust_code"] = True
+    given = with_data_settings(given | {"data": data}, "data")
+    data = given.pop("data")
     if not isinstance(run, str | os.PathLike):
         require(task, f"Say what to score this model on, with the task {', '.join(_scores())}.")
         return _scored(run, str(task), dry_run, given | {"data": data})
@@ -272,7 +279,7 @@ def _transfer_settings(
     if not functions["compute_metrics"] and trust_code and not any(map(is_label, named)):
         functions = dict(zip(FUNCTIONS, named, strict=True))
 
-    changes = {name: results["columns"].get(name) for name in COLUMNS}
+    changes = {name: results["columns"].get(name) for name in (*COLUMNS, *FORMAT_SETTINGS)}
     if given.get("text_column") not in (None, changes["text_column"]):  # which has the inputs too
         changes["input_column"] = given["text_column"]
     changes |= TransferConfig.checked(given) | functions
@@ -281,7 +288,7 @@ def _transfer_settings(
             spec.data_format or data == spec.default_data,
             f"The task {spec.name} makes its own data, so it cannot use other data. Leave it out.",
         )
-        changes["encoding"] = given.get("encoding")
+        changes = dict.fromkeys(("encoding", *SPLIT_SETTINGS)) | changes
         changes["data"] = os.fspath(data) if isinstance(data, os.PathLike) else data
     return TransferConfig.unchecked(recorded).replaced(**changes)
 

@@ -10,9 +10,10 @@ from transformers import PreTrainedConfig
 
 from tilt_hf import pretrain, transfer
 from tilt_hf.config.presets import LESSONS, SOURCE_RECIPES, Values
-from tilt_hf.data.documents.reading import Text
-from tilt_hf.data.documents.store import Documents
+from tilt_hf.data.files.refusals import refusal
 from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.files.text import TextReader
+from tilt_hf.data.store import Store
 from tilt_hf.measures import flop_per_token
 from tilt_hf.study.executors.estimate import as_a_worker
 from tilt_hf.warmstart.lessons import has_lessons, student_of
@@ -44,7 +45,12 @@ def plan_budget(
     """Return the largest trial that fits `minutes`, or else the smallest that gives a verdict."""
     began = time.monotonic()
     options = ReadOptions.of(SimpleNamespace(**text))
-    sizes = Documents(Text.find(text["data"], options)).packed().rows["test"]["bytes"]
+    documents = Store(TextReader.find(text["data"], options)).packed()
+    if "test" not in documents.rows:
+        source = documents.source
+        fix = source.fix_for({"train": source.parts["train"], "test": source.parts["validation"]})
+        raise refusal(f"A trial needs a test split, and {source.name} has none. Pass:", fix)
+    sizes = documents.rows["test"].field("bytes")
     text = text | {"num_examples": math.ceil(_HELD_OUT_BYTES / sizes.mean())}
     with as_a_worker(workers) as (scratch, workers):
         taught = _timed_lessons(config, scratch / "lessons")

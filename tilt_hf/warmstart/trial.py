@@ -9,6 +9,7 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from tilt_hf.config.data_options import DataOptions
 from tilt_hf.config.identity import differences
 from tilt_hf.config.presets import Values, width_factor
 from tilt_hf.config.tasks import LOSS
@@ -92,7 +93,7 @@ def try_warm_start(
     dry_run: bool = False,
     **reading: str,
 ) -> str:
-    """Returns the verdict. `reading` is `text_column`, `encoding` and `sample_by`."""
+    """Returns the verdict. `reading` says how to read the data, as `text_column` does."""
     checked_number("minutes", minutes, float, 0.01)
     checked_number("seeds", seeds, int, 2, _TUNING_SEED)
     folder, checkpoint = (
@@ -153,6 +154,7 @@ def _asked(text: Values, minutes: float, seeds: int) -> Values:
     names = {
         key: text.get(key) for key in ("data", "tokenizer", "text_column", "encoding", "sample_by")
     }
+    names |= {key: text[key] for key in DataOptions.model_fields if key in text}
     return names | {"architecture": text["model"], "minutes": minutes, "seeds": seeds}
 
 

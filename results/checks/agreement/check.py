@@ -14,8 +14,8 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 from tilt_hf import evaluate_run
-from tilt_hf.data.files.pairs import Pair, read_pairs
 from tilt_hf.data.files.resolve import DataSource, ReadOptions
+from tilt_hf.data.pairs import Pair, read_pairs
 from tilt_hf.families import family_of
 from tilt_hf.tasks.pairs import MinimalPairs
 from tilt_hf.training.bodies.loading import Checkpoint, load_language_model

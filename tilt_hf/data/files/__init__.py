@@ -1,1 +1,1 @@
-"""Reading a user's files and the named corpora, and dividing them into splits."""
+"""Finding the files or splits that a name stands for, and parsing them."""

@@ -1,119 +1,262 @@
-"""CSV and TSV as people save them: any common separator, and perhaps a title above the header."""
+"""CSV and TSV as people save them: any common delimiter, with a header, a title or neither."""
 
 import csv
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
+from tilt_hf.data.files.refusals import refusal, shown_rows
 from tilt_hf.errors import TiltError, require
 from tilt_hf.notes import note
 from tilt_hf.reading import MAX_LINE, lines, suffix
 
-_SEPARATORS = (",", ";", "\t", "|")
-_ABOVE_HEADER = 30  # lines at most
+_DELIMITERS = (",", ";", "\t", "|")
+_TOP_LINES = 30  # in which the header is looked for
 _LINES_IN_A_ROW = 100_000
+_LONGEST_NAME = 60  # characters of a column's name
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+
+NumberedLines = Iterable[tuple[int, str]]
 
 
-class NoColumn(TiltError):
-    def __init__(self, cause: str, cure: str = "", names: Sequence[str] = ()) -> None:
-        super().__init__(f"{cause} {cure}".strip())
-        self.cause = cause
-        self.names = list(names)  # of the columns that the table does have
+@dataclass(frozen=True, kw_only=True)
+class TableFormat:
+    """What the user has said about how a table is written. The rest is detected."""
+
+    encoding: str | None = None
+    column_names: tuple[str, ...] | None = None
+    delimiter: str | None = None
+    skiprows: int | None = None
+
+
+class MissingColumn(TiltError):
+    """A table lacks a column that was asked for. `advice.py` turns this into a full refusal."""
+
+    def __init__(self, where: object, column: str) -> None:
+        super().__init__(f"{where} has no column {column!r}.")
+        self.column = column
 
 
 def find_column(wanted: str, names: Iterable[str], where: object) -> str:
-    """The name that is `wanted`, exactly or but for case and surrounding spaces."""
+    """Return the column that `wanted` stands for: by its name, in any case, or by its number."""
     names = list(names)
-    if wanted in names:
-        found = [name for name in names if name == wanted]
-    else:
-        found = [name for name in names if name.strip().casefold() == wanted.casefold()]
-    require(len(found) < 2, f"{where} has more than one column {wanted!r}.")
-    if not found:
-        only = ", ".join(map(repr, names[:20]))[:300]
-        cure = "Name the right one with --text_column or --label_column."
-        raise NoColumn(f"{where} has no column {wanted!r}, only {only}.", cure, names)
-    return found[0]
+    matches = [name for name in names if name == wanted]
+    matches = matches or [name for name in names if name.strip().casefold() == wanted.casefold()]
+    require(len(matches) < 2, f"{where} has more than one column {wanted!r}.")
+    if matches:
+        return matches[0]
+    if wanted.isdecimal() and int(wanted) < len(names):
+        return names[int(wanted)]
+    raise MissingColumn(where, wanted)
+
+
+def is_number(cell: object) -> bool:
+    """Return whether a cell spells a finite number."""
+    return bool(_NUMBER.fullmatch(str(cell)))
 
 
 def separated_rows(
-    path: Path, columns: Sequence[str], encoding: str | None
+    path: Path, columns: Sequence[str], form: TableFormat
 ) -> Iterator[tuple[str, list[str]]]:
-    """Where each row is, and its cells under `columns`. Only blank rows are skipped."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    numbered = lines(path, encoding)
-    start = next(((number, line) for number, line in numbered if line.strip()), None)
-    if start is None:
+    """Yield where each row is, and its cells under `columns`. Only blank rows are skipped."""
+    top, rest = _top_lines(path, form)
+    if not top:
         return
-    top = [start, *islice(numbered, _ABOVE_HEADER)]
-    above, delimiter = _find_header(path, [line for _, line in top], columns)
-    rest = chain(top[above:], numbered)
-    prepared = _tab_lines(path, rest) if delimiter == "\t" else (line for _, line in rest)
-    begun = 0  # lines before the row that is being read
+    above, delimiter = _find_header(path, [line for _, line in top], columns, form)
+    rows = _parsed(path, chain(top[above:], rest), delimiter)
+    first = list(islice(rows, _TOP_LINES))
+    where = f"{path}, line {first[0][0]}"
+    header, has_header = _header([cells for _, cells in first], columns, form, where)
+    indices = [header.index(find_column(name, header, where)) for name in columns]
+    if above:
+        note(f"{path.name}: skipped {above} line{'s' if above > 1 else ''} above the header.")
+
+    width = 1 + max(index for index, name in enumerate(header) if name.strip())
+    widest = 1 if len(header) == 1 else math.inf  # or "Dear Sir," would lose its comma
+    place = f"{path}, line "
+    for number, row in chain(first[has_header:], rows):
+        if len(row) <= widest and not any(map(str.strip, row)):
+            continue
+        if len(row) != width and (not width < len(row) <= widest or "".join(row[width:]).strip()):
+            raise TiltError(
+                f"{place}{number}: this row has {len(row)} cells, but the table has {width} "
+                f"columns. It was parsed as:{shown_rows([row], header)}Put quotes around text "
+                f"that has {delimiter!r} in it. If another character separates the cells, name it "
+                "with --delimiter."
+            )
+        if row == header and has_header and width > 1:
+            raise TiltError(
+                f"{place}{number}: this repeats the header. Delete it, if two tables were joined."
+            )
+        yield f"{place}{number}", [row[index] for index in indices]
+
+
+def first_separated_rows(
+    path: Path, form: TableFormat, count: int
+) -> tuple[list[str] | None, list[list[str]]]:
+    """Return a table's header, or None if it seems to have none, and its first `count` rows."""
+    top, rest = _top_lines(path, form)
+    if not top:
+        return None, []
+    delimiter = form.delimiter or _likeliest_delimiter(path, [line for _, line in top])
+    rows = []
+    try:
+        for _, row in islice(_parsed(path, chain(top, rest), delimiter), count + 1):
+            rows += [row] if any(map(str.strip, row)) else []
+    except TiltError:
+        rows = rows or [line.split(delimiter) for _, line in top]  # they are only to be shown
+    usual_width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+    if form.skiprows is None:  # pass over a title
+        rows = rows[next((n for n, row in enumerate(rows) if len(row) == usual_width), 0) :]
+    if not rows or (form.column_names and not _has_a_name(rows[0], form)):
+        return list(form.column_names or ()) or None, rows
+    return (rows[0], rows[1:]) if _may_be_header(rows) else (None, rows)
+
+
+def _top_lines(path: Path, form: TableFormat) -> tuple[list[tuple[int, str]], NumberedLines]:
+    """Return the lines where the header may be, from the first that is not blank, and the rest."""
+    numbered = islice(lines(path, form.encoding), form.skiprows, None)
+    first = next(((number, line) for number, line in numbered if line.strip()), None)
+    return [first, *islice(numbered, _TOP_LINES)] if first else [], numbered
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    return next(csv.reader([line], delimiter=delimiter), [])
+
+
+def _find_header(
+    path: Path, top: list[str], columns: Sequence[str], form: TableFormat
+) -> tuple[int, str]:
+    """Return the place of the first line that names the columns, or else 0, and the delimiter."""
+    usual = "," if suffix(path) == ".csv" else "\t"
+    wanted = {name.casefold() for name in columns}
+    is_unnamed = form.column_names or all(map(str.isdecimal, columns))
+    widths_above: set[int] = set()
+    for index, line in enumerate([] if is_unnamed else top[: None if form.skiprows is None else 1]):
+        delimiter = form.delimiter or max((usual, *_DELIMITERS), key=line.count)
+        cells = [cell.strip().casefold() for cell in _cells(line, delimiter)]
+        width = sum(map(bool, cells))
+        if wanted <= set(cells):
+            if width > 1 and widths_above == {width}:  # those were a table, and this is its row
+                break
+            return index, delimiter
+        widths_above.add(width)
+    return 0, form.delimiter or _likeliest_delimiter(path, top)
+
+
+def _likeliest_delimiter(path: Path, top: list[str]) -> str:
+    """Return the delimiter that cuts the most lines into the same number of cells."""
+
+    def agreeing_lines(delimiter: str) -> int:
+        widths = Counter(len(_cells(line, delimiter)) for line in top)
+        return max((count for width, count in widths.items() if width > 1), default=0)
+
+    usual = "," if suffix(path) == ".csv" else "\t"
+    likeliest = max((usual, "\t", *_DELIMITERS), key=agreeing_lines)
+    return likeliest if 2 * agreeing_lines(likeliest) > sum(map(bool, top)) else usual
+
+
+def _header(
+    rows: list[list[str]], columns: Sequence[str], form: TableFormat, where: str
+) -> tuple[list[str], bool]:
+    """Return the names of a table's columns, and whether its first row holds them."""
+    first, width = rows[0], len(rows[0])
+    is_numbered = all(name.isdecimal() and int(name) < width for name in columns)
+    if form.column_names:
+        has_header = form.skiprows is None and _has_a_name(first, form)
+    else:
+        has_header = not is_numbered or _is_pandas_header(first)
+    if has_header:
+        for name in columns:  # a row of data was taken for the header, if its cell comes again
+            column = first.index(find_column(name, first, where))
+            copies = sum(row[column : column + 1] == [first[column]] for row in rows[1:])
+            if copies > 1 and first not in rows[1:] and not _is_pandas_header(first):
+                raise MissingColumn(where, name)
+        return first, True
+    if form.skiprows is None and _names_numbers(rows):
+        raise refusal(
+            f"{where}: this looks like a header, but the columns were given as for a table that "
+            f"has none. The first rows were parsed as:{shown_rows(rows)}If that line is data, "
+            "pass --skiprows 0. To skip it, pass:",
+            {"skiprows": int(where.rpartition(" ")[2])},
+        )
+    return list(form.column_names or map(str, range(width))), False
+
+
+def _has_a_name(row: list[str], form: TableFormat) -> bool:
+    names = {name.casefold() for name in form.column_names or () if not name.isdecimal()}
+    return any(cell.strip().casefold() in names for cell in row)
+
+
+def _is_pandas_header(row: list[str]) -> bool:
+    """Return whether this is what pandas writes above columns that have no names."""
+    cells = row[1:] if row[:1] == [""] else row
+    return len(cells) > 1 and cells == list(map(str, range(len(cells))))
+
+
+def _names_numbers(rows: list[list[str]]) -> bool:
+    """Return whether the first row has a word above a column that holds only numbers."""
+    full = [row for row in rows[1:] if len(row) == len(rows[0])]
+    return len(full) > 1 and any(
+        cell.strip() and not is_number(cell) and all(is_number(row[column]) for row in full)
+        for column, cell in enumerate(rows[0])
+    )
+
+
+def _may_be_header(rows: list[list[str]]) -> bool:
+    """Return False if the first row has a number, a sentence, or a value that comes again."""
+    if _is_pandas_header(rows[0]) or _names_numbers(rows):
+        return True
+    return not any(
+        is_number(cell)
+        or len(cell) > _LONGEST_NAME
+        or len(cell.split()) > 4
+        or (cell and any(row[column : column + 1] == [cell] for row in rows[1:]))
+        for column, cell in enumerate(rows[0])
+    )
+
+
+def _parsed(path: Path, numbered: NumberedLines, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield the cells of each row, with the number of the line on which it starts."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    start = 0  # of the row that is being parsed, or 0 between two rows
 
     def fed() -> Iterator[str]:
-        for count, line in enumerate(prepared):
-            if count - begun > _LINES_IN_A_ROW:
+        nonlocal start
+        for number, line in _tab_lines(path, numbered) if delimiter == "\t" else numbered:
+            start = start or number
+            if number - start > _LINES_IN_A_ROW:
                 raise csv.Error(f"one is still open after {_LINES_IN_A_ROW:,} lines")
             yield line + "\n"
 
-    def rows() -> Iterator[list[str]]:
-        nonlocal begun
-        reader = csv.reader(fed(), delimiter=delimiter, strict=True)
-        for row in reader:
-            yield row
-            begun = reader.line_num
-
-    def where() -> str:
-        return f"{path}, line {top[above][0] + begun}"
-
     try:
-        header = next(table := rows())
-        indices = [header.index(find_column(name, header, where())) for name in columns]
-        named = 1 + max(index for index, name in enumerate(header) if name.strip())
-        most = 1 if len(header) == 1 else math.inf  # or "Dear Sir," would lose its comma
-        if above:
-            note(f"{path.name}: skipped {above} line{'s' if above > 1 else ''} above the header.")
-        for row in table:
-            if len(row) <= most and not any(cell.strip() for cell in row):
-                continue
-            require(
-                named <= len(row) <= most and not any(map(str.strip, row[named:])),
-                f"{where()}: {len(row)} fields under a header of {named}. "
-                f"Put quotes around text that has {delimiter!r} in it.",
-            )
-            require(
-                row != header or named == 1,
-                f"{where()}: this repeats the header. Delete it, if two tables were joined here.",
-            )
-            yield where(), [row[index] for index in indices]
+        for row in csv.reader(fed(), delimiter=delimiter, strict=True):
+            yield start, row
+            start = 0
     except csv.Error as error:
-        raise TiltError(f"{where()}: the quotes do not match ({error}).") from None
+        raise TiltError(
+            f"{path}, line {start}: the quotes do not match ({error}). Put quotes around a cell "
+            "that has a quotation mark, and double that mark."
+        ) from None
 
 
-def _find_header(path: Path, top: list[str], columns: Sequence[str]) -> tuple[int, str]:
-    """The first line that names the columns, and its separator. Failing that, the first line."""
-    usual = "," if suffix(path) == ".csv" else "\t"
-    wanted = {name.casefold() for name in columns}
-    widths: set[int] = set()  # of the lines above
-    for index, line in enumerate(top):
-        delimiter = max((usual, *_SEPARATORS), key=line.count)
-        cells = [c.strip().casefold() for c in next(csv.reader([line], delimiter=delimiter), [])]
-        width = sum(map(bool, cells))
-        if wanted <= set(cells):
-            if width > 1 and widths == {width}:  # those were a table, and this is its row
-                break
-            return index, delimiter
-        widths.add(width)
-    return 0, max((usual, *_SEPARATORS), key=top[0].count)
+def _tab_lines(path: Path, numbered: NumberedLines) -> Iterator[tuple[int, str]]:
+    """Yield lines of TSV, quoted where they need it.
 
-
-def _tab_lines(path: Path, numbered: Iterable[tuple[int, str]]) -> Iterator[str]:
-    """In one column, a quoted cell of several lines looks just like rows with stray quotes."""
+    In a table of one column, a quoted cell of several lines looks just like rows with stray
+    quotation marks, so that is refused.
+    """
     opened = 0
     for number, line in numbered:
+        if '"' not in line:
+            opened = 0 if "\t" in line else opened
+            yield number, line
+            continue
         bare = line.replace('""', "")
         require(
             not (opened and re.fullmatch(r'[^"\t]*"', bare)),
@@ -122,7 +265,7 @@ def _tab_lines(path: Path, numbered: Iterable[tuple[int, str]]) -> Iterator[str]
         )
         if '"' in bare or "\t" in bare:
             opened = number if re.fullmatch(r'"[^"\t]*', bare) else 0
-        yield _quoted_within_its_line(line)
+        yield number, _quoted_within_its_line(line)
 
 
 def _quoted_within_its_line(line: str) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from tilt_hf.errors import TiltError
@@ -12,16 +12,34 @@ from tilt_hf.storage import Json
 if TYPE_CHECKING:
     from datasets import IterableDataset
 
+CONFIG_JOINER = "+"  # between configs whose rows are to take turns
+
 
 @dataclass(frozen=True)
 class HubRepo:
+    """A dataset on the Hub.
+
+    Attributes:
+        repo: Its id.
+        config: Its config, or several with `CONFIG_JOINER` between them.
+        revision: A branch, a tag or a commit.
+        file: A file of JSON Lines, in a repository that `datasets` cannot load whole.
+        data_files: The files that the user has named, by split.
+    """
+
     repo: str
     config: str | None = None
     revision: str | None = None
-    file: str | None = None  # of JSON Lines, in a repository that `datasets` cannot load whole
+    file: str | None = None
+    data_files: dict[str, list[str]] | None = None
+
+    def request(self) -> Json:
+        """Return what decides its rows, apart from its commit."""
+        values = asdict(self)
+        return {name: value for name, value in values.items() if value or name != "data_files"}
 
     def commit(self) -> str | None:
-        """None if the Hub cannot be reached."""
+        """Return its current commit, or None if the Hub cannot be reached."""
         from huggingface_hub import HfApi
         from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
@@ -38,22 +56,29 @@ class HubRepo:
             return None
 
     def splits(self) -> dict[str, "HubSplit"]:
-        from datasets import load_dataset
+        """Open a stream of each split, by its name on the Hub."""
+        from datasets import interleave_datasets, load_dataset
 
-        if self.file is None:
-            where = {"path": self.repo, "name": self.config, "revision": self.revision}
-        else:
+        where = {"path": self.repo, "revision": self.revision, "data_files": self.data_files}
+        configs = self.config.split(CONFIG_JOINER) if self.config else [None]
+        if self.file:
             url = f"hf://datasets/{self.repo}@{self.revision or 'main'}/{self.file}"
             # As lines: the JSON reader fixes its column types from the first few megabytes.
-            where = {"path": "text", "data_files": url}
+            where, configs = {"path": "text", "data_files": url}, [None]
         with _streaming(self.repo):
-            streams = load_dataset(**where, streaming=True)
+            datasets = [load_dataset(**where, name=name, streaming=True) for name in configs]
+            streams = datasets[0]
+            for split in streams if len(datasets) > 1 else ():
+                streams[split] = interleave_datasets(
+                    [dataset[split] for dataset in datasets],
+                    stopping_strategy="all_exhausted_without_replacement",
+                )
         return {str(name): HubSplit(self, str(name), rows) for name, rows in streams.items()}
 
 
 @dataclass(frozen=True, eq=False)
 class HubSplit:
-    """It is read wherever a table is."""
+    """One split of a dataset on the Hub, which is read wherever a table is."""
 
     repo: HubRepo
     split: str
@@ -67,13 +92,17 @@ class HubSplit:
         return f"{self.repo.repo}, split {self.split}"
 
     def rows(self) -> Iterator[Json]:
-        """A class's number is replaced by its name, where the dataset has one."""
-        features = (self.stream.features or {}).items()
-        classes = {name: dict(enumerate(f.names)) for name, f in features if hasattr(f, "names")}
+        """Yield the rows, with the name of each class in place of its number."""
+        columns = filter(self.class_names, self.stream.features or ())
+        classes = {column: dict(enumerate(self.class_names(column) or ())) for column in columns}
         with _streaming(self.repo.repo):
             for row in self.stream:
                 row = json.loads(row["text"]) if self.repo.file else row
-                yield row | {name: own.get(row[name], row[name]) for name, own in classes.items()}
+                yield row | {key: names.get(row[key], row[key]) for key, names in classes.items()}
+
+    def class_names(self, column: str) -> list[str] | None:
+        """Return the names of a column's classes, if it is a `ClassLabel`."""
+        return getattr((self.stream.features or {}).get(column), "names", None)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Data that has a name: found in `TILT_HF_DATA`, or downloaded, checked and cached."""
+"""Data that has a name. It is found in `TILT_HF_DATA`, or downloaded, checked and cached."""
 
 import os
 from dataclasses import dataclass
@@ -176,10 +176,10 @@ HUB_CORPORA = {
     ),
     "roc_stories": HubCorpus("the ROCStories", "mintujupally/ROCStories", ("text",)),
     "code": HubCorpus(
-        "lines of the functions in CodeSearchNet",
+        "lines of CodeSearchNet's functions, from its six languages in turn",
         "code-search-net/code_search_net",
         ("whole_func_string",),
-        config="all",
+        config="go+java+javascript+php+python+ruby",  # `all` has one language after another
         tokenization="given",
     ),
 }

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 _BATCH_ROWS = 1000
 _MOST_STREAMED = 1_000_000  # rows of a split that must be read whole
 _COMPARED_ROWS = 100  # that a stream must give again on a second pass
-_SAVED_MARKS = ("dataset_dict.json", "state.json")  # one of which `save_to_disk` writes
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,11 @@ class DatasetObject:
 
     @classmethod
     def of(
-        cls, given: Any, limit: StreamLimit | None = None, name: str | None = None
+        cls,
+        given: Any,
+        limit: StreamLimit | None = None,
+        name: str | None = None,
+        training: str | None = None,
     ) -> "DatasetObject":
         """Wrap what a user gave, and read any stream now, so that it is read only once.
 
@@ -89,24 +92,24 @@ class DatasetObject:
             given: A dataset, a streamed dataset, or a mapping from splits to these.
             limit: How much of a streamed training split to read. Without it, all is read.
             name: The dataset's name in results and messages.
+            training: The name of the training split, if the user has given it.
         """
         name = name or label_of(given)
         splits = given if isinstance(given, Mapping) else {"train": given}
         tables = {}
         for key, dataset in splits.items():
             split = str(key)
-            is_training = len(splits) == 1 or split.startswith("train")
+            is_training = len(splits) == 1 or (
+                split == training if training else split.startswith("train")
+            )
             table = _as_table(dataset, f"{name}, split {split}", limit if is_training else None)
             require(len(table), f"{name}, split {split} is empty: it has no rows.")
             tables[split] = TableSplit(name, split, table)
         return cls(name, tables)
 
     @classmethod
-    def from_disk(cls, folder: Path, name: str) -> "DatasetObject | None":
-        """Open a folder that `save_to_disk` wrote. Return None for any other folder."""
-        is_saved = any((folder / mark).is_file() for mark in _SAVED_MARKS)
-        if not (is_saved and any(folder.glob("**/*.arrow"))):
-            return None
+    def from_disk(cls, folder: Path, name: str) -> "DatasetObject":
+        """Open a folder that `save_to_disk` wrote."""
         from datasets import load_from_disk
 
         try:

@@ -1,6 +1,7 @@
-"""The one way in for data: a name, a file, a folder or a Hub id becomes its splits."""
+"""Resolving what a user gave as data into the files or tables of each split."""
 
 import difflib
+import glob
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -8,19 +9,24 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
+from tilt_hf.config.data_options import DATA_FILES, SPLIT_NAMES
 from tilt_hf.config.tasks import ON_A_LANGUAGE, OWN_SOURCE
+from tilt_hf.data.files.csv_tables import TableFormat
 from tilt_hf.data.files.hub import HubRepo
 from tilt_hf.data.files.layout import (
-    ALL_SPLITS,
+    HELD_OUT,
+    NAMED_SPLITS,
     UNSPLIT,
+    Files,
     files_by_split,
+    is_about,
     is_program,
     split_named,
     walk,
 )
 from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, NAMED_PAIRS, WIKIPEDIAS
 from tilt_hf.data.files.objects import DatasetObject, TableSplit
-from tilt_hf.data.files.splitting import HELD_OUT
+from tilt_hf.data.files.refusals import Fix, refusal
 from tilt_hf.data.files.tables import Part, has_columns
 from tilt_hf.errors import TiltError, require
 from tilt_hf.notes import listed
@@ -28,10 +34,13 @@ from tilt_hf.reading import TABLES, is_table, suffix
 from tilt_hf.storage import Json, file_digest
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 from tilt_hf.synthetic.registry import LANGUAGES, is_language
+from tilt_hf.tokens import HOLDOUT, SPLITS
 
 _NAMES = [*LANGUAGES, *WIKIPEDIAS, *HUB_CORPORA, *NAMED_DATA, *NAMED_PAIRS, *NILM_TASKS]
 _FILE_SUFFIXES = (*TABLES, ".txt", ".conllu")
 _METADATA = ("config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_SAVED = ("dataset_dict.json", "state.json")  # one of which `save_to_disk` writes
+_FOR_THE_HUB = ("data_config", "source_config", "source_split", "source_revision")
 
 Data = str | DatasetObject  # a name or a path is a short way to give a dataset
 Parts = dict[str, list[Part]]
@@ -39,10 +48,11 @@ Chooser = Callable[[list[Path]], list[Path]]  # of a folder's files, those that 
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadOptions:
+class ReadOptions(TableFormat):
     """The settings that say how data is read."""
 
     text_column: str = "text"
+    text_pair_column: str | None = None
     label_column: str = "label"
     input_column: str | None = None
     classes: tuple[str, ...] | None = None
@@ -50,8 +60,14 @@ class ReadOptions:
     bad_column: str | None = None
     paradigm_column: str | None = None
     pair_order: str | None = None
-    encoding: str | None = None
     sample_by: str | None = None
+    document_separator: str | None = None
+    train_file: tuple[str, ...] | None = None
+    validation_file: tuple[str, ...] | None = None
+    test_file: tuple[str, ...] | None = None
+    train_split_name: str | None = None
+    validation_split_name: str | None = None
+    test_split_name: str | None = None
     data_config: str | None = None
     source_config: str | None = None
     source_split: str = "train"
@@ -59,14 +75,40 @@ class ReadOptions:
 
     @classmethod
     def of(cls, settings: object) -> "ReadOptions":
-        values = {f.name: getattr(settings, f.name, None) for f in fields(cls)}
-        given: Json = {name: value for name, value in values.items() if value is not None}
+        """Collect the options from the attributes of a config, in the form that readers use."""
+        values = {one.name: getattr(settings, one.name, None) for one in fields(cls)}
+        given: Json = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in values.items()
+            if value is not None
+        }
+        if names := given.get("column_names"):
+            given["column_names"] = tuple(name.strip() for name in ",".join(names).split(","))
+        for name in given.keys() & {"delimiter", "document_separator"}:
+            given[name] = given[name].replace(r"\t", "\t").replace(r"\n", "\n")
+        delimiter = given.get("delimiter", ",")
+        require(
+            len(delimiter) == 1 and delimiter not in '"\r\n',
+            rf"delimiter must be one character, such as ; or \t for a tab, not {delimiter!r}.",
+        )
         return cls(**given)
+
+    @property
+    def named_files(self) -> dict[str, tuple[str, ...]]:
+        """The files that the user has named, by split."""
+        named = zip(SPLITS, DATA_FILES, strict=True)
+        return {split: files for split, name in named if (files := getattr(self, name))}
+
+    @property
+    def split_names(self) -> dict[str, str]:
+        """The splits of a dataset that the user has named, by the part that each plays."""
+        named = zip(SPLITS, SPLIT_NAMES, strict=True)
+        return {split: given for split, name in named if (given := getattr(self, name))}
 
 
 @dataclass(frozen=True)
 class Selection:
-    """What to read, and which splits to hold out of the first part."""
+    """What to read for each split, and which splits to hold out of the training one."""
 
     parts: Parts
     held_out: tuple[str, ...] = ()
@@ -74,133 +116,224 @@ class Selection:
 
 @dataclass(frozen=True, eq=False)
 class DataSource:
-    """What the user's data stands for. Nothing of it has been read yet."""
+    """Where the splits of a user's data are. Nothing of them has been read yet.
 
-    name: str  # fit to publish: no local folder is in it
+    Attributes:
+        name: Its name in results, which has no local folder in it.
+        options: How it is read.
+        files: Its local files, by split or under `UNSPLIT`.
+        hub: Its repository, if it is streamed from the Hub.
+        root: The folder that the user gave.
+        others: What else is in that folder.
+        is_benchmark: Whether it is published data, which is neither reordered nor refused.
+        tables: The splits of a dataset object.
+        token_ids: If its rows hold token ids, each row's, by the text that they decode to.
+        label_files: For each of `files` whose labels are in a second file, that file.
+    """
+
+    name: str
     options: ReadOptions
-    files: dict[str, list[Path]] = field(default_factory=dict)
+    files: Files = field(default_factory=dict)
     hub: HubRepo | None = None
-    root: Path | None = None  # the folder that the user gave
-    others: list[Path] = field(default_factory=list)  # in that folder
-    is_benchmark: bool = False  # whether it is published data, which stays as it is
-    tables: Mapping[str, TableSplit] = field(default_factory=dict)  # of a dataset object
-    # If its rows hold token ids: each row's, by the text that they decode to.
+    root: Path | None = None
+    others: list[Path] = field(default_factory=list)
+    is_benchmark: bool = False
+    tables: Mapping[str, TableSplit] = field(default_factory=dict)
     token_ids: Mapping[str, list[int]] | None = None
+    label_files: Mapping[Path, Path] = field(default_factory=dict)
 
     @cached_property
-    def _streams(self) -> Mapping[str, Part]:
+    def version(self) -> str | None:
+        """A Hub dataset's commit, or None if the Hub cannot be reached. Other data has ""."""
+        return self.hub.commit() if self.hub else ""
+
+    @cached_property
+    def _dataset_splits(self) -> Mapping[str, Part]:
         return self.hub.splits() if self.hub else self.tables
 
     @cached_property
     def parts(self) -> Parts:
-        """By split, or under `UNSPLIT`. For a Hub dataset this needs the network."""
+        """What each split is read from, or all under `UNSPLIT`. The Hub needs the network."""
         if not (self.hub or self.tables):
             return {split: [*paths] for split, paths in self.files.items()}
-        streams, wanted = self._streams, self.options.source_split
-        if wanted != "train":
-            require(wanted in streams, f"{self.name} has no split {wanted}: {listed(streams)}.")
-            return {UNSPLIT: [streams[wanted]]}
-        found: Parts = {}
-        for split in ALL_SPLITS:
-            names = [split] if split in streams else [n for n in streams if split_named(n) == split]
-            found |= {split: [streams[name] for name in names]} if names else {}
-        if found.keys() <= {"train"}:
-            require(
-                found or len(streams) == 1,
-                f"None of the splits of {self.name} is named for training: {listed(streams)}.",
+        available, named = self._dataset_splits, self.options.split_names
+        if self.options.source_split != "train":
+            require(not named, "Give source_split or the names of the splits, not both.")
+            return {UNSPLIT: [self._dataset_split(self.options.source_split)]}
+        unnamed = [name for name in available if name not in named.values()]
+        parts: Parts = {}
+        for split in NAMED_SPLITS:
+            names = [split] if split in unnamed else [n for n in unnamed if split_named(n) == split]
+            if names := [named[split]] if split in named else names:
+                parts[split] = list(map(self._dataset_split, names))
+        if not parts and len(available) > 1:
+            raise refusal(
+                f"None of the splits of {self.name} is named for training: {listed(available)}. "
+                "Say which part each plays, as in:",
+                dict(zip(SPLIT_NAMES[::2], available, strict=False)),
             )
-            return {UNSPLIT: found.get("train") or list(streams.values())}
-        return found
+        if parts.keys() <= {"train"}:
+            return {UNSPLIT: parts.get("train") or list(available.values())}
+        return parts
+
+    def _dataset_split(self, name: str) -> Part:
+        available = self._dataset_splits
+        require(name in available, f"{self.name} has no split {name}, only {listed(available)}.")
+        return available[name]
 
     def for_training(self, *, needs_test: bool = True) -> Selection:
-        if UNSPLIT in self.parts:
-            return Selection({"train": self.parts[UNSPLIT]}, HELD_OUT)
-        for split in ("train", "test") if needs_test else ("train",):
-            require(
-                split in self.parts,
-                f"{self.root or self.name} has no {split} split, only {' and '.join(self.parts)}. "
-                + (
-                    "Add that split, or give a single Dataset, which is split for you."
-                    if self.tables
-                    else f"Add a file with '{split}' in its name, or give one file, which is "
-                    "split for you."
-                ),
+        """Select the splits of a run that trains. What is missing is held out of training.
+
+        If there is no test split, the validation split gets the final score. It must then not
+        choose the weights too, so a `HOLDOUT` split does that.
+        """
+        parts = self.parts
+        if UNSPLIT in parts:
+            return Selection({"train": parts[UNSPLIT]}, HELD_OUT)
+        if "train" not in parts:
+            raise self._no_training_split()
+        if not needs_test and len(parts.get("test", ())) > 1 and not self.files:
+            parts = {split: parts[split] for split in parts if split != "test"}
+        self._require_one_each(parts)
+        if "validation" not in parts:
+            return Selection(
+                parts, HELD_OUT if needs_test and "test" not in parts else HELD_OUT[1:]
             )
-        return Selection(self.parts, () if "validation" in self.parts else ("validation",))
+        return Selection(parts, (HOLDOUT,) if needs_test and "test" not in parts else ())
+
+    def _no_training_split(self) -> TiltError:
+        """Suggest the largest file that is like the held-out ones, or else one of those."""
+        kinds = {(path.parent, suffix(path)) for paths in self.files.values() for path in paths}
+        files = (path for path in self.others if path.is_file() and not is_about(path))
+        alike = [path for path in files if (path.parent, suffix(path)) in kinds]
+        if alike:
+            parts: Parts = {"train": [max(alike, key=lambda path: path.stat().st_size)]}
+            parts |= {split: self.parts[split] for split in SPLITS if split in self.parts}
+        else:
+            parts = dict(zip(("train", "test"), self.parts.values(), strict=False))
+        return refusal(
+            f"{self.root or self.name} has no train split, only {' and '.join(self.parts)}. To "
+            f"train on {self.names(parts['train'])}, pass:",
+            self.fix_for(parts),
+        )
 
     def for_scoring(self, *, held_out: bool = False) -> Selection:
-        """Files with no splits are all test data. With `held_out`, they are split as for training.
+        """Select the splits on which a model is scored with no training.
 
-        So is a Hub dataset that has only a training split.
+        Files with no splits are all test data. With `held_out` they are split as for training, and
+        so is a Hub dataset that has only a training split.
         """
         if UNSPLIT in self.parts:
             is_split = held_out or self.hub
             return self.for_training() if is_split else Selection({"test": self.parts[UNSPLIT]})
-        return Selection({split: own for split, own in self.parts.items() if split != "train"})
+        parts = {split: self.parts[split] for split in self.parts if split != "train"}
+        self._require_one_each(parts)
+        return Selection(parts)
+
+    def _require_one_each(self, parts: Parts) -> None:
+        """Refuse to merge splits such as `validation_matched` and `validation_mismatched`."""
+        several = {split: parts[split] for split in parts if len(parts[split]) > 1}
+        if several and not self.files:
+            raise refusal(
+                f"{self.name} has several splits for {' and '.join(several)}: "
+                f"{self.names(chain(*several.values()))}. Say which to use, as in:",
+                self.fix_for({split: several[split][:1] for split in several}),
+            )
+
+    def fix_for(self, parts: Parts) -> Fix:
+        """Return the settings that would read these parts as these splits."""
+        if not self.files:
+            names = {part: name for name, part in self._dataset_splits.items()}
+            return {f"{split}_split_name": names[parts[split][0]] for split in parts}
+        return {f"{split}_file": [self.names([part]) for part in parts[split]] for split in parts}
 
     def digests(self) -> dict[str, list[list[str]]]:
+        """Return the suffix and the digest of each local file or table, by split."""
         if self.tables:
             return {
                 split: [[".arrow", part.digest] for part in parts if isinstance(part, TableSplit)]
                 for split, parts in self.parts.items()
             }
-        return {s: [[suffix(p), file_digest(p)] for p in paths] for s, paths in self.files.items()}
 
-    def version(self) -> str | None:
-        """A Hub dataset's commit, or None if the Hub cannot be reached."""
-        return self.hub.commit() if self.hub else ""
+        def described(path: Path) -> list[str]:
+            files = filter(None, (path, self.label_files.get(path)))
+            return [suffix(path), *map(file_digest, files)]
+
+        return {split: list(map(described, paths)) for split, paths in self.files.items()}
+
+    def request(self) -> list[object]:
+        """Return all that decides what is read and what is said of it, apart from `version`."""
+        names = self.names(chain(self.others, *self.files.values()), most=10**9)
+        content = self.hub.request() if self.hub else self.digests()
+        return [self.name, names, list(self.tables), content, repr(self.options), self.is_benchmark]
 
     def names(self, parts: Iterable[Part], most: int = 10) -> str:
-        root = self.root
-        return listed(
-            (
-                part.relative_to(root).as_posix() if root and isinstance(part, Path) else part.name
-                for part in parts
-            ),
-            most,
-        )
+        """List parts by their names, or by their paths within the folder that the user gave."""
 
-    def summary(self, selection: Selection, sizes: dict[str, str], is_running: bool = False) -> str:
-        """What was taken for each split in `sizes`, and what was left out."""
-        taken = []
-        for split, size in sizes.items():
-            names = self.names(selection.parts.get(split) or selection.parts["train"], 3)
-            if split in selection.held_out or (split == "train" and selection.held_out):
-                places = {"train": "the start of", "validation": "a later part of"}
-                hashed = "most of" if split == "train" else "a fixed sample of"
-                names = f"{places.get(split, 'the end of') if is_running else hashed} {names}"
-            taken.append(f"{split} is {names} ({size})")
+        def name_of(part: Part) -> str:
+            if self.root and isinstance(part, Path) and part.is_relative_to(self.root):
+                return part.relative_to(self.root).as_posix()
+            return part.name
+
+        return listed(map(name_of, parts), most)
+
+    def origins(self, selection: Selection, is_running: bool = False) -> dict[str, str]:
+        """Say in words what each split of `selection` is taken from."""
+        origins = {split: self.names(parts, 3) for split, parts in selection.parts.items()}
+        whole = origins.get("train")
+        for split in selection.held_out:
+            position = "the end of" if split == selection.held_out[0] else "a later part of"
+            origins[split] = f"{position if is_running else 'a fixed sample of'} {whole}"
+            origins["train"] = f"{'the start of' if is_running else 'most of'} {whole}"
+        return origins
+
+    def left_out(self, selection: Selection) -> str:
+        """List what `selection` does not read. A folder none of whose files is read is one item."""
         read = set(chain.from_iterable(selection.parts.values()))
-        known = chain(self.others, *self.parts.values(), self._streams.values())
-        unread = [part for part in dict.fromkeys(known) if part not in read]
-        return f"In {self.name}, {'; '.join(taken)}." + (
-            f" Left out: {self.names(unread)}." if unread else ""
-        )
+        known = chain(self.others, *self.parts.values(), self._dataset_splits.values())
+        used_folders = {f for part in read if isinstance(part, Path) for f in part.parents}
+
+        def outermost(part: Part) -> Part:
+            while self.root and isinstance(part, Path) and self.root in part.parents[1:]:
+                if part.parent in used_folders:
+                    break
+                part = part.parent
+            return part
+
+        return self.names(dict.fromkeys(outermost(part) for part in known if part not in read))
 
     def without(self, unfit: Iterable[Path]) -> "DataSource":
+        """Return the same data with these files left out."""
         unfit = set(unfit)
         files = {
-            s: [path for path in paths if path not in unfit] for s, paths in self.files.items()
+            split: [path for path in paths if path not in unfit]
+            for split, paths in self.files.items()
         }
         return replace(self, files=files, others=sorted({*self.others, *unfit}))
 
     def without_descriptions(self, columns: list[str]) -> "DataSource":
-        """Among files of other kinds, a table that lacks these columns only describes them."""
+        """Leave out tables that lack these columns, where they lie among files of other kinds."""
         files = self.files.get(UNSPLIT, [])
+        if len(set(map(suffix, files))) < 2 or self.options.named_files:
+            return self
         is_code = 2 * sum(map(is_program, files)) > len(files)
 
         def is_data(path: Path) -> bool:
             try:
-                return not is_code and has_columns(path, columns, self.options.encoding)
+                return not is_code and has_columns(path, columns, self.options)
             except TiltError:
                 if suffix(path) == ".json":  # it may have any shape
                     return False
                 raise
 
-        if len(set(map(suffix, files))) < 2:
-            return self
         unfit = [path for path in files if is_table(path) and not is_data(path)]
         return self.without(unfit) if len(unfit) < len(files) else self
+
+
+def summary(name: str, origins: Mapping[str, str], sizes: Mapping[str, str], left_out: str) -> str:
+    """Return the note that says what was read for each split in `sizes`, and what was not."""
+    taken = "; ".join(f"{split} is {origins[split]} ({size})" for split, size in sizes.items())
+    return f"In {name}, {taken}." + (f" Left out: {left_out}." if left_out else "")
 
 
 def task_for_data(task: str, data: str) -> str:
@@ -211,43 +344,87 @@ def task_for_data(task: str, data: str) -> str:
 
 def resolve(data: Data, options: ReadOptions, choose: Chooser) -> DataSource:
     """Find the splits that `data` stands for. `choose` picks a task's files from a folder's."""
+    if isinstance(data, str) and (hub := _hub_repo(data, options)):
+        return DataSource(data, options, hub=hub)
+    path = None if isinstance(data, DatasetObject) or data in NAMED_DATA else existing(data)
+    if path and any((path / mark).is_file() for mark in _SAVED) and any(path.glob("**/*.arrow")):
+        data, path = DatasetObject.from_disk(path, label(path)), None
+    require(
+        not options.named_files or (path and path.is_dir()),
+        f"train_file, validation_file and test_file name files in a folder, and {data} is not "
+        "one. Leave it out, or give their folder instead.",
+    )
     if isinstance(data, DatasetObject):
         return DataSource(data.name, options, tables=data.splits)
-    if hub := _hub_repo(data, options):
-        return DataSource(data, options, hub=hub)
-    path = Path() if data in NAMED_DATA else existing(data)
-    if data not in NAMED_DATA and (saved := DatasetObject.from_disk(path, label(path))):
-        return resolve(saved, options, choose)
     usual = ReadOptions()
-    for name in ("data_config", "source_config", "source_split", "source_revision"):
+    for name in (*_FOR_THE_HUB, *SPLIT_NAMES):
+        cure = f" Name its files with --{name.replace('split_name', 'file')}." * (
+            name in SPLIT_NAMES
+        )
         is_usual = getattr(options, name) == getattr(usual, name)
-        require(is_usual, f"{name} is for a Hub dataset, not for {data}.")
-    if data in NAMED_DATA:
+        require(is_usual, f"{name} is for a Hub dataset, not for {data}.{cure}")
+    if path is None:
         options = replace(options, encoding="utf-8")
         return DataSource(data, options, NAMED_DATA[data].files(), is_benchmark=True)
     if not path.is_dir():
         return DataSource(label(path), options, {UNSPLIT: [path]})
-    found, passed_over = walk(path)
-    chosen = choose([file for file in found if file.name not in _METADATA])
-    require(chosen, f"{path} holds no file that this task can read.")
-    files = files_by_split(path, chosen)
-    others = sorted({*found, *passed_over}.difference(*files.values()))
+    if options.named_files:
+        return _named_files(path, options, choose)
+    everything, passed_over = walk(path)
+    files = files_by_split(path, _chosen(path, everything, choose))
+    others = sorted({*everything, *passed_over}.difference(*files.values()))
     return DataSource(label(path), options, files, root=path, others=others)
+
+
+def _chosen(folder: Path, files: list[Path], choose: Chooser) -> list[Path]:
+    chosen = choose([file for file in files if file.name not in _METADATA])
+    names = listed(path.name for path in files)
+    require(
+        chosen,
+        f"{folder} holds no file that this task can read"
+        + (f", only {names}. Name the right ones with --train_file." if files else "."),
+    )
+    return chosen
+
+
+def _named_files(folder: Path, options: ReadOptions, choose: Chooser) -> DataSource:
+    """Take exactly the files, folders and patterns that the user has named for each split."""
+
+    def files_of(name: str) -> list[Path]:
+        if (folder / name).is_file():
+            return [folder / name]
+        matches = [name] if (folder / name).exists() else glob.glob(name, root_dir=folder)  # noqa: PTH207
+        require(matches, f"There is no file {name} in {folder.resolve()}.")
+        paths = [folder / match for match in sorted(matches)]
+        files = [file for path in paths for file in (walk(path)[0] if path.is_dir() else [path])]
+        return _chosen(folder / name, [file for file in files if not is_about(file)], choose)
+
+    files = {
+        split: list(dict.fromkeys(chain.from_iterable(map(files_of, names))))
+        for split, names in options.named_files.items()
+    }
+    first = next(iter(files.values()))
+    name = label(first[0] if folder.samefile(Path.cwd()) else folder)
+    return DataSource(
+        name, options, {UNSPLIT: first} if [*files] == ["train"] else files, root=folder
+    )
 
 
 def _hub_repo(data: str, options: ReadOptions) -> HubRepo | None:
     config, revision = options.source_config or options.data_config, options.source_revision
+    files = {split: list(names) for split, names in options.named_files.items()} or None
     if data in WIKIPEDIAS:
         dump = f"20231101.{data.removeprefix('wikipedia_')}"
-        return HubRepo("wikimedia/wikipedia", config or dump, revision)
+        return HubRepo("wikimedia/wikipedia", config or dump, revision, data_files=files)
     if corpus := HUB_CORPORA.get(data):
-        return HubRepo(corpus.repo, config or corpus.config, revision, corpus.file)
+        return HubRepo(corpus.repo, config or corpus.config, revision, corpus.file, files)
     path = Path(data).expanduser()
     is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) and suffix(path) not in _FILE_SUFFIXES
-    return HubRepo(data, config, revision) if is_id and not path.exists() else None
+    return HubRepo(data, config, revision, None, files) if is_id and not path.exists() else None
 
 
 def existing(data: str) -> Path:
+    """Return `data` as a path, or refuse it with the known names that are closest to it."""
     path = Path(data).expanduser()
     if not path.exists():
         close = difflib.get_close_matches(data, [name for name in _NAMES if name != data], n=3)
@@ -259,5 +436,5 @@ def existing(data: str) -> Path:
 
 
 def label(path: Path) -> str:
-    """A user's file or folder in results. It can never be taken for the name of a full corpus."""
+    """Return the name of a user's file or folder in results, which no named corpus has."""
     return f"./{path.resolve().name}"

@@ -7,6 +7,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tilt_hf.config.data_options import SPLIT_SETTINGS
+from tilt_hf.data.files.csv_tables import TableFormat
 from tilt_hf.data.files.objects import DatasetObject
 from tilt_hf.data.files.resolve import DataSource
 from tilt_hf.data.files.tables import Part, column_names, table_rows
@@ -25,13 +27,13 @@ _HUB_ROWS = 100_000  # that are read of each split of a Hub dataset, as for text
 def columns_of(source: DataSource) -> list[str]:
     """Return the columns of the first table of `source`, or none if it is not a table."""
     first = next(chain.from_iterable(source.parts.values()), None)
-    return column_names(first, source.options.encoding) if first and is_table(first) else []
+    return column_names(first, source.options) if first and is_table(first) else []
 
 
-def id_rows(part: Part, others: list[str], encoding: str | None) -> Iterator[Json]:
+def id_rows(part: Part, others: list[str], form: TableFormat) -> Iterator[Json]:
     """Read each row's ids and `others` of its columns, without the padding that a mask marks."""
-    columns = [IDS, *others, *{_MASK}.intersection(column_names(part, encoding))]
-    for where, cells in table_rows(part, columns, encoding):
+    columns = [IDS, *others, *{_MASK}.intersection(column_names(part, form))]
+    for where, cells in table_rows(part, columns, form):
         row = dict(zip(columns, cells, strict=True))
         ids, mask = row[IDS], row.pop(_MASK, None)
         require(
@@ -74,18 +76,24 @@ class Decoder:
         columns = columns_of(source)
         if options.text_column in columns or IDS not in columns:
             return source
-        others = [options.label_column] if options.label_column in columns else []
+        require(
+            not options.text_pair_column,
+            f"{source.name} has only input_ids, so text_pair_column does nothing. Leave it out.",
+        )
         tables, ids_by_text = {}, {}
         for split, parts in source.parts.items():
-            rows = chain.from_iterable(id_rows(part, others, options.encoding) for part in parts)
+            others = [*{options.label_column}.intersection(column_names(parts[0], options))]
+            rows = chain.from_iterable(id_rows(part, others, options) for part in parts)
             kept = list(islice(rows, _HUB_ROWS if source.hub else None))
             for row in kept:
                 ids = self._trimmed(row.pop(IDS), source.name)
                 row[options.text_column] = text = self._text(ids)
                 ids_by_text[text.strip()] = ids
             tables[split] = _table_like(kept, parts[0])
+        settled: Json = {"source_split": "train", **dict.fromkeys(SPLIT_SETTINGS)}
         return replace(
             source,
+            options=replace(options, **settled),
             files={},
             hub=None,
             root=None,

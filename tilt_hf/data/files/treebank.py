@@ -10,9 +10,9 @@ from itertools import groupby, islice
 from pathlib import Path
 
 from tilt_hf.config.tasks import PARSE
+from tilt_hf.data.files.csv_tables import TableFormat
 from tilt_hf.data.files.named import NAMED_DATA
 from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, resolve
-from tilt_hf.data.files.splits import Reader
 from tilt_hf.data.files.tables import Part, column_names, table_rows
 from tilt_hf.errors import TiltError, require
 from tilt_hf.reading import is_table, lines, suffix
@@ -81,7 +81,7 @@ def read_trees(
                 "each one with an empty line.",
             )
             try:
-                tree = _sentence(texts)
+                tree = parse_sentence(texts)
                 if annotated:
                     _check_tree(tree)
             except _Fault as fault:
@@ -96,19 +96,16 @@ def treebank_data(data: Data, options: ReadOptions) -> DataSource:
     return resolve(data, options, lambda fs: [f for f in fs if suffix(f) == ".conllu"] or fs)
 
 
-def treebank_reader(dataset: DataSource, *, annotated: bool = True) -> Reader[Tree]:
-    def read(part: Part) -> Iterator[Tree]:
-        if is_table(part):
-            return _trees_in_table(part, dataset.options.encoding)
-        assert isinstance(part, Path)
-        return read_trees(part, dataset.options.encoding, annotated=annotated)
-
-    return Reader(dataset, read, Tree.text, Tree.content)
+def trees_of(part: Part, form: TableFormat, *, annotated: bool = True) -> Iterator[Tree]:
+    """Yield the sentences of a CoNLL-U file or of a table."""
+    if isinstance(part, Path) and not is_table(part):
+        return read_trees(part, form.encoding, annotated=annotated)
+    return _trees_in_table(part, form)
 
 
-def _trees_in_table(part: Part, encoding: str | None) -> Iterator[Tree]:
+def _trees_in_table(part: Part, form: TableFormat) -> Iterator[Tree]:
     """Read rows that have a list for each of the words, their heads and their relations."""
-    names = column_names(part, encoding)
+    names = column_names(part, form)
     columns = next((one for one in _TREE_COLUMNS if set(one) <= set(names)), None)
     require(
         columns,
@@ -117,7 +114,7 @@ def _trees_in_table(part: Part, encoding: str | None) -> Iterator[Tree]:
     )
     assert columns
     has_marks = "punctuation" in names
-    for where, cells in table_rows(part, [*columns, *["punctuation"] * has_marks], encoding):
+    for where, cells in table_rows(part, [*columns, *["punctuation"] * has_marks], form):
         require(
             all(isinstance(cell, list) and len(cell) == len(cells[0]) for cell in cells),
             f"{where}: {', '.join(columns)} must be lists of one length.",
@@ -131,7 +128,7 @@ def _trees_in_table(part: Part, encoding: str | None) -> Iterator[Tree]:
             for number, (word, head, relation, is_mark) in enumerate(words, 1)
         ]
         try:
-            tree = _sentence(texts)
+            tree = parse_sentence(texts)
             _check_tree(tree)
         except _Fault as fault:
             raise TiltError(f"{where}: {fault.args[1]}") from None
@@ -153,7 +150,9 @@ def read_for_parsing(path: Path, encoding: str | None = None) -> Iterator[Tree]:
             # The format wants a tag on every word, and X is the one that claims nothing.
             rows = [f"{index}\t{word}\t_\tX" + "\t_" * 6 for index, word in enumerate(words, 1)]
             try:
-                yield _sentence([f"# sent_id = {number}", f"# text = {' '.join(words)}", *rows])
+                yield parse_sentence(
+                    [f"# sent_id = {number}", f"# text = {' '.join(words)}", *rows]
+                )
             except _Fault as fault:
                 raise TiltError(f"{path}, line {number}: {fault.args[1]}") from None
 
@@ -171,7 +170,7 @@ def as_conllu(
     )
     lines = [f"# sent_id = {name}", f"# text = {' '.join(words)}", *rows]
     try:
-        _check_tree(_sentence(lines))
+        _check_tree(parse_sentence(lines))
     except _Fault as fault:
         raise TiltError(fault.args[1]) from None
     return "\n".join(lines) + "\n\n"
@@ -181,7 +180,8 @@ class _Fault(Exception):
     """The index of a line in its sentence, and what is wrong there."""
 
 
-def _sentence(texts: Sequence[str]) -> Tree:
+def parse_sentence(texts: Sequence[str]) -> Tree:
+    """Return the sentence that these lines of CoNLL-U hold. Its tree is not checked."""
     tree = Tree(list(texts))
     for index, line in enumerate(texts):
         if line.startswith("#"):

@@ -6,8 +6,8 @@ import datasets
 import pyarrow as pa
 
 from tilt_hf.data.audit import audit_splits
-from tilt_hf.data.files.labelled import nilm_splits
 from tilt_hf.data.generated.config import Config, Shard, size_or
+from tilt_hf.data.labelled import nilm_splits
 from tilt_hf.errors import require
 from tilt_hf.storage import Json
 from tilt_hf.synthetic.nilm.examples import MAX_EXAMPLES, NilmExamples

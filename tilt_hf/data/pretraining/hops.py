@@ -3,16 +3,16 @@
 A third-person present verb becomes its lemma, and a marker of its number follows some words later.
 """
 
-from collections import Counter
-from dataclasses import replace
-
 import numpy as np
 
 from tilt_hf.config.pretrain import USUAL_LENGTHS, PretrainConfig
+from tilt_hf.data.examples import tree_splits
 from tilt_hf.data.files.resolve import Data, ReadOptions
-from tilt_hf.data.files.treebank import Tree, treebank_data, treebank_reader
+from tilt_hf.data.files.treebank import Tree, treebank_data
 from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
 from tilt_hf.data.pretraining.source import Source
+from tilt_hf.data.store import Purpose
+from tilt_hf.data.tokenizers import commonest, word_counts
 from tilt_hf.errors import require
 from tilt_hf.seeding import epoch_order
 from tilt_hf.storage import value_digest
@@ -61,8 +61,8 @@ class HopSource(Source):
 
     def __init__(self, data: Data, settings: PretrainConfig) -> None:
         kind, distance = str(settings.perturb), settings.window or DISTANCE
-        reader = treebank_reader(treebank_data(data, ReadOptions.of(settings)), annotated=False)
-        name, splits = reader.dataset.name, replace(reader, content=Tree.text).for_training()
+        source = treebank_data(data, ReadOptions.of(settings))
+        name, splits = source.name, tree_splits(source, Purpose.PRETRAINING, annotated=False)
         low, self.longest = (getattr(settings, n) or usual for n, usual in USUAL_LENGTHS.items())
         kept: dict[str, list[tuple[Tree, list[str]]]] = {}
         for split in ("train", "validation"):
@@ -70,7 +70,7 @@ class HopSource(Source):
             kept[split] = [(t, row) for t, row in made if row and low <= len(row) <= self.longest]
         kept["train"] = kept["train"][: settings.num_sentences]
         kept["validation"] = kept["validation"][: settings.validation_sentences]
-        counts = Counter(word for _, row in kept["train"] for word in row)
+        counts = word_counts(" ".join(row) for _, row in kept["train"])
         verbs = sum(counts[marker] for marker in MARKERS.values())
         require(
             verbs and kept["validation"],
@@ -78,7 +78,7 @@ class HopSource(Source):
             "CoNLL-U with lemmas, UPOS tags and features such as Tense=Pres.",
         )
         require(counts["_"] < verbs, f"{name} has no lemmas, which {kind} needs.")
-        ranked = sorted(filter(is_word, counts), key=lambda word: (-counts[word], word))
+        ranked = list(filter(is_word, commonest(counts, None)))
         self.words = list(dict.fromkeys([*ranked[: settings.vocab_size], *MARKERS.values()]))
         ids = {word: number for number, word in enumerate(self.words, FIRST_WORD_ID)}
         self._train, held_out = (
@@ -90,7 +90,7 @@ class HopSource(Source):
 
         trained, scored = (list(as_passages(t.text() for t, _ in own)) for own in kept.values())
         self.fingerprints = fingerprints(trained)
-        self.seen_rate = HeldOut(scored, whole=True).share_in(self.fingerprints)
+        self.seen_rate = HeldOut.of(scored, whole=True).share_in(self.fingerprints)
         self.statistics, self.file_digests = {"training_sentences": len(self._train)}, []
         self.notes = [
             f"Of {len(splits.examples['train']):,} training sentences, {len(self._train):,} are "

@@ -10,8 +10,8 @@ import numpy as np
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.data.files.named import HUB_CORPORA, WIKIPEDIAS
 from tilt_hf.data.files.objects import StreamLimit, TableSplit
-from tilt_hf.data.files.resolve import DataSource
-from tilt_hf.data.files.splitting import by_hash, table_of
+from tilt_hf.data.files.resolve import DataSource, summary
+from tilt_hf.data.files.splitting import texts_by_hash
 from tilt_hf.data.files.tables import Part
 from tilt_hf.data.files.token_ids import IDS, columns_of, id_rows, require_in_vocabulary
 from tilt_hf.data.overlap import MOSTLY, HeldOut, as_passages, fingerprints
@@ -46,7 +46,7 @@ def holds_token_ids(source: DataSource, settings: PretrainConfig) -> bool:
     """
     if "text_column" in settings.model_fields_set or source.name in (*WIKIPEDIAS, *HUB_CORPORA):
         return False
-    if source.version() is None:  # the Hub cannot be reached, so only a cached corpus can serve
+    if source.version is None:  # the Hub cannot be reached, so only a cached corpus can serve
         return False
     columns = set(columns_of(source))
     return IDS in columns and bool("text" not in columns or columns & {_PARTNER, _LABELS})
@@ -121,10 +121,13 @@ class TokenIdSource(Source):
         }
         self.family, self.file_digests = digest, []
         self.statistics = {"training_sentences": len(self._train)}
-        sizes = {"train": self._train, "validation": self.validation}
+        sizes = {
+            "train": f"{len(self._train):,} rows",
+            "validation": f"{len(self.validation):,} rows",
+        }
         passes = settings.max_steps * settings.batch_size / len(self._train)
         self.notes = [
-            dataset.summary(selection, {s: f"{len(rows):,} rows" for s, rows in sizes.items()}),
+            summary(name, dataset.origins(selection), sizes, dataset.left_out(selection)),
             f"Its column input_ids is read. The run makes {passes:.2f} passes over it.",
         ]
 
@@ -145,7 +148,7 @@ class TokenIdSource(Source):
             for part in (self._train, self.validation)
         )
         self.fingerprints = fingerprints(trained)
-        self.seen_rate = HeldOut(scored).share_in(self.fingerprints)
+        self.seen_rate = HeldOut.of(scored).share_in(self.fingerprints)
         require(
             self.seen_rate <= MOSTLY,
             f"{self.seen_rate:.0%} of the validation text of {name} is training text too. Remove "
@@ -165,7 +168,7 @@ def _read(
         texts = table["text"] if "text" in present else ()
     else:
         others = [*lists[1:], *{"text"}.intersection(present)]
-        every = (id_rows(part, others, dataset.options.encoding) for part in parts)
+        every = (id_rows(part, others, dataset.options) for part in parts)
         rows = list(islice(chain.from_iterable(every), limit))
         columns = {name: Ragged.from_rows(row[name] for row in rows) for name in lists}
         texts = [row["text"] for row in rows if "text" in row]
@@ -232,8 +235,9 @@ def _without_ends(sentences: Sentences, ends: Sequence[int | None], name: str) -
 
 
 def _held_out(sentences: Sentences, name: str, splits: Sequence[str]) -> dict[str, Sentences]:
-    keys = table_of(" ".join(map(str, row)) for row in sentences.ids.tolist())
-    places = by_hash(keys, name, splits)
+    places = texts_by_hash(
+        [" ".join(map(str, row)) for row in sentences.ids.tolist()], name, splits
+    )
     return {s: sentences.take(np.flatnonzero(places == SPLITS.index(s))) for s in SPLITS[:2]}
 
 

@@ -1,17 +1,19 @@
 """What an encoder is pretrained on."""
 
+import math
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 
 from tilt_hf.config.pretrain import LANGUAGE_SHAPING, PretrainConfig
-from tilt_hf.data.corpus.cache import Corpus, load_corpus
-from tilt_hf.data.corpus.sentences import CorpusStats, SentenceOptions, length_counts
-from tilt_hf.data.documents.reading import Text
 from tilt_hf.data.files.resolve import ReadOptions
+from tilt_hf.data.files.text import TextReader
 from tilt_hf.data.pretraining.source import Source
+from tilt_hf.data.text.corpus import Corpus, load_corpus
+from tilt_hf.data.text.sentences import CorpusStats, SentenceOptions, length_counts
 from tilt_hf.errors import TiltError, require
+from tilt_hf.notes import collecting_notes
 from tilt_hf.seeding import epoch_order
 from tilt_hf.storage import value_digest
 from tilt_hf.synthetic.language import Language, Sentences, Span
@@ -19,6 +21,8 @@ from tilt_hf.synthetic.perturbations import Perturbation, require_own_targets
 from tilt_hf.synthetic.registry import get_language, is_language, require_used
 from tilt_hf.tokens import Ragged
 
+SAMPLED = "sampled_sentences"  # in the identity of a corpus that was not read whole
+PREVIEWED_SENTENCES = 2000
 _SPELLED_WORDS = 1_000_000  # kept for a model that reads words in pieces
 
 
@@ -57,16 +61,34 @@ class LanguageSource(Source):
 
 
 class CorpusSource(Source):
-    """A natural corpus, in a new random order each epoch."""
+    """A natural corpus, in a new random order each epoch.
+
+    Args:
+        text: Reads the corpus.
+        settings: The run's settings.
+        sample: How many of a local corpus's sentences to tokenize, or None for all of them.
+        is_preview: Tokenize only the few sentences that a dry run shows.
+        load: Builds the corpus, or opens it from the cache.
+    """
 
     def __init__(
-        self, text: Text, settings: PretrainConfig, load: Callable[..., Corpus] = load_corpus
+        self,
+        text: TextReader,
+        settings: PretrainConfig,
+        sample: int | None = None,
+        is_preview: bool = False,
+        load: Callable[..., Corpus] = load_corpus,
     ) -> None:
         wanted = settings.max_steps * settings.batch_size
         reading = SentenceOptions.of(text, settings, wanted + settings.validation_sentences)
+        if is_preview and (reading.limit or math.inf) > PREVIEWED_SENTENCES:
+            reading = replace(reading, limit=PREVIEWED_SENTENCES, is_sample=not reading.limit)
+        elif sample and not reading.limit:
+            reading = replace(reading, limit=sample, is_sample=True)
         in_pieces = settings.tokenizer or (settings.architecture and not settings.word_tokenizer)
         words = _SPELLED_WORDS if in_pieces else settings.vocab_size
-        corpus = load(text, reading, words, settings.validation_sentences)
+        with collecting_notes() as notes:
+            corpus = load(text, reading, words, settings.validation_sentences)
         self.words, self.longest = corpus.words, reading.max_length
         self.validation = Sentences(corpus.validation, np.full(len(corpus.validation.values), -1))
         self._train, self._seed = corpus.train, settings.data_seed
@@ -75,16 +97,24 @@ class CorpusSource(Source):
         stats = CorpusStats(
             **{field.name: corpus.statistics[field.name] for field in fields(CorpusStats)}
         )
-        self.notes = [
-            *corpus.notes,
-            f"Of the training text: {stats}; {corpus.statistics['unknown_rate']:.1%} of its words "
-            f"are unknown. The run makes {wanted / len(corpus.train):.2f} passes over it.",
-        ]
+        is_cut = stats.kept == reading.limit
+        extent = f"The run makes {wanted / len(corpus.train):.2f} passes over it."
+        if is_cut and is_preview and reading.limit == PREVIEWED_SENTENCES:
+            extent = "A dry run reads no more than that, so the run itself will know more words."
+        elif is_cut and reading.is_sample:
+            extent += (
+                " That is a fixed sample, as large as the run needs. --whole_corpus reads all."
+            )
+        unknown = f"{corpus.statistics['unknown_rate']:.1%} of its words are unknown"
+        self.notes = [*notes, f"Of the training text: {stats}; {unknown}. {extent}"]
         self.file_digests, self.text_digests = corpus.file_digests, corpus.text_digests
         self.fingerprints, self.seen_rate = corpus.fingerprints, corpus.seen_rate
         self.language_code = reading.language
-        self.identity = {"kind": "corpus", "name": text.dataset.name, "sha256": corpus.sha256}
+        self.identity = {"kind": "corpus", "name": text.source.name, "sha256": corpus.sha256}
         self.identity |= settings.corpus_choices() | {"tokenization": stats.tokenization}
+        self.identity |= text.choices | (
+            {SAMPLED: stats.kept} if is_cut and reading.is_sample else {}
+        )
         self.family = corpus.sha256
 
     def training(self, start: int, stop: int) -> Ragged:
@@ -98,9 +128,13 @@ def language_of(settings: PretrainConfig) -> Language | None:
     if not is_language(name):
         if given := [*shaping, "lengths_from"] if settings.lengths_from else [*shaping]:
             if "source" not in settings.object_settings:
-                Text.find(name, ReadOptions.of(settings))  # a misspelt language is likelier
+                TextReader.find(name, ReadOptions.of(settings))  # a misspelt language is likelier
             raise TiltError(f"{given[0]} shapes a language, but {name} is a corpus.")
         return None
+    require(
+        not ReadOptions.of(settings).named_files,
+        f"{name} is generated, so it has no files. Leave out the source, or the files.",
+    )
     require(
         settings.lengths_from
         or not settings.corpus_choices().keys() - {"min_length", "max_length", "encoding"},

@@ -25,6 +25,7 @@ from tilt_hf.study.analysis.statistics import area_under_curve, first_reach, hal
 from tilt_hf.study.analysis.swept import with_every_value
 from tilt_hf.study.folder import DONE, FAILED, LEFT, Record, StudyFolder
 from tilt_hf.study.plan import PUBLISHED, Arm, Cell, Plan
+from tilt_hf.study.roles import in_roles, true_name
 from tilt_hf.study.seeds import count_whole_seeds
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 
@@ -84,7 +85,9 @@ class Scores:
 
     def __init__(self, folder: StudyFolder, plan: Plan) -> None:
         self.plan = plan = with_every_value(plan)
-        self.records: dict[str, Record] = folder.records(plan.needs)
+        self.records: dict[str, Record] = {
+            run: in_roles(record) for run, record in folder.records(plan.needs).items()
+        }
         # A run that ends between these two reads has no record yet, so it counts as left.
         states = folder.states(plan, self.records)
         self.states = {
@@ -188,6 +191,14 @@ class Scores:
         for arm in arms:
             groups[numbers.get(arm, by_source.get(arm.source, last))].append(arm)
         return list(groups.values())
+
+    def split_name(self, *targets: str, role: str | None = None) -> str:
+        """Name the split that these targets, or all, are scored on, or that plays `role`."""
+        role = role or self.plan.split
+        members = {m for name in targets for m in self.plan.targets[name].members or [name]}
+        cells = (cell for cell in self.plan.cells if not targets or cell.arm.target in members)
+        runs = (self.records.get(cell.run, {}).get("results") for cell in cells)
+        return " or ".join(sorted({true_name(run, role) for run in runs if run})) or role
 
     def seen_rates(self, arms: Sequence[Arm]) -> list[float]:
         """Return the share of the scored text that was in the training text, where it is known."""

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from itertools import product
 
+from tilt_hf.config.data_options import DataOptions
 from tilt_hf.config.run import Recipe
 from tilt_hf.config.tasks import LANGUAGE, LM
 from tilt_hf.study.plan import Arm, Cell, Comparison, Plan, Target
@@ -11,7 +12,8 @@ from tilt_hf.study.plan import Arm, Cell, Comparison, Plan, Target
 # These change what a score is measured on, so the lowest loss need not be the best model's.
 _MEASURING = {
     *("tokenization", "language", "sample_by", "pack_length", "num_examples", "classes"),
-    *("text_column", "label_column", "data_config"),
+    *("text_column", "label_column", "data_config", "text_pair_column"),
+    *DataOptions.model_fields,
 }
 _WAYS_TO_TRAIN = {f"pretrain.{name}" for name in (*Recipe.model_fields, "max_steps")}
 

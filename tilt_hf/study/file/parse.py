@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tilt_hf.config.controls import CONTROLS, RANDOM
+from tilt_hf.config.data_options import DATA_FILES
 from tilt_hf.config.extensions import add_metrics
 from tilt_hf.config.fields import FUNCTIONS, value_type
 from tilt_hf.config.presets import Values
@@ -188,7 +189,7 @@ class _Parser:
         node.require(not control_of(name), f"{name} is a control. List it under controls.")
         if name == PUBLISHED:
             return self._entry("sources", name, node, {})
-        node = node.with_default("source", name)
+        node = node.with_default("source", "." if _names_files(node) else name)
         given = self.replacements.get(node["source"].text(), node["source"])
         path = Path(_absolute(given.text(), given.folder))
         node.require(
@@ -249,7 +250,9 @@ class _Parser:
     def _target(self, name: str, node: Node) -> Entry:
         if name in TASKS and not isinstance(node.value, str):
             node = node.with_default("task", name)
-        if _is_known(name) or not node.has("task"):
+        if _names_files(node):
+            node = node.with_default("data", ".")
+        elif _is_known(name) or not node.has("task"):
             node = node.with_default("data", name)
         if not node.has("task"):
             node = node.with_default("task", _task_of(node["data"].text()))
@@ -470,6 +473,11 @@ def _check_size(design: Design) -> None:
         f"{design.where}: this grid has up to {count:,} transfers, but a study may have "
         f"{MAX_RUNS:,}. Cut seeds, sizes or swept values, or split it.",
     )
+
+
+def _names_files(node: Node) -> bool:
+    """Return whether an entry names its files, which by default lie beside the study's file."""
+    return any(map(node.has, DATA_FILES))
 
 
 def _is_known(name: str) -> bool:

@@ -165,6 +165,6 @@ def _overlap(scores: Scores, targets: list[str]) -> str:
     if not shares:
         return ""
     return (
-        f"The share of the {scores.plan.split} text that also occurs in the training text is "
+        f"The share of the {scores.split_name()} text that also occurs in the training text is "
         f"{', and '.join(shares)}."
     )

@@ -37,7 +37,8 @@ def gain_section(scores: Scores, free_target: str) -> Iterator[Block]:
         yield Text(caveat, is_warning=True)
 
     subject = (
-        f"Improvement in {scores.plan.split} {gains[0].metric.label} on {look.label(target)} over "
+        f"Improvement in {scores.split_name(target)} {gains[0].metric.label} on "
+        f"{look.label(target)} over "
         "frozen random weights, split into three parts."
     )
     samples = [_as_sample(gain.total) for gain in gains]

@@ -77,7 +77,7 @@ def _group_name(scores: Scores, arms: list[Arm]) -> str:
 
 def against_transfer(scores: Scores, groups: list[list[Arm]], target: str) -> Figure:
     """Draw each source as a point, in a panel for each group of `comparable_sources`."""
-    split = scores.plan.split
+    split = scores.split_name(target)
     loss = _headline(scores, groups[0][0].target)
     transfer = _headline(scores, target)
     styles = Styles(scores, False, ("source",))

@@ -171,7 +171,7 @@ class Overview:
 
     def _caption(self, lines: list[_Scoreline]) -> str:
         labels = distinct(line.metric.label for line in self.scorelines)
-        what = f"{self.scores.plan.split} {labels[0] if len(labels) == 1 else 'scores'}"
+        what = f"{self.scores.split_name()} {labels[0] if len(labels) == 1 else 'scores'}"
         subject = "each architecture on each task" if self.of_architectures else "each source"
         way = "row" if self.is_transposed else "column"
         counted = "without" if self._counts.is_body_only else "with"
@@ -205,7 +205,7 @@ class Overview:
             return None
         samples = [sample for line in self.scorelines for sample in line.samples.values()]
         missing = "A star marks a mean that lacks a run." * any(map(missing_runs, samples))
-        split = self.scores.plan.split
+        split = self.scores.split_name()
         if self.of_architectures:
             caption = sentences(
                 f"{split} scores of each architecture on each task.",
@@ -254,7 +254,7 @@ class Overview:
             metric = line.metric
             axis_label = metric.label
             if metric is not SPEED:
-                axis_label = f"{self.scores.plan.split} {axis_label}"
+                axis_label = f"{self.scores.split_name()} {axis_label}"
             if not metric.higher_is_better:
                 axis_label += " (lower is better)"
             has_bars = metric.is_share or metric is SPEED

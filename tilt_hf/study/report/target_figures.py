@@ -82,7 +82,7 @@ class TargetFigures:
         self.groups = groups
         self.name = groups[0].target
         self.target = scores.plan.targets[self.name]
-        self.split = scores.plan.split
+        self.split = scores.split_name(self.name)
         self.label = scores.plan.look.label
 
     def score_pictures(self) -> Iterator[Picture]:
@@ -259,7 +259,7 @@ class TargetFigures:
                 if group.metric == metric
             ]
             parts = [(group, [arm for arm in arms if not arm.is_control]) for group, arms in parts]
-            y_label = f"validation {metric.label}"
+            y_label = f"{self.scores.split_name(self.name, role='validation')} {metric.label}"
             yield self._picture("curves", "during pretraining.", metric, y_label, parts, [panel])
 
     def by_pretraining_step(self) -> Picture | None:
@@ -387,7 +387,7 @@ def learning_curves(scores: Scores, groups: list[ScoreGroup]) -> Iterator[Pictur
             for group, arms in parts
         ]
         if panels := [panel for panel in panels if panel.curves]:
-            y_label = f"{scores.plan.split} {ACCURACY.label}"
+            y_label = f"{scores.split_name()} {ACCURACY.label}"
             of_encoder = f" of {encoder}" if encoder else ""
             subject = f"{y_label}{of_encoder} on each target, by the number of training examples."
             figure = curve_figure(styles, panels, ACCURACY, y_label)

@@ -14,6 +14,7 @@ from tilt_hf.study.report.formats import Block, Heading, Text
 from tilt_hf.study.report.target_figures import TargetFigures
 from tilt_hf.study.report.target_tables import TargetTables
 from tilt_hf.study.report.wording import joined, sentences, span
+from tilt_hf.study.roles import true_name
 
 
 def target_sections(scores: Scores, groups: list[ScoreGroup]) -> Iterator[Block]:
@@ -88,14 +89,21 @@ def _describe_data(scores: Scores, arm: Arm) -> str:
     if "context_length" in metrics:
         count = min(count, run["settings"].get("num_examples") or count)
     is_text = target.spec.data_format is DOCUMENTS and described(metrics, split)
-    scored_on = f"its {split} text" if is_text else f"{count:,} {split} examples"
-    parts = [f"{task}, scored on {scored_on}.", described(metrics, split)]
+    name = true_name(run, split)
+    scored_on = f"its {name} text" if is_text else f"{count:,} {name} examples"
+    true_metrics = {true_name(run, metric): value for metric, value in metrics.items()}
+    parts = [f"{task}, scored on {scored_on}.", described(true_metrics, name)]
+    if name != split and target.spec.trains:
+        parts.append(
+            "It has no labelled test split, so a part of training, the holdout split, chose each "
+            "run's weights and settings in place of validation."
+        )
     if target.of:
         parts.append(f"The models are those that were trained on {label(target.of)}.")
     if "vocabulary_size" in metrics:
         parts.append(
             f"The vocabulary has {metrics['vocabulary_size']:,} words, and "
-            f"{metrics[f'{split}_unknown_rate']:.1%} of the {split} words are unknown. A "
+            f"{metrics[f'{split}_unknown_rate']:.1%} of the {name} words are unknown. A "
             "perplexity can be compared only with others under the same vocabulary."
         )
     return sentences(*parts)

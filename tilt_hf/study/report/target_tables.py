@@ -62,7 +62,7 @@ class TargetTables:
         self.scores = scores
         self.group = group
         self.target = scores.plan.targets[group.target]
-        self.split = scores.plan.split
+        self.split = scores.split_name(group.target)
         self.label = scores.plan.look.label
         self.name = file_name(group)
         self.title = group_name(group, self.label)

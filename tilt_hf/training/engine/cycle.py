@@ -79,10 +79,10 @@ def open_trackers(
     return tracking(settings, suffix) if settings.report_to else nullcontext([])
 
 
-def as_logged(metrics: Mapping[str, object]) -> dict[str, float]:
-    """Return the scores under `Trainer`'s names, in which the validation split is `eval`."""
+def as_logged(metrics: Mapping[str, object], split: str = "validation") -> dict[str, float]:
+    """Return the scores under `Trainer`'s names, in which the split that selects is `eval`."""
     return {
-        name if name.startswith("test_") else f"eval_{name.removeprefix('validation_')}": value
+        name if name.startswith("test_") else f"eval_{name.removeprefix(f'{split}_')}": value
         for name, value in metrics.items()
         if isinstance(value, float)
     }

@@ -154,7 +154,7 @@ def pretrain(
 
 def _preview(settings: PretrainConfig) -> Preview:
     with collecting_notes() as notes:
-        setup = prepare(settings, RunFolder(settings.output_dir))
+        setup = prepare(settings, RunFolder(settings.output_dir), is_preview=True)
     ids = {}
     for split, batch in (
         ("train", setup.data.batch(0)),

@@ -128,15 +128,17 @@ def _has_words(tokenizer: PreTrainedTokenizerBase, source: Source) -> bool:
     return is_same_size and tokenizer.convert_ids_to_tokens(range(len(tokens))) == tokens
 
 
-def prepare(settings: PretrainConfig, run: RunFolder | None = None) -> Setup:
+def prepare(
+    settings: PretrainConfig, run: RunFolder | None = None, is_preview: bool = False
+) -> Setup:
     """Open the source, the tokenizer and the architecture of a run. No model is built yet."""
     tokenizer = None
     if settings.tokenizer:
         tokenizer = open_tokenizer(settings.value_of("tokenizer"), settings.hub_token)
     if settings.architecture is not None:
-        return _with_architecture(settings, tokenizer, run)
+        return _with_architecture(settings, tokenizer, run, is_preview)
     is_masked = settings.objective == "mlm"
-    source = open_source(settings, tokenizer, run)
+    source = open_source(settings, tokenizer, run, is_preview=is_preview)
     digest = None if tokenizer is None else tokenizer_digest(tokenizer)
     tokenizer = _word_tokenizer(source, is_masked) if tokenizer is None else tokenizer
     values = vocabulary_of(tokenizer) | {"dropout": settings.dropout, "bidirectional": is_masked}
@@ -151,7 +153,10 @@ def _word_tokenizer(source: Source, is_masked: bool) -> PreTrainedTokenizerBase:
 
 
 def _with_architecture(
-    settings: PretrainConfig, given: PreTrainedTokenizerBase | None, run: RunFolder | None
+    settings: PretrainConfig,
+    given: PreTrainedTokenizerBase | None,
+    run: RunFolder | None,
+    is_preview: bool,
 ) -> Setup:
     checkpoint = _open_architecture(settings)
     family = architecture_family(settings, checkpoint.config)
@@ -162,7 +167,12 @@ def _with_architecture(
     tokenizer = given
     if tokenizer is None and not settings.word_tokenizer:
         tokenizer = checkpoint.tokenizer()
-    source = open_source(settings, None if settings.new_tokenizer or is_elmo else tokenizer, run)
+    source = open_source(
+        settings,
+        None if settings.new_tokenizer or is_elmo else tokenizer,
+        run,
+        is_preview=is_preview,
+    )
     if settings.new_tokenizer:
         folder = Path(settings.output_dir).expanduser()
         tokenizer = trained_tokenizer(tokenizer, source, settings.vocab_size, folder)

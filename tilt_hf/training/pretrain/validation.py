@@ -4,11 +4,11 @@ import numpy as np
 from transformers import PreTrainedModel
 
 from tilt_hf.data.batches import Batch
-from tilt_hf.data.files.splits import digest_of
 from tilt_hf.data.pretraining.objectives import PretrainingData
 from tilt_hf.errors import require
 from tilt_hf.families import family_of
 from tilt_hf.measures import Measure
+from tilt_hf.reading import digest_of
 from tilt_hf.storage import Json
 from tilt_hf.tasks.likelihood import loss_metrics
 from tilt_hf.tasks.task import evaluating, map_across_ranks

@@ -1,7 +1,7 @@
 """What `TransferTrainer` supplies when its caller does not: model, collator, tokens and metrics."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -14,19 +14,22 @@ from transformers import (
 )
 
 from tilt_hf.config.fields import is_instance
-from tilt_hf.config.tasks import CLASSIFY, LM, PARSE
+from tilt_hf.config.tasks import CLASSIFY, LM, PARSE, REGRESS
 from tilt_hf.data.batches import Batch
 from tilt_hf.data.collators import DataCollatorForCausalLM, DataCollatorForClassification
-from tilt_hf.data.tokenizers import plain_ids, start_id
+from tilt_hf.data.tokenizers import plain_ids, start_id, with_pair_separator
 from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.families import Capabilities, family_of
 from tilt_hf.storage import Json
-from tilt_hf.tasks.classification import padding_side
+from tilt_hf.tasks.labelled_texts import padding_side
+from tilt_hf.tasks.regression import REGRESSION_HEAD
 from tilt_hf.tasks.treebanks import DataCollatorForDependencyParsing, parser_vocabulary
+from tilt_hf.tokens import IGNORE
 from tilt_hf.training.bodies.checks import probe_model
 from tilt_hf.training.bodies.transplanting import transplant
 
-_TASKS = (LM.name, CLASSIFY.name, PARSE.name)
+_LABELLED = (CLASSIFY.name, REGRESS.name)
+_TASKS = (LM.name, *_LABELLED, PARSE.name)
 _PROBED_LENGTH = 16
 _MOST_PROBED = 500_000_000  # parameters, above which a copy to probe may not fit in memory
 
@@ -37,7 +40,7 @@ def task_of(model: PreTrainedModel) -> str:
     if "DependencyParsing" in name:
         return PARSE.name
     if "SequenceClassification" in name:
-        return CLASSIFY.name
+        return REGRESS.name if model.config.num_labels == 1 else CLASSIFY.name
     require(
         hasattr(model, "generate") and not family_of(model.config).is_bidirectional,
         f"A {name} has no head for the tasks {', '.join(_TASKS)}. Give it one with transplant, or "
@@ -60,6 +63,8 @@ def transplanted(
         values = parser_vocabulary(train_dataset)[1]
         names = ("characters", "id2label", "label2id", "root_relations")
         head = {name: values[name] for name in names if name in values}
+    elif task == REGRESS.name:
+        head = REGRESSION_HEAD
     elif task == CLASSIFY.name:
         classes = _classes(train_dataset)
         head = {"id2label": dict(enumerate(classes))}
@@ -74,12 +79,13 @@ def _classes(dataset: Any) -> list[str]:
     if names := getattr(features.get(column), "names", None):
         return names
     labels = {row[column] for row in dataset}
+    labels -= {-1} if 0 in labels else set()
     if all(isinstance(label, str) for label in labels):
         return sorted(labels)
     require(
         all(type(label) is int and label >= 0 for label in labels),
-        f"The column {column!r} must hold names, or class ids from 0. For other labels, give a "
-        "model that has the right head.",
+        f"The column {column!r} must hold names, or class ids from 0. For scores, use the task "
+        "regress.",
     )
     return [str(label) for label in range(max(labels) + 1)]
 
@@ -93,7 +99,7 @@ def collator(
         raise TiltError("Give the tokenizer as processing_class, or give a data_collator.")
     if task == PARSE.name:
         return DataCollatorForDependencyParsing(tokenizer, config)
-    if task == CLASSIFY.name:
+    if task in _LABELLED:
         return DataCollatorForClassification(tokenizer, padding_side(config))
     return DataCollatorForCausalLM(tokenizer)
 
@@ -103,16 +109,27 @@ def metrics(
 ) -> Callable[[EvalPrediction], Mapping[str, float]] | None:
     if task == PARSE.name:
         return data_collator.compute_metrics
-    return _accuracy if task == CLASSIFY.name and _is_single_label(config) else None
+    if task == REGRESS.name or (task == CLASSIFY.name and _is_single_label(config)):
+        return _label_scores
+    return None
 
 
-def _accuracy(prediction: EvalPrediction) -> Json:
-    from tilt_hf.tasks.metrics import Accuracy
+def _label_scores(prediction: EvalPrediction) -> Json:
+    from tilt_hf.tasks.metrics import ClassificationScores, RegressionScores
 
-    outputs = prediction.predictions
+    outputs, labels = prediction.predictions, prediction.label_ids
     logits = outputs[0] if isinstance(outputs, tuple) else outputs
-    scores = Accuracy(keep_in_memory=True)
-    return scores.compute(predictions=logits.argmax(-1), references=prediction.label_ids)
+    if logits.shape[-1] == 1:
+        scores = RegressionScores(keep_in_memory=True)
+        return scores.compute(predictions=logits.ravel(), references=labels.ravel())
+    is_labelled = labels != IGNORE
+    if not is_labelled.any():
+        return {}
+    return ClassificationScores(keep_in_memory=True).compute(
+        predictions=logits.argmax(-1)[is_labelled],
+        references=labels[is_labelled],
+        pos_label=1 if logits.shape[-1] == 2 else None,
+    )
 
 
 def _is_single_label(config: PreTrainedConfig) -> bool:
@@ -128,19 +145,22 @@ def tokenized(
     """
     if isinstance(dataset, Mapping):
         return {name: tokenized(rows, task, tokenizer, config) for name, rows in dataset.items()}
-    if dataset is None or isinstance(dataset, str) or tokenizer is None or task not in _TASKS[:2]:
+    if dataset is None or isinstance(dataset, str) or tokenizer is None or task not in _TASKS[:-1]:
         return dataset
     first = _first_row(dataset)
     needs_ids = "input_ids" not in first and "text" in first
     is_language = task == LM.name and "partner" in first  # its rows have no start or end token
     named = [name for name in ("label", "labels") if isinstance(first.get(name), str)]
     named = named if task == CLASSIFY.name else []
+    labels = [name for name in ("label", "labels") if isinstance(first.get(name), int)]
+    numbered = labels if task == CLASSIFY.name and -1 in _labels_in(dataset, labels) else []
+    named += numbered + (labels if task == REGRESS.name else [])
     if not (needs_ids or is_language or named):
         return dataset
 
     def encode(rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
         columns: dict[str, list[Any]] = {
-            name: [_class_id(label, config) for label in rows[name]] for name in named
+            name: [_target(label, task, config) for label in rows[name]] for name in named
         }
         if task == LM.name:
             start = [start_id(tokenizer)]
@@ -154,7 +174,7 @@ def tokenized(
                 )
                 columns["labels"] = [[-100, *row, *[-100] * len(end)] for row in rows["labels"]]
         elif needs_ids:
-            columns |= tokenizer(rows["text"], return_attention_mask=False)
+            columns |= tokenizer(rows["text"], rows.get("text_pair"), return_attention_mask=False)
         return columns
 
     if is_instance(dataset, "Dataset", "IterableDataset"):
@@ -169,13 +189,36 @@ def tokenized(
     ]
 
 
+def with_pairs_marked(tokenizer: PreTrainedTokenizerBase | None, *datasets: Any) -> Any:
+    """Return a tokenizer that marks the end of a pair's first text, if a dataset has pairs."""
+    single = [one for one in datasets if one is not None and not isinstance(one, Mapping | str)]
+    has_pairs = tokenizer is not None and any("text_pair" in _first_row(one) for one in single)
+    return with_pair_separator(tokenizer) if has_pairs else tokenizer
+
+
 def _first_row(dataset: Any) -> Mapping[str, Any]:
     row = next(iter(dataset), None)
     require(row is not None, "The dataset has no rows.")
     return row if isinstance(row, Mapping) else {}
 
 
-def _class_id(label: str, config: PreTrainedConfig) -> int:
+def _labels_in(dataset: Any, columns: list[str]) -> Iterable[int]:
+    """Return the labels of a dataset. A stream may be endless, so it is taken to have a -1."""
+    if not columns or not hasattr(dataset, "__len__"):
+        return [-1]
+    return (
+        dataset[columns[0]]
+        if is_instance(dataset, "Dataset")
+        else (row[columns[0]] for row in dataset)
+    )
+
+
+def _target(label: str | int, task: str, config: PreTrainedConfig) -> float:
+    """Return a label as the loss takes it. Among classes, -1 marks a row that has no label."""
+    if task == REGRESS.name:
+        return float(label)
+    if isinstance(label, int):
+        return IGNORE if label == -1 else label
     if label not in config.label2id:
         raise unknown_name("label", label, config.label2id)
     return config.label2id[label]

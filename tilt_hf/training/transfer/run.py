@@ -12,15 +12,18 @@ import numpy as np
 from accelerate import PartialState
 from transformers import PreTrainedConfig, PreTrainedModel, TrainerControl, TrainerState
 
+from tilt_hf.config.data_options import FORMAT_SETTINGS
 from tilt_hf.config.extensions import describe_extensions
 from tilt_hf.config.fields import showing
 from tilt_hf.config.keywords import TransferKeywords
 from tilt_hf.config.run import command_for
+from tilt_hf.config.tasks import CLASSIFY, REGRESS
 from tilt_hf.config.transfer import COLUMNS, TransferConfig
 from tilt_hf.data.files.resolve import label
+from tilt_hf.data.labels import LabelsAreScores
 from tilt_hf.data.overlap import NOTHING, save_fingerprints
 from tilt_hf.families import Capabilities, family_of
-from tilt_hf.notes import collecting_notes
+from tilt_hf.notes import collecting_notes, note
 from tilt_hf.runs import RunFolder, RunResult
 from tilt_hf.storage import Json
 from tilt_hf.tasks.task import Scored, Task
@@ -128,12 +131,21 @@ def transfer(
     else:
         output_dir = output_dir or ("unused" if dry_run else None)
         config = TransferConfig(model=model, output_dir=output_dir, **settings)
-    if not dry_run:
-        return run_transfer(config, callbacks=callbacks or ())
+    do = _preview if dry_run else partial(run_transfer, callbacks=callbacks or ())
+    try:
+        return do(config)
+    except LabelsAreScores:  # nothing has been written yet
+        if config.task_spec is not CLASSIFY:
+            raise
+    note(f"The labels are scores, so the task is {REGRESS.name}.")
+    return do(config.model_copy(update={"task": REGRESS.name}))
+
+
+def _preview(config: TransferConfig) -> Preview:
     with collecting_notes() as notes:
         start = starting_point(config)
         config = config.at_width(start.family.config.hidden_size, start.source_width)
-        task = load_task(config, start, RunFolder(config.output_dir))
+        task = load_task(config, start, RunFolder(config.output_dir), is_preview=True)
     return Preview.of_task(config, notes, task)
 
 
@@ -265,7 +277,7 @@ class _Transfer:
 
         def untrained_loss() -> float:
             untrained = build_model(settings, self.start, task).to(trial.model.device)
-            return task.score(untrained, "validation")[0]["validation_loss"]
+            return task.score(untrained, task.selection_split)[0][f"{task.selection_split}_loss"]
 
         if task.is_lm and settings.task_spec.selects_on_loss:
             require_not_diverged(trial.facts["score"], len(task.tokenizer), untrained_loss)
@@ -273,7 +285,7 @@ class _Transfer:
 
     def _score(self, trial: Trial) -> dict[str, Scored]:
         model = trial.model.to(PartialState().device)
-        known = {"validation": trial.validation}
+        known = {self.task.selection_split: trial.validation}
         with fast_kernels(model):
             splits = [split for split in self.task.lengths if split != "train"]
             return {split: known.get(split) or self.task.score(model, split) for split in splits}
@@ -291,8 +303,8 @@ class _Transfer:
         state.is_world_process_zero = args.process_index == 0
         state.is_local_process_zero = args.local_process_index == 0
         logs: dict[str, float] = {}
-        for split in scores.keys() - {"validation"}:
-            logs |= as_logged(scores[split][0])
+        for split in scores.keys() - {self.task.selection_split}:
+            logs |= as_logged(scores[split][0], self.task.selection_split)
         keywords = {"model": trial.model, "processing_class": self.task.tokenizer, "logs": logs}
         for listener in listeners:
             callback = listener() if isinstance(listener, type) else listener
@@ -325,7 +337,7 @@ class _Transfer:
             "environment": environment(state.device, self.precision, state.num_processes),
             "warnings": (pretraining or {}).get("warnings", []) + task.warnings(metrics),
             "embeddings": "kept" if task.keeps_embeddings else "new",
-            "columns": {name: getattr(settings, name) for name in COLUMNS},
+            "columns": {name: getattr(settings, name) for name in (*COLUMNS, *FORMAT_SETTINGS)},
             "pretraining": pretraining,
             "command": command_for(settings, **public, mixed_precision=self.precision),
         }

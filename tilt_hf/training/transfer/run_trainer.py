@@ -153,7 +153,7 @@ class RunTrainer(TransferTrainer):
             args,
             data_collator=lambda rows: task.collate("train", np.asarray(rows)),
             train_dataset=TrainingOrder(task, settings, args.max_steps, self.done),
-            eval_dataset=range(len(task.lengths["validation"])),
+            eval_dataset=range(len(task.lengths[task.selection_split])),
             processing_class=task.tokenizer,
             callbacks=[_Before(self), *callbacks, _After(self)],
             task=settings.task_spec.name,
@@ -210,7 +210,7 @@ class RunTrainer(TransferTrainer):
             "score": state["best"],
             "compute": compute,
         }
-        facts["history"] = _history_of(self.state.log_history)
+        facts["history"] = _history_of(self.state.log_history, self.task.selection_split)
         ends_at_best = compute["best_step"] == compute["steps"]
         return Trial(model, facts, self.last_validation if ends_at_best else None)
 
@@ -283,9 +283,10 @@ class RunTrainer(TransferTrainer):
 
     def evaluate(self, *args: object, **kwargs: Any) -> dict[str, float]:
         """Score the validation split in full precision, without gathering any logits."""
+        split = self.task.selection_split
         with fast_kernels(self.model):
-            self.last_validation = self.task.score(self.distributed.gather(), "validation")
-        metrics = as_logged(self.last_validation[0])
+            self.last_validation = self.task.score(self.distributed.gather(), split)
+        metrics = as_logged(self.last_validation[0], split)
         self.cycle.require_finite(self.state.global_step, *metrics.values())
         self.log(dict(metrics))
         self.state.log_history[-1]["tokens"] = self.best.state["tokens"]
@@ -322,8 +323,9 @@ class _BestValidation:
             }
         elif step > max(trainer.schedule.warmup, trainer.task.grace_steps):
             state["stale"] += 1
+        split = trainer.task.selection_split
         scores = ", ".join(
-            f"validation {name.removeprefix('eval_').replace('_', ' ')} {score:.4g}"
+            f"{split} {name.removeprefix('eval_').replace('_', ' ')} {score:.4g}"
             for name, score in metrics.items()
             if not name.endswith(("_rate", "_no_punct", "_low", "_high"))
         )
@@ -369,7 +371,7 @@ class _Before(TrainerCallback):
             handler.on_epoch_end(args, state, control)
             handler.on_epoch_begin(args, state, control)
         if trainer.cycle.due.save:
-            saved = {"log_history": _history_of(state.log_history)}
+            saved = {"log_history": _history_of(state.log_history, "validation")}
             saved["callbacks"] = callback_states(handler.callbacks)
             trainer.cycle.checkpoint(
                 done,
@@ -418,7 +420,7 @@ class _After(TrainerCallback):
     on_epoch_end = on_evaluate
 
 
-def _history_of(log: list[Json]) -> list[Json]:
+def _history_of(log: list[Json], split: str) -> list[Json]:
     """Return `Trainer`'s log as a run folder keeps it, with finite numbers alone."""
     numbers = [
         {
@@ -428,7 +430,7 @@ def _history_of(log: list[Json]) -> list[Json]:
         }
         for entry in log
     ]
-    return _renamed(numbers, "eval_", "validation_")
+    return _renamed(numbers, "eval_", f"{split}_")
 
 
 def _renamed(log: list[Json], old: str, new: str) -> list[Json]:

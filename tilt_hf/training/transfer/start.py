@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tilt_hf.config.controls import BASELINES
 from tilt_hf.config.presets import Values
 from tilt_hf.config.run import ELMO
-from tilt_hf.config.tasks import CLASSIFY
+from tilt_hf.config.tasks import SEQUENCE_HEADS
 from tilt_hf.config.transfer import BPE, TransferConfig
 from tilt_hf.data.load import load_target
 from tilt_hf.data.overlap import Fingerprints, load_fingerprints
@@ -100,7 +100,7 @@ def starting_point(settings: TransferConfig) -> StartingPoint:
         tokenizer = checkpoint.tokenizer() if uses_its_tokenizer else None
     else:
         shares_vocabulary = _shares_vocabulary(checkpoint, tokenizer, settings)
-        if not task.trains or task is CLASSIFY or task.code:
+        if not task.trains or task in SEQUENCE_HEADS or task.code:
             digest = value_digest([digest, tokenizer_digest(tokenizer)])
     require(
         task.trains or len(tokenizer or ()) <= family.config.vocab_size,
@@ -113,7 +113,7 @@ def starting_point(settings: TransferConfig) -> StartingPoint:
         digest = value_digest([digest, large.digest(False)])
     opened = partial(StartingPoint, checkpoint.name, family, source_width, tokenizer)
     if not with_weights:
-        return opened(shares_vocabulary and task is CLASSIFY, digest)
+        return opened(shares_vocabulary and task in SEQUENCE_HEADS, digest)
 
     if task.trains:
         pretrained = checkpoint.model(
@@ -163,19 +163,30 @@ def _shares_vocabulary(
             "ids, which would mean nothing to it. Leave out --tokenizer.",
         )
     else:  # a classifier reads with the model's tokenizer, so one that fits must be that
-        is_same = task is CLASSIFY and fills_table(tokenizer, checkpoint.config)
+        is_same = task in SEQUENCE_HEADS and fills_table(tokenizer, checkpoint.config)
     return is_same and task.trains and not (settings.fresh_embeddings or settings.grow_into)
 
 
-def load_task(settings: TransferConfig, start: StartingPoint, run: RunFolder | None = None) -> Task:
+def load_task(
+    settings: TransferConfig,
+    start: StartingPoint,
+    run: RunFolder | None = None,
+    is_preview: bool = False,
+) -> Task:
     """Load and tokenize the splits, and refuse held-out data that the model has been trained on."""
     data = load_target(settings, start.tokenizer, run=run, model=start.origin)
-    task = TASK_CLASSES[settings.task_spec.name].load(data, settings, start.family, start.tokenizer)
+    task_class = TASK_CLASSES[settings.task_spec.name]
+    load = task_class.preview if is_preview else task_class.load
+    task = load(data, settings, start.family, start.tokenizer)
     if settings.tokenizer and settings.task_spec.trains:
         task.keeps_embeddings = start.shares_vocabulary
         if start.shares_vocabulary:
             note("This is the model's own tokenizer, so its embeddings are kept.")
-        elif settings.task_spec is CLASSIFY and start.pretrained and not settings.fresh_embeddings:
+        elif (
+            settings.task_spec in SEQUENCE_HEADS
+            and start.pretrained
+            and not settings.fresh_embeddings
+        ):
             note("This is not the model's own tokenizer, so the embeddings are new.")
     task.measure_overlap(start.trained_on)
     if run is None or not run.is_started:  # a run that has begun passed this check then

@@ -49,15 +49,17 @@ class TransferTrainer(Trainer):
         args: The usual `TrainingArguments`.
         data_collator: By default the task's: `DataCollatorForCausalLM`,
             `DataCollatorForClassification` or `DataCollatorForDependencyParsing`.
-        train_dataset: Rows with `text` or `input_ids`, and a `label` to classify. To parse, the
-            rows of `read_conllu`. It may be streamed. It is not changed.
+        train_dataset: Rows with `text` or `input_ids`, and a `label` to classify or to regress on.
+            A pair's second text is in `text_pair`, and -1 is no class. To parse, the rows of
+            `read_conllu`. It may be streamed. It is not changed.
         eval_dataset: The same, or a dict of such datasets.
         processing_class: The target's tokenizer.
         compute_loss_func: As in `Trainer`.
-        compute_metrics: As in `Trainer`. By default, accuracy or the attachment scores.
+        compute_metrics: As in `Trainer`. By default, the scores that `transfer` reports.
         callbacks: As in `Trainer`.
-        task: `"lm"`, `"classify"` or `"parse"`. By default that of the model's head, or `"lm"`.
-        freeze_encoder: Whether to freeze the body. By default it is frozen, except to classify.
+        task: `"lm"`, `"classify"`, `"regress"` or `"parse"`. By default that of the model's head,
+            or `"lm"`.
+        freeze_encoder: Whether to freeze the body. By default it is frozen for `lm` and `parse`.
         trainable: Parts of a frozen body that still train, as for `FrozenEncoderCallback`.
         kwargs: The other arguments of `Trainer`, such as `optimizers`.
 
@@ -104,6 +106,9 @@ class TransferTrainer(Trainer):
 
         has_plain_batches = self._trusts(data_collator)
         if data_collator is None:
+            processing_class = defaults.with_pairs_marked(
+                processing_class, train_dataset, eval_dataset
+            )
             data_collator = defaults.collator(self.task_name, processing_class, model.config)
             compute_metrics = compute_metrics or defaults.metrics(
                 self.task_name, data_collator, model.config

@@ -1,0 +1,270 @@
+"""Each refusal about data ends in flags. Following them gives the rows that the files hold."""
+
+import json
+import shlex
+
+import pytest
+from datasets import Dataset, DatasetDict
+
+from tests.data.layouts import write_rows
+from tilt_hf import TiltError, TransferConfig
+from tilt_hf.cli.arguments import Parser, add_settings, given_settings
+from tilt_hf.data.labelled import Labelled
+from tilt_hf.data.load import load_target
+from tilt_hf.data.store import Store
+from tilt_hf.notes import collecting_notes
+
+NOUNS = "cat dog owl fox hen elk bee ant cow pig".split()  # noqa: SIM905
+SIZES = {"train": 60, "validation": 8, "test": 9}
+
+
+def sentences(split):
+    return [f"The {NOUNS[n % 10]}, they say, sleeps in {split} {n}." for n in range(SIZES[split])]
+
+
+def table(split, line, header=""):
+    rows = enumerate(sentences(split))
+    wrong = lambda text: text.replace("sleeps", "sleep")  # noqa: E731
+    return header + "".join(
+        line.format(n=n, text=text, bad=wrong(text), label=n % 2, star="*" * (n % 2)) + "\n"
+        for n, text in rows
+    )
+
+
+def labelled(split, names="01", pair=False):
+    rows = enumerate(sentences(split))
+    return [Labelled(t, names[n % 2], pair=f"It is number {n} of them." * pair) for n, t in rows]
+
+
+def good_and_bad(split="test"):
+    return [(text, text.replace("sleeps", "sleep")) for text in sentences(split)]
+
+
+def splits(line, header="", names=("train", "dev", "test"), suffix="tsv"):
+    return {f"{n}.{suffix}": table(s, line, header) for n, s in zip(names, SIZES, strict=False)}
+
+
+def read(data, task, **settings):
+    """The examples of each split, and the notes."""
+    config = TransferConfig.preview(task=task, data=data, **settings)
+    with collecting_notes() as notes:
+        loaded = load_target(config)
+    if isinstance(loaded, Store):
+        return {s: [row.text.strip() for row in rows] for s, rows in loaded.rows.items()}, notes
+    examples = loaded.examples | loaded.unlabelled
+    plain = (lambda row: row[1:]) if task == "pairs" else (lambda row: row)
+    return {split: list(map(plain, rows)) for split, rows in examples.items()}, notes
+
+
+def advice(error):
+    """The settings that the last line of a refusal gives as flags."""
+    parser = Parser()
+    add_settings(parser, TransferConfig)
+    return given_settings(parser.parse_args(shlex.split(str(error).splitlines()[-1])))
+
+
+def written(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, "utf-8")
+    return folder if len(files) > 1 else folder / next(iter(files))
+
+
+def assert_holds(examples, expected):
+    """The user's held-out splits are as they were, and all others came from the training rows."""
+    rest = [row for split in examples.keys() - expected.keys() for row in examples[split]]
+    for split, rows in expected.items():
+        if split == "train":
+            assert sorted(examples[split] + rest) == sorted(rows)
+        else:
+            assert examples[split] == rows
+
+
+ALL = {split: labelled(split) for split in SIZES}
+TEXTS = {split: sentences(split) for split in SIZES}
+UNLABELLED = [Labelled(text, "") for text in sentences("test")]
+COLA = "gj04\t{label}\t{star}\t{text}"
+ONE = {"train": labelled("train")}
+CSV = table("train", '"{text}",{label}', "text,label\n")
+IN_TURN = '{n},agreement,"{text}",1\n{n},agreement,"{bad}",0'
+# The files, the task, the settings that are refused, and what following the advice must give.
+CASES = {
+    "no header": (splits(COLA), "classify", {}, ALL),
+    "no header, and a test file that has one but no labels": (
+        splits(COLA) | {"test.tsv": table("test", "{n}\t{text}", "index\tsentence\n")},
+        "classify",
+        {},
+        ALL | {"test": UNLABELLED},
+    ),
+    "no header, and two texts": (
+        splits('"{label}","{text}","It is number {n} of them."', suffix="csv"),
+        "classify",
+        {},
+        {split: labelled(split, pair=True) for split in SIZES},
+    ),
+    "other names": (splits("{n}\t{text}\t{label}", "id\tsentence\tgold\n"), "classify", {}, ALL),
+    "other names in JSON": (
+        {"a.jsonl": table("train", '{{"id": {n}, "body": "{text}", "y": {label}}}')},
+        "classify",
+        {},
+        ONE,
+    ),
+    "the first row taken for a header": (
+        {"a.tsv": table("train", "{text}\t{label}")},
+        "classify",
+        {"text_column": sentences("train")[0], "label_column": "0"},
+        ONE,
+    ),
+    "numbers for a table with a header": (
+        {"a.csv": CSV},
+        "classify",
+        {"text_column": 0, "label_column": 1},
+        ONE,
+    ),
+    "a table of text with no header": (splits("{text}\t{n}\tin_distribution"), "lm", {}, TEXTS),
+    "several training files": (
+        splits("{text}\t{label}", "text\tlabel\n") | {"train_100.tsv": "text\tlabel\na\t1\n"},
+        "classify",
+        {},
+        ALL,
+    ),
+    "two divisions": (
+        {
+            f"{fold}/{name}": text
+            for fold in "ab"
+            for name, text in splits("{text}", suffix="txt").items()
+        },
+        "lm",
+        {},
+        TEXTS,
+    ),
+    "a training file with no such name": (
+        splits("{text}", names=("corpus", "dev", "test"), suffix="txt"),
+        "lm",
+        {},
+        TEXTS,
+    ),
+    "no training split": (
+        {"dev.txt": table("train", "{text}"), "test.txt": table("test", "{text}")},
+        "lm",
+        {},
+        {"train": TEXTS["train"], "test": TEXTS["test"]},
+    ),
+    "not prose": (
+        {"a.txt": table("train", "w{n} NN B-NP")},
+        "lm",
+        {},
+        {"train": [f"w{n} NN B-NP" for n in range(60)]},
+    ),
+    "a stray label": ({"a.csv": CSV + "odd one,7\n"}, "classify", {}, ONE),
+    "a full stop after a label": ({"a.csv": CSV + "odd one,1.\nand two,1.\n"}, "classify", {}, ONE),
+    "a frequent -1": (
+        {"a.csv": CSV + "".join(f"row {n},-1\n" for n in range(20))},
+        "classify",
+        {},
+        ONE,
+    ),
+    "pairs in other columns": (
+        {"a.tsv": table("test", "{n}\t{bad}\t{text}", "id\twrong_one\tright_one\n")},
+        "pairs",
+        {},
+        {"test": good_and_bad()},
+    ),
+    "sentences in turn": (
+        {"a.csv": table("test", IN_TURN, ",0,1,2\n")},
+        "pairs",
+        {},
+        {"test": good_and_bad()},
+    ),
+    "a sentence against its mark": (
+        {"a.csv": table("test", IN_TURN, "id,kind,sentence,ok\n")},
+        "pairs",
+        {"good_column": "sentence", "bad_column": "ok"},
+        {"test": good_and_bad()},
+    ),
+    "pairs in no known order": (
+        {"a.txt": table("test", "{text}\n{bad}")},
+        "pairs",
+        {},
+        {"test": good_and_bad()},
+    ),
+    "pairs with no test split": (
+        splits("{text}\t{bad}", "good\tbad\n", ("train", "dev")),
+        "pairs",
+        {},
+        {"test": good_and_bad("validation")},
+    ),
+    "two groupings of pairs": (
+        {"a.tsv": table("test", "{text}\t{bad}\tone\tx{label}", "good\tbad\tparadigm\tUID\n")},
+        "pairs",
+        {},
+        {"test": good_and_bad()},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_following_the_advice_reads_the_data_rightly(case, tmp_path):
+    files, task, settings, expected = CASES[case]
+    data = written(tmp_path, files)
+    with pytest.raises(TiltError) as refused:
+        read(data, task, **settings)
+    if "good_column" in settings:  # which the advice says to leave out
+        settings = {}
+    assert_holds(read(data, task, **settings | advice(refused.value))[0], expected)
+
+
+def test_the_advice_for_wrapped_prose_finds_its_sentences(tmp_path):
+    paragraphs = (
+        f"The owl {n} sleeps in the barn. The fox looks at\n"
+        f"the hen {n} for a while, and then it goes\nback to the wood.\n"
+        for n in range(30)
+    )
+    data = written(tmp_path, {"a.txt": "\n".join(paragraphs)})
+    with pytest.raises(TiltError) as refused:
+        read(data, "lm")
+    examples = read(data, "lm", **advice(refused.value))[0]
+    everything = [sentence for split in examples.values() for sentence in split]
+    assert (
+        "The fox looks at the hen 0 for a while , and then it goes back to the wood ." in everything
+    )
+
+
+def test_a_refusal_shows_the_first_rows_as_they_were_parsed(tmp_path):
+    with pytest.raises(TiltError, match="no header") as refused:
+        read(written(tmp_path, {"a.tsv": table("train", COLA)}), "classify")
+    rows = [[cell.strip() for cell in line.split("|")] for line in str(refused.value).splitlines()]
+    assert rows[1] == ["0", "1", "2", "3"]
+    assert rows[3] == ["gj04", "1", "*", sentences("train")[1][:32] + "…"]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (("fit", "held"), {"train": ALL["train"], "test": ALL["validation"]}),
+        (
+            ("train", "validation_matched", "validation_mismatched"),
+            {s: ALL[s] for s in [*SIZES][:2]},
+        ),
+        (("validation", "test"), {"train": ALL["train"], "test": ALL["validation"]}),
+    ],
+)
+@pytest.mark.parametrize("on_the_hub", [False, True])
+def test_the_advice_for_a_datasets_splits(names, expected, on_the_hub, hub, tmp_path):
+    rows = {
+        name: [{"text": row.text, "label": row.label} for row in ALL[split]]
+        for name, split in zip(names, SIZES, strict=False)
+    }
+    data = DatasetDict({name: Dataset.from_list(part) for name, part in rows.items()})
+    if on_the_hub:
+        files = [{"split": name, "path": f"{name}.jsonl"} for name in names]
+        card = (
+            f"---\nconfigs: {json.dumps([{'config_name': 'default', 'data_files': files}])}\n---\n"
+        )
+        tables = {
+            f"{n}.jsonl": write_rows(tmp_path / "a.jsonl", rows[n]).read_bytes() for n in names
+        }
+        hub.put("dataset", data := "ada/rows", tables | {"README.md": card.encode()})
+    with pytest.raises(TiltError) as refused:
+        read(data, "classify")
+    assert_holds(read(data, "classify", **advice(refused.value))[0], expected)

@@ -1,1 +1,0 @@
-"""From natural text to cached sentences of word ids."""

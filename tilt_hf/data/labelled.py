@@ -1,0 +1,458 @@
+"""Labelled texts and pairs of texts: a user's tables, or a generated NILM task."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tilt_hf.data import labels
+from tilt_hf.data.examples import ExampleReader, example_counts, identity_of, in_fixed_order
+from tilt_hf.data.files.advice import advising, suggest_labelled
+from tilt_hf.data.files.csv_tables import MissingColumn, is_number
+from tilt_hf.data.files.layout import UNSPLIT
+from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, Selection, label, resolve
+from tilt_hf.data.files.tables import (
+    FLARE_LABELS,
+    FLARE_STRINGS,
+    Part,
+    as_text,
+    has_columns,
+    has_flare_labels,
+    table_rows,
+)
+from tilt_hf.data.nilm_files import bare_problems, definition_of, is_released
+from tilt_hf.data.store import Purpose, Rows, Splits, Store, cached
+from tilt_hf.data.tokenizers import symbols_of
+from tilt_hf.errors import TiltError, require
+from tilt_hf.notes import collecting_notes, listed, note
+from tilt_hf.reading import is_table, suffix
+from tilt_hf.storage import Json, value_digest
+from tilt_hf.synthetic.nilm.examples import NilmExamples
+from tilt_hf.synthetic.nilm.registry import get_task, is_task
+from tilt_hf.synthetic.nilm.task import NilmTask
+
+# A folder of FLaRe also has longer validation strings, and more test sets. Flags can choose those.
+_FLARE_SPLITS = {
+    "train_file": FLARE_STRINGS,
+    "validation_file": "datasets/validation-short",
+    "test_file": "datasets/test",
+}
+_PEEKED_ROWS = 200
+
+
+class Labelled(NamedTuple):
+    """A text with its label, which is empty if it has none.
+
+    Attributes:
+        text: What a model with a tokenizer of its own reads.
+        label: A class, or a score.
+        input: If it is set, what our encoders read: a NILM problem without its question.
+        pair: The second text, if the example is a pair of texts.
+    """
+
+    text: str
+    label: str
+    input: str = ""
+    pair: str = ""
+
+    def problem(self) -> str:
+        """Return what our encoders read as the first text."""
+        return self.input or self.text
+
+    def seen(self) -> str:
+        """Return all that a model sees. Rows that agree in this are copies."""
+        return f"{self.input or self.text}\n{self.pair}" if self.pair else self.input or self.text
+
+    def content(self) -> str:
+        """Return the row with its label, for a digest."""
+        return f"{self.text}\0{self.label}" + (f"\0{self.pair}" if self.pair else "")
+
+    def is_question(self) -> bool:
+        return self.problem().split() != self.text.split()
+
+
+LabelledSplits = dict[str, Sequence[Labelled]]
+
+
+def labelled_data(data: Data, options: ReadOptions) -> DataSource:
+    """Find the splits of a table. The folders of NILM and of FLaRe are benchmarks."""
+    folder = Path(data).expanduser() if isinstance(data, str) else None
+    is_flare = bool(folder) and _is_flare(Path(str(folder)))
+    if folder and is_flare:
+        usual = {
+            name: getattr(options, name) or (path,)
+            for name, path in _FLARE_SPLITS.items()
+            if (folder / path).exists()
+        }
+        options = replace(options, **usual)  # type: ignore[arg-type]
+    source = resolve(data, options, _table_files)
+    source = source.without_descriptions([options.text_column, options.label_column])
+    files = list(chain.from_iterable(source.files.values()))
+    if label_files := {p: p.with_name(FLARE_LABELS) for p in files if has_flare_labels(p)}:
+        source = replace(source, label_files=label_files)
+    if folder and is_flare:
+        others = sorted(set(folder.glob(f"datasets/*/{FLARE_STRINGS}")) - set(files))
+        return replace(source, name=label(folder), others=others, is_benchmark=True)
+    is_nilm = source.root and definition_of(str(data)) and is_released(source)
+    return replace(source, is_benchmark=bool(is_nilm))
+
+
+def _is_flare(folder: Path) -> bool:
+    return all(has_flare_labels(folder / part / FLARE_STRINGS) for part in (".", "datasets/test"))
+
+
+def _table_files(files: list[Path]) -> list[Path]:
+    """A spreadsheet that is saved with tabs ends in .txt, so those count if there is no other."""
+    for is_data in (has_flare_labels, is_table, lambda path: suffix(path) == ".txt"):
+        if chosen := list(filter(is_data, files)):
+            return chosen
+    return []
+
+
+@dataclass(frozen=True)
+class LabelledReader(ExampleReader[Labelled]):
+    """Reads a table of labelled texts.
+
+    Attributes:
+        nilm_task: The name of the NILM task that the table is known to hold, or "".
+        has_scores: Whether the labels are numbers to regress on.
+    """
+
+    nilm_task: str = ""
+    has_scores: bool = False
+    row_type = Labelled
+
+    @classmethod
+    def of(cls, source: DataSource, task: NilmTask | None, has_scores: bool = False) -> Self:
+        """Make a reader. FLaRe's `parity` only shares its name with a NILM task."""
+        return cls(source, task.name if task and not source.label_files else "", has_scores)
+
+    def text(self, row: Labelled) -> str:
+        return row.seen()
+
+    def read_part(self, part: Part, split: str) -> Iterable[Labelled]:
+        options, siblings = self.source.options, chain.from_iterable(self.source.parts.values())
+        with advising(part, options, suggest_labelled, [one for one in siblings if one != part]):
+            inputs = input_column(part, options)
+            if inputs:
+                note(
+                    f"The encoders of tilt_hf read the column {inputs!r}, and other models read "
+                    f"{options.text_column!r}. With --input_column text, all read that."
+                )
+            rows = self._rows(part, split, inputs)
+            if self.nilm_task and not inputs:
+                yield from with_inputs(list(rows), get_task(self.nilm_task))
+            else:
+                yield from rows
+
+    def _rows(self, part: Part, split: str, inputs: str | None) -> Iterator[Labelled]:
+        options = self.source.options
+        named = {"text": options.text_column, "input": inputs, "pair": options.text_pair_column}
+        columns = {field: name for field, name in named.items() if name}
+        may_lack_labels = split == "test" and len(self.source.parts) > 1
+        if not may_lack_labels or has_columns(
+            part, [*columns.values(), options.label_column], options
+        ):
+            columns["label"] = options.label_column
+        fields = [field for field in columns if field != "label"]
+        first_unlabelled, has_labels = "", False
+        for where, cells in table_rows(part, list(columns.values()), options):
+            answer = self._label(cells.pop(), where) if "label" in columns else ""
+            if options.classes and answer not in options.classes:  # it is left out, but split first
+                if not isinstance(cells[0], str):
+                    continue
+                cells = [cell or "" for cell in cells]
+            elif answer:
+                has_labels = True
+            else:
+                first_unlabelled = first_unlabelled or where
+            if first_unlabelled and has_labels:
+                raise TiltError(
+                    f"{first_unlabelled}: this row has no label, though others have. Give it one, "
+                    "or name the classes with --classes, which leaves other rows out."
+                )
+            texts = [as_text(cell, where).strip() for cell in cells]
+            if len(texts) == 1:
+                yield Labelled(texts[0], answer)
+            else:
+                yield Labelled(label=answer, **dict(zip(fields, texts, strict=True)))
+
+    def _label(self, cell: object, where: str) -> str:
+        """Return a label as text, which is the same whether a file or a dataset held it."""
+        if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+            return ""
+        if not isinstance(cell, str | int | float):
+            raise TiltError(
+                f"{where}: the label is {cell!r:.40}, but it must be a name or a number."
+            )
+        text = str(cell).strip()
+        if self.has_scores and text:
+            if not (is_number(text) and abs(float(text)) < 1e38):
+                raise TiltError(
+                    f"{where}: the label is {cell!r:.40}, but a regression needs a number such as "
+                    "2.4. For classes, use the task classify."
+                )
+            return str(np.float32(text))
+        if isinstance(cell, float):
+            return str(int(cell)) if cell.is_integer() else str(np.float32(cell))
+        return text
+
+    def inspect(self, splits: Mapping[str, Rows[Labelled]]) -> Json:
+        """Return what later steps need to know of the tables, so that they need no network."""
+        options, counts = self.source.options, {}
+        for split, rows in splits.items():
+            counts[split] = Counter(
+                chain.from_iterable(block["label"].to_pylist() for block in rows.blocks())
+            )
+        classes = set(options.classes or ())
+        unlabelled = [
+            split
+            for split, met in counts.items()
+            if all(map(labels.is_no_label, met)) and not classes & met.keys()
+        ]
+        first = next(chain.from_iterable(self.source.parts.values()))
+        return {
+            "unlabelled": unlabelled,
+            "labels": counts,
+            "class_names": None
+            if isinstance(first, Path)
+            else first.class_names(options.label_column),
+            "input_column": chosen_input(self.source),
+            "has_second_input": _has_second_input(first, options),
+        }
+
+
+def labelled_splits(
+    source: DataSource,
+    purpose: Purpose,
+    task: NilmTask | None = None,
+    *,
+    has_scores: bool = False,
+    with_shots: bool = False,
+    is_new: bool = True,
+) -> Splits[Labelled]:
+    """Read and split a table, leave out the rows that have no class, and check the rest.
+
+    Args:
+        source: The table.
+        purpose: What it is read for.
+        task: The NILM task that it holds, if any.
+        has_scores: Whether its labels are numbers to regress on.
+        with_shots: Also read its training split, if it has one, though nothing trains.
+        is_new: Whether the run is new. One that has begun has passed the checks of its labels.
+
+    Raises:
+        TiltError: If a column is missing, or the labels look like mistakes.
+    """
+    reader = LabelledReader.of(source, task, has_scores)
+
+    def selection() -> Selection:
+        if "train" not in source.parts:
+            return source.for_scoring(held_out=purpose is Purpose.HELD_OUT)
+        return source.for_training(needs_test=False)
+
+    store = Store(
+        reader, purpose, None, selection=selection if with_shots else None, inspect=reader.inspect
+    )
+    counts: Counter[str] = Counter()
+    for split in store.facts["labels"].keys() & store.rows.keys() - set(store.facts["held_out"]):
+        counts.update(store.facts["labels"][split])
+    left_out: set[str] = set()
+    if classes := source.options.classes:
+        left_out = counts.keys() - set(classes)
+    elif not has_scores:
+        if is_new:
+            labels.require_classes(counts, source.name)
+        left_out = labels.missing_labels(counts, source.name, store.facts["class_names"], is_new)
+
+    splits = _without(store, left_out)
+    if not has_scores:
+        kept = {name: counts[name] for name in labels.in_order(counts.keys() - left_out)}
+        _check_classes(splits, kept, is_new)
+    return splits
+
+
+def _without(store: Store[Labelled], left_out: set[str]) -> Splits[Labelled]:
+    """Return the splits in their fixed order, without the rows that have these labels."""
+    source = store.source
+
+    def build(_: Path) -> Json:
+        examples, unlabelled = in_fixed_order(store, Labelled.content), 0
+        for split, rows in examples.items() if left_out else ():
+            examples[split] = rows[np.flatnonzero([row.label not in left_out for row in rows])]
+            require(examples[split], f"No {split} row of {source.name} has one of the classes.")
+            if count := len(rows) - len(examples[split]):
+                reason = "of other classes" if source.options.classes else "whose label is -1"
+                note(f"Left out of {split}: {count:,} rows {reason}.")
+                unlabelled += 0 if source.options.classes else count
+        identity = identity_of(source.name, examples | store.unlabelled, Labelled.content)
+        identity |= {"unlabelled_rows": unlabelled} if unlabelled else {}
+        if "train" in examples:
+            identity["input_sha256"] = input_digest(examples)
+        return {"identity": identity} | {split: rows.numbers for split, rows in examples.items()}
+
+    key = [store.key, sorted(left_out)]
+    values = cached("examples", key, build)[1]
+    examples: LabelledSplits = {
+        split: replace(rows, numbers=values[split]) for split, rows in store.rows.items()
+    }
+    sizes = {s: f"{len(rows):,} examples with no label" for s, rows in store.unlabelled.items()}
+    store.describe(example_counts(examples) | sizes)
+    identity, column = values["identity"], store.facts["input_column"]
+    identity |= {"input_column": column} if column and "train" in examples else {}
+    return Splits(examples, identity, source, store, key, dict(store.unlabelled))
+
+
+def _check_classes(splits: Splits[Labelled], counts: dict[str, int], is_new: bool) -> None:
+    """Name the classes of a user's table, and refuse those that look like mistakes."""
+    assert splits.source
+    examples = splits.examples
+    sizes = (f"{name!r} ({count:,})" for name, count in counts.items())
+    note(f"The classes, with their examples: {listed(sizes, 20)}.")
+    if "train" in examples and len({rows[0].is_question() for rows in examples.values()}) > 1:
+        note("Only one of the training and test files words its inputs as a question.")
+
+    def first_text(wanted: Collection[str]) -> str:
+        return next(row.text for row in chain(*examples.values()) if row.label in wanted)
+
+    if is_new and not (splits.is_benchmark or splits.source.options.classes):
+        labels.require_no_slips(counts, splits.source.name, first_text)
+
+
+def input_digest(examples: Mapping[str, Sequence[Labelled]]) -> str:
+    """Digest the inputs that our encoders read."""
+    return value_digest({s: [row.problem() for row in rows] for s, rows in examples.items()})
+
+
+def splits_to_audit(data: str, options: ReadOptions, task: NilmTask | None) -> LabelledSplits:
+    """Return a config's splits, a folder's as they are, or those that training makes of a file."""
+    if is_task(data):
+        return generated_splits(data).examples
+    source = labelled_data(data, options)
+    reader = LabelledReader.of(source, task)
+
+    def read(split: str) -> list[Labelled]:
+        rows = [row for _, row in reader.read(source.parts[split], split)]
+        rows = [row._replace(text=f"{row.text} {row.pair}") if row.pair else row for row in rows]
+        return rows if rows[0].input else with_inputs(rows, task)
+
+    if UNSPLIT not in source.parts:
+        splits = {split: read(split) for split in source.parts}
+        return {
+            s: rows
+            for s, rows in splits.items()
+            if not all(labels.is_no_label(r.label) for r in rows)
+        }
+    rows = read(UNSPLIT)
+    store = Store(LabelledReader.of(source, definition_of(data)), Purpose.TRAINING, None)
+    ordered = in_fixed_order(store, Labelled.content)
+    return {split: [rows[number] for number in part.numbers] for split, part in ordered.items()}
+
+
+def generated_splits(name: str) -> Splits[Labelled]:
+    """Return the splits of a NILM task."""
+    task = get_task(name)
+    examples = dict(_generated(name, f"{task.sha256} {task.helpers_sha256}"))
+    identity = identity_of(task.address or name, examples, Labelled.content)
+    return Splits(examples, identity | {"input_sha256": input_digest(examples)})
+
+
+@lru_cache(maxsize=2)  # a learning curve asks for one task many times
+def _generated(name: str, code_digest: str) -> LabelledSplits:
+    examples = NilmExamples(name)
+    return nilm_splits(examples, examples.sizes)
+
+
+def nilm_splits(examples: NilmExamples, sizes: dict[str, int]) -> LabelledSplits:
+    """Generate the first examples of each split of a NILM task."""
+    return {
+        split: [
+            Labelled(row["text"], str(row["label"]), row["input"])
+            for row in examples.rows(split, 0, size)
+        ]
+        for split, size in sizes.items()
+    }
+
+
+def with_inputs(rows: list[Labelled], task: NilmTask | None) -> list[Labelled]:
+    """Give each row its text without the question as its `input`."""
+    problems = bare_problems([row.text for row in rows], task) if rows else []
+    return [row._replace(input=problem) for row, problem in zip(rows, problems, strict=True)]
+
+
+def input_column(part: Part, options: ReadOptions) -> str | None:
+    """Return the column that our encoders read, if it is not that of the text.
+
+    A column `input` is read unasked only if it holds each text's problem, as NILM's exports do.
+    """
+    if options.input_column or options.text_column != "text" or options.text_pair_column:
+        return None if options.input_column == options.text_column else options.input_column
+    if not has_columns(part, ["text", "input"], options):
+        return None
+    fits = []
+    for _, cells in islice(table_rows(part, ["text", "input"], options), _PEEKED_ROWS):
+        text, problem = (symbols_of(str(cell)) for cell in cells)
+        fits.append(2 * sum(symbol in text for symbol in problem) >= len(problem) > 0)
+    return "input" if sum(fits) > 0.9 * len(fits) else None
+
+
+def _has_second_input(part: Part, options: ReadOptions) -> bool:
+    """Return whether a column `input` holds other texts, so that either might be meant."""
+    is_open = options.input_column is None and options.text_column == "text"
+    if is_open and not options.text_pair_column and not input_column(part, options):
+        with suppress(MissingColumn), collecting_notes():
+            rows = islice(table_rows(part, ["text", "input"], options), _PEEKED_ROWS)
+            inputs = [str(cells[1]) for _, cells in rows]
+            return 2 * len(set(inputs)) > len(inputs)
+    return False
+
+
+def chosen_input(source: DataSource) -> str | None:
+    """Return the setting `input_column`, unless the same would be read without it."""
+    options = source.options
+    if options.input_column is None:
+        return None
+    parts, usual = chain.from_iterable(source.parts.values()), replace(options, input_column=None)
+    differs = any(input_column(part, usual) != input_column(part, options) for part in parts)
+    return options.input_column if differs else None
+
+
+def class_names(data: str, splits: Splits[Labelled], met: Iterable[str]) -> dict[str, str]:
+    """Return the name of each class by its label in the data, in the order of a model's outputs.
+
+    A `ClassLabel` of a dataset object gives all its classes, so that the model's ids are the
+    dataset's. Otherwise the classes are the labels in `met`.
+    """
+    if splits.source is None:
+        return {str(index): name for index, name in enumerate(get_task(data).classes)}
+    names = splits.store.facts["class_names"] if splits.store and splits.source.tables else None
+    if names and not splits.source.options.classes:
+        return {str(index): name for index, name in enumerate(names)}
+    return {name: name for name in labels.in_order(set(met))}
+
+
+def positive_class(splits: Splits[Labelled], classes: Mapping[str, str]) -> int | None:
+    """Return the place of the class that F1 is of: number 1 of a `ClassLabel`, or else the second.
+
+    With more than two classes there is none.
+    """
+    names, ours = splits.store and splits.store.facts["class_names"], list(classes.values())
+    if len(ours) != 2:
+        return None
+    return ours.index(names[1]) if names and sorted(names) == sorted(ours) else 1
+
+
+def can_spell(words: Container[str] | None, texts: Iterable[str]) -> bool:
+    """Return whether a source's embeddings can be kept for `texts`. None stands for any words."""
+    return all(
+        not (symbol.isdigit() and len(symbol) > 1) and (words is None or symbol in words)
+        for text in texts
+        for symbol in text.split()
+    )

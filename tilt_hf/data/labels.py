@@ -1,0 +1,130 @@
+"""Checking the labels of a table and the paradigms of minimal pairs, however they were named."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from statistics import median
+
+from tilt_hf.data.files.csv_tables import is_number
+from tilt_hf.data.files.refusals import refusal
+from tilt_hf.errors import TiltError
+from tilt_hf.notes import listed
+
+_PLACEHOLDERS = ("?", "-", "n/a", "#n/a", "nan")  # what people write where they have no label
+_MOST_FRACTIONAL_CLASSES = 10  # such as half stars; more are scores
+_MOST_SUGGESTED = 100  # classes in a fix
+
+Counts = Mapping[str, int]  # of the rows that have each label
+
+
+class LabelsAreScores(TiltError):
+    """The labels of a table to classify are numbers on a scale, which is a regression."""
+
+
+def is_no_label(label: str) -> bool:
+    """Return whether a label is empty or is -1, with which `datasets` marks a row that has none."""
+    return not label or (is_number(label) and float(label) == -1)
+
+
+def in_order(labels: Iterable[str]) -> list[str]:
+    """Sort labels: whole numbers by their values, and anything else alphabetically."""
+    labels = sorted(labels)
+    are_numbers = all(re.fullmatch("-?[0-9]+", label) for label in labels)
+    return sorted(labels, key=int) if are_numbers else labels
+
+
+def require_classes(counts: Counts, name: str) -> None:
+    """Refuse to take scores such as 2.4 for classes."""
+    are_many_numbers = len(counts) > _MOST_FRACTIONAL_CLASSES and all(map(is_number, counts))
+    if are_many_numbers and not all(float(label).is_integer() for label in counts):
+        raise LabelsAreScores(
+            f"The labels of {name} are {len(counts):,} different scores, such as "
+            f"{listed(counts, 3)}, and not classes. Use the task regress."
+        )
+
+
+def missing_labels(counts: Counts, name: str, has_class_names: bool, is_new: bool) -> set[str]:
+    """Return the labels that mark a row as having none, which is -1 unless it is a class.
+
+    Args:
+        counts: The labels of the splits that have any.
+        name: The data's name.
+        has_class_names: Whether the column is a `ClassLabel`, in which -1 is never a class.
+        is_new: Whether the run is new. One that has begun took a frequent -1 for a class.
+
+    Raises:
+        TiltError: If -1 is frequent beside 0, 1 and so on, so that it may mean either.
+    """
+    marks = set(filter(is_no_label, counts))
+    others = {label: count for label, count in counts.items() if label not in marks}
+    if not marks or has_class_names or not all(map(is_number, others)):
+        return marks
+    if len(others) < 2 or min(map(float, others)) < 0:  # as in -1 and 1, or -2 to 2
+        return set()
+    marked = sum(counts[mark] for mark in marks)
+    if 4 * marked < min(others.values()):
+        return marks
+    if not is_new:
+        return set()
+    raise refusal(
+        f"{marked:,} of the {sum(counts.values()):,} rows of {name} have the label -1, which "
+        "usually means no label. If it is a class here, pass "
+        f"--classes {' '.join(in_order(counts))}"
+        ". To leave those rows out, pass:",
+        {"classes": in_order(others)},
+    )
+
+
+def spelling_key(name: str) -> str:
+    """Return what the spellings of one name share, such as `Pos`, `pos.` and `"pos"`."""
+    visible = "".join(
+        c for c in unicodedata.normalize("NFKC", name) if unicodedata.category(c) != "Cf"
+    )
+    key = re.sub(r"(?<=\d)\.0+$", "", visible.casefold().strip())
+    key = re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W\d_])", " ", key)
+    return key.strip("\"'“”‘’ ").rstrip(".,;:。 ") or key
+
+
+def misspelt(counts: Counts) -> dict[str, str]:
+    """Return the commonest spelling for each name that has a commoner one."""
+    spellings = defaultdict(list)
+    for name in sorted(counts, key=lambda name: (-counts[name], name)):
+        spellings[spelling_key(name)].append(name)
+    return {other: usual for usual, *others in spellings.values() for other in others}
+
+
+def differences(slips: Mapping[str, str], counts: Counts) -> str:
+    """List each slip beside its usual spelling, with escapes where the two would look the same."""
+
+    def shown(slip: str, usual: str) -> str:
+        is_plain = slip.isascii() and usual.isascii()
+        show = repr if is_plain or slip.casefold() == usual.casefold() else ascii
+        return f"{show(slip)} ({counts[slip]:,}) beside {show(usual)} ({counts[usual]:,})"
+
+    return listed(shown(slip, usual) for slip, usual in slips.items())
+
+
+def require_no_slips(
+    counts: Counts, name: str, first_text: Callable[[Collection[str]], str]
+) -> None:
+    """Refuse labels that look like mistakes. `first_text` finds a row that has one of them."""
+    slips, usual_count = misspelt(counts), median(counts.values())
+    rare = [
+        label
+        for label, count in counts.items()
+        if (count == 1 and usual_count >= 5)
+        or (label.casefold() in _PLACEHOLDERS and 4 * count < usual_count)
+    ]
+    if not (slips or rare):
+        return
+    cause = f"are on so few rows that they look like mistakes: {listed(map(repr, rare))}"
+    if slips:
+        cause = f"look like other spellings of one class: {differences(slips, counts)}"
+    real = in_order(counts.keys() - {*slips, *rare})
+    raise refusal(
+        f"These labels of {name} {cause}. One is on the row {first_text(slips or rare)!r:.80}. "
+        "Mend the table, or name the real classes with --classes, which leaves other rows out"
+        + (":" if len(real) <= _MOST_SUGGESTED else "."),
+        {"classes": real} if len(real) <= _MOST_SUGGESTED else None,
+    )

@@ -1,0 +1,72 @@
+"""NILM's tasks as labelled rows: which task a folder holds, and each text without its question."""
+
+from collections.abc import Sequence
+from itertools import chain
+from os.path import commonprefix
+from pathlib import Path
+
+from tilt_hf.data.files.named import NILM_RELEASED
+from tilt_hf.data.files.resolve import DataSource
+from tilt_hf.data.tokenizers import symbols_of
+from tilt_hf.notes import collecting_notes
+from tilt_hf.reading import lines, suffix, text_digest
+from tilt_hf.synthetic.nilm.registry import NILM_TASKS, get_task, is_task
+from tilt_hf.synthetic.nilm.task import NilmTask, Symbols
+
+_TASK_BY_FOLDER = {
+    "012Star02Star": "regex_012",
+    "AAstarBBstarCCstarDDstarEEstar": "regex_abcde",
+    "arthnum": "decimal_operation",
+    "arthnumwords": "decimal_word_operation",
+    "arthwords": "decimal_word_operation",
+    "frequent": "max_frequent",
+    "ones_zeros": "parity",
+    "unique": "unique_count",
+}
+_OPERATORS = {"minus": "-", "divided": "/"}
+_FILLERS = {",", "by", "an"}
+
+
+def task_named_by(path: Path) -> str:
+    """Return our name for the task of a released folder, or else the folder's own name."""
+    name = path.resolve().name
+    return _TASK_BY_FOLDER.get(name, name)
+
+
+def definition_of(data: str) -> NilmTask | None:
+    """Return the task of a config, or of a folder that is named after one."""
+    return get_task(data) if is_task(data) else NILM_TASKS.get(task_named_by(Path(data)))
+
+
+def is_released(source: DataSource) -> bool:
+    """Return whether these are the very files that NILM's authors released for one task."""
+    files = [path for path in chain.from_iterable(source.files.values()) if suffix(path) == ".csv"]
+    with collecting_notes():
+        texts = (line for path in files for _, line in lines(path, source.options.encoding))
+        return text_digest(texts)[:16] in NILM_RELEASED
+
+
+def bare_problems(texts: Sequence[str], task: NilmTask | None) -> list[str]:
+    """Take the task's question off each text, or else what all the texts start and end with."""
+    rows = list(map(symbols_of, texts))
+    opening, *_, closing = (task.question if task else "{}").split("{}")
+    if task and all(text.startswith(opening) and text.endswith(closing) for text in texts):
+        start, end = len(opening.split()), len(closing.split())
+    else:
+        start = _question_length(rows)
+        end = _question_length([symbols[start:][::-1] for symbols in rows])
+    return [" ".join(symbols[start : len(symbols) - end]) for symbols in rows]
+
+
+def _question_length(texts: list[list[str]]) -> int:
+    """Measure the start that all texts share, up to its last word or "?". A letter is input."""
+    shared = commonprefix(texts)  # noqa: RUF071, since these are lists and not paths
+    is_question = [symbol == "?" or (symbol.isalpha() and len(symbol) > 1) for symbol in shared]
+    whole = len(shared) == max(map(len, texts))
+    return 0 if whole or not any(is_question) else len(shared) - is_question[::-1].index(True)
+
+
+def as_input(symbols: Symbols, task: NilmTask) -> Symbols:
+    """Return the symbols of a question, spelled as the task's own inputs are."""
+    spelled = _OPERATORS | ({"and": "-"} if task.name == "anagram" else {})
+    return [spelled.get(symbol, symbol) for symbol in symbols if symbol not in _FILLERS]

@@ -1,0 +1,49 @@
+"""Lets the analysis treat a run with no labelled test split like any other.
+
+Such a run chooses its weights on `holdout`, and has its final score on `validation`. The analysis
+reads those under the parts that they play, `validation` and `test`. Reports give the true names.
+"""
+
+from tilt_hf.config.tasks import PROMPT
+from tilt_hf.runs import Results
+from tilt_hf.storage import Json
+from tilt_hf.tokens import HOLDOUT
+
+_ROLES = {HOLDOUT: "validation", "validation": "test"}
+_TRUE_NAMES = {role: name for name, role in _ROLES.items()}
+_MARK = "is_in_roles"
+
+
+def in_roles(record: Json) -> Json:
+    """Return a run's record with its splits named after the parts that they play."""
+    results = record.get("results", {})
+    data = results.get("data", {})
+    splits = data.get("examples", {})
+    is_prompt = results.get("settings", {}).get("task") == PROMPT.name
+    if HOLDOUT not in splits and not (is_prompt and "test" not in splits):
+        return record
+    by_split = {
+        key: {
+            _ROLES.get(split, split): value for split, value in data[key].items() if split != "test"
+        }
+        for key in ("sha256", "examples")
+    }
+    metrics = {_renamed(name, _ROLES): value for name, value in results["metrics"].items()}
+    results = results | {"metrics": metrics, "data": data | by_split, _MARK: True}
+    return record | {"results": results}
+
+
+def true_name(results: Results, name: str) -> str:
+    """Return what a run itself calls the split or metric that the analysis calls `name`."""
+    return _renamed(name, _TRUE_NAMES) if results.get(_MARK) else name
+
+
+def with_usual_names(history: list[Json]) -> list[Json]:
+    """Return a run's history with the scores of `holdout` under `validation`."""
+    roles = {HOLDOUT: _ROLES[HOLDOUT]}
+    return [{_renamed(name, roles): value for name, value in entry.items()} for entry in history]
+
+
+def _renamed(name: str, names: dict[str, str]) -> str:
+    split, separator, metric = name.partition("_")
+    return names.get(split, split) + separator + metric

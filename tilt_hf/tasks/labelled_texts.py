@@ -1,0 +1,291 @@
+"""What `classify` and `regress` share: tokenizing labelled texts, or pairs of them, for a head."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from hashlib import sha256
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import (
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
+
+from tilt_hf.config.transfer import TransferConfig
+from tilt_hf.data.batches import Batch
+from tilt_hf.data.collators import DataCollatorForClassification
+from tilt_hf.data.files.refusals import refusal, shown_rows
+from tilt_hf.data.files.tables import first_rows
+from tilt_hf.data.labelled import Labelled, can_spell
+from tilt_hf.data.store import Rows, Splits
+from tilt_hf.data.text.subwords import require_nothing_lost
+from tilt_hf.data.tokenizers import (
+    encoded,
+    serialized,
+    symbol_tokenizer,
+    symbol_vocabulary,
+    with_pair_separator,
+)
+from tilt_hf.errors import require
+from tilt_hf.families import Family
+from tilt_hf.models import TiltForSequenceClassification
+from tilt_hf.notes import note
+from tilt_hf.runs import RunFolder
+from tilt_hf.storage import Json, code_digests
+from tilt_hf.tasks.task import MOST_UNKNOWN, Scored, Task
+from tilt_hf.tokens import Ints, Ragged
+
+_LONGEST = 10_000  # tokens, for a model that states no limit
+_SOME_UNKNOWN = 0.001
+_BATCH = 1000  # texts that are tokenized at once
+_CODE = code_digests(
+    Path(__file__).parent, "labelled_texts.py", "classification.py", "regression.py"
+)
+
+
+class LabelledTexts(Task):
+    """A target whose head gives one answer for a text, or for a pair of texts.
+
+    Attributes:
+        ids: The token ids of each split.
+        token_types: Which text of a pair each token is from, if the model takes that.
+        labels: The target of each example. Those of a split that has none are zeros.
+    """
+
+    model_class = TiltForSequenceClassification
+    auto_class = AutoModelForSequenceClassification
+    takes_host_copy = True
+    added_tokens = 0
+    scored_tokens = 2048  # stock models pad, and smaller batches of one length pad less
+    grace_steps = 200  # a score often sits at chance for this long, above all from random weights
+
+    def __init__(
+        self,
+        splits: Splits[Labelled],
+        tokenizer: PreTrainedTokenizerBase,
+        family: Family,
+        settings: TransferConfig,
+    ) -> None:
+        require(
+            family.can_truncate or not settings.max_length,
+            "ELMo has no length limit, and max_length could cut inside a word. Leave it unset.",
+        )
+        if settings.text_pair_column:
+            tokenizer = with_pair_separator(tokenizer)
+        self.unlabelled, examples = set(splits.unlabelled), splits.examples | splits.unlabelled
+        rules = sha256(serialized(tokenizer).encode()).hexdigest()
+        self.key = [_CODE, rules, tokenizer.model_input_names, tokenizer.truncation_side]
+        self.key += [family.has_own_tokenizer, settings.max_length, self.head_config()]
+
+        def tokenize() -> Json:
+            arrays: Json = {}
+            for split, rows in examples.items():
+                columns = self._tokenized(splits, split, rows, tokenizer, family, settings)
+                arrays |= {f"{split}_{name}": values for name, values in columns.items()}
+            return arrays
+
+        arrays = splits.cached("ids", self.key, tokenize)
+
+        def ragged(split: str, name: str) -> Ragged:
+            return Ragged(arrays[f"{split}_{name}"], arrays[f"{split}_offsets"])
+
+        self.ids = {split: ragged(split, "ids") for split in examples}
+        self.token_types = {s: ragged(s, "types") for s in examples if f"{s}_types" in arrays}
+        self.labels = {split: np.array(arrays[f"{split}_labels"]) for split in examples}
+        super().__init__(
+            tokenizer, splits.identity, {s: ids.lengths for s, ids in self.ids.items()}
+        )
+        self.collator = DataCollatorForClassification(tokenizer, padding_side(family.config))
+        self.watch_examples(splits, Labelled.seen, Labelled.content)
+        self._check_lengths(family, settings.max_length)
+        self.unknown_share = self._checked_unknown_share(splits)
+
+    def targets(self, split: str, labels: list[str]) -> NDArray[Any]:
+        """Return what the head should give for these labels of `split`."""
+        raise NotImplementedError
+
+    def _tokenized(
+        self,
+        splits: Splits[Labelled],
+        split: str,
+        rows: Sequence[Labelled],
+        tokenizer: PreTrainedTokenizerBase,
+        family: Family,
+        settings: TransferConfig,
+    ) -> dict[str, NDArray[Any]]:
+        given, max_length = _given_ids(splits), settings.max_length
+        require(
+            given is None or not max_length,
+            "max_length cuts text, and these rows are tokenized. Leave it unset.",
+        )
+        ids, types, labels, characters = [], [], [], set[str]()
+        remaining = iter(rows)
+        while batch := list(islice(remaining, _BATCH)):
+            texts = [_first_text(row, family) for row in batch]
+            pairs = [row.pair for row in batch] if settings.text_pair_column else None
+            if given is None:
+                batch_ids, batch_types = encoded(tokenizer, texts, pairs, max_length=max_length)
+            else:
+                batch_ids, batch_types = [given[text] for text in texts], None
+            ids.append(Ragged.from_rows(batch_ids))
+            types += [Ragged.from_rows(batch_types).values.astype(np.int8)] if batch_types else []
+            labels += [row.label for row in batch]
+            if family.has_own_tokenizer or settings.tokenizer:
+                characters.update("".join([*texts, *(pairs or ())]))
+        require_nothing_lost(tokenizer, list(characters), splits.identity["name"])
+        joined = Ragged.concatenate(ids)
+        is_labelled = split not in self.unlabelled
+        targets = self.targets(split, labels) if is_labelled else np.zeros(len(labels), np.int64)
+        arrays = {"ids": joined.values, "offsets": joined.offsets, "labels": targets}
+        return arrays | ({"types": np.concatenate(types)} if types else {})
+
+    def _check_lengths(self, family: Family, max_length: int | None) -> None:
+        lengths = np.concatenate(list(self.lengths.values()))
+        limit = min(self.tokenizer.model_max_length, family.max_positions or _LONGEST)
+        if too_long := int((lengths > limit).sum()):
+            raise refusal(
+                f"{too_long:,} texts are longer than this model's {limit:,} tokens. Nothing is cut "
+                "unless you ask for it:",
+                {"max_length": limit},
+            )
+        require(lengths.min(), "A text is empty, and this model's tokenizer gives no token for it.")
+        if max_length is not None:
+            full = int((lengths == max_length).sum())
+            note(f"{full:,} texts reach max_length {max_length}, and are cut there.")
+
+    def _checked_unknown_share(self, splits: Splits[Labelled]) -> float:
+        unknown = self.tokenizer.unk_token_id
+        share = max(float(np.mean(ids.values == unknown)) for ids in self.ids.values())
+        require(
+            share <= MOST_UNKNOWN or splits.is_benchmark,
+            f"{share:.0%} of a split's tokens in {splits.identity['name']} are unknown to the "
+            "tokenizer, so the model would hardly read the text. Use a model for its language, or "
+            "train on more examples.",
+        )
+        if share > _SOME_UNKNOWN:
+            note(
+                f"Up to {share:.1%} of a split's tokens are unknown to the tokenizer, which can "
+                "make labels undecidable."
+            )
+        return share
+
+    @classmethod
+    def load(
+        cls,
+        data: Splits[Labelled],
+        settings: TransferConfig,
+        family: Family,
+        tokenizer: PreTrainedTokenizerBase,
+    ) -> Self:
+        if not family.has_own_tokenizer:
+            _require_one_input(data)
+        chosen, keeps_embeddings = _choose_tokenizer(data, settings, family, tokenizer)
+        task = cls.for_training(data, chosen, family, settings)
+        task.keeps_embeddings = keeps_embeddings
+        if tokenizer is not None and not keeps_embeddings and not settings.fresh_embeddings:
+            note("The source's vocabulary cannot spell this data, so the embeddings are new.")
+        return task
+
+    @classmethod
+    def for_training(
+        cls,
+        splits: Splits[Labelled],
+        tokenizer: PreTrainedTokenizerBase,
+        family: Family,
+        settings: TransferConfig,
+    ) -> Self:
+        """Draw any sample of the training split, and tokenize all splits with `tokenizer`."""
+        raise NotImplementedError
+
+    def collate(self, split: str, rows: Ints) -> Batch:
+        columns = {"input_ids": self.ids[split].take(rows).tolist()}
+        if split in self.token_types:
+            columns["token_type_ids"] = self.token_types[split].take(rows).tolist()
+        columns["label"] = list(self.labels[split][rows])
+        examples = zip(*columns.values(), strict=True)
+        return self.collator([dict(zip(columns, example, strict=True)) for example in examples])
+
+    def score(self, model: PreTrainedModel, split: str) -> Scored:
+        """Score a split. One that has no labels gets only its predictions."""
+        if split not in self.unlabelled:
+            return super().score(model, split)
+        return {}, [self.without_label(record) for record in self.records(model, split)]
+
+    def without_label(self, record: Json) -> Json:
+        """Return what is saved of an example that has no label."""
+        return {"prediction": record["prediction"]}
+
+
+def padding_side(config: PreTrainedConfig) -> str:
+    """XLNet reads the last position, wherever the text ends, so it is padded on the left."""
+    return "left" if getattr(config, "summary_type", "") == "last" else "right"
+
+
+def with_training_rows(splits: Splits[Labelled], rows: Ints) -> Splits[Labelled]:
+    """Return the same data with only these rows of its training split."""
+    train = splits.examples["train"]
+    sample = train[rows] if isinstance(train, Rows) else [train[row] for row in rows]
+    key = splits.key and [splits.key, sha256(np.asarray(rows, np.int64).data).hexdigest()]
+    return replace(splits, examples=splits.examples | {"train": sample}, key=key)
+
+
+def require_enough(size: int, available: int) -> None:
+    require(
+        size <= available,
+        f"train_size is {size:,}, but there are only {available:,} training examples.",
+    )
+
+
+def _given_ids(splits: Splits[Labelled]) -> Mapping[str, list[int]] | None:
+    return splits.source.token_ids if splits.source else None
+
+
+def _first_text(row: Labelled, family: Family) -> str:
+    """Our encoders know no English, so they get a NILM problem without its question."""
+    return row.text if family.has_own_tokenizer else row.problem()
+
+
+def _require_one_input(splits: Splits[Labelled]) -> None:
+    """Refuse a column `input` that our encoders might be expected to read instead of the text."""
+    if splits.store and splits.store.facts["has_second_input"]:
+        source = splits.store.source
+        header, rows = first_rows(next(iter(source.parts.values()))[0], source.options, 3)
+        raise refusal(
+            f"{source.name} has other text in its column 'input' than in 'text':"
+            f"{shown_rows(rows, header)}To read the first, pass --input_column input. To read "
+            "both, pass --text_pair_column input. To read the text alone, pass:",
+            {"input_column": "text"},
+        )
+
+
+def _choose_tokenizer(
+    splits: Splits[Labelled],
+    settings: TransferConfig,
+    family: Family,
+    given: PreTrainedTokenizerBase,
+) -> tuple[PreTrainedTokenizerBase, bool]:
+    """Return the tokenizer to use, and whether the model's embeddings go with it."""
+    fresh = settings.fresh_embeddings
+    if given is not None and (settings.tokenizer or _given_ids(splits)):
+        return given, not fresh
+    if family.has_own_tokenizer:
+        require(settings.vocab_size is None, "vocab_size cannot change another model's tokenizer.")
+        return given, not fresh
+
+    def texts() -> Iterator[str]:
+        return (f"{row.problem()} {row.pair}" for row in splits.examples["train"])
+
+    may_keep = given is not None and not fresh and settings.vocab_size is None
+    if may_keep and can_spell(given.get_vocab(), texts()):
+        return given, True
+    if saved := RunFolder(settings.output_dir).any_checkpoint():  # its weights go with its own
+        return PreTrainedTokenizerFast.from_pretrained(saved), False
+    size = settings.vocab_size
+    built = splits.cached("tokenizers", size, lambda: {"tokens": symbol_vocabulary(texts(), size)})
+    return symbol_tokenizer(built["tokens"]), False
