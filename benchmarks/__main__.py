@@ -24,6 +24,7 @@ SUITES = (
     "decoding",
     "commands",
     "growth",
+    "reading",
     "parsing",
     "curve",
 )

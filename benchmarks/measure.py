@@ -74,7 +74,9 @@ def rates_apart(rounds: int, **contenders: Callable[[], Work]) -> dict[str, tupl
             return lambda index: pools[name].submit(_round, contenders[name], index).result()
 
         speed = rates(rounds, **{name: remote(name) for name in contenders})
-        return {name: (speed[name], pools[name].submit(_peak).result()) for name in contenders}
+        return {
+            name: (speed[name], pools[name].submit(peak_megabytes).result()) for name in contenders
+        }
 
 
 _BUILT: list[Work] = []  # in a contender's process
@@ -94,8 +96,13 @@ def alone(build: Callable[..., Work], *arguments: Any, rounds: int = 2) -> tuple
 
     The memory is the GPU's if one was used, and otherwise all that was resident, imports included.
     """
+    return in_new_process(_alone, build, arguments, rounds)
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function in a process of its own, and return its result."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(_alone, build, arguments, rounds).result()
+        return pool.submit(function, *arguments).result()
 
 
 def _alone(
@@ -105,10 +112,10 @@ def _alone(
     for index in range(rounds):
         began = time.perf_counter()
         work(index)
-    return time.perf_counter() - began, _peak()
+    return time.perf_counter() - began, peak_megabytes()
 
 
-def _peak() -> float:
+def peak_megabytes() -> float:
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated() / 2**20
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -34,6 +34,7 @@ SHRUNK = {
     "decoding": ({"SHAPE": SMALL, "NEW_TOKENS": [3]}, 4),
     "commands": ({"COMMANDS": ["list"]}, 1),
     "growth": ({"SENTENCES": 1000, "WORDS": 100, "STEPS": 2}, 6),
+    "reading": ({"ROWS": 100, "CHARACTERS": 30_000, "VOCABULARY": 300, "STREAMED": 100}, 19),
     "parsing": ({"STEPS": 2}, 2),
     "curve": ({"SIZES": [10]}, 1),
 }
@@ -52,6 +53,7 @@ def test_each_suite_runs_to_its_rows(suite, corpus, treebank, tmp_path, monkeypa
             name: (measure.rates(rounds, work=build())["work"], 1) for name, build in builds.items()
         },
         "alone": lambda build, *arguments, rounds=1: measure._alone(build, arguments, rounds),
+        "in_new_process": lambda function, *arguments: function(*arguments),
         "MODEL": str(save_stock_model("bert", tmp_path / "bert")),
     }
     if suite == "prompts":

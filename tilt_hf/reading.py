@@ -145,7 +145,9 @@ def short_hash(data: bytes) -> int:
 
 def normalized(text: str) -> str:
     """Return what the copies of a text have in common, however they were spaced or saved."""
-    return unicodedata.normalize("NFC", " ".join(text.split()))
+    text = text.strip()
+    is_single_spaced = text.isprintable() and "  " not in text  # which is quicker than splitting
+    return unicodedata.normalize("NFC", text if is_single_spaced else " ".join(text.split()))
 
 
 def normalized_bytes(text: str) -> bytes:

@@ -1,8 +1,10 @@
 """What a user says explicitly is what is read, and content is checked however it was named."""
 
 import json
+import random
 import re
 import shlex
+from unicodedata import normalize
 
 import pytest
 
@@ -25,10 +27,12 @@ from tests.data.test_splits import loaded, source_of
 from tests.helpers import MICRO, MICRO_PRETRAIN, MICRO_SHAPE, interrupted_after
 from tests.text_tools import write_documents
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
-from tilt_hf.data.labelled import Labelled
+from tilt_hf.data.labelled import Labelled, input_digest
 from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
 from tilt_hf.data.text.segmenting import Segmenter
 from tilt_hf.notes import collecting_notes
+from tilt_hf.reading import normalized
+from tilt_hf.storage import value_digest
 
 PACKED = {"tokenizer": "bpe", "vocab_size": 270}
 
@@ -273,3 +277,13 @@ def test_a_repeat_reads_and_tokenizes_nothing(tmp_path, monkeypatch):
         again = loaded(data, **settings)
         assert (again.identity, again.seen_rates) == (task.identity, task.seen_rates)
         assert again.examples("test", 9) == task.examples("test", 9)
+
+
+def test_the_quick_ways_to_hash_agree_with_the_plain_ones():
+    generator = random.Random(0)
+    characters = 'ab  \t\n\xa0\u2003\x1fe\u0301"猫'
+    texts = ["".join(generator.choices(characters, k=n % 9)) for n in range(3000)]
+    assert [*map(normalized, texts)] == [normalize("NFC", " ".join(t.split())) for t in texts]
+    splits = {"train": [text * 40 for text in texts], "test": texts[:3], "validation": []}
+    rows = {split: [Labelled(text, "0") for text in splits[split]] for split in splits}
+    assert input_digest(rows) == value_digest(splits)

@@ -1,5 +1,7 @@
 """Labelled texts and pairs of texts: a user's tables, or a generated NILM task."""
 
+import hashlib
+import json
 import math
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
@@ -29,11 +31,11 @@ from tilt_hf.data.files.tables import (
 )
 from tilt_hf.data.nilm_files import bare_problems, definition_of, is_released
 from tilt_hf.data.store import Purpose, Rows, Splits, Store, cached
-from tilt_hf.data.tokenizers import symbols_of
+from tilt_hf.data.tokenizers import batched, symbols_of
 from tilt_hf.errors import TiltError, require
 from tilt_hf.notes import collecting_notes, listed, note
 from tilt_hf.reading import is_table, suffix
-from tilt_hf.storage import Json, value_digest
+from tilt_hf.storage import Json
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import get_task, is_task
 from tilt_hf.synthetic.nilm.task import NilmTask
@@ -327,8 +329,15 @@ def _check_classes(splits: Splits[Labelled], counts: dict[str, int], is_new: boo
 
 
 def input_digest(examples: Mapping[str, Sequence[Labelled]]) -> str:
-    """Digest the inputs that our encoders read."""
-    return value_digest({s: [row.problem() for row in rows] for s, rows in examples.items()})
+    """Digest the inputs that our encoders read, as the JSON of a list for each split."""
+    digest = hashlib.sha256(b"{")
+    for number, split in enumerate(sorted(examples)):
+        digest.update(f'{", " * bool(number)}"{split}": ['.encode())
+        for place, batch in enumerate(batched(map(Labelled.problem, examples[split]))):
+            digest.update(f"{', ' * bool(place)}{json.dumps(batch)[1:-1]}".encode())
+        digest.update(b"]")
+    digest.update(b"}")
+    return digest.hexdigest()
 
 
 def splits_to_audit(data: str, options: ReadOptions, task: NilmTask | None) -> LabelledSplits:

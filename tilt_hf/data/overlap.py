@@ -32,7 +32,9 @@ _ESCAPES = {"&apos;": "", "&quot;": "", "&amp;": "&", "&lt;": "<", "&gt;": ">", 
 _ESCAPES |= {"&#93;": "]", "&#124;": "|", "-lrb-": "(", "-rrb-": ")", "-lsb-": "[", "-rsb-": "]"}
 _ESCAPES |= dict.fromkeys(("##", "▁", "“", "”", "‘", "’", "„", "«", "»"), "")
 _ESCAPE = re.compile("|".join(map(re.escape, _ESCAPES)))
-_BETWEEN_DIGITS = re.compile(rb" (?<=[0-9] )(?=[0-9])")
+_BETWEEN_DIGITS = re.compile(rb" (?<=[0-9] ) *(?=[0-9])")
+_AS_SPACES = bytes.maketrans(b"\t\n\v\f\r\x1c\x1d\x1e\x1f", b" " * 9)
+_ALL_BYTES = bytes(range(256))
 _IGNORED = b" \"'`@"
 # A text with fewer different bytes is not prose. Its case or its spaces may be all that matters.
 _PROSE_BYTES = 12
@@ -47,13 +49,15 @@ def _fingerprint(text: str) -> int:
     """Hash prose without its case, spaces, quotation marks and escapes, and other text exactly."""
     if len(text) > PIECE:
         return _exact(text)
-    folded = text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold()
-    if not folded.isascii() or "&" in folded or "b-" in folded or "##" in folded:
+    folded = text.lower()
+    if not text.isascii():
+        folded = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    if not folded.isascii() or "&" in folded or "#" in folded or ("-" in folded and "b-" in folded):
         folded = _ESCAPE.sub(lambda match: _ESCAPES[match[0]], folded)
-    if not folded.isprintable() or "  " in folded:
-        folded = " ".join(folded.split())
-    letters = _BETWEEN_DIGITS.sub(b"\0", folded.encode()).translate(None, _IGNORED).strip(b"()")
-    return short_hash(letters) if len(set(letters[:64])) >= _PROSE_BYTES else _exact(text)
+    letters = _BETWEEN_DIGITS.sub(b"\0", folded.encode().translate(_AS_SPACES))
+    letters = letters.translate(None, _IGNORED).strip(b"()")
+    different = len(_ALL_BYTES) - len(_ALL_BYTES.translate(None, letters[:64]))
+    return short_hash(letters) if different >= _PROSE_BYTES else _exact(text)
 
 
 def _sentences_of_line(line: str) -> list[str]:

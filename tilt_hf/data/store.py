@@ -40,7 +40,7 @@ from tilt_hf.tokens import HOLDOUT
 STREAMED = 100_000  # rows of text of a split on the Hub, unless `num_documents` says
 # Of a stream of text that has no held-out splits, they come from so many first rows or bytes.
 _FIRST_ROWS, _FIRST_BYTES = 10_000, 10_000_000
-_BATCH_ROWS, _BATCH_BYTES = 4096, 1_000_000  # at most, of what is in memory at once
+_BATCH_ROWS, _BATCH_BYTES = 1024, 500_000  # at most, of what is in memory at once
 # An edit to any module that reads data gets a new cache.
 _CODE = value_digest(
     code_digests(Path(__file__).parent, "*.py", "files/*.py", "text/*.py", "../reading.py")

@@ -114,7 +114,9 @@ class Classification(LabelledTexts):
         def ceilings() -> Json:
             rows = list(splits.examples["validation"])
             labels = [row.label for row in rows]
-            by_tokens = best_accuracy(map(tuple, self.ids["validation"].tolist()), labels)
+            ids = self.ids["validation"]
+            tokens = (row.tobytes() for row in np.split(np.asarray(ids.values), ids.offsets[1:-1]))
+            by_tokens = best_accuracy(tokens, labels)
             by_case = folding_ceiling(train, self.tokenizer, definition_of(settings.data))
             by_text = best_accuracy(((row.text, row.pair) for row in rows), labels)
             return {"tokens": min(by_tokens, by_case), "text": by_text}

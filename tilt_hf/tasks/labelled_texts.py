@@ -1,9 +1,10 @@
 """What `classify` and `regress` share: tokenizing labelled texts, or pairs of them, for a head."""
 
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from hashlib import sha256
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,11 +40,11 @@ from tilt_hf.notes import note
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json, code_digests
 from tilt_hf.tasks.task import MOST_UNKNOWN, Scored, Task
-from tilt_hf.tokens import Ints, Ragged
+from tilt_hf.tokens import Ints, Ragged, offsets_of
 
 _LONGEST = 10_000  # tokens, for a model that states no limit
 _SOME_UNKNOWN = 0.001
-_BATCH = 1000  # texts that are tokenized at once
+_BATCH = 256  # texts that are tokenized at once
 _CODE = code_digests(
     Path(__file__).parent, "labelled_texts.py", "classification.py", "regression.py"
 )
@@ -104,7 +105,8 @@ class LabelledTexts(Task):
         self.collator = DataCollatorForClassification(tokenizer, padding_side(family.config))
         self.watch_examples(splits, Labelled.seen, Labelled.content)
         self._check_lengths(family, settings.max_length)
-        self.unknown_share = self._checked_unknown_share(splits)
+        self.unknown_share = max(arrays[f"{split}_unknown_share"] for split in examples)
+        _check_unknown_share(self.unknown_share, splits)
 
     def targets(self, split: str, labels: list[str]) -> NDArray[Any]:
         """Return what the head should give for these labels of `split`."""
@@ -118,14 +120,16 @@ class LabelledTexts(Task):
         tokenizer: PreTrainedTokenizerBase,
         family: Family,
         settings: TransferConfig,
-    ) -> dict[str, NDArray[Any]]:
+    ) -> Json:
         given, max_length = _given_ids(splits), settings.max_length
         require(
             given is None or not max_length,
             "max_length cuts text, and these rows are tokenized. Leave it unset.",
         )
-        ids, types, labels, characters = [], [], [], set[str]()
-        remaining = iter(rows)
+        is_small = given is None and max(len(tokenizer), family.config.vocab_size) <= 2**16
+        ids, types = array("H" if is_small else "i"), array("b")
+        lengths, labels, characters = array("q"), [], set[str]()
+        remaining, unknown = iter(rows), 0
         while batch := list(islice(remaining, _BATCH)):
             texts = [_first_text(row, family) for row in batch]
             pairs = [row.pair for row in batch] if settings.text_pair_column else None
@@ -133,17 +137,21 @@ class LabelledTexts(Task):
                 batch_ids, batch_types = encoded(tokenizer, texts, pairs, max_length=max_length)
             else:
                 batch_ids, batch_types = [given[text] for text in texts], None
-            ids.append(Ragged.from_rows(batch_ids))
-            types += [Ragged.from_rows(batch_types).values.astype(np.int8)] if batch_types else []
+            start = len(ids)
+            for row_ids in batch_ids:
+                ids.fromlist(row_ids)
+            unknown += int(np.count_nonzero(np.asarray(ids[start:]) == tokenizer.unk_token_id))
+            lengths.extend(map(len, batch_ids))
+            types.extend(chain.from_iterable(batch_types or ()))
             labels += [row.label for row in batch]
             if family.has_own_tokenizer or settings.tokenizer:
                 characters.update("".join([*texts, *(pairs or ())]))
         require_nothing_lost(tokenizer, list(characters), splits.identity["name"])
-        joined = Ragged.concatenate(ids)
         is_labelled = split not in self.unlabelled
         targets = self.targets(split, labels) if is_labelled else np.zeros(len(labels), np.int64)
-        arrays = {"ids": joined.values, "offsets": joined.offsets, "labels": targets}
-        return arrays | ({"types": np.concatenate(types)} if types else {})
+        arrays: Json = {"ids": np.asarray(ids), "offsets": offsets_of(lengths), "labels": targets}
+        arrays |= {"unknown_share": unknown / max(1, len(ids))}
+        return arrays | ({"types": np.asarray(types)} if types else {})
 
     def _check_lengths(self, family: Family, max_length: int | None) -> None:
         lengths = np.concatenate(list(self.lengths.values()))
@@ -158,22 +166,6 @@ class LabelledTexts(Task):
         if max_length is not None:
             full = int((lengths == max_length).sum())
             note(f"{full:,} texts reach max_length {max_length}, and are cut there.")
-
-    def _checked_unknown_share(self, splits: Splits[Labelled]) -> float:
-        unknown = self.tokenizer.unk_token_id
-        share = max(float(np.mean(ids.values == unknown)) for ids in self.ids.values())
-        require(
-            share <= MOST_UNKNOWN or splits.is_benchmark,
-            f"{share:.0%} of a split's tokens in {splits.identity['name']} are unknown to the "
-            "tokenizer, so the model would hardly read the text. Use a model for its language, or "
-            "train on more examples.",
-        )
-        if share > _SOME_UNKNOWN:
-            note(
-                f"Up to {share:.1%} of a split's tokens are unknown to the tokenizer, which can "
-                "make labels undecidable."
-            )
-        return share
 
     @classmethod
     def load(
@@ -240,6 +232,20 @@ def require_enough(size: int, available: int) -> None:
         size <= available,
         f"train_size is {size:,}, but there are only {available:,} training examples.",
     )
+
+
+def _check_unknown_share(share: float, splits: Splits[Labelled]) -> None:
+    require(
+        share <= MOST_UNKNOWN or splits.is_benchmark,
+        f"{share:.0%} of a split's tokens in {splits.identity['name']} are unknown to the "
+        "tokenizer, so the model would hardly read the text. Use a model for its language, or "
+        "train on more examples.",
+    )
+    if share > _SOME_UNKNOWN:
+        note(
+            f"Up to {share:.1%} of a split's tokens are unknown to the tokenizer, which can "
+            "make labels undecidable."
+        )
 
 
 def _given_ids(splits: Splits[Labelled]) -> Mapping[str, list[int]] | None:
