@@ -96,6 +96,12 @@ CASES = {
         {},
         ALL | {"test": UNLABELLED},
     ),
+    "no header, under a title": (
+        {"a.tsv": "Exported today\n\n" + table("train", COLA)},
+        "classify",
+        {"text_column": 3, "label_column": 1},
+        ONE,
+    ),
     "no header, and two texts": (
         splits('"{label}","{text}","It is number {n} of them."', suffix="csv"),
         "classify",

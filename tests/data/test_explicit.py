@@ -1,5 +1,6 @@
 """What a user says explicitly is what is read, and content is checked however it was named."""
 
+import csv
 import json
 import random
 import re
@@ -27,6 +28,7 @@ from tests.data.test_splits import loaded, source_of
 from tests.helpers import MICRO, MICRO_PRETRAIN, MICRO_SHAPE, interrupted_after
 from tests.text_tools import write_documents
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
+from tilt_hf.data.files.tables import table_rows
 from tilt_hf.data.labelled import Labelled, input_digest
 from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
 from tilt_hf.data.text.segmenting import Segmenter
@@ -287,3 +289,31 @@ def test_the_quick_ways_to_hash_agree_with_the_plain_ones():
     splits = {"train": [text * 40 for text in texts], "test": texts[:3], "validation": []}
     rows = {split: [Labelled(text, "0") for text in splits[split]] for split in splits}
     assert input_digest(rows) == value_digest(splits)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_tsv_is_read_as_the_csv_module_wrote_it(seed, tmp_path):
+    generator = random.Random(seed)
+    parts = ["a", "b c", '"', "\n", "\n\n", '"d"']
+    header = generator.sample(["text", "label", "id"], 3)
+    texts = [f"x{''.join(generator.choices(parts, k=4))}y" for _ in range(30)]
+    with (path := tmp_path / "a.tsv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, header, delimiter="\t")
+        writer.writeheader()
+        writer.writerows({"text": text, "label": 1, "id": 2} for text in texts)
+    assert [cells[0] for _, cells in table_rows(path, ["text", "label"])] == texts
+
+
+def test_a_header_may_have_a_row_of_headings_above_it(tmp_path):
+    (path := tmp_path / "a.tsv").write_text("Input\tAnswer\ntext\tlabel\nthe cat\t1\n")
+    assert [cells for _, cells in table_rows(path, ["text", "label"])] == [["the cat", "1"]]
+
+
+@pytest.mark.parametrize(
+    ("second", "last", "named"), [("b", "Total,b,105.0\n", "105"), ("", "", "'other'")]
+)
+def test_a_total_or_an_empty_column_is_no_data(second, last, named, tmp_path):
+    rows = "".join(f"text {n},{second},{n / 2}\n" for n in range(21))
+    (path := tmp_path / "a.csv").write_text(f"text,other,label\n{rows}{last}")
+    with pytest.raises(TiltError, match=named):
+        read(path, "regress", text_pair_column="other")

@@ -165,6 +165,7 @@ class LabelledReader(ExampleReader[Labelled]):
             columns["label"] = options.label_column
         fields = [field for field in columns if field != "label"]
         first_unlabelled, has_labels = "", False
+        empty: set[str] | None = None  # the fields that no row has filled so far
         for where, cells in table_rows(part, list(columns.values()), options):
             answer = self._label(cells.pop(), where) if "label" in columns else ""
             if options.classes and answer not in options.classes:  # it is left out, but split first
@@ -181,10 +182,15 @@ class LabelledReader(ExampleReader[Labelled]):
                     "or name the classes with --classes, which leaves other rows out."
                 )
             texts = [as_text(cell, where).strip() for cell in cells]
+            if empty is None or empty:
+                blank = {field for field, text in zip(fields, texts, strict=True) if not text}
+                empty = blank & (empty or blank)
             if len(texts) == 1:
                 yield Labelled(texts[0], answer)
             else:
                 yield Labelled(label=answer, **dict(zip(fields, texts, strict=True)))
+        for field in empty or ():
+            raise TiltError(f"The column {columns[field]!r} of {part} is empty in every row.")
 
     def _label(self, cell: object, where: str) -> str:
         """Return a label as text, which is the same whether a file or a dataset held it."""
@@ -275,7 +281,12 @@ def labelled_splits(
         left_out = labels.missing_labels(counts, source.name, store.facts["class_names"], is_new)
 
     splits = _without(store, left_out)
-    if not has_scores:
+    if has_scores:
+        for split in store.facts["labels"].keys() & store.rows.keys():
+            labels.require_no_total(store.facts["labels"][split], source.name)
+        scores = sorted(counts, key=float)
+        note(f"The scores run from {scores[0]} to {scores[-1]}.")
+    else:
         kept = {name: counts[name] for name in labels.in_order(counts.keys() - left_out)}
         _check_classes(splits, kept, is_new)
     return splits

@@ -1,14 +1,15 @@
 """Checking the labels of a table and the paradigms of minimal pairs, however they were named."""
 
+import math
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from statistics import median
 
 from tilt_hf.data.files.csv_tables import is_number
 from tilt_hf.data.files.refusals import refusal
-from tilt_hf.errors import TiltError
+from tilt_hf.errors import TiltError, require
 from tilt_hf.notes import listed
 
 _PLACEHOLDERS = ("?", "-", "n/a", "#n/a", "nan")  # what people write where they have no label
@@ -41,6 +42,16 @@ def require_classes(counts: Counts, name: str) -> None:
         raise LabelsAreScores(
             f"The labels of {name} are {len(counts):,} different scores, such as "
             f"{listed(counts, 3)}, and not classes. Use the task regress."
+        )
+
+
+def require_no_total(counts: Counts, name: str) -> None:
+    """Refuse a score that is the sum of all the others, as a spreadsheet's last row may be."""
+    scores = sorted((float(label) for label in Counter(counts).elements() if label), key=abs)
+    if len(scores) > _MOST_FRACTIONAL_CLASSES and abs(scores[-1]) > 2 * abs(scores[-2]):
+        require(
+            not math.isclose(scores[-1], sum(scores[:-1]), rel_tol=1e-3),
+            f"The score {scores[-1]:g} of {name} is the sum of all the others. Delete that row.",
         )
 
 

@@ -37,7 +37,7 @@ _COLUMNS = (
     ("sen", "wrong_sen"),
 )
 _PARADIGMS = ("paradigm", "UID")
-_IS_GOOD = {"true": True, "1": True, "false": False, "0": False}
+_IS_GOOD = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _COMPARED = 200  # pairs of a file, to see that their two sides are alike
 _LEAST_LIKENESS = 0.5
 

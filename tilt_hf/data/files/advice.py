@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import combinations
+from pathlib import Path
 from statistics import fmean
 
-from tilt_hf.data.files.csv_tables import MissingColumn, TableFormat, is_number
+from tilt_hf.data.files.csv_tables import MissingColumn, TableFormat, is_number, title_lines
 from tilt_hf.data.files.refusals import Fix, refusal, shown_rows
 from tilt_hf.data.files.tables import Part, first_rows
 
 _SAMPLE_ROWS = 2000
-_SHORTEST_TEXT = 12  # bytes on average
+_SHORTEST_TEXT, _SHORTEST_WORD = 12, 4  # bytes on average
 # These only order the suggestions. No column is ever read because it has one of these names.
 _TEXT_NAMES = ("text", "sentence", "premise", "hypothesis", "question", "review", "tweet")
 _LABEL_NAMES = ("label", "class", "target", "category", "sentiment", "score", "quality")
@@ -64,9 +65,12 @@ def advising(
         header, rows = first_rows(part, form, _SAMPLE_ROWS)
         cause = str(error) if header else f"{part} has no header, and no column {error.column!r}."
         columns = _columns(header, rows)
-        fix: Fix = suggest(columns) if rows else {}
+        has_text = rows and any(column.mean_bytes >= _SHORTEST_WORD for column in columns)
+        fix: Fix = suggest(columns) if has_text else {}
         if fix and not header:
             fix = _with_names(dict(fix), len(columns), form, siblings)
+            if isinstance(part, Path) and (above := title_lines(part, form)):
+                fix = {"skiprows": above, **fix}
         cure = "Name its columns, or give their numbers. These look right:" if fix else _LAST_RESORT
         shown = f" Its first rows were parsed as:{shown_rows(rows, header)}" if rows else " "
         raise refusal(f"{cause}{shown}{cure}", fix) from None

@@ -5,9 +5,11 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from pathlib import Path
+from statistics import mode
 
 from tilt_hf.data.files.refusals import refusal, shown_rows
 from tilt_hf.errors import TiltError, require
@@ -19,6 +21,7 @@ _TOP_LINES = 30  # in which the header is looked for
 _LINES_IN_A_ROW = 100_000
 _LONGEST_NAME = 60  # characters of a column's name
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+_OPEN_CELL = re.compile(r'(^|\t)"(""|[^"])*+$')
 
 NumberedLines = Iterable[tuple[int, str]]
 
@@ -103,18 +106,31 @@ def first_separated_rows(
     if not top:
         return None, []
     delimiter = form.delimiter or _likeliest_delimiter(path, [line for _, line in top])
-    rows = []
+    above = title_lines(path, form)
+    top, rows = [(number, line) for number, line in top if number > above], []
     try:
         for _, row in islice(_parsed(path, chain(top, rest), delimiter), count + 1):
             rows += [row] if any(map(str.strip, row)) else []
     except TiltError:
         rows = rows or [line.split(delimiter) for _, line in top]  # they are only to be shown
-    usual_width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
-    if form.skiprows is None:  # pass over a title
-        rows = rows[next((n for n, row in enumerate(rows) if len(row) == usual_width), 0) :]
     if not rows or (form.column_names and not _has_a_name(rows[0], form)):
         return list(form.column_names or ()) or None, rows
     return (rows[0], rows[1:]) if _may_be_header(rows) else (None, rows)
+
+
+def title_lines(path: Path, form: TableFormat) -> int:
+    """Count the lines above the first row of the usual width, unless the user has counted them."""
+    top = _top_lines(path, form)[0]
+    if form.skiprows is not None or not top:
+        return 0
+    delimiter = form.delimiter or _likeliest_delimiter(path, [line for _, line in top])
+    widths: dict[int, int] = {}
+    with suppress(TiltError):
+        for number, row in _parsed(path, top, delimiter):
+            widths |= {number: len(row)} if any(map(str.strip, row)) else {}
+    usual = mode(widths.values()) if widths else 0
+    first = next((number for number, width in widths.items() if width == usual), top[0][0])
+    return first - 1 if first > top[0][0] else 0
 
 
 def _top_lines(path: Path, form: TableFormat) -> tuple[list[tuple[int, str]], NumberedLines]:
@@ -142,8 +158,9 @@ def _find_header(
         cells = [cell.strip().casefold() for cell in _cells(line, delimiter)]
         width = sum(map(bool, cells))
         if wanted <= set(cells):
-            if width > 1 and widths_above == {width}:  # those were a table, and this is its row
-                break
+            is_second_header = index == 1 and len(wanted) > 1
+            if width > 1 and widths_above == {width} and not is_second_header:
+                break  # the lines above were a table, and this is its row
             return index, delimiter
         widths_above.add(width)
     return 0, form.delimiter or _likeliest_delimiter(path, top)
@@ -248,15 +265,24 @@ def _parsed(path: Path, numbered: NumberedLines, delimiter: str) -> Iterator[tup
 def _tab_lines(path: Path, numbered: NumberedLines) -> Iterator[tuple[int, str]]:
     """Yield lines of TSV, quoted where they need it.
 
-    In a table of one column, a quoted cell of several lines looks just like rows with stray
+    A quote that is open at the end of a line is text, unless the lines have too few cells to be
+    rows. In a table of one column, a quoted cell of several lines looks just like rows with stray
     quotation marks, so that is refused.
     """
-    opened = 0
-    for number, line in numbered:
-        if '"' not in line:
+    opened, tabs, is_in_cell = 0, None, False
+    remaining = tee(numbered, 1)[0]
+    for number, line in remaining:
+        tabs = line.rstrip("\t").count("\t") if tabs is None else tabs
+        if is_in_cell or '"' not in line:
+            is_in_cell ^= line.count('"') % 2 == 1
             opened = 0 if "\t" in line else opened
             yield number, line
             continue
+        if line.count('"') % 2 and _OPEN_CELL.search(line):
+            after = next((text for _, text in tee(remaining)[1] if text.strip()), line)
+            if is_in_cell := min(line.count("\t"), after.count("\t")) < tabs:
+                yield number, line
+                continue
         bare = line.replace('""', "")
         require(
             not (opened and re.fullmatch(r'[^"\t]*"', bare)),
