@@ -41,10 +41,13 @@ from tilt_hf.models.user_classes import USER_CLASSES
 from tilt_hf.own_code import load_class
 from tilt_hf.study.executors.worker import perform
 from tilt_hf.training.bodies.layer_checks import check_layers
+from tilt_hf.training.bodies.loading import Checkpoint
+from tilt_hf.training.bodies.parts import chosen_tensors
 
 FILES = ROOT / "tests/user_files"
 TRUSTED = MICRO_PRETRAIN | {"trust_code": True}
 MODEL = f"{FILES}/model.py:GruForCausalLM"
+SUBTLE = f"{FILES}/model.py:SubtlyWrongForCausalLM"
 OF_A_MODEL = {name: value for name, value in TRUSTED.items() if name != "num_attention_heads"}
 KINDS = {
     "layer": TRUSTED | {"encoder": f"{FILES}/layers.py:Convolution", "attention_every": 2},
@@ -130,6 +133,8 @@ def test_a_transformer_without_positions_cannot_tell_repeats_apart(use_positions
         ("LeaksBehindAClosedGate", "clm", "not causal"),
         ("LeaksLate", "clm", "not causal"),
         ("LeaksInTraining", "clm", "not causal"),
+        ("Overflows", "clm", "not finite"),
+        ("GrowsASavedCache", "clm", "persistent=False"),
         ("TimeFirst", "clm", "rows of a batch"),
         ("TimeFirst", "mlm", "rows of a batch"),
         ("BatchNormalised", "mlm", "rows of a batch"),
@@ -148,7 +153,7 @@ def test_a_faulty_layer_is_refused_before_anything_is_written(name, objective, c
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("name", ["Fourier", "Spectral", "Recurrent"])
+@pytest.mark.parametrize("name", ["Fourier", "Delayed", "Spectral", "Recurrent", "Experts"])
 def test_an_unusual_layer_passes_the_checks_unchanged(name):
     model = TiltForCausalLM(config_of(name))
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -170,6 +175,9 @@ def test_an_unusual_layer_passes_the_checks_unchanged(name):
         ({"architecture": f"{FILES}/model.py:ChangedGpt2"}, "config_class"),
         ({"architecture": MODEL, "encoder_options": "faults=1"}, "faults"),
         ({"architecture": MODEL, "encoder_options": "fault=later"}, "not causal"),
+        ({"architecture": SUBTLE, "encoder_options": "fault=training"}, "not causal"),
+        ({"architecture": SUBTLE, "encoder_options": "fault=chunk"}, "not causal"),
+        ({"architecture": SUBTLE, "encoder_options": "fault=unsaved"}, "persistent"),
         ({"architecture": MODEL, "encoder_options": "fault=rows"}, "rows of a batch"),
         ({"architecture": MODEL, "encoder_options": "fault=length"}, "Padding"),
     ],
@@ -178,6 +186,56 @@ def test_a_mistake_is_named(settings, named, tmp_path):
     with pytest.raises(TiltError, match=named):
         pretrain("zipf", tmp_path / "run", **OF_A_MODEL | settings)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("chunk", [16, 20, 64, 128, 256])
+def test_a_leak_at_one_position_of_a_chunk_is_found(chunk):
+    config = config_of("LeaksAtTheEndOfAChunk", encoder_options={"chunk": chunk})
+    with pytest.raises(TiltError, match="not causal"):
+        check_layers(TiltForCausalLM(config), chunk + 5)
+
+
+def test_a_model_too_large_to_save_for_the_check_is_still_reloaded(tmp_path, monkeypatch):
+    monkeypatch.setattr("tilt_hf.training.bodies.loading._MOST_SAVED", 0)
+    settings = OF_A_MODEL | {"architecture": SUBTLE, "max_steps": 1}
+    pretrain("zipf", tmp_path / "right", **settings)
+    with pytest.raises(TiltError, match="persistent"):
+        pretrain("zipf", tmp_path / "wrong", encoder_options="fault=unsaved", **settings)
+
+
+def test_every_kind_of_tensor_survives_resuming_loading_and_a_transplant(tmp_path):
+    settings = TRUSTED | {"encoder": layer("Assorted"), "save_steps": 4, "max_steps": 6}
+    run = pretrain("zipf", tmp_path / "a", **settings)
+    with interrupted_after(4):
+        pretrain("zipf", tmp_path / "b", **settings)
+    pretrain("zipf", tmp_path / "b", **settings)
+    assert_same_weights(tmp_path / "a", tmp_path / "b")
+    assert evaluate_run(run)["validation_loss"] == pytest.approx(run.metrics["validation_loss"])
+
+    model = AutoModelForCausalLM.from_pretrained(run.output_dir)
+    model(torch.tensor([[2, 7, 9]]))  # which leaves a result with a gradient in the layer
+    inputs, original = torch.randn(1, 3, 16), model.tilt.encoder.layers[0].attention.layer
+    copies = [Checkpoint.open(model).model()]
+    for chosen in ({}, {"layers": [0]}, {"parts": "attention"}):
+        copies.append(transplant(model, vocab_size=9, **chosen))
+    for copy in copies:
+        mixer = copy.tilt.encoder.layers[0].attention.layer
+        assert mixer.again.weight is mixer.linear.weight
+        assert torch.equal(mixer(inputs), original(inputs))
+
+
+def test_a_layer_is_no_part_of_the_feed_forward_blocks():
+    chosen = chosen_tensors(TiltModel(config_of("Convolution")), ["feed_forward"], None)
+    assert chosen
+    assert all(".feed_forward." in name for name in chosen)
+
+
+def test_the_best_weights_come_with_their_buffers(corpus, tmp_path):
+    settings = MICRO | MICRO_SHAPE | {"trust_code": True, "encoder": layer("CountsSteps")}
+    settings |= {"eval_steps": 1, "learning_rate": 1.0, "warmup_steps": 0.9, "patience": 0}
+    compute = transfer("scratch", tmp_path, data=corpus, **settings).results["compute"]
+    counted = weights(tmp_path)["tilt.encoder.layers.0.attention.layer.steps"]
+    assert counted == compute["best_step"] < compute["steps"]
 
 
 def test_a_run_resumes_bit_for_bit(trained, tmp_path):

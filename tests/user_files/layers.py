@@ -1,6 +1,7 @@
 """Layers as users write them: some right, and some wrong in one way each."""
 
 import helpers_of_layers
+import numpy as np
 import torch
 from torch import nn
 
@@ -70,6 +71,63 @@ class Spectral(Simple):
         return self.linear(states)
 
 
+class Delayed(Simple):
+    """Its first output is nothing but rounding."""
+
+    def forward(self, states):
+        length = states.shape[1]
+        kernel = (torch.arange(length)[:, None] > 0).float()
+        spectra = [torch.fft.rfft(part, 2 * length, dim=-2) for part in (states, kernel)]
+        return torch.fft.irfft(spectra[0] * spectra[1], dim=1)[:, :length]
+
+
+class Experts(Simple):
+    """Each token goes to one of two experts, which have dropout."""
+
+    def forward(self, states):
+        output = torch.zeros_like(states)
+        for is_chosen in (states[..., 0] > 0, states[..., 0] <= 0):
+            routed = self.linear(states[is_chosen])
+            output[is_chosen] = nn.functional.dropout(routed, 0.5, self.training)
+        return output
+
+
+class Assorted(Simple):
+    """It has the kinds of tensor that published layers have, beyond plain weights."""
+
+    def __init__(self, hidden_size):
+        super().__init__(hidden_size)
+        self.again = nn.Linear(hidden_size, hidden_size)
+        self.again.weight = self.linear.weight
+        self.alias = self.linear
+        self.decay = nn.Parameter(torch.full((hidden_size,), 0.999), requires_grad=False)
+        self.phase = nn.Parameter(torch.randn(hidden_size, dtype=torch.cfloat))
+        self.scale = nn.Parameter(torch.tensor(np.random.rand(hidden_size)).float())  # noqa: NPY002
+        self.order = nn.Parameter(torch.arange(hidden_size).flip(0), requires_grad=False)
+        self.register_buffer("permutation", torch.randperm(hidden_size))
+        self.register_buffer("view", torch.ones(1).expand(hidden_size))
+        self.turn = torch.tensor(0.6 + 0.8j)
+
+    def forward(self, states):
+        states = states / states.norm(dim=-1, keepdim=True)
+        mixed = self.again(self.alias(states))[..., self.order][..., self.permutation]
+        self.last_output = mixed * (1 - self.decay**2).sqrt() * self.scale * self.view
+        return (self.last_output * self.phase * self.turn).real
+
+
+class CountsSteps(Simple):
+    """It updates a buffer in training, and has a part that is never used."""
+
+    def __init__(self, hidden_size):
+        super().__init__(hidden_size)
+        self.unused = nn.Linear(2, 2)
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, states):
+        self.steps += self.training
+        return self.linear(states)
+
+
 class IgnoresItsMask(Simple):
     def forward(self, states, attention_mask):
         return self.linear(states) + states.mean(1, keepdim=True)
@@ -92,6 +150,27 @@ class LeaksBehindAClosedGate(Simple):
 class LeaksLate(Simple):
     def forward(self, states):
         return self.linear(torch.cat([states[:, :16], states[:, 16:].flip(1)], 1))
+
+
+class LeaksAtTheEndOfAChunk(Simple):
+    def __init__(self, hidden_size, chunk):
+        super().__init__(hidden_size)
+        self.chunk = chunk
+
+    def forward(self, states):
+        sees_next = torch.arange(states.shape[1])[:, None] % self.chunk == self.chunk - 2
+        return self.linear(states + sees_next * nn.functional.pad(states, (0, 0, -1, 1)))
+
+
+class Overflows(Simple):
+    def forward(self, states):
+        return self.linear(states) * (3 * torch.arange(states.shape[1])[:, None]).exp()
+
+
+class GrowsASavedCache(Simple):
+    def forward(self, states):
+        self.register_buffer("cache", torch.arange(states.shape[1])[:, None])
+        return self.linear(states) + self.cache
 
 
 class LeaksInTraining(Simple):

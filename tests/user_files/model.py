@@ -1,5 +1,6 @@
 """Whole models as a user writes them: in one piece, and not registered with `transformers`."""
 
+import torch
 from torch import nn
 from transformers import GPT2LMHeadModel, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
@@ -36,3 +37,15 @@ class GruForCausalLM(PreTrainedModel):
 
 class ChangedGpt2(GPT2LMHeadModel):
     pass
+
+
+class SubtlyWrongForCausalLM(GruForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("faint", torch.tensor(1e-9), persistent=config.fault != "unsaved")
+
+    def forward(self, input_ids, attention_mask=None):
+        logits = super().forward(input_ids).logits + self.faint
+        places = torch.arange(input_ids.shape[1])[:, None]
+        leaks = {"training": self.training, "chunk": places % 16 == 14}.get(self.config.fault, 0)
+        return CausalLMOutput(logits=logits + leaks * nn.functional.pad(logits, (0, 0, -1, 1)))

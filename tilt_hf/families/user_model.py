@@ -3,13 +3,12 @@
 import copy
 from typing import Any
 
-import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tilt_hf.config.presets import Values
 from tilt_hf.errors import require
-from tilt_hf.families.base import USER_MODEL, Head
+from tilt_hf.families.base import USER_MODEL, Head, with_base_model
 from tilt_hf.families.stock import StockFamily
 from tilt_hf.models.user_classes import CODE_FOLDER, MAIN_MODULE, USER_CLASSES
 from tilt_hf.own_code.failures import running_user_code
@@ -84,7 +83,7 @@ class UserModelFamily(StockFamily, model_type=USER_MODEL):
         return UserModelFamily(self.with_overrides(**values)).build_lm()
 
     def build_lm(self) -> PreTrainedModel:
-        return _built(self.lm_class, self.config).to(torch.float32)
+        return with_base_model(_built(self.lm_class, self.config).float())
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
         """Build the config anew, so that the values which it derives from others follow them."""

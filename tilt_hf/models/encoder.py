@@ -140,7 +140,12 @@ class TiltModel(TiltPreTrainedModel):
         self.encoder = encoder_named(config.encoder).build(config)
         layers = (one for one in self.modules() if isinstance(one, GradientCheckpointingLayer))
         self._no_split_modules = sorted({type(layer).__name__ for layer in layers})
+        self._tied_weights_keys = _shared_tensors(self.encoder, "encoder.")
         self.post_init()
+
+    def get_expanded_tied_weights_keys(self, all_submodels: bool = False) -> dict[str, str]:
+        """Return the tensors that a user's layer shares, whatever `tie_word_embeddings` says."""
+        return dict(self._tied_weights_keys)
 
     def get_input_embeddings(self) -> nn.Embedding:
         return self.embeddings
@@ -299,6 +304,13 @@ class TiltModel(TiltPreTrainedModel):
             for name, layers in recorder.outputs(tokens, packing).items()
         }
         return packing.unpack(tokens)[:, step.past :], fields
+
+
+def _shared_tensors(module: nn.Module, prefix: str) -> dict[str, str]:
+    """Map each further name of a saved tensor to its first name."""
+    tensors = module.state_dict(prefix=prefix, keep_vars=True)
+    first = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    return {name: first[id(t)] for name, t in tensors.items() if first[id(t)] != name}
 
 
 def _require_one_sentence(step: Continuation) -> None:

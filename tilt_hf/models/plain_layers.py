@@ -40,7 +40,11 @@ class PlainLayer(nn.Module):
             for name, value in list(vars(module).items()):
                 if isinstance(value, Tensor):  # as a buffer, it moves with the model
                     delattr(module, name)
-                    module.register_buffer(name, value, persistent=False)
+                    module.register_buffer(name, value.detach(), persistent=False)
+        for tensor in (*self.layer.parameters(), *self.layer.buffers()):
+            if nn.parameter.is_lazy(tensor):
+                raise ValueError("a lazy module has no size yet. Give it the width of its input.")
+            tensor.data = tensor.data.contiguous()  # nothing can be loaded into an expanded view
         saved = self.layer.state_dict().keys()
         for path, module in self.layer.named_modules():
             module.initial_buffers = {  # see `TiltPreTrainedModel._init_weights`
@@ -52,8 +56,11 @@ class PlainLayer(nn.Module):
         self.takes_mask = "attention_mask" in inspect.signature(self.layer.forward).parameters
 
     def forward(self, tokens: Tensor, packing: Packing, trace: Trace | None = None) -> Tensor:
-        groups = packing.split(tokens)
-        mixed = [group.unpad(self.run(group.pad(part), group.real)) for group, part in groups]
+        mixed = []
+        for group, part in packing.split(tokens):
+            # The padding is an ordinary vector. A layer that normalised zeros would divide by zero.
+            rows = group.pad(part).where(group.real[..., None], part[0].detach())
+            mixed.append(group.unpad(self.run(rows, group.real)))
         return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
 
     def run(self, rows: Tensor, is_real: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """What a Hub architecture really does, found by running it on a few tokens before it trains."""
 
 import bisect
-from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
@@ -10,11 +9,11 @@ from transformers import PreTrainedModel
 
 from tilt_hf.errors import TiltError, is_out_of_memory, require
 from tilt_hf.families import Capabilities, Family, family_of
-from tilt_hf.families.base import is_connected
 from tilt_hf.notes import note
 from tilt_hf.own_code.failures import running_user_code
-from tilt_hf.training.bodies.layer_checks import HALF_DTYPES, MOST_RELOADED, check_layers, differ
-from tilt_hf.training.bodies.loading import quiet_transformers
+from tilt_hf.training.bodies.layer_checks import HALF_DTYPES, check_layers
+from tilt_hf.training.bodies.leaks import LeakSearch, differ, open_gates
+from tilt_hf.training.bodies.loading import is_cheap_to_save, quiet_transformers, reloaded
 from tilt_hf.training.bodies.weights import seeded
 
 _LENGTH = 12
@@ -40,7 +39,9 @@ def probe_model(
         return Capabilities(), check_layers(model, longest, precision)
     is_decoder = is_lm and not family.is_bidirectional
     failure = f"This {model.config.model_type} model does not run on plain token ids"
-    with seeded(0, "checks"), quiet_transformers(), running_user_code(failure):
+    with seeded(0, "checks"), quiet_transformers(), running_user_code(failure), torch.enable_grad():
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
         inputs = _inputs(model, 2, min(_LENGTH, longest))
         require_length(model.train(), longest)
         require(
@@ -50,22 +51,24 @@ def probe_model(
         works = precision == "no" or _works_in(model, inputs, precision)
         with torch.no_grad():
             for parameter in model.eval().parameters():
-                if not parameter.any():  # zeros would hide what it reads
+                if parameter.requires_grad and not parameter.any():  # zeros hide what it reads
                     parameter.normal_(std=0.02)
             table = model.get_input_embeddings().weight
             table[~table.any(1)] = table.std() * torch.randn_like(table[0])  # as would a pad's row
             if is_decoder:
                 require_causal(model)
             if family.code_digest():
-                _require_separate_rows(model, inputs)
+                open_gates(model)
+                search = _leak_search(model, is_decoder)
+                for in_training in (True, False):  # batch statistics mix rows only in training
+                    search.run(longest, in_training=in_training)
             capabilities = Capabilities(
                 ignores_padding=_ignores_padding(model, inputs),
                 has_plain_head=is_decoder and _has_plain_head(model, inputs),
                 can_share_rows=is_decoder and _can_share_rows(model, family.max_positions),
                 has_own_loss=is_lm and _adds_to_the_loss(model, inputs, family.is_bidirectional),
             )
-            # Among connected processes, only the first would write the copy.
-            if model.num_parameters() < MOST_RELOADED and not is_connected():
+            if family.code_digest() or is_cheap_to_save(model):
                 _check_reloading(model, inputs)
     return capabilities, works
 
@@ -78,6 +81,10 @@ def check_decoder(model: PreTrainedModel, family: Family, longest: int = 0) -> N
         require_causal(model)
         if longest:
             require_length(model.eval(), longest)
+        if family.code_digest():
+            failure = f"This {model.config.model_type} model does not run on plain token ids"
+            with seeded(0, "checks"), running_user_code(failure):
+                _leak_search(model, is_causal=True).run(longest or _LENGTH, in_training=False)
 
 
 def _has_plain_head(model: PreTrainedModel, inputs: dict[str, Tensor]) -> bool:
@@ -117,29 +124,37 @@ def _can_share_rows(model: PreTrainedModel, positions: int | None) -> bool:
 
 def _check_reloading(model: PreTrainedModel, inputs: dict[str, Tensor]) -> None:
     embeddings = model.get_input_embeddings().weight.normal_()  # the pad's row too, as in training
-    with TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        again = type(model).from_pretrained(folder)
-        require(
-            not family_of(model.config).code_digest()
-            or not differ(model(**inputs).logits, again.to(model.device)(**inputs).logits),
-            f"This {model.config.model_type} model gives other logits once it is saved and loaded. "
-            "from_pretrained restores only parameters and persistent buffers, so keep every tensor "
-            "in one of those.",
+    kind = model.config.model_type
+    with running_user_code(f"This {kind} model cannot be saved and loaded"):
+        again = reloaded(model)
+    if family_of(model.config).code_digest():
+        cure = (
+            "from_pretrained restores only parameters and persistent buffers. Keep every other "
+            "tensor, such as a mask or rotary frequencies, in a buffer with persistent=True, or "
+            "fill it in _init_weights."
         )
-        if not torch.equal(embeddings.cpu(), again.get_input_embeddings().weight.cpu()):
-            note(
-                f"transformers changes the embeddings of a {model.config.model_type} model as "
-                "it loads them, so a saved run gives slightly other scores."
-            )
+        with running_user_code(f"{cure} Once it is saved and loaded, this {kind} model fails"):
+            logits = again.to(model.device)(**inputs).logits
+        require(
+            not differ(model(**inputs).logits, logits),
+            f"This {kind} model gives other logits once it is saved and loaded. {cure}",
+        )
+    if not torch.equal(embeddings.cpu(), again.get_input_embeddings().weight.cpu()):
+        note(
+            f"transformers changes the embeddings of a {kind} model as it loads them, so a saved "
+            "run gives slightly other scores."
+        )
+
+
+def _ordinary_ids(model: PreTrainedModel) -> Tensor:
+    """Return the first ids that belong to no special token, in ascending order."""
+    special = [v for k, v in model.config.to_dict().items() if k.endswith("_token_id")]
+    return torch.tensor([i for i in range(min(model.config.vocab_size, 500)) if i not in special])
 
 
 def _inputs(model: PreTrainedModel, rows: int, length: int) -> dict[str, Tensor]:
     """Random tokens, none of them special."""
-    special = [v for k, v in model.config.to_dict().items() if k.endswith("_token_id")]
-    ordinary = torch.tensor(
-        [i for i in range(min(model.config.vocab_size, 500)) if i not in special]
-    )
+    ordinary = _ordinary_ids(model)
     ids = ordinary[torch.randint(len(ordinary), (rows, length))].to(model.device)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
@@ -164,20 +179,22 @@ def require_causal(model: PreTrainedModel) -> None:
         )
 
 
-def _require_separate_rows(model: PreTrainedModel, inputs: dict[str, Tensor]) -> None:
-    """Check in training mode too, where batch statistics would mix the rows."""
-    changed = inputs["input_ids"].clone()
-    changed[1] = changed[0].roll(1)
-    for is_training in (True, False):
-        outputs = []
-        for ids in (inputs["input_ids"], changed):
-            with torch.random.fork_rng([model.device] if ids.is_cuda else []):  # one dropout mask
-                outputs.append(model.train(is_training)(**inputs | {"input_ids": ids}).logits[0])
-        require(
-            not differ(*outputs),
-            f"This {model.config.model_type} model mixes the rows of a batch: changing one row "
-            "changes another's logits. Use batch_first=True, and no batch normalisation.",
-        )
+def _leak_search(model: PreTrainedModel, is_causal: bool) -> LeakSearch:
+    """Return the thorough search, which is for code that is a user's own."""
+    ordinary = _ordinary_ids(model).to(model.device)
+
+    def change(ids: Tensor) -> Tensor:
+        shifts = torch.randint(1, max(2, len(ordinary)), ids.shape).to(ids)
+        return ordinary[(torch.searchsorted(ordinary, ids) + shifts) % len(ordinary)]
+
+    return LeakSearch(
+        f"This {model.config.model_type} model",
+        model,
+        lambda rows, length: _inputs(model, rows, length)["input_ids"],
+        change,
+        lambda ids: model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits,
+        is_causal,
+    )
 
 
 def _ignores_padding(model: PreTrainedModel, inputs: dict[str, Tensor]) -> bool:

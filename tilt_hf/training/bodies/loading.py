@@ -8,6 +8,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
+from tempfile import TemporaryDirectory
 
 import torch
 import transformers
@@ -21,7 +22,7 @@ from tilt_hf.data.files.resolve import label
 from tilt_hf.data.tokenizers import elmo_tokenizer, is_word_level, read_tokenizer, tokenizer_digest
 from tilt_hf.errors import TiltError, brief, require
 from tilt_hf.families import family_of, language_model_of
-from tilt_hf.families.base import USER_MODEL, build_hf_model, with_base_model
+from tilt_hf.families.base import USER_MODEL, build_hf_model, is_connected, with_base_model
 from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.families.user_model import user_model_config
 from tilt_hf.hub.pull import checkpoint_files, locate
@@ -35,10 +36,11 @@ from tilt_hf.runs import RunFolder, step_of
 from tilt_hf.storage import file_digest, value_digest
 from tilt_hf.training.bodies.adapters import ADAPTER, HEAD, add_lora, has_adapter, restore_adapter
 from tilt_hf.training.bodies.user_code import load_user_code
-from tilt_hf.training.bodies.weights import body_digest
+from tilt_hf.training.bodies.weights import body_digest, copy_of
 from tilt_hf.training.devices import usable_gpus
 
 _COMPILED = "_orig_mod."
+_MOST_SAVED = 20_000_000  # parameters, above which saving a copy for a check takes too long
 _OF_A_USER_MODEL = (USER_MODEL, "auto_map")  # what `user_model_config` adds
 
 
@@ -113,7 +115,7 @@ class Checkpoint:
             not has_adapter(self.given),
             f"This {self.name} has a peft adapter. Merge it into the weights first.",
         )
-        model = deepcopy(self.given).to("cpu", torch.float32).eval()
+        model = copy_of(self.given).cpu().float().eval()
         if hasattr(self.config, USER_MODEL):
             model.config.update({name: getattr(self.config, name) for name in _OF_A_USER_MODEL})
         return with_base_model(model)
@@ -303,6 +305,31 @@ def _loaded(
         f"The weights in {folder} are damaged: they are not those that this run saved.",
     )
     return with_base_model(model)
+
+
+def is_cheap_to_save(model: PreTrainedModel) -> bool:
+    """Return whether a check may write a copy. Of connected processes, only the first would."""
+    return model.num_parameters() < _MOST_SAVED and not is_connected()
+
+
+def reloaded(model: PreTrainedModel) -> PreTrainedModel:
+    """Return what `from_pretrained` makes of this model's checkpoint.
+
+    It leaves unsaved buffers uninitialised, and that memory may happen to hold harmless values.
+    torch's deterministic mode fills it with NaN instead.
+    """
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with TemporaryDirectory() as folder, quiet_transformers():
+            if is_cheap_to_save(model):
+                model.save_pretrained(folder)
+                return type(model).from_pretrained(folder)
+            config, weights = deepcopy(model.config), model.state_dict()
+            return type(model).from_pretrained(None, config=config, state_dict=weights)
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
 
 
 def as_saved(model: PreTrainedModel, checkpoint: Path | None) -> PreTrainedModel:

@@ -13,15 +13,16 @@ from transformers.pytorch_utils import Conv1D
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.tasks.task import evaluating
 from tilt_hf.training.bodies.freezing import is_norm
+from tilt_hf.training.bodies.weights import saved_buffers
 
 PARTS = ("attention", "feed_forward", "norms", "positions")
 
 
-def chosen_parameters(
+def chosen_tensors(
     base: nn.Module, parts: Collection[str] | None, layers: Collection[int] | None
 ) -> set[str]:
-    """The names of the parameters that are in one of `parts` and in one of `layers`."""
-    names = [name for name, _ in base.named_parameters()]
+    """Return the names of the weights and saved buffers in one of `parts` and one of `layers`."""
+    names = [*dict(base.named_parameters()), *saved_buffers(base)]
     kinds = {name: {_part_of(base, name), *name.split(".")} for name in names}
     numbers = {name: layer_of(name) for name in names}
     for part in parts or ():
@@ -49,7 +50,7 @@ def _part_of(base: PreTrainedModel, name: str) -> str | None:
     around = [base.get_submodule(".".join(path[:end])) for end in range(len(path) + 1)]
     if is_norm(around[-1]):
         return "norms"
-    if any("Attention" in type(module).__name__ for module in around):
+    if any(re.search("Attention|^PlainLayer$", type(module).__name__) for module in around):
         return "attention"
     if isinstance(around[-1], nn.Embedding):
         return None if around[-1] is base.get_input_embeddings() else "positions"

@@ -30,8 +30,8 @@ from tilt_hf.tasks.task import Task
 from tilt_hf.tokens import FIRST_WORD_ID
 from tilt_hf.training.bodies.growing import grow, larger_family
 from tilt_hf.training.bodies.loading import Checkpoint, load_tokenizer
-from tilt_hf.training.bodies.parts import chosen_parameters
-from tilt_hf.training.bodies.weights import seeded
+from tilt_hf.training.bodies.parts import chosen_tensors
+from tilt_hf.training.bodies.weights import saved_buffers, seeded
 
 Tensors = dict[str, torch.Tensor]
 Transform = TypeVar("Transform", bound=Callable[[Tensors], Tensors])
@@ -147,14 +147,14 @@ def transplant(
             raise TiltError(
                 f"A {old.model_type} model does not say which weights are its embeddings."
             ) from None
-        carried = body_tensors(model)
+        carried, buffers = body_tensors(model), body_buffers(model, new)
         if parts is not None or layers is not None:
-            chosen = chosen_parameters(base, [parts] if isinstance(parts, str) else parts, layers)
+            chosen = chosen_tensors(base, [parts] if isinstance(parts, str) else parts, layers)
             carried = {name: tensor for name, tensor in carried.items() if name in chosen}
+            buffers = {name: tensor for name, tensor in buffers.items() if name in chosen}
         require(carried, "No weight is in one of these parts and in one of these layers.")
         if keep_embeddings:
             carried |= _tensors_in(base, base.get_input_embeddings())
-        buffers = _stored_state(base, new.base_model) if parts is None and layers is None else {}
         family.carry(transformed(carried, weights, seed, model) | buffers, new)
         if keep_embeddings and task_class.is_lm:
             _carry_output_layer(model, new, weights, seed)
@@ -246,13 +246,19 @@ def body_tensors(model: PreTrainedModel) -> Tensors:
     return {name: tensor for name, tensor in body.items() if name not in embeddings}
 
 
-def _stored_state(base: torch.nn.Module, new: torch.nn.Module) -> Tensors:
-    """What a checkpoint keeps beside its parameters, such as the balance of a router."""
-    stored = new.state_dict()
+def body_buffers(model: PreTrainedModel, new: PreTrainedModel) -> Tensors:
+    """Return the saved buffers of the base model that go with its weights into `new`.
+
+    A stock model's whole numbers may be token ids, so they stay behind. Those of a user's code may
+    be a random permutation or mask that the weights were trained with.
+    """
+    family, stored = family_of(model.config), new.base_model.state_dict()
+    is_the_users = family.user_class_name or family.code_digest()
     return {
-        n: t
-        for n, t in base.named_buffers()
-        if n in stored and stored[n].shape == t.shape and t.is_floating_point()
+        name: buffer
+        for name, buffer in saved_buffers(model.base_model).items()
+        if name in stored and stored[name].shape == buffer.shape
+        if is_the_users or buffer.is_floating_point()
     }
 
 

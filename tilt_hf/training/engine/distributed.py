@@ -61,7 +61,9 @@ class DistributedModel:
             restore_adapter(model, checkpoint)
         elif checkpoint is not None:
             with quiet_transformers():
-                saved = type(model).from_pretrained(checkpoint, config=model.config)
+                saved = type(model).from_pretrained(
+                    checkpoint, config=model.config, dtype=model.dtype
+                )
             missing = model.load_state_dict(saved.state_dict(), strict=False).missing_keys
             require(not missing, f"{checkpoint} lacks weights: {', '.join(missing[:3])}.")
         self.model, self.settings, self.checkpoint = model.to(device), settings, checkpoint

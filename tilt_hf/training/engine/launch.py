@@ -239,7 +239,7 @@ def _locked(settings: RunConfig, identity: Json, names: dict[str, str]) -> Itera
         on_main(lambda: folder.lock(identity, recorded))
         if settings.push_to_hub:  # find out before training whether the push will be allowed
             on_main(lambda: Repo(kind="model", longest_wait=_WAIT, **_hub_arguments(settings)).url)
-        with quiet_transformers(warnings=True):
+        with quiet_transformers(warnings=True), torch.enable_grad():
             yield folder
         if settings.push_to_hub and PartialState().is_main_process:  # no other waits for it
             announce([f"Published at {_push(folder.path, settings)}"])

@@ -23,7 +23,8 @@ def build_optimizer(
     learning_rate = learning_rate or settings.learning_rate
     assert learning_rate  # a search over several passes each one in turn
     is_muon = settings.optimizer == "muon"
-    return _optimizer(model, learning_rate, settings.weight_decay, is_muon, fused=True, **adam)
+    fused = not any(parameter.is_complex() for parameter in model.parameters())
+    return _optimizer(model, learning_rate, settings.weight_decay, is_muon, fused=fused, **adam)
 
 
 def muon_optimizer(

@@ -3,7 +3,6 @@
 import os
 import time
 from contextlib import suppress
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from tilt_hf.errors import import_extra, require
 from tilt_hf.families import Family
 from tilt_hf.notes import note
 from tilt_hf.storage import Json
+from tilt_hf.training.bodies.weights import copy_of, saved_buffers
 from tilt_hf.training.engine.distributed import DistributedModel, Moments
 from tilt_hf.training.engine.hardware import process_count
 
@@ -104,7 +104,7 @@ class ShardedModel(DistributedModel):
     def _before_sharding(self) -> None:
         from deepspeed.utils import set_z3_leaf_modules
 
-        self._full = deepcopy(self.model)
+        self._full = copy_of(self.model)
         leaves = {type(m) for m in self.model.modules() if getattr(m, "runs_per_group", False)}
         set_z3_leaf_modules(self.model, list(leaves), raise_if_not_found=False)
 
@@ -129,6 +129,10 @@ class ShardedModel(DistributedModel):
         full = dict(self._full.named_parameters())
         for name, parameter in self._trainable().items():
             full[name].data.copy_(safe_get_full_fp32_param(parameter).view_as(full[name]))
+        for name, buffer in saved_buffers(self._full).items():
+            current = self.model.get_buffer(name)  # which half precision may merely have rounded
+            if not torch.equal(buffer.to(current), current):
+                buffer.copy_(current)
         return self._full
 
     def _trainable(self) -> Json:

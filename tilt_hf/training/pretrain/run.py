@@ -28,7 +28,12 @@ from tilt_hf.storage import PARTIAL, Json, flush, write_json
 from tilt_hf.synthetic.language import Language
 from tilt_hf.training.bodies.adapters import save_model
 from tilt_hf.training.bodies.loading import as_saved, for_prompts
-from tilt_hf.training.bodies.weights import body_digest, parameter_counts, seeded
+from tilt_hf.training.bodies.weights import (
+    body_digest,
+    keeping_random_state,
+    parameter_counts,
+    seeded,
+)
 from tilt_hf.training.engine.cycle import distributed_model, open_trackers, require_not_diverged
 from tilt_hf.training.engine.distributed import on_main
 from tilt_hf.training.engine.hardware import (
@@ -169,7 +174,7 @@ def run_pretraining(
     settings: PretrainConfig, check: Callable[[], None] | None = None, callbacks: Callbacks = ()
 ) -> RunResult:
     """Do a pretraining. `check` is called once the inputs are read, before anything is written."""
-    with explaining_limits(settings.output_dir):
+    with explaining_limits(settings.output_dir), keeping_random_state():
         check_launch(settings, callbacks)
         prepare_process()
         # Before the processes connect: they would time out while one of them builds a large corpus.

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from copy import deepcopy
 from typing import Any
 
 from transformers import (
@@ -27,6 +26,7 @@ from tilt_hf.tasks.treebanks import DataCollatorForDependencyParsing, parser_voc
 from tilt_hf.tokens import IGNORE
 from tilt_hf.training.bodies.checks import probe_model
 from tilt_hf.training.bodies.transplanting import transplant
+from tilt_hf.training.bodies.weights import copy_of
 
 _LABELLED = (CLASSIFY.name, REGRESS.name)
 _TASKS = (LM.name, *_LABELLED, PARSE.name)
@@ -238,4 +238,4 @@ def capabilities(model: PreTrainedModel, is_lm: bool) -> Capabilities:
         return Capabilities()
     if model.num_parameters() > _MOST_PROBED:
         return Capabilities(has_own_loss=is_lm)  # its own loss is right whatever it adds
-    return probe_model(deepcopy(model).float().requires_grad_(), _PROBED_LENGTH, is_lm=is_lm)[0]
+    return probe_model(copy_of(model).float(), _PROBED_LENGTH, is_lm=is_lm)[0]

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,7 +30,7 @@ from tilt_hf.tasks.user_metrics import UserMetrics
 from tilt_hf.training.bodies.adapters import save_model
 from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
 from tilt_hf.training.bodies.loading import for_prompts
-from tilt_hf.training.bodies.weights import parameter_counts
+from tilt_hf.training.bodies.weights import copy_of, keeping_random_state, parameter_counts
 from tilt_hf.training.engine.cycle import (
     as_logged,
     callback_states,
@@ -153,7 +152,7 @@ def run_transfer(
     settings: TransferConfig, check: Callable[[], None] | None = None, callbacks: Callbacks = ()
 ) -> RunResult:
     """Do a transfer. `check` is called once the inputs are read, before anything is written."""
-    with explaining_limits(settings.output_dir):
+    with explaining_limits(settings.output_dir), keeping_random_state():
         check_launch(settings, callbacks)
         prepare_process()
         folder = RunFolder(settings.output_dir)
@@ -199,7 +198,7 @@ def _prepare(settings: TransferConfig, start: StartingPoint, task: Task) -> "_Tr
     if settings.trainable_parts:
         FrozenEncoderCallback(settings.trainable_parts).frozen_parameters(model)  # checks the names
     capabilities, precision = check_model(
-        settings, start.family, partial(deepcopy, model), task.longest, is_lm=task.is_lm
+        settings, start.family, partial(copy_of, model), task.longest, is_lm=task.is_lm
     )
     task.tokenizer = family_of(model.config).tokenizer_to_save(task.tokenizer)
     return _Transfer(settings, start, task, model, capabilities, precision)
@@ -223,7 +222,7 @@ class _Transfer:
         if settings.learning_rates and settings.task_spec.trains:
             train = partial(self._train_one_of_several, callbacks)
             trial, by_rate = search_learning_rates(
-                settings, folder, partial(deepcopy, self.model), train
+                settings, folder, partial(copy_of, self.model), train
             )
         with open_trackers(settings) as trackers:
             listeners = [*callbacks, *trackers]

@@ -33,7 +33,7 @@ from tilt_hf.storage import Json
 from tilt_hf.tasks.task import Scored, Task
 from tilt_hf.tokens import Ints
 from tilt_hf.training.bodies.loading import as_saved
-from tilt_hf.training.bodies.weights import parameter_counts
+from tilt_hf.training.bodies.weights import parameter_counts, saved_buffers
 from tilt_hf.training.devices import should_prefetch
 from tilt_hf.training.engine.cycle import (
     Progress,
@@ -316,10 +316,11 @@ class _BestValidation:
         is_best = state["best"] is None or metric.sign * (value - state["best"]) > 0
         if is_best:
             state.update(best=value, step=step, stale=0)
+            model = trainer.distributed.gather()
+            trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
             self.weights = {
-                name: parameter.detach().to("cpu", copy=True)
-                for name, parameter in trainer.distributed.gather().named_parameters()
-                if parameter.requires_grad
+                name: tensor.detach().to("cpu", copy=True)
+                for name, tensor in (trained | saved_buffers(model)).items()
             }
         elif step > max(trainer.schedule.warmup, trainer.task.grace_steps):
             state["stale"] += 1
@@ -338,7 +339,7 @@ class _BestValidation:
         model = self.trainer.distributed.gather()
         with torch.no_grad():
             for name, value in self.weights.items():
-                model.get_parameter(name).copy_(value)
+                model.get_parameter_or_buffer(name).copy_(value)
         return model
 
 

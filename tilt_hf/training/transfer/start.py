@@ -26,7 +26,13 @@ from tilt_hf.training.bodies.adapters import add_lora
 from tilt_hf.training.bodies.growing import larger_family
 from tilt_hf.training.bodies.loading import Checkpoint, open_tokenizer
 from tilt_hf.training.bodies.shaping import architecture_family, encoder_family
-from tilt_hf.training.bodies.transplanting import body_tensors, require_fit, transformed, transplant
+from tilt_hf.training.bodies.transplanting import (
+    body_buffers,
+    body_tensors,
+    require_fit,
+    transformed,
+    transplant,
+)
 from tilt_hf.training.bodies.weights import body_digest, seeded, tensor_digest
 
 
@@ -206,7 +212,8 @@ def build_model(
     if random:
         return model
     if settings.body_seed != settings.seed:
-        body = body_tensors(_transplanted(settings, start, task, settings.body_seed, random))
+        other = _transplanted(settings, start, task, settings.body_seed, random)
+        body = body_tensors(other) | body_buffers(other, model)
         model.base_model.load_state_dict(body, strict=False)
     if settings.lora:
         is_local = Path(settings.model).expanduser().is_dir()

@@ -1,0 +1,156 @@
+"""Finding out whether a user's layer or model sees anything that it should not.
+
+An output may depend on its own row alone, and in a causal model on no later token. Each test
+changes the rest of the input, and compares the outputs that must stay the same.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from tilt_hf.errors import require
+from tilt_hf.training.bodies.weights import saved_buffers
+
+ROWS = 3
+SHORT = 12  # tokens of a row that is shorter than most chunks and windows
+LONGEST = 512  # tokens of the longest row that is searched
+# A chunked layer may leak at just one position, near the end of a chunk. So a row that spans the
+# usual chunk of 64 is cut everywhere, and a longer one around the ends of larger chunks.
+_CUT_EVERYWHERE = 67
+_LATE_CUTS = (*range(126, 130), *range(254, 258))
+_SHARES = (0.07, 0.3, 0.5, 0.77, 0.99)  # of a row's length, at which it is cut too
+_TOKENS_AT_ONCE = 1024
+_ROUNDING = 1e-4  # of the largest output
+_SMALL_WEIGHT, _SMALL_GATE = 0.02, 0.1
+
+
+def differ(one: Tensor, other: Tensor, whole: Tensor | None = None) -> bool:
+    """Return whether two outputs differ by more than rounding, which `whole` sets for a part."""
+    largest = (one if whole is None else whole).abs().max()
+    return not bool((one - other).abs().max() <= _ROUNDING * largest)
+
+
+def cuts_of(length: int) -> list[int]:
+    """Return a few positions at which to cut a row, or all those of a short row."""
+    return list(range(1, length)) if length <= SHORT else [round(s * (length - 1)) for s in _SHARES]
+
+
+@torch.no_grad()
+def open_gates(module: nn.Module) -> None:
+    """Move every weight a little, since one that starts at exactly 0 or 1 could hide a leak.
+
+    No weight changes its sign, and no large one grows, so a rate or a decay stays in its range.
+    """
+    for weights in module.parameters():
+        if weights.is_floating_point():
+            small = _SMALL_WEIGHT if weights.squeeze().ndim > 1 else _SMALL_GATE
+            noise, other = torch.rand(2, *weights.shape).to(weights)
+            signs = weights.where(weights != 0, other - 0.5).sign()
+            raised, lowered = signs * small * (0.5 + noise), weights * (0.98 - 0.08 * noise)
+            weights.copy_(raised.where(weights.abs() < small / 2, lowered))
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """Skips dropout. In an expert, its mask would depend on which other tokens were sent there."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is nn.functional.dropout else func(*args, **kwargs or {})
+
+
+@dataclass
+class LeakSearch:
+    """Runs a module on random inputs, and refuses it if it leaks.
+
+    Attributes:
+        subject: What messages call it, such as "The layer Mine".
+        module: The module, whose mode and buffers the search changes.
+        draw: Returns random inputs with that many rows and positions.
+        change: Returns new inputs that differ from the given ones at every position.
+        forward: Returns the module's output for such inputs.
+        is_causal: Whether it must not see later tokens.
+    """
+
+    subject: str
+    module: nn.Module
+    draw: Callable[[int, int], Tensor]
+    change: Callable[[Tensor], Tensor]
+    forward: Callable[[Tensor], Tensor]
+    is_causal: bool
+
+    @torch.no_grad()
+    def run(self, longest: int, *, in_training: bool) -> None:
+        """Search rows of up to `longest` tokens, with the module in one mode."""
+        self.module.train(in_training)
+        for length in sorted({min(longest, most) for most in (SHORT, _CUT_EVERYWHERE, LONGEST)}):
+            self._require_separate_rows(length)
+            if self.is_causal:
+                self._require_causal(length)
+
+    @cached_property
+    def _first_state(self) -> dict[str, Tensor]:
+        return {name: value.clone() for name, value in saved_buffers(self.module).items()}
+
+    def _output(self, inputs: Tensor) -> Tensor:
+        """Return the output, always under the same random numbers.
+
+        In training a module may update its buffers, as spectral normalisation does, so they are
+        put back first.
+        """
+        for name, value in self._first_state.items() if self.module.training else ():
+            buffer = self.module.get_buffer(name)
+            if buffer.shape == value.shape and not torch.equal(buffer, value):
+                buffer.copy_(value)
+        with torch.random.fork_rng([inputs.device] * inputs.is_cuda), _WithoutDropout():
+            torch.default_generator.manual_seed(0)
+            if inputs.is_cuda:
+                torch.cuda.default_generators[inputs.device.index].manual_seed(0)
+            output = self.forward(inputs.clone())
+        require(
+            output.isfinite().all(),
+            f"{self.subject} gives values that are not finite on a row of {inputs.shape[1]} "
+            "tokens.",
+        )
+        return output
+
+    def _require_separate_rows(self, length: int) -> None:
+        inputs = self.draw(ROWS, length)
+        expected = self._output(inputs)
+        require(
+            not differ(expected, self._output(inputs)),
+            f"{self.subject} gives two outputs for one input, so it keeps a state between calls, "
+            "or draws random numbers outside torch. Start each call afresh.",
+        )
+        for kept in (0, ROWS - 1):
+            changed = self.change(inputs)
+            changed[kept] = inputs[kept]
+            require(
+                not differ(expected[kept], self._output(changed)[kept]),
+                f"{self.subject} mixes the rows of a batch: changing one row changes another's "
+                "output. The batch is the first axis, so use batch_first=True, and no batch "
+                "normalisation.",
+            )
+
+    def _require_causal(self, length: int) -> None:
+        """Cut each row of a batch at a position of its own, which the rows' separation allows."""
+        late = [cut for cut in _LATE_CUTS if cut < length]
+        cuts = list(range(1, length)) if length <= _CUT_EVERYWHERE else cuts_of(length) + late
+        rows = max(ROWS, min(len(cuts), _TOKENS_AT_ONCE // length))
+        inputs = self.draw(rows, length)
+        expected = self._output(inputs)
+        for first in range(0, len(cuts), rows):
+            changed, chosen = self.change(inputs), cuts[first : first + rows]
+            for row, cut in enumerate(chosen):
+                changed[row, :cut] = inputs[row, :cut]
+            output = self._output(changed)
+            for row, cut in enumerate(chosen):
+                require(
+                    not differ(expected[row, :cut], output[row, :cut], expected[row]),
+                    f"{self.subject} is not causal: changing the tokens from position {cut} on "
+                    "changes an earlier output, so it would see the word that it should predict. "
+                    "Mask the later tokens, or pretrain it as a masked language model.",
+                )
