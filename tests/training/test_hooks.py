@@ -1,7 +1,9 @@
 """Callbacks, users' metrics, gradient checkpointing and the trackers, in both loops."""
 
 import json
+import sys
 from collections import Counter
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from tests.helpers import (
 )
 from tests.study.tools import micro_study
 from tilt_hf import Study, TiltError, evaluate_run, pretrain, transfer
+from tilt_hf.own_code import code_digest
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.verdicts import judge
 
@@ -269,3 +272,39 @@ def test_a_studys_claim_compares_a_users_metric_in_its_declared_direction(
     is_higher = means["zipf_nesting_dependency"] > means["scratch"]
     assert directions == ["supported", "contradicted"][:: 1 if is_higher else -1]
     assert "spread" in opened.report().read_text("utf-8")
+
+
+HELPER = """
+import functools
+def plain(): return {0}
+@functools.cache
+def cached(): return {0}
+class Base:
+    def __call__(self): return {0}
+class Scorer(Base): pass
+"""
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "def f(*, top={0}): return top",
+        "table = np.zeros(5000); table[2500] = {0}\ndef f(): return table",
+        "def f(): return scoring.plain()",
+        "from scoring import plain\ndef f(): return plain()",
+        "from scoring import cached\ndef f(): return cached()",
+        "inner = functools.partial(scoring.plain)\ndef f(): return inner()",
+        "scorer = scoring.Scorer()\ndef f(): return scorer()",
+    ],
+)
+def test_a_functions_digest_covers_what_it_uses_and_not_its_folder(definition, monkeypatch):
+    def digest(value, folder):
+        helper = ModuleType("scoring")
+        helper.__file__ = f"/{folder}/scoring.py"
+        exec(HELPER.format(value), vars(helper))
+        monkeypatch.setitem(sys.modules, "scoring", helper)
+        namespace = {"__name__": "__main__"}
+        exec(f"import functools, scoring, numpy as np\n{definition.format(value)}", namespace)
+        return code_digest(namespace["f"])
+
+    assert digest(1, "here") == digest(1, "there") != digest(2, "here")

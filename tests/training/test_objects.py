@@ -4,10 +4,11 @@ import copy
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 from datasets import ClassLabel, Dataset, DatasetDict, IterableDataset, IterableDatasetDict
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import tilt_hf
 from tests.helpers import MICRO, MICRO_PRETRAIN, MICRO_SHAPE, assert_same_weights, loaded_task
@@ -283,3 +284,48 @@ def test_an_endless_stream_is_read_as_far_as_the_run_needs(monkeypatch, tmp_path
     monkeypatch.setattr("tilt_hf.data.load.STREAMED", 200)
     run = pretrain(IterableDataset.from_generator(endless), tmp_path / "run", **SOURCE)
     assert run.results["corpus"]["training_sentences"] == 160
+
+
+def small_gpt2():
+    return GPT2LMHeadModel(GPT2Config(vocab_size=9, n_embd=8, n_layer=2, n_head=1))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda body: body.h.pop(1), r"h\.1"),
+        (lambda body: setattr(body.h[0].mlp, "act", torch.nn.Tanh()), "Tanh"),
+    ],
+)
+def test_a_model_that_its_config_no_longer_describes_is_refused(change, named, splits, tmp_path):
+    model = small_gpt2()
+    change(model.transformer)
+    for call in (
+        lambda: transfer(model, tmp_path, data=splits, **FEW),
+        lambda: pretrain("zipf", tmp_path, architecture=model, **FEW),
+        lambda: tilt_hf.transplant(model, vocab_size=9),
+    ):
+        with pytest.raises(TiltError, match=named):
+            call()
+
+
+def test_a_models_buffers_are_part_of_the_identity(splits, tmp_path):
+    model = small_gpt2()
+    model.transformer.register_buffer("balance", torch.zeros(2))
+    transfer(model, tmp_path, data=splits, **FEW)
+    model.transformer.balance += 1
+    with pytest.raises(TiltError, match="checkpoint_sha256"):
+        transfer(model, tmp_path, data=splits, **FEW)
+
+
+def test_a_run_leaves_the_callers_generators_and_gradient_mode_alone(splits, tmp_path):
+    def states():
+        of_numpy = np.random.get_state()[1].tolist()  # noqa: NPY002
+        return torch.get_rng_state().tolist(), of_numpy, random.getstate(), torch.is_grad_enabled()
+
+    model = small_gpt2()
+    with torch.no_grad():
+        before = states()
+        pretrain("zipf", tmp_path / "source", vocab_size=20, **SOURCE)
+        transfer(model, tmp_path / "target", data=splits, **FEW)
+        assert states() == before

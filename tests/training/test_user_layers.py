@@ -4,9 +4,10 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, MambaConfig
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, MambaConfig
 from transformers.models.mamba.modeling_mamba import MambaMixer
 
 import tilt_hf
@@ -25,6 +26,7 @@ from tests.helpers import (
 )
 from tests.study.tools import micro_study
 from tilt_hf import (
+    PretrainConfig,
     Study,
     TiltConfig,
     TiltError,
@@ -450,3 +452,61 @@ def test_a_study_runs_a_layer_and_a_model_in_its_workers(corpus, copied, tmp_pat
     edit(copied / "layers.py", "gate.tanh()", "gate.cos()")
     job = next(edited._jobs[run] for run in new if not edited._jobs[run].needs)
     assert perform(edited._folder, job) == "failed"
+
+
+def test_a_model_may_import_its_neighbours_relatively(copied, tmp_path, as_a_stranger):
+    (copied / "sizes.py").write_text("WIDTH = 8\n")
+    edit(copied / "model.py", "import torch\n", "import torch\nfrom .sizes import WIDTH\n")
+    edit(copied / "model.py", "self.hidden_size = hidden_size", "self.hidden_size = WIDTH")
+    settings = OF_A_MODEL | {"architecture": f"{copied}/model.py:GruForCausalLM", "max_steps": 1}
+    first = pretrain("zipf", tmp_path / "a", **settings)
+    edit(copied / "sizes.py", "8", "6")
+    assert pretrain("zipf", tmp_path / "b", **settings).results["body"]["hidden_size"] == 6
+    USER_CLASSES.clear()
+    rescored = evaluate_run(first, trust_code=True)["validation_loss"]
+    assert rescored == pytest.approx(first.metrics["validation_loss"])
+
+
+@pytest.mark.parametrize("text", ["import no_such_kernels", "def broken(:"])
+def test_a_file_that_cannot_be_imported_is_named_with_its_line(text, tmp_path):
+    (tmp_path / "mine.py").write_text(f"\n{text}\n")
+    with pytest.raises(TiltError, match=r"mine.py, line 2"):
+        register_layer(f"{tmp_path}/mine.py:Layer")
+
+
+def test_a_checkpoint_refuses_a_package_that_has_changed(tmp_path, monkeypatch, as_a_stranger):
+    package = tmp_path / "changing_package"
+    package.mkdir()
+    code = "from torch import nn\nclass Layer(nn.Identity):\n    pass\n"
+    (package / "__init__.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    run = pretrain("zipf", tmp_path / "run", encoder="changing_package:Layer", **TRUSTED)
+    USER_CLASSES.clear()
+    evaluate_run(run, trust_code=True)
+    USER_CLASSES.clear()
+    edit(package / "__init__.py", "nn.Identity", "nn.Softplus")
+    with pytest.raises(TiltError, match="changing_package:Layer"):
+        evaluate_run(run, trust_code=True)
+
+
+def test_a_stock_object_does_not_vouch_for_the_code_in_its_folder(trained, tmp_path, as_a_stranger):
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=1))
+    stored = json.loads((trained[1].output_dir / "config.json").read_text())
+    model.config.user_model = stored.get("user_model") or stored["encoder"]
+    model.config.name_or_path = str(trained[1].output_dir)
+    for given in (model, model.config):
+        with pytest.raises(TiltError, match="trust_code"):
+            pretrain("zipf", tmp_path, architecture=given, **MICRO)
+    assert not USER_CLASSES
+
+
+def test_options_are_what_a_config_can_hold():
+    def options(**given):
+        return PretrainConfig.preview(source="zipf", encoder="mamba", encoder_options=given).shape()
+
+    expected = {"rate": 0.5, "sizes": [[1, 2]], "mode": "true"}
+    given = {"rate": np.float32(0.5), "sizes": ((1, 2),), "mode": "true"}
+    assert options(**given)["encoder_options"] == expected
+    for value in (torch.tanh, float("inf"), {1: 2}):
+        with pytest.raises(TiltError, match="odd"):
+            options(odd=value)

@@ -12,7 +12,7 @@ from tilt_hf.config.presets import ALTERNATIVES, MODEL_SIZES, PRESETS, Values
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.models.encoders import ENCODER_OPTIONS, ENCODERS, USER_LAYER
 from tilt_hf.own_code import import_path, is_import_path, load_file, public_address
-from tilt_hf.own_code.model_classes import parse_options, register_layer
+from tilt_hf.own_code.model_classes import format_options, parse_options, register_layer
 
 ELMO = "elmo"  # the one architecture that needs no checkpoint
 ENCODING_HELP = "of your files, such as cp1254 (default: UTF-8, UTF-16 or Windows-1252, detected)"
@@ -319,7 +319,7 @@ def _with_classes_as_paths(given: Values) -> Values:
             given |= {name: import_path(given[name]), "trust_code": True}
     options = given.get("encoder_options")
     if isinstance(options, Mapping):
-        options = [f"{name}={value!r}" for name, value in options.items()]
+        options = format_options(options)
     if isinstance(options, list | tuple):
         given["encoder_options"] = sorted(options, key=str) or None
     return given

@@ -73,7 +73,9 @@ def load_stored_class(name: str, checkpoint: Path) -> None:
         )
     folder = checkpoint / CODE_FOLDER
     module_name = f"_tilt_hf_stored_{digest}"
-    spec: Any = importlib.util.spec_from_file_location(module_name, folder / f"{MAIN_MODULE}.py")
+    spec: Any = importlib.util.spec_from_file_location(
+        module_name, folder / f"{MAIN_MODULE}.py", submodule_search_locations=[str(folder)]
+    )
     sys.modules[module_name] = module = importlib.util.module_from_spec(spec)
     # Other code in this process may have modules with the same names as the checkpoint's helpers.
     packages = {PurePosixPath(path).parts[0].removesuffix(".py") for path in files}

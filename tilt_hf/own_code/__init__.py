@@ -16,7 +16,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.own_code.helper_modules import forget, helper_files
+from tilt_hf.own_code.failures import running_user_code
+from tilt_hf.own_code.helper_modules import forget, helper_files, is_users_file
 from tilt_hf.storage import file_digest, value_digest
 
 _ADDRESS = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d]\w*)")
@@ -190,27 +191,62 @@ def _compiled(value: object, module: str, seen: set[int]) -> object:
         items = value.items() if isinstance(value, dict) else value
         parts = [_compiled(item, module, seen) for item in items]
         return sorted(parts, key=str) if isinstance(value, set | frozenset) else parts
+    if id(value) in seen:
+        return getattr(value, "__qualname__", type(value).__qualname__)
     if not isinstance(value, type | FunctionType):
-        return re.sub(" at 0x[0-9a-f]+", "", repr(value))
-    if value.__module__ != module or id(value) in seen:
+        return _described(value, module, seen)
+    if value.__module__ != module and not _is_users_module(value.__module__):
         return value.__qualname__
     seen.add(id(value))
+    module = value.__module__
     if isinstance(value, type):
-        return _compiled(
-            {k: v for k, v in vars(value).items() if not k.startswith("__") or callable(v)},
-            module,
-            seen,
-        )
-    named = {
-        name: value.__globals__[name]
-        for name in _names(value.__code__)
-        if name in value.__globals__
-    }
-    parts = [value.__code__, value.__defaults__, named]
+        members = {k: v for k, v in vars(value).items() if not k.startswith("__") or callable(v)}
+        bases = [base for base in value.__bases__ if _is_users_module(base.__module__)]
+        return _compiled(members | ({"__bases__": bases} if bases else {}), module, seen)
+    names = _names(value.__code__)
+    named = {name: value.__globals__[name] for name in names if name in value.__globals__}
     cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-    if captured := {name: cell.cell_contents for name, cell in cells if name != "__class__"}:
-        parts.append(captured)
+    captured = {name: cell.cell_contents for name, cell in cells if name != "__class__"}
+    parts = [value.__code__, value.__defaults__, _with_members(named, names)]
+    parts += filter(None, [_with_members(captured, names), value.__kwdefaults__])
     return _compiled(parts, module, seen)
+
+
+def _described(value: Any, module: str, seen: set[int]) -> object:
+    """Return what stands for a value that is neither a container, a class nor a function."""
+    if isinstance(value, partial):
+        return _compiled([value.func, value.args, value.keywords], module, seen)
+    wrapped = getattr(value, "__wrapped__", None)  # as under `functools.cache`
+    if isinstance(wrapped, FunctionType) and _is_users_module(wrapped.__module__):
+        return _compiled(wrapped, module, seen)
+    text = re.sub(" at 0x[0-9a-f]+", "", repr(value))
+    if "..." in text and hasattr(value, "tolist"):  # a large array, of which it shows only the ends
+        return value_digest(repr(value.tolist()))
+    if _is_users_module(type(value).__module__):
+        seen.add(id(value))
+        return _compiled([text, type(value), _arguments_of(value)], module, seen)
+    return text
+
+
+def _with_members(values: dict[str, object], names: list[str]) -> dict[str, object]:
+    """Replace each module of the user's by those of its members that are among `names`."""
+    return {
+        key: _with_members(
+            {name: vars(value)[name] for name in names if name in vars(value)},
+            [name for name in names if name != key],
+        )
+        if isinstance(value, ModuleType) and _is_users_module(value.__name__)
+        else value
+        for key, value in values.items()
+    }
+
+
+def _is_users_module(name: str | None) -> bool:
+    """Return whether a module is a notebook, a script, or a file that is not installed."""
+    if not name or name.partition(".")[0] in _LIBRARIES:
+        return False
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return is_users_file(Path(file).resolve()) if file else name == "__main__"
 
 
 def _names(code: CodeType) -> list[str]:
@@ -234,12 +270,16 @@ def _from_file(given: Path) -> ModuleType:
         return module
     ours = {id(one) for _, _, modules in _LOADED.values() for one in modules.values()}
     forget(helpers, [name for name in helpers if id(sys.modules.get(name)) in ours])
-    spec = importlib.util.spec_from_file_location(f"_tilt_hf_own_{content[:16]}", path)
+    # As a package of its folder, the file may also import its neighbours relatively.
+    spec = importlib.util.spec_from_file_location(
+        f"_tilt_hf_own_{content[:16]}", path, submodule_search_locations=[str(path.parent)]
+    )
     assert spec is not None
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # as for a script
     try:
-        exec(compile(path.read_bytes(), given, "exec"), vars(module))
+        with running_user_code(f"Importing {given} fails"):
+            exec(compile(path.read_bytes(), given, "exec"), vars(module))
     except BaseException:
         content = ""  # so that the next try runs it again, and its helpers too
         raise

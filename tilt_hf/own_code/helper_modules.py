@@ -9,6 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 
 _LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib")]
+_FOLDER = "<folder>"
+
+
+def is_users_file(path: Path) -> bool:
+    """Return whether a file belongs neither to Python nor to an installed package."""
+    is_installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return not (is_installed or any(map(path.is_relative_to, _LIBRARIES)))
 
 
 def helper_files(file: Path, module: str = "") -> dict[str, Path]:
@@ -43,12 +50,13 @@ def _imported(file: Path, package: str) -> Iterator[str]:
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
                 names += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-                with suppress(ImportError):
+            elif isinstance(node, ast.ImportFrom):
+                with suppress(ImportError):  # a relative name may start at the file's own folder
                     base = importlib.util.resolve_name(
-                        "." * node.level + (node.module or ""), package
+                        "." * node.level + (node.module or ""), f"{_FOLDER}.{package}".rstrip(".")
                     )
-                    names += [f"{base}.{alias.name}" for alias in node.names]
+                    full = (f"{base}.{alias.name}" for alias in node.names)
+                    names += [name.removeprefix(f"{_FOLDER}.") for name in full]
     for name in names:
         parts = name.split(".")
         yield from (".".join(parts[:end]) for end in range(1, len(parts) + 1))
@@ -60,7 +68,7 @@ def forget(helpers: dict[str, Path], stale: Iterable[str]) -> None:
     for name, path in helpers.items():
         loaded = getattr(sys.modules.get(name), "__file__", None)
         place = Path(loaded).resolve() if loaded else path
-        if place != path and not any(map(place.is_relative_to, _LIBRARIES)):
+        if place != path and is_users_file(place):
             tops.add(name.partition(".")[0])
         with suppress(OSError):  # bytecode is told from an edit only by time and size
             Path(importlib.util.cache_from_source(str(path))).unlink()

@@ -2,11 +2,15 @@
 
 import ast
 import inspect
+import math
+import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from tilt_hf.errors import TiltError, require
 from tilt_hf.models.user_classes import MAIN_MODULE, USER_CLASSES, UserClass, versioned_name
@@ -15,6 +19,7 @@ from tilt_hf.own_code import code_digest, forget_given, import_path, is_import_p
 from tilt_hf.own_code.helper_modules import helper_files
 
 _MAIN_FILE = f"{MAIN_MODULE}.py"
+_REFERENCE = re.compile(r"from ([\w.]+) import (\w+)  # [0-9a-f]{64}\n")
 
 
 def register_layer(layer: type | str) -> str:
@@ -67,7 +72,7 @@ def register_class(given: type | str) -> str:
             for helper in helper_files(file).values()
         }
     else:  # it is in a package, which must be installed wherever the checkpoint is loaded
-        files = {_MAIN_FILE: f"from {home} import {class_name}  # {loaded.digest}\n".encode()}
+        files = _reference(address)
     name = versioned_name(class_name, files)
     if _is_stale(loaded.kind, name):
         require(
@@ -79,6 +84,24 @@ def register_class(given: type | str) -> str:
         loaded = load_class(address)
     USER_CLASSES[name] = UserClass(loaded.kind, files)
     return name
+
+
+def _reference(address: str) -> dict[str, bytes]:
+    """Return the files that stand for a class in a package: one line, with the code's digest."""
+    home, _, class_name = address.rpartition(":")
+    line = f"from {home} import {class_name}  # {load_class(address).digest}\n"
+    return {_MAIN_FILE: line.encode()}
+
+
+def require_same_package(files: dict[str, bytes]) -> None:
+    """Refuse a checkpoint's reference to a class in a package, if that code has changed since."""
+    if match := _REFERENCE.fullmatch(files.get(_MAIN_FILE, b"").decode(errors="replace")):
+        address = ":".join(match.groups())
+        require(
+            _reference(address) == files,
+            f"The code of {address} has changed since this model was trained. Go back to that "
+            "version of the package.",
+        )
 
 
 def _is_stale(definition: type, name: str) -> bool:
@@ -119,8 +142,29 @@ def parse_options(options: Iterable[str]) -> dict[str, Any]:
             value = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
         except (ValueError, SyntaxError):
             value = text
-        values[name] = list(value) if isinstance(value, tuple) else value  # as JSON will store it
+        values[name] = _as_stored(name, value)
     return values
+
+
+def format_options(options: Mapping[str, object]) -> list[str]:
+    """Return the `NAME=VALUE` pairs from which `parse_options` reads these options."""
+    return [f"{name}={_as_stored(name, value)!r}" for name, value in options.items()]
+
+
+def _as_stored(name: str, value: object) -> Any:
+    """Return an option as a checkpoint's config will hold it, and refuse one that it cannot."""
+    if isinstance(value, list | tuple):
+        return [_as_stored(name, item) for item in value]
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _as_stored(name, item) for key, item in value.items()}
+    value = value.item() if isinstance(value, np.generic) else value
+    is_number = type(value) in (int, bool, float) and math.isfinite(cast(float, value))
+    require(
+        value is None or type(value) is str or is_number,
+        f"A checkpoint's config cannot hold {value!r:.60} as the option {name}. Use strings, "
+        "finite numbers, booleans, lists and dictionaries, or make it the default in your class.",
+    )
+    return value
 
 
 def require_options_fit(layer: type, options: dict[str, Any], supplied: Iterable[str]) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
@@ -36,7 +36,13 @@ from tilt_hf.runs import RunFolder, step_of
 from tilt_hf.storage import file_digest, value_digest
 from tilt_hf.training.bodies.adapters import ADAPTER, HEAD, add_lora, has_adapter, restore_adapter
 from tilt_hf.training.bodies.user_code import load_user_code
-from tilt_hf.training.bodies.weights import body_digest, copy_of
+from tilt_hf.training.bodies.weights import (
+    body_digest,
+    copy_of,
+    keeping_random_state,
+    saved_buffers,
+    tensor_digest,
+)
 from tilt_hf.training.devices import usable_gpus
 
 _COMPILED = "_orig_mod."
@@ -79,15 +85,20 @@ class Checkpoint:
             return cls(public_address(model), user_model_config(model))
         if isinstance(model, PreTrainedConfig):
             require(not weights, f"A {type(model).__name__} has no weights. Give a model instead.")
-            return cls(label_of(model), language_model_of(deepcopy(model)))
+            checkpoint = cls(label_of(model), language_model_of(deepcopy(model)))
+            if name := family_of(checkpoint.config).user_class_name:
+                load_user_code(name, checkpoint.origin, trust_code)
+            return checkpoint
         if isinstance(model, PreTrainedModel):
             config = deepcopy(model.config)
             if _is_unregistered(model):
                 config = user_model_config(type(model), config)
             config = config if weights else language_model_of(config)
             checkpoint = cls(label_of(model), config, None, model)
-            if name := family_of(config).user_class_name:  # whose code has run already
-                load_user_code(name, checkpoint.origin, trust_code=True)
+            if name := family_of(config).user_class_name:
+                # A stock class may have loaded a config that names code, without running that code.
+                has_run = type(model).__module__.startswith("transformers_modules.")
+                load_user_code(name, checkpoint.origin, trust_code or has_run)
             return checkpoint
         is_local = Path(model).expanduser().is_dir()
         folder = newest_checkpoint(locate(model, revision, token, weights=weights))
@@ -145,6 +156,15 @@ class Checkpoint:
             return self.tokenizer()
         return None
 
+    def weights_digest(self, model: PreTrainedModel) -> str:
+        """Return a digest of the weights of `model`, which is a copy of this one.
+
+        Saved buffers count too where a user may have set them: in an object, or in their own code.
+        """
+        has_buffers = self.given is not None or family_of(self.config).user_class_name
+        buffers = saved_buffers(model) if has_buffers else {}
+        return tensor_digest(dict(model.named_parameters()) | buffers)
+
     def digest(self, with_tokenizer: bool) -> str | None:
         """Return a digest of the config, and perhaps of the tokenizer, but not of the weights."""
         if self.name == ELMO and self.folder is None:
@@ -159,6 +179,36 @@ class Checkpoint:
             tokens = [file_digest(file) for file in files if file.name != "config.json"]
         config.pop("transformers_version", None)
         return value_digest([config, tokens])
+
+
+def require_as_configured(model: PreTrainedModel) -> None:
+    """Refuse a model whose body was edited in memory, since runs build theirs from the config."""
+    try:
+        with torch.device("meta"), keeping_random_state(), quiet_transformers():
+            built = type(model)(deepcopy(model.config))
+    except TypeError:  # its head takes more than a config
+        return
+    given, expected = map(_layout, (model, built))
+    for name in given | expected:
+        require(
+            given.get(name) == expected.get(name),
+            f"This {type(model).__name__} has {given.get(name, 'nothing')} as {name}, where its "
+            f"config builds {expected.get(name, 'nothing')}. A run rebuilds the model from its "
+            "config, so that change would be lost. Make it in the config, or in your own class.",
+        )
+
+
+def _layout(model: PreTrainedModel) -> dict[str, str]:
+    """Return the class of each module in the body, apart from those that no run carries over."""
+    body = family_of(model.config).body(with_base_model(copy(model)))
+    ends = [model.get_output_embeddings()]
+    with suppress(NotImplementedError):
+        ends.append(model.get_input_embeddings())
+    return {
+        name: type(module).__name__
+        for name, module in body.named_modules(remove_duplicate=False)
+        if module not in ends and name.partition(".")[0] != "pooler"
+    }
 
 
 def _is_unregistered(model: PreTrainedModel) -> bool:

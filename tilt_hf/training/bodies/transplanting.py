@@ -29,7 +29,7 @@ from tilt_hf.tasks.registry import TASK_CLASSES
 from tilt_hf.tasks.task import Task
 from tilt_hf.tokens import FIRST_WORD_ID
 from tilt_hf.training.bodies.growing import grow, larger_family
-from tilt_hf.training.bodies.loading import Checkpoint, load_tokenizer
+from tilt_hf.training.bodies.loading import Checkpoint, load_tokenizer, require_as_configured
 from tilt_hf.training.bodies.parts import chosen_tensors
 from tilt_hf.training.bodies.weights import saved_buffers, seeded
 
@@ -105,6 +105,8 @@ def transplant(
     if isinstance(model, str | os.PathLike):
         checkpoint = Checkpoint.open(os.fspath(model), revision, trust_code=trust_code)
         model = checkpoint.model(bare=not (keep_embeddings or from_source))
+    elif isinstance(model, PreTrainedModel):
+        require_as_configured(model)
     old = model if isinstance(model, PreTrainedConfig) else model.config
     require(
         weights == "random" or model is not old,

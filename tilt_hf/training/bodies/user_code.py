@@ -7,7 +7,8 @@ from transformers import PreTrainedModel
 
 from tilt_hf.errors import TiltError, require
 from tilt_hf.families import family_of
-from tilt_hf.models.user_classes import CODE_FOLDER, USER_CLASSES, load_stored_class
+from tilt_hf.models.user_classes import CODE_FOLDER, USER_CLASSES, load_stored_class, stored_files
+from tilt_hf.own_code.model_classes import require_same_package
 
 
 def save_user_code(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
@@ -40,6 +41,7 @@ def load_user_code(name: str, folder: Path | None, trust_code: bool) -> None:
         "--trust_code.",
     )
     try:
+        require_same_package(stored_files(folder))
         load_stored_class(name, folder)
     except (ValueError, ImportError) as error:
         raise TiltError(f"Cannot load the model in {folder}: {error}") from error

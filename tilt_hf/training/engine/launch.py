@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from accelerate import PartialState
 from accelerate.state import AcceleratorState
-from transformers import TrainerCallback, TrainingArguments
+from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
 
 from tilt_hf.config.run import RunConfig
 from tilt_hf.config.tasks import Metric
@@ -26,7 +26,8 @@ from tilt_hf.own_code import code_digest
 from tilt_hf.runs import RunFolder, RunResult
 from tilt_hf.storage import Json, write_text
 from tilt_hf.synthetic.registry import mixed_parts
-from tilt_hf.training.bodies.loading import quiet_transformers
+from tilt_hf.training.bodies.adapters import has_adapter
+from tilt_hf.training.bodies.loading import quiet_transformers, require_as_configured
 from tilt_hf.training.engine import zero
 from tilt_hf.training.engine.distributed import on_main
 from tilt_hf.training.engine.hardware import (
@@ -59,6 +60,9 @@ def check_launch(settings: RunConfig, callbacks: Callbacks = ()) -> None:
         isinstance(callbacks, list | tuple) and all(map(_is_callback, callbacks)),
         "callbacks must be a list of TrainerCallbacks.",
     )
+    for name in settings.object_settings:
+        if isinstance(model := settings.value_of(name), PreTrainedModel) and not has_adapter(model):
+            require_as_configured(model)
     if settings.report_to:
         tracker_names(settings)
     if settings.push_to_hub:

@@ -40,7 +40,7 @@ from tilt_hf.training.bodies.loading import (
 )
 from tilt_hf.training.bodies.positions import fix_positions, position_table
 from tilt_hf.training.bodies.shaping import architecture_family, encoder_family
-from tilt_hf.training.bodies.weights import body_digest, tensor_digest
+from tilt_hf.training.bodies.weights import body_digest
 from tilt_hf.training.engine.hardware import check_vocabulary_fits
 
 
@@ -210,7 +210,7 @@ def _with_architecture(
     if given is not None:
         digest = value_digest([digest, tokenizer_digest(given)])
     if start and start.given is not None:
-        digest = value_digest([digest, tensor_digest(dict(start.given.named_parameters()))])
+        digest = value_digest([digest, start.weights_digest(start.given)])
     rates = family_of(checkpoint.config).dropout_to_save()
     return Setup(settings, family, tokenizer, data, identity, start, digest, rates)
 

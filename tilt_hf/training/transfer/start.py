@@ -33,7 +33,7 @@ from tilt_hf.training.bodies.transplanting import (
     transformed,
     transplant,
 )
-from tilt_hf.training.bodies.weights import body_digest, seeded, tensor_digest
+from tilt_hf.training.bodies.weights import body_digest, seeded
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def starting_point(settings: TransferConfig) -> StartingPoint:
     else:
         pretrained = checkpoint.language_model()
     identity = {"name": checkpoint.name, "sha256": body_digest(pretrained)}
-    digest = value_digest([digest, tensor_digest(dict(pretrained.named_parameters()))])
+    digest = value_digest([digest, checkpoint.weights_digest(pretrained)])
     return opened(shares_vocabulary, digest, pretrained, identity, checkpoint.origin)
 
 
