@@ -57,6 +57,7 @@ nav:
       - Push and pull: docs/hub.md
       - Use GPUs: docs/scale.md
   - Reference:
+      - Glossary: docs/glossary.md
       - Python: api.md
       - Settings: docs/settings.md
       - Languages: docs/languages.md

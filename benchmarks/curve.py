@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.measure import Options, Ratio
 from tilt_hf.data.generated.nilm import NilmConfig
 from tilt_hf.hub.export import export
-from tilt_hf.hub.pull import locate
+from tilt_hf.hub.pull import locate_checkpoint
 
 MODEL, TASK, SIZES = "google/bert_uncased_L-2_H-128_A-2", "palindrome", (10, 20, 40, 80, 160)
 CURVE = """
@@ -29,7 +29,7 @@ for size in {sizes}:
 
 def run(options: Options) -> Iterator[Ratio]:
     """A curve is already many runs, so it is timed once."""
-    model, script = str(locate(MODEL)), str(Path(__file__).with_name("plain_trainer.py"))
+    model, script = str(locate_checkpoint(MODEL)), str(Path(__file__).with_name("plain_trainer.py"))
     with tempfile.TemporaryDirectory() as folder:
 
         def seconds(*arguments: str) -> float:

@@ -11,8 +11,8 @@ import torch
 from transformers import AutoConfig, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from benchmarks.measure import Options, Ratio, Work, rates_apart
+from tilt_hf.adapters import adapter_for
 from tilt_hf.config.pretrain import PretrainConfig
-from tilt_hf.families import family_of
 from tilt_hf.training.engine.hardware import check_model
 from tilt_hf.training.engine.kernels import fast_kernels, prepare_process
 from tilt_hf.training.engine.optimization import build_optimizer
@@ -33,26 +33,26 @@ SHAPES: dict[str, tuple[Shape, float, float | None]] = {
 def _start(shape: Shape, batch: tuple[int, int]) -> tuple[Any, dict[str, torch.Tensor]]:
     torch.manual_seed(0)
     ids = torch.randint(shape["vocab_size"], batch)
-    family = family_of(AutoConfig.for_model(**shape, use_cache=False))
-    return family, {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+    adapter = adapter_for(AutoConfig.for_model(**shape, use_cache=False))
+    return adapter, {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
 
 
 def ours(shape: Shape, batch: tuple[int, int], precision: str, device: str, steps: int) -> Work:
     """The calls of a run, from its checks of the model to the optimizer's step."""
     prepare_process()
-    family, rows = _start(shape, batch)
+    adapter, rows = _start(shape, batch)
     mixed = precision.replace("fp32", "no")
     settings = PretrainConfig.preview(mixed_precision=mixed, use_cpu=device == "cpu")
-    capabilities, _ = check_model(settings, family, family.build_lm, batch[1], is_lm=True)
-    family = family_of(family.config, capabilities)
-    model = family.build_lm().to(device).train()
+    capabilities, _ = check_model(settings, adapter, adapter.build_lm, batch[1], is_lm=True)
+    adapter = adapter_for(adapter.config, capabilities)
+    model = adapter.build_lm().to(device).train()
     optimizer = build_optimizer(model, settings)
 
     def step() -> int:
-        inputs = {name: table.to(device) for name, table in family.lm_inputs(model, rows).items()}
+        inputs = {name: table.to(device) for name, table in adapter.lm_inputs(model, rows).items()}
         autocast = torch.autocast(device, torch.bfloat16, enabled=precision == "bf16")
         with autocast, fast_kernels(model):
-            loss = family.lm_loss(model, model, inputs, len(inputs["places"]))
+            loss = adapter.lm_loss(model, model, inputs, len(inputs["places"]))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
@@ -80,7 +80,7 @@ class Turns(TrainerCallback):
 
 
 def theirs(shape: Shape, batch: tuple[int, int], precision: str, device: str, steps: int) -> Work:
-    family, rows = _start(shape, batch)
+    adapter, rows = _start(shape, batch)
     examples = [{name: table[row] for name, table in rows.items()} for row in range(batch[0])]
     arguments = TrainingArguments(
         tempfile.gettempdir(),
@@ -93,7 +93,7 @@ def theirs(shape: Shape, batch: tuple[int, int], precision: str, device: str, st
     )
     turns = Turns()
     trainer = Trainer(
-        family.build_lm(), arguments, train_dataset=examples * 1000, callbacks=[turns]
+        adapter.build_lm(), arguments, train_dataset=examples * 1000, callbacks=[turns]
     )
     trainer.remove_callback(PrinterCallback)
     threading.Thread(target=trainer.train, daemon=True).start()

@@ -65,9 +65,9 @@ def pptrain_dyck(count: int = 1000) -> Work:
     from pptrain.tasks.dyck import DyckConfig, DyckTaskFamily
 
     config = DyckConfig(num_bracket_types=16_000, min_pairs=3, max_pairs=21, max_depth=8)
-    family, generator = DyckTaskFamily(config), np.random.default_rng(0)
+    adapter, generator = DyckTaskFamily(config), np.random.default_rng(0)
     return lambda _: sum(
-        len(family.execute_task(family.sample_task(generator)).payload) for _ in range(count)
+        len(adapter.execute_task(adapter.sample_task(generator)).payload) for _ in range(count)
     )
 
 

@@ -7,10 +7,10 @@ import torch
 
 from benchmarks.measure import Options, Ratio
 from tilt_hf import TiltConfig
+from tilt_hf.adapters import adapter_for
+from tilt_hf.adapters.shapes import BatchSize
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.load import load_target
-from tilt_hf.families import family_of
-from tilt_hf.families.shapes import BatchSize
 from tilt_hf.tasks.language_modelling import LanguageModelling
 from tilt_hf.tasks.parsing import Parsing
 from tilt_hf.training.transfer.run_trainer import TrainingOrder, batch_sizes
@@ -24,7 +24,7 @@ def run(options: Options) -> Iterator[Ratio]:
         task = kind.load(
             load_target(settings),
             settings,
-            family_of(TiltConfig(bidirectional=not kind.is_lm)),
+            adapter_for(TiltConfig(bidirectional=not kind.is_lm)),
             None,
         )
         order = TrainingOrder(task, settings, STEPS)
@@ -32,9 +32,9 @@ def run(options: Options) -> Iterator[Ratio]:
         batches = task.lengths["train"][rows] + task.added_tokens
         sizes = [BatchSize(batch, (batch.sum() - len(batch)) * kind.is_lm) for batch in batches]
         for encoder in ("transformer", "lstm"):
-            family = family_of(TiltConfig(encoder=encoder, vocab_size=len(task.tokenizer)))
+            adapter = adapter_for(TiltConfig(encoder=encoder, vocab_size=len(task.tokenizer)))
             sample = batch_sizes(task, settings, STEPS, settings.batch_size)
-            shapes = family.shapes(sample, task.longest, torch.device("cuda"), False)
+            shapes = adapter.shapes(sample, task.longest, torch.device("cuda"), False)
             padded = [shapes.of(size) for size in sizes]
             own = [(len(b), b.max(), b.sum(), targets) for b, targets in sizes]
             costs = (shapes.cost(np.array(each)).mean() for each in (padded, own))

@@ -11,10 +11,10 @@ import torch
 
 from benchmarks.measure import Options, Ratio, Work, rates
 from tilt_hf import TiltConfig, transfer, transplant
+from tilt_hf.adapters import adapter_for
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, by_length
 from tilt_hf.data.load import load_target
-from tilt_hf.families import family_of
 from tilt_hf.models.spanning_tree import best_trees
 from tilt_hf.tasks.parsing import Parsing
 from tilt_hf.training.bodies.loading import load_model
@@ -118,7 +118,7 @@ def supar_trees(scores: torch.Tensor, sizes: torch.Tensor) -> None:
 
 def run(options: Options) -> Iterator[Ratio]:
     task = Parsing.load(
-        load_target(SETTINGS), SETTINGS, family_of(TiltConfig(bidirectional=True)), None
+        load_target(SETTINGS), SETTINGS, adapter_for(TiltConfig(bidirectional=True)), None
     )
     if HAS_SUPAR:
         yield training(task, options.rounds)

@@ -11,14 +11,14 @@ import torch
 from benchmarks import stock
 from benchmarks.measure import Options, Ratio, Work, alone, rates
 from tilt_hf import TiltConfig, TiltForCausalLM, TiltForMaskedLM
+from tilt_hf.adapters import adapter_for
+from tilt_hf.adapters.shapes import BatchSize
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.data.batches import Batch, causal_batch
 from tilt_hf.data.load import open_source
 from tilt_hf.data.pretraining.objectives import PretrainingData
-from tilt_hf.families import family_of
-from tilt_hf.families.shapes import BatchSize
-from tilt_hf.models.matmul import fast_products
-from tilt_hf.models.packing import send
+from tilt_hf.models.matmul import use_onednn_matmul
+from tilt_hf.models.packing import to_device
 from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, LANGUAGES
 from tilt_hf.training.engine.cycle import step_kernels
 from tilt_hf.training.engine.kernels import prepare_process
@@ -76,12 +76,12 @@ def update(
     batch_of = partial(grouped, data) if way == "grouped" else data.batch
     batches = [batch_of(step) for step in range(max(steps, 4))]
     sample = (BatchSize.of(data.batch(step)) for step in range(128))
-    shapes = family_of(config).shapes(
+    shapes = adapter_for(config).shapes(
         sample, data.longest + 2, model_device := torch.device(device), settings.torch_compile
     )
 
     def step(batch: Batch) -> int:
-        inputs = {name: send(table, model_device) for name, table in batch.items()}
+        inputs = {name: to_device(table, model_device) for name, table in batch.items()}
         if way == "ours":  # as the loop does
             padded = shapes and shapes.of(BatchSize.of(batch))
             targets = model.targets(batch["attention_mask"], batch["labels"], padded)
@@ -114,7 +114,7 @@ def products(precision: str, device: str) -> dict[str, Work]:
 
     found = {"torch.mm": by(torch.mm, tables)}
     if (precision, device) == ("fp32", "cpu"):
-        found |= {"oneDNN": by(torch.mm, tables, fast_products)}
+        found |= {"oneDNN": by(torch.mm, tables, use_onednn_matmul)}
         found |= {"NumPy": by(np.matmul, tables.numpy())}
     return found
 

@@ -25,7 +25,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from benchmarks.measure import Options, Ratio, in_new_process, peak_megabytes
 from tilt_hf import PretrainConfig, TransferConfig, load_artlang
 from tilt_hf.data.load import open_source
-from tilt_hf.notes import collecting_notes
+from tilt_hf.errors import collecting_notes
 from tilt_hf.training.transfer.start import load_task, starting_point
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"

@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.measure import Options, Ratio
 from tilt_hf import pretrain, transfer
 from tilt_hf.data.files.named import PTB
-from tilt_hf.reading import lines as numbered_lines
+from tilt_hf.reading import read_lines as numbered_lines
 from tilt_hf.study.analysis.statistics import first_reach
 from tilt_hf.study.folder import StudyFolder
 

@@ -16,7 +16,7 @@ from benchmarks.measure import Options, Ratio, Work, alone
 from tilt_hf import TiltConfig, transfer
 from tilt_hf.data.files.named import PTB
 from tilt_hf.data.tokenizers import corpus_tokenizer
-from tilt_hf.reading import lines as numbered_lines
+from tilt_hf.reading import read_lines as numbered_lines
 
 BATCH, RATE = 128, 1e-3
 

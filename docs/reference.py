@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tilt_hf.config.data_options import DATA_FILES
-from tilt_hf.config.fields import FUNCTIONS, Options, rules_of, value_type
+from tilt_hf.config.fields import FUNCTIONS, Options, setting_rules, value_type
 from tilt_hf.config.pretrain import LANGUAGE_SHAPING, CorpusOptions, PretrainConfig
 from tilt_hf.config.run import RunConfig
 from tilt_hf.config.transfer import AUDIT_SETTINGS, SCORE_SETTINGS, WHERE_SETTINGS, TransferConfig
@@ -110,7 +110,7 @@ def _section(config: type[Options], title: str, names: list[str]) -> str:
     for name in names:
         field, default = config.model_fields[name], config.defaults()[name]
         kind, is_tuple = value_type(field)
-        values = ", ".join(rules_of(field).choices) or kind.__name__
+        values = ", ".join(setting_rules(field).choices) or kind.__name__
         rows.append(
             [
                 name,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from tilt_hf.figures import save, styled
+from tilt_hf.figures import figure_style, save_figure
 from tilt_hf.hub.markdown import document, table
 from tilt_hf.hub.model_card import render_model_card
 from tilt_hf.study.analysis.gains import split_gains
@@ -31,7 +31,7 @@ from tilt_hf.study.plot_style import PlotStyle
 from tilt_hf.study.report.claim_section import remedy
 from tilt_hf.study.report.content import status
 from tilt_hf.study.report.findings import findings
-from tilt_hf.study.report.formats import Picture, Table, Text, as_markdown
+from tilt_hf.study.report.formats import Paragraph, Picture, Table, as_markdown
 from tilt_hf.study.report.gain_section import gain_figure, gain_section
 from tilt_hf.study.report.learning import against_transfer, comparable_sources
 from tilt_hf.study.report.target_figures import TargetFigures, learning_curves
@@ -111,7 +111,7 @@ def gain_table(study: str) -> str:
     blocks = list(gain_section(scores_of(study), FREE_READOUT))
     [gains] = (block for block in blocks if isinstance(block, Table))
     header, *rows = ([source, *parts] for _, source, _, *parts in (gains.header, *gains.rows))
-    warnings = [block for block in blocks if isinstance(block, Text) and block.is_warning]
+    warnings = [block for block in blocks if isinstance(block, Paragraph) and block.is_warning]
     return document(table(header, rows), as_markdown(warnings)).strip()
 
 
@@ -186,12 +186,12 @@ def texts() -> dict[Path, str]:
     )
 
 
-@styled()
+@figure_style()
 def main() -> None:
     for path, text in texts().items():
         path.write_text(text, "utf-8")
     for name, figure in figures().items():
-        save(figure, PAGE.parent / f"figures/{name}.png")
+        save_figure(figure, PAGE.parent / f"figures/{name}.png")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests.hub_server import Hub
-from tilt_hf.notes import _PRINTED
+from tilt_hf.errors import _PRINTED
 
 # Before torch or any Hugging Face library reads them. Subprocesses inherit them.
 _CACHE = tempfile.TemporaryDirectory(prefix="tilt_hf-tests-")

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tilt_hf
 from tests.gpu.test_runs import SHAPE, SHORT, SOURCE, OtherArchitectures
-from tilt_hf.families.base import Family
+from tilt_hf.adapters.base import ModelAdapter
 from tilt_hf.models.loss import summed_loss
 from tilt_hf.tasks.retrieval import copy_losses, repeated_rows
 
@@ -73,9 +73,9 @@ def fp16_error():
 
 
 def skipped(folder):
-    loss = Family.lm_loss
+    loss = ModelAdapter.lm_loss
     with (
-        mock.patch.object(Family, "lm_loss", lambda *given: 1e6 * loss(*given)),
+        mock.patch.object(ModelAdapter, "lm_loss", lambda *given: 1e6 * loss(*given)),
         pytest.raises(tilt_hf.TiltError) as error,
     ):
         tilt_hf.pretrain("zipf", folder, **STEPS | SOURCE | SHAPE | {"mixed_precision": "fp16"})

@@ -146,9 +146,9 @@ def loaded_task(**settings):
     return load_task(config, starting_point(config))
 
 
-def probed(family, longest):
+def probed(adapter, longest):
     """The same family, with the capabilities that a probe of its language model finds."""
     from tilt_hf.training.bodies.checks import probe_model
 
-    capabilities, _ = probe_model(family.build_lm(), longest, is_lm=True)
-    return type(family)(family.config, capabilities)
+    capabilities, _ = probe_model(adapter.build_lm(), longest, is_lm=True)
+    return type(adapter)(adapter.config, capabilities)

@@ -13,7 +13,7 @@ import pytest
 import tilt_hf
 from tests.helpers import ROOT, weights
 from tilt_hf.cli.main import main
-from tilt_hf.measures import unlike
+from tilt_hf.measures import measure_differences
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import value_digest
 from tilt_hf.synthetic.nilm.examples import NilmExamples
@@ -200,8 +200,8 @@ def test_an_old_packed_runs_lines_are_found_in_running_text(second):
 def test_scores_with_and_without_ends_do_not_compare(second):
     today = tilt_hf.transfer(output_dir="today", **RUNS_2["pairs"]).results
     old = RunFolder("pairs").result().results
-    assert not unlike([old, old], "test", "accuracy")
-    assert unlike([old, today], "test", "accuracy")
+    assert not measure_differences([old, old], "test", "accuracy")
+    assert measure_differences([old, today], "test", "accuracy")
 
 
 def test_a_study_keeps_its_old_rules_until_it_has_more_to_run(second):

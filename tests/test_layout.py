@@ -31,7 +31,7 @@ def test_a_transfer_enters_few_files_before_its_first_forward_pass(pretrained, c
     arguments = pretrained().output_dir, tmp_path / "run", corpus, json.dumps(MICRO)
     entered = python(FILES_ENTERED, *arguments, env={"TILT_HF_CACHE": str(tmp_path / "cache")})
     assert "/training/transfer/trainer.py" in entered
-    assert len(entered) <= 54, entered
+    assert len(entered) <= 45, entered
     assert len([file for file in entered if file.startswith(("/data/", "/reading"))]) <= 9, entered
 
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from tilt_hf.seeding import Categorical, Dice, Stream, epoch_order, shuffled, stream_key
+from tilt_hf.seeding import Categorical, Dice, Stream, epoch_order, permuted_indices, stream_key
 
 
 @given(st.integers(1, 20), st.integers(0, 30), st.integers(1, 10))
@@ -35,7 +35,7 @@ def test_each_epoch_visits_every_item_once(size, seed):
 
 
 def test_the_shuffle_has_no_favourite_place():
-    firsts = [shuffled(np.arange(2), 37, stream_key(seed)) for seed in range(1500)]
+    firsts = [permuted_indices(np.arange(2), 37, stream_key(seed)) for seed in range(1500)]
     first, second = np.array(firsts).T
     assert stats.chisquare(np.bincount(first, minlength=37)).pvalue > 0.001
     assert stats.chisquare(np.bincount((second - first) % 37)[1:]).pvalue > 0.001

@@ -146,7 +146,7 @@ def test_two_spellings_share_a_folder_and_a_name(one, other, corpus, tmp_path):
     planned = [identity.planned_settings(config) for config in configs]
     assert planned[0] != planned[1]
     digests = {
-        identity.planned_digest(config, identity.canonical(values), ())
+        identity.planned_digest(config, identity.canonical_settings(values), ())
         for config, values in zip(configs, planned, strict=True)
     }
     assert len(digests) == 1

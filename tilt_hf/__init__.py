@@ -62,7 +62,7 @@ _HOMES = {
     "push_to_hub": "hub.push_model",
     "read_conllu": "tasks.treebanks",
     "register_control": "training.bodies.transplanting",
-    "register_layer": "own_code.model_classes",
+    "register_layer": "user_code.model_classes",
     "register_task": "tasks.registry",
     "save_user_code": "training.bodies.user_code",
     "transfer": "training.transfer.run",
@@ -96,7 +96,6 @@ if TYPE_CHECKING:
         TiltModel,
         TiltPreTrainedModel,
     )
-    from tilt_hf.own_code.model_classes import register_layer
     from tilt_hf.runs import RunResult
     from tilt_hf.study.study import Study
     from tilt_hf.synthetic.contract import check_contract
@@ -125,6 +124,7 @@ if TYPE_CHECKING:
     from tilt_hf.training.pretrain.run import pretrain
     from tilt_hf.training.transfer.run import transfer
     from tilt_hf.training.transfer.trainer import TransferTrainer
+    from tilt_hf.user_code.model_classes import register_layer
     from tilt_hf.warmstart.lessons import CopyGainCallback, warm_start
 
 

@@ -1,10 +1,13 @@
-"""The error that a user can fix, and helpers that word it."""
+"""What the package tells a user about their input: errors, and notes on how it was read."""
 
 import difflib
 import importlib
+import logging
 import math
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral, Real
 from types import ModuleType
 from typing import TypeVar, cast
@@ -35,6 +38,8 @@ _TRAINERS_NAMES = {
     "disable_tqdm": ("quiet", ""),
     "resume_from_checkpoint": ("output_dir", ": the same command resumes the run in it"),
 }
+_COLLECTED: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+_PRINTED: deque[str] = deque(maxlen=4)  # a file is often read twice in a row
 
 
 class TiltError(ValueError):
@@ -46,7 +51,7 @@ class LocatedError(TiltError):
 
 
 @contextmanager
-def located(where: str) -> Iterator[None]:
+def errors_located_at(where: str) -> Iterator[None]:
     try:
         yield
     except TiltError as error:
@@ -73,7 +78,7 @@ def checked_number(
     return kind(number)
 
 
-def our_name_for(name: str, known: Collection[str], prefix: str = "") -> str:
+def suggest_setting(name: str, known: Collection[str], prefix: str = "") -> str:
     """A sentence, if `name` is what `transformers` calls one of the settings in `known`."""
     names, remark = _TRAINERS_NAMES.get(name, ("", ""))
     ours = next((prefix + one for one in names.split() if prefix + one in known), None)
@@ -83,7 +88,7 @@ def our_name_for(name: str, known: Collection[str], prefix: str = "") -> str:
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> TiltError:
     """The error for a name that is not in `known`, with the closest ones or else all of them."""
     known = list(known)
-    if cure := our_name_for(str(name), known):
+    if cure := suggest_setting(str(name), known):
         return TiltError(f"Unknown {kind} {name!r}. {cure}")
     close = difflib.get_close_matches(str(name), known, n=3, cutoff=0.6)
     cure = f"Did you mean {' or '.join(close)}?" if close else f"Choose from: {', '.join(known)}."
@@ -103,7 +108,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         ) from error
 
 
-def brief(error: BaseException) -> str:
+def one_line_message(error: BaseException) -> str:
     """Return a library's whole error message as one line that ends with a full stop."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text.rstrip(".") + "."
@@ -112,3 +117,29 @@ def brief(error: BaseException) -> str:
 def is_out_of_memory(error: BaseException) -> bool:
     signs = ("can't allocate memory", "bad_alloc", "out of memory", "Cannot allocate memory")
     return isinstance(error, MemoryError) or any(words in str(error) for words in signs)
+
+
+def add_note(message: str) -> None:
+    """Add to the notes that are being collected, or else print it."""
+    if (collected := _COLLECTED.get()) is None:
+        if message not in _PRINTED:
+            _PRINTED.append(message)
+            logging.getLogger(__name__).warning(message)
+    elif message not in collected:
+        collected.append(message)
+
+
+@contextmanager
+def collecting_notes() -> Iterator[list[str]]:
+    collected: list[str] = []
+    token = _COLLECTED.set(collected)
+    try:
+        yield collected
+    finally:
+        _COLLECTED.reset(token)
+
+
+def join_names(names: Iterable[str], most: int = 10) -> str:
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

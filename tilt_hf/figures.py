@@ -33,14 +33,14 @@ _STYLE: dict[Any, Any] = {
 
 
 @contextmanager
-def styled() -> Iterator[None]:
+def figure_style() -> Iterator[None]:
     """Apply the shared style to the figures that are drawn and saved inside the block."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         yield
 
 
-def rendered(figure: Figure, kind: str) -> bytes:
+def render_figure(figure: Figure, kind: str) -> bytes:
     """Render a figure as `png` or `pdf`. The same figure always gives the same bytes."""
     file = io.BytesIO()
     figure.savefig(
@@ -49,5 +49,5 @@ def rendered(figure: Figure, kind: str) -> bytes:
     return file.getvalue()
 
 
-def save(figure: Figure, path: Path) -> None:
-    write_bytes(path, rendered(figure, path.suffix[1:]))
+def save_figure(figure: Figure, path: Path) -> None:
+    write_bytes(path, render_figure(figure, path.suffix[1:]))

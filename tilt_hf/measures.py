@@ -31,7 +31,7 @@ class Measure:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
-def unlike(runs: Sequence[Json], split: str, metric: str) -> str:
+def measure_differences(runs: Sequence[Json], split: str, metric: str) -> str:
     """What the runs' scores differ in, such as `contexts`. Empty if they compare."""
     if METRICS[metric].is_across_texts:
         return ""
@@ -60,7 +60,7 @@ def _data_of(run: Json, split: str) -> Json:
     }
 
 
-def described(metrics: Json, split: str) -> str:
+def describe_measure(metrics: Json, split: str) -> str:
     """A sentence on what the scores of `split` were measured on. Empty if that is not known."""
     if not (digest := metrics.get(f"{split}_text_sha256")):
         return ""
@@ -88,6 +88,6 @@ def flop_per_token(compute: Json) -> int:
     return 6 * (compute.get("multiplied_parameters") or compute["parameters"])
 
 
-def numbers(metrics: Json) -> dict[str, int | float]:
-    """The scores and counts, without tables and without what `described` says."""
+def scalar_metrics(metrics: Json) -> dict[str, int | float]:
+    """The scores and counts, without tables and without what `describe_measure` says."""
     return {name: value for name, value in metrics.items() if type(value) in (int, float)}

@@ -12,8 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, cast
 
-from tilt_hf.errors import TiltError
-from tilt_hf.notes import note
+from tilt_hf.errors import TiltError, add_note
 
 MAX_LINE = 50_000_000  # characters
 TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -28,14 +27,14 @@ _GARBLED = re.compile(f"{_NOT_TEXT.pattern}|[À-ÿ]{{4}}|‚.‚|Ã[\xa0-¿]|â�
 _SPACE_AFTER_WORD = re.compile(r"(?<=\S)\s")
 
 
-def suffix(path: Path) -> str:
+def file_suffix(path: Path) -> str:
     """Return the file's suffix, such as `.jsonl`, without any `.gz` after it."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def is_table(part: object) -> bool:
     """Return whether a split's part has columns. Anything that is not a file does."""
-    return not isinstance(part, Path) or suffix(part) in TABLES
+    return not isinstance(part, Path) or file_suffix(part) in TABLES
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -55,7 +54,7 @@ def first_bytes(path: Path, count: int = _SAMPLE_BYTES) -> bytes:
     return b""
 
 
-def lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
     """Yield each line's number and its text, without the line end."""
     number = 0
 
@@ -71,7 +70,7 @@ def lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
             text = io.TextIOWrapper(raw, codec, errors="surrogateescape")
             is_guess = not encoding and codec == _WESTERN
             if is_guess:
-                note(
+                add_note(
                     f"{path.name} is not UTF-8, so it is read as Western text (Windows-1252). If "
                     "it is in another encoding, name that with --encoding."
                 )
@@ -130,7 +129,7 @@ def text_digest(texts: Iterable[str]) -> str:
     return digest.hexdigest()
 
 
-def digest_of(texts: Iterable[str]) -> str:
+def digest_texts(texts: Iterable[str]) -> str:
     """Digest texts exactly, and in their order."""
     digest = hashlib.sha256()
     for text in texts:
@@ -143,7 +142,7 @@ def short_hash(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8])
 
 
-def normalized(text: str) -> str:
+def normalize_text(text: str) -> str:
     """Return what the copies of a text have in common, however they were spaced or saved."""
     text = text.strip()
     is_single_spaced = text.isprintable() and "  " not in text  # which is quicker than splitting
@@ -153,12 +152,15 @@ def normalized(text: str) -> str:
 def normalized_bytes(text: str) -> bytes:
     """Return `normalized(text)` in UTF-8, without ever listing all the words of a long text."""
     if len(text) <= PIECE:
-        return normalized(text).encode()
-    parts = (" " * piece[0].isspace() + normalized(piece) for piece in pieces(text.strip()))
+        return normalize_text(text).encode()
+    parts = (
+        " " * piece[0].isspace() + normalize_text(piece)
+        for piece in split_into_chunks(text.strip())
+    )
     return b"".join(part.encode() for part in parts)
 
 
-def pieces(text: str) -> Iterator[str]:
+def split_into_chunks(text: str) -> Iterator[str]:
     """Yield `text` in parts of bounded size. Each is cut before white space, if there is any."""
     start = 0
     while start < len(text):

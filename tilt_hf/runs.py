@@ -15,16 +15,16 @@ from filelock import FileLock, Timeout
 
 from tilt_hf import migrations
 from tilt_hf.config.extensions import add_stored_extensions
-from tilt_hf.config.identity import differences, with_defaults
+from tilt_hf.config.identity import identity_differences, with_defaults
 from tilt_hf.errors import TiltError, require
-from tilt_hf.measures import described, numbers
+from tilt_hf.measures import describe_measure, scalar_metrics
 from tilt_hf.storage import (
     PARTIAL,
     Json,
     file_digest,
-    flush,
     read_versioned,
     require_no_links_out,
+    sync_to_disk,
     verify_manifest,
     write_json,
     write_manifest,
@@ -102,10 +102,10 @@ class Checkpoints:
 
     def _newest_first(self) -> list[Path]:
         found = [path for path in self.run.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name)]
-        return sorted(found, key=step_of, reverse=True)
+        return sorted(found, key=checkpoint_step, reverse=True)
 
 
-def step_of(checkpoint: Path) -> int:
+def checkpoint_step(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
@@ -148,12 +148,12 @@ class RunResult:
         return pd.DataFrame(history).groupby("step").first()
 
     def __str__(self) -> str:
-        scores = numbers(self.metrics)
+        scores = scalar_metrics(self.metrics)
         width = max(map(len, scores), default=0)
         lines = [
             f"{n:{width}}  {v:{',' if isinstance(v, int) else '.4f'}}" for n, v in scores.items()
         ]
-        lines += filter(None, [described(self.metrics, "test")])
+        lines += filter(None, [describe_measure(self.metrics, "test")])
         return "\n".join([*lines, f"The finished run is in {self.output_dir}"])
 
     def __fspath__(self) -> str:
@@ -272,7 +272,7 @@ class RunFolder:
         write_json(self.path / HISTORY, history)
         for path in self.path.iterdir():
             if path.suffix in (".safetensors", ".json"):
-                flush(path)
+                sync_to_disk(path)
         write_json(self.path / RESULTS, results)
         self.checkpoints.clear()
         for index in takewhile(lambda index: self.trial(index).is_dir(), count()):
@@ -297,7 +297,7 @@ class RunFolder:
     def _check_identity(self, identity: Json) -> None:
         if self.is_started:
             stored, wanted = map(with_defaults, (self.record()["identity"], identity))
-            changes = "; ".join(differences(stored, wanted))
+            changes = "; ".join(identity_differences(stored, wanted))
             usual = _OTHER_READING if re.search(r"(data|source)\.sha256", changes) else ""
             caveat = self.record().get("caveat", usual) if "sha256" in changes else ""
             require(

@@ -50,12 +50,12 @@ class Stream:
         return words.view("<u4").reshape(count, stride)[:, : self.width]
 
 
-def below(draws: Draws, bound: int | NDArray[np.integer]) -> NDArray[np.int64]:
+def integers_below(draws: Draws, bound: int | NDArray[np.integer]) -> NDArray[np.int64]:
     """Uniform integers from 0 to `bound` - 1."""
     return (draws.astype(np.int64) * bound) >> 32
 
 
-def chance(draws: Draws, probability: float) -> NDArray[np.bool_]:
+def bernoulli(draws: Draws, probability: float) -> NDArray[np.bool_]:
     """Coins that are true with `probability`."""
     bound = round(probability * DRAW_RANGE)
     # NumPy 2.0.0 crashes on a comparison with a number that the array's type cannot hold.
@@ -84,7 +84,9 @@ class Categorical:
         return indices
 
 
-def shuffled(positions: NDArray[np.int64], size: int, key: NDArray[np.uint64]) -> NDArray[np.int64]:
+def permuted_indices(
+    positions: NDArray[np.int64], size: int, key: NDArray[np.uint64]
+) -> NDArray[np.int64]:
     """The items at `positions` of a random order of `range(size)`, without building that order.
 
     A Feistel network permutes the next power of four. Results past `size` go through it again.
@@ -115,7 +117,9 @@ def epoch_order(seed: int, size: int, start: int, stop: int) -> NDArray[np.int64
     epochs, positions = np.divmod(np.arange(start, stop), size)
     for epoch in np.unique(epochs):
         inside = epochs == epoch
-        positions[inside] = shuffled(positions[inside], size, stream_key(seed, "order", epoch))
+        positions[inside] = permuted_indices(
+            positions[inside], size, stream_key(seed, "order", epoch)
+        )
     return positions
 
 

@@ -37,25 +37,25 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic_path(path: Path) -> Iterator[Path]:
     """A temporary path to write, which takes the place of `path` once it is written and flushed."""
     temporary = path.with_name(f".{path.name}{PARTIAL}")
     temporary.unlink(missing_ok=True)  # a link here would send the write elsewhere
     try:
         yield temporary
-        flush(temporary)
+        sync_to_disk(temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def flush(path: Path) -> None:
+def sync_to_disk(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    with atomic(path) as temporary:
+    with atomic_path(path) as temporary:
         temporary.write_bytes(data)
 
 
@@ -118,7 +118,7 @@ def write_manifest(folder: Path) -> None:
     """Flush the folder's files, then list their digests, so that damage to any of them shows."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     for path in files:
-        flush(path)
+        sync_to_disk(path)
     digests = {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
     write_json(folder / MANIFEST, {"format_version": CHECKPOINT_VERSION, "sha256": digests})
 

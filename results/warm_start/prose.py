@@ -13,10 +13,10 @@ from datasets import load_dataset
 from tokenizers import ByteLevelBPETokenizer
 
 from tilt_hf import muon_optimizer, warm_start
-from tilt_hf.families import Capabilities, family_of
+from tilt_hf.adapters import Capabilities, adapter_for
 from tilt_hf.tasks.retrieval import copy_gain, repeated_rows
 from tilt_hf.training.engine.kernels import fast_kernels, prepare_process
-from tilt_hf.training.engine.optimization import Schedule
+from tilt_hf.training.engine.optimization import LearningRateSchedule
 
 HERE, STEPS, LENGTH = Path(__file__).parent, 600, 256
 ARMS = ("scratch", "warm start", "lesson rows", "few lesson rows", "slow attention")
@@ -46,23 +46,28 @@ def trained(arm: str) -> dict[str, float]:
         model.get_input_embeddings().weight.data.normal_(std=0.05)
     else:
         model = warm_start(config, tokenizer, lessons=sys.argv[2])
-    optimizer, family = muon_optimizer(model, 8e-3 if arm == "scratch" else None), family_of(config)
-    family = family_of(family.config, Capabilities(has_plain_head=True))
+    optimizer, adapter = (
+        muon_optimizer(model, 8e-3 if arm == "scratch" else None),
+        adapter_for(config),
+    )
+    adapter = adapter_for(adapter.config, Capabilities(has_plain_head=True))
     if arm == "slow attention":
         slow = {id(p) for name, p in model.named_parameters() if "self_attn" in name}
         group = optimizer.param_groups[-1]
         own = [p for p in group["params"] if id(p) in slow]
         group["params"] = [p for p in group["params"] if id(p) not in slow]
         optimizer.add_param_group(group | {"params": own, "lr": group["lr"] / 4})
-    rates = torch.optim.lr_scheduler.LambdaLR(optimizer, Schedule("trapezoid", STEPS // 33, STEPS))
+    rates = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, LearningRateSchedule("trapezoid", STEPS // 33, STEPS)
+    )
     for step, rows in enumerate(order.split(8)[:STEPS]):
         ids = labels = train[rows]
         if arm == "lesson rows" or (arm == "few lesson rows" and step % 8 == 0):
             ids, labels = (torch.cat([train[rows], part]) for part in lesson_row())
         batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
-        inputs = family.lm_inputs(model.train(), batch)
+        inputs = adapter.lm_inputs(model.train(), batch)
         with torch.autocast("cpu", torch.bfloat16), fast_kernels(model):
-            loss = family.lm_loss(model, model, inputs, len(inputs["places"]))
+            loss = adapter.lm_loss(model, model, inputs, len(inputs["places"]))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()

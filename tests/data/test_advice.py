@@ -9,10 +9,10 @@ from datasets import Dataset, DatasetDict
 from tests.data.layouts import write_rows
 from tilt_hf import TiltError, TransferConfig
 from tilt_hf.cli.arguments import Parser, add_settings, given_settings
-from tilt_hf.data.labelled import Labelled
+from tilt_hf.data.labelled import LabelledText
 from tilt_hf.data.load import load_target
 from tilt_hf.data.store import Store
-from tilt_hf.notes import collecting_notes
+from tilt_hf.errors import collecting_notes
 
 NOUNS = "cat dog owl fox hen elk bee ant cow pig".split()  # noqa: SIM905
 SIZES = {"train": 60, "validation": 8, "test": 9}
@@ -33,7 +33,9 @@ def table(split, line, header=""):
 
 def labelled(split, names="01", pair=False):
     rows = enumerate(sentences(split))
-    return [Labelled(t, names[n % 2], pair=f"It is number {n} of them." * pair) for n, t in rows]
+    return [
+        LabelledText(t, names[n % 2], pair=f"It is number {n} of them." * pair) for n, t in rows
+    ]
 
 
 def good_and_bad(split="test"):
@@ -82,7 +84,7 @@ def assert_holds(examples, expected):
 
 ALL = {split: labelled(split) for split in SIZES}
 TEXTS = {split: sentences(split) for split in SIZES}
-UNLABELLED = [Labelled(text, "") for text in sentences("test")]
+UNLABELLED = [LabelledText(text, "") for text in sentences("test")]
 COLA = "gj04\t{label}\t{star}\t{text}"
 ONE = {"train": labelled("train")}
 CSV = table("train", '"{text}",{label}', "text,label\n")

@@ -29,11 +29,11 @@ from tests.helpers import MICRO, MICRO_PRETRAIN, MICRO_SHAPE, interrupted_after
 from tests.text_tools import write_documents
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
 from tilt_hf.data.files.tables import table_rows
-from tilt_hf.data.labelled import Labelled, input_digest
+from tilt_hf.data.labelled import LabelledText, input_digest
 from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
 from tilt_hf.data.text.segmenting import Segmenter
-from tilt_hf.notes import collecting_notes
-from tilt_hf.reading import normalized
+from tilt_hf.errors import collecting_notes
+from tilt_hf.reading import normalize_text
 from tilt_hf.storage import value_digest
 
 PACKED = {"tokenizer": "bpe", "vocab_size": 270}
@@ -146,7 +146,7 @@ def test_a_folder_of_flare(tmp_path):
     files, expected = {}, {}
     for folder, split in parts.items():
         strings = [" ".join(f"{n:b}"[1:]) for n in range(1, SIZES[split] + 1)]  # the first is empty
-        expected[split] = [Labelled(text, str(text.count("1") % 2)) for text in strings]
+        expected[split] = [LabelledText(text, str(text.count("1") % 2)) for text in strings]
         files[f"{folder}/main.tok"] = "".join(f"{row.text}\n" for row in expected[split])
         files[f"{folder}/labels.txt"] = "".join(f"{row.label}\n" for row in expected[split])
         files[f"{folder}/next-symbols.jsonl"] = '[{"s": "0 1", "e": false}]\n'
@@ -274,7 +274,7 @@ def test_a_repeat_reads_and_tokenizes_nothing(tmp_path, monkeypatch):
     first = [loaded(data, **settings) for settings in tasks]
     for name in ("files.tables.separated_rows", "overlap._fingerprint", "text.subwords.plain_ids"):
         monkeypatch.setattr(f"tilt_hf.data.{name}", None)
-    monkeypatch.setattr("tilt_hf.tasks.labelled_texts.encoded", None)
+    monkeypatch.setattr("tilt_hf.tasks.labelled_texts.encode_texts", None)
     for task, settings in zip(first, tasks, strict=True):
         again = loaded(data, **settings)
         assert (again.identity, again.seen_rates) == (task.identity, task.seen_rates)
@@ -285,9 +285,9 @@ def test_the_quick_ways_to_hash_agree_with_the_plain_ones():
     generator = random.Random(0)
     characters = 'ab  \t\n\xa0\u2003\x1fe\u0301"猫'
     texts = ["".join(generator.choices(characters, k=n % 9)) for n in range(3000)]
-    assert [*map(normalized, texts)] == [normalize("NFC", " ".join(t.split())) for t in texts]
+    assert [*map(normalize_text, texts)] == [normalize("NFC", " ".join(t.split())) for t in texts]
     splits = {"train": [text * 40 for text in texts], "test": texts[:3], "validation": []}
-    rows = {split: [Labelled(text, "0") for text in splits[split]] for split in splits}
+    rows = {split: [LabelledText(text, "0") for text in splits[split]] for split in splits}
     assert input_digest(rows) == value_digest(splits)
 
 

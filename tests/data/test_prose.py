@@ -137,7 +137,7 @@ def test_a_long_document_gets_the_ids_of_the_whole_in_bounded_memory(tmp_path, m
     text = "\n\n".join(paragraphs(1500))
     documents = documents_of(write_documents(tmp_path / "one.jsonl", [text]), Purpose.SCORING)
     tracemalloc.start()
-    ids = subwords.tokenized(documents, "test", tokenizer)
+    ids = subwords.tokenize_documents(documents, "test", tokenizer)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert ids.tolist() == [[0, *tokenizer(text).input_ids]]

@@ -19,7 +19,7 @@ from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.layout import files_by_split, walk
 from tilt_hf.data.files.splitting import texts_by_hash
 from tilt_hf.data.load import open_source
-from tilt_hf.notes import collecting_notes
+from tilt_hf.errors import collecting_notes
 from tilt_hf.tokens import SPECIAL_TOKENS
 from tilt_hf.training.transfer.start import load_task, starting_point
 

@@ -9,7 +9,7 @@ import torch
 from tests.helpers import MICRO, cli, flags, free_port, weights
 from tilt_hf import TiltError, evaluate_run, load_artlang, push_to_hub, transplant
 from tilt_hf.cli.main import main
-from tilt_hf.hub.pull import locate
+from tilt_hf.hub.pull import locate_checkpoint
 
 
 def cut(path, size=None):
@@ -45,10 +45,10 @@ def test_a_cut_download_is_fetched_again(name, hub, pretrained, tmp_path, caplog
     torch.save(weights(folder), folder / "pytorch_model.bin")
     (folder / "vocab.txt").write_text("some\nwords\n")
     hub.put("model", f"ada/{name}", {name: (folder / name).read_bytes()})
-    assert locate(f"ada/{name}") == locate(f"ada/{name}")
+    assert locate_checkpoint(f"ada/{name}") == locate_checkpoint(f"ada/{name}")
     assert "fetched again" not in caplog.text
-    cut(locate(f"ada/{name}") / name)
-    assert (locate(f"ada/{name}") / name).read_bytes() == (folder / name).read_bytes()
+    cut(locate_checkpoint(f"ada/{name}") / name)
+    assert (locate_checkpoint(f"ada/{name}") / name).read_bytes() == (folder / name).read_bytes()
     assert "fetched again" in caplog.text
 
 

@@ -11,7 +11,7 @@ from transformers import BertConfig, BertForSequenceClassification, DataCollator
 from tests.models.heads import TEXTS, TOKENIZER, Case, heads
 from tests.models.tools import directions, encoders, gradients, random_batch, small_model
 from tilt_hf.models.outputs import DeferredLogits
-from tilt_hf.models.packing import HostCopy, Shape
+from tilt_hf.models.packing import HostCopy, PaddedShape
 
 with_logits = heads(without=("parser", "bilm"))
 modes = pytest.mark.parametrize("training", [False, True])
@@ -83,7 +83,7 @@ def test_gradient_checkpointing_keeps_less_and_changes_nothing(name, reentrant):
 
 @heads("causal", "classifier", without=("elmo",))
 def test_gradient_checkpointing_works_with_what_our_own_loops_prepare(name):
-    case, shape = Case(name), Shape(rows=4, length=12, tokens=40, targets=32)
+    case, shape = Case(name), PaddedShape(rows=4, length=12, tokens=40, targets=32)
     model, batch = case.model().train(), case.collate()
     expected = gradients(model, model(**batch).loss)
     model.gradient_checkpointing_enable()

@@ -169,7 +169,7 @@ def test_padding_the_vocabulary_changes_nothing(words, dtype):
 def test_the_product_of_few_rows_is_the_stock_one(rows, monkeypatch):
     monkeypatch.setattr(matmul, "_LARGE_WEIGHT", 1)
     monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
-    monkeypatch.setattr(matmul, "fast_products", nullcontext)
+    monkeypatch.setattr(matmul, "use_onednn_matmul", nullcontext)
     (hidden, weight, bias), _ = output_layer(rows, 150, torch.float32)
     with torch.no_grad():
         logits = matmul.linear_of_few_rows(hidden[:, None], weight, bias)

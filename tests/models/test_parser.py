@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from tests.models.tools import encoders, gradients
 from tilt_hf import TiltConfig, TiltForDependencyParsing
 from tilt_hf.data.tokenizers import word_tokenizer
-from tilt_hf.models.parser import prepare
+from tilt_hf.models.parser import parser_inputs
 from tilt_hf.models.spanning_tree import best_trees
 
 TOKENIZER = word_tokenizer(["the", "cat"], add_eos=True, lowercase=True)
@@ -83,7 +83,7 @@ def parser(encoder):
 
 
 def batch_of(rows):
-    batch = prepare([SENTENCES[row] for row in rows], TOKENIZER, "acehst")
+    batch = parser_inputs([SENTENCES[row] for row in rows], TOKENIZER, "acehst")
     for name, table in (("heads", HEADS), ("labels", LABELS)):
         batch[name] = torch.full_like(batch["input_ids"], -100)
         for index, row in enumerate(rows):

@@ -9,7 +9,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
 from tests.study.tools import scored
-from tilt_hf.figures import styled
+from tilt_hf.figures import figure_style
 from tilt_hf.study.analysis.groups import score_groups
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.verdicts import judge
@@ -101,7 +101,7 @@ def scores_of(folder):
     return Scores(StudyFolder(folder), read_plan(StudyFolder(folder)))
 
 
-@styled()
+@figure_style()
 def blocks_of(folder):
     scores = scores_of(folder)
     return list(content(scores, judge(scores), score_groups(scores)))
@@ -128,7 +128,7 @@ def markdown_tables(report):
     return tables
 
 
-@styled()
+@figure_style()
 def illegible_texts(figure):
     """Return the texts that run off the figure, and the pairs of texts that touch."""
     FigureCanvasAgg(figure).draw()

@@ -19,7 +19,7 @@ from tilt_hf.study.analysis.verdicts import Verdict, compare, conjunction_correc
 from tilt_hf.study.plan import Arm, Claim, Comparison
 from tilt_hf.study.report.claim_section import remedy, seeds_needed, what_it_would_take
 from tilt_hf.study.report.content import status
-from tilt_hf.study.report.formats import Text
+from tilt_hf.study.report.formats import Paragraph
 from tilt_hf.study.report.gain_section import gain_section, positive_control_caveat
 
 BETTER = Comparison("better", Arm("a", "e", "t"), Arm("b", "e", "t"), "las")
@@ -56,9 +56,9 @@ def pools():
 def test_false_verdicts_are_rare_where_they_are_likeliest(join, gaps, false, pools):
     generator, outcomes = np.random.default_rng(1), []
     for _ in range(3000):
-        family = [pools[gap][generator.integers(len(pools[gap]))] for gap in gaps]
+        adapter = [pools[gap][generator.integers(len(pools[gap]))] for gap in gaps]
         outcomes.append(
-            Verdict(Claim("c", "", join, ()), conjunction_corrected(family, join)).outcome
+            Verdict(Claim("c", "", join, ()), conjunction_corrected(adapter, join)).outcome
         )
     assert 0.005 < outcomes.count(false) / len(outcomes) < 0.05
 
@@ -284,7 +284,7 @@ def test_a_split_warns_unless_a_positive_control_shows_structure(
     assert bool(caveat) == warns
     assert ("english" in caveat) == (is_control and warns)
     blocks = blocks_of(tmp_path)
-    assert (Text(caveat, is_warning=True) in blocks) == warns
+    assert (Paragraph(caveat, is_warning=True) in blocks) == warns
     captions = [block.caption for block in blocks if getattr(block, "name", "") == "text gains"]
     assert ["english" in caption for caption in captions] == [is_control] * 2
     assert all("positive control" in caption for caption in captions)
@@ -295,7 +295,7 @@ def flags_of(folder):
     scores = scores_of(folder)
     arms = scores.arms(next(iter(scores.plan.targets)))
     raised = {check for check in warnings.FLAGS if all(check(scores, arm) for arm in arms)}
-    texts = [block.text for block in blocks_of(folder) if isinstance(block, Text)]
+    texts = [block.text for block in blocks_of(folder) if isinstance(block, Paragraph)]
     assert all(any(warnings.FLAGS[check] in text for text in texts) for check in raised)
     return raised
 

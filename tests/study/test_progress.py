@@ -6,7 +6,7 @@ from tests.helpers import results, weights
 from tests.study.tools import micro_study
 from tilt_hf import Study
 from tilt_hf.study.plan import Job
-from tilt_hf.study.progress import TimeLeft, duration
+from tilt_hf.study.progress import TimeLeft, format_duration
 
 
 def test_each_line_has_a_validation_score_or_the_reason_for_a_failure(
@@ -58,4 +58,4 @@ def test_the_time_left_weighs_each_run_by_what_its_kind_has_cost():
 
 @pytest.mark.parametrize(("seconds", "text"), [(42, "42 s"), (600, "10 min"), (9000, "2.5 h")])
 def test_a_short_duration_is_not_rounded_to_nothing(seconds, text):
-    assert duration(seconds) == text
+    assert format_duration(seconds) == text

@@ -22,7 +22,7 @@ from tilt_hf import (
     pretrain,
 )
 from tilt_hf.data.files.treebank import read_trees
-from tilt_hf.seeding import below
+from tilt_hf.seeding import integers_below
 from tilt_hf.synthetic.dynamics import rnn_weights
 from tilt_hf.synthetic.language import Span
 from tilt_hf.synthetic.procedural import PROCEDURES
@@ -144,7 +144,7 @@ def test_each_frame_of_an_automaton_follows_from_the_one_before():
 
 
 def test_an_rnns_rows_are_as_surprising_as_it_expects():
-    chosen = below(Span(0, "train", 0, 100).draws("rnn", 1)[:, 0], 1000)
+    chosen = integers_below(Span(0, "train", 0, 100).draws("rnn", 1)[:, 0], 1000)
     surprise, entropy = [], []
     for number, row in zip(chosen, rows("random_rnns", 100, vocab_size=8, lengths=60), strict=True):
         recurrent, inputs, outputs = rnn_weights(0, 8, int(number))

@@ -15,7 +15,7 @@ from tilt_hf.cli.main import main
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.data.load import open_source
 from tilt_hf.data.pretraining.objectives import PretrainingData
-from tilt_hf.data.pretraining.sources import language_of
+from tilt_hf.data.pretraining.sources import language_for
 from tilt_hf.synthetic.registry import SEQUENCE_TASKS, get_language
 from tilt_hf.tokens import FIRST_WORD_ID, IGNORE
 
@@ -176,7 +176,7 @@ def test_a_language_that_is_no_task_has_no_chance_level():
 def test_pretraining_gets_the_published_task_and_only_its_answers(name):
     settings = PretrainConfig.preview(source=name, preset="tiny", validation_sentences=1)
     task = get_language(name)
-    assert language_of(settings).identity() == task.identity()
+    assert language_for(settings).identity() == task.identity()
     assert get_language(name, lengths=500).words == task.words
 
     batch = PretrainingData(open_source(settings), settings).batch(0)

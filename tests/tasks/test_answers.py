@@ -6,8 +6,8 @@ from transformers import AutoModelForCausalLM, GPT2Config
 
 from tests.helpers import MICRO, MICRO_SHAPE, assert_same_weights, history, interrupted_after
 from tilt_hf import TiltError, evaluate_run, load_artlang, pretrain
+from tilt_hf.adapters import adapter_for
 from tilt_hf.config.presets import SEQUENCE_TASK_NAMES
-from tilt_hf.families import family_of
 from tilt_hf.synthetic.registry import SEQUENCE_TASKS
 
 RECALL = {"vocab_size": 8, "lengths": 16, "num_kv_pairs": 2}
@@ -57,7 +57,7 @@ def test_a_model_that_prefers_no_word_is_not_always_right():
     torch.nn.init.zeros_(model.lm_head.weight)
     ids = torch.tensor([[2, 5, 6, 7]])
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
-    assert not family_of(model.config).score_tokens(model, batch)[1].any()
+    assert not adapter_for(model.config).score_tokens(model, batch)[1].any()
 
 
 def test_a_run_stops_at_its_first_solved_validation(tmp_path):

@@ -32,7 +32,7 @@ from tilt_hf import (
     evaluate_run,
     transfer,
 )
-from tilt_hf.data.tokenizers import encoded
+from tilt_hf.data.tokenizers import encode_texts
 
 WORDS = "a b c d e f g h".split()  # noqa: SIM905
 RECIPE = MICRO | MICRO_SHAPE | {"task": "classify", "learning_rate": 1e-2}
@@ -190,7 +190,7 @@ def test_the_fast_encoding_is_that_of_calling_the_tokenizer(kind, max_length, tm
     texts = [row["first"] + tokenizer.all_special_tokens[0] for row in SPLITS["test"]]
     cut = {"truncation": bool(max_length), "max_length": max_length}
     for pairs in (None, texts[::-1]):
-        ids, types = encoded(tokenizer, texts, pairs, max_length=max_length)
+        ids, types = encode_texts(tokenizer, texts, pairs, max_length=max_length)
         expected = tokenizer(texts, pairs, split_special_tokens=True, **cut)
         assert (ids, types) == (expected.input_ids, pairs and expected.get("token_type_ids"))
 

@@ -21,7 +21,7 @@ from tests.text_tools import plain_log_probabilities, save_decoder, texts, write
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.resolve import ReadOptions
-from tilt_hf.data.labelled import Labelled, labelled_data, labelled_splits
+from tilt_hf.data.labelled import LabelledText, labelled_data, labelled_splits
 from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
 from tilt_hf.data.store import Purpose
 from tilt_hf.synthetic.registry import get_language
@@ -204,7 +204,7 @@ def test_an_answer_that_starts_with_another_can_win():
 
 
 def test_shots_are_a_balanced_draw_that_never_holds_the_question():
-    rows = [Labelled(f"text {n}", "abc"[n // 10]) for n in range(30)]
+    rows = [LabelledText(f"text {n}", "abc"[n // 10]) for n in range(30)]
 
     def shots(seed):
         given = TransferConfig.preview(task="prompt", data="x", shots=6, seed=seed)

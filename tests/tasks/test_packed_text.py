@@ -29,8 +29,8 @@ from tests.text_tools import (
     write_documents,
 )
 from tilt_hf import Study, TiltError, evaluate_run, transfer, transplant
-from tilt_hf.data.text.subwords import tokenized
-from tilt_hf.families import family_of
+from tilt_hf.adapters import adapter_for
+from tilt_hf.data.text.subwords import tokenize_documents
 from tilt_hf.tasks.likelihood import windows
 
 PACKED = MICRO | {"tokenizer": "bpe", "vocab_size": 280, "pack_length": 16}
@@ -81,8 +81,8 @@ def test_bits_per_byte_are_the_plain_ones(kind, data, tmp_path):
 def test_the_chunked_loss_is_used_only_where_it_is_the_models_own(kind, is_plain, tmp_path):
     folder = save_decoder(kind, tmp_path / "model")
     model = AutoModelForCausalLM.from_pretrained(folder)
-    family = probed(family_of(model.config), 16)
-    assert family.capabilities.has_plain_head == is_plain
+    adapter = probed(adapter_for(model.config), 16)
+    assert adapter.capabilities.has_plain_head == is_plain
     ids = torch.randint(1, 200, (3, 9))
     batch = {
         "input_ids": ids,
@@ -91,7 +91,7 @@ def test_the_chunked_loss_is_used_only_where_it_is_the_models_own(kind, is_plain
     }
     count = int((batch["labels"][:, 1:] >= 0).sum())
     losses = (
-        family.lm_loss(model, model, family.lm_inputs(model, batch), count),
+        adapter.lm_loss(model, model, adapter.lm_inputs(model, batch), count),
         model(**batch).loss,
     )
     torch.testing.assert_close(*losses)
@@ -104,16 +104,16 @@ def test_the_chunked_loss_is_used_only_where_it_is_the_models_own(kind, is_plain
 def test_rows_of_unlike_lengths_run_in_groups_with_the_same_gradients(kind, tmp_path):
     is_masked = kind == "bert"
     folder = (save_stock_model if is_masked else save_decoder)(kind, tmp_path / "model")
-    family = family_of(AutoConfig.from_pretrained(folder))
-    family = probed(family, 16)
-    model, shapes = family.build_lm().eval(), []
+    adapter = adapter_for(AutoConfig.from_pretrained(folder))
+    adapter = probed(adapter, 16)
+    model, shapes = adapter.build_lm().eval(), []
     mask = (torch.arange(30) < torch.tensor([3, 4, 30, 5] * 10)[:, None]).long()
     ids = torch.randint(5, 40, mask.shape) * mask
     batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(ids % 3 > 0, -100)}
     count = int((batch["labels"][:, 1 - is_masked :] >= 0).sum())
     embeddings = model.get_input_embeddings()
     with embeddings.register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape)):
-        loss = family.lm_loss(model, model, family.lm_inputs(model, batch), count)
+        loss = adapter.lm_loss(model, model, adapter.lm_inputs(model, batch), count)
     assert sum(shape.numel() for shape in shapes) < mask.numel() * 0.6
     losses = loss, model(**batch).loss
     torch.testing.assert_close(*losses)
@@ -155,7 +155,7 @@ def test_memory_is_flat(tmp_path):
             tmp_path / f"{count}.jsonl", (f"{n} " + "the cat sees " * 1500 for n in range(count))
         )
         tracemalloc.start()
-        ids = tokenized(documents_of(path), "train", tokenizer)
+        ids = tokenize_documents(documents_of(path), "train", tokenizer)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert isinstance(ids.values, np.memmap)

@@ -28,13 +28,13 @@ from tests.helpers import MICRO, assert_same_weights, cli, interrupted_after, we
 from tests.stock_models import save_stock_model
 from tests.text_tools import OWN, plain_log_probabilities, save_decoder, texts, write_documents
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
+from tilt_hf.adapters import adapter_for
 from tilt_hf.cli.main import main
 from tilt_hf.config.run import command_for
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data import pairs
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.load import load_target
-from tilt_hf.families import family_of
 from tilt_hf.storage import value_digest
 from tilt_hf.tasks import likelihood
 from tilt_hf.tasks.prompting import Prompting, with_answers
@@ -403,7 +403,7 @@ def test_a_tokenizer_that_adds_spaces_and_an_end_token(tmp_path):
     folder = save_decoder("llama", tmp_path / "m", 256)
     settings = TransferConfig.preview(task="prompt", data="parity", num_examples=1)
     queries = Prompting(
-        load_target(settings), settings, family_of(AutoConfig.from_pretrained(folder)), tokenizer
+        load_target(settings), settings, adapter_for(AutoConfig.from_pretrained(folder)), tokenizer
     ).queries["test"]
     assert [(ids[0], tokenizer.decode(ids[first:]).strip()) for ids, first in queries] == [
         (1, "no"),

@@ -88,7 +88,7 @@ def test_batches_are_what_the_models_tokenizer_makes_of_the_text(tmp_path):
 def test_the_loss_is_the_stock_models_own(kind, tmp_path):
     setup = prepare(resolved(max_length=12, batch_size=4, **architecture(kind, tmp_path)))
     model, batch = setup.build().eval(), setup.data.batch(0)
-    total = setup.family.score_tokens(model, batch)[0].sum() / (batch["labels"] != -100).sum()
+    total = setup.adapter.score_tokens(model, batch)[0].sum() / (batch["labels"] != -100).sum()
     assert total.item() == pytest.approx(model(**batch).loss.item())
 
 

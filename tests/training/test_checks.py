@@ -10,9 +10,9 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokeni
 from tests.helpers import MICRO, ROOT, interrupted_after, weights
 from tests.stock_models import save_stock_model
 from tilt_hf import Study, TiltError, pretrain, transfer, transplant
+from tilt_hf.adapters import adapter_for
+from tilt_hf.adapters.transformers_model import TransformersAdapter
 from tilt_hf.data.tokenizers import word_tokenizer
-from tilt_hf.families import family_of
-from tilt_hf.families.stock import StockFamily
 
 SWEEP = ROOT / "results/checks/architectures"
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 100}
@@ -68,22 +68,22 @@ def test_qwen_keeps_the_saved_tokenizer(trust, tmp_path):
 
 def test_a_reshaped_model_has_that_shape_and_its_kinds_of_layer():
     shape = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    opt = family_of(AutoConfig.for_model("opt", vocab_size=25)).reshape(shape)
+    opt = adapter_for(AutoConfig.for_model("opt", vocab_size=25)).reshape(shape)
     assert AutoModelForCausalLM.from_config(opt).num_parameters() == 232_896
     kinds = ["conv", "full_attention"]
     lfm = AutoConfig.for_model("lfm2", layer_types=kinds, **DECODER)
-    assert family_of(lfm).reshape({"hidden_size": 64}).layer_types == kinds
-    gemma = family_of(AutoConfig.for_model("gemma3_text")).reshape(shape)
+    assert adapter_for(lfm).reshape({"hidden_size": 64}).layer_types == kinds
+    gemma = adapter_for(AutoConfig.for_model("gemma3_text")).reshape(shape)
     assert (gemma.layer_types, gemma.head_dim) == (["sliding_attention", "full_attention"], 16)
     with pytest.raises(TiltError, match=r"no JambaAttention.*more layers"):
-        family_of(AutoConfig.for_model("jamba")).reshape(shape)
+        adapter_for(AutoConfig.for_model("jamba")).reshape(shape)
 
 
 def test_a_run_resumes_in_the_shape_that_it_began_in(tmp_path, monkeypatch):
     model = saved(tmp_path / "m", "opt", ffn_dim=64, **SMALL)
     settings = WORDS | {"architecture": model, "hidden_size": 8, "save_steps": 4}
     with monkeypatch.context() as patch, interrupted_after(4):
-        patch.setattr("tilt_hf.families.reshaping._widths", lambda *_: {"word_embed_proj_dim": 8})
+        patch.setattr("tilt_hf.adapters.reshaping._widths", lambda *_: {"word_embed_proj_dim": 8})
         pretrain("zipf", tmp_path / "run", **settings)
     run = pretrain("zipf", tmp_path / "run", **settings)
     assert AutoModelForCausalLM.from_pretrained(run.output_dir).config.ffn_dim == 64
@@ -103,7 +103,9 @@ def test_the_longest_input_must_run(tmp_path, monkeypatch):
     settings = MICRO | {"task": "classify", "data": tmp_path / "t.csv"}
     with pytest.raises(TiltError, match="--max_length 512"):
         transfer(model, tmp_path / "run", **settings)
-    monkeypatch.setattr(StockFamily, "max_positions", 514)  # as for a model that hides its limit
+    monkeypatch.setattr(
+        TransformersAdapter, "max_positions", 514
+    )  # as for a model that hides its limit
     with pytest.raises(TiltError, match="fails on more than 512"):
         transfer(model, tmp_path / "run", **settings)
 

@@ -12,8 +12,8 @@ from tests.helpers import MICRO_PRETRAIN
 from tests.stock_models import save_stock_model
 from tests.text_tools import save_decoder, texts, write_documents
 from tilt_hf import Study, TiltError, evaluate_run, pretrain, transfer, transplant, warm_start
-from tilt_hf.families import family_of
-from tilt_hf.families.scaling import body_values, smallest
+from tilt_hf.adapters import adapter_for
+from tilt_hf.adapters.scaling import body_values, smallest_decoder
 from tilt_hf.tasks.count_cache import cache_probabilities, fitted_weights, mixed
 from tilt_hf.training.bodies import growing
 
@@ -104,13 +104,13 @@ def test_a_model_that_does_not_fit_is_refused(large, message):
     ("kind", "grows"), [("gemma2", True), ("mixtral", False), ("mamba", False)]
 )
 def test_which_architectures_grow(kind, grows):
-    assert growing.can_grow(family_of(AutoConfig.for_model(kind))) == grows
+    assert growing.can_grow(adapter_for(AutoConfig.for_model(kind))) == grows
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt_neox", "gpt2"])
 def test_every_size_of_a_family_has_the_same_student(kind):
     one, other = (
-        body_values(smallest(family_of(config)))
+        body_values(smallest_decoder(adapter_for(config)))
         for config in (
             config_of(kind, 256, 4, 32),
             config_of(kind, 840, 30, 105, tie_word_embeddings=False),

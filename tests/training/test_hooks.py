@@ -20,9 +20,9 @@ from tests.helpers import (
 )
 from tests.study.tools import micro_study
 from tilt_hf import Study, TiltError, evaluate_run, pretrain, transfer
-from tilt_hf.own_code import code_digest
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.verdicts import judge
+from tilt_hf.user_code import code_digest
 
 CLASSIFY = MICRO | {"task": "classify", "data": "parity", "train_size": 32, "max_steps": 4}
 

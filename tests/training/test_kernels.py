@@ -97,7 +97,7 @@ def test_fast_products_keep_every_bit_of_fp32_and_restore_the_setting(seed):
     torch.manual_seed(seed)
     rows, size = (int(n) for n in torch.randint(1, 700, (2,)))
     table, before = torch.randn(rows, size), torch.backends.mkldnn.matmul.fp32_precision
-    with matmul.fast_products():
+    with matmul.use_onednn_matmul():
         assert torch.equal(table @ torch.eye(size), table)
     assert torch.backends.mkldnn.matmul.fp32_precision == before
 

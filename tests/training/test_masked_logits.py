@@ -8,10 +8,10 @@ from torch.nn.functional import cross_entropy
 from tests.helpers import history
 from tests.stock_models import SHAPE, save_stock_model
 from tilt_hf import pretrain
+from tilt_hf.adapters import adapter_for
+from tilt_hf.adapters.transformers_model import masked_logits
 from tilt_hf.config.pretrain import PretrainConfig
-from tilt_hf.families import family_of
-from tilt_hf.families.stock import masked_logits
-from tilt_hf.training.bodies.weights import seeded
+from tilt_hf.training.bodies.weights import seeded_rng
 from tilt_hf.training.pretrain.setup import prepare
 
 # MobileBERT multiplies by its output layer's weights, and DeBERTa's second head by its embeddings.
@@ -40,9 +40,9 @@ def model_and_batch(kind):
 @pytest.mark.parametrize("kind", HEADS)
 def test_scores_and_gradients_are_those_of_whole_logits(kind):
     model, inputs, labels = model_and_batch(kind)
-    family, is_target = family_of(model.config), labels != -100
-    losses, hits = family.score_tokens(model, inputs | {"labels": labels})
-    at_targets = family.logits_at(model, inputs, is_target.flatten().nonzero()[:, 0]).float()
+    adapter, is_target = adapter_for(model.config), labels != -100
+    losses, hits = adapter.score_tokens(model, inputs | {"labels": labels})
+    at_targets = adapter.logits_at(model, inputs, is_target.flatten().nonzero()[:, 0]).float()
     logits = model(**inputs).logits.float()  # second, so that a hook left behind would show
     expected = cross_entropy(logits.transpose(1, 2), labels, reduction="none")
     torch.testing.assert_close(losses.float(), expected)
@@ -69,7 +69,7 @@ def test_the_loop_logs_the_stock_loss(tmp_path):
     settings |= {"max_length": 12, "batch_size": 4, "max_steps": 1, "validation_sentences": 9}
     run = pretrain(output_dir=tmp_path / "run", **settings)
     setup = prepare(PretrainConfig(output_dir="unused", **settings))
-    with seeded(0, "pretraining weights"):
+    with seeded_rng(0, "pretraining weights"):
         model = setup.build()
     expected = model(**setup.data.batch(0)).loss.item()
     assert history(run.output_dir, "loss") == pytest.approx([expected])

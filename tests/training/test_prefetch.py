@@ -20,7 +20,7 @@ from tests.helpers import (
     prefetching,
     wait_for,
 )
-from tilt_hf.training import devices
+from tilt_hf.training.engine import hardware
 from tilt_hf.training.engine.prefetch import prefetched
 
 
@@ -104,7 +104,7 @@ def test_a_resumed_run_equals_one_without_prefetching(task, pretrained, corpus, 
 def test_only_a_gpu_run_with_a_spare_core_prefetches(
     device, threads, processes, expected, monkeypatch
 ):
-    monkeypatch.setattr(devices, "usable_cores", lambda: 8)
+    monkeypatch.setattr(hardware, "usable_cores", lambda: 8)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
-    assert devices.should_prefetch(torch.device(device)) == expected
+    assert hardware.should_prefetch(torch.device(device)) == expected

@@ -8,12 +8,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.helpers import MICRO_PRETRAIN, assert_same_weights, history, interrupted_after, weights
 from tilt_hf import TiltConfig, TiltError, TiltForCausalLM, evaluate_run, pretrain
+from tilt_hf.adapters import adapter_for
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import command_for
 from tilt_hf.data.load import open_source
-from tilt_hf.families import family_of
 from tilt_hf.training.engine import hardware
-from tilt_hf.training.engine.optimization import Schedule
+from tilt_hf.training.engine.optimization import LearningRateSchedule
 
 every_kind = pytest.mark.parametrize(
     "kind",
@@ -139,7 +139,7 @@ def test_progress_and_trackers(tmp_path, capsys):
 
 def test_the_paper_preset_is_noams_schedule():
     settings = PretrainConfig(output_dir="unused", preset="paper")
-    schedule = Schedule.of(settings, settings.max_steps)
+    schedule = LearningRateSchedule.of(settings, settings.max_steps)
     for step in (1, 100, 4000, 4001, 100_000):
         noam = 300**-0.5 * min(step**-0.5, step * 4000**-1.5)
         assert settings.learning_rate * schedule(step - 1) == pytest.approx(noam)
@@ -148,7 +148,8 @@ def test_the_paper_preset_is_noams_schedule():
 
 def test_the_other_schedules():
     shares = {
-        kind: list(map(Schedule(kind, 2, 6), range(6))) for kind in ("linear", "constant", "cosine")
+        kind: list(map(LearningRateSchedule(kind, 2, 6), range(6)))
+        for kind in ("linear", "constant", "cosine")
     }
     assert shares["linear"] == [0.5, 1, 1, 0.75, 0.5, 0.25]
     assert shares["constant"] == [0.5, 1, 1, 1, 1, 1]
@@ -161,7 +162,9 @@ def test_the_other_schedules():
 def test_bf16_is_chosen_only_where_it_is_fast(has_bf16, width, expected, monkeypatch):
     monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: has_bf16)
     settings = PretrainConfig(output_dir="unused", use_cpu=True)
-    assert hardware.choose_precision(settings, family_of(TiltConfig(hidden_size=width))) == expected
+    assert (
+        hardware.choose_precision(settings, adapter_for(TiltConfig(hidden_size=width))) == expected
+    )
 
 
 def test_one_process_can_change_precision_between_runs(tmp_path):

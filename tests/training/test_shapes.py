@@ -13,10 +13,10 @@ from tests.oracles.models import plain_loss
 from tests.stock_models import save_stock_model
 from tests.text_tools import OWN, save_decoder
 from tilt_hf import TiltConfig
-from tilt_hf.families import family_of
-from tilt_hf.families.shapes import MOST_SHAPES, BatchSize, Cost, Shapes
-from tilt_hf.models.loss import IGNORE, summed_loss
-from tilt_hf.models.packing import Shape
+from tilt_hf.adapters import adapter_for
+from tilt_hf.adapters.shapes import MOST_SHAPES, BatchShapes, BatchSize, Cost
+from tilt_hf.models.loss import summed_loss
+from tilt_hf.models.packing import IGNORE, PaddedShape
 from tilt_hf.synthetic.registry import get_language
 
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 50}
@@ -40,9 +40,9 @@ def assert_same(model, loss, expected):
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_spare_tokens_and_targets_change_nothing(encoder, bidirectional, side):
     model, batch = small_model(encoder, bidirectional).train(), random_batch(LENGTHS, side)
-    shapes = [Shape(7, 19, 59, 59), Shape(7, 25, 80, 70)]
+    shapes = [PaddedShape(7, 19, 59, 59), PaddedShape(7, 25, 80, 70)]
     if encoder == "transformer":  # which can share rows
-        shapes += [Shape(3, 24, 72, 64), Shape(1, 64, 60, 60)]
+        shapes += [PaddedShape(3, 24, 72, 64), PaddedShape(1, 64, 60, 60)]
     for shape in shapes:
         targets = model.targets(batch["attention_mask"], batch["labels"], shape)
         [group] = targets.packing.groups
@@ -53,54 +53,58 @@ def test_spare_tokens_and_targets_change_nothing(encoder, bidirectional, side):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "bert"])
 def test_a_hub_architecture_has_the_same_loss_in_any_shape(kind, tmp_path):
-    family = family_of(AutoConfig.from_pretrained(save_stock_model(kind, tmp_path)))
-    family = probed(family, 30)
-    assert family.capabilities.ignores_padding
-    model, batch = family.build_lm().eval(), random_batch(LENGTHS)
+    adapter = adapter_for(AutoConfig.from_pretrained(save_stock_model(kind, tmp_path)))
+    adapter = probed(adapter, 30)
+    assert adapter.capabilities.ignores_padding
+    model, batch = adapter.build_lm().eval(), random_batch(LENGTHS)
     batch["labels"][batch["attention_mask"] == 0] = IGNORE
-    padded = family.lm_inputs(model, batch, Shape(9, 24, 59, 70))
+    padded = adapter.lm_inputs(model, batch, PaddedShape(9, 24, 59, 70))
     assert (*padded["input_ids"].shape, len(padded["words"])) == (9, 24, 70)
-    losses = (family.lm_loss(model, model, x, 50) for x in (padded, family.lm_inputs(model, batch)))
+    losses = (
+        adapter.lm_loss(model, model, x, 50) for x in (padded, adapter.lm_inputs(model, batch))
+    )
     assert_same(model, *losses)
 
 
 @pytest.mark.parametrize("kind", OWN)
 def test_a_decoder_shares_rows_only_if_that_changes_nothing(kind, tmp_path):
-    family = family_of(AutoConfig.from_pretrained(save_decoder(kind, tmp_path / kind)))
-    family = probed(family, 30)
-    model, batch = family.build_lm().eval(), random_batch(LENGTHS)
+    adapter = adapter_for(AutoConfig.from_pretrained(save_decoder(kind, tmp_path / kind)))
+    adapter = probed(adapter, 30)
+    model, batch = adapter.build_lm().eval(), random_batch(LENGTHS)
     batch["labels"][batch["attention_mask"] == 0] = IGNORE
-    shared, plain = (family.lm_inputs(model, batch, s) for s in (Shape(3, 24, 59, 70), None))
+    shared, plain = (adapter.lm_inputs(model, batch, s) for s in (PaddedShape(3, 24, 59, 70), None))
     assert shared["input_ids"].shape == (3, 24)
-    losses = [family.lm_loss(model, model, inputs, 50) for inputs in (shared, plain)]
-    assert family.capabilities.can_share_rows == torch.allclose(*losses, rtol=1e-5, atol=0)
-    assert family.capabilities.can_share_rows or kind not in (
+    losses = [adapter.lm_loss(model, model, inputs, 50) for inputs in (shared, plain)]
+    assert adapter.capabilities.can_share_rows == torch.allclose(*losses, rtol=1e-5, atol=0)
+    assert adapter.capabilities.can_share_rows or kind not in (
         "llama",
         "gpt_neox",
         "gpt2",
         "mistral",
     )
-    if family.capabilities.can_share_rows:
+    if adapter.capabilities.can_share_rows:
         assert_close(*(gradients(model, loss) for loss in losses), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["fnet", "mobilebert"])
 def test_a_model_that_reads_its_padding_gets_no_more_of_it(kind):
     """MobileBERT reads the next token's embedding, which for padding is zero only at first."""
-    family = family_of(AutoConfig.for_model(kind, embedding_size=8, **SIZES))
-    family = probed(family, 30)
-    assert family.shapes([BatchSize(np.array(LENGTHS), 9)], 30, GPU, False) is None
+    adapter = adapter_for(AutoConfig.for_model(kind, embedding_size=8, **SIZES))
+    adapter = probed(adapter, 30)
+    assert adapter.shapes([BatchSize(np.array(LENGTHS), 9)], 30, GPU, False) is None
 
 
 def test_padding_does_not_switch_longrope_to_its_long_frequencies():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
     own = {"original_max_position_embeddings": 20, "num_attention_heads": 2, "pad_token_id": 0}
     own |= {"rope_parameters": rope, "initializer_range": 0.5, "eos_token_id": 1}
-    family = family_of(AutoConfig.for_model("phi3", **own, **SIZES))
-    model, batch = family.build_lm().eval(), random_batch(LENGTHS)
+    adapter = adapter_for(AutoConfig.for_model("phi3", **own, **SIZES))
+    model, batch = adapter.build_lm().eval(), random_batch(LENGTHS)
     batch["labels"][batch["attention_mask"] == 0] = IGNORE
-    inputs = (family.lm_inputs(model, batch, shape) for shape in (Shape(7, 24, 59, 70), None))
-    assert_close(*(family.lm_loss(model, model, given, 50) for given in inputs))
+    inputs = (
+        adapter.lm_inputs(model, batch, shape) for shape in (PaddedShape(7, 24, 59, 70), None)
+    )
+    assert_close(*(adapter.lm_loss(model, model, given, 50) for given in inputs))
 
 
 def test_a_curriculum_has_no_shape_far_larger_than_its_batches():
@@ -111,7 +115,9 @@ def test_a_curriculum_has_no_shape_far_larger_than_its_batches():
             rows = curriculum.rows_in_a_step(stage, progress, 5)
             lengths = np.full(rows, curriculum.row_length(stage, progress) + 2)
             sizes.append(BatchSize(lengths, int(lengths.sum() * draw.uniform(0.35, 0.45))))
-    shapes = Shapes(sizes[::13], Cost(1 / 768, 0.05, reads_padding=True), curriculum.longest + 2)
+    shapes = BatchShapes(
+        sizes[::13], Cost(1 / 768, 0.05, reads_padding=True), curriculum.longest + 2
+    )
     taken = [shapes.of(size) for size in sizes]
     assert len(set(taken)) <= MOST_SHAPES
     cells = np.array([shape.rows * shape.length for shape in taken])
@@ -139,7 +145,7 @@ def test_the_chunked_loss_ignores_spare_targets():
 def test_batches_that_were_not_sampled_take_few_shapes_and_little_padding(lengths, device):
     drawn = DRAWS[lengths](np.random.default_rng(0), (1128, 128))
     sizes = [BatchSize(batch, batch.sum() - len(batch)) for batch in drawn]
-    shapes = family_of(TiltConfig()).shapes(sizes[:128], drawn.max(), device, True)
+    shapes = adapter_for(TiltConfig()).shapes(sizes[:128], drawn.max(), device, True)
     taken = [shapes.of(size) for size in sizes[128:]]
     assert len(set(taken)) <= MOST_SHAPES
     for shape, size in zip(taken, sizes[128:], strict=True):
@@ -151,4 +157,4 @@ def test_batches_that_were_not_sampled_take_few_shapes_and_little_padding(length
 
 def test_dropout_on_a_cpu_keeps_its_masks():
     sample = [BatchSize(np.array(LENGTHS), 9)]
-    assert family_of(TiltConfig(dropout=0.1)).shapes(sample, 19, CPU, False) is None
+    assert adapter_for(TiltConfig(dropout=0.1)).shapes(sample, 19, CPU, False) is None

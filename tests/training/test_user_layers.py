@@ -40,11 +40,11 @@ from tilt_hf import (
 )
 from tilt_hf.models.mamba import Mamba
 from tilt_hf.models.user_classes import USER_CLASSES
-from tilt_hf.own_code import load_class
 from tilt_hf.study.executors.worker import perform
 from tilt_hf.training.bodies.layer_checks import check_layers
 from tilt_hf.training.bodies.loading import Checkpoint
 from tilt_hf.training.bodies.parts import chosen_tensors
+from tilt_hf.user_code import load_class
 
 FILES = ROOT / "tests/user_files"
 TRUSTED = MICRO_PRETRAIN | {"trust_code": True}

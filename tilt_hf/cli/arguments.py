@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
-from tilt_hf.config.fields import Options, rules_of, value_type
+from tilt_hf.config.fields import Options, setting_rules, value_type
 from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import LANGUAGE_SHAPING, PretrainConfig, takes_options
-from tilt_hf.errors import TiltError, our_name_for
+from tilt_hf.errors import TiltError, suggest_setting
 
 Command = Callable[[argparse.Namespace], None]
 Group = argparse._ActionsContainer | None
@@ -52,7 +52,7 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             flag = unknown[0].partition("=")[0]
             close = difflib.get_close_matches(flag, self.flags, n=1)
-            cure = our_name_for(flag[2:].replace("-", "_"), self.flags, "--").removesuffix(".")
+            cure = suggest_setting(flag[2:].replace("-", "_"), self.flags, "--").removesuffix(".")
             cure = cure or (f"Did you mean {close[0]}?" if close else "")
             self.error(f"unknown argument {flag}" + (f". {cure}" if cure else ""))
         return parsed, unknown
@@ -126,7 +126,7 @@ def _options(field: FieldInfo) -> Values:
         return {"help": text, "type": kind, "nargs": "+", "metavar": "ITEM"}
     if not (field.is_required() or field.default is None):
         text += f" (default: {field.default})"
-    metavar = "|".join(rules_of(field).choices) or {int: "N", float: "X", str: "TEXT"}[kind]
+    metavar = "|".join(setting_rules(field).choices) or {int: "N", float: "X", str: "TEXT"}[kind]
     return {"help": text, "type": kind, "metavar": metavar}
 
 

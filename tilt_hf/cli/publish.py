@@ -18,7 +18,7 @@ from tilt_hf.errors import require
 from tilt_hf.storage import Json
 
 if TYPE_CHECKING:
-    from tilt_hf.data.generated.config import Config
+    from tilt_hf.data.generated.config import GeneratedConfig
 
 _DATASETS = ("artlang", "nilm")
 
@@ -50,7 +50,7 @@ def _add_repo_flags(parser: Parser) -> None:
     parser.add_flag("token", help="a write token (default: HF_TOKEN, or that of `hf auth login`)")
 
 
-def _chosen_configs(arguments: Namespace, dataset: str) -> list["Config"]:
+def _chosen_configs(arguments: Namespace, dataset: str) -> list["GeneratedConfig"]:
     from tilt_hf.data.generated.catalogue import DATASETS
 
     kind, settings = DATASETS[dataset], _dataset_settings(arguments)
@@ -149,7 +149,7 @@ def declare_export(parser: Parser) -> Command:
 
 
 def _export(arguments: Namespace) -> None:
-    from tilt_hf.data.generated.catalogue import dataset_of
+    from tilt_hf.data.generated.catalogue import dataset_class_for
     from tilt_hf.hub.export import export
 
     if arguments.format == "lm-eval":
@@ -157,14 +157,16 @@ def _export(arguments: Namespace) -> None:
         from tilt_hf.hub.lm_eval_tasks import export_tasks
 
         names = NilmConfig.names if arguments.name == NilmConfig.repo else [arguments.name]
-        configs = [dataset_of(name).named(name, **_dataset_settings(arguments)) for name in names]
+        configs = [
+            dataset_class_for(name).named(name, **_dataset_settings(arguments)) for name in names
+        ]
         tasks = export_tasks(configs, Path(arguments.output_dir).expanduser())
         print(
             f"Run these {len(tasks)} tasks with: lm_eval --include_path "
             f"{shlex.quote(arguments.output_dir)} --tasks nilm"
         )
         return
-    data = dataset_of(arguments.name).named(arguments.name, **_dataset_settings(arguments))
+    data = dataset_class_for(arguments.name).named(arguments.name, **_dataset_settings(arguments))
     files = export(data, Path(arguments.output_dir).expanduser(), arguments.format)
     print(f"{len(files)} files in {arguments.output_dir} hold {sum(data.sizes.values()):,} rows.")
 

@@ -91,7 +91,7 @@ def _pairs(flag: str, words: list[str] | None) -> dict[str, str] | None:
 
 
 def _dry_run(study: "Study", workers: int | None) -> None:
-    from tilt_hf.study.progress import duration
+    from tilt_hf.study.progress import format_duration
 
     runs = study.runs()
     for splits in study.splits():
@@ -100,8 +100,8 @@ def _dry_run(study: "Study", workers: int | None) -> None:
     estimate = study.estimate(workers)
     for run, label in runs.items():
         seconds = estimate.seconds_by_run.get(run)
-        print(f"{'ended' if seconds is None else duration(seconds):>8}  {label}")
-    left, wait = len(estimate.seconds_by_run), duration(estimate.seconds)
+        print(f"{'ended' if seconds is None else format_duration(seconds):>8}  {label}")
+    left, wait = len(estimate.seconds_by_run), format_duration(estimate.seconds)
     print(
         f"{left:,} runs are left. They take about {estimate.bytes / 1e6:,.0f} MB, and {wait} with "
         f"{estimate.workers} local workers if none stops early."
@@ -119,12 +119,12 @@ def declare_status(parser: Parser) -> Command:
 
 
 def _status(arguments: Namespace) -> None:
-    from tilt_hf.study.folder import RUNNING, RUNS, StudyFolder, counted
+    from tilt_hf.study.folder import RUNNING, RUNS, StudyFolder, count_states
 
     folder = StudyFolder(arguments.folder)
     plan = folder.plan()
     states = folder.states(plan)
-    print(_counts(counted(states)))
+    print(_counts(count_states(states)))
     running = [f"running: {RUNS}/{run}" for run, state in states.items() if state == RUNNING]
     failed = [
         f"failed: {RUNS}/{run}\n    {why}" for run, why in folder.reasons(plan, states).items()

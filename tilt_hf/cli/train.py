@@ -109,16 +109,16 @@ def _parse(arguments: Namespace) -> None:
     # The whole file is read first, so that a fault in it never leaves half an output.
     trees = list(read_for_parsing(Path(arguments.file).expanduser(), arguments.encoding))
 
-    from tilt_hf.hub.pull import locate
+    from tilt_hf.hub.pull import locate_checkpoint
     from tilt_hf.models import TiltForDependencyParsing
-    from tilt_hf.tasks.parsing import parsed
+    from tilt_hf.tasks.parsing import parse_sentences
     from tilt_hf.training.bodies.loading import load_for_inference
 
-    folder = locate(arguments.run, arguments.revision)
+    folder = locate_checkpoint(arguments.run, arguments.revision)
     model, tokenizer = load_for_inference(folder, trust_code=arguments.trust_code)
     require(
         isinstance(model, TiltForDependencyParsing),
         f"{arguments.run} is not a parser. Train one with `tilt-hf transfer --task parse`.",
     )
-    for sentence in parsed(model, tokenizer, trees):
+    for sentence in parse_sentences(model, tokenizer, trees):
         sys.stdout.buffer.write(sentence.encode())

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tilt_hf.own_code import UserCode
+from tilt_hf.user_code import UserCode
 
 FINAL_NORM = "final_norm"  # in any architecture, the norm after the last layer
 READOUT = "readout"  # the last norm or, in an LSTM, the linear map after the last layer

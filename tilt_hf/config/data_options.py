@@ -1,10 +1,6 @@
 """The settings that say explicitly how data is read. Each switches off the guess for its matter."""
 
-import os
-from pathlib import Path
-
 from tilt_hf.config.fields import Options, setting
-from tilt_hf.config.presets import Values
 
 DATA_FILES = ("train_file", "validation_file", "test_file")
 SPLIT_NAMES = ("train_split_name", "validation_split_name", "test_split_name")
@@ -52,37 +48,3 @@ class DataOptions(Options):
         None,
         identity=False,
     )
-
-
-def with_data_settings(given: Values, key: str) -> Values:
-    """Return the settings with columns' numbers as text, and with named files found.
-
-    If files are named, `key` becomes the folder that they are looked for in. That is the working
-    directory, unless `key` is given. A run records that folder in full, so the same files are found
-    again from anywhere.
-
-    Args:
-        given: Settings as a user gave them.
-        key: `"data"` or `"source"`.
-    """
-    columns = (name for name in given if name.endswith("_column"))
-    given = given | {name: str(given[name]) for name in columns if type(given[name]) is int}
-    if not any(map(given.get, DATA_FILES)):
-        return given
-    place = given.get(key) or "."
-    folder = Path(place).expanduser() if isinstance(place, str | os.PathLike) else None
-
-    def located(file: object) -> object:
-        if not isinstance(file, str | os.PathLike):
-            return file  # the setting's own check refuses it
-        path = Path(file).expanduser()
-        is_outside = folder and folder.is_dir() and path.exists() and not (folder / path).exists()
-        return str(path.absolute() if is_outside else path)
-
-    changes: Values = {key: place}
-    for name in DATA_FILES:
-        if files := given.get(name):
-            changes[name] = list(
-                map(located, files if isinstance(files, list | tuple) else [files])
-            )
-    return given | changes

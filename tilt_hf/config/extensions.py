@@ -11,7 +11,7 @@ from tilt_hf.config.presets import PRESETS, Values
 from tilt_hf.config.task_options import TokenizerOptions
 from tilt_hf.config.tasks import METRICS, ROWS, TASKS, CardText, Metric, TaskSpec
 from tilt_hf.errors import require
-from tilt_hf.own_code import UserCode
+from tilt_hf.user_code import UserCode
 
 _RECIPE = {"num_train_epochs": 3, "learning_rate": 1e-3}
 

@@ -69,7 +69,7 @@ def setting(
     return Field(default, description=help, json_schema_extra=Rules(choices, identity), **limits)
 
 
-def rules_of(field: FieldInfo) -> Rules:
+def setting_rules(field: FieldInfo) -> Rules:
     return typing.cast(Rules, field.json_schema_extra)
 
 
@@ -119,7 +119,7 @@ def _checked(name: str, field: FieldInfo, value: object) -> object:
         limits = {k: int(v) if v == int(v) else v for k, v in first.get("ctx", {}).items()}
         wanted = _MUST_BE.get(first["type"], "a number").format(**limits)
         raise TiltError(f"{name} must be {wanted}, not {first['input']!r}.") from None
-    if (choices := rules_of(field).choices) and value not in choices:
+    if (choices := setting_rules(field).choices) and value not in choices:
         raise unknown_name(name, value, choices)
     return value
 
@@ -173,7 +173,7 @@ def is_library_object(value: object) -> bool:
     return is_instance(value, *_DATASETS, *_MODELS, *_TOKENIZERS)
 
 
-def label_of(value: object) -> str:
+def object_label(value: object) -> str:
     """Return what stands for an object in a config, in results and in messages."""
     name = getattr(value, "__name__", type(value).__name__)
     return f"<{name.strip('<>')}>"
@@ -192,7 +192,7 @@ def _advice(value: object, classes: tuple[str, ...]) -> str:
     return ""
 
 
-def showing(config: type[Options]) -> Callable[[Function], Function]:
+def with_config_signature(config: type[Options]) -> Callable[[Function], Function]:
     """Makes `help` list the keywords that a function's `**settings` stands for."""
 
     def decorate(function: Function) -> Function:

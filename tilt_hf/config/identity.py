@@ -13,8 +13,8 @@ from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import RunConfig
 from tilt_hf.config.tasks import LM, PACKED_LM
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.own_code import public_address
 from tilt_hf.storage import value_digest
+from tilt_hf.user_code import public_address
 
 # These stand in a run's name, beside the digest.
 _SPELLED_OUT = ("seed", "data_seed", "body_seed", "keep_steps")
@@ -31,7 +31,7 @@ _SELECTING = {
 }
 
 
-def canonical(settings: Values) -> Values:
+def canonical_settings(settings: Values) -> Values:
     """One spelling of what can be given in several ways."""
     same: Values = {name: sorted(set(settings[name])) for name in _SETS if settings.get(name)}
     if settings.get("task") == PACKED_LM.name:  # which its pack_length tells from plain lm
@@ -77,23 +77,25 @@ def with_defaults(identity: Values) -> Values:
     config = {one.kind: one for one in (PretrainConfig, TransferConfig)}.get(identity["kind"])
     usual = {name: config.defaults()[name] for name in config.identifying_names()} if config else {}
     named = {name: value for name, value in identity["settings"].items() if value is not None}
-    return identity | {"settings": canonical(json.loads(json.dumps(usual)) | named)}
+    return identity | {"settings": canonical_settings(json.loads(json.dumps(usual)) | named)}
 
 
-def comparable(wanted: Values, stored: Values) -> Values:
+def without_unrecorded_digests(wanted: Values, stored: Values) -> Values:
     """Return `wanted` without the digests that `stored` has no record of."""
     return {k: v for k, v in wanted.items() if k in stored or not k.endswith("_sha256")}
 
 
-def differences(stored: Values, wanted: Values, prefix: str = "") -> list[str]:
+def identity_differences(stored: Values, wanted: Values, prefix: str = "") -> list[str]:
     """How two identities differ. A `name` with a digest beside it is only a label."""
     if stored.get("kind") != wanted.get("kind"):
         return [f"{prefix}kind is {stored.get('kind')} there and {wanted.get('kind')} here"]
     found = []
-    for key in stored | comparable(wanted, stored):
+    for key in stored | without_unrecorded_digests(wanted, stored):
         there, here = stored.get(key), wanted.get(key)
         if isinstance(there, dict) and isinstance(here, dict):
-            found += differences(there, here, prefix if key == "settings" else f"{prefix}{key}.")
+            found += identity_differences(
+                there, here, prefix if key == "settings" else f"{prefix}{key}."
+            )
         elif there != here and not (key == "name" and "sha256" in wanted):
             found.append(f"{prefix}{key} is {_brief(there)} there and {_brief(here)} here")
     return found

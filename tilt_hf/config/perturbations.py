@@ -1,7 +1,7 @@
 """The names of the perturbations. Within a family, losses compare."""
 
 from tilt_hf.errors import require, unknown_name
-from tilt_hf.own_code import is_import_path
+from tilt_hf.user_code import is_import_path
 
 SHUFFLES = ("shuffle", "fixed_shuffle", "local_shuffle", "even_odd", "sort")
 REVERSALS = ("reverse", "partial_reverse", "reverse_control")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Unpack
 
 from pydantic import Field
 
-from tilt_hf.config.data_options import DATA_FILES, DataOptions, with_data_settings
+from tilt_hf.config.data_options import DATA_FILES, DataOptions
 from tilt_hf.config.fields import setting
 from tilt_hf.config.keywords import PretrainKeywords
 from tilt_hf.config.perturbations import PERTURB_HELP, WINDOW_HELP, check_perturbation
@@ -18,10 +18,17 @@ from tilt_hf.config.presets import (
     SOURCE_VOCAB_SIZES,
     Values,
 )
-from tilt_hf.config.run import ENCODING_HELP, SAMPLE_BY_HELP, SAMPLES, SWITCHES_HELP, RunConfig
+from tilt_hf.config.run import (
+    ENCODING_HELP,
+    SAMPLE_BY_HELP,
+    SAMPLES,
+    SWITCHES_HELP,
+    RunConfig,
+    with_data_settings,
+)
 from tilt_hf.errors import require
 from tilt_hf.models.encoders import TRANSFORMER
-from tilt_hf.own_code import import_path
+from tilt_hf.user_code import import_path
 
 if TYPE_CHECKING:
     from tilt_hf.config.keywords import DatasetLike

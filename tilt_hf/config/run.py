@@ -1,5 +1,6 @@
 """The settings that pretraining and transfer share, and the command that gives them again."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -7,12 +8,19 @@ from typing import Any, ClassVar, Self
 from pydantic import PrivateAttr
 
 from tilt_hf.config.data_options import DATA_FILES
-from tilt_hf.config.fields import FUNCTIONS, Options, label_of, objects_among, rules_of, setting
+from tilt_hf.config.fields import (
+    FUNCTIONS,
+    Options,
+    object_label,
+    objects_among,
+    setting,
+    setting_rules,
+)
 from tilt_hf.config.presets import ALTERNATIVES, MODEL_SIZES, PRESETS, Values
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.models.encoders import ENCODER_OPTIONS, ENCODERS, USER_LAYER
-from tilt_hf.own_code import import_path, is_import_path, load_file, public_address
-from tilt_hf.own_code.model_classes import format_options, parse_options, register_layer
+from tilt_hf.user_code import import_path, is_import_path, load_file, public_address
+from tilt_hf.user_code.model_classes import format_options, parse_options, register_layer
 
 ELMO = "elmo"  # the one architecture that needs no checkpoint
 ENCODING_HELP = "of your files, such as cp1254 (default: UTF-8, UTF-16 or Windows-1252, detected)"
@@ -48,7 +56,7 @@ _LEADING = (
 )
 
 
-def layered(*layers: Values) -> Values:
+def merge_settings(*layers: Values) -> Values:
     """Merge settings so that later layers win. One of two `ALTERNATIVES` replaces the other."""
     values: Values = {}
     for layer in layers:
@@ -57,7 +65,7 @@ def layered(*layers: Values) -> Values:
     return values
 
 
-class Shape(Options):
+class ShapeOptions(Options):
     """The encoder's shape"""
 
     model_size: str | None = setting(
@@ -91,7 +99,7 @@ class Shape(Options):
     )
 
 
-class Recipe(Options):
+class OptimizationOptions(Options):
     """Optimisation"""
 
     batch_size: int = setting("sentences in one update, over all processes", ge=1)
@@ -119,7 +127,7 @@ class Recipe(Options):
     dropout: float = setting("dropout rate, in a frozen body too", ge=0, le=0.99)
 
 
-class Execution(Options):
+class ExecutionOptions(Options):
     """Execution (a run resumes under other values of these)"""
 
     mixed_precision: str = setting(
@@ -150,7 +158,7 @@ class Execution(Options):
     quiet: bool = setting("print no progress", False, identity=False)
 
 
-class Publication(Options):
+class HubOptions(Options):
     """The Hub"""
 
     push_to_hub: bool = setting("publish the run when it ends", False, identity=False)
@@ -169,10 +177,10 @@ class Publication(Options):
 
 
 # The settings that say where and how a run is done, and change no result.
-MACHINE = {*Execution.model_fields, *Publication.model_fields, "output_dir"}
+MACHINE = {*ExecutionOptions.model_fields, *HubOptions.model_fields, "output_dir"}
 
 
-class RunConfig(Publication, Execution, Recipe, Shape):
+class RunConfig(HubOptions, ExecutionOptions, OptimizationOptions, ShapeOptions):
     """The run"""
 
     kind: ClassVar[str]  # the command that takes these settings
@@ -195,10 +203,10 @@ class RunConfig(Publication, Execution, Recipe, Shape):
         objects = objects_among(settings)
         for file in self.checked({"include": settings.get("include")}).get("include", ()):
             load_file(file)
-        settings |= {name: label_of(value) for name, value in objects.items()}
+        settings |= {name: object_label(value) for name, value in objects.items()}
         given = self.checked(self._as_declared(settings, objects))
         sized = MODEL_SIZES.get(given.get("model_size", ""), {})
-        values = layered(*self.unchecked(given)._preset_layers(), sized, given)
+        values = merge_settings(*self.unchecked(given)._preset_layers(), sized, given)
         values = self.checked(values)
         for name, field in type(self).model_fields.items():
             require(name in values or not field.is_required(), f"Give {name}: {field.description}.")
@@ -221,12 +229,12 @@ class RunConfig(Publication, Execution, Recipe, Shape):
     def model_copy(self, *, update: Mapping[str, object] | None = None, deep: bool = False) -> Self:
         """Resolved anew from what was given, so that what follows from `update` changes too."""
         given = {name: self.value_of(name) for name in self.model_fields_set}
-        return type(self)(**layered(given, {**(update or {})}))
+        return type(self)(**merge_settings(given, {**(update or {})}))
 
     def replaced(self, **values: object) -> Self:
         """Return a copy in which only these values change. They are not checked."""
         objects = objects_among(values)
-        copy = super().model_copy(update=values | {n: label_of(v) for n, v in objects.items()})
+        copy = super().model_copy(update=values | {n: object_label(v) for n, v in objects.items()})
         copy._objects = {n: v for n, v in self._objects.items() if n not in values} | objects
         return copy
 
@@ -290,7 +298,9 @@ class RunConfig(Publication, Execution, Recipe, Shape):
         """Return the settings in a run's identity. The shape counts as the body that it gives."""
         fields = cls.model_fields.items()
         sizes = set(SHAPE) - {"encoder_options"}  # an architecture's options are in no body
-        return [name for name, field in fields if rules_of(field).identity and name not in sizes]
+        return [
+            name for name, field in fields if setting_rules(field).identity and name not in sizes
+        ]
 
     def identifying_values(self) -> Values:
         values = {name: getattr(self, name) for name in self.identifying_names()}
@@ -356,3 +366,35 @@ def command_for(settings: RunConfig, **public: object) -> list[str]:
         text = str(value).lower() if isinstance(value, bool) else str(value)
         words += [f"--{name}", *(map(str, value) if isinstance(value, tuple) else [text])]
     return words
+
+
+def with_data_settings(given: Values, key: str) -> Values:
+    """Return the settings with columns' numbers as text, and with named files found.
+
+    If files are named, `key` becomes the folder that they are looked for in. That is the working
+    directory, unless `key` is given. A run records that folder in full, so the same files are found
+    again from anywhere.
+
+    Args:
+        given: Settings as a user gave them.
+        key: `"data"` or `"source"`.
+    """
+    columns = (name for name in given if name.endswith("_column"))
+    given = given | {name: str(given[name]) for name in columns if type(given[name]) is int}
+    if not any(map(given.get, DATA_FILES)):
+        return given
+    place = given.get(key) or "."
+    folder = Path(place).expanduser() if isinstance(place, str | os.PathLike) else None
+
+    def locate(file: object) -> object:
+        if not isinstance(file, str | os.PathLike):
+            return file  # the setting's own check refuses it
+        path = Path(file).expanduser()
+        is_outside = folder and folder.is_dir() and path.exists() and not (folder / path).exists()
+        return str(path.absolute() if is_outside else path)
+
+    changes: Values = {key: place}
+    for name in DATA_FILES:
+        if files := given.get(name):
+            changes[name] = list(map(locate, files if isinstance(files, list | tuple) else [files]))
+    return given | changes

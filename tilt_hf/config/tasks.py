@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from tilt_hf.config import task_options
 from tilt_hf.config.fields import Options
 from tilt_hf.config.presets import Values
-from tilt_hf.own_code import UserCode
+from tilt_hf.user_code import UserCode
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Metric:
         is_share: Whether it lies between 0 and 1, and is shown in percent.
         digits: How many decimals a table shows.
 
-    Example:
+    Examples:
         >>> Metric("mse", "mean squared error", higher_is_better=False, is_share=False, digits=3)
     """
 

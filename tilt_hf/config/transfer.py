@@ -8,12 +8,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Self, Unpack
 from pydantic import Field
 
 from tilt_hf.config.controls import BASELINES, CONTROLS, RANDOM, SCRATCH, Control
-from tilt_hf.config.data_options import (
-    FORMAT_SETTINGS,
-    SPLIT_SETTINGS,
-    DataOptions,
-    with_data_settings,
-)
+from tilt_hf.config.data_options import FORMAT_SETTINGS, SPLIT_SETTINGS, DataOptions
 from tilt_hf.config.fields import is_instance, setting
 from tilt_hf.config.keywords import TransferKeywords
 from tilt_hf.config.presets import (
@@ -25,12 +20,12 @@ from tilt_hf.config.presets import (
     Values,
     width_factor,
 )
-from tilt_hf.config.run import ENCODING_HELP, RunConfig
+from tilt_hf.config.run import ENCODING_HELP, RunConfig, with_data_settings
 from tilt_hf.config.task_options import SOURCE_SETTINGS, TaskOptions
 from tilt_hf.config.tasks import AREA, LM, LOSS, METRICS, PACKED_LM, TASKS, Metric, TaskSpec
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.models.encoders import TRANSFORMER
-from tilt_hf.own_code import UserCode, import_path, is_import_path
+from tilt_hf.user_code import UserCode, import_path, is_import_path
 
 if TYPE_CHECKING:
     from tilt_hf.config.keywords import ModelLike
@@ -144,7 +139,7 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
 
     @property
     def task_spec(self) -> TaskSpec:
-        return task_of(vars(self))
+        return task_for_settings(vars(self))
 
     @property
     def control_spec(self) -> Control | None:
@@ -342,7 +337,7 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
         )
 
 
-def task_of(settings: Values) -> TaskSpec:
+def task_for_settings(settings: Values) -> TaskSpec:
     """Return the task of these settings. With a tokenizer or a pack_length, `lm` is `packed_lm`."""
     task = TASKS[settings["task"]]
     is_packed = task is LM and (settings.get("tokenizer") or settings.get("pack_length"))

@@ -77,7 +77,7 @@ def language_tokenizer(
     Raises:
         TiltError: If the language or a setting is unknown or out of range.
 
-    Example:
+    Examples:
         >>> tokenizer = language_tokenizer("zipf_nesting_dependency", vocab_size=100)
         >>> len(tokenizer), tokenizer("<1 1>")["input_ids"]
         (105, [2, 7, 8, 3])
@@ -104,7 +104,7 @@ class DataCollatorForArtlang:
         TiltError: On a call, if the rows have ids beyond the tokenizer's, or labels that do not
             match their words.
 
-    Example:
+    Examples:
         >>> collator = DataCollatorForArtlang(language_tokenizer("previous_word"))
         >>> trainer = Trainer(model, args, collator, load_artlang("previous_word", "train"))
     """

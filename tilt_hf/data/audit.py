@@ -8,15 +8,14 @@ from typing import Unpack
 
 from transformers import PreTrainedTokenizerBase
 
-from tilt_hf.config.data_options import with_data_settings
-from tilt_hf.config.fields import showing
+from tilt_hf.config.fields import with_config_signature
 from tilt_hf.config.keywords import AuditKeywords
+from tilt_hf.config.run import with_data_settings
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.resolve import ReadOptions
-from tilt_hf.data.labelled import Labelled, LabelledSplits, splits_to_audit
-from tilt_hf.data.nilm_files import as_input, definition_of
-from tilt_hf.errors import TiltError, import_extra, unknown_name
-from tilt_hf.notes import collecting_notes
+from tilt_hf.data.labelled import LabelledSplits, LabelledText, splits_to_audit
+from tilt_hf.data.nilm_files import as_input, nilm_task_for
+from tilt_hf.errors import TiltError, collecting_notes, import_extra, unknown_name
 from tilt_hf.storage import Json
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 from tilt_hf.synthetic.nilm.task import NilmTask
@@ -31,7 +30,7 @@ _FEATURES: dict[str, Callable[[list[str]], dict[str, int]]] = {
 }
 
 
-@showing(TransferConfig)
+@with_config_signature(TransferConfig)
 def audit(
     data: str | os.PathLike[str],
     *,
@@ -55,13 +54,13 @@ def audit(
     Raises:
         TiltError: If the data cannot be read, or does not hold problems of `task`.
 
-    Example:
+    Examples:
         >>> audit("palindrome")["shortcuts"]["bag of symbols"]
     """
     data = os.fspath(data)
     if task is not None and task not in NILM_TASKS:
         raise unknown_name("NILM task", task, NILM_TASKS)
-    definition = definition_of(task or data)
+    definition = nilm_task_for(task or data)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _load_tokenizer(os.fspath(tokenizer))
     given = with_data_settings({"data": data, **reading}, "data")
@@ -108,7 +107,7 @@ def audit_splits(splits: LabelledSplits, task: NilmTask | None) -> Report:
 
 
 def audit_tokenizer(
-    rows: Sequence[Labelled], tokenizer: PreTrainedTokenizerBase, task: NilmTask | None
+    rows: Sequence[LabelledText], tokenizer: PreTrainedTokenizerBase, task: NilmTask | None
 ) -> Report:
     ids = tokenizer([row.text for row in rows], verbose=False)["input_ids"]
     limit, labels = tokenizer.model_max_length, [row.label for row in rows]
@@ -124,7 +123,7 @@ def audit_tokenizer(
     }
 
 
-def _solved(row: Labelled, task: NilmTask) -> str:
+def _solved(row: LabelledText, task: NilmTask) -> str:
     try:
         return str(task.solve(as_input(row.input.split(), task)))
     except (ValueError, LookupError, ZeroDivisionError):
@@ -156,7 +155,7 @@ def unknown_share(ids: list[list[int]], tokenizer: PreTrainedTokenizerBase) -> f
 
 
 def folding_ceiling(
-    rows: Sequence[Labelled], tokenizer: PreTrainedTokenizerBase, task: NilmTask | None
+    rows: Sequence[LabelledText], tokenizer: PreTrainedTokenizerBase, task: NilmTask | None
 ) -> float:
     """The best accuracy on a task in which case counts, if the tokenizer folds case.
 
@@ -184,7 +183,9 @@ def best_accuracy(seen: Iterable[Hashable], labels: list[str]) -> float:
     return sum(max(counts.values()) for counts in groups.values()) / len(labels)
 
 
-def shortcut_scores(train: Sequence[Labelled], test: Sequence[Labelled]) -> dict[str, float]:
+def shortcut_scores(
+    train: Sequence[LabelledText], test: Sequence[LabelledText]
+) -> dict[str, float]:
     """Test accuracy of the majority class, and of a random forest on each feature."""
     import_extra("sklearn", "nilm", "The audit")
     from sklearn.ensemble import RandomForestClassifier

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tilt_hf.seeding import Draws, below, chance
+from tilt_hf.seeding import Draws, bernoulli, integers_below
 from tilt_hf.tokens import BOS_ID, EOS_ID, IGNORE, MASK_ID, PAD_ID, Ints, Ragged
 
 if TYPE_CHECKING:
@@ -80,11 +80,11 @@ class Masking:
         fate, replacement = draws[rows, columns], draws[rows, columns + 1]
 
         inputs = sentences.values.copy()
-        changed = chance(fate, self.probability * (self.masked + self.random))
-        random_words = self.word_ids[below(replacement, len(self.word_ids))]
+        changed = bernoulli(fate, self.probability * (self.masked + self.random))
+        random_words = self.word_ids[integers_below(replacement, len(self.word_ids))]
         inputs[changed] = random_words[changed]
-        inputs[chance(fate, self.probability * self.masked)] = self.mask_id
-        labels = np.where(chance(fate, self.probability), sentences.values, IGNORE)
+        inputs[bernoulli(fate, self.probability * self.masked)] = self.mask_id
+        labels = np.where(bernoulli(fate, self.probability), sentences.values, IGNORE)
         return input_batch(Ragged(inputs, sentences.offsets), self.special_ids) | {
             "labels": add_special_tokens(Ragged(labels, sentences.offsets), IGNORE, IGNORE, IGNORE)
         }

@@ -29,7 +29,7 @@ class DataCollatorForCausalLM:
     Raises:
         TiltError: On a call, if the rows have no `input_ids`.
 
-    Example:
+    Examples:
         >>> DataCollatorForCausalLM(tokenizer)([{"input_ids": [2, 7, 3]}])["labels"]
         tensor([[-100,    7,    3]])
     """
@@ -56,7 +56,7 @@ class DataCollatorForClassification:
     Raises:
         TiltError: On a call, if the rows have no `input_ids`.
 
-    Example:
+    Examples:
         >>> DataCollatorForClassification(tokenizer)([{"input_ids": [2, 7], "label": 1}])["labels"]
         tensor([1])
     """

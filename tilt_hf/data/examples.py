@@ -14,7 +14,7 @@ from tilt_hf.data.files.tables import Part, column_names, table_rows
 from tilt_hf.data.files.treebank import Tree, parse_sentence, trees_of
 from tilt_hf.data.store import Example, Purpose, Row, Rows, Splits, Store
 from tilt_hf.errors import require
-from tilt_hf.reading import digest_of
+from tilt_hf.reading import digest_texts
 from tilt_hf.storage import Json
 
 
@@ -50,7 +50,7 @@ def identity_of(
     """Return the name of some data, with the digest and the size of each split."""
     return {
         "name": name,
-        "sha256": {split: digest_of(map(content, rows)) for split, rows in examples.items()},
+        "sha256": {split: digest_texts(map(content, rows)) for split, rows in examples.items()},
         "examples": {split: len(rows) for split, rows in examples.items()},
     }
 

@@ -16,7 +16,7 @@ import fsspec
 import pyarrow.parquet
 
 from tilt_hf.data.generated.catalogue import DATASETS
-from tilt_hf.data.generated.config import Config, Shard
+from tilt_hf.data.generated.config import GeneratedConfig, Shard
 from tilt_hf.errors import TiltError
 from tilt_hf.storage import Json
 from tilt_hf.synthetic import DATA_VERSION
@@ -24,12 +24,12 @@ from tilt_hf.synthetic import DATA_VERSION
 _SUFFIXES = (".arrow", ".parquet")
 
 
-def url(data: Config, split: str) -> str:
+def url(data: GeneratedConfig, split: str) -> str:
     return f"tilt://{DATA_VERSION}/{data.repo}/{data.name}/{split}-*.{data.file_format}"
 
 
 @lru_cache(maxsize=4)
-def _config(folder: str) -> tuple[Config, dict[str, Shard]]:
+def _config(folder: str) -> tuple[GeneratedConfig, dict[str, Shard]]:
     """The data behind a folder, and its shards by path. Nothing is generated yet."""
     version, _, rest = folder.partition("/")
     repo, _, name = rest.partition("/")
@@ -67,12 +67,12 @@ class _ArrowStream(io.RawIOBase):
 
     size = 0  # which is unknown until all of it has been generated
 
-    def __init__(self, data: Config, shard: Shard) -> None:
+    def __init__(self, data: GeneratedConfig, shard: Shard) -> None:
         self._messages = self._serialized(data, shard)
         self._unread = memoryview(b"")
 
     @staticmethod
-    def _serialized(data: Config, shard: Shard) -> Iterator[pyarrow.Buffer]:
+    def _serialized(data: GeneratedConfig, shard: Shard) -> Iterator[pyarrow.Buffer]:
         yield data.features.arrow_schema.serialize()
         for table in data.tables(shard):
             yield from (batch.serialize() for batch in table.to_batches())
@@ -117,7 +117,7 @@ class TiltFileSystem(fsspec.AbstractFileSystem):
         pyarrow.parquet.write_table(data.table(shard), file, row_group_size=8000)
         return _ParquetFile(file.getvalue())
 
-    def _shard(self, path: str) -> tuple[Config, Shard]:
+    def _shard(self, path: str) -> tuple[GeneratedConfig, Shard]:
         data, shards = _config(path.rpartition("/")[0])
         if path not in shards:
             raise FileNotFoundError(path)

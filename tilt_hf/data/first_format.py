@@ -23,13 +23,13 @@ from tilt_hf.data.files.resolve import DataSource, ReadOptions, Selection
 from tilt_hf.data.files.tables import Part, as_text, has_columns, table_rows
 from tilt_hf.data.files.text import Passage, TextReader
 from tilt_hf.data.files.treebank import Tree, treebank_data, trees_of
-from tilt_hf.data.labelled import Labelled
-from tilt_hf.data.nilm_files import definition_of
+from tilt_hf.data.labelled import LabelledText
+from tilt_hf.data.nilm_files import nilm_task_for
 from tilt_hf.data.pairs import pairs_to_score, read_pairs
-from tilt_hf.data.store import STREAMED, Purpose, Splits, Store, cached
+from tilt_hf.data.store import STREAMED, Purpose, Splits, Store, cached_build
 from tilt_hf.data.text.corpus import Corpus, encode_corpus, read_sentences, write_sentences
 from tilt_hf.data.text.segmenting import Segmenter
-from tilt_hf.data.text.sentences import SentenceOptions, segmented
+from tilt_hf.data.text.sentences import SentenceOptions, segment_passages
 from tilt_hf.reading import short_hash
 from tilt_hf.storage import Json
 
@@ -51,7 +51,11 @@ def load_target(settings: TransferConfig) -> Splits | Store[Passage]:
     if task.data_format is TABLE:
         source = labelled.labelled_data(data, options)
         splits = _splits(
-            source, settings, lambda part: _rows(part, settings), Labelled.problem, Labelled.content
+            source,
+            settings,
+            lambda part: _rows(part, settings),
+            LabelledText.problem,
+            LabelledText.content,
         )
         if task.trains:
             splits.identity["input_sha256"] = labelled.input_digest(splits.examples)
@@ -64,7 +68,9 @@ def load_target(settings: TransferConfig) -> Splits | Store[Passage]:
 
     def sentences(part: Part) -> list[str]:
         segmenter = Segmenter(settings.tokenization or "given", settings.language)
-        return [one for _, many in segmented(_passages(text, [part]), segmenter) for one in many]
+        return [
+            one for _, many in segment_passages(_passages(text, [part]), segmenter) for one in many
+        ]
 
     return _splits(text.source, settings, sentences, str, str)
 
@@ -103,7 +109,7 @@ def _splits(
     return Splits(ordered, identity, replace(source, is_benchmark=True))
 
 
-def _rows(part: Part, settings: TransferConfig) -> list[Labelled]:
+def _rows(part: Part, settings: TransferConfig) -> list[LabelledText]:
     """Our encoders read any column `input`, unless the run named its column of text."""
     columns = [settings.text_column, settings.label_column]
     inputs = settings.input_column or ("input" if settings.text_column == "text" else None)
@@ -116,8 +122,8 @@ def _rows(part: Part, settings: TransferConfig) -> list[Labelled]:
         text, label, *problem = cells
         label = int(label) if isinstance(label, float) and label.is_integer() else label
         problem = [as_text(cell, where) for cell in problem]
-        rows.append(Labelled(as_text(text, where), str(label).strip(), *problem))
-    task = definition_of(settings.data)
+        rows.append(LabelledText(as_text(text, where), str(label).strip(), *problem))
+    task = nilm_task_for(settings.data)
     return labelled.with_inputs(rows, task) if rows and task and not has_inputs else rows
 
 
@@ -205,4 +211,4 @@ def load_corpus(
         return values | {"file_digests": files, "text_digests": texts, "seen_rate": None}
 
     key = [source.request(), source.version, asdict(reading), vocab_size, validation_sentences]
-    return Corpus.open(*cached("corpora", key, build))
+    return Corpus.open(*cached_build("corpora", key, build))

@@ -19,7 +19,7 @@ from tilt_hf.data.examples import ExampleReader, example_counts, identity_of, in
 from tilt_hf.data.files.advice import advising, suggest_labelled
 from tilt_hf.data.files.csv_tables import MissingColumn, is_number
 from tilt_hf.data.files.layout import UNSPLIT
-from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, Selection, label, resolve
+from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, Selection, data_label, resolve
 from tilt_hf.data.files.tables import (
     FLARE_LABELS,
     FLARE_STRINGS,
@@ -29,12 +29,11 @@ from tilt_hf.data.files.tables import (
     has_flare_labels,
     table_rows,
 )
-from tilt_hf.data.nilm_files import bare_problems, definition_of, is_released
-from tilt_hf.data.store import Purpose, Rows, Splits, Store, cached
+from tilt_hf.data.nilm_files import bare_problems, is_released, nilm_task_for
+from tilt_hf.data.store import Purpose, Rows, Splits, Store, cached_build
 from tilt_hf.data.tokenizers import batched, symbols_of
-from tilt_hf.errors import TiltError, require
-from tilt_hf.notes import collecting_notes, listed, note
-from tilt_hf.reading import is_table, suffix
+from tilt_hf.errors import TiltError, add_note, collecting_notes, join_names, require
+from tilt_hf.reading import file_suffix, is_table
 from tilt_hf.storage import Json
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import get_task, is_task
@@ -49,7 +48,7 @@ _FLARE_SPLITS = {
 _PEEKED_ROWS = 200
 
 
-class Labelled(NamedTuple):
+class LabelledText(NamedTuple):
     """A text with its label, which is empty if it has none.
 
     Attributes:
@@ -80,7 +79,7 @@ class Labelled(NamedTuple):
         return self.problem().split() != self.text.split()
 
 
-LabelledSplits = dict[str, Sequence[Labelled]]
+LabelledSplits = dict[str, Sequence[LabelledText]]
 
 
 def labelled_data(data: Data, options: ReadOptions) -> DataSource:
@@ -101,8 +100,8 @@ def labelled_data(data: Data, options: ReadOptions) -> DataSource:
         source = replace(source, label_files=label_files)
     if folder and is_flare:
         others = sorted(set(folder.glob(f"datasets/*/{FLARE_STRINGS}")) - set(files))
-        return replace(source, name=label(folder), others=others, is_benchmark=True)
-    is_nilm = source.root and definition_of(str(data)) and is_released(source)
+        return replace(source, name=data_label(folder), others=others, is_benchmark=True)
+    is_nilm = source.root and nilm_task_for(str(data)) and is_released(source)
     return replace(source, is_benchmark=bool(is_nilm))
 
 
@@ -112,14 +111,14 @@ def _is_flare(folder: Path) -> bool:
 
 def _table_files(files: list[Path]) -> list[Path]:
     """A spreadsheet that is saved with tabs ends in .txt, so those count if there is no other."""
-    for is_data in (has_flare_labels, is_table, lambda path: suffix(path) == ".txt"):
+    for is_data in (has_flare_labels, is_table, lambda path: file_suffix(path) == ".txt"):
         if chosen := list(filter(is_data, files)):
             return chosen
     return []
 
 
 @dataclass(frozen=True)
-class LabelledReader(ExampleReader[Labelled]):
+class LabelledReader(ExampleReader[LabelledText]):
     """Reads a table of labelled texts.
 
     Attributes:
@@ -129,22 +128,22 @@ class LabelledReader(ExampleReader[Labelled]):
 
     nilm_task: str = ""
     has_scores: bool = False
-    row_type = Labelled
+    row_type = LabelledText
 
     @classmethod
     def of(cls, source: DataSource, task: NilmTask | None, has_scores: bool = False) -> Self:
         """Make a reader. FLaRe's `parity` only shares its name with a NILM task."""
         return cls(source, task.name if task and not source.label_files else "", has_scores)
 
-    def text(self, row: Labelled) -> str:
+    def text(self, row: LabelledText) -> str:
         return row.seen()
 
-    def read_part(self, part: Part, split: str) -> Iterable[Labelled]:
+    def read_part(self, part: Part, split: str) -> Iterable[LabelledText]:
         options, siblings = self.source.options, chain.from_iterable(self.source.parts.values())
         with advising(part, options, suggest_labelled, [one for one in siblings if one != part]):
             inputs = input_column(part, options)
             if inputs:
-                note(
+                add_note(
                     f"The encoders of tilt_hf read the column {inputs!r}, and other models read "
                     f"{options.text_column!r}. With --input_column text, all read that."
                 )
@@ -154,7 +153,7 @@ class LabelledReader(ExampleReader[Labelled]):
             else:
                 yield from rows
 
-    def _rows(self, part: Part, split: str, inputs: str | None) -> Iterator[Labelled]:
+    def _rows(self, part: Part, split: str, inputs: str | None) -> Iterator[LabelledText]:
         options = self.source.options
         named = {"text": options.text_column, "input": inputs, "pair": options.text_pair_column}
         columns = {field: name for field, name in named.items() if name}
@@ -186,9 +185,9 @@ class LabelledReader(ExampleReader[Labelled]):
                 blank = {field for field, text in zip(fields, texts, strict=True) if not text}
                 empty = blank & (empty or blank)
             if len(texts) == 1:
-                yield Labelled(texts[0], answer)
+                yield LabelledText(texts[0], answer)
             else:
-                yield Labelled(label=answer, **dict(zip(fields, texts, strict=True)))
+                yield LabelledText(label=answer, **dict(zip(fields, texts, strict=True)))
         for field in empty or ():
             raise TiltError(f"The column {columns[field]!r} of {part} is empty in every row.")
 
@@ -212,7 +211,7 @@ class LabelledReader(ExampleReader[Labelled]):
             return str(int(cell)) if cell.is_integer() else str(np.float32(cell))
         return text
 
-    def inspect(self, splits: Mapping[str, Rows[Labelled]]) -> Json:
+    def inspect(self, splits: Mapping[str, Rows[LabelledText]]) -> Json:
         """Return what later steps need to know of the tables, so that they need no network."""
         options, counts = self.source.options, {}
         for split, rows in splits.items():
@@ -245,7 +244,7 @@ def labelled_splits(
     has_scores: bool = False,
     with_shots: bool = False,
     is_new: bool = True,
-) -> Splits[Labelled]:
+) -> Splits[LabelledText]:
     """Read and split a table, leave out the rows that have no class, and check the rest.
 
     Args:
@@ -285,34 +284,34 @@ def labelled_splits(
         for split in store.facts["labels"].keys() & store.rows.keys():
             labels.require_no_total(store.facts["labels"][split], source.name)
         scores = sorted(counts, key=float)
-        note(f"The scores run from {scores[0]} to {scores[-1]}.")
+        add_note(f"The scores run from {scores[0]} to {scores[-1]}.")
     else:
         kept = {name: counts[name] for name in labels.in_order(counts.keys() - left_out)}
         _check_classes(splits, kept, is_new)
     return splits
 
 
-def _without(store: Store[Labelled], left_out: set[str]) -> Splits[Labelled]:
+def _without(store: Store[LabelledText], left_out: set[str]) -> Splits[LabelledText]:
     """Return the splits in their fixed order, without the rows that have these labels."""
     source = store.source
 
     def build(_: Path) -> Json:
-        examples, unlabelled = in_fixed_order(store, Labelled.content), 0
+        examples, unlabelled = in_fixed_order(store, LabelledText.content), 0
         for split, rows in examples.items() if left_out else ():
             examples[split] = rows[np.flatnonzero([row.label not in left_out for row in rows])]
             require(examples[split], f"No {split} row of {source.name} has one of the classes.")
             if count := len(rows) - len(examples[split]):
                 reason = "of other classes" if source.options.classes else "whose label is -1"
-                note(f"Left out of {split}: {count:,} rows {reason}.")
+                add_note(f"Left out of {split}: {count:,} rows {reason}.")
                 unlabelled += 0 if source.options.classes else count
-        identity = identity_of(source.name, examples | store.unlabelled, Labelled.content)
+        identity = identity_of(source.name, examples | store.unlabelled, LabelledText.content)
         identity |= {"unlabelled_rows": unlabelled} if unlabelled else {}
         if "train" in examples:
             identity["input_sha256"] = input_digest(examples)
         return {"identity": identity} | {split: rows.numbers for split, rows in examples.items()}
 
     key = [store.key, sorted(left_out)]
-    values = cached("examples", key, build)[1]
+    values = cached_build("examples", key, build)[1]
     examples: LabelledSplits = {
         split: replace(rows, numbers=values[split]) for split, rows in store.rows.items()
     }
@@ -323,14 +322,14 @@ def _without(store: Store[Labelled], left_out: set[str]) -> Splits[Labelled]:
     return Splits(examples, identity, source, store, key, dict(store.unlabelled))
 
 
-def _check_classes(splits: Splits[Labelled], counts: dict[str, int], is_new: bool) -> None:
+def _check_classes(splits: Splits[LabelledText], counts: dict[str, int], is_new: bool) -> None:
     """Name the classes of a user's table, and refuse those that look like mistakes."""
     assert splits.source
     examples = splits.examples
     sizes = (f"{name!r} ({count:,})" for name, count in counts.items())
-    note(f"The classes, with their examples: {listed(sizes, 20)}.")
+    add_note(f"The classes, with their examples: {join_names(sizes, 20)}.")
     if "train" in examples and len({rows[0].is_question() for rows in examples.values()}) > 1:
-        note("Only one of the training and test files words its inputs as a question.")
+        add_note("Only one of the training and test files words its inputs as a question.")
 
     def first_text(wanted: Collection[str]) -> str:
         return next(row.text for row in chain(*examples.values()) if row.label in wanted)
@@ -339,12 +338,12 @@ def _check_classes(splits: Splits[Labelled], counts: dict[str, int], is_new: boo
         labels.require_no_slips(counts, splits.source.name, first_text)
 
 
-def input_digest(examples: Mapping[str, Sequence[Labelled]]) -> str:
+def input_digest(examples: Mapping[str, Sequence[LabelledText]]) -> str:
     """Digest the inputs that our encoders read, as the JSON of a list for each split."""
     digest = hashlib.sha256(b"{")
     for number, split in enumerate(sorted(examples)):
         digest.update(f'{", " * bool(number)}"{split}": ['.encode())
-        for place, batch in enumerate(batched(map(Labelled.problem, examples[split]))):
+        for place, batch in enumerate(batched(map(LabelledText.problem, examples[split]))):
             digest.update(f"{', ' * bool(place)}{json.dumps(batch)[1:-1]}".encode())
         digest.update(b"]")
     digest.update(b"}")
@@ -358,7 +357,7 @@ def splits_to_audit(data: str, options: ReadOptions, task: NilmTask | None) -> L
     source = labelled_data(data, options)
     reader = LabelledReader.of(source, task)
 
-    def read(split: str) -> list[Labelled]:
+    def read(split: str) -> list[LabelledText]:
         rows = [row for _, row in reader.read(source.parts[split], split)]
         rows = [row._replace(text=f"{row.text} {row.pair}") if row.pair else row for row in rows]
         return rows if rows[0].input else with_inputs(rows, task)
@@ -371,16 +370,16 @@ def splits_to_audit(data: str, options: ReadOptions, task: NilmTask | None) -> L
             if not all(labels.is_no_label(r.label) for r in rows)
         }
     rows = read(UNSPLIT)
-    store = Store(LabelledReader.of(source, definition_of(data)), Purpose.TRAINING, None)
-    ordered = in_fixed_order(store, Labelled.content)
+    store = Store(LabelledReader.of(source, nilm_task_for(data)), Purpose.TRAINING, None)
+    ordered = in_fixed_order(store, LabelledText.content)
     return {split: [rows[number] for number in part.numbers] for split, part in ordered.items()}
 
 
-def generated_splits(name: str) -> Splits[Labelled]:
+def generated_splits(name: str) -> Splits[LabelledText]:
     """Return the splits of a NILM task."""
     task = get_task(name)
     examples = dict(_generated(name, f"{task.sha256} {task.helpers_sha256}"))
-    identity = identity_of(task.address or name, examples, Labelled.content)
+    identity = identity_of(task.address or name, examples, LabelledText.content)
     return Splits(examples, identity | {"input_sha256": input_digest(examples)})
 
 
@@ -394,14 +393,14 @@ def nilm_splits(examples: NilmExamples, sizes: dict[str, int]) -> LabelledSplits
     """Generate the first examples of each split of a NILM task."""
     return {
         split: [
-            Labelled(row["text"], str(row["label"]), row["input"])
+            LabelledText(row["text"], str(row["label"]), row["input"])
             for row in examples.rows(split, 0, size)
         ]
         for split, size in sizes.items()
     }
 
 
-def with_inputs(rows: list[Labelled], task: NilmTask | None) -> list[Labelled]:
+def with_inputs(rows: list[LabelledText], task: NilmTask | None) -> list[LabelledText]:
     """Give each row its text without the question as its `input`."""
     problems = bare_problems([row.text for row in rows], task) if rows else []
     return [row._replace(input=problem) for row, problem in zip(rows, problems, strict=True)]
@@ -444,7 +443,7 @@ def chosen_input(source: DataSource) -> str | None:
     return options.input_column if differs else None
 
 
-def class_names(data: str, splits: Splits[Labelled], met: Iterable[str]) -> dict[str, str]:
+def class_names(data: str, splits: Splits[LabelledText], met: Iterable[str]) -> dict[str, str]:
     """Return the name of each class by its label in the data, in the order of a model's outputs.
 
     A `ClassLabel` of a dataset object gives all its classes, so that the model's ids are the
@@ -458,7 +457,7 @@ def class_names(data: str, splits: Splits[Labelled], met: Iterable[str]) -> dict
     return {name: name for name in labels.in_order(set(met))}
 
 
-def positive_class(splits: Splits[Labelled], classes: Mapping[str, str]) -> int | None:
+def positive_class(splits: Splits[LabelledText], classes: Mapping[str, str]) -> int | None:
     """Return the place of the class that F1 is of: number 1 of a `ClassLabel`, or else the second.
 
     With more than two classes there is none.

@@ -8,9 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from statistics import median
 
 from tilt_hf.data.files.csv_tables import is_number
-from tilt_hf.data.files.refusals import refusal
-from tilt_hf.errors import TiltError, require
-from tilt_hf.notes import listed
+from tilt_hf.data.files.refusals import error_with_fix
+from tilt_hf.errors import TiltError, join_names, require
 
 _PLACEHOLDERS = ("?", "-", "n/a", "#n/a", "nan")  # what people write where they have no label
 _MOST_FRACTIONAL_CLASSES = 10  # such as half stars; more are scores
@@ -41,7 +40,7 @@ def require_classes(counts: Counts, name: str) -> None:
     if are_many_numbers and not all(float(label).is_integer() for label in counts):
         raise LabelsAreScores(
             f"The labels of {name} are {len(counts):,} different scores, such as "
-            f"{listed(counts, 3)}, and not classes. Use the task regress."
+            f"{join_names(counts, 3)}, and not classes. Use the task regress."
         )
 
 
@@ -78,7 +77,7 @@ def missing_labels(counts: Counts, name: str, has_class_names: bool, is_new: boo
         return marks
     if not is_new:
         return set()
-    raise refusal(
+    raise error_with_fix(
         f"{marked:,} of the {sum(counts.values()):,} rows of {name} have the label -1, which "
         "usually means no label. If it is a class here, pass "
         f"--classes {' '.join(in_order(counts))}"
@@ -113,7 +112,7 @@ def differences(slips: Mapping[str, str], counts: Counts) -> str:
         show = repr if is_plain or slip.casefold() == usual.casefold() else ascii
         return f"{show(slip)} ({counts[slip]:,}) beside {show(usual)} ({counts[usual]:,})"
 
-    return listed(shown(slip, usual) for slip, usual in slips.items())
+    return join_names(shown(slip, usual) for slip, usual in slips.items())
 
 
 def require_no_slips(
@@ -129,11 +128,11 @@ def require_no_slips(
     ]
     if not (slips or rare):
         return
-    cause = f"are on so few rows that they look like mistakes: {listed(map(repr, rare))}"
+    cause = f"are on so few rows that they look like mistakes: {join_names(map(repr, rare))}"
     if slips:
         cause = f"look like other spellings of one class: {differences(slips, counts)}"
     real = in_order(counts.keys() - {*slips, *rare})
-    raise refusal(
+    raise error_with_fix(
         f"These labels of {name} {cause}. One is on the row {first_text(slips or rare)!r:.80}. "
         "Mend the table, or name the real classes with --classes, which leaves other rows out"
         + (":" if len(real) <= _MOST_SUGGESTED else "."),

@@ -18,26 +18,25 @@ from tilt_hf.config.transfer import BPE, TransferConfig
 from tilt_hf.data import first_format
 from tilt_hf.data.examples import row_splits, tree_splits
 from tilt_hf.data.files.objects import DatasetObject, StreamLimit
-from tilt_hf.data.files.refusals import refusal, shown_rows
+from tilt_hf.data.files.refusals import error_with_fix, format_rows
 from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, resolve
 from tilt_hf.data.files.text import Passage, TextReader
 from tilt_hf.data.files.token_ids import Decoder
 from tilt_hf.data.files.treebank import treebank_data
-from tilt_hf.data.labelled import Labelled, generated_splits, labelled_data, labelled_splits
-from tilt_hf.data.nilm_files import definition_of
+from tilt_hf.data.labelled import LabelledText, generated_splits, labelled_data, labelled_splits
+from tilt_hf.data.nilm_files import nilm_task_for
 from tilt_hf.data.pairs import pairs_to_score, read_pairs
 from tilt_hf.data.pretraining import sources
 from tilt_hf.data.pretraining.hops import HopSource
 from tilt_hf.data.pretraining.id_source import TokenIdSource, holds_token_ids
 from tilt_hf.data.pretraining.recorded import source_to_score
-from tilt_hf.data.pretraining.source import Source
+from tilt_hf.data.pretraining.source import PretrainingSource
 from tilt_hf.data.store import STREAMED, Purpose, Splits, Store
 from tilt_hf.data.text.segmenting import Segmenter
-from tilt_hf.data.text.sentences import segmented
+from tilt_hf.data.text.sentences import segment_passages
 from tilt_hf.data.tokenizers import without_markers
-from tilt_hf.errors import TiltError, require
-from tilt_hf.notes import collecting_notes
-from tilt_hf.reading import digest_of, is_table
+from tilt_hf.errors import TiltError, collecting_notes, require
+from tilt_hf.reading import digest_texts, is_table
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json
 from tilt_hf.synthetic.nilm.registry import is_task
@@ -169,7 +168,7 @@ def _load_sentences(text: TextReader, purpose: Purpose, settings: TransferConfig
     store.describe(sizes)
     identity = {
         "name": text.source.name,
-        "sha256": {split: digest_of(rows) for split, rows in sentences.items()},
+        "sha256": {split: digest_texts(rows) for split, rows in sentences.items()},
         "examples": {split: len(rows) for split, rows in sentences.items()},
     }
     return Splits(sentences, identity | text.choices, text.source, store)
@@ -178,15 +177,15 @@ def _load_sentences(text: TextReader, purpose: Purpose, settings: TransferConfig
 def _sentences(passages: Iterable[Passage], settings: TransferConfig) -> list[str]:
     """Return the sentences of a target's text, each with single spaces between its words."""
     if settings.tokenization:
-        by_passage = segmented(passages, Segmenter(settings.tokenization, settings.language))
+        by_passage = segment_passages(passages, Segmenter(settings.tokenization, settings.language))
     else:
         by_passage = ((one, [" ".join(line.split()) for line in one.lines()]) for one in passages)
     kept: list[str] = []
     for passage, sentences in by_passage:
         if passage.margin > 1 and not (settings.tokenization or settings.sample_by):
-            raise refusal(
+            raise error_with_fix(
                 f"{passage.where}: these lines are wrapped prose, and not sentences:"
-                f"{shown_rows([[line] for line in passage.text.splitlines()], ['line'])}If each "
+                f"{format_rows([[line] for line in passage.text.splitlines()], ['line'])}If each "
                 "line is a sentence after all, pass --sample_by line. To read the text as it is, "
                 "pass --tokenizer bpe. To find its sentences, pass:",
                 {"tokenization": "moses"},
@@ -219,12 +218,12 @@ def _load_documents(text: TextReader, purpose: Purpose, settings: TransferConfig
 
 def _load_labelled(
     source: DataSource, purpose: Purpose, settings: TransferConfig, is_new: bool
-) -> Splits[Labelled]:
+) -> Splits[LabelledText]:
     task = settings.task_spec
     return labelled_splits(
         source,
         purpose,
-        definition_of(settings.data),
+        nilm_task_for(settings.data),
         has_scores=task is REGRESS,
         with_shots=not task.trains,
         is_new=is_new,
@@ -268,7 +267,7 @@ def open_source(
     run: RunFolder | None = None,
     *,
     is_preview: bool = False,
-) -> Source:
+) -> PretrainingSource:
     """Open what a pretraining run trains on: a language, a corpus, or rows of token ids.
 
     Args:
@@ -277,8 +276,8 @@ def open_source(
         run: The run's folder. A run that has begun keeps the reading that it began with.
         is_preview: Tokenize only as much of a corpus as a dry run shows.
     """
-    source: Source
-    if language := sources.language_of(settings):
+    source: PretrainingSource
+    if language := sources.language_for(settings):
         source = sources.LanguageSource(language, settings.validation_sentences)
         source.words = sources.with_held_out_words(settings, language)
     else:
@@ -302,7 +301,7 @@ def _open_corpus(
     run: RunFolder | None,
     limit: StreamLimit,
     is_preview: bool,
-) -> Source:
+) -> PretrainingSource:
     begun = run.stored_data if run else None
     text = TextReader.find(data, _read_options(settings, begun))
     if run is not None and run.format_version == 1:

@@ -8,8 +8,8 @@ from pathlib import Path
 from tilt_hf.data.files.named import NILM_RELEASED
 from tilt_hf.data.files.resolve import DataSource
 from tilt_hf.data.tokenizers import symbols_of
-from tilt_hf.notes import collecting_notes
-from tilt_hf.reading import lines, suffix, text_digest
+from tilt_hf.errors import collecting_notes
+from tilt_hf.reading import file_suffix, read_lines, text_digest
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, get_task, is_task
 from tilt_hf.synthetic.nilm.task import NilmTask, Symbols
 
@@ -33,16 +33,18 @@ def task_named_by(path: Path) -> str:
     return _TASK_BY_FOLDER.get(name, name)
 
 
-def definition_of(data: str) -> NilmTask | None:
+def nilm_task_for(data: str) -> NilmTask | None:
     """Return the task of a config, or of a folder that is named after one."""
     return get_task(data) if is_task(data) else NILM_TASKS.get(task_named_by(Path(data)))
 
 
 def is_released(source: DataSource) -> bool:
     """Return whether these are the very files that NILM's authors released for one task."""
-    files = [path for path in chain.from_iterable(source.files.values()) if suffix(path) == ".csv"]
+    files = [
+        path for path in chain.from_iterable(source.files.values()) if file_suffix(path) == ".csv"
+    ]
     with collecting_notes():
-        texts = (line for path in files for _, line in lines(path, source.options.encoding))
+        texts = (line for path in files for _, line in read_lines(path, source.options.encoding))
         return text_digest(texts)[:16] in NILM_RELEASED
 
 

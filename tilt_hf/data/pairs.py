@@ -15,15 +15,15 @@ from tilt_hf.data.files.advice import advising, suggest_pairs
 from tilt_hf.data.files.csv_tables import MissingColumn
 from tilt_hf.data.files.layout import UNSPLIT
 from tilt_hf.data.files.named import NAMED_PAIRS, ZORRO_PARADIGMS
-from tilt_hf.data.files.refusals import refusal, shown_rows
+from tilt_hf.data.files.refusals import error_with_fix, format_rows
 from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, Selection, resolve
-from tilt_hf.data.files.splitting import sample, text_keys
+from tilt_hf.data.files.splitting import sample_indices, text_keys
 from tilt_hf.data.files.tables import Part, as_text, has_columns, table_rows
 from tilt_hf.data.labels import differences, misspelt
 from tilt_hf.data.store import Purpose, Splits, Store
 from tilt_hf.data.tokenizers import symbols_of
 from tilt_hf.errors import TiltError, require
-from tilt_hf.reading import is_table, lines, normalized, suffix
+from tilt_hf.reading import file_suffix, is_table, normalize_text, read_lines
 from tilt_hf.storage import value_digest
 
 # The good and the bad sentence, as the published benchmarks name them.
@@ -56,7 +56,9 @@ def read_pairs(data: Data, options: ReadOptions) -> tuple[DataSource, list[Pair]
     if named:
         folder = named.folder()
         files = [
-            p for p in sorted(folder.iterdir()) if suffix(p) == named.suffix and p.name[0].islower()
+            p
+            for p in sorted(folder.iterdir())
+            if file_suffix(p) == named.suffix and p.name[0].islower()
         ]
         options = ReadOptions(encoding="utf-8", pair_order="bad_first")
         source = DataSource(named.name, options, {UNSPLIT: files}, root=folder, is_benchmark=True)
@@ -87,7 +89,7 @@ def pairs_to_score(source: DataSource, pairs: list[Pair], count: int | None) -> 
             kept += rows[:count]
         else:
             keys = text_keys("\0".join(pairs[row][1:]) for row in rows)
-            kept += [rows[place] for place in sample(keys, count)]
+            kept += [rows[place] for place in sample_indices(keys, count)]
     return Splits({"test": [pairs[row] for row in sorted(kept)]}, {"name": source.name}, source)
 
 
@@ -101,7 +103,7 @@ class PairReader(ExampleReader[Pair]):
         """Select the test split, or all of data that has no splits."""
         parts = self.source.parts
         if not parts.keys() & {UNSPLIT, "test"}:
-            raise refusal(
+            raise error_with_fix(
                 f"{self.source.name} has no test split, only {' and '.join(parts)}. To score the "
                 f"{[*parts][-1]} split, pass:",
                 self.source.fix_for({"test": [*parts.values()][-1]}),
@@ -127,7 +129,7 @@ class PairReader(ExampleReader[Pair]):
 
 
 def _pair_files(files: list[Path]) -> list[Path]:
-    return [path for path in files if is_table(path) or suffix(path) == ".txt"]
+    return [path for path in files if is_table(path) or file_suffix(path) == ".txt"]
 
 
 def _without_other_tables(source: DataSource) -> DataSource:
@@ -143,7 +145,7 @@ def _without_other_tables(source: DataSource) -> DataSource:
 
     tables = [path for path in files if is_table(path) and has_sentences(path)]
     texts = [path for path in files if not is_table(path)]
-    kept = [path for path in tables if suffix(path) == ".jsonl"] or tables + texts
+    kept = [path for path in tables if file_suffix(path) == ".jsonl"] or tables + texts
     return source.without(set(files) - set(kept)) if kept else source
 
 
@@ -211,9 +213,9 @@ def _table_pairs(part: Part, name: str, options: ReadOptions) -> list[Pair]:
     if is_marked:
         return _in_turn([where for where, _ in rows], pairs)
     if pairs and all(pair.bad.lower() in _IS_GOOD for pair in pairs):
-        raise refusal(
+        raise error_with_fix(
             f"The column {columns[1]} of {part} holds marks, and not sentences:"
-            f"{shown_rows([pair[1:] for pair in pairs], columns)}If good and bad sentences take "
+            f"{format_rows([pair[1:] for pair in pairs], columns)}If good and bad sentences take "
             "turns, leave out --good_column and --bad_column, and pass:",
             {"text_column": columns[0], "label_column": columns[1]},
         )
@@ -236,7 +238,7 @@ def _in_turn(places: list[str], rows: list[Pair]) -> list[Pair]:
         if set(marks) != {True, False} or two[0].paradigm != two[1].paradigm:
             raise TiltError(
                 f"{places[start]}: this row and the next should be a pair of one paradigm, with 1 "
-                f"for the good sentence and 0 for the bad one:{shown_rows([r[1:] for r in two])}"
+                f"for the good sentence and 0 for the bad one:{format_rows([r[1:] for r in two])}"
                 "Sentences that come in no pairs are data for the tasks classify and prompt."
             )
         good, bad = two if marks[0] else two[::-1]
@@ -250,13 +252,15 @@ def _paradigms(part: Part, columns: Sequence[str], options: ReadOptions) -> list
     for name in [given] if given else _PARADIGMS:
         if given or has_columns(part, [*columns, name], options):
             rows = table_rows(part, [*columns, name], options)
-            values = ["" if cells[-1] is None else normalized(str(cells[-1])) for _, cells in rows]
+            values = [
+                "" if cells[-1] is None else normalize_text(str(cells[-1])) for _, cells in rows
+            ]
             if name != "UID" or len(set(values)) < len(values) or not values[0][-1:].isdigit():
                 groupings[name] = values
     groups = len(set(zip(*groupings.values(), strict=True)))
     if any(len(set(values)) != groups for values in groupings.values()):
-        rows_shown = shown_rows(list(zip(*groupings.values(), strict=True)), list(groupings))
-        raise refusal(
+        rows_shown = format_rows(list(zip(*groupings.values(), strict=True)), list(groupings))
+        raise error_with_fix(
             f"{part} groups its pairs in two different ways:{rows_shown}Choose one, as in:",
             {"paradigm_column": next(iter(groupings))},
         )
@@ -270,7 +274,9 @@ def _sentence(text: str) -> str:
 
 def _text_pairs(path: Path, name: str, options: ReadOptions) -> Iterator[Pair]:
     """Read pairs on two lines, or on one with a tab between. A star or False marks a bad one."""
-    rows = [(number, line.strip().split("\t")) for number, line in lines(path, options.encoding)]
+    rows = [
+        (number, line.strip().split("\t")) for number, line in read_lines(path, options.encoding)
+    ]
     rows = [(number, list(map(_sentence, cells))) for number, cells in rows if any(cells)]
     if not rows:
         return
@@ -298,9 +304,9 @@ def _text_pairs(path: Path, name: str, options: ReadOptions) -> Iterator[Pair]:
         _require_alike(path, pairs, follow_each_other=True)
     order = options.pair_order or ("bad_first" if is_zorro else None)
     if not order:
-        raise refusal(
+        raise error_with_fix(
             f"{path} does not say which sentence of a pair is the good one. Its first pairs are:"
-            f"{shown_rows(pairs, ['first', 'second'])}If it is the second, pass --pair_order "
+            f"{format_rows(pairs, ['first', 'second'])}If it is the second, pass --pair_order "
             "bad_first. If it is the first, pass:",
             {"pair_order": "good_first"},
         )
@@ -333,6 +339,6 @@ def _require_alike(
     if within < _LEAST_LIKENESS or is_shifted or are_the_same:
         raise TiltError(
             f"The sentences of {part} do not come in pairs that differ little. The first were "
-            f"read as:{shown_rows(pairs, ['one side', 'other side'])}Check the columns that you "
+            f"read as:{format_rows(pairs, ['one side', 'other side'])}Check the columns that you "
             "named, and that no line is missing or too many."
         )

@@ -23,8 +23,7 @@ from tilt_hf.data.files import splitting
 from tilt_hf.data.files.layout import ALL_SPLITS
 from tilt_hf.data.files.resolve import DataSource, Selection, summary
 from tilt_hf.data.files.tables import Part
-from tilt_hf.errors import TiltError, require
-from tilt_hf.notes import collecting_notes, note
+from tilt_hf.errors import TiltError, add_note, collecting_notes, require
 from tilt_hf.reading import normalized_bytes, short_hash
 from tilt_hf.storage import (
     Json,
@@ -86,7 +85,7 @@ class RowReader(Protocol[Row]):
         """Return whether the rows continue each other, so that only an end can be held out."""
 
 
-def cached(kind: str, key: object, build: Callable[[Path], Json]) -> tuple[Path, Json]:
+def cached_build(kind: str, key: object, build: Callable[[Path], Json]) -> tuple[Path, Json]:
     """Return a folder of the cache and the values that `build` returned when it filled it.
 
     Arrays among the values are memory-mapped. Notes that `build` made are made again.
@@ -102,7 +101,7 @@ def cached(kind: str, key: object, build: Callable[[Path], Json]) -> tuple[Path,
     folder = cached_folder(kind, [_CODE, key], fill)
     values, notes = json.loads((folder / "values.json").read_bytes())
     for message in notes:
-        note(message)
+        add_note(message)
     return folder, values | {path.stem: np.load(path, "r") for path in folder.glob("*.npy")}
 
 
@@ -213,8 +212,10 @@ class Store(Generic[Row]):
         version = self.source.version
         if version is None and last_version.is_file():
             version = last_version.read_text()
-            note(f"The Hub cannot be reached, so this is the cached copy of {self.source.name}.")
-        folder, self.facts = cached("rows", [asked, version], build)
+            add_note(
+                f"The Hub cannot be reached, so this is the cached copy of {self.source.name}."
+            )
+        folder, self.facts = cached_build("rows", [asked, version], build)
         if version and not (last_version.is_file() and last_version.read_text() == version):
             write_text(last_version, version)
         self.key: object = folder.name
@@ -245,7 +246,7 @@ class Store(Generic[Row]):
         limited = {
             split: rows[:count]
             if split in self.running
-            else rows[splitting.sample(rows.field("key"), count)]
+            else rows[splitting.sample_indices(rows.field("key"), count)]
             for split, rows in self.rows.items()
             if split != "train" and len(rows) > (count or len(rows))
         }
@@ -303,9 +304,9 @@ class Store(Generic[Row]):
 
     def describe(self, sizes: Mapping[str, str]) -> None:
         """Note what was taken for each split in `sizes`, and what was left out."""
-        note(summary(self.source.name, self.facts["origins"], sizes, self.facts["left_out"]))
+        add_note(summary(self.source.name, self.facts["origins"], sizes, self.facts["left_out"]))
         if HOLDOUT in sizes:
-            note(
+            add_note(
                 f"The validation split of {self.source.name} has the final score, since there is "
                 "no test split to score. The holdout split chooses the weights in its place."
             )
@@ -356,7 +357,7 @@ class Splits(Generic[Example]):
 
     def cached(self, kind: str, key: object, build: Callable[[], Json]) -> Json:
         """Return what `build` computes from these examples, from the cache if they have a key."""
-        return cached(kind, [self.key, key], lambda _: build())[1] if self.key else build()
+        return cached_build(kind, [self.key, key], lambda _: build())[1] if self.key else build()
 
 
 def _selection(source: DataSource, purpose: Purpose) -> Selection:
@@ -486,12 +487,12 @@ def _usable(
     if trains and {"validation", "test"} <= rows.keys() - set(unlabelled):
         one, other = (np.unique(rows[split].field("key")) for split in ("validation", "test"))
         if np.array_equal(one, other):
-            note("The validation split is a copy of the test split, so it is left out.")
+            add_note("The validation split is a copy of the test split, so it is left out.")
             del parts["validation"]
     for split in unlabelled:
         require(split != "train", f"The training split of {name} has no labels.")
         if not (split == "test" and purpose is Purpose.TRAINING):
-            note(f"The {split} split has no labels, so it is left out.")
+            add_note(f"The {split} split has no labels, so it is left out.")
             del parts[split]
     require(parts, f"{name} has no labels to score against.")
     if not trains or (parts == selection.parts and not unlabelled):

@@ -86,7 +86,7 @@ def symbol_vocabulary(texts: Iterable[str], vocab_size: int | None) -> list[str]
     numbers = set(filter(re.compile(r"-?[0-9]+").fullmatch, symbols))
     digits = ["-", *"0123456789", *(f"##{digit}" for digit in range(10))] if numbers else []
     counts = {word: symbols[word] for word in symbols.keys() - numbers - set(digits)}
-    return [*SPECIAL_TOKENS, *digits, *commonest(repeated(counts), vocab_size)]
+    return [*SPECIAL_TOKENS, *digits, *most_frequent_words(counts_above_one(counts), vocab_size)]
 
 
 def symbol_tokenizer(tokens: Sequence[str]) -> PreTrainedTokenizerFast:
@@ -139,13 +139,13 @@ def word_counts(texts: Iterable[str]) -> Counter[str]:
     return counts
 
 
-def commonest(counts: Mapping[str, int], limit: int | None) -> list[str]:
+def most_frequent_words(counts: Mapping[str, int], limit: int | None) -> list[str]:
     """Return at most `limit` words, the commonest first and ties in alphabetical order."""
     words = sorted(counts.keys() - SPECIAL_TOKENS)
     return sorted(words, key=counts.__getitem__, reverse=True)[:limit]
 
 
-def repeated(counts: Mapping[str, int]) -> dict[str, int]:
+def counts_above_one(counts: Mapping[str, int]) -> dict[str, int]:
     """Return the counts that are above 1."""
     return {key: count for key, count in counts.items() if count > 1}
 
@@ -157,9 +157,9 @@ def corpus_tokenizer(sentences: Iterable[str], vocab_size: int | None) -> PreTra
     scored without ever having been trained, at an arbitrary cost.
     """
     counts = word_counts(" ".join(sentence.split()) for sentence in sentences)
-    words = commonest(counts, vocab_size)
+    words = most_frequent_words(counts, vocab_size)
     if UNK not in counts and len(words) == len(counts.keys() - SPECIAL_TOKENS):
-        words = commonest(repeated(counts), None)
+        words = most_frequent_words(counts_above_one(counts), None)
     return word_tokenizer(words)
 
 
@@ -179,7 +179,7 @@ def without_markers(sentence: str) -> str:
     return " ".join(words[words[0] == BOS : len(words) - (words[-1] == EOS)])
 
 
-def vocabulary_of(tokenizer: PreTrainedTokenizerBase) -> Json:
+def tokenizer_config_values(tokenizer: PreTrainedTokenizerBase) -> Json:
     """Return the values of a model's config that follow from its tokenizer."""
     names = ("pad_token_id", "bos_token_id", "eos_token_id")
     return {"vocab_size": len(tokenizer)} | {name: getattr(tokenizer, name) for name in names}
@@ -200,10 +200,10 @@ def start_id(tokenizer: PreTrainedTokenizerBase) -> int:
 
 def plain_ids(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
     """Tokenize texts with no token added. Text that spells a special token stays text."""
-    return encoded(tokenizer, texts, add_special_tokens=False)[0]
+    return encode_texts(tokenizer, texts, add_special_tokens=False)[0]
 
 
-def encoded(
+def encode_texts(
     tokenizer: PreTrainedTokenizerBase,
     texts: Sequence[str],
     pairs: Sequence[str] | None = None,
@@ -236,9 +236,9 @@ def encoded(
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     """Return a digest of what decides the ids of a text."""
     ends = start_id(tokenizer), tokenizer.eos_token_id
-    key = (hashlib.sha256(serialized(tokenizer).encode()).digest(), *ends)
+    key = (hashlib.sha256(serialize_tokenizer(tokenizer).encode()).digest(), *ends)
     if key not in _DIGESTS:  # sorting a large vocabulary is slow, and a run asks several times
-        rules = json.loads(serialized(tokenizer)) if tokenizer.is_fast else {}
+        rules = json.loads(serialize_tokenizer(tokenizer)) if tokenizer.is_fast else {}
         # Splitting off a start or end token that a tool has attached changes the id of no word.
         steps = (rules.get("pre_tokenizer") or {}).get("pretokenizers", [])
         if len(steps) == 2 and steps[0].get("pattern") == {"Regex": _ATTACHED_ENDS}:
@@ -248,7 +248,7 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     return _DIGESTS[key]
 
 
-def serialized(tokenizer: PreTrainedTokenizerBase) -> str:
+def serialize_tokenizer(tokenizer: PreTrainedTokenizerBase) -> str:
     """Return all of a tokenizer's rules as text, without what its last call left set."""
     if not tokenizer.is_fast:
         return json.dumps([type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer(_PROBE).data])
@@ -356,7 +356,7 @@ def _as_its_file(tokenizer: PreTrainedTokenizerBase, folder: Path) -> PreTrained
     )
 
 
-def reloadable(
+def reloadable_tokenizer(
     tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
 ) -> PreTrainedTokenizerBase:
     """Return the tokenizer in a form that gives the same ids once it is saved beside `config`.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from tilt_hf.config.transfer import task_of
+from tilt_hf.config.transfer import task_for_settings
 from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, NAMED_PAIRS, WIKIPEDIAS
 from tilt_hf.errors import require
 from tilt_hf.runs import Results
@@ -51,7 +51,9 @@ def known_metadata(results: Results) -> Json:
         base = None if settings["control"] else results["model"]
         earlier = known_metadata(results["pretraining"]) if base and results["pretraining"] else {}
         datasets, language = earlier.get("datasets", []), earlier.get("language", [None])[0]
-        if task_of(settings).trains:  # then it reads the target's words, and not the source's
+        if task_for_settings(
+            settings
+        ).trains:  # then it reads the target's words, and not the source's
             datasets += _hub_datasets([results["data"]["name"]])
             language = _language(results["data"]["name"], settings)
     is_published = base and re.fullmatch(_FORMS["base_model"][0], base["name"])

@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet
 from filelock import FileLock
 
-from tilt_hf.config.identity import comparable
+from tilt_hf.config.identity import without_unrecorded_digests
 from tilt_hf.data.files.treebank import as_conllu
 from tilt_hf.data.generated.artlang import LanguageConfig
-from tilt_hf.data.generated.config import Config, Shard
-from tilt_hf.errors import TiltError, located, require, unknown_name
+from tilt_hf.data.generated.config import GeneratedConfig, Shard
+from tilt_hf.errors import TiltError, errors_located_at, require, unknown_name
 from tilt_hf.storage import (
     Json,
-    atomic,
+    atomic_path,
     read_versioned,
     require_no_links_out,
     write_json,
@@ -34,7 +34,7 @@ FORMATS = {
 }  # and their suffixes
 
 
-def parquet_files(data: Config) -> dict[str, Shard]:
+def parquet_files(data: GeneratedConfig) -> dict[str, Shard]:
     files = {}
     for split in data.sizes:
         shards = data.shards(split)
@@ -49,7 +49,7 @@ def parquet_bytes(table: pa.Table) -> bytes:
     return file.getvalue()
 
 
-def export(data: Config, folder: Path, format: str = "parquet") -> list[Path]:
+def export(data: GeneratedConfig, folder: Path, format: str = "parquet") -> list[Path]:
     """Write every split to `folder`. A file that an earlier export finished is kept."""
     if format not in FORMATS:
         raise unknown_name("format", format, FORMATS)
@@ -74,7 +74,7 @@ def export(data: Config, folder: Path, format: str = "parquet") -> list[Path]:
             manifest = _claim(folder, {"format": format} | data.identity(), list(files))
             for name, shards in files.items():
                 if not (folder / name).exists():
-                    with atomic(folder / name) as path, path.open("wb") as file:
+                    with atomic_path(folder / name) as path, path.open("wb") as file:
                         for shard in shards:
                             file.writelines(
                                 _trees(language, shard)
@@ -98,7 +98,9 @@ def _claim(folder: Path, identity: Json, names: list[str]) -> Json:
     manifest |= {"export": {}} | read_versioned(folder / MANIFEST, FORMAT_VERSION)
     stored, sizes = manifest["export"], manifest["bytes"]
     differing = [
-        key for key in comparable(identity, stored) | stored if stored.get(key) != identity.get(key)
+        key
+        for key in without_unrecorded_digests(identity, stored) | stored
+        if stored.get(key) != identity.get(key)
     ]
     require(
         not differing,
@@ -130,5 +132,5 @@ def _trees(language: Language, shard: Shard) -> Iterator[bytes]:
     for number, dice in enumerate(span.dice(), shard.start):
         words, heads, *named = language.tree(dice)
         relations = named[0] if named else ["dep" if head else "root" for head in heads]
-        with located(f"Tree {number} of {language.address}"):
+        with errors_located_at(f"Tree {number} of {language.address}"):
             yield as_conllu(f"{shard.split}-{number}", words, heads, relations).encode()

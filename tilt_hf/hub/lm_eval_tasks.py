@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from tilt_hf.data.generated.config import Config
+from tilt_hf.data.generated.config import GeneratedConfig
 from tilt_hf.errors import require
 from tilt_hf.hub.export import export
 from tilt_hf.storage import Json, write_text, writing_to
@@ -26,7 +26,7 @@ def load(folder, **_):
 '''
 
 
-def export_tasks(configs: Sequence[Config], folder: Path) -> list[str]:
+def export_tasks(configs: Sequence[GeneratedConfig], folder: Path) -> list[str]:
     """Returns the tasks' names. Each has the tag `nilm`, and a hard twin has a `_long` task too."""
     files = {"nilm_data.py": _LOADER}
     for data in configs:
@@ -46,7 +46,7 @@ def export_tasks(configs: Sequence[Config], folder: Path) -> list[str]:
     return [name.removesuffix(".yaml") for name in files if name.endswith(".yaml")]
 
 
-def _task(name: str, data: Config, split: str) -> Json:
+def _task(name: str, data: GeneratedConfig, split: str) -> Json:
     return {
         "task": name,
         "tag": ["nilm"],

@@ -11,11 +11,11 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from tilt_hf.config.controls import CONTROLS
 from tilt_hf.config.identity import with_defaults
 from tilt_hf.config.tasks import CLASSIFY, LM, PARSE, CardText
-from tilt_hf.config.transfer import task_of
+from tilt_hf.config.transfer import task_for_settings
 from tilt_hf.errors import TiltError, require
 from tilt_hf.hub.card_metadata import known_metadata
 from tilt_hf.hub.markdown import CITATIONS, document, escape, fenced, table
-from tilt_hf.measures import described, numbers, unlike
+from tilt_hf.measures import describe_measure, measure_differences, scalar_metrics
 from tilt_hf.models.encoders import ENCODERS
 from tilt_hf.runs import RESULTS, Results, RunFolder
 from tilt_hf.storage import Json, value_digest
@@ -84,9 +84,9 @@ def render_model_card(
         None if results["kind"] == "transfer" else _transfer_hint(results, name),
         "## Scores",
         *(f"**Warning.** {escape(warning)}" for warning in results.get("warnings", [])),
-        table(["metric", "value"], list(numbers(results["metrics"]).items())),
-        described(results["metrics"], "test")
-        or described(results["metrics"], "validation")
+        table(["metric", "value"], list(scalar_metrics(results["metrics"]).items())),
+        describe_measure(results["metrics"], "test")
+        or describe_measure(results["metrics"], "validation")
         or None,
         card.figure and "![{}]({})".format(*card.figure),
         *_comparisons(results, list(nearby)),
@@ -119,7 +119,11 @@ def renamed(card: str, name: str) -> str:
 
 def _card_text(results: Results) -> CardText:
     settings = results["settings"]
-    card = task_of(settings).card if "task" in settings else _OBJECTIVES[settings["objective"]]
+    card = (
+        task_for_settings(settings).card
+        if "task" in settings
+        else _OBJECTIVES[settings["objective"]]
+    )
     if results.get("columns", {}).get("text_pair_column"):
         return replace(card, usage=card.usage.replace('"a b b a"', '"a b", "b a"'))
     return card
@@ -180,7 +184,7 @@ def _summary(results: Results) -> str:
             f"{shape}, made with tilt_hf. It is meant to be transferred: freeze its body, train "
             "new embeddings on a target, and see what the source has taught it."
         )
-    if not task_of(settings).trains:
+    if not task_for_settings(settings).trains:
         return f"{shape}, scored by tilt_hf on the task {settings['task']} with no training."
     if settings["control"]:
         held = f"As a control, its body has {CONTROLS[settings['control']].description}"
@@ -284,7 +288,7 @@ def _limits(results: Results) -> list[str]:
         )
     if results["kind"] == "pretrain" and results["source"]["kind"] == "language":
         limits.append("It has seen no natural language, and its words mean nothing.")
-    elif results["kind"] == "pretrain" or task_of(results["settings"]).data_format:
+    elif results["kind"] == "pretrain" or task_for_settings(results["settings"]).data_format:
         if results["body"]["encoder"] in ENCODERS and not results["settings"].get("pack_length"):
             limits.append("It reads words with spaces between them. Any that it lacks is unknown.")
         limits.append("It carries the biases of its training text, whose licence may bind it too.")
@@ -353,6 +357,6 @@ def _same_recipe(one: Results, other: Results) -> bool:
         settings = {k: v for k, v in with_defaults(run)["settings"].items() if k not in free}
         return settings, run["body"], run["data"].get("sha256")
 
-    headline = task_of(one["settings"]).headline.name
+    headline = task_for_settings(one["settings"]).headline.name
     split = "test" if f"test_{headline}" in one["metrics"] else "validation"
-    return recipe(one) == recipe(other) and not unlike([one, other], split, headline)
+    return recipe(one) == recipe(other) and not measure_differences([one, other], split, headline)

@@ -40,7 +40,7 @@ def checkpoint_files(folder: Path, *, weights: bool) -> list[Path]:
     return sorted({*found, *next(filter(None, stored), [])})
 
 
-def locate(
+def locate_checkpoint(
     model: str, revision: str | None = None, token: str | None = None, *, weights: bool = True
 ) -> Path:
     """A local folder, or else the cached snapshot of the Hub repository of that name."""

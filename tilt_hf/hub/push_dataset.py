@@ -17,8 +17,8 @@ from huggingface_hub import (
     DatasetCardData,
 )
 
-from tilt_hf.config.identity import comparable
-from tilt_hf.data.generated.config import Config, Shard
+from tilt_hf.config.identity import without_unrecorded_digests
+from tilt_hf.data.generated.config import GeneratedConfig, Shard
 from tilt_hf.errors import require
 from tilt_hf.hub.export import export, parquet_bytes, parquet_files
 from tilt_hf.hub.markdown import CITATIONS, document, escape, fenced, table
@@ -32,7 +32,9 @@ _MOST_FILES = 10_000
 Entry = Json
 
 
-def build_dataset(configs: Sequence[Config], folder: Path, say: Callable[[str], None]) -> None:
+def build_dataset(
+    configs: Sequence[GeneratedConfig], folder: Path, say: Callable[[str], None]
+) -> None:
     """The repository as local files, which `load_dataset(folder, config)` reads."""
     is_ours = (folder / INDEX).is_file()
     require(
@@ -48,7 +50,9 @@ def build_dataset(configs: Sequence[Config], folder: Path, say: Callable[[str], 
         say(f"{data.name}: built")
 
 
-def push_dataset(configs: Sequence[Config], repo: Repo, say: Callable[[str], None]) -> None:
+def push_dataset(
+    configs: Sequence[GeneratedConfig], repo: Repo, say: Callable[[str], None]
+) -> None:
     """Each config lands in one commit with the card, so the repository always loads.
 
     Run again after an interruption, it skips the finished configs, and the Hub keeps the shards
@@ -67,7 +71,10 @@ def push_dataset(configs: Sequence[Config], repo: Repo, say: Callable[[str], Non
             f"{repo.id} holds another dataset of tilt_hf. Give {data.repo} its own repository.",
         )
         stored = entries.get(data.name, {}).get("identity", {})
-        if stored == comparable(data.identity(), stored) and files.keys() <= present:
+        if (
+            stored == without_unrecorded_digests(data.identity(), stored)
+            and files.keys() <= present
+        ):
             is_listed = repo.retrying(partial(_is_listed, repo, data.name))
             if not is_listed:
                 repo.retrying(partial(_commit, repo, data, entries[data.name], None))
@@ -100,7 +107,7 @@ def _is_listed(repo: Repo, name: str) -> bool:
 
 
 def _commit(
-    repo: Repo, data: Config, entry: Entry, additions: list[CommitOperationAdd] | None
+    repo: Repo, data: GeneratedConfig, entry: Entry, additions: list[CommitOperationAdd] | None
 ) -> None:
     """With no `additions`, the config's files stay as they are."""
     name, (head, present, entries) = data.name, _state(repo)
@@ -122,7 +129,7 @@ def _commit(
     repo.commit(operations, f"Publish {name}", parent=head)
 
 
-def entry_of(data: Config, download_size: int) -> Entry:
+def entry_of(data: GeneratedConfig, download_size: int) -> Entry:
     """What the card says of one config."""
     sample = data.table(Shard("train", 0, min(50, data.sizes["train"])))
     texts = sample["text"].to_pylist()
@@ -139,7 +146,7 @@ def entry_of(data: Config, download_size: int) -> Entry:
 
 
 def render_dataset_card(
-    kind: type[Config], repo_id: str, entries: dict[str, Entry], old: str | None = None
+    kind: type[GeneratedConfig], repo_id: str, entries: dict[str, Entry], old: str | None = None
 ) -> str:
     """`old` is the card that this replaces. Configs in it that are not ours stay listed."""
     place = {name: index for index, name in enumerate(kind.names)}
@@ -184,7 +191,9 @@ def _by_config(rows: dict[str, Json]) -> str:
     return table(["config", *columns], cells)
 
 
-def _metadata(kind: type[Config], entries: dict[str, Entry], old: str | None) -> DatasetCardData:
+def _metadata(
+    kind: type[GeneratedConfig], entries: dict[str, Entry], old: str | None
+) -> DatasetCardData:
     earlier = DatasetCard(old).data.to_dict() if old else {}
 
     configs = [item for item in earlier.get("configs") or [] if item["config_name"] not in entries]

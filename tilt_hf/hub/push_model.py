@@ -70,7 +70,7 @@ def push_to_hub(
         TiltError: If the run is unfinished or damaged, a field of the card is malformed, or the Hub
             refuses the push.
 
-    Example:
+    Examples:
         >>> push_to_hub("runs/nesting", "YOU/nesting", license="mit", private=True)
     """
     metadata = given_metadata(

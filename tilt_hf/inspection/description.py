@@ -23,11 +23,11 @@ from tilt_hf.data.files.text import TextReader
 from tilt_hf.data.files.treebank import treebank_data, trees_of
 from tilt_hf.data.text.sentences import CorpusStats, SentenceOptions
 from tilt_hf.errors import checked_number, require
-from tilt_hf.own_code import import_path
-from tilt_hf.reading import suffix
+from tilt_hf.reading import file_suffix
 from tilt_hf.synthetic.language import Language
 from tilt_hf.synthetic.lengths import MAX_LENGTH
 from tilt_hf.synthetic.registry import get_language, is_language
+from tilt_hf.user_code import import_path
 
 SENTENCES = 10_000
 _FITTED_RANKS = 1000
@@ -127,7 +127,9 @@ def _is_treebank(name: str) -> bool:
     if name in NAMED_DATA:
         return NAMED_DATA[name].task is PARSE
     path = Path(name).expanduser()
-    return any(suffix(file) == ".conllu" for file in (path.rglob("*") if path.is_dir() else [path]))
+    return any(
+        file_suffix(file) == ".conllu" for file in (path.rglob("*") if path.is_dir() else [path])
+    )
 
 
 def _measured(name: str, sentences: Iterable[Sentence]) -> Description:

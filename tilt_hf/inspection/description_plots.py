@@ -10,7 +10,7 @@ from matplotlib.patches import Arc
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from tilt_hf.errors import require
-from tilt_hf.figures import COLOURS, save, styled
+from tilt_hf.figures import COLOURS, figure_style, save_figure
 from tilt_hf.inspection.description import Description, Sentence
 from tilt_hf.storage import write_json, writing_to
 
@@ -24,7 +24,7 @@ _HISTOGRAMS = {
 _DRAWN_WORDS = 30
 
 
-@styled()
+@figure_style()
 def draw_descriptions(descriptions: Sequence[Description], folder: Path) -> list[Path]:
     figures = {"statistics": _statistics(descriptions), "sentences": _sentences(descriptions)}
     files = {
@@ -44,7 +44,7 @@ def draw_descriptions(descriptions: Sequence[Description], folder: Path) -> list
             {"format_version": 1, "described": {d.name: d.summary() for d in descriptions}},
         )
         for path, figure in files.items():
-            save(figure, path)
+            save_figure(figure, path)
     return list(files)
 
 

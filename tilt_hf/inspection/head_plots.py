@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from tilt_hf.figures import save, styled
+from tilt_hf.figures import figure_style, save_figure
 
 _PATTERNS = {
     "previous_token": "previous token",
@@ -30,7 +30,7 @@ class Example(NamedTuple):
     tokens: list[str]
 
 
-@styled()
+@figure_style()
 def draw_heads(frame: pd.DataFrame, whole: dict[str, float], folder: Path) -> None:
     shares = {title: frame[name] for name, title in _PATTERNS.items() if name in frame}
     costs = {"rise in loss without it": frame["loss_without"] - whole["loss"]}
@@ -57,10 +57,10 @@ def draw_heads(frame: pd.DataFrame, whole: dict[str, float], folder: Path) -> No
         for axes in row[len(panels) :]:
             axes.remove()
     for suffix in ("png", "pdf"):
-        save(figure, folder / f"heads.{suffix}")
+        save_figure(figure, folder / f"heads.{suffix}")
 
 
-@styled()
+@figure_style()
 def draw_maps(examples: list[Example], folder: Path) -> None:
     figure = Figure(figsize=(4 * len(examples) + 0.6, 4.2))
     for axes, one in zip(
@@ -75,4 +75,4 @@ def draw_maps(examples: list[Example], folder: Path) -> None:
             axes.set_yticks(range(len(names)), names, size=6)
     figure.colorbar(image, label="attention", shrink=0.8)
     for suffix in ("png", "pdf"):
-        save(figure, folder / f"attention.{suffix}")
+        save_figure(figure, folder / f"attention.{suffix}")

@@ -14,16 +14,16 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters import ModelAdapter, adapter_for
 from tilt_hf.config.data_options import SPLIT_SETTINGS
 from tilt_hf.config.tasks import DOCUMENTS, TEXT
-from tilt_hf.config.transfer import task_of
+from tilt_hf.config.transfer import task_for_settings
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.files.text import TextReader
 from tilt_hf.data.store import Purpose, Store
 from tilt_hf.data.tokenizers import plain_ids, start_id
 from tilt_hf.errors import require
-from tilt_hf.families import Family, family_of
-from tilt_hf.hub.pull import locate
+from tilt_hf.hub.pull import locate_checkpoint
 from tilt_hf.inspection.head_plots import Example, draw_heads, draw_maps
 from tilt_hf.runs import RunFolder
 from tilt_hf.seeding import Dice
@@ -63,29 +63,29 @@ def inspect_heads(
             not (folder / name).exists(), f"{folder / name} exists already. Use another output_dir."
         )
     checkpoint = Checkpoint.open(os.fspath(model), revision, trust_code=trust_code)
-    place = checkpoint.folder or locate(os.fspath(model))
+    place = checkpoint.folder or locate_checkpoint(os.fspath(model))
     network, tokenizer = load_language_model(place), checkpoint.tokenizer()
-    family, projections = family_of(network.config), _output_projections(network)
+    adapter, projections = adapter_for(network.config), _output_projections(network)
     require(projections, f"{checkpoint.name} has no attention heads that tilt_hf can find.")
     require(
-        (family.max_positions or _ROW_TOKENS) > 2 * RUN,
-        f"Inspecting needs {2 * RUN + 1} positions, but this model has {family.max_positions}.",
+        (adapter.max_positions or _ROW_TOKENS) > 2 * RUN,
+        f"Inspecting needs {2 * RUN + 1} positions, but this model has {adapter.max_positions}.",
     )
     network.to("cuda" if usable_gpus() else "cpu")
 
     repeated = repeated_rows(tokenizer, _ROWS)
     run = RunFolder(place)
-    own = _own_sentences(run, family, tokenizer, trust_code)
+    own = _own_sentences(run, adapter, tokenizer, trust_code)
     probes = _repetition_probes(repeated.tolist())
     paired = [probe for probe in own if max(probe.looks_at) >= 0]
     probes["partner"] = paired or _bracket_probes(tokenizer)
-    rows, measured_on = _text_rows(run, data, encoding, tokenizer, family.max_positions)
+    rows, measured_on = _text_rows(run, data, encoding, tokenizer, adapter.max_positions)
     if not rows:
         rows = [probe.ids for probe in own] or repeated.tolist()
         measured_on = "its own source" if own else "random tokens, shown twice"
 
     def losses() -> dict[str, float]:
-        if family.is_bidirectional:
+        if adapter.is_bidirectional:
             queries = [(row, list(range(1, len(row), 7))) for row in rows]
             return {
                 "loss": -float(
@@ -106,7 +106,7 @@ def inspect_heads(
                 )
     frame, examples = pd.DataFrame(table), []
     with quiet_transformers():
-        family.expose_attention(network)
+        adapter.expose_attention(network)
     for name, own_probes in probes.items():
         if own_probes:
             shares, maps = _attention(network, own_probes, len(projections))
@@ -224,14 +224,14 @@ def _bracket_probes(tokenizer: PreTrainedTokenizerBase) -> list[Probe]:
 
 
 def _own_sentences(
-    run: RunFolder, family: Family, tokenizer: PreTrainedTokenizerBase, trust_code: bool
+    run: RunFolder, adapter: ModelAdapter, tokenizer: PreTrainedTokenizerBase, trust_code: bool
 ) -> list[Probe]:
     """Held-out sentences of a pretraining run that read its source word by word."""
     results = run.result().results if run.is_finished else {}
     if results.get("kind") != "pretrain" or results["source"]["kind"] != "language":
         return []
     require_trusted(run, trust_code)
-    data = pretraining_data(run, results, family, tokenizer)
+    data = pretraining_data(run, results, adapter, tokenizer)
     sentences = data.source.validation
     pairs = zip(sentences.ids.tolist()[: 8 * _ROWS], sentences.partners.tolist(), strict=False)
     return (
@@ -248,7 +248,7 @@ def _text_rows(
 ) -> tuple[list[list[int]], str]:
     """The starts of some held-out documents of `data`, or of the text that a run was trained on."""
     settings = run.record()["settings"] if run.is_started and data is None else {}
-    is_own = "task" in settings and task_of(settings).data_format in (TEXT, DOCUMENTS)
+    is_own = "task" in settings and task_for_settings(settings).data_format in (TEXT, DOCUMENTS)
     if data is None and not is_own:
         return [], ""
     settings = settings if data is None else settings | dict.fromkeys(SPLIT_SETTINGS)

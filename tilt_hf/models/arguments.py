@@ -52,18 +52,3 @@ def the_input(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
             "takes a batch for multiple choice."
         )
     return inputs
-
-
-def require_in_vocabulary(ids: Tensor, vocab_size: int, name: str) -> None:
-    """Raise an error that explains the special tokens, if an id is out of range."""
-    if not ids.numel():
-        return
-    lowest, highest = torch.stack(ids.aminmax()).tolist()
-    if lowest < 0:
-        raise IndexError(f"{name} has the id {lowest}, but an id cannot be negative.")
-    if highest >= vocab_size:
-        raise IndexError(
-            f"{name} has the id {highest}, but the config's vocab_size is {vocab_size}. It must "
-            "count the 5 special tokens (<pad>, <unk>, <s>, </s> and <mask>) as well as the words, "
-            "whereas a language's vocab_size counts only words. Use vocab_size=len(tokenizer)."
-        )

@@ -55,7 +55,7 @@ class TiltForCausalLM(TiltLanguageModel, GenerationMixin):
     Raises:
         ValueError: If the encoder is bidirectional.
 
-    Example:
+    Examples:
         >>> model = TiltForCausalLM(TiltConfig(vocab_size=len(tokenizer)))
         >>> ids = model.generate(max_new_tokens=20, do_sample=True)
     """

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .configuration_tilt import TiltConfig
 from .lstm import LstmLayer
-from .packing import Packing, send
+from .packing import Packing, to_device
 
 UNKNOWN_CHARACTER = 1  # 0 is padding, and `config.characters` start at 2
 
@@ -30,7 +30,8 @@ class CharacterEncoder(nn.Module):
         starts = (packing.positions == 0).nonzero().squeeze(1)
         first[packing.rows[starts]] = starts
         ids, first, last = (
-            send(part, device) for part in (packing.pack(spellings), first, first + real.sum(1) - 1)
+            to_device(part, device)
+            for part in (packing.pack(spellings), first, first + real.sum(1) - 1)
         )
         characters = self.embeddings(ids)
         states = self.lstm(characters * math.sqrt(characters.shape[-1]), packing.to(device))

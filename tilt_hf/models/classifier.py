@@ -22,7 +22,7 @@ class TiltForSequenceClassification(TiltPreTrainedModel):
         config: The encoder's kind and shape, with `num_labels`. Its `problem_type` chooses the
             loss. If that is None, it follows from `num_labels` and the labels, as in BERT.
 
-    Example:
+    Examples:
         >>> model = TiltForSequenceClassification(TiltConfig(num_labels=1))  # a regression
         >>> batch = tokenizer(["a b"], ["c"], return_tensors="pt")
         >>> loss = model(**batch, labels=torch.tensor([1.5])).loss

@@ -35,7 +35,7 @@ class ElmoConfig(PreTrainedConfig):
     Raises:
         ValueError: If the activation is unknown, or the format is newer than this code.
 
-    Example:
+    Examples:
         >>> model = ElmoModel(ElmoConfig(hidden_size=64))
     """
 

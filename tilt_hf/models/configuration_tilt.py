@@ -39,7 +39,7 @@ class TiltConfig(PreTrainedConfig):
     Raises:
         ValueError: If a value is out of range, or the checkpoint's format is newer than this code.
 
-    Example:
+    Examples:
         >>> config = TiltConfig("lstm", vocab_size=105, hidden_size=64)
     """
 

@@ -9,12 +9,12 @@ from transformers import initialization as init
 from transformers.modeling_outputs import MaskedLMOutput, SequenceClassifierOutput
 from transformers.utils import ModelOutput, can_return_tuple
 
-from .arguments import read_extra_arguments, require_in_vocabulary, the_input
+from .arguments import read_extra_arguments, the_input
 from .configuration_elmo import PAD_ID, ElmoConfig
 from .elmo_layers import CharacterCnn, State, TwoLanguageModels, by_row, spell, word_ends
 from .layers import Dropout
-from .loss import IGNORE, class_loss, head_loss, head_scores, per_item, problem_type_of
-from .packing import NO_COPY, HostCopy, Packing, send
+from .loss import class_loss, head_loss, head_scores, per_item, problem_type_of
+from .packing import IGNORE, NO_COPY, HostCopy, Packing, require_in_vocabulary, to_device
 from .saving import ModelWithCode
 
 
@@ -72,7 +72,7 @@ class ElmoModel(ElmoPreTrainedModel):
     Args:
         config: Its shape.
 
-    Example:
+    Examples:
         >>> model = AutoModel.from_pretrained("elmo")  # as `convert_elmo` saved it
         >>> model(**tokenizer("The cat sleeps .", return_tensors="pt")).last_hidden_state.shape
         torch.Size([1, 6, 1024])
@@ -133,7 +133,7 @@ class ElmoModel(ElmoPreTrainedModel):
         word_mask = torch.arange(int(counts.max())) < counts
         words = self.characters(by_row(spellings, word_mask))
         layers, states = self.encoder(words, word_mask, states)
-        return ElmoOutput(layers[-1], tuple(layers), send(word_mask, words.device), states)
+        return ElmoOutput(layers[-1], tuple(layers), to_device(word_mask, words.device), states)
 
 
 class ElmoForBidirectionalLM(ElmoPreTrainedModel):
@@ -164,7 +164,7 @@ class ElmoForBidirectionalLM(ElmoPreTrainedModel):
         mask = input_ids != PAD_ID if mask is None else mask
         forwards, backwards = states.chunk(2, dim=2)
         places = (host_copy.get("labels", labels) != IGNORE).nonzero().T
-        rows, columns = send(places, labels.device)
+        rows, columns = to_device(places, labels.device)
         word = word_ends(input_ids, mask).cumsum(1)[rows, columns] - 1
         hidden = torch.cat([forwards[rows, word - 1], backwards[rows, word + 1]])
         return self.dropout(hidden), labels[rows, columns].repeat(2)

@@ -8,7 +8,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .configuration_elmo import END_ID, LAST_BYTE, PAD_ID, START_ID, ElmoConfig
 from .layers import Dropout
-from .packing import send
+from .packing import to_device
 
 # Rows of the published character table, after its 256 bytes.
 _START, _END, _WORD_START, _WORD_END, _FILLER = range(256, 261)
@@ -75,16 +75,16 @@ class CharacterCnn(nn.Module):
         # One window of nothing but filler gives the same maximum as many.
         longest = int((spellings != _FILLER).sum(1).max())
         distinct, index = spellings[:, : longest + self.widest].unique(dim=0, return_inverse=True)
-        characters = self.embeddings(send(distinct, device)).mT
+        characters = self.embeddings(to_device(distinct, device)).mT
         words = self.activation(
             torch.cat([layer(characters).amax(2) for layer in self.convolutions], 1)
         )
         for highway in self.highways:
             changed, gate = highway(words).chunk(2, dim=1)
             words = gate.sigmoid() * changed.relu() + (1 - gate.sigmoid()) * words
-        words = self.projection(words).index_select(0, send(index, device))
+        words = self.projection(words).index_select(0, to_device(index, device))
         padded = words.new_zeros(batch.numel(), words.shape[1])
-        return padded.index_copy(0, send(places, device), words).unflatten(0, batch)
+        return padded.index_copy(0, to_device(places, device), words).unflatten(0, batch)
 
 
 class ProjectedLstm(GradientCheckpointingLayer):
@@ -146,7 +146,7 @@ class TwoLanguageModels(nn.Module):
         """Return the word vectors and each layer, as [batch, words, forward and backward width]."""
         flat, lengths = words.flatten(0, 1), mask.cpu().sum(1)
         longest_first, order = lengths.sort(descending=True, stable=True)
-        there, back = (send(rows, flat.device) for rows in (order, order.argsort()))
+        there, back = (to_device(rows, flat.device) for rows in (order, order.argsort()))
         # Where in `flat` each direction finds the words of each row, in the order that it reads.
         forwards = torch.arange(len(flat)).view(mask.shape)
         backwards = (forwards[:, :1] + lengths[:, None] - 1) - (forwards - forwards[:, :1])
@@ -154,7 +154,7 @@ class TwoLanguageModels(nn.Module):
         reached: list[State] = []
         for stack, places in zip(self.directions.children(), (forwards, backwards), strict=True):
             packed, sizes, *_ = pack_padded_sequence(places[order], longest_first, batch_first=True)
-            packed = send(packed, flat.device)
+            packed = to_device(packed, flat.device)
             layers = [flat[packed]]
             for depth, lstm in enumerate(stack.children()):
                 state = _rows(states[len(reached)], there) if states else ()

@@ -12,12 +12,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
-from .arguments import read_extra_arguments, require_in_vocabulary, the_input
+from .arguments import read_extra_arguments, the_input
 from .caching import CACHE_NAME, Continuation, InputCache
 from .configuration_tilt import TiltConfig
 from .encoders import encoder_named
 from .layers import Trace, ZeroLinear, has_hooks, is_unmodified
-from .packing import NO_COPY, HostCopy, Packing, sentence_starts
+from .packing import NO_COPY, HostCopy, Packing, require_in_vocabulary, sentence_starts
 from .saving import ModelWithCode
 
 
@@ -122,7 +122,7 @@ class TiltModel(TiltPreTrainedModel):
     Args:
         config: The encoder's kind and shape.
 
-    Example:
+    Examples:
         >>> model = TiltModel(TiltConfig(vocab_size=105, hidden_size=32))
         >>> model(torch.tensor([[2, 7, 8]])).last_hidden_state.shape
         torch.Size([1, 3, 32])

@@ -9,24 +9,22 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import MaskedLMOutput
 from transformers.utils import ModelOutput, can_return_tuple
 
-from .arguments import read_extra_arguments, require_in_vocabulary, the_input
+from .arguments import read_extra_arguments, the_input
 from .caching import CACHE_NAME
 from .configuration_tilt import TiltConfig
 from .encoder import Recorder, TiltModel, TiltPreTrainedModel
 from .layers import is_unmodified
 from .loss import (
-    IGNORE,
     head_loss,
     head_scores,
     is_plain_head,
-    padded_targets,
     per_item,
     share_of_update,
     summed_cross_entropy,
 )
 from .matmul import linear_of_few_rows
 from .outputs import DeferredLogits, TrainingOutput
-from .packing import Packing, Shape, send
+from .packing import IGNORE, Packing, PaddedShape, padded_targets, require_in_vocabulary, to_device
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Targets:
     def to(self, device: torch.device, non_blocking: bool = True) -> "Targets":
         device = torch.device(device)
         tensors = (self.predictors, self.places, self.words)
-        return Targets(self.packing.to(device), *(send(part, device) for part in tensors))
+        return Targets(self.packing.to(device), *(to_device(part, device) for part in tensors))
 
 
 class TiltLanguageModel(TiltPreTrainedModel):
@@ -64,7 +62,7 @@ class TiltLanguageModel(TiltPreTrainedModel):
         self.post_init()
 
     def targets(
-        self, attention_mask: Tensor | None, labels: Tensor, shape: Shape | None = None
+        self, attention_mask: Tensor | None, labels: Tensor, shape: PaddedShape | None = None
     ) -> Targets:
         """Work out a batch's `targets` for `forward`, on the host."""
         packing = Packing.of(labels, attention_mask, None, shape, self.device)
@@ -243,7 +241,7 @@ class TiltForMaskedLM(TiltLanguageModel):
     Raises:
         ValueError: If the encoder is causal.
 
-    Example:
+    Examples:
         >>> model = TiltForMaskedLM(TiltConfig(vocab_size=len(tokenizer), bidirectional=True))
         >>> logits = model(**tokenizer("<1 <mask>", return_tensors="pt")).logits
     """

@@ -10,9 +10,9 @@ from torch.nn import functional
 from transformers import PreTrainedConfig
 
 from .layers import is_unmodified
-from .matmul import fast_products, product_dtype
+from .matmul import product_dtype, use_onednn_matmul
+from .packing import IGNORE
 
-IGNORE = -100
 _ACCELERATOR_CHUNK = 2**27  # logits at a time
 _CPU_WHOLE = 2**23  # logits, beyond which the chunks are faster than a compiled loss
 _CPU_CHUNK_BYTES, _MOST_CPU_ROWS = 2**26, 512
@@ -125,7 +125,7 @@ class _SummedLoss(torch.autograd.Function):
         to_weight = torch.zeros_like(chunks.weight, dtype=chunks.exact)
         rounded = None if chunks.weight.dtype == chunks.exact else torch.empty_like(chunks.weight)
         is_fp16 = chunks.weight.dtype == torch.float16
-        with torch.autocast(hidden.device.type, enabled=False), fast_products():
+        with torch.autocast(hidden.device.type, enabled=False), use_onednn_matmul():
             for rows, errors, losses, _ in chunks.run(targets):
                 total += (losses * counts[rows]).sum()
                 chunks.to_errors(errors, targets[rows], to_hidden[rows])
@@ -182,12 +182,6 @@ def whole_loss(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) ->
     return summed_cross_entropy(functional.linear(hidden, weight, bias), targets)
 
 
-def padded_targets(places: Tensor, words: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Pad both to at least `count`. Padding targets use index 1 and are ignored."""
-    spare = 0, max(0, count - len(words))
-    return functional.pad(places, spare, value=1), functional.pad(words, spare, value=IGNORE)
-
-
 @torch.no_grad()
 def token_losses(
     hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor
@@ -196,7 +190,7 @@ def token_losses(
     chunks = _Chunks(hidden, weight, bias)
     losses = hidden.new_empty(len(targets), dtype=chunks.exact)
     correct = torch.empty_like(targets, dtype=torch.bool)
-    with torch.autocast(hidden.device.type, enabled=False), fast_products():
+    with torch.autocast(hidden.device.type, enabled=False), use_onednn_matmul():
         for rows, probabilities, part, is_likeliest in chunks.run(targets):
             if is_likeliest is None:
                 best = probabilities[: len(part)].amax(1)

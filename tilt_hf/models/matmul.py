@@ -52,7 +52,7 @@ def onednn_doubles_speed() -> bool:
 
 
 @contextmanager
-def fast_products() -> Iterator[None]:
+def use_onednn_matmul() -> Iterator[None]:
     """Keep it to large products: it slows the many small ones inside torch's attention."""
     if prefers_onednn():
         with _through_onednn():
@@ -74,7 +74,7 @@ def linear_of_few_rows(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return functional.linear(inputs, weight, bias)
     products = rows.new_empty(len(weight), len(rows))
     if len(rows) >= _FEWEST_FOR_ONEDNN:
-        with fast_products():
+        with use_onednn_matmul():
             torch.mm(weight, rows.T.contiguous(), out=products)
     else:
         whole = len(weight) // _BLOCK_ROWS * _BLOCK_ROWS

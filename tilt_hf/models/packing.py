@@ -2,7 +2,7 @@
 
 Dense layers and the loss see only real tokens, as [tokens, width]. Attention and recurrence need
 rectangles, so sentences are sorted by length and cut into a few groups that are nearly full.
-A batch that is given a `Shape` is one group of just that size.
+A batch that is given a `PaddedShape` is one group of just that size.
 """
 
 import copy
@@ -16,15 +16,17 @@ from torch.nn import functional
 
 _GROUP_COST = 192  # padded cells that cost about as much as running one more group on a CPU
 
+IGNORE = -100  # the label of a position that is not a target
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """From the host to `device`, without waiting for the work that is queued there."""
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
-class Shape(NamedTuple):
+class PaddedShape(NamedTuple):
     """The sizes that a training batch is padded to."""
 
     rows: int  # of the rectangle. Sentences share rows if there are too few
@@ -38,7 +40,7 @@ class HostCopy:
     """A batch as it was on the host. A model that is given it need not wait to read the device."""
 
     tensors: dict[str, Tensor]
-    shape: Shape | None = None
+    shape: PaddedShape | None = None
 
     def get(self, name: str, tensor: Tensor) -> Tensor:
         """The host's copy of `tensor`, which is the batch's `name`."""
@@ -95,7 +97,7 @@ class Packing:
         self,
         mask: Tensor,
         device: torch.device,
-        shape: Shape | None = None,
+        shape: PaddedShape | None = None,
         position_ids: Tensor | None = None,
     ) -> None:
         self.shape = mask.shape
@@ -144,7 +146,7 @@ class Packing:
         inputs: Tensor,
         mask: Tensor | None,
         position_ids: Tensor | None = None,
-        shape: Shape | None = None,
+        shape: PaddedShape | None = None,
         device: torch.device | None = None,
     ) -> "Packing":
         """Read the arguments of `forward`. `inputs` is [batch, length, ...]."""
@@ -178,9 +180,9 @@ class Packing:
     def to(self, device: torch.device) -> "Packing":
         moved = copy.copy(self)
         for name in ("cells", "rows", "columns", "positions", "followed"):
-            setattr(moved, name, send(getattr(self, name), device))
+            setattr(moved, name, to_device(getattr(self, name), device))
         moved.groups = [
-            Group(*(send(part, device) for part in vars(group).values() if part is not None))
+            Group(*(to_device(part, device) for part in vars(group).values() if part is not None))
             for group in self.groups
         ]
         return moved
@@ -235,7 +237,7 @@ def _by_length(rows: Tensor, lengths: Tensor, mirror: Tensor, is_cpu: bool) -> l
     return groups
 
 
-def _in_shape(rows: Tensor, lengths: Tensor, mirror: Tensor, shape: Shape) -> Group:
+def _in_shape(rows: Tensor, lengths: Tensor, mirror: Tensor, shape: PaddedShape) -> Group:
     places, longest = share_rows(lengths.tolist(), shape.rows)
     length = max(shape.length, longest)
     starts = torch.tensor([row * length + column for row, column in places])
@@ -278,3 +280,24 @@ def length_groups(lengths: list[int], is_cpu: bool) -> list[tuple[int, int]]:
             ranges.append((first, index))
             first, padding = index, 0
     return [*ranges, (first, len(lengths))]
+
+
+def padded_targets(places: Tensor, words: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Pad both to at least `count`. Padding targets use index 1 and are ignored."""
+    spare = 0, max(0, count - len(words))
+    return functional.pad(places, spare, value=1), functional.pad(words, spare, value=IGNORE)
+
+
+def require_in_vocabulary(ids: Tensor, vocab_size: int, name: str) -> None:
+    """Raise an error that explains the special tokens, if an id is out of range."""
+    if not ids.numel():
+        return
+    lowest, highest = torch.stack(ids.aminmax()).tolist()
+    if lowest < 0:
+        raise IndexError(f"{name} has the id {lowest}, but an id cannot be negative.")
+    if highest >= vocab_size:
+        raise IndexError(
+            f"{name} has the id {highest}, but the config's vocab_size is {vocab_size}. It must "
+            "count the 5 special tokens (<pad>, <unk>, <s>, </s> and <mask>) as well as the words, "
+            "whereas a language's vocab_size counts only words. Use vocab_size=len(tokenizer)."
+        )

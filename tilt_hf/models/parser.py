@@ -16,8 +16,8 @@ from .characters import UNKNOWN_CHARACTER
 from .configuration_tilt import TiltConfig
 from .encoder import Recorder, TiltModel, TiltPreTrainedModel
 from .layers import Dropout, ZeroLinear
-from .loss import IGNORE, per_item, share_of_update
-from .packing import NO_COPY, HostCopy, Packing, send
+from .loss import per_item, share_of_update
+from .packing import IGNORE, NO_COPY, HostCopy, Packing, to_device
 from .spanning_tree import best_trees
 
 ROOT = "root"  # the root word's relation, in any case, unless the config has `root_relations`
@@ -58,7 +58,7 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
     Args:
         config: The encoder's shape, with the values that `parser_vocabulary` returns.
 
-    Example:
+    Examples:
         >>> [(heads, relations)] = model.parse([["The", "cat", "sleeps"]], tokenizer)
     """
 
@@ -135,7 +135,7 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         loss = None
         if heads is not None and labels is not None:
             places = (host_copy.get("heads", heads) != IGNORE).nonzero().T
-            words = tuple(send(places, heads.device))
+            words = tuple(to_device(places, heads.device))
             relations = self._score_relations(as_dependent, as_head, words, heads[words])
             total = functional.cross_entropy(arcs[words], heads[words], reduction="sum")
             total = total + functional.cross_entropy(relations, labels[words], reduction="sum")
@@ -227,7 +227,7 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         Raises:
             ValueError: If a sentence is a string, is empty, or has an empty word.
         """
-        batch = prepare(sentences, tokenizer, self.config.characters)
+        batch = parser_inputs(sentences, tokenizer, self.config.characters)
         return self.predict(**{name: part.to(self.device) for name, part in batch.items()})
 
 
@@ -240,7 +240,7 @@ def named_parses(parses: Tensor, config: TiltConfig) -> list[Parse]:
     ]
 
 
-def prepare(
+def parser_inputs(
     sentences: Sequence[Sequence[str]], tokenizer: PreTrainedTokenizerBase, characters: str | None
 ) -> dict[str, Tensor]:
     """Build the inputs. A word is looked up in lower case, and spelled as it is written."""

@@ -11,8 +11,8 @@ from transformers.utils import can_return_tuple
 from .arguments import refuse_unsupported
 from .configuration_tilt import TiltConfig
 from .encoder import TiltModel, TiltPreTrainedModel
-from .loss import IGNORE, per_item
-from .packing import NO_COPY, HostCopy
+from .loss import per_item
+from .packing import IGNORE, NO_COPY, HostCopy
 
 
 class TiltForProbing(TiltPreTrainedModel):

@@ -6,13 +6,13 @@ from itertools import product
 from tilt_hf.config.controls import CONTROLS, RANDOM, READOUT, SHUFFLED, Control
 from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import PretrainConfig
-from tilt_hf.config.run import ELMO, SHAPE, layered
+from tilt_hf.config.run import ELMO, SHAPE, merge_settings
 from tilt_hf.config.tasks import LANGUAGE
-from tilt_hf.config.transfer import task_of
+from tilt_hf.config.transfer import task_for_settings
 from tilt_hf.models.encoders import ENCODERS
-from tilt_hf.own_code import is_import_path
 from tilt_hf.study.plan import PUBLISHED, Arm, Claim, Target
 from tilt_hf.study.plot_style import PlotStyle
+from tilt_hf.user_code import is_import_path
 
 BODY = (*SHAPE, "model_size", "architecture")  # which a source shares with its controls
 MODELS = ("architecture", "tokenizer", "grow_into")
@@ -82,7 +82,7 @@ class Design:
         known = PretrainConfig.model_fields.keys() | self.sources[source].options
         swept = {key: value for key, value in swept.items() if key in known}
         own = self.encoders[encoder].settings, self.sources[source].settings
-        return layered(self.pretrain, *own, swept, self._overrides())
+        return merge_settings(self.pretrain, *own, swept, self._overrides())
 
     def transfer_settings(self, encoder: str, target: str, variant: Values) -> Values:
         if self.described[target].of:  # it trains nothing, so the study's recipe is not for it
@@ -91,7 +91,7 @@ class Design:
         if self.described[target].spec.data_format is LANGUAGE:
             return self.targets[target].settings | swept | self.common_settings
         own = self.targets[target].settings, self.encoders[encoder].transfer
-        settings = layered(self.transfer, *own, swept, self._overrides())
+        settings = merge_settings(self.transfer, *own, swept, self._overrides())
         if settings.get("grow_into"):
             settings.setdefault("freeze_encoder", False)
         if self.described[target].frees_readout_of:
@@ -107,13 +107,13 @@ class Design:
         return self.common_settings | ({"max_steps": self.max_steps} if self.max_steps else {})
 
     def body(self, encoder: str) -> Values:
-        settings = layered(self.pretrain, self.encoders[encoder].settings)
+        settings = merge_settings(self.pretrain, self.encoders[encoder].settings)
         return {key: value for key, value in settings.items() if key in BODY}
 
     def objective(self, encoder: str, target: str) -> str:
         """What an encoder of ours is pretrained with, to be transferred to `target`."""
         settings = self.transfer_settings(encoder, target, {})
-        return settings.get("objective", task_of(settings).objectives[0])
+        return settings.get("objective", task_for_settings(settings).objectives[0])
 
     def sources_for(self, encoder: Entry, target: Entry) -> list[Entry]:
         body = self.body(encoder.name)
@@ -163,7 +163,7 @@ class Design:
         if self.described[target.name].frees_readout_of:
             return [SHUFFLED, RANDOM]
         settings = self.transfer_settings(encoder.name, target.name, {})
-        task = task_of(settings)
+        task = task_for_settings(settings)
         if task.data_format is LANGUAGE:
             return []
         is_split = any(other.frees_readout_of == target.name for other in self.described.values())

@@ -7,7 +7,12 @@ from typing import NamedTuple
 
 from tilt_hf.config.controls import RANDOM, SHUFFLED
 from tilt_hf.config.extensions import describe_extensions
-from tilt_hf.config.identity import canonical, planned_digest, planned_settings, planned_shape
+from tilt_hf.config.identity import (
+    canonical_settings,
+    planned_digest,
+    planned_settings,
+    planned_shape,
+)
 from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import ELMO, RunConfig
@@ -15,16 +20,16 @@ from tilt_hf.config.tasks import LANGUAGE, OWN_SOURCE, SEQUENCE_HEADS, TASKS, Ta
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.labelled import can_spell
-from tilt_hf.data.pretraining.sources import language_of
-from tilt_hf.errors import located, require
-from tilt_hf.own_code import NO_HELPERS, is_import_path, names_code
-from tilt_hf.own_code.model_classes import register_layer
+from tilt_hf.data.pretraining.sources import language_for
+from tilt_hf.errors import errors_located_at, require
 from tilt_hf.seeding import derive_seed
 from tilt_hf.storage import value_digest
 from tilt_hf.study.design import Design
-from tilt_hf.study.inputs import Content, Inputs
+from tilt_hf.study.inputs import Content, InputDigests
 from tilt_hf.study.plan import CONJUNCTION, PUBLISHED, Arm, Cell, Job, Plan
 from tilt_hf.synthetic.nilm.registry import is_task
+from tilt_hf.user_code import NO_HELPERS, is_import_path, names_code
+from tilt_hf.user_code.model_classes import register_layer
 
 # These are part of a run's name even at their defaults. Adding one would rename stored runs.
 _ALWAYS_NAMED = {
@@ -102,7 +107,7 @@ class Planner:
 
     def __init__(self, design: Design, earlier: Plan | None) -> None:
         self.earlier_plan = earlier
-        self.design, self.inputs = design, Inputs(earlier.versions if earlier else {})
+        self.design, self.inputs = design, InputDigests(earlier.versions if earlier else {})
         self.earlier = set(re.findall("[0-9a-f]{12}", " ".join(earlier.needs if earlier else ())))
         self.jobs: dict[str, Job] = {}
         self.pretraining, self.transfer = cache(self._pretraining), cache(self._transfer)
@@ -176,7 +181,7 @@ class Planner:
     # The next six methods decide how runs are named.
 
     def _values(self, settings: RunConfig) -> Values:
-        return canonical(planned_settings(settings))
+        return canonical_settings(planned_settings(settings))
 
     def _named(self, given: Values) -> set[str]:
         """Return the settings that are part of a run's name even at their defaults."""
@@ -210,7 +215,7 @@ class Planner:
     def _score(self, target: str) -> _Planned:
         given = self.design.transfer_settings("", target, {})
         given = self._target_settings(given, self.design.described[target].spec)
-        with located(self.design.targets[target].where):
+        with errors_located_at(self.design.targets[target].where):
             resolved = TransferConfig.preview(**given)
             data = self.inputs.data(resolved)
             given |= self._includes(resolved)
@@ -242,9 +247,9 @@ class Planner:
         name, task = given.get("architecture"), design.described[target].task
         given["objective"] = None if name else self._objective(encoder, target)
         given["keep_steps"] = entry.checkpoints or None
-        with located(design.encoders[encoder].where):
+        with errors_located_at(design.encoders[encoder].where):
             model = name and self._model(name, task, bool(given.get("keep_weights")), encoder)
-        with located(entry.where):
+        with errors_located_at(entry.where):
             resolved = PretrainConfig.preview(**given)
             word, content = self.inputs.source(resolved)
         digest = self._digest(resolved, given, content, model)[:12]
@@ -273,7 +278,7 @@ class Planner:
             given |= {"trainable": None} if control.frozen is False else {}
         if arm.origin is None:
             if given.get("grow_into") or given.get("embedding_init") == "source":
-                with located(target.where):  # a control trains as its arm does
+                with errors_located_at(target.where):  # a control trains as its arm does
                     own = TransferConfig.preview(**design.transfer_settings(*arm[1:3], swept))
                 given.setdefault("optimizer", own.optimizer)
             given |= body | {"model": name or RANDOM.name, "parts": None, "layers": None}
@@ -281,13 +286,13 @@ class Planner:
             given["objective"] = None if name else self._objective(arm.encoder, arm.target)
         elif arm.is_one_checkpoint:
             given["model"] = name
-        with located(design.encoders[arm.encoder].where):
+        with errors_located_at(design.encoders[arm.encoder].where):
             if name is None:
                 PretrainConfig.preview(**design.common_settings, **body)  # checks the shape
             elif "model" in given:
                 self._require_one_tokenizer(arm)
                 model = self._model(name, task.name, arm.is_one_checkpoint, arm.encoder)
-        with located(target.where):
+        with errors_located_at(target.where):
             resolved = TransferConfig.preview(**given)
             data = self.inputs.data(resolved)
             given |= self._includes(resolved)
@@ -326,19 +331,19 @@ class Planner:
         self, source: str, encoder: str, data: str, table: ReadOptions
     ) -> bool:
         given = self.design.pretraining_settings(source, encoder, {})
-        with located(self.design.sources[source].where):
-            language = language_of(PretrainConfig.preview(**given))
+        with errors_located_at(self.design.sources[source].where):
+            language = language_for(PretrainConfig.preview(**given))
         return can_spell(set(language.words) if language else None, self.inputs.sample(data, table))
 
     def _objective(self, encoder: str, target: str) -> str:
         objective = self.design.objective(encoder, target)
         task = TASKS[self.design.described[target].task]
-        with located(self.design.targets[target].where):
+        with errors_located_at(self.design.targets[target].where):
             fits = objective in task.objectives
             require(fits, f"the task {task.name} needs the objective {task.objectives[0]}.")
         settings = self.design.common_settings | self.design.body(encoder)
         if is_import_path(settings.get("encoder", "")):
-            with located(self.design.encoders[encoder].where):
+            with errors_located_at(self.design.encoders[encoder].where):
                 version = register_layer(settings["encoder"])
                 _check_layer(tuple(settings.items()), objective, version)
         return objective
@@ -364,9 +369,9 @@ def _check_model(given: Settings, task: str, content: str) -> None:
     """Refuse an architecture before any run starts. `content` tells its versions apart."""
     from tilt_hf.training.bodies.checks import probe_model
     from tilt_hf.training.bodies.loading import Checkpoint
-    from tilt_hf.training.bodies.shaping import architecture_family
+    from tilt_hf.training.bodies.shaping import architecture_adapter
     from tilt_hf.training.bodies.transplanting import require_fit
-    from tilt_hf.training.bodies.weights import seeded
+    from tilt_hf.training.bodies.weights import seeded_rng
 
     settings = PretrainConfig.preview(**dict(given))
     name = str(settings.architecture)
@@ -374,12 +379,12 @@ def _check_model(given: Settings, task: str, content: str) -> None:
         checkpoint = Checkpoint.elmo()
     else:
         checkpoint = Checkpoint.open(name, weights=False, trust_code=settings.trust_code)
-    family = architecture_family(settings, checkpoint.config)
-    require_fit(family, TASKS[task])
+    adapter = architecture_adapter(settings, checkpoint.config)
+    require_fit(adapter, TASKS[task])
     if is_import_path(name):
-        with seeded(0, "checks"):
+        with seeded_rng(0, "checks"):
             probe_model(
-                family.build_lm(), min(_CHECKED, family.max_positions or _CHECKED), is_lm=True
+                adapter.build_lm(), min(_CHECKED, adapter.max_positions or _CHECKED), is_lm=True
             )
 
 
@@ -387,13 +392,13 @@ def _check_model(given: Settings, task: str, content: str) -> None:
 def _check_layer(given: Settings, objective: str, version: str) -> None:
     """Refuse a user's layer before any run starts."""
     from tilt_hf.training.bodies.layer_checks import check_layers
-    from tilt_hf.training.bodies.shaping import encoder_family
-    from tilt_hf.training.bodies.weights import seeded
+    from tilt_hf.training.bodies.shaping import encoder_adapter
+    from tilt_hf.training.bodies.weights import seeded_rng
 
     settings = PretrainConfig.preview(**dict(given))
-    family = encoder_family(settings, vocab_size=_CHECKED, bidirectional=objective == "mlm")
-    with seeded(0, "checks"):
-        check_layers(family.build_lm(), _CHECKED)
+    adapter = encoder_adapter(settings, vocab_size=_CHECKED, bidirectional=objective == "mlm")
+    with seeded_rng(0, "checks"):
+        check_layers(adapter.build_lm(), _CHECKED)
 
 
 def _body_word(settings: RunConfig) -> str:

@@ -221,6 +221,6 @@ class StudyFolder:
         return {"results": results, "curve": curve, "validations": validations}
 
 
-def counted(states: dict[str, str]) -> dict[str, int]:
+def count_states(states: dict[str, str]) -> dict[str, int]:
     counts = Counter(states.values())
     return {state: counts[state] for state in STATES}

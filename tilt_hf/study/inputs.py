@@ -25,23 +25,22 @@ from tilt_hf.data.files.named import NAMED_DATA
 from tilt_hf.data.files.resolve import DataSource, ReadOptions
 from tilt_hf.data.files.text import TextReader
 from tilt_hf.data.files.token_ids import IDS, Decoder
-from tilt_hf.data.labelled import Labelled, LabelledReader, chosen_input, labelled_data
+from tilt_hf.data.labelled import LabelledReader, LabelledText, chosen_input, labelled_data
 from tilt_hf.data.labels import LabelsAreScores
 from tilt_hf.data.load import load_target, locate_target
-from tilt_hf.data.nilm_files import definition_of
+from tilt_hf.data.nilm_files import nilm_task_for
 from tilt_hf.data.pairs import read_pairs
 from tilt_hf.data.pretraining.id_source import holds_token_ids
-from tilt_hf.data.pretraining.sources import language_of
+from tilt_hf.data.pretraining.sources import language_for
 from tilt_hf.data.store import Splits, Store
-from tilt_hf.errors import TiltError, require
-from tilt_hf.notes import collecting_notes
-from tilt_hf.own_code import is_import_path, load_function
-from tilt_hf.own_code.model_classes import register_class
+from tilt_hf.errors import TiltError, collecting_notes, require
 from tilt_hf.storage import Json, file_digest, value_digest
 from tilt_hf.synthetic import DATA_VERSION, data_version
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import get_task, is_task
 from tilt_hf.synthetic.registry import LANGUAGES, get_language
+from tilt_hf.user_code import is_import_path, load_function
+from tilt_hf.user_code.model_classes import register_class
 
 # The settings that decide a source's digest.
 _SOURCE_SETTINGS = (
@@ -58,7 +57,7 @@ class Content(NamedTuple):
     choices: Values | None = None  # the settings that read a corpus
 
 
-class Inputs:
+class InputDigests:
     """Each is looked at once. `versions` are the Hub datasets' commits at the last planning."""
 
     def __init__(self, versions: dict[str, str]) -> None:
@@ -166,7 +165,7 @@ class Inputs:
         return self._sources[key]
 
     def _source(self, settings: PretrainConfig) -> tuple[str, Content]:
-        if language := language_of(settings):
+        if language := language_for(settings):
             name = "language" if language.sha256 else language.name
             digest = [name, language.identity() | data_version()]
             return name, Content(digest, language.helpers_sha256)
@@ -224,7 +223,7 @@ def _hub_request(dataset: DataSource, columns: tuple[str, ...]) -> Json | None:
 
 def _model(name: str, with_weights: bool) -> object:
     """Of a checkpoint's config and tokenizer, and perhaps its weights."""
-    from tilt_hf.hub.pull import checkpoint_files, locate
+    from tilt_hf.hub.pull import checkpoint_files, locate_checkpoint
     from tilt_hf.training.bodies.loading import newest_checkpoint
 
     if name == ELMO:
@@ -232,7 +231,7 @@ def _model(name: str, with_weights: bool) -> object:
     if is_import_path(name):
         return register_class(name)
     with collecting_notes():
-        folder = newest_checkpoint(locate(name, weights=with_weights))
+        folder = newest_checkpoint(locate_checkpoint(name, weights=with_weights))
     files = checkpoint_files(folder, weights=with_weights)
     return [file_digest(path) for path in files]
 
@@ -243,6 +242,6 @@ def _sample(data: str, options: ReadOptions) -> list[str]:
         return [row["input"] for row in NilmExamples(data).rows("train", 0, 200)]
     with collecting_notes():
         source = Decoder(None).with_text(labelled_data(data, options))
-        reader = LabelledReader.of(source, definition_of(data))
+        reader = LabelledReader.of(source, nilm_task_for(data))
         store = Store(reader, streamed=None, inspect=reader.inspect)
-    return [row.seen() for row in in_fixed_order(store, Labelled.content)["train"][:200]]
+    return [row.seen() for row in in_fixed_order(store, LabelledText.content)["train"][:200]]

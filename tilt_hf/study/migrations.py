@@ -15,7 +15,7 @@ from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import USUAL_LENGTHS, PretrainConfig
 from tilt_hf.config.run import RunConfig
 from tilt_hf.config.tasks import TaskSpec
-from tilt_hf.notes import note
+from tilt_hf.errors import add_note
 from tilt_hf.study.design import Design
 from tilt_hf.study.expansion import Planner
 from tilt_hf.study.folder import StudyFolder
@@ -80,7 +80,7 @@ def plan_runs(
         due = sorted({rule for job in pending for rule in planner.rules_of(job)} & set(rules))
         if not due:
             return lift_plan(replace(plan, old_rules=rules), folder), jobs
-        note(
+        add_note(
             "An earlier release began this study. Its runs that turn on the "
             f"{' or the '.join(due)} are done again under today's rules, and the old ones stay "
             "in the folder unused."

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from statistics import fmean
 
 from tilt_hf.config.tasks import ACCURACY, LOSS
-from tilt_hf.config.transfer import task_of
+from tilt_hf.config.transfer import task_for_settings
 from tilt_hf.runs import Results
 from tilt_hf.study.folder import DONE, FAILED, StudyFolder
 from tilt_hf.study.plan import Job, Plan
@@ -19,7 +19,7 @@ _ARCHIVE_SHARE = 0.05  # of the time, at most, since a large study's archive is 
 _OVERHEAD_SECONDS = 2.0  # about what a run spends on loading, scoring and saving
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Write a duration in the unit that suits its size."""
     if seconds < 120:
         return f"{seconds:.0f} s"
@@ -105,7 +105,7 @@ class ProgressLog:
         left = self._time_left.estimate(elapsed)
         times = f"{minutes}:{seconds:02}"
         if left is not None:
-            times += f", about {duration(left)} left"
+            times += f", about {format_duration(left)} left"
         line = f"[{times}] {self._count:,}/{self._total:,} {state}: {job.label}"
         if results is None:
             reason = self._folder.reasons(self._plan, {job.run: FAILED})[job.run]
@@ -132,7 +132,9 @@ class ProgressLog:
         A study whose split is validation never shows a test score.
         """
         is_pretraining = "task" not in job.settings
-        metrics = (ACCURACY, LOSS) if is_pretraining else task_of(results["settings"]).metrics
+        metrics = (
+            (ACCURACY, LOSS) if is_pretraining else task_for_settings(results["settings"]).metrics
+        )
         for split in (HOLDOUT, "validation", self._plan.split):
             for metric in metrics:
                 value = results["metrics"].get(f"{split}_{metric.name}")

@@ -8,8 +8,7 @@ from tilt_hf.config.tasks import LANGUAGE
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.load import load_target, open_source
-from tilt_hf.errors import TiltError
-from tilt_hf.notes import note
+from tilt_hf.errors import TiltError, add_note
 from tilt_hf.study.plan import Job
 from tilt_hf.synthetic.registry import is_language
 
@@ -32,7 +31,7 @@ def read_data(jobs: Iterable[Job]) -> None:
 def _read(settings: PretrainConfig | TransferConfig) -> None:
     if isinstance(settings, PretrainConfig):
         for said in () if is_language(settings.source) else open_source(settings).notes:
-            note(said)
+            add_note(said)
         return
     if settings.task_spec.data_format is not LANGUAGE:
         load_target(settings)

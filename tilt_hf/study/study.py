@@ -8,15 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from tilt_hf.errors import checked_number, require, unknown_name
-from tilt_hf.notes import collecting_notes
+from tilt_hf.errors import checked_number, collecting_notes, require, unknown_name
 from tilt_hf.study import migrations
 from tilt_hf.study.executors import local, slurm
 from tilt_hf.study.executors.estimate import Estimate, estimate
 from tilt_hf.study.expansion import expand
 from tilt_hf.study.file.layers import Given, StudyKeywords
 from tilt_hf.study.file.parse import read_study
-from tilt_hf.study.folder import FAILED, StudyFolder, counted
+from tilt_hf.study.folder import FAILED, StudyFolder, count_states
 from tilt_hf.study.naming import named_after_arms
 from tilt_hf.study.plan import Job, Plan
 from tilt_hf.study.plot_style import PlotStyle
@@ -123,7 +122,7 @@ class Study:
         Raises:
             TiltError: If an argument does not fit the executor, or the folder cannot be written.
 
-        Example:
+        Examples:
             >>> study = Study("tilt", "runs/tilt")
             >>> study.run(minutes=30)
             >>> study.report()
@@ -181,7 +180,7 @@ class Study:
 
     def status(self) -> dict[str, int]:
         """Return how many runs are done, running, failed and left."""
-        return counted(self._folder.states(self._plan))
+        return count_states(self._folder.states(self._plan))
 
     def results(self) -> "pd.DataFrame":
         """Return a row for each transfer or score, with its metrics and its source's settings."""

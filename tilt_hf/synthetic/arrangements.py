@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 from numpy.typing import NDArray
 
-from tilt_hf.seeding import Draws, chance
+from tilt_hf.seeding import Draws, bernoulli
 from tilt_hf.synthetic.language import LanguageSettings
 from tilt_hf.tokens import Ints, Ragged, offsets_of
 
@@ -61,7 +61,7 @@ class _CoinSkeleton(Arrangement):
     def skeleton(self, pairs: Ints, draws: Draws) -> Bools:
         """Whether each token opens a pair."""
         longest = 2 * int(pairs.max())
-        opens = chance(draws[:, :longest], self.settings.open_probability).T.copy()
+        opens = bernoulli(draws[:, :longest], self.settings.open_probability).T.copy()
         left, depth = pairs.astype(np.int16), np.zeros(len(pairs), np.int16)
         for opening in opens:  # one position of every sentence
             opening |= depth == 0

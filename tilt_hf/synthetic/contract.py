@@ -3,7 +3,6 @@
 import numpy as np
 
 from tilt_hf.errors import checked_number, require
-from tilt_hf.own_code import import_path, is_import_path, load_class
 from tilt_hf.storage import Json
 from tilt_hf.synthetic.language import Language, Sentences
 from tilt_hf.synthetic.nilm.examples import NilmExamples
@@ -11,6 +10,7 @@ from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 from tilt_hf.synthetic.nilm.task import NilmTask
 from tilt_hf.synthetic.registry import get_language, mixed_parts
 from tilt_hf.tokens import FIRST_WORD_ID
+from tilt_hf.user_code import import_path, is_import_path, load_class
 
 _SAMPLE = 200
 _CURE = "Take all randomness from the dice, and keep no state from one call to the next."

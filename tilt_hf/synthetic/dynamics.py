@@ -7,7 +7,7 @@ from itertools import count, product
 import numpy as np
 from numpy.typing import NDArray
 
-from tilt_hf.seeding import DRAW_RANGE, Draws, Stream, below
+from tilt_hf.seeding import DRAW_RANGE, Draws, Stream, integers_below
 from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span
 from tilt_hf.synthetic.lessons import Lesson
 from tilt_hf.tokens import IGNORE, Ints, Ragged
@@ -42,10 +42,10 @@ class CellularAutomata(Lesson):
         sizes = np.cumsum([np.prod(shape) for shape in _SHAPES])
         *layers, cells = np.split(draws, sizes)
         weights = [
-            (below(d, 201).astype(float) - 100).reshape(s)
+            (integers_below(d, 201).astype(float) - 100).reshape(s)
             for d, s in zip(layers, _SHAPES, strict=True)
         ]
-        return weights, below(cells, STATES).reshape(SIDE, SIDE)
+        return weights, integers_below(cells, STATES).reshape(SIDE, SIDE)
 
     def row(self, span: Span, frames: int) -> tuple[list[Floats], Ints]:
         """The first rule of a row that is complex enough, and its grids."""
@@ -108,7 +108,7 @@ class RandomRnns(Language):
 
     def generate(self, span: Span) -> Sentences:
         lengths = self.lengths(span.draws("length", 1)[:, 0])
-        chosen, rows = below(span.draws("rnn", 1)[:, 0], _RNNS), []
+        chosen, rows = integers_below(span.draws("rnn", 1)[:, 0], _RNNS), []
         for number, length, draws in zip(
             chosen, lengths, span.draws("words", self.longest), strict=True
         ):

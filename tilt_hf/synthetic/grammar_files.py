@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.reading import lines, suffix
+from tilt_hf.reading import file_suffix, read_lines
 from tilt_hf.synthetic.language import WORD_RULE, is_word
 
 MAX_SYMBOLS = 1_000_000
@@ -45,11 +45,11 @@ Rules = dict[str, list[Rule]]  # by their left side, the start symbol first
 def read_grammar(path: Path, encoding: str | None = None) -> Rules:
     """A rule of weight 0 is never used, so it is left out."""
     require(
-        suffix(path) != ".fcfg",
+        file_suffix(path) != ".fcfg",
         f"{path} is a feature grammar, which cannot be sampled from. Give each value of a feature "
         "its own symbol, as in NP_sg, and end the name in .cfg.",
     )
-    rules, start = (_weighted_rules if suffix(path) == ".gr" else _arrow_rules)(path, encoding)
+    rules, start = (_weighted_rules if file_suffix(path) == ".gr" else _arrow_rules)(path, encoding)
     require(rules, f"{path} is empty: it holds no rules.")
     size = sum(1 + len(rule.symbols) for own in rules.values() for rule in own)
     require(size <= MAX_SYMBOLS, f"{path}: a grammar may have {MAX_SYMBOLS:,} symbols.")
@@ -85,7 +85,7 @@ def _arrow_rules(path: Path, encoding: str | None) -> tuple[Rules, str | None]:
 def _whole_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
     """A backslash at its end continues a line, unless that is a comment."""
     first, begun = 0, ""
-    for number, line in lines(path, encoding):
+    for number, line in read_lines(path, encoding):
         first, line = first or number, begun + line.rstrip()
         if line.endswith("\\") and not any(m["comment"] for m in _TOKEN.finditer(line)):
             begun = f"{line[:-1]} "
@@ -99,7 +99,7 @@ def _whole_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
 def _weighted_rules(path: Path, encoding: str | None) -> tuple[Rules, str | None]:
     """Whatever has no rule of its own is a word. A fourth column numbers a switch of word order."""
     found, wide = [], []
-    for number, line in lines(path, encoding):
+    for number, line in read_lines(path, encoding):
         text = line.partition("#")[0].strip()
         cells = re.split(r"\s*\t\s*", text)
         switch = int(cells.pop()) if len(cells) == 4 and cells[3].isdecimal() else 0

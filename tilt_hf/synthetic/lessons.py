@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilt_hf.errors import require
-from tilt_hf.seeding import below, chance
+from tilt_hf.seeding import bernoulli, integers_below
 from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span
 from tilt_hf.tokens import FIRST_WORD_ID, IGNORE, Ints, offsets_of
 
@@ -38,7 +38,7 @@ class Lesson(Language):
 
     def generate(self, span: Span) -> Sentences:
         lengths = self.lengths(span.draws("length", 1)[:, 0])
-        random = below(span.draws("words", self.longest), len(self.words))
+        random = integers_below(span.draws("words", self.longest), len(self.words))
         words, labels = self.table(span, random, lengths)
         inside: NDArray[np.bool_] = np.arange(self.longest) < lengths[:, None]
         ids = np.where(labels < 0, IGNORE, labels + FIRST_WORD_ID)[inside].astype(np.int32)
@@ -59,7 +59,12 @@ class Repeats(Lesson):
     shortest = 6
 
     def table(self, span: Span, words: Ints, lengths: Ints) -> Table:
-        periods = 3 + below(span.draws("period", 1)[:, 0], np.maximum(1, lengths // 2 - 3))[:, None]
+        periods = (
+            3
+            + integers_below(span.draws("period", 1)[:, 0], np.maximum(1, lengths // 2 - 3))[
+                :, None
+            ]
+        )
         places = np.arange(words.shape[1])
         words = np.take_along_axis(words, places % periods, 1)
         return words, np.where(places > periods, words, -1)  # nothing foretells the first repeat
@@ -71,11 +76,11 @@ class Phrases(Lesson):
 
     def table(self, span: Span, words: Ints, lengths: Ints) -> Table:
         width = words.shape[1]
-        is_new = chance(span.draws("new", width), self._NEW)
+        is_new = bernoulli(span.draws("new", width), self._NEW)
         is_new[:, 0] = True
-        sizes = 1 + below(span.draws("size", width), self._LONGEST)
+        sizes = 1 + integers_below(span.draws("size", width), self._LONGEST)
         known = is_new.cumsum(1)
-        phrases = np.where(is_new, known - 1, below(span.draws("which", width), known))
+        phrases = np.where(is_new, known - 1, integers_below(span.draws("which", width), known))
         made, labels = np.empty_like(words), np.empty_like(words)
         for row, chosen in enumerate(phrases):  # phrase k is the k-th stretch of the random words
             own, starts = sizes[row, chosen], sizes[row].cumsum() - sizes[row]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilt_hf.errors import require
-from tilt_hf.seeding import Dice, chance
+from tilt_hf.seeding import Dice, bernoulli
 from tilt_hf.synthetic.arrangements import Arrangement
 from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span, swapped
 from tilt_hf.synthetic.samplers import Sampler
@@ -75,7 +75,7 @@ class Bracketed(Language):
 
     def generate(self, span: Span) -> Sentences:
         length_draws, coins = span.draws("length", 2).T
-        pairs = self.lengths(length_draws) // 2 + chance(coins, 0.5)
+        pairs = self.lengths(length_draws) // 2 + bernoulli(coins, 0.5)
         types = self.sampler.sample(span, pairs, self.most_pairs)
         heads, tails = self.arrangement.arrange(pairs, span.draws("order", 2 * self.most_pairs))
 

@@ -7,7 +7,7 @@ from string import ascii_lowercase
 import numpy as np
 from numpy.typing import NDArray
 
-from tilt_hf import own_code
+from tilt_hf import user_code
 from tilt_hf.config.perturbations import (
     HOPS,
     PERTURBATIONS,
@@ -16,7 +16,7 @@ from tilt_hf.config.perturbations import (
     check_perturbation,
 )
 from tilt_hf.errors import TiltError, require
-from tilt_hf.seeding import Categorical, Dice, Stream, below
+from tilt_hf.seeding import Categorical, Dice, Stream, integers_below
 from tilt_hf.storage import Json
 from tilt_hf.synthetic.language import WORD_RULE, Language, Sentences, Span, is_word
 from tilt_hf.tokens import FIRST_WORD_ID, SPECIAL_TOKENS, Ints, Ragged, offsets_of
@@ -37,14 +37,18 @@ class Perturbation:
         self.kind, self.window, self.seed = kind, window or WINDOW, seed
         self.words, self.longest, self._width = words, longest, longest
         self.identity: Json = {"perturb": kind}
-        self.family = "" if kind in SHUFFLES else kind  # within which losses compare
-        if own_code.is_import_path(kind):
+        self.comparison_group = "" if kind in SHUFFLES else kind  # within which losses compare
+        if user_code.is_import_path(kind):
             self._load(kind)
         elif kind == "local_shuffle":
             self.identity["window"] = self.window
         elif kind in REVERSALS:
             require(MARKER not in words, f"The source has the word {MARKER}, which {kind} needs.")
-            self.words, self.longest, self.family = [*words, MARKER], longest + 1, "marked"
+            self.words, self.longest, self.comparison_group = (
+                [*words, MARKER],
+                longest + 1,
+                "marked",
+            )
         elif kind == "three_letter":
             self.words = ["".join(letters) for letters in product(ascii_lowercase, repeat=3)]
         elif kind.endswith("salad"):
@@ -59,13 +63,13 @@ class Perturbation:
         self._alphabetical = np.argsort(sorted(range(len(folded)), key=folded.__getitem__))
 
     def _load(self, address: str) -> None:
-        own = own_code.load_function(address)
+        own = user_code.load_function(address)
         self._function, added = own.kind, list(getattr(own.kind, "words", ()))
         for word in added:
             require(is_word(word), f"{own.address} adds {word!r}, but {WORD_RULE}.")
         self.words = list(dict.fromkeys([*self.words, *added]))
         self.longest *= 2 if added else 1
-        self.family = own.sha256 if added else ""
+        self.comparison_group = own.sha256 if added else ""
         self.identity = {"perturb": own.address, "perturb_sha256": own.digest}
 
     def log_probability_change(self, lengths: Ints) -> NDArray[np.float64] | None:
@@ -82,7 +86,7 @@ class Perturbation:
         stream = Stream(self.seed, split, "perturbation", width=self._width)
         table = stream.rows(start, start + len(sentences))
         if self.kind in REVERSALS:
-            return self._reversed(sentences, below(table[:, 0], sentences.lengths + 1))
+            return self._reversed(sentences, integers_below(table[:, 0], sentences.lengths + 1))
         draws = table[sentences.rows, sentences.positions]
         if self.kind.endswith(("salad", "letter")):
             return Ragged(FIRST_WORD_ID + self._salad(draws), sentences.offsets)
@@ -118,7 +122,7 @@ class Perturbation:
                     "the function's attribute `words`."
                 ) from None
             is_fair = sorted(rows[-1]) == sorted(row) or (
-                self.family and 0 < len(made) <= 2 * len(row)
+                self.comparison_group and 0 < len(made) <= 2 * len(row)
             )
             require(
                 is_fair,

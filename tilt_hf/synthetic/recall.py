@@ -7,7 +7,7 @@ import numpy as np
 
 from tilt_hf.config.presets import SOURCE_VOCAB_SIZES
 from tilt_hf.errors import checked_number, require
-from tilt_hf.seeding import DRAW_RANGE, Draws, below, chance
+from tilt_hf.seeding import DRAW_RANGE, Draws, bernoulli, integers_below
 from tilt_hf.synthetic.language import LanguageSettings, Span
 from tilt_hf.synthetic.sequence_task import UNSCORED, SequenceTask
 from tilt_hf.tokens import Ints
@@ -25,7 +25,7 @@ def _without_replacement(draws: Draws, size: int) -> Ints:
     count = draws.shape[1]
     # Draw j picks among the integers that the earlier draws left. Going backwards, each choice
     # is put back into the pool, which moves the later choices at or above it up by one.
-    chosen = below(draws, size - np.arange(count)).T.astype(np.int32, order="C")
+    chosen = integers_below(draws, size - np.arange(count)).T.astype(np.int32, order="C")
     for earlier in reversed(range(count - 1)):
         later = chosen[earlier + 1 :]
         later += later >= chosen[earlier]
@@ -142,23 +142,27 @@ class NoisyRecall(SequenceTask):
         last_pair = lengths // 2 - 1
         choices = span.draws("choices", 2)
 
-        is_noise = chance(span.draws("is noise", width), self._noise_rate)
-        is_noise[rows, below(choices[:, 0], last_pair)] = False  # so that there is a key to ask for
+        is_noise = bernoulli(span.draws("is noise", width), self._noise_rate)
+        is_noise[rows, integers_below(choices[:, 0], last_pair)] = (
+            False  # so that there is a key to ask for
+        )
         is_noise |= pairs >= last_pair[:, None]
-        keys = np.where(is_noise, -1, below(span.draws("keys", width), self._key_count))
+        keys = np.where(is_noise, -1, integers_below(span.draws("keys", width), self._key_count))
         first_use = _first_occurrences(keys)
 
         # The last pair asks for one of the distinct keys before it, each equally likely.
         distinct_so_far = np.cumsum((first_use == pairs) & ~is_noise, axis=1)
-        rank = below(choices[:, 1], distinct_so_far[:, -1])
+        rank = integers_below(choices[:, 1], distinct_so_far[:, -1])
         asked = np.argmax(distinct_so_far > rank[:, None], axis=1)
         keys[rows, last_pair] = keys[rows, asked]
         first_use[rows, last_pair] = asked
         is_noise[rows, last_pair] = False
 
-        new_values = self._key_count + below(span.draws("values", width), self._value_count)
+        new_values = self._key_count + integers_below(
+            span.draws("values", width), self._value_count
+        )
         values = np.take_along_axis(new_values, first_use, axis=1)
-        noise = below(span.draws("noise", 2 * width), self._noise_count)
+        noise = integers_below(span.draws("noise", 2 * width), self._noise_count)
         words = noise + self._key_count + self._value_count
         np.copyto(words[:, 0::2], keys, where=~is_noise)
         np.copyto(words[:, 1::2], values, where=~is_noise)
@@ -210,11 +214,11 @@ class SelectiveCopying(SequenceTask):
         count = self._copied_count
         blank = self._word_count
         rows = np.arange(len(lengths))[:, None]
-        copied = below(span.draws("words", count), self._word_count)
+        copied = integers_below(span.draws("words", count), self._word_count)
 
         # Each blank chooses the word that it stands before.
         blank_counts = lengths - 2 * count - 1
-        next_word = below(span.draws("blanks", self.longest), count)
+        next_word = integers_below(span.draws("blanks", self.longest), count)
         is_used = np.arange(self.longest) < blank_counts[:, None]
         gaps = np.bincount((rows * count + next_word)[is_used], minlength=copied.size)
         positions = np.cumsum(gaps.reshape(copied.shape) + 1, axis=1) - 1

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilt_hf.seeding import below, chance
+from tilt_hf.seeding import bernoulli, integers_below
 from tilt_hf.synthetic.language import Span
 from tilt_hf.synthetic.lessons import Lesson, Table
 from tilt_hf.tokens import Ints
@@ -27,13 +27,13 @@ class Recurring(Lesson):
         """Return the rows twice, as words and as labels. All arrays are [rows, longest]."""
         width = words.shape[1]
         kinds = span.draws("kind", width)
-        is_copy = chance(kinds, WORD_CHANCE + PHRASE_CHANCE)
+        is_copy = bernoulli(kinds, WORD_CHANCE + PHRASE_CHANCE)
         is_copy[:, 0] = False
         spread = LONGEST_PHRASE - SHORTEST_PHRASE + 1
-        phrase_sizes = SHORTEST_PHRASE + below(span.draws("size", width), spread)
-        sizes = np.where(is_copy & chance(kinds, PHRASE_CHANCE), phrase_sizes, 1)
+        phrase_sizes = SHORTEST_PHRASE + integers_below(span.draws("size", width), spread)
+        sizes = np.where(is_copy & bernoulli(kinds, PHRASE_CHANCE), phrase_sizes, 1)
         starts = sizes.cumsum(1) - sizes
-        distances = np.where(is_copy, 1 + below(span.draws("distance", width), starts), 0)
+        distances = np.where(is_copy, 1 + integers_below(span.draws("distance", width), starts), 0)
 
         # Each place points to the place that it copies, or to itself if its word is new.
         inside = np.minimum(sizes, width - starts).clip(0)

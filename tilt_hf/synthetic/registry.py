@@ -10,11 +10,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from tilt_hf import own_code
+from tilt_hf import user_code
 from tilt_hf.config.perturbations import check_perturbation
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.errors import TiltError, checked_number, require, unknown_name
-from tilt_hf.reading import suffix
+from tilt_hf.reading import file_suffix
 from tilt_hf.storage import Json, value_digest
 from tilt_hf.synthetic.arrangements import Arrangement, CrossSerial, Flat, Nesting, Queue, Shuffle
 from tilt_hf.synthetic.combining import Mixture, Packed
@@ -103,14 +103,14 @@ LANGUAGES |= {
 
 def is_language(name: str) -> bool:
     """Return whether `name` is a language and not a corpus, without running any user's code."""
-    if name.removesuffix(FULL) in LANGUAGES or suffix(Path(name)) in SUFFIXES:
+    if name.removesuffix(FULL) in LANGUAGES or file_suffix(Path(name)) in SUFFIXES:
         return True
-    return ("+" in name or own_code.is_import_path(name)) and not os.path.exists(name)  # noqa: PTH110
+    return ("+" in name or user_code.is_import_path(name)) and not os.path.exists(name)  # noqa: PTH110
 
 
 def mixed_parts(name: str) -> list[tuple[str, str]]:
     """Split a mixture such as `3*dyck+copy` into each part's weight and name, as written."""
-    if "+" not in name or os.path.exists(own_code.file_of(name)):  # noqa: PTH110
+    if "+" not in name or os.path.exists(user_code.file_of(name)):  # noqa: PTH110
         return [("", name)]
     parts = (part.rpartition("*") for part in name.split("+"))
     return [(weight.strip(), part.strip()) for weight, _, part in parts]
@@ -131,11 +131,11 @@ def get_language(name: str | type[Language], **settings: Any) -> Language:
     Raises:
         TiltError: If the name or a setting is unknown, or a value is impossible.
 
-    Example:
+    Examples:
         >>> get_language("mqar", lengths=128).chance_level
         0.000244140625
     """
-    name = str(own_code.import_path(name))
+    name = str(user_code.import_path(name))
     perturb = settings.pop("perturb", None)
     window = settings.pop("window", None)
     check_perturbation(perturb, window)
@@ -181,8 +181,8 @@ def declared_options(name: str) -> Json:
     for _, part in mixed_parts(name):
         if task := SEQUENCE_TASKS.get(part.removesuffix(FULL)):
             declared |= task.options
-        elif own_code.is_import_path(part):
-            declared |= getattr(own_code.load_class(part).kind, "options", {})
+        elif user_code.is_import_path(part):
+            declared |= getattr(user_code.load_class(part).kind, "options", {})
     return declared
 
 
@@ -235,9 +235,9 @@ def _single(name: str, given: Json, options: Json) -> Language:
     settings = LanguageSettings(**given)
     if plain_name in LANGUAGES:
         return _built_in(plain_name, settings)
-    if suffix(Path(name)) in SUFFIXES:
+    if file_suffix(Path(name)) in SUFFIXES:
         return Grammar(Path(name).expanduser(), settings)
-    if not own_code.is_import_path(name):
+    if not user_code.is_import_path(name):
         raise unknown_name("language", name, LANGUAGES)
     return _from_users_class(name, settings, options)
 
@@ -250,7 +250,7 @@ def _built_in(name: str, settings: LanguageSettings) -> Language:
 
 
 def _from_users_class(address: str, settings: LanguageSettings, options: Json) -> Language:
-    loaded = own_code.load_class(address)
+    loaded = user_code.load_class(address)
     require(issubclass(loaded.kind, Language), f"{address} is not a subclass of tilt_hf.Language.")
     class_name = loaded.kind.__name__
     defaults = getattr(loaded.kind, "options", {})
@@ -262,7 +262,7 @@ def _from_users_class(address: str, settings: LanguageSettings, options: Json) -
     language.name = config_name(language.name or class_name)
     language.description = language.description or loaded.summary
     # The class in memory may be older than its file, or depend on others, so its output counts too.
-    sentences = language.sentences("train", 0, own_code.SAMPLE)
+    sentences = language.sentences("train", 0, user_code.SAMPLE)
     sample = [sentences.ids.tolist(), sentences.partner.tolist()]
     language.address = loaded.address
     language.helpers_sha256 = loaded.helpers_sha256

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from tilt_hf.seeding import DRAW_RANGE, Categorical, Draws, Stream, below
+from tilt_hf.seeding import DRAW_RANGE, Categorical, Draws, Stream, integers_below
 from tilt_hf.synthetic.language import LanguageSettings, Span
 from tilt_hf.tokens import Ints, offsets_of
 
@@ -42,7 +42,7 @@ class Uniform(Sampler):
     description = "equally likely"
 
     def _types(self, draws: Draws, span: Span, counts: Ints) -> Ints:
-        return below(draws, self.size)
+        return integers_below(draws, self.size)
 
     def log_probability(self, types: Ints) -> NDArray[np.float64]:
         return np.full(len(types), -math.log(self.size))

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilt_hf.errors import checked_number
-from tilt_hf.seeding import below
+from tilt_hf.seeding import integers_below
 from tilt_hf.synthetic.language import LanguageSettings, Span
 from tilt_hf.synthetic.sequence_task import UNSCORED, SequenceTask
 from tilt_hf.tokens import Ints
@@ -76,7 +76,7 @@ class CyclicSum(StateTracking):
         self._steps = np.array(list(steps.values()), np.int8)
 
     def inputs(self, span: Span, lengths: Ints) -> tuple[Ints, Ints, Ints]:
-        chosen = below(span.draws("steps", self.longest), len(self._steps))
+        chosen = integers_below(span.draws("steps", self.longest), len(self._steps))
         is_input = np.arange(self.longest) < lengths[:, None]
         totals = np.sum(self._steps[chosen] * is_input, axis=1)
         return self._state_count + chosen, lengths, totals % self._state_count
@@ -142,8 +142,8 @@ class ModularArithmetic(StateTracking):
     def inputs(self, span: Span, lengths: Ints) -> tuple[Ints, Ints, Ints]:
         operation_counts = (lengths - 1) // 2
         width = self.longest // 2 + 1
-        numbers = below(span.draws("numbers", width), self._modulus)
-        operators = below(span.draws("operators", width), len(self._OPERATORS))
+        numbers = integers_below(span.draws("numbers", width), self._modulus)
+        operators = integers_below(span.draws("operators", width), len(self._OPERATORS))
         words = np.stack([numbers, self._modulus + operators], axis=2).reshape(len(lengths), -1)
 
         # Past the end of its expression, a row multiplies by one, which changes nothing.

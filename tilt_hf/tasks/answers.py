@@ -6,18 +6,18 @@ from typing import Self
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters import ModelAdapter, adapter_for
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, by_length, labelled_batch
 from tilt_hf.data.load import ScoredSource
-from tilt_hf.data.pretraining.sources import kin_of, language_of
+from tilt_hf.data.pretraining.sources import language_fingerprint, language_for
 from tilt_hf.data.tokenizers import is_word_level, tokenizer_digest
 from tilt_hf.errors import require
-from tilt_hf.families import Family, family_of
 from tilt_hf.measures import Measure
 from tilt_hf.storage import Json, value_digest
 from tilt_hf.tasks.likelihood import loss_metrics
-from tilt_hf.tasks.own_source import trained_range
-from tilt_hf.tasks.task import Record, Scoring, evaluating, map_across_ranks
+from tilt_hf.tasks.pretraining_source import trained_range
+from tilt_hf.tasks.task import Record, Scoring, evaluation_mode, map_across_ranks
 from tilt_hf.tokens import IGNORE, SPECIAL_TOKENS, Ints
 
 _SPLITS = ("validation", "test")
@@ -34,11 +34,11 @@ class Answers(Scoring):
         self,
         data: ScoredSource,
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> None:
         source = data.settings
-        language = language_of(source)
+        language = language_for(source)
         require(
             language and language.has_labels and not source.perturb,
             f"{source.source} has no answers to score. The task answers is for languages such as "
@@ -60,7 +60,9 @@ class Answers(Scoring):
         self.is_as_trained = all(trained.get(name) == value for name, value in identity.items())
         self.trained_range = trained_range(settings, data)
 
-        digest = value_digest([kin_of(language), identity.get("lengths"), identity.get("options")])
+        digest = value_digest(
+            [language_fingerprint(language), identity.get("lengths"), identity.get("options")]
+        )
         examples = dict.fromkeys(_SPLITS, count)
         super().__init__(
             tokenizer,
@@ -72,9 +74,9 @@ class Answers(Scoring):
                 value_digest([digest, split, count]), None, False, tokenizer_digest(tokenizer)
             )
         require(
-            self.longest <= (family.max_positions or self.longest),
+            self.longest <= (adapter.max_positions or self.longest),
             f"A row has {self.longest:,} tokens, but this model has "
-            f"{family.max_positions or 0:,} positions.",
+            f"{adapter.max_positions or 0:,} positions.",
         )
 
     @classmethod
@@ -82,10 +84,10 @@ class Answers(Scoring):
         cls,
         data: ScoredSource,
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        return cls(data, settings, family, tokenizer)
+        return cls(data, settings, adapter, tokenizer)
 
     def collate(self, split: str, rows: Ints) -> Batch:
         chosen = self.rows[split].take(rows)
@@ -93,17 +95,17 @@ class Answers(Scoring):
         return labelled_batch(chosen.ids, chosen.targets)
 
     def records(self, model: PreTrainedModel, split: str) -> list[Record]:
-        family, lengths = family_of(model.config), self.lengths[split]
+        adapter, lengths = adapter_for(model.config), self.lengths[split]
 
         def score(rows: Ints) -> np.ndarray:
             batch = self.collate(split, rows)
-            losses, hits = family.score_tokens(model, batch)
+            losses, hits = adapter.score_tokens(model, batch)
             answers = (batch["labels"] != IGNORE).sum(1)
             return np.stack([rows, answers, hits.sum(1), losses.sum(1)], axis=1)
 
-        with evaluating(model):
+        with evaluation_mode(model):
             table = np.concatenate(
-                map_across_ranks(score, by_length(lengths, family.scored_tokens))
+                map_across_ranks(score, by_length(lengths, adapter.scored_tokens))
             )
         return [
             {"length": int(lengths[int(row)]), "answers": int(answers), "right": int(right)}

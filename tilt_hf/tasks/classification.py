@@ -10,18 +10,17 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters import ModelAdapter, ModelInputs
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.audit import best_accuracy, folding_ceiling
 from tilt_hf.data.batches import Batch
-from tilt_hf.data.files.refusals import refusal
-from tilt_hf.data.labelled import Labelled, class_names, positive_class
-from tilt_hf.data.nilm_files import definition_of
+from tilt_hf.data.files.refusals import error_with_fix
+from tilt_hf.data.labelled import LabelledText, class_names, positive_class
+from tilt_hf.data.nilm_files import nilm_task_for
 from tilt_hf.data.store import Splits
-from tilt_hf.errors import require
-from tilt_hf.families import Family, Inputs
+from tilt_hf.errors import add_note, join_names, require
 from tilt_hf.models.loss import class_loss
-from tilt_hf.notes import listed, note
-from tilt_hf.seeding import shuffled, stream_key
+from tilt_hf.seeding import permuted_indices, stream_key
 from tilt_hf.storage import Json
 from tilt_hf.tasks.labelled_texts import LabelledTexts, require_enough, with_training_rows
 from tilt_hf.tasks.task import Record, SavedRun
@@ -41,10 +40,10 @@ class Classification(LabelledTexts):
 
     def __init__(
         self,
-        splits: Splits[Labelled],
+        splits: Splits[LabelledText],
         tokenizer: PreTrainedTokenizerBase,
         classes: dict[str, str],
-        family: Family,
+        adapter: ModelAdapter,
         settings: TransferConfig,
     ) -> None:
         self.classes, self.positive = classes, positive_class(splits, classes)
@@ -52,14 +51,14 @@ class Classification(LabelledTexts):
             self.positive is not None or settings.metric_for_best_model != "f1",
             f"f1 is for two classes, and there are {len(classes):,}. Use macro_f1.",
         )
-        super().__init__(splits, tokenizer, family, settings)
+        super().__init__(splits, tokenizer, adapter, settings)
 
     @classmethod
     def for_training(
         cls,
-        splits: Splits[Labelled],
+        splits: Splits[LabelledText],
         tokenizer: PreTrainedTokenizerBase,
-        family: Family,
+        adapter: ModelAdapter,
         settings: TransferConfig,
     ) -> Self:
         train, name = splits.examples["train"], splits.identity["name"]
@@ -74,18 +73,18 @@ class Classification(LabelledTexts):
             splits, sample = with_training_rows(splits, rows), Counter(labels[row] for row in rows)
             counts = [sample[label] for label in classes]
             if max(counts) - min(counts) > 1:
-                note(f"A class ran out, so the sample is not balanced: it has {counts}.")
+                add_note(f"A class ran out, so the sample is not balanced: it has {counts}.")
 
-        task = cls(splits, tokenizer, classes, family, settings)
+        task = cls(splits, tokenizer, classes, adapter, settings)
         if task.positive is not None and not splits.is_benchmark:
-            note(f"F1 is that of the class {[*classes.values()][task.positive]!r}.")
+            add_note(f"F1 is that of the class {[*classes.values()][task.positive]!r}.")
         if not task.unknown_share:
             task._check_decidable(splits, train, settings)
         return task
 
     @classmethod
-    def restore(cls, data: Splits[Labelled], run: SavedRun) -> Self:
-        config = run.family.config
+    def restore(cls, data: Splits[LabelledText], run: SavedRun) -> Self:
+        config = run.adapter.config
         classes = dict(zip(config.data_labels, config.id2label.values(), strict=True))
         if data.source is None:  # a generated task, whose labels are the numbers of its classes
             theirs = class_names(run.settings.data, data, [])
@@ -94,20 +93,20 @@ class Classification(LabelledTexts):
                 f"The classes of {run.settings.data} are not this run's, which are "
                 f"{', '.join(classes.values())}.",
             )
-        return cls(data, run.tokenizer, classes, run.family, run.settings)
+        return cls(data, run.tokenizer, classes, run.adapter, run.settings)
 
     def targets(self, split: str, labels: list[str]) -> NDArray[Any]:
         places = {label: place for place, label in enumerate(self.classes)}
         if strange := sorted(set(labels) - places.keys()):
-            raise refusal(
-                f"The {split} split has the label {listed(map(repr, strange), 5)}, which no "
+            raise error_with_fix(
+                f"The {split} split has the label {join_names(map(repr, strange), 5)}, which no "
                 "training example has. To leave such rows out, pass:",
                 {"classes": list(self.classes)},
             )
         return np.array([places[label] for label in labels])
 
     def _check_decidable(
-        self, splits: Splits[Labelled], train: Sequence[Labelled], settings: TransferConfig
+        self, splits: Splits[LabelledText], train: Sequence[LabelledText], settings: TransferConfig
     ) -> None:
         """Refuse a tokenizer that loses what decides the labels, unless this is a benchmark."""
 
@@ -117,7 +116,7 @@ class Classification(LabelledTexts):
             ids = self.ids["validation"]
             tokens = (row.tobytes() for row in np.split(np.asarray(ids.values), ids.offsets[1:-1]))
             by_tokens = best_accuracy(tokens, labels)
-            by_case = folding_ceiling(train, self.tokenizer, definition_of(settings.data))
+            by_case = folding_ceiling(train, self.tokenizer, nilm_task_for(settings.data))
             by_text = best_accuracy(((row.text, row.pair) for row in rows), labels)
             return {"tokens": min(by_tokens, by_case), "text": by_text}
 
@@ -130,7 +129,7 @@ class Classification(LabelledTexts):
         is_meant = splits.is_benchmark or settings.max_length
         require(lost <= _MOST_UNDECIDABLE or is_meant, f"{problem} Use another model.")
         if lost > 0.001:
-            note(problem)
+            add_note(problem)
 
     def head_config(self) -> Json:
         names = list(self.classes.values())
@@ -143,10 +142,10 @@ class Classification(LabelledTexts):
     @classmethod
     def loss(
         cls,
-        family: Family,
+        adapter: ModelAdapter,
         model: PreTrainedModel,
         forward: torch.nn.Module,
-        inputs: Inputs,
+        inputs: ModelInputs,
         count: torch.Tensor | int,
     ) -> torch.Tensor:
         """Stock heads average over their own part of a batch, which is wrong once it is split."""
@@ -203,7 +202,9 @@ def accuracy_warnings(metrics: Json, classes: int) -> list[str]:
 def balanced_sample(labels: list[str], size: int, seed: int) -> Ints:
     """Take each class in turn, in the seed's order, so that a smaller sample is a prefix."""
     require_enough(size, len(labels))
-    order = shuffled(np.arange(len(labels)), len(labels), stream_key(seed, "training sample"))
+    order = permuted_indices(
+        np.arange(len(labels)), len(labels), stream_key(seed, "training sample")
+    )
     taken: Counter[str] = Counter()
     turns = []
     for row in order:

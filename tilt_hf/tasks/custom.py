@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters import ModelAdapter, ModelInputs
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch
 from tilt_hf.data.collators import DataCollatorForCausalLM, DataCollatorForClassification
@@ -14,7 +15,6 @@ from tilt_hf.data.examples import row_content, row_text
 from tilt_hf.data.store import Splits
 from tilt_hf.data.tokenizers import corpus_tokenizer
 from tilt_hf.errors import require
-from tilt_hf.families import Family, Inputs
 from tilt_hf.models.loss import per_item
 from tilt_hf.storage import Json
 from tilt_hf.tasks.task import Record, Task
@@ -35,7 +35,7 @@ class CustomTask(Task, ABC):
         tokenizer: The one that the run was given, or else that of `build_tokenizer`.
         settings: The run's `TransferConfig`.
 
-    Example:
+    Examples:
         >>> @register_task("length", metrics=[Metric("accuracy", "accuracy (%)")])
         ... class IsLong(CustomTask):
         ...     model_class = TiltForSequenceClassification
@@ -80,7 +80,7 @@ class CustomTask(Task, ABC):
         cls,
         data: Splits[Json],
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
         return cls(data, settings, tokenizer)
@@ -130,13 +130,13 @@ class CustomTask(Task, ABC):
     @classmethod
     def loss(
         cls,
-        family: Family,
+        adapter: ModelAdapter,
         model: PreTrainedModel,
         forward: torch.nn.Module,
-        inputs: Inputs,
+        inputs: ModelInputs,
         count: torch.Tensor | int,
     ) -> torch.Tensor:
         if cls.is_lm:
-            return super().loss(family, model, forward, inputs, count)
+            return super().loss(adapter, model, forward, inputs, count)
         targets = (inputs["labels"] != IGNORE).sum()
         return per_item(forward(**inputs).loss.where(targets > 0, 0) * targets, 0, count)

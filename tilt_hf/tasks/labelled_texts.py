@@ -18,25 +18,24 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from tilt_hf.adapters import ModelAdapter
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch
 from tilt_hf.data.collators import DataCollatorForClassification
-from tilt_hf.data.files.refusals import refusal, shown_rows
+from tilt_hf.data.files.refusals import error_with_fix, format_rows
 from tilt_hf.data.files.tables import first_rows
-from tilt_hf.data.labelled import Labelled, can_spell
+from tilt_hf.data.labelled import LabelledText, can_spell
 from tilt_hf.data.store import Rows, Splits
 from tilt_hf.data.text.subwords import require_nothing_lost
 from tilt_hf.data.tokenizers import (
-    encoded,
-    serialized,
+    encode_texts,
+    serialize_tokenizer,
     symbol_tokenizer,
     symbol_vocabulary,
     with_pair_separator,
 )
-from tilt_hf.errors import require
-from tilt_hf.families import Family
+from tilt_hf.errors import add_note, require
 from tilt_hf.models import TiltForSequenceClassification
-from tilt_hf.notes import note
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json, code_digests
 from tilt_hf.tasks.task import MOST_UNKNOWN, Scored, Task
@@ -68,26 +67,26 @@ class LabelledTexts(Task):
 
     def __init__(
         self,
-        splits: Splits[Labelled],
+        splits: Splits[LabelledText],
         tokenizer: PreTrainedTokenizerBase,
-        family: Family,
+        adapter: ModelAdapter,
         settings: TransferConfig,
     ) -> None:
         require(
-            family.can_truncate or not settings.max_length,
+            adapter.can_truncate or not settings.max_length,
             "ELMo has no length limit, and max_length could cut inside a word. Leave it unset.",
         )
         if settings.text_pair_column:
             tokenizer = with_pair_separator(tokenizer)
         self.unlabelled, examples = set(splits.unlabelled), splits.examples | splits.unlabelled
-        rules = sha256(serialized(tokenizer).encode()).hexdigest()
+        rules = sha256(serialize_tokenizer(tokenizer).encode()).hexdigest()
         self.key = [_CODE, rules, tokenizer.model_input_names, tokenizer.truncation_side]
-        self.key += [family.has_own_tokenizer, settings.max_length, self.head_config()]
+        self.key += [adapter.has_own_tokenizer, settings.max_length, self.head_config()]
 
         def tokenize() -> Json:
             arrays: Json = {}
             for split, rows in examples.items():
-                columns = self._tokenized(splits, split, rows, tokenizer, family, settings)
+                columns = self._tokenized(splits, split, rows, tokenizer, adapter, settings)
                 arrays |= {f"{split}_{name}": values for name, values in columns.items()}
             return arrays
 
@@ -102,9 +101,9 @@ class LabelledTexts(Task):
         super().__init__(
             tokenizer, splits.identity, {s: ids.lengths for s, ids in self.ids.items()}
         )
-        self.collator = DataCollatorForClassification(tokenizer, padding_side(family.config))
-        self.watch_examples(splits, Labelled.seen, Labelled.content)
-        self._check_lengths(family, settings.max_length)
+        self.collator = DataCollatorForClassification(tokenizer, padding_side(adapter.config))
+        self.watch_examples(splits, LabelledText.seen, LabelledText.content)
+        self._check_lengths(adapter, settings.max_length)
         self.unknown_share = max(arrays[f"{split}_unknown_share"] for split in examples)
         _check_unknown_share(self.unknown_share, splits)
 
@@ -114,11 +113,11 @@ class LabelledTexts(Task):
 
     def _tokenized(
         self,
-        splits: Splits[Labelled],
+        splits: Splits[LabelledText],
         split: str,
-        rows: Sequence[Labelled],
+        rows: Sequence[LabelledText],
         tokenizer: PreTrainedTokenizerBase,
-        family: Family,
+        adapter: ModelAdapter,
         settings: TransferConfig,
     ) -> Json:
         given, max_length = _given_ids(splits), settings.max_length
@@ -126,15 +125,17 @@ class LabelledTexts(Task):
             given is None or not max_length,
             "max_length cuts text, and these rows are tokenized. Leave it unset.",
         )
-        is_small = given is None and max(len(tokenizer), family.config.vocab_size) <= 2**16
+        is_small = given is None and max(len(tokenizer), adapter.config.vocab_size) <= 2**16
         ids, types = array("H" if is_small else "i"), array("b")
         lengths, labels, characters = array("q"), [], set[str]()
         remaining, unknown = iter(rows), 0
         while batch := list(islice(remaining, _BATCH)):
-            texts = [_first_text(row, family) for row in batch]
+            texts = [_first_text(row, adapter) for row in batch]
             pairs = [row.pair for row in batch] if settings.text_pair_column else None
             if given is None:
-                batch_ids, batch_types = encoded(tokenizer, texts, pairs, max_length=max_length)
+                batch_ids, batch_types = encode_texts(
+                    tokenizer, texts, pairs, max_length=max_length
+                )
             else:
                 batch_ids, batch_types = [given[text] for text in texts], None
             start = len(ids)
@@ -144,7 +145,7 @@ class LabelledTexts(Task):
             lengths.extend(map(len, batch_ids))
             types.extend(chain.from_iterable(batch_types or ()))
             labels += [row.label for row in batch]
-            if family.has_own_tokenizer or settings.tokenizer:
+            if adapter.has_own_tokenizer or settings.tokenizer:
                 characters.update("".join([*texts, *(pairs or ())]))
         require_nothing_lost(tokenizer, list(characters), splits.identity["name"])
         is_labelled = split not in self.unlabelled
@@ -153,11 +154,11 @@ class LabelledTexts(Task):
         arrays |= {"unknown_share": unknown / max(1, len(ids))}
         return arrays | ({"types": np.asarray(types)} if types else {})
 
-    def _check_lengths(self, family: Family, max_length: int | None) -> None:
+    def _check_lengths(self, adapter: ModelAdapter, max_length: int | None) -> None:
         lengths = np.concatenate(list(self.lengths.values()))
-        limit = min(self.tokenizer.model_max_length, family.max_positions or _LONGEST)
+        limit = min(self.tokenizer.model_max_length, adapter.max_positions or _LONGEST)
         if too_long := int((lengths > limit).sum()):
-            raise refusal(
+            raise error_with_fix(
                 f"{too_long:,} texts are longer than this model's {limit:,} tokens. Nothing is cut "
                 "unless you ask for it:",
                 {"max_length": limit},
@@ -165,31 +166,31 @@ class LabelledTexts(Task):
         require(lengths.min(), "A text is empty, and this model's tokenizer gives no token for it.")
         if max_length is not None:
             full = int((lengths == max_length).sum())
-            note(f"{full:,} texts reach max_length {max_length}, and are cut there.")
+            add_note(f"{full:,} texts reach max_length {max_length}, and are cut there.")
 
     @classmethod
     def load(
         cls,
-        data: Splits[Labelled],
+        data: Splits[LabelledText],
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        if not family.has_own_tokenizer:
+        if not adapter.has_own_tokenizer:
             _require_one_input(data)
-        chosen, keeps_embeddings = _choose_tokenizer(data, settings, family, tokenizer)
-        task = cls.for_training(data, chosen, family, settings)
+        chosen, keeps_embeddings = _choose_tokenizer(data, settings, adapter, tokenizer)
+        task = cls.for_training(data, chosen, adapter, settings)
         task.keeps_embeddings = keeps_embeddings
         if tokenizer is not None and not keeps_embeddings and not settings.fresh_embeddings:
-            note("The source's vocabulary cannot spell this data, so the embeddings are new.")
+            add_note("The source's vocabulary cannot spell this data, so the embeddings are new.")
         return task
 
     @classmethod
     def for_training(
         cls,
-        splits: Splits[Labelled],
+        splits: Splits[LabelledText],
         tokenizer: PreTrainedTokenizerBase,
-        family: Family,
+        adapter: ModelAdapter,
         settings: TransferConfig,
     ) -> Self:
         """Draw any sample of the training split, and tokenize all splits with `tokenizer`."""
@@ -219,7 +220,7 @@ def padding_side(config: PreTrainedConfig) -> str:
     return "left" if getattr(config, "summary_type", "") == "last" else "right"
 
 
-def with_training_rows(splits: Splits[Labelled], rows: Ints) -> Splits[Labelled]:
+def with_training_rows(splits: Splits[LabelledText], rows: Ints) -> Splits[LabelledText]:
     """Return the same data with only these rows of its training split."""
     train = splits.examples["train"]
     sample = train[rows] if isinstance(train, Rows) else [train[row] for row in rows]
@@ -234,7 +235,7 @@ def require_enough(size: int, available: int) -> None:
     )
 
 
-def _check_unknown_share(share: float, splits: Splits[Labelled]) -> None:
+def _check_unknown_share(share: float, splits: Splits[LabelledText]) -> None:
     require(
         share <= MOST_UNKNOWN or splits.is_benchmark,
         f"{share:.0%} of a split's tokens in {splits.identity['name']} are unknown to the "
@@ -242,45 +243,45 @@ def _check_unknown_share(share: float, splits: Splits[Labelled]) -> None:
         "train on more examples.",
     )
     if share > _SOME_UNKNOWN:
-        note(
+        add_note(
             f"Up to {share:.1%} of a split's tokens are unknown to the tokenizer, which can "
             "make labels undecidable."
         )
 
 
-def _given_ids(splits: Splits[Labelled]) -> Mapping[str, list[int]] | None:
+def _given_ids(splits: Splits[LabelledText]) -> Mapping[str, list[int]] | None:
     return splits.source.token_ids if splits.source else None
 
 
-def _first_text(row: Labelled, family: Family) -> str:
+def _first_text(row: LabelledText, adapter: ModelAdapter) -> str:
     """Our encoders know no English, so they get a NILM problem without its question."""
-    return row.text if family.has_own_tokenizer else row.problem()
+    return row.text if adapter.has_own_tokenizer else row.problem()
 
 
-def _require_one_input(splits: Splits[Labelled]) -> None:
+def _require_one_input(splits: Splits[LabelledText]) -> None:
     """Refuse a column `input` that our encoders might be expected to read instead of the text."""
     if splits.store and splits.store.facts["has_second_input"]:
         source = splits.store.source
         header, rows = first_rows(next(iter(source.parts.values()))[0], source.options, 3)
-        raise refusal(
+        raise error_with_fix(
             f"{source.name} has other text in its column 'input' than in 'text':"
-            f"{shown_rows(rows, header)}To read the first, pass --input_column input. To read "
+            f"{format_rows(rows, header)}To read the first, pass --input_column input. To read "
             "both, pass --text_pair_column input. To read the text alone, pass:",
             {"input_column": "text"},
         )
 
 
 def _choose_tokenizer(
-    splits: Splits[Labelled],
+    splits: Splits[LabelledText],
     settings: TransferConfig,
-    family: Family,
+    adapter: ModelAdapter,
     given: PreTrainedTokenizerBase,
 ) -> tuple[PreTrainedTokenizerBase, bool]:
     """Return the tokenizer to use, and whether the model's embeddings go with it."""
     fresh = settings.fresh_embeddings
     if given is not None and (settings.tokenizer or _given_ids(splits)):
         return given, not fresh
-    if family.has_own_tokenizer:
+    if adapter.has_own_tokenizer:
         require(settings.vocab_size is None, "vocab_size cannot change another model's tokenizer.")
         return given, not fresh
 

@@ -4,17 +4,17 @@ from typing import Self
 
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters import ModelAdapter
+from tilt_hf.adapters.training_format import TrainingFormat
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, causal_batch
 from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
 from tilt_hf.data.store import Splits
 from tilt_hf.data.tokenizers import corpus_tokenizer, is_unspaced, tokenizer_digest, word_ids
 from tilt_hf.errors import require
-from tilt_hf.families import Family
-from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.measures import Measure
 from tilt_hf.models import TiltForCausalLM
-from tilt_hf.reading import digest_of
+from tilt_hf.reading import digest_texts
 from tilt_hf.storage import Json
 from tilt_hf.tasks.likelihood import loss_metrics, sequence_losses
 from tilt_hf.tasks.task import MOST_UNKNOWN, Record, Task
@@ -36,7 +36,7 @@ class LanguageModelling(CausalTask):
         self,
         splits: Splits[str],
         tokenizer: PreTrainedTokenizerBase,
-        family: Family,
+        adapter: ModelAdapter,
         settings: TransferConfig,
     ) -> None:
         vocabulary = tokenizer.get_vocab()
@@ -46,7 +46,7 @@ class LanguageModelling(CausalTask):
         )
         self.settings = settings
         longest = self.longest
-        positions = family.max_positions or longest
+        positions = adapter.max_positions or longest
         require(
             longest <= positions,
             f"A sentence of {splits.identity['name']} has {longest:,} tokens, but this model has "
@@ -57,7 +57,7 @@ class LanguageModelling(CausalTask):
             sentences = sorted(splits.examples[split])
             size = sum(len(sentence.encode()) + 1 for sentence in sentences)
             self.measures[split] = Measure(
-                digest_of(sentences), size, True, tokenizer_digest(tokenizer)
+                digest_texts(sentences), size, True, tokenizer_digest(tokenizer)
             )
         if splits.store:
             self.watch_documents(splits.store, self.ids, by_sentence=True)
@@ -74,12 +74,12 @@ class LanguageModelling(CausalTask):
         cls,
         data: Splits[str],
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
         if tokenizer is None:
             tokenizer = corpus_tokenizer(data.examples["train"], settings.vocab_size)
-        return cls(data, tokenizer, family, settings)
+        return cls(data, tokenizer, adapter, settings)
 
     def collate(self, split: str, rows: Ints) -> Batch:
         return causal_batch(self.ids[split].take(rows))

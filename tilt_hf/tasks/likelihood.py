@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
+from tilt_hf.adapters import adapter_for
 from tilt_hf.data.batches import by_length
-from tilt_hf.families import family_of
 from tilt_hf.storage import Json
-from tilt_hf.tasks.task import evaluating, map_across_ranks
+from tilt_hf.tasks.task import evaluation_mode, map_across_ranks
 from tilt_hf.tokens import Ints, Ragged
 
 Scores = list[NDArray[np.float64]]
@@ -127,10 +127,10 @@ def pseudo_scores(
 
 
 def _scored(model: PreTrainedModel, rows: list[_Row], count: int) -> Scores:
-    family, device = family_of(model.config), model.device
+    adapter, device = adapter_for(model.config), model.device
     dense = sum(len(nodes) for row in rows for _, nodes, _ in row.asked) > 2 * len(rows)
-    budget = family.scored_tokens
-    if dense and family.holds_logits:
+    budget = adapter.scored_tokens
+    if dense and adapter.holds_logits:
         budget = min(budget, _LOGITS // model.config.vocab_size)
 
     def run(chosen: Ints) -> list[tuple[int, NDArray[np.float64]]]:
@@ -145,11 +145,11 @@ def _scored(model: PreTrainedModel, rows: list[_Row], count: int) -> Scores:
         cells = torch.tensor([start + node for start, _, nodes, _ in asked for node in nodes])
         words = torch.tensor([word for _, _, _, targets in asked for word in targets])
         inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
-        flat = family.log_probabilities(model, inputs, cells, words)[0].numpy()
+        flat = adapter.log_probabilities(model, inputs, cells, words)[0].numpy()
         parts = np.split(flat, np.cumsum([len(nodes) for _, _, nodes, _ in asked])[:-1])
         return [(index, part) for (_, index, _, _), part in zip(asked, parts, strict=True)]
 
-    with evaluating(model):
+    with evaluation_mode(model):
         batches = by_length(np.array([len(row.tokens) for row in rows]), budget)
         found = dict(chain.from_iterable(map_across_ranks(run, batches)))
     return [found[index] for index in range(count)]

@@ -26,7 +26,7 @@ class Perplexity(_Metric):
     Its `compute` takes `losses`, with each sentence's summed loss in nats, and `tokens`, with each
     one's number of targets. It returns the mean `loss`, the `perplexity` and the total `tokens`.
 
-    Example:
+    Examples:
         >>> Perplexity().compute(losses=[2.0, 4.0], tokens=[1, 2])["loss"]
         2.0
     """
@@ -49,7 +49,7 @@ class AttachmentScores(_Metric):
     word or every word as punctuation. It raises a `ValueError` if a prediction and its reference
     differ in length.
 
-    Example:
+    Examples:
         >>> gold = {"heads": [2, 0], "relations": ["nsubj", "root"], "punctuation": [False, False]}
         >>> parse = {"heads": [2, 0], "relations": ["obj", "root"]}
         >>> AttachmentScores().compute(predictions=[parse], references=[gold])["las"]
@@ -93,7 +93,7 @@ class Accuracy(_Metric):
     `balanced_accuracy` is the mean recall of the classes that occur, and `majority_accuracy` is
     the accuracy of always giving the most frequent of them.
 
-    Example:
+    Examples:
         >>> Accuracy().compute(predictions=[0, 1], references=[0, 0])["accuracy"]
         0.5
     """
@@ -123,7 +123,7 @@ class ClassificationScores(Accuracy):
     `f1` is that of the class `pos_label`, which is 1 by default, and is left out if that is None.
     A score that is undefined, as when only one class is predicted, is 0 as in scikit-learn.
 
-    Example:
+    Examples:
         >>> ClassificationScores().compute(predictions=[1, 1, 0], references=[1, 0, 0])["f1"]
         0.6666666666666666
     """
@@ -153,7 +153,7 @@ class RegressionScores(_Metric):
     `references`, which are numbers. It returns `spearmanr`, `pearson`, `mse` and the number of
     `examples`. If either side is constant, both correlations are 0.
 
-    Example:
+    Examples:
         >>> RegressionScores().compute(predictions=[1.0, 2.0], references=[1.0, 4.0])["mse"]
         2.0
     """

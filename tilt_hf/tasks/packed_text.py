@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters import ModelAdapter
+from tilt_hf.adapters.training_format import TrainingFormat
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch
 from tilt_hf.data.collators import DataCollatorForCausalLM
 from tilt_hf.data.files.text import Passage
 from tilt_hf.data.store import Store
-from tilt_hf.data.text.subwords import BPE_SAMPLE, tokenized, trained_bpe
+from tilt_hf.data.text.subwords import BPE_SAMPLE, tokenize_documents, trained_bpe
 from tilt_hf.data.tokenizers import is_word_level, tokenizer_digest
 from tilt_hf.errors import require
-from tilt_hf.families import Family
-from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.storage import Json
 from tilt_hf.tasks.count_cache import Floats, cache_probabilities, fitted_weights, mixed
 from tilt_hf.tasks.language_modelling import CausalTask
@@ -41,12 +41,12 @@ class PackedText(CausalTask):
         self,
         documents: Store[Passage],
         tokenizer: PreTrainedTokenizerBase,
-        family: Family,
+        adapter: ModelAdapter,
         settings: TransferConfig,
         context: int | None = None,
         is_preview: bool = False,
     ) -> None:
-        self.context = context or _context(settings.pack_length, family)
+        self.context = context or _context(settings.pack_length, adapter)
         splits = [s for s in documents.rows if s != LONG or "train" not in documents.rows]
         self.has_cache = settings.count_cache and "validation" in splits
         self._cache_weights: dict[tuple[float, ...], Floats] = {}  # by a model's norms
@@ -55,7 +55,7 @@ class PackedText(CausalTask):
         most = settings.train_tokens
         shown = _PREVIEWED_ROWS * self.context if is_preview else None
         self.ids = {
-            split: tokenized(
+            split: tokenize_documents(
                 documents, split, tokenizer, (most if split == "train" else None) or shown
             )
             for split in splits
@@ -99,26 +99,26 @@ class PackedText(CausalTask):
         cls,
         data: Store[Passage],
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
         if tokenizer is None:
             tokenizer = trained_bpe(data, int(settings.vocab_size or 0))
-        return cls(data, tokenizer, family, settings)
+        return cls(data, tokenizer, adapter, settings)
 
     @classmethod
     def preview(
         cls,
         data: Store[Passage],
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
         """Tokenize only the start of each split. Only `train_tokens` needs the run's own BPE."""
         if tokenizer is None:
             sample = BPE_SAMPLE if settings.train_tokens else _PREVIEWED_CHARACTERS
             tokenizer = trained_bpe(data, int(settings.vocab_size or 0), sample)
-        return cls(data, tokenizer, family, settings, is_preview=True)
+        return cls(data, tokenizer, adapter, settings, is_preview=True)
 
     def examples(self, split: str, count: int) -> list[list[int]]:
         if split == "train":
@@ -198,18 +198,18 @@ class ScoredText(Scoring):
         cls,
         data: Store[Passage],
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Task:
-        trained = TrainingFormat.of(family.config)
-        context = _context(settings.pack_length or trained.context, family)
+        trained = TrainingFormat.of(adapter.config)
+        context = _context(settings.pack_length or trained.context, adapter)
         if trained.ends or is_word_level(tokenizer):
             return ScoredSentences(data.at_most(settings.num_examples), tokenizer, trained, context)
-        return PackedText(data, tokenizer, family, settings, context)
+        return PackedText(data, tokenizer, adapter, settings, context)
 
 
-def _context(asked: int | None, family: Family) -> int:
-    positions = family.max_positions
+def _context(asked: int | None, adapter: ModelAdapter) -> int:
+    positions = adapter.max_positions
     if asked is None:
         return min(positions or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
     require(

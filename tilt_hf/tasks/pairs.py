@@ -8,6 +8,8 @@ from typing import Self
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters import ModelAdapter
+from tilt_hf.adapters.training_format import TrainingFormat
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.resolve import DataSource
 from tilt_hf.data.overlap import as_passages
@@ -15,10 +17,7 @@ from tilt_hf.data.pairs import Pair
 from tilt_hf.data.store import Splits
 from tilt_hf.data.text.subwords import require_nothing_lost
 from tilt_hf.data.tokenizers import plain_ids, start_id
-from tilt_hf.errors import require
-from tilt_hf.families import Family
-from tilt_hf.families.training_format import TrainingFormat
-from tilt_hf.notes import note
+from tilt_hf.errors import add_note, require
 from tilt_hf.storage import Json, value_digest
 from tilt_hf.tasks.likelihood import Query, pseudo_scores, shared_prefix_scores
 from tilt_hf.tasks.sentence_scores import sentences_as_trained
@@ -35,10 +34,10 @@ class MinimalPairs(Scoring):
         dataset: DataSource,
         pairs: list[Pair],
         tokenizer: PreTrainedTokenizerBase,
-        family: Family,
+        adapter: ModelAdapter,
         known_only: bool,
     ) -> None:
-        name, trained = dataset.name, TrainingFormat.of(family.config)
+        name, trained = dataset.name, TrainingFormat.of(adapter.config)
         texts = [sentence for pair in pairs for sentence in pair[1:]]
         if trained.ends:
             texts = list(
@@ -63,10 +62,10 @@ class MinimalPairs(Scoring):
                 f"in.{cure}",
             )
         if known_only:
-            note(f"Left out: {sum(unread):,} pairs that the tokenizer cannot read.")
+            add_note(f"Left out: {sum(unread):,} pairs that the tokenizer cannot read.")
         kept = [row for row in range(len(pairs)) if not (known_only and unread[row])]
         self.pairs, self.ids = [pairs[row] for row in kept], [ids[row] for row in kept]
-        self.is_unknown, self.is_masked = [unread[row] for row in kept], family.is_bidirectional
+        self.is_unknown, self.is_masked = [unread[row] for row in kept], adapter.is_bidirectional
         self.start, self.end = (
             [start_id(tokenizer)],
             [tokenizer.eos_token_id] if trained.ends else [],
@@ -92,9 +91,9 @@ class MinimalPairs(Scoring):
             ends_scored=bool(self.end) and not self.is_masked,
         )
         require(
-            self.longest <= (family.max_positions or self.longest),
+            self.longest <= (adapter.max_positions or self.longest),
             f"{self.pairs[int(lengths.argmax())].good!r:.60} has {self.longest:,} tokens, but this "
-            f"model has {family.max_positions or 0:,} positions.",
+            f"model has {adapter.max_positions or 0:,} positions.",
         )
 
     @classmethod
@@ -102,12 +101,12 @@ class MinimalPairs(Scoring):
         cls,
         data: Splits[Pair],
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
         assert data.source is not None
         return cls(
-            data.source, list(data.examples["test"]), tokenizer, family, settings.known_words_only
+            data.source, list(data.examples["test"]), tokenizer, adapter, settings.known_words_only
         )
 
     def examples(self, split: str, count: int) -> list[list[int]]:

@@ -8,14 +8,14 @@ from typing import Any, Self
 import numpy as np
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from tilt_hf.adapters import ModelAdapter
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, by_length
 from tilt_hf.data.files.treebank import Tree
 from tilt_hf.data.store import Splits
-from tilt_hf.families import Family
+from tilt_hf.errors import add_note
 from tilt_hf.models import TiltConfig, TiltForDependencyParsing
 from tilt_hf.models.parser import Parse
-from tilt_hf.notes import note
 from tilt_hf.storage import Json, write_text
 from tilt_hf.tasks.task import METRIC_TOKENS, Record, SavedRun, Task
 from tilt_hf.tasks.treebanks import DataCollatorForDependencyParsing, parser_vocabulary, tree_row
@@ -39,7 +39,7 @@ class Parsing(Task):
         self.watch_examples(splits, Tree.text, Tree.content)
         met = {name for trees in self.trees.values() for tree in trees for name in tree.relations}
         if unseen := sorted(met - set(config.id2label.values())):
-            note(
+            add_note(
                 f"Training has no word with the relation {', '.join(unseen)}. The parser cannot "
                 "predict it, and words that have it are scored all the same."
             )
@@ -49,14 +49,14 @@ class Parsing(Task):
         cls,
         data: Splits[Tree],
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
         train = data.examples["train"]
         tokenizer, values = parser_vocabulary(map(tree_row, train), settings.vocab_size)
         task = cls(data, tokenizer, TiltConfig(**values))
-        if not family.is_bidirectional:
-            note(
+        if not adapter.is_bidirectional:
+            add_note(
                 "This encoder is causal, so it reads each word without the words after it. The "
                 "paper parses with bidirectional ones: pretrain with --objective mlm."
             )
@@ -64,7 +64,7 @@ class Parsing(Task):
 
     @classmethod
     def restore(cls, data: Splits[Tree], run: SavedRun) -> Self:
-        return cls(data, run.tokenizer, run.family.config)
+        return cls(data, run.tokenizer, run.adapter.config)
 
     def head_config(self) -> Json:
         config = self.collator.config
@@ -105,7 +105,7 @@ class Parsing(Task):
         write_text(run / f"{split}_predictions.conllu", "".join(trees))
 
 
-def parsed(
+def parse_sentences(
     model: TiltForDependencyParsing, tokenizer: PreTrainedTokenizerFast, trees: Sequence[Tree]
 ) -> Iterator[str]:
     """Each sentence as CoNLL-U with the model's parse, in the order given."""

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from tilt_hf.adapters import ModelAdapter
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, input_batch
 from tilt_hf.data.tokenizers import word_tokenizer
-from tilt_hf.families import Family
 from tilt_hf.measures import Measure
 from tilt_hf.models import TiltForProbing
 from tilt_hf.models.packing import NO_COPY
@@ -31,10 +31,10 @@ class Probing(Task):
     model_class = TiltForProbing
     takes_host_copy = True
 
-    def __init__(self, settings: TransferConfig, family: Family, splits: list[str]) -> None:
+    def __init__(self, settings: TransferConfig, adapter: ModelAdapter, splits: list[str]) -> None:
         language = get_language("uniform", vocab_size=settings.vocab_size or 100, lengths="15-25")
         self.ids = {split: language.sentences(split, 0, SIZES[split]).ids for split in splits}
-        self.from_middle, self.chance = family.is_bidirectional, 1 / len(language.words)
+        self.from_middle, self.chance = adapter.is_bidirectional, 1 / len(language.words)
         self.offsets = MASKED_OFFSETS if self.from_middle else CAUSAL_OFFSETS
         super().__init__(
             word_tokenizer(language.words, add_eos=True),
@@ -50,14 +50,14 @@ class Probing(Task):
         cls,
         data: None,
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        return cls(settings, family, list(SIZES))
+        return cls(settings, adapter, list(SIZES))
 
     @classmethod
     def restore(cls, data: None, run: SavedRun) -> Self:
-        return cls(run.settings, run.family, ["validation", "test"])
+        return cls(run.settings, run.adapter, ["validation", "test"])
 
     def head_config(self) -> Json:
         return {"probe_offsets": self.offsets}
@@ -92,9 +92,14 @@ class Probing(Task):
 
 def _draw(accuracy: dict[str, float], chance: float, anchor: str, path: Path) -> None:
     """Test accuracy by offset from the `anchor` word, which is "last" or "middle"."""
-    from tilt_hf.figures import COLOURS, Figure, save, styled  # matplotlib is slow to import
+    from tilt_hf.figures import (  # matplotlib is slow to import
+        COLOURS,
+        Figure,
+        figure_style,
+        save_figure,
+    )
 
-    with styled():
+    with figure_style():
         figure = Figure(figsize=(6.5, 4))
         axes, offsets = figure.subplots(), list(map(int, accuracy))
         bars = axes.bar(offsets, [100 * value for value in accuracy.values()], color=COLOURS[0])
@@ -103,4 +108,4 @@ def _draw(accuracy: dict[str, float], chance: float, anchor: str, path: Path) ->
         axes.set(xticks=offsets, ylim=(0, 108), ylabel="test accuracy (%)")
         axes.set(xlabel=f"offset from the {anchor} word", title="Which words a vector can name")
         figure.legend(loc="outside lower center")
-        save(figure, path)
+        save_figure(figure, path)

@@ -9,16 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters import ModelAdapter
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.files.splitting import sample, text_keys
-from tilt_hf.data.labelled import Labelled, class_names, positive_class
+from tilt_hf.data.files.splitting import sample_indices, text_keys
+from tilt_hf.data.labelled import LabelledText, class_names, positive_class
 from tilt_hf.data.store import Splits
 from tilt_hf.data.text.subwords import require_nothing_lost
 from tilt_hf.data.tokenizers import plain_ids
 from tilt_hf.errors import require
-from tilt_hf.families import Family
-from tilt_hf.reading import normalized
-from tilt_hf.seeding import shuffled, stream_key
+from tilt_hf.reading import normalize_text
+from tilt_hf.seeding import permuted_indices, stream_key
 from tilt_hf.storage import Json
 from tilt_hf.tasks.classification import accuracy_warnings, balanced_sample, class_scores
 from tilt_hf.tasks.likelihood import Query, shared_prefix_scores
@@ -33,9 +33,9 @@ class Prompting(Scoring):
 
     def __init__(
         self,
-        splits: Splits[Labelled],
+        splits: Splits[LabelledText],
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> None:
         count, name, is_generated = (
@@ -51,11 +51,11 @@ class Prompting(Scoring):
         first = "test" if "test" in everything else "validation"
         scored = [split for split in (first, LONG) if split in everything]
         shots = Shots(everything.get("train") or everything[scored[0]], settings, is_generated)
-        examples: dict[str, Sequence[Labelled]] = {}
+        examples: dict[str, Sequence[LabelledText]] = {}
         for split in scored:
             rows = everything[split]
-            keys = text_keys(map(Labelled.content, rows))
-            chosen = range(len(rows))[:count] if is_generated else sample(keys, count)
+            keys = text_keys(map(LabelledText.content, rows))
+            chosen = range(len(rows))[:count] if is_generated else sample_indices(keys, count)
             examples[split] = [rows[row] for row in chosen]
 
         plain_a, usual = plain_ids(tokenizer, ["a"])[0], tokenizer("a").input_ids
@@ -81,24 +81,24 @@ class Prompting(Scoring):
         super().__init__(tokenizer, splits.identity | {"examples": sizes}, lengths)
         examples |= {"train": everything["train"]} if "train" in everything else {}
         watched = Splits(examples, splits.identity, splits.source)
-        self.watch_examples(watched, Labelled.seen, Labelled.content)
+        self.watch_examples(watched, LabelledText.seen, LabelledText.content)
         require(
-            self.longest <= (family.max_positions or self.longest),
+            self.longest <= (adapter.max_positions or self.longest),
             f"A prompt has {self.longest:,} tokens, but this model has "
-            f"{family.max_positions or 0:,} positions. Use fewer shots.",
+            f"{adapter.max_positions or 0:,} positions. Use fewer shots.",
         )
 
     @classmethod
     def load(
         cls,
-        data: Splits[Labelled],
+        data: Splits[LabelledText],
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        return cls(data, settings, family, tokenizer)
+        return cls(data, settings, adapter, tokenizer)
 
-    def _prompt(self, shots: list[Labelled], row: Labelled) -> str:
+    def _prompt(self, shots: list[LabelledText], row: LabelledText) -> str:
         solved = (
             f"{_question(one)}{ANSWER} {self.classes[one.label]}{BETWEEN_SHOTS}" for one in shots
         )
@@ -129,7 +129,7 @@ class Prompting(Scoring):
         return accuracy_warnings(metrics, len(self.classes))
 
 
-def _question(row: Labelled) -> str:
+def _question(row: LabelledText) -> str:
     return f"{row.text}\n{row.pair}" if row.pair else row.text
 
 
@@ -164,24 +164,24 @@ class Shots:
     A generated task's are its first, as in lm-evaluation-harness: they are a random draw already.
     """
 
-    def __init__(self, pool: list[Labelled], settings: TransferConfig, is_drawn: bool) -> None:
+    def __init__(self, pool: list[LabelledText], settings: TransferConfig, is_drawn: bool) -> None:
         self.count, self.seed, self.is_drawn = settings.shots, settings.seed, is_drawn
         if not is_drawn:
             pool = sorted(
-                {normalized(_question(row)): row for row in sorted(pool, key=repr)}.values(),
+                {normalize_text(_question(row)): row for row in sorted(pool, key=repr)}.values(),
                 key=repr,
             )
             order = balanced_sample([row.label for row in pool], len(pool), self.seed)
             pool = [pool[row] for row in order]
         self.pool = pool
 
-    def before(self, row: Labelled) -> list[Labelled]:
+    def before(self, row: LabelledText) -> list[LabelledText]:
         others = self.pool[: self.count]
         if not self.is_drawn:
-            question = normalized(_question(row))
+            question = normalize_text(_question(row))
             spare = (one for one in self.pool[self.count :] if one.label == row.label)
             shots = (
-                next(spare, None) if normalized(_question(one)) == question else one
+                next(spare, None) if normalize_text(_question(one)) == question else one
                 for one in others
             )
             others = [one for one in shots if one]
@@ -192,7 +192,7 @@ class Shots:
         if self.is_drawn or not others:
             return others
         # They are drawn class by class in turn, a pattern that the model would carry on.
-        order = shuffled(np.arange(self.count), self.count, stream_key(self.seed, "shots"))
+        order = permuted_indices(np.arange(self.count), self.count, stream_key(self.seed, "shots"))
         return [others[place] for place in order]
 
 

@@ -8,20 +8,20 @@ from tilt_hf.config import tasks
 from tilt_hf.config.extensions import add_task
 from tilt_hf.config.tasks import Metric
 from tilt_hf.errors import require
-from tilt_hf.own_code import UserCode
 from tilt_hf.tasks.answers import Answers
 from tilt_hf.tasks.classification import Classification
 from tilt_hf.tasks.custom import CustomTask
 from tilt_hf.tasks.language_modelling import LanguageModelling
-from tilt_hf.tasks.own_source import SourceLoss, SourcePairs
 from tilt_hf.tasks.packed_text import PackedText, ScoredText
 from tilt_hf.tasks.pairs import MinimalPairs
 from tilt_hf.tasks.parsing import Parsing
+from tilt_hf.tasks.pretraining_source import SourceLoss, SourcePairs
 from tilt_hf.tasks.probing import Probing
 from tilt_hf.tasks.prompting import Prompting
 from tilt_hf.tasks.regression import Regression
 from tilt_hf.tasks.retrieval import Retrieval
 from tilt_hf.tasks.task import Task
+from tilt_hf.user_code import UserCode
 
 TaskClass = TypeVar("TaskClass", bound=type[CustomTask])
 
@@ -67,7 +67,7 @@ def register_task(
     Raises:
         TiltError: If the name is that of a built-in task, or the class is no `CustomTask`.
 
-    Example:
+    Examples:
         >>> @register_task("tagging", metrics=[Metric("accuracy", "accuracy (%)")])
         ... class Tagging(CustomTask): ...
     """

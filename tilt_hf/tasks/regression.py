@@ -7,12 +7,12 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters import ModelAdapter, ModelInputs
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch
-from tilt_hf.data.labelled import Labelled
+from tilt_hf.data.labelled import LabelledText
 from tilt_hf.data.store import Splits
 from tilt_hf.errors import require
-from tilt_hf.families import Family, Inputs
 from tilt_hf.models.loss import class_loss
 from tilt_hf.storage import Json
 from tilt_hf.tasks.classification import balanced_sample
@@ -29,20 +29,20 @@ class Regression(LabelledTexts):
     @classmethod
     def for_training(
         cls,
-        splits: Splits[Labelled],
+        splits: Splits[LabelledText],
         tokenizer: PreTrainedTokenizerBase,
-        family: Family,
+        adapter: ModelAdapter,
         settings: TransferConfig,
     ) -> Self:
         if settings.train_size is not None:
             one_class = [""] * len(splits.examples["train"])
             rows = balanced_sample(one_class, settings.train_size, settings.seed)
             splits = with_training_rows(splits, rows)
-        return cls(splits, tokenizer, family, settings)
+        return cls(splits, tokenizer, adapter, settings)
 
     @classmethod
-    def restore(cls, data: Splits[Labelled], run: SavedRun) -> Self:
-        return cls(data, run.tokenizer, run.family, run.settings)
+    def restore(cls, data: Splits[LabelledText], run: SavedRun) -> Self:
+        return cls(data, run.tokenizer, run.adapter, run.settings)
 
     def targets(self, split: str, labels: list[str]) -> NDArray[Any]:
         require(
@@ -58,10 +58,10 @@ class Regression(LabelledTexts):
     @classmethod
     def loss(
         cls,
-        family: Family,
+        adapter: ModelAdapter,
         model: PreTrainedModel,
         forward: torch.nn.Module,
-        inputs: Inputs,
+        inputs: ModelInputs,
         count: torch.Tensor | int,
     ) -> torch.Tensor:
         labels = inputs.pop("labels")

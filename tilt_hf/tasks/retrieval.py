@@ -6,13 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters import ModelAdapter
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.tokenizers import plain_ids, start_id
-from tilt_hf.errors import require
-from tilt_hf.families import Family
+from tilt_hf.errors import add_note, require
 from tilt_hf.measures import Measure
-from tilt_hf.notes import note
-from tilt_hf.seeding import Dice, Stream, below
+from tilt_hf.seeding import Dice, Stream, integers_below
 from tilt_hf.storage import Json, value_digest
 from tilt_hf.tasks.likelihood import Query, causal_scores
 from tilt_hf.tasks.task import Record, Scoring
@@ -37,7 +36,7 @@ valley village wall water wheel window wine wolf wood
 def repeated_rows(tokenizer: PreTrainedTokenizerBase, count: int) -> Ints:
     """[count, 1 + 2 * RUN]: the start token, and a run of random ordinary tokens, twice."""
     ordinary = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
-    runs = ordinary[below(Stream(0, "copy gain", width=RUN).rows(0, count), len(ordinary))]
+    runs = ordinary[integers_below(Stream(0, "copy gain", width=RUN).rows(0, count), len(ordinary))]
     return np.hstack([np.full((count, 1), start_id(tokenizer)), runs, runs])
 
 
@@ -97,20 +96,21 @@ class Retrieval(Scoring):
         super().__init__(tokenizer, {"name": name, "examples": {"test": count}}, {"test": lengths})
         self.measures["test"] = Measure(value_digest([RUN, count, _NOUNS]))
         if not self.lists:
-            note(f"{why}, so no lists are scored.")
+            add_note(f"{why}, so no lists are scored.")
 
     @classmethod
     def load(
         cls,
         data: None,
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        task = cls(settings.data, tokenizer, settings.num_examples or _LISTS, family.max_positions)
+        task = cls(settings.data, tokenizer, settings.num_examples or _LISTS, adapter.max_positions)
         require(
-            task.longest <= (family.max_positions or task.longest),
-            f"Retrieval needs {task.longest} positions, but this model has {family.max_positions}.",
+            task.longest <= (adapter.max_positions or task.longest),
+            f"Retrieval needs {task.longest} positions, but this model has "
+            f"{adapter.max_positions}.",
         )
         return task
 

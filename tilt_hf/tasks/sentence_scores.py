@@ -6,10 +6,11 @@ from itertools import chain
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters.training_format import TrainingFormat
 from tilt_hf.data.files.text import Passage
 from tilt_hf.data.store import Store
 from tilt_hf.data.text.segmenting import Segmenter
-from tilt_hf.data.text.sentences import segmented
+from tilt_hf.data.text.sentences import segment_passages
 from tilt_hf.data.text.subwords import require_nothing_lost
 from tilt_hf.data.tokenizers import (
     is_word_level,
@@ -19,7 +20,6 @@ from tilt_hf.data.tokenizers import (
     without_markers,
 )
 from tilt_hf.errors import require
-from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.storage import Json
 from tilt_hf.tasks.likelihood import loss_metrics, sequence_losses
 from tilt_hf.tasks.task import MOST_UNKNOWN, Record, Task, text_measure
@@ -35,7 +35,7 @@ def sentences_as_trained(
     """
     segmenter = Segmenter(trained.tokenization or "given", trained.language or "en")
     space = "" if is_word_level(tokenizer) else " "
-    for _, sentences in segmented(passages, segmenter):
+    for _, sentences in segment_passages(passages, segmenter):
         yield [space + sentence for sentence in map(without_markers, sentences) if sentence]
 
 

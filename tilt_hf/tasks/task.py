@@ -14,6 +14,9 @@ import torch
 from accelerate.utils import gather_object
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from tilt_hf.adapters import ModelAdapter, ModelInputs
+from tilt_hf.adapters.base import is_connected
+from tilt_hf.adapters.training_format import TrainingFormat
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, by_length
 from tilt_hf.data.files.layout import UNSPLIT
@@ -29,16 +32,12 @@ from tilt_hf.data.overlap import (
     file_fingerprints,
     fingerprints,
 )
-from tilt_hf.data.store import Splits, Store, cached
+from tilt_hf.data.store import Splits, Store, cached_build
 from tilt_hf.data.tokenizers import tokenizer_digest
-from tilt_hf.errors import TiltError, require
-from tilt_hf.families import Family, Inputs
-from tilt_hf.families.base import is_connected
-from tilt_hf.families.training_format import TrainingFormat
+from tilt_hf.errors import TiltError, collecting_notes, require
 from tilt_hf.measures import Measure
-from tilt_hf.models.packing import Shape
-from tilt_hf.notes import collecting_notes
-from tilt_hf.reading import digest_of
+from tilt_hf.models.packing import PaddedShape
+from tilt_hf.reading import digest_texts
 from tilt_hf.storage import Json, file_digest, write_text
 from tilt_hf.tokens import HOLDOUT, Ints
 
@@ -54,7 +53,7 @@ Job = TypeVar("Job")
 @dataclass(frozen=True)
 class SavedRun:
     settings: TransferConfig
-    family: Family
+    adapter: ModelAdapter
     tokenizer: PreTrainedTokenizerFast
 
 
@@ -117,7 +116,7 @@ class Task:
                 if split == "train":
                     values[split] = fingerprints(as_passages(map(text, rows)))
                     continue
-                texts, digest = list(map(text, rows)), digest_of(sorted(map(content, rows)))
+                texts, digest = list(map(text, rows)), digest_texts(sorted(map(content, rows)))
                 arrays = vars(HeldOut.of(as_passages(texts), whole=True))
                 values |= {f"{split}_{name}": array for name, array in arrays.items()}
                 values[split] = [digest, sum(len(one.encode()) for one in texts)]
@@ -136,7 +135,9 @@ class Task:
         self.data_source = documents.source
         for split in splits:
             key = [documents.key, split, documents.digest(split), by_sentence]
-            values = cached("overlap", key, partial(_hashed, documents, split, by_sentence))[1]
+            values = cached_build("overlap", key, partial(_hashed, documents, split, by_sentence))[
+                1
+            ]
             if split == "train":
                 self.trained_on = values["train"]
             else:
@@ -199,22 +200,30 @@ class Task:
 
     @classmethod
     def load(
-        cls, data: Any, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        cls,
+        data: Any,
+        settings: TransferConfig,
+        adapter: ModelAdapter,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> "Task":
         """Tokenize the loaded `data`. If `tokenizer` is None, build one from the training split."""
         raise NotImplementedError
 
     @classmethod
     def preview(
-        cls, data: Any, settings: TransferConfig, family: Family, tokenizer: PreTrainedTokenizerBase
+        cls,
+        data: Any,
+        settings: TransferConfig,
+        adapter: ModelAdapter,
+        tokenizer: PreTrainedTokenizerBase,
     ) -> "Task":
         """Load the task for a dry run, which may leave out work that it would not show."""
-        return cls.load(data, settings, family, tokenizer)
+        return cls.load(data, settings, adapter, tokenizer)
 
     @classmethod
     def restore(cls, data: Any, run: SavedRun) -> "Task":
         """Tokenize held-out `data` with the vocabulary of a finished run."""
-        return cls.load(data, run.settings, run.family, run.tokenizer)
+        return cls.load(data, run.settings, run.adapter, run.tokenizer)
 
     def head_config(self) -> Json:
         """The head's own settings, for `TiltConfig`."""
@@ -232,20 +241,20 @@ class Task:
 
     @classmethod
     def training_inputs(
-        cls, family: Family, model: PreTrainedModel, batch: Batch, shape: Shape | None
-    ) -> Inputs:
+        cls, adapter: ModelAdapter, model: PreTrainedModel, batch: Batch, shape: PaddedShape | None
+    ) -> ModelInputs:
         """Prepare a collated batch for `loss`. This runs on the host, ahead of the step."""
         if cls.is_lm:
-            return family.lm_inputs(model, batch, shape)
-        return family.head_inputs(batch, shape) if cls.takes_host_copy else batch
+            return adapter.lm_inputs(model, batch, shape)
+        return adapter.head_inputs(batch, shape) if cls.takes_host_copy else batch
 
     @classmethod
     def loss(
         cls,
-        family: Family,
+        adapter: ModelAdapter,
         model: PreTrainedModel,
         forward: torch.nn.Module,
-        inputs: Inputs,
+        inputs: ModelInputs,
         count: torch.Tensor | int,
     ) -> torch.Tensor:
         """Return the batch's summed loss, divided by the `count` of targets in the whole update.
@@ -253,7 +262,7 @@ class Task:
         `forward` is `model`, as wrapped for mixed precision or for several processes.
         """
         if cls.is_lm:
-            return family.lm_loss(model, forward, inputs, count)
+            return adapter.lm_loss(model, forward, inputs, count)
         return forward(**inputs, num_items_in_batch=count).loss
 
     def metric_batches(self, split: str) -> list[Callable[[], Batch]]:
@@ -312,7 +321,7 @@ class Task:
             }
             return list(zip(rows.tolist(), self.predict(model, batch), strict=True))
 
-        with evaluating(model):
+        with evaluation_mode(model):
             parts = map_across_ranks(run, by_length(self.lengths[split], self.scored_tokens))
         found = dict(chain.from_iterable(parts))
         return [found[row] for row in range(len(found))]
@@ -342,7 +351,7 @@ def text_measure(
 
 
 @contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
+def evaluation_mode(model: torch.nn.Module) -> Iterator[None]:
     was_training = model.training
     model.eval()
     try:

@@ -12,10 +12,15 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from tilt_hf.data.batches import Batch, add_special_tokens
 from tilt_hf.data.files.treebank import Tree, read_trees
-from tilt_hf.data.tokenizers import commonest, repeated, vocabulary_of, word_tokenizer
+from tilt_hf.data.tokenizers import (
+    counts_above_one,
+    most_frequent_words,
+    tokenizer_config_values,
+    word_tokenizer,
+)
 from tilt_hf.errors import require
 from tilt_hf.models import TiltConfig
-from tilt_hf.models.parser import ROOT, named_parses, prepare
+from tilt_hf.models.parser import ROOT, named_parses, parser_inputs
 from tilt_hf.storage import Json
 from tilt_hf.tokens import IGNORE, Ragged
 
@@ -53,7 +58,7 @@ def read_conllu(path: str | os.PathLike[str], encoding: str | None = None) -> "D
         TiltError: If the file is missing or empty, or a sentence is not a tree with one root. The
             message names the line.
 
-    Example:
+    Examples:
         >>> train = read_conllu("en_ewt-ud-train.conllu")
     """
     from datasets import Dataset
@@ -84,7 +89,7 @@ def parser_vocabulary(
     Raises:
         TiltError: If the treebank has no sentences.
 
-    Example:
+    Examples:
         >>> tokenizer, values = parser_vocabulary(train)
         >>> model = TiltForDependencyParsing(TiltConfig(bidirectional=True, **values))
     """
@@ -94,11 +99,11 @@ def parser_vocabulary(
         forms += row["words"]
         arcs.update(zip(row["relations"], (head == 0 for head in row["heads"]), strict=True))
     require(forms, "The treebank has no sentences.")
-    words = commonest(repeated(Counter(map(str.lower, forms))), vocab_size)
+    words = most_frequent_words(counts_above_one(Counter(map(str.lower, forms))), vocab_size)
     tokenizer = word_tokenizer(words, add_eos=True, lowercase=True)
     relations = sorted({relation for relation, _ in arcs})
-    values = vocabulary_of(tokenizer) | {
-        "characters": "".join(sorted(repeated(Counter("".join(forms))))),
+    values = tokenizer_config_values(tokenizer) | {
+        "characters": "".join(sorted(counts_above_one(Counter("".join(forms))))),
         "id2label": dict(enumerate(relations)),
         "label2id": {name: index for index, name in enumerate(relations)},
     }
@@ -123,7 +128,7 @@ class DataCollatorForDependencyParsing:
         TiltError: On a call, if the rows have no `words`, or the config has none of their
             relations.
 
-    Example:
+    Examples:
         >>> collator = DataCollatorForDependencyParsing(tokenizer, model.config)
         >>> trainer = Trainer(
         ...     model,
@@ -148,7 +153,9 @@ class DataCollatorForDependencyParsing:
             "The rows have no column 'words'. Set remove_unused_columns=False in "
             "TrainingArguments, or Trainer drops it.",
         )
-        batch = prepare([row["words"] for row in rows], self.tokenizer, self.config.characters)
+        batch = parser_inputs(
+            [row["words"] for row in rows], self.tokenizer, self.config.characters
+        )
         if "heads" not in rows[0]:
             return batch
         require(

@@ -15,10 +15,10 @@ from tilt_hf.config.fields import FUNCTIONS
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch
 from tilt_hf.errors import require
-from tilt_hf.own_code import code_digest, is_import_path, load_function
 from tilt_hf.storage import Json, value_digest
-from tilt_hf.tasks.task import Task, evaluating, map_across_ranks
+from tilt_hf.tasks.task import Task, evaluation_mode, map_across_ranks
 from tilt_hf.tokens import IGNORE
+from tilt_hf.user_code import code_digest, is_import_path, load_function
 
 _MOST_LOGITS = 2**29  # that are gathered for one split, which is 2 GB
 PREFIX = "custom_"  # before a user's metric that has the name of one of the task's
@@ -62,7 +62,7 @@ class UserMetrics:
             parts = outputs if isinstance(outputs, tuple) else (outputs,)
             return [part.cpu().numpy() for part in parts], batch["labels"].cpu().numpy()
 
-        with evaluating(model):
+        with evaluation_mode(model):
             outputs, labels = zip(
                 *map_across_ranks(predict, task.metric_batches(split)), strict=True
             )

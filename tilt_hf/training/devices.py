@@ -1,6 +1,5 @@
 """Counts the cores and the GPUs that can be used, and explains a GPU that torch cannot use."""
 
-import multiprocessing
 import os
 import re
 import sys
@@ -21,17 +20,6 @@ _INSTALL = "https://pytorch.org/get-started/locally"
 def usable_cores() -> int:
     """Return the number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def should_prefetch(device: torch.device) -> bool:
-    """Return whether a run trains on a GPU, and has a core to spare for a forked process.
-
-    A study's worker that has been given one thread has no such core.
-    """
-    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    cores = usable_cores() // processes if processes > 1 else torch.get_num_threads()
-    return can_fork and device.type != "cpu" and cores > 1
 
 
 def gpu_memories() -> list[int]:

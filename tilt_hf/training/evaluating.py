@@ -8,15 +8,13 @@ from typing import Literal, TypeAlias, Unpack, overload
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tilt_hf.config.data_options import (
-    FORMAT_SETTINGS,
-    SPLIT_SETTINGS,
-    with_data_settings,
-)
-from tilt_hf.config.fields import FUNCTIONS, is_label, showing
-from tilt_hf.config.identity import differences
+from tilt_hf.adapters import ModelAdapter, adapter_for
+from tilt_hf.config.data_options import FORMAT_SETTINGS, SPLIT_SETTINGS
+from tilt_hf.config.fields import FUNCTIONS, is_label, with_config_signature
+from tilt_hf.config.identity import identity_differences
 from tilt_hf.config.keywords import DatasetLike, ScoreKeywords
 from tilt_hf.config.presets import Values
+from tilt_hf.config.run import with_data_settings
 from tilt_hf.config.task_options import SOURCE_SETTINGS
 from tilt_hf.config.tasks import LM_SCORE, OWN_SOURCE, TASKS
 from tilt_hf.config.transfer import (
@@ -25,18 +23,15 @@ from tilt_hf.config.transfer import (
     SCORE_SETTINGS,
     WHERE_SETTINGS,
     TransferConfig,
-    task_of,
+    task_for_settings,
 )
 from tilt_hf.data.files.resolve import task_for_data
 from tilt_hf.data.load import load_target, load_to_rescore, open_source
 from tilt_hf.data.overlap import load_fingerprints
 from tilt_hf.data.pretraining.objectives import PretrainingData
 from tilt_hf.data.pretraining.recorded import recorded_settings, require_unchanged
-from tilt_hf.errors import require, unknown_name
-from tilt_hf.families import Family, family_of
-from tilt_hf.hub.pull import locate
-from tilt_hf.notes import collecting_notes
-from tilt_hf.own_code import load_file, names_code
+from tilt_hf.errors import collecting_notes, require, unknown_name
+from tilt_hf.hub.pull import locate_checkpoint
 from tilt_hf.runs import RunFolder, RunResult
 from tilt_hf.storage import Json
 from tilt_hf.tasks.registry import TASK_CLASSES
@@ -50,6 +45,7 @@ from tilt_hf.training.pretrain.setup import data_for
 from tilt_hf.training.pretrain.validation import SourceValidation
 from tilt_hf.training.preview import Preview
 from tilt_hf.training.transfer.start import load_task, starting_point
+from tilt_hf.user_code import load_file, names_code
 
 Place = str | os.PathLike[str]
 Model: TypeAlias = Place | PreTrainedModel
@@ -80,7 +76,7 @@ def evaluate_run(
 ) -> Preview: ...
 
 
-@showing(TransferConfig)
+@with_config_signature(TransferConfig)
 def evaluate_run(
     run: Model,
     data: Data | None = None,
@@ -115,7 +111,7 @@ def evaluate_run(
         TiltError: If the run's own data has changed, if the model was trained on `data`, or if
             the model does not fit the task.
 
-    Example:
+    Examples:
         >>> evaluate_run(model, dataset, task="pairs", tokenizer=tokenizer)["test_accuracy"]
     """
     known = (*SCORE_SETTINGS, *WHERE_SETTINGS, *FUNCTIONS, "include")
@@ -131,7 +127,7 @@ def evaluate_run(
     if not isinstance(run, str | os.PathLike):
         require(task, f"Say what to score this model on, with the task {', '.join(_scores())}.")
         return _scored(run, str(task), dry_run, given | {"data": data})
-    folder = RunFolder(locate(os.fspath(run), given.get("revision")))
+    folder = RunFolder(locate_checkpoint(os.fspath(run), given.get("revision")))
     run = run.output_dir if isinstance(run, RunResult) else run  # as messages name it
     own_task = folder.finished_results().get("settings", {}).get("task")
     asked = given.keys() & set(SCORE_SETTINGS)
@@ -180,7 +176,7 @@ def _scored(model: Model, name: str, dry_run: bool, given: Values) -> Json | Pre
     if dry_run:
         return Preview.of_task(settings, notes, task)
     scored = start.pretrained.to("cuda" if usable_gpus() else "cpu")
-    check_decoder(scored, start.family, task.longest)
+    check_decoder(scored, start.adapter, task.longest)
     return _metrics(task, scored, notes)
 
 
@@ -209,23 +205,23 @@ def _rescored(
             "or transfer the encoder to it.",
         )
         model, tokenizer = _load_checked(folder, trust_code)
-        source = pretraining_data(folder, results, family_of(model.config), tokenizer, data)
+        source = pretraining_data(folder, results, adapter_for(model.config), tokenizer, data)
         return SourceValidation(source)(model)
 
     settings = _transfer_settings(folder, results, trust_code, given, data)
     task_class = TASK_CLASSES[settings.task_spec.name]
     model, tokenizer = _load_checked(folder, trust_code, task_class.model_class)
-    family = family_of(model.config)
+    adapter = adapter_for(model.config)
     with collecting_notes() as notes:
         if settings.task_spec.trains:
             loaded, is_own = load_to_rescore(settings, tokenizer, folder, is_given=data is not None)
             if not is_own:  # the run's limit on its own held-out data does not apply to other data
                 settings = settings.replaced(num_examples=None)
-            task = task_class.restore(loaded, SavedRun(settings, family, tokenizer))
+            task = task_class.restore(loaded, SavedRun(settings, adapter, tokenizer))
         else:
             to_score = load_target(settings, tokenizer, run=folder if data is None else None)
-            task = task_class.restore(to_score, SavedRun(settings, family, tokenizer))
-            is_own = not differences(results["data"], task.identity)
+            task = task_class.restore(to_score, SavedRun(settings, adapter, tokenizer))
+            is_own = not identity_differences(results["data"], task.identity)
             require(is_own or data is not None, folder.changed_data_message(settings.data))
     task.measure_overlap(load_fingerprints(folder.path))
     if not is_own:
@@ -252,7 +248,7 @@ def _load_checked(
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     model, tokenizer = load_for_inference(folder.path, head, trust_code)
     if model.can_generate():
-        check_decoder(model, family_of(model.config))
+        check_decoder(model, adapter_for(model.config))
     return model, tokenizer
 
 
@@ -264,7 +260,7 @@ def _transfer_settings(
         "settings"
     ]  # all that a published run has
     recorded = folder.record()["settings"] if folder.is_started else recorded
-    spec = task_of(recorded)
+    spec = task_for_settings(recorded)
     if spec.code and not spec.code.sha256:
         files = recorded.get("include") or []
         require(
@@ -309,7 +305,7 @@ def require_trusted(folder: RunFolder, trust_code: bool, name: object = "this ru
 def pretraining_data(
     folder: RunFolder,
     results: Json,
-    family: Family,
+    adapter: ModelAdapter,
     tokenizer: PreTrainedTokenizerBase,
     source: Data | None = None,
 ) -> PretrainingData:
@@ -324,4 +320,4 @@ def pretraining_data(
         settings, tokenizer if made_ids and not settings.new_tokenizer else None, folder
     )
     require_unchanged(opened, results, settings.source)
-    return data_for(settings, opened, family, tokenizer)
+    return data_for(settings, opened, adapter, tokenizer)

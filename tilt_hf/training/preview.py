@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
-from tilt_hf.config.run import MACHINE, Recipe, RunConfig
+from tilt_hf.config.run import MACHINE, OptimizationOptions, RunConfig
 from tilt_hf.config.task_options import TaskOptions
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.tokenizers import is_word_level
@@ -34,7 +34,7 @@ class Preview:
         trains: bool = True,
     ) -> "Preview":
         unused = MACHINE | (
-            set() if trains else {*Recipe.model_fields, "patience", "freeze_encoder"}
+            set() if trains else {*OptimizationOptions.model_fields, "patience", "freeze_encoder"}
         )
         if isinstance(settings, TransferConfig):
             unused |= TaskOptions.model_fields.keys() - settings.task_spec.options.model_fields

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from tilt_hf import pretrain, transfer
 from tilt_hf.config.presets import LESSONS, SOURCE_RECIPES, Values
-from tilt_hf.data.files.refusals import refusal
+from tilt_hf.data.files.refusals import error_with_fix
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.files.text import TextReader
 from tilt_hf.data.store import Store
@@ -49,7 +49,7 @@ def plan_budget(
     if "test" not in documents.rows:
         source = documents.source
         fix = source.fix_for({"train": source.parts["train"], "test": source.parts["validation"]})
-        raise refusal(f"A trial needs a test split, and {source.name} has none. Pass:", fix)
+        raise error_with_fix(f"A trial needs a test split, and {source.name} has none. Pass:", fix)
     sizes = documents.rows["test"].field("bytes")
     text = text | {"num_examples": math.ceil(_HELD_OUT_BYTES / sizes.mean())}
     with as_a_worker(workers) as (scratch, workers):

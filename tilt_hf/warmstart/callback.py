@@ -26,7 +26,7 @@ class CopyGainCallback(TrainerCallback):
         tokenizer: The model's tokenizer, from whose ordinary tokens the rows are drawn.
         rows: The number of rows that are scored for each entry.
 
-    Example:
+    Examples:
         >>> trainer = Trainer(model, arguments, callbacks=[CopyGainCallback(tokenizer)])
     """
 

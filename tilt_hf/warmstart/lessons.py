@@ -12,17 +12,17 @@ import numpy as np
 from filelock import FileLock
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from tilt_hf.config.fields import showing
+from tilt_hf.adapters import adapter_for, language_model_of
+from tilt_hf.adapters.scaling import body_values, smallest_decoder
+from tilt_hf.adapters.training_format import forget_format
+from tilt_hf.config.fields import with_config_signature
 from tilt_hf.config.keywords import LessonKeywords
 from tilt_hf.config.presets import LESSONS, NEW_EMBEDDING_STD, SOURCE_RECIPES, Values, width_factor
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import MACHINE
-from tilt_hf.data.tokenizers import vocabulary_of
+from tilt_hf.data.tokenizers import tokenizer_config_values
 from tilt_hf.errors import TiltError, require
-from tilt_hf.families import family_of, language_model_of
-from tilt_hf.families.scaling import body_values, smallest
-from tilt_hf.families.training_format import forget_format
-from tilt_hf.hub.pull import locate
+from tilt_hf.hub.pull import locate_checkpoint
 from tilt_hf.hub.push_model import push_to_hub
 from tilt_hf.runs import WEIGHTS, RunFolder
 from tilt_hf.storage import cache_folder, value_digest
@@ -32,7 +32,7 @@ from tilt_hf.tasks.retrieval import copy_gain, repeated_rows
 from tilt_hf.training.bodies.growing import can_grow
 from tilt_hf.training.bodies.loading import Checkpoint, load_language_model, load_tokenizer
 from tilt_hf.training.bodies.transplanting import transplant
-from tilt_hf.training.bodies.weights import body_digest, seeded
+from tilt_hf.training.bodies.weights import body_digest, seeded_rng
 from tilt_hf.training.pretrain.setup import lesson_settings
 from tilt_hf.warmstart.callback import CopyGainCallback as CopyGainCallback
 from tilt_hf.warmstart.teaching import teach, teach_here
@@ -41,7 +41,7 @@ LEAST_COPY_GAIN = 1.0  # in nats. Learned lessons give several, and random weigh
 _LOG = logging.getLogger(__name__)
 
 
-@showing(PretrainConfig)
+@with_config_signature(PretrainConfig)
 def warm_start(
     model: PreTrainedConfig | PreTrainedModel | str | os.PathLike[str],
     tokenizer: PreTrainedTokenizerBase,
@@ -75,24 +75,28 @@ def warm_start(
         language_model_of(model if isinstance(model, PreTrainedConfig) else model.config)
     )
     forget_format(config)
-    family = family_of(config)
+    adapter = adapter_for(config)
     require(
-        family.can_warm_start,
+        adapter.can_warm_start,
         f"warm_start is for the causal models of transformers, and {config.model_type} is not one.",
     )
     if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer(locate(os.fspath(tokenizer), weights=False))
+        tokenizer = load_tokenizer(locate_checkpoint(os.fspath(tokenizer), weights=False))
     fits = 0 <= config.vocab_size - len(tokenizer) <= config.vocab_size // 20  # with spare rows
     ends = np.ravel([getattr(config, "eos_token_id", None)])
     if not fits or tokenizer.eos_token_id not in (None, *ends):
-        config.update(family.vocabulary(vocabulary_of(tokenizer), fits, PackedText))
+        config.update(adapter.vocabulary(tokenizer_config_values(tokenizer), fits, PackedText))
 
-    folder = locate(os.fspath(lessons)) if lessons else cached_lessons(config, seed, {**settings})
+    folder = (
+        locate_checkpoint(os.fspath(lessons))
+        if lessons
+        else cached_lessons(config, seed, {**settings})
+    )
     taught = load_language_model(folder)
     theirs, ours = body_values(config), body_values(taught.config)
     differing = sorted(name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name])
     require(
-        not differing or can_grow(family),
+        not differing or can_grow(adapter),
         f"The lessons in {lessons or folder} are for a model with another {', '.join(differing)}.",
     )
     warm = transplant(
@@ -103,8 +107,8 @@ def warm_start(
         grow_into=config if differing else None,
         seed=seed,
     )
-    with seeded(seed, "warm start"):
-        new = family.build_lm()
+    with seeded_rng(seed, "warm start"):
+        new = adapter.build_lm()
     new.load_state_dict(warm.state_dict())
     _require_copying(new, tokenizer)
     if push_to:
@@ -134,11 +138,11 @@ def _is_whole(run: Path) -> bool:
 
 def student_of(config: PreTrainedConfig) -> PreTrainedConfig:
     """The model that takes the lessons for `config`."""
-    return smallest(family_of(config)) if can_grow(family_of(config)) else config
+    return smallest_decoder(adapter_for(config)) if can_grow(adapter_for(config)) else config
 
 
 def _home(config: PreTrainedConfig, seed: int, settings: Values) -> Path:
-    settings = lesson_settings(family_of(config)) | settings | {"seed": seed}
+    settings = lesson_settings(adapter_for(config)) | settings | {"seed": seed}
     neutral = MACHINE - {"mixed_precision"}
     recipe = SOURCE_RECIPES[LESSONS] | {k: v for k, v in settings.items() if k not in neutral}
     rows = get_language(LESSONS, vocab_size=recipe["vocab_size"]).full_identity()

@@ -9,20 +9,20 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from tilt_hf.adapters import adapter_for
 from tilt_hf.config.data_options import DataOptions
-from tilt_hf.config.identity import differences
+from tilt_hf.config.identity import identity_differences
 from tilt_hf.config.presets import Values, width_factor
 from tilt_hf.config.tasks import LOSS
 from tilt_hf.config.transfer import BPE, TransferConfig
 from tilt_hf.errors import TiltError, checked_number, require
-from tilt_hf.families import family_of
-from tilt_hf.hub.pull import locate
+from tilt_hf.hub.pull import locate_checkpoint
 from tilt_hf.measures import best_on_validation
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import read_versioned, value_digest, write_json, write_text, writing_to
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.folder import FAILED, StudyFolder
-from tilt_hf.study.inputs import Inputs
+from tilt_hf.study.inputs import InputDigests
 from tilt_hf.study.plan import PUBLISHED
 from tilt_hf.study.study import Study
 from tilt_hf.tasks.retrieval import RUN
@@ -58,20 +58,20 @@ def decoder_and_tokenizer(
 ) -> tuple[Checkpoint, PreTrainedTokenizerBase | str]:
     """Once it is clear that it can take the lessons. A tokenizer yet to be trained stays `BPE`."""
     checkpoint = Checkpoint.open(architecture, weights=False)
-    family, kind = family_of(checkpoint.config), checkpoint.config.model_type
+    adapter, kind = adapter_for(checkpoint.config), checkpoint.config.model_type
     require(
-        family.can_warm_start,
+        adapter.can_warm_start,
         f"warm-start is for the causal models of transformers, and {kind} is not one.",
     )
     require(
-        (family.max_positions or PACK_LENGTH) > 2 * RUN,
+        (adapter.max_positions or PACK_LENGTH) > 2 * RUN,
         f"The lessons and their check need over {2 * RUN} positions, but {architecture} has "
-        f"{family.max_positions}.",
+        f"{adapter.max_positions}.",
     )
     if tokenizer == BPE:
         return checkpoint, BPE
     if tokenizer:
-        return checkpoint, load_tokenizer(locate(tokenizer, weights=False))
+        return checkpoint, load_tokenizer(locate_checkpoint(tokenizer, weights=False))
     try:
         return checkpoint, checkpoint.tokenizer()
     except TiltError as error:
@@ -105,14 +105,14 @@ def try_warm_start(
         "model": _absolute(architecture),
         "data": _absolute(data),
         "tokenizer": _absolute(tokenizer or architecture),
-        "pack_length": min(PACK_LENGTH, family_of(config).max_positions or PACK_LENGTH),
+        "pack_length": min(PACK_LENGTH, adapter_for(config).max_positions or PACK_LENGTH),
         "batch_size": ROWS,
         **reading,
     }
     text |= {"vocab_size": config.vocab_size} if tokenizer == BPE else {}
     text |= {"task": "lm", "freeze_encoder": False, "optimizer": "muon", "patience": 0}
 
-    digest = Inputs({}).data(TransferConfig.preview(**text)).digest
+    digest = InputDigests({}).data(TransferConfig.preview(**text)).digest
     asked = {"asked": _asked(text, minutes, seeds), "text_sha256": value_digest(digest)}
     stored = _stored_plan(folder, asked)
     if stored and (folder / _VERDICT).is_file():
@@ -172,7 +172,7 @@ def _stored_plan(folder: Path, wanted: Values) -> Values:
         f"{folder} holds a trial of a smaller model with a small vocabulary, and its verdict does "
         "not hold for yours. Use another output_dir.",
     )
-    changes = "; ".join(differences(stored["asked"], wanted["asked"]))
+    changes = "; ".join(identity_differences(stored["asked"], wanted["asked"]))
     require(not changes, f"{folder} holds another comparison: {changes}. Use another output_dir.")
     return stored["budget"] if stored["text_sha256"] == wanted["text_sha256"] else {}
 
@@ -226,7 +226,7 @@ class _Trial:
         self.text |= {"train_tokens": budget.tokens} if budget.tokens < budget.all_tokens else {}
         self.config: PreTrainedConfig = Checkpoint.open(self.model, weights=False).config
         self.lessons = RunFolder(cached_lessons(self.config, 0, {}))
-        self.grows = can_grow(family_of(self.config))
+        self.grows = can_grow(adapter_for(self.config))
 
     def run(self, seeds: int, caveats: list[str]) -> None:
         chosen = self._tune()

@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from tilt_hf.figures import COLOURS, save, styled
+from tilt_hf.figures import COLOURS, figure_style, save_figure
 from tilt_hf.storage import Json
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.statistics import Difference, half_interval
@@ -105,7 +105,7 @@ def _standing(scores: dict[str, list[float]], arm: str) -> str:
     return "no better" if low > -_NEGLIGIBLE * fmean(scores[arm]) else "unclear"
 
 
-@styled()
+@figure_style()
 def draw_curves(scores: Scores, path: Path, arms: Mapping[str, tuple[str, str]] = ARMS) -> None:
     """Each seed's validation loss by real tokens, all arms on one panel."""
     figure = Figure(figsize=(6.4, 3.8))
@@ -133,4 +133,4 @@ def draw_curves(scores: Scores, path: Path, arms: Mapping[str, tuple[str, str]] 
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(True, axis="y")
     axes.legend(title="one line for each seed", alignment="left")
-    save(figure, path)
+    save_figure(figure, path)

@@ -14,9 +14,9 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 from tilt_hf import evaluate_run
+from tilt_hf.adapters import adapter_for
 from tilt_hf.data.files.resolve import DataSource, ReadOptions
 from tilt_hf.data.pairs import Pair, read_pairs
-from tilt_hf.families import family_of
 from tilt_hf.tasks.pairs import MinimalPairs
 from tilt_hf.training.bodies.loading import Checkpoint, load_language_model
 
@@ -29,8 +29,8 @@ def scored(name: str, pairs: list[Pair]) -> tuple[pd.DataFrame, float]:
     checkpoint = Checkpoint.open(name)
     model, tokenizer = load_language_model(checkpoint.folder), checkpoint.tokenizer()
     began = time.process_time()
-    dataset, family = DataSource("pairs", ReadOptions()), family_of(model.config)
-    records = MinimalPairs(dataset, pairs, tokenizer, family, False).records(model, "test")
+    dataset, adapter = DataSource("pairs", ReadOptions()), adapter_for(model.config)
+    records = MinimalPairs(dataset, pairs, tokenizer, adapter, False).records(model, "test")
     return pd.DataFrame(records), time.process_time() - began
 
 

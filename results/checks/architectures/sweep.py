@@ -19,7 +19,7 @@ from transformers.models.auto import modeling_auto
 
 import tilt_hf
 from tilt_hf import TiltError, pretrain, transfer, transplant
-from tilt_hf.families import language_model_of
+from tilt_hf.adapters import language_model_of
 
 OUTCOMES = Path(__file__).with_name("outcomes.json")
 SHORT = {"preset": "tiny", "max_steps": 2, "batch_size": 4, "quiet": True}

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from tilt_hf.data.files.csv_tables import MissingColumn, TableFormat, is_number, title_lines
-from tilt_hf.data.files.refusals import Fix, refusal, shown_rows
+from tilt_hf.data.files.refusals import Fix, error_with_fix, format_rows
 from tilt_hf.data.files.tables import Part, first_rows
 
 _SAMPLE_ROWS = 2000
@@ -72,8 +72,8 @@ def advising(
             if isinstance(part, Path) and (above := title_lines(part, form)):
                 fix = {"skiprows": above, **fix}
         cure = "Name its columns, or give their numbers. These look right:" if fix else _LAST_RESORT
-        shown = f" Its first rows were parsed as:{shown_rows(rows, header)}" if rows else " "
-        raise refusal(f"{cause}{shown}{cure}", fix) from None
+        shown = f" Its first rows were parsed as:{format_rows(rows, header)}" if rows else " "
+        raise error_with_fix(f"{cause}{shown}{cure}", fix) from None
 
 
 def _columns(header: Sequence[str] | None, rows: Sequence[Sequence[object]]) -> list[Column]:

@@ -11,10 +11,9 @@ from itertools import chain, islice, tee
 from pathlib import Path
 from statistics import mode
 
-from tilt_hf.data.files.refusals import refusal, shown_rows
-from tilt_hf.errors import TiltError, require
-from tilt_hf.notes import note
-from tilt_hf.reading import MAX_LINE, lines, suffix
+from tilt_hf.data.files.refusals import error_with_fix, format_rows
+from tilt_hf.errors import TiltError, add_note, require
+from tilt_hf.reading import MAX_LINE, file_suffix, read_lines
 
 _DELIMITERS = (",", ";", "\t", "|")
 _TOP_LINES = 30  # in which the header is looked for
@@ -76,7 +75,7 @@ def separated_rows(
     header, has_header = _header([cells for _, cells in first], columns, form, where)
     indices = [header.index(find_column(name, header, where)) for name in columns]
     if above:
-        note(f"{path.name}: skipped {above} line{'s' if above > 1 else ''} above the header.")
+        add_note(f"{path.name}: skipped {above} line{'s' if above > 1 else ''} above the header.")
 
     width = 1 + max(index for index, name in enumerate(header) if name.strip())
     widest = 1 if len(header) == 1 else math.inf  # or "Dear Sir," would lose its comma
@@ -87,7 +86,7 @@ def separated_rows(
         if len(row) != width and (not width < len(row) <= widest or "".join(row[width:]).strip()):
             raise TiltError(
                 f"{place}{number}: this row has {len(row)} cells, but the table has {width} "
-                f"columns. It was parsed as:{shown_rows([row], header)}Put quotes around text "
+                f"columns. It was parsed as:{format_rows([row], header)}Put quotes around text "
                 f"that has {delimiter!r} in it. If another character separates the cells, name it "
                 "with --delimiter."
             )
@@ -135,7 +134,7 @@ def title_lines(path: Path, form: TableFormat) -> int:
 
 def _top_lines(path: Path, form: TableFormat) -> tuple[list[tuple[int, str]], NumberedLines]:
     """Return the lines where the header may be, from the first that is not blank, and the rest."""
-    numbered = islice(lines(path, form.encoding), form.skiprows, None)
+    numbered = islice(read_lines(path, form.encoding), form.skiprows, None)
     first = next(((number, line) for number, line in numbered if line.strip()), None)
     return [first, *islice(numbered, _TOP_LINES)] if first else [], numbered
 
@@ -149,7 +148,7 @@ def _find_header(
     path: Path, top: list[str], columns: Sequence[str], form: TableFormat
 ) -> tuple[int, str]:
     """Return the place of the first line that names the columns, or else 0, and the delimiter."""
-    usual = "," if suffix(path) == ".csv" else "\t"
+    usual = "," if file_suffix(path) == ".csv" else "\t"
     wanted = {name.casefold() for name in columns}
     is_unnamed = form.column_names or all(map(str.isdecimal, columns))
     widths_above: set[int] = set()
@@ -173,7 +172,7 @@ def _likeliest_delimiter(path: Path, top: list[str]) -> str:
         widths = Counter(len(_cells(line, delimiter)) for line in top)
         return max((count for width, count in widths.items() if width > 1), default=0)
 
-    usual = "," if suffix(path) == ".csv" else "\t"
+    usual = "," if file_suffix(path) == ".csv" else "\t"
     likeliest = max((usual, "\t", *_DELIMITERS), key=agreeing_lines)
     return likeliest if 2 * agreeing_lines(likeliest) > sum(map(bool, top)) else usual
 
@@ -196,9 +195,9 @@ def _header(
                 raise MissingColumn(where, name)
         return first, True
     if form.skiprows is None and _names_numbers(rows):
-        raise refusal(
+        raise error_with_fix(
             f"{where}: this looks like a header, but the columns were given as for a table that "
-            f"has none. The first rows were parsed as:{shown_rows(rows)}If that line is data, "
+            f"has none. The first rows were parsed as:{format_rows(rows)}If that line is data, "
             "pass --skiprows 0. To skip it, pass:",
             {"skiprows": int(where.rpartition(" ")[2])},
         )

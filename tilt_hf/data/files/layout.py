@@ -12,10 +12,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from tilt_hf.data.files.refusals import Fix, refusal
-from tilt_hf.errors import TiltError
-from tilt_hf.notes import listed
-from tilt_hf.reading import suffix
+from tilt_hf.data.files.refusals import Fix, error_with_fix
+from tilt_hf.errors import TiltError, join_names
+from tilt_hf.reading import file_suffix
 from tilt_hf.tokens import HOLDOUT, LONG, SPLITS
 
 UNSPLIT = "all"  # in place of a split, for data that has none of its own
@@ -83,7 +82,7 @@ def is_about(path: Path) -> bool:
 
 def is_program(path: Path) -> bool:
     """Return whether the file is source code."""
-    return bool(_PROGRAMS.fullmatch(suffix(path)))
+    return bool(_PROGRAMS.fullmatch(file_suffix(path)))
 
 
 def files_by_split(folder: Path, files: list[Path]) -> Files:
@@ -120,10 +119,10 @@ def files_by_split(folder: Path, files: list[Path]) -> Files:
         if "train_file" not in fix and unnamed:
             largest = max(unnamed, key=lambda path: path.stat().st_size)
             fix = {"train_file": largest.relative_to(folder).as_posix(), **fix}
-        raise refusal(
-            f"In {folder}, the names of {listed(relative[path] for path in named)} point to "
-            f"splits, but not those of {listed(relative[path] for path in unnamed)}. To read all "
-            "of them as one corpus, pass --train_file '*'. Otherwise name each split's files:",
+        raise error_with_fix(
+            f"In {folder}, the names of {join_names(relative[path] for path in named)} point to "
+            f"splits, but not those of {join_names(relative[path] for path in unnamed)}. To read "
+            "all of them as one corpus, pass --train_file '*'. Otherwise name each split's files:",
             fix,
         )
     return {UNSPLIT: files}
@@ -174,8 +173,10 @@ def _are_splits(names: Names, files: list[Path], is_code: bool) -> bool:
     by_pattern = defaultdict(set)
     for name in names.values():
         by_pattern["*" if name.is_plain else re.sub(r"\d+", "", name.pattern)].add(name.split)
-    kinds = {(path.parent, suffix(path)) for path in names}
-    rivals = [p for p in files if p not in names and (is_code or (p.parent, suffix(p)) in kinds)]
+    kinds = {(path.parent, file_suffix(path)) for path in names}
+    rivals = [
+        p for p in files if p not in names and (is_code or (p.parent, file_suffix(p)) in kinds)
+    ]
     return len(splits) > 1 and splits in by_pattern.values() and len(rivals) <= len(names)
 
 
@@ -236,8 +237,8 @@ def _plainest(folder: Path, names: Names) -> Fix:
 
 def _several_sets(folder: Path, split: str, names: Names) -> TiltError:
     parts = {_named_part(folder, p, name): None for p, name in names.items() if name.split == split}
-    return refusal(
-        f"{folder} has several files or folders for {split}: {listed(parts)}. Name those that "
+    return error_with_fix(
+        f"{folder} has several files or folders for {split}: {join_names(parts)}. Name those that "
         "each split consists of. A flag takes several, or a pattern. For example:",
         _plainest(folder, names),
     )

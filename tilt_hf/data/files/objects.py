@@ -8,9 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilt_hf.config.fields import is_instance, label_of
-from tilt_hf.errors import TiltError, brief, require
-from tilt_hf.notes import note
+from tilt_hf.config.fields import is_instance, object_label
+from tilt_hf.errors import TiltError, add_note, one_line_message, require
 from tilt_hf.storage import Json, file_digest, value_digest
 
 if TYPE_CHECKING:
@@ -94,7 +93,7 @@ class DatasetObject:
             name: The dataset's name in results and messages.
             training: The name of the training split, if the user has given it.
         """
-        name = name or label_of(given)
+        name = name or object_label(given)
         splits = given if isinstance(given, Mapping) else {"train": given}
         tables = {}
         for key, dataset in splits.items():
@@ -115,7 +114,9 @@ class DatasetObject:
         try:
             saved = cls.of(load_from_disk(str(folder)), name=name)
         except (OSError, ValueError, KeyError) as error:
-            raise TiltError(f"Cannot load the dataset in {folder}: {brief(error)}") from error
+            raise TiltError(
+                f"Cannot load the dataset in {folder}: {one_line_message(error)}"
+            ) from error
         splits = {}
         for split, part in saved.splits.items():
             files = tuple(Path(entry["filename"]) for entry in part.table.cache_files)
@@ -148,7 +149,7 @@ def _taken(rows: Iterable[Json], where: str, limit: StreamLimit | None) -> list[
     characters = 0
     for row in rows:
         if limit and (len(taken) >= limit.rows or characters >= limit.characters):
-            note(f"Only the first {len(taken):,} rows of {where} are read.")
+            add_note(f"Only the first {len(taken):,} rows of {where} are read.")
             break
         require(
             limit or len(taken) < _MOST_STREAMED,

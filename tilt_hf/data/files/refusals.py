@@ -11,7 +11,7 @@ _SHOWN_COLUMNS, _CELL_WIDTH = 12, 32
 Fix = Mapping[str, str | int | Sequence[str]]  # settings by name
 
 
-def refusal(message: str, fix: Fix | None = None) -> TiltError:
+def error_with_fix(message: str, fix: Fix | None = None) -> TiltError:
     """Return an error whose last line holds the flags of `fix`, ready to be copied."""
     words = []
     for name, value in (fix or {}).items():
@@ -20,7 +20,7 @@ def refusal(message: str, fix: Fix | None = None) -> TiltError:
     return TiltError(f"{message}\n  {shlex.join(words)}" if words else message)
 
 
-def shown_rows(rows: Sequence[Sequence[object]], header: Sequence[str] | None = None) -> str:
+def format_rows(rows: Sequence[Sequence[object]], header: Sequence[str] | None = None) -> str:
     """Return the first rows as an indented table, under a header or else their columns' numbers."""
     rows = rows[:SHOWN_ROWS]
     width = max(map(len, rows), default=0)

@@ -26,11 +26,10 @@ from tilt_hf.data.files.layout import (
 )
 from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, NAMED_PAIRS, WIKIPEDIAS
 from tilt_hf.data.files.objects import DatasetObject, TableSplit
-from tilt_hf.data.files.refusals import Fix, refusal
+from tilt_hf.data.files.refusals import Fix, error_with_fix
 from tilt_hf.data.files.tables import Part, has_columns
-from tilt_hf.errors import TiltError, require
-from tilt_hf.notes import listed
-from tilt_hf.reading import TABLES, is_table, suffix
+from tilt_hf.errors import TiltError, join_names, require
+from tilt_hf.reading import TABLES, file_suffix, is_table
 from tilt_hf.storage import Json, file_digest
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 from tilt_hf.synthetic.registry import LANGUAGES, is_language
@@ -167,9 +166,9 @@ class DataSource:
             if names := [named[split]] if split in named else names:
                 parts[split] = list(map(self._dataset_split, names))
         if not parts and len(available) > 1:
-            raise refusal(
-                f"None of the splits of {self.name} is named for training: {listed(available)}. "
-                "Say which part each plays, as in:",
+            raise error_with_fix(
+                f"None of the splits of {self.name} is named for training: "
+                f"{join_names(available)}. Say which part each plays, as in:",
                 dict(zip(SPLIT_NAMES[::2], available, strict=False)),
             )
         if parts.keys() <= {"train"}:
@@ -178,7 +177,9 @@ class DataSource:
 
     def _dataset_split(self, name: str) -> Part:
         available = self._dataset_splits
-        require(name in available, f"{self.name} has no split {name}, only {listed(available)}.")
+        require(
+            name in available, f"{self.name} has no split {name}, only {join_names(available)}."
+        )
         return available[name]
 
     def for_training(self, *, needs_test: bool = True) -> Selection:
@@ -203,15 +204,17 @@ class DataSource:
 
     def _no_training_split(self) -> TiltError:
         """Suggest the largest file that is like the held-out ones, or else one of those."""
-        kinds = {(path.parent, suffix(path)) for paths in self.files.values() for path in paths}
+        kinds = {
+            (path.parent, file_suffix(path)) for paths in self.files.values() for path in paths
+        }
         files = (path for path in self.others if path.is_file() and not is_about(path))
-        alike = [path for path in files if (path.parent, suffix(path)) in kinds]
+        alike = [path for path in files if (path.parent, file_suffix(path)) in kinds]
         if alike:
             parts: Parts = {"train": [max(alike, key=lambda path: path.stat().st_size)]}
             parts |= {split: self.parts[split] for split in SPLITS if split in self.parts}
         else:
             parts = dict(zip(("train", "test"), self.parts.values(), strict=False))
-        return refusal(
+        return error_with_fix(
             f"{self.root or self.name} has no train split, only {' and '.join(self.parts)}. To "
             f"train on {self.names(parts['train'])}, pass:",
             self.fix_for(parts),
@@ -234,7 +237,7 @@ class DataSource:
         """Refuse to merge splits such as `validation_matched` and `validation_mismatched`."""
         several = {split: parts[split] for split in parts if len(parts[split]) > 1}
         if several and not self.files:
-            raise refusal(
+            raise error_with_fix(
                 f"{self.name} has several splits for {' and '.join(several)}: "
                 f"{self.names(chain(*several.values()))}. Say which to use, as in:",
                 self.fix_for({split: several[split][:1] for split in several}),
@@ -257,7 +260,7 @@ class DataSource:
 
         def described(path: Path) -> list[str]:
             files = filter(None, (path, self.label_files.get(path)))
-            return [suffix(path), *map(file_digest, files)]
+            return [file_suffix(path), *map(file_digest, files)]
 
         return {split: list(map(described, paths)) for split, paths in self.files.items()}
 
@@ -275,7 +278,7 @@ class DataSource:
                 return part.relative_to(self.root).as_posix()
             return part.name
 
-        return listed(map(name_of, parts), most)
+        return join_names(map(name_of, parts), most)
 
     def origins(self, selection: Selection, is_running: bool = False) -> dict[str, str]:
         """Say in words what each split of `selection` is taken from."""
@@ -314,7 +317,7 @@ class DataSource:
     def without_descriptions(self, columns: list[str]) -> "DataSource":
         """Leave out tables that lack these columns, where they lie among files of other kinds."""
         files = self.files.get(UNSPLIT, [])
-        if len(set(map(suffix, files))) < 2 or self.options.named_files:
+        if len(set(map(file_suffix, files))) < 2 or self.options.named_files:
             return self
         is_code = 2 * sum(map(is_program, files)) > len(files)
 
@@ -322,7 +325,7 @@ class DataSource:
             try:
                 return not is_code and has_columns(path, columns, self.options)
             except TiltError:
-                if suffix(path) == ".json":  # it may have any shape
+                if file_suffix(path) == ".json":  # it may have any shape
                     return False
                 raise
 
@@ -348,7 +351,7 @@ def resolve(data: Data, options: ReadOptions, choose: Chooser) -> DataSource:
         return DataSource(data, options, hub=hub)
     path = None if isinstance(data, DatasetObject) or data in NAMED_DATA else existing(data)
     if path and any((path / mark).is_file() for mark in _SAVED) and any(path.glob("**/*.arrow")):
-        data, path = DatasetObject.from_disk(path, label(path)), None
+        data, path = DatasetObject.from_disk(path, data_label(path)), None
     require(
         not options.named_files or (path and path.is_dir()),
         f"train_file, validation_file and test_file name files in a folder, and {data} is not "
@@ -367,18 +370,18 @@ def resolve(data: Data, options: ReadOptions, choose: Chooser) -> DataSource:
         options = replace(options, encoding="utf-8")
         return DataSource(data, options, NAMED_DATA[data].files(), is_benchmark=True)
     if not path.is_dir():
-        return DataSource(label(path), options, {UNSPLIT: [path]})
+        return DataSource(data_label(path), options, {UNSPLIT: [path]})
     if options.named_files:
         return _named_files(path, options, choose)
     everything, passed_over = walk(path)
     files = files_by_split(path, _chosen(path, everything, choose))
     others = sorted({*everything, *passed_over}.difference(*files.values()))
-    return DataSource(label(path), options, files, root=path, others=others)
+    return DataSource(data_label(path), options, files, root=path, others=others)
 
 
 def _chosen(folder: Path, files: list[Path], choose: Chooser) -> list[Path]:
     chosen = choose([file for file in files if file.name not in _METADATA])
-    names = listed(path.name for path in files)
+    names = join_names(path.name for path in files)
     require(
         chosen,
         f"{folder} holds no file that this task can read"
@@ -404,7 +407,7 @@ def _named_files(folder: Path, options: ReadOptions, choose: Chooser) -> DataSou
         for split, names in options.named_files.items()
     }
     first = next(iter(files.values()))
-    name = label(first[0] if folder.samefile(Path.cwd()) else folder)
+    name = data_label(first[0] if folder.samefile(Path.cwd()) else folder)
     return DataSource(
         name, options, {UNSPLIT: first} if [*files] == ["train"] else files, root=folder
     )
@@ -419,7 +422,7 @@ def _hub_repo(data: str, options: ReadOptions) -> HubRepo | None:
     if corpus := HUB_CORPORA.get(data):
         return HubRepo(corpus.repo, config or corpus.config, revision, corpus.file, files)
     path = Path(data).expanduser()
-    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) and suffix(path) not in _FILE_SUFFIXES
+    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) and file_suffix(path) not in _FILE_SUFFIXES
     return HubRepo(data, config, revision, None, files) if is_id and not path.exists() else None
 
 
@@ -435,6 +438,6 @@ def existing(data: str) -> Path:
     return path
 
 
-def label(path: Path) -> str:
+def data_label(path: Path) -> str:
     """Return the name of a user's file or folder in results, which no named corpus has."""
     return f"./{path.resolve().name}"

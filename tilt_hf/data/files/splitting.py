@@ -90,7 +90,7 @@ def with_short_copies_in_place(
     return np.where(copied_bytes < SHORTEST_COPY, places[originals], places)
 
 
-def sample(keys: Hashes, count: int | None) -> NDArray[np.int64]:
+def sample_indices(keys: Hashes, count: int | None) -> NDArray[np.int64]:
     """Return the places of `count` rows, in order. Sorting the rows does not change the choice."""
     return np.sort(np.argsort(keys, kind="stable")[:count])
 

@@ -13,9 +13,8 @@ from tilt_hf.data.files.csv_tables import (
     first_separated_rows,
     separated_rows,
 )
-from tilt_hf.errors import TiltError, require
-from tilt_hf.notes import collecting_notes
-from tilt_hf.reading import lines, open_bytes, suffix
+from tilt_hf.errors import TiltError, collecting_notes, require
+from tilt_hf.reading import file_suffix, open_bytes, read_lines
 
 # FLaRe keeps a split's strings and their labels in two files, line by line.
 FLARE_STRINGS, FLARE_LABELS = "main.tok", "labels.txt"
@@ -79,7 +78,7 @@ def has_columns(part: Part, columns: Sequence[str], form: TableFormat) -> bool:
 
 def is_separated(path: Path) -> bool:
     """Return whether a table is CSV or the like, which any file is that has no other format."""
-    return suffix(path) not in (*_JSON, ".parquet") and not has_flare_labels(path)
+    return file_suffix(path) not in (*_JSON, ".parquet") and not has_flare_labels(path)
 
 
 def has_flare_labels(path: Path) -> bool:
@@ -112,9 +111,9 @@ def _records(
     """Yield where each row is, and the row by column. It has at least `columns`."""
     if not isinstance(part, Path):
         return ((f"{part}, row {number}", row) for number, row in enumerate(part.rows(), 1))
-    if suffix(part) == ".parquet":
+    if file_suffix(part) == ".parquet":
         return _parquet(part, columns)
-    if suffix(part) in _JSON:
+    if file_suffix(part) in _JSON:
         return ((where, _record(row, where, form)) for where, row in _json(part, form.encoding))
     return _strings_and_labels(part, form.encoding)
 
@@ -131,7 +130,7 @@ def _record(row: object, where: str, form: TableFormat) -> dict[str, Any]:
 
 def _json(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
     """Yield the rows of one array, or else one row for each line."""
-    numbered = ((number, line) for number, line in lines(path, encoding) if line.strip())
+    numbered = ((number, line) for number, line in read_lines(path, encoding) if line.strip())
     first = list(islice(numbered, 2))
     if not first:
         return
@@ -139,7 +138,7 @@ def _json(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
     is_array = opening[0] == "[" and opening[1:].lstrip()[:1] in ("", "{", "[", '"')
     is_one_row = len(first) > 1 and opening.endswith("]") and first[1][1].lstrip()[0] == "["
     if (is_array and not is_one_row) or opening == "{":
-        whole = _parsed("\n".join(line for _, line in lines(path, encoding)), path)
+        whole = _parsed("\n".join(line for _, line in read_lines(path, encoding)), path)
         if not is_array:
             raise NotRows(f"{path} holds one object. Save an array of rows, or one row a line.")
         yield from ((f"{path}, row {number}", row) for number, row in enumerate(whole, 1))
@@ -178,7 +177,7 @@ def _parquet(path: Path, columns: Sequence[str] | None) -> Iterator[tuple[str, d
 def _strings_and_labels(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Pair the lines of two files. An empty line is the empty string, which is an example too."""
     labels = path.with_name(FLARE_LABELS)
-    for string, label in zip_longest(lines(path, encoding), lines(labels, encoding)):
+    for string, label in zip_longest(read_lines(path, encoding), read_lines(labels, encoding)):
         if string and label:
             yield f"{path}, line {string[0]}", {"text": string[1], "label": label[1]}
         elif (string or label)[1].strip():

@@ -14,11 +14,11 @@ from tilt_hf.data.files.advice import advising, suggest_text
 from tilt_hf.data.files.hub import CONFIG_JOINER
 from tilt_hf.data.files.layout import is_program
 from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, WIKIPEDIAS
-from tilt_hf.data.files.refusals import refusal, shown_rows
+from tilt_hf.data.files.refusals import error_with_fix, format_rows
 from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, resolve
 from tilt_hf.data.files.tables import Part, as_text, table_rows
 from tilt_hf.errors import require
-from tilt_hf.reading import first_bytes, is_table, is_text, lines, suffix, text_digest
+from tilt_hf.reading import file_suffix, first_bytes, is_table, is_text, read_lines, text_digest
 from tilt_hf.storage import Json, file_digest
 from tilt_hf.synthetic.grammar_files import SUFFIXES
 
@@ -92,11 +92,11 @@ class TextReader:
         files = list(chain.from_iterable(source.files.values()))
         for path in files:
             require(
-                suffix(path) != ".conllu",
+                file_suffix(path) != ".conllu",
                 f"{path} is a treebank, not running text. It is for --task parse.",
             )
             require(
-                options.sample_by or source.root or suffix(path) not in SUFFIXES,
+                options.sample_by or source.root or file_suffix(path) not in SUFFIXES,
                 f"{path} is a grammar, not text. Write its sentences with `tilt-hf export "
                 f"{path.name} --format text --output_dir DIR`, and give that folder.",
             )
@@ -129,7 +129,7 @@ class TextReader:
             return "mecab" if self.language == "ja" else "moses"
         if name in HUB_CORPORA:
             return HUB_CORPORA[name].tokenization
-        is_prose = any(is_table(path) or suffix(path) in (*_PROSE, "") for path in files)
+        is_prose = any(is_table(path) or file_suffix(path) in (*_PROSE, "") for path in files)
         return "given" if files and not is_prose else "auto"  # code, or music
 
     @property
@@ -139,9 +139,9 @@ class TextReader:
             cell = next(table.rows()).get(self.source.options.text_column)
             return isinstance(cell, list) and all(type(word) is int for word in cell)
         path = next(chain.from_iterable(self.source.files.values()), None)
-        if path is None or suffix(path) not in (".json", ".jsonl"):
+        if path is None or file_suffix(path) not in (".json", ".jsonl"):
             return False
-        start = islice((line for _, line in lines(path, self.source.options.encoding)), 9)
+        start = islice((line for _, line in read_lines(path, self.source.options.encoding)), 9)
         return bool(re.match(r"[\[\]\s,]+-?\d", "".join(start)))
 
     @property
@@ -213,8 +213,10 @@ class TextReader:
 
 def _text_files(files: list[Path]) -> list[Path]:
     """Leave out binary files. One that claims to be text is kept, so that damage is refused."""
-    texts = [path for path in files if is_table(path) or suffix(path) in _PROSE or is_text(path)]
-    return [path for path in texts if suffix(path) != ".conllu"] or texts
+    texts = [
+        path for path in files if is_table(path) or file_suffix(path) in _PROSE or is_text(path)
+    ]
+    return [path for path in texts if file_suffix(path) != ".conllu"] or texts
 
 
 def _separator(files: list[Path], options: ReadOptions) -> str | None:
@@ -238,7 +240,7 @@ def _separated(path: Path, encoding: str | None, separator: str) -> Iterator[Pas
     def document(text: str) -> Passage:
         return Passage(f"{path.name}, line {first}", text.strip(), _margin_of(text.strip()))
 
-    for number, line in lines(path, encoding):
+    for number, line in read_lines(path, encoding):
         pending.append(f"{line}\n")
         tail = tail[-len(separator) :] + pending[-1]
         if separator in tail:
@@ -255,18 +257,20 @@ def passages(path: Path, encoding: str | None, sample_by: str | None) -> Iterato
     """
     place = f"{path.name}, line "
     if sample_by == "document":
-        text = "".join(f"{line}\n" for _, line in lines(path, encoding))
+        text = "".join(f"{line}\n" for _, line in read_lines(path, encoding))
         yield Passage(path.name, text, _margin_of(text))
     elif sample_by == "line":
-        yield from (Passage(f"{place}{number}", line) for number, line in lines(path, encoding))
+        yield from (
+            Passage(f"{place}{number}", line) for number, line in read_lines(path, encoding)
+        )
     elif sample_by == "paragraph":
-        for group in _paragraphs(lines(path, encoding), 1):
+        for group in _paragraphs(read_lines(path, encoding), 1):
             text = "\n".join(line for _, line in group if line.strip())
             yield Passage(f"{place}{group[0][0]}", text, 1)
     else:
         start = _first_lines(path, encoding)
         margin, has_few_lines = _margin(start), sum(map(bool, start)) < _FEWEST_LINES
-        for group in _paragraphs(lines(path, encoding), margin):
+        for group in _paragraphs(read_lines(path, encoding), margin):
             where, text = f"{place}{group[0][0]}", "".join([f"{line}\n" for _, line in group])
             if has_few_lines and len(text) > 10 * _STRETCH:
                 yield from (Passage(where, part, _STRETCH) for part in _stretches(text))
@@ -291,8 +295,8 @@ def _require_prose(path: Path, encoding: str | None) -> None:
         fits = re.compile(pattern).fullmatch
         fitting = sum(len(line) < 10**5 and bool(fits(line)) for line in sample)
         if fitting > 0.8 * len(sample):
-            rows = shown_rows([line.split("\t") for line in sample])
-            raise refusal(
+            rows = format_rows([line.split("\t") for line in sample])
+            raise error_with_fix(
                 f"{path} holds {kind}, not running text. Its first lines are:{rows}{cure}. To read "
                 "its lines as text all the same, pass:",
                 {"sample_by": "line"},
@@ -304,7 +308,7 @@ def _margin_of(text: str) -> int:
 
 
 def _first_lines(path: Path, encoding: str | None) -> list[str]:
-    return [line[: 10**5] for _, line in islice(lines(path, encoding), _SAMPLE_LINES)]
+    return [line[: 10**5] for _, line in islice(read_lines(path, encoding), _SAMPLE_LINES)]
 
 
 def _margin(sample: Sequence[str]) -> int:

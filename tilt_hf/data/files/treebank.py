@@ -15,7 +15,7 @@ from tilt_hf.data.files.named import NAMED_DATA
 from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, resolve
 from tilt_hf.data.files.tables import Part, column_names, table_rows
 from tilt_hf.errors import TiltError, require
-from tilt_hf.reading import is_table, lines, suffix
+from tilt_hf.reading import file_suffix, is_table, read_lines
 
 MAX_WORDS = 2000  # in a sentence; the parser scores every pair of them
 _MOST_LINES = 10 * MAX_WORDS  # of a sentence, with its comments and ranges
@@ -29,7 +29,7 @@ class Tree:
     """A sentence's lines, and the columns of those that are words."""
 
     lines: list[str] = field(default_factory=list)
-    word_lines: list[int] = field(default_factory=list)  # indices into `lines`
+    word_lines: list[int] = field(default_factory=list)  # indices into `read_lines`
     words: list[list[str]] = field(default_factory=list)
 
     @property
@@ -71,7 +71,7 @@ def read_trees(
 ) -> Iterator[Tree]:
     """The sentences of a CoNLL-U file. If `annotated`, each must have a whole, single-root tree."""
     for is_sentence, group in groupby(
-        lines(path, encoding), lambda numbered: bool(numbered[1].strip())
+        read_lines(path, encoding), lambda numbered: bool(numbered[1].strip())
     ):
         if is_sentence:
             numbers, texts = zip(*islice(group, _MOST_LINES), strict=True)
@@ -93,7 +93,7 @@ def treebank_data(data: Data, options: ReadOptions) -> DataSource:
     """Find the splits of a treebank. In a folder, they are its CoNLL-U files if it has any."""
     if isinstance(data, str) and data in NAMED_DATA:
         NAMED_DATA[data].require_task(PARSE)
-    return resolve(data, options, lambda fs: [f for f in fs if suffix(f) == ".conllu"] or fs)
+    return resolve(data, options, lambda fs: [f for f in fs if file_suffix(f) == ".conllu"] or fs)
 
 
 def trees_of(part: Part, form: TableFormat, *, annotated: bool = True) -> Iterator[Tree]:
@@ -137,15 +137,17 @@ def _trees_in_table(part: Part, form: TableFormat) -> Iterator[Tree]:
 
 def read_for_parsing(path: Path, encoding: str | None = None) -> Iterator[Tree]:
     """CoNLL-U with or without trees, or else one sentence a line with spaces between its words."""
-    first = next((line for _, line in lines(path, encoding) if line.strip() and line[0] != "#"), "")
-    if suffix(path) in (".conllu", ".conll") or first.count("\t") == _COLUMNS - 1:
+    first = next(
+        (line for _, line in read_lines(path, encoding) if line.strip() and line[0] != "#"), ""
+    )
+    if file_suffix(path) in (".conllu", ".conll") or first.count("\t") == _COLUMNS - 1:
         yield from read_trees(path, encoding, annotated=False)
         return
     require(
-        any(line.strip() for _, line in lines(path, encoding)),
+        any(line.strip() for _, line in read_lines(path, encoding)),
         f"{path} is empty: it has no sentences.",
     )
-    for number, line in lines(path, encoding):
+    for number, line in read_lines(path, encoding):
         if words := line.split():
             # The format wants a tag on every word, and X is the one that claims nothing.
             rows = [f"{index}\t{word}\t_\tX" + "\t_" * 6 for index, word in enumerate(words, 1)]

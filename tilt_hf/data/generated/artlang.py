@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tilt_hf.data.generated.config import Config, Shard, size_or
+from tilt_hf.data.generated.config import GeneratedConfig, Shard, size_or
 from tilt_hf.storage import Json
 from tilt_hf.synthetic.language import Language
 from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, FULL, LANGUAGES, USUAL, get_language
@@ -19,7 +19,7 @@ _SHARD_SENTENCES = 64_000
 _SHARD_TOKENS = 4_000_000  # at most, so that a language of long sentences has shorter shards
 
 
-class LanguageConfig(Config):
+class LanguageConfig(GeneratedConfig):
     repo = "artlang"
     file_format = "arrow"
     usual: ClassVar = sorted(USUAL, key=lambda name: name != DEFAULT_LANGUAGE)

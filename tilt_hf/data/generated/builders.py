@@ -17,13 +17,13 @@ from datasets.builder import Key
 import tilt_hf
 from tilt_hf.config.keywords import LanguageKeywords
 from tilt_hf.data.generated.artlang import LanguageConfig
-from tilt_hf.data.generated.config import Config, Shard
+from tilt_hf.data.generated.config import GeneratedConfig, Shard
 from tilt_hf.data.generated.nilm import NilmConfig
 from tilt_hf.errors import require, unknown_name
-from tilt_hf.own_code import import_path
 from tilt_hf.storage import file_digest, value_digest
 from tilt_hf.synthetic.language import Language
 from tilt_hf.synthetic.nilm.task import NilmTask
+from tilt_hf.user_code import import_path
 
 logger = logging.getLogger(__name__)
 Loaded: TypeAlias = (
@@ -45,7 +45,7 @@ def _generator_digest() -> str:
 class Builder(datasets.ArrowBasedBuilder):
     """The given splits of one config. Its cache folder is named after all that decides a row."""
 
-    def __init__(self, data: Config, splits: list[str], cache_dir: str | None) -> None:
+    def __init__(self, data: GeneratedConfig, splits: list[str], cache_dir: str | None) -> None:
         self.data, self.split_names = data, splits
         digest = value_digest([_generator_digest(), data.identity(), splits])[:32]
         names = {"dataset_name": data.repo, "config_name": data.name, "hash": digest}
@@ -167,7 +167,7 @@ def load_nilm(
 
 
 def _load(
-    data: Config,
+    data: GeneratedConfig,
     split: str | None,
     streaming: bool,
     cache_dir: str | Path | None,

@@ -1,16 +1,18 @@
 """The generated datasets, by the name of their repository."""
 
 from tilt_hf.data.generated.artlang import LanguageConfig
-from tilt_hf.data.generated.config import Config
+from tilt_hf.data.generated.config import GeneratedConfig
 from tilt_hf.data.generated.nilm import NilmConfig
 from tilt_hf.errors import unknown_name
 from tilt_hf.synthetic.contract import loads_as_task
 from tilt_hf.synthetic.registry import is_language
 
-DATASETS: dict[str, type[Config]] = {kind.repo: kind for kind in (LanguageConfig, NilmConfig)}
+DATASETS: dict[str, type[GeneratedConfig]] = {
+    kind.repo: kind for kind in (LanguageConfig, NilmConfig)
+}
 
 
-def dataset_of(config: str) -> type[Config]:
+def dataset_class_for(config: str) -> type[GeneratedConfig]:
     if loads_as_task(config):
         return NilmConfig
     if is_language(config):

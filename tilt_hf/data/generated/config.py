@@ -20,7 +20,7 @@ class Shard:
     stop: int
 
 
-class Config(ABC):
+class GeneratedConfig(ABC):
     """One config, under any settings. The class stands for its dataset."""
 
     repo: ClassVar[str]

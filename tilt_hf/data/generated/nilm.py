@@ -6,7 +6,7 @@ import datasets
 import pyarrow as pa
 
 from tilt_hf.data.audit import audit_splits
-from tilt_hf.data.generated.config import Config, Shard, size_or
+from tilt_hf.data.generated.config import GeneratedConfig, Shard, size_or
 from tilt_hf.data.labelled import nilm_splits
 from tilt_hf.errors import require
 from tilt_hf.storage import Json
@@ -14,7 +14,7 @@ from tilt_hf.synthetic.nilm.examples import MAX_EXAMPLES, NilmExamples
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, describe_task
 
 
-class NilmConfig(Config):
+class NilmConfig(GeneratedConfig):
     repo = "nilm"
     names: ClassVar = list(NILM_TASKS)
     usual: ClassVar = names

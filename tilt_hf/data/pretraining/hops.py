@@ -10,9 +10,9 @@ from tilt_hf.data.examples import tree_splits
 from tilt_hf.data.files.resolve import Data, ReadOptions
 from tilt_hf.data.files.treebank import Tree, treebank_data
 from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
-from tilt_hf.data.pretraining.source import Source
+from tilt_hf.data.pretraining.source import PretrainingSource
 from tilt_hf.data.store import Purpose
-from tilt_hf.data.tokenizers import commonest, word_counts
+from tilt_hf.data.tokenizers import most_frequent_words, word_counts
 from tilt_hf.errors import require
 from tilt_hf.seeding import epoch_order
 from tilt_hf.storage import value_digest
@@ -56,7 +56,7 @@ def hopped(tree: Tree, kind: str, distance: int) -> list[str] | None:
     return [word for row in rows for word in row]
 
 
-class HopSource(Source):
+class HopSource(PretrainingSource):
     """The languages of one family have the same sentences and the same vocabulary."""
 
     def __init__(self, data: Data, settings: PretrainConfig) -> None:
@@ -78,7 +78,7 @@ class HopSource(Source):
             "CoNLL-U with lemmas, UPOS tags and features such as Tense=Pres.",
         )
         require(counts["_"] < verbs, f"{name} has no lemmas, which {kind} needs.")
-        ranked = list(filter(is_word, commonest(counts, None)))
+        ranked = list(filter(is_word, most_frequent_words(counts, None)))
         self.words = list(dict.fromkeys([*ranked[: settings.vocab_size], *MARKERS.values()]))
         ids = {word: number for number, word in enumerate(self.words, FIRST_WORD_ID)}
         self._train, held_out = (
@@ -100,7 +100,7 @@ class HopSource(Source):
         controls = [[hopped(tree, "", distance) for tree, _ in own] for own in kept.values()]
         self.identity = {"kind": "corpus", "name": name, "perturb": kind, "window": distance}
         self.identity["sha256"] = value_digest([self.words, controls])
-        self.family = self.identity["sha256"]
+        self.comparison_group = self.identity["sha256"]
 
     def training(self, start: int, stop: int) -> Ragged:
         return self._train.take(epoch_order(self._seed, len(self._train), start, stop))

@@ -15,7 +15,7 @@ from tilt_hf.data.files.splitting import texts_by_hash
 from tilt_hf.data.files.tables import Part
 from tilt_hf.data.files.token_ids import IDS, columns_of, id_rows, require_in_vocabulary
 from tilt_hf.data.overlap import MOSTLY, HeldOut, as_passages, fingerprints
-from tilt_hf.data.pretraining.source import Source
+from tilt_hf.data.pretraining.source import PretrainingSource
 from tilt_hf.errors import require
 from tilt_hf.seeding import epoch_order
 from tilt_hf.storage import value_digest
@@ -52,7 +52,7 @@ def holds_token_ids(source: DataSource, settings: PretrainConfig) -> bool:
     return IDS in columns and bool("text" not in columns or columns & {_PARTNER, _LABELS})
 
 
-class TokenIdSource(Source):
+class TokenIdSource(PretrainingSource):
     """Each row is a sentence, and keeps its ids. No row is dropped for its length.
 
     Where the rows also have a text with one word for each id, those words are the vocabulary.
@@ -119,7 +119,7 @@ class TokenIdSource(Source):
             "sha256": digest,
             "words": len(self.words),
         }
-        self.family, self.file_digests = digest, []
+        self.comparison_group, self.file_digests = digest, []
         self.statistics = {"training_sentences": len(self._train)}
         sizes = {
             "train": f"{len(self._train):,} rows",

@@ -19,7 +19,7 @@ from tilt_hf.data.batches import (
     input_batch,
     labelled_batch,
 )
-from tilt_hf.data.pretraining.source import Source
+from tilt_hf.data.pretraining.source import PretrainingSource
 from tilt_hf.data.tokenizers import read_tokenizer
 from tilt_hf.errors import require
 from tilt_hf.runs import RunFolder
@@ -43,7 +43,7 @@ class PretrainingData:
     is_word_level = True  # whether the source's ids are the model's
     special_ids = SpecialIds()
 
-    def __init__(self, source: Source, settings: PretrainConfig) -> None:
+    def __init__(self, source: PretrainingSource, settings: PretrainConfig) -> None:
         require(
             source.validation.labels is None
             or (self.is_word_level and settings.objective == "clm"),
@@ -90,7 +90,10 @@ class TokenizedData(PretrainingData):
     """The source's ids are those of `tokenizer`, which also gives the special tokens."""
 
     def __init__(
-        self, source: Source, settings: PretrainConfig, tokenizer: "PreTrainedTokenizerBase"
+        self,
+        source: PretrainingSource,
+        settings: PretrainConfig,
+        tokenizer: "PreTrainedTokenizerBase",
     ) -> None:
         super().__init__(source, settings)
         self.special_ids = SpecialIds.of(tokenizer)
@@ -110,7 +113,7 @@ class SubwordData(TokenizedData):
 
     def __init__(
         self,
-        source: Source,
+        source: PretrainingSource,
         settings: PretrainConfig,
         tokenizer: "PreTrainedTokenizerBase",
         positions: int | None,
@@ -154,7 +157,7 @@ class SubwordData(TokenizedData):
 
 
 def trained_tokenizer(
-    model: "PreTrainedTokenizerBase", source: Source, size: int, run: Path
+    model: "PreTrainedTokenizerBase", source: PretrainingSource, size: int, run: Path
 ) -> "PreTrainedTokenizerBase":
     """A tokenizer of `model`'s kind, trained on the source.
 
@@ -173,7 +176,7 @@ def trained_tokenizer(
     return read_tokenizer(cached_folder("tokenizers", key, train))
 
 
-def _texts(source: Source) -> Iterator[list[str]]:
+def _texts(source: PretrainingSource) -> Iterator[list[str]]:
     count = min(
         _TOKENIZER_SENTENCES, source.statistics.get("training_sentences", _TOKENIZER_SENTENCES)
     )

@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from tilt_hf.config.identity import comparable
+from tilt_hf.config.identity import without_unrecorded_digests
 from tilt_hf.config.pretrain import CorpusOptions, PretrainConfig
 from tilt_hf.config.task_options import SOURCE_SETTINGS
 from tilt_hf.config.tasks import OWN_SOURCE
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.pretraining.source import Source
+from tilt_hf.data.pretraining.source import PretrainingSource
 from tilt_hf.errors import require
-from tilt_hf.own_code import names_code
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json
 from tilt_hf.synthetic.registry import get_language, is_language
+from tilt_hf.user_code import names_code
 
 
 def recorded_settings(folder: RunFolder, results: Json) -> PretrainConfig:
@@ -37,9 +37,9 @@ def recorded_settings(folder: RunFolder, results: Json) -> PretrainConfig:
     return settings
 
 
-def require_unchanged(source: Source, results: Json, name: str) -> None:
+def require_unchanged(source: PretrainingSource, results: Json, name: str) -> None:
     then = results["source"]
-    now = comparable(source.identity, then)
+    now = without_unrecorded_digests(source.identity, then)
     keys = now.keys() & {"sha256", "helpers_sha256", "perturb_sha256"}
     require(
         all(now[key] == then.get(key) for key in keys),

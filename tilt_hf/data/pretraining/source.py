@@ -12,7 +12,7 @@ from tilt_hf.synthetic.language import Sentences
 from tilt_hf.tokens import Ragged
 
 
-class Source(ABC):
+class PretrainingSource(ABC):
     """An endless stream of training sentences, addressed by position, and a validation set."""
 
     words: list[str]
@@ -27,7 +27,9 @@ class Source(ABC):
     fingerprints = NOTHING  # of the real text that it trains on
     seen_rate: float | None = None  # the share of the validation text that is among that
     language_code: str | None = None  # whose rules cut a corpus into words
-    family: str  # the same for sources whose sentences are these in other orders, or another draw
+    comparison_group: (
+        str  # the same for sources whose sentences are these in other orders, or another draw
+    )
     log_probabilities: NDArray[np.float64] | None = None  # of `validation`, where they are known
     is_exact = True  # or else those are lower bounds
 

@@ -9,11 +9,10 @@ import numpy as np
 from tilt_hf.config.pretrain import LANGUAGE_SHAPING, PretrainConfig
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.files.text import TextReader
-from tilt_hf.data.pretraining.source import Source
+from tilt_hf.data.pretraining.source import PretrainingSource
 from tilt_hf.data.text.corpus import Corpus, load_corpus
 from tilt_hf.data.text.sentences import CorpusStats, SentenceOptions, length_counts
-from tilt_hf.errors import TiltError, require
-from tilt_hf.notes import collecting_notes
+from tilt_hf.errors import TiltError, collecting_notes, require
 from tilt_hf.seeding import epoch_order
 from tilt_hf.storage import value_digest
 from tilt_hf.synthetic.language import Language, Sentences, Span
@@ -26,7 +25,7 @@ PREVIEWED_SENTENCES = 2000
 _SPELLED_WORDS = 1_000_000  # kept for a model that reads words in pieces
 
 
-class LanguageSource(Source):
+class LanguageSource(PretrainingSource):
     """An artificial language, generated as it is needed, a few batches ahead."""
 
     _AHEAD = 2**18  # tokens, at most
@@ -36,9 +35,9 @@ class LanguageSource(Source):
         self.words = language.words
         self.longest = language.longest
         self.validation = language.sentences("validation", 0, validation_sentences)
-        self.log_probabilities, self.family = (
+        self.log_probabilities, self.comparison_group = (
             language.log_probability(self.validation),
-            kin_of(language),
+            language_fingerprint(language),
         )
         if self.log_probabilities is None:
             span = Span(language.settings.seed, "validation", 0, validation_sentences)
@@ -60,7 +59,7 @@ class LanguageSource(Source):
         return self._ready.take(np.arange(start, stop) - self._start)
 
 
-class CorpusSource(Source):
+class CorpusSource(PretrainingSource):
     """A natural corpus, in a new random order each epoch.
 
     Args:
@@ -115,13 +114,13 @@ class CorpusSource(Source):
         self.identity |= text.choices | (
             {SAMPLED: stats.kept} if is_cut and reading.is_sample else {}
         )
-        self.family = corpus.sha256
+        self.comparison_group = corpus.sha256
 
     def training(self, start: int, stop: int) -> Ragged:
         return self._train.take(epoch_order(self._seed, len(self._train), start, stop))
 
 
-def language_of(settings: PretrainConfig) -> Language | None:
+def language_for(settings: PretrainConfig) -> Language | None:
     """The source as a language, or None for a corpus. A setting of the other kind is an error."""
     name, usual = settings.source, settings.defaults()
     shaping = {key: v for key, v in settings if key in LANGUAGE_SHAPING and v != usual[key]}
@@ -160,7 +159,7 @@ def with_held_out_words(settings: PretrainConfig, language: Language) -> list[st
     """Its words, and then those that a larger vocab_size would add."""
     if not settings.held_out_words:
         return language.words
-    larger = language_of(
+    larger = language_for(
         settings.replaced(vocab_size=settings.vocab_size + settings.held_out_words)
     )
     words = list(dict.fromkeys([*language.words, *(larger.words if larger else ())]))
@@ -171,15 +170,15 @@ def with_held_out_words(settings: PretrainConfig, language: Language) -> list[st
     return words
 
 
-def kin_of(language: Language) -> str:
+def language_fingerprint(language: Language) -> str:
     """The same under any seed and any switches."""
     identity = language.full_identity()
     kept = {name: v for name, v in identity.items() if not name.startswith(("seed", "switches"))}
     return value_digest([language.address, kept])
 
 
-class PerturbedSource(Source):
-    def __init__(self, source: Source, settings: PretrainConfig) -> None:
+class PerturbedSource(PretrainingSource):
+    def __init__(self, source: PretrainingSource, settings: PretrainConfig) -> None:
         require_own_targets(source.validation.labels is not None, settings.source)
         self.source, kind = source, str(settings.perturb)
         self.change = change = Perturbation(
@@ -190,9 +189,9 @@ class PerturbedSource(Source):
         self.file_digests, self.text_digests = source.file_digests, source.text_digests
         self.fingerprints, self.seen_rate = source.fingerprints, source.seen_rate
         self.language_code = source.language_code
-        self.identity, self.family = (
+        self.identity, self.comparison_group = (
             source.identity | change.identity,
-            source.family + change.family,
+            source.comparison_group + change.comparison_group,
         )
 
         ids = change(source.validation.ids, "validation", 0)

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from tilt_hf.data.files.splitting import bag_hashes
 from tilt_hf.data.files.text import Passage, TextReader
 from tilt_hf.data.overlap import MOSTLY, Fingerprints, HeldOut, hashes_of
-from tilt_hf.data.store import Purpose, Store, cached
+from tilt_hf.data.store import Purpose, Store, cached_build
 from tilt_hf.data.text.segmenting import Segmenter
 from tilt_hf.data.text.sentences import CorpusStats, SentenceOptions
-from tilt_hf.data.tokenizers import batched, commonest, word_counts, word_ids
+from tilt_hf.data.tokenizers import batched, most_frequent_words, word_counts, word_ids
 from tilt_hf.errors import require
 from tilt_hf.storage import Json, file_digest, value_digest
 from tilt_hf.tokens import FIRST_WORD_ID, UNK_ID, Ragged
@@ -72,7 +72,7 @@ def load_corpus(
     def build(folder: Path) -> Json:
         return _build(text, store, reading, vocab_size, validation_sentences, folder)
 
-    return Corpus.open(*cached("corpora", key, build))
+    return Corpus.open(*cached_build("corpora", key, build))
 
 
 def _build(
@@ -180,7 +180,7 @@ def encode_corpus(
         sentences = read_sentences(folder)
         return sentences if is_training is None else compress(sentences, is_training)
 
-    words = commonest(word_counts(training()), vocab_size)
+    words = most_frequent_words(word_counts(training()), vocab_size)
     require(words, f"{name} has no words to train on.")
     vocabulary = {word: index for index, word in enumerate(words, FIRST_WORD_ID)}
     _write_ids(

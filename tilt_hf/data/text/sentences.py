@@ -10,16 +10,16 @@ from typing import Unpack
 
 from tqdm import tqdm
 
-from tilt_hf.config.fields import showing
+from tilt_hf.config.fields import with_config_signature
 from tilt_hf.config.keywords import CorpusKeywords
 from tilt_hf.config.pretrain import USUAL_LENGTHS, CorpusOptions
 from tilt_hf.data.files.layout import UNSPLIT
 from tilt_hf.data.files.resolve import Data, ReadOptions
 from tilt_hf.data.files.text import Passage, TextReader
-from tilt_hf.data.store import cached
+from tilt_hf.data.store import cached_build
 from tilt_hf.data.text.segmenting import Segmenter, guess_tokenization
 from tilt_hf.errors import require
-from tilt_hf.reading import digest_of
+from tilt_hf.reading import digest_texts
 
 _SAMPLE_PASSAGES, _SAMPLE_CHARACTERS = 500, 2000  # from which the tokenization is guessed
 _FIRST_CHUNK, _LARGEST_CHUNK = 50_000, 2_000_000  # characters that are tokenized at once
@@ -27,7 +27,7 @@ _STREAMED_FOR_LENGTHS = 100_000
 _MESSAGE_LENGTHS = USUAL_LENGTHS | {"min_length": 1}
 
 
-def segmented(
+def segment_passages(
     passages: Iterable[Passage], segmenter: Segmenter
 ) -> Iterator[tuple[Passage, list[str]]]:
     """Yield each passage with its sentences, and tokenize little more than is asked for.
@@ -47,8 +47,10 @@ def segmented(
 
 
 def _cached_sentences(lines: list[str], segmenter: Segmenter, rules: object) -> list[list[str]]:
-    key = [rules, digest_of(lines)]
-    return cached("sentences", key, lambda _: {"lines": segmenter.on_all_cores(lines)})[1]["lines"]
+    key = [rules, digest_texts(lines)]
+    return cached_build("sentences", key, lambda _: {"lines": segmenter.on_all_cores(lines)})[1][
+        "lines"
+    ]
 
 
 def _chunks(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
@@ -142,7 +144,7 @@ class SentenceOptions:
         stats.tokenization, stats.versions = segmenter.tokenization, segmenter.versions()
         shown = {"unit": " sentences", "delay": 2, "leave": False, "disable": None}  # on a terminal
         with tqdm(None, f"Reading {name}", self.limit, **shown) as bar:
-            for passage, sentences in segmented(chain(first, remaining), segmenter):
+            for passage, sentences in segment_passages(chain(first, remaining), segmenter):
                 room = self.limit and self.limit - stats.kept
                 kept = list(islice(self._filtered(sentences, stats), room))
                 bar.update(len(kept))
@@ -184,7 +186,7 @@ def length_counts(source: Data, settings: CorpusOptions) -> dict[int, int]:
     return dict(sorted(counts.items()))
 
 
-@showing(CorpusOptions)
+@with_config_signature(CorpusOptions)
 def corpus_lengths(
     source: str | os.PathLike[str], **settings: Unpack[CorpusKeywords]
 ) -> dict[int, int]:
@@ -201,7 +203,7 @@ def corpus_lengths(
     Raises:
         TiltError: If the corpus cannot be read, or has no sentence of the wanted lengths.
 
-    Example:
+    Examples:
         >>> load_artlang("zipf", lengths=corpus_lengths("novels", language="es"))
     """
     return length_counts(os.fspath(source), CorpusOptions(**CorpusOptions.checked(settings)))

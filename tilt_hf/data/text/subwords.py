@@ -13,10 +13,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from tilt_hf.data.files.text import END_OF_TEXT, Passage
-from tilt_hf.data.store import Store, cached
+from tilt_hf.data.store import Store, cached_build
 from tilt_hf.data.tokenizers import plain_ids, start_id, tokenizer_digest
 from tilt_hf.errors import require
-from tilt_hf.reading import pieces
+from tilt_hf.reading import split_into_chunks
 from tilt_hf.storage import Json
 from tilt_hf.tokens import Ragged
 
@@ -56,7 +56,7 @@ def trained_bpe(
         tokenizer.save(str(folder / "tokenizer.json"))
         return {}
 
-    folder = cached("tokenizers", [documents.digest("train"), size, sample], train)[0]
+    folder = cached_build("tokenizers", [documents.digest("train"), size, sample], train)[0]
     return PreTrainedTokenizerFast(
         tokenizer_file=str(folder / "tokenizer.json"),
         bos_token=END_OF_TEXT,
@@ -66,7 +66,7 @@ def trained_bpe(
     )
 
 
-def tokenized(
+def tokenize_documents(
     documents: Store[Passage],
     split: str,
     tokenizer: PreTrainedTokenizerBase,
@@ -110,7 +110,7 @@ def tokenized(
         return {"offsets": np.array([*offsets, total], np.int64)}
 
     key = [documents.digest(split), split == "train", tokenizer_digest(tokenizer), most]
-    folder, values = cached("ids", key, build)
+    folder, values = cached_build("ids", key, build)
     return Ragged(np.memmap(folder / "ids", "<i4", "r"), values["offsets"])
 
 
@@ -146,7 +146,7 @@ def _pieces(documents: Store[Passage], split: str) -> Iterator[_Piece]:
             where, text, before = passage.where, "", ""
         text += passage.text
         if len(text) > _BATCH // 2:
-            *full, text = pieces(text)
+            *full, text = split_into_chunks(text)
             for part in full:
                 yield _Piece(where, part, before)
                 where, before = passage.where, part[-_BEFORE:]

@@ -19,7 +19,7 @@ from tilt_hf.config.tasks import (
     TOKENS,
     Metric,
 )
-from tilt_hf.measures import best_on_validation, flop_per_token, unlike
+from tilt_hf.measures import best_on_validation, flop_per_token, measure_differences
 from tilt_hf.runs import Results
 from tilt_hf.study.analysis.statistics import area_under_curve, first_reach, half_interval
 from tilt_hf.study.analysis.swept import with_every_value
@@ -164,7 +164,7 @@ class Scores:
             return "test data"
         for member_arms in zip(*parts, strict=True):
             runs = [run for arm in member_arms for run in self.results(arm)]
-            if differences := unlike(runs, self.plan.split, metric):
+            if differences := measure_differences(runs, self.plan.split, metric):
                 return differences
         return ""
 
@@ -296,7 +296,9 @@ class Scores:
             left = sum(self.choice(rival._replace(size=size)).left for rival, size in rivals)
             sample = replace(sample, left=left)
         runs = self.results(arm)
-        if unlike(runs, self.plan.split, metric):  # their mean would be of no one experiment
+        if measure_differences(
+            runs, self.plan.split, metric
+        ):  # their mean would be of no one experiment
             return replace(sample, runs={}, unscored=len(runs), is_single=False)
         if not sample.is_single:
             return sample

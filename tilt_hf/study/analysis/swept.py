@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from tilt_hf.config.data_options import DataOptions
-from tilt_hf.config.run import Recipe
+from tilt_hf.config.run import OptimizationOptions
 from tilt_hf.config.tasks import LANGUAGE, LM
 from tilt_hf.study.plan import Arm, Cell, Comparison, Plan, Target
 
@@ -15,7 +15,7 @@ _MEASURING = {
     *("text_column", "label_column", "data_config", "text_pair_column"),
     *DataOptions.model_fields,
 }
-_WAYS_TO_TRAIN = {f"pretrain.{name}" for name in (*Recipe.model_fields, "max_steps")}
+_WAYS_TO_TRAIN = {f"pretrain.{name}" for name in (*OptimizationOptions.model_fields, "max_steps")}
 
 
 def with_every_value(plan: Plan) -> Plan:

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from tilt_hf.notes import listed
+from tilt_hf.errors import join_names
 from tilt_hf.runs import Results
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.folder import Record
@@ -103,7 +103,7 @@ def warnings_of(scores: Scores, target: str, arms: list[Arm]) -> Iterator[str]:
 
     def names(some: list[Arm]) -> str:
         label = scores.plan.look.label
-        return listed(dict.fromkeys(f"{label(a.source)} on {label(a.encoder)}" for a in some))
+        return join_names(dict.fromkeys(f"{label(a.source)} on {label(a.encoder)}" for a in some))
 
     runs = {arm: scores.results(arm) for arm in arms}
     for what, read in _SHARED.items():
@@ -136,5 +136,5 @@ def warnings_of(scores: Scores, target: str, arms: list[Arm]) -> Iterator[str]:
     for warning, warned in arms_by_warning.items():
         shares = (f"{names([arm])} ({n} of {len(runs[arm])})" for arm, n in Counter(warned).items())
         is_everywhere = len(warned) == sum(map(len, runs.values()))
-        where = "every run" if is_everywhere else f"runs of {listed(shares)}"
+        where = "every run" if is_everywhere else f"runs of {join_names(shares)}"
         yield f"Warning, in {where}: {warning}"

@@ -23,14 +23,13 @@ from filelock import Timeout
 from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.errors import TiltError, require
-from tilt_hf.notes import collecting_notes
+from tilt_hf.errors import TiltError, collecting_notes, require
 from tilt_hf.runs import RunResult
 from tilt_hf.storage import Json
 from tilt_hf.study.design import PATHS
 from tilt_hf.study.executors.sharing import release_card
 from tilt_hf.study.folder import DONE, FAILED, RUNNING, StudyFolder
-from tilt_hf.study.inputs import Inputs
+from tilt_hf.study.inputs import InputDigests
 from tilt_hf.study.plan import Job
 
 
@@ -80,7 +79,7 @@ def _check_inputs(folder: StudyFolder, job: Job) -> None:
     names += [layer] if ":" in (layer := job.settings.get("encoder") or "") else []
     with collecting_notes():
         require(
-            job.inputs in (None, Inputs(versions).of_run(settings)),
+            job.inputs in (None, InputDigests(versions).of_run(settings)),
             f"{' or '.join(filter(None, names))} has changed since the study was planned. Run the "
             "command again.",
         )

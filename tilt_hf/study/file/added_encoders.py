@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from tilt_hf.models.encoders import ENCODER_OPTIONS
-from tilt_hf.own_code import is_import_path
 from tilt_hf.study.file.nodes import Node
+from tilt_hf.user_code import is_import_path
 
 
 def with_added_encoders(encoders: dict[str, Node], study: Node) -> dict[str, Node]:

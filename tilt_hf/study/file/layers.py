@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from tilt_hf.config.presets import PRESETS, Values
-from tilt_hf.errors import located, unknown_name
+from tilt_hf.errors import errors_located_at, unknown_name
 from tilt_hf.storage import NewerFormat
 from tilt_hf.study.builtin import BUILT_IN
 from tilt_hf.study.file.nodes import Node, merged, node_of, read_document
@@ -75,7 +75,7 @@ def documents(study: Given, flags: Values) -> tuple[str, dict[str, Node]]:
     while "extends" in _checked(layers[0]):
         name = layers[0].value["extends"]
         name.require(len(layers) < _MOST_LAYERS, "extends goes round in a circle.")
-        with located(name.where):
+        with errors_located_at(name.where):
             layers.insert(0, find(name.text(), name.folder))
     presets = [layer.value["preset"] for layer in layers if "preset" in layer.mapping()]
     chosen = presets[-1].text(PRESETS, "preset") if presets else "small"

@@ -15,8 +15,8 @@ import yaml
 
 from tilt_hf.config.fields import is_library_object
 from tilt_hf.errors import LocatedError, require, unknown_name
-from tilt_hf.own_code import import_path
-from tilt_hf.reading import lines
+from tilt_hf.reading import read_lines
+from tilt_hf.user_code import import_path
 
 MAX_CHARACTERS, MAX_VALUES, MAX_NESTING = 500_000, 100_000, 20
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -112,7 +112,7 @@ class Node:
 
 def read_document(path: Path, encoding: str | None = None, name: str | None = None) -> Node:
     name, text, size = name or str(path), [], 0
-    for _, line in lines(path, encoding):
+    for _, line in read_lines(path, encoding):
         text.append(line)
         size += len(line) + 1
         require(size <= MAX_CHARACTERS, f"{name} is over {MAX_CHARACTERS:,} characters long.")

@@ -15,7 +15,7 @@ from tilt_hf.config.extensions import add_metrics
 from tilt_hf.config.fields import FUNCTIONS, value_type
 from tilt_hf.config.presets import Values
 from tilt_hf.config.pretrain import PretrainConfig
-from tilt_hf.config.run import Publication, RunConfig
+from tilt_hf.config.run import HubOptions, RunConfig
 from tilt_hf.config.task_options import SOURCE_SETTINGS
 from tilt_hf.config.tasks import (
     AREA,
@@ -31,14 +31,12 @@ from tilt_hf.config.tasks import (
     TOKENS,
     TaskSpec,
 )
-from tilt_hf.config.transfer import BPE, TransferConfig, task_of
+from tilt_hf.config.transfer import BPE, TransferConfig, task_for_settings
 from tilt_hf.data.files.named import HUB_CORPORA, NAMED_DATA, NAMED_PAIRS, WIKIPEDIAS
 from tilt_hf.data.files.resolve import task_for_data
-from tilt_hf.errors import located, require, unknown_name
+from tilt_hf.errors import errors_located_at, require, unknown_name
 from tilt_hf.models.encoders import ENCODERS, TRANSFORMER
-from tilt_hf.own_code import file_of, is_import_path, load_file, names_code
-from tilt_hf.own_code.model_classes import is_from_a_script
-from tilt_hf.reading import suffix
+from tilt_hf.reading import file_suffix
 from tilt_hf.study.design import BODY, MODELS, OF_PRETRAINING, PATHS, Design, Entry
 from tilt_hf.study.file.added_encoders import with_added_encoders
 from tilt_hf.study.file.claims import read_claims
@@ -49,6 +47,8 @@ from tilt_hf.study.plan import MAX_RUNS, PUBLISHED, Target, control_of
 from tilt_hf.study.plot_style import PlotStyle
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, is_task
 from tilt_hf.synthetic.registry import SEQUENCE_TASKS, USUAL, declared_options, mixed_parts
+from tilt_hf.user_code import file_of, is_import_path, load_file, names_code
+from tilt_hf.user_code.model_classes import is_from_a_script
 
 AXES = ("sources", "encoders", "targets")
 SEEDS = 5
@@ -60,7 +60,7 @@ _TOO_MANY = f"a study may have {MAX_RUNS:,} runs at most."
 _SIZES = ("train_size", "train_tokens")  # which take a list, for a learning curve
 _NOT_SWEPT = (*BODY, *PATHS, *_SIZES, "task", "objective", "freeze_encoder", *FUNCTIONS)
 # The study decides these, or they would reach outside its folder.
-_NOT_HERE = Publication.model_fields.keys() | {
+_NOT_HERE = HubOptions.model_fields.keys() | {
     *("output_dir", "preset", "seed", "data_seed", "keep_steps", "model", "revision", "control"),
     *("report_to", "quiet", "body_seed", "project", "run_name", "include", "trust_code"),
 }
@@ -108,7 +108,7 @@ class _Parser:
                 trust_code,
                 f"the study would run {node.text()}. If you trust it, pass --trust_code.",
             )
-            with located(node.where):
+            with errors_located_at(node.where):
                 load_file(_absolute(node.text(), node.folder))
         self.replacements = document["data"].mapping()
         self.replaceable: set[str] = set()
@@ -205,7 +205,7 @@ class _Parser:
             not source.startswith("__main__:"),
             "a study's workers cannot load a class from a notebook. Put it in a .py file.",
         )
-        with located(node.where):
+        with errors_located_at(node.where):
             options = frozenset(declared_options(source))
         self.options |= options
         entry = self._entry(
@@ -228,7 +228,7 @@ class _Parser:
             node = node.with_default("encoder", name)
         elif not (node.has("encoder") or node.has("architecture")):
             if difflib.get_close_matches(given, ENCODERS, cutoff=0.7) and not node.value:
-                with located(node.where):
+                with errors_located_at(node.where):
                     raise unknown_name("encoder", given, ENCODERS)
             is_name = not isinstance(node.value, dict)
             node.require(is_name, f"give {name} an encoder or an architecture.")
@@ -238,7 +238,7 @@ class _Parser:
             "transfer": self._settings(node["transfer"], _transfer("task", "data", *_SIZES)),
         }
         entry = self._entry("encoders", name, node, _pretraining("source"), *own, **own)
-        with located(node.where):
+        with errors_located_at(node.where):
             for key in entry.settings.keys() & {"encoder", "architecture"}:
                 require(
                     not is_from_a_script(entry.settings[key]),
@@ -338,13 +338,13 @@ class _Parser:
         described = {}
         for name, node in self.axes["targets"].items():
             shared = self._settings(self.top["transfer"], _transfer("task", "data", *_SIZES))
-            task = task_of(shared | targets[name].settings)
+            task = task_for_settings(shared | targets[name].settings)
             for key in set(_SIZES) - {task.size_setting}:
                 node[key].require(not node.has(key), f"{key} is not for the task {task.name}.")
             sizes = node.get(task.size_setting or _SIZES[0], self.top[task.size_setting or "none"])
             of = node["of"].text(targets, "target") if node.has("of") else None
             if of is not None:
-                trained = task_of(shared | targets[of].settings)
+                trained = task_for_settings(shared | targets[of].settings)
                 node["of"].require(
                     not task.trains and trained in (LM, PACKED_LM),
                     "of is for a score that trains nothing, and names a target of the task lm.",
@@ -389,7 +389,7 @@ def _value(node: Node, key: str, config: type[RunConfig]) -> object:
     kind, is_tuple = value_type(config.model_fields[name])
     if name == "encoder_options" and isinstance(node.value, dict):
         return tuple(f"{option}={item.text()}" for option, item in node.mapping().items())
-    with located(node.where):
+    with errors_located_at(node.where):
         value = (
             [_READERS[kind](item) for item in node.items()] if is_tuple else _READERS[kind](node)
         )
@@ -443,7 +443,7 @@ def _look(node: Node, design: Design) -> PlotStyle:
         [name.text() for name in node["order"].items()],
         width.number() if width else None,
     )
-    with located(node.where):
+    with errors_located_at(node.where):
         look.check({*CONTROLS, *design.described, *(n for arm in design.arms() for n in arm[:2])})
     return look
 
@@ -499,7 +499,7 @@ def _task_of(data: str) -> str:
         return PAIRS.name
     if data in NAMED_DATA:
         return NAMED_DATA[data].task.name
-    kind = suffix(Path(data))
+    kind = file_suffix(Path(data))
     by_suffix = (t for t in TASKS.values() if t.data_format and t.data_format.suffix == kind)
     return (CLASSIFY if is_task(data) else next(by_suffix, LM)).name
 

@@ -15,7 +15,7 @@ from tilt_hf.study.analysis.verdicts import (
     Verdict,
 )
 from tilt_hf.study.plan import Arm, Comparison
-from tilt_hf.study.report.formats import Block, Heading, Table, Text
+from tilt_hf.study.report.formats import Block, Heading, Paragraph, Table
 from tilt_hf.study.report.wording import (
     arm_name,
     counted_noun,
@@ -53,7 +53,7 @@ def claim_section(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
     arms = [arm for verdict in verdicts for one in verdict.evidence for arm in _arms(one)]
     published = [run for arm in arms if arm.is_one_checkpoint for run in scores.results(arm)]
     if names := sorted({run["model"]["name"] for run in published}):
-        yield Text(
+        yield Paragraph(
             f"A finding about published weights ({joined(names)}) holds for that one checkpoint. "
             "Its seeds vary the fine-tuning and the training subset, and not the pretraining."
         )

@@ -7,11 +7,11 @@ from tilt_hf.config.tasks import AREA
 from tilt_hf.study.analysis.groups import ScoreGroup
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.verdicts import Verdict
-from tilt_hf.study.folder import DONE, FAILED, LEFT, RUNNING, counted
+from tilt_hf.study.folder import DONE, FAILED, LEFT, RUNNING, count_states
 from tilt_hf.study.plan import CONJUNCTION, HOLM
 from tilt_hf.study.report.claim_section import claim_section
 from tilt_hf.study.report.findings import findings
-from tilt_hf.study.report.formats import Block, Heading, Table, Text
+from tilt_hf.study.report.formats import Block, Heading, Paragraph, Table
 from tilt_hf.study.report.learning import learning_against_transfer
 from tilt_hf.study.report.overview import Overview
 from tilt_hf.study.report.provenance import provenance
@@ -31,7 +31,7 @@ def content(scores: Scores, verdicts: list[Verdict], groups: list[ScoreGroup]) -
     """Yield all the blocks of the report."""
     yield Heading(scores.plan.title, 1)
     if scores.plan.question:
-        yield Text(scores.plan.question)
+        yield Paragraph(scores.plan.question)
     yield from status(scores)
     overview = Overview(scores, groups)
     yield from _section("Results", [overview.table(), overview.picture()])
@@ -42,7 +42,7 @@ def content(scores: Scores, verdicts: list[Verdict], groups: list[ScoreGroup]) -
     yield from _section("Learning and transfer", [*learning_against_transfer(scores)])
     yield from _section("Targets", [*target_sections(scores, groups)])
     yield from _section("What ran", [_failures(scores), *provenance(scores)])
-    yield from _section("Method", list(map(Text, _method(scores))))
+    yield from _section("Method", list(map(Paragraph, _method(scores))))
 
 
 def _section(title: str, blocks: list[Block | None]) -> list[Block]:
@@ -51,10 +51,10 @@ def _section(title: str, blocks: list[Block | None]) -> list[Block]:
     return [Heading(title), *kept] if kept else []
 
 
-def status(scores: Scores) -> Iterator[Text]:
+def status(scores: Scores) -> Iterator[Paragraph]:
     """Say how much of the study has run, and warn of anything that affects all its results."""
     plan = scores.plan
-    counts = counted(scores.states)
+    counts = count_states(scores.states)
     text = f"{counts[DONE]:,} of {len(plan.needs):,} runs are done, at the preset {plan.preset}."
     if unfinished := counts[LEFT] + counts[RUNNING]:
         text += f" With {unfinished:,} unfinished, the scores may change."
@@ -64,10 +64,10 @@ def status(scores: Scores) -> Iterator[Text]:
         text += " Every score is on validation data."
     if plan.max_steps:
         text += f" This is a trial: every run was set to {plan.max_steps:,} steps."
-    yield Text(text, is_warning=counts[DONE] < len(plan.needs) or bool(plan.max_steps))
-    yield from (Text(caveat, is_warning=True) for caveat in plan.caveats)
+    yield Paragraph(text, is_warning=counts[DONE] < len(plan.needs) or bool(plan.max_steps))
+    yield from (Paragraph(caveat, is_warning=True) for caveat in plan.caveats)
     if scores.later_seeds:
-        yield Text(_stop_for_time(scores), is_warning=True)
+        yield Paragraph(_stop_for_time(scores), is_warning=True)
 
     changes = []
     if plan.pairing_changed:
@@ -82,7 +82,7 @@ def status(scores: Scores) -> Iterator[Text]:
         changes.append(f"The claims were also judged at {counts_then} seeds, when time ran out.")
     if changes and plan.claims:
         risk = "If results had been seen by then, the chance of a false verdict is above 5%."
-        yield Text(sentences(*changes, risk), is_warning=True)
+        yield Paragraph(sentences(*changes, risk), is_warning=True)
 
 
 def _stop_for_time(scores: Scores) -> str:

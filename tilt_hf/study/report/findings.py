@@ -16,7 +16,7 @@ from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.verdicts import CONTRADICTED, INCONCLUSIVE, NOT_RUN, SUPPORTED, Verdict
 from tilt_hf.study.plan import Arm
 from tilt_hf.study.report.claim_section import what_it_would_take
-from tilt_hf.study.report.formats import Block, Text
+from tilt_hf.study.report.formats import Block, Paragraph
 from tilt_hf.study.report.gain_section import gain_section
 from tilt_hf.study.report.wording import (
     arm_name,
@@ -42,20 +42,20 @@ def findings(scores: Scores, verdicts: list[Verdict], groups: list[ScoreGroup]) 
     for verdict in verdicts:
         if verdict.outcome != NOT_RUN:
             more = what_it_would_take(scores, verdict) if verdict.outcome == INCONCLUSIVE else ""
-            yield Text(sentences(finding(verdict), more))
+            yield Paragraph(sentences(finding(verdict), more))
     targets = scores.plan.targets
     groups = [group for group in groups if not targets[group.target].frees_readout_of]
     if compares_architectures(scores):
         yield from _leading_architectures(scores, groups)
     elif len(groups) <= _MOST_GROUPS:
-        yield from (Text(text) for group in groups if (text := _leading_arms(scores, group)))
+        yield from (Paragraph(text) for group in groups if (text := _leading_arms(scores, group)))
     yield from _unsplit_gains(scores)
     for name, target in targets.items():
         if target.frees_readout_of:
             yield from gain_section(scores, name)
     notable = [name for name in targets if _has_notable_overlap(scores, name)]
     if overlap := _overlap(scores, notable):
-        yield Text(overlap)
+        yield Paragraph(overlap)
 
 
 def finding(verdict: Verdict) -> str:
@@ -65,7 +65,7 @@ def finding(verdict: Verdict) -> str:
     return _FINDINGS[verdict.outcome].format(f"“{says}” ({name})" if says else name)
 
 
-def _leading_architectures(scores: Scores, groups: list[ScoreGroup]) -> Iterator[Text]:
+def _leading_architectures(scores: Scores, groups: list[ScoreGroup]) -> Iterator[Paragraph]:
     label = scores.plan.look.label
     tasks_led: dict[str | None, list[str]] = {encoder: [] for encoder in (*scores.encoders, None)}
     for group in groups:
@@ -74,9 +74,9 @@ def _leading_architectures(scores: Scores, groups: list[ScoreGroup]) -> Iterator
             tasks_led[leader.encoder if leader else None].append(group_name(group, label))
     for encoder, tasks in tasks_led.items():
         if tasks and encoder:
-            yield Text(f"The best architecture on {joined(tasks)} is {label(encoder)}.")
+            yield Paragraph(f"The best architecture on {joined(tasks)} is {label(encoder)}.")
         elif tasks:
-            yield Text(f"No architecture is clearly ahead on {joined(tasks)}.")
+            yield Paragraph(f"No architecture is clearly ahead on {joined(tasks)}.")
 
 
 def _leading_arms(scores: Scores, group: ScoreGroup) -> str:
@@ -126,7 +126,7 @@ def _standing(scores: Scores, group: ScoreGroup, arms: list[Arm], kind: str) -> 
     )
 
 
-def _unsplit_gains(scores: Scores) -> Iterator[Text]:
+def _unsplit_gains(scores: Scores) -> Iterator[Paragraph]:
     """Warn that much of a frozen language model's gain over random weights can be its readout's."""
     targets = scores.plan.targets
     split = {target.frees_readout_of for target in targets.values()}
@@ -137,7 +137,7 @@ def _unsplit_gains(scores: Scores) -> Iterator[Text]:
         if any(arm.source == RANDOM.name and scores.results(arm) for arm in scores.arms(name))
     ]
     if unsplit:
-        yield Text(
+        yield Paragraph(
             f"On {joined(unsplit)}, a gain over random weights includes the readout's part: a "
             "frozen random body cannot rescale its output, and almost any pretraining does that "
             "for it. Set readout to true in the study to measure that part separately."

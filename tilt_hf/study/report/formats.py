@@ -31,7 +31,7 @@ class Heading:
 
 
 @dataclass(frozen=True)
-class Text:
+class Paragraph:
     text: str
     is_warning: bool = False
 
@@ -85,7 +85,7 @@ class Links:
     files: list[str]  # beside the page, with names of our own making
 
 
-Block = Heading | Text | Table | Picture | Links
+Block = Heading | Paragraph | Table | Picture | Links
 
 
 def as_html(blocks: Sequence[Block], pictures: Mapping[str, bytes]) -> str:
@@ -105,7 +105,7 @@ def as_markdown(blocks: Sequence[Block]) -> str:
     for block in blocks:
         if isinstance(block, Heading):
             parts.append(f"{'#' * block.level} {markdown.escape(block.text)}")
-        elif isinstance(block, Text):
+        elif isinstance(block, Paragraph):
             parts.append(paragraph(block.text))
         elif isinstance(block, Table):
             parts += [paragraph(block.caption), _markdown_table(block)]

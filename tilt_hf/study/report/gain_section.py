@@ -12,7 +12,7 @@ from tilt_hf.study.analysis.groups import distinct
 from tilt_hf.study.analysis.scores import Sample, Scores
 from tilt_hf.study.analysis.statistics import half_interval
 from tilt_hf.study.plot_style import PlotStyle
-from tilt_hf.study.report.formats import Block, Picture, Table, Text
+from tilt_hf.study.report.formats import Block, Paragraph, Picture, Table
 from tilt_hf.study.report.plots.layout import SMALL, add_legend, text_width, wrapped
 from tilt_hf.study.report.wording import joined, sentences, summary, uncertainty, without_unit
 
@@ -32,9 +32,9 @@ def gain_section(scores: Scores, free_target: str) -> Iterator[Block]:
     look = scores.plan.look
     target = gains[0].arm.target
     pretrained = sum(not arm.is_control and not arm.step for arm in scores.arms(target))
-    yield Text(_finding(gains, pretrained, look))
+    yield Paragraph(_finding(gains, pretrained, look))
     if caveat := positive_control_caveat(gains, look):
-        yield Text(caveat, is_warning=True)
+        yield Paragraph(caveat, is_warning=True)
 
     subject = (
         f"Improvement in {scores.split_name(target)} {gains[0].metric.label} on "

@@ -10,7 +10,7 @@ from tilt_hf.config.tasks import SOURCE_LM, Metric
 from tilt_hf.study.analysis.groups import distinct
 from tilt_hf.study.analysis.scores import Sample, Scores
 from tilt_hf.study.plan import Arm
-from tilt_hf.study.report.formats import Block, Picture, Text
+from tilt_hf.study.report.formats import Block, Paragraph, Picture
 from tilt_hf.study.report.plots.curves import label_axes, panel_grid
 from tilt_hf.study.report.plots.layout import Styles, add_legend, clipped, mean_and_interval
 from tilt_hf.study.report.target_figures import is_as_trained
@@ -99,11 +99,11 @@ def against_transfer(scores: Scores, groups: list[list[Arm]], target: str) -> Fi
     return figure
 
 
-def _rank_correlation(scores: Scores, arms: list[Arm], target: str) -> Text:
+def _rank_correlation(scores: Scores, arms: list[Arm], target: str) -> Paragraph:
     pairs = [_scores_of(scores, arm, target) for arm in arms]
     learned = [-(on_source.mean or 0) for on_source, _ in pairs]
     transferred = [_headline(scores, target).sign * (on_target.mean or 0) for _, on_target in pairs]
-    return Text(
+    return Paragraph(
         f"Over the sources {_group_name(scores, arms)}, Spearman's rank correlation between "
         f"learning a source well and transferring well to {scores.plan.look.label(target)} is "
         f"{spearmanr(learned, transferred).statistic:+.2f}."

@@ -8,8 +8,8 @@ from tilt_hf.runs import Results
 from tilt_hf.study.analysis.groups import distinct
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.folder import DONE
-from tilt_hf.study.progress import duration, training_seconds
-from tilt_hf.study.report.formats import Block, Table, Text
+from tilt_hf.study.progress import format_duration, training_seconds
+from tilt_hf.study.report.formats import Block, Paragraph, Table
 from tilt_hf.study.report.wording import counted_noun, sentences, span
 
 
@@ -25,8 +25,10 @@ def provenance(scores: Scores) -> Iterator[Block]:
     yield from (table for table in (_sources(scores), _recipes(scores), note_table) if table.rows)
     setups = "; ".join(distinct(_setup(run["environment"]) for run in runs))
     seconds = sum(map(training_seconds, runs))
-    training = f"Training took {duration(seconds)} in all." if seconds else "Nothing was trained."
-    yield Text(f"{training} The runs used {setups}.")
+    training = (
+        f"Training took {format_duration(seconds)} in all." if seconds else "Nothing was trained."
+    )
+    yield Paragraph(f"{training} The runs used {setups}.")
 
 
 def _sources(scores: Scores) -> Table:

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilt_hf.config.tasks import DOCUMENTS, LANGUAGE
-from tilt_hf.measures import described
+from tilt_hf.measures import describe_measure
 from tilt_hf.study.analysis.groups import ScoreGroup, compares_architectures, distinct
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.warnings import warnings_of
 from tilt_hf.study.plan import Arm
 from tilt_hf.study.report.findings import minor_overlap
-from tilt_hf.study.report.formats import Block, Heading, Text
+from tilt_hf.study.report.formats import Block, Heading, Paragraph
 from tilt_hf.study.report.target_figures import TargetFigures
 from tilt_hf.study.report.target_tables import TargetTables
 from tilt_hf.study.report.wording import joined, sentences, span
@@ -28,7 +28,7 @@ def target_sections(scores: Scores, groups: list[ScoreGroup]) -> Iterator[Block]
         yield Heading(label(name), 3)
         finished = [arm for arm in scores.arms(name) if scores.results(arm)]
         if not finished:
-            yield Text("No run has finished.")
+            yield Paragraph("No run has finished.")
             continue
         parts = [group for group in parts if any(arm in finished for arm in group.arms)]
         is_on_language = target.spec.data_format is LANGUAGE
@@ -37,16 +37,16 @@ def target_sections(scores: Scores, groups: list[ScoreGroup]) -> Iterator[Block]
         else:
             firsts = (next(arm for arm in group.arms if arm in finished) for group in parts)
             descriptions = distinct(_describe_data(scores, arm) for arm in firsts)
-        yield Text(sentences(*descriptions, minor_overlap(scores, name)))
+        yield Paragraph(sentences(*descriptions, minor_overlap(scores, name)))
         differences = scores.unlike(finished, scores.headline(name))
         if len(parts) > 1 and differences and not (of_architectures and is_on_language):
-            yield Text(
+            yield Paragraph(
                 f"The arms were scored with different {differences}, so only those in the same "
                 "table can be compared.",
                 is_warning=not is_on_language,
             )
         for warning in warnings_of(scores, name, finished):
-            yield Text(warning, is_warning=True)
+            yield Paragraph(warning, is_warning=True)
 
         figures = TargetFigures(scores, parts)
         if not of_architectures:  # whose first figure has these scores
@@ -88,11 +88,11 @@ def _describe_data(scores: Scores, arm: Arm) -> str:
     count = sizes[split]
     if "context_length" in metrics:
         count = min(count, run["settings"].get("num_examples") or count)
-    is_text = target.spec.data_format is DOCUMENTS and described(metrics, split)
+    is_text = target.spec.data_format is DOCUMENTS and describe_measure(metrics, split)
     name = true_name(run, split)
     scored_on = f"its {name} text" if is_text else f"{count:,} {name} examples"
     true_metrics = {true_name(run, metric): value for metric, value in metrics.items()}
-    parts = [f"{task}, scored on {scored_on}.", described(true_metrics, name)]
+    parts = [f"{task}, scored on {scored_on}.", describe_measure(true_metrics, name)]
     if name != split and target.spec.trains:
         parts.append(
             "It has no labelled test split, so a part of training, the holdout split, chose each "

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from tilt_hf.errors import require
-from tilt_hf.figures import rendered, styled
+from tilt_hf.figures import figure_style, render_figure
 from tilt_hf.storage import Json, read_versioned, write_bytes, write_json, writing_to
 from tilt_hf.study.analysis.groups import against_controls, score_groups
 from tilt_hf.study.analysis.scores import Scores
@@ -37,7 +37,7 @@ PAGE = "index.html"
 _MANIFEST = ".files.json"
 
 
-@styled()
+@figure_style()
 def write_report(folder: StudyFolder, plan: Plan) -> Path:
     """Write the report of the runs that have finished, and return the path of its page."""
     scores = Scores(folder, plan)
@@ -45,7 +45,7 @@ def write_report(folder: StudyFolder, plan: Plan) -> Path:
     groups = score_groups(scores)
     blocks = _named_for_files(content(scores, verdicts, groups))
     blocks.append(_links(blocks))
-    pictures = {b.name: rendered(b.figure, "png") for b in blocks if isinstance(b, Picture)}
+    pictures = {b.name: render_figure(b.figure, "png") for b in blocks if isinstance(b, Picture)}
     evidence = [_row(one, v.claim.name) for v in verdicts for one in v.evidence]
     evidence += [_row(one, "") for group in groups for one in against_controls(scores, group)]
     files = {
@@ -61,7 +61,7 @@ def write_report(folder: StudyFolder, plan: Plan) -> Path:
                 files[f"{MAIN_TABLE}.txt"] = as_plain_text(block).encode()
         elif isinstance(block, Picture):
             files[f"figures/{block.name}.png"] = pictures[block.name]
-            files[f"figures/{block.name}.pdf"] = rendered(block.figure, "pdf")
+            files[f"figures/{block.name}.pdf"] = render_figure(block.figure, "pdf")
             files[f"figures/{block.name}.tex"] = as_latex_figure(block).encode()
     with writing_to(folder.path):
         folder.check_links()

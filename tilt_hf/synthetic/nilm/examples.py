@@ -10,13 +10,13 @@ from functools import partial
 from itertools import count
 
 from tilt_hf.errors import checked_number, require, unknown_name
-from tilt_hf.own_code import import_path
 from tilt_hf.seeding import Dice
 from tilt_hf.storage import Json
 from tilt_hf.synthetic.language import WORD_RULE, is_word
 from tilt_hf.synthetic.nilm.registry import HARD, NILM_TASKS, get_task
 from tilt_hf.synthetic.nilm.task import NearMissTask, NilmTask, Symbols
 from tilt_hf.tokens import LONG, SPLITS
+from tilt_hf.user_code import import_path
 
 MAX_EXAMPLES = 1_000_000
 _CYCLE = (*SPLITS, *["train"] * 9)  # the paper's 10 : 1 : 1

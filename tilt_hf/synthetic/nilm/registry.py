@@ -2,7 +2,7 @@
 
 from itertools import cycle, islice
 
-from tilt_hf import own_code
+from tilt_hf import user_code
 from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.seeding import Dice
 from tilt_hf.storage import value_digest
@@ -39,15 +39,15 @@ NILM_TASKS = {task.name: task for task in _TASKS} | {
 
 def is_task(name: str) -> bool:
     """Whether `name` stands for a generated task, and not for files. No code is run to find out."""
-    return name in NILM_TASKS or own_code.is_import_path(name)
+    return name in NILM_TASKS or user_code.is_import_path(name)
 
 
 def get_task(name: str) -> NilmTask:
     if name in NILM_TASKS:
         return NILM_TASKS[name]
-    if not own_code.is_import_path(name):
+    if not user_code.is_import_path(name):
         raise unknown_name("NILM task", name, NILM_TASKS)
-    own = own_code.load_class(name)
+    own = user_code.load_class(name)
     require(issubclass(own.kind, NilmTask), f"{name} is not a subclass of tilt_hf.NilmTask.")
     try:
         task = own.kind()
@@ -56,7 +56,7 @@ def get_task(name: str) -> NilmTask:
     task.name = config_name(task.name or own.kind.__name__).removesuffix(HARD)
     task.description = task.description or own.summary
     dice = Dice.seeded(0, "digest")
-    labels = islice(cycle(range(len(task.classes))), own_code.SAMPLE)
+    labels = islice(cycle(range(len(task.classes))), user_code.SAMPLE)
     sample = [task.text(task.make(label, dice)) for label in labels]
     task.address, task.sha256 = own.address, value_digest([own.sha256, task.classes, sample])
     task.helpers_sha256 = own.helpers_sha256

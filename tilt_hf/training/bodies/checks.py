@@ -7,14 +7,13 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
-from tilt_hf.errors import TiltError, is_out_of_memory, require
-from tilt_hf.families import Capabilities, Family, family_of
-from tilt_hf.notes import note
-from tilt_hf.own_code.failures import running_user_code
+from tilt_hf.adapters import Capabilities, ModelAdapter, adapter_for
+from tilt_hf.errors import TiltError, add_note, is_out_of_memory, require
 from tilt_hf.training.bodies.layer_checks import HALF_DTYPES, check_layers
 from tilt_hf.training.bodies.leaks import LeakSearch, differ, open_gates
 from tilt_hf.training.bodies.loading import is_cheap_to_save, quiet_transformers, reloaded
-from tilt_hf.training.bodies.weights import seeded
+from tilt_hf.training.bodies.weights import seeded_rng
+from tilt_hf.user_code.failures import running_user_code
 
 _LENGTH = 12
 _SHARED_ROW = 200  # tokens: more than the blocks that some attention pools
@@ -34,12 +33,17 @@ def probe_model(
     Returns:
         Its capabilities, and whether a step in `precision` is finite.
     """
-    family = family_of(model.config)
-    if family.has_user_layer:
+    adapter = adapter_for(model.config)
+    if adapter.has_user_layer:
         return Capabilities(), check_layers(model, longest, precision)
-    is_decoder = is_lm and not family.is_bidirectional
+    is_decoder = is_lm and not adapter.is_bidirectional
     failure = f"This {model.config.model_type} model does not run on plain token ids"
-    with seeded(0, "checks"), quiet_transformers(), running_user_code(failure), torch.enable_grad():
+    with (
+        seeded_rng(0, "checks"),
+        quiet_transformers(),
+        running_user_code(failure),
+        torch.enable_grad(),
+    ):
         for parameter in model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
         inputs = _inputs(model, 2, min(_LENGTH, longest))
@@ -57,7 +61,7 @@ def probe_model(
             table[~table.any(1)] = table.std() * torch.randn_like(table[0])  # as would a pad's row
             if is_decoder:
                 require_causal(model)
-            if family.code_digest():
+            if adapter.code_digest():
                 open_gates(model)
                 search = _leak_search(model, is_decoder)
                 for in_training in (True, False):  # batch statistics mix rows only in training
@@ -65,25 +69,25 @@ def probe_model(
             capabilities = Capabilities(
                 ignores_padding=_ignores_padding(model, inputs),
                 has_plain_head=is_decoder and _has_plain_head(model, inputs),
-                can_share_rows=is_decoder and _can_share_rows(model, family.max_positions),
-                has_own_loss=is_lm and _adds_to_the_loss(model, inputs, family.is_bidirectional),
+                can_share_rows=is_decoder and _can_share_rows(model, adapter.max_positions),
+                has_own_loss=is_lm and _adds_to_the_loss(model, inputs, adapter.is_bidirectional),
             )
-            if family.code_digest() or is_cheap_to_save(model):
+            if adapter.code_digest() or is_cheap_to_save(model):
                 _check_reloading(model, inputs)
     return capabilities, works
 
 
-def check_decoder(model: PreTrainedModel, family: Family, longest: int = 0) -> None:
+def check_decoder(model: PreTrainedModel, adapter: ModelAdapter, longest: int = 0) -> None:
     """Those of the checks that a model which is only scored needs. They leave it as it is."""
-    if family.has_user_layer:
+    if adapter.has_user_layer:
         check_layers(model, longest or _LENGTH)
-    elif family.needs_checking and not family.is_bidirectional:
+    elif adapter.needs_checking and not adapter.is_bidirectional:
         require_causal(model)
         if longest:
             require_length(model.eval(), longest)
-        if family.code_digest():
+        if adapter.code_digest():
             failure = f"This {model.config.model_type} model does not run on plain token ids"
-            with seeded(0, "checks"), running_user_code(failure):
+            with seeded_rng(0, "checks"), running_user_code(failure):
                 _leak_search(model, is_causal=True).run(longest or _LENGTH, in_training=False)
 
 
@@ -127,7 +131,7 @@ def _check_reloading(model: PreTrainedModel, inputs: dict[str, Tensor]) -> None:
     kind = model.config.model_type
     with running_user_code(f"This {kind} model cannot be saved and loaded"):
         again = reloaded(model)
-    if family_of(model.config).code_digest():
+    if adapter_for(model.config).code_digest():
         cure = (
             "from_pretrained restores only parameters and persistent buffers. Keep every other "
             "tensor, such as a mask or rotary frequencies, in a buffer with persistent=True, or "
@@ -140,7 +144,7 @@ def _check_reloading(model: PreTrainedModel, inputs: dict[str, Tensor]) -> None:
             f"This {kind} model gives other logits once it is saved and loaded. {cure}",
         )
     if not torch.equal(embeddings.cpu(), again.get_input_embeddings().weight.cpu()):
-        note(
+        add_note(
             f"transformers changes the embeddings of a {kind} model as it loads them, so a saved "
             "run gives slightly other scores."
         )
@@ -162,7 +166,7 @@ def _inputs(model: PreTrainedModel, rows: int, length: int) -> dict[str, Tensor]
 @torch.no_grad()
 def require_causal(model: PreTrainedModel) -> None:
     """With and without padding, since a model may mask the two cases in different ways."""
-    with seeded(0, "causality"):
+    with seeded_rng(0, "causality"):
         inputs, half = _inputs(model, 2, _LENGTH), _LENGTH // 2
     for padded in (0, 1):
         inputs["attention_mask"][1, _LENGTH - padded :] = 0
@@ -209,13 +213,13 @@ def _ignores_padding(model: PreTrainedModel, inputs: dict[str, Tensor]) -> bool:
         is_real = True
     model.float().to(device)
     require(
-        not (is_real and family_of(model.config).user_class_name),
+        not (is_real and adapter_for(model.config).user_class_name),
         f"Padding changes what this {model.config.model_type} model computes, so its scores would "
         "depend on how the examples are batched. Make it follow attention_mask, and not depend on "
         "the batch's length or size.",
     )
     if is_real:
-        note(
+        add_note(
             f"Padding changes what this {model.config.model_type} model computes, so its scores "
             "depend a little on how the examples are batched."
         )

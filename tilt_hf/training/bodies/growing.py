@@ -16,15 +16,21 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from tilt_hf.adapters import ModelAdapter, adapter_for, language_model_of
+from tilt_hf.adapters.scaling import (
+    body_values,
+    head_size,
+    key_value_heads,
+    scale_config,
+    smallest_decoder,
+)
 from tilt_hf.config.presets import width_factor
 from tilt_hf.errors import require
-from tilt_hf.families import Family, family_of, language_model_of
-from tilt_hf.families.scaling import body_values, head_size, key_value_heads, scaled, smallest
-from tilt_hf.tasks.task import evaluating
+from tilt_hf.tasks.task import evaluation_mode
 from tilt_hf.training.bodies.freezing import final_norm
 from tilt_hf.training.bodies.loading import Checkpoint, quiet_transformers
 from tilt_hf.training.bodies.parts import is_norm, layer_of, outputs_first, writers
-from tilt_hf.training.bodies.weights import seeded
+from tilt_hf.training.bodies.weights import seeded_rng
 
 _QUIET = 0.1  # of its usual output, for what is random
 # Of the residual stream's size, at width 128. The norms undo it, so no output changes, but the
@@ -33,39 +39,42 @@ _STREAM = 0.566
 _SIZE = re.compile(r"^(num_|n_(embd|head|layer|inner)|max_position)|_size$|ffn_dim")
 
 
-def larger_family(small: Family, large: PreTrainedConfig | str | os.PathLike[str]) -> Family:
+def larger_adapter(
+    small: ModelAdapter, large: PreTrainedConfig | str | os.PathLike[str]
+) -> ModelAdapter:
     """The family of `large`, once it is clear that `small` can grow into it."""
     if not isinstance(large, PreTrainedConfig):
         large = Checkpoint.open(os.fspath(large), weights=False).config
-    family, kind = family_of(language_model_of(large)), small.config.model_type
+    adapter, kind = adapter_for(language_model_of(large)), small.config.model_type
     require(
-        family.config.model_type == kind,
-        f"A {kind} model cannot grow into a {family.config.model_type} model.",
+        adapter.config.model_type == kind,
+        f"A {kind} model cannot grow into a {adapter.config.model_type} model.",
     )
-    require(can_grow(family), f"A {kind} model has parts that cannot be laid side by side.")
+    require(can_grow(adapter), f"A {kind} model has parts that cannot be laid side by side.")
     ours, theirs = (
-        body_values(smallest(one)) | {"head size": head_size(one.config)} for one in (small, family)
+        body_values(smallest_decoder(one)) | {"head size": head_size(one.config)}
+        for one in (small, adapter)
     )
     differing = [n for n in ours if theirs.get(n, ours[n]) != ours[n] and not _SIZE.search(n)]
     require(
         not differing,
         f"This {kind} model cannot grow into one with another {', '.join(differing)}.",
     )
-    return family
+    return adapter
 
 
-def can_grow(family: Family) -> bool:
+def can_grow(adapter: ModelAdapter) -> bool:
     """Whether two equal copies, in a model of twice the width, compute what one does."""
-    if not family.can_warm_start:
+    if not adapter.can_warm_start:
         return False
     try:
-        with seeded(0, "growing"), quiet_transformers():
-            words = family.with_ids_in_range({"vocab_size": 16})
-            config = family_of(smallest(family)).with_overrides(**words)
+        with seeded_rng(0, "growing"), quiet_transformers():
+            words = adapter.with_ids_in_range({"vocab_size": 16})
+            config = adapter_for(smallest_decoder(adapter)).with_overrides(**words)
             width, heads = 2 * config.hidden_size, 2 * config.num_attention_heads
-            wider = scaled(config, width, config.num_hidden_layers, heads)
-            small, large = (family_of(one).build_lm().eval() for one in (config, wider))
-            family_of(config).rescale(small, 0.1, 0.5)
+            wider = scale_config(config, width, config.num_hidden_layers, heads)
+            small, large = (adapter_for(one).build_lm().eval() for one in (config, wider))
+            adapter_for(config).rescale(small, 0.1, 0.5)
             grow(lambda _: small, large)
             ids = torch.randint(16, (1, 8))
             return torch.allclose(small(ids).logits, large(ids).logits, atol=1e-2)
@@ -103,7 +112,7 @@ class _Layout:
 
     def __init__(self, small: PreTrainedModel, large: PreTrainedModel) -> None:
         self.large, self.configs = large, (small.config, large.config)
-        self.fused = [family_of(one.config).fused_parts(one) for one in (small, large)]
+        self.fused = [adapter_for(one.config).fused_parts(one) for one in (small, large)]
         self.writers = writers(large)
         require(
             _is_tied(small) or not _is_tied(large),
@@ -224,7 +233,7 @@ def _balance(
             ratios = states.square().mean(-1) / states[..., :filled].square().mean(-1)
             norms[name].scale(float(ratios.sqrt().median()), slice(filled))
 
-    with ExitStack() as hooks, evaluating(large):
+    with ExitStack() as hooks, evaluation_mode(large):
         for name, writer in writers(large).items():
             for parameter in writer.parameters():
                 parameter.mul_(factor(name))

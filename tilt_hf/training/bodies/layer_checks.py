@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tilt_hf.errors import TiltError, brief, is_out_of_memory, require
+from tilt_hf.errors import TiltError, is_out_of_memory, one_line_message, require
 from tilt_hf.models.plain_layers import PlainLayer
-from tilt_hf.own_code.failures import running_user_code
 from tilt_hf.training.bodies.leaks import (
     LONGEST,
     ROWS,
@@ -17,7 +16,8 @@ from tilt_hf.training.bodies.leaks import (
     open_gates,
 )
 from tilt_hf.training.bodies.loading import reloaded
-from tilt_hf.training.bodies.weights import copy_of, seeded
+from tilt_hf.training.bodies.weights import copy_of, seeded_rng
+from tilt_hf.user_code.failures import running_user_code
 
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -35,7 +35,7 @@ def check_layers(model: PreTrainedModel, longest: int, precision: str = "no") ->
     """
     name, width = model.config.encoder.partition("@")[0], model.config.hidden_size
     longest, works = max(longest, 1), True
-    with seeded(0, "layer checks"), torch.enable_grad():
+    with seeded_rng(0, "layer checks"), torch.enable_grad():
         for original in (module for module in model.modules() if isinstance(module, PlainLayer)):
             check = _LayerCheck(name, copy_of(original), width, model.device)
             check.run_all(longest)
@@ -121,7 +121,10 @@ class _LayerCheck:
         except (RuntimeError, TiltError) as error:
             if is_out_of_memory(error) or (dtype is None and isinstance(error, TiltError)):
                 raise
-            require(dtype, f"The layer {self.name} fails in the backward pass: {brief(error)}")
+            require(
+                dtype,
+                f"The layer {self.name} fails in the backward pass: {one_line_message(error)}",
+            )
             return False
         gradients = [p.grad for p in (inputs, *self.layer.parameters()) if p.grad is not None]
         return all(bool(values.isfinite().all()) for values in (output, *gradients))

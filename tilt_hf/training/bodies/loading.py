@@ -16,25 +16,23 @@ from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_utils import load_state_dict
 
-from tilt_hf.config.fields import label_of
+from tilt_hf.adapters import adapter_for, language_model_of
+from tilt_hf.adapters.base import USER_MODEL, build_hf_model, is_connected, with_base_model
+from tilt_hf.adapters.training_format import TrainingFormat
+from tilt_hf.adapters.user_model import user_model_config
+from tilt_hf.config.fields import object_label
 from tilt_hf.config.run import ELMO
-from tilt_hf.data.files.resolve import label
+from tilt_hf.data.files.resolve import data_label
 from tilt_hf.data.tokenizers import elmo_tokenizer, is_word_level, read_tokenizer, tokenizer_digest
-from tilt_hf.errors import TiltError, brief, require
-from tilt_hf.families import family_of, language_model_of
-from tilt_hf.families.base import USER_MODEL, build_hf_model, is_connected, with_base_model
-from tilt_hf.families.training_format import TrainingFormat
-from tilt_hf.families.user_model import user_model_config
-from tilt_hf.hub.pull import checkpoint_files, locate
+from tilt_hf.errors import TiltError, add_note, one_line_message, require
+from tilt_hf.hub.pull import checkpoint_files, locate_checkpoint
 from tilt_hf.models import ElmoConfig
 from tilt_hf.models import _auto as our_models
 from tilt_hf.models.encoders import is_user_class
 from tilt_hf.models.user_classes import USER_CLASSES
-from tilt_hf.notes import note
-from tilt_hf.own_code import is_import_path, public_address
-from tilt_hf.runs import RunFolder, step_of
+from tilt_hf.runs import RunFolder, checkpoint_step
 from tilt_hf.storage import file_digest, value_digest
-from tilt_hf.training.bodies.adapters import ADAPTER, HEAD, add_lora, has_adapter, restore_adapter
+from tilt_hf.training.bodies.lora import ADAPTER, HEAD, add_lora, has_lora, restore_lora
 from tilt_hf.training.bodies.user_code import load_user_code
 from tilt_hf.training.bodies.weights import (
     body_digest,
@@ -44,6 +42,7 @@ from tilt_hf.training.bodies.weights import (
     tensor_digest,
 )
 from tilt_hf.training.devices import usable_gpus
+from tilt_hf.user_code import is_import_path, public_address
 
 _COMPILED = "_orig_mod."
 _MOST_SAVED = 20_000_000  # parameters, above which saving a copy for a check takes too long
@@ -85,8 +84,8 @@ class Checkpoint:
             return cls(public_address(model), user_model_config(model))
         if isinstance(model, PreTrainedConfig):
             require(not weights, f"A {type(model).__name__} has no weights. Give a model instead.")
-            checkpoint = cls(label_of(model), language_model_of(deepcopy(model)))
-            if name := family_of(checkpoint.config).user_class_name:
+            checkpoint = cls(object_label(model), language_model_of(deepcopy(model)))
+            if name := adapter_for(checkpoint.config).user_class_name:
                 load_user_code(name, checkpoint.origin, trust_code)
             return checkpoint
         if isinstance(model, PreTrainedModel):
@@ -94,17 +93,20 @@ class Checkpoint:
             if _is_unregistered(model):
                 config = user_model_config(type(model), config)
             config = config if weights else language_model_of(config)
-            checkpoint = cls(label_of(model), config, None, model)
-            if name := family_of(config).user_class_name:
+            checkpoint = cls(object_label(model), config, None, model)
+            if name := adapter_for(config).user_class_name:
                 # A stock class may have loaded a config that names code, without running that code.
                 has_run = type(model).__module__.startswith("transformers_modules.")
                 load_user_code(name, checkpoint.origin, trust_code or has_run)
             return checkpoint
         is_local = Path(model).expanduser().is_dir()
-        folder = newest_checkpoint(locate(model, revision, token, weights=weights))
+        if is_local and revision is None:
+            folder = newest_checkpoint(Path(model).expanduser())
+        else:
+            folder = newest_checkpoint(locate_checkpoint(model, revision, token, weights=weights))
         config = read_config(folder, trust_code)
         config = config if weights else language_model_of(config)
-        return cls(label(folder) if is_local else model, config, folder)
+        return cls(data_label(folder) if is_local else model, config, folder)
 
     @classmethod
     def elmo(cls) -> "Checkpoint":
@@ -123,7 +125,7 @@ class Checkpoint:
             assert self.folder is not None
             return load_model(self.folder, bare=bare)
         require(
-            not has_adapter(self.given),
+            not has_lora(self.given),
             f"This {self.name} has a peft adapter. Merge it into the weights first.",
         )
         model = copy_of(self.given).cpu().float().eval()
@@ -149,7 +151,7 @@ class Checkpoint:
         if isinstance(self.config, ElmoConfig):
             return elmo_tokenizer()
         require(self.config.name_or_path, f"{self.name} has no tokenizer. Pass one as tokenizer.")
-        return load_tokenizer(locate(self.config.name_or_path, weights=False))
+        return load_tokenizer(locate_checkpoint(self.config.name_or_path, weights=False))
 
     def tokenizer_or_none(self) -> PreTrainedTokenizerBase | None:
         with suppress(TiltError):
@@ -161,7 +163,7 @@ class Checkpoint:
 
         Saved buffers count too where a user may have set them: in an object, or in their own code.
         """
-        has_buffers = self.given is not None or family_of(self.config).user_class_name
+        has_buffers = self.given is not None or adapter_for(self.config).user_class_name
         buffers = saved_buffers(model) if has_buffers else {}
         return tensor_digest(dict(model.named_parameters()) | buffers)
 
@@ -200,7 +202,7 @@ def require_as_configured(model: PreTrainedModel) -> None:
 
 def _layout(model: PreTrainedModel) -> dict[str, str]:
     """Return the class of each module in the body, apart from those that no run carries over."""
-    body = family_of(model.config).body(with_base_model(copy(model)))
+    body = adapter_for(model.config).body(with_base_model(copy(model)))
     ends = [model.get_output_embeddings()]
     with suppress(NotImplementedError):
         ends.append(model.get_input_embeddings())
@@ -231,8 +233,8 @@ def newest_checkpoint(folder: Path) -> Path:
     ]
     if not saved or (folder / "config.json").exists() or RunFolder(folder).is_started:
         return folder
-    newest = max(saved, key=step_of)
-    note(f"This is {newest.name}, the newest checkpoint in {label(folder)}.")
+    newest = max(saved, key=checkpoint_step)
+    add_note(f"This is {newest.name}, the newest checkpoint in {data_label(folder)}.")
     return newest
 
 
@@ -283,7 +285,7 @@ def read_config(folder: Path, trust_code: bool = False) -> PreTrainedConfig:
     except TiltError:
         raise
     except Exception as error:  # configs validate themselves with errors of many kinds
-        raise TiltError(f"Cannot read the model in {folder}: {brief(error)}") from error
+        raise TiltError(f"Cannot read the model in {folder}: {one_line_message(error)}") from error
     if lacking := run.finished_results().get("trained_on"):
         TrainingFormat(**lacking).record_in(config)
     return config
@@ -303,8 +305,8 @@ def load_model(
     is_model = isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)
     if bare and is_model:
         with suppress(TiltError):  # some load only as the class that saved them
-            return _loaded(family_of(config).bare_class, folder, config)
-    return _loaded(model_class if is_model else family_of(config).bare_class, folder, config)
+            return _loaded(adapter_for(config).bare_class, folder, config)
+    return _loaded(model_class if is_model else adapter_for(config).bare_class, folder, config)
 
 
 def load_language_model(folder: Path) -> PreTrainedModel:
@@ -315,7 +317,7 @@ def load_language_model(folder: Path) -> PreTrainedModel:
         not re.search("Classification|Answering|Choice|Parsing|Probing", saved_as),
         f"The model in {folder} is a {saved_as}, so it predicts no words. Give a language model.",
     )
-    return _loaded(family_of(config).lm_class, folder, config)
+    return _loaded(adapter_for(config).lm_class, folder, config)
 
 
 def load_weights(
@@ -351,7 +353,7 @@ def _loaded(
     require(not missing, f"The checkpoint in {folder} lacks weights: {', '.join(missing[:3])}.")
     body = RunFolder(folder).finished_results().get("encoder_sha256")
     require(
-        family_of(config).has_own_tokenizer or body in (None, body_digest(model)),
+        adapter_for(config).has_own_tokenizer or body in (None, body_digest(model)),
         f"The weights in {folder} are damaged: they are not those that this run saved.",
     )
     return with_base_model(model)
@@ -384,7 +386,7 @@ def reloaded(model: PreTrainedModel) -> PreTrainedModel:
 
 def as_saved(model: PreTrainedModel, checkpoint: Path | None) -> PreTrainedModel:
     """The model to resume into: `model`, unless the run began with other sizes in its config."""
-    if checkpoint is None or has_adapter(model):
+    if checkpoint is None or has_lora(model):
         return model
     saved = read_config(checkpoint)
     one, other = (
@@ -402,7 +404,7 @@ def load_adapted(folder: Path) -> PreTrainedModel:
     """The classifier of a LoRA run, on the very weights that it was trained on."""
     RunFolder(folder).require_intact()
     adapter = json.loads((folder / ADAPTER).read_bytes())
-    base = locate(adapter["base_model_name_or_path"], adapter.get("revision"))
+    base = locate_checkpoint(adapter["base_model_name_or_path"], adapter.get("revision"))
     body = load_model(base, bare=True)
     require(
         body_digest(body) == RunFolder(folder).result().results["model"]["sha256"],
@@ -410,10 +412,10 @@ def load_adapted(folder: Path) -> PreTrainedModel:
     )
     head = json.loads((folder / HEAD).read_bytes())
     head["id2label"] = {int(index): name for index, name in head["id2label"].items()}
-    config = family_of(body.config).with_overrides(problem_type=None, **head)
+    config = adapter_for(body.config).with_overrides(problem_type=None, **head)
     model = build_hf_model(transformers.AutoModelForSequenceClassification, config)
     model.base_model.load_state_dict(body.state_dict(), strict=False)
-    return restore_adapter(add_lora(model, body, str(base)), folder).eval()
+    return restore_lora(add_lora(model, body, str(base)), folder).eval()
 
 
 def load_for_inference(
@@ -443,7 +445,7 @@ def open_tokenizer(
 ) -> PreTrainedTokenizerBase:
     """Load a tokenizer from a folder or a Hub id, or copy the user's own object."""
     if isinstance(tokenizer, str):
-        return load_tokenizer(locate(tokenizer, None, token, weights=False))
+        return load_tokenizer(locate_checkpoint(tokenizer, None, token, weights=False))
     return _able_to_pad(deepcopy(tokenizer))
 
 

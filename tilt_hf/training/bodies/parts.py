@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from tilt_hf.errors import require, unknown_name
-from tilt_hf.tasks.task import evaluating
+from tilt_hf.tasks.task import evaluation_mode
 from tilt_hf.training.bodies.freezing import is_norm
 from tilt_hf.training.bodies.weights import saved_buffers
 
@@ -71,7 +71,7 @@ def writers(model: PreTrainedModel) -> dict[str, nn.Module]:
     def called(name: str, *_: object) -> None:
         last[name.rpartition(".")[0]] = name
 
-    with ExitStack() as hooks, evaluating(model):
+    with ExitStack() as hooks, evaluation_mode(model):
         for name, module in linear.items():
             hooks.enter_context(module.register_forward_hook(partial(called, name)))
         model.base_model(input_ids=torch.zeros(1, 2, dtype=torch.long))

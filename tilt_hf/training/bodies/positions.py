@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from tilt_hf.adapters import adapter_for
+from tilt_hf.adapters.scaling import head_size
 from tilt_hf.errors import require
-from tilt_hf.families import family_of
-from tilt_hf.families.scaling import head_size
 from tilt_hf.training.bodies.parts import layer_of, outputs_first, projections, writers
 
 _SHORTEST_PERIOD, _SHARPNESS = 3, 3.0
@@ -68,7 +68,7 @@ class _Masking:
 def _queries_and_keys(model: PreTrainedModel) -> list[tuple[str, Tensor]]:
     """In the first layer: the name of each one's projection, and its outputs there."""
     first = [name for name in projections(model) if layer_of(name) == 0]
-    fused = family_of(model.config).fused_parts(model)
+    fused = adapter_for(model.config).fused_parts(model)
     for name in first:
         if len(parts := fused.get(f"{name}.weight", ())) == 3:
             return [(name, part[-1]) for part in parts[:2]]

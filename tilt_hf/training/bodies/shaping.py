@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from tilt_hf.adapters import ModelAdapter, adapter_for
 from tilt_hf.config.presets import PRESETS, Values
 from tilt_hf.config.run import RunConfig
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.families import Family, family_of
 from tilt_hf.models import TiltConfig
 from tilt_hf.models.encoders import ENCODERS, encoder_named
 from tilt_hf.models.plain_layers import SUPPLIED_OPTIONS
 from tilt_hf.models.user_classes import USER_CLASSES
-from tilt_hf.own_code.model_classes import require_options_fit
 from tilt_hf.training.bodies.weights import parameter_counts
+from tilt_hf.user_code.model_classes import require_options_fit
 
 _TRANSFORMER_SIZES = ("hidden_size", "num_hidden_layers", *ENCODERS["transformer"].sizes)
 _NARROWEST_FEED_FORWARD = 0.25  # of the width. Below that, matching makes the model narrower
 _WIDEST_MATCH = 8  # times the Transformer's width
 
 
-def encoder_family(settings: RunConfig, **values: Any) -> Family:
+def encoder_adapter(settings: RunConfig, **values: Any) -> ModelAdapter:
     """Return the adapter of one of our encoders. `values` go into its config."""
     shape = settings.shape()
     if (layer := USER_CLASSES.get(shape["encoder"])) is not None:
@@ -35,21 +35,21 @@ def encoder_family(settings: RunConfig, **values: Any) -> Family:
         )
         if "encoder_options" in encoder_named(shape["encoder"]).options:
             shape |= _matched_sizes(shape, bool(values.get("bidirectional")))
-    return family_of(_config(shape | values))
+    return adapter_for(_config(shape | values))
 
 
-def architecture_family(settings: RunConfig, config: PreTrainedConfig) -> Family:
+def architecture_adapter(settings: RunConfig, config: PreTrainedConfig) -> ModelAdapter:
     """Return the adapter of another architecture, with the sizes and options of `settings`."""
     shape = settings.shape()
     options = shape.pop("encoder_options", {})
     for name in options:
         if not hasattr(config, name):
             raise unknown_name(f"option of {config.model_type}", name, config.to_dict())
-    family = family_of(config)
+    adapter = adapter_for(config)
     if shape.pop("match_parameters", False):
         reference = PRESETS[settings.preset]["shape"] | shape
-        shape = _matched_width(family, reference, options)
-    return family_of(family.reshape(shape | options))
+        shape = _matched_width(adapter, reference, options)
+    return adapter_for(adapter.reshape(shape | options))
 
 
 def _config(values: Values) -> TiltConfig:
@@ -61,7 +61,7 @@ def _config(values: Values) -> TiltConfig:
 
 def _body_parameters(config: PreTrainedConfig) -> int:
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        return parameter_counts(family_of(config).build_lm())["body_parameters"]
+        return parameter_counts(adapter_for(config).build_lm())["body_parameters"]
 
 
 def _transformer_parameters(shape: Values) -> int:
@@ -87,16 +87,16 @@ def _matched_sizes(shape: Values, is_bidirectional: bool) -> Values:
     )
 
 
-def _matched_width(family: Family, reference: Values, options: Values) -> Values:
+def _matched_width(adapter: ModelAdapter, reference: Values, options: Values) -> Values:
     """Return the shape whose width brings the body closest to the Transformer's parameters."""
     wanted = _transformer_parameters(reference)
     names = ("num_hidden_layers", "num_attention_heads")
-    shape = {name: reference[name] for name in names if hasattr(family.config, name)}
+    shape = {name: reference[name] for name in names if hasattr(adapter.config, name)}
     step = 2 * shape.get("num_attention_heads", 1)  # rotary positions need heads of an even width
     widths = range(step, _WIDEST_MATCH * reference["hidden_size"], step)
 
     def parameters(width: int) -> int:
-        return _body_parameters(family.reshape(shape | options | {"hidden_size": width}))
+        return _body_parameters(adapter.reshape(shape | options | {"hidden_size": width}))
 
     above = bisect.bisect(widths, wanted, key=parameters)
     width = min(widths[max(0, above - 1) : above + 1], key=lambda w: abs(parameters(w) - wanted))

@@ -12,26 +12,26 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from tilt_hf.adapters import ModelAdapter, adapter_for, language_model_of
+from tilt_hf.adapters.base import with_base_model
 from tilt_hf.config.controls import CONTROLS, SHUFFLED
 from tilt_hf.config.extensions import add_control
 from tilt_hf.config.presets import MATRIX_STD, Values, width_factor
 from tilt_hf.config.tasks import TASKS, TaskSpec
-from tilt_hf.data.tokenizers import vocabulary_of
+from tilt_hf.data.tokenizers import tokenizer_config_values
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.families import Family, family_of, language_model_of
-from tilt_hf.families.base import with_base_model
-from tilt_hf.hub.pull import locate
+from tilt_hf.hub.pull import locate_checkpoint
 from tilt_hf.models import TiltForMaskedLM
-from tilt_hf.own_code import UserCode
 from tilt_hf.runs import RunResult
 from tilt_hf.seeding import derive_seed
 from tilt_hf.tasks.registry import TASK_CLASSES
 from tilt_hf.tasks.task import Task
 from tilt_hf.tokens import FIRST_WORD_ID
-from tilt_hf.training.bodies.growing import grow, larger_family
+from tilt_hf.training.bodies.growing import grow, larger_adapter
 from tilt_hf.training.bodies.loading import Checkpoint, load_tokenizer, require_as_configured
 from tilt_hf.training.bodies.parts import chosen_tensors
-from tilt_hf.training.bodies.weights import saved_buffers, seeded
+from tilt_hf.training.bodies.weights import saved_buffers, seeded_rng
+from tilt_hf.user_code import UserCode
 
 Tensors = dict[str, torch.Tensor]
 Transform = TypeVar("Transform", bound=Callable[[Tensors], Tensors])
@@ -99,7 +99,7 @@ def transplant(
         "embedding_init source makes new embeddings from those of a pretrained model.",
     )
     if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer(locate(os.fspath(tokenizer), weights=False))
+        tokenizer = load_tokenizer(locate_checkpoint(os.fspath(tokenizer), weights=False))
     if isinstance(model, PreTrainedConfig):
         model = language_model_of(model)
     if isinstance(model, str | os.PathLike):
@@ -112,21 +112,23 @@ def transplant(
         weights == "random" or model is not old,
         "A config has no weights to carry over. Pass a model, or weights='random'.",
     )
-    family = family_of(old)
-    task_class = _head(family, task)
-    fixed = sorted(config.keys() & family.describe_body().keys())
+    adapter = adapter_for(old)
+    task_class = _head(adapter, task)
+    fixed = sorted(config.keys() & adapter.describe_body().keys())
     require(not fixed, f"{', '.join(fixed)} belongs to the body, so a transplant cannot change it.")
 
-    vocabulary = {"vocab_size": vocab_size} if tokenizer is None else vocabulary_of(tokenizer)
+    vocabulary = (
+        {"vocab_size": vocab_size} if tokenizer is None else tokenizer_config_values(tokenizer)
+    )
     if grow_into is not None:
         require(
             task_class.is_lm and from_source and parts is None and layers is None,
             "grow_into gives a whole language model, with embedding_init source. Leave out parts "
             "and layers.",
         )
-        large = larger_family(family, grow_into)
+        large = larger_adapter(adapter, grow_into)
         factor = width_factor(large.config.hidden_size)
-        with seeded(seed, "grown weights"):
+        with seeded_rng(seed, "grown weights"):
             new = large.build(
                 task_class, **large.vocabulary(vocabulary, False, task_class) | config
             )
@@ -137,10 +139,10 @@ def transplant(
             own |= {"vocab_size": rows, "weights": weights}
             grow(lambda n: transplant(model, seed=derive_seed(seed, "copy", n), **own), new)
         return new
-    vocabulary = family.vocabulary(vocabulary, keep_embeddings, task_class)
-    with seeded(seed, "transplanted weights"):
-        new = family.build(task_class, **vocabulary | config)
-        family.rescale(new, initializer_range, embedding_std)
+    vocabulary = adapter.vocabulary(vocabulary, keep_embeddings, task_class)
+    with seeded_rng(seed, "transplanted weights"):
+        new = adapter.build(task_class, **vocabulary | config)
+        adapter.rescale(new, initializer_range, embedding_std)
     if weights != "random":
         base = with_base_model(model).base_model
         try:
@@ -157,11 +159,11 @@ def transplant(
         require(carried, "No weight is in one of these parts and in one of these layers.")
         if keep_embeddings:
             carried |= _tensors_in(base, base.get_input_embeddings())
-        family.carry(transformed(carried, weights, seed, model) | buffers, new)
+        adapter.carry(transformed(carried, weights, seed, model) | buffers, new)
         if keep_embeddings and task_class.is_lm:
             _carry_output_layer(model, new, weights, seed)
         if from_source:
-            with seeded(seed, "source embeddings"):
+            with seeded_rng(seed, "source embeddings"):
                 _embed_near_source(model, new, embedding_std)
     return new
 
@@ -170,13 +172,13 @@ class _MaskedHead(Task):
     model_class, auto_class, is_lm = TiltForMaskedLM, AutoModelForMaskedLM, True
 
 
-def _head(family: Family, task: str) -> type[Task]:
+def _head(adapter: ModelAdapter, task: str) -> type[Task]:
     if task != _MASKED:
-        require_fit(family, TASKS[task])
+        require_fit(adapter, TASKS[task])
         return TASK_CLASSES[task]
     require(
-        family.objective == _MASKED,
-        f"This {family.config.model_type} model is not a masked one. Use one pretrained with "
+        adapter.objective == _MASKED,
+        f"This {adapter.config.model_type} model is not a masked one. Use one pretrained with "
         "--objective mlm.",
     )
     return _MaskedHead
@@ -215,14 +217,14 @@ def _embed_near_source(old: PreTrainedModel, new: PreTrainedModel, std: float | 
             ours.weight.copy_(_FROM_SOURCE**0.5 * rows[words] + (1 - _FROM_SOURCE) ** 0.5 * fresh)
 
 
-def require_fit(family: Family, task: TaskSpec) -> None:
-    objective = family.objective
+def require_fit(adapter: ModelAdapter, task: TaskSpec) -> None:
+    objective = adapter.objective
 
     def fits(other: TaskSpec) -> bool:
         task_class = TASK_CLASSES.get(other.name)
-        return bool(task_class and (not other.trains or family.head_class(task_class)))
+        return bool(task_class and (not other.trains or adapter.head_class(task_class)))
 
-    kind = family.config.model_type
+    kind = adapter.config.model_type
     if fits(task) and objective in task.objectives:
         return
     others = [t.name for t in TASKS.values() if fits(t) and objective in t.objectives]
@@ -233,8 +235,9 @@ def require_fit(family: Family, task: TaskSpec) -> None:
     )
     leak = "bidirectional, and sees the word that it should predict"
     raise TiltError(
-        f"This {kind} model is {leak if family.is_bidirectional else 'causal'}, so it does not fit "
-        f"the task {task.name}. Use one pretrained with --objective {task.objectives[0]}. {cure}"
+        f"This {kind} model is {leak if adapter.is_bidirectional else 'causal'}, so it does not "
+        f"fit the task {task.name}. Use one pretrained with --objective {task.objectives[0]}. "
+        f"{cure}"
     )
 
 
@@ -244,7 +247,7 @@ def body_tensors(model: PreTrainedModel) -> Tensors:
     embeddings = _tensors_in(base, base.get_input_embeddings())
     if (output_layer := model.get_output_embeddings()) is not None:  # in a model of one piece
         embeddings |= _tensors_in(base, output_layer)
-    body = _tensors_in(base, family_of(model.config).body(model))
+    body = _tensors_in(base, adapter_for(model.config).body(model))
     return {name: tensor for name, tensor in body.items() if name not in embeddings}
 
 
@@ -254,8 +257,8 @@ def body_buffers(model: PreTrainedModel, new: PreTrainedModel) -> Tensors:
     A stock model's whole numbers may be token ids, so they stay behind. Those of a user's code may
     be a random permutation or mask that the weights were trained with.
     """
-    family, stored = family_of(model.config), new.base_model.state_dict()
-    is_the_users = family.user_class_name or family.code_digest()
+    adapter, stored = adapter_for(model.config), new.base_model.state_dict()
+    is_the_users = adapter.user_class_name or adapter.code_digest()
     return {
         name: buffer
         for name, buffer in saved_buffers(model.base_model).items()
@@ -278,12 +281,12 @@ def transformed(
     """
     if weights not in CONTROLS:
         return tensors
-    fused = family_of(model.config).fused_parts(model) if model is not None else {}
+    fused = adapter_for(model.config).fused_parts(model) if model is not None else {}
     apart: Tensors = {}
     for name, tensor in tensors.items():
         parts = {f"{name}.{n}": tensor[index] for n, index in enumerate(fused.get(name, ()))}
         apart |= parts or {name: tensor.clone()}  # a user's control may work in place
-    with seeded(seed, f"{weights} control"):
+    with seeded_rng(seed, f"{weights} control"):
         changed = _TRANSFORMS[weights](apart)
     require(
         isinstance(changed, dict)
@@ -328,7 +331,7 @@ def register_control(name: str) -> Callable[[Transform], Transform]:
     Raises:
         TiltError: If the name is that of a built-in control.
 
-    Example:
+    Examples:
         >>> @register_control("halved")
         ... def halve(tensors):
         ...     "half of each pretrained weight"

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from tilt_hf.adapters import adapter_for
 from tilt_hf.errors import TiltError, require
-from tilt_hf.families import family_of
 from tilt_hf.models.user_classes import CODE_FOLDER, USER_CLASSES, load_stored_class, stored_files
-from tilt_hf.own_code.model_classes import require_same_package
+from tilt_hf.user_code.model_classes import require_same_package
 
 
 def save_user_code(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
@@ -21,11 +21,11 @@ def save_user_code(model: PreTrainedModel, folder: str | os.PathLike[str]) -> No
         model: The model that was saved. Nothing is written unless it has a class of yours.
         folder: Where it was saved.
 
-    Example:
+    Examples:
         >>> model.save_pretrained("my_model")
         >>> save_user_code(model, "my_model")
     """
-    if name := family_of(model.config).user_class_name:
+    if name := adapter_for(model.config).user_class_name:
         USER_CLASSES[name].save(Path(folder))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from tilt_hf.families import family_of
+from tilt_hf.adapters import adapter_for
 from tilt_hf.seeding import derive_seed
 
 Module = TypeVar("Module", bound=torch.nn.Module)
@@ -31,7 +31,7 @@ def keeping_random_state() -> Iterator[None]:
 
 
 @contextmanager
-def seeded(seed: int, purpose: str) -> Iterator[None]:
+def seeded_rng(seed: int, purpose: str) -> Iterator[None]:
     """Put the CPU's global generators on a stream of their own, and restore them afterwards.
 
     A user's layer may draw its first weights from NumPy or from Python, so those are seeded too.
@@ -56,7 +56,7 @@ def copy_of(module: Module) -> Module:
 
 
 def body_digest(model: PreTrainedModel) -> str:
-    return tensor_digest(dict(family_of(model.config).body(model).named_parameters()))
+    return tensor_digest(dict(adapter_for(model.config).body(model).named_parameters()))
 
 
 def saved_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -84,7 +84,7 @@ def parameter_counts(model: PreTrainedModel) -> dict[str, int]:
 
 def _body_parameters(model: PreTrainedModel) -> int:
     """Count the body's parameters without embedding tables, which no vocabulary changes."""
-    body = family_of(model.config).body(model)
+    body = adapter_for(model.config).body(model)
     tables = {module.weight for module in body.modules() if isinstance(module, torch.nn.Embedding)}
     if (output_layer := model.get_output_embeddings()) is not None:
         tables |= set(output_layer.parameters())

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
+from tilt_hf.adapters import adapter_for
 from tilt_hf.config.run import RunConfig
-from tilt_hf.errors import TiltError, brief
-from tilt_hf.families import family_of
+from tilt_hf.errors import TiltError, one_line_message
 from tilt_hf.models.loss import COMPILED_LOSS, whole_loss
-from tilt_hf.models.matmul import fast_products, prefers_onednn
+from tilt_hf.models.matmul import prefers_onednn, use_onednn_matmul
 from tilt_hf.models.packing import Packing
 from tilt_hf.training.engine.hardware import process_count, uses_deepspeed
 
@@ -45,7 +45,7 @@ def compiling(
     Raises:
         TiltError: If the compiler fails, as it does when there is no C++ compiler.
     """
-    body = family_of(model.config).part_to_compile(model)
+    body = adapter_for(model.config).part_to_compile(model)
     graphs = uses_cuda_graphs(model.device, settings, has_few_shapes=has_few_shapes)
     compiled = partial(_compiled, graphs=graphs, is_cpu=model.device.type == "cpu")
     with ExitStack() as stack:
@@ -53,7 +53,7 @@ def compiling(
         if graphs:
             torch.compiler.cudagraph_mark_step_begin()
         if model.device.type == "cpu" and prefers_onednn():
-            stack.enter_context(fast_products())
+            stack.enter_context(use_onednn_matmul())
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the fused one is slow under oneDNN
         stack.callback(COMPILED_LOSS.reset, COMPILED_LOSS.set(compiled(whole_loss)))
         body.forward = partial(compiled(type(body).forward), body)
@@ -61,7 +61,7 @@ def compiling(
         try:
             yield
         except torch._dynamo.exc.BackendCompilerFailed as error:
-            cause = brief(error.inner_exception)
+            cause = one_line_message(error.inner_exception)
             raise TiltError(f"torch_compile failed: {cause} Mend that, or leave it out.") from error
 
 

@@ -19,8 +19,8 @@ from tilt_hf.config.run import RunConfig
 from tilt_hf.errors import TiltError, require
 from tilt_hf.runs import MOMENTS, Checkpoints, saved_moments
 from tilt_hf.storage import write_json
-from tilt_hf.training.bodies.adapters import has_adapter, restore_adapter
 from tilt_hf.training.bodies.loading import quiet_transformers
+from tilt_hf.training.bodies.lora import has_lora, restore_lora
 from tilt_hf.training.bodies.user_code import save_user_code
 from tilt_hf.training.engine.optimization import build_optimizer
 
@@ -57,8 +57,8 @@ class DistributedModel:
         checkpoint: Path | None,
         learning_rate: float,
     ) -> None:
-        if checkpoint is not None and has_adapter(model):
-            restore_adapter(model, checkpoint)
+        if checkpoint is not None and has_lora(model):
+            restore_lora(model, checkpoint)
         elif checkpoint is not None:
             with quiet_transformers():
                 saved = type(model).from_pretrained(

@@ -1,9 +1,11 @@
 """The device and precision of a run, whether it fits there, and the record of what it ran on."""
 
 import errno
+import multiprocessing
 import os
 import platform
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -17,16 +19,15 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 import tilt_hf
+from tilt_hf.adapters import Capabilities, ModelAdapter
 from tilt_hf.config.run import RunConfig
-from tilt_hf.errors import TiltError, is_out_of_memory, require
-from tilt_hf.families import Capabilities, Family
+from tilt_hf.errors import TiltError, add_note, is_out_of_memory, require
 from tilt_hf.models.matmul import cpu_capabilities
-from tilt_hf.notes import note
 from tilt_hf.runs import RESULTS
 from tilt_hf.storage import Json
 from tilt_hf.training.bodies.checks import probe_model
-from tilt_hf.training.bodies.weights import seeded
-from tilt_hf.training.devices import usable_gpus
+from tilt_hf.training.bodies.weights import seeded_rng
+from tilt_hf.training.devices import usable_cores, usable_gpus
 
 # Below this width, converting to bf16 costs a CPU more than the faster products save.
 _NARROWEST_CPU_BF16 = 128
@@ -53,17 +54,28 @@ def uses_deepspeed() -> bool:
     return os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
 
 
+def should_prefetch(device: torch.device) -> bool:
+    """Return whether a run trains on a GPU, and has a core to spare for a forked process.
+
+    A study's worker that has been given one thread has no such core.
+    """
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = usable_cores() // processes if processes > 1 else torch.get_num_threads()
+    return can_fork and device.type != "cpu" and cores > 1
+
+
 def cpu_has_bf16() -> bool:
     """Whether the processor has bf16 instructions. Without them bf16 is several times slower."""
     capabilities = cpu_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
-def choose_precision(settings: RunConfig, family: Family) -> str:
+def choose_precision(settings: RunConfig, adapter: ModelAdapter) -> str:
     """The setting, else a mixed precision that `accelerate launch` asks for, else the fastest."""
-    on_cpu, width = uses_cpu(settings), family.config.hidden_size
+    on_cpu, width = uses_cpu(settings), adapter.config.hidden_size
     require(
-        not settings.torch_compile or family.can_compile,
+        not settings.torch_compile or adapter.can_compile,
         "torch_compile cannot trace an LSTM or ELMo. Leave it out.",
     )
     precision = settings.mixed_precision
@@ -82,7 +94,7 @@ def device_of(settings: RunConfig) -> torch.device:
     return torch.device("cpu" if uses_cpu(settings) else f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
 
 
-def where(settings: RunConfig, precision: str) -> str:
+def describe_hardware(settings: RunConfig, precision: str) -> str:
     """The device and the precision, for the first line of a run."""
     device = "the CPU" if uses_cpu(settings) else torch.cuda.get_device_name()
     copies = f", {process_count()} processes" if process_count() > 1 else ""
@@ -91,7 +103,7 @@ def where(settings: RunConfig, precision: str) -> str:
 
 def check_model(
     settings: RunConfig,
-    family: Family,
+    adapter: ModelAdapter,
     build: Callable[[], PreTrainedModel],
     longest: int,
     *,
@@ -101,23 +113,23 @@ def check_model(
 
     `build` gives a copy of the model to probe. Our own encoders need no probe.
     """
-    precision = choose_precision(settings, family)
-    if not family.needs_checking:
+    precision = choose_precision(settings, adapter)
+    if not adapter.needs_checking:
         return Capabilities(), precision
-    with seeded(0, "checks"):
+    with seeded_rng(0, "checks"):
         model = build().to(device_of(settings))
     require(
         not settings.gradient_checkpointing or model.supports_gradient_checkpointing,
-        f"A {family.config.model_type} model does not support gradient_checkpointing.",
+        f"A {adapter.config.model_type} model does not support gradient_checkpointing.",
     )
     capabilities, works = probe_model(model, longest, is_lm=is_lm, precision=precision)
     if uses_deepspeed():  # which needs the output layer to compute its own gradient
         capabilities = replace(capabilities, has_plain_head=False)
     if works:
         return capabilities, precision
-    problem = f"A step of this {family.config.model_type} model fails or overflows in {precision}"
+    problem = f"A step of this {adapter.config.model_type} model fails or overflows in {precision}"
     require(settings.mixed_precision == "auto", f"{problem}. Use --mixed_precision no.")
-    note(f"{problem}, so it trains in fp32.")
+    add_note(f"{problem}, so it trains in fp32.")
     return capabilities, "no"
 
 

@@ -14,13 +14,13 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from tilt_hf.families import family_of
+from tilt_hf.adapters import adapter_for
 from tilt_hf.models.matmul import (
-    fast_products,
     onednn_doubles_speed,
     prefers_onednn,
     product_dtype,
     rounded_rows,
+    use_onednn_matmul,
     uses_onednn,
 )
 from tilt_hf.storage import Json
@@ -52,9 +52,9 @@ def training_kernels(
     model: PreTrainedModel, *, has_few_shapes: bool
 ) -> AbstractContextManager[object]:
     """Return the context for the forward and the backward pass of a step that is not compiled."""
-    is_ours_on_cpu = model.device.type == "cpu" and not family_of(model.config).fuses_attention
+    is_ours_on_cpu = model.device.type == "cpu" and not adapter_for(model.config).fuses_attention
     if has_few_shapes and is_ours_on_cpu:
-        return fast_products()  # with few shapes, oneDNN can take every product as it is
+        return use_onednn_matmul()  # with few shapes, oneDNN can take every product as it is
     return fast_kernels(model)
 
 
@@ -88,7 +88,7 @@ class _Linear(torch.autograd.Function):
         dtype, ctx.rows = product_dtype(weight), len(table)
         table, weight = _padded(table, dtype), weight.to(dtype)
         ctx.save_for_backward(table if ctx.needs_input_grad[1] else None, weight)
-        with fast_products():
+        with use_onednn_matmul():
             output = table @ weight.T
         output.resize_(ctx.rows, len(weight))
         return output if bias is None else output.add_(bias.to(dtype))
@@ -98,7 +98,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (table, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         padded = _padded(gradient, weight.dtype)
-        with fast_products():
+        with use_onednn_matmul():
             to_table = (padded @ weight)[: ctx.rows] if needs[0] else None
             to_weight = None
             if needs[1]:  # oneDNN first copies the transposed factor, so that is the narrower one
@@ -115,7 +115,7 @@ class _CausalAttention(torch.autograd.Function):
         future = query.new_full((_BLOCK, _BLOCK), -torch.inf).triu(1)
         weights: list[Tensor] = []
         mixed = []
-        with fast_products():
+        with use_onednn_matmul():
             for block in query.split(_BLOCK, 1):
                 start, size = len(weights) * _BLOCK, block.shape[1]
                 scores = block @ key[:, : start + size].mT
@@ -133,7 +133,7 @@ class _CausalAttention(torch.autograd.Function):
         means = (gradient * output).sum(2, keepdim=True)  # of each row's gradient, by its weights
         to_query, to_key, to_value = [], torch.zeros_like(key), torch.zeros_like(value)
         blocks = (whole.split(_BLOCK, 1) for whole in (query, gradient, means))
-        with fast_products():
+        with use_onednn_matmul():
             for weight, queries, given, mean in zip(weights, *blocks, strict=True):
                 seen = slice(weight.shape[2])
                 to_scores = (given @ value[:, seen].mT).sub_(mean).mul_(weight)

@@ -14,20 +14,19 @@ from accelerate import PartialState
 from accelerate.state import AcceleratorState
 from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
 
+from tilt_hf.adapters import ModelAdapter
+from tilt_hf.adapters.base import is_connected
 from tilt_hf.config.run import RunConfig
 from tilt_hf.config.tasks import Metric
 from tilt_hf.errors import TiltError, require
-from tilt_hf.families import Family
-from tilt_hf.families.base import is_connected
 from tilt_hf.hub.model_card import CARD, render_model_card, transfers_near
 from tilt_hf.hub.push_model import push_to_hub
 from tilt_hf.hub.repo import Repo, check_can_push
-from tilt_hf.own_code import code_digest
 from tilt_hf.runs import RunFolder, RunResult
 from tilt_hf.storage import Json, write_text
 from tilt_hf.synthetic.registry import mixed_parts
-from tilt_hf.training.bodies.adapters import has_adapter
 from tilt_hf.training.bodies.loading import quiet_transformers, require_as_configured
+from tilt_hf.training.bodies.lora import has_lora
 from tilt_hf.training.engine import zero
 from tilt_hf.training.engine.distributed import on_main
 from tilt_hf.training.engine.hardware import (
@@ -37,6 +36,7 @@ from tilt_hf.training.engine.hardware import (
     uses_deepspeed,
 )
 from tilt_hf.training.engine.trackers import tracker_names
+from tilt_hf.user_code import code_digest
 
 _OTHER_ENGINES = {"ACCELERATE_USE_FSDP": "FSDP", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
 # torch and accelerate import these late, and each would keep the group as a default argument.
@@ -61,7 +61,7 @@ def check_launch(settings: RunConfig, callbacks: Callbacks = ()) -> None:
         "callbacks must be a list of TrainerCallbacks.",
     )
     for name in settings.object_settings:
-        if isinstance(model := settings.value_of(name), PreTrainedModel) and not has_adapter(model):
+        if isinstance(model := settings.value_of(name), PreTrainedModel) and not has_lora(model):
             require_as_configured(model)
     if settings.report_to:
         tracker_names(settings)
@@ -86,11 +86,11 @@ def check_launch(settings: RunConfig, callbacks: Callbacks = ()) -> None:
     )
 
 
-def check_engine(settings: RunConfig, family: Family) -> None:
+def check_engine(settings: RunConfig, adapter: ModelAdapter) -> None:
     """Refuse a model that this launch or these settings cannot train, before any data is read."""
     if uses_deepspeed():
-        zero.check_deepspeed(settings, family)
-    choose_precision(settings, family)
+        zero.check_deepspeed(settings, adapter)
+    choose_precision(settings, adapter)
 
 
 def _is_callback(value: object) -> bool:

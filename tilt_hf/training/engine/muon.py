@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilt_hf.models.matmul import fast_products
+from tilt_hf.models.matmul import use_onednn_matmul
 from tilt_hf.storage import Json
 from tilt_hf.training.engine.hardware import cpu_has_bf16
 
@@ -44,7 +44,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     norms = torch.linalg.matrix_norm(matrices, keepdim=True)
     matrices = matrices / norms.clamp(min=_SMALLEST_NORM)
     rows, columns = matrices.shape[1:]
-    with fast_products():
+    with use_onednn_matmul():
         if matrices.dtype != torch.bfloat16 and 2 * columns > 3 * rows:
             return _iterate_on_gram(matrices @ matrices.mT) @ matrices
         for _ in range(_ROUNDS):

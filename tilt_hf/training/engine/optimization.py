@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from tilt_hf.adapters.fused import holds_experts
 from tilt_hf.config.presets import MUON_RATE, width_factor
 from tilt_hf.config.run import RunConfig
-from tilt_hf.families.fused import holds_experts
 from tilt_hf.storage import Json
 from tilt_hf.training.engine.muon import Muon
 
@@ -77,7 +77,7 @@ def _body_matrices(model: PreTrainedModel) -> set[int]:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class LearningRateSchedule:
     """The share of the peak learning rate at each update.
 
     `get_scheduler` holds state, starts at a rate of zero, and cannot wait for a lesson.
@@ -88,7 +88,7 @@ class Schedule:
     steps: int
 
     @classmethod
-    def of(cls, settings: RunConfig, steps: int) -> "Schedule":
+    def of(cls, settings: RunConfig, steps: int) -> "LearningRateSchedule":
         warmup = settings.warmup_steps
         return cls(
             settings.lr_scheduler_type, round(warmup * steps if warmup < 1 else warmup), steps

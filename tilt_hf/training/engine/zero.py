@@ -13,10 +13,9 @@ from torch.utils import cpp_extension
 from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from tilt_hf.adapters import ModelAdapter
 from tilt_hf.config.run import RunConfig
-from tilt_hf.errors import import_extra, require
-from tilt_hf.families import Family
-from tilt_hf.notes import note
+from tilt_hf.errors import add_note, import_extra, require
 from tilt_hf.storage import Json
 from tilt_hf.training.bodies.weights import copy_of, saved_buffers
 from tilt_hf.training.engine.distributed import DistributedModel, Moments
@@ -27,7 +26,7 @@ _KINDS = ("exp_avg", "exp_avg_sq")
 _BUCKET = 10**7  # numbers sent at once. DeepSpeed's own default takes 2 GB, for any model
 
 
-def check_deepspeed(settings: RunConfig, family: Family) -> None:
+def check_deepspeed(settings: RunConfig, adapter: ModelAdapter) -> None:
     """Refuse what would hang, or would quietly train with another recipe than the run's."""
     import_extra("deepspeed", "deepspeed", "A DeepSpeed profile")
     _require_no_stale_build()
@@ -49,7 +48,7 @@ def check_deepspeed(settings: RunConfig, family: Family) -> None:
         "Set offload_optimizer_device and offload_param_device to none.",
     )
     require(
-        plugin.zero_stage < 3 or (family.can_shard and not settings.torch_compile),
+        plugin.zero_stage < 3 or (adapter.can_shard and not settings.torch_compile),
         "ZeRO-3 gathers weights module by module, which neither torch_compile nor ELMo allows. "
         "Use ZeRO-2.",
     )
@@ -63,7 +62,7 @@ def _require_no_stale_build() -> None:
     """
     root = os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root()
     for lock in Path(root).glob("**/deepspeed*/lock"):
-        note(f"Waiting for {lock}, which a build of DeepSpeed's extension holds or has left.")
+        add_note(f"Waiting for {lock}, which a build of DeepSpeed's extension holds or has left.")
         while lock.exists():
             with suppress(FileNotFoundError):
                 changed = max(path.stat().st_mtime for path in lock.parent.iterdir())

@@ -20,14 +20,13 @@ from transformers import (
 )
 from transformers.trainer_callback import CallbackHandler
 
+from tilt_hf.adapters import ModelAdapter, ModelInputs
+from tilt_hf.adapters.shapes import BatchSize
 from tilt_hf.data.batches import Batch
-from tilt_hf.families import Family, Inputs
-from tilt_hf.families.shapes import BatchSize
-from tilt_hf.models.packing import send
+from tilt_hf.models.packing import to_device
 from tilt_hf.runs import Checkpoints
 from tilt_hf.storage import Json
 from tilt_hf.tokens import IGNORE
-from tilt_hf.training.devices import should_prefetch
 from tilt_hf.training.engine.cycle import (
     Due,
     Progress,
@@ -38,10 +37,11 @@ from tilt_hf.training.engine.cycle import (
     step_kernels,
 )
 from tilt_hf.training.engine.distributed import DistributedModel
+from tilt_hf.training.engine.hardware import should_prefetch
 from tilt_hf.training.engine.kernels import fast_kernels
 from tilt_hf.training.engine.launch import Callbacks
 from tilt_hf.training.engine.prefetch import prefetched
-from tilt_hf.training.pretrain.course import Course
+from tilt_hf.training.pretrain.schedule import TrainingSchedule
 
 _AHEAD = 2  # updates whose batches are being made while one trains
 _SAMPLED = 128  # updates that the shapes are chosen from
@@ -51,7 +51,7 @@ _SAMPLED = 128  # updates that the shapes are chosen from
 class Update:
     """This process's parts of a batch, on the host, and the counts of the whole batch."""
 
-    parts: list[Inputs]
+    parts: list[ModelInputs]
     targets: int
     tokens: int
 
@@ -68,9 +68,9 @@ class Loop:
         accelerator: Accelerator,
         checkpoints: Checkpoints,
         distributed: DistributedModel,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
-        course: Course,
+        course: TrainingSchedule,
         longest: int,
         validate: Callable[[PreTrainedModel], Json],
         args: TrainingArguments,
@@ -79,14 +79,14 @@ class Loop:
     ) -> None:
         self.settings, self.accelerator = course.settings, accelerator
         self.distributed = distributed
-        self.model, self.family = distributed.model.train(), family
+        self.model, self.adapter = distributed.model.train(), adapter
         self.course, self.validate = course, validate
         # All that a checkpoint holds besides weights and moments: data and dropout follow the step.
         self.state: Json = {"step": 0, "tokens": 0, "seconds": 0.0, "history": []}
         if distributed.checkpoint:
             self.state = json.loads((distributed.checkpoint / "loop_state.json").read_bytes())
         # Before resuming, which may lengthen the course.
-        self.shapes = family.shapes(
+        self.shapes = adapter.shapes(
             self._sample(), longest, accelerator.device, self.settings.torch_compile
         )
         course.resume(self.state)
@@ -198,7 +198,7 @@ class Loop:
         """Every process builds the whole batch, so each knows the count that divides the loss."""
         accelerator, batch = self.accelerator, self.course.batch(step)
         parts = [
-            self.family.lm_inputs(
+            self.adapter.lm_inputs(
                 self.model, part, self.shapes.of(BatchSize.of(part)) if self.shapes else None
             )
             for part in self._parts(batch)[accelerator.process_index :: accelerator.num_processes]
@@ -218,14 +218,16 @@ class Loop:
         loss = torch.zeros((), device=device)
         for part in update.parts:
             inputs = {
-                name: send(value, device) if isinstance(value, torch.Tensor) else value.to(device)
+                name: to_device(value, device)
+                if isinstance(value, torch.Tensor)
+                else value.to(device)
                 for name, value in part.items()
             }
             with (
                 accelerator.accumulate(self.wrapped),
                 step_kernels(self.model, self.settings, bool(self.shapes)),
             ):
-                share = self.family.lm_loss(self.model, self.wrapped, inputs, update.targets)
+                share = self.adapter.lm_loss(self.model, self.wrapped, inputs, update.targets)
                 accelerator.backward(share * ranks * len(update.parts))  # it averages over both
             loss += share.detach()
         limit = self.settings.max_grad_norm or math.inf

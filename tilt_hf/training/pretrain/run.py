@@ -12,37 +12,36 @@ import numpy as np
 from accelerate import Accelerator
 from transformers import PreTrainedModel
 
-from tilt_hf.config.fields import showing
+from tilt_hf.adapters import Capabilities, adapter_for
+from tilt_hf.config.fields import with_config_signature
 from tilt_hf.config.keywords import DatasetLike, PretrainKeywords
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import command_for
 from tilt_hf.config.tasks import LOSS
-from tilt_hf.data.files.resolve import label
+from tilt_hf.data.files.resolve import data_label
 from tilt_hf.data.overlap import load_fingerprints, save_fingerprints
-from tilt_hf.errors import require
-from tilt_hf.families import Capabilities, family_of
+from tilt_hf.errors import collecting_notes, require
 from tilt_hf.measures import flop_per_token
-from tilt_hf.notes import collecting_notes
 from tilt_hf.runs import RESULTS, RunFolder, RunResult
-from tilt_hf.storage import PARTIAL, Json, flush, write_json
+from tilt_hf.storage import PARTIAL, Json, sync_to_disk, write_json
 from tilt_hf.synthetic.language import Language
-from tilt_hf.training.bodies.adapters import save_model
 from tilt_hf.training.bodies.loading import as_saved, for_prompts
+from tilt_hf.training.bodies.lora import save_model
 from tilt_hf.training.bodies.weights import (
     body_digest,
     keeping_random_state,
     parameter_counts,
-    seeded,
+    seeded_rng,
 )
 from tilt_hf.training.engine.cycle import distributed_model, open_trackers, require_not_diverged
 from tilt_hf.training.engine.distributed import on_main
 from tilt_hf.training.engine.hardware import (
     check_fits,
     check_model,
+    describe_hardware,
     environment,
     explaining_limits,
     uses_cpu,
-    where,
 )
 from tilt_hf.training.engine.kernels import prepare_process, set_gradient_checkpointing
 from tilt_hf.training.engine.launch import (
@@ -54,18 +53,18 @@ from tilt_hf.training.engine.launch import (
     run_once,
     training_arguments,
 )
-from tilt_hf.training.pretrain.course import course_of
 from tilt_hf.training.pretrain.loop import Loop
+from tilt_hf.training.pretrain.schedule import training_schedule
 from tilt_hf.training.pretrain.setup import Setup, prepare
 from tilt_hf.training.pretrain.validation import SourceValidation
 from tilt_hf.training.preview import EXAMPLES, Preview
 
-Source: TypeAlias = str | os.PathLike[str] | DatasetLike | PretrainConfig | None
+SourceLike: TypeAlias = str | os.PathLike[str] | DatasetLike | PretrainConfig | None
 
 
 @overload
 def pretrain(
-    source: Source = None,
+    source: SourceLike = None,
     output_dir: str | os.PathLike[str] | None = None,
     *,
     callbacks: Callbacks = (),
@@ -76,7 +75,7 @@ def pretrain(
 
 @overload
 def pretrain(
-    source: Source = None,
+    source: SourceLike = None,
     output_dir: str | os.PathLike[str] | None = None,
     *,
     callbacks: Callbacks = (),
@@ -111,9 +110,9 @@ def pretrain(
 def pretrain(source: PretrainConfig, *, dry_run: bool) -> RunResult | Preview: ...
 
 
-@showing(PretrainConfig)  # type: ignore[misc]  # a class's own options pass through too
+@with_config_signature(PretrainConfig)  # type: ignore[misc]  # a class's own options pass through too
 def pretrain(
-    source: Source | type[Language] = None,
+    source: SourceLike | type[Language] = None,
     output_dir: str | os.PathLike[str] | None = None,
     *,
     callbacks: Callbacks = (),
@@ -143,7 +142,7 @@ def pretrain(
         TiltError: If a setting, the source or the model does not fit, if `output_dir` holds
             another run, or if training diverges.
 
-    Example:
+    Examples:
         >>> run = pretrain(load_artlang("dyck", vocab_size=100), "runs/dyck", preset="tiny")
         >>> run.metrics["validation_loss"]
     """
@@ -180,12 +179,12 @@ def run_pretraining(
         # Before the processes connect: they would time out while one of them builds a large corpus.
         with collecting_notes() as notes:
             setup = prepare(settings, RunFolder(settings.output_dir))
-            settings, source, family = setup.settings, setup.data.source, setup.family
-            check_engine(settings, family)
-            check_fits(settings, family.build_lm, float(source.validation.ids.lengths.mean()))
+            settings, source, adapter = setup.settings, setup.data.source, setup.adapter
+            check_engine(settings, adapter)
+            check_fits(settings, adapter.build_lm, float(source.validation.ids.lengths.mean()))
             longest = setup.data.longest + 2
             capabilities, precision = check_model(
-                settings, family, setup.build, longest, is_lm=True
+                settings, adapter, setup.build, longest, is_lm=True
             )
         source.notes[:] = dict.fromkeys(source.notes + notes)
         validation = SourceValidation(setup.data)
@@ -196,9 +195,9 @@ def run_pretraining(
         identity = settings.identity(
             source=source.identity,
             architecture=setup.architecture,
-            body=family.describe_body(),
+            body=adapter.describe_body(),
         )
-        digests = {"checkpoint_sha256": setup.digest, "model_code_sha256": family.code_digest()}
+        digests = {"checkpoint_sha256": setup.digest, "model_code_sha256": adapter.code_digest()}
         identity |= {key: digest for key, digest in digests.items() if digest}
         if check:
             check()
@@ -216,13 +215,13 @@ def _train(
     outcome: Json,
 ) -> None:
     settings, data = setup.settings, setup.data
-    course = course_of(settings, data)
+    course = training_schedule(settings, data)
     args = training_arguments(
         settings, precision, course.steps, settings.eval_steps, LOSS, folder.path
     )
 
     def untrained() -> PreTrainedModel:
-        with seeded(settings.seed, "pretraining weights"):
+        with seeded_rng(settings.seed, "pretraining weights"):
             return setup.build()
 
     checkpoint = on_main(folder.checkpoints.resume_point)
@@ -238,16 +237,17 @@ def _train(
         gradient_accumulation_steps=settings.gradient_accumulation_steps,
         deepspeed_plugin=args.deepspeed_plugin,
     )
-    name, kind = data.source.identity["name"], setup.family.describe_body()["encoder"]
+    name, kind = data.source.identity["name"], setup.adapter.describe_body()["encoder"]
     kind = kind.partition("@")[0]
-    title = f"Pretraining the {kind} on {name} ({settings.objective}), {where(settings, precision)}"
+    hardware = describe_hardware(settings, precision)
+    title = f"Pretraining the {kind} on {name} ({settings.objective}), {hardware}"
     announce(data.source.notes)
     with open_trackers(settings) as trackers:
         loop = Loop(
             accelerator,
             folder.checkpoints,
             distributed,
-            family_of(model.config, capabilities),
+            adapter_for(model.config, capabilities),
             setup.tokenizer,
             course,
             data.longest + 2,
@@ -270,7 +270,7 @@ def _train(
             metrics = loop.run(keep=save)
             require_not_diverged(
                 metrics["validation_loss"],
-                setup.family.config.vocab_size,
+                setup.adapter.config.vocab_size,
                 lambda: validation(untrained().to(accelerator.device))["validation_loss"],
             )
             if (step := loop.state["step"]) < course.steps and not loop.is_solved:
@@ -300,13 +300,13 @@ def _save_model(
         config = deepcopy(model.config)
         config.update(setup.own_dropout)
         config.save_pretrained(place)
-    is_causal = not setup.family.is_bidirectional
+    is_causal = not setup.adapter.is_bidirectional
     (for_prompts(setup.tokenizer) if is_causal else setup.tokenizer).save_pretrained(place)
     if is_last:
         finalize_run(folder, outcome, loop.state["history"])
         return
     for path in place.rglob("*"):
-        flush(path)
+        sync_to_disk(path)
     write_json(place / RESULTS, folder.results_of(outcome, place))
     shutil.rmtree(folder.snapshot(step), ignore_errors=True)  # a resumed run passes here again
     place.rename(folder.snapshot(step))
@@ -319,7 +319,7 @@ def _outcome(setup: Setup, loop: Loop, model: PreTrainedModel, metrics: Json) ->
     if setup.architecture:
         public |= {"architecture": setup.architecture["name"]}
     if settings.tokenizer and Path(settings.tokenizer).expanduser().exists():
-        public["tokenizer"] = label(Path(settings.tokenizer).expanduser())
+        public["tokenizer"] = data_label(Path(settings.tokenizer).expanduser())
     if settings.lengths_from:
         public |= dict.fromkeys(["lengths_from", *settings.corpus_choices()])
         public |= {"lengths": source.identity["lengths"]}

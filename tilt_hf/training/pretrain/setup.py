@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters import ModelAdapter, adapter_for
+from tilt_hf.adapters.training_format import TrainingFormat
 from tilt_hf.config.presets import LESSONS, SOURCE_RECIPES, Values, width_factor
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import ELMO
@@ -17,18 +19,15 @@ from tilt_hf.data.pretraining.objectives import (
     TokenizedData,
     trained_tokenizer,
 )
-from tilt_hf.data.pretraining.source import Source
+from tilt_hf.data.pretraining.source import PretrainingSource
 from tilt_hf.data.tokenizers import (
     fills_table,
     is_word_level,
+    tokenizer_config_values,
     tokenizer_digest,
-    vocabulary_of,
     word_tokenizer,
 )
-from tilt_hf.errors import require
-from tilt_hf.families import Family, family_of
-from tilt_hf.families.training_format import TrainingFormat
-from tilt_hf.notes import note
+from tilt_hf.errors import add_note, require
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json, value_digest
 from tilt_hf.tokens import SPECIAL_TOKENS
@@ -39,7 +38,7 @@ from tilt_hf.training.bodies.loading import (
     quiet_transformers,
 )
 from tilt_hf.training.bodies.positions import fix_positions, position_table
-from tilt_hf.training.bodies.shaping import architecture_family, encoder_family
+from tilt_hf.training.bodies.shaping import architecture_adapter, encoder_adapter
 from tilt_hf.training.bodies.weights import body_digest
 from tilt_hf.training.engine.hardware import check_vocabulary_fits
 
@@ -47,7 +46,7 @@ from tilt_hf.training.engine.hardware import check_vocabulary_fits
 @dataclass(frozen=True)
 class Setup:
     settings: PretrainConfig  # with all that depends on the architecture settled
-    family: Family
+    adapter: ModelAdapter
     tokenizer: PreTrainedTokenizerBase
     data: PretrainingData
     architecture: Json | None = None  # the name and digest of another architecture
@@ -64,9 +63,11 @@ class Setup:
         return TrainingFormat(None, True, rules, source.language_code if rules == "moses" else None)
 
     def build(self) -> PreTrainedModel:
-        model = self.family.build_lm()
+        model = self.adapter.build_lm()
         if self.start is None:
-            self.family.rescale(model, self.settings.initializer_range, self.settings.embedding_std)
+            self.adapter.rescale(
+                model, self.settings.initializer_range, self.settings.embedding_std
+            )
             if self.settings.sinusoidal_positions:
                 fix_positions(model)
             return model
@@ -79,22 +80,22 @@ class Setup:
                 model.load_state_dict(given.state_dict())
             else:
                 model.base_model.load_state_dict(given.base_model.state_dict(), strict=False)
-                note("The model has no output layer for this objective, so a new one trains.")
+                add_note("The model has no output layer for this objective, so a new one trains.")
             return model
         with quiet_transformers():
             model, missing = load_weights(type(model), self.start.folder, model.config, model.dtype)
         if missing:
-            note("The checkpoint has no output layer, so a new one trains.")
+            add_note("The checkpoint has no output layer, so a new one trains.")
         return model
 
 
-def lesson_settings(family: Family) -> Values:
+def lesson_settings(adapter: ModelAdapter) -> Values:
     """What `copying` needs for this architecture, beyond its recipe."""
-    recipe, factor = SOURCE_RECIPES[LESSONS], width_factor(family.config.hidden_size)
+    recipe, factor = SOURCE_RECIPES[LESSONS], width_factor(adapter.config.hidden_size)
     scales = ("learning_rate", "initializer_range", "embedding_std")
     own: Values = {name: round(recipe[name] * factor, 6) for name in scales}
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        has_table = position_table(family.build_lm()) is not None
+        has_table = position_table(adapter.build_lm()) is not None
     if has_table:  # under AdamW such a model is far slower to learn them
         own |= {"sinusoidal_positions": True, "optimizer": "muon"}
         own["learning_rate"] = round(4e-3 * factor, 6)
@@ -102,10 +103,13 @@ def lesson_settings(family: Family) -> Values:
 
 
 def data_for(
-    settings: PretrainConfig, source: Source, family: Family, tokenizer: PreTrainedTokenizerBase
+    settings: PretrainConfig,
+    source: PretrainingSource,
+    adapter: ModelAdapter,
+    tokenizer: PreTrainedTokenizerBase,
 ) -> PretrainingData:
     """Return the batches of `source` in the ids of the model's tokenizer."""
-    positions = family.max_positions
+    positions = adapter.max_positions
     reads_pieces = settings.tokenizer or (settings.architecture and not settings.word_tokenizer)
     if reads_pieces and not source.holds_token_ids and not _has_words(tokenizer, source):
         longest = positions and min(positions, tokenizer.model_max_length)
@@ -121,7 +125,7 @@ def data_for(
     return PretrainingData(source, settings)
 
 
-def _has_words(tokenizer: PreTrainedTokenizerBase, source: Source) -> bool:
+def _has_words(tokenizer: PreTrainedTokenizerBase, source: PretrainingSource) -> bool:
     """Return whether the tokenizer's ids are the source's own, as `language_tokenizer`'s are."""
     tokens = [*SPECIAL_TOKENS, *source.words]
     is_same_size = len(tokenizer) == len(tokens) and is_word_level(tokenizer)
@@ -141,13 +145,16 @@ def prepare(
     source = open_source(settings, tokenizer, run, is_preview=is_preview)
     digest = None if tokenizer is None else tokenizer_digest(tokenizer)
     tokenizer = _word_tokenizer(source, is_masked) if tokenizer is None else tokenizer
-    values = vocabulary_of(tokenizer) | {"dropout": settings.dropout, "bidirectional": is_masked}
-    family = encoder_family(settings, **values)
-    data = data_for(settings, source, family, tokenizer)
-    return Setup(settings, family, tokenizer, data, digest=digest)
+    values = tokenizer_config_values(tokenizer) | {
+        "dropout": settings.dropout,
+        "bidirectional": is_masked,
+    }
+    adapter = encoder_adapter(settings, **values)
+    data = data_for(settings, source, adapter, tokenizer)
+    return Setup(settings, adapter, tokenizer, data, digest=digest)
 
 
-def _word_tokenizer(source: Source, is_masked: bool) -> PreTrainedTokenizerBase:
+def _word_tokenizer(source: PretrainingSource, is_masked: bool) -> PreTrainedTokenizerBase:
     check_vocabulary_fits(len(source.words))
     return word_tokenizer(source.words, add_eos=is_masked)
 
@@ -159,9 +166,9 @@ def _with_architecture(
     is_preview: bool,
 ) -> Setup:
     checkpoint = _open_architecture(settings)
-    family = architecture_family(settings, checkpoint.config)
-    family = family_of(family.with_overrides(settings.dropout))
-    settings = _settled(settings, checkpoint, family)
+    adapter = architecture_adapter(settings, checkpoint.config)
+    adapter = adapter_for(adapter.with_overrides(settings.dropout))
+    settings = _settled(settings, checkpoint, adapter)
     is_masked, is_elmo = settings.objective == "mlm", settings.objective == "bilm"
 
     tokenizer = given
@@ -185,12 +192,12 @@ def _with_architecture(
         )
     is_new = settings.new_tokenizer or settings.word_tokenizer or given is not None
     if is_new and not settings.keep_weights:
-        vocabulary = vocabulary_of(tokenizer)
-        if given is not None and fills_table(tokenizer, family.config):  # spare rows are kept
-            vocabulary["vocab_size"] = family.config.vocab_size
-        family.config.update(family.with_ids_in_range(vocabulary))
-    tokenizer = family.tokenizer_to_save(tokenizer)
-    rows = family.config.vocab_size
+        vocabulary = tokenizer_config_values(tokenizer)
+        if given is not None and fills_table(tokenizer, adapter.config):  # spare rows are kept
+            vocabulary["vocab_size"] = adapter.config.vocab_size
+        adapter.config.update(adapter.with_ids_in_range(vocabulary))
+    tokenizer = adapter.tokenizer_to_save(tokenizer)
+    rows = adapter.config.vocab_size
     require(
         len(tokenizer) <= rows or is_elmo,  # ELMo's rows are the words that it predicts
         f"The tokenizer has {len(tokenizer):,} tokens, but the config of {settings.architecture} "
@@ -199,9 +206,9 @@ def _with_architecture(
             "Lower vocab_size." if settings.keep_weights else "Use new_tokenizer or word_tokenizer."
         ),
     )
-    data = data_for(settings, source, family, tokenizer)
+    data = data_for(settings, source, adapter, tokenizer)
     if is_elmo:
-        family.config.vocab_size = data.vocab_size
+        adapter.config.vocab_size = data.vocab_size
 
     start = checkpoint if settings.keep_weights else None
     weights = start and body_digest(start.model(bare=True))
@@ -211,8 +218,8 @@ def _with_architecture(
         digest = value_digest([digest, tokenizer_digest(given)])
     if start and start.given is not None:
         digest = value_digest([digest, start.weights_digest(start.given)])
-    rates = family_of(checkpoint.config).dropout_to_save()
-    return Setup(settings, family, tokenizer, data, identity, start, digest, rates)
+    rates = adapter_for(checkpoint.config).dropout_to_save()
+    return Setup(settings, adapter, tokenizer, data, identity, start, digest, rates)
 
 
 def _open_architecture(settings: PretrainConfig) -> Checkpoint:
@@ -227,13 +234,13 @@ def _open_architecture(settings: PretrainConfig) -> Checkpoint:
         keeps_weights,
         settings.trust_code,
     )
-    if not family_of(checkpoint.config).has_own_tokenizer:
+    if not adapter_for(checkpoint.config).has_own_tokenizer:
         require(not checkpoint.folder, "For one of our encoders, use encoder, not architecture.")
         require(
             not settings.shape(), f"{checkpoint.name} has its own shape, so leave the sizes out."
         )
     if checkpoint.given is not None and not keeps_weights:
-        note(
+        add_note(
             f"Only the architecture of {checkpoint.name} is used, with new random weights. Pass "
             "keep_weights=True to start from its own."
         )
@@ -246,12 +253,14 @@ def _open_architecture(settings: PretrainConfig) -> Checkpoint:
     return checkpoint
 
 
-def _settled(settings: PretrainConfig, checkpoint: Checkpoint, family: Family) -> PretrainConfig:
+def _settled(
+    settings: PretrainConfig, checkpoint: Checkpoint, adapter: ModelAdapter
+) -> PretrainConfig:
     """Finish the config with the values that depend on the architecture."""
-    objective = family.objective
+    objective = adapter.objective
     require(
         settings.objective in (None, objective),
-        f"A {family.config.model_type} model is pretrained with the objective {objective}, so "
+        f"A {adapter.config.model_type} model is pretrained with the objective {objective}, so "
         f"{settings.objective} does not fit it.",
     )
     has_choice = settings.new_tokenizer or settings.word_tokenizer or settings.tokenizer
@@ -261,11 +270,11 @@ def _settled(settings: PretrainConfig, checkpoint: Checkpoint, family: Family) -
     )
     values: Values = {"objective": objective}
     if not (has_choice or checkpoint.folder or objective == "bilm"):
-        needs_words = not (family.has_own_tokenizer or settings.keep_weights)
+        needs_words = not (adapter.has_own_tokenizer or settings.keep_weights)
         values["word_tokenizer"] = needs_words or not checkpoint.config.name_or_path
     if settings.source in SOURCE_RECIPES and not settings.keep_weights:
-        recipe = lesson_settings(family)
+        recipe = lesson_settings(adapter)
         values |= {name: recipe[name] for name in recipe.keys() - settings.model_fields_set}
-    if settings.source in SOURCE_RECIPES and family.max_positions and not settings.max_length:
-        values["max_length"] = min(family.max_positions - 2, 256)
+    if settings.source in SOURCE_RECIPES and adapter.max_positions and not settings.max_length:
+        values["max_length"] = min(adapter.max_positions - 2, 256)
     return settings.replaced(**values)

@@ -3,15 +3,15 @@
 import numpy as np
 from transformers import PreTrainedModel
 
+from tilt_hf.adapters import adapter_for
 from tilt_hf.data.batches import Batch
 from tilt_hf.data.pretraining.objectives import PretrainingData
 from tilt_hf.errors import require
-from tilt_hf.families import family_of
 from tilt_hf.measures import Measure
-from tilt_hf.reading import digest_of
+from tilt_hf.reading import digest_texts
 from tilt_hf.storage import Json
 from tilt_hf.tasks.likelihood import loss_metrics
-from tilt_hf.tasks.task import evaluating, map_across_ranks
+from tilt_hf.tasks.task import evaluation_mode, map_across_ranks
 from tilt_hf.tokens import IGNORE, SPECIAL_TOKENS, Ints, Ragged
 
 
@@ -32,7 +32,7 @@ class SourceValidation:
         texts = [" ".join(words[word] for word in row) for row in sentences.ids.tolist()]
         size = sum(len(text.encode()) + 1 for text in texts)
         self.measure = Measure(
-            digest_of(texts), size, not data.masking and sentences.labels is None
+            digest_texts(texts), size, not data.masking and sentences.labels is None
         )
         self.targets = sum(int((batch["labels"] != IGNORE).sum()) for _, batch in self.batches)
         require(
@@ -42,7 +42,7 @@ class SourceValidation:
         )
 
     def __call__(self, model: PreTrainedModel) -> Json:
-        with evaluating(model):
+        with evaluation_mode(model):
             parts = map_across_ranks(lambda job: self._score(model, *job), self.batches)
         losses, hits, arcs, correct = (
             np.concatenate(column) for column in zip(*parts, strict=True)
@@ -68,7 +68,7 @@ class SourceValidation:
 
     def _score(self, model: PreTrainedModel, rows: Ints, batch: Batch) -> tuple[np.ndarray, ...]:
         """Return each sentence's loss and hits, and each closing token's arc length and hit."""
-        losses, correct = (t.numpy() for t in family_of(model.config).score_tokens(model, batch))
+        losses, correct = (t.numpy() for t in adapter_for(model.config).score_tokens(model, batch))
         arcs = self.arcs.take(rows)
         columns = np.where(arcs.values > 0, arcs.positions + 1, 0)
         cells = (arcs.rows, columns)

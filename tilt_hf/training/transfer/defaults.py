@@ -12,13 +12,13 @@ from transformers import (
     TrainingArguments,
 )
 
+from tilt_hf.adapters import Capabilities, adapter_for
 from tilt_hf.config.fields import is_instance
 from tilt_hf.config.tasks import CLASSIFY, LM, PARSE, REGRESS
 from tilt_hf.data.batches import Batch
 from tilt_hf.data.collators import DataCollatorForCausalLM, DataCollatorForClassification
 from tilt_hf.data.tokenizers import plain_ids, start_id, with_pair_separator
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.families import Capabilities, family_of
 from tilt_hf.storage import Json
 from tilt_hf.tasks.labelled_texts import padding_side
 from tilt_hf.tasks.regression import REGRESSION_HEAD
@@ -42,7 +42,7 @@ def task_of(model: PreTrainedModel) -> str:
     if "SequenceClassification" in name:
         return REGRESS.name if model.config.num_labels == 1 else CLASSIFY.name
     require(
-        hasattr(model, "generate") and not family_of(model.config).is_bidirectional,
+        hasattr(model, "generate") and not adapter_for(model.config).is_bidirectional,
         f"A {name} has no head for the tasks {', '.join(_TASKS)}. Give it one with transplant, or "
         "use Trainer with FrozenEncoderCallback.",
     )
@@ -234,7 +234,7 @@ def has_plain_loss(model: Any, task: str, args: TrainingArguments) -> bool:
 
 def capabilities(model: PreTrainedModel, is_lm: bool) -> Capabilities:
     """Probe a copy of a model that is not one of ours."""
-    if not family_of(model.config).needs_checking:
+    if not adapter_for(model.config).needs_checking:
         return Capabilities()
     if model.num_parameters() > _MOST_PROBED:
         return Capabilities(has_own_loss=is_lm)  # its own loss is right whatever it adds

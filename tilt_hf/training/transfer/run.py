@@ -11,25 +11,25 @@ import numpy as np
 from accelerate import PartialState
 from transformers import PreTrainedConfig, PreTrainedModel, TrainerControl, TrainerState
 
+from tilt_hf.adapters import Capabilities, adapter_for
 from tilt_hf.config.data_options import FORMAT_SETTINGS
 from tilt_hf.config.extensions import describe_extensions
-from tilt_hf.config.fields import showing
+from tilt_hf.config.fields import with_config_signature
 from tilt_hf.config.keywords import TransferKeywords
 from tilt_hf.config.run import command_for
 from tilt_hf.config.tasks import CLASSIFY, REGRESS
 from tilt_hf.config.transfer import COLUMNS, TransferConfig
-from tilt_hf.data.files.resolve import label
+from tilt_hf.data.files.resolve import data_label
 from tilt_hf.data.labels import LabelsAreScores
 from tilt_hf.data.overlap import NOTHING, save_fingerprints
-from tilt_hf.families import Capabilities, family_of
-from tilt_hf.notes import collecting_notes, note
+from tilt_hf.errors import add_note, collecting_notes
 from tilt_hf.runs import RunFolder, RunResult
 from tilt_hf.storage import Json
 from tilt_hf.tasks.task import Scored, Task
 from tilt_hf.tasks.user_metrics import UserMetrics
-from tilt_hf.training.bodies.adapters import save_model
 from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
 from tilt_hf.training.bodies.loading import for_prompts
+from tilt_hf.training.bodies.lora import save_model
 from tilt_hf.training.bodies.weights import copy_of, keeping_random_state, parameter_counts
 from tilt_hf.training.engine.cycle import (
     as_logged,
@@ -42,9 +42,9 @@ from tilt_hf.training.engine.distributed import on_main
 from tilt_hf.training.engine.hardware import (
     check_fits,
     check_model,
+    describe_hardware,
     environment,
     explaining_limits,
-    where,
 )
 from tilt_hf.training.engine.kernels import fast_kernels, prepare_process
 from tilt_hf.training.engine.launch import (
@@ -90,7 +90,7 @@ def transfer(
 def transfer(model: TransferConfig, *, dry_run: bool) -> RunResult | Preview: ...
 
 
-@showing(TransferConfig)
+@with_config_signature(TransferConfig)
 def transfer(
     model: Model,
     output_dir: str | os.PathLike[str] | None = None,
@@ -121,7 +121,7 @@ def transfer(
         TiltError: If a setting, the data or the model does not fit, if `output_dir` holds another
             run, or if training diverges.
 
-    Example:
+    Examples:
         >>> run = transfer("runs/nesting", "runs/english", data=dataset_dict, preset="tiny")
         >>> run.metrics["test_perplexity"]
     """
@@ -136,14 +136,14 @@ def transfer(
     except LabelsAreScores:  # nothing has been written yet
         if config.task_spec is not CLASSIFY:
             raise
-    note(f"The labels are scores, so the task is {REGRESS.name}.")
+    add_note(f"The labels are scores, so the task is {REGRESS.name}.")
     return do(config.model_copy(update={"task": REGRESS.name}))
 
 
 def _preview(config: TransferConfig) -> Preview:
     with collecting_notes() as notes:
         start = starting_point(config)
-        config = config.at_width(start.family.config.hidden_size, start.source_width)
+        config = config.at_width(start.adapter.config.hidden_size, start.source_width)
         task = load_task(config, start, RunFolder(config.output_dir), is_preview=True)
     return Preview.of_task(config, notes, task)
 
@@ -158,8 +158,8 @@ def run_transfer(
         folder = RunFolder(settings.output_dir)
         with collecting_notes() as notes:
             start = starting_point(settings)
-            settings = settings.at_width(start.family.config.hidden_size, start.source_width)
-            check_engine(settings, start.family)
+            settings = settings.at_width(start.adapter.config.hidden_size, start.source_width)
+            check_engine(settings, start.adapter)
             task = load_task(settings, start, folder)
             ready = None if folder.is_finished else _prepare(settings, start, task)
         identity = _identity(settings, start, task)
@@ -176,14 +176,14 @@ def run_transfer(
 
 
 def _identity(settings: TransferConfig, start: StartingPoint, task: Task) -> Json:
-    body = start.family.describe_body()
+    body = start.adapter.describe_body()
     identity = settings.identity(model=start.identity, body=body, data=task.identity)
     code = {kind: definition.sha256 for kind, definition in settings.user_code.items()}
     if settings.compute_metrics:
         code["compute_metrics"] = UserMetrics.of(settings).sha256
     optional = {
         "checkpoint_sha256": start.digest,
-        "model_code_sha256": start.family.code_digest(),
+        "model_code_sha256": start.adapter.code_digest(),
         "code": code,
     }
     return identity | {key: value for key, value in optional.items() if value}
@@ -198,9 +198,9 @@ def _prepare(settings: TransferConfig, start: StartingPoint, task: Task) -> "_Tr
     if settings.trainable_parts:
         FrozenEncoderCallback(settings.trainable_parts).frozen_parameters(model)  # checks the names
     capabilities, precision = check_model(
-        settings, start.family, partial(copy_of, model), task.longest, is_lm=task.is_lm
+        settings, start.adapter, partial(copy_of, model), task.longest, is_lm=task.is_lm
     )
-    task.tokenizer = family_of(model.config).tokenizer_to_save(task.tokenizer)
+    task.tokenizer = adapter_for(model.config).tokenizer_to_save(task.tokenizer)
     return _Transfer(settings, start, task, model, capabilities, precision)
 
 
@@ -257,9 +257,9 @@ class _Transfer:
     ) -> Trial:
         settings, task = self.settings, self.task
         assert rate is not None
-        arm = f"{settings.control or 'pretrained'} {self.start.family.describe_body()['encoder']}"
+        arm = f"{settings.control or 'pretrained'} {self.start.adapter.describe_body()['encoder']}"
         title = f"Transferring the {arm} to {task.identity['name']} ({settings.task})"
-        title += f", {where(settings, self.precision)}"
+        title += f", {describe_hardware(settings, self.precision)}"
         title += f" at learning rate {rate:g}" if settings.learning_rates else ""
         trainer = RunTrainer(
             model,
@@ -316,7 +316,7 @@ class _Transfer:
         if training_format := task.training_format:
             training_format.record_in(model.config)
         save_model(model, folder.path)
-        is_causal = task.is_lm and not start.family.is_bidirectional
+        is_causal = task.is_lm and not start.adapter.is_bidirectional
         (for_prompts(task.tokenizer) if is_causal else task.tokenizer).save_pretrained(folder.path)
         trained_on = task.trained_on if settings.task_spec.trains else NOTHING
         save_fingerprints(folder.path, np.union1d(trained_on, start.trained_on))
@@ -328,7 +328,7 @@ class _Transfer:
         public = {"model": start.name, "data": task.identity["name"]}
         for name in ("tokenizer", "grow_into"):
             if (given := getattr(settings, name)) and Path(given).expanduser().exists():
-                public[name] = label(Path(given).expanduser())
+                public[name] = data_label(Path(given).expanduser())
         compute, state, pretraining = trial.facts["compute"], PartialState(), start.pretraining
         outcome = outcome | {
             "metrics": metrics | task.facts(),

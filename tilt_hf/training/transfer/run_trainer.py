@@ -22,19 +22,18 @@ from transformers import (
     TrainingArguments,
 )
 
+from tilt_hf.adapters import Capabilities, ModelInputs
+from tilt_hf.adapters.shapes import BatchSize
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch
-from tilt_hf.families import Capabilities, Inputs
-from tilt_hf.families.shapes import BatchSize
-from tilt_hf.models.packing import Shape
-from tilt_hf.runs import Checkpoints, step_of
-from tilt_hf.seeding import epoch_order, shuffled, stream_key
+from tilt_hf.models.packing import PaddedShape
+from tilt_hf.runs import Checkpoints, checkpoint_step
+from tilt_hf.seeding import epoch_order, permuted_indices, stream_key
 from tilt_hf.storage import Json
 from tilt_hf.tasks.task import Scored, Task
 from tilt_hf.tokens import Ints
 from tilt_hf.training.bodies.loading import as_saved
 from tilt_hf.training.bodies.weights import parameter_counts, saved_buffers
-from tilt_hf.training.devices import should_prefetch
 from tilt_hf.training.engine.cycle import (
     Progress,
     TrainingCycle,
@@ -45,9 +44,10 @@ from tilt_hf.training.engine.cycle import (
     step_kernels,
 )
 from tilt_hf.training.engine.distributed import on_main
+from tilt_hf.training.engine.hardware import should_prefetch
 from tilt_hf.training.engine.kernels import fast_kernels, set_gradient_checkpointing
 from tilt_hf.training.engine.launch import Callbacks, training_arguments
-from tilt_hf.training.engine.optimization import Schedule
+from tilt_hf.training.engine.optimization import LearningRateSchedule
 from tilt_hf.training.engine.prefetch import prefetched
 from tilt_hf.training.transfer.trainer import TransferTrainer
 
@@ -93,7 +93,7 @@ class TrainingOrder(torch.utils.data.Dataset[int]):
             return rows
         batches = rows[np.argsort(self.lengths[rows], kind="stable")].reshape(self.batches, -1)
         key = stream_key(self.seed, "batch order", window)
-        return batches[shuffled(np.arange(self.batches), self.batches, key)].ravel()
+        return batches[permuted_indices(np.arange(self.batches), self.batches, key)].ravel()
 
 
 def batch_sizes(task: Task, settings: TransferConfig, steps: int, size: int) -> Iterator[BatchSize]:
@@ -139,7 +139,7 @@ class RunTrainer(TransferTrainer):
         checkpoint = on_main(checkpoints.resume_point)
         model = as_saved(model, checkpoint)
         self.task, self.settings, self.capabilities = task, settings, capabilities
-        self.done = step_of(checkpoint) if checkpoint else 0
+        self.done = checkpoint_step(checkpoint) if checkpoint else 0
         steps = total_steps(task, settings)
         eval_steps = settings.eval_steps or steps_per_epoch(task, settings)
         metric = settings.selection_metric
@@ -166,12 +166,12 @@ class RunTrainer(TransferTrainer):
 
         if settings.gradient_checkpointing:
             set_gradient_checkpointing(model, True)
-        self.schedule = Schedule.of(settings, args.max_steps)
+        self.schedule = LearningRateSchedule.of(settings, args.max_steps)
         self.distributed = distributed_model(
             model, settings, args.device, checkpoint, learning_rate
         )
         sample = batch_sizes(task, settings, args.max_steps, args.per_device_train_batch_size)
-        self.shapes = self.family.shapes(sample, task.longest, args.device, settings.torch_compile)
+        self.shapes = self.adapter.shapes(sample, task.longest, args.device, settings.torch_compile)
         self.progress = Progress(title, args.max_steps, self.done, quiet=settings.quiet)
         self.best = _BestValidation(self, checkpoint)
         self.cycle = TrainingCycle(
@@ -226,7 +226,7 @@ class RunTrainer(TransferTrainer):
     def _capabilities(self, model: PreTrainedModel) -> Capabilities:
         return self.capabilities
 
-    def _shape_of(self, batch: Batch) -> Shape | None:
+    def _shape_of(self, batch: Batch) -> PaddedShape | None:
         return self.shapes.of(BatchSize.of(batch, self.task.is_lm)) if self.shapes else None
 
     def _kernels(self) -> AbstractContextManager[object]:
@@ -238,17 +238,19 @@ class RunTrainer(TransferTrainer):
         for start in range(self.args.process_index * size, len(order), self.args.world_size * size):
             yield [order[index] for index in range(start, start + size)]
 
-    def _prepare(self, rows: list[int]) -> tuple[list[int], Inputs]:
+    def _prepare(self, rows: list[int]) -> tuple[list[int], ModelInputs]:
         return rows, super()._training_inputs(self.data_collator, rows)
 
-    def _training_inputs(self, collate: Callable[[list[Any]], Batch], rows: list[Any]) -> Inputs:
+    def _training_inputs(
+        self, collate: Callable[[list[Any]], Batch], rows: list[Any]
+    ) -> ModelInputs:
         if not self._prefetches:
             return super()._training_inputs(collate, rows)
         prepared_rows, inputs = next(self._prefetched)
         assert prepared_rows == rows
         return inputs
 
-    def floating_point_ops(self, inputs: Inputs) -> int:
+    def floating_point_ops(self, inputs: ModelInputs) -> int:
         """`Trainer` would count the parameters again at every step, for a figure that we drop."""
         return 0
 

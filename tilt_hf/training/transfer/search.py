@@ -12,7 +12,7 @@ from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.measures import best_on_validation
 from tilt_hf.runs import Checkpoints, RunFolder
 from tilt_hf.storage import verify_manifest, write_json, write_manifest
-from tilt_hf.training.bodies.adapters import has_adapter
+from tilt_hf.training.bodies.lora import has_lora
 from tilt_hf.training.engine.cycle import Diverged
 from tilt_hf.training.engine.distributed import on_main
 from tilt_hf.training.engine.launch import announce
@@ -79,7 +79,7 @@ def _save(trial: Trial, folder: Path) -> None:
         shutil.rmtree(done, ignore_errors=True)
         done.mkdir()
         state = trial.model.state_dict()
-        if has_adapter(trial.model):
+        if has_lora(trial.model):
             state = {n: p.detach() for n, p in trial.model.named_parameters() if p.requires_grad}
         # These are copies, since cuDNN makes an LSTM's weights views of one buffer.
         save_file({n: tensor.to("cpu", copy=True) for n, tensor in state.items()}, done / _WEIGHTS)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters import ModelAdapter, adapter_for
 from tilt_hf.config.controls import BASELINES
 from tilt_hf.config.presets import Values
 from tilt_hf.config.run import ELMO
@@ -14,18 +15,16 @@ from tilt_hf.config.transfer import BPE, TransferConfig
 from tilt_hf.data.load import load_target
 from tilt_hf.data.overlap import Fingerprints, load_fingerprints
 from tilt_hf.data.tokenizers import fills_table, tokenizer_digest
-from tilt_hf.errors import require
-from tilt_hf.families import Family, family_of
-from tilt_hf.notes import note
+from tilt_hf.errors import add_note, require
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json, value_digest
 from tilt_hf.tasks.registry import TASK_CLASSES
 from tilt_hf.tasks.task import Task
 from tilt_hf.tasks.user_metrics import UserMetrics
-from tilt_hf.training.bodies.adapters import add_lora
-from tilt_hf.training.bodies.growing import larger_family
+from tilt_hf.training.bodies.growing import larger_adapter
 from tilt_hf.training.bodies.loading import Checkpoint, open_tokenizer
-from tilt_hf.training.bodies.shaping import architecture_family, encoder_family
+from tilt_hf.training.bodies.lora import add_lora
+from tilt_hf.training.bodies.shaping import architecture_adapter, encoder_adapter
 from tilt_hf.training.bodies.transplanting import (
     body_buffers,
     body_tensors,
@@ -33,7 +32,7 @@ from tilt_hf.training.bodies.transplanting import (
     transformed,
     transplant,
 )
-from tilt_hf.training.bodies.weights import body_digest, seeded
+from tilt_hf.training.bodies.weights import body_digest, seeded_rng
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class StartingPoint:
     """
 
     name: str
-    family: Family
+    adapter: ModelAdapter
     source_width: int
     tokenizer: PreTrainedTokenizerBase = None
     shares_vocabulary: bool = False
@@ -83,9 +82,9 @@ def starting_point(settings: TransferConfig) -> StartingPoint:
     if settings.tokenizer not in (None, BPE):
         tokenizer = open_tokenizer(settings.value_of("tokenizer"), settings.hub_token)
     if settings.model in BASELINES:
-        family = encoder_family(settings, bidirectional=settings.objective == "mlm")
-        require_fit(family, task)
-        return StartingPoint(settings.model, family, family.config.hidden_size, tokenizer)
+        adapter = encoder_adapter(settings, bidirectional=settings.objective == "mlm")
+        require_fit(adapter, task)
+        return StartingPoint(settings.model, adapter, adapter.config.hidden_size, tokenizer)
 
     with_weights = settings.uses_checkpoint
     shape = settings.shape()  # which loads the layer, if it is given for a checkpoint that lacks it
@@ -96,8 +95,8 @@ def starting_point(settings: TransferConfig) -> StartingPoint:
         checkpoint = Checkpoint.open(
             model, settings.revision, settings.hub_token, with_weights, settings.trust_code
         )
-    family = _checked_family(checkpoint, settings, shape)
-    source_width = family.config.hidden_size
+    adapter = _checked_adapter(checkpoint, settings, shape)
+    source_width = adapter.config.hidden_size
 
     uses_its_tokenizer = tokenizer is None and (task.uses_model_tokenizer or not task.trains)
     digest = checkpoint.digest(uses_its_tokenizer)
@@ -109,15 +108,15 @@ def starting_point(settings: TransferConfig) -> StartingPoint:
         if not task.trains or task in SEQUENCE_HEADS or task.code:
             digest = value_digest([digest, tokenizer_digest(tokenizer)])
     require(
-        task.trains or len(tokenizer or ()) <= family.config.vocab_size,
+        task.trains or len(tokenizer or ()) <= adapter.config.vocab_size,
         f"The tokenizer has more tokens than {settings.model} has embeddings, so it is not its "
         "own.",
     )
     if settings.grow_into:
         large = Checkpoint.open(settings.value_of("grow_into"), None, settings.hub_token, False)
-        family = larger_family(family, large.config)
+        adapter = larger_adapter(adapter, large.config)
         digest = value_digest([digest, large.digest(False)])
-    opened = partial(StartingPoint, checkpoint.name, family, source_width, tokenizer)
+    opened = partial(StartingPoint, checkpoint.name, adapter, source_width, tokenizer)
     if not with_weights:
         return opened(shares_vocabulary and task in SEQUENCE_HEADS, digest)
 
@@ -132,11 +131,13 @@ def starting_point(settings: TransferConfig) -> StartingPoint:
     return opened(shares_vocabulary, digest, pretrained, identity, checkpoint.origin)
 
 
-def _checked_family(checkpoint: Checkpoint, settings: TransferConfig, shape: Values) -> Family:
-    family = family_of(checkpoint.config)
-    require_fit(family, settings.task_spec)
+def _checked_adapter(
+    checkpoint: Checkpoint, settings: TransferConfig, shape: Values
+) -> ModelAdapter:
+    adapter = adapter_for(checkpoint.config)
+    require_fit(adapter, settings.task_spec)
     require(
-        not settings.lora or family.can_take_lora,
+        not settings.lora or adapter.can_take_lora,
         "LoRA is for a Hub model. The encoders of tilt_hf are small enough to tune whole.",
     )
     require(
@@ -144,16 +145,16 @@ def _checked_family(checkpoint: Checkpoint, settings: TransferConfig, shape: Val
         "A LoRA run saves only its adapter, which must name its base model. Give the model's "
         "folder or Hub id instead of the object.",
     )
-    if not settings.uses_checkpoint and family.has_own_tokenizer:
-        family, shape = architecture_family(settings, checkpoint.config), {}
-    actual = family.describe_body() | {"objective": "mlm" if family.is_bidirectional else "clm"}
+    if not settings.uses_checkpoint and adapter.has_own_tokenizer:
+        adapter, shape = architecture_adapter(settings, checkpoint.config), {}
+    actual = adapter.describe_body() | {"objective": "mlm" if adapter.is_bidirectional else "clm"}
     for key, value in (shape | {"objective": settings.objective}).items():
         require(
             value in (None, actual.get(key)),
             f"{key} is {value}, but {settings.model} has {actual.get(key)}. A checkpoint brings "
             f"its own shape, so leave {key} unset.",
         )
-    return family
+    return adapter
 
 
 def _shares_vocabulary(
@@ -183,17 +184,17 @@ def load_task(
     data = load_target(settings, start.tokenizer, run=run, model=start.origin)
     task_class = TASK_CLASSES[settings.task_spec.name]
     load = task_class.preview if is_preview else task_class.load
-    task = load(data, settings, start.family, start.tokenizer)
+    task = load(data, settings, start.adapter, start.tokenizer)
     if settings.tokenizer and settings.task_spec.trains:
         task.keeps_embeddings = start.shares_vocabulary
         if start.shares_vocabulary:
-            note("This is the model's own tokenizer, so its embeddings are kept.")
+            add_note("This is the model's own tokenizer, so its embeddings are kept.")
         elif (
             settings.task_spec in SEQUENCE_HEADS
             and start.pretrained
             and not settings.fresh_embeddings
         ):
-            note("This is not the model's own tokenizer, so the embeddings are new.")
+            add_note("This is not the model's own tokenizer, so the embeddings are new.")
     task.measure_overlap(start.trained_on)
     if run is None or not run.is_started:  # a run that has begun passed this check then
         task.require_unseen(settings.model)
@@ -218,7 +219,7 @@ def build_model(
     if settings.lora:
         is_local = Path(settings.model).expanduser().is_dir()
         base = str(start.origin.resolve()) if start.origin and is_local else settings.model
-        with seeded(settings.seed, "adapter"):
+        with seeded_rng(settings.seed, "adapter"):
             add_lora(model, start.pretrained, base, settings.revision)
     return model
 
@@ -228,7 +229,7 @@ def _transplanted(
 ) -> PreTrainedModel:
     random = random or start.pretrained is None
     return transplant(
-        start.family.config if random else start.pretrained,
+        start.adapter.config if random else start.pretrained,
         task.tokenizer,
         task=settings.task_spec.name,
         weights="random" if random else settings.control or "pretrained",
@@ -238,7 +239,7 @@ def _transplanted(
         embedding_init="random" if random or task.keeps_embeddings else settings.embedding_init,
         embedding_std=settings.embedding_std,
         initializer_range=settings.initializer_range,
-        grow_into=start.family.config if settings.grow_into and not random else None,
+        grow_into=start.adapter.config if settings.grow_into and not random else None,
         seed=seed,
         dropout=settings.dropout,
         **task.head_config(),
@@ -248,8 +249,8 @@ def _transplanted(
 def _model_to_score(settings: TransferConfig, start: StartingPoint) -> PreTrainedModel:
     model = start.pretrained
     if model is None:
-        with seeded(settings.body_seed, "transplanted weights"):
-            return start.family.build_lm()
+        with seeded_rng(settings.body_seed, "transplanted weights"):
+            return start.adapter.build_lm()
     if settings.control:
         tensors = transformed(body_tensors(model), settings.control, settings.body_seed, model)
         model.base_model.load_state_dict(tensors, strict=False)

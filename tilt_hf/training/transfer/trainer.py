@@ -20,11 +20,11 @@ from transformers import (
 )
 from transformers.trainer_utils import EvalLoopOutput
 
+from tilt_hf.adapters import Capabilities, ModelInputs, adapter_for
 from tilt_hf.config.tasks import TASKS
 from tilt_hf.data.batches import Batch
 from tilt_hf.errors import require
-from tilt_hf.families import Capabilities, Inputs, family_of
-from tilt_hf.models.packing import Shape
+from tilt_hf.models.packing import PaddedShape
 from tilt_hf.tasks.likelihood import loss_metrics
 from tilt_hf.tasks.registry import TASK_CLASSES
 from tilt_hf.tokens import IGNORE
@@ -66,7 +66,7 @@ class TransferTrainer(Trainer):
     Raises:
         TiltError: If the model does not fit the task, or a dataset lacks the task's columns.
 
-    Example:
+    Examples:
         >>> trainer = TransferTrainer(
         ...     "runs/nesting",
         ...     TrainingArguments("runs/english", learning_rate=1e-2),
@@ -129,7 +129,7 @@ class TransferTrainer(Trainer):
             and self._can_compute_loss(model, args)
         )
         if self.has_fast_loss:
-            self.family = family_of(model.config, self._capabilities(model))
+            self.adapter = adapter_for(model.config, self._capabilities(model))
         self._eval_sums: list[torch.Tensor] = []  # of each row: its loss and its targets
         super().__init__(
             model,
@@ -163,18 +163,20 @@ class TransferTrainer(Trainer):
     def _capabilities(self, model: PreTrainedModel) -> Capabilities:
         return defaults.capabilities(model, self.task_class.is_lm)
 
-    def _shape_of(self, batch: Batch) -> Shape | None:
+    def _shape_of(self, batch: Batch) -> PaddedShape | None:
         """Return the shape to pad a training batch to, if any."""
         return None
 
     def _kernels(self) -> AbstractContextManager[object]:
         return training_kernels(self.model, has_few_shapes=False)
 
-    def _training_inputs(self, collate: Callable[[list[Any]], Batch], rows: list[Any]) -> Inputs:
+    def _training_inputs(
+        self, collate: Callable[[list[Any]], Batch], rows: list[Any]
+    ) -> ModelInputs:
         """Return the batch of these rows, with what the fast loss needs."""
         batch = collate(rows)
         shape = self._shape_of(batch)
-        return self.task_class.training_inputs(self.family, self.model, batch, shape)
+        return self.task_class.training_inputs(self.adapter, self.model, batch, shape)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Return the usual loader, whose batches also have what the fast loss needs."""
@@ -202,14 +204,14 @@ class TransferTrainer(Trainer):
     def compute_loss(
         self,
         model: torch.nn.Module,
-        inputs: Inputs,
+        inputs: ModelInputs,
         return_outputs: bool = False,
         num_items_in_batch: torch.Tensor | None = None,
     ) -> Any:
         """Return the loss summed over the batch, divided by the targets of the whole update."""
         if not (self.has_fast_loss and model.training) or num_items_in_batch is None:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        loss = self.task_class.loss(self.family, self.model, model, inputs, num_items_in_batch)
+        loss = self.task_class.loss(self.adapter, self.model, model, inputs, num_items_in_batch)
         # The gradient is averaged over the processes, though the count is already that of all.
         return loss * (self.args.world_size if self.args.average_tokens_across_devices else 1)
 
@@ -223,7 +225,7 @@ class TransferTrainer(Trainer):
         if self.has_fast_loss and self.task_class.is_lm:
             batch = {name: tensor.cpu() for name, tensor in inputs.items()}
             with torch.no_grad():
-                losses = self.family.score_tokens(self.model, batch)[0].sum(1)
+                losses = self.adapter.score_tokens(self.model, batch)[0].sum(1)
             sums = torch.stack([losses, (batch["labels"] != IGNORE).sum(1)], dim=1).float()
             self._eval_sums.append(
                 self.accelerator.gather_for_metrics(sums.to(self.args.device)).cpu()

@@ -5,35 +5,35 @@ from itertools import accumulate, pairwise
 
 from transformers import PreTrainedModel
 
+from tilt_hf.adapters import adapter_for
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.data.batches import Batch, labelled_batch
 from tilt_hf.data.pretraining.objectives import PretrainingData
-from tilt_hf.families import family_of
 from tilt_hf.storage import Json
 from tilt_hf.synthetic.curriculum import Curriculum
 from tilt_hf.synthetic.language import Span
-from tilt_hf.tasks.task import evaluating
+from tilt_hf.tasks.task import evaluation_mode
 from tilt_hf.tokens import IGNORE
-from tilt_hf.training.engine.optimization import DECAYING, Schedule
+from tilt_hf.training.engine.optimization import DECAYING, LearningRateSchedule
 
 _WAITS_AT = 1 - DECAYING  # of a stage's steps, where a trapezoid's rate would begin to fall
 _CHECKS, _MOST_WAITING = 12, 3  # checks in a stage's own length, and how many such lengths
 _CHECKED_TOKENS = 8192
 
 
-def course_of(settings: PretrainConfig, data: PretrainingData) -> "Course":
+def training_schedule(settings: PretrainConfig, data: PretrainingData) -> "TrainingSchedule":
     language = getattr(data.source, "language", None)
     if isinstance(language, Curriculum):
-        return StagedCourse(settings, language)
-    return Course(settings, data.batch)
+        return StagedSchedule(settings, language)
+    return TrainingSchedule(settings, data.batch)
 
 
-class Course:
+class TrainingSchedule:
     """One schedule over one stream of batches."""
 
     def __init__(self, settings: PretrainConfig, batch: Callable[[int], Batch]) -> None:
         self.settings, self.batch = settings, batch
-        self.schedule = Schedule.of(settings, settings.max_steps)
+        self.schedule = LearningRateSchedule.of(settings, settings.max_steps)
 
     def resume(self, state: Json) -> None:
         """`state` is the loop's, which a checkpoint keeps."""
@@ -58,7 +58,7 @@ class Course:
         return {}
 
 
-class StagedCourse(Course):
+class StagedSchedule(TrainingSchedule):
     """Each stage has a schedule of its own, which stands still while it waits for its lesson."""
 
     def __init__(self, settings: PretrainConfig, curriculum: Curriculum) -> None:
@@ -94,9 +94,9 @@ class StagedCourse(Course):
 
     def rate(self, step: int) -> float:
         stage, _, scheduled = self._place(step)
-        return self.settings.learning_rate * Schedule.of(self.settings, self.planned[stage])(
-            scheduled
-        )
+        return self.settings.learning_rate * LearningRateSchedule.of(
+            self.settings, self.planned[stage]
+        )(scheduled)
 
     def _evaluations(self) -> dict[int, int]:
         """The stages that may wait, by the step after which each is next checked."""
@@ -126,8 +126,8 @@ class StagedCourse(Course):
         span = Span(self.settings.data_seed, "validation", 0, rows)
         made = self.curriculum.step_rows(stage, _WAITS_AT, span, lesson=True)
         batch = labelled_batch(made.ids, made.targets)
-        with evaluating(model):
-            hits = family_of(model.config).score_tokens(model, batch)[1]
+        with evaluation_mode(model):
+            hits = adapter_for(model.config).score_tokens(model, batch)[1]
         return float(hits[batch["labels"] != IGNORE].float().mean())
 
     def outcome(self, done: int, model: PreTrainedModel) -> Json:

@@ -12,11 +12,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from tilt_hf.errors import TiltError, require
+from tilt_hf.errors import TiltError, add_note, require
 from tilt_hf.models.user_classes import MAIN_MODULE, USER_CLASSES, UserClass, versioned_name
-from tilt_hf.notes import note
-from tilt_hf.own_code import code_digest, forget_given, import_path, is_import_path, load_class
-from tilt_hf.own_code.helper_modules import helper_files
+from tilt_hf.user_code import code_digest, forget_given, import_path, is_import_path, load_class
+from tilt_hf.user_code.helper_modules import helper_files
 
 _MAIN_FILE = f"{MAIN_MODULE}.py"
 _REFERENCE = re.compile(r"from ([\w.]+) import (\w+)  # [0-9a-f]{64}\n")
@@ -37,7 +36,7 @@ def register_layer(layer: type | str) -> str:
     Raises:
         TiltError: If the class cannot be found, or is not a module.
 
-    Example:
+    Examples:
         >>> config = TiltConfig(encoder=register_layer(MyLayer), vocab_size=105, hidden_size=64)
         >>> model = TiltForCausalLM(config)
     """
@@ -79,7 +78,7 @@ def register_class(given: type | str) -> str:
             home.endswith(".py"),
             f"{home} has changed since it was imported. Reload it, or start Python again.",
         )
-        note(f"{file.name} has changed since {class_name} was imported, so it is read again.")
+        add_note(f"{file.name} has changed since {class_name} was imported, so it is read again.")
         forget_given(address)
         loaded = load_class(address)
     USER_CLASSES[name] = UserClass(loaded.kind, files)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilt_hf.data.batches import Batch
-from tilt_hf.models.packing import Shape, share_rows
+from tilt_hf.models.packing import PaddedShape, share_rows
 from tilt_hf.tokens import IGNORE, Ints
 
 MOST_SHAPES = 8
@@ -47,14 +47,14 @@ class Cost:
         return dense + self.pair * rows * length**2 + self.target * targets
 
 
-def _need(size: BatchSize, shared_rows: int | None) -> Shape:
+def _need(size: BatchSize, shared_rows: int | None) -> PaddedShape:
     rows, length = len(size.lengths), int(size.lengths.max())
     if shared_rows:
         rows, length = shared_rows, share_rows(sorted(size.lengths.tolist())[::-1], shared_rows)[1]
-    return Shape(rows, length, int(size.lengths.sum()), size.targets)
+    return PaddedShape(rows, length, int(size.lengths.sum()), size.targets)
 
 
-class Shapes:
+class BatchShapes:
     """At most `MOST_SHAPES`, which pad the `sample` as little as we can find.
 
     No example has more than `longest` tokens, and no shape is longer unless sentences share rows.
@@ -80,8 +80,8 @@ class Shapes:
             last = [needs.max(0), self._reserve(needs.max(0), longest)]
             chosen = np.vstack([self._choose(needs, MOST_SHAPES - len(last)), last])
         chosen = np.unique(chosen, axis=0)
-        self.all = [Shape(*row) for row in chosen[np.argsort(cost(chosen))].tolist()]
-        padded = np.array([self._holding(Shape(*need)) for need in needs])
+        self.all = [PaddedShape(*row) for row in chosen[np.argsort(cost(chosen))].tolist()]
+        padded = np.array([self._holding(PaddedShape(*need)) for need in needs])
         self.waste = float(1 - cost(needs).sum() / cost(padded).sum())  # of the sample's arithmetic
 
     def _reserve(self, largest: Ints, longest: int) -> list[int]:
@@ -105,9 +105,9 @@ class Shapes:
             chosen[slot] = np.minimum(costs, others).sum(1).argmin()
         return tried[chosen]
 
-    def of(self, size: BatchSize) -> Shape:
+    def of(self, size: BatchSize) -> PaddedShape:
         """The cheapest that holds this batch. One that is too large for all keeps its own."""
         return self._holding(_need(size, self.rows))
 
-    def _holding(self, need: Shape) -> Shape:
+    def _holding(self, need: PaddedShape) -> PaddedShape:
         return next((shape for shape in self.all if np.less_equal(need, shape).all()), need)

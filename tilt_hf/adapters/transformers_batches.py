@@ -4,11 +4,10 @@ import torch
 from torch.nn.functional import pad
 
 from tilt_hf.data.batches import Batch
-from tilt_hf.models.loss import IGNORE
-from tilt_hf.models.packing import Packing, Shape, length_groups
+from tilt_hf.models.packing import IGNORE, Packing, PaddedShape, length_groups
 
 
-def padded(batch: Batch, shape: Shape, pad_id: int) -> Batch:
+def padded(batch: Batch, shape: PaddedShape, pad_id: int) -> Batch:
     """A row for each example. A spare row is a copy of the first, with no target."""
     rows, length = batch["input_ids"].shape
     tables = {}
@@ -21,7 +20,7 @@ def padded(batch: Batch, shape: Shape, pad_id: int) -> Batch:
     return batch | tables
 
 
-def in_shared_rows(batch: Batch, shape: Shape) -> Batch:
+def in_shared_rows(batch: Batch, shape: PaddedShape) -> Batch:
     """Several sentences in a row, and no mask.
 
     `transformers` starts a new sequence wherever the position does not go up by one.

@@ -2,10 +2,10 @@
 
 from transformers import PreTrainedConfig
 
+from tilt_hf.adapters.base import ModelAdapter
+from tilt_hf.adapters.reshaping import reshaped
+from tilt_hf.adapters.training_format import KEY
 from tilt_hf.config.presets import TUNED_WIDTH, Values
-from tilt_hf.families.base import Family
-from tilt_hf.families.reshaping import reshaped
-from tilt_hf.families.training_format import KEY
 
 _FEED_FORWARD = ("intermediate_size", "n_inner", "ffn_dim")
 _POSITIONS = 512  # more than a lesson's row has
@@ -28,7 +28,7 @@ def body_values(config: PreTrainedConfig) -> Values:
     }
 
 
-def scaled(
+def scale_config(
     config: PreTrainedConfig, width: int, layers: int, heads: int | None = None
 ) -> PreTrainedConfig:
     """About `width` wide, with its first `layers` and queries grouped as far as they can be."""
@@ -49,11 +49,11 @@ def _by_layer(config: PreTrainedConfig, value: object) -> bool:
     return isinstance(value, list) and 2 < len(value) == config.num_hidden_layers
 
 
-def smallest(family: Family) -> PreTrainedConfig:
+def smallest_decoder(adapter: ModelAdapter) -> PreTrainedConfig:
     """The decoder that takes the lessons. Models that differ only in size have the same one."""
-    config = family.with_overrides(0.0)
+    config = adapter.with_overrides(0.0)
     width = min(TUNED_WIDTH, config.hidden_size, config.num_attention_heads * head_size(config))
-    values = scaled(config, width, min(2, config.num_hidden_layers)).to_dict()
+    values = scale_config(config, width, min(2, config.num_hidden_layers)).to_dict()
     width = values[config.attribute_map.get("hidden_size", "hidden_size")]
     usual: Values = {"initializer_range": 0.02, "max_window_layers": 2}
     for name in _FEED_FORWARD:

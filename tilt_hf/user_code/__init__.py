@@ -16,9 +16,9 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tilt_hf.errors import TiltError, require, unknown_name
-from tilt_hf.own_code.failures import running_user_code
-from tilt_hf.own_code.helper_modules import forget, helper_files, is_users_file
 from tilt_hf.storage import file_digest, value_digest
+from tilt_hf.user_code.failures import running_user_code
+from tilt_hf.user_code.helper_modules import forget, helper_files, is_users_file
 
 _ADDRESS = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d]\w*)")
 SAMPLE = 50  # rows that enter a class's digest
@@ -30,7 +30,7 @@ _GIVEN: dict[str, type] = {}  # classes that came as objects, and so need no sec
 
 
 @dataclass(frozen=True)
-class OwnClass:
+class LoadedClass:
     kind: type
     address: str  # with no local folder in it
     sha256: str  # of the file that holds it
@@ -142,7 +142,7 @@ def forget_given(address: str) -> None:
     _GIVEN.pop(address, None)
 
 
-def load_class(address: str) -> OwnClass:
+def load_class(address: str) -> LoadedClass:
     home, _, name = address.rpartition(":")
     is_file = home.endswith(".py")
     kind = _GIVEN.get(address)
@@ -164,10 +164,10 @@ def load_class(address: str) -> OwnClass:
             digests.append(file_digest(file))
             helpers.append(_digests(helper_files(file, base.__module__)))
     of_helpers = value_digest(helpers) if any(helpers) else NO_HELPERS
-    return OwnClass(kind, public_address(address), value_digest([name, digests]), of_helpers)
+    return LoadedClass(kind, public_address(address), value_digest([name, digests]), of_helpers)
 
 
-def load_function(address: str) -> OwnClass:
+def load_function(address: str) -> LoadedClass:
     """A function of a file or a package. It is the result's `kind`."""
     home, _, name = address.rpartition(":")
     is_file = home.endswith(".py")
@@ -177,7 +177,7 @@ def load_function(address: str) -> OwnClass:
         raise unknown_name(f"function of {home}", name, found)
     file = Path(inspect.getfile(module)).resolve()
     helpers = value_digest(_digests(helper_files(file, module.__name__)))
-    return OwnClass(
+    return LoadedClass(
         found[name], public_address(address), value_digest([name, file_digest(file)]), helpers
     )
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from tilt_hf.adapters.base import Head, ModelAdapter, ModelInputs
+from tilt_hf.adapters.fused import Parts, equal_parts, torch_module_parts, traced_parts
+from tilt_hf.adapters.shapes import BatchShapes, BatchSize
 from tilt_hf.config.presets import Values
 from tilt_hf.errors import TiltError
-from tilt_hf.families.base import Family, Head, Inputs
-from tilt_hf.families.fused import Parts, equal_parts, torch_module_parts, traced_parts
-from tilt_hf.families.shapes import BatchSize, Shapes
 from tilt_hf.models import (
     ElmoForBidirectionalLM,
     TiltConfig,
@@ -23,14 +23,14 @@ from tilt_hf.models import (
 from tilt_hf.models.encoders import ENCODER_OPTIONS, encoder_named, is_user_class
 from tilt_hf.models.loss import token_losses
 from tilt_hf.models.matmul import prefers_onednn
-from tilt_hf.models.packing import Shape
+from tilt_hf.models.packing import PaddedShape
 from tilt_hf.models.transformer import SHORT
-from tilt_hf.own_code.failures import running_user_code
+from tilt_hf.user_code.failures import running_user_code
 
 _MOST_WASTE = 0.1
 
 
-class TiltFamily(Family, model_type="tilt"):
+class TiltAdapter(ModelAdapter, model_type="tilt"):
     """The encoders of `ENCODERS`."""
 
     bare_class = TiltModel
@@ -98,7 +98,7 @@ class TiltFamily(Family, model_type="tilt"):
 
     def shapes(
         self, sample: Iterable[BatchSize], longest: int, device: torch.device, is_compiled: bool
-    ) -> Shapes | None:
+    ) -> BatchShapes | None:
         """Sharing rows saves a CPU arithmetic. It would cost a GPU its fastest attention kernel.
 
         Unless it compiles, a CPU gains only on short sentences under oneDNN. There it pads only
@@ -110,16 +110,16 @@ class TiltFamily(Family, model_type="tilt"):
         if is_optional and (self.config.dropout or not gains):
             return None
         cost = self._cost(reads_padding=not can_share)
-        shapes = Shapes(list(sample), cost, longest, shares_rows=can_share and is_cpu)
+        shapes = BatchShapes(list(sample), cost, longest, shares_rows=can_share and is_cpu)
         return None if is_optional and shapes.waste > _MOST_WASTE else shapes
 
     def lm_inputs(
-        self, model: PreTrainedModel, batch: Inputs, shape: Shape | None = None
-    ) -> Inputs:
+        self, model: PreTrainedModel, batch: ModelInputs, shape: PaddedShape | None = None
+    ) -> ModelInputs:
         return batch | {"targets": model.targets(batch["attention_mask"], batch["labels"], shape)}
 
     def log_probabilities(
-        self, model: PreTrainedModel, inputs: Inputs, places: Tensor, words: Tensor
+        self, model: PreTrainedModel, inputs: ModelInputs, places: Tensor, words: Tensor
     ) -> tuple[Tensor, Tensor]:
         """A plain output layer is applied in chunks, so that its logits are never held."""
         head = model.get_output_embeddings()
@@ -131,7 +131,7 @@ class TiltFamily(Family, model_type="tilt"):
         return -losses.cpu().double(), is_likeliest.cpu()
 
 
-class ElmoFamily(Family, model_type="tilt_elmo"):
+class ElmoAdapter(ModelAdapter, model_type="tilt_elmo"):
     can_truncate = can_shard = can_compile = False
     objective = "bilm"
     lm_class = ElmoForBidirectionalLM
@@ -148,7 +148,7 @@ class ElmoFamily(Family, model_type="tilt_elmo"):
         """It reads bytes. Its `vocab_size` counts the words that it predicts."""
         return {}
 
-    def score_tokens(self, model: PreTrainedModel, batch: Inputs) -> tuple[Tensor, Tensor]:
+    def score_tokens(self, model: PreTrainedModel, batch: ModelInputs) -> tuple[Tensor, Tensor]:
         """A word's loss is the mean over the two directions, which the model works out itself."""
         losses, hits = model.score_tokens(**{n: t.to(model.device) for n, t in batch.items()})
         return losses.cpu().double(), hits.cpu()

@@ -9,16 +9,15 @@ from typing import Self
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters import ModelAdapter
+from tilt_hf.adapters.training_format import TrainingFormat
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.load import ScoredSource, open_source
 from tilt_hf.data.pretraining.recorded import recorded_settings, require_unchanged
-from tilt_hf.data.pretraining.sources import kin_of, language_of
+from tilt_hf.data.pretraining.sources import language_fingerprint, language_for
 from tilt_hf.data.tokenizers import is_word_level, plain_ids, start_id, tokenizer_digest
 from tilt_hf.errors import require
-from tilt_hf.families import Family
-from tilt_hf.families.training_format import TrainingFormat
 from tilt_hf.measures import Measure
-from tilt_hf.own_code import names_code
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json, value_digest
 from tilt_hf.synthetic.minimal_pairs import SHORTCUTS, depth_of, minimal_pairs, shortcut_accuracy
@@ -27,6 +26,7 @@ from tilt_hf.tasks.likelihood import Query, causal_scores, loss_metrics
 from tilt_hf.tasks.pairs import outcome_of, pair_metrics
 from tilt_hf.tasks.task import Record, Scoring
 from tilt_hf.tokens import SPECIAL_TOKENS, UNK_ID
+from tilt_hf.user_code import names_code
 
 _SPLITS = ("validation", "test")
 _SENTENCES, _PAIRED_SENTENCES = 2000, 500  # of each split
@@ -40,13 +40,13 @@ class _OfSentences(Scoring):
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
-        family: Family,
+        adapter: ModelAdapter,
         name: str,
         texts: dict[str, list[list[str]]],
         kin: str,
     ) -> None:
         """`kin` is the same for sentences whose scores compare."""
-        trained = TrainingFormat.of(family.config)
+        trained = TrainingFormat.of(adapter.config)
         self.ends = bool(trained.ends) or is_word_level(tokenizer)
         space, ending = (
             "" if is_word_level(tokenizer) else " ",
@@ -69,9 +69,9 @@ class _OfSentences(Scoring):
             digest = value_digest([kin, split, self.size(split)])
             self.measures[split] = Measure(digest, None, self.ends, tokenizer_digest(tokenizer))
         require(
-            self.longest <= (family.max_positions or self.longest),
+            self.longest <= (adapter.max_positions or self.longest),
             f"A sentence has {self.longest:,} tokens, but this model has "
-            f"{family.max_positions or 0:,} positions.",
+            f"{adapter.max_positions or 0:,} positions.",
         )
 
     def size(self, split: str) -> int:
@@ -95,7 +95,7 @@ class SourceLoss(_OfSentences):
         self,
         data: ScoredSource,
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> None:
         own, results = data.settings, data.results
@@ -120,17 +120,19 @@ class SourceLoss(_OfSentences):
         count = min(half, settings.num_examples or half)
         self.rows = dict(zip(_SPLITS, (slice(count), slice(half, half + count)), strict=True))
         texts = {split: rows[part] for split, part in self.rows.items()}
-        super().__init__(tokenizer, family, source.identity["name"], texts, source.family)
+        super().__init__(
+            tokenizer, adapter, source.identity["name"], texts, source.comparison_group
+        )
 
     @classmethod
     def load(
         cls,
         data: ScoredSource,
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        return cls(data, settings, family, tokenizer)
+        return cls(data, settings, adapter, tokenizer)
 
     def records(self, model: PreTrainedModel, split: str) -> list[Record]:
         lengths = self.source.validation.ids.lengths[self.rows[split]].tolist()
@@ -158,11 +160,11 @@ class SourcePairs(_OfSentences):
         self,
         data: ScoredSource,
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> None:
         own = data.settings
-        language = language_of(own)
+        language = language_for(own)
         require(
             language and not (own.perturb or own.pack_length),
             "Minimal pairs come from a language as it is, and not from a corpus or under perturb "
@@ -192,7 +194,9 @@ class SourcePairs(_OfSentences):
             )
         self.trained = trained_range(settings, data)
         texts = {s: [words for pair in own for words in pair[1:3]] for s, own in self.pairs.items()}
-        super().__init__(tokenizer, family, language.address, texts, kin_of(language))
+        super().__init__(
+            tokenizer, adapter, language.address, texts, language_fingerprint(language)
+        )
         self.identity["examples"] = {split: len(pairs) for split, pairs in self.pairs.items()}
 
     @classmethod
@@ -200,10 +204,10 @@ class SourcePairs(_OfSentences):
         cls,
         data: ScoredSource,
         settings: TransferConfig,
-        family: Family,
+        adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        return cls(data, settings, family, tokenizer)
+        return cls(data, settings, adapter, tokenizer)
 
     def size(self, split: str) -> int:
         return self.count
@@ -240,7 +244,7 @@ def trained_range(settings: TransferConfig, data: ScoredSource) -> Json:
     own = recorded_settings(RunFolder(data.model), results)
     if names_code(own.source) and own.source != settings.data:
         return {}
-    language = language_of(own)
+    language = language_for(own)
     assert language
     count = min(_SENTENCES, results["compute"]["steps"] * own.batch_size)
     sentences = language.sentences("train", 0, count)

@@ -14,19 +14,25 @@ from torch.nn import Embedding
 from torch.nn.functional import cross_entropy, pad
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from tilt_hf.adapters.base import (
+    Head,
+    ModelAdapter,
+    ModelInputs,
+    build_hf_model,
+    is_connected,
+    text_part,
+)
+from tilt_hf.adapters.fused import Parts, stacked_experts, traced_parts
+from tilt_hf.adapters.reshaping import OWN_SHAPE
+from tilt_hf.adapters.shapes import BatchShapes, BatchSize
+from tilt_hf.adapters.transformers_batches import in_groups, in_shared_rows, padded
 from tilt_hf.config.presets import Values
-from tilt_hf.data.tokenizers import reloadable
-from tilt_hf.errors import require
-from tilt_hf.families.base import Family, Head, Inputs, build_hf_model, is_connected, text_part
-from tilt_hf.families.fused import Parts, stacked_experts, traced_parts
-from tilt_hf.families.reshaping import OWN_SHAPE
-from tilt_hf.families.shapes import BatchSize, Shapes
-from tilt_hf.families.stock_batches import in_groups, in_shared_rows, padded
-from tilt_hf.models.loss import IGNORE, padded_targets, per_item, summed_loss
-from tilt_hf.models.packing import Shape
-from tilt_hf.notes import note
-from tilt_hf.own_code import UserCode
+from tilt_hf.data.tokenizers import reloadable_tokenizer
+from tilt_hf.errors import add_note, require
+from tilt_hf.models.loss import per_item, summed_loss
+from tilt_hf.models.packing import IGNORE, PaddedShape, padded_targets
 from tilt_hf.storage import value_digest
+from tilt_hf.user_code import UserCode
 
 Forward = Callable[..., transformers.utils.ModelOutput]
 _MAPPINGS = (
@@ -38,7 +44,7 @@ _MAPPINGS = (
 _SHARED = {"hidden_size", "num_attention_heads", "intermediate_size"}  # by all layers
 
 
-class StockFamily(Family, model_type=None):
+class TransformersAdapter(ModelAdapter, model_type=None):
     scored_tokens = 2048
     holds_logits = True
     needs_checking = can_take_lora = fuses_attention = True
@@ -60,7 +66,7 @@ class StockFamily(Family, model_type=None):
         return value_digest(digests) if digests else None
 
     def tokenizer_to_save(self, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-        return reloadable(tokenizer, self.config)
+        return reloadable_tokenizer(tokenizer, self.config)
 
     def dropout_to_save(self) -> Values:
         return self.dropout_rates()
@@ -129,7 +135,7 @@ class StockFamily(Family, model_type=None):
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
         """The result is built, to see that it has the same modules and none of the old width."""
-        new, kind = StockFamily(super().reshape(shape)), self.config.model_type
+        new, kind = TransformersAdapter(super().reshape(shape)), self.config.model_type
         if all(getattr(self.config, name) == value for name, value in shape.items()):
             return copy.deepcopy(self.config)
         for name, value in shape.items():
@@ -139,7 +145,7 @@ class StockFamily(Family, model_type=None):
         if lost := sorted(_kinds(before) - _kinds(after)):
             message = f"In this shape a {kind} model has no {lost[0]}, which the original has."
             require(new.config.num_hidden_layers == 1, f"{message} Give it more layers.")
-            note(message)
+            add_note(message)
         if new.config.hidden_size != self.config.hidden_size:
             values, old = new.config.to_dict(), self.config.to_dict()
             sizes = [v for k, v in values.items() if type(v) is int and v != old.get(k)]
@@ -212,13 +218,13 @@ class StockFamily(Family, model_type=None):
     def build_lm(self) -> PreTrainedModel:
         return build_hf_model(self.lm_class, self.config)
 
-    def logits_at(self, model: PreTrainedModel, inputs: Inputs, places: Tensor) -> Tensor:
+    def logits_at(self, model: PreTrainedModel, inputs: ModelInputs, places: Tensor) -> Tensor:
         forward = partial(type(model).forward, model)  # past any mixed-precision wrapper
         return masked_logits(model, forward, inputs | self._no_cache(), places)
 
     def shapes(
         self, sample: Iterable[BatchSize], longest: int, device: torch.device, is_compiled: bool
-    ) -> Shapes | None:
+    ) -> BatchShapes | None:
         """Padding must not change a result. Unless sentences share rows, a CPU takes groups."""
         is_cpu = device.type == "cpu"
         if (
@@ -228,31 +234,31 @@ class StockFamily(Family, model_type=None):
         ):
             return None
         sizes, cost = list(sample), self._cost(reads_padding=True)
-        shapes = Shapes(sizes, cost, longest, shares_rows=self.capabilities.can_share_rows)
+        shapes = BatchShapes(sizes, cost, longest, shares_rows=self.capabilities.can_share_rows)
         if not all(map(self._fits, shapes.all)):
-            shapes = Shapes(sizes, cost, longest)
+            shapes = BatchShapes(sizes, cost, longest)
         return None if is_cpu and not shapes.rows else shapes
 
-    def _fits(self, shape: Shape) -> bool:
+    def _fits(self, shape: PaddedShape) -> bool:
         """Past its original length, LongRoPE changes its frequencies for every token."""
         rope, most = getattr(self.config, "rope_parameters", None) or {}, self.max_positions
         if rope.get("rope_type") == "longrope":
             most = rope["original_max_position_embeddings"]
         return shape.length <= (most or shape.length)
 
-    def _in_shape(self, batch: Inputs, shape: Shape | None) -> Inputs:
+    def _in_shape(self, batch: ModelInputs, shape: PaddedShape | None) -> ModelInputs:
         if shape is None or not self._fits(shape):
             return batch
         if shape.rows < len(batch["input_ids"]):
             return in_shared_rows(batch, shape)
         return padded(batch, shape, getattr(self.config, "pad_token_id", None) or 0)
 
-    def head_inputs(self, batch: Inputs, shape: Shape | None = None) -> Inputs:
+    def head_inputs(self, batch: ModelInputs, shape: PaddedShape | None = None) -> ModelInputs:
         return self._in_shape(batch, shape) | self._no_cache()
 
     def lm_inputs(
-        self, model: PreTrainedModel, batch: Inputs, shape: Shape | None = None
-    ) -> Inputs:
+        self, model: PreTrainedModel, batch: ModelInputs, shape: PaddedShape | None = None
+    ) -> ModelInputs:
         batch = self._in_shape(batch, shape)
         labels = batch["labels"]
         places = (labels.flatten() != IGNORE).nonzero()[:, 0]
@@ -262,7 +268,7 @@ class StockFamily(Family, model_type=None):
         return batch | {"places": places, "words": words}
 
     def lm_loss(
-        self, model: PreTrainedModel, forward: Forward, inputs: Inputs, count: Tensor | int
+        self, model: PreTrainedModel, forward: Forward, inputs: ModelInputs, count: Tensor | int
     ) -> Tensor:
         """Not every stock head divides by the targets of the whole update, so this does."""
         if (
@@ -278,7 +284,7 @@ class StockFamily(Family, model_type=None):
         losses = [cross_entropy(*pair, reduction="sum") for pair in predictions]
         return per_item(sum(losses[1:], losses[0]), 0, count)
 
-    def _by_length(self, model: PreTrainedModel, inputs: Inputs) -> list[Inputs]:
+    def _by_length(self, model: PreTrainedModel, inputs: ModelInputs) -> list[ModelInputs]:
         """On a CPU, a few groups of rows with little padding.
 
         Connected processes keep the batch whole, since each must call the model equally often.
@@ -288,17 +294,17 @@ class StockFamily(Family, model_type=None):
         groups = in_groups(inputs)
         return [self.lm_inputs(model, group) for group in groups] if groups[1:] else [inputs]
 
-    def _no_cache(self) -> Inputs:
+    def _no_cache(self) -> ModelInputs:
         has_cache = getattr(self.config, "use_cache", False) and not self.is_bidirectional
         return {"use_cache": False} if has_cache else {}
 
-    def _model_inputs(self, inputs: Inputs) -> Inputs:
+    def _model_inputs(self, inputs: ModelInputs) -> ModelInputs:
         names = ("input_ids", "attention_mask", "position_ids")
         given = {name: inputs[name] for name in names if name in inputs}
         return given | ({"use_cache": False} if "position_ids" in given else self._no_cache())
 
     def _chunked_loss(
-        self, model: PreTrainedModel, forward: Forward, groups: list[Inputs]
+        self, model: PreTrainedModel, forward: Forward, groups: list[ModelInputs]
     ) -> Tensor:
         """Computed where the output layer would be, which is left one position to work on."""
         states: list[Tensor] = []
@@ -320,7 +326,7 @@ class StockFamily(Family, model_type=None):
         return found[0]
 
     def _predictions(
-        self, model: PreTrainedModel, forward: Forward, inputs: Inputs
+        self, model: PreTrainedModel, forward: Forward, inputs: ModelInputs
     ) -> tuple[Tensor, Tensor]:
         """Logits as [positions, vocabulary], and the target of each, which may be `IGNORE`."""
         given, labels = self._model_inputs(inputs), inputs["labels"]
@@ -342,7 +348,7 @@ def _kinds(model: torch.nn.Module) -> set[str]:
 
 
 def masked_logits(
-    model: PreTrainedModel, forward: Forward, inputs: Inputs, places: Tensor
+    model: PreTrainedModel, forward: Forward, inputs: ModelInputs, places: Tensor
 ) -> Tensor:
     """The logits at `places` of the flattened batch, as [places, vocabulary].
 

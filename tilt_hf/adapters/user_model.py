@@ -6,13 +6,13 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from tilt_hf.adapters.base import USER_MODEL, Head, with_base_model
+from tilt_hf.adapters.transformers_model import TransformersAdapter
 from tilt_hf.config.presets import Values
 from tilt_hf.errors import require
-from tilt_hf.families.base import USER_MODEL, Head, with_base_model
-from tilt_hf.families.stock import StockFamily
 from tilt_hf.models.user_classes import CODE_FOLDER, MAIN_MODULE, USER_CLASSES
-from tilt_hf.own_code.failures import running_user_code
-from tilt_hf.own_code.model_classes import register_class
+from tilt_hf.user_code.failures import running_user_code
+from tilt_hf.user_code.model_classes import register_class
 
 _EXAMPLE = "docs/layers.md has an example."
 
@@ -55,7 +55,7 @@ def _built(user_class: type, *arguments: object, **keywords: object) -> Any:
         return user_class(*arguments, **keywords)
 
 
-class UserModelFamily(StockFamily, model_type=USER_MODEL):
+class UserModelAdapter(TransformersAdapter, model_type=USER_MODEL):
     """The family has only the user's class, which is a language model with no other head."""
 
     can_take_lora = False
@@ -80,7 +80,7 @@ class UserModelFamily(StockFamily, model_type=USER_MODEL):
         return self.lm_class if task.is_lm else None
 
     def build(self, task: type[Head], **values: Any) -> PreTrainedModel:
-        return UserModelFamily(self.with_overrides(**values)).build_lm()
+        return UserModelAdapter(self.with_overrides(**values)).build_lm()
 
     def build_lm(self) -> PreTrainedModel:
         return with_base_model(_built(self.lm_class, self.config).float())

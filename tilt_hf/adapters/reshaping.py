@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from transformers import PreTrainedConfig
 
 from tilt_hf.config.presets import Values
-from tilt_hf.errors import TiltError, brief, require
+from tilt_hf.errors import TiltError, one_line_message, require
 
 OWN_SHAPE = "Save a config of the shape that you want, and give its folder."
 _WIDTH = re.compile(
@@ -35,7 +35,7 @@ def reshaped(config: PreTrainedConfig, shape: Values) -> PreTrainedConfig:
         raise
     except Exception as error:  # configs validate themselves with errors of many kinds
         raise TiltError(
-            f"A {kind} model cannot have this shape: {brief(error)} {OWN_SHAPE}"
+            f"A {kind} model cannot have this shape: {one_line_message(error)} {OWN_SHAPE}"
         ) from error
 
 

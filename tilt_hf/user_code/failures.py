@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tilt_hf.errors import TiltError, brief, is_out_of_memory
+from tilt_hf.errors import TiltError, is_out_of_memory, one_line_message
 
 _NOT_THE_USERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
@@ -26,4 +26,4 @@ def running_user_code(failure: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
         place = f" at {Path(theirs[-1].filename).name}, line {theirs[-1].lineno}" if theirs else ""
-        raise TiltError(f"{failure}{place}: {brief(error)}") from error
+        raise TiltError(f"{failure}{place}: {one_line_message(error)}") from error

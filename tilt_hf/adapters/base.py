@@ -16,16 +16,16 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from tilt_hf.adapters.fused import Parts
+from tilt_hf.adapters.reshaping import reshaped
+from tilt_hf.adapters.shapes import BatchShapes, BatchSize, Cost
+from tilt_hf.adapters.training_format import forget_format
 from tilt_hf.config.presets import Values
-from tilt_hf.errors import TiltError, brief, is_out_of_memory, require
-from tilt_hf.families.fused import Parts
-from tilt_hf.families.reshaping import reshaped
-from tilt_hf.families.shapes import BatchSize, Cost, Shapes
-from tilt_hf.families.training_format import forget_format
-from tilt_hf.models.packing import HostCopy, Shape
+from tilt_hf.errors import TiltError, is_out_of_memory, one_line_message, require
+from tilt_hf.models.packing import HostCopy, PaddedShape
 from tilt_hf.tokens import IGNORE
 
-Inputs = dict[str, Any]  # the keywords of a model's `forward`
+ModelInputs = dict[str, Any]  # the keywords of a model's `forward`
 USER_MODEL = "user_model"  # in the config of a user's own model, the name of its class
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
@@ -55,7 +55,7 @@ class Capabilities:
     can_share_rows: bool = False
 
 
-class Family(ABC):
+class ModelAdapter(ABC):
     """Builds and runs the models of one config."""
 
     bare_class: ClassVar[type[PreTrainedModel]] = AutoModel  # loads a checkpoint without its head
@@ -217,7 +217,7 @@ class Family(ABC):
 
     def shapes(
         self, sample: Iterable[BatchSize], longest: int, device: torch.device, is_compiled: bool
-    ) -> Shapes | None:
+    ) -> BatchShapes | None:
         """To pad its training batches to, or None where that would gain nothing."""
         return None
 
@@ -226,13 +226,13 @@ class Family(ABC):
         width, layers = self.config.hidden_size, self.config.num_hidden_layers
         return Cost(1 / (6 * width), self.config.vocab_size / (12 * width * layers), reads_padding)
 
-    def head_inputs(self, batch: Inputs, shape: Shape | None = None) -> Inputs:
+    def head_inputs(self, batch: ModelInputs, shape: PaddedShape | None = None) -> ModelInputs:
         """The batch with what a head would otherwise wait to read back from the device."""
         return batch | {"host_copy": HostCopy(batch, shape)}
 
     def lm_inputs(
-        self, model: PreTrainedModel, batch: Inputs, shape: Shape | None = None
-    ) -> Inputs:
+        self, model: PreTrainedModel, batch: ModelInputs, shape: PaddedShape | None = None
+    ) -> ModelInputs:
         """The same for `lm_loss`."""
         return self.head_inputs(batch, shape)
 
@@ -240,7 +240,7 @@ class Family(ABC):
         self,
         model: PreTrainedModel,
         forward: nn.Module,
-        inputs: Inputs,
+        inputs: ModelInputs,
         count: Tensor | int,
     ) -> Tensor:
         """The summed loss over `count`, the targets of the whole update.
@@ -249,13 +249,13 @@ class Family(ABC):
         """
         return forward(**inputs, num_items_in_batch=count).loss
 
-    def logits_at(self, model: PreTrainedModel, inputs: Inputs, places: Tensor) -> Tensor:
+    def logits_at(self, model: PreTrainedModel, inputs: ModelInputs, places: Tensor) -> Tensor:
         """The logits at `places` of the flattened batch, as [places, vocabulary]."""
         states = model.base_model(**inputs).last_hidden_state
         return model.get_output_embeddings()(states.flatten(0, 1)[places])
 
     def log_probabilities(
-        self, model: PreTrainedModel, inputs: Inputs, places: Tensor, words: Tensor
+        self, model: PreTrainedModel, inputs: ModelInputs, places: Tensor, words: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Score `words` as predictions at `places` of the flattened batch.
 
@@ -270,7 +270,7 @@ class Family(ABC):
         return chosen.cpu() - totals[which.cpu()], is_likeliest.cpu()
 
     @torch.no_grad()
-    def score_tokens(self, model: PreTrainedModel, batch: Inputs) -> tuple[Tensor, Tensor]:
+    def score_tokens(self, model: PreTrainedModel, batch: ModelInputs) -> tuple[Tensor, Tensor]:
         """Return each label's loss and whether it was the likeliest word, at the label's position.
 
         The batch and both results are on the CPU.
@@ -292,10 +292,10 @@ class Family(ABC):
         return losses, hits
 
 
-_BY_MODEL_TYPE: dict[str | None, type[Family]] = {}
+_BY_MODEL_TYPE: dict[str | None, type[ModelAdapter]] = {}
 
 
-def family_of(config: PreTrainedConfig, capabilities: Capabilities | None = None) -> Family:
+def adapter_for(config: PreTrainedConfig, capabilities: Capabilities | None = None) -> ModelAdapter:
     """Return the adapter for the models of `config`."""
     kind = USER_MODEL if hasattr(config, USER_MODEL) else config.model_type
     return _BY_MODEL_TYPE.get(kind, _BY_MODEL_TYPE[None])(config, capabilities)
@@ -334,5 +334,7 @@ def build_hf_model(auto: type[PreTrainedModel], config: PreTrainedConfig) -> Pre
     except Exception as error:  # an architecture may fail in any way on a config that it dislikes
         if is_out_of_memory(error):
             raise
-        raise TiltError(f"Cannot build this {config.model_type} model: {brief(error)}") from error
+        raise TiltError(
+            f"Cannot build this {config.model_type} model: {one_line_message(error)}"
+        ) from error
     return with_base_model(model)

@@ -41,11 +41,11 @@ def add_lora(
     return model
 
 
-def has_adapter(model: PreTrainedModel) -> bool:
+def has_lora(model: PreTrainedModel) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
-def restore_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
+def restore_lora(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
     saved = load_file(folder / ADAPTER_WEIGHTS)
     tensors = {name.removeprefix("base_model.model."): tensor for name, tensor in saved.items()}
     import_extra("peft", "lora", "LoRA").set_peft_model_state_dict(model, tensors)
@@ -56,5 +56,5 @@ def save_model(model: PreTrainedModel, folder: Path) -> None:
     """Save a model with any code of the user's that it needs, or else only its adapter."""
     model.save_pretrained(folder)
     save_user_code(model, folder)
-    if has_adapter(model):
+    if has_lora(model):
         write_json(folder / HEAD, {name: getattr(model.config, name) for name in _OF_THE_HEAD})
