@@ -2,7 +2,7 @@
 
 import sys
 import time
-from argparse import SUPPRESS, Namespace
+from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -191,7 +191,6 @@ def declare_warm_start(parser: Parser) -> Command:
     )
     parser.add_flag("data", required=True, metavar="PATH", help="a file, a folder or a Hub dataset")
     parser.add_flag("output_dir", metavar="DIR", help="of the trial; the same command resumes")
-    parser.add_flag("forecast", action="store_true", help=SUPPRESS)
     parser.add_flag("tokenizer", metavar="ID|PATH|bpe", help="(default: the architecture's)")
     parser.add_flag("minutes", type=float, metavar="M", help="about how long to take (default: 30)")
     parser.add_flag("seeds", type=int, metavar="N", help="of each arm (default: 3)")
@@ -205,7 +204,6 @@ def declare_warm_start(parser: Parser) -> Command:
 
 def _warm_start(arguments: Namespace) -> None:
     given = {name: value for name, value in given_settings(arguments).items() if value is not False}
-    require("forecast" not in given, "There is no --forecast. Give --output_dir to run the trial.")
     require("output_dir" in given, "Give --output_dir, the folder of the trial.")
     from tilt_hf.warmstart.trial import try_warm_start
 
