@@ -10,7 +10,12 @@ from tilt_hf.config.data_options import DATA_FILES
 from tilt_hf.config.fields import FUNCTIONS, Options, setting_rules, value_type
 from tilt_hf.config.pretrain import LANGUAGE_SHAPING, CorpusOptions, PretrainConfig
 from tilt_hf.config.run import RunConfig
-from tilt_hf.config.transfer import AUDIT_SETTINGS, SCORE_SETTINGS, WHERE_SETTINGS, TransferConfig
+from tilt_hf.config.transfer import (
+    AUDIT_SETTINGS,
+    LOCATION_SETTINGS,
+    SCORE_SETTINGS,
+    TransferConfig,
+)
 from tilt_hf.hub.markdown import table
 
 ROOT = Path(__file__).parents[1]
@@ -92,7 +97,7 @@ def keywords() -> str:
         (
             "ScoreKeywords(TypedDict",
             TransferConfig,
-            (*WHERE_SETTINGS, *SCORE_SETTINGS, *FUNCTIONS, "include"),
+            (*LOCATION_SETTINGS, *SCORE_SETTINGS, *FUNCTIONS, "include"),
         ),
         ("AuditKeywords(TypedDict", TransferConfig, AUDIT_SETTINGS),
         ("LanguageKeywords(TypedDict", PretrainConfig, language),

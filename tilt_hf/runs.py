@@ -120,7 +120,7 @@ def saved_moments(
     return migrations.lift_moments(checkpoint, parameters)
 
 
-def opened_results(stored: Json) -> Results:
+def open_stored_results(stored: Json) -> Results:
     """Return a run's stored results in today's form, and make its own tasks and controls known."""
     if descriptions := stored.get("extensions"):
         add_stored_extensions(descriptions)
@@ -229,7 +229,7 @@ class RunFolder:
             cause = "is unfinished: run its command again" if self.is_started else "is not a run"
             raise TiltError(f"{self.path} has no {RESULTS}, so it {cause}.")
         return RunResult(
-            self.path, opened_results(read_versioned(self.path / RESULTS, FORMAT_VERSION))
+            self.path, open_stored_results(read_versioned(self.path / RESULTS, FORMAT_VERSION))
         )
 
     def lock(self, identity: Json, settings: Json) -> None:
@@ -260,7 +260,7 @@ class RunFolder:
     def unlock(self) -> None:
         self._lock.release()
 
-    def results_of(self, outcome: Json, model: Path | None = None) -> Json:
+    def build_results(self, outcome: Json, model: Path | None = None) -> Json:
         """The content of `results.json`, for the model that is saved here or in `model`."""
         record, files = self.record(), sorted((model or self.path).glob("*.safetensors"))
         results = {"format_version": record["format_version"]} | record["identity"] | outcome

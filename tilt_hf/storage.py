@@ -19,7 +19,7 @@ PARTIAL, MANIFEST = ".partial", "seal.json"
 CHECKPOINT_VERSION = 2  # in 1, a transfer kept its state in the files of `Trainer`
 
 
-class NewerFormat(TiltError):
+class NewerFormatError(TiltError):
     def __init__(self, where: object, version: int, newest: int) -> None:
         super().__init__(
             f"{where} has format version {version}, but this tilt_hf reads versions up to "
@@ -85,7 +85,7 @@ def read_versioned(path: Path, newest: int) -> Json:
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise TiltError(f"{path} is damaged, or tilt_hf did not write it ({error}).") from error
     if is_newer:
-        raise NewerFormat(path, value["format_version"], newest)
+        raise NewerFormatError(path, value["format_version"], newest)
     return value
 
 
@@ -131,7 +131,7 @@ def verify_manifest(folder: Path) -> bool:
             ".." not in name and name[0] != "/" and file_digest(folder / name) == digest
             for name, digest in digests.items()
         )
-    except NewerFormat:
+    except NewerFormatError:
         raise
     except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, AttributeError):
         return False

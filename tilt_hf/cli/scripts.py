@@ -22,7 +22,7 @@ def parse_args(kind: type[Config], args: Sequence[str] | None = None) -> tuple[C
     """
     parser = Parser()
     declare_run(parser, kind)
-    return config_of(kind, parser.parse_args(sys.argv[1:] if args is None else args))
+    return config_from_arguments(kind, parser.parse_args(sys.argv[1:] if args is None else args))
 
 
 def declare_run(parser: Parser, kind: type[Config]) -> None:
@@ -39,7 +39,7 @@ def add_dry_run(parser: Parser) -> None:
     )
 
 
-def config_of(kind: type[Config], arguments: Namespace) -> tuple[Config, bool]:
+def config_from_arguments(kind: type[Config], arguments: Namespace) -> tuple[Config, bool]:
     """It refuses a mistake before torch loads."""
     given = given_settings(arguments)
     dry_run = given.pop("dry_run")

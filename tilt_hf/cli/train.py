@@ -14,7 +14,7 @@ from tilt_hf.cli.arguments import (
     add_fields,
     given_settings,
 )
-from tilt_hf.cli.scripts import add_dry_run, config_of, declare_run
+from tilt_hf.cli.scripts import add_dry_run, config_from_arguments, declare_run
 from tilt_hf.config.fields import FUNCTIONS
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.transfer import SCORE_SETTINGS, TransferConfig
@@ -28,7 +28,7 @@ def declare_pretrain(parser: Parser) -> Command:
 
 
 def _pretrain(arguments: Namespace) -> None:
-    config, dry_run = config_of(PretrainConfig, arguments)
+    config, dry_run = config_from_arguments(PretrainConfig, arguments)
     _print_once(tilt_hf.pretrain(config, dry_run=dry_run))
 
 
@@ -39,7 +39,7 @@ def declare_transfer(parser: Parser) -> Command:
 
 
 def _transfer(arguments: Namespace) -> None:
-    config, dry_run = config_of(TransferConfig, arguments)
+    config, dry_run = config_from_arguments(TransferConfig, arguments)
     _print_once(tilt_hf.transfer(config, dry_run=dry_run))
 
 

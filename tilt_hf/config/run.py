@@ -177,7 +177,7 @@ class HubOptions(Options):
 
 
 # The settings that say where and how a run is done, and change no result.
-MACHINE = {*ExecutionOptions.model_fields, *HubOptions.model_fields, "output_dir"}
+EXECUTION_SETTINGS = {*ExecutionOptions.model_fields, *HubOptions.model_fields, "output_dir"}
 
 
 class RunConfig(HubOptions, ExecutionOptions, OptimizationOptions, ShapeOptions):
@@ -337,7 +337,7 @@ def _with_classes_as_paths(given: Values) -> Values:
 
 def command_for(settings: RunConfig, **public: object) -> list[str]:
     """The flags that differ from the preset. `public` replaces values that hold local paths."""
-    values = settings.model_dump(exclude=MACHINE)
+    values = settings.model_dump(exclude=EXECUTION_SETTINGS)
     for name in values.keys() & {"perturb", "encoder", *FUNCTIONS}:
         values[name] = values[name] and public_address(values[name])
     values |= public

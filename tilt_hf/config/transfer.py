@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 FUTURE_ENCODER = "encoder"  # the model of a run that is only being planned
 BPE = "bpe"
 COLUMNS = ("text_column", "label_column", "input_column", "text_pair_column")
-WHERE_SETTINGS = ("revision", "text_column", "label_column", "encoding")  # of the model and data
+LOCATION_SETTINGS = ("revision", "text_column", "label_column", "encoding")  # of the model and data
 READING_SETTINGS = (  # of other data, for any run
     *("sample_by", "data_config", "classes", "text_pair_column"),
     *SPLIT_SETTINGS,
@@ -223,7 +223,7 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
         is_muon = self.optimizer == "muon" if "optimizer" in self.model_fields_set else recipe
         return recipe | ({"optimizer": "muon", "learning_rate": MUON_RATE} if is_muon else {})
 
-    def at_width(self, width: int, source_width: int) -> Self:
+    def scaled_for_width(self, width: int, source_width: int) -> Self:
         """Finish the config: lower what came from the warm start's recipe for these widths.
 
         This is the only value that cannot be resolved before the model has been opened.

@@ -28,7 +28,7 @@ from tilt_hf.study.design import Design
 from tilt_hf.study.inputs import Content, InputDigests
 from tilt_hf.study.plan import CONJUNCTION, PUBLISHED, Arm, Cell, Job, Plan
 from tilt_hf.synthetic.nilm.registry import is_task
-from tilt_hf.user_code import NO_HELPERS, is_import_path, names_code
+from tilt_hf.user_code import NO_HELPERS, is_import_path, refers_to_code
 from tilt_hf.user_code.model_classes import register_layer
 
 # These are part of a run's name even at their defaults. Adding one would rename stored runs.
@@ -267,9 +267,9 @@ class Planner:
         body, model = design.body(arm.encoder), None
         if task.data_format is LANGUAGE and arm.origin not in (None, PUBLISHED):
             source = design.pretraining_settings(arm.origin, arm.encoder, {})  # its code is trusted
-            if given["data"] == OWN_SOURCE and names_code(source["source"]):
+            if given["data"] == OWN_SOURCE and refers_to_code(source["source"]):
                 given["data"] = source["source"]
-            if names_code(source.get("perturb", "")):
+            if refers_to_code(source.get("perturb", "")):
                 given.setdefault("perturb", source["perturb"])
         name = body.pop("architecture", None)
         if control:

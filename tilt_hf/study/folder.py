@@ -8,10 +8,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from tilt_hf.errors import TiltError, require
-from tilt_hf.runs import HISTORY, RESULTS, RunFolder, opened_results
+from tilt_hf.runs import HISTORY, RESULTS, RunFolder, open_stored_results
 from tilt_hf.storage import (
     Json,
-    NewerFormat,
+    NewerFormatError,
     require_no_links_out,
     write_json,
     write_text,
@@ -169,7 +169,7 @@ class StudyFolder:
                     f"{path}, line {number} is damaged. Delete that line: it is made again."
                 ) from None
             if version > FORMAT_VERSION:
-                raise NewerFormat(path, version, FORMAT_VERSION)
+                raise NewerFormatError(path, version, FORMAT_VERSION)
         return records
 
     def _stored_records(self, runs: Iterable[str]) -> dict[str, Record]:
@@ -183,7 +183,7 @@ class StudyFolder:
     def records(self, runs: Iterable[str]) -> dict[str, Record]:
         """Return the records of the archive and of `runs`, with results in today's form."""
         return {
-            run: record | {"results": opened_results(record["results"])}
+            run: record | {"results": open_stored_results(record["results"])}
             if "results" in record
             else record
             for run, record in self._stored_records(runs).items()

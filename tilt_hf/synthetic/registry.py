@@ -110,7 +110,7 @@ def is_language(name: str) -> bool:
 
 def mixed_parts(name: str) -> list[tuple[str, str]]:
     """Split a mixture such as `3*dyck+copy` into each part's weight and name, as written."""
-    if "+" not in name or os.path.exists(user_code.file_of(name)):  # noqa: PTH110
+    if "+" not in name or os.path.exists(user_code.strip_class_name(name)):  # noqa: PTH110
         return [("", name)]
     parts = (part.rpartition("*") for part in name.split("+"))
     return [(weight.strip(), part.strip()) for weight, _, part in parts]

@@ -26,7 +26,7 @@ from tilt_hf.tasks.likelihood import Query, causal_scores, loss_metrics
 from tilt_hf.tasks.pairs import outcome_of, pair_metrics
 from tilt_hf.tasks.task import Record, Scoring
 from tilt_hf.tokens import SPECIAL_TOKENS, UNK_ID
-from tilt_hf.user_code import names_code
+from tilt_hf.user_code import refers_to_code
 
 _SPLITS = ("validation", "test")
 _SENTENCES, _PAIRED_SENTENCES = 2000, 500  # of each split
@@ -242,7 +242,7 @@ def trained_range(settings: TransferConfig, data: ScoredSource) -> Json:
     if not (results and data.model) or results["source"]["kind"] != "language":
         return {}
     own = recorded_settings(RunFolder(data.model), results)
-    if names_code(own.source) and own.source != settings.data:
+    if refers_to_code(own.source) and own.source != settings.data:
         return {}
     language = language_for(own)
     assert language

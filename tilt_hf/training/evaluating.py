@@ -19,9 +19,9 @@ from tilt_hf.config.task_options import SOURCE_SETTINGS
 from tilt_hf.config.tasks import LM_SCORE, OWN_SOURCE, TASKS
 from tilt_hf.config.transfer import (
     COLUMNS,
+    LOCATION_SETTINGS,
     READING_SETTINGS,
     SCORE_SETTINGS,
-    WHERE_SETTINGS,
     TransferConfig,
     task_for_settings,
 )
@@ -45,7 +45,7 @@ from tilt_hf.training.pretrain.setup import data_for
 from tilt_hf.training.pretrain.validation import SourceValidation
 from tilt_hf.training.preview import Preview
 from tilt_hf.training.transfer.start import load_task, starting_point
-from tilt_hf.user_code import load_file, names_code
+from tilt_hf.user_code import load_file, refers_to_code
 
 Place = str | os.PathLike[str]
 Model: TypeAlias = Place | PreTrainedModel
@@ -114,7 +114,7 @@ def evaluate_run(
     Examples:
         >>> evaluate_run(model, dataset, task="pairs", tokenizer=tokenizer)["test_accuracy"]
     """
-    known = (*SCORE_SETTINGS, *WHERE_SETTINGS, *FUNCTIONS, "include")
+    known = (*SCORE_SETTINGS, *LOCATION_SETTINGS, *FUNCTIONS, "include")
     for name in settings.keys() - set(known):
         raise unknown_name("setting of a score", name, known)
     given: Values = {name: value for name, value in settings.items() if value is not None}
@@ -297,7 +297,7 @@ def require_trusted(folder: RunFolder, trust_code: bool, name: object = "this ru
         described = results.get(key, {}).get("name")
         for code in (recorded.get(key), described, results["settings"].get(key)):
             require(
-                trust_code or not names_code(str(code)),
+                trust_code or not refers_to_code(str(code)),
                 f"Scoring {name} would run the code of {code}. If you trust it, pass --trust_code.",
             )
 

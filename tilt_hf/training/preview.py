@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
-from tilt_hf.config.run import MACHINE, OptimizationOptions, RunConfig
+from tilt_hf.config.run import EXECUTION_SETTINGS, OptimizationOptions, RunConfig
 from tilt_hf.config.task_options import TaskOptions
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.tokenizers import is_word_level
@@ -33,7 +33,7 @@ class Preview:
         ids: Mapping[str, Sequence[list[int]]],
         trains: bool = True,
     ) -> "Preview":
-        unused = MACHINE | (
+        unused = EXECUTION_SETTINGS | (
             set() if trains else {*OptimizationOptions.model_fields, "patience", "freeze_encoder"}
         )
         if isinstance(settings, TransferConfig):

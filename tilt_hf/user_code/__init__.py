@@ -1,7 +1,7 @@
 """A user's own language or task, by its import path: `my_file.py:Class` or `my.package:Class`.
 
 Loading one runs the user's code. So whatever reads such a path from a file that a stranger may have
-written must first ask `names_code`, and have the user's permission.
+written must first ask `refers_to_code`, and have the user's permission.
 """
 
 import importlib
@@ -100,7 +100,7 @@ def is_import_path(name: str) -> bool:
     return bool(_ADDRESS.fullmatch(name))
 
 
-def file_of(name: str) -> str:
+def strip_class_name(name: str) -> str:
     """`name` without its class, if it is an import path."""
     return name.rpartition(":")[0] if is_import_path(name) else name
 
@@ -111,7 +111,7 @@ def public_address(name: str) -> str:
     return f"./{Path(home).name}:{own}" if home.endswith(".py") else name
 
 
-def names_code(name: str) -> bool:
+def refers_to_code(name: str) -> bool:
     """Whether using `name`, which may be a mixture, could import anything."""
     return any(is_import_path(part.strip()) for part in (name, *re.split("[+*]", name)))
 

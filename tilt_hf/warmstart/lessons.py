@@ -19,7 +19,7 @@ from tilt_hf.config.fields import with_config_signature
 from tilt_hf.config.keywords import LessonKeywords
 from tilt_hf.config.presets import LESSONS, NEW_EMBEDDING_STD, SOURCE_RECIPES, Values, width_factor
 from tilt_hf.config.pretrain import PretrainConfig
-from tilt_hf.config.run import MACHINE
+from tilt_hf.config.run import EXECUTION_SETTINGS
 from tilt_hf.data.tokenizers import tokenizer_config_values
 from tilt_hf.errors import TiltError, require
 from tilt_hf.hub.pull import locate_checkpoint
@@ -66,7 +66,7 @@ def warm_start(
         settings: Those of `pretrain`, such as `max_steps` or `quiet`.
     """
     require(
-        not (lessons and settings.keys() - MACHINE),
+        not (lessons and settings.keys() - EXECUTION_SETTINGS),
         f"These lessons are finished, so they cannot take {', '.join(settings)}.",
     )
     if isinstance(model, str | os.PathLike):
@@ -143,7 +143,7 @@ def student_of(config: PreTrainedConfig) -> PreTrainedConfig:
 
 def _home(config: PreTrainedConfig, seed: int, settings: Values) -> Path:
     settings = lesson_settings(adapter_for(config)) | settings | {"seed": seed}
-    neutral = MACHINE - {"mixed_precision"}
+    neutral = EXECUTION_SETTINGS - {"mixed_precision"}
     recipe = SOURCE_RECIPES[LESSONS] | {k: v for k, v in settings.items() if k not in neutral}
     rows = get_language(LESSONS, vocab_size=recipe["vocab_size"]).full_identity()
     return cache_folder("lessons") / value_digest([body_values(config), recipe, rows])[:32]

@@ -12,7 +12,7 @@ from tilt_hf.errors import require
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json
 from tilt_hf.synthetic.registry import get_language, is_language
-from tilt_hf.user_code import names_code
+from tilt_hf.user_code import refers_to_code
 
 
 def recorded_settings(folder: RunFolder, results: Json) -> PretrainConfig:
@@ -77,7 +77,7 @@ def source_to_score(
     named = (settings.data, base.source), (settings.perturb, base.perturb)
     for (asked, used), flag in zip(named, ("data", "perturb"), strict=True):
         require(
-            asked == used or (flag == "perturb" and asked) or not names_code(used or ""),
+            asked == used or (flag == "perturb" and asked) or not refers_to_code(used or ""),
             f"Scoring this run would run the code of {used}. If you trust it, give it as --{flag}.",
         )
     given |= {"min_length": None, "max_length": None} if "lengths" in given else {}

@@ -9,7 +9,7 @@ from typing import TypedDict
 
 from tilt_hf.config.presets import PRESETS, Values
 from tilt_hf.errors import errors_located_at, unknown_name
-from tilt_hf.storage import NewerFormat
+from tilt_hf.storage import NewerFormatError
 from tilt_hf.study.builtin import BUILT_IN
 from tilt_hf.study.file.nodes import Node, merged, node_of, read_document
 
@@ -95,7 +95,7 @@ def _find(study: str | os.PathLike[str], folder: Path, encoding: str | None) -> 
 def _checked(layer: Node) -> dict[str, Node]:
     version = layer.mapping().get("format_version")
     if version and version.integer(1) > FORMAT_VERSION:
-        raise NewerFormat(f"{version.where}: the study", version.integer(), FORMAT_VERSION)
+        raise NewerFormatError(f"{version.where}: the study", version.integer(), FORMAT_VERSION)
     return layer.mapping((*KEYS, *_OWN))
 
 

@@ -47,7 +47,7 @@ from tilt_hf.study.plan import MAX_RUNS, PUBLISHED, Target, control_of
 from tilt_hf.study.plot_style import PlotStyle
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, is_task
 from tilt_hf.synthetic.registry import SEQUENCE_TASKS, USUAL, declared_options, mixed_parts
-from tilt_hf.user_code import file_of, is_import_path, load_file, names_code
+from tilt_hf.user_code import is_import_path, load_file, refers_to_code, strip_class_name
 from tilt_hf.user_code.model_classes import is_from_a_script
 
 AXES = ("sources", "encoders", "targets")
@@ -279,7 +279,7 @@ class _Parser:
         return {
             key: self._path(item)
             if key in (*PATHS, *FUNCTIONS)
-            or (key in ("perturb", "encoder") and names_code(item.text()))
+            or (key in ("perturb", "encoder") and refers_to_code(item.text()))
             else _value(item, key, declared[key])
             for key, item in node.mapping([*declared, *other_keys]).items()
             if key in declared and item.value is not None
@@ -290,7 +290,7 @@ class _Parser:
         self.replaceable.add(node.text())
         node = self.replacements.get(node.text(), node)
         node.require(
-            self.trust_code or not names_code(node.text()),
+            self.trust_code or not refers_to_code(node.text()),
             f"{node.text()} is code, and the study would run it. If you trust it, pass "
             "--trust_code.",
         )
@@ -327,7 +327,8 @@ class _Parser:
         for key, node in nodes.items():
             node.require(
                 not (
-                    key.endswith("perturb") and any(map(names_code, map(str, values.get(key, ()))))
+                    key.endswith("perturb")
+                    and any(map(refers_to_code, map(str, values.get(key, ()))))
                 ),
                 "a function cannot be swept. Give each one a source of its own.",
             )
@@ -505,7 +506,7 @@ def _task_of(data: str) -> str:
 
 
 def _absolute(name: str, folder: Path) -> str:
-    file = file_of(name)
+    file = strip_class_name(name)
     places = (start / os.path.expanduser(file) for start in (folder, Path.cwd()))  # noqa: PTH111
     path = None if _is_known(name) else next(filter(os.path.exists, places), None)
     return f"{path}{name.removeprefix(file)}" if path else name

@@ -268,7 +268,7 @@ def _disconnect() -> None:
 
 
 def finalize_run(folder: RunFolder, outcome: Json, history: list[Json]) -> None:
-    results = folder.results_of(outcome)
+    results = folder.build_results(outcome)
     card = render_model_card(results, nearby=transfers_near(folder.path))
     write_text(folder.path / CARD, card)
     folder.finish(results, history)

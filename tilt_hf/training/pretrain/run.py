@@ -307,7 +307,7 @@ def _save_model(
         return
     for path in place.rglob("*"):
         sync_to_disk(path)
-    write_json(place / RESULTS, folder.results_of(outcome, place))
+    write_json(place / RESULTS, folder.build_results(outcome, place))
     shutil.rmtree(folder.snapshot(step), ignore_errors=True)  # a resumed run passes here again
     place.rename(folder.snapshot(step))
 

@@ -143,7 +143,7 @@ def transfer(
 def _preview(config: TransferConfig) -> Preview:
     with collecting_notes() as notes:
         start = starting_point(config)
-        config = config.at_width(start.adapter.config.hidden_size, start.source_width)
+        config = config.scaled_for_width(start.adapter.config.hidden_size, start.source_width)
         task = load_task(config, start, RunFolder(config.output_dir), is_preview=True)
     return Preview.of_task(config, notes, task)
 
@@ -158,7 +158,9 @@ def run_transfer(
         folder = RunFolder(settings.output_dir)
         with collecting_notes() as notes:
             start = starting_point(settings)
-            settings = settings.at_width(start.adapter.config.hidden_size, start.source_width)
+            settings = settings.scaled_for_width(
+                start.adapter.config.hidden_size, start.source_width
+            )
             check_engine(settings, start.adapter)
             task = load_task(settings, start, folder)
             ready = None if folder.is_finished else _prepare(settings, start, task)
