@@ -1,7 +1,8 @@
 """The time to 99% on MQAR with 64 tokens and 4 pairs, against a GPT-2 of our shape in `Trainer`.
 
-Each side has the best recipe of the same search, on a seed that is not used here. Our time includes
-generating the rows, and GPT-2's does not. Each of the rounds is another seed.
+Each side uses the best recipe that we found for it on seed 0, out of four for ours and eight for
+GPT-2. With its default initialisation, GPT-2 did not learn the task under any of them. Our time
+includes generating the rows, and GPT-2's does not. The rounds use the seeds 1, 2 and 3.
 """
 
 import statistics
@@ -22,19 +23,13 @@ from transformers import (
 )
 
 from benchmarks.measure import Options, Ratio
-from tilt_hf import (
-    DataCollatorForArtlang,
-    language_tokenizer,
-    load_artlang,
-    muon_optimizer,
-    pretrain,
-)
+from tilt_hf import DataCollatorForArtlang, language_tokenizer, load_artlang, pretrain
 
 GOAL, MOST_STEPS, EVAL_STEPS, VALIDATION_ROWS, MOST_SEEDS = 0.99, 6000, 100, 500, 3
 TASK: dict[str, Any] = {"vocab_size": 8192, "lengths": 64}
 SHARED: dict[str, Any] = {"lr_scheduler_type": "constant", "warmup_steps": 50, "max_grad_norm": 1.0}
 OURS: dict[str, Any] = {"batch_size": 64, "learning_rate": 6e-3}
-THEIRS: dict[str, Any] = {"batch_size": 64, "learning_rate": 6e-3}
+THEIRS: dict[str, Any] = {"batch_size": 64, "learning_rate": 3e-3, "initializer_range": 0.05}
 
 
 def ours(seed: int, folder: str) -> tuple[float, float]:
@@ -79,10 +74,14 @@ def theirs(seed: int, folder: str) -> tuple[float, float]:
     shape = {"n_layer": 2, "n_embd": 64, "n_head": 4, "n_inner": 128, "n_positions": 66}
     no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), **shape, **no_dropout, **ends))
+    scale = {"initializer_range": THEIRS["initializer_range"]}
+    config = GPT2Config(vocab_size=len(tokenizer), **shape, **no_dropout, **ends, **scale)
+    model = GPT2LMHeadModel(config)
     arguments = TrainingArguments(
         folder,
         max_steps=MOST_STEPS,
+        learning_rate=THEIRS["learning_rate"],
+        weight_decay=0.1,
         per_device_train_batch_size=THEIRS["batch_size"],
         per_device_eval_batch_size=THEIRS["batch_size"],
         eval_strategy="steps",
@@ -103,7 +102,6 @@ def theirs(seed: int, folder: str) -> tuple[float, float]:
         compute_metrics=accuracy,
         preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
         callbacks=[stop],
-        optimizers=(muon_optimizer(model, THEIRS["learning_rate"]), None),
     )
     trainer.remove_callback(PrinterCallback)
     began = time.perf_counter()

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import ROOT, weights
-from tests.stock_models import save_stock_model
 from tilt_hf import Study, TiltError, describe
 from tilt_hf.cli.arguments import given_settings
 from tilt_hf.cli.main import build_parser
@@ -66,7 +65,7 @@ def check_datasets(names, out):
 
 
 def check_warm_start(names, out):
-    assert type(names["model"]).__name__ == "GPTNeoXForCausalLM"
+    assert type(names["model"]).__name__ == "LlamaForCausalLM"
     assert names["model"].config.vocab_size == len(names["tokenizer"])
     assert [group["muon"] for group in names["optimizer"].param_groups] == [False, False, True]
 
@@ -126,12 +125,9 @@ CHECKS += [check_config, check_callback]
     ids=[check.__name__ for check in CHECKS],
 )
 def test_each_snippet_does_what_its_page_says(
-    snippet, check, corpus, hub, brief_lessons, tmp_path, monkeypatch, capsys
+    snippet, check, corpus, brief_lessons, tmp_path, monkeypatch, capsys
 ):
-    if "pythia" in snippet:
-        files = save_stock_model("gpt_neox", tmp_path / "stock").iterdir()
-        hub.put("model", "EleutherAI/pythia-14m", {file.name: file.read_bytes() for file in files})
-        snippet = snippet.replace("(name, tokenizer)", "(name, tokenizer, max_steps=3)")
+    snippet = snippet.replace("(config, tokenizer)", "(config, tokenizer, max_steps=3)")
     if 'data="ptb"' in snippet:
         snippet = snippet.replace('"ptb"', repr(str(corpus))).replace(
             '"tiny"', '"tiny", max_steps=2'

@@ -180,9 +180,7 @@ def test_the_manual_quotes_the_parsers():
     text = " ".join((ROOT / "docs/results.md").read_text("utf-8").split())
     assert f"of {nesting:.1f}, against {las['random']:.1f} for random weights" in text
     assert f"and {shuffled:.1f} for its own weights shuffled" in text
-    assert f"attaches {nesting - las['random']:.0f} more words" in (ROOT / "README.md").read_text(
-        "utf-8"
-    )
+    assert f"gains {nesting - las['random']:.0f} points" in (ROOT / "README.md").read_text("utf-8")
     assert f"gains more than {max(las.values()) - las['random']:.1f} points" in text
 
 
