@@ -1,4 +1,4 @@
-"""A pretraining update at the paper's shape under each of torch's attention kernels.
+"""Times a pretraining update at the paper's shape under each of torch's attention kernels.
 
 Each is timed with and without `--torch_compile`, against the kernel that torch picks by itself.
 """
@@ -21,14 +21,17 @@ COMPILED = (False, True)
 
 
 def under(backend: str, work: Work) -> Work:
-    """torch would reuse code that it compiled for another kernel, from memory or from disk."""
+    """Return `work` restricted to one attention kernel.
+
+    The compiler's caches are bypassed, or torch would reuse code that it built for another kernel.
+    """
     torch.compiler.reset()
 
-    def held(index: int) -> int:
+    def restricted(index: int) -> int:
         with sdpa_kernel(getattr(SDPBackend, backend)), config.patch(enable_autograd_cache=False):
             return work(index)
 
-    return held
+    return restricted
 
 
 def run(options: Options) -> Iterator[Ratio]:

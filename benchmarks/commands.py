@@ -1,4 +1,4 @@
-"""How long the commands that only look take to start and end."""
+"""Times the commands that train nothing, from the start of the process to its exit."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""A pretraining update under `--torch_compile`, once it is compiled, against the plain one."""
+"""Times a pretraining update under `--torch_compile`, after compilation, against an eager one."""
 
 import time
 from collections.abc import Iterator
@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from benchmarks.measure import Options, Ratio, rates
 from benchmarks.pretraining import update
 
-# By preset: its words, and its precision where the hardware has that.
+# For each preset: the vocabulary size, and the precision to use if the hardware supports it.
 PRESETS = {"tiny": (500, "fp32"), "small": (1000, "bf16"), "paper": (32_000, "bf16")}
 
 
 def run(options: Options) -> Iterator[Ratio]:
-    for preset, (words, wanted) in PRESETS.items():
-        precision = wanted if wanted in options.precisions() else "fp32"
+    for preset, (words, preferred) in PRESETS.items():
+        precision = preferred if preferred in options.precisions() else "fp32"
         given = ("Transformer", "ours", precision, options.device, words)
         compiled, plain = (update(*given, preset=preset, torch_compile=on) for on in (True, False))
         began = time.perf_counter()

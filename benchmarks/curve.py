@@ -1,4 +1,4 @@
-"""A learning curve of small runs, against a plain `Trainer` script that is called once a run.
+"""Times a learning curve of small runs against a plain `Trainer` script called once for each.
 
 Both train the 2 x 128 BERT in fp32 for five epochs at one rate, with no early stop, validate each
 epoch, test the best one and save it. Ours is one new process, so its start-up counts once.
@@ -28,7 +28,7 @@ for size in {sizes}:
 
 
 def run(options: Options) -> Iterator[Ratio]:
-    """A curve is already many runs, so it is timed once."""
+    """Time each side once, since a learning curve already consists of many runs."""
     model, script = str(locate_checkpoint(MODEL)), str(Path(__file__).with_name("plain_trainer.py"))
     with tempfile.TemporaryDirectory() as folder:
 

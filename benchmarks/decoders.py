@@ -1,4 +1,4 @@
-"""An update of a stock decoder on packed rows: through tilt_hf, and under a plain `Trainer`."""
+"""Times an update of a `transformers` decoder on packed rows, in tilt_hf and in a `Trainer`."""
 
 import tempfile
 import threading
@@ -23,7 +23,7 @@ LLAMA = {"model_type": "llama", "vocab_size": 50_257, "tie_word_embeddings": Tru
 LLAMA |= {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256}
 PYTHIA = {"model_type": "gpt_neox", "vocab_size": 50_304, "num_attention_heads": 8}
 PYTHIA |= {"num_hidden_layers": 6, "hidden_size": 512, "intermediate_size": 2048}
-# By name: the shape, and the targets for speed and for memory.
+# For each model: its config, and the target ratios for speed and for memory.
 SHAPES: dict[str, tuple[Shape, float, float | None]] = {
     "Llama 2 × 128": (LLAMA | {"num_attention_heads": 4}, 2.5, 1 / 3),
     "Pythia-70M": (PYTHIA, 1.5, None),
@@ -38,7 +38,7 @@ def _start(shape: Shape, batch: tuple[int, int]) -> tuple[Any, dict[str, torch.T
 
 
 def ours(shape: Shape, batch: tuple[int, int], precision: str, device: str, steps: int) -> Work:
-    """The calls of a run, from its checks of the model to the optimizer's step."""
+    """Return work that makes the same calls as a training step of a tilt_hf run."""
     prepare_process()
     adapter, rows = _start(shape, batch)
     mixed = precision.replace("fp32", "no")
@@ -63,7 +63,7 @@ def ours(shape: Shape, batch: tuple[int, int], precision: str, device: str, step
 
 
 class Turns(TrainerCallback):
-    """Holds a running `Trainer` between its steps, so that its start-up is not timed."""
+    """Pauses a running `Trainer` between its steps, so that its start-up is not timed."""
 
     def __init__(self) -> None:
         self.asked, self.done = SimpleQueue[int](), SimpleQueue[int]()

@@ -1,4 +1,4 @@
-"""`generate` at the paper's shape, against a GPT-2 of that shape with its cache."""
+"""Times `generate` at the paper's shape against a GPT-2 of that shape with its cache."""
 
 from collections.abc import Iterator
 from itertools import product

@@ -1,6 +1,7 @@
-"""`python -m benchmarks.exits`: how many processes exit cleanly after leaving a stream half read.
+"""Counts the processes that exit cleanly after reading only part of a streamed dataset.
 
-The abort that this looks for needs a busy machine, so four run at a time. Run it in the repository.
+The crash that this looks for happens only on a busy machine, so four processes run at a time. Run
+it from the root of the repository, as `python -m benchmarks.exits`.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Generating languages on one core, against the plain algorithms and against pptrain."""
+"""Times the generation of languages on one core, against simple algorithms and pptrain."""
 
 import importlib.util
 import random
@@ -15,7 +15,7 @@ from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
 
 def ours(name: str, count: int) -> Work:
-    """In tokens, as are the others."""
+    """Return work that generates `count` sentences of a language, and counts their tokens."""
     language = get_language(name)
     return lambda i: len(language.sentences("train", i * count, (i + 1) * count).ids.values)
 
@@ -26,7 +26,7 @@ def oracle(name: str, count: int = 2000) -> Work:
 
 
 def bare_loop(count: int = 5000) -> Work:
-    """Nesting with one running generator, so no sentence can be made without those before it."""
+    """Return work that generates nested brackets in a plain loop, with one random generator."""
     generator, words = random.Random(0), range(16_000)
     totals = list(accumulate(1 / rank for rank in range(1, 16_001)))
     lengths = get_language("zipf").sentences("train", 0, count).ids.lengths.tolist()
@@ -65,9 +65,9 @@ def pptrain_dyck(count: int = 1000) -> Work:
     from pptrain.tasks.dyck import DyckConfig, DyckTaskFamily
 
     config = DyckConfig(num_bracket_types=16_000, min_pairs=3, max_pairs=21, max_depth=8)
-    adapter, generator = DyckTaskFamily(config), np.random.default_rng(0)
+    task, generator = DyckTaskFamily(config), np.random.default_rng(0)
     return lambda _: sum(
-        len(adapter.execute_task(adapter.sample_task(generator)).payload) for _ in range(count)
+        len(task.execute_task(task.sample_task(generator)).payload) for _ in range(count)
     )
 
 

@@ -1,4 +1,4 @@
-"""Time and memory at ten times the vocabulary, the corpus and the steps. Each is timed once."""
+"""Measures time and memory, once each, at ten times the vocabulary, the corpus and the steps."""
 
 import os
 import tempfile
@@ -28,7 +28,7 @@ def corpus(folder: Path, times: int) -> Work:
 
 
 def steps(folder: Path, times: int) -> Work:
-    """Small batches, so that whatever a step leaves behind would show."""
+    """Return a pretraining run with small batches, in which a memory leak would be visible."""
     settings = {"preset": "tiny", "max_steps": STEPS * times, "batch_size": 2, "quiet": True}
     settings |= {"validation_sentences": 100, "use_cpu": True}
     return lambda _: len(pretrain(output_dir=folder / f"run{times}", **settings).metrics)

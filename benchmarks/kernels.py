@@ -1,6 +1,6 @@
-"""What each special CPU kernel earns: a whole update with it against one without it.
+"""Times a whole update with and without each of the special CPU kernels.
 
-Each is timed on work that it serves, if it serves this processor. One that earns under a tenth on
+A kernel is timed only on processors that use it. One that speeds up an update by less than 10% on
 every processor should be removed.
 """
 
@@ -28,7 +28,7 @@ def never(*_: object) -> bool:
     return False
 
 
-# By name: the work, and the function that is replaced to turn the kernel off.
+# For each kernel: the work, and the function that is replaced to turn the kernel off.
 CASES: dict[str, tuple[Callable[[], Work], str, object]] = {
     "dense layers through oneDNN": (partial(llama, 256, "fp32"), f"{KERNELS}._is_large", never),
     "causal attention in blocks": (partial(llama, 256, "bf16"), f"{KERNELS}._is_plain", never),

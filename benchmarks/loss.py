@@ -1,4 +1,4 @@
-"""The output layer and its loss alone, forward and backward, against other chunked losses."""
+"""Times the output layer and its loss, forward and backward, against other implementations."""
 
 import importlib.util
 import sys
@@ -27,17 +27,20 @@ def rivals(device: str) -> dict[str, Loss]:
         logits = functional.linear(hidden, weight, bias)
         return functional.cross_entropy(logits, words, reduction="sum")
 
-    found: dict[str, Loss] = {"whole logits": whole}
+    losses: dict[str, Loss] = {"whole logits": whole}
     if hasattr(functional, "linear_cross_entropy"):
-        found |= {"torch's chunked loss": chunked(None), "the same, 512 rows a chunk": chunked(512)}
+        losses |= {
+            "torch's chunked loss": chunked(None),
+            "the same, 512 rows a chunk": chunked(512),
+        }
     if device == "cuda" and importlib.util.find_spec("liger_kernel"):
         from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
 
         liger = LigerFusedLinearCrossEntropyLoss(reduction="sum")
-        found["Liger"] = lambda hidden, weight, bias, words: liger(weight, hidden, words, bias)
+        losses["Liger"] = lambda hidden, weight, bias, words: liger(weight, hidden, words, bias)
     elif device == "cuda":
         print("The row against Liger needs `pip install liger-kernel`.", file=sys.stderr)
-    return found
+    return losses
 
 
 def run(options: Options) -> Iterator[Ratio]:

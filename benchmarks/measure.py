@@ -1,4 +1,4 @@
-"""Timing that is fair on a noisy machine, and peak memory in a process of its own."""
+"""Measures speed fairly on a noisy machine, and peak memory in a separate process."""
 
 import multiprocessing
 import resource
@@ -23,7 +23,7 @@ class Options:
     share: float = 1
 
     def precisions(self) -> list[str]:
-        """fp32, and bf16 where the hardware has it."""
+        """Return the precisions to time: fp32, and bf16 if the hardware supports it."""
         from tilt_hf.training.engine.hardware import cpu_has_bf16
 
         is_cpu = self.device == "cpu"
@@ -52,7 +52,7 @@ class Ratio:
 
 
 def rates(rounds: int, **contenders: Work) -> dict[str, float]:
-    """Median units a second. Contenders take turns, so a slow spell falls on all of them alike."""
+    """Return each contender's median units a second. They take turns, to share any slow spell."""
     measured: dict[str, list[float]] = {name: [] for name in contenders}
     for index in range(rounds + 1):
         for name, work in contenders.items():
@@ -65,7 +65,7 @@ def rates(rounds: int, **contenders: Work) -> dict[str, float]:
 
 
 def rates_apart(rounds: int, **contenders: Callable[[], Work]) -> dict[str, tuple[float, float]]:
-    """`rates` and peak megabytes, with each contender built in a new process of its own."""
+    """Return each contender's rate and peak megabytes, running each in its own new process."""
     with ExitStack() as stack:
         context = multiprocessing.get_context("forkserver")
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in contenders}
@@ -92,7 +92,7 @@ def _round(build: Callable[[], Work], index: int) -> int:
 
 
 def alone(build: Callable[..., Work], *arguments: Any, rounds: int = 2) -> tuple[float, float]:
-    """The seconds of the last round and the peak megabytes, in a new process.
+    """Run the work in a new process, and return its last round's seconds and its peak megabytes.
 
     The memory is the GPU's if one was used, and otherwise all that was resident, imports included.
     """

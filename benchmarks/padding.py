@@ -1,4 +1,4 @@
-"""The arithmetic that a GPU would spend on a transfer's few shapes. It is counted, not timed."""
+"""Counts the extra arithmetic that a GPU does when batches are padded to a few fixed shapes."""
 
 from collections.abc import Iterator
 
@@ -36,7 +36,7 @@ def run(options: Options) -> Iterator[Ratio]:
             sample = batch_sizes(task, settings, STEPS, settings.batch_size)
             shapes = adapter.shapes(sample, task.longest, torch.device("cuda"), False)
             padded = [shapes.of(size) for size in sizes]
-            own = [(len(b), b.max(), b.sum(), targets) for b, targets in sizes]
-            costs = (shapes.cost(np.array(each)).mean() for each in (padded, own))
+            unpadded = [(len(b), b.max(), b.sum(), targets) for b, targets in sizes]
+            costs = (shapes.cost(np.array(each)).mean() for each in (padded, unpadded))
             work = f"{name}, {encoder}, in {len(set(padded))} shapes"
-            yield Ratio(work, "each batch in its own", *costs, "tokens' work", 1 / 0.9, True)
+            yield Ratio(work, "each batch in its own shape", *costs, "tokens' work", 1 / 0.9, True)

@@ -1,4 +1,4 @@
-"""Training and decoding a parser on the English Web Treebank, beside SuPar if it is installed."""
+"""Times a parser's training and decoding on the English Web Treebank, against SuPar's."""
 
 import importlib.util
 import sys
@@ -32,7 +32,7 @@ def parser(task: Parsing, **shape: Any) -> Any:
 
 
 def updates(task: Parsing, model: Any, loss_of: Callable[[Batch], torch.Tensor]) -> Work:
-    """Four updates a round, on batches that are grouped by length for both sides."""
+    """Return work that makes four updates, on batches that are grouped by length."""
     optimizer, order = build_optimizer(model.train(), SETTINGS), TrainingOrder(task, SETTINGS, 4)
     rows = np.array([order[index] for index in range(len(order))])
 
@@ -47,7 +47,7 @@ def updates(task: Parsing, model: Any, loss_of: Callable[[Batch], torch.Tensor])
 
 
 def training(task: Parsing, rounds: int) -> Ratio:
-    """SuPar's encoder is a BiLSTM, so both sides get one of 3 x 150 in each direction."""
+    """Compare training speeds. Both parsers get a BiLSTM of 3 layers and 150 units a direction."""
     from supar.models import BiaffineDependencyModel
 
     ours = parser(task, encoder="lstm", lstm_hidden_size=150)
@@ -79,7 +79,7 @@ def training(task: Parsing, rounds: int) -> Ratio:
 
 @torch.no_grad()
 def decoding(task: Parsing, rounds: int) -> Iterator[Ratio]:
-    """The test set. A young parser's scores leave more cycles to break than a finished one's."""
+    """Time decoding the test set with a barely trained parser, whose scores have many cycles."""
     with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
         run = transfer("scratch", folder, task="parse", max_steps=STEPS, quiet=True)
         small = load_model(run.output_dir)
@@ -105,7 +105,7 @@ def decoding(task: Parsing, rounds: int) -> Iterator[Ratio]:
 
 
 def supar_trees(scores: torch.Tensor, sizes: torch.Tensor) -> None:
-    """As its parser does: the best heads, and a spanning tree where those are not one."""
+    """Decode as SuPar does: take the best heads, and a spanning tree if they form no tree."""
     from supar.structs.fn import mst
     from supar.utils.transform import CoNLL
 

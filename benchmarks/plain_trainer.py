@@ -1,4 +1,4 @@
-"""One point of a learning curve, as a plain `Trainer` script: MODEL DATA_DIR SIZE OUTPUT_DIR."""
+"""Trains one point of a learning curve in a plain `Trainer`: MODEL DATA_DIR SIZE OUTPUT_DIR."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""A whole pretraining update at the paper's shape: forward, backward, clipping and AdamW."""
+"""Times a pretraining update at the paper's shape: forward, backward, clipping and AdamW."""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -42,7 +42,7 @@ def paper_data(
 
 
 def grouped(data: PretrainingData, step: int) -> Batch:
-    """A batch of the sorted window whose lengths are close to the mean."""
+    """Return a batch of sentences of nearly average length, as grouping by length would give."""
     size = data.batch_size
     window = data.source.training(step * size * _GROUPED, (step + 1) * size * _GROUPED)
     order = np.argsort(window.lengths, kind="stable")
@@ -58,9 +58,10 @@ def update(
     words: int = 32_000,
     **changes: object,
 ) -> Work:
-    """`way` is ours, padded or grouped, and `changes` are to the paper's settings.
+    """Return work that makes pretraining updates, with the paper's settings except for `changes`.
 
-    Brief updates, as on a GPU, are done several times a round.
+    `way` is "ours" for our model, or "padded" or "grouped" for the stock model with batches in
+    random order or grouped by length. Fast updates, as on a GPU, are repeated within a round.
     """
     prepare_process()
     torch.manual_seed(0)
@@ -99,7 +100,7 @@ def update(
 
 
 def products(precision: str, device: str) -> dict[str, Work]:
-    """A large matrix product by each library that has this precision, in FLOP."""
+    """Return a large matrix product for each library that supports this precision."""
     size, dtype = _SQUARE[device], torch.bfloat16 if precision == "bf16" else torch.float32
     tables = torch.randn(3, size, size, dtype=dtype, device=device)
 
@@ -112,15 +113,15 @@ def products(precision: str, device: str) -> dict[str, Work]:
 
         return work
 
-    found = {"torch.mm": by(torch.mm, tables)}
+    libraries = {"torch.mm": by(torch.mm, tables)}
     if (precision, device) == ("fp32", "cpu"):
-        found |= {"oneDNN": by(torch.mm, tables, use_onednn_matmul)}
-        found |= {"NumPy": by(np.matmul, tables.numpy())}
-    return found
+        libraries |= {"oneDNN": by(torch.mm, tables, use_onednn_matmul)}
+        libraries |= {"NumPy": by(np.matmul, tables.numpy())}
+    return libraries
 
 
 def useful_flop() -> float:
-    """Of a token: 6 for each weight of a matrix that it must pass. Attention's own are left out."""
+    """Return the FLOP that one token needs: 6 for each matrix weight, without attention scores."""
     with torch.device("meta"):
         model = TiltForCausalLM(TiltConfig())
     body = sum(p.numel() for p in model.tilt.encoder.parameters() if p.ndim == 2)
@@ -130,7 +131,7 @@ def useful_flop() -> float:
 
 
 def slowest_batches() -> tuple[str, float]:
-    """The language whose batches take longest to make, and its seconds for each token."""
+    """Return the language whose batches take longest to make, and its seconds for each token."""
     model = TiltForCausalLM(TiltConfig())
 
     def making(name: str) -> Work:

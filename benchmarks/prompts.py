@@ -1,4 +1,4 @@
-"""16-shot prompts with many classes, beside lm-evaluation-harness if it is installed.
+"""Times 16-shot prompts with many classes against lm-evaluation-harness if it is installed.
 
 The model is a small Llama with random weights and GPT-2's tokenizer. Both sides load it, tokenize
 and score every class of every row.

@@ -1,4 +1,4 @@
-"""Reading a user's files as far as token ids, against `datasets` with `tokenizers`.
+"""Times reading a user's files into token ids, against `datasets` with `tokenizers`.
 
 Ours is all that a run does with its data before the first step, so it includes the digests and the
 check for overlap. Theirs loads, splits and tokenizes. Times are CPU time on one thread. Each

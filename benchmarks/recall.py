@@ -1,4 +1,4 @@
-"""The time to 99% on MQAR with 64 tokens and 4 pairs, against a GPT-2 of our shape in `Trainer`.
+"""Times training to 99% on MQAR with 64 tokens and 4 pairs, against a GPT-2 in `Trainer`.
 
 Each side uses the best recipe that we found for it on seed 0, out of four for ours and eight for
 GPT-2. With its default initialisation, GPT-2 did not learn the task under any of them. Our time
@@ -66,7 +66,7 @@ def accuracy(prediction: EvalPrediction) -> dict[str, float]:
 
 
 def theirs(seed: int, folder: str) -> tuple[float, float]:
-    """Return the same for a stock GPT-2."""
+    """Return the seconds that a stock GPT-2 of the same shape trains, and its last accuracy."""
     tokenizer = language_tokenizer("mqar", **TASK)
     sizes = {"num_sentences": MOST_STEPS * THEIRS["batch_size"], "num_held_out": VALIDATION_ROWS}
     rows = load_artlang("mqar", seed=seed, **sizes, **TASK).select_columns(["input_ids", "labels"])

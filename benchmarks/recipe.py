@@ -1,4 +1,4 @@
-"""The time to a validation perplexity of 175 on the Penn Treebank, at `swift` and at `frugal`.
+"""Estimates the time that `swift` and `frugal` take to a validation perplexity of 175 on PTB.
 
 The steps to that goal are read off the stored runs from nesting dependency, by a straight line
 between validations. Each kind of step is timed here, with almost no held-out text to score.
@@ -23,7 +23,7 @@ PRESETS = ("swift", "frugal")
 
 
 def tokens_to_goal(preset: str) -> tuple[float, float]:
-    """Of pretraining, and of the transfer."""
+    """Return the tokens of pretraining and of the transfer that the preset needs for the goal."""
     folder = StudyFolder(RESULTS / preset)
     [run] = [cell.run for cell in folder.plan().cells if cell.arm.source == "nesting_dependency"]
     record = folder.archive()[run]

@@ -1,4 +1,4 @@
-"""Whole runs, against an earlier commit's. It needs a git clone.
+"""Times whole runs against those of an earlier commit. It needs a git clone.
 
 Each side is one warm process with one thread, as a study's worker is.
 """
@@ -27,8 +27,8 @@ for line in sys.stdin:
     settings = {settings} | ({{"max_steps": 2}} if index == "0" else {{}})  # round 0 warms up
     with tempfile.TemporaryDirectory() as folder:
         if work == "hub":
-            own = dict(architecture="llama", word_tokenizer=True, validation_sentences=64)
-            tilt_hf.pretrain("zipf", folder, **own | {{"max_steps": 30}} | settings)
+            llama = dict(architecture="llama", word_tokenizer=True, validation_sentences=64)
+            tilt_hf.pretrain("zipf", folder, **llama | {{"max_steps": 30}} | settings)
         else:
             run = tilt_hf.pretrain("zipf_nesting_dependency", folder + "/source", **settings)
             tilt_hf.transfer(run, folder + "/target", data="data", **settings)

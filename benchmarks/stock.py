@@ -1,4 +1,4 @@
-"""What one would use without tilt_hf, in the shape of a `TiltConfig`."""
+"""Builds the stock models that one would use without tilt_hf, in the shape of a `TiltConfig`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""An epoch of the Penn Treebank under a frozen body of the paper's shape, and its scoring.
+"""Times one epoch of a frozen transfer to the Penn Treebank at the paper's shape, with scoring.
 
 Each side reads the files, trains, scores the validation and test splits, and saves the model.
 """
@@ -61,7 +61,7 @@ def theirs(folder: Path, steps: int, precision: str) -> Work:
 
 
 def run(options: Options) -> Iterator[Ratio]:
-    """An epoch is already many steps, so it is timed once."""
+    """Time each side once, since an epoch already consists of many steps."""
     texts = {
         split: [line for _, line in numbered_lines(path)] for split, (path,) in PTB.files().items()
     }

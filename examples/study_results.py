@@ -19,8 +19,10 @@ print(means.round(1).to_string())
 order = means.iloc[:, 0].sort_values(ascending=False).index
 figure = Figure(figsize=(6.5, 1.5 + 0.22 * len(order)), layout="constrained")
 axes = figure.subplots()
-for target, own in runs.groupby("target"):
-    axes.scatter(own["test_perplexity"], order.get_indexer(own["source"]), s=12, label=target)
+for target, target_runs in runs.groupby("target"):
+    axes.scatter(
+        target_runs["test_perplexity"], order.get_indexer(target_runs["source"]), s=12, label=target
+    )
 axes.set_yticks(range(len(order)), order)
 axes.set_xlabel("test perplexity, with a dot for each run")
 figure.legend(loc="outside upper center", ncols=2)
