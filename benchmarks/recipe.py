@@ -14,7 +14,7 @@ from benchmarks.measure import Options, Ratio
 from tilt_hf import pretrain, transfer
 from tilt_hf.data.files.named import PTB
 from tilt_hf.reading import read_lines as numbered_lines
-from tilt_hf.study.analysis.statistics import first_reach
+from tilt_hf.study.analysis.statistics import first_crossing
 from tilt_hf.study.folder import StudyFolder
 
 GOAL, STEPS = 175, 30
@@ -28,7 +28,7 @@ def tokens_to_goal(preset: str) -> tuple[float, float]:
     [run] = [cell.run for cell in folder.plan().cells if cell.arm.source == "nesting_dependency"]
     record = folder.archive()[run]
     tokens, losses = zip(*record["curve"], strict=True)
-    reached = first_reach(tokens, [-loss for loss in losses], -math.log(GOAL))
+    reached = first_crossing(tokens, [-loss for loss in losses], -math.log(GOAL))
     return record["results"]["pretraining"]["compute"]["tokens"], reached or math.inf
 
 

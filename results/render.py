@@ -28,8 +28,8 @@ from tilt_hf.study.analysis.verdicts import (
 )
 from tilt_hf.study.folder import StudyFolder
 from tilt_hf.study.plot_style import PlotStyle
-from tilt_hf.study.report.claim_section import remedy
-from tilt_hf.study.report.content import status
+from tilt_hf.study.report.claim_section import describe_remedy
+from tilt_hf.study.report.content import status_paragraphs
 from tilt_hf.study.report.findings import findings
 from tilt_hf.study.report.formats import Paragraph, Picture, Table, as_markdown
 from tilt_hf.study.report.gain_section import gain_figure, gain_section
@@ -81,7 +81,7 @@ def scores_of(study: str) -> Scores:
 def findings_of(study: str) -> str:
     """Return the status and the findings of a study's report, without their figures."""
     scores = scores_of(study)
-    blocks = [*status(scores), *findings(scores, judge(scores), score_groups(scores))]
+    blocks = [*status_paragraphs(scores), *findings(scores, judge(scores), score_groups(scores))]
     return as_markdown([block for block in blocks if not isinstance(block, Picture)]).strip()
 
 
@@ -97,13 +97,13 @@ def verdict_table() -> str:
 def outcome_of(verdict: Verdict) -> tuple[str, str]:
     """Return the verdict, and what an open one would take. A follow-up replaces the first test."""
     if verdict.claim.name not in FOLLOW_UPS:
-        return verdict.outcome, remedy(verdict) if verdict.outcome == INCONCLUSIVE else ""
+        return verdict.outcome, describe_remedy(verdict) if verdict.outcome == INCONCLUSIVE else ""
     later = FOLLOW_UPS[verdict.claim.name]
     second = next(one for one in judge(scores_of(later.study)) if one.claim.name == later.claim)
     label = later.label.format(outcome=second.outcome)
     if second.outcome in later.decides:
         return f"{second.outcome} ({label})", ""
-    return f"{INCONCLUSIVE} ({label})", later.lacks or remedy(second)
+    return f"{INCONCLUSIVE} ({label})", later.lacks or describe_remedy(second)
 
 
 def gain_table(study: str) -> str:

@@ -12,7 +12,7 @@ from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.statistics import Difference
 from tilt_hf.study.folder import StudyFolder
 from tilt_hf.study.plan import Arm
-from tilt_hf.study.report.wording import interval, number
+from tilt_hf.study.report.wording import format_interval, format_number
 from tilt_hf.warmstart.verdict import draw_curves
 
 HERE = Path(__file__).parent
@@ -55,10 +55,10 @@ def values(study: str, arm: Arm, metric: str = "test_loss") -> list[float]:
 def gap(warm: list[float], scratch: list[float]) -> str:
     if not warm:
         return ""
-    shown, difference = number(fmean(warm) - fmean(scratch), "loss", "+"), None
+    shown, difference = format_number(fmean(warm) - fmean(scratch), "loss", "+"), None
     if len(warm) > 1:
         difference = Difference.welch(warm, scratch)
-    return f"{shown} ({interval(difference.interval, 'loss')})" if difference else shown
+    return f"{shown} ({format_interval(difference.interval, 'loss')})" if difference else shown
 
 
 def arms() -> str:
@@ -68,10 +68,10 @@ def arms() -> str:
             [values(study, arm, metric) for arm in (WARM, other)]
             for metric in ("test_loss", "test_cached_loss")
         )
-        means = [number(fmean(own), "loss") for own in plain]
+        means = [format_number(fmean(own), "loss") for own in plain]
         rows.append([model, gets, len(plain[0]), *means, gap(*plain), gap(*cached)])
     warm, scratch = (stored(f"pythia_{arm}")["test_loss"] for arm in ("warm", "scratch"))
-    both = [number(warm, "loss"), number(scratch, "loss"), gap([warm], [scratch]), ""]
+    both = [format_number(warm, "loss"), format_number(scratch, "loss"), gap([warm], [scratch]), ""]
     rows.append(["Pythia-14M, in a stock Trainer", "the same text", 1, *both])
     header = ["model", "scratch gets", "seeds", "warm", "scratch", "gap", "with a cache on both"]
     return table(header, rows)

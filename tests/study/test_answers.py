@@ -17,8 +17,8 @@ from tilt_hf.study.analysis.scores import Sample
 from tilt_hf.study.analysis.statistics import Difference
 from tilt_hf.study.analysis.verdicts import Verdict, compare, conjunction_corrected, judge
 from tilt_hf.study.plan import Arm, Claim, Comparison
-from tilt_hf.study.report.claim_section import remedy, seeds_needed, what_it_would_take
-from tilt_hf.study.report.content import status
+from tilt_hf.study.report.claim_section import describe_power, describe_remedy, seeds_needed
+from tilt_hf.study.report.content import status_paragraphs
 from tilt_hf.study.report.formats import Paragraph
 from tilt_hf.study.report.gain_section import gain_section, positive_control_caveat
 
@@ -84,11 +84,11 @@ def test_false_verdicts_are_rare_with_seeds_in_groups():
 def test_the_gap_that_could_be_seen_and_the_seeds_that_find_it():
     one, other = np.array([-1.0, 0, 1, -1, 1]), np.array([1.0, 0, -1, 1, -1])  # a deviation of 1
     difference = Difference.welch(one, other)
-    assert difference.detectable(0.05) == pytest.approx(2.0, abs=0.05)
-    seeds = difference.seeds_to_find(1, 0.05)
+    assert difference.minimum_detectable(0.05) == pytest.approx(2.0, abs=0.05)
+    seeds = difference.seeds_to_detect(1, 0.05)
     draws = np.random.default_rng(0).normal([[[1]], [[0]]], 1, (2, 4000, seeds))
     assert np.mean(stats.ttest_ind(*draws, axis=1).pvalue < 0.05) == pytest.approx(0.8, abs=0.03)
-    assert difference.seeds_to_find(0.01, 0.05) is None
+    assert difference.seeds_to_detect(0.01, 0.05) is None
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def test_a_stored_study_keeps_its_rule(study, tmp_path):
     assert seeds_needed(verdict) == (7, "supported")
     page = again.report().read_text()
     assert "Holm" in page
-    assert remedy(verdict) in page
+    assert describe_remedy(verdict) in page
 
 
 @pytest.mark.parametrize("lacking", ["diverged", None])
@@ -138,11 +138,11 @@ def test_a_claim_that_lacks_a_run_asks_for_the_run_and_not_for_seeds(lacking, st
     scored(study, tmp_path, score)
     [verdict] = judge(scores_of(tmp_path))
     assert seeds_needed(verdict) is None
-    assert ("1 failed" in remedy(verdict)) == bool(lacking)
-    assert "seeds" not in remedy(verdict)
+    assert ("1 failed" in describe_remedy(verdict)) == bool(lacking)
+    assert "seeds" not in describe_remedy(verdict)
     tested = [one for one in verdict.evidence if one.p is not None]
-    detectable = max(one.difference.detectable(0.05 / one.correction) for one in tested)
-    assert f" {detectable:.1f}." in what_it_would_take(scores_of(tmp_path), verdict)
+    detectable = max(one.difference.minimum_detectable(0.05 / one.correction) for one in tested)
+    assert f" {detectable:.1f}." in describe_power(scores_of(tmp_path), verdict)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_pairing_and_the_disclosure_of_added_seeds(study, tmp_path):
     assert scored(study, tmp_path, gap_of(0.5)).verdicts() == {"c": "inconclusive"}
     paired = scored(study | {"paired": True, "seeds": 5}, tmp_path, gap_of(0.5))
     assert paired.verdicts() == {"c": "supported"}
-    _, disclosure = status(scores_of(tmp_path))
+    _, disclosure = status_paragraphs(scores_of(tmp_path))
     assert disclosure.is_warning
     assert re.search(r"pairing.* 4\D+5", disclosure.text)
     assert disclosure.text in paired._repr_html_()
@@ -183,7 +183,7 @@ def test_a_claim_that_leans_the_wrong_way_would_take_seeds_to_contradict(study, 
 @pytest.mark.parametrize("seeds", [2, 3])
 def test_the_gap_that_could_be_seen_is_found_four_times_in_five_with_few_pairs(seeds):
     gaps = np.arange(seeds) / np.arange(seeds).std(ddof=1)
-    gap = Difference.paired(gaps, np.zeros(seeds)).detectable(0.05)
+    gap = Difference.paired(gaps, np.zeros(seeds)).minimum_detectable(0.05)
     draws = np.random.default_rng(0).normal(gap, 1, (20_000, seeds))
     found = stats.ttest_1samp(draws, 0, axis=1).pvalue < 0.05
     assert found.mean() == pytest.approx(0.8, abs=0.01)
@@ -215,7 +215,7 @@ def test_seeds_are_added_in_groups_until_a_verdict(size, seeds, study, tmp_path,
     again = Study(described, tmp_path)
     assert (again.results()["seed"].nunique(), again.status()["left"]) == (seeds, 0)
     assert again.verdicts() == {"c": "supported" if size else "inconclusive"}
-    assert len(list(status(scores_of(tmp_path)))) == 1  # no change of seeds is disclosed
+    assert len(list(status_paragraphs(scores_of(tmp_path)))) == 1  # no change of seeds is disclosed
 
 
 def test_the_split_of_a_gain(corpus, tmp_path):
@@ -314,7 +314,7 @@ def test_every_arm_trains_the_same_readout_and_problems_are_flagged(corpus, tmp_
     assert all(len(own) == 1 for own in counts)
     assert counts["transformer", "text, free readout"] - counts["transformer", "text"] == 2 * 16
     assert counts["lstm", "text, free readout"] > counts["lstm", "text"]
-    assert flags_of(tmp_path) == {warnings.has_rate_at_edge, warnings.was_validated_once}
+    assert flags_of(tmp_path) == {warnings.has_learning_rate_at_edge, warnings.was_validated_once}
     assert {row[2] for row in tables_of(blocks_of(tmp_path))["recipes"].rows} == {"adamw, linear"}
 
 

@@ -11,7 +11,7 @@ from tilt_hf.study.analysis.scores import Sample
 from tilt_hf.study.analysis.statistics import (
     Difference,
     area_under_curve,
-    half_interval,
+    confidence_half_width,
     hedges_g,
     holm,
 )
@@ -38,7 +38,7 @@ def test_each_test_equals_scipys(seed, size, margin):
     ]
     assert Difference.welch(one, other).p_within(margin) == pytest.approx(max(sides))
     high = stats.ttest_1samp(one, 0).confidence_interval().high
-    assert one.mean() + half_interval(one) == pytest.approx(high)
+    assert one.mean() + confidence_half_width(one) == pytest.approx(high)
 
 
 def test_worked_examples():

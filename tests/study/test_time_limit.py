@@ -15,7 +15,7 @@ from tilt_hf.cli.main import main
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.executors.local import Deadline
 from tilt_hf.study.plan import Arm
-from tilt_hf.study.report.content import status
+from tilt_hf.study.report.content import status_paragraphs
 from tilt_hf.study.seeds import runs_by_seed
 
 CLAIM = {"c": {"all": {"better": "zipf", "than": "random"}}}
@@ -41,7 +41,7 @@ def means(study):
 
 
 def warnings(study):
-    return [text.text for text in status(Scores(study._folder, study._plan))][1:]
+    return [text.text for text in status_paragraphs(Scores(study._folder, study._plan))][1:]
 
 
 @pytest.fixture

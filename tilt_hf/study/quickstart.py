@@ -13,8 +13,8 @@ from tilt_hf.storage import write_text, writing_to
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.verdicts import judge
 from tilt_hf.study.folder import StudyFolder
-from tilt_hf.study.report.findings import finding
-from tilt_hf.study.report.wording import summary
+from tilt_hf.study.report.findings import describe_verdict
+from tilt_hf.study.report.wording import format_score
 from tilt_hf.study.study import Study
 
 CORPUS, TARGET = "python_docs.txt", "python_docs"
@@ -45,10 +45,10 @@ def run_quickstart(path: Path, seeds: range, max_steps: int | None) -> Outcome:
     folder = StudyFolder(path)
     scores = Scores(folder, folder.plan())
     means = {
-        _LAYERS[arm.source]: summary(scores.sample(arm, "perplexity"), "perplexity")
+        _LAYERS[arm.source]: format_score(scores.sample(arm, "perplexity"), "perplexity")
         for arm in scores.arms(TARGET)
     }
-    return Outcome(means, list(map(finding, judge(scores))), page)
+    return Outcome(means, list(map(describe_verdict, judge(scores))), page)
 
 
 def _write_corpus(folder: Path) -> Path:

@@ -12,7 +12,7 @@ from matplotlib.ticker import EngFormatter
 from tilt_hf.figures import COLOURS, figure_style, save_figure
 from tilt_hf.storage import Json
 from tilt_hf.study.analysis.scores import Scores
-from tilt_hf.study.analysis.statistics import Difference, half_interval
+from tilt_hf.study.analysis.statistics import Difference, confidence_half_width
 from tilt_hf.study.plan import PUBLISHED
 from tilt_hf.warmstart.budget import ENOUGH_STEPS
 
@@ -56,7 +56,7 @@ def judge_warm_start(table: pd.DataFrame, steps: int) -> tuple[str, Json]:
     for arm, own in plain.items():
         gain = fmean(column(arm, "test_copy_gain"))
         facts[arm] = {"test_bits_per_byte": own, "with_cache": cached[arm], "copy_gain": gain}
-        line = f"  {arm:22}  {fmean(own):.4f} ± {half_interval(own) or 0:.4f}"
+        line = f"  {arm:22}  {fmean(own):.4f} ± {confidence_half_width(own) or 0:.4f}"
         line += f"  {fmean(cached[arm]):12.4f}  {gain:9.2f}"
         if arm != "warm start" and (gap := Difference.welch(plain["warm start"], own)):
             facts[arm]["difference"] = [gap.estimate, *gap.interval]

@@ -7,7 +7,7 @@ from statistics import fmean
 from tilt_hf.config.controls import RANDOM, SHUFFLED
 from tilt_hf.config.tasks import Metric
 from tilt_hf.study.analysis.scores import Scores
-from tilt_hf.study.analysis.statistics import half_interval
+from tilt_hf.study.analysis.statistics import confidence_half_width
 from tilt_hf.study.plan import Arm
 
 PARTS = ("readout", "scale", "structure")
@@ -30,7 +30,7 @@ class Gain:
     @property
     def has_clear_structure(self) -> bool:
         """Return whether the confidence interval of the structure part lies above zero."""
-        half_width = half_interval(self.parts["structure"])
+        half_width = confidence_half_width(self.parts["structure"])
         return half_width is not None and fmean(self.parts["structure"]) > half_width
 
 

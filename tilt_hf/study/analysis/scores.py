@@ -21,7 +21,11 @@ from tilt_hf.config.tasks import (
 )
 from tilt_hf.measures import best_on_validation, flop_per_token, measure_differences
 from tilt_hf.runs import Results
-from tilt_hf.study.analysis.statistics import area_under_curve, first_reach, half_interval
+from tilt_hf.study.analysis.statistics import (
+    area_under_curve,
+    confidence_half_width,
+    first_crossing,
+)
 from tilt_hf.study.analysis.swept import with_every_value
 from tilt_hf.study.folder import DONE, FAILED, LEFT, Record, StudyFolder
 from tilt_hf.study.plan import PUBLISHED, Arm, Cell, Plan
@@ -50,7 +54,7 @@ class Sample:
         """Return how far the 95% confidence interval reaches below and above the mean."""
         if self.is_single and self.mean is not None:
             return self.bounds and (self.mean - self.bounds[0], self.bounds[1] - self.mean)
-        half = half_interval(list(self.units.values()))
+        half = confidence_half_width(list(self.units.values()))
         return None if half is None else (half, half)
 
     @property
@@ -387,7 +391,7 @@ def _tokens(record: Record, goal: float, with_warm_start: bool) -> float | None:
     results = record["results"]
     if not curve or curve[0][1] <= goal:  # it got there at some unknown time before
         return None
-    reached = first_reach([tokens for tokens, _ in curve], [-loss for _, loss in curve], -goal)
+    reached = first_crossing([tokens for tokens, _ in curve], [-loss for _, loss in curve], -goal)
     if reached is None or not (with_warm_start and results["pretraining"]):
         return reached
     pretraining = results["pretraining"]["compute"]

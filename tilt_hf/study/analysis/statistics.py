@@ -17,7 +17,7 @@ MOST_SEEDS = 1000
 _NO_SPREAD = 1e-12
 
 
-def half_interval(scores: Sequence[float]) -> float | None:
+def confidence_half_width(scores: Sequence[float]) -> float | None:
     """Return half the width of the mean's 95% confidence interval, or None for one score."""
     if len(scores) < 2:
         return None
@@ -66,7 +66,7 @@ class Difference:
         """Return the two-sided p-value against a true difference of `margin` or less."""
         return min(1.0, 2 * (1 - self.p_within(margin)))
 
-    def detectable(self, level: float, seeds: int | None = None) -> float:
+    def minimum_detectable(self, level: float, seeds: int | None = None) -> float:
         """Return the minimum detectable difference at 80% power, given the variance seen."""
         now = min(len(self.first), len(self.second))
         seeds = seeds or now
@@ -77,10 +77,12 @@ class Difference:
         noncentrality = special.nctdtrinc(df, 1 - _POWER, stats.t.ppf(1 - level / 2, df))
         return float(noncentrality * error)
 
-    def seeds_to_find(self, gap: float, level: float) -> int | None:
+    def seeds_to_detect(self, gap: float, level: float) -> int | None:
         """Return how many seeds would detect `gap`, or None if `MOST_SEEDS` would not."""
         counts = range(min(len(self.first), len(self.second)), MOST_SEEDS + 1)
-        place = bisect_left(counts, True, key=lambda seeds: self.detectable(level, seeds) <= gap)
+        place = bisect_left(
+            counts, True, key=lambda seeds: self.minimum_detectable(level, seeds) <= gap
+        )
         return counts[place] if place < len(counts) else None
 
     def _against(self, null: float, alternative: str = "two-sided") -> Any:
@@ -114,7 +116,7 @@ def area_under_curve(sizes: Sequence[int], scores: Sequence[float]) -> float:
     return float(np.trapezoid(scores, np.log(sizes)) / math.log(sizes[-1] / sizes[0]))
 
 
-def first_reach(places: Sequence[float], scores: Sequence[float], goal: float) -> float | None:
+def first_crossing(places: Sequence[float], scores: Sequence[float], goal: float) -> float | None:
     """Return where a rising curve first reaches `goal`, interpolating linearly, or None."""
     for index, score in enumerate(scores):
         if score >= goal:

@@ -46,7 +46,7 @@ def is_at_chance(scores: Scores, arm: Arm) -> bool:
     )
 
 
-def has_rate_at_edge(scores: Scores, arm: Arm) -> bool:
+def has_learning_rate_at_edge(scores: Scores, arm: Arm) -> bool:
     """Return whether most of the arm's runs chose the lowest or highest learning rate tried."""
     at_edge = []
     for size in scores.plan.targets[arm.target].points:
@@ -87,12 +87,15 @@ def was_validated_once(scores: Scores, arm: Arm) -> bool:
     return _ends_at_its_best(scores, arm) and not is_still_improving(scores, arm)
 
 
+# Each check of an arm, with what a report says about the arms that it flags.
 FLAGS = {
-    is_at_chance: "accuracy stayed at chance level, which says nothing about the source.",
-    has_rate_at_edge: "the best learning rate was the lowest or the highest of those tried, so a "
-    "better one may lie outside that range.",
-    is_still_improving: "the last validation was the best, so longer training may do better.",
-    was_validated_once: "training was validated only at its end, so it may not have converged.",
+    is_at_chance: "accuracy stayed at chance level, so the score says nothing about pretraining.",
+    has_learning_rate_at_edge: "the best learning rate was the lowest or the highest of those "
+    "tried, so a better one may lie outside that range.",
+    is_still_improving: "the best validation score came at the last step, so longer training may "
+    "do better.",
+    was_validated_once: "the model was validated only at the end of training, so it is not known "
+    "whether training had converged.",
 }
 
 

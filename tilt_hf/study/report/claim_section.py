@@ -19,13 +19,13 @@ from tilt_hf.study.report.formats import Block, Heading, Paragraph, Table
 from tilt_hf.study.report.wording import (
     arm_name,
     counted_noun,
-    interval,
+    format_interval,
+    format_number,
+    format_score,
     joined,
-    number,
     p_value,
     sentences,
     span,
-    summary,
     uncertainty,
     without_unit,
 )
@@ -85,7 +85,7 @@ def seeds_needed(verdict: Verdict) -> tuple[int, str] | None:
     This takes each comparison's observed difference and variance to be the true ones.
     """
     counts = [
-        (one.direction, one.deciding.seeds_to_find(one.distance, level))
+        (one.direction, one.deciding.seeds_to_detect(one.distance, level))
         for one, level in _undecided(verdict)
         if one.deciding
     ]
@@ -98,7 +98,7 @@ def seeds_needed(verdict: Verdict) -> tuple[int, str] | None:
     return min(ways, default=None)
 
 
-def remedy(verdict: Verdict) -> str:
+def describe_remedy(verdict: Verdict) -> str:
     """Say what it would take to decide an inconclusive claim."""
     if needed := seeds_needed(verdict):
         seeds, outcome = needed
@@ -110,7 +110,7 @@ def remedy(verdict: Verdict) -> str:
     return f"over {MOST_SEEDS:,} seeds"
 
 
-def what_it_would_take(scores: Scores, verdict: Verdict) -> str:
+def describe_power(scores: Scores, verdict: Verdict) -> str:
     """Give an inconclusive claim's minimum detectable difference, and its remedy."""
     undecided = list(_undecided(verdict))
     if not undecided:
@@ -118,7 +118,7 @@ def what_it_would_take(scores: Scores, verdict: Verdict) -> str:
     comparison = undecided[0][0].comparison
     metric = scores.metric(comparison.first.target, comparison.metric)
     detectable = sorted(
-        one.difference.detectable(level)
+        one.difference.minimum_detectable(level)
         for one, level in undecided
         if one.difference and one.comparison.metric == metric.name
     )
@@ -131,11 +131,11 @@ def what_it_would_take(scores: Scores, verdict: Verdict) -> str:
         unit = " points" if metric.is_share else ""
         power = (
             f"the minimum detectable difference in {without_unit(metric)} is "
-            f"{number(difference, metric)}{unit}."
+            f"{format_number(difference, metric)}{unit}."
         )
     return sentences(
         scope + power,
-        f"If the observed differences are the true ones, it would take {remedy(verdict)}.",
+        f"If the observed differences are the true ones, it would take {describe_remedy(verdict)}.",
     )
 
 
@@ -191,9 +191,12 @@ def _evidence_row(scores: Scores, evidence: Evidence) -> list[str]:
         arm_name(second, label, differing) or "the end of pretraining",
         ": ".join(filter(None, (shared, metric.label + offsets))),
         evidence.outcome + (f" ({evidence.skip_reason})" if evidence.skip_reason else ""),
-        *(summary(side, metric) if side.runs else "" for side in (evidence.first, evidence.second)),
-        number(difference.estimate if difference else None, metric, "+"),
-        interval(difference.interval, metric) if difference else "",
+        *(
+            format_score(side, metric) if side.runs else ""
+            for side in (evidence.first, evidence.second)
+        ),
+        format_number(difference.estimate if difference else None, metric, "+"),
+        format_interval(difference.interval, metric) if difference else "",
         "" if evidence.effect is None else f"{evidence.effect:+.2f}",
         p_value(evidence.p_corrected),
     ]
@@ -201,7 +204,9 @@ def _evidence_row(scores: Scores, evidence: Evidence) -> list[str]:
 
 def _relation(comparison: Comparison) -> str:
     size = abs(comparison.margin)
-    margin = f"{100 * size:g}%" if comparison.is_relative else number(size, comparison.metric)
+    margin = (
+        f"{100 * size:g}%" if comparison.is_relative else format_number(size, comparison.metric)
+    )
     if comparison.kind == "equivalent":
         return f"within {margin} of"
     if comparison.margin == 0:

@@ -32,7 +32,7 @@ def content(scores: Scores, verdicts: list[Verdict], groups: list[ScoreGroup]) -
     yield Heading(scores.plan.title, 1)
     if scores.plan.question:
         yield Paragraph(scores.plan.question)
-    yield from status(scores)
+    yield from status_paragraphs(scores)
     overview = Overview(scores, groups)
     yield from _section("Results", [overview.table(), overview.picture()])
     yield from _section("Findings", [*findings(scores, verdicts, groups)])
@@ -51,7 +51,7 @@ def _section(title: str, blocks: list[Block | None]) -> list[Block]:
     return [Heading(title), *kept] if kept else []
 
 
-def status(scores: Scores) -> Iterator[Paragraph]:
+def status_paragraphs(scores: Scores) -> Iterator[Paragraph]:
     """Say how much of the study has run, and warn of anything that affects all its results."""
     plan = scores.plan
     counts = count_states(scores.states)

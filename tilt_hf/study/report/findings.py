@@ -15,15 +15,15 @@ from tilt_hf.study.analysis.groups import (
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.verdicts import CONTRADICTED, INCONCLUSIVE, NOT_RUN, SUPPORTED, Verdict
 from tilt_hf.study.plan import Arm
-from tilt_hf.study.report.claim_section import what_it_would_take
+from tilt_hf.study.report.claim_section import describe_power
 from tilt_hf.study.report.formats import Block, Paragraph
 from tilt_hf.study.report.gain_section import gain_section
 from tilt_hf.study.report.wording import (
     arm_name,
+    format_score,
     group_name,
     joined,
     sentences,
-    summary,
     target_name,
     varying_fields,
 )
@@ -41,8 +41,8 @@ def findings(scores: Scores, verdicts: list[Verdict], groups: list[ScoreGroup]) 
     """Yield the findings, without a heading."""
     for verdict in verdicts:
         if verdict.outcome != NOT_RUN:
-            more = what_it_would_take(scores, verdict) if verdict.outcome == INCONCLUSIVE else ""
-            yield Paragraph(sentences(finding(verdict), more))
+            more = describe_power(scores, verdict) if verdict.outcome == INCONCLUSIVE else ""
+            yield Paragraph(sentences(describe_verdict(verdict), more))
     targets = scores.plan.targets
     groups = [group for group in groups if not targets[group.target].frees_readout_of]
     if compares_architectures(scores):
@@ -58,7 +58,7 @@ def findings(scores: Scores, verdicts: list[Verdict], groups: list[ScoreGroup]) 
         yield Paragraph(overlap)
 
 
-def finding(verdict: Verdict) -> str:
+def describe_verdict(verdict: Verdict) -> str:
     """State a claim's outcome. It comes first, so that the claim is never read as the result."""
     says = verdict.claim.says.rstrip(".")
     name = verdict.claim.name
@@ -110,7 +110,7 @@ def _standing(scores: Scores, group: ScoreGroup, arms: list[Arm], kind: str) -> 
         return arm_name(arm, label) + (f" ({label(arm.encoder)})" if has_encoders else "")
 
     def score(arm: Arm) -> str:
-        return summary(samples[arm], group.metric)
+        return format_score(samples[arm], group.metric)
 
     best = ranked[0]
     if len(ranked) == 1:

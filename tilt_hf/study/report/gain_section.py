@@ -10,11 +10,11 @@ from tilt_hf.figures import COLOURS
 from tilt_hf.study.analysis.gains import PARTS, Gain, split_gains
 from tilt_hf.study.analysis.groups import distinct
 from tilt_hf.study.analysis.scores import Sample, Scores
-from tilt_hf.study.analysis.statistics import half_interval
+from tilt_hf.study.analysis.statistics import confidence_half_width
 from tilt_hf.study.plot_style import PlotStyle
 from tilt_hf.study.report.formats import Block, Paragraph, Picture, Table
 from tilt_hf.study.report.plots.layout import SMALL, add_legend, text_width, wrapped
-from tilt_hf.study.report.wording import joined, sentences, summary, uncertainty, without_unit
+from tilt_hf.study.report.wording import format_score, joined, sentences, uncertainty, without_unit
 
 _PART_COLOURS = dict(zip(PARTS, ("#B0B0B0", COLOURS[5], COLOURS[0]), strict=True))
 _DEFINITIONS = (
@@ -65,7 +65,7 @@ def _as_sample(values: list[float]) -> Sample:
 
 
 def _summary(gain: Gain, values: list[float]) -> str:
-    return summary(_as_sample(values), gain.metric, "+")
+    return format_score(_as_sample(values), gain.metric, "+")
 
 
 def _name(gain: Gain, gains: list[Gain], look: PlotStyle) -> str:
@@ -174,7 +174,7 @@ def gain_figure(gains: list[Gain], look: PlotStyle) -> Figure:
             [row + 0.26 * (place - 1) for row in range(len(gains))],
             list(map(fmean, values)),
             height=0.24,
-            xerr=[half_interval(seeds) or 0 for seeds in values],
+            xerr=[confidence_half_width(seeds) or 0 for seeds in values],
             color=colour,
             error_kw={"linewidth": 0.8},
         )

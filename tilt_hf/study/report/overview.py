@@ -25,12 +25,12 @@ from tilt_hf.study.report.wording import (
     arm_name,
     best_as_shown,
     direction,
+    format_number,
+    format_score,
     group_name,
     missing_runs,
-    number,
     sentences,
     span,
-    summary,
     uncertainty,
 )
 
@@ -53,10 +53,12 @@ class _Scoreline:
         """Write the chance level, with more decimals if it would round to zero."""
         if self.chance is not None and 0 < self.chance < 0.001:
             return f"{100 * self.chance:.1g}"
-        return number(self.chance, self.metric)
+        return format_number(self.chance, self.metric)
 
     def cell(self, arm: Arm) -> str:
-        return summary(self.samples[arm], self.metric) + (CLEAR_LEAD if arm == self.leader else "")
+        return format_score(self.samples[arm], self.metric) + (
+            CLEAR_LEAD if arm == self.leader else ""
+        )
 
 
 class Overview:

@@ -10,7 +10,7 @@ from tilt_hf.config.tasks import ACCURACY, ALL_TOKENS, AREA, METRICS, TOKENS, Me
 from tilt_hf.study.analysis.groups import ScoreGroup, against_controls, distinct
 from tilt_hf.study.analysis.phenomena import phenomena_of
 from tilt_hf.study.analysis.scores import Sample, Scores
-from tilt_hf.study.analysis.statistics import Difference, first_reach
+from tilt_hf.study.analysis.statistics import Difference, first_crossing
 from tilt_hf.study.analysis.verdicts import Evidence
 from tilt_hf.study.folder import Record
 from tilt_hf.study.plan import Arm
@@ -21,13 +21,13 @@ from tilt_hf.study.report.wording import (
     best_as_shown,
     direction,
     file_name,
+    format_number,
+    format_score,
     group_name,
     large,
     missing_runs,
-    number,
     p_value,
     sentences,
-    summary,
     uncertainty,
     varying_fields,
 )
@@ -49,7 +49,7 @@ def arms_with_token_counts(scores: Scores, group: ScoreGroup) -> list[Arm]:
 
 def examples_needed(sizes: list[int], means: list[float], goal: float) -> str:
     """Say at what size the mean curve first reaches `goal`, interpolating on a log scale."""
-    place = first_reach([math.log(size) for size in sizes], means, goal)
+    place = first_crossing([math.log(size) for size in sizes], means, goal)
     if place is None:
         return f"over {sizes[-1]:,}"
     return f"{sizes[0]:,} or fewer" if means[0] >= goal else large(math.exp(place))
@@ -111,7 +111,7 @@ class TargetTables:
                     *self._arm_cells(arm),
                     scores.choice(arm).variant if has_choices else "",
                     "1" if samples[0].is_single else str(len(samples[0].units)),
-                    *map(summary, samples, metrics),
+                    *map(format_score, samples, metrics),
                     f"{100 * max(overlaps):.1f}" if overlaps and has_uneven_overlap else "",
                     f"{paper[0]} ± {paper[1]}" if paper else "",
                 ]
@@ -144,10 +144,10 @@ class TargetTables:
                 [
                     *self._arm_cells(arm),
                     "; ".join(chosen if len(set(chosen)) > 1 else chosen[:1]),
-                    *(summary(sample, ACCURACY) for sample in samples),
-                    summary(scores.sample(arm, AREA.name), AREA) if len(sizes) > 1 else "",
+                    *(format_score(sample, ACCURACY) for sample in samples),
+                    format_score(scores.sample(arm, AREA.name), AREA) if len(sizes) > 1 else "",
                     examples_needed(sizes, means, goal) if len(means) == len(sizes) > 1 else "",
-                    summary(on_longer, METRICS[_LONG_ACCURACY]) if on_longer.runs else "",
+                    format_score(on_longer, METRICS[_LONG_ACCURACY]) if on_longer.runs else "",
                 ]
             )
             papers = [reported(scores, one) for one in sized]
@@ -195,7 +195,7 @@ class TargetTables:
         for name, paradigms in parts.items():
             samples = {arm: sample(arm, paradigms) for arm in arms}
             bold |= {(len(rows), 1 + arms.index(arm)) for arm in best_as_shown(samples, ACCURACY)}
-            rows.append([name, *(summary(one, ACCURACY) for one in samples.values())])
+            rows.append([name, *(format_score(one, ACCURACY) for one in samples.values())])
             shown += samples.values()
         fields = varying_fields(arms)
         header = [unit, *(arm_name(arm, self.label, fields) for arm in arms)]
@@ -214,7 +214,7 @@ class TargetTables:
         def cell(one: Evidence) -> str:
             if one.p_holm is None or one.difference is None:
                 return one.skip_reason
-            return f"{number(one.difference.estimate, metric, '+')} ({p_value(one.p_holm)})"
+            return f"{format_number(one.difference.estimate, metric, '+')} ({p_value(one.p_holm)})"
 
         cells = {
             (one.comparison.first, one.comparison.second.control): cell(one) for one in evidence
@@ -239,7 +239,7 @@ class TargetTables:
             row = [*self._arm_cells(arm), f"{self.scores.goal(arm.target, arm.encoder):.3f}"]
             for metric in (TOKENS, ALL_TOKENS):
                 shown.append(self.scores.sample(arm, metric.name))
-                row += [summary(shown[-1], metric), self._saving(arm, metric)]
+                row += [format_score(shown[-1], metric), self._saving(arm, metric)]
             rows.append(row)
         header = [*_ARM_HEADER, "goal", "real tokens", "saved"]
         header += ["tokens with pretraining", "saved with pretraining"]

@@ -11,24 +11,24 @@ Label = Callable[[str], str]  # gives the label under which a study's name is sh
 _OWN_SOURCE_NAME = "the pretraining source"
 
 
-def number(value: float | None, metric: Metric | str, sign: str = "") -> str:
+def format_number(value: float | None, metric: Metric | str, sign: str = "") -> str:
     """Write a score in its metric's unit and precision. With `sign="+"` it always has a sign."""
     shown = METRICS[metric] if isinstance(metric, str) else metric
     return "" if value is None else f"{value * shown.scale:{sign}z,.{shown.digits}f}"
 
 
-def interval(bounds: tuple[float, float], metric: Metric | str) -> str:
+def format_interval(bounds: tuple[float, float], metric: Metric | str) -> str:
     """Write the confidence interval of a difference."""
-    return "{} to {}".format(*(number(bound, metric, "+") for bound in bounds))
+    return "{} to {}".format(*(format_number(bound, metric, "+") for bound in bounds))
 
 
-def summary(sample: Sample, metric: Metric | str, sign: str = "") -> str:
+def format_score(sample: Sample, metric: Metric | str, sign: str = "") -> str:
     """Write the mean, its 95% confidence interval, and any runs that the mean lacks."""
-    text = number(sample.mean, metric, sign)
+    text = format_number(sample.mean, metric, sign)
     if sample.bounds:
-        text += " ({} to {})".format(*(number(bound, metric) for bound in sample.bounds))
+        text += " ({} to {})".format(*(format_number(bound, metric) for bound in sample.bounds))
     elif half_widths := sample.half_widths:
-        text += f" ± {number(half_widths[0], metric)}"
+        text += f" ± {format_number(half_widths[0], metric)}"
     missing = missing_runs(sample)
     return f"{text} ({missing})".strip() if missing else text
 
@@ -84,7 +84,7 @@ def without_unit(metric: Metric) -> str:
 def best_as_shown(samples: dict[Arm, Sample], metric: Metric) -> list[Arm]:
     """Return the arm with the best of several means, and any that ties with it once rounded."""
     ranked = best_first(samples, metric)
-    shown = {arm: number(samples[arm].mean, metric) for arm in ranked}
+    shown = {arm: format_number(samples[arm].mean, metric) for arm in ranked}
     return [arm for arm in ranked if shown[arm] == shown[ranked[0]]] if len(ranked) > 1 else []
 
 

@@ -21,7 +21,7 @@ from tilt_hf.study.report.plots.layout import (
     text_width,
     wrapped,
 )
-from tilt_hf.study.report.wording import missing_runs, number
+from tilt_hf.study.report.wording import format_number, missing_runs
 
 _WIDTH = 6.4  # inches, as are the next three
 _LINE = 0.15  # the height of one dot's line
@@ -137,7 +137,7 @@ def _draw_row(
         if arm in row.papers:
             axes.plot(metric.scale * row.papers[arm], y, **_PAPER_STYLE)
         axes.annotate(
-            number(sample.mean, metric) + ("*" if missing_runs(sample) else ""),
+            format_number(sample.mean, metric) + ("*" if missing_runs(sample) else ""),
             (1, y),
             xycoords=axes.get_yaxis_transform(),
             xytext=(6, 0),

@@ -14,7 +14,7 @@ from tilt_hf.study.analysis.groups import ScoreGroup, distinct
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.plan import Arm
 from tilt_hf.study.report.plots.layout import SMALL, text_width, wrapped
-from tilt_hf.study.report.wording import missing_runs, number
+from tilt_hf.study.report.wording import format_number, missing_runs
 
 _LINE = 0.135  # inches for a line of text, as the next two are inches
 _WIDEST = 10.0  # unless the study sets a width
@@ -58,7 +58,9 @@ def heat_map(scores: Scores, groups: list[ScoreGroup], cells: dict[Arm, tuple[st
             row, column = cells[arm]
             cell = rows.index(row), columns.index(column)
             values[cell] = leads.get(arm, np.nan)
-            texts[cell] = number(sample.mean, group.metric) + ("*" if missing_runs(sample) else "")
+            texts[cell] = format_number(sample.mean, group.metric) + (
+                "*" if missing_runs(sample) else ""
+            )
 
     widest = scores.plan.look.figure_width or _WIDEST
     rows = [wrapped(row, min(2.6, 0.38 * widest), SMALL) for row in rows]
