@@ -39,7 +39,7 @@ def run(options: Options) -> Iterator[Ratio]:
             )
             return time.perf_counter() - began
 
-        export(NilmConfig.named(TASK), Path(folder, "data"))
+        export(NilmConfig.from_name(TASK), Path(folder, "data"))
         ours = seconds("-c", CURVE.format(sizes=SIZES, task=TASK), model)
         # Without -P, the suite `kernels` would hide the package that transformers imports.
         plain = sum(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tilt_hf import describe
 from tilt_hf.hub.markdown import document, table
-from tilt_hf.synthetic.registry import SEQUENCE_TASKS, USUAL, get_language
+from tilt_hf.synthetic.registry import PUBLISHED_NAMES, SEQUENCE_TASKS, get_language
 
 HERE = Path(__file__).parent
 COLUMNS = ("mean depth", "mean arc length", "crossed arcs (%)")
@@ -30,7 +30,7 @@ def task_row(name: str) -> list[str]:
 
 
 def page() -> str:
-    rows = [row(name, name, SHOWN) for name in (*USUAL, "3*dyck+copy")]
+    rows = [row(name, name, SHOWN) for name in (*PUBLISHED_NAMES, "3*dyck+copy")]
     rows.append(row("phrases.pcfg", str(HERE.parent / "examples/phrases.pcfg"), {}))
     return document(
         "# Gallery",

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.files.text import TextReader
 from tilt_hf.data.store import Purpose, Store
-from tilt_hf.data.text.subwords import trained_bpe
+from tilt_hf.data.text.subwords import train_bpe
 
 WORDS = "the a cat dog sees likes big small café 猫 naïve and , . 12 yes no".split()  # noqa: SIM905
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -54,7 +54,7 @@ def save_decoder(kind, folder, positions=32):
     """With weights large enough that it has opinions."""
     folder.mkdir(parents=True)
     file = write_documents(folder / "corpus.jsonl", texts(40))
-    tokenizer = trained_bpe(documents_of(file), 280)
+    tokenizer = train_bpe(documents_of(file), 280)
     file.unlink()
     ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "vocab_size": len(tokenizer)}
     config = AutoConfig.for_model(

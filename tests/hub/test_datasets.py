@@ -10,7 +10,7 @@ from tests.helpers import BIN, ROOT, python, run
 from tilt_hf import load_artlang
 from tilt_hf.cli.main import main
 from tilt_hf.data.generated import artlang
-from tilt_hf.synthetic.registry import USUAL
+from tilt_hf.synthetic.registry import PUBLISHED_NAMES
 
 SMALL = ["--num_sentences=25", "--num_held_out=4", "--vocab_size=40"]
 
@@ -39,7 +39,9 @@ def test_pushed_configs_load_without_tilt_hf_and_equal_the_builder(hub, tmp_path
     assert push() == 0
     assert push("--configs", "zipf", "--num_sentences=12") == 0  # fewer shards than before
     card = files(hub)["README.md"].decode()
-    assert {config["config_name"] for config in DatasetCard(card).data["configs"]} == set(USUAL)
+    assert {config["config_name"] for config in DatasetCard(card).data["configs"]} == set(
+        PUBLISHED_NAMES
+    )
     assert all(f"## {title}" in card for title in ("Features", "Configs", "Statistics", "Examples"))
     code = """
 import json, sys

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.oracles.languages import PAPERS
 from tilt_hf import check_contract
-from tilt_hf.synthetic.registry import USUAL, get_language
+from tilt_hf.synthetic.registry import PUBLISHED_NAMES, get_language
 
 
 def depth_of(words, closable):
@@ -59,7 +59,7 @@ def sentences(name, count=200, **settings):
 
 
 def test_every_language_has_an_oracle_or_a_recogniser():
-    assert set(USUAL) == {*PAPERS, *RECOGNISERS, "markov", "markov_topics"}
+    assert set(PUBLISHED_NAMES) == {*PAPERS, *RECOGNISERS, "markov", "markov_topics"}
 
 
 @given(
@@ -138,7 +138,7 @@ def test_packed_rows_are_whole_sentences_but_for_the_last(length, name):
             assert other == -1 or words[other].strip("<>") == word.strip("<>")
 
 
-@pytest.mark.parametrize("name", [*USUAL, "2*markov+reverse"])
+@pytest.mark.parametrize("name", [*PUBLISHED_NAMES, "2*markov+reverse"])
 @pytest.mark.parametrize("pack_length", [None, 40])
 def test_every_language_keeps_the_contract(name, pack_length):
     assert check_contract(name, vocab_size=40, pack_length=pack_length) is None

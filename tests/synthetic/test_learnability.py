@@ -11,7 +11,7 @@ from tilt_hf import Language, PretrainConfig, TiltError, load_artlang
 from tilt_hf.cli.main import main
 from tilt_hf.data.files.treebank import read_trees
 from tilt_hf.data.load import open_source
-from tilt_hf.data.pretraining.hops import hopped
+from tilt_hf.data.pretraining.hops import apply_hop
 from tilt_hf.synthetic.language import Span
 from tilt_hf.synthetic.minimal_pairs import (
     SHORTCUTS,
@@ -82,7 +82,7 @@ def test_a_grammars_bound_is_exact_with_one_parse_and_low_with_two(tmp_path):
     ):
         language = get_language(grammar(tmp_path, rules))
         true = [math.log(0.25 if row == ["a"] else 0.75) for row in sentences(str(language.path))]
-        bound = language.least_log_probability(Span(0, "train", 0, 60))
+        bound = language.log_probability_lower_bound(Span(0, "train", 0, 60))
         assert (bound <= np.array(true) + 1e-12).all()
         assert np.allclose(bound, true) == exact
 
@@ -247,7 +247,7 @@ def test_hops(tmp_path):
             rows.append("\t".join([str(number), word, lemma, tag, "_", features, *head, "_", "_"]))
         (tmp_path / "t.conllu").write_text("\n".join(rows) + "\n\n")
         [tree] = read_trees(tmp_path / "t.conllu", annotated=False)
-        return " ".join(hopped(tree, kind, 4) or ["none"])
+        return " ".join(apply_hop(tree, kind, 4) or ["none"])
 
     text = "He cleans his big , messy shelf now"
     assert made(text, "hop_control") == "He clean <sing> his big , messy shelf now"

@@ -26,7 +26,7 @@ from tilt_hf.seeding import integers_below
 from tilt_hf.synthetic.dynamics import rnn_weights
 from tilt_hf.synthetic.language import Span
 from tilt_hf.synthetic.procedural import PROCEDURES
-from tilt_hf.synthetic.registry import LANGUAGES, USUAL, get_language
+from tilt_hf.synthetic.registry import LANGUAGES, PUBLISHED_NAMES, get_language
 
 
 def rows(name, count=60, **settings):
@@ -34,7 +34,7 @@ def rows(name, count=60, **settings):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in LANGUAGES if name not in (*USUAL, "cellular_automata")]
+    "name", [name for name in LANGUAGES if name not in (*PUBLISHED_NAMES, "cellular_automata")]
 )
 def test_the_contract(name):
     check_contract(name, vocab_size=30)

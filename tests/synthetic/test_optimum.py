@@ -10,12 +10,12 @@ import pytest
 from scipy import stats
 
 from tilt_hf.synthetic.language import Sentences
-from tilt_hf.synthetic.registry import USUAL, get_language
+from tilt_hf.synthetic.registry import PUBLISHED_NAMES, get_language
 from tilt_hf.tokens import Ragged
 
 LENGTHS = {2: 1, 3: 2, 5: 3}
 SETTINGS = {"vocab_size": 4, "lengths": LENGTHS, "zipf_exponent": 1.5, "open_probability": 0.3}
-KNOWN = [n for n in USUAL if not re.search("log_linear|parenthesis|topics", n)]
+KNOWN = [n for n in PUBLISHED_NAMES if not re.search("log_linear|parenthesis|topics", n)]
 BRACKETS = {"dyck": "uniform_nesting", "shuffle_dyck": "uniform_any", "cross_serial": "zipf_serial"}
 
 
@@ -105,7 +105,7 @@ def test_the_generator_draws_from_that_distribution(name):
     assert language.optimal_loss(sentences) == pytest.approx(entropy / targets, rel=0.005)
 
 
-@pytest.mark.parametrize("name", sorted(set(USUAL) - set(KNOWN)))
+@pytest.mark.parametrize("name", sorted(set(PUBLISHED_NAMES) - set(KNOWN)))
 def test_other_languages_claim_no_optimum(name):
     language = get_language(name, **SETTINGS)
     assert language.optimal_loss(language.sentences("validation", 0, 5)) is None

@@ -112,7 +112,7 @@ def test_a_curriculum_has_no_shape_far_larger_than_its_batches():
     sizes = []
     for stage, described in enumerate(curriculum.stages):
         for progress in np.arange(described.steps) / described.steps:
-            rows = curriculum.rows_in_a_step(stage, progress, 5)
+            rows = curriculum.rows_per_step(stage, progress, 5)
             lengths = np.full(rows, curriculum.row_length(stage, progress) + 2)
             sizes.append(BatchSize(lengths, int(lengths.sum() * draw.uniform(0.35, 0.45))))
     shapes = BatchShapes(

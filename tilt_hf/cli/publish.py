@@ -54,8 +54,10 @@ def _chosen_configs(arguments: Namespace, dataset: str) -> list["GeneratedConfig
     from tilt_hf.data.generated.catalogue import DATASETS
 
     kind, settings = DATASETS[dataset], _dataset_settings(arguments)
-    names = kind.names if arguments.configs == ["all"] else arguments.configs or kind.usual
-    return [kind.named(name, **settings) for name in names]
+    names = (
+        kind.names if arguments.configs == ["all"] else arguments.configs or kind.published_names
+    )
+    return [kind.from_name(name, **settings) for name in names]
 
 
 def _push_dataset(arguments: Namespace, dataset: str, repo_id: str) -> None:
@@ -158,7 +160,8 @@ def _export(arguments: Namespace) -> None:
 
         names = NilmConfig.names if arguments.name == NilmConfig.repo else [arguments.name]
         configs = [
-            dataset_class_for(name).named(name, **_dataset_settings(arguments)) for name in names
+            dataset_class_for(name).from_name(name, **_dataset_settings(arguments))
+            for name in names
         ]
         tasks = export_tasks(configs, Path(arguments.output_dir).expanduser())
         print(
@@ -166,7 +169,9 @@ def _export(arguments: Namespace) -> None:
             f"{shlex.quote(arguments.output_dir)} --tasks nilm"
         )
         return
-    data = dataset_class_for(arguments.name).named(arguments.name, **_dataset_settings(arguments))
+    data = dataset_class_for(arguments.name).from_name(
+        arguments.name, **_dataset_settings(arguments)
+    )
     files = export(data, Path(arguments.output_dir).expanduser(), arguments.format)
     print(f"{len(files)} files in {arguments.output_dir} hold {sum(data.sizes.values()):,} rows.")
 

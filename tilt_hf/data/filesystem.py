@@ -40,7 +40,7 @@ def _config(folder: str) -> tuple[GeneratedConfig, dict[str, Shard]]:
             f"This dataset card asks for data version {version}, but this tilt_hf makes "
             f"{DATA_VERSION}. Run `tilt-hf stand-in` again."
         )
-    data = DATASETS[repo].named(name)
+    data = DATASETS[repo].from_name(name)
     return data, {
         f"{folder}/{split}-{index:05}{suffix}": shard
         for split in data.sizes

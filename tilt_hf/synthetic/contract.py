@@ -8,7 +8,7 @@ from tilt_hf.synthetic.language import Language, Sentences
 from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 from tilt_hf.synthetic.nilm.task import NilmTask
-from tilt_hf.synthetic.registry import get_language, mixed_parts
+from tilt_hf.synthetic.registry import get_language, split_mixture
 from tilt_hf.tokens import FIRST_WORD_ID
 from tilt_hf.user_code import import_path, is_import_path, load_class
 
@@ -18,7 +18,7 @@ _CURE = "Take all randomness from the dice, and keep no state from one call to t
 
 def loads_as_task(name: str) -> bool:
     """Whether `name` is a task, and not a language. To find out, a user's class is loaded."""
-    if is_import_path(name) and len(mixed_parts(name)) == 1:
+    if is_import_path(name) and len(split_mixture(name)) == 1:
         return issubclass(load_class(name).kind, NilmTask)
     return name in NILM_TASKS
 

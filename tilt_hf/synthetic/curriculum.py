@@ -99,7 +99,7 @@ class Curriculum(Language):
         level = min(_LEVELS - 1, int(2 * progress * (_LEVELS - 1)))
         return min(self.longest, round(first * (last / first) ** (level / (_LEVELS - 1))))
 
-    def rows_in_a_step(self, stage: int, progress: float, batch_size: int) -> int:
+    def rows_per_step(self, stage: int, progress: float, batch_size: int) -> int:
         """Shorter rows come in larger batches, of about as many tokens."""
         return batch_size * max(1, round(self.longest / self.row_length(stage, progress)))
 
@@ -130,7 +130,7 @@ class Curriculum(Language):
     def _steps(self) -> tuple[list[tuple[int, int]], list[int]]:
         """Each step's stage and number there, and the dataset's row at which it starts."""
         steps = [(k, step) for k, stage in enumerate(self.stages) for step in range(stage.steps)]
-        sizes = (self.rows_in_a_step(k, s / self.stages[k].steps, _DATASET_BATCH) for k, s in steps)
+        sizes = (self.rows_per_step(k, s / self.stages[k].steps, _DATASET_BATCH) for k, s in steps)
         return steps, [0, *accumulate(sizes)]
 
     def generate(self, span: Span) -> Sentences:

@@ -122,7 +122,7 @@ class Grammar(Language):
             for left, own in self.rules.items()
         }
 
-    def least_log_probability(self, span: Span) -> NDArray[np.float64]:
+    def log_probability_lower_bound(self, span: Span) -> NDArray[np.float64]:
         """That of the derivation that was drawn. Other parses, and rejection, only add to it."""
         return np.array([self._derivation(dice)[1] for dice in span.dice()])
 

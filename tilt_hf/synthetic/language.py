@@ -15,7 +15,7 @@ from tilt_hf.errors import TiltError, checked_number, require, unknown_name
 from tilt_hf.seeding import Categorical, Dice, Draws, Stream
 from tilt_hf.storage import Json
 from tilt_hf.synthetic import data_version
-from tilt_hf.synthetic.lengths import MAX_LENGTH, Lengths, histogram, spelled
+from tilt_hf.synthetic.lengths import MAX_LENGTH, Lengths, format_histogram, histogram
 from tilt_hf.tokens import FIRST_WORD_ID, IGNORE, SPECIAL_TOKENS, SPLITS, Ints, Ragged
 
 MAX_VOCABULARY = 10_000_000
@@ -71,7 +71,7 @@ class LanguageSettings:
         return (
             {
                 "vocab_size": int(self.vocab_size),
-                "lengths": spelled(self.length_counts),
+                "lengths": format_histogram(self.length_counts),
                 "zipf_exponent": float(self.zipf_exponent),
                 "open_probability": float(self.open_probability),
                 "seed": int(self.seed),
@@ -277,11 +277,11 @@ class Language:
             return {}
         first = dice.between(0, len(words) - 2)
         return {
-            "swapped neighbours": swapped(words, first, first + 1),
-            "swapped words": swapped(words, *dice.distinct(range(len(words)), 2)),
+            "swapped neighbours": swap_words(words, first, first + 1),
+            "swapped words": swap_words(words, *dice.distinct(range(len(words)), 2)),
         }
 
-    def least_log_probability(self, span: Span) -> NDArray[np.float64] | None:
+    def log_probability_lower_bound(self, span: Span) -> NDArray[np.float64] | None:
         """A lower bound for each of these sentences, where `log_probability` is unknown."""
         return None
 
@@ -333,7 +333,7 @@ class Language:
         return float(-log_probability.sum() / (len(sentences.ids.values) + len(sentences)))
 
 
-def swapped(words: list[str], one: int, other: int) -> list[str]:
+def swap_words(words: list[str], one: int, other: int) -> list[str]:
     changed = list(words)
     changed[one], changed[other] = words[other], words[one]
     return changed

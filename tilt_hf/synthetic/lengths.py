@@ -42,7 +42,7 @@ def histogram(lengths: Lengths) -> dict[int, int]:
     return {length: count for length, count in sorted(counts.items()) if count}
 
 
-def spelled(counts: Mapping[int, int]) -> str:
+def format_histogram(counts: Mapping[int, int]) -> str:
     """The one spelling of a histogram, which `histogram` reads back."""
     if counts == WIKIPEDIA:
         return "wikipedia"

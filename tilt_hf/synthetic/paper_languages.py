@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tilt_hf.errors import require
 from tilt_hf.seeding import Dice, bernoulli
 from tilt_hf.synthetic.arrangements import Arrangement
-from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span, swapped
+from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span, swap_words
 from tilt_hf.synthetic.samplers import Sampler
 from tilt_hf.tokens import FIRST_WORD_ID, Ragged, offsets_of
 
@@ -111,12 +111,12 @@ class Bracketed(Language):
     ) -> dict[str, list[str]]:
         opening = [place for place, other in enumerate(partner) if other > place]
         one = dice.pick(opening)
-        found = {"closed before it opens": swapped(words, one, partner[one])}
+        found = {"closed before it opens": swap_words(words, one, partner[one])}
         if len(opening) > 1:
             closing = sorted(partner[place] for place in opening)
             first = dice.between(0, len(closing) - 2)
-            found["swapped closers"] = swapped(words, *dice.distinct(closing, 2))
-            found["swapped successive closers"] = swapped(words, *closing[first : first + 2])
+            found["swapped closers"] = swap_words(words, *dice.distinct(closing, 2))
+            found["swapped successive closers"] = swap_words(words, *closing[first : first + 2])
         return found
 
     def log_probability(self, sentences: Sentences) -> NDArray[np.float64] | None:

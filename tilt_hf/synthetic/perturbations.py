@@ -154,7 +154,7 @@ class Perturbed(Language):
 
     def __init__(self, language: Language, kind: str, window: int | None) -> None:
         super().__init__(language.settings)
-        require_own_targets(language.has_labels, language.address)
+        require_no_labels(language.has_labels, language.address)
         self.language, self.uses = language, language.uses
         self.change = Perturbation(
             kind, window, self.settings.seed, language.words, language.longest
@@ -175,7 +175,7 @@ class Perturbed(Language):
         return Sentences(ids, np.full(len(ids.values), -1, np.int32))
 
 
-def require_own_targets(has_labels: bool, name: str) -> None:
+def require_no_labels(has_labels: bool, name: str) -> None:
     require(
         not has_labels, f"{name} chooses its own targets, which perturb would lose. Leave it unset."
     )

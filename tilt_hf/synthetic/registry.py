@@ -75,7 +75,7 @@ LANGUAGES: dict[str, Callable[[LanguageSettings], Language]] = {
     "markov": Markov,
     "markov_topics": _markov_topics,
 }
-USUAL = list(LANGUAGES)  # which are published unless others are named
+PUBLISHED_NAMES = list(LANGUAGES)  # which are published unless others are named
 SEQUENCE_TASKS: dict[str, type[SequenceTask]] = {
     task.name: task
     for task in (
@@ -108,7 +108,7 @@ def is_language(name: str) -> bool:
     return ("+" in name or user_code.is_import_path(name)) and not os.path.exists(name)  # noqa: PTH110
 
 
-def mixed_parts(name: str) -> list[tuple[str, str]]:
+def split_mixture(name: str) -> list[tuple[str, str]]:
     """Split a mixture such as `3*dyck+copy` into each part's weight and name, as written."""
     if "+" not in name or os.path.exists(user_code.strip_class_name(name)):  # noqa: PTH110
         return [("", name)]
@@ -151,7 +151,9 @@ def get_language(name: str | type[Language], **settings: Any) -> Language:
 
     given = {key: value for key, value in settings.items() if value is not None}
     shared = LanguageSettings(**given)
-    parts = [(_weight(weight), _single(part, given, options)) for weight, part in mixed_parts(name)]
+    parts = [
+        (_weight(weight), _single(part, given, options)) for weight, part in split_mixture(name)
+    ]
     language = parts[0][1] if len(parts) == 1 else Mixture(parts, shared)
     require_used(
         language, {key: settings.get(key) for key in ("max_depth", "successors", "switches")}
@@ -178,7 +180,7 @@ def declared_options(name: str) -> Json:
     This loads any class of the user's that `name` mentions.
     """
     declared: Json = {}
-    for _, part in mixed_parts(name):
+    for _, part in split_mixture(name):
         if task := SEQUENCE_TASKS.get(part.removesuffix(FULL)):
             declared |= task.options
         elif user_code.is_import_path(part):

@@ -17,7 +17,7 @@ from tilt_hf.data.batches import Batch
 from tilt_hf.data.collators import DataCollatorForCausalLM
 from tilt_hf.data.files.text import Passage
 from tilt_hf.data.store import Store
-from tilt_hf.data.text.subwords import BPE_SAMPLE, tokenize_documents, trained_bpe
+from tilt_hf.data.text.subwords import BPE_SAMPLE, tokenize_documents, train_bpe
 from tilt_hf.data.tokenizers import is_word_level, tokenizer_digest
 from tilt_hf.errors import require
 from tilt_hf.storage import Json
@@ -103,7 +103,7 @@ class PackedText(CausalTask):
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
         if tokenizer is None:
-            tokenizer = trained_bpe(data, int(settings.vocab_size or 0))
+            tokenizer = train_bpe(data, int(settings.vocab_size or 0))
         return cls(data, tokenizer, adapter, settings)
 
     @classmethod
@@ -117,7 +117,7 @@ class PackedText(CausalTask):
         """Tokenize only the start of each split. Only `train_tokens` needs the run's own BPE."""
         if tokenizer is None:
             sample = BPE_SAMPLE if settings.train_tokens else _PREVIEWED_CHARACTERS
-            tokenizer = trained_bpe(data, int(settings.vocab_size or 0), sample)
+            tokenizer = train_bpe(data, int(settings.vocab_size or 0), sample)
         return cls(data, tokenizer, adapter, settings, is_preview=True)
 
     def examples(self, split: str, count: int) -> list[list[int]]:

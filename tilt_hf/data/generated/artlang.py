@@ -9,10 +9,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tilt_hf.data.generated.config import GeneratedConfig, Shard, size_or
+from tilt_hf.data.generated.config import GeneratedConfig, Shard, size_or_default
 from tilt_hf.storage import Json
 from tilt_hf.synthetic.language import Language
-from tilt_hf.synthetic.registry import DEFAULT_LANGUAGE, FULL, LANGUAGES, USUAL, get_language
+from tilt_hf.synthetic.registry import (
+    DEFAULT_LANGUAGE,
+    FULL,
+    LANGUAGES,
+    PUBLISHED_NAMES,
+    get_language,
+)
 from tilt_hf.tokens import FIRST_WORD_ID
 
 _SHARD_SENTENCES = 64_000
@@ -22,9 +28,9 @@ _SHARD_TOKENS = 4_000_000  # at most, so that a language of long sentences has s
 class LanguageConfig(GeneratedConfig):
     repo = "artlang"
     file_format = "arrow"
-    usual: ClassVar = sorted(USUAL, key=lambda name: name != DEFAULT_LANGUAGE)
-    names: ClassVar = [name + suffix for name in usual for suffix in ("", FULL)]
-    names += [name for name in LANGUAGES if name not in USUAL]
+    published_names: ClassVar = sorted(PUBLISHED_NAMES, key=lambda name: name != DEFAULT_LANGUAGE)
+    names: ClassVar = [name + suffix for name in published_names for suffix in ("", FULL)]
+    names += [name for name in LANGUAGES if name not in PUBLISHED_NAMES]
     about: ClassVar = {
         "title": "Artificial languages",
         "summary": "The languages of Ri & Tsuruoka (2022), for pretraining an encoder and "
@@ -52,17 +58,17 @@ class LanguageConfig(GeneratedConfig):
         self.shard_rows = min(_SHARD_SENTENCES, _SHARD_TOKENS // longest)
 
     @classmethod
-    def named(
+    def from_name(
         cls,
         name: str,
         num_sentences: int | None = None,
         num_held_out: int | None = None,
         **settings: Any,
     ) -> Self:
-        train = size_or(
+        train = size_or_default(
             12_800_000 if name.endswith(FULL) else 1_280_000, num_sentences, "num_sentences"
         )
-        held_out = size_or(10_000, num_held_out, "num_held_out")
+        held_out = size_or_default(10_000, num_held_out, "num_held_out")
         language = get_language(name, **settings)
         sizes = {"train": train, "validation": held_out, "test": held_out}
         return cls(name if name in cls.names else language.name, language, sizes)

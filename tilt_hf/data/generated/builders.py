@@ -26,7 +26,7 @@ from tilt_hf.synthetic.nilm.task import NilmTask
 from tilt_hf.user_code import import_path
 
 logger = logging.getLogger(__name__)
-Loaded: TypeAlias = (
+LoadedDataset: TypeAlias = (
     datasets.Dataset
     | datasets.DatasetDict
     | datasets.IterableDataset
@@ -96,7 +96,7 @@ def load_artlang(
     cache_dir: str | Path | None = None,
     num_proc: int | None = None,
     **settings: Unpack[LanguageKeywords],
-) -> Loaded: ...
+) -> LoadedDataset: ...
 
 
 @overload
@@ -110,7 +110,7 @@ def load_artlang(
     cache_dir: str | Path | None = None,
     num_proc: int | None = None,
     **settings: object,
-) -> Loaded: ...
+) -> LoadedDataset: ...
 
 
 def load_artlang(
@@ -123,7 +123,7 @@ def load_artlang(
     cache_dir: str | Path | None = None,
     num_proc: int | None = None,
     **settings: object,
-) -> Loaded:
+) -> LoadedDataset:
     """An artificial language, as `load_dataset` would return it. It needs no network.
 
     Args:
@@ -137,7 +137,7 @@ def load_artlang(
         num_proc: As in `load_dataset`.
         settings: `vocab_size`, `seed`, `lengths` and the others of docs/languages.md.
     """
-    data = LanguageConfig.named(str(import_path(name)), num_sentences, num_held_out, **settings)
+    data = LanguageConfig.from_name(str(import_path(name)), num_sentences, num_held_out, **settings)
     return _load(data, split, streaming, cache_dir, num_proc)
 
 
@@ -150,7 +150,7 @@ def load_nilm(
     num_held_out: int | None = None,
     streaming: bool = False,
     cache_dir: str | Path | None = None,
-) -> Loaded:
+) -> LoadedDataset:
     """A NILM task, as `load_dataset` would return it. It needs no network.
 
     Args:
@@ -162,7 +162,7 @@ def load_nilm(
         streaming: Generate the rows as they are read, and store nothing.
         cache_dir: As in `load_dataset`.
     """
-    data = NilmConfig.named(str(import_path(name)), num_examples, num_held_out, seed=seed)
+    data = NilmConfig.from_name(str(import_path(name)), num_examples, num_held_out, seed=seed)
     return _load(data, split, streaming, cache_dir, None)
 
 
@@ -172,7 +172,7 @@ def _load(
     streaming: bool,
     cache_dir: str | Path | None,
     num_proc: int | None,
-) -> Loaded:
+) -> LoadedDataset:
     needed = list(data.sizes)
     if split is not None:
         split = str(split)

@@ -17,5 +17,5 @@ def dataset_class_for(config: str) -> type[GeneratedConfig]:
         return NilmConfig
     if is_language(config):
         return LanguageConfig
-    usual = [name for kind in DATASETS.values() for name in kind.usual]
-    raise unknown_name("language or task", config, usual)
+    published_names = [name for kind in DATASETS.values() for name in kind.published_names]
+    raise unknown_name("language or task", config, published_names)

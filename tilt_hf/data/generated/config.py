@@ -25,7 +25,7 @@ class GeneratedConfig(ABC):
 
     repo: ClassVar[str]
     names: ClassVar[list[str]]  # the default first
-    usual: ClassVar[list[str]]  # those that are published unless others are named
+    published_names: ClassVar[list[str]]  # those that are published unless others are named
     file_format: ClassVar[str] = "parquet"  # of the `tilt://` files that its card names
     about: ClassVar[Json]  # for the card: title, summary, columns, method and tasks
 
@@ -37,7 +37,7 @@ class GeneratedConfig(ABC):
 
     @classmethod
     @abstractmethod
-    def named(
+    def from_name(
         cls,
         name: str,
         num_sentences: int | None = None,
@@ -70,5 +70,5 @@ class GeneratedConfig(ABC):
         return [Shard(split, start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def size_or(default: int, size: int | None, name: str) -> int:
+def size_or_default(default: int, size: int | None, name: str) -> int:
     return default if size is None else checked_number(name, size, int, 1)

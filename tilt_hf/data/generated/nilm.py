@@ -6,7 +6,7 @@ import datasets
 import pyarrow as pa
 
 from tilt_hf.data.audit import audit_splits
-from tilt_hf.data.generated.config import GeneratedConfig, Shard, size_or
+from tilt_hf.data.generated.config import GeneratedConfig, Shard, size_or_default
 from tilt_hf.data.labelled import nilm_splits
 from tilt_hf.errors import require
 from tilt_hf.storage import Json
@@ -17,7 +17,7 @@ from tilt_hf.synthetic.nilm.registry import NILM_TASKS, describe_task
 class NilmConfig(GeneratedConfig):
     repo = "nilm"
     names: ClassVar = list(NILM_TASKS)
-    usual: ClassVar = names
+    published_names: ClassVar = names
     about: ClassVar = {
         "title": "NILM: classification tasks that need no language",
         "summary": "The tasks of Madasu & Srivastava (2022), generated anew from their "
@@ -42,7 +42,7 @@ class NilmConfig(GeneratedConfig):
         self.features = datasets.Features({"text": text, "input": text, "label": label})
 
     @classmethod
-    def named(
+    def from_name(
         cls,
         name: str,
         num_sentences: int | None = None,
@@ -53,9 +53,9 @@ class NilmConfig(GeneratedConfig):
         examples = NilmExamples(name, given.pop("seed", 0))
         require(not given, f"A NILM task has no setting {', '.join(given)}: only sizes and a seed.")
         sizes = {
-            split: size_or(size, num_sentences, "The training size")
+            split: size_or_default(size, num_sentences, "The training size")
             if split == "train"
-            else size_or(size, num_held_out, "num_held_out")
+            else size_or_default(size, num_held_out, "num_held_out")
             for split, size in examples.sizes.items()
         }
         require(

@@ -29,7 +29,7 @@ def local_card(repo: str) -> str:
         {"config_name": data.name}
         | ({"default": True} if data.name == kind.names[0] else {})
         | {"data_files": [{"split": split, "path": url(data, split)} for split in data.sizes]}
-        for data in map(kind.named, kind.names)
+        for data in map(kind.from_name, kind.names)
     ]
     body = _BODY.format(mark=MARK, repo=repo, default=kind.names[0])
     return f"---\n{yaml.safe_dump({'configs': configs}, sort_keys=False)}---\n{body}"

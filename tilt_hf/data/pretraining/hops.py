@@ -42,7 +42,7 @@ def _marker(tree: Tree, word: list[str]) -> str | None:
     return MARKERS.get(own.get("Number", "")) if own.get("Person") == "3" else None
 
 
-def hopped(tree: Tree, kind: str, distance: int) -> list[str] | None:
+def apply_hop(tree: Tree, kind: str, distance: int) -> list[str] | None:
     """None if a marker would fall beyond the end, in any language of the family."""
     rows, is_mark = [["_".join(form.split())] for form in tree.forms], tree.punctuation
     for place, word in enumerate(tree.words):
@@ -66,7 +66,7 @@ class HopSource(PretrainingSource):
         low, self.longest = (getattr(settings, n) or usual for n, usual in USUAL_LENGTHS.items())
         kept: dict[str, list[tuple[Tree, list[str]]]] = {}
         for split in ("train", "validation"):
-            made = ((tree, hopped(tree, kind, distance)) for tree in splits.examples[split])
+            made = ((tree, apply_hop(tree, kind, distance)) for tree in splits.examples[split])
             kept[split] = [(t, row) for t, row in made if row and low <= len(row) <= self.longest]
         kept["train"] = kept["train"][: settings.num_sentences]
         kept["validation"] = kept["validation"][: settings.validation_sentences]
@@ -97,7 +97,7 @@ class HopSource(PretrainingSource):
             f"kept, with {verbs:,} markers. The run makes "
             f"{settings.max_steps * settings.batch_size / len(self._train):.2f} passes over them."
         ]
-        controls = [[hopped(tree, "", distance) for tree, _ in own] for own in kept.values()]
+        controls = [[apply_hop(tree, "", distance) for tree, _ in own] for own in kept.values()]
         self.identity = {"kind": "corpus", "name": name, "perturb": kind, "window": distance}
         self.identity["sha256"] = value_digest([self.words, controls])
         self.comparison_group = self.identity["sha256"]

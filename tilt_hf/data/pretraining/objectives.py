@@ -156,7 +156,7 @@ class SubwordData(TokenizedData):
         return super()._collate(pieces, split, start)
 
 
-def trained_tokenizer(
+def train_tokenizer(
     model: "PreTrainedTokenizerBase", source: PretrainingSource, size: int, run: Path
 ) -> "PreTrainedTokenizerBase":
     """A tokenizer of `model`'s kind, trained on the source.

@@ -16,7 +16,7 @@ from tilt_hf.errors import TiltError, collecting_notes, require
 from tilt_hf.seeding import epoch_order
 from tilt_hf.storage import value_digest
 from tilt_hf.synthetic.language import Language, Sentences, Span
-from tilt_hf.synthetic.perturbations import Perturbation, require_own_targets
+from tilt_hf.synthetic.perturbations import Perturbation, require_no_labels
 from tilt_hf.synthetic.registry import get_language, is_language, require_used
 from tilt_hf.tokens import Ragged
 
@@ -41,7 +41,10 @@ class LanguageSource(PretrainingSource):
         )
         if self.log_probabilities is None:
             span = Span(language.settings.seed, "validation", 0, validation_sentences)
-            self.log_probabilities, self.is_exact = language.least_log_probability(span), False
+            self.log_probabilities, self.is_exact = (
+                language.log_probability_lower_bound(span),
+                False,
+            )
         self.identity = {"kind": "language", "name": language.address} | language.full_identity()
         self.statistics, self.notes, self.file_digests = {}, [], []
         self._start, self._ready = 0, self.validation.take(np.arange(0))
@@ -179,7 +182,7 @@ def language_fingerprint(language: Language) -> str:
 
 class PerturbedSource(PretrainingSource):
     def __init__(self, source: PretrainingSource, settings: PretrainConfig) -> None:
-        require_own_targets(source.validation.labels is not None, settings.source)
+        require_no_labels(source.validation.labels is not None, settings.source)
         self.source, kind = source, str(settings.perturb)
         self.change = change = Perturbation(
             kind, settings.window, settings.data_seed, source.words, source.longest

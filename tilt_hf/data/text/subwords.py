@@ -26,7 +26,7 @@ _BEFORE = 200  # characters that a piece of a document is tokenised after
 _NEGLIGIBLE = 0.001  # of a text, if a tokenizer loses that much
 
 
-def trained_bpe(
+def train_bpe(
     documents: Store[Passage], size: int, sample: int = BPE_SAMPLE
 ) -> PreTrainedTokenizerFast:
     """Train a BPE on the first `sample` characters of the training split.

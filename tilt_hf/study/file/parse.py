@@ -46,7 +46,12 @@ from tilt_hf.study.file.orders import with_every_order
 from tilt_hf.study.plan import MAX_RUNS, PUBLISHED, Target, control_of
 from tilt_hf.study.plot_style import PlotStyle
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS, is_task
-from tilt_hf.synthetic.registry import SEQUENCE_TASKS, USUAL, declared_options, mixed_parts
+from tilt_hf.synthetic.registry import (
+    PUBLISHED_NAMES,
+    SEQUENCE_TASKS,
+    declared_options,
+    split_mixture,
+)
 from tilt_hf.user_code import is_import_path, load_file, refers_to_code, strip_class_name
 from tilt_hf.user_code.model_classes import is_from_a_script
 
@@ -183,7 +188,7 @@ class _Parser:
 
     def _reads_local_text(self, settings: Values) -> bool:
         names = (settings.get(key, "") for key in PATHS if key not in MODELS)
-        return any(Path(part).is_absolute() for name in names for _, part in mixed_parts(name))
+        return any(Path(part).is_absolute() for name in names for _, part in split_mixture(name))
 
     def _source(self, name: str, node: Node) -> Entry:
         node.require(not control_of(name), f"{name} is a control. List it under controls.")
@@ -298,7 +303,7 @@ class _Parser:
             return whole
         return "+".join(
             f"{weight and f'{weight}*'}{_absolute(part, node.folder)}"
-            for weight, part in mixed_parts(node.text())
+            for weight, part in split_mixture(node.text())
         )
 
     def _only(self) -> dict[str, set[str]]:
@@ -485,7 +490,7 @@ def _is_known(name: str) -> bool:
     generated = (task.default_data for task in TASKS.values() if task is not PAIRS)
     return name in {
         BPE,
-        *USUAL,
+        *PUBLISHED_NAMES,
         *SEQUENCE_TASKS,
         *NILM_TASKS,
         *NAMED_DATA,

@@ -24,7 +24,7 @@ from tilt_hf.hub.push_model import push_to_hub
 from tilt_hf.hub.repo import Repo, check_can_push
 from tilt_hf.runs import RunFolder, RunResult
 from tilt_hf.storage import Json, write_text
-from tilt_hf.synthetic.registry import mixed_parts
+from tilt_hf.synthetic.registry import split_mixture
 from tilt_hf.training.bodies.loading import quiet_transformers, require_as_configured
 from tilt_hf.training.bodies.lora import has_lora
 from tilt_hf.training.engine import zero
@@ -233,7 +233,7 @@ def _locked(settings: RunConfig, identity: Json, names: dict[str, str]) -> Itera
     PartialState(cpu=uses_cpu(settings))
     recorded = settings.model_dump()
     for key, name in names.items():
-        if name.startswith("./") and (key != "source" or len(mixed_parts(recorded[key])) == 1):
+        if name.startswith("./") and (key != "source" or len(split_mixture(recorded[key])) == 1):
             recorded[key] = str(Path(recorded[key]).expanduser().resolve())
     recorded["include"] = [
         str(Path(file).expanduser().resolve()) for file in settings.included_files

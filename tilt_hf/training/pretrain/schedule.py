@@ -87,7 +87,7 @@ class StagedSchedule(TrainingSchedule):
     def _batch(self, step: int) -> Batch:
         stage, own, scheduled = self._place(step)
         progress = scheduled / self.planned[stage]
-        rows = self.curriculum.rows_in_a_step(stage, progress, self.settings.batch_size)
+        rows = self.curriculum.rows_per_step(stage, progress, self.settings.batch_size)
         span = Span(self.settings.data_seed, f"train {own}", 0, rows)
         made = self.curriculum.step_rows(stage, progress, span)
         return labelled_batch(made.ids, made.targets)

@@ -17,7 +17,7 @@ from tilt_hf.data.pretraining.objectives import (
     PretrainingData,
     SubwordData,
     TokenizedData,
-    trained_tokenizer,
+    train_tokenizer,
 )
 from tilt_hf.data.pretraining.source import PretrainingSource
 from tilt_hf.data.tokenizers import (
@@ -182,7 +182,7 @@ def _with_architecture(
     )
     if settings.new_tokenizer:
         folder = Path(settings.output_dir).expanduser()
-        tokenizer = trained_tokenizer(tokenizer, source, settings.vocab_size, folder)
+        tokenizer = train_tokenizer(tokenizer, source, settings.vocab_size, folder)
     elif tokenizer is None:
         tokenizer = _word_tokenizer(source, is_masked)
     elif source.identity["kind"] == "language" and not (is_masked or is_elmo or given is not None):
