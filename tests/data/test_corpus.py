@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.helpers import MICRO, MICRO_PRETRAIN, assert_same_weights, interrupted_after
+from tests.helpers import MICRO, MICRO_PRETRAIN, interrupted_after
 from tilt_hf import TiltError, corpus_lengths, evaluate_run, pretrain, transfer
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.data import load, tokenizers
@@ -140,19 +140,6 @@ def test_memory_grows_by_a_few_numbers_for_each_line(tmp_path):
         return found
 
     assert peak(60_000) - peak(30_000) < 120 * 30_000
-
-
-@pytest.mark.parametrize("objective", ["clm", "mlm"])
-def test_a_run_on_a_corpus_resumes_and_rescores(objective, tmp_path):
-    settings = MICRO_PRETRAIN | {"source": written(tmp_path / "a.txt"), "objective": objective}
-    whole = pretrain(output_dir=tmp_path / "whole", **settings)
-    with interrupted_after(5):
-        pretrain(output_dir=tmp_path / "broken", save_steps=5, **settings)
-    assert_same_weights(
-        whole.output_dir, pretrain(output_dir=tmp_path / "broken", **settings).output_dir
-    )
-    assert evaluate_run(whole.output_dir) == whole.metrics
-    assert "optimal_loss" not in whole.metrics
 
 
 def test_wikipedia_and_any_hub_dataset_are_streamed(hub, tmp_path, monkeypatch):

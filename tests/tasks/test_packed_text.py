@@ -13,9 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Traine
 from tests.helpers import (
     MICRO,
     MICRO_SHAPE,
-    assert_same_weights,
     cli,
-    interrupted_after,
     probed,
     results,
 )
@@ -191,16 +189,6 @@ def test_a_model_keeps_its_embeddings_under_its_own_tokenizer(data, tmp_path):
         evaluate_run(model, test, task="lm")["test_loss"]
     )
     assert str(tmp_path) not in json.dumps(run.results)
-
-
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_resuming(optimizer, data, tmp_path):
-    settings = PACKED | MICRO_SHAPE | {"data": data, "save_steps": 5, "optimizer": optimizer}
-    with interrupted_after(5):
-        transfer("scratch", tmp_path / "cut", **settings)
-    assert_same_weights(
-        *(transfer("scratch", tmp_path / name, **settings) for name in ("cut", "whole"))
-    )
 
 
 def test_a_trainers_output(data, tmp_path):

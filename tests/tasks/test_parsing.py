@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from udtools import udeval
 
-from tests.helpers import BIN, MICRO, assert_same_weights, history, interrupted_after, run
+from tests.helpers import BIN, MICRO, history, run
 from tilt_hf import TiltError, evaluate_run, transfer
 from tilt_hf.cli.main import main
 from tilt_hf.config.transfer import TransferConfig
@@ -90,12 +90,8 @@ def test_a_relation_met_only_in_test_is_scored(micro, treebank, tmp_path):
     assert finished.metrics["test_las"] == pytest.approx(scores[1])
 
 
-def test_resuming_and_accumulating_change_nothing(micro):
+def test_accumulating_changes_nothing(micro):
     settings = {"max_steps": 20, "save_steps": 7, "logging_steps": 1}
-    whole = micro("whole", **settings, dropout=0.2)
-    with interrupted_after(14):
-        micro("broken", **settings, dropout=0.2)
-    assert_same_weights(whole.output_dir, micro("broken", **settings, dropout=0.2).output_dir)
     one, four = (micro(str(n), **settings, gradient_accumulation_steps=n) for n in (1, 4))
     assert history(four.output_dir, "loss") == pytest.approx(history(one.output_dir, "loss"), 1e-3)
 

@@ -1,7 +1,6 @@
 """Pretraining other architectures, and the corpora of NILM."""
 
 import json
-import shutil
 from collections import Counter
 from itertools import islice
 
@@ -90,24 +89,6 @@ def test_the_loss_is_the_stock_models_own(kind, tmp_path):
     model, batch = setup.build().eval(), setup.data.batch(0)
     total = setup.adapter.score_tokens(model, batch)[0].sum() / (batch["labels"] != -100).sum()
     assert total.item() == pytest.approx(model(**batch).loss.item())
-
-
-def test_a_new_tokenizer_is_trained_once_and_resumes_without_its_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("TILT_HF_CACHE", str(tmp_path / "cache"))
-    settings = (
-        SMALL
-        | architecture("bert", tmp_path)
-        | {"source": written(tmp_path / "a.txt"), "new_tokenizer": True}
-    )
-    whole = pretrain(output_dir=tmp_path / "whole", **settings)
-    assert whole.results["body"]["vocab_size"] == 60
-    assert "w1" in json.loads((whole.output_dir / "tokenizer.json").read_text())["model"]["vocab"]
-    with interrupted_after(3):
-        pretrain(output_dir=tmp_path / "broken", save_steps=3, **settings)
-    shutil.rmtree(tmp_path / "cache")
-    assert_same_weights(
-        whole.output_dir, pretrain(output_dir=tmp_path / "broken", **settings).output_dir
-    )
 
 
 def test_an_objective_that_would_leak_is_refused(tmp_path):

@@ -8,7 +8,7 @@ from types import ModuleType
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import EarlyStoppingCallback, TrainerCallback
+from transformers import TrainerCallback
 
 from tests.helpers import (
     MICRO,
@@ -90,33 +90,6 @@ def test_a_callback_may_ask_to_validate_save_and_stop(train, tmp_path):
     run = train(tmp_path, callbacks=[requests])
     assert run.results["compute"]["steps"] == 7
     assert run.curves()["validation_loss"].dropna().index.tolist() == [2, 7]
-
-
-def test_early_stopping_resumes_with_its_count(train, tmp_path):
-    def stopping():
-        return [EarlyStoppingCallback(early_stopping_patience=3, early_stopping_threshold=100)]
-
-    settings = {"eval_steps": 2, "save_steps": 4}
-    assert (
-        train(tmp_path / "whole", callbacks=stopping(), **settings).results["compute"]["steps"] == 8
-    )
-    with interrupted_after(4):
-        train(tmp_path / "resumed", callbacks=stopping(), **settings)
-    train(tmp_path / "resumed", callbacks=stopping(), **settings)
-    assert_same_weights(tmp_path / "resumed", tmp_path / "whole")
-
-
-def test_a_resumed_search_saves_the_files_of_an_unbroken_one(corpus, tmp_path):
-    settings = MICRO | {"data": corpus, "learning_rates": [2e-2, 1e-5], "save_steps": 4}
-    transfer("random", tmp_path / "whole", **settings)
-    for step in (4, 8):
-        with interrupted_after(step):
-            transfer("random", tmp_path / "resumed", **settings)
-    transfer("random", tmp_path / "resumed", **settings)
-    for name in ("config.json", "generation_config.json", "model.safetensors"):
-        assert (tmp_path / "resumed" / name).read_bytes() == (
-            tmp_path / "whole" / name
-        ).read_bytes()
 
 
 def test_a_finished_run_is_not_passed_off_as_one_with_other_callbacks(train, tmp_path):

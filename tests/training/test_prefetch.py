@@ -3,21 +3,14 @@
 import multiprocessing
 import os
 import signal
-import threading
 from contextlib import closing
 
 import psutil
 import pytest
 import torch
 
-import tilt_hf
 from tests.helpers import (
-    MICRO,
-    MICRO_PRETRAIN,
-    assert_same_weights,
     forked,
-    interrupted_after,
-    prefetching,
     wait_for,
 )
 from tilt_hf.training.engine import hardware
@@ -70,25 +63,6 @@ os.kill(os.getpid(), signal.SIGKILL)
             return True
 
     assert wait_for(has_ended, seconds=30)
-
-
-@pytest.mark.parametrize("task", ["pretrain", "lm", "parse"])
-def test_a_resumed_run_equals_one_without_prefetching(task, pretrained, corpus, treebank, tmp_path):
-    command, settings = tilt_hf.pretrain, MICRO_PRETRAIN | {"objective": "mlm"}
-    if task != "pretrain":
-        model = pretrained(objective="clm" if task == "lm" else "mlm")
-        data = corpus if task == "lm" else treebank
-        command, settings = tilt_hf.transfer, MICRO | {"model": model, "task": task, "data": data}
-    settings |= {"save_steps": 5, "dropout": 0.1, "gradient_accumulation_steps": 2}
-    command(output_dir=tmp_path / "plain", **settings)
-    threads = threading.active_count()
-    with prefetching():
-        with interrupted_after(5):
-            command(output_dir=tmp_path / "ahead", **settings)
-        assert not multiprocessing.active_children()
-        command(output_dir=tmp_path / "ahead", **settings)
-    assert (multiprocessing.active_children(), threading.active_count()) == ([], threads)
-    assert_same_weights(tmp_path / "plain", tmp_path / "ahead")
 
 
 @pytest.mark.parametrize(

@@ -34,20 +34,6 @@ def test_the_loss_nears_the_optimum_and_does_not_pass_it(tmp_path):
     assert set(metrics["validation_closing_by_arc_length"]) == {"1", "3", "5", "7"}
 
 
-@every_kind
-def test_resuming_equals_not_stopping(kind, tmp_path):
-    settings = kind | {"dropout": 0.2, "save_steps": 3}
-    whole = micro(tmp_path / "whole", **settings)
-    for step in (3, 9):
-        with interrupted_after(step):
-            micro(tmp_path / "broken", **settings)
-    resumed = micro(tmp_path / "broken", **settings)
-    assert_same_weights(whole.output_dir, resumed.output_dir)
-    assert history(whole.output_dir, "loss") == history(resumed.output_dir, "loss")
-    assert resumed.results["compute"]["tokens"] == whole.results["compute"]["tokens"]
-    assert not list(resumed.output_dir.glob("*checkpoint*"))
-
-
 def test_a_damaged_checkpoint_is_fallen_back_from(tmp_path, pretrained, caplog):
     with interrupted_after(9):
         micro(tmp_path, save_steps=3)

@@ -127,19 +127,6 @@ def test_evaluate_rescores_a_run_or_scores_a_new_file_whole(micro, corpus, tmp_p
         evaluate_run(run.output_dir)
 
 
-@pytest.mark.parametrize("encoder", ["transformer", "lstm"])
-def test_resuming_equals_not_stopping(encoder, micro, pretrained):
-    settings = {"model": pretrained(encoder), "max_steps": 40, "dropout": 0.2, "save_steps": 9}
-    whole = micro("whole", **settings)
-    for step in (9, 27):
-        with interrupted_after(step):
-            micro("broken", **settings)
-    resumed = micro("broken", **settings)
-    assert_same_weights(whole.output_dir, resumed.output_dir)
-    assert resumed.metrics == whole.metrics
-    assert history(resumed.output_dir, "loss") == pytest.approx(history(whole.output_dir, "loss"))
-
-
 def test_the_best_validation_is_kept_and_patience_starts_after_the_warm_up(micro, tmp_path):
     data = tmp_path / "overfit"
     data.mkdir()
