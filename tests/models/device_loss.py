@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.models.tools import random_batch, small_model
-from tilt_hf.models.loss import summed_loss, token_losses, whole_loss
+from tilt_hf.models.loss import summed_loss, token_losses, unchunked_loss
 
 TOKENS, WIDTH, WORDS = 200, 15, 101
 
@@ -75,7 +75,7 @@ def generation_agrees(encoder):
 def main():
     results = {
         f"{loss.__name__} {name}": measure(loss, getattr(torch, name))
-        for loss in (summed_loss, whole_loss)
+        for loss in (summed_loss, unchunked_loss)
         for name in ("float32", "bfloat16", "float16")
     }
     results["agrees"] = [scores_agree(), *map(generation_agrees, ("transformer", "lstm"))]

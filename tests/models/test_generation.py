@@ -11,7 +11,7 @@ from transformers import DynamicCache, GPT2Config, GPT2LMHeadModel
 from tests.models.tools import encoders, gradients, random_batch, small_model
 from tilt_hf.data.tokenizers import word_tokenizer
 from tilt_hf.models.caching import CACHE_NAME
-from tilt_hf.models.encoders import ENCODERS, Encoder
+from tilt_hf.models.encoders import ENCODERS, EncoderSpec
 
 STATIC = {"cache_implementation": "static"}
 
@@ -30,7 +30,7 @@ class RunningMean(nn.Module):
 
 @pytest.fixture(params=["transformer", "lstm", "uncached"])
 def model(request, monkeypatch):
-    entry = Encoder(name="uncached", title="Uncached", import_path=f"{__name__}:RunningMean")
+    entry = EncoderSpec(name="uncached", title="Uncached", import_path=f"{__name__}:RunningMean")
     monkeypatch.setitem(ENCODERS, "uncached", entry)
     return small_model(request.param, eos_token_id=None, tie_word_embeddings=False)
 

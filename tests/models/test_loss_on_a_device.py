@@ -14,7 +14,7 @@ def results():
     return python("from tests.models.device_loss import main; main()")
 
 
-@pytest.mark.parametrize("loss", ["summed_loss", "whole_loss"])
+@pytest.mark.parametrize("loss", ["summed_loss", "unchunked_loss"])
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_the_products_are_aligned_and_the_result_is_unchanged(loss, dtype, results):
     result = results[f"{loss} {dtype}"]

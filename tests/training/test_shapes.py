@@ -14,7 +14,7 @@ from tests.stock_models import save_stock_model
 from tests.text_tools import OWN, save_decoder
 from tilt_hf import TiltConfig
 from tilt_hf.adapters import adapter_for
-from tilt_hf.adapters.shapes import MOST_SHAPES, BatchShapes, BatchSize, Cost
+from tilt_hf.adapters.shapes import MAX_SHAPES, BatchShapes, BatchSize, StepCost
 from tilt_hf.models.loss import summed_loss
 from tilt_hf.models.packing import IGNORE, PaddedShape
 from tilt_hf.synthetic.registry import get_language
@@ -116,10 +116,10 @@ def test_a_curriculum_has_no_shape_far_larger_than_its_batches():
             lengths = np.full(rows, curriculum.row_length(stage, progress) + 2)
             sizes.append(BatchSize(lengths, int(lengths.sum() * draw.uniform(0.35, 0.45))))
     shapes = BatchShapes(
-        sizes[::13], Cost(1 / 768, 0.05, reads_padding=True), curriculum.longest + 2
+        sizes[::13], StepCost(1 / 768, 0.05, reads_padding=True), curriculum.longest + 2
     )
     taken = [shapes.of(size) for size in sizes]
-    assert len(set(taken)) <= MOST_SHAPES
+    assert len(set(taken)) <= MAX_SHAPES
     cells = np.array([shape.rows * shape.length for shape in taken])
     tokens = np.array([size.lengths.sum() for size in sizes])
     assert cells.max() < 1.5 * tokens.max()
@@ -147,7 +147,7 @@ def test_batches_that_were_not_sampled_take_few_shapes_and_little_padding(length
     sizes = [BatchSize(batch, batch.sum() - len(batch)) for batch in drawn]
     shapes = adapter_for(TiltConfig()).shapes(sizes[:128], drawn.max(), device, True)
     taken = [shapes.of(size) for size in sizes[128:]]
-    assert len(set(taken)) <= MOST_SHAPES
+    assert len(set(taken)) <= MAX_SHAPES
     for shape, size in zip(taken, sizes[128:], strict=True):
         assert shape.rows * shape.length >= shape.tokens >= size.lengths.sum()
         assert shape.length >= size.lengths.max()

@@ -16,10 +16,10 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from tilt_hf.adapters.fused import Parts
-from tilt_hf.adapters.reshaping import reshaped
-from tilt_hf.adapters.shapes import BatchShapes, BatchSize, Cost
-from tilt_hf.adapters.training_format import forget_format
+from tilt_hf.adapters.fused import FusedParts
+from tilt_hf.adapters.reshaping import reshape_config
+from tilt_hf.adapters.shapes import BatchShapes, BatchSize, StepCost
+from tilt_hf.adapters.training_format import clear_training_format
 from tilt_hf.config.presets import Values
 from tilt_hf.errors import TiltError, is_out_of_memory, one_line_message, require
 from tilt_hf.models.packing import HostCopy, PaddedShape
@@ -30,7 +30,7 @@ USER_MODEL = "user_model"  # in the config of a user's own model, the name of it
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
 
-class Head(Protocol):
+class TaskHead(Protocol):
     """What a task says of the model class that it trains."""
 
     model_class: ClassVar[Any]  # for our encoders
@@ -49,7 +49,7 @@ class Capabilities:
         can_share_rows: `position_ids` keep the sentences of one row apart.
     """
 
-    has_own_loss: bool = False
+    has_auxiliary_loss: bool = False
     has_plain_head: bool = False
     ignores_padding: bool = False
     can_share_rows: bool = False
@@ -141,12 +141,12 @@ class ModelAdapter(ABC):
         return self.body(model)
 
     @abstractmethod
-    def fused_parts(self, model: PreTrainedModel) -> Parts:
+    def fused_parts(self, model: PreTrainedModel) -> FusedParts:
         """The gates and projections that share a parameter, by its name in the base model."""
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
         """A copy of the config in another shape. Its other widths keep their proportion."""
-        return reshaped(self.config, shape)
+        return reshape_config(self.config, shape)
 
     def rescale(
         self, model: PreTrainedModel, matrices: float | None, embeddings: float | None
@@ -174,16 +174,16 @@ class ModelAdapter(ABC):
     def with_overrides(self, dropout: float | None = None, **values: Any) -> PreTrainedConfig:
         """A copy of the config with `values`, and with every dropout at one rate."""
         config = copy.deepcopy(self.config)
-        forget_format(config)
+        clear_training_format(config)
         config.update({} if dropout is None else dict.fromkeys(self.dropout_rates(), dropout))
         config.update(values)
         return config
 
-    def carry(self, tensors: dict[str, Tensor], new: PreTrainedModel) -> None:
+    def load_body(self, tensors: dict[str, Tensor], new: PreTrainedModel) -> None:
         """Put tensors of this config's base model into the base model of `new`."""
         new.base_model.load_state_dict(tensors, strict=False)
 
-    def vocabulary(self, values: Values, keep_embeddings: bool, task: type[Head]) -> Values:
+    def vocabulary(self, values: Values, keep_embeddings: bool, task: type[TaskHead]) -> Values:
         """What a transplant's config takes of a tokenizer's `vocab_size` and special ids."""
         if not keep_embeddings:
             return values
@@ -196,11 +196,11 @@ class ModelAdapter(ABC):
         """A vocabulary's `values`, and whatever else in the config must change with them."""
         return values
 
-    def head_class(self, task: type[Head]) -> type[PreTrainedModel] | None:
+    def head_class(self, task: type[TaskHead]) -> type[PreTrainedModel] | None:
         """None if the task has no head for this family."""
         return task.auto_class
 
-    def build(self, task: type[Head], **values: Any) -> PreTrainedModel:
+    def build(self, task: type[TaskHead], **values: Any) -> PreTrainedModel:
         """A model with the task's head and random weights. `values` override the config's."""
         return build_hf_model(
             task.auto_class, self.with_overrides(**{"problem_type": None} | values)
@@ -221,10 +221,12 @@ class ModelAdapter(ABC):
         """To pad its training batches to, or None where that would gain nothing."""
         return None
 
-    def _cost(self, *, reads_padding: bool) -> Cost:
+    def _cost(self, *, reads_padding: bool) -> StepCost:
         """As if it were a Transformer, whose layer has 12 × width² weights."""
         width, layers = self.config.hidden_size, self.config.num_hidden_layers
-        return Cost(1 / (6 * width), self.config.vocab_size / (12 * width * layers), reads_padding)
+        return StepCost(
+            1 / (6 * width), self.config.vocab_size / (12 * width * layers), reads_padding
+        )
 
     def head_inputs(self, batch: ModelInputs, shape: PaddedShape | None = None) -> ModelInputs:
         """The batch with what a head would otherwise wait to read back from the device."""
@@ -303,11 +305,11 @@ def adapter_for(config: PreTrainedConfig, capabilities: Capabilities | None = No
 
 def language_model_of(config: PreTrainedConfig) -> PreTrainedConfig:
     """Return the text part of a multimodal config if that is a model of its own, else `config`."""
-    text = text_part(config)
+    text = text_config_of(config)
     return text if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING else config
 
 
-def text_part(config: PreTrainedConfig) -> PreTrainedConfig | None:
+def text_config_of(config: PreTrainedConfig) -> PreTrainedConfig | None:
     """The config itself, that of its one language model, or None if it has several."""
     try:
         return config.get_text_config()
@@ -315,12 +317,12 @@ def text_part(config: PreTrainedConfig) -> PreTrainedConfig | None:
         return None
 
 
-def is_connected() -> bool:
+def is_distributed() -> bool:
     """Whether this is one of several processes that have joined up."""
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def with_base_model(model: PreTrainedModel) -> PreTrainedModel:
+def fix_base_model_prefix(model: PreTrainedModel) -> PreTrainedModel:
     """Llama 4's language model gives its body a wrong name, and so passes for its own body."""
     if model.base_model is model and isinstance(getattr(model, "model", None), PreTrainedModel):
         model.base_model_prefix = "model"
@@ -337,4 +339,4 @@ def build_hf_model(auto: type[PreTrainedModel], config: PreTrainedConfig) -> Pre
         raise TiltError(
             f"Cannot build this {config.model_type} model: {one_line_message(error)}"
         ) from error
-    return with_base_model(model)
+    return fix_base_model_prefix(model)

@@ -15,11 +15,11 @@ _REARRANGING = {
     *("view", "reshape", "transpose", "permute", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("split", "split_with_sizes", "chunk", "unbind", "narrow", "__getitem__"),
 }
-_KEEPING_PLACES = {"contiguous", "to", "float", "type_as", "clamp"}
-Parts = dict[str, list[tuple[Any, ...]]]  # by parameter, the index of each of its projections
+_SHAPE_PRESERVING = {"contiguous", "to", "float", "type_as", "clamp"}
+FusedParts = dict[str, list[tuple[Any, ...]]]  # by parameter, the index of each of its projections
 
 
-def equal_parts(base: nn.Module, counts: dict[str, int]) -> Parts:
+def equal_parts(base: nn.Module, counts: dict[str, int]) -> FusedParts:
     """`counts` says how many projections follow each other in a parameter with that in its name."""
     return {
         name: [(rows,) for rows in torch.arange(len(parameter)).chunk(count)]
@@ -29,9 +29,9 @@ def equal_parts(base: nn.Module, counts: dict[str, int]) -> Parts:
     }
 
 
-def torch_module_parts(base: nn.Module) -> Parts:
+def torch_module_parts(base: nn.Module) -> FusedParts:
     """Return the gates of torch's recurrent modules, and the projections of its attention."""
-    parts: Parts = {}
+    parts: FusedParts = {}
     for prefix, module in base.named_modules():
         counts = {}
         if isinstance(module, nn.RNNBase | nn.RNNCellBase):
@@ -46,7 +46,7 @@ def torch_module_parts(base: nn.Module) -> Parts:
     return parts
 
 
-def traced_parts(base: PreTrainedModel) -> Parts:
+def traced_parts(base: PreTrainedModel) -> FusedParts:
     """Of the linear layers whose output the model cuts up before it computes anything with it.
 
     Each architecture lays its projections out in its own way: GPT-2 one after another, and GPT-NeoX
@@ -64,7 +64,7 @@ def traced_parts(base: PreTrainedModel) -> Parts:
         finally:
             for module, was_training in modes.items():
                 module.training = was_training
-    found: Parts = {}
+    found: FusedParts = {}
     for name, parts in tracer.parts().items():
         is_transposed = isinstance(layers[name], Conv1D)
         found[f"{name}.weight"] = [(..., part) if is_transposed else (part,) for part in parts]
@@ -94,7 +94,7 @@ class _Tracer(TorchFunctionMode):
         if not (results and isinstance(results[0], Tensor)):
             return result
         is_followed = bool(args) and id(args[0]) in self.followed
-        if is_followed and name in _REARRANGING | _KEEPING_PLACES:
+        if is_followed and name in _REARRANGING | _SHAPE_PRESERVING:
             layer, _, twin = self.followed[id(args[0])]
             if name in _REARRANGING:
                 twin = func(twin.contiguous().to(args[0].device), *args[1:], **kwargs or {})
@@ -124,9 +124,9 @@ def holds_experts(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Experts")
 
 
-def stacked_experts(base: nn.Module) -> Parts:
+def stacked_experts(base: nn.Module) -> FusedParts:
     """Of the parameters that hold a projection, or two, for every expert."""
-    found: Parts = {}
+    found: FusedParts = {}
     for prefix, module in base.named_modules():
         if holds_experts(module):
             own = dict(module.named_parameters(recurse=False))

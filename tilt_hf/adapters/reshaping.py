@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from tilt_hf.config.presets import Values
 from tilt_hf.errors import TiltError, one_line_message, require
 
-OWN_SHAPE = "Save a config of the shape that you want, and give its folder."
+CUSTOM_SHAPE_ADVICE = "Save a config of the shape that you want, and give its folder."
 _WIDTH = re.compile(
     r"intermediate_size|ffn_(dim|hidden)|hidden_dim$|^[dn]_(inner|ffn?|embed)$|^d(im_)?ff$"
     r"|(pooler|attention|mlp|projection|true)_hidden_size|embed(ding)?_(proj_)?(dim|size)$"
@@ -19,7 +19,7 @@ _HEAD_WIDTH = re.compile(r"head_(dim|size)$|rotary_dim$|^d_(head|kv)$|^dim_head$
 _LAYER_NUMBERS = re.compile(r"_layers$|layer_(indices|ids)$|_idxs$")
 
 
-def reshaped(config: PreTrainedConfig, shape: Values) -> PreTrainedConfig:
+def reshape_config(config: PreTrainedConfig, shape: Values) -> PreTrainedConfig:
     kind, values = config.model_type, config.to_dict()
     if not shape:
         return type(config).from_dict(values)
@@ -35,7 +35,8 @@ def reshaped(config: PreTrainedConfig, shape: Values) -> PreTrainedConfig:
         raise
     except Exception as error:  # configs validate themselves with errors of many kinds
         raise TiltError(
-            f"A {kind} model cannot have this shape: {one_line_message(error)} {OWN_SHAPE}"
+            f"A {kind} model cannot have this shape: {one_line_message(error)} "
+            f"{CUSTOM_SHAPE_ADVICE}"
         ) from error
 
 

@@ -3,7 +3,7 @@
 from transformers import PreTrainedConfig
 
 from tilt_hf.adapters.base import ModelAdapter
-from tilt_hf.adapters.reshaping import reshaped
+from tilt_hf.adapters.reshaping import reshape_config
 from tilt_hf.adapters.training_format import KEY
 from tilt_hf.config.presets import TUNED_WIDTH, Values
 
@@ -42,7 +42,7 @@ def scale_config(
     own |= {name: value[:layers] for name, value in values.items() if _by_layer(config, value)}
     own = {name: value for name, value in own.items() if name in values}
     own[config.attribute_map.get("num_attention_heads", "num_attention_heads")] = heads
-    return type(config).from_dict(reshaped(config, shape).to_dict() | own)
+    return type(config).from_dict(reshape_config(config, shape).to_dict() | own)
 
 
 def _by_layer(config: PreTrainedConfig, value: object) -> bool:

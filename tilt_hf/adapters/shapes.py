@@ -16,7 +16,7 @@ from tilt_hf.data.batches import Batch
 from tilt_hf.models.packing import PaddedShape, share_rows
 from tilt_hf.tokens import IGNORE, Ints
 
-MOST_SHAPES = 8
+MAX_SHAPES = 8
 _RESERVE = 1.5  # the last shape is so much larger than any sampled batch
 _RARE_LENGTH = 4  # and so much longer, where only attention pays for that
 _ROW_SHARES = (1, 0.8, 0.65, 0.5)  # to try, of the rows that a batch fills at its longest length
@@ -34,7 +34,7 @@ class BatchSize(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cost:
+class StepCost:
     """The arithmetic of a step, in units of one token's pass through the dense layers."""
 
     pair: float  # of a query and a key
@@ -55,13 +55,18 @@ def _need(size: BatchSize, shared_rows: int | None) -> PaddedShape:
 
 
 class BatchShapes:
-    """At most `MOST_SHAPES`, which pad the `sample` as little as we can find.
+    """At most `MAX_SHAPES`, which pad the `sample` as little as we can find.
 
     No example has more than `longest` tokens, and no shape is longer unless sentences share rows.
     """
 
     def __init__(
-        self, sample: Sequence[BatchSize], cost: Cost, longest: int, *, shares_rows: bool = False
+        self,
+        sample: Sequence[BatchSize],
+        cost: StepCost,
+        longest: int,
+        *,
+        shares_rows: bool = False,
     ) -> None:
         self.cost = cost
         options: list[int | None] = [None]
@@ -74,11 +79,11 @@ class BatchShapes:
         needs = tried[self.rows]
         if np.ptp(needs[:, 0]):
             # A curriculum trades rows for length, so one shape for all its batches would be huge.
-            chosen = self._choose(needs, MOST_SHAPES)
+            chosen = self._choose(needs, MAX_SHAPES)
             chosen[:, 3] = np.minimum(chosen[:, 3] * _RESERVE, chosen[:, 2])  # only targets vary
         else:
             last = [needs.max(0), self._reserve(needs.max(0), longest)]
-            chosen = np.vstack([self._choose(needs, MOST_SHAPES - len(last)), last])
+            chosen = np.vstack([self._choose(needs, MAX_SHAPES - len(last)), last])
         chosen = np.unique(chosen, axis=0)
         self.all = [PaddedShape(*row) for row in chosen[np.argsort(cost(chosen))].tolist()]
         padded = np.array([self._holding(PaddedShape(*need)) for need in needs])

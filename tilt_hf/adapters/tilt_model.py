@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tilt_hf.adapters.base import Head, ModelAdapter, ModelInputs
-from tilt_hf.adapters.fused import Parts, equal_parts, torch_module_parts, traced_parts
+from tilt_hf.adapters.base import ModelAdapter, ModelInputs, TaskHead
+from tilt_hf.adapters.fused import FusedParts, equal_parts, torch_module_parts, traced_parts
 from tilt_hf.adapters.shapes import BatchShapes, BatchSize
 from tilt_hf.config.presets import Values
 from tilt_hf.errors import TiltError
@@ -20,11 +20,11 @@ from tilt_hf.models import (
     TiltForMaskedLM,
     TiltModel,
 )
-from tilt_hf.models.encoders import ENCODER_OPTIONS, encoder_named, is_user_class
+from tilt_hf.models.encoders import ENCODER_OPTIONS, get_encoder_spec, is_user_class
 from tilt_hf.models.loss import token_losses
 from tilt_hf.models.matmul import prefers_onednn
 from tilt_hf.models.packing import PaddedShape
-from tilt_hf.models.transformer import SHORT
+from tilt_hf.models.transformer import SHORT_SENTENCE_LENGTH
 from tilt_hf.user_code.failures import running_user_code
 
 _MOST_WASTE = 0.1
@@ -42,10 +42,10 @@ class TiltAdapter(ModelAdapter, model_type="tilt"):
 
     @property
     def can_compile(self) -> bool:
-        return encoder_named(self.config.encoder).can_compile
+        return get_encoder_spec(self.config.encoder).can_compile
 
     def describe_body(self) -> Values:
-        sizes = ("hidden_size", "num_hidden_layers", *encoder_named(self.config.encoder).sizes)
+        sizes = ("hidden_size", "num_hidden_layers", *get_encoder_spec(self.config.encoder).sizes)
         options = [name for name in ENCODER_OPTIONS if getattr(self.config, name) is not None]
         names = ("encoder", *sizes, *options, "bidirectional")
         return {name: getattr(self.config, name) for name in names}
@@ -61,9 +61,9 @@ class TiltAdapter(ModelAdapter, model_type="tilt"):
     def body(self, model: PreTrainedModel) -> nn.Module:
         return model.base_model.encoder
 
-    def fused_parts(self, model: PreTrainedModel) -> Parts:
+    def fused_parts(self, model: PreTrainedModel) -> FusedParts:
         base = model.base_model
-        has_plain_layers = "encoder_options" in encoder_named(self.config.encoder).options
+        has_plain_layers = "encoder_options" in get_encoder_spec(self.config.encoder).options
         traced = traced_parts(base) if has_plain_layers and base.characters is None else {}
         return traced | torch_module_parts(base) | equal_parts(base, {"query_key_value": 3})
 
@@ -71,10 +71,10 @@ class TiltAdapter(ModelAdapter, model_type="tilt"):
         """A control of a checkpoint keeps its shape. The models random and scratch take any."""
         return self.config
 
-    def head_class(self, task: type[Head]) -> type[PreTrainedModel] | None:
+    def head_class(self, task: type[TaskHead]) -> type[PreTrainedModel] | None:
         return task.model_class
 
-    def build(self, task: type[Head], **values: Any) -> PreTrainedModel:
+    def build(self, task: type[TaskHead], **values: Any) -> PreTrainedModel:
         values = {"dropout": self.config.dropout} | self.describe_body() | values
         try:
             with self._building():
@@ -104,9 +104,12 @@ class TiltAdapter(ModelAdapter, model_type="tilt"):
         Unless it compiles, a CPU gains only on short sentences under oneDNN. There it pads only
         without dropout, whose masks would change with the shape.
         """
-        can_share, is_cpu = encoder_named(self.config.encoder).can_share_rows, device.type == "cpu"
+        can_share, is_cpu = (
+            get_encoder_spec(self.config.encoder).can_share_rows,
+            device.type == "cpu",
+        )
         is_optional = is_cpu and not is_compiled
-        gains = can_share and longest <= SHORT and prefers_onednn()
+        gains = can_share and longest <= SHORT_SENTENCE_LENGTH and prefers_onednn()
         if is_optional and (self.config.dropout or not gains):
             return None
         cost = self._cost(reads_padding=not can_share)
@@ -136,7 +139,7 @@ class ElmoAdapter(ModelAdapter, model_type="tilt_elmo"):
     objective = "bilm"
     lm_class = ElmoForBidirectionalLM
 
-    def fused_parts(self, model: PreTrainedModel) -> Parts:
+    def fused_parts(self, model: PreTrainedModel) -> FusedParts:
         return equal_parts(model.base_model, {"from_input": 4, "from_state": 4, "highways": 2})
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
@@ -144,7 +147,7 @@ class ElmoAdapter(ModelAdapter, model_type="tilt_elmo"):
         changes: Values = {"filters": None} if "hidden_size" in shape else {}
         return super().reshape(shape | changes)
 
-    def vocabulary(self, values: Values, keep_embeddings: bool, task: type[Head]) -> Values:
+    def vocabulary(self, values: Values, keep_embeddings: bool, task: type[TaskHead]) -> Values:
         """It reads bytes. Its `vocab_size` counts the words that it predicts."""
         return {}
 

@@ -23,6 +23,6 @@ class TrainingFormat:
         setattr(config, KEY, {name: value for name, value in asdict(self).items() if value})
 
 
-def forget_format(config: PreTrainedConfig) -> None:
+def clear_training_format(config: PreTrainedConfig) -> None:
     """For a config that another model is built from."""
     vars(config).pop(KEY, None)

@@ -7,7 +7,7 @@ from tilt_hf.data.batches import Batch
 from tilt_hf.models.packing import IGNORE, Packing, PaddedShape, length_groups
 
 
-def padded(batch: Batch, shape: PaddedShape, pad_id: int) -> Batch:
+def pad_to_shape(batch: Batch, shape: PaddedShape, pad_id: int) -> Batch:
     """A row for each example. A spare row is a copy of the first, with no target."""
     rows, length = batch["input_ids"].shape
     tables = {}
@@ -20,7 +20,7 @@ def padded(batch: Batch, shape: PaddedShape, pad_id: int) -> Batch:
     return batch | tables
 
 
-def in_shared_rows(batch: Batch, shape: PaddedShape) -> Batch:
+def pack_into_rows(batch: Batch, shape: PaddedShape) -> Batch:
     """Several sentences in a row, and no mask.
 
     `transformers` starts a new sequence wherever the position does not go up by one.
@@ -34,7 +34,7 @@ def in_shared_rows(batch: Batch, shape: PaddedShape) -> Batch:
     return {"input_ids": ids, "position_ids": positions, "labels": labels.where(group.real, IGNORE)}
 
 
-def in_groups(batch: Batch) -> list[Batch]:
+def split_by_length(batch: Batch) -> list[Batch]:
     """A few groups of rows of similar length, each cut to its longest."""
     mask = batch["attention_mask"]
     ends = (mask * torch.arange(1, mask.shape[1] + 1)).amax(1).clamp(min=1)

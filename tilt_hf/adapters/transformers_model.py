@@ -15,22 +15,22 @@ from torch.nn.functional import cross_entropy, pad
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tilt_hf.adapters.base import (
-    Head,
     ModelAdapter,
     ModelInputs,
+    TaskHead,
     build_hf_model,
-    is_connected,
-    text_part,
+    is_distributed,
+    text_config_of,
 )
-from tilt_hf.adapters.fused import Parts, stacked_experts, traced_parts
-from tilt_hf.adapters.reshaping import OWN_SHAPE
+from tilt_hf.adapters.fused import FusedParts, stacked_experts, traced_parts
+from tilt_hf.adapters.reshaping import CUSTOM_SHAPE_ADVICE
 from tilt_hf.adapters.shapes import BatchShapes, BatchSize
-from tilt_hf.adapters.transformers_batches import in_groups, in_shared_rows, padded
+from tilt_hf.adapters.transformers_batches import pack_into_rows, pad_to_shape, split_by_length
 from tilt_hf.config.presets import Values
 from tilt_hf.data.tokenizers import reloadable_tokenizer
 from tilt_hf.errors import add_note, require
-from tilt_hf.models.loss import per_item, summed_loss
-from tilt_hf.models.packing import IGNORE, PaddedShape, padded_targets
+from tilt_hf.models.loss import divide_by_item_count, summed_loss
+from tilt_hf.models.packing import IGNORE, PaddedShape, pad_targets
 from tilt_hf.storage import value_digest
 from tilt_hf.user_code import UserCode
 
@@ -81,7 +81,7 @@ class TransformersAdapter(ModelAdapter, model_type=None):
             not config.is_encoder_decoder, f"{kind} is neither an encoder nor a decoder, but both."
         )
         require(
-            text_part(config) is config,
+            text_config_of(config) is config,
             f"A {kind} model is a language model together with other parts. Save the language "
             "model alone, and give its folder.",
         )
@@ -130,7 +130,7 @@ class TransformersAdapter(ModelAdapter, model_type=None):
         children = list(model.base_model.children())
         return children[0] if len(children) == 1 else model.base_model
 
-    def fused_parts(self, model: PreTrainedModel) -> Parts:
+    def fused_parts(self, model: PreTrainedModel) -> FusedParts:
         return traced_parts(model.base_model) | stacked_experts(model.base_model)
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
@@ -156,11 +156,11 @@ class TransformersAdapter(ModelAdapter, model_type=None):
                 require(
                     self.config.hidden_size not in widths,
                     f"A {kind} model cannot be given another width here: {name} would keep the "
-                    f"old one. {OWN_SHAPE}",
+                    f"old one. {CUSTOM_SHAPE_ADVICE}",
                 )
         return new.config
 
-    def vocabulary(self, values: Values, keep_embeddings: bool, task: type[Head]) -> Values:
+    def vocabulary(self, values: Values, keep_embeddings: bool, task: type[TaskHead]) -> Values:
         ends = values.get("bos_token_id"), values.get("eos_token_id")
         pads_with_an_end = "pad_token_id" in values and values["pad_token_id"] in ends
         if pads_with_an_end and task.auto_class is transformers.AutoModelForCausalLM:
@@ -188,7 +188,7 @@ class TransformersAdapter(ModelAdapter, model_type=None):
                 changes["max_position_embeddings"] = positions + pad_id + 1 - first
         return values | changes
 
-    def carry(self, tensors: dict[str, Tensor], new: PreTrainedModel) -> None:
+    def load_body(self, tensors: dict[str, Tensor], new: PreTrainedModel) -> None:
         table, first = self._position_table()
         if table is not None and table in tensors:
             rows = new.base_model.get_parameter(table).detach().clone()
@@ -208,7 +208,7 @@ class TransformersAdapter(ModelAdapter, model_type=None):
                 f"The body of a {self.config.model_type} model cannot take another vocabulary: "
                 f"{name} depends on it.",
             )
-        super().carry(tensors, new)
+        super().load_body(tensors, new)
 
     @property
     def lm_class(self) -> type[PreTrainedModel]:
@@ -228,7 +228,7 @@ class TransformersAdapter(ModelAdapter, model_type=None):
         """Padding must not change a result. Unless sentences share rows, a CPU takes groups."""
         is_cpu = device.type == "cpu"
         if (
-            self.capabilities.has_own_loss
+            self.capabilities.has_auxiliary_loss
             or not self.capabilities.ignores_padding
             or (is_cpu and not self.capabilities.can_share_rows)
         ):
@@ -250,8 +250,8 @@ class TransformersAdapter(ModelAdapter, model_type=None):
         if shape is None or not self._fits(shape):
             return batch
         if shape.rows < len(batch["input_ids"]):
-            return in_shared_rows(batch, shape)
-        return padded(batch, shape, getattr(self.config, "pad_token_id", None) or 0)
+            return pack_into_rows(batch, shape)
+        return pad_to_shape(batch, shape, getattr(self.config, "pad_token_id", None) or 0)
 
     def head_inputs(self, batch: ModelInputs, shape: PaddedShape | None = None) -> ModelInputs:
         return self._in_shape(batch, shape) | self._no_cache()
@@ -264,7 +264,7 @@ class TransformersAdapter(ModelAdapter, model_type=None):
         places = (labels.flatten() != IGNORE).nonzero()[:, 0]
         if not self.is_bidirectional:  # nothing predicts a row's first token
             places = places[places % labels.shape[1] > 0]
-        places, words = padded_targets(places, labels.take(places), shape.targets if shape else 0)
+        places, words = pad_targets(places, labels.take(places), shape.targets if shape else 0)
         return batch | {"places": places, "words": words}
 
     def lm_loss(
@@ -272,26 +272,28 @@ class TransformersAdapter(ModelAdapter, model_type=None):
     ) -> Tensor:
         """Not every stock head divides by the targets of the whole update, so this does."""
         if (
-            self.capabilities.has_own_loss
+            self.capabilities.has_auxiliary_loss
         ):  # a mean over this part of the batch, with its other terms added
             given = self._model_inputs(inputs) | {"labels": inputs["labels"]}
             targets = (given["labels"][:, 0 if self.is_bidirectional else 1 :] != IGNORE).sum()
-            return per_item(forward(**given).loss.where(targets > 0, 0) * targets, 0, count)
+            return divide_by_item_count(
+                forward(**given).loss.where(targets > 0, 0) * targets, 0, count
+            )
         groups = self._by_length(model, inputs)
         if self.capabilities.has_plain_head:
-            return per_item(self._chunked_loss(model, forward, groups), 0, count)
+            return divide_by_item_count(self._chunked_loss(model, forward, groups), 0, count)
         predictions = (self._predictions(model, forward, group) for group in groups)
         losses = [cross_entropy(*pair, reduction="sum") for pair in predictions]
-        return per_item(sum(losses[1:], losses[0]), 0, count)
+        return divide_by_item_count(sum(losses[1:], losses[0]), 0, count)
 
     def _by_length(self, model: PreTrainedModel, inputs: ModelInputs) -> list[ModelInputs]:
         """On a CPU, a few groups of rows with little padding.
 
         Connected processes keep the batch whole, since each must call the model equally often.
         """
-        if "position_ids" in inputs or not inputs["input_ids"].is_cpu or is_connected():
+        if "position_ids" in inputs or not inputs["input_ids"].is_cpu or is_distributed():
             return [inputs]
-        groups = in_groups(inputs)
+        groups = split_by_length(inputs)
         return [self.lm_inputs(model, group) for group in groups] if groups[1:] else [inputs]
 
     def _no_cache(self) -> ModelInputs:

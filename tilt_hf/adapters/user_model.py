@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tilt_hf.adapters.base import USER_MODEL, Head, with_base_model
+from tilt_hf.adapters.base import USER_MODEL, TaskHead, fix_base_model_prefix
 from tilt_hf.adapters.transformers_model import TransformersAdapter
 from tilt_hf.config.presets import Values
 from tilt_hf.errors import require
@@ -76,14 +76,14 @@ class UserModelAdapter(TransformersAdapter, model_type=USER_MODEL):
     def code_digest(self) -> str | None:
         return getattr(self.config, USER_MODEL)
 
-    def head_class(self, task: type[Head]) -> type[PreTrainedModel] | None:
+    def head_class(self, task: type[TaskHead]) -> type[PreTrainedModel] | None:
         return self.lm_class if task.is_lm else None
 
-    def build(self, task: type[Head], **values: Any) -> PreTrainedModel:
+    def build(self, task: type[TaskHead], **values: Any) -> PreTrainedModel:
         return UserModelAdapter(self.with_overrides(**values)).build_lm()
 
     def build_lm(self) -> PreTrainedModel:
-        return with_base_model(_built(self.lm_class, self.config).float())
+        return fix_base_model_prefix(_built(self.lm_class, self.config).float())
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
         """Build the config anew, so that the values which it derives from others follow them."""

@@ -34,7 +34,7 @@ _FITTED_RANKS = 1000
 _EXAMPLES, _EXAMPLE_WORDS = 3, 12
 
 Arc = tuple[int, int]  # the positions of its two ends, the earlier first
-Sentence = tuple[list[str], list[Arc]]
+SentenceWithArcs = tuple[list[str], list[Arc]]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Description:
     depths: Counter[int]  # of sentences: the most arcs that pass over one gap between words
     arc_lengths: Counter[int]
     crossings: Counter[int]  # of arcs: how many others each crosses
-    examples: list[Sentence]
+    examples: list[SentenceWithArcs]
 
     def summary(self) -> dict[str, float | None]:
         words, arcs = sum(self.frequencies), self.arc_lengths.total()
@@ -132,10 +132,10 @@ def _is_treebank(name: str) -> bool:
     )
 
 
-def _measured(name: str, sentences: Iterable[Sentence]) -> Description:
+def _measured(name: str, sentences: Iterable[SentenceWithArcs]) -> Description:
     words: Counter[str] = Counter()
     lengths, depths, arc_lengths, crossings = (Counter[int]() for _ in range(4))
-    early: list[Sentence] = []
+    early: list[SentenceWithArcs] = []
     for forms, arcs in sentences:
         words.update(forms)
         lengths[len(forms)] += 1

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from tilt_hf.errors import require
 from tilt_hf.figures import COLOURS, figure_style, save_figure
-from tilt_hf.inspection.description import Description, Sentence
+from tilt_hf.inspection.description import Description, SentenceWithArcs
 from tilt_hf.storage import write_json, writing_to
 
 _MARK = ".described.json"  # marks the figures in its folder as ours, and so safe to replace
@@ -86,7 +86,7 @@ def _sentences(descriptions: Sequence[Description]) -> Figure:
     return figure
 
 
-def _draw_sentence(axes: Axes, sentence: Sentence, colour: str) -> None:
+def _draw_sentence(axes: Axes, sentence: SentenceWithArcs, colour: str) -> None:
     words = sentence[0][:_DRAWN_WORDS] + (["…"] if len(sentence[0]) > _DRAWN_WORDS else [])
     widths = np.array([len(word) + 1.5 for word in words])
     middles, total = widths.cumsum() - widths / 2, widths.sum()

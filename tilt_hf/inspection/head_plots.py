@@ -19,7 +19,7 @@ _PATTERNS = {
 _LABELLED = 40  # tokens, up to which a map names them
 
 
-class Example(NamedTuple):
+class AttentionExample(NamedTuple):
     """The head that follows a pattern best, and its attention on one row."""
 
     pattern: str
@@ -61,7 +61,7 @@ def draw_heads(frame: pd.DataFrame, whole: dict[str, float], folder: Path) -> No
 
 
 @figure_style()
-def draw_maps(examples: list[Example], folder: Path) -> None:
+def draw_maps(examples: list[AttentionExample], folder: Path) -> None:
     figure = Figure(figsize=(4 * len(examples) + 0.6, 4.2))
     for axes, one in zip(
         figure.subplots(1, len(examples), squeeze=False)[0], examples, strict=True

@@ -24,7 +24,7 @@ from tilt_hf.data.store import Purpose, Store
 from tilt_hf.data.tokenizers import plain_ids, start_id
 from tilt_hf.errors import require
 from tilt_hf.hub.pull import locate_checkpoint
-from tilt_hf.inspection.head_plots import Example, draw_heads, draw_maps
+from tilt_hf.inspection.head_plots import AttentionExample, draw_heads, draw_maps
 from tilt_hf.runs import RunFolder
 from tilt_hf.seeding import Dice
 from tilt_hf.storage import write_json, write_text, writing_to
@@ -40,7 +40,7 @@ _FILES = ("heads.csv", "heads.json", "heads.png", "heads.pdf", "attention.png", 
 
 
 @dataclass(frozen=True)
-class Probe:
+class PatternRow:
     """A row of ids, and for each position the one that the pattern looks at, or -1."""
 
     ids: list[int]
@@ -114,7 +114,7 @@ def inspect_heads(
             layer, head = divmod(int(shares.argmax()), heads)
             tokens = [tokenizer.decode([i]).strip() for i in own_probes[0].ids]
             examples.append(
-                Example(name, layer, head, float(shares.max()), maps[layer, head], tokens)
+                AttentionExample(name, layer, head, float(shares.max()), maps[layer, head], tokens)
             )
 
     with writing_to(folder):
@@ -162,7 +162,7 @@ def _removed(projection: torch.nn.Module, head: int, heads: int) -> Iterator[Non
 
 @torch.no_grad()
 def _attention(
-    model: PreTrainedModel, probes: list[Probe], layers: int
+    model: PreTrainedModel, probes: list[PatternRow], layers: int
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """The mean share as [layers, heads], and the first row's maps."""
     shares = []
@@ -183,25 +183,25 @@ def _attention(
     return np.concatenate(shares, 2).mean(2), maps[0]
 
 
-def _repetition_probes(rows: list[list[int]]) -> dict[str, list[Probe]]:
+def _repetition_probes(rows: list[list[int]]) -> dict[str, list[PatternRow]]:
     """Induction looks from a repeated token to the one after its first occurrence."""
     induction = [-1] * (RUN + 1) + list(range(2, RUN + 2))
     return {
-        "previous_token": [Probe(row, [-1, -1, *range(1, 2 * RUN)]) for row in rows],
-        "induction": [Probe(row, induction) for row in rows],
+        "previous_token": [PatternRow(row, [-1, -1, *range(1, 2 * RUN)]) for row in rows],
+        "induction": [PatternRow(row, induction) for row in rows],
     }
 
 
-def _partner_probe(ids: list[int], partners: list[int], start: int) -> Probe:
+def _partner_probe(ids: list[int], partners: list[int], start: int) -> PatternRow:
     """The token before a closing one predicts it, so that token looks for the partner."""
     looks_at = [-1] * (len(ids) + 1)
     for place, partner in enumerate(partners):
         if 0 <= partner < place - 1:  # next to each other, it would only look at itself
             looks_at[place] = partner + 1
-    return Probe([start, *ids], looks_at)
+    return PatternRow([start, *ids], looks_at)
 
 
-def _bracket_probes(tokenizer: PreTrainedTokenizerBase) -> list[Probe]:
+def _bracket_probes(tokenizer: PreTrainedTokenizerBase) -> list[PatternRow]:
     pieces = plain_ids(tokenizer, [f" {mark}" for mark in "()[]{}"])
     if any(tokenizer.unk_token_id in ids for ids in pieces):
         return []
@@ -225,7 +225,7 @@ def _bracket_probes(tokenizer: PreTrainedTokenizerBase) -> list[Probe]:
 
 def _own_sentences(
     run: RunFolder, adapter: ModelAdapter, tokenizer: PreTrainedTokenizerBase, trust_code: bool
-) -> list[Probe]:
+) -> list[PatternRow]:
     """Held-out sentences of a pretraining run that read its source word by word."""
     results = run.result().results if run.is_finished else {}
     if results.get("kind") != "pretrain" or results["source"]["kind"] != "language":

@@ -41,7 +41,7 @@ def read_extra_arguments(
     return (places - (places * is_start).cummax(0).values).view(inputs.shape[:2])
 
 
-def the_input(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+def select_input(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
     """Return whichever of the two was given."""
     inputs = inputs_embeds if input_ids is None else input_ids
     if inputs is None or (input_ids is not None and inputs_embeds is not None):

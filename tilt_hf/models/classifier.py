@@ -7,11 +7,11 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import SequenceClassifierOutput
 from transformers.utils import can_return_tuple
 
-from .arguments import read_extra_arguments, the_input
+from .arguments import read_extra_arguments, select_input
 from .configuration_tilt import TiltConfig
-from .encoder import Recorder, TiltModel, TiltPreTrainedModel
+from .encoder import OutputRecorder, TiltModel, TiltPreTrainedModel
 from .layers import Dropout
-from .loss import class_loss, problem_type_of
+from .loss import classification_loss, resolve_problem_type
 from .packing import NO_COPY, HostCopy
 
 
@@ -73,13 +73,13 @@ class TiltForSequenceClassification(TiltPreTrainedModel):
             TypeError: If an argument is not supported.
             ValueError: If the labels do not fit the `problem_type`, or a row has several sentences.
         """
-        inputs = the_input(input_ids, inputs_embeds)
+        inputs = select_input(input_ids, inputs_embeds)
         cache = past_key_values if cache is None else cache
         is_unmasked = attention_mask is None and cache is None
         if is_unmasked and input_ids is not None and not self.config.bidirectional:
             attention_mask = _without_final_padding(input_ids, self.config.pad_token_id)
         tokens, packing, recorded = self._encode_rows(
-            Recorder(self.config, output_attentions, output_hidden_states),
+            OutputRecorder(self.config, output_attentions, output_hidden_states),
             host_copy,
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -97,8 +97,8 @@ class TiltForSequenceClassification(TiltPreTrainedModel):
         logits = self.classifier(self.dropout(pooled))
         loss = None
         if labels is not None:
-            problem_type = problem_type_of(self.config, labels)
-            loss = class_loss(logits, labels, num_items_in_batch, problem_type)
+            problem_type = resolve_problem_type(self.config, labels)
+            loss = classification_loss(logits, labels, num_items_in_batch, problem_type)
         return SequenceClassifierOutput(loss=loss, logits=logits, **recorded)
 
 

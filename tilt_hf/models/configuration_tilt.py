@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
-from .encoders import ENCODER_OPTIONS, ENCODERS, encoder_named, is_user_class
+from .encoders import ENCODER_OPTIONS, ENCODERS, get_encoder_spec, is_user_class
 
 FORMAT_VERSION = 2  # which adds `ENCODER_OPTIONS`. A config that has none of them is of version 1
 
@@ -94,7 +94,7 @@ class TiltConfig(PreTrainedConfig):
         self.bos_token_id = bos_token_id
         self.eos_token_id = eos_token_id
         self._check()
-        if "lstm_hidden_size" in encoder_named(encoder).sizes and lstm_hidden_size is None:
+        if "lstm_hidden_size" in get_encoder_spec(encoder).sizes and lstm_hidden_size is None:
             self.lstm_hidden_size = self._matching_lstm_size()
         super().__init__(**kwargs)
 
@@ -114,7 +114,7 @@ class TiltConfig(PreTrainedConfig):
                 f"encoder must be {', '.join(ENCODERS)} or a name that register_layer has "
                 f"returned, not {self.encoder!r}."
             )
-        kind = encoder_named(self.encoder)
+        kind = get_encoder_spec(self.encoder)
         for name in ENCODER_OPTIONS:
             if getattr(self, name) is not None and name not in kind.options:
                 raise ValueError(f"The encoder {self.encoder} does not take {name}.")

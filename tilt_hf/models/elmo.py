@@ -9,11 +9,17 @@ from transformers import initialization as init
 from transformers.modeling_outputs import MaskedLMOutput, SequenceClassifierOutput
 from transformers.utils import ModelOutput, can_return_tuple
 
-from .arguments import read_extra_arguments, the_input
+from .arguments import read_extra_arguments, select_input
 from .configuration_elmo import PAD_ID, ElmoConfig
-from .elmo_layers import CharacterCnn, State, TwoLanguageModels, by_row, spell, word_ends
+from .elmo_layers import CharacterCnn, LstmState, TwoLanguageModels, pad_spellings, spell, word_ends
 from .layers import Dropout
-from .loss import class_loss, head_loss, head_scores, per_item, problem_type_of
+from .loss import (
+    classification_loss,
+    divide_by_item_count,
+    head_loss,
+    head_scores,
+    resolve_problem_type,
+)
 from .packing import IGNORE, NO_COPY, HostCopy, Packing, require_in_vocabulary, to_device
 from .saving import ModelWithCode
 
@@ -25,7 +31,7 @@ class ElmoOutput(ModelOutput):
     last_hidden_state: Tensor | None = None  # [batch, words, forward and backward width]
     hidden_states: tuple[Tensor, ...] | None = None  # the word vectors, then each layer
     word_mask: Tensor | None = None  # [batch, words]
-    states: list[State] | None = None  # pass these on to continue each row's text
+    states: list[LstmState] | None = None  # pass these on to continue each row's text
 
 
 class ScalarMix(nn.Module):
@@ -92,7 +98,7 @@ class ElmoModel(ElmoPreTrainedModel):
         self,
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
-        states: list[State] | None = None,
+        states: list[LstmState] | None = None,
         host_copy: HostCopy = NO_COPY,
         position_ids: Tensor | None = None,
         output_hidden_states: bool | None = None,
@@ -119,7 +125,9 @@ class ElmoModel(ElmoPreTrainedModel):
         """
         if input_ids is None:
             raise TypeError("ELMo spells its words, so it needs input_ids and not inputs_embeds.")
-        position_ids = read_extra_arguments(self, the_input(input_ids, None), position_ids, kwargs)
+        position_ids = read_extra_arguments(
+            self, select_input(input_ids, None), position_ids, kwargs
+        )
         ids = host_copy.get("input_ids", input_ids)
         mask = ids != PAD_ID if attention_mask is None else attention_mask
         mask = host_copy.get("attention_mask", mask).bool()
@@ -131,7 +139,7 @@ class ElmoModel(ElmoPreTrainedModel):
         spellings, ends = spell(ids, mask, self.config.max_word_length)
         counts = ends.sum(1, keepdim=True)
         word_mask = torch.arange(int(counts.max())) < counts
-        words = self.characters(by_row(spellings, word_mask))
+        words = self.characters(pad_spellings(spellings, word_mask))
         layers, states = self.encoder(words, word_mask, states)
         return ElmoOutput(layers[-1], tuple(layers), to_device(word_mask, words.device), states)
 
@@ -193,7 +201,9 @@ class ElmoForBidirectionalLM(ElmoPreTrainedModel):
             size = getattr(self.lm_head, "out_features", self.config.vocab_size)
             require_in_vocabulary(targets, size, "labels")
         total = head_loss(self.lm_head, hidden, targets) / 2
-        return MaskedLMOutput(loss=per_item(total, len(targets) // 2, num_items_in_batch))
+        return MaskedLMOutput(
+            loss=divide_by_item_count(total, len(targets) // 2, num_items_in_batch)
+        )
 
     @torch.no_grad()
     def score_tokens(
@@ -246,8 +256,8 @@ class ElmoForSequenceClassification(ElmoPreTrainedModel):
         logits = self.classifier(self.dropout(mixed.amax(1)))
         loss = None
         if labels is not None:
-            problem_type = problem_type_of(self.config, labels)
-            loss = class_loss(logits, labels, num_items_in_batch, problem_type)
+            problem_type = resolve_problem_type(self.config, labels)
+            loss = classification_loss(logits, labels, num_items_in_batch, problem_type)
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         states = output.hidden_states if output_hidden_states else None

@@ -13,7 +13,7 @@ from .packing import to_device
 # Rows of the published character table, after its 256 bytes.
 _START, _END, _WORD_START, _WORD_END, _FILLER = range(256, 261)
 
-State = tuple[Tensor, Tensor]  # an LSTM's output [batch, width] and cells [batch, cells]
+LstmState = tuple[Tensor, Tensor]  # an LSTM's output [batch, width] and cells [batch, cells]
 
 
 def word_ends(input_ids: Tensor, mask: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def spell(input_ids: Tensor, mask: Tensor, length: int) -> tuple[Tensor, Tensor]
     return table, ends
 
 
-def by_row(spellings: Tensor, word_mask: Tensor) -> Tensor:
+def pad_spellings(spellings: Tensor, word_mask: Tensor) -> Tensor:
     """Lay [words, length] out as [batch, words, length], with nothing but filler on padding."""
     padded = spellings.new_full((*word_mask.shape, spellings.shape[1]), _FILLER)
     padded[word_mask] = spellings
@@ -124,7 +124,7 @@ class ProjectedLstm(GradientCheckpointingLayer):
         return torch.cat(outputs), torch.cat(last_outputs), torch.cat(last_cells)
 
 
-def _rows(state: State, order: Tensor) -> State:
+def _select_rows(state: LstmState, order: Tensor) -> LstmState:
     return state[0][order], state[1][order]
 
 
@@ -141,8 +141,8 @@ class TwoLanguageModels(nn.Module):
         )
 
     def forward(
-        self, words: Tensor, mask: Tensor, states: list[State] | None
-    ) -> tuple[list[Tensor], list[State]]:
+        self, words: Tensor, mask: Tensor, states: list[LstmState] | None
+    ) -> tuple[list[Tensor], list[LstmState]]:
         """Return the word vectors and each layer, as [batch, words, forward and backward width]."""
         flat, lengths = words.flatten(0, 1), mask.cpu().sum(1)
         longest_first, order = lengths.sort(descending=True, stable=True)
@@ -151,16 +151,16 @@ class TwoLanguageModels(nn.Module):
         forwards = torch.arange(len(flat)).view(mask.shape)
         backwards = (forwards[:, :1] + lengths[:, None] - 1) - (forwards - forwards[:, :1])
         halves = []
-        reached: list[State] = []
+        reached: list[LstmState] = []
         for stack, places in zip(self.directions.children(), (forwards, backwards), strict=True):
             packed, sizes, *_ = pack_padded_sequence(places[order], longest_first, batch_first=True)
             packed = to_device(packed, flat.device)
             layers = [flat[packed]]
             for depth, lstm in enumerate(stack.children()):
-                state = _rows(states[len(reached)], there) if states else ()
+                state = _select_rows(states[len(reached)], there) if states else ()
                 outputs, output, cells = lstm(self.dropout(layers[-1]), sizes.tolist(), *state)
                 layers.append(outputs + layers[-1] if depth and self.skip_connections else outputs)
-                reached.append(_rows((output, cells), back))
+                reached.append(_select_rows((output, cells), back))
             halves.append([one.new_zeros(flat.shape).index_copy(0, packed, one) for one in layers])
         joined = [torch.cat(pair, 1) for pair in zip(*halves, strict=True)]
         return [layer.unflatten(0, mask.shape) for layer in joined], reached

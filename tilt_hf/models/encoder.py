@@ -12,16 +12,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
-from .arguments import read_extra_arguments, the_input
+from .arguments import read_extra_arguments, select_input
 from .caching import CACHE_NAME, Continuation, InputCache
 from .configuration_tilt import TiltConfig
-from .encoders import encoder_named
+from .encoders import get_encoder_spec
 from .layers import Trace, ZeroLinear, has_hooks, is_unmodified
 from .packing import NO_COPY, HostCopy, Packing, require_in_vocabulary, sentence_starts
 from .saving import ModelWithCode
 
 
-class Recorder:
+class OutputRecorder:
     """Turns `output_attentions` and `output_hidden_states` into the fields of a model's output."""
 
     def __init__(self, config: TiltConfig, attentions: bool | None, states: bool | None) -> None:
@@ -71,7 +71,7 @@ class TiltPreTrainedModel(ModelWithCode):
 
     def _encode_rows(
         self,
-        recorder: Recorder | None = None,
+        recorder: OutputRecorder | None = None,
         host_copy: HostCopy = NO_COPY,
         **inputs: Any,
     ) -> tuple[Tensor, Packing, dict[str, Any]]:
@@ -81,8 +81,8 @@ class TiltPreTrainedModel(ModelWithCode):
             The output at the real tokens as [tokens, width], where they came from, and the
             recorded fields of the head's output.
         """
-        recorder = recorder or Recorder(self.config, False, False)
-        given = the_input(inputs.get("input_ids"), inputs.get("inputs_embeds"))
+        recorder = recorder or OutputRecorder(self.config, False, False)
+        given = select_input(inputs.get("input_ids"), inputs.get("inputs_embeds"))
         mask = host_copy.tensors.get("attention_mask", inputs.get("attention_mask"))
         has_cache = inputs.get("cache") is not None
         if has_cache and mask is not None:
@@ -137,7 +137,7 @@ class TiltModel(TiltPreTrainedModel):
         if config.character_size:  # imported here, so that only such a checkpoint needs the file
             module = importlib.import_module(".characters", __package__)
             self.characters = module.CharacterEncoder(config)
-        self.encoder = encoder_named(config.encoder).build(config)
+        self.encoder = get_encoder_spec(config.encoder).build(config)
         layers = (one for one in self.modules() if isinstance(one, GradientCheckpointingLayer))
         self._no_split_modules = sorted({type(layer).__name__ for layer in layers})
         self._tied_weights_keys = _shared_tensors(self.encoder, "encoder.")
@@ -195,9 +195,9 @@ class TiltModel(TiltPreTrainedModel):
             TypeError: If an argument is not supported.
             ValueError: If the shapes disagree, or a cache cannot be used with this input.
         """
-        inputs = the_input(input_ids, inputs_embeds)
+        inputs = select_input(input_ids, inputs_embeds)
         position_ids = read_extra_arguments(self, inputs, position_ids, kwargs)
-        recorder = Recorder(self.config, output_attentions, output_hidden_states)
+        recorder = OutputRecorder(self.config, output_attentions, output_hidden_states)
         cache = past_key_values if cache is None else cache
         if cache is None and use_cache and not self.config.bidirectional:
             cache = InputCache() if self._repeats_layers() else DynamicCache()
@@ -212,7 +212,7 @@ class TiltModel(TiltPreTrainedModel):
             raise ValueError("A bidirectional encoder has no cache, which prefix tuning needs too.")
         step = Continuation.of(cache, inputs, attention_mask, position_ids)
         vectors = self.embed(step, *words)
-        if isinstance(cache, InputCache) or not encoder_named(self.config.encoder).has_cache:
+        if isinstance(cache, InputCache) or not get_encoder_spec(self.config.encoder).has_cache:
             states, fields = self._reread(vectors, step, recorder)
         else:
             if self._repeats_layers():
@@ -236,7 +236,7 @@ class TiltModel(TiltPreTrainedModel):
         check_ids: bool = True,
     ) -> Tensor:
         """Return the encoder's input, in the layout's form. Checking the ids makes a GPU wait."""
-        vectors = layout.pack(the_input(input_ids, inputs_embeds))
+        vectors = layout.pack(select_input(input_ids, inputs_embeds))
         if input_ids is not None:
             ids = vectors
             if check_ids:
@@ -267,7 +267,7 @@ class TiltModel(TiltPreTrainedModel):
         Hooks on its layers, which some adapters use too, expect a batch with its padding. They get
         one, except in a batch that one of our own loops has prepared.
         """
-        may_pad = not is_prepared and encoder_named(self.config.encoder).takes_padded
+        may_pad = not is_prepared and get_encoder_spec(self.config.encoder).takes_padded
         if may_pad and any(map(has_hooks, self.encoder.modules())):
             states = self.encoder(packing.unpack(vectors), packing, trace)
             if trace is not None:
@@ -285,7 +285,7 @@ class TiltModel(TiltPreTrainedModel):
         return any(getattr(module, "gradient_checkpointing", False) for module in self.modules())
 
     def _reread(
-        self, vectors: Tensor, step: Continuation, recorder: Recorder
+        self, vectors: Tensor, step: Continuation, recorder: OutputRecorder
     ) -> tuple[Tensor, dict[str, Any]]:
         """Add the new inputs to those in the cache, encode them all, and return the new outputs."""
         if step.past:

@@ -9,7 +9,7 @@ ENCODER_OPTIONS = ("encoder_options", "use_positions", "attention_every")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoder:
+class EncoderSpec:
     """A kind of body under `TiltModel`.
 
     Attributes:
@@ -44,17 +44,17 @@ class Encoder:
         return None
 
 
-ENCODERS: dict[str, Encoder] = {}
+ENCODERS: dict[str, EncoderSpec] = {}
 
 
-def register_encoder(encoder: Encoder) -> Encoder:
+def register_encoder(encoder: EncoderSpec) -> EncoderSpec:
     if ENCODERS.setdefault(encoder.name, encoder) is not encoder:
         raise ValueError(f"There is an encoder {encoder.name} already.")
     return encoder
 
 
 TRANSFORMER = register_encoder(
-    Encoder(
+    EncoderSpec(
         name="transformer",
         title="Transformer",
         import_path=".transformer:TransformerEncoder",
@@ -66,7 +66,7 @@ TRANSFORMER = register_encoder(
     )
 )
 register_encoder(
-    Encoder(
+    EncoderSpec(
         name="lstm",
         title="LSTM",
         import_path=".lstm:LstmEncoder",
@@ -76,7 +76,7 @@ register_encoder(
         can_compile=False,  # on a GPU it is one cuDNN kernel already
     )
 )
-USER_LAYER = Encoder(
+USER_LAYER = EncoderSpec(
     name="a user's layer",
     title="A user's layer",
     import_path=".plain_layers:PlainLayerEncoder",
@@ -99,6 +99,6 @@ def is_user_class(name: str) -> bool:
     return "@" in name
 
 
-def encoder_named(name: str) -> Encoder:
+def get_encoder_spec(name: str) -> EncoderSpec:
     """Return the kind of encoder that a config names."""
     return USER_LAYER if is_user_class(name) else ENCODERS[name]

@@ -9,26 +9,26 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import MaskedLMOutput
 from transformers.utils import ModelOutput, can_return_tuple
 
-from .arguments import read_extra_arguments, the_input
+from .arguments import read_extra_arguments, select_input
 from .caching import CACHE_NAME
 from .configuration_tilt import TiltConfig
-from .encoder import Recorder, TiltModel, TiltPreTrainedModel
+from .encoder import OutputRecorder, TiltModel, TiltPreTrainedModel
 from .layers import is_unmodified
 from .loss import (
+    divide_by_item_count,
     head_loss,
     head_scores,
     is_plain_head,
-    per_item,
-    share_of_update,
     summed_cross_entropy,
+    weighted_mean_loss,
 )
 from .matmul import linear_of_few_rows
 from .outputs import DeferredLogits, TrainingOutput
-from .packing import IGNORE, Packing, PaddedShape, padded_targets, require_in_vocabulary, to_device
+from .packing import IGNORE, Packing, PaddedShape, pad_targets, require_in_vocabulary, to_device
 
 
 @dataclass(frozen=True)
-class Targets:
+class PreparedTargets:
     """Which token predicts which word. Made ahead on the host, it spares a step every wait."""
 
     packing: Packing
@@ -36,10 +36,12 @@ class Targets:
     places: Tensor  # [targets] the packed token that each label belongs to
     words: Tensor  # [targets and spare ones]
 
-    def to(self, device: torch.device, non_blocking: bool = True) -> "Targets":
+    def to(self, device: torch.device, non_blocking: bool = True) -> "PreparedTargets":
         device = torch.device(device)
         tensors = (self.predictors, self.places, self.words)
-        return Targets(self.packing.to(device), *(to_device(part, device) for part in tensors))
+        return PreparedTargets(
+            self.packing.to(device), *(to_device(part, device) for part in tensors)
+        )
 
 
 class TiltLanguageModel(TiltPreTrainedModel):
@@ -63,12 +65,14 @@ class TiltLanguageModel(TiltPreTrainedModel):
 
     def targets(
         self, attention_mask: Tensor | None, labels: Tensor, shape: PaddedShape | None = None
-    ) -> Targets:
+    ) -> PreparedTargets:
         """Work out a batch's `targets` for `forward`, on the host."""
         packing = Packing.of(labels, attention_mask, None, shape, self.device)
         return self._targets(packing, labels, self.shifts_labels, shape.targets if shape else 0)
 
-    def _targets(self, packing: Packing, labels: Tensor, shifts: bool, least: int = 0) -> Targets:
+    def _targets(
+        self, packing: Packing, labels: Tensor, shifts: bool, least: int = 0
+    ) -> PreparedTargets:
         if labels.shape != packing.shape:
             raise ValueError(
                 f"labels must be lined up with the input, as {list(packing.shape)}, but they are "
@@ -83,8 +87,8 @@ class TiltLanguageModel(TiltPreTrainedModel):
         )
         size = getattr(self.lm_head, "out_features", self.config.vocab_size)
         require_in_vocabulary(words, size, "labels")
-        predictors, words = padded_targets(predictors, words, least)
-        return Targets(packing, predictors, places, words)
+        predictors, words = pad_targets(predictors, words, least)
+        return PreparedTargets(packing, predictors, places, words)
 
     @can_return_tuple
     def forward(
@@ -97,7 +101,7 @@ class TiltLanguageModel(TiltPreTrainedModel):
         output_hidden_states: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         num_items_in_batch: Tensor | int | None = None,
-        targets: Targets | None = None,
+        targets: PreparedTargets | None = None,
         position_ids: Tensor | None = None,
         use_cache: bool | None = None,
         cache: Cache | None = None,
@@ -126,7 +130,7 @@ class TiltLanguageModel(TiltPreTrainedModel):
             TypeError: If an argument is not supported.
             ValueError: If the shapes disagree, or a cache cannot be used with this input.
         """
-        inputs = the_input(input_ids, inputs_embeds)
+        inputs = select_input(input_ids, inputs_embeds)
         shift_labels = kwargs.pop("shift_labels", None)
         position_ids = read_extra_arguments(self, inputs, position_ids, kwargs)
         cache = past_key_values if cache is None else cache
@@ -145,7 +149,7 @@ class TiltLanguageModel(TiltPreTrainedModel):
 
         is_step = self.training and cache is None and not use_cache
         if targets is not None and is_step and self._can_skip_logits(is_prepared):
-            recorder = Recorder(self.config, output_attentions, output_hidden_states)
+            recorder = OutputRecorder(self.config, output_attentions, output_hidden_states)
             packing = targets.packing
             vectors = self.tilt.embed(packing, input_ids, inputs_embeds, check_ids=not is_prepared)
             tokens = self.tilt.encode(vectors, packing, recorder.trace, is_prepared)
@@ -224,12 +228,15 @@ class TiltLanguageModel(TiltPreTrainedModel):
 
 
 def _mean_loss(
-    total: Tensor, targets: Targets, labels: Tensor | None, num_items_in_batch: Tensor | int | None
+    total: Tensor,
+    targets: PreparedTargets,
+    labels: Tensor | None,
+    num_items_in_batch: Tensor | int | None,
 ) -> Tensor:
     """`labels` are those that `Trainer` counts, or None if our own loop counted the targets."""
     if labels is None:
-        return per_item(total, len(targets.places), num_items_in_batch)
-    return share_of_update(total, len(targets.places), labels, num_items_in_batch)
+        return divide_by_item_count(total, len(targets.places), num_items_in_batch)
+    return weighted_mean_loss(total, len(targets.places), labels, num_items_in_batch)
 
 
 class TiltForMaskedLM(TiltLanguageModel):

@@ -17,7 +17,7 @@ _ACCELERATOR_CHUNK = 2**27  # logits at a time
 _CPU_WHOLE = 2**23  # logits, beyond which the chunks are faster than a compiled loss
 _CPU_CHUNK_BYTES, _MOST_CPU_ROWS = 2**26, 512
 _ROW_STEP = 64  # a CPU's last chunk is padded to a multiple, so that its products have few shapes
-# A compiled `whole_loss`, during a training step that has one.
+# A compiled `unchunked_loss`, during a training step that has one.
 COMPILED_LOSS = ContextVar[Callable[..., Tensor] | None]("compiled_loss", default=None)
 _WORD_STEP, _WIDTH_STEP = 64, 8  # a GPU's fast kernels need sizes that are multiples of these
 _MODULE_CHUNK = 2**24  # logits at a time, when an output layer must be called as a module
@@ -172,7 +172,7 @@ def summed_loss(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -
     return _SummedLoss.apply(hidden, weight, bias, targets)
 
 
-def whole_loss(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
+def unchunked_loss(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
     """Return the same from all the logits at once, for a compiler to fuse."""
     if not hidden.is_cpu:
         words, columns = -len(weight) % _WORD_STEP, -weight.shape[1] % _WIDTH_STEP
@@ -231,28 +231,32 @@ def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return functional.cross_entropy(exact, targets, reduction="sum")
 
 
-def per_item(total: Tensor, count: Tensor | int, num_items_in_batch: Tensor | int | None) -> Tensor:
+def divide_by_item_count(
+    total: Tensor, count: Tensor | int, num_items_in_batch: Tensor | int | None
+) -> Tensor:
     """Divide by the items of the whole update, so that splitting a batch changes nothing."""
     items = count if num_items_in_batch is None else num_items_in_batch
     return total / (items.clamp(min=1) if isinstance(items, Tensor) else max(items, 1))
 
 
-def share_of_update(
+def weighted_mean_loss(
     total: Tensor, count: Tensor | int, labels: Tensor, num_items_in_batch: Tensor | int | None
 ) -> Tensor:
-    """Return `per_item`, for a loss whose `count` items may not be what `Trainer` counts.
+    """Return this batch's mean loss, weighted by its share of the labels of the whole update.
 
-    `Trainer` passes a tensor, which counts every one of `labels` that is not -100. That includes a
-    label on padding, and each number of a soft label. So the mean loss is weighted by this batch's
-    share of that count.
+    This is for a loss whose `count` items may differ from what `Trainer` counts. `Trainer` passes
+    `num_items_in_batch` as a tensor, which counts every one of `labels` that is not -100. That
+    includes a label on padding, and each number of a soft label.
     """
     if not isinstance(num_items_in_batch, Tensor):
-        return per_item(total, count, num_items_in_batch)
+        return divide_by_item_count(total, count, num_items_in_batch)
     counted = (labels != IGNORE).sum().to(total.device)
-    return per_item(total, count, None) * per_item(counted, count, num_items_in_batch)
+    return divide_by_item_count(total, count, None) * divide_by_item_count(
+        counted, count, num_items_in_batch
+    )
 
 
-def problem_type_of(config: PreTrainedConfig, labels: Tensor) -> str:
+def resolve_problem_type(config: PreTrainedConfig, labels: Tensor) -> str:
     """Return the config's `problem_type`. If it has none, choose and record one as BERT does."""
     if config.problem_type is None:
         if config.num_labels == 1:
@@ -264,7 +268,7 @@ def problem_type_of(config: PreTrainedConfig, labels: Tensor) -> str:
     return config.problem_type
 
 
-def class_loss(
+def classification_loss(
     logits: Tensor,
     labels: Tensor,
     num_items_in_batch: Tensor | int | None,
@@ -286,14 +290,16 @@ def class_loss(
     if is_index:
         total = summed_cross_entropy(logits, labels.flatten().long())
         count = (labels != IGNORE).sum() if num_items_in_batch is None else 0
-        return per_item(total, count, num_items_in_batch)
+        return divide_by_item_count(total, count, num_items_in_batch)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     labels = labels.reshape(wanted).to(logits.dtype)
     if problem_type == "multi_label_classification":
         losses = functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
         is_label = labels != IGNORE
-        return per_item((losses * is_label).sum(), is_label.sum(), num_items_in_batch)
+        return divide_by_item_count((losses * is_label).sum(), is_label.sum(), num_items_in_batch)
     if problem_type == "regression":
         total = functional.mse_loss(logits, labels, reduction="sum")
-        return share_of_update(total, labels.numel(), labels, num_items_in_batch)
-    return share_of_update(summed_cross_entropy(logits, labels), batch, labels, num_items_in_batch)
+        return weighted_mean_loss(total, labels.numel(), labels, num_items_in_batch)
+    return weighted_mean_loss(
+        summed_cross_entropy(logits, labels), batch, labels, num_items_in_batch
+    )

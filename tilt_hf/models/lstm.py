@@ -9,7 +9,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from .caching import Continuation
 from .configuration_tilt import TiltConfig
 from .layers import Dropout, Trace, is_unmodified
-from .packing import Group, Packing
+from .packing import Packing, SentenceGroup
 
 
 class LstmLayer(GradientCheckpointingLayer):
@@ -82,7 +82,7 @@ class LstmLayer(GradientCheckpointingLayer):
         output, cells = lstm(token[:, None], state)[1]
         return output[0], cells[0]
 
-    def _run(self, group: Group, tokens: Tensor) -> Tensor:
+    def _run(self, group: SentenceGroup, tokens: Tensor) -> Tensor:
         states = group.unpad(self.forwards(group.pad(tokens))[0])
         if self.backwards is None:
             return states

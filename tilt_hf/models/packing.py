@@ -55,7 +55,7 @@ NO_COPY = HostCopy({})
 
 
 @dataclass(frozen=True)
-class Group:
+class SentenceGroup:
     """Sentences of similar length, padded on the right to a rectangle."""
 
     rows: Tensor  # [sentences] their rows in the batch
@@ -182,7 +182,9 @@ class Packing:
         for name in ("cells", "rows", "columns", "positions", "followed"):
             setattr(moved, name, to_device(getattr(self, name), device))
         moved.groups = [
-            Group(*(to_device(part, device) for part in vars(group).values() if part is not None))
+            SentenceGroup(
+                *(to_device(part, device) for part in vars(group).values() if part is not None)
+            )
             for group in self.groups
         ]
         return moved
@@ -199,7 +201,7 @@ class Packing:
         padded.index_copy_(0, self.cells, tokens)
         return padded.unflatten(0, self.shape)
 
-    def split(self, tokens: Tensor) -> list[tuple[Group, Tensor]]:
+    def split(self, tokens: Tensor) -> list[tuple[SentenceGroup, Tensor]]:
         """Return each group with its own tokens."""
         if len(self.groups) == 1:  # which spares the backward pass a copy
             return [(self.groups[0], tokens)]
@@ -227,17 +229,19 @@ def sentence_starts(rows: Tensor, positions: Tensor | None) -> Tensor:
     return is_start
 
 
-def _by_length(rows: Tensor, lengths: Tensor, mirror: Tensor, is_cpu: bool) -> list[Group]:
+def _by_length(rows: Tensor, lengths: Tensor, mirror: Tensor, is_cpu: bool) -> list[SentenceGroup]:
     groups, start = [], 0
     for first, last in length_groups(lengths.tolist(), is_cpu):
         real = torch.arange(int(lengths[first])) < lengths[first:last, None]
         cells = real.flatten().nonzero().squeeze(1)
-        groups.append(Group(rows[first:last], real, cells, mirror[start:][: len(cells)] - start))
+        groups.append(
+            SentenceGroup(rows[first:last], real, cells, mirror[start:][: len(cells)] - start)
+        )
         start += len(cells)
     return groups
 
 
-def _in_shape(rows: Tensor, lengths: Tensor, mirror: Tensor, shape: PaddedShape) -> Group:
+def _in_shape(rows: Tensor, lengths: Tensor, mirror: Tensor, shape: PaddedShape) -> SentenceGroup:
     places, longest = share_rows(lengths.tolist(), shape.rows)
     length = max(shape.length, longest)
     starts = torch.tensor([row * length + column for row, column in places])
@@ -246,7 +250,7 @@ def _in_shape(rows: Tensor, lengths: Tensor, mirror: Tensor, shape: PaddedShape)
     sentences = cells.new_zeros(shape.rows * length).index_copy_(0, cells, sentence + 1)
     spare = (sentences == 0).nonzero()[: shape.tokens - len(cells), 0]
     sentences = sentences.view(shape.rows, length)
-    return Group(
+    return SentenceGroup(
         rows,
         sentences > 0,
         torch.cat([cells, spare]),
@@ -282,7 +286,7 @@ def length_groups(lengths: list[int], is_cpu: bool) -> list[tuple[int, int]]:
     return [*ranges, (first, len(lengths))]
 
 
-def padded_targets(places: Tensor, words: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def pad_targets(places: Tensor, words: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Pad both to at least `count`. Padding targets use index 1 and are ignored."""
     spare = 0, max(0, count - len(words))
     return functional.pad(places, spare, value=1), functional.pad(words, spare, value=IGNORE)

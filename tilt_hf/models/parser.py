@@ -11,12 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import ModelOutput, can_return_tuple
 
-from .arguments import read_extra_arguments, the_input
+from .arguments import read_extra_arguments, select_input
 from .characters import UNKNOWN_CHARACTER
 from .configuration_tilt import TiltConfig
-from .encoder import Recorder, TiltModel, TiltPreTrainedModel
+from .encoder import OutputRecorder, TiltModel, TiltPreTrainedModel
 from .layers import Dropout, ZeroLinear
-from .loss import per_item, share_of_update
+from .loss import divide_by_item_count, weighted_mean_loss
 from .packing import IGNORE, NO_COPY, HostCopy, Packing, to_device
 from .spanning_tree import best_trees
 
@@ -120,9 +120,9 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
                 "Pass both heads and labels, or neither. Trainer keeps the labels from the model "
                 "under label_smoothing_factor or compute_loss_func, so a parser cannot use those."
             )
-        inputs = the_input(input_ids, inputs_embeds)
+        inputs = select_input(input_ids, inputs_embeds)
         tokens, packing, recorded = self._encode_rows(
-            Recorder(self.config, output_attentions, output_hidden_states),
+            OutputRecorder(self.config, output_attentions, output_hidden_states),
             host_copy,
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -141,9 +141,9 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
             total = total + functional.cross_entropy(relations, labels[words], reduction="sum")
             count = len(relations)
             if host_copy.tensors:  # our own loop, in which every word has a label
-                loss = per_item(total, count, num_items_in_batch)
+                loss = divide_by_item_count(total, count, num_items_in_batch)
             else:
-                loss = share_of_update(total, count, labels, num_items_in_batch)
+                loss = weighted_mean_loss(total, count, labels, num_items_in_batch)
         if self.training:
             return DependencyParsingOutput(loss, arcs, **recorded)
         parses = self._decode(arcs, as_dependent, as_head, packing)

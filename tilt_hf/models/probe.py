@@ -11,7 +11,7 @@ from transformers.utils import can_return_tuple
 from .arguments import refuse_unsupported
 from .configuration_tilt import TiltConfig
 from .encoder import TiltModel, TiltPreTrainedModel
-from .loss import per_item
+from .loss import divide_by_item_count
 from .packing import IGNORE, NO_COPY, HostCopy
 
 
@@ -50,7 +50,7 @@ class TiltForProbing(TiltPreTrainedModel):
             total = functional.cross_entropy(
                 logits.flatten(0, 1), labels.flatten(), reduction="sum"
             )
-            loss = per_item(total, (labels != IGNORE).sum(), num_items_in_batch)
+            loss = divide_by_item_count(total, (labels != IGNORE).sum(), num_items_in_batch)
         return TokenClassifierOutput(loss=loss, logits=logits)
 
     def score_neighbours(

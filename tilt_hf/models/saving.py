@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedModel
 
-from .encoders import encoder_named
+from .encoders import get_encoder_spec
 
 _ENTRY = "modeling_tilt"  # the module that a checkpoint's `auto_map` points at
 _HUB_OPTIONS = ("commit_message", "create_pr", "private", "revision", "token")
@@ -31,7 +31,7 @@ def model_code(config: Mapping[str, Any]) -> dict[str, str]:
     # The model imports these two kinds of module only when its config asks for them.
     if "encoder" in config:
         pending.append(
-            encoder_named(config["encoder"]).import_path.partition(":")[0].removeprefix(".")
+            get_encoder_spec(config["encoder"]).import_path.partition(":")[0].removeprefix(".")
         )
     if config.get("characters") is not None:
         pending.append("characters")

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Scores = NDArray[np.float64]
+ArcScores = NDArray[np.float64]
 Heads = NDArray[np.int64]
 
 
@@ -39,7 +39,7 @@ def _single_root(scores: NDArray[np.floating]) -> Heads:
     return heads
 
 
-def _chu_liu_edmonds(scores: Scores) -> Heads:
+def _chu_liu_edmonds(scores: ArcScores) -> Heads:
     """Contract each cycle of best heads to one node until there is none, then undo that."""
     contractions = []
     while True:

@@ -10,9 +10,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from .caching import Continuation
 from .configuration_tilt import TiltConfig
 from .layers import Dropout, Trace, sinusoids
-from .packing import Group, Packing
+from .packing import Packing, SentenceGroup
 
-SHORT = 96  # tokens of a sentence, up to which a CPU is faster without torch's fused attention
+SHORT_SENTENCE_LENGTH = (
+    96  # tokens of a sentence, up to which a CPU is faster without torch's fused attention
+)
 BuildMixer = Callable[[TiltConfig, int], nn.Module]  # for the layer with that index
 
 
@@ -71,7 +73,11 @@ class SelfAttention(nn.Module):
         # torch's fused kernel shows no weights. On a CPU it has no dropout, and a slow start.
         by_hand = wants_weights or packing.groups[0].sentences is not None
         if projected.is_cpu and not by_hand:
-            by_hand = rate > 0 or torch.compiler.is_compiling() or packing.longest <= SHORT
+            by_hand = (
+                rate > 0
+                or torch.compiler.is_compiling()
+                or packing.longest <= SHORT_SENTENCE_LENGTH
+            )
         mixed, weights = [], []
         for group, part in packing.split(projected):
             # each [rows, heads, length, head width]
@@ -91,7 +97,7 @@ class SelfAttention(nn.Module):
             trace.attentions.append(packing.unpack_attention(weights))
         return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
 
-    def _weights(self, query: Tensor, key: Tensor, group: Group) -> Tensor:
+    def _weights(self, query: Tensor, key: Tensor, group: SentenceGroup) -> Tensor:
         length = query.shape[2]
         bias = query.new_zeros(())
         if self.causal:

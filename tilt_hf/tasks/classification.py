@@ -19,7 +19,7 @@ from tilt_hf.data.labelled import LabelledText, class_names, positive_class
 from tilt_hf.data.nilm_files import nilm_task_for
 from tilt_hf.data.store import Splits
 from tilt_hf.errors import add_note, join_names, require
-from tilt_hf.models.loss import class_loss
+from tilt_hf.models.loss import classification_loss
 from tilt_hf.seeding import permuted_indices, stream_key
 from tilt_hf.storage import Json
 from tilt_hf.tasks.labelled_texts import LabelledTexts, require_enough, with_training_rows
@@ -150,7 +150,7 @@ class Classification(LabelledTexts):
     ) -> torch.Tensor:
         """Stock heads average over their own part of a batch, which is wrong once it is split."""
         labels = inputs.pop("labels")
-        return class_loss(forward(**inputs).logits, labels, count)
+        return classification_loss(forward(**inputs).logits, labels, count)
 
     def predict(self, model: PreTrainedModel, batch: Batch) -> list[Record]:
         predictions = self.outputs(model, batch).argmax(1)

@@ -15,7 +15,7 @@ from tilt_hf.data.examples import row_content, row_text
 from tilt_hf.data.store import Splits
 from tilt_hf.data.tokenizers import corpus_tokenizer
 from tilt_hf.errors import require
-from tilt_hf.models.loss import per_item
+from tilt_hf.models.loss import divide_by_item_count
 from tilt_hf.storage import Json
 from tilt_hf.tasks.task import Record, Task
 from tilt_hf.tokens import IGNORE, Ints
@@ -139,4 +139,6 @@ class CustomTask(Task, ABC):
         if cls.is_lm:
             return super().loss(adapter, model, forward, inputs, count)
         targets = (inputs["labels"] != IGNORE).sum()
-        return per_item(forward(**inputs).loss.where(targets > 0, 0) * targets, 0, count)
+        return divide_by_item_count(
+            forward(**inputs).loss.where(targets > 0, 0) * targets, 0, count
+        )

@@ -13,7 +13,7 @@ from tilt_hf.data.batches import Batch
 from tilt_hf.data.labelled import LabelledText
 from tilt_hf.data.store import Splits
 from tilt_hf.errors import require
-from tilt_hf.models.loss import class_loss
+from tilt_hf.models.loss import classification_loss
 from tilt_hf.storage import Json
 from tilt_hf.tasks.classification import balanced_sample
 from tilt_hf.tasks.labelled_texts import LabelledTexts, with_training_rows
@@ -65,7 +65,7 @@ class Regression(LabelledTexts):
         count: torch.Tensor | int,
     ) -> torch.Tensor:
         labels = inputs.pop("labels")
-        return class_loss(forward(**inputs).logits, labels, count, "regression")
+        return classification_loss(forward(**inputs).logits, labels, count, "regression")
 
     def predict(self, model: PreTrainedModel, batch: Batch) -> list[Record]:
         predictions = self.outputs(model, batch)[:, 0]

@@ -15,7 +15,7 @@ from accelerate.utils import gather_object
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from tilt_hf.adapters import ModelAdapter, ModelInputs
-from tilt_hf.adapters.base import is_connected
+from tilt_hf.adapters.base import is_distributed
 from tilt_hf.adapters.training_format import TrainingFormat
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, by_length
@@ -363,7 +363,7 @@ def evaluation_mode(model: torch.nn.Module) -> Iterator[None]:
 
 def map_across_ranks(work: Callable[[Job], Item], jobs: Sequence[Job]) -> list[Item]:
     """`work` on each job, once, shared among the processes. Each gets all results, in order."""
-    if not is_connected():
+    if not is_distributed():
         return [work(job) for job in jobs]
     mine = range(torch.distributed.get_rank(), len(jobs), torch.distributed.get_world_size())
     done = dict(gather_object([(index, work(jobs[index])) for index in mine]))

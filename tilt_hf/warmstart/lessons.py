@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from tilt_hf.adapters import adapter_for, language_model_of
 from tilt_hf.adapters.scaling import body_values, smallest_decoder
-from tilt_hf.adapters.training_format import forget_format
+from tilt_hf.adapters.training_format import clear_training_format
 from tilt_hf.config.fields import with_config_signature
 from tilt_hf.config.keywords import LessonKeywords
 from tilt_hf.config.presets import LESSONS, NEW_EMBEDDING_STD, SOURCE_RECIPES, Values, width_factor
@@ -74,7 +74,7 @@ def warm_start(
     config = copy.deepcopy(
         language_model_of(model if isinstance(model, PreTrainedConfig) else model.config)
     )
-    forget_format(config)
+    clear_training_format(config)
     adapter = adapter_for(config)
     require(
         adapter.can_warm_start,

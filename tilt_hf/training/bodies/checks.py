@@ -70,7 +70,8 @@ def probe_model(
                 ignores_padding=_ignores_padding(model, inputs),
                 has_plain_head=is_decoder and _has_plain_head(model, inputs),
                 can_share_rows=is_decoder and _can_share_rows(model, adapter.max_positions),
-                has_own_loss=is_lm and _adds_to_the_loss(model, inputs, adapter.is_bidirectional),
+                has_auxiliary_loss=is_lm
+                and _adds_to_the_loss(model, inputs, adapter.is_bidirectional),
             )
             if adapter.code_digest() or is_cheap_to_save(model):
                 _check_reloading(model, inputs)

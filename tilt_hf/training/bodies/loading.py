@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.modeling_utils import load_state_dict
 
 from tilt_hf.adapters import adapter_for, language_model_of
-from tilt_hf.adapters.base import USER_MODEL, build_hf_model, is_connected, with_base_model
+from tilt_hf.adapters.base import USER_MODEL, build_hf_model, fix_base_model_prefix, is_distributed
 from tilt_hf.adapters.training_format import TrainingFormat
 from tilt_hf.adapters.user_model import user_model_config
 from tilt_hf.config.fields import object_label
@@ -131,7 +131,7 @@ class Checkpoint:
         model = copy_of(self.given).cpu().float().eval()
         if hasattr(self.config, USER_MODEL):
             model.config.update({name: getattr(self.config, name) for name in _OF_A_USER_MODEL})
-        return with_base_model(model)
+        return fix_base_model_prefix(model)
 
     def language_model(self) -> PreTrainedModel:
         """Return the same with the head that predicts words, which it must have."""
@@ -202,7 +202,7 @@ def require_as_configured(model: PreTrainedModel) -> None:
 
 def _layout(model: PreTrainedModel) -> dict[str, str]:
     """Return the class of each module in the body, apart from those that no run carries over."""
-    body = adapter_for(model.config).body(with_base_model(copy(model)))
+    body = adapter_for(model.config).body(fix_base_model_prefix(copy(model)))
     ends = [model.get_output_embeddings()]
     with suppress(NotImplementedError):
         ends.append(model.get_input_embeddings())
@@ -356,12 +356,12 @@ def _loaded(
         adapter_for(config).has_own_tokenizer or body in (None, body_digest(model)),
         f"The weights in {folder} are damaged: they are not those that this run saved.",
     )
-    return with_base_model(model)
+    return fix_base_model_prefix(model)
 
 
 def is_cheap_to_save(model: PreTrainedModel) -> bool:
     """Return whether a check may write a copy. Of connected processes, only the first would."""
-    return model.num_parameters() < _MOST_SAVED and not is_connected()
+    return model.num_parameters() < _MOST_SAVED and not is_distributed()
 
 
 def reloaded(model: PreTrainedModel) -> PreTrainedModel:

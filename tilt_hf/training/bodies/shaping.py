@@ -12,7 +12,7 @@ from tilt_hf.config.presets import PRESETS, Values
 from tilt_hf.config.run import RunConfig
 from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.models import TiltConfig
-from tilt_hf.models.encoders import ENCODERS, encoder_named
+from tilt_hf.models.encoders import ENCODERS, get_encoder_spec
 from tilt_hf.models.plain_layers import SUPPLIED_OPTIONS
 from tilt_hf.models.user_classes import USER_CLASSES
 from tilt_hf.training.bodies.weights import parameter_counts
@@ -33,7 +33,7 @@ def encoder_adapter(settings: RunConfig, **values: Any) -> ModelAdapter:
             "lstm_hidden_size" not in shape,
             "match_parameters chooses lstm_hidden_size, so give only one of them.",
         )
-        if "encoder_options" in encoder_named(shape["encoder"]).options:
+        if "encoder_options" in get_encoder_spec(shape["encoder"]).options:
             shape |= _matched_sizes(shape, bool(values.get("bidirectional")))
     return adapter_for(_config(shape | values))
 

@@ -13,7 +13,7 @@ from transformers import (
 )
 
 from tilt_hf.adapters import ModelAdapter, adapter_for, language_model_of
-from tilt_hf.adapters.base import with_base_model
+from tilt_hf.adapters.base import fix_base_model_prefix
 from tilt_hf.config.controls import CONTROLS, SHUFFLED
 from tilt_hf.config.extensions import add_control
 from tilt_hf.config.presets import MATRIX_STD, Values, width_factor
@@ -144,7 +144,7 @@ def transplant(
         new = adapter.build(task_class, **vocabulary | config)
         adapter.rescale(new, initializer_range, embedding_std)
     if weights != "random":
-        base = with_base_model(model).base_model
+        base = fix_base_model_prefix(model).base_model
         try:
             base.get_input_embeddings()
         except NotImplementedError:
@@ -159,7 +159,7 @@ def transplant(
         require(carried, "No weight is in one of these parts and in one of these layers.")
         if keep_embeddings:
             carried |= _tensors_in(base, base.get_input_embeddings())
-        adapter.carry(transformed(carried, weights, seed, model) | buffers, new)
+        adapter.load_body(transformed(carried, weights, seed, model) | buffers, new)
         if keep_embeddings and task_class.is_lm:
             _carry_output_layer(model, new, weights, seed)
         if from_source:

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from tilt_hf.adapters import adapter_for
 from tilt_hf.config.run import RunConfig
 from tilt_hf.errors import TiltError, one_line_message
-from tilt_hf.models.loss import COMPILED_LOSS, whole_loss
+from tilt_hf.models.loss import COMPILED_LOSS, unchunked_loss
 from tilt_hf.models.matmul import prefers_onednn, use_onednn_matmul
 from tilt_hf.models.packing import Packing
 from tilt_hf.training.engine.hardware import process_count, uses_deepspeed
@@ -55,7 +55,7 @@ def compiling(
         if model.device.type == "cpu" and prefers_onednn():
             stack.enter_context(use_onednn_matmul())
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the fused one is slow under oneDNN
-        stack.callback(COMPILED_LOSS.reset, COMPILED_LOSS.set(compiled(whole_loss)))
+        stack.callback(COMPILED_LOSS.reset, COMPILED_LOSS.set(compiled(unchunked_loss)))
         body.forward = partial(compiled(type(body).forward), body)
         stack.callback(delattr, body, "forward")
         try:

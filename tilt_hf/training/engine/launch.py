@@ -15,7 +15,7 @@ from accelerate.state import AcceleratorState
 from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
 
 from tilt_hf.adapters import ModelAdapter
-from tilt_hf.adapters.base import is_connected
+from tilt_hf.adapters.base import is_distributed
 from tilt_hf.config.run import RunConfig
 from tilt_hf.config.tasks import Metric
 from tilt_hf.errors import TiltError, require
@@ -226,7 +226,7 @@ def _locked(settings: RunConfig, identity: Json, names: dict[str, str]) -> Itera
     """
     # Like `TrainingArguments`, start afresh: the last run may have had another device or precision.
     AcceleratorState._reset_state(reset_partial_state=process_count() == 1)
-    if process_count() > 1 and not is_connected():
+    if process_count() > 1 and not is_distributed():
         for name in filter(importlib.util.find_spec, _HOLDING_THE_GROUP):
             importlib.import_module(name)
         atexit.register(_disconnect)
@@ -257,7 +257,7 @@ def _disconnect() -> None:
     They need the GIL to free the tensors of the last collective. One that asks for it while Python
     shuts down aborts the process, so a finished job would count as failed.
     """
-    if not is_connected():
+    if not is_distributed():
         return
     AcceleratorState._reset_state(reset_partial_state=True)
     communication = importlib.import_module("deepspeed.comm") if uses_deepspeed() else None

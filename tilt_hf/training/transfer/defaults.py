@@ -237,5 +237,5 @@ def capabilities(model: PreTrainedModel, is_lm: bool) -> Capabilities:
     if not adapter_for(model.config).needs_checking:
         return Capabilities()
     if model.num_parameters() > _MOST_PROBED:
-        return Capabilities(has_own_loss=is_lm)  # its own loss is right whatever it adds
+        return Capabilities(has_auxiliary_loss=is_lm)  # its own loss is right whatever it adds
     return probe_model(copy_of(model).float(), _PROBED_LENGTH, is_lm=is_lm)[0]
