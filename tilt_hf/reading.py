@@ -69,11 +69,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, s
             codec = encoding or _detect(first_bytes(path))
             text = io.TextIOWrapper(raw, codec, errors="surrogateescape")
             is_guess = not encoding and codec == _WESTERN
-            if is_guess:
-                add_note(
-                    f"{path.name} is not UTF-8, so it is read as Western text (Windows-1252). If "
-                    "it is in another encoding, name that with --encoding."
-                )
+            needs_note = is_guess
             find_fault = (_GARBLED if is_guess else _NOT_TEXT).search
             while line := text.readline(MAX_LINE):
                 number += 1
@@ -83,6 +79,12 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, s
                     )
                 if (not line.isascii() or "\0" in line) and (fault := find_fault(line)):
                     raise refusal(number, fault[0])
+                if needs_note and not line.isascii():  # ASCII reads the same in either encoding
+                    needs_note = False
+                    add_note(
+                        f"{path.name} is not UTF-8, so it is read as Western text (Windows-1252). "
+                        "If it is in another encoding, name that with --encoding."
+                    )
                 # Joined files bring their byte-order marks along, and DOS ends a file with Ctrl-Z.
                 if line != "\x1a":
                     yield number, line.removesuffix("\n").removeprefix("\ufeff")

@@ -164,6 +164,34 @@ CASES = {
         {},
         {"train": [f"w{n} NN B-NP" for n in range(60)]},
     ),
+    "more cells in some rows": (
+        splits(COLA) | {"test.tsv": table("test", COLA)[:-1] + "\tits source\tits licence\n"},
+        "classify",
+        {"text_column": 3, "label_column": 1},
+        ALL,
+    ),
+    "two possible delimiters": (
+        {"a.csv": table("train", "{text};{label};2,5")},
+        "classify",
+        {"text_column": 0, "label_column": 1},
+        ONE,
+    ),
+    "two possible delimiters, and no columns named": (
+        {"a.csv": table("train", "{text};{label};2,5")},
+        "classify",
+        {},
+        ONE,
+    ),
+    "several classes in a label": ({"a.csv": CSV + 'one,"0,1"\ntwo,"0,1"\n'}, "classify", {}, ONE),
+    "two versions of the same pairs": (
+        {
+            "raw/a.tsv": table("test", "{text}\t{bad}", "good\tbad\n") + "It is.\tIt are.\n",
+            "sound/b.tsv": table("test", "{text}\t{bad}", "good\tbad\n"),
+        },
+        "pairs",
+        {},
+        {"test": good_and_bad()},
+    ),
     "a stray label": ({"a.csv": CSV + "odd one,7\n"}, "classify", {}, ONE),
     "a full stop after a label": ({"a.csv": CSV + "odd one,1.\nand two,1.\n"}, "classify", {}, ONE),
     "a frequent -1": (

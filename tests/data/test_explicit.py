@@ -317,3 +317,34 @@ def test_a_total_or_an_empty_column_is_no_data(second, last, named, tmp_path):
     (path := tmp_path / "a.csv").write_text(f"text,other,label\n{rows}{last}")
     with pytest.raises(TiltError, match=named):
         read(path, "regress", text_pair_column="other")
+
+
+def test_texts_and_labels_in_two_files_are_one_table(tmp_path):
+    names = ("train", "val", "test")
+    files = {f"{n}_text.txt": table(s, "{text}") for n, s in zip(names, SIZES, strict=True)}
+    files |= {f"{n}_labels.txt": table(s, "{label}") for n, s in zip(names, SIZES, strict=True)}
+    data = written(tmp_path, files | {"mapping.txt": "0\tno\n1\tyes\n"})
+    examples, notes = read(data, "classify")
+    assert_holds(examples, ALL)
+    assert not any("_labels.txt" in note for note in notes)  # as a file that was left out
+
+
+def test_a_link_to_another_file_of_the_corpus_is_not_read_again(tmp_path):
+    (tmp_path / "jokes").write_text(table("train", "{text}").replace("cat", "_\bcat", 1))
+    (tmp_path / "jokes.u8").symlink_to("jokes")
+    examples, notes = read(tmp_path, "lm")
+    assert sum(map(len, examples.values())) == SIZES["train"]
+    assert not any("--encoding" in note for note in notes)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "txt"])
+@pytest.mark.parametrize("delimiter", ["\t", ";", "|"])
+def test_the_commas_of_sentences_are_no_delimiter(delimiter, suffix, tmp_path):
+    path = written(tmp_path, {f"a.{suffix}": table("train", f"{{text}}{delimiter}{{label}}")})
+    assert_holds(read(path, "classify", text_column=0, label_column=1)[0], {"train": ALL["train"]})
+
+
+def test_a_short_row_is_refused_where_the_others_have_every_named_column(tmp_path):
+    path = written(tmp_path, {"a.tsv": table("train", "{label}\t{text}\t{n}") + "1\t60\n"})
+    with pytest.raises(TiltError, match="a.tsv, line 61"):
+        read(path, "classify", column_names="label,text,id")

@@ -72,8 +72,8 @@ def test_lines_that_are_off_by_one_are_not_pairs(tmp_path):
 
 
 def test_tables_in_subfolders_beside_scores(tmp_path):
-    rows = [{"sentence_good": good, "sentence_bad": bad} for good, bad in PAIRS]
-    for name in ("agreement/a.csv", "binding/a.csv", "binding/b.csv"):
+    for n, name in enumerate(("agreement/a.csv", "binding/a.csv", "binding/b.csv")):
+        rows = [{"sentence_good": f"{n} {a}", "sentence_bad": f"{n} {b}"} for a, b in PAIRS]
         write_rows(tmp_path / name, rows)
     write_rows(tmp_path / "scores.csv", [{"model": "gpt2"}])
     assert {pair.paradigm for pair in read(tmp_path)} == {"agreement/a.csv", "binding/a.csv", "b"}

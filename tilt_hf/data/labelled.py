@@ -21,12 +21,11 @@ from tilt_hf.data.files.csv_tables import MissingColumn, is_number
 from tilt_hf.data.files.layout import UNSPLIT
 from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, Selection, data_label, resolve
 from tilt_hf.data.files.tables import (
-    FLARE_LABELS,
     FLARE_STRINGS,
     Part,
     as_text,
     has_columns,
-    has_flare_labels,
+    label_file,
     table_rows,
 )
 from tilt_hf.data.nilm_files import bare_problems, is_released, nilm_task_for
@@ -96,8 +95,9 @@ def labelled_data(data: Data, options: ReadOptions) -> DataSource:
     source = resolve(data, options, _table_files)
     source = source.without_descriptions([options.text_column, options.label_column])
     files = list(chain.from_iterable(source.files.values()))
-    if label_files := {p: p.with_name(FLARE_LABELS) for p in files if has_flare_labels(p)}:
-        source = replace(source, label_files=label_files)
+    if label_files := {path: partner for path in files if (partner := label_file(path))}:
+        others = [path for path in source.others if path not in label_files.values()]
+        source = replace(source, label_files=label_files, others=others)
     if folder and is_flare:
         others = sorted(set(folder.glob(f"datasets/*/{FLARE_STRINGS}")) - set(files))
         return replace(source, name=data_label(folder), others=others, is_benchmark=True)
@@ -106,12 +106,12 @@ def labelled_data(data: Data, options: ReadOptions) -> DataSource:
 
 
 def _is_flare(folder: Path) -> bool:
-    return all(has_flare_labels(folder / part / FLARE_STRINGS) for part in (".", "datasets/test"))
+    return all(label_file(folder / part / FLARE_STRINGS) for part in (".", "datasets/test"))
 
 
 def _table_files(files: list[Path]) -> list[Path]:
     """A spreadsheet that is saved with tabs ends in .txt, so those count if there is no other."""
-    for is_data in (has_flare_labels, is_table, lambda path: file_suffix(path) == ".txt"):
+    for is_data in (label_file, is_table, lambda path: file_suffix(path) == ".txt"):
         if chosen := list(filter(is_data, files)):
             return chosen
     return []
@@ -335,6 +335,7 @@ def _check_classes(splits: Splits[LabelledText], counts: dict[str, int], is_new:
         return next(row.text for row in chain(*examples.values()) if row.label in wanted)
 
     if is_new and not (splits.is_benchmark or splits.source.options.classes):
+        labels.require_one_class_each(counts, splits.source.name)
         labels.require_no_slips(counts, splits.source.name, first_text)
 
 

@@ -115,6 +115,23 @@ def differences(slips: Mapping[str, str], counts: Counts) -> str:
     return join_names(shown(slip, usual) for slip, usual in slips.items())
 
 
+def require_one_class_each(counts: Counts, name: str) -> None:
+    """Refuse labels such as `4,27`, which list several of the other labels."""
+
+    def is_list(label: str) -> bool:
+        parts = re.split(r"[,;|] ?", label)
+        return len(parts) > 1 and all(part in counts for part in parts)
+
+    if lists := list(filter(is_list, counts)):
+        singles = [label for label in counts if not re.search("[,;|]", label)]
+        raise error_with_fix(
+            f"The labels {join_names(map(repr, lists), 3)} of {name} each list several classes, "
+            "but a row can have only one. If they are classes of their own, name all the classes "
+            "with --classes. To keep only the rows that have one class, pass:",
+            {"classes": in_order(singles)},
+        )
+
+
 def require_no_slips(
     counts: Counts, name: str, first_text: Callable[[Collection[str]], str]
 ) -> None:

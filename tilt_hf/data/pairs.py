@@ -20,7 +20,7 @@ from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, Selection,
 from tilt_hf.data.files.splitting import sample_indices, text_keys
 from tilt_hf.data.files.tables import Part, as_text, has_columns, table_rows
 from tilt_hf.data.labels import differences, misspelt
-from tilt_hf.data.store import Purpose, Splits, Store
+from tilt_hf.data.store import Purpose, Rows, Splits, Store
 from tilt_hf.data.tokenizers import symbols_of
 from tilt_hf.errors import TiltError, require
 from tilt_hf.reading import file_suffix, is_table, normalize_text, read_lines
@@ -67,6 +67,8 @@ def read_pairs(data: Data, options: ReadOptions) -> tuple[DataSource, list[Pair]
 
     reader = PairReader(source)
     store = Store(reader, Purpose.SCORING, None, selection=reader.selection)
+    if source.files and not (named or options.named_files):
+        _require_different_files(source, reader.selection().parts["test"], store.rows["test"])
     pairs = _with_one_spelling(list(store.rows["test"]), source.name)
     if named:
         require(
@@ -147,6 +149,23 @@ def _without_other_tables(source: DataSource) -> DataSource:
     texts = [path for path in files if not is_table(path)]
     kept = [path for path in tables if file_suffix(path) == ".jsonl"] or tables + texts
     return source.without(set(files) - set(kept)) if kept else source
+
+
+def _require_different_files(source: DataSource, parts: list[Part], rows: Rows[Pair]) -> None:
+    """Refuse to merge two versions of the same pairs, such as a raw one and a validated one."""
+    first_file: dict[int, int] = {}
+    shared: Counter[tuple[int, int]] = Counter()
+    files = rows.field("file").tolist()
+    for key, file in zip(rows.field("key").tolist(), files, strict=True):
+        shared[first_file.setdefault(key, file), file] += 1
+    sizes = Counter(files)
+    for (one, other), count in shared.items():
+        if one != other and 2 * count > min(sizes[one], sizes[other]):
+            raise error_with_fix(
+                f"{source.names([parts[one]])} and {source.names([parts[other]])} of {source.name} "
+                f"share {count:,} pairs, which would count twice. Name the files to score, as in:",
+                source.fix_for({"test": [parts[other]]}),
+            )
 
 
 def _with_one_spelling(pairs: list[Pair], name: str) -> list[Pair]:

@@ -7,9 +7,15 @@ from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 
-from tilt_hf.data.files.csv_tables import MissingColumn, TableFormat, is_number, title_lines
+from tilt_hf.data.files.csv_tables import (
+    MissingColumn,
+    TableFormat,
+    delimiter_fix,
+    is_number,
+    title_lines,
+)
 from tilt_hf.data.files.refusals import Fix, error_with_fix, format_rows
-from tilt_hf.data.files.tables import Part, first_rows
+from tilt_hf.data.files.tables import Part, first_rows, is_separated
 
 _SAMPLE_ROWS = 2000
 _SHORTEST_TEXT, _SHORTEST_WORD = 12, 4  # bytes on average
@@ -69,8 +75,10 @@ def advising(
         fix: Fix = suggest(columns) if has_text else {}
         if fix and not header:
             fix = _with_names(dict(fix), len(columns), form, siblings)
-            if isinstance(part, Path) and (above := title_lines(part, form)):
-                fix = {"skiprows": above, **fix}
+            if isinstance(part, Path) and is_separated(part):
+                fix = {**delimiter_fix(part, form), **fix}
+                if above := title_lines(part, form):
+                    fix = {"skiprows": above, **fix}
         cure = "Name its columns, or give their numbers. These look right:" if fix else _LAST_RESORT
         shown = f" Its first rows were parsed as:{format_rows(rows, header)}" if rows else " "
         raise error_with_fix(f"{cause}{shown}{cure}", fix) from None

@@ -72,29 +72,52 @@ def separated_rows(
     rows = _parsed(path, chain(top[above:], rest), delimiter)
     first = list(islice(rows, _TOP_LINES))
     where = f"{path}, line {first[0][0]}"
-    header, has_header = _header([cells for _, cells in first], columns, form, where)
+    first_cells = [cells for _, cells in first]
+    header, has_header = _header(first_cells, columns, form, where)
+    if not has_header and (fix := delimiter_fix(path, form)):
+        raise error_with_fix(
+            f"{path} has no header, and more than one character could separate its cells. With "
+            f"{delimiter!r}, its first rows are:{format_rows(first_cells)}Name the character with "
+            "--delimiter. If these rows are right, pass:",
+            fix,
+        )
     indices = [header.index(find_column(name, header, where)) for name in columns]
     if above:
         add_note(f"{path.name}: skipped {above} line{'s' if above > 1 else ''} above the header.")
 
     width = 1 + max(index for index, name in enumerate(header) if name.strip())
     widest = 1 if len(header) == 1 else math.inf  # or "Dear Sir," would lose its comma
+    fewest = width
+    if form.column_names and not has_header:  # the last names may be for cells that few rows have
+        usual_width = mode(len(cells) for cells in first_cells if cells)
+        fewest = max(min(width, usual_width), 1 + max(indices, default=0))
     place = f"{path}, line "
     for number, row in chain(first[has_header:], rows):
         if len(row) <= widest and not any(map(str.strip, row)):
             continue
-        if len(row) != width and (not width < len(row) <= widest or "".join(row[width:]).strip()):
-            raise TiltError(
-                f"{place}{number}: this row has {len(row)} cells, but the table has {width} "
-                f"columns. It was parsed as:{format_rows([row], header)}Put quotes around text "
-                f"that has {delimiter!r} in it. If another character separates the cells, name it "
-                "with --delimiter."
-            )
+        is_long = len(row) > widest or "".join(row[width:]).strip()
+        if is_long or len(row) < fewest:
+            raise _wrong_width(f"{place}{number}", row, header[:width], has_header, delimiter)
         if row == header and has_header and width > 1:
             raise TiltError(
                 f"{place}{number}: this repeats the header. Delete it, if two tables were joined."
             )
         yield f"{place}{number}", [row[index] for index in indices]
+
+
+def _wrong_width(
+    where: str, row: list[str], header: list[str], has_header: bool, delimiter: str
+) -> TiltError:
+    message = (
+        f"{where}: this row has {len(row)} cells, but the table has {len(header)} columns. It was "
+        f"parsed as:{format_rows([row], header)}Put quotes around text that has {delimiter!r} in "
+        "it. If another character separates the cells, name it with --delimiter."
+    )
+    if has_header or delimiter != "\t" or len(row) < len(header):
+        return TiltError(message)
+    names = ",".join([*header, *map(str, range(len(header), len(row)))])
+    advice = "If the extra cells are columns that can be ignored, and no part of the text, pass:"
+    return error_with_fix(f"{message} {advice}", {"column_names": names})
 
 
 def first_separated_rows(
@@ -165,16 +188,42 @@ def _find_header(
     return 0, form.delimiter or _likeliest_delimiter(path, top)
 
 
+def _possible_delimiters(path: Path, top: list[str]) -> list[str]:
+    """Return the characters that may separate a table's cells, with the likeliest first.
+
+    Counting alone would be misled by sentences that each have a comma. So a character that always
+    has a space after it is taken for punctuation if another fits, and tabs win outside a .csv file.
+    """
+    lines = [line.strip(" ") for line in top if line.strip()]
+    is_csv = file_suffix(path) == ".csv"
+
+    def fits(delimiter: str) -> bool:
+        widths = Counter(len(_cells(line, delimiter)) for line in lines)
+        counts = [count for width, count in widths.items() if width > 1]
+        # Prose has no tabs, so they count even where the rows differ in length.
+        fitting_lines = sum(counts) if delimiter == "\t" else max(counts, default=0)
+        return 2 * fitting_lines > len(lines)
+
+    def is_punctuation(delimiter: str) -> bool:
+        unspaced = re.compile(f"{re.escape(delimiter)}[^ ]")
+        return delimiter != "\t" and 2 * sum(bool(unspaced.search(x)) for x in lines) <= len(lines)
+
+    fitting = list(filter(fits, reversed(_DELIMITERS)))
+    if "\t" in fitting and not is_csv:
+        return ["\t"]
+    separators = [delimiter for delimiter in fitting if not is_punctuation(delimiter)]
+    return separators or fitting or ["," if is_csv else "\t"]
+
+
 def _likeliest_delimiter(path: Path, top: list[str]) -> str:
-    """Return the delimiter that cuts the most lines into the same number of cells."""
+    return _possible_delimiters(path, top)[0]
 
-    def agreeing_lines(delimiter: str) -> int:
-        widths = Counter(len(_cells(line, delimiter)) for line in top)
-        return max((count for width, count in widths.items() if width > 1), default=0)
 
-    usual = "," if file_suffix(path) == ".csv" else "\t"
-    likeliest = max((usual, "\t", *_DELIMITERS), key=agreeing_lines)
-    return likeliest if 2 * agreeing_lines(likeliest) > sum(map(bool, top)) else usual
+def delimiter_fix(path: Path, form: TableFormat) -> dict[str, str]:
+    """Return the likeliest `delimiter` setting if several characters fit a table, or else {}."""
+    top = [line for _, line in _top_lines(path, form)[0]]
+    likeliest, *others = _possible_delimiters(path, top)
+    return {"delimiter": likeliest.replace("\t", r"\t")} if others and not form.delimiter else {}
 
 
 def _header(

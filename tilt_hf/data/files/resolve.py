@@ -375,8 +375,14 @@ def resolve(data: Data, options: ReadOptions, choose: Chooser) -> DataSource:
         return _named_files(path, options, choose)
     everything, passed_over = walk(path)
     files = files_by_split(path, _chosen(path, everything, choose))
+    files = {split: _without_links_to_each_other(paths) for split, paths in files.items()}
     others = sorted({*everything, *passed_over}.difference(*files.values()))
     return DataSource(data_label(path), options, files, root=path, others=others)
+
+
+def _without_links_to_each_other(files: list[Path]) -> list[Path]:
+    real = {path.resolve() for path in files if not path.is_symlink()}
+    return [path for path in files if not (path.is_symlink() and path.resolve() in real)]
 
 
 def _chosen(folder: Path, files: list[Path], choose: Chooser) -> list[Path]:

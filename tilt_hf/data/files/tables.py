@@ -16,8 +16,9 @@ from tilt_hf.data.files.csv_tables import (
 from tilt_hf.errors import TiltError, collecting_notes, require
 from tilt_hf.reading import file_suffix, open_bytes, read_lines
 
-# FLaRe keeps a split's strings and their labels in two files, line by line.
-FLARE_STRINGS, FLARE_LABELS = "main.tok", "labels.txt"
+FLARE_STRINGS = "main.tok"
+# FLaRe and TweetEval keep texts and their labels in two files, line by line. Their names end so.
+_LABEL_FILES = {FLARE_STRINGS: "labels.txt", "_text.txt": "_labels.txt"}
 _JSON = (".json", ".jsonl", ".ndjson")
 _DETECTED = TableFormat()
 
@@ -78,12 +79,16 @@ def has_columns(part: Part, columns: Sequence[str], form: TableFormat) -> bool:
 
 def is_separated(path: Path) -> bool:
     """Return whether a table is CSV or the like, which any file is that has no other format."""
-    return file_suffix(path) not in (*_JSON, ".parquet") and not has_flare_labels(path)
+    return file_suffix(path) not in (*_JSON, ".parquet") and not label_file(path)
 
 
-def has_flare_labels(path: Path) -> bool:
-    """Return whether this is a file of strings with their labels beside it, as FLaRe has."""
-    return path.name == FLARE_STRINGS and path.with_name(FLARE_LABELS).is_file()
+def label_file(path: Path) -> Path | None:
+    """Return the file beside this one that has a label for each of its lines, if there is one."""
+    for ending, other in _LABEL_FILES.items():
+        partner = path.with_name(path.name.removesuffix(ending) + other)
+        if path.name.endswith(ending) and partner.is_file():
+            return partner
+    return None
 
 
 def as_text(value: object, where: object) -> str:
@@ -176,7 +181,8 @@ def _parquet(path: Path, columns: Sequence[str] | None) -> Iterator[tuple[str, d
 
 def _strings_and_labels(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Pair the lines of two files. An empty line is the empty string, which is an example too."""
-    labels = path.with_name(FLARE_LABELS)
+    labels = label_file(path)
+    assert labels is not None
     for string, label in zip_longest(read_lines(path, encoding), read_lines(labels, encoding)):
         if string and label:
             yield f"{path}, line {string[0]}", {"text": string[1], "label": label[1]}
