@@ -13,7 +13,7 @@ from benchmarks.measure import Options, Ratio, Work, rates
 from tilt_hf import TiltConfig, transfer, transplant
 from tilt_hf.adapters import adapter_for
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.batches import Batch, by_length
+from tilt_hf.data.batches import Batch, batches_by_length
 from tilt_hf.data.load import load_target
 from tilt_hf.models.spanning_tree import best_trees
 from tilt_hf.tasks.parsing import Parsing
@@ -83,7 +83,7 @@ def decoding(task: Parsing, rounds: int) -> Iterator[Ratio]:
     with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
         run = transfer("scratch", folder, task="parse", max_steps=STEPS, quiet=True)
         small = load_model(run.output_dir)
-    batches = [task.collate("test", rows) for rows in by_length(task.lengths["test"])]
+    batches = [task.collate("test", rows) for rows in batches_by_length(task.lengths["test"])]
     scored = [(small(**batch).logits, batch["attention_mask"].sum(1) - 1) for batch in batches]
     words = int(task.lengths["test"].sum())
 

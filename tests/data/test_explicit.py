@@ -30,7 +30,7 @@ from tests.text_tools import write_documents
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
 from tilt_hf.data.files.tables import table_rows
 from tilt_hf.data.labelled import LabelledText, input_digest
-from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
+from tilt_hf.data.overlap import HeldOutText, as_passages, fingerprints
 from tilt_hf.data.text.segmenting import Segmenter
 from tilt_hf.errors import collecting_notes
 from tilt_hf.reading import normalize_text
@@ -251,7 +251,9 @@ TOKENIZATIONS = {
 def test_overlap_finds_a_copy_that_was_tokenized_differently(name):
     copies = list(map(TOKENIZATIONS[name], RAW))
     for trained, scored in ((RAW, copies), (copies, RAW)):
-        assert HeldOut.of(as_passages(scored)).share_in(fingerprints(as_passages(trained))) > 0.9
+        assert (
+            HeldOutText.of(as_passages(scored)).share_in(fingerprints(as_passages(trained))) > 0.9
+        )
 
 
 @pytest.mark.parametrize(
@@ -265,7 +267,7 @@ def test_overlap_finds_a_copy_that_was_tokenized_differently(name):
 )
 def test_strings_that_differ_only_in_what_prose_may_lose_are_no_copies(trained, scored):
     seen = fingerprints(as_passages([trained]))
-    assert HeldOut.of(as_passages([scored]), whole=True).share_in(seen) == 0
+    assert HeldOutText.of(as_passages([scored]), whole=True).share_in(seen) == 0
 
 
 def test_a_repeat_reads_and_tokenizes_nothing(tmp_path, monkeypatch):

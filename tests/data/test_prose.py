@@ -11,8 +11,8 @@ from tests.data.layouts import SPLITS
 from tests.data.test_splits import loaded
 from tests.text_tools import documents_of, save_decoder, write_documents
 from tilt_hf import TiltError, corpus_lengths, pretrain, reading, transfer
-from tilt_hf.data.files.text import passages
-from tilt_hf.data.overlap import HeldOut, fingerprints
+from tilt_hf.data.files.text import read_passages
+from tilt_hf.data.overlap import HeldOutText, fingerprints
 from tilt_hf.data.store import Purpose
 from tilt_hf.data.text import subwords
 
@@ -67,8 +67,8 @@ def test_a_wrapped_book_gives_the_sentences_of_the_unwrapped_one(book, tmp_path)
 @pytest.mark.parametrize("trained", [None, "line", "paragraph", "document"])
 @pytest.mark.parametrize("scored", [None, "line", "paragraph", "document"])
 def test_a_wrapped_book_is_seen_however_either_side_reads_it(trained, scored, book):
-    seen = fingerprints(passages(book, None, trained))
-    assert HeldOut.of(passages(book, None, scored)).share_in(seen) > 0.99
+    seen = fingerprints(read_passages(book, None, trained))
+    assert HeldOutText.of(read_passages(book, None, scored)).share_in(seen) > 0.99
 
 
 def test_a_text_on_one_line_has_its_end_held_out(tmp_path):

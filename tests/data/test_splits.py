@@ -17,7 +17,7 @@ from tilt_hf import TiltError, evaluate_run
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.layout import files_by_split, walk
-from tilt_hf.data.files.splitting import texts_by_hash
+from tilt_hf.data.files.splitting import hold_out_texts
 from tilt_hf.data.load import open_source
 from tilt_hf.errors import collecting_notes
 from tilt_hf.tokens import SPECIAL_TOKENS
@@ -100,7 +100,7 @@ def test_one_file_is_split_alike_under_every_task_and_copies_stay_together(reade
         path = write_rows(Path(root, f"all{suffix}"), rows + copies)
         found, vocabulary, _ = read(reader, path)
     if suffix in (*TABLES, ".conllu"):
-        places = texts_by_hash([row["text"] for row in rows], "")
+        places = hold_out_texts([row["text"] for row in rows], "")
     else:
         places = [0] * 40 + [1] * 5 + [2] * 5
     training = marks(row["text"] for row, place in zip(rows, places, strict=True) if not place)
@@ -245,7 +245,7 @@ def test_a_corpus_and_its_reversal_hold_out_the_same_sentences(suffix, tmp_path)
 
 def test_anagrams_are_held_out_one_by_one():
     strings = [f"{n:010b}" for n in range(1024)]
-    places = texts_by_hash(strings, "")
+    places = hold_out_texts(strings, "")
     fives = [place for text, place in zip(strings, places, strict=True) if text.count("1") == 5]
     assert [fives.count(place) for place in (1, 2)] == pytest.approx([25, 25], abs=6)
 

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 from tests.text_tools import texts_of
 from tilt_hf import TiltError
-from tilt_hf.data.batches import Masking, by_length, causal_batch
+from tilt_hf.data.batches import Masking, batches_by_length, causal_batch
 from tilt_hf.data.files.named import PTB
 from tilt_hf.data.tokenizers import corpus_tokenizer, word_ids
 from tilt_hf.seeding import Stream
@@ -89,7 +89,9 @@ def test_masking_has_the_papers_rates_and_spares_the_marks():
 
 @given(st.lists(st.integers(1, 300), min_size=1))
 def test_batches_by_length_hold_each_example_once(lengths):
-    assert sorted(np.concatenate(by_length(np.array(lengths), 200))) == list(range(len(lengths)))
+    assert sorted(np.concatenate(batches_by_length(np.array(lengths), 200))) == list(
+        range(len(lengths))
+    )
 
 
 @pytest.mark.parametrize(

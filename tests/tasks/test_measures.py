@@ -22,7 +22,7 @@ from tilt_hf import TiltError, evaluate_run, pretrain, transfer
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.labelled import LabelledText, labelled_data, labelled_splits
-from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
+from tilt_hf.data.overlap import HeldOutText, as_passages, fingerprints
 from tilt_hf.data.store import Purpose
 from tilt_hf.synthetic.registry import get_language
 from tilt_hf.tasks.prompting import Shots, exclusive
@@ -94,15 +94,15 @@ def test_nor_does_a_trained_one(task, other):
 
 def test_long_documents_overlap_only_if_their_text_does():
     one, other = (" ".join(f"{word} {n}." for n in range(20_000)) for word in ("Cat", "Dog"))
-    seen = HeldOut.of(as_passages([one])).fingerprints
-    assert [HeldOut.of(as_passages([text])).share_in(seen) for text in (one, other)] == [1, 0]
+    seen = HeldOutText.of(as_passages([one])).fingerprints
+    assert [HeldOutText.of(as_passages([text])).share_in(seen) for text in (one, other)] == [1, 0]
 
 
 def test_overlap_is_a_share_of_the_bytes_in_any_layout():
     leaked = " ".join(f"This is sentence number {n} of the leaked one." for n in range(40))
     fresh = [f"Fresh text {n}. Yes." for n in range(9)]
     seen = fingerprints(as_passages([leaked.replace(". ", ".\n") + "\nYes.", "Other."]))
-    share = HeldOut.of(as_passages([leaked, *fresh])).share_in(seen)
+    share = HeldOutText.of(as_passages([leaked, *fresh])).share_in(seen)
     assert share == pytest.approx(len(leaked) / len(" ".join([leaked, *fresh])), abs=0.001)
 
 

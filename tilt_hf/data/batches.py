@@ -90,7 +90,7 @@ class Masking:
         }
 
 
-def by_length(lengths: Ints, budget: int = 8192) -> list[NDArray[np.int64]]:
+def batches_by_length(lengths: Ints, budget: int = 8192) -> list[NDArray[np.int64]]:
     """Every index once, in batches of similar length that pad to about `budget` tokens."""
     order = np.argsort(-lengths, kind="stable")
     batches, start = [], 0

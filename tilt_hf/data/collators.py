@@ -37,8 +37,8 @@ class DataCollatorForCausalLM:
     tokenizer: PreTrainedTokenizerBase
 
     def __call__(self, rows: Rows) -> Batch:
-        batch = padded_inputs(rows, self.tokenizer)
-        labels = padded((row.get("labels", row["input_ids"]) for row in rows), IGNORE)
+        batch = pad_inputs(rows, self.tokenizer)
+        labels = pad_rows((row.get("labels", row["input_ids"]) for row in rows), IGNORE)
         labels[:, 0] = IGNORE
         return batch | {"labels": labels.masked_fill(batch["attention_mask"] == 0, IGNORE)}
 
@@ -65,20 +65,20 @@ class DataCollatorForClassification:
     padding_side: str = "right"
 
     def __call__(self, rows: Rows) -> Batch:
-        batch = padded_inputs(rows, self.tokenizer, self.padding_side)
+        batch = pad_inputs(rows, self.tokenizer, self.padding_side)
         if "token_type_ids" in rows[0]:
             types = (row["token_type_ids"] for row in rows)
-            batch["token_type_ids"] = padded(types, 0, self.padding_side)
+            batch["token_type_ids"] = pad_rows(types, 0, self.padding_side)
         column = next((name for name in ("labels", "label") if name in rows[0]), None)
         if column is None:
             return batch
         labels = [torch.as_tensor(row[column]) for row in rows]
         if labels[0].ndim:
-            return batch | {"labels": padded(labels, IGNORE, self.padding_side)}
+            return batch | {"labels": pad_rows(labels, IGNORE, self.padding_side)}
         return batch | {"labels": torch.stack(labels)}
 
 
-def padded_inputs(rows: Rows, tokenizer: PreTrainedTokenizerBase, side: str = "right") -> Batch:
+def pad_inputs(rows: Rows, tokenizer: PreTrainedTokenizerBase, side: str = "right") -> Batch:
     """Return the `input_ids` and the `attention_mask` of a batch."""
     require(
         "input_ids" in rows[0],
@@ -90,9 +90,12 @@ def padded_inputs(rows: Rows, tokenizer: PreTrainedTokenizerBase, side: str = "r
         for row, row_ids in zip(rows, ids, strict=True)
     ]
     pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    return {"input_ids": padded(ids, pad_id or 0, side), "attention_mask": padded(masks, 0, side)}
+    return {
+        "input_ids": pad_rows(ids, pad_id or 0, side),
+        "attention_mask": pad_rows(masks, 0, side),
+    }
 
 
-def padded(rows: Iterable[Any], value: int, side: str = "right") -> torch.Tensor:
+def pad_rows(rows: Iterable[Any], value: int, side: str = "right") -> torch.Tensor:
     tensors = list(map(torch.as_tensor, rows))
     return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)

@@ -44,7 +44,7 @@ class ExampleReader(ABC, Generic[Row]):
         return False
 
 
-def identity_of(
+def data_identity(
     name: str, examples: Mapping[str, Sequence[Example]], content: Callable[[Example], str]
 ) -> Json:
     """Return the name of some data, with the digest and the size of each split."""
@@ -105,7 +105,7 @@ def _deserialized(
         split: list(map(example, rows)) for split, rows in ordered.items()
     }
     store.describe(example_counts(examples))
-    identity = identity_of(store.source.name, examples, content)
+    identity = data_identity(store.source.name, examples, content)
     return Splits(examples, identity, store.source, store)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from tilt_hf.config.tasks import DOCUMENTS, PAIR_FILES, TABLE, TREEBANK
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data import labelled
-from tilt_hf.data.examples import identity_of
+from tilt_hf.data.examples import data_identity
 from tilt_hf.data.files.layout import ALL_SPLITS, UNSPLIT
 from tilt_hf.data.files.objects import DatasetObject
 from tilt_hf.data.files.resolve import DataSource, ReadOptions, Selection
@@ -26,7 +26,7 @@ from tilt_hf.data.files.treebank import Tree, treebank_data, trees_of
 from tilt_hf.data.labelled import LabelledText
 from tilt_hf.data.nilm_files import nilm_task_for
 from tilt_hf.data.pairs import pairs_to_score, read_pairs
-from tilt_hf.data.store import STREAMED, Purpose, Splits, Store, cached_build
+from tilt_hf.data.store import MAX_STREAMED_ROWS, Purpose, Splits, Store, cached_build
 from tilt_hf.data.text.corpus import Corpus, encode_corpus, read_sentences, write_sentences
 from tilt_hf.data.text.segmenting import Segmenter
 from tilt_hf.data.text.sentences import SentenceOptions, segment_passages
@@ -105,7 +105,7 @@ def _splits(
         if "test" not in selection.held_out:
             examples["train"] += [row for row in rows if held_out.get(text(row)) == "test"]
     ordered: dict[str, Sequence[Example]] = {s: examples[s] for s in ALL_SPLITS if s in examples}
-    identity = identity_of(source.name, ordered, content)
+    identity = data_identity(source.name, ordered, content)
     return Splits(ordered, identity, replace(source, is_benchmark=True))
 
 
@@ -145,7 +145,7 @@ def _documents(text: TextReader, settings: TransferConfig) -> Store[Passage]:
 
     source, trains = text.source, settings.task_spec.trains
     selection = _selection(source, settings)
-    most = (settings.num_documents or STREAMED) if source.hub else None
+    most = (settings.num_documents or MAX_STREAMED_ROWS) if source.hub else None
     texts = {
         split: [passage.text for passage in islice(_passages(text, parts), most)]
         for split, parts in selection.parts.items()

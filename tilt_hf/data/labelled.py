@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tilt_hf.data import labels
-from tilt_hf.data.examples import ExampleReader, example_counts, identity_of, in_fixed_order
+from tilt_hf.data.examples import ExampleReader, data_identity, example_counts, in_fixed_order
 from tilt_hf.data.files.advice import advising, suggest_labelled
 from tilt_hf.data.files.csv_tables import MissingColumn, is_number
 from tilt_hf.data.files.layout import UNSPLIT
@@ -30,7 +30,7 @@ from tilt_hf.data.files.tables import (
 )
 from tilt_hf.data.nilm_files import bare_problems, is_released, nilm_task_for
 from tilt_hf.data.store import Purpose, Rows, Splits, Store, cached_build
-from tilt_hf.data.tokenizers import batched, symbols_of
+from tilt_hf.data.tokenizers import batches_of_texts, symbols_of
 from tilt_hf.errors import TiltError, add_note, collecting_notes, join_names, require
 from tilt_hf.reading import file_suffix, is_table
 from tilt_hf.storage import Json
@@ -286,7 +286,7 @@ def labelled_splits(
         scores = sorted(counts, key=float)
         add_note(f"The scores run from {scores[0]} to {scores[-1]}.")
     else:
-        kept = {name: counts[name] for name in labels.in_order(counts.keys() - left_out)}
+        kept = {name: counts[name] for name in labels.sort_labels(counts.keys() - left_out)}
         _check_classes(splits, kept, is_new)
     return splits
 
@@ -304,7 +304,7 @@ def _without(store: Store[LabelledText], left_out: set[str]) -> Splits[LabelledT
                 reason = "of other classes" if source.options.classes else "whose label is -1"
                 add_note(f"Left out of {split}: {count:,} rows {reason}.")
                 unlabelled += 0 if source.options.classes else count
-        identity = identity_of(source.name, examples | store.unlabelled, LabelledText.content)
+        identity = data_identity(source.name, examples | store.unlabelled, LabelledText.content)
         identity |= {"unlabelled_rows": unlabelled} if unlabelled else {}
         if "train" in examples:
             identity["input_sha256"] = input_digest(examples)
@@ -344,7 +344,7 @@ def input_digest(examples: Mapping[str, Sequence[LabelledText]]) -> str:
     digest = hashlib.sha256(b"{")
     for number, split in enumerate(sorted(examples)):
         digest.update(f'{", " * bool(number)}"{split}": ['.encode())
-        for place, batch in enumerate(batched(map(LabelledText.problem, examples[split]))):
+        for place, batch in enumerate(batches_of_texts(map(LabelledText.problem, examples[split]))):
             digest.update(f"{', ' * bool(place)}{json.dumps(batch)[1:-1]}".encode())
         digest.update(b"]")
     digest.update(b"}")
@@ -380,7 +380,7 @@ def generated_splits(name: str) -> Splits[LabelledText]:
     """Return the splits of a NILM task."""
     task = get_task(name)
     examples = dict(_generated(name, f"{task.sha256} {task.helpers_sha256}"))
-    identity = identity_of(task.address or name, examples, LabelledText.content)
+    identity = data_identity(task.address or name, examples, LabelledText.content)
     return Splits(examples, identity | {"input_sha256": input_digest(examples)})
 
 
@@ -455,7 +455,7 @@ def class_names(data: str, splits: Splits[LabelledText], met: Iterable[str]) -> 
     names = splits.store.facts["class_names"] if splits.store and splits.source.tables else None
     if names and not splits.source.options.classes:
         return {str(index): name for index, name in enumerate(names)}
-    return {name: name for name in labels.in_order(set(met))}
+    return {name: name for name in labels.sort_labels(set(met))}
 
 
 def positive_class(splits: Splits[LabelledText], classes: Mapping[str, str]) -> int | None:

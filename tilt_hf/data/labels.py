@@ -27,7 +27,7 @@ def is_no_label(label: str) -> bool:
     return not label or (is_number(label) and float(label) == -1)
 
 
-def in_order(labels: Iterable[str]) -> list[str]:
+def sort_labels(labels: Iterable[str]) -> list[str]:
     """Sort labels: whole numbers by their values, and anything else alphabetically."""
     labels = sorted(labels)
     are_numbers = all(re.fullmatch("-?[0-9]+", label) for label in labels)
@@ -80,9 +80,9 @@ def missing_labels(counts: Counts, name: str, has_class_names: bool, is_new: boo
     raise error_with_fix(
         f"{marked:,} of the {sum(counts.values()):,} rows of {name} have the label -1, which "
         "usually means no label. If it is a class here, pass "
-        f"--classes {' '.join(in_order(counts))}"
+        f"--classes {' '.join(sort_labels(counts))}"
         ". To leave those rows out, pass:",
-        {"classes": in_order(others)},
+        {"classes": sort_labels(others)},
     )
 
 
@@ -96,7 +96,7 @@ def spelling_key(name: str) -> str:
     return key.strip("\"'“”‘’ ").rstrip(".,;:。 ") or key
 
 
-def misspelt(counts: Counts) -> dict[str, str]:
+def find_misspellings(counts: Counts) -> dict[str, str]:
     """Return the commonest spelling for each name that has a commoner one."""
     spellings = defaultdict(list)
     for name in sorted(counts, key=lambda name: (-counts[name], name)):
@@ -104,7 +104,7 @@ def misspelt(counts: Counts) -> dict[str, str]:
     return {other: usual for usual, *others in spellings.values() for other in others}
 
 
-def differences(slips: Mapping[str, str], counts: Counts) -> str:
+def describe_misspellings(slips: Mapping[str, str], counts: Counts) -> str:
     """List each slip beside its usual spelling, with escapes where the two would look the same."""
 
     def shown(slip: str, usual: str) -> str:
@@ -128,7 +128,7 @@ def require_one_class_each(counts: Counts, name: str) -> None:
             f"The labels {join_names(map(repr, lists), 3)} of {name} each list several classes, "
             "but a row can have only one. If they are classes of their own, name all the classes "
             "with --classes. To keep only the rows that have one class, pass:",
-            {"classes": in_order(singles)},
+            {"classes": sort_labels(singles)},
         )
 
 
@@ -136,7 +136,7 @@ def require_no_slips(
     counts: Counts, name: str, first_text: Callable[[Collection[str]], str]
 ) -> None:
     """Refuse labels that look like mistakes. `first_text` finds a row that has one of them."""
-    slips, usual_count = misspelt(counts), median(counts.values())
+    slips, usual_count = find_misspellings(counts), median(counts.values())
     rare = [
         label
         for label, count in counts.items()
@@ -147,8 +147,8 @@ def require_no_slips(
         return
     cause = f"are on so few rows that they look like mistakes: {join_names(map(repr, rare))}"
     if slips:
-        cause = f"look like other spellings of one class: {differences(slips, counts)}"
-    real = in_order(counts.keys() - {*slips, *rare})
+        cause = f"look like other spellings of one class: {describe_misspellings(slips, counts)}"
+    real = sort_labels(counts.keys() - {*slips, *rare})
     raise error_with_fix(
         f"These labels of {name} {cause}. One is on the row {first_text(slips or rare)!r:.80}. "
         "Mend the table, or name the real classes with --classes, which leaves other rows out"

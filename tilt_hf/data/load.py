@@ -21,7 +21,7 @@ from tilt_hf.data.files.objects import DatasetObject, StreamLimit
 from tilt_hf.data.files.refusals import error_with_fix, format_rows
 from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, resolve
 from tilt_hf.data.files.text import Passage, TextReader
-from tilt_hf.data.files.token_ids import Decoder
+from tilt_hf.data.files.token_ids import TokenIdDecoder
 from tilt_hf.data.files.treebank import treebank_data
 from tilt_hf.data.labelled import LabelledText, generated_splits, labelled_data, labelled_splits
 from tilt_hf.data.nilm_files import nilm_task_for
@@ -31,7 +31,7 @@ from tilt_hf.data.pretraining.hops import HopSource
 from tilt_hf.data.pretraining.id_source import TokenIdSource, holds_token_ids
 from tilt_hf.data.pretraining.recorded import source_to_score
 from tilt_hf.data.pretraining.source import PretrainingSource
-from tilt_hf.data.store import STREAMED, Purpose, Splits, Store
+from tilt_hf.data.store import MAX_STREAMED_ROWS, Purpose, Splits, Store
 from tilt_hf.data.text.segmenting import Segmenter
 from tilt_hf.data.text.sentences import segment_passages
 from tilt_hf.data.tokenizers import without_markers
@@ -94,7 +94,7 @@ def locate_target(settings: TransferConfig, begun: Json | None = None) -> DataSo
     ):
         return None
     is_text = task.data_format in (TEXT, DOCUMENTS)
-    rows = max(STREAMED, round(_HELD_OUT_MARGIN * (settings.num_documents or 0)))
+    rows = max(MAX_STREAMED_ROWS, round(_HELD_OUT_MARGIN * (settings.num_documents or 0)))
     data = given_data(settings, "data", StreamLimit(rows) if is_text and task.trains else None)
     if is_text:
         return TextReader.find(data, _read_options(settings, begun)).source
@@ -143,7 +143,7 @@ def load_target(
     if task.data_format in (TEXT, DOCUMENTS, TABLE) and source.version is not None:
         parts = (part for parts in source.parts.values() for part in parts)
         if all(map(is_table, parts)):
-            source = Decoder(tokenizer, task.data_format is TABLE).with_text(source)
+            source = TokenIdDecoder(tokenizer, task.data_format is TABLE).with_text(source)
     purpose = Purpose.TRAINING if task.trains and not to_score else Purpose.SCORING
     purpose = Purpose.HELD_OUT if settings.held_out else purpose
     if task.data_format is TEXT:
@@ -204,7 +204,7 @@ def _sentences(passages: Iterable[Passage], settings: TransferConfig) -> list[st
 def _load_documents(text: TextReader, purpose: Purpose, settings: TransferConfig) -> Store[Passage]:
     most, scored = settings.num_documents, settings.num_examples
     if purpose is Purpose.TRAINING:
-        store = Store(text, purpose, most or STREAMED).packed().first("train", most)
+        store = Store(text, purpose, most or MAX_STREAMED_ROWS).packed().first("train", most)
     elif settings.task_spec.trains:  # other data than the run's own is scored whole
         store, scored = Store(text, purpose).packed(), None
     else:
@@ -284,7 +284,7 @@ def open_source(
         require(not settings.held_out_words, "held_out_words is for a language, not a corpus.")
         needed = settings.num_sentences or settings.max_steps * settings.batch_size
         limit = StreamLimit(
-            max(STREAMED, round(_HELD_OUT_MARGIN * needed)),
+            max(MAX_STREAMED_ROWS, round(_HELD_OUT_MARGIN * needed)),
             max(_STREAMED_CHARACTERS, _CHARACTERS_A_SENTENCE * needed),
         )
         data = given_data(settings, "source", limit)

@@ -21,9 +21,9 @@ from tilt_hf.runs import RunFolder
 from tilt_hf.storage import write_bytes
 
 Fingerprints = NDArray[np.uint64]  # sorted, and each only once
-NOTHING: Fingerprints = np.zeros(0, np.uint64)
-MOSTLY = 0.5  # above this share, a held-out split is refused
-FILES_BELOW = 2**32
+NO_FINGERPRINTS: Fingerprints = np.zeros(0, np.uint64)
+MAX_SEEN_SHARE = 0.5  # above this share, a held-out split is refused
+FILE_FINGERPRINT_LIMIT = 2**32
 _FILE = "training_fingerprints.bin"
 # The second group is what lies between the two sentences.
 _SENTENCE_END = re.compile(r"[.!?][\"'”’)]?(\s+)|[。！？]()")
@@ -85,7 +85,7 @@ def _fragments(passage: Passage) -> Iterator[tuple[str, str, str]]:
             yield fragment, sentence or fragment, line
 
 
-def hashes_of(passage: Passage) -> list[int]:
+def passage_fingerprints(passage: Passage) -> list[int]:
     """Return the fingerprints of each sentence, so that any layout is found, and of the whole.
 
     Wrapped text may be read line by line elsewhere, so the fragments on its lines count too.
@@ -102,7 +102,7 @@ def fingerprints(passages: Iterable[Passage]) -> Fingerprints:
     """Return the fingerprints of a text that is trained on."""
     hashes = array("Q")
     for passage in passages:
-        hashes.extend(hashes_of(passage))
+        hashes.extend(passage_fingerprints(passage))
     return np.unique(np.frombuffer(hashes, np.uint64))
 
 
@@ -122,9 +122,9 @@ def load_fingerprints(run: Path | None) -> Fingerprints:
     of its source's files.
     """
     if run is None:
-        return NOTHING
+        return NO_FINGERPRINTS
     results = RunFolder(run).finished_results()
-    hashes = np.fromfile(run / _FILE, "<u8") if (run / _FILE).is_file() else NOTHING
+    hashes = np.fromfile(run / _FILE, "<u8") if (run / _FILE).is_file() else NO_FINGERPRINTS
     if len(hashes) and results.get("fingerprints_cover_pretraining", True):
         return hashes
     source = results.get("pretraining") or results
@@ -133,12 +133,12 @@ def load_fingerprints(run: Path | None) -> Fingerprints:
 
 
 def file_fingerprints(digests: Iterable[str]) -> Fingerprints:
-    """Return hashes that stand for whole files. They alone are below `FILES_BELOW`."""
-    return np.array([int(digest, 16) % FILES_BELOW for digest in digests], np.uint64)
+    """Return hashes that stand for whole files. They alone are below `FILE_FINGERPRINT_LIMIT`."""
+    return np.array([int(digest, 16) % FILE_FINGERPRINT_LIMIT for digest in digests], np.uint64)
 
 
 @dataclass(frozen=True)
-class HeldOut:
+class HeldOutText:
     """The fragments of a held-out text, each with all the hashes by which it may have been seen.
 
     Attributes:
@@ -158,7 +158,7 @@ class HeldOut:
         passages: Iterable[Passage],
         starts: NDArray[np.bool_] | None = None,
         whole: bool = False,
-    ) -> "HeldOut":
+    ) -> "HeldOutText":
         """Hash a held-out text.
 
         Args:

@@ -19,7 +19,7 @@ from tilt_hf.data.files.refusals import error_with_fix, format_rows
 from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, Selection, resolve
 from tilt_hf.data.files.splitting import sample_indices, text_keys
 from tilt_hf.data.files.tables import Part, as_text, has_columns, table_rows
-from tilt_hf.data.labels import differences, misspelt
+from tilt_hf.data.labels import describe_misspellings, find_misspellings
 from tilt_hf.data.store import Purpose, Rows, Splits, Store
 from tilt_hf.data.tokenizers import symbols_of
 from tilt_hf.errors import TiltError, require
@@ -175,7 +175,7 @@ def _with_one_spelling(pairs: list[Pair], name: str) -> list[Pair]:
         spellings.setdefault(paradigm.casefold(), paradigm)
     pairs = [Pair(spellings[paradigm.casefold()], good, bad) for paradigm, good, bad in pairs]
     counts = Counter(pair.paradigm for pair in pairs)
-    slips = misspelt(counts)
+    slips = find_misspellings(counts)
     large = [paradigm for paradigm, count in counts.items() if count >= 5]
     for paradigm in (paradigm for paradigm, count in counts.items() if count == 1):
         if close := get_close_matches(paradigm, large, 1, 0.85):
@@ -184,8 +184,8 @@ def _with_one_spelling(pairs: list[Pair], name: str) -> list[Pair]:
         example = next(pair.good for pair in pairs if pair.paradigm in slips)
         raise TiltError(
             f"These paradigms of {name} look like other spellings of one: "
-            f"{differences(slips, counts)}. Each would weigh as much as a real paradigm. Mend the "
-            f"table, starting with the row {example!r:.80}."
+            f"{describe_misspellings(slips, counts)}. Each would weigh as much as a real "
+            f"paradigm. Mend the table, starting with the row {example!r:.80}."
         )
     return pairs
 

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from tilt_hf.data.files import splitting
 from tilt_hf.data.files.layout import ALL_SPLITS
-from tilt_hf.data.files.resolve import DataSource, Selection, summary
+from tilt_hf.data.files.resolve import DataSource, Selection, describe_splits
 from tilt_hf.data.files.tables import Part
 from tilt_hf.errors import TiltError, add_note, collecting_notes, require
 from tilt_hf.reading import normalized_bytes, short_hash
@@ -36,7 +36,7 @@ from tilt_hf.storage import (
 )
 from tilt_hf.tokens import HOLDOUT
 
-STREAMED = 100_000  # rows of text of a split on the Hub, unless `num_documents` says
+MAX_STREAMED_ROWS = 100_000  # rows of text of a split on the Hub, unless `num_documents` says
 # Of a stream of text that has no held-out splits, they come from so many first rows or bytes.
 _FIRST_ROWS, _FIRST_BYTES = 10_000, 10_000_000
 _BATCH_ROWS, _BATCH_BYTES = 1024, 500_000  # at most, of what is in memory at once
@@ -183,7 +183,7 @@ class Store(Generic[Row]):
         self,
         reader: RowReader[Row],
         purpose: Purpose = Purpose.TRAINING,
-        streamed: int | None = STREAMED,
+        streamed: int | None = MAX_STREAMED_ROWS,
         *,
         selection: Callable[[], Selection] | None = None,
         inspect: Callable[[Mapping[str, Rows[Row]]], Json] | None = None,
@@ -296,7 +296,7 @@ class Store(Generic[Row]):
         sizes, unit = {}, self.source.options.sample_by or "document"
         for split, rows in self.rows.items():
             kind = "running text" if split in self.running else f"{len(rows):,} {unit}s"
-            is_cut = self.source.hub and len(rows) == STREAMED
+            is_cut = self.source.hub and len(rows) == MAX_STREAMED_ROWS
             sizes[split] = (
                 f"{'the first ' * bool(is_cut)}{kind}, {rows.field('bytes').sum():,} bytes"
             )
@@ -304,7 +304,9 @@ class Store(Generic[Row]):
 
     def describe(self, sizes: Mapping[str, str]) -> None:
         """Note what was taken for each split in `sizes`, and what was left out."""
-        add_note(summary(self.source.name, self.facts["origins"], sizes, self.facts["left_out"]))
+        add_note(
+            describe_splits(self.source.name, self.facts["origins"], sizes, self.facts["left_out"])
+        )
         if HOLDOUT in sizes:
             add_note(
                 f"The validation split of {self.source.name} has the final score, since there is "
@@ -432,7 +434,7 @@ def _write(
 
         for split, parts in selection.parts.items():
             numbered, place, count = reader.read(parts, split), ALL_SPLITS.index(split), 0
-            most = streamed if split == "train" or streamed is None else STREAMED
+            most = streamed if split == "train" or streamed is None else MAX_STREAMED_ROWS
             if streamed is not None and split == "train" and selection.held_out:
                 count = candidates = append(_start_of_stream(reader, numbered), place)
             count += append(islice(numbered, most and max(0, most - count)), place)
@@ -508,7 +510,7 @@ def _held_out(
     held_out: tuple[str, ...],
     is_running: bool,
     candidates: int | None,
-) -> tuple[splitting.Places, splitting.Places]:
+) -> tuple[splitting.SplitIndices, splitting.SplitIndices]:
     """Return the fields `split` and `in_place` of the rows from which `held_out` is taken.
 
     Of a stream, only the first `candidates` rows and their copies are ever held out.
@@ -516,10 +518,10 @@ def _held_out(
     name = reader.source.name
     keys, files, sizes = map(rows.field, ("key", "file", "size"))
     if is_running:
-        places = splitting.by_position(keys, files, sizes, name, held_out)
+        places = splitting.hold_out_by_position(keys, files, sizes, name, held_out)
         return places, splitting.with_short_copies_in_place(places, keys, files, sizes)
     bags = splitting.bag_hashes(map(reader.text, rows[:candidates]))
-    chosen = splitting.by_hash(keys[:candidates], bags, sizes[:candidates], name, held_out)
+    chosen = splitting.hold_out_by_hash(keys[:candidates], bags, sizes[:candidates], name, held_out)
     places = np.zeros(len(rows), np.int64)
     for place in map(ALL_SPLITS.index, held_out):
         places[np.isin(keys, keys[:candidates][chosen == place])] = place

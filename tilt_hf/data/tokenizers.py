@@ -118,7 +118,7 @@ def _with_special_tokens(tokenizer: Tokenizer, add_eos: bool) -> PreTrainedToken
     )
 
 
-def batched(texts: Iterable[str]) -> Iterator[list[str]]:
+def batches_of_texts(texts: Iterable[str]) -> Iterator[list[str]]:
     """Yield texts in lists of about `_BATCH_CHARACTERS`, so that memory does not grow with them."""
     batch, size = [], 0
     for text in texts:
@@ -133,7 +133,7 @@ def batched(texts: Iterable[str]) -> Iterator[list[str]]:
 def word_counts(texts: Iterable[str]) -> Counter[str]:
     """Count what lies between the spaces of `texts`. Every vocabulary of words starts here."""
     counts: Counter[str] = Counter()
-    for batch in batched(texts):
+    for batch in batches_of_texts(texts):
         counts.update(" ".join(batch).split(" "))
     del counts[""]
     return counts
@@ -166,7 +166,7 @@ def corpus_tokenizer(sentences: Iterable[str], vocab_size: int | None) -> PreTra
 def word_ids(vocabulary: Mapping[str, int], sentences: Sequence[str]) -> Ragged:
     """Look up the words of sentences that have single spaces. No start or end token is added."""
     lengths = [sentence.count(" ") + 1 for sentence in sentences]
-    words = chain.from_iterable(" ".join(batch).split(" ") for batch in batched(sentences))
+    words = chain.from_iterable(" ".join(batch).split(" ") for batch in batches_of_texts(sentences))
     ids = np.fromiter(map(vocabulary.get, words, repeat(UNK_ID)), np.int32, sum(lengths))
     return Ragged(ids, offsets_of(lengths))
 
@@ -185,7 +185,7 @@ def tokenizer_config_values(tokenizer: PreTrainedTokenizerBase) -> Json:
     return {"vocab_size": len(tokenizer)} | {name: getattr(tokenizer, name) for name in names}
 
 
-def fills_table(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> bool:
+def matches_vocab_size(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> bool:
     """Return whether the config's embeddings have a row for each token, and few rows to spare."""
     return 0.95 * config.vocab_size <= len(tokenizer) <= config.vocab_size
 

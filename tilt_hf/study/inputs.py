@@ -24,7 +24,7 @@ from tilt_hf.data.files.layout import UNSPLIT
 from tilt_hf.data.files.named import NAMED_DATA
 from tilt_hf.data.files.resolve import DataSource, ReadOptions
 from tilt_hf.data.files.text import TextReader
-from tilt_hf.data.files.token_ids import IDS, Decoder
+from tilt_hf.data.files.token_ids import IDS, TokenIdDecoder
 from tilt_hf.data.labelled import LabelledReader, LabelledText, chosen_input, labelled_data
 from tilt_hf.data.labels import LabelsAreScores
 from tilt_hf.data.load import load_target, locate_target
@@ -241,7 +241,7 @@ def _sample(data: str, options: ReadOptions) -> list[str]:
     if is_task(data):
         return [row["input"] for row in NilmExamples(data).rows("train", 0, 200)]
     with collecting_notes():
-        source = Decoder(None).with_text(labelled_data(data, options))
+        source = TokenIdDecoder(None).with_text(labelled_data(data, options))
         reader = LabelledReader.of(source, nilm_task_for(data))
         store = Store(reader, streamed=None, inspect=reader.inspect)
     return [row.seen() for row in in_fixed_order(store, LabelledText.content)["train"][:200]]

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tilt_hf.adapters import ModelAdapter, adapter_for
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.batches import Batch, by_length, labelled_batch
+from tilt_hf.data.batches import Batch, batches_by_length, labelled_batch
 from tilt_hf.data.load import ScoredSource
 from tilt_hf.data.pretraining.sources import language_fingerprint, language_for
 from tilt_hf.data.tokenizers import is_word_level, tokenizer_digest
@@ -105,7 +105,7 @@ class Answers(Scoring):
 
         with evaluation_mode(model):
             table = np.concatenate(
-                map_across_ranks(score, by_length(lengths, adapter.scored_tokens))
+                map_across_ranks(score, batches_by_length(lengths, adapter.scored_tokens))
             )
         return [
             {"length": int(lengths[int(row)]), "answers": int(answers), "right": int(right)}

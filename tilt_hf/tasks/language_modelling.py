@@ -8,7 +8,7 @@ from tilt_hf.adapters import ModelAdapter
 from tilt_hf.adapters.training_format import TrainingFormat
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.batches import Batch, causal_batch
-from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
+from tilt_hf.data.overlap import HeldOutText, as_passages, fingerprints
 from tilt_hf.data.store import Splits
 from tilt_hf.data.tokenizers import corpus_tokenizer, is_unspaced, tokenizer_digest, word_ids
 from tilt_hf.errors import require
@@ -63,7 +63,9 @@ class LanguageModelling(CausalTask):
             self.watch_documents(splits.store, self.ids, by_sentence=True)
         else:
             self.trained_on = fingerprints(as_passages(splits.examples.get("train", ())))
-            self.held_out = {s: HeldOut.of(as_passages(splits.examples[s])) for s in self.measures}
+            self.held_out = {
+                s: HeldOutText.of(as_passages(splits.examples[s])) for s in self.measures
+            }
 
     @property
     def training_format(self) -> TrainingFormat:

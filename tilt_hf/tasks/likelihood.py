@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from tilt_hf.adapters import adapter_for
-from tilt_hf.data.batches import by_length
+from tilt_hf.data.batches import batches_by_length
 from tilt_hf.storage import Json
 from tilt_hf.tasks.task import evaluation_mode, map_across_ranks
 from tilt_hf.tokens import Ints, Ragged
@@ -150,7 +150,7 @@ def _scored(model: PreTrainedModel, rows: list[_Row], count: int) -> Scores:
         return [(index, part) for (_, index, _, _), part in zip(asked, parts, strict=True)]
 
     with evaluation_mode(model):
-        batches = by_length(np.array([len(row.tokens) for row in rows]), budget)
+        batches = batches_by_length(np.array([len(row.tokens) for row in rows]), budget)
         found = dict(chain.from_iterable(map_across_ranks(run, batches)))
     return [found[index] for index in range(count)]
 

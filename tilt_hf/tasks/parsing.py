@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from tilt_hf.adapters import ModelAdapter
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.batches import Batch, by_length
+from tilt_hf.data.batches import Batch, batches_by_length
 from tilt_hf.data.files.treebank import Tree
 from tilt_hf.data.store import Splits
 from tilt_hf.errors import add_note
@@ -110,7 +110,7 @@ def parse_sentences(
 ) -> Iterator[str]:
     """Each sentence as CoNLL-U with the model's parse, in the order given."""
     parses: dict[int, Parse] = {}
-    for rows in by_length(np.array([len(tree.words) for tree in trees])):
+    for rows in batches_by_length(np.array([len(tree.words) for tree in trees])):
         batch = model.parse([trees[row].forms for row in rows], tokenizer)
         parses.update(zip(rows.tolist(), batch, strict=True))
     return (tree.with_parse(*parses[row]) for row, tree in enumerate(trees))

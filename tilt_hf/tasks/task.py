@@ -18,16 +18,16 @@ from tilt_hf.adapters import ModelAdapter, ModelInputs
 from tilt_hf.adapters.base import is_distributed
 from tilt_hf.adapters.training_format import TrainingFormat
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.data.batches import Batch, by_length
+from tilt_hf.data.batches import Batch, batches_by_length
 from tilt_hf.data.files.layout import UNSPLIT
 from tilt_hf.data.files.resolve import DataSource
 from tilt_hf.data.files.text import Passage, TextReader
 from tilt_hf.data.overlap import (
-    FILES_BELOW,
-    MOSTLY,
-    NOTHING,
+    FILE_FINGERPRINT_LIMIT,
+    MAX_SEEN_SHARE,
+    NO_FINGERPRINTS,
     Fingerprints,
-    HeldOut,
+    HeldOutText,
     as_passages,
     file_fingerprints,
     fingerprints,
@@ -81,9 +81,11 @@ class Task:
         self.keeps_embeddings = False
         self.data_source: DataSource | None = None  # unless the data is generated
         self.measures: dict[str, Measure] = {}  # what each split's scores are measured on
-        self.held_out: dict[str, HeldOut] = {}
-        self.trained_on: Fingerprints = NOTHING  # the text of its training split
-        self.seen_files: Fingerprints = NOTHING  # that it was trained on, whose text is unknown
+        self.held_out: dict[str, HeldOutText] = {}
+        self.trained_on: Fingerprints = NO_FINGERPRINTS  # the text of its training split
+        self.seen_files: Fingerprints = (
+            NO_FINGERPRINTS  # that it was trained on, whose text is unknown
+        )
         self.seen_rates: dict[str, float] = {}
         # Given the model, a split and the task's own metrics, it returns more of them.
         self.more_metrics: Callable[[PreTrainedModel, str, Json], Json] | None = None
@@ -117,15 +119,17 @@ class Task:
                     values[split] = fingerprints(as_passages(map(text, rows)))
                     continue
                 texts, digest = list(map(text, rows)), digest_texts(sorted(map(content, rows)))
-                arrays = vars(HeldOut.of(as_passages(texts), whole=True))
+                arrays = vars(HeldOutText.of(as_passages(texts), whole=True))
                 values |= {f"{split}_{name}": array for name, array in arrays.items()}
                 values[split] = [digest, sum(len(one.encode()) for one in texts)]
             return values
 
         values = splits.cached("overlap", None, hashed)
-        self.trained_on = values.get("train", NOTHING)
+        self.trained_on = values.get("train", NO_FINGERPRINTS)
         for split in [split for split in splits.examples if split != "train"]:
-            self.held_out[split] = HeldOut(*(values[f"{split}_{f.name}"] for f in fields(HeldOut)))
+            self.held_out[split] = HeldOutText(
+                *(values[f"{split}_{f.name}"] for f in fields(HeldOutText))
+            )
             self.measures[split] = Measure(*values[split])
 
     def watch_documents(
@@ -141,14 +145,14 @@ class Task:
             if split == "train":
                 self.trained_on = values["train"]
             else:
-                self.held_out[split] = HeldOut(**values)
+                self.held_out[split] = HeldOutText(**values)
 
     def measure_overlap(self, earlier: Fingerprints) -> None:
         """`earlier` is the text that the model has been trained on before this task."""
-        self.seen_files = earlier[earlier < FILES_BELOW]
+        self.seen_files = earlier[earlier < FILE_FINGERPRINT_LIMIT]
         seen = self.trained_on
         if len(earlier):
-            seen = np.union1d(seen, earlier[earlier >= FILES_BELOW])
+            seen = np.union1d(seen, earlier[earlier >= FILE_FINGERPRINT_LIMIT])
         self.seen_rates = {s: own.share_in(seen) for s, own in self.held_out.items() if len(seen)}
 
     def require_unseen(self, model: str) -> None:
@@ -160,9 +164,9 @@ class Task:
         if len(self.seen_files) and self.data_source:
             self._require_other_files(self.data_source, model)
         for split, rate in reversed(self.seen_rates.items()):
-            if rate <= MOSTLY or split == HOLDOUT:  # which is no result
+            if rate <= MAX_SEEN_SHARE or split == HOLDOUT:  # which is no result
                 continue
-            if self.held_out[split].share_in(self.trained_on) > MOSTLY:
+            if self.held_out[split].share_in(self.trained_on) > MAX_SEEN_SHARE:
                 require(
                     is_benchmark,
                     f"{rate:.0%} of the {split} text of {name} is in its training split too. "
@@ -182,7 +186,7 @@ class Task:
         if {"validation", "test"} <= self.held_out.keys() and "train" in self.lengths:
             shared = self.held_out["test"].share_in(self.held_out["validation"].fingerprints)
             require(
-                shared <= MOSTLY or is_benchmark,
+                shared <= MAX_SEEN_SHARE or is_benchmark,
                 f"{shared:.0%} of the test text of {name} is in its validation split too, which "
                 "chooses the weights. Remove the copies, or leave the validation split out.",
             )
@@ -322,7 +326,9 @@ class Task:
             return list(zip(rows.tolist(), self.predict(model, batch), strict=True))
 
         with evaluation_mode(model):
-            parts = map_across_ranks(run, by_length(self.lengths[split], self.scored_tokens))
+            parts = map_across_ranks(
+                run, batches_by_length(self.lengths[split], self.scored_tokens)
+            )
         found = dict(chain.from_iterable(parts))
         return [found[row] for row in range(len(found))]
 
@@ -338,7 +344,7 @@ def _hashed(documents: Store[Passage], split: str, by_sentence: bool, _: Path) -
     if split == "train":
         return {"train": fingerprints(documents.rows[split])}
     starts = None if by_sentence else documents.starts(split)
-    return dict(vars(HeldOut.of(documents.rows[split], starts)))
+    return dict(vars(HeldOutText.of(documents.rows[split], starts)))
 
 
 def text_measure(

@@ -57,7 +57,11 @@ def walk(folder: Path) -> tuple[list[Path], list[Path]]:
     files, passed_over = [], []
     is_study = (folder / _OF_A_STUDY[0]).is_file()
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or is_about(path) or (is_study and path.name in _OF_A_STUDY):
+        if (
+            path.name.startswith(".")
+            or is_readme_or_licence(path)
+            or (is_study and path.name in _OF_A_STUDY)
+        ):
             passed_over.append(path)
         elif path.is_file():
             files.append(path)
@@ -75,7 +79,7 @@ def _is_output(folder: Path) -> bool:
     return any(mark.is_file() and b'"format_version"' in mark.read_bytes()[:99] for mark in marks)
 
 
-def is_about(path: Path) -> bool:
+def is_readme_or_licence(path: Path) -> bool:
     """Return whether this is a README or a licence, which only describes the data."""
     return path.is_file() and bool(_ABOUT.fullmatch(path.name))
 

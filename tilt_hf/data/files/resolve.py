@@ -19,8 +19,8 @@ from tilt_hf.data.files.layout import (
     UNSPLIT,
     Files,
     files_by_split,
-    is_about,
     is_program,
+    is_readme_or_licence,
     split_named,
     walk,
 )
@@ -43,7 +43,7 @@ _FOR_THE_HUB = ("data_config", "source_config", "source_split", "source_revision
 
 Data = str | DatasetObject  # a name or a path is a short way to give a dataset
 Parts = dict[str, list[Part]]
-Chooser = Callable[[list[Path]], list[Path]]  # of a folder's files, those that a task may read
+FileChooser = Callable[[list[Path]], list[Path]]  # of a folder's files, those that a task may read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,7 +207,7 @@ class DataSource:
         kinds = {
             (path.parent, file_suffix(path)) for paths in self.files.values() for path in paths
         }
-        files = (path for path in self.others if path.is_file() and not is_about(path))
+        files = (path for path in self.others if path.is_file() and not is_readme_or_licence(path))
         alike = [path for path in files if (path.parent, file_suffix(path)) in kinds]
         if alike:
             parts: Parts = {"train": [max(alike, key=lambda path: path.stat().st_size)]}
@@ -333,7 +333,9 @@ class DataSource:
         return self.without(unfit) if len(unfit) < len(files) else self
 
 
-def summary(name: str, origins: Mapping[str, str], sizes: Mapping[str, str], left_out: str) -> str:
+def describe_splits(
+    name: str, origins: Mapping[str, str], sizes: Mapping[str, str], left_out: str
+) -> str:
     """Return the note that says what was read for each split in `sizes`, and what was not."""
     taken = "; ".join(f"{split} is {origins[split]} ({size})" for split, size in sizes.items())
     return f"In {name}, {taken}." + (f" Left out: {left_out}." if left_out else "")
@@ -345,11 +347,11 @@ def task_for_data(task: str, data: str) -> str:
     return ON_A_LANGUAGE[task].name if task in ON_A_LANGUAGE and is_generated else task
 
 
-def resolve(data: Data, options: ReadOptions, choose: Chooser) -> DataSource:
+def resolve(data: Data, options: ReadOptions, choose: FileChooser) -> DataSource:
     """Find the splits that `data` stands for. `choose` picks a task's files from a folder's."""
     if isinstance(data, str) and (hub := _hub_repo(data, options)):
         return DataSource(data, options, hub=hub)
-    path = None if isinstance(data, DatasetObject) or data in NAMED_DATA else existing(data)
+    path = None if isinstance(data, DatasetObject) or data in NAMED_DATA else existing_path(data)
     if path and any((path / mark).is_file() for mark in _SAVED) and any(path.glob("**/*.arrow")):
         data, path = DatasetObject.from_disk(path, data_label(path)), None
     require(
@@ -385,7 +387,7 @@ def _without_links_to_each_other(files: list[Path]) -> list[Path]:
     return [path for path in files if not (path.is_symlink() and path.resolve() in real)]
 
 
-def _chosen(folder: Path, files: list[Path], choose: Chooser) -> list[Path]:
+def _chosen(folder: Path, files: list[Path], choose: FileChooser) -> list[Path]:
     chosen = choose([file for file in files if file.name not in _METADATA])
     names = join_names(path.name for path in files)
     require(
@@ -396,7 +398,7 @@ def _chosen(folder: Path, files: list[Path], choose: Chooser) -> list[Path]:
     return chosen
 
 
-def _named_files(folder: Path, options: ReadOptions, choose: Chooser) -> DataSource:
+def _named_files(folder: Path, options: ReadOptions, choose: FileChooser) -> DataSource:
     """Take exactly the files, folders and patterns that the user has named for each split."""
 
     def files_of(name: str) -> list[Path]:
@@ -406,7 +408,9 @@ def _named_files(folder: Path, options: ReadOptions, choose: Chooser) -> DataSou
         require(matches, f"There is no file {name} in {folder.resolve()}.")
         paths = [folder / match for match in sorted(matches)]
         files = [file for path in paths for file in (walk(path)[0] if path.is_dir() else [path])]
-        return _chosen(folder / name, [file for file in files if not is_about(file)], choose)
+        return _chosen(
+            folder / name, [file for file in files if not is_readme_or_licence(file)], choose
+        )
 
     files = {
         split: list(dict.fromkeys(chain.from_iterable(map(files_of, names))))
@@ -432,7 +436,7 @@ def _hub_repo(data: str, options: ReadOptions) -> HubRepo | None:
     return HubRepo(data, config, revision, None, files) if is_id and not path.exists() else None
 
 
-def existing(data: str) -> Path:
+def existing_path(data: str) -> Path:
     """Return `data` as a path, or refuse it with the known names that are closest to it."""
     path = Path(data).expanduser()
     if not path.exists():

@@ -15,7 +15,7 @@ _SHARE, _MOST_BYTES = 0.1, 4_000_000  # of each held-out split
 _BATCH = 256  # texts
 
 Hashes = NDArray[np.uint64]
-Places = NDArray[np.int64]  # each row's split, as its place in `ALL_SPLITS`
+SplitIndices = NDArray[np.int64]  # each row's split, as its place in `ALL_SPLITS`
 
 
 def text_keys(texts: Iterable[str]) -> Hashes:
@@ -37,9 +37,9 @@ def _byte_counts(text: str) -> NDArray[np.int64]:
     return np.bincount(np.frombuffer(normalized_bytes(text), np.uint8), minlength=256)
 
 
-def by_hash(
+def hold_out_by_hash(
     keys: Hashes, bags: Hashes, sizes: Hashes, name: str, held_out: Sequence[str] = HELD_OUT
-) -> Places:
+) -> SplitIndices:
     """Hold out the rows with the lowest hashes. No seed, setting or order of rows changes that.
 
     The hash ignores the order of words, so a corpus and its reversal hold out the same rows.
@@ -59,15 +59,17 @@ def by_hash(
     return _first_held_out(sizes[first], by_bag[np.argsort(ranks)], name, held_out)[copy_of]
 
 
-def texts_by_hash(texts: Sequence[str], name: str, held_out: Sequence[str] = HELD_OUT) -> Places:
-    """Apply `by_hash` to texts that are in memory."""
+def hold_out_texts(
+    texts: Sequence[str], name: str, held_out: Sequence[str] = HELD_OUT
+) -> SplitIndices:
+    """Apply `hold_out_by_hash` to texts that are in memory."""
     sizes = np.array([len(normalized_bytes(text)) for text in texts], np.uint64)
-    return by_hash(text_keys(texts), bag_hashes(texts), sizes, name, held_out)
+    return hold_out_by_hash(text_keys(texts), bag_hashes(texts), sizes, name, held_out)
 
 
-def by_position(
+def hold_out_by_position(
     keys: Hashes, files: Hashes, sizes: Hashes, name: str, held_out: Sequence[str]
-) -> Places:
+) -> SplitIndices:
     """Hold out the end of each file of running text. A copy of a line joins its original."""
     first, copy_of = _distinct(keys)
     in_order = np.argsort(first)
@@ -79,8 +81,8 @@ def by_position(
 
 
 def with_short_copies_in_place(
-    places: Places, keys: Hashes, files: Hashes, sizes: Hashes
-) -> Places:
+    places: SplitIndices, keys: Hashes, files: Hashes, sizes: Hashes
+) -> SplitIndices:
     """Return the splits of running text if a few repeated words stay with the line before them."""
     is_copy = np.ones(len(keys), bool)
     for values in (keys, files):  # the first line of a file has no line before it
@@ -103,7 +105,7 @@ def _distinct(keys: Hashes) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
 
 def _first_held_out(
     sizes: Hashes, order: NDArray[np.integer], name: str, held_out: Sequence[str]
-) -> Places:
+) -> SplitIndices:
     require(
         len(sizes) > len(held_out),
         f"{name} has only {len(sizes)} different examples, too few to hold some out.",

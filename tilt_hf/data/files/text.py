@@ -188,7 +188,7 @@ class TextReader:
                 is_sure = options.sample_by or self.source.is_benchmark or is_program(part)
                 if not is_sure and number < _CHECKED_FILES:
                     _require_prose(part, options.encoding)
-                read = passages(part, options.encoding, sample_by)
+                read = read_passages(part, options.encoding, sample_by)
             yield from ((number, one) for one in read if one.text and not one.text.isspace())
 
     @staticmethod
@@ -250,7 +250,7 @@ def _separated(path: Path, encoding: str | None, separator: str) -> Iterator[Pas
     yield document("".join(pending))
 
 
-def passages(path: Path, encoding: str | None, sample_by: str | None) -> Iterator[Passage]:
+def read_passages(path: Path, encoding: str | None, sample_by: str | None) -> Iterator[Passage]:
     """Yield the units that `sample_by` names, or else those of running text.
 
     Those are its lines or its wrapped paragraphs, which give the text again when they are joined.

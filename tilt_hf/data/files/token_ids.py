@@ -56,7 +56,7 @@ def require_in_vocabulary(largest: int, tokenizer: "PreTrainedTokenizerBase", na
 
 
 @dataclass(frozen=True)
-class Decoder:
+class TokenIdDecoder:
     """Gives rows of ids a text, by which they are split, checked for overlap and measured.
 
     A model still gets the ids that the user gave, which the text might not tokenize to.

@@ -9,7 +9,7 @@ from tilt_hf.config.pretrain import USUAL_LENGTHS, PretrainConfig
 from tilt_hf.data.examples import tree_splits
 from tilt_hf.data.files.resolve import Data, ReadOptions
 from tilt_hf.data.files.treebank import Tree, treebank_data
-from tilt_hf.data.overlap import HeldOut, as_passages, fingerprints
+from tilt_hf.data.overlap import HeldOutText, as_passages, fingerprints
 from tilt_hf.data.pretraining.source import PretrainingSource
 from tilt_hf.data.store import Purpose
 from tilt_hf.data.tokenizers import most_frequent_words, word_counts
@@ -90,7 +90,7 @@ class HopSource(PretrainingSource):
 
         trained, scored = (list(as_passages(t.text() for t, _ in own)) for own in kept.values())
         self.fingerprints = fingerprints(trained)
-        self.seen_rate = HeldOut.of(scored, whole=True).share_in(self.fingerprints)
+        self.seen_rate = HeldOutText.of(scored, whole=True).share_in(self.fingerprints)
         self.statistics, self.file_digests = {"training_sentences": len(self._train)}, []
         self.notes = [
             f"Of {len(splits.examples['train']):,} training sentences, {len(self._train):,} are "

@@ -10,11 +10,11 @@ import numpy as np
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.data.files.named import HUB_CORPORA, WIKIPEDIAS
 from tilt_hf.data.files.objects import StreamLimit, TableSplit
-from tilt_hf.data.files.resolve import DataSource, summary
-from tilt_hf.data.files.splitting import texts_by_hash
+from tilt_hf.data.files.resolve import DataSource, describe_splits
+from tilt_hf.data.files.splitting import hold_out_texts
 from tilt_hf.data.files.tables import Part
 from tilt_hf.data.files.token_ids import IDS, columns_of, id_rows, require_in_vocabulary
-from tilt_hf.data.overlap import MOSTLY, HeldOut, as_passages, fingerprints
+from tilt_hf.data.overlap import MAX_SEEN_SHARE, HeldOutText, as_passages, fingerprints
 from tilt_hf.data.pretraining.source import PretrainingSource
 from tilt_hf.errors import require
 from tilt_hf.seeding import epoch_order
@@ -127,7 +127,7 @@ class TokenIdSource(PretrainingSource):
         }
         passes = settings.max_steps * settings.batch_size / len(self._train)
         self.notes = [
-            summary(name, dataset.origins(selection), sizes, dataset.left_out(selection)),
+            describe_splits(name, dataset.origins(selection), sizes, dataset.left_out(selection)),
             f"Its column input_ids is read. The run makes {passes:.2f} passes over it.",
         ]
 
@@ -148,9 +148,9 @@ class TokenIdSource(PretrainingSource):
             for part in (self._train, self.validation)
         )
         self.fingerprints = fingerprints(trained)
-        self.seen_rate = HeldOut.of(scored).share_in(self.fingerprints)
+        self.seen_rate = HeldOutText.of(scored).share_in(self.fingerprints)
         require(
-            self.seen_rate <= MOSTLY,
+            self.seen_rate <= MAX_SEEN_SHARE,
             f"{self.seen_rate:.0%} of the validation text of {name} is training text too. Remove "
             "the copies, or give the training split alone, which is split for you.",
         )
@@ -235,7 +235,7 @@ def _without_ends(sentences: Sentences, ends: Sequence[int | None], name: str) -
 
 
 def _held_out(sentences: Sentences, name: str, splits: Sequence[str]) -> dict[str, Sentences]:
-    places = texts_by_hash(
+    places = hold_out_texts(
         [" ".join(map(str, row)) for row in sentences.ids.tolist()], name, splits
     )
     return {s: sentences.take(np.flatnonzero(places == SPLITS.index(s))) for s in SPLITS[:2]}

@@ -14,7 +14,7 @@ from tilt_hf.data.batches import (
     Masking,
     SpecialIds,
     add_special_tokens,
-    by_length,
+    batches_by_length,
     causal_batch,
     input_batch,
     labelled_batch,
@@ -76,7 +76,7 @@ class PretrainingData:
         lengths = whole["attention_mask"].sum(1).numpy() - 2
         return [
             (rows, {name: table[rows, : lengths[rows].max() + 2] for name, table in whole.items()})
-            for rows in by_length(lengths, 8192 if self.is_word_level else 2048)
+            for rows in batches_by_length(lengths, 8192 if self.is_word_level else 2048)
         ]
 
     def _collate(self, sentences: Ragged, split: str, start: int) -> Batch:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tilt_hf.data.overlap import NOTHING
+from tilt_hf.data.overlap import NO_FINGERPRINTS
 from tilt_hf.storage import Json
 from tilt_hf.synthetic.language import Sentences
 from tilt_hf.tokens import Ragged
@@ -24,7 +24,7 @@ class PretrainingSource(ABC):
     notes: list[str]
     file_digests: list[str]  # of the files that were read, so that no transfer is tested on them
     text_digests: Sequence[str] = ()  # of their text, for the same purpose
-    fingerprints = NOTHING  # of the real text that it trains on
+    fingerprints = NO_FINGERPRINTS  # of the real text that it trains on
     seen_rate: float | None = None  # the share of the validation text that is among that
     language_code: str | None = None  # whose rules cut a corpus into words
     comparison_group: (

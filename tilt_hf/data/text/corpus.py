@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from tilt_hf.data.files.splitting import bag_hashes
 from tilt_hf.data.files.text import Passage, TextReader
-from tilt_hf.data.overlap import MOSTLY, Fingerprints, HeldOut, hashes_of
+from tilt_hf.data.overlap import MAX_SEEN_SHARE, Fingerprints, HeldOutText, passage_fingerprints
 from tilt_hf.data.store import Purpose, Store, cached_build
 from tilt_hf.data.text.segmenting import Segmenter
 from tilt_hf.data.text.sentences import CorpusStats, SentenceOptions
-from tilt_hf.data.tokenizers import batched, most_frequent_words, word_counts, word_ids
+from tilt_hf.data.tokenizers import batches_of_texts, most_frequent_words, word_counts, word_ids
 from tilt_hf.errors import require
 from tilt_hf.storage import Json, file_digest, value_digest
 from tilt_hf.tokens import FIRST_WORD_ID, UNK_ID, Ragged
@@ -101,9 +101,9 @@ def _build(
 
     held_out = replace(reading, tokenization=stats.tokenization, limit=validation_sentences)
     passages, validation = _validation(store, held_out)
-    seen_rate = HeldOut.of(passages).share_in(seen)
+    seen_rate = HeldOutText.of(passages).share_in(seen)
     require(
-        seen_rate <= MOSTLY,
+        seen_rate <= MAX_SEEN_SHARE,
         f"{seen_rate:.0%} of the validation text of {name} is training text too. Remove the "
         "copies, or give the training file alone, which is split for you.",
     )
@@ -124,7 +124,7 @@ def write_sentences(
     stats, hashes, counts = CorpusStats(), array("Q"), array("q")
     with (folder / _SENTENCES).open("w", encoding="utf-8", newline="\n") as file:
         for passage, sentences in reading.by_passage(name, passages, stats):
-            hashes.extend(hashes_of(passage))
+            hashes.extend(passage_fingerprints(passage))
             counts.append(len(sentences))
             file.write("\n".join([*sentences, ""]))
     return stats, np.unique(np.frombuffer(hashes, np.uint64)), np.frombuffer(counts, np.int64)
@@ -184,9 +184,10 @@ def encode_corpus(
     require(words, f"{name} has no words to train on.")
     vocabulary = {word: index for index, word in enumerate(words, FIRST_WORD_ID)}
     _write_ids(
-        (word_ids(vocabulary, batch) for batch in batched(validation)), folder / "validation"
+        (word_ids(vocabulary, batch) for batch in batches_of_texts(validation)),
+        folder / "validation",
     )
-    parts = (word_ids(vocabulary, batch) for batch in batched(training()))
+    parts = (word_ids(vocabulary, batch) for batch in batches_of_texts(training()))
     if order is not None:
         _write_ids(parts, folder / "unordered")
         unordered, starts = _open_ids(folder / "unordered"), range(0, len(order), _REORDERED)

@@ -21,8 +21,8 @@ from tilt_hf.data.pretraining.objectives import (
 )
 from tilt_hf.data.pretraining.source import PretrainingSource
 from tilt_hf.data.tokenizers import (
-    fills_table,
     is_word_level,
+    matches_vocab_size,
     tokenizer_config_values,
     tokenizer_digest,
     word_tokenizer,
@@ -193,7 +193,9 @@ def _with_architecture(
     is_new = settings.new_tokenizer or settings.word_tokenizer or given is not None
     if is_new and not settings.keep_weights:
         vocabulary = tokenizer_config_values(tokenizer)
-        if given is not None and fills_table(tokenizer, adapter.config):  # spare rows are kept
+        if given is not None and matches_vocab_size(
+            tokenizer, adapter.config
+        ):  # spare rows are kept
             vocabulary["vocab_size"] = adapter.config.vocab_size
         adapter.config.update(adapter.with_ids_in_range(vocabulary))
     tokenizer = adapter.tokenizer_to_save(tokenizer)

@@ -21,7 +21,7 @@ from tilt_hf.config.tasks import CLASSIFY, REGRESS
 from tilt_hf.config.transfer import COLUMNS, TransferConfig
 from tilt_hf.data.files.resolve import data_label
 from tilt_hf.data.labels import LabelsAreScores
-from tilt_hf.data.overlap import NOTHING, save_fingerprints
+from tilt_hf.data.overlap import NO_FINGERPRINTS, save_fingerprints
 from tilt_hf.errors import add_note, collecting_notes
 from tilt_hf.runs import RunFolder, RunResult
 from tilt_hf.storage import Json
@@ -320,7 +320,7 @@ class _Transfer:
         save_model(model, folder.path)
         is_causal = task.is_lm and not start.adapter.is_bidirectional
         (for_prompts(task.tokenizer) if is_causal else task.tokenizer).save_pretrained(folder.path)
-        trained_on = task.trained_on if settings.task_spec.trains else NOTHING
+        trained_on = task.trained_on if settings.task_spec.trains else NO_FINGERPRINTS
         save_fingerprints(folder.path, np.union1d(trained_on, start.trained_on))
         metrics: Json = {}
         for split, (split_metrics, records) in scores.items():

@@ -14,7 +14,7 @@ from tilt_hf.config.tasks import SEQUENCE_HEADS
 from tilt_hf.config.transfer import BPE, TransferConfig
 from tilt_hf.data.load import load_target
 from tilt_hf.data.overlap import Fingerprints, load_fingerprints
-from tilt_hf.data.tokenizers import fills_table, tokenizer_digest
+from tilt_hf.data.tokenizers import matches_vocab_size, tokenizer_digest
 from tilt_hf.errors import add_note, require
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import Json, value_digest
@@ -170,7 +170,7 @@ def _shares_vocabulary(
             "ids, which would mean nothing to it. Leave out --tokenizer.",
         )
     else:  # a classifier reads with the model's tokenizer, so one that fits must be that
-        is_same = task in SEQUENCE_HEADS and fills_table(tokenizer, checkpoint.config)
+        is_same = task in SEQUENCE_HEADS and matches_vocab_size(tokenizer, checkpoint.config)
     return is_same and task.trains and not (settings.fresh_embeddings or settings.grow_into)
 
 
