@@ -25,7 +25,7 @@ from tilt_hf.data.labelled import LabelledText, labelled_data, labelled_splits
 from tilt_hf.data.overlap import HeldOutText, as_passages, fingerprints
 from tilt_hf.data.store import Purpose
 from tilt_hf.synthetic.registry import get_language
-from tilt_hf.tasks.prompting import Shots, exclusive
+from tilt_hf.tasks.prompting import Shots, exclusive_log_probabilities
 from tilt_hf.training.bodies.loading import load_tokenizer
 from tilt_hf.training.engine.cycle import Diverged
 
@@ -199,7 +199,9 @@ def test_a_word_level_model_scores_new_words_and_says_how_many(pretrained, tmp_p
 
 def test_an_answer_that_starts_with_another_can_win():
     """After the prompt comes 1 at 0.8 or 2 at 0.15. After 1 comes 0 at 0.9, and then 0 at 0.1."""
-    found = exclusive(np.log([0.8, 0.15, 0.72, 0.072]), [(1,), (2,), (1, 0), (1, 0, 0)])
+    found = exclusive_log_probabilities(
+        np.log([0.8, 0.15, 0.72, 0.072]), [(1,), (2,), (1, 0), (1, 0, 0)]
+    )
     assert np.exp(found) == pytest.approx([0.08, 0.15, 0.648, 0.072])
 
 

@@ -29,7 +29,7 @@ from tests.text_tools import (
 from tilt_hf import Study, TiltError, evaluate_run, transfer, transplant
 from tilt_hf.adapters import adapter_for
 from tilt_hf.data.text.subwords import tokenize_documents
-from tilt_hf.tasks.likelihood import windows
+from tilt_hf.tasks.likelihood import rolling_windows
 
 PACKED = MICRO | {"tokenizer": "bpe", "vocab_size": 280, "pack_length": 16}
 
@@ -41,7 +41,7 @@ def data(tmp_path):
 
 @given(st.integers(2, 60), st.integers(1, 20))
 def test_windows_score_each_token_once_with_all_the_context_that_fits(length, context):
-    made = list(windows(np.arange(length), context))
+    made = list(rolling_windows(np.arange(length), context))
     assert [token for ids, first in made for token in ids[first:]] == list(range(1, length))
     assert {len(ids) - 1 for ids, _ in made} == {min(context, length - 1)}
 
@@ -60,7 +60,7 @@ def test_bits_per_byte_are_the_plain_ones(kind, data, tmp_path):
     nats = -sum(
         plain_log_probabilities(loaded, ids)[first - 1 :].sum()
         for row in rows
-        for ids, first in windows(np.array(row), 16)
+        for ids, first in rolling_windows(np.array(row), 16)
     )
     assert run.metrics["test_bits_per_byte"] == pytest.approx(
         nats / math.log(2) / len("".join(held_out).encode())

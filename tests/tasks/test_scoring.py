@@ -37,9 +37,9 @@ from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.load import load_target
 from tilt_hf.storage import value_digest
 from tilt_hf.tasks import likelihood
-from tilt_hf.tasks.prompting import Prompting, with_answers
+from tilt_hf.tasks.prompting import Prompting, encode_with_answers
 from tilt_hf.tasks.retrieval import Retrieval, repeated_rows
-from tilt_hf.training.bodies.loading import load_adapted
+from tilt_hf.training.bodies.loading import load_lora_model
 
 
 def records(run):
@@ -260,7 +260,7 @@ def test_answers_have_the_ids_of_tokenizing_each_whole_text(splits_words):
     whole = [[f"{prompt} {answer}" for answer in answers] for prompt in prompts]
     backend.train_from_iterator(whole, trainers.BpeTrainer(vocab_size=40, show_progress=False))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
-    found = with_answers(tokenizer, prompts, answers)
+    found = encode_with_answers(tokenizer, prompts, answers)
     for strings, (ids, added) in zip(whole, found, strict=True):
         assert [ids + rest for rest in added] == tokenizer(strings).input_ids
 
@@ -331,7 +331,7 @@ def test_lora_saves_only_the_adapter_and_resumes(kind, tmp_path, monkeypatch):
         scope := {},
     )
     inputs = scope["tokenizer"]("a b b a", return_tensors="pt")
-    torch.testing.assert_close(load_adapted(run.output_dir)(**inputs).logits, scope["logits"])
+    torch.testing.assert_close(load_lora_model(run.output_dir)(**inputs).logits, scope["logits"])
     assert any(p.any() for name, p in scope["model"].named_parameters() if "lora_B" in name)
 
 

@@ -14,7 +14,11 @@ from tests.text_tools import save_decoder, texts, write_documents
 from tilt_hf import Study, TiltError, evaluate_run, pretrain, transfer, transplant, warm_start
 from tilt_hf.adapters import adapter_for
 from tilt_hf.adapters.scaling import body_values, smallest_decoder
-from tilt_hf.tasks.count_cache import cache_probabilities, fitted_weights, mixed
+from tilt_hf.tasks.count_cache import (
+    cache_probabilities,
+    fit_mixture_weights,
+    mixture_log_probabilities,
+)
 from tilt_hf.training.bodies import growing
 
 GROUPED = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
@@ -239,9 +243,11 @@ def test_the_mixture_sums_to_one_and_gains_only_where_text_repeats():
     generator, gains = np.random.default_rng(0), []
     for ids in (generator.integers(50, size=400), np.tile(generator.integers(50, size=20), 20)):
         plain, cache = np.full(399, -math.log(50)), cache_probabilities(ids.tolist())
-        weights = fitted_weights(plain, cache)
-        gains.append((mixed(plain, cache, weights) - plain).mean())
+        weights = fit_mixture_weights(plain, cache)
+        gains.append((mixture_log_probabilities(plain, cache, weights) - plain).mean())
         last = np.concatenate([cache_probabilities([*ids, word], 400) for word in range(50)])
-        assert np.exp(mixed(plain[:50], last, weights)).sum() == pytest.approx(1)
+        assert np.exp(mixture_log_probabilities(plain[:50], last, weights)).sum() == pytest.approx(
+            1
+        )
     assert gains[0] < 0.02
     assert gains[1] > 3

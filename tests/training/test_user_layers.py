@@ -43,7 +43,7 @@ from tilt_hf.models.user_classes import USER_CLASSES
 from tilt_hf.study.executors.worker import perform
 from tilt_hf.training.bodies.layer_checks import check_layers
 from tilt_hf.training.bodies.loading import Checkpoint
-from tilt_hf.training.bodies.parts import chosen_tensors
+from tilt_hf.training.bodies.parts import select_tensors
 from tilt_hf.user_code import load_class
 
 FILES = ROOT / "tests/user_files"
@@ -198,7 +198,7 @@ def test_a_leak_at_one_position_of_a_chunk_is_found(chunk):
 
 
 def test_a_model_too_large_to_save_for_the_check_is_still_reloaded(tmp_path, monkeypatch):
-    monkeypatch.setattr("tilt_hf.training.bodies.loading._MOST_SAVED", 0)
+    monkeypatch.setattr("tilt_hf.training.bodies.loading._MAX_SAVED_PARAMETERS", 0)
     settings = OF_A_MODEL | {"architecture": SUBTLE, "max_steps": 1}
     pretrain("zipf", tmp_path / "right", **settings)
     with pytest.raises(TiltError, match="persistent"):
@@ -227,7 +227,7 @@ def test_every_kind_of_tensor_survives_resuming_loading_and_a_transplant(tmp_pat
 
 
 def test_a_layer_is_no_part_of_the_feed_forward_blocks():
-    chosen = chosen_tensors(TiltModel(config_of("Convolution")), ["feed_forward"], None)
+    chosen = select_tensors(TiltModel(config_of("Convolution")), ["feed_forward"], None)
     assert chosen
     assert all(".feed_forward." in name for name in chosen)
 

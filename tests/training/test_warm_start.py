@@ -9,7 +9,7 @@ import transformers
 from tests.helpers import MICRO, python
 from tests.stock_models import SHAPE, save_stock_model
 from tilt_hf import TiltError, pretrain, transfer, transplant
-from tilt_hf.training.bodies.parts import chosen_tensors
+from tilt_hf.training.bodies.parts import select_tensors
 
 LOAD = """
 import json, sys
@@ -116,7 +116,7 @@ def test_experts_are_feed_forward():
     shape |= dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 8)
     base = transformers.Qwen2MoeModel(transformers.Qwen2MoeConfig(**shape))
     expected = {name for name, _ in base.named_parameters() if ".mlp." in name}
-    assert chosen_tensors(base, ["feed_forward"], None) == expected
+    assert select_tensors(base, ["feed_forward"], None) == expected
 
 
 def test_a_table_that_is_only_looked_up_in_costs_no_flop(warm):

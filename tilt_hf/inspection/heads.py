@@ -29,7 +29,7 @@ from tilt_hf.runs import RunFolder
 from tilt_hf.seeding import Dice
 from tilt_hf.storage import write_json, write_text, writing_to
 from tilt_hf.tasks.likelihood import Query, causal_scores, pseudo_scores
-from tilt_hf.tasks.retrieval import RUN, copy_gain, repeated_rows
+from tilt_hf.tasks.retrieval import RUN_LENGTH, copy_gain, repeated_rows
 from tilt_hf.training.bodies.loading import Checkpoint, load_language_model, quiet_transformers
 from tilt_hf.training.devices import usable_gpus
 from tilt_hf.training.evaluating import pretraining_data, require_trusted
@@ -68,8 +68,9 @@ def inspect_heads(
     adapter, projections = adapter_for(network.config), _output_projections(network)
     require(projections, f"{checkpoint.name} has no attention heads that tilt_hf can find.")
     require(
-        (adapter.max_positions or _ROW_TOKENS) > 2 * RUN,
-        f"Inspecting needs {2 * RUN + 1} positions, but this model has {adapter.max_positions}.",
+        (adapter.max_positions or _ROW_TOKENS) > 2 * RUN_LENGTH,
+        f"Inspecting needs {2 * RUN_LENGTH + 1} positions, but this model has "
+        f"{adapter.max_positions}.",
     )
     network.to("cuda" if usable_gpus() else "cpu")
 
@@ -185,9 +186,9 @@ def _attention(
 
 def _repetition_probes(rows: list[list[int]]) -> dict[str, list[PatternRow]]:
     """Induction looks from a repeated token to the one after its first occurrence."""
-    induction = [-1] * (RUN + 1) + list(range(2, RUN + 2))
+    induction = [-1] * (RUN_LENGTH + 1) + list(range(2, RUN_LENGTH + 2))
     return {
-        "previous_token": [PatternRow(row, [-1, -1, *range(1, 2 * RUN)]) for row in rows],
+        "previous_token": [PatternRow(row, [-1, -1, *range(1, 2 * RUN_LENGTH)]) for row in rows],
         "induction": [PatternRow(row, induction) for row in rows],
     }
 

@@ -370,7 +370,7 @@ def _check_model(given: Settings, task: str, content: str) -> None:
     from tilt_hf.training.bodies.checks import probe_model
     from tilt_hf.training.bodies.loading import Checkpoint
     from tilt_hf.training.bodies.shaping import architecture_adapter
-    from tilt_hf.training.bodies.transplanting import require_fit
+    from tilt_hf.training.bodies.transplanting import require_task_fits
     from tilt_hf.training.bodies.weights import seeded_rng
 
     settings = PretrainConfig.preview(**dict(given))
@@ -380,7 +380,7 @@ def _check_model(given: Settings, task: str, content: str) -> None:
     else:
         checkpoint = Checkpoint.open(name, weights=False, trust_code=settings.trust_code)
     adapter = architecture_adapter(settings, checkpoint.config)
-    require_fit(adapter, TASKS[task])
+    require_task_fits(adapter, TASKS[task])
     if is_import_path(name):
         with seeded_rng(0, "checks"):
             probe_model(

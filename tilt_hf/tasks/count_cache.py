@@ -29,9 +29,9 @@ def cache_probabilities(ids: Sequence[int], first: int = 1) -> Floats:
     return table[first:]
 
 
-def fitted_weights(log_probabilities: Floats, cache: Floats) -> Floats:
+def fit_mixture_weights(log_probabilities: Floats, cache: Floats) -> Floats:
     """[ORDERS + 1, ORDERS + 1]: the model's and each order's, by how many orders have counts."""
-    parts, depths = _parts(log_probabilities, cache)
+    parts, depths = _components(log_probabilities, cache)
     weights = np.zeros((ORDERS + 1, ORDERS + 1))
     weights[:, 0] = 1
     for depth in np.unique(depths):
@@ -45,12 +45,12 @@ def fitted_weights(log_probabilities: Floats, cache: Floats) -> Floats:
     return weights
 
 
-def mixed(log_probabilities: Floats, cache: Floats, weights: Floats) -> Floats:
+def mixture_log_probabilities(log_probabilities: Floats, cache: Floats, weights: Floats) -> Floats:
     """The log-probability of each token under the mixture."""
-    parts, depths = _parts(log_probabilities, cache)
+    parts, depths = _components(log_probabilities, cache)
     return np.log((parts * weights[depths]).sum(1))
 
 
-def _parts(log_probabilities: Floats, cache: Floats) -> tuple[Floats, NDArray[np.int64]]:
+def _components(log_probabilities: Floats, cache: Floats) -> tuple[Floats, NDArray[np.int64]]:
     model = np.exp(log_probabilities).clip(np.finfo(float).tiny)
     return np.column_stack([model, np.nan_to_num(cache)]), np.isfinite(cache).sum(1)

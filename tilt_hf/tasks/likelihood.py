@@ -179,7 +179,7 @@ def sequence_losses(
     listed = (
         (row, window)
         for row in range(len(ids))
-        for window in windows(ids.values[ids.offsets[row] : ids.offsets[row + 1]], context)
+        for window in rolling_windows(ids.values[ids.offsets[row] : ids.offsets[row + 1]], context)
     )
     while part := list(islice(listed, min(_WINDOWS, max(1, _LISTED_TOKENS // context)))):
         for (row, _), scores in zip(part, causal_scores(model, [q for _, q in part]), strict=True):
@@ -191,11 +191,11 @@ def sequence_losses(
 def token_scores(model: PreTrainedModel, ids: Ragged, context: int) -> tuple[list[Query], Scores]:
     """Every window of every row, in order, and its tokens' log-probabilities."""
     rows = (ids.values[start:end] for start, end in pairwise(ids.offsets))
-    queries = [window for row in rows for window in windows(row, context)]
+    queries = [window for row in rows for window in rolling_windows(row, context)]
     return queries, causal_scores(model, queries)
 
 
-def windows(ids: Ints, context: int) -> Iterator[Query]:
+def rolling_windows(ids: Ints, context: int) -> Iterator[Query]:
     """Each token after the first, once. The last window reaches back to fill its context.
 
     These are lm-evaluation-harness's rolling windows.

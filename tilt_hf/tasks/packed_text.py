@@ -21,7 +21,12 @@ from tilt_hf.data.text.subwords import BPE_SAMPLE, tokenize_documents, train_bpe
 from tilt_hf.data.tokenizers import is_word_level, tokenizer_digest
 from tilt_hf.errors import require
 from tilt_hf.storage import Json
-from tilt_hf.tasks.count_cache import Floats, cache_probabilities, fitted_weights, mixed
+from tilt_hf.tasks.count_cache import (
+    Floats,
+    cache_probabilities,
+    fit_mixture_weights,
+    mixture_log_probabilities,
+)
 from tilt_hf.tasks.language_modelling import CausalTask
 from tilt_hf.tasks.likelihood import loss_metrics, sequence_losses, token_scores
 from tilt_hf.tasks.sentence_scores import ScoredSentences
@@ -148,7 +153,7 @@ class PackedText(CausalTask):
         size = max(1, METRIC_TOKENS // self.context)
         return [partial(collator, rows[at : at + size]) for at in range(0, len(rows), size)]
 
-    def spent(self, tokens: int) -> dict[str, int]:
+    def token_counts(self, tokens: int) -> dict[str, int]:
         distinct = min(tokens, len(self.stream))  # an epoch visits every row before any repeats
         counts = {"distinct_tokens": distinct, "repeated_tokens": tokens - distinct}
         return counts | {"training_rows": len(self.lengths["train"])}
@@ -169,12 +174,15 @@ class PackedText(CausalTask):
         cache = np.concatenate([cache_probabilities(*query) for query in queries])
         key = tuple(torch.stack([p.detach().norm() for p in model.parameters()]).tolist())
         if split == self.selection_split:
-            self._cache_weights[key] = fitted_weights(plain, cache)
+            self._cache_weights[key] = fit_mixture_weights(plain, cache)
         elif key not in self._cache_weights:
             self._cached_losses(model, self.selection_split)
         counts = self.lengths[split]
         rows = np.repeat(np.arange(len(counts)), counts)
-        both = {"loss": plain, "cached_loss": mixed(plain, cache, self._cache_weights[key])}
+        both = {
+            "loss": plain,
+            "cached_loss": mixture_log_probabilities(plain, cache, self._cache_weights[key]),
+        }
         sums = {name: np.bincount(rows, -part, len(counts)).tolist() for name, part in both.items()}
         return sums | {"tokens": counts.tolist()}
 

@@ -67,7 +67,7 @@ class Prompting(Scoring):
             require_nothing_lost(tokenizer, [*prompts, *self.classes.values()], name)
             self.labels[split] = [list(self.classes).index(row.label) for row in examples[split]]
             self.queries[split] = []
-            encoded = with_answers(tokenizer, prompts, list(self.classes.values()))
+            encoded = encode_with_answers(tokenizer, prompts, list(self.classes.values()))
             for (ids, answers), row in zip(encoded, examples[split], strict=True):
                 prompt = start + ids
                 require(
@@ -116,7 +116,7 @@ class Prompting(Scoring):
         records = []
         for number, (row, label) in enumerate(zip(totals, self.labels[split], strict=True)):
             answers = [tuple(q.ids[q.first :]) for q in queries[number * width :][:width]]
-            row = exclusive(row, answers)
+            row = exclusive_log_probabilities(row, answers)
             records.append(
                 {"prediction": int(row.argmax()), "label": label, "log_probabilities": row.tolist()}
             )
@@ -133,7 +133,7 @@ def _question(row: LabelledText) -> str:
     return f"{row.text}\n{row.pair}" if row.pair else row.text
 
 
-def with_answers(
+def encode_with_answers(
     tokenizer: PreTrainedTokenizerBase, prompts: list[str], answers: list[str]
 ) -> Iterator[tuple[list[int], list[list[int]]]]:
     """Tokenize each prompt with each answer, as whole strings.
@@ -196,7 +196,7 @@ class Shots:
         return [others[place] for place in order]
 
 
-def exclusive(
+def exclusive_log_probabilities(
     log_probabilities: NDArray[np.float64], answers: list[tuple[int, ...]]
 ) -> NDArray[np.float64]:
     """An answer's probability includes that of each longer one that starts with it, as 1 does 10's.

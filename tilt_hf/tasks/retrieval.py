@@ -17,7 +17,7 @@ from tilt_hf.tasks.likelihood import Query, causal_scores
 from tilt_hf.tasks.task import Record, Scoring
 from tilt_hf.tokens import Ints
 
-RUN = 32  # random tokens, which are shown twice
+RUN_LENGTH = 32  # random tokens, which are shown twice
 _LISTS, _LIST_LENGTH, _FEWEST_NOUNS = 200, 5, 20
 _BEFORE, _BETWEEN = "She wrote down a list of words:", " After lunch she read the list again:"
 _NOUNS = """
@@ -36,14 +36,16 @@ valley village wall water wheel window wine wolf wood
 def repeated_rows(tokenizer: PreTrainedTokenizerBase, count: int) -> Ints:
     """[count, 1 + 2 * RUN]: the start token, and a run of random ordinary tokens, twice."""
     ordinary = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
-    runs = ordinary[integers_below(Stream(0, "copy gain", width=RUN).rows(0, count), len(ordinary))]
+    runs = ordinary[
+        integers_below(Stream(0, "copy gain", width=RUN_LENGTH).rows(0, count), len(ordinary))
+    ]
     return np.hstack([np.full((count, 1), start_id(tokenizer)), runs, runs])
 
 
 def copy_losses(model: PreTrainedModel, rows: Ints) -> NDArray[np.float64]:
     """[rows, 2]: the mean loss on each showing. Its first token is left out."""
     scores = np.array(causal_scores(model, list(map(Query, rows.tolist()))))
-    return -scores.reshape(len(rows), 2, RUN)[:, :, 1:].mean(2)
+    return -scores.reshape(len(rows), 2, RUN_LENGTH)[:, :, 1:].mean(2)
 
 
 def copy_gain(model: PreTrainedModel, rows: Ints) -> float:
@@ -94,7 +96,7 @@ class Retrieval(Scoring):
         if lengths.max() > (positions or lengths.max()):
             self.lists, lengths, why = [], lengths[:1], "The model has too few positions"
         super().__init__(tokenizer, {"name": name, "examples": {"test": count}}, {"test": lengths})
-        self.measures["test"] = Measure(value_digest([RUN, count, _NOUNS]))
+        self.measures["test"] = Measure(value_digest([RUN_LENGTH, count, _NOUNS]))
         if not self.lists:
             add_note(f"{why}, so no lists are scored.")
 

@@ -284,7 +284,7 @@ class Task:
         """One record for each example of the batch. A task may override `records` instead."""
         raise NotImplementedError
 
-    def spent(self, tokens: int) -> dict[str, int]:
+    def token_counts(self, tokens: int) -> dict[str, int]:
         """What to record beside the `tokens` that a run trained on."""
         return {}
 

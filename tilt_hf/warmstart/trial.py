@@ -25,7 +25,7 @@ from tilt_hf.study.folder import FAILED, StudyFolder
 from tilt_hf.study.inputs import InputDigests
 from tilt_hf.study.plan import PUBLISHED
 from tilt_hf.study.study import Study
-from tilt_hf.tasks.retrieval import RUN
+from tilt_hf.tasks.retrieval import RUN_LENGTH
 from tilt_hf.training.bodies.growing import can_grow
 from tilt_hf.training.bodies.loading import Checkpoint, load_tokenizer
 from tilt_hf.warmstart.budget import (
@@ -64,8 +64,8 @@ def decoder_and_tokenizer(
         f"warm-start is for the causal models of transformers, and {kind} is not one.",
     )
     require(
-        (adapter.max_positions or PACK_LENGTH) > 2 * RUN,
-        f"The lessons and their check need over {2 * RUN} positions, but {architecture} has "
+        (adapter.max_positions or PACK_LENGTH) > 2 * RUN_LENGTH,
+        f"The lessons and their check need over {2 * RUN_LENGTH} positions, but {architecture} has "
         f"{adapter.max_positions}.",
     )
     if tokenizer == BPE:

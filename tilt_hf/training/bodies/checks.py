@@ -11,7 +11,7 @@ from tilt_hf.adapters import Capabilities, ModelAdapter, adapter_for
 from tilt_hf.errors import TiltError, add_note, is_out_of_memory, require
 from tilt_hf.training.bodies.layer_checks import HALF_DTYPES, check_layers
 from tilt_hf.training.bodies.leaks import LeakSearch, differ, open_gates
-from tilt_hf.training.bodies.loading import is_cheap_to_save, quiet_transformers, reloaded
+from tilt_hf.training.bodies.loading import is_cheap_to_save, quiet_transformers, save_and_reload
 from tilt_hf.training.bodies.weights import seeded_rng
 from tilt_hf.user_code.failures import running_user_code
 
@@ -131,7 +131,7 @@ def _check_reloading(model: PreTrainedModel, inputs: dict[str, Tensor]) -> None:
     embeddings = model.get_input_embeddings().weight.normal_()  # the pad's row too, as in training
     kind = model.config.model_type
     with running_user_code(f"This {kind} model cannot be saved and loaded"):
-        again = reloaded(model)
+        again = save_and_reload(model)
     if adapter_for(model.config).code_digest():
         cure = (
             "from_pretrained restores only parameters and persistent buffers. Keep every other "

@@ -29,7 +29,7 @@ from tilt_hf.errors import require
 from tilt_hf.tasks.task import evaluation_mode
 from tilt_hf.training.bodies.freezing import final_norm
 from tilt_hf.training.bodies.loading import Checkpoint, quiet_transformers
-from tilt_hf.training.bodies.parts import is_norm, layer_of, outputs_first, writers
+from tilt_hf.training.bodies.parts import is_norm, layer_of, outputs_first, residual_projections
 from tilt_hf.training.bodies.weights import seeded_rng
 
 _QUIET = 0.1  # of its usual output, for what is random
@@ -113,7 +113,7 @@ class _Layout:
     def __init__(self, small: PreTrainedModel, large: PreTrainedModel) -> None:
         self.large, self.configs = large, (small.config, large.config)
         self.fused = [adapter_for(one.config).fused_parts(one) for one in (small, large)]
-        self.writers = writers(large)
+        self.writers = residual_projections(large)
         require(
             _is_tied(small) or not _is_tied(large),
             "A model with an output layer of its own cannot grow into one with tied embeddings.",
@@ -234,7 +234,7 @@ def _balance(
             norms[name].scale(float(ratios.sqrt().median()), slice(filled))
 
     with ExitStack() as hooks, evaluation_mode(large):
-        for name, writer in writers(large).items():
+        for name, writer in residual_projections(large).items():
             for parameter in writer.parameters():
                 parameter.mul_(factor(name))
             hooks.enter_context(writer.register_forward_hook(remember))

@@ -15,7 +15,7 @@ from tilt_hf.training.bodies.leaks import (
     differ,
     open_gates,
 )
-from tilt_hf.training.bodies.loading import reloaded
+from tilt_hf.training.bodies.loading import save_and_reload
 from tilt_hf.training.bodies.weights import copy_of, seeded_rng
 from tilt_hf.user_code.failures import running_user_code
 
@@ -147,7 +147,7 @@ def _require_reloading(name: str, original: PreTrainedModel, length: int) -> Non
     model = copy_of(original).cpu().eval()
     open_gates(model)
     with running_user_code(f"The layer {name} cannot be saved and loaded"):
-        again = reloaded(model)
+        again = save_and_reload(model)
     inputs = torch.randn(1, length, model.config.hidden_size).to(original.device)
     is_real = torch.ones(1, length, dtype=torch.bool, device=original.device)
     for saved, loaded in zip(model.modules(), again.modules(), strict=True):

@@ -45,8 +45,10 @@ from tilt_hf.training.devices import usable_gpus
 from tilt_hf.user_code import is_import_path, public_address
 
 _COMPILED = "_orig_mod."
-_MOST_SAVED = 20_000_000  # parameters, above which saving a copy for a check takes too long
-_OF_A_USER_MODEL = (USER_MODEL, "auto_map")  # what `user_model_config` adds
+_MAX_SAVED_PARAMETERS = (
+    20_000_000  # parameters, above which saving a copy for a check takes too long
+)
+_USER_MODEL_KEYS = (USER_MODEL, "auto_map")  # what `user_model_config` adds
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,13 @@ class Checkpoint:
         name: Its name in results, which has no local folder in it.
         config: A copy of its config.
         folder: Where it is saved, if it was given by name.
-        given: The user's own model object, which is only ever copied.
+        model_object: The user's own model object, which is only ever copied.
     """
 
     name: str
     config: PreTrainedConfig
     folder: Path | None = None
-    given: PreTrainedModel | None = None
+    model_object: PreTrainedModel | None = None
 
     @classmethod
     def open(
@@ -121,26 +123,26 @@ class Checkpoint:
 
     def model(self, *, bare: bool = False) -> PreTrainedModel:
         """Return its model in fp32 on the CPU, to change freely. `bare` may leave the head out."""
-        if self.given is None:
+        if self.model_object is None:
             assert self.folder is not None
             return load_model(self.folder, bare=bare)
         require(
-            not has_lora(self.given),
+            not has_lora(self.model_object),
             f"This {self.name} has a peft adapter. Merge it into the weights first.",
         )
-        model = copy_of(self.given).cpu().float().eval()
+        model = copy_of(self.model_object).cpu().float().eval()
         if hasattr(self.config, USER_MODEL):
-            model.config.update({name: getattr(self.config, name) for name in _OF_A_USER_MODEL})
+            model.config.update({name: getattr(self.config, name) for name in _USER_MODEL_KEYS})
         return fix_base_model_prefix(model)
 
     def language_model(self) -> PreTrainedModel:
         """Return the same with the head that predicts words, which it must have."""
-        if self.given is None:
+        if self.model_object is None:
             assert self.folder is not None
             return load_language_model(self.folder)
         require(
-            self.given.get_output_embeddings() is not None,
-            f"A {type(self.given).__name__} predicts no words. Give a language model.",
+            self.model_object.get_output_embeddings() is not None,
+            f"A {type(self.model_object).__name__} predicts no words. Give a language model.",
         )
         return self.model()
 
@@ -163,7 +165,7 @@ class Checkpoint:
 
         Saved buffers count too where a user may have set them: in an object, or in their own code.
         """
-        has_buffers = self.given is not None or adapter_for(self.config).user_class_name
+        has_buffers = self.model_object is not None or adapter_for(self.config).user_class_name
         buffers = saved_buffers(model) if has_buffers else {}
         return tensor_digest(dict(model.named_parameters()) | buffers)
 
@@ -190,7 +192,7 @@ def require_as_configured(model: PreTrainedModel) -> None:
             built = type(model)(deepcopy(model.config))
     except TypeError:  # its head takes more than a config
         return
-    given, expected = map(_layout, (model, built))
+    given, expected = map(_module_classes, (model, built))
     for name in given | expected:
         require(
             given.get(name) == expected.get(name),
@@ -200,7 +202,7 @@ def require_as_configured(model: PreTrainedModel) -> None:
         )
 
 
-def _layout(model: PreTrainedModel) -> dict[str, str]:
+def _module_classes(model: PreTrainedModel) -> dict[str, str]:
     """Return the class of each module in the body, apart from those that no run carries over."""
     body = adapter_for(model.config).body(fix_base_model_prefix(copy(model)))
     ends = [model.get_output_embeddings()]
@@ -305,8 +307,8 @@ def load_model(
     is_model = isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)
     if bare and is_model:
         with suppress(TiltError):  # some load only as the class that saved them
-            return _loaded(adapter_for(config).bare_class, folder, config)
-    return _loaded(model_class if is_model else adapter_for(config).bare_class, folder, config)
+            return _load_as(adapter_for(config).bare_class, folder, config)
+    return _load_as(model_class if is_model else adapter_for(config).bare_class, folder, config)
 
 
 def load_language_model(folder: Path) -> PreTrainedModel:
@@ -317,7 +319,7 @@ def load_language_model(folder: Path) -> PreTrainedModel:
         not re.search("Classification|Answering|Choice|Parsing|Probing", saved_as),
         f"The model in {folder} is a {saved_as}, so it predicts no words. Give a language model.",
     )
-    return _loaded(adapter_for(config).lm_class, folder, config)
+    return _load_as(adapter_for(config).lm_class, folder, config)
 
 
 def load_weights(
@@ -338,7 +340,7 @@ def load_weights(
     return model, sorted(report["missing_keys"])
 
 
-def _loaded(
+def _load_as(
     model_class: type[PreTrainedModel], folder: Path, config: PreTrainedConfig
 ) -> PreTrainedModel:
     RunFolder(folder).require_intact()
@@ -361,10 +363,10 @@ def _loaded(
 
 def is_cheap_to_save(model: PreTrainedModel) -> bool:
     """Return whether a check may write a copy. Of connected processes, only the first would."""
-    return model.num_parameters() < _MOST_SAVED and not is_distributed()
+    return model.num_parameters() < _MAX_SAVED_PARAMETERS and not is_distributed()
 
 
-def reloaded(model: PreTrainedModel) -> PreTrainedModel:
+def save_and_reload(model: PreTrainedModel) -> PreTrainedModel:
     """Return what `from_pretrained` makes of this model's checkpoint.
 
     It leaves unsaved buffers uninitialised, and that memory may happen to hold harmless values.
@@ -384,7 +386,7 @@ def reloaded(model: PreTrainedModel) -> PreTrainedModel:
         torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
 
 
-def as_saved(model: PreTrainedModel, checkpoint: Path | None) -> PreTrainedModel:
+def model_to_resume(model: PreTrainedModel, checkpoint: Path | None) -> PreTrainedModel:
     """The model to resume into: `model`, unless the run began with other sizes in its config."""
     if checkpoint is None or has_lora(model):
         return model
@@ -400,7 +402,7 @@ def as_saved(model: PreTrainedModel, checkpoint: Path | None) -> PreTrainedModel
     return model if one == other else type(model)(saved)
 
 
-def load_adapted(folder: Path) -> PreTrainedModel:
+def load_lora_model(folder: Path) -> PreTrainedModel:
     """The classifier of a LoRA run, on the very weights that it was trained on."""
     RunFolder(folder).require_intact()
     adapter = json.loads((folder / ADAPTER).read_bytes())
@@ -424,7 +426,9 @@ def load_for_inference(
     """Return the model, on a GPU if there is one, and its tokenizer."""
     if trust_code and not (folder / ADAPTER).is_file():
         read_config(folder, trust_code)
-    model = load_adapted(folder) if (folder / ADAPTER).is_file() else load_model(folder, head=head)
+    model = (
+        load_lora_model(folder) if (folder / ADAPTER).is_file() else load_model(folder, head=head)
+    )
     model = model.to("cuda" if usable_gpus() else "cpu")
     return model, load_tokenizer(folder)
 
@@ -437,7 +441,7 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
         tokenizer = read_tokenizer(folder)
     except (OSError, ValueError) as error:
         raise TiltError(f"Cannot load the tokenizer in {folder}: {error}") from error
-    return _able_to_pad(tokenizer)
+    return _with_pad_token(tokenizer)
 
 
 def open_tokenizer(
@@ -446,10 +450,10 @@ def open_tokenizer(
     """Load a tokenizer from a folder or a Hub id, or copy the user's own object."""
     if isinstance(tokenizer, str):
         return load_tokenizer(locate_checkpoint(tokenizer, None, token, weights=False))
-    return _able_to_pad(deepcopy(tokenizer))
+    return _with_pad_token(deepcopy(tokenizer))
 
 
-def for_prompts(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+def generation_tokenizer(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """Return the tokenizer to save with a causal language model, which adds no end token.
 
     `language_tokenizer` adds one for training, and nothing could be generated after it.
@@ -461,7 +465,7 @@ def for_prompts(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _able_to_pad(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+def _with_pad_token(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer

@@ -18,7 +18,7 @@ from tilt_hf.training.bodies.weights import saved_buffers
 PARTS = ("attention", "feed_forward", "norms", "positions")
 
 
-def chosen_tensors(
+def select_tensors(
     base: nn.Module, parts: Collection[str] | None, layers: Collection[int] | None
 ) -> set[str]:
     """Return the names of the weights and saved buffers in one of `parts` and one of `layers`."""
@@ -64,7 +64,7 @@ def projections(model: PreTrainedModel) -> dict[str, nn.Module]:
     return {name: module for name, module in modules if isinstance(module, nn.Linear | Conv1D)}
 
 
-def writers(model: PreTrainedModel) -> dict[str, nn.Module]:
+def residual_projections(model: PreTrainedModel) -> dict[str, nn.Module]:
     """The projections that add to the residual stream: the last that each block calls."""
     linear, last = projections(model), dict[str, str]()
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from tilt_hf.adapters import adapter_for
 from tilt_hf.adapters.scaling import head_size
 from tilt_hf.errors import require
-from tilt_hf.training.bodies.parts import layer_of, outputs_first, projections, writers
+from tilt_hf.training.bodies.parts import layer_of, outputs_first, projections, residual_projections
 
 _SHORTEST_PERIOD, _SHARPNESS = 3, 3.0
 
@@ -41,7 +41,7 @@ def fix_positions(model: PreTrainedModel) -> None:
 
     sine, cosine = turn.sin().diag(), turn.cos().diag()
     one_back = torch.cat([torch.cat([cosine, -sine], 1), torch.cat([sine, cosine], 1)])
-    found, written = _queries_and_keys(model), writers(model)
+    found, written = _queries_and_keys(model), residual_projections(model)
     require(len(found) == 2, f"The queries and keys of a {kind} model cannot be found.")
     for name, module in projections(model).items():
         if name not in written:

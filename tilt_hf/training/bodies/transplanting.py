@@ -29,7 +29,7 @@ from tilt_hf.tasks.task import Task
 from tilt_hf.tokens import FIRST_WORD_ID
 from tilt_hf.training.bodies.growing import grow, larger_adapter
 from tilt_hf.training.bodies.loading import Checkpoint, load_tokenizer, require_as_configured
-from tilt_hf.training.bodies.parts import chosen_tensors
+from tilt_hf.training.bodies.parts import select_tensors
 from tilt_hf.training.bodies.weights import saved_buffers, seeded_rng
 from tilt_hf.user_code import UserCode
 
@@ -153,13 +153,13 @@ def transplant(
             ) from None
         carried, buffers = body_tensors(model), body_buffers(model, new)
         if parts is not None or layers is not None:
-            chosen = chosen_tensors(base, [parts] if isinstance(parts, str) else parts, layers)
+            chosen = select_tensors(base, [parts] if isinstance(parts, str) else parts, layers)
             carried = {name: tensor for name, tensor in carried.items() if name in chosen}
             buffers = {name: tensor for name, tensor in buffers.items() if name in chosen}
         require(carried, "No weight is in one of these parts and in one of these layers.")
         if keep_embeddings:
             carried |= _tensors_in(base, base.get_input_embeddings())
-        adapter.load_body(transformed(carried, weights, seed, model) | buffers, new)
+        adapter.load_body(apply_control(carried, weights, seed, model) | buffers, new)
         if keep_embeddings and task_class.is_lm:
             _carry_output_layer(model, new, weights, seed)
         if from_source:
@@ -174,7 +174,7 @@ class _MaskedHead(Task):
 
 def _head(adapter: ModelAdapter, task: str) -> type[Task]:
     if task != _MASKED:
-        require_fit(adapter, TASKS[task])
+        require_task_fits(adapter, TASKS[task])
         return TASK_CLASSES[task]
     require(
         adapter.objective == _MASKED,
@@ -195,7 +195,7 @@ def _carry_output_layer(
     """A control treats it as it does the embeddings. If it is tied, only its bias is left."""
     if (layer := old.get_output_embeddings()) is not None:
         own = {n: t for n, t in layer.state_dict().items() if n != "weight" or _untied_output(old)}
-        tensors = transformed(own, weights, derive_seed(seed, "output layer"))
+        tensors = apply_control(own, weights, derive_seed(seed, "output layer"))
         new.get_output_embeddings().load_state_dict(tensors, strict=False)
 
 
@@ -217,7 +217,7 @@ def _embed_near_source(old: PreTrainedModel, new: PreTrainedModel, std: float | 
             ours.weight.copy_(_FROM_SOURCE**0.5 * rows[words] + (1 - _FROM_SOURCE) ** 0.5 * fresh)
 
 
-def require_fit(adapter: ModelAdapter, task: TaskSpec) -> None:
+def require_task_fits(adapter: ModelAdapter, task: TaskSpec) -> None:
     objective = adapter.objective
 
     def fits(other: TaskSpec) -> bool:
@@ -272,7 +272,7 @@ def _tensors_in(base: torch.nn.Module, part: torch.nn.Module) -> Tensors:
     return {name: tensor.detach() for name, tensor in base.named_parameters() if id(tensor) in own}
 
 
-def transformed(
+def apply_control(
     tensors: Tensors, weights: str, seed: int, model: PreTrainedModel = None
 ) -> Tensors:
     """As the control `weights` has them. Pretrained ones stay as they are.

@@ -25,7 +25,7 @@ from tilt_hf.measures import flop_per_token
 from tilt_hf.runs import RESULTS, RunFolder, RunResult
 from tilt_hf.storage import PARTIAL, Json, sync_to_disk, write_json
 from tilt_hf.synthetic.language import Language
-from tilt_hf.training.bodies.loading import as_saved, for_prompts
+from tilt_hf.training.bodies.loading import generation_tokenizer, model_to_resume
 from tilt_hf.training.bodies.lora import save_model
 from tilt_hf.training.bodies.weights import (
     body_digest,
@@ -225,7 +225,7 @@ def _train(
             return setup.build()
 
     checkpoint = on_main(folder.checkpoints.resume_point)
-    model = as_saved(untrained(), checkpoint)
+    model = model_to_resume(untrained(), checkpoint)
     if settings.gradient_checkpointing:
         set_gradient_checkpointing(model, True)
     distributed = distributed_model(
@@ -301,7 +301,7 @@ def _save_model(
         config.update(setup.own_dropout)
         config.save_pretrained(place)
     is_causal = not setup.adapter.is_bidirectional
-    (for_prompts(setup.tokenizer) if is_causal else setup.tokenizer).save_pretrained(place)
+    (generation_tokenizer(setup.tokenizer) if is_causal else setup.tokenizer).save_pretrained(place)
     if is_last:
         finalize_run(folder, outcome, loop.state["history"])
         return

@@ -218,8 +218,8 @@ def _with_architecture(
     digest = checkpoint.digest(not settings.word_tokenizer and given is None)
     if given is not None:
         digest = value_digest([digest, tokenizer_digest(given)])
-    if start and start.given is not None:
-        digest = value_digest([digest, start.weights_digest(start.given)])
+    if start and start.model_object is not None:
+        digest = value_digest([digest, start.weights_digest(start.model_object)])
     rates = adapter_for(checkpoint.config).dropout_to_save()
     return Setup(settings, adapter, tokenizer, data, identity, start, digest, rates)
 
@@ -241,7 +241,7 @@ def _open_architecture(settings: PretrainConfig) -> Checkpoint:
         require(
             not settings.shape(), f"{checkpoint.name} has its own shape, so leave the sizes out."
         )
-    if checkpoint.given is not None and not keeps_weights:
+    if checkpoint.model_object is not None and not keeps_weights:
         add_note(
             f"Only the architecture of {checkpoint.name} is used, with new random weights. Pass "
             "keep_weights=True to start from its own."

@@ -28,7 +28,7 @@ from tilt_hf.storage import Json
 from tilt_hf.tasks.task import Scored, Task
 from tilt_hf.tasks.user_metrics import UserMetrics
 from tilt_hf.training.bodies.freezing import FrozenEncoderCallback
-from tilt_hf.training.bodies.loading import for_prompts
+from tilt_hf.training.bodies.loading import generation_tokenizer
 from tilt_hf.training.bodies.lora import save_model
 from tilt_hf.training.bodies.weights import copy_of, keeping_random_state, parameter_counts
 from tilt_hf.training.engine.cycle import (
@@ -319,7 +319,9 @@ class _Transfer:
             training_format.record_in(model.config)
         save_model(model, folder.path)
         is_causal = task.is_lm and not start.adapter.is_bidirectional
-        (for_prompts(task.tokenizer) if is_causal else task.tokenizer).save_pretrained(folder.path)
+        (generation_tokenizer(task.tokenizer) if is_causal else task.tokenizer).save_pretrained(
+            folder.path
+        )
         trained_on = task.trained_on if settings.task_spec.trains else NO_FINGERPRINTS
         save_fingerprints(folder.path, np.union1d(trained_on, start.trained_on))
         metrics: Json = {}
@@ -334,7 +336,7 @@ class _Transfer:
         compute, state, pretraining = trial.facts["compute"], PartialState(), start.pretraining
         outcome = outcome | {
             "metrics": metrics | task.facts(),
-            "compute": compute | (task.spent(compute["tokens"]) if compute["steps"] else {}),
+            "compute": compute | (task.token_counts(compute["tokens"]) if compute["steps"] else {}),
             "environment": environment(state.device, self.precision, state.num_processes),
             "warnings": (pretraining or {}).get("warnings", []) + task.warnings(metrics),
             "embeddings": "kept" if task.keeps_embeddings else "new",

@@ -32,7 +32,7 @@ from tilt_hf.seeding import epoch_order, permuted_indices, stream_key
 from tilt_hf.storage import Json
 from tilt_hf.tasks.task import Scored, Task
 from tilt_hf.tokens import Ints
-from tilt_hf.training.bodies.loading import as_saved
+from tilt_hf.training.bodies.loading import model_to_resume
 from tilt_hf.training.bodies.weights import parameter_counts, saved_buffers
 from tilt_hf.training.engine.cycle import (
     Progress,
@@ -137,7 +137,7 @@ class RunTrainer(TransferTrainer):
     ) -> None:
         checkpoints = Checkpoints(folder)
         checkpoint = on_main(checkpoints.resume_point)
-        model = as_saved(model, checkpoint)
+        model = model_to_resume(model, checkpoint)
         self.task, self.settings, self.capabilities = task, settings, capabilities
         self.done = checkpoint_step(checkpoint) if checkpoint else 0
         steps = total_steps(task, settings)

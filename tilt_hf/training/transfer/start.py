@@ -26,10 +26,10 @@ from tilt_hf.training.bodies.loading import Checkpoint, open_tokenizer
 from tilt_hf.training.bodies.lora import add_lora
 from tilt_hf.training.bodies.shaping import architecture_adapter, encoder_adapter
 from tilt_hf.training.bodies.transplanting import (
+    apply_control,
     body_buffers,
     body_tensors,
-    require_fit,
-    transformed,
+    require_task_fits,
     transplant,
 )
 from tilt_hf.training.bodies.weights import body_digest, seeded_rng
@@ -83,7 +83,7 @@ def starting_point(settings: TransferConfig) -> StartingPoint:
         tokenizer = open_tokenizer(settings.value_of("tokenizer"), settings.hub_token)
     if settings.model in BASELINES:
         adapter = encoder_adapter(settings, bidirectional=settings.objective == "mlm")
-        require_fit(adapter, task)
+        require_task_fits(adapter, task)
         return StartingPoint(settings.model, adapter, adapter.config.hidden_size, tokenizer)
 
     with_weights = settings.uses_checkpoint
@@ -135,7 +135,7 @@ def _checked_adapter(
     checkpoint: Checkpoint, settings: TransferConfig, shape: Values
 ) -> ModelAdapter:
     adapter = adapter_for(checkpoint.config)
-    require_fit(adapter, settings.task_spec)
+    require_task_fits(adapter, settings.task_spec)
     require(
         not settings.lora or adapter.can_take_lora,
         "LoRA is for a Hub model. The encoders of tilt_hf are small enough to tune whole.",
@@ -252,6 +252,6 @@ def _model_to_score(settings: TransferConfig, start: StartingPoint) -> PreTraine
         with seeded_rng(settings.body_seed, "transplanted weights"):
             return start.adapter.build_lm()
     if settings.control:
-        tensors = transformed(body_tensors(model), settings.control, settings.body_seed, model)
+        tensors = apply_control(body_tensors(model), settings.control, settings.body_seed, model)
         model.base_model.load_state_dict(tensors, strict=False)
     return model
