@@ -6,7 +6,7 @@ import pytest
 from tests.helpers import MICRO, MICRO_PRETRAIN, ROOT, assert_same_weights, cli, flags, python
 from tilt_hf import Study
 from tilt_hf.cli.main import build_parser, main
-from tilt_hf.study.quickstart import prose
+from tilt_hf.study.quickstart import prose_sentences
 from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
 
@@ -104,4 +104,4 @@ def test_quickstart(in_process, corpus, tmp_path, capsys):
 def test_documentation_keeps_prose_and_drops_code():
     text = "Return the sum of a\nand b. Too short."
     text += "\n\n>>> Add one and two and three.\n\nX = f(a[0], b[1])."
-    assert list(prose(text)) == ["return the sum of a and b ."]
+    assert list(prose_sentences(text)) == ["return the sum of a and b ."]

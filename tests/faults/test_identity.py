@@ -19,7 +19,7 @@ from tests.helpers import (
 from tests.stock_models import save_stock_model
 from tests.study.tools import micro_study, written
 from tilt_hf import Study, TiltError, evaluate_run, load_artlang, pretrain, transfer
-from tilt_hf.study.executors.worker import perform
+from tilt_hf.study.executors.worker import perform_run
 from tilt_hf.synthetic.registry import get_language
 
 LANGUAGE = """
@@ -161,11 +161,11 @@ def test_a_worker_refuses_a_file_that_changed(axis, tmp_path, corpus, monkeypatc
     study = Study(written(tmp_path / "studies", json.dumps(described)), "out")
     study._folder.save_plan(study._plan)
     jobs = list(study._jobs.values())
-    assert [perform(study._folder, job) for job in jobs[:2]] == ["done"] * 2
+    assert [perform_run(study._folder, job) for job in jobs[:2]] == ["done"] * 2
     shutil.copy(corpus / "test.txt", "text.txt")
-    assert [perform(study._folder, job) for job in jobs[2:]][-1] == "failed"
+    assert [perform_run(study._folder, job) for job in jobs[2:]][-1] == "failed"
     assert "has changed since the study was planned" in str(
-        study._folder.reasons(study._plan, study._folder.states(study._plan))
+        study._folder.failure_reasons(study._plan, study._folder.states(study._plan))
     )
 
 

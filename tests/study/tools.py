@@ -7,7 +7,7 @@ from itertools import chain
 
 from tests.helpers import MICRO_SHAPE
 from tilt_hf import Study
-from tilt_hf.study.executors.worker import perform
+from tilt_hf.study.executors.worker import perform_run
 
 
 def micro_study(corpus, **changes):
@@ -29,7 +29,7 @@ def run_in_process(monkeypatch):
     def run_here(folder, seeds, planned, workers, ended, deadline):
         for job in chain.from_iterable(seeds):
             if not deadline.has_passed:
-                ended(job, perform(folder, job))
+                ended(job, perform_run(folder, job))
 
     monkeypatch.setattr("tilt_hf.study.executors.local.run_locally", run_here)
 

@@ -40,7 +40,7 @@ from tilt_hf import (
 )
 from tilt_hf.models.mamba import Mamba
 from tilt_hf.models.user_classes import USER_CLASSES
-from tilt_hf.study.executors.worker import perform
+from tilt_hf.study.executors.worker import perform_run
 from tilt_hf.training.bodies.layer_checks import check_layers
 from tilt_hf.training.bodies.loading import Checkpoint
 from tilt_hf.training.bodies.parts import select_tensors
@@ -451,7 +451,7 @@ def test_a_study_runs_a_layer_and_a_model_in_its_workers(corpus, copied, tmp_pat
     edited._folder.save_plan(edited._plan)
     edit(copied / "layers.py", "gate.tanh()", "gate.cos()")
     job = next(edited._jobs[run] for run in new if not edited._jobs[run].needs)
-    assert perform(edited._folder, job) == "failed"
+    assert perform_run(edited._folder, job) == "failed"
 
 
 def test_a_model_may_import_its_neighbours_relatively(copied, tmp_path, as_a_stranger):

@@ -127,7 +127,8 @@ def _status(arguments: Namespace) -> None:
     print(_counts(count_states(states)))
     running = [f"running: {RUNS}/{run}" for run, state in states.items() if state == RUNNING]
     failed = [
-        f"failed: {RUNS}/{run}\n    {why}" for run, why in folder.reasons(plan, states).items()
+        f"failed: {RUNS}/{run}\n    {why}"
+        for run, why in folder.failure_reasons(plan, states).items()
     ]
     for lines in (running, failed):
         for line in lines[:_LISTED]:

@@ -284,14 +284,14 @@ class Planner:
             given |= body | {"model": name or RANDOM.name, "parts": None, "layers": None}
             given |= {"embedding_init": None} if "embedding_init" in given else {}
             given["objective"] = None if name else self._objective(arm.encoder, arm.target)
-        elif arm.is_one_checkpoint:
+        elif arm.uses_published_weights:
             given["model"] = name
         with errors_located_at(design.encoders[arm.encoder].where):
             if name is None:
                 PretrainConfig.preview(**design.common_settings, **body)  # checks the shape
             elif "model" in given:
                 self._require_one_tokenizer(arm)
-                model = self._model(name, task.name, arm.is_one_checkpoint, arm.encoder)
+                model = self._model(name, task.name, arm.uses_published_weights, arm.encoder)
         with errors_located_at(target.where):
             resolved = TransferConfig.preview(**given)
             data = self.inputs.data(resolved)
@@ -303,7 +303,7 @@ class Planner:
         start = value_digest(
             [model, planned_shape(resolved, self._named(given)), resolved.objective]
         )[:12]
-        word = PUBLISHED if arm.is_one_checkpoint else arm.source
+        word = PUBLISHED if arm.uses_published_weights else arm.source
         group = f"{word}-{_body_word(resolved)}-{start}"
         digest = self._digest(resolved, given, data)
         return _Planned(given, digest, group, self.inputs.of_run(resolved), data)

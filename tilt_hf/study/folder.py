@@ -18,7 +18,7 @@ from tilt_hf.storage import (
     writing_to,
 )
 from tilt_hf.study.plan import Job, Plan
-from tilt_hf.study.roles import with_usual_names
+from tilt_hf.study.roles import rename_holdout_scores
 
 FORMAT_VERSION = 1
 PLAN, ARCHIVE, RUNS, REPORT = "study.json", "results.jsonl", "runs", "report"
@@ -144,7 +144,7 @@ class StudyFolder:
                 pass
         return FAILED if self.sidecar(run, FAILED).exists() else LEFT
 
-    def reasons(self, plan: Plan, states: dict[str, str]) -> dict[str, str]:
+    def failure_reasons(self, plan: Plan, states: dict[str, str]) -> dict[str, str]:
         """Why each failed run failed."""
         failed = [run for run, state in states.items() if state == FAILED]
         archive = self.archive() if failed else {}
@@ -203,7 +203,7 @@ class StudyFolder:
         results = self.run(run).result().results
         if made := results.get("pretraining"):  # the rest is in the encoder's own record
             results["pretraining"] = {key: made[key] for key in ("source", "compute")}
-        history = with_usual_names(json.loads((self.run(run).path / HISTORY).read_bytes()))
+        history = rename_holdout_scores(json.loads((self.run(run).path / HISTORY).read_bytes()))
         curve = [
             [e["tokens"], e["validation_loss"]]
             for e in history

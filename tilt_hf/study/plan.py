@@ -43,7 +43,7 @@ class Arm(NamedTuple):
         return self.control is not None
 
     @property
-    def is_one_checkpoint(self) -> bool:
+    def uses_published_weights(self) -> bool:
         return self.origin == PUBLISHED
 
 
@@ -80,7 +80,7 @@ class Comparison(NamedTuple):
 
     @property
     def is_paired(self) -> bool:
-        return self.first.is_one_checkpoint or self.second.is_one_checkpoint
+        return self.first.uses_published_weights or self.second.uses_published_weights
 
 
 class Claim(NamedTuple):
@@ -102,7 +102,7 @@ class Target:
     higher_is_better: dict[str, bool] = field(default_factory=dict)  # of its `compute_metrics`
 
     @property
-    def own_metrics(self) -> tuple[Metric, ...]:
+    def custom_metrics(self) -> tuple[Metric, ...]:
         """The metrics of the user's `compute_metrics` that the study has declared."""
         return tuple(
             Metric(name, name, is_higher, is_share=False, digits=3, in_table=True)
@@ -112,7 +112,7 @@ class Target:
     @property
     def spec(self) -> TaskSpec:
         task = TASKS[self.task]
-        own = self.own_metrics
+        own = self.custom_metrics
         return replace(task, metrics=(*task.metrics, *own)) if own else task
 
     @property
@@ -156,7 +156,7 @@ class Plan:
         """Make the user's own tasks, controls and metrics of this study known by their names."""
         add_stored_extensions(self.extensions)
         for target in self.targets.values():
-            add_metrics(target.own_metrics)
+            add_metrics(target.custom_metrics)
 
     @property
     def seeds(self) -> list[int]:

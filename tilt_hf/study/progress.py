@@ -108,7 +108,7 @@ class ProgressLog:
             times += f", about {format_duration(left)} left"
         line = f"[{times}] {self._count:,}/{self._total:,} {state}: {job.label}"
         if results is None:
-            reason = self._folder.reasons(self._plan, {job.run: FAILED})[job.run]
+            reason = self._folder.failure_reasons(self._plan, {job.run: FAILED})[job.run]
             line += f"\n    {reason}"
         elif score := self._score(job, results):
             line += f": {score}"

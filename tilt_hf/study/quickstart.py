@@ -72,7 +72,10 @@ def documentation_sentences() -> list[str]:
     """
     root = Path(sysconfig.get_path("stdlib"))
     found = dict.fromkeys(
-        sentence for path in _sources(root) for text in _texts(path) for sentence in prose(text)
+        sentence
+        for path in _sources(root)
+        for text in _texts(path)
+        for sentence in prose_sentences(text)
     )
     require(
         len(found) >= _FEWEST,
@@ -82,7 +85,7 @@ def documentation_sentences() -> list[str]:
     return list(found)
 
 
-def prose(text: str) -> Iterator[str]:
+def prose_sentences(text: str) -> Iterator[str]:
     """The sentences of `text` that read as English, not as code or a table."""
     for paragraph in re.split(r"\n\s*\n", text):
         if ">>>" in paragraph:

@@ -14,7 +14,7 @@ _TRUE_NAMES = {role: name for name, role in _ROLES.items()}
 _MARK = "is_in_roles"
 
 
-def in_roles(record: Json) -> Json:
+def rename_splits_by_role(record: Json) -> Json:
     """Return a run's record with its splits named after the parts that they play."""
     results = record.get("results", {})
     data = results.get("data", {})
@@ -33,12 +33,12 @@ def in_roles(record: Json) -> Json:
     return record | {"results": results}
 
 
-def true_name(results: Results, name: str) -> str:
+def original_name(results: Results, name: str) -> str:
     """Return what a run itself calls the split or metric that the analysis calls `name`."""
     return _renamed(name, _TRUE_NAMES) if results.get(_MARK) else name
 
 
-def with_usual_names(history: list[Json]) -> list[Json]:
+def rename_holdout_scores(history: list[Json]) -> list[Json]:
     """Return a run's history with the scores of `holdout` under `validation`."""
     roles = {HOLDOUT: _ROLES[HOLDOUT]}
     return [{_renamed(name, roles): value for name, value in entry.items()} for entry in history]

@@ -29,7 +29,7 @@ from tilt_hf.study.analysis.statistics import (
 from tilt_hf.study.analysis.swept import with_every_value
 from tilt_hf.study.folder import DONE, FAILED, LEFT, Record, StudyFolder
 from tilt_hf.study.plan import PUBLISHED, Arm, Cell, Plan
-from tilt_hf.study.roles import in_roles, true_name
+from tilt_hf.study.roles import original_name, rename_splits_by_role
 from tilt_hf.study.seeds import count_whole_seeds
 from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 
@@ -90,7 +90,7 @@ class Scores:
     def __init__(self, folder: StudyFolder, plan: Plan) -> None:
         self.plan = plan = with_every_value(plan)
         self.records: dict[str, Record] = {
-            run: in_roles(record) for run, record in folder.records(plan.needs).items()
+            run: rename_splits_by_role(record) for run, record in folder.records(plan.needs).items()
         }
         # A run that ends between these two reads has no record yet, so it counts as left.
         states = folder.states(plan, self.records)
@@ -98,7 +98,7 @@ class Scores:
             run: LEFT if state == DONE and run not in self.records else state
             for run, state in states.items()
         }
-        self.reasons = folder.reasons(plan, self.states)
+        self.reasons = folder.failure_reasons(plan, self.states)
         self.whole_seeds = count_whole_seeds(plan, self.states)
         self.later_seeds = set(plan.seeds[max(1, self.whole_seeds) :] if plan.time_stops else ())
         if not plan.seed_groups:  # with groups, the seeds stay open until their group is whole
@@ -202,7 +202,7 @@ class Scores:
         members = {m for name in targets for m in self.plan.targets[name].members or [name]}
         cells = (cell for cell in self.plan.cells if not targets or cell.arm.target in members)
         runs = (self.records.get(cell.run, {}).get("results") for cell in cells)
-        return " or ".join(sorted({true_name(run, role) for run in runs if run})) or role
+        return " or ".join(sorted({original_name(run, role) for run in runs if run})) or role
 
     def seen_rates(self, arms: Sequence[Arm]) -> list[float]:
         """Return the share of the scored text that was in the training text, where it is known."""

@@ -6,7 +6,7 @@ from tilt_hf.measures import flop_per_token
 from tilt_hf.storage import Json
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.folder import RUNS
-from tilt_hf.study.roles import true_name
+from tilt_hf.study.roles import original_name
 
 _CURVE_COLUMNS = ["run", "stage", "source", "encoder", "target", "seed", "variant", "is_chosen"]
 
@@ -33,7 +33,7 @@ def results_table(scores: Scores) -> pd.DataFrame:
             row |= _pretraining_columns(results["pretraining"]) if results["pretraining"] else {}
             for name, value in results["metrics"].items():
                 if scores.plan.split == "test" or not name.startswith("test_"):
-                    column = true_name(results, name)
+                    column = original_name(results, name)
                     row |= (
                         {f"{column}_{k}": v for k, v in value.items()}
                         if isinstance(value, dict)
@@ -77,7 +77,9 @@ def curves_table(scores: Scores) -> pd.DataFrame:
             }
             metrics = (name for name in entry if name not in place)
             rows += [
-                names | place | {"metric": true_name(record["results"], name), "value": entry[name]}
+                names
+                | place
+                | {"metric": original_name(record["results"], name), "value": entry[name]}
                 for name in metrics
             ]
     table = pd.DataFrame(rows, columns=[*_CURVE_COLUMNS, "step", "tokens", "metric", "value"])

@@ -119,7 +119,7 @@ def warnings_of(scores: Scores, target: str, arms: list[Arm]) -> Iterator[str]:
 
     by_embeddings = defaultdict(list)
     for arm in arms:
-        if not arm.is_control and not arm.is_one_checkpoint:
+        if not arm.is_control and not arm.uses_published_weights:
             by_embeddings[runs[arm][0].get("embeddings")].append(arm)
     if any(a.encoder == b.encoder for a in by_embeddings["kept"] for b in by_embeddings["new"]):
         yield (

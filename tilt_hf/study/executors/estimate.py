@@ -14,7 +14,7 @@ from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.storage import Json
 from tilt_hf.study.executors.pool import worker_environments
 from tilt_hf.study.executors.sharing import kind_of
-from tilt_hf.study.executors.worker import call
+from tilt_hf.study.executors.worker import call_training
 from tilt_hf.study.plan import Job
 
 _STEPS = 20
@@ -90,12 +90,12 @@ class _Bench:
             folder = self.scratch / str(len(self.measured))
             if job.kind not in self.warm:  # a worker pays for imports once, and not for each run
                 self.warm.add(job.kind)
-                call(job, output_dir=folder.with_suffix(".warm"), max_steps=1, **more)
+                call_training(job, output_dir=folder.with_suffix(".warm"), max_steps=1, **more)
             for steps in (_STEPS, 10 * _STEPS, 100 * _STEPS):  # on a GPU, a few are over too soon
                 shutil.rmtree(folder, ignore_errors=True)
                 began = time.perf_counter()
                 once = {"max_steps": steps, "eval_steps": steps, "save_steps": steps}
-                results = call(job, None, output_dir=folder, **more | once).results
+                results = call_training(job, None, output_dir=folder, **more | once).results
                 total, stepping = time.perf_counter() - began, results["compute"]["seconds"]
                 if stepping >= _SHORTEST or not results["compute"]["steps"]:
                     break

@@ -15,7 +15,7 @@ from itertools import groupby
 from tilt_hf.errors import TiltError, import_extra, require
 from tilt_hf.storage import write_text
 from tilt_hf.study.executors.local import Ended
-from tilt_hf.study.executors.worker import perform
+from tilt_hf.study.executors.worker import perform_run
 from tilt_hf.study.folder import DONE, FAILED, RUNS, StudyFolder
 from tilt_hf.study.plan import Job
 
@@ -50,7 +50,7 @@ class Requeueable:
 
         torch.set_num_threads(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
         with suppress(Stopped):
-            perform(StudyFolder(self.folder), self.job, wait=True)
+            perform_run(StudyFolder(self.folder), self.job, wait=True)
 
     def checkpoint(self) -> object:
         """submitit calls this at Slurm's warning, and requeues what it returns."""

@@ -33,7 +33,7 @@ from tilt_hf.study.inputs import InputDigests
 from tilt_hf.study.plan import Job
 
 
-def perform(folder: StudyFolder, job: Job, *, wait: bool = False) -> str:
+def perform_run(folder: StudyFolder, job: Job, *, wait: bool = False) -> str:
     """Do a run and return its state, which is `RUNNING` if another process has it.
 
     With `wait`, it waits for that process instead.
@@ -48,7 +48,9 @@ def perform(folder: StudyFolder, job: Job, *, wait: bool = False) -> str:
                 return FAILED
             try:
                 check = partial(_check_inputs, folder, job)
-                call(job, check, output_dir=folder.run(job.run).path, **_model(folder, job))
+                call_training(
+                    job, check, output_dir=folder.run(job.run).path, **_model(folder, job)
+                )
                 return DONE
             except Stopped:
                 raise
@@ -62,7 +64,7 @@ def perform(folder: StudyFolder, job: Job, *, wait: bool = False) -> str:
         return RUNNING
 
 
-def call(job: Job, check: Callable[[], None] | None = None, **more: object) -> RunResult:
+def call_training(job: Job, check: Callable[[], None] | None = None, **more: object) -> RunResult:
     from tilt_hf.training.pretrain.run import run_pretraining
     from tilt_hf.training.transfer.run import run_transfer
 
@@ -116,7 +118,7 @@ def main() -> None:
             os.dup2(log.fileno(), 2)
         signal.signal(signal.SIGTERM, lambda *_: STOP.set())
         try:
-            state = perform(folder, job)
+            state = perform_run(folder, job)
         except Stopped:
             return
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # an idle worker has nothing to save

@@ -368,7 +368,7 @@ class _Parser:
                 of=of,
                 higher_is_better=_directions(node, shared | targets[name].settings),
             )
-            add_metrics(described[name].own_metrics)
+            add_metrics(described[name].custom_metrics)
         for name, node in self.top["averages"].mapping().items():
             node.require(name not in described, f"{name} is a target already.")
             members = node.names(targets)

@@ -51,7 +51,7 @@ def claim_section(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
     yield Table("claims", caption, header, rows, labels=len(header))
 
     arms = [arm for verdict in verdicts for one in verdict.evidence for arm in _arms(one)]
-    published = [run for arm in arms if arm.is_one_checkpoint for run in scores.results(arm)]
+    published = [run for arm in arms if arm.uses_published_weights for run in scores.results(arm)]
     if names := sorted({run["model"]["name"] for run in published}):
         yield Paragraph(
             f"A finding about published weights ({joined(names)}) holds for that one checkpoint. "

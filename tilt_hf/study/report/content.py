@@ -125,7 +125,7 @@ def _method(scores: Scores) -> Iterator[str]:
         f"its transfers averaged. Arms are compared by {test}.",
         "Where an arm is one published checkpoint, the unit is the fine-tuning seed, which also "
         "picks the training subset, and the paired test decides."
-        * any(arm.is_one_checkpoint for arm in scores.cells),
+        * any(arm.uses_published_weights for arm in scores.cells),
         "An arm is called the best only if it beats each of the others at a two-sided p below "
         "0.05. A comparison with a failed or unfinished run decides nothing. Confidence intervals "
         "are Student's, without correction, and figures cut them off at the limits of the metric.",

@@ -14,7 +14,7 @@ from tilt_hf.study.report.formats import Block, Heading, Paragraph
 from tilt_hf.study.report.target_figures import TargetFigures
 from tilt_hf.study.report.target_tables import TargetTables
 from tilt_hf.study.report.wording import joined, sentences, span
-from tilt_hf.study.roles import true_name
+from tilt_hf.study.roles import original_name
 
 
 def target_sections(scores: Scores, groups: list[ScoreGroup]) -> Iterator[Block]:
@@ -89,9 +89,9 @@ def _describe_data(scores: Scores, arm: Arm) -> str:
     if "context_length" in metrics:
         count = min(count, run["settings"].get("num_examples") or count)
     is_text = target.spec.data_format is DOCUMENTS and describe_measure(metrics, split)
-    name = true_name(run, split)
+    name = original_name(run, split)
     scored_on = f"its {name} text" if is_text else f"{count:,} {name} examples"
-    true_metrics = {true_name(run, metric): value for metric, value in metrics.items()}
+    true_metrics = {original_name(run, metric): value for metric, value in metrics.items()}
     parts = [f"{task}, scored on {scored_on}.", describe_measure(true_metrics, name)]
     if name != split and target.spec.trains:
         parts.append(

@@ -261,7 +261,7 @@ class TargetTables:
             return ""
         logs, scratch_logs = ([math.log(n) for n in sample.units.values()] for sample in samples)
         text = f"{-math.expm1(fmean(logs) - fmean(scratch_logs)):.0%}"
-        is_paired = self.scores.plan.paired or arm.is_one_checkpoint
+        is_paired = self.scores.plan.paired or arm.uses_published_weights
         if difference := (Difference.paired if is_paired else Difference.welch)(logs, scratch_logs):
             high, low = (-math.expm1(bound) for bound in difference.interval)
             text += f" ({low:.0%} to {high:.0%})"
