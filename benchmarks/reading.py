@@ -26,7 +26,7 @@ from benchmarks.measure import Options, Ratio, in_new_process, peak_megabytes
 from tilt_hf import PretrainConfig, TransferConfig, load_artlang
 from tilt_hf.data.load import open_source
 from tilt_hf.errors import collecting_notes
-from tilt_hf.training.transfer.start import load_task, starting_point
+from tilt_hf.training.transfer.start import load_task, open_starting_point
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 ROWS, CHARACTERS = 10_000, 7_000_000  # at the usual size
@@ -65,7 +65,7 @@ def write_lines(sentences_a_line: int, path: Path, size: float) -> None:
 
 
 def our_target(model: str, **settings: Any) -> Reading:
-    start = starting_point(TransferConfig.preview(model=model, **settings | {"data": "."}))
+    start = open_starting_point(TransferConfig.preview(model=model, **settings | {"data": "."}))
     return lambda path: load_task(TransferConfig.preview(model=model, data=path, **settings), start)
 
 

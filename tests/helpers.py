@@ -140,10 +140,10 @@ def prefetching():
 def loaded_task(**settings):
     """The task of a transfer, with its data read and tokenized."""
     from tilt_hf import TransferConfig
-    from tilt_hf.training.transfer.start import load_task, starting_point
+    from tilt_hf.training.transfer.start import load_task, open_starting_point
 
     config = TransferConfig.preview(**{"model": "scratch"} | settings)
-    return load_task(config, starting_point(config))
+    return load_task(config, open_starting_point(config))
 
 
 def probed(adapter, longest):

@@ -21,7 +21,7 @@ from tilt_hf.data.files.splitting import hold_out_texts
 from tilt_hf.data.load import open_source
 from tilt_hf.errors import collecting_notes
 from tilt_hf.tokens import SPECIAL_TOKENS
-from tilt_hf.training.transfer.start import load_task, starting_point
+from tilt_hf.training.transfer.start import load_task, open_starting_point
 
 TEXT = (*TABLES, ".txt", ".txt.gz", ".tokens")
 FORMATS = {"pretrain": TEXT, "lm": TEXT, "packed": TEXT, "classify": TABLES, "parse": (".conllu",)}
@@ -30,7 +30,7 @@ FORMATS = {"pretrain": TEXT, "lm": TEXT, "packed": TEXT, "classify": TABLES, "pa
 def loaded(data, **given):
     given = {"model": "scratch", "data": data, "preset": "tiny"} | MICRO_SHAPE | given
     settings = TransferConfig.preview(**given)
-    return load_task(settings, starting_point(settings))
+    return load_task(settings, open_starting_point(settings))
 
 
 def source_of(data, **given):

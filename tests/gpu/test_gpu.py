@@ -25,7 +25,7 @@ from tests.gpu.tools import (
 from tests.oracles.models import plain_loss
 from tilt_hf.data.batches import causal_batch
 from tilt_hf.synthetic.registry import get_language
-from tilt_hf.training.pretrain.loop import Loop
+from tilt_hf.training.pretrain.loop import PretrainingLoop
 
 ROOT = Path(__file__).parents[2]
 KINDS = list(product(("transformer", "lstm"), ("clm", "mlm")))
@@ -74,7 +74,7 @@ class OnAGpu(unittest.TestCase):
 
     @needs_cuda
     def test_a_step_never_waits_for_the_device(self):
-        step = Loop.step
+        step = PretrainingLoop.step
 
         def strict(loop, update):
             torch.cuda.set_sync_debug_mode("error" if loop.state["step"] > 1 else "default")
@@ -86,7 +86,7 @@ class OnAGpu(unittest.TestCase):
         for encoder, objective in KINDS:
             with (
                 self.subTest(encoder, objective=objective),
-                mock.patch.object(Loop, "step", strict),
+                mock.patch.object(PretrainingLoop, "step", strict),
             ):
                 folder = self.pretrain(encoder=encoder, objective=objective, mixed_precision="bf16")
                 assert len(losses(folder)) == 20

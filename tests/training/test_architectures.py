@@ -16,7 +16,7 @@ from tilt_hf.data.files.named import HUB_CORPORA
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.files.text import TextReader
 from tilt_hf.data.load import open_source
-from tilt_hf.training.pretrain.setup import prepare
+from tilt_hf.training.pretrain.setup import prepare_pretraining
 
 SMALL = MICRO | {"vocab_size": 60, "validation_sentences": 21, "max_length": 12, "max_steps": 6}
 
@@ -76,7 +76,7 @@ def test_batches_are_what_the_models_tokenizer_makes_of_the_text(tmp_path):
     settings = resolved(
         source=written(tmp_path / "a.txt"), batch_size=9, **architecture("gpt2", tmp_path)
     )
-    setup = prepare(settings)
+    setup = prepare_pretraining(settings)
     source, batch = setup.data.source, setup.data.batch(1)
     expected = setup.tokenizer(texts(source, source.training(9, 18)), padding=True)
     assert batch["input_ids"].tolist() == expected["input_ids"]
@@ -85,7 +85,9 @@ def test_batches_are_what_the_models_tokenizer_makes_of_the_text(tmp_path):
 
 @pytest.mark.parametrize("kind", ["bert", "gpt2"])
 def test_the_loss_is_the_stock_models_own(kind, tmp_path):
-    setup = prepare(resolved(max_length=12, batch_size=4, **architecture(kind, tmp_path)))
+    setup = prepare_pretraining(
+        resolved(max_length=12, batch_size=4, **architecture(kind, tmp_path))
+    )
     model, batch = setup.build().eval(), setup.data.batch(0)
     total = setup.adapter.score_tokens(model, batch)[0].sum() / (batch["labels"] != -100).sum()
     assert total.item() == pytest.approx(model(**batch).loss.item())

@@ -12,7 +12,7 @@ from tilt_hf.adapters import adapter_for
 from tilt_hf.adapters.transformers_model import masked_logits
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.training.bodies.weights import seeded_rng
-from tilt_hf.training.pretrain.setup import prepare
+from tilt_hf.training.pretrain.setup import prepare_pretraining
 
 # MobileBERT multiplies by its output layer's weights, and DeBERTa's second head by its embeddings.
 HEADS = {
@@ -68,7 +68,7 @@ def test_the_loop_logs_the_stock_loss(tmp_path):
     settings = {"architecture": save_stock_model("bert", tmp_path / "bert"), "dropout": 0}
     settings |= {"max_length": 12, "batch_size": 4, "max_steps": 1, "validation_sentences": 9}
     run = pretrain(output_dir=tmp_path / "run", **settings)
-    setup = prepare(PretrainConfig(output_dir="unused", **settings))
+    setup = prepare_pretraining(PretrainConfig(output_dir="unused", **settings))
     with seeded_rng(0, "pretraining weights"):
         model = setup.build()
     expected = model(**setup.data.batch(0)).loss.item()

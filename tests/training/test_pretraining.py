@@ -125,7 +125,7 @@ def test_progress_and_trackers(tmp_path, capsys):
 
 def test_the_paper_preset_is_noams_schedule():
     settings = PretrainConfig(output_dir="unused", preset="paper")
-    schedule = LearningRateSchedule.of(settings, settings.max_steps)
+    schedule = LearningRateSchedule.from_settings(settings, settings.max_steps)
     for step in (1, 100, 4000, 4001, 100_000):
         noam = 300**-0.5 * min(step**-0.5, step * 4000**-1.5)
         assert settings.learning_rate * schedule(step - 1) == pytest.approx(noam)

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.helpers import MICRO_PRETRAIN, python
 from tilt_hf import pretrain
 from tilt_hf.models.loss import _Chunks
-from tilt_hf.training.pretrain.loop import Loop
+from tilt_hf.training.pretrain.loop import PretrainingLoop
 
 # On a GPU, each of these makes the host wait for the device.
 WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "is_nonzero", "equal", "_unique2"}
@@ -32,7 +32,7 @@ class Operations(TorchDispatchMode):
 @pytest.mark.parametrize("encoder", ["transformer", "lstm"])
 @pytest.mark.parametrize("objective", ["clm", "mlm"])
 def test_a_step_reads_nothing_back(encoder, objective, tmp_path, monkeypatch):
-    seen, step, build = Operations(), Loop.step, _Chunks.__init__
+    seen, step, build = Operations(), PretrainingLoop.step, _Chunks.__init__
 
     def watched(loop, update):
         with seen:
@@ -42,7 +42,7 @@ def test_a_step_reads_nothing_back(encoder, objective, tmp_path, monkeypatch):
         build(chunks, *tensors)
         chunks.is_cpu = False  # on a CPU the loss looks at its result, which costs no wait there
 
-    monkeypatch.setattr(Loop, "step", watched)
+    monkeypatch.setattr(PretrainingLoop, "step", watched)
     monkeypatch.setattr(_Chunks, "__init__", as_on_a_gpu)
     settings = MICRO_PRETRAIN | {"max_steps": 2, "gradient_accumulation_steps": 2, "dropout": 0.1}
     pretrain(output_dir=tmp_path, encoder=encoder, objective=objective, **settings)

@@ -41,10 +41,10 @@ from tilt_hf.training.bodies.checks import check_decoder
 from tilt_hf.training.bodies.loading import load_for_inference
 from tilt_hf.training.devices import usable_gpus
 from tilt_hf.training.engine.kernels import fast_kernels
-from tilt_hf.training.pretrain.setup import data_for
+from tilt_hf.training.pretrain.setup import build_pretraining_data
 from tilt_hf.training.pretrain.validation import SourceValidation
 from tilt_hf.training.preview import Preview
-from tilt_hf.training.transfer.start import load_task, starting_point
+from tilt_hf.training.transfer.start import load_task, open_starting_point
 from tilt_hf.user_code import load_file, refers_to_code
 
 Place = str | os.PathLike[str]
@@ -171,7 +171,7 @@ def score_settings(model: Model, name: str, given: Values) -> TransferConfig:
 def _scored(model: Model, name: str, dry_run: bool, given: Values) -> Json | Preview:
     settings = score_settings(model, name, given)
     with collecting_notes() as notes:
-        start = starting_point(settings)
+        start = open_starting_point(settings)
         task = load_task(settings, start)
     if dry_run:
         return Preview.of_task(settings, notes, task)
@@ -320,4 +320,4 @@ def pretraining_data(
         settings, tokenizer if made_ids and not settings.new_tokenizer else None, folder
     )
     require_unchanged(opened, results, settings.source)
-    return data_for(settings, opened, adapter, tokenizer)
+    return build_pretraining_data(settings, opened, adapter, tokenizer)

@@ -22,7 +22,9 @@ from tilt_hf.models.matmul import prefers_onednn, use_onednn_matmul
 from tilt_hf.models.packing import Packing
 from tilt_hf.training.engine.hardware import process_count, uses_deepspeed
 
-_MOST_VERSIONS = 256  # of a function: a study's runs differ in shape, dropout and what is frozen
+_MAX_COMPILED_VERSIONS = (
+    256  # of a function: a study's runs differ in shape, dropout and what is frozen
+)
 
 
 def uses_cuda_graphs(device: torch.device, settings: RunConfig, *, has_few_shapes: bool) -> bool:
@@ -49,7 +51,7 @@ def compiling(
     graphs = uses_cuda_graphs(model.device, settings, has_few_shapes=has_few_shapes)
     compiled = partial(_compiled, graphs=graphs, is_cpu=model.device.type == "cpu")
     with ExitStack() as stack:
-        stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_VERSIONS))
+        stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MAX_COMPILED_VERSIONS))
         if graphs:
             torch.compiler.cudagraph_mark_step_begin()
         if model.device.type == "cpu" and prefers_onednn():

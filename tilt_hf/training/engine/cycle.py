@@ -22,7 +22,7 @@ from tilt_hf.runs import Checkpoints
 from tilt_hf.seeding import derive_seed
 from tilt_hf.storage import Json
 from tilt_hf.training.engine.compiling import compiling
-from tilt_hf.training.engine.distributed import DistributedModel, on_main
+from tilt_hf.training.engine.distributed import DistributedModel, run_on_main_process
 from tilt_hf.training.engine.hardware import uses_deepspeed
 from tilt_hf.training.engine.kernels import training_kernels
 from tilt_hf.training.engine.trackers import tracking
@@ -30,8 +30,8 @@ from tilt_hf.training.engine.zero import ShardedModel
 
 # Set this to stop a run of one process: it saves after its next step, and raises `Stopped`.
 STOP = threading.Event()
-_FIRST_SCALE = 2**16  # of torch's `GradScaler`
-_MOST_SKIPPED = 17  # by then the gradient overflows with no scale at all
+_INITIAL_LOSS_SCALE = 2**16  # of torch's `GradScaler`
+_MAX_SKIPPED_STEPS = 17  # by then the gradient overflows with no scale at all
 
 
 class Stopped(Exception):
@@ -51,7 +51,7 @@ def require_not_diverged(loss: float, words: int, untrained: Callable[[], float]
         )
 
 
-def distributed_model(
+def build_distributed_model(
     model: PreTrainedModel,
     settings: RunConfig,
     device: torch.device,
@@ -79,7 +79,9 @@ def open_trackers(
     return tracking(settings, suffix) if settings.report_to else nullcontext([])
 
 
-def as_logged(metrics: Mapping[str, object], split: str = "validation") -> dict[str, float]:
+def to_trainer_metrics(
+    metrics: Mapping[str, object], split: str = "validation"
+) -> dict[str, float]:
     """Return the scores under `Trainer`'s names, in which the split that selects is `eval`."""
     return {
         name if name.startswith("test_") else f"eval_{name.removeprefix(f'{split}_')}": value
@@ -105,14 +107,14 @@ def restore_callbacks(callbacks: Iterable[TrainerCallback], states: list[Json]) 
             vars(callback).update(state["attributes"])
 
 
-class Due(NamedTuple):
+class DueActions(NamedTuple):
     log: bool = False
     validate: bool = False
     save: bool = False
     stop: bool = False
 
 
-class Progress:
+class ProgressReporter:
     """A live bar on a terminal, and plain lines anywhere else."""
 
     def __init__(self, title: str, steps: int, done: int, *, quiet: bool) -> None:
@@ -179,13 +181,13 @@ class TrainingCycle:
         distributed: DistributedModel,
         checkpoints: Checkpoints,
         tokenizer: PreTrainedTokenizerBase,
-        progress: Progress,
+        progress: ProgressReporter,
         eval_steps: int,
         spent: Json,
     ) -> None:
         self.distributed, self.checkpoints, self.tokenizer = distributed, checkpoints, tokenizer
         self.settings, self.progress, self.eval_steps = distributed.settings, progress, eval_steps
-        self.spent, self._earlier_seconds, self.due = spent, spent["seconds"], Due()
+        self.spent, self._earlier_seconds, self.due = spent, spent["seconds"], DueActions()
 
     def begin_step(self, done: int, rank: int) -> None:
         """Give the update its own dropout stream, so that resuming needs no saved random state."""
@@ -195,7 +197,7 @@ class TrainingCycle:
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(stream)
 
-    def end_step(self, step: int, tokens: int, *, validate: bool = False) -> Due:
+    def end_step(self, step: int, tokens: int, *, validate: bool = False) -> DueActions:
         self.progress.advance(step, tokens)
         self.spent["tokens"] += tokens
         self.spent["seconds"] = self._earlier_seconds + self.progress.seconds
@@ -205,25 +207,25 @@ class TrainingCycle:
         validate = validate or not goes_on or step % self.eval_steps == 0
         # Logging checks the loss, so no checkpoint holds weights that have diverged.
         log = validate or save or step % self.settings.logging_steps == 0
-        self.due = Due(log, validate, save, stop)
+        self.due = DueActions(log, validate, save, stop)
         if log and self.distributed.scaler is not None:
             self._require_updates(step, self.distributed.scaler.get_scale())
         return self.due
 
-    def take_requests(self, step: int, control: TrainerControl) -> Due:
+    def take_requests(self, step: int, control: TrainerControl) -> DueActions:
         """Add what callbacks have asked for to what is due. A run that they stop is validated."""
         goes_on = step < self.progress.steps and not control.should_training_stop
         save = goes_on and (self.due.save or control.should_save)
         validate = self.due.validate or control.should_evaluate or not goes_on
         log = self.due.log or control.should_log or validate or save
         control.should_save = False  # `checkpoint` saves, in our format and not in `Trainer`'s
-        self.due = Due(log, validate, save, self.due.stop and goes_on)
+        self.due = DueActions(log, validate, save, self.due.stop and goes_on)
         return self.due
 
     def _require_updates(self, step: int, scale: float) -> None:
         """fp16 skips a step whose gradient overflows, and halves the scale of the loss."""
-        skipped = round(math.log2(_FIRST_SCALE / scale)) if scale else step
-        if skipped >= min(_MOST_SKIPPED, self.progress.steps):
+        skipped = round(math.log2(_INITIAL_LOSS_SCALE / scale)) if scale else step
+        if skipped >= min(_MAX_SKIPPED_STEPS, self.progress.steps):
             raise Diverged(
                 f"The gradient overflowed in fp16 in at least {skipped:,} of {step:,} steps, which "
                 "were skipped, so the run has stopped. Use --mixed_precision bf16 or no."
@@ -233,7 +235,7 @@ class TrainingCycle:
         skips_overflow = self.distributed.precision == "fp16"
         if all(map(math.isfinite, values)) and (skips_overflow or math.isfinite(grad_norm)):
             return
-        last = on_main(self.checkpoints.resume_point)
+        last = run_on_main_process(self.checkpoints.resume_point)
         kept = f"The last good checkpoint is {last}." if last else "No checkpoint was saved."
         raise Diverged(
             f"The loss or its gradient stopped being finite by step {step:,}, so the run has "

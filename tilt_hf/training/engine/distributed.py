@@ -29,7 +29,7 @@ Moments = dict[str, torch.Tensor]  # by "parameter:kind"
 Result = TypeVar("Result")
 
 
-def on_main(work: Callable[[], Result]) -> Result:
+def run_on_main_process(work: Callable[[], Result]) -> Result:
     """Run `work` in the main process alone. Every process gets its result, or its refusal."""
     state = PartialState()
     if state.num_processes == 1:
@@ -106,7 +106,7 @@ class DistributedModel:
                     else:
                         write_json(folder / f"{stem}.json", value)
 
-        on_main(write)
+        run_on_main_process(write)
 
     def _whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield the parameters in their full shapes. Nothing is gathered unless they are read."""

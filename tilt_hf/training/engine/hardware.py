@@ -35,9 +35,9 @@ _SMALLER_MODEL = "Lower hidden_size, num_hidden_layers or vocab_size"
 _SMALLER_BATCH = (
     "Raise gradient_accumulation_steps, which keeps the same batches, or lower batch_size"
 )
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_BYTES_A_WORD = 1000  # that building and saving a word-level tokenizer takes at its peak
-_STATES = 6  # a layer keeps at least so many vectors of each token for the backward pass
+_DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_BYTES_PER_WORD = 1000  # that building and saving a word-level tokenizer takes at its peak
+_STATES_PER_LAYER = 6  # a layer keeps at least so many vectors of each token for the backward pass
 
 
 def uses_cpu(settings: RunConfig) -> bool:
@@ -89,7 +89,7 @@ def choose_precision(settings: RunConfig, adapter: ModelAdapter) -> str:
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "no"
 
 
-def device_of(settings: RunConfig) -> torch.device:
+def process_device(settings: RunConfig) -> torch.device:
     """Of this process, which is known before the processes connect."""
     return torch.device("cpu" if uses_cpu(settings) else f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
 
@@ -117,7 +117,7 @@ def check_model(
     if not adapter.needs_checking:
         return Capabilities(), precision
     with seeded_rng(0, "checks"):
-        model = build().to(device_of(settings))
+        model = build().to(process_device(settings))
     require(
         not settings.gradient_checkpointing or model.supports_gradient_checkpointing,
         f"A {adapter.config.model_type} model does not support gradient_checkpointing.",
@@ -133,7 +133,7 @@ def check_model(
     return capabilities, "no"
 
 
-def environment(device: torch.device, precision: str, processes: int) -> Json:
+def describe_environment(device: torch.device, precision: str, processes: int) -> Json:
     """Recorded with the results. None of it is part of a run's identity."""
     packages = ("torch", "transformers", "accelerate", "tokenizers", "numpy")
     return {
@@ -157,7 +157,9 @@ def check_fits(settings: RunConfig, build: Callable[[], PreTrainedModel], tokens
     weights, config = 4 * model.num_parameters(), model.config
     processes = process_count()
     batch = settings.batch_size // (processes * settings.gradient_accumulation_steps) * tokens
-    states = 2 * _STATES * batch * config.hidden_size * config.num_hidden_layers  # at 2 bytes
+    states = (
+        2 * _STATES_PER_LAYER * batch * config.hidden_size * config.num_hidden_layers
+    )  # at 2 bytes
     trains_little = any(getattr(settings, name, False) for name in ("freeze_encoder", "lora"))
     has_few_moments = processes > 1 or trains_little
     model_need = weights if has_few_moments else 4 * weights  # with gradients and two moments
@@ -178,7 +180,7 @@ def check_fits(settings: RunConfig, build: Callable[[], PreTrainedModel], tokens
 
 def check_vocabulary_fits(words: int) -> None:
     """Refuse a vocabulary that `tokenizers` would abort the whole process on."""
-    need, memory = words * _BYTES_A_WORD, _host_memory()
+    need, memory = words * _BYTES_PER_WORD, _host_memory()
     require(
         need <= memory,
         f"A tokenizer of {words:,} words needs about {need / 1e9:,.1f} GB of memory, but there are "
@@ -204,7 +206,7 @@ def _host_memory() -> int:
 
 
 @contextmanager
-def explaining_limits(output_dir: str) -> Iterator[None]:
+def explain_resource_errors(output_dir: str) -> Iterator[None]:
     """Turn running out of memory or disk, or of the right to write, into what to do about it."""
     try:
         yield
@@ -217,7 +219,7 @@ def explaining_limits(output_dir: str) -> Iterator[None]:
         kept = "The last checkpoint is whole, and the same command carries on from it."
         if is_out_of_memory(error):
             message = f"The run is out of memory. {_SMALLER_BATCH}. Or {_SMALLER_MODEL.lower()}."
-        elif code in _NO_ROOM:
+        elif code in _DISK_FULL_ERRNOS:
             message = (
                 f"There is no room left for {getattr(error, 'filename', None) or output_dir}. Free "
                 f"some, or raise save_steps: a checkpoint is three times the model's size. {kept}"

@@ -29,9 +29,12 @@ from tilt_hf.training.engine.hardware import uses_deepspeed
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as in malloc.h
 # An older glibc refuses a threshold above 32 MB, and keeps the one before.
 _MALLOC_OPTIONS = ((_TRIM_THRESHOLD, 2**30), (_MMAP_THRESHOLD, 2**25), (_MMAP_THRESHOLD, 2**27))
-_LEAST_ROWS = 256  # below which the padding costs more than it saves
-_LEAST_WIDTH = 128  # below which the calls cost more than they save, unless products are far faster
-_BLOCK, _LENGTHS = 64, range(128, 513)  # queries at a time. Longer rows would keep too much
+_MIN_ROWS = 256  # below which the padding costs more than it saves
+_MIN_WIDTH = 128  # below which the calls cost more than they save, unless products are far faster
+_QUERY_BLOCK, _BLOCKED_LENGTHS = (
+    64,
+    range(128, 513),
+)  # queries at a time. Longer rows would keep too much
 
 
 def prepare_process() -> None:
@@ -67,7 +70,7 @@ def fast_kernels(model: PreTrainedModel) -> AbstractContextManager[object]:
     if repeats or uses_deepspeed() or model.device.type != "cpu":
         return nullcontext()
     widths = (min(weight.shape) for weight in model.parameters() if weight.ndim == 2)
-    pays = onednn_doubles_speed() or any(width >= _LEAST_WIDTH for width in widths)
+    pays = onednn_doubles_speed() or any(width >= _MIN_WIDTH for width in widths)
     return CpuKernels() if pays else nullcontext()
 
 
@@ -112,12 +115,12 @@ class _CausalAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        future = query.new_full((_BLOCK, _BLOCK), -torch.inf).triu(1)
+        future = query.new_full((_QUERY_BLOCK, _QUERY_BLOCK), -torch.inf).triu(1)
         weights: list[Tensor] = []
         mixed = []
         with use_onednn_matmul():
-            for block in query.split(_BLOCK, 1):
-                start, size = len(weights) * _BLOCK, block.shape[1]
+            for block in query.split(_QUERY_BLOCK, 1):
+                start, size = len(weights) * _QUERY_BLOCK, block.shape[1]
                 scores = block @ key[:, : start + size].mT
                 scores[:, :, start:] += future[:size, :size]
                 weights.append(torch.softmax(scores, 2, out=scores))
@@ -132,7 +135,7 @@ class _CausalAttention(torch.autograd.Function):
         query, key, value, output, *weights = ctx.saved_tensors
         means = (gradient * output).sum(2, keepdim=True)  # of each row's gradient, by its weights
         to_query, to_key, to_value = [], torch.zeros_like(key), torch.zeros_like(value)
-        blocks = (whole.split(_BLOCK, 1) for whole in (query, gradient, means))
+        blocks = (whole.split(_QUERY_BLOCK, 1) for whole in (query, gradient, means))
         with use_onednn_matmul():
             for weight, queries, given, mean in zip(weights, *blocks, strict=True):
                 seen = slice(weight.shape[2])
@@ -169,7 +172,7 @@ class CpuKernels(TorchFunctionMode):
 
 def _is_short_bf16(args: tuple[Tensor, ...]) -> bool:
     """Whether torch's attention is several times faster in fp32."""
-    is_short = len(args) >= 3 and args[1].shape[-2] < _LENGTHS.start
+    is_short = len(args) >= 3 and args[1].shape[-2] < _BLOCKED_LENGTHS.start
     return is_short and product_dtype(args[2]) == torch.bfloat16 and prefers_onednn()
 
 
@@ -178,7 +181,7 @@ def _widened(value: object) -> object:
 
 
 def _is_large(table: Tensor, weight: Tensor) -> bool:
-    is_matrix = weight.ndim == 2 and table.shape[:-1].numel() >= _LEAST_ROWS
+    is_matrix = weight.ndim == 2 and table.shape[:-1].numel() >= _MIN_ROWS
     return is_matrix and uses_onednn(product_dtype(weight))
 
 
@@ -189,7 +192,7 @@ def _is_plain(args: tuple[Tensor, ...], options: Json) -> bool:
         return False
     shape = args[0].shape
     is_alike = len(shape) == 4 and shape == args[1].shape == args[2].shape
-    return is_alike and shape[2] in _LENGTHS and prefers_onednn()
+    return is_alike and shape[2] in _BLOCKED_LENGTHS and prefers_onednn()
 
 
 def set_gradient_checkpointing(model: PreTrainedModel, enabled: bool) -> None:

@@ -28,7 +28,7 @@ from tilt_hf.synthetic.registry import split_mixture
 from tilt_hf.training.bodies.loading import quiet_transformers, require_as_configured
 from tilt_hf.training.bodies.lora import has_lora
 from tilt_hf.training.engine import zero
-from tilt_hf.training.engine.distributed import on_main
+from tilt_hf.training.engine.distributed import run_on_main_process
 from tilt_hf.training.engine.hardware import (
     choose_precision,
     process_count,
@@ -41,13 +41,15 @@ from tilt_hf.user_code import code_digest
 _OTHER_ENGINES = {"ACCELERATE_USE_FSDP": "FSDP", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
 # torch and accelerate import these late, and each would keep the group as a default argument.
 _HOLDING_THE_GROUP = ("torch.distributed.nn", "torch.distributed.optim", "deepspeed")
-_WAIT = 30  # seconds before a retry while other processes wait. NCCL gives up at ten minutes
+_MAX_RETRY_SECONDS = (
+    30  # seconds before a retry while other processes wait. NCCL gives up at ten minutes
+)
 
 logger = logging.getLogger(__name__)
 Callbacks = Sequence[TrainerCallback | type[TrainerCallback]]
 
 
-def announce(notes: list[str]) -> None:
+def print_notes(notes: list[str]) -> None:
     """Print the notes that will also be in the results."""
     if PartialState().is_main_process:
         for note in notes:
@@ -149,7 +151,7 @@ def training_arguments(
     parts = args.world_size * args.gradient_accumulation_steps
     args.per_device_train_batch_size = settings.batch_size // parts
     if args.deepspeed_plugin:
-        zero.configure(args.deepspeed_plugin, settings, precision)
+        zero.configure_deepspeed(args.deepspeed_plugin, settings, precision)
     return args
 
 
@@ -182,15 +184,15 @@ def run_once(
         {"name": getattr(one, "__name__", type(one).__name__), "sha256": code_digest(one)}
         for one in callbacks
     ]
-    with _locked(settings, identity, names) as folder:
-        if on_main(lambda: folder.is_finished):
+    with _locked_run_folder(settings, identity, names) as folder:
+        if run_on_main_process(lambda: folder.is_finished):
             _require_same_callbacks(folder, used)
-            announce(folder.result().results.get("caveats", []))
+            print_notes(folder.result().results.get("caveats", []))
         else:
-            announce(_notes_on_objects(settings))
+            print_notes(_notes_on_objects(settings))
             train(folder, {"callbacks": used} if used else {})
         result = folder.result()
-        announce(result.results.get("warnings", []))
+        print_notes(result.results.get("warnings", []))
         return result
 
 
@@ -204,7 +206,7 @@ def _require_same_callbacks(folder: RunFolder, given: list[Json]) -> None:
         "another output_dir, or leave callbacks out to read it.",
     )
     if stored and not given:
-        announce([f"This run is finished, and was trained with the callbacks {names}."])
+        print_notes([f"This run is finished, and was trained with the callbacks {names}."])
 
 
 def _notes_on_objects(settings: RunConfig) -> list[str]:
@@ -218,7 +220,9 @@ def _notes_on_objects(settings: RunConfig) -> list[str]:
 
 
 @contextmanager
-def _locked(settings: RunConfig, identity: Json, names: dict[str, str]) -> Iterator[RunFolder]:
+def _locked_run_folder(
+    settings: RunConfig, identity: Json, names: dict[str, str]
+) -> Iterator[RunFolder]:
     """Connect this launch's processes and lock the run's folder. Push it afterwards, if asked.
 
     `names` are the public names of the settings that may be paths. Those that are get recorded in
@@ -240,13 +244,19 @@ def _locked(settings: RunConfig, identity: Json, names: dict[str, str]) -> Itera
     ]
     folder = RunFolder(settings.output_dir)
     try:
-        on_main(lambda: folder.lock(identity, recorded))
+        run_on_main_process(lambda: folder.lock(identity, recorded))
         if settings.push_to_hub:  # find out before training whether the push will be allowed
-            on_main(lambda: Repo(kind="model", longest_wait=_WAIT, **_hub_arguments(settings)).url)
+            run_on_main_process(
+                lambda: (
+                    Repo(
+                        kind="model", longest_wait=_MAX_RETRY_SECONDS, **_hub_arguments(settings)
+                    ).url
+                )
+            )
         with quiet_transformers(warnings=True), torch.enable_grad():
             yield folder
         if settings.push_to_hub and PartialState().is_main_process:  # no other waits for it
-            announce([f"Published at {_push(folder.path, settings)}"])
+            print_notes([f"Published at {_push(folder.path, settings)}"])
     finally:
         folder.unlock()
 

@@ -13,7 +13,7 @@ from tilt_hf.config.run import RunConfig
 from tilt_hf.storage import Json
 from tilt_hf.training.engine.muon import Muon
 
-DECAYING = 0.4  # the share of a trapezoid in which the rate falls
+DECAY_FRACTION = 0.4  # the share of a trapezoid in which the rate falls
 
 
 def build_optimizer(
@@ -24,7 +24,9 @@ def build_optimizer(
     assert learning_rate  # a search over several passes each one in turn
     is_muon = settings.optimizer == "muon"
     fused = not any(parameter.is_complex() for parameter in model.parameters())
-    return _optimizer(model, learning_rate, settings.weight_decay, is_muon, fused=fused, **adam)
+    return _create_optimizer(
+        model, learning_rate, settings.weight_decay, is_muon, fused=fused, **adam
+    )
 
 
 def muon_optimizer(
@@ -37,10 +39,10 @@ def muon_optimizer(
     """
     if learning_rate is None:
         learning_rate = MUON_RATE * width_factor(model.config.hidden_size)
-    return _optimizer(model, learning_rate, weight_decay, True, betas=(0.9, 0.98), eps=1e-9)
+    return _create_optimizer(model, learning_rate, weight_decay, True, betas=(0.9, 0.98), eps=1e-9)
 
 
-def _optimizer(
+def _create_optimizer(
     model: PreTrainedModel, rate: float, decay: float, is_muon: bool, **adam: Any
 ) -> torch.optim.Optimizer:
     """Over the trainable parameters. Biases and norms do not decay."""
@@ -88,7 +90,7 @@ class LearningRateSchedule:
     steps: int
 
     @classmethod
-    def of(cls, settings: RunConfig, steps: int) -> "LearningRateSchedule":
+    def from_settings(cls, settings: RunConfig, steps: int) -> "LearningRateSchedule":
         warmup = settings.warmup_steps
         return cls(
             settings.lr_scheduler_type, round(warmup * steps if warmup < 1 else warmup), steps
@@ -101,7 +103,7 @@ class LearningRateSchedule:
         if self.kind == "noam":
             return math.sqrt(max(self.warmup, 1) / (done + 1))
         if self.kind == "trapezoid":
-            return min(1, max(0, self.steps - done) / (DECAYING * self.steps))
+            return min(1, max(0, self.steps - done) / (DECAY_FRACTION * self.steps))
         progress = min(1, (done - self.warmup) / max(1, self.steps - self.warmup))
         if self.kind == "cosine":
             return (1 + math.cos(math.pi * progress)) / 2

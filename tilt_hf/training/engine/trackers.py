@@ -46,7 +46,7 @@ def tracker_names(settings: RunConfig) -> list[str]:
     return names
 
 
-class Trackers(TrainerCallback):
+class TrackerGroup(TrainerCallback):
     """One run in each tracker. It stays open after training, so that the test scores join it.
 
     It goes after the user's callbacks, so that it gets what they add to a log entry.
@@ -93,7 +93,7 @@ def tracking(settings: RunConfig, suffix: str = "") -> Iterator[list[TrainerCall
     variables |= projects if "project" in settings.model_fields_set else {}
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
-    trackers = Trackers([])
+    trackers = TrackerGroup([])
     try:
         classes = get_reporting_integration_callbacks(tracker_names(settings))
         trackers.trackers = [tracker_class() for tracker_class in classes]

@@ -22,8 +22,8 @@ from tilt_hf.training.engine.distributed import DistributedModel, Moments
 from tilt_hf.training.engine.hardware import process_count
 
 _LONGEST_QUIET_BUILD = 120  # seconds in which a build on another node writes nothing
-_KINDS = ("exp_avg", "exp_avg_sq")
-_BUCKET = 10**7  # numbers sent at once. DeepSpeed's own default takes 2 GB, for any model
+_MOMENT_NAMES = ("exp_avg", "exp_avg_sq")
+_BUCKET_SIZE = 10**7  # numbers sent at once. DeepSpeed's own default takes 2 GB, for any model
 
 
 def check_deepspeed(settings: RunConfig, adapter: ModelAdapter) -> None:
@@ -76,7 +76,7 @@ def _require_no_stale_build() -> None:
             time.sleep(1)
 
 
-def configure(plugin: DeepSpeedPlugin, settings: RunConfig, precision: str) -> None:
+def configure_deepspeed(plugin: DeepSpeedPlugin, settings: RunConfig, precision: str) -> None:
     """The run's settings overrule the profile's, so that a profile changes no result."""
     parts = process_count() * settings.gradient_accumulation_steps
     plugin.deepspeed_config.update(
@@ -87,7 +87,7 @@ def configure(plugin: DeepSpeedPlugin, settings: RunConfig, precision: str) -> N
         **{kind: {"enabled": kind == precision} for kind in ("bf16", "fp16")},
     )
     for bucket in ("reduce_bucket_size", "allgather_bucket_size"):
-        plugin.deepspeed_config["zero_optimization"].setdefault(bucket, _BUCKET)
+        plugin.deepspeed_config["zero_optimization"].setdefault(bucket, _BUCKET_SIZE)
     unset_hf_deepspeed_config()  # or `transformers` would shard each model as it builds it
 
 
@@ -143,7 +143,7 @@ class ShardedModel(DistributedModel):
         step, moments = next(iter(self.optimizer.state.values()))["step"], {}
         for name, parameter in self._trainable().items():
             moments[f"{name}:step"] = step.clone()
-            for kind in _KINDS:
+            for kind in _MOMENT_NAMES:
                 whole = safe_get_full_optimizer_state(parameter, kind)
                 moments[f"{name}:{kind}"] = whole.to("cpu", copy=True)
         return moments
@@ -160,7 +160,7 @@ class ShardedModel(DistributedModel):
         )
         steps = (value for key, value in moments.items() if key.endswith(":step"))
         step = max(steps, default=torch.zeros(()))
-        for kind in _KINDS:
+        for kind in _MOMENT_NAMES:
             for name, parameter in self._trainable().items():
                 moment = moments.get(f"{name}:{kind}", torch.zeros_like(full[name]))
                 _scatter(parameter, moment.to(full[name].device))

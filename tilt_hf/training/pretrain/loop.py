@@ -28,13 +28,13 @@ from tilt_hf.runs import Checkpoints
 from tilt_hf.storage import Json
 from tilt_hf.tokens import IGNORE
 from tilt_hf.training.engine.cycle import (
-    Due,
-    Progress,
+    DueActions,
+    ProgressReporter,
     TrainingCycle,
-    as_logged,
     callback_states,
     restore_callbacks,
     step_kernels,
+    to_trainer_metrics,
 )
 from tilt_hf.training.engine.distributed import DistributedModel
 from tilt_hf.training.engine.hardware import should_prefetch
@@ -43,8 +43,8 @@ from tilt_hf.training.engine.launch import Callbacks
 from tilt_hf.training.engine.prefetch import prefetched
 from tilt_hf.training.pretrain.schedule import TrainingSchedule
 
-_AHEAD = 2  # updates whose batches are being made while one trains
-_SAMPLED = 128  # updates that the shapes are chosen from
+_UPDATES_AHEAD = 2  # updates whose batches are being made while one trains
+_SAMPLED_UPDATES = 128  # updates that the shapes are chosen from
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Update:
     tokens: int
 
 
-class Loop:
+class PretrainingLoop:
     """`course` gives each update's batch and rate. `validate(model)` gives metrics to log.
 
     No row of a batch has more than `longest` tokens. `callbacks` get the events of `Trainer`, with
@@ -70,17 +70,17 @@ class Loop:
         distributed: DistributedModel,
         adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
-        course: TrainingSchedule,
+        schedule: TrainingSchedule,
         longest: int,
         validate: Callable[[PreTrainedModel], Json],
         args: TrainingArguments,
         callbacks: Callbacks = (),
         title: str = "Pretraining",
     ) -> None:
-        self.settings, self.accelerator = course.settings, accelerator
+        self.settings, self.accelerator = schedule.settings, accelerator
         self.distributed = distributed
         self.model, self.adapter = distributed.model.train(), adapter
-        self.course, self.validate = course, validate
+        self.schedule, self.validate = schedule, validate
         # All that a checkpoint holds besides weights and moments: data and dropout follow the step.
         self.state: Json = {"step": 0, "tokens": 0, "seconds": 0.0, "history": []}
         if distributed.checkpoint:
@@ -89,20 +89,24 @@ class Loop:
         self.shapes = adapter.shapes(
             self._sample(), longest, accelerator.device, self.settings.torch_compile
         )
-        course.resume(self.state)
+        schedule.resume(self.state)
         self.wrapped, self.optimizer = accelerator.prepare(self.model, distributed.optimizer)
         distributed.begin(accelerator, self.wrapped)
-        self.progress = Progress(title, course.steps, self.state["step"], quiet=self.settings.quiet)
+        self.progress = ProgressReporter(
+            title, schedule.steps, self.state["step"], quiet=self.settings.quiet
+        )
         self.cycle = TrainingCycle(
             distributed, checkpoints, tokenizer, self.progress, self.settings.eval_steps, self.state
         )
-        self._unread: list[torch.Tensor] = []  # each step's loss and gradient norm, on the device
+        self._pending_values: list[
+            torch.Tensor
+        ] = []  # each step's loss and gradient norm, on the device
 
         self.is_solved = False
         self.args, self.control = args, TrainerControl()
         self.trainer_state = TrainerState(
             global_step=self.state["step"],
-            max_steps=course.steps,
+            max_steps=schedule.steps,
             eval_steps=self.settings.eval_steps,
             epoch=0.0,
             best_metric=self.state.get("best_loss"),
@@ -150,16 +154,16 @@ class Loop:
     def _end_step(self, update: Update) -> Json:
         """Do what is due after an update, and return its validation if it has one."""
         step = self.state["step"] = self.state["step"] + 1
-        if step == self.course.next_review(step - 1) < self.course.steps:
-            self.progress.say(self.course.evaluate(step, self.distributed.gather()) or "")
-            self.progress.steps = self.trainer_state.max_steps = self.course.steps
-        self.trainer_state.global_step, self.trainer_state.epoch = step, step / self.course.steps
+        if step == self.schedule.next_check(step - 1) < self.schedule.steps:
+            self.progress.say(self.schedule.evaluate(step, self.distributed.gather()) or "")
+            self.progress.steps = self.trainer_state.max_steps = self.schedule.steps
+        self.trainer_state.global_step, self.trainer_state.epoch = step, step / self.schedule.steps
         self.cycle.end_step(step, update.tokens, validate=step in (self.settings.keep_steps or ()))
         if self._event("on_step_end").log:
             self._log_training(step)
         return self._log_validation(step) if self.cycle.due.validate else {}
 
-    def _event(self, name: str, *arguments: object) -> Due:
+    def _event(self, name: str, *arguments: object) -> DueActions:
         """Call the callbacks, and add their requests to what is due."""
         handle = getattr(self.handler, name)
         self.control = handle(self.args, self.trainer_state, self.control, *arguments)
@@ -167,8 +171,8 @@ class Loop:
 
     def _updates(self) -> Generator[Update, None, None]:
         device = self.accelerator.device
-        while (done := self.state["step"]) < self.course.steps:
-            steps = range(done, self.course.next_review(done))
+        while (done := self.state["step"]) < self.schedule.steps:
+            steps = range(done, self.schedule.next_check(done))
             if should_prefetch(device):
                 yield from prefetched(self.prepare, steps)
             elif device.type == "cpu":
@@ -181,7 +185,7 @@ class Loop:
             waiting: deque[Future[Update]] = deque()
             for step in steps:
                 waiting.append(pool.submit(self.prepare, step))
-                if len(waiting) > _AHEAD:
+                if len(waiting) > _UPDATES_AHEAD:
                     yield waiting.popleft().result()
             yield from (future.result() for future in waiting)
 
@@ -191,12 +195,14 @@ class Loop:
         return [{name: t[first::every] for name, t in batch.items()} for first in range(every)]
 
     def _sample(self) -> Iterator[BatchSize]:
-        for step in range(0, self.course.steps, math.ceil(self.course.steps / _SAMPLED)):
-            yield from map(BatchSize.of, self._parts(self.course.batch(step)))
+        for step in range(
+            0, self.schedule.steps, math.ceil(self.schedule.steps / _SAMPLED_UPDATES)
+        ):
+            yield from map(BatchSize.of, self._parts(self.schedule.batch(step)))
 
     def prepare(self, step: int) -> Update:
         """Every process builds the whole batch, so each knows the count that divides the loss."""
-        accelerator, batch = self.accelerator, self.course.batch(step)
+        accelerator, batch = self.accelerator, self.schedule.batch(step)
         parts = [
             self.adapter.lm_inputs(
                 self.model, part, self.shapes.of(BatchSize.of(part)) if self.shapes else None
@@ -212,7 +218,7 @@ class Loop:
         ranks = accelerator.num_processes
         self.cycle.begin_step(step, accelerator.process_index)
         for group in self.optimizer.param_groups:
-            group["lr"] = self.course.rate(step)
+            group["lr"] = self.schedule.rate(step)
         self._event("on_step_begin")
 
         loss = torch.zeros((), device=device)
@@ -236,12 +242,12 @@ class Loop:
         self.optimizer.step()
         self._event("on_optimizer_step")
         self.optimizer.zero_grad()
-        self._unread.append(torch.stack([loss, norm / ranks]))
+        self._pending_values.append(torch.stack([loss, norm / ranks]))
 
     def _log_training(self, step: int) -> None:
         """Read the steps since the last entry back from the device."""
-        unread = self.accelerator.reduce(torch.stack(self._unread), "sum").cpu()
-        self._unread.clear()
+        unread = self.accelerator.reduce(torch.stack(self._pending_values), "sum").cpu()
+        self._pending_values.clear()
         for at, (loss, norm) in enumerate(unread.tolist(), step - len(unread) + 1):
             self.cycle.require_finite(at, loss, grad_norm=norm)
         entry = {
@@ -261,8 +267,8 @@ class Loop:
         self.cycle.require_finite(step, loss)
         scores = {name: value for name, value in metrics.items() if isinstance(value, float)}
         self.state["history"].append({"step": step} | scores)
-        self._log(as_logged(metrics))
-        self._event("on_evaluate", as_logged(metrics))
+        self._log(to_trainer_metrics(metrics))
+        self._event("on_evaluate", to_trainer_metrics(metrics))
         best = min(float(loss), self.state.get("best_loss", math.inf))
         self.state["best_loss"] = self.trainer_state.best_metric = best
         optimum = f" (optimum {metrics['optimal_loss']:.3f})" if "optimal_loss" in metrics else ""

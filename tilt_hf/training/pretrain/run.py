@@ -33,29 +33,33 @@ from tilt_hf.training.bodies.weights import (
     parameter_counts,
     seeded_rng,
 )
-from tilt_hf.training.engine.cycle import distributed_model, open_trackers, require_not_diverged
-from tilt_hf.training.engine.distributed import on_main
+from tilt_hf.training.engine.cycle import (
+    build_distributed_model,
+    open_trackers,
+    require_not_diverged,
+)
+from tilt_hf.training.engine.distributed import run_on_main_process
 from tilt_hf.training.engine.hardware import (
     check_fits,
     check_model,
+    describe_environment,
     describe_hardware,
-    environment,
-    explaining_limits,
+    explain_resource_errors,
     uses_cpu,
 )
 from tilt_hf.training.engine.kernels import prepare_process, set_gradient_checkpointing
 from tilt_hf.training.engine.launch import (
     Callbacks,
-    announce,
     check_engine,
     check_launch,
     finalize_run,
+    print_notes,
     run_once,
     training_arguments,
 )
-from tilt_hf.training.pretrain.loop import Loop
+from tilt_hf.training.pretrain.loop import PretrainingLoop
 from tilt_hf.training.pretrain.schedule import training_schedule
-from tilt_hf.training.pretrain.setup import Setup, prepare
+from tilt_hf.training.pretrain.setup import PretrainingSetup, prepare_pretraining
 from tilt_hf.training.pretrain.validation import SourceValidation
 from tilt_hf.training.preview import EXAMPLES, Preview
 
@@ -158,7 +162,7 @@ def pretrain(
 
 def _preview(settings: PretrainConfig) -> Preview:
     with collecting_notes() as notes:
-        setup = prepare(settings, RunFolder(settings.output_dir), is_preview=True)
+        setup = prepare_pretraining(settings, RunFolder(settings.output_dir), is_preview=True)
     ids = {}
     for split, batch in (
         ("train", setup.data.batch(0)),
@@ -173,12 +177,12 @@ def run_pretraining(
     settings: PretrainConfig, check: Callable[[], None] | None = None, callbacks: Callbacks = ()
 ) -> RunResult:
     """Do a pretraining. `check` is called once the inputs are read, before anything is written."""
-    with explaining_limits(settings.output_dir), keeping_random_state():
+    with explain_resource_errors(settings.output_dir), keeping_random_state():
         check_launch(settings, callbacks)
         prepare_process()
         # Before the processes connect: they would time out while one of them builds a large corpus.
         with collecting_notes() as notes:
-            setup = prepare(settings, RunFolder(settings.output_dir))
+            setup = prepare_pretraining(settings, RunFolder(settings.output_dir))
             settings, source, adapter = setup.settings, setup.data.source, setup.adapter
             check_engine(settings, adapter)
             check_fits(settings, adapter.build_lm, float(source.validation.ids.lengths.mean()))
@@ -206,7 +210,7 @@ def run_pretraining(
 
 
 def _train(
-    setup: Setup,
+    setup: PretrainingSetup,
     capabilities: Capabilities,
     precision: str,
     validation: SourceValidation,
@@ -215,20 +219,20 @@ def _train(
     outcome: Json,
 ) -> None:
     settings, data = setup.settings, setup.data
-    course = training_schedule(settings, data)
+    schedule = training_schedule(settings, data)
     args = training_arguments(
-        settings, precision, course.steps, settings.eval_steps, LOSS, folder.path
+        settings, precision, schedule.steps, settings.eval_steps, LOSS, folder.path
     )
 
     def untrained() -> PreTrainedModel:
         with seeded_rng(settings.seed, "pretraining weights"):
             return setup.build()
 
-    checkpoint = on_main(folder.checkpoints.resume_point)
+    checkpoint = run_on_main_process(folder.checkpoints.resume_point)
     model = model_to_resume(untrained(), checkpoint)
     if settings.gradient_checkpointing:
         set_gradient_checkpointing(model, True)
-    distributed = distributed_model(
+    distributed = build_distributed_model(
         model, settings, args.device, checkpoint, settings.learning_rate
     )
     accelerator = Accelerator(
@@ -241,15 +245,15 @@ def _train(
     kind = kind.partition("@")[0]
     hardware = describe_hardware(settings, precision)
     title = f"Pretraining the {kind} on {name} ({settings.objective}), {hardware}"
-    announce(data.source.notes)
+    print_notes(data.source.notes)
     with open_trackers(settings) as trackers:
-        loop = Loop(
+        loop = PretrainingLoop(
             accelerator,
             folder.checkpoints,
             distributed,
             adapter_for(model.config, capabilities),
             setup.tokenizer,
-            course,
+            schedule,
             data.longest + 2,
             validation,
             args,
@@ -261,10 +265,10 @@ def _train(
             trained = distributed.gather()
 
             def write() -> None:
-                results = _outcome(setup, loop, trained, metrics) | outcome
+                results = _build_outcome(setup, loop, trained, metrics) | outcome
                 _save_model(setup, folder, loop, trained, results, is_last)
 
-            on_main(write)
+            run_on_main_process(write)
 
         try:
             metrics = loop.run(keep=save)
@@ -273,8 +277,8 @@ def _train(
                 setup.adapter.config.vocab_size,
                 lambda: validation(untrained().to(accelerator.device))["validation_loss"],
             )
-            if (step := loop.state["step"]) < course.steps and not loop.is_solved:
-                stopped = f"A callback stopped the run after {step:,} of {course.steps:,} steps."
+            if (step := loop.state["step"]) < schedule.steps and not loop.is_solved:
+                stopped = f"A callback stopped the run after {step:,} of {schedule.steps:,} steps."
                 outcome = outcome | {"warnings": [stopped]}
             save(metrics, is_last=True)
         finally:
@@ -282,9 +286,9 @@ def _train(
 
 
 def _save_model(
-    setup: Setup,
+    setup: PretrainingSetup,
     folder: RunFolder,
-    loop: Loop,
+    loop: PretrainingLoop,
     model: PreTrainedModel,
     outcome: Json,
     is_last: bool,
@@ -296,9 +300,9 @@ def _save_model(
     save_model(model, place)
     earlier = load_fingerprints(setup.start.origin if setup.start else None)
     save_fingerprints(place, np.union1d(setup.data.source.fingerprints, earlier))
-    if setup.own_dropout:  # the run's rate is a way to train, and no part of the architecture
+    if setup.original_dropout:  # the run's rate is a way to train, and no part of the architecture
         config = deepcopy(model.config)
-        config.update(setup.own_dropout)
+        config.update(setup.original_dropout)
         config.save_pretrained(place)
     is_causal = not setup.adapter.is_bidirectional
     (generation_tokenizer(setup.tokenizer) if is_causal else setup.tokenizer).save_pretrained(place)
@@ -312,7 +316,9 @@ def _save_model(
     place.rename(folder.snapshot(step))
 
 
-def _outcome(setup: Setup, loop: Loop, model: PreTrainedModel, metrics: Json) -> Json:
+def _build_outcome(
+    setup: PretrainingSetup, loop: PretrainingLoop, model: PreTrainedModel, metrics: Json
+) -> Json:
     settings, source, accelerator = setup.settings, setup.data.source, loop.accelerator
     state, counts = loop.state, parameter_counts(model)
     public = {"source": source.identity["name"], "mixed_precision": accelerator.mixed_precision}
@@ -332,7 +338,7 @@ def _outcome(setup: Setup, loop: Loop, model: PreTrainedModel, metrics: Json) ->
             "flop": flop_per_token(counts) * state["tokens"],
             "seconds": round(state["seconds"], 3),
         },
-        "environment": environment(
+        "environment": describe_environment(
             accelerator.device, accelerator.mixed_precision, accelerator.num_processes
         ),
         "notes": source.notes,
@@ -341,4 +347,4 @@ def _outcome(setup: Setup, loop: Loop, model: PreTrainedModel, metrics: Json) ->
         "source_texts_sha256": source.text_digests,
         "encoder_sha256": body_digest(model),
         "command": command_for(settings, **public),
-    } | loop.course.outcome(state["step"], model)
+    } | loop.schedule.outcome(state["step"], model)

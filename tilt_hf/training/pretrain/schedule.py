@@ -14,10 +14,15 @@ from tilt_hf.synthetic.curriculum import Curriculum
 from tilt_hf.synthetic.language import Span
 from tilt_hf.tasks.task import evaluation_mode
 from tilt_hf.tokens import IGNORE
-from tilt_hf.training.engine.optimization import DECAYING, LearningRateSchedule
+from tilt_hf.training.engine.optimization import DECAY_FRACTION, LearningRateSchedule
 
-_WAITS_AT = 1 - DECAYING  # of a stage's steps, where a trapezoid's rate would begin to fall
-_CHECKS, _MOST_WAITING = 12, 3  # checks in a stage's own length, and how many such lengths
+_EXTENSION_POINT = (
+    1 - DECAY_FRACTION
+)  # of a stage's steps, where a trapezoid's rate would begin to fall
+_CHECKS_PER_STAGE, _MAX_EXTENSION = (
+    12,
+    3,
+)  # checks in a stage's own length, and how many such lengths
 _CHECKED_TOKENS = 8192
 
 
@@ -33,7 +38,7 @@ class TrainingSchedule:
 
     def __init__(self, settings: PretrainConfig, batch: Callable[[int], Batch]) -> None:
         self.settings, self.batch = settings, batch
-        self.schedule = LearningRateSchedule.of(settings, settings.max_steps)
+        self.lr_schedule = LearningRateSchedule.from_settings(settings, settings.max_steps)
 
     def resume(self, state: Json) -> None:
         """`state` is the loop's, which a checkpoint keeps."""
@@ -43,9 +48,9 @@ class TrainingSchedule:
         return self.settings.max_steps
 
     def rate(self, step: int) -> float:
-        return self.settings.learning_rate * self.schedule(step)
+        return self.settings.learning_rate * self.lr_schedule(step)
 
-    def next_review(self, done: int) -> int:
+    def next_check(self, done: int) -> int:
         """Batches may be made ahead up to this step, after which `review` may change the course."""
         return self.steps
 
@@ -76,16 +81,16 @@ class StagedSchedule(TrainingSchedule):
     def steps(self) -> int:
         return sum(self.planned) + sum(self.waited)
 
-    def _place(self, step: int) -> tuple[int, int, int]:
+    def _locate(self, step: int) -> tuple[int, int, int]:
         """A step's stage, its number there, and its number on that stage's schedule."""
         for stage, (planned, waited) in enumerate(zip(self.planned, self.waited, strict=True)):
             if step < planned + waited:
-                return stage, step, max(min(step, int(_WAITS_AT * planned)), step - waited)
+                return stage, step, max(min(step, int(_EXTENSION_POINT * planned)), step - waited)
             step -= planned + waited
         raise IndexError(step)
 
     def _batch(self, step: int) -> Batch:
-        stage, own, scheduled = self._place(step)
+        stage, own, scheduled = self._locate(step)
         progress = scheduled / self.planned[stage]
         rows = self.curriculum.rows_per_step(stage, progress, self.settings.batch_size)
         span = Span(self.settings.data_seed, f"train {own}", 0, rows)
@@ -93,38 +98,38 @@ class StagedSchedule(TrainingSchedule):
         return labelled_batch(made.ids, made.targets)
 
     def rate(self, step: int) -> float:
-        stage, _, scheduled = self._place(step)
-        return self.settings.learning_rate * LearningRateSchedule.of(
+        stage, _, scheduled = self._locate(step)
+        return self.settings.learning_rate * LearningRateSchedule.from_settings(
             self.settings, self.planned[stage]
         )(scheduled)
 
-    def _evaluations(self) -> dict[int, int]:
+    def _next_checks(self) -> dict[int, int]:
         """The stages that may wait, by the step after which each is next checked."""
         starts = [0, *accumulate(map(sum, zip(self.planned, self.waited, strict=True)))]
         return {
-            starts[k] + int(_WAITS_AT * self.planned[k]) + self.waited[k]: k
+            starts[k] + int(_EXTENSION_POINT * self.planned[k]) + self.waited[k]: k
             for k, stage in enumerate(self.stages)
-            if stage.until and self.planned[k] >= _CHECKS
+            if stage.until and self.planned[k] >= _CHECKS_PER_STAGE
         }
 
-    def next_review(self, done: int) -> int:
-        return min([step for step in self._evaluations() if step > done], default=self.steps)
+    def next_check(self, done: int) -> int:
+        return min([step for step in self._next_checks() if step > done], default=self.steps)
 
     def evaluate(self, done: int, model: PreTrainedModel) -> str | None:
-        if (k := self._evaluations().get(done)) is None:
+        if (k := self._next_checks().get(done)) is None:
             return None
         accuracy, name = self._accuracy(k, model), self.curriculum.parts[k].name
         waits = (
             accuracy < (self.stages[k].until or 0)
-            and self.waited[k] < _MOST_WAITING * self.planned[k]
+            and self.waited[k] < _MAX_EXTENSION * self.planned[k]
         )
-        self.waited[k] += self.planned[k] // _CHECKS if waits else 0
+        self.waited[k] += self.planned[k] // _CHECKS_PER_STAGE if waits else 0
         return f"step {done:,}: {name} is {accuracy:.0%} right{', so it goes on' if waits else ''}"
 
     def _accuracy(self, stage: int, model: PreTrainedModel) -> float:
-        rows = max(1, _CHECKED_TOKENS // self.curriculum.row_length(stage, _WAITS_AT))
+        rows = max(1, _CHECKED_TOKENS // self.curriculum.row_length(stage, _EXTENSION_POINT))
         span = Span(self.settings.data_seed, "validation", 0, rows)
-        made = self.curriculum.step_rows(stage, _WAITS_AT, span, lesson=True)
+        made = self.curriculum.step_rows(stage, _EXTENSION_POINT, span, lesson=True)
         batch = labelled_batch(made.ids, made.targets)
         with evaluation_mode(model):
             hits = adapter_for(model.config).score_tokens(model, batch)[1]
@@ -136,7 +141,10 @@ class StagedSchedule(TrainingSchedule):
             steps, accuracy = min(done, self.planned[k] + self.waited[k]), self._accuracy(k, model)
             is_over, done = steps == self.planned[k] + self.waited[k], done - steps
             stages.append({"source": part.address, "steps": steps, "final_accuracy": accuracy})
-            gave_up = self.waited[k] >= _MOST_WAITING * self.planned[k] or self.planned[k] < _CHECKS
+            gave_up = (
+                self.waited[k] >= _MAX_EXTENSION * self.planned[k]
+                or self.planned[k] < _CHECKS_PER_STAGE
+            )
             if stage.until and is_over and gave_up and accuracy < stage.until:
                 warnings.append(
                     f"The model never learned the lesson {part.name}: it is {accuracy:.0%} right, "

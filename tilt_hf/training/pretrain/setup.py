@@ -44,7 +44,7 @@ from tilt_hf.training.engine.hardware import check_vocabulary_fits
 
 
 @dataclass(frozen=True)
-class Setup:
+class PretrainingSetup:
     settings: PretrainConfig  # with all that depends on the architecture settled
     adapter: ModelAdapter
     tokenizer: PreTrainedTokenizerBase
@@ -52,7 +52,7 @@ class Setup:
     architecture: Json | None = None  # the name and digest of another architecture
     start: Checkpoint | None = None  # the model that `keep_weights` goes on from
     digest: str | None = None  # of the architecture's config and tokenizer
-    own_dropout: Values = field(default_factory=dict)  # the architecture's rates
+    original_dropout: Values = field(default_factory=dict)  # the architecture's rates
 
     @property
     def training_format(self) -> TrainingFormat:
@@ -102,7 +102,7 @@ def lesson_settings(adapter: ModelAdapter) -> Values:
     return own
 
 
-def data_for(
+def build_pretraining_data(
     settings: PretrainConfig,
     source: PretrainingSource,
     adapter: ModelAdapter,
@@ -111,7 +111,7 @@ def data_for(
     """Return the batches of `source` in the ids of the model's tokenizer."""
     positions = adapter.max_positions
     reads_pieces = settings.tokenizer or (settings.architecture and not settings.word_tokenizer)
-    if reads_pieces and not source.holds_token_ids and not _has_words(tokenizer, source):
+    if reads_pieces and not source.holds_token_ids and not _has_source_ids(tokenizer, source):
         longest = positions and min(positions, tokenizer.model_max_length)
         return SubwordData(source, settings, tokenizer, longest)
     require(
@@ -125,22 +125,22 @@ def data_for(
     return PretrainingData(source, settings)
 
 
-def _has_words(tokenizer: PreTrainedTokenizerBase, source: PretrainingSource) -> bool:
+def _has_source_ids(tokenizer: PreTrainedTokenizerBase, source: PretrainingSource) -> bool:
     """Return whether the tokenizer's ids are the source's own, as `language_tokenizer`'s are."""
     tokens = [*SPECIAL_TOKENS, *source.words]
     is_same_size = len(tokenizer) == len(tokens) and is_word_level(tokenizer)
     return is_same_size and tokenizer.convert_ids_to_tokens(range(len(tokens))) == tokens
 
 
-def prepare(
+def prepare_pretraining(
     settings: PretrainConfig, run: RunFolder | None = None, is_preview: bool = False
-) -> Setup:
+) -> PretrainingSetup:
     """Open the source, the tokenizer and the architecture of a run. No model is built yet."""
     tokenizer = None
     if settings.tokenizer:
         tokenizer = open_tokenizer(settings.value_of("tokenizer"), settings.hub_token)
     if settings.architecture is not None:
-        return _with_architecture(settings, tokenizer, run, is_preview)
+        return _prepare_with_architecture(settings, tokenizer, run, is_preview)
     is_masked = settings.objective == "mlm"
     source = open_source(settings, tokenizer, run, is_preview=is_preview)
     digest = None if tokenizer is None else tokenizer_digest(tokenizer)
@@ -150,8 +150,8 @@ def prepare(
         "bidirectional": is_masked,
     }
     adapter = encoder_adapter(settings, **values)
-    data = data_for(settings, source, adapter, tokenizer)
-    return Setup(settings, adapter, tokenizer, data, digest=digest)
+    data = build_pretraining_data(settings, source, adapter, tokenizer)
+    return PretrainingSetup(settings, adapter, tokenizer, data, digest=digest)
 
 
 def _word_tokenizer(source: PretrainingSource, is_masked: bool) -> PreTrainedTokenizerBase:
@@ -159,16 +159,16 @@ def _word_tokenizer(source: PretrainingSource, is_masked: bool) -> PreTrainedTok
     return word_tokenizer(source.words, add_eos=is_masked)
 
 
-def _with_architecture(
+def _prepare_with_architecture(
     settings: PretrainConfig,
     given: PreTrainedTokenizerBase | None,
     run: RunFolder | None,
     is_preview: bool,
-) -> Setup:
+) -> PretrainingSetup:
     checkpoint = _open_architecture(settings)
     adapter = architecture_adapter(settings, checkpoint.config)
     adapter = adapter_for(adapter.with_overrides(settings.dropout))
-    settings = _settled(settings, checkpoint, adapter)
+    settings = _resolve_settings(settings, checkpoint, adapter)
     is_masked, is_elmo = settings.objective == "mlm", settings.objective == "bilm"
 
     tokenizer = given
@@ -208,7 +208,7 @@ def _with_architecture(
             "Lower vocab_size." if settings.keep_weights else "Use new_tokenizer or word_tokenizer."
         ),
     )
-    data = data_for(settings, source, adapter, tokenizer)
+    data = build_pretraining_data(settings, source, adapter, tokenizer)
     if is_elmo:
         adapter.config.vocab_size = data.vocab_size
 
@@ -221,7 +221,7 @@ def _with_architecture(
     if start and start.model_object is not None:
         digest = value_digest([digest, start.weights_digest(start.model_object)])
     rates = adapter_for(checkpoint.config).dropout_to_save()
-    return Setup(settings, adapter, tokenizer, data, identity, start, digest, rates)
+    return PretrainingSetup(settings, adapter, tokenizer, data, identity, start, digest, rates)
 
 
 def _open_architecture(settings: PretrainConfig) -> Checkpoint:
@@ -255,7 +255,7 @@ def _open_architecture(settings: PretrainConfig) -> Checkpoint:
     return checkpoint
 
 
-def _settled(
+def _resolve_settings(
     settings: PretrainConfig, checkpoint: Checkpoint, adapter: ModelAdapter
 ) -> PretrainConfig:
     """Finish the config with the values that depend on the architecture."""

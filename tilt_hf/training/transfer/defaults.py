@@ -31,10 +31,12 @@ from tilt_hf.training.bodies.weights import copy_of
 _LABELLED = (CLASSIFY.name, REGRESS.name)
 _TASKS = (LM.name, *_LABELLED, PARSE.name)
 _PROBED_LENGTH = 16
-_MOST_PROBED = 500_000_000  # parameters, above which a copy to probe may not fit in memory
+_MAX_PROBED_PARAMETERS = (
+    500_000_000  # parameters, above which a copy to probe may not fit in memory
+)
 
 
-def task_of(model: PreTrainedModel) -> str:
+def infer_task(model: PreTrainedModel) -> str:
     """Return the task that the model's head is for."""
     name = type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__
     if "DependencyParsing" in name:
@@ -49,7 +51,7 @@ def task_of(model: PreTrainedModel) -> str:
     return LM.name
 
 
-def transplanted(
+def transplant_saved_model(
     model: str | os.PathLike[str],
     task: str,
     tokenizer: PreTrainedTokenizerBase | None,
@@ -66,13 +68,13 @@ def transplanted(
     elif task == REGRESS.name:
         head = REGRESSION_HEAD
     elif task == CLASSIFY.name:
-        classes = _classes(train_dataset)
+        classes = _class_names(train_dataset)
         head = {"id2label": dict(enumerate(classes))}
         head["label2id"] = {name: index for index, name in enumerate(classes)}
     return transplant(model, tokenizer, task=task, seed=seed, **head)
 
 
-def _classes(dataset: Any) -> list[str]:
+def _class_names(dataset: Any) -> list[str]:
     column = "labels" if "labels" in _first_row(dataset) else "label"
     require(column in _first_row(dataset), "To classify, the rows need a column 'label'.")
     features = getattr(dataset, "features", None) or {}
@@ -90,7 +92,7 @@ def _classes(dataset: Any) -> list[str]:
     return [str(label) for label in range(max(labels) + 1)]
 
 
-def collator(
+def default_collator(
     task: str, tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig
 ) -> Callable[[list[Any]], Batch]:
     if task not in _TASKS:
@@ -104,7 +106,7 @@ def collator(
     return DataCollatorForCausalLM(tokenizer)
 
 
-def metrics(
+def default_metrics(
     task: str, data_collator: Any, config: PreTrainedConfig
 ) -> Callable[[EvalPrediction], Mapping[str, float]] | None:
     if task == PARSE.name:
@@ -136,7 +138,7 @@ def _is_single_label(config: PreTrainedConfig) -> bool:
     return config.num_labels > 1 and config.problem_type in (None, "single_label_classification")
 
 
-def tokenized(
+def tokenize_dataset(
     dataset: Any, task: str, tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig
 ) -> Any:
     """Return the dataset with `input_ids` and class ids. One that has them stays as it is.
@@ -144,7 +146,9 @@ def tokenized(
     A language model's row is its text between a start and an end token, and is never cut.
     """
     if isinstance(dataset, Mapping):
-        return {name: tokenized(rows, task, tokenizer, config) for name, rows in dataset.items()}
+        return {
+            name: tokenize_dataset(rows, task, tokenizer, config) for name, rows in dataset.items()
+        }
     if dataset is None or isinstance(dataset, str) or tokenizer is None or task not in _TASKS[:-1]:
         return dataset
     first = _first_row(dataset)
@@ -160,7 +164,7 @@ def tokenized(
 
     def encode(rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
         columns: dict[str, list[Any]] = {
-            name: [_target(label, task, config) for label in rows[name]] for name in named
+            name: [_encode_label(label, task, config) for label in rows[name]] for name in named
         }
         if task == LM.name:
             start = [start_id(tokenizer)]
@@ -189,7 +193,7 @@ def tokenized(
     ]
 
 
-def with_pairs_marked(tokenizer: PreTrainedTokenizerBase | None, *datasets: Any) -> Any:
+def add_pair_separator_if_needed(tokenizer: PreTrainedTokenizerBase | None, *datasets: Any) -> Any:
     """Return a tokenizer that marks the end of a pair's first text, if a dataset has pairs."""
     single = [one for one in datasets if one is not None and not isinstance(one, Mapping | str)]
     has_pairs = tokenizer is not None and any("text_pair" in _first_row(one) for one in single)
@@ -213,7 +217,7 @@ def _labels_in(dataset: Any, columns: list[str]) -> Iterable[int]:
     )
 
 
-def _target(label: str | int, task: str, config: PreTrainedConfig) -> float:
+def _encode_label(label: str | int, task: str, config: PreTrainedConfig) -> float:
     """Return a label as the loss takes it. Among classes, -1 marks a row that has no label."""
     if task == REGRESS.name:
         return float(label)
@@ -232,10 +236,10 @@ def has_plain_loss(model: Any, task: str, args: TrainingArguments) -> bool:
     return is_plain_task and not (is_wrapped or has_other_engine)
 
 
-def capabilities(model: PreTrainedModel, is_lm: bool) -> Capabilities:
+def probe_capabilities(model: PreTrainedModel, is_lm: bool) -> Capabilities:
     """Probe a copy of a model that is not one of ours."""
     if not adapter_for(model.config).needs_checking:
         return Capabilities()
-    if model.num_parameters() > _MOST_PROBED:
+    if model.num_parameters() > _MAX_PROBED_PARAMETERS:
         return Capabilities(has_auxiliary_loss=is_lm)  # its own loss is right whatever it adds
     return probe_model(copy_of(model).float(), _PROBED_LENGTH, is_lm=is_lm)[0]

@@ -32,34 +32,39 @@ from tilt_hf.training.bodies.loading import generation_tokenizer
 from tilt_hf.training.bodies.lora import save_model
 from tilt_hf.training.bodies.weights import copy_of, keeping_random_state, parameter_counts
 from tilt_hf.training.engine.cycle import (
-    as_logged,
     callback_states,
     open_trackers,
     require_not_diverged,
     restore_callbacks,
+    to_trainer_metrics,
 )
-from tilt_hf.training.engine.distributed import on_main
+from tilt_hf.training.engine.distributed import run_on_main_process
 from tilt_hf.training.engine.hardware import (
     check_fits,
     check_model,
+    describe_environment,
     describe_hardware,
-    environment,
-    explaining_limits,
+    explain_resource_errors,
 )
 from tilt_hf.training.engine.kernels import fast_kernels, prepare_process
 from tilt_hf.training.engine.launch import (
     Callbacks,
-    announce,
     check_engine,
     check_launch,
     finalize_run,
+    print_notes,
     run_once,
     training_arguments,
 )
 from tilt_hf.training.preview import Preview
 from tilt_hf.training.transfer.run_trainer import RunTrainer, Trial
 from tilt_hf.training.transfer.search import search_learning_rates
-from tilt_hf.training.transfer.start import StartingPoint, build_model, load_task, starting_point
+from tilt_hf.training.transfer.start import (
+    StartingPoint,
+    build_model,
+    load_task,
+    open_starting_point,
+)
 
 Model: TypeAlias = str | os.PathLike[str] | PreTrainedModel | PreTrainedConfig | TransferConfig
 
@@ -142,7 +147,7 @@ def transfer(
 
 def _preview(config: TransferConfig) -> Preview:
     with collecting_notes() as notes:
-        start = starting_point(config)
+        start = open_starting_point(config)
         config = config.scaled_for_width(start.adapter.config.hidden_size, start.source_width)
         task = load_task(config, start, RunFolder(config.output_dir), is_preview=True)
     return Preview.of_task(config, notes, task)
@@ -152,12 +157,12 @@ def run_transfer(
     settings: TransferConfig, check: Callable[[], None] | None = None, callbacks: Callbacks = ()
 ) -> RunResult:
     """Do a transfer. `check` is called once the inputs are read, before anything is written."""
-    with explaining_limits(settings.output_dir), keeping_random_state():
+    with explain_resource_errors(settings.output_dir), keeping_random_state():
         check_launch(settings, callbacks)
         prepare_process()
         folder = RunFolder(settings.output_dir)
         with collecting_notes() as notes:
-            start = starting_point(settings)
+            start = open_starting_point(settings)
             settings = settings.scaled_for_width(
                 start.adapter.config.hidden_size, start.source_width
             )
@@ -170,7 +175,7 @@ def run_transfer(
 
         def train(locked: RunFolder, outcome: Json) -> None:
             assert ready is not None
-            announce(notes)
+            print_notes(notes)
             ready.run(locked, callbacks, outcome | {"notes": notes})
 
         names = {"model": start.name, "data": task.identity["name"]}
@@ -191,7 +196,7 @@ def _identity(settings: TransferConfig, start: StartingPoint, task: Task) -> Jso
     return identity | {key: value for key, value in optional.items() if value}
 
 
-def _prepare(settings: TransferConfig, start: StartingPoint, task: Task) -> "_Transfer":
+def _prepare(settings: TransferConfig, start: StartingPoint, task: Task) -> "_PreparedTransfer":
     """Build the model at step 0, and find out once what it can do."""
     if settings.task_spec.trains:
         skeleton = partial(build_model, settings, start, task, random=True)
@@ -203,11 +208,11 @@ def _prepare(settings: TransferConfig, start: StartingPoint, task: Task) -> "_Tr
         settings, start.adapter, partial(copy_of, model), task.longest, is_lm=task.is_lm
     )
     task.tokenizer = adapter_for(model.config).tokenizer_to_save(task.tokenizer)
-    return _Transfer(settings, start, task, model, capabilities, precision)
+    return _PreparedTransfer(settings, start, task, model, capabilities, precision)
 
 
 @dataclass(frozen=True)
-class _Transfer:
+class _PreparedTransfer:
     """A transfer that has passed its checks, with its model at step 0."""
 
     settings: TransferConfig
@@ -241,7 +246,7 @@ class _Transfer:
         outcome = outcome | {
             "learning_rate": {"chosen": trial.facts["learning_rate"], "validation": by_rate}
         }
-        on_main(partial(self._save, folder, trial, scores, outcome))
+        run_on_main_process(partial(self._save, folder, trial, scores, outcome))
 
     def _train_one_of_several(
         self, callbacks: Callbacks, model: PreTrainedModel, rate: float, folder: Path
@@ -305,7 +310,7 @@ class _Transfer:
         state.is_local_process_zero = args.local_process_index == 0
         logs: dict[str, float] = {}
         for split in scores.keys() - {self.task.selection_split}:
-            logs |= as_logged(scores[split][0], self.task.selection_split)
+            logs |= to_trainer_metrics(scores[split][0], self.task.selection_split)
         keywords = {"model": trial.model, "processing_class": self.task.tokenizer, "logs": logs}
         for listener in listeners:
             callback = listener() if isinstance(listener, type) else listener
@@ -337,7 +342,7 @@ class _Transfer:
         outcome = outcome | {
             "metrics": metrics | task.facts(),
             "compute": compute | (task.token_counts(compute["tokens"]) if compute["steps"] else {}),
-            "environment": environment(state.device, self.precision, state.num_processes),
+            "environment": describe_environment(state.device, self.precision, state.num_processes),
             "warnings": (pretraining or {}).get("warnings", []) + task.warnings(metrics),
             "embeddings": "kept" if task.keeps_embeddings else "new",
             "columns": {name: getattr(settings, name) for name in (*COLUMNS, *FORMAT_SETTINGS)},

@@ -35,15 +35,15 @@ from tilt_hf.tokens import Ints
 from tilt_hf.training.bodies.loading import model_to_resume
 from tilt_hf.training.bodies.weights import parameter_counts, saved_buffers
 from tilt_hf.training.engine.cycle import (
-    Progress,
+    ProgressReporter,
     TrainingCycle,
-    as_logged,
+    build_distributed_model,
     callback_states,
-    distributed_model,
     restore_callbacks,
     step_kernels,
+    to_trainer_metrics,
 )
-from tilt_hf.training.engine.distributed import on_main
+from tilt_hf.training.engine.distributed import run_on_main_process
 from tilt_hf.training.engine.hardware import should_prefetch
 from tilt_hf.training.engine.kernels import fast_kernels, set_gradient_checkpointing
 from tilt_hf.training.engine.launch import Callbacks, training_arguments
@@ -51,8 +51,8 @@ from tilt_hf.training.engine.optimization import LearningRateSchedule
 from tilt_hf.training.engine.prefetch import prefetched
 from tilt_hf.training.transfer.trainer import TransferTrainer
 
-_WINDOW = 32  # batches that are ordered at once. Grouping by length sorts within them
-_SAMPLED = 16  # windows that the shapes are chosen from
+_BATCHES_PER_WINDOW = 32  # batches that are ordered at once. Grouping by length sorts within them
+_SAMPLED_WINDOWS = 16  # windows that the shapes are chosen from
 
 
 def steps_per_epoch(task: Task, settings: TransferConfig) -> int:
@@ -76,7 +76,7 @@ class TrainingOrder(torch.utils.data.Dataset[int]):
         self.lengths, self.grouped = task.lengths["train"], task.groups_by_length
         self.seed, self.batch_size, self.steps = settings.seed, settings.batch_size, steps
         # A window longer than an epoch would sort the copies of an example into one batch.
-        self.batches = max(1, min(_WINDOW, len(self.lengths) // self.batch_size))
+        self.batches = max(1, min(_BATCHES_PER_WINDOW, len(self.lengths) // self.batch_size))
         self._window = lru_cache(maxsize=1)(self._build_window)
 
     def __len__(self) -> int:
@@ -99,7 +99,10 @@ class TrainingOrder(torch.utils.data.Dataset[int]):
 def batch_sizes(task: Task, settings: TransferConfig, steps: int, size: int) -> Iterator[BatchSize]:
     """Of the first batches of `size` examples, and of one that has the longest example."""
     order, lengths = TrainingOrder(task, settings, steps), task.lengths["train"] + task.added_tokens
-    rows = [order[index] for index in range(min(steps, _SAMPLED * _WINDOW) * settings.batch_size)]
+    rows = [
+        order[index]
+        for index in range(min(steps, _SAMPLED_WINDOWS * _BATCHES_PER_WINDOW) * settings.batch_size)
+    ]
     for batch in lengths[[*rows, int(lengths.argmax()), *rows[: size - 1]]].reshape(-1, size):
         yield BatchSize(batch, int(batch.sum()) - size if task.is_lm else 0)
 
@@ -136,7 +139,7 @@ class RunTrainer(TransferTrainer):
         callbacks: Callbacks = (),
     ) -> None:
         checkpoints = Checkpoints(folder)
-        checkpoint = on_main(checkpoints.resume_point)
+        checkpoint = run_on_main_process(checkpoints.resume_point)
         model = model_to_resume(model, checkpoint)
         self.task, self.settings, self.capabilities = task, settings, capabilities
         self.done = checkpoint_step(checkpoint) if checkpoint else 0
@@ -155,7 +158,7 @@ class RunTrainer(TransferTrainer):
             train_dataset=TrainingOrder(task, settings, args.max_steps, self.done),
             eval_dataset=range(len(task.lengths[task.selection_split])),
             processing_class=task.tokenizer,
-            callbacks=[_Before(self), *callbacks, _After(self)],
+            callbacks=[_BeforeUserCallbacks(self), *callbacks, _AfterUserCallbacks(self)],
             task=settings.task_spec.name,
             freeze_encoder=settings.freeze_encoder,
             trainable=settings.trainable_parts,
@@ -166,13 +169,13 @@ class RunTrainer(TransferTrainer):
 
         if settings.gradient_checkpointing:
             set_gradient_checkpointing(model, True)
-        self.schedule = LearningRateSchedule.of(settings, args.max_steps)
-        self.distributed = distributed_model(
+        self.schedule = LearningRateSchedule.from_settings(settings, args.max_steps)
+        self.distributed = build_distributed_model(
             model, settings, args.device, checkpoint, learning_rate
         )
         sample = batch_sizes(task, settings, args.max_steps, args.per_device_train_batch_size)
         self.shapes = self.adapter.shapes(sample, task.longest, args.device, settings.torch_compile)
-        self.progress = Progress(title, args.max_steps, self.done, quiet=settings.quiet)
+        self.progress = ProgressReporter(title, args.max_steps, self.done, quiet=settings.quiet)
         self.best = _BestValidation(self, checkpoint)
         self.cycle = TrainingCycle(
             self.distributed,
@@ -210,14 +213,14 @@ class RunTrainer(TransferTrainer):
             "score": state["best"],
             "compute": compute,
         }
-        facts["history"] = _history_of(self.state.log_history, self.task.selection_split)
+        facts["history"] = _to_history(self.state.log_history, self.task.selection_split)
         ends_at_best = compute["best_step"] == compute["steps"]
         return Trial(model, facts, self.last_validation if ends_at_best else None)
 
-    def _trusts(self, data_collator: object) -> bool:
+    def _supports_fast_loss(self, data_collator: object) -> bool:
         return True
 
-    def _tokenizer_of_datasets(self, *arguments: object) -> Callable[[Any], Any]:
+    def _build_tokenize_function(self, *arguments: object) -> Callable[[Any], Any]:
         return lambda rows: rows
 
     def _can_compute_loss(self, *arguments: object) -> bool:
@@ -226,7 +229,7 @@ class RunTrainer(TransferTrainer):
     def _capabilities(self, model: PreTrainedModel) -> Capabilities:
         return self.capabilities
 
-    def _shape_of(self, batch: Batch) -> PaddedShape | None:
+    def _padded_shape(self, batch: Batch) -> PaddedShape | None:
         return self.shapes.of(BatchSize.of(batch, self.task.is_lm)) if self.shapes else None
 
     def _kernels(self) -> AbstractContextManager[object]:
@@ -288,7 +291,7 @@ class RunTrainer(TransferTrainer):
         split = self.task.selection_split
         with fast_kernels(self.model):
             self.last_validation = self.task.score(self.distributed.gather(), split)
-        metrics = as_logged(self.last_validation[0], split)
+        metrics = to_trainer_metrics(self.last_validation[0], split)
         self.cycle.require_finite(self.state.global_step, *metrics.values())
         self.log(dict(metrics))
         self.state.log_history[-1]["tokens"] = self.best.state["tokens"]
@@ -345,7 +348,7 @@ class _BestValidation:
         return model
 
 
-class _Before(TrainerCallback):
+class _BeforeUserCallbacks(TrainerCallback):
     """Runs before the user's callbacks: it restores a checkpoint, saves one, and counts epochs."""
 
     def __init__(self, trainer: RunTrainer) -> None:
@@ -358,7 +361,7 @@ class _Before(TrainerCallback):
         state.global_step, state.best_metric = trainer.done, trainer.best.state["best"]
         if checkpoint := trainer.distributed.checkpoint:
             saved = json.loads((checkpoint / "trainer_state.json").read_bytes())
-            state.log_history = _renamed(saved["log_history"], "validation_", "eval_")
+            state.log_history = _replace_prefix(saved["log_history"], "validation_", "eval_")
             restore_callbacks(trainer.callback_handler.callbacks, saved.get("callbacks", []))
         trainer.distributed.begin(trainer.accelerator, trainer.model_wrapped)
         self.order = TrainingOrder(trainer.task, trainer.settings, args.max_steps)
@@ -374,7 +377,7 @@ class _Before(TrainerCallback):
             handler.on_epoch_end(args, state, control)
             handler.on_epoch_begin(args, state, control)
         if trainer.cycle.due.save:
-            saved = {"log_history": _history_of(state.log_history, "validation")}
+            saved = {"log_history": _to_history(state.log_history, "validation")}
             saved["callbacks"] = callback_states(handler.callbacks)
             trainer.cycle.checkpoint(
                 done,
@@ -396,7 +399,7 @@ class _Before(TrainerCallback):
         control.should_log, control.should_evaluate = due.log, due.validate
 
 
-class _After(TrainerCallback):
+class _AfterUserCallbacks(TrainerCallback):
     """Runs after the user's callbacks, and takes up what they have asked for."""
 
     def __init__(self, trainer: RunTrainer) -> None:
@@ -423,7 +426,7 @@ class _After(TrainerCallback):
     on_epoch_end = on_evaluate
 
 
-def _history_of(log: list[Json], split: str) -> list[Json]:
+def _to_history(log: list[Json], split: str) -> list[Json]:
     """Return `Trainer`'s log as a run folder keeps it, with finite numbers alone."""
     numbers = [
         {
@@ -433,10 +436,10 @@ def _history_of(log: list[Json], split: str) -> list[Json]:
         }
         for entry in log
     ]
-    return _renamed(numbers, "eval_", f"{split}_")
+    return _replace_prefix(numbers, "eval_", f"{split}_")
 
 
-def _renamed(log: list[Json], old: str, new: str) -> list[Json]:
+def _replace_prefix(log: list[Json], old: str, new: str) -> list[Json]:
     return [
         {
             new + name.removeprefix(old) if name.startswith(old) else name: v

@@ -14,11 +14,11 @@ from tilt_hf.runs import Checkpoints, RunFolder
 from tilt_hf.storage import verify_manifest, write_json, write_manifest
 from tilt_hf.training.bodies.lora import has_lora
 from tilt_hf.training.engine.cycle import Diverged
-from tilt_hf.training.engine.distributed import on_main
-from tilt_hf.training.engine.launch import announce
+from tilt_hf.training.engine.distributed import run_on_main_process
+from tilt_hf.training.engine.launch import print_notes
 from tilt_hf.training.transfer.run_trainer import Trial
 
-_FACTS, _WEIGHTS = "trial.json", "model.safetensors"
+_TRIAL_FILE, _WEIGHTS_FILE = "trial.json", "model.safetensors"
 
 
 def search_learning_rates(
@@ -43,17 +43,17 @@ def search_learning_rates(
     for index, rate in enumerate(rates):
         folder = run.trial(index)
         try:
-            trial = _finished(folder, build)
+            trial = _load_finished_trial(folder, build)
             if trial is None:
                 folder.mkdir(exist_ok=True)
                 trial = train(build(), rate, folder)
                 # A trial too short for a checkpoint is not saved either: a resumed run repeats it.
                 if trial.facts["compute"]["steps"] > settings.save_steps:
-                    _save(trial, folder)
+                    _save_trial(trial, folder)
         except Diverged:
             if best is None and index == len(rates) - 1:
                 raise
-            announce([f"The learning rate {rate} diverged, so it is not a candidate."])
+            print_notes([f"The learning rate {rate} diverged, so it is not a candidate."])
             continue
         scores[str(rate)] = [trial.facts["score"]]
         seconds += trial.facts["compute"]["seconds"]
@@ -64,16 +64,16 @@ def search_learning_rates(
     return best, {rate: next(iter(values), None) for rate, values in scores.items()}
 
 
-def _finished(folder: Path, build: Callable[[], PreTrainedModel]) -> Trial | None:
+def _load_finished_trial(folder: Path, build: Callable[[], PreTrainedModel]) -> Trial | None:
     done = folder / "done"
-    if not on_main(lambda: verify_manifest(done)):
+    if not run_on_main_process(lambda: verify_manifest(done)):
         return None
     model = build()
-    model.load_state_dict(load_file(done / _WEIGHTS), strict=False)
-    return Trial(model, json.loads((done / _FACTS).read_text(encoding="utf-8")))
+    model.load_state_dict(load_file(done / _WEIGHTS_FILE), strict=False)
+    return Trial(model, json.loads((done / _TRIAL_FILE).read_text(encoding="utf-8")))
 
 
-def _save(trial: Trial, folder: Path) -> None:
+def _save_trial(trial: Trial, folder: Path) -> None:
     def write() -> None:
         done = folder / "done"
         shutil.rmtree(done, ignore_errors=True)
@@ -82,9 +82,11 @@ def _save(trial: Trial, folder: Path) -> None:
         if has_lora(trial.model):
             state = {n: p.detach() for n, p in trial.model.named_parameters() if p.requires_grad}
         # These are copies, since cuDNN makes an LSTM's weights views of one buffer.
-        save_file({n: tensor.to("cpu", copy=True) for n, tensor in state.items()}, done / _WEIGHTS)
-        write_json(done / _FACTS, trial.facts)
+        save_file(
+            {n: tensor.to("cpu", copy=True) for n, tensor in state.items()}, done / _WEIGHTS_FILE
+        )
+        write_json(done / _TRIAL_FILE, trial.facts)
         write_manifest(done)
         Checkpoints(folder).clear()
 
-    on_main(write)
+    run_on_main_process(write)

@@ -76,7 +76,7 @@ class StartingPoint:
         return made if made.get("encoder_sha256") == self.identity["sha256"] else None
 
 
-def starting_point(settings: TransferConfig) -> StartingPoint:
+def open_starting_point(settings: TransferConfig) -> StartingPoint:
     """Open the model and the tokenizer of a transfer, and refuse them if they do not fit it."""
     task, tokenizer = settings.task_spec, None
     if settings.tokenizer not in (None, BPE):
@@ -95,7 +95,7 @@ def starting_point(settings: TransferConfig) -> StartingPoint:
         checkpoint = Checkpoint.open(
             model, settings.revision, settings.hub_token, with_weights, settings.trust_code
         )
-    adapter = _checked_adapter(checkpoint, settings, shape)
+    adapter = _build_checked_adapter(checkpoint, settings, shape)
     source_width = adapter.config.hidden_size
 
     uses_its_tokenizer = tokenizer is None and (task.uses_model_tokenizer or not task.trains)
@@ -131,7 +131,7 @@ def starting_point(settings: TransferConfig) -> StartingPoint:
     return opened(shares_vocabulary, digest, pretrained, identity, checkpoint.origin)
 
 
-def _checked_adapter(
+def _build_checked_adapter(
     checkpoint: Checkpoint, settings: TransferConfig, shape: Values
 ) -> ModelAdapter:
     adapter = adapter_for(checkpoint.config)
@@ -209,11 +209,11 @@ def build_model(
     """Return the model at step 0. With `random`, return one of its shape that reads no weights."""
     if not settings.task_spec.trains:
         return _model_to_score(settings, start)
-    model = _transplanted(settings, start, task, settings.seed, random)
+    model = _transplant_body(settings, start, task, settings.seed, random)
     if random:
         return model
     if settings.body_seed != settings.seed:
-        other = _transplanted(settings, start, task, settings.body_seed, random)
+        other = _transplant_body(settings, start, task, settings.body_seed, random)
         body = body_tensors(other) | body_buffers(other, model)
         model.base_model.load_state_dict(body, strict=False)
     if settings.lora:
@@ -224,7 +224,7 @@ def build_model(
     return model
 
 
-def _transplanted(
+def _transplant_body(
     settings: TransferConfig, start: StartingPoint, task: Task, seed: int, random: bool
 ) -> PreTrainedModel:
     random = random or start.pretrained is None

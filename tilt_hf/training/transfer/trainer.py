@@ -100,21 +100,25 @@ class TransferTrainer(Trainer):
         args = copy.copy(args or TrainingArguments())
         if isinstance(model, str | os.PathLike):
             task = task or "lm"
-            model = defaults.transplanted(model, task, processing_class, train_dataset, args.seed)
-        self.task_name = task or defaults.task_of(model)
+            model = defaults.transplant_saved_model(
+                model, task, processing_class, train_dataset, args.seed
+            )
+        self.task_name = task or defaults.infer_task(model)
         self.task_class = TASK_CLASSES[self.task_name]
 
-        has_plain_batches = self._trusts(data_collator)
+        has_plain_batches = self._supports_fast_loss(data_collator)
         if data_collator is None:
-            processing_class = defaults.with_pairs_marked(
+            processing_class = defaults.add_pair_separator_if_needed(
                 processing_class, train_dataset, eval_dataset
             )
-            data_collator = defaults.collator(self.task_name, processing_class, model.config)
-            compute_metrics = compute_metrics or defaults.metrics(
+            data_collator = defaults.default_collator(
+                self.task_name, processing_class, model.config
+            )
+            compute_metrics = compute_metrics or defaults.default_metrics(
                 self.task_name, data_collator, model.config
             )
             args.remove_unused_columns = False  # the collator picks its own
-        self._tokenize = self._tokenizer_of_datasets(processing_class, model.config)
+        self._tokenize = self._build_tokenize_function(processing_class, model.config)
 
         if TASKS[self.task_name].frozen if freeze_encoder is None else freeze_encoder:
             self.freezer: FrozenEncoderCallback | None = FrozenEncoderCallback(trainable)
@@ -148,22 +152,22 @@ class TransferTrainer(Trainer):
 
     # `transfer` knows more about its data and its model, and so overrides the next seven methods.
 
-    def _trusts(self, data_collator: object) -> bool:
+    def _supports_fast_loss(self, data_collator: object) -> bool:
         """Return whether the collator's batches hold only what the fast loss reads."""
         return data_collator is None
 
-    def _tokenizer_of_datasets(
+    def _build_tokenize_function(
         self, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
     ) -> Callable[[Any], Any]:
-        return lambda rows: defaults.tokenized(rows, self.task_name, tokenizer, config)
+        return lambda rows: defaults.tokenize_dataset(rows, self.task_name, tokenizer, config)
 
     def _can_compute_loss(self, model: PreTrainedModel, args: TrainingArguments) -> bool:
         return defaults.has_plain_loss(model, self.task_name, args)
 
     def _capabilities(self, model: PreTrainedModel) -> Capabilities:
-        return defaults.capabilities(model, self.task_class.is_lm)
+        return defaults.probe_capabilities(model, self.task_class.is_lm)
 
-    def _shape_of(self, batch: Batch) -> PaddedShape | None:
+    def _padded_shape(self, batch: Batch) -> PaddedShape | None:
         """Return the shape to pad a training batch to, if any."""
         return None
 
@@ -175,7 +179,7 @@ class TransferTrainer(Trainer):
     ) -> ModelInputs:
         """Return the batch of these rows, with what the fast loss needs."""
         batch = collate(rows)
-        shape = self._shape_of(batch)
+        shape = self._padded_shape(batch)
         return self.task_class.training_inputs(self.adapter, self.model, batch, shape)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
