@@ -10,12 +10,12 @@ from hypothesis import settings
 from tests.hub_server import Hub
 from tilt_hf.errors import _PRINTED
 
-# Before torch or any Hugging Face library reads them. Subprocesses inherit them.
+# Set these before torch or a Hugging Face library reads them. Subprocesses inherit them.
 _CACHE = tempfile.TemporaryDirectory(prefix="tilt_hf-tests-")
 _HUB = Hub()
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HOME"] = _CACHE.name
-os.environ["HF_ENDPOINT"] = _HUB.url  # so that no test can reach the real one
+os.environ["HF_ENDPOINT"] = _HUB.url  # No test may reach the real Hub.
 os.environ["HF_HUB_DISABLE_XET"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 for _name in ("TILT_HF_CACHE", "HF_TOKEN", "HF_DATASETS_CACHE", "HF_HUB_CACHE", "HF_HUB_OFFLINE"):
@@ -27,20 +27,20 @@ pytest.register_assert_rewrite("tests.helpers")
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that neither worker is left to finish alone."""
+    """Start the slowest test files first, so that no worker is left to finish alone."""
     longest = ("test_launches.py", "test_gpu_day.py", "test_drivers.py", "test_installed.py")
     items.sort(key=lambda item: (*longest, item.path.name).index(item.path.name))
 
 
 def pytest_runtest_setup():
-    """Each `Trainer` collects garbage as it starts, which would walk all the libraries again."""
+    """Freeze existing objects, so that each `Trainer`'s garbage collection skips the libraries."""
     gc.freeze()
     _PRINTED.clear()
 
 
 @pytest.fixture(scope="session")
 def shared_data():
-    """A function from a name to that file or folder under TILT_HF_DATA."""
+    """Return a function that finds a file or folder under TILT_HF_DATA, or skips the test."""
 
     def find(name):
         root = os.environ.get("TILT_HF_DATA")
@@ -53,17 +53,18 @@ def shared_data():
 
 @pytest.fixture
 def hub(monkeypatch):
-    """The loopback Hub, empty, with the user ada logged in."""
+    """Return the local stand-in for the Hub, emptied, with the test user `ada` logged in."""
     for state in (_HUB.repos, _HUB.blobs, _HUB.faults, _HUB.served):
         state.clear()
     monkeypatch.setenv("HF_TOKEN", "hf_ada")
-    monkeypatch.setattr("datasets.config.USE_PARQUET_EXPORT", False)  # that asks another host
+    # The Parquet export would send a request to another host.
+    monkeypatch.setattr("datasets.config.USE_PARQUET_EXPORT", False)
     return _HUB
 
 
 @pytest.fixture
 def in_process(monkeypatch):
-    """A study does its runs in this process. For tests that are not about the workers."""
+    """Make studies do their runs in this process, for tests that are not about workers."""
     from tests.study.tools import run_in_process
 
     run_in_process(monkeypatch)
@@ -71,7 +72,7 @@ def in_process(monkeypatch):
 
 @pytest.fixture
 def brief_lessons(monkeypatch):
-    """`warm_start` teaches in this process, and accepts lessons too short to be learned."""
+    """Make `warm_start` pretrain in this process, and accept a model that cannot copy yet."""
     from tilt_hf import pretrain
 
     monkeypatch.setattr("tilt_hf.warmstart.lessons.teach", pretrain)
@@ -80,8 +81,9 @@ def brief_lessons(monkeypatch):
 
 @pytest.fixture(scope="session")
 def treebank(tmp_path_factory):
-    """A folder of CoNLL-U files in which determiners, nouns and verbs make a learnable tree."""
-    generator, folder = random.Random(0), tmp_path_factory.mktemp("treebank")
+    """Return a folder of CoNLL-U files with simple trees that a tiny parser can learn."""
+    generator = random.Random(0)
+    folder = tmp_path_factory.mktemp("treebank")
 
     def phrase(start, head, relation):
         words = [generator.choice(["the", "a"])] + ["big"] * generator.randrange(3)
@@ -111,7 +113,7 @@ def treebank(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
-    """A folder of three small text files, in a language with something to learn."""
+    """Return a folder with three small text files, one for each split, of nested brackets."""
     from tilt_hf.synthetic.registry import get_language
 
     language = get_language("zipf_nesting_dependency", vocab_size=30, lengths="2-14", seed=9)
@@ -124,7 +126,7 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def pretrained(tmp_path_factory):
-    """A function from an encoder and an objective to a finished run of a few steps."""
+    """Return a function that gives a short pretraining run for an encoder and an objective."""
     from tests.helpers import MICRO_PRETRAIN
     from tilt_hf import pretrain
 

@@ -1,4 +1,4 @@
-"""Settings, processes and comparisons that many tests use."""
+"""Many tests share these settings, ways to start processes, and comparisons."""
 
 import json
 import os
@@ -26,15 +26,18 @@ MICRO_PRETRAIN = MICRO | MICRO_SHAPE | {"vocab_size": 20, "validation_sentences"
 
 
 def flags(settings):
+    """Return the settings as command-line flags."""
     return [f"--{name}={value}" for name, value in settings.items()]
 
 
 def _environment(changes):
-    return {name: v for name, v in (os.environ | (changes or {})).items() if v is not None}
+    return {
+        name: value for name, value in (os.environ | (changes or {})).items() if value is not None
+    }
 
 
 def run(*command, cwd=ROOT, env=None, status=0):
-    """Run a program, and check how it ends."""
+    """Run a program, check its exit status, and return the completed process."""
     options = {"capture_output": True, "text": True, "timeout": 900}
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=_environment(env), **options)
     assert done.returncode == status, done.stdout + done.stderr
@@ -48,9 +51,10 @@ def _fork_server():
 
 
 def forked(code, *arguments, cwd=ROOT, env=None, status=0):
-    """As `run` does `python -c`, in a child of the fork server."""
+    """Run Python code as `python -c` would, in a fork of a process that has done the imports."""
     with tempfile.TemporaryDirectory() as folder:
-        logs, server = [f"{folder}/out", f"{folder}/err"], _fork_server()
+        logs = [f"{folder}/out", f"{folder}/err"]
+        server = _fork_server()
         request = [code, list(map(str, arguments)), str(cwd), _environment(env), logs]
         print(json.dumps(request), file=server.stdin, flush=True)
         ended = int(server.stdout.readline())
@@ -60,12 +64,15 @@ def forked(code, *arguments, cwd=ROOT, env=None, status=0):
 
 
 def cli(*words, **options):
-    """`tilt-hf` in a process of its own."""
+    """Run the command `tilt-hf` with these arguments in a new process."""
     return forked("import sys, tilt_hf.cli.main as m; sys.exit(m.main())", *words, **options)
 
 
 def python(code, *arguments, cold=False, **options):
-    """The last line of `code`'s output, as JSON. A `cold` process has imported nothing."""
+    """Run Python code in a new process, and return the last line of its output, parsed as JSON.
+
+    If `cold` is true, the process is a new interpreter that has imported nothing.
+    """
     start = partial(run, sys.executable, "-c") if cold else forked
     return json.loads(start(code, *arguments, **options).stdout.splitlines()[-1])
 
@@ -77,19 +84,20 @@ def free_port():
 
 
 def launcher(profile, port):
-    """`accelerate launch` under one of the shipped profiles, on loopback."""
+    """Return an `accelerate launch` command for one of the shipped configs, on 127.0.0.1."""
     config = ROOT / f"training_scripts/accelerate/{profile}.yaml"
     address = ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
     return [BIN / "accelerate", "launch", f"--config_file={config}", *address]
 
 
 def wait_for(condition, process=None, seconds=300):
+    """Wait until `condition()` is true and return it. Fail if `process` ends or time runs out."""
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while not (result := condition()):
         assert process is None or process.poll() is None
         assert time.monotonic() < deadline
         time.sleep(0.005)
-    return found
+    return result
 
 
 def results(folder):
@@ -104,18 +112,19 @@ def weights(folder):
     return load_file(Path(folder) / "model.safetensors")
 
 
-def assert_same_weights(one, other, tolerance=0.0):
-    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=tolerance)
+def assert_same_weights(folder, other_folder, tolerance=0.0):
+    torch.testing.assert_close(weights(folder), weights(other_folder), rtol=0, atol=tolerance)
 
 
 def history(folder, name):
+    """Return every value that a run has logged under `name`."""
     entries = json.loads((Path(folder) / "history.json").read_text())
     return [entry[name] for entry in entries if name in entry]
 
 
 @contextmanager
 def interrupted_after(step):
-    """Expect a run to be stopped, as by Ctrl-C, just after it saves `step`."""
+    """Interrupt a run, as Ctrl-C would, just after it saves its checkpoint of `step`."""
     commit = Checkpoints.commit
 
     def commit_then_stop(self, folder, saved):
@@ -138,7 +147,7 @@ def prefetching():
 
 
 def loaded_task(**settings):
-    """The task of a transfer, with its data read and tokenized."""
+    """Return the task of a transfer with these settings, with its data read and tokenized."""
     from tilt_hf import TransferConfig
     from tilt_hf.training.transfer.start import load_task, open_starting_point
 
@@ -147,7 +156,7 @@ def loaded_task(**settings):
 
 
 def probed(adapter, longest):
-    """The same family, with the capabilities that a probe of its language model finds."""
+    """Return a copy of the adapter with the capabilities that a probe of its model finds."""
     from tilt_hf.training.bodies.checks import probe_model
 
     capabilities, _ = probe_model(adapter.build_lm(), longest, is_lm=True)

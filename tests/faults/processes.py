@@ -1,4 +1,4 @@
-"""Real processes that start at once, because they are forked from one that has done the imports."""
+"""These helpers run `tilt-hf` in real processes, forked from one that has done the imports."""
 
 import multiprocessing
 import os
@@ -33,7 +33,7 @@ def _child(words, log, environment, before):
 
 
 class Command:
-    """`tilt-hf` with these words. `before` is called in the new process first."""
+    """This runs `tilt-hf` with the given arguments. The new process calls `before` first."""
 
     def __init__(self, *words, before=None, **environment):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -49,16 +49,16 @@ class Command:
         self._process.join()
 
     def ends(self, *statuses):
-        """Wait, check how it ended, and return what it wrote to standard error."""
+        """Wait for the process, check its exit status, and return its standard error."""
         self._process.join(600)
-        said = Path(self._log.name).read_text()
-        assert self.poll() in statuses, said
-        assert "Traceback" not in said, said
-        return said
+        stderr = Path(self._log.name).read_text()
+        assert self.poll() in statuses, stderr
+        assert "Traceback" not in stderr, stderr
+        return stderr
 
 
 def capped(megabytes=600, seconds=30):
-    """Let this process take only so much more memory and processor time."""
+    """Limit the additional memory and the CPU time that this process may use."""
     size = psutil.Process().memory_info().vms + megabytes * 2**20
     resource.setrlimit(resource.RLIMIT_AS, (size, size))
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))

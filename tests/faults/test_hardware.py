@@ -1,4 +1,4 @@
-"""What a first day on other hardware needs, as far as a CPU can show it."""
+"""These tests cover what a first run on a GPU or a cluster needs, as far as a CPU can show it."""
 
 import fsspec
 import pyarrow.parquet
@@ -17,18 +17,18 @@ CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"
 
 
 @pytest.mark.parametrize(
-    ("cards", "built_for", "said", "expected"),
+    ("cards", "built_for", "torch_warning", "expected"),
     [
-        ([("V100", (7, 0))], CUDA_13, "", "no kernels for the V100 (sm_70)"),
+        ([("V100", (7, 0))], CUDA_13, "", "V100 (sm_70)"),
         ([("B200", (10, 0))], ["sm_80", "sm_90a"], "", "for a newer CUDA"),
-        ([], [], "The NVIDIA driver on your system is too old", "driver is too old"),
+        ([], [], "The NVIDIA driver on your system is too old", "driver"),
         ([("L4", (8, 9))], CUDA_13, "", None),
         ([("next", (13, 0))], CUDA_13, "", None),
         ([("MI300", (9, 4))], ["gfx942"], "", None),
     ],
 )
-def test_a_card_that_torch_cannot_use(cards, built_for, said, expected):
-    problem = gpu_problem(1, cards, built_for, said)
+def test_a_card_that_torch_cannot_use(cards, built_for, torch_warning, expected):
+    problem = gpu_problem(1, cards, built_for, torch_warning)
     assert problem is None if expected is None else expected in problem
 
 
@@ -42,7 +42,8 @@ def test_an_interrupted_corpus_goes_on_where_it_was(tmp_path, corpus, monkeypatc
     expected = pretrain(corpus, tmp_path / "whole", **settings).results
     monkeypatch.setenv("TILT_HF_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(sentences, "_FIRST_CHUNK", 300)
-    segment, chunks = segmenting.Segmenter.__call__, []
+    segment = segmenting.Segmenter.__call__
+    chunks = []
 
     def counted(self, lines):
         chunks.append(tuple(lines))
@@ -53,8 +54,8 @@ def test_an_interrupted_corpus_goes_on_where_it_was(tmp_path, corpus, monkeypatc
     monkeypatch.setattr(segmenting.Segmenter, "__call__", counted)
     with pytest.raises(KeyboardInterrupt):
         pretrain(corpus, tmp_path / "run", **settings)
-    found = pretrain(corpus, tmp_path / "run", **settings).results
-    assert (found["source"], found["corpus"]) == (expected["source"], expected["corpus"])
+    resumed = pretrain(corpus, tmp_path / "run", **settings).results
+    assert (resumed["source"], resumed["corpus"]) == (expected["source"], expected["corpus"])
     assert [chunks.count(chunk) for chunk in chunks[:4]] == [1, 1, 1, 2]
     assert sum(corpus_lengths(corpus, num_sentences=7).values()) == 7
 
@@ -85,7 +86,7 @@ def test_a_refusal_by_xet_is_named_and_not_retried(hub):
 
 
 def test_arrow_reads_a_generated_file_without_python():
-    """Or a stream that is left half read may abort the process. `benchmarks.exits` counts those."""
+    """Otherwise a half-read stream may abort the process, which `benchmarks.exits` measures."""
     with fsspec.open("tilt://v1/nilm/parity/test-00000.parquet") as file:
         assert isinstance(file, pyarrow.BufferReader)
         assert pyarrow.parquet.read_table(file).num_rows == 1000

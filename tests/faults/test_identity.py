@@ -1,4 +1,4 @@
-"""A run's identity covers what it read."""
+"""A run's identity changes whenever the data, the model or the code that it reads changes."""
 
 import gzip
 import json
@@ -34,7 +34,7 @@ class L(Language):
 """
 
 
-def own_language(folder, knobs):
+def write_language(folder, knobs):
     folder.mkdir(exist_ok=True)
     (folder / "mine.py").write_text(LANGUAGE)
     (folder / "knobs.py").write_text(knobs)
@@ -46,15 +46,15 @@ def words_used(address):
 
 
 def test_each_file_gets_its_own_helpers_and_sees_an_edit(tmp_path):
-    one, other = (own_language(tmp_path / f"v{k}", f"K = {k}") for k in (2, 8))
-    assert [words_used(address) for address in (one, other, one)] == [2, 8, 2]
+    first, second = (write_language(tmp_path / f"v{k}", f"K = {k}") for k in (2, 8))
+    assert [words_used(address) for address in (first, second, first)] == [2, 8, 2]
     (tmp_path / "v2/knobs.py").write_text("K = 3")
-    assert words_used(one) == 3
-    assert len(set(" ".join(load_artlang(one, "train", num_sentences=50)["text"]).split())) == 3
+    assert words_used(first) == 3
+    assert len(set(" ".join(load_artlang(first, "train", num_sentences=50)["text"]).split())) == 3
 
 
 def test_an_edit_that_no_sample_shows_is_another_run(tmp_path, corpus, in_process):
-    address = own_language(tmp_path / "code", "from deeper import K")
+    address = write_language(tmp_path / "code", "from deeper import K")
     (tmp_path / "code/deeper.py").write_text("K = 2\nRARE = 1")
     study = micro_study(corpus, sources={"own": address}, controls=False)
     before = Study(study, tmp_path / "study", trust_code=True)
@@ -101,14 +101,14 @@ tilt_hf.pretrain("zipf", "run", architecture=config, **{MICRO_PRETRAIN!r})
 
 def test_an_edit_to_a_registered_architecture_is_another_run(tmp_path):
     (tmp_path / "mine.py").write_text(ARCHITECTURE.replace("EPSILON", "1e-5"))
-    for _ in range(2):  # the second call finds the same run
+    for _ in range(2):  # The second call finds the same run.
         forked(PRETRAIN_MINE, cwd=tmp_path)
     (tmp_path / "mine.py").write_text(ARCHITECTURE.replace("EPSILON", "0.125"))
     assert "model_code_sha256" in forked(PRETRAIN_MINE, cwd=tmp_path, status=1).stderr
 
 
 def test_a_study_that_was_named_without_helpers_keeps_its_runs(tmp_path, corpus, monkeypatch):
-    study = micro_study(corpus, sources={"own": own_language(tmp_path / "code", "K = 2")})
+    study = micro_study(corpus, sources={"own": write_language(tmp_path / "code", "K = 2")})
     with monkeypatch.context() as patch:
         patch.setattr("tilt_hf.study.expansion.Planner._with_helpers", lambda _, name, __: name)
         old = Study(study, tmp_path / "study", trust_code=True)
@@ -174,8 +174,8 @@ def test_a_new_data_version_gives_new_runs(target, tmp_path, corpus, monkeypatch
     study = micro_study(corpus, **({"targets": ["probe"]} if target == "probe" else {}))
     before = Study(study, tmp_path).runs()
     monkeypatch.setattr("tilt_hf.synthetic.DATA_VERSION", "v2")
-    kept = [before[run] for run in before.keys() & Study(study, tmp_path).runs().keys()]
-    assert kept == (["random to text, transformer, seed 0"] if target == "text" else [])
+    unchanged_runs = [before[run] for run in before.keys() & Study(study, tmp_path).runs().keys()]
+    assert unchanged_runs == (["random to text, transformer, seed 0"] if target == "text" else [])
 
 
 def test_the_output_may_lie_in_the_data(tmp_path, corpus, monkeypatch, in_process):
@@ -199,13 +199,14 @@ def test_a_copy_of_the_pretraining_file_is_split_alike_or_refused(name, tmp_path
     }
     (tmp_path / name).write_bytes(copies[name])
     run = pretrain(corpus / "train.txt", tmp_path / "run", **MICRO_PRETRAIN)
-    if name == "copy.jsonl":  # a table is split in another way
+    if name == "copy.jsonl":  # A table is split in another way.
         with pytest.raises(TiltError, match="was trained on .* of the test text"):
             transfer(run, tmp_path / "target", data=tmp_path / name, **MICRO)
     else:
-        found = transfer(run, tmp_path / "target", data=tmp_path / name, **MICRO)
-        assert found.metrics["test_seen_in_training_rate"] == 0
-    (tmp_path / "run/training_fingerprints.bin").unlink()  # as when it comes from the Hub
+        transferred = transfer(run, tmp_path / "target", data=tmp_path / name, **MICRO)
+        assert transferred.metrics["test_seen_in_training_rate"] == 0
+    # A model from the Hub has no such file.
+    (tmp_path / "run/training_fingerprints.bin").unlink()
     with pytest.raises(TiltError, match="was pretrained on the file"):
         evaluate_run(run, tmp_path / name, task="lm")
     with pytest.raises(TiltError, match="was pretrained on the file"):
@@ -216,9 +217,9 @@ def test_every_arm_keeps_one_body_for_a_seed(tmp_path, corpus, in_process):
     study = Study(micro_study(corpus, transfers=2, controls=["random", "shuffled"]), tmp_path)
     study.run(quiet=True)
     for _, runs in study.results().groupby("source"):
-        one, other = (weights(tmp_path / run) for run in runs["run"])
-        same = {name for name in one if torch.equal(one[name], other[name])}
-        assert same == {name for name in one if ".encoder." in name}
+        first, second = (weights(tmp_path / run) for run in runs["run"])
+        same = {name for name in first if torch.equal(first[name], second[name])}
+        assert same == {name for name in first if ".encoder." in name}
 
 
 def test_a_target_has_one_protocol(tmp_path, in_process):

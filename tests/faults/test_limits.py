@@ -1,4 +1,4 @@
-"""Past each limit, the refusal comes within 600 MB more memory and 30 s of processor time."""
+"""Input that exceeds a limit is refused within 600 MB of extra memory and 30 s of CPU time."""
 
 import gzip
 import re
@@ -40,11 +40,11 @@ CASES = {
     "pretrain --source dyck --max_depth 10001": "max_depth .*10,000",
     "pretrain --lengths 2-999999999": "10,000",
     "pretrain --vocab_size 10000002": "vocab_size .*10,000,000",
-    "pretrain --vocab_size 5000000": "needs at least .*vocab_size",
+    "pretrain --vocab_size 5000000": "GB.*vocab_size",
     "pretrain --source markov --vocab_size 1000000 --successors 1000": "Lower one of them",
-    "pretrain --hidden_size 400000": "needs at least .* GB .*Lower hidden_size",
-    "pretrain --batch_size 1000000000": "needs at least .*Raise gradient_accumulation_steps",
-    "pretrain --batch_size 8000 --quiet": "out of memory. Raise gradient_accumulation_steps",
+    "pretrain --hidden_size 400000": "GB.*hidden_size",
+    "pretrain --batch_size 1000000000": "GB.*gradient_accumulation_steps",
+    "pretrain --batch_size 8000 --quiet": "out of memory.*gradient_accumulation_steps",
     "run large.yaml": "over 500,000 characters",
     "run deep.yaml": "nest 20 deep",
     "run laughs.yaml": "100,000 values",
@@ -59,5 +59,5 @@ def test_the_refusal_is_quick_and_names_the_limit(command, tmp_path):
     for name in FILES.keys() & words:
         (tmp_path / name).write_bytes(FILES[name]())
     words = [tmp_path / word if word in FILES else word for word in words]
-    said = Command(*words, "--output_dir", tmp_path / "out", before=capped).ends(2)
-    assert re.search(CASES[command], said), said
+    stderr = Command(*words, "--output_dir", tmp_path / "out", before=capped).ends(2)
+    assert re.search(CASES[command], stderr), stderr

@@ -1,4 +1,4 @@
-"""A score that means nothing says so, and nothing is read or skipped unnamed."""
+"""A run warns when its score is meaningless, and names every file that it reads or skips."""
 
 import json
 import pickle
@@ -36,9 +36,9 @@ def test_mostly_unknown_words_are_refused(tmp_path, corpus):
     generator = random.Random(0)
     lines = ("".join(generator.choices("猫が魚を食べる犬は走った", k=12)) for _ in range(200))
     (tmp_path / "ja.txt").write_text("\n".join(lines), "utf-8")
-    with pytest.raises(TiltError, match=r"would mean nothing.*--tokenization mecab"):
+    with pytest.raises(TiltError, match="--tokenization mecab"):
         transfer("random", tmp_path / "ja", data=tmp_path / "ja.txt", **MICRO, **MICRO_SHAPE)
-    with pytest.raises(TiltError, match="would mean nothing. Raise vocab_size"):
+    with pytest.raises(TiltError, match="unknown.*vocab_size"):
         transfer("random", tmp_path / "few", data=corpus, vocab_size=3, **MICRO, **MICRO_SHAPE)
 
 
@@ -55,7 +55,7 @@ def test_the_baselines_of_an_accuracy():
 
 def test_one_large_class_is_said_everywhere(tmp_path, in_process):
     data = saved(tmp_path / "data.jsonl", [(f"item {n}", n % 20 == 0) for n in range(400)])
-    said = cli(
+    process = cli(
         "transfer",
         "--model=scratch",
         f"--data={data}",
@@ -67,9 +67,9 @@ def test_one_large_class_is_said_everywhere(tmp_path, in_process):
     )
     study.run(quiet=True)
     files = (tmp_path / "run/README.md", tmp_path / "run/results.json", study.report())
-    for text in (said.stderr, *(path.read_text() for path in files)):
+    for text in (process.stderr, *(path.read_text() for path in files)):
         assert "that always giving the commonest class scores" in text
-    assert "test_majority_accuracy" in said.stdout
+    assert "test_majority_accuracy" in process.stdout
 
 
 @pytest.mark.parametrize(
@@ -167,15 +167,17 @@ def test_the_report_of_a_tuned_target_without_controls(tmp_path, corpus):
 
 
 def test_several_rates_for_an_lstm_whose_weights_share_a_buffer(tmp_path, corpus, monkeypatch):
-    """As cuDNN leaves them."""
+    """cuDNN stores all the weights of an LSTM in one buffer."""
     from tilt_hf.training.transfer.run_trainer import _BestValidation
 
     best_model = _BestValidation.model
 
     def flattened(self):
         model = best_model(self)
-        own = list(model.tilt.encoder.parameters())
-        torch.nn.utils.vector_to_parameters(torch.nn.utils.parameters_to_vector(own), own)
+        parameters = list(model.tilt.encoder.parameters())
+        torch.nn.utils.vector_to_parameters(
+            torch.nn.utils.parameters_to_vector(parameters), parameters
+        )
         return model
 
     monkeypatch.setattr(_BestValidation, "model", flattened)

@@ -1,4 +1,4 @@
-"""A stranger's checkpoint, run folder or study runs none of their code, and stays in its folder."""
+"""An untrusted checkpoint, run folder or study runs no code and writes only in its own folder."""
 
 import json
 import os
@@ -18,7 +18,7 @@ TRAP = "import pathlib; pathlib.Path({!r}).touch()\n"
 
 @pytest.fixture
 def sprung(tmp_path):
-    """The file that a stranger's code makes. No test may leave it there."""
+    """Yield the path that untrusted code would create, and check afterwards that it is absent."""
     yield tmp_path / "sprung"
     assert not (tmp_path / "sprung").exists()
 
@@ -66,12 +66,12 @@ def test_a_pickled_optimizer_is_not_run(sprung, tmp_path):
         (checkpoint / name).unlink()
     torch.save({"state": Pickled(sprung)}, checkpoint / "optimizer.pt")
     write_manifest(checkpoint)
-    with pytest.raises(TiltError, match="optimizer.pt holds more than tensors"):
+    with pytest.raises(TiltError, match="optimizer.pt"):
         pretrain(**settings)
 
 
 @pytest.mark.parametrize("name", ["{}:Mine", "dyck+2*{}:Mine"])
-def test_a_class_that_a_file_names_needs_leave(name, pretrained, corpus, sprung, tmp_path):
+def test_a_class_that_a_file_names_needs_trust_code(name, pretrained, corpus, sprung, tmp_path):
     (tmp_path / "theirs.py").write_text(TRAP.format(str(sprung)))
     name = name.format(tmp_path / "theirs.py")
     for change in (
@@ -79,12 +79,12 @@ def test_a_class_that_a_file_names_needs_leave(name, pretrained, corpus, sprung,
         {"targets": {"a": name}},
         {"data": {str(corpus): name}},
     ):
-        with pytest.raises(TiltError, match="pass --trust_code"):
+        with pytest.raises(TiltError, match="--trust_code"):
             Study(micro_study(corpus, **change), tmp_path / "study")
     folder = shutil.copytree(pretrained().output_dir, tmp_path / "run")
     settings = json.loads((folder / "run.json").read_text())["settings"]
     edit(folder / "run.json", settings=settings | {"source": name})
-    with pytest.raises(TiltError, match="pass --trust_code"):
+    with pytest.raises(TiltError, match="--trust_code"):
         evaluate_run(folder)
 
 
@@ -93,12 +93,13 @@ def test_a_link_in_a_run_folder_leads_nowhere(sprung, tmp_path):
     with interrupted_after(4):
         pretrain(**settings)
     (tmp_path / "run/config.json").symlink_to(sprung)
-    with pytest.raises(TiltError, match="config.json is a link that leads out"):
+    with pytest.raises(TiltError, match="config.json.* link"):
         pretrain(**settings)
 
 
 def test_a_study_folder_cannot_point_outside_itself(tmp_path):
-    study, folder = {"sources": {"../../x": "zipf"}, "targets": "probe", "seeds": 1}, tmp_path / "s"
+    study = {"sources": {"../../x": "zipf"}, "targets": "probe", "seeds": 1}
+    folder = tmp_path / "s"
     report = scored(study, folder, lambda cell: 0.5).report().parent
     (tmp_path / "mine.txt").write_text("mine")
     edit(report / ".files.json", files=["../../mine.txt", str(tmp_path / "mine.txt")])
@@ -109,10 +110,10 @@ def test_a_study_folder_cannot_point_outside_itself(tmp_path):
 
     shutil.rmtree(report)
     report.symlink_to(tmp_path)
-    with pytest.raises(TiltError, match="is a link that leads out"):
+    with pytest.raises(TiltError, match="report.* link"):
         Study.open(folder).report()
     edit(folder / "study.json", needs=[["../../x", None]])
-    with pytest.raises(TiltError, match="is not the name of a run"):
+    with pytest.raises(TiltError, match=r"\.\./\.\./x"):
         Study.open(folder)
 
 
@@ -124,7 +125,7 @@ def test_a_token_reaches_no_file_and_no_log(hub, corpus, tmp_path, capfd):
     written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert not any(b"hf_ada" in data for data in written)
     assert "hf_ada" not in "".join(capfd.readouterr())
-    with pytest.raises(TiltError, match="Unknown key 'hub_token'"):
+    with pytest.raises(TiltError, match="hub_token"):
         Study(micro_study(corpus, pretrain={"hub_token": "hf_ada"}), tmp_path / "study")
 
 

@@ -1,7 +1,7 @@
-"""The GPU's results against the CPU's. They need no pytest, so that they run on a bare image.
+"""These tests compare the GPU's results with the CPU's, and do not need pytest.
 
-With TILT_HF_REHEARSAL set, they run on the second device instead, which must be set up before
-anything imports the training code.
+If TILT_HF_REHEARSAL is set, they run on the emulated device of tests/second_device.py instead,
+which must be set up before anything imports the training code.
 """
 
 import importlib

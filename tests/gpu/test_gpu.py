@@ -1,4 +1,4 @@
-"""The loss, the precisions, the waits, compiling and a study, on a GPU."""
+"""These tests check the loss, the precisions, synchronisation, compiling and a study on a GPU."""
 
 import copy
 import subprocess
@@ -33,7 +33,7 @@ SETTINGS = {
     **{"preset": "tiny", "max_steps": 20, "validation_sentences": 200, "quiet": True},
     **{"logging_steps": 1, "save_steps": 10, "adam_epsilon": 1e-4, "mixed_precision": "no"},
 }
-if IS_REHEARSAL:  # the second device is slow
+if IS_REHEARSAL:  # The emulated device is slow.
     SETTINGS |= {"max_steps": 6, "save_steps": 3, "batch_size": 8, "validation_sentences": 20}
 
 
@@ -60,8 +60,8 @@ class OnAGpu(unittest.TestCase):
             expected = plain_loss(plain, batch)
             expected.backward()
             torch.testing.assert_close(loss.cpu(), expected, rtol=1e-4, atol=0)
-            for one, other in zip(fast.parameters(), plain.parameters(), strict=True):
-                torch.testing.assert_close(one.grad.cpu(), other.grad, rtol=1e-3, atol=1e-4)
+            for parameter, other in zip(fast.parameters(), plain.parameters(), strict=True):
+                torch.testing.assert_close(parameter.grad.cpu(), other.grad, rtol=1e-3, atol=1e-4)
 
     def test_each_precision_follows_the_cpu(self):
         for encoder, objective in KINDS[:1] if IS_REHEARSAL else KINDS:
@@ -135,5 +135,7 @@ class OnAGpu(unittest.TestCase):
         subprocess.run(
             [*launch, "pretrain", f"--output_dir={folder}", *flags], cwd=ROOT, check=True
         )
-        two, one = (load_file(run / "model.safetensors") for run in (folder, self.pretrain()))
-        torch.testing.assert_close(two, one, rtol=0, atol=1e-3)
+        two_processes, one_process = (
+            load_file(run / "model.safetensors") for run in (folder, self.pretrain())
+        )
+        torch.testing.assert_close(two_processes, one_process, rtol=0, atol=1e-3)

@@ -1,7 +1,8 @@
-"""Every head and family in every precision, against fp32 on the CPU.
+"""Each head and architecture trains in each precision as it does in fp32 on the CPU.
 
-Each run is stopped once and resumed, and some transfers try two rates. With TILT_HF_REHEARSAL set,
-they run on the second device, which is slow: there they resume in fp16 alone, on fewer models.
+Each run is interrupted once and resumed, and some transfers try two learning rates. If
+TILT_HF_REHEARSAL is set, they run on the emulated device. That is slow, so there they use fewer
+models and resume only in fp16.
 """
 
 import json
@@ -159,7 +160,7 @@ class WarmStartAndScores(Runs, unittest.TestCase):
         names = [name for name, value in expected.items() if isinstance(value, float)]
         assert names
         with self.subTest(**settings):
-            scores = ({name: one[name] for name in names} for one in (actual, expected))
+            scores = ({name: metrics[name] for name in names} for metrics in (actual, expected))
             torch.testing.assert_close(*scores, rtol=2e-3, atol=1e-4)
 
     def test_a_grown_model_trains_on_packed_text(self):
@@ -175,7 +176,8 @@ class WarmStartAndScores(Runs, unittest.TestCase):
         self.compare_scores(run)
 
     def test_scores_of_a_hub_decoder(self):
-        model, sentences = save_decoder("llama", self.root / "llama", 256), texts(20)
+        model = save_decoder("llama", self.root / "llama", 256)
+        sentences = texts(20)
         pairs = ({"sentence_good": s, "sentence_bad": f"yes {s} no"} for s in sentences)
         (self.root / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
         self.compare_scores(model, self.data["lm"], task="lm")

@@ -1,4 +1,4 @@
-"""What the checks of both files use."""
+"""The GPU tests share these helpers."""
 
 import json
 import os

@@ -15,7 +15,7 @@ from tilt_hf.training.engine.compiling import uses_cuda_graphs
 WATCHED = {"logging_steps": 1, "eval_steps": 5, "adam_epsilon": 1e-4}
 DECODERS = {
     "llama": {"intermediate_size": 32},
-    "opt": {"ffn_dim": 32},  # its head calls a part of its base model
+    "opt": {"ffn_dim": 32},  # OPT's head calls a part of its base model.
     "llama4_text": {"intermediate_size": 32, "intermediate_size_mlp": 32, "head_dim": 8}
     | {"num_local_experts": 2, "num_key_value_heads": 2},  # its base model has a wrong name
 }
@@ -23,11 +23,11 @@ DECODERS = {
 
 @pytest.fixture
 def compare(tmp_path):
-    """Runs a command with and without compiling, and returns the graphs that it traced."""
+    """Return a function that compares a run with and without compiling, and counts its graphs."""
     torch.compiler.reset()
 
     def run(command, name, backend="aot_eager", **settings):
-        """Tracing is what depends on our code. Inductor's C++ adds half a minute."""
+        """By default only trace, which is what our code affects. Inductor adds half a minute."""
         plain = command(output_dir=tmp_path / name, **settings | WATCHED).output_dir
         counters.clear()
         with torch.compiler.set_stance(force_backend=backend):
@@ -70,7 +70,7 @@ def test_a_missing_compiler_is_named_and_the_run_goes_on_without_it(tmp_path):
     missing = {"cpp.cxx": (None, "no-such-compiler"), "force_disable_caches": True}
     with (
         torch._inductor.config.patch(missing),
-        pytest.raises(tilt_hf.TiltError, match=r"torch_compile failed: .*C\+\+ compiler"),
+        pytest.raises(tilt_hf.TiltError, match=r"torch_compile.*C\+\+ compiler"),
     ):
         tilt_hf.pretrain(output_dir=tmp_path, torch_compile=True, **MICRO_PRETRAIN)
     assert tilt_hf.pretrain(output_dir=tmp_path, **MICRO_PRETRAIN).metrics

@@ -1,4 +1,4 @@
-"""Callbacks, users' metrics, gradient checkpointing and the trackers, in both loops."""
+"""These tests cover callbacks, custom metrics, gradient checkpointing and trackers."""
 
 import json
 import sys
@@ -29,7 +29,7 @@ CLASSIFY = MICRO | {"task": "classify", "data": "parity", "train_size": 32, "max
 
 @pytest.fixture(params=["pretrain", "transfer"])
 def train(request, pretrained, corpus):
-    """Either loop, as a function of the run's folder and more settings."""
+    """Return a function that runs a pretraining or a transfer, given a folder and settings."""
     if request.param == "pretrain":
         return lambda folder, **more: pretrain(output_dir=folder, **MICRO_PRETRAIN | more)
     return lambda folder, **more: transfer(pretrained(), folder, data=corpus, **MICRO | more)
@@ -189,7 +189,8 @@ def test_a_language_models_metrics_get_logits_lined_up_with_labels(
     settings, pretrained, corpus, tmp_path
 ):
     def from_logits(prediction):
-        scores, labels = prediction.predictions[:, :-1], prediction.label_ids[:, 1:]
+        scores = prediction.predictions[:, :-1]
+        labels = prediction.label_ids[:, 1:]
         chosen = np.take_along_axis(scores, labels.clip(0)[..., None], -1)[labels != -100]
         return {"nats": -chosen.mean(), "targets": len(chosen)}
 

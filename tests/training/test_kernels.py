@@ -19,11 +19,12 @@ def everywhere(monkeypatch):
 
 
 def both(function, inputs, bf16=False):
-    """The fast result's graph, and each output and gradient beside its twin in float64."""
+    """Return the fast result's graph, and its outputs and gradients paired with float64 ones."""
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16), CpuKernels():
         fast = function(*inputs)
-    twins = [one.detach().double().requires_grad_(one.requires_grad) for one in inputs]
-    slow, direction = function(*twins), torch.randn(fast.shape)
+    twins = [tensor.detach().double().requires_grad_(tensor.requires_grad) for tensor in inputs]
+    slow = function(*twins)
+    direction = torch.randn(fast.shape)
     results = [
         (result, *torch.autograd.grad(result, [x for x in given if x.requires_grad], direction))
         for result, given in ((fast, inputs), (slow, twins))
@@ -34,7 +35,8 @@ def both(function, inputs, bf16=False):
 
 
 def made_by(result):
-    waiting, names = [result.grad_fn], set()
+    waiting = [result.grad_fn]
+    names = set()
     while waiting:
         if (node := waiting.pop()) is not None:
             names.add(node.name())
@@ -75,7 +77,8 @@ def test_causal_attention(everywhere, length, scale):
     ],
 )
 def test_any_other_attention_is_left_to_torch(everywhere, heads, options):
-    query, key = torch.randn(1, 4, 128, 8, requires_grad=True), torch.randn(1, heads, 128, 8)
+    query = torch.randn(1, 4, 128, 8, requires_grad=True)
+    key = torch.randn(1, heads, 128, 8)
     with CpuKernels():
         result = functional.scaled_dot_product_attention(query, key, key, **options)
     assert "_CausalAttentionBackward" not in made_by(result)
@@ -86,9 +89,9 @@ def test_short_attention_under_bf16_is_computed_in_fp32(everywhere):
     query, key, value = torch.randn(3, 2, 4, 20, 8)
     mask = torch.randn(20, 20)
     with torch.autocast("cpu", torch.bfloat16), CpuKernels():
-        found = functional.scaled_dot_product_attention(query, key, value, attn_mask=mask)
+        actual = functional.scaled_dot_product_attention(query, key, value, attn_mask=mask)
     assert torch.equal(
-        found, functional.scaled_dot_product_attention(query, key, value, mask).bfloat16()
+        actual, functional.scaled_dot_product_attention(query, key, value, mask).bfloat16()
     )
 
 
@@ -96,7 +99,8 @@ def test_short_attention_under_bf16_is_computed_in_fp32(everywhere):
 def test_fast_products_keep_every_bit_of_fp32_and_restore_the_setting(seed):
     torch.manual_seed(seed)
     rows, size = (int(n) for n in torch.randint(1, 700, (2,)))
-    table, before = torch.randn(rows, size), torch.backends.mkldnn.matmul.fp32_precision
+    table = torch.randn(rows, size)
+    before = torch.backends.mkldnn.matmul.fp32_precision
     with matmul.use_onednn_matmul():
         assert torch.equal(table @ torch.eye(size), table)
     assert torch.backends.mkldnn.matmul.fp32_precision == before
@@ -113,7 +117,8 @@ def test_rounding_leaves_few_shapes_and_wastes_little():
 def test_a_stock_decoder_has_its_own_gradients(everywhere, checkpointing):
     shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 50}
     model = LlamaForCausalLM(LlamaConfig(**shape, num_attention_heads=2, use_cache=False)).train()
-    ids, parameters = torch.randint(50, (3, 130)), list(model.parameters())
+    ids = torch.randint(50, (3, 130))
+    parameters = list(model.parameters())
     plain = torch.autograd.grad(model(ids, labels=ids).loss, parameters)
     if checkpointing:
         model.gradient_checkpointing_enable()

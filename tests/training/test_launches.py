@@ -1,4 +1,4 @@
-"""Real ranks on CPUs, under each shipped profile, against one process."""
+"""Training on two real CPU processes matches one process, under each shipped accelerate config."""
 
 import importlib.util
 import json
@@ -51,7 +51,7 @@ PROFILES = {
     "zero3": RUNS,
 }
 IN_BF16 = {"transformer-clm": {}, "lm": {"learning_rates": [2e-2, 1e-5]}}
-ENDINGS = {}  # of the launches that end with a kill, by profile
+ENDINGS = {}  # This maps each profile in KILLED to the result of `kill_a_rank`.
 WITH_OBJECTS = ("several_gpus", "zero2")
 KILLED = ("several_nodes", "zero3")
 
@@ -61,8 +61,9 @@ def cases(names):
 
 
 def start(profile, *arguments):
-    """One launcher, or one for each "node"."""
-    port, is_zero = free_port(), profile.startswith("zero")
+    """Start one launcher, or one for each simulated node, and return the processes."""
+    port = free_port()
+    is_zero = profile.startswith("zero")
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     environment |= {} if is_zero else {"ACCELERATE_USE_CPU": "1"}
     nodes = [[f"--machine_rank={rank}"] for rank in (0, 1)] if profile == "several_nodes" else [[]]
@@ -80,7 +81,7 @@ def statuses(launchers):
 
 @pytest.fixture(scope="module")
 def alone(pretrained, corpus, treebank, tmp_path_factory):
-    """By name, each run's kind, its settings, and its folder after one unbroken process."""
+    """Return each run's command, its settings and its folder after training in one process."""
     root = tmp_path_factory.mktemp("alone")
     # The lengths are so unequal that the ranks' batches fall into different numbers of groups.
     source = MICRO_PRETRAIN | {"validation_sentences": 1001, "batch_size": 32}
@@ -121,16 +122,18 @@ def alone(pretrained, corpus, treebank, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def launch(alone, tmp_path_factory):
-    """A function from a profile to the folder of its runs. Each profile is launched once.
+    """Return a function that launches a profile once, and returns the folder of its runs.
 
-    Two ranks do each run twice: whole, and steps 5 to 8 between two stints of one process.
+    Two processes do each run twice. They do all of it, and they do steps 5 to 8 of a copy whose
+    other steps are done by one process.
     """
 
     @cache
     def launched(profile):
         if profile.startswith("zero") and not importlib.util.find_spec("deepspeed"):
             pytest.skip("needs the extra deepspeed")
-        root, calls = tmp_path_factory.mktemp(profile), []
+        root = tmp_path_factory.mktemp(profile)
+        calls = []
         for name in PROFILES[profile]:
             kind, settings, _ = alone[name]
             with interrupted_after(4):
@@ -158,7 +161,7 @@ def launch(alone, tmp_path_factory):
 
 
 def kill_a_rank(launchers, folder):
-    """The launchers' exit statuses, and the ranks that outlive them."""
+    """Kill one process, and return the launchers' exit statuses and the surviving processes."""
     try:
         wait_for(lambda: newest_step(folder), launchers[0], 900)
         ranks = [rank for process in launchers for rank in psutil.Process(process.pid).children()]
@@ -171,7 +174,8 @@ def kill_a_rank(launchers, folder):
 def assert_matches(folder, expected):
     for name in ("loss", "grad_norm", "learning_rate"):
         assert history(folder, name) == pytest.approx(history(expected, name), rel=2e-4), name
-    for name, value in results(expected)["metrics"].items():  # among them the counts
+    # The metrics include the counts of tokens and examples.
+    for name, value in results(expected)["metrics"].items():
         if not isinstance(value, dict):
             near = value if isinstance(value, str | bool) else pytest.approx(value, rel=1e-4)
             assert results(folder)["metrics"][name] == near, name
@@ -189,7 +193,8 @@ def test_two_ranks_with_accumulation_match_one_process(profile, name, launch, al
 
 @pytest.mark.parametrize(("profile", "name"), cases(RUNS))
 def test_a_run_passes_from_one_process_to_two_and_back(profile, name, launch, alone):
-    folder, (kind, settings, expected) = launch(profile) / f"{name}-relay", alone[name]
+    folder = launch(profile) / f"{name}-relay"
+    (kind, settings, expected) = alone[name]
     assert newest_step(folder) == 8
     getattr(tilt_hf, kind)(output_dir=folder, **settings)
     assert_matches(folder, expected)
@@ -214,7 +219,8 @@ def test_checkpoints_load_tied(profile, name, launch):
 
 @pytest.mark.parametrize(("profile", "name"), cases(IN_BF16))
 def test_mixed_precision_stays_close_and_saves_fp32(profile, name, launch, alone):
-    folder, expected = launch(profile) / f"{name}-bf16", alone[name][2]
+    folder = launch(profile) / f"{name}-bf16"
+    expected = alone[name][2]
     assert results(folder)["environment"]["mixed_precision"] == "bf16"
     assert history(folder, "loss") != history(expected, "loss")
     assert history(folder, "loss") == pytest.approx(history(expected, "loss"), rel=0.02)
@@ -236,8 +242,9 @@ def test_a_finished_job_ends_its_communication_threads(profile, tmp_path):
 
 
 def test_muon_and_a_curriculum_under_ddp(launch, alone):
-    """Muon orthogonalises in bf16, so rounding parts the runs more than under AdamW."""
-    folder, (_, settings, expected) = launch("several_gpus"), alone["muon"]
+    """Muon orthogonalises in bf16, so rounding makes the runs differ more than under AdamW."""
+    folder = launch("several_gpus")
+    (_, settings, expected) = alone["muon"]
     tilt_hf.pretrain(output_dir=folder / "muon-relay", **settings)
     for name in ("muon", "muon-relay"):
         assert history(folder / name, "loss") == pytest.approx(history(expected, "loss"), rel=1e-3)
@@ -254,15 +261,15 @@ def test_the_profile_for_one_device(corpus, tmp_path):
 @pytest.mark.parametrize(
     ("config", "settings", "message"),
     [
-        ({"optimizer": {"type": "Adam"}}, {}, "settings decide the optimizer"),
-        ({"zero_optimization": {"stage": 0}}, {}, "stage 1, 2 or 3"),
+        ({"optimizer": {"type": "Adam"}}, {}, "'optimizer'"),
+        ({"zero_optimization": {"stage": 0}}, {}, "stage 0"),
         (
             {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}},
             {},
-            "Offload",
+            "offload_optimizer_device",
         ),
-        ({}, {"torch_compile": True}, "Use ZeRO-2"),
-        ({}, {"architecture": "elmo", "num_attention_heads": None}, "Use ZeRO-2"),
+        ({}, {"torch_compile": True}, "ZeRO-3.*torch_compile"),
+        ({}, {"architecture": "elmo", "num_attention_heads": None}, "ZeRO-3.*ELMo"),
     ],
 )
 def test_what_cannot_work_under_deepspeed_is_refused(

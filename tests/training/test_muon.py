@@ -1,4 +1,4 @@
-"""Muon against its formula and against torch's optimizers."""
+"""Muon agrees with its formula and with torch's optimizers."""
 
 import copy
 import weakref
@@ -42,7 +42,8 @@ def test_muon_makes_the_updates_of_torchs_two_optimizers(has_bf16, monkeypatch):
     monkeypatch.setattr(muon, "cpu_has_bf16", lambda: has_bf16)
     monkeypatch.setitem(muon._VALUES_IN_A_BATCH, "cpu", 3 * 16 * 48)  # The last batch is smaller.
     first = small_model()
-    ours, theirs = copy.deepcopy(first), copy.deepcopy(first)
+    ours = copy.deepcopy(first)
+    theirs = copy.deepcopy(first)
     is_matrix = {n: ".layers." in n and p.ndim == 2 for n, p in first.named_parameters()}
     matrices = [p for name, p in theirs.named_parameters() if is_matrix[name]]
     others = [
@@ -56,9 +57,9 @@ def test_muon_makes_the_updates_of_torchs_two_optimizers(has_bf16, monkeypatch):
     ]
     optimizer = muon_optimizer(ours, 7e-3)
     for _ in range(3):
-        for one, other in zip(ours.parameters(), theirs.parameters(), strict=True):
-            one.grad = torch.randn_like(one)
-            other.grad = one.grad.clone()
+        for parameter, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            parameter.grad = torch.randn_like(parameter)
+            other.grad = parameter.grad.clone()
         for each in (optimizer, *references):
             each.step()
         state = optimizer.state_dict()

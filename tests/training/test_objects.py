@@ -1,4 +1,4 @@
-"""Datasets, models, configs and tokenizers as objects, against the same content in files."""
+"""Datasets, models, configs and tokenizers give the same results as objects and as files."""
 
 import copy
 import itertools
@@ -35,7 +35,7 @@ def splits():
 
 
 def saved(dataset, folder):
-    """The same content as JSON Lines: one file, or a folder with a file for each split."""
+    """Save a dataset as JSON Lines, in one file or in one file per split, and return the path."""
     if isinstance(dataset, Dataset):
         dataset.to_json(folder / "rows.jsonl")
         return folder / "rows.jsonl"
@@ -99,7 +99,8 @@ def test_a_languages_dataset_keeps_its_ids_and_its_targets(name, tmp_path):
     assert [from_rows.metrics[key] for key in scores] == pytest.approx(
         [by_name.metrics[key] for key in scores], rel=1e-5
     )
-    row, tokenizer = dataset["train"][0], AutoTokenizer.from_pretrained(from_rows.output_dir)
+    row = dataset["train"][0]
+    tokenizer = AutoTokenizer.from_pretrained(from_rows.output_dir)
     assert tokenizer(row["text"], add_special_tokens=False).input_ids == row["input_ids"]
 
 
@@ -144,7 +145,8 @@ def test_tokenized_rows_train_as_their_text_does(splits, pretrained, tmp_path):
 
 def test_padded_rows_with_class_labels_keep_the_datasets_ids(splits, tmp_path):
     folder = save_stock_model("bert", tmp_path / "bert")
-    tokenizer, names = AutoTokenizer.from_pretrained(folder), ["without", "cat"]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    names = ["without", "cat"]
     named = splits.cast_column("label", ClassLabel(names=names))
     padded = named.map(
         lambda row: tokenizer(row["text"], padding="max_length", max_length=80),

@@ -1,4 +1,4 @@
-"""Batches that a forked process prepares are the same batches, and the process never lingers."""
+"""A forked process prepares the same batches as the main inputs, and ends when it should."""
 
 import multiprocessing
 import os
@@ -18,18 +18,19 @@ from tilt_hf.training.engine.prefetch import prefetched
 
 
 def batch(step):
-    ids = torch.arange(100_000).view(4, -1)[:, step:]  # more than the socket holds, and a view
+    # This is a view, and is larger than the socket's buffer.
+    ids = torch.arange(100_000).view(4, -1)[:, step:]
     return {"ids": ids, "same": ids, "mask": ids > 5, "process": os.getpid()}
 
 
 def test_batches_come_in_order_from_another_process():
     received = list(prefetched(batch, iter(range(5))))
     assert len(received) == 5
-    for step, one in enumerate(received):
-        assert one["process"] != os.getpid()
-        assert one["same"] is one["ids"]
-        torch.testing.assert_close(one | {"process": os.getpid()}, batch(step))
-        one["ids"].add_(1)
+    for step, inputs in enumerate(received):
+        assert inputs["process"] != os.getpid()
+        assert inputs["same"] is inputs["ids"]
+        torch.testing.assert_close(inputs | {"process": os.getpid()}, batch(step))
+        inputs["ids"].add_(1)
     assert not multiprocessing.active_children()
 
 
@@ -43,7 +44,7 @@ def test_an_error_is_raised_here_at_its_own_batch():
 def test_the_batches_go_on_when_the_process_is_killed():
     batches = prefetched(batch, range(6))
     os.kill(next(batches)["process"], signal.SIGKILL)
-    assert [one["ids"][0, 0] for one in batches] == [1, 2, 3, 4, 5]
+    assert [inputs["ids"][0, 0] for inputs in batches] == [1, 2, 3, 4, 5]
 
 
 def test_the_process_ends_when_its_parent_is_killed():

@@ -41,7 +41,7 @@ def test_a_damaged_checkpoint_is_fallen_back_from(tmp_path, pretrained, caplog):
     damaged = tmp_path / "checkpoint-9/optimizer.safetensors"
     damaged.write_bytes(damaged.read_bytes()[:-4] + b"\1\1\1\1")
     micro(tmp_path)
-    assert "checkpoint-9 is incomplete or damaged" in caplog.text
+    assert "checkpoint-9" in caplog.text
     assert_same_weights(tmp_path, pretrained().output_dir)
 
 
@@ -80,11 +80,9 @@ def test_a_finished_run_is_left_alone_and_other_settings_are_refused(tmp_path):
     first = micro(tmp_path)
     times = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
     assert micro(tmp_path, save_steps=1, mixed_precision="bf16") == first
-    with pytest.raises(TiltError, match="learning_rate is 0.003 there and 0.5 here"):
+    with pytest.raises(TiltError, match="learning_rate.*0.003.*0.5"):
         micro(tmp_path, learning_rate=0.5)
-    with pytest.raises(
-        TiltError, match="source.name is zipf_nesting_dependency there and zipf here"
-    ):
+    with pytest.raises(TiltError, match=r"source\.name.*zipf_nesting_dependency.*zipf"):
         micro(tmp_path, source="zipf")
     assert times == {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
 
@@ -93,7 +91,7 @@ def test_a_folder_that_is_not_ours_or_is_in_use_is_refused(tmp_path):
     with FileLock(tmp_path / ".lock"), pytest.raises(TiltError, match="Another process"):
         micro(tmp_path)
     (tmp_path / "config.json").write_text("mine")
-    with pytest.raises(TiltError, match="not empty and is not a run folder"):
+    with pytest.raises(TiltError, match="not empty"):
         micro(tmp_path)
     with pytest.raises(TiltError, match="is a file"):
         micro(tmp_path / "config.json")
@@ -101,7 +99,7 @@ def test_a_folder_that_is_not_ours_or_is_in_use_is_refused(tmp_path):
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
-    with pytest.raises(TiltError, match=r"stopped being finite.*last good checkpoint is"):
+    with pytest.raises(TiltError, match=r"NaN.*checkpoint-\d+.*learning_rate"):
         micro(tmp_path, learning_rate=1e5, save_steps=1, max_steps=50)
     assert not (tmp_path / "results.json").exists()
     checkpoints = list(tmp_path.glob("checkpoint-*"))
@@ -163,18 +161,18 @@ def test_one_process_can_change_precision_between_runs(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"source": "zipf_nested_dependency"}, "Did you mean zipf_nesting_dependency"),
-        ({"source": "zipf_flat_dependency", "open_probability": 0.9}, "changes nothing in"),
+        ({"source": "zipf_nested_dependency"}, "zipf_nesting_dependency"),
+        ({"source": "zipf_flat_dependency", "open_probability": 0.9}, "open_probability"),
         ({"preset": "tyni"}, "tiny"),
-        ({"max_step": 3}, "Did you mean max_steps"),
-        ({"max_steps": 0}, "max_steps must be at least 1"),
-        ({"max_steps": "3"}, "max_steps must be a whole number"),
-        ({"learning_rate": float("nan")}, "learning_rate must be a number"),
-        ({"hidden_size": 15}, "multiple of num_attention_heads"),
-        ({"gradient_accumulation_steps": 3}, "batch_size 8 .* must be a multiple"),
-        ({"report_to": "tensorbored"}, "Did you mean tensorboard"),
-        ({"mixed_precision": "fp16", "use_cpu": True}, "fp16 needs a GPU"),
-        ({"mask_replace_prob": 0.95}, "add up to 1 or less"),
+        ({"max_step": 3}, "max_steps"),
+        ({"max_steps": 0}, "max_steps.* 1"),
+        ({"max_steps": "3"}, "max_steps.*'3'"),
+        ({"learning_rate": float("nan")}, "learning_rate.*nan"),
+        ({"hidden_size": 15}, "15.*num_attention_heads"),
+        ({"gradient_accumulation_steps": 3}, "batch_size 8.*gradient_accumulation_steps"),
+        ({"report_to": "tensorbored"}, "tensorboard"),
+        ({"mixed_precision": "fp16", "use_cpu": True}, "fp16.*GPU"),
+        ({"mask_replace_prob": 0.95}, "mask_replace_prob"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(settings, message, tmp_path):

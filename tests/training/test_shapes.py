@@ -1,4 +1,4 @@
-"""Training batches in few shapes: the same losses and gradients, and little padding."""
+"""Padding batches to a few shapes changes no loss or gradient, and adds few tokens."""
 
 import numpy as np
 import pytest
@@ -21,7 +21,8 @@ from tilt_hf.synthetic.registry import get_language
 
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 50}
 LENGTHS = [19, 2, 11, 7, 3, 12, 5]
-GPU, CPU = torch.device("cuda"), torch.device("cpu")
+GPU = torch.device("cuda")
+CPU = torch.device("cpu")
 DRAWS = {
     "the paper's": lambda draw, size: draw.integers(8, 63, size),
     "a long tail": lambda draw, size: draw.lognormal(3, 0.6, size).astype(int).clip(3, 400),
@@ -39,9 +40,10 @@ def assert_same(model, loss, expected):
 @directions
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_spare_tokens_and_targets_change_nothing(encoder, bidirectional, side):
-    model, batch = small_model(encoder, bidirectional).train(), random_batch(LENGTHS, side)
+    model = small_model(encoder, bidirectional).train()
+    batch = random_batch(LENGTHS, side)
     shapes = [PaddedShape(7, 19, 59, 59), PaddedShape(7, 25, 80, 70)]
-    if encoder == "transformer":  # which can share rows
+    if encoder == "transformer":  # A Transformer can put several sentences in one row.
         shapes += [PaddedShape(3, 24, 72, 64), PaddedShape(1, 64, 60, 60)]
     for shape in shapes:
         targets = model.targets(batch["attention_mask"], batch["labels"], shape)
@@ -56,7 +58,8 @@ def test_a_hub_architecture_has_the_same_loss_in_any_shape(kind, tmp_path):
     adapter = adapter_for(AutoConfig.from_pretrained(save_stock_model(kind, tmp_path)))
     adapter = probed(adapter, 30)
     assert adapter.capabilities.ignores_padding
-    model, batch = adapter.build_lm().eval(), random_batch(LENGTHS)
+    model = adapter.build_lm().eval()
+    batch = random_batch(LENGTHS)
     batch["labels"][batch["attention_mask"] == 0] = IGNORE
     padded = adapter.lm_inputs(model, batch, PaddedShape(9, 24, 59, 70))
     assert (*padded["input_ids"].shape, len(padded["words"])) == (9, 24, 70)
@@ -70,7 +73,8 @@ def test_a_hub_architecture_has_the_same_loss_in_any_shape(kind, tmp_path):
 def test_a_decoder_shares_rows_only_if_that_changes_nothing(kind, tmp_path):
     adapter = adapter_for(AutoConfig.from_pretrained(save_decoder(kind, tmp_path / kind)))
     adapter = probed(adapter, 30)
-    model, batch = adapter.build_lm().eval(), random_batch(LENGTHS)
+    model = adapter.build_lm().eval()
+    batch = random_batch(LENGTHS)
     batch["labels"][batch["attention_mask"] == 0] = IGNORE
     shared, plain = (adapter.lm_inputs(model, batch, s) for s in (PaddedShape(3, 24, 59, 70), None))
     assert shared["input_ids"].shape == (3, 24)
@@ -96,10 +100,11 @@ def test_a_model_that_reads_its_padding_gets_no_more_of_it(kind):
 
 def test_padding_does_not_switch_longrope_to_its_long_frequencies():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
-    own = {"original_max_position_embeddings": 20, "num_attention_heads": 2, "pad_token_id": 0}
-    own |= {"rope_parameters": rope, "initializer_range": 0.5, "eos_token_id": 1}
-    adapter = adapter_for(AutoConfig.for_model("phi3", **own, **SIZES))
-    model, batch = adapter.build_lm().eval(), random_batch(LENGTHS)
+    values = {"original_max_position_embeddings": 20, "num_attention_heads": 2, "pad_token_id": 0}
+    values |= {"rope_parameters": rope, "initializer_range": 0.5, "eos_token_id": 1}
+    adapter = adapter_for(AutoConfig.for_model("phi3", **values, **SIZES))
+    model = adapter.build_lm().eval()
+    batch = random_batch(LENGTHS)
     batch["labels"][batch["attention_mask"] == 0] = IGNORE
     inputs = (
         adapter.lm_inputs(model, batch, shape) for shape in (PaddedShape(7, 24, 59, 70), None)
@@ -108,7 +113,8 @@ def test_padding_does_not_switch_longrope_to_its_long_frequencies():
 
 
 def test_a_curriculum_has_no_shape_far_larger_than_its_batches():
-    curriculum, draw = get_language("copying"), np.random.default_rng(0)
+    curriculum = get_language("copying")
+    draw = np.random.default_rng(0)
     sizes = []
     for stage, described in enumerate(curriculum.stages):
         for progress in np.arange(described.steps) / described.steps:
@@ -132,10 +138,10 @@ def test_the_chunked_loss_ignores_spare_targets():
     inputs = [torch.randn(size).requires_grad_() for size in ((600, 8), (words, 8), (words,))]
     targets = torch.randint(words, (600,)).masked_fill(torch.rand(600) < 0.3, IGNORE)
     plain = functional.cross_entropy(functional.linear(*inputs), targets, reduction="sum")
-    found, expected = (
+    actual, expected = (
         torch.autograd.grad(x, inputs) for x in (summed_loss(*inputs, targets), plain)
     )
-    assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     with torch.no_grad():
         assert_close(summed_loss(*inputs, targets), plain)
 

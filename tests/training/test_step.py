@@ -1,4 +1,4 @@
-"""What makes a step fit for a GPU, as far as a CPU can show it."""
+"""A training step does nothing that would stall a GPU, as far as a CPU can show it."""
 
 import json
 
@@ -32,7 +32,9 @@ class Operations(TorchDispatchMode):
 @pytest.mark.parametrize("encoder", ["transformer", "lstm"])
 @pytest.mark.parametrize("objective", ["clm", "mlm"])
 def test_a_step_reads_nothing_back(encoder, objective, tmp_path, monkeypatch):
-    seen, step, build = Operations(), PretrainingLoop.step, _Chunks.__init__
+    seen = Operations()
+    step = PretrainingLoop.step
+    build = _Chunks.__init__
 
     def watched(loop, update):
         with seen:
@@ -40,7 +42,7 @@ def test_a_step_reads_nothing_back(encoder, objective, tmp_path, monkeypatch):
 
     def as_on_a_gpu(chunks, *tensors):
         build(chunks, *tensors)
-        chunks.is_cpu = False  # on a CPU the loss looks at its result, which costs no wait there
+        chunks.is_cpu = False  # On a CPU the loss reads its own result, which costs no wait there.
 
     monkeypatch.setattr(PretrainingLoop, "step", watched)
     monkeypatch.setattr(_Chunks, "__init__", as_on_a_gpu)

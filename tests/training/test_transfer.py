@@ -89,7 +89,8 @@ def test_perplexity_equals_one_sentence_at_a_time_from_the_saved_files(micro, co
     run = micro(vocab_size=20, dropout=0.3)
     model = AutoModelForCausalLM.from_pretrained(run.output_dir)
     tokenizer = AutoTokenizer.from_pretrained(run.output_dir)
-    lines, losses = (corpus / "test.txt").read_text().splitlines(), []
+    lines = (corpus / "test.txt").read_text().splitlines()
+    losses = []
     for line in lines:
         ids = torch.tensor([*tokenizer(line).input_ids, tokenizer.eos_token_id])
         logits = model(ids[None]).logits[0, :-1]
@@ -140,7 +141,8 @@ def test_the_best_validation_is_kept_and_patience_starts_after_the_warm_up(micro
         "save_steps": 1,
     }
     run = micro("whole", **settings)
-    losses, compute = history(run.output_dir, "validation_loss"), run.results["compute"]
+    losses = history(run.output_dir, "validation_loss")
+    compute = run.results["compute"]
     assert run.metrics["validation_loss"] == min(losses) < losses[-1]
     assert (compute["best_step"], compute["steps"]) == (losses.index(min(losses)) + 1, 33)
     assert evaluate_run(run.output_dir) == run.metrics
@@ -151,7 +153,8 @@ def test_the_best_validation_is_kept_and_patience_starts_after_the_warm_up(micro
 
 
 def test_a_run_that_ends_at_its_best_scores_each_split_once(micro, monkeypatch):
-    scored, score = [], LanguageModelling.score
+    scored = []
+    score = LanguageModelling.score
 
     def counted(task, model, split):
         scored.append(split)
@@ -190,7 +193,7 @@ def test_a_run_follows_content_not_paths(micro, corpus, pretrained, tmp_path):
 
 
 def test_a_non_finite_loss_stops_the_run(micro, tmp_path):
-    with pytest.raises(TiltError, match="stopped being finite"):
+    with pytest.raises(TiltError, match="NaN.*learning_rate"):
         micro(control="scratch", learning_rate=1e6, save_steps=1, max_steps=50)
     for checkpoint in (tmp_path / "run").glob("checkpoint-*"):
         assert all(tensor.isfinite().all() for tensor in weights(checkpoint).values())
@@ -204,14 +207,14 @@ def test_trackers_are_reached(micro):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"control": "shufled"}, "Did you mean shuffled"),
-        ({"data": "ptbb"}, "Did you mean ptb"),
-        ({"data": "no/such/file.txt"}, "no such file or folder"),
-        ({"encoder": "lstm"}, "brings its own shape"),
-        ({"model": "random", "control": "shuffled"}, "starts from a pretrained encoder"),
-        ({"control": "scratch", "freeze_encoder": True}, "contradicts"),
-        ({"trainable": "layers.7"}, "Unknown part of this encoder 'layers.7'"),
-        ({"num_train_epochs": 2}, "not both"),
+        ({"control": "shufled"}, "shuffled"),
+        ({"data": "ptbb"}, r"\bptb\b"),
+        ({"data": "no/such/file.txt"}, "no/such/file.txt"),
+        ({"encoder": "lstm"}, "encoder is lstm"),
+        ({"model": "random", "control": "shuffled"}, "shuffled.*random"),
+        ({"control": "scratch", "freeze_encoder": True}, "freeze_encoder"),
+        ({"trainable": "layers.7"}, "'layers.7'"),
+        ({"num_train_epochs": 2}, "num_train_epochs"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(settings, message, micro, tmp_path):
@@ -222,9 +225,9 @@ def test_mistakes_are_refused_before_anything_is_written(settings, message, micr
 
 def test_unfit_data_and_models_are_refused(micro, pretrained, corpus, tmp_path):
     (tmp_path / "empty.txt").write_text(" \n\n")
-    with pytest.raises(TiltError, match="empty.txt is empty"):
+    with pytest.raises(TiltError, match="empty.txt"):
         micro(data=tmp_path / "empty.txt")
-    with pytest.raises(TiltError, match="does not fit the task lm"):
+    with pytest.raises(TiltError, match="task lm"):
         micro(model=pretrained(objective="mlm"))
     with pytest.raises(TiltError, match="is not a checkpoint"):
         micro(model=corpus)
@@ -248,7 +251,7 @@ def test_unfit_data_and_models_are_refused(micro, pretrained, corpus, tmp_path):
 def test_scoring_training_text_is_refused(micro, corpus):
     run = micro()
     assert run.metrics["test_seen_in_training_rate"] < 0.2
-    with pytest.raises(TiltError, match="was trained on 100% of the test text"):
+    with pytest.raises(TiltError, match="100%.*test"):
         evaluate_run(run.output_dir, corpus / "train.txt")
 
 

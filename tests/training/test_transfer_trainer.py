@@ -1,4 +1,4 @@
-"""`TransferTrainer` on ordinary datasets, against a stock `Trainer` and against plain sums."""
+"""`TransferTrainer` agrees with a stock `Trainer`, and with scores that are computed by hand."""
 
 import copy
 import math
@@ -58,7 +58,8 @@ def test_it_trains_as_a_stock_trainer_does(kind, more, pretrained, tokenizer, te
             GPT2Config(vocab_size=9, n_embd=16, n_layer=1, n_head=2)
         )
     model = transplant(body, tokenizer, dropout=0.0)
-    twin, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())
+    twin = copy.deepcopy(model)
+    start = copy.deepcopy(model.state_dict())
     ours = TransferTrainer(
         model, arguments(tmp_path, **more), train_dataset=texts, processing_class=tokenizer
     )
@@ -101,7 +102,8 @@ def test_it_resumes_from_trainers_own_checkpoint(pretrained, tokenizer, texts, t
         args = arguments(tmp_path, save_strategy="steps", save_steps=2)
         return TransferTrainer(pretrained(), args, train_dataset=texts, processing_class=tokenizer)
 
-    whole, resumed = trainer(), trainer()
+    whole = trainer()
+    resumed = trainer()
     whole.train()
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)

@@ -1,1 +1,1 @@
-"""What both kinds of run stand on: processes, hardware, the optimizer and saving."""
+"""Pretraining and transfer share this code for processes, hardware, optimizers and checkpoints."""

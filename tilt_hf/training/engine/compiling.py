@@ -1,7 +1,7 @@
-"""Compiles the body and the output layer's loss for `--torch_compile`, in training steps alone.
+"""This module compiles a model's body and loss during training steps, for `--torch_compile`.
 
-Each is compiled once for all the sizes of a batch. The compiled code takes the body as an argument,
-so the runs of a process share it, and torch's cache on disk serves other processes.
+Each of the two is compiled once for all batch sizes. The compiled code takes the body as an
+argument, so all runs in a process share it. Other processes reuse it through torch's disk cache.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,20 +22,20 @@ from tilt_hf.models.matmul import prefers_onednn, use_onednn_matmul
 from tilt_hf.models.packing import Packing
 from tilt_hf.training.engine.hardware import process_count, uses_deepspeed
 
-_MAX_COMPILED_VERSIONS = (
-    256  # of a function: a study's runs differ in shape, dropout and what is frozen
-)
+# The runs of a study differ in size, dropout and frozen parts, and each needs a new compilation.
+_MAX_COMPILED_VERSIONS = 256
 
 
 def uses_cuda_graphs(device: torch.device, settings: RunConfig, *, has_few_shapes: bool) -> bool:
-    """Return whether compiled steps are replayed as CUDA graphs.
+    """Return whether compiled training steps are replayed as CUDA graphs.
 
-    A graph is recorded and kept for each shape, so the batches must be padded to a few. Replaying
-    one overwrites its last gradients, so they cannot be accumulated or shared among processes.
+    A graph is recorded and kept for each batch shape, so the batches must be padded to a few
+    shapes. Replaying a graph overwrites the previous gradients, so graphs rule out gradient
+    accumulation and training on several processes.
     """
-    is_alone = process_count() == 1 and not uses_deepspeed()
+    is_one_process = process_count() == 1 and not uses_deepspeed()
     accumulates = settings.gradient_accumulation_steps > 1
-    return device.type == "cuda" and has_few_shapes and is_alone and not accumulates
+    return device.type == "cuda" and has_few_shapes and is_one_process and not accumulates
 
 
 @contextmanager
@@ -56,7 +56,8 @@ def compiling(
             torch.compiler.cudagraph_mark_step_begin()
         if model.device.type == "cpu" and prefers_onednn():
             stack.enter_context(use_onednn_matmul())
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the fused one is slow under oneDNN
+            # The fused attention kernel is slow under oneDNN.
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.callback(COMPILED_LOSS.reset, COMPILED_LOSS.set(compiled(unchunked_loss)))
         body.forward = partial(compiled(type(body).forward), body)
         stack.callback(delattr, body, "forward")
@@ -64,12 +65,18 @@ def compiling(
             yield
         except torch._dynamo.exc.BackendCompilerFailed as error:
             cause = one_line_message(error.inner_exception)
-            raise TiltError(f"torch_compile failed: {cause} Mend that, or leave it out.") from error
+            raise TiltError(
+                f"torch_compile failed: {cause} Fix that problem, or run without torch_compile."
+            ) from error
 
 
 @cache
 def _compiled(function: Callable[..., Any], *, graphs: bool, is_cpu: bool) -> Callable[..., Any]:
-    """Compile a function. A CPU keeps torch's own random numbers, which are far faster there."""
+    """Compile a function, and cache the result for the rest of the process.
+
+    On a CPU the compiled code uses torch's ordinary random number generator, which is far faster
+    there than the compiler's.
+    """
     compiled = torch.compile(
         function, options={"triton.cudagraphs": graphs, "fallback_random": is_cpu}
     )
@@ -83,7 +90,10 @@ def _compiled(function: Callable[..., Any], *, graphs: bool, is_cpu: bool) -> Ca
 
 
 def _mark_batch_sizes(value: object) -> None:
-    """Tell the compiler which sizes vary: all those of ids and masks, and the number of vectors."""
+    """Tell the compiler which dimensions of an input vary from batch to batch.
+
+    These are all dimensions of ids and masks, and the first dimension of a floating-point tensor.
+    """
     if isinstance(value, Packing):
         for part in (value.positions, *vars(value.groups[0]).values()):
             _mark_batch_sizes(part)

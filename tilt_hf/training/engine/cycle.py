@@ -1,4 +1,4 @@
-"""What both training loops do around an update: log, validate, save, stop, and catch divergence."""
+"""Both training loops use this module to log, validate, save, stop and detect divergence."""
 
 import math
 import threading
@@ -28,26 +28,38 @@ from tilt_hf.training.engine.kernels import training_kernels
 from tilt_hf.training.engine.trackers import tracking
 from tilt_hf.training.engine.zero import ShardedModel
 
-# Set this to stop a run of one process: it saves after its next step, and raises `Stopped`.
+# Set this event to stop a single-process run. It saves after its next step and raises `Stopped`.
 STOP = threading.Event()
-_INITIAL_LOSS_SCALE = 2**16  # of torch's `GradScaler`
-_MAX_SKIPPED_STEPS = 17  # by then the gradient overflows with no scale at all
+_INITIAL_LOSS_SCALE = 2**16  # This is the default of torch's `GradScaler`.
+_MAX_SKIPPED_STEPS = 17  # After this many halvings, the gradient overflows even without scaling.
 
 
 class Stopped(Exception):
+    """This is raised when a run has saved a checkpoint and stopped because `STOP` was set."""
+
     pass
 
 
 class Diverged(TiltError):
+    """This error is raised when a run's loss or gradient shows that training has diverged."""
+
     pass
 
 
-def require_not_diverged(loss: float, words: int, untrained: Callable[[], float]) -> None:
-    """A finite loss has diverged too if it is worse than a blind guess, and than at the start."""
-    if loss > math.log(words) + 1 and loss > (start := untrained()):
+def require_not_diverged(loss: float, vocab_size: int, untrained_loss: Callable[[], float]) -> None:
+    """Raise `Diverged` if the loss is worse than both uniform guessing and the untrained model.
+
+    Args:
+        loss: The validation loss after training.
+        vocab_size: The size of the vocabulary. Uniform guessing has a loss of its logarithm.
+        untrained_loss: A function that computes the validation loss before training. It is called
+            only if `loss` is more than one nat worse than uniform guessing.
+    """
+    if loss > math.log(vocab_size) + 1 and loss > (initial_loss := untrained_loss()):
         raise Diverged(
-            f"The run has diverged: its validation loss is {loss:,.1f}, against {start:,.1f} "
-            "before training. Try a lower learning_rate in a new output_dir."
+            f"The run has diverged: its validation loss is {loss:,.1f} after training, but was "
+            f"{initial_loss:,.1f} before. Train again with a lower learning_rate and a new "
+            "output_dir."
         )
 
 
@@ -58,15 +70,15 @@ def build_distributed_model(
     checkpoint: Path | None,
     learning_rate: float,
 ) -> DistributedModel:
-    """Give `model` its optimizer and the weights of `checkpoint`, in the form of this launch."""
-    kind = ShardedModel if uses_deepspeed() else DistributedModel
-    return kind(model, settings, device, checkpoint, learning_rate)
+    """Wrap a model with its optimizer for DeepSpeed or DDP, and load any checkpoint's weights."""
+    wrapper_class = ShardedModel if uses_deepspeed() else DistributedModel
+    return wrapper_class(model, settings, device, checkpoint, learning_rate)
 
 
 def step_kernels(
     model: PreTrainedModel, settings: RunConfig, has_few_shapes: bool
 ) -> AbstractContextManager[object]:
-    """Return the context for the forward and the backward pass of a training batch."""
+    """Return the context manager that selects the kernels for one forward and backward pass."""
     if settings.torch_compile:
         return compiling(model, settings, has_few_shapes=has_few_shapes)
     return training_kernels(model, has_few_shapes=has_few_shapes)
@@ -75,14 +87,17 @@ def step_kernels(
 def open_trackers(
     settings: RunConfig, suffix: str = ""
 ) -> AbstractContextManager[list[TrainerCallback]]:
-    """Open the trackers of `report_to`, as callbacks that go after all others."""
+    """Open the experiment trackers that `report_to` names, as callbacks to put after all others."""
     return tracking(settings, suffix) if settings.report_to else nullcontext([])
 
 
 def to_trainer_metrics(
     metrics: Mapping[str, object], split: str = "validation"
 ) -> dict[str, float]:
-    """Return the scores under `Trainer`'s names, in which the split that selects is `eval`."""
+    """Rename scores as `Trainer` names them: those of `split` get the prefix `eval_`.
+
+    Test scores keep their names, and values that are not floats are dropped.
+    """
     return {
         name if name.startswith("test_") else f"eval_{name.removeprefix(f'{split}_')}": value
         for name, value in metrics.items()
@@ -91,7 +106,7 @@ def to_trainer_metrics(
 
 
 def callback_states(callbacks: Iterable[TrainerCallback]) -> list[Json]:
-    """Return what a checkpoint keeps of callbacks such as `EarlyStoppingCallback`."""
+    """Return the states of callbacks such as `EarlyStoppingCallback`, to save in a checkpoint."""
     return [
         {"name": type(callback).__name__, "attributes": callback.state()["attributes"]}
         for callback in callbacks
@@ -100,14 +115,18 @@ def callback_states(callbacks: Iterable[TrainerCallback]) -> list[Json]:
 
 
 def restore_callbacks(callbacks: Iterable[TrainerCallback], states: list[Json]) -> None:
-    left = list(states)
+    """Give each callback the state that `callback_states` saved for a callback of its class."""
+    unused_states = list(states)
     for callback in callbacks:
-        if state := next((one for one in left if one["name"] == type(callback).__name__), None):
-            left.remove(state)
+        name = type(callback).__name__
+        if state := next((saved for saved in unused_states if saved["name"] == name), None):
+            unused_states.remove(state)
             vars(callback).update(state["attributes"])
 
 
 class DueActions(NamedTuple):
+    """These flags say what the training loop must do after the current step."""
+
     log: bool = False
     validate: bool = False
     save: bool = False
@@ -115,11 +134,12 @@ class DueActions(NamedTuple):
 
 
 class ProgressReporter:
-    """A live bar on a terminal, and plain lines anywhere else."""
+    """This class shows training progress as a live bar on a terminal, or else as plain lines."""
 
     def __init__(self, title: str, steps: int, done: int, *, quiet: bool) -> None:
         silent = quiet or not PartialState().is_main_process
-        self.title, self.steps = title, steps
+        self.title = title
+        self.steps = steps
         self.console = Console(stderr=True, quiet=silent, markup=False, highlight=False)
         self._live = self.console.is_terminal and not silent
         self._bar = progress.Progress(
@@ -130,10 +150,12 @@ class ProgressReporter:
             disable=not self._live,
         )
         self._task = self._bar.add_task("starting", total=steps, completed=done)
-        self._first, self._tokens, self._began = done, 0, time.monotonic()
+        self._first_step = done
+        self._tokens = 0
+        self._start_time = time.monotonic()
 
     def __enter__(self) -> Self:
-        resumed = f", resumed after step {self._first:,}" if self._first else ""
+        resumed = f", resumed after step {self._first_step:,}" if self._first_step else ""
         self.say(f"{self.title}: {self.steps:,} steps{resumed}")
         if self._live:
             self._bar.start()
@@ -145,21 +167,24 @@ class ProgressReporter:
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self._began
+        return time.monotonic() - self._start_time
 
     @property
     def tokens_per_second(self) -> float:
         return self._tokens / self.seconds
 
     def advance(self, step: int, tokens: int) -> None:
+        """Record that `step` has finished, and that it trained on `tokens` tokens."""
         self._tokens += tokens
         self._bar.update(self._task, completed=step, total=self.steps)
 
     def report(self, step: int, loss: float) -> None:
-        left = self.seconds / max(1, step - self._first) * (self.steps - step)
+        """Show the step, the loss, the speed and the estimated time left."""
+        seconds_left = self.seconds / max(1, step - self._first_step) * (self.steps - step)
         status = (
             f"step {step:,}/{self.steps:,}  loss {loss:.3f}  "
-            f"{self.tokens_per_second:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
+            f"{self.tokens_per_second:,.0f} tokens/s  "
+            f"{timedelta(seconds=round(seconds_left))} left"
         )
         if self._live:
             self._bar.update(self._task, description=status)
@@ -171,9 +196,11 @@ class ProgressReporter:
 
 
 class TrainingCycle:
-    """A loop calls `begin_step` and `end_step`, does what is `due`, and then calls `checkpoint`.
+    """This class decides when a training loop logs, validates, saves a checkpoint and stops.
 
-    `spent` holds the tokens and the seconds of training, over all of the run's stints.
+    In each step, the loop calls `begin_step` and `end_step`, logs and validates as the attribute
+    `due` says, and then calls `checkpoint` if a checkpoint is due. The dict `totals` counts the
+    tokens and seconds of training, including those from before the run was resumed.
     """
 
     def __init__(
@@ -183,28 +210,35 @@ class TrainingCycle:
         tokenizer: PreTrainedTokenizerBase,
         progress: ProgressReporter,
         eval_steps: int,
-        spent: Json,
+        totals: Json,
     ) -> None:
-        self.distributed, self.checkpoints, self.tokenizer = distributed, checkpoints, tokenizer
-        self.settings, self.progress, self.eval_steps = distributed.settings, progress, eval_steps
-        self.spent, self._earlier_seconds, self.due = spent, spent["seconds"], DueActions()
+        self.distributed = distributed
+        self.checkpoints = checkpoints
+        self.tokenizer = tokenizer
+        self.settings = distributed.settings
+        self.progress = progress
+        self.eval_steps = eval_steps
+        self.totals = totals
+        self._earlier_seconds = totals["seconds"]
+        self.due = DueActions()
 
     def begin_step(self, done: int, rank: int) -> None:
-        """Give the update its own dropout stream, so that resuming needs no saved random state."""
+        """Seed dropout from the step number, so that resuming needs no saved random state."""
         # `torch.manual_seed` would format a traceback for each kind of device that is not in use.
-        stream = derive_seed(self.settings.seed, "dropout", done, rank)
-        torch.default_generator.manual_seed(stream)
+        seed = derive_seed(self.settings.seed, "dropout", done, rank)
+        torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(stream)
+            torch.cuda.manual_seed_all(seed)
 
     def end_step(self, step: int, tokens: int, *, validate: bool = False) -> DueActions:
+        """Add a finished step to the totals, and return the actions that are due after it."""
         self.progress.advance(step, tokens)
-        self.spent["tokens"] += tokens
-        self.spent["seconds"] = self._earlier_seconds + self.progress.seconds
-        goes_on = step < self.progress.steps
-        stop = goes_on and STOP.is_set()
-        save = stop or (goes_on and step % self.settings.save_steps == 0)
-        validate = validate or not goes_on or step % self.eval_steps == 0
+        self.totals["tokens"] += tokens
+        self.totals["seconds"] = self._earlier_seconds + self.progress.seconds
+        continues = step < self.progress.steps
+        stop = continues and STOP.is_set()
+        save = stop or (continues and step % self.settings.save_steps == 0)
+        validate = validate or not continues or step % self.eval_steps == 0
         # Logging checks the loss, so no checkpoint holds weights that have diverged.
         log = validate or save or step % self.settings.logging_steps == 0
         self.due = DueActions(log, validate, save, stop)
@@ -213,37 +247,54 @@ class TrainingCycle:
         return self.due
 
     def take_requests(self, step: int, control: TrainerControl) -> DueActions:
-        """Add what callbacks have asked for to what is due. A run that they stop is validated."""
-        goes_on = step < self.progress.steps and not control.should_training_stop
-        save = goes_on and (self.due.save or control.should_save)
-        validate = self.due.validate or control.should_evaluate or not goes_on
+        """Add the actions that callbacks have requested to those that are due after this step.
+
+        If a callback stops the run, the model is validated one last time.
+        """
+        continues = step < self.progress.steps and not control.should_training_stop
+        save = continues and (self.due.save or control.should_save)
+        validate = self.due.validate or control.should_evaluate or not continues
         log = self.due.log or control.should_log or validate or save
-        control.should_save = False  # `checkpoint` saves, in our format and not in `Trainer`'s
-        self.due = DueActions(log, validate, save, self.due.stop and goes_on)
+        # The method `checkpoint` saves in the format of tilt_hf, so `Trainer` must not save too.
+        control.should_save = False
+        self.due = DueActions(log, validate, save, self.due.stop and continues)
         return self.due
 
     def _require_updates(self, step: int, scale: float) -> None:
-        """fp16 skips a step whose gradient overflows, and halves the scale of the loss."""
+        """Raise `Diverged` if fp16 training has skipped too many steps.
+
+        The gradient scaler skips a step whose gradient overflows and halves its loss scale, so the
+        current scale shows how many steps it has skipped at least.
+        """
         skipped = round(math.log2(_INITIAL_LOSS_SCALE / scale)) if scale else step
         if skipped >= min(_MAX_SKIPPED_STEPS, self.progress.steps):
             raise Diverged(
-                f"The gradient overflowed in fp16 in at least {skipped:,} of {step:,} steps, which "
-                "were skipped, so the run has stopped. Use --mixed_precision bf16 or no."
+                f"The gradient overflowed in fp16 in at least {skipped:,} of {step:,} steps. "
+                "Those steps were skipped, so the model is not learning and the run has "
+                "stopped. Use --mixed_precision bf16, or --mixed_precision no to train in "
+                "fp32."
             )
 
     def require_finite(self, step: int, *values: float, grad_norm: float = 0) -> None:
+        """Raise `Diverged` if one of the values or the gradient norm is NaN or infinite.
+
+        The norm is not checked in fp16, where a step with an overflowing gradient is skipped.
+        """
         skips_overflow = self.distributed.precision == "fp16"
         if all(map(math.isfinite, values)) and (skips_overflow or math.isfinite(grad_norm)):
             return
         last = run_on_main_process(self.checkpoints.resume_point)
-        kept = f"The last good checkpoint is {last}." if last else "No checkpoint was saved."
+        checkpoint_note = (
+            f"The last good checkpoint is {last}." if last else "No checkpoint was saved."
+        )
         raise Diverged(
-            f"The loss or its gradient stopped being finite by step {step:,}, so the run has "
-            f"stopped. {kept} Try a lower learning_rate in a new output_dir."
+            "The loss or its gradient stopped being finite (it is NaN or infinite) by step "
+            f"{step:,}, so the run has stopped. {checkpoint_note} Train again with a lower "
+            "learning_rate and a new output_dir."
         )
 
     def checkpoint(self, step: int, **files: object) -> None:
-        """Save the step that is due to be saved, with `files`, and stop if that was asked for."""
+        """Save a checkpoint with the extra `files`, and raise `Stopped` if `STOP` asked for it."""
         self.distributed.save(self.checkpoints, step, self.tokenizer, **files)
         if self.due.stop:
             raise Stopped

@@ -1,7 +1,8 @@
-"""A model in training and its optimizer, saved in one form under any number of processes.
+"""This module saves and restores a model and its optimizer under any number of processes.
 
-A checkpoint is a plain model folder and the optimizer's moments by parameter name. It holds no
-pickle and nothing that belongs to one process, so any launch can resume what any other saved.
+A checkpoint is an ordinary model folder, plus the optimizer's state (such as Adam's moments) by
+parameter name. It contains no pickle and nothing specific to one process, so a run can resume with
+another number of processes.
 """
 
 import json
@@ -25,12 +26,12 @@ from tilt_hf.training.bodies.user_code import save_user_code
 from tilt_hf.training.engine.optimization import build_optimizer
 
 _SCALER = "scaler.json"
-Moments = dict[str, torch.Tensor]  # by "parameter:kind"
+Moments = dict[str, torch.Tensor]  # Each key has the form "parameter_name:state_name".
 Result = TypeVar("Result")
 
 
 def run_on_main_process(work: Callable[[], Result]) -> Result:
-    """Run `work` in the main process alone. Every process gets its result, or its refusal."""
+    """Call `work` in the main process only, and give all processes its result or `TiltError`."""
     state = PartialState()
     if state.num_processes == 1:
         return work()
@@ -47,7 +48,10 @@ def run_on_main_process(work: Callable[[], Result]) -> Result:
 
 
 class DistributedModel:
-    """In one process or under DDP, where each process holds everything."""
+    """This class holds a model and its optimizer for training in one process or under DDP.
+
+    Every process has all the weights. The subclass `ShardedModel` is used under DeepSpeed.
+    """
 
     def __init__(
         self,
@@ -65,14 +69,23 @@ class DistributedModel:
                     checkpoint, config=model.config, dtype=model.dtype
                 )
             missing = model.load_state_dict(saved.state_dict(), strict=False).missing_keys
-            require(not missing, f"{checkpoint} lacks weights: {', '.join(missing[:3])}.")
-        self.model, self.settings, self.checkpoint = model.to(device), settings, checkpoint
+            require(
+                not missing,
+                (
+                    f"The checkpoint {checkpoint} lacks weights that the model needs, such as "
+                    f"{', '.join(missing[:3])}. Train again in a new output_dir."
+                ),
+            )
+        self.model = model.to(device)
+        self.settings = settings
+        self.checkpoint = checkpoint
         self.optimizer = build_optimizer(model, settings, learning_rate)
         self._before_sharding()
 
     def begin(self, accelerator: Accelerator, wrapped: torch.nn.Module) -> None:
-        """Restore the checkpoint's moments, once `accelerator` has wrapped the model."""
-        self.scaler, self.precision = accelerator.scaler, accelerator.mixed_precision
+        """Restore the optimizer's state from the checkpoint, once the model has been wrapped."""
+        self.scaler = accelerator.scaler
+        self.precision = accelerator.mixed_precision
         if self.checkpoint is None:
             return
         self._restore(saved_moments(self.checkpoint, self._whole_parameters()), wrapped)
@@ -80,17 +93,22 @@ class DistributedModel:
             self.scaler.load_state_dict(json.loads((self.checkpoint / _SCALER).read_bytes()))
 
     def end(self) -> None:
-        """Free what training held. Only a model that was gathered before is of use afterwards."""
+        """Free the memory used for training. Call `gather` first if the model is still needed."""
 
     def gather(self) -> PreTrainedModel:
-        """The model with all its weights, to score or to save. Every process must call it."""
+        """Return the model with all its weights, to score or save. Every process must call this."""
         return self.model
 
     def save(
         self, checkpoints: Checkpoints, step: int, tokenizer: PreTrainedTokenizerBase, **files: Any
     ) -> None:
-        """`files` are tensors or JSON values, by their file's stem. Every process must call it."""
-        model, moments = self.gather(), self._moments()
+        """Write a checkpoint of the model, tokenizer and optimizer. Every process must call this.
+
+        Each keyword in `files` names an extra file. A dict of tensors is saved as
+        `NAME.safetensors`, and any other dict as `NAME.json`.
+        """
+        model = self.gather()
+        moments = self._moments()
 
         def write() -> None:
             with checkpoints.writing(step) as folder:
@@ -109,22 +127,24 @@ class DistributedModel:
         run_on_main_process(write)
 
     def _whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yield the parameters in their full shapes. Nothing is gathered unless they are read."""
+        """Yield the unsharded parameters by name. They are gathered only when iteration starts."""
         yield from self.gather().named_parameters()
 
     def _before_sharding(self) -> None:
-        """Called while the model still has all its weights."""
+        """Let a subclass use the model before its weights are split among processes."""
 
     def _moments(self) -> Moments:
+        """Return the optimizer's state tensors in the form in which a checkpoint stores them."""
         return {
-            f"{name}:{kind}": value.contiguous()
+            f"{name}:{state_name}": value.contiguous()
             for name, parameter in self.model.named_parameters()
-            for kind, value in self.optimizer.state.get(parameter, {}).items()
+            for state_name, value in self.optimizer.state.get(parameter, {}).items()
         }
 
     def _restore(self, moments: Moments, wrapped: torch.nn.Module) -> None:
+        """Load the optimizer's state tensors from a checkpoint into the optimizer."""
         parameters = dict(self.model.named_parameters())
         for key, value in moments.items():
-            name, kind = key.split(":")
+            name, state_name = key.split(":")
             parameter = parameters[name]
-            self.optimizer.state[parameter][kind] = value.to(parameter.device, copy=True)
+            self.optimizer.state[parameter][state_name] = value.to(parameter.device, copy=True)

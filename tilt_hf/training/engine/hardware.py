@@ -1,4 +1,4 @@
-"""The device and precision of a run, whether it fits there, and the record of what it ran on."""
+"""This module chooses a run's device and precision, and checks its memory and disk space."""
 
 import errno
 import multiprocessing
@@ -29,24 +29,25 @@ from tilt_hf.training.bodies.checks import probe_model
 from tilt_hf.training.bodies.weights import seeded_rng
 from tilt_hf.training.devices import usable_cores, usable_gpus
 
-# Below this width, converting to bf16 costs a CPU more than the faster products save.
+# Below this hidden size, converting to bf16 costs a CPU more than its faster multiplication saves.
 _NARROWEST_CPU_BF16 = 128
 _SMALLER_MODEL = "Lower hidden_size, num_hidden_layers or vocab_size"
 _SMALLER_BATCH = (
-    "Raise gradient_accumulation_steps, which keeps the same batches, or lower batch_size"
+    "Raise gradient_accumulation_steps, which splits each batch into smaller parts, or lower "
+    "batch_size"
 )
 _DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_BYTES_PER_WORD = 1000  # that building and saving a word-level tokenizer takes at its peak
-_STATES_PER_LAYER = 6  # a layer keeps at least so many vectors of each token for the backward pass
+_BYTES_PER_WORD = 1000  # This is the peak memory for building and saving a word-level tokenizer.
+_STATES_PER_LAYER = 6  # A layer keeps at least this many vectors per token for the backward pass.
 
 
 def uses_cpu(settings: RunConfig) -> bool:
-    asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
-    return settings.use_cpu or asked or not usable_gpus()
+    launcher_uses_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
+    return settings.use_cpu or launcher_uses_cpu or not usable_gpus()
 
 
 def process_count() -> int:
-    """Of this launch, which is known before the processes connect."""
+    """Return the number of training processes, which the launcher puts in `WORLD_SIZE`."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -55,9 +56,10 @@ def uses_deepspeed() -> bool:
 
 
 def should_prefetch(device: torch.device) -> bool:
-    """Return whether a run trains on a GPU, and has a core to spare for a forked process.
+    """Return whether a forked process should prepare the training batches ahead of time.
 
-    A study's worker that has been given one thread has no such core.
+    That needs Linux, a GPU and a spare CPU core. A study's worker that is limited to one thread has
+    no spare core.
     """
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -66,23 +68,37 @@ def should_prefetch(device: torch.device) -> bool:
 
 
 def cpu_has_bf16() -> bool:
-    """Whether the processor has bf16 instructions. Without them bf16 is several times slower."""
+    """Return whether the CPU has bf16 instructions. Without them, bf16 is several times slower."""
     capabilities = cpu_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
 def choose_precision(settings: RunConfig, adapter: ModelAdapter) -> str:
-    """The setting, else a mixed precision that `accelerate launch` asks for, else the fastest."""
-    on_cpu, width = uses_cpu(settings), adapter.config.hidden_size
+    """Return the mixed precision to train in: "bf16", "fp16", or "no" for fp32.
+
+    The setting `mixed_precision` decides. If it is "auto", a precision given to `accelerate launch`
+    is used, or else the fastest one on this device.
+    """
+    on_cpu = uses_cpu(settings)
+    width = adapter.config.hidden_size
     require(
         not settings.torch_compile or adapter.can_compile,
-        "torch_compile cannot trace an LSTM or ELMo. Leave it out.",
+        (
+            "torch_compile does not work with an LSTM or ELMo, because torch cannot trace them. "
+            "Run without torch_compile."
+        ),
     )
     precision = settings.mixed_precision
     if precision == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") in ("bf16", "fp16"):
         precision = os.environ["ACCELERATE_MIXED_PRECISION"]
     if precision != "auto":
-        require(precision != "fp16" or not on_cpu, "fp16 needs a GPU. Use bf16 or no on a CPU.")
+        require(
+            precision != "fp16" or not on_cpu,
+            (
+                "mixed_precision fp16 needs a GPU, but this run is on the CPU. Set "
+                "mixed_precision to bf16, or to 'no' for fp32."
+            ),
+        )
         return precision
     if on_cpu:
         return "bf16" if cpu_has_bf16() and width >= _NARROWEST_CPU_BF16 else "no"
@@ -90,15 +106,15 @@ def choose_precision(settings: RunConfig, adapter: ModelAdapter) -> str:
 
 
 def process_device(settings: RunConfig) -> torch.device:
-    """Of this process, which is known before the processes connect."""
+    """Return the device that this process trains on. It works before the processes connect."""
     return torch.device("cpu" if uses_cpu(settings) else f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
 
 
 def describe_hardware(settings: RunConfig, precision: str) -> str:
-    """The device and the precision, for the first line of a run."""
+    """Return a phrase such as "on the CPU in fp32" for the first line that a run prints."""
     device = "the CPU" if uses_cpu(settings) else torch.cuda.get_device_name()
-    copies = f", {process_count()} processes" if process_count() > 1 else ""
-    return f"on {device} in {'fp32' if precision == 'no' else precision}{copies}"
+    processes = f", {process_count()} processes" if process_count() > 1 else ""
+    return f"on {device} in {'fp32' if precision == 'no' else precision}{processes}"
 
 
 def check_model(
@@ -109,9 +125,10 @@ def check_model(
     *,
     is_lm: bool,
 ) -> tuple[Capabilities, str]:
-    """Return what a run's model can do, and the precision that it trains in.
+    """Test a model on a small batch, and return its capabilities and the precision to train in.
 
-    `build` gives a copy of the model to probe. Our own encoders need no probe.
+    The function `build` returns a copy of the model to test. The built-in encoders are not tested,
+    because their capabilities are known.
     """
     precision = choose_precision(settings, adapter)
     if not adapter.needs_checking:
@@ -120,21 +137,33 @@ def check_model(
         model = build().to(process_device(settings))
     require(
         not settings.gradient_checkpointing or model.supports_gradient_checkpointing,
-        f"A {adapter.config.model_type} model does not support gradient_checkpointing.",
+        (
+            f"A {adapter.config.model_type} model does not support gradient_checkpointing. Run "
+            "without that setting."
+        ),
     )
-    capabilities, works = probe_model(model, longest, is_lm=is_lm, precision=precision)
-    if uses_deepspeed():  # which needs the output layer to compute its own gradient
+    capabilities, precision_works = probe_model(model, longest, is_lm=is_lm, precision=precision)
+    if uses_deepspeed():  # DeepSpeed needs the output layer to compute its own gradient.
         capabilities = replace(capabilities, has_plain_head=False)
-    if works:
+    if precision_works:
         return capabilities, precision
-    problem = f"A step of this {adapter.config.model_type} model fails or overflows in {precision}"
-    require(settings.mixed_precision == "auto", f"{problem}. Use --mixed_precision no.")
+    problem = (
+        f"A trial step of this {adapter.config.model_type} model failed or overflowed in "
+        f"{precision}"
+    )
+    require(
+        settings.mixed_precision == "auto",
+        (f"{problem}. Use --mixed_precision no to train in fp32."),
+    )
     add_note(f"{problem}, so it trains in fp32.")
     return capabilities, "no"
 
 
 def describe_environment(device: torch.device, precision: str, processes: int) -> Json:
-    """Recorded with the results. None of it is part of a run's identity."""
+    """Return the hardware, the precision and the package versions to record in `results.json`.
+
+    They may change when a run resumes, so they are not part of the run's identity.
+    """
     packages = ("torch", "transformers", "accelerate", "tokenizers", "numpy")
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
@@ -147,58 +176,78 @@ def describe_environment(device: torch.device, precision: str, processes: int) -
     }
 
 
-def check_fits(settings: RunConfig, build: Callable[[], PreTrainedModel], tokens: float) -> None:
-    """Refuse a run that cannot fit even at best. `tokens` are those of a sentence, on average.
+def check_fits(
+    settings: RunConfig, build: Callable[[], PreTrainedModel], mean_tokens: float
+) -> None:
+    """Raise an error if a run's minimum memory or disk space exceeds what is available.
 
-    The operating system would otherwise kill it with no message.
+    The operating system would otherwise kill the run with no message. `mean_tokens` is the average
+    number of tokens in an example.
     """
     with torch.device("meta"):
         model = build()
-    weights, config = 4 * model.num_parameters(), model.config
+    config = model.config
+    weight_bytes = 4 * model.num_parameters()
     processes = process_count()
-    batch = settings.batch_size // (processes * settings.gradient_accumulation_steps) * tokens
-    states = (
-        2 * _STATES_PER_LAYER * batch * config.hidden_size * config.num_hidden_layers
-    )  # at 2 bytes
+    batch_size = settings.batch_size // (processes * settings.gradient_accumulation_steps)
+    states = _STATES_PER_LAYER * batch_size * mean_tokens * config.num_hidden_layers
+    activation_bytes = 2 * states * config.hidden_size  # Each value takes at least 2 bytes.
     trains_little = any(getattr(settings, name, False) for name in ("freeze_encoder", "lora"))
     has_few_moments = processes > 1 or trains_little
-    model_need = weights if has_few_moments else 4 * weights  # with gradients and two moments
+    # Each trained weight also has a gradient and two optimizer moments.
+    model_bytes = weight_bytes if has_few_moments else 4 * weight_bytes
+    needed_bytes = model_bytes + activation_bytes
     memory = _memory(settings)
+    advice = _SMALLER_MODEL if model_bytes > activation_bytes else _SMALLER_BATCH
     require(
-        model_need + states <= memory,
-        f"This run needs at least {(model_need + states) / 1e9:,.1f} GB of memory, but there are "
-        f"{memory / 1e9:,.1f}. {_SMALLER_MODEL if model_need > states else _SMALLER_BATCH}.",
+        needed_bytes <= memory,
+        f"This run needs at least {needed_bytes / 1e9:,.1f} GB of memory, but only "
+        f"{memory / 1e9:,.1f} GB is available. {advice}.",
     )
     folder = Path(settings.output_dir).expanduser().absolute()
-    free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+    existing_folder = next(path for path in (folder, *folder.parents) if path.exists())
+    free = shutil.disk_usage(existing_folder).free
     require(
-        weights <= free or (folder / RESULTS).exists(),
-        f"The model takes {weights / 1e6:,.1f} MB, but the disk of {folder} has {free / 1e6:,.1f} "
-        f"free. {_SMALLER_MODEL}, or use another output_dir.",
+        weight_bytes <= free or (folder / RESULTS).exists(),
+        (
+            f"The model needs {weight_bytes / 1e6:,.1f} MB of disk space, but the disk that holds "
+            f"{folder} has only {free / 1e6:,.1f} MB free. {_SMALLER_MODEL}, or use an output_dir "
+            "on another disk."
+        ),
     )
 
 
 def check_vocabulary_fits(words: int) -> None:
-    """Refuse a vocabulary that `tokenizers` would abort the whole process on."""
-    need, memory = words * _BYTES_PER_WORD, _host_memory()
+    """Raise an error if a tokenizer of this size would not fit in memory.
+
+    The library `tokenizers` aborts the whole process when it runs out of memory.
+    """
+    needed_bytes = words * _BYTES_PER_WORD
+    memory = _host_memory()
     require(
-        need <= memory,
-        f"A tokenizer of {words:,} words needs about {need / 1e9:,.1f} GB of memory, but there are "
-        f"{memory / 1e9:,.1f}. Lower vocab_size.",
+        needed_bytes <= memory,
+        (
+            f"A tokenizer of {words:,} words needs about {needed_bytes / 1e9:,.1f} GB of memory, "
+            f"but only {memory / 1e9:,.1f} GB is available. Lower vocab_size."
+        ),
     )
 
 
 def _memory(settings: RunConfig) -> int:
+    """Return the bytes of memory on the device that the run trains on."""
     return (
         _host_memory() if uses_cpu(settings) else torch.cuda.get_device_properties(0).total_memory
     )
 
 
 def _host_memory() -> int:
+    """Return the bytes of RAM and swap that this process may use."""
     limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
-    with suppress(OSError, ValueError):  # a container's own limit, unless it is "max"
+    # This file holds a container's memory limit, or the word "max" if it has none.
+    with suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if hasattr(psutil, "RLIMIT_AS"):  # as `ulimit -v` sets it, less what the libraries have taken
+    # Take the limit of `ulimit -v`, less the address space that is already in use.
+    if hasattr(psutil, "RLIMIT_AS"):
         process = psutil.Process()
         if (allowed := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
             limits.append(allowed - process.memory_info().vms)
@@ -207,26 +256,36 @@ def _host_memory() -> int:
 
 @contextmanager
 def explain_resource_errors(output_dir: str) -> Iterator[None]:
-    """Turn running out of memory or disk, or of the right to write, into what to do about it."""
+    """Turn out-of-memory, full-disk and permission errors into a `TiltError` with advice."""
     try:
         yield
     except TiltError:
         raise
-    except Exception as error:  # safetensors and tokenizers give the errno only as text
+    except Exception as error:  #
         code = error.errno if isinstance(error, OSError) else None
+        # safetensors and tokenizers give the errno only in the text of their message.
         if isinstance(error, SafetensorError) or type(error) is Exception:
-            code = next((c for c in errno.errorcode if f"(os error {c})" in str(error)), None)
-        kept = "The last checkpoint is whole, and the same command carries on from it."
+            code = next(
+                (number for number in errno.errorcode if f"(os error {number})" in str(error)), None
+            )
+        how_to_resume = "Any saved checkpoint is intact, and the same command will resume from it."
+        path = getattr(error, "filename", None) or output_dir
         if is_out_of_memory(error):
-            message = f"The run is out of memory. {_SMALLER_BATCH}. Or {_SMALLER_MODEL.lower()}."
+            message = (
+                f"The run ran out of memory. {_SMALLER_BATCH}. To use a smaller model instead, "
+                f"{_SMALLER_MODEL.lower()}."
+            )
         elif code in _DISK_FULL_ERRNOS:
             message = (
-                f"There is no room left for {getattr(error, 'filename', None) or output_dir}. Free "
-                f"some, or raise save_steps: a checkpoint is three times the model's size. {kept}"
+                f"There is no room left on the disk to write {path}. Free some space, or raise "
+                "save_steps to save fewer checkpoints. Each checkpoint is three times the "
+                f"size of the model. {how_to_resume}"
             )
         elif code in (errno.EROFS, errno.EACCES, errno.EPERM):
-            where = getattr(error, "filename", None) or output_dir
-            message = f"Cannot write to {where}: it is read-only, or not yours. {kept}"
+            message = (
+                f"Cannot write to {path}, because it is read-only or you do not have "
+                f"permission. {how_to_resume}"
+            )
         else:
             raise
         raise TiltError(message) from error

@@ -1,4 +1,4 @@
-"""Starting and ending a run, in one process or in several that must agree."""
+"""This module starts and finishes a run, in one process or in several."""
 
 import atexit
 import gc
@@ -39,28 +39,31 @@ from tilt_hf.training.engine.trackers import tracker_names
 from tilt_hf.user_code import code_digest
 
 _OTHER_ENGINES = {"ACCELERATE_USE_FSDP": "FSDP", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
-# torch and accelerate import these late, and each would keep the group as a default argument.
+# torch and accelerate import these modules late, and each would then keep a reference to the
+# process group in a default argument.
 _HOLDING_THE_GROUP = ("torch.distributed.nn", "torch.distributed.optim", "deepspeed")
-_MAX_RETRY_SECONDS = (
-    30  # seconds before a retry while other processes wait. NCCL gives up at ten minutes
-)
+# Other processes wait while a Hub request is retried, and NCCL gives up after ten minutes.
+_MAX_RETRY_SECONDS = 30
 
 logger = logging.getLogger(__name__)
 Callbacks = Sequence[TrainerCallback | type[TrainerCallback]]
 
 
 def print_notes(notes: list[str]) -> None:
-    """Print the notes that will also be in the results."""
+    """Print notes or warnings for the user, from the main process only."""
     if PartialState().is_main_process:
         for note in notes:
             logger.warning(note)
 
 
 def check_launch(settings: RunConfig, callbacks: Callbacks = ()) -> None:
-    """Refuse what cannot work, before any data is read."""
+    """Raise an error if the settings, callbacks or launcher cannot work. It reads no data."""
     require(
         isinstance(callbacks, list | tuple) and all(map(_is_callback, callbacks)),
-        "callbacks must be a list of TrainerCallbacks.",
+        (
+            "callbacks must be a list of transformers.TrainerCallback objects or classes, but it "
+            f"is {callbacks!r}."
+        ),
     )
     for name in settings.object_settings:
         if isinstance(model := settings.value_of(name), PreTrainedModel) and not has_lora(model):
@@ -72,32 +75,41 @@ def check_launch(settings: RunConfig, callbacks: Callbacks = ()) -> None:
     for variable, name in _OTHER_ENGINES.items():
         require(
             os.environ.get(variable, "").lower() != "true",
-            f"tilt_hf does not run under {name}. Use a profile of training_scripts/accelerate.",
+            (
+                f"tilt_hf does not run under {name}. Launch it with one of the accelerate configs "
+                "in training_scripts/accelerate/, which use DDP or DeepSpeed."
+            ),
         )
-    processes, local = process_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    processes = process_count()
+    local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     require(
-        processes == 1 or uses_cpu(settings) or torch.cuda.device_count() >= local,
-        f"This launch has {local} processes on a machine with "
-        f"{torch.cuda.device_count()} GPUs. Lower --num_processes.",
+        processes == 1 or uses_cpu(settings) or torch.cuda.device_count() >= local_processes,
+        (
+            f"The launcher started {local_processes} processes on a machine with "
+            f"{torch.cuda.device_count()} GPUs, but each process needs its own GPU. Lower "
+            "--num_processes."
+        ),
     )
     require(
         settings.batch_size % (processes * settings.gradient_accumulation_steps) == 0,
-        f"batch_size {settings.batch_size} is the whole batch of an update, so it must be a "
-        f"multiple of processes ({processes}) times gradient_accumulation_steps "
-        f"({settings.gradient_accumulation_steps}).",
+        (
+            f"batch_size {settings.batch_size} is the total over all processes and accumulation "
+            f"steps, so it must be a multiple of the number of processes ({processes}) times "
+            f"gradient_accumulation_steps ({settings.gradient_accumulation_steps})."
+        ),
     )
 
 
 def check_engine(settings: RunConfig, adapter: ModelAdapter) -> None:
-    """Refuse a model that this launch or these settings cannot train, before any data is read."""
+    """Raise an error if DeepSpeed, the precision or compilation cannot work with this model."""
     if uses_deepspeed():
         zero.check_deepspeed(settings, adapter)
     choose_precision(settings, adapter)
 
 
 def _is_callback(value: object) -> bool:
-    kind = value if isinstance(value, type) else type(value)
-    return issubclass(kind, TrainerCallback)
+    value_class = value if isinstance(value, type) else type(value)
+    return issubclass(value_class, TrainerCallback)
 
 
 def training_arguments(
@@ -108,9 +120,9 @@ def training_arguments(
     metric: Metric,
     output_dir: Path,
 ) -> TrainingArguments:
-    """Describe a run as `Trainer`, its callbacks and the trackers expect.
+    """Return the `TrainingArguments` that describe a run to `Trainer`, callbacks and trackers.
 
-    Logging and saving are off here, because `TrainingCycle` decides when they happen.
+    They turn logging and saving off, because `TrainingCycle` decides when those happen.
     """
     on_cpu = uses_cpu(settings)
     args = _OneDeviceArguments(
@@ -147,7 +159,7 @@ def training_arguments(
         project=settings.project,
         run_name=settings.run_name or Path(settings.output_dir).expanduser().resolve().name,
     )
-    args.mixed_precision = precision  # or the launcher's would overrule "no"
+    args.mixed_precision = precision  # Without this, the launcher's precision would override "no".
     parts = args.world_size * args.gradient_accumulation_steps
     args.per_device_train_batch_size = settings.batch_size // parts
     if args.deepspeed_plugin:
@@ -156,7 +168,11 @@ def training_arguments(
 
 
 class _OneDeviceArguments(TrainingArguments):
-    """A process trains on one GPU. Otherwise `DataParallel` would cut every input by its rows."""
+    """These training arguments limit each process to one GPU.
+
+    Otherwise `Trainer` would use `DataParallel`, which splits every input along its first
+    dimension.
+    """
 
     @property
     def n_gpu(self) -> int:
@@ -170,52 +186,66 @@ def run_once(
     callbacks: Callbacks,
     train: Callable[[RunFolder, Json], None],
 ) -> RunResult:
-    """Train the run in its locked folder, unless it is finished there, and return its results.
+    """Lock a run's folder, train the run unless it has already finished, and return its results.
 
     Args:
         settings: The run's settings.
-        identity: What the folder's run must be.
-        names: The public names of those settings that may be paths.
-        callbacks: The user's callbacks. They are no part of the identity, so a run may resume with
-            others. But a finished run is not passed off as one that new callbacks took part in.
-        train: Trains and finishes the run. It also gets the entries to add to its results.
+        identity: The settings and input digests that an existing run in the folder must match.
+        names: For each setting that may be a path, the name that is shown for it in the results.
+        callbacks: The user's callbacks. They are not part of the identity, so a run may resume with
+            different ones. Different callbacks for a finished run are an error, because they would
+            never be called.
+        train: A function that trains and saves the run. It receives the folder and extra entries
+            for the results.
     """
-    used = [
-        {"name": getattr(one, "__name__", type(one).__name__), "sha256": code_digest(one)}
-        for one in callbacks
+    callback_records = [
+        {
+            "name": getattr(callback, "__name__", type(callback).__name__),
+            "sha256": code_digest(callback),
+        }
+        for callback in callbacks
     ]
     with _locked_run_folder(settings, identity, names) as folder:
         if run_on_main_process(lambda: folder.is_finished):
-            _require_same_callbacks(folder, used)
+            _require_same_callbacks(folder, callback_records)
             print_notes(folder.result().results.get("caveats", []))
         else:
             print_notes(_notes_on_objects(settings))
-            train(folder, {"callbacks": used} if used else {})
+            train(folder, {"callbacks": callback_records} if callback_records else {})
         result = folder.result()
         print_notes(result.results.get("warnings", []))
         return result
 
 
 def _require_same_callbacks(folder: RunFolder, given: list[Json]) -> None:
+    """Raise an error if callbacks are given that differ from those that a finished run used."""
     stored = folder.result().results.get("callbacks", [])
     names = ", ".join(callback["name"] for callback in stored)
-    had = f"other callbacks ({names})" if stored else "no callbacks"
+    description = f"other callbacks ({names})" if stored else "no callbacks"
     require(
         not given or given == stored,
-        f"The run in {folder.path} finished with {had}, so these would never be called. Use "
-        "another output_dir, or leave callbacks out to read it.",
+        (
+            f"The run in {folder.path} has already finished with {description}, so the callbacks "
+            "that you passed would never be called. Use another output_dir to train with them, or "
+            "omit callbacks to read the finished run."
+        ),
     )
     if stored and not given:
-        print_notes([f"This run is finished, and was trained with the callbacks {names}."])
+        print_notes(
+            [(f"This run has already finished. It was trained with the callbacks {names}.")]
+        )
 
 
 def _notes_on_objects(settings: RunConfig) -> list[str]:
+    """Return a note on how to resume the run, if any of its settings is a Python object."""
     if not settings.object_settings:
         return []
     return [
-        f"The run's folder does not hold the Python objects given as "
-        f"{' and '.join(settings.object_settings)}. To resume the run, pass objects with the same "
-        "content again. No command line can do that."
+        (
+            f"The Python objects passed as {' and '.join(settings.object_settings)} are not saved "
+            "in the run's folder. To resume this run, call the function again from Python with "
+            "objects of the same content. It cannot be resumed from the command line."
+        )
     ]
 
 
@@ -223,10 +253,10 @@ def _notes_on_objects(settings: RunConfig) -> list[str]:
 def _locked_run_folder(
     settings: RunConfig, identity: Json, names: dict[str, str]
 ) -> Iterator[RunFolder]:
-    """Connect this launch's processes and lock the run's folder. Push it afterwards, if asked.
+    """Connect the processes, lock the run's folder, and afterwards push it to the Hub if asked.
 
-    `names` are the public names of the settings that may be paths. Those that are get recorded in
-    full, so that they work from any folder.
+    `names` has the displayed name of each setting that may be a path. Settings that are local paths
+    are recorded as absolute paths, so that they work from any working directory.
     """
     # Like `TrainingArguments`, start afresh: the last run may have had another device or precision.
     AcceleratorState._reset_state(reset_partial_state=process_count() == 1)
@@ -245,7 +275,7 @@ def _locked_run_folder(
     folder = RunFolder(settings.output_dir)
     try:
         run_on_main_process(lambda: folder.lock(identity, recorded))
-        if settings.push_to_hub:  # find out before training whether the push will be allowed
+        if settings.push_to_hub:  # Find out before training whether the push will be allowed.
             run_on_main_process(
                 lambda: (
                     Repo(
@@ -255,17 +285,19 @@ def _locked_run_folder(
             )
         with quiet_transformers(warnings=True), torch.enable_grad():
             yield folder
-        if settings.push_to_hub and PartialState().is_main_process:  # no other waits for it
+        # The other processes do not wait for the push.
+        if settings.push_to_hub and PartialState().is_main_process:
             print_notes([f"Published at {_push(folder.path, settings)}"])
     finally:
         folder.unlock()
 
 
 def _disconnect() -> None:
-    """End torch's communication threads, which happens once nothing holds their process group.
+    """Destroy the process group, so that torch's communication threads end before Python does.
 
-    They need the GIL to free the tensors of the last collective. One that asks for it while Python
-    shuts down aborts the process, so a finished job would count as failed.
+    The threads end once nothing refers to the group. They need the GIL to free the tensors of the
+    last collective operation. A thread that asks for the GIL while Python shuts down aborts the
+    process, so a finished job would count as failed.
     """
     if not is_distributed():
         return
@@ -273,11 +305,15 @@ def _disconnect() -> None:
     communication = importlib.import_module("deepspeed.comm") if uses_deepspeed() else None
     group = torch.distributed.group.WORLD
     (communication or torch.distributed).destroy_process_group()
-    gc.collect()  # DDP and DeepSpeed's engine hold it in cycles
-    del group  # last, since DDP would keep the GIL while it waits for the threads, and so hang
+    # DDP and DeepSpeed's engine refer to the group through reference cycles.
+    gc.collect()
+    # This reference must be the last to go. If DDP's were, it would hold the GIL while it waits for
+    # the threads, and would hang.
+    del group
 
 
 def finalize_run(folder: RunFolder, outcome: Json, history: list[Json]) -> None:
+    """Write a run's model card, history and results, which marks the run as finished."""
     results = folder.build_results(outcome)
     card = render_model_card(results, nearby=transfers_near(folder.path))
     write_text(folder.path / CARD, card)
@@ -298,6 +334,6 @@ def _push(folder: Path, settings: RunConfig) -> str:
         return push_to_hub(folder, **_hub_arguments(settings))
     except TiltError as error:
         raise TiltError(
-            f"{error} The run is finished and whole in {folder}. The same command again only "
-            "pushes it."
+            f"{error} Training has finished, and the complete run is saved in {folder}. Run "
+            "the same command again to retry the push without training again."
         ) from error

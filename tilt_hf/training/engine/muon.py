@@ -1,4 +1,4 @@
-"""The Muon optimizer, with its orthogonalisation in the precision that the device is fast at."""
+"""This module implements the Muon optimizer, which orthogonalises the updates of weight matrices."""
 
 import math
 from collections import defaultdict
@@ -14,17 +14,22 @@ from tilt_hf.training.engine.hardware import cpu_has_bf16
 
 MOMENTUM = 0.95
 _BUFFER = "momentum_buffer"
-# Five rounds of this quintic take a singular value between 0.002 and 1 to about 1. The constants
-# are Keller Jordan's, which `torch.optim.Muon` also uses.
-_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
+# Five rounds of this polynomial take a singular value between 0.002 and 1 to about 1. The
+# constants are Keller Jordan's, which `torch.optim.Muon` also uses.
+_LINEAR = 3.4445
+_CUBIC = -4.7750
+_QUINTIC = 2.0315
 _ROUNDS = 5
 _SMALLEST_NORM = 1e-7
-_ADAMW_UPDATE_SIZE = 0.2  # the root mean square of a typical AdamW update
+_ADAMW_UPDATE_SIZE = 0.2  # This is the root mean square of a typical AdamW update.
 _VALUES_IN_A_BATCH = {"cpu": 2**20, "cuda": 2**26}
 
 
 def orthogonalisation_dtype(device: torch.device) -> torch.dtype:
-    """Return bf16 if the device has instructions for it. Emulating it is far slower than fp32."""
+    """Return bf16 if the device supports it natively, and otherwise fp32.
+
+    Emulated bf16 is far slower than fp32.
+    """
     if device.type == "cuda":
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -55,14 +60,18 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 def _higher_terms(gram: Tensor) -> Tensor:
-    """Return the factor that gives a matrix's cubic and quintic terms, from its Gram matrix."""
+    """Return the cubic and quintic part of one Newton-Schulz round, from the Gram matrix `X @ X.T`.
+
+    Multiplying the result by X gives those two terms of the round's polynomial.
+    """
     return torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
 
 
 def _iterate_on_gram(gram: Tensor) -> Tensor:
-    """Return the product of all rounds' factors, without touching the long side of the matrices.
+    """Run the Newton-Schulz iteration on the Gram matrix `X @ X.T` instead of on X itself.
 
-    This needs fewer operations for a wide matrix. Its rounding errors are too large in bf16.
+    Multiplying the result by X orthogonalises X. This needs fewer operations for a wide matrix, but
+    its rounding errors are too large in bf16.
     """
     product = None
     for rounds_left in reversed(range(_ROUNDS)):
@@ -76,7 +85,7 @@ def _iterate_on_gram(gram: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Applies Muon to the parameter groups that are marked `muon`, and AdamW to the others.
+    """This optimizer applies Muon to parameter groups marked `muon`, and AdamW to the others.
 
     Muon's updates are scaled to the size of AdamW's, so one learning rate serves both. A parameter
     that stacks a matrix for each expert is orthogonalised one matrix at a time.
@@ -100,7 +109,8 @@ class Muon(torch.optim.Optimizer):
             if group["muon"]:
                 self._update_matrices(group)
         if self.adam:
-            # Loading a state replaces the groups and the state, so each step hands both over.
+            # `load_state_dict` replaces the groups and the state, so each step passes both to
+            # AdamW.
             self.adam.param_groups = [group for group in self.param_groups if not group["muon"]]
             self.adam.state = self.state
             self.adam.step()
@@ -108,7 +118,7 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _update_matrices(self, group: Json) -> None:
-        """Make one Muon step, in which matrices of one shape are orthogonalised together."""
+        """Apply one Muon step to a group, orthogonalising matrices of equal shape in batches."""
         by_shape: dict[object, list[tuple[Tensor, ...]]] = defaultdict(list)
         for parameter in group["params"]:
             if parameter.grad is None:
@@ -120,15 +130,17 @@ class Muon(torch.optim.Optimizer):
             tensors = (parameter, parameter.grad, state[_BUFFER])
             matrices = zip(*tensors, strict=True) if parameter.ndim == 3 else [tensors]
             by_shape[parameter.device, parameter.shape[-2:]].extend(matrices)
-        for alike in by_shape.values():
-            first = alike[0][0]
+        for same_shape in by_shape.values():
+            first = same_shape[0][0]
             size = max(1, _VALUES_IN_A_BATCH["cpu" if first.is_cpu else "cuda"] // first.numel())
-            for start in range(0, len(alike), size):
-                _update_batch(alike[start : start + size], group["lr"], group["weight_decay"])
+            for start in range(0, len(same_shape), size):
+                _update_batch(same_shape[start : start + size], group["lr"], group["weight_decay"])
 
 
-def _update_batch(batch: list[tuple[Tensor, ...]], rate: float, decay: float) -> None:
-    """Update weights of one shape. Each item is a weight, its gradient and its momentum."""
+def _update_batch(
+    batch: list[tuple[Tensor, ...]], learning_rate: float, weight_decay: float
+) -> None:
+    """Apply a Muon update to weight matrices of one shape, given as (weight, grad, momentum)."""
     first = batch[0][0]
     rows, columns = first.shape
     dtype = orthogonalisation_dtype(first.device)
@@ -136,6 +148,6 @@ def _update_batch(batch: list[tuple[Tensor, ...]], rate: float, decay: float) ->
         [gradient.lerp(momentum, MOMENTUM).to(dtype) for _, gradient, momentum in batch]
     )
     updates = orthogonalise(updates.mT).mT if rows > columns else orthogonalise(updates)
-    step = rate * _ADAMW_UPDATE_SIZE * math.sqrt(max(rows, columns))
+    step_size = learning_rate * _ADAMW_UPDATE_SIZE * math.sqrt(max(rows, columns))
     for (weight, _, _), update in zip(batch, updates, strict=True):
-        weight.mul_(1 - rate * decay).add_(update, alpha=-step)
+        weight.mul_(1 - learning_rate * weight_decay).add_(update, alpha=-step_size)

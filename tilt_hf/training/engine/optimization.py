@@ -1,4 +1,4 @@
-"""The optimizer and the schedule, the same for pretraining and transfer."""
+"""This module builds the optimizer and the learning rate schedule for pretraining and transfer."""
 
 import math
 from dataclasses import dataclass
@@ -13,15 +13,16 @@ from tilt_hf.config.run import RunConfig
 from tilt_hf.storage import Json
 from tilt_hf.training.engine.muon import Muon
 
-DECAY_FRACTION = 0.4  # the share of a trapezoid in which the rate falls
+DECAY_FRACTION = 0.4  # The trapezoid schedule decays over this final fraction of the steps.
 
 
 def build_optimizer(
     model: torch.nn.Module, settings: RunConfig, learning_rate: float | None = None
 ) -> torch.optim.Optimizer:
+    """Return the optimizer that the settings ask for. `learning_rate` overrides their value."""
     adam = {"betas": (settings.adam_beta1, settings.adam_beta2), "eps": settings.adam_epsilon}
     learning_rate = learning_rate or settings.learning_rate
-    assert learning_rate  # a search over several passes each one in turn
+    assert learning_rate  # A search over `learning_rates` passes each of them in turn.
     is_muon = settings.optimizer == "muon"
     fused = not any(parameter.is_complex() for parameter in model.parameters())
     return _create_optimizer(
@@ -32,10 +33,27 @@ def build_optimizer(
 def muon_optimizer(
     model: PreTrainedModel, learning_rate: float | None = None, weight_decay: float = 0.1
 ) -> torch.optim.Optimizer:
-    """Muon for the body's matrices and AdamW for the rest, for `Trainer(optimizers=(this, None))`.
+    """Return an optimizer that uses Muon for the body's weight matrices and AdamW for all else.
 
-    Its `learning_rate` takes the place of the one in `TrainingArguments`. It is 7e-3 by default,
-    and lower for a model that is wider than 128.
+    Muon orthogonalises the update of each weight matrix. AdamW updates the embeddings, the output
+    head, biases, norms and convolutions. To use the optimizer in a `Trainer`, pass
+    `optimizers=(optimizer, None)`.
+
+    Args:
+        model: The model to train. Only parameters that require a gradient are optimized.
+        learning_rate: The peak learning rate, which replaces the one in `TrainingArguments`. The
+            default is 7e-3, and is lower for a model whose hidden size is above 128.
+        weight_decay: The weight decay of matrices. Biases and norms do not decay.
+
+    Returns:
+        A torch optimizer.
+
+    Examples:
+        >>> from tilt_hf import TiltConfig, TiltForCausalLM, muon_optimizer
+        >>> model = TiltForCausalLM(TiltConfig(vocab_size=100, hidden_size=64))
+        >>> optimizer = muon_optimizer(model)
+        >>> optimizer.param_groups[0]["lr"]
+        0.007
     """
     if learning_rate is None:
         learning_rate = MUON_RATE * width_factor(model.config.hidden_size)
@@ -43,46 +61,52 @@ def muon_optimizer(
 
 
 def _create_optimizer(
-    model: PreTrainedModel, rate: float, decay: float, is_muon: bool, **adam: Any
+    model: PreTrainedModel, learning_rate: float, weight_decay: float, is_muon: bool, **adam: Any
 ) -> torch.optim.Optimizer:
-    """Over the trainable parameters. Biases and norms do not decay."""
+    """Return AdamW or Muon for the trainable parameters, without decay on biases and norms."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    matrices = _body_matrices(model) if is_muon else set()
+    matrix_ids = _body_matrices(model) if is_muon else set()
     groups: list[Json] = [
         {
-            "params": [p for p in trainable if p.ndim > 1 and id(p) not in matrices],
-            "weight_decay": decay,
+            "params": [p for p in trainable if p.ndim > 1 and id(p) not in matrix_ids],
+            "weight_decay": weight_decay,
         },
         {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0},
     ]
     groups = [group for group in groups if group["params"]]
-    orthogonalised = [p for p in trainable if id(p) in matrices]
+    orthogonalised = [p for p in trainable if id(p) in matrix_ids]
     if not orthogonalised:
-        return torch.optim.AdamW(groups, rate, **adam)
+        return torch.optim.AdamW(groups, learning_rate, **adam)
     groups = [group | {"muon": False} for group in groups]
     return Muon(
-        [*groups, {"params": orthogonalised, "weight_decay": decay, "muon": True}], rate, **adam
+        [*groups, {"params": orthogonalised, "weight_decay": weight_decay, "muon": True}],
+        learning_rate,
+        **adam,
     )
 
 
 def _body_matrices(model: PreTrainedModel) -> set[int]:
-    """Those that multiply. Tables, convolutions, and biases or decays with two axes do not."""
-    found = set()
+    """Return the `id()` of each weight matrix of the model's body, which Muon will update.
+
+    Embedding tables, convolutions, and two-dimensional biases or decay rates are left out.
+    """
+    matrix_ids = set()
     for module in getattr(model, "base_model", model).modules():
-        is_stack = holds_experts(module)
+        has_experts = holds_experts(module)
         for name, parameter in module.named_parameters(recurse=False):
             is_matrix = parameter.ndim == 2 and "weight" in name
-            is_table = isinstance(module, torch.nn.Embedding)
-            if (is_matrix and not is_table) or (is_stack and parameter.ndim == 3):
-                found.add(id(parameter))
-    return found
+            is_embedding = isinstance(module, torch.nn.Embedding)
+            if (is_matrix and not is_embedding) or (has_experts and parameter.ndim == 3):
+                matrix_ids.add(id(parameter))
+    return matrix_ids
 
 
 @dataclass(frozen=True)
 class LearningRateSchedule:
-    """The share of the peak learning rate at each update.
+    """This schedule gives the fraction of the peak learning rate to use at each step.
 
-    `get_scheduler` holds state, starts at a rate of zero, and cannot wait for a lesson.
+    `transformers.get_scheduler` is not used because it holds state, starts at a learning rate of
+    zero, and cannot pause while a stage of a curriculum is extended.
     """
 
     kind: str
@@ -91,13 +115,14 @@ class LearningRateSchedule:
 
     @classmethod
     def from_settings(cls, settings: RunConfig, steps: int) -> "LearningRateSchedule":
+        """Return the schedule that the settings describe for a run of `steps` steps."""
         warmup = settings.warmup_steps
         return cls(
             settings.lr_scheduler_type, round(warmup * steps if warmup < 1 else warmup), steps
         )
 
     def __call__(self, done: int) -> float:
-        """For the update that follows `done` others."""
+        """Return the fraction of the peak learning rate after `done` steps have finished."""
         if done < self.warmup:
             return (done + 1) / self.warmup
         if self.kind == "noam":

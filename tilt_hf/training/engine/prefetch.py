@@ -1,8 +1,8 @@
-"""Prepares training batches in a forked process, while a GPU's steps are launched from this one.
+"""This module prepares training batches in a forked process while the main process drives the GPU.
 
-A small model's step is bound by the Python that launches its kernels. A thread would compete with
-that for the interpreter lock. A `DataLoader`'s worker would pass each tensor as a file descriptor,
-and would hold the run's lock for seconds after a kill.
+The speed of a small model is limited by the Python code that launches its kernels, and a thread
+would compete with that code for the interpreter lock. A `DataLoader` worker would pass each tensor
+as a file descriptor, and would keep the run's folder locked for seconds after a kill.
 """
 
 import gc
@@ -24,18 +24,20 @@ Prepared = TypeVar("Prepared")
 def prefetched(
     prepare: Callable[[Key], Prepared], keys: Iterable[Key]
 ) -> Generator[Prepared, None, None]:
-    """Yield `prepare(key)` for each key, computed ahead by a process that ends with the generator.
+    """Yield `prepare(key)` for each key, computing the results ahead in a forked process.
 
-    `prepare` must be a pure function of its key that uses only the CPU. If the process fails or is
-    killed, the remaining batches are prepared here, so any error is raised in this process.
+    The process ends when the generator is closed. `prepare` must be a pure function that uses only
+    the CPU. If the forked process fails or is killed, the calling process prepares the remaining
+    batches, so it is the one that raises any error.
     """
     context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe()  # a socket, whose buffer holds a few batches
+    # This is a socket, whose buffer holds a few batches.
+    receiver, sender = context.Pipe()
     child = context.Process(target=_produce, args=(prepare, keys, sender, receiver), daemon=True)
     child.start()
     sender.close()
     try:
-        for key in keys:  # the child has its own copy of an iterator
+        for key in keys:  # The child has its own copy of `keys`, even if that is an iterator.
             try:
                 message = receiver.recv_bytes()
             except (EOFError, OSError):
@@ -50,11 +52,15 @@ def prefetched(
 def _produce(
     prepare: Callable[[Key], object], keys: Iterable[Key], sender: Connection, receiver: Connection
 ) -> None:
-    gc.freeze()  # collecting the parent's CUDA tensors here would abort the process
-    receiver.close()  # so that sending fails as soon as the parent has died
+    """Prepare each batch in the forked process, and send it to the parent."""
+    # Collecting the parent's CUDA tensors here would abort the process.
+    gc.freeze()
+    # With this end closed, sending fails as soon as the parent has died.
+    receiver.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    with suppress(Exception):  # the parent meets the same error, and reports it
+    # OpenMP's threads do not survive a fork.
+    torch.set_num_threads(1)
+    with suppress(Exception):  # The parent will meet the same error, and report it.
         for key in keys:
             message = io.BytesIO()
             _TensorPickler(message, pickle.HIGHEST_PROTOCOL).dump(prepare(key))
@@ -62,7 +68,7 @@ def _produce(
 
 
 class _TensorPickler(pickle.Pickler):
-    """Pickles tensors as NumPy arrays, which load several times faster."""
+    """This pickler stores tensors as NumPy arrays, which load several times faster."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -1,4 +1,4 @@
-"""Logging to TensorBoard and the other trackers, through the integrations of `Trainer`."""
+"""This module logs to experiment trackers such as TensorBoard through `Trainer`'s integrations."""
 
 import importlib.util
 import os
@@ -12,7 +12,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from tilt_hf.config.run import RunConfig
 from tilt_hf.errors import require, unknown_name
 
-# Each is named after its package.
+# Each tracker has the same name as its Python package.
 _TRACKERS = (
     "tensorboard",
     "wandb",
@@ -34,33 +34,37 @@ _PROJECT_VARIABLES = (
 
 
 def tracker_names(settings: RunConfig) -> list[str]:
-    """Return the trackers of `report_to`, once each is known to be installed."""
+    """Return the trackers that `report_to` names, after checking that each one is installed."""
     names = [name for name in settings.report_to if name != "none"]
     for name in names:
         if name not in _TRACKERS:
             raise unknown_name("tracker", name, [*_TRACKERS, "none"])
         require(
             importlib.util.find_spec(name),
-            f"report_to {name} needs its package. Install it with `pip install {name}`.",
+            (
+                f"report_to is {name}, but that package is not installed. Install it with `pip "
+                f"install {name}`."
+            ),
         )
     return names
 
 
 class TrackerGroup(TrainerCallback):
-    """One run in each tracker. It stays open after training, so that the test scores join it.
+    """This callback forwards a run's logs to each of its experiment trackers.
 
-    It goes after the user's callbacks, so that it gets what they add to a log entry.
+    The trackers stay open after training, so that the test scores are logged to the same run. It
+    must come after the user's callbacks, so that it receives what they add to a log entry.
     """
 
     def __init__(self, trackers: list[TrainerCallback]) -> None:
         self.trackers = trackers
-        self._begun_with: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+        self._start_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if self._begun_with is None:
-            self._begun_with = (args, state, control), kwargs
+        if self._start_arguments is None:
+            self._start_arguments = (args, state, control), kwargs
             for tracker in self.trackers:
                 tracker.on_train_begin(args, state, control, **kwargs)
 
@@ -74,24 +78,30 @@ class TrackerGroup(TrainerCallback):
             tracker.on_log(args, state, control, **kwargs)
 
     def close(self) -> None:
-        if self._begun_with is not None:
-            arguments, keywords = self._begun_with
+        """End the run in each tracker, if one was started."""
+        if self._start_arguments is not None:
+            arguments, keywords = self._start_arguments
             for tracker in self.trackers:
                 tracker.on_train_end(*arguments, **keywords)
 
 
 @contextmanager
 def tracking(settings: RunConfig, suffix: str = "") -> Iterator[list[TrainerCallback]]:
-    """Open the run's trackers, as a list of callbacks to put last. `suffix` ends the run's name."""
+    """Open a run's experiment trackers, and yield them as a list of callbacks to put last.
+
+    `suffix` is appended to the run's name in the trackers.
+    """
     from transformers.integrations import get_reporting_integration_callbacks
 
     folder = Path(settings.output_dir).expanduser().resolve()
     run_name = f"{settings.run_name or folder.name}{suffix}"
-    usual = {"TENSORBOARD_LOGGING_DIR": str(folder / settings.project / run_name)}
+    defaults = {"TENSORBOARD_LOGGING_DIR": str(folder / settings.project / run_name)}
     projects = dict.fromkeys(_PROJECT_VARIABLES, settings.project)
-    variables = {name: v for name, v in (usual | projects).items() if name not in os.environ}
+    variables = {
+        name: value for name, value in (defaults | projects).items() if name not in os.environ
+    }
     variables |= projects if "project" in settings.model_fields_set else {}
-    before = {name: os.environ.get(name) for name in variables}
+    previous_values = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     trackers = TrackerGroup([])
     try:
@@ -100,7 +110,7 @@ def tracking(settings: RunConfig, suffix: str = "") -> Iterator[list[TrainerCall
         yield [trackers]
     finally:
         trackers.close()
-        for name, value in before.items():
+        for name, value in previous_values.items():
             if value is None:
                 del os.environ[name]
             else:

@@ -1,1 +1,1 @@
-"""`pretrain`, on an `accelerate` loop."""
+"""This package implements `pretrain`, with a training loop built on `accelerate`."""

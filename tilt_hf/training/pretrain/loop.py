@@ -1,4 +1,4 @@
-"""The pretraining loop. It takes plain batches, and knows nothing of where they come from."""
+"""This module has the pretraining loop, which trains on batches without knowing their source."""
 
 import json
 import math
@@ -43,13 +43,19 @@ from tilt_hf.training.engine.launch import Callbacks
 from tilt_hf.training.engine.prefetch import prefetched
 from tilt_hf.training.pretrain.schedule import TrainingSchedule
 
-_UPDATES_AHEAD = 2  # updates whose batches are being made while one trains
-_SAMPLED_UPDATES = 128  # updates that the shapes are chosen from
+_UPDATES_AHEAD = 2  # This many batches are prepared while one trains.
+_SAMPLED_UPDATES = 128  # The padded shapes are chosen from this many batches.
 
 
 @dataclass(frozen=True)
 class Update:
-    """This process's parts of a batch, on the host, and the counts of the whole batch."""
+    """This record holds the inputs of one optimizer step, prepared on the CPU.
+
+    Attributes:
+        parts: This process's micro-batches, one for each gradient accumulation step.
+        targets: The number of predicted tokens in the whole batch, over all processes.
+        tokens: The number of input tokens in the whole batch, over all processes.
+    """
 
     parts: list[ModelInputs]
     targets: int
@@ -57,10 +63,20 @@ class Update:
 
 
 class PretrainingLoop:
-    """`course` gives each update's batch and rate. `validate(model)` gives metrics to log.
+    """This loop pretrains a model with `accelerate`, and sends `Trainer`'s events to callbacks.
 
-    No row of a batch has more than `longest` tokens. `callbacks` get the events of `Trainer`, with
-    `args`, and their requests to log, validate, save or stop are followed.
+    Args:
+        accelerator: The accelerator that runs the training.
+        checkpoints: The run's checkpoint folders.
+        distributed: The model and its optimizer.
+        adapter: The adapter that builds this architecture's inputs and computes its loss.
+        tokenizer: The tokenizer to save in each checkpoint.
+        schedule: The source of each step's batch and learning rate.
+        longest: The maximum number of tokens in a row of a batch.
+        validate: A function that scores a model, and returns the metrics to log.
+        args: The `TrainingArguments` that the callbacks receive.
+        callbacks: The callbacks, which may ask the loop to log, validate, save or stop.
+        title: The text that is printed when training starts.
     """
 
     def __init__(
@@ -77,15 +93,19 @@ class PretrainingLoop:
         callbacks: Callbacks = (),
         title: str = "Pretraining",
     ) -> None:
-        self.settings, self.accelerator = schedule.settings, accelerator
+        self.settings = schedule.settings
+        self.accelerator = accelerator
         self.distributed = distributed
-        self.model, self.adapter = distributed.model.train(), adapter
-        self.schedule, self.validate = schedule, validate
-        # All that a checkpoint holds besides weights and moments: data and dropout follow the step.
+        self.model = distributed.model.train()
+        self.adapter = adapter
+        self.schedule = schedule
+        self.validate = validate
+        # A checkpoint needs only this state, the weights and the optimizer, because the batches and
+        # the dropout masks are functions of the step.
         self.state: Json = {"step": 0, "tokens": 0, "seconds": 0.0, "history": []}
         if distributed.checkpoint:
             self.state = json.loads((distributed.checkpoint / "loop_state.json").read_bytes())
-        # Before resuming, which may lengthen the course.
+        # Choose the shapes before resuming, which may add steps to the schedule.
         self.shapes = adapter.shapes(
             self._sample(), longest, accelerator.device, self.settings.torch_compile
         )
@@ -98,12 +118,12 @@ class PretrainingLoop:
         self.cycle = TrainingCycle(
             distributed, checkpoints, tokenizer, self.progress, self.settings.eval_steps, self.state
         )
-        self._pending_values: list[
-            torch.Tensor
-        ] = []  # each step's loss and gradient norm, on the device
+        # This holds the loss and gradient norm of each step that is not yet logged, on the device.
+        self._pending_values: list[torch.Tensor] = []
 
         self.is_solved = False
-        self.args, self.control = args, TrainerControl()
+        self.args = args
+        self.control = TrainerControl()
         self.trainer_state = TrainerState(
             global_step=self.state["step"],
             max_steps=schedule.steps,
@@ -119,10 +139,11 @@ class PretrainingLoop:
         restore_callbacks(self.handler.callbacks, self.state.get("callbacks", []))
         self._event("on_init_end")
 
-    def run(self, keep: Callable[[Json], None]) -> Json:
-        """Train to the last step, and return its validation.
+    def run(self, save_snapshot: Callable[[Json], None]) -> Json:
+        """Train until the run ends, and return the final validation metrics.
 
-        `keep` gets the validation of each step of `keep_steps`, while the model is at that step.
+        At each step that the setting `keep_steps` lists, `save_snapshot` is called with that step's
+        validation metrics.
         """
         self._event("on_train_begin")
         self._event("on_epoch_begin")
@@ -134,7 +155,7 @@ class PretrainingLoop:
                 if self.control.should_training_stop or self.is_solved:
                     break
                 if self.state["step"] in (self.settings.keep_steps or ()):
-                    keep(metrics)
+                    save_snapshot(metrics)
                 if self.cycle.due.save:
                     self.state["callbacks"] = callback_states(self.handler.callbacks)
                     self.cycle.checkpoint(self.state["step"], loop_state=self.state)
@@ -144,32 +165,36 @@ class PretrainingLoop:
         return metrics
 
     def _has_solved(self, metrics: Json) -> bool:
-        """Only a regular validation counts, so that no callback changes where the run ends."""
-        goal, is_regular = (
-            self.settings.stop_accuracy,
-            not self.state["step"] % self.settings.eval_steps,
-        )
+        """Return whether the validation accuracy has reached the setting `stop_accuracy`.
+
+        Only validations at multiples of `eval_steps` count, so that a callback that asks for an
+        extra validation cannot change where the run ends.
+        """
+        goal = self.settings.stop_accuracy
+        is_regular = self.state["step"] % self.settings.eval_steps == 0
         return bool(goal and is_regular and metrics["validation_accuracy"] >= goal)
 
     def _end_step(self, update: Update) -> Json:
-        """Do what is due after an update, and return its validation if it has one."""
+        """Log and validate if that is due after a step, and return any validation metrics."""
         step = self.state["step"] = self.state["step"] + 1
         if step == self.schedule.next_check(step - 1) < self.schedule.steps:
             self.progress.say(self.schedule.evaluate(step, self.distributed.gather()) or "")
             self.progress.steps = self.trainer_state.max_steps = self.schedule.steps
-        self.trainer_state.global_step, self.trainer_state.epoch = step, step / self.schedule.steps
+        self.trainer_state.global_step = step
+        self.trainer_state.epoch = step / self.schedule.steps
         self.cycle.end_step(step, update.tokens, validate=step in (self.settings.keep_steps or ()))
         if self._event("on_step_end").log:
             self._log_training(step)
         return self._log_validation(step) if self.cycle.due.validate else {}
 
     def _event(self, name: str, *arguments: object) -> DueActions:
-        """Call the callbacks, and add their requests to what is due."""
+        """Send an event to the callbacks, and return the actions that are then due."""
         handle = getattr(self.handler, name)
         self.control = handle(self.args, self.trainer_state, self.control, *arguments)
         return self.cycle.take_requests(self.state["step"], self.control)
 
     def _updates(self) -> Generator[Update, None, None]:
+        """Yield the inputs of each remaining step, prepared ahead of time where that is faster."""
         device = self.accelerator.device
         while (done := self.state["step"]) < self.schedule.steps:
             steps = range(done, self.schedule.next_check(done))
@@ -177,7 +202,8 @@ class PretrainingLoop:
                 yield from prefetched(self.prepare, steps)
             elif device.type == "cpu":
                 yield from self._updates_from_a_thread(steps)
-            else:  # a thread would only take the interpreter lock from the kernels' launches
+            # A thread would compete for the interpreter lock with the launches of GPU kernels.
+            else:
                 yield from map(self.prepare, steps)
 
     def _updates_from_a_thread(self, steps: range) -> Iterator[Update]:
@@ -190,19 +216,27 @@ class PretrainingLoop:
             yield from (future.result() for future in waiting)
 
     def _parts(self, batch: Batch) -> list[Batch]:
-        """For each process in turn, and again for each accumulation step."""
-        every = self.accelerator.num_processes * self.settings.gradient_accumulation_steps
-        return [{name: t[first::every] for name, t in batch.items()} for first in range(every)]
+        """Split a batch into micro-batches, ordered by accumulation step and then by process."""
+        count = self.accelerator.num_processes * self.settings.gradient_accumulation_steps
+        return [
+            {name: tensor[first::count] for name, tensor in batch.items()} for first in range(count)
+        ]
 
     def _sample(self) -> Iterator[BatchSize]:
+        """Yield the sizes of a sample of the run's micro-batches, to choose the padded shapes."""
         for step in range(
             0, self.schedule.steps, math.ceil(self.schedule.steps / _SAMPLED_UPDATES)
         ):
             yield from map(BatchSize.of, self._parts(self.schedule.batch(step)))
 
     def prepare(self, step: int) -> Update:
-        """Every process builds the whole batch, so each knows the count that divides the loss."""
-        accelerator, batch = self.accelerator, self.schedule.batch(step)
+        """Return this process's inputs for a step.
+
+        Every process builds the whole batch, so each knows the total number of targets, by which
+        the loss is divided.
+        """
+        accelerator = self.accelerator
+        batch = self.schedule.batch(step)
         parts = [
             self.adapter.lm_inputs(
                 self.model, part, self.shapes.of(BatchSize.of(part)) if self.shapes else None
@@ -213,8 +247,13 @@ class PretrainingLoop:
         return Update(parts, targets, int(batch["attention_mask"].sum()))
 
     def step(self, update: Update) -> None:
-        """It reads nothing back from the device, so the host runs ahead of it."""
-        accelerator, step, device = self.accelerator, self.state["step"], self.accelerator.device
+        """Run the forward pass, the backward pass and the optimizer for one batch.
+
+        No value is read back from the device, so the CPU never waits for the GPU.
+        """
+        accelerator = self.accelerator
+        step = self.state["step"]
+        device = self.accelerator.device
         ranks = accelerator.num_processes
         self.cycle.begin_step(step, accelerator.process_index)
         for group in self.optimizer.param_groups:
@@ -233,9 +272,10 @@ class PretrainingLoop:
                 accelerator.accumulate(self.wrapped),
                 step_kernels(self.model, self.settings, bool(self.shapes)),
             ):
-                share = self.adapter.lm_loss(self.model, self.wrapped, inputs, update.targets)
-                accelerator.backward(share * ranks * len(update.parts))  # it averages over both
-            loss += share.detach()
+                part_loss = self.adapter.lm_loss(self.model, self.wrapped, inputs, update.targets)
+                # accelerate averages over processes and accumulation steps, but the sum is needed.
+                accelerator.backward(part_loss * ranks * len(update.parts))
+            loss += part_loss.detach()
         limit = self.settings.max_grad_norm or math.inf
         norm = torch.as_tensor(accelerator.clip_grad_norm_(self.model.parameters(), limit)).to(loss)
         self._event("on_pre_optimizer_step")
@@ -245,14 +285,15 @@ class PretrainingLoop:
         self._pending_values.append(torch.stack([loss, norm / ranks]))
 
     def _log_training(self, step: int) -> None:
-        """Read the steps since the last entry back from the device."""
-        unread = self.accelerator.reduce(torch.stack(self._pending_values), "sum").cpu()
+        """Check that the losses since the last log entry are finite, and log their mean."""
+        values = self.accelerator.reduce(torch.stack(self._pending_values), "sum").cpu()
         self._pending_values.clear()
-        for at, (loss, norm) in enumerate(unread.tolist(), step - len(unread) + 1):
-            self.cycle.require_finite(at, loss, grad_norm=norm)
+        for earlier_step, (loss, norm) in enumerate(values.tolist(), step - len(values) + 1):
+            self.cycle.require_finite(earlier_step, loss, grad_norm=norm)
         entry = {
-            "loss": unread[:, 0].mean().item(),
-            "grad_norm": unread[-1, 1].nan_to_num(0, 0).item(),  # fp16 skips an overflow
+            "loss": values[:, 0].mean().item(),
+            # In fp16 a step whose gradient overflows is skipped, and its norm is logged as 0.
+            "grad_norm": values[-1, 1].nan_to_num(0, 0).item(),
             "learning_rate": self.optimizer.param_groups[0]["lr"],
             "tokens_per_second": self.progress.tokens_per_second,
         }
@@ -261,6 +302,7 @@ class PretrainingLoop:
         self.progress.report(step, entry["loss"])
 
     def _log_validation(self, step: int) -> Json:
+        """Score the model on the validation data, and log and return the metrics."""
         with fast_kernels(self.model):
             metrics = self.validate(self.distributed.gather())
         loss = metrics["validation_loss"]

@@ -1,4 +1,4 @@
-"""`pretrain`: open the source, check the model, train it and save it."""
+"""This module defines `pretrain`, which loads the data, and checks, trains and saves a model."""
 
 import os
 import shutil
@@ -114,7 +114,8 @@ def pretrain(
 def pretrain(source: PretrainConfig, *, dry_run: bool) -> RunResult | Preview: ...
 
 
-@with_config_signature(PretrainConfig)  # type: ignore[misc]  # a class's own options pass through too
+# The options of a user's language class are accepted too, which the type checker cannot see.
+@with_config_signature(PretrainConfig)  # type: ignore[misc]
 def pretrain(
     source: SourceLike | type[Language] = None,
     output_dir: str | os.PathLike[str] | None = None,
@@ -123,32 +124,35 @@ def pretrain(
     dry_run: bool = False,
     **settings: Unpack[PretrainKeywords],
 ) -> RunResult | Preview:
-    """Pretrain a model on `source`, and save it in `output_dir`.
+    """Pretrain a model on an artificial language or a corpus, and save it in `output_dir`.
 
-    The same call again resumes an unfinished run, and only reads a finished one. No object that
-    you pass is changed.
+    Repeating the call resumes an unfinished run, or returns the results of a finished one without
+    training again. The objects that you pass are not modified.
 
     Args:
-        source: A language's name or class, a corpus's name or path, or a `Dataset` or
-            `DatasetDict`, streamed or not, with text or with `input_ids`. A `PretrainConfig` holds
-            all the settings.
-        output_dir: The run's folder.
-        callbacks: `TrainerCallback`s, as for `Trainer`. The whole run is one epoch to them.
-        dry_run: Train nothing, and return the settings, the splits and a few examples, to print.
-        **settings: The flags of `tilt-hf pretrain`, such as `preset="tiny"` or `encoder="lstm"`,
-            and the options that a language's class declares. `architecture` may also be a config
-            or a model of `transformers`, and `tokenizer` a tokenizer.
+        source: The pretraining data. It is a language's name or class, a corpus's name or path, or
+            a `Dataset` or `DatasetDict` (streamed or not) with text or `input_ids`. You may instead
+            pass a `PretrainConfig` with all the settings.
+        output_dir: The folder for the model, its results and its checkpoints.
+        callbacks: A list of `TrainerCallback`s, as for `Trainer`. They see the whole run as one
+            epoch.
+        dry_run: If true, nothing is trained, and a printable preview of the settings, the splits
+            and a few examples is returned.
+        **settings: Any flag of `tilt-hf pretrain`, such as `preset="tiny"` or `encoder="lstm"`, and
+            any option that the language's class declares. `architecture` may also be a
+            `transformers` config or model, and `tokenizer` may be a tokenizer object.
 
     Returns:
-        The finished run, with its scores as `metrics`. Under `dry_run`, a preview.
+        A `RunResult` with the validation scores in `metrics`, or the preview if `dry_run` is true.
 
     Raises:
-        TiltError: If a setting, the source or the model does not fit, if `output_dir` holds
-            another run, or if training diverges.
+        TiltError: If a setting, the source or the model is invalid, if `output_dir` holds a
+            different run, or if training diverges.
 
     Examples:
-        >>> run = pretrain(load_artlang("dyck", vocab_size=100), "runs/dyck", preset="tiny")
-        >>> run.metrics["validation_loss"]
+        >>> from tilt_hf import pretrain
+        >>> run = pretrain("dyck", "runs/dyck", preset="tiny", max_steps=20)
+        >>> loss = run.metrics["validation_loss"]
     """
     if isinstance(source, PretrainConfig):
         config = source.model_copy(
@@ -161,6 +165,7 @@ def pretrain(
 
 
 def _preview(settings: PretrainConfig) -> Preview:
+    """Return the settings, notes and first examples that a dry run shows."""
     with collecting_notes() as notes:
         setup = prepare_pretraining(settings, RunFolder(settings.output_dir), is_preview=True)
     ids = {}
@@ -176,14 +181,20 @@ def _preview(settings: PretrainConfig) -> Preview:
 def run_pretraining(
     settings: PretrainConfig, check: Callable[[], None] | None = None, callbacks: Callbacks = ()
 ) -> RunResult:
-    """Do a pretraining. `check` is called once the inputs are read, before anything is written."""
+    """Run or resume the pretraining that `settings` describes, and return its results.
+
+    If `check` is given, it is called after the inputs are read and before anything is written.
+    """
     with explain_resource_errors(settings.output_dir), keeping_random_state():
         check_launch(settings, callbacks)
         prepare_process()
-        # Before the processes connect: they would time out while one of them builds a large corpus.
+        # Load the data before the processes connect, or they would time out while one of them
+        # builds a large corpus.
         with collecting_notes() as notes:
             setup = prepare_pretraining(settings, RunFolder(settings.output_dir))
-            settings, source, adapter = setup.settings, setup.data.source, setup.adapter
+            settings = setup.settings
+            source = setup.data.source
+            adapter = setup.adapter
             check_engine(settings, adapter)
             check_fits(settings, adapter.build_lm, float(source.validation.ids.lengths.mean()))
             longest = setup.data.longest + 2
@@ -194,7 +205,10 @@ def run_pretraining(
         validation = SourceValidation(setup.data)
         require(
             validation.has_answers or not settings.stop_accuracy,
-            f"stop_accuracy is for a task with answers, and {settings.source} has none.",
+            (
+                "stop_accuracy needs a source with right answers to score, such as mqar, but the "
+                f"source {settings.source} has none. Remove stop_accuracy."
+            ),
         )
         identity = settings.identity(
             source=source.identity,
@@ -218,18 +232,20 @@ def _train(
     folder: RunFolder,
     outcome: Json,
 ) -> None:
-    settings, data = setup.settings, setup.data
+    """Train the model in its locked folder, and save it with `outcome` added to its results."""
+    settings = setup.settings
+    data = setup.data
     schedule = training_schedule(settings, data)
     args = training_arguments(
         settings, precision, schedule.steps, settings.eval_steps, LOSS, folder.path
     )
 
-    def untrained() -> PreTrainedModel:
+    def build_untrained() -> PreTrainedModel:
         with seeded_rng(settings.seed, "pretraining weights"):
             return setup.build()
 
     checkpoint = run_on_main_process(folder.checkpoints.resume_point)
-    model = model_to_resume(untrained(), checkpoint)
+    model = model_to_resume(build_untrained(), checkpoint)
     if settings.gradient_checkpointing:
         set_gradient_checkpointing(model, True)
     distributed = build_distributed_model(
@@ -241,10 +257,11 @@ def _train(
         gradient_accumulation_steps=settings.gradient_accumulation_steps,
         deepspeed_plugin=args.deepspeed_plugin,
     )
-    name, kind = data.source.identity["name"], setup.adapter.describe_body()["encoder"]
-    kind = kind.partition("@")[0]
+    name = data.source.identity["name"]
+    encoder = setup.adapter.describe_body()["encoder"]
+    encoder = encoder.partition("@")[0]
     hardware = describe_hardware(settings, precision)
-    title = f"Pretraining the {kind} on {name} ({settings.objective}), {hardware}"
+    title = f"Pretraining the {encoder} on {name} ({settings.objective}), {hardware}"
     print_notes(data.source.notes)
     with open_trackers(settings) as trackers:
         loop = PretrainingLoop(
@@ -271,11 +288,11 @@ def _train(
             run_on_main_process(write)
 
         try:
-            metrics = loop.run(keep=save)
+            metrics = loop.run(save_snapshot=save)
             require_not_diverged(
                 metrics["validation_loss"],
                 setup.adapter.config.vocab_size,
-                lambda: validation(untrained().to(accelerator.device))["validation_loss"],
+                lambda: validation(build_untrained().to(accelerator.device))["validation_loss"],
             )
             if (step := loop.state["step"]) < schedule.steps and not loop.is_solved:
                 stopped = f"A callback stopped the run after {step:,} of {schedule.steps:,} steps."
@@ -293,42 +310,54 @@ def _save_model(
     outcome: Json,
     is_last: bool,
 ) -> None:
-    """Save the model as the finished run, or before the last step as a snapshot beside it."""
+    """Save the model as the finished run, or as a snapshot in `step-N/` if `is_last` is false."""
     step = loop.state["step"]
-    place = folder.path if is_last else folder.path / f".step{PARTIAL}"
+    destination = folder.path if is_last else folder.path / f".step{PARTIAL}"
     setup.training_format.record_in(model.config)
-    save_model(model, place)
+    save_model(model, destination)
     earlier = load_fingerprints(setup.start.origin if setup.start else None)
-    save_fingerprints(place, np.union1d(setup.data.source.fingerprints, earlier))
-    if setup.original_dropout:  # the run's rate is a way to train, and no part of the architecture
+    save_fingerprints(destination, np.union1d(setup.data.source.fingerprints, earlier))
+    # The run's dropout is a training setting, so the saved config keeps the architecture's original
+    # rates.
+    if setup.original_dropout:
         config = deepcopy(model.config)
         config.update(setup.original_dropout)
-        config.save_pretrained(place)
+        config.save_pretrained(destination)
     is_causal = not setup.adapter.is_bidirectional
-    (generation_tokenizer(setup.tokenizer) if is_causal else setup.tokenizer).save_pretrained(place)
+    (generation_tokenizer(setup.tokenizer) if is_causal else setup.tokenizer).save_pretrained(
+        destination
+    )
     if is_last:
         finalize_run(folder, outcome, loop.state["history"])
         return
-    for path in place.rglob("*"):
+    for path in destination.rglob("*"):
         sync_to_disk(path)
-    write_json(place / RESULTS, folder.build_results(outcome, place))
-    shutil.rmtree(folder.snapshot(step), ignore_errors=True)  # a resumed run passes here again
-    place.rename(folder.snapshot(step))
+    write_json(destination / RESULTS, folder.build_results(outcome, destination))
+    # A resumed run may write the same snapshot again.
+    shutil.rmtree(folder.snapshot(step), ignore_errors=True)
+    destination.rename(folder.snapshot(step))
 
 
 def _build_outcome(
     setup: PretrainingSetup, loop: PretrainingLoop, model: PreTrainedModel, metrics: Json
 ) -> Json:
-    settings, source, accelerator = setup.settings, setup.data.source, loop.accelerator
-    state, counts = loop.state, parameter_counts(model)
-    public = {"source": source.identity["name"], "mixed_precision": accelerator.mixed_precision}
+    """Return the entries of `results.json` that describe the scores, the cost and the data."""
+    settings = setup.settings
+    source = setup.data.source
+    accelerator = loop.accelerator
+    state = loop.state
+    counts = parameter_counts(model)
+    command_values = {
+        "source": source.identity["name"],
+        "mixed_precision": accelerator.mixed_precision,
+    }
     if setup.architecture:
-        public |= {"architecture": setup.architecture["name"]}
+        command_values |= {"architecture": setup.architecture["name"]}
     if settings.tokenizer and Path(settings.tokenizer).expanduser().exists():
-        public["tokenizer"] = data_label(Path(settings.tokenizer).expanduser())
+        command_values["tokenizer"] = data_label(Path(settings.tokenizer).expanduser())
     if settings.lengths_from:
-        public |= dict.fromkeys(["lengths_from", *settings.corpus_choices()])
-        public |= {"lengths": source.identity["lengths"]}
+        command_values |= dict.fromkeys(["lengths_from", *settings.corpus_choices()])
+        command_values |= {"lengths": source.identity["lengths"]}
     return {
         "metrics": metrics,
         "compute": {
@@ -346,5 +375,5 @@ def _build_outcome(
         "source_files_sha256": source.file_digests,
         "source_texts_sha256": source.text_digests,
         "encoder_sha256": body_digest(model),
-        "command": command_for(settings, **public),
+        "command": command_for(settings, **command_values),
     } | loop.schedule.outcome(state["step"], model)

@@ -1,4 +1,4 @@
-"""What each step of pretraining trains on, at what rate, and when the run ends."""
+"""This module decides each pretraining step's batch and learning rate, and when the run ends."""
 
 from collections.abc import Callable
 from itertools import accumulate, pairwise
@@ -16,17 +16,15 @@ from tilt_hf.tasks.task import evaluation_mode
 from tilt_hf.tokens import IGNORE
 from tilt_hf.training.engine.optimization import DECAY_FRACTION, LearningRateSchedule
 
-_EXTENSION_POINT = (
-    1 - DECAY_FRACTION
-)  # of a stage's steps, where a trapezoid's rate would begin to fall
-_CHECKS_PER_STAGE, _MAX_EXTENSION = (
-    12,
-    3,
-)  # checks in a stage's own length, and how many such lengths
+# A stage is extended at this fraction of its steps, where a trapezoid schedule starts to decay.
+_EXTENSION_POINT = 1 - DECAY_FRACTION
+_CHECKS_PER_STAGE = 12  # A failed check adds the stage's planned steps divided by this number.
+_MAX_EXTENSION = 3  # A stage stops growing once its extra steps are this multiple of its plan.
 _CHECKED_TOKENS = 8192
 
 
 def training_schedule(settings: PretrainConfig, data: PretrainingData) -> "TrainingSchedule":
+    """Return a `StagedSchedule` if the source is a curriculum, or else a `TrainingSchedule`."""
     language = getattr(data.source, "language", None)
     if isinstance(language, Curriculum):
         return StagedSchedule(settings, language)
@@ -34,120 +32,145 @@ def training_schedule(settings: PretrainConfig, data: PretrainingData) -> "Train
 
 
 class TrainingSchedule:
-    """One schedule over one stream of batches."""
+    """This schedule runs `max_steps` steps on one stream of batches, with one warm-up and decay."""
 
     def __init__(self, settings: PretrainConfig, batch: Callable[[int], Batch]) -> None:
-        self.settings, self.batch = settings, batch
+        self.settings = settings
+        self.batch = batch
         self.lr_schedule = LearningRateSchedule.from_settings(settings, settings.max_steps)
 
     def resume(self, state: Json) -> None:
-        """`state` is the loop's, which a checkpoint keeps."""
+        """Restore the schedule from the training loop's state, which each checkpoint saves."""
 
     @property
     def steps(self) -> int:
         return self.settings.max_steps
 
     def rate(self, step: int) -> float:
+        """Return the learning rate of a step."""
         return self.settings.learning_rate * self.lr_schedule(step)
 
     def next_check(self, done: int) -> int:
-        """Batches may be made ahead up to this step, after which `review` may change the course."""
+        """Return the next step after `done` at which `evaluate` may change the schedule.
+
+        Batches may be prepared ahead only up to that step.
+        """
         return self.steps
 
     def evaluate(self, done: int, model: PreTrainedModel) -> str | None:
-        """Returns what to tell the user, if anything."""
+        """Check the model after `done` steps, and return a progress message if there is one."""
         return None
 
     def outcome(self, done: int, model: PreTrainedModel) -> Json:
-        """For the results of the run, or of its snapshot after `done` steps."""
+        """Return extra entries for the results of the run, or of its snapshot at step `done`."""
         return {}
 
 
 class StagedSchedule(TrainingSchedule):
-    """Each stage has a schedule of its own, which stands still while it waits for its lesson."""
+    """This schedule runs the stages of a curriculum in turn, each with its own warm-up and decay.
+
+    A stage may have a target accuracy. If the model has not reached it when the learning rate would
+    start to decay, the stage gets extra steps, during which the learning rate does not change.
+    """
 
     def __init__(self, settings: PretrainConfig, curriculum: Curriculum) -> None:
         super().__init__(settings, self._batch)
-        self.curriculum, self.stages = curriculum, curriculum.stages
+        self.curriculum = curriculum
+        self.stages = curriculum.stages
         totals = [0, *accumulate(stage.steps for stage in self.stages)]
         ends = [round(settings.max_steps * total / totals[-1]) for total in totals]
         self.planned = [stop - start for start, stop in pairwise(ends)]
-        self.waited = [0] * len(self.stages)
+        self.extra_steps = [0] * len(self.stages)
 
     def resume(self, state: Json) -> None:
-        self.waited = state.setdefault("waited", self.waited)
+        self.extra_steps = state.setdefault("waited", self.extra_steps)
 
     @property
     def steps(self) -> int:
-        return sum(self.planned) + sum(self.waited)
+        return sum(self.planned) + sum(self.extra_steps)
 
     def _locate(self, step: int) -> tuple[int, int, int]:
-        """A step's stage, its number there, and its number on that stage's schedule."""
-        for stage, (planned, waited) in enumerate(zip(self.planned, self.waited, strict=True)):
-            if step < planned + waited:
-                return stage, step, max(min(step, int(_EXTENSION_POINT * planned)), step - waited)
-            step -= planned + waited
+        """Find where a step of the whole run lies within the curriculum.
+
+        Returns:
+            The index of the stage, the step within that stage, and the step on the stage's learning
+            rate schedule, which does not count extra steps.
+        """
+        for stage, (planned, extra) in enumerate(zip(self.planned, self.extra_steps, strict=True)):
+            if step < planned + extra:
+                return stage, step, max(min(step, int(_EXTENSION_POINT * planned)), step - extra)
+            step -= planned + extra
         raise IndexError(step)
 
     def _batch(self, step: int) -> Batch:
-        stage, own, scheduled = self._locate(step)
+        stage, stage_step, scheduled = self._locate(step)
         progress = scheduled / self.planned[stage]
         rows = self.curriculum.rows_per_step(stage, progress, self.settings.batch_size)
-        span = Span(self.settings.data_seed, f"train {own}", 0, rows)
-        made = self.curriculum.step_rows(stage, progress, span)
-        return labelled_batch(made.ids, made.targets)
+        span = Span(self.settings.data_seed, f"train {stage_step}", 0, rows)
+        examples = self.curriculum.step_rows(stage, progress, span)
+        return labelled_batch(examples.ids, examples.targets)
 
     def rate(self, step: int) -> float:
         stage, _, scheduled = self._locate(step)
-        return self.settings.learning_rate * LearningRateSchedule.from_settings(
-            self.settings, self.planned[stage]
-        )(scheduled)
+        lr_schedule = LearningRateSchedule.from_settings(self.settings, self.planned[stage])
+        return self.settings.learning_rate * lr_schedule(scheduled)
 
     def _next_checks(self) -> dict[int, int]:
-        """The stages that may wait, by the step after which each is next checked."""
-        starts = [0, *accumulate(map(sum, zip(self.planned, self.waited, strict=True)))]
+        """Map the step of each upcoming accuracy check to the index of the stage that it checks."""
+        starts = [0, *accumulate(map(sum, zip(self.planned, self.extra_steps, strict=True)))]
         return {
-            starts[k] + int(_EXTENSION_POINT * self.planned[k]) + self.waited[k]: k
-            for k, stage in enumerate(self.stages)
-            if stage.until and self.planned[k] >= _CHECKS_PER_STAGE
+            starts[index]
+            + int(_EXTENSION_POINT * self.planned[index])
+            + self.extra_steps[index]: index
+            for index, stage in enumerate(self.stages)
+            if stage.until and self.planned[index] >= _CHECKS_PER_STAGE
         }
 
     def next_check(self, done: int) -> int:
         return min([step for step in self._next_checks() if step > done], default=self.steps)
 
     def evaluate(self, done: int, model: PreTrainedModel) -> str | None:
-        if (k := self._next_checks().get(done)) is None:
+        """Measure a stage's accuracy if a check is due, and extend the stage if it is too low."""
+        if (index := self._next_checks().get(done)) is None:
             return None
-        accuracy, name = self._accuracy(k, model), self.curriculum.parts[k].name
-        waits = (
-            accuracy < (self.stages[k].until or 0)
-            and self.waited[k] < _MAX_EXTENSION * self.planned[k]
+        accuracy = self._accuracy(index, model)
+        name = self.curriculum.parts[index].name
+        is_extended = (
+            accuracy < (self.stages[index].until or 0)
+            and self.extra_steps[index] < _MAX_EXTENSION * self.planned[index]
         )
-        self.waited[k] += self.planned[k] // _CHECKS_PER_STAGE if waits else 0
-        return f"step {done:,}: {name} is {accuracy:.0%} right{', so it goes on' if waits else ''}"
+        self.extra_steps[index] += self.planned[index] // _CHECKS_PER_STAGE if is_extended else 0
+        decision = ", so that stage is extended" if is_extended else ""
+        return f"step {done:,}: the accuracy on {name} is {accuracy:.0%}{decision}"
 
     def _accuracy(self, stage: int, model: PreTrainedModel) -> float:
+        """Return the model's accuracy on validation examples of a stage."""
         rows = max(1, _CHECKED_TOKENS // self.curriculum.row_length(stage, _EXTENSION_POINT))
         span = Span(self.settings.data_seed, "validation", 0, rows)
-        made = self.curriculum.step_rows(stage, _EXTENSION_POINT, span, lesson=True)
-        batch = labelled_batch(made.ids, made.targets)
+        examples = self.curriculum.step_rows(stage, _EXTENSION_POINT, span, lesson=True)
+        batch = labelled_batch(examples.ids, examples.targets)
         with evaluation_mode(model):
             hits = adapter_for(model.config).score_tokens(model, batch)[1]
         return float(hits[batch["labels"] != IGNORE].float().mean())
 
     def outcome(self, done: int, model: PreTrainedModel) -> Json:
-        stages, warnings = [], []
-        for k, (stage, part) in enumerate(zip(self.stages, self.curriculum.parts, strict=True)):
-            steps, accuracy = min(done, self.planned[k] + self.waited[k]), self._accuracy(k, model)
-            is_over, done = steps == self.planned[k] + self.waited[k], done - steps
+        """Return each stage's steps and accuracy, and a warning for each missed target accuracy."""
+        stages = []
+        warnings = []
+        for index, (stage, part) in enumerate(zip(self.stages, self.curriculum.parts, strict=True)):
+            steps = min(done, self.planned[index] + self.extra_steps[index])
+            accuracy = self._accuracy(index, model)
+            is_over = steps == self.planned[index] + self.extra_steps[index]
+            done = done - steps
             stages.append({"source": part.address, "steps": steps, "final_accuracy": accuracy})
             gave_up = (
-                self.waited[k] >= _MAX_EXTENSION * self.planned[k]
-                or self.planned[k] < _CHECKS_PER_STAGE
+                self.extra_steps[index] >= _MAX_EXTENSION * self.planned[index]
+                or self.planned[index] < _CHECKS_PER_STAGE
             )
             if stage.until and is_over and gave_up and accuracy < stage.until:
                 warnings.append(
-                    f"The model never learned the lesson {part.name}: it is {accuracy:.0%} right, "
-                    f"short of {stage.until:.0%}. Try more steps, or another learning_rate."
+                    f"The model never learned the lesson {part.name}, a stage of the "
+                    f"curriculum: its accuracy is {accuracy:.0%}, below the target of "
+                    f"{stage.until:.0%}. Raise max_steps, or try another learning_rate."
                 )
         return {"stages": stages, "warnings": warnings}

@@ -1,4 +1,4 @@
-"""What a pretraining run trains: one of our encoders, or another architecture."""
+"""This module prepares the architecture, the tokenizer and the data of a pretraining run."""
 
 import math
 from dataclasses import dataclass, field
@@ -45,17 +45,33 @@ from tilt_hf.training.engine.hardware import check_vocabulary_fits
 
 @dataclass(frozen=True)
 class PretrainingSetup:
-    settings: PretrainConfig  # with all that depends on the architecture settled
+    """This record holds everything that is needed to start a pretraining run.
+
+    Attributes:
+        settings: The run's settings, with the values that depend on the architecture filled in.
+        adapter: The adapter that builds and runs this architecture.
+        tokenizer: The tokenizer of the model.
+        data: The training and validation batches.
+        architecture: The name and digest of the architecture, or None for a built-in encoder.
+        start: The checkpoint whose weights training starts from, if `keep_weights` is set.
+        digest: A digest of the architecture's config and tokenizer.
+        original_dropout: The dropout rates in the architecture's own config, which are restored
+            when the model is saved.
+    """
+
+    settings: PretrainConfig
     adapter: ModelAdapter
     tokenizer: PreTrainedTokenizerBase
     data: PretrainingData
-    architecture: Json | None = None  # the name and digest of another architecture
-    start: Checkpoint | None = None  # the model that `keep_weights` goes on from
-    digest: str | None = None  # of the architecture's config and tokenizer
-    original_dropout: Values = field(default_factory=dict)  # the architecture's rates
+    architecture: Json | None = None
+    start: Checkpoint | None = None
+    digest: str | None = None
+
+    original_dropout: Values = field(default_factory=dict)
 
     @property
     def training_format(self) -> TrainingFormat:
+        """Return how the training text was formatted, so that later scoring can do the same."""
         source = self.data.source
         if self.settings.pack_length or source.validation.labels is not None:
             return TrainingFormat(context=source.longest + 1)
@@ -63,6 +79,7 @@ class PretrainingSetup:
         return TrainingFormat(None, True, rules, source.language_code if rules == "moses" else None)
 
     def build(self) -> PreTrainedModel:
+        """Return the model as it is before training, with random or pretrained weights."""
         model = self.adapter.build_lm()
         if self.start is None:
             self.adapter.rescale(
@@ -71,7 +88,8 @@ class PretrainingSetup:
             if self.settings.sinusoidal_positions:
                 fix_positions(model)
             return model
-        if self.settings.objective == "bilm":  # its output words are the source's
+        # ELMo's output layer is new, because it predicts the source's words.
+        if self.settings.objective == "bilm":
             model.base_model.load_state_dict(self.start.model(bare=True).base_model.state_dict())
             return model
         if self.start.folder is None:
@@ -80,26 +98,36 @@ class PretrainingSetup:
                 model.load_state_dict(given.state_dict())
             else:
                 model.base_model.load_state_dict(given.base_model.state_dict(), strict=False)
-                add_note("The model has no output layer for this objective, so a new one trains.")
+                add_note(
+                    "The model has no output layer for this pretraining objective, so a new "
+                    "one is trained from random weights."
+                )
             return model
         with quiet_transformers():
             model, missing = load_weights(type(model), self.start.folder, model.config, model.dtype)
         if missing:
-            add_note("The checkpoint has no output layer, so a new one trains.")
+            add_note(
+                "The checkpoint has no output layer, so a new one is trained from random weights."
+            )
         return model
 
 
 def lesson_settings(adapter: ModelAdapter) -> Values:
-    """What `copying` needs for this architecture, beyond its recipe."""
-    recipe, factor = SOURCE_RECIPES[LESSONS], width_factor(adapter.config.hidden_size)
+    """Return the settings that adapt the warm-start curriculum `copying` to an architecture.
+
+    The learning rate and the initialisation are scaled to the model's hidden size.
+    """
+    recipe = SOURCE_RECIPES[LESSONS]
+    factor = width_factor(adapter.config.hidden_size)
     scales = ("learning_rate", "initializer_range", "embedding_std")
-    own: Values = {name: round(recipe[name] * factor, 6) for name in scales}
+    values: Values = {name: round(recipe[name] * factor, 6) for name in scales}
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        has_table = position_table(adapter.build_lm()) is not None
-    if has_table:  # under AdamW such a model is far slower to learn them
-        own |= {"sinusoidal_positions": True, "optimizer": "muon"}
-        own["learning_rate"] = round(4e-3 * factor, 6)
-    return own
+        has_position_table = position_table(adapter.build_lm()) is not None
+    # With AdamW, a model with learned positions is far slower to learn the curriculum.
+    if has_position_table:
+        values |= {"sinusoidal_positions": True, "optimizer": "muon"}
+        values["learning_rate"] = round(4e-3 * factor, 6)
+    return values
 
 
 def build_pretraining_data(
@@ -108,17 +136,19 @@ def build_pretraining_data(
     adapter: ModelAdapter,
     tokenizer: PreTrainedTokenizerBase,
 ) -> PretrainingData:
-    """Return the batches of `source` in the ids of the model's tokenizer."""
+    """Return the batches of the source, as ids of the model's tokenizer."""
     positions = adapter.max_positions
-    reads_pieces = settings.tokenizer or (settings.architecture and not settings.word_tokenizer)
-    if reads_pieces and not source.holds_token_ids and not _has_source_ids(tokenizer, source):
+    uses_subwords = settings.tokenizer or (settings.architecture and not settings.word_tokenizer)
+    if uses_subwords and not source.holds_token_ids and not _has_source_ids(tokenizer, source):
         longest = positions and min(positions, tokenizer.model_max_length)
         return SubwordData(source, settings, tokenizer, longest)
+    advice = "Shorten the rows." if source.holds_token_ids else "Lower max_length or pack_length."
     require(
         source.longest + 2 <= (positions or math.inf),
-        f"A sentence may have {source.longest + 2:,} tokens with its start and end, but this model "
-        f"has {positions or 0:,} positions. "
-        + ("Shorten the rows." if source.holds_token_ids else "Lower max_length or pack_length."),
+        (
+            f"A sentence of the source can have {source.longest + 2:,} tokens, including the start "
+            f"and end tokens, but this model has only {positions or 0:,} positions. {advice}"
+        ),
     )
     if source.holds_token_ids:
         return TokenizedData(source, settings, tokenizer)
@@ -126,7 +156,7 @@ def build_pretraining_data(
 
 
 def _has_source_ids(tokenizer: PreTrainedTokenizerBase, source: PretrainingSource) -> bool:
-    """Return whether the tokenizer's ids are the source's own, as `language_tokenizer`'s are."""
+    """Return whether the tokenizer gives each of the source's words the id that the source uses."""
     tokens = [*SPECIAL_TOKENS, *source.words]
     is_same_size = len(tokenizer) == len(tokens) and is_word_level(tokenizer)
     return is_same_size and tokenizer.convert_ids_to_tokens(range(len(tokens))) == tokens
@@ -135,7 +165,7 @@ def _has_source_ids(tokenizer: PreTrainedTokenizerBase, source: PretrainingSourc
 def prepare_pretraining(
     settings: PretrainConfig, run: RunFolder | None = None, is_preview: bool = False
 ) -> PretrainingSetup:
-    """Open the source, the tokenizer and the architecture of a run. No model is built yet."""
+    """Load the source, the tokenizer and the model's config for a run, without building a model."""
     tokenizer = None
     if settings.tokenizer:
         tokenizer = open_tokenizer(settings.value_of("tokenizer"), settings.hub_token)
@@ -161,17 +191,19 @@ def _word_tokenizer(source: PretrainingSource, is_masked: bool) -> PreTrainedTok
 
 def _prepare_with_architecture(
     settings: PretrainConfig,
-    given: PreTrainedTokenizerBase | None,
+    given_tokenizer: PreTrainedTokenizerBase | None,
     run: RunFolder | None,
     is_preview: bool,
 ) -> PretrainingSetup:
+    """Prepare a run that pretrains the model given as `architecture`, not a built-in encoder."""
     checkpoint = _open_architecture(settings)
     adapter = architecture_adapter(settings, checkpoint.config)
     adapter = adapter_for(adapter.with_overrides(settings.dropout))
     settings = _resolve_settings(settings, checkpoint, adapter)
-    is_masked, is_elmo = settings.objective == "mlm", settings.objective == "bilm"
+    is_masked = settings.objective == "mlm"
+    is_elmo = settings.objective == "bilm"
 
-    tokenizer = given
+    tokenizer = given_tokenizer
     if tokenizer is None and not settings.word_tokenizer:
         tokenizer = checkpoint.tokenizer()
     source = open_source(
@@ -185,27 +217,33 @@ def _prepare_with_architecture(
         tokenizer = train_tokenizer(tokenizer, source, settings.vocab_size, folder)
     elif tokenizer is None:
         tokenizer = _word_tokenizer(source, is_masked)
-    elif source.identity["kind"] == "language" and not (is_masked or is_elmo or given is not None):
+    elif source.identity["kind"] == "language" and not (
+        is_masked or is_elmo or given_tokenizer is not None
+    ):
         source.notes.append(
-            "This tokenizer cuts the language's words into pieces. For a warm start, "
-            "word_tokenizer is much faster."
+            "The model's tokenizer splits each word of the artificial language into several "
+            "subwords. If you only need the pretrained body, set word_tokenizer, which uses "
+            "one token per word and trains much faster."
         )
-    is_new = settings.new_tokenizer or settings.word_tokenizer or given is not None
+    is_new = settings.new_tokenizer or settings.word_tokenizer or given_tokenizer is not None
     if is_new and not settings.keep_weights:
         vocabulary = tokenizer_config_values(tokenizer)
-        if given is not None and matches_vocab_size(
+        if given_tokenizer is not None and matches_vocab_size(
             tokenizer, adapter.config
-        ):  # spare rows are kept
+        ):  # Keep the embedding table's size, even if it has unused rows.
             vocabulary["vocab_size"] = adapter.config.vocab_size
         adapter.config.update(adapter.with_ids_in_range(vocabulary))
     tokenizer = adapter.tokenizer_to_save(tokenizer)
-    rows = adapter.config.vocab_size
+    embedding_rows = adapter.config.vocab_size
+    advice = (
+        "Lower vocab_size." if settings.keep_weights else "Use new_tokenizer or word_tokenizer."
+    )
     require(
-        len(tokenizer) <= rows or is_elmo,  # ELMo's rows are the words that it predicts
-        f"The tokenizer has {len(tokenizer):,} tokens, but the config of {settings.architecture} "
-        f"has only {rows:,}. "
-        + (
-            "Lower vocab_size." if settings.keep_weights else "Use new_tokenizer or word_tokenizer."
+        # ELMo's vocab_size counts the words that it predicts, and not its input tokens.
+        len(tokenizer) <= embedding_rows or is_elmo,
+        (
+            f"The tokenizer has {len(tokenizer):,} tokens, but the config of "
+            f"{settings.architecture} has only {embedding_rows:,} embeddings. {advice}"
         ),
     )
     data = build_pretraining_data(settings, source, adapter, tokenizer)
@@ -215,19 +253,28 @@ def _prepare_with_architecture(
     start = checkpoint if settings.keep_weights else None
     weights = start and body_digest(start.model(bare=True))
     identity = {"name": checkpoint.name, "sha256": value_digest([tokenizer.get_vocab(), weights])}
-    digest = checkpoint.digest(not settings.word_tokenizer and given is None)
-    if given is not None:
-        digest = value_digest([digest, tokenizer_digest(given)])
+    digest = checkpoint.digest(not settings.word_tokenizer and given_tokenizer is None)
+    if given_tokenizer is not None:
+        digest = value_digest([digest, tokenizer_digest(given_tokenizer)])
     if start and start.model_object is not None:
         digest = value_digest([digest, start.weights_digest(start.model_object)])
-    rates = adapter_for(checkpoint.config).dropout_to_save()
-    return PretrainingSetup(settings, adapter, tokenizer, data, identity, start, digest, rates)
+    dropout_rates = adapter_for(checkpoint.config).dropout_to_save()
+    return PretrainingSetup(
+        settings, adapter, tokenizer, data, identity, start, digest, dropout_rates
+    )
 
 
 def _open_architecture(settings: PretrainConfig) -> Checkpoint:
+    """Open the model or config that `architecture` names, and check it against the settings."""
     keeps_weights = settings.keep_weights
     if settings.architecture == ELMO:
-        require(not keeps_weights, "keep_weights needs a checkpoint as the architecture.")
+        require(
+            not keeps_weights,
+            (
+                "keep_weights needs pretrained weights, but the architecture 'elmo' has none. "
+                "Give a checkpoint as architecture, or remove keep_weights."
+            ),
+        )
         return Checkpoint.elmo()
     checkpoint = Checkpoint.open(
         settings.value_of("architecture"),
@@ -237,20 +284,38 @@ def _open_architecture(settings: PretrainConfig) -> Checkpoint:
         settings.trust_code,
     )
     if not adapter_for(checkpoint.config).has_own_tokenizer:
-        require(not checkpoint.folder, "For one of our encoders, use encoder, not architecture.")
         require(
-            not settings.shape(), f"{checkpoint.name} has its own shape, so leave the sizes out."
+            not checkpoint.folder,
+            (
+                f"{checkpoint.name} is a saved tilt_hf encoder, but architecture takes other kinds "
+                "of model. To pretrain a built-in encoder, use the setting encoder instead."
+            ),
+        )
+        require(
+            not settings.shape(),
+            (
+                f"The config {checkpoint.name} already sets the model's sizes. Remove size "
+                "settings such as hidden_size, or change them in the config."
+            ),
         )
     if checkpoint.model_object is not None and not keeps_weights:
         add_note(
-            f"Only the architecture of {checkpoint.name} is used, with new random weights. Pass "
-            "keep_weights=True to start from its own."
+            f"Only the architecture of {checkpoint.name} is used, with new random weights. "
+            "Pass keep_weights=True to start from that model's weights."
         )
-    if keeps_weights and settings.tokenizer and (own := checkpoint.tokenizer_or_none()) is not None:
+    if (
+        keeps_weights
+        and settings.tokenizer
+        and (model_tokenizer := checkpoint.tokenizer_or_none()) is not None
+    ):
         require(
-            own.get_vocab() == open_tokenizer(settings.value_of("tokenizer")).get_vocab(),
-            "keep_weights keeps the model's embeddings, but tokenizer gives other ids than the "
-            "model's own. Leave it out.",
+            model_tokenizer.get_vocab()
+            == open_tokenizer(settings.value_of("tokenizer")).get_vocab(),
+            (
+                "keep_weights keeps the model's embeddings, but the given tokenizer has other ids "
+                "than the model's own tokenizer, so they would not match. Remove tokenizer or "
+                "keep_weights."
+            ),
         )
     return checkpoint
 
@@ -258,20 +323,25 @@ def _open_architecture(settings: PretrainConfig) -> Checkpoint:
 def _resolve_settings(
     settings: PretrainConfig, checkpoint: Checkpoint, adapter: ModelAdapter
 ) -> PretrainConfig:
-    """Finish the config with the values that depend on the architecture."""
+    """Return the settings with the values that depend on the architecture filled in."""
     objective = adapter.objective
     require(
         settings.objective in (None, objective),
-        f"A {adapter.config.model_type} model is pretrained with the objective {objective}, so "
-        f"{settings.objective} does not fit it.",
+        (
+            f"A {adapter.config.model_type} model can only be pretrained with the objective "
+            f"{objective}, but objective is {settings.objective}. Remove that setting."
+        ),
     )
-    has_choice = settings.new_tokenizer or settings.word_tokenizer or settings.tokenizer
+    chooses_tokenizer = settings.new_tokenizer or settings.word_tokenizer or settings.tokenizer
     require(
-        not (objective == "bilm" and has_choice),
-        "ELMo reads bytes, so it takes no other tokenizer.",
+        not (objective == "bilm" and chooses_tokenizer),
+        (
+            "ELMo reads the bytes of each word, so it cannot use another tokenizer. Remove the "
+            "settings tokenizer, new_tokenizer and word_tokenizer."
+        ),
     )
     values: Values = {"objective": objective}
-    if not (has_choice or checkpoint.folder or objective == "bilm"):
+    if not (chooses_tokenizer or checkpoint.folder or objective == "bilm"):
         needs_words = not (adapter.has_own_tokenizer or settings.keep_weights)
         values["word_tokenizer"] = needs_words or not checkpoint.config.name_or_path
     if settings.source in SOURCE_RECIPES and not settings.keep_weights:

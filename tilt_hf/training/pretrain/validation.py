@@ -1,4 +1,4 @@
-"""How well a model has learned its source."""
+"""This module scores a model on the validation split of the data that it is pretrained on."""
 
 import numpy as np
 from transformers import PreTrainedModel
@@ -16,7 +16,12 @@ from tilt_hf.tokens import IGNORE, SPECIAL_TOKENS, Ints, Ragged
 
 
 class SourceValidation:
-    """The validation loss, beside the optimum, and accuracy on closing tokens by arc length."""
+    """This callable scores a model on the validation sentences of its pretraining data.
+
+    It reports the loss and, where it is known, the lowest loss that any model could reach. For a
+    language of paired tokens such as brackets, it also reports the accuracy on closing tokens, by
+    their distance from the opening token (the arc length).
+    """
 
     def __init__(self, data: PretrainingData) -> None:
         self.batches = data.validation()
@@ -24,7 +29,8 @@ class SourceValidation:
         sentences = data.source.validation
         is_paired = (sentences.partner >= 0) & data.is_word_level
         arcs = is_paired * (sentences.ids.positions - sentences.partner)
-        self.arcs = Ragged(arcs.clip(0), sentences.ids.offsets)  # 0 unless the token closes a pair
+        # A token's arc length is 0 unless it closes a pair.
+        self.arcs = Ragged(arcs.clip(0), sentences.ids.offsets)
         self.seen_rate = data.source.seen_rate
         self.has_answers = sentences.labels is not None
         self.chance_level = getattr(getattr(data.source, "language", None), "chance_level", None)
@@ -37,8 +43,10 @@ class SourceValidation:
         self.targets = sum(int((batch["labels"] != IGNORE).sum()) for _, batch in self.batches)
         require(
             self.targets,
-            "No validation word was picked for masking. Raise validation_sentences or "
-            "mlm_probability.",
+            (
+                "No word in the validation sentences was chosen for masking, so there is no "
+                "masked-LM loss to measure. Raise validation_sentences or mlm_probability."
+            ),
         )
 
     def __call__(self, model: PreTrainedModel) -> Json:
@@ -58,7 +66,8 @@ class SourceValidation:
             metrics["validation_accuracy"] = float(hits.sum() / self.targets)
             metrics |= {} if self.chance_level is None else {"chance_accuracy": self.chance_level}
         if len(arcs):
-            counts, closed = np.bincount(arcs), np.bincount(arcs, correct)
+            counts = np.bincount(arcs)
+            closed = np.bincount(arcs, correct)
             metrics["validation_closing_accuracy"] = float(correct.mean())
             metrics["validation_closing_by_arc_length"] = {
                 str(arc): {"accuracy": float(closed[arc] / counts[arc]), "tokens": int(counts[arc])}
@@ -67,7 +76,13 @@ class SourceValidation:
         return metrics
 
     def _score(self, model: PreTrainedModel, rows: Ints, batch: Batch) -> tuple[np.ndarray, ...]:
-        """Return each sentence's loss and hits, and each closing token's arc length and hit."""
+        """Score one validation batch.
+
+        Returns:
+            Each sentence's summed loss, each sentence's number of correct predictions, each closing
+            token's distance from its opening token, and whether each closing token was predicted
+            correctly.
+        """
         losses, correct = (t.numpy() for t in adapter_for(model.config).score_tokens(model, batch))
         arcs = self.arcs.take(rows)
         columns = np.where(arcs.values > 0, arcs.positions + 1, 0)

@@ -1,1 +1,1 @@
-"""`transfer`, on a `Trainer`."""
+"""This package implements `transfer`, with a training loop built on `transformers.Trainer`."""

@@ -1,4 +1,4 @@
-"""What `TransferTrainer` supplies when its caller does not: model, collator, tokens and metrics."""
+"""This module supplies `TransferTrainer`'s default model, collator, tokenization and metrics."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -31,13 +31,11 @@ from tilt_hf.training.bodies.weights import copy_of
 _LABELLED = (CLASSIFY.name, REGRESS.name)
 _TASKS = (LM.name, *_LABELLED, PARSE.name)
 _PROBED_LENGTH = 16
-_MAX_PROBED_PARAMETERS = (
-    500_000_000  # parameters, above which a copy to probe may not fit in memory
-)
+_MAX_PROBED_PARAMETERS = 500_000_000  # A copy of a larger model may not fit in memory.
 
 
 def infer_task(model: PreTrainedModel) -> str:
-    """Return the task that the model's head is for."""
+    """Return the name of the task that the model's head is for, such as "lm" or "classify"."""
     name = type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__
     if "DependencyParsing" in name:
         return PARSE.name
@@ -45,8 +43,11 @@ def infer_task(model: PreTrainedModel) -> str:
         return REGRESS.name if model.config.num_labels == 1 else CLASSIFY.name
     require(
         hasattr(model, "generate") and not adapter_for(model.config).is_bidirectional,
-        f"A {name} has no head for the tasks {', '.join(_TASKS)}. Give it one with transplant, or "
-        "use Trainer with FrozenEncoderCallback.",
+        (
+            f"A {name} has no head for any task that TransferTrainer supports "
+            f"({', '.join(_TASKS)}). Give it a head with tilt_hf.transplant, or use "
+            "transformers.Trainer with FrozenEncoderCallback."
+        ),
     )
     return LM.name
 
@@ -58,8 +59,14 @@ def transplant_saved_model(
     train_dataset: Any,
     seed: int,
 ) -> PreTrainedModel:
-    """Return the body of a saved model under new embeddings and a head for the training data."""
-    require(tokenizer is not None, "A model that is given by name needs a processing_class.")
+    """Load a saved model's body, and give it new embeddings and a head for the training data."""
+    require(
+        tokenizer is not None,
+        (
+            "When model is a folder or a Hub id, TransferTrainer needs a tokenizer to build its "
+            "new embeddings. Pass the tokenizer as processing_class."
+        ),
+    )
     head: Json = {}
     if task == PARSE.name:
         values = parser_vocabulary(train_dataset)[1]
@@ -75,8 +82,12 @@ def transplant_saved_model(
 
 
 def _class_names(dataset: Any) -> list[str]:
+    """Return the names of a dataset's classes, in the order of their ids."""
     column = "labels" if "labels" in _first_row(dataset) else "label"
-    require(column in _first_row(dataset), "To classify, the rows need a column 'label'.")
+    require(
+        column in _first_row(dataset),
+        ("For the task classify, train_dataset needs a column named 'label' or 'labels'."),
+    )
     features = getattr(dataset, "features", None) or {}
     if names := getattr(features.get(column), "names", None):
         return names
@@ -86,8 +97,10 @@ def _class_names(dataset: Any) -> list[str]:
         return sorted(labels)
     require(
         all(type(label) is int and label >= 0 for label in labels),
-        f"The column {column!r} must hold names, or class ids from 0. For scores, use the task "
-        "regress.",
+        (
+            f"For the task classify, the column {column!r} must hold class names as strings, or "
+            "class ids as integers from 0. If the labels are numeric scores, pass task='regress'."
+        ),
     )
     return [str(label) for label in range(max(labels) + 1)]
 
@@ -95,10 +108,14 @@ def _class_names(dataset: Any) -> list[str]:
 def default_collator(
     task: str, tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig
 ) -> Callable[[list[Any]], Batch]:
+    """Return the data collator that a task uses unless the caller passes one."""
     if task not in _TASKS:
         raise unknown_name("task with a default collator", task, _TASKS)
     if tokenizer is None:
-        raise TiltError("Give the tokenizer as processing_class, or give a data_collator.")
+        raise TiltError(
+            "TransferTrainer cannot build a data collator without a tokenizer. Pass the "
+            "tokenizer as processing_class, or pass a data_collator."
+        )
     if task == PARSE.name:
         return DataCollatorForDependencyParsing(tokenizer, config)
     if task in _LABELLED:
@@ -109,6 +126,7 @@ def default_collator(
 def default_metrics(
     task: str, data_collator: Any, config: PreTrainedConfig
 ) -> Callable[[EvalPrediction], Mapping[str, float]] | None:
+    """Return a task's default `compute_metrics` function, or None if it has none."""
     if task == PARSE.name:
         return data_collator.compute_metrics
     if task == REGRESS.name or (task == CLASSIFY.name and _is_single_label(config)):
@@ -117,9 +135,11 @@ def default_metrics(
 
 
 def _label_scores(prediction: EvalPrediction) -> Json:
+    """Return regression scores if the model has one output, and otherwise classification scores."""
     from tilt_hf.tasks.metrics import ClassificationScores, RegressionScores
 
-    outputs, labels = prediction.predictions, prediction.label_ids
+    outputs = prediction.predictions
+    labels = prediction.label_ids
     logits = outputs[0] if isinstance(outputs, tuple) else outputs
     if logits.shape[-1] == 1:
         scores = RegressionScores(keep_in_memory=True)
@@ -141,9 +161,9 @@ def _is_single_label(config: PreTrainedConfig) -> bool:
 def tokenize_dataset(
     dataset: Any, task: str, tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig
 ) -> Any:
-    """Return the dataset with `input_ids` and class ids. One that has them stays as it is.
+    """Return the dataset with `input_ids` and numeric labels. One that has both is unchanged.
 
-    A language model's row is its text between a start and an end token, and is never cut.
+    For language modelling, each text gets a start and an end token, and is never truncated.
     """
     if isinstance(dataset, Mapping):
         return {
@@ -151,20 +171,26 @@ def tokenize_dataset(
         }
     if dataset is None or isinstance(dataset, str) or tokenizer is None or task not in _TASKS[:-1]:
         return dataset
-    first = _first_row(dataset)
-    needs_ids = "input_ids" not in first and "text" in first
-    is_language = task == LM.name and "partner" in first  # its rows have no start or end token
-    named = [name for name in ("label", "labels") if isinstance(first.get(name), str)]
-    named = named if task == CLASSIFY.name else []
-    labels = [name for name in ("label", "labels") if isinstance(first.get(name), int)]
-    numbered = labels if task == CLASSIFY.name and -1 in _labels_in(dataset, labels) else []
-    named += numbered + (labels if task == REGRESS.name else [])
-    if not (needs_ids or is_language or named):
+    first_row = _first_row(dataset)
+    needs_ids = "input_ids" not in first_row and "text" in first_row
+    # The rows of an artificial language have no start or end token.
+    is_language = task == LM.name and "partner" in first_row
+    label_columns = [name for name in ("label", "labels") if isinstance(first_row.get(name), str)]
+    label_columns = label_columns if task == CLASSIFY.name else []
+    integer_columns = [name for name in ("label", "labels") if isinstance(first_row.get(name), int)]
+    columns_with_missing = (
+        integer_columns
+        if task == CLASSIFY.name and -1 in _labels_in(dataset, integer_columns)
+        else []
+    )
+    label_columns += columns_with_missing + (integer_columns if task == REGRESS.name else [])
+    if not (needs_ids or is_language or label_columns):
         return dataset
 
     def encode(rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
         columns: dict[str, list[Any]] = {
-            name: [_encode_label(label, task, config) for label in rows[name]] for name in named
+            name: [_encode_label(label, task, config) for label in rows[name]]
+            for name in label_columns
         }
         if task == LM.name:
             start = [start_id(tokenizer)]
@@ -174,7 +200,12 @@ def tokenize_dataset(
             if "labels" in rows:
                 require(
                     ids == rows.get("input_ids"),
-                    "These rows have labels, which go with other ids than this tokenizer gives.",
+                    (
+                        "The dataset has a column 'labels', but this tokenizer does not reproduce "
+                        "its input_ids, so the labels would not line up with the tokens. Pass the "
+                        "tokenizer that produced input_ids as processing_class, or remove the "
+                        "column 'labels'."
+                    ),
                 )
                 columns["labels"] = [[-100, *row, *[-100] * len(end)] for row in rows["labels"]]
         elif needs_ids:
@@ -182,10 +213,10 @@ def tokenize_dataset(
         return columns
 
     if is_instance(dataset, "Dataset", "IterableDataset"):
-        replaced = [*named, *["partner"] * is_language]
+        replaced = [*label_columns, *["partner"] * is_language]
         return dataset.with_format(None).map(encode, batched=True, remove_columns=replaced)
     rows = [dict(dataset[index]) for index in range(len(dataset))]
-    columns = encode({name: [row[name] for row in rows] for name in first})
+    columns = encode({name: [row[name] for row in rows] for name in first_row})
     return [
         {name: value for name, value in row.items() if name != "partner"}
         | {name: values[index] for name, values in columns.items()}
@@ -194,20 +225,29 @@ def tokenize_dataset(
 
 
 def add_pair_separator_if_needed(tokenizer: PreTrainedTokenizerBase | None, *datasets: Any) -> Any:
-    """Return a tokenizer that marks the end of a pair's first text, if a dataset has pairs."""
-    single = [one for one in datasets if one is not None and not isinstance(one, Mapping | str)]
-    has_pairs = tokenizer is not None and any("text_pair" in _first_row(one) for one in single)
+    """Return the tokenizer, with a separator for text pairs if any dataset has `text_pair`."""
+    splits = [
+        dataset
+        for dataset in datasets
+        if dataset is not None and not isinstance(dataset, Mapping | str)
+    ]
+    has_pairs = tokenizer is not None and any(
+        "text_pair" in _first_row(dataset) for dataset in splits
+    )
     return with_pair_separator(tokenizer) if has_pairs else tokenizer
 
 
 def _first_row(dataset: Any) -> Mapping[str, Any]:
     row = next(iter(dataset), None)
-    require(row is not None, "The dataset has no rows.")
+    require(row is not None, ("A dataset that was passed to TransferTrainer has no rows."))
     return row if isinstance(row, Mapping) else {}
 
 
 def _labels_in(dataset: Any, columns: list[str]) -> Iterable[int]:
-    """Return the labels of a dataset. A stream may be endless, so it is taken to have a -1."""
+    """Return the labels in the first of `columns`, so that the caller can look for the label -1.
+
+    A stream may be endless, so it is assumed to contain -1.
+    """
     if not columns or not hasattr(dataset, "__len__"):
         return [-1]
     return (
@@ -218,7 +258,7 @@ def _labels_in(dataset: Any, columns: list[str]) -> Iterable[int]:
 
 
 def _encode_label(label: str | int, task: str, config: PreTrainedConfig) -> float:
-    """Return a label as the loss takes it. Among classes, -1 marks a row that has no label."""
+    """Convert a label to the number that the loss expects. The class -1 means "no label"."""
     if task == REGRESS.name:
         return float(label)
     if isinstance(label, int):
@@ -229,7 +269,11 @@ def _encode_label(label: str | int, task: str, config: PreTrainedConfig) -> floa
 
 
 def has_plain_loss(model: Any, task: str, args: TrainingArguments) -> bool:
-    """Return whether our loss is the model's own. Wrappers and other engines keep `Trainer`'s."""
+    """Return whether tilt_hf's fast loss can replace the model's own loss.
+
+    It cannot for multi-label classification, for a wrapped model such as a PEFT model, or under
+    `torch_compile`, DeepSpeed or FSDP.
+    """
     is_wrapped = not isinstance(model, PreTrainedModel) or getattr(model, "peft_config", None)
     has_other_engine = args.torch_compile or args.deepspeed_plugin or args.fsdp
     is_plain_task = task != CLASSIFY.name or _is_single_label(model.config)
@@ -237,9 +281,13 @@ def has_plain_loss(model: Any, task: str, args: TrainingArguments) -> bool:
 
 
 def probe_capabilities(model: PreTrainedModel, is_lm: bool) -> Capabilities:
-    """Probe a copy of a model that is not one of ours."""
+    """Test a copy of the model to find which fast paths it supports.
+
+    The built-in encoders need no test, and a very large model is not copied.
+    """
     if not adapter_for(model.config).needs_checking:
         return Capabilities()
     if model.num_parameters() > _MAX_PROBED_PARAMETERS:
-        return Capabilities(has_auxiliary_loss=is_lm)  # its own loss is right whatever it adds
+        # The model's own loss is right even if it adds auxiliary terms.
+        return Capabilities(has_auxiliary_loss=is_lm)
     return probe_model(copy_of(model).float(), _PROBED_LENGTH, is_lm=is_lm)[0]

@@ -1,4 +1,4 @@
-"""`transfer`: load the splits, build the model, check it, train, score and save."""
+"""This module defines `transfer`, which trains, scores and saves a model on a target task."""
 
 import os
 from collections.abc import Callable
@@ -104,48 +104,56 @@ def transfer(
     dry_run: bool = False,
     **settings: Unpack[TransferKeywords],
 ) -> RunResult | Preview:
-    """Train new embeddings and a head on a target, around the body of `model`, and score them.
+    """Give a pretrained model new embeddings and a new head, and train and score it on a task.
 
-    The same call again resumes an unfinished run, and only reads a finished one. No object that
-    you pass is changed.
+    The model's body, which is everything but its embeddings and head, is kept. For language
+    modelling, parsing and probing it is frozen by default. Repeating the call resumes an unfinished
+    run, or returns the results of a finished one. The objects that you pass are not modified.
 
     Args:
-        model: A run, its folder, a Hub id or a `transformers` model. `"random"`, `"scratch"` or a
-            `transformers` config gives random weights. A `TransferConfig` holds all the settings.
-        output_dir: The run's folder.
-        callbacks: `TrainerCallback`s, as for `Trainer`.
-        dry_run: Train nothing, and return the settings, the splits and a few examples, to print.
-        **settings: The flags of `tilt-hf transfer`, such as `control="shuffled"`. `data` may also
-            be a `Dataset` or a `DatasetDict`, streamed or not, with text or with `input_ids`.
-            `tokenizer` may be a tokenizer, and `compute_metrics` a function.
+        model: The pretrained model, as a `RunResult`, a folder, a Hub id or a `transformers` model.
+            `"random"`, `"scratch"` or a `transformers` config starts from random weights. You may
+            instead pass a `TransferConfig` with all the settings.
+        output_dir: The folder for the model, its results and its checkpoints.
+        callbacks: A list of `TrainerCallback`s, as for `Trainer`.
+        dry_run: If true, nothing is trained, and a printable preview of the settings, the splits
+            and a few examples is returned.
+        **settings: Any flag of `tilt-hf transfer`, such as `control="shuffled"`. `data` may also be
+            a `Dataset` or a `DatasetDict` (streamed or not) with text or `input_ids`. `tokenizer`
+            may be a tokenizer object, and `compute_metrics` may be a function.
 
     Returns:
-        The finished run, with its scores as `metrics`. Under `dry_run`, a preview.
+        A `RunResult` with the validation and test scores in `metrics`, or the preview if `dry_run`
+        is true.
 
     Raises:
-        TiltError: If a setting, the data or the model does not fit, if `output_dir` holds another
+        TiltError: If a setting, the data or the model is invalid, if `output_dir` holds a different
             run, or if training diverges.
 
     Examples:
-        >>> run = transfer("runs/nesting", "runs/english", data=dataset_dict, preset="tiny")
-        >>> run.metrics["test_perplexity"]
+        >>> from tilt_hf import load_artlang, pretrain, transfer
+        >>> model = pretrain("dyck", "runs/dyck", preset="tiny", max_steps=20)
+        >>> data = load_artlang("markov", vocab_size=50, num_sentences=500, num_held_out=50)
+        >>> run = transfer(model, "runs/markov", data=data, preset="tiny", max_steps=20)
+        >>> perplexity = run.metrics["test_perplexity"]
     """
     if isinstance(model, TransferConfig):
         config = model.model_copy(update={**settings, "output_dir": output_dir or model.output_dir})
     else:
         output_dir = output_dir or ("unused" if dry_run else None)
         config = TransferConfig(model=model, output_dir=output_dir, **settings)
-    do = _preview if dry_run else partial(run_transfer, callbacks=callbacks or ())
+    execute = _preview if dry_run else partial(run_transfer, callbacks=callbacks or ())
     try:
-        return do(config)
-    except LabelsAreScores:  # nothing has been written yet
+        return execute(config)
+    except LabelsAreScores:  # Nothing has been written yet, so the run can start again.
         if config.task_spec is not CLASSIFY:
             raise
-    add_note(f"The labels are scores, so the task is {REGRESS.name}.")
-    return do(config.model_copy(update={"task": REGRESS.name}))
+    add_note(f"The labels are scores rather than classes, so the task is {REGRESS.name}.")
+    return execute(config.model_copy(update={"task": REGRESS.name}))
 
 
 def _preview(config: TransferConfig) -> Preview:
+    """Return the settings, notes and first examples that a dry run shows."""
     with collecting_notes() as notes:
         start = open_starting_point(config)
         config = config.scaled_for_width(start.adapter.config.hidden_size, start.source_width)
@@ -156,7 +164,10 @@ def _preview(config: TransferConfig) -> Preview:
 def run_transfer(
     settings: TransferConfig, check: Callable[[], None] | None = None, callbacks: Callbacks = ()
 ) -> RunResult:
-    """Do a transfer. `check` is called once the inputs are read, before anything is written."""
+    """Run or resume the transfer that `settings` describes, and return its results.
+
+    If `check` is given, it is called after the inputs are read and before anything is written.
+    """
     with explain_resource_errors(settings.output_dir), keeping_random_state():
         check_launch(settings, callbacks)
         prepare_process()
@@ -168,21 +179,22 @@ def run_transfer(
             )
             check_engine(settings, start.adapter)
             task = load_task(settings, start, folder)
-            ready = None if folder.is_finished else _prepare(settings, start, task)
+            prepared = None if folder.is_finished else _prepare(settings, start, task)
         identity = _identity(settings, start, task)
         if check:
             check()
 
         def train(locked: RunFolder, outcome: Json) -> None:
-            assert ready is not None
+            assert prepared is not None
             print_notes(notes)
-            ready.run(locked, callbacks, outcome | {"notes": notes})
+            prepared.run(locked, callbacks, outcome | {"notes": notes})
 
         names = {"model": start.name, "data": task.identity["name"]}
         return run_once(settings, identity, names, callbacks, train)
 
 
 def _identity(settings: TransferConfig, start: StartingPoint, task: Task) -> Json:
+    """Return the settings and the digests of the model, data and code that decide the result."""
     body = start.adapter.describe_body()
     identity = settings.identity(model=start.identity, body=body, data=task.identity)
     code = {kind: definition.sha256 for kind, definition in settings.user_code.items()}
@@ -197,13 +209,14 @@ def _identity(settings: TransferConfig, start: StartingPoint, task: Task) -> Jso
 
 
 def _prepare(settings: TransferConfig, start: StartingPoint, task: Task) -> "_PreparedTransfer":
-    """Build the model at step 0, and find out once what it can do."""
+    """Build the model that will be trained, and check that it fits in memory and can run."""
     if settings.task_spec.trains:
         skeleton = partial(build_model, settings, start, task, random=True)
         check_fits(settings, skeleton, float(task.lengths["train"].mean()))
     model = build_model(settings, start, task)
     if settings.trainable_parts:
-        FrozenEncoderCallback(settings.trainable_parts).frozen_parameters(model)  # checks the names
+        # This raises an error if `trainable` names a part that the model does not have.
+        FrozenEncoderCallback(settings.trainable_parts).frozen_parameters(model)
     capabilities, precision = check_model(
         settings, start.adapter, partial(copy_of, model), task.longest, is_lm=task.is_lm
     )
@@ -213,7 +226,7 @@ def _prepare(settings: TransferConfig, start: StartingPoint, task: Task) -> "_Pr
 
 @dataclass(frozen=True)
 class _PreparedTransfer:
-    """A transfer that has passed its checks, with its model at step 0."""
+    """This class holds a transfer that has passed its checks and is ready to train."""
 
     settings: TransferConfig
     start: StartingPoint
@@ -223,12 +236,15 @@ class _PreparedTransfer:
     precision: str
 
     def run(self, folder: RunFolder, callbacks: Callbacks, outcome: Json) -> None:
-        """Train, score the held-out splits, and save the run with `outcome` among its results."""
+        """Train the model, score the held-out splits, and save the run.
+
+        The entries of `outcome` are added to the run's results.
+        """
         settings = self.settings
-        by_rate: dict[str, float | None] = {}
+        scores_by_rate: dict[str, float | None] = {}
         if settings.learning_rates and settings.task_spec.trains:
             train = partial(self._train_one_of_several, callbacks)
-            trial, by_rate = search_learning_rates(
+            trial, scores_by_rate = search_learning_rates(
                 settings, folder, partial(copy_of, self.model), train
             )
         with open_trackers(settings) as trackers:
@@ -244,14 +260,21 @@ class _PreparedTransfer:
             if listeners:
                 self._log_test_scores(trial, scores, listeners, folder.path)
         outcome = outcome | {
-            "learning_rate": {"chosen": trial.facts["learning_rate"], "validation": by_rate}
+            "learning_rate": {
+                "chosen": trial.summary["learning_rate"],
+                "validation": scores_by_rate,
+            }
         }
         run_on_main_process(partial(self._save, folder, trial, scores, outcome))
 
     def _train_one_of_several(
         self, callbacks: Callbacks, model: PreTrainedModel, rate: float, folder: Path
     ) -> Trial:
-        """Each rate is a run of its own in the trackers, and starts with the callbacks as given."""
+        """Train at one learning rate of a search, as a separate run in the experiment trackers.
+
+        The callbacks' states are reset afterwards, so that every learning rate starts with the same
+        ones.
+        """
         states = callback_states(callbacks)
         try:
             with open_trackers(self.settings, f"-{rate:g}") as trackers:
@@ -262,7 +285,9 @@ class _PreparedTransfer:
     def _train(
         self, model: PreTrainedModel, rate: float | None, folder: Path, callbacks: Callbacks
     ) -> Trial:
-        settings, task = self.settings, self.task
+        """Train a model at one learning rate, and check that it has not diverged."""
+        settings = self.settings
+        task = self.task
         assert rate is not None
         arm = f"{settings.control or 'pretrained'} {self.start.adapter.describe_body()['encoder']}"
         title = f"Transferring the {arm} to {task.identity['name']} ({settings.task})"
@@ -286,10 +311,11 @@ class _PreparedTransfer:
             return task.score(untrained, task.selection_split)[0][f"{task.selection_split}_loss"]
 
         if task.is_lm and settings.task_spec.selects_on_loss:
-            require_not_diverged(trial.facts["score"], len(task.tokenizer), untrained_loss)
+            require_not_diverged(trial.summary["score"], len(task.tokenizer), untrained_loss)
         return trial
 
     def _score(self, trial: Trial) -> dict[str, Scored]:
+        """Return the scores and predictions for each held-out split."""
         model = trial.model.to(PartialState().device)
         known = {self.task.selection_split: trial.validation}
         with fast_kernels(model):
@@ -299,12 +325,13 @@ class _PreparedTransfer:
     def _log_test_scores(
         self, trial: Trial, scores: dict[str, Scored], listeners: Callbacks, folder: Path
     ) -> None:
-        step = trial.facts["compute"]["steps"]
+        """Send the test scores to the callbacks and trackers, as a final `on_log` event."""
+        step = trial.summary["compute"]["steps"]
         metric = self.settings.selection_metric
         args = training_arguments(
             self.settings, self.precision, step or 1, step or 1, metric, folder
         )
-        args.learning_rate = trial.facts["learning_rate"] or 0.0
+        args.learning_rate = trial.summary["learning_rate"] or 0.0
         state = TrainerState(global_step=step, max_steps=step)
         state.is_world_process_zero = args.process_index == 0
         state.is_local_process_zero = args.local_process_index == 0
@@ -319,7 +346,11 @@ class _PreparedTransfer:
     def _save(
         self, folder: RunFolder, trial: Trial, scores: dict[str, Scored], outcome: Json
     ) -> None:
-        settings, start, task, model = self.settings, self.start, self.task, trial.model
+        """Write the model, the tokenizer, the predictions and the results to the run's folder."""
+        settings = self.settings
+        start = self.start
+        task = self.task
+        model = trial.model
         if training_format := task.training_format:
             training_format.record_in(model.config)
         save_model(model, folder.path)
@@ -334,11 +365,13 @@ class _PreparedTransfer:
             task.save_predictions(folder.path, split, records)
             metrics |= split_metrics
 
-        public = {"model": start.name, "data": task.identity["name"]}
+        command_values = {"model": start.name, "data": task.identity["name"]}
         for name in ("tokenizer", "grow_into"):
-            if (given := getattr(settings, name)) and Path(given).expanduser().exists():
-                public[name] = data_label(Path(given).expanduser())
-        compute, state, pretraining = trial.facts["compute"], PartialState(), start.pretraining
+            if (path := getattr(settings, name)) and Path(path).expanduser().exists():
+                command_values[name] = data_label(Path(path).expanduser())
+        compute = trial.summary["compute"]
+        state = PartialState()
+        pretraining = start.pretraining
         outcome = outcome | {
             "metrics": metrics | task.facts(),
             "compute": compute | (task.token_counts(compute["tokens"]) if compute["steps"] else {}),
@@ -347,10 +380,10 @@ class _PreparedTransfer:
             "embeddings": "kept" if task.keeps_embeddings else "new",
             "columns": {name: getattr(settings, name) for name in (*COLUMNS, *FORMAT_SETTINGS)},
             "pretraining": pretraining,
-            "command": command_for(settings, **public, mixed_precision=self.precision),
+            "command": command_for(settings, **command_values, mixed_precision=self.precision),
         }
         if extensions := describe_extensions([settings.task_spec], [settings.control_spec]):
             outcome["extensions"] = extensions
         if settings.compute_metrics:
             outcome["custom_metrics"] = sorted(task.more_metric_names)
-        finalize_run(folder, outcome, trial.facts["history"])
+        finalize_run(folder, outcome, trial.summary["history"])

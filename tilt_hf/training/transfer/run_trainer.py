@@ -1,4 +1,7 @@
-"""The `TransferTrainer` of a run folder, whose batches and dropout are functions of the step."""
+"""This module has the `Trainer` that `transfer` uses, which can resume a run exactly.
+
+Its batches and its dropout masks depend only on the seed and the step.
+"""
 
 import json
 import math
@@ -51,8 +54,8 @@ from tilt_hf.training.engine.optimization import LearningRateSchedule
 from tilt_hf.training.engine.prefetch import prefetched
 from tilt_hf.training.transfer.trainer import TransferTrainer
 
-_BATCHES_PER_WINDOW = 32  # batches that are ordered at once. Grouping by length sorts within them
-_SAMPLED_WINDOWS = 16  # windows that the shapes are chosen from
+_BATCHES_PER_WINDOW = 32  # Grouping by length sorts the examples within this many batches.
+_SAMPLED_WINDOWS = 16  # The padded shapes are chosen from this many windows.
 
 
 def steps_per_epoch(task: Task, settings: TransferConfig) -> int:
@@ -65,16 +68,19 @@ def total_steps(task: Task, settings: TransferConfig) -> int:
 
 
 class TrainingOrder(torch.utils.data.Dataset[int]):
-    """Item i is the row of the i-th example that the run trains on, over all its epochs.
+    """This dataset lists the row indices of the training data in the order in which they train.
 
-    Read in sequence, it gives each update the same examples under any number of processes. It
-    starts after the `done` updates of a resumed run.
+    It covers all epochs. When it is read in sequence, each step gets the same examples under any
+    number of processes. For a resumed run, it skips the first `done` steps.
     """
 
     def __init__(self, task: Task, settings: TransferConfig, steps: int, done: int = 0) -> None:
         self.skipped = done * settings.batch_size
-        self.lengths, self.grouped = task.lengths["train"], task.groups_by_length
-        self.seed, self.batch_size, self.steps = settings.seed, settings.batch_size, steps
+        self.lengths = task.lengths["train"]
+        self.grouped = task.groups_by_length
+        self.seed = settings.seed
+        self.batch_size = settings.batch_size
+        self.steps = steps
         # A window longer than an epoch would sort the copies of an example into one batch.
         self.batches = max(1, min(_BATCHES_PER_WINDOW, len(self.lengths) // self.batch_size))
         self._window = lru_cache(maxsize=1)(self._build_window)
@@ -87,6 +93,11 @@ class TrainingOrder(torch.utils.data.Dataset[int]):
         return int(self._window(window)[offset])
 
     def _build_window(self, window: int) -> Ints:
+        """Return the row indices of one window, which is a group of consecutive batches.
+
+        If the task groups by length, each batch gets examples of similar length, and the batches
+        are shuffled within the window.
+        """
         size = self.batches * self.batch_size
         rows = epoch_order(self.seed, len(self.lengths), window * size, (window + 1) * size)
         if not self.grouped:
@@ -97,8 +108,12 @@ class TrainingOrder(torch.utils.data.Dataset[int]):
 
 
 def batch_sizes(task: Task, settings: TransferConfig, steps: int, size: int) -> Iterator[BatchSize]:
-    """Of the first batches of `size` examples, and of one that has the longest example."""
-    order, lengths = TrainingOrder(task, settings, steps), task.lengths["train"] + task.added_tokens
+    """Yield the sizes of a run's first batches, and of one batch with the longest example.
+
+    Each batch has `size` examples. The padded shapes are chosen from this sample.
+    """
+    order = TrainingOrder(task, settings, steps)
+    lengths = task.lengths["train"] + task.added_tokens
     rows = [
         order[index]
         for index in range(min(steps, _SAMPLED_WINDOWS * _BATCHES_PER_WINDOW) * settings.batch_size)
@@ -109,18 +124,26 @@ def batch_sizes(task: Task, settings: TransferConfig, steps: int, size: int) -> 
 
 @dataclass(frozen=True)
 class Trial:
-    """A model that has been trained at one learning rate."""
+    """This record holds a model that has been trained at one learning rate.
 
-    model: PreTrainedModel  # with the weights of its best validation
-    facts: Json  # its learning_rate, score, compute and history
-    validation: Scored | None = None  # of those weights, if training ended by scoring them
+    Attributes:
+        model: The model, with the weights that had the best validation score.
+        summary: A dict with the keys `learning_rate`, `score`, `compute` and `history`.
+        validation: The validation scores and predictions of those weights, if they were also the
+            last weights. Otherwise it is None.
+    """
+
+    model: PreTrainedModel
+    summary: Json
+    validation: Scored | None = None
 
 
 class RunTrainer(TransferTrainer):
-    """Trains a loaded task in `folder`, resumes there, and keeps the best validation's weights.
+    """This trainer trains or resumes a transfer in a folder, and keeps its best weights.
 
-    The task does the scoring. `DistributedModel` saves and resumes, because `Trainer`'s own
-    checkpoints fit only the launch that wrote them.
+    The best weights are those with the best validation score, which the task computes.
+    `DistributedModel` saves and restores the checkpoints, because those of `Trainer` only work with
+    the number of processes and the backend that wrote them.
     """
 
     control: TrainerControl
@@ -141,7 +164,9 @@ class RunTrainer(TransferTrainer):
         checkpoints = Checkpoints(folder)
         checkpoint = run_on_main_process(checkpoints.resume_point)
         model = model_to_resume(model, checkpoint)
-        self.task, self.settings, self.capabilities = task, settings, capabilities
+        self.task = task
+        self.settings = settings
+        self.capabilities = capabilities
         self.done = checkpoint_step(checkpoint) if checkpoint else 0
         steps = total_steps(task, settings)
         eval_steps = settings.eval_steps or steps_per_epoch(task, settings)
@@ -164,7 +189,8 @@ class RunTrainer(TransferTrainer):
             trainable=settings.trainable_parts,
         )
         self.remove_callback(PrinterCallback)
-        if not had_cache_setting:  # `Trainer` has added it, and it would be saved
+        # `Trainer` has added `use_cache` to the config, and it must not be saved.
+        if not had_cache_setting:
             vars(model.config).pop("use_cache", None)
 
         if settings.gradient_checkpointing:
@@ -186,16 +212,17 @@ class RunTrainer(TransferTrainer):
             self.best.state,
         )
         self.last_validation: Scored | None = None
-        self._losses: list[torch.Tensor] = []  # since the last log entry
-        # A user's own collator may draw random numbers, which must come from the step's stream.
+        self._losses: list[torch.Tensor] = []  # These are the losses since the last log entry.
+        # A user's collator may draw random numbers, which must come from the step's seed.
         self._prefetches = should_prefetch(args.device) and not settings.user_code
         self._prefetched = prefetched(self._prepare, self._rows_of_this_process())
 
     def run(self) -> Trial:
-        """Train to the end, and return the model of the best validation."""
+        """Train until the run ends, and return the model with its best validation weights."""
         with self.progress, closing(self._prefetched):
             self.train()
-        model, state = self.best.model(), self.best.state
+        model = self.best.model()
+        state = self.best.state
         self.distributed.end()
         if self.settings.gradient_checkpointing:
             set_gradient_checkpointing(model, False)
@@ -208,14 +235,14 @@ class RunTrainer(TransferTrainer):
             "frozen_tensors_verified": len(self.freezer.verified) if self.freezer else 0,
             "seconds": round(state["seconds"], 3),
         }
-        facts = {
+        summary = {
             "learning_rate": self.args.learning_rate,
             "score": state["best"],
             "compute": compute,
         }
-        facts["history"] = _to_history(self.state.log_history, self.task.selection_split)
+        summary["history"] = _to_history(self.state.log_history, self.task.selection_split)
         ends_at_best = compute["best_step"] == compute["steps"]
-        return Trial(model, facts, self.last_validation if ends_at_best else None)
+        return Trial(model, summary, self.last_validation if ends_at_best else None)
 
     def _supports_fast_loss(self, data_collator: object) -> bool:
         return True
@@ -236,8 +263,9 @@ class RunTrainer(TransferTrainer):
         return step_kernels(self.model, self.settings, bool(self.shapes))
 
     def _rows_of_this_process(self) -> Iterator[list[int]]:
-        """Yield the rows of each batch, in the order in which the loader will ask for them."""
-        order, size = self.train_dataset, self.args.per_device_train_batch_size
+        """Yield the row indices of this process's batches, in the order that the loader uses."""
+        order = self.train_dataset
+        size = self.args.per_device_train_batch_size
         for start in range(self.args.process_index * size, len(order), self.args.world_size * size):
             yield [order[index] for index in range(start, start + size)]
 
@@ -254,7 +282,7 @@ class RunTrainer(TransferTrainer):
         return inputs
 
     def floating_point_ops(self, inputs: ModelInputs) -> int:
-        """`Trainer` would count the parameters again at every step, for a figure that we drop."""
+        """Return 0, so that `Trainer` does not count the parameters again at every step."""
         return 0
 
     def create_optimizer(self, *args: object, **kwargs: Any) -> torch.optim.Optimizer:
@@ -272,11 +300,12 @@ class RunTrainer(TransferTrainer):
         return self._losses[-1]
 
     def log(self, logs: dict[str, float], *args: object, **kwargs: Any) -> None:
-        if (
-            "train_runtime" in logs
-        ):  # `Trainer`'s closing summary knows only of this process's steps
+        """Log an entry with the mean loss since the last one, after checking that it is finite."""
+        # `Trainer`'s final summary covers only the steps since the run was last resumed.
+        if "train_runtime" in logs:
             return
-        if "loss" in logs:  # `Trainer` would spread it over the steps before a resumption too
+        # `Trainer` would divide the loss by a count that includes the steps before resuming.
+        if "loss" in logs:
             mean = torch.stack(self._losses).mean() * self.args.gradient_accumulation_steps
             logs["loss"] = self.accelerator.reduce(mean, "mean").item()
             logs["tokens_per_second"] = self.progress.tokens_per_second
@@ -303,7 +332,10 @@ class RunTrainer(TransferTrainer):
 
 
 class _BestValidation:
-    """Keeps the weights of the best validation, and stops the run once its patience runs out."""
+    """This class keeps the weights with the best validation score, and stops the run early.
+
+    The run stops after `patience` validations without an improvement.
+    """
 
     def __init__(self, trainer: RunTrainer, checkpoint: Path | None) -> None:
         self.trainer = trainer
@@ -315,8 +347,11 @@ class _BestValidation:
             self.weights = {name: tensor.clone() for name, tensor in saved.items()}
 
     def update(self, metrics: dict[str, float], control: TrainerControl) -> None:
-        trainer, state = self.trainer, self.state
-        step, metric = trainer.state.global_step, trainer.settings.selection_metric
+        """Record a validation, keep the weights if it is the best, and apply early stopping."""
+        trainer = self.trainer
+        state = self.state
+        step = trainer.state.global_step
+        metric = trainer.settings.selection_metric
         value = metrics[f"eval_{metric.name}"]
         is_best = state["best"] is None or metric.sign * (value - state["best"]) > 0
         if is_best:
@@ -337,10 +372,14 @@ class _BestValidation:
         )
         trainer.progress.say(f"step {step:,}: {scores}{' (best so far)' if is_best else ''}")
         if 0 < trainer.settings.patience <= state["stale"]:
-            trainer.progress.say(f"Stopping: no gain since step {state['step']:,}.")
+            trainer.progress.say(
+                "Stopping early, because the validation score has not improved since step "
+                f"{state['step']:,}."
+            )
             control.should_training_stop = True
 
     def model(self) -> PreTrainedModel:
+        """Load the best weights into the model, and return it."""
         model = self.trainer.distributed.gather()
         with torch.no_grad():
             for name, value in self.weights.items():
@@ -349,7 +388,7 @@ class _BestValidation:
 
 
 class _BeforeUserCallbacks(TrainerCallback):
-    """Runs before the user's callbacks: it restores a checkpoint, saves one, and counts epochs."""
+    """This callback runs before the user's, to restore and save checkpoints and count epochs."""
 
     def __init__(self, trainer: RunTrainer) -> None:
         self.trainer = trainer
@@ -358,7 +397,8 @@ class _BeforeUserCallbacks(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         trainer = self.trainer
-        state.global_step, state.best_metric = trainer.done, trainer.best.state["best"]
+        state.global_step = trainer.done
+        state.best_metric = trainer.best.state["best"]
         if checkpoint := trainer.distributed.checkpoint:
             saved = json.loads((checkpoint / "trainer_state.json").read_bytes())
             state.log_history = _replace_prefix(saved["log_history"], "validation_", "eval_")
@@ -370,10 +410,12 @@ class _BeforeUserCallbacks(TrainerCallback):
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """Save the step before, which by now is checked and validated."""
-        trainer, done = self.trainer, state.global_step
+        """Save the previous step if that is due, now that it has been checked and validated."""
+        trainer = self.trainer
+        done = state.global_step
         handler = trainer.callback_handler
-        if done > trainer.done and done % self.epoch_steps == 0:  # to `Trainer` all is one epoch
+        # `Trainer` sees the whole run as one epoch, so the real epochs are announced here.
+        if done > trainer.done and done % self.epoch_steps == 0:
             handler.on_epoch_end(args, state, control)
             handler.on_epoch_begin(args, state, control)
         if trainer.cycle.due.save:
@@ -391,16 +433,19 @@ class _BeforeUserCallbacks(TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        task, size, step = self.trainer.task, self.trainer.settings.batch_size, state.global_step
+        task = self.trainer.task
+        size = self.trainer.settings.batch_size
+        step = state.global_step
         rows = [self.order[index] for index in range((step - 1) * size, step * size)]
         tokens = int(task.lengths["train"][rows].sum()) + task.added_tokens * size
         state.epoch = step / self.epoch_steps
         due = self.trainer.cycle.end_step(step, tokens)
-        control.should_log, control.should_evaluate = due.log, due.validate
+        control.should_log = due.log
+        control.should_evaluate = due.validate
 
 
 class _AfterUserCallbacks(TrainerCallback):
-    """Runs after the user's callbacks, and takes up what they have asked for."""
+    """This callback runs after the user's, and applies their requests to log, validate or save."""
 
     def __init__(self, trainer: RunTrainer) -> None:
         self.trainer = trainer
@@ -409,13 +454,14 @@ class _AfterUserCallbacks(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         due = self.trainer.cycle.take_requests(state.global_step, control)
-        control.should_log, control.should_evaluate = due.log, due.validate
+        control.should_log = due.log
+        control.should_evaluate = due.validate
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         due = self.trainer.cycle.take_requests(state.global_step, control)
-        if "loss" in kwargs["logs"]:  # `Trainer` validates after it has logged the training loss
+        if "loss" in kwargs["logs"]:  # `Trainer` validates after it has logged the training loss.
             control.should_evaluate = due.validate
 
     def on_evaluate(
@@ -427,7 +473,7 @@ class _AfterUserCallbacks(TrainerCallback):
 
 
 def _to_history(log: list[Json], split: str) -> list[Json]:
-    """Return `Trainer`'s log as a run folder keeps it, with finite numbers alone."""
+    """Convert `Trainer`'s log to the format of `history.json`, keeping only finite numbers."""
     numbers = [
         {
             name: value
@@ -440,10 +486,11 @@ def _to_history(log: list[Json], split: str) -> list[Json]:
 
 
 def _replace_prefix(log: list[Json], old: str, new: str) -> list[Json]:
+    """Return the log with the prefix `old` replaced by `new` in each key that has it."""
     return [
         {
-            new + name.removeprefix(old) if name.startswith(old) else name: v
-            for name, v in entry.items()
+            new + name.removeprefix(old) if name.startswith(old) else name: value
+            for name, value in entry.items()
         }
         for entry in log
     ]

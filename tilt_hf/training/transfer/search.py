@@ -1,4 +1,4 @@
-"""Training a transfer once for each of its `learning_rates`, and keeping the best on validation."""
+"""This module trains a transfer at each of its `learning_rates`, and keeps the best model."""
 
 import json
 import shutil
@@ -18,7 +18,8 @@ from tilt_hf.training.engine.distributed import run_on_main_process
 from tilt_hf.training.engine.launch import print_notes
 from tilt_hf.training.transfer.run_trainer import Trial
 
-_TRIAL_FILE, _WEIGHTS_FILE = "trial.json", "model.safetensors"
+_TRIAL_FILE = "trial.json"
+_WEIGHTS_FILE = "model.safetensors"
 
 
 def search_learning_rates(
@@ -27,19 +28,26 @@ def search_learning_rates(
     build: Callable[[], PreTrainedModel],
     train: Callable[[PreTrainedModel, float, Path], Trial],
 ) -> tuple[Trial, dict[str, float | None]]:
-    """Return the best trial, and each rate's validation score. A rate that diverges has none.
+    """Train one model for each learning rate, and return the one with the best validation score.
 
-    It chooses as a study's `sweep` does, by `best_on_validation`.
+    The choice is made by `best_on_validation`, as it is for a study's `sweep`.
 
     Args:
         settings: The run's settings.
-        run: The run's folder, in which each rate has a folder of its own.
-        build: Returns a model with the same starting weights at each call.
-        train: Trains a model at a learning rate in a folder.
+        run: The run's folder, in which each learning rate gets a subfolder.
+        build: A function that returns a model with the same starting weights at each call.
+        train: A function that trains a model, given the model, a learning rate and a folder.
+
+    Returns:
+        The best trial, and the validation score of each learning rate, or None where it diverged.
+
+    Raises:
+        Diverged: If training diverges at every learning rate.
     """
     rates = settings.learning_rates or ()
     scores: dict[str, list[float]] = {str(rate): [] for rate in rates}
-    best, seconds = None, 0.0
+    best = None
+    seconds = 0.0
     for index, rate in enumerate(rates):
         folder = run.trial(index)
         try:
@@ -47,46 +55,62 @@ def search_learning_rates(
             if trial is None:
                 folder.mkdir(exist_ok=True)
                 trial = train(build(), rate, folder)
-                # A trial too short for a checkpoint is not saved either: a resumed run repeats it.
-                if trial.facts["compute"]["steps"] > settings.save_steps:
+                # A trial that is shorter than `save_steps` is not saved, so a resumed run repeats
+                # it.
+                if trial.summary["compute"]["steps"] > settings.save_steps:
                     _save_trial(trial, folder)
         except Diverged:
             if best is None and index == len(rates) - 1:
                 raise
-            print_notes([f"The learning rate {rate} diverged, so it is not a candidate."])
+            print_notes(
+                [
+                    (
+                        f"Training diverged at the learning rate {rate}, so the best of the other "
+                        "learning_rates is used."
+                    )
+                ]
+            )
             continue
-        scores[str(rate)] = [trial.facts["score"]]
-        seconds += trial.facts["compute"]["seconds"]
+        scores[str(rate)] = [trial.summary["score"]]
+        seconds += trial.summary["compute"]["seconds"]
         if best_on_validation(scores, settings.selection_metric) == str(rate):
             best = trial
     assert best is not None
-    best.facts["compute"]["seconds_at_all_rates"] = round(seconds, 1)
+    best.summary["compute"]["seconds_at_all_rates"] = round(seconds, 1)
     return best, {rate: next(iter(values), None) for rate, values in scores.items()}
 
 
 def _load_finished_trial(folder: Path, build: Callable[[], PreTrainedModel]) -> Trial | None:
-    done = folder / "done"
-    if not run_on_main_process(lambda: verify_manifest(done)):
+    """Return the trial that was saved in `folder` before an interruption, or None."""
+    saved_folder = folder / "done"
+    if not run_on_main_process(lambda: verify_manifest(saved_folder)):
         return None
     model = build()
-    model.load_state_dict(load_file(done / _WEIGHTS_FILE), strict=False)
-    return Trial(model, json.loads((done / _TRIAL_FILE).read_text(encoding="utf-8")))
+    model.load_state_dict(load_file(saved_folder / _WEIGHTS_FILE), strict=False)
+    return Trial(model, json.loads((saved_folder / _TRIAL_FILE).read_text(encoding="utf-8")))
 
 
 def _save_trial(trial: Trial, folder: Path) -> None:
+    """Save a finished trial so that a resumed run can skip it, and delete its checkpoints."""
+
     def write() -> None:
-        done = folder / "done"
-        shutil.rmtree(done, ignore_errors=True)
-        done.mkdir()
+        saved_folder = folder / "done"
+        shutil.rmtree(saved_folder, ignore_errors=True)
+        saved_folder.mkdir()
         state = trial.model.state_dict()
         if has_lora(trial.model):
-            state = {n: p.detach() for n, p in trial.model.named_parameters() if p.requires_grad}
-        # These are copies, since cuDNN makes an LSTM's weights views of one buffer.
+            state = {
+                name: parameter.detach()
+                for name, parameter in trial.model.named_parameters()
+                if parameter.requires_grad
+            }
+        # The tensors are copied, because cuDNN makes an LSTM's weights views of one buffer.
         save_file(
-            {n: tensor.to("cpu", copy=True) for n, tensor in state.items()}, done / _WEIGHTS_FILE
+            {name: tensor.to("cpu", copy=True) for name, tensor in state.items()},
+            saved_folder / _WEIGHTS_FILE,
         )
-        write_json(done / _TRIAL_FILE, trial.facts)
-        write_manifest(done)
+        write_json(saved_folder / _TRIAL_FILE, trial.summary)
+        write_manifest(saved_folder)
         Checkpoints(folder).clear()
 
     run_on_main_process(write)

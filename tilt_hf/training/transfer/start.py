@@ -1,4 +1,4 @@
-"""What a transfer starts from: the pretrained model or one of its controls, and the loaded task."""
+"""This module loads the model and the task of a transfer, and builds the model that it trains."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -37,18 +37,20 @@ from tilt_hf.training.bodies.weights import body_digest, seeded_rng
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """The model that a transfer was given, opened and checked against the task.
+    """This record describes the model that a transfer starts from, after it has been checked.
 
     Attributes:
-        name: Its name in results, which has no local folder in it.
-        family: The adapter of the model that will train.
-        source_width: The width of the given model, which differs from the other under `grow_into`.
+        name: The model's name in the results, which contains no local path.
+        adapter: The adapter of the model that will be trained.
+        source_width: The hidden size of the given model. With `grow_into`, the trained model may be
+            wider.
         tokenizer: The tokenizer to read the data with, or None if the task builds one.
-        shares_vocabulary: Whether the setting `tokenizer` gives the model's own ids.
-        digest: A digest of all that the run may read of the model.
-        pretrained: The model's weights, unless the control has no use for them.
-        identity: The name and the digest of that body.
-        origin: The folder that those weights came from, if it is known.
+        shares_vocabulary: Whether the setting `tokenizer` gives the same ids as the model's own
+            tokenizer, so that the embeddings can be kept.
+        digest: A digest of every part of the model that the run may read.
+        pretrained: The pretrained model, or None if the run starts from random weights.
+        identity: The name and the digest of the pretrained body.
+        origin: The folder that the pretrained weights came from, if it is known.
     """
 
     name: str
@@ -63,22 +65,24 @@ class StartingPoint:
 
     @property
     def trained_on(self) -> Fingerprints:
-        """The text that its weights have been trained on, as far as our runs know it."""
+        """Return the hashes of the text that earlier tilt_hf runs have trained this model on."""
         return load_fingerprints(self.origin)
 
     @property
     def pretraining(self) -> Json | None:
-        """The results of the pretraining that made exactly this body, if they came with it."""
+        """Return the results of the run that pretrained exactly this body, or None if unknown."""
         if not (self.origin and self.identity):
             return None
         results = RunFolder(self.origin).finished_results()
-        made = results.get("pretraining") or results  # a frozen transfer hands its body on
-        return made if made.get("encoder_sha256") == self.identity["sha256"] else None
+        # A transfer with a frozen body records the pretraining that its body came from.
+        pretraining = results.get("pretraining") or results
+        return pretraining if pretraining.get("encoder_sha256") == self.identity["sha256"] else None
 
 
 def open_starting_point(settings: TransferConfig) -> StartingPoint:
-    """Open the model and the tokenizer of a transfer, and refuse them if they do not fit it."""
-    task, tokenizer = settings.task_spec, None
+    """Open the model and the tokenizer of a transfer, and check that they suit its task."""
+    task = settings.task_spec
+    tokenizer = None
     if settings.tokenizer not in (None, BPE):
         tokenizer = open_tokenizer(settings.value_of("tokenizer"), settings.hub_token)
     if settings.model in BASELINES:
@@ -87,7 +91,8 @@ def open_starting_point(settings: TransferConfig) -> StartingPoint:
         return StartingPoint(settings.model, adapter, adapter.config.hidden_size, tokenizer)
 
     with_weights = settings.uses_checkpoint
-    shape = settings.shape()  # which loads the layer, if it is given for a checkpoint that lacks it
+    # This also loads a user's layer, in case the checkpoint has no copy of its code.
+    shape = settings.shape()
     if settings.model == ELMO and not with_weights and not Path(ELMO).exists():
         checkpoint = Checkpoint.elmo()
     else:
@@ -98,27 +103,31 @@ def open_starting_point(settings: TransferConfig) -> StartingPoint:
     adapter = _build_checked_adapter(checkpoint, settings, shape)
     source_width = adapter.config.hidden_size
 
-    uses_its_tokenizer = tokenizer is None and (task.uses_model_tokenizer or not task.trains)
-    digest = checkpoint.digest(uses_its_tokenizer)
+    uses_model_tokenizer = tokenizer is None and (task.uses_model_tokenizer or not task.trains)
+    digest = checkpoint.digest(uses_model_tokenizer)
     if tokenizer is None:
         shares_vocabulary = False
-        tokenizer = checkpoint.tokenizer() if uses_its_tokenizer else None
+        tokenizer = checkpoint.tokenizer() if uses_model_tokenizer else None
     else:
         shares_vocabulary = _shares_vocabulary(checkpoint, tokenizer, settings)
         if not task.trains or task in SEQUENCE_HEADS or task.code:
             digest = value_digest([digest, tokenizer_digest(tokenizer)])
     require(
         task.trains or len(tokenizer or ()) <= adapter.config.vocab_size,
-        f"The tokenizer has more tokens than {settings.model} has embeddings, so it is not its "
-        "own.",
+        (
+            f"The tokenizer has more tokens than {settings.model} has embeddings, so it cannot be "
+            "that model's tokenizer. Pass the tokenizer that the model was trained with."
+        ),
     )
     if settings.grow_into:
-        large = Checkpoint.open(settings.value_of("grow_into"), None, settings.hub_token, False)
-        adapter = larger_adapter(adapter, large.config)
-        digest = value_digest([digest, large.digest(False)])
-    opened = partial(StartingPoint, checkpoint.name, adapter, source_width, tokenizer)
+        large_checkpoint = Checkpoint.open(
+            settings.value_of("grow_into"), None, settings.hub_token, False
+        )
+        adapter = larger_adapter(adapter, large_checkpoint.config)
+        digest = value_digest([digest, large_checkpoint.digest(False)])
+    build_starting_point = partial(StartingPoint, checkpoint.name, adapter, source_width, tokenizer)
     if not with_weights:
-        return opened(shares_vocabulary and task in SEQUENCE_HEADS, digest)
+        return build_starting_point(shares_vocabulary and task in SEQUENCE_HEADS, digest)
 
     if task.trains:
         pretrained = checkpoint.model(
@@ -128,31 +137,40 @@ def open_starting_point(settings: TransferConfig) -> StartingPoint:
         pretrained = checkpoint.language_model()
     identity = {"name": checkpoint.name, "sha256": body_digest(pretrained)}
     digest = value_digest([digest, checkpoint.weights_digest(pretrained)])
-    return opened(shares_vocabulary, digest, pretrained, identity, checkpoint.origin)
+    return build_starting_point(shares_vocabulary, digest, pretrained, identity, checkpoint.origin)
 
 
 def _build_checked_adapter(
     checkpoint: Checkpoint, settings: TransferConfig, shape: Values
 ) -> ModelAdapter:
+    """Return the checkpoint's adapter, after checking it against the task, LoRA and the sizes."""
     adapter = adapter_for(checkpoint.config)
     require_task_fits(adapter, settings.task_spec)
     require(
         not settings.lora or adapter.can_take_lora,
-        "LoRA is for a Hub model. The encoders of tilt_hf are small enough to tune whole.",
+        (
+            "LoRA is for a Hub model. The built-in encoders of tilt_hf are small enough to "
+            "fine-tune in full, so remove the setting lora."
+        ),
     )
     require(
         not settings.lora or checkpoint.folder,
-        "A LoRA run saves only its adapter, which must name its base model. Give the model's "
-        "folder or Hub id instead of the object.",
+        (
+            "A LoRA run saves only its LoRA adapter, which must record where its base model is "
+            "stored. Pass the model's folder or Hub id instead of a model object."
+        ),
     )
     if not settings.uses_checkpoint and adapter.has_own_tokenizer:
-        adapter, shape = architecture_adapter(settings, checkpoint.config), {}
+        adapter = architecture_adapter(settings, checkpoint.config)
+        shape = {}
     actual = adapter.describe_body() | {"objective": "mlm" if adapter.is_bidirectional else "clm"}
     for key, value in (shape | {"objective": settings.objective}).items():
         require(
             value in (None, actual.get(key)),
-            f"{key} is {value}, but {settings.model} has {actual.get(key)}. A checkpoint brings "
-            f"its own shape, so leave {key} unset.",
+            (
+                f"{key} is {value}, but the model {settings.model} has {actual.get(key)}. A "
+                f"transfer keeps the architecture of its checkpoint, so leave {key} unset."
+            ),
         )
     return adapter
 
@@ -160,16 +178,19 @@ def _build_checked_adapter(
 def _shares_vocabulary(
     checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase, settings: TransferConfig
 ) -> bool:
-    """Return whether the model's embeddings go with `tokenizer`, and are to be kept."""
-    task, its_own = settings.task_spec, checkpoint.tokenizer_or_none()
-    if its_own is not None:
-        is_same = its_own.get_vocab() == tokenizer.get_vocab()
+    """Return whether the model's embeddings match `tokenizer` and should be kept."""
+    task = settings.task_spec
+    model_tokenizer = checkpoint.tokenizer_or_none()
+    if model_tokenizer is not None:
+        is_same = model_tokenizer.get_vocab() == tokenizer.get_vocab()
         require(
             is_same or task.trains,
-            f"{settings.model} has a tokenizer of its own, and {settings.tokenizer} gives other "
-            "ids, which would mean nothing to it. Leave out --tokenizer.",
+            (
+                f"{settings.model} has a tokenizer of its own, and {settings.tokenizer} gives "
+                "other ids, so the model's scores would be meaningless. Remove --tokenizer."
+            ),
         )
-    else:  # a classifier reads with the model's tokenizer, so one that fits must be that
+    else:  # A classifier uses the model's tokenizer, so one of the right size is taken to be that.
         is_same = task in SEQUENCE_HEADS and matches_vocab_size(tokenizer, checkpoint.config)
     return is_same and task.trains and not (settings.fresh_embeddings or settings.grow_into)
 
@@ -180,7 +201,7 @@ def load_task(
     run: RunFolder | None = None,
     is_preview: bool = False,
 ) -> Task:
-    """Load and tokenize the splits, and refuse held-out data that the model has been trained on."""
+    """Load and tokenize the data, and check that the model has not seen the held-out splits."""
     data = load_target(settings, start.tokenizer, run=run, model=start.origin)
     task_class = TASK_CLASSES[settings.task_spec.name]
     load = task_class.preview if is_preview else task_class.load
@@ -188,15 +209,16 @@ def load_task(
     if settings.tokenizer and settings.task_spec.trains:
         task.keeps_embeddings = start.shares_vocabulary
         if start.shares_vocabulary:
-            add_note("This is the model's own tokenizer, so its embeddings are kept.")
+            add_note("The given tokenizer is the model's own, so the model's embeddings are kept.")
         elif (
             settings.task_spec in SEQUENCE_HEADS
             and start.pretrained
             and not settings.fresh_embeddings
         ):
-            add_note("This is not the model's own tokenizer, so the embeddings are new.")
+            add_note("The given tokenizer is not the model's own, so new embeddings are trained.")
     task.measure_overlap(start.trained_on)
-    if run is None or not run.is_started:  # a run that has begun passed this check then
+    # A run that has already started passed this check when it started.
+    if run is None or not run.is_started:
         task.require_unseen(settings.model)
     if settings.compute_metrics:
         UserMetrics.of(settings).add_to(task)
@@ -206,15 +228,18 @@ def load_task(
 def build_model(
     settings: TransferConfig, start: StartingPoint, task: Task, *, random: bool = False
 ) -> PreTrainedModel:
-    """Return the model at step 0. With `random`, return one of its shape that reads no weights."""
+    """Return the model as it is before the transfer trains it.
+
+    If `random` is true, the model has the same shape but random weights, and no checkpoint is read.
+    """
     if not settings.task_spec.trains:
         return _model_to_score(settings, start)
     model = _transplant_body(settings, start, task, settings.seed, random)
     if random:
         return model
     if settings.body_seed != settings.seed:
-        other = _transplant_body(settings, start, task, settings.body_seed, random)
-        body = body_tensors(other) | body_buffers(other, model)
+        body_source = _transplant_body(settings, start, task, settings.body_seed, random)
+        body = body_tensors(body_source) | body_buffers(body_source, model)
         model.base_model.load_state_dict(body, strict=False)
     if settings.lora:
         is_local = Path(settings.model).expanduser().is_dir()
@@ -227,6 +252,7 @@ def build_model(
 def _transplant_body(
     settings: TransferConfig, start: StartingPoint, task: Task, seed: int, random: bool
 ) -> PreTrainedModel:
+    """Return a model with new embeddings and a head around the pretrained body or its control."""
     random = random or start.pretrained is None
     return transplant(
         start.adapter.config if random else start.pretrained,
@@ -247,6 +273,7 @@ def _transplant_body(
 
 
 def _model_to_score(settings: TransferConfig, start: StartingPoint) -> PreTrainedModel:
+    """Return the model for a task that only scores it, with any control applied to its body."""
     model = start.pretrained
     if model is None:
         with seeded_rng(settings.body_seed, "transplanted weights"):

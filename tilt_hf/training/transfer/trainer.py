@@ -1,4 +1,4 @@
-"""`TransferTrainer`: a `Trainer` that trains around a frozen body, on ordinary datasets."""
+"""This module defines `TransferTrainer`, a `Trainer` that can keep a pretrained body frozen."""
 
 import copy
 import os
@@ -34,48 +34,57 @@ from tilt_hf.training.transfer import defaults
 
 
 class TransferTrainer(Trainer):
-    """Train new embeddings and a head around a pretrained body, as `Trainer` trains any model.
+    """This `Trainer` trains new embeddings and a new head around a pretrained body.
 
-    It freezes the body and checks afterwards that it has not changed. It tokenizes a column `text`,
-    brings a collator and metrics for the task, and uses the fast loss of `transfer`, which is built
-    on it. A language model's `eval_loss` is the mean over its tokens, and has an `eval_perplexity`.
-    Checkpoints, resuming, the optimizer and the schedule are those of `TrainingArguments`.
+    The body is the whole model except its embeddings and head. The trainer can freeze it, and then
+    checks after training that it has not changed. It also tokenizes a `text` column, supplies the
+    task's collator and metrics, and uses the same fast loss as `transfer`. Checkpoints, resuming,
+    the optimizer and the schedule follow `TrainingArguments` as usual.
 
-    With a collator of your own, label smoothing or `compute_loss_func`, the loss is `Trainer`'s.
+    For a language model, `eval_loss` is the mean over all tokens, and `eval_perplexity` is reported
+    too. With your own collator, label smoothing or `compute_loss_func`, the trainer uses the
+    ordinary loss of `Trainer`.
 
     Args:
-        model: A model with its head, such as `transplant` returns, which is trained in place. Or a
-            run, a folder or a Hub id, whose body is then transplanted under new embeddings.
+        model: A model with a head, such as `transplant` returns, which is trained in place. It may
+            also be a `RunResult`, a folder or a Hub id, whose body then gets new embeddings and a
+            new head.
         args: The usual `TrainingArguments`.
-        data_collator: By default the task's: `DataCollatorForCausalLM`,
+        data_collator: The collator. The default depends on the task: `DataCollatorForCausalLM`,
             `DataCollatorForClassification` or `DataCollatorForDependencyParsing`.
-        train_dataset: Rows with `text` or `input_ids`, and a `label` to classify or to regress on.
-            A pair's second text is in `text_pair`, and -1 is no class. To parse, the rows of
-            `read_conllu`. It may be streamed. It is not changed.
-        eval_dataset: The same, or a dict of such datasets.
-        processing_class: The target's tokenizer.
-        compute_loss_func: As in `Trainer`.
-        compute_metrics: As in `Trainer`. By default, the scores that `transfer` reports.
-        callbacks: As in `Trainer`.
-        task: `"lm"`, `"classify"`, `"regress"` or `"parse"`. By default that of the model's head,
-            or `"lm"`.
+        train_dataset: A dataset, streamed or not, with the column `text` or `input_ids`.
+            Classification and regression also need `label`, in which the class -1 means "no label",
+            and take the second text of a pair from `text_pair`. Parsing needs the rows that
+            `read_conllu` returns. The dataset is not modified.
+        eval_dataset: A dataset with the same columns, or a dict of such datasets.
+        processing_class: The tokenizer for the datasets.
+        compute_loss_func: A custom loss function, as in `Trainer`.
+        compute_metrics: A function that computes metrics, as in `Trainer`. The default computes the
+            scores that `transfer` reports.
+        callbacks: A list of callbacks, as in `Trainer`.
+        task: `"lm"`, `"classify"`, `"regress"` or `"parse"`. By default it follows from the model's
+            head, and is `"lm"` if `model` is a folder or a Hub id.
         freeze_encoder: Whether to freeze the body. By default it is frozen for `lm` and `parse`.
-        trainable: Parts of a frozen body that still train, as for `FrozenEncoderCallback`.
+        trainable: The parts of a frozen body that still train, as for `FrozenEncoderCallback`.
         kwargs: The other arguments of `Trainer`, such as `optimizers`.
 
     Raises:
         TiltError: If the model does not fit the task, or a dataset lacks the task's columns.
 
     Examples:
+        >>> from transformers import TrainingArguments
+        >>> from tilt_hf import TransferTrainer, language_tokenizer, load_artlang, pretrain
+        >>> model = pretrain("dyck", "runs/dyck", preset="tiny", max_steps=20)
+        >>> data = load_artlang("markov", vocab_size=50, num_sentences=500, num_held_out=50)
         >>> trainer = TransferTrainer(
-        ...     "runs/nesting",
-        ...     TrainingArguments("runs/english", learning_rate=1e-2),
-        ...     train_dataset=dataset["train"],
-        ...     eval_dataset=dataset["validation"],
-        ...     processing_class=tokenizer,
+        ...     model,
+        ...     TrainingArguments("runs/markov-trainer", learning_rate=1e-2, max_steps=20),
+        ...     train_dataset=data["train"],
+        ...     eval_dataset=data["validation"],
+        ...     processing_class=language_tokenizer("markov", vocab_size=50),
         ... )
-        >>> trainer.train()
-        >>> trainer.evaluate()["eval_perplexity"]
+        >>> output = trainer.train()
+        >>> perplexity = trainer.evaluate()["eval_perplexity"]
     """
 
     data_collator: Callable[[list[Any]], Any]
@@ -117,14 +126,20 @@ class TransferTrainer(Trainer):
             compute_metrics = compute_metrics or defaults.default_metrics(
                 self.task_name, data_collator, model.config
             )
-            args.remove_unused_columns = False  # the collator picks its own
+            args.remove_unused_columns = False  # The collator picks the columns that it needs.
         self._tokenize = self._build_tokenize_function(processing_class, model.config)
 
         if TASKS[self.task_name].frozen if freeze_encoder is None else freeze_encoder:
             self.freezer: FrozenEncoderCallback | None = FrozenEncoderCallback(trainable)
             callbacks = [self.freezer, *(callbacks or ())]
         else:
-            require(not trainable, "trainable names parts of a frozen body, but none is frozen.")
+            require(
+                not trainable,
+                (
+                    "trainable names the parts of a frozen body that should still train, but the "
+                    "body is not frozen. Pass freeze_encoder=True, or remove trainable."
+                ),
+            )
             self.freezer = None
 
         self.has_fast_loss = (
@@ -134,7 +149,8 @@ class TransferTrainer(Trainer):
         )
         if self.has_fast_loss:
             self.adapter = adapter_for(model.config, self._capabilities(model))
-        self._eval_sums: list[torch.Tensor] = []  # of each row: its loss and its targets
+        # Each tensor holds the summed loss and the number of targets of each row in a batch.
+        self._eval_sums: list[torch.Tensor] = []
         super().__init__(
             model,
             args,
@@ -148,12 +164,13 @@ class TransferTrainer(Trainer):
             **kwargs,
         )
         if self.has_fast_loss:
-            self.model_accepts_loss_kwargs = True  # so that it counts the targets of each update
+            # This makes `Trainer` count the targets of each optimizer step.
+            self.model_accepts_loss_kwargs = True
 
-    # `transfer` knows more about its data and its model, and so overrides the next seven methods.
+    # `RunTrainer` knows more about its data and model, so it overrides the next seven methods.
 
     def _supports_fast_loss(self, data_collator: object) -> bool:
-        """Return whether the collator's batches hold only what the fast loss reads."""
+        """Return whether this collator's batches are known to work with tilt_hf's fast loss."""
         return data_collator is None
 
     def _build_tokenize_function(
@@ -177,13 +194,13 @@ class TransferTrainer(Trainer):
     def _training_inputs(
         self, collate: Callable[[list[Any]], Batch], rows: list[Any]
     ) -> ModelInputs:
-        """Return the batch of these rows, with what the fast loss needs."""
+        """Collate the rows into a batch, and add the inputs that tilt_hf's fast loss needs."""
         batch = collate(rows)
         shape = self._padded_shape(batch)
         return self.task_class.training_inputs(self.adapter, self.model, batch, shape)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        """Return the usual loader, whose batches also have what the fast loss needs."""
+        """Return `Trainer`'s data loader, with the fast loss's extra inputs in each batch."""
         if not self.has_fast_loss:
             return super().get_train_dataloader()
         collate = self.data_collator
@@ -212,11 +229,11 @@ class TransferTrainer(Trainer):
         return_outputs: bool = False,
         num_items_in_batch: torch.Tensor | None = None,
     ) -> Any:
-        """Return the loss summed over the batch, divided by the targets of the whole update."""
+        """Return the batch's summed loss, divided by the target count of the optimizer step."""
         if not (self.has_fast_loss and model.training) or num_items_in_batch is None:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         loss = self.task_class.loss(self.adapter, self.model, model, inputs, num_items_in_batch)
-        # The gradient is averaged over the processes, though the count is already that of all.
+        # DDP averages the gradient over processes, but the target count already covers all of them.
         return loss * (self.args.world_size if self.args.average_tokens_across_devices else 1)
 
     def prediction_step(
@@ -234,14 +251,17 @@ class TransferTrainer(Trainer):
             self._eval_sums.append(
                 self.accelerator.gather_for_metrics(sums.to(self.args.device)).cpu()
             )
-            if prediction_loss_only:  # which needs no logits
+            if prediction_loss_only:  # The loss is already recorded, so no logits are needed.
                 return None, None, None
         return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
 
     def evaluation_loop(
         self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
     ) -> EvalLoopOutput:
-        """Replace a language model's mean of the batches' losses by the mean over tokens."""
+        """Evaluate as `Trainer` does, but average a language model's loss over tokens.
+
+        `Trainer` averages the losses of the batches, so its result depends on the batch size.
+        """
         self._eval_sums = []
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         if self._eval_sums:
