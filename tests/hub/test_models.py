@@ -212,7 +212,8 @@ def test_the_card_and_what_is_published(hub, pretrained, corpus, tmp_path, monke
             assert secret.encode() not in content, name
     assert not any(b"hf_ada" in path.read_bytes() for path in (tmp_path / "runs/main").iterdir())
 
-    card, metrics = card_of(hub), evaluate_run("ada/model", data)
+    card = card_of(hub)
+    metrics = evaluate_run("ada/model", data)
     scores = {
         (r.dataset_split, r.metric_type): r.metric_value for r in ModelCard(card).data.eval_results
     }
@@ -289,7 +290,7 @@ def test_a_passing_fault_is_retried(faults, hub, pretrained):
 def test_a_failed_push_never_costs_the_run(fault, message, hub, pretrained, tmp_path):
     settings = MICRO_PRETRAIN | {"output_dir": tmp_path / "model", "push_to_hub": True}
     hub.faults["commit"] = [fault] * 4
-    with pytest.raises(TiltError, match=f"{message}.*finished and whole"):
+    with pytest.raises(TiltError, match=f"{message}.*{re.escape(str(tmp_path))}"):
         pretrain(**settings)
     assert_same_weights(tmp_path / "model", pretrained().output_dir)
     assert not published(hub)

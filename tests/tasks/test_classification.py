@@ -27,7 +27,8 @@ from tilt_hf.tasks.metrics import Accuracy
 @pytest.fixture(scope="module")
 def table(tmp_path_factory):
     """A text is "some" if it has a 7 in it, and "None" if not."""
-    generator, folder = random.Random(0), tmp_path_factory.mktemp("table")
+    generator = random.Random(0)
+    folder = tmp_path_factory.mktemp("table")
     for split, size in (("train", 120), ("dev", 30), ("test", 41)):
         texts = [generator.choices("12357", k=generator.randint(3, 8)) for _ in range(size)]
         rows = [f"{' '.join(text)},{'some' if '7' in text else 'None'}\n" for text in texts]
@@ -85,7 +86,8 @@ def test_accumulating_equals_one_batch(kind, micro, pretrained, tmp_path):
 
 
 def test_the_two_papers_protocols_can_be_crossed(micro, bert):
-    start, words = weights(bert), "embeddings.word_embeddings.weight"
+    start = weights(bert)
+    words = "embeddings.word_embeddings.weight"
 
     def drift(name, **settings):
         end = weights(micro(name, max_steps=2, learning_rate=1e-4, **settings).output_dir)
@@ -107,7 +109,9 @@ def test_a_named_size_and_a_decoders_final_norm(micro, tmp_path):
         sized[key]
         for key in ("num_hidden_layers", "num_attention_heads", "hidden_size", "intermediate_size")
     ] == [2, 2, 128, 256]
-    with pytest.raises(TiltError, match="brings its own shape"):
+    with pytest.raises(
+        TiltError, match="num_hidden_layers|hidden_size|num_attention_heads|intermediate_size"
+    ):
         micro("pretrained", model_size="tiny")
     gpt2 = save_stock_model("gpt2", tmp_path / "gpt2")
     plain, norm = (
@@ -175,7 +179,8 @@ def test_the_rate_is_chosen_on_validation_and_that_resumes(micro, tmp_path):
 
 def test_nilm_scores_its_long_test_and_warns_of_case_folding(micro, pretrained):
     settings = {"data": "isogram_hard", "train_size": 20, "max_steps": 1}
-    uncased, ours = micro("uncased", **settings), micro("ours", pretrained(), **settings)
+    uncased = micro("uncased", **settings)
+    ours = micro("ours", pretrained(), **settings)
     assert (ours.metrics["test_examples"], ours.metrics["test_long_examples"]) == (1000, 1000)
     assert "no model can pass an accuracy of about" in str(uncased.results["notes"])
     assert "no model can pass" not in str(ours.results["notes"])

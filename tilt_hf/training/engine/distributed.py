@@ -71,10 +71,8 @@ class DistributedModel:
             missing = model.load_state_dict(saved.state_dict(), strict=False).missing_keys
             require(
                 not missing,
-                (
-                    f"The checkpoint {checkpoint} lacks weights that the model needs, such as "
-                    f"{', '.join(missing[:3])}. Train again in a new output_dir."
-                ),
+                f"The checkpoint {checkpoint} lacks weights that the model needs, such as "
+                f"{', '.join(missing[:3])}. Train again in a new output_dir.",
             )
         self.model = model.to(device)
         self.settings = settings

@@ -83,10 +83,8 @@ def choose_precision(settings: RunConfig, adapter: ModelAdapter) -> str:
     width = adapter.config.hidden_size
     require(
         not settings.torch_compile or adapter.can_compile,
-        (
-            "torch_compile does not work with an LSTM or ELMo, because torch cannot trace them. "
-            "Run without torch_compile."
-        ),
+        "torch_compile does not work with an LSTM or ELMo, because torch cannot trace them. "
+        "Run without torch_compile.",
     )
     precision = settings.mixed_precision
     if precision == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") in ("bf16", "fp16"):
@@ -94,10 +92,8 @@ def choose_precision(settings: RunConfig, adapter: ModelAdapter) -> str:
     if precision != "auto":
         require(
             precision != "fp16" or not on_cpu,
-            (
-                "mixed_precision fp16 needs a GPU, but this run is on the CPU. Set "
-                "mixed_precision to bf16, or to 'no' for fp32."
-            ),
+            "mixed_precision fp16 needs a GPU, but this run is on the CPU. Set "
+            "mixed_precision to bf16, or to 'no' for fp32.",
         )
         return precision
     if on_cpu:
@@ -137,10 +133,8 @@ def check_model(
         model = build().to(process_device(settings))
     require(
         not settings.gradient_checkpointing or model.supports_gradient_checkpointing,
-        (
-            f"A {adapter.config.model_type} model does not support gradient_checkpointing. Run "
-            "without that setting."
-        ),
+        f"A {adapter.config.model_type} model does not support gradient_checkpointing. Run "
+        "without that setting.",
     )
     capabilities, precision_works = probe_model(model, longest, is_lm=is_lm, precision=precision)
     if uses_deepspeed():  # DeepSpeed needs the output layer to compute its own gradient.
@@ -153,7 +147,7 @@ def check_model(
     )
     require(
         settings.mixed_precision == "auto",
-        (f"{problem}. Use --mixed_precision no to train in fp32."),
+        f"{problem}. Use --mixed_precision no to train in fp32.",
     )
     add_note(f"{problem}, so it trains in fp32.")
     return capabilities, "no"
@@ -209,11 +203,9 @@ def check_fits(
     free = shutil.disk_usage(existing_folder).free
     require(
         weight_bytes <= free or (folder / RESULTS).exists(),
-        (
-            f"The model needs {weight_bytes / 1e6:,.1f} MB of disk space, but the disk that holds "
-            f"{folder} has only {free / 1e6:,.1f} MB free. {_SMALLER_MODEL}, or use an output_dir "
-            "on another disk."
-        ),
+        f"The model needs {weight_bytes / 1e6:,.1f} MB of disk space, but the disk that holds "
+        f"{folder} has only {free / 1e6:,.1f} MB free. {_SMALLER_MODEL}, or use an output_dir "
+        "on another disk.",
     )
 
 
@@ -226,10 +218,8 @@ def check_vocabulary_fits(words: int) -> None:
     memory = _host_memory()
     require(
         needed_bytes <= memory,
-        (
-            f"A tokenizer of {words:,} words needs about {needed_bytes / 1e9:,.1f} GB of memory, "
-            f"but only {memory / 1e9:,.1f} GB is available. Lower vocab_size."
-        ),
+        f"A tokenizer of {words:,} words needs about {needed_bytes / 1e9:,.1f} GB of memory, "
+        f"but only {memory / 1e9:,.1f} GB is available. Lower vocab_size.",
     )
 
 
@@ -261,7 +251,7 @@ def explain_resource_errors(output_dir: str) -> Iterator[None]:
         yield
     except TiltError:
         raise
-    except Exception as error:  #
+    except Exception as error:
         code = error.errno if isinstance(error, OSError) else None
         # safetensors and tokenizers give the errno only in the text of their message.
         if isinstance(error, SafetensorError) or type(error) is Exception:

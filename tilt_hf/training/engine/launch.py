@@ -60,10 +60,8 @@ def check_launch(settings: RunConfig, callbacks: Callbacks = ()) -> None:
     """Raise an error if the settings, callbacks or launcher cannot work. It reads no data."""
     require(
         isinstance(callbacks, list | tuple) and all(map(_is_callback, callbacks)),
-        (
-            "callbacks must be a list of transformers.TrainerCallback objects or classes, but it "
-            f"is {callbacks!r}."
-        ),
+        "callbacks must be a list of transformers.TrainerCallback objects or classes, but it "
+        f"is {callbacks!r}.",
     )
     for name in settings.object_settings:
         if isinstance(model := settings.value_of(name), PreTrainedModel) and not has_lora(model):
@@ -75,28 +73,22 @@ def check_launch(settings: RunConfig, callbacks: Callbacks = ()) -> None:
     for variable, name in _OTHER_ENGINES.items():
         require(
             os.environ.get(variable, "").lower() != "true",
-            (
-                f"tilt_hf does not run under {name}. Launch it with one of the accelerate configs "
-                "in training_scripts/accelerate/, which use DDP or DeepSpeed."
-            ),
+            f"tilt_hf does not run under {name}. Launch it with one of the accelerate configs "
+            "in training_scripts/accelerate/, which use DDP or DeepSpeed.",
         )
     processes = process_count()
     local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     require(
         processes == 1 or uses_cpu(settings) or torch.cuda.device_count() >= local_processes,
-        (
-            f"The launcher started {local_processes} processes on a machine with "
-            f"{torch.cuda.device_count()} GPUs, but each process needs its own GPU. Lower "
-            "--num_processes."
-        ),
+        f"The launcher started {local_processes} processes on a machine with "
+        f"{torch.cuda.device_count()} GPUs, but each process needs its own GPU. Lower "
+        "--num_processes.",
     )
     require(
         settings.batch_size % (processes * settings.gradient_accumulation_steps) == 0,
-        (
-            f"batch_size {settings.batch_size} is the total over all processes and accumulation "
-            f"steps, so it must be a multiple of the number of processes ({processes}) times "
-            f"gradient_accumulation_steps ({settings.gradient_accumulation_steps})."
-        ),
+        f"batch_size {settings.batch_size} is the total over all processes and accumulation "
+        f"steps, so it must be a multiple of the number of processes ({processes}) times "
+        f"gradient_accumulation_steps ({settings.gradient_accumulation_steps}).",
     )
 
 
@@ -224,16 +216,12 @@ def _require_same_callbacks(folder: RunFolder, given: list[Json]) -> None:
     description = f"other callbacks ({names})" if stored else "no callbacks"
     require(
         not given or given == stored,
-        (
-            f"The run in {folder.path} has already finished with {description}, so the callbacks "
-            "that you passed would never be called. Use another output_dir to train with them, or "
-            "omit callbacks to read the finished run."
-        ),
+        f"The run in {folder.path} has already finished with {description}, so the callbacks "
+        "that you passed would never be called. Use another output_dir to train with them, or "
+        "omit callbacks to read the finished run.",
     )
     if stored and not given:
-        print_notes(
-            [(f"This run has already finished. It was trained with the callbacks {names}.")]
-        )
+        print_notes([f"This run has already finished. It was trained with the callbacks {names}."])
 
 
 def _notes_on_objects(settings: RunConfig) -> list[str]:
@@ -241,11 +229,9 @@ def _notes_on_objects(settings: RunConfig) -> list[str]:
     if not settings.object_settings:
         return []
     return [
-        (
-            f"The Python objects passed as {' and '.join(settings.object_settings)} are not saved "
-            "in the run's folder. To resume this run, call the function again from Python with "
-            "objects of the same content. It cannot be resumed from the command line."
-        )
+        f"The Python objects passed as {' and '.join(settings.object_settings)} are not saved "
+        "in the run's folder. To resume this run, call the function again from Python with "
+        "objects of the same content. It cannot be resumed from the command line."
     ]
 
 

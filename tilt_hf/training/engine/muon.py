@@ -1,4 +1,4 @@
-"""This module implements the Muon optimizer, which orthogonalises the updates of weight matrices."""
+"""This module has the Muon optimizer, which orthogonalises the updates of weight matrices."""
 
 import math
 from collections import defaultdict

@@ -41,10 +41,8 @@ def tracker_names(settings: RunConfig) -> list[str]:
             raise unknown_name("tracker", name, [*_TRACKERS, "none"])
         require(
             importlib.util.find_spec(name),
-            (
-                f"report_to is {name}, but that package is not installed. Install it with `pip "
-                f"install {name}`."
-            ),
+            f"report_to is {name}, but that package is not installed. Install it with "
+            f"`pip install {name}`.",
         )
     return names
 

@@ -33,48 +33,36 @@ def check_deepspeed(settings: RunConfig, adapter: ModelAdapter) -> None:
     _require_no_stale_build()
     require(
         settings.optimizer != "muon",
-        (
-            "optimizer muon does not work under DeepSpeed, because Muon needs whole weight "
-            "matrices and ZeRO shards them. Launch with DDP instead, or set optimizer to adamw."
-        ),
+        "optimizer muon does not work under DeepSpeed, because Muon needs whole weight "
+        "matrices and ZeRO shards them. Launch with DDP instead, or set optimizer to adamw.",
     )
     require(
         not getattr(settings, "lora", None),
-        (
-            "tilt_hf does not support LoRA under DeepSpeed. Launch with DDP instead, or run "
-            "without the setting lora."
-        ),
+        "tilt_hf does not support LoRA under DeepSpeed. Launch with DDP instead, or run "
+        "without the setting lora.",
     )
     plugin = DeepSpeedPlugin()
     for section in ("optimizer", "scheduler"):
         require(
             section not in plugin.deepspeed_config,
-            (
-                f"The DeepSpeed config has the section {section!r}, but tilt_hf builds the "
-                f"{section} from the run's settings. Remove that section from the config."
-            ),
+            f"The DeepSpeed config has the section {section!r}, but tilt_hf builds the "
+            f"{section} from the run's settings. Remove that section from the config.",
         )
     require(
         plugin.zero_stage in (1, 2, 3),
-        (
-            f"The DeepSpeed config asks for ZeRO stage {plugin.zero_stage}, which tilt_hf does not "
-            "support. Use stage 1, 2 or 3, or launch without DeepSpeed."
-        ),
+        f"The DeepSpeed config asks for ZeRO stage {plugin.zero_stage}, which tilt_hf does not "
+        "support. Use stage 1, 2 or 3, or launch without DeepSpeed.",
     )
     require(
         not plugin.hf_ds_config.is_offload(),
-        (
-            "tilt_hf does not support DeepSpeed offloading, which replaces the optimizer with one "
-            "whose state its checkpoints cannot save. Set offload_optimizer_device and "
-            "offload_param_device to none in the accelerate config."
-        ),
+        "tilt_hf does not support DeepSpeed offloading, which replaces the optimizer with one "
+        "whose state its checkpoints cannot save. Set offload_optimizer_device and "
+        "offload_param_device to none in the accelerate config.",
     )
     require(
         plugin.zero_stage < 3 or (adapter.can_shard and not settings.torch_compile),
-        (
-            "DeepSpeed ZeRO-3 gathers the weights one module at a time, which does not work with "
-            "torch_compile or with ELMo. Use ZeRO-2 instead."
-        ),
+        "DeepSpeed ZeRO-3 gathers the weights one module at a time, which does not work with "
+        "torch_compile or with ELMo. Use ZeRO-2 instead.",
     )
 
 
@@ -98,11 +86,9 @@ def _require_no_stale_build() -> None:
                 require(
                     {"name": "ninja", "cwd": str(lock.parent)} in builders
                     or time.time() - changed < _LONGEST_QUIET_BUILD,
-                    (
-                        f"The lock file {lock} was left by a build of DeepSpeed's C++ extension "
-                        "that was killed, and torch would wait for it for ever. Delete that file, "
-                        "and run the command again."
-                    ),
+                    f"The lock file {lock} was left by a build of DeepSpeed's C++ extension "
+                    "that was killed, and torch would wait for it for ever. Delete that file, "
+                    "and run the command again.",
                 )
             time.sleep(1)
 

@@ -205,10 +205,8 @@ def run_pretraining(
         validation = SourceValidation(setup.data)
         require(
             validation.has_answers or not settings.stop_accuracy,
-            (
-                "stop_accuracy needs a source with right answers to score, such as mqar, but the "
-                f"source {settings.source} has none. Remove stop_accuracy."
-            ),
+            "stop_accuracy needs a source with right answers to score, such as mqar, but the "
+            f"source {settings.source} has none. Remove stop_accuracy.",
         )
         identity = settings.identity(
             source=source.identity,

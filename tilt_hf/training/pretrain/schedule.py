@@ -118,13 +118,12 @@ class StagedSchedule(TrainingSchedule):
     def _next_checks(self) -> dict[int, int]:
         """Map the step of each upcoming accuracy check to the index of the stage that it checks."""
         starts = [0, *accumulate(map(sum, zip(self.planned, self.extra_steps, strict=True)))]
-        return {
-            starts[index]
-            + int(_EXTENSION_POINT * self.planned[index])
-            + self.extra_steps[index]: index
-            for index, stage in enumerate(self.stages)
-            if stage.until and self.planned[index] >= _CHECKS_PER_STAGE
-        }
+        checks = {}
+        for index, stage in enumerate(self.stages):
+            if stage.until and self.planned[index] >= _CHECKS_PER_STAGE:
+                first_check = starts[index] + int(_EXTENSION_POINT * self.planned[index])
+                checks[first_check + self.extra_steps[index]] = index
+        return checks
 
     def next_check(self, done: int) -> int:
         return min([step for step in self._next_checks() if step > done], default=self.steps)
@@ -161,7 +160,7 @@ class StagedSchedule(TrainingSchedule):
             steps = min(done, self.planned[index] + self.extra_steps[index])
             accuracy = self._accuracy(index, model)
             is_over = steps == self.planned[index] + self.extra_steps[index]
-            done = done - steps
+            done -= steps
             stages.append({"source": part.address, "steps": steps, "final_accuracy": accuracy})
             gave_up = (
                 self.extra_steps[index] >= _MAX_EXTENSION * self.planned[index]

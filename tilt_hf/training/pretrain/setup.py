@@ -145,10 +145,8 @@ def build_pretraining_data(
     advice = "Shorten the rows." if source.holds_token_ids else "Lower max_length or pack_length."
     require(
         source.longest + 2 <= (positions or math.inf),
-        (
-            f"A sentence of the source can have {source.longest + 2:,} tokens, including the start "
-            f"and end tokens, but this model has only {positions or 0:,} positions. {advice}"
-        ),
+        f"A sentence of the source can have {source.longest + 2:,} tokens, including the start "
+        f"and end tokens, but this model has only {positions or 0:,} positions. {advice}",
     )
     if source.holds_token_ids:
         return TokenizedData(source, settings, tokenizer)
@@ -241,10 +239,8 @@ def _prepare_with_architecture(
     require(
         # ELMo's vocab_size counts the words that it predicts, and not its input tokens.
         len(tokenizer) <= embedding_rows or is_elmo,
-        (
-            f"The tokenizer has {len(tokenizer):,} tokens, but the config of "
-            f"{settings.architecture} has only {embedding_rows:,} embeddings. {advice}"
-        ),
+        f"The tokenizer has {len(tokenizer):,} tokens, but the config of "
+        f"{settings.architecture} has only {embedding_rows:,} embeddings. {advice}",
     )
     data = build_pretraining_data(settings, source, adapter, tokenizer)
     if is_elmo:
@@ -270,10 +266,8 @@ def _open_architecture(settings: PretrainConfig) -> Checkpoint:
     if settings.architecture == ELMO:
         require(
             not keeps_weights,
-            (
-                "keep_weights needs pretrained weights, but the architecture 'elmo' has none. "
-                "Give a checkpoint as architecture, or remove keep_weights."
-            ),
+            "keep_weights needs pretrained weights, but the architecture 'elmo' has none. "
+            "Give a checkpoint as architecture, or remove keep_weights.",
         )
         return Checkpoint.elmo()
     checkpoint = Checkpoint.open(
@@ -286,17 +280,13 @@ def _open_architecture(settings: PretrainConfig) -> Checkpoint:
     if not adapter_for(checkpoint.config).has_own_tokenizer:
         require(
             not checkpoint.folder,
-            (
-                f"{checkpoint.name} is a saved tilt_hf encoder, but architecture takes other kinds "
-                "of model. To pretrain a built-in encoder, use the setting encoder instead."
-            ),
+            f"{checkpoint.name} is a saved tilt_hf encoder, but architecture takes other kinds "
+            "of model. To pretrain a built-in encoder, use the setting encoder instead.",
         )
         require(
             not settings.shape(),
-            (
-                f"The config {checkpoint.name} already sets the model's sizes. Remove size "
-                "settings such as hidden_size, or change them in the config."
-            ),
+            f"The config {checkpoint.name} already sets the model's sizes. Remove size "
+            "settings such as hidden_size, or change them in the config.",
         )
     if checkpoint.model_object is not None and not keeps_weights:
         add_note(
@@ -311,11 +301,9 @@ def _open_architecture(settings: PretrainConfig) -> Checkpoint:
         require(
             model_tokenizer.get_vocab()
             == open_tokenizer(settings.value_of("tokenizer")).get_vocab(),
-            (
-                "keep_weights keeps the model's embeddings, but the given tokenizer has other ids "
-                "than the model's own tokenizer, so they would not match. Remove tokenizer or "
-                "keep_weights."
-            ),
+            "keep_weights keeps the model's embeddings, but the given tokenizer has other ids "
+            "than the model's own tokenizer, so they would not match. Remove tokenizer or "
+            "keep_weights.",
         )
     return checkpoint
 
@@ -327,18 +315,14 @@ def _resolve_settings(
     objective = adapter.objective
     require(
         settings.objective in (None, objective),
-        (
-            f"A {adapter.config.model_type} model can only be pretrained with the objective "
-            f"{objective}, but objective is {settings.objective}. Remove that setting."
-        ),
+        f"A {adapter.config.model_type} model can only be pretrained with the objective "
+        f"{objective}, but objective is {settings.objective}. Remove that setting.",
     )
     chooses_tokenizer = settings.new_tokenizer or settings.word_tokenizer or settings.tokenizer
     require(
         not (objective == "bilm" and chooses_tokenizer),
-        (
-            "ELMo reads the bytes of each word, so it cannot use another tokenizer. Remove the "
-            "settings tokenizer, new_tokenizer and word_tokenizer."
-        ),
+        "ELMo reads the bytes of each word, so it cannot use another tokenizer. Remove the "
+        "settings tokenizer, new_tokenizer and word_tokenizer.",
     )
     values: Values = {"objective": objective}
     if not (chooses_tokenizer or checkpoint.folder or objective == "bilm"):

@@ -43,10 +43,8 @@ class SourceValidation:
         self.targets = sum(int((batch["labels"] != IGNORE).sum()) for _, batch in self.batches)
         require(
             self.targets,
-            (
-                "No word in the validation sentences was chosen for masking, so there is no "
-                "masked-LM loss to measure. Raise validation_sentences or mlm_probability."
-            ),
+            "No word in the validation sentences was chosen for masking, so there is no "
+            "masked-LM loss to measure. Raise validation_sentences or mlm_probability.",
         )
 
     def __call__(self, model: PreTrainedModel) -> Json:

@@ -43,11 +43,9 @@ def infer_task(model: PreTrainedModel) -> str:
         return REGRESS.name if model.config.num_labels == 1 else CLASSIFY.name
     require(
         hasattr(model, "generate") and not adapter_for(model.config).is_bidirectional,
-        (
-            f"A {name} has no head for any task that TransferTrainer supports "
-            f"({', '.join(_TASKS)}). Give it a head with tilt_hf.transplant, or use "
-            "transformers.Trainer with FrozenEncoderCallback."
-        ),
+        f"A {name} has no head for any task that TransferTrainer supports "
+        f"({', '.join(_TASKS)}). Give it a head with tilt_hf.transplant, or use "
+        "transformers.Trainer with FrozenEncoderCallback.",
     )
     return LM.name
 
@@ -62,10 +60,8 @@ def transplant_saved_model(
     """Load a saved model's body, and give it new embeddings and a head for the training data."""
     require(
         tokenizer is not None,
-        (
-            "When model is a folder or a Hub id, TransferTrainer needs a tokenizer to build its "
-            "new embeddings. Pass the tokenizer as processing_class."
-        ),
+        "When model is a folder or a Hub id, TransferTrainer needs a tokenizer to build its "
+        "new embeddings. Pass the tokenizer as processing_class.",
     )
     head: Json = {}
     if task == PARSE.name:
@@ -86,7 +82,7 @@ def _class_names(dataset: Any) -> list[str]:
     column = "labels" if "labels" in _first_row(dataset) else "label"
     require(
         column in _first_row(dataset),
-        ("For the task classify, train_dataset needs a column named 'label' or 'labels'."),
+        "For the task classify, train_dataset needs a column named 'label' or 'labels'.",
     )
     features = getattr(dataset, "features", None) or {}
     if names := getattr(features.get(column), "names", None):
@@ -97,10 +93,8 @@ def _class_names(dataset: Any) -> list[str]:
         return sorted(labels)
     require(
         all(type(label) is int and label >= 0 for label in labels),
-        (
-            f"For the task classify, the column {column!r} must hold class names as strings, or "
-            "class ids as integers from 0. If the labels are numeric scores, pass task='regress'."
-        ),
+        f"For the task classify, the column {column!r} must hold class names as strings, or "
+        "class ids as integers from 0. If the labels are numeric scores, pass task='regress'.",
     )
     return [str(label) for label in range(max(labels) + 1)]
 
@@ -200,12 +194,10 @@ def tokenize_dataset(
             if "labels" in rows:
                 require(
                     ids == rows.get("input_ids"),
-                    (
-                        "The dataset has a column 'labels', but this tokenizer does not reproduce "
-                        "its input_ids, so the labels would not line up with the tokens. Pass the "
-                        "tokenizer that produced input_ids as processing_class, or remove the "
-                        "column 'labels'."
-                    ),
+                    "The dataset has a column 'labels', but this tokenizer does not reproduce "
+                    "its input_ids, so the labels would not line up with the tokens. Pass the "
+                    "tokenizer that produced input_ids as processing_class, or remove the "
+                    "column 'labels'.",
                 )
                 columns["labels"] = [[-100, *row, *[-100] * len(end)] for row in rows["labels"]]
         elif needs_ids:
@@ -239,7 +231,7 @@ def add_pair_separator_if_needed(tokenizer: PreTrainedTokenizerBase | None, *dat
 
 def _first_row(dataset: Any) -> Mapping[str, Any]:
     row = next(iter(dataset), None)
-    require(row is not None, ("A dataset that was passed to TransferTrainer has no rows."))
+    require(row is not None, "A dataset that was passed to TransferTrainer has no rows.")
     return row if isinstance(row, Mapping) else {}
 
 

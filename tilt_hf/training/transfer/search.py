@@ -64,10 +64,8 @@ def search_learning_rates(
                 raise
             print_notes(
                 [
-                    (
-                        f"Training diverged at the learning rate {rate}, so the best of the other "
-                        "learning_rates is used."
-                    )
+                    f"Training diverged at the learning rate {rate}, so the best of the other "
+                    "learning_rates is used."
                 ]
             )
             continue

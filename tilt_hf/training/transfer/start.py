@@ -114,10 +114,8 @@ def open_starting_point(settings: TransferConfig) -> StartingPoint:
             digest = value_digest([digest, tokenizer_digest(tokenizer)])
     require(
         task.trains or len(tokenizer or ()) <= adapter.config.vocab_size,
-        (
-            f"The tokenizer has more tokens than {settings.model} has embeddings, so it cannot be "
-            "that model's tokenizer. Pass the tokenizer that the model was trained with."
-        ),
+        f"The tokenizer has more tokens than {settings.model} has embeddings, so it cannot be "
+        "that model's tokenizer. Pass the tokenizer that the model was trained with.",
     )
     if settings.grow_into:
         large_checkpoint = Checkpoint.open(
@@ -148,17 +146,13 @@ def _build_checked_adapter(
     require_task_fits(adapter, settings.task_spec)
     require(
         not settings.lora or adapter.can_take_lora,
-        (
-            "LoRA is for a Hub model. The built-in encoders of tilt_hf are small enough to "
-            "fine-tune in full, so remove the setting lora."
-        ),
+        "LoRA is for a Hub model. The built-in encoders of tilt_hf are small enough to "
+        "fine-tune in full, so remove the setting lora.",
     )
     require(
         not settings.lora or checkpoint.folder,
-        (
-            "A LoRA run saves only its LoRA adapter, which must record where its base model is "
-            "stored. Pass the model's folder or Hub id instead of a model object."
-        ),
+        "A LoRA run saves only its LoRA adapter, which must record where its base model is "
+        "stored. Pass the model's folder or Hub id instead of a model object.",
     )
     if not settings.uses_checkpoint and adapter.has_own_tokenizer:
         adapter = architecture_adapter(settings, checkpoint.config)
@@ -167,10 +161,8 @@ def _build_checked_adapter(
     for key, value in (shape | {"objective": settings.objective}).items():
         require(
             value in (None, actual.get(key)),
-            (
-                f"{key} is {value}, but the model {settings.model} has {actual.get(key)}. A "
-                f"transfer keeps the architecture of its checkpoint, so leave {key} unset."
-            ),
+            f"{key} is {value}, but the model {settings.model} has {actual.get(key)}. A "
+            f"transfer keeps the architecture of its checkpoint, so leave {key} unset.",
         )
     return adapter
 
@@ -185,10 +177,8 @@ def _shares_vocabulary(
         is_same = model_tokenizer.get_vocab() == tokenizer.get_vocab()
         require(
             is_same or task.trains,
-            (
-                f"{settings.model} has a tokenizer of its own, and {settings.tokenizer} gives "
-                "other ids, so the model's scores would be meaningless. Remove --tokenizer."
-            ),
+            f"{settings.model} has a tokenizer of its own, and {settings.tokenizer} gives "
+            "other ids, so the model's scores would be meaningless. Remove --tokenizer.",
         )
     else:  # A classifier uses the model's tokenizer, so one of the right size is taken to be that.
         is_same = task in SEQUENCE_HEADS and matches_vocab_size(tokenizer, checkpoint.config)

@@ -135,10 +135,8 @@ class TransferTrainer(Trainer):
         else:
             require(
                 not trainable,
-                (
-                    "trainable names the parts of a frozen body that should still train, but the "
-                    "body is not frozen. Pass freeze_encoder=True, or remove trainable."
-                ),
+                "trainable names the parts of a frozen body that should still train, but the "
+                "body is not frozen. Pass freeze_encoder=True, or remove trainable.",
             )
             self.freezer = None
 
