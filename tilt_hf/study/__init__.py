@@ -1,5 +1,6 @@
-"""Many runs that answer one question.
+"""Studies: grids of pretraining and transfer runs that together answer one question.
 
-A `file` is parsed into a `design`, whose `expansion` is a `plan`. The `executors` do its runs in a
-`folder`, and `analysis` reads them for the `report`.
+The package `file` parses a study file into a `Design`, and `expansion` turns that into a `Plan`
+that lists every run. The `executors` carry out the runs in a `StudyFolder`. Then `analysis`
+computes statistics from their results, and `report` presents them.
 """

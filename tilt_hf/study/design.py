@@ -1,4 +1,4 @@
-"""What a study asks for, as plain values: its axes, its controls, and the arms that they make."""
+"""Defines `Design`, which holds the contents of a study file as plain Python values."""
 
 from dataclasses import dataclass, field
 from itertools import product
@@ -14,44 +14,68 @@ from tilt_hf.study.plan import PUBLISHED, Arm, Claim, Target
 from tilt_hf.study.plot_style import PlotStyle
 from tilt_hf.user_code import is_import_path
 
-BODY = (*SHAPE, "model_size", "architecture")  # which a source shares with its controls
+# The settings of a body's shape, which a pretrained arm shares with its controls.
+BODY = (*SHAPE, "model_size", "architecture")
 MODELS = ("architecture", "tokenizer", "grow_into")
 PATHS = ("source", "data", "lengths_from", *MODELS)
-OF_PRETRAINING = "pretrain."  # before a swept setting
+PRETRAIN_PREFIX = "pretrain."  # The prefix of a swept setting that belongs to pretraining.
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A source, an encoder or a target."""
+    """One source, encoder or target that a study file lists.
+
+    Attributes:
+        axis: The key that it is listed under: "sources", "encoders" or "targets".
+        name: Its name in the study.
+        where: Its file and line, for error messages.
+        settings: The pretraining or transfer settings that it gives.
+        partners: For each axis that it restricts, the only entries that it is combined with.
+        checkpoints: For a source, the earlier pretraining steps that are transferred too.
+        alias: The name by which other entries list it as a partner, if that is not `name`.
+        controls: For an encoder, the names of its controls.
+        transfer: For an encoder, the settings that apply only to its transfers.
+        variants: For a target, every combination of the swept settings' values.
+        options: For a source, the names of the extra settings that its class declares.
+    """
 
     axis: str
     name: str
-    where: str  # its file and line, for an error
+    where: str
     settings: Values
-    partners: dict[str, list[str]]  # by axis, the only entries that it goes with
-    checkpoints: list[int] = field(default_factory=list)  # a source's earlier steps to transfer
-    alias: str | None = None  # the name by which others list it as a partner, if not its own
-    controls: list[str] = field(default_factory=list)  # an encoder's
-    transfer: Values = field(default_factory=dict)  # an encoder's own settings for its transfers
-    variants: list[Values] = field(default_factory=list)  # a target's swept values, combined
-    options: frozenset[str] = frozenset()  # the settings that a source's class declares
+    partners: dict[str, list[str]]
+    checkpoints: list[int] = field(default_factory=list)
+    alias: str | None = None
+    controls: list[str] = field(default_factory=list)
+    transfer: Values = field(default_factory=dict)
+    variants: list[Values] = field(default_factory=list)
+    options: frozenset[str] = frozenset()
 
     @property
     def has_readout(self) -> bool:
-        """Of an encoder."""
-        kind = ENCODERS.get(self.settings.get("encoder", ""))
-        return kind.has_readout if kind else self.settings.get("architecture") != ELMO
+        """Return whether this encoder has a final norm or projection that can be trained."""
+        encoder_type = ENCODERS.get(self.settings.get("encoder", ""))
+        return (
+            encoder_type.has_readout if encoder_type else self.settings.get("architecture") != ELMO
+        )
 
     def goes_with(self, other: "Entry") -> bool:
+        """Return whether this entry and `other` each allow being combined with the other."""
         pairs = (self, other), (other, self)
         return all(
-            two.axis not in one.partners or (two.alias or two.name) in one.partners[two.axis]
-            for one, two in pairs
+            partner.axis not in entry.partners
+            or (partner.alias or partner.name) in entry.partners[partner.axis]
+            for entry, partner in pairs
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Design:
+    """The validated contents of a study file at one preset.
+
+    Most fields hold the value of the study file's key of the same name. See docs/study_files.md.
+    """
+
     where: str
     title: str
     question: str
@@ -60,62 +84,67 @@ class Design:
     sources: dict[str, Entry]
     encoders: dict[str, Entry]
     targets: dict[str, Entry]
-    described: dict[str, Target]  # the targets and their averages
+    target_specs: dict[str, Target]  # The targets as the plan stores them, including the averages.
     pretrain: Values
     transfer: Values
     seeds: list[int]
     transfers: int
     max_steps: int | None
-    shuffle: list[str]  # the sources that get the controls which need a checkpoint
-    only: dict[str, set[str]]  # by axis, the entries that run
+    shuffle: list[str]  # The sources that get the controls made from pretrained weights.
+    only: dict[str, set[str]]  # For each axis, the names of the entries that are run.
     slurm: dict[str, str]
-    replaceable: list[str]  # the names of its data and models
+    replaceable: list[str]  # The names of datasets and models that the key `data` may replace.
     paired: bool
     seed_groups: list[int]
     trust_code: bool = False
-    readout: bool | None = None  # whether to repeat frozen targets with a readout that trains
+    readout: bool | None = None  # Whether to repeat frozen targets with a trainable readout.
     claims: list[Claim] = field(default_factory=list)
     look: PlotStyle = field(default_factory=PlotStyle)
 
     def pretraining_settings(self, source: str, encoder: str, variant: Values) -> Values:
-        swept = {k.removeprefix(OF_PRETRAINING): v for k, v in variant.items() if "." in k}
-        known = PretrainConfig.model_fields.keys() | self.sources[source].options
-        swept = {key: value for key, value in swept.items() if key in known}
-        own = self.encoders[encoder].settings, self.sources[source].settings
-        return merge_settings(self.pretrain, *own, swept, self._overrides())
+        """Return the settings for pretraining an encoder on a source, at one point of the sweep."""
+        swept = {k.removeprefix(PRETRAIN_PREFIX): v for k, v in variant.items() if "." in k}
+        known_names = PretrainConfig.model_fields.keys() | self.sources[source].options
+        swept = {key: value for key, value in swept.items() if key in known_names}
+        entry_settings = self.encoders[encoder].settings, self.sources[source].settings
+        return merge_settings(self.pretrain, *entry_settings, swept, self._overrides())
 
     def transfer_settings(self, encoder: str, target: str, variant: Values) -> Values:
-        if self.described[target].of:  # it trains nothing, so the study's recipe is not for it
+        """Return the settings for transferring an encoder to a target, at one sweep value."""
+        # A target with `of` trains nothing, so the study's training settings do not apply to it.
+        if self.target_specs[target].of:
             return self.targets[target].settings | self.common_settings
         swept = {key: value for key, value in variant.items() if "." not in key}
-        if self.described[target].spec.data_format is LANGUAGE:
+        if self.target_specs[target].spec.data_format is LANGUAGE:
             return self.targets[target].settings | swept | self.common_settings
-        own = self.targets[target].settings, self.encoders[encoder].transfer
-        settings = merge_settings(self.transfer, *own, swept, self._overrides())
+        entry_settings = self.targets[target].settings, self.encoders[encoder].transfer
+        settings = merge_settings(self.transfer, *entry_settings, swept, self._overrides())
         if settings.get("grow_into"):
             settings.setdefault("freeze_encoder", False)
-        if self.described[target].frees_readout_of:
+        if self.target_specs[target].frees_readout_of:
             settings["trainable"] = (*settings.get("trainable", ()), READOUT)
         return settings
 
     @property
     def common_settings(self) -> Values:
-        """The settings that every run gets."""
+        """Return the settings that every run of the study gets."""
         return {"preset": self.preset} | ({"trust_code": True} if self.trust_code else {})
 
     def _overrides(self) -> Values:
         return self.common_settings | ({"max_steps": self.max_steps} if self.max_steps else {})
 
     def body(self, encoder: str) -> Values:
+        """Return the settings that decide an encoder's architecture and size."""
         settings = merge_settings(self.pretrain, self.encoders[encoder].settings)
         return {key: value for key, value in settings.items() if key in BODY}
 
     def objective(self, encoder: str, target: str) -> str:
-        """What an encoder of ours is pretrained with, to be transferred to `target`."""
+        """Return the objective that a tilt_hf encoder is pretrained with for this target."""
         settings = self.transfer_settings(encoder, target, {})
         return settings.get("objective", task_for_settings(settings).objectives[0])
 
     def sources_for(self, encoder: Entry, target: Entry) -> list[Entry]:
+        """Return the sources that are combined with this encoder and this target."""
         body = self.body(encoder.name)
         has_weights = body.keys() == {"architecture"} and body["architecture"] != ELMO
         has_weights = has_weights and not is_import_path(body["architecture"])
@@ -128,49 +157,64 @@ class Design:
         ]
 
     def arms(self) -> list[Arm]:
-        """All that the file declares, whatever `only` keeps, and without their sizes."""
+        """Return every arm that the file declares, before `only` filters them.
+
+        The arms do not have their training-set sizes yet.
+        """
         arms = []
         for target, encoder in product(self.targets.values(), self.encoders.values()):
-            if not target.goes_with(encoder) or self.described[target.name].of:
+            if not target.goes_with(encoder) or self.target_specs[target.name].of:
                 continue
             sources = self.sources_for(encoder, target)
-            if self.described[target.name].frees_readout_of:
+            if self.target_specs[target.name].frees_readout_of:
                 if not encoder.has_readout:
                     continue
                 sources = [source for source in sources if source.name in self.shuffle]
             names = [(s.name, step) for s in sources for step in (*s.checkpoints, None)]
             for control in self._controls(encoder, target):
-                own = [f"{control.name}/{s.name}" for s in sources if s.name in self.shuffle]
-                names += [
-                    (name, None) for name in (own if control.needs_checkpoint else [control.name])
-                ]
+                if control.needs_checkpoint:
+                    names += [
+                        (f"{control.name}/{source.name}", None)
+                        for source in sources
+                        if source.name in self.shuffle
+                    ]
+                else:
+                    names.append((control.name, None))
             arms += [Arm(name, encoder.name, target.name, step=step) for name, step in names]
         for target in self.targets.values():
-            trained = [arm for arm in arms if arm.target == self.described[target.name].of]
+            trained = [arm for arm in arms if arm.target == self.target_specs[target.name].of]
             arms += [arm._replace(target=target.name) for arm in trained]
         return arms
 
     def variants(self, target: str) -> list[Values]:
-        return self.targets[self.described[target].of or target].variants
+        """Return every combination of swept values that is tried for a target."""
+        return self.targets[self.target_specs[target].of or target].variants
 
     def keeps(self, arm: Arm) -> bool:
-        target = self.described[arm.target].frees_readout_of or arm.target
+        """Return whether an arm passes the study's `only` filter."""
+        target = self.target_specs[arm.target].frees_readout_of or arm.target
         names = {"sources": arm.origin, "encoders": arm.encoder, "targets": target}
         return all(name is None or name in self.only[axis] for axis, name in names.items())
 
     def _controls(self, encoder: Entry, target: Entry) -> list[Control]:
-        """Without those that would be no fair match for the arm, or the same run as another."""
-        if self.described[target.name].frees_readout_of:
+        """Return the controls to run for this encoder on this target.
+
+        A control is left out if it would not be a fair comparison with the pretrained arm, or if it
+        would be the same run as another control.
+        """
+        if self.target_specs[target.name].frees_readout_of:
             return [SHUFFLED, RANDOM]
         settings = self.transfer_settings(encoder.name, target.name, {})
         task = task_for_settings(settings)
         if task.data_format is LANGUAGE:
             return []
-        is_split = any(other.frees_readout_of == target.name for other in self.described.values())
+        splits_gain = any(
+            other.frees_readout_of == target.name for other in self.target_specs.values()
+        )
         return [
             control
             for control in CONTROLS.values()
-            if (control.name in encoder.controls or (is_split and control is RANDOM))
+            if (control.name in encoder.controls or (splits_gain and control is RANDOM))
             and (task.trains or control.needs_checkpoint)
             and (settings.get("freeze_encoder", task.frozen) or not control.frozen)
             and (encoder.has_readout or READOUT not in control.trainable)

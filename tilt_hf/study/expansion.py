@@ -1,4 +1,8 @@
-"""From a design to its runs. A run is named after its resolved settings and its data's digests."""
+"""Expands a study's design into the list of its runs, and gives each run its name.
+
+A run's name is a digest of its resolved settings and of the data that it reads. A run whose name is
+already in the study's folder is therefore never repeated.
+"""
 
 import re
 from functools import cache
@@ -31,25 +35,36 @@ from tilt_hf.synthetic.nilm.registry import is_task
 from tilt_hf.user_code import NO_HELPERS, is_import_path, refers_to_code
 from tilt_hf.user_code.model_classes import register_layer
 
-# These are part of a run's name even at their defaults. Adding one would rename stored runs.
+# These settings are part of a run's name even at their defaults. Adding one to this set would
+# rename stored runs.
 _ALWAYS_NAMED = {
     *("lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm", "patience", "task"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "trainable", "text_column", "label_column"),
     *("mlm_probability", "mask_replace_prob", "random_replace_prob", "validation_sentences"),
 }
-_CHECKED = 32  # tokens and words, with which a user's class is tried before the study starts
-Settings = tuple[tuple[str, object], ...]  # in a form that can be a cache's key
+# The sequence length and vocabulary size with which a user's class is tested before a study starts.
+_CHECK_SIZE = 32
+Settings = tuple[tuple[str, object], ...]  # Settings in a hashable form, for use as a cache key.
 
 
 def expand(planner: "Planner") -> tuple[Plan, dict[str, Job]]:
-    """Plan the runs seed by seed, so that a half-finished study has all its arms."""
-    design, earlier = planner.design, planner.earlier_plan
+    """Return the study's plan, and the job that carries out each of its runs.
+
+    The runs are listed seed by seed, so that a half-finished study has results for every arm.
+    """
+    design = planner.design
+    earlier = planner.earlier_plan
     arms = [
         arm._replace(size=size)
         for arm in filter(design.keeps, design.arms())
-        for size in design.described[arm.target].points
+        for size in design.target_specs[arm.target].points
     ]
-    require(arms, f"{design.where}: these sources, encoders and targets make no run.")
+    require(
+        arms,
+        f"{design.where}: the study has no runs, because none of its sources, encoders and "
+        "targets are combined with each other. Check the key `only`, and the lists of sources, "
+        "encoders and targets inside each entry.",
+    )
     cells = [
         planner.cell(arm, seed, repeat, index)
         for seed, arm, repeat in product(design.seeds, arms, range(design.transfers))
@@ -61,7 +76,7 @@ def expand(planner: "Planner") -> tuple[Plan, dict[str, Job]]:
         design.preset,
         design.split,
         list(design.sources),
-        design.described,
+        design.target_specs,
         design.claims,
         cells,
         {run: job.needs for run, job in planner.jobs.items()},
@@ -75,14 +90,17 @@ def expand(planner: "Planner") -> tuple[Plan, dict[str, Job]]:
         earlier is not None and (earlier.pairing_changed or earlier.paired != design.paired),
         time_stops=earlier.time_stops if earlier else [],
         extensions=describe_extensions(
-            (target.spec for target in design.described.values()), (arm.control for arm in arms)
+            (target.spec for target in design.target_specs.values()), (arm.control for arm in arms)
         ),
     )
     return plan, planner.jobs
 
 
 def _earlier_seeds(design: Design, earlier: Plan | None) -> list[list[int]]:
-    """The folder's seeds before each change that no `seed_groups` foresaw."""
+    """Return the seeds that the study had before each unplanned change to its seeds.
+
+    Moving on to the next of the `seed_groups` is a planned change, and is not listed.
+    """
     if earlier is None:
         return []
     is_planned = earlier.seed_groups == design.seed_groups and (
@@ -92,93 +110,126 @@ def _earlier_seeds(design: Design, earlier: Plan | None) -> list[list[int]]:
 
 
 class _Planned(NamedTuple):
-    settings: Values  # to pass, but for the seed
+    """The settings and digests that a run shares with the same run under other seeds."""
+
+    settings: Values  # All of the run's settings except the seed.
     digest: str
-    group: str  # the start of its folder's name
+    group: str  # The start of the name of the run's parent folder.
     inputs: str
     content: Content
 
 
 class Planner:
-    """Names and describes the runs of a design. `earlier` is the plan that its folder has.
+    """Works out the name and the settings of each run in a design.
 
-    Settings are resolved once for all seeds, which keeps a large grid quick.
+    Settings are resolved once and reused for all seeds, which keeps planning a large grid quick.
+
+    Args:
+        design: The study to plan.
+        earlier: The plan that the study's folder already holds, or None for a new folder.
     """
 
     def __init__(self, design: Design, earlier: Plan | None) -> None:
         self.earlier_plan = earlier
-        self.design, self.inputs = design, InputDigests(earlier.versions if earlier else {})
-        self.earlier = set(re.findall("[0-9a-f]{12}", " ".join(earlier.needs if earlier else ())))
+        self.design = design
+        self.inputs = InputDigests(earlier.versions if earlier else {})
+        self.earlier_digests = set(
+            re.findall("[0-9a-f]{12}", " ".join(earlier.needs if earlier else ()))
+        )
         self.jobs: dict[str, Job] = {}
-        self.pretraining, self.transfer = cache(self._pretraining), cache(self._transfer)
-        self.score = cache(self._score)
+        self.pretraining = cache(self._resolve_pretraining)
+        self.transfer = cache(self._resolve_transfer)
+        self.score = cache(self._resolve_score)
         self.may_keep_embeddings = cache(self._may_keep_embeddings)
 
     def cell(self, arm: Arm, seed: int, repeat: int, index: int) -> Cell:
-        if of := self.design.described[arm.target].of:
-            trained = arm._replace(target=of, size=self.design.described[of].points[-1])
-            return self._scoring(arm, self.cell(trained, seed, repeat, index))
-        transfer, needs = self.transfer(arm._replace(step=None), index), None
-        group, unit = transfer.group, (seed, repeat)
+        """Plan one transfer, and add it and the pretraining run that it needs to `jobs`.
+
+        `repeat` counts the transfers from the same body, and `index` selects the swept values.
+        """
+        if scored_target := self.design.target_specs[arm.target].of:
+            trained = arm._replace(
+                target=scored_target, size=self.design.target_specs[scored_target].points[-1]
+            )
+            return self._scoring_cell(arm, self.cell(trained, seed, repeat, index))
+        transfer = self.transfer(arm._replace(step=None), index)
+        needs = None
+        group = transfer.group
+        seed_and_repeat = (seed, repeat)
         if arm.source == PUBLISHED and self._ignores_the_seed(arm, transfer.settings):
             seed = repeat = 0
         if arm.origin not in (None, PUBLISHED):
-            encoder = self.pretraining(arm.origin, arm.encoder, arm.target, index)
-            given, group = encoder.settings, encoder.group
-            # Other snapshots need another pretraining run, but change no transfer.
-            kept = f"-{value_digest(given['keep_steps'])[:6]}" if given["keep_steps"] else ""
-            needs = f"{group}-seed{seed}/pretrain{kept}"
+            pretraining = self.pretraining(arm.origin, arm.encoder, arm.target, index)
+            pretrain_settings = pretraining.settings
+            group = pretraining.group
+            # Saving other checkpoints needs a new pretraining run, but does not rename any
+            # transfer.
+            suffix = (
+                f"-{value_digest(pretrain_settings['keep_steps'])[:6]}"
+                if pretrain_settings["keep_steps"]
+                else ""
+            )
+            needs = f"{group}-seed{seed}/pretrain{suffix}"
             label = _label(
-                f"pretrain {arm.origin}", arm.encoder, given["objective"], f"seed {seed}"
+                f"pretrain {arm.origin}",
+                arm.encoder,
+                pretrain_settings["objective"],
+                f"seed {seed}",
             )
             job = Job(
                 needs,
                 "pretrain",
-                given | {"seed": seed},
+                pretrain_settings | {"seed": seed},
                 label,
-                inputs=encoder.inputs,
+                inputs=pretraining.inputs,
             )
             self.jobs.setdefault(needs, job)
 
-        own, parts = transfer.settings | {"seed": seed}, [transfer.digest, arm.step, repeat]
+        settings = transfer.settings | {"seed": seed}
+        parts = [transfer.digest, arm.step, repeat]
         if repeat:
-            own["seed"] = derive_seed(seed, "transfer", repeat) % 2**32
-            if arm.is_control or own.get("parts") or own.get("layers"):  # one body for each seed
-                own["body_seed"] = seed
+            settings["seed"] = derive_seed(seed, "transfer", repeat) % 2**32
+            # Repeated transfers under one seed must all start from the same body.
+            if arm.is_control or settings.get("parts") or settings.get("layers"):
+                settings["body_seed"] = seed
                 parts.append("body_seed")
         parts += self._control_marks(arm)
         name = self._with_helpers(value_digest(parts)[:12], transfer.content.helpers)
-        run = f"{group}-seed{seed}/{own['task']}-{name}"
+        run = f"{group}-seed{seed}/{settings['task']}-{name}"
         swept = self.design.targets[arm.target].variants[index]
         variant = _label(*(f"{key}={value}" for key, value in swept.items()))
         label = _label(
             *(
                 f"{arm.source} to {arm.target}",
                 arm.encoder,
-                arm.size and f"{arm.size} {self.design.described[arm.target].unit}",
+                arm.size and f"{arm.size} {self.design.target_specs[arm.target].unit}",
             ),
             *(arm.step and f"step {arm.step}", variant, f"seed {seed}"),
             repeat and f"transfer {repeat + 1}",
         )
         self.jobs.setdefault(
-            run, Job(run, "transfer", own, label, needs, arm.step, transfer.inputs)
+            run, Job(run, "transfer", settings, label, needs, arm.step, transfer.inputs)
         )
-        return Cell(arm, *unit, variant, run)
+        return Cell(arm, *seed_and_repeat, variant, run)
 
     def _ignores_the_seed(self, arm: Arm, settings: Values) -> bool:
-        """Only the draw of a table's shots is random in a score that trains nothing."""
+        """Return whether a score of published weights is the same under every seed.
+
+        That is so if nothing is trained and no few-shot examples are drawn at random from a table.
+        """
         is_drawn = settings.get("shots") and not is_task(settings["data"])
-        trains = self.design.described[arm.target].spec.trains
+        trains = self.design.target_specs[arm.target].spec.trains
         return not (trains or is_drawn)
 
     def _digest(self, settings: RunConfig, given: Values, content: Content, *more: object) -> str:
         digest = content.digest
         if content.choices is not None and isinstance(digest, list):
             digest = [*digest, self._corpus_choices(content.choices, given)]
-        values, marks = self._values(settings), self._content_marks(content)
+        values = self._values(settings)
+        marks = self._content_marks(content)
         return planned_digest(settings, values, self._named(given), digest, *more, *marks)
 
-    # The next six methods decide how runs are named.
+    # The next six methods decide how runs are named. `migrations` overrides them for old folders.
 
     def _values(self, settings: RunConfig) -> Values:
         return canonical_settings(planned_settings(settings))
@@ -199,7 +250,8 @@ class Planner:
     def _target_settings(self, given: Values, task: TaskSpec) -> Values:
         return given
 
-    def _scoring(self, arm: Arm, trained: Cell) -> Cell:
+    def _scoring_cell(self, arm: Arm, trained: Cell) -> Cell:
+        """Plan the run that scores the model which the transfer `trained` produces."""
         score = self.score(arm.target)
         name = self._with_helpers(
             value_digest([score.digest, trained.run])[:12], score.content.helpers
@@ -212,9 +264,10 @@ class Planner:
         )
         return trained._replace(arm=arm, run=run)
 
-    def _score(self, target: str) -> _Planned:
+    def _resolve_score(self, target: str) -> _Planned:
+        """Resolve the settings of a target that scores the trained models of another target."""
         given = self.design.transfer_settings("", target, {})
-        given = self._target_settings(given, self.design.described[target].spec)
+        given = self._target_settings(given, self.design.target_specs[target].spec)
         with errors_located_at(self.design.targets[target].where):
             resolved = TransferConfig.preview(**given)
             data = self.inputs.data(resolved)
@@ -224,49 +277,64 @@ class Planner:
         )
 
     def _includes(self, settings: TransferConfig) -> Values:
-        """Return the files that a worker must run to know the user's own task or control."""
+        """Return the setting `include`, with the files that define a user's task or control."""
         for kind, code in settings.user_code.items():
             require(
                 code.file,
-                f"a study's workers cannot load a {kind} from a notebook. Put it in a .py file.",
+                f"a study runs in worker processes, which cannot load a {kind} that is defined in "
+                "a notebook. Put it in a .py file.",
             )
         return {"include": settings.included_files} if settings.user_code else {}
 
     def _with_helpers(self, digest: str, helpers: str | None) -> str:
-        """A run that was named without its helpers keeps that name until one of them is edited."""
+        """Return a run's digest combined with the digest of the modules that its code imports.
+
+        A run that an earlier plan named without those modules keeps its name until one of them is
+        edited.
+        """
         if helpers in (None, NO_HELPERS):
             return digest
         versions = self.inputs.versions
-        if digest in self.earlier:
+        if digest in self.earlier_digests:
             versions.setdefault(digest, helpers)
         return digest if versions.get(digest) == helpers else value_digest([digest, helpers])[:12]
 
-    def _pretraining(self, source: str, encoder: str, target: str, index: int) -> _Planned:
-        design, entry = self.design, self.design.sources[source]
+    def _resolve_pretraining(self, source: str, encoder: str, target: str, index: int) -> _Planned:
+        """Resolve the settings of the pretraining run that a target needs from a source."""
+        design = self.design
+        entry = self.design.sources[source]
         given = design.pretraining_settings(source, encoder, design.targets[target].variants[index])
-        name, task = given.get("architecture"), design.described[target].task
+        name = given.get("architecture")
+        task = design.target_specs[target].task
         given["objective"] = None if name else self._objective(encoder, target)
         given["keep_steps"] = entry.checkpoints or None
         with errors_located_at(design.encoders[encoder].where):
-            model = name and self._model(name, task, bool(given.get("keep_weights")), encoder)
+            model = name and self._checked_model_digest(
+                name, task, bool(given.get("keep_weights")), encoder
+            )
         with errors_located_at(entry.where):
             resolved = PretrainConfig.preview(**given)
-            word, content = self.inputs.source(resolved)
+            prefix, content = self.inputs.source(resolved)
         digest = self._digest(resolved, given, content, model)[:12]
         digest = self._with_helpers(digest, content.helpers)
-        group = f"{word}-{_body_word(resolved)}-{digest}"
+        group = f"{prefix}-{_body_word(resolved)}-{digest}"
         return _Planned(given, digest, group, self.inputs.of_run(resolved), content)
 
-    def _transfer(self, arm: Arm, index: int) -> _Planned:
-        design, control, target = self.design, arm.control, self.design.targets[arm.target]
+    def _resolve_transfer(self, arm: Arm, index: int) -> _Planned:
+        """Resolve the settings of an arm's transfer, for the swept values at `index`."""
+        design = self.design
+        control = arm.control
+        target = self.design.targets[arm.target]
         swept = target.variants[index]
         given = design.transfer_settings(arm.encoder, arm.target, swept)
-        task = design.described[arm.target].spec
+        task = design.target_specs[arm.target].spec
         given = self._target_settings(given, task)
         given |= {task.size_setting or "train_size": arm.size, "objective": None}
-        body, model = design.body(arm.encoder), None
+        body = design.body(arm.encoder)
+        model = None
         if task.data_format is LANGUAGE and arm.origin not in (None, PUBLISHED):
-            source = design.pretraining_settings(arm.origin, arm.encoder, {})  # its code is trusted
+            # The user has already trusted the source's code, so the target may use it too.
+            source = design.pretraining_settings(arm.origin, arm.encoder, {})
             if given["data"] == OWN_SOURCE and refers_to_code(source["source"]):
                 given["data"] = source["source"]
             if refers_to_code(source.get("perturb", "")):
@@ -278,9 +346,12 @@ class Planner:
             given |= {"trainable": None} if control.frozen is False else {}
         if arm.origin is None:
             if given.get("grow_into") or given.get("embedding_init") == "source":
-                with errors_located_at(target.where):  # a control trains as its arm does
-                    own = TransferConfig.preview(**design.transfer_settings(*arm[1:3], swept))
-                given.setdefault("optimizer", own.optimizer)
+                # A control uses the same optimizer as the pretrained arm that it is compared with.
+                with errors_located_at(target.where):
+                    arm_settings = TransferConfig.preview(
+                        **design.transfer_settings(*arm[1:3], swept)
+                    )
+                given.setdefault("optimizer", arm_settings.optimizer)
             given |= body | {"model": name or RANDOM.name, "parts": None, "layers": None}
             given |= {"embedding_init": None} if "embedding_init" in given else {}
             given["objective"] = None if name else self._objective(arm.encoder, arm.target)
@@ -288,34 +359,47 @@ class Planner:
             given["model"] = name
         with errors_located_at(design.encoders[arm.encoder].where):
             if name is None:
-                PretrainConfig.preview(**design.common_settings, **body)  # checks the shape
+                # This validates the shape.
+                PretrainConfig.preview(**design.common_settings, **body)
             elif "model" in given:
                 self._require_one_tokenizer(arm)
-                model = self._model(name, task.name, arm.uses_published_weights, arm.encoder)
+                model = self._checked_model_digest(
+                    name, task.name, arm.uses_published_weights, arm.encoder
+                )
         with errors_located_at(target.where):
             resolved = TransferConfig.preview(**given)
             data = self.inputs.data(resolved)
             given |= self._includes(resolved)
-        is_open = "fresh_embeddings" not in given
-        if name is None and arm.origin and is_open and self._needs_new_embeddings(arm, resolved):
+        may_choose_embeddings = "fresh_embeddings" not in given
+        if (
+            name is None
+            and arm.origin
+            and may_choose_embeddings
+            and self._needs_new_embeddings(arm, resolved)
+        ):
             given["fresh_embeddings"] = True
             resolved = TransferConfig.preview(**given)
-        start = value_digest(
+        body_digest = value_digest(
             [model, planned_shape(resolved, self._named(given)), resolved.objective]
         )[:12]
-        word = PUBLISHED if arm.uses_published_weights else arm.source
-        group = f"{word}-{_body_word(resolved)}-{start}"
+        prefix = PUBLISHED if arm.uses_published_weights else arm.source
+        group = f"{prefix}-{_body_word(resolved)}-{body_digest}"
         digest = self._digest(resolved, given, data)
         return _Planned(given, digest, group, self.inputs.of_run(resolved), data)
 
-    def _model(self, name: str, task: str, with_weights: bool, encoder: str) -> object:
-        """Its digest, once it is known to take the encoder's shape and to fit the task."""
+    def _checked_model_digest(
+        self, name: str, task: str, with_weights: bool, encoder: str
+    ) -> object:
+        """Check that a model accepts the encoder's shape and the task, and return its digest."""
         settings = self.design.common_settings | self.design.body(encoder)
         _check_model(tuple(settings.items()), task, value_digest(self.inputs.model(name, False)))
         return self.inputs.model(name, with_weights)
 
     def _needs_new_embeddings(self, arm: Arm, settings: TransferConfig) -> bool:
-        """One source may not keep its embeddings where the target's other sources get new ones."""
+        """Return whether an arm must get new embeddings although it could keep its pretrained ones.
+
+        Keeping them would be unfair when the target's other sources have to learn new ones.
+        """
         design = self.design
         sources = design.sources_for(design.encoders[arm.encoder], design.targets[arm.target])
         return (
@@ -330,17 +414,23 @@ class Planner:
     def _may_keep_embeddings(
         self, source: str, encoder: str, data: str, table: ReadOptions
     ) -> bool:
+        """Return whether the source's vocabulary can spell a classification target's inputs."""
         given = self.design.pretraining_settings(source, encoder, {})
         with errors_located_at(self.design.sources[source].where):
             language = language_for(PretrainConfig.preview(**given))
         return can_spell(set(language.words) if language else None, self.inputs.sample(data, table))
 
     def _objective(self, encoder: str, target: str) -> str:
+        """Return the pretraining objective, after checking that the task and encoder allow it."""
         objective = self.design.objective(encoder, target)
-        task = TASKS[self.design.described[target].task]
+        task = TASKS[self.design.target_specs[target].task]
         with errors_located_at(self.design.targets[target].where):
             fits = objective in task.objectives
-            require(fits, f"the task {task.name} needs the objective {task.objectives[0]}.")
+            require(
+                fits,
+                f"the task {task.name} needs the objective {task.objectives[0]}, but the study "
+                f"gives {objective}. Change or remove the setting objective.",
+            )
         settings = self.design.common_settings | self.design.body(encoder)
         if is_import_path(settings.get("encoder", "")):
             with errors_located_at(self.design.encoders[encoder].where):
@@ -349,7 +439,9 @@ class Planner:
         return objective
 
     def _require_one_tokenizer(self, arm: Arm) -> None:
-        design, task = self.design, TASKS[self.design.described[arm.target].task]
+        """Raise an error if a control would use a different tokenizer from the pretrained arms."""
+        design = self.design
+        task = TASKS[self.design.target_specs[arm.target].task]
         sources = design.sources_for(design.encoders[arm.encoder], design.targets[arm.target])
         settings = [design.pretraining_settings(s.name, arm.encoder, {}) for s in sources]
         differs = any(
@@ -359,14 +451,20 @@ class Planner:
         )
         require(
             arm.origin or not (differs and task.uses_model_tokenizer),
-            f"{arm.source} would read {arm.target} with the architecture's tokenizer, and the "
-            "sources with their own. Give this encoder `controls: shuffled`.",
+            f"the control {arm.source} would tokenize the target {arm.target} with the "
+            "architecture's tokenizer, while the pretrained arms use the tokenizers from their "
+            "pretraining, so the comparison would be unfair. Give this encoder `controls: "
+            "shuffled`.",
         )
 
 
 @cache
 def _check_model(given: Settings, task: str, content: str) -> None:
-    """Refuse an architecture before any run starts. `content` tells its versions apart."""
+    """Raise an error, before any run starts, if an architecture cannot be built for the task.
+
+    `content` is the digest of the model's files. It is only a cache key, so that a model that has
+    been edited is checked again.
+    """
     from tilt_hf.training.bodies.checks import probe_model
     from tilt_hf.training.bodies.loading import Checkpoint
     from tilt_hf.training.bodies.shaping import architecture_adapter
@@ -384,21 +482,23 @@ def _check_model(given: Settings, task: str, content: str) -> None:
     if is_import_path(name):
         with seeded_rng(0, "checks"):
             probe_model(
-                adapter.build_lm(), min(_CHECKED, adapter.max_positions or _CHECKED), is_lm=True
+                adapter.build_lm(),
+                min(_CHECK_SIZE, adapter.max_positions or _CHECK_SIZE),
+                is_lm=True,
             )
 
 
 @cache
 def _check_layer(given: Settings, objective: str, version: str) -> None:
-    """Refuse a user's layer before any run starts."""
+    """Raise an error, before any run starts, if a user's layer fails the layer checks."""
     from tilt_hf.training.bodies.layer_checks import check_layers
     from tilt_hf.training.bodies.shaping import encoder_adapter
     from tilt_hf.training.bodies.weights import seeded_rng
 
     settings = PretrainConfig.preview(**dict(given))
-    adapter = encoder_adapter(settings, vocab_size=_CHECKED, bidirectional=objective == "mlm")
+    adapter = encoder_adapter(settings, vocab_size=_CHECK_SIZE, bidirectional=objective == "mlm")
     with seeded_rng(0, "checks"):
-        check_layers(adapter.build_lm(), _CHECKED)
+        check_layers(adapter.build_lm(), _CHECK_SIZE)
 
 
 def _body_word(settings: RunConfig) -> str:

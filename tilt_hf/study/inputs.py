@@ -1,4 +1,7 @@
-"""The digests of what a run reads. They follow content, so moving a file changes no run."""
+"""Computes the digests of the data, models and code that a study's runs read.
+
+The digests depend only on content, so moving or renaming a file does not rename any run.
+"""
 
 from functools import cache
 from typing import NamedTuple
@@ -51,35 +54,57 @@ _SOURCE_SETTINGS = (
 
 
 class Content(NamedTuple):
+    """The digests that identify one source or one target's data.
+
+    Attributes:
+        digest: A JSON value that changes whenever the data does.
+        helpers: The digest of the modules that a user's class imports.
+        reading: A marker for inputs whose handling has changed between releases. It is the file
+            digests of a corpus, True for a user's target data or an untrained score, or else None.
+        choices: For a corpus, the settings that decide how it is read.
+    """
+
     digest: object
-    helpers: str | None = None  # the digest of the modules that a user's class imports
-    reading: object = None  # its files' digests, or True, where it is read from a user's data
-    choices: Values | None = None  # the settings that read a corpus
+    helpers: str | None = None
+    reading: object = None
+    choices: Values | None = None
 
 
 class InputDigests:
-    """Each is looked at once. `versions` are the Hub datasets' commits at the last planning."""
+    """Computes the digest of each input once, and remembers it.
+
+    Args:
+        versions: The commit of each Hub dataset when the study was last planned.
+    """
 
     def __init__(self, versions: dict[str, str]) -> None:
         self.versions = dict(versions)
-        self.model, self.sample = cache(_model), cache(_sample)
+        self.model = cache(_model_digest)
+        self.sample = cache(_sample_inputs)
         self._targets: dict[str, Content] = {}
         self._sources: dict[str, tuple[str, Content]] = {}
 
     def of_run(self, settings: PretrainConfig | TransferConfig) -> str:
-        """One digest of all that a run reads, but for an encoder that the study itself makes."""
-        layer = settings.shape().get("encoder")  # whose name covers its code, if it is a user's
+        """Return one digest of all that a run reads, except weights that the study pretrains."""
+        # The name of a user's layer includes a digest of its code.
+        layer = settings.shape().get("encoder")
         if isinstance(settings, PretrainConfig):
-            content, name = self.source(settings)[1], settings.architecture
+            content = self.source(settings)[1]
+            name = settings.architecture
             return value_digest([content, layer, name and self.model(name, settings.keep_weights)])
         is_given = settings.model not in (*BASELINES, FUTURE_ENCODER)
         model = is_given and self.model(settings.model, settings.uses_checkpoint)
         return value_digest([self.data(settings), layer, model])
 
     def data(self, settings: TransferConfig) -> Content:
+        """Return the digests of a transfer's data, and of any code and tokenizer that it names."""
         if settings.task_spec.data_format is LANGUAGE:
-            named = settings.data != OWN_SOURCE and get_language(settings.data).full_identity()
-            content = Content([named, data_version(), *_function_digest(settings.perturb)])
+            language_identity = (
+                settings.data != OWN_SOURCE and get_language(settings.data).full_identity()
+            )
+            content = Content(
+                [language_identity, data_version(), *_function_digest(settings.perturb)]
+            )
         else:
             content = self._data(settings)
         functions = [
@@ -105,63 +130,74 @@ class InputDigests:
         return self._targets[key]
 
     def _read_data(self, settings: TransferConfig) -> Content:
-        data, spec, options = settings.data, settings.task_spec, ReadOptions.of(settings)
-        task, documents = spec.name, settings.num_documents
+        data = settings.data
+        spec = settings.task_spec
+        options = ReadOptions.of(settings)
+        task = spec.name
+        documents = settings.num_documents
         if spec.data_format is None:
             return Content([data, data_version()] if data_version() else data)
         if is_task(data):
             fits = spec.data_format is TABLE
-            require(fits, f"{data} is data for the task {CLASSIFY.name}, not for {task}.")
-            made, is_rescored = get_task(data), None if spec.trains else True
-            return Content([DATA_VERSION, made.sha256 or data], made.helpers_sha256, is_rescored)
+            require(
+                fits,
+                f"{data} is data for the task {CLASSIFY.name}, but this target has the task "
+                f"{task}. Set task: {CLASSIFY.name}, or choose other data.",
+            )
+            nilm_task = get_task(data)
+            is_rescored = None if spec.trains else True
+            return Content(
+                [DATA_VERSION, nilm_task.sha256 or data], nilm_task.helpers_sha256, is_rescored
+            )
         with collecting_notes():
             if spec.data_format is PAIR_FILES:
                 return Content(value_digest(read_pairs(data, options)[1]), reading=True)
             if data in NAMED_DATA and spec.data_format is not DOCUMENTS:
                 NAMED_DATA[data].require_task(spec)
-                NAMED_DATA[data].files()  # now, and not by every worker at once
+                NAMED_DATA[data].files()  # Download it now, and not in every worker at once.
                 return Content(NAMED_DATA[data].sha256)
             dataset = locate_target(settings)
             assert dataset is not None
         if spec.trains and not dataset.hub:
-            dataset.for_training()  # a missing split is refused now
+            dataset.for_training()  # This raises an error now if a split is missing.
         files = dataset.digests()
         marks = _reading_marks(settings, dataset)
         if dataset.hub or spec.data_format is DOCUMENTS:
-            are_many = any(len(own) > 1 for own in files.values())
+            has_several_files = any(len(split_files) > 1 for split_files in files.values())
             hub = _hub_request(dataset, (options.text_column,))
-            read = options.text_column, dataset.options.encoding, documents
-            request = value_digest([files, hub, *read, are_many, *marks])
+            read_settings = options.text_column, dataset.options.encoding, documents
+            request = value_digest([files, hub, *read_settings, has_several_files, *marks])
             return Content([request, self._version(request, dataset)], reading=True)
         digest = files if dataset.root or dataset.tables else files[UNSPLIT][0]
         marks += filter(None, [chosen_input(dataset)])
         return Content([digest, *marks] if marks else digest, reading=True)
 
     def _version(self, request: str, dataset: DataSource) -> str | None:
-        """The commit of a Hub dataset, or the one at the last planning if it cannot be asked."""
-        name, version = dataset.name, dataset.version
+        """Return a Hub dataset's commit, or the last recorded one if the Hub cannot be reached."""
+        name = dataset.name
+        version = dataset.version
         if version:
             self.versions[request] = version
         require(
             version is not None or request in self.versions,
-            f"{name} is streamed from the Hub, which cannot be reached. Download its text, "
-            f"and put that in its place with --data {name}=PATH.",
+            f"{name} is streamed from the Hub, which cannot be reached. Download its text, and "
+            f"pass --data {name}=PATH to use the local copy.",
         )
         return self.versions.get(request)
 
     def source(self, settings: PretrainConfig) -> tuple[str, Content]:
-        """A word for it in folder names, and its digests."""
+        """Return a source's short name, for use in folder names, and its digests."""
         key = repr([getattr(settings, name) for name in _SOURCE_SETTINGS])
         key += str("text_column" in settings.model_fields_set)
         if key not in self._sources:
-            word, content = self._source(settings)
-            if own := _function_digest(settings.perturb):
-                content = content._replace(digest=[content.digest, *own])
+            short_name, content = self._source(settings)
+            if function_digest := _function_digest(settings.perturb):
+                content = content._replace(digest=[content.digest, *function_digest])
             if settings.tokenizer:
                 content = content._replace(
                     digest=[content.digest, self.model(settings.tokenizer, False)]
                 )
-            self._sources[key] = word, content
+            self._sources[key] = short_name, content
         return self._sources[key]
 
     def _source(self, settings: PretrainConfig) -> tuple[str, Content]:
@@ -171,8 +207,8 @@ class InputDigests:
             return name, Content(digest, language.helpers_sha256)
         require(
             settings.source not in LANGUAGES,
-            f"{settings.source} is a language, and a path in the working directory too. Run the "
-            "study from another folder.",
+            f"The source {settings.source} is ambiguous: it is the name of a language, and also "
+            "of a path in the working directory. Run the study from another directory.",
         )
         if settings.perturb in HOPS:
             treebank = TransferConfig.preview(
@@ -181,30 +217,39 @@ class InputDigests:
             files = self._data(treebank).digest
             return "corpus", Content([files], None, None, settings.corpus_choices())
         text = TextReader.find(settings.source, ReadOptions.of(settings))
-        dataset, files = text.source, text.source.digests()
+        dataset = text.source
+        files = text.source.digests()
         training = files.get(UNSPLIT) or files.get("train", [])
-        asked: Json = {"files": list(zip(*training, strict=True)), "column": settings.text_column}
-        asked |= {"encoding": settings.encoding} if settings.encoding else {}
-        asked |= {"min_length": settings.min_length} if text.has_messages else {}
-        asked |= text.choices
-        asked |= {"column": IDS} if holds_token_ids(dataset, settings) else {}
+        local_request: Json = {
+            "files": list(zip(*training, strict=True)),
+            "column": settings.text_column,
+        }
+        local_request |= {"encoding": settings.encoding} if settings.encoding else {}
+        local_request |= {"min_length": settings.min_length} if text.has_messages else {}
+        local_request |= text.choices
+        local_request |= {"column": IDS} if holds_token_ids(dataset, settings) else {}
         request = value_digest(
-            _hub_request(dataset, (IDS,) if asked["column"] == IDS else text.columns) or asked
+            _hub_request(dataset, (IDS,) if local_request["column"] == IDS else text.columns)
+            or local_request
         )
         version = self._version(request, dataset)
         return "corpus", Content([request, version], None, files, settings.corpus_choices())
 
 
 def _reading_marks(settings: TransferConfig, source: DataSource) -> list[object]:
-    """Return the guesses that change what is read of the same files, so that they rename a run."""
+    """Return the automatic choices that change which examples are read from the same files.
+
+    They are added to the data's digest, so that a run is renamed when one of them changes.
+    """
     if separator := source.options.document_separator:
         return [separator]
     if settings.task_spec.data_format is TABLE and not source.hub:
         try:
             with collecting_notes():
                 splits = load_target(settings)
-        except TiltError as error:  # its own run will fail, and say why
-            if isinstance(error, LabelsAreScores):  # unless that run would turn to another task
+        except TiltError as error:  # The run itself will fail later, and report the error.
+            # That run would not fail, but silently switch to another task.
+            if isinstance(error, LabelsAreScores):
                 raise
             return []
         assert isinstance(splits, Splits)
@@ -221,8 +266,8 @@ def _hub_request(dataset: DataSource, columns: tuple[str, ...]) -> Json | None:
     return dataset.hub.request() | {"split": split, "columns": columns} if dataset.hub else None
 
 
-def _model(name: str, with_weights: bool) -> object:
-    """Of a checkpoint's config and tokenizer, and perhaps its weights."""
+def _model_digest(name: str, with_weights: bool) -> object:
+    """Return the digests of a model's config and tokenizer files, and optionally its weights."""
     from tilt_hf.hub.pull import checkpoint_files, locate_checkpoint
     from tilt_hf.training.bodies.loading import newest_checkpoint
 
@@ -236,8 +281,8 @@ def _model(name: str, with_weights: bool) -> object:
     return [file_digest(path) for path in files]
 
 
-def _sample(data: str, options: ReadOptions) -> list[str]:
-    """Some training inputs of a classification target. Every run on it has them."""
+def _sample_inputs(data: str, options: ReadOptions) -> list[str]:
+    """Return the first 200 training inputs of a classification target, in a fixed order."""
     if is_task(data):
         return [row["input"] for row in NilmExamples(data).rows("train", 0, 200)]
     with collecting_notes():

@@ -1,8 +1,9 @@
-"""Lifts a study's folder from an older release. `Study` calls this as it opens the folder.
+"""Upgrades a study folder that an older release wrote. `Study` calls this when it opens one.
 
-Study folders 1 and 2 had other arms, and named their runs in another way. Such a folder keeps those
-rules, so that its file still names its finished runs. Once a run is due whose result turns on a
-rule, that rule is dropped for all runs, so that old and new results never mix.
+Folders of formats 1 and 2 had different arms, and named their runs differently. Such a folder keeps
+those old rules, so that its study file still maps to its finished runs. As soon as a run is needed
+whose result depends on an old rule, that rule is dropped for all runs. Old and new results are
+therefore never mixed.
 """
 
 from collections.abc import Callable
@@ -22,18 +23,24 @@ from tilt_hf.study.folder import StudyFolder
 from tilt_hf.study.inputs import Content
 from tilt_hf.study.plan import Arm, Job, Plan
 
-_ARMS = "arms"  # a gain was split only on request, and an LSTM had no `random_norm`
-_SHUFFLE = "shuffle"  # `shuffled` mixed the gates or projections that share a tensor
-_READING = "reading"  # users' files were read and split, and models scored, by other rules
-_NAMES = "names"  # a default that a study's file spelled out made another run
-_WHOLE = "whole corpus"  # all of a corpus was tokenized, as new runs of the folder still do
-_UNFUSED = ("llama", "bert", "roberta")  # which have no tensor with several parts
+_ARMS = "arms"  # A gain was split only on request, and an LSTM had no `random_norm` control.
+_SHUFFLE = "shuffle"  # The `shuffled` control mixed the gates or projections of one tensor.
+_READING = "reading"  # Users' files were read and split, and models were scored, differently.
+_NAMES = "names"  # Writing a default value in the study file changed a run's name.
+_WHOLE = "whole corpus"  # The whole corpus was tokenized. New runs in the folder still do that.
+# The architectures in which no tensor holds several gates or projections.
+_UNFUSED = ("llama", "bert", "roberta")
+# What has changed, for each rule that a remaining run can depend on.
+_CHANGES = {
+    _SHUFFLE: "the way that the shuffled control permutes weights has",
+    _READING: "the way that data files are read and scored has",
+}
 
 Planned = tuple[Plan, dict[str, Job]]
 
 
 def lift_plan(plan: Plan, folder: StudyFolder) -> Plan:
-    """Return a plan with the old rules that its folder keeps, and what its report must say."""
+    """Return the plan with the old rules that its folder keeps, and any caveat for the report."""
     rules = [_ARMS, _SHUFFLE, _READING, _NAMES] if plan.format_version < 3 else plan.old_rules
     rules = [*rules, _WHOLE] if plan.format_version < 4 else rules
     if _SHUFFLE not in rules:
@@ -47,18 +54,22 @@ def lift_plan(plan: Plan, folder: StudyFolder) -> Plan:
         for run in filter(None, runs)
     )
     caveat = (
-        "An earlier release ran the control shuffled, and mixed the gates or projections that "
-        "share a tensor. That counts their scales as structure. Run the study in a new folder."
+        "The shuffled control was run by an earlier release of tilt_hf, which mixed the weights "
+        "of different gates or projections that share a tensor. A gain that comes from their "
+        "different scales is therefore counted as structure. To correct this, run the study in a "
+        "new folder."
     )
     return replace(plan, old_rules=rules, caveats=[caveat] if is_mixed else [])
 
 
 def lift_design(earlier: Plan | None, design: Design) -> Design:
-    """Return `design` with the arms that it had when its folder was begun."""
+    """Return `design` with the arms that it had under the release that created its folder."""
     if earlier is None or _ARMS not in earlier.old_rules:
         return design
     encoders = {
-        name: replace(entry, controls=[one for one in entry.controls if one != "random_norm"])
+        name: replace(
+            entry, controls=[control for control in entry.controls if control != "random_norm"]
+        )
         if entry.settings.get("encoder") == "lstm"
         else entry
         for name, entry in design.encoders.items()
@@ -69,7 +80,7 @@ def lift_design(earlier: Plan | None, design: Design) -> Design:
 def plan_runs(
     design: Design, earlier: Plan | None, folder: StudyFolder, expand: Callable[[Planner], Planned]
 ) -> Planned:
-    """Plan a design with `expand`, under as many of its folder's old rules as still hold."""
+    """Plan a design with `expand`, keeping each old rule that no remaining run depends on."""
     rules = earlier.old_rules if earlier else []
     if not rules:
         return expand(Planner(design, earlier))
@@ -77,26 +88,26 @@ def plan_runs(
         planner = _OldPlanner(design, earlier, rules)
         plan, jobs = expand(planner)
         pending = folder.pending(jobs).values()
-        due = sorted({rule for job in pending for rule in planner.rules_of(job)} & set(rules))
-        if not due:
+        dropped = sorted({rule for job in pending for rule in planner.rules_of(job)} & set(rules))
+        if not dropped:
             return lift_plan(replace(plan, old_rules=rules), folder), jobs
         add_note(
-            "An earlier release began this study. Its runs that turn on the "
-            f"{' or the '.join(due)} are done again under today's rules, and the old ones stay "
-            "in the folder unused."
+            "This study was started by an earlier release of tilt_hf, and "
+            f"{' and '.join(_CHANGES[rule] for rule in dropped)} changed since then. The affected "
+            "runs will be repeated. Their old results stay in the folder, but are not used."
         )
-        rules = [rule for rule in rules if rule not in due]
+        rules = [rule for rule in rules if rule not in dropped]
 
 
 class _OldPlanner(Planner):
-    """Names runs as the releases did that had `rules`."""
+    """A planner that names runs as older releases did, under the given `rules`."""
 
     def __init__(self, design: Design, earlier: Plan | None, rules: list[str]) -> None:
         super().__init__(design, earlier)
         self.rules = rules
 
     def rules_of(self, job: Job) -> set[str]:
-        """Return the rules that a run's result turns on."""
+        """Return the old rules that would affect the result of this run."""
         settings = job.config()
         if isinstance(settings, PretrainConfig):
             content = self.inputs.source(settings)[1]
@@ -108,8 +119,8 @@ class _OldPlanner(Planner):
         }
         return {rule for rule in applies if applies[rule]}
 
-    def _pretraining(self, source: str, encoder: str, target: str, index: int) -> Any:
-        planned = super()._pretraining(source, encoder, target, index)
+    def _resolve_pretraining(self, source: str, encoder: str, target: str, index: int) -> Any:
+        planned = super()._resolve_pretraining(source, encoder, target, index)
         is_whole = _WHOLE in self.rules and planned.content.choices is not None
         settings = {"whole_corpus": True} | planned.settings if is_whole else planned.settings
         return planned._replace(settings=settings)
@@ -121,8 +132,8 @@ class _OldPlanner(Planner):
         return planned_settings(settings) if _NAMES in self.rules else super()._values(settings)
 
     def _named(self, given: Values) -> set[str]:
-        spelled = {name for name, value in given.items() if value is not None}
-        return super()._named(given) | (spelled if _NAMES in self.rules else set())
+        explicit = {name for name, value in given.items() if value is not None}
+        return super()._named(given) | (explicit if _NAMES in self.rules else set())
 
     def _corpus_choices(self, choices: Values, given: Values) -> Values:
         return choices | {name: given[name] for name in self._named(given) & USUAL_LENGTHS.keys()}
@@ -134,7 +145,10 @@ class _OldPlanner(Planner):
         return [] if _SHUFFLE in self.rules else super()._control_marks(arm)
 
     def _target_settings(self, given: Values, task: TaskSpec) -> Values:
-        """Naming the column `text` used to turn our encoders away from a column `input`."""
+        """Reproduce the old effect of `text_column: text`, which also chose the input column.
+
+        Under the old rule, a tilt_hf encoder then read the column `text` and not a column `input`.
+        """
         is_implied = (
             given.get("text_column") == "text" and "input_column" in task.options.model_fields
         )

@@ -1,4 +1,4 @@
-"""The folder of each transfer: its arm's name, and the digest that identifies the run."""
+"""Names each transfer's folder after its arm, followed by the digest that identifies the run."""
 
 import re
 from collections.abc import Iterable
@@ -6,23 +6,26 @@ from dataclasses import replace
 
 from tilt_hf.study.plan import Arm, Job, Plan
 
-_LONGEST = 64  # characters before the digest, which fit a file name in any script
+_MAX_NAME_LENGTH = (
+    64  # The most characters before the digest. This many fit in a file name in any script.
+)
 _TRANSFER = re.compile(r"(.*)/.*-([0-9a-f]{12})")
 
 
 def named_after_arms(
     plan: Plan, jobs: dict[str, Job], existing: Iterable[str]
 ) -> tuple[Plan, dict[str, Job]]:
-    """A run among `existing` keeps its folder, so renaming an arm runs nothing again.
+    """Return the plan and its jobs, with each transfer's folder renamed after its arm.
 
-    A run that several arms share is named after the first.
+    A run that is in `existing` keeps its folder, so renaming an arm does not repeat any run. A run
+    that several arms share is named after the first of them.
     """
-    known = {found.groups(): found[0] for found in map(_TRANSFER.fullmatch, existing) if found}
+    known = {match.groups(): match[0] for match in map(_TRANSFER.fullmatch, existing) if match}
     names: dict[str | None, str] = {}
     for cell in plan.cells:
-        if found := _TRANSFER.fullmatch(cell.run):
-            new = f"{found[1]}/{_words(cell.arm)}-{found[2]}"
-            names[cell.run] = known.setdefault(found.groups(), new)
+        if match := _TRANSFER.fullmatch(cell.run):
+            new_name = f"{match[1]}/{_arm_slug(cell.arm)}-{match[2]}"
+            names[cell.run] = known.setdefault(match.groups(), new_name)
     renamed = [
         job._replace(run=names.get(run, run), needs=names.get(job.needs, job.needs))
         for run, job in jobs.items()
@@ -32,7 +35,7 @@ def named_after_arms(
     return replace(plan, cells=cells, needs=needs), {job.run: job for job in renamed}
 
 
-def _words(arm: Arm) -> str:
+def _arm_slug(arm: Arm) -> str:
     parts = (arm.source, arm.encoder, arm.target, arm.size, arm.step and f"step{arm.step}")
     text = " ".join(str(part) for part in parts if part)
-    return "-".join(re.findall(r"\w+", text))[:_LONGEST]
+    return "-".join(re.findall(r"\w+", text))[:_MAX_NAME_LENGTH]

@@ -1,4 +1,7 @@
-"""What a study consists of, as `study.json` keeps it. It holds no local path."""
+"""Defines `Plan`, the list of a study's runs and claims that is stored in `study.json`.
+
+A plan contains no local paths, so it can be shared or kept under version control.
+"""
 
 import json
 import re
@@ -16,26 +19,29 @@ from tilt_hf.storage import Json, read_versioned, write_text
 from tilt_hf.study.plot_style import PlotStyle
 
 FORMAT_VERSION = 4
-HOLM, CONJUNCTION = "holm", "partial conjunction"  # the rules that judge claims
-PUBLISHED = "published"  # the source that stands for a checkpoint's own weights
+HOLM = "holm"
+CONJUNCTION = "partial conjunction"  # The corrections for multiple comparisons.
+PUBLISHED = "published"  # The source that stands for a model's published weights.
 MAX_RUNS = 200_000
 
 
 class Arm(NamedTuple):
-    """One cell of the table, over all its seeds. `source` may be a control."""
+    """One condition of a study: a source or a control, with one encoder, on one target."""
 
     source: str
     encoder: str
     target: str
-    size: int | None = None  # training examples, where the target has a learning curve
-    step: int | None = None  # of pretraining; None is its end
+    size: int | None = None  # The training-set size, if the target has a learning curve.
+    step: int | None = None  # The pretraining step to transfer from. None means the last one.
 
     @property
     def control(self) -> Control | None:
+        """Return the arm's control, or None if the arm uses pretrained weights unchanged."""
         return control_of(self.source)
 
     @property
     def origin(self) -> str | None:
+        """Return the source whose weights the arm starts from, or None for random weights."""
         return origin_of(self.source)
 
     @property
@@ -44,66 +50,89 @@ class Arm(NamedTuple):
 
     @property
     def uses_published_weights(self) -> bool:
+        """Return whether the arm starts from one published checkpoint under every seed."""
         return self.origin == PUBLISHED
 
 
 def control_of(source: str) -> Control | None:
-    """A control that needs a checkpoint is written before its source, as in `shuffled/dyck`."""
+    """Return the control that an arm's source names, or None if it names an ordinary source.
+
+    A control that is made from pretrained weights is written before its source, as in
+    `shuffled/dyck`.
+    """
     name, slash, _ = source.partition("/")
     control = CONTROLS.get(name)
     return control if control and (control.needs_checkpoint or not slash) else None
 
 
 def origin_of(source: str) -> str | None:
-    """The source whose weights an arm starts from, if any."""
+    """Return the source whose pretrained weights an arm starts from, or None if there is none."""
     return (source.partition("/")[2] or None) if control_of(source) else source
 
 
 class Cell(NamedTuple):
-    """One transfer. Several cells may share a run."""
+    """One transfer in a study's grid. Cells with identical settings share the same run."""
 
     arm: Arm
     seed: int
     repeat: int
-    variant: str  # its values of the swept settings
+    variant: str  # The values of the swept settings, as text.
     run: str
 
 
 class Comparison(NamedTuple):
-    kind: str  # better or equivalent
+    """A statement that one arm is better than another, or equivalent to it, on one metric."""
+
+    kind: str  # Either "better" or "equivalent".
     first: Arm
     second: Arm
     metric: str
     margin: float = 0
-    is_relative: bool = False  # whether the margin is a share of the score
-    offsets: tuple[int, ...] = ()  # of the probe, if not all
+    is_relative: bool = False  # Whether the margin is a fraction of the score.
+    offsets: tuple[int, ...] = ()  # The probe's offsets to average over. Empty means all of them.
 
     @property
     def is_paired(self) -> bool:
+        """Return whether the arms must be compared seed by seed, as published weights are."""
         return self.first.uses_published_weights or self.second.uses_published_weights
 
 
 class Claim(NamedTuple):
+    """A named hypothesis that holds if all, most or any of its comparisons do."""
+
     name: str
     says: str
-    join: str  # all, most or any
+    join: str  # How many comparisons must hold: "all", "most" or "any".
     comparisons: tuple[Comparison, ...]
 
 
 @dataclass(frozen=True)
 class Target:
+    """The description of one target that the analysis and the report need.
+
+    Attributes:
+        task: The name of its task.
+        sizes: The training-set sizes of its learning curve, if it has one.
+        goal: The accuracy, or the validation loss, that an arm should reach.
+        members: For an average, the targets that are averaged.
+        of: For a score that trains nothing, the target whose trained models it scores.
+        frees_readout_of: The target that this one repeats with a trainable readout, if any.
+        value_of: For a target that a report makes from one swept value, the original target.
+        higher_is_better: The direction of each metric that the user's `compute_metrics` returns.
+    """
+
     task: str
     sizes: list[int] = field(default_factory=list)
-    goal: float | None = None  # the accuracy, or the validation loss, that an arm should reach
-    members: list[str] = field(default_factory=list)  # the targets that it averages, if any
-    of: str | None = None  # the target whose trained models it scores, if any
-    frees_readout_of: str | None = None  # the target that it repeats with a readout that trains
-    value_of: str | None = None  # the target that it is one swept value of, in a report
-    higher_is_better: dict[str, bool] = field(default_factory=dict)  # of its `compute_metrics`
+    goal: float | None = None
+    members: list[str] = field(default_factory=list)
+    of: str | None = None
+    frees_readout_of: str | None = None
+    value_of: str | None = None
+    higher_is_better: dict[str, bool] = field(default_factory=dict)
 
     @property
     def custom_metrics(self) -> tuple[Metric, ...]:
-        """The metrics of the user's `compute_metrics` that the study has declared."""
+        """Return the metrics from the user's `compute_metrics` that the study file declares."""
         return tuple(
             Metric(name, name, is_higher, is_share=False, digits=3, in_table=True)
             for name, is_higher in self.higher_is_better.items()
@@ -111,64 +140,75 @@ class Target:
 
     @property
     def spec(self) -> TaskSpec:
+        """Return the specification of the target's task, including the user's metrics."""
         task = TASKS[self.task]
-        own = self.custom_metrics
-        return replace(task, metrics=(*task.metrics, *own)) if own else task
+        custom = self.custom_metrics
+        return replace(task, metrics=(*task.metrics, *custom)) if custom else task
 
     @property
     def unit(self) -> str:
-        """Of its sizes."""
+        """Return what the target's training-set sizes count: "tokens" or "examples"."""
         return "tokens" if self.spec.size_setting == "train_tokens" else "examples"
 
     @property
     def points(self) -> list[int | None]:
-        """The `size` of each of its arms."""
+        """Return the training-set sizes to run, or `[None]` if the target has no learning curve."""
         return [*self.sizes] or [None]
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that is needed to track and to analyse a study, apart from the runs' results."""
+
     title: str
     question: str
     preset: str
     split: str
-    sources: list[str]  # all that the file has, so that each keeps its colour in a part of it
+    # Every source in the study file, so that a source keeps its colour when only some are run.
+    sources: list[str]
     targets: dict[str, Target]
     claims: list[Claim]
     cells: list[Cell]
-    needs: dict[str, str | None]  # every run, in order, and the run that makes its model
-    versions: dict[str, str]  # of Hub datasets, and of the helpers behind some runs' names
-    max_steps: int | None = None  # of every run, if the study is only being tried out
+    needs: dict[str, str | None]  # Every run in order, mapped to the run that it starts from.
+    # The commits of Hub datasets, and the digests of the modules that some runs' code imports.
+    versions: dict[str, str]
+    # The step limit of every run, if the study is only being tried out.
+    max_steps: int | None = None
     rule: str = HOLM
-    paired: bool = False  # whether every comparison is made seed by seed
-    seed_groups: list[int] = field(default_factory=list)  # the counts at which claims are judged
-    earlier_seeds: list[list[int]] = field(default_factory=list)  # before unplanned changes
+    paired: bool = False  # Whether every comparison is made seed by seed.
+    # The numbers of seeds at which the claims are judged.
+    seed_groups: list[int] = field(default_factory=list)
+    # The seeds that the study had before each unplanned change.
+    earlier_seeds: list[list[int]] = field(default_factory=list)
     look: PlotStyle = field(default_factory=PlotStyle)
-    pairing_changed: bool = False  # after the study had started
-    time_stops: list[int] = field(default_factory=list)  # its whole seeds whenever time ran out
-    old_rules: list[str] = field(default_factory=list)  # which only `migrations` reads
-    extensions: Json = field(default_factory=dict)  # descriptions of users' tasks and controls
-    # These two are not stored as they are.
-    format_version: int = FORMAT_VERSION  # of the file that it was read from
-    caveats: list[str] = field(default_factory=list)  # for the report
+    pairing_changed: bool = False  # Whether `paired` was changed after the study had started.
+    # The number of complete seeds at each stop for a time limit.
+    time_stops: list[int] = field(default_factory=list)
+    # The naming rules of older releases that still apply. Only `migrations` reads them.
+    old_rules: list[str] = field(default_factory=list)
+    extensions: Json = field(default_factory=dict)  # Descriptions of the user's tasks and controls.
+    # The last two fields are set when a plan is read. `save` does not keep their values.
+    format_version: int = FORMAT_VERSION  # The format of the file that the plan was read from.
+    caveats: list[str] = field(default_factory=list)  # Warnings for the report to show.
 
     def register(self) -> None:
-        """Make the user's own tasks, controls and metrics of this study known by their names."""
+        """Register the user-defined tasks, controls and metrics that this study refers to."""
         add_stored_extensions(self.extensions)
         for target in self.targets.values():
             add_metrics(target.custom_metrics)
 
     @property
     def seeds(self) -> list[int]:
+        """Return the study's seeds, in the order in which they run."""
         return list(dict.fromkeys(cell.seed for cell in self.cells))
 
     @property
     def names(self) -> set[str]:
-        """All that a report's `PlotStyle` may name."""
+        """Return the source, control, encoder and target names that a report can label or order."""
         return {*CONTROLS, *self.targets, *(name for c in self.cells for name in c.arm[:2])}
 
     def ordered(self) -> "Plan":
-        """With its targets, encoders and sources in the order of its `look`."""
+        """Return a copy with its targets, encoders and sources in the report's chosen order."""
         rank = self.look.rank
         if not self.look.order:
             return self
@@ -180,12 +220,13 @@ class Plan:
         return replace(self, cells=cells, targets=targets)
 
     def save(self, path: Path) -> None:
-        """One line for each cell, so that its changes are readable under version control."""
+        """Write the plan as JSON, with one cell to a line so that its diffs are readable."""
         values: Json = {"format_version": FORMAT_VERSION} | vars(self)
         values["format_version"] = FORMAT_VERSION
         del values["caveats"]
         values["targets"] = {name: asdict(target) for name, target in self.targets.items()}
-        values["needs"], values["look"] = list(self.needs.items()), asdict(self.look)
+        values["needs"] = list(self.needs.items())
+        values["look"] = asdict(self.look)
         parts = []
         for key, value in values.items():
             text = json.dumps(value)
@@ -196,6 +237,7 @@ class Plan:
 
     @classmethod
     def load(cls, path: Path) -> "Plan":
+        """Read a plan from `study.json`, and register the tasks and controls that it describes."""
         values = read_versioned(path, FORMAT_VERSION)
         try:
             values["targets"] = {name: Target(**v) for name, v in values["targets"].items()}
@@ -204,10 +246,8 @@ class Plan:
                 for name, says, join, comparisons in values["claims"]
             ]
             values["cells"] = [Cell(Arm(*arm), *rest) for arm, *rest in values["cells"]]
-            values["needs"], values["look"] = (
-                dict(values["needs"]),
-                PlotStyle(**values.get("look", {})),
-            )
+            values["needs"] = dict(values["needs"])
+            values["look"] = PlotStyle(**values.get("look", {}))
             for run in (*values["needs"], *(cell.run for cell in values["cells"])):
                 if not re.fullmatch(r"[\w-]+/[\w-]+", run):
                     raise ValueError(f"{run!r:.60} is not the name of a run")
@@ -224,17 +264,27 @@ def _comparison(stored: list[Any]) -> Comparison:
 
 
 class Job(NamedTuple):
-    """How to do a run on this machine. A transfer's model is the run that it `needs`, at `step`."""
+    """The settings with which one run is carried out on this machine.
+
+    Attributes:
+        run: The run's folder, relative to the study's `runs/`.
+        kind: Either "pretrain" or "transfer".
+        settings: The keyword arguments for the run's config.
+        label: A description of the run for progress lines.
+        needs: The run that produces the model which this one starts from, if any.
+        step: The pretraining step whose checkpoint is used, or None for the final weights.
+        inputs: The digest of the run's inputs at the time when it was planned.
+    """
 
     run: str
-    kind: str  # pretrain or transfer
+    kind: str
     settings: Json
     label: str
     needs: str | None = None
     step: int | None = None
-    inputs: str | None = None  # the digest of what it reads, when it was planned
+    inputs: str | None = None
 
     def config(self, **changes: object) -> PretrainConfig | TransferConfig:
-        """Resolved, but with no folder."""
+        """Return the run's resolved config, without an output directory."""
         kind = PretrainConfig if self.kind == PretrainConfig.kind else TransferConfig
         return kind.preview(**self.settings | changes)

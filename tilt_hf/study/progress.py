@@ -1,4 +1,4 @@
-"""The lines that a study prints while it runs: each run's score or failure, and the time left."""
+"""Prints a study's progress while it runs: each run's score or failure, and the time left."""
 
 import re
 import sys
@@ -14,29 +14,30 @@ from tilt_hf.study.folder import DONE, FAILED, StudyFolder
 from tilt_hf.study.plan import Job, Plan
 from tilt_hf.tokens import HOLDOUT
 
-_ARCHIVE_SECONDS = 10  # at least, between two updates of the archive
-_ARCHIVE_SHARE = 0.05  # of the time, at most, since a large study's archive is slow to write
-_OVERHEAD_SECONDS = 2.0  # about what a run spends on loading, scoring and saving
+_ARCHIVE_SECONDS = 10  # The shortest time between two updates of the archive.
+# The largest share of the time to spend on writing the archive, which is slow in a large study.
+_ARCHIVE_SHARE = 0.05
+_OVERHEAD_SECONDS = 2.0  # Roughly what a run spends on loading, scoring and saving.
 
 
 def format_duration(seconds: float) -> str:
-    """Write a duration in the unit that suits its size."""
+    """Format a duration in seconds, minutes or hours, whichever suits its size."""
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
 
 
 def training_seconds(results: Results) -> float:
-    """Return how long a run trained, at all the learning rates that it tried."""
+    """Return the seconds that a run spent training, summed over the learning rates it tried."""
     compute = results["compute"]
     return float(compute.get("seconds_at_all_rates", compute["seconds"]))
 
 
 class TimeLeft:
-    """Extrapolates the elapsed time to the runs that remain, weighting each by its likely cost.
+    """Estimates a study's remaining time from the runs that have finished so far.
 
-    A run is expected to cost what it did under another seed. Failing that, it costs what other
-    runs of its task did, or else what the average run did.
+    A run is expected to take as long as the same run did under another seed. If there is none, it
+    is expected to take as long as other runs of its task, or else as long as the average run.
     """
 
     def __init__(self, jobs: Iterable[Job]) -> None:
@@ -49,7 +50,7 @@ class TimeLeft:
         return job.settings.get("task", job.kind), re.sub(r", seed \d+", "", job.label)
 
     def record(self, job: Job, seconds: float | None) -> None:
-        """Count a run as ended, after `seconds` of training. A failed run has None."""
+        """Record that a run has ended after `seconds` of training, or with None that it failed."""
         kind = self._kind_of(job)
         self._remaining[kind] -= 1
         if seconds is not None:
@@ -73,7 +74,7 @@ class TimeLeft:
 
 
 class ProgressLog:
-    """Prints a line for each run that ends, and now and then brings the archive up to date."""
+    """Prints a line for each run that ends, and periodically updates `results.jsonl`."""
 
     def __init__(
         self,
@@ -120,10 +121,10 @@ class ProgressLog:
             self._next_archive = began + max(_ARCHIVE_SECONDS, pause)
 
     def stopped(self, whole_seeds: int) -> None:
-        """Report that the time is up, and how many seeds have all their runs."""
+        """Report that the time limit was reached, and how many seeds have all their runs."""
         self._print(
-            f"The time is up, with {whole_seeds:,} of {len(self._plan.seeds):,} seeds whole. Every "
-            "finished run is kept, and the same command carries on."
+            f"The time limit was reached, with {whole_seeds:,} of {len(self._plan.seeds):,} seeds "
+            "complete. Every finished run is kept. Run the same command again to continue."
         )
 
     def _score(self, job: Job, results: Results) -> str:

@@ -1,4 +1,7 @@
-"""The built-in study `quickstart`, on the English of Python's documentation: no download."""
+"""Runs the built-in study `quickstart`, whose English text comes from Python's own docstrings.
+
+The text is already on every machine, so the quickstart downloads nothing.
+"""
 
 import ast
 import re
@@ -17,13 +20,14 @@ from tilt_hf.study.report.findings import describe_verdict
 from tilt_hf.study.report.wording import format_score
 from tilt_hf.study.study import Study
 
-CORPUS, TARGET = "python_docs.txt", "python_docs"
+CORPUS = "python_docs.txt"
+TARGET = "python_docs"
 _SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _SENTENCE_BREAK = re.compile(r"(?<=[.?!])\s+(?=[A-Z])")
 _TOKEN = re.compile(r"\w+(?:'[a-z]+)?|[^\w\s]")
-_FEWEST = 1000
-_LAYERS = {
+_MIN_SENTENCES = 1000
+_ARM_DESCRIPTIONS = {
     "markov_topics": "pretrained on markov_topics",
     "shuffled/markov_topics": "the same weights, shuffled",
     "random": "random",
@@ -31,27 +35,36 @@ _LAYERS = {
 
 
 class Outcome(NamedTuple):
-    scores: dict[str, str]  # each arm's mean test perplexity, by what its frozen layers are
+    """The results that `tilt-hf quickstart` prints."""
+
+    # Each arm's mean test perplexity, keyed by a description of its frozen layers.
+    scores: dict[str, str]
     findings: list[str]
     page: Path
 
 
 def run_quickstart(path: Path, seeds: range, max_steps: int | None) -> Outcome:
+    """Run the quickstart study in the folder `path`, write its report, and return its results."""
     study = Study(
         "quickstart", path, seeds=seeds, max_steps=max_steps, data={CORPUS: _write_corpus(path)}
     )
-    status, page = study.run(), study.report()
-    require(not status["failed"], f"Some runs failed. `tilt-hf status {path}` says why.")
+    status = study.run()
+    page = study.report()
+    require(
+        not status["failed"],
+        f"Some runs of the quickstart failed. Run `tilt-hf status {path}` to see why.",
+    )
     folder = StudyFolder(path)
     scores = Scores(folder, folder.plan())
     means = {
-        _LAYERS[arm.source]: format_score(scores.sample(arm, "perplexity"), "perplexity")
+        _ARM_DESCRIPTIONS[arm.source]: format_score(scores.sample(arm, "perplexity"), "perplexity")
         for arm in scores.arms(TARGET)
     }
     return Outcome(means, list(map(describe_verdict, judge(scores))), page)
 
 
 def _write_corpus(folder: Path) -> Path:
+    """Write the English corpus into `folder` unless it is there already, and return its path."""
     corpus = folder / CORPUS
     if corpus.is_file():
         return corpus
@@ -59,34 +72,36 @@ def _write_corpus(folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         require(
             all(path.name.startswith(".") for path in folder.iterdir()),
-            f"{folder} is not empty and is not a quickstart's. Use a new or empty output_dir.",
+            f"{folder} is not empty, and does not hold an earlier quickstart. Use a new or empty "
+            "output_dir.",
         )
         write_text(corpus, "\n".join(documentation_sentences()) + "\n")
     return corpus
 
 
 def documentation_sentences() -> list[str]:
-    """Distinct prose sentences of 6 to 60 tokens, in lower case, with spaces between tokens.
+    """Return the distinct English sentences in the docstrings of Python's standard library.
 
-    The standard library's files are parsed, never imported. They differ between versions of Python.
+    Each has 6 to 60 tokens, in lower case and separated by spaces. The library's files are parsed
+    and never imported. The sentences differ between versions of Python.
     """
     root = Path(sysconfig.get_path("stdlib"))
-    found = dict.fromkeys(
+    sentences = dict.fromkeys(
         sentence
-        for path in _sources(root)
-        for text in _texts(path)
+        for path in _python_files(root)
+        for text in _documentation_strings(path)
         for sentence in prose_sentences(text)
     )
     require(
-        len(found) >= _FEWEST,
-        f"This Python keeps almost no documentation strings in {root}. "
-        "Use `tilt-hf transfer --data` with a text file of your own.",
+        len(sentences) >= _MIN_SENTENCES,
+        "The quickstart takes its English text from the docstrings of Python's standard library, "
+        f"but {root} has almost none. Use `tilt-hf transfer --data` with a text file of your own.",
     )
-    return list(found)
+    return list(sentences)
 
 
 def prose_sentences(text: str) -> Iterator[str]:
-    """The sentences of `text` that read as English, not as code or a table."""
+    """Yield the sentences of `text` that look like English prose, and not like code or a table."""
     for paragraph in re.split(r"\n\s*\n", text):
         if ">>>" in paragraph:
             continue
@@ -99,21 +114,22 @@ def prose_sentences(text: str) -> Iterator[str]:
                     yield " ".join(tokens)
 
 
-def _sources(folder: Path) -> Iterator[Path]:
+def _python_files(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.suffix == ".py":
             yield path
         elif path.name not in _SKIPPED and path.is_dir():
-            yield from _sources(path)
+            yield from _python_files(path)
 
 
-def _texts(path: Path) -> Iterator[str]:
+def _documentation_strings(path: Path) -> Iterator[str]:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError, OSError):
         return
-    is_manual = path.parent.name == "pydoc_data"  # the language reference, as string constants
+    # This package holds the language reference as string constants.
+    is_manual = path.parent.name == "pydoc_data"
     for node in ast.walk(tree):
         if isinstance(node, _DOCUMENTED):
             yield ast.get_docstring(node) or ""

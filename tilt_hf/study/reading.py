@@ -1,4 +1,4 @@
-"""Reading a study's data ahead of its runs."""
+"""Reads a study's datasets before its runs start."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,7 +14,7 @@ from tilt_hf.synthetic.registry import is_language
 
 
 def read_data(jobs: Iterable[Job]) -> None:
-    """Read each dataset once, which fills the caches and notes its splits."""
+    """Read each dataset that the jobs use once, which fills the caches and notes its splits."""
     seen = set()
     for job in jobs:
         settings = job.config()
@@ -24,14 +24,14 @@ def read_data(jobs: Iterable[Job]) -> None:
             key = repr((settings.data, settings.task_spec.name, reading))
         if key not in seen:
             seen.add(key)
-            with suppress(TiltError):  # its own run will fail, and say why
+            with suppress(TiltError):  # The run itself will fail later, and report the error.
                 _read(settings)
 
 
 def _read(settings: PretrainConfig | TransferConfig) -> None:
     if isinstance(settings, PretrainConfig):
-        for said in () if is_language(settings.source) else open_source(settings).notes:
-            add_note(said)
+        for note in () if is_language(settings.source) else open_source(settings).notes:
+            add_note(note)
         return
     if settings.task_spec.data_format is not LANGUAGE:
         load_target(settings)

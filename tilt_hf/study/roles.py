@@ -1,7 +1,8 @@
-"""Lets the analysis treat a run with no labelled test split like any other.
+"""Lets the analysis treat a run that has no labelled test split like any other run.
 
-Such a run chooses its weights on `holdout`, and has its final score on `validation`. The analysis
-reads those under the parts that they play, `validation` and `test`. Reports give the true names.
+Such a run selects its best weights on a split called `holdout`, and has its final score on
+`validation`. The analysis renames these splits after their roles, to `validation` and `test`.
+Reports show the original names.
 """
 
 from tilt_hf.config.tasks import PROMPT
@@ -10,12 +11,12 @@ from tilt_hf.storage import Json
 from tilt_hf.tokens import HOLDOUT
 
 _ROLES = {HOLDOUT: "validation", "validation": "test"}
-_TRUE_NAMES = {role: name for name, role in _ROLES.items()}
+_ORIGINAL_NAMES = {role: name for name, role in _ROLES.items()}
 _MARK = "is_in_roles"
 
 
 def rename_splits_by_role(record: Json) -> Json:
-    """Return a run's record with its splits named after the parts that they play."""
+    """Return a run's record with its selection split called validation, and its final one test."""
     results = record.get("results", {})
     data = results.get("data", {})
     splits = data.get("examples", {})
@@ -34,12 +35,12 @@ def rename_splits_by_role(record: Json) -> Json:
 
 
 def original_name(results: Results, name: str) -> str:
-    """Return what a run itself calls the split or metric that the analysis calls `name`."""
-    return _renamed(name, _TRUE_NAMES) if results.get(_MARK) else name
+    """Return the run's own name for a split or metric that `rename_splits_by_role` renamed."""
+    return _renamed(name, _ORIGINAL_NAMES) if results.get(_MARK) else name
 
 
 def rename_holdout_scores(history: list[Json]) -> list[Json]:
-    """Return a run's history with the scores of `holdout` under `validation`."""
+    """Return a run's history with each `holdout_*` score renamed to `validation_*`."""
     roles = {HOLDOUT: _ROLES[HOLDOUT]}
     return [{_renamed(name, roles): value for name, value in entry.items()} for entry in history]
 

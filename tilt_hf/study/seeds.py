@@ -1,4 +1,4 @@
-"""Divides a study's runs by seed, so that whole seeds can be run and reported first."""
+"""Groups a study's runs by seed, so that one seed can be finished and reported before the next."""
 
 from collections.abc import Mapping
 
@@ -7,28 +7,30 @@ from tilt_hf.study.plan import Plan
 
 
 def runs_by_seed(plan: Plan) -> list[list[str]]:
-    """Return the runs that each seed needs and no earlier seed does, in the order to start them.
+    """Return, for each seed, the runs that no earlier seed needs, in the order to start them.
 
-    An encoder is followed by all the runs that use it. So a study that is stopped leaves few
-    encoders whose weights are still needed.
+    Each pretraining run is followed by all the runs that use its weights. A study that is stopped
+    therefore leaves few pretrained models whose weights are still needed.
     """
-    families: dict[int, dict[str, list[str]]] = {seed: {} for seed in plan.seeds}
+    groups_by_seed: dict[int, dict[str, list[str]]] = {seed: {} for seed in plan.seeds}
     seen: set[str] = set()
     for cell in plan.cells:
         chain = [cell.run]
         while needed := plan.needs[chain[0]]:
             chain.insert(0, needed)
-        families[cell.seed].setdefault(chain[0], []).extend(run for run in chain if run not in seen)
+        groups_by_seed[cell.seed].setdefault(chain[0], []).extend(
+            run for run in chain if run not in seen
+        )
         seen.update(chain)
-    return [[run for runs in family.values() for run in runs] for family in families.values()]
+    return [[run for runs in groups.values() for run in runs] for groups in groups_by_seed.values()]
 
 
 def count_whole_seeds(plan: Plan, states: Mapping[str, str]) -> int:
-    """Count the seeds, from the first one on, whose transfers have all ended.
+    """Count the consecutive seeds, from the first one on, whose transfers have all ended.
 
-    A later seed that happens to be whole does not count. It may have ended sooner because of its
-    scores, since a run that stops improving stops early.
+    A complete seed that comes after an incomplete one does not count. It could bias the results,
+    because a run that stops improving also ends sooner.
     """
-    open_seeds = {cell.seed for cell in plan.cells if states[cell.run] not in (DONE, FAILED)}
+    unfinished_seeds = {cell.seed for cell in plan.cells if states[cell.run] not in (DONE, FAILED)}
     seeds = plan.seeds
-    return next((count for count, seed in enumerate(seeds) if seed in open_seeds), len(seeds))
+    return next((count for count, seed in enumerate(seeds) if seed in unfinished_seeds), len(seeds))

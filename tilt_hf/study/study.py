@@ -1,4 +1,4 @@
-"""Defines `Study`, which takes a question to its runs, its results and its report."""
+"""Defines `Study`, the public class that plans a study, runs it and reports its results."""
 
 import html
 import os
@@ -35,15 +35,30 @@ def read_plan(folder: StudyFolder) -> Plan:
 
 
 class Study:
-    """A grid of sources, encoders, targets and seeds, and the claims that it tests.
+    """A grid of pretraining sources, encoders, targets and seeds, with the claims that it tests.
 
-    Making one checks the whole file and plans its runs. It writes nothing until `run`.
+    Creating a `Study` validates the whole study file and plans its runs. Nothing is written to disk
+    until you call `run`.
 
     Args:
-        study: A YAML file, a built-in study of `tilt-hf list`, or such a file's content as a dict.
-        output_dir: Its folder. Runs that are there already are not done again.
-        trust_code: Load the user's own classes that the study names.
-        options: Keys that replace the file's, such as `preset`, `seeds`, `only` or `data`.
+        study: The path of a YAML study file, the name of a built-in study (see `tilt-hf list`), or
+            the contents of a study file as a dict.
+        output_dir: The folder for the runs and the report. Runs that have already finished there
+            are not repeated.
+        trust_code: Whether to run the Python code that the study names, such as your own language
+            or layer.
+        **options: Keys of the study file to override, such as `preset`, `seeds`, `only` or `data`.
+
+    Raises:
+        TiltError: If the study is not valid, its data or models cannot be found, or `output_dir`
+            holds a damaged study or one from a newer release.
+
+    Examples:
+        >>> from tilt_hf import Study
+        >>> grid = {"sources": ["dyck", "zipf"], "preset": "tiny", "seeds": 2}
+        >>> study = Study(grid, "runs/example")
+        >>> study.status()
+        {'done': 0, 'running': 0, 'failed': 0, 'left': 8}
     """
 
     def __init__(
@@ -59,7 +74,8 @@ class Study:
         design = read_study(
             study, {**options}, trust_code, partial(migrations.lift_design, earlier)
         )
-        self._design, self._slurm = design, design.slurm
+        self._design = design
+        self._slurm = design.slurm
         count = design.seed_groups[0] if design.seed_groups else len(design.seeds)
         if earlier and earlier.seed_groups == design.seed_groups != []:
             count = len(earlier.seeds)
@@ -67,6 +83,7 @@ class Study:
         self._jobs: dict[str, Job] | None = jobs
 
     def _expand(self, seeds: int, earlier: Plan | None) -> tuple[Plan, dict[str, Job]]:
+        """Return the plan and the jobs for the first `seeds` seeds of the study."""
         design = replace(self._design, seeds=self._design.seeds[:seeds])
         known = self._folder.known_runs()
         return migrations.plan_runs(
@@ -75,24 +92,85 @@ class Study:
 
     @classmethod
     def open(cls, output_dir: str | os.PathLike[str]) -> "Study":
-        """Open the study that last ran in a folder, to read it without its data or weights."""
+        """Open an existing study folder for reading, without needing its data or its weights.
+
+        Args:
+            output_dir: The folder in which the study ran.
+
+        Returns:
+            A study that can give its status, results, curves, verdicts and report, but cannot be
+            run.
+
+        Raises:
+            TiltError: If the folder holds no study, a damaged one, or one from a newer release.
+
+        Examples:
+            >>> from tilt_hf import Study
+            >>> table = Study.open("runs/example").results()
+        """
         study = cls.__new__(cls)
-        study._folder, study._jobs = StudyFolder(Path(output_dir)), None
+        study._folder = StudyFolder(Path(output_dir))
+        study._jobs = None
         study._plan = read_plan(study._folder)
         return study
 
     def runs(self) -> dict[str, str]:
-        """Return a description of each run, by its folder under `runs/`."""
+        """List every run of the study.
+
+        Returns:
+            A dict from each run's folder under `runs/` to a short description of the run.
+
+        Raises:
+            TiltError: If the study came from `Study.open`.
+
+        Examples:
+            >>> from tilt_hf import Study
+            >>> study = Study({"sources": "dyck", "seeds": 1}, "runs/example")
+            >>> list(study.runs().values())
+            ['pretrain dyck, transformer, clm, seed 0', 'dyck to source, transformer, seed 0']
+        """
         return {run: job.label for run, job in self._planned().items()}
 
     def splits(self) -> list[str]:
-        """Read the data, and say what each source and target takes for each split."""
+        """Read the study's datasets, and describe how each one is divided into splits.
+
+        Returns:
+            Sentences that say which data is used for training, validation and testing, and what is
+            left out.
+
+        Raises:
+            TiltError: If the study came from `Study.open`.
+
+        Examples:
+            >>> from tilt_hf import Study
+            >>> study = Study({"sources": "dyck", "targets": "my_text.txt"}, "runs/mine")
+            >>> notes = study.splits()
+        """
         with collecting_notes() as notes:
             read_data(self._planned().values())
-        return [said for said in notes if said.startswith(("In ", "Left out", "The validation"))]
+        return [note for note in notes if note.startswith(("In ", "Left out", "The validation"))]
 
     def estimate(self, workers: int | None = None) -> Estimate:
-        """Estimate the `seconds` and `bytes` that the remaining runs will take on this machine."""
+        """Estimate the time and the disk space that the remaining runs need on this machine.
+
+        It trains each kind of run for a few steps in a temporary folder, and assumes that no run
+        stops early.
+
+        Args:
+            workers: The number of local worker processes. By default there is one for each GPU, or
+                without a GPU one for each core that the memory allows.
+
+        Returns:
+            An object with the attributes `seconds`, `bytes`, `workers` and `seconds_by_run`.
+
+        Raises:
+            TiltError: If the study came from `Study.open`, or one of the timed runs fails.
+
+        Examples:
+            >>> from tilt_hf import Study
+            >>> study = Study({"sources": "dyck", "preset": "tiny"}, "runs/example")
+            >>> minutes = study.estimate().seconds / 60
+        """
         return estimate(self._folder.pending(self._planned()), self._planned(), workers)
 
     def run(
@@ -103,51 +181,67 @@ class Study:
         minutes: float | None = None,
         quiet: bool = False,
     ) -> dict[str, int]:
-        """Do the runs that are left, and try again those that failed.
+        """Carry out the runs that have not finished, and retry those that failed.
 
-        With `seed_groups`, it goes on to the next group while a claim is inconclusive.
+        A run that diverged is not retried. If the study has `seed_groups`, it continues with the
+        next group of seeds for as long as a claim is inconclusive.
 
         Args:
-            executor: `"local"` for worker processes on this machine, or `"slurm"`.
-            workers: The number of local workers. By default it is as many as the cores, the memory
-                and the GPUs' memory allow.
+            executor: `"local"` for worker processes on this machine, or `"slurm"` for Slurm jobs.
+            workers: The number of local worker processes. By default it is as many as the cores,
+                the main memory and the GPUs' memory allow.
             minutes: A time limit for the local executor. The runs save and stop early enough for a
                 report to be written within it. Until the study is finished, its scores and verdicts
-                then use only its whole seeds. Calling `run` again carries on.
-            quiet: Whether to leave out the line for each run.
+                then use only the seeds whose runs have all ended. Call `run` again to continue.
+            quiet: Whether to suppress the progress line that is printed as each run ends.
 
         Returns:
-            The number of runs that are done, running, failed and left, as `status` gives it.
+            The number of runs that are done, running, failed and left, as `status` gives it. A run
+            that fails is counted here, and does not raise an error.
 
         Raises:
-            TiltError: If an argument does not fit the executor, or the folder cannot be written.
+            TiltError: If an argument does not apply to the executor, the folder cannot be written,
+                or the study came from `Study.open`.
 
         Examples:
+            >>> from tilt_hf import Study
             >>> study = Study("tilt", "runs/tilt")
-            >>> study.run(minutes=30)
-            >>> study.report()
+            >>> counts = study.run(minutes=30)
+            >>> page = study.report()
         """
         if executor not in EXECUTORS:
             raise unknown_name("executor", executor, EXECUTORS)
         if minutes is not None:
             checked_number("minutes", minutes, float, 0)
         if executor == "slurm":
-            require(workers is None, "workers is for the executor local. Slurm has max_queued.")
-            require(minutes is None, "minutes is for the executor local. Slurm has time.")
+            require(
+                workers is None,
+                "The argument workers applies only to the local executor. To limit the number of "
+                "Slurm jobs, use the Slurm setting max_queued.",
+            )
+            require(
+                minutes is None,
+                "The argument minutes applies only to the local executor. To limit the length of "
+                "each Slurm job, use the Slurm setting time.",
+            )
             slurm.check_slurm(self._folder, self._slurm)
         deadline = local.Deadline.after(minutes)
         while True:
             status = self._run_planned(executor, workers, deadline, quiet)
-            later = [count for count in self._plan.seed_groups if count > len(self._plan.seeds)]
-            is_unfinished = self._folder.pending(self._planned())  # a diverged run is finished
-            if not later or is_unfinished or "inconclusive" not in self.verdicts().values():
+            later_groups = [
+                count for count in self._plan.seed_groups if count > len(self._plan.seeds)
+            ]
+            # A run that diverged counts as finished.
+            is_unfinished = self._folder.pending(self._planned())
+            if not later_groups or is_unfinished or "inconclusive" not in self.verdicts().values():
                 return status
-            self._plan, self._jobs = self._expand(later[0], self._plan)
+            self._plan, self._jobs = self._expand(later_groups[0], self._plan)
 
     def _run_planned(
         self, executor: str, workers: int | None, deadline: local.Deadline, quiet: bool
     ) -> dict[str, int]:
-        folder, jobs = self._folder, self._planned()
+        folder = self._folder
+        jobs = self._planned()
         folder.save_plan(self._plan)
         pending = folder.pending(jobs)
         for run in pending:
@@ -155,7 +249,8 @@ class Study:
         log = ProgressLog(folder, self._plan, pending, quiet)
         try:
             if pending and executor == "slurm":
-                with collecting_notes():  # this node has a network, and keeps no GPU waiting
+                # Read the data here, where there is network access and no GPU is kept waiting.
+                with collecting_notes():
                     read_data(pending.values())
                 slurm.run_on_slurm(folder, pending, self._slurm, log.ended)
             elif pending:
@@ -171,7 +266,7 @@ class Study:
         return self.status()
 
     def _record_time_stop(self, log: ProgressLog) -> None:
-        """Note in the plan how many seeds were whole, unless all of them were."""
+        """Record in the plan how many seeds were complete at the time limit, unless all were."""
         whole = count_whole_seeds(self._plan, self._folder.states(self._plan))
         if whole < len(self._plan.seeds):
             self._plan = replace(self._plan, time_stops=sorted({*self._plan.time_stops, whole}))
@@ -179,31 +274,67 @@ class Study:
             log.stopped(whole)
 
     def status(self) -> dict[str, int]:
-        """Return how many runs are done, running, failed and left."""
+        """Count the study's runs by their state.
+
+        Returns:
+            A dict with the number of runs that are `done`, `running`, `failed` and `left`.
+
+        Examples:
+            >>> from tilt_hf import Study
+            >>> failures = Study.open("runs/example").status()["failed"]
+        """
         return count_states(self._folder.states(self._plan))
 
     def results(self) -> "pd.DataFrame":
-        """Return a row for each transfer or score, with its metrics and its source's settings."""
+        """Collect the scores of the study's runs in a table.
+
+        Returns:
+            A DataFrame with one row for each transfer or scoring run. The columns give its source,
+            encoder, target, seed and state, its metrics, and its source's settings and compute.
+
+        Examples:
+            >>> from tilt_hf import Study
+            >>> table = Study.open("runs/example").results()
+            >>> means = table.groupby("source")["test_loss"].mean()
+        """
         from tilt_hf.study.analysis.scores import Scores
         from tilt_hf.study.analysis.tables import results_table
 
         return results_table(Scores(self._folder, self._registered_plan()))
 
     def curves(self) -> "pd.DataFrame":
-        """Return a row for each run, step and validation metric, in pretraining and transfer."""
+        """Collect the validation curves of the pretraining runs and the transfers in a table.
+
+        Returns:
+            A DataFrame with one row for each run, validation step and metric.
+
+        Examples:
+            >>> from tilt_hf import Study
+            >>> curves = Study.open("runs/example").curves()
+            >>> losses = curves[curves["metric"] == "validation_loss"]
+        """
         from tilt_hf.study.analysis.scores import Scores
         from tilt_hf.study.analysis.tables import curves_table
 
         return curves_table(Scores(self._folder, self._registered_plan()))
 
     def verdicts(self) -> Mapping[str, str]:
-        """Return each claim's verdict: supported, contradicted, inconclusive or not run."""
+        """Test each of the study's claims against the results so far.
+
+        Returns:
+            A mapping from each claim's name to `"supported"`, `"contradicted"`, `"inconclusive"` or
+            `"not run"`.
+
+        Examples:
+            >>> from tilt_hf import Study
+            >>> verdict = Study.open("runs/quickstart").verdicts()["structure"]
+        """
         from tilt_hf.study.analysis.scores import Scores
         from tilt_hf.study.analysis.verdicts import judge
 
         return {
-            one.claim.name: one.outcome
-            for one in judge(Scores(self._folder, self._registered_plan()))
+            verdict.claim.name: verdict.outcome
+            for verdict in judge(Scores(self._folder, self._registered_plan()))
         }
 
     def report(
@@ -213,34 +344,62 @@ class Study:
         order: Sequence[str] | None = None,
         figure_width: float | None = None,
     ) -> Path:
-        """Write the report of what has run so far, and return the path of its page.
+        """Write a report on the runs that have finished, in the folder `report/` of the study.
 
-        The arguments take the place of those under `report` in the study's file.
+        The arguments override the values under the key `report` in the study file.
+
+        Args:
+            labels: The text to show in place of the names of sources, controls, encoders or
+                targets.
+            order: The names to put first in tables and figures.
+            figure_width: The width of every figure, in inches.
+
+        Returns:
+            The path of the report's HTML page.
+
+        Raises:
+            TiltError: If the study has never been run, `labels` or `order` has a name that the
+                study lacks, or `figure_width` is out of range.
+
+        Examples:
+            >>> from tilt_hf import Study
+            >>> page = Study.open("runs/example").report(labels={"dyck": "Dyck"})
         """
         from tilt_hf.study.report.writing import write_report
 
-        require(self._folder.is_started, f"No study has run in {self._folder.path}.")
-        usual = self._plan.look
-        look = PlotStyle(
-            usual.labels | dict(labels or {}),
-            list(order or usual.order),
-            usual.figure_width if figure_width is None else figure_width,
+        require(
+            self._folder.is_started,
+            f"No study has run in {self._folder.path}, so there is nothing to report. Call run() "
+            "first.",
         )
-        look.check({*self._plan.names, *usual.labels, *usual.order})
-        return write_report(self._folder, replace(self._registered_plan(), look=look).ordered())
+        stored_style = self._plan.look
+        style = PlotStyle(
+            stored_style.labels | dict(labels or {}),
+            list(order or stored_style.order),
+            stored_style.figure_width if figure_width is None else figure_width,
+        )
+        style.check({*self._plan.names, *stored_style.labels, *stored_style.order})
+        return write_report(self._folder, replace(self._registered_plan(), look=style).ordered())
 
     def _repr_html_(self) -> str | None:
-        """In a notebook, a study that has run shows as its report."""
+        """Return the report as HTML, which is how a notebook displays a study that has run."""
         if not self._folder.is_started:
             return None
         page = html.escape(self.report().read_text(encoding="utf-8"))
         return f'<iframe sandbox srcdoc="{page}" width="100%" height="720"></iframe>'
 
     def _registered_plan(self) -> Plan:
-        """Return the plan, whose metrics another study in this process may have declared anew."""
+        """Return the plan, after registering its user-defined metrics again.
+
+        Another study in this process may have registered different metrics under the same names.
+        """
         self._plan.register()
         return self._plan
 
     def _planned(self) -> dict[str, Job]:
-        require(self._jobs, "An opened study can only be read. Give Study its file to run it.")
+        require(
+            self._jobs,
+            "A study from Study.open can only be read. To run it, create it from its file with "
+            "Study(file, output_dir).",
+        )
         return self._jobs or {}

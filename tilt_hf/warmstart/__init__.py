@@ -1,1 +1,5 @@
-"""The warm start: its lessons, and the trial of whether they pay on a user's model and text."""
+"""Implements the warm start, which teaches a decoder to copy from its context before real text.
+
+The teaching is a short pretraining run on made-up languages, called the lessons. This package also
+has the trial behind `tilt-hf warm-start`, which measures whether a warm start helps.
+"""

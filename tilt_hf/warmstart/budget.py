@@ -1,4 +1,4 @@
-"""How much training fits in the time that the user has, from a few timed steps of each kind."""
+"""Works out how much training fits in a warm-start trial's time limit, by timing a few steps."""
 
 import math
 import time
@@ -16,99 +16,146 @@ from tilt_hf.data.files.text import TextReader
 from tilt_hf.data.store import Store
 from tilt_hf.measures import flop_per_token
 from tilt_hf.study.executors.estimate import as_a_worker
-from tilt_hf.warmstart.lessons import has_lessons, student_of
+from tilt_hf.warmstart.lessons import has_lessons, lesson_model_config
 
-CANDIDATES, LONG_CANDIDATES = 3, 2  # settings that each of the two arms tries
-ROWS = 8  # in a batch
-FEWEST_STEPS = 100  # below which no comparison is worth running
-ENOUGH_STEPS = 900  # for a warm start to get ahead. It loses at 245, and wins at 980
-MOST_EPOCHS, _MOST_LONG_EPOCHS = 4, 12
-VALIDATIONS = 2  # of each run in the comparison, for its curve
-_HELD_OUT_BYTES = 100_000  # that are scored, of each split
-_TIMED_LESSONS, _TIMED_STEPS = 32, 6
+# The numbers of ordinary and of longer candidate settings that each of the two arms tries.
+CANDIDATES = 3
+LONG_CANDIDATES = 2
+BATCH_SIZE = 8  # The number of sequences in a batch.
+FEWEST_STEPS = 100  # A comparison with fewer steps than this is not worth running.
+# The steps that a warm start needs to get ahead. It was behind at 245 steps, and ahead at 980.
+ENOUGH_STEPS = 900
+MAX_EPOCHS = 4
+_MAX_LONG_EPOCHS = 12
+VALIDATIONS = 2  # The validations of each run in the comparison, for its learning curve.
+_HELD_OUT_BYTES = 100_000  # The amount of each held-out split that is scored.
+_TIMED_LESSONS = 32
+_TIMED_STEPS = 6
 
 
 @dataclass(frozen=True)
 class Budget:
-    steps: int  # of each run on the text
-    long_steps: int  # of the candidates that make more passes, or 0 if there is no time for them
-    tokens: int  # distinct ones that each run trains on
+    """The size of a warm-start trial, which is stored in its `plan.json`.
+
+    Attributes:
+        steps: The training steps of each run on the user's text.
+        long_steps: The steps of the candidates that train for more epochs, or 0 if there is no time
+            for them.
+        tokens: The number of distinct training tokens that each run uses.
+        all_tokens: The number of training tokens in the whole text.
+        held_out: The number of documents that are scored in each held-out split.
+        minutes: How long the trial is expected to take.
+        workers: The number of worker processes.
+    """
+
+    steps: int
+    long_steps: int
+    tokens: int
     all_tokens: int
-    held_out: int  # documents that are scored
-    minutes: float  # that it should take
+    held_out: int
+    minutes: float
     workers: int
 
 
 def plan_budget(
     config: PreTrainedConfig, text: Values, minutes: float, seeds: int, workers: int | None
 ) -> Budget:
-    """Return the largest trial that fits `minutes`, or else the smallest that gives a verdict."""
+    """Return the largest trial that fits in `minutes`, or else the smallest useful one."""
     began = time.monotonic()
     options = ReadOptions.of(SimpleNamespace(**text))
     documents = Store(TextReader.find(text["data"], options)).packed()
     if "test" not in documents.rows:
         source = documents.source
         fix = source.fix_for({"train": source.parts["train"], "test": source.parts["validation"]})
-        raise error_with_fix(f"A trial needs a test split, and {source.name} has none. Pass:", fix)
+        raise error_with_fix(
+            f"A warm-start trial needs a test split, and {source.name} has none. To use its "
+            "validation split for testing, pass:",
+            fix,
+        )
     sizes = documents.rows["test"].field("bytes")
     text = text | {"num_examples": math.ceil(_HELD_OUT_BYTES / sizes.mean())}
     with as_a_worker(workers) as (scratch, workers):
-        taught = _timed_lessons(config, scratch / "lessons")
+        lesson_compute = _timed_lessons(config, scratch / "lessons")
         timed = _timed_text(text, scratch / "text")
-    spent = time.monotonic() - began + taught["seconds"]
-    return _fitted(text, taught, *timed, spent, minutes, seeds, workers)
+    spent = time.monotonic() - began + lesson_compute["seconds"]
+    return _fit_budget(text, lesson_compute, *timed, spent, minutes, seeds, workers)
 
 
-def _fitted(
+def _fit_budget(
     text: Values,
-    taught: Values,
-    trained: Values,
+    lesson_compute: Values,
+    text_compute: Values,
     overhead: float,
     spent: float,
     minutes: float,
     seeds: int,
     workers: int,
 ) -> Budget:
-    per_step, step = ROWS * text["pack_length"], trained["seconds"] / trained["steps"]
-    tuned, compared = 2 * CANDIDATES, 3 * seeds
-    fixed = seeds * steps_bought(taught, trained, per_step) * step + overhead * (tuned + compared)
-    room = ((60 * minutes - spent) * workers - fixed) / step  # in steps, over all runs
-    available = trained["training_rows"] * text["pack_length"]
-    epoch = math.ceil(available / per_step)
-    needed = max(FEWEST_STEPS, min(ENOUGH_STEPS, MOST_EPOCHS * epoch))
-    steps = max(needed, min(int(room / (tuned + compared)), epoch))
-    long_runs = 2 * LONG_CANDIDATES + compared
-    long_steps = min(int((room - tuned * steps) / long_runs), _MOST_LONG_EPOCHS * epoch)
-    long_steps *= long_steps >= 2 * steps
-    total = tuned * steps + (long_runs * long_steps or compared * steps)
-    seconds = spent + (fixed + total * step) / workers
-    tokens = min(available, steps * per_step)
+    """Choose the number of steps for each run, given the timings of the lessons and of the text.
+
+    `overhead` is the seconds that a run spends outside its training steps. `spent` is the seconds
+    that planning has taken plus those that the lessons will take.
+    """
+    tokens_per_step = BATCH_SIZE * text["pack_length"]
+    step_seconds = text_compute["seconds"] / text_compute["steps"]
+    tuning_runs = 2 * CANDIDATES
+    comparison_runs = 3 * seeds
+    fixed_seconds = seeds * steps_with_equal_compute(
+        lesson_compute, text_compute, tokens_per_step
+    ) * step_seconds + overhead * (tuning_runs + comparison_runs)
+    # This is the number of steps that there is time for, summed over all runs.
+    affordable_steps = ((60 * minutes - spent) * workers - fixed_seconds) / step_seconds
+    available = text_compute["training_rows"] * text["pack_length"]
+    epoch_steps = math.ceil(available / tokens_per_step)
+    min_steps = max(FEWEST_STEPS, min(ENOUGH_STEPS, MAX_EPOCHS * epoch_steps))
+    steps = max(
+        min_steps, min(int(affordable_steps / (tuning_runs + comparison_runs)), epoch_steps)
+    )
+    long_runs = 2 * LONG_CANDIDATES + comparison_runs
+    long_steps = min(
+        int((affordable_steps - tuning_runs * steps) / long_runs), _MAX_LONG_EPOCHS * epoch_steps
+    )
+    if long_steps < 2 * steps:
+        long_steps = 0
+    total = tuning_runs * steps + (long_runs * long_steps or comparison_runs * steps)
+    seconds = spent + (fixed_seconds + total * step_seconds) / workers
+    tokens = min(available, steps * tokens_per_step)
     return Budget(steps, long_steps, tokens, available, text["num_examples"], seconds / 60, workers)
 
 
-def steps_bought(taught: Values, trained: Values, per_step: int) -> int:
-    """The steps on the text that cost as many FLOP as the lessons, from each run's `compute`."""
-    flop = taught["tokens"] * flop_per_token(taught)
-    return math.ceil(flop / flop_per_token(trained) / per_step)
+def steps_with_equal_compute(
+    lesson_compute: Values, text_compute: Values, tokens_per_step: int
+) -> int:
+    """Return how many training steps on the text cost as many FLOPs as the lessons did.
+
+    The first two arguments are the `compute` sections of the two runs' results.
+    """
+    flop = lesson_compute["tokens"] * flop_per_token(lesson_compute)
+    return math.ceil(flop / flop_per_token(text_compute) / tokens_per_step)
 
 
 def _timed_lessons(config: PreTrainedConfig, folder: Path) -> Values:
-    """The compute of whole lessons, from a few steps. Cached ones take no time."""
-    student = student_of(config)
+    """Estimate the tokens and seconds of the full lessons by running a few of their steps.
+
+    If the lessons are already in the cache, they count as taking no time.
+    """
+    student = lesson_model_config(config)
     student.save_pretrained(folder / "model")
     short: Values = {"max_steps": _TIMED_LESSONS, "eval_steps": 10**6, "quiet": True}
     run = pretrain(LESSONS, folder / "run", architecture=folder / "model", **short)
     compute = run.results["compute"]
-    scale = SOURCE_RECIPES[LESSONS]["max_steps"] / compute["steps"]  # the timed run waits too
+    # The timed run also repeats stages that it has not yet learned, so its own count of steps is
+    # used.
+    scale = SOURCE_RECIPES[LESSONS]["max_steps"] / compute["steps"]
     seconds = 0 if has_lessons(student, 0) else scale * compute["seconds"]
     return compute | {"tokens": scale * compute["tokens"], "seconds": seconds}
 
 
 def _timed_text(text: Values, folder: Path) -> tuple[Values, float]:
-    """The compute of a short run, and its seconds outside the steps."""
+    """Time a short run on the text, and return its `compute` and its seconds outside training."""
     short: Values = text | {"quiet": True, "control": "scratch"}
     first: Values = short | {"num_examples": 1, "max_steps": 1}
-    transfer(output_dir=folder / "first", **first)  # fills the caches
+    transfer(output_dir=folder / "first", **first)  # This run fills the caches.
     began = time.monotonic()
     run = transfer(output_dir=folder / "text", max_steps=_TIMED_STEPS, **short)
     compute = run.results["compute"]

@@ -1,4 +1,4 @@
-"""A `Trainer` callback that logs whether a warm model still copies from its context."""
+"""Defines a `Trainer` callback that logs whether a model still copies from its context."""
 
 import inspect
 import traceback
@@ -19,14 +19,18 @@ from tilt_hf.tasks.retrieval import copy_gain, repeated_rows
 class CopyGainCallback(TrainerCallback):
     """Adds `copy_gain` to each entry of a `Trainer`'s log, and so to TensorBoard or any tracker.
 
-    The copy gain is the fall in loss, in nats, on a second showing of 32 random tokens. It is near
-    0 for a model that has lost its lessons, or has never had them.
+    The model is shown a sequence of 32 random tokens twice. The copy gain is how much lower its
+    loss is, in nats, the second time. It is several nats after `warm_start`, and near 0 for a model
+    that has never learned to copy or has forgotten how.
 
     Args:
-        tokenizer: The model's tokenizer, from whose ordinary tokens the rows are drawn.
-        rows: The number of rows that are scored for each entry.
+        tokenizer: The model's tokenizer. The random tokens are drawn from its vocabulary, leaving
+            out the special tokens.
+        rows: The number of random sequences that are scored for each log entry.
 
     Examples:
+        >>> from transformers import Trainer
+        >>> from tilt_hf import CopyGainCallback
         >>> trainer = Trainer(model, arguments, callbacks=[CopyGainCallback(tokenizer)])
     """
 
@@ -36,7 +40,7 @@ class CopyGainCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """Move ahead of the trackers, which would otherwise write each entry before it is whole.
+        """Move this callback ahead of the trackers, so that they log the copy gain too.
 
         `Trainer` puts its trackers first, and does not give a callback the list of callbacks. So
         the list is taken from the handler that is calling this method.
@@ -50,7 +54,7 @@ class CopyGainCallback(TrainerCallback):
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """Score the rows, and add the copy gain to the entry and to its copy in the history."""
+        """Measure the copy gain, and add it to the current log entry and to `state.log_history`."""
         gain = copy_gain(kwargs["model"], self.rows)
         for entry in (kwargs["logs"], *state.log_history[-1:]):
             entry["copy_gain"] = gain

@@ -1,4 +1,4 @@
-"""`warm_start`: a user's own decoder, taught to copy from its context before it sees real text."""
+"""Defines `warm_start`, and the cache of the small pretrained models that it builds on."""
 
 import copy
 import logging
@@ -37,7 +37,8 @@ from tilt_hf.training.pretrain.setup import lesson_settings
 from tilt_hf.warmstart.callback import CopyGainCallback as CopyGainCallback
 from tilt_hf.warmstart.teaching import teach, teach_here
 
-LEAST_COPY_GAIN = 1.0  # in nats. Learned lessons give several, and random weights none
+# The minimum copy gain in nats. Learned lessons give several nats, and random weights give none.
+LEAST_COPY_GAIN = 1.0
 _LOG = logging.getLogger(__name__)
 
 
@@ -51,23 +52,41 @@ def warm_start(
     push_to: str | None = None,
     **settings: Unpack[LessonKeywords],
 ) -> PreTrainedModel:
-    """A new stock decoder with `model`'s config, which has learned to copy from its context.
+    """Return a new `transformers` decoder that has already learned to copy from its context.
 
-    A small model of the same family and head size takes the lessons, once for each seed, and is
-    cached. Copies of it fill the first two layers. An architecture that cannot be grown in that
-    way, such as a mixture of experts, takes them whole. A model that does not copy is an error.
+    A small model with the same architecture and head size is first pretrained on made-up languages.
+    This pretraining run is called the lessons. It takes about two minutes on one core, and is
+    cached for each seed. Copies of the small model then fill the first two layers of a model with
+    your config. An architecture that cannot be grown in this way, such as a mixture of experts, is
+    pretrained at its full size.
 
     Args:
-        model: A config, a model, its folder or its Hub id. Its weights are not used.
-        tokenizer: The one that you will train with, its folder or its Hub id.
-        seed: Of the lessons and of the new embeddings.
-        lessons: The folder or Hub id of finished lessons, instead of the cache.
-        push_to: A Hub id to publish the lessons under, for `lessons` on another machine.
-        settings: Those of `pretrain`, such as `max_steps` or `quiet`.
+        model: A config, a model, a model's folder or a Hub id. Only its config is used.
+        tokenizer: The tokenizer that you will train with, or its folder or Hub id.
+        seed: The random seed for the lessons and for the new embeddings.
+        lessons: The folder or Hub id of finished lessons to use instead of the cache.
+        push_to: A Hub id to upload the lessons to. Pass it as `lessons` on another machine.
+        **settings: Settings of `pretrain` for the lessons, such as `max_steps` or `quiet`.
+
+    Returns:
+        An ordinary `transformers` causal language model with your config. Its vocabulary size and
+        special tokens are changed if they do not match `tokenizer`.
+
+    Raises:
+        TiltError: If the model is not a causal language model from `transformers`, if `lessons`
+            does not fit it or is combined with training settings, or if the resulting model has not
+            learned to copy.
+
+    Examples:
+        >>> from transformers import AutoTokenizer
+        >>> from tilt_hf import warm_start
+        >>> tokenizer = AutoTokenizer.from_pretrained("EleutherAI/pythia-14m")
+        >>> model = warm_start("EleutherAI/pythia-14m", tokenizer)
     """
     require(
         not (lessons and settings.keys() - EXECUTION_SETTINGS),
-        f"These lessons are finished, so they cannot take {', '.join(settings)}.",
+        "The argument lessons names a model that is already trained, so it cannot be combined "
+        f"with {', '.join(settings)}. Remove those settings, or remove lessons.",
     )
     if isinstance(model, str | os.PathLike):
         model = Checkpoint.open(os.fspath(model), weights=False).config
@@ -78,55 +97,69 @@ def warm_start(
     adapter = adapter_for(config)
     require(
         adapter.can_warm_start,
-        f"warm_start is for the causal models of transformers, and {config.model_type} is not one.",
+        "warm_start needs a causal language model from transformers, and the model type "
+        f"{config.model_type} is not one.",
     )
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(locate_checkpoint(os.fspath(tokenizer), weights=False))
-    fits = 0 <= config.vocab_size - len(tokenizer) <= config.vocab_size // 20  # with spare rows
-    ends = np.ravel([getattr(config, "eos_token_id", None)])
-    if not fits or tokenizer.eos_token_id not in (None, *ends):
-        config.update(adapter.vocabulary(tokenizer_config_values(tokenizer), fits, PackedText))
+    # The config may have up to 5% more embeddings than the tokenizer has tokens.
+    vocabulary_fits = 0 <= config.vocab_size - len(tokenizer) <= config.vocab_size // 20
+    eos_ids = np.ravel([getattr(config, "eos_token_id", None)])
+    if not vocabulary_fits or tokenizer.eos_token_id not in (None, *eos_ids):
+        config.update(
+            adapter.vocabulary(tokenizer_config_values(tokenizer), vocabulary_fits, PackedText)
+        )
 
     folder = (
         locate_checkpoint(os.fspath(lessons))
         if lessons
         else cached_lessons(config, seed, {**settings})
     )
-    taught = load_language_model(folder)
-    theirs, ours = body_values(config), body_values(taught.config)
-    differing = sorted(name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name])
+    lesson_model = load_language_model(folder)
+    requested_values = body_values(config)
+    lesson_values = body_values(lesson_model.config)
+    differing = sorted(
+        name
+        for name in requested_values.keys() & lesson_values.keys()
+        if requested_values[name] != lesson_values[name]
+    )
     require(
         not differing or can_grow(adapter),
-        f"The lessons in {lessons or folder} are for a model with another {', '.join(differing)}.",
+        f"The lessons in {lessons or folder} were trained for a model with a different "
+        f"{', '.join(differing)}, so they cannot initialise this one. Leave out the argument "
+        "lessons to train new ones.",
     )
-    warm = transplant(
-        taught,
+    transplanted = transplant(
+        lesson_model,
         vocab_size=config.vocab_size,
         embedding_init="source",
-        embedding_std=NEW_EMBEDDING_STD * width_factor(taught.config.hidden_size),
+        embedding_std=NEW_EMBEDDING_STD * width_factor(lesson_model.config.hidden_size),
         grow_into=config if differing else None,
         seed=seed,
     )
     with seeded_rng(seed, "warm start"):
-        new = adapter.build_lm()
-    new.load_state_dict(warm.state_dict())
-    _require_copying(new, tokenizer)
+        new_model = adapter.build_lm()
+    new_model.load_state_dict(transplanted.state_dict())
+    _require_copying(new_model, tokenizer)
     if push_to:
         push_to_hub(folder, push_to)
-    return new
+    return new_model
 
 
 def _require_copying(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Raise an error unless the model has learned to copy from its context."""
     gain = copy_gain(model, repeated_rows(tokenizer, 16))
     require(
         gain >= LEAST_COPY_GAIN,
-        f"This {model.config.model_type} model has not learned to copy: its copy gain is "
-        f"{gain:.2f} nats, and a warm start needs {LEAST_COPY_GAIN:g}. It would do no "
-        "better than random weights. Try another seed, or more max_steps.",
+        f"This {model.config.model_type} model has not learned to copy from its context. Its copy "
+        f"gain, the drop in loss on a repeated sequence, is {gain:.2f} nats, and a warm start "
+        f"needs at least {LEAST_COPY_GAIN:g}. It would do no better than random weights. Try "
+        "another seed, or a larger max_steps.",
     )
 
 
-def _is_whole(run: Path) -> bool:
+def _is_intact(run: Path) -> bool:
+    """Return whether a cached run's files are undamaged."""
     with suppress(TiltError):
         results = RunFolder(run).result().results
         RunFolder(run).require_intact()
@@ -136,41 +169,55 @@ def _is_whole(run: Path) -> bool:
     return False
 
 
-def student_of(config: PreTrainedConfig) -> PreTrainedConfig:
-    """The model that takes the lessons for `config`."""
+def lesson_model_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Return the config of the model that is trained on the lessons to warm-start `config`."""
     return smallest_decoder(adapter_for(config)) if can_grow(adapter_for(config)) else config
 
 
-def _home(config: PreTrainedConfig, seed: int, settings: Values) -> Path:
+def _lessons_folder(config: PreTrainedConfig, seed: int, settings: Values) -> Path:
+    """Return the cache folder of the lessons for this config, seed and settings."""
     settings = lesson_settings(adapter_for(config)) | settings | {"seed": seed}
-    neutral = EXECUTION_SETTINGS - {"mixed_precision"}
-    recipe = SOURCE_RECIPES[LESSONS] | {k: v for k, v in settings.items() if k not in neutral}
-    rows = get_language(LESSONS, vocab_size=recipe["vocab_size"]).full_identity()
-    return cache_folder("lessons") / value_digest([body_values(config), recipe, rows])[:32]
+    ignored = EXECUTION_SETTINGS - {"mixed_precision"}
+    recipe = SOURCE_RECIPES[LESSONS] | {k: v for k, v in settings.items() if k not in ignored}
+    language_identity = get_language(LESSONS, vocab_size=recipe["vocab_size"]).full_identity()
+    return (
+        cache_folder("lessons")
+        / value_digest([body_values(config), recipe, language_identity])[:32]
+    )
 
 
 def has_lessons(config: PreTrainedConfig, seed: int) -> bool:
-    return RunFolder(_home(config, seed, {}) / "run").is_finished
+    """Return whether the cache has finished lessons for this config, with the default settings."""
+    return RunFolder(_lessons_folder(config, seed, {}) / "run").is_finished
 
 
 def cached_lessons(config: PreTrainedConfig, seed: int, settings: Values) -> Path:
-    """Those of exactly this shape, if the cache has them, or else those of its student."""
-    student = student_of(config)
-    if not RunFolder(_home(config, seed, settings) / "run").is_finished:
-        config = student
-    elif body_values(student) != body_values(config):
-        _LOG.warning("The cache has lessons of this very shape, so nothing is grown.")
-    home = _home(config, seed, settings)
-    home.mkdir(exist_ok=True)
-    with FileLock(home / ".lock"):
-        if RunFolder(home / "run").is_finished and not _is_whole(home / "run"):
-            _LOG.warning("The cached lessons are damaged, so they run again.")
-            shutil.rmtree(home / "run")
-        if not RunFolder(home / "run").is_finished:
-            if not (home / "architecture/config.json").is_file():
-                config.save_pretrained(home / "architecture")
-            paths: Values = {"output_dir": home / "run", "architecture": home / "architecture"}
+    """Return the folder of the finished lessons for `config`, running them first if necessary.
+
+    Lessons that were run at exactly this size are used if the cache has them. Otherwise the lessons
+    are those of the small model that can be grown into `config`.
+    """
+    small_config = lesson_model_config(config)
+    if not RunFolder(_lessons_folder(config, seed, settings) / "run").is_finished:
+        config = small_config
+    elif body_values(small_config) != body_values(config):
+        _LOG.warning(
+            "The cache has warm-start lessons for a model of exactly this size, so they are used "
+            "instead of growing a smaller model."
+        )
+    folder = _lessons_folder(config, seed, settings)
+    folder.mkdir(exist_ok=True)
+    with FileLock(folder / ".lock"):
+        if RunFolder(folder / "run").is_finished and not _is_intact(folder / "run"):
+            _LOG.warning(
+                "The cached warm-start lessons are damaged, so they will be trained again."
+            )
+            shutil.rmtree(folder / "run")
+        if not RunFolder(folder / "run").is_finished:
+            if not (folder / "architecture/config.json").is_file():
+                config.save_pretrained(folder / "architecture")
+            paths: Values = {"output_dir": folder / "run", "architecture": folder / "architecture"}
             is_stock = type(config).__module__.startswith("transformers.")
-            taught = PretrainConfig(source=LESSONS, seed=seed, **paths, **settings)
-            (teach if is_stock else teach_here)(taught)
-    return home / "run"
+            pretrain_config = PretrainConfig(source=LESSONS, seed=seed, **paths, **settings)
+            (teach if is_stock else teach_here)(pretrain_config)
+    return folder / "run"

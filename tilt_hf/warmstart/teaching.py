@@ -1,6 +1,7 @@
-"""The lessons train in a process of their own, so that the caller's stays as it was.
+"""Runs a warm start's lessons in a separate process, so that the caller's process is unchanged.
 
-A run resets `accelerate`'s state and tunes `malloc`, and must not join the caller's launch.
+A pretraining run resets the global state of `accelerate` and tunes `malloc`. It also must not join
+a distributed launch that the caller is part of.
 """
 
 import json
@@ -17,22 +18,23 @@ from tilt_hf.errors import TiltError, require
 from tilt_hf.training.engine.hardware import process_count
 from tilt_hf.training.pretrain.run import pretrain
 
-_OF_A_LAUNCH = (
+_LAUNCHER_VARIABLES = (
     *("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_"),
     *("ACCELERATE_", "PMI_", "OMPI_", "MV2_"),
 )
-_REFUSED = 2
+_INPUT_ERROR_STATUS = 2
 
 
 def teach(config: PretrainConfig) -> None:
+    """Run the lessons in a new Python process, and raise any `TiltError` from it here."""
     environment = {
         name: value
         for name, value in os.environ.items()
-        if name == "ACCELERATE_USE_CPU" or not name.startswith(_OF_A_LAUNCH)
+        if name == "ACCELERATE_USE_CPU" or not name.startswith(_LAUNCHER_VARIABLES)
     }
     environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
     given = {name: getattr(config, name) for name in config.model_fields_set}
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
         input=json.dumps(given),
         env=environment,
@@ -40,22 +42,32 @@ def teach(config: PretrainConfig) -> None:
         text=True,
         check=False,
     )
-    if done.returncode == _REFUSED and done.stdout:
-        raise TiltError(json.loads(done.stdout.splitlines()[-1]))
-    require(not done.returncode, f"The lessons' process ended with status {done.returncode}.")
+    if process.returncode == _INPUT_ERROR_STATUS and process.stdout:
+        raise TiltError(json.loads(process.stdout.splitlines()[-1]))
+    require(
+        not process.returncode,
+        "The process that trains the warm start's lessons ended with exit status "
+        f"{process.returncode}. Its output above may say why.",
+    )
 
 
 def teach_here(config: PretrainConfig) -> None:
-    """For an architecture that the caller has registered, which no other process knows."""
+    """Run the lessons in this process.
+
+    This is needed for an architecture that the caller registered, which a new process would not
+    know.
+    """
     require(
         process_count() == 1,
-        "The lessons for this model are not in the cache yet. Call warm_start once in a single "
-        "process, and then launch several.",
+        "The warm-start lessons for this model are not in the cache yet, and an architecture "
+        "that you registered yourself cannot train them in a distributed launch. Call warm_start "
+        "once in a single process, and then launch several.",
     )
     require(  # A run resets the state that every `Accelerator` shares.
         not is_initialized() or AcceleratorState().mixed_precision == "no",
-        "These lessons must train in this process, which would turn off its mixed precision. Call "
-        "warm_start before you make an Accelerator or TrainingArguments.",
+        "The warm-start lessons for an architecture that you registered yourself must train in "
+        "this process, which would turn off its mixed precision. Call warm_start before you "
+        "create an Accelerator or TrainingArguments.",
     )
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
         pretrain(config)
@@ -66,7 +78,7 @@ def main() -> None:
         pretrain(PretrainConfig(**json.load(sys.stdin)))
     except TiltError as error:
         print(json.dumps(str(error)))
-        sys.exit(_REFUSED)
+        sys.exit(_INPUT_ERROR_STATUS)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""Two studies in one folder: each arm is tuned on validation, and then compared on new seeds."""
+"""Implements `tilt-hf warm-start`, which tests whether a warm start helps a model on a text.
+
+The trial is two studies in one folder. The first tunes the warm start and training from scratch on
+the validation split. The second compares them on the test split, with new seeds.
+"""
 
 import json
 import math
@@ -29,13 +33,13 @@ from tilt_hf.tasks.retrieval import RUN_LENGTH
 from tilt_hf.training.bodies.growing import can_grow
 from tilt_hf.training.bodies.loading import Checkpoint, load_tokenizer
 from tilt_hf.warmstart.budget import (
+    BATCH_SIZE,
     CANDIDATES,
     LONG_CANDIDATES,
-    ROWS,
     VALIDATIONS,
     Budget,
     plan_budget,
-    steps_bought,
+    steps_with_equal_compute,
 )
 from tilt_hf.warmstart.lessons import cached_lessons
 from tilt_hf.warmstart.verdict import ARMS, MORE_TEXT, UNDECIDED, draw_curves, judge_warm_start
@@ -43,8 +47,10 @@ from tilt_hf.warmstart.verdict import ARMS, MORE_TEXT, UNDECIDED, draw_curves, j
 FORMAT_VERSION = 3
 PACK_LENGTH = 256
 _OVERRUN = 1.2  # A plan may take this multiple of the time allowed, since timings vary.
-_PLAN, _VERDICT, _TUNING_SEED = "plan.json", "verdict.txt", 100
-# At width 128: the rate, and the deviations of new embeddings and of new matrices.
+_PLAN = "plan.json"
+_VERDICT = "verdict.txt"
+_TUNING_SEED = 100
+# The values that each arm tries for the settings in `_TUNED`, for a model of width 128.
 _GRIDS = {
     "warm": ((7e-3,), (4e-3,), (1.2e-2,)),
     "scratch": ((8e-3, 0.05, 0.04), (4e-3, 0.02, 0.02), (1.2e-2, 0.1, 0.04)),
@@ -56,17 +62,22 @@ _REGULARISED = ({"dropout": 0.1, "weight_decay": 0.8}, {"dropout": 0.05, "weight
 def decoder_and_tokenizer(
     architecture: str, tokenizer: str | None
 ) -> tuple[Checkpoint, PreTrainedTokenizerBase | str]:
-    """Once it is clear that it can take the lessons. A tokenizer yet to be trained stays `BPE`."""
+    """Open a model and its tokenizer, after checking that the model can be warm-started.
+
+    If the tokenizer is `"bpe"`, which is trained later, that string is returned in its place.
+    """
     checkpoint = Checkpoint.open(architecture, weights=False)
-    adapter, kind = adapter_for(checkpoint.config), checkpoint.config.model_type
+    adapter = adapter_for(checkpoint.config)
+    kind = checkpoint.config.model_type
     require(
         adapter.can_warm_start,
-        f"warm-start is for the causal models of transformers, and {kind} is not one.",
+        f"warm-start needs a causal language model from transformers, and the model type {kind} "
+        "is not one.",
     )
     require(
         (adapter.max_positions or PACK_LENGTH) > 2 * RUN_LENGTH,
-        f"The lessons and their check need over {2 * RUN_LENGTH} positions, but {architecture} has "
-        f"{adapter.max_positions}.",
+        f"A warm start needs a context of more than {2 * RUN_LENGTH} positions, but "
+        f"{architecture} has only {adapter.max_positions}.",
     )
     if tokenizer == BPE:
         return checkpoint, BPE
@@ -76,8 +87,8 @@ def decoder_and_tokenizer(
         return checkpoint, checkpoint.tokenizer()
     except TiltError as error:
         raise TiltError(
-            f"{architecture} has no tokenizer. Name one with --tokenizer, or give "
-            f"--tokenizer {BPE}."
+            f"{architecture} has no tokenizer. Name one with --tokenizer, or pass --tokenizer "
+            f"{BPE} to train one on your text."
         ) from error
 
 
@@ -93,36 +104,37 @@ def try_warm_start(
     dry_run: bool = False,
     **reading: str,
 ) -> str:
-    """Returns the verdict. `reading` says how to read the data, as `text_column` does."""
+    """Run a trial of the warm start, or resume one, and return its verdict as text to print.
+
+    `reading` holds the settings that say how to read the data, such as `text_column`.
+    """
     checked_number("minutes", minutes, float, 0.01)
     checked_number("seeds", seeds, int, 2, _TUNING_SEED)
-    folder, checkpoint = (
-        Path(output_dir).expanduser(),
-        decoder_and_tokenizer(architecture, tokenizer)[0],
-    )
+    folder = Path(output_dir).expanduser()
+    checkpoint = decoder_and_tokenizer(architecture, tokenizer)[0]
     config = checkpoint.config
     text: Values = {
         "model": _absolute(architecture),
         "data": _absolute(data),
         "tokenizer": _absolute(tokenizer or architecture),
         "pack_length": min(PACK_LENGTH, adapter_for(config).max_positions or PACK_LENGTH),
-        "batch_size": ROWS,
+        "batch_size": BATCH_SIZE,
         **reading,
     }
     text |= {"vocab_size": config.vocab_size} if tokenizer == BPE else {}
     text |= {"task": "lm", "freeze_encoder": False, "optimizer": "muon", "patience": 0}
 
     digest = InputDigests({}).data(TransferConfig.preview(**text)).digest
-    asked = {"asked": _asked(text, minutes, seeds), "text_sha256": value_digest(digest)}
-    stored = _stored_plan(folder, asked)
+    request = {"asked": _trial_arguments(text, minutes, seeds), "text_sha256": value_digest(digest)}
+    stored = _stored_plan(folder, request)
     if stored and (folder / _VERDICT).is_file():
-        return _with_places(folder)
+        return _verdict_with_paths(folder)
     if stored.keys() == {field.name for field in fields(Budget)}:
         budget = Budget(**stored)
     else:
-        _say("Reading the text, and timing a few steps.")
+        _print_progress("Reading the text, and timing a few steps.")
         budget = plan_budget(config, text, minutes, seeds, workers)
-    _say(_announcement(budget, checkpoint.name, text, seeds))
+    _print_progress(_announcement(budget, checkpoint.name, text, seeds))
     if budget.minutes > _OVERRUN * minutes:
         needed = math.ceil(budget.minutes)
         return (
@@ -133,12 +145,13 @@ def try_warm_start(
         return "Nothing was run. The same command without --dry_run starts it."
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / _VERDICT).unlink(missing_ok=True)  # it is of a text that has changed
+        # Any earlier verdict was for a text that has since changed.
+        (folder / _VERDICT).unlink(missing_ok=True)
         write_json(
-            folder / _PLAN, {"format_version": FORMAT_VERSION, **asked, "budget": asdict(budget)}
+            folder / _PLAN, {"format_version": FORMAT_VERSION, **request, "budget": asdict(budget)}
         )
     _Trial(folder, text, budget, workers).run(seeds, _caveats(budget))
-    return _with_places(folder)
+    return _verdict_with_paths(folder)
 
 
 def _absolute(name: str) -> str:
@@ -146,11 +159,12 @@ def _absolute(name: str) -> str:
     return str(path.resolve()) if name != BPE and path.exists() else name
 
 
-def _say(message: str) -> None:
+def _print_progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def _asked(text: Values, minutes: float, seeds: int) -> Values:
+def _trial_arguments(text: Values, minutes: float, seeds: int) -> Values:
+    """Return the user's arguments that must stay the same when a trial is resumed."""
     names = {
         key: text.get(key) for key in ("data", "tokenizer", "text_column", "encoding", "sample_by")
     }
@@ -158,69 +172,91 @@ def _asked(text: Values, minutes: float, seeds: int) -> Values:
     return names | {"architecture": text["model"], "minutes": minutes, "seeds": seeds}
 
 
-def _stored_plan(folder: Path, wanted: Values) -> Values:
-    """Its budget, so that the same command goes on with the same runs. Empty for a new text."""
+def _stored_plan(folder: Path, request: Values) -> Values:
+    """Return the budget that the folder's trial was planned with, so that it can be resumed.
+
+    The result is empty if the folder has no trial yet, or if the text has changed since.
+    """
     if not (folder / _PLAN).is_file():
         require(
             not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
             f"{folder} is not empty. Use a new or empty output_dir.",
         )
         return {}
-    stored = wanted | read_versioned(folder / _PLAN, FORMAT_VERSION)
+    stored = request | read_versioned(folder / _PLAN, FORMAT_VERSION)
     require(
         not stored["budget"].get("stand_in"),
-        f"{folder} holds a trial of a smaller model with a small vocabulary, and its verdict does "
-        "not hold for yours. Use another output_dir.",
+        f"{folder} holds a trial from an earlier release, which tested a smaller model with a "
+        "small vocabulary in place of yours. Its verdict does not apply to your model. Use "
+        "another output_dir.",
     )
-    changes = "; ".join(identity_differences(stored["asked"], wanted["asked"]))
-    require(not changes, f"{folder} holds another comparison: {changes}. Use another output_dir.")
-    return stored["budget"] if stored["text_sha256"] == wanted["text_sha256"] else {}
+    changes = "; ".join(identity_differences(stored["asked"], request["asked"]))
+    require(
+        not changes,
+        f"{folder} holds a warm-start trial with different arguments: {changes}. Use another "
+        "output_dir.",
+    )
+    return stored["budget"] if stored["text_sha256"] == request["text_sha256"] else {}
 
 
 def _caveats(budget: Budget) -> list[str]:
-    said = []
+    """Return sentences about the limits that the time budget puts on the verdict."""
+    caveats = []
     if budget.tokens < budget.all_tokens:
-        said.append(
-            f"This holds for {budget.tokens:,} of your {budget.all_tokens:,} tokens. With more "
-            "text the gap may change."
+        caveats.append(
+            f"The trial uses only {budget.tokens:,} of your {budget.all_tokens:,} training "
+            "tokens. With more text, the difference between the warm start and training from "
+            "scratch may change."
         )
     elif not budget.long_steps:
-        said.append(
-            "There is no time to try many passes with dropout, which may help scratch more."
+        caveats.append(
+            "There is no time to try many epochs with dropout, which might help training from "
+            "scratch more than it helps the warm start."
         )
-    return said
+    return caveats
 
 
 def _announcement(budget: Budget, name: str, text: Values, seeds: int) -> str:
-    epoch = budget.tokens / (ROWS * text["pack_length"])
+    """Return the description of the plan that is printed before the trial starts."""
+    epoch = budget.tokens / (BATCH_SIZE * text["pack_length"])
     longer = (
-        f", and {LONG_CANDIDATES} of {budget.long_steps / epoch:.1f} passes with dropout and decay"
+        f", and {LONG_CANDIDATES} more that train for {budget.long_steps / epoch:.1f} epochs with "
+        "dropout and more weight decay"
     )
     lines = [
         f"The plan for {name}, in about {budget.minutes:.0f} minutes with {budget.workers} "
         "workers:",
-        f"Each run trains for {budget.steps:,} steps under Muon: {budget.steps / epoch:.1f} passes "
-        f"over {budget.tokens:,} of your {budget.all_tokens:,} training tokens.",
-        f"1. The warm start and scratch each try {CANDIDATES} settings"
-        f"{longer if budget.long_steps else ''}. Each keeps the best on validation.",
-        f"2. With {seeds} new seeds each: the warm start, scratch, and scratch for the same total "
-        "compute, the lessons included.",
+        f"Each run trains for {budget.steps:,} steps with the Muon optimizer. That is "
+        f"{budget.steps / epoch:.1f} epochs over {budget.tokens:,} of your {budget.all_tokens:,} "
+        "training tokens.",
+        f"1. The warm start and training from scratch each try {CANDIDATES} sets of "
+        f"hyperparameters{longer if budget.long_steps else ''}. Each keeps the set with the best "
+        "validation loss.",
+        f"2. Three arms are then compared on {seeds} new seeds: the warm start, training from "
+        "scratch, and training from scratch with as much compute as the warm start uses in total.",
     ]
     return "\n  ".join([*lines, *_caveats(budget)])
 
 
-def _with_places(folder: Path) -> str:
+def _verdict_with_paths(folder: Path) -> str:
+    """Return the stored verdict, followed by the paths of the best model and of the curves."""
     arm = json.loads((folder / "verdict.json").read_bytes())["best_arm"]
     return (
-        f"{(folder / _VERDICT).read_text('utf-8')}The best model on validation, of the arm {arm}, "
-        f"is in {folder / 'best_model'}. The curves are in {folder / 'curves.png'}."
+        f"{(folder / _VERDICT).read_text('utf-8')}The model with the best validation loss is from "
+        f"the arm '{arm}', and is in {folder / 'best_model'}. The learning curves are in "
+        f"{folder / 'curves.png'}."
     )
 
 
 class _Trial:
+    """Runs the tuning study and the comparison study, and writes the verdict."""
+
     def __init__(self, folder: Path, text: Values, budget: Budget, workers: int | None) -> None:
-        self.folder, self.budget, self.workers = folder, budget, workers
-        self.model, self.per_step = text["model"], ROWS * text["pack_length"]
+        self.folder = folder
+        self.budget = budget
+        self.workers = workers
+        self.model = text["model"]
+        self.per_step = BATCH_SIZE * text["pack_length"]
         self.text = {name: value for name, value in text.items() if name != "model"}
         self.text |= {"num_examples": budget.held_out}
         self.text |= {"train_tokens": budget.tokens} if budget.tokens < budget.all_tokens else {}
@@ -230,7 +266,11 @@ class _Trial:
 
     def run(self, seeds: int, caveats: list[str]) -> None:
         chosen = self._tune()
-        _say("\n".join(f"Chosen for {arm}: {json.dumps(own)}" for arm, own in chosen.items()))
+        _print_progress(
+            "\n".join(
+                f"Chosen for {arm}: {json.dumps(settings)}" for arm, settings in chosen.items()
+            )
+        )
         table = self._study("comparison", self._comparison(chosen, seeds)).results()
         verdict, facts = judge_warm_start(table, chosen["warm"]["max_steps"])
 
@@ -243,97 +283,109 @@ class _Trial:
         arm = next(name for name, names in ARMS.items() if names[1] == best["encoder"])
         facts |= {"best_arm": arm}
         write_json(self.folder / "verdict.json", {"format_version": FORMAT_VERSION} | facts)
-        warnings = (f"Warning: {said}" for said in self.lessons.result().results["warnings"])
+        warnings = (f"Warning: {warning}" for warning in self.lessons.result().results["warnings"])
         write_text(self.folder / _VERDICT, "\n".join([verdict, *caveats, *warnings, ""]))
 
     def _encoder(self, name: str, transfer: Values) -> Values:
+        """Return the entry under a study's `encoders` for one warm or from-scratch candidate."""
         if not name.startswith("warm"):
-            own: Values = {"architecture": self.model, "sources": [], "controls": ["scratch"]}
-            return own | {"transfer": transfer}
+            entry: Values = {"architecture": self.model, "sources": [], "controls": ["scratch"]}
+            return entry | {"transfer": transfer}
         transfer = transfer | {"embedding_init": "source"}
         transfer |= {"grow_into": self.model} if self.grows else {}
         return {"architecture": str(self.lessons.path), "controls": False, "transfer": transfer}
 
-    def _study(self, name: str, described: Values, may_diverge: bool = False) -> Study:
-        study = Study(described | {"preset": "small", "sources": [PUBLISHED]}, self.folder / name)
+    def _study(self, name: str, definition: Values, may_diverge: bool = False) -> Study:
+        study = Study(definition | {"preset": "small", "sources": [PUBLISHED]}, self.folder / name)
         failed = study.run(workers=self.workers)[FAILED]
         report = study.report()
         require(
             may_diverge or not failed,
-            f"{failed} runs failed, so there is no verdict. {report} says why.",
+            f"{failed} runs failed, so there is no verdict. The report at {report} says why.",
         )
         return study
 
     def _candidates(self, arm: str) -> list[Values]:
-        factor, budget = width_factor(self.config.hidden_size), self.budget
-        usual = [
+        """Return the training settings that one arm tries, scaled to the model's width."""
+        factor = width_factor(self.config.hidden_size)
+        budget = self.budget
+        standard = [
             {name: round(value * factor, 6) for name, value in zip(_TUNED, values, strict=False)}
             | {"max_steps": budget.steps}
             for values in _GRIDS[arm]
         ]
-        long = [usual[0] | own | {"max_steps": budget.long_steps} for own in _REGULARISED]
-        return usual + (long if budget.long_steps else [])
+        long = [
+            standard[0] | regularisation | {"max_steps": budget.long_steps}
+            for regularisation in _REGULARISED
+        ]
+        return standard + (long if budget.long_steps else [])
 
     def _tune(self) -> dict[str, Values]:
-        """The settings of each encoder in `ARMS`."""
+        """Run the tuning study, and return the chosen settings for each encoder in `ARMS`."""
         tried = {
-            f"{arm} {number}": own
+            f"{arm} {number}": settings
             for arm in _GRIDS
-            for number, own in enumerate(self._candidates(arm), 1)
+            for number, settings in enumerate(self._candidates(arm), 1)
         }
-        described = {
+        study = {
             "title": "Tuning the warm start and scratch",
             "split": "validation",
             "seeds": [_TUNING_SEED],
             "encoders": {
-                name: self._encoder(name, own | {"eval_steps": own["max_steps"]})
-                for name, own in tried.items()
+                name: self._encoder(name, settings | {"eval_steps": settings["max_steps"]})
+                for name, settings in tried.items()
             },
             "targets": {"text": self.text},
         }
-        table = self._study("tuning", described, may_diverge=True).results()
+        table = self._study("tuning", study, may_diverge=True).results()
         table = table[table["state"] == "done"]
 
         def best(arm: str, steps: int | None = None) -> Values:
-            fits = [
-                n for n in tried if n.startswith(arm) and steps in (None, tried[n]["max_steps"])
+            names = [
+                name
+                for name in tried
+                if name.startswith(arm) and steps in (None, tried[name]["max_steps"])
             ]
-            own = table[table["encoder"].isin(fits)]
-            require(len(own), f"Every {arm} run failed. {self.folder / 'tuning'} says why.")
-            losses = own.groupby("encoder")["validation_loss"].apply(list).to_dict()
+            rows = table[table["encoder"].isin(names)]
+            require(
+                len(rows),
+                f"Every tuning run of the arm {arm} failed. Run `tilt-hf status "
+                f"{self.folder / 'tuning'}` to see why.",
+            )
+            losses = rows.groupby("encoder")["validation_loss"].apply(list).to_dict()
             return tried[best_on_validation(losses, LOSS)]
 
         warm = best("warm")
-        trained = RunFolder(self.folder / "tuning" / table["run"].iloc[0]).result().results
-        taught = self.lessons.result().results
-        steps = warm["max_steps"] + steps_bought(
-            taught["compute"], trained["compute"], self.per_step
+        text_results = RunFolder(self.folder / "tuning" / table["run"].iloc[0]).result().results
+        lesson_results = self.lessons.result().results
+        steps = warm["max_steps"] + steps_with_equal_compute(
+            lesson_results["compute"], text_results["compute"], self.per_step
         )
         longer = best("scratch", warm["max_steps"]) | {"max_steps": steps}
         return {"warm": warm, "scratch": best("scratch"), "longer": longer}
 
     def _comparison(self, chosen: dict[str, Values], seeds: int) -> Values:
+        """Return the study that compares the three arms, each with its chosen settings."""
         warm, *others = (
             {"source": source, "encoder": name, "target": MORE_TEXT if name == "longer" else "text"}
             for source, name in ARMS.values()
         )
-        text, tokens = (
-            self.text | {"count_cache": True},
-            chosen["longer"]["max_steps"] * self.per_step,
-        )
-        more = {
-            "train_tokens": tokens if tokens < self.budget.all_tokens else None
-        }  # if it is there
+        text = self.text | {"count_cache": True}
+        tokens = chosen["longer"]["max_steps"] * self.per_step
+        # The longer run gets more text if there is enough, and otherwise all of the text.
+        more_text = {"train_tokens": tokens if tokens < self.budget.all_tokens else None}
         return {
             "title": "Does a warm start pay?",
             "seeds": seeds,
             "encoders": {
-                name: self._encoder(name, own | {"eval_steps": -(-own["max_steps"] // VALIDATIONS)})
-                for name, own in chosen.items()
+                name: self._encoder(
+                    name, settings | {"eval_steps": -(-settings["max_steps"] // VALIDATIONS)}
+                )
+                for name, settings in chosen.items()
             },
             "targets": {
                 "text": text | {"encoders": ["warm", "scratch"]},
-                MORE_TEXT: text | more | {"encoders": ["longer"]},
+                MORE_TEXT: text | more_text | {"encoders": ["longer"]},
                 "retrieval": {"of": "text", "num_examples": 32},
                 "retrieval after more text": {
                     "task": "retrieval",

@@ -1,4 +1,4 @@
-"""From the scores of the three arms to an answer in plain words, and their curves."""
+"""Turns the scores of a warm-start trial into a verdict in plain words, and plots its curves."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,88 +16,117 @@ from tilt_hf.study.analysis.statistics import Difference, confidence_half_width
 from tilt_hf.study.plan import PUBLISHED
 from tilt_hf.warmstart.budget import ENOUGH_STEPS
 
-# The source and the encoder of each arm, in the study.
+# The names of each arm's source and encoder in the comparison study.
 ARMS = {
     "warm start": (PUBLISHED, "warm"),
     "scratch": ("scratch", "scratch"),
     "scratch, same compute": ("scratch", "longer"),
 }
-MORE_TEXT = "more text"  # the target of the last arm
+MORE_TEXT = "more text"  # The target of the arm that trains from scratch with equal compute.
 UNDECIDED = "Cannot tell in this time"
-_NEGLIGIBLE = 0.0025  # of scratch's bits per byte
-_LOOKS = ((COLOURS[0], "-"), ("#000000", "-"), ("#8C8C8C", "--"))
+_NEGLIGIBLE = 0.0025  # A gain below this fraction of the from-scratch bits per byte counts as none.
+_LINE_STYLES = ((COLOURS[0], "-"), ("#000000", "-"), ("#8C8C8C", "--"))
 _COMPUTE = {
-    "better": "It is ahead at the same total compute too, so it saves both text and compute.",
-    "no better": "It saves text and no compute: scratch does as well at the same total compute.",
-    "worse": "It saves text and no compute: scratch does better at the same total compute.",
-    "unclear": "So it saves text. At the same total compute, the gap is within the noise.",
+    "better": "It is also ahead at the same total compute, so it saves both text and compute.",
+    "no better": (
+        "It saves text but not compute: training from scratch does as well at the same total "
+        "compute."
+    ),
+    "worse": (
+        "It saves text but not compute: training from scratch does better at the same total "
+        "compute."
+    ),
+    "unclear": (
+        "So it saves text. At the same total compute, the difference is not statistically "
+        "significant."
+    ),
 }
 _CACHE = {
-    "better": "it is still ahead.",
-    "no better": "scratch does as well.",
-    "worse": "scratch does better.",
-    "unclear": "the gap is within the noise.",
+    "better": "the warm start is still ahead.",
+    "no better": "training from scratch does as well.",
+    "worse": "training from scratch does better.",
+    "unclear": "the difference is not statistically significant.",
 }
 
 
 def judge_warm_start(table: pd.DataFrame, steps: int) -> tuple[str, Json]:
-    """Return the verdict and its figures, from the study's results and the steps of a run."""
+    """Return the verdict as text, and the numbers behind it.
+
+    `table` holds the comparison study's results, and `steps` is the length of a warm-started run.
+    """
 
     def column(arm: str, name: str) -> list[float]:
-        own = (table["source"] == ARMS[arm][0]) & (table["encoder"] == ARMS[arm][1])
-        return table[own][name].dropna().tolist()
+        is_arm = (table["source"] == ARMS[arm][0]) & (table["encoder"] == ARMS[arm][1])
+        return table[is_arm][name].dropna().tolist()
 
     plain, cached = (
         {arm: column(arm, f"test_{name}") for arm in ARMS}
         for name in ("bits_per_byte", "cached_bits_per_byte")
     )
-    lines = [f"  {'':22}  bits per byte    with a cache  copy gain  the warm start less this"]
+    lines = [
+        f"  {'':22}  bits per byte    with a cache  copy gain  warm start minus this arm (95% CI)"
+    ]
     facts: Json = {}
-    for arm, own in plain.items():
+    for arm, scores in plain.items():
         gain = fmean(column(arm, "test_copy_gain"))
-        facts[arm] = {"test_bits_per_byte": own, "with_cache": cached[arm], "copy_gain": gain}
-        line = f"  {arm:22}  {fmean(own):.4f} ± {confidence_half_width(own) or 0:.4f}"
+        facts[arm] = {"test_bits_per_byte": scores, "with_cache": cached[arm], "copy_gain": gain}
+        line = f"  {arm:22}  {fmean(scores):.4f} ± {confidence_half_width(scores) or 0:.4f}"
         line += f"  {fmean(cached[arm]):12.4f}  {gain:9.2f}"
-        if arm != "warm start" and (gap := Difference.welch(plain["warm start"], own)):
+        if arm != "warm start" and (gap := Difference.welch(plain["warm start"], scores)):
             facts[arm]["difference"] = [gap.estimate, *gap.interval]
             line += "  {:+.4f} ({:+.4f} to {:+.4f})".format(*facts[arm]["difference"])
         lines.append(line)
 
     on_text, on_compute = (_standing(plain, arm) for arm in list(ARMS)[1:])
-    saves = [name for name, own in (("text", on_text), ("compute", on_compute)) if own == "better"]
+    saves = [
+        name
+        for name, standing in (("text", on_text), ("compute", on_compute))
+        if standing == "better"
+    ]
     if on_text == "better":
         answer = "Yes"
-        said = "the warm start beats a tuned model from scratch on the same text. "
-        said += _COMPUTE[on_compute]
-        said += " On the same text with a counting cache on both, "
-        said += _CACHE[_standing(cached, "scratch")]
+        explanation = (
+            "the warm start beats a tuned model that is trained from scratch on the same text. "
+        )
+        explanation += _COMPUTE[on_compute]
+        explanation += (
+            " When both are mixed with an n-gram cache of the context, on the same text, "
+        )
+        explanation += _CACHE[_standing(cached, "scratch")]
     elif saves:
         answer = "Yes"
-        said = (
-            "the warm start saves compute. It is not shown to save text, since scratch at its "
-            "best does about as well or better."
+        explanation = (
+            "the warm start saves compute. It is not shown to save text, because the best model "
+            "trained from scratch on the same text does about as well or better."
         )
     elif on_text == "unclear":
         answer = UNDECIDED
-        said = "the gap to scratch is within the noise of the seeds. Give more --seeds."
+        explanation = (
+            "the difference from training from scratch is within the variation between seeds. "
+            "Pass a larger --seeds."
+        )
     elif steps < ENOUGH_STEPS:
         answer = UNDECIDED
-        said = (
-            f"the warm start gains nothing in {steps:,} steps. But it starts behind, "
-            f"and has needed about {ENOUGH_STEPS:,} to get ahead. Give more text."
+        explanation = (
+            f"the warm start gains nothing in {steps:,} steps. However, it starts with a higher "
+            f"loss, and has needed about {ENOUGH_STEPS:,} steps to get ahead in earlier "
+            "experiments. Try again with more text."
         )
     else:
         answer = "No"
-        said = "on this text the warm start saves neither text nor compute."
-    said = f"{answer}: {said}"
+        explanation = "on this text the warm start saves neither text nor compute."
+    explanation = f"{answer}: {explanation}"
     rate = float(table["test_seen_in_training_rate"].max())
-    lines.append(f"Of the test text, {rate:.1%} was seen in training.")
+    lines.append(f"{rate:.1%} of the test text also occurs in the training text.")
     facts = {"answer": answer, "saves": saves, "arms": facts, "seen_in_training_rate": rate}
-    return "\n".join([said, *lines]), facts
+    return "\n".join([explanation, *lines]), facts
 
 
 def _standing(scores: dict[str, list[float]], arm: str) -> str:
-    """Of the warm start against `arm`, by the 95% interval of the gap."""
+    """Return "better", "worse", "no better" or "unclear" for the warm start compared with `arm`.
+
+    The answer comes from the 95% confidence interval of the difference in bits per byte.
+    """
     gap = Difference.welch(scores["warm start"], scores[arm])
     low, high = gap.interval if gap else (-np.inf, np.inf)
     if high < 0 or low > 0:
@@ -107,10 +136,10 @@ def _standing(scores: dict[str, list[float]], arm: str) -> str:
 
 @figure_style()
 def draw_curves(scores: Scores, path: Path, arms: Mapping[str, tuple[str, str]] = ARMS) -> None:
-    """Each seed's validation loss by real tokens, all arms on one panel."""
+    """Plot each seed's validation loss against the real tokens trained on, in one panel."""
     figure = Figure(figsize=(6.4, 3.8))
     axes = figure.subplots()
-    for (name, names), (colour, line) in zip(arms.items(), _LOOKS, strict=False):
+    for (name, names), (colour, line) in zip(arms.items(), _LINE_STYLES, strict=False):
         cells = [
             c
             for c in scores.plan.cells

@@ -1,4 +1,4 @@
-"""The studies that come with tilt_hf."""
+"""Finds the YAML files of the studies that come with tilt_hf."""
 
 from pathlib import Path
 
@@ -6,6 +6,9 @@ BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yam
 
 
 def title_of(name: str) -> str:
-    """Without a YAML parser, which `tilt-hf list` would have to wait for."""
+    """Return the title of a built-in study.
+
+    The file is scanned as plain text, so that `tilt-hf list` need not import a YAML parser.
+    """
     lines = BUILT_IN[name].read_text(encoding="utf-8").splitlines()
     return next(line.removeprefix("title: ") for line in lines if line.startswith("title: "))

@@ -6,7 +6,7 @@ question: >
   languages are the positive controls.
 preset: frugal
 seeds: [70, 71, 72, 73, 74, 75, 76, 77, 78, 79]  # no earlier study or pilot used these
-paired: true  # a shuffled body comes from the encoder of the same seed
+paired: true  # each shuffled control is made from the pretrained model of the same seed
 
 pretrain: {max_steps: 4000}  # every source gets 256,000 sentences
 sources:
@@ -23,7 +23,7 @@ sources:
   japanese: {source: wikipedia_ja, vocab_size: 16000}
 encoders: [transformer, lstm]
 targets: ptb
-controls: [random, scratch]  # the free readout brings its own shuffled arms
+controls: [random, scratch]  # readout: true adds the shuffled controls
 readout: true
 
 # The report splits the gain of every source. These claims are the ones that were fixed in advance.

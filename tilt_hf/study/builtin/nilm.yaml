@@ -20,7 +20,7 @@ presets:
     seeds: 10
     train_size: [10, 20, 40, 80, 160, 320, 640, 1280, 2560, 5120, 6000, 7000, 8000, 9000, 10000]
 
-# ELMo is pretrained here. For AllenNLP's weights, see docs/studies.md.
+# This study pretrains its own ELMo. To use AllenNLP's weights instead, see docs/study_files.md.
 sources:
   published:
   english: {source: wikipedia_en, encoders: elmo}
@@ -75,7 +75,7 @@ claims:
          parity, vowels, max_frequent]
   N2:
     says: Random-weight models fail at palindrome and anagram, gaining under ten points by 10,000 examples
-    all:  # the smallest size stands for chance
+    all:  # the accuracy at the smallest training size stands in for chance
       equivalent: {size: 10000}
       to: {size: smallest}
       margin: 0.1

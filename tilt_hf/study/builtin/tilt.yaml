@@ -28,7 +28,7 @@ targets:
 shuffle: nesting_dependency
 readout: true
 
-# The margins are ours: 2% of a perplexity, and one point of LAS.
+# The paper gives no margins, so we chose them: 2% of the perplexity, and one point of LAS.
 claims:
   T1:
     says: A frozen Transformer transfers better than a frozen LSTM, for every source

@@ -1,1 +1,1 @@
-"""Doing a study's runs: in warm local workers, or as Slurm jobs."""
+"""Carries out a study's runs, either in long-lived local worker processes or as Slurm jobs."""

@@ -1,4 +1,4 @@
-"""The time and disk that runs will take, from a few steps of one run of each kind."""
+"""Estimates a study's time and disk space by timing a few steps of each kind of run."""
 
 import logging
 import math
@@ -18,12 +18,19 @@ from tilt_hf.study.executors.worker import call_training
 from tilt_hf.study.plan import Job
 
 _STEPS = 20
-_SHORTEST = 0.2  # seconds of steps that give a usable time for one
+_MIN_TIMED_SECONDS = 0.2  # The timed steps must last this many seconds in total to be reliable.
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """`seconds` is the wait with this many `workers`, if no run stops early."""
+    """The time and disk space that a study's remaining runs are expected to take.
+
+    Attributes:
+        seconds: The wall-clock time for all of the runs, if none of them stops early.
+        bytes: The disk space that they will use.
+        workers: The number of worker processes that the estimate assumes.
+        seconds_by_run: The time of each remaining run, by the run's name.
+    """
 
     seconds: float
     bytes: int
@@ -33,8 +40,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class _Measurement:
-    step: float  # seconds
-    scoring: float  # seconds outside the steps: reading, validating, testing and saving
+    step: float  # The seconds that one step takes.
+    scoring: float  # The seconds spent on reading, validating, testing and saving.
     bytes: int
     examples: int
     folder: Path
@@ -42,14 +49,19 @@ class _Measurement:
 
 @contextmanager
 def as_a_worker(workers: int | None) -> Iterator[tuple[Path, int]]:
-    """For timing a few steps, with one worker's threads. Gives a scratch folder and the workers."""
+    """Limit this process to one worker's threads, so that timings match those of a real run.
+
+    Yields a temporary folder and the number of workers.
+    """
     import torch
 
-    environments, threads = worker_environments(workers), torch.get_num_threads()
+    environments = worker_environments(workers)
+    threads = torch.get_num_threads()
     torch.set_num_threads(int(environments[0]["OMP_NUM_THREADS"]))
     logger = logging.getLogger("tilt_hf")
     level = logger.level
-    logger.setLevel(logging.ERROR)  # the notes of a few steps are not those of the run
+    # A shortened run would print notes that do not apply to the real one.
+    logger.setLevel(logging.ERROR)
     try:
         with tempfile.TemporaryDirectory(prefix="tilt_hf-") as scratch:
             yield Path(scratch), len(environments)
@@ -59,6 +71,7 @@ def as_a_worker(workers: int | None) -> Iterator[tuple[Path, int]]:
 
 
 def estimate(pending: dict[str, Job], jobs: dict[str, Job], workers: int | None) -> Estimate:
+    """Estimate the time and disk space of the `pending` jobs, which are a subset of `jobs`."""
     with as_a_worker(workers) as (scratch, workers):
         bench = _Bench(scratch, jobs)
         seconds = {run: _seconds(job, bench.measure(job)) for run, job in pending.items()}
@@ -72,43 +85,52 @@ def estimate(pending: dict[str, Job], jobs: dict[str, Job], workers: int | None)
 
 
 class _Bench:
+    """Times a short version of each kind of run, and remembers the result."""
+
     def __init__(self, scratch: Path, jobs: dict[str, Job]) -> None:
-        self.scratch, self.jobs = scratch, jobs
+        self.scratch = scratch
+        self.jobs = jobs
         self.measured: dict[str, _Measurement] = {}
-        self.warm: set[str] = set()
+        self.warmed_up: set[str] = set()
 
     def measure(self, job: Job) -> _Measurement:
         if (kind := kind_of(job, self.jobs)) not in self.measured:
-            more: Json = {"quiet": True, "keep_steps": None}
+            overrides: Json = {"quiet": True, "keep_steps": None}
             if job.kind == "transfer":
-                more = dict.fromkeys(
+                overrides = dict.fromkeys(
                     ["num_train_epochs", "eval_steps", "learning_rates", "train_size"]
                 )
-                more |= {"quiet": True, "learning_rate": 1e-4}
+                overrides |= {"quiet": True, "learning_rate": 1e-4}
             if job.needs:
-                more["model"] = self.measure(self.jobs[job.needs]).folder
+                overrides["model"] = self.measure(self.jobs[job.needs]).folder
             folder = self.scratch / str(len(self.measured))
-            if job.kind not in self.warm:  # a worker pays for imports once, and not for each run
-                self.warm.add(job.kind)
-                call_training(job, output_dir=folder.with_suffix(".warm"), max_steps=1, **more)
-            for steps in (_STEPS, 10 * _STEPS, 100 * _STEPS):  # on a GPU, a few are over too soon
+            # A worker imports its libraries only once, so that time is kept out of the measurement.
+            if job.kind not in self.warmed_up:
+                self.warmed_up.add(job.kind)
+                call_training(job, output_dir=folder.with_suffix(".warm"), max_steps=1, **overrides)
+            # On a GPU, a few steps are too quick to time.
+            for steps in (_STEPS, 10 * _STEPS, 100 * _STEPS):
                 shutil.rmtree(folder, ignore_errors=True)
                 began = time.perf_counter()
-                once = {"max_steps": steps, "eval_steps": steps, "save_steps": steps}
-                results = call_training(job, None, output_dir=folder, **more | once).results
-                total, stepping = time.perf_counter() - began, results["compute"]["seconds"]
-                if stepping >= _SHORTEST or not results["compute"]["steps"]:
+                step_limits = {"max_steps": steps, "eval_steps": steps, "save_steps": steps}
+                results = call_training(
+                    job, None, output_dir=folder, **overrides | step_limits
+                ).results
+                total = time.perf_counter() - began
+                step_seconds = results["compute"]["seconds"]
+                if step_seconds >= _MIN_TIMED_SECONDS or not results["compute"]["steps"]:
                     break
             size = sum(path.stat().st_size for path in folder.iterdir())
             examples = results.get("data", {}).get("examples", {}).get("train", 0)
             examples = results["compute"].get("training_rows", examples)
             self.measured[kind] = _Measurement(
-                stepping / steps, total - stepping, size, examples, folder
+                step_seconds / steps, total - step_seconds, size, examples, folder
             )
         return self.measured[kind]
 
 
 def _seconds(job: Job, measured: _Measurement) -> float:
+    """Extrapolate a short measurement to the duration of the full run."""
     settings = job.config()
     if isinstance(settings, PretrainConfig):
         validations = 1 + settings.max_steps / settings.eval_steps
@@ -118,6 +140,7 @@ def _seconds(job: Job, measured: _Measurement) -> float:
     rows = settings.train_tokens and settings.train_tokens / (settings.pack_length or 1)
     epoch = math.ceil((settings.train_size or rows or measured.examples) / settings.batch_size)
     steps = settings.max_steps or math.ceil((settings.num_train_epochs or 0) * epoch)
-    validation = measured.scoring / 4  # the measurement read the data and scored three times
+    # The measured run read the data once and was scored three times.
+    validation = measured.scoring / 4
     trial = steps * measured.step + math.ceil(steps / (settings.eval_steps or epoch)) * validation
     return len(settings.learning_rates or [0]) * trial + 3 * validation

@@ -1,4 +1,4 @@
-"""The local executor: it hands a study's runs to worker processes, seed by seed."""
+"""Implements the local executor, which hands a study's runs to worker processes seed by seed."""
 
 import math
 import time
@@ -13,27 +13,29 @@ from tilt_hf.study.executors.sharing import may_lack_memory
 from tilt_hf.study.folder import DONE, FAILED, RUNNING, StudyFolder
 from tilt_hf.study.plan import Job
 
-_TRIES = 3  # of a run whose worker keeps dying
-_PAUSE = 1.0  # seconds before asking again about a run that another driver has
-_KEPT_SHARE, _MOST_KEPT_SECONDS = 0.15, 45  # of a time limit, for saving and for the report
+_TRIES = 3  # The number of attempts at a run whose worker keeps dying.
+_PAUSE = 1.0  # The seconds to wait before retrying a run that another command is working on.
+# The part of a time limit that is reserved for saving checkpoints and writing the report.
+_RESERVED_SHARE = 0.15
+_MAX_RESERVED_SECONDS = 45
 
 Ended = Callable[[Job, str], None]
 
 
 class Deadline(NamedTuple):
-    """Holds the moments, on the clock of `time.monotonic`, at which runs are stopped."""
+    """The times at which a study with a time limit stops its runs, as `time.monotonic` values."""
 
-    save: float = math.inf  # runs are asked to save, and no more are started
-    kill: float = math.inf  # those that have not saved by now are ended
+    save: float = math.inf  # At this time runs are asked to save, and no more are started.
+    kill: float = math.inf  # At this time any run that has not yet saved is killed.
 
     @classmethod
     def after(cls, minutes: float | None) -> "Deadline":
         """Return the deadline that leaves time to write a report within `minutes` from now."""
         if minutes is None:
             return cls()
-        kept = min(_MOST_KEPT_SECONDS, _KEPT_SHARE * 60 * minutes)
-        save = time.monotonic() + 60 * minutes - kept
-        return cls(save, save + kept / 3)
+        reserved = min(_MAX_RESERVED_SECONDS, _RESERVED_SHARE * 60 * minutes)
+        save = time.monotonic() + 60 * minutes - reserved
+        return cls(save, save + reserved / 3)
 
     @property
     def has_passed(self) -> bool:
@@ -49,13 +51,13 @@ def run_locally(
     ended: Ended,
     deadline: Deadline,
 ) -> None:
-    """Do a study's remaining runs, until all have ended or the deadline has passed.
+    """Carry out a study's remaining runs, until all have ended or the deadline has passed.
 
     Args:
         folder: The study's folder.
         seeds: The remaining runs of each seed, in the order in which they should start.
         planned: All of the study's runs, by name.
-        workers: The number of processes. By default it follows the cores and the memory.
+        workers: The number of processes. By default it depends on the cores and the memory.
         ended: This is called with each run that is done or has failed, and with that state.
         deadline: When to stop. Runs that it interrupts keep their checkpoints.
     """
@@ -73,7 +75,7 @@ def run_locally(
                 answer = _next_answer(pool, deadline.kill)
                 if answer.line:
                     schedule.take(answer)
-                else:  # the worker has exited, as it was asked to
+                else:  # The worker has exited, as it was asked to.
                     del pool.busy[answer.worker]
 
 
@@ -82,7 +84,7 @@ def _next_answer(pool: Pool, until: float) -> Answer:
 
 
 class _Schedule:
-    """Chooses the runs to start, and decides what follows when one comes back."""
+    """Chooses which runs to start, and decides whether a run that has ended must be retried."""
 
     def __init__(
         self, folder: StudyFolder, seeds: Sequence[Sequence[Job]], pool: Pool, ended: Ended
@@ -92,14 +94,15 @@ class _Schedule:
         self._folder = folder
         self._pool = pool
         self._ended = ended
-        self._not_before: dict[str, float] = {}  # infinite while a run is in progress
+        # Each run's earliest start time, which is infinite while the run is in progress.
+        self._not_before: dict[str, float] = {}
         self._deaths: Counter[str] = Counter()
 
     def start_runs(self) -> None:
         """Give the earliest runs that are ready to the idle workers.
 
-        A run that waits for memory may be passed by the runs of its own seed, but not by those of
-        a later one, so it cannot be kept waiting for ever.
+        A run that is waiting for GPU memory may be overtaken by runs of its own seed, but not by
+        those of a later seed. It therefore cannot be kept waiting for ever.
         """
         waiting_seed = math.inf
         now = time.monotonic()
@@ -114,7 +117,7 @@ class _Schedule:
                 waiting_seed = self._seed_of[run]
 
     def take(self, answer: Answer) -> None:
-        """Record a run as ended, or queue it again."""
+        """Handle a worker's answer: record its run as ended, or queue the run again."""
         assignment = self._pool.busy.pop(answer.worker)
         read = self._state_from_line if answer.line else self._state_after_death
         state = read(answer, assignment)
@@ -125,13 +128,14 @@ class _Schedule:
             self._ended(answer.job, state)
 
     def _state_from_line(self, answer: Answer, assignment: Assignment) -> str:
+        """Return the state that a worker reported, or `RUNNING` if the run should be retried."""
         job = answer.job
         state, peak = answer.line.split()
         if state == DONE and int(peak):
             self._pool.allowances.record_peak(job, int(peak))
         failure = self._folder.failure(job.run) if state == FAILED else None
         if failure and not failure["is_final"]:
-            answer.worker.stop()  # the fault may have broken its GPU for every later run
+            answer.worker.stop()  # The error may have left the process's CUDA context unusable.
             if assignment.has_shared and may_lack_memory(failure[FAILED]):
                 self._pool.allowances.record_shortage(job, assignment.allowance)
                 self._folder.sidecar(job.run, FAILED).unlink()
@@ -139,7 +143,7 @@ class _Schedule:
         return state
 
     def _state_after_death(self, answer: Answer, assignment: Assignment) -> str:
-        """Return the state of a run whose worker died, as one does when the host lacks memory."""
+        """Return the state of a run whose worker died, for example because main memory ran out."""
         job = answer.job
         answer.worker.stop()
         if assignment.has_shared:
@@ -150,8 +154,8 @@ class _Schedule:
             return RUNNING
         self._folder.fail(
             job.run,
-            f"Its worker died {_TRIES} times, last with status {answer.exit_status}. If memory ran "
-            "out, use fewer workers or raise gradient_accumulation_steps. Its log is "
-            f"runs/{job.run}.log.",
+            f"The worker process for this run died {_TRIES} times, most recently with exit status "
+            f"{answer.exit_status}. If memory ran out, use fewer workers or raise "
+            f"gradient_accumulation_steps. The run's log is runs/{job.run}.log.",
         )
         return FAILED

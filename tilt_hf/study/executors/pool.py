@@ -1,4 +1,4 @@
-"""The worker processes of the local executor: how many there are, and which one takes a run."""
+"""Manages the local executor's worker processes: how many there are, and which one takes a run."""
 
 import json
 import os
@@ -17,12 +17,13 @@ from tilt_hf.study.executors.sharing import CONTEXT_BYTES, FIRST_GUESS_BYTES, Me
 from tilt_hf.study.folder import StudyFolder
 from tilt_hf.study.plan import Job
 
-_WORKER_BYTES = 1.5e9  # of the host's memory at the small presets. With CUDA loaded it is double
+# The main memory that a worker uses at the small presets. With CUDA loaded it uses twice as much.
+_WORKER_BYTES = 1.5e9
 _PROGRAM = "tilt_hf.study.executors.worker"
 
 
 def card_memories() -> dict[str, int]:
-    """Return the bytes of each GPU, by the name that `CUDA_VISIBLE_DEVICES` knows it under."""
+    """Return the memory of each GPU in bytes, keyed by its name in `CUDA_VISIBLE_DEVICES`."""
     from tilt_hf.training.devices import gpu_memories
 
     memories = gpu_memories()
@@ -34,8 +35,9 @@ def card_memories() -> dict[str, int]:
 def worker_environments(workers: int | None, *, share_cards: bool = False) -> list[dict[str, str]]:
     """Return the environment variables that give each worker its threads and its GPU.
 
-    By default there is a worker for each core that the host's memory allows. With GPUs there is one
-    for each card, or with `share_cards` as many as the cores and both kinds of memory allow.
+    By default there is one worker for each core, as far as main memory allows. With GPUs there is
+    one worker for each GPU. With `share_cards` there are instead as many as the cores, main memory
+    and GPU memory allow.
     """
     from tilt_hf.training.devices import usable_cores
 
@@ -43,13 +45,15 @@ def worker_environments(workers: int | None, *, share_cards: bool = False) -> li
     cores = usable_cores()
     cards = card_memories()
     host_bytes = _WORKER_BYTES * (2 if cards else 1)
-    most = max(1, min(cores, int(psutil.virtual_memory().total / host_bytes)))
+    max_workers = max(1, min(cores, int(psutil.virtual_memory().total / host_bytes)))
     if workers is None and cards:
-        on_a_card = min(most // len(cards), max(cards.values()) // FIRST_GUESS_BYTES)
-        workers = len(cards) * (max(1, on_a_card) if share_cards else 1)
-    workers = workers or most
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    threads = max(1, min(cores // workers, int(asked) if asked.isdecimal() else cores))
+        per_gpu = min(max_workers // len(cards), max(cards.values()) // FIRST_GUESS_BYTES)
+        workers = len(cards) * (max(1, per_gpu) if share_cards else 1)
+    workers = workers or max_workers
+    requested_threads = os.environ.get("OMP_NUM_THREADS", "")
+    threads = max(
+        1, min(cores // workers, int(requested_threads) if requested_threads.isdecimal() else cores)
+    )
     names = list(cards)
     return [
         {"OMP_NUM_THREADS": str(threads)}
@@ -59,7 +63,7 @@ def worker_environments(workers: int | None, *, share_cards: bool = False) -> li
 
 
 class Answer(NamedTuple):
-    """What a worker said of a run. If the worker died instead, `line` is empty."""
+    """A worker's reply about one run. If the worker died before replying, `line` is empty."""
 
     worker: "Worker"
     job: Job
@@ -68,7 +72,7 @@ class Answer(NamedTuple):
 
 
 class Worker:
-    """A process that does one run at a time. It starts when first needed, and again if it dies."""
+    """A process that does one run at a time. It is started on demand, and again if it dies."""
 
     def __init__(
         self, folder: StudyFolder, environment: dict[str, str], answers: SimpleQueue[Answer]
@@ -81,7 +85,7 @@ class Worker:
         self._listener: threading.Thread | None = None
 
     def give(self, job: Job) -> None:
-        """Start a run, whose answer will arrive in the queue."""
+        """Start a run in this worker. The worker's answer will arrive in the shared queue."""
         if self.process is None or self.process.poll() is not None:
             self.stop()
             self.process = subprocess.Popen(
@@ -90,7 +94,7 @@ class Worker:
                 stdout=subprocess.PIPE,
                 text=True,
                 env=os.environ | self._environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # Ctrl-C is for the driver
+                start_new_session=True,  # Ctrl-C must reach only the parent process.
             )
         self._listener = threading.Thread(target=self._ask, args=(self.process, job), daemon=True)
         self._listener.start()
@@ -113,7 +117,8 @@ class Worker:
         """End the process at once. Its run keeps its last checkpoint."""
         if self.process is not None:
             self.process.kill()
-            with suppress(OSError), self.process:  # this closes its pipes, and waits for it
+            # Leaving the block closes the pipes and waits for the process.
+            with suppress(OSError), self.process:
                 pass
             self.process = None
         if self._listener is not None:
@@ -126,14 +131,14 @@ class Assignment:
 
     job: Job
     allowance: int
-    has_shared: bool = False  # whether another process has been on its card since then
+    has_shared: bool = False  # Whether another process has used its GPU since it started.
 
 
 class Pool:
-    """Holds the workers and the runs that they are doing.
+    """Holds the worker processes, and tracks the run that each one is carrying out.
 
-    With a number of `workers`, or without GPUs, any idle worker takes any run. Otherwise a run
-    joins others on a card only while the memory that is set aside for all of them fits.
+    If the number of `workers` is given, or there are no GPUs, any idle worker takes any run.
+    Otherwise a run shares a GPU with others only if the memory reserved for all of them fits.
     """
 
     def __init__(self, folder: StudyFolder, planned: dict[str, Job], workers: int | None) -> None:
@@ -152,7 +157,7 @@ class Pool:
         return len(self.busy) == len(self.workers)
 
     def start(self, job: Job) -> bool:
-        """Start a run on the least busy card that has room, and return whether there was one."""
+        """Start a run on the least busy GPU that has room, and return whether it was started."""
         idle = [worker for worker in self.workers if worker not in self.busy]
         idle.sort(key=lambda worker: (len(self._runs_beside(worker)), worker.process is None))
         for worker in idle:
@@ -164,7 +169,7 @@ class Pool:
         return False
 
     def _make_room(self, worker: Worker, job: Job) -> bool:
-        """Return whether the run fits this worker's card. Idle workers are ended to make room."""
+        """Return whether a run fits on this worker's GPU, stopping idle workers to free memory."""
         if not self._memories:
             return True
         beside = self._runs_beside(worker)
@@ -177,16 +182,18 @@ class Pool:
         return True
 
     def _note_sharing(self, worker: Worker) -> None:
-        on_the_card = [other for other in (worker, *self._neighbours(worker)) if other.process]
-        if self._memories and len(on_the_card) > 1:
-            for other in self.busy.keys() & on_the_card:
+        on_this_gpu = [other for other in (worker, *self._neighbours(worker)) if other.process]
+        if self._memories and len(on_this_gpu) > 1:
+            for other in self.busy.keys() & on_this_gpu:
                 self.busy[other].has_shared = True
 
     def close(self) -> None:
         """End every worker."""
         for worker in self.workers:
             if worker.process is not None:
-                worker.process.kill()  # all first, since a GPU takes a moment to let each one go
+                # Kill all of them before waiting for any, since a GPU takes a moment to release
+                # each one.
+                worker.process.kill()
         for worker in self.workers:
             worker.stop()
 

@@ -1,4 +1,8 @@
-"""The Slurm executor: job arrays, transfers that wait for their encoder, and requeueing."""
+"""Implements the Slurm executor, which submits a study's runs as job arrays.
+
+A transfer's job waits for the pretraining job that it needs. A job that is preempted or reaches its
+time limit saves a checkpoint and is requeued.
+"""
 
 import os
 import re
@@ -21,15 +25,20 @@ from tilt_hf.study.plan import Job
 
 _DEFAULTS = {"time": "240", "cpus_per_task": "1"}
 _NUMBERS = ("time", "cpus_per_task", "gpus_per_node", "array_parallelism", "max_queued")
-_MAX_QUEUED = 900  # each task of an array counts against a site's limit, which is often 1,000
-_REQUEUES = 100  # after the time limit; preemption requeues without end
-_SAVING_SECONDS = 60  # of the 90 that Slurm's warning leaves
+# Each task of an array counts against a cluster's job limit, which is often 1,000.
+_MAX_QUEUED = 900
+_REQUEUES = 100  # The most requeues after a time limit. A preempted job is always requeued.
+_SAVING_SECONDS = 60  # Slurm's warning comes 90 seconds before the time limit.
 _LONGEST_PAUSE = 30
 
 
 @dataclass
 class Requeueable:
-    """What a Slurm job runs. The run has a thread, so that a signal can wait for its checkpoint."""
+    """The callable that a Slurm job runs.
+
+    Training happens in a separate thread, so that a signal handler can wait for it to save a
+    checkpoint.
+    """
 
     folder: str
     job: Job
@@ -37,7 +46,8 @@ class Requeueable:
     def __call__(self) -> None:
         from tilt_hf.training.engine.cycle import STOP
 
-        signal.signal(signal.SIGTERM, lambda *_: STOP.set())  # a preemption may send nothing else
+        # SIGTERM may be the only signal that a preempted job gets.
+        signal.signal(signal.SIGTERM, lambda *_: STOP.set())
         _RUNNING.append(threading.Thread(target=self._work, daemon=True))
         _RUNNING[0].start()
         while _RUNNING[0].is_alive():
@@ -53,7 +63,7 @@ class Requeueable:
             perform_run(StudyFolder(self.folder), self.job, wait=True)
 
     def checkpoint(self) -> object:
-        """submitit calls this at Slurm's warning, and requeues what it returns."""
+        """Save the run and return the job to requeue. submitit calls this at Slurm's warning."""
         from submitit.helpers import DelayedSubmission
 
         from tilt_hf.training.engine.cycle import STOP
@@ -64,52 +74,72 @@ class Requeueable:
         return DelayedSubmission(self)
 
 
-_RUNNING: list[threading.Thread] = []  # not on the instance, which is pickled
+# This is not an attribute of `Requeueable`, because that class is pickled.
+_RUNNING: list[threading.Thread] = []
 
 
 def check_slurm(folder: StudyFolder, settings: dict[str, str]) -> None:
+    """Raise an error if Slurm is unavailable, or cannot work with this folder or these settings."""
     import_extra("submitit", "slurm", "The executor slurm")
-    require(shutil.which("sbatch"), "The executor slurm needs Slurm, but there is no sbatch here.")
+    require(
+        shutil.which("sbatch"),
+        "The executor slurm needs the command sbatch, which was not found. Run the study on a "
+        "Slurm login node, or use the executor local.",
+    )
     require(
         str(folder.path).isprintable() and not re.search(r"[%\\'\"]", str(folder.path)),
-        f"Slurm cannot write logs under {str(folder.path)!r}. Use an output_dir without %, \\, "
-        "quotes or line ends in its path.",
+        f"Slurm cannot write logs under {str(folder.path)!r}. Use an output_dir whose path has no "
+        "percent signs, backslashes, quotes or line breaks.",
     )
     for key in settings.keys() & set(_NUMBERS):
-        unit = " of minutes" if key == "time" else ""
-        is_typed = key == "gpus_per_node" and re.fullmatch(r"[\w.-]+:\d+", settings[key])
+        unit = " number of minutes" if key == "time" else ""
+        names_gpu_type = key == "gpus_per_node" and re.fullmatch(r"[\w.-]+:\d+", settings[key])
         require(
-            settings[key].isdecimal() or is_typed, f"Slurm's {key} must be a whole number{unit}."
+            settings[key].isdecimal() or names_gpu_type,
+            f"The Slurm setting {key} must be an integer{unit}, not {settings[key]!r}.",
         )
-    require(int(settings.get("max_queued", 1)), "Slurm's max_queued must be at least 1.")
+    require(int(settings.get("max_queued", 1)), "The Slurm setting max_queued must be at least 1.")
 
 
 def run_on_slurm(
     folder: StudyFolder, jobs: dict[str, Job], settings: dict[str, str], ended: Ended
 ) -> None:
-    """Keep the queue filled, and wait. What is queued goes on if this process does not."""
-    require(_queued() is not None, "Slurm does not answer: squeue fails.")
+    """Submit the jobs as the queue has room for them, and wait until all of them have ended.
+
+    Jobs that have been submitted keep running even if this process exits.
+    """
+    require(
+        _queued() is not None,
+        "The command squeue failed, so no jobs were submitted. Check that Slurm is running.",
+    )
     settings = dict(settings)
-    most, waiting, pause = int(settings.pop("max_queued", _MAX_QUEUED)), dict(jobs), 1.0
+    max_queued = int(settings.pop("max_queued", _MAX_QUEUED))
+    waiting = dict(jobs)
+    pause = 1.0
     ids: dict[str, str] = {}
     while True:
-        over: list[Job] = []
-        with folder.lock():  # so that another driver sees each job's id before it looks
-            queued, preempted = _queued(), _queued("--states=PREEMPTED")
-            if queued is not None and preempted is not None:  # a busy controller may not answer
+        ended_jobs: list[Job] = []
+        # The lock ensures that another command on this folder sees the id of every submitted job.
+        with folder.lock():
+            queued = _queued()
+            preempted = _queued("--states=PREEMPTED")
+            # A busy Slurm controller may not answer.
+            if queued is not None and preempted is not None:
                 recorded = {run: _recorded_id(folder, run) for run in waiting if run not in ids}
                 ids |= {run: job_id for run, job_id in recorded.items() if job_id in queued}
                 _forget_preempted(waiting, ids, preempted - queued)
-                over = [job for job in waiting.values() if _is_over(folder, job, ids, queued)]
-                for job in over:
+                ended_jobs = [
+                    job for job in waiting.values() if _has_ended(folder, job, ids, queued)
+                ]
+                for job in ended_jobs:
                     del waiting[job.run]
                 new = [job for run, job in waiting.items() if run not in ids]
-                room = most - (len(waiting) - len(new))
+                room = max_queued - (len(waiting) - len(new))
                 for array in _arrays(new[: max(0, room)], waiting):
-                    encoder = array[0].needs or ""
-                    after = ids[encoder] if encoder in waiting else None
+                    prerequisite = array[0].needs or ""
+                    after = ids[prerequisite] if prerequisite in waiting else None
                     ids |= _submit(folder, array, after, settings)
-        for job in over:
+        for job in ended_jobs:
             ended(job, DONE if folder.has_finished(job.run) else FAILED)
         if not waiting:
             return
@@ -118,30 +148,43 @@ def run_on_slurm(
 
 
 def _forget_preempted(waiting: dict[str, Job], ids: dict[str, str], preempted: set[str]) -> None:
-    """A site may cancel a job that it preempts. It is sent again, with those that waited for it."""
-    for run, job in waiting.items():  # an encoder comes before its transfers
+    """Forget the ids of preempted jobs and of the jobs that depend on them, to submit them again.
+
+    Some clusters cancel a job that they preempt, instead of requeueing it.
+    """
+    for run, job in waiting.items():  # A pretraining run comes before its transfers.
         if run in ids and job.needs in waiting and job.needs not in ids:
-            _ask("scancel", ids.pop(run))
+            _run_command("scancel", ids.pop(run))
         elif ids.get(run) in preempted:
             del ids[run]
 
 
-def _is_over(folder: StudyFolder, job: Job, ids: dict[str, str], queued: set[str]) -> bool:
-    """A job that left the queue with no result and no error is marked as failed."""
+def _has_ended(folder: StudyFolder, job: Job, ids: dict[str, str], queued: set[str]) -> bool:
+    """Return whether a run has ended.
+
+    A job that left the queue with neither a result nor an error is recorded as failed.
+    """
     if ids.get(job.run) in queued:
         return False
     if folder.has_finished(job.run) or any(folder.failure(r) for r in (job.run, job.needs) if r):
         return True
     if job.run in ids:
-        folder.fail(job.run, f"Slurm's job {ids[job.run]} ended first. Its log is in {RUNS}/slurm.")
+        folder.fail(
+            job.run,
+            f"The Slurm job {ids[job.run]} ended before its run had finished. The job's log is in "
+            f"{RUNS}/slurm.",
+        )
     return job.run in ids
 
 
 def _arrays(new: list[Job], pending: dict[str, Job]) -> Iterator[list[Job]]:
-    """Those that wait for nothing come first. An array's jobs all wait for the same encoder."""
-    config = (_ask("scontrol", "show", "config") if new else None) or ""
+    """Group the new jobs into job arrays, starting with the jobs that depend on nothing.
+
+    All the jobs in one array depend on the same run.
+    """
+    config = (_run_command("scontrol", "show", "config") if new else None) or ""
     limits = re.findall(r"(?:MaxArraySize|max_array_tasks)\s*=\s*(\d+)", config)
-    most = max(1, min(map(int, limits), default=1001))
+    max_size = max(1, min(map(int, limits), default=1001))
 
     def waits_for(job: Job) -> str:
         return job.needs if job.needs and job.needs in pending else ""
@@ -150,14 +193,15 @@ def _arrays(new: list[Job], pending: dict[str, Job]) -> Iterator[list[Job]]:
         return 1 + depth(pending[waits_for(job)]) if waits_for(job) else 0
 
     for _, group in groupby(sorted(new, key=lambda job: (depth(job), waits_for(job))), waits_for):
-        alike = list(group)
-        for start in range(0, len(alike), most):
-            yield alike[start : start + most]
+        group_jobs = list(group)
+        for start in range(0, len(group_jobs), max_size):
+            yield group_jobs[start : start + max_size]
 
 
 def _submit(
     folder: StudyFolder, array: list[Job], after: str | None, settings: dict[str, str]
 ) -> dict[str, str]:
+    """Submit one job array to start after the job `after`, and return each run's job id."""
     import submitit
 
     executor = submitit.SlurmExecutor(folder.path / RUNS / "slurm", max_num_timeout=_REQUEUES)
@@ -165,7 +209,8 @@ def _submit(
         job_name="tilt_hf",
         stderr_to_stdout=True,
         additional_parameters={"requeue": True},
-        dependency=after and f"afterany:{after}",  # `afterok` could leave it queued for ever
+        # With `afterok`, a job would stay queued for ever if the job before it failed.
+        dependency=after and f"afterany:{after}",
         **{
             k: int(v) if k in _NUMBERS and v.isdecimal() else v
             for k, v in (_DEFAULTS | settings).items()
@@ -175,10 +220,11 @@ def _submit(
         submitted = executor.submit_array([Requeueable(str(folder.path), job) for job in array])
     except submitit.core.utils.FailedJobError as error:
         raise TiltError(
-            f"Slurm refused a job: {str(error).strip()} The jobs before it go on, and the same "
-            "command submits the rest. If there were too many, lower --slurm max_queued=N."
+            f"Slurm refused a job: {str(error).strip()} The jobs that were already submitted keep "
+            "running, and the same command will submit the others. If you reached a limit on "
+            "queued jobs, pass a lower --slurm max_queued=N."
         ) from error
-    ids = {job.run: made.job_id for job, made in zip(array, submitted, strict=True)}
+    ids = {job.run: slurm_job.job_id for job, slurm_job in zip(array, submitted, strict=True)}
     for run, job_id in ids.items():
         folder.sidecar(run, "job").parent.mkdir(parents=True, exist_ok=True)
         write_text(folder.sidecar(run, "job"), job_id)
@@ -191,15 +237,21 @@ def _recorded_id(folder: StudyFolder, run: str) -> str:
 
 
 def _queued(*more: str) -> set[str] | None:
-    """The ids of our jobs that wait or run, or that `more` selects. None if Slurm is silent."""
-    listed = _ask(
+    """Return the ids of tilt_hf's pending and running jobs, or None if `squeue` fails.
+
+    `more` holds extra arguments for `squeue`, which can select jobs in other states.
+    """
+    listed = _run_command(
         "squeue", "--noheader", "--array", "--all", "--name=tilt_hf", "--format=%i", *more
     )
     return None if listed is None else set(listed.split())
 
 
-def _ask(*command: str) -> str | None:
-    """The user's SQUEUE_ variables are left out, since they would hide jobs."""
+def _run_command(*command: str) -> str | None:
+    """Run a Slurm command, and return its output, or None if it fails.
+
+    The user's `SQUEUE_*` environment variables are removed, because they could hide jobs.
+    """
     environment = {k: v for k, v in os.environ.items() if not k.startswith("SQUEUE_")}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    return done.stdout if done.returncode == 0 else None
+    process = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    return process.stdout if process.returncode == 0 else None

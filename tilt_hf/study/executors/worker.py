@@ -1,7 +1,7 @@
-"""Does one run of a study.
+"""Carries out one run of a study at a time, as a function or as a worker process.
 
-As a program, it reads one job from each line of its input. It answers with the run's state and the
-most GPU memory that the run took. On SIGTERM it saves its run after the current step, and exits.
+As a program, it reads one job from each line of its standard input. It replies with the run's state
+and the run's peak GPU memory. On SIGTERM it saves its run after the current step, and exits.
 """
 
 import gc
@@ -34,9 +34,10 @@ from tilt_hf.study.plan import Job
 
 
 def perform_run(folder: StudyFolder, job: Job, *, wait: bool = False) -> str:
-    """Do a run and return its state, which is `RUNNING` if another process has it.
+    """Carry out a run, and return its state.
 
-    With `wait`, it waits for that process instead.
+    If another process is already working on the run, the state is `RUNNING`. With `wait`, this
+    function waits for that process instead.
     """
     from tilt_hf.training.engine.cycle import Diverged, Stopped
 
@@ -49,7 +50,7 @@ def perform_run(folder: StudyFolder, job: Job, *, wait: bool = False) -> str:
             try:
                 check = partial(_check_inputs, folder, job)
                 call_training(
-                    job, check, output_dir=folder.run(job.run).path, **_model(folder, job)
+                    job, check, output_dir=folder.run(job.run).path, **_model_setting(folder, job)
                 )
                 return DONE
             except Stopped:
@@ -64,30 +65,35 @@ def perform_run(folder: StudyFolder, job: Job, *, wait: bool = False) -> str:
         return RUNNING
 
 
-def call_training(job: Job, check: Callable[[], None] | None = None, **more: object) -> RunResult:
+def call_training(
+    job: Job, check: Callable[[], None] | None = None, **overrides: object
+) -> RunResult:
+    """Pretrain or transfer with a job's settings, overridden by any keyword arguments."""
     from tilt_hf.training.pretrain.run import run_pretraining
     from tilt_hf.training.transfer.run import run_transfer
 
-    given: Values = job.settings | more
+    given: Values = job.settings | overrides
     if job.kind == PretrainConfig.kind:
         return run_pretraining(PretrainConfig(**given), check)
     return run_transfer(TransferConfig(**given), check)
 
 
 def _check_inputs(folder: StudyFolder, job: Job) -> None:
-    """Check that what the run has just read is what the study named it after."""
-    settings, versions = job.config(seed=0), folder.plan().versions
+    """Raise an error if the inputs that a run has read have changed since it was planned."""
+    settings = job.config(seed=0)
+    versions = folder.plan().versions
     names = [job.settings.get(key) for key in (*PATHS, "model")]
     names += [layer] if ":" in (layer := job.settings.get("encoder") or "") else []
     with collecting_notes():
         require(
             job.inputs in (None, InputDigests(versions).of_run(settings)),
             f"{' or '.join(filter(None, names))} has changed since the study was planned. Run the "
-            "command again.",
+            "same command again to plan the study with the new contents.",
         )
 
 
-def _model(folder: StudyFolder, job: Job) -> Json:
+def _model_setting(folder: StudyFolder, job: Job) -> Json:
+    """Return the setting `model`, which points to the run that this job starts from, if any."""
     if job.needs is None:
         return {}
     encoder = folder.run(job.needs)
@@ -95,21 +101,23 @@ def _model(folder: StudyFolder, job: Job) -> Json:
 
 
 def main() -> None:
-    folder, answers = StudyFolder(sys.argv[1]), os.fdopen(os.dup(1), "w")
-    driver = psutil.Process(int(sys.argv[2]))
+    folder = StudyFolder(sys.argv[1])
+    answers = os.fdopen(os.dup(1), "w")
+    parent = psutil.Process(int(sys.argv[2]))
 
     def watch() -> None:
         with suppress(psutil.NoSuchProcess):
-            while driver.is_running() and driver.status() != psutil.STATUS_ZOMBIE:
+            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.2)
-        os._exit(0)  # a run is safe to cut off anywhere
+        os._exit(0)  # A run can safely be interrupted at any point.
 
     threading.Thread(target=watch, daemon=True).start()
     logging.basicConfig(format="Note: %(message)s")
 
     from tilt_hf.training.engine.cycle import STOP, Stopped
 
-    # Not in a thread: on Windows, importing SciPy hangs while another thread waits on the input.
+    # Input is read in the main thread, because on Windows importing SciPy hangs while another
+    # thread waits for input.
     for line in sys.stdin:
         job = Job(*json.loads(line))
         folder.sidecar(job.run, "log").parent.mkdir(parents=True, exist_ok=True)
@@ -121,14 +129,15 @@ def main() -> None:
             state = perform_run(folder, job)
         except Stopped:
             return
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # an idle worker has nothing to save
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # An idle worker has nothing to save.
         sys.stdout.flush()
-        gc.collect()  # a trainer's cycles hold its model
+        gc.collect()  # Reference cycles in the trainer would keep its model in memory.
         print(state, release_card() if state == DONE else 0, file=answers, flush=True)
         if STOP.is_set():
             return
         if not gc.get_freeze_count():
-            gc.freeze()  # what is left is the libraries, which later collections need not walk
+            # The remaining objects belong to libraries, so later collections can skip them.
+            gc.freeze()
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""From a study file to its `Design`. YAML nodes never leave this folder."""
+"""Parses a study file into a `Design`. No code outside this package handles YAML nodes."""

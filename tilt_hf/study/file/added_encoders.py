@@ -1,4 +1,4 @@
-"""The keys `encoder` and `architecture`, which add to the encoders that a study compares."""
+"""Reads the keys `encoder` and `architecture`, which add to the encoders that a study compares."""
 
 from dataclasses import replace
 from pathlib import PurePath
@@ -9,27 +9,39 @@ from tilt_hf.user_code import is_import_path
 
 
 def with_added_encoders(encoders: dict[str, Node], study: Node) -> dict[str, Node]:
-    """Return the encoders by name, with those that are added. A class is named after itself."""
+    """Return the study's encoders by name, including those that these two keys add.
+
+    An encoder that is given as a Python class takes the name of that class.
+    """
     options = {name: study[name] for name in ENCODER_OPTIONS if study[name].value is not None}
     added = [(key, node) for key in ("encoder", "architecture") for node in study[key].items()]
     for name, node in options.items():
-        node.require(added, f"{name} is for the encoder or the architecture that you add.")
+        node.require(
+            added,
+            f"{name} at the top level of a study applies only to an encoder that is added with "
+            f"the key encoder or architecture, and there is none. Add one, or move {name} into an "
+            "entry under encoders.",
+        )
 
     named = {}
     for name, node in encoders.items():
         is_class = is_import_path(name)
-        named[_short(name) if is_class else name] = (
+        named[_short_name(name) if is_class else name] = (
             node.with_default("encoder", name)
             if is_class and not node.has("architecture")
             else node
         )
     for key, node in added:
-        name = _short(node.text())
-        node.require(name not in named, f"the study has an encoder called {name} already.")
+        name = _short_name(node.text())
+        node.require(
+            name not in named,
+            f"the study already has an encoder called {name}, so another with that name cannot be "
+            "added.",
+        )
         named[name] = replace(node, value={key: node} | options)
     return named
 
 
-def _short(given: str) -> str:
-    """Return a name with no local folder in it."""
+def _short_name(given: str) -> str:
+    """Return the class name of an import path, or the last part of a file path or Hub id."""
     return given.rpartition(":")[2] if is_import_path(given) else PurePath(given).name

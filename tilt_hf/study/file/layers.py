@@ -1,4 +1,4 @@
-"""A study's document: a file or a built-in study, what it extends, its preset's part, and flags."""
+"""Merges a study file with the files that it extends, its `presets` section and any overrides."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,8 +14,8 @@ from tilt_hf.study.builtin import BUILT_IN
 from tilt_hf.study.file.nodes import Node, merged, node_of, read_document
 
 FORMAT_VERSION = 1
-_OWN = ("format_version", "extends", "presets", "preset")
-_MOST_LAYERS = 10
+_FILE_KEYS = ("format_version", "extends", "presets", "preset")
+_MAX_LAYERS = 10
 
 Keys = Mapping[str, object]
 Given = str | os.PathLike[str] | Keys
@@ -25,7 +25,7 @@ Numbers = int | Sequence[int]
 
 
 class StudyKeywords(TypedDict, total=False):
-    """The keys of a study's file, which are also the keywords of `Study`."""
+    """The keys of a study file, which are also the keyword arguments of `Study`."""
 
     preset: str | None
     title: str
@@ -66,24 +66,33 @@ class StudyKeywords(TypedDict, total=False):
 KEYS = tuple(key for key in StudyKeywords.__annotations__ if key != "preset")
 
 
-def documents(study: Given, flags: Values) -> tuple[str, dict[str, Node]]:
-    """The chosen preset, and the merged document at it and at each other that the study names."""
+def merged_documents(study: Given, flags: Values) -> tuple[str, dict[str, Node]]:
+    """Return the chosen preset's name, and the merged study for each preset that is mentioned."""
     find = partial(_find, encoding=flags.get("encoding"))
     top = node_of(dict(study), "The study") if isinstance(study, Mapping) else find(study, Path())
     layers = [top, node_of({k: v for k, v in flags.items() if v is not None}, "The options")]
     layers[1].mapping((*KEYS, "preset"))
-    while "extends" in _checked(layers[0]):
+    while "extends" in _checked_keys(layers[0]):
         name = layers[0].value["extends"]
-        name.require(len(layers) < _MOST_LAYERS, "extends goes round in a circle.")
+        name.require(
+            len(layers) < _MAX_LAYERS,
+            "the chain of extends is too long, probably because a study extends itself, directly "
+            "or through other files.",
+        )
         with errors_located_at(name.where):
             layers.insert(0, find(name.text(), name.folder))
     presets = [layer.value["preset"] for layer in layers if "preset" in layer.mapping()]
     chosen = presets[-1].text(PRESETS, "preset") if presets else "small"
     named = {name for layer in layers for name in _presets(layer)}
-    return chosen, {preset: _at(preset, layers) for preset in PRESETS if preset in {chosen, *named}}
+    return chosen, {
+        preset: _merge_for_preset(preset, layers)
+        for preset in PRESETS
+        if preset in {chosen, *named}
+    }
 
 
 def _find(study: str | os.PathLike[str], folder: Path, encoding: str | None) -> Node:
+    """Read a built-in study by its name, or a study file by its path relative to `folder`."""
     if isinstance(study, str) and study in BUILT_IN:
         return read_document(BUILT_IN[study], "utf-8", f"the built-in study {study}")
     path = folder / Path(study).expanduser()
@@ -92,23 +101,25 @@ def _find(study: str | os.PathLike[str], folder: Path, encoding: str | None) -> 
     return read_document(path, encoding)
 
 
-def _checked(layer: Node) -> dict[str, Node]:
+def _checked_keys(layer: Node) -> dict[str, Node]:
+    """Return a document's top-level nodes, after checking its format version and its keys."""
     version = layer.mapping().get("format_version")
     if version and version.integer(1) > FORMAT_VERSION:
         raise NewerFormatError(f"{version.where}: the study", version.integer(), FORMAT_VERSION)
-    return layer.mapping((*KEYS, *_OWN))
+    return layer.mapping((*KEYS, *_FILE_KEYS))
 
 
 def _presets(layer: Node) -> dict[str, Node]:
     return layer["presets"].mapping(PRESETS)
 
 
-def _at(preset: str, layers: list[Node]) -> Node:
+def _merge_for_preset(preset: str, layers: list[Node]) -> Node:
+    """Merge the documents in order, each followed by its own overrides for this preset."""
     parts = []
     for layer in layers:
         parts.append(replace(layer, value={k: v for k, v in layer.mapping().items() if k in KEYS}))
-        if own := _presets(layer).get(preset):
-            parts.append(replace(own, value=own.mapping(KEYS)))
-    whole = replace(reduce(merged, parts), where=layers[-2].where)
+        if overrides := _presets(layer).get(preset):
+            parts.append(replace(overrides, value=overrides.mapping(KEYS)))
+    document = replace(reduce(merged, parts), where=layers[-2].where)
     filters = [part.value["only"] for part in parts if "only" in part.value]
-    return replace(whole, value=whole.value | {"only": replace(whole, value=filters)})
+    return replace(document, value=document.value | {"only": replace(document, value=filters)})

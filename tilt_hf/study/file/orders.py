@@ -1,26 +1,42 @@
-"""A source with several settings of its switches stands for one source for each."""
+"""Expands a grammar source that has several word orders into one source for each order."""
 
 from dataclasses import replace
 from itertools import product
 
 from tilt_hf.study.file.nodes import Node
 
-_MOST_OPEN = 10
+_MAX_WILDCARDS = 10
 
 
 def with_every_order(sources: dict[str, Node]) -> dict[str, Node]:
-    """`switches` may be a list, and a ? takes both values. Each source is named by its switches."""
-    found: dict[str, Node] = {}
+    """Return the sources, with one source for each word order that their `switches` describe.
+
+    `switches` may be a list, and a `?` in it stands for both 0 and 1. Each new source is named
+    after its switches, such as `010011`.
+    """
+    all_sources: dict[str, Node] = {}
     for name, node in sources.items():
         given = node["switches"] if isinstance(node.value, dict) else None
-        made = {name: node}
+        expanded = {name: node}
         if given and given.value and (isinstance(given.value, list) or "?" in given.text()):
-            own, made = node.with_default("source", name).mapping(), {}
+            settings = node.with_default("source", name).mapping()
+            expanded = {}
             for pattern in (item.text() for item in given.items()):
-                given.require(pattern.count("?") <= _MOST_OPEN, f"give at most {_MOST_OPEN} of ?.")
+                given.require(
+                    pattern.count("?") <= _MAX_WILDCARDS,
+                    f"switches may have at most {_MAX_WILDCARDS} question marks, because each one "
+                    "doubles the number of sources.",
+                )
                 for digits in product(*(digit.replace("?", "01") for digit in pattern)):
                     switches = replace(given, value="".join(digits))
-                    made[switches.text()] = replace(node, value=own | {"switches": switches})
-        node.require(not made.keys() & found.keys(), "two sources have the same name.")
-        found |= made
-    return found
+                    expanded[switches.text()] = replace(
+                        node, value=settings | {"switches": switches}
+                    )
+        node.require(
+            not expanded.keys() & all_sources.keys(),
+            "two sources have the same name. A source with several switches is expanded into "
+            "sources that are named after their switches, so no two may share a setting of the "
+            "switches.",
+        )
+        all_sources |= expanded
+    return all_sources
