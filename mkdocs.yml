@@ -64,6 +64,7 @@ nav:
       - Gallery: docs/gallery.md
       - Curricula: docs/curricula.md
       - Models: docs/models.md
+      - Study files: docs/study_files.md
       - Run folders: docs/runs.md
       - Files and limits: docs/files.md
       - Architecture: docs/architecture.md

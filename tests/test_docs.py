@@ -161,7 +161,7 @@ def test_the_tutorials_layer_is_the_example():
 
 
 def test_every_key_of_a_study_is_in_the_manual():
-    page = (ROOT / "docs/studies.md").read_text("utf-8")
+    page = (ROOT / "docs/study_files.md").read_text("utf-8")
     assert not [key for key in (*KEYS, *SLURM_KEYS, *BUILT_IN) if f"`{key}`" not in page]
 
 

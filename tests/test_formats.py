@@ -208,7 +208,9 @@ def test_a_study_keeps_its_old_rules_until_it_has_more_to_run(second):
     study = tilt_hf.Study("study.yaml", "study")
     assert study.status() == {"done": 20, "running": 0, "failed": 0, "left": 0}
     page = study.report().read_text()
-    assert "An earlier release ran the control shuffled" in page
+    [caveat] = study._plan.caveats
+    assert "shuffled" in caveat
+    assert caveat in page
     assert all(f"pairs, pretrain.learning_rate={rate}" in page for rate in (1e-5, 3e-3))
     assert tilt_hf.Study("study.yaml", "study", seeds=3).status()["done"] == 0
 

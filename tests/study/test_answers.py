@@ -31,7 +31,7 @@ def sample(scores):
 
 @pytest.fixture(scope="module")
 def pools():
-    """Evidence of five seeds a side, by the true gap."""
+    """Return simulated comparisons of five seeds against five, keyed by the true difference."""
     generator = np.random.default_rng(0)
     return {
         gap: [
@@ -56,9 +56,9 @@ def pools():
 def test_false_verdicts_are_rare_where_they_are_likeliest(join, gaps, false, pools):
     generator, outcomes = np.random.default_rng(1), []
     for _ in range(3000):
-        adapter = [pools[gap][generator.integers(len(pools[gap]))] for gap in gaps]
+        evidence = [pools[gap][generator.integers(len(pools[gap]))] for gap in gaps]
         outcomes.append(
-            Verdict(Claim("c", "", join, ()), conjunction_corrected(adapter, join)).outcome
+            Verdict(Claim("c", "", join, ()), conjunction_corrected(evidence, join)).outcome
         )
     assert 0.005 < outcomes.count(false) / len(outcomes) < 0.05
 
@@ -71,10 +71,10 @@ def test_false_verdicts_are_rare_with_seeds_in_groups():
         return np.mean(
             [
                 any(
-                    conjunction_corrected([one], "all", planned)[0].outcome != "inconclusive"
-                    for one in own
+                    conjunction_corrected([evidence], "all", planned)[0].outcome != "inconclusive"
+                    for evidence in study_looks
                 )
-                for own in looks
+                for study_looks in looks
             ]
         )
 
@@ -82,8 +82,8 @@ def test_false_verdicts_are_rare_with_seeds_in_groups():
 
 
 def test_the_gap_that_could_be_seen_and_the_seeds_that_find_it():
-    one, other = np.array([-1.0, 0, 1, -1, 1]), np.array([1.0, 0, -1, 1, -1])  # a deviation of 1
-    difference = Difference.welch(one, other)
+    first, second = np.array([-1.0, 0, 1, -1, 1]), np.array([1.0, 0, -1, 1, -1])  # a deviation of 1
+    difference = Difference.welch(first, second)
     assert difference.minimum_detectable(0.05) == pytest.approx(2.0, abs=0.05)
     seeds = difference.seeds_to_detect(1, 0.05)
     draws = np.random.default_rng(0).normal([[[1]], [[0]]], 1, (2, 4000, seeds))
@@ -140,8 +140,10 @@ def test_a_claim_that_lacks_a_run_asks_for_the_run_and_not_for_seeds(lacking, st
     assert seeds_needed(verdict) is None
     assert ("1 failed" in describe_remedy(verdict)) == bool(lacking)
     assert "seeds" not in describe_remedy(verdict)
-    tested = [one for one in verdict.evidence if one.p is not None]
-    detectable = max(one.difference.minimum_detectable(0.05 / one.correction) for one in tested)
+    tested = [evidence for evidence in verdict.evidence if evidence.p is not None]
+    detectable = max(
+        evidence.difference.minimum_detectable(0.05 / evidence.correction) for evidence in tested
+    )
     assert f" {detectable:.1f}." in describe_power(scores_of(tmp_path), verdict)
 
 
@@ -185,8 +187,8 @@ def test_the_gap_that_could_be_seen_is_found_four_times_in_five_with_few_pairs(s
     gaps = np.arange(seeds) / np.arange(seeds).std(ddof=1)
     gap = Difference.paired(gaps, np.zeros(seeds)).minimum_detectable(0.05)
     draws = np.random.default_rng(0).normal(gap, 1, (20_000, seeds))
-    found = stats.ttest_1samp(draws, 0, axis=1).pvalue < 0.05
-    assert found.mean() == pytest.approx(0.8, abs=0.01)
+    is_significant = stats.ttest_1samp(draws, 0, axis=1).pvalue < 0.05
+    assert is_significant.mean() == pytest.approx(0.8, abs=0.01)
 
 
 @pytest.mark.parametrize(("size", "seeds"), [(50, 3), (2.5, 6), (0, 9)])
@@ -197,12 +199,12 @@ def test_seeds_are_added_in_groups_until_a_verdict(size, seeds, study, tmp_path,
         self._folder.save_plan(self._plan)
         records = {}
         for cell in self._plan.cells:
-            made = _record(
+            record = _record(
                 self._jobs[cell.run].settings,
                 cell,
                 *[gap_of(size)(cell._replace(seed=cell.seed % 3))] * 2,
             )
-            records |= dict.fromkeys([cell.run, self._plan.needs[cell.run]], made)
+            records |= dict.fromkeys([cell.run, self._plan.needs[cell.run]], record)
         lines = (
             json.dumps({"format_version": 1, "run": run} | r) + "\n" for run, r in records.items()
         )
@@ -311,7 +313,7 @@ def test_every_arm_trains_the_same_readout_and_problems_are_flagged(corpus, tmp_
         results(tmp_path / run)["compute"]["trainable_parameters"] for run in table["run"]
     ]
     counts = table.groupby(["encoder", "target"])["trained"].unique()
-    assert all(len(own) == 1 for own in counts)
+    assert all(len(distinct_counts) == 1 for distinct_counts in counts)
     assert counts["transformer", "text, free readout"] - counts["transformer", "text"] == 2 * 16
     assert counts["lstm", "text, free readout"] > counts["lstm", "text"]
     assert flags_of(tmp_path) == {warnings.has_learning_rate_at_edge, warnings.was_validated_once}

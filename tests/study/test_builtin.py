@@ -24,7 +24,7 @@ def test_every_claim_of_both_papers_is_in_a_study():
 
 @pytest.fixture(scope="module")
 def stand_ins(corpus, treebank, tmp_path_factory):
-    """A function from a study's design to local data and models, in place of all that it names."""
+    """Return a function that maps each dataset and model of a design to a small local one."""
     root = tmp_path_factory.mktemp("models")
     models = {kind: save_stock_model(kind, root / kind) for kind in ("bert", "gpt_neox")}
     letters = str.maketrans("0123456789<>", "abcdefghijkl")
@@ -37,8 +37,10 @@ def stand_ins(corpus, treebank, tmp_path_factory):
         "ud_en_ewt": treebank,
     }
 
-    def replacements(made):
-        pairs = ((name, p) for name in made.replaceable for p in patterns if re.search(p, name))
+    def replacements(study_design):
+        pairs = (
+            (name, p) for name in study_design.replaceable for p in patterns if re.search(p, name)
+        )
         return {name: patterns[pattern] for name, pattern in pairs}
 
     return replacements
@@ -52,7 +54,7 @@ def test_each_is_planned_at_each_preset(name, preset, stand_ins, tmp_path):
     assert set(study.verdicts().values()) <= {"not run"}
 
 
-# What keeps each to some dozens of runs. Their targets and encoders are otherwise all there.
+# These options cut each study down to a few dozen runs, and keep its other targets and encoders.
 SHRUNK = {
     "tilt": {"only": ["nesting_dependency", "spanish"], "controls": ["shuffled", "random"]},
     "gains": {"preset": "tiny", "only": ["japanese", "lstm"]},

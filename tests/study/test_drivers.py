@@ -20,7 +20,7 @@ from tilt_hf import Study
 
 pytestmark = pytest.mark.slow
 
-OWN = """
+LANGUAGE_CODE = """
 from tilt_hf import Language
 
 class Counting(Language):
@@ -34,9 +34,9 @@ class Counting(Language):
 
 @pytest.fixture(scope="module")
 def unbroken(corpus, tmp_path_factory):
-    """The command of a study of the user's own language, and its results when nothing happens."""
+    """Return the command for a study of a user's language, and its uninterrupted results."""
     root = tmp_path_factory.mktemp("drivers")
-    (root / "own.py").write_text(OWN)
+    (root / "own.py").write_text(LANGUAGE_CODE)
     study = micro_study(corpus, sources={"own": "own.py:Counting"}, max_steps=120, transfers=3)
     study |= {"controls": False}
     study["pretrain"] |= {"save_steps": 5, "batch_size": 8}
@@ -50,7 +50,7 @@ def unbroken(corpus, tmp_path_factory):
 
 
 def progress(folder):
-    """It grows whenever a run saves or ends."""
+    """Return a number that grows whenever a run saves a checkpoint or ends."""
     runs = [path for path in folder.glob("runs/*/*") if path.is_dir()]
     return sum(1000 if (run / "results.json").exists() else newest_step(run) for run in runs)
 
@@ -66,13 +66,13 @@ def assert_like(unbroken, folder):
 
 def test_five_kills_and_a_ctrl_c_lose_nothing(unbroken, tmp_path):
     command, moments = [*unbroken[0], f"--output_dir={tmp_path}", "--workers=1"], random.Random(0)
-    kept = {}
+    finished_times = {}
 
     def let_it_work(driver):
         reached = progress(tmp_path)
         wait_for(lambda: progress(tmp_path) > reached + 30, driver)
         time.sleep(moments.uniform(0, 0.2))
-        kept.update(finished_files(tmp_path) | kept)
+        finished_times.update(finished_files(tmp_path) | finished_times)
         return psutil.Process(driver.pid).children()
 
     for ending, kills_a_worker in ((signal.SIGKILL, True),) * 2 + ((signal.SIGKILL, False),):
@@ -92,8 +92,8 @@ def test_five_kills_and_a_ctrl_c_lose_nothing(unbroken, tmp_path):
     assert driver.returncode == 130
     run(*command)
     assert_like(unbroken, tmp_path)
-    assert kept
-    assert kept.items() <= finished_files(tmp_path).items()
+    assert finished_times
+    assert finished_times.items() <= finished_files(tmp_path).items()
 
 
 def is_alive(process):
@@ -142,7 +142,7 @@ def test_slurm_runs_arrays_in_order_and_requeues_from_a_checkpoint(slurm, unbrok
     folder = tmp_path / "a $(study) é"
     command = [*unbroken[0], f"--output_dir={folder}", "--executor=slurm"]
     refusal = run(*command, "--slurm", "partition=nowhere;touch x", status=2).stderr
-    assert "Slurm refused a job" in refusal
+    assert "max_queued" in refusal
 
     with subprocess.Popen(command) as first:
         wait_for(lambda: len(queue("%i")) == 4, first)

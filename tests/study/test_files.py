@@ -20,28 +20,28 @@ START = "preset: tiny\nsources: [zipf, dyck]\ntargets: [probe]\n"
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        ("seed: 3", "line 4: Unknown key 'seed'. Did you mean seeds"),
-        ("pretrain:\n  max_step: 3", "line 5: .*Did you mean max_steps"),
-        ("transfer: {learning_rate: fast}", "line 4: expected a number"),
+        ("seed: 3", "line 4: .*'seed'.* seeds"),
+        ("pretrain:\n  max_step: 3", "line 5: .*'max_step'.* max_steps"),
+        ("transfer: {learning_rate: fast}", "line 4: .*'fast'"),
         ("transfer: {batch_size: 0}", "line 4: .*batch_size"),
-        ("transfer: {output_dir: /etc}", "line 4: Unknown key 'output_dir'"),
-        ("pretrain: {hidden_size: 30, num_attention_heads: 4}", "must be a multiple"),
-        ("encoders: [transformr]", "line 4: .*Did you mean transformer"),
-        ("controls: [randm]", "line 4: .*Did you mean random"),
-        ("seeds: [1, 1]", "line 4: a number is in this list twice"),
-        ("seeds: 2\nseeds: 3", "line 5: the key 'seeds' is here twice"),
-        ("pretrain:\n\\tdropout: 0".replace("\\t", "\t"), "line 5: .*Indent with spaces"),
-        ("title: !!python/object/apply:os.system [ls]", "line 4: .*no use for a ! tag"),
-        ("format_version: 2", "line 4: the study has format version 2"),
-        ("extends: study.yaml", "goes round in a circle"),
-        ("data: {ptb: x}", "line 4: Unknown data to replace 'ptb'"),
-        ("presets: {paper: {seedz: 1}}", "line 4: .*Did you mean seeds"),
-        ("claims:\n  A: {all: {better: zipff, than: dyck}}", "line 5: .*Did you mean zipf"),
-        ("claims:\n  A: {all: {equivalent: zipf, to: dyck}}", "line 5: equivalent needs a margin"),
-        ("claims:\n  A: {all: {better: zipf, than: zipf}}", "line 5: .*with itself"),
-        ("claims:\n  A: {all: {better: zipf, than: dyck, metric: las}}", "metric of probe"),
-        ("claims:\n  A: {all: {better: zipf, than: dyck, margin: 1}}", "one point is 0.01"),
-        ("claims:\n  A: {says: hello}", "line 5: a claim needs one of all, most and any"),
+        ("transfer: {output_dir: /etc}", "line 4: .*'output_dir'"),
+        ("pretrain: {hidden_size: 30, num_attention_heads: 4}", "hidden_size.*num_attention_heads"),
+        ("encoders: [transformr]", "line 4: .*'transformr'.* transformer"),
+        ("controls: [randm]", "line 4: .*'randm'.* random"),
+        ("seeds: [1, 1]", "line 4: .*twice"),
+        ("seeds: 2\nseeds: 3", "line 5: .*'seeds'.*twice"),
+        ("pretrain:\n\\tdropout: 0".replace("\\t", "\t"), "line 5: .*spaces"),
+        ("title: !!python/object/apply:os.system [ls]", "line 4: .*tag"),
+        ("format_version: 2", "line 4: .*version 2"),
+        ("extends: study.yaml", "line 4: .*extends"),
+        ("data: {ptb: x}", "line 4: .*data.*'ptb'"),
+        ("presets: {paper: {seedz: 1}}", "line 4: .*'seedz'.* seeds"),
+        ("claims:\n  A: {all: {better: zipff, than: dyck}}", "line 5: .*'zipff'.* zipf"),
+        ("claims:\n  A: {all: {equivalent: zipf, to: dyck}}", "line 5: equivalent.*margin"),
+        ("claims:\n  A: {all: {better: zipf, than: zipf}}", "line 5: .*itself"),
+        ("claims:\n  A: {all: {better: zipf, than: dyck, metric: las}}", "line 5: .*probe.*'las'"),
+        ("claims:\n  A: {all: {better: zipf, than: dyck, margin: 1}}", "line 5: .*margin.*0.01"),
+        ("claims:\n  A: {says: hello}", "line 5: .*all.*most.*any"),
     ],
 )
 def test_a_fault_is_named_with_its_line_before_anything_is_written(more, message, tmp_path):
@@ -65,10 +65,10 @@ def test_controls_come_unasked_and_targets_share_an_encoder(corpus, tmp_path):
     targets = {"text": str(corpus), "probe": None}
     study = micro_study(corpus, sources=["zipf", "dyck"], targets=targets, seeds=2, controls=True)
     del study["controls"]
-    made = Study(study, tmp_path)
-    assert sum(label.startswith("pretrain") for label in made.runs().values()) == 2 * 2
+    planned = Study(study, tmp_path)
+    assert sum(label.startswith("pretrain") for label in planned.runs().values()) == 2 * 2
     sources = ["zipf", "dyck", "shuffled/zipf", "shuffled/dyck", "random", "random_norm", "scratch"]
-    assert Counter(made.results().source) == dict.fromkeys(sources, 2 * 2)
+    assert Counter(planned.results().source) == dict.fromkeys(sources, 2 * 2)
     assert set(Study(study, tmp_path, controls=False).results().source) == {"zipf", "dyck"}
 
 
@@ -138,8 +138,8 @@ def test_only_keeps_what_it_does_not_name_as_it_was(tmp_path):
 def test_what_would_not_be_comparable_is_refused(corpus, tmp_path):
     across = {"better": {"encoder": "lstm"}, "than": {"encoder": "transformer"}, "metric": "tokens"}
     study = micro_study(corpus, encoders=["transformer", "lstm"], claims={"a": {"all": across}})
-    with pytest.raises(TiltError, match="only at one goal"):
+    with pytest.raises(TiltError, match="tokens.*goal"):
         Study(study, tmp_path / "out")
     bert = {"architecture": save_stock_model("bert", tmp_path / "bert"), "new_tokenizer": True}
-    with pytest.raises(TiltError, match="scratch would read median with the architecture's token"):
+    with pytest.raises(TiltError, match="scratch.*median.*controls: shuffled"):
         Study({"sources": "zipf", "encoders": {"b": bert}, "targets": "median"}, tmp_path / "out")

@@ -36,11 +36,13 @@ def plain_scorer(run):
 
 
 def test_unset_settings_are_the_runs(run):
-    own = evaluate_run(run, "dyck", task="lm", num_examples=51)
-    assert own["validation_loss"] == pytest.approx(run.metrics["validation_loss"], rel=1e-5)
-    assert own["validation_optimal_loss"] == pytest.approx(run.metrics["optimal_loss"])
-    assert own["test_excess_loss"] == pytest.approx(own["test_loss"] - own["test_optimal_loss"])
-    assert own["test_loss"] != own["validation_loss"]
+    scores = evaluate_run(run, "dyck", task="lm", num_examples=51)
+    assert scores["validation_loss"] == pytest.approx(run.metrics["validation_loss"], rel=1e-5)
+    assert scores["validation_optimal_loss"] == pytest.approx(run.metrics["optimal_loss"])
+    assert scores["test_excess_loss"] == pytest.approx(
+        scores["test_loss"] - scores["test_optimal_loss"]
+    )
+    assert scores["test_loss"] != scores["validation_loss"]
 
 
 def test_longer_deeper_and_with_held_out_words(run, capsys):
@@ -59,14 +61,14 @@ def test_longer_deeper_and_with_held_out_words(run, capsys):
         )
         == 0
     )
-    found = json.loads(capsys.readouterr().out)
+    scores = json.loads(capsys.readouterr().out)
     rows = [
         row["text"].split()
         for row in get_language("dyck", seed=3, **changes).rows("validation", 9, 18)
     ]
     assert any("<5" in row for row in rows)
     expected = sum(map(plain_scorer(run), rows)) / sum(len(row) + 1 for row in rows)
-    assert found["test_loss"] == pytest.approx(expected, rel=1e-5)
+    assert scores["test_loss"] == pytest.approx(expected, rel=1e-5)
     with pytest.raises(TiltError, match="held_out_words"):
         evaluate_run(run, "dyck", task="lm", vocab_size=14)
     with pytest.raises(TiltError, match="no embedding"):
@@ -74,12 +76,12 @@ def test_longer_deeper_and_with_held_out_words(run, capsys):
 
 
 def test_a_languages_own_pairs(run):
-    found = evaluate_run(run, "dyck", task="pairs", max_depth=4, num_examples=60)
+    scores = evaluate_run(run, "dyck", task="pairs", max_depth=4, num_examples=60)
     pairs = minimal_pairs(get_language("dyck", seed=3, **DYCK | {"max_depth": 4}), "test", 60)
     loss = plain_scorer(run)
     hits = [loss(pair.good) < loss(pair.bad) for pair in pairs if pair.depth == 2]
-    assert found["test_accuracy_by_depth"]["2"] == pytest.approx(sum(hits) / len(hits))
-    assert (found["trained_depth"], found["test_word_count_accuracy"]) == (
+    assert scores["test_accuracy_by_depth"]["2"] == pytest.approx(sum(hits) / len(hits))
+    assert (scores["trained_depth"], scores["test_word_count_accuracy"]) == (
         {"min": 1, "max": 2},
         0.5,
     )
@@ -87,7 +89,7 @@ def test_a_languages_own_pairs(run):
         evaluate_run(run, "zipf", task="pairs")
 
 
-OWN = """
+USER_CODE = """
 from tilt_hf import Language
 
 class Own(Language):
@@ -101,16 +103,16 @@ def turn(words, dice): return words[::-1]
 
 
 def test_a_users_code_runs_only_if_it_is_named_and_its_mistakes_must_be_fair(tmp_path):
-    name = f"{written(tmp_path, OWN, 'own.py')}:Own"
+    name = f"{written(tmp_path, USER_CODE, 'own.py')}:Own"
     run = pretrain(name, tmp_path / "run", **MICRO_PRETRAIN)
-    with pytest.raises(TiltError, match="If you trust it"):
+    with pytest.raises(TiltError, match="own.py"):
         evaluate_run(run, "source", task="lm")
     with pytest.raises(TiltError, match="word count alone"):
         evaluate_run(run, name, task="pairs", num_examples=40)
 
 
 def test_a_study_of_a_users_language_and_function(tmp_path, in_process):
-    written(tmp_path, OWN, "own.py")
+    written(tmp_path, USER_CODE, "own.py")
     text = f"seeds: 1\npretrain: {SMALL}\n"
     text += "sources: {turned: {source: 'own.py:Own', perturb: 'own.py:turn'}}"
     with pytest.raises(TiltError, match="trust_code"):
@@ -118,7 +120,7 @@ def test_a_study_of_a_users_language_and_function(tmp_path, in_process):
     study = Study(tmp_path / "study.yaml", tmp_path / "out", trust_code=True)
     assert study.run(quiet=True)["done"] == 2
     assert str(tmp_path) not in (tmp_path / "out/results.jsonl").read_text()
-    written(tmp_path, OWN.replace("words[::-1]", "sorted(words)"), "own.py")
+    written(tmp_path, USER_CODE.replace("words[::-1]", "sorted(words)"), "own.py")
     assert Study(tmp_path / "study.yaml", tmp_path / "out", trust_code=True).status()["left"] == 2
 
 

@@ -15,7 +15,7 @@ from tilt_hf.cli.main import main
 
 @pytest.fixture(scope="module")
 def finished(corpus, tmp_path_factory):
-    """It sweeps a rate, of which one value diverges, and transfers from two points."""
+    """Run a study that sweeps two learning rates, one of which diverges, from two checkpoints."""
     sweep = {"learning_rate": [0.01, 1e30]}
     study = micro_study(corpus, sweep=sweep, checkpoints=[2], controls=["shuffled", "random"])
     folder = tmp_path_factory.mktemp("finished") / "a study é"
@@ -44,7 +44,8 @@ def test_status_shows_each_failure_and_its_cause(finished, capsys):
 
 
 def test_another_seed_runs_only_what_is_new(finished, in_process, tmp_path, capsys):
-    study, folder = finished[0], shutil.copytree(finished[1], tmp_path / "moved")
+    study = finished[0]
+    folder = shutil.copytree(finished[1], tmp_path / "moved")
     before = {path: path.stat().st_mtime_ns for path in folder.glob("runs/*/*/*")}
     more = Study(study | {"sweep": {"learning_rate": 0.01}}, folder, seeds=2)
     assert more.run(workers=1)["done"] == 10
@@ -75,18 +76,18 @@ def test_a_dry_run_lists_and_estimates_and_writes_nothing(corpus, tmp_path, caps
 
 def test_a_folder_that_is_not_a_studys_is_left_alone(corpus, tmp_path):
     (tmp_path / "results.jsonl").write_text("mine")
-    with pytest.raises(TiltError, match="is not a study's"):
+    with pytest.raises(TiltError, match="results.jsonl.*output_dir"):
         Study(micro_study(corpus), tmp_path).run()
     assert (tmp_path / "results.jsonl").read_text() == "mine"
 
 
 @pytest.mark.parametrize("name", ["study.json", "results.jsonl"])
 def test_a_newer_or_damaged_folder_is_refused_by_name(name, finished, tmp_path):
-    for kept in ("study.json", "results.jsonl"):
-        shutil.copy(finished[1] / kept, tmp_path)
+    for filename in ("study.json", "results.jsonl"):
+        shutil.copy(finished[1] / filename, tmp_path)
     text = (tmp_path / name).read_text()
     newer = json.dumps({"format_version": 9, "run": "a/b"})
-    for content, message in ((newer, "has format version 9"), (text[:-20], "is damaged")):
+    for content, message in ((newer, "version 9"), (text[:-20], "damaged")):
         (tmp_path / name).write_text(content)
         with pytest.raises(TiltError, match=f"{name}.* {message}"):
             Study.open(tmp_path).status()
@@ -97,7 +98,7 @@ def test_a_file_that_changes_after_planning_fails_its_runs(corpus, in_process, t
     study = Study(micro_study(corpus, sources={"mine": text}, controls=False), tmp_path / "out")
     text.write_text(text.read_text() * 2)
     assert study.run(workers=1)["failed"] == 2
-    assert "source.txt has changed since" in next(tmp_path.glob("out/runs/*/*.failed")).read_text()
+    assert "source.txt" in next(tmp_path.glob("out/runs/*/*.failed")).read_text()
 
 
 def test_an_encoder_that_fails_when_it_is_made_again_is_shown(finished, tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""Several workers on a card. The workers are real processes, and the cards are pretended."""
+"""Tests several workers on one GPU. The workers are real processes, and the GPUs are simulated."""
 
 import threading
 from types import SimpleNamespace
@@ -57,8 +57,8 @@ def run(tmp_path, monkeypatch):
         usual = {"peak": GB, "meets": "", "failures": 0, "reason": "CUDA out of memory"}
         jobs = [
             [
-                Job(f"r/{name}", "pretrain", usual | one, name, one.get("needs"))
-                for name, one in seed.items()
+                Job(f"r/{name}", "pretrain", usual | settings, name, settings.get("needs"))
+                for name, settings in seed.items()
             ]
             for seed in seeds
         ]
@@ -66,7 +66,11 @@ def run(tmp_path, monkeypatch):
 
         def recorded(self, job):
             if has_started := start(self, job):
-                beside = sorted(one.job.label for one in self.busy.values() if one.job != job)
+                beside = sorted(
+                    assignment.job.label
+                    for assignment in self.busy.values()
+                    if assignment.job != job
+                )
                 together.append(job.label + "".join(beside))
             return has_started
 
@@ -102,7 +106,7 @@ def test_small_runs_of_a_seed_pass_a_large_one_but_later_seeds_wait_for_it(run):
     states, together = run(first, {"f": {}}, after="b")
     assert set(states.values()) == {"done"}
     assert together[:3] == ["b", "c", "ec"]
-    assert [one[0] for one in together[3:]] == ["d", "f"]
+    assert [labels[0] for labels in together[3:]] == ["d", "f"]
     assert "c" not in together[3]
 
 
@@ -125,7 +129,7 @@ def test_another_failure_is_not_tried_again_and_does_not_end_the_sharing(run):
     first = {"a": {"failures": 1, "reason": "No such column."}, "b": {}}
     states, together = run(first | {"c": after, "d": after})
     assert states == {"a": "failed", "b": "done", "c": "done", "d": "done"}
-    assert [one[0] for one in together] == list("abcd")
+    assert [labels[0] for labels in together] == list("abcd")
     assert "c" in together[-1]
 
 
@@ -143,4 +147,4 @@ def test_another_failure_is_not_tried_again_and_does_not_end_the_sharing(run):
 def test_the_cores_and_both_memories_limit_the_workers(monkeypatch, cores, cards, host, expected):
     pretend(monkeypatch, cores, cards, host)
     environments = pool.worker_environments(None, share_cards=True)
-    assert "".join(one["CUDA_VISIBLE_DEVICES"] for one in environments) == expected
+    assert "".join(environment["CUDA_VISIBLE_DEVICES"] for environment in environments) == expected

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import threading
 import time
 from itertools import chain
@@ -74,7 +75,7 @@ def test_only_the_leading_whole_seeds_are_scored_and_judged(described, tmp_path)
     assert set(study.results()["seed"]) == {0, 1, 2}
     assert study.status() == {"done": 13, "running": 0, "failed": 0, "left": 5}
     [warning] = warnings(study)
-    assert "3 of its 6" in warning
+    assert re.search(r"3\D+6", warning)
     assert warning in (study.report().parent / "report.md").read_text()
 
 

@@ -1,4 +1,4 @@
-"""Small studies, and study folders whose scores are given and not trained for."""
+"""Builds small studies, and study folders whose scores are made up instead of trained."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from tilt_hf.study.executors.worker import perform_run
 
 
 def micro_study(corpus, **changes):
-    """A study of a few steps."""
+    """Return the definition of a study whose runs take only a few steps."""
     return {
         "preset": "tiny",
         "seeds": 1,
@@ -39,32 +39,39 @@ def written(folder, text, name="study.yaml"):
     return folder / name
 
 
-def scored(study, folder, score):
-    """The study, with `score(cell)` as each transfer's headline metric.
+def scored(definition, folder, score):
+    """Create the study's folder, with `score(cell)` as each transfer's main metric.
 
-    A pair is the validation and the test score. None leaves the run undone, and a text fails it.
+    `score` may return a pair of validation and test scores. If it returns None the run is left
+    undone, and if it returns a string the run fails with that message.
     """
-    made = Study(study, folder)
-    plan, records = made._plan, {}
-    made._folder.save_plan(plan)
+    study = Study(definition, folder)
+    plan = study._plan
+    records = {}
+    study._folder.save_plan(plan)
     for cell in plan.cells:
         value = score(cell)
         if isinstance(value, str):
-            made._folder.fail(cell.run, value, is_final=value == "diverged")
+            study._folder.fail(cell.run, value, is_final=value == "diverged")
         elif value is not None:
             pair = value if isinstance(value, tuple) else (value, value)
-            records[cell.run] = _record(made._jobs[cell.run].settings, cell, *pair)
+            records[cell.run] = _record(study._jobs[cell.run].settings, cell, *pair)
             if plan.needs[cell.run]:
                 records[plan.needs[cell.run]] = records[cell.run]
     lines = (json.dumps({"format_version": 1, "run": run} | r) for run, r in records.items())
     (folder / "results.jsonl").write_text("".join(f"{line}\n" for line in lines))
-    return made
+    return study
 
 
 def _record(settings, cell, validation, test):
-    """For `lm`, the loss falls from 9 in a straight line, and reaches its last at 1,000 tokens."""
-    task, control = settings["task"], settings.get("control")
-    metrics, curve = {}, []
+    """Return the record of a made-up run.
+
+    For the task `lm`, the loss falls linearly from 9 and reaches its final value at 1,000 tokens.
+    """
+    task = settings["task"]
+    control = settings.get("control")
+    metrics = {}
+    curve = []
     for split, value in (("validation", validation), ("test", test)):
         names = {"lm": ["perplexity"], "parse": ["las", "uas"]}.get(task, ["accuracy"])
         metrics |= {f"{split}_{name}": value for name in names}
@@ -76,14 +83,14 @@ def _record(settings, cell, validation, test):
             metrics[f"{split}_accuracy_by_offset"] = {str(-k): value / (1 + k) for k in range(3)}
     compute = {"tokens": 1000, "parameters": 10 * settings.get("hidden_size", 1), "seconds": 1}
     spent = compute | {"steps": 10, "tokens": 100, "flop": 6000}
-    made = {"source": {"name": cell.arm.source}, "compute": spent}
+    pretraining = {"source": {"name": cell.arm.source}, "compute": spent}
     is_frozen = settings.get("freeze_encoder", task != "classify")
     results = {
         "format_version": 2,
         "kind": "transfer",
         "metrics": metrics,
         "compute": compute,
-        "pretraining": None if control not in (None, "shuffled") else made,
+        "pretraining": None if control not in (None, "shuffled") else pretraining,
         "settings": {
             "control": control,
             "train_size": settings["train_size"],

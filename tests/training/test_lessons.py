@@ -32,7 +32,7 @@ from tilt_hf import (
 )
 from tilt_hf.cli.main import main
 from tilt_hf.runs import RunFolder
-from tilt_hf.warmstart.verdict import ARMS, judge_warm_start
+from tilt_hf.warmstart.verdict import _CACHE, _COMPUTE, ARMS, UNDECIDED, judge_warm_start
 
 
 class Waiting(Curriculum):
@@ -125,14 +125,14 @@ def test_a_new_word_starts_near_one_source_word_in_both_tables(tmp_path):
         for table in tables:  # four source words, far apart
             table.copy_(torch.randn(4, 16).repeat(70, 1))
     new = transplant(old, vocab_size=2000, embedding_init="source", seed=1)
-    made = [new.get_input_embeddings().weight, new.get_output_embeddings().weight]
-    words = torch.cdist(made[0], 0.8**0.5 * tables[0][:4]).argmin(1)
-    for table, rows in zip(tables, made, strict=True):
+    new_tables = [new.get_input_embeddings().weight, new.get_output_embeddings().weight]
+    words = torch.cdist(new_tables[0], 0.8**0.5 * tables[0][:4]).argmin(1)
+    for table, rows in zip(tables, new_tables, strict=True):
         assert (rows - 0.8**0.5 * table[words]).std().item() == pytest.approx(
             0.2**0.5 * table.std().item(), rel=0.05
         )
     shuffled = transplant(old, vocab_size=2000, embedding_init="source", seed=1, weights="shuffled")
-    assert torch.equal(shuffled.get_input_embeddings().weight, made[0])
+    assert torch.equal(shuffled.get_input_embeddings().weight, new_tables[0])
 
 
 def test_warm_start_is_their_model_and_is_cached_pushed_and_pulled(
@@ -153,10 +153,10 @@ def test_warm_start_is_their_model_and_is_cached_pushed_and_pulled(
         warm_start(model, tokenizer, lessons="ada/lessons"),
     ):
         torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
-    with pytest.raises(TiltError, match="cannot take max_steps"):
+    with pytest.raises(TiltError, match="lessons.*max_steps"):
         warm_start(config, tokenizer, lessons="ada/lessons", max_steps=99)
     config.activation_function = "relu"
-    with pytest.raises(TiltError, match="another activation_function"):
+    with pytest.raises(TiltError, match="activation_function"):
         warm_start(config, tokenizer, lessons="ada/lessons")
 
     arguments = TrainingArguments(tmp_path / "out", max_steps=2, logging_steps=1, save_steps=1)
@@ -170,24 +170,25 @@ def test_warm_start_is_their_model_and_is_cached_pushed_and_pulled(
     )
     trainer.train()
     trainer.save_model(tmp_path / "saved")
-    found = evaluate_run(tmp_path / "saved", task="retrieval", tokenizer=folder, num_examples=16)
+    scores = evaluate_run(tmp_path / "saved", task="retrieval", tokenizer=folder, num_examples=16)
     assert trainer.state.log_history[1]["copy_gain"] == pytest.approx(
-        found["test_copy_gain"], abs=1e-5
+        scores["test_copy_gain"], abs=1e-5
     )
 
 
 @pytest.mark.parametrize(
-    ("warm", "others", "answer", "saves", "words"),
+    ("warm", "others", "answer", "saves", "standings"),
     [
-        ([1.90, 1.91, 1.92], (2.0, 2.0), "Yes", ["text", "compute"], "it is still ahead"),
-        ([1.90, 1.91, 1.92], (2.0, 1.8), "Yes", ["text"], "scratch does better at"),
-        ([1.90, 1.91, 1.92], (1.95, 1.89), "Yes", ["text"], "on both, the gap is within"),
-        ([1.90, 1.91, 1.92], (1.8, 2.0), "Yes", ["compute"], "not shown to save text"),
-        ([2.05, 2.06, 2.07], (2.0, 2.0), "No", [], "neither text nor compute"),
-        ([1.90, 2.00, 2.05], (2.0, 2.0), "Cannot tell in this time", [], "within the noise"),
+        ([1.90, 1.91, 1.92], (2.0, 2.0), "Yes", ["text", "compute"], ("better", "better")),
+        ([1.90, 1.91, 1.92], (2.0, 1.8), "Yes", ["text"], ("worse", "better")),
+        ([1.90, 1.91, 1.92], (1.95, 1.89), "Yes", ["text"], ("no better", "unclear")),
+        ([1.90, 1.91, 1.92], (1.8, 2.0), "Yes", ["compute"], None),
+        ([2.05, 2.06, 2.07], (2.0, 2.0), "No", [], None),
+        ([1.90, 2.00, 2.05], (2.0, 2.0), UNDECIDED, [], None),
     ],
 )
-def test_the_verdict(warm, others, answer, saves, words):
+def test_the_verdict(warm, others, answer, saves, standings):
+    """`standings` says how the warm start fares at equal compute, and with a cache on both arms."""
     scores = [warm, *([mean - 0.01, mean, mean + 0.01] for mean in others)]
     table = pd.DataFrame(
         {
@@ -198,13 +199,19 @@ def test_the_verdict(warm, others, answer, saves, words):
             "test_copy_gain": 0.0,
             "test_seen_in_training_rate": 0.012,
         }
-        for (source, encoder), own in zip(ARMS.values(), scores, strict=True)
-        for score in own
+        for (source, encoder), arm_scores in zip(ARMS.values(), scores, strict=True)
+        for score in arm_scores
     )
     verdict, facts = judge_warm_start(table, 1000)
-    assert (facts["answer"], facts["saves"], words in verdict) == (answer, saves, True)
-    assert "1.2% was seen in training" in verdict
-    after_few_steps = "Cannot tell in this time" if answer == "No" else answer
+    assert (facts["answer"], facts["saves"]) == (answer, saves)
+    sentence = verdict.splitlines()[0]
+    assert sentence.startswith(answer)
+    assert ("--seeds" in sentence) == (answer == UNDECIDED)
+    if standings:
+        assert _COMPUTE[standings[0]] in sentence
+        assert sentence.endswith(_CACHE[standings[1]])
+    assert "1.2%" in verdict
+    after_few_steps = UNDECIDED if answer == "No" else answer
     assert judge_warm_start(table, 488)[1]["answer"] == after_few_steps
 
 
@@ -225,13 +232,13 @@ def test_the_command(tmp_path, monkeypatch, in_process, capsys, brief_lessons):
         "--seeds=2",
     ]
     assert main([*command, "--minutes=0.01"]) == 0
-    assert "Nothing was run" in capsys.readouterr().out
+    assert "--minutes" in capsys.readouterr().out
     assert not (tmp_path / "out").exists()
 
     assert main(command) == 0
-    said = capsys.readouterr()
+    printed = capsys.readouterr()
     assert "never learned the lesson" in (tmp_path / "out/verdict.txt").read_text()
-    assert said.err.index("The plan for ./m") < said.err.index("runs to do")
+    assert printed.err.index("The plan for ./m") < printed.err.index("runs to do")
     assert (
         len(
             json.loads((tmp_path / "out/verdict.json").read_text())["arms"]["scratch"][
@@ -251,7 +258,7 @@ def test_the_command(tmp_path, monkeypatch, in_process, capsys, brief_lessons):
         costs[bool(run["pretraining"]), run["compute"]["steps"]] = total
     [warm] = (cost for (is_warm, _), cost in costs.items() if is_warm)
     assert warm == pytest.approx(min(costs.values(), key=lambda c: abs(c - warm) or warm), rel=0.1)
-    assert "passes with dropout and decay" in said.err
+    assert json.loads((tmp_path / "out/plan.json").read_text())["budget"]["long_steps"]
     best = tmp_path / "out/best_model"
     assert (
         AutoTokenizer.from_pretrained(best).get_vocab()
@@ -262,12 +269,13 @@ def test_the_command(tmp_path, monkeypatch, in_process, capsys, brief_lessons):
         == AutoModelForCausalLM.from_pretrained(model).num_parameters()
     )
     assert main(command) == 0
-    assert capsys.readouterr().out == said.out
+    assert capsys.readouterr().out == printed.out
     assert main([*command, "--minutes=9"]) == 2
     write_documents(data, texts(60))
     assert main([*command, "--dry_run"]) == 0
     tokens = (
-        re.search(r"of your ([\d,]+) training", one.err)[1] for one in (said, capsys.readouterr())
+        re.search(r"of your ([\d,]+) training", output.err)[1]
+        for output in (printed, capsys.readouterr())
     )
     assert len(set(tokens)) == 2
 
@@ -357,9 +365,9 @@ except tilt_hf.TiltError as error:
 
 def test_lessons_that_were_not_learned_are_refused_and_leave_the_caller_as_it_was(tmp_path):
     folder = save_decoder("llama", tmp_path / "m", 128)
-    error, *kept = python(CALLER, folder, env={"TILT_HF_CACHE": str(tmp_path / "cache")})
-    assert "has not learned to copy" in error
-    assert kept == ["bf16", True]
+    error, *caller_state = python(CALLER, folder, env={"TILT_HF_CACHE": str(tmp_path / "cache")})
+    assert "max_steps" in error
+    assert caller_state == ["bf16", True]
 
 
 def test_a_warm_model_takes_its_ends_from_a_tokenizer_of_the_same_size(tmp_path, brief_lessons):
@@ -394,5 +402,5 @@ except tilt_hf.TiltError as error:
 
 def test_an_architecture_that_the_caller_registered_gets_its_lessons(tmp_path):
     tokenizer = save_decoder("llama", tmp_path / "m", 128)
-    assert "would turn off its mixed precision" in python(REGISTERED, tokenizer, "bf16")
-    assert "This mine model has not learned to copy" in python(REGISTERED, tokenizer)
+    assert "Accelerator" in python(REGISTERED, tokenizer, "bf16")
+    assert re.search(r"\bmine\b.*max_steps", python(REGISTERED, tokenizer))

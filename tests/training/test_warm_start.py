@@ -26,19 +26,19 @@ DECODERS = ("gpt2", "gpt_neox", "llama")
 
 @pytest.fixture(scope="module")
 def warm(tmp_path_factory):
-    """By kind, the pretraining run and the user's tokenizer."""
-    root, made = tmp_path_factory.mktemp("warm"), {}
+    """Return a pretraining run and the user's tokenizer for each kind of decoder."""
+    root, runs = tmp_path_factory.mktemp("warm"), {}
     settings = MICRO | {"objective": "clm", "vocab_size": 12, "pack_length": 24, "max_steps": 40}
     settings |= {"word_tokenizer": True, "num_hidden_layers": 2, "validation_sentences": 16}
     for kind in DECODERS:
         stock = save_stock_model(kind, root / kind)
         run = pretrain("shuffle_dyck", root / f"warm-{kind}", architecture=stock, **settings)
-        made[kind] = run, transformers.AutoTokenizer.from_pretrained(stock)
-    return made
+        runs[kind] = run, transformers.AutoTokenizer.from_pretrained(stock)
+    return runs
 
 
 def carried(run, model):
-    """The names of the tensors that `model` has from the run."""
+    """Return the names of the tensors that `model` has taken unchanged from the run."""
     old = dict(transformers.AutoModelForCausalLM.from_pretrained(run.output_dir).named_parameters())
     return {name for name, new in model.named_parameters() if torch.equal(new, old[name])}
 
