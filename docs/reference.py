@@ -1,6 +1,7 @@
-"""`python docs/reference.py` writes what follows from the declarations of the settings.
+"""Run `python docs/reference.py` to regenerate the files that list the settings.
 
-That is docs/settings.md, and the typed keywords of the public functions.
+It writes docs/settings.md, and tilt_hf/config/keywords.py with the typed keywords of the public
+functions. Both follow from the declarations in tilt_hf/config/.
 """
 
 from collections.abc import Iterable
@@ -20,8 +21,9 @@ from tilt_hf.hub.markdown import table
 
 ROOT = Path(__file__).parents[1]
 _PATH = "str | PathLike[str]"
-# The settings that take more in Python than their flags do.
-_WIDER = {
+_TYPE_NAMES = {bool: "true or false", int: "integer", float: "number", str: "string"}
+# These settings accept more types in Python than their flags do.
+_PYTHON_TYPES = {
     "architecture": f"{_PATH} | type | ModelLike",
     "grow_into": f"{_PATH} | ModelLike",
     "encoder": "str | type",
@@ -34,7 +36,7 @@ _WIDER = {
     "lengths": "str | int | Mapping[int, int]",
 }
 _HEADER = '''\
-"""The keywords of the public functions. `python docs/reference.py` writes this file."""
+"""These classes type the public functions' keywords. `python docs/reference.py` writes them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
@@ -47,7 +49,7 @@ if TYPE_CHECKING:
     DatasetLike: TypeAlias = Dataset | IterableDataset | Mapping[str, Dataset | IterableDataset]
     ModelLike: TypeAlias = PreTrainedModel | PreTrainedConfig
     TokenizerLike: TypeAlias = PreTrainedTokenizerBase
-else:  # so that settings load without these libraries
+else:  # Placeholders let the settings load without importing these libraries.
     DatasetLike, ModelLike, TokenizerLike = (
         type(name, (), {}) for name in ("DatasetLike", "ModelLike", "TokenizerLike")
     )
@@ -55,9 +57,16 @@ else:  # so that settings load without these libraries
 _INTRODUCTION = """\
 # Settings
 
-Each is a flag, a keyword of `pretrain` or `transfer`, and a key of a study, unless the study
-decides it. One with no default here is off, or comes from the [preset](pretraining.md#presets)
-or the model. `python docs/reference.py` writes this page.
+This page lists every setting of pretraining and transfer. You can give a setting in three ways:
+
+- as a flag, such as `tilt-hf pretrain --max_steps 500`;
+- as a keyword of `tilt_hf.pretrain` or `tilt_hf.transfer`, such as `max_steps=500`;
+- as a key in a [study file](studies.md), unless the study chooses that setting for each run.
+
+Where the default column is empty and the description gives no default, the setting is off, or
+its value comes from the [preset](pretraining.md#presets), the task or the model. The
+[glossary](glossary.md) defines terms such as *body*, *source* and *control*.
+`python docs/reference.py` generates this page from the code.
 """
 
 
@@ -68,7 +77,7 @@ def _annotation(config: type[Options], name: str) -> str:
     if name.endswith("_column"):
         return "str | int"
     several = f" | Sequence[{kind.__name__}]" if is_tuple else ""
-    return _WIDER.get(name, kind.__name__ + several)
+    return _PYTHON_TYPES.get(name, kind.__name__ + several)
 
 
 def _typed_dict(header: str, config: type[Options], names: Iterable[str]) -> str:
@@ -76,7 +85,7 @@ def _typed_dict(header: str, config: type[Options], names: Iterable[str]) -> str
     return f"\n\nclass {header}, total=False):\n{''.join(lines)}"
 
 
-def _own(config: type[Options], *without: str) -> list[str]:
+def _specific_settings(config: type[Options], *without: str) -> list[str]:
     return [name for name in config.model_fields if name not in (*RunConfig.model_fields, *without)]
 
 
@@ -84,10 +93,10 @@ def keywords() -> str:
     shared = [name for name in RunConfig.model_fields if name not in ("output_dir", "seed")]
     language = ("seed", "vocab_size", "min_length", "max_length", "encoding", *LANGUAGE_SHAPING)
     language += ("perturb", "window")
-    pretraining, transfer = (
-        _own(PretrainConfig, "source", "tokenizer", *CorpusOptions.model_fields),
-        _own(TransferConfig, "model"),
+    pretraining = _specific_settings(
+        PretrainConfig, "source", "tokenizer", *CorpusOptions.model_fields
     )
+    transfer = _specific_settings(TransferConfig, "model")
     classes = [
         ("RunKeywords(TypedDict", RunConfig, shared),
         ("CorpusKeywords(TypedDict", CorpusOptions, CorpusOptions.model_fields),
@@ -107,24 +116,25 @@ def keywords() -> str:
             [n for n in CorpusOptions.model_fields if n not in (*language, "num_sentences")],
         ),
     ]
-    return _HEADER + "".join(_typed_dict(*one) for one in classes)
+    return _HEADER + "".join(_typed_dict(*arguments) for arguments in classes)
 
 
 def _section(config: type[Options], title: str, names: list[str]) -> str:
     rows = []
     for name in names:
-        field, default = config.model_fields[name], config.defaults()[name]
+        field = config.model_fields[name]
+        default = config.defaults()[name]
         kind, is_tuple = value_type(field)
-        values = ", ".join(setting_rules(field).choices) or kind.__name__
+        values = ", ".join(setting_rules(field).choices) or _TYPE_NAMES[kind]
         rows.append(
             [
                 name,
-                f"{values}, or several" if is_tuple else values,
+                f"one or more {values}s" if is_tuple else values,
                 "" if default in (None, ()) else str(default).lower(),
                 str(field.description).replace("`", ""),
             ]
         )
-    return f"\n### {title}\n\n{table(['setting', 'values', 'default', 'meaning'], rows)}\n"
+    return f"\n### {title}\n\n{table(['setting', 'values', 'default', 'description'], rows)}\n"
 
 
 def page() -> str:

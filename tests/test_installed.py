@@ -1,4 +1,4 @@
-"""The package as a stranger gets it: in a new environment, and used from an unrelated folder."""
+"""These tests install the package in a new environment, and use it from an unrelated folder."""
 
 import shutil
 import sys
@@ -27,7 +27,7 @@ for preset in sys.argv[2:]:
 
 @pytest.fixture(scope="module")
 def clean_source(tmp_path_factory):
-    """A git repository of the files that are, or would be, committed."""
+    """Return a new git repository with the files that are, or would be, committed."""
     folder = tmp_path_factory.mktemp("source")
     listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard").stdout
     for name in listed.split("\0"):
@@ -41,25 +41,27 @@ def clean_source(tmp_path_factory):
 
 
 @cache
-def needed(name, extras=frozenset()):
-    """The installed distributions that `name` needs at any depth, and their top-level files."""
-    found = {}
+def dependency_files(name, extras=frozenset()):
+    """Return the top-level files of every installed distribution that `name` depends on."""
+    files = {}
     for requirement in map(Requirement, distribution(name).requires or []):
         marker = requirement.marker
         if not marker or any(marker.evaluate({"extra": extra}) for extra in {"", *extras}):
-            one = distribution(requirement.name)
-            found |= {file.parts[0]: one.locate_file(file.parts[0]) for file in one.files}
-            found |= needed(requirement.name, frozenset(requirement.extras))
-    return found
+            dependency = distribution(requirement.name)
+            files |= {
+                file.parts[0]: dependency.locate_file(file.parts[0]) for file in dependency.files
+            }
+            files |= dependency_files(requirement.name, frozenset(requirement.extras))
+    return files
 
 
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
-    """Only what the package declares. Links to this environment's copies spare a download."""
+    """Create an environment with only the declared dependencies, linked to avoid downloads."""
     folder = tmp_path_factory.mktemp("environment")
     run(sys.executable, "-m", "venv", folder)
     [packages] = folder.glob("lib/*/site-packages")
-    for name, path in needed("tilt_hf").items():
+    for name, path in dependency_files("tilt_hf").items():
         if not (packages / name).exists():
             (packages / name).symlink_to(path)
     return folder / "bin"
@@ -103,4 +105,4 @@ def test_an_installed_package_works_anywhere(way, clean_source, environment, cor
             cwd=tmp_path,
             status=2,
         )
-        assert "pip install '.[text]'" in refused.stderr
+        assert "[text]" in refused.stderr

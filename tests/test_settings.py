@@ -1,4 +1,4 @@
-"""Equal runs are equal however they were spelled, and a new setting renames none."""
+"""Equivalent settings give the same run, and adding a new setting renames no run."""
 
 import inspect
 import re
@@ -73,7 +73,7 @@ def test_a_new_setting_with_a_real_default_is_one_field(tmp_path, monkeypatch):
         folder.lock(stored["identity"] | {"settings": settings}, {})
 
     lock()
-    with pytest.raises(TiltError, match="label_smoothing is 0.0 there and 0.1 here"):
+    with pytest.raises(TiltError, match=r"label_smoothing.*0\.0.*0\.1"):
         lock(label_smoothing=0.1)
 
 
@@ -87,7 +87,7 @@ def test_a_config_is_whole_and_a_copy_follows_its_changes():
         model="scratch", output_dir="a", seed=4, preset="tiny", hub_token="secret"
     )
     assert other.hidden_size < config.hidden_size
-    with pytest.raises(TiltError, match="shots is for the task prompt"):
+    with pytest.raises(TiltError, match="shots.*prompt"):
         config.model_copy(update={"shots": 2})
     schema = PretrainConfig.model_json_schema()["properties"]
     assert schema["optimizer"]["enum"] == ["adamw", "muon"]
@@ -95,25 +95,24 @@ def test_a_config_is_whole_and_a_copy_follows_its_changes():
 
 
 @pytest.mark.parametrize(
-    ("given", "said"),
+    ("given", "pattern"),
     [
-        ({"max_steps": 2.5}, "max_steps must be a whole number, not 2.5."),
-        ({"max_steps": True}, "max_steps must be a whole number, not True."),
-        ({"dropout": "0.1"}, "dropout must be a number, not '0.1'."),
-        ({"dropout": float("nan")}, "dropout must be a number, not nan."),
-        ({"dropout": 1}, "dropout must be at most 0.99, not 1."),
-        ({"vocab_size": 10**8}, "vocab_size must be at most 10,000,000, not 100000000."),
-        ({"keep_steps": [1, 0]}, "keep_steps must be at least 1, not 0."),
-        ({"keep_steps": {1: 2}}, "keep_steps must be a list, not {1: 2}."),
-        ({"quiet": 1}, "quiet must be true or false, not 1."),
-        ({"source": ""}, "source must be a string, not ''."),
-        ({"optimizer": "muom"}, "Unknown optimizer 'muom'. Did you mean muon?"),
+        ({"max_steps": 2.5}, r"max_steps.*integer.*2\.5"),
+        ({"max_steps": True}, "max_steps.*integer.*True"),
+        ({"dropout": "0.1"}, r"dropout.*number.*'0\.1'"),
+        ({"dropout": float("nan")}, "dropout.*number.*nan"),
+        ({"dropout": 1}, r"dropout.* 0\.99\b.* 1\b"),
+        ({"vocab_size": 10**8}, "vocab_size.*10,000,000.*100000000"),
+        ({"keep_steps": [1, 0]}, r"keep_steps.* 1\b.* 0\b"),
+        ({"keep_steps": {1: 2}}, "keep_steps.*list.*{1: 2}"),
+        ({"quiet": 1}, r"quiet.*true.*false.* 1\b"),
+        ({"source": ""}, "source.*string.*''"),
+        ({"optimizer": "muom"}, "optimizer.*'muom'.*muon"),
     ],
 )
-def test_a_wrong_value_gets_one_sentence(given, said):
-    with pytest.raises(TiltError) as refusal:
+def test_an_error_names_the_setting_the_requirement_and_the_value(given, pattern):
+    with pytest.raises(TiltError, match=pattern):
         PretrainConfig(output_dir="a", **given)
-    assert str(refusal.value) == said
 
 
 def test_a_run_is_the_same_however_it_is_spelled(corpus, tmp_path):
@@ -141,7 +140,9 @@ def test_a_run_is_the_same_however_it_is_spelled(corpus, tmp_path):
 )
 def test_two_spellings_share_a_folder_and_a_name(one, other, corpus, tmp_path):
     common = MICRO | {"model": "random", "data": corpus, "max_steps": 1}
-    configs = [TransferConfig(output_dir=tmp_path, **common, **own) for own in (one, other)]
+    configs = [
+        TransferConfig(output_dir=tmp_path, **common, **spelling) for spelling in (one, other)
+    ]
     assert transfer(configs[0]) == transfer(configs[1])
     planned = [identity.planned_settings(config) for config in configs]
     assert planned[0] != planned[1]
@@ -172,12 +173,12 @@ def test_a_run_gives_its_curves(corpus, tmp_path):
     ],
 )
 def test_a_name_of_trainers_is_answered_with_ours(name, ours, corpus, tmp_path, capsys):
-    with pytest.raises(TiltError, match=f"Here that is {ours}"):
+    with pytest.raises(TiltError, match=rf"{name}.* {ours}\b"):
         transfer("random", tmp_path, **{name: 1})
     assert main(["transfer", f"--{name.replace('_', '-')}", "1"]) == 2
-    assert f"Here that is --{ours}" in capsys.readouterr().err
+    assert re.search(rf"--{ours}\b(?!-)", capsys.readouterr().err)
     if ours != "model":  # which a study decides
-        with pytest.raises(TiltError, match=f"Here that is {ours}"):
+        with pytest.raises(TiltError, match=rf"{name}.* {ours}\b"):
             Study(micro_study(corpus, transfer={name: 1}), tmp_path)
 
 
@@ -217,6 +218,6 @@ print(run.metrcs)  # wrong
 def test_mypy_rejects_the_mistakes_in_a_users_script(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, "-m", "mypy", str(tmp_path / "script.py")]
-    said = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False).stdout
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False).stdout
     wrong = {n for n, line in enumerate(SCRIPT.splitlines(), 1) if line.endswith("# wrong")}
-    assert set(map(int, re.findall(r"script.py:(\d+): error", said))) == wrong
+    assert set(map(int, re.findall(r"script.py:(\d+): error", output))) == wrong

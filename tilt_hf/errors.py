@@ -1,4 +1,4 @@
-"""What the package tells a user about their input: errors, and notes on how it was read."""
+"""This module reports errors in a user's input, and notes on how that input was read."""
 
 import difflib
 import importlib
@@ -13,12 +13,13 @@ from types import ModuleType
 from typing import TypeVar, cast
 
 Number = TypeVar("Number", int, float)
-_MOST_LISTED = 30  # names in an error message
-# For each name of `Trainer` or its example scripts: ours, as each command has it, and a remark.
+_MAX_LISTED = 30  # An error message lists at most this many settings.
+# This maps an argument of `Trainer` or its example scripts to our setting and a remark. Where our
+# commands have different names for the setting, spaces separate those names.
 _TRAINERS_NAMES = {
     "bf16": ("mixed_precision", " bf16"),
     "fp16": ("mixed_precision", " fp16"),
-    "per_device_train_batch_size": ("batch_size", ", which counts a whole update on all devices"),
+    "per_device_train_batch_size": ("batch_size", ", which is the total over all devices"),
     "model_name_or_path": ("model architecture", ""),
     "model_revision": ("revision", ""),
     "config_name": ("architecture", ""),
@@ -32,26 +33,39 @@ _TRAINERS_NAMES = {
     "max_seq_length": ("max_length", ""),
     "max_train_samples": ("train_size num_sentences", ""),
     "max_eval_samples": ("num_examples validation_sentences", ""),
-    "warmup_ratio": ("warmup_steps", ", which is a share if it is below 1"),
+    "warmup_ratio": ("warmup_steps", ", which is a fraction of the run if it is below 1"),
     "optim": ("optimizer", ""),
     "no_cuda": ("use_cpu", ""),
     "disable_tqdm": ("quiet", ""),
-    "resume_from_checkpoint": ("output_dir", ": the same command resumes the run in it"),
+    "resume_from_checkpoint": ("output_dir", ". Repeat a command to resume its run"),
 }
 _COLLECTED: ContextVar[list[str] | None] = ContextVar("notes", default=None)
-_PRINTED: deque[str] = deque(maxlen=4)  # a file is often read twice in a row
+_PRINTED: deque[str] = deque(maxlen=4)  # This stops repeats when a file is read twice.
 
 
 class TiltError(ValueError):
-    """A mistake in the user's input. The command line prints it without a traceback."""
+    """tilt_hf raises this error for a problem in the user's settings, data or code.
+
+    It is a subclass of `ValueError`. The command line prints its message without a traceback, and
+    exits with status 2.
+
+    Examples:
+        >>> from tilt_hf import PretrainConfig, TiltError
+        >>> try:
+        ...     PretrainConfig(output_dir="runs/a", max_steps=0)
+        ... except TiltError as error:
+        ...     print(error)
+        max_steps must be at least 1, not 0.
+    """
 
 
 class LocatedError(TiltError):
-    """An error that already starts with its file and line."""
+    """This is an error whose message already starts with a location, such as a file and line."""
 
 
 @contextmanager
 def errors_located_at(where: str) -> Iterator[None]:
+    """Put `where` in front of the message of any `TiltError` that has no location yet."""
     try:
         yield
     except TiltError as error:
@@ -61,6 +75,7 @@ def errors_located_at(where: str) -> Iterator[None]:
 
 
 def require(condition: object, message: str) -> None:
+    """Raise a `TiltError` with `message` unless `condition` is true."""
     if not condition:
         raise TiltError(message)
 
@@ -68,8 +83,8 @@ def require(condition: object, message: str) -> None:
 def checked_number(
     name: str, value: object, kind: type[Number], low: float, high: float = math.inf
 ) -> Number:
-    """`value` as a plain `kind`, which is int or float."""
-    noun, abstract = ("a whole number", Integral) if kind is int else ("a number", Real)
+    """Check that `value` is a number from `low` to `high`, and return it as an int or float."""
+    noun, abstract = ("an integer", Integral) if kind is int else ("a number", Real)
     is_number = isinstance(value, abstract) and not isinstance(value, bool)
     number = cast(Number, value) if is_number else math.nan
     require(math.isfinite(number), f"{name} must be {noun}, not {value!r}.")
@@ -79,26 +94,32 @@ def checked_number(
 
 
 def suggest_setting(name: str, known: Collection[str], prefix: str = "") -> str:
-    """A sentence, if `name` is what `transformers` calls one of the settings in `known`."""
+    """Return a sentence that names our setting for the `Trainer` argument `name`.
+
+    The result is empty if none of the settings in `known` corresponds to that argument.
+    """
     names, remark = _TRAINERS_NAMES.get(name, ("", ""))
-    ours = next((prefix + one for one in names.split() if prefix + one in known), None)
-    return f"Here that is {ours}{remark}." if ours else ""
+    setting = next((prefix + option for option in names.split() if prefix + option in known), None)
+    return f"In tilt_hf, use {setting}{remark}." if setting else ""
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> TiltError:
-    """The error for a name that is not in `known`, with the closest ones or else all of them."""
+    """Return the error for a name that is not in `known`.
+
+    The message suggests the closest known names, or lists them all if none is close.
+    """
     known = list(known)
-    if cure := suggest_setting(str(name), known):
-        return TiltError(f"Unknown {kind} {name!r}. {cure}")
+    if advice := suggest_setting(str(name), known):
+        return TiltError(f"Unknown {kind} {name!r}. {advice}")
     close = difflib.get_close_matches(str(name), known, n=3, cutoff=0.6)
-    cure = f"Did you mean {' or '.join(close)}?" if close else f"Choose from: {', '.join(known)}."
-    if not close and len(known) > _MOST_LISTED and kind == "setting":
-        cure = "docs/settings.md lists the settings, and so does `--help`."
-    return TiltError(f"Unknown {kind} {name!r}. {cure}")
+    advice = f"Did you mean {' or '.join(close)}?" if close else f"Choose from: {', '.join(known)}."
+    if not close and len(known) > _MAX_LISTED and kind == "setting":
+        advice = "See `--help` or docs/settings.md for the list of settings."
+    return TiltError(f"Unknown {kind} {name!r}. {advice}")
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or name the extra that installs it."""
+    """Import an optional dependency, or raise an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -115,12 +136,12 @@ def one_line_message(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("can't allocate memory", "bad_alloc", "out of memory", "Cannot allocate memory")
-    return isinstance(error, MemoryError) or any(words in str(error) for words in signs)
+    phrases = ("can't allocate memory", "bad_alloc", "out of memory", "Cannot allocate memory")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
 
 
 def add_note(message: str) -> None:
-    """Add to the notes that are being collected, or else print it."""
+    """Print a note for the user, or store it if `collecting_notes` is active."""
     if (collected := _COLLECTED.get()) is None:
         if message not in _PRINTED:
             _PRINTED.append(message)
@@ -131,6 +152,7 @@ def add_note(message: str) -> None:
 
 @contextmanager
 def collecting_notes() -> Iterator[list[str]]:
+    """Yield a list that receives the notes from `add_note`, instead of printing them."""
     collected: list[str] = []
     token = _COLLECTED.set(collected)
     try:
@@ -140,6 +162,7 @@ def collecting_notes() -> Iterator[list[str]]:
 
 
 def join_names(names: Iterable[str], most: int = 10) -> str:
+    """Join up to `most` names with commas, and say how many more there are."""
     names = list(names)
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more

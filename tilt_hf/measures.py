@@ -1,4 +1,7 @@
-"""What a score was measured on, which scores compare, which one wins, and what it cost."""
+"""This module records what a score was measured on, and decides which scores are comparable.
+
+It also selects the best candidate of a search, and estimates the cost of training.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,33 +17,38 @@ _MEANINGS = {
     "context_length": "contexts",
     "ends_scored": "ways to treat the end of a sentence",
     "vocabulary_sha256": "vocabularies",
-    "scoring_rules": "releases' rules of scoring",
+    "scoring_rules": "scoring rules (of different releases)",
 }
 
 
 @dataclass(frozen=True)
 class Measure:
-    """Of one split. Each value stands among the metrics, as `test_text_sha256` does."""
+    """A `Measure` records what the scores of one split were measured on.
 
-    text_sha256: str  # the same in any order of the examples, and under any model
+    Each value is stored among the run's metrics, under a key such as `test_text_sha256`.
+    """
+
+    text_sha256: str  # This digest depends on neither the order of the examples nor the model.
     bytes: int | None = None
-    ends_scored: bool | None = None  # whether the end of a sentence is a target
-    vocabulary_sha256: str | None = None  # where a score is for each token
+    ends_scored: bool | None = None  # Whether the model is scored on predicting sentence ends.
+    vocabulary_sha256: str | None = None  # This is set for scores that are per token.
 
     def metrics(self) -> Json:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
 def measure_differences(runs: Sequence[Json], split: str, metric: str) -> str:
-    """What the runs' scores differ in, such as `contexts`. Empty if they compare."""
+    """Return what makes the runs' scores incomparable, such as "contexts", or else ""."""
     if METRICS[metric].is_across_texts:
         return ""
     if all(f"{split}_text_sha256" in run["metrics"] for run in runs):
-        found = [_measure_of(run, split) for run in runs]
+        measures = [_measure_of(run, split) for run in runs]
     else:
-        found = [_data_of(run, split) for run in runs]
+        measures = [_data_of(run, split) for run in runs]
     keys = [key for key in _MEANINGS if key != "vocabulary_sha256" or METRICS[metric].is_per_token]
-    differing = (key for key in keys if any(one.get(key) != found[0].get(key) for one in found))
+    differing = (
+        key for key in keys if any(other.get(key) != measures[0].get(key) for other in measures)
+    )
     return " and ".join(_MEANINGS[key] for key in differing)
 
 
@@ -50,7 +58,7 @@ def _measure_of(run: Json, split: str) -> Json:
 
 
 def _data_of(run: Json, split: str) -> Json:
-    """Describe a score by its run's data, for runs that do not all record a `Measure`."""
+    """Describe what a score was measured on from the run's data, if it has no `Measure`."""
     data, metrics = run["data"], run["metrics"]
     return {
         "text_sha256": [data.get("sha256", {}).get(split), run["settings"].get("num_examples")],
@@ -61,7 +69,7 @@ def _data_of(run: Json, split: str) -> Json:
 
 
 def describe_measure(metrics: Json, split: str) -> str:
-    """A sentence on what the scores of `split` were measured on. Empty if that is not known."""
+    """Return a sentence on what the scores of `split` were measured on, or "" if unknown."""
     if not (digest := metrics.get(f"{split}_text_sha256")):
         return ""
     size = f"{metrics[f'{split}_bytes']:,} bytes and " if f"{split}_bytes" in metrics else ""
@@ -69,25 +77,28 @@ def describe_measure(metrics: Json, split: str) -> str:
     if "context_length" in metrics:
         parts.append(f"the context is {metrics['context_length']:,} tokens")
     if (ends := metrics.get(f"{split}_ends_scored")) is not None:
-        parts.append(f"end tokens {'count' if ends else 'do not count'}")
+        parts.append(f"end-of-sentence tokens are {'scored' if ends else 'not scored'}")
     return "; ".join(parts) + "."
 
 
 def best_on_validation(scores: Mapping[Candidate, Sequence[float]], metric: Metric) -> Candidate:
-    """How every search chooses: by the most runs that finished, then their mean, then its order."""
+    """Return the candidate with the most finished runs, and among those the best mean score.
+
+    A tie goes to the earliest candidate. Every search over settings selects in this way.
+    """
 
     def rank(candidate: Candidate) -> tuple[int, float]:
-        own = scores[candidate]
-        return len(own), metric.sign * fmean(own or [0])
+        values = scores[candidate]
+        return len(values), metric.sign * fmean(values or [0])
 
     return max(scores, key=rank)
 
 
 def flop_per_token(compute: Json) -> int:
-    """Of training: 6 for each parameter, but for tables that are only looked up in."""
+    """Estimate the training FLOP per token, as 6 for each parameter outside lookup tables."""
     return 6 * (compute.get("multiplied_parameters") or compute["parameters"])
 
 
 def scalar_metrics(metrics: Json) -> dict[str, int | float]:
-    """The scores and counts, without tables and without what `describe_measure` says."""
+    """Return the metrics that are plain numbers, leaving out tables, digests and booleans."""
     return {name: value for name, value in metrics.items() if type(value) in (int, float)}

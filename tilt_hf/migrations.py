@@ -1,8 +1,9 @@
-"""Lifts the files of an older run folder to today's form. `runs` calls this as it reads them.
+"""This module converts the files of older run folders to the current format as they are read.
 
-Run folder 1 recorded less, and scored some tasks by other rules. Checkpoint 1 kept a transfer's
-optimizer in `Trainer`'s own file. `data/first_format` rebuilds the splits of run folder 1, and
-`study/migrations` lifts older study folders.
+Format 1 of the run folder recorded less, and scored some tasks by different rules. Format 1 of the
+checkpoint kept a transfer's optimizer state in the file that `Trainer` writes. Elsewhere,
+`data/first_format` rebuilds the splits of such runs, and `study/migrations` converts older study
+folders.
 """
 
 from collections.abc import Iterable
@@ -16,15 +17,17 @@ from tilt_hf.storage import Json
 if TYPE_CHECKING:
     from torch import Tensor
 
-_RESCORED_TASKS = ("pairs", "prompt", "lm_score")  # whose ends, shots and text have changed
-_LESSONS = ("previous_word", "repeats", "phrases")  # which choose their own targets
+# These tasks have since changed how they treat sentence ends, choose shots or read text.
+_RESCORED_TASKS = ("pairs", "prompt", "lm_score")
+_LESSONS = ("previous_word", "repeats", "phrases")  # These languages choose their own targets.
 _USUAL_LENGTHS = {"min_length": 6, "max_length": 60}
 
 
 def lift_record(record: Json) -> Json:
-    """Return a `run.json` of format 1 with the values that today's config would have resolved.
+    """Return a `run.json` of format 1 with the values that a current config would resolve.
 
-    It also gets `caveat`, which explains a change of its data's digest, and `cannot_resume`.
+    The result also has `caveat`, a sentence that explains why the digest of the run's data may have
+    changed, and `cannot_resume`, which is true if the run's rules have changed since.
     """
     identity = record["identity"]
     settings = identity["settings"]
@@ -33,10 +36,11 @@ def lift_record(record: Json) -> Json:
     source = identity.get("source", {})
     if source.get("kind") == "corpus":
         identity["source"] = {k: v for k, v in source.items() if v != _USUAL_LENGTHS.get(k)}
-    # A checkpoint holds its shuffled body, but a learning rate yet to be tried would get another.
+    # A checkpoint holds its shuffled body, but the remaining learning rates would now train on a
+    # body that is shuffled differently.
     shuffles_again = settings.get("control") == "shuffled" and settings.get("learning_rates")
     return record | {
-        "caveat": " An earlier release made the run, and may have read its data otherwise.",
+        "caveat": " An earlier release made the run, and may have read its data differently.",
         "cannot_resume": bool(
             settings.get("task") in (*_RESCORED_TASKS, "retrieval") or shuffles_again
         ),
@@ -44,13 +48,13 @@ def lift_record(record: Json) -> Json:
 
 
 def lift_results(results: Json) -> Json:
-    """Return a `results.json` of format 1 with what later results and configs say of themselves."""
+    """Return a `results.json` of format 1 with the fields that later formats record."""
     added: Json = {"fingerprints_cover_pretraining": False, "trained_on": _training_format(results)}
     if results["kind"] == "transfer":
         added["caveats"] = [
-            "An earlier release made this run, and its scores stand as they were. They follow "
-            "that release's splits and controls: see CHANGELOG.md, or run it again in a new "
-            "output_dir."
+            "An earlier release made this run, and its scores have not been recomputed. They "
+            "follow that release's splits and controls. See CHANGELOG.md for what changed, or "
+            "run it again in a new output_dir."
         ]
     if results["settings"].get("task") in _RESCORED_TASKS:
         added["scoring_rules"] = "run folder 1"
@@ -75,15 +79,23 @@ def _training_format(results: Json) -> Json:
 def lift_moments(
     checkpoint: Path, parameters: Iterable[tuple[str, "Tensor"]]
 ) -> dict[str, "Tensor"]:
-    """Read the optimizer's moments of checkpoint 1, by the names of their parameters.
+    """Read the optimizer's moments from a checkpoint of format 1, keyed by parameter name.
 
-    That format numbers the trainable parameters, with the matrices first.
+    That format identifies the trainable parameters by number, with the matrices first.
     """
     import torch
 
     try:
         state = torch.load(checkpoint / "optimizer.pt", "cpu", weights_only=True)["state"]
     except UnpicklingError as error:
-        raise TiltError(f"{checkpoint / 'optimizer.pt'} holds more than tensors.") from error
-    names = [n for n, p in sorted(parameters, key=lambda one: one[1].ndim <= 1) if p.requires_grad]
-    return {f"{names[i]}:{kind}": v for i, kinds in state.items() for kind, v in kinds.items()}
+        raise TiltError(
+            f"{checkpoint / 'optimizer.pt'} holds more than tensors, so it is not safe to load. "
+            "Run again in a new output_dir."
+        ) from error
+    matrices_first = sorted(parameters, key=lambda item: item[1].ndim <= 1)
+    names = [name for name, parameter in matrices_first if parameter.requires_grad]
+    return {
+        f"{names[index]}:{kind}": moment
+        for index, moments in state.items()
+        for kind, moment in moments.items()
+    }

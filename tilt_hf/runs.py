@@ -1,4 +1,4 @@
-"""A run folder: who may write to it, which run it belongs to, its checkpoints and its results."""
+"""This module manages a run folder: its lock, its identity, its checkpoints and its results."""
 
 import json
 import logging
@@ -37,21 +37,27 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_KEPT = 2  # the newest, and one to fall back on
+_KEPT_CHECKPOINTS = 2  # A run keeps its newest checkpoint, and one to fall back on.
 FORMAT_VERSION = 2
-RECORD, RESULTS, HISTORY = "run.json", "results.json", "history.json"
+RECORD = "run.json"
+RESULTS = "results.json"
+HISTORY = "history.json"
 MOMENTS = "optimizer.safetensors"
-_LOCK, WEIGHTS = ".lock", "weights_sha256"
+_LOCK = ".lock"
+WEIGHTS = "weights_sha256"
 _OTHER_READING = (
-    " If the data is the same, the release that began the run read it in another way. CHANGELOG.md "
-    "says which flags give that reading."
+    " If the data has not changed, then the release that started the run read it differently. "
+    "CHANGELOG.md lists the flags that restore the earlier behaviour."
 )
 
-Results = Json  # the content of results.json
+Results = Json  # This is the content of results.json.
 
 
 class Checkpoints:
-    """The `checkpoint-N/` folders. One counts only if its manifest matches its files."""
+    """This class manages a run's `checkpoint-N/` folders.
+
+    A checkpoint is used only if its files match the digests in its manifest.
+    """
 
     def __init__(self, run: Path) -> None:
         self.run = run
@@ -61,7 +67,7 @@ class Checkpoints:
 
     @contextmanager
     def writing(self, step: int) -> Iterator[Path]:
-        """A folder to fill, which becomes the checkpoint of `step` if nothing goes wrong."""
+        """Yield an empty folder, which becomes the checkpoint of `step` if the block succeeds."""
         folder = self._staging()
         try:
             yield folder
@@ -76,18 +82,22 @@ class Checkpoints:
         return folder
 
     def commit(self, folder: Path, step: int) -> None:
-        """Write the manifest of `folder`, give it its name, and drop the older checkpoints."""
+        """Turn `folder` into the checkpoint of `step`, and delete the older checkpoints."""
         write_manifest(folder)
         folder.rename(self.path(step))
-        for old in self._newest_first()[_KEPT:]:
+        for old in self._newest_first()[_KEPT_CHECKPOINTS:]:
             self._remove(old)
 
     def resume_point(self) -> Path | None:
-        """The newest intact checkpoint. Broken ones after it are removed."""
+        """Return the newest intact checkpoint, if any, and delete damaged ones that are newer."""
         for folder in self._newest_first():
             if verify_manifest(folder):
                 return folder
-            logger.warning("%s is incomplete or damaged, so the run goes back further.", folder)
+            logger.warning(
+                "%s is incomplete or damaged, so the run goes back to an earlier checkpoint, or "
+                "starts again if there is none.",
+                folder,
+            )
             self._remove(folder)
         return None
 
@@ -97,12 +107,14 @@ class Checkpoints:
 
     def _remove(self, folder: Path) -> None:
         trash = self._staging()
-        folder.rename(trash / "old")  # it vanishes at once, however long deleting takes
+        folder.rename(trash / "old")  # Renaming is atomic, while deleting may be interrupted.
         shutil.rmtree(trash)
 
     def _newest_first(self) -> list[Path]:
-        found = [path for path in self.run.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name)]
-        return sorted(found, key=checkpoint_step, reverse=True)
+        folders = [
+            path for path in self.run.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name)
+        ]
+        return sorted(folders, key=checkpoint_step, reverse=True)
 
 
 def checkpoint_step(checkpoint: Path) -> int:
@@ -121,7 +133,10 @@ def saved_moments(
 
 
 def open_stored_results(stored: Json) -> Results:
-    """Return a run's stored results in today's form, and make its own tasks and controls known."""
+    """Return stored results in the current format, and register their user-defined tasks.
+
+    User-defined controls are registered too. Both are known only by their descriptions.
+    """
     if descriptions := stored.get("extensions"):
         add_stored_extensions(descriptions)
     return migrations.lift_results(stored) if stored["format_version"] == 1 else stored
@@ -129,17 +144,44 @@ def open_stored_results(stored: Json) -> Results:
 
 @dataclass(frozen=True)
 class RunResult:
-    """A finished run. `results` is its `results.json`."""
+    """A `RunResult` is a finished run, as `pretrain` and `transfer` return it.
+
+    It is path-like, so you can pass it wherever its folder is accepted. Printing it shows its
+    scores.
+
+    Attributes:
+        output_dir: The run folder, which holds the trained model.
+        results: The content of the run's `results.json`, with its settings, inputs and scores.
+
+    Examples:
+        >>> from tilt_hf import pretrain
+        >>> run = pretrain("zipf", "runs/zipf", preset="tiny", max_steps=10, quiet=True)
+        >>> loss = run.metrics["validation_loss"]
+    """
 
     output_dir: Path
     results: Json
 
     @property
     def metrics(self) -> Json:
+        """Return the run's scores by name, such as `validation_loss` or `test_perplexity`."""
         return self.results["metrics"]
 
     def curves(self) -> "pd.DataFrame":
-        """The logged losses, learning rates and validation scores, by step."""
+        """Return the losses, learning rates and validation scores that the run logged.
+
+        Returns:
+            A table that is indexed by step, with a column for each logged quantity. A cell is NaN
+            where that quantity was not logged at that step.
+
+        Raises:
+            TiltError: If the run logged no training, as when it only scored a model.
+
+        Examples:
+            >>> from tilt_hf import pretrain
+            >>> run = pretrain("zipf", "runs/zipf", preset="tiny", max_steps=10, quiet=True)
+            >>> losses = run.curves()["validation_loss"].dropna()
+        """
         import pandas as pd
 
         path = self.output_dir / HISTORY
@@ -150,18 +192,21 @@ class RunResult:
     def __str__(self) -> str:
         scores = scalar_metrics(self.metrics)
         width = max(map(len, scores), default=0)
-        lines = [
-            f"{n:{width}}  {v:{',' if isinstance(v, int) else '.4f'}}" for n, v in scores.items()
-        ]
+        lines = []
+        for name, value in scores.items():
+            number_format = "," if isinstance(value, int) else ".4f"
+            lines.append(f"{name:{width}}  {value:{number_format}}")
         lines += filter(None, [describe_measure(self.metrics, "test")])
         return "\n".join([*lines, f"The finished run is in {self.output_dir}"])
 
     def __fspath__(self) -> str:
-        """So that a result serves wherever its folder does."""
+        """Return the run folder's path, so that the result can be used in place of it."""
         return str(self.output_dir.absolute())
 
 
 class RunFolder:
+    """A `RunFolder` reads, locks and finishes the `output_dir` of one run."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.checkpoints = Checkpoints(self.path)
@@ -177,32 +222,38 @@ class RunFolder:
 
     @property
     def format_version(self) -> int:
-        """The version of the run in this folder, or today's if there is none yet."""
+        """Return the format version of the stored run, or the current one for a new folder."""
         return self._stored().get("format_version", FORMAT_VERSION)
 
     @property
     def stored_data(self) -> Json | None:
-        """The identity of the source or the data of the run in this folder, if there is a run."""
+        """Return the recorded identity of the stored run's source or data, if there is a run."""
         identity = self._stored().get("identity", self._stored())
         return identity.get("source") or identity.get("data")
 
     @property
     def stored_task(self) -> str | None:
-        """The task of the transfer in this folder, if there is one."""
+        """Return the task of the transfer in this folder, if there is one."""
         return self._stored().get("identity", self._stored()).get("settings", {}).get("task")
 
     def _stored(self) -> Json:
         for file in filter(Path.is_file, (self.path / RECORD, self.path / RESULTS)):
-            with suppress(TiltError):  # whatever reads it next says what is wrong
+            with suppress(TiltError):  # The next reader of the file reports the problem.
                 return read_versioned(file, FORMAT_VERSION)
         return {}
 
     def changed_data_message(self, name: str) -> str:
         caveat = self.record().get("caveat", _OTHER_READING) if self.is_started else ""
-        return f"{name} has changed since this run.{caveat} Restore it, or give other --data."
+        return (
+            f"{name} has changed since this run.{caveat} Restore the original data, or give other "
+            "data with --data."
+        )
 
     def require_intact(self) -> None:
-        """Damage inside a weights file would otherwise load, and give other scores."""
+        """Refuse weights files that no longer match the digests in the run's results.
+
+        A damaged file could otherwise load without an error and give different scores.
+        """
         stored = self.finished_results().get(WEIGHTS, {})
         for path in self.path.glob("*.safetensors"):
             require(
@@ -212,28 +263,35 @@ class RunFolder:
             )
 
     def finished_results(self) -> Results:
-        """Empty for any other model, whose folder may hold another tool's results.json."""
+        """Return the results of the finished run here, or an empty dictionary if there is none.
+
+        The folder of some other model may hold another tool's `results.json`, which is ignored.
+        """
         if not self.is_finished:
             return {}
         is_ours = self.is_started or b'"format_version"' in (self.path / RESULTS).read_bytes()[:99]
         return self.result().results if is_ours else {}
 
     def record(self) -> Json:
-        """`run.json`: the identity, and every setting as it was given, local paths included."""
+        """Return `run.json`, which has the run's identity and its settings with local paths."""
         record = read_versioned(self.path / RECORD, FORMAT_VERSION)
         return migrations.lift_record(record) if record["format_version"] == 1 else record
 
     def result(self) -> RunResult:
         require(self.path.is_dir(), f"There is no folder {self.path}.")
         if not self.is_finished:
-            cause = "is unfinished: run its command again" if self.is_started else "is not a run"
+            cause = (
+                "is unfinished. Run its command again to finish it"
+                if self.is_started
+                else "is not a run folder. Give the output_dir of a finished run"
+            )
             raise TiltError(f"{self.path} has no {RESULTS}, so it {cause}.")
         return RunResult(
             self.path, open_stored_results(read_versioned(self.path / RESULTS, FORMAT_VERSION))
         )
 
     def lock(self, identity: Json, settings: Json) -> None:
-        """Check that the folder is free or holds this very run. Lock it unless that is finished."""
+        """Check that the folder is empty or holds this same run, and lock it unless it finished."""
         identity = json.loads(json.dumps(identity))
         self._check_identity(identity)
         if self.is_finished:
@@ -248,7 +306,7 @@ class RunFolder:
                 raise TiltError(
                     f"Another process is training in {self.path}. Wait, or use another output_dir."
                 ) from None
-        self._check_identity(identity)  # another process may have got in before the lock
+        self._check_identity(identity)  # Another process may have started before we got the lock.
         require(
             not (self.is_started and self.record().get("cannot_resume")),
             f"An earlier release started the run in {self.path}, under rules that have changed "
@@ -261,14 +319,15 @@ class RunFolder:
         self._lock.release()
 
     def build_results(self, outcome: Json, model: Path | None = None) -> Json:
-        """The content of `results.json`, for the model that is saved here or in `model`."""
-        record, files = self.record(), sorted((model or self.path).glob("*.safetensors"))
+        """Return the content of `results.json` for the model in this folder, or in `model`."""
+        record = self.record()
+        files = sorted((model or self.path).glob("*.safetensors"))
         results = {"format_version": record["format_version"]} | record["identity"] | outcome
         results[WEIGHTS] = {path.name: file_digest(path) for path in files}
         return json.loads(json.dumps(results))
 
     def finish(self, results: Json, history: list[Json]) -> None:
-        """Write `results.json`, which marks the run as finished, once all else is on disk."""
+        """Flush the run's files, write `results.json` to mark it finished, and clean up."""
         write_json(self.path / HISTORY, history)
         for path in self.path.iterdir():
             if path.suffix in (".safetensors", ".json"):
@@ -278,32 +337,32 @@ class RunFolder:
         for index in takewhile(lambda index: self.trial(index).is_dir(), count()):
             Checkpoints(self.trial(index)).clear()
             shutil.rmtree(self.trial(index) / "done", ignore_errors=True)
-            with suppress(OSError):  # a tracker may have left its files there
+            with suppress(OSError):  # An experiment tracker may have left files there.
                 self.trial(index).rmdir()
 
     def any_checkpoint(self) -> Path | None:
-        """An intact one, of the run or of any of its learning rates."""
-        found = (*self.path.glob("checkpoint-*"), *self.path.glob("trial-*/checkpoint-*"))
-        return next(filter(verify_manifest, sorted(found)), None)
+        """Return an intact checkpoint of the run or of one of its learning rate trials, if any."""
+        folders = (*self.path.glob("checkpoint-*"), *self.path.glob("trial-*/checkpoint-*"))
+        return next(filter(verify_manifest, sorted(folders)), None)
 
     def snapshot(self, step: int) -> Path:
-        """Where `keep_steps` keeps a step's model, as a finished run of its own."""
+        """Return the folder in which `keep_steps` saves the model of `step` as a finished run."""
         return self.path / f"step-{step}"
 
     def trial(self, index: int) -> Path:
-        """Where one of several learning rates trains."""
+        """Return the folder in which the run trains with the learning rate at `index`."""
         return self.path / f"trial-{index}"
 
     def _check_identity(self, identity: Json) -> None:
         if self.is_started:
-            stored, wanted = map(with_defaults, (self.record()["identity"], identity))
-            changes = "; ".join(identity_differences(stored, wanted))
-            usual = _OTHER_READING if re.search(r"(data|source)\.sha256", changes) else ""
-            caveat = self.record().get("caveat", usual) if "sha256" in changes else ""
+            stored, current = map(with_defaults, (self.record()["identity"], identity))
+            changes = "; ".join(identity_differences(stored, current))
+            default_caveat = _OTHER_READING if re.search(r"(data|source)\.sha256", changes) else ""
+            caveat = self.record().get("caveat", default_caveat) if "sha256" in changes else ""
             require(
                 not changes,
                 f"{self.path} holds a run with other settings: {changes}.{caveat} Use another "
-                "output_dir, or that run's settings.",
+                "output_dir, or give the settings of the run that is stored there.",
             )
         elif self.path.exists():
             require(self.path.is_dir(), f"output_dir {self.path} is a file, not a folder.")

@@ -1,4 +1,4 @@
-"""Atomic writes, versioned JSON, digests and manifests."""
+"""This module writes files atomically, reads versioned JSON, and computes digests and manifests."""
 
 import hashlib
 import json
@@ -13,13 +13,16 @@ from filelock import FileLock
 
 from tilt_hf.errors import TiltError, require
 
-Json = dict[str, Any]  # an object as `json` reads and writes it
+Json = dict[str, Any]  # This is a JSON object, as `json` reads and writes it.
 
-PARTIAL, MANIFEST = ".partial", "seal.json"
-CHECKPOINT_VERSION = 2  # in 1, a transfer kept its state in the files of `Trainer`
+PARTIAL = ".partial"
+MANIFEST = "seal.json"
+CHECKPOINT_VERSION = 2  # In version 1, a transfer kept its state in the files of `Trainer`.
 
 
 class NewerFormatError(TiltError):
+    """This error means that a later release of tilt_hf wrote a file, in a newer format."""
+
     def __init__(self, where: object, version: int, newest: int) -> None:
         super().__init__(
             f"{where} has format version {version}, but this tilt_hf reads versions up to "
@@ -29,7 +32,7 @@ class NewerFormatError(TiltError):
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """Turns the system's refusal into an error that names the place."""
+    """Convert an `OSError` in the block into a `TiltError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -38,9 +41,9 @@ def writing_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A temporary path to write, which takes the place of `path` once it is written and flushed."""
+    """Yield a temporary path to write to, then flush that file and rename it to `path`."""
     temporary = path.with_name(f".{path.name}{PARTIAL}")
-    temporary.unlink(missing_ok=True)  # a link here would send the write elsewhere
+    temporary.unlink(missing_ok=True)  # A symbolic link here would redirect the write.
     try:
         yield temporary
         sync_to_disk(temporary)
@@ -68,7 +71,10 @@ def write_json(path: Path, value: object) -> None:
 
 
 def require_no_links_out(folder: Path, pattern: str = "**/*") -> None:
-    """A stranger's folder could otherwise make us write, or delete, somewhere else."""
+    """Refuse a folder that contains a symbolic link to somewhere outside it.
+
+    Otherwise a folder from an untrusted source could make a run write or delete files elsewhere.
+    """
     inside = folder.resolve()
     for path in folder.glob(pattern):
         require(
@@ -78,7 +84,7 @@ def require_no_links_out(folder: Path, pattern: str = "**/*") -> None:
 
 
 def read_versioned(path: Path, newest: int) -> Json:
-    """A JSON object of ours, refused by name if a later release wrote it."""
+    """Read a JSON file that tilt_hf wrote, and refuse a format version above `newest`."""
     try:
         value = json.loads(path.read_text(encoding="utf-8"))
         is_newer = value["format_version"] > newest
@@ -95,7 +101,7 @@ def file_digest(path: Path) -> str:
 
 
 def code_digests(folder: Path, *patterns: str) -> list[str]:
-    """Of our own modules, so that an edit to one gets a new cache."""
+    """Return the digests of the matching source files, so that editing one invalidates a cache."""
     return [file_digest(path) for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
@@ -104,7 +110,10 @@ def value_digest(value: object) -> str:
 
 
 def cache_folder(*parts: str) -> Path:
-    """A folder under `TILT_HF_CACHE`, which is `tilt_hf` in the Hugging Face home by default."""
+    """Create and return a folder in the cache.
+
+    The cache is `TILT_HF_CACHE` if that is set, and otherwise `tilt_hf` in the Hugging Face home.
+    """
     xdg = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     home = os.environ.get("HF_HOME") or f"{xdg}/huggingface"
     folder = (
@@ -115,7 +124,7 @@ def cache_folder(*parts: str) -> Path:
 
 
 def write_manifest(folder: Path) -> None:
-    """Flush the folder's files, then list their digests, so that damage to any of them shows."""
+    """Flush a folder's files to disk and record their digests, so that damage can be detected."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     for path in files:
         sync_to_disk(path)
@@ -124,7 +133,10 @@ def write_manifest(folder: Path) -> None:
 
 
 def verify_manifest(folder: Path) -> bool:
-    """A later release's manifest is an error, so that its folder is not taken for a broken one."""
+    """Return whether a folder's files match the digests in its manifest.
+
+    A manifest from a later release raises an error, so that its folder is not treated as damaged.
+    """
     try:
         digests = read_versioned(folder / MANIFEST, CHECKPOINT_VERSION)["sha256"]
         return all(
@@ -138,7 +150,7 @@ def verify_manifest(folder: Path) -> bool:
 
 
 def cached_folder(kind: str, key: object, build: Callable[[Path], None]) -> Path:
-    """The cache's folder for `key`. `build` fills it, if it is missing or damaged."""
+    """Return the cache folder for `key`, calling `build` to fill it if it is missing or damaged."""
     folder = cache_folder(kind) / value_digest(key)[:32]
     with FileLock(folder.with_suffix(".lock")):
         if not verify_manifest(folder):

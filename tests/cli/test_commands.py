@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 
 import pytest
@@ -68,37 +69,39 @@ def test_transfer_then_evaluate_offline(pretrained, corpus, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("command", "message"),
+    ("command", "pattern"),
     [
-        ("pretrian", "Did you mean pretrain?"),
-        ("sample zipff", "Did you mean zipf?"),
-        ("sample zipf --split valid", "Did you mean validation?"),
-        ("sample zipf -n 0", "-n must be at least 1"),
-        ("pretrain --lerning-rate 1", "Did you mean --learning_rate?"),
-        ("pretrain --max_steps few", "invalid int value: 'few'"),
-        ("pretrain --encoder gru", "Choose from: transformer, lstm"),
-        ("transfer --output_dir x", "Give model"),
-        ("transfer --model random", "Give output_dir"),
-        ("evaluate .", "is not a run"),
+        ("pretrian", "'pretrian'.*pretrain"),
+        ("sample zipff", r"'zipff'.*zipf\b"),
+        ("sample zipf --split valid", "'valid'.*validation"),
+        ("sample zipf -n 0", r"-n .* 1\b.* 0\b"),
+        ("pretrain --lerning-rate 1", "--lerning-rate.*--learning_rate"),
+        ("pretrain --max_steps few", "--max_steps.*'few'"),
+        ("pretrain --encoder gru", "'gru'.*transformer, lstm"),
+        ("transfer --output_dir x", r"model\b.*required"),
+        ("transfer --model random", "output_dir.*required"),
+        ("evaluate .", "results.json|config.json"),
     ],
 )
-def test_a_mistake_ends_in_a_sentence_and_status_2(command, message, capsys):
+def test_a_mistake_ends_in_one_line_and_status_2(command, pattern, capsys):
     assert main(command.split()) == 2
     error = capsys.readouterr().err
-    assert message in error
+    assert re.search(pattern, error)
     assert error.count("\n") == 1
 
 
 def test_quickstart(in_process, corpus, tmp_path, capsys):
-    """On a short text in place of Python's documentation, which the test of the wheel reads."""
+    """A short text replaces Python's documentation here. `test_installed.py` uses the real one."""
     (tmp_path / "python_docs.txt").write_text((corpus / "train.txt").read_text())
     assert main(["quickstart", "--output_dir", str(tmp_path), "--max_steps", "2"]) == 0
     shown = capsys.readouterr().out
     runs = Study.open(tmp_path).results()
     assert runs["source"].value_counts().tolist() == [3, 3, 3]
     means = runs.groupby("source")["test_perplexity"].mean()
-    assert f"the same weights, shuffled    {means['shuffled/markov_topics']:.1f} ±" in shown
-    assert shown.count("the claim “markov_topics helps") == 2
+    assert re.search(rf"shuffled.* {means['shuffled/markov_topics']:.1f} ±", shown)
+    verdicts = Study.open(tmp_path).verdicts()
+    assert len(verdicts) == 2
+    assert all(verdict in shown for verdict in verdicts.values())
 
 
 def test_documentation_keeps_prose_and_drops_code():

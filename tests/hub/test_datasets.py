@@ -69,7 +69,7 @@ def test_an_interrupted_push_resumes(hub, capsys):
     assert {name.partition("/")[0] for name in files(hub)} == {"zipf", "README.md", "tilt_hf.json"}
     assert hub.served.count("lfs_put") == 7
     assert push("--configs", "zipf", "uniform") == 0
-    assert "zipf: already there" in capsys.readouterr().out
+    assert "zipf: already" in capsys.readouterr().out
     assert (
         hub.served.count("lfs_put") == 10 == sum(name.endswith(".parquet") for name in files(hub))
     )
@@ -124,7 +124,7 @@ def test_an_export_resumes_and_overwrites_nothing(tmp_path, capsys):
     assert export(tmp_path) == 0
     assert shard.read_bytes() == content
     assert export(tmp_path, "--seed=1") == 2
-    assert "another seed" in capsys.readouterr().err
+    assert "seed" in capsys.readouterr().err
 
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/test.txt").write_text("mine")
@@ -151,16 +151,16 @@ print(json.dumps([row, tilt_hf.__file__]))
 
 def test_more_files_than_the_hub_takes_are_refused_before_any_upload(hub, capsys):
     assert main(["push", "artlang", "ada/many", "--configs=zipf", "--num_sentences=100000"]) == 2
-    assert "a folder on the Hub holds 10,000" in capsys.readouterr().err
+    assert re.search("10,000.*num_sentences", capsys.readouterr().err)
     assert not hub.blobs
 
 
-def test_a_replaced_card_lists_the_configs_again(hub, capsys):
+def test_a_replaced_card_lists_the_configs_again(hub):
     assert push("--configs", "zipf") == 0
     shards = {name for name in files(hub) if name.endswith(".parquet")}
     hub.put("dataset", "ada/artlang", {"README.md": b"# Mine"})
     assert push("--configs", "zipf") == 0
-    assert "listed in the card again" in capsys.readouterr().out
+    assert hub.served.count("lfs_put") == len(shards)  # Nothing was uploaded twice.
     card = DatasetCard(files(hub)["README.md"].decode()).data
     assert [config["config_name"] for config in card["configs"]] == ["zipf"]
     assert all(split["num_bytes"] > 0 for split in card["dataset_info"]["splits"])

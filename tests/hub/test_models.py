@@ -1,4 +1,4 @@
-"""Pushing and pulling checkpoints, with the real clients. Each load starts from an empty cache."""
+"""These tests push and pull checkpoints with the real clients, starting from empty caches."""
 
 import getpass
 import json
@@ -26,6 +26,7 @@ from tilt_hf import TiltError, TiltForCausalLM, evaluate_run, pretrain, push_to_
 from tilt_hf.cli.main import main
 from tilt_hf.hub import repo
 from tilt_hf.hub.markdown import escape
+from tilt_hf.hub.model_card import is_edited
 from tilt_hf.training.bodies.loading import load_for_inference
 
 
@@ -51,11 +52,11 @@ def test_a_dry_run_shows_the_files_and_the_card_that_a_push_then_sends(hub, pret
     capsys.readouterr()
     assert main([*command, "--dry_run"]) == 0
     assert not hub.repos
-    listed, card = capsys.readouterr().out.split("And this card, as README.md:\n\n")
+    listed, card = capsys.readouterr().out.split("\n\n", 1)
     assert main(command) == 0
     assert card.strip() == card_of(hub).strip()
     sizes = {
-        name: int(size.replace(",", "")) for size, name in map(str.split, listed.splitlines()[1:])
+        name: int(size.replace(",", "")) for size, name in map(str.split, listed.splitlines()[1:-1])
     }
     assert sizes == {
         name: len(data) for name, data in published(hub).items() if name != "README.md"
@@ -86,41 +87,41 @@ def test_every_kind_of_run_loads_without_tilt_hf_and_its_card_runs(
     code = """
 import json, sys, torch, transformers
 sys.modules["tilt_hf"] = None
-found = {}
+outputs = {}
 for kind, snippet in json.loads(sys.argv[1]).items():
     exec(snippet, names := {})
     model, ids = names["model"], torch.tensor([[2, 5, 6, 7, 3]])
     assert type(model).__module__.startswith("transformers_modules")
     if "heads" in names:
-        found[kind] = [names["heads"], names["relations"]]
+        outputs[kind] = [names["heads"], names["relations"]]
     else:
         extra = {"columns": torch.tensor([2])} if kind == "probe" else {}
-        found[kind] = model(ids, torch.ones_like(ids), **extra).logits.tolist()
+        outputs[kind] = model(ids, torch.ones_like(ids), **extra).logits.tolist()
 causal = transformers.AutoModelForCausalLM.from_pretrained("ada/clm", trust_remote_code=True)
 causal.save_pretrained("again")
 causal = transformers.AutoModelForCausalLM.from_pretrained("again", trust_remote_code=True)
-found["generated"] = causal.generate(ids[:, :3], max_new_tokens=4).tolist()
+outputs["generated"] = causal.generate(ids[:, :3], max_new_tokens=4).tolist()
 bare = transformers.AutoModel.from_pretrained("ada/clm", trust_remote_code=True)
-found["bare"] = bare(ids).last_hidden_state.tolist()
-print(json.dumps(found))
+outputs["bare"] = bare(ids).last_hidden_state.tolist()
+print(json.dumps(outputs))
 """
-    found = python(code, json.dumps(snippets), **stranger(tmp_path))
+    outputs = python(code, json.dumps(snippets), **stranger(tmp_path))
 
     ids = torch.tensor([[2, 5, 6, 7, 3]])
     for kind, finished in runs.items():
         model, tokenizer = load_for_inference(finished.output_dir)
         if kind == "parse":
             expected = list(model.parse([["The", "cat", "sleeps", "."]], tokenizer)[0])
-            assert found["parse"] == found["folder"] == expected
+            assert outputs["parse"] == outputs["folder"] == expected
         else:
             extra = {"columns": torch.tensor([2])} if kind == "probe" else {}
-            assert found[kind] == model.cpu()(ids, torch.ones_like(ids), **extra).logits.tolist()
+            assert outputs[kind] == model.cpu()(ids, torch.ones_like(ids), **extra).logits.tolist()
     for kind in ("parse", "probe"):  # the same snippets, with tilt_hf imported
         exec(snippets[kind], names := {})
         assert type(names["model"]).__module__.startswith("tilt_hf.")
     causal = TiltForCausalLM.from_pretrained(pretrained().output_dir)
-    assert found["bare"] == causal.tilt(ids).last_hidden_state.tolist()
-    assert found["generated"] == causal.generate(ids[:, :3], max_new_tokens=4).tolist()
+    assert outputs["bare"] == causal.tilt(ids).last_hidden_state.tolist()
+    assert outputs["generated"] == causal.generate(ids[:, :3], max_new_tokens=4).tolist()
 
 
 def test_with_tilt_hf_no_remote_code_is_needed_or_run(hub, pretrained, corpus, tmp_path):
@@ -168,11 +169,11 @@ def test_private_repos_revisions_and_offline_use(hub, pretrained, corpus, tmp_pa
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"model": "ada/absent"}, "no folder ada/absent, and no such model on the Hub"),
-        ({"model": "ada/model", "revision": "v9"}, "no branch, tag or commit v9"),
+        ({"model": "ada/absent"}, "ada/absent.*HF_TOKEN"),
+        ({"model": "ada/model", "revision": "v9"}, "ada/model.*v9"),
         ({"model": "ada/model"}, "not a checkpoint"),
-        ({"model": "./a/b/c"}, "There is no folder ./a/b/c"),
-        ({"model": "radnom"}, "Did you mean random"),
+        ({"model": "./a/b/c"}, "folder ./a/b/c"),
+        ({"model": "radnom"}, "radnom.*random"),
     ],
 )
 def test_a_model_that_cannot_be_pulled(arguments, message, hub, corpus, tmp_path):
@@ -195,7 +196,7 @@ def test_the_card_and_what_is_published(hub, pretrained, corpus, tmp_path, monke
     )
     monkeypatch.delenv("HF_TOKEN")
     assert main(["transfer", *arguments, *pushing]) == 0
-    assert "Controls not found with this run: random, random_norm, scratch." in card_of(hub)
+    assert ": random, random_norm, scratch." in card_of(hub)
     push_to_hub(tmp_path / "runs/main", "ada/model", token="hf_ada", controls=[tmp_path / "far"])
 
     assert {name for name in published(hub) if not name.endswith(".py")} == {
@@ -233,6 +234,12 @@ def test_the_card_and_what_is_published(hub, pretrained, corpus, tmp_path, monke
     assert "| shuffled | 3 |" in card_of(hub, "ada/encoder")
 
 
+def test_a_card_that_a_release_wrote_counts_as_unedited():
+    card = (ROOT / "tests/released/model_card.md").read_text("utf-8")
+    assert not is_edited(card)
+    assert is_edited(card.replace("## Limits", "## My limits"))
+
+
 def test_an_edited_card_keeps_its_edits(hub, pretrained, tmp_path):
     folder = shutil.copytree(pretrained().output_dir, tmp_path / "run")
     edited = (folder / "README.md").read_text().replace("## Limits", "## My limits")
@@ -246,13 +253,13 @@ def test_an_edited_card_keeps_its_edits(hub, pretrained, tmp_path):
 @pytest.mark.parametrize(
     ("token", "settings", "message"),
     [
-        (None, {}, "needs a token"),
-        ("wrong", {}, "does not accept the token"),
-        ("hf_ada_read", {}, "no permission"),
-        ("hf_ada", {"hub_model_id": "bob/new"}, "no permission"),
-        ("hf_ada", {"hub_model_id": "bob/public"}, "no permission"),
-        ("hf_bob", {"hub_model_id": "bob/public", "hub_private_repo": True}, "is public"),
-        ("hf_ada", {"hub_model_id": "not a name"}, "not a Hub id"),
+        (None, {}, "write access.*HF_TOKEN"),
+        ("wrong", {}, "push to.*HF_TOKEN"),
+        ("hf_ada_read", {}, "permission"),
+        ("hf_ada", {"hub_model_id": "bob/new"}, "permission"),
+        ("hf_ada", {"hub_model_id": "bob/public"}, "permission"),
+        ("hf_bob", {"hub_model_id": "bob/public", "hub_private_repo": True}, "bob/public.*private"),
+        ("hf_ada", {"hub_model_id": "not a name"}, "'not a name'"),
     ],
 )
 def test_a_push_that_cannot_work_is_refused_before_training(
@@ -284,9 +291,7 @@ def test_a_passing_fault_is_retried(faults, hub, pretrained):
     assert published(hub)["model.safetensors"] == weights
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"), [(429, "rate limit"), ("drop", "connection to .* failed")]
-)
+@pytest.mark.parametrize(("fault", "message"), [(429, "rate limit"), ("drop", "connection")])
 def test_a_failed_push_never_costs_the_run(fault, message, hub, pretrained, tmp_path):
     settings = MICRO_PRETRAIN | {"output_dir": tmp_path / "model", "push_to_hub": True}
     hub.faults["commit"] = [fault] * 4

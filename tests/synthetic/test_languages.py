@@ -129,7 +129,7 @@ def test_equal_settings_have_one_canonical_form():
         ("0*dyck+copy", {}, "not a weight above 0"),
         ("zipf", {"vocab": 3}, "Did you mean vocab_size"),
         ("zipf", {"vocab_size": 0}, "vocab_size must be at least 1"),
-        ("zipf", {"vocab_size": 2.5}, "vocab_size must be a whole number"),
+        ("zipf", {"vocab_size": 2.5}, "vocab_size.*integer"),
         ("zipf", {"seed": -1}, "seed must be"),
         ("zipf", {"zipf_exponent": float("nan")}, "zipf_exponent must be"),
         ("zipf", {"open_probability": 1.5}, "open_probability must be"),

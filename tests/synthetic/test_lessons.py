@@ -193,7 +193,7 @@ def test_a_language_declares_its_own_settings(tmp_path, corpus, in_process):
     source = f"{tmp_path}/mine.py:Chain"
     assert cli("sample", source, "-n", 1, "--size", 4, "--bias=1").stdout == "a a a a\n"
     assert "Did you mean size" in cli("sample", source, "--sise", 4, status=2).stderr
-    with pytest.raises(TiltError, match="size must be a whole number"):
+    with pytest.raises(TiltError, match="size.*integer"):
         get_language(source, size="many")
     run = pretrain(source, tmp_path / "run", size=5, **MICRO_PRETRAIN)
     assert run.metrics["validation_tokens"] == 51 * 6

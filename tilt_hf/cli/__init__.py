@@ -1,1 +1,1 @@
-"""Arguments and printing. Heavy imports wait until a command needs them."""
+"""This package is the command line. It imports heavy libraries only when a command needs them."""

@@ -1,4 +1,4 @@
-"""The parser class, exit statuses, and flags made from the settings' own declarations."""
+"""This module parses arguments, builds flags from the declared settings, and sets exit statuses."""
 
 import argparse
 import difflib
@@ -17,12 +17,15 @@ from tilt_hf.errors import TiltError, suggest_setting
 
 Command = Callable[[argparse.Namespace], None]
 Group = argparse._ActionsContainer | None
-NAME_HELP = "a language or a task of `tilt-hf list`, a mixture, a grammar or my_file.py:MyClass"
+NAME_HELP = (
+    "A language or NILM task from `tilt-hf list`, a mixture of languages, a grammar file, or "
+    "your own class as FILE.py:CLASS."
+)
 _SHAPING = (*LANGUAGE_SHAPING, "min_length", "max_length", "encoding", "perturb", "window")
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes `--output_dir` and `--output-dir` alike, and refuses in a sentence."""
+    """This parser accepts both `--output_dir` and `--output-dir`, and raises `TiltError`."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
@@ -33,9 +36,12 @@ class Parser(argparse.ArgumentParser):
         (group or self).add_argument(f"--{name}", **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Parse the flags, and refuse unknown ones unless they can be a language's own options."""
         if not self.flags:
             return super().parse_known_args(args, namespace)
-        parsed, unknown = super().parse_known_args(list(map(self._respelled, args)), namespace)
+        parsed, unknown = super().parse_known_args(
+            list(map(self._with_underscores, args)), namespace
+        )
         language = getattr(parsed, "source", None) or getattr(parsed, "name", None) or ""
         if unknown and "--language_options" in self.flags and takes_options(language):
             words = [
@@ -44,20 +50,21 @@ class Parser(argparse.ArgumentParser):
                 for part in (word.split("=", 1) if word.startswith("--") else [word])
             ]
             if len(words) % 2 == 0 and all(flag.startswith("--") for flag in words[::2]):
-                own = [
+                options = [
                     f"{flag[2:].replace('-', '_')}={value}"
                     for flag, value in zip(words[::2], words[1::2], strict=True)
                 ]
-                parsed.language_options, unknown = [*(parsed.language_options or ()), *own], []
+                parsed.language_options = [*(parsed.language_options or ()), *options]
+                unknown = []
         if unknown:
             flag = unknown[0].partition("=")[0]
             close = difflib.get_close_matches(flag, self.flags, n=1)
-            cure = suggest_setting(flag[2:].replace("-", "_"), self.flags, "--").removesuffix(".")
-            cure = cure or (f"Did you mean {close[0]}?" if close else "")
-            self.error(f"unknown argument {flag}" + (f". {cure}" if cure else ""))
+            advice = suggest_setting(flag[2:].replace("-", "_"), self.flags, "--").removesuffix(".")
+            advice = advice or (f"Did you mean {close[0]}?" if close else "")
+            self.error(f"unknown argument {flag}" + (f". {advice}" if advice else ""))
         return parsed, unknown
 
-    def _respelled(self, argument: str) -> str:
+    def _with_underscores(self, argument: str) -> str:
         name, equals, value = argument.partition("=")
         flag = name[:2] + name[2:].replace("-", "_")
         return flag + equals + value if flag in self.flags else argument
@@ -68,7 +75,10 @@ class Parser(argparse.ArgumentParser):
 
 
 def exit_status(work: Callable[[], None]) -> int:
-    """Do `work`. A mistake in the input ends in its message and status 2, with no traceback."""
+    """Call `work` and return the exit status.
+
+    A `TiltError` is printed without a traceback, and gives status 2.
+    """
     logging.basicConfig(format="Note: %(message)s")
     try:
         work()
@@ -77,9 +87,9 @@ def exit_status(work: Callable[[], None]) -> int:
         print(f"tilt-hf: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("\ntilt-hf: interrupted. The same command carries on.", file=sys.stderr)
+        print("\ntilt-hf: interrupted. Run the same command again to resume.", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # as under `| head`
+    except BrokenPipeError:  # The reader closed the pipe, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
 
@@ -93,7 +103,7 @@ def add_fields(
     parser: Parser, config: type[Options], names: Iterable[str], group: Group = None
 ) -> None:
     for name in names:
-        parser.add_flag(name, group, **_options(config.model_fields[name]))
+        parser.add_flag(name, group, **_argument_options(config.model_fields[name]))
 
 
 def add_encoding_flag(parser: Parser) -> None:
@@ -101,8 +111,15 @@ def add_encoding_flag(parser: Parser) -> None:
 
 
 def add_language_flags(parser: Parser) -> None:
-    parser.add_flag("seed", type=int, metavar="N", help="seed of the data (default: 0)")
-    parser.add_flag("vocab_size", type=int, metavar="N", help="words (default: 32000)")
+    parser.add_flag(
+        "seed", type=int, metavar="N", help="The seed of the generated data. The default is 0."
+    )
+    parser.add_flag(
+        "vocab_size",
+        type=int,
+        metavar="N",
+        help="The number of words in the language. The default is 32000.",
+    )
     add_fields(parser, PretrainConfig, _SHAPING)
 
 
@@ -118,14 +135,16 @@ def given_settings(arguments: argparse.Namespace) -> Values:
     }
 
 
-def _options(field: FieldInfo) -> Values:
-    (kind, is_tuple), text = value_type(field), str(field.description).replace("%", "%%")
+def _argument_options(field: FieldInfo) -> Values:
+    """Return the keywords of `add_argument` for a declared setting."""
+    kind, is_tuple = value_type(field)
+    text = str(field.description).replace("%", "%%")
     if kind is bool:
         return {"help": text, "type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
     if is_tuple:
         return {"help": text, "type": kind, "nargs": "+", "metavar": "ITEM"}
     if not (field.is_required() or field.default is None):
-        text += f" (default: {field.default})"
+        text += f" The default is {field.default}."
     metavar = "|".join(setting_rules(field).choices) or {int: "N", float: "X", str: "TEXT"}[kind]
     return {"help": text, "type": kind, "metavar": metavar}
 

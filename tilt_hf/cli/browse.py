@@ -1,4 +1,4 @@
-"""The commands that look at data: list, sample, describe and audit."""
+"""This module has the commands that inspect data: list, sample, describe and audit."""
 
 import json
 import logging
@@ -29,7 +29,7 @@ _TREEBANK = "ud_en_ewt"
 
 
 def declare_list(parser: Parser) -> Command:
-    """Show the languages, data, tasks, controls, studies and presets."""
+    """List the built-in languages, datasets, tasks, controls, studies and presets."""
     return _list
 
 
@@ -39,7 +39,10 @@ def _list(arguments: Namespace) -> None:
     from tilt_hf.synthetic.nilm.registry import NILM_TASKS, describe_task
     from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
-    preset = "{num_hidden_layers} x {hidden_size}, {max_steps:,} steps over {vocab_size:,} words"
+    preset = (
+        "{num_hidden_layers} layers of width {hidden_size}, pretrained for {max_steps:,} steps "
+        "with a vocabulary of {vocab_size:,} words"
+    )
     sections = {
         "Languages (--source)": {
             name: get_language(name, vocab_size=32).description for name in LANGUAGES
@@ -50,7 +53,7 @@ def _list(arguments: Namespace) -> None:
         "Data (--data)": {name: data.description for name, data in NAMED_DATA.items()}
         | {name: pairs.description for name, pairs in NAMED_PAIRS.items()},
         "NILM tasks (--data)": {name: describe_task(name, t) for name, t in NILM_TASKS.items()},
-        "Controls (--control)": {name: one.description for name, one in CONTROLS.items()},
+        "Controls (--control)": {name: control.description for name, control in CONTROLS.items()},
         "Studies (tilt-hf run)": {name: title_of(name) for name in BUILT_IN},
         "Presets (--preset)": {
             name: preset.format(**values["shape"], **values["pretrain"])
@@ -65,11 +68,21 @@ def _list(arguments: Namespace) -> None:
 
 
 def declare_sample(parser: Parser) -> Command:
-    """Print the first sentences of a language, or examples of a NILM task."""
+    """Print the first sentences of a made-up language, or examples of a NILM task."""
     parser.add_argument("name", metavar="NAME", help=NAME_HELP)
-    parser.add_argument("-n", type=int, default=5, help="how many (default: 5)")
-    parser.add_flag("split", default="train", help="train (the default), validation or test")
-    parser.add_flag("json", action="store_true", help="print whole rows, one JSON object a line")
+    parser.add_argument(
+        "-n", type=int, default=5, help="The number of rows to print. The default is 5."
+    )
+    parser.add_flag(
+        "split",
+        default="train",
+        help="The split to sample from: train (the default), validation or test.",
+    )
+    parser.add_flag(
+        "json",
+        action="store_true",
+        help="Print every column of each row, as one JSON object per line.",
+    )
     add_language_flags(parser)
     return _sample
 
@@ -81,7 +94,8 @@ def _sample(arguments: Namespace) -> None:
     from tilt_hf.synthetic.registry import LANGUAGES, get_language, is_language
 
     checked_number("-n", arguments.n, int, 1)
-    name, settings = arguments.name, language_settings(arguments)
+    name = arguments.name
+    settings = language_settings(arguments)
     if not loads_as_task(name):
         if not is_language(name) and settings["perturb"]:
             return _sample_corpus(arguments, settings)
@@ -94,7 +108,11 @@ def _sample(arguments: Namespace) -> None:
         return
     examples = NilmExamples(name, settings.pop("seed") or 0)
     for flag, value in settings.items():
-        require(value is None, f"--{flag} shapes a language, but {name} is a NILM task.")
+        require(
+            value is None,
+            f"--{flag} applies only to a made-up language, but {name} is a NILM task. Leave the "
+            "flag out.",
+        )
     for row in examples.rows(arguments.split, 0, arguments.n):
         answer = examples.task.classes[row["label"]]
         print(json.dumps(row) if arguments.json else f"{row['text']}\t{answer}")
@@ -105,7 +123,10 @@ def _sample_corpus(arguments: Namespace, settings: Json) -> None:
     from tilt_hf.data.pretraining.sources import PREVIEWED_SENTENCES
     from tilt_hf.tokens import SPECIAL_TOKENS
 
-    require(arguments.split == "train", "Of a corpus, sample shows the training split.")
+    require(
+        arguments.split == "train",
+        "For a corpus, sample can show only the training split. Leave out --split.",
+    )
     config = PretrainConfig.preview(source=arguments.name, preset="paper", **settings)
     source = open_source(
         config.replaced(max_steps=100), is_preview=arguments.n <= PREVIEWED_SENTENCES
@@ -117,13 +138,30 @@ def _sample_corpus(arguments: Namespace, settings: Json) -> None:
 
 
 def declare_describe(parser: Parser) -> Command:
-    """Measure a language or a corpus, and draw it beside a treebank."""
-    parser.add_argument("source", metavar="NAME|PATH", help="what --source takes, or CoNLL-U")
-    parser.add_flag("treebank", metavar="NAME|PATH|none", help=f"(default: {_TREEBANK})")
-    parser.add_flag(
-        "output_dir", default="runs/describe", help="for the figures (default: runs/describe)"
+    """Compute statistics of a language or a corpus, and plot them beside a treebank's."""
+    parser.add_argument(
+        "source",
+        metavar="NAME|PATH",
+        help="The language or corpus to describe: anything that `pretrain --source` accepts, or a "
+        "CoNLL-U treebank.",
     )
-    parser.add_flag("num_sentences", type=int, default=10_000, metavar="N", help="(default: 10000)")
+    parser.add_flag(
+        "treebank",
+        metavar="NAME|PATH|none",
+        help=f"The treebank to compare with, or none to skip that. The default is {_TREEBANK}.",
+    )
+    parser.add_flag(
+        "output_dir",
+        default="runs/describe",
+        help="The folder to save the figures in. The default is runs/describe.",
+    )
+    parser.add_flag(
+        "num_sentences",
+        type=int,
+        default=10_000,
+        metavar="N",
+        help="How many sentences to measure. The default is 10000.",
+    )
     add_language_flags(parser)
     add_fields(parser, PretrainConfig, _READING)
     return _describe
@@ -145,7 +183,10 @@ def _describe(arguments: Namespace) -> None:
 
     summaries = [description.summary() for description in described]
     rows = [["", *(description.name for description in described)]]
-    rows += [[name, *(_shown(summary[name]) for summary in summaries)] for name in summaries[0]]
+    rows += [
+        [name, *(_format_statistic(summary[name]) for summary in summaries)]
+        for name in summaries[0]
+    ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *values in rows:
         print(name.ljust(widths[0]), *map(str.rjust, values, widths[1:]), sep="  ")
@@ -153,45 +194,58 @@ def _describe(arguments: Namespace) -> None:
     print(f"The figures are {' and '.join(map(str, files[::2]))}, with a PDF of each.")
 
 
-def _shown(value: float | None) -> str:
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
+def _format_statistic(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
 
 
 def declare_audit(parser: Parser) -> Command:
     """Check classification data for imbalance, overlap, wrong labels and shortcuts."""
     parser.add_argument(
-        "data", metavar="NAME|PATH", help="a NILM task, a folder of splits, or a table"
+        "data",
+        metavar="NAME|PATH",
+        help="The data to check: a NILM task, a folder of splits, or a table.",
     )
-    parser.add_flag("tokenizer", metavar="DIR|HUB_ID", help="also report what this one loses")
-    parser.add_flag("task", metavar="NAME", help="check the labels against this NILM task")
+    parser.add_flag(
+        "tokenizer",
+        metavar="DIR|HUB_ID",
+        help="Also report what this tokenizer loses of the inputs.",
+    )
+    parser.add_flag(
+        "task",
+        metavar="NAME",
+        help="Check the labels against the correct answers of this NILM task.",
+    )
     add_fields(parser, TransferConfig, AUDIT_SETTINGS)
-    parser.add_flag("json", action="store_true", help="print the report as JSON")
+    parser.add_flag("json", action="store_true", help="Print the report as JSON.")
     return _audit
 
 
 def _audit(arguments: Namespace) -> None:
     given = given_settings(arguments)
-    as_json, report = given.pop("json"), tilt_hf.audit(**given)
+    as_json = given.pop("json")
+    report = tilt_hf.audit(**given)
     if as_json:
         print(json.dumps(report, indent=2))
         return
     print(f"Labels checked against: {report['task'] or 'nothing (see --task)'}")
     print(f"Inputs with conflicting labels: {report['conflicting_inputs']:,}")
     for split, facts in report["splits"].items():
-        _section(f"Split {split}", facts)
-    _section("Test accuracy of shortcuts", report["shortcuts"])
-    _section("Tokenizer", report.get("tokenizer", {}))
+        _print_section(f"Split {split}", facts)
+    _print_section("Test accuracy of shortcuts", report["shortcuts"])
+    _print_section("Tokenizer", report.get("tokenizer", {}))
 
 
-def _section(title: str, facts: Json) -> None:
+def _print_section(title: str, facts: Json) -> None:
     if facts:
         print(f"\n{title}")
     for name, value in facts.items():
         if value is not None:
-            print(f"  {name.replace('_', ' '):20}{_audit_value(value)}")
+            print(f"  {name.replace('_', ' '):20}{_format_audit_value(value)}")
 
 
-def _audit_value(value: float | dict[str, int]) -> str:
+def _format_audit_value(value: float | dict[str, int]) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{label}: {count:,}" for label, count in value.items())
     if isinstance(value, bool):

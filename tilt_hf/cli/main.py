@@ -1,4 +1,4 @@
-"""The command `tilt-hf`."""
+"""This module is the entry point of the command `tilt-hf`."""
 
 import sys
 from collections.abc import Sequence
@@ -46,13 +46,13 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status: 2 for a mistake in the input."""
-    words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    """Run a command and return its exit status, which is 2 for an error in the input."""
+    argument_list = list(sys.argv[1:] if argv is None else argv) or ["--help"]
 
     def work() -> None:
-        if not words[0].startswith("-") and words[0] not in _COMMANDS:
-            raise unknown_name("command", words[0], _COMMANDS)
-        arguments = build_parser()[0].parse_args(words)
+        if not argument_list[0].startswith("-") and argument_list[0] not in _COMMANDS:
+            raise unknown_name("command", argument_list[0], _COMMANDS)
+        arguments = build_parser()[0].parse_args(argument_list)
         arguments.command(arguments)
 
     return exit_status(work)

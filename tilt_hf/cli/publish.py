@@ -1,4 +1,4 @@
-"""The commands that move models and data in and out: push, export, stand-in and convert-elmo."""
+"""This module has the commands that move models and data: push, export, stand-in, convert-elmo."""
 
 import shlex
 from argparse import Namespace
@@ -24,8 +24,15 @@ _DATASETS = ("artlang", "nilm")
 
 
 def _add_size_flags(parser: Parser) -> None:
-    parser.add_flag("num_sentences", type=int, metavar="N", help="size of the training split")
-    parser.add_flag("num_held_out", type=int, metavar="N", help="size of each other split")
+    parser.add_flag(
+        "num_sentences", type=int, metavar="N", help="The number of rows in the training split."
+    )
+    parser.add_flag(
+        "num_held_out",
+        type=int,
+        metavar="N",
+        help="The number of rows in each of the validation and test splits.",
+    )
     add_language_flags(parser)
 
 
@@ -39,21 +46,29 @@ def _add_dataset_flags(parser: Parser) -> None:
         "configs",
         nargs="+",
         metavar="NAME",
-        help="configs of the dataset (default: all but the _full ones; all adds those)",
+        help="The configs of the dataset to include. The default is every config except the large "
+        "ones whose names end in _full. Give all to include those too.",
     )
     _add_size_flags(parser)
 
 
 def _add_repo_flags(parser: Parser) -> None:
-    parser.add_flag("private", action="store_const", const=True, help="create it private")
-    parser.add_flag("revision", help="branch to push to (default: main)")
-    parser.add_flag("token", help="a write token (default: HF_TOKEN, or that of `hf auth login`)")
+    parser.add_flag(
+        "private", action="store_const", const=True, help="Create the repository as a private one."
+    )
+    parser.add_flag("revision", help="The branch to push to. The default is main.")
+    parser.add_flag(
+        "token",
+        help="A Hub token with write access. The default is HF_TOKEN, or the token that `hf auth "
+        "login` stored.",
+    )
 
 
 def _chosen_configs(arguments: Namespace, dataset: str) -> list["GeneratedConfig"]:
     from tilt_hf.data.generated.catalogue import DATASETS
 
-    kind, settings = DATASETS[dataset], _dataset_settings(arguments)
+    kind = DATASETS[dataset]
+    settings = _dataset_settings(arguments)
     names = (
         kind.names if arguments.configs == ["all"] else arguments.configs or kind.published_names
     )
@@ -75,11 +90,18 @@ def _repo_options(arguments: Namespace) -> Json:
 
 
 def dataset_script(dataset: str, description: str, argv: list[str]) -> int:
-    """A script of `dataset_scripts/`. Returns its exit status."""
+    """Run one of the scripts in `dataset_scripts/`, and return its exit status."""
     parser = Parser(description=description)
-    where = parser.add_mutually_exclusive_group(required=True)
-    parser.add_flag("output_dir", where, type=Path, help="build it here, to look at first")
-    parser.add_flag("namespace", where, help="publish it under this user or organisation")
+    destination = parser.add_mutually_exclusive_group(required=True)
+    parser.add_flag(
+        "output_dir",
+        destination,
+        type=Path,
+        help="Build the dataset repository in this local folder instead of publishing it.",
+    )
+    parser.add_flag(
+        "namespace", destination, help="Publish the dataset under this Hub user or organisation."
+    )
     _add_repo_flags(parser)
     _add_dataset_flags(parser)
 
@@ -97,21 +119,54 @@ def dataset_script(dataset: str, description: str, argv: list[str]) -> int:
 
 def declare_push(parser: Parser) -> Command:
     """Publish a finished run, or a generated dataset, on the Hub."""
-    parser.add_argument("what", metavar="DIR|artlang|nilm", help="a run folder, or a dataset")
-    parser.add_argument("repo_id", metavar="REPO_ID", help="owner/name")
+    parser.add_argument(
+        "what",
+        metavar="DIR|artlang|nilm",
+        help="The folder of a finished run, or the generated dataset artlang or nilm.",
+    )
+    parser.add_argument(
+        "repo_id", metavar="REPO_ID", help="The Hub repository to push to, as OWNER/NAME."
+    )
     _add_repo_flags(parser)
     parser.add_flag(
-        "controls", nargs="+", metavar="DIR", help="more folders to search for a run's controls"
+        "controls",
+        nargs="+",
+        metavar="DIR",
+        help="More folders to search for the control runs whose scores the model card shows. The "
+        "folders beside the run are always searched.",
     )
-    card = "for a run's card: "
-    parser.add_flag("language", nargs="+", metavar="CODE", help=f"{card}its languages, such as en")
-    parser.add_flag("datasets", nargs="+", metavar="ID", help=f"{card}the Hub ids of its data")
-    parser.add_flag("base_model", metavar="ID", help=f"{card}the Hub model that it started from")
-    parser.add_flag("license", metavar="NAME", help=f"{card}its licence, such as apache-2.0")
     parser.add_flag(
-        "include_code", action="store_true", help="also publish your own layer's or model's code"
+        "language",
+        nargs="+",
+        metavar="CODE",
+        help="The model's languages for the model card, such as en.",
     )
-    parser.add_flag("dry_run", action="store_true", help="show a run's files and card, and stop")
+    parser.add_flag(
+        "datasets",
+        nargs="+",
+        metavar="ID",
+        help="The Hub ids of the model's training data, for the model card.",
+    )
+    parser.add_flag(
+        "base_model",
+        metavar="ID",
+        help="The Hub id of the model that the run started from, for the model card.",
+    )
+    parser.add_flag(
+        "license",
+        metavar="NAME",
+        help="The model's licence for the model card, such as apache-2.0.",
+    )
+    parser.add_flag(
+        "include_code",
+        action="store_true",
+        help="Also publish the Python code of your own layer or model class.",
+    )
+    parser.add_flag(
+        "dry_run",
+        action="store_true",
+        help="Show the files and the model card that a run would publish, without pushing.",
+    )
     _add_dataset_flags(parser)
     return _push
 
@@ -120,13 +175,20 @@ def _push(arguments: Namespace) -> None:
     card = {n: getattr(arguments, n) for n in ("language", "datasets", "base_model", "license")}
     if arguments.what in _DATASETS:
         for name, value in (card | {"controls": arguments.controls}).items():
-            require(value is None, f"--{name} is for pushing a run, not the dataset.")
-        require(not arguments.include_code, "--include_code is for pushing a run, not the dataset.")
-        require(not arguments.dry_run, "--dry_run is for pushing a run. Try `tilt-hf export`.")
+            require(value is None, f"--{name} is for pushing a run, not a dataset. Leave it out.")
+        require(
+            not arguments.include_code,
+            "--include_code is for pushing a run, not a dataset. Leave it out.",
+        )
+        require(
+            not arguments.dry_run,
+            "--dry_run is for pushing a run. To look at a dataset before you push it, write it "
+            "to files with `tilt-hf export`.",
+        )
         _push_dataset(arguments, arguments.what, arguments.repo_id)
         return
     for name, value in (_dataset_settings(arguments) | {"configs": arguments.configs}).items():
-        require(value is None, f"--{name} is for pushing a dataset, not a run.")
+        require(value is None, f"--{name} is for pushing a dataset, not a run. Leave it out.")
     url = tilt_hf.push_to_hub(
         arguments.what,
         arguments.repo_id,
@@ -140,11 +202,15 @@ def _push(arguments: Namespace) -> None:
 
 
 def declare_export(parser: Parser) -> Command:
-    """Write a language or a NILM task as files, or NILM as lm-evaluation-harness tasks."""
+    """Write a language or a NILM task to files, or NILM as lm-evaluation-harness tasks."""
     parser.add_argument("name", metavar="NAME", help=NAME_HELP)
-    parser.add_flag("output_dir", required=True, metavar="DIR")
     parser.add_flag(
-        "format", default="parquet", help="parquet (the default), jsonl, text, conllu or lm-eval"
+        "output_dir", required=True, metavar="DIR", help="The folder to write the files to."
+    )
+    parser.add_flag(
+        "format",
+        default="parquet",
+        help="The file format: parquet (the default), jsonl, text, conllu or lm-eval.",
     )
     _add_size_flags(parser)
     return _export
@@ -177,8 +243,14 @@ def _export(arguments: Namespace) -> None:
 
 
 def declare_stand_in(parser: Parser) -> Command:
-    """Make load_dataset find tilt_hf/artlang and tilt_hf/nilm in a folder, without the Hub."""
-    parser.add_argument("folder", metavar="DIR", nargs="?", default=".", help="(default: this one)")
+    """Set up a folder so that load_dataset finds tilt_hf/artlang and tilt_hf/nilm locally."""
+    parser.add_argument(
+        "folder",
+        metavar="DIR",
+        nargs="?",
+        default=".",
+        help="The folder from which you will call load_dataset. The default is the current folder.",
+    )
     return _stand_in
 
 
@@ -191,10 +263,15 @@ def _stand_in(arguments: Namespace) -> None:
 
 
 def declare_convert_elmo(parser: Parser) -> Command:
-    """Turn AllenNLP's files of an ELMo model into a checkpoint."""
-    parser.add_argument("options", metavar="OPTIONS", help="options.json")
-    parser.add_argument("weights", metavar="WEIGHTS", help="weights.hdf5")
-    parser.add_flag("output_dir", required=True, metavar="DIR")
+    """Convert an ELMo model from AllenNLP's files to a transformers checkpoint."""
+    parser.add_argument("options", metavar="OPTIONS", help="The path of AllenNLP's options.json.")
+    parser.add_argument("weights", metavar="WEIGHTS", help="The path of AllenNLP's weights.hdf5.")
+    parser.add_flag(
+        "output_dir",
+        required=True,
+        metavar="DIR",
+        help="A new or empty folder to save the checkpoint in.",
+    )
     return _convert_elmo
 
 

@@ -1,4 +1,4 @@
-"""The commands that train or run one model: pretrain, transfer, evaluate and parse."""
+"""This module has the commands for one model: pretrain, transfer, evaluate, inspect and parse."""
 
 import json
 import os
@@ -22,7 +22,7 @@ from tilt_hf.errors import require
 
 
 def declare_pretrain(parser: Parser) -> Command:
-    """Pretrain an encoder on a source."""
+    """Pretrain a model on a made-up language or a corpus."""
     declare_run(parser, PretrainConfig)
     return _pretrain
 
@@ -33,7 +33,7 @@ def _pretrain(arguments: Namespace) -> None:
 
 
 def declare_transfer(parser: Parser) -> Command:
-    """Freeze an encoder, train new embeddings on a target, and score them."""
+    """Train a pretrained model on a target task, and score it. By default its body is frozen."""
     declare_run(parser, TransferConfig)
     return _transfer
 
@@ -44,27 +44,64 @@ def _transfer(arguments: Namespace) -> None:
 
 
 def _print_once(result: object) -> None:
+    """Print from the first process only, when several processes train together."""
     if os.environ.get("RANK", "0") == "0":
         print(result)
 
 
 def declare_evaluate(parser: Parser) -> Command:
-    """Score a run again, or any language model with no training, and print JSON."""
-    parser.add_argument("run", metavar="MODEL", help="a run, a transformers folder or a Hub id")
-    parser.add_flag(
-        "task", metavar="lm|pairs|answers|retrieval|prompt", help="(default: the run's own)"
+    """Score a finished run or any language model without training it, and print JSON."""
+    parser.add_argument(
+        "run",
+        metavar="MODEL",
+        help="A run folder, the folder of a transformers model, or a Hub id.",
     )
-    parser.add_flag("tokenizer", metavar="DIR|HUB_ID", help="where the model has none beside it")
-    parser.add_flag("pack_length", type=int, metavar="N", help="tokens of context, for lm")
-    parser.add_flag("seed", type=int, metavar="N", help="of the draw of the shots (default: 0)")
-    parser.add_flag("data", help="a name, a folder, a Hub dataset, or a file to score whole")
+    parser.add_flag(
+        "task",
+        metavar="lm|pairs|answers|retrieval|prompt",
+        help="The task to score the model on. The default is the run's own task.",
+    )
+    parser.add_flag(
+        "tokenizer",
+        metavar="DIR|HUB_ID",
+        help="The tokenizer to use, if the model was saved without one.",
+    )
+    parser.add_flag(
+        "pack_length", type=int, metavar="N", help="The context length in tokens, for the task lm."
+    )
+    parser.add_flag(
+        "seed",
+        type=int,
+        metavar="N",
+        help="The seed that chooses the solved examples in a prompt. The default is 0.",
+    )
+    parser.add_flag(
+        "data",
+        help="The data to score on: a name from `tilt-hf list`, a folder, a Hub dataset, or a "
+        "file, which is scored whole.",
+    )
     add_fields(parser, TransferConfig, [n for n in SCORE_SETTINGS if f"--{n}" not in parser.flags])
     add_fields(parser, TransferConfig, [*FUNCTIONS, "include"])
     add_dry_run(parser)
-    parser.add_flag("revision", help="branch, tag or commit of a Hub model")
-    parser.add_flag("text_column", help="the column of that data (default: as in the run)")
-    parser.add_flag("label_column", help="likewise")
-    parser.add_flag("trust_code", action="store_true", help="load a class that the run names")
+    parser.add_flag(
+        "revision", help="The branch, tag or commit to load, when the model is on the Hub."
+    )
+    parser.add_flag(
+        "text_column",
+        help="The column of --data that holds the text. The default is the column that the run "
+        "used.",
+    )
+    parser.add_flag(
+        "label_column",
+        help="The column of --data that holds the label. The default is the column that the run "
+        "used.",
+    )
+    parser.add_flag(
+        "trust_code",
+        action="store_true",
+        help="Allow running the user-defined Python code that the run refers to, such as a custom "
+        "layer.",
+    )
     add_encoding_flag(parser)
     return _evaluate
 
@@ -75,12 +112,30 @@ def _evaluate(arguments: Namespace) -> None:
 
 
 def declare_inspect(parser: Parser) -> Command:
-    """Score and draw what each attention head does, and what the model loses without it."""
-    parser.add_argument("model", metavar="MODEL", help="a run, a transformers folder or a Hub id")
-    parser.add_flag("output_dir", required=True, metavar="DIR", help="for the table and figures")
-    parser.add_flag("data", help="text to measure the loss on (default: the model's own data)")
-    parser.add_flag("revision", help="branch, tag or commit of a Hub model")
-    parser.add_flag("trust_code", action="store_true", help="load a class that the run names")
+    """Score and plot each attention head, and measure the loss when that head is removed."""
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="A run folder, the folder of a transformers model, or a Hub id.",
+    )
+    parser.add_flag(
+        "output_dir",
+        required=True,
+        metavar="DIR",
+        help="The folder to save the table and the figures in.",
+    )
+    parser.add_flag(
+        "data", help="The text to measure the loss on. The default is the model's own data."
+    )
+    parser.add_flag(
+        "revision", help="The branch, tag or commit to load, when the model is on the Hub."
+    )
+    parser.add_flag(
+        "trust_code",
+        action="store_true",
+        help="Allow running the user-defined Python code that the run refers to, such as a custom "
+        "layer.",
+    )
     add_encoding_flag(parser)
     return _inspect
 
@@ -93,12 +148,26 @@ def _inspect(arguments: Namespace) -> None:
 
 def declare_parse(parser: Parser) -> Command:
     """Parse a file with a trained parser, and print CoNLL-U."""
-    parser.add_argument("run", metavar="DIR", help="a run of --task parse, or its Hub id")
     parser.add_argument(
-        "file", metavar="FILE", help="CoNLL-U, or one sentence a line with spaces between words"
+        "run",
+        metavar="DIR",
+        help="The folder or Hub id of a run that was trained with --task parse.",
     )
-    parser.add_flag("revision", help="branch, tag or commit of a Hub model")
-    parser.add_flag("trust_code", action="store_true", help="load a class that the run names")
+    parser.add_argument(
+        "file",
+        metavar="FILE",
+        help="The file to parse. It is CoNLL-U, or has one sentence on each line with spaces "
+        "between the words.",
+    )
+    parser.add_flag(
+        "revision", help="The branch, tag or commit to load, when the model is on the Hub."
+    )
+    parser.add_flag(
+        "trust_code",
+        action="store_true",
+        help="Allow running the user-defined Python code that the run refers to, such as a custom "
+        "layer.",
+    )
     add_encoding_flag(parser)
     return _parse
 
@@ -106,7 +175,7 @@ def declare_parse(parser: Parser) -> Command:
 def _parse(arguments: Namespace) -> None:
     from tilt_hf.data.files.treebank import read_for_parsing
 
-    # The whole file is read first, so that a fault in it never leaves half an output.
+    # The whole file is read first, so that an error in it never leaves partial output.
     trees = list(read_for_parsing(Path(arguments.file).expanduser(), arguments.encoding))
 
     from tilt_hf.hub.pull import locate_checkpoint

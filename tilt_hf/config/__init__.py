@@ -1,1 +1,1 @@
-"""Every setting of a run, declared once for Python, the command line and studies."""
+"""This package declares each setting of a run once, for Python, the command line and studies."""

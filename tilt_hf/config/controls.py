@@ -1,24 +1,28 @@
-"""The controls: transfers whose weights lack what pretraining taught."""
+"""This module defines the controls: baseline transfers whose weights lack pretraining."""
 
 from dataclasses import dataclass
 
 from tilt_hf.user_code import UserCode
 
-FINAL_NORM = "final_norm"  # in any architecture, the norm after the last layer
-READOUT = "readout"  # the last norm or, in an LSTM, the linear map after the last layer
+FINAL_NORM = "final_norm"  # This names the norm after the last layer, in any architecture.
+READOUT = "readout"  # This names the final norm or, in an LSTM, the final projection.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Control:
-    """A baseline that a pretrained body is compared with.
+    """A control is a baseline transfer that a pretrained body is compared with.
 
     Attributes:
+        name: The value that selects it in the setting `control`.
+        description: What its weights are, as `tilt-hf list`, reports and model cards show it.
         needs_checkpoint: Whether it changes the pretrained weights. Otherwise it starts from
-            random ones.
-        frozen: Whether the body is frozen. With None it is frozen if the pretrained arm is.
-        trainable: Parts of the frozen body that train all the same.
-        colour: Its colour in plots. Without one, it takes its source's colour and marker.
-        code: Where a user's own control is defined.
+            random weights.
+        frozen: Whether the body is frozen. With None, it is frozen if the pretrained body is.
+        trainable: The parts of the frozen body that still train.
+        colour: Its colour in plots. With None, it takes its source's colour and marker.
+        marker: Its Matplotlib marker in plots.
+        line: Its Matplotlib line style in plots.
+        code: Where the control is defined, if a user registered it.
     """
 
     name: str
@@ -32,15 +36,15 @@ class Control:
     code: UserCode | None = None
 
 
-CONTROLS: dict[str, Control] = {}  # in the order that reports show them
+CONTROLS: dict[str, Control] = {}  # Reports show the controls in this order.
 
 
-def _built_in(control: Control) -> Control:
+def _register_built_in(control: Control) -> Control:
     CONTROLS[control.name] = control
     return control
 
 
-SHUFFLED = _built_in(
+SHUFFLED = _register_built_in(
     Control(
         name="shuffled",
         description="the pretrained weights, permuted within each gate or projection",
@@ -48,13 +52,13 @@ SHUFFLED = _built_in(
         line=":",
     )
 )
-RANDOM = _built_in(
+RANDOM = _register_built_in(
     Control(name="random", description="random weights, frozen", frozen=True, colour="#8C8C8C")
 )
-_built_in(
+_register_built_in(
     Control(
         name="random_norm",
-        description="random weights, frozen but for the readout",
+        description="random weights, frozen except for the final norm or projection",
         frozen=True,
         trainable=(READOUT,),
         colour="#595959",
@@ -62,7 +66,7 @@ _built_in(
         line="-.",
     )
 )
-SCRATCH = _built_in(
+SCRATCH = _register_built_in(
     Control(
         name="scratch",
         description="random weights, nothing frozen",
@@ -71,5 +75,6 @@ SCRATCH = _built_in(
         marker="^",
     )
 )
-# The baselines of a frozen and of a tuned body. `model` takes their names, for the preset's shape.
+# These are the baselines for a frozen body and for a fine-tuned one. The setting `model` accepts
+# their names in place of a checkpoint, and then builds a model of the preset's shape.
 BASELINES = (RANDOM.name, SCRATCH.name)

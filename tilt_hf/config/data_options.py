@@ -1,50 +1,66 @@
-"""The settings that say explicitly how data is read. Each switches off the guess for its matter."""
+"""These settings say explicitly how data is read. Each replaces one automatic guess."""
+
+from typing import ClassVar
 
 from tilt_hf.config.fields import Options, setting
 
 DATA_FILES = ("train_file", "validation_file", "test_file")
 SPLIT_NAMES = ("train_split_name", "validation_split_name", "test_split_name")
 SPLIT_SETTINGS = (*DATA_FILES, *SPLIT_NAMES)
-# How the files are parsed, which holds for any data of the same kind.
+# These settings say how files are parsed, so they also apply to other data in the same format.
 FORMAT_SETTINGS = ("column_names", "delimiter", "skiprows", "document_separator")
 NO_SEPARATOR = "none"
 
 
 class DataOptions(Options):
-    """Saying how your data is read"""
+    """These settings name the files or splits of a dataset, and say how to parse the files."""
 
-    # These enter a run's identity through the splits that they give.
+    group_title: ClassVar = "How your data is read"
+
+    # A run's identity covers the splits that result from these settings, and not their values.
     train_file: tuple[str, ...] | None = setting(
-        "the training files, folders or patterns; no other files are then read",
+        "The files, folders or glob patterns to train on. When you name files, no others are read.",
         None,
         identity=False,
     )
     validation_file: tuple[str, ...] | None = setting(
-        "the same for validation", None, identity=False
+        "The files, folders or glob patterns to validate on.", None, identity=False
     )
-    test_file: tuple[str, ...] | None = setting("the same for the test", None, identity=False)
+    test_file: tuple[str, ...] | None = setting(
+        "The files, folders or glob patterns to test on.", None, identity=False
+    )
     train_split_name: str | None = setting(
-        "the split of a Hub dataset or a DatasetDict to train on", None, identity=False
+        "The split of a Hub dataset or a DatasetDict to train on.", None, identity=False
     )
-    validation_split_name: str | None = setting("the one to validate on", None, identity=False)
-    test_split_name: str | None = setting("the one to test on", None, identity=False)
+    validation_split_name: str | None = setting(
+        "The split of a Hub dataset or a DatasetDict to validate on.", None, identity=False
+    )
+    test_split_name: str | None = setting(
+        "The split of a Hub dataset or a DatasetDict to test on.", None, identity=False
+    )
     column_names: tuple[str, ...] | None = setting(
-        "of a table that has no header, as in label,text; or give columns by number, from 0",
+        "The names of the columns of a table that has no header, as in label,text. You can also "
+        "refer to a column by its number, counted from 0.",
         None,
         identity=False,
     )
     delimiter: str | None = setting(
-        r"the character between cells, with \t for a tab (default: detected)", None, identity=False
+        "The character between the cells of a table. Write \\t for a tab. By default it is "
+        "detected.",
+        None,
+        identity=False,
     )
     skiprows: int | None = setting(
-        "lines to skip at the top of a table (default: any title above its header)",
+        "The number of lines to skip at the top of a table. By default, any title above the "
+        "header is skipped.",
         None,
         ge=0,
         identity=False,
     )
     document_separator: str | None = setting(
-        rf"the text between the documents of a file, with \n for a line end, or {NO_SEPARATOR} "
-        "(default: <|endoftext|>, if lines end with it)",
+        f"The text that separates the documents in a file, or {NO_SEPARATOR} to switch "
+        "separators off. Write \\n for a line break. The default is <|endoftext|>, if lines end "
+        "with it.",
         None,
         identity=False,
     )

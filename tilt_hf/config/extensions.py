@@ -1,6 +1,7 @@
-"""Descriptions of users' own tasks and controls, as runs and studies store them.
+"""This module describes the tasks and controls that users register, so that runs can store them.
 
-With these, a stored run's card and a stored study's report need none of the user's code.
+With a stored description, a run's model card and a study's report can be written without the
+user's code.
 """
 
 from collections.abc import Iterable
@@ -13,13 +14,16 @@ from tilt_hf.config.tasks import METRICS, ROWS, TASKS, CardText, Metric, TaskSpe
 from tilt_hf.errors import require
 from tilt_hf.user_code import UserCode
 
-_RECIPE = {"num_train_epochs": 3, "learning_rate": 1e-3}
+_DEFAULT_RECIPE = {"num_train_epochs": 3, "learning_rate": 1e-3}
 
 
 def add_task(description: Values, code: UserCode) -> None:
     """Add a user's task to the registry, in place of an earlier version of it."""
     name = description["name"]
-    require(name not in TASKS or TASKS[name].code, f"{name} is a built-in task. Use another name.")
+    require(
+        name not in TASKS or TASKS[name].code,
+        f"{name} is a built-in task. Register your task under another name.",
+    )
     metrics = tuple(Metric(**values) for values in description["metrics"])
     require(metrics, f"The task {name} needs at least one metric.")
     add_metrics(metrics)
@@ -28,40 +32,46 @@ def add_task(description: Values, code: UserCode) -> None:
         description=description["description"],
         metrics=metrics,
         card=CardText(
-            hub_task="feature-extraction", metrics=tuple(f"test_{one.name}" for one in metrics)
+            hub_task="feature-extraction",
+            metrics=tuple(f"test_{metric.name}" for metric in metrics),
         ),
         data_format=ROWS,
         objectives=tuple(description["objectives"]),
         trains=description["trains"],
         options=TokenizerOptions,
-        presets=dict.fromkeys(PRESETS, _RECIPE) if description["trains"] else {},
+        presets=dict.fromkeys(PRESETS, _DEFAULT_RECIPE) if description["trains"] else {},
         code=code,
     )
 
 
 def add_metrics(metrics: Iterable[Metric]) -> None:
-    """Make users' metrics known by name. A built-in metric keeps its meaning."""
-    built_in = {one.name: one for task in TASKS.values() if not task.code for one in task.metrics}
+    """Register a user's metrics by name, and refuse one that contradicts a built-in metric."""
+    built_in_tasks = [task for task in TASKS.values() if not task.code]
+    built_in = {metric.name: metric for task in built_in_tasks for metric in task.metrics}
     for metric in metrics:
-        usual = built_in.get(metric.name, metric)
+        registered = built_in.get(metric.name, metric)
         require(
-            (usual.sign, usual.is_share) == (metric.sign, metric.is_share),
-            f"{metric.name} is a built-in metric with higher_is_better={usual.higher_is_better} "
-            f"and is_share={usual.is_share}. Give yours the same values, or another name.",
+            (registered.sign, registered.is_share) == (metric.sign, metric.is_share),
+            f"{metric.name} is a built-in metric with "
+            f"higher_is_better={registered.higher_is_better} and is_share={registered.is_share}. "
+            "Give your metric the same values, or another name.",
         )
-        METRICS[metric.name] = usual
+        METRICS[metric.name] = registered
 
 
 def add_control(description: Values, code: UserCode) -> None:
     """Add a user's control to the registry, in place of an earlier version of it."""
     name = description["name"]
     is_free = name not in CONTROLS or CONTROLS[name].code
-    require(is_free and name != "pretrained", f"{name} is built in. Use another name.")
+    require(
+        is_free and name != "pretrained",
+        f"The name {name} is built in. Register your control under another name.",
+    )
     CONTROLS[name] = Control(**description, needs_checkpoint=True, code=code)
 
 
 def describe_extensions(tasks: Iterable[TaskSpec], controls: Iterable[Control | None]) -> Values:
-    """Return the descriptions of those of these tasks and controls that are users' own."""
+    """Return descriptions of the user-defined tasks and controls among the arguments."""
     task_fields = ("name", "description", "objectives", "trains")
     descriptions = {
         "tasks": [

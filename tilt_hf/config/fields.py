@@ -1,8 +1,8 @@
-"""How a setting is declared, and how its value is checked.
+"""This module declares settings and checks their values.
 
-A config is plain data, so it shows a Hugging Face object or a function as a label such as
-`<DatasetDict>`, and keeps the object beside it. Objects are recognised by the names of their
-classes, so that making a config imports no Hugging Face library.
+A config is plain data. When a setting is given a Hugging Face object or a function, the config
+stores a label such as `<DatasetDict>` and keeps the object separately. Objects are recognised by
+the names of their classes, so that creating a config imports no Hugging Face library.
 """
 
 import inspect
@@ -23,8 +23,8 @@ from tilt_hf.errors import TiltError, unknown_name
 
 Function = TypeVar("Function", bound=Callable[..., object])
 _STRICT = ConfigDict(strict=True, allow_inf_nan=False, str_min_length=1)
-_MUST_BE = {  # by the type of pydantic's error
-    "int_type": "a whole number",
+_MUST_BE = {  # The keys are the types of pydantic's errors.
+    "int_type": "an integer",
     "bool_type": "true or false",
     "tuple_type": "a list",
     "greater_than_equal": "at least {ge:,}",
@@ -33,24 +33,27 @@ _MUST_BE = {  # by the type of pydantic's error
 _DATASETS = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
 _MODELS = ("PreTrainedModel", "PreTrainedConfig")
 _TOKENIZERS = ("PreTrainedTokenizerBase",)
-# For each setting: the classes that it takes, and how an error message describes them.
+# This maps a setting to the classes that it accepts, and to their description in an error message.
 _ACCEPTED = {
-    "source": (_DATASETS, "a Dataset or DatasetDict of `datasets`, which may be streamed"),
-    "data": (_DATASETS, "a Dataset or DatasetDict of `datasets`, which may be streamed"),
-    "model": (_MODELS, "a model or config of `transformers`"),
-    "architecture": (_MODELS, "a model or config of `transformers`"),
-    "grow_into": (_MODELS, "a model or config of `transformers`"),
-    "tokenizer": (_TOKENIZERS, "a tokenizer of `transformers`"),
+    "source": (_DATASETS, "a Dataset or DatasetDict (streamed or not)"),
+    "data": (_DATASETS, "a Dataset or DatasetDict (streamed or not)"),
+    "model": (_MODELS, "a `transformers` model or config"),
+    "architecture": (_MODELS, "a `transformers` model or config"),
+    "grow_into": (_MODELS, "a `transformers` model or config"),
+    "tokenizer": (_TOKENIZERS, "a `transformers` tokenizer"),
 }
 FUNCTIONS = ("compute_metrics", "preprocess_logits_for_metrics")
 
 
 @dataclass(frozen=True)
 class Rules:
-    """What pydantic does not check. It calls this to finish a field's JSON schema."""
+    """These are the rules for a setting that pydantic does not check itself.
 
-    choices: Collection[str]  # which may be a registry that grows
-    identity: bool  # see `identity.py`
+    Pydantic calls the object to add the allowed choices to the field's JSON schema.
+    """
+
+    choices: Collection[str]  # This may be a registry to which users add names later.
+    identity: bool  # Whether the value is part of a run's identity. See `identity.py`.
 
     def __call__(self, schema: Values) -> None:
         if self.choices:
@@ -65,7 +68,11 @@ def setting(
     identity: bool = True,
     **limits: Any,
 ) -> Any:
-    """A field with pydantic's `limits`. One with no default comes from the preset or the user."""
+    """Declare a setting as a pydantic field, with its help text and `limits` such as `ge=1`.
+
+    A setting without a default gets its value from the preset or from the user. With
+    `identity=False`, the value is not part of the run's identity.
+    """
     return Field(default, description=help, json_schema_extra=Rules(choices, identity), **limits)
 
 
@@ -74,66 +81,72 @@ def setting_rules(field: FieldInfo) -> Rules:
 
 
 def value_type(field: FieldInfo) -> tuple[type, bool]:
-    """Of one value (bool, int, float or str), and whether the setting is a tuple of them."""
+    """Return a setting's item type (bool, int, float or str) and whether it takes a tuple."""
     text = str(field.annotation)
-    return next(kind for kind in (bool, float, int, str) if kind.__name__ in text), "tuple" in text
+    item_type = next(kind for kind in (bool, float, int, str) if kind.__name__ in text)
+    return item_type, "tuple" in text
 
 
 class Options(BaseModel):
-    """A group of settings. Its title in the help is its `group_title`, or else its docstring."""
+    """A subclass declares a group of settings, which `--help` lists under its `group_title`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     @classmethod
     def defaults(cls) -> Values:
-        """With None for those that have none."""
-        return {n: None if f.is_required() else f.default for n, f in cls.model_fields.items()}
+        """Return each setting's default, with None for a setting that has no default."""
+        fields = cls.model_fields.items()
+        return {name: None if field.is_required() else field.default for name, field in fields}
 
     @classmethod
     def groups(cls) -> dict[str, list[str]]:
-        """Its settings, under the title of the class that declares them."""
-        found = {}
+        """Return the names of the settings, keyed by the title of the class that declares them."""
+        groups = {}
         for owner in cls.__mro__:
-            if names := [
-                name for name in inspect.get_annotations(owner) if name in cls.model_fields
-            ]:
-                found[vars(owner).get("group_title", owner.__doc__)] = names
-        return found
+            names = [name for name in inspect.get_annotations(owner) if name in cls.model_fields]
+            if names:
+                groups[vars(owner).get("group_title", owner.__doc__)] = names
+        return groups
 
     @classmethod
     def checked(cls, given: Mapping[str, object]) -> Values:
-        """Those of the values that are not None, each as the type that its setting declares."""
+        """Validate the values that are not None, and return them in their declared types."""
         fields = cls.model_fields
         for name in sorted(given.keys() - fields.keys()):
             raise unknown_name("setting", name, fields)
-        return {n: _checked(n, fields[n], v) for n, v in given.items() if v is not None}
+        return {
+            name: _check_value(name, fields[name], value)
+            for name, value in given.items()
+            if value is not None
+        }
 
 
-def _checked(name: str, field: FieldInfo, value: object) -> object:
+def _check_value(name: str, field: FieldInfo, value: object) -> object:
     if value_type(field)[1] and isinstance(value, str | int | float | np.generic):
         value = [value]
     try:
-        value = _adapter(field).validate_python(_plain(value))
+        value = _validator(field).validate_python(_to_plain_value(value))
     except ValidationError as error:
-        first = error.errors()[0]
-        limits = {k: int(v) if v == int(v) else v for k, v in first.get("ctx", {}).items()}
-        wanted = _MUST_BE.get(first["type"], "a number").format(**limits)
-        raise TiltError(f"{name} must be {wanted}, not {first['input']!r}.") from None
+        problem = error.errors()[0]
+        limits = {k: int(v) if v == int(v) else v for k, v in problem.get("ctx", {}).items()}
+        requirement = _MUST_BE.get(problem["type"], "a number").format(**limits)
+        raise TiltError(f"{name} must be {requirement}, not {problem['input']!r}.") from None
     if (choices := setting_rules(field).choices) and value not in choices:
         raise unknown_name(name, value, choices)
     return value
 
 
 @cache
-def _adapter(field: FieldInfo) -> TypeAdapter[object]:
+def _validator(field: FieldInfo) -> TypeAdapter[object]:
     kind: Any = Annotated[field.annotation, *field.metadata, None]
     return TypeAdapter(kind, config=_STRICT)
 
 
-def _plain(value: object) -> object:
+def _to_plain_value(value: object) -> object:
+    """Convert sequences to tuples, paths to strings, and NumPy scalars to Python scalars."""
     if isinstance(value, list | tuple | range):
-        return tuple(map(_plain, value))
-    if isinstance(value, os.PathLike):  # a folder called "ptb" or "random" is still a folder
+        return tuple(map(_to_plain_value, value))
+    if isinstance(value, os.PathLike):  # A Path called "ptb" means a folder, not the built-in name.
         path = os.fspath(value)
         return path if Path(path).is_absolute() or path[0] in "~." else f"./{path}"
     return value.item() if isinstance(value, np.generic) else value
@@ -174,36 +187,40 @@ def is_library_object(value: object) -> bool:
 
 
 def object_label(value: object) -> str:
-    """Return what stands for an object in a config, in results and in messages."""
+    """Return the label, such as `<Dataset>`, that replaces an object in configs and results."""
     name = getattr(value, "__name__", type(value).__name__)
     return f"<{name.strip('<>')}>"
 
 
 def is_label(name: object) -> bool:
-    """Return whether a recorded setting stands for an object."""
+    """Return whether a recorded value is a label, such as `<Dataset>`, that replaced an object."""
     return isinstance(name, str) and name.startswith("<") and name.endswith(">")
 
 
 def _advice(value: object, classes: tuple[str, ...]) -> str:
+    """Return a sentence on how to convert an object that a setting refused, if there is a way."""
     if classes is _DATASETS:
-        return " Dataset.from_list, from_dict, from_pandas or from_generator makes one."
+        return " Convert it with Dataset.from_list, from_dict, from_pandas or from_generator."
     if hasattr(value, "merge_and_unload"):
         return " Call its merge_and_unload() first."
     return ""
 
 
 def with_config_signature(config: type[Options]) -> Callable[[Function], Function]:
-    """Makes `help` list the keywords that a function's `**settings` stands for."""
+    """Return a decorator that makes `help` list the keywords behind a function's `**settings`."""
 
     def decorate(function: Function) -> Function:
-        signature, usual = inspect.signature(function), config.defaults()
-        *named, rest = signature.parameters.values()
-        [keywords] = typing.get_args(rest.annotation)
-        named += [
-            inspect.Parameter(name, rest.KEYWORD_ONLY, default=usual.get(name), annotation=kind)
+        signature = inspect.signature(function)
+        defaults = config.defaults()
+        *parameters, variadic = signature.parameters.values()
+        [keywords] = typing.get_args(variadic.annotation)
+        parameters += [
+            inspect.Parameter(
+                name, variadic.KEYWORD_ONLY, default=defaults.get(name), annotation=kind
+            )
             for name, kind in keywords.__annotations__.items()
         ]
-        vars(function)["__signature__"] = signature.replace(parameters=named)
+        vars(function)["__signature__"] = signature.replace(parameters=parameters)
         return function
 
     return decorate

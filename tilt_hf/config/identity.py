@@ -1,7 +1,9 @@
-"""What makes two runs the same run: for a run folder, and for the name that a study gives it.
+"""This module decides when two runs count as the same run.
 
-Both start from the settings that are declared with `identity=True`. The others either change no
-result, or count through the digest of what they select, as a path does.
+A run's identity is the settings and input digests that decide its result. A run folder is checked
+against it, and a study names each run after a similar digest. Both start from the settings that are
+declared with `identity=True`. Any other setting either changes no result, or counts through the
+digest of the data or model that it selects, as a path does.
 """
 
 import json
@@ -16,10 +18,11 @@ from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.storage import value_digest
 from tilt_hf.user_code import public_address
 
-# These stand in a run's name, beside the digest.
+# A study writes these values into a run's name, so its digest leaves them out.
 _SPELLED_OUT = ("seed", "data_seed", "body_seed", "keep_steps")
-_SETS = ("trainable", "parts", "layers")  # lists whose order means nothing
-# A study digests a target's files and not its examples, and a config and not a model.
+_SETS = ("trainable", "parts", "layers")  # The order of these lists does not matter.
+# A study digests a target's files rather than the examples read from them, and a config rather
+# than a model. So it must also digest these settings, which decide what comes from those inputs.
 _SELECTING = {
     "pretrain": ("whole_corpus",),
     "transfer": (
@@ -32,19 +35,21 @@ _SELECTING = {
 
 
 def canonical_settings(settings: Values) -> Values:
-    """One spelling of what can be given in several ways."""
-    same: Values = {name: sorted(set(settings[name])) for name in _SETS if settings.get(name)}
-    if settings.get("task") == PACKED_LM.name:  # which its pack_length tells from plain lm
-        same["task"] = LM.name
+    """Return the settings in one standard form, so that equivalent spellings compare equal."""
+    standard: Values = {name: sorted(set(settings[name])) for name in _SETS if settings.get(name)}
+    if settings.get("task") == PACKED_LM.name:  # Its pack_length distinguishes it from plain lm.
+        standard["task"] = LM.name
     if len(rates := settings.get("learning_rates") or []) == 1:
-        same |= {"learning_rate": rates[0], "learning_rates": None}
-    return settings | same
+        standard |= {"learning_rate": rates[0], "learning_rates": None}
+    return settings | standard
 
 
 def planned_settings(settings: RunConfig) -> Values:
     """Return the settings that a study names a run after, before anything is loaded."""
     names = {*settings.identifying_values(), *_SELECTING.get(settings.kind, ())}
-    if settings.mixed_precision != "auto":  # a study that asks for one may be comparing them
+    if (
+        settings.mixed_precision != "auto"
+    ):  # A study that sets a precision may be comparing several.
         names.add("mixed_precision")
     values = {name: getattr(settings, name) for name in names.difference(_SPELLED_OUT)}
     values["perturb"] = values["perturb"] and public_address(values["perturb"])
@@ -54,18 +59,19 @@ def planned_settings(settings: RunConfig) -> Values:
 def planned_digest(
     settings: RunConfig, values: Values, spelled: Collection[str], *inputs: object
 ) -> str:
-    """Return the digest in a study's name for a run, from `values` of its `planned_settings`.
+    """Return the digest in the name that a study gives to a run.
 
-    Values at their defaults are left out, so that a later release's new setting renames no run.
-    `spelled` are the settings that count all the same.
+    `values` come from `planned_settings`. Values at their defaults are left out, so that a new
+    setting in a later release renames no run. The settings in `spelled` are included even when they
+    are at their defaults.
     """
-    usual = settings.defaults() | dict.fromkeys(spelled)
-    values = {name: value for name, value in values.items() if value not in (None, usual[name])}
+    defaults = settings.defaults() | dict.fromkeys(spelled)
+    values = {name: value for name, value in values.items() if value not in (None, defaults[name])}
     return value_digest([values | planned_shape(settings, spelled), *inputs])
 
 
 def planned_shape(settings: RunConfig, spelled: Collection[str]) -> Values:
-    """Return the shape, without `intermediate_size` where that is the default."""
+    """Return the model's shape for a run's name, omitting `intermediate_size` at its default."""
     shape = settings.shape()
     if settings.encoder and shape.get("intermediate_size") == 2 * shape["hidden_size"]:
         return {k: v for k, v in shape.items() if k != "intermediate_size" or k in spelled}
@@ -73,34 +79,45 @@ def planned_shape(settings: RunConfig, spelled: Collection[str]) -> Values:
 
 
 def with_defaults(identity: Values) -> Values:
-    """A stored run had the default of each setting that it does not name."""
-    config = {one.kind: one for one in (PretrainConfig, TransferConfig)}.get(identity["kind"])
-    usual = {name: config.defaults()[name] for name in config.identifying_names()} if config else {}
-    named = {name: value for name, value in identity["settings"].items() if value is not None}
-    return identity | {"settings": canonical_settings(json.loads(json.dumps(usual)) | named)}
+    """Return a stored identity with the default filled in for each setting that it omits."""
+    configs = {config.kind: config for config in (PretrainConfig, TransferConfig)}
+    defaults = {}
+    if config := configs.get(identity["kind"]):
+        defaults = {name: config.defaults()[name] for name in config.identifying_names()}
+    recorded = {name: value for name, value in identity["settings"].items() if value is not None}
+    return identity | {"settings": canonical_settings(json.loads(json.dumps(defaults)) | recorded)}
 
 
-def without_unrecorded_digests(wanted: Values, stored: Values) -> Values:
-    """Return `wanted` without the digests that `stored` has no record of."""
-    return {k: v for k, v in wanted.items() if k in stored or not k.endswith("_sha256")}
+def without_unrecorded_digests(current: Values, stored: Values) -> Values:
+    """Return the current identity without the digests that the stored identity never recorded."""
+    return {k: v for k, v in current.items() if k in stored or not k.endswith("_sha256")}
 
 
-def identity_differences(stored: Values, wanted: Values, prefix: str = "") -> list[str]:
-    """How two identities differ. A `name` with a digest beside it is only a label."""
-    if stored.get("kind") != wanted.get("kind"):
-        return [f"{prefix}kind is {stored.get('kind')} there and {wanted.get('kind')} here"]
-    found = []
-    for key in stored | without_unrecorded_digests(wanted, stored):
-        there, here = stored.get(key), wanted.get(key)
-        if isinstance(there, dict) and isinstance(here, dict):
-            found += identity_differences(
-                there, here, prefix if key == "settings" else f"{prefix}{key}."
+def identity_differences(stored: Values, current: Values, prefix: str = "") -> list[str]:
+    """Return a phrase for each difference between a stored identity and the current one.
+
+    A `name` that has a digest beside it is only a label, so it is not compared.
+    """
+    if stored.get("kind") != current.get("kind"):
+        return [
+            f"{prefix}kind is {stored.get('kind')} in the stored run but {current.get('kind')} now"
+        ]
+    differences = []
+    for key in stored | without_unrecorded_digests(current, stored):
+        stored_value = stored.get(key)
+        current_value = current.get(key)
+        if isinstance(stored_value, dict) and isinstance(current_value, dict):
+            differences += identity_differences(
+                stored_value, current_value, prefix if key == "settings" else f"{prefix}{key}."
             )
-        elif there != here and not (key == "name" and "sha256" in wanted):
-            found.append(f"{prefix}{key} is {_brief(there)} there and {_brief(here)} here")
-    return found
+        elif stored_value != current_value and not (key == "name" and "sha256" in current):
+            differences.append(
+                f"{prefix}{key} is {_abbreviate(stored_value)} in the stored run but "
+                f"{_abbreviate(current_value)} now"
+            )
+    return differences
 
 
-def _brief(value: object) -> str:
+def _abbreviate(value: object) -> str:
     text = "unset" if value is None else str(value)
     return text if len(text) <= 40 else f"{text[:12]}…"

@@ -1,4 +1,4 @@
-"""The keywords of the public functions. `python docs/reference.py` writes this file."""
+"""These classes type the public functions' keywords. `python docs/reference.py` writes them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     DatasetLike: TypeAlias = Dataset | IterableDataset | Mapping[str, Dataset | IterableDataset]
     ModelLike: TypeAlias = PreTrainedModel | PreTrainedConfig
     TokenizerLike: TypeAlias = PreTrainedTokenizerBase
-else:  # so that settings load without these libraries
+else:  # Placeholders let the settings load without importing these libraries.
     DatasetLike, ModelLike, TokenizerLike = (
         type(name, (), {}) for name in ("DatasetLike", "ModelLike", "TokenizerLike")
     )

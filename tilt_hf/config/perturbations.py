@@ -1,4 +1,7 @@
-"""The names of the perturbations. Within a family, losses compare."""
+"""This module names the perturbations, which change each sentence of a source.
+
+Losses are comparable within each group: among the shuffles, the reversals, or the hops.
+"""
 
 from tilt_hf.errors import require, unknown_name
 from tilt_hf.user_code import is_import_path
@@ -7,8 +10,15 @@ SHUFFLES = ("shuffle", "fixed_shuffle", "local_shuffle", "even_odd", "sort")
 REVERSALS = ("reverse", "partial_reverse", "reverse_control")
 HOPS = ("hop", "token_hop", "hop_control")
 PERTURBATIONS = (*SHUFFLES, *REVERSALS, *HOPS, "zipf_salad", "uniform_salad", "three_letter")
-PERTURB_HELP = f"change each sentence: {', '.join(PERTURBATIONS)}, or FILE.py:FUNCTION"
-WINDOW_HELP = "words in a window of local_shuffle (default: 3), or in a hop (default: 4)"
+PERTURB_HELP = (
+    f"A change to apply to every sentence: {', '.join(PERTURBATIONS)}, or your own function as "
+    "FILE.py:FUNCTION."
+)
+WINDOW_HELP = (
+    "The window of the perturbation, in words. local_shuffle shuffles within windows of this "
+    "size (3 by default), and the hop perturbations place their marker this far after the verb "
+    "(4 by default)."
+)
 
 
 def check_perturbation(kind: str | None, window: int | None) -> None:
@@ -16,6 +26,10 @@ def check_perturbation(kind: str | None, window: int | None) -> None:
         raise unknown_name("perturb", kind, PERTURBATIONS)
     require(
         window is None or kind in ("local_shuffle", *HOPS),
-        "window is for perturb local_shuffle, or a hop.",
+        f"window applies only when perturb is one of local_shuffle, {', '.join(HOPS)}. Leave "
+        "window out, or choose one of those perturbations.",
     )
-    require((kind, window) != ("local_shuffle", 1), "A window of 1 shuffles nothing.")
+    require(
+        (kind, window) != ("local_shuffle", 1),
+        "local_shuffle with a window of 1 shuffles nothing. Give a window of at least 2.",
+    )

@@ -1,17 +1,18 @@
-"""The presets, and the order in which values override each other."""
+"""This module holds the presets, which are named sets of model sizes and training settings."""
 
 from typing import Any
 
-Values = dict[str, Any]  # settings by name, as a user or a preset gives them
+Values = dict[str, Any]  # This maps the names of settings to their values.
 
 _PAPER_SHAPE = {"num_hidden_layers": 3, "hidden_size": 300, "num_attention_heads": 4}
 _NOAM = {
     "lr_scheduler_type": "noam",
     "warmup_steps": 4000,
-    "learning_rate": (300 * 4000) ** -0.5,  # the peak of Noam's schedule at width 300, factor 1
+    # This is the peak of the Noam schedule at width 300, with a factor of 1.
+    "learning_rate": (300 * 4000) ** -0.5,
 }
 
-# The sizes of random-weight models in NILM, under the names of BERT's miniatures.
+# These are the sizes of the NILM paper's random-weight models, named after the small BERT models.
 MODEL_SIZES: dict[str, Values] = {
     name: {"num_hidden_layers": layers, "num_attention_heads": heads, "hidden_size": width}
     for name, (layers, heads, width) in {
@@ -23,7 +24,8 @@ MODEL_SIZES: dict[str, Values] = {
     }.items()
 }
 
-# "shape" and "training" hold for every stage. Each task has its own recipe, in `tasks.py`.
+# "shape" and "training" apply to both pretraining and transfer. Each task adds its own training
+# settings, which are in `tasks.py`.
 # docs/pretraining.md says how the learning rates were chosen.
 PRESETS: dict[str, dict[str, Values]] = {
     "tiny": {
@@ -53,8 +55,8 @@ PRESETS: dict[str, dict[str, Values]] = {
         "pretrain": {"vocab_size": 32_000, "max_steps": 100_000},
     },
 }
-LESSONS = "copying"  # the source of a warm start
-# What a source needs in order to be learned. It replaces the preset's values.
+LESSONS = "copying"  # This is the source that a warm start is pretrained on.
+# Some sources are only learned with particular settings, which replace the preset's values.
 SOURCE_RECIPES: dict[str, Values] = {
     LESSONS: {"vocab_size": 128, "max_steps": 1600, "batch_size": 5, "learning_rate": 1.5e-3}
     | {"lr_scheduler_type": "trapezoid", "warmup_steps": 0.03, "weight_decay": 0.0, "dropout": 0.0}
@@ -63,24 +65,29 @@ SOURCE_RECIPES: dict[str, Values] = {
 }
 # The published vocabularies of these tasks are part of their definitions, and replace the preset's.
 SOURCE_VOCAB_SIZES = {"mqar": 8192, "noisy_recall": 32, "selective_copying": 16}
-# The built-in languages whose rows have answers. Each answer must be one token.
+# In these built-in languages, each row is a problem with answers. Each answer must be one token.
 SEQUENCE_TASK_NAMES = (
     *SOURCE_VOCAB_SIZES,
     "parity_check",
     "cycle_navigation",
     "modular_arithmetic",
 )
-TUNED_WIDTH = 128  # at which the warm start's recipes were chosen
-MUON_RATE = 7e-3  # for text, at that width
-MATRIX_STD = 0.04  # of the random matrices beside the lessons, at that width
-NEW_EMBEDDING_STD = 0.14  # of the random part of an embedding that starts near a lesson's
+TUNED_WIDTH = 128  # The warm start's settings, including the three below, were tuned at this width.
+MUON_RATE = 7e-3  # This is Muon's learning rate on real text.
+MATRIX_STD = 0.04  # This is the standard deviation of the matrices that a warm start leaves random.
+# A new embedding starts as a pretrained embedding plus noise with this standard deviation.
+NEW_EMBEDDING_STD = 0.14
 
-# A task that has no recipe for one of these presets takes that of the other.
+# A task that has no settings for the preset in a key uses those of the preset in its value.
 FALLBACKS = {"swift": "frugal"}
 
+# A run takes only one setting of each pair, so giving one replaces the other.
 ALTERNATIVES = (("max_steps", "num_train_epochs"), ("learning_rate", "learning_rates"))
 
 
 def width_factor(width: int) -> float:
-    """Wider layers add up more inputs, so a warm start's weights and rates shrink by this."""
+    """Return the factor by which a warm start scales weights and learning rates at this width.
+
+    Wider layers add up more inputs, so the factor falls below 1 above `TUNED_WIDTH`.
+    """
     return min(1.0, TUNED_WIDTH / width) ** 0.5

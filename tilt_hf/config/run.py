@@ -1,4 +1,7 @@
-"""The settings that pretraining and transfer share, and the command that gives them again."""
+"""This module declares the settings that pretraining and transfer share.
+
+It also builds the command line that reproduces a run.
+"""
 
 import os
 from collections.abc import Mapping
@@ -22,11 +25,20 @@ from tilt_hf.models.encoders import ENCODER_OPTIONS, ENCODERS, USER_LAYER
 from tilt_hf.user_code import import_path, is_import_path, load_file, public_address
 from tilt_hf.user_code.model_classes import format_options, parse_options, register_layer
 
-ELMO = "elmo"  # the one architecture that needs no checkpoint
-ENCODING_HELP = "of your files, such as cp1254 (default: UTF-8, UTF-16 or Windows-1252, detected)"
+ELMO = "elmo"  # This is the only architecture that is built without a checkpoint.
+ENCODING_HELP = (
+    "The text encoding of your files, such as cp1254. By default UTF-8, UTF-16 and Windows-1252 "
+    "are detected."
+)
 SAMPLES = ("line", "paragraph", "document")
-SAMPLE_BY_HELP = "what a document of a text file is (default: the file is running text)"
-SWITCHES_HELP = "of word_order or a grammar file, as in 010110; the first digit is switch 1"
+SAMPLE_BY_HELP = (
+    "Treat each line, each paragraph or each whole file (document) as one document. By default a "
+    "text file is read as running text."
+)
+SWITCHES_HELP = (
+    "The word-order switches of the language word_order or of a grammar file, with one digit for "
+    "each switch. For example, 010110 turns on switches 2, 4 and 5."
+)
 SHAPE = (
     "encoder",
     "hidden_size",
@@ -37,7 +49,8 @@ SHAPE = (
     *ENCODER_OPTIONS,
     "match_parameters",
 )
-_MODEL_CLASSES = ("encoder", "architecture", "model")  # which may name a user's class
+_MODEL_CLASSES = ("encoder", "architecture", "model")  # These may name a user's class.
+# A reproduction command lists these first, because the defaults of other settings depend on them.
 _LEADING = (
     "source",
     "model",
@@ -57,7 +70,10 @@ _LEADING = (
 
 
 def merge_settings(*layers: Values) -> Values:
-    """Merge settings so that later layers win. One of two `ALTERNATIVES` replaces the other."""
+    """Merge dictionaries of settings, with later ones taking priority.
+
+    Giving one setting of a pair in `ALTERNATIVES` also removes the other from earlier layers.
+    """
     values: Values = {}
     for layer in layers:
         replaced = {name for pair in ALTERNATIVES if layer.keys() & set(pair) for name in pair}
@@ -66,109 +82,193 @@ def merge_settings(*layers: Values) -> Values:
 
 
 class ShapeOptions(Options):
-    """The encoder's shape"""
+    """These settings choose the kind and the size of the model's body."""
+
+    group_title: ClassVar = "The shape of the model"
 
     model_size: str | None = setting(
-        "a named shape, from 2 x 128 to 12 x 768", None, choices=MODEL_SIZES, identity=False
+        "A named model size, from tiny (2 layers of width 128) to base (12 layers of width 768).",
+        None,
+        choices=MODEL_SIZES,
+        identity=False,
     )
     encoder: str | None = setting(
-        f"the kind of body: {', '.join(ENCODERS)}, or your own layer as FILE.py:CLASS", None
+        f"The kind of body to build: {', '.join(ENCODERS)}, or a stack of your own layer, given "
+        "as FILE.py:CLASS.",
+        None,
     )
-    hidden_size: int | None = setting("width of embeddings and outputs", None, ge=1)
-    num_hidden_layers: int | None = setting("layers", None, ge=1)
-    num_attention_heads: int | None = setting("heads in a Transformer layer", None, ge=1)
+    hidden_size: int | None = setting(
+        "The width of the embeddings and of the body's outputs.", None, ge=1
+    )
+    num_hidden_layers: int | None = setting("The number of layers.", None, ge=1)
+    num_attention_heads: int | None = setting(
+        "The number of attention heads in each Transformer layer.", None, ge=1
+    )
     intermediate_size: int | None = setting(
-        "feed-forward width (default: twice the width)", None, ge=1
+        "The width of the feed-forward layers. The default for a built-in encoder is twice "
+        "hidden_size.",
+        None,
+        ge=1,
     )
     lstm_hidden_size: int | None = setting(
-        "LSTM width in each direction (default: matched to the Transformer's parameters)",
+        "The width of an LSTM in each direction. By default it is chosen so that the LSTM has "
+        "about as many parameters as the Transformer.",
         None,
         ge=1,
     )
     encoder_options: tuple[str, ...] | None = setting(
-        "NAME=VALUE for the constructor of your own layer, or for an architecture's config", None
+        "Options for the constructor of your own layer, or for the config of an architecture, "
+        "each as NAME=VALUE.",
+        None,
     )
     use_positions: bool | None = setting(
-        "add sinusoidal positions (default: true, unless the layer's class says otherwise)", None
+        "Whether to add sinusoidal position encodings to the embeddings. The default is true, "
+        "unless your layer's class sets use_positions itself.",
+        None,
     )
     attention_every: int | None = setting(
-        "make every Nth layer attention instead of your own layer", None, ge=2
+        "In a stack of your own layer, use an attention layer as every Nth layer instead.",
+        None,
+        ge=2,
     )
     match_parameters: bool | None = setting(
-        "resize the body to as many parameters as the Transformer of this shape has", None
+        "Resize the body so that it has as many parameters as a Transformer of the same shape.",
+        None,
     )
 
 
 class OptimizationOptions(Options):
-    """Optimisation"""
+    """These settings configure the optimizer, its schedule and the initialisation."""
 
-    batch_size: int = setting("sentences in one update, over all processes", ge=1)
-    learning_rate: float | None = setting("the peak of the schedule", None, ge=0)
+    group_title: ClassVar = "Optimisation"
+
+    batch_size: int = setting(
+        "The number of examples in each training step, summed over all processes.", ge=1
+    )
+    learning_rate: float | None = setting("The peak learning rate of the schedule.", None, ge=0)
     lr_scheduler_type: str = setting(
-        "what follows the warm-up",
+        "The learning rate schedule after the warm-up. trapezoid holds the peak rate, and then "
+        "lowers it over the last 40% of the run.",
         "linear",
         choices=("linear", "cosine", "constant", "noam", "trapezoid"),
     )
-    warmup_steps: float = setting("steps of warm-up, or below 1 their share of the run", 0.1, ge=0)
+    warmup_steps: float = setting(
+        "The number of steps of learning rate warm-up. A value below 1 is a fraction of all the "
+        "steps.",
+        0.1,
+        ge=0,
+    )
     optimizer: str = setting(
-        "muon is for the body's matrices, with AdamW for the rest",
+        "The optimizer. With muon, Muon updates the body's weight matrices and AdamW updates all "
+        "other parameters.",
         "adamw",
         choices=("adamw", "muon"),
     )
     initializer_range: float | None = setting(
-        "standard deviation of random matrices (default: the architecture's)", None, ge=1e-6
+        "The standard deviation of randomly initialised weight matrices. The default is the "
+        "architecture's own value.",
+        None,
+        ge=1e-6,
     )
-    embedding_std: float | None = setting("the same for new embeddings", None, ge=1e-6)
-    weight_decay: float = setting("AdamW's decay, on matrices only", 0.01, ge=0)
-    adam_beta1: float = setting("AdamW's first beta", 0.9, ge=0, le=0.999_999)
-    adam_beta2: float = setting("AdamW's second beta", 0.98, ge=0, le=0.999_999)
-    adam_epsilon: float = setting("AdamW's epsilon", 1e-9, ge=1e-30)
-    max_grad_norm: float = setting("clip the gradient to this norm; 0 for no clipping", 0.25, ge=0)
-    dropout: float = setting("dropout rate, in a frozen body too", ge=0, le=0.99)
+    embedding_std: float | None = setting(
+        "The standard deviation of newly initialised embeddings.", None, ge=1e-6
+    )
+    weight_decay: float = setting(
+        "The weight decay of AdamW. It applies only to matrices.", 0.01, ge=0
+    )
+    adam_beta1: float = setting(
+        "The beta1 of AdamW, which is the decay rate of its average of the gradients.",
+        0.9,
+        ge=0,
+        le=0.999_999,
+    )
+    adam_beta2: float = setting(
+        "The beta2 of AdamW, which is the decay rate of its average of the squared gradients.",
+        0.98,
+        ge=0,
+        le=0.999_999,
+    )
+    adam_epsilon: float = setting("The epsilon that AdamW adds to its denominator.", 1e-9, ge=1e-30)
+    max_grad_norm: float = setting(
+        "Clip the gradient to this norm. A value of 0 turns clipping off.", 0.25, ge=0
+    )
+    dropout: float = setting(
+        "The dropout probability. It also applies inside a frozen body.", ge=0, le=0.99
+    )
 
 
 class ExecutionOptions(Options):
-    """Execution (a run resumes under other values of these)"""
+    """These settings say how a run is executed and logged. They are not part of its identity."""
+
+    group_title: ClassVar = "Execution (you can change these when you resume a run)"
 
     mixed_precision: str = setting(
-        "auto picks bf16 where it is faster",
+        "The precision to train in. auto chooses bf16 on hardware where that is faster, and no "
+        "means fp32.",
         "auto",
         choices=("auto", "no", "bf16", "fp16"),
         identity=False,
     )
     gradient_accumulation_steps: int = setting(
-        "compute each process's share of a batch in this many parts", 1, ge=1, identity=False
+        "Split each process's part of a batch into this many pieces, to save memory. Unlike in "
+        "Trainer, this does not enlarge the batch.",
+        1,
+        ge=1,
+        identity=False,
     )
     gradient_checkpointing: bool = setting(
-        "save memory by computing each layer again in the backward pass", False, identity=False
+        "Save memory by recomputing each layer in the backward pass.", False, identity=False
     )
-    use_cpu: bool = setting("train on the CPU even if there is a GPU", False, identity=False)
+    use_cpu: bool = setting("Train on the CPU even if there is a GPU.", False, identity=False)
     torch_compile: bool = setting(
-        "compile a Transformer's body and loss for training", False, identity=False
+        "Compile a Transformer's body and loss with torch.compile for training.",
+        False,
+        identity=False,
     )
-    logging_steps: int = setting("steps between log entries", 50, ge=1, identity=False)
-    save_steps: int = setting("steps between checkpoints", 500, ge=1, identity=False)
+    logging_steps: int = setting(
+        "The number of steps between log entries.", 50, ge=1, identity=False
+    )
+    save_steps: int = setting("The number of steps between checkpoints.", 500, ge=1, identity=False)
     report_to: tuple[str, ...] = setting(
-        "trackers, such as tensorboard, wandb or mlflow", (), identity=False
+        "The experiment trackers to log to, such as tensorboard, wandb or mlflow.",
+        (),
+        identity=False,
     )
-    project: str = setting("the trackers' project or experiment", "tilt_hf", identity=False)
+    project: str = setting(
+        "The name of the project or experiment in the experiment trackers.",
+        "tilt_hf",
+        identity=False,
+    )
     run_name: str | None = setting(
-        "the run's name in the trackers (default: the folder's name)", None, identity=False
+        "The run's name in the experiment trackers. The default is the name of the run folder.",
+        None,
+        identity=False,
     )
-    quiet: bool = setting("print no progress", False, identity=False)
+    quiet: bool = setting("Do not print progress.", False, identity=False)
 
 
 class HubOptions(Options):
-    """The Hub"""
+    """These settings publish a finished run on the Hugging Face Hub."""
 
-    push_to_hub: bool = setting("publish the run when it ends", False, identity=False)
-    hub_model_id: str | None = setting(
-        "where to (default: the folder's name)", None, identity=False
+    group_title: ClassVar = "Publishing on the Hub"
+
+    push_to_hub: bool = setting(
+        "Publish the run on the Hugging Face Hub when it finishes.", False, identity=False
     )
-    hub_private_repo: bool = setting("create that repository private", False, identity=False)
-    hub_revision: str | None = setting("branch to push to (default: main)", None, identity=False)
+    hub_model_id: str | None = setting(
+        "The Hub repository to push to, as OWNER/NAME. The default is the name of the run folder.",
+        None,
+        identity=False,
+    )
+    hub_private_repo: bool = setting(
+        "Create the Hub repository as a private one.", False, identity=False
+    )
+    hub_revision: str | None = setting(
+        "The branch of the Hub repository to push to. The default is main.", None, identity=False
+    )
     hub_token: str | None = setting(
-        "token to pull and push models with (default: HF_TOKEN, or that of `hf auth login`)",
+        "The token for downloading and pushing models. The default is HF_TOKEN, or the token "
+        "that `hf auth login` stored.",
         None,
         identity=False,
         exclude=True,
@@ -176,40 +276,61 @@ class HubOptions(Options):
     )
 
 
-# The settings that say where and how a run is done, and change no result.
+# These settings say where and how a run is executed, and are not part of its identity.
 EXECUTION_SETTINGS = {*ExecutionOptions.model_fields, *HubOptions.model_fields, "output_dir"}
 
 
 class RunConfig(HubOptions, ExecutionOptions, OptimizationOptions, ShapeOptions):
-    """The run"""
+    """This is the base class of `PretrainConfig` and `TransferConfig`."""
 
-    kind: ClassVar[str]  # the command that takes these settings
+    group_title: ClassVar = "The run"
+    kind: ClassVar[str]  # This is the name of the command that takes these settings.
     _objects: dict[str, object] = PrivateAttr(default_factory=dict)
 
-    output_dir: str = setting("the run folder", identity=False)
-    preset: str = setting("where unset values come from", "small", choices=PRESETS, identity=False)
-    seed: int = setting("seed of the weights, dropout and data order", 0, ge=0, le=2**32 - 1)
+    output_dir: str = setting(
+        "The run folder, which receives the model, its results and its checkpoints.", identity=False
+    )
+    preset: str = setting(
+        "The named set of model sizes and training settings that supplies every value you do not "
+        "give.",
+        "small",
+        choices=PRESETS,
+        identity=False,
+    )
+    seed: int = setting(
+        "The seed of the initial weights, the dropout and the order of the data.",
+        0,
+        ge=0,
+        le=2**32 - 1,
+    )
     include: tuple[str, ...] = setting(
-        "Python files to run first, which register your own tasks or controls", (), identity=False
+        "Python files to run first, so that they can register your own tasks or controls.",
+        (),
+        identity=False,
     )
 
     trust_code: bool = setting(
-        "run the code of a layer or an architecture that is a user's own", False, identity=False
+        "Allow the run to execute the Python code of a user-defined layer or architecture.",
+        False,
+        identity=False,
     )
 
     def __init__(self, **settings: object) -> None:
-        """Check what was given, and fill in the rest from the preset. None means not given."""
+        """Check the given settings, and fill in missing or None values from the preset."""
         settings = _with_classes_as_paths(settings)
         objects = objects_among(settings)
         for file in self.checked({"include": settings.get("include")}).get("include", ()):
             load_file(file)
         settings |= {name: object_label(value) for name, value in objects.items()}
         given = self.checked(self._as_declared(settings, objects))
-        sized = MODEL_SIZES.get(given.get("model_size", ""), {})
-        values = merge_settings(*self.unchecked(given)._preset_layers(), sized, given)
+        named_size = MODEL_SIZES.get(given.get("model_size", ""), {})
+        values = merge_settings(*self.unchecked(given)._preset_layers(), named_size, given)
         values = self.checked(values)
         for name, field in type(self).model_fields.items():
-            require(name in values or not field.is_required(), f"Give {name}: {field.description}.")
+            require(
+                name in values or not field.is_required(),
+                f"Give {name}, which is required. {field.description}",
+            )
         super().__init__(**values)
         self.model_fields_set.intersection_update(given)
         self._objects = objects
@@ -217,17 +338,23 @@ class RunConfig(HubOptions, ExecutionOptions, OptimizationOptions, ShapeOptions)
 
     @classmethod
     def preview(cls, **given: object) -> Self:
-        """What a run would resolve to, before it has a folder."""
+        """Return the config that these settings resolve to, without requiring an `output_dir`."""
         return cls(output_dir="unused", **given)
 
     @classmethod
     def unchecked(cls, values: Values) -> Self:
-        """Of values that need not be complete, such as those that a published run records."""
+        """Build a config without validation, from values that may be incomplete.
+
+        The settings that a published run records are one example.
+        """
         known = {k: v for k, v in values.items() if k in cls.model_fields and v is not None}
         return cls.model_construct(set(known), **cls.defaults() | known)
 
     def model_copy(self, *, update: Mapping[str, object] | None = None, deep: bool = False) -> Self:
-        """Resolved anew from what was given, so that what follows from `update` changes too."""
+        """Return a config built from the original arguments and `update`.
+
+        Defaults that depend on an updated setting, such as the preset, are resolved again.
+        """
         given = {name: self.value_of(name) for name in self.model_fields_set}
         return type(self)(**merge_settings(given, {**(update or {})}))
 
@@ -244,12 +371,12 @@ class RunConfig(HubOptions, ExecutionOptions, OptimizationOptions, ShapeOptions)
 
     @property
     def included_files(self) -> list[str]:
-        """The Python files that another process must run before it can make this config."""
+        """Return the Python files that another process must run to recreate this config."""
         return list(self.include)
 
     @property
     def object_settings(self) -> list[str]:
-        """The names of the settings that were given as objects."""
+        """Return the names of the settings that were given as Python objects."""
         return list(self._objects)
 
     @classmethod
@@ -258,46 +385,60 @@ class RunConfig(HubOptions, ExecutionOptions, OptimizationOptions, ShapeOptions)
         return given
 
     def _preset_layers(self) -> list[Values]:
-        """For a config that has only what was given. The weakest comes first."""
+        """Return the dictionaries of default values for this run, lowest priority first.
+
+        It is called on a config that holds only the values that the user gave.
+        """
         raise NotImplementedError
 
     def _check(self) -> None:
         require(
             self.push_to_hub
             or not (self.hub_model_id or self.hub_private_repo or self.hub_revision),
-            "hub_model_id, hub_private_repo and hub_revision do nothing without push_to_hub.",
+            "hub_model_id, hub_private_repo and hub_revision do nothing without push_to_hub. Set "
+            "push_to_hub, or leave them out.",
         )
         require(self.learning_rate != 0, "learning_rate must be above 0.")
         require(
             self.warmup_steps < 1 or self.warmup_steps.is_integer(),
-            f"warmup_steps must be a whole number or a share below 1, not {self.warmup_steps}.",
+            f"warmup_steps must be an integer or a fraction below 1, not {self.warmup_steps}.",
         )
         for name in _MODEL_CLASSES:
             address = getattr(self, name, None) or ""
             require(
                 self.trust_code or ":" not in address or not is_import_path(address),
-                f"The {name} {address} is code. If you trust it, pass --trust_code.",
+                f"The {name} {address} is code that would run on this machine. If you trust it, "
+                "pass --trust_code.",
             )
         if self.encoder:
             self._check_encoder(self.encoder)
 
     def _check_encoder(self, name: str) -> None:
         if name not in ENCODERS and not is_import_path(name):
-            require(not name.endswith(".py"), f"Name the layer's class too, as in {name}:MyLayer.")
+            require(
+                not name.endswith(".py"),
+                f"The encoder {name} names only a file. Name the layer's class too, as in "
+                f"{name}:MyLayer.",
+            )
             raise unknown_name("encoder", name, ENCODERS)
-        kind = ENCODERS.get(name, USER_LAYER)
+        encoder = ENCODERS.get(name, USER_LAYER)
         for option in ENCODER_OPTIONS:
-            is_taken = getattr(self, option) is None or option in kind.options
-            require(is_taken, f"The encoder {name} does not take {option}.")
+            is_allowed = getattr(self, option) is None or option in encoder.options
+            require(
+                is_allowed, f"The encoder {name} does not take {option}. Leave that setting out."
+            )
         if self.hidden_size and self.num_attention_heads:
-            error = kind.shape_error(self.hidden_size, self.num_attention_heads)
+            error = encoder.shape_error(self.hidden_size, self.num_attention_heads)
             require(not error, str(error))
 
     @classmethod
     def identifying_names(cls) -> list[str]:
-        """Return the settings in a run's identity. The shape counts as the body that it gives."""
+        """Return the names of the settings that are part of a run's identity.
+
+        The shape settings are left out, because the identity records the resulting body.
+        """
         fields = cls.model_fields.items()
-        sizes = set(SHAPE) - {"encoder_options"}  # an architecture's options are in no body
+        sizes = set(SHAPE) - {"encoder_options"}  # The recorded body omits encoder_options.
         return [
             name for name, field in fields if setting_rules(field).identity and name not in sizes
         ]
@@ -309,11 +450,14 @@ class RunConfig(HubOptions, ExecutionOptions, OptimizationOptions, ShapeOptions)
         return values
 
     def identity(self, **inputs: object) -> Values:
-        """Return what a run folder is checked against. `inputs` describe its data and its model."""
+        """Return the identity that a run folder is checked against.
+
+        `inputs` describe the run's data and model.
+        """
         return {"kind": self.kind, **inputs, "settings": self.identifying_values()}
 
     def shape(self) -> Values:
-        """Return the settings of the shape that are set, as a model's config has them."""
+        """Return the shape settings that are set, in the form that a model's config stores."""
         values = {name: getattr(self, name) for name in SHAPE if getattr(self, name) is not None}
         if self.encoder_options is not None:
             values["encoder_options"] = parse_options(self.encoder_options)
@@ -323,7 +467,10 @@ class RunConfig(HubOptions, ExecutionOptions, OptimizationOptions, ShapeOptions)
 
 
 def _with_classes_as_paths(given: Values) -> Values:
-    """Name a layer's or a model's class by its import path. A class that is imported is trusted."""
+    """Replace layer and model classes by their import paths, and normalise `encoder_options`.
+
+    A class that the user has already imported is trusted, so it also sets `trust_code`.
+    """
     for name in _MODEL_CLASSES:
         if isinstance(given.get(name), type):
             given |= {name: import_path(given[name]), "trust_code": True}
@@ -336,7 +483,11 @@ def _with_classes_as_paths(given: Values) -> Values:
 
 
 def command_for(settings: RunConfig, **public: object) -> list[str]:
-    """The flags that differ from the preset. `public` replaces values that hold local paths."""
+    """Return the `tilt-hf` command that reproduces a run, as a list of arguments.
+
+    It has flags only for values that differ from the preset. The keywords in `public` replace
+    values that contain local paths.
+    """
     values = settings.model_dump(exclude=EXECUTION_SETTINGS)
     for name in values.keys() & {"perturb", "encoder", *FUNCTIONS}:
         values[name] = values[name] and public_address(values[name])
@@ -344,56 +495,59 @@ def command_for(settings: RunConfig, **public: object) -> list[str]:
     del values["include"]
     leading = {name: values[name] for name in _LEADING if values.get(name) is not None}
     leading = {name: v for name, v in leading.items() if v or name not in ("lora", "trust_code")}
-    usual = type(settings).preview(**leading | dict.fromkeys(leading.keys() & {"freeze_encoder"}))
-    if getattr(usual, "freeze_encoder", None) == leading.get("freeze_encoder"):
+    by_default = type(settings).preview(
+        **leading | dict.fromkeys(leading.keys() & {"freeze_encoder"})
+    )
+    if getattr(by_default, "freeze_encoder", None) == leading.get("freeze_encoder"):
         leading.pop("freeze_encoder", None)
     preset = type(settings).preview(**leading)
-    shown = leading | {
+    flags = leading | {
         name: v for name, v in values.items() if v not in (None, getattr(preset, name))
     }
 
     if included := settings.included_files:
-        shown["include"] = tuple(f"./{Path(file).name}" for file in included)
+        flags["include"] = tuple(f"./{Path(file).name}" for file in included)
 
-    place = next(name for name in ("source", "data") if name in shown)
-    if shown.keys() & set(DATA_FILES) and str(shown[place]).startswith("./"):  # name no folder
-        del shown[place]
-        for name in shown.keys() & set(DATA_FILES):
-            shown[name] = tuple(f"./{Path(file).name}" for file in shown[name])
+    # A command that names local files gives their names alone, and not the folder that holds them.
+    data_key = next(name for name in ("source", "data") if name in flags)
+    if flags.keys() & set(DATA_FILES) and str(flags[data_key]).startswith("./"):
+        del flags[data_key]
+        for name in flags.keys() & set(DATA_FILES):
+            flags[name] = tuple(f"./{Path(file).name}" for file in flags[name])
 
-    words = ["tilt-hf", settings.kind]
-    for name, value in shown.items():
+    command = ["tilt-hf", settings.kind]
+    for name, value in flags.items():
         text = str(value).lower() if isinstance(value, bool) else str(value)
-        words += [f"--{name}", *(map(str, value) if isinstance(value, tuple) else [text])]
-    return words
+        command += [f"--{name}", *(map(str, value) if isinstance(value, tuple) else [text])]
+    return command
 
 
 def with_data_settings(given: Values, key: str) -> Values:
-    """Return the settings with columns' numbers as text, and with named files found.
+    """Return the settings with column numbers as strings, and with data files located.
 
-    If files are named, `key` becomes the folder that they are looked for in. That is the working
-    directory, unless `key` is given. A run records that folder in full, so the same files are found
-    again from anywhere.
+    If `train_file` or a similar setting names files, the setting `key` becomes the folder in which
+    they are looked for. That is the working directory, unless the user gave `key`. A run records
+    the folder's full path, so the same files are found again from any directory.
 
     Args:
-        given: Settings as a user gave them.
-        key: `"data"` or `"source"`.
+        given: The settings as the user gave them.
+        key: The setting that names the data, which is `"data"` or `"source"`.
     """
     columns = (name for name in given if name.endswith("_column"))
     given = given | {name: str(given[name]) for name in columns if type(given[name]) is int}
     if not any(map(given.get, DATA_FILES)):
         return given
-    place = given.get(key) or "."
-    folder = Path(place).expanduser() if isinstance(place, str | os.PathLike) else None
+    location = given.get(key) or "."
+    folder = Path(location).expanduser() if isinstance(location, str | os.PathLike) else None
 
     def locate(file: object) -> object:
         if not isinstance(file, str | os.PathLike):
-            return file  # the setting's own check refuses it
+            return file  # The validation of the setting will refuse this value.
         path = Path(file).expanduser()
         is_outside = folder and folder.is_dir() and path.exists() and not (folder / path).exists()
         return str(path.absolute() if is_outside else path)
 
-    changes: Values = {key: place}
+    changes: Values = {key: location}
     for name in DATA_FILES:
         if files := given.get(name):
             changes[name] = list(map(locate, files if isinstance(files, list | tuple) else [files]))

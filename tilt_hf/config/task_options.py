@@ -1,4 +1,9 @@
-"""The settings that only some tasks take. A `TaskSpec` names the class that has its own."""
+"""This module declares the settings that only some tasks take.
+
+The `options` of a `TaskSpec` is the class here that has all of that task's settings.
+"""
+
+from typing import ClassVar
 
 from tilt_hf.config.fields import Options, setting
 from tilt_hf.config.perturbations import PERTURB_HELP, WINDOW_HELP
@@ -6,144 +11,247 @@ from tilt_hf.config.run import SAMPLE_BY_HELP, SAMPLES, SWITCHES_HELP
 
 
 class TextOptions(Options):
-    """Text (lm)"""
+    """This setting says how a text file is divided into documents."""
+
+    group_title: ClassVar = "Reading text (task lm)"
 
     sample_by: str | None = setting(SAMPLE_BY_HELP, None, choices=SAMPLES, identity=False)
 
 
 class WordOptions(TextOptions):
-    """Sentences of words (lm, with no tokenizer)"""
+    """These settings say how text is split into sentences and words."""
+
+    group_title: ClassVar = "Splitting text into words (task lm without a tokenizer)"
 
     tokenization: str | None = setting(
-        "split running text (default: a line is a sentence)", None, choices=("moses", "mecab")
+        "The tool that splits running text into sentences and words: moses, or mecab for "
+        "Japanese. By default each line is a sentence, with spaces between its words.",
+        None,
+        choices=("moses", "mecab"),
     )
-    language: str = setting("whose Moses rules to use", "en")
+    language: str = setting(
+        "The code of the text's language, which selects the rules when tokenization is moses.", "en"
+    )
 
 
 class TokenizerOptions(Options):
-    """The tokenizer (lm, classify, and the tasks that train nothing)"""
+    """This setting chooses the tokenizer that reads the target data."""
+
+    group_title: ClassVar = "The tokenizer (tasks lm and classify, and tasks that only score)"
 
     tokenizer: str | None = setting(
-        "a Hub id or a folder, or bpe to train one; with it, lm reads whole documents",
+        "The Hub id or folder of a tokenizer, or bpe to train a new one on the data. With a "
+        "tokenizer, the task lm reads whole documents instead of sentences.",
         None,
         identity=False,
     )
 
 
 class ScoreOptions(TokenizerOptions):
-    """Any tokenizer (lm, and the tasks that train nothing)"""
+    """This setting limits how many examples are scored."""
 
-    num_examples: int | None = setting("score only so many, of each paradigm or split", None, ge=1)
+    group_title: ClassVar = "The number of examples (task lm, and tasks that only score)"
+
+    num_examples: int | None = setting(
+        "The maximum number of examples to score in each split, or in each paradigm (group) of "
+        "minimal pairs.",
+        None,
+        ge=1,
+    )
 
 
 class DocumentOptions(TextOptions, ScoreOptions):
-    """Whole documents (lm, with a tokenizer)"""
+    """These settings say how many documents are read, and how they are packed into rows."""
 
-    pack_length: int | None = setting("tokens in a row of those documents", None, ge=2)
+    group_title: ClassVar = "Reading whole documents (task lm with a tokenizer)"
+
+    pack_length: int | None = setting(
+        "The context length: documents are packed into rows of this many tokens.", None, ge=2
+    )
     num_documents: int | None = setting(
-        "train on only so many, or score so many of data that is scored whole (default: all of a "
-        "file, and 100,000 of a Hub dataset)",
+        "The maximum number of documents to train on, or to score when the data is scored whole. "
+        "The default is all the documents of a file, or 100,000 of a Hub dataset.",
         None,
         ge=3,
     )
 
 
 class EmbeddingOptions(Options):
-    """A model's own vocabulary (classify, and lm with a tokenizer)"""
+    """This setting decides whether a model keeps its pretrained embeddings."""
 
-    fresh_embeddings: bool = setting("new embeddings, even if the model's own would do", False)
+    group_title: ClassVar = "Embeddings (task classify, and lm with a tokenizer)"
+
+    fresh_embeddings: bool = setting(
+        "Train new embeddings even when the tokenizer is the model's own, so that its pretrained "
+        "embeddings could be kept.",
+        False,
+    )
 
 
 class PackedOptions(DocumentOptions, EmbeddingOptions):
-    """Training on whole documents (lm, with a tokenizer)"""
+    """These settings apply when a language model trains on packed documents."""
 
-    train_tokens: int | None = setting("train on only so many of their tokens", None, ge=2)
+    group_title: ClassVar = "Training on whole documents (task lm with a tokenizer)"
+
+    train_tokens: int | None = setting(
+        "The maximum number of tokens of the training documents to train on.", None, ge=2
+    )
     count_cache: bool = setting(
-        "also score with the context's own n-grams mixed in, at weights fitted on validation", False
+        "Also report the loss when the model's predictions are mixed with n-gram counts from the "
+        "current context. The mixing weights are fitted on the validation split.",
+        False,
     )
 
 
 class HeldOutOptions(Options):
-    """What to score (lm_score and prompt)"""
+    """This setting chooses between scoring all the data and scoring its held-out part."""
+
+    group_title: ClassVar = "What to score (tasks lm_score and prompt)"
 
     held_out: bool = setting(
-        "score only what training on this data holds out, and not all of it", False, identity=False
+        "Score only the part of the data that a training run would hold out, instead of all of it.",
+        False,
+        identity=False,
     )
 
 
 class TextScoreOptions(DocumentOptions, HeldOutOptions):
-    pass
+    """These are the settings of the task `lm_score`."""
 
 
 class TableOptions(Options):
-    """Labelled tables (classify, regress and prompt)"""
+    """These settings name the input columns of a labelled table."""
+
+    group_title: ClassVar = "Columns of a labelled table (tasks classify, regress and prompt)"
 
     text_pair_column: str | None = setting(
-        "the column of the second text, if an example is a pair of texts", None, identity=False
+        "The column that holds the second text, when each example is a pair of texts.",
+        None,
+        identity=False,
     )
     input_column: str | None = setting(
-        "the column that our encoders classify (default: input, if a table has each text's problem "
-        "there, or else text_column)",
+        "The column that the built-in encoders classify. The default is the column input, if it "
+        "holds each text without its question as in NILM, and otherwise text_column.",
         None,
         identity=False,
     )
 
 
 class LabelOptions(TableOptions):
-    """Classes (classify and prompt)"""
+    """This setting chooses which labels count as classes."""
+
+    group_title: ClassVar = "Classes (tasks classify and prompt)"
 
     classes: tuple[str, ...] | None = setting(
-        "the labels that are classes; other rows are left out (default: all)", None, identity=False
+        "The labels to use as classes. Rows with any other label are left out. By default every "
+        "label is a class.",
+        None,
+        identity=False,
     )
 
 
 class RegressOptions(TableOptions, TokenizerOptions, EmbeddingOptions):
-    """Training on a labelled table (classify and regress)"""
+    """These settings apply when a model trains on a labelled table."""
+
+    group_title: ClassVar = "Training on a labelled table (tasks classify and regress)"
 
     train_size: int | None = setting(
-        "train on a sample of this size, balanced if there are classes", None, ge=1
+        "Train on a sample of this many examples. For classification, the sample is balanced "
+        "across the classes.",
+        None,
+        ge=1,
     )
-    max_length: int | None = setting("cut a text at this many tokens", None, ge=3)
-    lora: bool = setting("train a LoRA adapter, and save only that", False)
+    max_length: int | None = setting("Truncate each text to this many tokens.", None, ge=3)
+    lora: bool = setting(
+        "Train a LoRA adapter instead of the whole model, and save only that adapter.", False
+    )
     metric_for_best_model: str | None = setting(
-        "what chooses the weights and the learning rate, such as f1 or matthews_correlation "
-        "(default: accuracy, or spearmanr)",
+        "The validation metric that selects the best weights and learning rate, such as f1 or "
+        "matthews_correlation. The default is accuracy for classification and spearmanr for "
+        "regression.",
         None,
     )
 
 
 class ClassifyOptions(LabelOptions, RegressOptions):
-    pass
+    """These are the settings of the task `classify`."""
 
 
 class PromptOptions(LabelOptions, ScoreOptions, HeldOutOptions):
-    """Prompts (prompt)"""
+    """These settings apply when a model answers questions from a prompt."""
 
-    shots: int = setting("solved examples in a prompt", 0, ge=0)
+    group_title: ClassVar = "Prompts (task prompt)"
+
+    shots: int = setting(
+        "The number of solved examples to put in each prompt, before the question.", 0, ge=0
+    )
 
 
 class PairOptions(ScoreOptions):
-    """Minimal pairs (pairs)"""
+    """These settings say how a file of minimal pairs is read."""
 
-    good_column: str | None = setting("the column of the good sentence", None, identity=False)
-    bad_column: str | None = setting("the column of the bad sentence", None, identity=False)
-    paradigm_column: str | None = setting("the column that groups pairs", None, identity=False)
+    group_title: ClassVar = "Minimal pairs (task pairs)"
+
+    good_column: str | None = setting(
+        "The column that holds the grammatical sentence of each minimal pair.", None, identity=False
+    )
+    bad_column: str | None = setting(
+        "The column that holds the ungrammatical sentence of each minimal pair.",
+        None,
+        identity=False,
+    )
+    paradigm_column: str | None = setting(
+        "The column that names the paradigm (group) of each minimal pair. Each paradigm gets its "
+        "own score.",
+        None,
+        identity=False,
+    )
     pair_order: str | None = setting(
-        "in a text file of pairs", None, choices=("good_first", "bad_first"), identity=False
+        "Whether the grammatical (good) or the ungrammatical (bad) sentence comes first in a "
+        "text file of minimal pairs.",
+        None,
+        choices=("good_first", "bad_first"),
+        identity=False,
     )
     known_words_only: bool = setting(
-        "leave out the pairs that the model's tokenizer cannot read", False, identity=False
+        "Leave out the minimal pairs that contain a word which is unknown to the model's "
+        "tokenizer.",
+        False,
+        identity=False,
     )
 
 
 class SourceOptions(ScoreOptions):
-    """A language as data (lm, pairs and answers). What is unset is as in the model's run"""
+    """These settings shape a made-up language that a model is scored on.
 
-    lengths: str | None = setting("wikipedia, 12, 8-20, or counts as in 8:3,12:1", None)
-    max_depth: int | None = setting("most pairs open at once, or a grammar's depth", None, ge=1)
-    open_probability: float | None = setting("that a nesting language opens a pair", None)
+    A setting that is not given keeps the value that the model was pretrained with.
+    """
+
+    group_title: ClassVar = "A made-up language as the data (tasks lm, pairs and answers)"
+
+    lengths: str | None = setting(
+        "The sentence lengths of the made-up language to score on: wikipedia, one length such as "
+        "12, a range such as 8-20, or LENGTH:COUNT pairs such as 8:3,12:1. The default is the "
+        "value used in pretraining.",
+        None,
+    )
+    max_depth: int | None = setting(
+        "The maximum number of brackets open at once, or a grammar's maximum depth, in the "
+        "made-up language to score on. The default is the value used in pretraining.",
+        None,
+        ge=1,
+    )
+    open_probability: float | None = setting(
+        "The probability that the nesting language to score on opens a new pair of brackets. The "
+        "default is the value used in pretraining.",
+        None,
+    )
     switches: str | None = setting(SWITCHES_HELP, None)
-    language_options: tuple[str, ...] | None = setting("NAME=VALUE of the language's options", None)
+    language_options: tuple[str, ...] | None = setting(
+        "Options that the made-up language to score on declares, each as NAME=VALUE. The "
+        "defaults are the values used in pretraining.",
+        None,
+    )
     perturb: str | None = setting(PERTURB_HELP, None)
     window: int | None = setting(WINDOW_HELP, None, ge=1, le=10_000)
 
@@ -160,4 +268,4 @@ class TaskOptions(
     PromptOptions,
     PairOptions,
 ):
-    pass
+    """This class combines the settings of all the built-in tasks."""

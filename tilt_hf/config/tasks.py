@@ -1,4 +1,7 @@
-"""Descriptions of the target tasks. They need no torch, so settings and reports can read them."""
+"""This module describes the target tasks and their metrics.
+
+It does not import torch, so settings and reports can read the descriptions cheaply.
+"""
 
 import math
 from collections.abc import Mapping
@@ -12,17 +15,25 @@ from tilt_hf.user_code import UserCode
 
 @dataclass(frozen=True)
 class Metric:
-    """A score that reports show and that a study's claims can compare.
+    """A `Metric` describes a score that reports show and that a study's claims can compare.
 
     Args:
-        name: Its key in a task's scores. Results have it as `validation_NAME` and `test_NAME`.
-        label: What tables and figures call it.
-        higher_is_better: Whether a higher value is the better one.
-        is_share: Whether it lies between 0 and 1, and is shown in percent.
-        digits: How many decimals a table shows.
+        name: The score's key in a task's scores. A run's results report it as `validation_NAME`
+            and `test_NAME`.
+        label: The name that tables and figures show for it.
+        higher_is_better: Whether a higher value is better.
+        is_share: Whether it is a fraction between 0 and 1, which is shown as a percentage.
+        digits: The number of decimal places that a table shows.
+        in_table: Whether a report's table shows it beside the task's main metric.
+        is_per_token: Whether it is measured per token, and so compares only between runs with the
+            same vocabulary.
+        is_across_texts: Whether it compares even between runs that were scored on different data.
 
     Examples:
-        >>> Metric("mse", "mean squared error", higher_is_better=False, is_share=False, digits=3)
+        >>> from tilt_hf import Metric
+        >>> mse = Metric("mse", "mean squared error", higher_is_better=False, is_share=False)
+        >>> mse.sign
+        -1
     """
 
     name: str
@@ -30,55 +41,63 @@ class Metric:
     higher_is_better: bool = True
     is_share: bool = True
     digits: int = 1
-    in_table: bool = False  # beside the headline metric, where the runs have it
-    is_per_token: bool = False  # and so comparable only under one vocabulary
-    is_across_texts: bool = False  # comparable whatever it was measured on
+    in_table: bool = False
+    is_per_token: bool = False
+    is_across_texts: bool = False
 
     @property
     def sign(self) -> int:
+        """Return 1 if higher values are better, and -1 if lower values are."""
         return 1 if self.higher_is_better else -1
 
     @property
     def scale(self) -> int:
+        """Return the factor for display: 100 for a percentage, and otherwise 1."""
         return 100 if self.is_share else 1
 
 
 @dataclass(frozen=True, eq=False)
 class DataFormat:
-    suffix: str | None = None  # that marks a file as being of this format
+    """Each instance stands for one format of target data, and is compared by identity."""
+
+    suffix: str | None = None  # A file with this suffix is taken to have this format.
 
 
 @dataclass(frozen=True, kw_only=True)
 class CardText:
-    """What a model card says of a task or of a pretraining objective."""
+    """This holds what a model card says about a task or a pretraining objective."""
 
     hub_task: str
     metrics: tuple[str, ...]
     auto_class: str = "AutoModel"
-    usage: str = ""  # lines of Python that use `model` and `tokenizer`
-    has_pipeline: bool = False  # whether `pipeline(hub_task)` runs the model
-    figure: tuple[str, str] | None = None  # a caption, and a file that the task saves
+    usage: str = ""  # These are lines of Python that use `model` and `tokenizer`.
+    has_pipeline: bool = False  # Whether `pipeline(hub_task)` can run the model.
+    figure: tuple[str, str] | None = None  # This is a caption and a file that the task saves.
     limits: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSpec:
-    """Settings, studies, reports and cards all read this.
+    """A `TaskSpec` describes a target task to the settings, studies, reports and model cards.
 
     Attributes:
-        metrics: The headline first. A run reports each as `validation_NAME` and `test_NAME`.
-        selects_on_loss: Whether the loss picks a run's best weights, and not the headline metric.
-        data_format: Of the files that it reads. With None, it generates `default_data` itself.
-        objectives: Those whose models fit it. Our encoders are pretrained with the first.
+        metrics: The task's metrics, with the main (headline) one first. A run reports each as
+            `validation_NAME` and `test_NAME`.
+        selects_on_loss: Whether the loss selects a run's best weights, instead of the main metric.
+        data_format: The format of the files that the task reads. With None, the task generates
+            `default_data` itself.
+        objectives: The pretraining objectives whose models can do the task. The built-in encoders
+            are pretrained with the first.
         trains: If False, the checkpoint is scored as it is, with its own head and tokenizer.
         frozen: Whether the body is frozen by default.
-        uses_model_tokenizer: Whether it reads with the checkpoint's tokenizer, where there is one.
-        options: Its own settings. It refuses those of other tasks.
-        size_setting: The one of those over which a study may draw a learning curve.
-        has_offsets: Whether it reports `accuracy_by_offset`.
-        presets: Its recipe at each preset. The values under "tuned" replace others when nothing is
-            frozen. A value may be a function of `train_size`.
-        code: Where a user's own task is defined.
+        uses_model_tokenizer: Whether the task uses the checkpoint's tokenizer, if there is one.
+        options: The class that declares the task's settings. Other tasks' settings are refused.
+        size_setting: The setting that limits the amount of training data. A study can vary it to
+            draw a learning curve.
+        has_offsets: Whether the task reports `accuracy_by_offset`.
+        presets: The task's training settings for each preset. The values under "tuned" take
+            priority when nothing is frozen. A value may be a function of `train_size`.
+        code: Where the task is defined, if a user registered it.
     """
 
     name: str
@@ -107,37 +126,43 @@ TASKS: dict[str, TaskSpec] = {}
 METRICS: dict[str, Metric] = {}
 
 
-def _built_in(task: TaskSpec) -> TaskSpec:
+def _register_built_in(task: TaskSpec) -> TaskSpec:
     TASKS[task.name] = task
     METRICS.update({metric.name: metric for metric in task.metrics})
     return task
 
 
-OWN_SOURCE = "source"  # as data: what the model was pretrained on
-DOCUMENTS, PAIR_FILES, LANGUAGE = DataFormat(), DataFormat(), DataFormat()
-TEXT, TREEBANK, TABLE = DataFormat(), DataFormat(".conllu"), DataFormat()
-ROWS = DataFormat()  # a table with any columns, for a user's own task
+OWN_SOURCE = "source"  # As a value of `data`, this means what the model was pretrained on.
+DOCUMENTS = DataFormat()
+PAIR_FILES = DataFormat()
+LANGUAGE = DataFormat()
+TEXT = DataFormat()
+TREEBANK = DataFormat(".conllu")
+TABLE = DataFormat()
+ROWS = DataFormat()  # This is a table with any columns, which a user's own task reads.
 
-_COST: Values = {"higher_is_better": False, "is_share": False}
-LOSS = Metric("loss", "loss", digits=3, is_per_token=True, **_COST)
+_LOWER_IS_BETTER: Values = {"higher_is_better": False, "is_share": False}
+LOSS = Metric("loss", "loss", digits=3, is_per_token=True, **_LOWER_IS_BETTER)
 ACCURACY = Metric("accuracy", "accuracy (%)")
 # A study derives these three from a run's validations, or from the runs of a learning curve.
-TOKENS = Metric("tokens", "real tokens to the goal", digits=0, is_per_token=True, **_COST)
+TOKENS = Metric(
+    "tokens", "real tokens to the goal", digits=0, is_per_token=True, **_LOWER_IS_BETTER
+)
 ALL_TOKENS = Metric(
     "tokens_with_warm_start",
     "tokens to the goal, with the warm start",
     digits=0,
     is_per_token=True,
-    **_COST,
+    **_LOWER_IS_BETTER,
 )
 AREA = Metric("area", "area under the curve (%)")
 
-LM = _built_in(
+LM = _register_built_in(
     TaskSpec(
         name="lm",
         description="causal language modelling, scored by perplexity",
         metrics=(
-            Metric("perplexity", "perplexity", is_per_token=True, **_COST),
+            Metric("perplexity", "perplexity", is_per_token=True, **_LOWER_IS_BETTER),
             LOSS,
             TOKENS,
             ALL_TOKENS,
@@ -164,12 +189,14 @@ LM = _built_in(
             metrics=("validation_perplexity", "test_perplexity"),
             auto_class="AutoModelForCausalLM",
             usage="print(tokenizer.decode(model.generate(max_new_tokens=20, do_sample=True)[0]))",
-            limits=("A perplexity compares only with others at the same vocabulary size.",),
+            limits=(
+                "Its perplexity is comparable only with that of models with the same vocabulary.",
+            ),
         ),
     )
 )
 
-BITS_PER_BYTE = Metric("bits_per_byte", "bits per byte", digits=4, **_COST)
+BITS_PER_BYTE = Metric("bits_per_byte", "bits per byte", digits=4, **_LOWER_IS_BETTER)
 CACHED_LOSS = replace(LOSS, name="cached_loss", label="loss with a counting cache")
 _PACKED: Values = {"tokenizer": "bpe", "pack_length": 256, "batch_size": 8, "num_train_epochs": 1}
 _PACKED |= {"dropout": 0.0, "weight_decay": 0.1, "max_grad_norm": 1.0, "warmup_steps": 0.03}
@@ -177,12 +204,16 @@ _PACKED |= {"lr_scheduler_type": "trapezoid", "learning_rate": 3e-3, "vocab_size
 _TEXT_CARD = replace(
     LM.card,
     metrics=("validation_bits_per_byte", "test_bits_per_byte"),
-    limits=("Bits per byte compare across tokenizers. A perplexity does not.",),
+    limits=(
+        "Bits per byte are comparable between models with different tokenizers, but perplexities "
+        "are not.",
+    ),
 )
-PACKED_LM = _built_in(
+PACKED_LM = _register_built_in(
     TaskSpec(
         name="packed_lm",
-        description="lm with --tokenizer: whole documents in packed rows, scored by bits per byte",
+        description="language modelling on whole documents (lm with --tokenizer), scored "
+        "by bits per byte",
         metrics=(BITS_PER_BYTE, LOSS, LM.headline, CACHED_LOSS, TOKENS, ALL_TOKENS),
         selects_on_loss=True,
         data_format=DOCUMENTS,
@@ -201,7 +232,7 @@ PACKED_LM = _built_in(
         card=_TEXT_CARD,
     )
 )
-PARSE = _built_in(
+PARSE = _register_built_in(
     TaskSpec(
         name="parse",
         description="dependency parsing, scored by UAS and LAS",
@@ -225,11 +256,11 @@ print(heads, relations)  # heads count from 1, and 0 is the root""",
     )
 )
 
-PROBE = _built_in(
+PROBE = _register_built_in(
     TaskSpec(
         name="probe",
-        description="naming a token's neighbours from its vector, scored by accuracy at each "
-        "offset",
+        description="predicting a token's neighbours from its hidden state, scored by "
+        "accuracy at each offset",
         metrics=(ACCURACY,),
         default_data="random_sequences",
         has_offsets=True,
@@ -255,16 +286,17 @@ print(model.config.probe_offsets, tokenizer.convert_ids_to_tokens(guesses.tolist
 
 
 def _nilm_batch_size(train_size: int | None) -> int:
-    """As in NILM's released code: 16, and down to 2 for the smallest training sets."""
+    """Return the batch size of NILM's released code: 16, falling to 2 for tiny training sets."""
     return 2 ** sum((train_size or math.inf) > size for size in (0, 40, 160, 640))
 
 
 _FINE_TUNING: Values = {"batch_size": 16, "dropout": 0.1, "max_grad_norm": 1.0}
 _FINE_TUNING |= {"lr_scheduler_type": "linear", "num_train_epochs": 10}
-CLASSIFY = _built_in(
+CLASSIFY = _register_built_in(
     TaskSpec(
         name="classify",
-        description="a NILM task or a table of texts and labels, scored by accuracy",
+        description="classification on a NILM task or a table of texts and labels, scored "
+        "by accuracy",
         metrics=(
             ACCURACY,
             Metric("balanced_accuracy", "balanced accuracy (%)"),
@@ -300,15 +332,15 @@ print(model.config.id2label[int(logits.argmax())])""",
     )
 )
 
-REGRESS = _built_in(
+REGRESS = _register_built_in(
     replace(
         CLASSIFY,
         name="regress",
-        description="a table of texts and numbers, scored by Spearman's correlation",
+        description="regression on a table of texts and numbers, scored by Spearman's correlation",
         metrics=(
             Metric("spearmanr", "Spearman correlation", is_share=False, digits=3),
             Metric("pearson", "Pearson correlation", is_share=False, digits=3, in_table=True),
-            Metric("mse", "mean squared error", digits=3, **_COST),
+            Metric("mse", "mean squared error", digits=3, **_LOWER_IS_BETTER),
         ),
         options=task_options.RegressOptions,
         card=replace(
@@ -318,9 +350,9 @@ REGRESS = _built_in(
         ),
     )
 )
-SEQUENCE_HEADS = (CLASSIFY, REGRESS)  # which give one answer for a text, or for a pair of texts
+SEQUENCE_HEADS = (CLASSIFY, REGRESS)  # These tasks give one answer per text or pair of texts.
 
-LM_SCORE = _built_in(
+LM_SCORE = _register_built_in(
     TaskSpec(
         name="lm_score",
         description="a model's bits per byte on documents, with no training",
@@ -332,10 +364,10 @@ LM_SCORE = _built_in(
         card=replace(_TEXT_CARD, metrics=("test_bits_per_byte",)),
     )
 )
-PAIRS = _built_in(
+PAIRS = _register_built_in(
     TaskSpec(
         name="pairs",
-        description="preferring the good sentence of a minimal pair, with no training",
+        description="preferring the grammatical sentence of a minimal pair, with no training",
         metrics=(ACCURACY,),
         data_format=PAIR_FILES,
         default_data="blimp",
@@ -346,17 +378,27 @@ PAIRS = _built_in(
     )
 )
 EXCESS_LOSS = Metric(
-    "excess_loss", "loss above the optimum", digits=3, in_table=True, is_across_texts=True, **_COST
+    "excess_loss",
+    "loss above the optimum",
+    digits=3,
+    in_table=True,
+    is_across_texts=True,
+    **_LOWER_IS_BETTER,
 )
-SOURCE_LM = _built_in(
+SOURCE_LM = _register_built_in(
     TaskSpec(
         name="source_lm",
-        description="a model's loss on its own source or on a language, with no training",
+        description="a model's loss on its pretraining source or on a made-up language, "
+        "with no training",
         metrics=(
             LOSS,
             EXCESS_LOSS,
             Metric(
-                "optimal_loss_bound", "the optimum is at most", digits=3, in_table=True, **_COST
+                "optimal_loss_bound",
+                "the optimum is at most",
+                digits=3,
+                in_table=True,
+                **_LOWER_IS_BETTER,
             ),
             LM.headline,
         ),
@@ -368,11 +410,12 @@ SOURCE_LM = _built_in(
         card=replace(LM.card, metrics=("test_loss",)),
     )
 )
-SOURCE_PAIRS = _built_in(
+SOURCE_PAIRS = _register_built_in(
     replace(
         SOURCE_LM,
         name="source_pairs",
-        description="preferring a language's sentences to its own mistakes, with no training",
+        description="preferring a made-up language's sentences to corrupted copies, with "
+        "no training",
         metrics=(
             ACCURACY,
             Metric("word_count_accuracy", "by word counts alone (%)", in_table=True),
@@ -381,8 +424,7 @@ SOURCE_PAIRS = _built_in(
         card=PAIRS.card,
     )
 )
-# What these tasks are called when their data is a language.
-ANSWERS = _built_in(
+ANSWERS = _register_built_in(
     replace(
         SOURCE_LM,
         name="answers",
@@ -391,8 +433,9 @@ ANSWERS = _built_in(
         card=PAIRS.card,
     )
 )
+# When the data is a made-up language, the task in each key is replaced by the task in its value.
 ON_A_LANGUAGE = {LM.name: SOURCE_LM, LM_SCORE.name: SOURCE_LM, PAIRS.name: SOURCE_PAIRS}
-RETRIEVAL = _built_in(
+RETRIEVAL = _register_built_in(
     TaskSpec(
         name="retrieval",
         description="copying from the context, with no training",
@@ -409,11 +452,11 @@ RETRIEVAL = _built_in(
         card=replace(LM.card, metrics=("test_copy_gain",), limits=()),
     )
 )
-PROMPT = _built_in(
+PROMPT = _register_built_in(
     TaskSpec(
         name="prompt",
         description="answering NILM's questions from a prompt, with no training",
-        metrics=(ACCURACY, *(one for one in CLASSIFY.metrics[1:] if one is not AREA)),
+        metrics=(ACCURACY, *(metric for metric in CLASSIFY.metrics[1:] if metric is not AREA)),
         data_format=TABLE,
         objectives=("clm",),
         trains=False,

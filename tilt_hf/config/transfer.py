@@ -1,4 +1,4 @@
-"""The settings of a transfer run."""
+"""This module declares the settings of a transfer run."""
 
 from collections.abc import Mapping
 from os import PathLike
@@ -30,11 +30,13 @@ from tilt_hf.user_code import UserCode, import_path, is_import_path
 if TYPE_CHECKING:
     from tilt_hf.config.keywords import ModelLike
 
-FUTURE_ENCODER = "encoder"  # the model of a run that is only being planned
+FUTURE_ENCODER = "encoder"  # This is the placeholder model of a run that is only being planned.
 BPE = "bpe"
 COLUMNS = ("text_column", "label_column", "input_column", "text_pair_column")
-LOCATION_SETTINGS = ("revision", "text_column", "label_column", "encoding")  # of the model and data
-READING_SETTINGS = (  # of other data, for any run
+# These settings say where to find the model, and where the text and labels are in the data.
+LOCATION_SETTINGS = ("revision", "text_column", "label_column", "encoding")
+# These settings say how to read the data when any run is scored on new data.
+READING_SETTINGS = (
     *("sample_by", "data_config", "classes", "text_pair_column"),
     *SPLIT_SETTINGS,
     *FORMAT_SETTINGS,
@@ -50,79 +52,144 @@ SCORE_SETTINGS = (
 
 
 class TransferConfig(DataOptions, TaskOptions, RunConfig):
-    """A transfer run. It takes the keywords of `transfer`, and fills in the rest at once.
+    """A `TransferConfig` holds all the settings of a transfer run.
 
-    The options of other tasks than its own keep their defaults.
+    It checks the settings when it is created, and fills in the missing ones from the preset and the
+    task. Settings that belong to other tasks keep their defaults. It cannot be changed afterwards,
+    but `model_copy(update=...)` returns a changed copy.
+
+    Args:
+        model: The pretrained model, or `"random"` or `"scratch"` for a baseline.
+        output_dir: The run folder. It is required.
+        **settings: Any other setting that `transfer` takes. A value of None counts as not given.
+
+    Raises:
+        TiltError: If a setting is unknown, has an invalid value, belongs to another task, or
+            conflicts with another setting.
+
+    Examples:
+        >>> from tilt_hf import TransferConfig
+        >>> config = TransferConfig(model="random", output_dir="runs/random", task="lm")
+        >>> config.data, config.freeze_encoder
+        ('ptb', True)
     """
 
-    group_title: ClassVar = "Encoder and target"
+    group_title: ClassVar = "Model and target"
     kind: ClassVar = "transfer"
 
     # The model and the data enter a run's identity by their digests, not by their paths.
-    model: str = setting("a run folder, a Hub id, random or scratch", identity=False)
-    revision: str | None = setting("branch, tag or commit of a Hub model", None, identity=False)
-    control: str | None = setting("train this control of the model instead", None, choices=CONTROLS)
+    model: str = setting(
+        "The pretrained model to transfer, as a run folder or a Hub id. For a baseline without "
+        "pretraining, give random (a frozen random body) or scratch (everything trains).",
+        identity=False,
+    )
+    revision: str | None = setting(
+        "The branch, tag or commit to load, when the model is on the Hub.", None, identity=False
+    )
+    control: str | None = setting(
+        "Train this baseline instead of the pretrained body. `tilt-hf list` describes each "
+        "control.",
+        None,
+        choices=CONTROLS,
+    )
     objective: str | None = setting(
-        "make random or scratch causal or bidirectional (default: what the task wants)",
+        "Whether the model random or scratch is causal (clm) or bidirectional (mlm). The default "
+        "is what the task prefers.",
         None,
         choices=("clm", "mlm"),
         identity=False,
     )
     freeze_encoder: bool = setting(
-        "freeze the body (default: yes, but not for scratch or to classify)"
+        "Freeze the body, so that only the embeddings and the head train. The default is true, "
+        "except for scratch, grow_into, and the tasks classify and regress."
     )
     trainable: tuple[str, ...] = setting(
-        "parts of a frozen body that still train, such as norms, final_norm or layers.0", ()
+        "The parts of a frozen body that still train, such as norms, final_norm or layers.0.", ()
     )
     parts: tuple[str, ...] | None = setting(
-        "carry only these over, such as attention, feed_forward or norms; the rest is random", None
+        "Keep the pretrained weights of only these parts of the body, such as attention, "
+        "feed_forward or norms. The other parts get random weights.",
+        None,
     )
     layers: tuple[Annotated[int, Field(ge=0)], ...] | None = setting(
-        "carry only these layers over, from 0", None
+        "Keep the pretrained weights of only these layers, counted from 0. The other layers get "
+        "random weights.",
+        None,
     )
 
     body_seed: int = setting(
-        "seed of what is random in the body (default: the run's seed)", ge=0, le=2**32 - 1
+        "The seed of the body's random or shuffled weights. The default is the value of seed.",
+        ge=0,
+        le=2**32 - 1,
     )
-    task: str = setting("the target", LM.name, choices=TASKS)
+    task: str = setting(
+        "The target task to train and score the model on. `tilt-hf list` describes each task.",
+        LM.name,
+        choices=TASKS,
+    )
     data: str = setting(
-        "a name from `tilt-hf list`, a file, a folder or a Hub dataset", identity=False
+        "The target data: a name from `tilt-hf list`, a file, a folder or a Hub dataset.",
+        identity=False,
     )
-    data_config: str | None = setting("config of a Hub dataset", None, identity=False)
-    text_column: str = setting("the column that holds the text", "text", identity=False)
-    label_column: str = setting("the column that holds the label", "label", identity=False)
+    data_config: str | None = setting(
+        "The config to load, when the data is a Hub dataset.", None, identity=False
+    )
+    text_column: str = setting(
+        "The column that holds the text, in a table or a Hub dataset.", "text", identity=False
+    )
+    label_column: str = setting(
+        "The column that holds the label, in a table or a Hub dataset.", "label", identity=False
+    )
     encoding: str | None = setting(ENCODING_HELP, None, identity=False)
     embedding_init: str = setting(
-        "source starts each new embedding near one of the model's own",
+        "How new embeddings are initialised. With source, each starts near one of the pretrained "
+        "model's embeddings.",
         "random",
         choices=("random", "source"),
     )
     grow_into: str | None = setting(
-        "a wider or deeper architecture of the same family, to fill with copies of the model",
+        "A wider or deeper architecture of the same model type, as a Hub id or a folder. It is "
+        "filled with copies of the model's weights, and trained in its place.",
         None,
         identity=False,
     )
     vocab_size: int | None = setting(
-        "keep only the commonest words, or the size of a BPE", None, ge=1
+        "The size of the target vocabulary: the number of most frequent words to keep, or the "
+        "size of the new tokenizer when tokenizer is bpe.",
+        None,
+        ge=1,
     )
 
     learning_rates: tuple[Annotated[float, Field(ge=1e-12)], ...] | None = setting(
-        "train at each of these, and keep the best on validation", None
+        "Train once with each of these learning rates, and keep the model with the best "
+        "validation score.",
+        None,
     )
-    max_steps: int | None = setting("updates to make, instead of num_train_epochs", None, ge=1)
-    num_train_epochs: float | None = setting("passes over the training data", None, ge=1e-6)
-    eval_steps: int | None = setting("steps between validations (default: an epoch)", None, ge=1)
+    max_steps: int | None = setting(
+        "The number of training steps. Give this or num_train_epochs.", None, ge=1
+    )
+    num_train_epochs: float | None = setting(
+        "The number of passes over the training data.", None, ge=1e-6
+    )
+    eval_steps: int | None = setting(
+        "The number of steps between validations. The default is one epoch.", None, ge=1
+    )
     patience: int = setting(
-        "stop after this many validations past the warm-up with no gain; 0 never stops", 3, ge=0
+        "Stop early after this many validations without improvement, not counting those during "
+        "the warm-up. A value of 0 turns early stopping off.",
+        3,
+        ge=0,
     )
 
     compute_metrics: str | None = setting(
-        "FILE.py:FUNCTION that computes more metrics from an EvalPrediction, as for Trainer",
+        "A function, given as FILE.py:FUNCTION, that computes extra metrics from an "
+        "EvalPrediction, as in Trainer.",
         None,
         identity=False,
     )
     preprocess_logits_for_metrics: str | None = setting(
-        "FILE.py:FUNCTION that reduces each batch's logits for compute_metrics, as for Trainer",
+        "A function, given as FILE.py:FUNCTION, that reduces each batch's logits before they are "
+        "collected for compute_metrics, as in Trainer.",
         None,
         identity=False,
     )
@@ -147,7 +214,7 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
 
     @property
     def user_code(self) -> dict[str, UserCode]:
-        """The definitions of the task and of the control, where they are a user's own."""
+        """Return where the run's task and control are defined, if a user registered them."""
         specs = {"task": self.task_spec, "control": self.control_spec}
         return {kind: spec.code for kind, spec in specs.items() if spec and spec.code}
 
@@ -158,29 +225,33 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
 
     @property
     def selection_metric(self) -> Metric:
-        """The validation metric that picks the run's best weights and learning rate."""
+        """Return the validation metric that selects the run's best weights and learning rate."""
         if self.metric_for_best_model:
             return METRICS[self.metric_for_best_model]
         return LOSS if self.task_spec.selects_on_loss else self.task_spec.metrics[0]
 
     @property
     def trainable_parts(self) -> tuple[str, ...]:
-        """The parts of a frozen body that train: those that the user or the control names."""
+        """Return the parts of a frozen body that train, as named by the user or the control."""
         return (*self.trainable, *(self.control_spec.trainable if self.control_spec else ()))
 
     @property
     def uses_checkpoint(self) -> bool:
-        """Whether the run starts from pretrained weights, changed by a control or not."""
+        """Return whether the run loads pretrained weights, even if a control then changes them."""
         return self.control_spec is None or self.control_spec.needs_checkpoint
 
     @classmethod
     def preview(cls, **given: object) -> Self:
-        """The encoder need not exist yet either."""
+        """Return the config that these settings resolve to, without an `output_dir` or `model`."""
         return super().preview(**{"model": FUTURE_ENCODER} | given)
 
     @classmethod
     def _as_declared(cls, given: Values, objects: Mapping[str, object]) -> Values:
-        """A class stands for its import path. A model's config or class has random weights."""
+        """Replace a data class by its import path, and locate the data files.
+
+        A model that is given as a config or a class has no pretrained weights, so the run becomes
+        the control `random` or `scratch`.
+        """
         if isinstance(given.get("data"), type):
             given["data"] = import_path(given["data"])
         given = with_data_settings(given, "data")
@@ -192,17 +263,21 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
         return given
 
     def _preset_layers(self) -> list[Values]:
-        preset, task, control = PRESETS[self.preset], self.task_spec, self.control_spec
-        usually = task.frozen and not self.grow_into
-        choices = (self.freeze_encoder, control and control.frozen, usually)
+        preset = PRESETS[self.preset]
+        task = self.task_spec
+        control = self.control_spec
+        frozen_by_default = task.frozen and not self.grow_into
+        choices = (self.freeze_encoder, control and control.frozen, frozen_by_default)
         frozen = next(choice for choice in choices if choice is not None)
-        own = task.presets.get(self.preset) or task.presets.get(FALLBACKS.get(self.preset, ""), {})
+        task_preset = task.presets.get(self.preset) or task.presets.get(
+            FALLBACKS.get(self.preset, ""), {}
+        )
         recipe = {
             name: value(self.train_size) if callable(value) else value
-            for name, value in own.items()
+            for name, value in task_preset.items()
         }
         tuned = recipe.pop("tuned", {})
-        if self.lora:  # an adapter needs about ten times the rate of full tuning
+        if self.lora:  # A LoRA adapter needs about ten times the learning rate of fine-tuning.
             tuned = {"learning_rates": (2e-4, 1e-3)}
         if self.tokenizer not in (None, BPE):
             recipe.pop("vocab_size", None)
@@ -212,11 +287,14 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
         if control and self.model in BASELINES:
             layers += [preset["shape"], {"encoder": TRANSFORMER.name, "control": control.name}]
             layers.append({"objective": "mlm" if task.objectives[0] == "mlm" else "clm"})
-        rest = {"freeze_encoder": frozen, "data": task.default_data, "body_seed": self.seed}
-        return [*layers, rest]
+        derived = {"freeze_encoder": frozen, "data": task.default_data, "body_seed": self.seed}
+        return [*layers, derived]
 
     def _warm_recipe(self) -> Values:
-        """What `warm_start` and `muon_optimizer` do. The run lowers it for a wide model."""
+        """Return the defaults that match `warm_start` and `muon_optimizer`.
+
+        `scaled_for_width` later lowers them for a wide model.
+        """
         recipe: Values = {}
         if self.uses_checkpoint and (self.grow_into or self.embedding_init == "source"):
             recipe = {"embedding_init": "source", "embedding_std": NEW_EMBEDDING_STD}
@@ -224,13 +302,14 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
         return recipe | ({"optimizer": "muon", "learning_rate": MUON_RATE} if is_muon else {})
 
     def scaled_for_width(self, width: int, source_width: int) -> Self:
-        """Finish the config: lower what came from the warm start's recipe for these widths.
+        """Return a copy with the warm start's default learning rate and noise scaled by width.
 
-        This is the only value that cannot be resolved before the model has been opened.
+        These are the only values that cannot be resolved before the model has been loaded.
         """
         if self.task_spec is not PACKED_LM or self.freeze_encoder:
             return self
-        given, lowered = self.model_fields_set, {}
+        given = self.model_fields_set
+        lowered = {}
         if self.optimizer == "muon" and not given & {"learning_rate", "learning_rates"}:
             lowered["learning_rate"] = round(MUON_RATE * width_factor(width), 6)
         if self.embedding_init == "source" and "embedding_std" not in given:
@@ -244,60 +323,80 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
             self._check_control(self.control_spec)
         require(
             self.tokenizer in (None, BPE) or not self.vocab_size,
-            "vocab_size cannot change another model's tokenizer.",
+            "vocab_size cannot change the size of an existing tokenizer. Leave vocab_size out, "
+            "or set tokenizer to bpe to train a new one.",
         )
         require(
             self.tokenizer != BPE or self.task_spec.trains,
-            "A model that is only scored needs the tokenizer that it was trained with, not bpe.",
+            "This task scores a model without training it, so it needs the tokenizer that the "
+            "model was trained with, not bpe. Leave tokenizer out.",
         )
         require(
             self.tokenizer != BPE or self.task_spec is PACKED_LM,
-            "tokenizer bpe is for the task lm. Give a tokenizer's Hub id or folder instead.",
+            "Setting tokenizer to bpe trains a new tokenizer, which only the task lm supports. "
+            "Give a tokenizer's Hub id or folder instead.",
         )
         require(
             not self.compute_metrics or self.task_spec.trains,
-            f"compute_metrics is for a task that trains, and {self.task} does not.",
+            f"compute_metrics is for a task that trains, and the task {self.task} only scores a "
+            "model. Leave compute_metrics out.",
         )
         require(
             self.compute_metrics or not self.preprocess_logits_for_metrics,
-            "preprocess_logits_for_metrics does nothing without compute_metrics.",
+            "preprocess_logits_for_metrics does nothing without compute_metrics. Give both, or "
+            "neither.",
         )
         require(
             self.embedding_init != "source" or (self.uses_checkpoint and self.task_spec.trains),
-            "embedding_init source needs a pretrained model, and a task that trains.",
+            "Setting embedding_init to source needs a pretrained model and a task that trains. "
+            "Leave embedding_init out for this run.",
         )
         require(
             not self.grow_into or (self.task_spec is PACKED_LM and self.model not in BASELINES),
-            "grow_into is for the task lm with a tokenizer, and needs a decoder as the model.",
+            "grow_into is for the task lm with a tokenizer, and needs a pretrained decoder as "
+            "the model. Give those, or leave grow_into out.",
         )
         changed = (self.control_spec, self.parts, self.layers, self.fresh_embeddings)
         require(
             not self.lora
             or not (any(changed) or self.freeze_encoder or self.embedding_init == "source"),
-            "A LoRA adapter goes on a checkpoint as it is. Leave out controls, parts, layers, "
-            "freezing and new embeddings.",
+            "A LoRA adapter is trained on top of an unchanged checkpoint. With lora, leave out "
+            "control, parts, layers, freeze_encoder, fresh_embeddings and embedding_init.",
         )
         require(
-            bool(self.good_column) == bool(self.bad_column), "Give good_column with bad_column."
+            bool(self.good_column) == bool(self.bad_column),
+            "Give good_column and bad_column together, or neither of them.",
         )
-        require(self.tokenization == "moses" or self.language == "en", "language is for moses.")
+        require(
+            self.tokenization == "moses" or self.language == "en",
+            "language selects the rules of the Moses tokenizer. Set tokenization to moses, or "
+            "leave language out.",
+        )
         require(
             self.freeze_encoder or not self.trainable,
             "trainable names parts of a frozen body, but this run freezes nothing. Leave it unset.",
         )
 
     def _check_task(self, task: TaskSpec) -> None:
-        usual = TaskOptions.defaults()
+        defaults = TaskOptions.defaults()
         for other in TASKS.values():
             for name in other.options.model_fields.keys() - task.options.model_fields.keys():
-                needs = "lm, with a tokenizer" if other is PACKED_LM else other.name
-                require(getattr(self, name) == usual[name], f"{name} is for the task {needs}.")
-        metrics = [m.name for m in task.metrics if m is not AREA and not m.name.startswith("long_")]
+                require(
+                    getattr(self, name) == defaults[name],
+                    f"{name} is for the task {_task_label(other)}, but this run's task is "
+                    f"{_task_label(task)}. Leave it out, or change the task.",
+                )
+        metrics = [
+            metric.name
+            for metric in task.metrics
+            if metric is not AREA and not metric.name.startswith("long_")
+        ]
         if self.metric_for_best_model not in (None, *metrics):
             raise unknown_name("metric_for_best_model", self.metric_for_best_model, metrics)
         require(
             task.code is None or task.code.sha256,
-            f"The task {task.name} is a user's own. Give the file that registers it as include.",
+            f"The task {task.name} was defined by a user, and its code is not loaded. Pass the "
+            "Python file that registers it in the setting include.",
         )
         require(
             task.data_format or self.data == task.default_data,
@@ -306,35 +405,40 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
         )
         require(
             task.trains or not (self.model in BASELINES or self.parts or self.layers),
-            f"The task {task.name} scores a whole checkpoint as it is. Give a run folder or a Hub "
-            "id, and leave out parts and layers.",
+            f"The task {task.name} scores a whole checkpoint without training it. Give a run "
+            "folder or a Hub id as the model, and leave out parts and layers.",
         )
-        for one, other_way in ALTERNATIVES:
-            values = getattr(self, one), getattr(self, other_way)
-            require(None in values, f"Give {one} or {other_way}, not both.")
-            require(values[1] != (), f"{other_way} is empty.")
-            require(any(values) or not task.trains, f"Give {one} or {other_way}.")
+        for first, second in ALTERNATIVES:
+            values = getattr(self, first), getattr(self, second)
+            require(None in values, f"Give {first} or {second}, not both.")
+            require(values[1] != (), f"{second} is empty. Give at least one value.")
+            require(any(values) or not task.trains, f"Give {first} or {second}.")
 
     def _check_control(self, control: Control) -> None:
         require(
             control.code is None or control.code.sha256,
-            f"The control {control.name} is a user's own. Give the file that registers it as "
-            "include.",
+            f"The control {control.name} was defined by a user, and its code is not loaded. Pass "
+            "the Python file that registers it in the setting include.",
         )
         require(
             control.needs_checkpoint or not (self.parts or self.layers),
-            f"The control {control.name} carries nothing over, so leave out parts and layers.",
+            f"The control {control.name} keeps no pretrained weights, so leave out parts and "
+            "layers, which choose the weights to keep.",
         )
         require(
             not (control.needs_checkpoint and self.model in BASELINES),
-            f"The control {control.name} starts from a pretrained encoder, but model is "
-            f"{self.model}. Give a run folder or a Hub id.",
+            f"The control {control.name} starts from a pretrained model, but model is "
+            f"{self.model}. Give a run folder or a Hub id as the model.",
         )
         require(
             control.frozen in (None, self.freeze_encoder),
-            f"The control {control.name} means {control.description}, which "
-            f"freeze_encoder={self.freeze_encoder} contradicts. Leave freeze_encoder unset.",
+            f"freeze_encoder={self.freeze_encoder} contradicts the control {control.name} "
+            f"({control.description}). Leave freeze_encoder unset.",
         )
+
+
+def _task_label(task: TaskSpec) -> str:
+    return "lm with a tokenizer" if task is PACKED_LM else task.name
 
 
 def task_for_settings(settings: Values) -> TaskSpec:

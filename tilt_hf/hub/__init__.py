@@ -1,1 +1,1 @@
-"""Cards, export, and pushing to and pulling from the Hugging Face Hub."""
+"""This package writes cards, exports data, and pushes to and pulls from the Hugging Face Hub."""

@@ -1,4 +1,4 @@
-"""`convert_elmo`: AllenNLP's `options.json` and `weights.hdf5` to a checkpoint."""
+"""This module converts an ELMo model from AllenNLP's files to a `transformers` checkpoint."""
 
 import json
 import os
@@ -19,11 +19,28 @@ def convert_elmo(
     weights: str | os.PathLike[str],
     output_dir: str | os.PathLike[str],
 ) -> ElmoModel:
-    """Save the model and its tokenizer in `output_dir`, which must be new or empty."""
+    """Convert an ELMo model from AllenNLP's files, and save it with its tokenizer.
+
+    Args:
+        options: The path of AllenNLP's `options.json`.
+        weights: The path of AllenNLP's `weights.hdf5`.
+        output_dir: A new or empty folder to save the checkpoint in.
+
+    Returns:
+        The converted model, in evaluation mode.
+
+    Raises:
+        TiltError: If `output_dir` is not empty, `h5py` is not installed, a file cannot be read,
+            or the weights do not match the options.
+
+    Examples:
+        >>> from tilt_hf import convert_elmo
+        >>> model = convert_elmo("options.json", "weights.hdf5", "elmo")
+    """
     folder = Path(output_dir).expanduser()
     require(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
-        f"{folder} is not empty.",
+        f"{folder} is not empty. Use a new or empty output_dir.",
     )
     h5py = import_extra("h5py", "elmo", "Converting ELMo")
     try:
@@ -43,7 +60,8 @@ def convert_elmo(
 
 
 def _config(options: Json) -> ElmoConfig:
-    lstm, characters = options["lstm"], options["char_cnn"]
+    lstm = options["lstm"]
+    characters = options["char_cnn"]
     return ElmoConfig(
         hidden_size=lstm["projection_dim"],
         num_hidden_layers=lstm["n_layers"],
@@ -60,7 +78,10 @@ def _config(options: Json) -> ElmoConfig:
 
 
 def _tensors(file: Any, config: ElmoConfig) -> Iterator[tuple[str, torch.Tensor]]:
-    """The file has TensorFlow's layout, `x @ W`."""
+    """Yield each parameter's name and value from AllenNLP's HDF5 file.
+
+    The file has TensorFlow's layout, `x @ W`, so its matrices are transposed.
+    """
 
     def read(*names: str) -> torch.Tensor:
         return torch.cat([torch.from_numpy(file[name][...]) for name in names], -1)
@@ -73,17 +94,18 @@ def _tensors(file: Any, config: ElmoConfig) -> Iterator[tuple[str, torch.Tensor]
         )
         yield f"characters.convolutions.{index}.bias", read(f"CNN/b_cnn_{index}")
     for index in range(config.num_highway_layers):
-        ours, theirs = f"characters.highways.{index}", f"CNN_high_{index}"
-        yield f"{ours}.weight", read(f"{theirs}/W_transform", f"{theirs}/W_carry").T
-        yield f"{ours}.bias", read(f"{theirs}/b_transform", f"{theirs}/b_carry")
+        module = f"characters.highways.{index}"
+        group = f"CNN_high_{index}"
+        yield f"{module}.weight", read(f"{group}/W_transform", f"{group}/W_carry").T
+        yield f"{module}.bias", read(f"{group}/b_transform", f"{group}/b_carry")
     yield "characters.projection.weight", read("CNN_proj/W_proj").T
     yield "characters.projection.bias", read("CNN_proj/b_proj")
     for direction in range(2):
         for layer in range(config.num_hidden_layers):
-            ours = f"encoder.directions.{direction}.{layer}"
-            theirs = f"RNN_{direction}/RNN/MultiRNNCell/Cell{layer}/LSTMCell"
-            from_input, from_state = read(f"{theirs}/W_0").chunk(2)
-            yield f"{ours}.from_input.weight", from_input.T
-            yield f"{ours}.from_input.bias", read(f"{theirs}/B")
-            yield f"{ours}.from_state.weight", from_state.T
-            yield f"{ours}.projection.weight", read(f"{theirs}/W_P_0").T
+            module = f"encoder.directions.{direction}.{layer}"
+            group = f"RNN_{direction}/RNN/MultiRNNCell/Cell{layer}/LSTMCell"
+            from_input, from_state = read(f"{group}/W_0").chunk(2)
+            yield f"{module}.from_input.weight", from_input.T
+            yield f"{module}.from_input.bias", read(f"{group}/B")
+            yield f"{module}.from_state.weight", from_state.T
+            yield f"{module}.projection.weight", read(f"{group}/W_P_0").T

@@ -1,4 +1,4 @@
-"""The fields by which the Hub finds a model: its language, datasets, base model and licence."""
+"""This module fills in a model card's metadata: its language, datasets, base model and licence."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from tilt_hf.runs import Results
 from tilt_hf.storage import Json
 
 _NAME = r"\w[\w.-]*"
-# For each field: the form of a value, and an example of one.
+# This maps each field to a regular expression for its values, and to an example.
 _FORMS = {
     "language": (r"[a-z]{2,3}|code|multilingual", "en"),
     "datasets": (rf"({_NAME}/)?{_NAME}", "wikimedia/wikipedia"),
@@ -27,20 +27,21 @@ def given_metadata(**fields: str | Sequence[str] | None) -> Json:
         if value is None:
             continue
         values = [value] if isinstance(value, str) else list(value)
-        form, example = _FORMS[name]
-        for one in values:
+        pattern, example = _FORMS[name]
+        for item in values:
             require(
-                isinstance(one, str) and re.fullmatch(form, one),
-                f"{name} must be one of the Hub's identifiers, such as {example}, not {one!r}.",
+                isinstance(item, str) and re.fullmatch(pattern, item),
+                f"{name} must be one of the Hub's identifiers, such as {example}, not {item!r}.",
             )
         metadata[name] = values if name in ("language", "datasets") else value
     return metadata
 
 
 def known_metadata(results: Results) -> Json:
-    """Return the fields that follow from a run's results. A licence never does."""
+    """Return the card metadata that follows from a run's results. It never includes a licence."""
     if results["kind"] == "pretrain":
-        source, settings = results["source"], results["settings"]
+        source = results["source"]
+        settings = results["settings"]
         is_text = source["kind"] != "language"
         base = results["architecture"] if settings.get("keep_weights") else None
         data = [source["name"]] if is_text else []
@@ -50,10 +51,10 @@ def known_metadata(results: Results) -> Json:
         settings = results["settings"]
         base = None if settings["control"] else results["model"]
         earlier = known_metadata(results["pretraining"]) if base and results["pretraining"] else {}
-        datasets, language = earlier.get("datasets", []), earlier.get("language", [None])[0]
-        if task_for_settings(
-            settings
-        ).trains:  # then it reads the target's words, and not the source's
+        datasets = earlier.get("datasets", [])
+        language = earlier.get("language", [None])[0]
+        # After training on the target, the model reads the target's language and not the source's.
+        if task_for_settings(settings).trains:
             datasets += _hub_datasets([results["data"]["name"]])
             language = _language(results["data"]["name"], settings)
     is_published = base and re.fullmatch(_FORMS["base_model"][0], base["name"])
@@ -66,18 +67,18 @@ def known_metadata(results: Results) -> Json:
 
 
 def _language(data: str, choices: Json) -> str | None:
-    """`choices` are the settings that the data was read with."""
+    """Return the language code of a dataset, if known. `choices` are its reading settings."""
     config = choices.get("source_config") or choices.get("data_config")
     chosen = choices.get("language")
-    code = _LANGUAGES.get(data) if chosen in (None, "en") else chosen  # "en" is only the default
-    if data in WIKIPEDIAS:  # whose configs are named as in 20231101.de
+    code = _LANGUAGES.get(data) if chosen in (None, "en") else chosen  # "en" may be a default.
+    if data in WIKIPEDIAS:  # Their configs end in the language code, as in 20231101.de.
         code = re.split("[._]", config or data)[-1]
     return code if code and re.fullmatch(_FORMS["language"][0], code) else None
 
 
 def _hub_datasets(names: list[str]) -> list[str]:
-    """Return the Hub ids of those that came from the Hub. A local name starts with `./`."""
+    """Return the Hub ids of the named datasets that are on the Hub, skipping local ones."""
     repos = {name: corpus.repo for name, corpus in HUB_CORPORA.items()}
     repos |= dict.fromkeys(WIKIPEDIAS, "wikimedia/wikipedia")
     ids = (repos.get(name, name) for name in names)
-    return [one for one in ids if re.fullmatch(f"{_NAME}/{_NAME}", one)]
+    return [repo_id for repo_id in ids if re.fullmatch(f"{_NAME}/{_NAME}", repo_id)]

@@ -1,4 +1,7 @@
-"""A dataset as files for other tools: one shard in memory at a time, and resumable."""
+"""This module exports a generated dataset as files that other tools can read.
+
+It holds one shard in memory at a time, and an interrupted export can be resumed.
+"""
 
 import io
 import json
@@ -25,13 +28,14 @@ from tilt_hf.storage import (
 from tilt_hf.synthetic.language import Language, Span
 
 FORMAT_VERSION = 1
-MANIFEST = ".tilt_hf.json"  # hidden, so that no reader of the folder takes it for data
+MANIFEST = ".tilt_hf.json"  # It is hidden, so that data loaders do not read it as data.
+# This maps each format to the suffix of its files.
 FORMATS = {
     "parquet": "parquet",
     "jsonl": "jsonl",
     "text": "txt",
     "conllu": "conllu",
-}  # and their suffixes
+}
 
 
 def parquet_files(data: GeneratedConfig) -> dict[str, Shard]:
@@ -60,8 +64,8 @@ def export(data: GeneratedConfig, folder: Path, format: str = "parquet") -> list
     language = data.language if isinstance(data, LanguageConfig) else None
     require(
         format != "conllu" or (language is not None and language.has_trees),
-        f"{data.name} has no dependency trees. A language of your own gives them with a method "
-        "tree.",
+        f"{data.name} has no dependency trees, so it cannot be exported as conllu. Choose another "
+        "format, or define the method `tree` if the language is your own.",
     )
     if format == "parquet":
         files = {name: [shard] for name, shard in parquet_files(data).items()}
@@ -71,32 +75,36 @@ def export(data: GeneratedConfig, folder: Path, format: str = "parquet") -> list
         folder.mkdir(parents=True, exist_ok=True)
         require_no_links_out(folder, ".lock")
         with FileLock(folder / ".lock"):
-            manifest = _claim(folder, {"format": format} | data.identity(), list(files))
+            manifest = _claim_folder(folder, {"format": format} | data.identity(), list(files))
             for name, shards in files.items():
                 if not (folder / name).exists():
                     with atomic_path(folder / name) as path, path.open("wb") as file:
                         for shard in shards:
                             file.writelines(
-                                _trees(language, shard)
+                                _encode_trees(language, shard)
                                 if language and format == "conllu"
-                                else _encoded(data.table(shard), format)
+                                else _encode_table(data.table(shard), format)
                             )
                     manifest["bytes"][name] = (folder / name).stat().st_size
                     write_json(folder / MANIFEST, manifest)
     return [folder / name for name in files]
 
 
-def _claim(folder: Path, identity: Json, names: list[str]) -> Json:
-    """The manifest: which export the folder holds, and the size of each file that it finished."""
+def _claim_folder(folder: Path, identity: Json, names: list[str]) -> Json:
+    """Check that the folder is free or holds this same export, and return its manifest.
+
+    The manifest records the export's identity and the size of each finished file.
+    """
     manifest: Json = {"format_version": FORMAT_VERSION, "export": identity, "bytes": {}}
-    there = [folder / name for name in names if (folder / name).exists()]
+    existing = [folder / name for name in names if (folder / name).exists()]
     if not (folder / MANIFEST).is_file():
-        if there:
-            raise TiltError(f"{there[0]} exists already. Use another output_dir.")
+        if existing:
+            raise TiltError(f"{existing[0]} exists already. Use another output_dir.")
         write_json(folder / MANIFEST, manifest)
         return manifest
     manifest |= {"export": {}} | read_versioned(folder / MANIFEST, FORMAT_VERSION)
-    stored, sizes = manifest["export"], manifest["bytes"]
+    stored = manifest["export"]
+    sizes = manifest["bytes"]
     differing = [
         key
         for key in without_unrecorded_digests(identity, stored) | stored
@@ -106,16 +114,16 @@ def _claim(folder: Path, identity: Json, names: list[str]) -> Json:
         not differing,
         f"{folder} holds an export with another {' and '.join(differing)}. Use another output_dir.",
     )
-    for path in there:
+    for path in existing:
         require(
             sizes.get(path.name) in (None, path.stat().st_size),
-            f"{path} has been cut or edited since it was exported. Move it away, and the same "
-            "command writes it again.",
+            f"{path} has been cut or edited since it was exported. Move it away, and run the same "
+            "command to write it again.",
         )
     return manifest
 
 
-def _encoded(table: pa.Table, format: str) -> Iterator[bytes]:
+def _encode_table(table: pa.Table, format: str) -> Iterator[bytes]:
     if format == "parquet":
         yield parquet_bytes(table)
         return
@@ -126,11 +134,11 @@ def _encoded(table: pa.Table, format: str) -> Iterator[bytes]:
         yield "".join(f"{line}\n" for line in lines).encode()
 
 
-def _trees(language: Language, shard: Shard) -> Iterator[bytes]:
-    """The same sentences as in any other format."""
+def _encode_trees(language: Language, shard: Shard) -> Iterator[bytes]:
+    """Yield a shard's sentences as CoNLL-U trees. The sentences match those of other formats."""
     span = Span(language.settings.seed, shard.split, shard.start, shard.stop)
     for number, dice in enumerate(span.dice(), shard.start):
-        words, heads, *named = language.tree(dice)
-        relations = named[0] if named else ["dep" if head else "root" for head in heads]
+        words, heads, *labels = language.tree(dice)
+        relations = labels[0] if labels else ["dep" if head else "root" for head in heads]
         with errors_located_at(f"Tree {number} of {language.address}"):
             yield as_conllu(f"{shard.split}-{number}", words, heads, relations).encode()

@@ -1,4 +1,4 @@
-"""NILM as tasks that lm-evaluation-harness runs with `--include_path`."""
+"""This module exports NILM as tasks that lm-evaluation-harness runs with `--include_path`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +11,7 @@ from tilt_hf.hub.export import export
 from tilt_hf.storage import Json, write_text, writing_to
 from tilt_hf.tokens import ANSWER, BETWEEN_SHOTS, LONG
 
+# An export into an existing folder compares this file byte for byte, so its text must not change.
 _LOADER = '''"""Reads a task's files from beside this one, wherever the folder has been moved to."""
 
 import json
@@ -27,11 +28,16 @@ def load(folder, **_):
 
 
 def export_tasks(configs: Sequence[GeneratedConfig], folder: Path) -> list[str]:
-    """Returns the tasks' names. Each has the tag `nilm`, and a hard twin has a `_long` task too."""
+    """Write the data and a YAML file for each task, and return the names of the tasks.
+
+    Every task has the tag `nilm`. A config with a split of longer inputs also gets a `_long` task.
+    """
     files = {"nilm_data.py": _LOADER}
     for data in configs:
         require(
-            "label" in data.features, f"{data.name} is a language. The format lm-eval is for tasks."
+            "label" in data.features,
+            f"{data.name} is a language, and the format lm-eval is only for NILM tasks. Choose "
+            "another format.",
         )
         export(data, folder / data.name, "jsonl")
         for split in [split for split in ("test", LONG) if split in data.sizes]:

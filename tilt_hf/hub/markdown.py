@@ -1,11 +1,11 @@
-"""Markdown in which a user's text stays text."""
+"""This module writes Markdown, and escapes users' text so that it is never read as markup."""
 
 import re
 from collections.abc import Iterable, Sequence
 
 
 def escape(value: object) -> str:
-    """Safe in a heading, a sentence or a table cell."""
+    """Format a value as text that is safe in a Markdown heading, sentence or table cell."""
     if isinstance(value, float):
         return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
     if isinstance(value, int) and not isinstance(value, bool):
@@ -20,6 +20,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def fenced(text: str, language: str) -> str:
+    """Return a code block whose fence is longer than any run of backticks in `text`."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"
 

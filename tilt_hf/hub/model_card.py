@@ -1,4 +1,7 @@
-"""A run's model card, rendered from its results. Those hold no path, so neither does the card."""
+"""This module renders a run's model card from its results.
+
+The results contain no local paths, so the card contains none either.
+"""
 
 import re
 import shlex
@@ -26,7 +29,7 @@ _SIGNATURE = "\n<!-- Rendered by tilt_hf: {} -->\n"
 _LOAD = """\
 from transformers import {auto}, AutoTokenizer
 
-# The model's code is in its folder. After `import tilt_hf`, none of it need be run.
+# The model's code is stored with it. If you import tilt_hf first, trust_remote_code is not needed.
 name = {name!r}
 tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=True)
 model = {auto}.from_pretrained(name, trust_remote_code=True)
@@ -70,12 +73,14 @@ print(output.last_hidden_state.shape)  # one vector for each word, and for the s
 def render_model_card(
     results: Results, name: str = ".", nearby: Sequence[Results] = (), metadata: Json | None = None
 ) -> str:
-    """Return the card's text.
+    """Return the text of a run's model card.
 
-    `name` is what `from_pretrained` will be given, and `nearby` are transfers that may compare.
-    `metadata` has fields of the front matter, which replace those that follow from the results.
+    `name` is the folder or Hub id that the card's code passes to `from_pretrained`. `nearby` are
+    the results of other transfers, which the card shows if they are comparable. `metadata` has
+    fields of the front matter, which replace those that follow from the results.
     """
-    card, load = _card_text(results), _LOAD_ADAPTER if results["settings"].get("lora") else _LOAD
+    card = _card_text(results)
+    load = _LOAD_ADAPTER if results["settings"].get("lora") else _LOAD
     body = document(
         f"# {escape(_title(results))}",
         _summary(results),
@@ -105,13 +110,16 @@ def render_model_card(
 
 
 def is_edited(card: str) -> bool:
-    """Whether a person has changed the card since it was rendered."""
+    """Return whether a card has been edited since it was rendered.
+
+    A card ends with the digest of its own text, so this works for earlier releases' cards too.
+    """
     text = card.rpartition(_SIGNATURE.partition("{}")[0])[0]
     return card != text + _SIGNATURE.format(value_digest(text)[:16])
 
 
 def renamed(card: str, name: str) -> str:
-    """A run folder's card, with its snippets pointing at `name` instead of at that folder."""
+    """Return a run folder's card with its code examples pointing at `name` and not the folder."""
     return card.replace("\nname = '.'\n", f"\nname = {name!r}\n").replace(
         " --model . ", f" --model {name} "
     )
@@ -174,26 +182,36 @@ def _title(results: Results) -> str:
 
 
 def _summary(results: Results) -> str:
-    body, settings = results["body"], results["settings"]
+    body = results["body"]
+    settings = results["settings"]
     direction = "bidirectional" if body["bidirectional"] else "causal"
-    shape = "A {} encoder of {num_hidden_layers} layers and width {hidden_size}".format(
+    shape = "This is a {} model with {num_hidden_layers} layers and width {hidden_size}".format(
         direction, **body
     )
     if results["kind"] == "pretrain":
         return (
-            f"{shape}, made with tilt_hf. It is meant to be transferred: freeze its body, train "
-            "new embeddings on a target, and see what the source has taught it."
+            f"{shape}, pretrained with tilt_hf. It is meant for transfer experiments: freeze its "
+            "body (everything except the embeddings and the head), train new embeddings on a "
+            "target task, and measure how much the pretraining helps."
         )
     if not task_for_settings(settings).trains:
-        return f"{shape}, scored by tilt_hf on the task {settings['task']} with no training."
+        return f"{shape}. tilt_hf scored it on the task {settings['task']} without training it."
     if settings["control"]:
-        held = f"As a control, its body has {CONTROLS[settings['control']].description}"
+        body_sentence = (
+            "It is a control, which is a baseline for a pretrained model. Its body has "
+            f"{CONTROLS[settings['control']].description}"
+        )
     else:
-        held = f"Its pretrained body was {'frozen' if settings['freeze_encoder'] else 'tuned too'}"
-    parts = f" These parts of it trained: {escape(', '.join(settings['trainable']))}."
+        body_sentence = (
+            "Its pretrained body (everything except the embeddings and the head) was "
+            f"{'frozen' if settings['freeze_encoder'] else 'fine-tuned'}"
+        )
+    parts = (
+        f" These parts of the body were still trained: {escape(', '.join(settings['trainable']))}."
+    )
     return (
-        f"{shape} under a new head, trained with tilt_hf for the task {settings['task']}. "
-        f"{held}.{parts if settings['trainable'] else ''}"
+        f"{shape}. It was given a new head and trained with tilt_hf for the task "
+        f"{settings['task']}. {body_sentence}.{parts if settings['trainable'] else ''}"
     )
 
 
@@ -207,10 +225,11 @@ def _transfer_hint(results: Results, name: str) -> str:
 
 
 def _comparisons(results: Results, nearby: list[Results]) -> list[str]:
-    blocks, groups = [], comparisons(results, nearby)
+    blocks = []
+    groups = comparisons(results, nearby)
     for lead, *others in groups:
-        wanted = (*_card_text(lead).metrics, "test_seen_in_training_rate")
-        metrics = [name for name in wanted if name in lead["metrics"]]
+        metric_names = (*_card_text(lead).metrics, "test_seen_in_training_rate")
+        metrics = [name for name in metric_names if name in lead["metrics"]]
         rows = [
             [
                 (run["settings"]["control"] or "pretrained")
@@ -220,21 +239,28 @@ def _comparisons(results: Results, nearby: list[Results]) -> list[str]:
             ]
             for run in (lead, *others)
         ]
-        blocks.append(f"### Arms on {escape(_data_name(lead))} ({lead['settings']['task']})")
-        blocks.append(table(["arm", "seed", *(name.replace("_", " ") for name in metrics)], rows))
+        blocks.append(
+            f"### Comparison with controls on {escape(_data_name(lead))} (task "
+            f"{lead['settings']['task']})"
+        )
+        blocks.append(
+            table(["weights", "seed", *(name.replace("_", " ") for name in metrics)], rows)
+        )
         present = {run["settings"]["control"] for run in (lead, *others)}
         if absent := [control for control in CONTROLS if control not in present]:
-            blocks.append(f"Controls not found with this run: {', '.join(absent)}.")
+            blocks.append(f"No comparable runs were found for these controls: {', '.join(absent)}.")
     return (
-        blocks if groups else ["No transfer of this encoder, and so no control, was found with it."]
+        blocks
+        if groups
+        else ["No transfer of this model was found, so this card has no comparison with controls."]
     )
 
 
-def _flattened(values: Json) -> list[tuple[str, object]]:
+def _flatten(values: Json) -> list[tuple[str, object]]:
     rows = []
     for name, value in values.items():
         if isinstance(value, dict):
-            rows += [(f"{name}: {key}", inner) for key, inner in _flattened(value)]
+            rows += [(f"{name}: {key}", inner) for key, inner in _flatten(value)]
         elif value not in (None, []):
             rows.append((name, ", ".join(map(str, value)) if isinstance(value, list) else value))
     return rows
@@ -254,7 +280,7 @@ def _training(results: Results) -> list[str]:
     if pretraining and pretraining is not results:
         sections["Compute"] |= {"pretraining": pretraining["compute"]}
     return [
-        f"### {title}\n\n{table(['name', 'value'], _flattened(values))}"
+        f"### {title}\n\n{table(['name', 'value'], _flatten(values))}"
         for title, values in sections.items()
     ]
 
@@ -270,12 +296,13 @@ def _commands(results: Results) -> str:
     )
     return document(
         fenced("\n".join(map(shlex.join, commands)), "sh"),
-        "A name that starts with `./` was the author's own data, which is not published here. Its "
-        "digests are above."
+        "A name that starts with `./` refers to the author's own data, which is not "
+        "published here. The tables above give its digests."
         if local
         else None,
-        "On a CPU the weights come out bit for bit with the same processor, threads and library "
-        "versions. On a GPU two runs may differ by rounding, which training amplifies.",
+        "On a CPU, this reproduces the weights exactly, given the same processor, number of "
+        "threads and library versions. On a GPU, two runs may differ by rounding errors, "
+        "which training amplifies.",
     ).rstrip()
 
 
@@ -290,38 +317,49 @@ def _limits(results: Results) -> list[str]:
         limits.append("It has seen no natural language, and its words mean nothing.")
     elif results["kind"] == "pretrain" or task_for_settings(results["settings"]).data_format:
         if results["body"]["encoder"] in ENCODERS and not results["settings"].get("pack_length"):
-            limits.append("It reads words with spaces between them. Any that it lacks is unknown.")
-        limits.append("It carries the biases of its training text, whose licence may bind it too.")
+            limits.append(
+                "Its input must be split into words, with spaces between them. A word outside "
+                "its vocabulary becomes the unknown token."
+            )
+        limits.append(
+            "It carries the biases of its training text, and the licence of that text may also "
+            "apply to it."
+        )
     limits += _card_text(results).limits
     if results["kind"] == "transfer":
         limits.append(
-            "Beating random weights does not show that structure transferred: the controls "
-            "shuffled and random_norm often do so too."
+            "Beating random weights does not show that learned structure transferred. The "
+            "controls shuffled (the same weights, permuted) and random_norm (random weights with "
+            "a trainable final norm) often beat them too."
         )
     return limits + [escape(note) for note in results["notes"]]
 
 
 def transfers_near(run: Path, folders: Iterable[Path] = ()) -> list[Results]:
-    """The finished transfers beside `run`, and at any depth in `folders`."""
+    """Return the results of the finished transfers beside `run`, and anywhere under `folders`."""
     paths = set(run.resolve().parent.glob(f"*/{RESULTS}"))
     for folder in folders:
         require(folder.is_dir(), f"There is no folder {folder} to look for controls in.")
         paths |= set(folder.resolve().rglob(RESULTS))
-    found = []
+    transfers = []
     for path in sorted(paths):
         try:
             results = RunFolder(path.parent).result().results
         except (TiltError, OSError):
-            continue  # another tool's results.json
+            continue  # Another tool wrote this results.json.
         if results.get("kind") == "transfer":
-            found.append(results)
-    return found
+            transfers.append(results)
+    return transfers
 
 
 def comparisons(results: Results, candidates: list[Results]) -> list[list[Results]]:
-    """For each target that the run's encoder was tried on, the arms that can be compared."""
+    """Return groups of comparable runs, one for each target that this model was transferred to.
+
+    Each group starts with the main run, which is followed by its controls and its other seeds.
+    """
     if results["kind"] == "transfer":
-        encoder, leads = _encoder(results), [results]
+        encoder = _encoder(results)
+        leads = [results]
     else:
         encoder = results["encoder_sha256"]
         leads = [run for run in candidates if _encoder(run) == encoder and not _control(run)]
@@ -347,16 +385,19 @@ def _control(results: Results) -> str:
     return results["settings"]["control"] or ""
 
 
-def _same_recipe(one: Results, other: Results) -> bool:
-    free = {"control", "seed", "body_seed"}
-    controls = filter(None, (CONTROLS.get(_control(run)) for run in (one, other)))
+def _same_recipe(first: Results, second: Results) -> bool:
+    """Return whether two transfers differ only in their control and seeds, and so compare."""
+    ignored = {"control", "seed", "body_seed"}
+    controls = filter(None, (CONTROLS.get(_control(run)) for run in (first, second)))
     if any(control.frozen is False for control in controls):
-        free |= {"freeze_encoder", "trainable", "learning_rate"}
+        ignored |= {"freeze_encoder", "trainable", "learning_rate"}
 
     def recipe(run: Results) -> object:
-        settings = {k: v for k, v in with_defaults(run)["settings"].items() if k not in free}
+        settings = {k: v for k, v in with_defaults(run)["settings"].items() if k not in ignored}
         return settings, run["body"], run["data"].get("sha256")
 
-    headline = task_for_settings(one["settings"]).headline.name
-    split = "test" if f"test_{headline}" in one["metrics"] else "validation"
-    return recipe(one) == recipe(other) and not measure_differences([one, other], split, headline)
+    headline = task_for_settings(first["settings"]).headline.name
+    split = "test" if f"test_{headline}" in first["metrics"] else "validation"
+    return recipe(first) == recipe(second) and not measure_differences(
+        [first, second], split, headline
+    )

@@ -1,4 +1,4 @@
-"""From what a user gave as a model to a folder on this machine."""
+"""This module finds the local folder of a model, and downloads it from the Hub if necessary."""
 
 import difflib
 import hashlib
@@ -26,28 +26,31 @@ from tilt_hf.storage import cache_folder, write_text
 
 logger = logging.getLogger(__name__)
 
-# No code is fetched but that of a user's own class, which is run only under `trust_code`.
+# The only code that is downloaded is that of a user's own class, which runs only with `trust_code`.
 _SMALL = ["config.json", "results.json", "*token*.json", "vocab.*", "merges.txt", "*.model"]
-_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")  # the first of these that is there
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")  # The first that matches is used.
 
 
 def checkpoint_files(folder: Path, *, weights: bool) -> list[Path]:
-    """The files that decide what a run gets from this checkpoint."""
-    found = [
+    """Return the config and tokenizer files of a checkpoint, and optionally its weights files."""
+    small_files = [
         path for pattern in _SMALL if pattern != "results.json" for path in folder.glob(pattern)
     ]
-    stored = (list(folder.glob(pattern)) for pattern in _WEIGHTS if weights)
-    return sorted({*found, *next(filter(None, stored), [])})
+    weights_files = (list(folder.glob(pattern)) for pattern in _WEIGHTS if weights)
+    return sorted({*small_files, *next(filter(None, weights_files), [])})
 
 
 def locate_checkpoint(
     model: str, revision: str | None = None, token: str | None = None, *, weights: bool = True
 ) -> Path:
-    """A local folder, or else the cached snapshot of the Hub repository of that name."""
+    """Return the local folder `model`, or else the downloaded Hub repository of that name."""
     path = Path(model).expanduser()
     if path.exists():
         require(path.is_dir(), f"{model} is a file. Give the folder of the checkpoint.")
-        require(revision is None, f"{model} is a local folder, which has no revision {revision}.")
+        require(
+            revision is None,
+            f"{model} is a local folder, which has no revision {revision}. Leave revision out.",
+        )
         return path
     missing = f"There is no folder {model}"
     if close := difflib.get_close_matches(model, BASELINES, n=1, cutoff=0.75):
@@ -56,14 +59,16 @@ def locate_checkpoint(
         validate_repo_id(model)
         fetch = partial(snapshot_download, _full_id(model, token), revision=revision, token=token)
         for pattern in _WEIGHTS:
-            wanted = [*_SMALL, pattern, "adapter_*", "head.json"] if weights else _SMALL
-            wanted = [*wanted, f"{CODE_FOLDER}/*.py"]
-            folder = Path(fetch(allow_patterns=wanted))
-            if cut := [p.name for p in checkpoint_files(folder, weights=weights) if _is_cut(p)]:
+            patterns = [*_SMALL, pattern, "adapter_*", "head.json"] if weights else _SMALL
+            patterns = [*patterns, f"{CODE_FOLDER}/*.py"]
+            folder = Path(fetch(allow_patterns=patterns))
+            if damaged := [
+                p.name for p in checkpoint_files(folder, weights=weights) if _is_damaged(p)
+            ]:
                 logger.warning(
-                    "The cached %s of %s is damaged, so it is fetched again.", cut[0], model
+                    "The cached %s of %s is damaged, so it is fetched again.", damaged[0], model
                 )
-                fetch(allow_patterns=cut, force_download=True)
+                fetch(allow_patterns=damaged, force_download=True)
             if not weights or any(folder.glob(pattern)):
                 break
         return folder
@@ -78,41 +83,45 @@ def locate_checkpoint(
         ) from error
     except (HfHubHTTPError, OSError, ValueError) as error:
         cause = error.__cause__ or error
-        why = (
+        reason = (
             "HF_HUB_OFFLINE is set"
             if constants.HF_HUB_OFFLINE
             else str(cause).strip().split("\n")[0]
         )
         raise TiltError(
-            f"{missing}, and it is not in the cache and cannot be fetched from the Hub ({why}). "
+            f"{missing}, and it is not in the cache and cannot be fetched from the Hub ({reason}). "
             f"Run `hf download {model}` where there is a network, or give a local folder."
         ) from error
 
 
 def _full_id(model: str, token: str | None) -> str:
-    """With its owner. Large files of an old id such as `gpt2` cannot always be fetched under it.
+    """Return a Hub id with its owner, such as `openai-community/gpt2` for `gpt2`.
 
-    The Hub's client caches by id, so the answer is kept for use offline.
+    Large files cannot always be downloaded under the short id. The Hub's client caches files by id,
+    so the full id is saved for use offline.
     """
     if "/" in model or try_to_load_from_cache(model, "config.json"):
         return model
     remembered = cache_folder("hub_ids") / model
-    with suppress(Exception):  # fetching it will say what is wrong
+    with suppress(Exception):  # The download itself will report any problem.
         write_text(remembered, model_info(model, token=token, timeout=10).id)
     return remembered.read_text(encoding="utf-8") if remembered.is_file() else model
 
 
-def _is_cut(path: Path) -> bool:
+def _is_damaged(path: Path) -> bool:
+    """Return whether a cached file is truncated or otherwise damaged."""
     try:
         if path.suffix == ".json":
             json.loads(path.read_bytes())
         elif path.suffix == ".safetensors":
             safe_open(path, "numpy")
-        elif path.suffix == ".bin":  # a zip, unless torch was older than 1.6
+        elif path.suffix == ".bin":  # This is a zip file, unless torch before 1.6 wrote it.
             with path.open("rb") as file:
                 return b"PK".startswith(file.read(2)) and not zipfile.is_zipfile(file)
-        else:  # a vocabulary is still one when it is cut, but the cache names it by its digest
-            data, name = path.read_bytes(), path.readlink().name if path.is_symlink() else ""
+        else:
+            # A truncated vocabulary still parses, but the cache names each file by its digest.
+            data = path.read_bytes()
+            name = path.readlink().name if path.is_symlink() else ""
             digests = hashlib.sha1(b"blob %d\0" % len(data) + data), hashlib.sha256(data)
             return any(len(name) == 2 * d.digest_size and name != d.hexdigest() for d in digests)
     except (ValueError, SafetensorError):

@@ -1,4 +1,4 @@
-"""The dataset repository and its card: built in a folder, or pushed one config at a time."""
+"""This module builds a dataset repository with its card, in a local folder or on the Hub."""
 
 import json
 import math
@@ -27,15 +27,15 @@ from tilt_hf.hub.repo import Repo
 from tilt_hf.storage import Json, read_versioned, write_json, write_text
 
 FORMAT_VERSION = 1
-INDEX = "tilt_hf.json"  # the entry of each config, from which the card is rendered
-_MOST_FILES = 10_000
+INDEX = "tilt_hf.json"  # This file has an entry for each config. The card is rendered from it.
+_MAX_FILES = 10_000
 Entry = Json
 
 
 def build_dataset(
-    configs: Sequence[GeneratedConfig], folder: Path, say: Callable[[str], None]
+    configs: Sequence[GeneratedConfig], folder: Path, report: Callable[[str], None]
 ) -> None:
-    """The repository as local files, which `load_dataset(folder, config)` reads."""
+    """Write the dataset repository to a local folder that `load_dataset(folder, config)` reads."""
     is_ours = (folder / INDEX).is_file()
     require(
         is_ours or not (folder / CARD).exists(),
@@ -44,26 +44,26 @@ def build_dataset(
     entries = _entries(folder / INDEX) if is_ours else {}
     for data in configs:
         files = export(data, folder / data.name)
-        entries[data.name] = entry_of(data, sum(path.stat().st_size for path in files))
+        entries[data.name] = _index_entry(data, sum(path.stat().st_size for path in files))
         write_json(folder / INDEX, {"format_version": FORMAT_VERSION, "configs": entries})
         write_text(folder / CARD, render_dataset_card(type(data), folder.resolve().name, entries))
-        say(f"{data.name}: built")
+        report(f"{data.name}: built")
 
 
 def push_dataset(
-    configs: Sequence[GeneratedConfig], repo: Repo, say: Callable[[str], None]
+    configs: Sequence[GeneratedConfig], repo: Repo, report: Callable[[str], None]
 ) -> None:
-    """Each config lands in one commit with the card, so the repository always loads.
+    """Push each config in one commit with the updated card, so that the repository always loads.
 
-    Run again after an interruption, it skips the finished configs, and the Hub keeps the shards
-    that it already has.
+    When it is run again after an interruption, it skips the finished configs, and does not upload
+    shards that the Hub already has.
     """
     for data in configs:
         files = {f"{data.name}/{name}": shard for name, shard in parquet_files(data).items()}
         require(
-            len(files) <= _MOST_FILES,
-            f"{data.name} would be {len(files):,} files, but a folder on the Hub holds "
-            f"{_MOST_FILES:,}. Lower num_sentences.",
+            len(files) <= _MAX_FILES,
+            f"{data.name} would need {len(files):,} files, but a folder on the Hub holds "
+            f"{_MAX_FILES:,} at most. Lower num_sentences.",
         )
         _, present, entries = repo.retrying(partial(_state, repo))
         require(
@@ -78,15 +78,15 @@ def push_dataset(
             is_listed = repo.retrying(partial(_is_listed, repo, data.name))
             if not is_listed:
                 repo.retrying(partial(_commit, repo, data, entries[data.name], None))
-            say(f"{data.name}: {'already there' if is_listed else 'listed in the card again'}")
+            report(f"{data.name}: {'already there' if is_listed else 'listed in the card again'}")
             continue
         additions = []
         for path, shard in files.items():
             additions.append(CommitOperationAdd(path, parquet_bytes(data.table(shard))))
             repo.retrying(partial(repo.upload_ahead, additions[-1]))
-        entry = entry_of(data, sum(addition.upload_info.size for addition in additions))
+        entry = _index_entry(data, sum(addition.upload_info.size for addition in additions))
         repo.retrying(partial(_commit, repo, data, entry, additions))
-        say(f"{data.name}: pushed")
+        report(f"{data.name}: pushed")
 
 
 def _entries(index: Path) -> dict[str, Entry]:
@@ -94,12 +94,13 @@ def _entries(index: Path) -> dict[str, Entry]:
 
 
 def _state(repo: Repo) -> tuple[str, set[str], dict[str, Entry]]:
+    """Return the repository's newest commit, its files, and the index entry of each config."""
     head, files = repo.head()
     return head, files, _entries(Path(repo.download(INDEX, head))) if INDEX in files else {}
 
 
 def _is_listed(repo: Repo, name: str) -> bool:
-    """Whether the card still tells `load_dataset` where the config's files are."""
+    """Return whether the card's metadata still tells `load_dataset` where a config's files are."""
     head, files = repo.head()
     card = Path(repo.download(CARD, head)).read_text("utf-8") if CARD in files else ""
     configs = DatasetCard(card, ignore_metadata_errors=True).data.get("configs") if card else None
@@ -109,18 +110,22 @@ def _is_listed(repo: Repo, name: str) -> bool:
 def _commit(
     repo: Repo, data: GeneratedConfig, entry: Entry, additions: list[CommitOperationAdd] | None
 ) -> None:
-    """With no `additions`, the config's files stay as they are."""
-    name, (head, present, entries) = data.name, _state(repo)
+    """Commit one config with the updated index and card.
+
+    If `additions` is None, the config's data files stay as they are.
+    """
+    name = data.name
+    head, present, entries = _state(repo)
     entries[name] = entry
     old_card = Path(repo.download(CARD, head)).read_text("utf-8") if CARD in present else None
     index = json.dumps({"format_version": FORMAT_VERSION, "configs": entries}, indent=2)
     old_shards = {
         path for path in present if path.startswith(f"{name}/") and path.endswith(".parquet")
     }
-    kept = old_shards if additions is None else {part.path_in_repo for part in additions}
+    current_shards = old_shards if additions is None else {part.path_in_repo for part in additions}
     operations: list[CommitOperation] = [
         *(additions or []),
-        *map(CommitOperationDelete, sorted(old_shards - kept)),
+        *map(CommitOperationDelete, sorted(old_shards - current_shards)),
         CommitOperationAdd(INDEX, index.encode()),
         CommitOperationAdd(
             CARD, render_dataset_card(type(data), repo.id, entries, old_card).encode()
@@ -129,8 +134,8 @@ def _commit(
     repo.commit(operations, f"Publish {name}", parent=head)
 
 
-def entry_of(data: GeneratedConfig, download_size: int) -> Entry:
-    """What the card says of one config."""
+def _index_entry(data: GeneratedConfig, download_size: int) -> Entry:
+    """Return a config's entry in the index, which holds what the dataset card says about it."""
     sample = data.table(Shard("train", 0, min(50, data.sizes["train"])))
     texts = sample["text"].to_pylist()
     return {
@@ -138,7 +143,8 @@ def entry_of(data: GeneratedConfig, download_size: int) -> Entry:
         "description": data.description,
         "features": data.features.to_dict(),
         "download_size": download_size,
-        "row_bytes": round(sample.nbytes / len(sample)),  # about; `datasets` wants a split's size
+        # This estimate gives the size of each split, which `datasets` requires.
+        "row_bytes": round(sample.nbytes / len(sample)),
         "settings": data.settings(),
         "example": min(texts, key=lambda text: abs(len(text) - 50)),
         "statistics": data.statistics(),
@@ -148,13 +154,16 @@ def entry_of(data: GeneratedConfig, download_size: int) -> Entry:
 def render_dataset_card(
     kind: type[GeneratedConfig], repo_id: str, entries: dict[str, Entry], old: str | None = None
 ) -> str:
-    """`old` is the card that this replaces. Configs in it that are not ours stay listed."""
-    place = {name: index for index, name in enumerate(kind.names)}
-    entries = dict(sorted(entries.items(), key=lambda item: place.get(item[0], len(place))))
+    """Return the text of the dataset card.
+
+    `old` is the card that this one replaces. Any configs that the user added to it stay listed.
+    """
+    positions = {name: index for index, name in enumerate(kind.names)}
+    entries = dict(sorted(entries.items(), key=lambda item: positions.get(item[0], len(positions))))
     first = next(iter(entries))
     usage = f"from datasets import load_dataset\n\ndata = load_dataset({repo_id!r}, {first!r})"
     configs = {
-        name: {"what it is": entry["description"]}
+        name: {"description": entry["description"]}
         | entry["identity"]["sizes"]
         | {"MB": entry["download_size"] / 1e6}
         | entry["settings"]
@@ -162,7 +171,8 @@ def render_dataset_card(
     }
     body = document(
         f"# {kind.about['title']}",
-        f"{kind.about['summary']} tilt_hf made the rows, and makes the same for the same settings.",
+        f"{kind.about['summary']} The rows were generated by tilt_hf, which always gives the same "
+        "rows for the same settings.",
         fenced(usage + '\nprint(data["train"][0])', "python"),
         "## Features",
         table(["column", "meaning"], kind.about["columns"].items()),

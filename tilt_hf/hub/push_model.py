@@ -1,4 +1,4 @@
-"""`push_to_hub`: publish a finished run."""
+"""This module publishes a finished run on the Hugging Face Hub."""
 
 import json
 import logging
@@ -20,8 +20,8 @@ from tilt_hf.storage import Json
 
 logger = logging.getLogger(__name__)
 
-# Only these leave the machine: not run.json, which has local paths, nor predictions, which may
-# quote the data, nor anything that the user has put in the folder.
+# Only these files are published. That excludes run.json, which has local paths, predictions, which
+# may quote the data, and anything that the user has put in the folder.
 _REQUIRED = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", RESULTS)
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "head.json")
 _OPTIONAL = ("generation_config.json", "tokenization_saved.py", HISTORY)
@@ -48,20 +48,22 @@ def push_to_hub(
 
     Args:
         run: A finished run, or its folder.
-        repo_id: `owner/name`. The repository is created if it is missing.
-        private: Create it private, and refuse to push if it is already public.
+        repo_id: The repository to push to, as `owner/name`. It is created if it is missing.
+        private: Whether to create a private repository. If True, a push to an existing public
+            repository is refused.
         revision: The branch to push to. It is created if it is missing.
         token: A write token, instead of `HF_TOKEN` or the one that `hf auth login` stored.
         controls: More folders to search for the transfers and controls that the card shows. The
-            run's neighbours are always searched.
+            folders beside the run are always searched.
         language: For the card, the ISO 639 codes of the model's languages, such as `"en"`.
         datasets: For the card, the Hub ids of the data that it was trained on.
-        base_model: For the card, the Hub id of the model that it started from. Each of these three
-            is filled in where the run knows it.
+        base_model: For the card, the Hub id of the model that it started from. By default,
+            `language`, `datasets` and `base_model` come from the run's results where possible.
         license: For the card, the Hub's name of a licence, such as `"apache-2.0"`.
         include_code: Also publish the code of your own layer or model class, and the modules of
             yours that it imports. Without it, only those who have that code can load the model.
-        dry_run: Return the list of files and the card instead. It needs no token and no network.
+        dry_run: Return the list of files and the card without pushing. This needs no token and
+            no network.
 
     Returns:
         The repository's URL, or the text of a dry run.
@@ -71,7 +73,8 @@ def push_to_hub(
             refuses the push.
 
     Examples:
-        >>> push_to_hub("runs/nesting", "YOU/nesting", license="mit", private=True)
+        >>> from tilt_hf import push_to_hub
+        >>> url = push_to_hub("runs/nesting", "YOU/nesting", license="mit", private=True)
     """
     metadata = given_metadata(
         language=language, datasets=datasets, base_model=base_model, license=license
@@ -83,13 +86,14 @@ def push_to_hub(
     if results["settings"].get("lora"):
         require(
             not results["model"]["name"].startswith("./"),
-            f"The adapter in {folder} needs a model that only this machine has. Push that model, "
-            "and train the adapter on its Hub id.",
+            f"The LoRA adapter in {folder} was trained on a local model, so nobody else could "
+            "load it. Push that model first, and then train the LoRA adapter on its Hub id.",
         )
         required = (*_ADAPTER, *_REQUIRED[2:])
     for name in required:
         require(
-            (folder / name).is_file(), f"{folder} has lost its {name}, so it cannot be published."
+            (folder / name).is_file(),
+            f"{folder} is missing the file {name}, so it cannot be published.",
         )
     nearby = transfers_near(folder, [Path(path).expanduser() for path in controls])
     optional = {*_OPTIONAL, *(task.card.figure[1] for task in TASKS.values() if task.card.figure)}
@@ -97,7 +101,10 @@ def push_to_hub(
     files: dict[str, Path | bytes] = {name: path for name, path in paths.items() if path.is_file()}
     files |= _code(folder)
     user_code = {f"{CODE_FOLDER}/{name}": content for name, content in stored_files(folder).items()}
-    require(user_code or not include_code, f"{folder} holds no code of your own to include.")
+    require(
+        user_code or not include_code,
+        f"include_code is set, but {folder} holds no code of your own. Leave include_code out.",
+    )
     if include_code:
         files |= user_code
     elif user_code:
@@ -108,19 +115,24 @@ def push_to_hub(
     if dry_run:
         sizes = {n: len(f) if isinstance(f, bytes) else f.stat().st_size for n, f in files.items()}
         lines = [
-            f"Nothing was pushed. {repo_id} would get these files, with their bytes:",
+            f"Nothing was pushed. {repo_id} would get these files (sizes in bytes):",
             *(f"{size:>14,}  {name}" for name, size in sizes.items()),
-            f"And this card, as {CARD}:",
+            f"It would also get this model card, as {CARD}:",
         ]
         return "\n".join([*lines, "", _card(folder, results, repo_id, nearby, metadata)])
     repo = Repo(repo_id, "model", private=private, revision=revision, token=token)
     files[CARD] = _card(folder, results, repo.id, nearby, metadata).encode()
-    any_code = {path.name for path in Path(tilt_hf.__file__).with_name("models").glob("[!_]*.py")}
+    model_modules = {
+        path.name for path in Path(tilt_hf.__file__).with_name("models").glob("[!_]*.py")
+    }
 
     def commit() -> None:
         published = repo.head()[1]
         earlier_code = {name for name in published if name.startswith(f"{CODE_FOLDER}/")}
-        stale = published & {*optional, *any_code, *earlier_code, "modeling_tilt.py"} - files.keys()
+        stale = (
+            published
+            & {*optional, *model_modules, *earlier_code, "modeling_tilt.py"} - files.keys()
+        )
         operations: list[CommitOperation] = [
             *(CommitOperationAdd(name, content) for name, content in files.items()),
             *map(CommitOperationDelete, sorted(stale)),
@@ -132,7 +144,10 @@ def push_to_hub(
 
 
 def _code(folder: Path) -> dict[str, bytes]:
-    """Return today's code for one of our models. The folder's own may be older, or have more."""
+    """Return the current model code if the run is a built-in model, and otherwise nothing.
+
+    The copy in the run folder may be older, or may include files that this model does not need.
+    """
     path = folder / "config.json"
     config = json.loads(path.read_bytes()) if path.is_file() else {}
     if not config.get("auto_map", {}).get("AutoConfig", "").startswith("modeling_tilt."):
@@ -148,7 +163,11 @@ def _card(
     card = (folder / CARD).read_text(encoding="utf-8") if (folder / CARD).is_file() else None
     if card is None or not is_edited(card):
         return render_model_card(results, repo_id, nearby, metadata)
-    logger.warning("%s was edited, so it is published without new controls.", folder / CARD)
+    logger.warning(
+        "%s was edited, so it is published with your edits, and its table of controls is not "
+        "updated.",
+        folder / CARD,
+    )
     if not metadata:
         return renamed(card, repo_id)
     edited = ModelCard(renamed(card, repo_id))

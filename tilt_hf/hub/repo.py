@@ -1,4 +1,4 @@
-"""A Hub repository to write to: checked early, retried when that can help, and plain in failure."""
+"""This module writes to a Hub repository, with early checks, retries and clear errors."""
 
 import logging
 import re
@@ -16,13 +16,14 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 # The Hub's client does not retry a commit that meets a rate limit, a 5xx or another commit.
-_WAITS = (1, 4, 16)  # seconds before each new try, unless the Hub names a time
+_WAITS = (1, 4, 16)  # These are the seconds before each retry, unless the Hub names a time.
 _LONGEST_WAIT = 300
-_PASSING = (408, 412, 429, 500, 502, 503, 504)  # 412: someone else has just committed
+# These statuses are worth a retry. A 412 means that someone else has just committed.
+_TEMPORARY_STATUSES = (408, 412, 429, 500, 502, 503, 504)
 
 
 def check_can_push(repo_id: str, token: str | None) -> None:
-    """What can be found out with no network."""
+    """Check what can be checked without a network: the id, offline mode, and having a token."""
     try:
         validate_repo_id(repo_id)
     except HFValidationError:
@@ -39,7 +40,10 @@ def check_can_push(repo_id: str, token: str | None) -> None:
 
 
 class Repo:
-    """Creates the repository and the branch if they are missing, and proves write access."""
+    """A `Repo` is a Hub repository that can be pushed to.
+
+    Creating one checks write access, and creates the repository and the branch if they are missing.
+    """
 
     def __init__(
         self,
@@ -53,13 +57,15 @@ class Repo:
     ) -> None:
         check_can_push(repo_id, token)
         self.longest_wait = longest_wait
-        self.id, self.kind, self.revision = repo_id, kind, revision or constants.DEFAULT_REVISION
+        self.id = repo_id
+        self.kind = kind
+        self.revision = revision or constants.DEFAULT_REVISION
         self.api = HfApi(token=token)
         self.url = self.retrying(lambda: self._create(private))
 
     def _create(self, private: bool | None) -> str:
         url = self.api.create_repo(self.id, repo_type=self.kind, private=private, exist_ok=True)
-        self.id = url.repo_id  # with its owner, if that was left out
+        self.id = url.repo_id  # This includes the owner, even if the user left it out.
         self.api.auth_check(self.id, repo_type=self.kind, write=True)
         require(
             not private or self.api.repo_info(self.id, repo_type=self.kind).private,
@@ -73,7 +79,7 @@ class Repo:
         return str(url)
 
     def head(self) -> tuple[str, set[str]]:
-        """The newest commit, and the files in it."""
+        """Return the newest commit of the branch, and the names of its files."""
         sha = str(self.api.repo_info(self.id, repo_type=self.kind, revision=self.revision).sha)
         return sha, set(self.api.list_repo_files(self.id, repo_type=self.kind, revision=sha))
 
@@ -81,7 +87,7 @@ class Repo:
         return self.api.hf_hub_download(self.id, name, repo_type=self.kind, revision=commit)
 
     def upload_ahead(self, addition: CommitOperationAdd) -> None:
-        """Send a large file before its commit, and let go of its bytes."""
+        """Upload a large file before its commit, so that its bytes can be freed from memory."""
         self.api.preupload_lfs_files(
             self.id, [addition], repo_type=self.kind, revision=self.revision
         )
@@ -99,6 +105,7 @@ class Repo:
         )
 
     def retrying(self, work: Callable[[], Result]) -> Result:
+        """Call `work`, retry it after a temporary failure, and raise a `TiltError` if it fails."""
         waits = list(_WAITS)
         while True:
             try:
@@ -110,10 +117,15 @@ class Repo:
                 response = cause.response if isinstance(cause, HfHubHTTPError) else None
                 status = _xet_status(cause) if response is None else response.status_code
                 problem = self._describe(status, cause)
-                if not waits or (status is not None and status not in _PASSING):
+                if not waits or (status is not None and status not in _TEMPORARY_STATUSES):
                     raise TiltError(f"Cannot push to {self.id}: {problem}") from error
-                usual, asked = waits.pop(0), _asked_wait(response)
-                wait = usual if asked is None else min(asked, self.longest_wait)
+                default_wait = waits.pop(0)
+                requested_wait = _requested_wait(response)
+                wait = (
+                    default_wait
+                    if requested_wait is None
+                    else min(requested_wait, self.longest_wait)
+                )
                 logger.warning("Trying again in %d s: %s", wait, problem)
                 time.sleep(wait)
 
@@ -125,18 +137,24 @@ class Repo:
             "name or an organisation of yours as the owner.",
             429: "the Hub's rate limit was reached.",
         }
-        said = getattr(error, "server_message", None) or "no reason given"
-        return problems.get(status, f"the Hub answered {status} ({said}).")
+        reason = getattr(error, "server_message", None) or "no reason given"
+        return problems.get(status, f"the Hub answered {status} ({reason}).")
 
 
 def _xet_status(error: BaseException) -> int | None:
-    """The Xet client raises `ConnectionError` for a refusal too, with the status in its text."""
-    found = re.search(r"HTTP status (?:client|server) error \((\d{3})", str(error))
-    return int(found[1]) if found else None
+    """Return the HTTP status in the text of an error from the Xet client, if there is one.
+
+    That client raises `ConnectionError` even when the server has answered with a refusal.
+    """
+    match = re.search(r"HTTP status (?:client|server) error \((\d{3})", str(error))
+    return int(match[1]) if match else None
 
 
-def _asked_wait(response: Any) -> int | None:
-    """The Hub words a rate limit in `RateLimit`, and a proxy in `Retry-After`."""
+def _requested_wait(response: Any) -> int | None:
+    """Return the seconds that a response asks us to wait, if it says so.
+
+    The Hub uses the header `RateLimit`, and a proxy uses `Retry-After`.
+    """
     if response is None:
         return None
     limit = parse_ratelimit_headers(response.headers)
@@ -147,9 +165,10 @@ def _asked_wait(response: Any) -> int | None:
 
 
 def _network_cause(error: BaseException | None) -> BaseException | None:
-    """The HTTP or connection failure behind `error`, which the client may have wrapped."""
+    """Return the HTTP or connection error that caused `error`, if there is one."""
     while error is not None:
-        # By name, since releases of huggingface_hub use different HTTP libraries.
+        # Classes are matched by name, since releases of huggingface_hub use different HTTP
+        # libraries.
         names = {kind.__name__ for kind in type(error).__mro__}
         if isinstance(error, HfHubHTTPError | ConnectionError) or "TransportError" in names:
             return error

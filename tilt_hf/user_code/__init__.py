@@ -1,7 +1,8 @@
-"""A user's own language or task, by its import path: `my_file.py:Class` or `my.package:Class`.
+"""This package loads a user's own classes and functions, and computes digests of their code.
 
-Loading one runs the user's code. So whatever reads such a path from a file that a stranger may have
-written must first ask `refers_to_code`, and have the user's permission.
+A class is named by an import path, such as `my_file.py:Class` or `my.package:Class`. Loading it
+runs the user's code. So code that reads such a path from an untrusted file must first check it with
+`refers_to_code`, and have the user's permission.
 """
 
 import importlib
@@ -18,23 +19,26 @@ from typing import Any
 from tilt_hf.errors import TiltError, require, unknown_name
 from tilt_hf.storage import file_digest, value_digest
 from tilt_hf.user_code.failures import running_user_code
-from tilt_hf.user_code.helper_modules import forget, helper_files, is_users_file
+from tilt_hf.user_code.helper_modules import helper_files, is_users_file, unload_helpers
 
 _ADDRESS = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d]\w*)")
-SAMPLE = 50  # rows that enter a class's digest
+SAMPLE = 50  # This many generated rows are included in the digest of a user's language or task.
 NO_HELPERS = "none"
-# A base class from one of these is no part of the user's code.
+# A base class from one of these is not part of the user's code.
 _LIBRARIES = ("tilt_hf", "builtins", "abc", "torch", "transformers", "huggingface_hub")
-_LOADED: dict[Path, tuple[str, ModuleType, dict[str, ModuleType]]] = {}  # by file, as _from_file
-_GIVEN: dict[str, type] = {}  # classes that came as objects, and so need no second import
+# For each imported file, this holds its digest, its module, and the helper modules it imported.
+_LOADED: dict[Path, tuple[str, ModuleType, dict[str, ModuleType]]] = {}
+_GIVEN: dict[str, type] = {}  # These classes were given as objects, so they need no second import.
 
 
 @dataclass(frozen=True)
 class LoadedClass:
+    """This holds a user's class or function, with the digests of its source code."""
+
     kind: type
-    address: str  # with no local folder in it
-    sha256: str  # of the file that holds it
-    helpers_sha256: str  # of the user's modules that it imports
+    address: str  # This is the import path, without any local folder.
+    sha256: str  # This is the digest of the files that define it.
+    helpers_sha256: str  # This is the digest of the user's modules that it imports.
 
     @property
     def digest(self) -> str:
@@ -47,13 +51,13 @@ class LoadedClass:
 
 @dataclass(frozen=True)
 class UserCode:
-    """Where a user's own task or control is defined.
+    """This records where a user's own task or control is defined.
 
-    Both values are None if only its description is known, from a stored run or study.
+    Both fields are None if only its description is known, from a stored run or study.
     """
 
-    sha256: str | None = None  # of its code
-    file: str | None = None  # that registers it, unless it was defined in a notebook
+    sha256: str | None = None  # This is the digest of its code.
+    file: str | None = None  # This file registers it. A definition in a notebook has none.
 
     @classmethod
     def of(cls, definition: object) -> "UserCode":
@@ -67,18 +71,18 @@ class UserCode:
 
 
 def code_digest(value: object) -> str:
-    """Return a digest of what a function or a class does: its code and the values that it names.
+    """Return a digest of the bytecode of a function or class, and of the values that it uses.
 
-    It also takes a `functools.partial`, a bound method, or another object that can be called.
+    It also accepts a `functools.partial`, a bound method, or any other callable object.
     """
     if isinstance(value, partial):
-        arguments = _compiled([value.args, value.keywords], "", set())
+        arguments = _describe_code([value.args, value.keywords], "", set())
         return value_digest([code_digest(value.func), arguments])
     if isinstance(value, MethodType):
         return value_digest([value.__name__, code_digest(value.__self__)])
     if isinstance(value, type | FunctionType):
-        return value_digest(_compiled(value, value.__module__, set()))
-    return value_digest([code_digest(type(value)), _compiled(_arguments_of(value), "", set())])
+        return value_digest(_describe_code(value, value.__module__, set()))
+    return value_digest([code_digest(type(value)), _describe_code(_arguments_of(value), "", set())])
 
 
 def _arguments_of(instance: object) -> dict[str, object]:
@@ -92,8 +96,8 @@ def _arguments_of(instance: object) -> dict[str, object]:
 
 
 def load_file(file: str) -> None:
-    """Run a user's Python file, once for each version of it."""
-    _from_file(Path(file).expanduser())
+    """Run a user's Python file, unless this version of it has already been run."""
+    _import_file(Path(file).expanduser())
 
 
 def is_import_path(name: str) -> bool:
@@ -101,18 +105,18 @@ def is_import_path(name: str) -> bool:
 
 
 def strip_class_name(name: str) -> str:
-    """`name` without its class, if it is an import path."""
+    """Return the file or module of an import path, and any other name unchanged."""
     return name.rpartition(":")[0] if is_import_path(name) else name
 
 
 def public_address(name: str) -> str:
-    """With no local folder in it."""
-    home, _, own = name.rpartition(":")
-    return f"./{Path(home).name}:{own}" if home.endswith(".py") else name
+    """Return an import path without the local folder of its file, so that it can be published."""
+    location, _, attribute = name.rpartition(":")
+    return f"./{Path(location).name}:{attribute}" if location.endswith(".py") else name
 
 
 def refers_to_code(name: str) -> bool:
-    """Whether using `name`, which may be a mixture, could import anything."""
+    """Return whether `name`, or any part of a mixture of languages, is an import path."""
     return any(is_import_path(part.strip()) for part in (name, *re.split("[+*]", name)))
 
 
@@ -125,7 +129,8 @@ def import_path(given: object) -> object:
         return given
     require(
         given.__qualname__ == given.__name__ and given.__name__.isidentifier(),
-        f"{given.__qualname__} must be at the top level of its file, for any process to find it.",
+        f"{given.__qualname__} must be defined at the top level of its file, so that other "
+        "processes can import it.",
     )
     file = getattr(sys.modules.get(given.__module__), "__file__", None)
     is_remote_code = given.__module__.startswith("transformers_modules.")
@@ -138,63 +143,70 @@ def import_path(given: object) -> object:
 
 
 def forget_given(address: str) -> None:
-    """Make `load_class` read this class from its file, though it once came as an object."""
+    """Make `load_class` read this class from its file, even if it was given as an object."""
     _GIVEN.pop(address, None)
 
 
 def load_class(address: str) -> LoadedClass:
-    home, _, name = address.rpartition(":")
-    is_file = home.endswith(".py")
+    """Import the class at an import path, and return it with the digests of its code."""
+    location, _, name = address.rpartition(":")
+    is_file = location.endswith(".py")
     kind = _GIVEN.get(address)
     if kind is None:
-        module = _from_file(Path(home).expanduser()) if is_file else _from_package(home)
+        module = _import_file(Path(location).expanduser()) if is_file else _import_package(location)
         classes = {key: value for key, value in vars(module).items() if isinstance(value, type)}
         if name not in classes:
-            raise unknown_name(f"class of {home}", name, classes)
+            raise unknown_name(f"class of {location}", name, classes)
         kind = classes[name]
-    digests, helpers = [], []
+    digests = []
+    helpers = []
     for base in kind.__mro__:
         if base.__module__.partition(".")[0] in _LIBRARIES:
             continue
         try:
             file = Path(inspect.getfile(base)).resolve(strict=True)
-        except (OSError, TypeError):  # as in a notebook
-            digests.append(value_digest(_compiled(base, base.__module__, set())))
+        except (OSError, TypeError):  # The class has no source file, as in a notebook.
+            digests.append(value_digest(_describe_code(base, base.__module__, set())))
         else:
             digests.append(file_digest(file))
             helpers.append(_digests(helper_files(file, base.__module__)))
-    of_helpers = value_digest(helpers) if any(helpers) else NO_HELPERS
-    return LoadedClass(kind, public_address(address), value_digest([name, digests]), of_helpers)
+    helpers_digest = value_digest(helpers) if any(helpers) else NO_HELPERS
+    return LoadedClass(kind, public_address(address), value_digest([name, digests]), helpers_digest)
 
 
 def load_function(address: str) -> LoadedClass:
-    """A function of a file or a package. It is the result's `kind`."""
-    home, _, name = address.rpartition(":")
-    is_file = home.endswith(".py")
-    module = _from_file(Path(home).expanduser()) if is_file else _from_package(home)
-    found: dict[str, Any] = {k: v for k, v in vars(module).items() if isinstance(v, FunctionType)}
-    if name not in found:
-        raise unknown_name(f"function of {home}", name, found)
+    """Import the function at an import path. The function is the `kind` of the result."""
+    location, _, name = address.rpartition(":")
+    is_file = location.endswith(".py")
+    module = _import_file(Path(location).expanduser()) if is_file else _import_package(location)
+    functions: dict[str, Any] = {
+        k: v for k, v in vars(module).items() if isinstance(v, FunctionType)
+    }
+    if name not in functions:
+        raise unknown_name(f"function of {location}", name, functions)
     file = Path(inspect.getfile(module)).resolve()
     helpers = value_digest(_digests(helper_files(file, module.__name__)))
     return LoadedClass(
-        found[name], public_address(address), value_digest([name, file_digest(file)]), helpers
+        functions[name], public_address(address), value_digest([name, file_digest(file)]), helpers
     )
 
 
-def _compiled(value: object, module: str, seen: set[int]) -> object:
-    """What stands for the source of a class with no file: its bytecode, and the values it names."""
+def _describe_code(value: object, module: str, seen: set[int]) -> object:
+    """Describe a value for a digest, using bytecode for code that has no source file.
+
+    The description of a function or class includes the values that it refers to.
+    """
     value = getattr(value, "fget", None) or getattr(value, "__func__", value)
     if isinstance(value, CodeType):
-        return [value.co_code.hex(), value.co_names, _compiled(value.co_consts, module, seen)]
+        return [value.co_code.hex(), value.co_names, _describe_code(value.co_consts, module, seen)]
     if isinstance(value, list | tuple | set | frozenset | dict):
         items = value.items() if isinstance(value, dict) else value
-        parts = [_compiled(item, module, seen) for item in items]
+        parts = [_describe_code(item, module, seen) for item in items]
         return sorted(parts, key=str) if isinstance(value, set | frozenset) else parts
     if id(value) in seen:
         return getattr(value, "__qualname__", type(value).__qualname__)
     if not isinstance(value, type | FunctionType):
-        return _described(value, module, seen)
+        return _describe_value(value, module, seen)
     if value.__module__ != module and not _is_users_module(value.__module__):
         return value.__qualname__
     seen.add(id(value))
@@ -202,34 +214,34 @@ def _compiled(value: object, module: str, seen: set[int]) -> object:
     if isinstance(value, type):
         members = {k: v for k, v in vars(value).items() if not k.startswith("__") or callable(v)}
         bases = [base for base in value.__bases__ if _is_users_module(base.__module__)]
-        return _compiled(members | ({"__bases__": bases} if bases else {}), module, seen)
-    names = _names(value.__code__)
+        return _describe_code(members | ({"__bases__": bases} if bases else {}), module, seen)
+    names = _referenced_names(value.__code__)
     named = {name: value.__globals__[name] for name in names if name in value.__globals__}
     cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
     captured = {name: cell.cell_contents for name, cell in cells if name != "__class__"}
     parts = [value.__code__, value.__defaults__, _with_members(named, names)]
     parts += filter(None, [_with_members(captured, names), value.__kwdefaults__])
-    return _compiled(parts, module, seen)
+    return _describe_code(parts, module, seen)
 
 
-def _described(value: Any, module: str, seen: set[int]) -> object:
-    """Return what stands for a value that is neither a container, a class nor a function."""
+def _describe_value(value: Any, module: str, seen: set[int]) -> object:
+    """Describe a value that is not a container, a class or a function, for a digest."""
     if isinstance(value, partial):
-        return _compiled([value.func, value.args, value.keywords], module, seen)
-    wrapped = getattr(value, "__wrapped__", None)  # as under `functools.cache`
+        return _describe_code([value.func, value.args, value.keywords], module, seen)
+    wrapped = getattr(value, "__wrapped__", None)  # Decorators such as `functools.cache` set this.
     if isinstance(wrapped, FunctionType) and _is_users_module(wrapped.__module__):
-        return _compiled(wrapped, module, seen)
+        return _describe_code(wrapped, module, seen)
     text = re.sub(" at 0x[0-9a-f]+", "", repr(value))
-    if "..." in text and hasattr(value, "tolist"):  # a large array, of which it shows only the ends
+    if "..." in text and hasattr(value, "tolist"):  # The repr of a large array omits values.
         return value_digest(repr(value.tolist()))
     if _is_users_module(type(value).__module__):
         seen.add(id(value))
-        return _compiled([text, type(value), _arguments_of(value)], module, seen)
+        return _describe_code([text, type(value), _arguments_of(value)], module, seen)
     return text
 
 
 def _with_members(values: dict[str, object], names: list[str]) -> dict[str, object]:
-    """Replace each module of the user's by those of its members that are among `names`."""
+    """Replace each of the user's modules in `values` by its members that are in `names`."""
     return {
         key: _with_members(
             {name: vars(value)[name] for name in names if name in vars(value)},
@@ -249,39 +261,48 @@ def _is_users_module(name: str | None) -> bool:
     return is_users_file(Path(file).resolve()) if file else name == "__main__"
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = (one for one in code.co_consts if isinstance(one, CodeType))
-    return [*code.co_names, *(name for one in inner for name in _names(one))]
+def _referenced_names(code: CodeType) -> list[str]:
+    """Return the global and attribute names that a code object and its nested code use."""
+    nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for constant in nested for name in _referenced_names(constant))]
 
 
 def _digests(helpers: dict[str, Path]) -> dict[str, str]:
     return {name: file_digest(path) for name, path in helpers.items()}
 
 
-def _from_file(given: Path) -> ModuleType:
-    """Run once for each content of the file and its helpers, and with its own helpers only."""
+def _import_file(given: Path) -> ModuleType:
+    """Import a Python file, and run it again only if it or a module that it imports has changed.
+
+    The file gets the helper modules from its own folder, even if others of the same names were
+    imported earlier.
+    """
     require(given.is_file(), f"There is no file {given}.")
     path = given.resolve()
     helpers = helper_files(path)
-    content = value_digest([str(path), file_digest(path), _digests(helpers)])
-    earlier, module, imported = _LOADED.get(path, (None, None, {}))
-    if module is not None and earlier == content:
+    digest = value_digest([str(path), file_digest(path), _digests(helpers)])
+    earlier_digest, module, imported = _LOADED.get(path, (None, None, {}))
+    if module is not None and earlier_digest == digest:
         sys.modules.update(imported)
         return module
-    ours = {id(one) for _, _, modules in _LOADED.values() for one in modules.values()}
-    forget(helpers, [name for name in helpers if id(sys.modules.get(name)) in ours])
+    loaded_helpers = {
+        id(helper) for _, _, modules in _LOADED.values() for helper in modules.values()
+    }
+    unload_helpers(
+        helpers, [name for name in helpers if id(sys.modules.get(name)) in loaded_helpers]
+    )
     # As a package of its folder, the file may also import its neighbours relatively.
     spec = importlib.util.spec_from_file_location(
-        f"_tilt_hf_own_{content[:16]}", path, submodule_search_locations=[str(path.parent)]
+        f"_tilt_hf_own_{digest[:16]}", path, submodule_search_locations=[str(path.parent)]
     )
     assert spec is not None
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))  # as for a script
+    sys.path.insert(0, str(path.parent))  # This lets it import its neighbours, as a script can.
     try:
         with running_user_code(f"Importing {given} fails"):
             exec(compile(path.read_bytes(), given, "exec"), vars(module))
     except BaseException:
-        content = ""  # so that the next try runs it again, and its helpers too
+        digest = ""  # The next attempt then runs the file and its helper modules again.
         raise
     finally:
         sys.path.remove(str(path.parent))
@@ -290,11 +311,11 @@ def _from_file(given: Path) -> ModuleType:
             for name, file in helpers.items()
             if getattr(sys.modules.get(name), "__file__", None) == str(file)
         }
-        _LOADED[path] = content, module, imported
+        _LOADED[path] = digest, module, imported
     return module
 
 
-def _from_package(name: str) -> ModuleType:
+def _import_package(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

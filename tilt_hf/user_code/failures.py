@@ -1,4 +1,4 @@
-"""Turning an exception in a user's code into an error that says where it happened."""
+"""This module turns an exception in a user's code into an error that says where it happened."""
 
 import sysconfig
 import traceback
@@ -24,6 +24,10 @@ def running_user_code(failure: str) -> Iterator[None]:
         if isinstance(error, TiltError) or is_out_of_memory(error):
             raise
         frames = traceback.extract_tb(error.__traceback__)
-        theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-        place = f" at {Path(theirs[-1].filename).name}, line {theirs[-1].lineno}" if theirs else ""
-        raise TiltError(f"{failure}{place}: {one_line_message(error)}") from error
+        user_frames = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+        location = (
+            f" at {Path(user_frames[-1].filename).name}, line {user_frames[-1].lineno}"
+            if user_frames
+            else ""
+        )
+        raise TiltError(f"{failure}{location}: {one_line_message(error)}") from error

@@ -1,4 +1,4 @@
-"""The user's modules that their language or task imports: finding them, and loading them afresh."""
+"""This module finds and reloads helper modules: the user's files that their own code imports."""
 
 import ast
 import importlib.util
@@ -19,39 +19,41 @@ def is_users_file(path: Path) -> bool:
 
 
 def helper_files(file: Path, module: str = "") -> dict[str, Path]:
-    """By module name, the files that `file` imports, at any depth. No code is run to find them.
+    """Return the user's files that `file` imports, directly or indirectly, by module name.
 
-    They are those beside it or, where it is `module` of a package, those in that package.
+    The search covers the folder of `file`, or its package if `module` is in one. It runs no code.
     """
     package = module if file.stem == "__init__" else module.rpartition(".")[0]
-    root, top = file.parents[len(package.split(".")) if package else 0], package.partition(".")[0]
-    found: dict[str, Path] = {}
-    waiting = [(file, package)]
-    while waiting:
-        for name in _imported(*waiting.pop()):
-            place, first = root.joinpath(*name.split(".")), name.partition(".")[0]
-            if name in found or first == "tilt_hf" or top not in ("", first):
+    root = file.parents[len(package.split(".")) if package else 0]
+    top_package = package.partition(".")[0]
+    helpers: dict[str, Path] = {}
+    pending = [(file, package)]
+    while pending:
+        for name in _imported_names(*pending.pop()):
+            base_path = root.joinpath(*name.split("."))
+            first = name.partition(".")[0]
+            if name in helpers or first == "tilt_hf" or top_package not in ("", first):
                 continue
-            for path, home in (
-                (place / "__init__.py", name),
-                (place.with_suffix(".py"), name.rpartition(".")[0]),
+            for path, parent_package in (
+                (base_path / "__init__.py", name),
+                (base_path.with_suffix(".py"), name.rpartition(".")[0]),
             ):
                 if path.is_file() and path != file:
-                    found[name] = path
-                    waiting.append((path, home))
+                    helpers[name] = path
+                    pending.append((path, parent_package))
                     break
-    return dict(sorted(found.items()))
+    return dict(sorted(helpers.items()))
 
 
-def _imported(file: Path, package: str) -> Iterator[str]:
-    """Every name that may be a module which `file` imports, with the packages above it."""
+def _imported_names(file: Path, package: str) -> Iterator[str]:
+    """Yield every name that may be a module that `file` imports, and its parent packages."""
     names: list[str] = []
-    with suppress(SyntaxError, ValueError):  # importing it will report that, if it is imported
+    with suppress(SyntaxError, ValueError):  # Importing the file will report the error.
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
                 names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
-                with suppress(ImportError):  # a relative name may start at the file's own folder
+                with suppress(ImportError):  # A relative import may start at the file's folder.
                     base = importlib.util.resolve_name(
                         "." * node.level + (node.module or ""), f"{_FOLDER}.{package}".rstrip(".")
                     )
@@ -62,16 +64,16 @@ def _imported(file: Path, package: str) -> Iterator[str]:
         yield from (".".join(parts[:end]) for end in range(1, len(parts) + 1))
 
 
-def forget(helpers: dict[str, Path], stale: Iterable[str]) -> None:
-    """Make the next import read these files, and not a module of the same name or an older copy."""
-    tops = {name.partition(".")[0] for name in stale}
+def unload_helpers(helpers: dict[str, Path], stale: Iterable[str]) -> None:
+    """Make the next import read these files, not an old copy or a module of the same name."""
+    top_packages = {name.partition(".")[0] for name in stale}
     for name, path in helpers.items():
         loaded = getattr(sys.modules.get(name), "__file__", None)
-        place = Path(loaded).resolve() if loaded else path
-        if place != path and is_users_file(place):
-            tops.add(name.partition(".")[0])
-        with suppress(OSError):  # bytecode is told from an edit only by time and size
+        loaded_path = Path(loaded).resolve() if loaded else path
+        if loaded_path != path and is_users_file(loaded_path):
+            top_packages.add(name.partition(".")[0])
+        with suppress(OSError):  # Python checks cached bytecode only by the file's time and size.
             Path(importlib.util.cache_from_source(str(path))).unlink()
-    for name in [name for name in sys.modules if name.partition(".")[0] in tops]:
+    for name in [name for name in sys.modules if name.partition(".")[0] in top_packages]:
         del sys.modules[name]
     importlib.invalidate_caches()

@@ -1,4 +1,4 @@
-"""Registering a user's own layer or model class, so that a config can name it."""
+"""This module registers a user's own layer or model class, so that a config can name it."""
 
 import ast
 import inspect
@@ -28,17 +28,19 @@ def register_layer(layer: type | str) -> str:
 
     Args:
         layer: A subclass of `torch.nn.Module`, or its import path, such as `"layer.py:Layer"`.
-            `layer(hidden_size, **options)` must map [batch, length, width] to the same.
+            `layer(hidden_size, **options)` must build a module whose input and output both have the
+            shape [batch, length, hidden_size].
 
     Returns:
         The name to give as a config's `encoder`. It changes whenever the layer's code does.
 
     Raises:
-        TiltError: If the class cannot be found, or is not a module.
+        TiltError: If the class cannot be found, is not a `torch.nn.Module`, or is a whole model.
 
     Examples:
-        >>> config = TiltConfig(encoder=register_layer(MyLayer), vocab_size=105, hidden_size=64)
-        >>> model = TiltForCausalLM(config)
+        >>> from tilt_hf import TiltConfig, TiltForCausalLM, register_layer
+        >>> name = register_layer("layer.py:MyLayer")
+        >>> model = TiltForCausalLM(TiltConfig(encoder=name, vocab_size=105, hidden_size=64))
     """
     name = register_class(layer)
     bases = {base.__name__ for base in USER_CLASSES[name].definition.__mro__}
@@ -46,7 +48,8 @@ def register_layer(layer: type | str) -> str:
     require("Module" in bases, f"The layer {class_name} must be a subclass of torch.nn.Module.")
     require(
         "PreTrainedModel" not in bases,
-        f"{class_name} is a whole model, and not a layer. Give it as architecture.",
+        f"{class_name} is a whole model, and not a layer. Give it in the setting architecture "
+        "instead of encoder.",
     )
     return name
 
@@ -54,8 +57,11 @@ def register_layer(layer: type | str) -> str:
 def register_class(given: type | str) -> str:
     """Load a class, record its code, and return the name under which a config refers to it."""
     address = str(import_path(given))
-    require(is_import_path(address), f"Name a class as in my_file.py:MyClass, not as {address}.")
-    home, _, class_name = address.rpartition(":")
+    require(
+        is_import_path(address),
+        f"{address} is not an import path. Name a class as in my_file.py:MyClass.",
+    )
+    location, _, class_name = address.rpartition(":")
     loaded = load_class(address)
     if loaded.kind.__module__ == "__main__":
         # A copy of a running script could not be loaded without running the whole script again.
@@ -64,19 +70,19 @@ def register_class(given: type | str) -> str:
         USER_CLASSES[name] = UserClass(loaded.kind, {})
         return name
 
-    if home.endswith(".py"):
-        file = Path(home).expanduser().resolve()
+    if location.endswith(".py"):
+        file = Path(location).expanduser().resolve()
         files = {_MAIN_FILE: file.read_bytes()} | {
             helper.relative_to(file.parent).as_posix(): helper.read_bytes()
             for helper in helper_files(file).values()
         }
-    else:  # it is in a package, which must be installed wherever the checkpoint is loaded
+    else:  # The class is in a package, which must be installed wherever the checkpoint is loaded.
         files = _reference(address)
     name = versioned_name(class_name, files)
     if _is_stale(loaded.kind, name):
         require(
-            home.endswith(".py"),
-            f"{home} has changed since it was imported. Reload it, or start Python again.",
+            location.endswith(".py"),
+            f"{location} has changed since it was imported. Reload it, or start Python again.",
         )
         add_note(f"{file.name} has changed since {class_name} was imported, so it is read again.")
         forget_given(address)
@@ -86,9 +92,12 @@ def register_class(given: type | str) -> str:
 
 
 def _reference(address: str) -> dict[str, bytes]:
-    """Return the files that stand for a class in a package: one line, with the code's digest."""
-    home, _, class_name = address.rpartition(":")
-    line = f"from {home} import {class_name}  # {load_class(address).digest}\n"
+    """Return the file that a checkpoint stores for a class in an installed package.
+
+    The file has one line, which imports the class and records the digest of its code.
+    """
+    location, _, class_name = address.rpartition(":")
+    line = f"from {location} import {class_name}  # {load_class(address).digest}\n"
     return {_MAIN_FILE: line.encode()}
 
 
@@ -104,7 +113,7 @@ def require_same_package(files: dict[str, bytes]) -> None:
 
 
 def _is_stale(definition: type, name: str) -> bool:
-    """Return whether a class that the user imported is older than the code that `name` covers."""
+    """Return whether a class's source has been edited since the user imported the class."""
     if definition.__module__.startswith("_tilt_hf_") or name in USER_CLASSES:
         return False
     if any(known.definition is definition for known in USER_CLASSES.values()):
@@ -113,7 +122,9 @@ def _is_stale(definition: type, name: str) -> bool:
     if not file.endswith(".py"):
         return False
     on_disk = set(_nested_code(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)))
-    methods = (one.__code__ for one in vars(definition).values() if isinstance(one, FunctionType))
+    methods = (
+        member.__code__ for member in vars(definition).values() if isinstance(member, FunctionType)
+    )
     return any(code.co_filename == file and code not in on_disk for code in methods)
 
 
@@ -151,7 +162,7 @@ def format_options(options: Mapping[str, object]) -> list[str]:
 
 
 def _as_stored(name: str, value: object) -> Any:
-    """Return an option as a checkpoint's config will hold it, and refuse one that it cannot."""
+    """Return an option as a checkpoint's JSON config will store it, or refuse its value."""
     if isinstance(value, list | tuple):
         return [_as_stored(name, item) for item in value]
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
@@ -167,7 +178,7 @@ def _as_stored(name: str, value: object) -> Any:
 
 
 def require_options_fit(layer: type, options: dict[str, Any], supplied: Iterable[str]) -> None:
-    """Refuse options that the layer's constructor does not take, or that leave one out."""
+    """Refuse options that the layer's constructor does not take, or that omit a required one."""
     signature = inspect.signature(layer)
     supplied = [name for name in supplied if name in signature.parameters]
     try:
