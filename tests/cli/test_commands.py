@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import MICRO, MICRO_PRETRAIN, ROOT, assert_same_weights, cli, flags, python
 from tilt_hf import Study
 from tilt_hf.cli.main import build_parser, main
-from tilt_hf.study.quickstart import prose_sentences
+from tilt_hf.study.quickstart import prose_sentences, run_quickstart
 from tilt_hf.synthetic.registry import LANGUAGES, get_language
 
 
@@ -99,9 +99,9 @@ def test_quickstart(in_process, corpus, tmp_path, capsys):
     assert runs["source"].value_counts().tolist() == [3, 3, 3]
     means = runs.groupby("source")["test_perplexity"].mean()
     assert re.search(rf"shuffled.* {means['shuffled/markov_topics']:.1f} ±", shown)
-    verdicts = Study.open(tmp_path).verdicts()
-    assert len(verdicts) == 2
-    assert all(verdict in shown for verdict in verdicts.values())
+    findings = run_quickstart(tmp_path, range(3), max_steps=2).findings
+    assert len(findings) == 2
+    assert all(finding in shown for finding in findings)
 
 
 def test_documentation_keeps_prose_and_drops_code():
