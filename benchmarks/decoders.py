@@ -52,7 +52,7 @@ def ours(shape: Shape, batch: tuple[int, int], precision: str, device: str, step
         inputs = {name: table.to(device) for name, table in adapter.lm_inputs(model, rows).items()}
         autocast = torch.autocast(device, torch.bfloat16, enabled=precision == "bf16")
         with autocast, fast_kernels(model):
-            loss = adapter.lm_loss(model, model, inputs, len(inputs["places"]))
+            loss = adapter.lm_loss(model, model, inputs, len(inputs["target_indices"]))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()

@@ -67,7 +67,7 @@ def trained(arm: str) -> dict[str, float]:
         batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
         inputs = adapter.lm_inputs(model.train(), batch)
         with torch.autocast("cpu", torch.bfloat16), fast_kernels(model):
-            loss = adapter.lm_loss(model, model, inputs, len(inputs["places"]))
+            loss = adapter.lm_loss(model, model, inputs, len(inputs["target_indices"]))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()

@@ -13,13 +13,16 @@ def test_the_figures_equal_a_plain_count(name):
     arcs = [[(i, j) for i, j in enumerate(row["partner"]) if i < j] for row in rows]
     crossed = {
         (index, arc)
-        for index, own in enumerate(arcs)
-        for one, other in combinations(own, 2)
-        if one[0] < other[0] < one[1] < other[1]
-        for arc in (one, other)
+        for index, sentence_arcs in enumerate(arcs)
+        for arc_a, arc_b in combinations(sentence_arcs, 2)
+        if arc_a[0] < arc_b[0] < arc_a[1] < arc_b[1]
+        for arc in (arc_a, arc_b)
     }
-    depths = [max(sum(i <= gap < j for i, j in own) for gap in range(70)) for own in arcs]
-    lengths = [j - i for own in arcs for i, j in own]
+    depths = [
+        max(sum(i <= gap < j for i, j in sentence_arcs) for gap in range(70))
+        for sentence_arcs in arcs
+    ]
+    lengths = [j - i for sentence_arcs in arcs for i, j in sentence_arcs]
     expected = {
         "distinct words": len({word for row in rows for word in row["input_ids"]}),
         "mean length": sum(len(row["input_ids"]) for row in rows) / 60,
@@ -40,13 +43,13 @@ def test_the_slope_is_zipfs_exponent():
 def test_a_treebank_counts_every_arc_but_the_roots(tmp_path):
     rows = (f"{i}\tw\t_\t_\t_\t_\t{head}\tdep\t_\t_\n" for i, head in enumerate([3, 4, 0, 3], 1))
     (tmp_path / "one.conllu").write_text("".join(rows) + "\n")
-    found = describe(tmp_path / "one.conllu")
-    assert (found.arc_lengths, found.crossings, found.depths) == (
+    description = describe(tmp_path / "one.conllu")
+    assert (description.arc_lengths, description.crossings, description.depths) == (
         {2: 2, 1: 1},
         {1: 2, 0: 1},
         {2: 1},
     )
-    with pytest.raises(TiltError, match="no use for vocab_size"):
+    with pytest.raises(TiltError, match="vocab_size"):
         describe(tmp_path / "one.conllu", vocab_size=5)
 
 

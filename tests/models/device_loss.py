@@ -1,4 +1,4 @@
-"""The measurements of `test_loss_on_a_device.py`. They need a process of their own."""
+"""This script takes the measurements for `test_loss_on_a_device.py`, in a separate process."""
 
 import json
 
@@ -12,29 +12,34 @@ from torch.utils._pytree import tree_leaves
 from tests.models.tools import random_batch, small_model
 from tilt_hf.models.loss import summed_loss, token_losses, unchunked_loss
 
-TOKENS, WIDTH, WORDS = 200, 15, 101
+TOKENS = 200
+WIDTH = 15
+WORDS = 101
 
 
 class Watcher(TorchDispatchMode):
-    """Records the operators that read all the logits, and the sizes of the products."""
+    """A dispatch mode that records which operators read all the logits, and the matrix sizes."""
 
     def __init__(self):
         super().__init__()
-        self.readers, self.sizes = [], set()
+        self.readers = []
+        self.sizes = set()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.overloadpacket.__name__
-        tensors = [one for one in tree_leaves(args) if torch.is_tensor(one) and not one.is_cpu]
+        tensors = [
+            tensor for tensor in tree_leaves(args) if torch.is_tensor(tensor) and not tensor.is_cpu
+        ]
         if name in ("mm", "addmm", "addmm_"):
-            self.sizes |= {size for one in tensors for size in one.shape}
-        is_whole = any(one.numel() >= TOKENS * WORDS for one in tensors)
+            self.sizes |= {size for tensor in tensors for size in tensor.shape}
+        is_whole = any(tensor.numel() >= TOKENS * WORDS for tensor in tensors)
         if is_whole and not (function.is_view or name.startswith(("index", "new_"))):
             self.readers.append(name)
         return function(*args, **kwargs or {})
 
 
 def measure(loss, dtype):
-    """Return the largest relative error of the loss and its gradients, and what they took."""
+    """Return a loss's largest relative error, and the reads, sizes and GPU waits that it needed."""
     torch.manual_seed(0)
     inputs = [torch.randn(shape).to(dtype).float() for shape in ((TOKENS, WIDTH), (WORDS, WIDTH))]
     inputs = [part.requires_grad_() for part in (*inputs, torch.zeros(WORDS))]
@@ -64,7 +69,8 @@ def scores_agree():
 
 
 def generation_agrees(encoder):
-    model, batch = small_model(encoder, eos_token_id=None), random_batch((3, 6), "left")
+    model = small_model(encoder, eos_token_id=None)
+    batch = random_batch((3, 6), "left")
     del batch["labels"]
     here = model.generate(**batch, max_new_tokens=5, num_beams=2)
     batch = {name: part.to(second_device.DEVICE) for name, part in batch.items()}

@@ -1,4 +1,4 @@
-"""Every head on every encoder, each with a few examples and the loss that its logits imply."""
+"""These helpers build a small model and a batch for every combination of encoder and head."""
 
 from dataclasses import dataclass
 
@@ -32,10 +32,10 @@ NAMES = [f"{encoder}-{head}" for encoder in ("transformer", "lstm") for head in 
 NAMES += [f"elmo-{head}" for head in _ELMO_HEADS]
 
 
-def heads(*wanted, without=()):
-    """Parametrize `name` with the heads or encoders that are wanted, or else with all."""
+def heads(*only, without=()):
+    """Parametrize a test's `name` with the given heads or encoders, or by default with all."""
     parts = {name: set(name.split("-")) for name in NAMES}
-    names = [n for n in NAMES if (not wanted or parts[n] & {*wanted}) and not parts[n] & {*without}]
+    names = [n for n in NAMES if (not only or parts[n] & {*only}) and not parts[n] & {*without}]
     return pytest.mark.parametrize("name", names)
 
 
@@ -48,16 +48,16 @@ class Case:
         self.tokenizer = elmo_tokenizer() if self.encoder == "elmo" else TOKENIZER
 
     def model(self, **values):
-        """No parameter is left at a value, such as 0 or 1, that could hide a fault."""
+        """Build the model, with noise on every parameter so that no 0 or 1 can hide a fault."""
         torch.manual_seed(0)
         if self.encoder == "elmo":
-            kind, usual = _ELMO_HEADS[self.head]
+            model_class, defaults = _ELMO_HEADS[self.head]
             shape = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 13, "dropout": 0.0}
-            config = ElmoConfig(filters=[(1, 4), (2, 4)], **shape | usual | values)
+            config = ElmoConfig(filters=[(1, 4), (2, 4)], **shape | defaults | values)
         else:
-            kind, usual = _TILT_HEADS[self.head]
-            config = TiltConfig(self.encoder, len(TOKENIZER), **SHAPE | usual | values)
-        model = kind(config)
+            model_class, defaults = _TILT_HEADS[self.head]
+            config = TiltConfig(self.encoder, len(TOKENIZER), **SHAPE | defaults | values)
+        model = model_class(config)
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter += 0.1 * torch.randn_like(parameter)
@@ -81,7 +81,8 @@ class Case:
         return batch | {"labels": pad_sequence(words, batch_first=True, padding_value=-100)}
 
     def implied_loss(self, logits, labels, **options):
-        """The loss of a stock head with these logits."""
+        """Return the loss that a standard `transformers` head computes from these logits."""
         if self.head == "causal":
-            logits, labels = logits[:, :-1], labels[:, 1:]
+            logits = logits[:, :-1]
+            labels = labels[:, 1:]
         return functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), **options)

@@ -1,4 +1,4 @@
-"""What any `transformers` model promises, for every head and encoder."""
+"""These tests check that every head and encoder behaves as a `transformers` model should."""
 
 import copy
 
@@ -26,7 +26,8 @@ def backward(model, loss):
 @modes
 def test_the_loss_is_that_of_the_logits(name, training):
     case = Case(name)
-    model, batch = case.model().train(training), case.collate()
+    model = case.model().train(training)
+    batch = case.collate()
     output = model(**batch)
     implied = case.implied_loss(output.logits, batch["labels"])
     assert_close(output.loss, implied)
@@ -35,7 +36,8 @@ def test_the_loss_is_that_of_the_logits(name, training):
 
 
 def test_a_training_steps_logits_cost_nothing_until_they_are_read():
-    model, batch = small_model().train(), random_batch()
+    model = small_model().train()
+    batch = random_batch()
     expected = model(batch["input_ids"], batch["attention_mask"]).logits
     output = model(**batch)
     output = type(output)(dict(output.items()))  # as mixed precision rebuilds it
@@ -50,7 +52,8 @@ def test_a_training_steps_logits_cost_nothing_until_they_are_read():
 
 def test_the_loss_has_a_second_derivative():
     case = Case("transformer-causal")
-    model, batch = case.model().train(), case.collate()
+    model = case.model().train()
+    batch = case.collate()
 
     def curvature(loss):
         first = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
@@ -64,10 +67,12 @@ def test_the_loss_has_a_second_derivative():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_keeps_less_and_changes_nothing(name, reentrant):
     case = Case(name)
-    plain, batch = case.model(dropout=0.2).train(), case.collate()
+    plain = case.model(dropout=0.2).train()
+    batch = case.collate()
     repeating = copy.deepcopy(plain)
     repeating.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    results, kept = [], []
+    results = []
+    saved_counts = []
     for model in (plain, repeating):
         torch.manual_seed(1)
         saved = []
@@ -76,15 +81,17 @@ def test_gradient_checkpointing_keeps_less_and_changes_nothing(name, reentrant):
         ):
             loss = model(**batch).loss
         results.append(backward(model, loss))
-        kept.append(len(saved))
+        saved_counts.append(len(saved))
     assert_close(*results)
-    assert kept[1] < kept[0]
+    assert saved_counts[1] < saved_counts[0]
 
 
 @heads("causal", "classifier", without=("elmo",))
 def test_gradient_checkpointing_works_with_what_our_own_loops_prepare(name):
-    case, shape = Case(name), PaddedShape(rows=4, length=12, tokens=40, targets=32)
-    model, batch = case.model().train(), case.collate()
+    case = Case(name)
+    shape = PaddedShape(rows=4, length=12, tokens=40, targets=32)
+    model = case.model().train()
+    batch = case.collate()
     expected = gradients(model, model(**batch).loss)
     model.gradient_checkpointing_enable()
     prepared = {"host_copy": HostCopy(batch, shape)}
@@ -96,7 +103,8 @@ def test_gradient_checkpointing_works_with_what_our_own_loops_prepare(name):
 @heads(without=("elmo", "probe"))
 @modes
 def test_inputs_embeds_stand_for_the_ids(name, training):
-    model, batch = Case(name).model().train(training), Case(name).collate()
+    model = Case(name).model().train(training)
+    batch = Case(name).collate()
     expected = model(**batch)
     output = model(inputs_embeds=model.get_input_embeddings()(batch.pop("input_ids")), **batch)
     assert_close((output.loss, output.logits), (expected.loss, expected.logits))
@@ -104,7 +112,8 @@ def test_inputs_embeds_stand_for_the_ids(name, training):
 
 @heads()
 def test_an_argument_changes_nothing_or_is_refused_by_name(name):
-    model, batch = Case(name).model().train(), Case(name).collate()
+    model = Case(name).model().train()
+    batch = Case(name).collate()
     usual = {"token_type_ids": batch["attention_mask"], "use_cache": False, "head_mask": None}
     assert_close(model(**batch, **usual).loss, model(**batch).loss)
     with pytest.raises(TypeError, match="encoder_hidden_states"):
@@ -115,7 +124,8 @@ def test_an_argument_changes_nothing_or_is_refused_by_name(name):
 
 @heads("elmo")
 def test_elmo_names_what_it_cannot_do(name):
-    model, batch = Case(name).model(), Case(name).collate()
+    model = Case(name).model()
+    batch = Case(name).collate()
     for argument in ("inputs_embeds", "output_attentions"):
         with pytest.raises(TypeError, match=argument):
             model(**batch, **{argument: torch.ones(1)})
@@ -128,8 +138,10 @@ def test_elmo_names_what_it_cannot_do(name):
 @heads()
 @pytest.mark.parametrize("part", ["embeddings", "base_model"])
 def test_a_hook_runs_and_sees_the_padded_batch(name, part):
-    model, batch = Case(name).model().train(), Case(name).collate()
-    expected, seen = model(**batch).loss, []
+    model = Case(name).model().train()
+    batch = Case(name).collate()
+    expected = model(**batch).loss
+    seen = []
     module = model.base_model if part == "base_model" else model.get_input_embeddings()
     module.register_forward_hook(lambda *call: seen.append(call[2]))
     assert_close(model(**batch).loss, expected)
@@ -140,8 +152,10 @@ def test_a_hook_runs_and_sees_the_padded_batch(name, part):
 
 @heads(without=("elmo",))
 def test_a_hook_inside_the_encoder_sees_the_rows_in_order(name):
-    model, batch = Case(name).model().train(), Case(name).collate()
-    expected, seen = model(**batch).loss, []
+    model = Case(name).model().train()
+    batch = Case(name).collate()
+    expected = model(**batch).loss
+    seen = []
     inputs = {key: batch.get(key) for key in ("input_ids", "spellings", "spelling_ids")}
     inputs |= {"attention_mask": batch["attention_mask"], "output_hidden_states": True}
     states = model.tilt(**inputs).hidden_states
@@ -154,7 +168,9 @@ def test_a_hook_inside_the_encoder_sees_the_rows_in_order(name):
 
 @heads("causal", "masked", "bilm")
 def test_a_hook_on_the_output_layer_reaches_the_loss_and_the_scores(name):
-    hooked, scaled, batch = Case(name).model().train(), Case(name).model(), Case(name).collate()
+    hooked = Case(name).model().train()
+    scaled = Case(name).model()
+    batch = Case(name).collate()
     hooked.lm_head.register_forward_hook(lambda *call: 2 * call[2])
     scaled.lm_head = copy.deepcopy(scaled.lm_head)
     with torch.no_grad():
@@ -167,7 +183,8 @@ def test_a_hook_on_the_output_layer_reaches_the_loss_and_the_scores(name):
 @heads(without=("elmo",))
 @modes
 def test_an_id_beyond_the_vocabulary_explains_the_special_tokens(name, training):
-    model, batch = Case(name).model().train(training), Case(name).collate()
+    model = Case(name).model().train(training)
+    batch = Case(name).collate()
     batch["input_ids"] = batch["input_ids"].index_fill(1, torch.tensor(1), len(TOKENIZER))
     with pytest.raises(IndexError, match=r"input_ids.*13.*vocab_size.*<unk>"):
         model(**batch)
@@ -176,7 +193,8 @@ def test_an_id_beyond_the_vocabulary_explains_the_special_tokens(name, training)
 @heads("causal", "masked", "bilm")
 @pytest.mark.parametrize("label", [-1, 13])
 def test_a_label_outside_the_vocabulary_is_refused(name, label):
-    model, batch = Case(name).model().train(), Case(name).collate()
+    model = Case(name).model().train()
+    batch = Case(name).collate()
     batch["labels"][0, 1] = label
     with pytest.raises(IndexError, match=f"labels.*{label}"):
         model(**batch)
@@ -198,7 +216,8 @@ def test_a_classifiers_loss_is_berts(name, problem_type, labels):
     labels = torch.tensor(labels)
     is_scalar = labels.is_floating_point() and labels.numel() == 4
     values = {"num_labels": 1 if is_scalar else 3, "problem_type": problem_type}
-    model, batch = Case(name).model(**values), Case(name).collate() | {"labels": labels}
+    model = Case(name).model(**values)
+    batch = Case(name).collate() | {"labels": labels}
     output = model(**batch)
 
     shape = {"hidden_size": 2, "num_hidden_layers": 0, "num_attention_heads": 1, "vocab_size": 1}
@@ -211,7 +230,8 @@ def test_a_classifiers_loss_is_berts(name, problem_type, labels):
 
 
 def test_soft_labels_are_averaged_over_rows_whatever_trainer_counts():
-    case, labels = Case("lstm-classifier"), torch.tensor([[0.5, 0.25, 0.25]] * 4)
+    case = Case("lstm-classifier")
+    labels = torch.tensor([[0.5, 0.25, 0.25]] * 4)
     model = case.model(problem_type="single_label_classification")
     output = model(**case.collate() | {"labels": labels}, num_items_in_batch=torch.tensor(12))
     assert_close(output.loss, functional.cross_entropy(output.logits, labels))
@@ -226,7 +246,8 @@ def test_one_number_a_row_for_several_outputs_is_refused(problem_type):
 
 @heads("causal_classifier", "elmo", without=("bilm",))
 def test_a_classifier_without_a_mask_finds_the_padding(name):
-    model, batch = Case(name).model(), Case(name).collate()
+    model = Case(name).model()
+    batch = Case(name).collate()
     assert_close(model(batch["input_ids"]).logits, model(**batch).logits)
 
 
@@ -252,7 +273,8 @@ def test_sentences_in_one_row_stay_apart(encoder, bidirectional, training, marks
 @encoders
 @modes
 def test_packed_rows_with_padding_have_the_loss_of_their_logits(encoder, training):
-    model, batch = small_model(encoder).train(training), random_batch((7, 5))
+    model = small_model(encoder).train(training)
+    batch = random_batch((7, 5))
     batch["labels"] = batch["input_ids"].where(batch["attention_mask"] > 0, -100)
     positions = torch.tensor([[0, 1, 0, 1, 2, 3, 0], [0, 0, 1, 0, 1, 0, 0]])
     output = model(**batch, position_ids=positions)
@@ -263,9 +285,11 @@ def test_packed_rows_with_padding_have_the_loss_of_their_logits(encoder, trainin
 
 
 def test_position_ids_move_a_transformers_tokens():
-    model, ids = small_model(), torch.tensor([[5, 6, 7]])
+    model = small_model()
+    ids = torch.tensor([[5, 6, 7]])
     spaced = torch.tensor([[9, 9, 5, 6, 9, 7]])
-    mask, positions = (spaced != 9).long(), torch.tensor([[2, 3, 5]])
+    mask = (spaced != 9).long()
+    positions = torch.tensor([[2, 3, 5]])
     moved = model(ids, position_ids=positions).logits
     assert_close(
         moved, model(spaced, mask, position_ids=torch.arange(6)[None]).logits[mask > 0][None]
@@ -276,7 +300,8 @@ def test_position_ids_move_a_transformers_tokens():
 
 @heads("classifier", "causal_classifier", "parser", "bilm")
 def test_a_head_for_whole_rows_refuses_packed_ones(name):
-    model, batch = Case(name).model(), Case(name).collate()
+    model = Case(name).model()
+    batch = Case(name).collate()
     positions = torch.arange(batch["input_ids"].shape[1])[None]
     assert_close(model(**batch, position_ids=positions).loss, model(**batch).loss)
     with pytest.raises(ValueError, match="position_ids"):
@@ -286,9 +311,10 @@ def test_a_head_for_whole_rows_refuses_packed_ones(name):
 @modes
 def test_shift_labels_and_logits_to_keep(training):
     case = Case("transformer-causal")
-    model, batch = case.model().train(training), case.collate()
+    model = case.model().train(training)
+    batch = case.collate()
     expected = model(**batch)
     shifted = functional.pad(batch.pop("labels")[:, 1:], (0, 1), value=-100)
-    for kept, columns in ((2, [7, 8]), (torch.tensor([0, 3]), [0, 3])):
-        output = model(**batch, shift_labels=shifted, logits_to_keep=kept)
+    for logits_to_keep, columns in ((2, [7, 8]), (torch.tensor([0, 3]), [0, 3])):
+        output = model(**batch, shift_labels=shifted, logits_to_keep=logits_to_keep)
         assert_close((output.loss, output.logits), (expected.loss, expected.logits[:, columns]))

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 
 import h5py
 import pytest
@@ -16,7 +17,8 @@ from tilt_hf.models.elmo_layers import spell
 
 @pytest.fixture(scope="module")
 def converted(shared_data, tmp_path_factory):
-    fixture, folder = shared_data("elmo_fixture"), tmp_path_factory.mktemp("elmo")
+    fixture = shared_data("elmo_fixture")
+    folder = tmp_path_factory.mktemp("elmo")
     files = [str(fixture / name) for name in ("options.json", "lm_weights.hdf5")]
     assert main(["convert-elmo", *files, "--output_dir", str(folder)]) == 0
     return fixture, AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
@@ -24,7 +26,8 @@ def converted(shared_data, tmp_path_factory):
 
 def test_it_matches_allennlps_activations(converted):
     fixture, model, tokenizer = converted
-    streams, states = json.loads((fixture / "sentences.json").read_text()), None
+    streams = json.loads((fixture / "sentences.json").read_text())
+    states = None
     for index, sentences in enumerate(zip(*streams, strict=True)):
         output = model(
             **tokenizer(list(sentences), padding=True, return_tensors="pt"), states=states
@@ -33,8 +36,8 @@ def test_it_matches_allennlps_activations(converted):
         for stream, sentence in enumerate(sentences):
             with h5py.File(fixture / f"lm_embeddings_{stream}.hdf5") as file:
                 expected = torch.cat(list(torch.from_numpy(file[str(index)][...])), 1)
-            found = output.last_hidden_state[stream, 1 : 1 + len(sentence.split())]
-            assert_close(found, expected, atol=1e-5, rtol=0)
+            actual = output.last_hidden_state[stream, 1 : 1 + len(sentence.split())]
+            assert_close(actual, expected, atol=1e-5, rtol=0)
 
 
 def test_it_matches_allennlps_word_vectors(converted):
@@ -58,9 +61,9 @@ def test_files_that_do_not_belong_together_are_refused(converted, tmp_path):
     (tmp_path / "options.json").write_text(
         (fixture / "options.json").read_text().replace(": 64", ": 32")
     )
-    with pytest.raises(TiltError, match="does not hold the weights"):
+    with pytest.raises(TiltError, match=r"lm_weights\.hdf5"):
         convert_elmo(tmp_path / "options.json", fixture / "lm_weights.hdf5", tmp_path / "out")
-    with pytest.raises(TiltError, match="is not empty"):
+    with pytest.raises(TiltError, match=re.escape(str(tmp_path))):
         convert_elmo(fixture / "options.json", fixture / "lm_weights.hdf5", tmp_path)
 
 
@@ -80,7 +83,8 @@ def small(model_class):
 
 
 def test_neither_direction_sees_the_word_that_it_predicts():
-    model, tokenizer = small(ElmoForBidirectionalLM), elmo_tokenizer()
+    model = small(ElmoForBidirectionalLM)
+    tokenizer = elmo_tokenizer()
 
     def loss(text, column):
         inputs = tokenizer(text, return_tensors="pt")
@@ -97,11 +101,9 @@ def test_neither_direction_sees_the_word_that_it_predicts():
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_padding_changes_no_class(side):
-    model, tokenizer, texts = (
-        small(ElmoForSequenceClassification),
-        elmo_tokenizer(),
-        ["a", "bb c ddd"],
-    )
+    model = small(ElmoForSequenceClassification)
+    tokenizer = elmo_tokenizer()
+    texts = ["a", "bb c ddd"]
     together = model(
         **tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
     ).logits
@@ -111,30 +113,29 @@ def test_padding_changes_no_class(side):
 
 
 def word_by_word(model, text):
-    """The last layer for one text, with every word spelled at full length and nothing packed."""
-    ids, config, cnn = (
-        elmo_tokenizer()(text, return_tensors="pt").input_ids,
-        model.config,
-        model.characters,
-    )
+    """Return ELMo's last layer for one text, computed one word at a time with no shortcuts."""
+    ids = elmo_tokenizer()(text, return_tensors="pt").input_ids
+    config = model.config
+    cnn = model.characters
     characters = cnn.embeddings(spell(ids, ids >= 0, config.max_word_length)[0]).mT
     words = torch.cat([layer(characters).amax(2) for layer in cnn.convolutions], 1).relu()
     for highway in cnn.highways:
-        changed, gate = highway(words).chunk(2, dim=1)
-        words = torch.lerp(words, changed.relu(), gate.sigmoid())
+        transformed, gate = highway(words).chunk(2, dim=1)
+        words = torch.lerp(words, transformed.relu(), gate.sigmoid())
     halves = []
     for stack, order in zip(model.encoder.directions, (1, -1), strict=True):
         layer = list(cnn.projection(words))[::order]
         for depth, lstm in enumerate(stack):
-            output, cells = torch.zeros(config.hidden_size), torch.zeros(config.intermediate_size)
-            for place, word in enumerate(layer):
+            output = torch.zeros(config.hidden_size)
+            cells = torch.zeros(config.intermediate_size)
+            for position, word in enumerate(layer):
                 gates = lstm.from_input(word) + lstm.from_state(output)
                 admit, candidate, keep, emit = gates.chunk(4)
                 cells = (keep + 1).sigmoid() * cells + admit.sigmoid() * candidate.tanh()
                 cells = cells.clamp(-config.cell_clip, config.cell_clip)
                 output = lstm.projection(emit.sigmoid() * cells.tanh())
                 output = output.clamp(-config.projection_clip, config.projection_clip)
-                layer[place] = output + word if depth else output
+                layer[position] = output + word if depth else output
         halves.append(torch.stack(layer[::order]))
     return torch.cat(halves, 1)
 
@@ -154,12 +155,13 @@ def test_a_batch_has_the_outputs_and_gradients_of_its_slow_twin(longest_word):
     fast = model(**elmo_tokenizer()(texts, padding=True, return_tensors="pt")).last_hidden_state
     slow = torch.nn.utils.rnn.pad_sequence([word_by_word(model, text) for text in texts], True)
     assert_close(fast, slow)
-    weights, parameters = torch.randn_like(fast), list(model.parameters())
-    assert_close(*(torch.autograd.grad(one, parameters, weights) for one in (fast, slow)))
+    weights = torch.randn_like(fast)
+    parameters = list(model.parameters())
+    assert_close(*(torch.autograd.grad(states, parameters, weights) for states in (fast, slow)))
 
 
 def test_a_classifiers_config_has_no_id_beyond_its_vocabulary():
-    """Its vocabulary is of predicted words, and transformers warns about a larger id."""
+    """ELMo's `vocab_size` counts predicted words, and transformers warns about any larger id."""
     model = transplant(small(ElmoForBidirectionalLM), elmo_tokenizer(), task="classify")
     assert model.config.vocab_size == 20
     assert not [

@@ -1,4 +1,4 @@
-"""The unpadded encoders and the chunked loss, against stock layers and whole logits."""
+"""These tests compare the unpadded encoders and the chunked loss with plain torch code."""
 
 from contextlib import nullcontext
 
@@ -22,9 +22,11 @@ MANY_LENGTHS = [60, 55, *range(1, 25), *range(3, 9), 41]
 @directions
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_loss_and_gradients_equal_the_plain_computation(encoder, bidirectional, side):
-    model, batch = small_model(encoder, bidirectional).train(), random_batch(MANY_LENGTHS, side)
+    model = small_model(encoder, bidirectional).train()
+    batch = random_batch(MANY_LENGTHS, side)
     assert len(Packing(batch["attention_mask"], model.device).groups) > 1
-    output, plain = model(**batch), plain_loss(model, batch)
+    output = model(**batch)
+    plain = plain_loss(model, batch)
     assert_close(output.loss, plain)
     assert_close(gradients(model, output.loss), gradients(model, plain), rtol=1e-4, atol=1e-6)
 
@@ -32,7 +34,8 @@ def test_loss_and_gradients_equal_the_plain_computation(encoder, bidirectional, 
 @encoders
 @directions
 def test_logits_equal_the_plain_computation_under_any_mask(encoder, bidirectional):
-    model, batch = small_model(encoder, bidirectional), random_batch()
+    model = small_model(encoder, bidirectional)
+    batch = random_batch()
     batch["attention_mask"][3, 5:9] = 0
     batch["attention_mask"][2] = 0
     logits = model(**batch).logits
@@ -45,8 +48,10 @@ def test_logits_equal_the_plain_computation_under_any_mask(encoder, bidirectiona
 
 @directions
 def test_attention_by_hand_equals_the_fused_kernel(bidirectional):
-    model, batch = small_model("transformer", bidirectional), random_batch(MANY_LENGTHS)
-    by_hand, fused = model(**batch, output_attentions=True).loss, model(**batch).loss
+    model = small_model("transformer", bidirectional)
+    batch = random_batch(MANY_LENGTHS)
+    by_hand = model(**batch, output_attentions=True).loss
+    fused = model(**batch).loss
     assert_close(by_hand, fused)
     assert_close(gradients(model, by_hand), gradients(model, fused), rtol=1e-4, atol=1e-6)
 
@@ -54,13 +59,12 @@ def test_attention_by_hand_equals_the_fused_kernel(bidirectional):
 @encoders
 @directions
 def test_splitting_a_batch_changes_nothing(encoder, bidirectional):
-    model, batch = small_model(encoder, bidirectional).train(), random_batch()
+    model = small_model(encoder, bidirectional).train()
+    batch = random_batch()
     targets = int((model.score_tokens(**batch)[0] > 0).sum())
     parts = [{name: table[rows] for name, table in batch.items()} for rows in ([0, 1, 2], [3, 4])]
-    whole, split = (
-        model(**batch).loss,
-        sum(model(**p, num_items_in_batch=targets).loss for p in parts),
-    )
+    whole = model(**batch).loss
+    split = sum(model(**p, num_items_in_batch=targets).loss for p in parts)
     assert_close(split, whole)
     assert_close(gradients(model, split), gradients(model, whole), rtol=1e-4, atol=1e-6)
 
@@ -89,10 +93,8 @@ def output_layer(tokens, words, dtype=torch.float64):
 def test_the_chunked_loss_is_exact(tokens):
     inputs, targets = output_layer(tokens, 50)
     logits = functional.linear(*inputs)
-    fast, plain = (
-        summed_loss(*inputs, targets),
-        functional.cross_entropy(logits, targets, reduction="none"),
-    )
+    fast = summed_loss(*inputs, targets)
+    plain = functional.cross_entropy(logits, targets, reduction="none")
     assert_close(fast, plain.sum())
     assert_close(
         torch.autograd.grad(3 * fast, inputs), torch.autograd.grad(3 * plain.sum(), inputs)
@@ -111,20 +113,22 @@ def test_a_hopeless_target_has_a_finite_loss():
 
 @encoders
 def test_bf16_stays_close_to_fp32(encoder):
-    model, batch = small_model(encoder).train(), random_batch(MANY_LENGTHS)
+    model = small_model(encoder).train()
+    batch = random_batch(MANY_LENGTHS)
     exact = model(**batch).loss
     with torch.autocast("cpu", torch.bfloat16):
         rounded = model(**batch).loss
     assert rounded.dtype == torch.float32
     assert_close(rounded, exact, rtol=5e-3, atol=0)
-    one, other = (
+    exact_gradient, rounded_gradient = (
         torch.cat([g.flatten() for g in gradients(model, x).values()]) for x in (exact, rounded)
     )
-    assert (one - other).norm() < 0.05 * one.norm()
+    assert (exact_gradient - rounded_gradient).norm() < 0.05 * exact_gradient.norm()
 
 
 def test_a_batch_with_no_target_has_zero_loss_and_gradients():
-    model, batch = small_model(bidirectional=True).train(), random_batch()
+    model = small_model(bidirectional=True).train()
+    batch = random_batch()
     loss = model(**batch | {"labels": torch.full_like(batch["labels"], -100)}).loss
     assert loss == 0
     assert not any(gradient.any() for gradient in gradients(model, loss).values())
@@ -141,7 +145,8 @@ def test_dropout_drops_independently_at_its_rate():
 
 
 def test_bf16_has_the_gradient_of_confident_tokens():
-    weight, targets = torch.eye(16), torch.arange(16)
+    weight = torch.eye(16)
+    targets = torch.arange(16)
     hidden = (10 * weight).requires_grad_()  # each target has a probability of 0.9993
     with torch.autocast("cpu", torch.bfloat16):
         rounded = summed_loss(hidden, weight, torch.zeros(16), targets)

@@ -1,4 +1,4 @@
-"""`generate` with a cache gives what a model that rereads its whole prefix gives."""
+"""These tests check that `generate` gives the same results with and without a cache."""
 
 import copy
 
@@ -47,7 +47,7 @@ def seeded(model, **arguments):
 
 
 def test_greedy_search_equals_a_plain_loop(model):
-    """It outgrows the cache's first buffer."""
+    """The test generates enough tokens to outgrow the cache's first buffer."""
     batch = prompts()
     generated = model.generate(**batch, max_new_tokens=70)
     for row, mask in enumerate(batch["attention_mask"].bool()):
@@ -67,7 +67,7 @@ def test_greedy_search_equals_a_plain_loop(model):
 )
 def test_the_cache_changes_no_token_and_no_score(model, settings, side):
     asked = prompts(side=side) | settings | {"return_dict_in_generate": True, "output_logits": True}
-    cached, plain = (seeded(model, **asked, use_cache=one) for one in (True, False))
+    cached, plain = (seeded(model, **asked, use_cache=use_cache) for use_cache in (True, False))
     assert cached.sequences.equal(plain.sequences)
     assert_close(cached.logits, plain.logits)
 
@@ -81,7 +81,8 @@ def test_other_ways_to_fill_a_cache(model, settings):
 
 @encoders
 def test_a_step_reads_one_token(encoder):
-    model, lengths = small_model(encoder, eos_token_id=None), []
+    model = small_model(encoder, eos_token_id=None)
+    lengths = []
     model.tilt.encoder.register_forward_hook(lambda *call: lengths.append(call[2].shape[:-1]))
     seeded(model, **prompts())
     assert lengths == [(2, 6)] + [(2, 1)] * 5
@@ -95,7 +96,10 @@ def test_settings_that_read_a_tokenizer_of_whole_words():
     for strings, last in ((["w12"], 12), ("1 w12 w", 13), (["w09", "w14"], 14), ("no", 15)):
         assert seeded(model, **asked, stop_strings=strings)[0, -1] == last
     del asked["prefix_allowed_tokens_fn"]
-    healed = (seeded(model, **asked, token_healing=True, use_cache=one) for one in (True, False))
+    healed = (
+        seeded(model, **asked, token_healing=True, use_cache=use_cache)
+        for use_cache in (True, False)
+    )
     assert torch.equal(*healed)
 
 
@@ -107,12 +111,16 @@ def test_a_prompt_of_embeddings(model):
 
 
 def test_guidance_mixes_the_logits_of_two_prefixes(model):
-    ids, negative = torch.tensor([[2, 8, 9]]), torch.tensor([[2, 20]])
+    ids = torch.tensor([[2, 8, 9]])
+    negative = torch.tensor([[2, 20]])
     generated = seeded(model, input_ids=ids, guidance_scale=3.0, negative_prompt_ids=negative)
     for _ in range(6):
-        wanted, other = (model(one).logits[:, -1].log_softmax(1) for one in (ids, negative))
-        token = (other + 3 * (wanted - other)).argmax(1, keepdim=True)
-        ids, negative = torch.cat([ids, token], 1), torch.cat([negative, token], 1)
+        positive_scores, negative_scores = (
+            model(prefix).logits[:, -1].log_softmax(1) for prefix in (ids, negative)
+        )
+        token = (negative_scores + 3 * (positive_scores - negative_scores)).argmax(1, keepdim=True)
+        ids = torch.cat([ids, token], 1)
+        negative = torch.cat([negative, token], 1)
     assert generated.equal(ids)
 
 
@@ -143,25 +151,30 @@ def test_a_batch_in_parts_has_the_outputs_and_gradients_of_the_whole(model, use_
     ids, mask = prompts((9, 2, 6)).values()
     mask[0, 4:6] = 0
     asked = {"output_hidden_states": True, "output_attentions": True}
-    whole, cache, parts = model(ids, mask, **asked), None, []
+    whole = model(ids, mask, **asked)
+    cache = None
+    parts = []
     for start, stop in ((0, 4), (4, 5), (5, 9)):
         part = model(
             ids[:, start:stop], mask[:, :stop], use_cache=use_cache, **asked, **{name: cache}
         )
         cache = part[CACHE_NAME]
         parts.append(part.logits)
-        assert_close(part.hidden_states, tuple(one[:, start:stop] for one in whole.hidden_states))
-        weights = [one[:, :, start:stop, :stop] for one in whole.attentions or ()]
+        assert_close(
+            part.hidden_states, tuple(tensor[:, start:stop] for tensor in whole.hidden_states)
+        )
+        weights = [tensor[:, :, start:stop, :stop] for tensor in whole.attentions or ()]
         assert_close(part.attentions or (), weights)
     assert_close(torch.cat(parts, 1), whole.logits)
-    losses = (one.square().mean() for one in (torch.cat(parts, 1), whole.logits))
+    losses = (tensor.square().mean() for tensor in (torch.cat(parts, 1), whole.logits))
     assert_close(*(gradients(model, loss) for loss in losses))
 
 
 @encoders
 @pytest.mark.parametrize("how", ["autocast", "weights"])
 def test_half_precision_stays_close(encoder, how):
-    model, batch = small_model(encoder, eos_token_id=None), prompts()
+    model = small_model(encoder, eos_token_id=None)
+    batch = prompts()
     asked = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 3}
     asked |= {"prefix_allowed_tokens_fn": lambda *_: [7]}
     expected = model.generate(**batch, **asked).logits
@@ -171,7 +184,8 @@ def test_half_precision_stays_close(encoder, how):
 
 
 def test_a_hook_on_an_lstm_runs_in_each_step():
-    model, calls = small_model("lstm", eos_token_id=None), []
+    model = small_model("lstm", eos_token_id=None)
+    calls = []
     expected = seeded(model, **prompts())
     model.tilt.encoder.layers[0].forwards.register_forward_hook(lambda *_: calls.append(1))
     assert seeded(model, **prompts()).equal(expected)
@@ -180,8 +194,10 @@ def test_a_hook_on_an_lstm_runs_in_each_step():
 
 @encoders
 def test_gradient_checkpointing_never_writes_to_a_cache_twice(encoder):
-    model, batch = small_model(encoder, eos_token_id=None).train(), random_batch()
-    expected, tokens = gradients(model, model(**batch).loss), seeded(model, **prompts())
+    model = small_model(encoder, eos_token_id=None).train()
+    batch = random_batch()
+    expected = gradients(model, model(**batch).loss)
+    tokens = seeded(model, **prompts())
     model.gradient_checkpointing_enable()
     assert_close(gradients(model, model(**batch, use_cache=True).loss), expected)
     assert seeded(model, **prompts()).equal(tokens)
@@ -190,7 +206,8 @@ def test_gradient_checkpointing_never_writes_to_a_cache_twice(encoder):
 
 
 def test_what_cannot_work_is_refused_by_name():
-    model, ids = small_model(), torch.tensor([[2, 8, 3]])
+    model = small_model()
+    ids = torch.tensor([[2, 8, 3]])
     with pytest.raises(ValueError, match="add_eos"):
         seeded(model, input_ids=ids)
     with pytest.raises(NotImplementedError, match="paged"):

@@ -16,7 +16,8 @@ def count(module):
 
 
 def test_the_defaults_have_the_papers_parameter_counts():
-    transformer, lstm = TiltModel(TiltConfig()).encoder, TiltModel(TiltConfig("lstm")).encoder
+    transformer = TiltModel(TiltConfig()).encoder
+    lstm = TiltModel(TiltConfig("lstm")).encoder
     assert (count(transformer.layers), count(transformer.final_norm)) == (2_169_900, 600)
     assert (count(lstm), TiltConfig("lstm").lstm_hidden_size) == (2_177_076, 294)
     both_ways = TiltModel(TiltConfig("lstm", bidirectional=True)).encoder
@@ -35,7 +36,8 @@ def test_initialisation():
 @directions
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_step_a_resize_a_save_and_a_load(encoder, bidirectional, tied, tmp_path):
-    model, batch = small_model(encoder, bidirectional, tie_word_embeddings=tied), random_batch()
+    model = small_model(encoder, bidirectional, tie_word_embeddings=tied)
+    batch = random_batch()
     model(**batch).loss.backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     before = model(**batch).logits
@@ -83,7 +85,8 @@ def test_the_fill_mask_pipeline(encoder, pretrained):
 
 @encoders
 def test_hidden_states(encoder):
-    model, batch = small_model(encoder).tilt, random_batch()
+    model = small_model(encoder).tilt
+    batch = random_batch()
     del batch["labels"]
     output = model(**batch, output_hidden_states=True)
     assert [state.shape[:2] for state in output.hidden_states] == [(5, 30)] * 3
@@ -96,7 +99,8 @@ def test_hidden_states(encoder):
 
 @directions
 def test_attentions_line_up_with_the_padded_batch(bidirectional):
-    model, batch = small_model(bidirectional=bidirectional), random_batch(side="left")
+    model = small_model(bidirectional=bidirectional)
+    batch = random_batch(side="left")
     attentions = model(**batch, output_attentions=True).attentions
     alone = model(batch["input_ids"][:1, -9:], output_attentions=True).attentions
     assert len(attentions) == 2
@@ -111,13 +115,13 @@ def test_there_is_no_length_limit(encoder):
 
 
 def test_a_head_that_does_not_fit_the_body_is_refused():
-    with pytest.raises(ValueError, match="sees the word that it should predict"):
+    with pytest.raises(ValueError, match="bidirectional=False"):
         TiltForCausalLM(TiltConfig(bidirectional=True))
-    with pytest.raises(ValueError, match="sees both sides"):
+    with pytest.raises(ValueError, match="bidirectional=True"):
         TiltForMaskedLM(TiltConfig())
 
 
 def test_a_newer_checkpoint_is_refused_by_name(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "tilt", "format_version": 99}))
-    with pytest.raises(ValueError, match="format version 99"):
+    with pytest.raises(ValueError, match=r"\b99\b"):
         transformers.AutoConfig.from_pretrained(tmp_path)

@@ -1,4 +1,4 @@
-"""The branches of the loss that only an accelerator takes, and `generate` there."""
+"""These tests cover `generate` on an accelerator, and the loss's accelerator-only branches."""
 
 import pytest
 import torch
@@ -26,7 +26,7 @@ def test_the_products_are_aligned_and_the_result_is_unchanged(loss, dtype, resul
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_the_logits_are_read_four_times(dtype, results):
-    """Once for the maximum, once for the softmax, and once for each of the two gradients."""
+    """They are read for the maximum, for the softmax, and for each of the two gradients."""
     assert len(results[f"summed_loss {dtype}"]["readers"]) == 4
 
 

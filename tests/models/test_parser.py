@@ -19,7 +19,7 @@ LABELS = [[1, 2, 0, 1, 2], [0], [1, 1, 0]]
 
 
 def is_tree(heads):
-    """One word is under the root, and walking down from it meets every word."""
+    """Return whether exactly one word is under the root, and every word descends from it."""
     met = [word for word, head in enumerate(heads, 1) if head == 0]
     if len(met) != 1:
         return False
@@ -92,16 +92,21 @@ def batch_of(rows):
 
 
 def plain_loss(model, row):
-    """One sentence, with every relation scored for every head."""
+    """Return one sentence's loss, by scoring every relation for every possible head."""
     batch = batch_of([row])
-    heads, labels = batch.pop("heads")[0, 1:-1], batch.pop("labels")[0, 1:-1]
+    heads = batch.pop("heads")[0, 1:-1]
+    labels = batch.pop("labels")[0, 1:-1]
     states = model.tilt(**batch).last_hidden_state[0, :-1]
     dependent, head, label_dependent, label_head = model.roles(states).split(model.role_sizes, -1)
     arcs = dependent @ model.arc_scorer.weight.T @ head.T + head @ model.arc_scorer.bias
     arcs = arcs + torch.diag(torch.full((len(states),), -torch.inf))
     weight = torch.cat([model.label_scorer.weight, model.label_scorer.bias[:, None]], 1)
-    one, other = (torch.cat([x, torch.ones(len(x), 1)], 1) for x in (label_dependent, label_head))
-    relations = torch.einsum("di,lji,hj->dhl", one, weight.view(3, 5, 5), other)
+    dependent_features, head_features = (
+        torch.cat([x, torch.ones(len(x), 1)], 1) for x in (label_dependent, label_head)
+    )
+    relations = torch.einsum(
+        "di,lji,hj->dhl", dependent_features, weight.view(3, 5, 5), head_features
+    )
     words = torch.arange(1, len(states))
     return -(
         arcs.log_softmax(1)[words, heads] + relations.log_softmax(2)[words, heads, labels]
@@ -122,13 +127,13 @@ def test_the_loss_equals_the_plain_one_however_the_batch_is_split(encoder):
 def test_a_word_is_the_last_state_of_each_direction():
     characters = parser("lstm").tilt.characters
     spellings = torch.tensor([[2, 0, 0], [3, 4, 5], [6, 2, 0]])
-    for spelling, found in zip(spellings, characters(spellings), strict=True):
+    for spelling, vector in zip(spellings, characters(spellings), strict=True):
         inputs = characters.embeddings(spelling[spelling > 0]) * 2
         ends = (
             characters.lstm.forwards(inputs)[0][-1],
             characters.lstm.backwards(inputs.flip(0))[0][-1],
         )
-        assert_close(found, torch.cat(ends))
+        assert_close(vector, torch.cat(ends))
 
 
 @encoders

@@ -1,4 +1,4 @@
-"""Adapters train and generate as their logits imply, and trl's trainers take the models."""
+"""These tests check that the models work with peft's methods and with trl's trainers."""
 
 import math
 
@@ -12,7 +12,8 @@ from tests.models.test_trainer import ONE_STEP, by_hand
 from tilt_hf import DataCollatorForArtlang
 from tilt_hf.data.tokenizers import word_tokenizer
 
-peft, trl = pytest.importorskip("peft"), pytest.importorskip("trl")
+peft = pytest.importorskip("peft")
+trl = pytest.importorskip("trl")
 PROMPTING = word_tokenizer(list("abcdefgh"))  # as a causal checkpoint saves it
 CAUSAL = {"task_type": "CAUSAL_LM"}
 RANDOM_LORA = {"r": 2, "init_lora_weights": False}
@@ -25,7 +26,8 @@ def adapter_gradients(model, loss):
 
 @heads()
 def test_lora_on_every_layer_trains_and_merges(name):
-    case, batch = Case(name), Case(name).collate()
+    case = Case(name)
+    batch = Case(name).collate()
     base = case.model(tie_word_embeddings=False)
     kinds = torch.nn.Linear | torch.nn.Embedding
     layers = [key for key, module in base.named_modules() if isinstance(module, kinds)]
@@ -48,7 +50,9 @@ def test_lora_on_every_layer_trains_and_merges(name):
     ids=["head", "saved head", "prompt", "prefix"],
 )
 def test_an_adapters_loss_and_generation_follow_its_logits(name, config):
-    case, batch, config = Case(name), Case(name).collate(), config()
+    case = Case(name)
+    batch = Case(name).collate()
+    config = config()
     model = peft.get_peft_model(case.model(eos_token_id=None), config).train()
     if name == "lstm-causal" and isinstance(config, peft.PrefixTuningConfig):
         with pytest.raises(ValueError, match="prefix tuning"):
@@ -69,7 +73,8 @@ def test_an_adapters_loss_and_generation_follow_its_logits(name, config):
 
 @heads("causal")
 def test_adapters_that_depend_on_the_row_or_the_position(name):
-    case, batch = Case(name), Case(name).collate()
+    case = Case(name)
+    batch = Case(name).collate()
     del batch["labels"]
     options = {"target_modules": "all-linear", **CAUSAL, **RANDOM_LORA}
     plain = case.model()(**batch).logits
@@ -97,7 +102,8 @@ def test_virtual_tokens_reach_a_classifier(method):
 
 @heads("classifier", "causal_classifier")
 def test_a_classifiers_adapter_saves_with_its_head(name, tmp_path):
-    case, batch = Case(name), Case(name).collate()
+    case = Case(name)
+    batch = Case(name).collate()
     config = peft.LoraConfig(target_modules="all-linear", task_type="SEQ_CLS")
     model = peft.get_peft_model(case.model(), config)
     before, _ = by_hand(model, model(**batch).loss)
@@ -128,7 +134,8 @@ def test_sft_trains_a_checkpoint_with_its_default_settings(name, tmp_path):
 @heads("causal")
 @pytest.mark.parametrize("setting", ["packing", "padding_free"])
 def test_sft_keeps_packed_sentences_apart(name, setting, tmp_path):
-    model, trained = Case(name).model(), Case(name).model()
+    model = Case(name).model()
+    trained = Case(name).model()
     batch = DataCollatorForArtlang(PROMPTING)([PROMPTING(text) for text in TEXTS])
     args = trl.SFTConfig(tmp_path, **ONE_STEP, bf16=False, max_length=16, **{setting: True})
     rows = Dataset.from_dict({"text": TEXTS})
@@ -147,7 +154,7 @@ def test_dpo_prefers_the_chosen_text(name, tmp_path):
 
     def margin():
         ids = [torch.tensor([PROMPTING(f"a b {end} </s>").input_ids]) for end in ("c d", "h")]
-        chosen, rejected = (model(one, labels=one, num_items_in_batch=1).loss for one in ids)
+        chosen, rejected = (model(row, labels=row, num_items_in_batch=1).loss for row in ids)
         return rejected - chosen
 
     before = margin()

@@ -1,4 +1,4 @@
-"""The options of a stock `Trainer`, its collators and the pipelines, on every head."""
+"""These tests run every head with `Trainer`'s options, the usual collators and the pipelines."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ ONE_STEP |= {"use_cpu": True, "report_to": "none"}
 
 @pytest.fixture
 def step(tmp_path):
-    """A function that trains for one step, and returns the logged loss and the new weights."""
+    """Return a function that trains for one step, and returns the logged loss and new weights."""
 
     def train(model, collator, rows=TEXTS, trainer=Trainer, **arguments):
         args = TrainingArguments(tmp_path, **ONE_STEP | arguments)
@@ -35,7 +35,8 @@ def by_hand(model, loss):
 
 @heads()
 def test_accumulation_and_checkpointing_give_the_step_of_the_whole_batch(name, step):
-    case, model = Case(name), Case(name).model().train()
+    case = Case(name)
+    model = Case(name).model().train()
     expected = by_hand(model, model(**case.collate()).loss)
     split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     assert_close(step(case.model(), case.collate, **split, gradient_checkpointing=True), expected)
@@ -43,7 +44,9 @@ def test_accumulation_and_checkpointing_give_the_step_of_the_whole_batch(name, s
 
 @heads(without=("parser", "bilm"))
 def test_label_smoothing_is_that_of_the_logits(name, step):
-    case, model, batch = Case(name), Case(name).model(), Case(name).collate()
+    case = Case(name)
+    model = Case(name).model()
+    batch = Case(name).collate()
     loss = case.implied_loss(model(**batch).logits, batch["labels"], label_smoothing=0.2)
     assert_close(step(case.model(), case.collate, label_smoothing_factor=0.2), by_hand(model, loss))
     assert repr(model).startswith(type(model).__name__)
@@ -57,7 +60,8 @@ def test_label_smoothing_is_refused_without_logits(step):
 
 @heads()
 def test_neftune_adds_noise_to_the_embeddings(name, step):
-    case, model = Case(name), Case(name).model()
+    case = Case(name)
+    model = Case(name).model()
     plain = model(**case.collate()).loss
     noisy, _ = step(model, case.collate, neftune_noise_alpha=1.0)
     assert 1e-5 < abs(noisy - plain) < 0.5
@@ -66,9 +70,10 @@ def test_neftune_adds_noise_to_the_embeddings(name, step):
 @heads("classifier")
 @pytest.mark.parametrize("labels", [[1.5, -2.0, 0.0, 4.0], [[1.0, 0.0], [0.0, 0.0]] * 2])
 def test_a_regression_and_several_labels_train_on_sentence_pairs(name, labels, step):
-    case, count = Case(name), torch.tensor(labels[0]).numel()
+    case = Case(name)
+    count = torch.tensor(labels[0]).numel()
     pairs = zip(TEXTS, reversed(TEXTS), labels, strict=True)
-    rows = [dict(case.tokenizer(one, other), label=label) for one, other, label in pairs]
+    rows = [dict(case.tokenizer(first, second), label=label) for first, second, label in pairs]
     collator = transformers.DataCollatorWithPadding(case.tokenizer)
     model = case.model(num_labels=count)
     expected = by_hand(model, model(**collator(rows)).loss)
@@ -79,7 +84,8 @@ def test_a_regression_and_several_labels_train_on_sentence_pairs(name, labels, s
 @heads("causal")
 @pytest.mark.parametrize("layout", ["left", "multiple", "flattened", "stored"])
 def test_every_layout_of_the_sentences_gives_the_same_step(name, layout, step, monkeypatch):
-    case, rows = Case(name), [{"input_ids": ids} for ids in TOKENIZER(TEXTS).input_ids]
+    case = Case(name)
+    rows = [{"input_ids": ids} for ids in TOKENIZER(TEXTS).input_ids]
     collator = transformers.DataCollatorForLanguageModeling(TOKENIZER, mlm=False)
     model = case.model()
     expected = by_hand(model, model(**collator(rows)).loss)
@@ -90,13 +96,15 @@ def test_every_layout_of_the_sentences_gives_the_same_step(name, layout, step, m
     else:
         collator = transformers.DataCollatorWithFlattening()
     if layout == "stored":
-        rows, collator = Dataset.from_dict(collator(rows)), transformers.default_data_collator
+        rows = Dataset.from_dict(collator(rows))
+        collator = transformers.default_data_collator
     assert_close(step(case.model(), collator, rows), expected)
 
 
 @heads("masked")
 def test_the_masking_collator(name, step):
-    model, batches = Case(name).model(), []
+    model = Case(name).model()
+    batches = []
     masking = transformers.DataCollatorForLanguageModeling(TOKENIZER, mlm_probability=0.5)
 
     def collate(texts):
@@ -110,7 +118,8 @@ def test_the_masking_collator(name, step):
 
 @heads("causal")
 def test_a_subclass_reads_the_logits_of_a_step_in_mixed_precision(name, step):
-    case, losses = Case(name), []
+    case = Case(name)
+    losses = []
 
     class Reading(Trainer):
         def compute_loss(self, model, inputs, **kwargs):
@@ -124,8 +133,10 @@ def test_a_subclass_reads_the_logits_of_a_step_in_mixed_precision(name, step):
 
 @heads(without=("parser", "bilm"))
 def test_predict_gathers_the_logits_alone(name, tmp_path):
-    case, args = Case(name), TrainingArguments(tmp_path, **ONE_STEP, use_cache=True)
-    model, batch = case.model(), case.collate()
+    case = Case(name)
+    args = TrainingArguments(tmp_path, **ONE_STEP, use_cache=True)
+    model = case.model()
+    batch = case.collate()
     result = Trainer(model, args, case.collate).predict(TEXTS)
     output = model(**batch)
     assert_close(torch.from_numpy(result.predictions), output.logits)
@@ -153,7 +164,7 @@ def test_the_classification_pipelines_score_pairs_by_the_logits(name):
 
     classify = transformers.pipeline("text-classification", model, tokenizer=case.tokenizer)
     results = classify([{"text": text, "text_pair": "a"} for text in TEXTS], batch_size=3)
-    assert_close(torch.tensor([one["score"] for one in results]), logits.softmax(1).amax(1))
+    assert_close(torch.tensor([result["score"] for result in results]), logits.softmax(1).amax(1))
 
     choose = transformers.pipeline("zero-shot-classification", model, tokenizer=case.tokenizer)
     result = choose(TEXTS[0], ["a"], hypothesis_template="{}", multi_label=True)
@@ -162,7 +173,8 @@ def test_the_classification_pipelines_score_pairs_by_the_logits(name):
 
 @heads("classifier")
 def test_the_feature_pipeline_gives_the_last_hidden_state(name):
-    model, tokenizer = Case(name).model().base_model, Case(name).tokenizer
+    model = Case(name).model().base_model
+    tokenizer = Case(name).tokenizer
     extract = transformers.pipeline("feature-extraction", model, tokenizer=tokenizer)
     expected = model(**tokenizer(TEXTS[0], return_tensors="pt")).last_hidden_state
     assert_close(extract(TEXTS[0], return_tensors=True), expected)

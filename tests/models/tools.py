@@ -8,7 +8,7 @@ directions = pytest.mark.parametrize("bidirectional", [False, True])
 
 
 def small_model(encoder="transformer", bidirectional=False, **config):
-    """A model in which no parameter is left at a value, such as 0 or 1, that could hide a fault."""
+    """Build a language model, with noise on every parameter so that no 0 or 1 hides a fault."""
     torch.manual_seed(0)
     shape = {"vocab_size": 37, "hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 3}
     config = TiltConfig(encoder, **shape | {"dropout": 0.0} | config, bidirectional=bidirectional)
@@ -20,7 +20,7 @@ def small_model(encoder="transformer", bidirectional=False, **config):
 
 
 def random_batch(lengths=(9, 2, 1, 30, 4), side="right"):
-    """Padding holds random ids and labels, which the mask alone must hide."""
+    """Return a batch whose padding holds random ids and labels, which only the mask hides."""
     generator = torch.Generator().manual_seed(1)
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     ids, labels = torch.randint(37, (2, *mask.shape), generator=generator)

@@ -1,1 +1,1 @@
-"""Slow, obvious twins of the fast code."""
+"""This package holds slow, simple reference implementations for testing the fast code."""

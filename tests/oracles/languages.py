@@ -1,4 +1,4 @@
-"""Slow, obvious twins of the languages.
+"""This module holds slow, simple reference implementations of the languages.
 
 The paper's languages are made one sentence at a time, from the same random bits. The sequence
 tasks have solvers, which see only the words before the position that they answer for.
@@ -50,16 +50,18 @@ class PlainLanguage:
             self.vectors = np.array([[normal(draw) for draw in row] for row in rows])
 
     def sentence(self, index):
-        """Its token ids, and each token's partner."""
+        """Return a sentence's token ids, and the position of each token's matching bracket."""
         length_draw, coin = read_row(self.keys["length"], 2, index)
         length = self.lengths[bisect_right(self.length_bounds, length_draw)]
         if self.arrangement is None:
             return [5 + word for word in self.types(index, length, self.lengths[-1])], [-1] * length
 
-        most = self.lengths[-1] // 2 + 1
-        waiting = self.types(index, length // 2 + (coin < 2**31), most)
-        ids, partner, opened = [], [], []
-        for draw in read_row(self.keys["order"], 2 * most, index)[: 2 * len(waiting)]:
+        max_count = self.lengths[-1] // 2 + 1
+        waiting = self.types(index, length // 2 + (coin < 2**31), max_count)
+        ids = []
+        partner = []
+        opened = []
+        for draw in read_row(self.keys["order"], 2 * max_count, index)[: 2 * len(waiting)]:
             closed = self.pair_to_close(draw, opened, len(waiting))
             if closed is None:
                 word = waiting.pop(0)
@@ -85,8 +87,8 @@ class PlainLanguage:
             return None
         return opened.pop(-1 if self.arrangement == "nesting" else 0)
 
-    def types(self, index, count, most):
-        draws = read_row(self.keys["types"], most, index)[:count]
+    def types(self, index, count, max_count):
+        draws = read_row(self.keys["types"], max_count, index)[:count]
         if self.sampler == "uniform":
             return [draw * self.size >> 32 for draw in draws]
         if self.sampler == "zipf":
@@ -97,7 +99,7 @@ class PlainLanguage:
 
 
 def solve_recall(read, **options):
-    """Return the word that followed the key just read when it first came, if it has come before."""
+    """Return the word that followed the first occurrence of the last key, if there was one."""
     key = read[-1]
     if key.startswith("k") and key in read[:-1]:
         return read[read.index(key) + 1]

@@ -1,4 +1,4 @@
-"""The encoders from torch's stock layers, one unpadded sentence at a time."""
+"""This module rebuilds the encoders from torch's layers, for one unpadded sentence at a time."""
 
 import math
 
@@ -65,20 +65,23 @@ def plain_lstm(encoder, config, states):
 
 
 def plain_states(model, ids):
-    config, base = model.config, model.base_model
+    config = model.config
+    base = model.base_model
     body = plain_lstm if config.encoder == "lstm" else plain_transformer
     return body(base.encoder, config, base.embeddings(ids) * math.sqrt(config.hidden_size))
 
 
 def plain_loss(model, batch):
-    """The mean loss of a padded batch, from all its logits."""
+    """Return the mean loss of a padded batch, computed from all its logits."""
     total = count = 0
     for ids, mask, labels in zip(
         batch["input_ids"], batch["attention_mask"].bool(), batch["labels"], strict=True
     ):
-        logits, labels = model.lm_head(plain_states(model, ids[mask])), labels[mask]
+        logits = model.lm_head(plain_states(model, ids[mask]))
+        labels = labels[mask]
         if not model.config.bidirectional:
-            logits, labels = logits[:-1], labels[1:]
+            logits = logits[:-1]
+            labels = labels[1:]
         total = total + functional.cross_entropy(logits, labels, reduction="sum")
         count += int((labels != -100).sum())
     return total / count

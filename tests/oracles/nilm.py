@@ -1,4 +1,4 @@
-"""Each NILM task solved a second way, from its English question alone. It shares no code with ours.
+"""This module solves each NILM task from its English question, sharing no code with tilt_hf.
 
 The same functions read our `text` and the questions in the files that the authors released.
 """
@@ -17,7 +17,7 @@ def numbers(text):
 
 
 def letters(text):
-    """The longest run of single symbols."""
+    """Return the longest run of space-separated single characters, without the spaces."""
     return max(re.findall(r"(?:(?<!\S)[\w-](?!\S) *)+", text), key=len).replace(" ", "")
 
 
@@ -25,7 +25,8 @@ def operand(text):
     total = part = 0
     for word in text.split():
         if word == "thousand":
-            total, part = total + 1000 * part, 0
+            total = total + 1000 * part
+            part = 0
         elif word == "hundred":
             part *= 100
         else:

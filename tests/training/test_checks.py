@@ -83,7 +83,9 @@ def test_a_run_resumes_in_the_shape_that_it_began_in(tmp_path, monkeypatch):
     model = saved(tmp_path / "m", "opt", ffn_dim=64, **SMALL)
     settings = WORDS | {"architecture": model, "hidden_size": 8, "save_steps": 4}
     with monkeypatch.context() as patch, interrupted_after(4):
-        patch.setattr("tilt_hf.adapters.reshaping._widths", lambda *_: {"word_embed_proj_dim": 8})
+        patch.setattr(
+            "tilt_hf.adapters.reshaping._scale_widths", lambda *_: {"word_embed_proj_dim": 8}
+        )
         pretrain("zipf", tmp_path / "run", **settings)
     run = pretrain("zipf", tmp_path / "run", **settings)
     assert AutoModelForCausalLM.from_pretrained(run.output_dir).config.ffn_dim == 64

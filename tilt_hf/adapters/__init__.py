@@ -1,4 +1,8 @@
-"""One adapter each for our encoders, ELMo, the models of `transformers`, and a user's model."""
+"""This package gives the rest of tilt_hf one interface, `ModelAdapter`, to every kind of model.
+
+There is one adapter each for tilt_hf's own encoders, ELMo, the architectures of `transformers` and
+a user's own model class. These adapters have nothing to do with LoRA adapters.
+"""
 
 from tilt_hf.adapters import tilt_model, transformers_model, user_model
 from tilt_hf.adapters.base import (

@@ -1,4 +1,4 @@
-"""What the rest of the package may ask of a model, whatever its family."""
+"""This module defines `ModelAdapter`, through which tilt_hf builds, trains and scores any model."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -26,27 +26,30 @@ from tilt_hf.models.packing import HostCopy, PaddedShape
 from tilt_hf.tokens import IGNORE
 
 ModelInputs = dict[str, Any]  # the keywords of a model's `forward`
-USER_MODEL = "user_model"  # in the config of a user's own model, the name of its class
+USER_MODEL = "user_model"  # the config field that names a user's own model class
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
 
 class TaskHead(Protocol):
-    """What a task says of the model class that it trains."""
+    """The attributes by which a task tells an adapter which model class to build for it."""
 
-    model_class: ClassVar[Any]  # for our encoders
-    auto_class: ClassVar[Any]  # for any other architecture
+    model_class: ClassVar[Any]  # the class for tilt_hf's own encoders
+    auto_class: ClassVar[Any]  # the `Auto` class for any other architecture
     is_lm: ClassVar[bool]
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What running a model has shown about it. The defaults assume nothing.
+    """A record of how a model behaves, which `probe_model` finds by running it on a few tokens.
+
+    By default every attribute is false.
 
     Attributes:
-        has_own_loss: Its loss has terms besides the cross-entropy, such as a router's.
-        has_plain_head: Its logits are the output of one linear layer, with no cap or scale.
-        ignores_padding: More padding on the right changes none of its outputs.
-        can_share_rows: `position_ids` keep the sentences of one row apart.
+        has_auxiliary_loss: Whether its loss has terms besides the cross-entropy, such as the
+            load-balancing loss of a mixture of experts.
+        has_plain_head: Whether its logits are the output of one linear layer, with no cap or scale.
+        ignores_padding: Whether its outputs stay the same when more padding is added on the right.
+        can_share_rows: Whether `position_ids` keep several sentences in one row apart.
     """
 
     has_auxiliary_loss: bool = False
@@ -56,19 +59,33 @@ class Capabilities:
 
 
 class ModelAdapter(ABC):
-    """Builds and runs the models of one config."""
+    """A common interface for building, training and scoring the models that a config describes.
 
-    bare_class: ClassVar[type[PreTrainedModel]] = AutoModel  # loads a checkpoint without its head
-    has_own_tokenizer: ClassVar = True  # or else its vocabulary is the words of its data
-    can_truncate: ClassVar = True  # whether a text may be cut at any token
-    can_shard: ClassVar = True  # whether ZeRO-3 may gather its weights module by module
+    `adapter_for` returns the right subclass for a config.
+
+    Attributes:
+        bare_class: The class that loads a checkpoint without its head.
+        has_own_tokenizer: Whether the model comes with a tokenizer. If not, its vocabulary is built
+            from the words of its data.
+        can_truncate: Whether a text may be truncated at any token.
+        can_shard: Whether DeepSpeed's ZeRO-3 may gather the weights one module at a time.
+        can_take_lora: Whether a transfer may train LoRA adapters on the model.
+        fuses_attention: Whether the model calls torch's fused attention even on short rows.
+        holds_logits: Whether scoring keeps all the logits of a batch in memory at once.
+        scored_tokens: The number of tokens in one batch when a language model is evaluated.
+    """
+
+    bare_class: ClassVar[type[PreTrainedModel]] = AutoModel
+    has_own_tokenizer: ClassVar = True
+    can_truncate: ClassVar = True
+    can_shard: ClassVar = True
     can_take_lora: ClassVar = False
-    fuses_attention: ClassVar = False  # whether it calls torch's fused kernel on short rows
-    holds_logits: ClassVar = False  # whether scoring holds all the logits of a batch at once
-    scored_tokens: ClassVar = 8192  # in one batch of language-model evaluation
+    fuses_attention: ClassVar = False
+    holds_logits: ClassVar = False
+    scored_tokens: ClassVar = 8192
 
     def __init_subclass__(cls, model_type: str | None) -> None:
-        """Serve the configs of `model_type`. With None, serve those that no other class does."""
+        """Register a subclass as the adapter for `model_type`, or as the fallback if it is None."""
         _BY_MODEL_TYPE[model_type] = cls
 
     def __init__(self, config: PreTrainedConfig, capabilities: Capabilities | None = None) -> None:
@@ -78,7 +95,10 @@ class ModelAdapter(ABC):
     @property
     @abstractmethod
     def objective(self) -> str:
-        """The pretraining objective in which it cannot see the answer: clm, mlm or bilm."""
+        """Return the pretraining objective that suits the model: `clm`, `mlm` or `bilm`.
+
+        That is the objective under which the model cannot see the word that it predicts.
+        """
 
     @property
     def is_bidirectional(self) -> bool:
@@ -89,15 +109,15 @@ class ModelAdapter(ABC):
         return False
 
     def tokenizer_to_save(self, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-        """In a form that loads unchanged beside this config."""
+        """Return the tokenizer in a form that reloads unchanged when saved with this config."""
         return tokenizer
 
     def dropout_to_save(self) -> Values:
-        """The rates that belong to the architecture, whatever a run trains with."""
+        """Return the dropout rates to save in the config, whichever rate the run trains with."""
         return {}
 
-    def expose_attention(self, model: nn.Module) -> None:  # noqa: B027, since ours always do
-        """Make `model` compute its attention weights, and not only their result."""
+    def expose_attention(self, model: nn.Module) -> None:  # noqa: B027
+        """Make `model` able to return its attention weights. tilt_hf's own encoders always can."""
 
     @property
     def can_compile(self) -> bool:
@@ -105,18 +125,19 @@ class ModelAdapter(ABC):
 
     @property
     def max_positions(self) -> int | None:
+        """Return the maximum number of tokens in an input, or None if the model has no limit."""
         names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
         positions = next(filter(None, (getattr(self.config, name, None) for name in names)), 0)
         return positions if positions > 0 else None
 
     def describe_body(self) -> Values:
-        """The values of the config that fix what the body computes."""
+        """Return the config values that define the model's body, such as its type and its sizes."""
         sizes = {name: getattr(self.config, name, None) for name in (*_SIZES, "vocab_size")}
         return {"encoder": self.config.model_type, "bidirectional": self.is_bidirectional} | sizes
 
     @property
     def user_class_name(self) -> str | None:
-        """The name of the user's layer or model class that its checkpoints need, if any."""
+        """Return the name of the user's layer or model class that the model needs, if any."""
         return getattr(self.config, USER_MODEL, None)
 
     @property
@@ -125,7 +146,7 @@ class ModelAdapter(ABC):
 
     @property
     def needs_checking(self) -> bool:
-        """Whether `probe_model` must find out what it does."""
+        """Return whether `probe_model` must run the model before tilt_hf relies on it."""
         return self.has_user_layer
 
     def code_digest(self) -> str | None:
@@ -133,36 +154,45 @@ class ModelAdapter(ABC):
         return None
 
     def body(self, model: PreTrainedModel) -> nn.Module:
-        """The module whose weights a transplant carries over, but for its input embeddings."""
+        """Return the module whose weights a transfer keeps, apart from its input embeddings."""
         return model.base_model
 
     def part_to_compile(self, model: PreTrainedModel) -> nn.Module:
-        """The module that a head calls to run the layers."""
+        """Return the module to pass to `torch.compile`, which is the one that the head calls."""
         return self.body(model)
 
     @abstractmethod
     def fused_parts(self, model: PreTrainedModel) -> FusedParts:
-        """The gates and projections that share a parameter, by its name in the base model."""
+        """Return the slices of each parameter that holds several projections or gates.
+
+        An example is a single matrix for the query, key and value. The keys of the result are the
+        parameters' names in the base model.
+        """
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
-        """A copy of the config in another shape. Its other widths keep their proportion."""
+        """Return a copy of the config with the sizes in `shape`, and its other widths to scale."""
         return reshape_config(self.config, shape)
 
     def rescale(
         self, model: PreTrainedModel, matrices: float | None, embeddings: float | None
     ) -> None:
-        """Give random weights these deviations. A stock model keeps its own proportions."""
+        """Rescale a new model's matrices and embeddings to the given standard deviations.
+
+        None leaves those weights unchanged. If the config has an `initializer_range`, the matrices
+        keep their scales relative to each other.
+        """
         tables = {id(m.weight): m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-        usual = getattr(self.config, "initializer_range", None)
+        initializer_range = getattr(self.config, "initializer_range", None)
         with torch.no_grad():
             for weight in model.parameters():
-                wanted = embeddings if id(weight) in tables else matrices
-                if not wanted or weight.ndim < 2 or weight.is_meta:
+                target_std = embeddings if id(weight) in tables else matrices
+                if not target_std or weight.ndim < 2 or weight.is_meta:
                     continue
-                if weight.mean().abs() < weight.std():  # not a fixed table, such as Mamba's decays
-                    weight *= wanted / (
-                        usual if usual and id(weight) not in tables else weight.std()
-                    )
+                # This skips tables that are not random, such as Mamba's decay rates.
+                if weight.mean().abs() < weight.std():
+                    is_matrix = id(weight) not in tables
+                    current_std = (is_matrix and initializer_range) or weight.std()
+                    weight *= target_std / current_std
 
     def dropout_rates(self) -> Values:
         return {
@@ -172,7 +202,10 @@ class ModelAdapter(ABC):
         }
 
     def with_overrides(self, dropout: float | None = None, **values: Any) -> PreTrainedConfig:
-        """A copy of the config with `values`, and with every dropout at one rate."""
+        """Return a copy of the config with `values`, and with every dropout rate set to `dropout`.
+
+        If `dropout` is None, the rates are unchanged.
+        """
         config = copy.deepcopy(self.config)
         clear_training_format(config)
         config.update({} if dropout is None else dict.fromkeys(self.dropout_rates(), dropout))
@@ -180,28 +213,36 @@ class ModelAdapter(ABC):
         return config
 
     def load_body(self, tensors: dict[str, Tensor], new: PreTrainedModel) -> None:
-        """Put tensors of this config's base model into the base model of `new`."""
+        """Load `tensors`, which come from a base model with this config, into that of `new`."""
         new.base_model.load_state_dict(tensors, strict=False)
 
     def vocabulary(self, values: Values, keep_embeddings: bool, task: type[TaskHead]) -> Values:
-        """What a transplant's config takes of a tokenizer's `vocab_size` and special ids."""
+        """Return the config values that adapt the model to a new tokenizer.
+
+        `values` holds the tokenizer's `vocab_size` and special token ids.
+        """
         if not keep_embeddings:
             return values
-        rows = self.config.vocab_size  # a table may have rows to spare
+        rows = self.config.vocab_size  # The embeddings may have more rows than there are tokens.
         fits = values["vocab_size"] <= rows
-        require(fits, f"The embeddings have only {rows:,} rows, so they cannot be kept.")
+        require(
+            fits,
+            f"The model's embeddings cannot be kept, because they have only {rows:,} rows and the "
+            f"tokenizer has {values['vocab_size']:,} tokens. Use the model's own tokenizer, or "
+            "train new embeddings.",
+        )
         return values | {"vocab_size": rows}
 
     def with_ids_in_range(self, values: Values) -> Values:
-        """A vocabulary's `values`, and whatever else in the config must change with them."""
+        """Return a tokenizer's config `values`, plus the other config changes that they require."""
         return values
 
     def head_class(self, task: type[TaskHead]) -> type[PreTrainedModel] | None:
-        """None if the task has no head for this family."""
+        """Return the model class to train on `task`, or None if this kind of model has none."""
         return task.auto_class
 
     def build(self, task: type[TaskHead], **values: Any) -> PreTrainedModel:
-        """A model with the task's head and random weights. `values` override the config's."""
+        """Build a model with the task's head and random weights. `values` override the config."""
         return build_hf_model(
             task.auto_class, self.with_overrides(**{"problem_type": None} | values)
         )
@@ -209,33 +250,37 @@ class ModelAdapter(ABC):
     @property
     @abstractmethod
     def lm_class(self) -> type[PreTrainedModel]:
-        """The class with the head of its `objective`."""
+        """Return the model class with the language-modelling head for this model's objective."""
 
     def build_lm(self) -> PreTrainedModel:
-        """With random weights."""
+        """Build a language model with this config and random weights."""
         return self.lm_class(self.config)
 
     def shapes(
         self, sample: Iterable[BatchSize], longest: int, device: torch.device, is_compiled: bool
     ) -> BatchShapes | None:
-        """To pad its training batches to, or None where that would gain nothing."""
+        """Return fixed shapes to pad training batches to, or None if that would not be faster."""
         return None
 
     def _cost(self, *, reads_padding: bool) -> StepCost:
-        """As if it were a Transformer, whose layer has 12 × width² weights."""
-        width, layers = self.config.hidden_size, self.config.num_hidden_layers
+        """Estimate a step's cost as for a Transformer, whose layers have 12 × width² weights."""
+        width = self.config.hidden_size
+        layers = self.config.num_hidden_layers
         return StepCost(
             1 / (6 * width), self.config.vocab_size / (12 * width * layers), reads_padding
         )
 
     def head_inputs(self, batch: ModelInputs, shape: PaddedShape | None = None) -> ModelInputs:
-        """The batch with what a head would otherwise wait to read back from the device."""
+        """Turn a batch into the arguments of `forward` for a model with a task's head.
+
+        By default it adds a CPU copy of the batch, so that the head need not wait for the GPU.
+        """
         return batch | {"host_copy": HostCopy(batch, shape)}
 
     def lm_inputs(
         self, model: PreTrainedModel, batch: ModelInputs, shape: PaddedShape | None = None
     ) -> ModelInputs:
-        """The same for `lm_loss`."""
+        """Turn a language-modelling batch into the `inputs` that `lm_loss` takes."""
         return self.head_inputs(batch, shape)
 
     def lm_loss(
@@ -245,35 +290,37 @@ class ModelAdapter(ABC):
         inputs: ModelInputs,
         count: Tensor | int,
     ) -> Tensor:
-        """The summed loss over `count`, the targets of the whole update.
+        """Return a batch's summed loss divided by `count`, the targets in the whole optimizer step.
 
-        `forward` is `model`, as wrapped for mixed precision or for several processes.
+        `forward` is `model` after it has been wrapped for mixed precision or distributed training.
         """
         return forward(**inputs, num_items_in_batch=count).loss
 
-    def logits_at(self, model: PreTrainedModel, inputs: ModelInputs, places: Tensor) -> Tensor:
-        """The logits at `places` of the flattened batch, as [places, vocabulary]."""
+    def logits_at(self, model: PreTrainedModel, inputs: ModelInputs, indices: Tensor) -> Tensor:
+        """Return the logits at the given indices of the flattened batch: [indices, vocabulary]."""
         states = model.base_model(**inputs).last_hidden_state
-        return model.get_output_embeddings()(states.flatten(0, 1)[places])
+        return model.get_output_embeddings()(states.flatten(0, 1)[indices])
 
     def log_probabilities(
-        self, model: PreTrainedModel, inputs: ModelInputs, places: Tensor, words: Tensor
+        self, model: PreTrainedModel, inputs: ModelInputs, indices: Tensor, words: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Score `words` as predictions at `places` of the flattened batch.
+        """Score each of `words` with the logits at the matching index of the flattened batch.
 
-        Returns each word's log-probability in float64, and whether it is the likeliest word. Both
-        are on the CPU, since some devices have no float64.
+        Returns:
+            Each word's log-probability in float64, and whether it is the most likely word. Both are
+                on the CPU, because some devices have no float64.
         """
-        distinct, which = (part.to(model.device) for part in places.unique(return_inverse=True))
+        distinct, inverse = (part.to(model.device) for part in indices.unique(return_inverse=True))
         logits = self.logits_at(model, inputs, distinct)
-        chosen, peaks = logits[which, words.to(model.device)], logits.amax(1)
-        is_likeliest = logits.argmax(1)[which] == words.to(model.device)  # one word wins a tie
+        chosen = logits[inverse, words.to(model.device)]
+        peaks = logits.amax(1)
+        is_likeliest = logits.argmax(1)[inverse] == words.to(model.device)  # one word wins a tie
         totals = logits.sub_(peaks[:, None]).exp_().sum(1).cpu().double().log() + peaks.cpu()
-        return chosen.cpu() - totals[which.cpu()], is_likeliest.cpu()
+        return chosen.cpu() - totals[inverse.cpu()], is_likeliest.cpu()
 
     @torch.no_grad()
     def score_tokens(self, model: PreTrainedModel, batch: ModelInputs) -> tuple[Tensor, Tensor]:
-        """Return each label's loss and whether it was the likeliest word, at the label's position.
+        """Return each label's loss, and whether the model ranked it first, as [batch, length].
 
         The batch and both results are on the CPU.
         """
@@ -281,14 +328,15 @@ class ModelAdapter(ABC):
         is_target = labels != IGNORE
         if not self.is_bidirectional:
             is_target[:, 0] = False
-        losses, hits = torch.zeros(labels.shape, dtype=torch.float64), torch.zeros_like(is_target)
+        losses = torch.zeros(labels.shape, dtype=torch.float64)
+        hits = torch.zeros_like(is_target)
         if is_target.any():
-            places = is_target.flatten().nonzero()[:, 0] - int(not self.is_bidirectional)
+            indices = is_target.flatten().nonzero()[:, 0] - int(not self.is_bidirectional)
             inputs = {
                 name: batch[name].to(model.device) for name in ("input_ids", "attention_mask")
             }
             scores, hits[is_target] = self.log_probabilities(
-                model, inputs, places, labels[is_target]
+                model, inputs, indices, labels[is_target]
             )
             losses[is_target] = -scores
         return losses, hits
@@ -299,18 +347,21 @@ _BY_MODEL_TYPE: dict[str | None, type[ModelAdapter]] = {}
 
 def adapter_for(config: PreTrainedConfig, capabilities: Capabilities | None = None) -> ModelAdapter:
     """Return the adapter for the models of `config`."""
-    kind = USER_MODEL if hasattr(config, USER_MODEL) else config.model_type
-    return _BY_MODEL_TYPE.get(kind, _BY_MODEL_TYPE[None])(config, capabilities)
+    model_type = USER_MODEL if hasattr(config, USER_MODEL) else config.model_type
+    return _BY_MODEL_TYPE.get(model_type, _BY_MODEL_TYPE[None])(config, capabilities)
 
 
 def language_model_of(config: PreTrainedConfig) -> PreTrainedConfig:
-    """Return the text part of a multimodal config if that is a model of its own, else `config`."""
+    """Return a multimodal config's text config if that is a causal model, or else `config`."""
     text = text_config_of(config)
     return text if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING else config
 
 
 def text_config_of(config: PreTrainedConfig) -> PreTrainedConfig | None:
-    """The config itself, that of its one language model, or None if it has several."""
+    """Return the config of a model's text part, or None if it has several.
+
+    For a text-only model, that is `config` itself.
+    """
     try:
         return config.get_text_config()
     except ValueError:
@@ -318,25 +369,29 @@ def text_config_of(config: PreTrainedConfig) -> PreTrainedConfig | None:
 
 
 def is_distributed() -> bool:
-    """Whether this is one of several processes that have joined up."""
+    """Return whether this process belongs to an initialised `torch.distributed` group."""
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def fix_base_model_prefix(model: PreTrainedModel) -> PreTrainedModel:
-    """Llama 4's language model gives its body a wrong name, and so passes for its own body."""
+    """Correct a model's `base_model_prefix` if it names no submodule, and return the model.
+
+    Llama 4's language model has this fault, so its `base_model` would be the whole model.
+    """
     if model.base_model is model and isinstance(getattr(model, "model", None), PreTrainedModel):
         model.base_model_prefix = "model"
     return model
 
 
 def build_hf_model(auto: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
-    """With random weights, in fp32."""
+    """Build a `transformers` model from a config, with random fp32 weights."""
     try:
         model = auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
     except Exception as error:  # an architecture may fail in any way on a config that it dislikes
         if is_out_of_memory(error):
             raise
         raise TiltError(
-            f"Cannot build this {config.model_type} model: {one_line_message(error)}"
+            f"Cannot build this {config.model_type} model from its config: "
+            f"{one_line_message(error)}"
         ) from error
     return fix_base_model_prefix(model)

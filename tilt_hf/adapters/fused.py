@@ -1,4 +1,4 @@
-"""Parameters that hold several projections side by side, such as query, key and value."""
+"""This module finds the parameters that fuse several projections, such as query, key and value."""
 
 from collections import defaultdict
 from contextlib import ExitStack
@@ -16,11 +16,15 @@ _REARRANGING = {
     *("split", "split_with_sizes", "chunk", "unbind", "narrow", "__getitem__"),
 }
 _SHAPE_PRESERVING = {"contiguous", "to", "float", "type_as", "clamp"}
-FusedParts = dict[str, list[tuple[Any, ...]]]  # by parameter, the index of each of its projections
+# This maps a parameter's name to one index expression for each of the projections in it.
+FusedParts = dict[str, list[tuple[Any, ...]]]
 
 
 def equal_parts(base: nn.Module, counts: dict[str, int]) -> FusedParts:
-    """`counts` says how many projections follow each other in a parameter with that in its name."""
+    """Return the slices of parameters that consist of equal-sized projections, one after another.
+
+    `counts` maps a substring of a parameter's name to the number of projections in that parameter.
+    """
     return {
         name: [(rows,) for rows in torch.arange(len(parameter)).chunk(count)]
         for name, parameter in base.named_parameters()
@@ -30,7 +34,7 @@ def equal_parts(base: nn.Module, counts: dict[str, int]) -> FusedParts:
 
 
 def torch_module_parts(base: nn.Module) -> FusedParts:
-    """Return the gates of torch's recurrent modules, and the projections of its attention."""
+    """Return the slices of each gate in torch's RNNs, and each projection in its attention."""
     parts: FusedParts = {}
     for prefix, module in base.named_modules():
         counts = {}
@@ -47,13 +51,14 @@ def torch_module_parts(base: nn.Module) -> FusedParts:
 
 
 def traced_parts(base: PreTrainedModel) -> FusedParts:
-    """Of the linear layers whose output the model cuts up before it computes anything with it.
+    """Return the slices of each linear layer whose output the model splits before using it.
 
-    Each architecture lays its projections out in its own way: GPT-2 one after another, and GPT-NeoX
-    head by head. So this runs the model once, and watches.
+    Each architecture orders its fused projections differently: GPT-2 stores them one after another,
+    and GPT-NeoX head by head. So this runs the model once, and records how each output is split.
     """
     layers = {n: m for n, m in base.named_modules() if isinstance(m, nn.Linear | Conv1D)}
-    tracer, modes = _Tracer(), {module: module.training for module in base.modules()}
+    tracer = _Tracer()
+    modes = {module: module.training for module in base.modules()}
     ids = torch.arange(4, device=base.device)[None] % base.config.vocab_size
     with ExitStack() as hooks, torch.no_grad(), torch.random.fork_rng(devices=[]):
         for name, layer in layers.items():
@@ -64,20 +69,25 @@ def traced_parts(base: PreTrainedModel) -> FusedParts:
         finally:
             for module, was_training in modes.items():
                 module.training = was_training
-    found: FusedParts = {}
+    fused: FusedParts = {}
     for name, parts in tracer.parts().items():
         is_transposed = isinstance(layers[name], Conv1D)
-        found[f"{name}.weight"] = [(..., part) if is_transposed else (part,) for part in parts]
-        found[f"{name}.bias"] = [(part,) for part in parts]
-    return found
+        fused[f"{name}.weight"] = [(..., part) if is_transposed else (part,) for part in parts]
+        fused[f"{name}.bias"] = [(part,) for part in parts]
+    return fused
 
 
 class _Tracer(TorchFunctionMode):
-    """Gives each output a twin that holds its features' numbers, and rearranges the two alike."""
+    """A torch function mode that records how the output of each linear layer is split.
+
+    Each output gets a twin tensor that holds the index of each feature. Every reshape or slice of
+    the output is also applied to the twin, which shows which features each piece contains.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.followed: dict[int, tuple[str, Tensor, Tensor]] = {}  # its layer, itself, its twin
+        # This maps a tensor's id to the name of its layer, the tensor itself and its twin.
+        self.followed: dict[int, tuple[str, Tensor, Tensor]] = {}
         self.widths: dict[str, int] = {}
         self.cuts: dict[str, list[Tensor]] = defaultdict(list)
         self.used_whole: set[str] = set()
@@ -89,7 +99,8 @@ class _Tracer(TorchFunctionMode):
             self.followed[id(output)] = layer, output, twin
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        result = func(*args, **kwargs or {})
+        name = getattr(func, "__name__", "")
         results = result if isinstance(result, tuple | list) else [result]
         if not (results and isinstance(results[0], Tensor)):
             return result
@@ -99,25 +110,29 @@ class _Tracer(TorchFunctionMode):
             if name in _REARRANGING:
                 twin = func(twin.contiguous().to(args[0].device), *args[1:], **kwargs or {})
             twins = twin if isinstance(twin, tuple | list) else [twin]
-            for made, own in zip(results, twins, strict=True):
-                if len(features := own.cpu().unique()) < self.widths[layer]:
+            for piece, piece_twin in zip(results, twins, strict=True):
+                if len(features := piece_twin.cpu().unique()) < self.widths[layer]:
                     self.cuts[layer].append(features)
                 else:
-                    self.followed[id(made)] = layer, made, own
+                    self.followed[id(piece)] = layer, piece, piece_twin
         else:
             self.used_whole |= {self.followed[id(a)][0] for a in args if id(a) in self.followed}
         return result
 
     def parts(self) -> dict[str, list[Tensor]]:
-        """Features are of one part if every cut takes all of them or none."""
-        found = {}
+        """Return the feature indices of each projection, for each layer whose output was split.
+
+        Two features belong to the same projection if no split ever separated them.
+        """
+        parts = {}
         for layer, cuts in self.cuts.items():
-            if layer not in self.used_whole:  # a rotary embedding cuts up a query that it also uses
+            # A rotary embedding splits a query that it also uses whole. That is one projection.
+            if layer not in self.used_whole:
                 features = torch.arange(self.widths[layer])
                 taken = torch.stack([torch.isin(features, cut) for cut in cuts], 1)
-                kinds = taken.unique(dim=0, return_inverse=True)[1]
-                found[layer] = sorted((features[kinds == k] for k in kinds.unique()), key=min)
-        return found
+                part_ids = taken.unique(dim=0, return_inverse=True)[1]
+                parts[layer] = sorted((features[part_ids == k] for k in part_ids.unique()), key=min)
+        return parts
 
 
 def holds_experts(module: nn.Module) -> bool:
@@ -125,16 +140,16 @@ def holds_experts(module: nn.Module) -> bool:
 
 
 def stacked_experts(base: nn.Module) -> FusedParts:
-    """Of the parameters that hold a projection, or two, for every expert."""
-    found: FusedParts = {}
+    """Return the slices of the parameters that stack the projections of a mixture of experts."""
+    fused: FusedParts = {}
     for prefix, module in base.named_modules():
         if holds_experts(module):
-            own = dict(module.named_parameters(recurse=False))
-            for name, parameter in own.items():
+            parameters = dict(module.named_parameters(recurse=False))
+            for name, parameter in parameters.items():
                 halves = _gate_and_up(module, parameter) if "gate_up" in name else [()]
                 experts = range(len(parameter)) if parameter.ndim > 1 else ()
-                found[f"{prefix}.{name}"] = [(e, *half) for e in experts for half in halves]
-    return {name: indices for name, indices in found.items() if indices}
+                fused[f"{prefix}.{name}"] = [(e, *half) for e in experts for half in halves]
+    return {name: indices for name, indices in fused.items() if indices}
 
 
 def _gate_and_up(experts: nn.Module, parameter: Tensor) -> list[tuple[Any, ...]]:

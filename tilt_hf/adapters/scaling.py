@@ -1,4 +1,4 @@
-"""Smaller decoders of the same family, whose heads are the same size."""
+"""This module derives smaller configs of a decoder's architecture, with the same head size."""
 
 from transformers import PreTrainedConfig
 
@@ -8,7 +8,7 @@ from tilt_hf.adapters.training_format import KEY
 from tilt_hf.config.presets import TUNED_WIDTH, Values
 
 _FEED_FORWARD = ("intermediate_size", "n_inner", "ffn_dim")
-_POSITIONS = 512  # more than a lesson's row has
+_POSITIONS = 512  # This is longer than any row in the short training behind a warm start.
 _NOT_THE_BODY = ("vocab_size", "architectures", "dtype", "transformers_version", "use_cache", KEY)
 
 
@@ -21,6 +21,7 @@ def head_size(config: PreTrainedConfig) -> int:
 
 
 def body_values(config: PreTrainedConfig) -> Values:
+    """Return a config's values, without those that describe only its vocabulary or its files."""
     return {
         name: value
         for name, value in config.to_dict().items()
@@ -31,35 +32,45 @@ def body_values(config: PreTrainedConfig) -> Values:
 def scale_config(
     config: PreTrainedConfig, width: int, layers: int, heads: int | None = None
 ) -> PreTrainedConfig:
-    """About `width` wide, with its first `layers` and queries grouped as far as they can be."""
-    size, values = head_size(config), config.to_dict()
+    """Return a config that is about `width` wide and has only the first `layers` layers.
+
+    The attention heads keep their size. As many query heads as possible share each key-value head,
+    up to the number in the original config.
+    """
+    size = head_size(config)
+    values = config.to_dict()
     heads = heads or max(1, round(width / size))
     width = width if values.get("head_dim") and width % heads == 0 else heads * size
     group = config.num_attention_heads // key_value_heads(config)
     group = max(n for n in range(1, group + 1) if heads % n == 0)
     shape = {"hidden_size": width, "num_attention_heads": 1, "num_hidden_layers": layers}
-    own: Values = {"num_key_value_heads": heads // group, "head_dim": values.get("head_dim")}
-    own |= {name: value[:layers] for name, value in values.items() if _by_layer(config, value)}
-    own = {name: value for name, value in own.items() if name in values}
-    own[config.attribute_map.get("num_attention_heads", "num_attention_heads")] = heads
-    return type(config).from_dict(reshape_config(config, shape).to_dict() | own)
+    overrides: Values = {"num_key_value_heads": heads // group, "head_dim": values.get("head_dim")}
+    overrides |= {
+        name: value[:layers] for name, value in values.items() if _is_per_layer_list(config, value)
+    }
+    overrides = {name: value for name, value in overrides.items() if name in values}
+    overrides[config.attribute_map.get("num_attention_heads", "num_attention_heads")] = heads
+    return type(config).from_dict(reshape_config(config, shape).to_dict() | overrides)
 
 
-def _by_layer(config: PreTrainedConfig, value: object) -> bool:
+def _is_per_layer_list(config: PreTrainedConfig, value: object) -> bool:
     return isinstance(value, list) and 2 < len(value) == config.num_hidden_layers
 
 
 def smallest_decoder(adapter: ModelAdapter) -> PreTrainedConfig:
-    """The decoder that takes the lessons. Models that differ only in size have the same one."""
+    """Return the config of the small decoder that a warm start trains in place of this model.
+
+    Models that differ only in size get the same small decoder.
+    """
     config = adapter.with_overrides(0.0)
     width = min(TUNED_WIDTH, config.hidden_size, config.num_attention_heads * head_size(config))
     values = scale_config(config, width, min(2, config.num_hidden_layers)).to_dict()
     width = values[config.attribute_map.get("hidden_size", "hidden_size")]
-    usual: Values = {"initializer_range": 0.02, "max_window_layers": 2}
+    defaults: Values = {"initializer_range": 0.02, "max_window_layers": 2}
     for name in _FEED_FORWARD:
-        usual[name] = min(2 * width, getattr(config, name, None) or 2 * width)
+        defaults[name] = min(2 * width, getattr(config, name, None) or 2 * width)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "default":
-        usual["max_position_embeddings"] = min(_POSITIONS, config.max_position_embeddings)
-    values |= {name: value for name, value in usual.items() if name in values}
+        defaults["max_position_embeddings"] = min(_POSITIONS, config.max_position_embeddings)
+    values |= {name: value for name, value in defaults.items() if name in values}
     return type(config).from_dict(values | {"tie_word_embeddings": True})

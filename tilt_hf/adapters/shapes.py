@@ -1,7 +1,7 @@
-"""The few shapes that a run's training batches are padded to.
+"""This module chooses the few fixed shapes that a run's training batches are padded to.
 
-cuDNN plans its kernels for each new shape, and a CUDA graph is recorded for each. The shapes are
-chosen from a sample of the run's batches, so a resumed run has the same ones.
+Every new shape is expensive, because cuDNN plans its kernels and a CUDA graph is recorded for each.
+The shapes are chosen from a sample of the run's batches, so a resumed run gets the same ones.
 """
 
 import math
@@ -17,15 +17,22 @@ from tilt_hf.models.packing import PaddedShape, share_rows
 from tilt_hf.tokens import IGNORE, Ints
 
 MAX_SHAPES = 8
-_RESERVE = 1.5  # the last shape is so much larger than any sampled batch
-_RARE_LENGTH = 4  # and so much longer, where only attention pays for that
-_ROW_SHARES = (1, 0.8, 0.65, 0.5)  # to try, of the rows that a batch fills at its longest length
-_CORNERS = 64  # batches, of which each pair gives a shape to try
+# A reserve shape is this many times as large as the largest sampled batch.
+_RESERVE = 1.5
+# It is this many times as long, if the extra length costs time only in attention.
+_RARE_LENGTH = 4
+# When sentences share rows, these fractions of a batch's tokens / longest length are tried as the
+# number of rows.
+_ROW_SHARES = (1, 0.8, 0.65, 0.5)
+# This many batches are picked, and the smallest shape that holds each pair of them is a candidate.
+_CORNERS = 64
 
 
 class BatchSize(NamedTuple):
-    lengths: Ints  # of its examples, with their special tokens
-    targets: int  # that reach a language model's output layer
+    """The lengths of one batch's examples, and its number of language-modelling targets."""
+
+    lengths: Ints  # These include the special tokens.
+    targets: int
 
     @classmethod
     def of(cls, batch: Batch, is_lm: bool = True) -> "BatchSize":
@@ -35,11 +42,14 @@ class BatchSize(NamedTuple):
 
 @dataclass(frozen=True)
 class StepCost:
-    """The arithmetic of a step, in units of one token's pass through the dense layers."""
+    """An estimate of a training step's arithmetic, as a function of the batch's padded shape.
 
-    pair: float  # of a query and a key
-    target: float
-    reads_padding: bool  # whether the dense layers run on the whole rectangle
+    The unit is the cost of passing one token through the linear layers.
+    """
+
+    pair: float  # the cost of one query attending to one key
+    target: float  # the cost of the output layer for one target
+    reads_padding: bool  # whether the linear layers also run on the padding
 
     def __call__(self, shapes: Ints) -> NDArray[np.float64]:
         rows, length, tokens, targets = shapes.T
@@ -47,17 +57,20 @@ class StepCost:
         return dense + self.pair * rows * length**2 + self.target * targets
 
 
-def _need(size: BatchSize, shared_rows: int | None) -> PaddedShape:
-    rows, length = len(size.lengths), int(size.lengths.max())
+def _required_shape(size: BatchSize, shared_rows: int | None) -> PaddedShape:
+    rows = len(size.lengths)
+    length = int(size.lengths.max())
     if shared_rows:
-        rows, length = shared_rows, share_rows(sorted(size.lengths.tolist())[::-1], shared_rows)[1]
+        rows = shared_rows
+        length = share_rows(sorted(size.lengths.tolist())[::-1], shared_rows)[1]
     return PaddedShape(rows, length, int(size.lengths.sum()), size.targets)
 
 
 class BatchShapes:
-    """At most `MAX_SHAPES`, which pad the `sample` as little as we can find.
+    """A set of at most `MAX_SHAPES` padded shapes, chosen to pad the sampled batches little.
 
-    No example has more than `longest` tokens, and no shape is longer unless sentences share rows.
+    `longest` is the maximum number of tokens in an example. No shape is longer than that, unless
+    several sentences share a row.
     """
 
     def __init__(
@@ -74,9 +87,12 @@ class BatchShapes:
             full = np.median([size.lengths.sum() / size.lengths.max() for size in sample])
             fewest = min(len(size.lengths) for size in sample)
             options += sorted({n for s in _ROW_SHARES if (n := math.ceil(s * full)) < fewest})
-        tried = {rows: np.array([_need(size, rows) for size in sample]) for rows in options}
-        self.rows = min(options, key=lambda rows: cost(tried[rows]).sum())  # if they are shared
-        needs = tried[self.rows]
+        needs_by_rows = {
+            rows: np.array([_required_shape(size, rows) for size in sample]) for rows in options
+        }
+        # This is the number of rows that the sentences share, or None for one row for each.
+        self.rows = min(options, key=lambda rows: cost(needs_by_rows[rows]).sum())
+        needs = needs_by_rows[self.rows]
         if np.ptp(needs[:, 0]):
             # A curriculum trades rows for length, so one shape for all its batches would be huge.
             chosen = self._choose(needs, MAX_SHAPES)
@@ -86,33 +102,38 @@ class BatchShapes:
             chosen = np.vstack([self._choose(needs, MAX_SHAPES - len(last)), last])
         chosen = np.unique(chosen, axis=0)
         self.all = [PaddedShape(*row) for row in chosen[np.argsort(cost(chosen))].tolist()]
-        padded = np.array([self._holding(PaddedShape(*need)) for need in needs])
-        self.waste = float(1 - cost(needs).sum() / cost(padded).sum())  # of the sample's arithmetic
+        padded = np.array([self._cheapest_fitting(PaddedShape(*need)) for need in needs])
+        # This is the share of the sample's arithmetic that is spent on padding.
+        self.waste = float(1 - cost(needs).sum() / cost(padded).sum())
 
     def _reserve(self, largest: Ints, longest: int) -> list[int]:
-        """For a batch that is larger than any in the sample."""
+        """Return a reserve shape, for a batch that is larger than any in the sample."""
         rows, length, tokens, targets = (largest * [1, _RESERVE, _RESERVE, _RESERVE]).astype(int)
         rare = min(longest, length if self.cost.reads_padding else _RARE_LENGTH * largest[1])
         length = max(rare, length if self.rows else largest[1])
         return [rows, length, *np.minimum([tokens, targets], rows * length)]
 
     def _choose(self, needs: Ints, count: int) -> Ints:
-        """Each shape in turn is replaced by the one that saves most beside the others."""
+        """Return `count` shapes that hold the sampled batches cheaply.
+
+        Each shape in turn is replaced by the candidate that gives the lowest total cost together
+        with the other shapes.
+        """
         corners = np.unique(needs, axis=0)
         corners = corners[np.linspace(0, len(corners) - 1, _CORNERS).astype(int)]
-        tried = np.unique(np.maximum(corners[:, None], corners).reshape(-1, 4), axis=0)
-        most = self.cost(needs.max(0))
-        fits = (needs <= tried[:, None]).all(2)
-        costs = np.where(fits, self.cost(tried)[:, None], most)  # [tried, batches]
+        candidates = np.unique(np.maximum(corners[:, None], corners).reshape(-1, 4), axis=0)
+        max_cost = self.cost(needs.max(0))
+        fits = (needs <= candidates[:, None]).all(2)
+        costs = np.where(fits, self.cost(candidates)[:, None], max_cost)  # [candidates, batches]
         chosen = np.full(count, costs.sum(1).argmin())
         for slot in 3 * list(range(len(chosen))):
             others = costs[np.delete(chosen, slot)].min(0)
             chosen[slot] = np.minimum(costs, others).sum(1).argmin()
-        return tried[chosen]
+        return candidates[chosen]
 
     def of(self, size: BatchSize) -> PaddedShape:
-        """The cheapest that holds this batch. One that is too large for all keeps its own."""
-        return self._holding(_need(size, self.rows))
+        """Return the cheapest shape that holds a batch, or the batch's own shape if none does."""
+        return self._cheapest_fitting(_required_shape(size, self.rows))
 
-    def _holding(self, need: PaddedShape) -> PaddedShape:
+    def _cheapest_fitting(self, need: PaddedShape) -> PaddedShape:
         return next((shape for shape in self.all if np.less_equal(need, shape).all()), need)

@@ -1,4 +1,7 @@
-"""The adapters of the models in `tilt_hf.models`, which compute their own loss."""
+"""This module defines the adapters for tilt_hf's own encoders and for ELMo.
+
+These models compute their own loss.
+"""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -27,11 +30,12 @@ from tilt_hf.models.packing import PaddedShape
 from tilt_hf.models.transformer import SHORT_SENTENCE_LENGTH
 from tilt_hf.user_code.failures import running_user_code
 
-_MOST_WASTE = 0.1
+# Without compilation, a CPU uses fixed shapes only if at most this share of the work is padding.
+_MAX_WASTE = 0.1
 
 
 class TiltAdapter(ModelAdapter, model_type="tilt"):
-    """The encoders of `ENCODERS`."""
+    """The adapter for tilt_hf's own encoders: the Transformer, LSTM, Mamba or a user's layer."""
 
     bare_class = TiltModel
     has_own_tokenizer = False
@@ -68,7 +72,10 @@ class TiltAdapter(ModelAdapter, model_type="tilt"):
         return traced | torch_module_parts(base) | equal_parts(base, {"query_key_value": 3})
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
-        """A control of a checkpoint keeps its shape. The models random and scratch take any."""
+        """Return the config unchanged, because a control has the same sizes as its checkpoint.
+
+        To choose other sizes, a user passes `random` or `scratch` as the model.
+        """
         return self.config
 
     def head_class(self, task: type[TaskHead]) -> type[PreTrainedModel] | None:
@@ -93,28 +100,30 @@ class TiltAdapter(ModelAdapter, model_type="tilt"):
     def _building(self) -> AbstractContextManager[None]:
         if not self.has_user_layer:
             return nullcontext()
-        name, width = self.config.encoder.partition("@")[0], self.config.hidden_size
+        name = self.config.encoder.partition("@")[0]
+        width = self.config.hidden_size
         return running_user_code(f"Building the layer {name} with a width of {width} fails")
 
     def shapes(
         self, sample: Iterable[BatchSize], longest: int, device: torch.device, is_compiled: bool
     ) -> BatchShapes | None:
-        """Sharing rows saves a CPU arithmetic. It would cost a GPU its fastest attention kernel.
+        """Return the fixed shapes to pad training batches to, or None if that would not be faster.
 
-        Unless it compiles, a CPU gains only on short sentences under oneDNN. There it pads only
-        without dropout, whose masks would change with the shape.
+        Sentences share rows only on a CPU, where that saves arithmetic. On a GPU it would rule out
+        the fastest attention kernel.
+
+        Without compilation, a CPU gains only on short sentences under oneDNN. It then pads only if
+        there is no dropout, because the dropout masks would change with the shape.
         """
-        can_share, is_cpu = (
-            get_encoder_spec(self.config.encoder).can_share_rows,
-            device.type == "cpu",
-        )
+        can_share = get_encoder_spec(self.config.encoder).can_share_rows
+        is_cpu = device.type == "cpu"
         is_optional = is_cpu and not is_compiled
-        gains = can_share and longest <= SHORT_SENTENCE_LENGTH and prefers_onednn()
-        if is_optional and (self.config.dropout or not gains):
+        is_faster = can_share and longest <= SHORT_SENTENCE_LENGTH and prefers_onednn()
+        if is_optional and (self.config.dropout or not is_faster):
             return None
         cost = self._cost(reads_padding=not can_share)
         shapes = BatchShapes(list(sample), cost, longest, shares_rows=can_share and is_cpu)
-        return None if is_optional and shapes.waste > _MOST_WASTE else shapes
+        return None if is_optional and shapes.waste > _MAX_WASTE else shapes
 
     def lm_inputs(
         self, model: PreTrainedModel, batch: ModelInputs, shape: PaddedShape | None = None
@@ -122,19 +131,25 @@ class TiltAdapter(ModelAdapter, model_type="tilt"):
         return batch | {"targets": model.targets(batch["attention_mask"], batch["labels"], shape)}
 
     def log_probabilities(
-        self, model: PreTrainedModel, inputs: ModelInputs, places: Tensor, words: Tensor
+        self, model: PreTrainedModel, inputs: ModelInputs, indices: Tensor, words: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """A plain output layer is applied in chunks, so that its logits are never held."""
+        """Score words as the base class does, but in chunks if the output layer is a plain one.
+
+        All the logits are then never in memory at once.
+        """
         head = model.get_output_embeddings()
         if type(head) is not nn.Linear:
-            return super().log_probabilities(model, inputs, places, words)
+            return super().log_probabilities(model, inputs, indices, words)
         states = model.base_model(**inputs).last_hidden_state.flatten(0, 1)
-        places, words = places.to(model.device), words.to(model.device)
-        losses, is_likeliest = token_losses(states[places], head.weight, head.bias, words)
+        indices = indices.to(model.device)
+        words = words.to(model.device)
+        losses, is_likeliest = token_losses(states[indices], head.weight, head.bias, words)
         return -losses.cpu().double(), is_likeliest.cpu()
 
 
 class ElmoAdapter(ModelAdapter, model_type="tilt_elmo"):
+    """The adapter for ELMo models."""
+
     can_truncate = can_shard = can_compile = False
     objective = "bilm"
     lm_class = ElmoForBidirectionalLM
@@ -143,15 +158,18 @@ class ElmoAdapter(ModelAdapter, model_type="tilt_elmo"):
         return equal_parts(model.base_model, {"from_input": 4, "from_state": 4, "highways": 2})
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
-        """Its convolutions follow its width."""
+        """Return a resized config, in which the character convolutions scale with `hidden_size`."""
         changes: Values = {"filters": None} if "hidden_size" in shape else {}
         return super().reshape(shape | changes)
 
     def vocabulary(self, values: Values, keep_embeddings: bool, task: type[TaskHead]) -> Values:
-        """It reads bytes. Its `vocab_size` counts the words that it predicts."""
+        """Return no changes, because ELMo reads bytes and so does not depend on a vocabulary.
+
+        Its `vocab_size` counts only the words that it predicts.
+        """
         return {}
 
     def score_tokens(self, model: PreTrainedModel, batch: ModelInputs) -> tuple[Tensor, Tensor]:
-        """A word's loss is the mean over the two directions, which the model works out itself."""
+        """Return each word's loss, averaged over both directions, and whether both predicted it."""
         losses, hits = model.score_tokens(**{n: t.to(model.device) for n, t in batch.items()})
         return losses.cpu().double(), hits.cpu()

@@ -1,4 +1,4 @@
-"""How a language model was given its text. It is kept in the config, and so with the weights."""
+"""This module records in a model's config how its training text was laid out and tokenized."""
 
 from dataclasses import asdict, dataclass, fields
 
@@ -9,9 +9,18 @@ KEY = "trained_on"
 
 @dataclass(frozen=True)
 class TrainingFormat:
-    context: int | None = None  # the tokens of a row, if it was trained on rows
-    ends: bool = False  # whether it was trained on sentences, and to predict their ends
-    tokenization: str | None = None  # that cut its text into sentences and words
+    """The form in which a language model saw its training text. It is saved in the config.
+
+    Attributes:
+        context: The number of tokens in a row, if the text was packed into fixed-length rows.
+        ends: Whether the model was trained on separate sentences, and to predict where they end.
+        tokenization: The setting that split the text into sentences and words.
+        language: The code of the natural language whose tokenization rules were used, such as `en`.
+    """
+
+    context: int | None = None
+    ends: bool = False
+    tokenization: str | None = None
     language: str | None = None
 
     @classmethod
@@ -24,5 +33,5 @@ class TrainingFormat:
 
 
 def clear_training_format(config: PreTrainedConfig) -> None:
-    """For a config that another model is built from."""
+    """Remove the record of the training format from a config, before it builds a new model."""
     vars(config).pop(KEY, None)

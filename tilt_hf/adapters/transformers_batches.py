@@ -1,4 +1,4 @@
-"""Three ways to lay out a padded batch for a Hub architecture, which computes on every cell."""
+"""These functions lay out a batch for a `transformers` architecture, which computes on padding."""
 
 import torch
 from torch.nn.functional import pad
@@ -8,20 +8,23 @@ from tilt_hf.models.packing import IGNORE, Packing, PaddedShape, length_groups
 
 
 def pad_to_shape(batch: Batch, shape: PaddedShape, pad_id: int) -> Batch:
-    """A row for each example. A spare row is a copy of the first, with no target."""
+    """Pad a batch to a fixed number of rows and length, with one example in each row.
+
+    Each extra row is a copy of the first row, and has no targets.
+    """
     rows, length = batch["input_ids"].shape
     tables = {}
     for name, value in {"input_ids": pad_id, "attention_mask": 0}.items():
         table = pad(batch[name], (0, shape.length - length), value=value)
         tables[name] = torch.cat([table, table[:1].expand(shape.rows - rows, -1)])
     if batch["labels"].ndim == 2:
-        spare = 0, shape.length - length, 0, shape.rows - rows
-        tables["labels"] = pad(batch["labels"], spare, value=IGNORE)
+        padding = 0, shape.length - length, 0, shape.rows - rows
+        tables["labels"] = pad(batch["labels"], padding, value=IGNORE)
     return batch | tables
 
 
 def pack_into_rows(batch: Batch, shape: PaddedShape) -> Batch:
-    """Several sentences in a row, and no mask.
+    """Pack several sentences into each row, with `position_ids` instead of an attention mask.
 
     `transformers` starts a new sequence wherever the position does not go up by one.
     """
@@ -35,7 +38,7 @@ def pack_into_rows(batch: Batch, shape: PaddedShape) -> Batch:
 
 
 def split_by_length(batch: Batch) -> list[Batch]:
-    """A few groups of rows of similar length, each cut to its longest."""
+    """Split a batch into a few batches of similar length, each trimmed to its longest row."""
     mask = batch["attention_mask"]
     ends = (mask * torch.arange(1, mask.shape[1] + 1)).amax(1).clamp(min=1)
     lengths, rows = ends.sort(descending=True, stable=True)

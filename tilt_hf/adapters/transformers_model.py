@@ -1,4 +1,4 @@
-"""The adapter of any architecture that `transformers` knows. Its loss comes from its logits."""
+"""This module defines the adapter for any architecture that `transformers` can build."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -41,27 +41,36 @@ _MAPPINGS = (
     "MODEL_FOR_MASKED_LM_MAPPING",
     "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
 )
-_SHARED = {"hidden_size", "num_attention_heads", "intermediate_size"}  # by all layers
+# tilt_hf needs these sizes to be the same in every layer.
+_UNIFORM_SIZES = {"hidden_size", "num_attention_heads", "intermediate_size"}
 
 
 class TransformersAdapter(ModelAdapter, model_type=None):
+    """The adapter for any architecture of `transformers`, such as GPT-2 or BERT.
+
+    It computes the language-modelling loss itself, unless the model's loss has auxiliary terms.
+    """
+
     scored_tokens = 2048
     holds_logits = True
     needs_checking = can_take_lora = fuses_attention = True
-    _built: tuple[str, PreTrainedModel] | None = None
+    _cached_meta_model: tuple[str, PreTrainedModel] | None = None
 
     @property
     def can_warm_start(self) -> bool:
         return not self.is_bidirectional
 
     def code_digest(self) -> str | None:
-        kind = type(self.config)
+        config_class = type(self.config)
         mappings = (getattr(transformers, name) for name in _MAPPINGS)
-        classes = [kind, *(mapping[kind] for mapping in mappings if kind in mapping)]
+        classes = [
+            config_class,
+            *(mapping[config_class] for mapping in mappings if config_class in mapping),
+        ]
         digests = [
-            UserCode.of(one).sha256
-            for one in classes
-            if isinstance(one, type) and not one.__module__.startswith("transformers.")
+            UserCode.of(cls).sha256
+            for cls in classes
+            if isinstance(cls, type) and not cls.__module__.startswith("transformers.")
         ]
         return value_digest(digests) if digests else None
 
@@ -76,24 +85,29 @@ class TransformersAdapter(ModelAdapter, model_type=None):
 
     @property
     def objective(self) -> str:
-        config, kind = self.config, self.config.model_type
+        config = self.config
+        model_type = self.config.model_type
         require(
-            not config.is_encoder_decoder, f"{kind} is neither an encoder nor a decoder, but both."
+            not config.is_encoder_decoder,
+            f"A {model_type} model has both an encoder and a decoder, which tilt_hf does not "
+            "support. Use an encoder-only or decoder-only architecture.",
         )
         require(
             text_config_of(config) is config,
-            f"A {kind} model is a language model together with other parts. Save the language "
-            "model alone, and give its folder.",
+            f"A {model_type} model combines a language model with other parts, such as a vision "
+            "model. Save the language model alone, and pass its folder instead.",
         )
         require(
             not getattr(config, "is_heterogeneous", False)
-            or not _SHARED & set(config.per_layer_attributes),
-            f"The layers of a {kind} model have different shapes, which tilt_hf cannot describe.",
+            or not _UNIFORM_SIZES & set(config.per_layer_attributes),
+            f"The layers of a {model_type} model have different shapes, but tilt_hf needs the "
+            "same width, number of heads and feed-forward size in every layer.",
         )
         for name in ("hidden_size", "num_hidden_layers", "vocab_size"):
             require(
                 isinstance(getattr(config, name, None), int),
-                f"The config of a {kind} model has no single {name}, which tilt_hf needs.",
+                f"The config of a {model_type} model has no single {name}. tilt_hf needs that "
+                "field to be one integer, so use another architecture.",
             )
         is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -106,10 +120,14 @@ class TransformersAdapter(ModelAdapter, model_type=None):
         return positions and positions - self._position_table()[1]
 
     def _position_table(self) -> tuple[str | None, int]:
-        """The table and its first row, where positions start after the pad id, as in RoBERTa."""
+        """Return the name of the position embeddings and the row for a sentence's first token.
+
+        This applies to models such as RoBERTa, whose positions start after the pad id. For other
+        models it returns None and 0.
+        """
         if type(self.config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING:
             return None, 0
-        for name, module in self._skeleton().base_model.named_modules():
+        for name, module in self._meta_model().base_model.named_modules():
             if (
                 name.endswith("position_embeddings")
                 and getattr(module, "padding_idx", None) is not None
@@ -117,16 +135,19 @@ class TransformersAdapter(ModelAdapter, model_type=None):
                 return f"{name}.weight", module.padding_idx + 1
         return None, 0
 
-    def _skeleton(self) -> PreTrainedModel:
-        """The model without memory for its weights."""
+    def _meta_model(self) -> PreTrainedModel:
+        """Return the language model built on the meta device, where its weights take no memory."""
         key = self.config.to_json_string()
-        if self._built is None or self._built[0] != key:
+        if self._cached_meta_model is None or self._cached_meta_model[0] != key:
             with torch.device("meta"), torch.random.fork_rng(devices=[]):
-                self._built = key, type(self)(copy.deepcopy(self.config)).build_lm()
-        return self._built[1]
+                self._cached_meta_model = key, type(self)(copy.deepcopy(self.config)).build_lm()
+        return self._cached_meta_model[1]
 
     def part_to_compile(self, model: PreTrainedModel) -> torch.nn.Module:
-        """OPT's base model only wraps a decoder, which its head calls directly."""
+        """Return the base model, or its only child if it has just one.
+
+        OPT's base model only wraps a decoder, and its head calls that decoder directly.
+        """
         children = list(model.base_model.children())
         return children[0] if len(children) == 1 else model.base_model
 
@@ -134,20 +155,33 @@ class TransformersAdapter(ModelAdapter, model_type=None):
         return traced_parts(model.base_model) | stacked_experts(model.base_model)
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
-        """The result is built, to see that it has the same modules and none of the old width."""
-        new, kind = TransformersAdapter(super().reshape(shape)), self.config.model_type
+        """Return a resized config, after checking the model that it builds.
+
+        The new model must have the same types of module, and no parameter with the old width.
+        """
+        new = TransformersAdapter(super().reshape(shape))
+        model_type = self.config.model_type
         if all(getattr(self.config, name) == value for name, value in shape.items()):
             return copy.deepcopy(self.config)
         for name, value in shape.items():
-            found = getattr(new.config, name)
-            require(found == value, f"A {kind} model sets its own {name}, which is {found}.")
-        before, after = self._skeleton(), new._skeleton()
-        if lost := sorted(_kinds(before) - _kinds(after)):
-            message = f"In this shape a {kind} model has no {lost[0]}, which the original has."
+            actual = getattr(new.config, name)
+            require(
+                actual == value,
+                f"A {model_type} model sets its own {name}, which is {actual}, so it cannot be "
+                f"{value}. Leave that setting out.",
+            )
+        before = self._meta_model()
+        after = new._meta_model()
+        if lost := sorted(_module_types(before) - _module_types(after)):
+            message = (
+                f"With these sizes, a {model_type} model has no {lost[0]} module, although the "
+                "original has one."
+            )
             require(new.config.num_hidden_layers == 1, f"{message} Give it more layers.")
             add_note(message)
         if new.config.hidden_size != self.config.hidden_size:
-            values, old = new.config.to_dict(), self.config.to_dict()
+            values = new.config.to_dict()
+            old = self.config.to_dict()
             sizes = [v for k, v in values.items() if type(v) is int and v != old.get(k)]
             explained = {size * times for size in sizes for times in (1, 2, 3, 4)}
             for name, parameter in after.named_parameters():
@@ -155,8 +189,8 @@ class TransformersAdapter(ModelAdapter, model_type=None):
                 widths = set(parameter.shape[is_table:]) - explained - {values.get("vocab_size")}
                 require(
                     self.config.hidden_size not in widths,
-                    f"A {kind} model cannot be given another width here: {name} would keep the "
-                    f"old one. {CUSTOM_SHAPE_ADVICE}",
+                    f"tilt_hf cannot change the hidden_size of a {model_type} model, because its "
+                    f"parameter {name} would keep the old width. {CUSTOM_SHAPE_ADVICE}",
                 )
         return new.config
 
@@ -164,18 +198,19 @@ class TransformersAdapter(ModelAdapter, model_type=None):
         ends = values.get("bos_token_id"), values.get("eos_token_id")
         pads_with_an_end = "pad_token_id" in values and values["pad_token_id"] in ends
         if pads_with_an_end and task.auto_class is transformers.AutoModelForCausalLM:
-            values = values | {"pad_token_id": None}  # or its row would stay at zero
+            # As the pad token, its embedding would stay at zero and never be trained.
+            values = values | {"pad_token_id": None}
         return self.with_ids_in_range(super().vocabulary(values, keep_embeddings, task))
 
     def with_ids_in_range(self, values: Values) -> Values:
         rows = values["vocab_size"]
         changes: Values = {}
         for name, ids in (self.config.to_dict() | values).items():
-            if name.endswith("_token_id") and ids is not None and np.max(ids, initial=0) >= rows:
+            if not name.endswith("_token_id"):
+                continue
+            if ids is not None and np.max(ids, initial=0) >= rows:
                 changes[name] = None if _accepts_none(self.config, name) else 0
-            elif (
-                name.endswith("_token_id") and ids is None and not _accepts_none(self.config, name)
-            ):
+            elif ids is None and not _accepts_none(self.config, name):
                 changes[name] = values.get("eos_token_id") or 0
         if getattr(self.config, "unpadded_vocab_size", None):
             changes["unpadded_vocab_size"] = min(rows, self.config.unpadded_vocab_size)
@@ -184,7 +219,8 @@ class TransformersAdapter(ModelAdapter, model_type=None):
             pad_id = (values | changes).get("pad_token_id", first - 1)
             changes["pad_token_id"] = pad_id = min(first, rows) - 1 if pad_id is None else pad_id
             positions = self.config.max_position_embeddings
-            if pad_id + 1 - first > positions // 10:  # the shift would take too many of them
+            # Positions start after the pad id, so a much higher id would leave too few of them.
+            if pad_id + 1 - first > positions // 10:
                 changes["max_position_embeddings"] = positions + pad_id + 1 - first
         return values | changes
 
@@ -196,36 +232,42 @@ class TransformersAdapter(ModelAdapter, model_type=None):
             count = min(len(rows) - start, len(tensors[table]) - first) + 1  # with the pad's row
             rows[start - 1 :][:count] = tensors[table][first - 1 :][:count]
             tensors = tensors | {table: tensors[table] if start == first else rows}
-        own = new.base_model.state_dict()
+        new_tensors = new.base_model.state_dict()
         for name, tensor in tensors.items():
             require(
-                name in own or name.startswith("pooler."),  # which a language model has no use for
-                f"The body of a {self.config.model_type} model cannot be carried over: with this "
-                f"head it has no {name}.",
+                # A language model has no pooler, and needs none.
+                name in new_tensors or name.startswith("pooler."),
+                f"The weights of this {self.config.model_type} model cannot be transferred to "
+                f"this task, because with the task's head it has no {name}.",
             )
             require(
-                name not in own or own[name].shape == tensor.shape,
-                f"The body of a {self.config.model_type} model cannot take another vocabulary: "
-                f"{name} depends on it.",
+                name not in new_tensors or new_tensors[name].shape == tensor.shape,
+                f"This {self.config.model_type} model cannot take another vocabulary, because the "
+                f"shape of its parameter {name} depends on the vocabulary size.",
             )
         super().load_body(tensors, new)
 
     @property
     def lm_class(self) -> type[PreTrainedModel]:
-        masked, causal = transformers.AutoModelForMaskedLM, transformers.AutoModelForCausalLM
+        masked = transformers.AutoModelForMaskedLM
+        causal = transformers.AutoModelForCausalLM
         return masked if self.is_bidirectional else causal
 
     def build_lm(self) -> PreTrainedModel:
         return build_hf_model(self.lm_class, self.config)
 
-    def logits_at(self, model: PreTrainedModel, inputs: ModelInputs, places: Tensor) -> Tensor:
-        forward = partial(type(model).forward, model)  # past any mixed-precision wrapper
-        return masked_logits(model, forward, inputs | self._no_cache(), places)
+    def logits_at(self, model: PreTrainedModel, inputs: ModelInputs, indices: Tensor) -> Tensor:
+        forward = partial(type(model).forward, model)  # This bypasses any mixed-precision wrapper.
+        return masked_logits(model, forward, inputs | self._no_cache(), indices)
 
     def shapes(
         self, sample: Iterable[BatchSize], longest: int, device: torch.device, is_compiled: bool
     ) -> BatchShapes | None:
-        """Padding must not change a result. Unless sentences share rows, a CPU takes groups."""
+        """Return the fixed shapes to pad training batches to, or None if they should not be padded.
+
+        Fixed shapes are used only if padding cannot change the model's results. On a CPU they are
+        used only if sentences can share rows, and otherwise each batch is split by length.
+        """
         is_cpu = device.type == "cpu"
         if (
             self.capabilities.has_auxiliary_loss
@@ -233,20 +275,25 @@ class TransformersAdapter(ModelAdapter, model_type=None):
             or (is_cpu and not self.capabilities.can_share_rows)
         ):
             return None
-        sizes, cost = list(sample), self._cost(reads_padding=True)
+        sizes = list(sample)
+        cost = self._cost(reads_padding=True)
         shapes = BatchShapes(sizes, cost, longest, shares_rows=self.capabilities.can_share_rows)
         if not all(map(self._fits, shapes.all)):
             shapes = BatchShapes(sizes, cost, longest)
         return None if is_cpu and not shapes.rows else shapes
 
     def _fits(self, shape: PaddedShape) -> bool:
-        """Past its original length, LongRoPE changes its frequencies for every token."""
-        rope, most = getattr(self.config, "rope_parameters", None) or {}, self.max_positions
-        if rope.get("rope_type") == "longrope":
-            most = rope["original_max_position_embeddings"]
-        return shape.length <= (most or shape.length)
+        """Return whether the model can take rows of this length without changing its results.
 
-    def _in_shape(self, batch: ModelInputs, shape: PaddedShape | None) -> ModelInputs:
+        Beyond its original length, LongRoPE changes its frequencies for every token.
+        """
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        max_length = self.max_positions
+        if rope.get("rope_type") == "longrope":
+            max_length = rope["original_max_position_embeddings"]
+        return shape.length <= (max_length or shape.length)
+
+    def _fit_to_shape(self, batch: ModelInputs, shape: PaddedShape | None) -> ModelInputs:
         if shape is None or not self._fits(shape):
             return batch
         if shape.rows < len(batch["input_ids"]):
@@ -254,42 +301,45 @@ class TransformersAdapter(ModelAdapter, model_type=None):
         return pad_to_shape(batch, shape, getattr(self.config, "pad_token_id", None) or 0)
 
     def head_inputs(self, batch: ModelInputs, shape: PaddedShape | None = None) -> ModelInputs:
-        return self._in_shape(batch, shape) | self._no_cache()
+        return self._fit_to_shape(batch, shape) | self._no_cache()
 
     def lm_inputs(
         self, model: PreTrainedModel, batch: ModelInputs, shape: PaddedShape | None = None
     ) -> ModelInputs:
-        batch = self._in_shape(batch, shape)
+        batch = self._fit_to_shape(batch, shape)
         labels = batch["labels"]
-        places = (labels.flatten() != IGNORE).nonzero()[:, 0]
+        indices = (labels.flatten() != IGNORE).nonzero()[:, 0]
         if not self.is_bidirectional:  # nothing predicts a row's first token
-            places = places[places % labels.shape[1] > 0]
-        places, words = pad_targets(places, labels.take(places), shape.targets if shape else 0)
-        return batch | {"places": places, "words": words}
+            indices = indices[indices % labels.shape[1] > 0]
+        indices, words = pad_targets(indices, labels.take(indices), shape.targets if shape else 0)
+        return batch | {"target_indices": indices, "words": words}
 
     def lm_loss(
         self, model: PreTrainedModel, forward: Forward, inputs: ModelInputs, count: Tensor | int
     ) -> Tensor:
-        """Not every stock head divides by the targets of the whole update, so this does."""
-        if (
-            self.capabilities.has_auxiliary_loss
-        ):  # a mean over this part of the batch, with its other terms added
-            given = self._model_inputs(inputs) | {"labels": inputs["labels"]}
-            targets = (given["labels"][:, 0 if self.is_bidirectional else 1 :] != IGNORE).sum()
+        """Return a batch's summed loss divided by `count`, the targets in the whole optimizer step.
+
+        The division is done here, because not every head in `transformers` does it.
+        """
+        if self.capabilities.has_auxiliary_loss:
+            # The model's loss is a mean over this batch, with its auxiliary terms added.
+            arguments = self._model_inputs(inputs) | {"labels": inputs["labels"]}
+            targets = (arguments["labels"][:, 0 if self.is_bidirectional else 1 :] != IGNORE).sum()
             return divide_by_item_count(
-                forward(**given).loss.where(targets > 0, 0) * targets, 0, count
+                forward(**arguments).loss.where(targets > 0, 0) * targets, 0, count
             )
-        groups = self._by_length(model, inputs)
+        groups = self._length_groups(model, inputs)
         if self.capabilities.has_plain_head:
             return divide_by_item_count(self._chunked_loss(model, forward, groups), 0, count)
         predictions = (self._predictions(model, forward, group) for group in groups)
         losses = [cross_entropy(*pair, reduction="sum") for pair in predictions]
         return divide_by_item_count(sum(losses[1:], losses[0]), 0, count)
 
-    def _by_length(self, model: PreTrainedModel, inputs: ModelInputs) -> list[ModelInputs]:
-        """On a CPU, a few groups of rows with little padding.
+    def _length_groups(self, model: PreTrainedModel, inputs: ModelInputs) -> list[ModelInputs]:
+        """On a CPU, split a batch into a few smaller ones that need little padding.
 
-        Connected processes keep the batch whole, since each must call the model equally often.
+        In distributed training the batch stays whole, because every process must call the model the
+        same number of times.
         """
         if "position_ids" in inputs or not inputs["input_ids"].is_cpu or is_distributed():
             return [inputs]
@@ -302,40 +352,50 @@ class TransformersAdapter(ModelAdapter, model_type=None):
 
     def _model_inputs(self, inputs: ModelInputs) -> ModelInputs:
         names = ("input_ids", "attention_mask", "position_ids")
-        given = {name: inputs[name] for name in names if name in inputs}
-        return given | ({"use_cache": False} if "position_ids" in given else self._no_cache())
+        arguments = {name: inputs[name] for name in names if name in inputs}
+        return arguments | (
+            {"use_cache": False} if "position_ids" in arguments else self._no_cache()
+        )
 
     def _chunked_loss(
         self, model: PreTrainedModel, forward: Forward, groups: list[ModelInputs]
     ) -> Tensor:
-        """Computed where the output layer would be, which is left one position to work on."""
-        states: list[Tensor] = []
-        found = []
+        """Return the summed loss of the batches in `groups`, without computing all their logits.
 
-        def intercept(layer: torch.nn.Linear, given: tuple[Tensor, ...]) -> Tensor:
-            places = groups[len(states)]["places"]
-            states.append(given[0].flatten(0, 1).index_select(0, places - 1))
+        A hook takes the output layer's input and computes the loss from it in chunks. The layer
+        itself then gets only one position to work on.
+        """
+        states: list[Tensor] = []
+        losses = []
+
+        def intercept(layer: torch.nn.Linear, arguments: tuple[Tensor, ...]) -> Tensor:
+            indices = groups[len(states)]["target_indices"]
+            states.append(arguments[0].flatten(0, 1).index_select(0, indices - 1))
             if len(states) == len(groups):
                 words = torch.cat([group["words"] for group in groups])
-                weight, bias = layer.weight, layer.bias
+                weight = layer.weight
+                bias = layer.bias
                 bias = weight.new_zeros(len(weight)) if bias is None else bias
-                found.append(summed_loss(torch.cat(states), weight, bias, words))
-            return given[0][:1, :1].detach()
+                losses.append(summed_loss(torch.cat(states), weight, bias, words))
+            return arguments[0][:1, :1].detach()
 
         with model.get_output_embeddings().register_forward_pre_hook(intercept):
             for group in groups:
                 forward(**self._model_inputs(group))
-        return found[0]
+        return losses[0]
 
     def _predictions(
         self, model: PreTrainedModel, forward: Forward, inputs: ModelInputs
     ) -> tuple[Tensor, Tensor]:
-        """Logits as [positions, vocabulary], and the target of each, which may be `IGNORE`."""
-        given, labels = self._model_inputs(inputs), inputs["labels"]
+        """Return logits [positions, vocabulary], and each position's target, which may be -100."""
+        arguments = self._model_inputs(inputs)
+        labels = inputs["labels"]
         if self.is_bidirectional:
-            return masked_logits(model, forward, given, inputs["places"]), inputs["words"]
+            return masked_logits(model, forward, arguments, inputs["target_indices"]), inputs[
+                "words"
+            ]
         following = pad(labels[:, 1:], (0, 1), value=IGNORE)
-        return forward(**given).logits.flatten(0, 1).float(), following.flatten()
+        return forward(**arguments).logits.flatten(0, 1).float(), following.flatten()
 
 
 def _accepts_none(config: PreTrainedConfig, name: str) -> bool:
@@ -345,26 +405,27 @@ def _accepts_none(config: PreTrainedConfig, name: str) -> bool:
     return False
 
 
-def _kinds(model: torch.nn.Module) -> set[str]:
+def _module_types(model: torch.nn.Module) -> set[str]:
     return {type(module).__name__ for module in model.modules() if list(module.parameters())}
 
 
 def masked_logits(
-    model: PreTrainedModel, forward: Forward, inputs: ModelInputs, places: Tensor
+    model: PreTrainedModel, forward: Forward, inputs: ModelInputs, indices: Tensor
 ) -> Tensor:
-    """The logits at `places` of the flattened batch, as [places, vocabulary].
+    """Return the logits at the given indices of the flattened batch, as [indices, vocabulary].
 
-    The output layer is most of a small model's work, so it is given those positions alone. A head
-    that does not call it, such as MobileBERT's, computes them all.
+    The output layer is most of a small model's work, so a hook passes it only those positions. A
+    head that does not call that layer, such as MobileBERT's, computes the logits of every position.
     """
-    layer, is_narrowed = model.get_output_embeddings(), False
+    layer = model.get_output_embeddings()
+    is_narrowed = False
     shape = inputs["input_ids"].shape
-    cells = places // shape[1], places % shape[1]
+    cells = indices // shape[1], indices % shape[1]
 
-    def narrow(_: torch.nn.Module, given: tuple[Tensor, ...]) -> Tensor | None:
+    def narrow(_: torch.nn.Module, arguments: tuple[Tensor, ...]) -> Tensor | None:
         nonlocal is_narrowed
-        is_narrowed = given[0].shape[:-1] == shape
-        return given[0][cells][None] if is_narrowed else None
+        is_narrowed = arguments[0].shape[:-1] == shape
+        return arguments[0][cells][None] if is_narrowed else None
 
     with layer.register_forward_pre_hook(narrow) if layer is not None else nullcontext():
         logits = forward(**inputs).logits

@@ -1,4 +1,7 @@
-"""The adapter of a user's own `PreTrainedModel`, which no `Auto` class need know."""
+"""This module defines the adapter for a user's own `PreTrainedModel` subclass.
+
+The class does not need to be registered with an `Auto` class.
+"""
 
 import copy
 from typing import Any
@@ -20,12 +23,17 @@ _EXAMPLE = "docs/layers.md has an example."
 def user_model_config(
     given: type | str, config: PreTrainedConfig | None = None
 ) -> PreTrainedConfig:
-    """Register a model's class, and return a config that names it: `config`, or the default."""
+    """Register a user's model class, and return a config that refers to it.
+
+    The result is a copy of `config`, or the class's default config if that is None.
+    """
     name = register_class(given)
-    model_class, class_name = USER_CLASSES[name].definition, name.partition("@")[0]
+    model_class = USER_CLASSES[name].definition
+    class_name = name.partition("@")[0]
     require(
         issubclass(model_class, PreTrainedModel),
-        f"{class_name} is not a PreTrainedModel. If it is a single layer, give it as encoder.",
+        f"{class_name} is not a PreTrainedModel. If it is a single layer, pass it as the encoder "
+        "setting instead.",
     )
     config_class = model_class.config_class
     is_stock = config_class is None or config_class.__module__.startswith("transformers.")
@@ -35,7 +43,7 @@ def user_model_config(
         f"{class_name} needs a config_class with a model_type of its own. Otherwise its "
         f"checkpoints would load as another model. {_EXAMPLE}",
     )
-    config = _built(config_class) if config is None else copy.deepcopy(config)
+    config = _instantiate(config_class) if config is None else copy.deepcopy(config)
     setattr(config, USER_MODEL, name)
     module = f"{CODE_FOLDER}/{MAIN_MODULE}"
     auto_class = "AutoModelForMaskedLM" if _is_masked(class_name) else "AutoModelForCausalLM"
@@ -50,13 +58,13 @@ def _is_masked(class_name: str) -> bool:
     return class_name.endswith("ForMaskedLM")
 
 
-def _built(user_class: type, *arguments: object, **keywords: object) -> Any:
+def _instantiate(user_class: type, *arguments: object, **keywords: object) -> Any:
     with running_user_code(f"Building {user_class.__name__} fails"):
         return user_class(*arguments, **keywords)
 
 
 class UserModelAdapter(TransformersAdapter, model_type=USER_MODEL):
-    """The family has only the user's class, which is a language model with no other head."""
+    """The adapter for a user's own language model class, which has no heads for other tasks."""
 
     can_take_lora = False
 
@@ -83,14 +91,23 @@ class UserModelAdapter(TransformersAdapter, model_type=USER_MODEL):
         return UserModelAdapter(self.with_overrides(**values)).build_lm()
 
     def build_lm(self) -> PreTrainedModel:
-        return fix_base_model_prefix(_built(self.lm_class, self.config).float())
+        return fix_base_model_prefix(_instantiate(self.lm_class, self.config).float())
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
-        """Build the config anew, so that the values which it derives from others follow them."""
-        config_class, current = type(self.config), self.config.to_dict()
+        """Return a newly constructed config with the sizes in `shape`.
+
+        Calling the constructor again updates the values that it derives from those sizes.
+        """
+        config_class = type(self.config)
+        current = self.config.to_dict()
         defaults = config_class().to_dict()
         for name in shape:
-            require(hasattr(self.config, name), f"{config_class.__name__} has no {name} to set.")
+            require(
+                hasattr(self.config, name),
+                f"{config_class.__name__} has no {name} to set. Leave that setting out.",
+            )
         changed = {k: v for k, v in current.items() if k not in defaults or v != defaults[k]}
         renamed = {config_class.attribute_map.get(name, name): v for name, v in shape.items()}
-        return _built(config_class, **changed | renamed) if shape else copy.deepcopy(self.config)
+        return (
+            _instantiate(config_class, **changed | renamed) if shape else copy.deepcopy(self.config)
+        )

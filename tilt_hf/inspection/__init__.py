@@ -1,1 +1,1 @@
-"""Measuring and drawing: `describe` for a language or a corpus, and `inspect` for a model."""
+"""This package implements `describe`, which measures data, and `inspect`, which measures heads."""

@@ -1,4 +1,4 @@
-"""The figures of `tilt-hf inspect`."""
+"""This module draws the figures that `tilt-hf inspect` saves."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -16,11 +16,11 @@ _PATTERNS = {
     "partner": "bracket's partner",
     "induction": "induction",
 }
-_LABELLED = 40  # tokens, up to which a map names them
+_MAX_LABELLED_TOKENS = 40  # A longer attention map is labelled with positions instead of tokens.
 
 
 class AttentionExample(NamedTuple):
-    """The head that follows a pattern best, and its attention on one row."""
+    """The attention head that follows a pattern most closely, with its weights on one input."""
 
     pattern: str
     layer: int
@@ -31,21 +31,25 @@ class AttentionExample(NamedTuple):
 
 
 @figure_style()
-def draw_heads(frame: pd.DataFrame, whole: dict[str, float], folder: Path) -> None:
+def draw_heads(frame: pd.DataFrame, baseline: dict[str, float], folder: Path) -> None:
+    """Save heat maps of each head's attention to the patterns, and of the effect of removing it.
+
+    `baseline` holds the scores of the model with all its heads.
+    """
     shares = {title: frame[name] for name, title in _PATTERNS.items() if name in frame}
-    costs = {"rise in loss without it": frame["loss_without"] - whole["loss"]}
-    if "copy_gain" in whole:
-        costs["fall in copy gain without it"] = whole["copy_gain"] - frame["copy_gain_without"]
+    costs = {"loss increase when removed": frame["loss_without"] - baseline["loss"]}
+    if "copy_gain" in baseline:
+        costs["copy gain lost when removed"] = baseline["copy_gain"] - frame["copy_gain_without"]
     layers = frame["layer"].max() + 1
     figure = Figure(figsize=(9.5, 2 * min(4.5, 1.7 + 0.13 * layers)))
     grid = figure.subplots(2, 3)
     for row, panels in zip(grid, (shares, costs), strict=True):
         for axes, (title, values) in zip(row, panels.items(), strict=False):
-            reach = max(float(values.abs().max()), 0.01)
+            limit = max(float(values.abs().max()), 0.01)
             scale = (
                 {"cmap": "Blues", "vmin": 0, "vmax": 1}
                 if panels is shares
-                else {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach}
+                else {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit}
             )
             image = axes.imshow(
                 np.reshape(values, (layers, -1)), aspect="auto", origin="lower", **scale
@@ -62,15 +66,17 @@ def draw_heads(frame: pd.DataFrame, whole: dict[str, float], folder: Path) -> No
 
 @figure_style()
 def draw_maps(examples: list[AttentionExample], folder: Path) -> None:
+    """Save a figure with the attention map of the best head for each pattern."""
     figure = Figure(figsize=(4 * len(examples) + 0.6, 4.2))
-    for axes, one in zip(
+    for axes, example in zip(
         figure.subplots(1, len(examples), squeeze=False)[0], examples, strict=True
     ):
-        image = axes.imshow(one.weights, cmap="Blues", vmin=0, vmax=1)
+        image = axes.imshow(example.weights, cmap="Blues", vmin=0, vmax=1)
         axes.set(xlabel="attends to", ylabel="from position")
-        axes.set_title(f"{_PATTERNS[one.pattern]}: head {one.layer}.{one.head}, {one.share:.0%}")
-        if len(one.tokens) <= _LABELLED:
-            names = ["start", *one.tokens[1:]]
+        head = f"{example.layer}.{example.head}"
+        axes.set_title(f"{_PATTERNS[example.pattern]}: head {head}, {example.share:.0%}")
+        if len(example.tokens) <= _MAX_LABELLED_TOKENS:
+            names = ["start", *example.tokens[1:]]
             axes.set_xticks(range(len(names)), names, rotation=90, size=6)
             axes.set_yticks(range(len(names)), names, size=6)
     figure.colorbar(image, label="attention", shrink=0.8)

@@ -1,4 +1,8 @@
-"""Each head's share of attention on three patterns, and the model's loss with the head removed."""
+"""This module implements `tilt-hf inspect`, which measures what each attention head does.
+
+It measures how much of a head's attention follows each of three patterns (previous token, induction
+and matching bracket), and the model's loss when that head is removed.
+"""
 
 import os
 import re
@@ -34,14 +38,18 @@ from tilt_hf.training.bodies.loading import Checkpoint, load_language_model, qui
 from tilt_hf.training.devices import usable_gpus
 from tilt_hf.training.evaluating import pretraining_data, require_trusted
 
-_ROWS, _ROW_TOKENS = 8, 128  # of each kind of input
+_ROWS = 8  # the number of rows of each kind of input
+_ROW_TOKENS = 128  # the maximum length of a row of text
 _OUTPUT_LAYER = re.compile(r"(^|\.)(o_proj|out_proj|c_proj|dense|out_lin|output|Wo|wo)$")
 _FILES = ("heads.csv", "heads.json", "heads.png", "heads.pdf", "attention.png", "attention.pdf")
 
 
 @dataclass(frozen=True)
 class PatternRow:
-    """A row of ids, and for each position the one that the pattern looks at, or -1."""
+    """One input row, with the position that an attention pattern expects each token to attend to.
+
+    `looks_at` is -1 for the tokens that the pattern does not apply to.
+    """
 
     ids: list[int]
     looks_at: list[int]
@@ -56,104 +64,113 @@ def inspect_heads(
     encoding: str | None = None,
     trust_code: bool = False,
 ) -> str:
-    """Write the table and the figures, and return a summary."""
+    """Measure a model's attention heads, save a table and figures, and return a text summary."""
     folder = Path(output_dir).expanduser()
-    for name in _FILES if not (folder / "heads.json").is_file() else ():
-        require(
-            not (folder / name).exists(), f"{folder / name} exists already. Use another output_dir."
-        )
+    if not (folder / "heads.json").is_file():
+        for name in _FILES:
+            require(
+                not (folder / name).exists(),
+                f"{folder / name} exists already and would be overwritten. Use another output_dir.",
+            )
     checkpoint = Checkpoint.open(os.fspath(model), revision, trust_code=trust_code)
-    place = checkpoint.folder or locate_checkpoint(os.fspath(model))
-    network, tokenizer = load_language_model(place), checkpoint.tokenizer()
-    adapter, projections = adapter_for(network.config), _output_projections(network)
-    require(projections, f"{checkpoint.name} has no attention heads that tilt_hf can find.")
+    model_folder = checkpoint.folder or locate_checkpoint(os.fspath(model))
+    network = load_language_model(model_folder)
+    tokenizer = checkpoint.tokenizer()
+    adapter = adapter_for(network.config)
+    projections = _output_projections(network)
+    require(
+        projections,
+        f"{checkpoint.name} has no attention heads that tilt_hf can find, so it cannot be "
+        "inspected. Use a Transformer model.",
+    )
     require(
         (adapter.max_positions or _ROW_TOKENS) > 2 * RUN_LENGTH,
-        f"Inspecting needs {2 * RUN_LENGTH + 1} positions, but this model has "
-        f"{adapter.max_positions}.",
+        f"Inspecting attention heads needs inputs of {2 * RUN_LENGTH + 1} tokens, but this "
+        f"model accepts at most {adapter.max_positions}.",
     )
     network.to("cuda" if usable_gpus() else "cpu")
 
     repeated = repeated_rows(tokenizer, _ROWS)
-    run = RunFolder(place)
-    own = _own_sentences(run, adapter, tokenizer, trust_code)
+    run = RunFolder(model_folder)
+    source_sentences = _source_sentences(run, adapter, tokenizer, trust_code)
     probes = _repetition_probes(repeated.tolist())
-    paired = [probe for probe in own if max(probe.looks_at) >= 0]
+    paired = [probe for probe in source_sentences if max(probe.looks_at) >= 0]
     probes["partner"] = paired or _bracket_probes(tokenizer)
     rows, measured_on = _text_rows(run, data, encoding, tokenizer, adapter.max_positions)
     if not rows:
-        rows = [probe.ids for probe in own] or repeated.tolist()
-        measured_on = "its own source" if own else "random tokens, shown twice"
+        rows = [probe.ids for probe in source_sentences] or repeated.tolist()
+        measured_on = "its own source" if source_sentences else "random tokens, shown twice"
 
-    def losses() -> dict[str, float]:
+    def measure_losses() -> dict[str, float]:
         if adapter.is_bidirectional:
             queries = [(row, list(range(1, len(row), 7))) for row in rows]
-            return {
-                "loss": -float(
-                    np.concatenate(pseudo_scores(network, queries, tokenizer.mask_token_id)).mean()
-                )
-            }
+            scores = pseudo_scores(network, queries, tokenizer.mask_token_id)
+            return {"loss": -float(np.concatenate(scores).mean())}
         gain = copy_gain(network, repeated)
         loss = -np.concatenate(causal_scores(network, list(map(Query, rows)))).mean()
         return {"loss": float(loss), "copy_gain": gain}
 
-    whole, heads, table = losses(), network.config.num_attention_heads, []
+    baseline = measure_losses()
+    heads = network.config.num_attention_heads
+    table = []
     for layer, projection in enumerate(projections):
         for head in range(heads):
-            with _removed(projection, head, heads):
+            with _remove_head(projection, head, heads):
                 table.append(
                     {"layer": layer, "head": head}
-                    | {f"{k}_without": v for k, v in losses().items()}
+                    | {f"{k}_without": v for k, v in measure_losses().items()}
                 )
-    frame, examples = pd.DataFrame(table), []
+    frame = pd.DataFrame(table)
+    examples = []
     with quiet_transformers():
         adapter.expose_attention(network)
-    for name, own_probes in probes.items():
-        if own_probes:
-            shares, maps = _attention(network, own_probes, len(projections))
+    for name, pattern_rows in probes.items():
+        if pattern_rows:
+            shares, maps = _measure_attention(network, pattern_rows, len(projections))
             frame[name] = shares.ravel()
             layer, head = divmod(int(shares.argmax()), heads)
-            tokens = [tokenizer.decode([i]).strip() for i in own_probes[0].ids]
+            tokens = [tokenizer.decode([i]).strip() for i in pattern_rows[0].ids]
             examples.append(
                 AttentionExample(name, layer, head, float(shares.max()), maps[layer, head], tokens)
             )
 
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        facts = {"model": checkpoint.name, "loss_measured_on": measured_on} | whole
+        facts = {"model": checkpoint.name, "loss_measured_on": measured_on} | baseline
         write_json(folder / "heads.json", facts | {"heads": frame.to_dict("records")})
         write_text(folder / "heads.csv", frame.to_csv(index=False))
-        draw_heads(frame, whole, folder)
+        draw_heads(frame, baseline, folder)
         draw_maps(examples, folder)
     worst = frame.loc[frame["loss_without"].idxmax()]
     lines = [
-        f"{one.pattern.replace('_', ' ')}: head {one.layer}.{one.head} puts {one.share:.0%} of its "
-        "attention there"
-        for one in examples
+        f"{example.pattern.replace('_', ' ')}: head {example.layer}.{example.head} puts "
+        f"{example.share:.0%} of its "
+        "attention on this pattern."
+        for example in examples
     ]
     lines.append(
-        f"The loss on {measured_on} is {whole['loss']:.3f}, and {worst['loss_without']:.3f} "
-        "without "
-        f"head {worst['layer']:.0f}.{worst['head']:.0f}, which matters most."
+        f"The loss on {measured_on} is {baseline['loss']:.3f}. It is highest, at "
+        f"{worst['loss_without']:.3f}, when head {worst['layer']:.0f}.{worst['head']:.0f} is "
+        "removed. Heads are numbered as layer.head, from 0."
     )
     return "\n".join([*lines, f"The table and the figures are in {folder}"])
 
 
 def _output_projections(model: PreTrainedModel) -> list[torch.nn.Module]:
-    """In each attention layer, the module that takes the heads' outputs side by side."""
-    found: dict[str, torch.nn.Module] = {}
+    """Return each attention layer's output projection, whose input is the concatenated heads."""
+    projections: dict[str, torch.nn.Module] = {}
     for name, block in model.base_model.named_modules():
         if "Attention" in type(block).__name__:
             for inner, module in block.named_modules():
                 if _OUTPUT_LAYER.search(inner) and type(module).__name__ in ("Linear", "Conv1D"):
-                    found[f"{name}.{inner}"] = module
-    return list(found.values())
+                    projections[f"{name}.{inner}"] = module
+    return list(projections.values())
 
 
 @contextmanager
-def _removed(projection: torch.nn.Module, head: int, heads: int) -> Iterator[None]:
-    def silence(_: object, given: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        by_head = given[0].unflatten(-1, (heads, -1)).clone()
+def _remove_head(projection: torch.nn.Module, head: int, heads: int) -> Iterator[None]:
+    def silence(_: object, arguments: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        by_head = arguments[0].unflatten(-1, (heads, -1)).clone()
         by_head[..., head, :] = 0
         return by_head.flatten(-2)
 
@@ -162,30 +179,38 @@ def _removed(projection: torch.nn.Module, head: int, heads: int) -> Iterator[Non
 
 
 @torch.no_grad()
-def _attention(
+def _measure_attention(
     model: PreTrainedModel, probes: list[PatternRow], layers: int
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The mean share as [layers, heads], and the first row's maps."""
+    """Return each head's mean attention to the expected positions, and the first row's weights.
+
+    The means have the shape [layers, heads].
+    """
     shares = []
     maps: list[NDArray[np.float64]] = []
     for probe in probes:
-        given = model.base_model(
+        output = model.base_model(
             torch.tensor([probe.ids], device=model.device), output_attentions=True
         )
-        weights = [layer for layer in given.attentions or () if layer is not None]
+        weights = [layer for layer in output.attentions or () if layer is not None]
         require(
             len(weights) == layers,
-            f"A {model.config.model_type} model does not show its attention.",
+            f"A {model.config.model_type} model does not return the attention weights of every "
+            "layer, so its heads cannot be inspected.",
         )
-        table, looks_at = torch.cat(weights).float().cpu().numpy(), np.array(probe.looks_at)
-        asking = np.flatnonzero(looks_at >= 0)
-        shares.append(table[:, :, asking, looks_at[asking]])
+        table = torch.cat(weights).float().cpu().numpy()
+        looks_at = np.array(probe.looks_at)
+        queries = np.flatnonzero(looks_at >= 0)
+        shares.append(table[:, :, queries, looks_at[queries]])
         maps = maps or [table]
     return np.concatenate(shares, 2).mean(2), maps[0]
 
 
 def _repetition_probes(rows: list[list[int]]) -> dict[str, list[PatternRow]]:
-    """Induction looks from a repeated token to the one after its first occurrence."""
+    """Return the rows that test the previous-token and induction patterns.
+
+    An induction head attends from a repeated token to the token after its first occurrence.
+    """
     induction = [-1] * (RUN_LENGTH + 1) + list(range(2, RUN_LENGTH + 2))
     return {
         "previous_token": [PatternRow(row, [-1, -1, *range(1, 2 * RUN_LENGTH)]) for row in rows],
@@ -194,11 +219,14 @@ def _repetition_probes(rows: list[list[int]]) -> dict[str, list[PatternRow]]:
 
 
 def _partner_probe(ids: list[int], partners: list[int], start: int) -> PatternRow:
-    """The token before a closing one predicts it, so that token looks for the partner."""
+    """Return a row that tests whether a head attends to the bracket that must be closed next.
+
+    The token before a closing bracket predicts it, so that token should attend to the opening one.
+    """
     looks_at = [-1] * (len(ids) + 1)
-    for place, partner in enumerate(partners):
-        if 0 <= partner < place - 1:  # next to each other, it would only look at itself
-            looks_at[place] = partner + 1
+    for position, partner in enumerate(partners):
+        if 0 <= partner < position - 1:  # In an adjacent pair, it would attend to itself.
+            looks_at[position] = partner + 1
     return PatternRow([start, *ids], looks_at)
 
 
@@ -206,7 +234,9 @@ def _bracket_probes(tokenizer: PreTrainedTokenizerBase) -> list[PatternRow]:
     pieces = plain_ids(tokenizer, [f" {mark}" for mark in "()[]{}"])
     if any(tokenizer.unk_token_id in ids for ids in pieces):
         return []
-    marks, dice, probes = [ids[-1] for ids in pieces], Dice.seeded(0, "brackets"), []
+    marks = [ids[-1] for ids in pieces]
+    dice = Dice.seeded(0, "brackets")
+    probes = []
     for _ in range(_ROWS):
         ids: list[int] = []
         partners: list[int] = []
@@ -217,17 +247,20 @@ def _bracket_probes(tokenizer: PreTrainedTokenizerBase) -> list[PatternRow]:
                 ids.append(marks[2 * opened[-1][1]])
                 partners.append(-1)
             else:
-                place, kind = opened.pop()
+                position, kind = opened.pop()
                 ids.append(marks[2 * kind + 1])
-                partners.append(place)
+                partners.append(position)
         probes.append(_partner_probe(ids, partners, start_id(tokenizer)))
     return probes
 
 
-def _own_sentences(
+def _source_sentences(
     run: RunFolder, adapter: ModelAdapter, tokenizer: PreTrainedTokenizerBase, trust_code: bool
 ) -> list[PatternRow]:
-    """Held-out sentences of a pretraining run that read its source word by word."""
+    """Return held-out sentences of the made-up language that a run was pretrained on.
+
+    The list is empty for any other run, and for one that did not use one token for each word.
+    """
     results = run.result().results if run.is_finished else {}
     if results.get("kind") != "pretrain" or results["source"]["kind"] != "language":
         return []
@@ -247,17 +280,24 @@ def _text_rows(
     tokenizer: PreTrainedTokenizerBase,
     positions: int | None,
 ) -> tuple[list[list[int]], str]:
-    """The starts of some held-out documents of `data`, or of the text that a run was trained on."""
+    """Return the token ids that start some held-out documents, and the name of their dataset.
+
+    The documents come from `data`, or by default from the text that the run was trained on.
+    """
     settings = run.record()["settings"] if run.is_started and data is None else {}
-    is_own = "task" in settings and task_for_settings(settings).data_format in (TEXT, DOCUMENTS)
-    if data is None and not is_own:
+    is_run_text = "task" in settings and task_for_settings(settings).data_format in (
+        TEXT,
+        DOCUMENTS,
+    )
+    if data is None and not is_run_text:
         return [], ""
     settings = settings if data is None else settings | dict.fromkeys(SPLIT_SETTINGS)
     options = ReadOptions.of(
         SimpleNamespace(**settings | ({"encoding": encoding} if encoding else {}))
     )
-    text, rows = TextReader.find(data or settings["data"], options), []
-    documents = Store(text, Purpose.TRAINING if is_own else Purpose.SCORING).packed()
+    text = TextReader.find(data or settings["data"], options)
+    rows = []
+    documents = Store(text, Purpose.TRAINING if is_run_text else Purpose.SCORING).packed()
     length = min(_ROW_TOKENS, positions or _ROW_TOKENS)
     for passage in documents.rows.get("validation") or documents.rows["test"]:
         [ids] = plain_ids(tokenizer, [passage.text[: 20 * length]])

@@ -1,9 +1,10 @@
-"""Configs, encoders, heads and the loss.
+"""This package defines tilt_hf's own models: their configs, encoders, heads and losses.
 
-A checkpoint carries those of these files that its model needs, for `trust_remote_code=True`. So the
-folder stays flat, imports nothing else of tilt_hf, and uses only `from .sibling import name`.
+A checkpoint includes a copy of the files here that its model needs, so that it loads with
+`trust_remote_code=True`. For that to work, this folder has no subfolders, imports nothing else from
+tilt_hf, and imports its own modules only as `from .sibling import name`.
 
-The classes are imported on first use, so that `encoders` loads without torch.
+The model classes are imported on first use, so that `encoders.py` can be imported without torch.
 """
 
 import importlib

@@ -1,4 +1,7 @@
-"""Every model, registered with the `Auto` classes. Checkpoints do not carry this file."""
+"""Importing this module registers every tilt_hf model with the `Auto` classes of `transformers`.
+
+This file is not copied into checkpoints.
+"""
 
 from transformers import (
     AutoConfig,
@@ -20,7 +23,8 @@ from .probe import TiltForProbing
 
 for _config in (TiltConfig, ElmoConfig):
     AutoConfig.register(_config.model_type, _config, exist_ok=True)
-# Of several classes, `AutoModel` takes the one that saved the checkpoint, or else the first.
+# When a config has several classes, `AutoModel` picks the one that saved the checkpoint, or else
+# the first.
 AutoModel.register(TiltConfig, (TiltModel, TiltForDependencyParsing, TiltForProbing), exist_ok=True)
 AutoModel.register(ElmoConfig, ElmoModel, exist_ok=True)
 AutoModelForCausalLM.register(TiltConfig, TiltForCausalLM, exist_ok=True)

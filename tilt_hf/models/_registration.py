@@ -1,8 +1,9 @@
-"""Lets the `Auto` classes find our models after a plain `import tilt_hf`, which stays light.
+"""This module lets the `Auto` classes find tilt_hf's models without making the import slow.
 
-`transformers` has no entry point for other packages' models. So when it loads its table of configs,
-each of our model types gets a stand-in there. The first use of a stand-in imports the models, which
-replace it. Checkpoints do not carry this file.
+`transformers` has no entry point through which another package can add models. So when it imports
+its table of config classes, we register a placeholder class there for each of our model types. The
+first use of a placeholder imports the real models, which replace it. This file is not copied into
+checkpoints.
 """
 
 import importlib
@@ -17,33 +18,36 @@ _CONFIGS = {"tilt": "TiltConfig", "tilt_elmo": "ElmoConfig"}
 
 
 def register_when_needed() -> None:
-    """Add the stand-ins now if the table is loaded, and otherwise as soon as it is."""
+    """Register placeholder config classes with `AutoConfig`, now or as soon as it is imported."""
     if hasattr(sys.modules.get(_TABLE_MODULE), "AutoConfig"):
-        _add_stand_ins(sys.modules[_TABLE_MODULE])
+        _add_placeholders(sys.modules[_TABLE_MODULE])
     else:
         sys.meta_path.insert(0, _TableWatcher())
 
 
-def _add_stand_ins(table_module: ModuleType) -> None:
-    def real_class(stand_in: type) -> Any:
-        return getattr(importlib.import_module("._auto", __package__), stand_in.__name__)
+def _add_placeholders(table_module: ModuleType) -> None:
+    def real_class(placeholder: type) -> Any:
+        return getattr(importlib.import_module("._auto", __package__), placeholder.__name__)
 
-    def build(stand_in: type, *args: Any, **kwargs: Any) -> Any:
-        return real_class(stand_in)(*args, **kwargs)
+    def build(placeholder: type, *args: Any, **kwargs: Any) -> Any:
+        return real_class(placeholder)(*args, **kwargs)
 
-    def from_dict(stand_in: type, *args: Any, **kwargs: Any) -> Any:
-        return real_class(stand_in).from_dict(*args, **kwargs)
+    def from_dict(placeholder: type, *args: Any, **kwargs: Any) -> Any:
+        return real_class(placeholder).from_dict(*args, **kwargs)
 
     methods = {"__module__": __name__, "__new__": build, "from_dict": classmethod(from_dict)}
     for model_type, name in _CONFIGS.items():
         if model_type not in table_module.CONFIG_MAPPING:
             bases = (table_module.PreTrainedConfig,)
-            stand_in = type(name, bases, methods | {"model_type": model_type})
-            table_module.AutoConfig.register(model_type, stand_in)
+            placeholder = type(name, bases, methods | {"model_type": model_type})
+            table_module.AutoConfig.register(model_type, placeholder)
 
 
 class _TableWatcher:
-    """An import hook that changes nothing about the import, and acts once it has finished."""
+    """An import hook that registers the placeholder configs once `AutoConfig` has been imported.
+
+    It changes nothing about the import itself.
+    """
 
     def __init__(self) -> None:
         self.is_searching = False
@@ -60,7 +64,7 @@ class _TableWatcher:
 
         def execute_and_register(module: ModuleType) -> None:
             execute(module)
-            _add_stand_ins(module)
+            _add_placeholders(module)
             sys.meta_path.remove(self)
 
         spec.loader.exec_module = execute_and_register

@@ -1,13 +1,14 @@
-"""What a causal model keeps between the calls of `generate`.
+"""This module defines the cache that a causal model keeps between the steps of `generate`.
 
-Everything is kept in a stock `Cache`, as keys and values with one entry for each position. So the
-stock code can reorder it for beam search, and crop it for assisted decoding.
+Every encoder stores its state in an ordinary `transformers` `Cache`, as keys and values with one
+entry for each position. `generate` can therefore reorder the cache for beam search, and crop it for
+assisted decoding.
 
 | encoder | keys | values |
 | --- | --- | --- |
 | Transformer | attention's keys | attention's values |
 | LSTM | each position's output | each position's cells |
-| one with no cache of its own | the input vectors, which it reads again | their positions |
+| any other | the input vectors, which are encoded again at each step | their positions |
 """
 
 from dataclasses import dataclass
@@ -19,20 +20,25 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-CACHE_NAME = ALL_CACHE_NAMES[0]  # `past_key_values` or `cache`, by the version of `transformers`
+# This is `past_key_values` or `cache`, depending on the version of `transformers`.
+CACHE_NAME = ALL_CACHE_NAMES[0]
 _SPARE_POSITIONS = 64
 
 
 class InputCache(DynamicCache):
-    """Holds only the inputs so far. It costs nothing to fill, and each later call rereads them."""
+    """A cache that stores only the input vectors, so that filling it costs nothing.
+
+    Each later call encodes all the stored inputs again.
+    """
 
 
 class GrowingLayer(DynamicLayer):
-    """A cache layer with room to spare, so that adding a position does not copy all the others."""
+    """A cache layer that reserves extra space, so that adding a token does not copy the cache."""
 
     keys: Tensor
     values: Tensor
-    _buffers: tuple[Tensor, Tensor] | None = None  # `keys` and `values` are views of their starts
+    # `keys` and `values` are views of the filled part of these two buffers.
+    _buffers: tuple[Tensor, Tensor] | None = None
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
@@ -43,20 +49,24 @@ class GrowingLayer(DynamicLayer):
         stop = start + key_states.shape[2]
         if self._buffers is None or not self._has_room(self._buffers[0], stop):
             size = stop + max(_SPARE_POSITIONS, stop // 2)
-            self._buffers = _enlarged(self.keys, size), _enlarged(self.values, size)
+            self._buffers = _enlarge(self.keys, size), _enlarge(self.values, size)
         keys, values = self._buffers
         keys[:, :, start:stop] = key_states
         values[:, :, start:stop] = value_states
-        self.keys, self.values = keys[:, :, :stop], values[:, :, :stop]
+        self.keys = keys[:, :, :stop]
+        self.values = values[:, :, :stop]
         return self.keys, self.values
 
     def _has_room(self, buffer: Tensor, length: int) -> bool:
-        """Beam search replaces `keys` by a copy, which is then no view of the buffer."""
+        """Return whether `keys` is still a view of `buffer`, and `buffer` fits `length` positions.
+
+        Beam search replaces `keys` with a copy, which is no longer a view.
+        """
         is_view = self.keys.data_ptr() == buffer.data_ptr() and len(self.keys) == len(buffer)
         return is_view and length <= buffer.shape[2]
 
 
-def _enlarged(states: Tensor, length: int) -> Tensor:
+def _enlarge(states: Tensor, length: int) -> Tensor:
     batch, heads, filled, width = states.shape
     buffer = states.new_empty(batch, heads, length, width)
     buffer[:, :, :filled] = states
@@ -65,31 +75,36 @@ def _enlarged(states: Tensor, length: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Continuation:
-    """New tokens that follow those in a cache. It takes the place of a `Packing`.
+    """A description of the new tokens that follow the ones in a cache.
 
-    The tokens keep their padding, so an encoder gets them as [batch, new, width].
+    An encoder receives it instead of a `Packing` when it runs with a cache. The tokens keep their
+    padding, so they have the shape [batch, new tokens, width].
     """
 
     cache: Cache
     past: int  # the number of positions in the cache before this call
     positions: Tensor  # [batch or 1, new]
-    mask: Tensor | None  # [batch, past and new] false on padding, or None if there is none
+    mask: Tensor | None  # [batch, past + new], false on padding; None if there is no padding
 
     @classmethod
     def of(
         cls, cache: Cache, inputs: Tensor, mask: Tensor | None, position_ids: Tensor | None
     ) -> "Continuation":
-        """Read the arguments of `forward`. Positions count the real tokens, unless given."""
+        """Build a `Continuation` from the arguments of `forward`.
+
+        Without `position_ids`, a token's position is the number of real tokens before it.
+        """
         if not isinstance(cache, Cache):
             raise TypeError(f"{CACHE_NAME} must be a Cache, not a {type(cache).__name__}.")
         batch, new = inputs.shape[:2]
         past = int(cache.get_seq_length())
         if not past and type(cache) is DynamicCache and not cache.offloading:
-            cache.layers, cache.layer_class_to_replicate = [], GrowingLayer
+            cache.layers = []
+            cache.layer_class_to_replicate = GrowingLayer
         if mask is not None and mask.shape != (batch, past + new):
             raise ValueError(
-                f"attention_mask must cover the {past} cached positions and the {new} new ones, as "
-                f"{[batch, past + new]}, but it is {list(mask.shape)}."
+                f"attention_mask must cover the {past} cached positions and the {new} new ones, "
+                f"so its shape must be {[batch, past + new]}, but it is {list(mask.shape)}."
             )
         mask = None if mask is None else mask.bool()
         if position_ids is not None:
@@ -107,7 +122,10 @@ class Continuation:
 
     @cached_property
     def visible(self) -> Tensor | None:
-        """Return [batch or 1, 1, new, past and new]: which keys each query sees. None is all."""
+        """Return a mask of the keys that each new token may attend to, or None if it sees them all.
+
+        The shape is [batch or 1, 1, new, past + new].
+        """
         new = self.positions.shape[1]
         if new == 1 and self.mask is None:
             return None
@@ -115,11 +133,14 @@ class Continuation:
         queries = keys[self.past :, None]
         if self.mask is None:
             return (keys <= queries)[None, None]
-        # Padding sees itself, since a softmax over nothing is not a number.
+        # A padding token attends to itself, because a softmax over no keys would be NaN.
         return (keys < queries) & self.mask[:, None, None, :] | (keys == queries)
 
     def append(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Add [batch, heads, new, width] to a layer's cache, and return all that it then holds."""
+        """Append keys and values to a layer's cache, and return all its keys and values so far.
+
+        The arguments have the shape [batch, heads, new, width].
+        """
         length = self.past + keys.shape[2]
         keys, values = self.cache.update(keys, values, layer)
         if keys.shape[2] == length:
@@ -127,17 +148,20 @@ class Continuation:
         return keys[:, :, :length], values[:, :, :length]  # a static cache has more room
 
     def stored(self, layer: int, width: int) -> tuple[Tensor, Tensor]:
-        """Return the past of a layer that is not attention, as two of [batch, past, width]."""
-        held = self.cache.layers[layer]
-        if (held.keys.shape[1], held.keys.shape[3]) != (1, width):
+        """Return the cached keys and values of a layer without attention, such as an LSTM layer.
+
+        Both have the shape [batch, past, width].
+        """
+        cache_layer = self.cache.layers[layer]
+        if (cache_layer.keys.shape[1], cache_layer.keys.shape[3]) != (1, width):
             raise ValueError(
-                "This encoder has no attention to use the keys and values in the cache, such as "
-                "those of prefix tuning. Prompt tuning works."
+                "The cache holds attention keys and values, as prefix tuning creates, but this "
+                "encoder cannot attend to them. Use prompt tuning instead."
             )
-        return held.keys[:, 0, : self.past], held.values[:, 0, : self.past]
+        return cache_layer.keys[:, 0, : self.past], cache_layer.values[:, 0, : self.past]
 
     def pack(self, padded: Tensor) -> Tensor:
-        """Return [batch, new, ...] with zeros on padding, whatever it held there."""
+        """Return a [batch, new, ...] tensor with its padding positions set to zero."""
         mask = self.new_mask
         if mask is None:
             return padded

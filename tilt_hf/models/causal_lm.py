@@ -1,4 +1,4 @@
-"""The causal language-modelling head, and what `generate` needs of it."""
+"""This module defines the causal language model, and the methods that `generate` needs."""
 
 import copy
 from typing import Any, ClassVar, NoReturn
@@ -15,10 +15,11 @@ from .language_models import TiltLanguageModel
 
 
 class _CausalName(str):
-    """A class name that `Trainer` also finds among the names of the stock causal models.
+    """A class name that also compares equal to `GPT2LMHeadModel`, so `Trainer` treats it as causal.
 
     Under label smoothing, `Trainer` computes the loss itself. It shifts the labels only if the
-    model's name is in its own table, and otherwise teaches the model to repeat its input.
+    model's name is in its table of causal models, and would otherwise train the model to repeat its
+    input.
     """
 
     __slots__ = ()
@@ -29,7 +30,7 @@ class _CausalName(str):
 
 
 class _StopStrings(StoppingCriteria):
-    """Stops a row once its newest token completes one of the strings."""
+    """A stopping criterion that ends a row when its newest token completes a stop string."""
 
     def __init__(self, tokenizer: Any, strings: str | list[str]) -> None:
         self.tokenizer = tokenizer
@@ -41,22 +42,27 @@ class _StopStrings(StoppingCriteria):
         return torch.tensor(stops, device=input_ids.device)
 
     def _stops(self, ids: list[int]) -> bool:
-        text, earlier = self.tokenizer.decode(ids), self.tokenizer.decode(ids[:-1])
+        text = self.tokenizer.decode(ids)
+        earlier = self.tokenizer.decode(ids[:-1])
         known = len(earlier.rstrip("\ufffd"))  # the newest token may complete a character
         return any(string in text[max(0, known - len(string) + 1) :] for string in self.strings)
 
 
 class TiltForCausalLM(TiltLanguageModel, GenerationMixin):
-    """Predicts each next token. Labels are shifted inside, as in every `transformers` model.
+    """A language model that predicts each next token with a causal tilt_hf encoder.
+
+    As in other `transformers` models, `labels` has the same shape as `input_ids`, and the model
+    shifts it by one position itself.
 
     Args:
-        config: The encoder's kind and shape.
+        config: The encoder's type and sizes.
 
     Raises:
         ValueError: If the encoder is bidirectional.
 
     Examples:
-        >>> model = TiltForCausalLM(TiltConfig(vocab_size=len(tokenizer)))
+        >>> from tilt_hf import TiltConfig, TiltForCausalLM
+        >>> model = TiltForCausalLM(TiltConfig(vocab_size=105, hidden_size=32)).eval()
         >>> ids = model.generate(max_new_tokens=20, do_sample=True)
     """
 
@@ -68,7 +74,8 @@ class TiltForCausalLM(TiltLanguageModel, GenerationMixin):
         if config.bidirectional:
             raise ValueError(
                 "A bidirectional encoder sees the word that it should predict, so it cannot be a "
-                "causal language model. Use an encoder pretrained with the objective clm."
+                "causal language model. Use TiltConfig(bidirectional=False), or an encoder that "
+                "was pretrained with the objective clm."
             )
         super().__init__(config)
 
@@ -76,20 +83,24 @@ class TiltForCausalLM(TiltLanguageModel, GenerationMixin):
         return _CausalName(type(self).__name__)
 
     def _default_cache(self) -> Cache | None:
-        """Stock models return a cache by default. Most callers never use it, so ours is cheap."""
-        is_wanted = getattr(self.config, "use_cache", True) and not self.training
-        return InputCache() if is_wanted else None
+        """Return an empty `InputCache` in eval mode, unless the config turns `use_cache` off.
+
+        Other `transformers` models return a cache by default too. Most callers never use it, so
+        this kind of cache costs nothing to fill.
+        """
+        uses_cache = getattr(self.config, "use_cache", True) and not self.training
+        return InputCache() if uses_cache else None
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
-        """Leave the positions to `forward`, which counts the real tokens under any padding."""
+        """Return no position ids, because `forward` counts the real tokens under any padding."""
 
     def _get_static_cache_init_shape(self) -> None:
-        """Leave a static cache's shape to the first call, since only attention has heads."""
+        """Return no shape, so that the first call sizes a static cache. An LSTM has no heads."""
 
     def _get_stopping_criteria(
         self, generation_config: Any, stopping_criteria: Any, tokenizer: Any = None
     ) -> StoppingCriteriaList:
-        """Replace the stock test for `stop_strings`, which fails on a tokenizer of whole words."""
+        """Replace the default `stop_strings` criterion, which fails on a word-level tokenizer."""
         if generation_config.stop_strings and tokenizer is not None:
             stop = _StopStrings(tokenizer, generation_config.stop_strings)
             stopping_criteria = StoppingCriteriaList([*stopping_criteria, stop])
@@ -105,41 +116,65 @@ class TiltForCausalLM(TiltLanguageModel, GenerationMixin):
         is_first_iteration: bool | None = False,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        """Return the arguments of the next call of `forward`, with the tokens that are not cached.
+        """Return the arguments of `forward` for the next step of `generate`, which calls this.
 
-        The stock method would turn the mask into four dimensions for a static cache.
+        It replaces the default method, which would make the attention mask four-dimensional for a
+        static cache.
+
+        Args:
+            input_ids: The prompt and the tokens generated so far, as [batch, length].
+            next_sequence_length: How many of the last tokens are not yet cached. None means all.
+            inputs_embeds: The prompt's embeddings, which replace `input_ids` in the first step.
+            is_first_iteration: Whether this is the first step.
+            kwargs: Further arguments of `forward`, such as the attention mask and the cache.
+
+        Returns:
+            The keyword arguments of `forward`, with only the tokens that are not yet cached.
+
+        Raises:
+            ValueError: If every prompt already ends with the end-of-sentence token.
         """
-        new = slice(-(next_sequence_length or 0), None)
+        uncached = slice(-(next_sequence_length or 0), None)
         if is_first_iteration and inputs_embeds is not None:
-            inputs = kwargs | {"input_ids": None, "inputs_embeds": inputs_embeds[:, new]}
+            inputs = kwargs | {"input_ids": None, "inputs_embeds": inputs_embeds[:, uncached]}
         else:
-            inputs = kwargs | {"input_ids": input_ids[:, new]}
+            inputs = kwargs | {"input_ids": input_ids[:, uncached]}
         if is_first_iteration:
             self._require_unfinished(input_ids)
-        for name in ("labels", "tokenizer"):  # token healing passes the second
+        for name in ("labels", "tokenizer"):  # token healing passes `tokenizer`
             inputs.pop(name, None)
         device = self.device
         if device in (input_ids.device, torch.device("meta")):  # offloaded weights are on meta
             return inputs
         return {
-            name: one.to(device) if torch.is_tensor(one) else one for name, one in inputs.items()
+            name: value.to(device) if torch.is_tensor(value) else value
+            for name, value in inputs.items()
         }
 
     def _require_unfinished(self, prompts: Tensor) -> None:
-        """Refuse prompts that come from a tokenizer for training, which adds the end token."""
-        start, end = self.config.bos_token_id, self.config.eos_token_id
+        """Raise a `ValueError` if every prompt is one complete sentence with its end token.
+
+        That happens when the prompts were encoded with a tokenizer that is meant for training.
+        """
+        start = self.config.bos_token_id
+        end = self.config.eos_token_id
         if not isinstance(end, int) or start in (None, end) or prompts.shape[1] < 2:
             return
         is_sentence = ((prompts == start).sum(1) == 1) & ((prompts == end).sum(1) == 1)
         if (is_sentence & (prompts[:, -1] == end)).all():
             raise ValueError(
-                "Each prompt is a whole sentence that ends with the end token, so there is nothing "
-                "to continue. Tokenize prompts without it, as language_tokenizer(..., "
-                "add_eos=False) does. To go on to another sentence, append the start token."
+                "Every prompt already ends with the end-of-sentence token, so there is nothing "
+                "to continue. Tokenize the prompts without that token, as "
+                "language_tokenizer(..., add_eos=False) does. To generate a further sentence, "
+                "append the start token."
             )
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refuse, since the encoders have no paged attention."""
+        """Reject continuous batching, because tilt_hf's encoders have no paged attention.
+
+        Raises:
+            NotImplementedError: Always.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} does not support continuous batching (generate_batch, or "
             "cache_implementation='paged'). Use generate with padding on the left."

@@ -1,4 +1,4 @@
-"""A word's vector from its spelling."""
+"""This module computes a word's vector from its characters, for the dependency parser."""
 
 import math
 
@@ -13,7 +13,7 @@ UNKNOWN_CHARACTER = 1  # 0 is padding, and `config.characters` start at 2
 
 
 class CharacterEncoder(nn.Module):
-    """A BiLSTM over characters. A word is the last state of each direction."""
+    """A character-level BiLSTM that represents a word by the final states of its two directions."""
 
     def __init__(self, config: TiltConfig) -> None:
         super().__init__()
@@ -22,8 +22,9 @@ class CharacterEncoder(nn.Module):
         self.lstm = LstmLayer(width, width // 2, bidirectional=True)
 
     def forward(self, spellings: Tensor) -> Tensor:
-        """Map [words, characters], padded on the right with 0, to [words, width]."""
-        spellings, device = spellings.cpu(), self.embeddings.weight.device
+        """Map character ids [words, characters], right-padded with 0, to vectors [words, width]."""
+        spellings = spellings.cpu()
+        device = self.embeddings.weight.device
         real = spellings != 0
         packing = Packing(real, device)
         first = torch.zeros(len(spellings), dtype=torch.long)

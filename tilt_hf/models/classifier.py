@@ -1,4 +1,4 @@
-"""A linear classifier of whole sequences."""
+"""This module defines the sequence classifier for tilt_hf's encoders."""
 
 from typing import Any, ClassVar
 
@@ -16,16 +16,22 @@ from .packing import NO_COPY, HostCopy
 
 
 class TiltForSequenceClassification(TiltPreTrainedModel):
-    """Reads the mean of a bidirectional encoder's outputs, or the last output of a causal one.
+    """A tilt_hf encoder with a linear head that classifies a text or predicts a number from it.
+
+    The head reads the mean of a bidirectional encoder's outputs, or the last output of a causal
+    one.
 
     Args:
-        config: The encoder's kind and shape, with `num_labels`. Its `problem_type` chooses the
-            loss. If that is None, it follows from `num_labels` and the labels, as in BERT.
+        config: The encoder's type and sizes, and `num_labels`. Its `problem_type` chooses the loss.
+            If that is None, it is inferred from `num_labels` and the labels, as in BERT.
 
     Examples:
-        >>> model = TiltForSequenceClassification(TiltConfig(num_labels=1))  # a regression
-        >>> batch = tokenizer(["a b"], ["c"], return_tensors="pt")
-        >>> loss = model(**batch, labels=torch.tensor([1.5])).loss
+        >>> import torch
+        >>> from tilt_hf import TiltConfig, TiltForSequenceClassification
+        >>> config = TiltConfig(vocab_size=105, hidden_size=32, num_labels=3)
+        >>> model = TiltForSequenceClassification(config)
+        >>> model(torch.tensor([[2, 7, 8]]), labels=torch.tensor([1])).logits.shape
+        torch.Size([1, 3])
     """
 
     accepts_loss_kwargs = True
@@ -56,22 +62,28 @@ class TiltForSequenceClassification(TiltPreTrainedModel):
         past_key_values: Cache | None = None,
         **kwargs: Any,
     ) -> SequenceClassifierOutput:
-        """Classify each row. It takes the arguments of `TiltModel.forward`, and those below.
+        """Classify each row of a batch.
+
+        It takes the arguments of `TiltModel.forward`, and the following ones.
 
         Args:
-            labels: [batch] of classes, where -100 is no label. For a regression, or for several
-                labels a row, [batch, num_labels] of numbers.
-            num_items_in_batch: The number of labels in the whole update, which `Trainer` passes.
-            host_copy: The batch on the host, with which a step never waits for a GPU.
+            labels: The class ids as [batch], with -100 for a row that has no label. For regression
+                or multi-label classification, floats of the shape [batch, num_labels].
+            num_items_in_batch: The number of labels in all the batches of this optimizer step.
+                `Trainer` passes it.
+            host_copy: A CPU copy of the batch. tilt_hf's training loops pass it, so that a step
+                never has to wait for the GPU.
 
         Returns:
-            `logits` as [batch, num_labels], and with labels the mean `loss`: the cross-entropy, the
-            squared error or the binary cross-entropy.
+            An output with `logits` of the shape [batch, num_labels]. If there are labels, it also
+                has the mean `loss`: the cross-entropy, the squared error or the binary
+                cross-entropy.
 
         Raises:
-            IndexError: If an id is beyond the config's `vocab_size`.
+            IndexError: If a token id is not below the config's `vocab_size`.
             TypeError: If an argument is not supported.
-            ValueError: If the labels do not fit the `problem_type`, or a row has several sentences.
+            ValueError: If the labels do not fit the `problem_type`, or a row packs several
+                examples.
         """
         inputs = select_input(input_ids, inputs_embeds)
         cache = past_key_values if cache is None else cache
@@ -103,7 +115,10 @@ class TiltForSequenceClassification(TiltPreTrainedModel):
 
 
 def _without_final_padding(input_ids: Tensor, pad_token_id: int | None) -> Tensor | None:
-    """Return a mask up to each row's last token that is not padding, which GPT-2 also reads."""
+    """Return an attention mask that hides each row's trailing pad tokens.
+
+    The classifier then reads the last token that is not padding, as GPT-2's classifier does.
+    """
     if pad_token_id is None:
         return None
     mask = (input_ids != pad_token_id).flip(1).cummax(1).values.flip(1)

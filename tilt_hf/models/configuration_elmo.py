@@ -1,4 +1,4 @@
-"""The configuration of ELMo, and the ids that its tokenizer gives."""
+"""This module defines ELMo's config, and the token ids that its byte tokenizer produces."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,36 +7,43 @@ from transformers import PreTrainedConfig
 
 FORMAT_VERSION = 1
 
-# A text is a flat run of bytes. Ids 0 to 255 are bytes inside a word, and 256 to 511 end one.
+# A text is one flat sequence of bytes. Ids 0 to 255 are bytes inside a word, and ids 256 to 511 are
+# the same bytes at the end of a word.
 LAST_BYTE = 256
-START_ID, END_ID, PAD_ID = 512, 513, 514
+START_ID = 512
+END_ID = 513
+PAD_ID = 514
 
 
 class ElmoConfig(PreTrainedConfig):
-    """The defaults are the published model of Peters and colleagues (2018).
+    """The config of an ELMo model. Its defaults are the model of Peters and colleagues (2018).
 
     Args:
-        hidden_size: Width of a word's vector, and of each direction's output.
-        num_hidden_layers: LSTM layers in each direction.
-        intermediate_size: Cells of an LSTM; eight times `hidden_size` if None.
-        character_size: Width of a byte's embedding.
-        filters: (width, count) of each convolution. If None, the published ones in proportion to
-            `hidden_size`.
-        num_highway_layers: Highway layers after the convolutions.
-        activation: After the convolutions: `"relu"` or `"tanh"`.
-        max_word_length: Positions of a word, with its start and end. Later bytes are not read.
-        cell_clip: Bound on an LSTM's cells.
-        projection_clip: Bound on its outputs.
-        skip_connections: Whether a layer after the first adds its input to its output.
-        vocab_size: Words that the language model can predict. The input has no vocabulary.
-        dropout: Rate on the input of each layer and of the head.
-        format_version: Version of the checkpoint format.
+        hidden_size: The width of a word's vector, and of each direction's output.
+        num_hidden_layers: The number of LSTM layers in each direction.
+        intermediate_size: The number of cells in each LSTM. None means eight times `hidden_size`.
+        character_size: The width of a byte's embedding.
+        filters: The kernel width and the number of channels of each character convolution. None
+            means the published filters, with channels in proportion to `hidden_size`.
+        num_highway_layers: The number of highway layers after the convolutions.
+        activation: The activation after the convolutions, which is `"relu"` or `"tanh"`.
+        max_word_length: The maximum number of bytes in a word, counting its start and end markers.
+            Longer words are truncated.
+        cell_clip: The absolute value to which an LSTM's cell states are clipped.
+        projection_clip: The absolute value to which an LSTM's outputs are clipped.
+        skip_connections: Whether each layer after the first adds its input to its output.
+        vocab_size: The number of words that the language model can predict. The input is bytes, so
+            it needs no vocabulary.
+        dropout: The dropout rate on the input of each layer and of the head.
+        format_version: The version of the checkpoint format.
 
     Raises:
         ValueError: If the activation is unknown, or the format is newer than this code.
 
     Examples:
-        >>> model = ElmoModel(ElmoConfig(hidden_size=64))
+        >>> from tilt_hf import ElmoConfig
+        >>> ElmoConfig(hidden_size=64).intermediate_size
+        512
     """
 
     model_type = "tilt_elmo"
@@ -61,7 +68,8 @@ class ElmoConfig(PreTrainedConfig):
     ) -> None:
         if format_version > FORMAT_VERSION:
             raise ValueError(
-                f"This checkpoint has format version {format_version}. Upgrade tilt_hf."
+                f"This checkpoint has format version {format_version}, but this tilt_hf reads "
+                f"versions up to {FORMAT_VERSION}. Upgrade tilt_hf."
             )
         if activation not in ("relu", "tanh"):
             raise ValueError(f"activation must be relu or tanh, not {activation!r}.")

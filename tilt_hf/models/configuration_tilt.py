@@ -1,4 +1,4 @@
-"""The configuration of a tilt_hf model."""
+"""This module defines `TiltConfig`, the config of tilt_hf's own encoders and their heads."""
 
 from typing import Any, ClassVar
 
@@ -6,40 +6,53 @@ from transformers import PreTrainedConfig
 
 from .encoders import ENCODER_OPTIONS, ENCODERS, get_encoder_spec, is_user_class
 
-FORMAT_VERSION = 2  # which adds `ENCODER_OPTIONS`. A config that has none of them is of version 1
+# Version 2 added the fields in `ENCODER_OPTIONS`. A config that sets none of them is saved as
+# version 1.
+FORMAT_VERSION = 2
 
 
 class TiltConfig(PreTrainedConfig):
-    """Describes one of our encoders and its head.
+    """The config of one of tilt_hf's own encoders and its head.
 
-    The defaults are Ri & Tsuruoka's causal Transformer, or their LSTM with `encoder="lstm"`. It
-    also takes the keywords of any config, such as `num_labels` and `problem_type`.
+    The defaults are the causal Transformer of Ri and Tsuruoka (2022), or their LSTM with
+    `encoder="lstm"`. It also takes the keywords of any `transformers` config, such as `num_labels`
+    and `problem_type`.
 
     Args:
         encoder: `"transformer"`, `"lstm"`, `"mamba"`, or the name that `register_layer` returns.
-        vocab_size: Rows of the embedding matrix: the words and the five special tokens, which is
-            `len(tokenizer)`.
-        hidden_size: Width of the embeddings and of the encoder's output.
-        num_hidden_layers: Layers of the encoder.
-        num_attention_heads: Heads in each Transformer layer.
-        intermediate_size: Width of a Transformer's feed-forward block; twice `hidden_size` if None.
-        lstm_hidden_size: Width of an LSTM's state in each direction. If None, the smallest that
-            gives it as many parameters as the Transformer of this config: 294 in the paper's.
-        dropout: Rate on the embeddings, on attention weights and after each block or LSTM layer.
-        bidirectional: Whether a position sees those after it, as masked pretraining needs.
-        characters: If not None, a third of each input vector comes from a BiLSTM over the word's
-            spelling, and these are the characters that it knows.
-        probe_offsets: The positions, relative to one token, that a probe names.
-        format_version: Version of the checkpoint format.
-        encoder_options: The keyword arguments of your own layer, or of Mamba.
+        vocab_size: The number of rows in the embedding matrix. It counts the words and the five
+            special tokens, so it equals `len(tokenizer)`.
+        hidden_size: The width of the embeddings and of the encoder's output.
+        num_hidden_layers: The number of layers in the encoder.
+        num_attention_heads: The number of attention heads in each Transformer layer.
+        intermediate_size: The width of a Transformer's feed-forward block. None means twice
+            `hidden_size`.
+        lstm_hidden_size: The width of an LSTM's state in each direction. None means the smallest
+            width that gives it as many parameters as a Transformer with this config, which is 294
+            for the defaults.
+        dropout: The dropout rate on the embeddings, on the attention weights and after each block
+            or LSTM layer.
+        bidirectional: Whether each position also sees later ones, as masked pretraining needs.
+        characters: The characters that the parser's character-level BiLSTM knows. If it is set, a
+            third of each input vector is computed from the word's spelling.
+        probe_offsets: For a probe, the relative positions of the words that it predicts from one
+            token's vector, such as `[-1, 0]` for the previous word and the word itself.
+        tie_word_embeddings: Whether a language model's output layer shares the embedding matrix.
+        pad_token_id: The id of the padding token.
+        bos_token_id: The id of the token that starts a sentence.
+        eos_token_id: The id of the token that ends a sentence.
+        format_version: The version of the checkpoint format.
+        encoder_options: The keyword arguments for the constructor of your own layer, or of Mamba.
         use_positions: Whether sinusoidal positions are added to the embeddings. By default they
             are, unless the layer's class sets `use_positions = False`. An LSTM has none.
-        attention_every: With 2, every second layer is attention instead of your own layer.
+        attention_every: How often a layer uses attention instead of your own layer. With 2, every
+            second layer does.
 
     Raises:
         ValueError: If a value is out of range, or the checkpoint's format is newer than this code.
 
     Examples:
+        >>> from tilt_hf import TiltConfig
         >>> config = TiltConfig("lstm", vocab_size=105, hidden_size=64)
     """
 
@@ -100,7 +113,10 @@ class TiltConfig(PreTrainedConfig):
 
     @property
     def character_size(self) -> int:
-        """The part of `hidden_size` that comes from spelling. Each direction gives half."""
+        """Return how many of the `hidden_size` input features come from a word's spelling.
+
+        Each direction of the character-level BiLSTM provides half of them.
+        """
         return 0 if self.characters is None else self.hidden_size // 6 * 2
 
     def _check(self) -> None:
@@ -111,13 +127,13 @@ class TiltConfig(PreTrainedConfig):
             )
         if self.encoder not in ENCODERS and not is_user_class(str(self.encoder)):
             raise ValueError(
-                f"encoder must be {', '.join(ENCODERS)} or a name that register_layer has "
+                f"encoder must be one of {', '.join(ENCODERS)}, or a name that register_layer has "
                 f"returned, not {self.encoder!r}."
             )
-        kind = get_encoder_spec(self.encoder)
+        spec = get_encoder_spec(self.encoder)
         for name in ENCODER_OPTIONS:
-            if getattr(self, name) is not None and name not in kind.options:
-                raise ValueError(f"The encoder {self.encoder} does not take {name}.")
+            if getattr(self, name) is not None and name not in spec.options:
+                raise ValueError(f"The encoder {self.encoder} does not take {name}. Remove it.")
         if self.attention_every is not None and not (
             2 <= self.attention_every <= self.num_hidden_layers
         ):
@@ -131,23 +147,28 @@ class TiltConfig(PreTrainedConfig):
         for name in (*sizes, "intermediate_size"):
             value = getattr(self, name)
             if not isinstance(value, int) or value < 1:
-                raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+                raise ValueError(f"{name} must be a positive integer, not {value!r}.")
         if not 0 <= self.dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, not {self.dropout!r}.")
-        if error := kind.shape_error(self.hidden_size, self.num_attention_heads):
+        if error := spec.shape_error(self.hidden_size, self.num_attention_heads):
             raise ValueError(error)
 
     def _matching_lstm_size(self) -> int:
-        width, layers, inner = self.hidden_size, self.num_hidden_layers, self.intermediate_size
-        transformer = layers * (4 * width * width + 2 * width * inner + 9 * width + inner)
+        """Return the smallest LSTM width with at least as many parameters as the Transformer."""
+        width = self.hidden_size
+        layers = self.num_hidden_layers
+        inner = self.intermediate_size
+        transformer_parameters = layers * (
+            4 * width * width + 2 * width * inner + 9 * width + inner
+        )
         directions = 1 + self.bidirectional
 
-        def lstm(size: int) -> int:
+        def lstm_parameters(size: int) -> int:
             inputs = width + (layers - 1) * directions * size
             cells = 4 * size * (inputs + layers * (size + 2))
             return directions * (cells + size * width) + width
 
         size = 1
-        while lstm(size) < transformer:
+        while lstm_parameters(size) < transformer_parameters:
             size += 1
         return size

@@ -1,4 +1,4 @@
-"""ELMo, its bidirectional language model, and a classifier on a learned mix of its layers."""
+"""This module defines ELMo, with a bidirectional language-modelling head and a classifier."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
@@ -26,16 +26,19 @@ from .saving import ModelWithCode
 
 @dataclass
 class ElmoOutput(ModelOutput):
-    """One position for each word, the start and end tokens included, padded on the right."""
+    """ELMo's output, with one position for each word, including the start and end tokens.
 
-    last_hidden_state: Tensor | None = None  # [batch, words, forward and backward width]
+    The rows are padded on the right.
+    """
+
+    last_hidden_state: Tensor | None = None  # [batch, words, 2 * hidden_size]
     hidden_states: tuple[Tensor, ...] | None = None  # the word vectors, then each layer
     word_mask: Tensor | None = None  # [batch, words]
     states: list[LstmState] | None = None  # pass these on to continue each row's text
 
 
 class ScalarMix(nn.Module):
-    """A learned, scaled mean of the layers."""
+    """A module that averages ELMo's layers with learned weights, and scales the result."""
 
     def __init__(self, layers: int) -> None:
         super().__init__()
@@ -47,7 +50,7 @@ class ScalarMix(nn.Module):
 
 
 class ElmoPreTrainedModel(ModelWithCode):
-    """The base of ELMo and of its heads."""
+    """The base class of `ElmoModel` and of the models that put a head on it."""
 
     config_class = ElmoConfig
     config: ElmoConfig
@@ -58,8 +61,11 @@ class ElmoPreTrainedModel(ModelWithCode):
     _no_split_modules: ClassVar = ["CharacterCnn", "ProjectedLstm"]
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refuse, since ELMo spells its words and has no table of them."""
-        raise NotImplementedError("ELMo reads bytes, so it has no use for resize_token_embeddings.")
+        """Raise `NotImplementedError`, because ELMo reads bytes and has no word embeddings."""
+        raise NotImplementedError(
+            "ELMo does not support resize_token_embeddings, because it reads bytes and has no "
+            "table of word embeddings."
+        )
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Embedding):
@@ -73,14 +79,20 @@ class ElmoPreTrainedModel(ModelWithCode):
 
 
 class ElmoModel(ElmoPreTrainedModel):
-    """ELMo's word vectors and its two stacks of LSTMs. It takes the ids of its byte tokenizer.
+    """ELMo without a head: a character CNN, followed by a forward and a backward stack of LSTMs.
+
+    It takes the ids of ELMo's byte tokenizer, and returns one vector for each word. `convert_elmo`
+    saves AllenNLP's weights and that tokenizer in a folder that `from_pretrained` loads.
 
     Args:
-        config: Its shape.
+        config: The model's sizes.
 
     Examples:
-        >>> model = AutoModel.from_pretrained("elmo")  # as `convert_elmo` saved it
-        >>> model(**tokenizer("The cat sleeps .", return_tensors="pt")).last_hidden_state.shape
+        >>> from transformers import AutoTokenizer
+        >>> from tilt_hf import ElmoModel
+        >>> model = ElmoModel.from_pretrained("elmo")  # the output_dir of `convert_elmo`
+        >>> inputs = AutoTokenizer.from_pretrained("elmo")("The cat sleeps .", return_tensors="pt")
+        >>> model(**inputs).last_hidden_state.shape
         torch.Size([1, 6, 1024])
     """
 
@@ -107,24 +119,27 @@ class ElmoModel(ElmoPreTrainedModel):
         """Encode a batch of texts.
 
         Args:
-            input_ids: [batch, bytes].
-            attention_mask: [batch, bytes], with 0 on padding. By default, padding is the pad id.
+            input_ids: The ids from ELMo's byte tokenizer, as [batch, bytes].
+            attention_mask: A [batch, bytes] mask with 0 on padding. By default it hides the pad id.
             states: The `states` of an earlier output, to continue its texts. Without them, each
                 call starts from a zero state.
-            host_copy: The batch on the host, with which a step never waits for a GPU.
-            position_ids: ELMo has no positions. They only show whether a row has several texts.
-            output_hidden_states: The hidden states are returned in any case.
-            kwargs: What stock collators add, such as `token_type_ids`.
+            host_copy: A CPU copy of the batch. tilt_hf's training loops pass it, so that a step
+                never has to wait for the GPU.
+            position_ids: They are used only to detect packed rows, since ELMo has no positions.
+            output_hidden_states: It has no effect, since the hidden states are always returned.
+            kwargs: Other inputs that collators add, such as `token_type_ids`.
 
         Returns:
-            One vector for each word, in each layer.
+            An output whose `last_hidden_state` has the shape [batch, words, 2 * hidden_size]. It
+                also has every layer's `hidden_states`, a `word_mask` and the LSTMs' final `states`.
 
         Raises:
+            IndexError: If an id is not one of the byte tokenizer's.
             TypeError: If an argument is not supported, such as `inputs_embeds`.
-            ValueError: If a text is empty or cut inside a word, or a row has several texts.
+            ValueError: If a text is empty or truncated inside a word, or a row has several texts.
         """
         if input_ids is None:
-            raise TypeError("ELMo spells its words, so it needs input_ids and not inputs_embeds.")
+            raise TypeError("ELMo reads each word's bytes, so pass input_ids, not inputs_embeds.")
         position_ids = read_extra_arguments(
             self, select_input(input_ids, None), position_ids, kwargs
         )
@@ -133,8 +148,8 @@ class ElmoModel(ElmoPreTrainedModel):
         mask = host_copy.get("attention_mask", mask).bool()
         if position_ids is not None and Packing.of(ids, mask, position_ids).is_packed:
             raise ValueError(
-                "ELMo reads one text in each row, but position_ids start again within a row. Use a "
-                "collator that pads."
+                "ELMo needs one text in each row, but position_ids restart within a row, as in a "
+                "packed batch. Use a collator that pads instead of packing."
             )
         spellings, ends = spell(ids, mask, self.config.max_word_length)
         counts = ends.sum(1, keepdim=True)
@@ -145,10 +160,11 @@ class ElmoModel(ElmoPreTrainedModel):
 
 
 class ElmoForBidirectionalLM(ElmoPreTrainedModel):
-    """Predicts each word from the left and from the right, through one output layer.
+    """ELMo with one output layer that predicts each word from its left and from its right context.
 
-    `labels` is lined up with `input_ids`: a word's id stands at its last byte, and -100 elsewhere.
-    The start and end are never targets. A word's loss is the mean of its two.
+    `labels` has the shape of `input_ids`. It holds each word's id at the word's last byte, and -100
+    elsewhere. The start and end tokens are never targets. A word's loss is the mean of its forward
+    and backward losses.
     """
 
     def __init__(self, config: ElmoConfig) -> None:
@@ -166,13 +182,16 @@ class ElmoForBidirectionalLM(ElmoPreTrainedModel):
         host_copy: HostCopy = NO_COPY,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor]:
-        """Return the forward state before each target, then the backward state after each."""
+        """Return the hidden states that predict the labelled words, and the word each one predicts.
+
+        The forward states before the words come first, followed by the backward states after them.
+        """
         output = self.elmo(input_ids, mask, host_copy=host_copy, return_dict=True, **kwargs)
         states = output.last_hidden_state
         mask = input_ids != PAD_ID if mask is None else mask
         forwards, backwards = states.chunk(2, dim=2)
-        places = (host_copy.get("labels", labels) != IGNORE).nonzero().T
-        rows, columns = to_device(places, labels.device)
+        label_positions = (host_copy.get("labels", labels) != IGNORE).nonzero().T
+        rows, columns = to_device(label_positions, labels.device)
         word = word_ends(input_ids, mask).cumsum(1)[rows, columns] - 1
         hidden = torch.cat([forwards[rows, word - 1], backwards[rows, word + 1]])
         return self.dropout(hidden), labels[rows, columns].repeat(2)
@@ -188,11 +207,16 @@ class ElmoForBidirectionalLM(ElmoPreTrainedModel):
         position_ids: Tensor | None = None,
         **kwargs: Any,
     ) -> MaskedLMOutput:
-        """Return the loss alone: a word has two sets of logits, and neither lines up with bytes."""
+        """Return the loss, without logits.
+
+        Each word has a forward and a backward set of logits, and neither lines up with the input
+        bytes.
+        """
         if labels is None:
             raise ValueError(
-                "ELMo's language model returns only a loss, so it needs labels. Trainer keeps them "
-                "from the model under label_smoothing_factor or compute_loss_func."
+                "ELMo's language model returns only a loss, so it needs labels. If you use "
+                "Trainer, do not set label_smoothing_factor or compute_loss_func, because "
+                "Trainer then removes the labels from the model's inputs."
             )
         hidden, targets = self._predictors(
             input_ids, attention_mask, labels, host_copy, position_ids=position_ids, **kwargs
@@ -209,7 +233,10 @@ class ElmoForBidirectionalLM(ElmoPreTrainedModel):
     def score_tokens(
         self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return each label's loss, and whether both directions guessed it, as [batch, length]."""
+        """Return each label's loss, and whether both directions ranked it first.
+
+        Both have the shape [batch, length].
+        """
         hidden, targets = self._predictors(input_ids, attention_mask, labels)
         losses, correct = head_scores(self.lm_head, hidden, targets)
         is_target = labels != IGNORE
@@ -220,9 +247,9 @@ class ElmoForBidirectionalLM(ElmoPreTrainedModel):
 
 
 class ElmoForSequenceClassification(ElmoPreTrainedModel):
-    """Classifies a learned mix of the layers, max-pooled over the words.
+    """ELMo with a linear classifier on a learned mix of its layers, max-pooled over the words.
 
-    Its labels and its `problem_type` are those of `TiltForSequenceClassification`.
+    It treats `labels` and `problem_type` as `TiltForSequenceClassification` does.
     """
 
     remote_classes: ClassVar = {

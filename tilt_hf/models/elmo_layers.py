@@ -1,4 +1,4 @@
-"""ELMo's character convolutions and its clipped, projected LSTM."""
+"""This module defines ELMo's layers: the character CNN, and an LSTM that projects and clips."""
 
 import torch
 from torch import Tensor, nn
@@ -10,49 +10,64 @@ from .configuration_elmo import END_ID, LAST_BYTE, PAD_ID, START_ID, ElmoConfig
 from .layers import Dropout
 from .packing import to_device
 
-# Rows of the published character table, after its 256 bytes.
+# These are the special rows of the published character embeddings, which follow the 256 bytes.
 _START, _END, _WORD_START, _WORD_END, _FILLER = range(256, 261)
 
 LstmState = tuple[Tensor, Tensor]  # an LSTM's output [batch, width] and cells [batch, cells]
 
 
 def word_ends(input_ids: Tensor, mask: Tensor) -> Tensor:
+    """Return a mask that is true at the last byte of each word."""
     return mask.bool() & (input_ids >= LAST_BYTE)
 
 
 def spell(input_ids: Tensor, mask: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """Turn flat bytes into [words, length] rows of the character table, and mark word ends."""
+    """Split ELMo's byte ids into words.
+
+    Returns:
+        The character ids of every word in the batch as [words, length], and a [batch, bytes] mask
+            that is true at the last byte of each word.
+    """
     ends = word_ends(input_ids, mask)
-    ids, is_last = input_ids[mask], ends[mask]
+    ids = input_ids[mask]
+    is_last = ends[mask]
     if ((ids < 0) | (ids > PAD_ID)).any():
-        raise IndexError(f"ELMo's ids run from 0 to {PAD_ID}. Use its own byte tokenizer.")
-    if (
-        not (ends.long().cumsum(1).amax(1) > 0).all()
-        or (mask & ~ends.flip(1).cummax(1)[0].flip(1)).any()
-    ):
-        raise ValueError("ELMo reads whole words: a text is empty, or was cut inside a word.")
+        raise IndexError(
+            f"ELMo's input_ids must be from 0 to {PAD_ID}. Encode the text with ELMo's own byte "
+            "tokenizer."
+        )
+    every_row_has_a_word = (ends.long().cumsum(1).amax(1) > 0).all()
+    is_in_a_whole_word = ends.flip(1).cummax(1)[0].flip(1)
+    if not every_row_has_a_word or (mask & ~is_in_a_whole_word).any():
+        raise ValueError(
+            "A text in this batch is empty, or was truncated in the middle of a word. ELMo needs "
+            "whole words, so remove empty texts and tokenize without truncation."
+        )
     word = is_last.cumsum(0) - is_last.long()
     sizes = torch.bincount(word)
-    place = torch.arange(len(ids), device=ids.device) - (sizes.cumsum(0) - sizes)[word] + 1
+    column = torch.arange(len(ids), device=ids.device) - (sizes.cumsum(0) - sizes)[word] + 1
     rows = torch.where(ids == START_ID, _START, torch.where(ids == END_ID, _END, ids % LAST_BYTE))
 
     table = ids.new_full((len(sizes), length), _FILLER)
-    fits = place < length - 1
+    fits = column < length - 1
     table[:, 0] = _WORD_START
-    table[word[fits], place[fits]] = rows[fits]
+    table[word[fits], column[fits]] = rows[fits]
     table.scatter_(1, sizes.clamp(max=length - 2)[:, None] + 1, _WORD_END)
     return table, ends
 
 
 def pad_spellings(spellings: Tensor, word_mask: Tensor) -> Tensor:
-    """Lay [words, length] out as [batch, words, length], with nothing but filler on padding."""
+    """Rearrange character ids from [words, length] into a padded [batch, words, length] tensor."""
     padded = spellings.new_full((*word_mask.shape, spellings.shape[1]), _FILLER)
     padded[word_mask] = spellings
     return padded
 
 
 class CharacterCnn(nn.Module):
-    """Maps [batch, words, length] to [batch, words, width]. Each distinct word is computed once."""
+    """A character CNN that maps character ids [batch, words, length] to [batch, words, width].
+
+    Each distinct word in the batch is computed only once.
+    """
 
     def __init__(self, config: ElmoConfig) -> None:
         super().__init__()
@@ -69,10 +84,12 @@ class CharacterCnn(nn.Module):
         self.projection = nn.Linear(total, config.hidden_size)
 
     def forward(self, spellings: Tensor) -> Tensor:
-        batch, spellings = spellings.shape[:2], spellings.cpu().flatten(0, 1)
-        places = (spellings[:, 0] == _WORD_START).nonzero()[:, 0]
-        spellings, device = spellings[places], self.embeddings.weight.device
-        # One window of nothing but filler gives the same maximum as many.
+        batch = spellings.shape[:2]
+        spellings = spellings.cpu().flatten(0, 1)
+        word_indices = (spellings[:, 0] == _WORD_START).nonzero()[:, 0]
+        spellings = spellings[word_indices]
+        device = self.embeddings.weight.device
+        # Trim the filler to one convolution window, since more of it would not change the maximum.
         longest = int((spellings != _FILLER).sum(1).max())
         distinct, index = spellings[:, : longest + self.widest].unique(dim=0, return_inverse=True)
         characters = self.embeddings(to_device(distinct, device)).mT
@@ -80,39 +97,48 @@ class CharacterCnn(nn.Module):
             torch.cat([layer(characters).amax(2) for layer in self.convolutions], 1)
         )
         for highway in self.highways:
-            changed, gate = highway(words).chunk(2, dim=1)
-            words = gate.sigmoid() * changed.relu() + (1 - gate.sigmoid()) * words
+            transformed, gate = highway(words).chunk(2, dim=1)
+            words = gate.sigmoid() * transformed.relu() + (1 - gate.sigmoid()) * words
         words = self.projection(words).index_select(0, to_device(index, device))
         padded = words.new_zeros(batch.numel(), words.shape[1])
-        return padded.index_copy(0, to_device(places, device), words).unflatten(0, batch)
+        return padded.index_copy(0, to_device(word_indices, device), words).unflatten(0, batch)
 
 
 class ProjectedLstm(GradientCheckpointingLayer):
-    """`nn.LSTM` can project but not clip. Its gates here are input, cell, forget and output."""
+    """An LSTM layer that projects its output and clips its state, which `nn.LSTM` cannot do.
+
+    The gates are stored in the order input, cell, forget, output.
+    """
 
     def __init__(self, config: ElmoConfig) -> None:
         super().__init__()
-        width, cells = config.hidden_size, config.intermediate_size
-        self.cell_clip, self.projection_clip = config.cell_clip, config.projection_clip
+        width = config.hidden_size
+        cells = config.intermediate_size
+        self.cell_clip = config.cell_clip
+        self.projection_clip = config.projection_clip
         self.from_input = nn.Linear(width, 4 * cells)
         self.from_state = nn.Linear(width, 4 * cells, bias=False)
         self.projection = nn.Linear(cells, width, bias=False)
 
     def forward(self, inputs: Tensor, sizes: list[int], *state: Tensor) -> tuple[Tensor, ...]:
-        """Map packed [words, width] to the same, and return the last state's two parts after it.
+        """Run the LSTM, and return its outputs, each row's last output, and each row's last cells.
 
-        Step t has the first sizes[t] rows. Reentrant checkpointing needs the tensors unnested.
+        `inputs` and the outputs are [words, width], ordered as in a `PackedSequence`: time step t
+        covers the first `sizes[t]` rows. The state is passed as separate tensors, because reentrant
+        gradient checkpointing cannot handle nested ones.
         """
         output, cells = state or (
             inputs.new_zeros(sizes[0], self.projection.out_features),
             inputs.new_zeros(sizes[0], self.projection.in_features),
         )
-        outputs, ended = [], []
-        for given in self.from_input(inputs).split(sizes):
-            if (rows := len(given)) < len(output):
+        outputs = []
+        ended = []
+        for step_input in self.from_input(inputs).split(sizes):
+            if (rows := len(step_input)) < len(output):
                 ended.append((output[rows:], cells[rows:]))
-                output, cells = output[:rows], cells[:rows]
-            gates = given + self.from_state(output)
+                output = output[:rows]
+                cells = cells[:rows]
+            gates = step_input + self.from_state(output)
             input_gate, candidate, forget_gate, output_gate = gates.chunk(4, dim=1)
             cells = (forget_gate + 1).sigmoid() * cells
             cells = cells.addcmul(input_gate.sigmoid(), candidate.tanh())
@@ -129,7 +155,10 @@ def _select_rows(state: LstmState, order: Tensor) -> LstmState:
 
 
 class TwoLanguageModels(nn.Module):
-    """A stack in each direction. They never meet, so neither sees the word that it predicts."""
+    """ELMo's two stacks of LSTMs, one reading forwards and one reading backwards.
+
+    The stacks share no states, so neither sees the word that it predicts.
+    """
 
     def __init__(self, config: ElmoConfig) -> None:
         super().__init__()
@@ -143,24 +172,32 @@ class TwoLanguageModels(nn.Module):
     def forward(
         self, words: Tensor, mask: Tensor, states: list[LstmState] | None
     ) -> tuple[list[Tensor], list[LstmState]]:
-        """Return the word vectors and each layer, as [batch, words, forward and backward width]."""
-        flat, lengths = words.flatten(0, 1), mask.cpu().sum(1)
+        """Return the word vectors and every layer's output, and the final state of every LSTM.
+
+        Each layer is [batch, words, 2 * hidden_size], with the forward direction first.
+        """
+        flat = words.flatten(0, 1)
+        lengths = mask.cpu().sum(1)
         longest_first, order = lengths.sort(descending=True, stable=True)
-        there, back = (to_device(rows, flat.device) for rows in (order, order.argsort()))
-        # Where in `flat` each direction finds the words of each row, in the order that it reads.
+        sorting, unsorting = (to_device(rows, flat.device) for rows in (order, order.argsort()))
+        # These are the indices in `flat` of each row's words, in each direction's reading order.
         forwards = torch.arange(len(flat)).view(mask.shape)
         backwards = (forwards[:, :1] + lengths[:, None] - 1) - (forwards - forwards[:, :1])
         halves = []
-        reached: list[LstmState] = []
-        for stack, places in zip(self.directions.children(), (forwards, backwards), strict=True):
-            packed, sizes, *_ = pack_padded_sequence(places[order], longest_first, batch_first=True)
+        final_states: list[LstmState] = []
+        for stack, indices in zip(self.directions.children(), (forwards, backwards), strict=True):
+            packed, sizes, *_ = pack_padded_sequence(
+                indices[order], longest_first, batch_first=True
+            )
             packed = to_device(packed, flat.device)
             layers = [flat[packed]]
             for depth, lstm in enumerate(stack.children()):
-                state = _select_rows(states[len(reached)], there) if states else ()
+                state = _select_rows(states[len(final_states)], sorting) if states else ()
                 outputs, output, cells = lstm(self.dropout(layers[-1]), sizes.tolist(), *state)
                 layers.append(outputs + layers[-1] if depth and self.skip_connections else outputs)
-                reached.append(_select_rows((output, cells), back))
-            halves.append([one.new_zeros(flat.shape).index_copy(0, packed, one) for one in layers])
+                final_states.append(_select_rows((output, cells), unsorting))
+            halves.append(
+                [layer.new_zeros(flat.shape).index_copy(0, packed, layer) for layer in layers]
+            )
         joined = [torch.cat(pair, 1) for pair in zip(*halves, strict=True)]
-        return [layer.unflatten(0, mask.shape) for layer in joined], reached
+        return [layer.unflatten(0, mask.shape) for layer in joined], final_states

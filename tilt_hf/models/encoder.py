@@ -1,4 +1,4 @@
-"""The encoder with its embeddings, and what every head builds on."""
+"""This module defines `TiltModel`, an encoder with word embeddings, and every head's base class."""
 
 import importlib
 import math
@@ -22,7 +22,7 @@ from .saving import ModelWithCode
 
 
 class OutputRecorder:
-    """Turns `output_attentions` and `output_hidden_states` into the fields of a model's output."""
+    """A helper that collects the attention weights and hidden states that a caller asked for."""
 
     def __init__(self, config: TiltConfig, attentions: bool | None, states: bool | None) -> None:
         self.attentions = bool(config.output_attentions if attentions is None else attentions)
@@ -30,7 +30,7 @@ class OutputRecorder:
         self.trace = Trace(self.attentions) if self.attentions or self.states else None
 
     def outputs(self, tokens: Tensor, layout: Packing | Continuation) -> dict[str, Any]:
-        """Return the fields that were asked for. `tokens` is the encoder's output."""
+        """Return the requested `hidden_states` and `attentions`, given the encoder's output."""
         if self.trace is None:
             return {}
         fields = {}
@@ -42,7 +42,19 @@ class OutputRecorder:
 
 
 class TiltPreTrainedModel(ModelWithCode):
-    """The base of the bare model and of every head on it."""
+    """The base class of `TiltModel` and of every model that puts a head on it.
+
+    It initialises the weights, and makes `save_pretrained` write the model's code beside them. Do
+    not instantiate it directly.
+
+    Args:
+        config: The encoder's type and sizes, as a `TiltConfig`.
+
+    Examples:
+        >>> from tilt_hf import TiltForCausalLM, TiltPreTrainedModel
+        >>> issubclass(TiltForCausalLM, TiltPreTrainedModel)
+        True
+    """
 
     config_class = TiltConfig
     config: TiltConfig
@@ -53,8 +65,8 @@ class TiltPreTrainedModel(ModelWithCode):
 
     def _init_weights(self, module: nn.Module) -> None:
         if (buffers := getattr(module, "initial_buffers", None)) is not None:
-            # A user's layer keeps its own initialisation, and gets back the buffers that no
-            # checkpoint holds.
+            # A user's layer keeps its own initialisation. Only its non-persistent buffers are
+            # restored here, because no checkpoint holds them.
             for name, value in buffers.items():
                 setattr(module, name, value.to(getattr(module, name).device, copy=True))
         elif isinstance(module, nn.Embedding):
@@ -75,25 +87,25 @@ class TiltPreTrainedModel(ModelWithCode):
         host_copy: HostCopy = NO_COPY,
         **inputs: Any,
     ) -> tuple[Tensor, Packing, dict[str, Any]]:
-        """Run the bare model for a head that takes one example in each row.
+        """Run the base model for a head that expects one example in each row, such as a classifier.
 
         Returns:
-            The output at the real tokens as [tokens, width], where they came from, and the
-            recorded fields of the head's output.
+            The encoder's output for the real tokens as [tokens, width], the `Packing` that maps
+                them back to the batch, and the hidden states and attentions that were asked for.
         """
         recorder = recorder or OutputRecorder(self.config, False, False)
-        given = select_input(inputs.get("input_ids"), inputs.get("inputs_embeds"))
+        ids_or_embeds = select_input(inputs.get("input_ids"), inputs.get("inputs_embeds"))
         mask = host_copy.tensors.get("attention_mask", inputs.get("attention_mask"))
         has_cache = inputs.get("cache") is not None
         if has_cache and mask is not None:
-            mask = mask[:, -given.shape[1] :]
-        packing = Packing.of(given, mask, inputs.get("position_ids"), host_copy.shape)
+            mask = mask[:, -ids_or_embeds.shape[1] :]
+        packing = Packing.of(ids_or_embeds, mask, inputs.get("position_ids"), host_copy.shape)
         if packing.is_packed:
             raise ValueError(
-                f"{type(self).__name__} reads one example in each row, but position_ids start "
-                "again within a row. Use a collator that pads."
+                f"{type(self).__name__} needs one example in each row, but position_ids restart "
+                "within a row, as in a packed batch. Use a collator that pads instead of packing."
             )
-        packing = packing.to(given.device)
+        packing = packing.to(ids_or_embeds.device)
         if has_cache or not is_unmodified(self.tilt, TiltModel):
             output = self.tilt(
                 **inputs,
@@ -117,12 +129,16 @@ class TiltPreTrainedModel(ModelWithCode):
 
 
 class TiltModel(TiltPreTrainedModel):
-    """Word embeddings under `encoder`, the body that transfers. Padding comes out as zeros.
+    """Word embeddings followed by one of tilt_hf's encoders, with no head.
+
+    Its `encoder` attribute is the body, which a transfer keeps. The output is zero on padding.
 
     Args:
-        config: The encoder's kind and shape.
+        config: The encoder's type and sizes.
 
     Examples:
+        >>> import torch
+        >>> from tilt_hf import TiltConfig, TiltModel
         >>> model = TiltModel(TiltConfig(vocab_size=105, hidden_size=32))
         >>> model(torch.tensor([[2, 7, 8]])).last_hidden_state.shape
         torch.Size([1, 3, 32])
@@ -134,17 +150,27 @@ class TiltModel(TiltPreTrainedModel):
             config.vocab_size, config.hidden_size - config.character_size
         )
         self.characters = None
-        if config.character_size:  # imported here, so that only such a checkpoint needs the file
+        if config.character_size:
+            # This import is lazy, so that only checkpoints that read characters need the file.
             module = importlib.import_module(".characters", __package__)
             self.characters = module.CharacterEncoder(config)
         self.encoder = get_encoder_spec(config.encoder).build(config)
-        layers = (one for one in self.modules() if isinstance(one, GradientCheckpointingLayer))
+        layers = (part for part in self.modules() if isinstance(part, GradientCheckpointingLayer))
         self._no_split_modules = sorted({type(layer).__name__ for layer in layers})
         self._tied_weights_keys = _shared_tensors(self.encoder, "encoder.")
         self.post_init()
 
     def get_expanded_tied_weights_keys(self, all_submodels: bool = False) -> dict[str, str]:
-        """Return the tensors that a user's layer shares, whatever `tie_word_embeddings` says."""
+        """Return the weights that are tied inside a user's layer. `transformers` calls this.
+
+        They stay tied whatever `tie_word_embeddings` says.
+
+        Args:
+            all_submodels: It has no effect, because this model contains no other model.
+
+        Returns:
+            A dictionary from each duplicate name of a tensor to its first name.
+        """
         return dict(self._tied_weights_keys)
 
     def get_input_embeddings(self) -> nn.Embedding:
@@ -169,29 +195,32 @@ class TiltModel(TiltPreTrainedModel):
         past_key_values: Cache | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """Encode a batch.
+        """Encode a batch of token sequences.
 
         Args:
-            input_ids: [batch, length].
-            attention_mask: [batch, length], with 0 on padding, which may be anywhere. With a cache
-                it covers the cached positions too.
-            inputs_embeds: [batch, length, width], in place of `input_ids`.
+            input_ids: The token ids, as [batch, length].
+            attention_mask: A [batch, length] mask with 0 on padding, which may be anywhere in a
+                row. With a cache, it covers the cached positions too.
+            inputs_embeds: Embeddings of the shape [batch, length, width], instead of `input_ids`.
             output_attentions: Whether to return each layer's attention weights.
-            output_hidden_states: Whether to return each layer's input, and the last output.
-            spellings: For a parser's encoder, [words, characters] of the batch's distinct words.
-            spelling_ids: For a parser's encoder, [batch, length] of indices into `spellings`.
-            position_ids: [batch or 1, length]. By default they count the real tokens. Where they do
-                not rise, a new sentence starts, which sees none of the others in its row.
-            use_cache: Whether a causal model starts a cache, if it is given none.
-            cache: The cache of earlier calls, which this call extends.
+            output_hidden_states: Whether to return each layer's input, and the final output.
+            spellings: For a parser, the character ids of the batch's distinct words, as [words,
+                characters].
+            spelling_ids: For a parser, each token's row in `spellings`, as [batch, length].
+            position_ids: The positions, as [batch or 1, length]. By default they count the real
+                tokens. Wherever a position does not increase, a new sentence starts, which cannot
+                see the other sentences in its row.
+            use_cache: Whether a causal model creates a cache if it is given none.
+            cache: The cache from earlier calls, which this call extends.
             past_key_values: The name of `cache` in earlier versions of `transformers`.
-            kwargs: What stock collators add, such as `token_type_ids` and `seq_idx`.
+            kwargs: Other inputs that collators add, such as `token_type_ids` and `seq_idx`.
 
         Returns:
-            `last_hidden_state` as [batch, length, width], and whatever else was asked for.
+            An output with `last_hidden_state` of the shape [batch, length, width], and with the
+                hidden states, attention weights and cache if they were asked for.
 
         Raises:
-            IndexError: If an id is beyond the config's `vocab_size`.
+            IndexError: If a token id is not below the config's `vocab_size`.
             TypeError: If an argument is not supported.
             ValueError: If the shapes disagree, or a cache cannot be used with this input.
         """
@@ -209,21 +238,26 @@ class TiltModel(TiltPreTrainedModel):
             return BaseModelOutputWithPast(packing.unpack(tokens), **fields)
 
         if self.config.bidirectional:
-            raise ValueError("A bidirectional encoder has no cache, which prefix tuning needs too.")
+            raise ValueError(
+                "A bidirectional encoder cannot use a cache, so it does not support "
+                "past_key_values or prefix tuning. Call it without a cache, or use prompt tuning."
+            )
         step = Continuation.of(cache, inputs, attention_mask, position_ids)
         vectors = self.embed(step, *words)
         if isinstance(cache, InputCache) or not get_encoder_spec(self.config.encoder).has_cache:
-            states, fields = self._reread(vectors, step, recorder)
+            states, fields = self._encode_from_start(vectors, step, recorder)
         else:
             if self._repeats_layers():
                 raise ValueError(
-                    "gradient_checkpointing cannot be used while training with a cache, as prefix "
-                    "tuning does: it would write to the cache twice."
+                    "gradient_checkpointing cannot be combined with training on a cache, as in "
+                    "prefix tuning, because each layer would write to the cache twice. Turn it "
+                    "off."
                 )
             if position_ids is not None and inputs.shape[1] > 1:
                 _require_one_sentence(step)
             states = self.encoder(vectors, step, recorder.trace)
-            states, fields = step.unpack(states), recorder.outputs(states, step)
+            fields = recorder.outputs(states, step)
+            states = step.unpack(states)
         return BaseModelOutputWithPast(states, **fields, **{CACHE_NAME: cache})
 
     def embed(
@@ -235,7 +269,25 @@ class TiltModel(TiltPreTrainedModel):
         spelling_ids: Tensor | None = None,
         check_ids: bool = True,
     ) -> Tensor:
-        """Return the encoder's input, in the layout's form. Checking the ids makes a GPU wait."""
+        """Compute the encoder's input vectors. The heads call this, and most users call `forward`.
+
+        Args:
+            layout: The `Packing` of the batch, or a `Continuation` if there is a cache.
+            input_ids: The token ids, as [batch, length].
+            inputs_embeds: Embeddings to use instead of `input_ids`.
+            spellings: For a parser, the character ids of the batch's distinct words.
+            spelling_ids: For a parser, each token's row in `spellings`.
+            check_ids: Whether to check that the ids are in the vocabulary. The check waits for the
+                GPU.
+
+        Returns:
+            The scaled embeddings, as [tokens, width] for a `Packing`, or as [batch, new tokens,
+                width] for a `Continuation`.
+
+        Raises:
+            IndexError: If a token id is not below the config's `vocab_size`.
+            ValueError: If the model reads characters, and the spellings are missing.
+        """
         vectors = layout.pack(select_input(input_ids, inputs_embeds))
         if input_ids is not None:
             ids = vectors
@@ -250,7 +302,10 @@ class TiltModel(TiltPreTrainedModel):
         if self.characters is None:
             return vectors
         if spellings is None or spelling_ids is None:
-            raise ValueError("This model reads characters too: pass spellings and spelling_ids.")
+            raise ValueError(
+                "This model also reads each word's characters, so it needs the arguments "
+                "spellings and spelling_ids. DataCollatorForDependencyParsing provides them."
+            )
         words = layout.pack(spelling_ids)
         spelled = self.characters(spellings).index_select(0, words.flatten())
         return torch.cat([vectors, spelled.unflatten(0, words.shape)], dim=-1)
@@ -262,10 +317,20 @@ class TiltModel(TiltPreTrainedModel):
         trace: Trace | None = None,
         is_prepared: bool = False,
     ) -> Tensor:
-        """Run the encoder on the real tokens alone, from [tokens, width] to the same.
+        """Run the encoder on a batch's real tokens, without computing anything for its padding.
 
-        Hooks on its layers, which some adapters use too, expect a batch with its padding. They get
-        one, except in a batch that one of our own loops has prepared.
+        Hooks on the encoder's layers, which some peft methods use, expect a padded batch. If there
+        are any, the encoder is run with the padding, unless `is_prepared` is true.
+
+        Args:
+            vectors: The input vectors from `embed`, as [tokens, width].
+            packing: The description of where those tokens are in the padded batch.
+            trace: An object that collects the hidden states and attention weights, if they are
+                needed.
+            is_prepared: Whether one of tilt_hf's own training loops prepared the batch.
+
+        Returns:
+            The encoder's output, as [tokens, width].
         """
         may_pad = not is_prepared and get_encoder_spec(self.config.encoder).takes_padded
         if may_pad and any(map(has_hooks, self.encoder.modules())):
@@ -273,8 +338,8 @@ class TiltModel(TiltPreTrainedModel):
             if trace is not None:
                 trace.hidden_states = list(map(packing.pack, trace.hidden_states))
             return packing.pack(states)
-        if spare := len(packing.positions) - len(vectors):
-            padded = nn.functional.pad(vectors, (0, 0, 0, spare))
+        if filler_count := len(packing.positions) - len(vectors):
+            padded = nn.functional.pad(vectors, (0, 0, 0, filler_count))
             return self.encoder(padded, packing, trace)[: len(vectors)]
         return self.encoder(vectors, packing, trace)
 
@@ -284,17 +349,18 @@ class TiltModel(TiltPreTrainedModel):
             return False
         return any(getattr(module, "gradient_checkpointing", False) for module in self.modules())
 
-    def _reread(
+    def _encode_from_start(
         self, vectors: Tensor, step: Continuation, recorder: OutputRecorder
     ) -> tuple[Tensor, dict[str, Any]]:
         """Add the new inputs to those in the cache, encode them all, and return the new outputs."""
         if step.past:
-            step.stored(0, vectors.shape[-1])  # which checks that the cache holds inputs
+            step.stored(0, vectors.shape[-1])  # This checks that the cache holds input vectors.
         positions = step.positions.expand(vectors.shape[:2])
         if step.new_mask is not None:
             positions = positions.masked_fill(~step.new_mask, -1)
-        held = step.append(0, vectors[:, None], positions[:, None, :, None].float())
-        vectors, positions = held[0][:, 0], held[1][:, 0, :, 0].long()
+        cached = step.append(0, vectors[:, None], positions[:, None, :, None].float())
+        vectors = cached[0][:, 0]
+        positions = cached[1][:, 0, :, 0].long()
         mask = positions >= 0 if step.mask is None else (positions >= 0) & step.mask
         packing = Packing.of(vectors, mask, positions).to(vectors.device)
         tokens = self.encode(packing.pack(vectors), packing, recorder.trace)
@@ -307,7 +373,7 @@ class TiltModel(TiltPreTrainedModel):
 
 
 def _shared_tensors(module: nn.Module, prefix: str) -> dict[str, str]:
-    """Map each further name of a saved tensor to its first name."""
+    """Return a dictionary from each duplicate name in a module's state dict to the first name."""
     tensors = module.state_dict(prefix=prefix, keep_vars=True)
     first = {id(tensor): name for name, tensor in reversed(tensors.items())}
     return {name: first[id(t)] for name, t in tensors.items() if first[id(t)] != name}
@@ -319,6 +385,6 @@ def _require_one_sentence(step: Continuation) -> None:
     rows = mask.nonzero()[:, 0]
     if sentence_starts(rows, step.positions.expand_as(mask)[mask]).sum() > mask.any(1).sum():
         raise ValueError(
-            "position_ids start again within a row, and a cache cannot keep such sentences apart. "
-            "Pass use_cache=False."
+            "position_ids restart within a row, as in a packed batch, but a cache cannot keep "
+            "packed sentences apart. Pass use_cache=False."
         )

@@ -1,26 +1,32 @@
-"""The registry of our encoders. It needs no torch, so that settings can read it."""
+"""This module lists tilt_hf's encoders. It does not import torch, so the settings can use it."""
 
 import importlib
 from dataclasses import dataclass, replace
 from typing import Any
 
-# The values of a config that only some encoders take. A config holds them only where they are set.
+# Only some encoders take these config fields. A config stores them only if they are set.
 ENCODER_OPTIONS = ("encoder_options", "use_positions", "attention_every")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderSpec:
-    """A kind of body under `TiltModel`.
+    """A description of one type of encoder that `TiltModel` can contain, such as the LSTM.
 
     Attributes:
-        import_path: `.module:Class`. The class takes a `TiltConfig`, and its
-            `forward(tokens, packing, trace)` maps [tokens, width] to the same.
-        has_cache: Whether its `forward` also takes a `Continuation` in place of the packing, with
-            tokens as [batch, new, width]. Otherwise each step of `generate` rereads the prefix.
-        takes_padded: Whether it also takes tokens as [batch, length, width] with a packing. It is
-            called so when hooks inside it expect that shape.
-        sizes: The values of the config that shape it, besides its width and depth.
-        options: Those of `ENCODER_OPTIONS` that it takes.
+        name: The value of `TiltConfig.encoder` that selects this encoder.
+        title: The encoder's name in reports and model cards.
+        import_path: The encoder's class, as `.module:Class`. The class takes a `TiltConfig`, and
+            its `forward(tokens, packing, trace)` maps [tokens, width] to [tokens, width].
+        sizes: The config fields that set the encoder's size, besides its width and depth.
+        options: The fields in `ENCODER_OPTIONS` that the encoder takes.
+        has_readout: Whether it ends in a `final_norm`, or in a linear layer called `projection`.
+        has_cache: Whether its `forward` also accepts a `Continuation` instead of the packing, with
+            tokens as [batch, new, width]. If not, each step of `generate` encodes the whole prefix.
+        takes_padded: Whether its `forward` also accepts tokens as [batch, length, width]. It is
+            called that way when hooks on its layers expect a padded batch.
+        can_compile: Whether `torch.compile` may be applied to it.
+        can_share_rows: Whether it keeps several sentences in one row apart, by using
+            `SentenceGroup.visible`.
     """
 
     name: str
@@ -28,17 +34,18 @@ class EncoderSpec:
     import_path: str
     sizes: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
-    has_readout: bool = True  # a `final_norm`, or a last linear map called `projection`
+    has_readout: bool = True
     has_cache: bool = False
     takes_padded: bool = False
     can_compile: bool = True
-    can_share_rows: bool = False  # whether it keeps a row's sentences apart, by `Group.visible`
+    can_share_rows: bool = False
 
     def build(self, config: Any) -> Any:
         module, _, name = self.import_path.partition(":")
         return getattr(importlib.import_module(module, __package__), name)(config)
 
     def shape_error(self, width: int, heads: int) -> str | None:
+        """Return an error message if the heads do not divide the width, and otherwise None."""
         if "num_attention_heads" in self.sizes and width % heads:
             return f"hidden_size {width} must be a multiple of num_attention_heads {heads}."
         return None
@@ -49,7 +56,7 @@ ENCODERS: dict[str, EncoderSpec] = {}
 
 def register_encoder(encoder: EncoderSpec) -> EncoderSpec:
     if ENCODERS.setdefault(encoder.name, encoder) is not encoder:
-        raise ValueError(f"There is an encoder {encoder.name} already.")
+        raise ValueError(f"An encoder named {encoder.name} is already registered.")
     return encoder
 
 
@@ -95,10 +102,10 @@ register_encoder(
 
 
 def is_user_class(name: str) -> bool:
-    """Return whether a config's name for a class has the form `Name@digest`."""
+    """Return whether a name in a config refers to a user's class, as `Name@digest` does."""
     return "@" in name
 
 
 def get_encoder_spec(name: str) -> EncoderSpec:
-    """Return the kind of encoder that a config names."""
+    """Return the `EncoderSpec` for a value of `TiltConfig.encoder`."""
     return USER_LAYER if is_user_class(name) else ENCODERS[name]

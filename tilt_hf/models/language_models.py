@@ -1,4 +1,4 @@
-"""What the language-modelling heads share, and the masked one."""
+"""This module defines the base class of tilt_hf's language models, and the masked one."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -29,27 +29,31 @@ from .packing import IGNORE, Packing, PaddedShape, pad_targets, require_in_vocab
 
 @dataclass(frozen=True)
 class PreparedTargets:
-    """Which token predicts which word. Made ahead on the host, it spares a step every wait."""
+    """The indices that say which token of a batch predicts which label.
+
+    They are computed in advance on the CPU, so that a training step never waits for the GPU.
+    `predictors` and `words` may end in padding entries, which the loss ignores.
+    """
 
     packing: Packing
-    predictors: Tensor  # [targets and spare ones] among the packed tokens
-    places: Tensor  # [targets] the packed token that each label belongs to
-    words: Tensor  # [targets and spare ones]
+    predictors: Tensor  # [padded targets] the packed token that predicts each label
+    label_indices: Tensor  # [targets] the packed token that each label belongs to
+    words: Tensor  # [padded targets] the labels
 
     def to(self, device: torch.device, non_blocking: bool = True) -> "PreparedTargets":
         device = torch.device(device)
-        tensors = (self.predictors, self.places, self.words)
+        tensors = (self.predictors, self.label_indices, self.words)
         return PreparedTargets(
             self.packing.to(device), *(to_device(part, device) for part in tensors)
         )
 
 
 class TiltLanguageModel(TiltPreTrainedModel):
-    """An output layer tied to the embeddings.
+    """The base class of the causal and masked language models, which adds a tied output layer.
 
-    A training step takes the fast path: it skips the padding and never holds all the logits. It
-    reads the output layer's weights directly, so a model with an adapter or a hook there, and every
-    other call, takes the plain path through the modules.
+    A training step takes a fast path, which skips the padding and never holds all the logits in
+    memory. That path reads the output layer's weights directly. If the layer has a LoRA adapter or
+    a hook, or the call is not a training step, the modules are called in the ordinary way.
     """
 
     _tied_weights_keys: ClassVar = {"lm_head.weight": "tilt.embeddings.weight"}
@@ -66,29 +70,44 @@ class TiltLanguageModel(TiltPreTrainedModel):
     def targets(
         self, attention_mask: Tensor | None, labels: Tensor, shape: PaddedShape | None = None
     ) -> PreparedTargets:
-        """Work out a batch's `targets` for `forward`, on the host."""
+        """Compute on the CPU which token predicts each label, as the `targets` of `forward`.
+
+        Args:
+            attention_mask: A [batch, length] mask with 0 on padding, or None if there is none.
+            labels: The labels, as in `forward`.
+            shape: The fixed sizes to pad the batch to, if any.
+
+        Returns:
+            The value to pass to `forward` as `targets`.
+
+        Raises:
+            IndexError: If a label is not below the config's `vocab_size`.
+            ValueError: If the mask and the labels have different shapes.
+        """
         packing = Packing.of(labels, attention_mask, None, shape, self.device)
         return self._targets(packing, labels, self.shifts_labels, shape.targets if shape else 0)
 
     def _targets(
-        self, packing: Packing, labels: Tensor, shifts: bool, least: int = 0
+        self, packing: Packing, labels: Tensor, shifts: bool, min_count: int = 0
     ) -> PreparedTargets:
         if labels.shape != packing.shape:
             raise ValueError(
-                f"labels must be lined up with the input, as {list(packing.shape)}, but they are "
-                f"{list(labels.shape)}."
+                f"labels must have the same shape as the input, which is {list(packing.shape)}, "
+                f"but its shape is {list(labels.shape)}."
             )
         labels = packing.pack(labels.cpu()).long()
-        predictors, places = packing.neighbours() if shifts else [torch.arange(len(labels))] * 2
-        words = labels.index_select(0, places)
+        predictors, label_indices = (
+            packing.neighbours() if shifts else [torch.arange(len(labels))] * 2
+        )
+        words = labels.index_select(0, label_indices)
         chosen = (words != IGNORE).nonzero().squeeze(1)
-        predictors, places, words = (
-            one.index_select(0, chosen) for one in (predictors, places, words)
+        predictors, label_indices, words = (
+            part.index_select(0, chosen) for part in (predictors, label_indices, words)
         )
         size = getattr(self.lm_head, "out_features", self.config.vocab_size)
         require_in_vocabulary(words, size, "labels")
-        predictors, words = pad_targets(predictors, words, least)
-        return PreparedTargets(packing, predictors, places, words)
+        predictors, words = pad_targets(predictors, words, min_count)
+        return PreparedTargets(packing, predictors, label_indices, words)
 
     @can_return_tuple
     def forward(
@@ -110,23 +129,26 @@ class TiltLanguageModel(TiltPreTrainedModel):
     ) -> ModelOutput:
         """Compute the logits, and the loss if there are labels.
 
-        It takes the arguments of `TiltModel.forward`, and those below.
+        It takes the arguments of `TiltModel.forward`, and the following ones.
 
         Args:
-            labels: [batch, length], lined up with the input, and -100 where there is no target.
+            labels: The word ids to predict, as [batch, length], with -100 where there is no target.
                 Padding is never a target.
-            logits_to_keep: How many of the last positions get logits, or a tensor of their indices.
-                With 0, all do.
-            num_items_in_batch: The number of targets in the whole update, which `Trainer` passes.
-            targets: What `targets` made of the mask and the labels. A training step that is given
-                it never waits for a GPU, and returns no logits.
-            kwargs: Also `shift_labels`: labels that stand at the token that predicts them.
+            logits_to_keep: The number of final positions to compute logits for, or a tensor of the
+                positions' indices. 0 means all positions.
+            num_items_in_batch: The number of targets in all the batches of this optimizer step.
+                `Trainer` passes it.
+            targets: The result of the `targets` method for this batch. With it, a training step
+                never waits for the GPU, and returns no logits.
+            kwargs: These may include `shift_labels`, which are labels that are already shifted to
+                the position of the token that predicts them.
 
         Returns:
-            `logits` as [batch, length, vocabulary], and `loss`, the mean cross-entropy.
+            An output with `logits` of the shape [batch, length, vocabulary]. If there are labels,
+            it also has `loss`, the mean cross-entropy.
 
         Raises:
-            IndexError: If an id or a label is beyond the config's `vocab_size`.
+            IndexError: If a token id or a label is not below the config's `vocab_size`.
             TypeError: If an argument is not supported.
             ValueError: If the shapes disagree, or a cache cannot be used with this input.
         """
@@ -134,9 +156,12 @@ class TiltLanguageModel(TiltPreTrainedModel):
         shift_labels = kwargs.pop("shift_labels", None)
         position_ids = read_extra_arguments(self, inputs, position_ids, kwargs)
         cache = past_key_values if cache is None else cache
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logit_positions = (
+            slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        )
 
-        is_prepared, counted = targets is not None, None
+        is_prepared = targets is not None
+        counted_labels = None
         labels = labels if shift_labels is None else shift_labels
         if targets is None and labels is not None:
             shifts = self.shifts_labels and shift_labels is None
@@ -145,7 +170,7 @@ class TiltLanguageModel(TiltPreTrainedModel):
                 mask = mask[:, -inputs.shape[1] :]
             packing = Packing.of(inputs, mask, position_ids)
             targets = self._targets(packing, labels, shifts).to(inputs.device)
-            counted = labels[:, int(shifts) :]
+            counted_labels = labels[:, int(shifts) :]
 
         is_step = self.training and cache is None and not use_cache
         if targets is not None and is_step and self._can_skip_logits(is_prepared):
@@ -155,9 +180,13 @@ class TiltLanguageModel(TiltPreTrainedModel):
             tokens = self.tilt.encode(vectors, packing, recorder.trace, is_prepared)
             predicting = tokens.index_select(0, targets.predictors)
             total = head_loss(self.lm_head, predicting, targets.words)
-            loss = _mean_loss(total, targets, counted, num_items_in_batch)
-            later = None if is_prepared else DeferredLogits(tokens, packing, self.lm_head, kept)
-            return TrainingOutput(loss, later, **recorder.outputs(tokens, packing))
+            loss = _mean_loss(total, targets, counted_labels, num_items_in_batch)
+            deferred = (
+                None
+                if is_prepared
+                else DeferredLogits(tokens, packing, self.lm_head, logit_positions)
+            )
+            return TrainingOutput(loss, deferred, **recorder.outputs(tokens, packing))
 
         if cache is None and use_cache is None and targets is None:
             cache = self._default_cache()
@@ -176,18 +205,20 @@ class TiltLanguageModel(TiltPreTrainedModel):
         states = fields.pop("last_hidden_state")
         if targets is None:
             if use_cache and CACHE_NAME in fields and is_plain_head(self.lm_head):
-                logits = linear_of_few_rows(states[:, kept], self.lm_head.weight, self.lm_head.bias)
+                logits = linear_of_few_rows(
+                    states[:, logit_positions], self.lm_head.weight, self.lm_head.bias
+                )
             else:
-                logits = self.lm_head(states[:, kept])
+                logits = self.lm_head(states[:, logit_positions])
             return self.output_class(logits=logits, **fields)
         logits = self.lm_head(states)
         predicting = logits.flatten(0, 1).index_select(0, targets.packing.cells[targets.predictors])
         total = summed_cross_entropy(predicting, targets.words)
-        loss = _mean_loss(total, targets, counted, num_items_in_batch)
-        return self.output_class(loss=loss, logits=logits[:, kept], **fields)
+        loss = _mean_loss(total, targets, counted_labels, num_items_in_batch)
+        return self.output_class(loss=loss, logits=logits[:, logit_positions], **fields)
 
     def _can_skip_logits(self, is_prepared: bool) -> bool:
-        """Return whether the fast path gives this caller all that the plain path would."""
+        """Return whether this training step may compute its loss without computing all logits."""
         if not (is_unmodified(self.tilt, TiltModel) and is_plain_head(self.lm_head)):
             return False
         # Neither the compiler nor `DataParallel` can handle logits that are computed later.
@@ -195,23 +226,23 @@ class TiltLanguageModel(TiltPreTrainedModel):
         return is_prepared or not is_wrapped
 
     def _default_cache(self) -> Cache | None:
-        """Return the cache for a call that says nothing about one."""
+        """Return the cache to use when the caller passes neither a cache nor `use_cache`."""
         return None
 
     @torch.no_grad()
     def score_tokens(
         self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Score each label without holding all the logits.
+        """Compute each label's loss, without holding all the logits in memory.
 
         Args:
-            input_ids: [batch, length].
-            attention_mask: [batch, length], with 0 on padding.
-            labels: [batch, length], as in `forward`.
+            input_ids: The token ids, as [batch, length].
+            attention_mask: A [batch, length] mask with 0 on padding.
+            labels: The word ids to predict, as in `forward`.
 
         Returns:
-            Each label's loss, and whether it was the likeliest word. Both are [batch, length], at
-            the label's own position, and zero where there is no target.
+            Each label's loss, and whether the model ranked it first. Both are [batch, length], with
+            each value at its label's position, and zero where there is no target.
         """
         targets = self.targets(attention_mask, labels).to(self.device)
         packing = targets.packing
@@ -221,7 +252,7 @@ class TiltLanguageModel(TiltPreTrainedModel):
             tokens = packing.pack(self.tilt(input_ids, attention_mask)[0])
         scores = head_scores(self.lm_head, tokens[targets.predictors], targets.words)
         losses, correct = (
-            packing.unpack(part.new_zeros(len(tokens)).index_copy_(0, targets.places, part))
+            packing.unpack(part.new_zeros(len(tokens)).index_copy_(0, targets.label_indices, part))
             for part in scores
         )
         return losses, correct
@@ -233,24 +264,31 @@ def _mean_loss(
     labels: Tensor | None,
     num_items_in_batch: Tensor | int | None,
 ) -> Tensor:
-    """`labels` are those that `Trainer` counts, or None if our own loop counted the targets."""
+    """Turn a batch's summed loss into its contribution to the mean loss of the optimizer step.
+
+    `labels` are the labels that `Trainer` counted for `num_items_in_batch`. They are None if one of
+    tilt_hf's own training loops counted the targets.
+    """
     if labels is None:
-        return divide_by_item_count(total, len(targets.places), num_items_in_batch)
-    return weighted_mean_loss(total, len(targets.places), labels, num_items_in_batch)
+        return divide_by_item_count(total, len(targets.label_indices), num_items_in_batch)
+    return weighted_mean_loss(total, len(targets.label_indices), labels, num_items_in_batch)
 
 
 class TiltForMaskedLM(TiltLanguageModel):
-    """Predicts the labelled positions of a bidirectional encoder's input.
+    """A language model that predicts masked tokens with a bidirectional tilt_hf encoder.
 
     Args:
-        config: The encoder's kind and shape, with `bidirectional=True`.
+        config: The encoder's type and sizes, with `bidirectional=True`.
 
     Raises:
         ValueError: If the encoder is causal.
 
     Examples:
-        >>> model = TiltForMaskedLM(TiltConfig(vocab_size=len(tokenizer), bidirectional=True))
-        >>> logits = model(**tokenizer("<1 <mask>", return_tensors="pt")).logits
+        >>> import torch
+        >>> from tilt_hf import TiltConfig, TiltForMaskedLM
+        >>> model = TiltForMaskedLM(TiltConfig(vocab_size=105, hidden_size=32, bidirectional=True))
+        >>> model(torch.tensor([[2, 7, 4, 3]])).logits.shape  # 4 is the id of <mask>
+        torch.Size([1, 4, 105])
     """
 
     output_class = MaskedLMOutput
@@ -260,7 +298,7 @@ class TiltForMaskedLM(TiltLanguageModel):
     def __init__(self, config: TiltConfig) -> None:
         if not config.bidirectional:
             raise ValueError(
-                "A masked language model needs an encoder that sees both sides. Use "
+                "A masked language model needs a bidirectional encoder. Use "
                 "TiltConfig(bidirectional=True), or an encoder pretrained with the objective mlm."
             )
         super().__init__(config)

@@ -1,4 +1,4 @@
-"""The LSTM body."""
+"""This module defines tilt_hf's LSTM encoder."""
 
 from typing import Any, Self
 
@@ -13,11 +13,11 @@ from .packing import Packing, SentenceGroup
 
 
 class LstmLayer(GradientCheckpointingLayer):
-    """One layer, in one direction or in both.
+    """One LSTM layer, which reads forwards or in both directions.
 
-    The directions are separate modules, because `nn.LSTM` would start its backward pass on the
-    padding, and its `PackedSequence` path is about three times slower on a CPU. `index` is the
-    layer's place in a cache.
+    The directions are separate modules, because a bidirectional `nn.LSTM` would start reading
+    backwards on the padding, and its `PackedSequence` path is about three times slower on a CPU.
+    `index` is the layer's index in the generation cache.
     """
 
     runs_per_group = True  # see `Packing`
@@ -47,25 +47,32 @@ class LstmLayer(GradientCheckpointingLayer):
     def _run_all(self, tokens: Tensor, layout: Packing | Continuation) -> Tensor:
         if isinstance(layout, Continuation):
             return self._continue(tokens, layout)
-        if tokens.ndim == 3:  # with their padding
+        if tokens.ndim == 3:  # a padded batch
             return layout.unpack(self._run_all(layout.pack(tokens), layout))
         return torch.cat([self._run(group, part) for group, part in layout.split(tokens)])
 
     def _continue(self, tokens: Tensor, step: Continuation) -> Tensor:
-        """Read one position at a time, since `nn.LSTM` returns the cells of the last one alone."""
-        size, mask = self.forwards.hidden_size, step.new_mask
+        """Run the layer on new tokens from its cached state, and add their states to the cache.
+
+        It reads one position at a time, because `nn.LSTM` returns only the last position's cells.
+        """
+        size = self.forwards.hidden_size
+        mask = step.new_mask
         if step.past:
             output, cells = (states[:, -1] for states in step.stored(self.index, size))
         else:
             output = cells = tokens.new_zeros(len(tokens), size)
-        all_outputs, all_cells = [], []
+        all_outputs = []
+        all_cells = []
         for column, token in enumerate(tokens.unbind(1)):
             new_output, new_cells = self._cell(token, output, cells)
             if mask is None:
-                output, cells = new_output, new_cells
+                output = new_output
+                cells = new_cells
             else:  # padding leaves the state as it was
                 is_real = mask[:, column, None]
-                output, cells = new_output.where(is_real, output), new_cells.where(is_real, cells)
+                output = new_output.where(is_real, output)
+                cells = new_cells.where(is_real, cells)
             all_outputs.append(output)
             all_cells.append(cells)
         outputs = torch.stack(all_outputs, 1)
@@ -73,7 +80,10 @@ class LstmLayer(GradientCheckpointingLayer):
         return outputs
 
     def _cell(self, token: Tensor, output: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
-        """Take one step. On a CPU, `nn.LSTM` would spend most of it rearranging its weights."""
+        """Advance the LSTM by one token, and return its new output and cells.
+
+        On a CPU this avoids `nn.LSTM`, which would spend most of the time rearranging its weights.
+        """
         lstm: Any = self.forwards
         if token.is_cpu and is_unmodified(lstm, nn.LSTM):
             weights = lstm.weight_ih_l0, lstm.weight_hh_l0, lstm.bias_ih_l0, lstm.bias_hh_l0
@@ -99,14 +109,18 @@ class LstmLayer(GradientCheckpointingLayer):
 
 
 class LstmEncoder(nn.Module):
-    """Maps [tokens, width] to the same. A last linear map lets the head be the embeddings."""
+    """A stack of LSTM layers that maps packed tokens [tokens, width] to the same shape.
+
+    A final linear layer projects back to the embeddings' width, so that a language model's output
+    layer can be tied to the embeddings.
+    """
 
     def __init__(self, config: TiltConfig) -> None:
         super().__init__()
         size = config.lstm_hidden_size
         if size is None:
             raise ValueError(
-                "An LSTM needs lstm_hidden_size: build the config with encoder='lstm'."
+                "The config has no lstm_hidden_size. Create it with TiltConfig(encoder='lstm')."
             )
         output_size = size * (1 + config.bidirectional)
         self.dropout = Dropout(config.dropout)

@@ -1,4 +1,4 @@
-"""The selective state-space layer of Gu and Dao (2023), as a baseline for a user's own layer."""
+"""This module defines Mamba (Gu and Dao, 2023), as a baseline for a user's own layer."""
 
 import math
 
@@ -9,14 +9,16 @@ from torch.nn import functional
 from .configuration_tilt import TiltConfig
 from .plain_layers import PlainLayerEncoder
 
-_SHORTEST_STEP, _LONGEST_STEP = 1e-3, 0.1  # of the initial time steps
+# The initial time steps are drawn from this range.
+_SHORTEST_STEP = 1e-3
+_LONGEST_STEP = 0.1
 
 
 class Mamba(nn.Module):
-    """Computes what `MambaMixer` of `transformers` does, with the same parameters and defaults.
+    """A selective state-space layer that computes the same as `MambaMixer` in `transformers`.
 
-    Without its CUDA kernels, that class is several times slower than this loop. Neither is fast
-    on a GPU.
+    It has the same parameters and defaults. Without its CUDA kernels, `MambaMixer` is several times
+    slower than this loop. Neither is fast on a GPU.
     """
 
     use_positions = False
@@ -25,7 +27,8 @@ class Mamba(nn.Module):
         self, hidden_size: int, state_size: int = 16, expand: int = 2, conv_kernel: int = 4
     ) -> None:
         super().__init__()
-        inner, rank = expand * hidden_size, math.ceil(hidden_size / 16)
+        inner = expand * hidden_size
+        rank = math.ceil(hidden_size / 16)
         self.sizes = [rank, state_size, state_size]
         self.in_proj = nn.Linear(hidden_size, 2 * inner, bias=False)
         self.conv1d = nn.Conv1d(inner, inner, conv_kernel, padding=conv_kernel - 1, groups=inner)
@@ -43,7 +46,8 @@ class Mamba(nn.Module):
         steps, writes, reads = self.x_proj(inputs).split(self.sizes, dim=-1)
         steps = functional.softplus(self.dt_proj(steps)).to(self.A_log.dtype)
         rates = -self.A_log.exp().T.contiguous()
-        state, outputs = rates.new_zeros(len(inputs), *rates.shape), []
+        state = rates.new_zeros(len(inputs), *rates.shape)
+        outputs = []
         by_time = (
             part.transpose(0, 1).contiguous().to(rates.dtype)
             for part in (steps, steps * inputs, writes, reads)
@@ -56,7 +60,7 @@ class Mamba(nn.Module):
 
 
 class MambaEncoder(PlainLayerEncoder):
-    """Mamba layers, each followed by a feed-forward block."""
+    """An encoder in which each layer is a Mamba layer followed by a feed-forward block."""
 
     def __init__(self, config: TiltConfig) -> None:
         super().__init__(config, Mamba)

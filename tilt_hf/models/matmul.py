@@ -1,4 +1,4 @@
-"""Matrix products on a CPU, by the kernel that the processor is fast at."""
+"""This module chooses the faster library, MKL or oneDNN, for matrix products on a CPU."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,16 +9,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_LARGE_WEIGHT = 2**21  # values, beyond which reading a weight takes longer than multiplying by it
-_BLOCK_ROWS = 64  # of a weight, which stay in the fastest cache
-_FEWEST_FOR_ONEDNN, _MOST_FEW_ROWS = 5, 64
+# A weight matrix with this many values takes longer to read from memory than to multiply by.
+_LARGE_WEIGHT = 2**21
+_BLOCK_ROWS = 64  # This many rows of a weight matrix fit in the processor's fastest cache.
+_MIN_ROWS_FOR_ONEDNN = 5
+_MAX_FEW_ROWS = 64
 
 
 @contextmanager
 def _through_onednn() -> Iterator[None]:
-    """This setting permits oneDNN to round to bf16. It only does so with AMX."""
+    """Send fp32 matrix products to oneDNN while the context is active.
+
+    The setting also permits oneDNN to round to bf16, which it does only on processors with AMX.
+    """
     setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, setting.fp32_precision = setting.fp32_precision, "bf16"
+    before = setting.fp32_precision
+    setting.fp32_precision = "bf16"
     try:
         yield
     finally:
@@ -31,29 +37,38 @@ def cpu_capabilities() -> dict[str, Any]:
 
 @cache
 def prefers_onednn() -> bool:
-    """Whether oneDNN multiplies in fp32 faster than torch's default, MKL, and as exactly.
+    """Return whether oneDNN multiplies fp32 matrices here faster than MKL, and as exactly.
 
-    MKL leaves AVX-512 unused on AMD's processors. The choice is not made by timing, so that a
-    machine gives the same result every time.
+    MKL is torch's default, but it does not use AVX-512 on AMD's processors. The choice does not
+    depend on a timing, so that a machine gives the same results every time.
     """
     processor = cpu_capabilities()
     is_amd = str(processor.get("cpu_name")).startswith("AMD")
     if not (is_amd and processor.get("avx512_bf16") and torch.backends.mkl.is_available()):
         return False
-    fine = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
+    precise_values = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
     with _through_onednn(), torch.autocast("cpu", enabled=False):
-        return torch.equal(fine @ torch.eye(256, dtype=torch.float32, device="cpu"), fine)
+        return torch.equal(
+            precise_values @ torch.eye(256, dtype=torch.float32, device="cpu"), precise_values
+        )
 
 
 @cache
 def onednn_doubles_speed() -> bool:
-    """From Zen 5 on, which brought VP2INTERSECT. Zen 4 runs AVX-512 in two halves."""
+    """Return whether oneDNN is about twice as fast as MKL here, as it is from AMD's Zen 5 on.
+
+    Zen 5 is recognised by its VP2INTERSECT instruction. Zen 4 gains less, because it runs each
+    AVX-512 instruction in two halves.
+    """
     return prefers_onednn() and bool(cpu_capabilities().get("avx512_vp2intersect"))
 
 
 @contextmanager
 def use_onednn_matmul() -> Iterator[None]:
-    """Keep it to large products: it slows the many small ones inside torch's attention."""
+    """Use oneDNN for fp32 matrix products inside this context, if it is faster on this CPU.
+
+    Wrap only large products in it, because it slows the many small ones inside torch's attention.
+    """
     if prefers_onednn():
         with _through_onednn():
             yield
@@ -64,40 +79,45 @@ def use_onednn_matmul() -> Iterator[None]:
 def linear_of_few_rows(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Compute `functional.linear` for a step of `generate`, which has few rows and a large weight.
 
-    On AMD's processors, the stock product takes two to three times as long as reading the weight
-    does. With the weight as the left factor, in small blocks or under oneDNN, it comes close.
+    On AMD's processors, torch's default product takes two to three times as long as reading the
+    weight from memory. With the weight as the left factor, either in small blocks or under oneDNN,
+    the product takes little longer than that read.
     """
     rows = inputs.flatten(0, -2)
     is_plain = weight.is_cpu and product_dtype(weight) == torch.float32
-    gains = weight.numel() >= _LARGE_WEIGHT and len(rows) <= _MOST_FEW_ROWS
-    if torch.is_grad_enabled() or not (is_plain and gains and prefers_onednn()):
+    is_faster = weight.numel() >= _LARGE_WEIGHT and len(rows) <= _MAX_FEW_ROWS
+    if torch.is_grad_enabled() or not (is_plain and is_faster and prefers_onednn()):
         return functional.linear(inputs, weight, bias)
     products = rows.new_empty(len(weight), len(rows))
-    if len(rows) >= _FEWEST_FOR_ONEDNN:
+    if len(rows) >= _MIN_ROWS_FOR_ONEDNN:
         with use_onednn_matmul():
             torch.mm(weight, rows.T.contiguous(), out=products)
     else:
-        whole = len(weight) // _BLOCK_ROWS * _BLOCK_ROWS
-        blocks = weight[:whole].unflatten(0, (-1, _BLOCK_ROWS))
+        rows_in_blocks = len(weight) // _BLOCK_ROWS * _BLOCK_ROWS
+        blocks = weight[:rows_in_blocks].unflatten(0, (-1, _BLOCK_ROWS))
         factor = rows.T.expand(len(blocks), -1, -1)
-        torch.bmm(blocks, factor, out=products[:whole].unflatten(0, (-1, _BLOCK_ROWS)))
-        torch.mm(weight[whole:], rows.T, out=products[whole:])
+        torch.bmm(blocks, factor, out=products[:rows_in_blocks].unflatten(0, (-1, _BLOCK_ROWS)))
+        torch.mm(weight[rows_in_blocks:], rows.T, out=products[rows_in_blocks:])
     outputs = torch.add(products.T, bias, out=rows.new_empty(len(rows), len(weight)))
     return outputs.unflatten(0, inputs.shape[:-1])
 
 
 def uses_onednn(dtype: torch.dtype) -> bool:
+    """Return whether this CPU's matrix products in `dtype` are computed by oneDNN."""
     return dtype == torch.bfloat16 or (dtype == torch.float32 and prefers_onednn())
 
 
 def product_dtype(weight: Tensor) -> torch.dtype:
-    """The type in which a product with `weight` is computed, under autocast or not."""
+    """Return the dtype in which a product with `weight` is computed, allowing for autocast."""
     device = weight.device.type
     is_cast = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
     return torch.get_autocast_dtype(device) if is_cast else weight.dtype
 
 
 def rounded_rows(rows: int) -> int:
-    """oneDNN compiles a kernel for each new shape, in about 1 ms, so it is given few shapes."""
+    """Round a number of rows up, so that oneDNN sees only a few distinct matrix shapes.
+
+    oneDNN compiles a kernel for each new shape, which takes about 1 ms.
+    """
     step = max(128, 2 ** rows.bit_length() // 16)
     return -(-rows // step) * step

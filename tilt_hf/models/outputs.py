@@ -1,4 +1,4 @@
-"""The output of a training step whose loss did not need the logits."""
+"""This module defines a training step's output, whose logits are computed only when read."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,25 +14,28 @@ from .packing import Packing
 
 
 class DeferredLogits:
-    """Computes the logits when they are first read, as `forward` would have computed them.
+    """A placeholder that computes a training step's logits when they are first read.
 
-    It copies the output layer, which an optimizer may have changed or a sharding freed by then.
+    It keeps a copy of the output layer's weights, because by then an optimizer may have updated
+    them, or a sharded model may have freed them.
     """
 
-    def __init__(self, tokens: Tensor, packing: Packing, head: nn.Linear, kept: Any) -> None:
+    def __init__(self, tokens: Tensor, packing: Packing, head: nn.Linear, positions: Any) -> None:
         dtype = product_dtype(head.weight)
-        self.tokens, self.packing, self.kept = tokens, packing, kept
+        self.tokens = tokens
+        self.packing = packing
+        self.positions = positions
         self.weight = head.weight.to(dtype, copy=True)
         self.bias = head.bias.to(dtype, copy=True)
 
     @cached_property
     def value(self) -> Tensor:
         with torch.enable_grad(), torch.autocast(self.tokens.device.type, enabled=False):
-            states = self.packing.unpack(self.tokens)[:, self.kept].to(self.weight.dtype)
+            states = self.packing.unpack(self.tokens)[:, self.positions].to(self.weight.dtype)
             return functional.linear(states, self.weight, self.bias)
 
 
-def _computed(value: Any) -> Any:
+def _resolve(value: Any) -> Any:
     return value.value if isinstance(value, DeferredLogits) else value
 
 
@@ -40,8 +43,8 @@ def _computed(value: Any) -> Any:
 class TrainingOutput(ModelOutput):
     """A language model's output whose `logits` cost nothing unless they are read.
 
-    Wrappers such as mixed precision and DDP rebuild an output from its `items`, so those alone
-    leave the logits uncomputed.
+    Wrappers such as mixed precision and DDP rebuild an output from its `items()`, so that method
+    returns the placeholder and does not compute the logits.
     """
 
     loss: Tensor | None = None
@@ -57,14 +60,14 @@ class TrainingOutput(ModelOutput):
                 self[name] = value
 
     def __getattribute__(self, name: str) -> Any:
-        return _computed(super().__getattribute__(name))
+        return _resolve(super().__getattribute__(name))
 
     def __getitem__(self, key: Any) -> Any:
-        return _computed(super().__getitem__(key if isinstance(key, str) else self._name_at(key)))
+        return _resolve(super().__getitem__(key if isinstance(key, str) else self._name_at(key)))
 
     def _name_at(self, index: int | slice) -> str | slice:
-        """Name an index, so that `output[0]` does not compute every field."""
+        """Return the name of the field at `index`, so that `output[0]` computes only that field."""
         return list(self)[index] if isinstance(index, int) else index
 
     def get(self, key: str, default: Any = None) -> Any:
-        return _computed(super().get(key, default))
+        return _resolve(super().get(key, default))

@@ -1,8 +1,9 @@
-"""A batch without its padding.
+"""This module removes the padding from a batch, and puts it back afterwards.
 
-Dense layers and the loss see only real tokens, as [tokens, width]. Attention and recurrence need
-rectangles, so sentences are sorted by length and cut into a few groups that are nearly full.
-A batch that is given a `PaddedShape` is one group of just that size.
+Linear layers and the loss see only the real tokens, as a "packed" [tokens, width] tensor. Attention
+and recurrence need padded rows, so the sentences are sorted by length and split into a few groups
+that need little padding. A batch that is given a `PaddedShape` forms a single group of exactly that
+size.
 """
 
 import copy
@@ -14,13 +15,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_GROUP_COST = 192  # padded cells that cost about as much as running one more group on a CPU
+# On a CPU, running one more group costs about as much as this many padding tokens.
+_GROUP_COST = 192
 
 IGNORE = -100  # the label of a position that is not a target
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """From the host to `device`, without waiting for the work that is queued there."""
+    """Copy a tensor from the CPU to `device`, without waiting for the work that is queued there."""
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -29,7 +31,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 class PaddedShape(NamedTuple):
     """The sizes that a training batch is padded to."""
 
-    rows: int  # of the rectangle. Sentences share rows if there are too few
+    rows: int  # If there are more sentences than rows, several sentences share a row.
     length: int
     tokens: int
     targets: int
@@ -37,17 +39,17 @@ class PaddedShape(NamedTuple):
 
 @dataclass(frozen=True)
 class HostCopy:
-    """A batch as it was on the host. A model that is given it need not wait to read the device."""
+    """A CPU copy of a batch, which a model can read without waiting for the GPU."""
 
     tensors: dict[str, Tensor]
     shape: PaddedShape | None = None
 
     def get(self, name: str, tensor: Tensor) -> Tensor:
-        """The host's copy of `tensor`, which is the batch's `name`."""
+        """Return the CPU copy of the batch's tensor `name`, or else `tensor` moved to the CPU."""
         return self.tensors.get(name, tensor).cpu()
 
     def to(self, device: torch.device, non_blocking: bool = True) -> "HostCopy":
-        """It stays where it is when its batch moves."""
+        """Return this object unchanged, so that it stays on the CPU when its batch is moved."""
         return self
 
 
@@ -56,22 +58,26 @@ NO_COPY = HostCopy({})
 
 @dataclass(frozen=True)
 class SentenceGroup:
-    """Sentences of similar length, padded on the right to a rectangle."""
+    """A group of sentences of similar length, padded on the right to the same length."""
 
     rows: Tensor  # [sentences] their rows in the batch
     real: Tensor  # [sentences, length] false on padding
-    cells: Tensor  # [tokens] where each token lies in the flattened rectangle
-    mirror: Tensor  # [tokens] the token as far from its sentence's end as this is from the start
-    sentences: Tensor | None = None  # if they share rows, each cell's sentence, and 0 on padding
+    cells: Tensor  # [tokens] each token's index in the group's flattened, padded rows
+    mirror: Tensor  # [tokens] the order of the tokens that reverses every sentence
+    # If sentences share rows, this numbers each position's sentence from 1, with 0 on padding.
+    sentences: Tensor | None = None
 
     def visible(self) -> Tensor:
-        """[rows, 1, queries or 1, keys]: whether a key is of the query's own sentence."""
+        """Return a mask that lets each token attend only to the tokens of its own sentence.
+
+        The shape is [rows, 1, queries or 1, keys].
+        """
         if self.sentences is None:
             return self.real[:, None, None, :]
         return self.sentences[:, None, :, None] == self.sentences[:, None, None, :]
 
     def pad(self, tokens: Tensor) -> Tensor:
-        """Map [tokens, width] to [sentences, length, width]."""
+        """Map packed tokens [tokens, width] to padded rows [sentences, length, width]."""
         padded = tokens.new_zeros(self.real.numel(), tokens.shape[-1])
         return padded.index_copy_(0, self.cells, tokens).unflatten(0, self.real.shape)
 
@@ -80,17 +86,19 @@ class SentenceGroup:
 
 
 class Packing:
-    """Where the real tokens of a padded batch go, longest sentence first, and how they come back.
+    """A mapping between a padded batch and its real tokens, ordered from the longest sentence down.
 
-    Padding may be on either side, or anywhere: a position counts only the real tokens before it.
-    A row is one sentence, unless `position_ids` are given: then a new one starts wherever they do
-    not rise. A packing is worked out on the host, for a model on `device`, and `to` sends it there.
+    Padding may be anywhere in a row, and a token's position counts only the real tokens before it.
+    Each row is one sentence, unless `position_ids` are given. Then a new sentence starts wherever
+    they do not increase. A packing is computed on the CPU for a model on `device`, and `to` moves
+    it there.
 
-    To fill a `shape`, the body gets spare tokens after the real ones. They lie on cells of padding,
-    so no real token sees them.
+    To fill a fixed `shape`, the encoder gets filler tokens after the real ones. They are placed on
+    padding positions, so no real token sees them.
 
-    A module that calls its parameters once for each group sets `runs_per_group`. Processes differ
-    in their number of groups, so ZeRO-3 must gather such a module's weights all at once.
+    A module that uses its parameters once for each group of sentences sets `runs_per_group`. Each
+    process may have a different number of groups, so ZeRO-3 must gather such a module's weights
+    once for the whole call.
     """
 
     def __init__(
@@ -135,9 +143,9 @@ class Packing:
 
         mirror = tokens + after - offsets
         if shape is None:
-            self.groups = _by_length(sentence_rows, lengths, mirror, device.type == "cpu")
+            self.groups = _group_by_length(sentence_rows, lengths, mirror, device.type == "cpu")
         else:
-            self.groups = [_in_shape(sentence_rows, lengths, mirror, shape)]
+            self.groups = [_group_in_shape(sentence_rows, lengths, mirror, shape)]
             self.positions = functional.pad(self.positions, (0, shape.tokens - len(offsets)))
 
     @classmethod
@@ -149,23 +157,24 @@ class Packing:
         shape: PaddedShape | None = None,
         device: torch.device | None = None,
     ) -> "Packing":
-        """Read the arguments of `forward`. `inputs` is [batch, length, ...]."""
+        """Build a `Packing` from the arguments of `forward`. `inputs` is [batch, length, ...]."""
         size = inputs.shape[:2]
         if mask is None:
             mask = torch.ones(size, dtype=torch.bool)
         if mask.ndim != 2 or mask.shape != size:
             raise ValueError(
-                f"Expected inputs and an attention_mask of the same [batch, length], but got "
-                f"{list(inputs.shape)} and {list(mask.shape)}."
+                "attention_mask must have the same [batch, length] as the input, but the input's "
+                f"shape is {list(inputs.shape)} and the mask's is {list(mask.shape)}."
             )
         if position_ids is not None and position_ids.shape not in (size, (1, size[1]), size[1:]):
             raise ValueError(
-                f"position_ids must be {list(size)}, but they are {list(position_ids.shape)}."
+                f"position_ids must have the input's shape, {list(size)}, but its shape is "
+                f"{list(position_ids.shape)}."
             )
         return cls(mask, device or inputs.device, shape, position_ids)
 
     def neighbours(self) -> tuple[Tensor, Tensor]:
-        """Return each token that another follows in its row, and that other token, on the host."""
+        """Return the indices of the first and the second token of every adjacent pair in a row."""
         if not self.is_packed:
             return self.followed, self.followed + 1
         tokens = self.cells.argsort()
@@ -190,9 +199,12 @@ class Packing:
         return moved
 
     def pack(self, padded: Tensor) -> Tensor:
-        """Map [batch, length, ...] to [tokens, ...]."""
+        """Remove the padding, which maps [batch, length, ...] to [tokens, ...]."""
         if padded.shape[:2] != self.shape:
-            raise ValueError(f"Expected a batch of {list(self.shape)}, not {list(padded.shape)}.")
+            raise ValueError(
+                "Every input of a batch must have the same [batch, length], which is "
+                f"{list(self.shape)}, but one has the shape {list(padded.shape)}."
+            )
         return padded.flatten(0, 1).index_select(0, self.cells)
 
     def unpack(self, tokens: Tensor) -> Tensor:
@@ -202,14 +214,14 @@ class Packing:
         return padded.unflatten(0, self.shape)
 
     def split(self, tokens: Tensor) -> list[tuple[SentenceGroup, Tensor]]:
-        """Return each group with its own tokens."""
-        if len(self.groups) == 1:  # which spares the backward pass a copy
+        """Split packed tokens by group of sentences, and return each group with its tokens."""
+        if len(self.groups) == 1:  # Not splitting saves a copy in the backward pass.
             return [(self.groups[0], tokens)]
         parts = tokens.split([len(group.cells) for group in self.groups])
         return list(zip(self.groups, parts, strict=True))
 
     def unpack_attention(self, weights: list[Tensor]) -> Tensor:
-        """Map each group's [sentences, heads, length, length] to the same for the whole batch."""
+        """Combine the groups' attention weights into one [batch, heads, length, length] tensor."""
         batch, length = self.shape
         full = weights[0].new_zeros(batch, length, length, weights[0].shape[1])
         for (group, columns), part in zip(self.split(self.columns), weights, strict=True):
@@ -221,7 +233,10 @@ class Packing:
 
 
 def sentence_starts(rows: Tensor, positions: Tensor | None) -> Tensor:
-    """Return whether each real token starts a sentence. Both are [tokens], in reading order."""
+    """Return whether each real token starts a sentence, given each token's row and position.
+
+    Both arguments are [tokens], in reading order.
+    """
     is_start = torch.ones_like(rows, dtype=torch.bool)
     is_start[1:] = rows.diff() != 0
     if positions is not None:
@@ -229,8 +244,11 @@ def sentence_starts(rows: Tensor, positions: Tensor | None) -> Tensor:
     return is_start
 
 
-def _by_length(rows: Tensor, lengths: Tensor, mirror: Tensor, is_cpu: bool) -> list[SentenceGroup]:
-    groups, start = [], 0
+def _group_by_length(
+    rows: Tensor, lengths: Tensor, mirror: Tensor, is_cpu: bool
+) -> list[SentenceGroup]:
+    groups = []
+    start = 0
     for first, last in length_groups(lengths.tolist(), is_cpu):
         real = torch.arange(int(lengths[first])) < lengths[first:last, None]
         cells = real.flatten().nonzero().squeeze(1)
@@ -241,59 +259,72 @@ def _by_length(rows: Tensor, lengths: Tensor, mirror: Tensor, is_cpu: bool) -> l
     return groups
 
 
-def _in_shape(rows: Tensor, lengths: Tensor, mirror: Tensor, shape: PaddedShape) -> SentenceGroup:
-    places, longest = share_rows(lengths.tolist(), shape.rows)
+def _group_in_shape(
+    rows: Tensor, lengths: Tensor, mirror: Tensor, shape: PaddedShape
+) -> SentenceGroup:
+    slots, longest = share_rows(lengths.tolist(), shape.rows)
     length = max(shape.length, longest)
-    starts = torch.tensor([row * length + column for row, column in places])
+    starts = torch.tensor([row * length + column for row, column in slots])
     sentence = torch.repeat_interleave(lengths)
     cells = torch.arange(len(sentence)) + (starts - lengths.cumsum(0) + lengths)[sentence]
     sentences = cells.new_zeros(shape.rows * length).index_copy_(0, cells, sentence + 1)
-    spare = (sentences == 0).nonzero()[: shape.tokens - len(cells), 0]
+    filler_cells = (sentences == 0).nonzero()[: shape.tokens - len(cells), 0]
     sentences = sentences.view(shape.rows, length)
     return SentenceGroup(
         rows,
         sentences > 0,
-        torch.cat([cells, spare]),
+        torch.cat([cells, filler_cells]),
         torch.cat([mirror, torch.arange(len(cells), shape.tokens)]),
         sentences if shape.rows < len(lengths) else None,
     )
 
 
 def share_rows(lengths: list[int], rows: int) -> tuple[list[tuple[int, int]], int]:
-    """Each of the descending `lengths` goes to the emptiest row.
+    """Pack sentences into a fixed number of rows, putting each into the emptiest row.
 
-    Returns the row and the first column of each, and the length of the fullest row.
+    `lengths` must be in descending order.
+
+    Returns:
+        The row and first column of each sentence, and the length of the fullest row.
     """
-    filled, places = [(0, row) for row in range(rows)], []
+    filled = [(0, row) for row in range(rows)]
+    slots = []
     for length in lengths:
         column, row = heapq.heapreplace(filled, (filled[0][0] + length, filled[0][1]))
-        places.append((row, column))
-    return places, max(filled)[0]
+        slots.append((row, column))
+    return slots, max(filled)[0]
 
 
 def length_groups(lengths: list[int], is_cpu: bool) -> list[tuple[int, int]]:
-    """Ranges of the descending `lengths`: a new one starts once padding outweighs its cost.
+    """Split descending sentence lengths into groups, and return each group's range of indices.
 
-    An accelerator gets a single range, since there a kernel launch costs more than the padding.
+    A new group starts when the padding that it saves outweighs the cost of running it. A GPU gets a
+    single group, because there a kernel launch costs more than the padding.
     """
-    ranges, first, padding = [], 0, 0
+    ranges = []
+    first = 0
+    padding = 0
     for index, length in enumerate(lengths):
         padding += lengths[first] - length
         saving = (lengths[first] - length) * (len(lengths) - index)
         if is_cpu and min(padding, saving) > _GROUP_COST:
             ranges.append((first, index))
-            first, padding = index, 0
+            first = index
+            padding = 0
     return [*ranges, (first, len(lengths))]
 
 
-def pad_targets(places: Tensor, words: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Pad both to at least `count`. Padding targets use index 1 and are ignored."""
-    spare = 0, max(0, count - len(words))
-    return functional.pad(places, spare, value=1), functional.pad(words, spare, value=IGNORE)
+def pad_targets(indices: Tensor, words: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Pad the targets' token indices and labels to at least `count` entries.
+
+    Padding targets use index 1 and the label -100, so the loss ignores them.
+    """
+    padding = 0, max(0, count - len(words))
+    return functional.pad(indices, padding, value=1), functional.pad(words, padding, value=IGNORE)
 
 
 def require_in_vocabulary(ids: Tensor, vocab_size: int, name: str) -> None:
-    """Raise an error that explains the special tokens, if an id is out of range."""
+    """Raise an `IndexError` if a token id is negative, or is not below `vocab_size`."""
     if not ids.numel():
         return
     lowest, highest = torch.stack(ids.aminmax()).tolist()
@@ -301,7 +332,8 @@ def require_in_vocabulary(ids: Tensor, vocab_size: int, name: str) -> None:
         raise IndexError(f"{name} has the id {lowest}, but an id cannot be negative.")
     if highest >= vocab_size:
         raise IndexError(
-            f"{name} has the id {highest}, but the config's vocab_size is {vocab_size}. It must "
-            "count the 5 special tokens (<pad>, <unk>, <s>, </s> and <mask>) as well as the words, "
-            "whereas a language's vocab_size counts only words. Use vocab_size=len(tokenizer)."
+            f"{name} has the id {highest}, but the model's vocab_size is only {vocab_size}. A "
+            "model's vocab_size must count the 5 special tokens (<pad>, <unk>, <s>, </s> and "
+            "<mask>) as well as the words, whereas a language's vocab_size counts only the "
+            "words. Use vocab_size=len(tokenizer) in the config."
         )

@@ -1,4 +1,4 @@
-"""The biaffine dependency parser of Dozat and Manning (2017)."""
+"""This module defines the biaffine dependency parser of Dozat and Manning (2017)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,20 +20,22 @@ from .loss import divide_by_item_count, weighted_mean_loss
 from .packing import IGNORE, NO_COPY, HostCopy, Packing, to_device
 from .spanning_tree import best_trees
 
-ROOT = "root"  # the root word's relation, in any case, unless the config has `root_relations`
+# This is the root word's relation, in upper or lower case, unless the config sets `root_relations`.
+ROOT = "root"
 Parse = tuple[list[int], list[str]]  # each word's head, counted from 1, and its relation
 
 
 @dataclass
 class DependencyParsingOutput(ModelOutput):
-    """The output of the parser.
+    """The output of `TiltForDependencyParsing`.
 
     Attributes:
-        loss: The mean over words of the loss of the head plus the loss of the relation.
-        arc_scores: [batch, dependent, head], and -inf where no arc can be. It is also `logits`.
-            `Trainer` does not gather it, because its last axis differs between batches.
-        parses: In eval mode, [batch, length, 2]: each word's head and relation id in the best tree,
-            and -100 on special tokens and on padding.
+        loss: The cross-entropy of a word's head plus that of its relation, averaged over the words.
+        arc_scores: The score of each arc as [batch, dependent, head], with -inf for impossible
+            arcs. `logits` is another name for it. `Trainer` does not gather it, because its last
+            axis differs between batches.
+        parses: In eval mode, each word's head and relation id in the best tree, as [batch, length,
+            2]. Special tokens and padding have -100.
         references: In eval mode, the `references` that were passed in.
     """
 
@@ -50,15 +52,20 @@ class DependencyParsingOutput(ModelOutput):
 
 
 class TiltForDependencyParsing(TiltPreTrainedModel):
-    """A biaffine dependency parser.
+    """A biaffine dependency parser on top of a tilt_hf encoder.
 
-    A sentence lies between a start token, which is the root, and an end token. `parse` takes plain
-    words. `DataCollatorForDependencyParsing` makes the tensors that `forward` takes.
+    Each sentence is placed between a start token, which acts as the root, and an end token. Call
+    `parse` to parse lists of words. For training, `DataCollatorForDependencyParsing` builds the
+    tensors that `forward` takes.
 
     Args:
-        config: The encoder's shape, with the values that `parser_vocabulary` returns.
+        config: The encoder's type and sizes, with the values that `parser_vocabulary` returns.
 
     Examples:
+        >>> from transformers import AutoTokenizer
+        >>> from tilt_hf import TiltForDependencyParsing
+        >>> model = TiltForDependencyParsing.from_pretrained("runs/parser")
+        >>> tokenizer = AutoTokenizer.from_pretrained("runs/parser")
         >>> [(heads, relations)] = model.parse([["The", "cat", "sleeps"]], tokenizer)
     """
 
@@ -68,14 +75,18 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
     def __init__(self, config: TiltConfig) -> None:
         super().__init__(config)
         width = config.hidden_size
-        arc, label = width * 5 // 3, max(1, width // 3)  # 500 and 100 at the paper's width
+        arc_size = width * 5 // 3  # 500 at the paper's width
+        label_size = max(1, width // 3)  # 100 at the paper's width
         self.tilt = TiltModel(config)
         self.roles = nn.Sequential(
-            nn.Linear(width, 2 * arc + 2 * label), nn.LeakyReLU(0.1), Dropout(config.dropout)
+            nn.Linear(width, 2 * arc_size + 2 * label_size),
+            nn.LeakyReLU(0.1),
+            Dropout(config.dropout),
         )
-        self.role_sizes = [arc, arc, label, label]  # as a dependent and as a head, for each scorer
-        self.arc_scorer = ZeroLinear(arc, arc)
-        self.label_scorer = ZeroLinear(label, config.num_labels * (label + 1))
+        # Each of the two scorers gets one vector for a word as a dependent, and one as a head.
+        self.role_sizes = [arc_size, arc_size, label_size, label_size]
+        self.arc_scorer = ZeroLinear(arc_size, arc_size)
+        self.label_scorer = ZeroLinear(label_size, config.num_labels * (label_size + 1))
         self.post_init()
 
     @can_return_tuple
@@ -96,29 +107,35 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         position_ids: Tensor | None = None,
         **kwargs: Any,
     ) -> DependencyParsingOutput:
-        """Score the arcs. It takes the arguments of `TiltModel.forward`, but for a cache.
+        """Score every possible arc, and in eval mode also find each sentence's best tree.
+
+        It takes the arguments of `TiltModel.forward` except for the cache, and the following ones.
 
         Args:
-            heads: [batch, length] of each word's head, and -100 on special tokens and on padding.
-            labels: [batch, length] of each word's relation, likewise.
-            num_items_in_batch: The number of labels in the whole update, which `Trainer` passes.
-            host_copy: The batch on the host, with which a step never waits for a GPU.
-            references: The gold trees as the collator lays them out. They are returned unchanged,
-                so that `Trainer` hands them to `compute_metrics` beside the parses.
+            heads: The position of each word's head, as [batch, length], with -100 on special tokens
+                and on padding.
+            labels: The id of each word's relation, in the same layout as `heads`.
+            num_items_in_batch: The number of labels in all the batches of this optimizer step.
+                `Trainer` passes it.
+            host_copy: A CPU copy of the batch. tilt_hf's training loops pass it, so that a step
+                never has to wait for the GPU.
+            references: The gold trees from the collator. They are returned unchanged, so that
+                `Trainer` passes them to `compute_metrics` with the parses.
 
         Returns:
             The scores of the arcs, the loss if there are labels, and in eval mode the best trees.
 
         Raises:
-            IndexError: If an id is beyond the config's `vocab_size`.
+            IndexError: If a token id is not below the config's `vocab_size`.
             TypeError: If an argument is not supported.
             ValueError: If the padding is not on the right, or only one of `heads` and `labels` is
                 given.
         """
         if (heads is None) != (labels is None):
             raise ValueError(
-                "Pass both heads and labels, or neither. Trainer keeps the labels from the model "
-                "under label_smoothing_factor or compute_loss_func, so a parser cannot use those."
+                "The parser needs both heads and labels, or neither. If you use Trainer, do not "
+                "set label_smoothing_factor or compute_loss_func, because Trainer then removes "
+                "the labels from the model's inputs."
             )
         inputs = select_input(input_ids, inputs_embeds)
         tokens, packing, recorded = self._encode_rows(
@@ -134,13 +151,13 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         arcs, as_dependent, as_head = self._score_arcs(tokens, packing)
         loss = None
         if heads is not None and labels is not None:
-            places = (host_copy.get("heads", heads) != IGNORE).nonzero().T
-            words = tuple(to_device(places, heads.device))
+            word_positions = (host_copy.get("heads", heads) != IGNORE).nonzero().T
+            words = tuple(to_device(word_positions, heads.device))
             relations = self._score_relations(as_dependent, as_head, words, heads[words])
             total = functional.cross_entropy(arcs[words], heads[words], reduction="sum")
             total = total + functional.cross_entropy(relations, labels[words], reduction="sum")
             count = len(relations)
-            if host_copy.tensors:  # our own loop, in which every word has a label
+            if host_copy.tensors:  # In tilt_hf's own training loop, every word has a label.
                 loss = divide_by_item_count(total, count, num_items_in_batch)
             else:
                 loss = weighted_mean_loss(total, count, labels, num_items_in_batch)
@@ -150,9 +167,12 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         return DependencyParsingOutput(loss, arcs, parses, references, **recorded)
 
     def _score_arcs(self, tokens: Tensor, packing: Packing) -> tuple[Tensor, Tensor, Tensor]:
-        """Return [batch, dependent, head], and each token's two vectors for the relations."""
+        """Return the arc scores [batch, dependent, head], and the vectors that score relations.
+
+        Each token has one such vector as a dependent, and one as a head.
+        """
         if not packing.is_padded_on_the_right:
-            raise ValueError("The parser needs its padding on the right.")
+            raise ValueError("The parser needs right-padded batches. Use padding_side='right'.")
         dependent, head, *for_relations = self.roles(tokens).split(self.role_sizes, dim=-1)
         dependent = self.arc_scorer(dependent)
         with torch.autocast(tokens.device.type, enabled=False):
@@ -167,7 +187,7 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
     def _score_relations(
         self, as_dependent: Tensor, as_head: Tensor, words: tuple[Tensor, ...], heads: Tensor
     ) -> Tensor:
-        """Return [words, relations], for the one given head of each word."""
+        """Return the score of each relation between each word and its head: [words, relations]."""
         rows, columns = (index + words[0] * as_head.shape[1] for index in (words[1], heads))
         dependent = self.label_scorer(as_dependent.flatten(0, 1).index_select(0, rows))
         head = functional.pad(as_head.flatten(0, 1).index_select(0, columns), (0, 1), value=1)
@@ -181,7 +201,22 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         spellings: Tensor | None = None,
         spelling_ids: Tensor | None = None,
     ) -> list[Parse]:
-        """Return the heads and relations of each sentence of a collated batch."""
+        """Parse a batch that `DataCollatorForDependencyParsing` has turned into tensors.
+
+        Args:
+            input_ids: The token ids, as [batch, length].
+            attention_mask: A [batch, length] mask with 0 on padding, which must be on the right.
+            spellings: The character ids of the batch's distinct words, if the model reads them.
+            spelling_ids: Each token's row in `spellings`, as [batch, length].
+
+        Returns:
+            For each sentence, a list of its words' heads and a list of their relations. Heads count
+                from 1, and 0 is the root.
+
+        Raises:
+            ValueError: If the padding is not on the right, or the model needs the spellings and
+                they are missing.
+        """
         tokens, packing, _ = self._encode_rows(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -195,7 +230,7 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
     def _decode(
         self, arcs: Tensor, as_dependent: Tensor, as_head: Tensor, packing: Packing
     ) -> Tensor:
-        """Find each sentence's best single-root tree, as the `parses` of the output."""
+        """Return each sentence's best single-root tree, in the format of the output's `parses`."""
         sizes = packing.unpack(torch.ones_like(packing.rows)).sum(1) - 1  # the root and the words
         trees = best_trees(arcs.detach().cpu().numpy(), sizes.tolist())
 
@@ -204,8 +239,8 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         heads = torch.tensor([head for tree in trees for head in tree], device=arcs.device)
         scores = self._score_relations(as_dependent, as_head, words, heads)
         names = [self.config.id2label[index] for index in range(self.config.num_labels)]
-        usual = [name for name in names if name.casefold() == ROOT]
-        if roots := getattr(self.config, "root_relations", None) or usual:
+        default_roots = [name for name in names if name.casefold() == ROOT]
+        if roots := getattr(self.config, "root_relations", None) or default_roots:
             is_root = torch.tensor([name in roots for name in names], device=scores.device)
             scores = scores.masked_fill(is_root != (heads == 0)[:, None], -torch.inf)
         parses = heads.new_full((*arcs.shape[:2], 2), IGNORE)
@@ -215,14 +250,15 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
     def parse(
         self, sentences: Sequence[Sequence[str]], tokenizer: PreTrainedTokenizerBase
     ) -> list[Parse]:
-        """Parse sentences, all in one batch.
+        """Parse sentences that are already split into words, all in one batch.
 
         Args:
             sentences: Each sentence as a list of words.
             tokenizer: The parser's tokenizer.
 
         Returns:
-            For each sentence, its words' heads, counted from 1 with 0 for the root, and relations.
+            For each sentence, a list of its words' heads and a list of their relations. Heads count
+            from 1, and 0 is the root.
 
         Raises:
             ValueError: If a sentence is a string, is empty, or has an empty word.
@@ -243,9 +279,15 @@ def named_parses(parses: Tensor, config: TiltConfig) -> list[Parse]:
 def parser_inputs(
     sentences: Sequence[Sequence[str]], tokenizer: PreTrainedTokenizerBase, characters: str | None
 ) -> dict[str, Tensor]:
-    """Build the inputs. A word is looked up in lower case, and spelled as it is written."""
+    """Turn sentences, given as lists of words, into the parser's input tensors.
+
+    A word's id is looked up in lower case, but its characters keep their case.
+    """
     if not all(words and not isinstance(words, str) and all(words) for words in sentences):
-        raise ValueError("Each sentence must be a list of one or more words, none of them empty.")
+        raise ValueError(
+            "Each sentence to parse must be a non-empty list of non-empty words, such as ['The', "
+            "'cat', 'sleeps']."
+        )
     forms = list(dict.fromkeys(word for words in sentences for word in words))
     form_ids = {form: index for index, form in enumerate(forms, 1)}  # 0 is for special tokens
     rows = [torch.tensor([0, *(form_ids[word] for word in words), 0]) for words in sentences]

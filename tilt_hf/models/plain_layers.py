@@ -1,7 +1,9 @@
-"""An encoder around a plain layer: any module that maps [batch, length, width] to the same.
+"""This module builds an encoder around a user's own layer, or around Mamba.
 
-The layer takes the place of attention. The encoder supplies the positions, the norms, the residual
-connections and the feed-forward blocks, and it keeps padding and other sentences out of the layer.
+A "plain layer" is any module that maps [batch, length, width] to the same shape. It replaces
+attention. The encoder supplies the positions, the norms, the residual connections and the
+feed-forward blocks, and it ensures that padding and other sentences do not affect the layer's
+output.
 """
 
 import inspect
@@ -18,12 +20,13 @@ from .packing import Packing
 from .transformer import SelfAttention, TransformerEncoder
 from .user_classes import CODE_FOLDER, USER_CLASSES, load_stored_class
 
-SUPPLIED_OPTIONS = ("layer_idx", "bidirectional")  # to a layer whose constructor names them
+# The encoder passes these arguments to a layer whose constructor accepts them.
+SUPPLIED_OPTIONS = ("layer_idx", "bidirectional")
 _IS_REMOTE_CODE = __name__.startswith("transformers_modules.")
 
 
 class PlainLayer(nn.Module):
-    """Calls `layer` on rectangular batches, with one sentence in each row."""
+    """A wrapper that runs a user's layer on padded rows, with one sentence in each row."""
 
     runs_per_group = True  # see `Packing`
 
@@ -32,8 +35,8 @@ class PlainLayer(nn.Module):
         accepted = inspect.signature(layer_class).parameters
         supplied = zip(SUPPLIED_OPTIONS, (index, config.bidirectional), strict=True)
         options = {name: value for name, value in supplied if name in accepted}
-        # `from_pretrained` builds a model with no memory, and fills in only what was saved. So the
-        # layer is built for real, and the buffers that are not saved are kept to put back.
+        # `from_pretrained` builds a model on the meta device, and fills in only the saved tensors.
+        # So the layer is built on the CPU, and its non-persistent buffers are kept to be restored.
         with torch.device("cpu"):
             self.layer = layer_class(config.hidden_size, **options, **config.encoder_options or {})
         for module in self.layer.modules():
@@ -43,7 +46,10 @@ class PlainLayer(nn.Module):
                     module.register_buffer(name, value.detach(), persistent=False)
         for tensor in (*self.layer.parameters(), *self.layer.buffers()):
             if nn.parameter.is_lazy(tensor):
-                raise ValueError("a lazy module has no size yet. Give it the width of its input.")
+                raise ValueError(
+                    "The layer contains a lazy module, such as nn.LazyLinear, whose size is not "
+                    "known yet. Use a module that takes its input width as an argument."
+                )
             tensor.data = tensor.data.contiguous()  # nothing can be loaded into an expanded view
         saved = self.layer.state_dict().keys()
         for path, module in self.layer.named_modules():
@@ -58,18 +64,20 @@ class PlainLayer(nn.Module):
     def forward(self, tokens: Tensor, packing: Packing, trace: Trace | None = None) -> Tensor:
         mixed = []
         for group, part in packing.split(tokens):
-            # The padding is an ordinary vector. A layer that normalised zeros would divide by zero.
+            # Pad with a real token's vector, because a layer that normalises zeros would divide by
+            # zero.
             rows = group.pad(part).where(group.real[..., None], part[0].detach())
             mixed.append(group.unpad(self.run(rows, group.real)))
         return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
 
     def run(self, rows: Tensor, is_real: Tensor) -> Tensor:
-        """Run the layer on rows that are padded on the right, where `is_real` is false."""
+        """Run the user's layer on right-padded rows. `is_real` is false on the padding."""
         if self.takes_mask:
             return self.layer(rows, attention_mask=is_real)
-        if self.is_causal:  # so no real token sees the padding
+        if self.is_causal:  # No real token sees the padding, which comes after it.
             return self.layer(rows)
-        lengths, output = is_real.sum(1), torch.zeros_like(rows)
+        lengths = is_real.sum(1)
+        output = torch.zeros_like(rows)
         for length in lengths[lengths > 0].unique().tolist():
             chosen = (lengths == length).nonzero()[:, 0]
             output[chosen, :length] = self.layer(rows[chosen, :length]).to(output.dtype)
@@ -77,7 +85,10 @@ class PlainLayer(nn.Module):
 
 
 class PlainLayerEncoder(TransformerEncoder):
-    """A Transformer with `layer_class` in place of attention, or else the user's layer."""
+    """A Transformer encoder in which another layer replaces attention.
+
+    That layer is `layer_class`, or by default the user's layer that the config names.
+    """
 
     def __init__(self, config: TiltConfig, layer_class: Any = None) -> None:
         layer_class = layer_class or _user_layer(config)
@@ -105,13 +116,15 @@ def _user_layer(config: TiltConfig) -> Any:
     if name not in USER_CLASSES:
         if not _IS_REMOTE_CODE:
             raise ValueError(
-                f"This model needs the user's layer {name}. If you trust the code in its folder "
-                f"{CODE_FOLDER}, pass trust_remote_code=True to an Auto class. Or else call "
-                "tilt_hf.register_layer with that class first."
+                f"This model uses the custom layer {name}, which is not registered. If you trust "
+                f"the code in the checkpoint's folder {CODE_FOLDER}, load it with an Auto class "
+                "and trust_remote_code=True. Otherwise, call tilt_hf.register_layer with that "
+                "class first."
             )
         checkpoint = Path(config.name_or_path)
         if not checkpoint.is_dir():
-            commit, pattern = getattr(config, "_commit_hash", None), f"{CODE_FOLDER}/*"
+            commit = getattr(config, "_commit_hash", None)
+            pattern = f"{CODE_FOLDER}/*"
             checkpoint = Path(
                 snapshot_download(config.name_or_path, revision=commit, allow_patterns=pattern)
             )

@@ -1,4 +1,4 @@
-"""Linear classifiers that name a token's neighbours from its vector."""
+"""This module defines a linear probe that predicts a token's neighbours from its vector."""
 
 from typing import Any, ClassVar, NoReturn
 
@@ -16,7 +16,10 @@ from .packing import IGNORE, NO_COPY, HostCopy
 
 
 class TiltForProbing(TiltPreTrainedModel):
-    """One classifier over the vocabulary for each of `config.probe_offsets`."""
+    """An encoder with linear classifiers that predict nearby words from one token's vector.
+
+    There is one classifier for each relative position in `config.probe_offsets`.
+    """
 
     accepts_loss_kwargs = True
     remote_classes: ClassVar = {"AutoModel": "TiltForProbing"}
@@ -42,7 +45,10 @@ class TiltForProbing(TiltPreTrainedModel):
         host_copy: HostCopy = NO_COPY,
         **kwargs: Any,
     ) -> TokenClassifierOutput:
-        """Read the token at `columns` [batch] in each row. `labels` is [batch, offsets]."""
+        """Predict the neighbours of one token in each row, and return the loss if there are labels.
+
+        `columns` is [batch] and gives that token's position. `labels` is [batch, offsets].
+        """
         refuse_unsupported(self, kwargs)
         logits = self.score_neighbours(input_ids, attention_mask, columns, host_copy)
         loss = None
@@ -60,13 +66,16 @@ class TiltForProbing(TiltPreTrainedModel):
         columns: Tensor,
         host_copy: HostCopy = NO_COPY,
     ) -> Tensor:
-        """Return [batch, offsets, vocabulary]. No trainer wraps this in mixed precision."""
+        """Return the probe's logits, as [batch, offsets, vocabulary].
+
+        Unlike `forward`, this method is never wrapped in mixed precision by a trainer.
+        """
         tokens, packing, _ = self._encode_rows(
             host_copy=host_copy, input_ids=input_ids, attention_mask=attention_mask
         )
-        read = packing.unpack(tokens)[torch.arange(len(columns), device=columns.device), columns]
-        return self.classifiers(read).unflatten(1, (-1, self.config.vocab_size)).float()
+        vectors = packing.unpack(tokens)[torch.arange(len(columns), device=columns.device), columns]
+        return self.classifiers(vectors).unflatten(1, (-1, self.config.vocab_size)).float()
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refuse, since each classifier has one output for each word."""
+        """Raise `NotImplementedError`, because each classifier has one output for each word."""
         raise NotImplementedError("A probe does not support resize_token_embeddings.")

@@ -1,4 +1,4 @@
-"""Checkpoints that carry the code that their model needs, and no other."""
+"""This module saves a model together with the source files that are needed to load it."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _HUB_OPTIONS = ("commit_message", "create_pr", "private", "revision", "token")
 
 
 def model_code(config: Mapping[str, Any]) -> dict[str, str]:
-    """Return the files that load a checkpoint without tilt_hf, as their names and their text.
+    """Return the source files that load a checkpoint without tilt_hf, as a dictionary by name.
 
     Args:
         config: The values of the checkpoint's `config.json`.
@@ -47,7 +47,10 @@ def model_code(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 class ModelWithCode(PreTrainedModel):
-    """Saves its code too, so that `trust_remote_code=True` works without tilt_hf."""
+    """A model that saves its source code with its weights.
+
+    Its checkpoints therefore load with `trust_remote_code=True` where tilt_hf is not installed.
+    """
 
     base_classes: ClassVar[dict[str, str]]  # the config and the bare model, by their Auto classes
     remote_classes: ClassVar[dict[str, str]] = {}  # this head, by its Auto class
@@ -63,18 +66,19 @@ class ModelWithCode(PreTrainedModel):
     ) -> None:
         """Save the config and the weights as any model does, and the model's code beside them.
 
-        The code of a user's own layer is left out, since stock tools publish what this saves.
-        `tilt_hf.save_user_code` adds it.
+        The code of a user's own layer is left out, because tools such as `Trainer` publish what
+        this saves. `tilt_hf.save_user_code` adds it.
         """
         classes = self.base_classes | self.remote_classes
         auto_map = {auto: f"{_ENTRY}.{name}" for auto, name in classes.items()}
         self.config.auto_map = dict(auto_map)
-        # The stock method would push before the code is there.
+        # The base class would push to the Hub before the code is written.
         super().save_pretrained(save_directory, is_main_process, state_dict, False, *args, **kwargs)
         folder = Path(save_directory)
         if not (is_main_process and (folder / "config.json").is_file()):
             return
-        if self.config.auto_map != auto_map:  # it changes that for a model loaded as remote code
+        # The base class changes `auto_map` for a model that was loaded as remote code.
+        if self.config.auto_map != auto_map:
             self.config.auto_map = auto_map
             self.config.to_json_file(folder / "config.json")
         for name, text in model_code(self.config.to_dict()).items():

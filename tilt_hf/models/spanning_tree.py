@@ -1,4 +1,4 @@
-"""The maximum spanning tree with exactly one word under the root."""
+"""This module finds the highest-scoring dependency tree that has one word under the root."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,16 +8,16 @@ Heads = NDArray[np.int64]
 
 
 def best_trees(scores: NDArray[np.floating], sizes: list[int]) -> list[list[int]]:
-    """Each word's head, from `scores[sentence, dependent, head]`.
+    """Return the head of each word in each sentence's highest-scoring tree.
 
-    Node 0 is the root, and a sentence's nodes number its size. Scores past that, and of a node as
-    its own head, must be -inf. Most sentences' best heads already form a tree, which is checked
-    for the whole batch at once.
+    `scores` is [sentences, dependent, head]. Node 0 is the root, and `sizes` counts each sentence's
+    words plus the root. The scores beyond that size, and those of a node as its own head, must be
+    -inf. In most sentences the best head of each word already gives a tree, so that is checked
+    first, for the whole batch at once.
     """
     heads = scores.argmax(2)
-    is_word = (np.arange(scores.shape[1]) < np.array(sizes)[:, None]) & (
-        np.arange(len(heads.T)) > 0
-    )
+    nodes = np.arange(scores.shape[1])
+    is_word = (nodes < np.array(sizes)[:, None]) & (nodes > 0)
     heads *= is_word
     ancestors = heads
     for _ in range(scores.shape[1].bit_length()):
@@ -40,7 +40,10 @@ def _single_root(scores: NDArray[np.floating]) -> Heads:
 
 
 def _chu_liu_edmonds(scores: ArcScores) -> Heads:
-    """Contract each cycle of best heads to one node until there is none, then undo that."""
+    """Return the heads of the maximum spanning tree, by the Chu-Liu/Edmonds algorithm.
+
+    It contracts each cycle of best heads to one node until no cycle is left, and then expands them.
+    """
     contractions = []
     while True:
         heads = scores.argmax(1)
@@ -52,10 +55,11 @@ def _chu_liu_edmonds(scores: ArcScores) -> Heads:
         is_outside[cycle] = False
         outside = is_outside.nonzero()[0]
         gains = scores[cycle][:, outside] - scores[cycle, heads[cycle], None]
-        kept = scores[outside]
-        leaving = kept[:, cycle]
+        outside_scores = scores[outside]
+        leaving = outside_scores[:, cycle]
         scores = np.full((len(outside) + 1,) * 2, -np.inf)
-        scores[:-1, :-1], scores[-1, :-1] = kept[:, outside], gains.max(0)
+        scores[:-1, :-1] = outside_scores[:, outside]
+        scores[-1, :-1] = gains.max(0)
         scores[:-1, -1] = leaving.max(1)
         contractions.append((heads, outside, cycle[gains.argmax(0)], cycle[leaving.argmax(1)]))
 
@@ -72,7 +76,8 @@ def _find_cycle(heads: list[int]) -> Heads | None:
     for start in range(1, len(heads)):
         node = start
         while node and not reached_from[node]:
-            reached_from[node], node = start, heads[node]
+            reached_from[node] = start
+            node = heads[node]
         if reached_from[node] == start:
             cycle = [node]
             while heads[cycle[-1]] != node:

@@ -1,4 +1,4 @@
-"""The pre-norm Transformer body."""
+"""This module defines tilt_hf's pre-norm Transformer encoder."""
 
 from collections.abc import Callable
 
@@ -12,14 +12,17 @@ from .configuration_tilt import TiltConfig
 from .layers import Dropout, Trace, sinusoids
 from .packing import Packing, SentenceGroup
 
-SHORT_SENTENCE_LENGTH = (
-    96  # tokens of a sentence, up to which a CPU is faster without torch's fused attention
-)
-BuildMixer = Callable[[TiltConfig, int], nn.Module]  # for the layer with that index
+# Up to this many tokens in a sentence, a CPU is faster without torch's fused attention.
+SHORT_SENTENCE_LENGTH = 96
+# A function that builds the attention module, or its replacement, for the layer with that index.
+BuildMixer = Callable[[TiltConfig, int], nn.Module]
 
 
 class SelfAttention(nn.Module):
-    """Multi-head attention within each sentence. `index` is its layer's place in a cache."""
+    """Multi-head self-attention in which a token sees only its own sentence.
+
+    `index` is the layer's index in the generation cache.
+    """
 
     runs_per_group = True  # see `Packing`
 
@@ -42,7 +45,7 @@ class SelfAttention(nn.Module):
                 projected = projected.to(tokens.dtype)
             if isinstance(layout, Continuation):
                 mixed = self._attend_to_cache(projected, layout, trace)
-            elif tokens.ndim == 3:  # with their padding
+            elif tokens.ndim == 3:  # a padded batch
                 mixed = layout.unpack(self._attend(layout.pack(projected), layout, trace))
             else:
                 mixed = self._attend(projected, layout, trace)
@@ -70,20 +73,22 @@ class SelfAttention(nn.Module):
     def _attend(self, projected: Tensor, packing: Packing, trace: Trace | None) -> Tensor:
         wants_weights = trace is not None and trace.wants_attentions
         rate = self.dropout.p if self.dropout.training else 0.0
-        # torch's fused kernel shows no weights. On a CPU it has no dropout, and a slow start.
-        by_hand = wants_weights or packing.groups[0].sentences is not None
-        if projected.is_cpu and not by_hand:
-            by_hand = (
+        # torch's fused kernel does not return the attention weights. On a CPU it also lacks
+        # dropout, and has a high fixed cost.
+        is_eager = wants_weights or packing.groups[0].sentences is not None
+        if projected.is_cpu and not is_eager:
+            is_eager = (
                 rate > 0
                 or torch.compiler.is_compiling()
                 or packing.longest <= SHORT_SENTENCE_LENGTH
             )
-        mixed, weights = [], []
+        mixed = []
+        weights = []
         for group, part in packing.split(projected):
             # each [rows, heads, length, head width]
             heads = group.pad(part).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-            query, key, value = heads.contiguous() if by_hand else heads
-            if by_hand:
+            query, key, value = heads.contiguous() if is_eager else heads
+            if is_eager:
                 weights.append(self._weights(query, key, group))
                 values = self.dropout(weights[-1]) @ value
             else:
@@ -108,7 +113,7 @@ class SelfAttention(nn.Module):
 
 
 class TransformerLayer(GradientCheckpointingLayer):
-    """Attention and a feed-forward block, each behind a norm and beside a residual connection."""
+    """A pre-norm Transformer layer, with attention followed by a feed-forward block."""
 
     def __init__(self, config: TiltConfig, attention: nn.Module) -> None:
         super().__init__()
@@ -130,7 +135,10 @@ class TransformerLayer(GradientCheckpointingLayer):
 
 
 class TransformerEncoder(nn.Module):
-    """Maps [tokens, width] to the same, with sinusoidal positions and a final norm."""
+    """A stack of Transformer layers, with sinusoidal positions and a final LayerNorm.
+
+    It maps packed tokens [tokens, width] to the same shape.
+    """
 
     def __init__(self, config: TiltConfig, build_mixer: BuildMixer = SelfAttention) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A user's own layer or model class, and the copy of its code that a run keeps.
+"""This module stores the code of a user's own layer or model class in a checkpoint, and loads it.
 
 A config names such a class as `Name@digest`, where the digest covers its code. A checkpoint can
 therefore never be loaded with other code than it was trained with.
@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-CODE_FOLDER = "user_code"  # in a checkpoint
+CODE_FOLDER = "user_code"  # the folder in a checkpoint that holds the user's code
 MAIN_MODULE = "user_module"  # in that folder, the copy of the file that defines the class
 _DIGEST_LENGTH = 16
 
 
 @dataclass(frozen=True)
 class UserClass:
-    """A class with its code.
+    """A user's layer or model class, together with the source files that define it.
 
     Attributes:
         definition: The class itself.
@@ -38,11 +38,12 @@ class UserClass:
             path.write_bytes(content)
 
 
-USER_CLASSES: dict[str, UserClass] = {}  # those that this process has been allowed to load
+# These are the classes that this process has been allowed to load, by their names in configs.
+USER_CLASSES: dict[str, UserClass] = {}
 
 
 def versioned_name(class_name: str, files: Mapping[str, bytes]) -> str:
-    """Return the name under which a config refers to this version of a class."""
+    """Return `Name@digest`, the name by which a config refers to this version of a user's class."""
     digest = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
     return f"{class_name}@{digest[:_DIGEST_LENGTH]}"
 
@@ -63,13 +64,15 @@ def load_stored_class(name: str, checkpoint: Path) -> None:
     files = stored_files(checkpoint)
     if not files:
         raise ValueError(
-            f"This checkpoint does not hold the code of its class {class_name}. If that is a "
-            "layer, give it as encoder, or to tilt_hf.register_layer, with the code that it was "
-            "trained with. If it is a whole model, load it with that class's from_pretrained."
+            f"This checkpoint does not hold the code of its custom class {class_name}. If that "
+            "class is a layer, pass it as encoder or to tilt_hf.register_layer, with the same "
+            "code that the model was trained with. If it is a whole model, load the checkpoint "
+            "with that class's from_pretrained."
         )
     if versioned_name(class_name, files) != name:
         raise ValueError(
-            f"The code in {checkpoint / CODE_FOLDER} has changed since the model was trained."
+            f"The code in {checkpoint / CODE_FOLDER} has changed since the model was trained. "
+            "Restore the original files to load this checkpoint."
         )
     folder = checkpoint / CODE_FOLDER
     module_name = f"_tilt_hf_stored_{digest}"
@@ -79,16 +82,17 @@ def load_stored_class(name: str, checkpoint: Path) -> None:
     sys.modules[module_name] = module = importlib.util.module_from_spec(spec)
     # Other code in this process may have modules with the same names as the checkpoint's helpers.
     packages = {PurePosixPath(path).parts[0].removesuffix(".py") for path in files}
-    set_aside = _remove_modules(packages)
-    was_off, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    hidden_modules = _remove_modules(packages)
+    dont_write_bytecode = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
     sys.path.insert(0, str(folder))
     try:
         spec.loader.exec_module(module)
     finally:
         sys.path.remove(str(folder))
-        sys.dont_write_bytecode = was_off
+        sys.dont_write_bytecode = dont_write_bytecode
         _remove_modules(packages)
-        sys.modules.update(set_aside)
+        sys.modules.update(hidden_modules)
     USER_CLASSES[name] = UserClass(getattr(module, class_name), files)
 
 
