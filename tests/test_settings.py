@@ -131,17 +131,17 @@ def test_a_run_is_the_same_however_it_is_spelled(corpus, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("one", "other"),
+    ("first", "second"),
     [
         ({"tokenizer": "bpe"}, {"task": "packed_lm"}),
         ({"trainable": ["norms", "layers.0"]}, {"trainable": ["layers.0", "norms"]}),
         ({"learning_rate": 0.03}, {"learning_rates": [0.03]}),
     ],
 )
-def test_two_spellings_share_a_folder_and_a_name(one, other, corpus, tmp_path):
+def test_two_spellings_share_a_folder_and_a_name(first, second, corpus, tmp_path):
     common = MICRO | {"model": "random", "data": corpus, "max_steps": 1}
     configs = [
-        TransferConfig(output_dir=tmp_path, **common, **spelling) for spelling in (one, other)
+        TransferConfig(output_dir=tmp_path, **common, **spelling) for spelling in (first, second)
     ]
     assert transfer(configs[0]) == transfer(configs[1])
     planned = [identity.planned_settings(config) for config in configs]
@@ -165,20 +165,20 @@ def test_a_run_gives_its_curves(corpus, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "ours"),
+    ("name", "our_name"),
     [
         ("bf16", "mixed_precision"),
         ("per_device_train_batch_size", "batch_size"),
         ("model_name_or_path", "model"),
     ],
 )
-def test_a_name_of_trainers_is_answered_with_ours(name, ours, corpus, tmp_path, capsys):
-    with pytest.raises(TiltError, match=rf"{name}.* {ours}\b"):
+def test_a_name_of_trainers_is_answered_with_ours(name, our_name, corpus, tmp_path, capsys):
+    with pytest.raises(TiltError, match=rf"{name}.* {our_name}\b"):
         transfer("random", tmp_path, **{name: 1})
     assert main(["transfer", f"--{name.replace('_', '-')}", "1"]) == 2
-    assert re.search(rf"--{ours}\b(?!-)", capsys.readouterr().err)
-    if ours != "model":  # which a study decides
-        with pytest.raises(TiltError, match=rf"{name}.* {ours}\b"):
+    assert re.search(rf"--{our_name}\b(?!-)", capsys.readouterr().err)
+    if our_name != "model":  # which a study decides
+        with pytest.raises(TiltError, match=rf"{name}.* {our_name}\b"):
             Study(micro_study(corpus, transfer={name: 1}), tmp_path)
 
 

@@ -59,7 +59,8 @@ def _measure_of(run: Json, split: str) -> Json:
 
 def _data_of(run: Json, split: str) -> Json:
     """Describe what a score was measured on from the run's data, if it has no `Measure`."""
-    data, metrics = run["data"], run["metrics"]
+    data = run["data"]
+    metrics = run["metrics"]
     return {
         "text_sha256": [data.get("sha256", {}).get(split), run["settings"].get("num_examples")],
         "context_length": metrics.get("context_length"),
