@@ -62,5 +62,5 @@ class Tagging(CustomTask):
         return {"input_ids": self.tokenizer(row["text"])["input_ids"], "labels": [-100, *tags]}
 
     def metrics(self, split, records):
-        pairs = (zip(one["prediction"], one["label"], strict=True) for one in records)
+        pairs = (zip(record["prediction"], record["label"], strict=True) for record in records)
         return {"accuracy": fmean(guess == tag for words in pairs for guess, tag in words)}

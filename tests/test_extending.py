@@ -1,4 +1,4 @@
-"""A user's own control and tasks, registered from the file `tests/extensions.py`."""
+"""Tests a user's own control and tasks, which the file `tests/extensions.py` registers."""
 
 import json
 import shutil
@@ -33,7 +33,7 @@ def table(corpus, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def extended(corpus, table, tmp_path_factory):
-    """A study that ran in one process, and was reported by another that has none of the code."""
+    """Run a study in one process, and report it in another that has none of the user's code."""
     folder = tmp_path_factory.mktemp("extended")
     claim = {"better": "zipf", "than": "halved/zipf", "target": "is_long", "metric": "hits"}
     study = micro_study(

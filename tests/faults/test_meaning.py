@@ -38,7 +38,7 @@ def test_mostly_unknown_words_are_refused(tmp_path, corpus):
     (tmp_path / "ja.txt").write_text("\n".join(lines), "utf-8")
     with pytest.raises(TiltError, match="--tokenization mecab"):
         transfer("random", tmp_path / "ja", data=tmp_path / "ja.txt", **MICRO, **MICRO_SHAPE)
-    with pytest.raises(TiltError, match="unknown.*vocab_size"):
+    with pytest.raises(TiltError, match="vocab_size"):
         transfer("random", tmp_path / "few", data=corpus, vocab_size=3, **MICRO, **MICRO_SHAPE)
 
 

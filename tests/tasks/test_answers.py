@@ -1,4 +1,4 @@
-"""Accuracy on the tasks that have answers, and stopping a run that has solved its task."""
+"""Tests the task `answers`, and stopping a run once it has solved its task."""
 
 import pytest
 import torch

@@ -26,7 +26,7 @@ from tilt_hf.tasks.metrics import Accuracy
 
 @pytest.fixture(scope="module")
 def table(tmp_path_factory):
-    """A text is "some" if it has a 7 in it, and "None" if not."""
+    """Write a table whose label is "some" if the text has a 7 in it, and "None" if not."""
     generator = random.Random(0)
     folder = tmp_path_factory.mktemp("table")
     for split, size in (("train", 120), ("dev", 30), ("test", 41)):
@@ -71,7 +71,7 @@ def test_any_model_learns_and_its_files_give_the_same_answers(
     assert evaluate_run(run.output_dir) == run.metrics
     classify = transformers.pipeline("text-classification", str(run.output_dir))
     texts = [line.split(",")[0] for line in (table / "test.csv").read_text().splitlines()[1:]]
-    assert [one["label"] for one in classify(texts)] == [
+    assert [result["label"] for result in classify(texts)] == [
         ["None", "some"][p] for p in predictions(run)
     ]
 
@@ -80,9 +80,11 @@ def test_any_model_learns_and_its_files_give_the_same_answers(
 def test_accumulating_equals_one_batch(kind, micro, pretrained, tmp_path):
     model = save_stock_model(kind, tmp_path / kind) if kind in KINDS else pretrained()
     settings = {"model": model, "dropout": 0, "logging_steps": 1, "max_steps": 4}
-    one, four = (micro(str(n), **settings, gradient_accumulation_steps=n) for n in (1, 4))
+    whole, four = (micro(str(n), **settings, gradient_accumulation_steps=n) for n in (1, 4))
     for name in ("loss", "grad_norm"):
-        assert history(four.output_dir, name) == pytest.approx(history(one.output_dir, name), 1e-3)
+        assert history(four.output_dir, name) == pytest.approx(
+            history(whole.output_dir, name), 1e-3
+        )
 
 
 def test_the_two_papers_protocols_can_be_crossed(micro, bert):
@@ -122,13 +124,16 @@ def test_a_named_size_and_a_decoders_final_norm(micro, tmp_path):
 
 def test_our_embeddings_are_kept_only_if_they_can_spell_the_input(micro, pretrained, tmp_path):
     digits = pretrain("zipf", tmp_path / "digits", **MICRO_PRETRAIN)
-    kept = micro("kept", digits, max_steps=1, learning_rate=1e-5)
+    same_vocabulary = micro("kept", digits, max_steps=1, learning_rate=1e-5)
     name = "tilt.embeddings.weight"
     torch.testing.assert_close(
-        weights(kept.output_dir)[name], weights(digits.output_dir)[name], atol=1e-4, rtol=0
+        weights(same_vocabulary.output_dir)[name],
+        weights(digits.output_dir)[name],
+        atol=1e-4,
+        rtol=0,
     )
-    assert "embeddings are new" not in str(kept.results["notes"])
-    assert "embeddings are new" in str(micro("new", pretrained(), max_steps=1).results["notes"])
+    assert "embeddings" not in str(same_vocabulary.results["notes"])
+    assert "embeddings" in str(micro("new", pretrained(), max_steps=1).results["notes"])
 
 
 def test_numbers_are_split_into_digits_but_stay_apart():
@@ -182,8 +187,8 @@ def test_nilm_scores_its_long_test_and_warns_of_case_folding(micro, pretrained):
     uncased = micro("uncased", **settings)
     ours = micro("ours", pretrained(), **settings)
     assert (ours.metrics["test_examples"], ours.metrics["test_long_examples"]) == (1000, 1000)
-    assert "no model can pass an accuracy of about" in str(uncased.results["notes"])
-    assert "no model can pass" not in str(ours.results["notes"])
+    assert "accuracy" in str(uncased.results["notes"])
+    assert "accuracy" not in str(ours.results["notes"])
     assert "isogram" not in transformers.AutoTokenizer.from_pretrained(ours.output_dir).get_vocab()
 
 
@@ -213,17 +218,15 @@ def test_what_cannot_be_classified(micro, table, bert, tmp_path):
     with pytest.raises(TiltError, match="--max_length 512"):
         micro(data=tmp_path / "data")
     cut = micro("cut", data=tmp_path / "data", max_length=20, max_steps=1)
-    assert "3 texts reach max_length 20" in str(cut.results["notes"])
+    assert any(note.startswith("3 ") and "max_length 20" in note for note in cut.results["notes"])
     (tmp_path / "data/test.csv").write_text("text,label\n1,other\n2,other\n")
-    with pytest.raises(TiltError, match="test split has the label 'other'"):
+    with pytest.raises(TiltError, match="test .*'other'"):
         micro(data=tmp_path / "data", max_length=20)
-    with pytest.raises(TiltError, match="only 120 training examples"):
+    with pytest.raises(TiltError, match="train_size.*121.*120"):
         micro(train_size=121)
-    with pytest.raises(TiltError, match="for the encoders of tilt_hf, but this is a bert"):
+    with pytest.raises(TiltError, match="probe.*bert"):
         micro(task="probe", data=None)
-    with pytest.raises(
-        TiltError, match="bert model is bidirectional, and sees the word that it should predict"
-    ):
+    with pytest.raises(TiltError, match="bert.*--objective clm"):
         micro(task="lm")
 
 
@@ -233,14 +236,14 @@ def test_a_copy_of_the_test_file_chooses_nothing(micro, table, tmp_path):
     run = micro(data=data, max_steps=1, train_size=100)
     assert run.metrics["validation_examples"] < 20
     assert "is a copy of the test split" in str(run.results["notes"])
-    assert "the sample is not balanced" in str(run.results["notes"])
+    assert "train_size" in str(run.results["notes"])
 
 
 def test_an_export_is_read_as_its_task_is(micro, pretrained, tmp_path):
     run = micro(model=pretrained(), data="vowels_hard", train_size=50)
     main(["export", "vowels_hard", "--output_dir", str(tmp_path / "export")])
     assert evaluate_run(run.output_dir, tmp_path / "export") == run.metrics
-    with pytest.raises(TiltError, match="classes of length are not this run's"):
+    with pytest.raises(TiltError, match="classes of length"):
         evaluate_run(run.output_dir, "length")
 
 

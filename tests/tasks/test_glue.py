@@ -1,4 +1,4 @@
-"""Targets as GLUE has them: pairs of sentences, scores, and a test split with no labels."""
+"""Tests GLUE-style targets: pairs of sentences, numeric labels, and an unlabelled test split."""
 
 import json
 import random
@@ -40,15 +40,15 @@ PAIRS = {"text_column": "first", "text_pair_column": "second"}
 
 
 def rows(count, seed):
-    """The label is whether the second text starts with a, and the score counts its a's."""
+    """Return pairs whose label says if the second text starts with a, and score counts its a's."""
     generator = random.Random(seed)
-    made = []
+    examples = []
     for _ in range(count):
         first, second = generator.choices(WORDS, k=6), generator.choices("ab", k=5)
         score = round(second.count("a") + generator.random() / 2, 1)
         texts = {"first": " ".join(first), "second": " ".join(second)}
-        made.append(texts | {"label": int(second[0] == "a"), "score": score})
-    return made
+        examples.append(texts | {"label": int(second[0] == "a"), "score": score})
+    return examples
 
 
 SPLITS = {"train": rows(200, 0), "validation": rows(40, 1), "test": rows(11, 2)}

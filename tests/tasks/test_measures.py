@@ -1,4 +1,4 @@
-"""A score is what its name says: on the same text for every model, and not on training text."""
+"""Tests that every model is scored on the same text, and never on its training text."""
 
 import json
 import math
@@ -54,7 +54,7 @@ CASES = {
 
 @st.composite
 def untidy(draw, rows, spaces=True):
-    """The rows in another order, with stray white space and unused columns."""
+    """Return the rows in another order, with stray white space and unused columns."""
     generator = random.Random(draw(st.integers(0, 99)))
     pad = ["", " ", "  "] if spaces else [""]
     rows = [
@@ -75,9 +75,9 @@ def test_a_score_ignores_order_white_space_other_columns_and_defaults(task, deco
     with tempfile.TemporaryDirectory() as root:
         clean = evaluate_run(decoder, write_rows(Path(root, "a.jsonl"), rows), task=task, **given)
         path = write_rows(Path(root, f"b{suffix}"), other)
-        found = evaluate_run(decoder, path, task=task, text_column="text", **given | defaults)
-    assert found.pop("test_accuracy_by_paradigm", 0) == clean.pop("test_accuracy_by_paradigm", 0)
-    assert found == pytest.approx(clean)
+        result = evaluate_run(decoder, path, task=task, text_column="text", **given | defaults)
+    assert result.pop("test_accuracy_by_paradigm", 0) == clean.pop("test_accuracy_by_paradigm", 0)
+    assert result == pytest.approx(clean)
 
 
 @pytest.mark.parametrize("task", ["classify", "lm"])
@@ -88,14 +88,14 @@ def test_nor_does_a_trained_one(task, other):
     with tempfile.TemporaryDirectory() as root:
         rows = known_rows(0, (60, 0, 0))["train"]
         paths = write_rows(Path(root, "a.jsonl"), rows), write_rows(Path(root, "b.csv"), other)
-        one, two = (transfer("scratch", f"{p}-run", data=p, **given).metrics for p in paths)
-    assert one == two
+        first, second = (transfer("scratch", f"{p}-run", data=p, **given).metrics for p in paths)
+    assert first == second
 
 
 def test_long_documents_overlap_only_if_their_text_does():
-    one, other = (" ".join(f"{word} {n}." for n in range(20_000)) for word in ("Cat", "Dog"))
-    seen = HeldOutText.of(as_passages([one])).fingerprints
-    assert [HeldOutText.of(as_passages([text])).share_in(seen) for text in (one, other)] == [1, 0]
+    first, other = (" ".join(f"{word} {n}." for n in range(20_000)) for word in ("Cat", "Dog"))
+    seen = HeldOutText.of(as_passages([first])).fingerprints
+    assert [HeldOutText.of(as_passages([text])).share_in(seen) for text in (first, other)] == [1, 0]
 
 
 def test_overlap_is_a_share_of_the_bytes_in_any_layout():
@@ -109,21 +109,23 @@ def test_overlap_is_a_share_of_the_bytes_in_any_layout():
 @pytest.mark.parametrize("task", ["packed", "lm", "classify", "prompt"])
 def test_a_test_set_that_is_training_text_is_refused(task, decoder, tmp_path):
     rows = known_rows(0)
-    for split, own in (rows | {"test": rows["train"][:9]}).items():
-        write_rows(tmp_path / f"data/{split}.jsonl", own)
+    for split, split_rows in (rows | {"test": rows["train"][:9]}).items():
+        write_rows(tmp_path / f"data/{split}.jsonl", split_rows)
     given = PACKED if task == "packed" else {"task": task}
-    with pytest.raises(TiltError, match="100% of the test text of ./data is in its training"):
+    with pytest.raises(TiltError, match="100%.*test.*/data.*training split"):
         transfer(decoder, tmp_path / "run", data=tmp_path / "data", **given)
     assert not (tmp_path / "run").exists()
 
 
 def test_overlap_is_against_all_that_the_models_runs_trained_on(tmp_path):
-    one, two = known_rows(0), known_rows(1)
-    source = write_rows(tmp_path / "source/train.txt", one["train"]).parent
-    write_rows(source / "valid.txt", one["validation"])
+    source_rows, target_rows = known_rows(0), known_rows(1)
+    source = write_rows(tmp_path / "source/train.txt", source_rows["train"]).parent
+    write_rows(source / "valid.txt", source_rows["validation"])
     first = pretrain(source, tmp_path / "first", tokenization="given", **MICRO_PRETRAIN)
-    for split, own in (two | {"test": [*two["test"], one["train"][0]]}).items():
-        write_rows(tmp_path / f"data/{split}.jsonl", own)
+    for split, split_rows in (
+        target_rows | {"test": [*target_rows["test"], source_rows["train"][0]]}
+    ).items():
+        write_rows(tmp_path / f"data/{split}.jsonl", split_rows)
     second = transfer(first, tmp_path / "second", data=tmp_path / "data", **PACKED)
     assert second.metrics["test_seen_in_training_rate"] == pytest.approx(1 / 8, abs=0.02)
     control = transfer(
@@ -131,19 +133,19 @@ def test_overlap_is_against_all_that_the_models_runs_trained_on(tmp_path):
     )
     assert control.metrics["test_seen_in_training_rate"] == 0
     shutil.rmtree(first.output_dir)
-    write_rows(tmp_path / "data/test.jsonl", one["train"])
-    with pytest.raises(TiltError, match="was trained on 100% of the test text"):
+    write_rows(tmp_path / "data/test.jsonl", source_rows["train"])
+    with pytest.raises(TiltError, match="trained on 100%.*test"):
         transfer(second, tmp_path / "third", data=tmp_path / "data", **PACKED)
 
 
 def test_every_model_gets_the_same_text_and_keeps_its_own_context(decoder, tmp_path):
     data = write_documents(tmp_path / "d.jsonl", texts(50))
     run = transfer(decoder, tmp_path / "run", data=data, **PACKED)
-    with pytest.raises(TiltError, match="trained on .*% of the test text.*--held_out"):
+    with pytest.raises(TiltError, match="%.*test.*--held_out"):
         evaluate_run(run, data, task="lm")
     for kind in (AutoModelForCausalLM, AutoTokenizer):
         kind.from_pretrained(run.output_dir).save_pretrained(tmp_path / "saved")
-    own, spelled, saved, other = (
+    from_run, spelled, saved, other = (
         evaluate_run(model, data, task="lm", held_out=True, **given)
         for model, given in (
             (run, {}),
@@ -152,12 +154,12 @@ def test_every_model_gets_the_same_text_and_keeps_its_own_context(decoder, tmp_p
             (decoder, {}),
         )
     )
-    assert own == spelled == pytest.approx(run.metrics)
-    assert saved["test_bits_per_byte"] == own["test_bits_per_byte"]
+    assert from_run == spelled == pytest.approx(run.metrics)
+    assert saved["test_bits_per_byte"] == from_run["test_bits_per_byte"]
     assert (saved["context_length"], other["context_length"]) == (16, 512)
     assert [other[k] for k in ("test_text_sha256", "test_bytes")] == [
-        own["test_text_sha256"],
-        own["test_bytes"],
+        from_run["test_text_sha256"],
+        from_run["test_bytes"],
     ]
     assert "test_seen_in_training_rate" not in other  # it is not known, and so not zero
 
@@ -193,16 +195,16 @@ def test_a_word_level_model_scores_new_words_and_says_how_many(pretrained, tmp_p
     )
     assert plain["test_loss"] == padded["test_loss"]
     assert plain.keys() - padded.keys() == {"test_bits_per_byte"}
-    with pytest.raises(TiltError, match="100% of the test words .* are unknown"):
+    with pytest.raises(TiltError, match="100%.*test.*vocabulary"):
         evaluate_run(pretrained(), write_documents(tmp_path / "u.jsonl", ["a b"]), task="lm")
 
 
 def test_an_answer_that_starts_with_another_can_win():
     """After the prompt comes 1 at 0.8 or 2 at 0.15. After 1 comes 0 at 0.9, and then 0 at 0.1."""
-    found = exclusive_log_probabilities(
+    result = exclusive_log_probabilities(
         np.log([0.8, 0.15, 0.72, 0.072]), [(1,), (2,), (1, 0), (1, 0, 0)]
     )
-    assert np.exp(found) == pytest.approx([0.08, 0.15, 0.648, 0.072])
+    assert np.exp(result) == pytest.approx([0.08, 0.15, 0.648, 0.072])
 
 
 def test_shots_are_a_balanced_draw_that_never_holds_the_question():
@@ -214,7 +216,7 @@ def test_shots_are_a_balanced_draw_that_never_holds_the_question():
 
     for row in rows:
         before = shots(0).before(row)
-        assert sorted(one.label for one in before) == list("aabbcc")
+        assert sorted(shot.label for shot in before) == list("aabbcc")
         assert row not in before
     assert shots(0).before(rows[0]) != shots(1).before(rows[0])
 
@@ -226,9 +228,9 @@ def test_a_stray_label_is_refused_or_left_out(task, stray, message, decoder, tmp
     path = write_rows(tmp_path / "t.csv", [*rows, {"text": "the cat", "label": stray}])
     with pytest.raises(TiltError, match=f"{message}.*--classes"):
         transfer(decoder, task=task, data=path, dry_run=True)
-    found = transfer(decoder, task=task, data=path, classes=["a", "b"], dry_run=True)
+    result = transfer(decoder, task=task, data=path, classes=["a", "b"], dry_run=True)
     clean = transfer(decoder, task=task, data=write_rows(path, rows), dry_run=True)
-    assert found.examples["test"] == clean.examples["test"]
+    assert result.examples["test"] == clean.examples["test"]
 
 
 def test_leaving_classes_out_moves_no_row_to_another_split(tmp_path):
@@ -245,15 +247,15 @@ def test_leaving_classes_out_moves_no_row_to_another_split(tmp_path):
 def test_a_folder_is_no_benchmark_by_its_name_alone(decoder, tmp_path):
     for split in ("train", "test"):
         write_rows(tmp_path / f"anagram/{split}.csv", known_rows(0)["train"])
-    with pytest.raises(TiltError, match="is in its training split too"):
+    with pytest.raises(TiltError, match="%.*training split"):
         transfer(decoder, task="classify", data=tmp_path / "anagram", dry_run=True)
 
 
 def test_sorting_a_source_changes_nothing(tmp_path):
     rows = known_rows(0, (200, 0, 0))["train"]
     paths = write_rows(tmp_path / "a.jsonl", rows), write_rows(tmp_path / "b.jsonl", rows[::-1])
-    one, other = (source_of(path, validation_sentences=5).identity["sha256"] for path in paths)
-    assert one == other
+    first, other = (source_of(path, validation_sentences=5).identity["sha256"] for path in paths)
+    assert first == other
 
 
 def test_a_tokenizer_gives_the_ids_of_its_file(decoder, tmp_path):
@@ -285,7 +287,7 @@ def test_text_that_a_tokenizer_drops_is_refused(task, decoder, tmp_path):
 def test_a_finite_loss_can_have_diverged(stage, corpus, tmp_path):
     given = {"learning_rate": 3, "max_steps": 20, "lr_scheduler_type": "constant"}
     given |= MICRO_SHAPE | {"output_dir": tmp_path / "run"}
-    with pytest.raises(Diverged, match="has diverged: its validation loss"):  # noqa: PT012
+    with pytest.raises(Diverged, match="validation loss"):  # noqa: PT012
         if stage == "pretrain":
             pretrain(**MICRO_PRETRAIN | given)
         transfer("scratch", data=corpus, **MICRO | given)
@@ -305,5 +307,5 @@ def test_weights_that_are_damaged_inside_are_refused(corpus, pretrained, tmp_pat
         lambda: transfer(run, tmp_path / "next", data=corpus, **MICRO),
         lambda: pretrain(output_dir=run, encoder="transformer", **MICRO_PRETRAIN),
     ):
-        with pytest.raises(TiltError, match="is damaged"):
+        with pytest.raises(TiltError, match="damaged"):
             use()

@@ -41,9 +41,9 @@ def data(tmp_path):
 
 @given(st.integers(2, 60), st.integers(1, 20))
 def test_windows_score_each_token_once_with_all_the_context_that_fits(length, context):
-    made = list(rolling_windows(np.arange(length), context))
-    assert [token for ids, first in made for token in ids[first:]] == list(range(1, length))
-    assert {len(ids) - 1 for ids, _ in made} == {min(context, length - 1)}
+    windows = list(rolling_windows(np.arange(length), context))
+    assert [token for ids, first in windows for token in ids[first:]] == list(range(1, length))
+    assert {len(ids) - 1 for ids, _ in windows} == {min(context, length - 1)}
 
 
 @pytest.mark.parametrize("kind", ["ours", "gpt2", "gemma2"])
@@ -55,7 +55,7 @@ def test_bits_per_byte_are_the_plain_ones(kind, data, tmp_path):
     loaded, tokenizer = (
         auto.from_pretrained(run.output_dir) for auto in (AutoModelForCausalLM, AutoTokenizer)
     )
-    held_out = [one.text for one in documents_of(data).rows["test"]]
+    held_out = [passage.text for passage in documents_of(data).rows["test"]]
     rows = [[0, *tokenizer(text).input_ids] for text in held_out]
     nats = -sum(
         plain_log_probabilities(loaded, ids)[first - 1 :].sum()
@@ -122,7 +122,7 @@ def test_rows_of_unlike_lengths_run_in_groups_with_the_same_gradients(kind, tmp_
 
 def test_splits_are_by_document_and_the_bpe_never_sees_held_out_text(tmp_path):
     documents = documents_of(write_documents(tmp_path / "twice.jsonl", texts(30) * 2))
-    parts = [{one.text for one in documents.rows[split]} for split in documents.rows]
+    parts = [{passage.text for passage in documents.rows[split]} for split in documents.rows]
     assert [len(part) for part in parts] == [24, 3, 3]
     assert set().union(*parts) == set(texts(30))
     (tmp_path / "splits").mkdir()
@@ -166,7 +166,7 @@ def test_train_tokens_limits_the_distinct_text(data, tmp_path):
     assert (compute["distinct_tokens"], compute["repeated_tokens"]) == (320, 12 * 8 * 16 - 320)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run")
     sizes = [
-        1 + len(tokenizer(one.text).input_ids) for one in documents_of(data).packed().rows["train"]
+        1 + len(tokenizer(row.text).input_ids) for row in documents_of(data).packed().rows["train"]
     ]
     bytes_of = documents_of(data).packed().document_bytes("train")
     begun = 1 + sum(np.cumsum(sizes) < 320)
@@ -174,7 +174,7 @@ def test_train_tokens_limits_the_distinct_text(data, tmp_path):
     assert seen["test_seen_in_training_rate"] == pytest.approx(
         sum(bytes_of[:begun]) / len("".join(texts(50)).encode()), abs=0.01
     )
-    with pytest.raises(TiltError, match="train_tokens is 1,000,000, but the training split has"):
+    with pytest.raises(TiltError, match="train_tokens.*1,000,000"):
         transfer("scratch", tmp_path / "other", train_tokens=10**6, **settings)
 
 
@@ -183,7 +183,7 @@ def test_a_model_keeps_its_embeddings_under_its_own_tokenizer(data, tmp_path):
     settings = MICRO | {"data": data, "tokenizer": model, "pack_length": 32, "learning_rate": 1e-9}
     run = transfer(model, tmp_path / "run", **settings)
     test = write_documents(
-        tmp_path / "t.jsonl", [one.text for one in documents_of(data).rows["test"]]
+        tmp_path / "t.jsonl", [passage.text for passage in documents_of(data).rows["test"]]
     )
     assert run.metrics["test_loss"] == pytest.approx(
         evaluate_run(model, test, task="lm")["test_loss"]
@@ -200,10 +200,10 @@ def test_a_trainers_output(data, tmp_path):
     Trainer(
         model, TrainingArguments(tmp_path / "out", max_steps=2, save_steps=1), train_dataset=rows
     ).train()
-    with pytest.raises(TiltError, match="Say what to score it on"):
+    with pytest.raises(TiltError, match="task.*pairs"):
         evaluate_run(tmp_path / "out")
     done = cli("evaluate", tmp_path / "out", "--task=lm", "--data", data, "--tokenizer", folder)
-    assert "checkpoint-2, the newest" in done.stderr
+    assert "checkpoint-2" in done.stderr
     assert json.loads(done.stdout)["test_bytes"] == len("".join(texts(50)).encode())
 
 
@@ -213,7 +213,7 @@ def test_what_cannot_be_scored_is_refused(tmp_path, pretrained):
         evaluate_run(pretrained(), path, task="lm", control="shuffled")
     with pytest.raises(TiltError, match="bidirectional"):
         evaluate_run(save_stock_model("bert", tmp_path / "bert"), path, task="lm")
-    with pytest.raises(TiltError, match="lacks weights: lm_head"):
+    with pytest.raises(TiltError, match="lm_head"):
         evaluate_run(save_stock_model("llama", tmp_path / "bare"), path, task="lm")
 
 
@@ -275,12 +275,12 @@ def test_a_runs_limits_are_not_for_other_data(data, tmp_path):
 def test_a_shuffled_control_keeps_no_pretrained_table(kind, tmp_path):
     old = AutoModelForCausalLM.from_pretrained(save_decoder(kind, tmp_path / "m"))
     new = transplant(old, vocab_size=280, keep_embeddings=True, weights="shuffled")
-    for one, other in zip(
+    for first, other in zip(
         *((m.get_input_embeddings().weight, m.get_output_embeddings().weight) for m in (old, new)),
         strict=True,
     ):
-        assert not torch.equal(one, other)
-        assert torch.equal(one.flatten().sort().values, other.flatten().sort().values)
+        assert not torch.equal(first, other)
+        assert torch.equal(first.flatten().sort().values, other.flatten().sort().values)
 
 
 def test_a_limit_under_another_name(data, tmp_path):

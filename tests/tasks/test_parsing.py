@@ -71,8 +71,8 @@ def test_it_learns_a_simple_grammar(encoder, micro, pretrained):
 
 
 def test_a_causal_encoder_works_and_says_so(micro, pretrained, caplog):
-    assert "This encoder is causal" in micro("causal", pretrained()).results["notes"][-1]
-    assert "This encoder is causal" in caplog.text
+    assert "--objective mlm" in micro("causal", pretrained()).results["notes"][-1]
+    assert "--objective mlm" in caplog.text
     assert "causal" not in str(micro("masked").results["notes"])
     assert micro("random", "random").results["body"]["bidirectional"]
     assert not micro("random causal", "random", objective="clm").results["body"]["bidirectional"]
@@ -92,8 +92,10 @@ def test_a_relation_met_only_in_test_is_scored(micro, treebank, tmp_path):
 
 def test_accumulating_changes_nothing(micro):
     settings = {"max_steps": 20, "save_steps": 7, "logging_steps": 1}
-    one, four = (micro(str(n), **settings, gradient_accumulation_steps=n) for n in (1, 4))
-    assert history(four.output_dir, "loss") == pytest.approx(history(one.output_dir, "loss"), 1e-3)
+    whole, four = (micro(str(n), **settings, gradient_accumulation_steps=n) for n in (1, 4))
+    assert history(four.output_dir, "loss") == pytest.approx(
+        history(whole.output_dir, "loss"), 1e-3
+    )
 
 
 def test_batches_are_grouped_by_length_and_an_epoch_holds_each_example_once():
@@ -137,7 +139,7 @@ def test_the_parse_command(micro, pretrained, treebank, tmp_path, capsysbinary):
 
 
 def test_data_for_another_task_is_refused(micro, corpus):
-    with pytest.raises(TiltError, match="ptb is data for the task lm"):
+    with pytest.raises(TiltError, match=r"ptb.*\blm\b"):
         micro(data="ptb")
-    with pytest.raises(TiltError, match="train.txt, line 1: expected 10 columns"):
+    with pytest.raises(TiltError, match=r"train\.txt, line 1\b.*10"):
         micro(data=corpus)

@@ -14,7 +14,7 @@ def less_data(monkeypatch):
 
 
 def copier(offset, bidirectional):
-    """An LSTM whose output is its input at `offset`, and nothing else.
+    """Build an LSTM whose output is its input at `offset`, and nothing else.
 
     In each layer one half of the state stores the input, and the other half what the first held a
     step before. Only that second half is passed on. Run backwards, the delay looks ahead.
@@ -53,7 +53,7 @@ def test_a_copied_offset_is_found_and_no_other(offset, bidirectional, tmp_path):
 
 
 def test_the_probe_takes_no_data(tmp_path):
-    with pytest.raises(TiltError, match="makes its own data"):
+    with pytest.raises(TiltError, match="probe.*data"):
         transfer("random", tmp_path, task="probe", data="ptb")
 
 
@@ -68,9 +68,9 @@ def test_every_target_takes_every_arm(task, encoder, pretrained, treebank, tmp_p
     for name, arm in arms.items():
         bodies[name] = weights(transfer(source, tmp_path / name, **settings, **arm).output_dir)
 
-    def differing(one, other):
-        names = [name for name in bodies[one] if name.startswith("tilt.encoder.")]
-        return sum(not torch.equal(bodies[one][n], bodies[other][n]) for n in names) / len(names)
+    def differing(first, other):
+        names = [name for name in bodies[first] if name.startswith("tilt.encoder.")]
+        return sum(not torch.equal(bodies[first][n], bodies[other][n]) for n in names) / len(names)
 
     assert differing("source", "frozen") == 0
     assert differing("source", "tuned") == differing("random", "scratch") == 1

@@ -1,4 +1,4 @@
-"""Pairs, retrieval, prompts, LoRA and `inspect`."""
+"""Tests the tasks `pairs`, `retrieval` and `prompt`, LoRA, and the command `inspect`."""
 
 import io
 import json
@@ -57,15 +57,17 @@ def test_shared_prefixes_give_the_plain_numbers(kind, tmp_path, monkeypatch):
     )
     rows = [[0, *generator.choices([1, 2, 3], k=generator.randint(2, 12))] for _ in range(60)]
     queries = [likelihood.Query(row, 1 + number % 2) for number, row in enumerate(rows)]
-    sizes, scored = [], likelihood._scored
+    sizes, scored = [], likelihood._score_rows
     monkeypatch.setattr(
-        likelihood, "_scored", lambda m, made, n: sizes.append(len(made)) or scored(m, made, n)
+        likelihood,
+        "_score_rows",
+        lambda m, batch_rows, n: sizes.append(len(batch_rows)) or scored(m, batch_rows, n),
     )
-    for (ids, first), found in zip(
+    for (ids, first), result in zip(
         queries, likelihood.shared_prefix_scores(model, queries), strict=True
     ):
         np.testing.assert_allclose(
-            found, plain_log_probabilities(model, ids)[first - 1 :], atol=1e-4
+            result, plain_log_probabilities(model, ids)[first - 1 :], atol=1e-4
         )
     assert (sizes[-1] < 10) == (kind not in ("mistral", "gpt_neo", "mamba", "mpt", "bloom"))
 
@@ -82,7 +84,7 @@ def test_pairs_by_paradigm_with_ties_and_unknown_words(tmp_path, pretrained):
         "sentence_good,sentence_bad,UID\n" + "\n".join(map(",".join, rows))
     )
     given = {"task": "pairs", "data": tmp_path / "p.csv"}
-    with pytest.raises(TiltError, match="cannot read 1 of the 4 pairs.*--known_words_only"):
+    with pytest.raises(TiltError, match="1 of .*4 .*--known_words_only"):
         evaluate_run(run, **given)
     scored = transfer(run, tmp_path / "run", **given, known_words_only=True)
     assert (
@@ -125,7 +127,7 @@ def test_pseudo_likelihood(tmp_path):
         ("p.txt", "a\nb\nc\n", "line 3: this sentence has no partner"),
         ("p.csv", "sentence_good,sentence_bad\na,b\nc, \n", "line 3: sentence_bad is empty"),
         ("p.jsonl", '{"sentence_good": "a"}', "line 1 has no column 'sentence_bad'"),
-        ("p.csv", "good,bad\nzz a,zz b\n", "cannot read 1 of the 1 pairs"),
+        ("p.csv", "good,bad\nzz a,zz b\n", "1 of .*1 .*'zz a'"),
     ],
 )
 def test_bad_pairs(name, content, message, tmp_path, pretrained):
@@ -137,9 +139,9 @@ def test_bad_pairs(name, content, message, tmp_path, pretrained):
 def test_the_named_pairs(shared_data):
     for name, count in (("blimp", 67_000), ("zorro", 46_000)):
         shared_data(name)
-        found = pairs.read_pairs(name, ReadOptions())[1]
-        assert len(found) == count
-    assert found[0][1:] == ("look at this purple thing .", "look at this purple things .")
+        result = pairs.read_pairs(name, ReadOptions())[1]
+        assert len(result) == count
+    assert result[0][1:] == ("look at this purple thing .", "look at this purple things .")
 
 
 def test_named_pairs_are_downloaded_and_checked(hub, monkeypatch):
@@ -170,13 +172,15 @@ def test_retrieval_is_the_plain_one(tmp_path):
         scores[:, 33:].mean() - scores[:, 1:32].mean(), abs=1e-5
     )
     task = Retrieval("lists", tokenizer, 3)
-    ids, places = task._text(*[task.lists[0][:5]] * 2)
+    ids, positions = task._text(*[task.lists[0][:5]] * 2)
     nouns = re.fullmatch(r".*words: (.*)\. After .* again: \1\.", tokenizer.decode(ids))[1].split(
         ", "
     )
-    assert [tokenizer.decode([ids[p] for p in own]).split() for own in places] == [nouns[1:]] * 2
+    assert [
+        tokenizer.decode([ids[p] for p in noun_positions]).split() for noun_positions in positions
+    ] == [nouns[1:]] * 2
     assert records(run)[0]["repeated_list"] == pytest.approx(
-        -plain_log_probabilities(model, ids)[np.array(places[1]) - 1].sum()
+        -plain_log_probabilities(model, ids)[np.array(positions[1]) - 1].sum()
     )
 
 
@@ -190,9 +194,9 @@ def test_the_harness_gives_the_same_numbers(tmp_path):
     short = save_decoder("gpt2", tmp_path / "short")
     requests = [Instance("loglikelihood_rolling", {}, (text,), 0) for text in texts(20)]
     nats = -sum(HFLM(str(short), device="cpu").loglikelihood_rolling(requests))
-    found = evaluate_run(short, write_documents(tmp_path / "t.jsonl", texts(20)), task="lm")
-    assert found["test_tokens"] > 20 * 32  # so documents are longer than the context
-    assert found["test_bits_per_byte"] == pytest.approx(
+    result = evaluate_run(short, write_documents(tmp_path / "t.jsonl", texts(20)), task="lm")
+    assert result["test_tokens"] > 20 * 32  # so documents are longer than the context
+    assert result["test_bits_per_byte"] == pytest.approx(
         nats / np.log(2) / len("".join(texts(20)).encode()), rel=1e-6
     )
 
@@ -223,7 +227,7 @@ def test_the_harness_gives_the_same_numbers(tmp_path):
         assert run.metrics[f"{split}_accuracy"] == theirs["results"][f"nilm_{task}"]["acc,none"]
         lines = (run.output_dir / f"{split}_predictions.jsonl").read_text().splitlines()
         expected = [
-            [one[0] for one in sample["filtered_resps"]]
+            [response[0] for response in sample["filtered_resps"]]
             for sample in theirs["samples"][f"nilm_{task}"]
         ]
         np.testing.assert_allclose(
@@ -236,8 +240,8 @@ def test_every_row_of_one_file_is_scored_whatever_the_shots(tmp_path):
     (tmp_path / "t.csv").write_text(f"text,label\n{rows}")
     model = save_decoder("gpt2", tmp_path / "m", 128)
     for shots in (0, 2):
-        found = evaluate_run(model, tmp_path / "t.csv", task="prompt", shots=shots)
-        assert found["test_examples"] == 20
+        result = evaluate_run(model, tmp_path / "t.csv", task="prompt", shots=shots)
+        assert result["test_examples"] == 20
 
 
 def test_a_command_keeps_a_rate_that_is_the_default_without_lora():
@@ -260,8 +264,8 @@ def test_answers_have_the_ids_of_tokenizing_each_whole_text(splits_words):
     whole = [[f"{prompt} {answer}" for answer in answers] for prompt in prompts]
     backend.train_from_iterator(whole, trainers.BpeTrainer(vocab_size=40, show_progress=False))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
-    found = encode_with_answers(tokenizer, prompts, answers)
-    for strings, (ids, added) in zip(whole, found, strict=True):
+    result = encode_with_answers(tokenizer, prompts, answers)
+    for strings, (ids, added) in zip(whole, result, strict=True):
         assert [ids + rest for rest in added] == tokenizer(strings).input_ids
 
 
@@ -300,7 +304,7 @@ def test_weights_that_were_saved_from_a_compiled_model_load(kind, tmp_path):
 
 
 def test_a_prompt_that_does_not_fit(tmp_path):
-    with pytest.raises(TiltError, match="Use fewer shots"):
+    with pytest.raises(TiltError, match="tokens.*shots"):
         evaluate_run(
             save_decoder("gpt2", tmp_path / "m"), "parity", task="prompt", shots=5, num_examples=2
         )
@@ -362,14 +366,14 @@ def test_inspect_finds_a_head_that_was_built_by_hand(tmp_path):
         "previous token: head 1.1 puts 100%"
         in cli("inspect", folder, "--output_dir", tmp_path / "out").stdout
     )
-    found = json.loads((tmp_path / "out/heads.json").read_text())
-    assert [head["loss_without"] == found["loss"] for head in found["heads"]] == [
+    result = json.loads((tmp_path / "out/heads.json").read_text())
+    assert [head["loss_without"] == result["loss"] for head in result["heads"]] == [
         False,
         False,
         True,
         False,
     ]
-    assert max(head["induction"] for head in found["heads"]) < 0.2
+    assert max(head["induction"] for head in result["heads"]) < 0.2
 
 
 @pytest.mark.parametrize("objective", ["clm", "mlm"])
@@ -380,9 +384,9 @@ def test_inspect_a_pretraining_run(objective, tmp_path, pretrained):
         )
         == 0
     )
-    found = json.loads((tmp_path / "heads.json").read_text())
-    assert (found["loss_measured_on"], len(found["heads"])) == ("its own source", 4)
-    assert all(0 < head["partner"] < 1 for head in found["heads"])
+    result = json.loads((tmp_path / "heads.json").read_text())
+    assert (result["loss_measured_on"], len(result["heads"])) == ("its own source", 4)
+    assert all(0 < head["partner"] < 1 for head in result["heads"])
     assert main(["inspect", str(pretrained("lstm").output_dir), f"--output_dir={tmp_path}"]) == 2
 
 

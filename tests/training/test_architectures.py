@@ -1,4 +1,4 @@
-"""Pretraining other architectures, and the corpora of NILM."""
+"""Tests pretraining of `transformers` architectures, and NILM's pretraining corpora."""
 
 import json
 from collections import Counter
@@ -94,7 +94,7 @@ def test_the_loss_is_the_stock_models_own(kind, tmp_path):
 
 
 def test_an_objective_that_would_leak_is_refused(tmp_path):
-    with pytest.raises(TiltError, match="pretrained with the objective mlm, so clm does not fit"):
+    with pytest.raises(TiltError, match="mlm.*clm"):
         pretrain(output_dir=tmp_path / "run", objective="clm", **architecture("bert", tmp_path))
 
 
@@ -146,4 +146,4 @@ def test_each_named_corpus_is_streamed(name, hub):
     if name == "code":  # its languages take turns, so a short run reads all of them
         text = TextReader.find(name, ReadOptions())
         first = islice(text.read(text.source.parts["all"]), 6)
-        assert [row.text.split()[1:] for _, row in first] == [one.split() for one in LINES[:6]]
+        assert [row.text.split()[1:] for _, row in first] == [line.split() for line in LINES[:6]]

@@ -1,4 +1,4 @@
-"""A Hub architecture is checked by what it does."""
+"""Tests the checks that find out how a `transformers` architecture behaves."""
 
 import json
 import runpy
@@ -45,7 +45,7 @@ def test_a_decoder_that_sees_ahead_is_refused(tmp_path, corpus):
     model = saved(
         tmp_path / "m", "gemma3_text", use_bidirectional_attention=True, head_dim=8, **DECODER
     )
-    with pytest.raises(TiltError, match="changing a later token changes an earlier logit"):
+    with pytest.raises(TiltError, match="not causal"):
         transfer(model, tmp_path / "run", control="scratch", data=corpus, **MICRO)
     with pytest.raises(TiltError, match="not causal"):
         pretrain("zipf", tmp_path / "run", architecture=model, **WORDS)
@@ -108,7 +108,7 @@ def test_the_longest_input_must_run(tmp_path, monkeypatch):
     monkeypatch.setattr(
         TransformersAdapter, "max_positions", 514
     )  # as for a model that hides its limit
-    with pytest.raises(TiltError, match="fails on more than 512"):
+    with pytest.raises(TiltError, match="512.*max_length"):
         transfer(model, tmp_path / "run", **settings)
 
 
@@ -148,33 +148,37 @@ def test_a_transplant_has_the_users_config_but_for_the_vocabulary(tmp_path):
 
 @pytest.mark.parametrize("command", ["pretrain", "transfer"])
 def test_the_models_own_loss_terms_are_trained(command, tmp_path, corpus):
-    found = []
+    trained = []
     for weight in (0.0, 1e-4, 10.0):
-        own = {"output_router_logits": True, "router_aux_loss_coef": weight, "num_local_experts": 4}
+        router = {
+            "output_router_logits": True,
+            "router_aux_loss_coef": weight,
+            "num_local_experts": 4,
+        }
         model, folder = (
-            saved(tmp_path / f"m{weight}", "mixtral", **DECODER, **own),
+            saved(tmp_path / f"m{weight}", "mixtral", **DECODER, **router),
             tmp_path / str(weight),
         )
         if command == "pretrain":
             pretrain("zipf", folder, architecture=model, adam_epsilon=1e-3, **WORDS)
         else:
             transfer(model, folder, control="scratch", data=corpus, adam_epsilon=1e-3, **MICRO)
-        found.append(torch.cat([tensor.flatten() for tensor in weights(folder).values()]))
-    assert (found[0] - found[1]).abs().max() < 0.05 * (found[0] - found[2]).abs().max()
+        trained.append(torch.cat([tensor.flatten() for tensor in weights(folder).values()]))
+    assert (trained[0] - trained[1]).abs().max() < 0.05 * (trained[0] - trained[2]).abs().max()
 
 
 def test_auto_picks_a_precision_that_works(tmp_path, monkeypatch):
     settings = WORDS | {"architecture": save_stock_model("deberta", tmp_path / "m")}
-    with pytest.raises(TiltError, match="overflows in bf16"):
+    with pytest.raises(TiltError, match="bf16"):
         pretrain("zipf", tmp_path / "run", mixed_precision="bf16", **settings)
     monkeypatch.setattr("tilt_hf.training.engine.hardware.choose_precision", lambda *_: "bf16")
     results = pretrain("zipf", tmp_path / "run", **settings).results
     assert results["environment"]["mixed_precision"] == "no"
-    assert "so it trains in fp32" in str(results["notes"])
+    assert "fp32" in str(results["notes"])
 
 
 def test_a_study_refuses_a_shape_once(tmp_path, corpus):
     model = saved(tmp_path / "m", "gpt_neox", hidden_size=48, num_attention_heads=6)
     encoders = {"narrow": {"architecture": str(model), "hidden_size": 64}}
-    with pytest.raises(TiltError, match="among the 6 heads"):
+    with pytest.raises(TiltError, match=r"\b6 .*heads"):
         Study({"sources": "dyck", "encoders": encoders, "targets": str(corpus)}, tmp_path / "study")

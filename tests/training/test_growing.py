@@ -1,4 +1,4 @@
-"""Growing a small decoder, and the counting cache."""
+"""Tests growing a small decoder into a larger one, and the n-gram cache."""
 
 import json
 import math
@@ -50,7 +50,7 @@ def opinionated(config, seed=0):
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("kind", [*GROUPED, "gpt_neox", "gpt2", "opt", "phi", "stablelm"])
 def test_equal_copies_compute_what_one_does(kind, tied, monkeypatch):
-    monkeypatch.setattr(growing, "_QUIET", 1e-9)
+    monkeypatch.setattr(growing, "_RANDOM_SCALE", 1e-9)
     small = opinionated(config_of(kind, 16, 2, 2))
     heads = 12 if kind in GROUPED else 6  # two queries for each key, of which a copy takes one
     large = model_of(config_of(kind, 48, 4, heads, 6, tie_word_embeddings=tied))
@@ -64,34 +64,34 @@ def test_width_that_no_copy_fills_changes_the_logits_little(kind):
     small, large = opinionated(config_of(kind, 64, 2, 8)), model_of(config_of(kind, 120, 3, 15))
     growing.grow(lambda _: small, large)
     ids = torch.randint(40, (4, 16))
-    ours, theirs = (model(ids).logits.detach().flatten() for model in (large, small))
-    assert np.corrcoef(ours, theirs)[0, 1] > 0.95
-    assert ours.std() / theirs.std() == pytest.approx(1, abs=0.1)
+    large_logits, small_logits = (model(ids).logits.detach().flatten() for model in (large, small))
+    assert np.corrcoef(large_logits, small_logits)[0, 1] > 0.95
+    assert large_logits.std() / small_logits.std() == pytest.approx(1, abs=0.1)
     large(ids, labels=ids).loss.backward()
     assert all(parameter.grad.any() for parameter in large.parameters())
 
 
 def test_each_copy_has_its_own_embeddings_and_the_seed_decides_them():
     small, large = opinionated(config_of("llama", 16, 2, 2)), config_of("llama", 32, 3, 4)
-    one, again, other = (
+    grown, again, other = (
         transplant(small, vocab_size=99, grow_into=large, embedding_init="source", seed=seed)
         for seed in (0, 0, 1)
     )
-    table = one.get_input_embeddings().weight
+    table = grown.get_input_embeddings().weight
     assert table.shape == (99, 32)
     assert abs(np.corrcoef(*(half.detach().flatten() for half in table.chunk(2, 1)))[0, 1]) < 0.2
-    torch.testing.assert_close(one.state_dict(), again.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(grown.state_dict(), again.state_dict(), rtol=0, atol=0)
     assert not torch.equal(table, other.get_input_embeddings().weight)
 
 
 @pytest.mark.parametrize(
     ("large", "message"),
     [
-        (config_of("mistral", 32, 2, 4), "into a mistral"),
-        (config_of("llama", 32, 2, 2, head_dim=16), "another head"),
-        (config_of("llama", 32, 2, 4, hidden_act="relu"), "another hidden_act"),
-        (config_of("llama", 8, 2, 1), "too narrow"),
-        (config_of("llama", 32, 1, 4), "has no layers.1"),
+        (config_of("mistral", 32, 2, 4), "llama.*mistral"),
+        (config_of("llama", 32, 2, 2, head_dim=16), "head (size|dim)|head_dim"),
+        (config_of("llama", 32, 2, 4, hidden_act="relu"), "hidden_act"),
+        (config_of("llama", 8, 2, 1), "grow_into"),
+        (config_of("llama", 32, 1, 4), r"layers\.1"),
     ],
 )
 def test_a_model_that_does_not_fit_is_refused(large, message):
@@ -113,14 +113,14 @@ def test_which_architectures_grow(kind, grows):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt_neox", "gpt2"])
 def test_every_size_of_a_family_has_the_same_student(kind):
-    one, other = (
+    first, other = (
         body_values(smallest_decoder(adapter_for(config)))
         for config in (
             config_of(kind, 256, 4, 32),
             config_of(kind, 840, 30, 105, tie_word_embeddings=False),
         )
     )
-    assert one == other
+    assert first == other
 
 
 def test_warm_start_teaches_once_for_all_sizes(tmp_path, monkeypatch, brief_lessons):
@@ -165,8 +165,14 @@ def small(tmp_path_factory):
         config_of("llama", width, 2, width // 8).save_pretrained(folder / name)
     pretrain("copying", folder / "run", architecture=folder / "small", max_steps=4, quiet=True)
     data = write_documents(folder / "text.jsonl", texts(60))
-    own = {"data": data, "tokenizer": "bpe", "vocab_size": 280, "pack_length": 32, "max_steps": 2}
-    return folder, own | {"quiet": True}
+    options = {
+        "data": data,
+        "tokenizer": "bpe",
+        "vocab_size": 280,
+        "pack_length": 32,
+        "max_steps": 2,
+    }
+    return folder, options | {"quiet": True}
 
 
 def test_a_transfer_that_grows_takes_the_warm_starts_recipe(small, tmp_path):
@@ -222,21 +228,21 @@ def test_a_transplant_can_be_a_masked_model(kind, tmp_path):
         old = save_stock_model("bert", tmp_path / "m")
     new, ids = transplant(old, vocab_size=77, task="mlm").eval(), torch.tensor([[7, 8, 9]])
     assert type(new) is type(AutoModelForMaskedLM.from_config(new.config))
-    first, second = (new(input_ids=one).logits for one in (ids, ids + torch.tensor([0, 0, 1])))
+    first, second = (new(input_ids=row).logits for row in (ids, ids + torch.tensor([0, 0, 1])))
     assert first.shape == (1, 3, 77)
     assert not torch.equal(first[0, 0], second[0, 0])
-    with pytest.raises(TiltError, match="not a masked one"):
+    with pytest.raises(TiltError, match="--objective mlm"):
         transplant(model_of(config_of("llama", 16, 1, 2)), vocab_size=9, task="mlm")
 
 
 def test_the_cache_counts_only_what_came_before():
     ids = np.random.default_rng(0).integers(4, size=60).tolist()
     for place, row in enumerate(cache_probabilities(ids, 5), 5):
-        for order, found in enumerate(row):
+        for order, probability in enumerate(row):
             last = ids[place - order : place]
             after = [ids[n] for n in range(order, place) if ids[n - order : n] == last]
             expected = after.count(ids[place]) / len(after) if after else math.nan
-            assert found == pytest.approx(expected, nan_ok=True)
+            assert probability == pytest.approx(expected, nan_ok=True)
 
 
 def test_the_mixture_sums_to_one_and_gains_only_where_text_repeats():

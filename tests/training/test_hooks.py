@@ -209,7 +209,7 @@ def test_a_language_models_metrics_get_logits_lined_up_with_labels(
 
 
 def test_too_many_logits_are_refused_before_training(pretrained, corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("tilt_hf.tasks.user_metrics._MOST_LOGITS", 1000)
+    monkeypatch.setattr("tilt_hf.tasks.user_metrics._MAX_LOGITS", 1000)
     with pytest.raises(TiltError, match="preprocess_logits_for_metrics"):
         transfer(
             pretrained(), tmp_path / "run", data=corpus, compute_metrics=share_of_ones, **MICRO

@@ -1,4 +1,4 @@
-"""A stock masked model's output layer sees only the masked positions, and that changes nothing."""
+"""Tests that computing a masked model's logits only at the masked positions changes no result."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""`transplant` and `FrozenEncoderCallback`, in a user's own `Trainer`."""
+"""Tests `transplant` and `FrozenEncoderCallback` in a user's own `Trainer`."""
 
 import copy
 
@@ -28,17 +28,17 @@ def test_embeddings_are_fresh_even_at_the_same_size(encoder):
 
 def test_shuffling_keeps_each_tensors_values_and_seeds_decide_the_rest():
     old, state = small_model(), torch.get_rng_state()
-    one, again, other = (
+    original, again, other = (
         transplant(old, vocab_size=9, weights="shuffled", seed=s) for s in (0, 0, 1)
     )
     assert torch.equal(state, torch.get_rng_state())
-    assert_close(one.state_dict(), again.state_dict(), rtol=0, atol=0)
+    assert_close(original.state_dict(), again.state_dict(), rtol=0, atol=0)
     for name, tensor in old.tilt.encoder.state_dict().items():
-        first, second = (model.tilt.encoder.state_dict()[name] for model in (one, other))
+        first, second = (model.tilt.encoder.state_dict()[name] for model in (original, other))
         assert torch.equal(first.flatten().sort()[0], tensor.flatten().sort()[0])
         assert not torch.equal(first, tensor)
         assert not torch.equal(first, second)
-    assert torch.equal(one.lm_head.weight, transplant(old, vocab_size=9).lm_head.weight)
+    assert torch.equal(original.lm_head.weight, transplant(old, vocab_size=9).lm_head.weight)
 
 
 def test_llama_4_carries_its_body_though_transformers_misnames_it(tmp_path):
@@ -55,15 +55,18 @@ def test_llama_4_carries_its_body_though_transformers_misnames_it(tmp_path):
 
 def test_a_weight_that_the_new_body_has_no_place_for_is_not_dropped():
     old = transformers.AutoModel.from_config(transformers.AutoConfig.for_model("gpt2", **SHAPE))
-    old.added = torch.nn.Linear(2, 2)
-    with pytest.raises(TiltError, match=r"it has no added\.weight"):
+    old.added_weight = torch.nn.Parameter(torch.ones(2))
+    with pytest.raises(TiltError, match="added_weight"):
+        transplant(old, vocab_size=9)
+    old.added_module = torch.nn.Linear(2, 2)
+    with pytest.raises(TiltError, match="added_module"):
         transplant(old, vocab_size=9)
 
 
 def test_a_transplant_cannot_change_the_body():
-    with pytest.raises(TiltError, match="num_attention_heads belongs to the body"):
+    with pytest.raises(TiltError, match="num_attention_heads"):
         transplant(small_model(), vocab_size=9, num_attention_heads=2)
-    with pytest.raises(TiltError, match="no weights to carry over"):
+    with pytest.raises(TiltError, match="weights='random'"):
         transplant(small_model().config, vocab_size=9)
 
 
@@ -122,7 +125,7 @@ def test_the_proof_can_fail(tmp_path):
             bias[0] = bias[0].nextafter(torch.tensor(9.0))
 
     trainer = trainer_for(tmp_path, [FrozenEncoderCallback(), Meddler()], model=small_model())
-    with pytest.raises(RuntimeError, match=r"changed during training: final_norm\.bias\."):
+    with pytest.raises(RuntimeError, match=r": final_norm\.bias\."):
         trainer.train()
 
 
@@ -155,7 +158,7 @@ def test_random_norm_trains_the_last_norm_alone(kind, more, norm):
 
 
 def parts_of(kind, weight):
-    """The gates or projections of a fused weight of width 16 with 2 heads, as each is laid out."""
+    """Split a fused weight of width 16 with 2 heads into its gates or projections."""
     return {
         "gpt2": lambda: weight.chunk(3, 1),
         "gpt_neox": lambda: weight.unflatten(0, (2, 3, 8)).unbind(1),
@@ -188,8 +191,8 @@ def test_shuffling_stays_within_each_gate_and_projection(kind, name):
         config = transformers.AutoConfig.for_model(kind, **shape)
         old = transformers.AutoModelForCausalLM.from_config(config)
     new = transplant(old, vocab_size=20, weights="shuffled")
-    full = next(one for one, _ in old.named_parameters() if name in one)
+    full = next(path for path, _ in old.named_parameters() if name in path)
     before, after = (parts_of(kind, model.get_parameter(full)) for model in (old, new))
-    for one, other in zip(before, after, strict=True):
-        assert not torch.equal(one, other)
-        assert torch.equal(one.flatten().sort().values, other.flatten().sort().values)
+    for original, other in zip(before, after, strict=True):
+        assert not torch.equal(original, other)
+        assert torch.equal(original.flatten().sort().values, other.flatten().sort().values)

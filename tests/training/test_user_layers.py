@@ -1,4 +1,4 @@
-"""A user's own layer or model: its checks, its identity, its checkpoints and its studies."""
+"""Tests a user's own layer or model: its checks, identity, checkpoints and studies."""
 
 import json
 import shutil
@@ -67,7 +67,7 @@ def config_of(name, **values):
 
 @pytest.fixture
 def copied(tmp_path):
-    """The user's files, in a folder where a test may edit them."""
+    """Copy the user's files to a folder where a test may edit them."""
     return shutil.copytree(FILES, tmp_path / "mine", ignore=shutil.ignore_patterns("__pycache__"))
 
 
@@ -84,7 +84,7 @@ def trained(request, tmp_path_factory):
 
 @pytest.fixture
 def as_a_stranger(monkeypatch):
-    """This process has loaded no class of the user's."""
+    """Make this process forget every user class that it has loaded."""
     known = dict(USER_CLASSES)
     USER_CLASSES.clear()
     yield
@@ -266,8 +266,8 @@ def test_a_checkpoint_runs_its_code_only_when_trusted(trained, corpus, tmp_path,
     assert evaluate_run(run)["validation_loss"] == pytest.approx(run.metrics["validation_loss"])
 
     before, after = weights(run.output_dir), weights(tmp_path / "lm")
-    kept = {name for name in before if torch.equal(before[name], after[name])}
-    assert kept == {name for name in before if "embed" not in name and "lm_head" not in name}
+    unchanged = {name for name in before if torch.equal(before[name], after[name])}
+    assert unchanged == {name for name in before if "embed" not in name and "lm_head" not in name}
     assert evaluate_run(tmp_path / "lm") == pytest.approx(results(tmp_path / "lm")["metrics"])
     untrained = transplant(tmp_path / "lm", vocab_size=len(after["lm_head.bias"]))
     assert not torch.equal(untrained.lm_head.weight, after.get("lm_head.weight", torch.zeros(1)))
@@ -391,7 +391,7 @@ def test_shuffling_keeps_each_gate_and_projection_apart():
         model = TiltForCausalLM(config_of(name))
         shuffled = transplant(model, vocab_size=30, weights="shuffled")
         path = f"tilt.encoder.layers.0.attention.layer.{tensor}"
-        before, after = (one.get_parameter(path).chunk(count) for one in (model, shuffled))
+        before, after = (network.get_parameter(path).chunk(count) for network in (model, shuffled))
         for old, new in zip(before, after, strict=True):
             assert not torch.equal(old, new)
             assert torch.equal(old.flatten().sort().values, new.flatten().sort().values)
@@ -423,7 +423,9 @@ def test_mamba_computes_what_the_reference_does():
     torch.testing.assert_close(*outputs)
     for output in outputs:
         output.square().sum().backward()
-    gradients = ({n: p.grad for n, p in one.named_parameters()} for one in (ours, reference))
+    gradients = (
+        {n: p.grad for n, p in network.named_parameters()} for network in (ours, reference)
+    )
     torch.testing.assert_close(*gradients)
     steps = torch.nn.functional.softplus(ours.dt_proj.bias)
     assert 1e-3 <= steps.min() < steps.max() <= 0.1

@@ -1,1 +1,1 @@
-"""Targets of transfer. Each is its data, its head and its metric."""
+"""The tasks that a model can be transferred to or scored on, with their heads and metrics."""

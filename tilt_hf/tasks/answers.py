@@ -1,4 +1,7 @@
-"""Accuracy on a task whose rows have answers, such as `mqar`, with no further training."""
+"""The task `answers` scores a model, without training, on a language such as `mqar`.
+
+Each row of such a language has marked positions, its answers, whose words the model must predict.
+"""
 
 from collections import Counter
 from typing import Self
@@ -21,12 +24,12 @@ from tilt_hf.tasks.task import Record, Scoring, evaluation_mode, map_across_rank
 from tilt_hf.tokens import IGNORE, SPECIAL_TOKENS, Ints
 
 _SPLITS = ("validation", "test")
-_ROWS = 1000  # of each split
+_ROWS = 1000  # the default number of rows in each split
 _LENGTH_BINS = 10
 
 
 class Answers(Scoring):
-    """An answer is right if it is the likeliest word of the whole vocabulary."""
+    """Scores how often the correct answer is the model's likeliest word in the whole vocabulary."""
 
     added_tokens = 2
 
@@ -41,16 +44,18 @@ class Answers(Scoring):
         language = language_for(source)
         require(
             language and language.has_labels and not source.perturb,
-            f"{source.source} has no answers to score. The task answers is for languages such as "
-            "mqar and parity_check. Use the task lm or pairs.",
+            f"{source.source} has no answers to score. The task 'answers' is only for languages "
+            "whose rows have marked answers, such as mqar and parity_check. Use the task 'lm' or "
+            "'pairs' instead.",
         )
         assert language
         words = [*SPECIAL_TOKENS, *language.words]
         require(
             is_word_level(tokenizer)
             and tokenizer.convert_ids_to_tokens(range(len(words))) == words,
-            f"This model does not have the words of {language.address} at these settings. Score a "
-            "model that was pretrained on it, with one token for each word.",
+            f"This model's vocabulary does not match that of the language {language.address} with "
+            "these settings. Score a model that was pretrained on that language, with one token "
+            "for each word.",
         )
         count = settings.num_examples or _ROWS
         self.rows = {split: language.sentences(split, 0, count) for split in _SPLITS}
@@ -75,8 +80,8 @@ class Answers(Scoring):
             )
         require(
             self.longest <= (adapter.max_positions or self.longest),
-            f"A row has {self.longest:,} tokens, but this model has "
-            f"{adapter.max_positions or 0:,} positions.",
+            f"A row of the language has {self.longest:,} tokens, but this model accepts at most "
+            f"{adapter.max_positions or 0:,}. Score it on shorter rows.",
         )
 
     @classmethod
@@ -90,12 +95,13 @@ class Answers(Scoring):
         return cls(data, settings, adapter, tokenizer)
 
     def collate(self, split: str, rows: Ints) -> Batch:
-        chosen = self.rows[split].take(rows)
-        assert chosen.targets is not None
-        return labelled_batch(chosen.ids, chosen.targets)
+        sentences = self.rows[split].take(rows)
+        assert sentences.targets is not None
+        return labelled_batch(sentences.ids, sentences.targets)
 
     def records(self, model: PreTrainedModel, split: str) -> list[Record]:
-        adapter, lengths = adapter_for(model.config), self.lengths[split]
+        adapter = adapter_for(model.config)
+        lengths = self.lengths[split]
 
         def score(rows: Ints) -> np.ndarray:
             batch = self.collate(split, rows)
@@ -129,9 +135,9 @@ class Answers(Scoring):
 
 
 def _accuracy_by_length(records: list[Record]) -> dict[str, float]:
-    """Return the accuracy in bins of equal width, each under the longest length that it may hold.
+    """Return the accuracy in bins of row length, keyed by the longest length in each bin.
 
-    The width is a power of two, so that the seeds of a study share their bins.
+    The bins have equal width. It is a power of two, so that the seeds of a study get the same bins.
     """
     lengths = [record["length"] for record in records]
     width = 2 ** ((max(lengths) - min(lengths)) // (2 * _LENGTH_BINS)).bit_length()

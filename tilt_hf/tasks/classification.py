@@ -1,4 +1,4 @@
-"""The target `classify`: a NILM task, or any table of texts and their classes."""
+"""The task `classify` trains a classifier on a NILM task or on any table of labelled texts."""
 
 import math
 from collections import Counter
@@ -26,16 +26,18 @@ from tilt_hf.tasks.labelled_texts import LabelledTexts, require_enough, with_tra
 from tilt_hf.tasks.task import Record, SavedRun
 from tilt_hf.tokens import Ints
 
-_MOST_UNDECIDABLE = 0.01  # of the labels of a user's table
-_IMBALANCE = 0.1  # by which the commonest class may exceed an equal share
+_MAX_LOST_ACCURACY = 0.01  # how much accuracy a tokenizer may cost on a user's own data
+_IMBALANCE = 0.1  # how far the largest class may exceed an equal share without a warning
 
 
 class Classification(LabelledTexts):
-    """Trains a head that chooses one of the classes.
+    """A task that trains a head to assign each text to one class.
 
     Attributes:
-        classes: Each class's name, by its label in the data, in the order of the head's outputs.
-        positive: The place of the class that F1 is of, if there are just two.
+        classes: A map from each label in the data to its class name, in the order of the head's
+            outputs.
+        positive: The index of the class whose F1 is reported, or None if there are more than two
+            classes.
     """
 
     def __init__(
@@ -46,10 +48,12 @@ class Classification(LabelledTexts):
         adapter: ModelAdapter,
         settings: TransferConfig,
     ) -> None:
-        self.classes, self.positive = classes, positive_class(splits, classes)
+        self.classes = classes
+        self.positive = positive_class(splits, classes)
         require(
             self.positive is not None or settings.metric_for_best_model != "f1",
-            f"f1 is for two classes, and there are {len(classes):,}. Use macro_f1.",
+            "metric_for_best_model is f1, which needs exactly two classes, but the data has "
+            f"{len(classes):,}. Use macro_f1 instead.",
         )
         super().__init__(splits, tokenizer, adapter, settings)
 
@@ -61,23 +65,33 @@ class Classification(LabelledTexts):
         adapter: ModelAdapter,
         settings: TransferConfig,
     ) -> Self:
-        train, name = splits.examples["train"], splits.identity["name"]
-        met = splits.cached("classes", None, lambda: {"met": [*{row.label for row in train}]})[
-            "met"
-        ]
-        require(len(met) > 1, f"The training examples of {name} all have one label.")
-        classes = class_names(settings.data, splits, met)
+        train = splits.examples["train"]
+        name = splits.identity["name"]
+        cached = splits.cached("classes", None, lambda: {"met": [*{row.label for row in train}]})
+        seen_labels = cached["met"]
+        require(
+            len(seen_labels) > 1,
+            f"All the training examples of {name} have the same label. A classifier needs at "
+            "least two classes.",
+        )
+        classes = class_names(settings.data, splits, seen_labels)
         if settings.train_size is not None:
             labels = [row.label for row in train]
             rows = balanced_sample(labels, settings.train_size, settings.seed)
-            splits, sample = with_training_rows(splits, rows), Counter(labels[row] for row in rows)
+            splits = with_training_rows(splits, rows)
+            sample = Counter(labels[row] for row in rows)
             counts = [sample[label] for label in classes]
             if max(counts) - min(counts) > 1:
-                add_note(f"A class ran out, so the sample is not balanced: it has {counts}.")
+                add_note(
+                    "One class has too few examples, so the sample of train_size examples is not "
+                    f"balanced. Its class sizes are {counts}."
+                )
 
         task = cls(splits, tokenizer, classes, adapter, settings)
         if task.positive is not None and not splits.is_benchmark:
-            add_note(f"F1 is that of the class {[*classes.values()][task.positive]!r}.")
+            add_note(
+                f"F1 is computed with {[*classes.values()][task.positive]!r} as the positive class."
+            )
         if not task.unknown_share:
             task._check_decidable(splits, train, settings)
         return task
@@ -87,28 +101,33 @@ class Classification(LabelledTexts):
         config = run.adapter.config
         classes = dict(zip(config.data_labels, config.id2label.values(), strict=True))
         if data.source is None:  # a generated task, whose labels are the numbers of its classes
-            theirs = class_names(run.settings.data, data, [])
+            data_classes = class_names(run.settings.data, data, [])
             require(
-                theirs == classes or list(classes) == list(classes.values()) == list(theirs),
-                f"The classes of {run.settings.data} are not this run's, which are "
-                f"{', '.join(classes.values())}.",
+                data_classes == classes
+                or list(classes) == list(classes.values()) == list(data_classes),
+                f"The classes of {run.settings.data} differ from those that this run was trained "
+                f"on, which are {', '.join(classes.values())}. Score the run on data with those "
+                "classes.",
             )
         return cls(data, run.tokenizer, classes, run.adapter, run.settings)
 
     def targets(self, split: str, labels: list[str]) -> NDArray[Any]:
-        places = {label: place for place, label in enumerate(self.classes)}
-        if strange := sorted(set(labels) - places.keys()):
+        class_ids = {label: index for index, label in enumerate(self.classes)}
+        if unseen := sorted(set(labels) - class_ids.keys()):
             raise error_with_fix(
-                f"The {split} split has the label {join_names(map(repr, strange), 5)}, which no "
+                f"The {split} split has the label {join_names(map(repr, unseen), 5)}, which no "
                 "training example has. To leave such rows out, pass:",
                 {"classes": list(self.classes)},
             )
-        return np.array([places[label] for label in labels])
+        return np.array([class_ids[label] for label in labels])
 
     def _check_decidable(
         self, splits: Splits[LabelledText], train: Sequence[LabelledText], settings: TransferConfig
     ) -> None:
-        """Refuse a tokenizer that loses what decides the labels, unless this is a benchmark."""
+        """Refuse a tokenizer that discards information on which the labels depend, such as case.
+
+        For a benchmark, or if the user set `max_length`, this only adds a note.
+        """
 
         def ceilings() -> Json:
             rows = list(splits.examples["validation"])
@@ -123,11 +142,15 @@ class Classification(LabelledTexts):
         best = splits.cached("ceilings", self.key, ceilings)
         lost = best["text"] - best["tokens"]
         problem = (
-            "The tokenizer loses what decides some labels, such as case, so no model can pass an "
-            f"accuracy of about {math.floor(1000 * best['tokens']) / 10}%."
+            "The tokenizer discards information that some labels depend on, such as upper and "
+            "lower case, so no model can reach an accuracy above about "
+            f"{math.floor(1000 * best['tokens']) / 10}%."
         )
-        is_meant = splits.is_benchmark or settings.max_length
-        require(lost <= _MOST_UNDECIDABLE or is_meant, f"{problem} Use another model.")
+        is_allowed = splits.is_benchmark or settings.max_length
+        require(
+            lost <= _MAX_LOST_ACCURACY or is_allowed,
+            f"{problem} Use a model with another tokenizer.",
+        )
         if lost > 0.001:
             add_note(problem)
 
@@ -148,7 +171,11 @@ class Classification(LabelledTexts):
         inputs: ModelInputs,
         count: torch.Tensor | int,
     ) -> torch.Tensor:
-        """Stock heads average over their own part of a batch, which is wrong once it is split."""
+        """Return the cross-entropy, divided by the `count` of examples in the whole update.
+
+        The heads in `transformers` average over the examples that they see, which is wrong when a
+        batch is split across accumulation steps or processes.
+        """
         labels = inputs.pop("labels")
         return classification_loss(forward(**inputs).logits, labels, count)
 
@@ -180,11 +207,12 @@ def class_scores(records: list[Record], positive: int | None) -> Json:
 
 
 def accuracy_warnings(metrics: Json, classes: int) -> list[str]:
-    """Say why the accuracy of the split that has the final score may mislead."""
+    """Return warnings if the final accuracy is near the majority baseline or classes are uneven."""
     split = next((s for s in ("test", "validation") if f"{s}_accuracy" in metrics), None)
     if split is None:
         return []
-    low, majority = metrics[f"{split}_accuracy_low"], metrics[f"{split}_majority_accuracy"]
+    low = metrics[f"{split}_accuracy_low"]
+    majority = metrics[f"{split}_majority_accuracy"]
     warnings = []
     if low <= majority:
         warnings.append(
@@ -193,14 +221,18 @@ def accuracy_warnings(metrics: Json, classes: int) -> list[str]:
         )
     if majority > 1 / classes + _IMBALANCE:
         warnings.append(
-            f"One class is {majority:.1%} of the {split} examples, so read the balanced "
-            "accuracy beside the accuracy."
+            f"One class makes up {majority:.1%} of the {split} examples, so look at the balanced "
+            "accuracy as well as the accuracy."
         )
     return warnings
 
 
 def balanced_sample(labels: list[str], size: int, seed: int) -> Ints:
-    """Take each class in turn, in the seed's order, so that a smaller sample is a prefix."""
+    """Return the indices of `size` examples, with the classes as evenly represented as possible.
+
+    The examples are shuffled by `seed`, and then taken from each class in turn. A smaller sample is
+    therefore a prefix of a larger one.
+    """
     require_enough(size, len(labels))
     order = permuted_indices(
         np.arange(len(labels)), len(labels), stream_key(seed, "training sample")

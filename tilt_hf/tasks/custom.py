@@ -1,4 +1,4 @@
-"""`CustomTask`: the base class of a user's own target."""
+"""Defines `CustomTask`, the base class for a transfer task that a user writes."""
 
 from abc import ABC, abstractmethod
 from typing import Any, Self
@@ -22,21 +22,25 @@ from tilt_hf.tokens import IGNORE, Ints
 
 
 class CustomTask(Task, ABC):
-    """A target of your own, over the rows of any table or dataset. See `register_task`.
+    """The base class for your own transfer task, on the rows of any table or dataset.
 
-    A subclass names its head, and defines `encode` and `metrics`. The library splits the data,
-    checks it for overlap, freezes the body, trains, keeps the best weights and saves the run.
+    A subclass sets `model_class`, defines `encode` and `metrics`, and is decorated with
+    `register_task`. The library splits the data, checks it for overlap, freezes the body, trains,
+    keeps the best weights and saves the run.
 
     Attributes:
-        model_class: The head for our encoders, such as `TiltForSequenceClassification` or your own
-            subclass of `TiltPreTrainedModel`. Given `labels`, it returns their mean `loss`.
-        auto_class: The `Auto` class of the head for any other architecture.
-        is_lm: Whether that head is a causal language model's, whose labels are shifted.
-        tokenizer: The one that the run was given, or else that of `build_tokenizer`.
+        model_class: The model class for tilt_hf's own encoders. It may be one such as
+            `TiltForSequenceClassification`, or your own subclass of `TiltPreTrainedModel`. Given
+            `labels`, it must return their mean `loss`.
+        auto_class: The `Auto` class that adds the head to any other architecture.
+        is_lm: Whether the head is that of a causal language model, whose labels are shifted.
+        tokenizer: The tokenizer that the run was given, or else the result of `build_tokenizer`.
         settings: The run's `TransferConfig`.
 
     Examples:
-        >>> @register_task("length", metrics=[Metric("accuracy", "accuracy (%)")])
+        >>> from statistics import fmean
+        >>> from tilt_hf import CustomTask, Metric, TiltForSequenceClassification, register_task
+        >>> @register_task("is_long", metrics=[Metric("accuracy", "accuracy (%)")])
         ... class IsLong(CustomTask):
         ...     model_class = TiltForSequenceClassification
         ...
@@ -86,45 +90,85 @@ class CustomTask(Task, ABC):
         return cls(data, settings, tokenizer)
 
     def build_tokenizer(self, rows: list[Json]) -> PreTrainedTokenizerBase:
-        """Build a tokenizer from the training rows. By default it has the words of their text."""
+        """Build a tokenizer from the training rows, for a run that was given none.
+
+        Args:
+            rows: The rows of the training split, each a dictionary of columns.
+
+        Returns:
+            The tokenizer. By default it is a word-level one, with the words in the column
+            `text_column`.
+
+        Raises:
+            TiltError: If the rows have no such column.
+        """
         column = self.settings.text_column
         require(
             column in rows[0],
-            f"The data has no column {column!r}. Name one with text_column, give a tokenizer, or "
-            f"define {type(self).__name__}.build_tokenizer.",
+            f"The data has no column {column!r} to build a tokenizer from. Set text_column to the "
+            "column that holds the text, pass a tokenizer, or define "
+            f"{type(self).__name__}.build_tokenizer.",
         )
         return corpus_tokenizer((row[column] for row in rows), self.settings.vocab_size)
 
     @abstractmethod
     def encode(self, row: Json) -> dict[str, Any]:
-        """Return a row's `input_ids` and `labels`, which is one value or one for each token."""
+        """Turn one row of the data into the model's input and its labels.
+
+        Args:
+            row: A dictionary of the row's columns.
+
+        Returns:
+            A dictionary with `input_ids` and `labels`. The labels are a single value, or a list
+            with one value for each token.
+        """
 
     @abstractmethod
     def metrics(self, split: str, records: list[Record]) -> Json:
-        """Return the scores of a split, from what `predict` gave for each of its rows, in order."""
+        """Compute the scores of one split.
+
+        Args:
+            split: The name of the split, such as `"test"`.
+            records: What `predict` returned for each row of the split, in order.
+
+        Returns:
+            The scores by name. They must include the metrics given to `register_task`.
+        """
 
     def head_config(self) -> Json:
-        """Return the values that the head needs in its config, such as `num_labels`."""
+        """Return the config values that the head needs.
+
+        Returns:
+            Values such as `num_labels`. By default there are none.
+        """
         return {}
 
     def collate(self, split: str, rows: Ints) -> Batch:
         return self.collator([self.rows[split][row] for row in rows])
 
     def predict(self, model: PreTrainedModel, batch: Batch) -> list[Record]:
-        """Return one record of plain values for each row of a batch.
+        """Run the model on a batch, and describe the result for each row.
 
-        By default it has the `label` and the `prediction`, which is the likeliest class, or the
-        output itself for a label that is a float. With labels for tokens, both are lists, without
-        the positions whose label is -100.
+        Args:
+            model: The model, in evaluation mode.
+            batch: The padded tensors, including `labels`.
+
+        Returns:
+            One dictionary of plain JSON values for each row. By default it holds the `label` and
+            the `prediction`. The prediction is the likeliest class, or the model's output itself if
+            the label is a float. If there is a label for each token, both are lists, without the
+            positions whose label is -100.
         """
-        logits, labels = self.outputs(model, batch), batch["labels"]
+        logits = self.outputs(model, batch)
+        labels = batch["labels"]
         predictions = logits.view_as(labels) if labels.is_floating_point() else logits.argmax(-1)
         if self.is_lm:
-            predictions, labels = predictions[:, :-1], labels[:, 1:]
+            predictions = predictions[:, :-1]
+            labels = labels[:, 1:]
         records = []
         for prediction, label in zip(predictions, labels, strict=True):
-            kept = label != IGNORE if label.ndim else ...
-            records.append({"prediction": prediction[kept].tolist(), "label": label[kept].tolist()})
+            mask = label != IGNORE if label.ndim else ...
+            records.append({"prediction": prediction[mask].tolist(), "label": label[mask].tolist()})
         return records
 
     @classmethod

@@ -1,4 +1,4 @@
-"""What `classify` and `regress` share: tokenizing labelled texts, or pairs of them, for a head."""
+"""Tokenizes labelled texts, or pairs of texts, for the tasks `classify` and `regress`."""
 
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,8 +41,8 @@ from tilt_hf.storage import Json, code_digests
 from tilt_hf.tasks.task import MOST_UNKNOWN, Scored, Task
 from tilt_hf.tokens import Ints, Ragged, offsets_of
 
-_LONGEST = 10_000  # tokens, for a model that states no limit
-_SOME_UNKNOWN = 0.001
+_LONGEST = 10_000  # the limit on tokens for a model that states none
+_SOME_UNKNOWN = 0.001  # a larger share of unknown tokens gets a note
 _BATCH = 256  # texts that are tokenized at once
 _CODE = code_digests(
     Path(__file__).parent, "labelled_texts.py", "classification.py", "regression.py"
@@ -50,20 +50,23 @@ _CODE = code_digests(
 
 
 class LabelledTexts(Task):
-    """A target whose head gives one answer for a text, or for a pair of texts.
+    """A task whose head gives one prediction for a text, or for a pair of texts.
 
     Attributes:
         ids: The token ids of each split.
-        token_types: Which text of a pair each token is from, if the model takes that.
-        labels: The target of each example. Those of a split that has none are zeros.
+        token_types: The `token_type_ids` of each split, if the model takes them.
+        labels: The target of each example, by split. An unlabelled split has zeros.
     """
 
     model_class = TiltForSequenceClassification
     auto_class = AutoModelForSequenceClassification
     takes_host_copy = True
     added_tokens = 0
-    scored_tokens = 2048  # stock models pad, and smaller batches of one length pad less
-    grace_steps = 200  # a score often sits at chance for this long, above all from random weights
+    # `transformers` models pad their batches, and small batches of similar lengths need less
+    # padding.
+    scored_tokens = 2048
+    # The score often stays at chance for this many steps, especially from random weights.
+    grace_steps = 200
 
     def __init__(
         self,
@@ -74,19 +77,21 @@ class LabelledTexts(Task):
     ) -> None:
         require(
             adapter.can_truncate or not settings.max_length,
-            "ELMo has no length limit, and max_length could cut inside a word. Leave it unset.",
+            "max_length cannot be used with ELMo, because it could cut a text inside a word. "
+            "ELMo has no length limit, so leave max_length unset.",
         )
         if settings.text_pair_column:
             tokenizer = with_pair_separator(tokenizer)
-        self.unlabelled, examples = set(splits.unlabelled), splits.examples | splits.unlabelled
-        rules = sha256(serialize_tokenizer(tokenizer).encode()).hexdigest()
-        self.key = [_CODE, rules, tokenizer.model_input_names, tokenizer.truncation_side]
+        self.unlabelled = set(splits.unlabelled)
+        examples = splits.examples | splits.unlabelled
+        tokenizer_sha256 = sha256(serialize_tokenizer(tokenizer).encode()).hexdigest()
+        self.key = [_CODE, tokenizer_sha256, tokenizer.model_input_names, tokenizer.truncation_side]
         self.key += [adapter.has_own_tokenizer, settings.max_length, self.head_config()]
 
         def tokenize() -> Json:
             arrays: Json = {}
             for split, rows in examples.items():
-                columns = self._tokenized(splits, split, rows, tokenizer, adapter, settings)
+                columns = self._tokenize_split(splits, split, rows, tokenizer, adapter, settings)
                 arrays |= {f"{split}_{name}": values for name, values in columns.items()}
             return arrays
 
@@ -108,10 +113,10 @@ class LabelledTexts(Task):
         _check_unknown_share(self.unknown_share, splits)
 
     def targets(self, split: str, labels: list[str]) -> NDArray[Any]:
-        """Return what the head should give for these labels of `split`."""
+        """Convert a split's labels into the class ids or numbers that the head should predict."""
         raise NotImplementedError
 
-    def _tokenized(
+    def _tokenize_split(
         self,
         splits: Splits[LabelledText],
         split: str,
@@ -120,24 +125,31 @@ class LabelledTexts(Task):
         adapter: ModelAdapter,
         settings: TransferConfig,
     ) -> Json:
-        given, max_length = _given_ids(splits), settings.max_length
+        """Tokenize a split into flat arrays of ids, offsets and labels, which can be cached."""
+        given_ids = _given_ids(splits)
+        max_length = settings.max_length
         require(
-            given is None or not max_length,
-            "max_length cuts text, and these rows are tokenized. Leave it unset.",
+            given_ids is None or not max_length,
+            "max_length cannot be applied to rows that are already tokenized. Leave it unset.",
         )
-        is_small = given is None and max(len(tokenizer), adapter.config.vocab_size) <= 2**16
-        ids, types = array("H" if is_small else "i"), array("b")
-        lengths, labels, characters = array("q"), [], set[str]()
-        remaining, unknown = iter(rows), 0
+        fits_16_bits = given_ids is None and max(len(tokenizer), adapter.config.vocab_size) <= 2**16
+        ids = array("H" if fits_16_bits else "i")
+        types = array("b")
+        lengths = array("q")
+        labels = []
+        characters = set[str]()
+        remaining = iter(rows)
+        unknown = 0
         while batch := list(islice(remaining, _BATCH)):
             texts = [_first_text(row, adapter) for row in batch]
             pairs = [row.pair for row in batch] if settings.text_pair_column else None
-            if given is None:
+            if given_ids is None:
                 batch_ids, batch_types = encode_texts(
                     tokenizer, texts, pairs, max_length=max_length
                 )
             else:
-                batch_ids, batch_types = [given[text] for text in texts], None
+                batch_ids = [given_ids[text] for text in texts]
+                batch_types = None
             start = len(ids)
             for row_ids in batch_ids:
                 ids.fromlist(row_ids)
@@ -159,14 +171,18 @@ class LabelledTexts(Task):
         limit = min(self.tokenizer.model_max_length, adapter.max_positions or _LONGEST)
         if too_long := int((lengths > limit).sum()):
             raise error_with_fix(
-                f"{too_long:,} texts are longer than this model's {limit:,} tokens. Nothing is cut "
-                "unless you ask for it:",
+                f"{too_long:,} texts exceed this model's limit of {limit:,} tokens. To truncate "
+                "them, pass:",
                 {"max_length": limit},
             )
-        require(lengths.min(), "A text is empty, and this model's tokenizer gives no token for it.")
+        require(
+            lengths.min(),
+            "One of the texts is empty, and this model's tokenizer produces no tokens for it. "
+            "Remove that row from the data.",
+        )
         if max_length is not None:
-            full = int((lengths == max_length).sum())
-            add_note(f"{full:,} texts reach max_length {max_length}, and are cut there.")
+            truncated = int((lengths == max_length).sum())
+            add_note(f"{truncated:,} texts reach max_length {max_length}, and are truncated there.")
 
     @classmethod
     def load(
@@ -178,11 +194,14 @@ class LabelledTexts(Task):
     ) -> Self:
         if not adapter.has_own_tokenizer:
             _require_one_input(data)
-        chosen, keeps_embeddings = _choose_tokenizer(data, settings, adapter, tokenizer)
-        task = cls.for_training(data, chosen, adapter, settings)
+        task_tokenizer, keeps_embeddings = _choose_tokenizer(data, settings, adapter, tokenizer)
+        task = cls.for_training(data, task_tokenizer, adapter, settings)
         task.keeps_embeddings = keeps_embeddings
         if tokenizer is not None and not keeps_embeddings and not settings.fresh_embeddings:
-            add_note("The source's vocabulary cannot spell this data, so the embeddings are new.")
+            add_note(
+                "The pretrained model's vocabulary does not cover this data, so the embeddings "
+                "are new."
+            )
         return task
 
     @classmethod
@@ -193,7 +212,7 @@ class LabelledTexts(Task):
         adapter: ModelAdapter,
         settings: TransferConfig,
     ) -> Self:
-        """Draw any sample of the training split, and tokenize all splits with `tokenizer`."""
+        """Build the task for training, on a sample of `train_size` examples if that is set."""
         raise NotImplementedError
 
     def collate(self, split: str, rows: Ints) -> Batch:
@@ -205,23 +224,26 @@ class LabelledTexts(Task):
         return self.collator([dict(zip(columns, example, strict=True)) for example in examples])
 
     def score(self, model: PreTrainedModel, split: str) -> Scored:
-        """Score a split. One that has no labels gets only its predictions."""
+        """Score a split. For a split without labels, return its predictions and no metrics."""
         if split not in self.unlabelled:
             return super().score(model, split)
         return {}, [self.without_label(record) for record in self.records(model, split)]
 
     def without_label(self, record: Json) -> Json:
-        """Return what is saved of an example that has no label."""
+        """Return the record to save for an example that has no label."""
         return {"prediction": record["prediction"]}
 
 
 def padding_side(config: PreTrainedConfig) -> str:
-    """XLNet reads the last position, wherever the text ends, so it is padded on the left."""
+    """Return the side on which to pad a classifier's inputs.
+
+    XLNet classifies from the last position, wherever the text ends, so it is padded on the left.
+    """
     return "left" if getattr(config, "summary_type", "") == "last" else "right"
 
 
 def with_training_rows(splits: Splits[LabelledText], rows: Ints) -> Splits[LabelledText]:
-    """Return the same data with only these rows of its training split."""
+    """Return a copy of `splits` whose training split has only the given rows."""
     train = splits.examples["train"]
     sample = train[rows] if isinstance(train, Rows) else [train[row] for row in rows]
     key = splits.key and [splits.key, sha256(np.asarray(rows, np.int64).data).hexdigest()]
@@ -238,14 +260,14 @@ def require_enough(size: int, available: int) -> None:
 def _check_unknown_share(share: float, splits: Splits[LabelledText]) -> None:
     require(
         share <= MOST_UNKNOWN or splits.is_benchmark,
-        f"{share:.0%} of a split's tokens in {splits.identity['name']} are unknown to the "
-        "tokenizer, so the model would hardly read the text. Use a model for its language, or "
-        "train on more examples.",
+        f"In one split of {splits.identity['name']}, {share:.0%} of the tokens are unknown to the "
+        "tokenizer, so the model could hardly read the text. Use a model for the language of "
+        "this text, or train on more examples.",
     )
     if share > _SOME_UNKNOWN:
         add_note(
-            f"Up to {share:.1%} of a split's tokens are unknown to the tokenizer, which can "
-            "make labels undecidable."
+            f"Up to {share:.1%} of the tokens in a split are unknown to the tokenizer, so some "
+            "labels may be impossible to predict."
         )
 
 
@@ -254,19 +276,22 @@ def _given_ids(splits: Splits[LabelledText]) -> Mapping[str, list[int]] | None:
 
 
 def _first_text(row: LabelledText, adapter: ModelAdapter) -> str:
-    """Our encoders know no English, so they get a NILM problem without its question."""
+    """Return the text of an example, or the first text of a pair, as the model should read it.
+
+    tilt_hf's own encoders know no English, so they get a NILM problem without its question.
+    """
     return row.text if adapter.has_own_tokenizer else row.problem()
 
 
 def _require_one_input(splits: Splits[LabelledText]) -> None:
-    """Refuse a column `input` that our encoders might be expected to read instead of the text."""
+    """Refuse a table whose columns `input` and `text` differ, since either could be meant."""
     if splits.store and splits.store.facts["has_second_input"]:
         source = splits.store.source
         header, rows = first_rows(next(iter(source.parts.values()))[0], source.options, 3)
         raise error_with_fix(
-            f"{source.name} has other text in its column 'input' than in 'text':"
-            f"{format_rows(rows, header)}To read the first, pass --input_column input. To read "
-            "both, pass --text_pair_column input. To read the text alone, pass:",
+            f"{source.name} has a column 'input' and a column 'text' with different "
+            f"contents:{format_rows(rows, header)}To read 'input', pass --input_column input. To "
+            "read both, pass --text_pair_column input. To read only 'text', pass:",
             {"input_column": "text"},
         )
 
@@ -277,12 +302,15 @@ def _choose_tokenizer(
     adapter: ModelAdapter,
     given: PreTrainedTokenizerBase,
 ) -> tuple[PreTrainedTokenizerBase, bool]:
-    """Return the tokenizer to use, and whether the model's embeddings go with it."""
+    """Return the tokenizer to use, and whether the pretrained embeddings can be kept with it."""
     fresh = settings.fresh_embeddings
     if given is not None and (settings.tokenizer or _given_ids(splits)):
         return given, not fresh
     if adapter.has_own_tokenizer:
-        require(settings.vocab_size is None, "vocab_size cannot change another model's tokenizer.")
+        require(
+            settings.vocab_size is None,
+            "vocab_size cannot be set for a model that has its own tokenizer. Leave it unset.",
+        )
         return given, not fresh
 
     def texts() -> Iterator[str]:
@@ -291,7 +319,8 @@ def _choose_tokenizer(
     may_keep = given is not None and not fresh and settings.vocab_size is None
     if may_keep and can_spell(given.get_vocab(), texts()):
         return given, True
-    if saved := RunFolder(settings.output_dir).any_checkpoint():  # its weights go with its own
+    # A resumed run must keep the tokenizer that its saved weights were trained with.
+    if saved := RunFolder(settings.output_dir).any_checkpoint():
         return PreTrainedTokenizerFast.from_pretrained(saved), False
     size = settings.vocab_size
     built = splits.cached("tokenizers", size, lambda: {"tokens": symbol_vocabulary(texts(), size)})

@@ -1,4 +1,4 @@
-"""The target `lm`: each sentence on its own, between a start token and an end token."""
+"""The task `lm` trains a language model on single sentences, between start and end tokens."""
 
 from typing import Self
 
@@ -22,7 +22,7 @@ from tilt_hf.tokens import BOS_ID, EOS_ID, FIRST_WORD_ID, UNK_ID, Ints, Ragged
 
 
 class CausalTask(Task):
-    """A target that trains a causal language model."""
+    """A task that trains a causal language model."""
 
     model_class = TiltForCausalLM
     auto_class = AutoModelForCausalLM
@@ -30,7 +30,7 @@ class CausalTask(Task):
 
 
 class LanguageModelling(CausalTask):
-    """Trains on sentences of words, and scores their perplexity."""
+    """A task that trains a word-level language model on sentences and reports its perplexity."""
 
     def __init__(
         self,
@@ -49,8 +49,9 @@ class LanguageModelling(CausalTask):
         positions = adapter.max_positions or longest
         require(
             longest <= positions,
-            f"A sentence of {splits.identity['name']} has {longest:,} tokens, but this model has "
-            f"{positions:,} positions, and no sentence is ever cut.",
+            f"A sentence of {splits.identity['name']} has {longest:,} tokens, but this model "
+            f"accepts at most {positions:,}, and sentences are never truncated. Split the long "
+            "sentences, or use a model with a longer context.",
         )
         for split in [split for split in self.ids if split != "train"]:
             _require_known_words(splits, split, float((self.ids[split].values == UNK_ID).mean()))
@@ -97,17 +98,18 @@ class LanguageModelling(CausalTask):
         return scores | {"unknown_rate": float((self.ids[split].values == UNK_ID).mean())}
 
     def facts(self) -> Json:
-        # The words, the unknown word and the end token: 10,000 for the Penn Treebank.
+        # This counts the words, the unknown token and the end token, which gives the usual 10,000
+        # for the Penn Treebank.
         return {"vocabulary_size": len(self.tokenizer) - FIRST_WORD_ID + 2}
 
 
 def _require_known_words(splits: Splits[str], split: str, unknown: float) -> None:
     sample = " ".join(splits.examples[split][:200])
-    cure = "Raise vocab_size, train on more text, or use subwords with --tokenizer bpe."
+    advice = "Raise vocab_size, train on more text, or use subwords with --tokenizer bpe."
     if is_unspaced(sample):
-        cure = "The text has no spaces between its words. For Japanese, use --tokenization mecab."
+        advice = "The text has no spaces between its words. For Japanese, use --tokenization mecab."
     require(
         unknown <= MOST_UNKNOWN,
-        f"{unknown:.0%} of the {split} words of {splits.identity['name']} are unknown, so a "
-        f"perplexity would mean nothing. {cure}",
+        f"{unknown:.0%} of the {split} words of {splits.identity['name']} are not in the "
+        f"vocabulary, so the perplexity would be meaningless. {advice}",
     )

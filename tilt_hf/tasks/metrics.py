@@ -1,4 +1,4 @@
-"""Scores as `evaluate` metrics. They are local classes, so they work offline."""
+"""Defines scores as `evaluate` metrics. They are local classes, so they work offline."""
 
 import math
 from collections.abc import Iterable
@@ -23,10 +23,17 @@ class _Metric(evaluate.Metric):
 class Perplexity(_Metric):
     """Compute the perplexity exp(total loss / total targets), as an offline `evaluate` metric.
 
-    Its `compute` takes `losses`, with each sentence's summed loss in nats, and `tokens`, with each
-    one's number of targets. It returns the mean `loss`, the `perplexity` and the total `tokens`.
+    Call its `compute` method with these keywords.
+
+    Args:
+        losses: The summed loss of each sentence, in nats.
+        tokens: The number of predicted tokens in each sentence.
+
+    Returns:
+        The mean `loss`, the `perplexity` and the total number of `tokens`.
 
     Examples:
+        >>> from tilt_hf import Perplexity
         >>> Perplexity().compute(losses=[2.0, 4.0], tokens=[1, 2])["loss"]
         2.0
     """
@@ -38,18 +45,26 @@ class Perplexity(_Metric):
 
 
 class AttachmentScores(_Metric):
-    """Compute UAS and LAS as the CoNLL 2018 scorer does: with punctuation, without subtypes.
+    """Compute a parser's UAS and LAS, as an offline `evaluate` metric.
 
-    This is an `evaluate` metric that works offline. Its `compute` takes `predictions` and
-    `references`, each with one dictionary for a sentence. A prediction has `heads` and `relations`.
-    A reference also has `punctuation`, as the rows of `read_conllu` do. Other keys are ignored.
+    As in the CoNLL 2018 scorer, punctuation counts and relation subtypes are ignored. Call its
+    `compute` method with these keywords.
 
-    `compute` returns `uas` and `las` as shares of `words`, and `punctuation_words`. It also returns
-    `uas_no_punct` and `las_no_punct`, which leave punctuation out, unless the references mark no
-    word or every word as punctuation. It raises a `ValueError` if a prediction and its reference
-    differ in length.
+    Args:
+        predictions: One dictionary for each sentence, with its `heads` and `relations`. Other keys
+            are ignored.
+        references: The gold parses in the same form. Each also has `punctuation`, as the rows of
+            `read_conllu` do.
+
+    Returns:
+        The scores `uas` and `las`, from 0 to 1, and the counts `words` and `punctuation_words`. If
+        some but not all words are punctuation, `uas_no_punct` and `las_no_punct` leave those out.
+
+    Raises:
+        ValueError: If a prediction and its reference differ in length.
 
     Examples:
+        >>> from tilt_hf import AttachmentScores
         >>> gold = {"heads": [2, 0], "relations": ["nsubj", "root"], "punctuation": [False, False]}
         >>> parse = {"heads": [2, 0], "relations": ["obj", "root"]}
         >>> AttachmentScores().compute(predictions=[parse], references=[gold])["las"]
@@ -63,20 +78,27 @@ class AttachmentScores(_Metric):
     }
 
     def add_batch(self, *, predictions: Iterable[Json], references: Iterable[Json]) -> None:
-        """Add sentences to those that `compute` will score."""
-        given = {"predictions": predictions, "references": references}
-        for side, rows in given.items():
-            given[side] = [{name: row[name] for name in self.inputs[side]} for row in rows]
-        super().add_batch(**given)
+        """Add sentences to those that `compute` will score.
+
+        Args:
+            predictions: The predicted parses, in the form that `compute` takes.
+            references: The gold parses of the same sentences.
+        """
+        inputs = {"predictions": predictions, "references": references}
+        for side, rows in inputs.items():
+            inputs[side] = [{name: row[name] for name in self.inputs[side]} for row in rows]
+        super().add_batch(**inputs)
 
     def _compute(self, predictions: list[Json], references: list[Json]) -> Json:
         words = []
-        for ours, gold in zip(predictions, references, strict=True):
-            columns = (ours["heads"], gold["heads"], ours["relations"], gold["relations"])
+        for predicted, gold in zip(predictions, references, strict=True):
+            columns = (predicted["heads"], gold["heads"], predicted["relations"], gold["relations"])
             for *parts, is_punctuation in zip(*columns, gold["punctuation"], strict=True):
                 head, gold_head, relation, gold_relation = parts
-                named = relation.partition(":")[0] == gold_relation.partition(":")[0]
-                words.append((head == gold_head, head == gold_head and named, is_punctuation))
+                same_relation = relation.partition(":")[0] == gold_relation.partition(":")[0]
+                words.append(
+                    (head == gold_head, head == gold_head and same_relation, is_punctuation)
+                )
         attached, labelled, punctuation = np.array(words).T
         scores = {"uas": float(attached.mean()), "las": float(labelled.mean())}
         if punctuation.any() and not punctuation.all():
@@ -88,12 +110,19 @@ class AttachmentScores(_Metric):
 class Accuracy(_Metric):
     """Compute the accuracy with its confidence interval, as an offline `evaluate` metric.
 
-    Its `compute` takes `predictions` and `references`, which are class ids. It returns `accuracy`,
-    Wilson's 95% interval as `accuracy_low` and `accuracy_high`, and the number of `examples`.
-    `balanced_accuracy` is the mean recall of the classes that occur, and `majority_accuracy` is
-    the accuracy of always giving the most frequent of them.
+    Call its `compute` method with these keywords.
+
+    Args:
+        predictions: The predicted class id of each example.
+        references: The correct class id of each example.
+
+    Returns:
+        The `accuracy`, its 95% Wilson interval as `accuracy_low` and `accuracy_high`, and the
+        number of `examples`. `balanced_accuracy` is the mean recall of the classes that occur, and
+        `majority_accuracy` is the accuracy of always predicting the most frequent class.
 
     Examples:
+        >>> from tilt_hf import Accuracy
         >>> Accuracy().compute(predictions=[0, 1], references=[0, 0])["accuracy"]
         0.5
     """
@@ -101,7 +130,8 @@ class Accuracy(_Metric):
     inputs: ClassVar = {"predictions": Value("int32"), "references": Value("int32")}
 
     def _compute(self, predictions: list[int], references: list[int]) -> Json:
-        count, right = len(references), int(np.equal(predictions, references).sum())
+        count = len(references)
+        right = int(np.equal(predictions, references).sum())
         low, high = binomtest(right, count).proportion_ci(method="wilson")
         sizes = np.bincount(references)
         hits = np.bincount(references, np.equal(predictions, references))
@@ -116,14 +146,23 @@ class Accuracy(_Metric):
 
 
 class ClassificationScores(Accuracy):
-    """Compute what `Accuracy` does, with F1 and the Matthews correlation, as GLUE reports them.
+    """Compute the accuracy, F1 and Matthews correlation, as an offline `evaluate` metric.
 
-    This is an `evaluate` metric that works offline. Its `compute` takes `predictions` and
-    `references`, which are class ids. `macro_f1` is the mean F1 of the classes that occur.
-    `f1` is that of the class `pos_label`, which is 1 by default, and is left out if that is None.
-    A score that is undefined, as when only one class is predicted, is 0 as in scikit-learn.
+    These are the scores that GLUE reports. A score that is undefined, as when only one class is
+    predicted, is 0 as in scikit-learn. Call its `compute` method with these keywords.
+
+    Args:
+        predictions: The predicted class id of each example.
+        references: The correct class id of each example.
+        pos_label: The class whose F1 is returned as `f1`. It is 1 by default. With None, `f1` is
+            left out.
+
+    Returns:
+        The scores of `Accuracy`, with `f1`, `matthews_correlation` and `macro_f1`, which is the
+        mean F1 of the classes that occur.
 
     Examples:
+        >>> from tilt_hf import ClassificationScores
         >>> ClassificationScores().compute(predictions=[1, 1, 0], references=[1, 0, 0])["f1"]
         0.6666666666666666
     """
@@ -149,11 +188,18 @@ class ClassificationScores(Accuracy):
 class RegressionScores(_Metric):
     """Compute Spearman's and Pearson's correlations and the mean squared error, as for STS-B.
 
-    This is an `evaluate` metric that works offline. Its `compute` takes `predictions` and
-    `references`, which are numbers. It returns `spearmanr`, `pearson`, `mse` and the number of
-    `examples`. If either side is constant, both correlations are 0.
+    This is an `evaluate` metric that works offline. Call its `compute` method with these keywords.
+
+    Args:
+        predictions: The predicted number for each example.
+        references: The correct number for each example.
+
+    Returns:
+        The scores `spearmanr`, `pearson` and `mse`, and the number of `examples`. If the
+        predictions or the references are all equal, both correlations are 0.
 
     Examples:
+        >>> from tilt_hf import RegressionScores
         >>> RegressionScores().compute(predictions=[1.0, 2.0], references=[1.0, 4.0])["mse"]
         2.0
     """

@@ -1,4 +1,4 @@
-"""Language modelling on whole documents: trained in packed rows, and scored in bits per byte."""
+"""Trains a language model on documents packed into rows, and scores it in bits per byte."""
 
 import math
 from collections.abc import Callable
@@ -33,12 +33,17 @@ from tilt_hf.tasks.sentence_scores import ScoredSentences
 from tilt_hf.tasks.task import METRIC_TOKENS, Record, Scoring, Task, text_measure
 from tilt_hf.tokens import IGNORE, LONG, Ints
 
-_LONGEST_CONTEXT = 4096  # by default, whatever the model allows
-_PREVIEWED_ROWS, _PREVIEWED_CHARACTERS = 8, 500_000
+_LONGEST_CONTEXT = 4096  # the default context is no longer than this, whatever the model allows
+_PREVIEWED_ROWS = 8
+_PREVIEWED_CHARACTERS = 500_000
 
 
 class PackedText(CausalTask):
-    """A training example is a row of the documents end to end. A held-out one is a document."""
+    """A task that trains a language model on whole documents.
+
+    For training, the documents are concatenated and cut into rows of the context length. For
+    evaluation, each held-out document is one example.
+    """
 
     added_tokens = 0
 
@@ -51,30 +56,36 @@ class PackedText(CausalTask):
         context: int | None = None,
         is_preview: bool = False,
     ) -> None:
-        self.context = context or _context(settings.pack_length, adapter)
+        self.context = context or _context_length(settings.pack_length, adapter)
         splits = [s for s in documents.rows if s != LONG or "train" not in documents.rows]
         self.has_cache = settings.count_cache and "validation" in splits
-        self._cache_weights: dict[tuple[float, ...], Floats] = {}  # by a model's norms
+        # The cache's mixture weights are kept for each model, which is recognised by the norms of
+        # its parameters.
+        self._cache_weights: dict[tuple[float, ...], Floats] = {}
         identity = documents.identity | {"tokenizer_sha256": tokenizer_digest(tokenizer)}
         self.documents = documents = documents.at_most(settings.num_examples)
-        most = settings.train_tokens
-        shown = _PREVIEWED_ROWS * self.context if is_preview else None
+        train_tokens = settings.train_tokens
+        preview_tokens = _PREVIEWED_ROWS * self.context if is_preview else None
         self.ids = {
             split: tokenize_documents(
-                documents, split, tokenizer, (most if split == "train" else None) or shown
+                documents,
+                split,
+                tokenizer,
+                (train_tokens if split == "train" else None) or preview_tokens,
             )
             for split in splits
         }
         lengths: dict[str, Ints] = {split: ids.lengths - 1 for split, ids in self.ids.items()}
         if "train" in splits:
-            self.stream = self.ids["train"].values[:most]
+            self.stream = self.ids["train"].values[:train_tokens]
             require(
-                len(self.stream) >= (most or 0),
-                f"train_tokens is {most or 0:,}, but the training split has {len(self.stream):,}.",
+                len(self.stream) >= (train_tokens or 0),
+                f"train_tokens is {train_tokens or 0:,}, but the training split has only "
+                f"{len(self.stream):,} tokens. Lower train_tokens, or use more text.",
             )
             starts = np.arange(0, len(self.stream) - 1, self.context)
             lengths["train"] = np.minimum(self.context, len(self.stream) - starts)
-            if most:
+            if train_tokens:
                 documents = documents.first("train", self._training_rows(tokenizer))
         super().__init__(tokenizer, identity, lengths)
         held_out = [split for split in splits if split != "train"]
@@ -82,12 +93,13 @@ class PackedText(CausalTask):
         self.watch_documents(documents, splits)
 
     def _training_rows(self, tokenizer: PreTrainedTokenizerBase) -> int:
-        """Count the documents, or the lines of running text, that `train_tokens` reaches."""
-        offsets, rows = self.ids["train"].offsets, self.documents.rows["train"]
+        """Count the documents, or lines of running text, within the first `train_tokens` tokens."""
+        offsets = self.ids["train"].offsets
+        rows = self.documents.rows["train"]
         last = int(np.searchsorted(offsets, len(self.stream))) - 1
         first = int(np.flatnonzero(self.documents.starts("train"))[last])
         tail = self.stream[offsets[last] + 1 :]
-        parts = (tail[at : at + 2**16].tolist() for at in range(0, len(tail), 2**16))
+        parts = (tail[start : start + 2**16].tolist() for start in range(0, len(tail), 2**16))
         size = sum(len(tokenizer.decode(part, skip_special_tokens=True).encode()) for part in parts)
         return first + 1 + int(np.searchsorted(rows.field("bytes")[first:].cumsum(), size))
 
@@ -119,7 +131,11 @@ class PackedText(CausalTask):
         adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> Self:
-        """Tokenize only the start of each split. Only `train_tokens` needs the run's own BPE."""
+        """Load the task for a dry run, tokenizing only the start of each split.
+
+        A BPE tokenizer is trained on a small sample, unless `train_tokens` is set. Counting those
+        tokens needs the same tokenizer as the real run.
+        """
         if tokenizer is None:
             sample = BPE_SAMPLE if settings.train_tokens else _PREVIEWED_CHARACTERS
             tokenizer = train_bpe(data, int(settings.vocab_size or 0), sample)
@@ -135,23 +151,28 @@ class PackedText(CausalTask):
         ]
 
     def collate(self, split: str, rows: Ints) -> Batch:
-        places = rows[:, None] * self.context + np.arange(self.context)
-        mask = torch.from_numpy(places < len(self.stream))
-        ids = torch.from_numpy(self.stream[places.clip(max=len(self.stream) - 1)].astype(np.int64))
+        positions = rows[:, None] * self.context + np.arange(self.context)
+        mask = torch.from_numpy(positions < len(self.stream))
+        ids = torch.from_numpy(
+            self.stream[positions.clip(max=len(self.stream) - 1)].astype(np.int64)
+        )
         labels = ids.masked_fill(~mask, IGNORE)
         labels[:, 0] = IGNORE
         return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
 
     def metric_batches(self, split: str) -> list[Callable[[], Batch]]:
-        """A held-out document is cut into rows of the context's length."""
-        ids, collator = self.ids[split], DataCollatorForCausalLM(self.tokenizer)
+        """Return functions that collate a split, with each document cut to the context length."""
+        ids = self.ids[split]
+        collator = DataCollatorForCausalLM(self.tokenizer)
         rows = [
-            {"input_ids": ids.values[at : min(at + self.context, end)].tolist()}
+            {"input_ids": ids.values[offset : min(offset + self.context, end)].tolist()}
             for start, end in pairwise(ids.offsets)
-            for at in range(start, end - 1, self.context - 1)
+            for offset in range(start, end - 1, self.context - 1)
         ]
         size = max(1, METRIC_TOKENS // self.context)
-        return [partial(collator, rows[at : at + size]) for at in range(0, len(rows), size)]
+        return [
+            partial(collator, rows[offset : offset + size]) for offset in range(0, len(rows), size)
+        ]
 
     def token_counts(self, tokens: int) -> dict[str, int]:
         distinct = min(tokens, len(self.stream))  # an epoch visits every row before any repeats
@@ -168,7 +189,10 @@ class PackedText(CausalTask):
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def _cached_losses(self, model: PreTrainedModel, split: str) -> Json:
-        """The cache's weights are always those that suit this model on validation."""
+        """Return each document's loss, with and without the n-gram cache, and its token count.
+
+        Whichever split is scored, the cache's mixture weights are fitted on the validation data.
+        """
         queries, scores = token_scores(model, self.ids[split], self.context)
         plain = np.concatenate(scores)
         cache = np.concatenate([cache_probabilities(*query) for query in queries])
@@ -179,11 +203,14 @@ class PackedText(CausalTask):
             self._cached_losses(model, self.selection_split)
         counts = self.lengths[split]
         rows = np.repeat(np.arange(len(counts)), counts)
-        both = {
+        token_scores_by_name = {
             "loss": plain,
             "cached_loss": mixture_log_probabilities(plain, cache, self._cache_weights[key]),
         }
-        sums = {name: np.bincount(rows, -part, len(counts)).tolist() for name, part in both.items()}
+        sums = {
+            name: np.bincount(rows, -part, len(counts)).tolist()
+            for name, part in token_scores_by_name.items()
+        }
         return sums | {"tokens": counts.tolist()}
 
     def metrics(self, split: str, records: list[Record]) -> Json:
@@ -199,7 +226,11 @@ class PackedText(CausalTask):
 
 
 class ScoredText(Scoring):
-    """The same scores of a model as it is. Every model gets the same text, in its own way."""
+    """A task that reports a language model's perplexity and bits per byte, without training it.
+
+    Every model gets the same text, formatted as in that model's training: as documents or as single
+    sentences.
+    """
 
     @classmethod
     def load(
@@ -210,18 +241,19 @@ class ScoredText(Scoring):
         tokenizer: PreTrainedTokenizerBase,
     ) -> Task:
         trained = TrainingFormat.of(adapter.config)
-        context = _context(settings.pack_length or trained.context, adapter)
+        context = _context_length(settings.pack_length or trained.context, adapter)
         if trained.ends or is_word_level(tokenizer):
             return ScoredSentences(data.at_most(settings.num_examples), tokenizer, trained, context)
         return PackedText(data, tokenizer, adapter, settings, context)
 
 
-def _context(asked: int | None, adapter: ModelAdapter) -> int:
+def _context_length(pack_length: int | None, adapter: ModelAdapter) -> int:
     positions = adapter.max_positions
-    if asked is None:
+    if pack_length is None:
         return min(positions or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
     require(
-        asked <= (positions or math.inf),
-        f"pack_length is {asked:,}, but this model has {positions or 0:,} positions.",
+        pack_length <= (positions or math.inf),
+        f"pack_length is {pack_length:,}, but this model accepts at most {positions or 0:,} "
+        "tokens. Lower pack_length.",
     )
-    return asked
+    return pack_length

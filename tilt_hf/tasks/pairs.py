@@ -1,4 +1,4 @@
-"""The target `pairs`: whether a model prefers the good sentence of a minimal pair."""
+"""The task `pairs` tests whether a model prefers the grammatical sentence of a minimal pair."""
 
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -23,11 +23,13 @@ from tilt_hf.tasks.likelihood import Query, pseudo_scores, shared_prefix_scores
 from tilt_hf.tasks.sentence_scores import sentences_as_trained
 from tilt_hf.tasks.task import Record, Scoring
 
-_MOST_UNREAD = 0.05  # of the pairs; each counts as wrong, so more would skew the accuracy
+# The largest share of pairs that the tokenizer may fail on. Each such pair counts as wrong, so more
+# of them would distort the accuracy.
+_MAX_UNREADABLE = 0.05
 
 
 class MinimalPairs(Scoring):
-    """Scores both sentences of each pair. The good one must be strictly the likelier."""
+    """Scores minimal pairs. A pair is right if its good sentence is strictly the likelier one."""
 
     def __init__(
         self,
@@ -37,7 +39,8 @@ class MinimalPairs(Scoring):
         adapter: ModelAdapter,
         known_only: bool,
     ) -> None:
-        name, trained = dataset.name, TrainingFormat.of(adapter.config)
+        name = dataset.name
+        trained = TrainingFormat.of(adapter.config)
         texts = [sentence for pair in pairs for sentence in pair[1:]]
         if trained.ends:
             texts = list(
@@ -46,37 +49,51 @@ class MinimalPairs(Scoring):
         require_nothing_lost(tokenizer, texts, name)
         rows = plain_ids(tokenizer, texts)
         ids = list(zip(map(tuple, rows[::2]), map(tuple, rows[1::2]), strict=True))
-        # GPT-2 calls its end token the unknown one, but plain text never gives that.
-        unread = [
-            not (a and b) or tokenizer.unk_token_id in a + b or (a == b and pair.good != pair.bad)
-            for (a, b), pair in zip(ids, pairs, strict=True)
+        # GPT-2's unknown token is also its end token, but plain text never produces that token.
+        unreadable = [
+            not (good and bad)
+            or tokenizer.unk_token_id in good + bad
+            or (good == bad and pair.good != pair.bad)
+            for (good, bad), pair in zip(ids, pairs, strict=True)
         ]
-        if any(unread):
-            first = pairs[unread.index(True)]
-            are_few = fmean(unread) <= _MOST_UNREAD
-            cure = "" if all(unread) else " To score the others alone, pass --known_words_only."
+        if any(unreadable):
+            first = pairs[unreadable.index(True)]
+            are_few = fmean(unreadable) <= _MAX_UNREADABLE
+            advice = (
+                ""
+                if all(unreadable)
+                else " To score only the other pairs, pass --known_words_only."
+            )
             require(
-                not all(unread) and (known_only or are_few),
-                f"The tokenizer cannot read {sum(unread):,} of the {len(pairs):,} pairs of {name}, "
-                f"such as {first.good!r:.80}: it lacks a word, or loses what the sentences differ "
-                f"in.{cure}",
+                not all(unreadable) and (known_only or are_few),
+                f"The tokenizer cannot read {sum(unreadable):,} of the {len(pairs):,} pairs of "
+                f"{name}, such as {first.good!r:.80}. Either a word is unknown to it, or it gives "
+                f"both sentences the same tokens.{advice}",
             )
         if known_only:
-            add_note(f"Left out: {sum(unread):,} pairs that the tokenizer cannot read.")
-        kept = [row for row in range(len(pairs)) if not (known_only and unread[row])]
-        self.pairs, self.ids = [pairs[row] for row in kept], [ids[row] for row in kept]
-        self.is_unknown, self.is_masked = [unread[row] for row in kept], adapter.is_bidirectional
-        self.start, self.end = (
-            [start_id(tokenizer)],
-            [tokenizer.eos_token_id] if trained.ends else [],
-        )
+            add_note(
+                f"{sum(unreadable):,} pairs are left out, because the tokenizer cannot read them."
+            )
+        scored_rows = [row for row in range(len(pairs)) if not (known_only and unreadable[row])]
+        self.pairs = [pairs[row] for row in scored_rows]
+        self.ids = [ids[row] for row in scored_rows]
+        self.is_unknown = [unreadable[row] for row in scored_rows]
+        self.is_masked = adapter.is_bidirectional
+        self.start = [start_id(tokenizer)]
+        self.end = [tokenizer.eos_token_id] if trained.ends else []
         if self.is_masked:
-            require(tokenizer.mask_token_id is not None, "This tokenizer has no mask token.")
+            require(
+                tokenizer.mask_token_id is not None,
+                "Scoring pairs with a masked language model needs a mask token, but this "
+                "tokenizer has none.",
+            )
             opening, *_, last = tokenizer(self.pairs[0].good).input_ids
             self.start, self.end = (
                 [i] if i in tokenizer.all_special_ids else [] for i in (opening, last)
             )
-        lengths = np.array([max(map(len, two)) for two in self.ids]) + len(self.start + self.end)
+        lengths = np.array([max(map(len, pair_ids)) for pair_ids in self.ids]) + len(
+            self.start + self.end
+        )
         identity = {
             "name": name,
             "sha256": {"test": value_digest(self.pairs)},
@@ -92,8 +109,9 @@ class MinimalPairs(Scoring):
         )
         require(
             self.longest <= (adapter.max_positions or self.longest),
-            f"{self.pairs[int(lengths.argmax())].good!r:.60} has {self.longest:,} tokens, but this "
-            f"model has {adapter.max_positions or 0:,} positions.",
+            f"The pair with the sentence {self.pairs[int(lengths.argmax())].good!r:.60} needs "
+            f"{self.longest:,} tokens, but this model accepts at most "
+            f"{adapter.max_positions or 0:,}. Remove that pair.",
         )
 
     @classmethod
@@ -110,11 +128,15 @@ class MinimalPairs(Scoring):
         )
 
     def examples(self, split: str, count: int) -> list[list[int]]:
-        return [[*self.start, *ids, *self.end] for two in self.ids[:count] for ids in two]
+        return [[*self.start, *ids, *self.end] for pair_ids in self.ids[:count] for ids in pair_ids]
 
     def records(self, model: PreTrainedModel, split: str) -> list[Record]:
-        known = (two for two, unknown in zip(self.ids, self.is_unknown, strict=True) if not unknown)
-        sentences = list(dict.fromkeys(ids for two in known for ids in two))
+        known = (
+            pair_ids
+            for pair_ids, unknown in zip(self.ids, self.is_unknown, strict=True)
+            if not unknown
+        )
+        sentences = list(dict.fromkeys(ids for pair_ids in known for ids in pair_ids))
         rows = [[*self.start, *ids, *self.end] for ids in sentences]
         if self.is_masked:
             queries = [
@@ -125,8 +147,8 @@ class MinimalPairs(Scoring):
             scores = shared_prefix_scores(model, list(map(Query, rows)))
         totals = {ids: float(part.sum()) for ids, part in zip(sentences, scores, strict=True)}
         records = []
-        for pair, two, is_unknown in zip(self.pairs, self.ids, self.is_unknown, strict=True):
-            good, bad = (None, None) if is_unknown else (totals[ids] for ids in two)
+        for pair, pair_ids, is_unknown in zip(self.pairs, self.ids, self.is_unknown, strict=True):
+            good, bad = (None, None) if is_unknown else (totals[ids] for ids in pair_ids)
             outcome = outcome_of(good, bad)
             records.append(
                 {"paradigm": pair.paradigm, "good": good, "bad": bad, "outcome": outcome}
@@ -138,19 +160,22 @@ class MinimalPairs(Scoring):
 
 
 def outcome_of(good: float | None, bad: float | None) -> str:
+    """Return "right", "wrong", "tie" or "unknown", given both sentences' log-probabilities."""
     if good is None or bad is None:
         return "unknown"
     return "tie" if good == bad else "right" if good > bad else "wrong"
 
 
 def pair_metrics(records: list[Record]) -> Json:
+    """Return the accuracy of each paradigm, and their unweighted mean with its 95% interval."""
     by_paradigm = defaultdict(list)
     for record in records:
         by_paradigm[record["paradigm"]].append(record["outcome"] == "right")
     accuracies = {paradigm: fmean(hits) for paradigm, hits in by_paradigm.items()}
     outcomes = Counter(record["outcome"] for record in records)
     accuracy = fmean(accuracies.values())
-    # Paradigms weigh the same whatever their sizes, so this is the effective number of pairs.
+    # Every paradigm has equal weight whatever its size, so the interval uses the effective number
+    # of pairs.
     count = len(by_paradigm) ** 2 / sum(1 / len(hits) for hits in by_paradigm.values())
     low, high = wilson_interval(accuracy, count)
     return {
@@ -165,7 +190,7 @@ def pair_metrics(records: list[Record]) -> Json:
 
 
 def wilson_interval(share: float, count: float) -> tuple[float, float]:
-    """Return the 95% interval of a share. SciPy's takes only whole counts."""
+    """Return the 95% Wilson interval of a proportion. Unlike in SciPy, `count` may be a float."""
     spread = NormalDist().inv_cdf(0.975) ** 2 / count
     half = (spread * share * (1 - share) + spread**2 / 4) ** 0.5
     return (share + spread / 2 - half) / (1 + spread), (share + spread / 2 + half) / (1 + spread)

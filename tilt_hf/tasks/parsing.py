@@ -1,4 +1,4 @@
-"""The target `parse`: dependency parsing with gold tokens and no tags."""
+"""The task `parse` trains a dependency parser on gold tokens, without part-of-speech tags."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -23,6 +23,8 @@ from tilt_hf.tokens import Ints
 
 
 class Parsing(Task):
+    """A task that trains a biaffine dependency parser and reports UAS and LAS."""
+
     model_class = TiltForDependencyParsing
     groups_by_length = takes_host_copy = True
 
@@ -37,11 +39,13 @@ class Parsing(Task):
         }
         super().__init__(tokenizer, splits.identity, lengths)
         self.watch_examples(splits, Tree.text, Tree.content)
-        met = {name for trees in self.trees.values() for tree in trees for name in tree.relations}
-        if unseen := sorted(met - set(config.id2label.values())):
+        relations = {
+            name for trees in self.trees.values() for tree in trees for name in tree.relations
+        }
+        if unseen := sorted(relations - set(config.id2label.values())):
             add_note(
-                f"Training has no word with the relation {', '.join(unseen)}. The parser cannot "
-                "predict it, and words that have it are scored all the same."
+                f"The relation {', '.join(unseen)} does not occur in the training split, so the "
+                "parser cannot predict it. Words with that relation still count in the scores."
             )
 
     @classmethod
@@ -57,8 +61,9 @@ class Parsing(Task):
         task = cls(data, tokenizer, TiltConfig(**values))
         if not adapter.is_bidirectional:
             add_note(
-                "This encoder is causal, so it reads each word without the words after it. The "
-                "paper parses with bidirectional ones: pretrain with --objective mlm."
+                "This encoder is causal, so it cannot see the words that follow each word. Ri "
+                "and Tsuruoka (2022) parse with bidirectional encoders. To get one, pretrain "
+                "with --objective mlm."
             )
         return task
 
@@ -108,7 +113,7 @@ class Parsing(Task):
 def parse_sentences(
     model: TiltForDependencyParsing, tokenizer: PreTrainedTokenizerFast, trees: Sequence[Tree]
 ) -> Iterator[str]:
-    """Each sentence as CoNLL-U with the model's parse, in the order given."""
+    """Parse the sentences, and return each one as CoNLL-U text, in the order given."""
     parses: dict[int, Parse] = {}
     for rows in batches_by_length(np.array([len(tree.words) for tree in trees])):
         batch = model.parse([trees[row].forms for row in rows], tokenizer)

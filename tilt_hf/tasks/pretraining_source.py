@@ -1,4 +1,7 @@
-"""Scores on a model's own source, or on a language under other settings than it was trained on."""
+"""Scores a model on held-out sentences of its pretraining data, or of an artificial language.
+
+The language may have other settings than in training, such as longer sentences.
+"""
 
 import math
 from collections import defaultdict
@@ -29,13 +32,15 @@ from tilt_hf.tokens import SPECIAL_TOKENS, UNK_ID
 from tilt_hf.user_code import refers_to_code
 
 _SPLITS = ("validation", "test")
-_SENTENCES, _PAIRED_SENTENCES = 2000, 500  # of each split
-_FEWEST = 10  # pairs of one length or depth, for it to have an accuracy
-_MOST_SHORTCUT = 0.6
+# These are the default numbers of sentences in each split, for the loss and for minimal pairs.
+_SENTENCES = 2000
+_PAIRED_SENTENCES = 500
+_MIN_PAIRS = 10  # a length or depth with fewer pairs gets no accuracy of its own
+_MAX_SHORTCUT_ACCURACY = 0.6
 
 
-class _OfSentences(Scoring):
-    """Each sentence is scored alone, with its end if the model was trained to predict that."""
+class _SentenceTask(Scoring):
+    """Scores each sentence separately, with its end token if the model learned to predict one."""
 
     def __init__(
         self,
@@ -43,15 +48,13 @@ class _OfSentences(Scoring):
         adapter: ModelAdapter,
         name: str,
         texts: dict[str, list[list[str]]],
-        kin: str,
+        comparison_group: str,
     ) -> None:
-        """`kin` is the same for sentences whose scores compare."""
+        """Tokenize `texts`. Scores are comparable only if they share a `comparison_group`."""
         trained = TrainingFormat.of(adapter.config)
         self.ends = bool(trained.ends) or is_word_level(tokenizer)
-        space, ending = (
-            "" if is_word_level(tokenizer) else " ",
-            [tokenizer.eos_token_id] * self.ends,
-        )
+        space = "" if is_word_level(tokenizer) else " "
+        ending = [tokenizer.eos_token_id] * self.ends
         self.ids = {}
         for split, rows in texts.items():
             ids = plain_ids(tokenizer, [space + " ".join(words) for words in rows])
@@ -62,34 +65,42 @@ class _OfSentences(Scoring):
                     "it on new words, pretrain it with held_out_words.",
                 )
             self.ids[split] = [[start_id(tokenizer), *row, *ending] for row in ids]
-        identity = {"name": name, "sha256": kin, "examples": {s: len(r) for s, r in texts.items()}}
+        identity = {
+            "name": name,
+            "sha256": comparison_group,
+            "examples": {s: len(r) for s, r in texts.items()},
+        }
         lengths = {split: np.array(list(map(len, ids))) - 1 for split, ids in self.ids.items()}
         super().__init__(tokenizer, identity, lengths)
         for split in texts:
-            digest = value_digest([kin, split, self.size(split)])
+            digest = value_digest([comparison_group, split, self.size(split)])
             self.measures[split] = Measure(digest, None, self.ends, tokenizer_digest(tokenizer))
         require(
             self.longest <= (adapter.max_positions or self.longest),
-            f"A sentence has {self.longest:,} tokens, but this model has "
-            f"{adapter.max_positions or 0:,} positions.",
+            f"A sentence has {self.longest:,} tokens, but this model accepts at most "
+            f"{adapter.max_positions or 0:,}. Score it on shorter sentences.",
         )
 
     def size(self, split: str) -> int:
-        """How many sentences were drawn."""
+        """Return the number of sentences that were drawn for a split."""
         return len(self.ids[split])
 
     def examples(self, split: str, count: int) -> list[list[int]]:
         return self.ids[split][:count]
 
     def totals(self, model: PreTrainedModel, split: str) -> list[float]:
+        """Return the total log-probability of each sentence in a split."""
         distinct = list(dict.fromkeys(map(tuple, self.ids[split])))
         scores = causal_scores(model, list(map(Query, distinct)))
-        totals = {ids: float(own.sum()) for ids, own in zip(distinct, scores, strict=True)}
+        totals = {
+            ids: float(token_scores.sum())
+            for ids, token_scores in zip(distinct, scores, strict=True)
+        }
         return [totals[tuple(ids)] for ids in self.ids[split]]
 
 
-class SourceLoss(_OfSentences):
-    """Half of the source's held-out sentences are for validation, and half for test."""
+class SourceLoss(_SentenceTask):
+    """Scores the loss on a source's held-out sentences: half for validation and half for test."""
 
     def __init__(
         self,
@@ -98,25 +109,32 @@ class SourceLoss(_OfSentences):
         adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> None:
-        own, results = data.settings, data.results
-        if is_language(own.source):
-            own = own.replaced(validation_sentences=2 * (settings.num_examples or _SENTENCES))
+        source_settings = data.settings
+        results = data.results
+        if is_language(source_settings.source):
+            source_settings = source_settings.replaced(
+                validation_sentences=2 * (settings.num_examples or _SENTENCES)
+            )
         self.source = source = open_source(
-            own, run=RunFolder(data.model) if results and data.model else None
+            source_settings, run=RunFolder(data.model) if results and data.model else None
         )
         trained = results["source"] if results else {}
         self.is_as_trained = {**source.identity, "name": ""} == {**trained, "name": ""}
         require(
             source.validation.labels is None,
-            f"{own.source} chooses its own targets, so it has no loss over whole sentences. Use "
-            "the task answers.",
+            f"{source_settings.source} is scored only at its marked answers, so it has no loss "
+            "over whole sentences. Use the task 'answers' instead.",
         )
-        if results and not is_language(own.source) and not settings.perturb:
-            require_unchanged(source, results, own.source)
+        if results and not is_language(source_settings.source) and not settings.perturb:
+            require_unchanged(source, results, source_settings.source)
         words = [*SPECIAL_TOKENS, *source.words]
         rows = [[words[word] for word in row] for row in source.validation.ids.tolist()]
         half = len(rows) // 2
-        require(half, f"{own.source} has one held-out sentence, and validation and test need two.")
+        require(
+            half,
+            f"{source_settings.source} has only one held-out sentence, but the validation and "
+            "test splits need one each.",
+        )
         count = min(half, settings.num_examples or half)
         self.rows = dict(zip(_SPLITS, (slice(count), slice(half, half + count)), strict=True))
         texts = {split: rows[part] for split, part in self.rows.items()}
@@ -136,17 +154,18 @@ class SourceLoss(_OfSentences):
 
     def records(self, model: PreTrainedModel, split: str) -> list[Record]:
         lengths = self.source.validation.ids.lengths[self.rows[split]].tolist()
-        both = zip(self.totals(model, split), lengths, strict=True)
-        return [{"loss": -total, "words": length + self.ends} for total, length in both]
+        sentences = zip(self.totals(model, split), lengths, strict=True)
+        return [{"loss": -total, "words": length + self.ends} for total, length in sentences]
 
     def metrics(self, split: str, records: list[Record]) -> Json:
-        """For each word and end, however the model cuts them up."""
-        source, words = self.source, sum(record["words"] for record in records)
+        """Return the loss per word, counting sentence ends, however the words are tokenized."""
+        source = self.source
+        words = sum(record["words"] for record in records)
         metrics = loss_metrics((record["loss"] for record in records), words)
         if source.log_probabilities is not None and self.ends:
-            best = -float(source.log_probabilities[self.rows[split]].sum()) / words
-            exact = {"optimal_loss": best, "excess_loss": metrics["loss"] - best}
-            metrics |= exact if source.is_exact else {"optimal_loss_bound": best}
+            optimal = -float(source.log_probabilities[self.rows[split]].sum()) / words
+            exact = {"optimal_loss": optimal, "excess_loss": metrics["loss"] - optimal}
+            metrics |= exact if source.is_exact else {"optimal_loss_bound": optimal}
         if source.seen_rate is not None:
             metrics["seen_in_training_rate"] = source.seen_rate
         return metrics
@@ -155,7 +174,9 @@ class SourceLoss(_OfSentences):
         return {"is_as_trained": self.is_as_trained}
 
 
-class SourcePairs(_OfSentences):
+class SourcePairs(_SentenceTask):
+    """Scores a model on minimal pairs that an artificial language generates."""
+
     def __init__(
         self,
         data: ScoredSource,
@@ -163,37 +184,46 @@ class SourcePairs(_OfSentences):
         adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> None:
-        own = data.settings
-        language = language_for(own)
+        source_settings = data.settings
+        language = language_for(source_settings)
         require(
-            language and not (own.perturb or own.pack_length),
-            "Minimal pairs come from a language as it is, and not from a corpus or under perturb "
-            "or pack_length.",
+            language and not (source_settings.perturb or source_settings.pack_length),
+            "Minimal pairs can be generated only from an artificial language, without perturb or "
+            "pack_length. For a model of a corpus, give a file of pairs as the data.",
         )
         assert language
         require(
             not language.has_labels,
-            f"{language.address} has answers, and no minimal pairs. Use the task answers.",
+            f"The language {language.address} has marked answers instead of minimal pairs. Use "
+            "the task 'answers'.",
         )
         self.count = settings.num_examples or _PAIRED_SENTENCES
         self.pairs = {split: minimal_pairs(language, split, self.count) for split in _SPLITS}
-        fitted = minimal_pairs(language, "train", self.count)
+        training_pairs = minimal_pairs(language, "train", self.count)
         self.shortcuts = {
-            split: {name: shortcut_accuracy(one, fitted, pairs) for name, one in SHORTCUTS.items()}
+            split: {
+                name: shortcut_accuracy(shortcut, training_pairs, pairs)
+                for name, shortcut in SHORTCUTS.items()
+            }
             for split, pairs in self.pairs.items()
         }
         for name in ("length", "word_count"):
-            found = shortcut_accuracy(
-                SHORTCUTS[name], fitted, self.pairs["validation"] + self.pairs["test"]
+            accuracy = shortcut_accuracy(
+                SHORTCUTS[name], training_pairs, self.pairs["validation"] + self.pairs["test"]
             )
             noise = 2 / math.sqrt(2 * self.count)
             require(
-                found <= _MOST_SHORTCUT + noise,
-                f"The {name.replace('_', ' ')} alone picks the good sentence in {found:.0%} of the "
-                f"pairs of {language.address}. Its mistakes must keep the length and the words.",
+                accuracy <= _MAX_SHORTCUT_ACCURACY + noise,
+                f"The {name.replace('_', ' ')} alone identifies the good sentence in "
+                f"{accuracy:.0%} of the minimal pairs of {language.address}, so the pairs do not "
+                "test grammar. The language must make each bad sentence with the same length and "
+                "the same words as the good one.",
             )
         self.trained = trained_range(settings, data)
-        texts = {s: [words for pair in own for words in pair[1:3]] for s, own in self.pairs.items()}
+        texts = {
+            split: [words for pair in pairs for words in pair[1:3]]
+            for split, pairs in self.pairs.items()
+        }
         super().__init__(
             tokenizer, adapter, language.address, texts, language_fingerprint(language)
         )
@@ -223,32 +253,37 @@ class SourcePairs(_OfSentences):
     def metrics(self, split: str, records: list[Record]) -> Json:
         metrics = pair_metrics(records)
         metrics |= {f"{name}_accuracy": value for name, value in self.shortcuts[split].items()}
-        return metrics | {f"accuracy_by_{key}": _by(records, key) for key in ("length", "depth")}
+        return metrics | {
+            f"accuracy_by_{key}": _accuracy_by(records, key) for key in ("length", "depth")
+        }
 
     def facts(self) -> Json:
         return self.trained
 
 
-def _by(records: Sequence[Record], key: str) -> dict[str, float]:
+def _accuracy_by(records: Sequence[Record], key: str) -> dict[str, float]:
     hits = defaultdict(list)
     for record in records:
         hits[record[key]].append(record["outcome"] == "right")
-    return {str(n): fmean(hits[n]) for n in sorted(hits) if n and len(hits[n]) >= _FEWEST}
+    return {str(n): fmean(hits[n]) for n in sorted(hits) if n and len(hits[n]) >= _MIN_PAIRS}
 
 
 def trained_range(settings: TransferConfig, data: ScoredSource) -> Json:
-    """Return the lengths and depths in a sample of the run's training sentences."""
+    """Return the range of lengths and nesting depths in a sample of a run's training sentences."""
     results = data.results
     if not (results and data.model) or results["source"]["kind"] != "language":
         return {}
-    own = recorded_settings(RunFolder(data.model), results)
-    if refers_to_code(own.source) and own.source != settings.data:
+    pretrain_settings = recorded_settings(RunFolder(data.model), results)
+    if refers_to_code(pretrain_settings.source) and pretrain_settings.source != settings.data:
         return {}
-    language = language_for(own)
+    language = language_for(pretrain_settings)
     assert language
-    count = min(_SENTENCES, results["compute"]["steps"] * own.batch_size)
+    count = min(_SENTENCES, results["compute"]["steps"] * pretrain_settings.batch_size)
     sentences = language.sentences("train", 0, count)
-    found = {"length": sentences.ids.lengths.tolist()}
+    samples = {"length": sentences.ids.lengths.tolist()}
     if not language.has_labels:
-        found["depth"] = list(map(depth_of, sentences.partners.tolist()))
-    return {f"trained_{key}": {"min": min(own), "max": max(own)} for key, own in found.items()}
+        samples["depth"] = list(map(depth_of, sentences.partners.tolist()))
+    return {
+        f"trained_{key}": {"min": min(values), "max": max(values)}
+        for key, values in samples.items()
+    }

@@ -1,4 +1,4 @@
-"""The target `probe`: how much of its context a token's vector keeps."""
+"""The task `probe` measures how well the tokens around a position can be read from its vector."""
 
 from pathlib import Path
 from typing import Self
@@ -26,7 +26,10 @@ MASKED_OFFSETS = [-6, -3, -2, -1, 0, 1, 2, 3, 6]  # from the middle word
 
 
 class Probing(Task):
-    """Random sequences of 15 to 25 words. They are the same in every run, whatever its seed."""
+    """Trains linear classifiers to name a token's neighbours, on random sequences of words.
+
+    The sequences have 15 to 25 words, and are the same in every run, whatever its seed.
+    """
 
     model_class = TiltForProbing
     takes_host_copy = True
@@ -34,7 +37,8 @@ class Probing(Task):
     def __init__(self, settings: TransferConfig, adapter: ModelAdapter, splits: list[str]) -> None:
         language = get_language("uniform", vocab_size=settings.vocab_size or 100, lengths="15-25")
         self.ids = {split: language.sentences(split, 0, SIZES[split]).ids for split in splits}
-        self.from_middle, self.chance = adapter.is_bidirectional, 1 / len(language.words)
+        self.from_middle = adapter.is_bidirectional
+        self.chance = 1 / len(language.words)
         self.offsets = MASKED_OFFSETS if self.from_middle else CAUSAL_OFFSETS
         super().__init__(
             word_tokenizer(language.words, add_eos=True),
@@ -64,7 +68,8 @@ class Probing(Task):
 
     def collate(self, split: str, rows: Ints) -> Batch:
         sentences = self.ids[split].take(rows)
-        batch, lengths = input_batch(sentences), torch.from_numpy(sentences.lengths)
+        batch = input_batch(sentences)
+        lengths = torch.from_numpy(sentences.lengths)
         columns = 1 + lengths // 2 if self.from_middle else lengths  # column 0 is the start token
         labels = batch["input_ids"].gather(1, columns[:, None] + torch.tensor(self.offsets))
         return batch | {"columns": columns, "labels": labels}
@@ -87,11 +92,11 @@ class Probing(Task):
         if split == "test":
             accuracy = self.metrics(split, records)["accuracy_by_offset"]
             anchor = "middle" if self.from_middle else "last"
-            _draw(accuracy, self.chance, anchor, run / "probe.png")
+            _plot_accuracy(accuracy, self.chance, anchor, run / "probe.png")
 
 
-def _draw(accuracy: dict[str, float], chance: float, anchor: str, path: Path) -> None:
-    """Test accuracy by offset from the `anchor` word, which is "last" or "middle"."""
+def _plot_accuracy(accuracy: dict[str, float], chance: float, anchor: str, path: Path) -> None:
+    """Plot the test accuracy at each offset from the `anchor` word, "last" or "middle"."""
     from tilt_hf.figures import (  # matplotlib is slow to import
         COLOURS,
         Figure,
@@ -101,11 +106,12 @@ def _draw(accuracy: dict[str, float], chance: float, anchor: str, path: Path) ->
 
     with figure_style():
         figure = Figure(figsize=(6.5, 4))
-        axes, offsets = figure.subplots(), list(map(int, accuracy))
+        axes = figure.subplots()
+        offsets = list(map(int, accuracy))
         bars = axes.bar(offsets, [100 * value for value in accuracy.values()], color=COLOURS[0])
         axes.bar_label(bars, fmt="%.1f", padding=2)
         axes.axhline(100 * chance, color=COLOURS[1], linestyle="--", label=f"chance ({chance:.1%})")
         axes.set(xticks=offsets, ylim=(0, 108), ylabel="test accuracy (%)")
-        axes.set(xlabel=f"offset from the {anchor} word", title="Which words a vector can name")
+        axes.set(xlabel=f"offset from the {anchor} word", title="Probe accuracy for nearby words")
         figure.legend(loc="outside lower center")
         save_figure(figure, path)

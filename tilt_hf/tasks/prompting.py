@@ -1,4 +1,4 @@
-"""The target `prompt`: classifying with a decoder, by the likeliest answer after a prompt."""
+"""The task `prompt` classifies a text by which answer a decoder finds likeliest after it."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -25,11 +25,11 @@ from tilt_hf.tasks.likelihood import Query, shared_prefix_scores
 from tilt_hf.tasks.task import Record, Scoring
 from tilt_hf.tokens import ANSWER, BETWEEN_SHOTS, LONG
 
-_ENDING = 2  # tokens
+_ENDING = 2  # prompts that share this many last tokens tokenize their answers alike
 
 
 class Prompting(Scoring):
-    """Scores the test split, or the validation split where there is no labelled test split."""
+    """Classifies by prompting, on the test split, or on validation if no test split has labels."""
 
     def __init__(
         self,
@@ -38,28 +38,32 @@ class Prompting(Scoring):
         adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> None:
-        count, name, is_generated = (
-            settings.num_examples,
-            splits.identity["name"],
-            not splits.source,
-        )
-        everything = {split: list(rows) for split, rows in splits.examples.items()}
-        labels = (row.label for row in chain(*everything.values()))
+        count = settings.num_examples
+        name = splits.identity["name"]
+        is_generated = not splits.source
+        all_rows = {split: list(rows) for split, rows in splits.examples.items()}
+        labels = (row.label for row in chain(*all_rows.values()))
         self.classes = class_names(settings.data, splits, labels)
         self.positive = positive_class(splits, self.classes)
-        require(len(self.classes) > 1, f"The examples of {name} all have one label.")
-        first = "test" if "test" in everything else "validation"
-        scored = [split for split in (first, LONG) if split in everything]
-        shots = Shots(everything.get("train") or everything[scored[0]], settings, is_generated)
+        require(
+            len(self.classes) > 1,
+            f"All the examples of {name} have the same label. Classification needs at least two "
+            "classes.",
+        )
+        first = "test" if "test" in all_rows else "validation"
+        scored = [split for split in (first, LONG) if split in all_rows]
+        shots = Shots(all_rows.get("train") or all_rows[scored[0]], settings, is_generated)
         examples: dict[str, Sequence[LabelledText]] = {}
         for split in scored:
-            rows = everything[split]
+            rows = all_rows[split]
             keys = text_keys(map(LabelledText.content, rows))
-            chosen = range(len(rows))[:count] if is_generated else sample_indices(keys, count)
-            examples[split] = [rows[row] for row in chosen]
+            indices = range(len(rows))[:count] if is_generated else sample_indices(keys, count)
+            examples[split] = [rows[row] for row in indices]
 
-        plain_a, usual = plain_ids(tokenizer, ["a"])[0], tokenizer("a").input_ids
-        start = usual[: usual.index(plain_a[0])]  # its own start token, but never an end token
+        bare_ids = plain_ids(tokenizer, ["a"])[0]
+        framed_ids = tokenizer("a").input_ids
+        # Keep any start token that the tokenizer adds, but never an end token.
+        start = framed_ids[: framed_ids.index(bare_ids[0])]
         self.queries: dict[str, list[Query]] = {}
         self.labels: dict[str, list[int]] = {}
         for split in scored:
@@ -72,20 +76,21 @@ class Prompting(Scoring):
                 prompt = start + ids
                 require(
                     not any(tokenizer.unk_token_id in part for part in (prompt[1:], *answers)),
-                    f"The tokenizer cannot spell the prompt of the {split} example "
-                    f"{row.text!r:.80}.",
+                    f"The prompt for the {split} example {row.text!r:.80}, or one of its answers, "
+                    "has a token that is unknown to this model's tokenizer. Use a model whose "
+                    "vocabulary covers the text.",
                 )
                 self.queries[split] += [Query(prompt + answer, len(prompt)) for answer in answers]
         lengths = {s: np.array([len(query.ids) - 1 for query in self.queries[s]]) for s in scored}
         sizes = {split: len(labels) for split, labels in self.labels.items()}
         super().__init__(tokenizer, splits.identity | {"examples": sizes}, lengths)
-        examples |= {"train": everything["train"]} if "train" in everything else {}
+        examples |= {"train": all_rows["train"]} if "train" in all_rows else {}
         watched = Splits(examples, splits.identity, splits.source)
         self.watch_examples(watched, LabelledText.seen, LabelledText.content)
         require(
             self.longest <= (adapter.max_positions or self.longest),
-            f"A prompt has {self.longest:,} tokens, but this model has "
-            f"{adapter.max_positions or 0:,} positions. Use fewer shots.",
+            f"A prompt has {self.longest:,} tokens, but this model accepts at most "
+            f"{adapter.max_positions or 0:,}. Use fewer shots.",
         )
 
     @classmethod
@@ -100,7 +105,7 @@ class Prompting(Scoring):
 
     def _prompt(self, shots: list[LabelledText], row: LabelledText) -> str:
         solved = (
-            f"{_question(one)}{ANSWER} {self.classes[one.label]}{BETWEEN_SHOTS}" for one in shots
+            f"{_question(shot)}{ANSWER} {self.classes[shot.label]}{BETWEEN_SHOTS}" for shot in shots
         )
         return "".join(solved) + _question(row) + ANSWER
 
@@ -109,9 +114,10 @@ class Prompting(Scoring):
         return [list(self.queries[split][n * len(self.classes) + label].ids) for n, label in rows]
 
     def records(self, model: PreTrainedModel, split: str) -> list[Record]:
-        queries, width = self.queries[split], len(self.classes)
+        queries = self.queries[split]
+        width = len(self.classes)
         totals = np.reshape(
-            [one.sum() for one in shared_prefix_scores(model, queries)], (-1, width)
+            [scores.sum() for scores in shared_prefix_scores(model, queries)], (-1, width)
         )
         records = []
         for number, (row, label) in enumerate(zip(totals, self.labels[split], strict=True)):
@@ -142,7 +148,7 @@ def encode_with_answers(
     every answer, so that the answers' probabilities compare as those of the whole strings do.
 
     Yields:
-        For each prompt, the ids that all its strings start with, and the rest of each string.
+        For each prompt, the ids that all its strings share, and the remaining ids of each string.
     """
     answers_after: dict[tuple[int, ...], list[list[int]]] = {}  # by the last tokens of a prompt
     for text, ids in zip(prompts, plain_ids(tokenizer, prompts), strict=True):
@@ -159,13 +165,17 @@ def encode_with_answers(
 
 
 class Shots:
-    """The solved examples before a question. They are the same for all but those among them.
+    """Chooses the solved examples, or shots, that come before each question in a few-shot prompt.
 
-    A generated task's are its first, as in lm-evaluation-harness: they are a random draw already.
+    Every question gets the same shots, except that a question is never its own shot. A generated
+    task uses its first training examples, as in lm-evaluation-harness, since they are already a
+    random sample. For other data, a class-balanced sample is drawn.
     """
 
     def __init__(self, pool: list[LabelledText], settings: TransferConfig, is_drawn: bool) -> None:
-        self.count, self.seed, self.is_drawn = settings.shots, settings.seed, is_drawn
+        self.count = settings.shots
+        self.seed = settings.seed
+        self.is_drawn = is_drawn
         if not is_drawn:
             pool = sorted(
                 {normalize_text(_question(row)): row for row in sorted(pool, key=repr)}.values(),
@@ -176,38 +186,46 @@ class Shots:
         self.pool = pool
 
     def before(self, row: LabelledText) -> list[LabelledText]:
+        """Return the shots to show before the question in `row`."""
         others = self.pool[: self.count]
         if not self.is_drawn:
             question = normalize_text(_question(row))
-            spare = (one for one in self.pool[self.count :] if one.label == row.label)
+            spare = (shot for shot in self.pool[self.count :] if shot.label == row.label)
             shots = (
-                next(spare, None) if normalize_text(_question(one)) == question else one
-                for one in others
+                next(spare, None) if normalize_text(_question(shot)) == question else shot
+                for shot in others
             )
-            others = [one for one in shots if one]
+            others = [shot for shot in shots if shot]
         require(
             len(others) == self.count,
-            f"shots is {self.count:,}, but there are too few other examples.",
+            f"shots is {self.count:,}, but the data has too few examples to supply that many "
+            "besides the question itself. Lower shots.",
         )
         if self.is_drawn or not others:
             return others
-        # They are drawn class by class in turn, a pattern that the model would carry on.
+        # The shots were drawn from each class in turn. Shuffle them, or the model could simply
+        # continue that pattern.
         order = permuted_indices(np.arange(self.count), self.count, stream_key(self.seed, "shots"))
-        return [others[place] for place in order]
+        return [others[index] for index in order]
 
 
 def exclusive_log_probabilities(
     log_probabilities: NDArray[np.float64], answers: list[tuple[int, ...]]
 ) -> NDArray[np.float64]:
-    """An answer's probability includes that of each longer one that starts with it, as 1 does 10's.
+    """Return the answers' log-probabilities, corrected for answers that are prefixes of others.
 
-    This takes those off, or the longer answer could never win.
+    The probability of the answer "1" includes that of "10", so "10" could never be the likeliest.
+    This subtracts the probability of each longer answer from that of its prefix.
     """
     remaining = log_probabilities.copy()
     for index in sorted(range(len(answers)), key=lambda index: -len(answers[index])):
-        start = answers[index]
-        longer = [n for n, one in enumerate(answers) if one[: len(start)] == start and one != start]
+        prefix = answers[index]
+        longer = [
+            n
+            for n, answer in enumerate(answers)
+            if answer[: len(prefix)] == prefix and answer != prefix
+        ]
         if longer:
-            taken = np.exp(remaining[longer] - log_probabilities[index]).sum()
-            remaining[index] += np.log(max(1 - taken, 1e-12))
+            longer_share = np.exp(remaining[longer] - log_probabilities[index]).sum()
+            remaining[index] += np.log(max(1 - longer_share, 1e-12))
     return remaining

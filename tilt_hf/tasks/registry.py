@@ -1,4 +1,4 @@
-"""The class that does each task's work, and how users add tasks of their own."""
+"""Maps each task's name to the class that implements it, and lets users register their own."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -56,18 +56,19 @@ def register_task(
 
     Args:
         name: The task's name. The first line of the class's docstring describes it in reports.
-        metrics: Those of its scores that reports show. The first chooses a run's best weights.
+        metrics: The scores that reports show. The first one selects a run's best checkpoint.
         objectives: The pretraining objectives that fit it. A study pretrains with the first. The
             default is `["clm"]` for a language model's head, and otherwise `["mlm", "clm"]`.
-        trains: Whether it trains a new head. Otherwise it scores a language model as it is.
+        trains: Whether the task trains a new head. If not, it only scores a language model.
 
     Returns:
         The decorator, which returns the class unchanged.
 
     Raises:
-        TiltError: If the name is that of a built-in task, or the class is no `CustomTask`.
+        TiltError: If the name is that of a built-in task, or the class is not a `CustomTask`.
 
     Examples:
+        >>> from tilt_hf import CustomTask, Metric, register_task
         >>> @register_task("tagging", metrics=[Metric("accuracy", "accuracy (%)")])
         ... class Tagging(CustomTask): ...
     """

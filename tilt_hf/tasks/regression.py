@@ -1,4 +1,4 @@
-"""The target `regress`: a table of texts, or of pairs of texts, each with a score."""
+"""The task `regress` learns to predict a number for each text, or for each pair of texts."""
 
 from typing import Any, Self
 
@@ -24,7 +24,7 @@ REGRESSION_HEAD |= {"problem_type": "regression"}
 
 
 class Regression(LabelledTexts):
-    """Trains a head with one output, by the mean squared error."""
+    """A task that trains a head with one output to minimise the mean squared error."""
 
     @classmethod
     def for_training(

@@ -1,4 +1,4 @@
-"""The target `retrieval`: how much a model gains from having just seen the same tokens."""
+"""The task `retrieval` measures how much better a model predicts tokens that it has just seen."""
 
 from typing import Self
 
@@ -17,9 +17,12 @@ from tilt_hf.tasks.likelihood import Query, causal_scores
 from tilt_hf.tasks.task import Record, Scoring
 from tilt_hf.tokens import Ints
 
-RUN_LENGTH = 32  # random tokens, which are shown twice
-_LISTS, _LIST_LENGTH, _FEWEST_NOUNS = 200, 5, 20
-_BEFORE, _BETWEEN = "She wrote down a list of words:", " After lunch she read the list again:"
+RUN_LENGTH = 32  # the length of the random sequence that is shown twice
+_LISTS = 200
+_LIST_LENGTH = 5
+_FEWEST_NOUNS = 20
+_BEFORE = "She wrote down a list of words:"
+_BETWEEN = " After lunch she read the list again:"
 _NOUNS = """
 apple arm army baby bag ball bank basket beach bed bell bird boat bone book bottle box bread
 bridge brother building bus cake camera captain car castle cat chair cheese church city clock
@@ -34,7 +37,10 @@ valley village wall water wheel window wine wolf wood
 
 
 def repeated_rows(tokenizer: PreTrainedTokenizerBase, count: int) -> Ints:
-    """[count, 1 + 2 * RUN]: the start token, and a run of random ordinary tokens, twice."""
+    """Return `count` rows, each a start token and then a random sequence repeated twice.
+
+    The sequence has `RUN_LENGTH` tokens, none of them special.
+    """
     ordinary = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
     runs = ordinary[
         integers_below(Stream(0, "copy gain", width=RUN_LENGTH).rows(0, count), len(ordinary))
@@ -43,29 +49,38 @@ def repeated_rows(tokenizer: PreTrainedTokenizerBase, count: int) -> Ints:
 
 
 def copy_losses(model: PreTrainedModel, rows: Ints) -> NDArray[np.float64]:
-    """[rows, 2]: the mean loss on each showing. Its first token is left out."""
+    """Return each row's mean loss on the first and on the second copy of its random sequence.
+
+    The result has the shape [rows, 2]. The first token of each copy is left out.
+    """
     scores = np.array(causal_scores(model, list(map(Query, rows.tolist()))))
     return -scores.reshape(len(rows), 2, RUN_LENGTH)[:, :, 1:].mean(2)
 
 
 def copy_gain(model: PreTrainedModel, rows: Ints) -> float:
-    """The fall in mean loss from the first showing to the second."""
+    """Return how far the mean loss falls from the first copy of a random sequence to the second."""
     first, second = copy_losses(model, rows).mean(0)
     return float(first - second)
 
 
 def _continuations(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
-    """The ids of each text after a word. Alone, some tokenizers put a space before it."""
+    """Return the ids that each text has when it follows a word.
+
+    Tokenizing the text alone is not enough, because some tokenizers then put a space before it.
+    """
     word, *joined = plain_ids(tokenizer, ["a", *(f"a{text}" for text in texts)])
     alone = plain_ids(tokenizer, texts)
     return [
-        ids[len(word) :] if ids[: len(word)] == word and ids != word else own
-        for ids, own in zip(joined, alone, strict=True)
+        ids[len(word) :] if ids[: len(word)] == word and ids != word else alone_ids
+        for ids, alone_ids in zip(joined, alone, strict=True)
     ]
 
 
 class Retrieval(Scoring):
-    """The rows are the same for every model that shares a tokenizer."""
+    """Scores a model on repeated random tokens and repeated lists of nouns.
+
+    All models that share a tokenizer get the same inputs.
+    """
 
     def __init__(
         self,
@@ -87,18 +102,20 @@ class Retrieval(Scoring):
         )
         self.start = start_id(tokenizer)
         texts = (
-            self._text(both[:_LIST_LENGTH], second)[0]
-            for both in self.lists
-            for second in (both[:_LIST_LENGTH], both[_LIST_LENGTH:])
+            self._text(two_lists[:_LIST_LENGTH], second)[0]
+            for two_lists in self.lists
+            for second in (two_lists[:_LIST_LENGTH], two_lists[_LIST_LENGTH:])
         )
         lengths = np.array([self.rows.shape[1], *map(len, texts)])
-        why = "The tokenizer knows too few English nouns"
+        reason = "The tokenizer knows too few English nouns"
         if lengths.max() > (positions or lengths.max()):
-            self.lists, lengths, why = [], lengths[:1], "The model has too few positions"
+            self.lists = []
+            lengths = lengths[:1]
+            reason = "The model's context is too short"
         super().__init__(tokenizer, {"name": name, "examples": {"test": count}}, {"test": lengths})
         self.measures["test"] = Measure(value_digest([RUN_LENGTH, count, _NOUNS]))
         if not self.lists:
-            add_note(f"{why}, so no lists are scored.")
+            add_note(f"{reason}, so the test on repeated lists of nouns is skipped.")
 
     @classmethod
     def load(
@@ -111,24 +128,29 @@ class Retrieval(Scoring):
         task = cls(settings.data, tokenizer, settings.num_examples or _LISTS, adapter.max_positions)
         require(
             task.longest <= (adapter.max_positions or task.longest),
-            f"Retrieval needs {task.longest} positions, but this model has "
-            f"{adapter.max_positions}.",
+            f"The task 'retrieval' needs a context of {task.longest} tokens, but this model "
+            f"accepts at most {adapter.max_positions}.",
         )
         return task
 
     def _text(self, *lists: list[list[int]]) -> tuple[list[int], list[list[int]]]:
-        """Its ids, and for each list the positions of its nouns after the first."""
+        """Build a text with two lists of nouns.
+
+        This returns the text's ids and, for each list, the positions of all its nouns but the
+        first.
+        """
         *openings, comma, stop = self.frame
-        ids, places = [self.start], []
+        ids = [self.start]
+        positions = []
         for opening, nouns in zip(openings, lists, strict=True):
             ids += opening + nouns[0]
-            own: list[int] = []
+            noun_positions: list[int] = []
             for noun in nouns[1:]:
-                own += range(len(ids + comma), len(ids + comma + noun))
+                noun_positions += range(len(ids + comma), len(ids + comma + noun))
                 ids += comma + noun
             ids += stop
-            places.append(own)
-        return ids, places
+            positions.append(noun_positions)
+        return ids, positions
 
     def examples(self, split: str, count: int) -> list[list[int]]:
         return self.rows[:count].tolist()
@@ -137,14 +159,14 @@ class Retrieval(Scoring):
         records = [{"first": a, "second": b} for a, b in copy_losses(model, self.rows).tolist()]
         # As a control, the same second list follows a first list of other nouns.
         texts = [
-            self._text(first, both[:_LIST_LENGTH])
-            for both in self.lists
-            for first in (both[:_LIST_LENGTH], both[_LIST_LENGTH:])
+            self._text(first, two_lists[:_LIST_LENGTH])
+            for two_lists in self.lists
+            for first in (two_lists[:_LIST_LENGTH], two_lists[_LIST_LENGTH:])
         ]
         scores = causal_scores(model, [Query(ids) for ids, _ in texts]) if texts else []
         losses = [
-            [-float(row[np.array(own) - 1].sum()) for own in places]
-            for row, (_, places) in zip(scores, texts, strict=True)
+            [-float(row[np.array(noun_positions) - 1].sum()) for noun_positions in positions]
+            for row, (_, positions) in zip(scores, texts, strict=True)
         ]
         for record, same, other in zip(records, losses[::2], losses[1::2], strict=False):
             record |= {"list": same[0], "repeated_list": same[1], "new_list": other[1]}

@@ -1,4 +1,4 @@
-"""`lm` with no training, for a model of words or of sentences. It reads as it was trained to."""
+"""Scores a language model that was trained on single sentences, one sentence at a time."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -29,9 +29,9 @@ from tilt_hf.tokens import FIRST_WORD_ID, Ragged
 def sentences_as_trained(
     passages: Iterable[Passage], trained: TrainingFormat, tokenizer: PreTrainedTokenizerBase
 ) -> Iterator[list[str]]:
-    """Yield the sentences of each passage as the model got them in training.
+    """Yield the sentences of each passage, split and spaced as in the model's training.
 
-    Pretraining in subwords puts a space before every word, the first too.
+    Pretraining with a subword tokenizer puts a space before every word, including the first.
     """
     segmenter = Segmenter(trained.tokenization or "given", trained.language or "en")
     space = "" if is_word_level(tokenizer) else " "
@@ -40,7 +40,7 @@ def sentences_as_trained(
 
 
 class ScoredSentences(Task):
-    """Each sentence is scored alone, with its end if the model was trained to predict that."""
+    """Scores each sentence separately, with its end token if the model learned to predict one."""
 
     is_lm = True
     added_tokens = 0
@@ -52,12 +52,16 @@ class ScoredSentences(Task):
         trained: TrainingFormat,
         context: int,
     ) -> None:
-        self.documents, self.trained, self.context = documents, trained, context
+        self.documents = documents
+        self.trained = trained
+        self.context = context
         self.ids: dict[str, Ragged] = {}
         self.unknown: dict[str, float] = {}
-        self.scored_bytes: dict[str, int] = {}  # with one for each sentence's end
-        name, splits = documents.identity["name"], [s for s in documents.rows if s != "train"]
-        start, ending = start_id(tokenizer), [tokenizer.eos_token_id] if trained.ends else []
+        self.scored_bytes: dict[str, int] = {}  # this counts one byte for each sentence's end
+        name = documents.identity["name"]
+        splits = [s for s in documents.rows if s != "train"]
+        start = start_id(tokenizer)
+        ending = [tokenizer.eos_token_id] if trained.ends else []
         for split in splits:
             texts = list(chain(*sentences_as_trained(documents.rows[split], trained, tokenizer)))
             require_nothing_lost(tokenizer, texts, name)
@@ -67,8 +71,9 @@ class ScoredSentences(Task):
             self.unknown[split] = unknown / max(1, sum(map(len, rows)))
             require(
                 self.unknown[split] <= MOST_UNKNOWN,
-                f"{self.unknown[split]:.0%} of the {split} words of {name} are unknown to this "
-                "model, so a perplexity would mean nothing. Transfer it to this text first.",
+                f"{self.unknown[split]:.0%} of the {split} words of {name} are not in this "
+                "model's vocabulary, so the perplexity would be meaningless. Transfer the model "
+                "to this text first.",
             )
             self.ids[split] = Ragged.from_rows([start, *row, *ending] for row in rows)
         identity = documents.identity | {"tokenizer_sha256": tokenizer_digest(tokenizer)}
@@ -88,12 +93,17 @@ class ScoredSentences(Task):
         return [{"loss": loss, "tokens": n} for loss, n in zip(losses, counts, strict=True)]
 
     def metrics(self, split: str, records: list[Record]) -> Json:
-        """Bits per byte need every byte paid for, as an unknown word's or padding's are not."""
+        """Return the perplexity, and also the bits per byte if the model predicted every byte.
+
+        The bytes of an unknown word, or of white space that was dropped, are not predicted.
+        """
         tokens = sum(record["tokens"] for record in records)
         size = int(self.documents.rows[split].field("bytes").sum())
         is_exact = not self.unknown[split] and self.trained.tokenization in (None, "given")
         is_exact = is_exact and size <= 1.001 * self.scored_bytes[split]
-        scores = loss_metrics((one["loss"] for one in records), tokens, size if is_exact else None)
+        scores = loss_metrics(
+            (record["loss"] for record in records), tokens, size if is_exact else None
+        )
         return scores | {"unknown_rate": self.unknown[split]}
 
     def facts(self) -> Json:

@@ -1,4 +1,4 @@
-"""What a target must provide, and how any target is scored."""
+"""Defines `Task`, the base class of every transfer target, and the code that scores one."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -41,33 +41,64 @@ from tilt_hf.reading import digest_texts
 from tilt_hf.storage import Json, file_digest, write_text
 from tilt_hf.tokens import HOLDOUT, Ints
 
-Record = Json  # what a model made of one example, as plain JSON values
-Scored = tuple[Json, list[Record]]  # a split's metrics, named after it, and its records
+Record = Json  # a model's result for one example, as plain JSON values
+# A split's metrics, whose names start with the split's, and its records.
+Scored = tuple[Json, list[Record]]
 
-MOST_UNKNOWN = 0.5  # of the held-out tokens, or a score would mostly be of the unknown token
-METRIC_TOKENS = 2048  # in a batch whose logits are held
+# The largest share of held-out tokens that may be unknown. Beyond it, a score would mostly measure
+# how well the model predicts the unknown token.
+MOST_UNKNOWN = 0.5
+METRIC_TOKENS = 2048  # the tokens in a batch whose logits are kept for `compute_metrics`
 Item = TypeVar("Item")
 Job = TypeVar("Job")
 
 
 @dataclass(frozen=True)
 class SavedRun:
+    """The settings, model adapter and tokenizer of a finished run that is to be scored again."""
+
     settings: TransferConfig
     adapter: ModelAdapter
     tokenizer: PreTrainedTokenizerFast
 
 
 class Task:
-    """A target with its data tokenized. An example is addressed by its split and its row."""
+    """A transfer target: its tokenized data, the head that it trains, and its metrics.
 
-    model_class: ClassVar[Any] = None  # its head for our encoders, if it trains one
-    auto_class: ClassVar[Any] = None  # the `Auto` class of its head for any other architecture
-    is_lm: ClassVar[bool] = False  # whether its head and loss are a language model's
-    added_tokens: ClassVar[int] = 2  # the special tokens of an example that `lengths` leaves out
-    groups_by_length: ClassVar[bool] = False  # whether its head pays for padding
-    takes_host_copy: ClassVar[bool] = False  # whether its head for our encoders does
-    grace_steps: ClassVar[int] = 0  # before which no validation counts against patience
-    scored_tokens = 8192  # in a batch of evaluation
+    An example is addressed by the name of its split and its row number.
+
+    Attributes:
+        model_class: The model class, with the task's head, for tilt_hf's own encoders. It is None
+            if the task trains no head.
+        auto_class: The `Auto` class that adds the task's head to any other architecture.
+        is_lm: Whether the head and the loss are those of a language model.
+        added_tokens: The number of special tokens in an example that `lengths` does not count.
+        groups_by_length: Whether to batch examples of similar length, because padding slows the
+            head down.
+        takes_host_copy: Whether `model_class` accepts `host_copy`, a CPU copy of the batch.
+        grace_steps: The number of first steps during which early stopping does not count.
+        scored_tokens: The number of tokens in a batch during evaluation.
+        identity: The name of the data and its digests.
+        lengths: The length of each example, by split.
+        data_source: Where the data was read from, or None if it is generated.
+        measures: What each held-out split's scores are measured on.
+        trained_on: Fingerprints of the text of the training split.
+        seen_files: Fingerprints of files that the model was pretrained on, where only the file's
+            digest is known and not its text.
+        seen_rates: The share of each held-out split that the model has seen in training.
+        more_metrics: A function that returns extra metrics, given the model, a split and the task's
+            own metrics.
+        more_metric_names: The names that `more_metrics` has returned, without the split's prefix.
+    """
+
+    model_class: ClassVar[Any] = None
+    auto_class: ClassVar[Any] = None
+    is_lm: ClassVar[bool] = False
+    added_tokens: ClassVar[int] = 2
+    groups_by_length: ClassVar[bool] = False
+    takes_host_copy: ClassVar[bool] = False
+    grace_steps: ClassVar[int] = 0
+    scored_tokens = 8192
 
     def __init__(
         self,
@@ -76,55 +107,63 @@ class Task:
         lengths: Mapping[str, Ints],
     ) -> None:
         self.tokenizer = tokenizer
-        self.identity = identity  # the data's name and digests
-        self.lengths = lengths  # of the examples, by split
+        self.identity = identity
+        self.lengths = lengths
         self.keeps_embeddings = False
-        self.data_source: DataSource | None = None  # unless the data is generated
-        self.measures: dict[str, Measure] = {}  # what each split's scores are measured on
+        self.data_source: DataSource | None = None
+        self.measures: dict[str, Measure] = {}
         self.held_out: dict[str, HeldOutText] = {}
-        self.trained_on: Fingerprints = NO_FINGERPRINTS  # the text of its training split
-        self.seen_files: Fingerprints = (
-            NO_FINGERPRINTS  # that it was trained on, whose text is unknown
-        )
+        self.trained_on: Fingerprints = NO_FINGERPRINTS
+        self.seen_files: Fingerprints = NO_FINGERPRINTS
         self.seen_rates: dict[str, float] = {}
-        # Given the model, a split and the task's own metrics, it returns more of them.
         self.more_metrics: Callable[[PreTrainedModel, str, Json], Json] | None = None
-        self.more_metric_names: set[str] = set()  # that it has returned, without their split
+        self.more_metric_names: set[str] = set()
 
     @property
     def longest(self) -> int:
-        """The tokens of the longest input."""
+        """Return the number of tokens in the longest input."""
         return max(int(part.max()) for part in self.lengths.values()) + self.added_tokens
 
     @property
     def selection_split(self) -> str:
-        """The split that chooses the weights. It is not validation if that has the final score."""
+        """Return the name of the split on which the best checkpoint is chosen.
+
+        Where the validation split gives the final score, a part of the training data is held out
+        for this choice instead.
+        """
         return HOLDOUT if HOLDOUT in self.lengths else "validation"
 
     @property
     def training_format(self) -> TrainingFormat | None:
-        """Of a language model that it trains."""
+        """Return how the task formats text for a language model, or None if it trains none."""
         return None
 
     def watch_examples(
         self, splits: Splits[Item], text: Callable[[Item], str], content: Callable[[Item], str]
     ) -> None:
-        """Record what each split is. The model sees `text`, and `content` has the answer too."""
+        """Hash the examples of each split, so that overlap with training data can be measured.
+
+        Args:
+            splits: The examples.
+            text: Returns the text of an example that the model reads.
+            content: Returns the whole of an example, including its label.
+        """
         self.data_source = splits.source
 
-        def hashed() -> Json:
+        def hash_splits() -> Json:
             values: Json = {}
             for split, rows in splits.examples.items():
                 if split == "train":
                     values[split] = fingerprints(as_passages(map(text, rows)))
                     continue
-                texts, digest = list(map(text, rows)), digest_texts(sorted(map(content, rows)))
+                texts = list(map(text, rows))
+                digest = digest_texts(sorted(map(content, rows)))
                 arrays = vars(HeldOutText.of(as_passages(texts), whole=True))
                 values |= {f"{split}_{name}": array for name, array in arrays.items()}
-                values[split] = [digest, sum(len(one.encode()) for one in texts)]
+                values[split] = [digest, sum(len(example_text.encode()) for example_text in texts)]
             return values
 
-        values = splits.cached("overlap", None, hashed)
+        values = splits.cached("overlap", None, hash_splits)
         self.trained_on = values.get("train", NO_FINGERPRINTS)
         for split in [split for split in splits.examples if split != "train"]:
             self.held_out[split] = HeldOutText(
@@ -135,42 +174,49 @@ class Task:
     def watch_documents(
         self, documents: Store[Passage], splits: Iterable[str], *, by_sentence: bool = False
     ) -> None:
-        """Hash these splits of a text, to measure its overlap with what a model has seen."""
+        """Hash these splits of a corpus, so that overlap with training data can be measured."""
         self.data_source = documents.source
         for split in splits:
             key = [documents.key, split, documents.digest(split), by_sentence]
-            values = cached_build("overlap", key, partial(_hashed, documents, split, by_sentence))[
-                1
-            ]
+            build = partial(_hash_split, documents, split, by_sentence)
+            _, values = cached_build("overlap", key, build)
             if split == "train":
                 self.trained_on = values["train"]
             else:
                 self.held_out[split] = HeldOutText(**values)
 
     def measure_overlap(self, earlier: Fingerprints) -> None:
-        """`earlier` is the text that the model has been trained on before this task."""
+        """Work out what share of each held-out split the model has seen in training.
+
+        `earlier` holds the fingerprints of the text that the model was trained on before this task.
+        """
         self.seen_files = earlier[earlier < FILE_FINGERPRINT_LIMIT]
         seen = self.trained_on
         if len(earlier):
             seen = np.union1d(seen, earlier[earlier >= FILE_FINGERPRINT_LIMIT])
-        self.seen_rates = {s: own.share_in(seen) for s, own in self.held_out.items() if len(seen)}
+        self.seen_rates = {
+            split: text.share_in(seen) for split, text in self.held_out.items() if len(seen)
+        }
 
     def require_unseen(self, model: str) -> None:
-        """A benchmark stays as it was published, whatever its own splits share."""
-        name, is_benchmark = (
-            self.identity["name"],
-            not self.data_source or self.data_source.is_benchmark,
-        )
+        """Raise an error if the model was trained on most of a split that it is to be scored on.
+
+        Overlap among a benchmark's own splits is allowed, since a benchmark is used as published.
+        """
+        name = self.identity["name"]
+        is_benchmark = not self.data_source or self.data_source.is_benchmark
         if len(self.seen_files) and self.data_source:
             self._require_other_files(self.data_source, model)
         for split, rate in reversed(self.seen_rates.items()):
-            if rate <= MAX_SEEN_SHARE or split == HOLDOUT:  # which is no result
+            # The holdout split's score is never reported, so its overlap does not matter.
+            if rate <= MAX_SEEN_SHARE or split == HOLDOUT:
                 continue
             if self.held_out[split].share_in(self.trained_on) > MAX_SEEN_SHARE:
                 require(
                     is_benchmark,
-                    f"{rate:.0%} of the {split} text of {name} is in its training split too. "
-                    "Remove the copies, or give all of it as one file, which is split for you.",
+                    f"{rate:.0%} of the {split} text of {name} is also in its training split, so "
+                    "the scores would be too good. Remove the duplicates, or give all the data "
+                    "as one file, which tilt_hf then splits.",
                 )
             else:
                 is_whole = (
@@ -178,28 +224,36 @@ class Task:
                     and UNSPLIT in self.data_source.files
                     and len(self.lengths) == 1
                 )
-                cure = "Pass --held_out to score the part that training leaves out, for any model."
+                advice = (
+                    "Pass --held_out to score only the part of the file that training holds out. "
+                    "That works for any model."
+                )
                 raise TiltError(
                     f"{model} was trained on {rate:.0%} of the {split} text of {name}. "
-                    + (cure if is_whole else "Score it on other text.")
+                    + (advice if is_whole else "Score it on other text.")
                 )
         if {"validation", "test"} <= self.held_out.keys() and "train" in self.lengths:
             shared = self.held_out["test"].share_in(self.held_out["validation"].fingerprints)
             require(
                 shared <= MAX_SEEN_SHARE or is_benchmark,
-                f"{shared:.0%} of the test text of {name} is in its validation split too, which "
-                "chooses the weights. Remove the copies, or leave the validation split out.",
+                f"{shared:.0%} of the test text of {name} is also in its validation split, on "
+                "which the best checkpoint is chosen. Remove the duplicates, or leave the "
+                "validation split out.",
             )
 
     def _require_other_files(self, dataset: DataSource, model: str) -> None:
-        files = [path for split, own in dataset.files.items() if split != "train" for path in own]
+        """Raise an error if a held-out file is one that the model was pretrained on."""
+        files = [
+            path for split, paths in dataset.files.items() if split != "train" for path in paths
+        ]
         digests = list(map(file_digest, files))
-        with suppress(TiltError), collecting_notes():  # it need not be text
+        with suppress(TiltError), collecting_notes():  # the files may not be readable as text
             digests += TextReader(dataset).file_digests(files)[1]
         require(
             not np.isin(file_fingerprints(digests), self.seen_files).any(),
-            f"{model} was pretrained on the file that {dataset.name} is scored on. Divide it into "
-            "a folder of train, valid and test files, and give that folder to both commands.",
+            f"{model} was pretrained on the file that holds the evaluation data of "
+            f"{dataset.name}. Split the file into a folder of train, valid and test files, and "
+            "use that folder for both pretraining and transfer.",
         )
 
     @classmethod
@@ -210,7 +264,10 @@ class Task:
         adapter: ModelAdapter,
         tokenizer: PreTrainedTokenizerBase,
     ) -> "Task":
-        """Tokenize the loaded `data`. If `tokenizer` is None, build one from the training split."""
+        """Build the task from loaded `data`, which it tokenizes.
+
+        If `tokenizer` is None, the task builds one from the training split.
+        """
         raise NotImplementedError
 
     @classmethod
@@ -230,15 +287,15 @@ class Task:
         return cls.load(data, run.settings, run.adapter, run.tokenizer)
 
     def head_config(self) -> Json:
-        """The head's own settings, for `TiltConfig`."""
+        """Return the config values that the task's head needs, such as its labels."""
         return {}
 
     def collate(self, split: str, rows: Ints) -> Batch:
-        """The model's inputs for these examples, with their `labels`."""
+        """Return a batch of the model's inputs and `labels` for these rows of a split."""
         raise NotImplementedError
 
     def examples(self, split: str, count: int) -> list[list[int]]:
-        """The ids of the first examples, as the model gets them."""
+        """Return the token ids of a split's first `count` examples, as the model receives them."""
         batch = self.collate(split, np.arange(min(count, len(self.lengths[split]))))
         rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
         return [ids[mask.bool()].tolist() for ids, mask in rows]
@@ -247,7 +304,7 @@ class Task:
     def training_inputs(
         cls, adapter: ModelAdapter, model: PreTrainedModel, batch: Batch, shape: PaddedShape | None
     ) -> ModelInputs:
-        """Prepare a collated batch for `loss`. This runs on the host, ahead of the step."""
+        """Turn a collated batch into the inputs of `loss`, on the CPU and ahead of the step."""
         if cls.is_lm:
             return adapter.lm_inputs(model, batch, shape)
         return adapter.head_inputs(batch, shape) if cls.takes_host_copy else batch
@@ -263,41 +320,46 @@ class Task:
     ) -> torch.Tensor:
         """Return the batch's summed loss, divided by the `count` of targets in the whole update.
 
-        `forward` is `model`, as wrapped for mixed precision or for several processes.
+        `forward` is the module to call: `model` inside any wrappers for mixed precision or
+        distributed training.
         """
         if cls.is_lm:
             return adapter.lm_loss(model, forward, inputs, count)
         return forward(**inputs, num_items_in_batch=count).loss
 
     def metric_batches(self, split: str) -> list[Callable[[], Batch]]:
-        """Return functions that collate a split in its order, for a user's `compute_metrics`."""
+        """Return one function for each batch of a split, in order, that collates that batch.
+
+        These batches are the ones whose outputs go to a user's `compute_metrics`.
+        """
         rows = np.arange(len(self.lengths[split]))
         size = max(1, METRIC_TOKENS // self.longest)
-        return [partial(self.collate, split, rows[at : at + size]) for at in rows[::size]]
+        return [partial(self.collate, split, rows[start : start + size]) for start in rows[::size]]
 
     def outputs(self, model: PreTrainedModel, batch: Batch) -> Any:
         """Return the `predictions` that `Trainer` would gather from a batch."""
         inputs = {name: tensor for name, tensor in batch.items() if name != "labels"}
-        return type(model).forward(model, **inputs).logits  # past any mixed-precision wrapper
+        # Calling the class's `forward` bypasses any mixed-precision wrapper.
+        return type(model).forward(model, **inputs).logits
 
     def predict(self, model: PreTrainedModel, batch: Batch) -> list[Record]:
-        """One record for each example of the batch. A task may override `records` instead."""
+        """Return one record for each example in a batch. A task may override `records` instead."""
         raise NotImplementedError
 
     def token_counts(self, tokens: int) -> dict[str, int]:
-        """What to record beside the `tokens` that a run trained on."""
+        """Return any further counts to store in the results of a run that trained on `tokens`."""
         return {}
 
     def metrics(self, split: str, records: list[Record]) -> Json:
-        """The scores of a whole split, from its records in order."""
+        """Return the scores of a whole split, given the records of its examples in order."""
         raise NotImplementedError
 
     def facts(self) -> Json:
-        """What the scores of every split must be read with, such as the vocabulary size."""
+        """Return the values needed to interpret the task's scores, such as the vocabulary size."""
         return {}
 
     def warnings(self, metrics: Json) -> list[str]:
-        """Why the scores of the splits in `metrics` may not mean what they seem to."""
+        """Return a warning for each reason why the scores in `metrics` could mislead."""
         return []
 
     def save_predictions(self, run: Path, split: str, records: list[Record]) -> None:
@@ -305,6 +367,7 @@ class Task:
         write_text(run / f"{split}_predictions.jsonl", "".join(lines))
 
     def score(self, model: PreTrainedModel, split: str) -> Scored:
+        """Score a model on a split, and return the metrics and the record of each example."""
         records = self.records(model, split)
         metrics = self.metrics(split, records)
         if split in self.seen_rates:
@@ -313,34 +376,36 @@ class Task:
             metrics |= self.measures[split].metrics()
         metrics = {f"{split}_{name}": value for name, value in metrics.items()}
         if self.more_metrics:
-            more = self.more_metrics(model, split, metrics)
-            self.more_metric_names |= {name.removeprefix(f"{split}_") for name in more}
-            metrics |= more
+            extra_metrics = self.more_metrics(model, split, metrics)
+            self.more_metric_names |= {name.removeprefix(f"{split}_") for name in extra_metrics}
+            metrics |= extra_metrics
         return metrics, records
 
     def records(self, model: PreTrainedModel, split: str) -> list[Record]:
-        def run(rows: Ints) -> list[tuple[int, Record]]:
+        """Run the model on a split, and return the record of each example in order."""
+
+        def predict_rows(rows: Ints) -> list[tuple[int, Record]]:
             batch = {
-                name: part.to(model.device) for name, part in self.collate(split, rows).items()
+                name: tensor.to(model.device) for name, tensor in self.collate(split, rows).items()
             }
             return list(zip(rows.tolist(), self.predict(model, batch), strict=True))
 
         with evaluation_mode(model):
             parts = map_across_ranks(
-                run, batches_by_length(self.lengths[split], self.scored_tokens)
+                predict_rows, batches_by_length(self.lengths[split], self.scored_tokens)
             )
-        found = dict(chain.from_iterable(parts))
-        return [found[row] for row in range(len(found))]
+        by_row = dict(chain.from_iterable(parts))
+        return [by_row[row] for row in range(len(by_row))]
 
 
 class Scoring(Task):
-    """A target that scores a language model as it is, with the model's own head."""
+    """A task that trains nothing, and scores a language model with the head that it already has."""
 
     is_lm = True
     added_tokens = 0
 
 
-def _hashed(documents: Store[Passage], split: str, by_sentence: bool, _: Path) -> Json:
+def _hash_split(documents: Store[Passage], split: str, by_sentence: bool, _: Path) -> Json:
     if split == "train":
         return {"train": fingerprints(documents.rows[split])}
     starts = None if by_sentence else documents.starts(split)
@@ -350,7 +415,10 @@ def _hashed(documents: Store[Passage], split: str, by_sentence: bool, _: Path) -
 def text_measure(
     documents: Store[Passage], split: str, tokenizer: PreTrainedTokenizerBase, ends: bool
 ) -> Measure:
-    """The digest and the size are the text's own, and so the same for every model."""
+    """Describe the text that a split's scores are measured on.
+
+    The digest and the size in bytes depend only on the text, so they are the same for every model.
+    """
     size = int(documents.rows[split].field("bytes").sum())
     digest = documents.digest(split, in_any_order=True)
     return Measure(digest, size, ends, tokenizer_digest(tokenizer))
@@ -358,6 +426,7 @@ def text_measure(
 
 @contextmanager
 def evaluation_mode(model: torch.nn.Module) -> Iterator[None]:
+    """Switch off dropout and gradients for a block, and then restore the model's mode."""
     was_training = model.training
     model.eval()
     try:
@@ -368,9 +437,14 @@ def evaluation_mode(model: torch.nn.Module) -> Iterator[None]:
 
 
 def map_across_ranks(work: Callable[[Job], Item], jobs: Sequence[Job]) -> list[Item]:
-    """`work` on each job, once, shared among the processes. Each gets all results, in order."""
+    """Call `work` once for each job, sharing the jobs among the distributed processes.
+
+    Every process receives all the results, in the order of `jobs`.
+    """
     if not is_distributed():
         return [work(job) for job in jobs]
-    mine = range(torch.distributed.get_rank(), len(jobs), torch.distributed.get_world_size())
-    done = dict(gather_object([(index, work(jobs[index])) for index in mine]))
-    return [done[index] for index in range(len(jobs))]
+    local_indices = range(
+        torch.distributed.get_rank(), len(jobs), torch.distributed.get_world_size()
+    )
+    results = dict(gather_object([(index, work(jobs[index])) for index in local_indices]))
+    return [results[index] for index in range(len(jobs))]

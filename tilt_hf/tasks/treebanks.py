@@ -1,4 +1,4 @@
-"""The parts that train and score the parser in any `Trainer`: rows, vocabulary and collator."""
+"""Provides the dataset, vocabulary and collator that train the parser in any `Trainer`."""
 
 import os
 from collections import Counter
@@ -28,11 +28,12 @@ if TYPE_CHECKING:
     from datasets import Dataset
     from transformers import EvalPrediction
 
-_UNKNOWN_RELATION = -1  # in `references`, for a relation that no prediction can match
+# This stands for a gold relation that the parser lacks, so that no prediction matches it.
+_UNKNOWN_RELATION = -1
 
 
 def tree_row(tree: Tree) -> Json:
-    """Return a sentence as a row of `read_conllu`."""
+    """Convert a parsed sentence to a dictionary with the columns that `read_conllu` returns."""
     return {
         "words": tree.forms,
         "heads": tree.heads,
@@ -59,6 +60,7 @@ def read_conllu(path: str | os.PathLike[str], encoding: str | None = None) -> "D
             message names the line.
 
     Examples:
+        >>> from tilt_hf import read_conllu
         >>> train = read_conllu("en_ewt-ud-train.conllu")
     """
     from datasets import Dataset
@@ -80,7 +82,7 @@ def parser_vocabulary(
 
     Args:
         treebank: The rows of `read_conllu`.
-        vocab_size: The most words to keep. By default it keeps all that occur twice.
+        vocab_size: The maximum number of words. By default, all that occur at least twice are kept.
 
     Returns:
         The tokenizer, and keywords for `TiltConfig`: the vocabulary's size, the special ids, the
@@ -90,7 +92,9 @@ def parser_vocabulary(
         TiltError: If the treebank has no sentences.
 
     Examples:
-        >>> tokenizer, values = parser_vocabulary(train)
+        >>> from tilt_hf import TiltConfig, TiltForDependencyParsing, parser_vocabulary
+        >>> train = [{"words": ["Cats", "nap"], "heads": [2, 0], "relations": ["nsubj", "root"]}]
+        >>> tokenizer, values = parser_vocabulary(train * 2)
         >>> model = TiltForDependencyParsing(TiltConfig(bidirectional=True, **values))
     """
     forms: list[str] = []
@@ -129,6 +133,8 @@ class DataCollatorForDependencyParsing:
             relations.
 
     Examples:
+        >>> from tilt_hf import DataCollatorForDependencyParsing
+        >>> from transformers import Trainer, TrainingArguments
         >>> collator = DataCollatorForDependencyParsing(tokenizer, model.config)
         >>> trainer = Trainer(
         ...     model,
@@ -163,18 +169,23 @@ class DataCollatorForDependencyParsing:
             "In each row, words, heads and relations must have the same length.",
         )
         relations = [row["relations"] for row in rows]
-        heads = _table(row["heads"] for row in rows)
-        labels = _table([self._relation_ids.get(name, IGNORE) for name in row] for row in relations)
+        heads = _aligned_tensor(row["heads"] for row in rows)
+        labels = _aligned_tensor(
+            [self._relation_ids.get(name, IGNORE) for name in row] for row in relations
+        )
         require(
             bool((labels != IGNORE).any()),
-            f"The config's id2label has no relation of this batch, such as {relations[0][0]!r}. "
-            "Build the config from the values that parser_vocabulary returns.",
+            f"None of the dependency relations in this batch, such as {relations[0][0]!r}, is in "
+            "the config's id2label. Build the config from the values that parser_vocabulary "
+            "returns.",
         )
-        types = _table(
+        types = _aligned_tensor(
             [self._type_ids.get(_main_type(name), _UNKNOWN_RELATION) for name in row]
             for row in relations
         )
-        punctuation = _table(row.get("punctuation", [0] * len(row["words"])) for row in rows)
+        punctuation = _aligned_tensor(
+            row.get("punctuation", [0] * len(row["words"])) for row in rows
+        )
         references = torch.stack([heads, types, punctuation], dim=2)
         return batch | {"heads": heads, "labels": labels, "references": references}
 
@@ -216,6 +227,6 @@ def _main_type(relation: str) -> str:
     return relation.partition(":")[0]
 
 
-def _table(rows: Iterable[Sequence[int]]) -> torch.Tensor:
-    """Line up a value for each word with the model's input, as [batch, length]."""
+def _aligned_tensor(rows: Iterable[Sequence[int]]) -> torch.Tensor:
+    """Turn per-word values into a [batch, length] tensor that lines up with the input ids."""
     return add_special_tokens(Ragged.from_rows(rows), IGNORE, IGNORE, IGNORE)

@@ -1,4 +1,4 @@
-"""A user's `compute_metrics`, which gets what `Trainer` would give it."""
+"""Calls a user's `compute_metrics` with the same predictions that `Trainer` would give it."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -20,39 +20,39 @@ from tilt_hf.tasks.task import Task, evaluation_mode, map_across_ranks
 from tilt_hf.tokens import IGNORE
 from tilt_hf.user_code import code_digest, is_import_path, load_function
 
-_MOST_LOGITS = 2**29  # that are gathered for one split, which is 2 GB
-PREFIX = "custom_"  # before a user's metric that has the name of one of the task's
+_MAX_LOGITS = 2**29  # the most logits to gather for one split, which take 2 GB
+PREFIX = "custom_"  # this is added to a user's metric if the task has one of the same name
 
 
 @dataclass(frozen=True)
 class UserMetrics:
-    """The functions of a run's `compute_metrics` and `preprocess_logits_for_metrics`."""
+    """Holds a run's `compute_metrics` and `preprocess_logits_for_metrics` functions."""
 
     compute: Callable[[EvalPrediction], Mapping[str, Any]]
     preprocess: Callable[[Any, torch.Tensor], Any] | None
-    sha256: str  # of their code
+    sha256: str  # the digest of both functions' code
 
     @classmethod
     def of(cls, settings: TransferConfig) -> "UserMetrics":
-        compute, preprocess = (_function(settings, name) for name in FUNCTIONS)
+        compute, preprocess = (_resolve_function(settings, name) for name in FUNCTIONS)
         return cls(compute[0], preprocess[0], value_digest([compute[1], preprocess[1]]))
 
     def add_to(self, task: Task) -> None:
-        """Have `task` report these metrics too, unless they need more logits than memory holds."""
+        """Make `task` report these metrics too. Raise an error if the logits would be too large."""
         task.more_metrics = partial(self.score, task)
         for split in task.lengths.keys() - {"train"}:
             lengths = task.lengths[split]
             positions = max(len(lengths) * task.longest, int(lengths.sum()))
             logits = positions * len(task.tokenizer)
             require(
-                self.preprocess or not task.is_lm or logits <= _MOST_LOGITS,
+                self.preprocess or not task.is_lm or logits <= _MAX_LOGITS,
                 f"compute_metrics would get {4 * logits / 1e9:,.0f} GB of logits from the {split} "
                 "split. Reduce each batch first, as with "
                 "preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1).",
             )
 
-    def score(self, task: Task, model: PreTrainedModel, split: str, taken: Json) -> Json:
-        """Return the user's metrics of a split, under names that are not among those `taken`."""
+    def score(self, task: Task, model: PreTrainedModel, split: str, task_metrics: Json) -> Json:
+        """Return the user's metrics for a split, renaming any that clash with `task_metrics`."""
 
         def predict(collate: Callable[[], Batch]) -> tuple[Any, np.ndarray]:
             batch = {name: tensor.to(model.device) for name, tensor in collate().items()}
@@ -66,9 +66,9 @@ class UserMetrics:
             outputs, labels = zip(
                 *map_across_ranks(predict, task.metric_batches(split)), strict=True
             )
-        predictions = tuple(map(_joined, zip(*outputs, strict=True)))
+        predictions = tuple(map(_concatenate, zip(*outputs, strict=True)))
         prediction = EvalPrediction(
-            predictions if len(predictions) > 1 else predictions[0], _joined(labels)
+            predictions if len(predictions) > 1 else predictions[0], _concatenate(labels)
         )
         scores = self.compute(prediction)
         require(
@@ -80,16 +80,17 @@ class UserMetrics:
             number = value.item() if getattr(value, "ndim", None) == 0 else value
             require(
                 isinstance(number, Real),
-                f"compute_metrics gave {value!r:.40} as {name}, but a metric must be one number.",
+                f"compute_metrics returned {value!r:.40} for {name}, but each metric must be a "
+                "single number.",
             )
-            is_taken = f"{split}_{name}" in taken or name == "loss"
+            is_taken = f"{split}_{name}" in task_metrics or name == "loss"
             key = f"{split}_{PREFIX * is_taken}{name}"
             metrics[key] = float(number) if math.isfinite(number) else None
         return metrics
 
 
-def _function(settings: TransferConfig, name: str) -> tuple[Any, str | None]:
-    """Return the function of a setting, and the digest of its code."""
+def _resolve_function(settings: TransferConfig, name: str) -> tuple[Any, str | None]:
+    """Return the function that the setting `name` holds or names, and the digest of its code."""
     value = settings.value_of(name)
     if not isinstance(value, str):
         return value, value and code_digest(value)
@@ -98,13 +99,14 @@ def _function(settings: TransferConfig, name: str) -> tuple[Any, str | None]:
     return loaded.kind, loaded.digest
 
 
-def _joined(batches: tuple[np.ndarray, ...]) -> np.ndarray:
+def _concatenate(batches: tuple[np.ndarray, ...]) -> np.ndarray:
     """Concatenate batches, padding their second axis with -100 as `Trainer` does."""
     if batches[0].ndim < 2:
         return np.concatenate(batches)
     width = max(batch.shape[1] for batch in batches)
     shape = (sum(map(len, batches)), width, *batches[0].shape[2:])
-    joined, start = np.full(shape, IGNORE, batches[0].dtype), 0
+    joined = np.full(shape, IGNORE, batches[0].dtype)
+    start = 0
     for batch in batches:
         joined[start : start + len(batch), : batch.shape[1]] = batch
         start += len(batch)

@@ -1,1 +1,1 @@
-"""Pretraining on `accelerate`, and transfer on `Trainer`."""
+"""Runs pretraining, which is built on `accelerate`, and transfer, which is built on `Trainer`."""

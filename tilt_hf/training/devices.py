@@ -11,8 +11,9 @@ import torch
 
 from tilt_hf.errors import TiltError
 
-_OR_CPU = "To train on the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
-# torch only warns of a card without kernels, and does so even if PTX would serve it.
+_OR_CPU = "To train on the CPU instead, set CUDA_VISIBLE_DEVICES to an empty string."
+# torch only warns about a GPU that it has no kernels for, and does so even if its PTX code would
+# run there. So its list of kernels is checked here.
 _KERNELS = re.compile(r"(sm|compute)_(\d+)")
 _INSTALL = "https://pytorch.org/get-started/locally"
 
@@ -29,7 +30,7 @@ def gpu_memories() -> list[int]:
 
 @cache
 def usable_gpus() -> int:
-    """Return the number of GPUs. This starts no work on them, so a study's driver may ask too.
+    """Return the number of GPUs. This starts no work on them, so any process may call it.
 
     Raises:
         TiltError: If the machine has a GPU that this build of torch cannot train on.
@@ -38,19 +39,23 @@ def usable_gpus() -> int:
         return 0
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        count, starts = torch.cuda.device_count(), torch.cuda.is_available()
+        count = torch.cuda.device_count()
+        is_available = torch.cuda.is_available()
         cards = [
             (torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
-            for index in range(count if starts else 0)
+            for index in range(count if is_available else 0)
         ]
-    said = " ".join(str(warning.message) for warning in caught)
-    if problem := gpu_problem(count, cards, torch.cuda.get_arch_list(), said):
+    warning_text = " ".join(str(warning.message) for warning in caught)
+    if problem := gpu_problem(count, cards, torch.cuda.get_arch_list(), warning_text):
         raise TiltError(problem)
     return count
 
 
 def gpu_problem(
-    count: int, cards: Sequence[tuple[str, tuple[int, int]]], built_for: Sequence[str], said: str
+    count: int,
+    cards: Sequence[tuple[str, tuple[int, int]]],
+    built_for: Sequence[str],
+    warning_text: str,
 ) -> str | None:
     """Return why the GPUs cannot be used and what to do about it, or None if they can be.
 
@@ -58,11 +63,13 @@ def gpu_problem(
         count: The number of cards in the machine.
         cards: The name and the compute capability of each card that CUDA could open.
         built_for: The architectures that torch has kernels for, such as `sm_90`.
-        said: The warnings that torch gave while it opened the cards.
+        warning_text: The warnings that torch gave while it opened the cards.
     """
     build = f"torch {torch.__version__}"
     if count and not cards:
-        cause = "their driver is too old for it" if "too old" in said else "CUDA does not start"
+        cause = (
+            "their driver is too old for it" if "too old" in warning_text else "CUDA does not start"
+        )
         return (
             f"This machine has GPUs, but {build} cannot use them: {cause}. Update the NVIDIA "
             f"driver, or install a torch for the CUDA version that nvidia-smi shows ({_INSTALL}). "

@@ -1,4 +1,4 @@
-"""`evaluate_run`: score a saved run again, or any language model with no training."""
+"""Defines `evaluate_run`, which scores a saved run again, or a language model without training."""
 
 import logging
 import math
@@ -88,9 +88,10 @@ def evaluate_run(
 ) -> Json | Preview:
     """Score a finished run again, or score any language model with no training.
 
-    Without `task`, `run` is scored on its own held-out data, or on `data`. Other data than the
-    run's own is scored whole, unless it has splits. With `task`, every model gets the same text.
-    No object that you pass is changed.
+    Without `task`, `run` is scored on its own held-out data, or on `data` if that is given. New
+    data is scored in full, unless it is divided into splits. With `task`, the model is scored on
+    that task without training, and every model gets the same text. No object that you pass is
+    changed.
 
     Args:
         run: A finished run, its folder or its Hub id. With `task`, also a `transformers` language
@@ -100,7 +101,7 @@ def evaluate_run(
             trains nothing.
         trust_code: Load the user's code that the run names or holds: a language, a layer, a
             model, a task or `compute_metrics`.
-        dry_run: Score nothing, and return the splits and a few examples, to print.
+        dry_run: Return a printable preview of the splits and a few examples instead of scores.
         **settings: The flags of `tilt-hf evaluate`, such as `pack_length`, `shots` or
             `text_column`. `tokenizer` may be a tokenizer, and `compute_metrics` a function.
 
@@ -112,7 +113,9 @@ def evaluate_run(
             the model does not fit the task.
 
     Examples:
-        >>> evaluate_run(model, dataset, task="pairs", tokenizer=tokenizer)["test_accuracy"]
+        >>> from tilt_hf import evaluate_run
+        >>> evaluate_run("runs/ptb")["test_perplexity"]
+        >>> evaluate_run("openai-community/gpt2", "blimp", task="pairs")["test_accuracy"]
     """
     known = (*SCORE_SETTINGS, *LOCATION_SETTINGS, *FUNCTIONS, "include")
     for name in settings.keys() - set(known):
@@ -125,28 +128,36 @@ def evaluate_run(
     given = with_data_settings(given | {"data": data}, "data")
     data = given.pop("data")
     if not isinstance(run, str | os.PathLike):
-        require(task, f"Say what to score this model on, with the task {', '.join(_scores())}.")
-        return _scored(run, str(task), dry_run, given | {"data": data})
+        require(
+            task,
+            "Scoring a model object needs a task. Set task to one of: "
+            f"{', '.join(_scoring_tasks())}.",
+        )
+        return _score_model(run, str(task), dry_run, given | {"data": data})
     folder = RunFolder(locate_checkpoint(os.fspath(run), given.get("revision")))
     run = run.output_dir if isinstance(run, RunResult) else run  # as messages name it
-    own_task = folder.finished_results().get("settings", {}).get("task")
-    asked = given.keys() & set(SCORE_SETTINGS)
+    run_task = folder.finished_results().get("settings", {}).get("task")
+    score_options = given.keys() & set(SCORE_SETTINGS)
     if task is not None and (
-        task != own_task or (task in _scores() and (asked or data is not None))
+        task != run_task or (task in _scoring_tasks() and (score_options or data is not None))
     ):
-        return _scored(run, task, dry_run, given | {"data": data})
-    others = sorted(asked - set(READING_SETTINGS if data is not None else ()))
-    require(not others, f"{', '.join(others)} needs a task: {', '.join(_scores())}.")
+        return _score_model(run, task, dry_run, given | {"data": data})
+    needing_task = sorted(score_options - set(READING_SETTINGS if data is not None else ()))
+    require(
+        not needing_task,
+        f"{', '.join(needing_task)} can be used only together with a task. Set task to one of: "
+        f"{', '.join(_scoring_tasks())}.",
+    )
     require(
         folder.is_started or folder.is_finished or not _is_model(folder.path),
-        f"{run} is a model, and not a run of tilt_hf. Say what to score it on, with the task "
-        f"{', '.join(_scores())}.",
+        f"{run} is a model and not a tilt_hf run, so it has no task of its own to be scored on. "
+        f"Set task to one of: {', '.join(_scoring_tasks())}.",
     )
     given.pop("revision", None)
-    return _rescored(folder, run, data, trust_code, dry_run, given)
+    return _rescore_run(folder, run, data, trust_code, dry_run, given)
 
 
-def _scores() -> dict[str, str]:
+def _scoring_tasks() -> dict[str, str]:
     """Return the tasks that train nothing, by the names that `evaluate_run` takes for them."""
     names = [task.name for task in TASKS.values() if not task.trains and task is not LM_SCORE]
     return {"lm": LM_SCORE.name} | {name: name for name in names}
@@ -158,29 +169,29 @@ def _is_model(folder: Path) -> bool:
 
 def score_settings(model: Model, name: str, given: Values) -> TransferConfig:
     """Return the settings that score `model` on the task `name` with no training."""
-    if name not in _scores():
-        raise unknown_name("task to score", name, _scores())
+    if name not in _scoring_tasks():
+        raise unknown_name("task to score", name, _scoring_tasks())
     data = given["data"]
     if data is None and given.keys() & set(SOURCE_SETTINGS):
         data = OWN_SOURCE
     is_name = isinstance(data, str | os.PathLike)
-    task = task_for_data(_scores()[name], os.fspath(data) if is_name else "")
+    task = task_for_data(_scoring_tasks()[name], os.fspath(data) if is_name else "")
     return TransferConfig.preview(model=model, task=task, **given)
 
 
-def _scored(model: Model, name: str, dry_run: bool, given: Values) -> Json | Preview:
+def _score_model(model: Model, name: str, dry_run: bool, given: Values) -> Json | Preview:
     settings = score_settings(model, name, given)
     with collecting_notes() as notes:
         start = open_starting_point(settings)
         task = load_task(settings, start)
     if dry_run:
         return Preview.of_task(settings, notes, task)
-    scored = start.pretrained.to("cuda" if usable_gpus() else "cpu")
-    check_decoder(scored, start.adapter, task.longest)
-    return _metrics(task, scored, notes)
+    pretrained = start.pretrained.to("cuda" if usable_gpus() else "cpu")
+    check_decoder(pretrained, start.adapter, task.longest)
+    return _score_splits(task, pretrained, notes)
 
 
-def _metrics(task: Task, model: PreTrainedModel, notes: list[str]) -> Json:
+def _score_splits(task: Task, model: PreTrainedModel, notes: list[str]) -> Json:
     for note in notes:
         logging.getLogger(__name__).warning(note)
     metrics: Json = {}
@@ -192,17 +203,21 @@ def _metrics(task: Task, model: PreTrainedModel, notes: list[str]) -> Json:
     return metrics | task.facts()
 
 
-def _rescored(
+def _rescore_run(
     folder: RunFolder, run: Place, data: Data | None, trust_code: bool, dry_run: bool, given: Values
 ) -> Json | Preview:
     results = folder.result().results
     require_trusted(folder, trust_code, run)
     if results["kind"] == "pretrain":
-        require(not dry_run, f"{run} is a pretraining run. See `tilt-hf pretrain --dry_run`.")
+        require(
+            not dry_run,
+            f"{run} is a pretraining run, for which evaluate has no dry run. Use `tilt-hf "
+            "pretrain --dry_run` instead.",
+        )
         require(
             data is None or is_label(results["source"]["name"]),
-            f"{run} is a pretraining run, which is scored on its own source. Leave out the data, "
-            "or transfer the encoder to it.",
+            f"{run} is a pretraining run, which is scored on the data that it was pretrained on. "
+            "Leave out the data, or transfer the model to that data.",
         )
         model, tokenizer = _load_checked(folder, trust_code)
         source = pretraining_data(folder, results, adapter_for(model.config), tokenizer, data)
@@ -230,15 +245,16 @@ def _rescored(
         UserMetrics.of(settings).add_to(task)
     if dry_run:
         return Preview.of_task(settings, notes, task)
-    metrics = _metrics(task, model, notes)
+    metrics = _score_splits(task, model, notes)
     if is_own and results.get("scoring_rules"):
         name = f"test_{settings.task_spec.headline.name}"
         require(
             math.isclose(
                 results["metrics"].get(name, 0), metrics.get(name, math.inf), rel_tol=1e-3
             ),
-            f"{run} was scored by other rules than today's. Its scores are in its results.json. "
-            "For today's, score it with --task and --data.",
+            f"{run} was scored by an earlier version of tilt_hf under different rules, so its "
+            "scores cannot be reproduced. They are in its results.json. To score it under the "
+            "current rules, pass --task and --data.",
         )
     return metrics
 
@@ -255,18 +271,18 @@ def _load_checked(
 def _transfer_settings(
     folder: RunFolder, results: Json, trust_code: bool, given: Values, data: Data | None
 ) -> TransferConfig:
-    """Return a transfer's recorded settings, with the given data and ways to read it."""
-    recorded = {"data": results["data"]["name"]} | results[
-        "settings"
-    ]  # all that a published run has
+    """Return a transfer's recorded settings, updated with any new data and reading options."""
+    # A run from the Hub has only its results, without the record of all its settings.
+    recorded = {"data": results["data"]["name"]} | results["settings"]
     recorded = folder.record()["settings"] if folder.is_started else recorded
     spec = task_for_settings(recorded)
     if spec.code and not spec.code.sha256:
         files = recorded.get("include") or []
         require(
             trust_code and files,
-            f"The task {spec.name} is a user's own. Import its file, give that file as --include, "
-            f"or pass --trust_code to run {', '.join(files) or 'the files that the run names'}.",
+            f"The task {spec.name} is defined in a user's file, which has not been loaded. Import "
+            "that file, give it as --include, or pass --trust_code to run "
+            f"{', '.join(files) or 'the files that the run names'}.",
         )
         for file in files:
             load_file(file)
@@ -276,13 +292,15 @@ def _transfer_settings(
         functions = dict(zip(FUNCTIONS, named, strict=True))
 
     changes = {name: results["columns"].get(name) for name in (*COLUMNS, *FORMAT_SETTINGS)}
-    if given.get("text_column") not in (None, changes["text_column"]):  # which has the inputs too
+    # A new text column replaces the run's input column too.
+    if given.get("text_column") not in (None, changes["text_column"]):
         changes["input_column"] = given["text_column"]
     changes |= TransferConfig.checked(given) | functions
     if data is not None:
         require(
             spec.data_format or data == spec.default_data,
-            f"The task {spec.name} makes its own data, so it cannot use other data. Leave it out.",
+            f"The task {spec.name} generates its own data, so it cannot be scored on other data. "
+            "Leave out the data.",
         )
         changes = dict.fromkeys(("encoding", *SPLIT_SETTINGS)) | changes
         changes["data"] = os.fspath(data) if isinstance(data, os.PathLike) else data
@@ -290,7 +308,7 @@ def _transfer_settings(
 
 
 def require_trusted(folder: RunFolder, trust_code: bool, name: object = "this run") -> None:
-    """Refuse to load a class or a function that a run's data names, unless it is trusted."""
+    """Raise an error if a run's data comes from a user's code and `trust_code` is not set."""
     results = folder.result().results
     recorded = folder.record()["settings"] if folder.is_started else {}
     for key in ("source", "data", "perturb"):
@@ -309,15 +327,17 @@ def pretraining_data(
     tokenizer: PreTrainedTokenizerBase,
     source: Data | None = None,
 ) -> PretrainingData:
-    """Open a pretraining run's source again. `source` is its dataset, if that was an object."""
+    """Load a pretraining run's data again. If that was a `Dataset` object, pass it as `source`."""
     settings = recorded_settings(folder, results)
     if source is not None:
         settings = settings.replaced(
             source=os.fspath(source) if isinstance(source, os.PathLike) else source
         )
-    made_ids = settings.tokenizer or (settings.architecture and not settings.word_tokenizer)
+    used_given_tokenizer = settings.tokenizer or (
+        settings.architecture and not settings.word_tokenizer
+    )
     opened = open_source(
-        settings, tokenizer if made_ids and not settings.new_tokenizer else None, folder
+        settings, tokenizer if used_given_tokenizer and not settings.new_tokenizer else None, folder
     )
     require_unchanged(opened, results, settings.source)
     return build_pretraining_data(settings, opened, adapter, tokenizer)

@@ -1,4 +1,4 @@
-"""What `dry_run` gives: a run's settings, its splits, and a few examples as the model gets them."""
+"""Describes what a run would do, for `dry_run`: its settings, its splits and a few examples."""
 
 import json
 import textwrap
@@ -20,6 +20,8 @@ _SHOWN_TOKENS = 60
 
 @dataclass(frozen=True)
 class Preview:
+    """The result of a dry run, which prints as the settings, notes on the data, and examples."""
+
     settings: Json
     notes: list[str]
     examples: dict[str, list[str]]  # by split
@@ -33,37 +35,48 @@ class Preview:
         ids: Mapping[str, Sequence[list[int]]],
         trains: bool = True,
     ) -> "Preview":
-        unused = EXECUTION_SETTINGS | (
-            set() if trains else {*OptimizationOptions.model_fields, "patience", "freeze_encoder"}
-        )
+        unused = set(EXECUTION_SETTINGS)
+        if not trains:
+            unused |= {*OptimizationOptions.model_fields, "patience", "freeze_encoder"}
         if isinstance(settings, TransferConfig):
             unused |= TaskOptions.model_fields.keys() - settings.task_spec.options.model_fields
         values = {k: v for k, v in settings if k not in unused and v not in (None, ())}
-        return cls(
-            values, notes, {s: [_shown(tokenizer, r) for r in own] for s, own in ids.items()}
-        )
+        examples = {
+            split: [_format_example(tokenizer, row) for row in rows] for split, rows in ids.items()
+        }
+        return cls(values, notes, examples)
 
     @classmethod
     def of_task(cls, settings: TransferConfig, notes: list[str], task: Task) -> "Preview":
         rates = ", ".join(f"{rate:.1%} of {split}" for split, rate in task.seen_rates.items())
-        seen = [f"Seen in training, by bytes: {rates}."] if rates else []
+        seen = (
+            [f"The share of held-out text that was seen in training, by bytes, is {rates}."]
+            if rates
+            else []
+        )
         ids = {split: task.examples(split, EXAMPLES) for split in task.lengths}
         return cls.of(settings, notes + seen, task.tokenizer, ids, "train" in task.lengths)
 
     def __str__(self) -> str:
-        given = " ".join(f"{name}={json.dumps(value)}" for name, value in self.settings.items())
+        settings = " ".join(f"{name}={json.dumps(value)}" for name, value in self.settings.items())
         lines = [
             "Settings:",
-            textwrap.indent(textwrap.fill(given, 98, break_on_hyphens=False), "  "),
+            textwrap.indent(textwrap.fill(settings, 98, break_on_hyphens=False), "  "),
         ]
         lines += ["Data:", *(f"  {note}" for note in self.notes)] if self.notes else []
         for split, examples in self.examples.items():
-            lines += [f"From {split}, as the model gets it:", *(f"  {one}" for one in examples)]
+            lines += [
+                f"From {split}, as the model gets it:",
+                *(f"  {example}" for example in examples),
+            ]
         return "\n".join([*lines, "Nothing was run."])
 
 
-def _shown(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
-    """The middle of a long one is left out. A prompt's question is at its end."""
+def _format_example(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
+    """Decode an example for display, leaving out the middle of a long one.
+
+    The end is kept because a prompt's question comes last.
+    """
 
     def text(part: list[int]) -> str:
         if is_word_level(tokenizer):

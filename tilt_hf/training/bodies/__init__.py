@@ -1,1 +1,1 @@
-"""The body of any model: loading, naming its parts, freezing and transplanting."""
+"""Loads, checks, freezes and transplants a model's body: all but its embeddings and head."""

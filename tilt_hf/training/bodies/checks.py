@@ -1,4 +1,4 @@
-"""What a Hub architecture really does, found by running it on a few tokens before it trains."""
+"""Finds out how a `transformers` architecture behaves, by running it briefly before training."""
 
 import bisect
 
@@ -10,13 +10,15 @@ from transformers import PreTrainedModel
 from tilt_hf.adapters import Capabilities, ModelAdapter, adapter_for
 from tilt_hf.errors import TiltError, add_note, is_out_of_memory, require
 from tilt_hf.training.bodies.layer_checks import HALF_DTYPES, check_layers
-from tilt_hf.training.bodies.leaks import LeakSearch, differ, open_gates
+from tilt_hf.training.bodies.leaks import LeakSearch, differ, perturb_weights
 from tilt_hf.training.bodies.loading import is_cheap_to_save, quiet_transformers, save_and_reload
 from tilt_hf.training.bodies.weights import seeded_rng
 from tilt_hf.user_code.failures import running_user_code
 
 _LENGTH = 12
-_SHARED_ROW = 200  # tokens: more than the blocks that some attention pools
+# The length of the test row that holds two sentences. It exceeds the size of the blocks that some
+# kinds of attention pool.
+_SHARED_ROW = 200
 
 
 def probe_model(
@@ -25,13 +27,13 @@ def probe_model(
     """Find out what a model can do, and refuse one that would give wrong numbers or fail later.
 
     Args:
-        model: A copy to throw away, since the probe changes its weights.
-        longest: The tokens of the longest input that it will get.
+        model: A disposable copy of the model, since the checks change its weights.
+        longest: The number of tokens in the longest input that the model will receive.
         is_lm: Whether it has the head of a language model.
         precision: The mixed precision that it is to train in.
 
     Returns:
-        Its capabilities, and whether a step in `precision` is finite.
+        The model's capabilities, and whether a training step in `precision` gives finite values.
     """
     adapter = adapter_for(model.config)
     if adapter.has_user_layer:
@@ -46,23 +48,26 @@ def probe_model(
     ):
         for parameter in model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
-        inputs = _inputs(model, 2, min(_LENGTH, longest))
+        inputs = _random_inputs(model, 2, min(_LENGTH, longest))
         require_length(model.train(), longest)
         require(
             _has_finite_step(model, inputs, "no"),
-            f"This {model.config.model_type} model gives values that are not finite, in fp32.",
+            f"This {model.config.model_type} model gives a loss or gradients that are not finite "
+            "(NaN or infinity), even in fp32. Check its weights and its config.",
         )
-        works = precision == "no" or _works_in(model, inputs, precision)
+        is_finite = precision == "no" or _works_in(model, inputs, precision)
         with torch.no_grad():
             for parameter in model.eval().parameters():
-                if parameter.requires_grad and not parameter.any():  # zeros hide what it reads
+                # A parameter that is all zeros would hide which inputs the model depends on.
+                if parameter.requires_grad and not parameter.any():
                     parameter.normal_(std=0.02)
             table = model.get_input_embeddings().weight
-            table[~table.any(1)] = table.std() * torch.randn_like(table[0])  # as would a pad's row
+            # The padding token's embedding may be all zeros too.
+            table[~table.any(1)] = table.std() * torch.randn_like(table[0])
             if is_decoder:
                 require_causal(model)
             if adapter.code_digest():
-                open_gates(model)
+                perturb_weights(model)
                 search = _leak_search(model, is_decoder)
                 for in_training in (True, False):  # batch statistics mix rows only in training
                     search.run(longest, in_training=in_training)
@@ -75,11 +80,11 @@ def probe_model(
             )
             if adapter.code_digest() or is_cheap_to_save(model):
                 _check_reloading(model, inputs)
-    return capabilities, works
+    return capabilities, is_finite
 
 
 def check_decoder(model: PreTrainedModel, adapter: ModelAdapter, longest: int = 0) -> None:
-    """Those of the checks that a model which is only scored needs. They leave it as it is."""
+    """Check a model that will only be scored, such as for causality, without changing it."""
     if adapter.has_user_layer:
         check_layers(model, longest or _LENGTH)
     elif adapter.needs_checking and not adapter.is_bidirectional:
@@ -93,61 +98,74 @@ def check_decoder(model: PreTrainedModel, adapter: ModelAdapter, longest: int = 
 
 
 def _has_plain_head(model: PreTrainedModel, inputs: dict[str, Tensor]) -> bool:
-    """Whether the logits are one linear layer's output. Large ones show a cap, as in Gemma 2."""
-    layer, outputs = model.get_output_embeddings(), []
+    """Return whether the logits are simply the output of one linear layer.
+
+    That output is enlarged for the test, to expose any cap on the logits, such as Gemma 2's.
+    """
+    layer = model.get_output_embeddings()
+    outputs = []
     if type(layer) is not torch.nn.Linear:
         return False
 
-    def enlarged(_: object, __: object, output: Tensor) -> Tensor:
+    def enlarge(_: object, __: object, output: Tensor) -> Tensor:
         outputs.append(output * (1000 / output.abs().max()))
         return outputs[-1].clone()
 
-    with layer.register_forward_hook(enlarged):
+    with layer.register_forward_hook(enlarge):
         logits = model(**inputs).logits
     is_whole = len(outputs) == 1 and outputs[0].shape[:-1] == inputs["input_ids"].shape
     return is_whole and torch.equal(outputs[0], logits)
 
 
 def _can_share_rows(model: PreTrainedModel, positions: int | None) -> bool:
-    """Whether a sentence has its own logits after another, and not one bit depends on that one."""
+    """Return whether two sentences can be packed into one row without affecting each other.
+
+    The second sentence must get the same logits as it does alone, up to rounding, and they must not
+    change at all when the first sentence changes.
+    """
     length = min(positions or _SHARED_ROW, _SHARED_ROW)
     sizes = [length - length // 8, length // 8]
-    first, second = _inputs(model, 2, length)["input_ids"].split(sizes, 1)
-    places = torch.cat([torch.arange(size, device=model.device) for size in sizes]).repeat(2, 1)
+    first, second = _random_inputs(model, 2, length)["input_ids"].split(sizes, 1)
+    position_ids = torch.cat([torch.arange(size, device=model.device) for size in sizes]).repeat(
+        2, 1
+    )
     try:
         after, after_another = (
             model(
-                input_ids=torch.cat([before, second], 1), position_ids=places, use_cache=False
+                input_ids=torch.cat([before, second], 1), position_ids=position_ids, use_cache=False
             ).logits[:, sizes[0] :]
             for before in (first, first.flip(0))
         )
         alone = model(input_ids=second, attention_mask=torch.ones_like(second)).logits
-    except Exception:  # an architecture that needs a mask, or takes no positions, fails in any way
+    # A model that needs a mask, or takes no position ids, may raise any kind of error.
+    except Exception:
         return False
     return torch.equal(after, after_another) and not differ(alone, after)
 
 
 def _check_reloading(model: PreTrainedModel, inputs: dict[str, Tensor]) -> None:
-    embeddings = model.get_input_embeddings().weight.normal_()  # the pad's row too, as in training
+    """Check that saving and loading the model leaves its behaviour unchanged."""
+    # This fills the padding token's row too, as training may.
+    embeddings = model.get_input_embeddings().weight.normal_()
     kind = model.config.model_type
     with running_user_code(f"This {kind} model cannot be saved and loaded"):
-        again = save_and_reload(model)
+        reloaded = save_and_reload(model)
     if adapter_for(model.config).code_digest():
-        cure = (
+        advice = (
             "from_pretrained restores only parameters and persistent buffers. Keep every other "
             "tensor, such as a mask or rotary frequencies, in a buffer with persistent=True, or "
             "fill it in _init_weights."
         )
-        with running_user_code(f"{cure} Once it is saved and loaded, this {kind} model fails"):
-            logits = again.to(model.device)(**inputs).logits
+        with running_user_code(f"{advice} Once it is saved and loaded, this {kind} model fails"):
+            logits = reloaded.to(model.device)(**inputs).logits
         require(
             not differ(model(**inputs).logits, logits),
-            f"This {kind} model gives other logits once it is saved and loaded. {cure}",
+            f"This {kind} model gives different logits after it is saved and loaded. {advice}",
         )
-    if not torch.equal(embeddings.cpu(), again.get_input_embeddings().weight.cpu()):
+    if not torch.equal(embeddings.cpu(), reloaded.get_input_embeddings().weight.cpu()):
         add_note(
-            f"transformers changes the embeddings of a {kind} model as it loads them, so a saved "
-            "run gives slightly other scores."
+            f"transformers changes the embeddings of a {kind} model when it loads them, so the "
+            "saved model gives slightly different scores."
         )
 
 
@@ -157,8 +175,8 @@ def _ordinary_ids(model: PreTrainedModel) -> Tensor:
     return torch.tensor([i for i in range(min(model.config.vocab_size, 500)) if i not in special])
 
 
-def _inputs(model: PreTrainedModel, rows: int, length: int) -> dict[str, Tensor]:
-    """Random tokens, none of them special."""
+def _random_inputs(model: PreTrainedModel, rows: int, length: int) -> dict[str, Tensor]:
+    """Return a batch of random token ids, none of them special, with its attention mask."""
     ordinary = _ordinary_ids(model)
     ids = ordinary[torch.randint(len(ordinary), (rows, length))].to(model.device)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -166,9 +184,13 @@ def _inputs(model: PreTrainedModel, rows: int, length: int) -> dict[str, Tensor]
 
 @torch.no_grad()
 def require_causal(model: PreTrainedModel) -> None:
-    """With and without padding, since a model may mask the two cases in different ways."""
+    """Raise an error if changing a later token changes the logits at an earlier position.
+
+    The test runs with and without padding, since a model may build its mask differently for each.
+    """
     with seeded_rng(0, "causality"):
-        inputs, half = _inputs(model, 2, _LENGTH), _LENGTH // 2
+        inputs = _random_inputs(model, 2, _LENGTH)
+        half = _LENGTH // 2
     for padded in (0, 1):
         inputs["attention_mask"][1, _LENGTH - padded :] = 0
         changed = inputs["input_ids"].clone()
@@ -185,7 +207,7 @@ def require_causal(model: PreTrainedModel) -> None:
 
 
 def _leak_search(model: PreTrainedModel, is_causal: bool) -> LeakSearch:
-    """Return the thorough search, which is for code that is a user's own."""
+    """Return the thorough search for information leaks that is run on a user's own model."""
     ordinary = _ordinary_ids(model).to(model.device)
 
     def change(ids: Tensor) -> Tensor:
@@ -195,7 +217,7 @@ def _leak_search(model: PreTrainedModel, is_causal: bool) -> LeakSearch:
     return LeakSearch(
         f"This {model.config.model_type} model",
         model,
-        lambda rows, length: _inputs(model, rows, length)["input_ids"],
+        lambda rows, length: _random_inputs(model, rows, length)["input_ids"],
         change,
         lambda ids: model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits,
         is_causal,
@@ -203,14 +225,20 @@ def _leak_search(model: PreTrainedModel, is_causal: bool) -> LeakSearch:
 
 
 def _ignores_padding(model: PreTrainedModel, inputs: dict[str, Tensor]) -> bool:
+    """Return whether padding on the right leaves the model's outputs unchanged.
+
+    If padding does matter, a user's own model is refused, and any other model gets a note.
+    """
     if getattr(model.config, "summary_type", "") == "last":  # it is padded on the left
         return False
     if not _padding_matters(model, inputs):
         return True
     device = model.device
-    try:  # A model with large activations, such as Pythia, magnifies fp32's rounding that much.
+    # Confirm the difference in float64. In a model with large activations, such as Pythia, rounding
+    # in fp32 can be enough to cause it.
+    try:
         is_real = _padding_matters(model.cpu().double(), inputs)
-    except RuntimeError:  # it has a kernel with no float64
+    except RuntimeError:  # one of its kernels does not support float64
         is_real = True
     model.float().to(device)
     require(
@@ -232,33 +260,38 @@ def _padding_matters(model: PreTrainedModel, inputs: dict[str, Tensor]) -> bool:
         inputs[name].to(model.device, copy=True) for name in ("input_ids", "attention_mask")
     )
     alone = model(input_ids=ids[:1, :-2], attention_mask=mask[:1, :-2]).logits[0]
-    ids[0, -2:], mask[0, -2:] = getattr(model.config, "pad_token_id", None) or 0, 0
+    ids[0, -2:] = getattr(model.config, "pad_token_id", None) or 0
+    mask[0, -2:] = 0
     return differ(alone, model(input_ids=ids, attention_mask=mask).logits[0][: len(alone)])
 
 
 @torch.no_grad()
 def require_length(model: PreTrainedModel, longest: int) -> None:
-    """On the CPU, where an index that is out of range is an error and does not break the device."""
-    device, body = model.device, model.cpu().base_model
+    """Raise an error if the model fails on an input of `longest` tokens.
+
+    The test runs on the CPU. There an index that is out of range raises an exception, whereas on a
+    GPU it would leave the device unusable.
+    """
+    device = model.device
+    body = model.cpu().base_model
 
     def fails(length: int) -> bool:
         try:
-            body(**_inputs(model, 1, length))
+            body(**_random_inputs(model, 1, length))
         except (IndexError, RuntimeError, ValueError) as error:
             if is_out_of_memory(error) or length <= _LENGTH:
                 raise
             return True
         return False
 
-    # Only a table of positions can run out, so a model that has none is spared a slow pass.
+    # Only a table of positions limits the length, so a model without one skips a slow, long pass.
     tables = [m.weight for m in body.modules() if isinstance(m, torch.nn.Embedding)]
-    if (len(tables) > 1 or longest <= 1024 or any(b.ndim > 1 for b in body.buffers())) and fails(
-        longest
-    ):
-        most = bisect.bisect(range(longest), False, _LENGTH, key=fails) - 1
+    may_have_position_table = len(tables) > 1 or any(b.ndim > 1 for b in body.buffers())
+    if (may_have_position_table or longest <= 1024) and fails(longest):
+        limit = bisect.bisect(range(longest), False, _LENGTH, key=fails) - 1
         raise TiltError(
-            f"An input may have {longest:,} tokens, but this {model.config.model_type} model fails "
-            f"on more than {most:,}. Lower max_length or pack_length."
+            f"The inputs have up to {longest:,} tokens, but this {model.config.model_type} model "
+            f"fails on more than {limit:,}. Lower max_length or pack_length."
         )
     model.to(device)
 
@@ -286,12 +319,16 @@ def _works_in(model: PreTrainedModel, inputs: dict[str, Tensor], precision: str)
 
 
 def _adds_to_the_loss(model: PreTrainedModel, inputs: dict[str, Tensor], is_masked: bool) -> bool:
-    """Whether its own loss is the cross-entropy and a term that the labels do not change."""
+    """Return whether the model's loss adds an auxiliary term to the cross-entropy.
+
+    An example is a router's balancing loss. The term must not depend on the labels.
+    """
     added = []
     for labels in (inputs["input_ids"], inputs["input_ids"].flip(0)):
         try:
             output = model(**inputs, labels=labels)
-        except (TypeError, ValueError, RuntimeError):  # it has no loss of its own for text alone
+        # The model cannot compute a loss from text alone.
+        except (TypeError, ValueError, RuntimeError):
             return False
         logits, targets = (
             (output.logits, labels) if is_masked else (output.logits[:, :-1], labels[:, 1:])

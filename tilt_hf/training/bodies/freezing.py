@@ -1,4 +1,4 @@
-"""`FrozenEncoderCallback`: freeze a model's body in any `Trainer`, and prove that it stayed so."""
+"""Defines `FrozenEncoderCallback`, which freezes a model's body in any `Trainer`."""
 
 import re
 from collections.abc import Iterable
@@ -21,20 +21,33 @@ NORMS = "norms"
 
 
 class FrozenEncoderCallback(TrainerCallback):
-    """Freezes the body, and raises at the end of training unless it is bit-equal to its start.
+    """A callback that freezes a model's body, and checks after training that it has not changed.
 
     The body is the base model's `encoder`. In a model that has none, such as GPT-2, it is the base
     model without its embedding tables. Dropout in the body stays as the model's config sets it.
 
     Args:
-        trainable: Parts of the body that still train: `"norms"` for every normalisation layer,
-            `"final_norm"` for the one after the last layer, `"readout"` for that, or else an
-            LSTM's last linear map or BERT's last norm, or any part of a dotted name, such as
-            `"layers.0"` or `"feed_forward"`. With a dot before it, the part must start the name.
-        encoder: The dotted name of the body, where it is neither of the above.
+        trainable: The parts of the body that should still train. `"norms"` means every
+            normalisation layer, and `"final_norm"` the one after the last layer. `"readout"` means
+            the final norm or, in a body without one, an LSTM's last linear map or BERT's last norm.
+            Any other string selects the parameters whose dotted names contain it, such as
+            `"layers.0"` or `"feed_forward"`. With a leading dot, it must match the start of the
+            name.
+        encoder: The dotted name of the module to treat as the body, if the default is wrong.
 
     Attributes:
-        verified: The names of the tensors that the last training run was shown to leave unchanged.
+        verified: The names of the frozen tensors that were found unchanged after the last training
+            run.
+
+    Raises:
+        TiltError: If the body cannot be found, or `trainable` names a part that it does not have.
+        RuntimeError: At the end of training, if any bit of a frozen tensor has changed.
+
+    Examples:
+        >>> from tilt_hf import FrozenEncoderCallback
+        >>> from transformers import Trainer
+        >>> callback = FrozenEncoderCallback(trainable=["final_norm"])
+        >>> Trainer(model, train_dataset=dataset, callbacks=[callback]).train()
     """
 
     def __init__(self, trainable: str | Iterable[str] = (), *, encoder: str | None = None) -> None:
@@ -44,7 +57,16 @@ class FrozenEncoderCallback(TrainerCallback):
         self._digests: dict[str, str] = {}
 
     def freeze(self, model: nn.Module) -> nn.Module:
-        """Freeze `model` now and return it, as a `model_init` must under several processes."""
+        """Freeze the body of a model now, without waiting for `Trainer` to call the callback.
+
+        In distributed training, a `model_init` function must call this on the model that it builds.
+
+        Args:
+            model: The model, which is changed in place.
+
+        Returns:
+            The same model.
+        """
         for parameter in self.frozen_parameters(model).values():
             parameter.requires_grad_(False)
         return model
@@ -58,12 +80,13 @@ class FrozenEncoderCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         frozen = self.frozen_parameters(kwargs["model"])
-        # `model_init` rebuilds the model, and `add_callback` comes after `on_init_end`.
+        # The body may not be frozen yet: `model_init` builds a new model, and a callback added with
+        # `add_callback` misses `on_init_end`.
         if any(parameter.requires_grad for parameter in frozen.values()):
             require(
                 args.world_size == 1,
-                "The model is already spread over several processes, so it is too late to freeze "
-                "it. Call the callback's freeze(model) where you build the model.",
+                "The model is already wrapped for distributed training, so it is too late to "
+                "freeze it. Call FrozenEncoderCallback.freeze(model) where you build the model.",
             )
             self.freeze(kwargs["model"])
         self.verified = []
@@ -79,11 +102,19 @@ class FrozenEncoderCallback(TrainerCallback):
         self.verified = list(now)
 
     def frozen_parameters(self, model: nn.Module) -> dict[str, nn.Parameter]:
-        """Return the parameters that this callback would freeze, by their names in the body."""
+        """List the parameters that this callback would freeze.
+
+        Args:
+            model: The model, which is not changed.
+
+        Returns:
+            The parameters, by their names within the body.
+        """
         body = self._body(model)
         tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
         if (output_layer := getattr(model, "get_output_embeddings", lambda: None)()) is not None:
-            tables |= set(map(id, output_layer.parameters()))  # of a model that is its own body
+            # A model that has no separate base model contains its output layer too.
+            tables |= set(map(id, output_layer.parameters()))
         whole_base = self.encoder is None and body is getattr(model, "base_model", None)
         frozen = {
             name: parameter
@@ -91,11 +122,12 @@ class FrozenEncoderCallback(TrainerCallback):
             if not (whole_base and id(parameter) in tables)
         }
         norm = final_norm(model) if self.encoder is None else None
-        named = {FINAL_NORM: norm, READOUT: norm or _last_map(body)}
+        named = {FINAL_NORM: norm, READOUT: norm or _fallback_readout(body)}
         require(
             named[READOUT] or READOUT not in self.trainable,
-            "This body has no norm and no last linear map, so it has no readout to train. Leave "
-            "out the control random_norm, and in a study set `readout: false`.",
+            "This model has no readout to train, since its body has neither a normalisation "
+            "layer nor a final linear map. Leave out the control random_norm, and in a study set "
+            "`readout: false`.",
         )
         parts = (f".{named[part]}" if named.get(part) else part for part in self.trainable)
         for name in [name for part in parts for name in _names_in(body, part)]:
@@ -110,7 +142,10 @@ class FrozenEncoderCallback(TrainerCallback):
             return modules[self.encoder]
         body = encoder_module(model)
         if not isinstance(body, nn.Module):
-            raise TiltError(f"Cannot find the body of {type(model).__name__}: pass encoder='name'.")
+            raise TiltError(
+                f"Cannot find the body of {type(model).__name__}. Give the name of that module, "
+                "as in FrozenEncoderCallback(encoder='name')."
+            )
         return body
 
 
@@ -119,13 +154,13 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def encoder_module(model: PreTrainedModel) -> PreTrainedModel:
-    """The base model's `encoder`, or the base model itself where it has none. None if neither."""
+    """Return the base model's `encoder`, or else the base model, or None if there is neither."""
     base = getattr(model, "base_model", None)
     return getattr(model if base is None else base, "encoder", base)
 
 
 def final_norm(model: PreTrainedModel) -> str | None:
-    """The dotted name, within the body, of the norm that follows its last layer."""
+    """Return the name, within the body, of the norm after the last layer, if there is one."""
     body = encoder_module(model)
     start = "decoder." if hasattr(body, "decoder") else ""  # as in OPT
     trunk = body.decoder if start else body
@@ -135,8 +170,11 @@ def final_norm(model: PreTrainedModel) -> str | None:
     return start + norms[-1] if norms else None
 
 
-def _last_map(body: nn.Module) -> str | None:
-    """Of a body with no final norm: an LSTM's projection, or the norm that ends its last layer."""
+def _fallback_readout(body: nn.Module) -> str | None:
+    """Return the name of the module that serves as the readout of a body without a final norm.
+
+    That is an LSTM's projection, or the norm at the end of the last layer, as in BERT.
+    """
     if hasattr(body, "projection"):
         return "projection"
     in_layers = (n for n, module in body.named_modules() if is_norm(module) and re.search(r"\d", n))
@@ -144,23 +182,26 @@ def _last_map(body: nn.Module) -> str | None:
 
 
 def _names_in(body: nn.Module, part: str) -> list[str]:
-    """The parameters of `body` that `part` stands for. It is an error to stand for none."""
+    """Return the names of the parameters in `body` that `part` selects. There must be some."""
     names = [name for name, _ in body.named_parameters()]
     parts = [name for name, _ in body.named_modules() if name]
     if part == NORMS:
         norms = {name for name, module in body.named_modules() if is_norm(module)}
-        found = [name for name in names if name.rpartition(".")[0] in norms]
+        selected = [name for name in names if name.rpartition(".")[0] in norms]
     elif part.startswith("."):
-        found = [name for name in names if f".{name}.".startswith(f"{part}.")]
+        selected = [name for name in names if f".{name}.".startswith(f"{part}.")]
     else:
-        found = [name for name in names if f".{part}." in f".{name}."]
-    if not found:
+        selected = [name for name in names if f".{part}." in f".{name}."]
+    if not selected:
         has_norms = any(map(is_norm, body.modules()))
         known = ([NORMS] if has_norms else []) + [name for name in parts if name.count(".") < 2]
         raise unknown_name("part of this encoder", part, known)
-    return found
+    return selected
 
 
 def _digests(parameters: dict[str, nn.Parameter]) -> dict[str, str]:
-    """Under ZeRO-3 a parameter itself is empty, and each process checks its own share."""
+    """Return a digest of each parameter.
+
+    Under DeepSpeed ZeRO-3 the parameter itself is empty, so each process digests its own shard.
+    """
     return {n: tensor_digest({n: getattr(p, "ds_tensor", p)}) for n, p in parameters.items()}

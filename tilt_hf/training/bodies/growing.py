@@ -1,8 +1,8 @@
-"""Growing: copies of a small decoder, side by side in the first layers of a larger one.
+"""Grows a small decoder into a larger one, whose first layers hold copies of it side by side.
 
-Each copy has its own slice of the width, its own heads and feed-forward units, and its own draw of
-the embeddings. The logits are the mean of the copies'. What no copy fills stays random, and adds
-little to the output at first.
+Each copy has its own slice of the hidden size, its own heads and feed-forward units, and its own
+random draw of the embeddings. The logits are the mean of the copies' logits. The weights that no
+copy fills stay random, and are scaled to add little to the output at first.
 """
 
 import math
@@ -32,59 +32,82 @@ from tilt_hf.training.bodies.loading import Checkpoint, quiet_transformers
 from tilt_hf.training.bodies.parts import is_norm, layer_of, outputs_first, residual_projections
 from tilt_hf.training.bodies.weights import seeded_rng
 
-_QUIET = 0.1  # of its usual output, for what is random
-# Of the residual stream's size, at width 128. The norms undo it, so no output changes, but the
-# embeddings and the later layers then move faster. At its full size AdamW loses the whole gain.
-_STREAM = 0.566
+_RANDOM_SCALE = 0.1  # the factor on the output of the weights that stay random
+# The factor on the residual stream at a width of 128. The norms undo it, so no output changes, but
+# the embeddings and the later layers then learn faster. Without it, training with AdamW loses the
+# whole gain.
+_RESIDUAL_SCALE = 0.566
 _SIZE = re.compile(r"^(num_|n_(embd|head|layer|inner)|max_position)|_size$|ffn_dim")
 
 
 def larger_adapter(
     small: ModelAdapter, large: PreTrainedConfig | str | os.PathLike[str]
 ) -> ModelAdapter:
-    """The family of `large`, once it is clear that `small` can grow into it."""
+    """Return the adapter for the config `large`, after checking that `small` can grow into it."""
     if not isinstance(large, PreTrainedConfig):
         large = Checkpoint.open(os.fspath(large), weights=False).config
-    adapter, kind = adapter_for(language_model_of(large)), small.config.model_type
+    adapter = adapter_for(language_model_of(large))
+    kind = small.config.model_type
     require(
         adapter.config.model_type == kind,
         f"A {kind} model cannot grow into a {adapter.config.model_type} model.",
     )
-    require(can_grow(adapter), f"A {kind} model has parts that cannot be laid side by side.")
-    ours, theirs = (
-        body_values(smallest_decoder(one)) | {"head size": head_size(one.config)}
-        for one in (small, adapter)
+    require(
+        can_grow(adapter),
+        f"A {kind} model cannot be grown, because copies of its layers cannot be placed side by "
+        "side in a wider model. Leave out grow_into.",
     )
-    differing = [n for n in ours if theirs.get(n, ours[n]) != ours[n] and not _SIZE.search(n)]
+    small_values, large_values = (
+        body_values(smallest_decoder(model_adapter))
+        | {"head size": head_size(model_adapter.config)}
+        for model_adapter in (small, adapter)
+    )
+    differing = [
+        name
+        for name in small_values
+        if large_values.get(name, small_values[name]) != small_values[name]
+        and not _SIZE.search(name)
+    ]
     require(
         not differing,
-        f"This {kind} model cannot grow into one with another {', '.join(differing)}.",
+        f"This {kind} model cannot grow into a config with a different {', '.join(differing)}. "
+        "Give both models the same value for that.",
     )
     return adapter
 
 
 def can_grow(adapter: ModelAdapter) -> bool:
-    """Whether two equal copies, in a model of twice the width, compute what one does."""
+    """Return whether an architecture can be grown.
+
+    The test is whether a model of twice the width, filled with two equal copies of a small model,
+    gives the same logits as the small model.
+    """
     if not adapter.can_warm_start:
         return False
     try:
         with seeded_rng(0, "growing"), quiet_transformers():
             words = adapter.with_ids_in_range({"vocab_size": 16})
             config = adapter_for(smallest_decoder(adapter)).with_overrides(**words)
-            width, heads = 2 * config.hidden_size, 2 * config.num_attention_heads
+            width = 2 * config.hidden_size
+            heads = 2 * config.num_attention_heads
             wider = scale_config(config, width, config.num_hidden_layers, heads)
-            small, large = (adapter_for(one).build_lm().eval() for one in (config, wider))
+            small, large = (
+                adapter_for(model_config).build_lm().eval() for model_config in (config, wider)
+            )
             adapter_for(config).rescale(small, 0.1, 0.5)
             grow(lambda _: small, large)
             ids = torch.randint(16, (1, 8))
             return torch.allclose(small(ids).logits, large(ids).logits, atol=1e-2)
-    except Exception:  # an architecture may fail in any way on a config that it dislikes
+    except Exception:  # an architecture may raise any kind of error on an unusual config
         return False
 
 
 @torch.no_grad()
 def grow(draw: Callable[[int], PreTrainedModel], large: PreTrainedModel) -> None:
-    """Lay as many copies as fit into `large`, which has random weights. `draw(n)` is copy n."""
+    """Fill the randomly initialised model `large` with as many copies of a small model as fit.
+
+    `draw(n)` returns copy number `n`.
+    """
     small = draw(0)
     layout = _Layout(small, large)
     norms = {
@@ -92,10 +115,11 @@ def grow(draw: Callable[[int], PreTrainedModel], large: PreTrainedModel) -> None
     }
     shrink = _embedding_scale(small) / _embedding_scale(large)
     for number in range(layout.copies):
-        layout.lay(number, draw(number) if number else small)
+        layout.insert_copy(number, draw(number) if number else small)
     filled = layout.copies * small.config.hidden_size
-    stream = _STREAM * width_factor(large.config.hidden_size)
-    words, output = large.get_input_embeddings(), large.get_output_embeddings()
+    stream = _RESIDUAL_SCALE * width_factor(large.config.hidden_size)
+    words = large.get_input_embeddings()
+    output = large.get_output_embeddings()
     for table in (m for m in large.modules() if isinstance(m, nn.Embedding)):
         table.weight.mul_(stream * (shrink if table is words else 1))
     if not _is_tied(large):
@@ -104,102 +128,128 @@ def grow(draw: Callable[[int], PreTrainedModel], large: PreTrainedModel) -> None
     _balance(large, norms, small.config, filled, stream)
     last = norms[str(final_norm(large))]
     last.scale(1 / (layout.copies * stream * shrink))
-    last.scale(_QUIET**2, slice(filled, None))
+    last.scale(_RANDOM_SCALE**2, slice(filled, None))
 
 
 class _Layout:
-    """Where each copy's rows and columns go in the large model's parameters."""
+    """Maps the rows and columns of each copy's parameters to those of the large model."""
 
     def __init__(self, small: PreTrainedModel, large: PreTrainedModel) -> None:
-        self.large, self.configs = large, (small.config, large.config)
-        self.fused = [adapter_for(one.config).fused_parts(one) for one in (small, large)]
-        self.writers = residual_projections(large)
+        self.large = large
+        self.configs = (small.config, large.config)
+        self.fused = [adapter_for(model.config).fused_parts(model) for model in (small, large)]
+        self.residual_projections = residual_projections(large)
         require(
             _is_tied(small) or not _is_tied(large),
             "A model with an output layer of its own cannot grow into one with tied embeddings.",
         )
-        own = dict(large.base_model.named_parameters())
+        large_parameters = dict(large.base_model.named_parameters())
         self.axes: dict[str, list[list[tuple[Tensor, Tensor]]]] = {}
         for name, tensor in small.base_model.named_parameters():
-            require(name in own, f"The model to grow into has no {name}.")
-            self.axes[name] = list(self._parts(name, tensor, own[name]))
+            require(
+                name in large_parameters,
+                f"The model to grow into has no parameter {name}. It needs at least the layers of "
+                "the small model.",
+            )
+            self.axes[name] = list(self._axis_indices(name, tensor, large_parameters[name]))
         parts = (part for axes in self.axes.values() for axis in axes for part in axis)
-        self.copies = min(len(theirs) // len(ours) for ours, theirs in parts)
-        groups = [one.num_attention_heads // key_value_heads(one) for one in self.configs]
+        self.copies = min(
+            len(large_indices) // len(small_indices) for small_indices, large_indices in parts
+        )
+        groups = [config.num_attention_heads // key_value_heads(config) for config in self.configs]
         require(
             self.copies > 0 and groups[0] <= groups[1],
-            "The model to grow into is too narrow, or has too few heads.",
+            "The model to grow into is too narrow, or has too few attention heads, to hold a "
+            "copy of the small model. Give grow_into a larger config.",
         )
 
-    def _parts(
+    def _axis_indices(
         self, name: str, small: Tensor, large: Tensor
     ) -> Iterator[list[tuple[Tensor, Tensor]]]:
-        """For each axis that grows, outputs first: each projection's places in both models."""
+        """Yield the matching indices of both models for each axis of a parameter that grows.
+
+        The output axis comes first. Each item has one pair of index tensors, for the small and the
+        large model, for each projection that the parameter holds.
+        """
         prefix = name.rpartition(".")[0]
         module = self.large.base_model.get_submodule(prefix)
         if is_norm(module) and small.shape == large.shape and self._is_in_attention(prefix):
-            return  # all heads share it
+            return  # all heads share this norm, so it does not grow
         small, large = (outputs_first(module, tensor) for tensor in (small, large))
         is_table = isinstance(module, nn.Embedding)
         for axis in range(1 if is_table else small.ndim):
-            ours, theirs = (
+            small_indices, large_indices = (
                 [index[-1] for index in fused[name]]
                 if axis == 0 and name in fused
                 else [torch.arange(tensor.shape[axis])]
                 for fused, tensor in zip(self.fused, (small, large), strict=True)
             )
             is_query = axis == 0 and prefix.endswith(("q_proj", "qkv_proj", "q_norm"))
-            if is_query or (axis == 1 and prefix in self.writers and self._is_in_attention(prefix)):
-                theirs[0] = self._first_of_each_group(theirs[0])
-            yield list(zip(ours, theirs, strict=True))
+            if is_query or (
+                axis == 1 and prefix in self.residual_projections and self._is_in_attention(prefix)
+            ):
+                large_indices[0] = self._first_of_each_group(large_indices[0])
+            yield list(zip(small_indices, large_indices, strict=True))
 
     def _is_in_attention(self, name: str) -> bool:
         parent = self.large.base_model.get_submodule(name.rpartition(".")[0])
         return "Attention" in type(parent).__name__
 
-    def _first_of_each_group(self, places: Tensor) -> Tensor:
-        """A key serves a group of queries. Of a larger group, a copy takes the first few."""
+    def _first_of_each_group(self, indices: Tensor) -> Tensor:
+        """Return the indices of the query heads that the copies use in grouped-query attention.
+
+        Each key head serves a group of query heads. If the large model's groups are larger, a copy
+        takes the first few heads of each.
+        """
         small, large = self.configs
-        heads = places.view(key_value_heads(large), -1, len(places) // large.num_attention_heads)
+        heads = indices.view(key_value_heads(large), -1, len(indices) // large.num_attention_heads)
         return heads[:, : small.num_attention_heads // key_value_heads(small)].flatten()
 
-    def lay(self, number: int, copy: PreTrainedModel) -> None:
-        base, width = self.large.base_model, copy.config.hidden_size
+    def insert_copy(self, number: int, copy: PreTrainedModel) -> None:
+        """Write the weights of `copy` into the slice of the large model for copy `number`."""
+        base = self.large.base_model
+        width = copy.config.hidden_size
         for name, tensor in copy.base_model.named_parameters():
             module = base.get_submodule(name.rpartition(".")[0])
             source, target = (outputs_first(module, t) for t in (tensor, base.get_parameter(name)))
-            places = [_places(parts, number) for parts in self.axes[name]]
-            if not places:
+            indices = [_copy_indices(parts, number) for parts in self.axes[name]]
+            if not indices:
                 target.copy_(source)
-            elif len(places) == 2:
-                target[places[0]] = 0  # a copy reads only from itself
-                target[places[0][:, None], places[1]] = source
+            elif len(indices) == 2:
+                target[indices[0]] = 0  # a copy reads only from itself
+                target[indices[0][:, None], indices[1]] = source
             else:
-                target[places[0]] = source
-        output, own = self.large.get_output_embeddings(), copy.get_output_embeddings()
+                target[indices[0]] = source
+        output = self.large.get_output_embeddings()
+        copy_output = copy.get_output_embeddings()
         if not _is_tied(self.large):
-            output.weight[:, number * width :][:, :width] = own.weight
+            output.weight[:, number * width :][:, :width] = copy_output.weight
         if output.bias is not None:  # the mean of the copies so far
-            output.bias.lerp_(own.bias, 1 / (number + 1))
+            output.bias.lerp_(copy_output.bias, 1 / (number + 1))
 
 
-def _places(parts: list[tuple[Tensor, Tensor]], number: int) -> Tensor:
-    places = torch.empty(sum(len(ours) for ours, _ in parts), dtype=torch.long)
-    for ours, theirs in parts:
-        places[ours] = theirs[number * len(ours) :][: len(ours)]
-    return places
+def _copy_indices(parts: list[tuple[Tensor, Tensor]], number: int) -> Tensor:
+    indices = torch.empty(sum(len(small_indices) for small_indices, _ in parts), dtype=torch.long)
+    for small_indices, large_indices in parts:
+        indices[small_indices] = large_indices[number * len(small_indices) :][: len(small_indices)]
+    return indices
 
 
 class _Norm:
-    """Made while its gain is still 1. Gemma's norms store their gain less 1."""
+    """Rescales the output of a normalisation layer.
+
+    It must be created while the layer's gain is still 1. That is how it detects norms such as
+    Gemma's, which store their gain minus 1.
+    """
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.offset = module, 1 - float(module.get_parameter("weight").mean())
+        self.module = module
+        self.offset = 1 - float(module.get_parameter("weight").mean())
 
-    def scale(self, factor: float, places: slice = slice(None)) -> None:
+    def scale(self, factor: float, dimensions: slice = slice(None)) -> None:
         for name, parameter in self.module.named_parameters():
             offset = self.offset if name == "weight" else 0
-            parameter[places] = (parameter[places] + offset) * factor - offset
+            parameter[dimensions] = (parameter[dimensions] + offset) * factor - offset
 
 
 def _balance(
@@ -209,9 +259,10 @@ def _balance(
     filled: int,
     stream: float,
 ) -> None:
-    """Scale what each layer adds, and correct the norms, in one pass over random tokens.
+    """Scale each layer's contribution and correct the norms, in one pass over random tokens.
 
-    A norm divides by the size of the whole width, and the copies expect the size of their own part.
+    A norm divides by the magnitude of the whole hidden state, whereas the copies expect the
+    magnitude of only the dimensions that they fill.
     """
     later = large.config.num_hidden_layers - small.num_hidden_layers
     written: list[Tensor] = []
@@ -220,7 +271,7 @@ def _balance(
         return (layer_of(name) or 0) >= small.num_hidden_layers
 
     def factor(name: str) -> float:
-        return stream * (_QUIET * math.sqrt(2 / max(2, later)) if is_later(name) else 1)
+        return stream * (_RANDOM_SCALE * math.sqrt(2 / max(2, later)) if is_later(name) else 1)
 
     def remember(module: nn.Module, inputs: object, output: Tensor) -> None:
         written[:] = [output]
@@ -248,7 +299,7 @@ def _is_tied(model: PreTrainedModel) -> bool:
 
 
 def _embedding_scale(model: PreTrainedModel) -> float:
-    """Gemma multiplies its embeddings by the root of its width."""
+    """Return the factor by which a model scales its embeddings, such as Gemma's sqrt(width)."""
     table = model.get_input_embeddings()
     ids = torch.arange(min(8, len(table.weight)))
     return float(table(ids).norm() / table.weight[ids].norm())

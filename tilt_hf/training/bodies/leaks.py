@@ -1,7 +1,7 @@
-"""Finding out whether a user's layer or model sees anything that it should not.
+"""Tests whether a user's layer or model leaks information between rows or from later tokens.
 
-An output may depend on its own row alone, and in a causal model on no later token. Each test
-changes the rest of the input, and compares the outputs that must stay the same.
+An output may depend only on its own row of the batch, and in a causal model not on later tokens.
+Each test changes the inputs that an output must not depend on, and checks that it stays the same.
 """
 
 from collections.abc import Callable
@@ -17,31 +17,36 @@ from tilt_hf.errors import require
 from tilt_hf.training.bodies.weights import saved_buffers
 
 ROWS = 3
-SHORT = 12  # tokens of a row that is shorter than most chunks and windows
-LONGEST = 512  # tokens of the longest row that is searched
-# A chunked layer may leak at just one position, near the end of a chunk. So a row that spans the
-# usual chunk of 64 is cut everywhere, and a longer one around the ends of larger chunks.
+SHORT = 12  # a row length that is below the size of most chunks and windows
+LONGEST = 512  # the length of the longest row that is tested
+# To cut a row at a position is to change every token from there on. A layer that works in chunks
+# may leak at just one position, near the end of a chunk. So a row that spans the usual chunk of 64
+# is cut at every position, and a longer row around the ends of larger chunks.
 _CUT_EVERYWHERE = 67
 _LATE_CUTS = (*range(126, 130), *range(254, 258))
-_SHARES = (0.07, 0.3, 0.5, 0.77, 0.99)  # of a row's length, at which it is cut too
+_SHARES = (0.07, 0.3, 0.5, 0.77, 0.99)  # a long row is also cut at these fractions of its length
 _TOKENS_AT_ONCE = 1024
-_ROUNDING = 1e-4  # of the largest output
-_SMALL_WEIGHT, _SMALL_GATE = 0.02, 0.1
+_ROUNDING = 1e-4  # the tolerance for rounding, relative to the largest output
+_SMALL_WEIGHT = 0.02
+_SMALL_GATE = 0.1
 
 
-def differ(one: Tensor, other: Tensor, whole: Tensor | None = None) -> bool:
-    """Return whether two outputs differ by more than rounding, which `whole` sets for a part."""
-    largest = (one if whole is None else whole).abs().max()
-    return not bool((one - other).abs().max() <= _ROUNDING * largest)
+def differ(expected: Tensor, actual: Tensor, whole: Tensor | None = None) -> bool:
+    """Return whether two outputs differ by more than rounding error.
+
+    The tolerance is relative to the largest value in `expected`, or in `whole` if that is given.
+    """
+    largest = (expected if whole is None else whole).abs().max()
+    return not bool((expected - actual).abs().max() <= _ROUNDING * largest)
 
 
-def cuts_of(length: int) -> list[int]:
-    """Return a few positions at which to cut a row, or all those of a short row."""
+def cut_positions(length: int) -> list[int]:
+    """Return the positions at which to test a row: all of a short row, or a few of a long one."""
     return list(range(1, length)) if length <= SHORT else [round(s * (length - 1)) for s in _SHARES]
 
 
 @torch.no_grad()
-def open_gates(module: nn.Module) -> None:
+def perturb_weights(module: nn.Module) -> None:
     """Move every weight a little, since one that starts at exactly 0 or 1 could hide a leak.
 
     No weight changes its sign, and no large one grows, so a rate or a decay stays in its range.
@@ -51,12 +56,17 @@ def open_gates(module: nn.Module) -> None:
             small = _SMALL_WEIGHT if weights.squeeze().ndim > 1 else _SMALL_GATE
             noise, other = torch.rand(2, *weights.shape).to(weights)
             signs = weights.where(weights != 0, other - 0.5).sign()
-            raised, lowered = signs * small * (0.5 + noise), weights * (0.98 - 0.08 * noise)
+            raised = signs * small * (0.5 + noise)
+            lowered = weights * (0.98 - 0.08 * noise)
             weights.copy_(raised.where(weights.abs() < small / 2, lowered))
 
 
 class _WithoutDropout(TorchFunctionMode):
-    """Skips dropout. In an expert, its mask would depend on which other tokens were sent there."""
+    """A torch mode that turns dropout off, even in training mode.
+
+    In a mixture of experts, the dropout mask would depend on which other tokens reach an expert,
+    and that would look like a leak.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func is nn.functional.dropout else func(*args, **kwargs or {})
@@ -67,9 +77,9 @@ class LeakSearch:
     """Runs a module on random inputs, and refuses it if it leaks.
 
     Attributes:
-        subject: What messages call it, such as "The layer Mine".
+        subject: What error messages call the module, such as "The layer Mine".
         module: The module, whose mode and buffers the search changes.
-        draw: Returns random inputs with that many rows and positions.
+        draw: Returns random inputs, given a number of rows and a length.
         change: Returns new inputs that differ from the given ones at every position.
         forward: Returns the module's output for such inputs.
         is_causal: Whether it must not see later tokens.
@@ -84,9 +94,9 @@ class LeakSearch:
 
     @torch.no_grad()
     def run(self, longest: int, *, in_training: bool) -> None:
-        """Search rows of up to `longest` tokens, with the module in one mode."""
+        """Test rows of up to `longest` tokens, with the module in training or evaluation mode."""
         self.module.train(in_training)
-        for length in sorted({min(longest, most) for most in (SHORT, _CUT_EVERYWHERE, LONGEST)}):
+        for length in sorted({min(longest, limit) for limit in (SHORT, _CUT_EVERYWHERE, LONGEST)}):
             self._require_separate_rows(length)
             if self.is_causal:
                 self._require_causal(length)
@@ -122,32 +132,37 @@ class LeakSearch:
         expected = self._output(inputs)
         require(
             not differ(expected, self._output(inputs)),
-            f"{self.subject} gives two outputs for one input, so it keeps a state between calls, "
-            "or draws random numbers outside torch. Start each call afresh.",
+            f"{self.subject} gives different outputs for the same input, so it keeps state "
+            "between calls, or draws random numbers outside torch. Make each call independent of "
+            "the earlier ones.",
         )
-        for kept in (0, ROWS - 1):
+        for fixed_row in (0, ROWS - 1):
             changed = self.change(inputs)
-            changed[kept] = inputs[kept]
+            changed[fixed_row] = inputs[fixed_row]
             require(
-                not differ(expected[kept], self._output(changed)[kept]),
+                not differ(expected[fixed_row], self._output(changed)[fixed_row]),
                 f"{self.subject} mixes the rows of a batch: changing one row changes another's "
                 "output. The batch is the first axis, so use batch_first=True, and no batch "
                 "normalisation.",
             )
 
     def _require_causal(self, length: int) -> None:
-        """Cut each row of a batch at a position of its own, which the rows' separation allows."""
+        """Raise an error if changing the tokens from some position on changes an earlier output.
+
+        The rows are already known to be independent, so each row of a batch tests another position.
+        """
         late = [cut for cut in _LATE_CUTS if cut < length]
-        cuts = list(range(1, length)) if length <= _CUT_EVERYWHERE else cuts_of(length) + late
+        cuts = list(range(1, length)) if length <= _CUT_EVERYWHERE else cut_positions(length) + late
         rows = max(ROWS, min(len(cuts), _TOKENS_AT_ONCE // length))
         inputs = self.draw(rows, length)
         expected = self._output(inputs)
         for first in range(0, len(cuts), rows):
-            changed, chosen = self.change(inputs), cuts[first : first + rows]
-            for row, cut in enumerate(chosen):
+            changed = self.change(inputs)
+            batch_cuts = cuts[first : first + rows]
+            for row, cut in enumerate(batch_cuts):
                 changed[row, :cut] = inputs[row, :cut]
             output = self._output(changed)
-            for row, cut in enumerate(chosen):
+            for row, cut in enumerate(batch_cuts):
                 require(
                     not differ(expected[row, :cut], output[row, :cut], expected[row]),
                     f"{self.subject} is not causal: changing the tokens from position {cut} on "

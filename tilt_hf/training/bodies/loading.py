@@ -1,4 +1,4 @@
-"""Reading a checkpoint: its config, its weights and its tokenizer."""
+"""Reads a checkpoint's config, weights and tokenizer."""
 
 import json
 import re
@@ -45,21 +45,19 @@ from tilt_hf.training.devices import usable_gpus
 from tilt_hf.user_code import is_import_path, public_address
 
 _COMPILED = "_orig_mod."
-_MAX_SAVED_PARAMETERS = (
-    20_000_000  # parameters, above which saving a copy for a check takes too long
-)
+_MAX_SAVED_PARAMETERS = 20_000_000  # saving a copy of a larger model for a check takes too long
 _USER_MODEL_KEYS = (USER_MODEL, "auto_map")  # what `user_model_config` adds
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model as a user gives it: an object, a config, a folder, a Hub id, or the built-in ELMo.
+    """A model as the user gave it: an object, a config, a folder, a Hub id or the built-in ELMo.
 
     Attributes:
-        name: Its name in results, which has no local folder in it.
-        config: A copy of its config.
-        folder: Where it is saved, if it was given by name.
-        model_object: The user's own model object, which is only ever copied.
+        name: The model's name in results, which contains no local path.
+        config: A copy of the model's config.
+        folder: The folder that holds the model, if it was given as a folder or a Hub id.
+        model_object: The user's own model object, if one was given. It is copied and never changed.
     """
 
     name: str
@@ -76,12 +74,15 @@ class Checkpoint:
         weights: bool = True,
         trust_code: bool = False,
     ) -> "Checkpoint":
-        """Read the config of `model`. With `weights`, also fetch those of a Hub model.
+        """Locate `model` and read its config. With `weights`, also download its weights.
 
-        With `trust_code`, the user's code in a checkpoint is run, and `model` may name a class.
+        With `trust_code`, any user code in the checkpoint is run, and `model` may name a class.
         """
         if isinstance(model, str) and ":" in model and is_import_path(model):
-            require(trust_code, f"{model} is code. If you trust it, pass --trust_code.")
+            require(
+                trust_code,
+                f"Loading {model} would run its code. If you trust it, pass --trust_code.",
+            )
             require(not weights, f"The class {model} has no weights. Give a checkpoint instead.")
             return cls(public_address(model), user_model_config(model))
         if isinstance(model, PreTrainedConfig):
@@ -97,7 +98,8 @@ class Checkpoint:
             config = config if weights else language_model_of(config)
             checkpoint = cls(object_label(model), config, None, model)
             if name := adapter_for(config).user_class_name:
-                # A stock class may have loaded a config that names code, without running that code.
+                # A `transformers` class may have loaded a config that names user code, without
+                # running that code.
                 has_run = type(model).__module__.startswith("transformers_modules.")
                 load_user_code(name, checkpoint.origin, trust_code or has_run)
             return checkpoint
@@ -116,13 +118,13 @@ class Checkpoint:
 
     @property
     def origin(self) -> Path | None:
-        """Its folder, or for an object the local folder that it was loaded from."""
+        """Return the checkpoint's folder, or the local folder that a model object came from."""
         loaded_from = Path(self.config.name_or_path)
         is_there = self.config.name_or_path and (loaded_from / "config.json").is_file()
         return self.folder or (loaded_from if is_there else None)
 
     def model(self, *, bare: bool = False) -> PreTrainedModel:
-        """Return its model in fp32 on the CPU, to change freely. `bare` may leave the head out."""
+        """Return a new copy of the model, in fp32 on the CPU. With `bare`, it may lack its head."""
         if self.model_object is None:
             assert self.folder is not None
             return load_model(self.folder, bare=bare)
@@ -136,23 +138,27 @@ class Checkpoint:
         return fix_base_model_prefix(model)
 
     def language_model(self) -> PreTrainedModel:
-        """Return the same with the head that predicts words, which it must have."""
+        """Return a new copy of the model with its language modelling head, which it must have."""
         if self.model_object is None:
             assert self.folder is not None
             return load_language_model(self.folder)
         require(
             self.model_object.get_output_embeddings() is not None,
-            f"A {type(self.model_object).__name__} predicts no words. Give a language model.",
+            f"A {type(self.model_object).__name__} has no language modelling head. Give a causal "
+            "or masked language model.",
         )
         return self.model()
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        """Load its tokenizer. That of an object is where the object was loaded from."""
+        """Load the model's tokenizer. For a model object, look where it was loaded from."""
         if self.origin:
             return load_tokenizer(self.origin)
         if isinstance(self.config, ElmoConfig):
             return elmo_tokenizer()
-        require(self.config.name_or_path, f"{self.name} has no tokenizer. Pass one as tokenizer.")
+        require(
+            self.config.name_or_path,
+            f"{self.name} has no tokenizer. Give one with the setting tokenizer.",
+        )
         return load_tokenizer(locate_checkpoint(self.config.name_or_path, weights=False))
 
     def tokenizer_or_none(self) -> PreTrainedTokenizerBase | None:
@@ -161,9 +167,10 @@ class Checkpoint:
         return None
 
     def weights_digest(self, model: PreTrainedModel) -> str:
-        """Return a digest of the weights of `model`, which is a copy of this one.
+        """Return a digest of the weights of `model`, which was loaded from this checkpoint.
 
-        Saved buffers count too where a user may have set them: in an object, or in their own code.
+        Saved buffers are included if the user may have set them, which is so for a model object or
+        a user's own class.
         """
         has_buffers = self.model_object is not None or adapter_for(self.config).user_class_name
         buffers = saved_buffers(model) if has_buffers else {}
@@ -174,7 +181,8 @@ class Checkpoint:
         if self.name == ELMO and self.folder is None:
             return None
         if self.folder is None:
-            config, tokens = json.loads(self.config.to_json_string()), []
+            config = json.loads(self.config.to_json_string())
+            tokens = []
             if with_tokenizer and (tokenizer := self.tokenizer_or_none()) is not None:
                 tokens = [tokenizer_digest(tokenizer)]
         else:
@@ -192,18 +200,19 @@ def require_as_configured(model: PreTrainedModel) -> None:
             built = type(model)(deepcopy(model.config))
     except TypeError:  # its head takes more than a config
         return
-    given, expected = map(_module_classes, (model, built))
-    for name in given | expected:
+    actual, expected = map(_module_classes, (model, built))
+    for name in actual | expected:
         require(
-            given.get(name) == expected.get(name),
-            f"This {type(model).__name__} has {given.get(name, 'nothing')} as {name}, where its "
-            f"config builds {expected.get(name, 'nothing')}. A run rebuilds the model from its "
-            "config, so that change would be lost. Make it in the config, or in your own class.",
+            actual.get(name) == expected.get(name),
+            f"This {type(model).__name__} was edited after it was built: its module {name} is "
+            f"{actual.get(name, 'nothing')}, but its config builds "
+            f"{expected.get(name, 'nothing')} there. A run rebuilds the model from its config, so "
+            "the edit would be lost. Make the change in the config, or in your own class.",
         )
 
 
 def _module_classes(model: PreTrainedModel) -> dict[str, str]:
-    """Return the class of each module in the body, apart from those that no run carries over."""
+    """Return the class name of each module in the body, except embeddings, output and pooler."""
     body = adapter_for(model.config).body(fix_base_model_prefix(copy(model)))
     ends = [model.get_output_embeddings()]
     with suppress(NotImplementedError):
@@ -229,22 +238,31 @@ def _is_unregistered(model: PreTrainedModel) -> bool:
 
 
 def newest_checkpoint(folder: Path) -> Path:
-    """A `Trainer` that was never asked to save its model leaves only `checkpoint-N` folders."""
+    """Return the newest `checkpoint-N` folder in `folder`, unless `folder` is itself a model.
+
+    A `Trainer` that was never asked to save its model leaves only such folders.
+    """
     saved = [
         path for path in folder.glob("checkpoint-*") if (path / "trainer_state.json").is_file()
     ]
     if not saved or (folder / "config.json").exists() or RunFolder(folder).is_started:
         return folder
     newest = max(saved, key=checkpoint_step)
-    add_note(f"This is {newest.name}, the newest checkpoint in {data_label(folder)}.")
+    add_note(
+        f"The model is loaded from {newest.name}, the newest checkpoint in {data_label(folder)}."
+    )
     return newest
 
 
 @contextmanager
 def quiet_transformers(*, warnings: bool = False) -> Iterator[None]:
-    """Hide its bars, and unless `warnings` its report of a head that we leave behind on purpose."""
+    """Hide the progress bars of `transformers`, and its warnings unless `warnings` is true.
+
+    The warnings would report the weights of a head that tilt_hf leaves out on purpose.
+    """
     log = transformers.logging
-    verbosity, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    verbosity = log.get_verbosity()
+    had_bars = log.is_progress_bar_enabled()
     log.set_verbosity(verbosity if warnings else log.ERROR)
     log.disable_progress_bar()
     try:
@@ -270,7 +288,10 @@ def read_config(folder: Path, trust_code: bool = False) -> PreTrainedConfig:
         (folder / "config.json").is_file() or not (folder / ADAPTER).is_file(),
         f"{folder} holds only an adapter. Merge it into its model with peft, and save that.",
     )
-    require((folder / "config.json").is_file(), f"{folder} is not a checkpoint: no config.json.")
+    require(
+        (folder / "config.json").is_file(),
+        f"{folder} is not a checkpoint, because it has no config.json.",
+    )
     try:
         # A config may name an attention kernel on the Hub, which `transformers` would then run.
         stored = json.loads((folder / "config.json").read_bytes())
@@ -288,8 +309,8 @@ def read_config(folder: Path, trust_code: bool = False) -> PreTrainedConfig:
         raise
     except Exception as error:  # configs validate themselves with errors of many kinds
         raise TiltError(f"Cannot read the model in {folder}: {one_line_message(error)}") from error
-    if lacking := run.finished_results().get("trained_on"):
-        TrainingFormat(**lacking).record_in(config)
+    if training_format := run.finished_results().get("trained_on"):
+        TrainingFormat(**training_format).record_in(config)
     return config
 
 
@@ -298,7 +319,7 @@ def load_model(
 ) -> PreTrainedModel:
     """Load the model in `folder` as the class that saved it, or with `bare` without its head.
 
-    `head` is that class, where it may be a user's own.
+    `head` supplies the class that saved the model, in case that is a user's own class.
     """
     config = read_config(folder)
     saved_as = "" if hasattr(config, USER_MODEL) else (config.architectures or [""])[0]
@@ -312,12 +333,13 @@ def load_model(
 
 
 def load_language_model(folder: Path) -> PreTrainedModel:
-    """With the head that predicts words, which it must have been saved with."""
+    """Load the model in `folder` with the language modelling head that it was saved with."""
     config = read_config(folder)
     saved_as = (config.architectures or [""])[0]
     require(
         not re.search("Classification|Answering|Choice|Parsing|Probing", saved_as),
-        f"The model in {folder} is a {saved_as}, so it predicts no words. Give a language model.",
+        f"The model in {folder} is a {saved_as}, which has no language modelling head. Give a "
+        "causal or masked language model.",
     )
     return _load_as(adapter_for(config).lm_class, folder, config)
 
@@ -350,8 +372,10 @@ def _load_as(
     except (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
         raise TiltError(f"Cannot load the checkpoint in {folder}: {error}") from error
     # `from_pretrained` fills missing weights at random, which would pass for pretrained ones.
-    if any(name.startswith("pooler.") for name in missing):  # masked pretraining has no use for it
-        model.pooler, missing = None, [name for name in missing if not name.startswith("pooler.")]
+    # Masked language models are often saved without a pooler, which they do not use.
+    if any(name.startswith("pooler.") for name in missing):
+        model.pooler = None
+        missing = [name for name in missing if not name.startswith("pooler.")]
     require(not missing, f"The checkpoint in {folder} lacks weights: {', '.join(missing[:3])}.")
     body = RunFolder(folder).finished_results().get("encoder_sha256")
     require(
@@ -362,15 +386,19 @@ def _load_as(
 
 
 def is_cheap_to_save(model: PreTrainedModel) -> bool:
-    """Return whether a check may write a copy. Of connected processes, only the first would."""
+    """Return whether a check may save a copy of the model to disk.
+
+    The model must be small. The run must also have one process, since in distributed training only
+    the first process would write the files.
+    """
     return model.num_parameters() < _MAX_SAVED_PARAMETERS and not is_distributed()
 
 
 def save_and_reload(model: PreTrainedModel) -> PreTrainedModel:
-    """Return what `from_pretrained` makes of this model's checkpoint.
+    """Return the model as `from_pretrained` would load it from a checkpoint.
 
-    It leaves unsaved buffers uninitialised, and that memory may happen to hold harmless values.
-    torch's deterministic mode fills it with NaN instead.
+    `from_pretrained` leaves unsaved buffers uninitialised, and that memory may happen to hold
+    harmless values. So torch's deterministic mode is turned on, which fills it with NaN.
     """
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
@@ -380,18 +408,23 @@ def save_and_reload(model: PreTrainedModel) -> PreTrainedModel:
             if is_cheap_to_save(model):
                 model.save_pretrained(folder)
                 return type(model).from_pretrained(folder)
-            config, weights = deepcopy(model.config), model.state_dict()
+            config = deepcopy(model.config)
+            weights = model.state_dict()
             return type(model).from_pretrained(None, config=config, state_dict=weights)
     finally:
         torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
 
 
 def model_to_resume(model: PreTrainedModel, checkpoint: Path | None) -> PreTrainedModel:
-    """The model to resume into: `model`, unless the run began with other sizes in its config."""
+    """Return the model into which a resumed run should load `checkpoint`.
+
+    That is `model`, unless the checkpoint's config has other sizes. Then a new model is built from
+    that config.
+    """
     if checkpoint is None or has_lora(model):
         return model
     saved = read_config(checkpoint)
-    one, other = (
+    saved_sizes, current_sizes = (
         {
             k: v
             for k, v in config.to_dict().items()
@@ -399,18 +432,19 @@ def model_to_resume(model: PreTrainedModel, checkpoint: Path | None) -> PreTrain
         }
         for config in (saved, model.config)
     )
-    return model if one == other else type(model)(saved)
+    return model if saved_sizes == current_sizes else type(model)(saved)
 
 
 def load_lora_model(folder: Path) -> PreTrainedModel:
-    """The classifier of a LoRA run, on the very weights that it was trained on."""
+    """Load a LoRA run's classifier, and check that its base model has not changed since."""
     RunFolder(folder).require_intact()
     adapter = json.loads((folder / ADAPTER).read_bytes())
     base = locate_checkpoint(adapter["base_model_name_or_path"], adapter.get("revision"))
     body = load_model(base, bare=True)
     require(
         body_digest(body) == RunFolder(folder).result().results["model"]["sha256"],
-        f"The model that the adapter in {folder} was trained on has changed.",
+        f"The base model's weights have changed since the LoRA adapter in {folder} was trained on "
+        "them. Restore the original model, or train the adapter again.",
     )
     head = json.loads((folder / HEAD).read_bytes())
     head["id2label"] = {int(index): name for index, name in head["id2label"].items()}
@@ -434,7 +468,7 @@ def load_for_inference(
 
 
 def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
-    """A folder's tokenizer, able to pad. A decoder's often has no token for that."""
+    """Load the tokenizer in `folder`. If it has no padding token, it pads with its end token."""
     has_files = any(any(folder.glob(name)) for name in ("vocab.*", "*.model", "tokenizer.json"))
     require(has_files, f"{folder} has no tokenizer. Save one there with save_pretrained.")
     try:
@@ -454,14 +488,16 @@ def open_tokenizer(
 
 
 def generation_tokenizer(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """Return the tokenizer to save with a causal language model, which adds no end token.
+    """Return the tokenizer to save with a causal language model, which appends no end token.
 
-    `language_tokenizer` adds one for training, and nothing could be generated after it.
+    `language_tokenizer` appends one for training, but a prompt that ended with it could not be
+    continued.
     """
     if not (is_word_level(tokenizer) and getattr(tokenizer, "add_eos_token", False)):
         return tokenizer
     tokenizer = deepcopy(tokenizer)
-    tokenizer.add_bos_token, tokenizer.add_eos_token = True, False
+    tokenizer.add_bos_token = True
+    tokenizer.add_eos_token = False
     return tokenizer
 
 

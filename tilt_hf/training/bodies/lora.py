@@ -1,4 +1,4 @@
-"""LoRA, through `peft`: only an adapter and the new head train, and only they are saved."""
+"""Adds LoRA through `peft`, so that only the LoRA adapter and the new head train and are saved."""
 
 from pathlib import Path
 
@@ -9,31 +9,38 @@ from tilt_hf.errors import import_extra
 from tilt_hf.storage import write_json
 from tilt_hf.training.bodies.user_code import save_user_code
 
-ADAPTER, ADAPTER_WEIGHTS, HEAD = "adapter_config.json", "adapter_model.safetensors", "head.json"
+ADAPTER = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+HEAD = "head.json"
 _RANK = 8
-_OF_THE_HEAD = ("id2label", "label2id", "data_labels", "pad_token_id")
+_HEAD_SETTINGS = ("id2label", "label2id", "data_labels", "pad_token_id")
 
 
 def add_lora(
     model: PreTrainedModel, pretrained: PreTrainedModel, base: str, revision: str | None = None
 ) -> PreTrainedModel:
-    """On each linear layer that `pretrained` has. The others are new, and train whole."""
+    """Add a LoRA adapter to each linear layer of `model` that `pretrained` also has.
+
+    The other linear layers are new, so they are trained in full.
+    """
     peft = import_extra("peft", "lora", "LoRA")
     loaded = {name for name, _ in pretrained.base_model.named_modules()}
     prefix = f"{model.base_model_prefix}."
     layers = {n: m for n, m in model.named_modules() if type(m).__name__ in ("Linear", "Conv1D")}
-    old = [
+    pretrained_layers = [
         name for name in layers if name.startswith(prefix) and name.removeprefix(prefix) in loaded
     ]
-    new = {name.removeprefix(prefix).partition(".")[0] for name in layers.keys() - old}
+    new_modules = {
+        name.removeprefix(prefix).partition(".")[0] for name in layers.keys() - pretrained_layers
+    }
     config = peft.LoraConfig(
         task_type="SEQ_CLS",
         revision=revision,
         r=_RANK,
         lora_alpha=2 * _RANK,
-        target_modules=old,
-        modules_to_save=sorted(new),
-        fan_in_fan_out=type(layers[old[0]]).__name__ == "Conv1D",
+        target_modules=pretrained_layers,
+        modules_to_save=sorted(new_modules),
+        fan_in_fan_out=type(layers[pretrained_layers[0]]).__name__ == "Conv1D",
     )
     model.name_or_path = model.config.name_or_path = base
     model.add_adapter(config)
@@ -53,8 +60,8 @@ def restore_lora(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
 
 
 def save_model(model: PreTrainedModel, folder: Path) -> None:
-    """Save a model with any code of the user's that it needs, or else only its adapter."""
+    """Save a model with any user code that it needs. With LoRA, save only the adapter and head."""
     model.save_pretrained(folder)
     save_user_code(model, folder)
     if has_lora(model):
-        write_json(folder / HEAD, {name: getattr(model.config, name) for name in _OF_THE_HEAD})
+        write_json(folder / HEAD, {name: getattr(model.config, name) for name in _HEAD_SETTINGS})

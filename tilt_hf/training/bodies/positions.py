@@ -1,8 +1,9 @@
-"""A start from which a model with learned positions, such as GPT-2, learns to copy.
+"""Initialises a model with learned positions, such as GPT-2, so that it can learn to copy.
 
-Left alone, its heads attend at fixed distances, which is good enough on repeats to stall there. So
-the positions are fixed sinusoids in a part of the width, one head starts out looking one word back,
-and only the first layer's queries and keys may read that part.
+With the usual initialisation, its heads learn to attend at fixed distances. That predicts repeated
+text well enough for training to stall. So the position embeddings become fixed sinusoids in some of
+the hidden dimensions, and one head starts out attending to the previous token. Only the first
+layer's queries and keys may read those dimensions.
 """
 
 import math
@@ -16,10 +17,12 @@ from tilt_hf.adapters.scaling import head_size
 from tilt_hf.errors import require
 from tilt_hf.training.bodies.parts import layer_of, outputs_first, projections, residual_projections
 
-_SHORTEST_PERIOD, _SHARPNESS = 3, 3.0
+_SHORTEST_PERIOD = 3
+_SHARPNESS = 3.0
 
 
 def position_table(model: PreTrainedModel) -> nn.Embedding | None:
+    """Return the model's table of learned position embeddings, or None if it has none."""
     words = model.get_input_embeddings()
     tables = (m for m in model.modules() if isinstance(m, nn.Embedding) and m is not words)
     return next((t for t in tables if t.embedding_dim == model.config.hidden_size), None)
@@ -27,36 +30,53 @@ def position_table(model: PreTrainedModel) -> nn.Embedding | None:
 
 @torch.no_grad()
 def fix_positions(model: PreTrainedModel) -> None:
-    table, kind = position_table(model), model.config.model_type
-    require(table, f"This {kind} model has no table of positions to fix.")
+    """Freeze the positions as sinusoids, and make one head attend to the previous token."""
+    table = position_table(model)
+    kind = model.config.model_type
+    require(
+        table,
+        f"This {kind} model has no learned position embeddings, so they cannot be replaced by "
+        "fixed ones.",
+    )
     assert table
     rows, width = table.weight.shape
     size = 2 * max(1, min(width // 4, head_size(model.config)) // 2)
     periods = torch.logspace(math.log10(_SHORTEST_PERIOD), math.log10(2 * rows), size // 2)
-    turn = 2 * math.pi / periods
-    angles, amplitude = torch.arange(rows)[:, None] * turn, 2 * table.weight.std()
+    frequencies = 2 * math.pi / periods
+    angles = torch.arange(rows)[:, None] * frequencies
+    amplitude = 2 * table.weight.std()
     table.weight.zero_().requires_grad_(False)
     table.weight[:, :size] = amplitude * torch.cat([angles.sin(), angles.cos()], 1)
     model.get_input_embeddings().weight[:, :size] = 0
 
-    sine, cosine = turn.sin().diag(), turn.cos().diag()
+    sine = frequencies.sin().diag()
+    cosine = frequencies.cos().diag()
     one_back = torch.cat([torch.cat([cosine, -sine], 1), torch.cat([sine, cosine], 1)])
-    found, written = _queries_and_keys(model), residual_projections(model)
-    require(len(found) == 2, f"The queries and keys of a {kind} model cannot be found.")
+    queries_and_keys = _queries_and_keys(model)
+    residual = residual_projections(model)
+    require(
+        len(queries_and_keys) == 2,
+        f"The position embeddings of a {kind} model cannot be fixed, because the query and key "
+        "projections of its first layer were not found.",
+    )
     for name, module in projections(model).items():
-        if name not in written:
+        if name not in residual:
             mask = torch.ones_like(module.get_parameter("weight"))
             outputs_first(module, mask)[:, :size] = 0
-            for (owner, places), matrix in zip(found, (one_back, torch.eye(size)), strict=True):
+            for (owner, indices), matrix in zip(
+                queries_and_keys, (one_back, torch.eye(size)), strict=True
+            ):
                 if owner == name:
                     weight = outputs_first(module, module.get_parameter("weight"))
-                    weight[places[: head_size(model.config)]] = 0
-                    weight[places[:size], :size] = _SHARPNESS * matrix
-                    outputs_first(module, mask)[places] = 1
+                    weight[indices[: head_size(model.config)]] = 0
+                    weight[indices[:size], :size] = _SHARPNESS * matrix
+                    outputs_first(module, mask)[indices] = 1
             module.get_parameter("weight").mul_(mask).register_hook(_Masking(mask))
 
 
 class _Masking:
+    """A gradient hook that keeps the masked entries of a weight from training."""
+
     def __init__(self, mask: Tensor) -> None:
         self.mask = mask
 
@@ -66,7 +86,7 @@ class _Masking:
 
 
 def _queries_and_keys(model: PreTrainedModel) -> list[tuple[str, Tensor]]:
-    """In the first layer: the name of each one's projection, and its outputs there."""
+    """Return the module name and output indices of the first layer's queries, and of its keys."""
     first = [name for name in projections(model) if layer_of(name) == 0]
     fused = adapter_for(model.config).fused_parts(model)
     for name in first:

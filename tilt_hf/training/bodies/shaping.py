@@ -1,4 +1,4 @@
-"""The config of a model with random weights, in the shape that a run's settings ask for."""
+"""Builds the config of a new model, with the sizes that a run's settings ask for."""
 
 import bisect
 import math
@@ -19,12 +19,14 @@ from tilt_hf.training.bodies.weights import parameter_counts
 from tilt_hf.user_code.model_classes import require_options_fit
 
 _TRANSFORMER_SIZES = ("hidden_size", "num_hidden_layers", *ENCODERS["transformer"].sizes)
-_NARROWEST_FEED_FORWARD = 0.25  # of the width. Below that, matching makes the model narrower
-_WIDEST_MATCH = 8  # times the Transformer's width
+# The smallest feed-forward size, as a share of the width. Rather than go below it,
+# `match_parameters` makes the model narrower.
+_NARROWEST_FEED_FORWARD = 0.25
+_WIDEST_MATCH = 8  # `match_parameters` tries up to this many times the Transformer's width
 
 
 def encoder_adapter(settings: RunConfig, **values: Any) -> ModelAdapter:
-    """Return the adapter of one of our encoders. `values` go into its config."""
+    """Return the adapter for one of tilt_hf's own encoders. `values` are added to its config."""
     shape = settings.shape()
     if (layer := USER_CLASSES.get(shape["encoder"])) is not None:
         require_options_fit(layer.definition, shape.get("encoder_options", {}), SUPPLIED_OPTIONS)
@@ -39,7 +41,7 @@ def encoder_adapter(settings: RunConfig, **values: Any) -> ModelAdapter:
 
 
 def architecture_adapter(settings: RunConfig, config: PreTrainedConfig) -> ModelAdapter:
-    """Return the adapter of another architecture, with the sizes and options of `settings`."""
+    """Return the adapter for a `transformers` config, resized as `settings` ask."""
     shape = settings.shape()
     options = shape.pop("encoder_options", {})
     for name in options:
@@ -69,27 +71,30 @@ def _transformer_parameters(shape: Values) -> int:
 
 
 def _matched_sizes(shape: Values, is_bidirectional: bool) -> Values:
-    """Give the feed-forward blocks what the layer leaves of the Transformer's parameters.
+    """Return the sizes that give a model as many body parameters as the Transformer has.
 
-    If the layer leaves too little, the model is made narrower.
+    The feed-forward blocks get the parameters that the model's own layers leave over. If too few
+    are left, the model is made narrower.
     """
-    wanted, step = _transformer_parameters(shape), math.lcm(8, shape["num_attention_heads"])
+    budget = _transformer_parameters(shape)
+    step = math.lcm(8, shape["num_attention_heads"])
     widths = [shape["hidden_size"], *range((shape["hidden_size"] - 1) // step * step, 0, -step)]
     for width in widths:
         sizes = {"hidden_size": width, "intermediate_size": 1, "bidirectional": is_bidirectional}
-        left = wanted - _body_parameters(_config(shape | sizes))
-        inner = 1 + round(left / (shape["num_hidden_layers"] * (2 * width + 1)))
+        remaining = budget - _body_parameters(_config(shape | sizes))
+        inner = 1 + round(remaining / (shape["num_hidden_layers"] * (2 * width + 1)))
         if inner >= _NARROWEST_FEED_FORWARD * width:
             return {"hidden_size": width, "intermediate_size": inner}
     raise TiltError(
-        f"At any width this layer has more than the Transformer's {wanted:,} parameters. Raise "
-        "hidden_size, or turn match_parameters off."
+        "match_parameters cannot be met: at every width, a model with this layer has more than "
+        f"the Transformer's {budget:,} parameters. Raise hidden_size, or turn match_parameters "
+        "off."
     )
 
 
 def _matched_width(adapter: ModelAdapter, reference: Values, options: Values) -> Values:
-    """Return the shape whose width brings the body closest to the Transformer's parameters."""
-    wanted = _transformer_parameters(reference)
+    """Return the sizes at which the body's parameter count is closest to the Transformer's."""
+    budget = _transformer_parameters(reference)
     names = ("num_hidden_layers", "num_attention_heads")
     shape = {name: reference[name] for name in names if hasattr(adapter.config, name)}
     step = 2 * shape.get("num_attention_heads", 1)  # rotary positions need heads of an even width
@@ -98,6 +103,6 @@ def _matched_width(adapter: ModelAdapter, reference: Values, options: Values) ->
     def parameters(width: int) -> int:
         return _body_parameters(adapter.reshape(shape | options | {"hidden_size": width}))
 
-    above = bisect.bisect(widths, wanted, key=parameters)
-    width = min(widths[max(0, above - 1) : above + 1], key=lambda w: abs(parameters(w) - wanted))
+    above = bisect.bisect(widths, budget, key=parameters)
+    width = min(widths[max(0, above - 1) : above + 1], key=lambda w: abs(parameters(w) - budget))
     return shape | {"hidden_size": width}

@@ -1,4 +1,4 @@
-"""`transplant`: an encoder's body under a new vocabulary and head."""
+"""Defines `transplant`, which gives a pretrained body new embeddings and a new head."""
 
 import os
 from collections.abc import Callable, Collection
@@ -36,7 +36,9 @@ from tilt_hf.user_code import UserCode
 Tensors = dict[str, torch.Tensor]
 Transform = TypeVar("Transform", bound=Callable[[Tensors], Tensors])
 _MASKED = "mlm"
-_FROM_SOURCE = 0.8  # of the variance of an embedding that starts near a source word's
+# With `embedding_init="source"`, this share of a new embedding's variance comes from a pretrained
+# embedding, and the remainder is noise.
+_FROM_SOURCE = 0.8
 
 
 def transplant(
@@ -58,45 +60,68 @@ def transplant(
     trust_code: bool = False,
     **config: object,
 ) -> PreTrainedModel:
-    """A new model with a copy of `model`'s body, fresh embeddings and a fresh head.
+    """Build a new model with a copy of `model`'s body, new embeddings and a new head.
 
-    Nothing is frozen: `FrozenEncoderCallback` does that. For `lm` and `classify`, `model` may be of
-    any architecture, and the result is then a stock model that loads without tilt_hf.
+    Nothing is frozen. Use `FrozenEncoderCallback` for that. For the tasks `lm` and `classify`,
+    `model` may have any architecture, and a `transformers` model gives a result that loads without
+    tilt_hf.
 
     Args:
-        model: A model, a run, its folder or its Hub id. A config is enough for random weights.
-        tokenizer: The target's, its folder or its Hub id. It sets the vocabulary and special ids.
-        vocab_size: Rows of the new embeddings, instead of `tokenizer`.
-        task: Whose head to add. `"mlm"` gives a masked language model.
-        weights: `"pretrained"`; `"shuffled"`, with the values of each gate or projection permuted
-            among themselves; or `"random"`.
-        keep_embeddings: Carry the word embeddings over too. The vocabulary must be the same.
-        parts: Carry only `"attention"`, `"feed_forward"`, `"norms"`, `"positions"`, or modules of
-            other names. The rest starts from random weights.
-        layers: Carry only these layers, counted from 0.
-        embedding_init: With `"source"`, each new embedding is mostly that of a random word of
-            `model`. What a body has learned to do with its words then works on the new ones.
-        embedding_std: The standard deviation of what is random in the embeddings.
-        initializer_range: That of the other random matrices.
-        grow_into: A wider or deeper config of the same family and head size, its folder or its Hub
-            id. The result has that config, and copies of `model` fill its first layers.
-        seed: Seeds all that is new. One seed gives the same embeddings whatever `weights` is.
+        model: A model, a finished run, a folder or a Hub id. For random weights, a config is
+            enough.
+        tokenizer: The target's tokenizer, or its folder or Hub id. It sets the size of the
+            vocabulary and the ids of the special tokens.
+        vocab_size: The number of new embeddings. Give either this or `tokenizer`.
+        task: The task whose head to add. `"mlm"` gives a masked language model.
+        weights: `"pretrained"` copies the body's weights. `"shuffled"` permutes the values within
+            each gate or projection. `"random"` initialises the body afresh.
+        keep_embeddings: Whether to copy the word embeddings too. The vocabulary must be the same.
+        parts: The parts of the body to copy: `"attention"`, `"feed_forward"`, `"norms"`,
+            `"positions"` or the names of modules. All other parts get random weights.
+        layers: The layers to copy, counted from 0. By default all are copied.
+        embedding_init: `"random"` or `"source"`. With `"source"`, each new embedding starts close
+            to that of a random word of `model`, so that what the body has learned to do with its
+            own words also works on the new ones.
+        embedding_std: The standard deviation of the random values in the new embeddings.
+        initializer_range: The standard deviation of the other random matrices.
+        grow_into: A wider or deeper config with the same architecture and head size, or its folder
+            or Hub id. The result has that config, and copies of `model` fill its first layers.
+        seed: The seed for all new weights. A seed gives the same embeddings whatever `weights` is.
         revision: The branch, tag or commit of a Hub model.
-        trust_code: Run the code of the user's own layer or model that the checkpoint holds.
-        config: Values of the config outside the body's shape, such as `dropout`.
+        trust_code: Whether to run the code of a user's own layer or model that the checkpoint
+            holds.
+        **config: Config values to change, such as `dropout`. They must not affect the body's shape.
+
+    Returns:
+        The new model. `model` itself is not changed.
+
+    Raises:
+        TiltError: If the model cannot be loaded or does not fit the task, or the arguments
+            conflict.
+
+    Examples:
+        >>> from tilt_hf import transplant
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> pretrained = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=16, n_head=2))
+        >>> transplant(pretrained, vocab_size=50).config.vocab_size
+        50
     """
     if task not in (*TASKS, _MASKED):
         raise unknown_name("task", task, [*TASKS, _MASKED])
     kinds = ["pretrained", *_TRANSFORMS, "random"]
     if weights not in kinds:
         raise unknown_name("weights", weights, kinds)
-    require((tokenizer is None) != (vocab_size is None), "Give a tokenizer or a vocab_size.")
+    require(
+        (tokenizer is None) != (vocab_size is None),
+        "Give transplant either a tokenizer or a vocab_size, but not both.",
+    )
     if embedding_init not in ("random", "source"):
         raise unknown_name("embedding_init", embedding_init, ("random", "source"))
     from_source = embedding_init == "source"
     require(
         not from_source or (weights != "random" and not keep_embeddings),
-        "embedding_init source makes new embeddings from those of a pretrained model.",
+        "embedding_init 'source' derives new embeddings from pretrained ones, so it cannot be "
+        "combined with random weights or with keep_embeddings.",
     )
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(locate_checkpoint(os.fspath(tokenizer), weights=False))
@@ -107,15 +132,19 @@ def transplant(
         model = checkpoint.model(bare=not (keep_embeddings or from_source))
     elif isinstance(model, PreTrainedModel):
         require_as_configured(model)
-    old = model if isinstance(model, PreTrainedConfig) else model.config
+    source_config = model if isinstance(model, PreTrainedConfig) else model.config
     require(
-        weights == "random" or model is not old,
+        weights == "random" or model is not source_config,
         "A config has no weights to carry over. Pass a model, or weights='random'.",
     )
-    adapter = adapter_for(old)
-    task_class = _head(adapter, task)
+    adapter = adapter_for(source_config)
+    task_class = _task_class(adapter, task)
     fixed = sorted(config.keys() & adapter.describe_body().keys())
-    require(not fixed, f"{', '.join(fixed)} belongs to the body, so a transplant cannot change it.")
+    require(
+        not fixed,
+        f"{', '.join(fixed)} is a setting of the pretrained body, so transplant cannot change it. "
+        "Leave it out.",
+    )
 
     vocabulary = (
         {"vocab_size": vocab_size} if tokenizer is None else tokenizer_config_values(tokenizer)
@@ -123,8 +152,8 @@ def transplant(
     if grow_into is not None:
         require(
             task_class.is_lm and from_source and parts is None and layers is None,
-            "grow_into gives a whole language model, with embedding_init source. Leave out parts "
-            "and layers.",
+            "grow_into needs a language modelling task and embedding_init 'source', and cannot "
+            "be combined with parts or layers.",
         )
         large = larger_adapter(adapter, grow_into)
         factor = width_factor(large.config.hidden_size)
@@ -132,12 +161,16 @@ def transplant(
             new = large.build(
                 task_class, **large.vocabulary(vocabulary, False, task_class) | config
             )
-            spare = embedding_std or float(model.get_input_embeddings().weight.detach().std())
-            large.rescale(new, initializer_range or MATRIX_STD * factor, spare)
+            new_embedding_std = embedding_std or float(
+                model.get_input_embeddings().weight.detach().std()
+            )
+            large.rescale(new, initializer_range or MATRIX_STD * factor, new_embedding_std)
             rows = new.config.vocab_size
-            own: Values = {"embedding_init": "source", "embedding_std": embedding_std}
-            own |= {"vocab_size": rows, "weights": weights}
-            grow(lambda n: transplant(model, seed=derive_seed(seed, "copy", n), **own), new)
+            copy_options: Values = {"embedding_init": "source", "embedding_std": embedding_std}
+            copy_options |= {"vocab_size": rows, "weights": weights}
+            grow(
+                lambda n: transplant(model, seed=derive_seed(seed, "copy", n), **copy_options), new
+            )
         return new
     vocabulary = adapter.vocabulary(vocabulary, keep_embeddings, task_class)
     with seeded_rng(seed, "transplanted weights"):
@@ -149,14 +182,20 @@ def transplant(
             base.get_input_embeddings()
         except NotImplementedError:
             raise TiltError(
-                f"A {old.model_type} model does not say which weights are its embeddings."
+                f"A {source_config.model_type} model cannot be transplanted, because it does not "
+                "implement get_input_embeddings."
             ) from None
-        carried, buffers = body_tensors(model), body_buffers(model, new)
+        carried = body_tensors(model)
+        buffers = body_buffers(model, new)
         if parts is not None or layers is not None:
-            chosen = select_tensors(base, [parts] if isinstance(parts, str) else parts, layers)
-            carried = {name: tensor for name, tensor in carried.items() if name in chosen}
-            buffers = {name: tensor for name, tensor in buffers.items() if name in chosen}
-        require(carried, "No weight is in one of these parts and in one of these layers.")
+            selected = select_tensors(base, [parts] if isinstance(parts, str) else parts, layers)
+            carried = {name: tensor for name, tensor in carried.items() if name in selected}
+            buffers = {name: tensor for name, tensor in buffers.items() if name in selected}
+        require(
+            carried,
+            "The settings parts and layers together select no weights, so there is nothing to "
+            "copy. Choose parts that those layers have.",
+        )
         if keep_embeddings:
             carried |= _tensors_in(base, base.get_input_embeddings())
         adapter.load_body(apply_control(carried, weights, seed, model) | buffers, new)
@@ -169,17 +208,19 @@ def transplant(
 
 
 class _MaskedHead(Task):
-    model_class, auto_class, is_lm = TiltForMaskedLM, AutoModelForMaskedLM, True
+    model_class = TiltForMaskedLM
+    auto_class = AutoModelForMaskedLM
+    is_lm = True
 
 
-def _head(adapter: ModelAdapter, task: str) -> type[Task]:
+def _task_class(adapter: ModelAdapter, task: str) -> type[Task]:
     if task != _MASKED:
         require_task_fits(adapter, TASKS[task])
         return TASK_CLASSES[task]
     require(
         adapter.objective == _MASKED,
-        f"This {adapter.config.model_type} model is not a masked one. Use one pretrained with "
-        "--objective mlm.",
+        f"The task mlm needs a masked language model, but this {adapter.config.model_type} model "
+        "is causal. Use one pretrained with --objective mlm.",
     )
     return _MaskedHead
 
@@ -192,32 +233,49 @@ def _untied_output(model: PreTrainedModel) -> torch.nn.Linear | None:
 def _carry_output_layer(
     old: PreTrainedModel, new: PreTrainedModel, weights: str, seed: int
 ) -> None:
-    """A control treats it as it does the embeddings. If it is tied, only its bias is left."""
+    """Copy the output layer to the new model, applying any control as for the embeddings.
+
+    If the layer's weight is tied to the embeddings, only its bias needs copying.
+    """
     if (layer := old.get_output_embeddings()) is not None:
-        own = {n: t for n, t in layer.state_dict().items() if n != "weight" or _untied_output(old)}
-        tensors = apply_control(own, weights, derive_seed(seed, "output layer"))
+        untied = {
+            n: t for n, t in layer.state_dict().items() if n != "weight" or _untied_output(old)
+        }
+        tensors = apply_control(untied, weights, derive_seed(seed, "output layer"))
         new.get_output_embeddings().load_state_dict(tensors, strict=False)
 
 
 @torch.no_grad()
 def _embed_near_source(old: PreTrainedModel, new: PreTrainedModel, std: float | None) -> None:
-    """A word takes one source word in both the embeddings and an untied output layer."""
-    source, table = old.get_input_embeddings(), new.get_input_embeddings()
+    """Initialise each new embedding as that of a random pretrained word, plus noise.
+
+    If the output layer is untied, its row for a new word comes from the same pretrained word.
+    """
+    source = old.get_input_embeddings()
+    table = new.get_input_embeddings()
     require(
         isinstance(table, torch.nn.Embedding) and source.weight.shape[1] == table.weight.shape[1],
-        "embedding_init source needs word embeddings of one width in the model and in the task.",
+        "embedding_init 'source' needs the new word embeddings to have the same width as the "
+        "pretrained ones. Use embedding_init 'random' for this task.",
     )
-    require(len(source.weight) > FIRST_WORD_ID, "The model has no words to start embeddings from.")
+    require(
+        len(source.weight) > FIRST_WORD_ID,
+        "embedding_init 'source' needs pretrained word embeddings, but this model's vocabulary "
+        "has only special tokens.",
+    )
     words = torch.randint(FIRST_WORD_ID, len(source.weight), (len(table.weight),))
     pairs = [(source, table, std), (_untied_output(old), _untied_output(new), None)]
-    for theirs, ours, wanted in pairs:
-        if theirs is not None and ours is not None:
-            rows = theirs.weight.cpu().float()
-            fresh = torch.randn_like(ours.weight) * (wanted or rows[FIRST_WORD_ID:].std())
-            ours.weight.copy_(_FROM_SOURCE**0.5 * rows[words] + (1 - _FROM_SOURCE) ** 0.5 * fresh)
+    for old_layer, new_layer, noise_std in pairs:
+        if old_layer is not None and new_layer is not None:
+            rows = old_layer.weight.cpu().float()
+            fresh = torch.randn_like(new_layer.weight) * (noise_std or rows[FIRST_WORD_ID:].std())
+            new_layer.weight.copy_(
+                _FROM_SOURCE**0.5 * rows[words] + (1 - _FROM_SOURCE) ** 0.5 * fresh
+            )
 
 
 def require_task_fits(adapter: ModelAdapter, task: TaskSpec) -> None:
+    """Raise an error unless the model's architecture and pretraining objective suit the task."""
     objective = adapter.objective
 
     def fits(other: TaskSpec) -> bool:
@@ -228,36 +286,40 @@ def require_task_fits(adapter: ModelAdapter, task: TaskSpec) -> None:
     if fits(task) and objective in task.objectives:
         return
     others = [t.name for t in TASKS.values() if fits(t) and objective in t.objectives]
-    cure = f"The tasks that take it are: {', '.join(others)}."
+    advice = f"The tasks that accept this model are: {', '.join(others)}."
     require(
         fits(task),
-        f"The task {task.name} is for the encoders of tilt_hf, but this is a {kind} model. {cure}",
+        f"The task {task.name} works only with tilt_hf's own encoders, but this is a {kind} "
+        f"model. {advice}",
     )
     leak = "bidirectional, and sees the word that it should predict"
     raise TiltError(
         f"This {kind} model is {leak if adapter.is_bidirectional else 'causal'}, so it does not "
         f"fit the task {task.name}. Use one pretrained with --objective {task.objectives[0]}. "
-        f"{cure}"
+        f"{advice}"
     )
 
 
 def body_tensors(model: PreTrainedModel) -> Tensors:
-    """The body's tensors without the input embeddings, by their names in the base model."""
+    """Return the body's parameters by their names in the base model, without word embeddings."""
     base = model.base_model
     embeddings = _tensors_in(base, base.get_input_embeddings())
-    if (output_layer := model.get_output_embeddings()) is not None:  # in a model of one piece
+    # A model that has no separate base model contains its output layer too.
+    if (output_layer := model.get_output_embeddings()) is not None:
         embeddings |= _tensors_in(base, output_layer)
     body = _tensors_in(base, adapter_for(model.config).body(model))
     return {name: tensor for name, tensor in body.items() if name not in embeddings}
 
 
 def body_buffers(model: PreTrainedModel, new: PreTrainedModel) -> Tensors:
-    """Return the saved buffers of the base model that go with its weights into `new`.
+    """Return the base model's saved buffers that should be copied into `new` with the weights.
 
-    A stock model's whole numbers may be token ids, so they stay behind. Those of a user's code may
-    be a random permutation or mask that the weights were trained with.
+    The integer buffers of a `transformers` model may hold token ids, so they are left out. Those of
+    a user's model are copied, since they may hold a random permutation or mask that the weights
+    were trained with.
     """
-    adapter, stored = adapter_for(model.config), new.base_model.state_dict()
+    adapter = adapter_for(model.config)
+    stored = new.base_model.state_dict()
     is_the_users = adapter.user_class_name or adapter.code_digest()
     return {
         name: buffer
@@ -268,30 +330,36 @@ def body_buffers(model: PreTrainedModel, new: PreTrainedModel) -> Tensors:
 
 
 def _tensors_in(base: torch.nn.Module, part: torch.nn.Module) -> Tensors:
-    own = set(map(id, part.parameters()))
-    return {name: tensor.detach() for name, tensor in base.named_parameters() if id(tensor) in own}
+    parameter_ids = set(map(id, part.parameters()))
+    return {
+        name: tensor.detach()
+        for name, tensor in base.named_parameters()
+        if id(tensor) in parameter_ids
+    }
 
 
 def apply_control(
     tensors: Tensors, weights: str, seed: int, model: PreTrainedModel = None
 ) -> Tensors:
-    """As the control `weights` has them. Pretrained ones stay as they are.
+    """Return the tensors as changed by the control that `weights` names, such as "shuffled".
 
-    Where a tensor of `model` holds several gates or projections, the control gets each on its own.
+    Pretrained weights are returned unchanged. If a tensor of `model` holds several gates or
+    projections, the control receives each as a separate tensor.
     """
     if weights not in CONTROLS:
         return tensors
     fused = adapter_for(model.config).fused_parts(model) if model is not None else {}
-    apart: Tensors = {}
+    separated: Tensors = {}
     for name, tensor in tensors.items():
         parts = {f"{name}.{n}": tensor[index] for n, index in enumerate(fused.get(name, ()))}
-        apart |= parts or {name: tensor.clone()}  # a user's control may work in place
+        separated |= parts or {name: tensor.clone()}  # a user's control may work in place
     with seeded_rng(seed, f"{weights} control"):
-        changed = _TRANSFORMS[weights](apart)
+        changed = _TRANSFORMS[weights](separated)
     require(
         isinstance(changed, dict)
-        and {n: t.shape for n, t in changed.items()} == {n: t.shape for n, t in apart.items()},
-        f"The control {weights} must return tensors of the names and shapes that it was given.",
+        and {n: t.shape for n, t in changed.items()} == {n: t.shape for n, t in separated.items()},
+        f"The control {weights} must return a dict of tensors with the same names and shapes as "
+        "those that it was given.",
     )
     for name in tensors.keys() & fused.keys():
         changed[name] = torch.empty_like(tensors[name], device="cpu")
@@ -301,7 +369,7 @@ def apply_control(
 
 
 def shuffle_tensors(tensors: Tensors) -> Tensors:
-    """The same values in each tensor, in a random order."""
+    """Return a copy of each tensor with its values in a random order."""
     return {
         name: tensor.cpu().flatten()[torch.randperm(tensor.numel())].view(tensor.shape)
         for name, tensor in tensors.items()
@@ -332,6 +400,7 @@ def register_control(name: str) -> Callable[[Transform], Transform]:
         TiltError: If the name is that of a built-in control.
 
     Examples:
+        >>> from tilt_hf import register_control
         >>> @register_control("halved")
         ... def halve(tensors):
         ...     "half of each pretrained weight"

@@ -1,4 +1,4 @@
-"""The user's code in a checkpoint: saving it there, and loading it only where it is trusted."""
+"""Saves a user's model code in a checkpoint, and loads it again only if it is trusted."""
 
 import os
 from pathlib import Path
@@ -14,14 +14,15 @@ from tilt_hf.user_code.model_classes import require_same_package
 def save_user_code(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
     """Copy the code of your own layer into a folder that `save_pretrained` has written.
 
-    `save_pretrained` leaves that code out, so that no stock tool publishes it by accident. With it,
-    the folder loads anywhere under `trust_remote_code=True`. A run's folder already has it.
+    `save_pretrained` leaves that code out, so that no other tool publishes it by accident. With the
+    code, the folder loads anywhere under `trust_remote_code=True`. A run's folder already has it.
 
     Args:
         model: The model that was saved. Nothing is written unless it has a class of yours.
         folder: Where it was saved.
 
     Examples:
+        >>> from tilt_hf import save_user_code
         >>> model.save_pretrained("my_model")
         >>> save_user_code(model, "my_model")
     """
@@ -30,7 +31,7 @@ def save_user_code(model: PreTrainedModel, folder: str | os.PathLike[str]) -> No
 
 
 def load_user_code(name: str, folder: Path | None, trust_code: bool) -> None:
-    """Make the class `name` available, from the checkpoint in `folder` unless it is known."""
+    """Import the user's class `name` from the checkpoint in `folder`, unless it is registered."""
     if name in USER_CLASSES:
         return
     require(folder, f"This model needs the class {name}. Give it to tilt_hf.register_layer first.")

@@ -1,4 +1,4 @@
-"""Seeding, copying, digesting and counting a model's weights."""
+"""Seeds, copies, hashes and counts a model's weights."""
 
 import copy
 import hashlib
@@ -19,20 +19,21 @@ Module = TypeVar("Module", bound=torch.nn.Module)
 
 @contextmanager
 def keeping_random_state() -> Iterator[None]:
-    """Leave the global generators of torch, NumPy and Python as they were."""
+    """Restore the global random states of torch, NumPy and Python when the block ends."""
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    of_python, of_numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()  # noqa: NPY002
     try:
         with torch.random.fork_rng(devices=gpus):
             yield
     finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)  # noqa: NPY002
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 @contextmanager
 def seeded_rng(seed: int, purpose: str) -> Iterator[None]:
-    """Put the CPU's global generators on a stream of their own, and restore them afterwards.
+    """Seed the global CPU generators from `seed` and `purpose`, and restore them afterwards.
 
     A user's layer may draw its first weights from NumPy or from Python, so those are seeded too.
     """
@@ -45,7 +46,10 @@ def seeded_rng(seed: int, purpose: str) -> Iterator[None]:
 
 
 def copy_of(module: Module) -> Module:
-    """Return a deep copy, even of a module that keeps results such as a router's last loss."""
+    """Return a deep copy of a module, even if it holds tensors that belong to an autograd graph.
+
+    `copy.deepcopy` alone fails on those. An example is the last loss that a router has stored.
+    """
     results = {
         id(value): value.detach().clone()
         for part in module.modules()
@@ -60,7 +64,7 @@ def body_digest(model: PreTrainedModel) -> str:
 
 
 def saved_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Return what a checkpoint keeps beside the parameters, such as the balance of a router."""
+    """Return the module's persistent buffers, which a checkpoint saves beside the parameters."""
     saved = module.state_dict()
     return {name: buffer for name, buffer in module.named_buffers() if name in saved}
 
@@ -74,16 +78,21 @@ def tensor_digest(tensors: Mapping[str, torch.Tensor]) -> str:
 
 
 def parameter_counts(model: PreTrainedModel) -> dict[str, int]:
-    """Multiplied parameters cost each token FLOP: all but the tables that are only looked up in."""
+    """Count all of a model's parameters, those used in multiplications, and those of its body.
+
+    `multiplied_parameters` is for estimating FLOPs. It leaves out embedding tables that are only
+    used for lookups.
+    """
     tables = (module for module in model.modules() if isinstance(module, torch.nn.Embedding))
-    output, total = getattr(model.get_output_embeddings(), "weight", None), model.num_parameters()
+    output = getattr(model.get_output_embeddings(), "weight", None)
+    total = model.num_parameters()
     looked_up = sum(table.weight.numel() for table in tables if table.weight is not output)
     counts = {"parameters": total, "multiplied_parameters": total - looked_up}
     return counts | {"body_parameters": _body_parameters(model)}
 
 
 def _body_parameters(model: PreTrainedModel) -> int:
-    """Count the body's parameters without embedding tables, which no vocabulary changes."""
+    """Count the body's parameters, leaving out embedding tables and the output layer."""
     body = adapter_for(model.config).body(model)
     tables = {module.weight for module in body.modules() if isinstance(module, torch.nn.Embedding)}
     if (output_layer := model.get_output_embeddings()) is not None:
