@@ -1,35 +1,51 @@
-"""How a report names, orders and sizes what it shows. None of it changes a run or a verdict."""
+"""This module holds the display options of a study's report. They affect no run or verdict."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tilt_hf.errors import require, unknown_name
 
-_WIDTHS = (2.5, 40)  # inches
+_MIN_WIDTH = 2.5  # inches
+_MAX_WIDTH = 40
 
 
 @dataclass(frozen=True)
 class PlotStyle:
+    """The labels, the order and the figure width that a study's report uses.
+
+    Attributes:
+        labels: The text to show in place of a source's, control's, encoder's or target's name.
+        order: The names to show first, in this order.
+        figure_width: The width of every figure in inches, or None to let each choose its width.
+    """
+
     labels: dict[str, str] = field(default_factory=dict)
     order: list[str] = field(default_factory=list)
     figure_width: float | None = None
 
     def check(self, names: Collection[str]) -> None:
-        """Refuse an impossible width, and any label or rank of something not among `names`."""
+        """Raise a `TiltError` if the figure width is out of range or a name is unknown.
+
+        `names` lists the study's sources, controls, encoders and targets.
+        """
         for name in (*self.labels, *self.order):
             if name not in names:
                 raise unknown_name("source, control, encoder or target", name, names)
-        least, most = _WIDTHS
         require(
-            self.figure_width is None or least <= self.figure_width <= most,
-            f"figure_width is in inches, from {least} to {most}, and not {self.figure_width}.",
+            self.figure_width is None or _MIN_WIDTH <= self.figure_width <= _MAX_WIDTH,
+            f"figure_width must be between {_MIN_WIDTH} and {_MAX_WIDTH} inches, but it is "
+            f"{self.figure_width}. Choose a width in that range, such as 3.3 for one column of a "
+            "paper.",
         )
 
     def label(self, text: str) -> str:
-        """Return the label of a name, or of several joined by commas, as in `dyck, shuffled`."""
+        """Return the text to show for a name.
+
+        In a compound name such as `dyck, shuffled`, each part gets its label separately.
+        """
         parts = (self.labels.get(part, part) for part in text.split(", "))
         return self.labels.get(text) or ", ".join(parts)
 
     def rank(self, name: str) -> int:
-        """Return the name's place in `order`. Names that it leaves out come last."""
+        """Return a sort key for a name: its index in `order`, or last if it is not listed."""
         return self.order.index(name) if name in self.order else len(self.order)

@@ -1,1 +1,1 @@
-"""From finished runs to scores, statistics and verdicts."""
+"""This package turns a study's finished runs into scores, statistical tests and verdicts."""

@@ -1,4 +1,4 @@
-"""The size and the training speed of a study's architectures."""
+"""This module collects the parameter counts and the training speeds of a study's architectures."""
 
 from dataclasses import dataclass
 
@@ -10,14 +10,16 @@ from tilt_hf.study.folder import Record
 from tilt_hf.study.plan import Arm
 
 SPEED = Metric("speed", "training speed (tokens/s)", is_share=False, digits=0)
-_SETUP = ("device", "processes", "threads", "mixed_precision")  # which change a run's speed
+# Two runs' speeds can be compared only if these parts of their environments are equal.
+_SPEED_SETTINGS = ("device", "processes", "threads", "mixed_precision")
 
 
 @dataclass(frozen=True)
 class ParameterCounts:
-    """Holds the parameter counts of each encoder's runs.
+    """A record of the parameter count of every run in a study, grouped by encoder.
 
-    Runs of an earlier release recorded only whole models, whose size depends on the vocabulary.
+    `is_body_only` says whether the counts leave out the embeddings and the output head. An earlier
+    release recorded only the size of the whole model, which depends on the vocabulary.
     """
 
     by_encoder: dict[str, list[int]]
@@ -26,37 +28,45 @@ class ParameterCounts:
 
 @dataclass(frozen=True)
 class Speeds:
-    """Holds each architecture's tokens per second while it trained for one task."""
+    """A record of each architecture's training speed on one task, in tokens per second."""
 
     group: ScoreGroup
     samples: dict[Arm, Sample]
 
 
 def parameter_counts(scores: Scores) -> ParameterCounts:
-    """Count the parameters without embeddings and heads, or with them if that is all we know."""
+    """Count the parameters of each encoder in the study.
+
+    The counts leave out the embeddings and the output head, unless some run recorded only the size
+    of its whole model.
+    """
     computes: dict[str, list[Results]] = {encoder: [] for encoder in scores.encoders}
     for arm in scores.cells:
         computes[arm.encoder] += [run["compute"] for run in scores.results(arm)]
-    is_body_only = all("body_parameters" in one for runs in computes.values() for one in runs)
+    is_body_only = all(
+        "body_parameters" in compute for runs in computes.values() for compute in runs
+    )
     key = "body_parameters" if is_body_only else "parameters"
-    by_encoder = {encoder: [one[key] for one in runs] for encoder, runs in computes.items()}
+    by_encoder = {encoder: [compute[key] for compute in runs] for encoder, runs in computes.items()}
     return ParameterCounts(by_encoder, is_body_only)
 
 
 def training_speeds(scores: Scores, groups: list[ScoreGroup]) -> Speeds | None:
-    """Return the speeds on one task that every architecture trained for on the same setup.
+    """Return every architecture's training speed on one task, or None if no task qualifies.
 
-    Speed depends on the task, so tasks are not averaged. Real text is preferred, if there is any.
+    A task qualifies if all the architectures trained on it with the same device, processes, threads
+    and precision. Speed depends on the task, so tasks are not averaged. A task with real text is
+    preferred.
     """
 
-    def trained(record: Record) -> Results:
-        """Return the results of the run that did the training behind this score."""
+    def training_results(record: Record) -> Results:
+        """Return the results of the run that trained the model that `record` scores."""
         is_trained_here = record["results"]["compute"].get("steps")
         source = record if is_trained_here else scores.model_record(record["run"])
         return dict(source.get("results", {}))
 
     def speed(record: Record) -> float | None:
-        compute = trained(record).get("compute", {})
+        compute = training_results(record).get("compute", {})
         return compute["tokens"] / compute["seconds"] if compute.get("seconds") else None
 
     def is_real_text(group: ScoreGroup) -> bool:
@@ -71,8 +81,14 @@ def training_speeds(scores: Scores, groups: list[ScoreGroup]) -> Speeds | None:
         samples = {arm: scores.sample_of(arm, speed) for arm in group.final_arms}
         if {arm.encoder for arm, sample in samples.items() if sample.runs} != set(scores.encoders):
             continue
-        runs = [trained(scores.records[run]) for one in samples.values() for run in one.folders]
-        setups = {tuple(run.get("environment", {}).get(key) for key in _SETUP) for run in runs}
+        runs = [
+            training_results(scores.records[run])
+            for sample in samples.values()
+            for run in sample.folders
+        ]
+        setups = {
+            tuple(run.get("environment", {}).get(key) for key in _SPEED_SETTINGS) for run in runs
+        }
         if len(setups) == 1:
             return Speeds(group, samples)
     return None

@@ -1,4 +1,7 @@
-"""Splits a source's gain over random weights into readout, scale and structure."""
+"""This module splits the gain from pretraining into its readout, scale and structure parts.
+
+The gain is how much better a frozen pretrained body scores than a frozen random one.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,10 +18,15 @@ PARTS = ("readout", "scale", "structure")
 
 @dataclass(frozen=True)
 class Gain:
-    """Holds one source's gain and its parts, with one value for each seed.
+    """A record of how much one pretraining source improves on random weights, for each seed.
 
-    The parts add up to `total`, and a value above zero is an improvement. A positive control is
-    a source of natural text, which is known to have structure that a split should be able to see.
+    Attributes:
+        arm: The pretrained arm whose gain this is.
+        metric: The metric in which the gain is measured. A gain above zero is an improvement.
+        total: The whole gain for each seed.
+        parts: The readout, scale and structure parts for each seed. They add up to `total`.
+        is_positive_control: Whether the source is natural text. Such a source is known to have
+            useful structure, so it shows whether the experiment can detect any.
     """
 
     arm: Arm
@@ -35,11 +43,16 @@ class Gain:
 
 
 def split_gains(scores: Scores, free_target: str) -> Iterator[Gain]:
-    """Split the gain of each source that has all the runs for it.
+    """Yield the gain of each source over random weights, split into three parts.
 
-    The readout's part is the gain that disappears once every arm may train its readout, as it does
-    on `free_target`. Of the rest, the scale survives shuffling the weights, and the structure does
-    not.
+    The readout part is the gain that disappears once every model may train its readout, which is
+    its final norm or linear map. Of the gain that remains, the scale part survives shuffling the
+    pretrained weights, and the structure part does not. A source that lacks a needed run is
+    skipped.
+
+    Args:
+        scores: The scores of the study.
+        free_target: The name of the target on which every model trains its readout.
     """
     frozen_target = str(scores.plan.targets[free_target].frees_readout_of)
     metric = scores.metric(frozen_target, scores.headline(frozen_target))
@@ -57,12 +70,15 @@ def split_gains(scores: Scores, free_target: str) -> Iterator[Gain]:
         samples = [scores.sample(arm, metric.name) for arm in arms]
         seeds = sorted(set.intersection(*(set(sample.units) for sample in samples)))
         has_failed = any(sample.failed for sample in samples)
-        if not seeds or has_failed or scores.unlike(arms, metric.name):
+        if not seeds or has_failed or scores.measurement_mismatch(arms, metric.name):
             continue
         rows = [[metric.sign * sample.units[seed] for sample in samples] for seed in seeds]
         total = [pretrained - random for random, pretrained, *_ in rows]
         scale = [shuffled - random for *_, random, shuffled, _ in rows]
         structure = [pretrained - shuffled for *_, shuffled, pretrained in rows]
-        readout = [whole - a - b for whole, a, b in zip(total, scale, structure, strict=True)]
+        readout = [
+            gain - scale_part - structure_part
+            for gain, scale_part, structure_part in zip(total, scale, structure, strict=True)
+        ]
         parts = dict(zip(PARTS, (readout, scale, structure), strict=True))
         yield Gain(frozen, metric, total, parts, scores.is_natural_text(frozen))

@@ -1,4 +1,4 @@
-"""Groups the arms whose scores compare, and decides whether one of them is clearly ahead."""
+"""This module groups the arms whose scores are comparable, and finds a clear winner in a group."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,18 +16,20 @@ Item = TypeVar("Item")
 
 
 def distinct(values: Iterable[Item]) -> list[Item]:
-    """Return the values without repeats, in the order in which they first come."""
+    """Return the values without duplicates, in the order of their first occurrence."""
     return list(dict.fromkeys(values))
 
 
 @dataclass(frozen=True)
 class ScoreGroup:
-    """Holds arms of one target that were scored alike, and so may be ranked together.
+    """A set of arms that were scored on one target in the same way, and so can be ranked.
 
     Attributes:
-        sources: The sources that tell it from other groups, or none if its target's name does.
-        encoders: The same for encoders, where its sources are not enough.
-        is_on_language: Whether its models are scored, without training, on a language or source.
+        sources: The sources that distinguish this group from the target's other groups. The list
+            is empty if the target's name is enough.
+        encoders: The encoders that distinguish this group, where its sources are not enough.
+        is_on_language: Whether the pretrained models are scored directly on an artificial language
+            or on their pretraining data, with no further training.
     """
 
     target: str
@@ -39,19 +41,20 @@ class ScoreGroup:
 
     @property
     def final_arms(self) -> list[Arm]:
-        """Return the arms that start from the end of pretraining, and not from a checkpoint."""
+        """Return the arms that use the final pretrained model, not an intermediate checkpoint."""
         return [arm for arm in self.arms if arm.step is None]
 
 
 def compares_architectures(scores: Scores) -> bool:
-    """Return whether several encoders meet on a task, and nothing else differs within one.
+    """Return whether the study compares architectures, as opposed to pretraining sources.
 
-    That holds when each target has one source, or scores each source on data of its own.
+    It does if at least one task was run with several encoders, and no task ranks several sources
+    against each other. So each target must have one source, or score each source on separate data.
     """
     for name, target in scores.plan.targets.items():
         groups = [scores.arms(name)]
         if target.spec.data_format is LANGUAGE:
-            groups = scores.like_arms(name, target.spec.headline.name)
+            groups = scores.comparable_groups(name, target.spec.headline.name)
             groups = [[arm for arm in arms if scores.results(arm)] for arms in groups]
         if any(len({arm.source for arm in arms}) > 1 for arms in groups):
             return False
@@ -62,11 +65,14 @@ def compares_architectures(scores: Scores) -> bool:
 
 
 def score_groups(scores: Scores) -> list[ScoreGroup]:
-    """Return each target's groups. In a comparison of architectures, a group has one source."""
+    """Divide the arms of every target into groups whose scores can be ranked together.
+
+    In a study that compares architectures, each group has a single source.
+    """
     by_source = compares_architectures(scores)
     groups = []
     for name, target in scores.plan.targets.items():
-        parts = scores.like_arms(name)
+        parts = scores.comparable_groups(name)
         if by_source:
             parts = [
                 [arm for arm in arms if arm.source == source]
@@ -98,7 +104,10 @@ def chance_level(scores: Scores, group: ScoreGroup) -> float | None:
 
 
 def against_controls(scores: Scores, group: ScoreGroup) -> list[Evidence]:
-    """Test each source against each control of its encoder, with Holm's correction over all."""
+    """Test each pretrained arm of the group against each control that has the same encoder.
+
+    The p-values get Holm's correction over all of these tests.
+    """
     comparisons = [
         Comparison("better", arm, control, group.metric.name)
         for arm, control in product(group.arms, group.arms)
@@ -109,16 +118,16 @@ def against_controls(scores: Scores, group: ScoreGroup) -> list[Evidence]:
 
 
 def best_first(samples: dict[Arm, Sample], metric: Metric) -> list[Arm]:
-    """Return the arms that have a mean, from the best to the worst."""
+    """Return the arms that have a score, sorted from the best mean to the worst."""
     means = {arm: sample.mean for arm, sample in samples.items() if sample.mean is not None}
     return sorted(means, key=lambda arm: -metric.sign * means[arm])
 
 
 def clear_leader(scores: Scores, arms: list[Arm], metric: Metric) -> Arm | None:
-    """Return the arm that is significantly better than each of the others, if there is one.
+    """Return the arm that scores significantly better than each other arm, or None.
 
-    Every test must pass, so the p-values need no correction. Each is two-sided, which allows for
-    the leader being picked after the scores were seen.
+    The leader has to win every test, so the p-values need no correction for multiple comparisons.
+    The tests are two-sided, because the leader is picked after the scores have been seen.
     """
     ranked = best_first({arm: scores.sample(arm, metric.name) for arm in arms}, metric)
     if len(arms) < 2 or not ranked:
@@ -129,10 +138,14 @@ def clear_leader(scores: Scores, arms: list[Arm], metric: Metric) -> Arm | None:
 
 
 def _is_ahead(evidence: Evidence) -> bool:
-    """Return whether the first arm, whose mean is at least as good, is clearly the better."""
+    """Return whether the first arm of a comparison is significantly better than the second.
+
+    The caller ensures that the first arm's mean is at least as good as the second's.
+    """
     first = evidence.first
     second = evidence.second
-    if first.is_single and second.is_single:  # seeds change nothing, but other examples would
+    if first.is_single and second.is_single:
+        # Neither score depends on a seed, so their intervals over the examples must not overlap.
         if not (first.bounds and second.bounds):
             return False
         return max(first.bounds[0], second.bounds[0]) > min(first.bounds[1], second.bounds[1])

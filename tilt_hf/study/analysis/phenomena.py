@@ -1,10 +1,10 @@
-"""Groups the paradigms of a benchmark of minimal pairs into its linguistic phenomena."""
+"""This module maps the paradigms (the subtests) of BLiMP and Zorro to linguistic phenomena."""
 
 from collections import defaultdict
 from collections.abc import Collection
 
-# The twelve phenomena of BLiMP (Warstadt et al., 2020), each with how its paradigms' names start.
-# As in the paper, the two paradigms of animate subjects count as argument structure.
+# The twelve phenomena of BLiMP (Warstadt et al., 2020), each with the prefixes of its paradigms'
+# names. As in that paper, the two paradigms about animate subjects count as argument structure.
 _BLIMP = {
     "anaphor agreement": ("anaphor_",),
     "argument structure": (
@@ -34,13 +34,16 @@ _BLIMP = {
 
 
 def phenomena_of(data: str, paradigms: Collection[str]) -> dict[str, list[str]] | None:
-    """Return the paradigms of each phenomenon, or None if these are not BLiMP's or Zorro's."""
+    """Group the paradigms of a minimal-pair benchmark by the phenomenon that they test.
+
+    Return None if the paradigms are not those of BLiMP or Zorro. `data` is the dataset's name.
+    """
     grouped = defaultdict(list)
     for paradigm in paradigms:
-        if data == "zorro":  # its files are named PHENOMENON-PARADIGM
+        if data == "zorro":  # Zorro's files are named PHENOMENON-PARADIGM
             phenomenon = paradigm.rpartition("-")[0].replace("_", " ")
         else:
-            matches = (name for name, starts in _BLIMP.items() if paradigm.startswith(starts))
+            matches = (name for name, prefixes in _BLIMP.items() if paradigm.startswith(prefixes))
             phenomenon = next(matches, "")
         if not phenomenon:
             return None

@@ -1,4 +1,8 @@
-"""Turns a study's runs into the scores of its arms, choosing swept values and counting failures."""
+"""This module turns a study's runs into a score for each arm.
+
+An arm is one condition of the study, such as one source with one encoder on one target. For each
+arm, this module chooses among swept values by validation score, and counts the runs that failed.
+"""
 
 import copy
 from collections import defaultdict
@@ -26,7 +30,7 @@ from tilt_hf.study.analysis.statistics import (
     confidence_half_width,
     first_crossing,
 )
-from tilt_hf.study.analysis.swept import with_every_value
+from tilt_hf.study.analysis.swept import split_incomparable_sweeps
 from tilt_hf.study.folder import DONE, FAILED, LEFT, Record, StudyFolder
 from tilt_hf.study.plan import PUBLISHED, Arm, Cell, Plan
 from tilt_hf.study.roles import original_name, rename_splits_by_role
@@ -39,27 +43,43 @@ _ENDS = ("low", "high")
 
 @dataclass(frozen=True)
 class Sample:
-    """Holds an arm's scores by seed and transfer, and counts its runs that have no score."""
+    """The scores of one arm of a study, with counts of the runs that gave no score.
+
+    Attributes:
+        runs: Each run's score, keyed by its seed and by which repeat of the transfer it is.
+        failed: The number of runs that failed.
+        left: The number of runs that have not finished.
+        unscored: The number of runs that finished without this metric, for example because they
+            never reached the goal loss.
+        folders: The folders of the finished runs.
+        is_single: Whether the score does not depend on a seed, as when a published checkpoint is
+            evaluated without training.
+        bounds: For a score that does not depend on a seed, its 95% confidence interval over the
+            examples.
+    """
 
     runs: dict[tuple[int, int], float] = field(default_factory=dict)
     failed: int = 0
     left: int = 0
-    unscored: int = 0  # finished without this metric, for example by never reaching the goal
-    folders: frozenset[str] = frozenset()  # of the runs
-    is_single: bool = False  # whether it is one computation, which no seed changes
-    bounds: tuple[float, float] | None = None  # its 95% confidence interval over the examples
+    unscored: int = 0
+    folders: frozenset[str] = frozenset()
+    is_single: bool = False
+    bounds: tuple[float, float] | None = None
 
     @property
     def half_widths(self) -> tuple[float, float] | None:
         """Return how far the 95% confidence interval reaches below and above the mean."""
         if self.is_single and self.mean is not None:
             return self.bounds and (self.mean - self.bounds[0], self.bounds[1] - self.mean)
-        half = confidence_half_width(list(self.units.values()))
-        return None if half is None else (half, half)
+        half_width = confidence_half_width(list(self.units.values()))
+        return None if half_width is None else (half_width, half_width)
 
     @property
     def units(self) -> dict[int, float]:
-        """Return one score for each seed, averaging its transfers, which are not independent."""
+        """Return one score for each seed.
+
+        Transfers from the same pretrained model are not independent, so they are averaged.
+        """
         by_seed = defaultdict(list)
         for (seed, _), score in self.runs.items():
             by_seed[seed].append(score)
@@ -72,27 +92,28 @@ class Sample:
 
 @dataclass(frozen=True)
 class Choice:
-    """Holds the swept values that validation chose for an arm, and the runs that used them."""
+    """The swept values that gave an arm its best validation score, and the runs that used them."""
 
     variant: str
-    cells: list[Cell]  # those that are done
+    cells: list[Cell]  # only the runs that finished
     failed: int
     left: int
 
 
 class Scores:
-    """Reads a study's folder once, and answers questions about its arms.
+    """A view of a study's finished runs, from which the score of any arm can be read.
 
-    A study that has stopped for time is scored on its whole seeds alone. `later_seeds` are the
-    seeds that this leaves out. If no seed is whole, the first is scored as far as it has run.
+    The study's folder is read once. If the study stopped at its time limit, only the seeds whose
+    runs have all ended are scored, and `later_seeds` holds the other seeds. If no seed is complete,
+    the first seed is scored as far as it has run.
     """
 
     def __init__(self, folder: StudyFolder, plan: Plan) -> None:
-        self.plan = plan = with_every_value(plan)
+        self.plan = plan = split_incomparable_sweeps(plan)
         self.records: dict[str, Record] = {
             run: rename_splits_by_role(record) for run, record in folder.records(plan.needs).items()
         }
-        # A run that ends between these two reads has no record yet, so it counts as left.
+        # A run that ends between these two reads has no record yet, so it counts as unfinished.
         states = folder.states(plan, self.records)
         self.states = {
             run: LEFT if state == DONE and run not in self.records else state
@@ -101,17 +122,18 @@ class Scores:
         self.reasons = folder.failure_reasons(plan, self.states)
         self.whole_seeds = count_whole_seeds(plan, self.states)
         self.later_seeds = set(plan.seeds[max(1, self.whole_seeds) :] if plan.time_stops else ())
-        if not plan.seed_groups:  # with groups, the seeds stay open until their group is whole
+        # With `seed_groups`, later seeds stay in the plan as unfinished until their group ends.
+        if not plan.seed_groups:
             cells = [cell for cell in plan.cells if cell.seed not in self.later_seeds]
             self.plan = replace(plan, cells=cells)
         self._index()
 
     def of_seeds(self, seeds: Container[int]) -> "Scores":
-        """Return the scores as they stood when only these seeds had run."""
-        part = copy.copy(self)
-        part.plan = replace(self.plan, cells=[c for c in self.plan.cells if c.seed in seeds])
-        part._index()
-        return part
+        """Return a copy of these scores that includes only the runs with the given seeds."""
+        subset = copy.copy(self)
+        subset.plan = replace(self.plan, cells=[c for c in self.plan.cells if c.seed in seeds])
+        subset._index()
+        return subset
 
     def _index(self) -> None:
         self.cells: dict[Arm, list[Cell]] = defaultdict(list)
@@ -126,7 +148,7 @@ class Scores:
         return list(dict.fromkeys(arm.encoder for arm in self.cells))
 
     def arms(self, target: str) -> list[Arm]:
-        """Return the arms of a target or of an average, without their training sizes."""
+        """Return the arms of a target, or of an average of targets, ignoring training sizes."""
         members = self.plan.targets[target].members or [target]
         planned = dict.fromkeys(
             arm._replace(size=None) for arm in self.cells if arm.target in members
@@ -138,9 +160,10 @@ class Scores:
         ]
 
     def records_of(self, arm: Arm) -> list[Record]:
-        """Return the records of the arm's chosen runs that have finished.
+        """Return the records of an arm's finished runs, for the swept values that were chosen.
 
-        An arm without a size has the runs of every size, and an average has those of its members.
+        An arm without a training size includes the runs of every size. An arm of an average
+        includes the runs of every target in that average.
         """
         target = self.plan.targets[arm.target]
         sizes = target.points if arm.size is None else [arm.size]
@@ -155,11 +178,17 @@ class Scores:
         return [record["results"] for record in self.records_of(arm)]
 
     def model_record(self, run: str) -> Record:
-        """Return the record of the run that made this run's model, or {} if there is none."""
+        """Return the record of the run that trained the model from which `run` starts.
+
+        The record is empty if no run of this study trained that model.
+        """
         return self.records.get(self.plan.needs[run] or "", {})
 
-    def unlike(self, arms: Sequence[Arm], metric: str) -> str:
-        """Name what the arms' scores differ in, such as `contexts`, or "" if they compare."""
+    def measurement_mismatch(self, arms: Sequence[Arm], metric: str) -> str:
+        """Say what prevents the arms' scores from being compared, such as "vocabularies".
+
+        Return an empty string if all the scores were measured in the same way.
+        """
         parts = [
             [arm._replace(target=m) for m in self.plan.targets[arm.target].members or [arm.target]]
             for arm in arms
@@ -172,40 +201,47 @@ class Scores:
                 return differences
         return ""
 
-    def like_arms(self, target: str, metric: str | None = None) -> list[list[Arm]]:
-        """Divide the target's arms into groups whose scores compare, by default on its headline.
+    def comparable_groups(self, target: str, metric: str | None = None) -> list[list[Arm]]:
+        """Divide a target's arms into groups within which the scores are comparable.
 
-        An arm that has no usable score joins another arm of its source, or else the last group.
+        `metric` defaults to the target's main metric. An arm that has no usable score joins the
+        group of another arm with the same source, or else the last group.
         """
         metric = metric or self.headline(target)
         arms = self.arms(target)
         first_arms: list[Arm] = []
-        numbers: dict[Arm, int] = {}
+        group_numbers: dict[Arm, int] = {}
         for arm in arms:
-            if self.results(arm) and not self.unlike([arm], metric):
-                fits = (
-                    n for n, one in enumerate(first_arms) if not self.unlike([one, arm], metric)
+            if self.results(arm) and not self.measurement_mismatch([arm], metric):
+                matching_groups = (
+                    n
+                    for n, first_arm in enumerate(first_arms)
+                    if not self.measurement_mismatch([first_arm, arm], metric)
                 )
-                numbers[arm] = next(fits, len(first_arms))
-                if numbers[arm] == len(first_arms):
+                group_numbers[arm] = next(matching_groups, len(first_arms))
+                if group_numbers[arm] == len(first_arms):
                     first_arms.append(arm)
-        by_source = {arm.source: number for arm, number in numbers.items()}
+        by_source = {arm.source: number for arm, number in group_numbers.items()}
         last = max(0, len(first_arms) - 1)
         groups: dict[int, list[Arm]] = defaultdict(list)
         for arm in arms:
-            groups[numbers.get(arm, by_source.get(arm.source, last))].append(arm)
+            groups[group_numbers.get(arm, by_source.get(arm.source, last))].append(arm)
         return list(groups.values())
 
     def split_name(self, *targets: str, role: str | None = None) -> str:
-        """Name the split that these targets, or all, are scored on, or that plays `role`."""
+        """Return the name of the data split on which the targets are scored, for a caption.
+
+        With no targets, all of the study's targets count. With `role`, such as "validation", return
+        the name of the split that was used for that purpose.
+        """
         role = role or self.plan.split
         members = {m for name in targets for m in self.plan.targets[name].members or [name]}
         cells = (cell for cell in self.plan.cells if not targets or cell.arm.target in members)
         runs = (self.records.get(cell.run, {}).get("results") for cell in cells)
         return " or ".join(sorted({original_name(run, role) for run in runs if run})) or role
 
-    def seen_rates(self, arms: Sequence[Arm]) -> list[float]:
-        """Return the share of the scored text that was in the training text, where it is known."""
+    def overlap_rates(self, arms: Sequence[Arm]) -> list[float]:
+        """Return each run's fraction of evaluation text that also occurs in its training text."""
         name = f"{self.plan.split}_seen_in_training_rate"
         return [
             r["metrics"][name] for arm in arms for r in self.results(arm) if name in r["metrics"]
@@ -218,64 +254,82 @@ class Scores:
         return fmean(known) if known and len(known) == len(levels) else None
 
     def headline(self, target: str, arms: Sequence[Arm] | None = None) -> str:
-        """Name the metric by which a target is reported, for all of its arms or for these."""
-        described = self.plan.targets[target]
-        if described.spec in (SOURCE_LM, LM_SCORE):
+        """Return the name of the main metric that a report shows for a target.
+
+        If `arms` is given, the metric is chosen to suit those arms alone.
+        """
+        definition = self.plan.targets[target]
+        if definition.spec in (SOURCE_LM, LM_SCORE):
             runs = [
                 run["metrics"] for arm in arms or self.arms(target) for run in self.results(arm)
             ]
-            # Different languages compare only by how far a loss lies above the optimum.
+            # Losses on different languages are comparable only above each language's optimum.
             if runs and all(f"test_{EXCESS_LOSS.name}" in run for run in runs):
                 return EXCESS_LOSS.name
-            # A model with unknown words has no bits per byte, so it goes by its perplexity.
-            if runs and not any(f"test_{described.spec.headline.name}" in run for run in runs):
+            # A model with unknown words has no bits per byte, so perplexity is reported.
+            if runs and not any(f"test_{definition.spec.headline.name}" in run for run in runs):
                 return LM.headline.name
-        has_area = described.sizes and AREA in described.spec.metrics
-        return (AREA if has_area else described.spec.headline).name
+        has_area = definition.sizes and AREA in definition.spec.metrics
+        return (AREA if has_area else definition.spec.headline).name
 
     def metric(self, target: str, name: str) -> Metric:
-        """Return the metric as reports show it. The area under a single point is its score."""
-        described = self.plan.targets[target]
-        if name == AREA.name and len(described.sizes) == 1:
-            return replace(AREA, label=described.spec.headline.label)
+        """Return the named metric, with the label that a report shows for this target.
+
+        With only one training size, the area under the learning curve is just the score at that
+        size, so it takes that score's label.
+        """
+        definition = self.plan.targets[target]
+        if name == AREA.name and len(definition.sizes) == 1:
+            return replace(AREA, label=definition.spec.headline.label)
         return METRICS[name]
 
     def _choice(self, arm: Arm) -> Choice:
-        """Choose the swept value with the best validation mean, over the seeds that tried all."""
+        """Choose the arm's swept values by their mean validation score.
+
+        Only the seeds for which every swept value has finished or failed are counted.
+        """
         cells = self.cells.get(arm)
         if not cells:
             return Choice("", [], 0, 1)
-        unended = [
+        unfinished = [
             cell
             for cell in cells
             if self.states[cell.run] not in (DONE, FAILED) or cell.seed in self.later_seeds
         ]
-        open_units = {(cell.seed, cell.repeat) for cell in unended}
+        unfinished_repeats = {(cell.seed, cell.repeat) for cell in unfinished}
         by_variant = defaultdict(list)
         for cell in cells:
-            if (cell.seed, cell.repeat) not in open_units:
+            if (cell.seed, cell.repeat) not in unfinished_repeats:
                 by_variant[cell.variant].append(cell)
         metric = self.plan.targets[arm.target].spec.headline
 
-        def validations(tried: list[Cell]) -> list[float]:
-            done = [self.records[cell.run] for cell in tried if self.states[cell.run] == DONE]
+        def validations(variant_cells: list[Cell]) -> list[float]:
+            done = [
+                self.records[cell.run] for cell in variant_cells if self.states[cell.run] == DONE
+            ]
             values = (r["results"]["metrics"].get(f"validation_{metric.name}") for r in done)
             return [value for value in values if value is not None]
 
-        candidates = {variant: validations(tried) for variant, tried in by_variant.items()}
+        candidates = {
+            variant: validations(variant_cells) for variant, variant_cells in by_variant.items()
+        }
         variant = best_on_validation(candidates or {"": []}, metric)
-        if of := self.plan.targets[arm.target].of:  # it scores the models that were chosen there
-            trained = arm._replace(target=of, size=self.plan.targets[of].points[-1])
+        # A target that evaluates another target's models follows the choice made for that target.
+        if training_target := self.plan.targets[arm.target].of:
+            trained = arm._replace(
+                target=training_target, size=self.plan.targets[training_target].points[-1]
+            )
             variant = self.choice(trained).variant if trained in self.cells else variant
         done = [cell for cell in by_variant[variant] if self.states[cell.run] == DONE]
-        # Divergence says that a value is bad. Any other failure leaves the choice unknown.
+        # A run that diverged shows that its swept value is bad, so it counts as a failure only if
+        # that value was chosen. Any other failure leaves the best value unknown, and always counts.
         failed = [
             cell
             for cell in cells
             if self.states[cell.run] == FAILED
             and (cell.variant == variant or not self._diverged(cell.run))
         ]
-        return Choice(variant, done, len(failed), len(unended))
+        return Choice(variant, done, len(failed), len(unfinished))
 
     def _diverged(self, run: str) -> bool:
         return any(
@@ -295,14 +349,14 @@ class Scores:
             return self.sample(arm._replace(size=target.sizes[-1]), metric, offsets)
 
         sample = self.sample_of(arm, lambda record: self._score(record, arm, metric, offsets))
-        if metric in _TOKEN_COUNTS and not target.goal:  # any run yet to end may move the goal
+        if metric in _TOKEN_COUNTS and not target.goal:
+            # The goal is the worst final loss, so any unfinished run may still change it.
             rivals = product(self._arms_of(arm.target, arm.encoder), target.points)
             left = sum(self.choice(rival._replace(size=size)).left for rival, size in rivals)
             sample = replace(sample, left=left)
         runs = self.results(arm)
-        if measure_differences(
-            runs, self.plan.split, metric
-        ):  # their mean would be of no one experiment
+        if measure_differences(runs, self.plan.split, metric):
+            # The runs were measured in different ways, so their mean would be meaningless.
             return replace(sample, runs={}, unscored=len(runs), is_single=False)
         if not sample.is_single:
             return sample
@@ -310,11 +364,11 @@ class Scores:
         return replace(sample, bounds=None if low is None else (low, high))
 
     def chosen_at_largest_size(self, arm: Arm) -> Choice:
-        """Return the arm's chosen runs. An arm without a size stands for its largest one."""
+        """Return the arm's chosen runs, at the largest training size if the arm names no size."""
         return self.choice(arm._replace(size=arm.size or self.plan.targets[arm.target].points[-1]))
 
     def sample_of(self, arm: Arm, read: Callable[[Record], float | None]) -> Sample:
-        """Collect any value from the records of the arm's chosen runs."""
+        """Apply `read` to the record of each of the arm's chosen runs, and collect the values."""
         choice = self.chosen_at_largest_size(arm)
         values = {(cell.seed, cell.repeat): read(self.records[cell.run]) for cell in choice.cells}
         known = {key: value for key, value in values.items() if value is not None}
@@ -342,7 +396,11 @@ class Scores:
         return fmean(by_offset[str(offset)] for offset in offsets) if has_all else None
 
     def _goal(self, target: str, encoder: str) -> float:
-        """Return the target's goal, or the lowest validation loss that all these runs reach."""
+        """Return the validation loss that runs must reach for their tokens to be counted.
+
+        This is the target's `goal` setting if it has one. Otherwise it is the worst final loss
+        among the encoder's fine-tuned runs, so that every one of them reaches it.
+        """
         arms = filter(self.is_tuned, self._arms_of(target, encoder))
         losses = [r["metrics"]["validation_loss"] for arm in arms for r in self.results(arm)]
         # A curve's best point and the final score of the same weights may differ in the last bit.
@@ -352,12 +410,14 @@ class Scores:
         return [arm for arm in self.arms(target) if arm.encoder == encoder]
 
     def is_natural_text(self, arm: Arm) -> bool:
-        """Return whether the arm was pretrained on a corpus whose text was left as it is."""
+        """Return whether the arm was pretrained on a real corpus, without any perturbation."""
         sources = [(run["pretraining"] or {}).get("source", {}) for run in self.results(arm)]
-        return any(one.get("kind") == "corpus" and not one.get("perturb") for one in sources)
+        return any(
+            source.get("kind") == "corpus" and not source.get("perturb") for source in sources
+        )
 
     def is_tuned(self, arm: Arm) -> bool:
-        """Return whether the arm's body was trained on the target, and not frozen."""
+        """Return whether the arm's body was fine-tuned on the target, as opposed to frozen."""
         return any(not results["settings"]["freeze_encoder"] for results in self.results(arm))
 
 
@@ -368,12 +428,12 @@ def _chance_level(run: Results, split: str) -> float | None:
             return float(metrics[name])
     if f"{split}_pairs" in metrics:
         return 0.5
-    task = NILM_TASKS.get(run["data"]["name"])  # its classes are balanced
+    task = NILM_TASKS.get(run["data"]["name"])  # every NILM task has balanced classes
     return 1 / len(task.classes) if task else None
 
 
 def _combined(parts: Sequence[Sample], combine: Callable[[list[float]], float]) -> Sample:
-    """Combine the parts' scores run by run, for the seeds and transfers that all of them have."""
+    """Combine several samples run by run, keeping only the runs that every sample has."""
     keys = [key for key in parts[0].runs if all(key in part.runs for part in parts)]
     return Sample(
         {key: combine([part.runs[key] for part in parts]) for key in keys},
@@ -386,10 +446,15 @@ def _combined(parts: Sequence[Sample], combine: Callable[[list[float]], float]) 
 
 
 def _tokens(record: Record, goal: float, with_warm_start: bool) -> float | None:
-    """Count real tokens until the loss is `goal`. Pretraining counts as those its FLOP buy."""
+    """Return how many training tokens a run needed to reach a validation loss of `goal`.
+
+    With `with_warm_start`, add the number of tokens that would have cost as many FLOP as the
+    model's pretraining. Return None if the run never reached the goal, or had already reached it at
+    its first validation.
+    """
     curve = record["curve"]
     results = record["results"]
-    if not curve or curve[0][1] <= goal:  # it got there at some unknown time before
+    if not curve or curve[0][1] <= goal:
         return None
     reached = first_crossing([tokens for tokens, _ in curve], [-loss for _, loss in curve], -goal)
     if reached is None or not (with_warm_start and results["pretraining"]):

@@ -1,4 +1,4 @@
-"""A study's runs as data frames."""
+"""This module lists a study's results and validation curves as pandas data frames."""
 
 import pandas as pd
 
@@ -12,7 +12,7 @@ _CURVE_COLUMNS = ["run", "stage", "source", "encoder", "target", "seed", "varian
 
 
 def results_table(scores: Scores) -> pd.DataFrame:
-    """Return a table with one row for each transfer or score."""
+    """Return a data frame with one row for each transfer or evaluation run in the study."""
     rows = []
     for cell in scores.plan.cells:
         row: Json = cell.arm._asdict() | {
@@ -56,29 +56,34 @@ def _pretraining_columns(pretraining: Json) -> Json:
 
 
 def curves_table(scores: Scores) -> pd.DataFrame:
-    """Return a table with one row for each run, validation and metric."""
+    """Return the study's validation curves, with one row for each run, step and metric."""
     runs: dict[str, Json] = {}
     for cell in scores.plan.cells:
-        arm, needs = cell.arm, scores.plan.needs[cell.run]
+        arm = cell.arm
+        model_run = scores.plan.needs[cell.run]
         names = {"source": arm.source, "encoder": arm.encoder, "seed": cell.seed}
         names |= {"variant": cell.variant, "is_chosen": cell.variant == scores.choice(arm).variant}
-        if needs and not scores.plan.needs[needs] and not scores.plan.targets[arm.target].of:
-            runs.setdefault(needs, names | {"stage": "pretrain", "source": arm.origin})
+        if (
+            model_run
+            and not scores.plan.needs[model_run]
+            and not scores.plan.targets[arm.target].of
+        ):
+            runs.setdefault(model_run, names | {"stage": "pretrain", "source": arm.origin})
         runs.setdefault(cell.run, names | {"stage": "transfer", "target": arm.target})
     rows = []
     for run, names in runs.items():
         record = scores.records.get(run, {})
         by_tokens = [{"tokens": n, "validation_loss": loss} for n, loss in record.get("curve", ())]
         for entry in record.get("validations", by_tokens):
-            place = {
+            position = {
                 "run": f"{RUNS}/{run}",
                 "step": entry.get("step"),
                 "tokens": entry.get("tokens"),
             }
-            metrics = (name for name in entry if name not in place)
+            metrics = (name for name in entry if name not in position)
             rows += [
                 names
-                | place
+                | position
                 | {"metric": original_name(record["results"], name), "value": entry[name]}
                 for name in metrics
             ]

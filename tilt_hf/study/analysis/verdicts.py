@@ -1,4 +1,4 @@
-"""From two arms' scores to evidence, and from a claim's evidence to its verdict."""
+"""This module tests the comparisons that a study's claims make, and gives each claim a verdict."""
 
 import math
 from collections.abc import Sequence
@@ -13,28 +13,47 @@ SUPPORTED = "supported"
 CONTRADICTED = "contradicted"
 INCONCLUSIVE = "inconclusive"
 NOT_RUN = "not run"
-NO_VARIANCE = "no spread"  # why a comparison of scores that no seed changes has no test
+NO_VARIANCE = "no spread"  # the `skip_reason` when the scores are the same for every seed
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Holds the scores and the tests of one comparison between two arms."""
+    """The scores and the statistical tests of one comparison between two arms of a study.
+
+    Attributes:
+        comparison: What is claimed about the two arms.
+        first: The first arm's scores.
+        second: The second arm's scores.
+        welch: Welch's t-test, with one score for each seed.
+        paired: The t-test that pairs the two arms' scores by seed.
+        by_runs: The t-test of Ri & Tsuruoka, which treats every transfer as independent.
+        effect: The effect size, as Hedges' g.
+        p: The uncorrected p-value of the comparison as it was claimed, including its margin.
+        direction: The outcome that the comparison has if its p-value is significant.
+        skip_reason: Why the comparison could not be tested, or an empty string if it was tested.
+        is_paired: Whether the paired test decides the outcome. Otherwise Welch's test does.
+        deciding: The test that decides the outcome. For a margin in percent, it is a test of the
+            logarithms of the scores.
+        distance: How far the difference that `deciding` estimates is from the margin.
+        p_holm: The p-value after Holm's correction.
+        correction: The factor by which the claim multiplies `p`. If it is None, `p_holm` is used.
+    """
 
     comparison: Comparison
     first: Sample
     second: Sample
     welch: Difference | None
     paired: Difference | None
-    by_runs: Difference | None  # as Ri & Tsuruoka test, with every transfer taken as independent
+    by_runs: Difference | None
     effect: float | None
-    p: float | None  # of the comparison's own question, before Holm's correction
-    direction: str  # its outcome if that is significant
-    skip_reason: str  # why it can have no outcome
+    p: float | None
+    direction: str
+    skip_reason: str
     is_paired: bool
-    deciding: Difference | None  # of the logarithms, for a margin in percent
-    distance: float  # from that to the margin
+    deciding: Difference | None
+    distance: float
     p_holm: float | None = None
-    correction: int | None = None  # by which its claim multiplies `p`. Without one, Holm's decides
+    correction: int | None = None
 
     @property
     def p_corrected(self) -> float | None:
@@ -58,21 +77,23 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Holds a claim and the evidence from which its outcome follows."""
+    """A claim together with the tested comparisons that decide its outcome."""
 
     claim: Claim
     evidence: list[Evidence]
 
     def count(self, outcome: str) -> int:
-        return sum(one.outcome == outcome for one in self.evidence)
+        return sum(evidence.outcome == outcome for evidence in self.evidence)
 
     @property
     def needed(self) -> int:
+        """Return how many of the claim's comparisons must hold for it to be supported."""
         return _needed(self.claim.join, len(self.evidence))
 
     @property
     def outcome(self) -> str:
-        total, needed = len(self.evidence), self.needed
+        total = len(self.evidence)
+        needed = self.needed
         if self.count(SUPPORTED) >= needed:
             return SUPPORTED
         if total - self.count(CONTRADICTED) < needed:
@@ -81,14 +102,18 @@ class Verdict:
 
 
 def judge(scores: Scores) -> list[Verdict]:
-    """Judge each claim. With `seed_groups`, the first group of seeds that decides it counts."""
+    """Return a verdict for each claim in the study.
+
+    With `seed_groups`, a claim is tested after each group of seeds, and the first test that
+    supports or contradicts it is final.
+    """
     plan = scores.plan
     counts = [count for count in plan.seed_groups if count < len(plan.seeds)]
-    looks = [*(scores.of_seeds(set(plan.seeds[:count])) for count in counts), scores]
+    stages = [*(scores.of_seeds(set(plan.seeds[:count])) for count in counts), scores]
     verdicts = []
     for claim in plan.claims:
-        for look in looks:
-            evidence = compare_all(look, claim.comparisons)
+        for stage in stages:
+            evidence = compare_all(stage, claim.comparisons)
             if plan.rule != HOLM:
                 evidence = conjunction_corrected(evidence, claim.join, len(plan.seed_groups) or 1)
             if (verdict := Verdict(claim, evidence)).outcome in (SUPPORTED, CONTRADICTED):
@@ -102,48 +127,72 @@ def _needed(join: str, total: int) -> int:
 
 
 def conjunction_corrected(family: Sequence[Evidence], join: str, looks: int = 1) -> list[Evidence]:
-    """Apply Benjamini and Heller's test that r of n comparisons hold.
+    """Correct the p-values of a claim that needs r of its n comparisons to hold.
 
-    It needs r of them to pass at the level divided by n - r + 1.
-    So `all` needs no correction to be supported (Berger's intersection-union test), and the full
-    one to be contradicted. The level is shared equally among the planned `looks`.
+    This is Benjamini and Heller's partial conjunction test: r comparisons must each be significant
+    at the significance level divided by n - r + 1. So a claim that needs all of its comparisons is
+    supported without any correction (Berger's intersection-union test), and needs the full
+    correction to be contradicted.
+
+    Args:
+        family: The claim's comparisons.
+        join: Whether "all", "most" or "any" of the comparisons must hold.
+        looks: How many times the claim is to be tested as seeds are added. The significance level
+            is divided equally among those tests.
     """
     needed = _needed(join, len(family))
     factors = {SUPPORTED: len(family) - needed + 1, CONTRADICTED: needed, INCONCLUSIVE: 1}
-    return [replace(one, correction=factors[one.direction] * looks) for one in family]
+    return [
+        replace(evidence, correction=factors[evidence.direction] * looks) for evidence in family
+    ]
 
 
 def compare_all(scores: Scores, comparisons: Sequence[Comparison]) -> list[Evidence]:
-    """Test each comparison, with Holm's correction over all of them."""
+    """Test each comparison, and apply Holm's correction to all of their p-values together."""
     return holm_corrected(
         [
             compare(
-                c,
-                scores.sample(c.first, c.metric, c.offsets),
-                scores.sample(c.second, c.metric, c.offsets),
+                comparison,
+                scores.sample(comparison.first, comparison.metric, comparison.offsets),
+                scores.sample(comparison.second, comparison.metric, comparison.offsets),
                 scores.plan.paired,
-                scores.unlike([c.first, c.second], c.metric),
+                scores.measurement_mismatch(
+                    [comparison.first, comparison.second], comparison.metric
+                ),
             )
-            for c in comparisons
+            for comparison in comparisons
         ]
     )
 
 
 def holm_corrected(family: Sequence[Evidence]) -> list[Evidence]:
-    """Apply Holm's correction. Untested comparisons count, so finishing weakens no finding."""
-    adjusted = holm([1.0 if one.p is None else one.p for one in family])
+    """Apply Holm's correction to the p-values of several comparisons.
+
+    Comparisons that could not be tested yet are counted too, so that finishing the study never
+    weakens an earlier finding.
+    """
+    adjusted = holm([1.0 if evidence.p is None else evidence.p for evidence in family])
     return [
-        replace(one, p_holm=None if one.p is None else p)
-        for one, p in zip(family, adjusted, strict=True)
+        replace(evidence, p_holm=None if evidence.p is None else p)
+        for evidence, p in zip(family, adjusted, strict=True)
     ]
 
 
 def compare(
-    comparison: Comparison, first: Sample, second: Sample, by_seed: bool = False, unlike: str = ""
+    comparison: Comparison, first: Sample, second: Sample, by_seed: bool = False, mismatch: str = ""
 ) -> Evidence:
-    """Test one comparison. `unlike` names what keeps the two scores from being comparable."""
+    """Test one comparison between two arms, without correcting for multiple comparisons.
+
+    Args:
+        comparison: What is claimed about the two arms.
+        first: The first arm's scores.
+        second: The second arm's scores.
+        by_seed: Whether to pair the scores by seed.
+        mismatch: What differs in how the two arms were scored, such as "vocabularies". If it is
+            not empty, the scores are not comparable and no test is made.
+    """
     is_paired = by_seed or comparison.is_paired
-    units = ({}, {}) if unlike else (first.units, second.units)
+    units = ({}, {}) if mismatch else (first.units, second.units)
     welch, paired = _differences(*units)
     deciding = paired if is_paired else welch
     margin = comparison.margin
@@ -151,16 +200,17 @@ def compare(
     if comparison.is_relative:
         is_positive = all(score > 0 for side in units for score in side.values())
         logs = ({seed: math.log(v) for seed, v in side.items() if is_positive} for side in units)
-        # "30% better" is 0.7 of the other's perplexity, or 1.3 of its accuracy.
-        way = sign if comparison.kind == "better" else 1
-        deciding = _differences(*logs)[is_paired]
-        margin = way * math.log1p(way * margin)
+        # "30% better" means 0.7 times the other arm's perplexity, or 1.3 times its accuracy.
+        margin_sign = sign if comparison.kind == "better" else 1
+        log_welch, log_paired = _differences(*logs)
+        deciding = log_paired if is_paired else log_welch
+        margin = margin_sign * math.log1p(margin_sign * margin)
 
     skip_reason = _skip_reason(first, second, deciding)
     p = None
     direction = INCONCLUSIVE
-    if unlike and not (first.left or second.left):
-        skip_reason = f"unlike {unlike}"
+    if mismatch and not (first.left or second.left):
+        skip_reason = f"unlike {mismatch}"
     if deciding and not skip_reason:
         if comparison.kind == "better":
             holds = sign * deciding.estimate > margin
@@ -171,9 +221,10 @@ def compare(
         direction = SUPPORTED if holds else CONTRADICTED
     by_runs = Difference.welch(list(first.runs.values()), list(second.runs.values()))
     effect = hedges_g(*(list(side.values()) for side in units))
-    tests = welch, paired, None if unlike else by_runs
+    tests = welch, paired, None if mismatch else by_runs
     estimate = deciding.estimate if deciding else 0
-    distance = abs((sign * estimate if comparison.kind == "better" else abs(estimate)) - margin)
+    observed = sign * estimate if comparison.kind == "better" else abs(estimate)
+    distance = abs(observed - margin)
     return Evidence(
         comparison,
         first,
@@ -189,11 +240,15 @@ def compare(
     )
 
 
-def _differences(one: dict[int, float], other: dict[int, float]) -> tuple[Difference | None, ...]:
-    both = sorted(one.keys() & other.keys())
+def _differences(
+    first: dict[int, float], second: dict[int, float]
+) -> tuple[Difference | None, ...]:
+    shared_seeds = sorted(first.keys() & second.keys())
     return (
-        Difference.welch(list(one.values()), list(other.values())),
-        Difference.paired([one[seed] for seed in both], [other[seed] for seed in both]),
+        Difference.welch(list(first.values()), list(second.values())),
+        Difference.paired(
+            [first[seed] for seed in shared_seeds], [second[seed] for seed in shared_seeds]
+        ),
     )
 
 

@@ -1,4 +1,4 @@
-"""Finds what a reader must know before trusting a target's scores."""
+"""This module finds problems with a study's runs that its report should warn about."""
 
 import math
 import re
@@ -12,7 +12,8 @@ from tilt_hf.study.folder import Record
 from tilt_hf.study.plan import Arm
 
 _SWEPT_RATE = re.compile(r"(?<![.\w])learning_rate=([^,]+)")
-_NEAR_CHANCE = 1.2  # times the chance level, for an accuracy that has no confidence interval
+# An accuracy without a confidence interval counts as chance below this multiple of chance level.
+_NEAR_CHANCE = 1.2
 
 
 def _source_digest(run: Results) -> object:
@@ -20,18 +21,19 @@ def _source_digest(run: Results) -> object:
     return source.get("sha256") if source.get("kind") == "corpus" else source.get("helpers_sha256")
 
 
-# What all the runs of an arm must share.
+# The runs of an arm can be averaged only if they agree on each of these properties.
 _SHARED: dict[str, Callable[[Results], object]] = {
     "target data": lambda run: run["data"].get("sha256"),
-    "sources": _source_digest,
-    "ways to treat the embeddings": lambda run: run.get("embeddings"),
+    "pretraining data": _source_digest,
+    "settings for the embeddings": lambda run: run.get("embeddings"),
 }
 
 
 def is_at_chance(scores: Scores, arm: Arm) -> bool:
-    """Return whether no run was clearly above chance on validation, at the largest size.
+    """Return whether every run of the arm stayed at chance accuracy on validation data.
 
-    This concerns training on a target. For a score that trains nothing, chance is a result.
+    Only the largest training size is checked. A target that involves no training is never flagged,
+    because a score at chance is then a result and not a sign that training failed.
     """
     target = scores.plan.targets[arm.target]
     largest = arm._replace(size=target.points[-1])
@@ -61,7 +63,10 @@ def has_learning_rate_at_edge(scores: Scores, arm: Arm) -> bool:
 
 
 def _count_validations(record: Record) -> int:
-    """Count a run's validations, from its curve if it has one and otherwise from its settings."""
+    """Return how many times a run was validated.
+
+    The count comes from the run's recorded curve if there is one, and otherwise from its settings.
+    """
     if record.get("curve"):
         return len(record["curve"])
     run = record["results"]
@@ -73,11 +78,16 @@ def _count_validations(record: Record) -> int:
 
 def _ends_at_its_best(scores: Scores, arm: Arm) -> bool:
     computes = [run["compute"] for run in scores.results(arm)]
-    return all("best_step" in one and one["best_step"] == one["steps"] for one in computes)
+    return all(
+        "best_step" in compute and compute["best_step"] == compute["steps"] for compute in computes
+    )
 
 
 def is_still_improving(scores: Scores, arm: Arm) -> bool:
-    """Return whether the last of several validations was the best, in every run of the arm."""
+    """Return whether every run of the arm had its best validation score at its last step.
+
+    An arm whose runs were validated only once does not count as still improving.
+    """
     if not _ends_at_its_best(scores, arm):
         return False
     return max(map(_count_validations, scores.records_of(arm))) > 1
@@ -99,22 +109,27 @@ FLAGS = {
 }
 
 
-def warnings_of(scores: Scores, target: str, arms: list[Arm]) -> Iterator[str]:
-    """Yield a sentence or two for each problem with these arms, all of which have results."""
+def target_warnings(scores: Scores, target: str, arms: list[Arm]) -> Iterator[str]:
+    """Yield a warning message for each problem with the given arms of a target.
+
+    Every arm in `arms` must have at least one finished run.
+    """
     if scores.plan.targets[target].members:
         return
 
-    def names(some: list[Arm]) -> str:
+    def names(named_arms: list[Arm]) -> str:
         label = scores.plan.look.label
-        return join_names(dict.fromkeys(f"{label(a.source)} on {label(a.encoder)}" for a in some))
+        return join_names(
+            dict.fromkeys(f"{label(a.source)} ({label(a.encoder)})" for a in named_arms)
+        )
 
     runs = {arm: scores.results(arm) for arm in arms}
-    for what, read in _SHARED.items():
+    for property_name, read in _SHARED.items():
         mixed = [a for a in arms if len({str(v) for v in map(read, runs[a]) if v is not None}) > 1]
         if mixed:
             yield (
-                f"Warning: the runs of {names(mixed)} had different {what}, so their mean is not "
-                "of one experiment. Run the study again in a new folder."
+                f"Warning: the runs of {names(mixed)} used different {property_name}, so their "
+                "mean mixes different experiments. Run the study again in a new folder."
             )
 
     by_embeddings = defaultdict(list)
@@ -123,8 +138,9 @@ def warnings_of(scores: Scores, target: str, arms: list[Arm]) -> Iterator[str]:
             by_embeddings[runs[arm][0].get("embeddings")].append(arm)
     if any(a.encoder == b.encoder for a in by_embeddings["kept"] for b in by_embeddings["new"]):
         yield (
-            f"Warning: {names(by_embeddings['kept'])} kept the source's embeddings, and the other "
-            "sources got new ones. Set fresh_embeddings to compare the bodies alone."
+            f"Warning: {names(by_embeddings['kept'])} kept the embeddings from pretraining, but "
+            "the other sources got new embeddings. To compare only the pretrained bodies, set "
+            "fresh_embeddings to true."
         )
 
     for applies, problem in FLAGS.items():
@@ -137,7 +153,9 @@ def warnings_of(scores: Scores, target: str, arms: list[Arm]) -> Iterator[str]:
             for warning in run.get("warnings", []):
                 arms_by_warning[warning].append(arm)
     for warning, warned in arms_by_warning.items():
-        shares = (f"{names([arm])} ({n} of {len(runs[arm])})" for arm, n in Counter(warned).items())
+        counts = (
+            f"{n} of {len(runs[arm])} runs of {names([arm])}" for arm, n in Counter(warned).items()
+        )
         is_everywhere = len(warned) == sum(map(len, runs.values()))
-        where = "every run" if is_everywhere else f"runs of {join_names(shares)}"
-        yield f"Warning, in {where}: {warning}"
+        where = "every run" if is_everywhere else join_names(counts)
+        yield f"Warning from {where}: {warning}"

@@ -1,1 +1,1 @@
-"""A study's report: its content as blocks, and the blocks in each format."""
+"""This package builds a study's report, and writes it as HTML, Markdown, LaTeX and CSV."""

@@ -1,4 +1,4 @@
-"""A report's findings: what its claims came to, which arms lead, and what qualifies that."""
+"""This module writes a report's findings: the verdicts, the best arms, and caveats about them."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,14 +22,15 @@ from tilt_hf.study.report.wording import (
     arm_name,
     format_score,
     group_name,
-    joined,
-    sentences,
+    join_sentences,
+    join_with_and,
     target_name,
     varying_fields,
 )
 
-_MOST_GROUPS = 6  # that each get a paragraph. Beyond that, the main table says it better
-_NOTABLE_OVERLAP = 0.001  # as a share of the scored text
+# Each group of scores gets a paragraph, up to this many. Beyond that, the main table is clearer.
+_MAX_GROUPS = 6
+_NOTABLE_OVERLAP = 0.001  # as a fraction of the evaluation text
 _FINDINGS = {
     SUPPORTED: "The evidence supports the claim {}.",
     CONTRADICTED: "The evidence is against the claim {}.",
@@ -38,16 +39,16 @@ _FINDINGS = {
 
 
 def findings(scores: Scores, verdicts: list[Verdict], groups: list[ScoreGroup]) -> Iterator[Block]:
-    """Yield the findings, without a heading."""
+    """Yield the paragraphs, tables and figures of a report's Findings section."""
     for verdict in verdicts:
         if verdict.outcome != NOT_RUN:
-            more = describe_power(scores, verdict) if verdict.outcome == INCONCLUSIVE else ""
-            yield Paragraph(sentences(describe_verdict(verdict), more))
+            details = describe_power(scores, verdict) if verdict.outcome == INCONCLUSIVE else ""
+            yield Paragraph(join_sentences(describe_verdict(verdict), details))
     targets = scores.plan.targets
     groups = [group for group in groups if not targets[group.target].frees_readout_of]
     if compares_architectures(scores):
         yield from _leading_architectures(scores, groups)
-    elif len(groups) <= _MOST_GROUPS:
+    elif len(groups) <= _MAX_GROUPS:
         yield from (Paragraph(text) for group in groups if (text := _leading_arms(scores, group)))
     yield from _unsplit_gains(scores)
     for name, target in targets.items():
@@ -59,7 +60,10 @@ def findings(scores: Scores, verdicts: list[Verdict], groups: list[ScoreGroup]) 
 
 
 def describe_verdict(verdict: Verdict) -> str:
-    """State a claim's outcome. It comes first, so that the claim is never read as the result."""
+    """Return a sentence that states a claim's verdict.
+
+    The verdict comes before the claim, so that a reader cannot mistake the claim for the result.
+    """
     says = verdict.claim.says.rstrip(".")
     name = verdict.claim.name
     return _FINDINGS[verdict.outcome].format(f"“{says}” ({name})" if says else name)
@@ -74,13 +78,13 @@ def _leading_architectures(scores: Scores, groups: list[ScoreGroup]) -> Iterator
             tasks_led[leader.encoder if leader else None].append(group_name(group, label))
     for encoder, tasks in tasks_led.items():
         if tasks and encoder:
-            yield Paragraph(f"The best architecture on {joined(tasks)} is {label(encoder)}.")
+            yield Paragraph(f"The best architecture on {join_with_and(tasks)} is {label(encoder)}.")
         elif tasks:
-            yield Paragraph(f"No architecture is clearly ahead on {joined(tasks)}.")
+            yield Paragraph(f"No architecture is clearly ahead on {join_with_and(tasks)}.")
 
 
 def _leading_arms(scores: Scores, group: ScoreGroup) -> str:
-    """Describe the group's sources, and then its controls."""
+    """Say which of a group's sources scores best, and then which of its controls does."""
     parts = []
     for is_control in (False, True):
         arms = [arm for arm in group.final_arms if arm.is_control == is_control]
@@ -89,11 +93,13 @@ def _leading_arms(scores: Scores, group: ScoreGroup) -> str:
         return ""
     first, *rest = filter(None, parts)
     name = group_name(group, scores.plan.look.label)
-    return sentences(f"On {name}, by {group.metric.label}, {first}", *map(sentences, rest))
+    return join_sentences(
+        f"On {name}, measured by {group.metric.label}, {first}", *map(join_sentences, rest)
+    )
 
 
 def _standing(scores: Scores, group: ScoreGroup, arms: list[Arm], kind: str) -> str:
-    """Name the best of these arms if it is clearly ahead, and otherwise give their range."""
+    """Name the best of the arms if it is clearly ahead, and otherwise give the range of scores."""
     samples = {arm: scores.sample(arm, group.metric.name) for arm in arms}
     ranked = best_first(samples, group.metric)
     if not ranked:
@@ -102,12 +108,14 @@ def _standing(scores: Scores, group: ScoreGroup, arms: list[Arm], kind: str) -> 
     has_encoders = "encoder" in varying_fields(group.final_arms)
     differ_by_encoder = varying_fields(arms) == ["encoder"]
     if differ_by_encoder:
-        kind = f"encoder for {arm_name(arms[0], label)}"
+        kind = f"encoder with the {kind} {arm_name(arms[0], label)}"
 
     def name(arm: Arm) -> str:
         if differ_by_encoder:
             return label(arm.encoder)
-        return arm_name(arm, label) + (f" ({label(arm.encoder)})" if has_encoders else "")
+        source = arm_name(arm, label)
+        encoder = label(arm.encoder)
+        return f"{source} ({encoder})" if has_encoders and encoder != source else source
 
     def score(arm: Arm) -> str:
         return format_score(samples[arm], group.metric)
@@ -121,13 +129,16 @@ def _standing(scores: Scores, group: ScoreGroup, arms: list[Arm], kind: str) -> 
     if all(len(sample.units) < 2 and not sample.is_single for sample in samples.values()):
         reason = f"one seed cannot show which {kind} is ahead"
     return (
-        f"{reason}: their scores run from {score(best)} for {name(best)} to {score(ranked[-1])} "
+        f"{reason}. The scores range from {score(best)} for {name(best)} to {score(ranked[-1])} "
         f"for {name(ranked[-1])}."
     )
 
 
 def _unsplit_gains(scores: Scores) -> Iterator[Paragraph]:
-    """Warn that much of a frozen language model's gain over random weights can be its readout's."""
+    """Yield a caveat about frozen language models whose gain the study does not split into parts.
+
+    Much of the gain over random weights can come from the final norm alone.
+    """
     targets = scores.plan.targets
     split = {target.frees_readout_of for target in targets.values()}
     unsplit = [
@@ -138,33 +149,35 @@ def _unsplit_gains(scores: Scores) -> Iterator[Paragraph]:
     ]
     if unsplit:
         yield Paragraph(
-            f"On {joined(unsplit)}, a gain over random weights includes the readout's part: a "
-            "frozen random body cannot rescale its output, and almost any pretraining does that "
-            "for it. Set readout to true in the study to measure that part separately."
+            f"On {join_with_and(unsplit)}, part of any gain over random weights may come from the "
+            "final norm alone. A frozen random model cannot rescale its output, whereas almost "
+            "any pretraining learns a suitable scale. To measure that part separately, set "
+            "readout to true in the study file."
         )
 
 
 def _has_notable_overlap(scores: Scores, target: str) -> bool:
-    return max(scores.seen_rates(scores.arms(target)), default=0) >= _NOTABLE_OVERLAP
+    return max(scores.overlap_rates(scores.arms(target)), default=0) >= _NOTABLE_OVERLAP
 
 
 def minor_overlap(scores: Scores, target: str) -> str:
-    """State a target's overlap with the training text, unless the findings have done so."""
+    """State a target's train-test overlap, if it is too small to appear among the findings."""
     return "" if _has_notable_overlap(scores, target) else _overlap(scores, [target])
 
 
 def _overlap(scores: Scores, targets: list[str]) -> str:
-    """Say how much of each target's scored text also occurs in the text that was trained on."""
+    """Say how much of each target's evaluation text also occurs in its training text."""
     targets_by_share = defaultdict(list)
     for name in targets:
-        rates = scores.seen_rates(scores.arms(name))
+        rates = scores.overlap_rates(scores.arms(name))
         if rates and not scores.plan.targets[name].frees_readout_of:
             share = " to ".join(distinct(f"{rate:.1%}" for rate in (min(rates), max(rates))))
             targets_by_share[share].append(target_name(name, scores.plan.look.label))
-    shares = [f"{share} for {joined(names)}" for share, names in targets_by_share.items()]
+    shares = [f"{share} for {join_with_and(names)}" for share, names in targets_by_share.items()]
     if not shares:
         return ""
     return (
-        f"The share of the {scores.split_name()} text that also occurs in the training text is "
+        f"The proportion of the {scores.split_name()} text that also occurs in the training text "
+        "is "
         f"{', and '.join(shares)}."
     )

@@ -1,4 +1,7 @@
-"""The blocks of a report, as HTML, Markdown, LaTeX and CSV. Each format escapes their text."""
+"""This module defines the blocks of a report, and renders them as HTML, Markdown, LaTeX and CSV.
+
+Every format escapes the blocks' text, so that a user's names are never read as markup.
+"""
 
 import base64
 import re
@@ -38,13 +41,13 @@ class Paragraph:
 
 @dataclass(frozen=True)
 class Table:
-    """A table of text.
+    """A table in a report, with every cell already formatted as a string.
 
     Attributes:
-        name: Names its file.
-        labels: How many columns hold words. The columns after those hold numbers.
-        is_detail: Whether the page shows it folded away.
-        bold: The row and the column of each cell in bold.
+        name: The base name of the table's file.
+        labels: How many of the leading columns hold text. The remaining columns hold numbers.
+        is_detail: Whether the HTML page shows the table collapsed.
+        bold: The row and column indices of each cell that is printed in bold.
     """
 
     name: str
@@ -56,17 +59,17 @@ class Table:
     bold: frozenset[tuple[int, int]] = frozenset()
 
     def without_empty_columns(self) -> "Table":
-        kept = [i for i in range(len(self.header)) if any(row[i] for row in self.rows)]
+        columns = [i for i in range(len(self.header)) if any(row[i] for row in self.rows)]
         return replace(
             self,
-            header=[self.header[index] for index in kept],
-            rows=[[row[index] for index in kept] for row in self.rows],
-            labels=sum(index < self.labels for index in kept),
-            bold=frozenset((row, kept.index(column)) for row, column in self.bold),
+            header=[self.header[index] for index in columns],
+            rows=[[row[index] for index in columns] for row in self.rows],
+            labels=sum(index < self.labels for index in columns),
+            bold=frozenset((row, columns.index(column)) for row, column in self.bold),
         )
 
     def cells(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
-        """Return the header and the rows, escaped, with each bold cell put into `bold`."""
+        """Return the escaped header and rows. `bold` is a format string for the bold cells."""
         rows = [list(map(escape, row)) for row in self.rows]
         for row, column in self.bold:
             rows[row][column] = bold.format(rows[row][column])
@@ -82,14 +85,17 @@ class Picture:
 
 @dataclass(frozen=True)
 class Links:
-    files: list[str]  # beside the page, with names of our own making
+    files: list[str]  # paths relative to the page, which tilt_hf chose and need no escaping
 
 
 Block = Heading | Paragraph | Table | Picture | Links
 
 
 def as_html(blocks: Sequence[Block], pictures: Mapping[str, bytes]) -> str:
-    """Write one page that loads nothing else. `pictures` are PNG files by their block's name."""
+    """Render a report as a self-contained HTML page.
+
+    `pictures` maps the name of each figure to the bytes of its PNG file.
+    """
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     encoded = {name: base64.b64encode(data).decode() for name, data in pictures.items()}
     template = jinja2.Template(source, autoescape=True, keep_trailing_newline=True)
@@ -122,7 +128,7 @@ def _markdown_table(table: Table) -> str:
 
 
 def as_plain_text(table: Table) -> str:
-    """Align a table's columns for a terminal, with its caption below. Bold is written as *this*."""
+    """Render a table for a terminal, with its caption below it and bold cells in asterisks."""
     rows = table.cells(lambda text: " ".join(text.split()), "*{}*")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligners = [str.ljust] * table.labels + [str.rjust] * (len(widths) - table.labels)
@@ -138,7 +144,10 @@ def _latex(text: str) -> str:
 
 
 def as_latex(table: Table) -> str:
-    """Write a table that shrinks to the line. A wide one spans both columns of a paper."""
+    """Render a table as LaTeX that shrinks to fit the line width.
+
+    A wide table uses `table*`, so that it spans both columns of a two-column paper.
+    """
     header, *rows = (" & ".join(row) + r" \\" for row in table.cells(_latex, r"\textbf{{{}}}"))
     widths = [max(map(len, column)) for column in zip(table.header, *table.rows, strict=True)]
     columns = "".join("p{4cm}" if width > 40 else "l" for width in widths[: table.labels])
@@ -158,7 +167,7 @@ def as_latex(table: Table) -> str:
 
 
 def as_latex_figure(picture: Picture) -> str:
-    """Write a `figure` environment that holds the picture's PDF file and its caption."""
+    """Return a LaTeX `figure` environment with the figure's PDF file and its caption."""
     lines = [
         r"% Needs \usepackage{graphicx}.",
         r"\begin{figure}\centering",
@@ -171,11 +180,18 @@ def as_latex_figure(picture: Picture) -> str:
 
 
 def as_csv(table: pd.DataFrame) -> str:
-    """Write CSV, with an apostrophe before any text that a spreadsheet would run as a formula."""
+    """Render a data frame as CSV that is safe to open in a spreadsheet.
 
-    def inert(value: object) -> object:
+    A string that a spreadsheet would run as a formula gets an apostrophe in front of it.
+    """
+
+    def escape_formula(value: object) -> object:
         is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{value}" if is_formula else value
 
-    texts = {name: column.map(inert) for name, column in table.items() if column.dtype.kind == "O"}
+    texts = {
+        name: column.map(escape_formula)
+        for name, column in table.items()
+        if column.dtype.kind == "O"
+    }
     return table.assign(**texts).to_csv(index=False, lineterminator="\n")

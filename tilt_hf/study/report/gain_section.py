@@ -1,4 +1,4 @@
-"""The part of a report that splits each source's gain into readout, scale and structure."""
+"""This module writes the report's section on the readout, scale and structure parts of a gain."""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -13,19 +13,28 @@ from tilt_hf.study.analysis.scores import Sample, Scores
 from tilt_hf.study.analysis.statistics import confidence_half_width
 from tilt_hf.study.plot_style import PlotStyle
 from tilt_hf.study.report.formats import Block, Paragraph, Picture, Table
-from tilt_hf.study.report.plots.layout import SMALL, add_legend, text_width, wrapped
-from tilt_hf.study.report.wording import format_score, joined, sentences, uncertainty, without_unit
+from tilt_hf.study.report.plots.layout import SMALL, add_legend, text_width, wrap_text
+from tilt_hf.study.report.wording import (
+    describe_uncertainty,
+    format_score,
+    join_sentences,
+    join_with_and,
+    without_unit,
+)
 
 _PART_COLOURS = dict(zip(PARTS, ("#B0B0B0", COLOURS[5], COLOURS[0]), strict=True))
 _DEFINITIONS = (
-    "The readout part is the gain that disappears once every model may train its final norm, or an "
-    "LSTM's last linear map. Of the rest, the scale part survives shuffling the pretrained "
-    "weights, and the structure part does not."
+    "The readout part is the gain that disappears once every model may train its final norm (in "
+    "an LSTM, its last linear layer). Of the remaining gain, the scale part survives shuffling "
+    "the pretrained weights, and the structure part does not."
 )
 
 
 def gain_section(scores: Scores, free_target: str) -> Iterator[Block]:
-    """Yield the finding, the figure and the table for a target that has a free readout."""
+    """Yield a finding, a figure and a table that split each source's gain into three parts.
+
+    `free_target` names the target on which every model trains its readout (its final norm).
+    """
     gains = list(split_gains(scores, free_target))
     if not gains:
         return
@@ -43,11 +52,11 @@ def gain_section(scores: Scores, free_target: str) -> Iterator[Block]:
     )
     samples = [_as_sample(gain.total) for gain in gains]
     controls = _positive_control_note(gains, look)
-    spread = uncertainty(samples, "lines", "Bars")
+    interval_note = describe_uncertainty(samples, "lines", "Bars")
     name = f"{target} gains"
-    caption = sentences(subject, _DEFINITIONS, spread, controls)
+    caption = join_sentences(subject, _DEFINITIONS, interval_note, controls)
     yield Picture(name, caption, gain_figure(gains, look))
-    caption = sentences(subject, _DEFINITIONS, uncertainty(samples), controls)
+    caption = join_sentences(subject, _DEFINITIONS, describe_uncertainty(samples), controls)
     rows = [
         [
             look.label(gain.arm.encoder),
@@ -69,13 +78,16 @@ def _summary(gain: Gain, values: list[float]) -> str:
 
 
 def _name(gain: Gain, gains: list[Gain], look: PlotStyle) -> str:
-    has_encoders = len({one.arm.encoder for one in gains}) > 1
+    has_encoders = len({other.arm.encoder for other in gains}) > 1
     encoder = f" ({look.label(gain.arm.encoder)})" if has_encoders else ""
     return look.label(gain.arm.source) + encoder
 
 
 def _finding(gains: list[Gain], pretrained: int, look: PlotStyle) -> str:
-    """Name the sources with clear structure. `pretrained` also counts those that are not split."""
+    """Say for which sources the structure part of the gain is clearly above zero.
+
+    `pretrained` is the number of pretrained arms, including those whose gain could not be split.
+    """
     clear = [
         f"{_name(gain, gains, look)} ({_summary(gain, gain.parts['structure'])} of a gain of "
         f"{_summary(gain, gain.total)})"
@@ -87,91 +99,104 @@ def _finding(gains: list[Gain], pretrained: int, look: PlotStyle) -> str:
         f"{without_unit(gains[0].metric)} that is due to structure"
     )
     if max(len(gain.total) for gain in gains) == 1:
-        text = f"{start} comes from one seed, and cannot be told from noise."
+        text = f"{start} comes from one seed, and cannot be distinguished from noise."
     elif not clear:
         text = f"{start} is not clearly above zero for any source."
     else:
-        text = f"{start} is clearly above zero for {joined(clear)}"
+        text = f"{start} is clearly above zero for {join_with_and(clear)}"
         text += "." if len(clear) == len(gains) else ", and for no other source."
         if len(gains) > 1:
             text += f" The confidence intervals are not corrected for the {len(gains)} comparisons."
     if len(gains) < pretrained:
         text += (
-            f" The split covers {len(gains)} of {pretrained} pretrained arms. The others have no "
-            "shuffled control, or lack runs."
+            f" The gain could be split for only {len(gains)} of {pretrained} pretrained arms. The "
+            "others have no control with shuffled weights, or have missing runs."
         )
     return text
 
 
 def _encoders_without_control(gains: list[Gain], look: PlotStyle) -> str | None:
-    """Return "" if no encoder has a positive control, None if all do, or else name those."""
+    """Return a phrase such as " for lstm" that names the encoders with no positive control.
+
+    Return None if every encoder has a positive control, and an empty string if none has.
+    """
     encoders = distinct(gain.arm.encoder for gain in gains)
     controlled = {gain.arm.encoder for gain in gains if gain.is_positive_control}
     lacking = [look.label(encoder) for encoder in encoders if encoder not in controlled]
     if not lacking:
         return None
-    return f" for {joined(lacking)}" if controlled else ""
+    return f" for {join_with_and(lacking)}" if controlled else ""
 
 
 def positive_control_caveat(gains: list[Gain], look: PlotStyle) -> str:
-    """Explain why a split cannot rule structure out, or return "" if its controls show some."""
+    """Return a warning that the experiment may be unable to detect structure.
+
+    Return an empty string if every encoder has a positive control (a natural-language source), and
+    each of those sources shows clear structure.
+    """
     parts = []
     if (lacking := _encoders_without_control(gains, look)) is not None:
         parts.append(
-            f"This split has no positive control{lacking}, that is, no source of natural language."
+            f"The study has no positive control{lacking}: no model was pretrained on natural "
+            "language, whose structure is known to be useful."
         )
     controls = [gain for gain in gains if gain.is_positive_control]
-    silent = [
+    unclear = [
         f"{_name(gain, gains, look)} ({_summary(gain, gain.parts['structure'])})"
         for gain in controls
         if not gain.has_clear_structure
     ]
-    if silent:
-        shows = "shows" if len(silent) == 1 else "show"
+    if unclear:
+        shows = "shows" if len(unclear) == 1 else "show"
         others = [_name(gain, gains, look) for gain in controls if gain.has_clear_structure]
-        unlike = f", unlike {joined(others)}" if others else ""
+        contrast = f", unlike {join_with_and(others)}" if others else ""
         parts.append(
-            f"Natural language is the positive control here, and {joined(silent)} {shows} no "
-            f"clear structure{unlike}."
+            "Pretraining on natural language is the positive control, because its structure is "
+            f"known to be useful. But {join_with_and(unclear)} {shows} no clear structure "
+            f"part{contrast}."
         )
     if not parts:
         return ""
-    return sentences(
+    return join_sentences(
         *parts,
         "So a structure part near zero may mean only that this experiment cannot detect structure.",
     )
 
 
 def _positive_control_note(gains: list[Gain], look: PlotStyle) -> str:
-    """Say in a few words for a caption which positive controls there are, and what they show."""
+    """Tell a caption's reader whether the natural-language sources show clear structure."""
     controls = [gain for gain in gains if gain.is_positive_control]
-    silent = [_name(gain, gains, look) for gain in controls if not gain.has_clear_structure]
+    unclear = [_name(gain, gains, look) for gain in controls if not gain.has_clear_structure]
     lacking = _encoders_without_control(gains, look)
-    parts = [] if lacking is None else [f"There is no positive control{lacking}."]
+    parts = (
+        []
+        if lacking is None
+        else [f"There is no natural-language source as a positive control{lacking}."]
+    )
     if controls:
-        names = joined(distinct(look.label(gain.arm.source) for gain in controls))
-        ending = f", with no clear structure for {joined(silent)}." if silent else "."
+        names = join_with_and(distinct(look.label(gain.arm.source) for gain in controls))
+        ending = f", with no clear structure for {join_with_and(unclear)}." if unclear else "."
         parts.append(f"Natural language ({names}) is the positive control{ending}")
     return " ".join(parts)
 
 
 def gain_figure(gains: list[Gain], look: PlotStyle) -> Figure:
-    """Draw the three parts of each source's gain as bars."""
+    """Draw a bar chart of the readout, scale and structure parts of each source's gain."""
     metric = gains[0].metric
     width = look.figure_width or 6.4
     names = [
-        wrapped(_name(gain, gains, look), 0.4 * width, SMALL)
+        wrap_text(_name(gain, gains, look), 0.4 * width, SMALL)
         + "\n(positive control)" * gain.is_positive_control
         for gain in gains
     ]
-    room = width - 0.2 - max(text_width(name, SMALL) for name in names)
+    plot_width = width - 0.2 - max(text_width(name, SMALL) for name in names)
     row_height = max(0.4, *(0.05 + 0.14 * (1 + name.count("\n")) for name in names))
     figure = Figure(figsize=(width, 0.8 + row_height * len(gains)))
     axes = figure.subplots()
-    for place, (part, colour) in enumerate(_PART_COLOURS.items()):
+    for index, (part, colour) in enumerate(_PART_COLOURS.items()):
         values = [[metric.scale * value for value in gain.parts[part]] for gain in gains]
         axes.barh(
-            [row + 0.26 * (place - 1) for row in range(len(gains))],
+            [row + 0.26 * (index - 1) for row in range(len(gains))],
             list(map(fmean, values)),
             height=0.24,
             xerr=[confidence_half_width(seeds) or 0 for seeds in values],
@@ -181,8 +206,10 @@ def gain_figure(gains: list[Gain], look: PlotStyle) -> Figure:
     axes.axvline(0, color="black", linewidth=0.8)
     axes.set_yticks(range(len(gains)), names)
     axes.set_ylim(len(gains) - 0.5, -0.5)
-    axes.set_xlabel(wrapped(f"improvement in {metric.label} over random weights", room, 9))
-    axes.xaxis.set_major_locator(MaxNLocator(max(2, min(8, int(room / 0.45))), steps=[1, 2, 5, 10]))
+    axes.set_xlabel(wrap_text(f"improvement in {metric.label} over random weights", plot_width, 9))
+    axes.xaxis.set_major_locator(
+        MaxNLocator(max(2, min(8, int(plot_width / 0.45))), steps=[1, 2, 5, 10])
+    )
     axes.tick_params(labelsize=SMALL)
     axes.grid(axis="x")
     bar = {"linewidth": 6, "solid_capstyle": "butt"}

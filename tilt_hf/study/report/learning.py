@@ -1,4 +1,4 @@
-"""The part of a report that sets each source's transfer against how well it was learned."""
+"""This module plots how well each source transfers against how well the model learned it."""
 
 from collections.abc import Iterator
 
@@ -12,15 +12,23 @@ from tilt_hf.study.analysis.scores import Sample, Scores
 from tilt_hf.study.plan import Arm
 from tilt_hf.study.report.formats import Block, Paragraph, Picture
 from tilt_hf.study.report.plots.curves import label_axes, panel_grid
-from tilt_hf.study.report.plots.layout import Styles, add_legend, clipped, mean_and_interval
+from tilt_hf.study.report.plots.layout import Styles, add_legend, clip_to_range, mean_and_interval
 from tilt_hf.study.report.target_figures import is_as_trained
-from tilt_hf.study.report.wording import abridged, sentences, source_name, uncertainty
+from tilt_hf.study.report.wording import (
+    abridge_names,
+    describe_uncertainty,
+    join_sentences,
+    source_name,
+)
 
-_FEWEST_RANKED = 5  # sources, for a rank correlation
+_MIN_SOURCES = 5  # a rank correlation is reported only for at least this many sources
 
 
 def learning_against_transfer(scores: Scores) -> Iterator[Block]:
-    """Yield a figure for each transfer target, if the study also scores its own sources."""
+    """Yield a plot of transfer score against pretraining loss for each transfer target.
+
+    Nothing is yielded unless the study also scores each model on its pretraining source.
+    """
     targets = scores.plan.targets
     learned = [
         name
@@ -32,22 +40,26 @@ def learning_against_transfer(scores: Scores) -> Iterator[Block]:
             continue
         if groups := comparable_sources(scores, learned[0], name):
             samples = [_scores_of(scores, arm, name)[1] for arms in groups for arm in arms]
-            caption = sentences(
-                f"Transfer to {scores.plan.look.label(name)} against each model's loss on its own "
-                "source. Sources share a panel if their losses can be compared.",
-                uncertainty(samples, "lines"),
+            caption = join_sentences(
+                f"Score after transfer to {scores.plan.look.label(name)}, against each model's "
+                "loss on its pretraining source. Sources share a panel if their losses are "
+                "comparable.",
+                describe_uncertainty(samples, "lines"),
             )
             yield Picture(f"{name} by learning", caption, against_transfer(scores, groups, name))
             for arms in groups:
-                if len(arms) >= _FEWEST_RANKED:
+                if len(arms) >= _MIN_SOURCES:
                     yield _rank_correlation(scores, arms, name)
 
 
 def comparable_sources(scores: Scores, source_target: str, target: str) -> list[list[Arm]]:
-    """Group the arms of `source_target` that share an encoder and compare on both targets."""
-    transferred = max(scores.like_arms(target), key=len, default=[])
+    """Group the arms that have the same encoder and comparable scores on both targets.
+
+    `source_target` scores each model on its pretraining source, and `target` is the transfer.
+    """
+    transferred = max(scores.comparable_groups(target), key=len, default=[])
     groups = []
-    for arms in scores.like_arms(source_target):
+    for arms in scores.comparable_groups(source_target):
         shown = [
             arm
             for arm in arms
@@ -64,7 +76,7 @@ def _headline(scores: Scores, target: str) -> Metric:
 
 
 def _scores_of(scores: Scores, arm: Arm, target: str) -> tuple[Sample, Sample]:
-    """Return the arm's scores on its own source, and after transfer to `target`."""
+    """Return an arm's scores on its pretraining source and after its transfer to `target`."""
     on_source = scores.sample(arm, scores.headline(arm.target))
     return on_source, scores.sample(arm._replace(target=target), scores.headline(target))
 
@@ -72,11 +84,14 @@ def _scores_of(scores: Scores, arm: Arm, target: str) -> tuple[Sample, Sample]:
 def _group_name(scores: Scores, arms: list[Arm]) -> str:
     label = scores.plan.look.label
     encoder = f" ({label(arms[0].encoder)})" if len(scores.encoders) > 1 else ""
-    return abridged([label(source_name(arm.source)) for arm in arms]) + encoder
+    return abridge_names([label(source_name(arm.source)) for arm in arms]) + encoder
 
 
 def against_transfer(scores: Scores, groups: list[list[Arm]], target: str) -> Figure:
-    """Draw each source as a point, in a panel for each group of `comparable_sources`."""
+    """Draw transfer score against pretraining loss, with a point for each source.
+
+    Each group of arms from `comparable_sources` gets a separate panel.
+    """
     split = scores.split_name(target)
     loss = _headline(scores, groups[0][0].target)
     transfer = _headline(scores, target)
@@ -92,7 +107,7 @@ def against_transfer(scores: Scores, groups: list[list[Arm]], target: str) -> Fi
             axes.plot(x, y, **style)
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.grid(True)
-    grid[0].set_ylim(clipped(grid[0].get_ylim(), transfer))
+    grid[0].set_ylim(clip_to_range(grid[0].get_ylim(), transfer))
     y_label = f"{split} {transfer.label} on {scores.plan.look.label(target)}"
     label_axes(figure, [f"{split} {loss.label} on the source"] * len(groups), y_label)
     add_legend(figure, styles.legend_entries(arm for arms in groups for arm in arms))
@@ -104,7 +119,7 @@ def _rank_correlation(scores: Scores, arms: list[Arm], target: str) -> Paragraph
     learned = [-(on_source.mean or 0) for on_source, _ in pairs]
     transferred = [_headline(scores, target).sign * (on_target.mean or 0) for _, on_target in pairs]
     return Paragraph(
-        f"Over the sources {_group_name(scores, arms)}, Spearman's rank correlation between "
-        f"learning a source well and transferring well to {scores.plan.look.label(target)} is "
+        f"Across the sources {_group_name(scores, arms)}, Spearman's rank correlation between a "
+        f"low pretraining loss and a good score on {scores.plan.look.label(target)} is "
         f"{spearmanr(learned, transferred).statistic:+.2f}."
     )

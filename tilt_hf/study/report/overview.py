@@ -1,4 +1,4 @@
-"""The top of a report: the main table, and one figure of the same scores."""
+"""This module makes the main table that opens a report, and a figure of the same scores."""
 
 import math
 from collections import defaultdict
@@ -21,27 +21,31 @@ from tilt_hf.study.report.formats import Picture, Table
 from tilt_hf.study.report.plots.dots import DotPanel, DotRow, dot_figure
 from tilt_hf.study.report.plots.heat_map import heat_map
 from tilt_hf.study.report.wording import (
-    abridged,
+    MISSING_RUN_NOTE,
+    abridge_names,
     arm_name,
     best_as_shown,
-    direction,
+    describe_controls,
+    describe_direction,
+    describe_free_readout,
+    describe_missing_runs,
+    describe_uncertainty,
     format_number,
+    format_range,
     format_score,
     group_name,
-    missing_runs,
-    sentences,
-    span,
-    uncertainty,
+    join_sentences,
 )
 
-MAIN_TABLE = "main"  # the name of its files
+MAIN_TABLE = "main"  # the base name of the main table's files
 CLEAR_LEAD = "†"
-_MOST_COLUMNS = 5  # of targets. With more, and with fewer arms, the table is turned on its side
+# The table is transposed if it has more targets than this, and more targets than arms.
+_MAX_COLUMNS = 5
 
 
 @dataclass(frozen=True)
 class _Scoreline:
-    """Holds the scores that the main table ranks together, as one of its rows or columns."""
+    """One row or column of the main table, whose scores are ranked against each other."""
 
     name: str
     metric: Metric
@@ -50,7 +54,7 @@ class _Scoreline:
     leader: Arm | None = None
 
     def chance_cell(self) -> str:
-        """Write the chance level, with more decimals if it would round to zero."""
+        """Format the chance level, with extra decimals if it would otherwise round to zero."""
         if self.chance is not None and 0 < self.chance < 0.001:
             return f"{100 * self.chance:.1g}"
         return format_number(self.chance, self.metric)
@@ -62,10 +66,10 @@ class _Scoreline:
 
 
 class Overview:
-    """Lays out every target's main score for every arm, as a table and as a figure.
+    """A summary of every arm's main score on every target, as a table and as a figure.
 
-    In a study that compares architectures, they are the columns and each task is a row. Otherwise
-    each pair of an encoder and a source is a row, and each target a column.
+    In a study that compares architectures, each architecture is a column and each task is a row. In
+    any other study, each pair of an encoder and a source is a row, and each target is a column.
     """
 
     def __init__(self, scores: Scores, groups: list[ScoreGroup]) -> None:
@@ -78,7 +82,7 @@ class Overview:
             if any(scores.sample(arm, group.metric.name).runs for arm in group.final_arms)
         ]
         arms = [arm for group in self.groups for arm in group.final_arms]
-        if self.of_architectures:  # the targets of one source belong together
+        if self.of_architectures:  # keep the rows of each source together
             sources = distinct(arm.source for arm in sorted(arms, key=lambda arm: arm.is_control))
             self.groups.sort(key=lambda group: sources.index(group.arms[0].source))
             self.fields = ["encoder"]
@@ -88,13 +92,13 @@ class Overview:
         self.arm_by_key = {self._key(arm): arm for arm in arms}
         self.keys = list(self.arm_by_key)
         self.is_transposed = self.of_architectures or len(self.groups) > max(
-            _MOST_COLUMNS, len(self.arm_by_key)
+            _MAX_COLUMNS, len(self.arm_by_key)
         )
         self.scorelines = list(map(self._scoreline, self.groups))
         self.speeds = list(self._speeds())
 
     def _key(self, arm: Arm) -> tuple[str, ...]:
-        """Return what the arms in one row of the table, or in one column if it is turned, share."""
+        """Return the key of the arm's row in the main table, or of its column if transposed."""
         return tuple(getattr(arm, field) for field in self.fields)
 
     def _scoreline(self, group: ScoreGroup) -> _Scoreline:
@@ -119,12 +123,12 @@ class Overview:
         best = set()
         for index, line in enumerate(lines):
             for arm in line.samples:
-                place = self.keys.index(self._key(arm))
-                cells[index][place] = line.cell(arm)
+                arm_index = self.keys.index(self._key(arm))
+                cells[index][arm_index] = line.cell(arm)
                 if arm in best_as_shown(line.samples, line.metric):
-                    best.add((index, place))
-        lay_out = self._with_arms_as_columns if self.is_transposed else self._with_arms_as_rows
-        return lay_out(lines, cells, best).without_empty_columns()
+                    best.add((index, arm_index))
+        make_table = self._with_arms_as_columns if self.is_transposed else self._with_arms_as_rows
+        return make_table(lines, cells, best).without_empty_columns()
 
     def _with_arms_as_columns(
         self, lines: list[_Scoreline], cells: list[list[str]], best: set[tuple[int, int]]
@@ -139,7 +143,7 @@ class Overview:
         if len(self.scores.encoders) > 1:
             rows.append(["parameters", "", *map(self._parameters, arms), ""])
         header = ["task" if self.of_architectures else "target", "metric", *names, "chance"]
-        bold = frozenset((line, 2 + place) for line, place in best)
+        bold = frozenset((line, 2 + arm_index) for line, arm_index in best)
         return Table(MAIN_TABLE, self._caption(lines), header, rows, labels=2, bold=bold)
 
     def _with_arms_as_rows(
@@ -152,16 +156,16 @@ class Overview:
             [
                 *(arm_name(arm, self.label, [field]) for field in self.fields),
                 self._parameters(arm) if arm in counted else "",
-                *(line[place] for line in cells),
+                *(line[arm_index] for line in cells),
             ]
-            for place, arm in enumerate(arms)
+            for arm_index, arm in enumerate(arms)
         ]
         if any(line.chance is not None for line in lines):
             chances = (line.chance_cell() for line in lines)
             rows.append([*[""] * (len(self.fields) - 1), "chance", "", *chances])
         names = [f"{line.name}: {line.metric.label}" for line in lines]
         header = [*self.fields, "parameters", *names]
-        bold = frozenset((place, len(self.fields) + 1 + line) for line, place in best)
+        bold = frozenset((arm_index, len(self.fields) + 1 + line) for line, arm_index in best)
         return Table(MAIN_TABLE, self._caption(lines), header, rows, len(self.fields), bold=bold)
 
     @cached_property
@@ -169,71 +173,89 @@ class Overview:
         return parameter_counts(self.scores)
 
     def _parameters(self, arm: Arm) -> str:
-        return span(self._counts.by_encoder[arm.encoder])
+        return format_range(self._counts.by_encoder[arm.encoder])
 
     def _caption(self, lines: list[_Scoreline]) -> str:
         labels = distinct(line.metric.label for line in self.scorelines)
-        what = f"{self.scores.split_name()} {labels[0] if len(labels) == 1 else 'scores'}"
-        subject = "each architecture on each task" if self.of_architectures else "each source"
-        way = "row" if self.is_transposed else "column"
-        counted = "without" if self._counts.is_body_only else "with"
+        score_name = f"{self.scores.split_name()} {labels[0] if len(labels) == 1 else 'scores'}"
+        subject = (
+            "each architecture on each task" if self.of_architectures else "each pretraining source"
+        )
+        line_kind = "row" if self.is_transposed else "column"
+        counted = "excluding" if self._counts.is_body_only else "including"
         if len(self.scores.encoders) > 1:
-            parameters = f"Parameters are counted {counted} embeddings and task heads."
+            parameters = f"Parameters are counted {counted} the embeddings and the output head."
         else:
             [encoder] = self.scores.encoders
             parameters = (
-                f"The encoder, {self.label(encoder)}, has {span(self._counts.by_encoder[encoder])} "
-                f"parameters {counted} embeddings and task heads."
+                f"The model ({self.label(encoder)}) has "
+                f"{format_range(self._counts.by_encoder[encoder])} parameters, {counted} the "
+                "embeddings and the output head."
             )
         if any(arm.is_control for arm in self.arm_by_key.values()) and not self.of_architectures:
             subject += " and control"
+        arms = [arm for line in self.scorelines for arm in line.samples]
         has_best = any(best_as_shown(line.samples, line.metric) for line in lines)
-        return sentences(
-            f"{what} of {subject}.",
-            uncertainty(sample for line in self.scorelines for sample in line.samples.values()),
-            direction(line.metric for line in lines),
-            f"The best mean in each {way} is in bold." * has_best,
-            f"{CLEAR_LEAD} marks a significant lead over every other score in the {way} (p < 0.05)."
-            * any(line.leader for line in lines),
+        return join_sentences(
+            f"{score_name} for {subject}.",
+            describe_uncertainty(
+                sample for line in self.scorelines for sample in line.samples.values()
+            ),
+            describe_direction(line.metric for line in lines),
+            f"The best mean in each {line_kind} is in bold." * has_best,
+            f"{CLEAR_LEAD} marks a significant lead over every other score in the {line_kind} (p "
+            "< 0.05)." * any(line.leader for line in lines),
             "Chance is the accuracy of always giving the most frequent answer."
             * any(line.chance is not None for line in lines),
-            "Speed is measured over the whole of training, validation included." * len(self.speeds),
+            "Speed is measured over the whole training run, including validation."
+            * len(self.speeds),
+            describe_controls(arms, self.label),
+            describe_free_readout(self.scores, self.groups),
             parameters,
         )
 
     def picture(self) -> Picture | None:
-        """Return the figure of all scores, or None if one target's own figure shows them all."""
+        """Return a figure of all the main scores, or None if the report does not need one.
+
+        A study with a single group of scores shows them in that target's section instead.
+        """
         if not self.groups or (len(self.groups) == 1 and not self.of_architectures):
             return None
         samples = [sample for line in self.scorelines for sample in line.samples.values()]
-        missing = "A star marks a mean that lacks a run." * any(map(missing_runs, samples))
+        missing = MISSING_RUN_NOTE * any(map(describe_missing_runs, samples))
         split = self.scores.split_name()
         if self.of_architectures:
-            caption = sentences(
-                f"{split} scores of each architecture on each task.",
-                uncertainty(samples, "lines"),
+            caption = join_sentences(
+                f"{split} scores for each architecture on each task.",
+                describe_uncertainty(samples, "lines"),
                 missing,
             )
             return Picture("architectures", caption, dot_figure(self.scores, self._dot_panels()))
         targets_by_metric = defaultdict(list)
         for line in self.scorelines:
             targets_by_metric[line.metric.label].append(line.name)
-        metrics = [f"{label} for {abridged(names)}" for label, names in targets_by_metric.items()]
-        what = "score" if len(metrics) > 1 else self.scorelines[0].metric.label
-        caption = sentences(
-            f"Mean {split} {what} of each source and control on each target.",
-            f"The score is {'; '.join(metrics)}." * (len(metrics) > 1),
-            "Blue is better than the target's baseline, and red is worse. The baseline is the mean "
-            "of frozen random weights, or else of training from scratch, or else of all scores. "
-            "Each target has its own colour scale, which does not show significance.",
+        metrics = [
+            f"{label} for {abridge_names(names)}" for label, names in targets_by_metric.items()
+        ]
+        score_name = "score" if len(metrics) > 1 else self.scorelines[0].metric.label
+        caption = join_sentences(
+            f"Mean {split} {score_name} for each pretraining source and control on each target "
+            "task.",
+            f"The score is {', and '.join(metrics)}." * (len(metrics) > 1),
+            "Blue is better than the task's baseline, and red is worse. The baseline is the "
+            "score with frozen random weights. If there is none, it is the score of training "
+            "from scratch, or else the mean of all scores. Each task has a separate colour "
+            "scale, and the colours do not show statistical significance.",
+            describe_free_readout(self.scores, self.groups),
             missing,
         )
         return Picture("heat map", caption, heat_map(self.scores, self.groups, self._cells()))
 
     def _cells(self) -> dict[Arm, tuple[str, str]]:
-        """Name each arm's row and column in the heat map, in the layout that has fewer cells.
+        """Return the names of each arm's row and column in the heat map.
 
-        One layout is the main table's. The other puts the encoders side by side for each target.
+        There are two layouts, and the one with fewer cells is used. One is the main table's layout.
+        The other has a row for each source, and a column for each target and encoder.
         """
         as_in_table = {}
         side_by_side = {}
@@ -250,7 +272,11 @@ class Overview:
         return min(as_in_table, side_by_side, key=size)
 
     def _dot_panels(self) -> list[DotPanel]:
-        """Put all rows of one share on an axis from 0 to 100%, and other rows on their own."""
+        """Arrange the scores into panels, each of which has one horizontal axis.
+
+        Tasks share a panel if they have the same metric and it is comparable across tasks, as
+        accuracy is. Every other task gets a separate panel.
+        """
         panels: dict[tuple[Metric, str], DotPanel] = {}
         for line in (*self.scorelines, *self.speeds):
             metric = line.metric

@@ -1,9 +1,13 @@
-"""The two papers' scores, matched to an arm by what its runs did and not by its name."""
+"""This module holds the scores published by Ri & Tsuruoka and by Madasu & Srivastava.
+
+A report shows a published score beside an arm that repeats the same experiment. The match goes by
+the settings of the arm's runs, and never by the arm's name.
+"""
 
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.plan import Arm
 
-# Ri & Tsuruoka's perplexities on the Penn Treebank: the mean and the deviation of nine runs.
+# Ri & Tsuruoka's perplexities on the Penn Treebank: the mean and standard deviation of nine runs.
 _PERPLEXITIES = {
     "zipf_flat_parenthesis": {"lstm": (232.9, 30.0), "transformer": (191.9, 11.8)},
     "zipf_nesting_parenthesis": {"lstm": (203.8, 7.7), "transformer": (212.4, 8.8)},
@@ -11,7 +15,8 @@ _PERPLEXITIES = {
     "zipf_nesting_dependency": {"lstm": (175.7, 4.3), "transformer": (160.6, 1.6)},
 }
 _PTB_WORDS = 10_000
-_SHAPING = {  # the paper's languages
+# A language counts as Ri & Tsuruoka's only if it was generated with these settings.
+_PAPER_LANGUAGE_SETTINGS = {
     **{"lengths": "wikipedia", "zipf_exponent": 1, "open_probability": 0.4},
     **{"max_depth": None, "pack_length": None},
 }
@@ -50,8 +55,12 @@ _AVERAGES = {
 }
 
 
-def reported(scores: Scores, arm: Arm) -> tuple[float, float | None] | None:
-    """Return a paper's test score for the same experiment and its standard deviation, or None."""
+def published_score(scores: Scores, arm: Arm) -> tuple[float, float | None] | None:
+    """Return the published test score and standard deviation for the arm's experiment.
+
+    Return None if neither paper ran that experiment. The standard deviation is None if the paper
+    gives none.
+    """
     runs = scores.results(arm)
     if not runs or scores.plan.split != "test" or arm.step:
         return None
@@ -59,20 +68,23 @@ def reported(scores: Scores, arm: Arm) -> tuple[float, float | None] | None:
     body = run["body"]["encoder"]
     control = run["settings"]["control"]
     source = (run["pretraining"] or {}).get("source", {})
-    is_changed = any(source.get(key, usual) != usual for key, usual in _SHAPING.items())
+    is_changed = any(
+        source.get(key, paper_value) != paper_value
+        for key, paper_value in _PAPER_LANGUAGE_SETTINGS.items()
+    )
     if is_changed or any(run["settings"].get(key) for key in ("trainable", "parts", "layers")):
         return None
-    start = control or source.get("name") or run["model"]["name"].rpartition("/")[2]
-    start += f" {source['perturb']}" if "perturb" in source else ""
+    origin = control or source.get("name") or run["model"]["name"].rpartition("/")[2]
+    origin += f" {source['perturb']}" if "perturb" in source else ""
     if run["data"]["name"] == "ptb" and run["settings"]["freeze_encoder"]:
-        is_whole = run["metrics"].get("vocabulary_size") == _PTB_WORDS
-        return _PERPLEXITIES.get(start, {}).get(body) if is_whole else None
-    is_average = {one["data"]["name"] for one in runs} == _SIX_TASKS
+        has_full_vocabulary = run["metrics"].get("vocabulary_size") == _PTB_WORDS
+        return _PERPLEXITIES.get(origin, {}).get(body) if has_full_vocabulary else None
+    is_average = {member["data"]["name"] for member in runs} == _SIX_TASKS
     if (
         is_average
-        and (body, start) in _AVERAGES
+        and (body, origin) in _AVERAGES
         and arm.size in _SIZES
         and not run["settings"]["freeze_encoder"]
     ):
-        return int(_AVERAGES[body, start].split()[_SIZES.index(arm.size)]) / 100, None
+        return int(_AVERAGES[body, origin].split()[_SIZES.index(arm.size)]) / 100, None
     return None

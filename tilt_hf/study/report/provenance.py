@@ -1,4 +1,4 @@
-"""The part of a report that says what ran, as the runs themselves recorded it."""
+"""This module writes the report's section on the experimental setup, from the runs' records."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.folder import DONE
 from tilt_hf.study.progress import format_duration, training_seconds
 from tilt_hf.study.report.formats import Block, Paragraph, Table
-from tilt_hf.study.report.wording import counted_noun, sentences, span
+from tilt_hf.study.report.wording import counted_noun, format_range, join_sentences
 
 
 def provenance(scores: Scores) -> Iterator[Block]:
@@ -20,15 +20,15 @@ def provenance(scores: Scores) -> Iterator[Block]:
         return
     notes = Counter(note for run in runs for note in run["notes"])
     note_rows = [[note, f"{count:,}"] for note, count in notes.items()]
-    caption = "What the runs noted about their data and settings."
+    caption = "Notes that the runs recorded about their data and settings."
     note_table = Table("notes", caption, ["note", "runs"], note_rows, is_detail=True)
     yield from (table for table in (_sources(scores), _recipes(scores), note_table) if table.rows)
-    setups = "; ".join(distinct(_setup(run["environment"]) for run in runs))
+    setups = " or ".join(distinct(_setup(run["environment"]) for run in runs))
     seconds = sum(map(training_seconds, runs))
     training = (
         f"Training took {format_duration(seconds)} in all." if seconds else "Nothing was trained."
     )
-    yield Paragraph(f"{training} The runs used {setups}.")
+    yield Paragraph(f"{training} The runs used the device {setups}.")
 
 
 def _sources(scores: Scores) -> Table:
@@ -41,9 +41,17 @@ def _sources(scores: Scores) -> Table:
         for names, runs in runs_by_arm.items()
         if runs
     ]
-    header = ["encoder", "source", "pretrained on", "type, layers × width", "tokens", "FLOP"]
-    caption = sentences(
-        "The pretrained models, with the tokens and the compute of one pretraining run.",
+    header = [
+        "encoder",
+        "source",
+        "pretrained on",
+        "architecture, layers × width",
+        "tokens",
+        "FLOP",
+    ]
+    caption = join_sentences(
+        "Pretrained models, with the number of tokens and of floating-point operations (FLOP) in "
+        "one pretraining run.",
         "A name that starts with ./ is a local file, and not the published corpus of that name."
         * any(row[2].startswith("./") for row in rows),
     )
@@ -51,16 +59,16 @@ def _sources(scores: Scores) -> Table:
 
 
 def _pretraining(runs: list[Results]) -> list[str]:
-    """Describe the data, the body, the tokens and the FLOP of the model that these runs used."""
+    """Return the table cells for a pretrained model: its data, shape, tokens and FLOP."""
     body = "{encoder}, {num_hidden_layers} × {hidden_size}".format(**runs[0]["body"])
     pretrainings = [run["pretraining"] for run in runs if run["pretraining"]]
     if not pretrainings:
         return [runs[0]["model"]["name"], body, "", ""]
     source = pretrainings[0]["source"]
-    computes = [one["compute"] for one in pretrainings]
+    computes = [pretraining["compute"] for pretraining in pretrainings]
     name = ", ".join(filter(None, (source["name"], source.get("perturb"))))
-    flop = max(one["tokens"] * flop_per_token(one) for one in computes)
-    return [name, body, span(one["tokens"] for one in computes), f"{flop:.1e}"]
+    flop = max(compute["tokens"] * flop_per_token(compute) for compute in computes)
+    return [name, body, format_range(compute["tokens"] for compute in computes), f"{flop:.1e}"]
 
 
 def _recipes(scores: Scores) -> Table:
@@ -73,7 +81,7 @@ def _recipes(scores: Scores) -> Table:
             if earlier.get("kind") == "pretrain":
                 runs_by_stage["pretraining", label(arm.encoder)].append(earlier)
             if run["compute"].get("steps"):
-                body = "frozen" if run["settings"]["freeze_encoder"] else "tuned"
+                body = "frozen" if run["settings"]["freeze_encoder"] else "fine-tuned"
                 runs_by_stage[f"{label(arm.target)}, {body}", label(arm.encoder)].append(run)
     rows = [[*names, *_recipe(runs)] for names, runs in runs_by_stage.items()]
     header = [
@@ -84,7 +92,7 @@ def _recipes(scores: Scores) -> Table:
         "batch size",
         "peak learning rate",
     ]
-    caption = "The training settings of the runs behind the reported scores."
+    caption = "Training settings of the runs whose scores are reported."
     return Table("recipes", caption, header, rows, labels=3)
 
 
@@ -97,12 +105,13 @@ def _recipe(runs: list[Results]) -> list[str]:
         for run in runs
     }
     optimizers = distinct(
-        f"{one.get('optimizer') or 'adamw'}, {one['lr_scheduler_type']}" for one in settings
+        f"{run_settings.get('optimizer') or 'adamw'}, {run_settings['lr_scheduler_type']}"
+        for run_settings in settings
     )
     return [
         "; ".join(optimizers),
-        span(run["compute"]["steps"] for run in runs),
-        span(one["batch_size"] for one in settings),
+        format_range(run["compute"]["steps"] for run in runs),
+        format_range(run_settings["batch_size"] for run_settings in settings),
         ", ".join(f"{rate:g}" for rate in sorted(rates)),
     ]
 

@@ -1,4 +1,4 @@
-"""The figures of one target: its scores, and its curves over size, steps, tokens and length."""
+"""This module draws a target's figures: its scores, and curves by size, steps, tokens or length."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -14,38 +14,42 @@ from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.folder import Record
 from tilt_hf.study.plan import PUBLISHED, Arm
 from tilt_hf.study.report.formats import Picture
-from tilt_hf.study.report.papers import reported
+from tilt_hf.study.report.papers import published_score
 from tilt_hf.study.report.plots.curves import Curve, CurvePanel, curve_figure, split_by_encoder
 from tilt_hf.study.report.plots.dots import DotPanel, DotRow, dot_figure
 from tilt_hf.study.report.plots.layout import Styles
 from tilt_hf.study.report.target_tables import arms_with_token_counts
 from tilt_hf.study.report.wording import (
+    MISSING_RUN_NOTE,
     arm_name,
-    direction,
+    describe_controls,
+    describe_direction,
+    describe_free_readout,
+    describe_missing_runs,
+    describe_uncertainty,
     file_name,
     group_name,
-    joined,
-    missing_runs,
-    sentences,
-    uncertainty,
+    join_sentences,
+    join_with_and,
     varying_fields,
 )
 
-Points = Sequence[Sequence[float]]  # one run's place and value at each of its validations
-PanelMaker = Callable[[ScoreGroup, str, list[Arm]], CurvePanel]  # given a title and the arms
-_MOST_NAMED = 3  # groups that a caption lists
-_MOST_SIZES = 4  # that get a panel in the figure by model size
+Points = Sequence[Sequence[float]]  # one run's (x, y) pair at each of its validations
+PanelMaker = Callable[[ScoreGroup, str, list[Arm]], CurvePanel]  # takes a title and the arms
+_MAX_NAMED = 3  # a caption names at most this many groups
+_MAX_SIZES = 4  # the figure by model size has panels for at most this many training sizes
 
 
 def mean_curves(
     scores: Scores, arms: list[Arm], read: Callable[[Record], Points]
 ) -> tuple[dict[Arm, Curve], bool]:
-    """Put the curves of each arm's runs on common places, so that they can be averaged.
+    """Interpolate the curves of each arm's runs at common x values, so that they can be averaged.
 
     A run that stopped early keeps its last value. Dropping it would leave only the slower runs.
 
     Returns:
-        The curve of each arm that has one, and whether any run stopped before its arm's others.
+        The curve of each arm that has one, and whether any run stopped earlier than the other runs
+        of its arm.
     """
     by_arm = {}
     has_early_stop = False
@@ -58,24 +62,27 @@ def mean_curves(
         start = max(curve[0, 0] for curve in curves.values())
         longest = max(curves.values(), key=lambda curve: curve[0, -1])
         by_arm[arm] = {
-            place: scores.sample_of(arm, partial(_value_at, curves, place))
-            for place in np.maximum(longest[0], start).tolist()
+            x: scores.sample_of(arm, partial(_value_at, curves, x))
+            for x in np.maximum(longest[0], start).tolist()
         }
     return by_arm, has_early_stop
 
 
-def _value_at(curves: dict[str, NDArray[np.float64]], place: float, record: Record) -> float:
-    places, values = curves[record["run"]]
-    return float(np.interp(place, places, values))
+def _value_at(curves: dict[str, NDArray[np.float64]], x: float, record: Record) -> float:
+    x_values, values = curves[record["run"]]
+    return float(np.interp(x, x_values, values))
 
 
 def is_as_trained(scores: Scores, arm: Arm) -> bool:
-    """Return whether the arm is scored on the very source and settings it was pretrained on."""
+    """Return whether the arm is scored on the same source and settings as it was pretrained on."""
     return all(run["metrics"].get("is_as_trained") for run in scores.results(arm))
 
 
 class TargetFigures:
-    """Draws the figures of one target. A figure of curves has a panel for each of its groups."""
+    """A builder of the report's figures for one target.
+
+    A figure of curves has a panel for each group of comparable arms.
+    """
 
     def __init__(self, scores: Scores, groups: list[ScoreGroup]) -> None:
         self.scores = scores
@@ -86,7 +93,7 @@ class TargetFigures:
         self.label = scores.plan.look.label
 
     def score_pictures(self) -> Iterator[Picture]:
-        """Yield a figure of each group's scores, unless a curve shows them."""
+        """Yield a dot plot of each group's scores, unless a figure of curves shows them."""
         if self.target.spec.has_offsets or len(self.target.sizes) > 1:
             return
         for group in self.groups:
@@ -95,11 +102,15 @@ class TargetFigures:
             if not any(sample.runs for sample in samples):
                 continue
             axis_label = f"{self.split} {group.metric.label}"
-            caption = sentences(
+            caption = join_sentences(
                 f"{axis_label} on {group_name(group, self.label)}.",
-                direction([group.metric]),
-                uncertainty(samples, "lines"),
-                "A star marks a mean that lacks a run." * any(map(missing_runs, samples)),
+                describe_direction([group.metric]),
+                describe_uncertainty(samples, "lines"),
+                MISSING_RUN_NOTE * any(map(describe_missing_runs, samples)),
+                describe_controls(group.arms, self.label),
+                describe_free_readout(self.scores, [group]),
+                "Crosses mark the scores of Ri & Tsuruoka (2022), for that paper's model size."
+                * any(row.papers for row in rows),
             )
             figure = dot_figure(self.scores, [DotPanel(group.metric, axis_label, rows)])
             yield Picture(file_name(group), caption, figure)
@@ -114,12 +125,12 @@ class TargetFigures:
             name = arm_name(arm, self.label, fields)
             row = rows.setdefault(name, DotRow(name, {}, chance))
             row.samples[arm] = self.scores.sample(arm, group.metric.name)
-            if paper := reported(self.scores, arm._replace(size=self.target.points[-1])):
+            if paper := published_score(self.scores, arm._replace(size=self.target.points[-1])):
                 row.papers[arm] = paper[0]
         return list(rows.values())
 
     def curve_pictures(self) -> Iterator[Picture]:
-        """Yield each figure of curves for which the runs have the data."""
+        """Yield every figure of curves for which the runs recorded the necessary data."""
         pictures = (
             self.by_offset(),
             self.by_training_size(),
@@ -143,7 +154,11 @@ class TargetFigures:
         parts: list[tuple[ScoreGroup, list[Arm]]],
         makers: Sequence[PanelMaker],
     ) -> Picture | None:
-        """Draw a panel for each maker and group, and for each encoder if one cannot hold all."""
+        """Draw a figure of curves, or return None if there are no scores to draw.
+
+        Each function in `makers` draws one panel for each group in `parts`. A panel is split by
+        encoder if colours alone cannot distinguish its arms.
+        """
         parts = [(group, arms) for group, arms in parts if arms]
         styles = Styles.for_panels(self.scores, (arms for _, arms in parts))
         panels = []
@@ -158,7 +173,7 @@ class TargetFigures:
         share_y = metric.is_share or len(parts) == 1
         figure = curve_figure(styles, panels, metric, y_label, share_y)
         names = [group_name(group, self.label) for group, _ in parts]
-        subject = joined(names) if len(names) <= _MOST_NAMED else "each panel's task"
+        subject = join_with_and(names) if len(names) <= _MAX_NAMED else "each panel's task"
         caption = curve_caption(f"{y_label} on {subject}, {caption}", panels)
         return Picture(f"{self.name} {suffix}", caption, figure)
 
@@ -166,7 +181,7 @@ class TargetFigures:
         return [(group, self._finished(group)) for group in self.groups]
 
     def by_offset(self) -> Picture | None:
-        """Draw a probe's accuracy at each offset."""
+        """Draw the probe's accuracy at predicting the word at each offset from a token."""
         if not self.target.spec.has_offsets:
             return None
 
@@ -175,9 +190,9 @@ class TargetFigures:
             return {n: self.scores.sample(arm, ACCURACY.name, (n,)) for n in map(int, offsets)}
 
         def panel(group: ScoreGroup, title: str, arms: list[Arm]) -> CurvePanel:
-            return CurvePanel(title, "offset of the word to name", {a: curve(a) for a in arms})
+            return CurvePanel(title, "offset of the predicted word", {a: curve(a) for a in arms})
 
-        caption = "by the offset of the word that is predicted from a token's vector."
+        caption = "by the offset of the word that is predicted from a token's hidden state."
         y_label = f"{self.split} {ACCURACY.label}"
         return self._picture("", caption, ACCURACY, y_label, self._all_finished(), [panel])
 
@@ -197,21 +212,20 @@ class TargetFigures:
         return self._picture("", caption, metric, y_label, self._all_finished(), [panel])
 
     def by_length_and_depth(self) -> Picture | None:
-        """Draw accuracy against the length and the depth of the input, where runs report those."""
+        """Draw accuracy against the input's length and nesting depth, if runs recorded those."""
 
         def curve(arm: Arm, key: str) -> Curve:
             name = f"{self.split}_accuracy_by_{key}"
             tables = [run["metrics"].get(name, {}) for run in self.scores.results(arm)]
-            places = set.intersection(*map(set, tables))  # a mean is always of every seed
+            x_values = set.intersection(*map(set, tables))  # keep the values that every seed has
             return {
-                int(place): self.scores.sample_of(arm, partial(_table_value, name, place))
-                for place in places
+                int(x): self.scores.sample_of(arm, partial(_table_value, name, x)) for x in x_values
             }
 
         def panel(key: str, group: ScoreGroup, title: str, arms: list[Arm]) -> CurvePanel:
             metrics = [run["metrics"] for arm in arms for run in self.scores.results(arm)]
-            ranges = [one[f"trained_{key}"] for one in metrics if f"trained_{key}" in one]
-            ends = [one[end] for one in ranges for end in ("min", "max")]
+            ranges = [run[f"trained_{key}"] for run in metrics if f"trained_{key}" in run]
+            ends = [bounds[end] for bounds in ranges for end in ("min", "max")]
             return CurvePanel(
                 title,
                 key,
@@ -232,17 +246,18 @@ class TargetFigures:
         return self._picture("by length", caption, ACCURACY, y_label, parts, makers)
 
     def pretraining_curves(self) -> Iterator[Picture | None]:
-        """Draw how each source was learned, if pretraining validated the target's own metric."""
+        """Draw the target's metric during pretraining, if pretraining's validation recorded it."""
 
         def points(metric: Metric, record: Record) -> Points:
             entries = self.scores.model_record(record["run"]).get("validations", ())
             if metric is EXCESS_LOSS:
-                known = (one for one in entries if "optimal_loss" in one)
+                known = (entry for entry in entries if "optimal_loss" in entry)
                 return [
-                    (one["step"], one["validation_loss"] - one["optimal_loss"]) for one in known
+                    (entry["step"], entry["validation_loss"] - entry["optimal_loss"])
+                    for entry in known
                 ]
             key = f"validation_{metric.name}"
-            return [(one["step"], one[key]) for one in entries if key in one]
+            return [(entry["step"], entry[key]) for entry in entries if key in entry]
 
         def panel(group: ScoreGroup, title: str, arms: list[Arm]) -> CurvePanel:
             curves, has_early_stop = mean_curves(self.scores, arms, partial(points, group.metric))
@@ -263,7 +278,7 @@ class TargetFigures:
             yield self._picture("curves", "during pretraining.", metric, y_label, parts, [panel])
 
     def by_pretraining_step(self) -> Picture | None:
-        """Draw the score after transfer from each checkpoint of pretraining."""
+        """Draw the transfer score against the pretraining step of the transferred checkpoint."""
         if not any(arm.step for group in self.groups for arm in group.arms):
             return None
         metric = self.groups[0].metric
@@ -289,41 +304,46 @@ class TargetFigures:
         return self._picture("by step", caption, metric, y_label, parts, [panel])
 
     def by_tokens(self) -> Picture | None:
-        """Draw the validation loss of tuned language models as they train."""
+        """Draw the validation loss of fine-tuned language models against their training tokens."""
 
         def panel(group: ScoreGroup, title: str, arms: list[Arm]) -> CurvePanel:
             curves, has_early_stop = mean_curves(self.scores, arms, lambda record: record["curve"])
             goals = {self.scores.goal(self.name, arm.encoder) for arm in arms}
-            # The first validation is often far above the rest, so the axis starts at the second.
+            # The first validation is often far above the rest, so the y axis ignores it.
             later = [list(curve.values())[len(curve) > 3 :] for curve in curves.values()]
             means = [sample.mean or 0 for samples in later for sample in samples]
             top = max([*means, *goals])
             goal = goals.pop() if len(goals) == 1 else None
             return CurvePanel(
-                title, "real tokens", curves, goal=goal, top=top, has_early_stop=has_early_stop
+                title,
+                "training tokens of real text",
+                curves,
+                goal=goal,
+                top=top,
+                has_early_stop=has_early_stop,
             )
 
         parts = [
             (group, [a for a in arms_with_token_counts(self.scores, group) if a.step is None])
             for group in self.groups
         ]
-        caption = "by the number of real tokens trained on."
+        caption = "by the number of training tokens of real text."
         return self._picture("by tokens", caption, LOSS, "validation loss", parts, [panel])
 
     def by_model_size(self) -> Picture | None:
-        """Draw the score against the parameters, for one kind of model in several sizes."""
+        """Draw the score against the parameter count, if one architecture has several sizes."""
         scores = self.scores
         arms = self._finished(self.groups[0])
         parameters = {arm: scores.results(arm)[0]["compute"]["parameters"] for arm in arms}
         scratch = [arm for arm in arms if arm.source == SCRATCH.name]
-        families = {scores.results(arm)[0]["body"]["encoder"] for arm in scratch}
+        architectures = {scores.results(arm)[0]["body"]["encoder"] for arm in scratch}
         is_averaged = any(self.name in other.members for other in scores.plan.targets.values())
-        if is_averaged or len(families) != 1 or len({parameters[arm] for arm in scratch}) < 2:
+        if is_averaged or len(architectures) != 1 or len({parameters[arm] for arm in scratch}) < 2:
             return None
 
         metric = self.target.spec.headline
         sizes = self.target.points
-        picks = np.linspace(0, len(sizes) - 1, min(len(sizes), _MOST_SIZES)).round().astype(int)
+        picks = np.linspace(0, len(sizes) - 1, min(len(sizes), _MAX_SIZES)).round().astype(int)
         panels = []
         for size in (sizes[pick] for pick in picks):
             curves: dict[Arm, Curve] = defaultdict(dict)
@@ -353,19 +373,19 @@ def size_curve(scores: Scores, arm: Arm, metric: Metric) -> Curve:
 def curve_caption(subject: str, panels: list[CurvePanel]) -> str:
     samples = [sample for panel in panels for sample in panel.samples]
     has_failures = any(sample.failed and sample.runs for sample in samples)
-    return sentences(
+    return join_sentences(
         subject,
-        uncertainty(samples, "bands", "Lines"),
-        "A run that stopped early keeps its last value."
+        describe_uncertainty(samples, "bands", "Lines"),
+        "The curve of a run that stopped early is extended with its last value."
         * any(panel.has_early_stop for panel in panels),
-        "A star marks a mean that lacks a failed run." * has_failures,
+        "An asterisk marks a mean that leaves out a failed run." * has_failures,
     )
 
 
 def learning_curves(scores: Scores, groups: list[ScoreGroup]) -> Iterator[Picture]:
-    """Draw accuracy by training size, with a panel for each of the groups that has such a curve.
+    """Yield figures of accuracy against training size, with a panel for each target.
 
-    If colours cannot tell both the encoders and the sources apart, each encoder gets a figure.
+    If colours cannot distinguish both the encoders and the sources, each encoder gets a figure.
     """
     label = scores.plan.look.label
     parts = [
@@ -374,8 +394,8 @@ def learning_curves(scores: Scores, groups: list[ScoreGroup]) -> Iterator[Pictur
         if group.metric is AREA
     ]
     styles = Styles.for_panels(scores, (arms for _, arms in parts))
-    everything = [arm for _, arms in parts for arm in arms]
-    for encoder, shown in split_by_encoder(styles, everything).items():
+    all_arms = [arm for _, arms in parts for arm in arms]
+    for encoder, shown in split_by_encoder(styles, all_arms).items():
         panels = [
             CurvePanel(
                 group_name(group, label),

@@ -1,4 +1,4 @@
-"""The tables of one target: its scores, its sources against their controls, and tokens saved."""
+"""This module makes a target's tables: scores, differences from controls, and tokens saved."""
 
 import math
 from collections.abc import Iterator
@@ -15,31 +15,37 @@ from tilt_hf.study.analysis.verdicts import Evidence
 from tilt_hf.study.folder import Record
 from tilt_hf.study.plan import Arm
 from tilt_hf.study.report.formats import Table
-from tilt_hf.study.report.papers import reported
+from tilt_hf.study.report.papers import published_score
 from tilt_hf.study.report.wording import (
     arm_name,
     best_as_shown,
-    direction,
+    describe_controls,
+    describe_direction,
+    describe_free_readout,
+    describe_missing_runs,
+    describe_uncertainty,
     file_name,
+    format_count,
     format_number,
+    format_p_value,
     format_score,
+    format_skip_reason,
     group_name,
-    large,
-    missing_runs,
-    p_value,
-    sentences,
-    uncertainty,
+    join_sentences,
     varying_fields,
 )
 
-GOAL_ACCURACY = 0.9  # unless the target has a goal of its own
+GOAL_ACCURACY = 0.9  # used unless the target sets `goal`
 _ARM_HEADER = ("encoder", "source")
 _CHOSEN = "chosen on validation"
 _LONG_ACCURACY = "long_accuracy"
 
 
 def arms_with_token_counts(scores: Scores, group: ScoreGroup) -> list[Arm]:
-    """Return the arms whose tokens to a goal are reported: tuned ones, if any is pretrained."""
+    """Return the arms for which the report counts the tokens needed to reach a goal loss.
+
+    Those are the group's fine-tuned arms, provided that at least one of them was pretrained.
+    """
     target = scores.plan.targets[group.target]
     if TOKENS not in target.spec.metrics or len(target.sizes) > 1 or target.members:
         return []
@@ -48,15 +54,18 @@ def arms_with_token_counts(scores: Scores, group: ScoreGroup) -> list[Arm]:
 
 
 def examples_needed(sizes: list[int], means: list[float], goal: float) -> str:
-    """Say at what size the mean curve first reaches `goal`, interpolating on a log scale."""
-    place = first_crossing([math.log(size) for size in sizes], means, goal)
-    if place is None:
+    """Format the number of training examples at which the mean accuracy first reaches `goal`.
+
+    The learning curve is interpolated on a logarithmic scale of training sizes.
+    """
+    log_size = first_crossing([math.log(size) for size in sizes], means, goal)
+    if log_size is None:
         return f"over {sizes[-1]:,}"
-    return f"{sizes[0]:,} or fewer" if means[0] >= goal else large(math.exp(place))
+    return f"{sizes[0]:,} or fewer" if means[0] >= goal else format_count(math.exp(log_size))
 
 
 class TargetTables:
-    """Makes the tables for one group of a target's arms."""
+    """A builder of the report's tables for one group of comparable arms on one target."""
 
     def __init__(self, scores: Scores, group: ScoreGroup) -> None:
         self.scores = scores
@@ -73,7 +82,7 @@ class TargetTables:
         yield self._by_training_size() if has_curve else self._scores()
         yield from self._by_phenomenon()
         evidence = against_controls(self.scores, self.group)
-        if any(one.p is not None for one in evidence):
+        if any(test.p is not None for test in evidence):
             yield self._against_controls(evidence)
         if tuned := arms_with_token_counts(self.scores, self.group):
             yield self._tokens_to_goal(tuned)
@@ -85,7 +94,7 @@ class TargetTables:
         return [self.label(arm.encoder), source]
 
     def _shown_metrics(self) -> list[Metric]:
-        """Return the group's metric, and the task's others that belong in a table and have runs."""
+        """Return the main metric, followed by the task's secondary metrics that have scores."""
         spec = self.target.spec
         others = [metric for metric in spec.metrics if metric.in_table or metric is spec.headline]
         return [self.group.metric] + [
@@ -99,13 +108,13 @@ class TargetTables:
         scores = self.scores
         metrics = self._shown_metrics()
         has_choices = self.target.spec.trains or self.group.is_on_language or self.target.of
-        has_uneven_overlap = len({round(r, 3) for r in scores.seen_rates(self.finished)}) > 1
+        has_uneven_overlap = len({round(r, 3) for r in scores.overlap_rates(self.finished)}) > 1
         arms = [arm._replace(size=size) for size in self.target.points for arm in self.group.arms]
         rows = []
         for arm in arms:
             samples = [scores.sample(arm, metric.name) for metric in metrics]
-            paper = reported(scores, arm)
-            overlaps = scores.seen_rates([arm])
+            paper = published_score(scores, arm)
+            overlaps = scores.overlap_rates([arm])
             rows.append(
                 [
                     *self._arm_cells(arm),
@@ -117,13 +126,15 @@ class TargetTables:
                 ]
             )
         header = [*_ARM_HEADER, _CHOSEN, "seeds", *(metric.label for metric in metrics)]
-        header += ["text seen in training (%)", "the paper"]
-        caption = sentences(
+        header += ["text seen in training (%)", "published score"]
+        caption = join_sentences(
             f"{self.split} {metrics[0].label} on {self.title}.",
-            uncertainty(scores.sample(arm, metrics[0].name) for arm in arms),
-            direction(metrics[:1]),
-            "The paper's scores are those of Ri & Tsuruoka (2022), at their own model size, with "
-            "standard deviations." * any(row[-1] for row in rows),
+            describe_uncertainty(scores.sample(arm, metrics[0].name) for arm in arms),
+            describe_direction(metrics[:1]),
+            describe_controls(arms, self.label),
+            describe_free_readout(scores, [self.group]),
+            "Published scores are from Ri & Tsuruoka (2022). They are means with standard "
+            "deviations, for that paper's model size." * any(row[-1] for row in rows),
         )
         return Table(self.name, caption, header, rows, labels=3)
 
@@ -135,10 +146,10 @@ class TargetTables:
         shown: list[Sample] = []
         for arm in self.group.arms:
             sized = [arm._replace(size=size) for size in sizes]
-            samples = [scores.sample(one, ACCURACY.name) for one in sized]
+            samples = [scores.sample(sized_arm, ACCURACY.name) for sized_arm in sized]
             on_longer = scores.sample(sized[-1], _LONG_ACCURACY)
             means = [sample.mean for sample in samples if sample.mean is not None]
-            chosen = [scores.choice(one).variant for one in sized]
+            chosen = [scores.choice(sized_arm).variant for sized_arm in sized]
             shown += samples
             rows.append(
                 [
@@ -150,21 +161,26 @@ class TargetTables:
                     format_score(on_longer, METRICS[_LONG_ACCURACY]) if on_longer.runs else "",
                 ]
             )
-            papers = [reported(scores, one) for one in sized]
+            papers = [published_score(scores, sized_arm) for sized_arm in sized]
             if any(papers):
                 numbers = (f"{100 * paper[0]:.0f}" if paper else "" for paper in papers)
-                name = f"{arm_name(arm, self.label)}, in the paper's base-sized model"
+                name = (
+                    f"{arm_name(arm, self.label)}, base-sized model in Madasu & Srivastava (2022)"
+                )
                 rows.append(["", name, "", *numbers, "", "", ""])
         header = [*_ARM_HEADER, _CHOSEN, *(f"{size:,}" for size in sizes), "area under the curve"]
         header += [f"examples to reach {goal:.0%}", "on longer inputs"]
-        caption = sentences(
+        caption = join_sentences(
             f"{self.split} {ACCURACY.label} on {self.title}, by the number of training examples.",
-            uncertainty(shown),
+            describe_uncertainty(shown),
+            "The area under the curve is the accuracy averaged over the logarithm of the number "
+            "of examples." * (len(sizes) > 1),
+            describe_controls(self.group.arms, self.label),
         )
         return Table(self.name, caption, header, rows, labels=3)
 
     def _by_phenomenon(self) -> Iterator[Table]:
-        """Break a benchmark of minimal pairs down by phenomenon, and any pairs by paradigm."""
+        """Yield tables of minimal-pair accuracy by paradigm and, if known, by phenomenon."""
         key = f"{self.split}_accuracy_by_paradigm"
         arms = [arm for arm in self.finished if arm.step is None]
         if not arms or self.target.members:
@@ -179,7 +195,10 @@ class TargetTables:
         yield replace(self._breakdown(arms, "paradigm", by_paradigm), is_detail=True)
 
     def _breakdown(self, arms: list[Arm], unit: str, parts: dict[str, list[str]]) -> Table:
-        """Make a table with a column for each arm, and a row for each set of paradigms."""
+        """Make a table of accuracies with a column for each arm and a row for each of `parts`.
+
+        `parts` maps the name of a row to the paradigms that the row averages.
+        """
 
         def sample(arm: Arm, paradigms: list[str]) -> Sample:
             def mean_accuracy(record: Record) -> float | None:
@@ -195,14 +214,14 @@ class TargetTables:
         for name, paradigms in parts.items():
             samples = {arm: sample(arm, paradigms) for arm in arms}
             bold |= {(len(rows), 1 + arms.index(arm)) for arm in best_as_shown(samples, ACCURACY)}
-            rows.append([name, *(format_score(one, ACCURACY) for one in samples.values())])
+            rows.append([name, *(format_score(score, ACCURACY) for score in samples.values())])
             shown += samples.values()
         fields = varying_fields(arms)
         header = [unit, *(arm_name(arm, self.label, fields) for arm in arms)]
-        caption = sentences(
+        caption = join_sentences(
             f"{self.split} {ACCURACY.label} on {self.title}, by {unit}.",
-            "Each phenomenon is the mean of its paradigms." * (unit == "phenomenon"),
-            uncertainty(shown),
+            "The score of a phenomenon is the mean of its paradigms." * (unit == "phenomenon"),
+            describe_uncertainty(shown),
             "The best mean in each row is in bold." * bool(bold),
             "Chance is 50%.",
         )
@@ -211,23 +230,29 @@ class TargetTables:
     def _against_controls(self, evidence: list[Evidence]) -> Table:
         metric = self.group.metric
 
-        def cell(one: Evidence) -> str:
-            if one.p_holm is None or one.difference is None:
-                return one.skip_reason
-            return f"{format_number(one.difference.estimate, metric, '+')} ({p_value(one.p_holm)})"
+        def cell(test: Evidence) -> str:
+            if test.p_holm is None or test.difference is None:
+                return format_skip_reason(test.skip_reason)
+            difference = format_number(test.difference.estimate, metric, "+")
+            return f"{difference} ({format_p_value(test.p_holm)})"
 
         cells = {
-            (one.comparison.first, one.comparison.second.control): cell(one) for one in evidence
+            (test.comparison.first, test.comparison.second.control): cell(test) for test in evidence
         }
         rows = [
-            [*self._arm_cells(arm), *(cells.get((arm, one), "") for one in CONTROLS.values())]
+            [
+                *self._arm_cells(arm),
+                *(cells.get((arm, control), "") for control in CONTROLS.values()),
+            ]
             for arm in distinct(arm for arm, _ in cells)
         ]
-        caption = sentences(
-            f"Differences in {self.split} {metric.label} on {self.title} between each source and "
-            "each control.",
-            direction([metric]),
-            "The p-values in parentheses have Holm's correction over this table.",
+        caption = join_sentences(
+            f"Difference in {self.split} {metric.label} on {self.title}: each pretraining "
+            "source's score minus each control's.",
+            describe_direction([metric]),
+            "The numbers in parentheses are p-values, with Holm's correction for all the "
+            "comparisons in this table.",
+            describe_controls(self.group.arms, self.label),
         )
         header = [*_ARM_HEADER, *(f"minus {self.label(name)}" for name in CONTROLS)]
         return Table(f"{self.name} controls", caption, header, rows, labels=2, is_detail=True)
@@ -241,23 +266,30 @@ class TargetTables:
                 shown.append(self.scores.sample(arm, metric.name))
                 row += [format_score(shown[-1], metric), self._saving(arm, metric)]
             rows.append(row)
-        header = [*_ARM_HEADER, "goal", "real tokens", "saved"]
-        header += ["tokens with pretraining", "saved with pretraining"]
-        caption = sentences(
-            f"Training tokens until the validation loss on {self.title} reaches the goal.",
+        header = [*_ARM_HEADER, "goal loss", "real tokens", "saving"]
+        header += ["tokens including pretraining", "saving including pretraining"]
+        caption = join_sentences(
+            "Number of tokens of real text needed to reach the goal validation loss on "
+            f"{self.title}.",
             "The saving is relative to training from scratch." * any(row[4] for row in rows),
-            "Pretraining counts as the real tokens that its compute would have bought.",
-            uncertainty(shown),
+            "Where pretraining is included, it counts as the number of real tokens that would "
+            "cost the same compute.",
+            describe_uncertainty(shown),
             "A run is unscored if it never reached the goal, or had reached it by its first "
             "validation." * any(sample.unscored for sample in shown),
         )
         return Table(f"{self.name} tokens", caption, header, rows, labels=2)
 
     def _saving(self, arm: Arm, metric: Metric) -> str:
-        """Give the share of scratch's tokens that is saved, with an interval from logarithms."""
+        """Format the percentage of tokens that an arm saves over training from scratch.
+
+        The saving and its confidence interval are computed from the logarithms of the token counts.
+        """
         scratch = arm._replace(source=SCRATCH.name, step=None)
-        samples = [self.scores.sample(one, metric.name) for one in (arm, scratch)]
-        if arm.source == SCRATCH.name or any(not one.runs or missing_runs(one) for one in samples):
+        samples = [self.scores.sample(side, metric.name) for side in (arm, scratch)]
+        if arm.source == SCRATCH.name or any(
+            not sample.runs or describe_missing_runs(sample) for sample in samples
+        ):
             return ""
         logs, scratch_logs = ([math.log(n) for n in sample.units.values()] for sample in samples)
         text = f"{-math.expm1(fmean(logs) - fmean(scratch_logs)):.0%}"

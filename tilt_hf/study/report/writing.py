@@ -1,4 +1,4 @@
-"""Writes the folder `report/`."""
+"""This module writes the files of a study's report to the study's `report/` folder."""
 
 import re
 from collections.abc import Iterable
@@ -39,20 +39,24 @@ _MANIFEST = ".files.json"
 
 @figure_style()
 def write_report(folder: StudyFolder, plan: Plan) -> Path:
-    """Write the report of the runs that have finished, and return the path of its page."""
+    """Write a report of the study's finished runs, and return the path of its HTML page."""
     scores = Scores(folder, plan)
     verdicts = judge(scores)
     groups = score_groups(scores)
     blocks = _named_for_files(content(scores, verdicts, groups))
     blocks.append(_links(blocks))
     pictures = {b.name: render_figure(b.figure, "png") for b in blocks if isinstance(b, Picture)}
-    evidence = [_row(one, v.claim.name) for v in verdicts for one in v.evidence]
-    evidence += [_row(one, "") for group in groups for one in against_controls(scores, group)]
+    comparison_rows = [
+        _row(test, verdict.claim.name) for verdict in verdicts for test in verdict.evidence
+    ]
+    comparison_rows += [
+        _row(test, "") for group in groups for test in against_controls(scores, group)
+    ]
     files = {
         PAGE: as_html(blocks, pictures).encode(),
         "report.md": as_markdown(blocks).encode(),
         "results.csv": as_csv(results_table(scores)).encode(),
-        "comparisons.csv": as_csv(pd.DataFrame(evidence)).encode(),
+        "comparisons.csv": as_csv(pd.DataFrame(comparison_rows)).encode(),
     }
     for block in blocks:
         if isinstance(block, Table):
@@ -78,7 +82,7 @@ def _links(blocks: list[Block]) -> Links:
 
 
 def _named_for_files(blocks: Iterable[Block]) -> list[Block]:
-    """Give each table and picture a name that is safe and unique as a file's."""
+    """Rename each table and figure so that its name can be used as a unique file name."""
     named = []
     taken = set()
     for block in blocks:
@@ -127,19 +131,26 @@ def _row(evidence: Evidence, claim: str) -> Json:
 
 
 def _replace_files(folder: Path, files: dict[str, bytes]) -> None:
-    """Write `files`, and remove those of the last report, per its manifest, that are obsolete."""
+    """Write a report's files, and delete the files of the previous report that are now obsolete.
+
+    A manifest lists the files that a report wrote, so no other file is overwritten or deleted.
+    """
     manifest = folder / _MANIFEST
     earlier = read_versioned(manifest, FORMAT_VERSION)["files"] if manifest.is_file() else []
-    ours = {name for name in earlier if re.fullmatch(r"(\w+/)?[\w-]+\.\w+", str(name))}
-    for name in files.keys() - ours:
+    report_files = {name for name in earlier if re.fullmatch(r"(\w+/)?[\w-]+\.\w+", str(name))}
+    for name in files.keys() - report_files:
         require(
-            not (folder / name).exists(), f"{folder / name} is not ours. Move it out of the way."
+            not (folder / name).exists(),
+            f"The report would overwrite {folder / name}, which tilt_hf did not write. Move or "
+            "rename that file, and write the report again.",
         )
     folder.mkdir(exist_ok=True)
-    write_json(manifest, {"format_version": FORMAT_VERSION, "files": sorted({*ours, *files})})
+    write_json(
+        manifest, {"format_version": FORMAT_VERSION, "files": sorted({*report_files, *files})}
+    )
     for name, data in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         write_bytes(folder / name, data)
-    for name in ours - files.keys():
+    for name in report_files - files.keys():
         (folder / name).unlink(missing_ok=True)
     write_json(manifest, {"format_version": FORMAT_VERSION, "files": sorted(files)})

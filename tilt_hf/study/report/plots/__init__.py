@@ -1,1 +1,1 @@
-"""The kinds of figure that a report draws: dots with intervals, curves, a heat map and gains."""
+"""This package draws a report's dot plots, curves and heat map with matplotlib."""

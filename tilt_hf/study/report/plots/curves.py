@@ -1,4 +1,4 @@
-"""Draws curves as a mean with a confidence band, in a grid of panels."""
+"""This module draws mean curves with confidence bands, in a grid of panels."""
 
 import math
 from dataclasses import dataclass, field
@@ -18,17 +18,17 @@ from tilt_hf.study.report.plots.layout import (
     SMALL,
     Styles,
     add_legend,
-    clipped,
+    clip_to_range,
     mean_and_interval,
     set_title,
-    wrapped,
+    wrap_text,
 )
 
-Curve = dict[float, Sample]  # the seeds' scores at each place on the horizontal axis
+Curve = dict[float, Sample]  # the seeds' scores at each x value
 
-_MOST_COLUMNS = 4
-_MOST_MARKERS = 10  # on one curve
-_ABBREVIATED = 10_000  # from here on, a tick is written as 10k
+_MAX_COLUMNS = 4
+_MAX_MARKERS = 10  # per curve
+_ABBREVIATED = 10_000  # ticks from this value up are abbreviated, as in 10k
 _MARGIN = 0.6  # inches, for the labels of the vertical axis
 _TRAINED_STYLE: Json = {"color": "#EEEEEE", "linewidth": 8, "solid_capstyle": "butt"}
 _GOAL_STYLE: Json = {"color": "#AAAAAA", "linewidth": 1}
@@ -36,16 +36,16 @@ _GOAL_STYLE: Json = {"color": "#AAAAAA", "linewidth": 1}
 
 @dataclass(frozen=True)
 class CurvePanel:
-    """Holds the curves of one panel, and what is drawn behind them.
+    """The curves of one panel of a figure, and the reference lines behind them.
 
     Attributes:
-        levels: Arms that have one score, which is drawn across the panel.
-        is_logarithmic: Whether the horizontal axis is.
-        chance: The chance level, as a share.
-        trained_range: The part of the horizontal axis that training covered.
+        levels: The arms that have a single score, which is drawn as a horizontal line.
+        is_logarithmic: Whether the x axis has a logarithmic scale.
+        chance: The chance level, as a fraction between 0 and 1.
+        trained_range: The range of x values that occurred in training, which is shaded.
         goal: A score that the curves are meant to reach.
-        top: Where to cut the vertical axis, so that a curve's first point does not flatten it.
-        has_early_stop: Whether a mean includes the last value of a run that had stopped.
+        top: The upper limit of the y axis, so that a high first point does not flatten the curves.
+        has_early_stop: Whether a mean includes the last value of a run that had already stopped.
     """
 
     title: str
@@ -69,7 +69,10 @@ class CurvePanel:
 
 
 def split_by_encoder(styles: Styles, arms: list[Arm], title: str = "") -> dict[str, list[Arm]]:
-    """Return each panel's arms by its title. Encoders share a panel if they have colours."""
+    """Divide arms into panels, and return each panel's arms keyed by its title.
+
+    Each encoder gets a separate panel, unless the encoders are distinguished by colour.
+    """
     encoders = distinct(arm.encoder for arm in arms)
     if styles.by_encoder or len(encoders) == 1:
         return {title: arms}
@@ -83,11 +86,11 @@ def split_by_encoder(styles: Styles, arms: list[Arm], title: str = "") -> dict[s
 def panel_grid(scores: Scores, titles: list[str], share_y: bool) -> tuple[Figure, list[Axes]]:
     """Make a figure with a panel for each title. Panels wrap onto new rows to fit its width."""
     count = len(titles)
-    columns = math.ceil(count / math.ceil(count / _MOST_COLUMNS))
-    if asked := scores.plan.look.figure_width:
+    columns = math.ceil(count / math.ceil(count / _MAX_COLUMNS))
+    if requested_width := scores.plan.look.figure_width:
         narrowest = 1.3 if count > 3 else 2.0
-        columns = max(1, min(columns, int((asked - _MARGIN) / narrowest)))
-    width = asked or _MARGIN + max(5.0, (3.4 if columns < 3 else 2.5) * columns)
+        columns = max(1, min(columns, int((requested_width - _MARGIN) / narrowest)))
+    width = requested_width or _MARGIN + max(5.0, (3.4 if columns < 3 else 2.5) * columns)
     panel_width = (width - _MARGIN) / columns
     rows = math.ceil(count / columns)
     figure = Figure(
@@ -106,18 +109,18 @@ def label_axes(figure: Figure, x_labels: list[str], y_label: str) -> None:
     """Label each panel's horizontal axis, and the vertical axis of each row's first panel."""
     width, height = figure.get_size_inches()
     for axes, x_label in zip(figure.axes, x_labels, strict=True):
-        place = axes.get_subplotspec()
-        assert place
-        rows, columns = place.get_gridspec().get_geometry()
-        axes.set_xlabel(wrapped(x_label, (width - _MARGIN) / columns - 0.1, SMALL), size=SMALL)
-        if place.is_first_col():
-            axes.set_ylabel(wrapped(y_label, height / rows - 0.4, SMALL), size=SMALL)
+        subplot = axes.get_subplotspec()
+        assert subplot
+        rows, columns = subplot.get_gridspec().get_geometry()
+        axes.set_xlabel(wrap_text(x_label, (width - _MARGIN) / columns - 0.1, SMALL), size=SMALL)
+        if subplot.is_first_col():
+            axes.set_ylabel(wrap_text(y_label, height / rows - 0.4, SMALL), size=SMALL)
 
 
 def curve_figure(
     styles: Styles, panels: list[CurvePanel], metric: Metric, y_label: str, share_y: bool = True
 ) -> Figure:
-    """Draw the panels. No band or axis goes beyond the values that the metric can have."""
+    """Draw a figure of curves, with bands and axes clipped to the metric's possible range."""
     figure, grid = panel_grid(styles.scores, [panel.title for panel in panels], share_y)
     for axes, panel in zip(grid, panels, strict=True):
         _draw_panel(axes, panel, metric, styles)
@@ -160,7 +163,7 @@ def _vertical_limits(axes: Axes, panels: list[CurvePanel], metric: Metric) -> tu
         margin = 0.05 * (max(tops) - lowest) or 0.01
         low = lowest - margin
         high = max(tops) + margin
-    return clipped((low, high), metric)
+    return clip_to_range((low, high), metric)
 
 
 def _draw_panel(axes: Axes, panel: CurvePanel, metric: Metric, styles: Styles) -> None:
@@ -179,46 +182,52 @@ def _draw_panel(axes: Axes, panel: CurvePanel, metric: Metric, styles: Styles) -
         axes.axvspan(*panel.trained_range, color=_TRAINED_STYLE["color"], linewidth=0, zorder=0)
     axes.grid(True, axis="y")
 
-    places = sorted({place for curve in panel.curves.values() for place in curve})
-    room = max(2, int(axes.bbox.width / axes.figure.dpi / 0.42))  # for tick labels
+    x_values = sorted({x for curve in panel.curves.values() for x in curve})
+    max_ticks = max(2, int(axes.bbox.width / axes.figure.dpi / 0.42))
     if panel.is_logarithmic:
         axes.set_xscale("log")
-        axes.set_xticks(_spaced_apart(places, room))
+        axes.set_xticks(_spaced_apart(x_values, max_ticks))
         axes.xaxis.set_minor_locator(NullLocator())
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(min(room, 8), integer=True, steps=[1, 2, 5, 10]))
-    has_many_digits = not panel.is_logarithmic and max(places, default=0) >= _ABBREVIATED
-    axes.xaxis.set_major_formatter(lambda place, _: _tick_label(place, has_many_digits))
+        axes.xaxis.set_major_locator(
+            MaxNLocator(min(max_ticks, 8), integer=True, steps=[1, 2, 5, 10])
+        )
+    has_many_digits = not panel.is_logarithmic and max(x_values, default=0) >= _ABBREVIATED
+    axes.xaxis.set_major_formatter(lambda x, _: _tick_label(x, has_many_digits))
 
 
-def _tick_label(place: float, is_abbreviated: bool) -> str:
-    if is_abbreviated or place >= _ABBREVIATED:
-        return str(EngFormatter(sep="")(float(f"{place:.3g}")))
-    return f"{place:z,.0f}".replace("-", "\N{MINUS SIGN}")
+def _tick_label(x: float, is_abbreviated: bool) -> str:
+    if is_abbreviated or x >= _ABBREVIATED:
+        return str(EngFormatter(sep="")(float(f"{x:.3g}")))
+    return f"{x:z,.0f}".replace("-", "\N{MINUS SIGN}")
 
 
 def _draw_curve(axes: Axes, curve: Curve, metric: Metric, style: Json, may_overhang: bool) -> None:
-    """Draw one arm. With `may_overhang`, a marker on the edge of the panel is drawn whole."""
-    places = sorted(curve)
-    if not places:
+    """Draw one arm's mean curve and its confidence band.
+
+    With `may_overhang`, a marker on the edge of the panel is drawn in full instead of being
+    clipped.
+    """
+    x_values = sorted(curve)
+    if not x_values:
         return
-    means, lows, highs = np.transpose([mean_and_interval(curve[x], metric) for x in places])
-    every = math.ceil(len(places) / _MOST_MARKERS)
-    [line] = axes.plot(places, means, markevery=every, clip_on=not may_overhang, **style)
+    means, lows, highs = np.transpose([mean_and_interval(curve[x], metric) for x in x_values])
+    every = math.ceil(len(x_values) / _MAX_MARKERS)
+    [line] = axes.plot(x_values, means, markevery=every, clip_on=not may_overhang, **style)
     line.set_in_layout(False)
-    if len(places) > 1:
-        axes.fill_between(places, lows, highs, color=style["color"], alpha=0.14, linewidth=0)
+    if len(x_values) > 1:
+        axes.fill_between(x_values, lows, highs, color=style["color"], alpha=0.14, linewidth=0)
     else:
-        axes.vlines(places, lows, highs, color=style["color"], alpha=0.3, linewidth=5)
-    for place, mean in zip(places, means, strict=True):
-        if curve[place].failed and curve[place].runs:
-            axes.annotate("*", (place, mean), (2, 1), textcoords="offset points", size=11)
+        axes.vlines(x_values, lows, highs, color=style["color"], alpha=0.3, linewidth=5)
+    for x, mean in zip(x_values, means, strict=True):
+        if curve[x].failed and curve[x].runs:
+            axes.annotate("*", (x, mean), (2, 1), textcoords="offset points", size=11)
 
 
-def _spaced_apart(places: list[float], most: int) -> list[float]:
-    """Pick ticks among the places on a logarithmic axis, far enough apart to be read."""
-    ticks = places[-1:]
-    for place in reversed(places[:-1]):
-        if math.log(ticks[-1] / place) >= math.log(places[-1] / places[0]) / most:
-            ticks.append(place)
+def _spaced_apart(x_values: list[float], max_ticks: int) -> list[float]:
+    """Choose ticks for a logarithmic axis from the x values, far enough apart to be legible."""
+    ticks = x_values[-1:]
+    for x in reversed(x_values[:-1]):
+        if math.log(ticks[-1] / x) >= math.log(x_values[-1] / x_values[0]) / max_ticks:
+            ticks.append(x)
     return ticks[::-1]

@@ -1,4 +1,4 @@
-"""Draws scores as dots with their confidence intervals, with all encoders on one axis."""
+"""This module draws dot plots of mean scores with their confidence intervals."""
 
 from dataclasses import dataclass, field
 
@@ -16,14 +16,14 @@ from tilt_hf.study.report.plots.layout import (
     SMALL,
     Styles,
     add_legend,
-    clipped,
+    clip_to_range,
     mean_and_interval,
     text_width,
-    wrapped,
+    wrap_text,
 )
-from tilt_hf.study.report.wording import format_number, missing_runs
+from tilt_hf.study.report.wording import describe_missing_runs, format_number
 
-_WIDTH = 6.4  # inches, as are the next three
+_WIDTH = 6.4  # the default width of the figure. All four sizes here are in inches
 _LINE = 0.15  # the height of one dot's line
 _GAP = 0.09  # between rows
 _AXIS = 0.5  # below a panel, for its ticks and its label
@@ -33,7 +33,7 @@ _PAPER_STYLE: Json = {"marker": "x", "linestyle": "", "color": "black", "markers
 
 @dataclass(frozen=True)
 class DotRow:
-    """Holds the arms that share a label, and what to mark beside them."""
+    """One labelled row of a dot plot, with its scores, chance level and published scores."""
 
     label: str
     samples: dict[Arm, Sample]
@@ -43,27 +43,28 @@ class DotRow:
 
 @dataclass(frozen=True)
 class DotPanel:
-    """Holds the rows that share an axis."""
+    """The rows of a dot plot that share a horizontal axis."""
 
     metric: Metric
     axis_label: str
     rows: list[DotRow]
-    has_bars: bool = False  # whether each dot ends a bar from zero. A share then runs to 100%
+    # With bars, a bar runs from zero to each dot, and a percentage axis runs from 0 to 100.
+    has_bars: bool = False
 
 
 def dot_figure(scores: Scores, panels: list[DotPanel]) -> Figure:
-    """Draw the panels one above another. With several encoders, each has a colour of its own."""
+    """Draw a dot plot with its panels stacked vertically, and one colour for each encoder."""
     rows = [row for panel in panels for row in panel.rows]
     arms = [arm for row in rows for arm in row.samples]
     by_encoder = len({arm.encoder for arm in arms}) > 1
     styles = Styles(scores, by_encoder, ("encoder",) if by_encoder else ("source",))
 
     width = scores.plan.look.figure_width or _WIDTH
-    labels = {row.label: wrapped(row.label, 0.38 * width, SMALL) for row in rows}
+    labels = {row.label: wrap_text(row.label, 0.38 * width, SMALL) for row in rows}
     heights = [[_row_height(row, labels[row.label]) for row in panel.rows] for panel in panels]
     totals = list(map(sum, heights))
     label_width = max(text_width(label, SMALL) for label in labels.values())
-    axis_labels = [wrapped(one.axis_label, width - label_width - 0.4, 9) for one in panels]
+    axis_labels = [wrap_text(panel.axis_label, width - label_width - 0.4, 9) for panel in panels]
     below = sum(_AXIS + _LINE * label.count("\n") for label in axis_labels)
 
     figure = Figure(figsize=(width, sum(totals) + below + 0.1))
@@ -82,7 +83,7 @@ def dot_figure(scores: Scores, panels: list[DotPanel]) -> Figure:
         axes.set_yticks(centres, [labels[row.label] for row in panel.rows], size=SMALL)
         axes.tick_params("y", length=0, pad=5)
         is_full_range = panel.has_bars and panel.metric.is_share
-        limits = (0, 100) if is_full_range else clipped(axes.get_xlim(), panel.metric)
+        limits = (0, 100) if is_full_range else clip_to_range(axes.get_xlim(), panel.metric)
         axes.set(xlim=limits, ylim=(top, 0), xlabel=axis_label)
         ticks = max(2, min(6, int((width - label_width - 0.7) / 0.55)))
         axes.xaxis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 2.5, 5, 10]))
@@ -94,14 +95,14 @@ def dot_figure(scores: Scores, panels: list[DotPanel]) -> Figure:
         axes.grid(axis="x")
 
     entries = styles.legend_entries(arms) if by_encoder else {}
-    if entries.keys() == labels.keys():  # the rows are the encoders
+    if entries.keys() == labels.keys():  # the row labels already name the encoders
         entries = {}
     if any(_has_seeds(sample) for row in rows for sample in row.samples.values()):
         entries["individual seeds"] = _SEED_STYLE | {"color": "black"}
     if any(row.chance is not None for row in rows):
         entries["chance"] = CHANCE_STYLE
     if any(row.papers for row in rows):
-        entries["the paper, at its own size"] = _PAPER_STYLE
+        entries["published score"] = _PAPER_STYLE
     add_legend(figure, entries)
     return figure
 
@@ -117,7 +118,7 @@ def _has_seeds(sample: Sample) -> bool:
 def _draw_row(
     axes: Axes, row: DotRow, top: float, height: float, panel: DotPanel, styles: Styles
 ) -> None:
-    """Draw each arm on a line of its own, with its mean written in the right margin."""
+    """Draw each arm of a row on a separate line, and write its mean in the right margin."""
     metric = panel.metric
     if row.chance is not None:
         axes.plot([metric.scale * row.chance] * 2, [top, top + height], **CHANCE_STYLE)
@@ -137,7 +138,7 @@ def _draw_row(
         if arm in row.papers:
             axes.plot(metric.scale * row.papers[arm], y, **_PAPER_STYLE)
         axes.annotate(
-            format_number(sample.mean, metric) + ("*" if missing_runs(sample) else ""),
+            format_number(sample.mean, metric) + ("*" if describe_missing_runs(sample) else ""),
             (1, y),
             xycoords=axes.get_yaxis_transform(),
             xytext=(6, 0),

@@ -1,4 +1,4 @@
-"""What the figures share: the styles of arms, legends, axis limits and text that fits."""
+"""This module has what a report's figures share: line styles, legends, axis limits and wrapping."""
 
 import math
 import re
@@ -23,16 +23,18 @@ from tilt_hf.study.report.wording import arm_name
 SMALL = 8  # the font size of legends and of numbers inside a figure, in points
 CHANCE_STYLE: Json = {"color": "#777777", "linestyle": ":", "linewidth": 1.1}
 _MARKERS = "osD^vP<X>p*h"
-_LEGEND_KEY = 0.5  # inches that a legend's entry takes beside its text
+_LEGEND_KEY = 0.5  # the width in inches of a legend entry, excluding its text
 
 
 @dataclass(frozen=True)
 class Styles:
-    """Gives each arm its look. A source or an encoder keeps its colour in all of a study's figures.
+    """A mapping from each arm of a study to its colour, marker and line style.
+
+    A source or an encoder keeps the same colour in all of the study's figures.
 
     Attributes:
         by_encoder: Whether colours stand for encoders. Otherwise they stand for sources.
-        fields: Those of an arm that name it in the legend.
+        fields: The fields of an arm that make up its name in the legend.
     """
 
     scores: Scores
@@ -41,18 +43,23 @@ class Styles:
 
     @classmethod
     def for_panels(cls, scores: Scores, panels: Iterable[Sequence[Arm]]) -> "Styles":
-        """Colour by encoder if there are several, and none has two sources in one panel."""
+        """Choose whether colours stand for encoders or for sources in the given panels.
+
+        They stand for encoders if there are several, and no encoder has two sources in one panel.
+        """
         panels = list(panels)
         encoders = {arm.encoder for arms in panels for arm in arms}
         pretrained = [{arm[:2] for arm in arms if not arm.is_control} for arms in panels]
-        has_one_source = all(len({one[1] for one in pairs}) == len(pairs) for pairs in pretrained)
+        has_one_source = all(
+            len({encoder for _, encoder in pairs}) == len(pairs) for pairs in pretrained
+        )
         if len(encoders) == 1 or not has_one_source:
             return cls(scores, False, ("source",))
         has_controls = any(len({arm.source for arm in arms}) > 1 for arms in panels)
         return cls(scores, True, ("encoder", "source") if has_controls else ("encoder",))
 
     def of(self, arm: Arm, **changes: object) -> Json:
-        """Return the arm's line style. Controls have hollow markers and broken lines."""
+        """Return an arm's matplotlib line options. Controls get hollow markers and dashes."""
         if self.by_encoder:
             index = self.scores.encoders.index(arm.encoder)
         else:
@@ -85,8 +92,8 @@ def text_width(text: str, size: float) -> float:
     return max(measure(line, font, ismath=False)[0] for line in text.split("\n")) / 72
 
 
-def wrapped(text: str, inches: float, size: float) -> str:
-    """Break text into lines of at most that width, after spaces and underscores where it can."""
+def wrap_text(text: str, inches: float, size: float) -> str:
+    """Wrap text to a width in inches, breaking after spaces and underscores where possible."""
     lines = [""]
     for word in re.findall(r"[^\s_]+[\s_]?|[\s_]", " ".join(text.split())):
         for piece in [word] if text_width(word.rstrip(), size) <= inches else word:
@@ -97,43 +104,43 @@ def wrapped(text: str, inches: float, size: float) -> str:
 
 
 def value_range(metric: Metric) -> tuple[float, float]:
-    """Return the lowest and the highest value that the metric can have, in its shown unit."""
+    """Return the lowest and highest possible values of a metric, in the unit that is displayed."""
     if metric.is_share:
         return 0, 100
     is_positive = metric.is_per_token or metric in (BITS_PER_BYTE, SPEED)
     return (0 if is_positive else -math.inf), math.inf
 
 
-def clipped(limits: Iterable[float], metric: Metric) -> tuple[float, float]:
-    """Cut an interval, or the limits of an axis, to the values that the metric can have."""
+def clip_to_range(limits: Iterable[float], metric: Metric) -> tuple[float, float]:
+    """Clip a confidence interval or the limits of an axis to the metric's possible range."""
     low, high = limits
     lowest, highest = value_range(metric)
     return max(low, lowest), min(high, highest)
 
 
 def mean_and_interval(sample: Sample, metric: Metric) -> tuple[float, float, float]:
-    """Return the mean and the ends of its confidence interval, as a figure shows them."""
+    """Return the mean and the ends of its confidence interval, scaled and clipped for a plot."""
     if sample.mean is None:
         return math.nan, math.nan, math.nan
     below, above = sample.half_widths or (0, 0)
     ends = (metric.scale * (sample.mean - below), metric.scale * (sample.mean + above))
-    return metric.scale * sample.mean, *clipped(ends, metric)
+    return metric.scale * sample.mean, *clip_to_range(ends, metric)
 
 
 def set_title(axes: Axes, title: str, inches: float, size: float = 9) -> None:
-    axes.set_title(wrapped(title, inches, size), size=size)
+    axes.set_title(wrap_text(title, inches, size), size=size)
 
 
 def add_legend(figure: Figure, entries: dict[str, Json]) -> None:
-    """Add a legend below the panels, and make the figure taller by as much as it needs."""
+    """Add a legend below the panels, and increase the figure's height to make room for it."""
     if not entries:
         return
     width, height = figure.get_size_inches()
-    names = [wrapped(name, width - _LEGEND_KEY - 0.2, SMALL) for name in entries]
+    names = [wrap_text(name, width - _LEGEND_KEY - 0.2, SMALL) for name in entries]
     widths = [_LEGEND_KEY + text_width(name, SMALL) for name in names]
 
     def fits(columns: int) -> bool:
-        """Return whether that many columns fit. A legend fills them one after another."""
+        """Return whether a legend with this many columns fits the width of the figure."""
         shortest, longer_count = divmod(len(names), columns)
         starts = [column * shortest + min(column, longer_count) for column in range(columns + 1)]
         return sum(max(widths[a:b]) for a, b in pairwise(starts)) <= width
