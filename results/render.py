@@ -1,6 +1,8 @@
-"""`python results/render.py` rebuilds the findings here, the manual's tables, and the cards.
+"""This script rebuilds every page, figure and model card that quotes the studies in results/.
 
-It reads each folder's `study.json` and `results.jsonl`, so it needs no data and no weights.
+Run it as `python results/render.py`. It writes docs/results.md from the template results.md.jinja,
+the findings in each folder's README.md, the figures in docs/figures/, and model_cards/. It reads
+only each study's `study.json` and `results.jsonl`, so it needs no data and no weights.
 """
 
 import re
@@ -8,8 +10,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
+import jinja2
 from matplotlib.figure import Figure
 
 from tilt_hf.figures import figure_style, save_figure
@@ -18,6 +22,7 @@ from tilt_hf.hub.model_card import render_model_card
 from tilt_hf.study.analysis.gains import split_gains
 from tilt_hf.study.analysis.groups import ScoreGroup, score_groups
 from tilt_hf.study.analysis.scores import Scores
+from tilt_hf.study.analysis.statistics import confidence_half_width
 from tilt_hf.study.analysis.verdicts import (
     CONTRADICTED,
     INCONCLUSIVE,
@@ -39,34 +44,49 @@ from tilt_hf.study.study import read_plan
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs/results.md"
+TEMPLATE = HERE / "results.md.jinja"
 CARDS = HERE.parent / "model_cards"
 FREE_READOUT = "ptb, free readout"  # the target on which the studies split a gain
-# The studies with the papers' claims. Of two that share a claim, the first to test it decides.
+# These studies test the papers' claims. If two share a claim, the first that ran it is used.
 PAPERS = ("tilt", "nilm", "nilm_long", "nilm_sizes", "nilm_corpora")
 HEADLINE = ("markov_topics", "nesting_dependency", "english")  # the sources in the README
-CARDED = {"language_confirmation": "markov_topics", "frugal": "nesting_dependency"}
-# What this script writes in a page stands between two comments.
+CARD_SOURCES = {"language_confirmation": "markov_topics", "frugal": "nesting_dependency"}
+# In each README.md, this script replaces the text between these two HTML comments.
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 
 
 class FollowUp(NamedTuple):
-    """A later test of a paper's claim, on new seeds."""
+    """A second test of one of the papers' claims, made with new seeds in another study.
+
+    Attributes:
+        study: The name of the study that made the second test.
+        claim: The name of the claim in that study.
+        label: The note that the table of verdicts puts after the verdict.
+        decides: The outcomes of the second test that also decide the paper's claim.
+        lacks: The part of the paper's claim that the second test leaves out.
+    """
 
     study: str
-    claim: str  # its name in that study
+    claim: str
     label: str = "second test"
-    decides: tuple[str, ...] = (SUPPORTED, CONTRADICTED)  # the outcomes that carry over
-    lacks: str = ""  # the part of the paper's claim that it leaves out
+    decides: tuple[str, ...] = (SUPPORTED, CONTRADICTED)
+    lacks: str = ""
 
 
 FOLLOW_UPS = {
     "T2": FollowUp("tilt_open", "T2_open"),
     "T6": FollowUp("tilt_open", "T6_open"),
-    "T7": FollowUp("parsing_small", "T7", "second test, at small"),
-    "T8": FollowUp("parsing_small", "T8", "second test, at small"),
-    "N3": FollowUp("nilm_trained", "N3_320", decides=(SUPPORTED,), lacks="the smaller sizes"),
+    "T7": FollowUp("parsing_small", "T7", "second test, at width 128"),
+    "T8": FollowUp("parsing_small", "T8", "second test, at width 128"),
+    "N3": FollowUp(
+        "nilm_trained", "N3_320", decides=(SUPPORTED,), lacks="a test with fewer examples"
+    ),
     "N8": FollowUp(
-        "nilm_languages", "N8_languages", "{outcome} for languages", (CONTRADICTED,), "CodeBERT"
+        "nilm_languages",
+        "N8_languages",
+        "{outcome} for languages",
+        (CONTRADICTED,),
+        "a test of CodeBERT",
     ),
 }
 
@@ -79,7 +99,7 @@ def scores_of(study: str) -> Scores:
 
 
 def findings_of(study: str) -> str:
-    """Return the status and the findings of a study's report, without their figures."""
+    """Return the status and the findings of a study's report as Markdown, without figures."""
     scores = scores_of(study)
     blocks = [*status_paragraphs(scores), *findings(scores, judge(scores), score_groups(scores))]
     return as_markdown([block for block in blocks if not isinstance(block, Picture)]).strip()
@@ -87,27 +107,34 @@ def findings_of(study: str) -> str:
 
 def verdict_table() -> str:
     verdicts: dict[str, Verdict] = {}
-    for one in (one for study in PAPERS for one in judge(scores_of(study))):
-        if one.claim.name not in verdicts or verdicts[one.claim.name].outcome == NOT_RUN:
-            verdicts[one.claim.name] = one
-    rows = [[name, one.claim.says, *outcome_of(one)] for name, one in verdicts.items()]
-    return table(["claim", "says", "verdict", "would take"], rows)
+    for verdict in (verdict for study in PAPERS for verdict in judge(scores_of(study))):
+        if verdict.claim.name not in verdicts or verdicts[verdict.claim.name].outcome == NOT_RUN:
+            verdicts[verdict.claim.name] = verdict
+    rows = [[name, verdict.claim.says, *outcome_of(verdict)] for name, verdict in verdicts.items()]
+    return table(["claim", "statement", "verdict", "what it would take"], rows)
 
 
 def outcome_of(verdict: Verdict) -> tuple[str, str]:
-    """Return the verdict, and what an open one would take. A follow-up replaces the first test."""
+    """Return a claim's verdict, and what would decide the claim if it is inconclusive.
+
+    If the claim had a second test, that test replaces the first.
+    """
     if verdict.claim.name not in FOLLOW_UPS:
         return verdict.outcome, describe_remedy(verdict) if verdict.outcome == INCONCLUSIVE else ""
-    later = FOLLOW_UPS[verdict.claim.name]
-    second = next(one for one in judge(scores_of(later.study)) if one.claim.name == later.claim)
-    label = later.label.format(outcome=second.outcome)
-    if second.outcome in later.decides:
+    follow_up = FOLLOW_UPS[verdict.claim.name]
+    second = next(
+        candidate
+        for candidate in judge(scores_of(follow_up.study))
+        if candidate.claim.name == follow_up.claim
+    )
+    label = follow_up.label.format(outcome=second.outcome)
+    if second.outcome in follow_up.decides:
         return f"{second.outcome} ({label})", ""
-    return f"{INCONCLUSIVE} ({label})", later.lacks or describe_remedy(second)
+    return f"{INCONCLUSIVE} ({label})", follow_up.lacks or describe_remedy(second)
 
 
 def gain_table(study: str) -> str:
-    """Return a study's table of gains without its encoder and seeds, and any warning about it."""
+    """Return a study's table of gains as Markdown, followed by any warnings about it."""
     blocks = list(gain_section(scores_of(study), FREE_READOUT))
     [gains] = (block for block in blocks if isinstance(block, Table))
     header, *rows = ([source, *parts] for _, source, _, *parts in (gains.header, *gains.rows))
@@ -115,18 +142,52 @@ def gain_table(study: str) -> str:
     return document(table(header, rows), as_markdown(warnings)).strip()
 
 
+def mean_score(study: str, source: str, target: str, encoder: str = "") -> float:
+    """Return an arm's mean on its target's main metric, in the unit that reports show.
+
+    `encoder` is needed only if the study ran the source with several encoders.
+    """
+    scores = scores_of(study)
+    [arm] = (a for a in scores.arms(target) if a.source == source and encoder in ("", a.encoder))
+    metric = scores.metric(target, scores.headline(target))
+    mean = scores.sample(arm, metric.name).mean
+    assert mean is not None, f"The study {study} has no score for {arm}."
+    return metric.scale * mean
+
+
+def gain_of(study: str, source: str, part: str = "total") -> str:
+    """Format a source's gain over random weights, or one part of it, with its interval."""
+    [gain] = (g for g in split_gains(scores_of(study), FREE_READOUT) if g.arm.source == source)
+    values = gain.total if part == "total" else gain.parts[part]
+    text = f"{fmean(values):.1f} ± {confidence_half_width(values):.1f}"
+    return text.replace("-", "\N{MINUS SIGN}")
+
+
+def results_page() -> str:
+    """Fill in the template of docs/results.md. Floats are printed with one decimal."""
+    template = jinja2.Template(
+        TEMPLATE.read_text("utf-8"),
+        finalize=lambda value: f"{value:.1f}" if isinstance(value, float) else value,
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+    )
+    return template.render(
+        score=mean_score, gain=gain_of, gain_table=gain_table, verdict_table=verdict_table
+    )
+
+
 def groups_of(study: str, target: str) -> list[ScoreGroup]:
     return [group for group in score_groups(scores_of(study)) if group.target == target]
 
 
 def target_figures(study: str, target: str, group: int = 0) -> TargetFigures:
-    """Return the figures of one group of a target's arms, with no title over its panels."""
+    """Return the figure builder for one group of a target's arms, with no panel titles."""
     untitled = replace(groups_of(study, target)[group], sources=[])
     return TargetFigures(scores_of(study), [untitled])
 
 
 def figures() -> dict[str, Figure]:
-    """Return the manual's figures, by the names of their files."""
+    """Return the manual's figures, keyed by their file names."""
     gains = list(split_gains(scores_of("gains"), FREE_READOUT))
     headline = [gain for gain in gains if gain.arm.source in HEADLINE]
     nilm = scores_of("nilm")
@@ -150,37 +211,46 @@ def figures() -> dict[str, Figure]:
 
 
 def card(study: str, source: str) -> tuple[str, str]:
-    """Return the name and the text of the card for the source's first encoder."""
+    """Return the file name and the text of the card for the source's model with the first seed."""
     scores = scores_of(study)
     cells = [cell for cell in scores.plan.cells if cell.seed == scores.plan.seeds[0]]
     results = {run: record["results"] for run, record in scores.records.items()}
-    made = next(results[str(scores.plan.needs[c.run])] for c in cells if c.arm.source == source)
-    name = "{source[name]}-{body[encoder]}-{settings[objective]}".format(**made)
-    text = render_model_card(made, "reproduced", [results[cell.run] for cell in cells])
+    pretraining = next(
+        results[str(scores.plan.needs[c.run])] for c in cells if c.arm.source == source
+    )
+    name = "{source[name]}-{body[encoder]}-{settings[objective]}".format(**pretraining)
+    text = render_model_card(pretraining, "reproduced", [results[cell.run] for cell in cells])
     return f"{name}-{scores.plan.preset}", text
 
 
 def cards() -> dict[str, str]:
-    by_name = dict(card(*pair) for pair in CARDED.items())
+    by_name = dict(card(*pair) for pair in CARD_SOURCES.items())
     index = document(
         "# Model cards",
-        "`python results/render.py` renders these from the studies behind "
-        "[the results](../docs/results.md), as `tilt-hf push` would. Their scores are one seed's.",
-        "The weights are not in git. The command under each card's Reproduce rebuilds them into "
-        "the folder `reproduced`: in about a minute at `tiny`, and ten or more at `frugal`.",
+        "These are the model cards that `tilt-hf push` would write for two of the models in [the "
+        "results](../docs/results.md). The scores on each card come from one seed. `python "
+        "results/render.py` rebuilds the cards.",
+        "The weights are not in git. The command in each card's Reproduce section trains the "
+        "model again, into the folder `reproduced`. That takes about a minute with the preset "
+        "`tiny`, and ten minutes or more with `frugal`.",
         "\n".join(f"- [{name}]({name}.md)" for name in sorted(by_name)),
     )
     return {"README": index} | by_name
 
 
 def filled(page: Path, make: Callable[[str], str]) -> str:
-    return MARKED.sub(lambda at: f"{at[1]}{make(at[2])}\n{at[3]}", page.read_text("utf-8"))
+    """Return a page's text with the content between each pair of markers replaced.
+
+    `make` takes the name in the opening marker, and returns the new content.
+    """
+    return MARKED.sub(
+        lambda match: f"{match[1]}{make(match[2])}\n{match[3]}", page.read_text("utf-8")
+    )
 
 
 def texts() -> dict[Path, str]:
-    tables = {"verdicts": verdict_table(), "gains_small": gain_table("gains_small")}
     return (
-        {PAGE: filled(PAGE, tables.__getitem__)}
+        {PAGE: results_page()}
         | {page: filled(page, findings_of) for page in HERE.glob("*/README.md")}
         | {CARDS / f"{name}.md": text for name, text in cards().items()}
     )

@@ -1,4 +1,7 @@
-"""`python results/warm_start/render.py` rebuilds docs/warm_start.md's tables and figure."""
+"""This script rebuilds the tables and the figure of docs/warm_start.md from stored studies.
+
+Run it as `python results/warm_start/render.py`.
+"""
 
 import json
 import re
@@ -19,8 +22,10 @@ HERE = Path(__file__).parent
 PAGE = HERE.parents[1] / "docs/warm_start.md"
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 WARM = Arm("copying", "warm", "text")
-SCRATCH, LONGER = Arm("scratch", "scratch", "text"), Arm("scratch", "longer", "more text")
-COMPARED = [  # the model, what scratch gets, the study and its scratch
+SCRATCH = Arm("scratch", "scratch", "text")
+LONGER = Arm("scratch", "longer", "more text")
+# Each row has a model, the budget of its baseline, the study, and the baseline's arm in that study.
+COMPARED = [
     ("Llama 4 × 256", "the same compute", "grown", LONGER),
     ("the same under AdamW", "the same text", "adamw", SCRATCH),
     ("Llama 2 × 128", "the same text", "confirmation", SCRATCH),
@@ -55,21 +60,20 @@ def values(study: str, arm: Arm, metric: str = "test_loss") -> list[float]:
 def gap(warm: list[float], scratch: list[float]) -> str:
     if not warm:
         return ""
-    shown, difference = format_number(fmean(warm) - fmean(scratch), "loss", "+"), None
-    if len(warm) > 1:
-        difference = Difference.welch(warm, scratch)
+    shown = format_number(fmean(warm) - fmean(scratch), "loss", "+")
+    difference = Difference.welch(warm, scratch) if len(warm) > 1 else None
     return f"{shown} ({format_interval(difference.interval, 'loss')})" if difference else shown
 
 
 def arms() -> str:
     rows = []
-    for model, gets, study, other in COMPARED:
+    for model, budget, study, baseline in COMPARED:
         plain, cached = (
-            [values(study, arm, metric) for arm in (WARM, other)]
+            [values(study, arm, metric) for arm in (WARM, baseline)]
             for metric in ("test_loss", "test_cached_loss")
         )
-        means = [format_number(fmean(own), "loss") for own in plain]
-        rows.append([model, gets, len(plain[0]), *means, gap(*plain), gap(*cached)])
+        means = [format_number(fmean(losses), "loss") for losses in plain]
+        rows.append([model, budget, len(plain[0]), *means, gap(*plain), gap(*cached)])
     warm, scratch = (stored(f"pythia_{arm}")["test_loss"] for arm in ("warm", "scratch"))
     both = [format_number(warm, "loss"), format_number(scratch, "loss"), gap([warm], [scratch]), ""]
     rows.append(["Pythia-14M, in a stock Trainer", "the same text", 1, *both])
@@ -82,12 +86,14 @@ def limits() -> str:
         pair = Arm(source, "llama", target), Arm("scratch", "llama_scratch", target)
         return gap(*(values("limits", arm) for arm in pair))
 
-    return table(["what differs", "gap"], [[name, row(*own)] for name, own in LIMITS.items()])
+    return table(["what differs", "gap"], [[name, row(*arm)] for name, arm in LIMITS.items()])
 
 
 def page() -> str:
-    made = {"arms": arms(), "limits": limits()}
-    return MARKED.sub(lambda at: f"{at[1]}{made[at[2]]}\n{at[3]}", PAGE.read_text("utf-8"))
+    tables = {"arms": arms(), "limits": limits()}
+    return MARKED.sub(
+        lambda match: f"{match[1]}{tables[match[2]]}\n{match[3]}", PAGE.read_text("utf-8")
+    )
 
 
 if __name__ == "__main__":

@@ -231,4 +231,9 @@ def test_a_target_has_one_protocol(tmp_path, in_process):
     mixed["transfer"]["fresh_embeddings"] = False
     study = Study(mixed, tmp_path)
     study.run(quiet=True)
-    assert "zipf on transformer kept the source" in study.report().read_text()
+    [warning] = (
+        line
+        for line in study.report().read_text().splitlines()
+        if "fresh_embeddings" in line and "zipf" in line
+    )
+    assert "zipf_nesting_dependency" not in warning

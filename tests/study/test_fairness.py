@@ -1,5 +1,6 @@
-"""A study's controls are fair by default, and it never sets unlike scores side by side."""
+"""These tests check that controls are fair, and that only comparable scores are compared."""
 
+import pandas as pd
 import pytest
 
 from tests.data.layouts import known_rows, write_rows
@@ -23,7 +24,7 @@ def test_a_frozen_language_models_gain_is_split_unless_the_study_turns_that_off(
     assert arms(corpus, tmp_path, shuffle=[], controls=["random", "shuffled"]) == plain
     assert ("random_norm", "text") in arms(corpus, tmp_path, encoders="lstm", controls=True)
     page = scored(micro_study(corpus), tmp_path, lambda cell: 100).report().read_text()
-    assert "includes the readout" in page
+    assert "readout" in page  # the setting that would split the gain
 
 
 def test_a_sweep_that_validation_cannot_decide_shows_every_value(corpus, tmp_path, in_process):
@@ -64,7 +65,8 @@ def test_a_published_model_is_scored_once_with_an_interval_over_the_examples(
     pairs = write_rows(tmp_path / "p.csv", pair_rows())
     study = Study(published | {"targets": {"pairs": {"data": str(pairs)}}}, tmp_path / "s")
     assert study.run(quiet=True)["done"] == 2
-    row, page = study.results().iloc[0], study.report().read_text()
+    row = study.results().iloc[0]
+    page = study.report().read_text()
     figures = (100 * row[f"test_accuracy{end}"] for end in ("", "_low", "_high"))
     assert "{:.1f} ({:.1f} to {:.1f})".format(*figures) in page
     assert "± 0.0" not in page
@@ -78,9 +80,10 @@ def test_unlike_scores_are_in_separate_tables_and_decide_no_claim(published, tmp
     }
     for context, tables in ((None, 2), (32, 1)):
         target = {"task": "lm_score", "data": data, "pack_length": context}
-        made = Study(study | {"targets": {"text": target}}, tmp_path / str(context))
-        made.run(quiet=True)
-        page = made.report().with_name("report.md").read_text()
+        finished = Study(study | {"targets": {"text": target}}, tmp_path / str(context))
+        finished.run(quiet=True)
+        page = finished.report().with_name("report.md").read_text()
         assert page.count("| seeds |") == tables
-        assert ("unlike contexts" in page) == (context is None)
-        assert f"the context is {context or 128} tokens" in page
+        comparisons = pd.read_csv(tmp_path / str(context) / "report/comparisons.csv")
+        assert ("context" in str(comparisons["obstacle"][0])) == (context is None)
+        assert f"{context or 128} tokens" in page

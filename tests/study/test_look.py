@@ -1,4 +1,4 @@
-"""A report's labels, order and figure width, its LaTeX, and the names of run folders."""
+"""These tests cover a report's labels, order, figure width and LaTeX, and run folders' names."""
 
 import json
 import shutil
@@ -36,7 +36,9 @@ def test_labels_and_order_move_each_score_with_its_name(corpus, tmp_path):
     assert means[:3] == [("No training", "91.0"), ("plain", "71.0"), ("Dyck", "51.0")]
     assert ("Dyck, shuffled", "91.0") in means
     assert "No training" in (page.parent / "tables/text-controls.tex").read_text("utf-8")
-    assert "random" not in (page.parent / "tables/main.tex").read_text("utf-8")
+    main_table = (page.parent / "tables/main.tex").read_text("utf-8").partition("toprule")[2]
+    assert "No training" in main_table
+    assert "random" not in main_table
     assert "\ndeep," in (page.parent / "results.csv").read_text("utf-8")
 
     main(["report", str(tmp_path), "--labels", "plain=Zipf", "--order", "plain"])
@@ -58,7 +60,7 @@ def test_every_figure_has_the_width_and_the_labels(corpus, tmp_path):
     [
         ({"labels": {"dep": "Dyck"}}, "deep"),
         ({"order": ["txt"]}, "text"),
-        ({"figure_width": 0}, "inches"),
+        ({"figure_width": 0}, "figure_width"),
     ],
 )
 def test_a_wrong_look_is_refused(corpus, tmp_path, look, message):

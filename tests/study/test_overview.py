@@ -1,4 +1,4 @@
-"""The main table, the findings that name a best arm, and the figures that compare architectures."""
+"""These tests cover the main table, the findings about the best arm, and the overview figures."""
 
 import math
 from dataclasses import replace
@@ -208,8 +208,10 @@ def test_the_heat_map_ranks_as_the_table_does_whatever_the_baseline(gains, retri
     colours = {arm.source: value for arm, value in relative_scores(scores, group).items()}
     assert colours["random"] == 0
     assert max(map(abs, colours.values())) <= 1
-    for one, other in (("zipf", "dyck"), ("zipf", "random"), ("dyck", "random")):
-        assert np.sign(colours[one] - colours[other]) == np.sign(by_source[one] - by_source[other])
+    for first, second in (("zipf", "dyck"), ("zipf", "random"), ("dyck", "random")):
+        assert np.sign(colours[first] - colours[second]) == np.sign(
+            by_source[first] - by_source[second]
+        )
 
 
 def test_one_heat_map_shows_every_score_of_every_encoder(corpus, tmp_path):

@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 from tests.study.invented import blocks_of, edit_records, figures_of, markdown_tables, tables_of
 from tests.study.tools import micro_study, scored
 from tilt_hf import Study, TiltError
+from tilt_hf.config.controls import RANDOM
 from tilt_hf.study.analysis.phenomena import phenomena_of
 from tilt_hf.study.plan import Target
 
@@ -21,13 +22,16 @@ HOSTILE = "=1+1 <script>a</script> | $\\x{ [b](c) 100%"
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tags, self.sources, self.links, self.texts = set(), [], [], []
+        self.tags = set()
+        self.sources = []
+        self.links = []
+        self.texts = []
         self.feed(html)
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
-        found = [value for name, value in attributes if name in ("src", "href")]
-        (self.links if tag == "a" else self.sources).extend(found)
+        addresses = [value for name, value in attributes if name in ("src", "href")]
+        (self.links if tag == "a" else self.sources).extend(addresses)
 
     def handle_data(self, data):
         self.texts.append(data)
@@ -39,7 +43,7 @@ def rows(path):
 
 @pytest.fixture(scope="module")
 def report(corpus, treebank, tmp_path_factory):
-    """Of a half-finished study of every task, in which one run has failed."""
+    """Return the report folder of a half-finished study of every task, with one failed run."""
     study = {
         "title": HOSTILE,
         "seeds": 3,
@@ -76,7 +80,14 @@ def test_the_page_stands_alone_and_says_what_is_missing(report):
         assert cell in text
     assert "tiny" not in text
     [claim] = tables_of(blocks_of(report.parent))["claims"].rows
-    assert re.search("small.*2 × 16.*3 seeds", claim[-1])
+    assert re.search(r"small\D+2\D+16\D+3 seeds", claim[-1])
+
+
+def test_a_caption_defines_the_controls_that_it_shows(report):
+    tables = tables_of(blocks_of(report.parent))
+    for name in ("main", "ptb", "ptb controls"):
+        assert RANDOM.description in tables[name].caption
+    assert RANDOM.description not in tables["sources"].caption
 
 
 def test_each_figure_comes_in_every_form(report):
@@ -109,7 +120,10 @@ def test_the_comparisons_hold_every_test(report):
 
 @pytest.mark.parametrize("size", [None, 1000])
 def test_tokens_saved_are_read_off_the_curves(size, corpus, tmp_path):
-    """Scratch ends at a loss of 5. The warm start passes it half way, and cost 100 real tokens."""
+    """Scratch ends at a loss of 5, which the pretrained model passes half way through.
+
+    Pretraining costs as much compute as 100 tokens of real text.
+    """
     targets = {"text": {"data": str(corpus), "freeze_encoder": False}}
     study = {"sources": "dyck", "targets": targets, "controls": "scratch", "seeds": 2}
 
@@ -189,7 +203,7 @@ def test_a_report_replaces_only_its_own_files(tmp_path):
     assert not markdown_tables(folder)
     (folder / "figures").mkdir()
     (folder / "figures/one.png").write_text("mine")
-    with pytest.raises(TiltError, match="one.png is not ours"):
+    with pytest.raises(TiltError, match=r"figures/one\.png"):
         scored(study, tmp_path, lambda cell: 0.5).report()
     (folder / "figures/one.png").rename(folder / "figures/mine.png")
     Study.open(tmp_path).report()
@@ -218,12 +232,13 @@ def test_models_of_several_sizes_get_their_own_plot(tmp_path):
     assert ["w64", "scratch", "11.1 ± 1.3", "20.1 ± 1.3"] in [row[:4] for row in table.rows]
 
 
-def test_a_split_that_the_data_lacks_is_named(tmp_path):
+def test_no_examples_are_counted_for_a_split_that_the_data_lacks(tmp_path):
     study = {"sources": "zipf", "targets": {"one": {"task": "probe"}}, "seeds": 1}
     scored(study, tmp_path, lambda cell: 0.5)
+    text_with_split = Study.open(tmp_path).report().with_name("report.md").read_text("utf-8")
     results = tmp_path / "results.jsonl"
     assert ', "test": 5' in results.read_text()
     results.write_text(results.read_text().replace(', "test": 5', ""))
     text = (Study.open(tmp_path).report().parent / "report.md").read_text("utf-8")
-    assert "no test split" in text
-    assert "0 test examples" not in text
+    assert "test examples" in text_with_split
+    assert "test examples" not in text

@@ -1,4 +1,4 @@
-"""The tests against scipy's, their error rates by simulation, and the verdicts that follow."""
+"""These tests check the statistics against SciPy and by simulation, and the resulting verdicts."""
 
 import numpy as np
 import pytest
@@ -25,20 +25,21 @@ ARMS = Arm("a", "e", "t"), Arm("b", "e", "t")
 @given(seed=st.integers(0, 10**6), size=st.integers(2, 9), margin=st.floats(0.1, 3))
 def test_each_test_equals_scipys(seed, size, margin):
     generator = np.random.default_rng(seed)
-    one, other = generator.normal(0, 1, size), generator.normal(0.5, 2, size + 2)
+    first = generator.normal(0, 1, size)
+    second = generator.normal(0.5, 2, size + 2)
     for ours, theirs in (
-        (Difference.welch(one, other), stats.ttest_ind(one, other, equal_var=False)),
-        (Difference.paired(one, other[:size]), stats.ttest_rel(one, other[:size])),
+        (Difference.welch(first, second), stats.ttest_ind(first, second, equal_var=False)),
+        (Difference.paired(first, second[:size]), stats.ttest_rel(first, second[:size])),
     ):
         assert ours.p_value() == pytest.approx(theirs.pvalue)
         assert ours.interval == pytest.approx(tuple(theirs.confidence_interval()))
     sides = [
-        stats.ttest_ind(one + shift, other, equal_var=False, alternative=side).pvalue
+        stats.ttest_ind(first + shift, second, equal_var=False, alternative=side).pvalue
         for shift, side in ((margin, "greater"), (-margin, "less"))
     ]
-    assert Difference.welch(one, other).p_within(margin) == pytest.approx(max(sides))
-    high = stats.ttest_1samp(one, 0).confidence_interval().high
-    assert one.mean() + confidence_half_width(one) == pytest.approx(high)
+    assert Difference.welch(first, second).p_within(margin) == pytest.approx(max(sides))
+    high = stats.ttest_1samp(first, 0).confidence_interval().high
+    assert first.mean() + confidence_half_width(first) == pytest.approx(high)
 
 
 def test_worked_examples():
@@ -51,22 +52,24 @@ def test_worked_examples():
 
 
 def encoders(generator, mean=0.0):
-    """Three encoders that differ more than their three transfers do."""
+    """Simulate three pretrained models, which differ more than each one's three transfers do."""
     scores = mean + generator.normal(0, 1, (3, 1)) + generator.normal(0, 0.3, (3, 3))
     return Sample({key: float(score) for key, score in np.ndenumerate(scores)})
 
 
 def test_the_false_positive_rate_holds_where_the_run_level_tests_does_not():
-    generator, comparison = np.random.default_rng(0), Comparison("better", *ARMS, "las")
-    found = [compare(comparison, encoders(generator), encoders(generator)) for _ in range(2000)]
-    assert 0.02 < np.mean([one.p < 0.05 for one in found]) < 0.06
-    assert np.mean([one.by_runs.p_value() < 0.05 for one in found]) > 0.2
-    families = [holm_corrected(found[start : start + 5]) for start in range(0, len(found), 5)]
-    assert np.mean([any(one.outcome != "inconclusive" for one in f) for f in families]) < 0.07
+    generator = np.random.default_rng(0)
+    comparison = Comparison("better", *ARMS, "las")
+    tests = [compare(comparison, encoders(generator), encoders(generator)) for _ in range(2000)]
+    assert 0.02 < np.mean([test.p < 0.05 for test in tests]) < 0.06
+    assert np.mean([test.by_runs.p_value() < 0.05 for test in tests]) > 0.2
+    families = [holm_corrected(tests[start : start + 5]) for start in range(0, len(tests), 5)]
+    assert np.mean([any(test.outcome != "inconclusive" for test in f) for f in families]) < 0.07
 
 
 def test_arms_a_margin_apart_are_rarely_called_equivalent():
-    generator, comparison = np.random.default_rng(1), Comparison("equivalent", *ARMS, "las", 3)
+    generator = np.random.default_rng(1)
+    comparison = Comparison("equivalent", *ARMS, "las", 3)
 
     def rate(gap):
         pairs = ((encoders(generator, gap), encoders(generator)) for _ in range(600))
@@ -133,17 +136,17 @@ def by_source(cell):
 @pytest.mark.parametrize("verdict", CLAIMS)
 def test_verdicts(verdict, study, tmp_path):
     claims = {f"c{index}": claim for index, claim in enumerate(CLAIMS[verdict])}
-    found = scored(study | {"claims": claims}, tmp_path, by_source).verdicts()
-    assert found == dict.fromkeys(claims, verdict)
+    verdicts = scored(study | {"claims": claims}, tmp_path, by_source).verdicts()
+    assert verdicts == dict.fromkeys(claims, verdict)
 
 
 def test_a_failed_run_is_never_averaged_away(study, tmp_path):
     def score(cell):
         return "the disk broke" if (cell.arm.source, cell.seed) == ("copy", 3) else by_source(cell)
 
-    made = scored(study | {"claims": {"c": CLAIMS["supported"][0]}}, tmp_path, score)
-    assert made.verdicts() == {"c": "inconclusive"}
-    assert list(made.results().state).count("failed") == made.status()["failed"] == 1
+    finished = scored(study | {"claims": {"c": CLAIMS["supported"][0]}}, tmp_path, score)
+    assert finished.verdicts() == {"c": "inconclusive"}
+    assert list(finished.results().state).count("failed") == finished.status()["failed"] == 1
 
 
 def test_a_sweep_chooses_on_validation_for_each_arm(study, tmp_path):
@@ -153,8 +156,8 @@ def test_a_sweep_chooses_on_validation_for_each_arm(study, tmp_path):
         is_best = ("0.1" in cell.variant) == (cell.arm.source == "zipf")
         return (50, 90 + cell.seed) if is_best else (60, 10)
 
-    made = scored(study | {"sweep": {"learning_rate": [0.1, 0.2, 0.3]}}, tmp_path, score)
-    chosen = made.results().query("is_chosen")
+    finished = scored(study | {"sweep": {"learning_rate": [0.1, 0.2, 0.3]}}, tmp_path, score)
+    chosen = finished.results().query("is_chosen")
     assert set(chosen.validation_perplexity) == {50}
     assert set(chosen.learning_rate[chosen.source == "zipf"]) == {0.1}
     assert set(chosen.learning_rate[chosen.source == "copy"]) == {0.2}

@@ -139,7 +139,7 @@ def _method(scores: Scores) -> Iterator[str]:
         "0.05. A comparison that has a failed or unfinished run is not tested.",
     )
     yield (
-        "A score such as 71.5 ± 1.5 is a mean with its 95% confidence interval. The intervals "
+        "The number after ± is the half-width of a 95% confidence interval. The intervals "
         "use Student's t distribution and are not corrected for multiple comparisons. Figures "
         "clip them to the range of the metric. The file comparisons.csv also gives the test of "
         "Ri & Tsuruoka (2022), which treats every transfer as independent. That test overstates "
