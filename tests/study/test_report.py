@@ -236,9 +236,7 @@ def test_no_examples_are_counted_for_a_split_that_the_data_lacks(tmp_path):
     study = {"sources": "zipf", "targets": {"one": {"task": "probe"}}, "seeds": 1}
     scored(study, tmp_path, lambda cell: 0.5)
     text_with_split = Study.open(tmp_path).report().with_name("report.md").read_text("utf-8")
-    results = tmp_path / "results.jsonl"
-    assert ', "test": 5' in results.read_text()
-    results.write_text(results.read_text().replace(', "test": 5', ""))
+    edit_records(tmp_path, lambda _, record, __: record["results"]["data"]["examples"].pop("test"))
     text = (Study.open(tmp_path).report().parent / "report.md").read_text("utf-8")
     assert "test examples" in text_with_split
     assert "test examples" not in text
