@@ -14,7 +14,7 @@ from tilt_hf.study.analysis.verdicts import (
     Evidence,
     Verdict,
 )
-from tilt_hf.study.plan import Arm, Comparison
+from tilt_hf.study.plan import HOLM, Arm, Comparison
 from tilt_hf.study.report.formats import Block, Heading, Paragraph, Table
 from tilt_hf.study.report.wording import (
     arm_name,
@@ -65,6 +65,7 @@ def claim_section(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
             "checkpoint. The seeds vary the fine-tuning and the choice of training examples, but "
             "not the pretraining."
         )
+    correction = "Holm's method" if scores.plan.rule == HOLM else "the partial conjunction test"
     for verdict in verdicts:
         claim = verdict.claim
         statement = f"“{claim.says.rstrip('.')}”" if claim.says else claim.name
@@ -73,8 +74,8 @@ def claim_section(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
             describe_uncertainty(
                 side for evidence in verdict.evidence for side in (evidence.first, evidence.second)
             ),
-            "Hedges' g is the effect size, and the p-values are corrected for the claim's number "
-            "of comparisons." * any(evidence.p is not None for evidence in verdict.evidence),
+            f"Hedges' g is the effect size, and the p-values are corrected by {correction}."
+            * any(evidence.p is not None for evidence in verdict.evidence),
         )
         rows = [_evidence_row(scores, evidence) for evidence in verdict.evidence]
         yield Table(f"claim {claim.name}", caption, _EVIDENCE_HEADER, rows, 5, is_detail=True)

@@ -108,14 +108,14 @@ def _standing(scores: Scores, group: ScoreGroup, arms: list[Arm], kind: str) -> 
     has_encoders = "encoder" in varying_fields(group.final_arms)
     differ_by_encoder = varying_fields(arms) == ["encoder"]
     if differ_by_encoder:
-        kind = f"encoder with the {kind} {arm_name(arms[0], label)}"
+        kind = f"encoder with the {kind} “{arm_name(arms[0], label)}”"
 
     def name(arm: Arm) -> str:
         if differ_by_encoder:
-            return label(arm.encoder)
+            return f"“{label(arm.encoder)}”"
         source = arm_name(arm, label)
         encoder = label(arm.encoder)
-        return f"{source} ({encoder})" if has_encoders and encoder != source else source
+        return f"“{source}” ({encoder})" if has_encoders and encoder != source else f"“{source}”"
 
     def score(arm: Arm) -> str:
         return format_score(samples[arm], group.metric)

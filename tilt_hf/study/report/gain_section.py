@@ -137,8 +137,8 @@ def positive_control_caveat(gains: list[Gain], look: PlotStyle) -> str:
     parts = []
     if (lacking := _encoders_without_control(gains, look)) is not None:
         parts.append(
-            f"The study has no positive control{lacking}: no model was pretrained on natural "
-            "language, whose structure is known to be useful."
+            f"This split of the gain has no positive control{lacking}: it includes no model that "
+            "was pretrained on natural language, whose structure is known to be useful."
         )
     controls = [gain for gain in gains if gain.is_positive_control]
     unclear = [
