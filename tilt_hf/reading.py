@@ -1,4 +1,4 @@
-"""Reading a user's file as lines, whatever its compression and encoding, and hashing its text."""
+"""This module reads a user's file as lines, in any encoding, and hashes its text."""
 
 import gzip
 import hashlib
@@ -14,15 +14,16 @@ from typing import IO, cast
 
 from tilt_hf.errors import TiltError, add_note
 
-MAX_LINE = 50_000_000  # characters
+MAX_LINE = 50_000_000  # in characters
 TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-PIECE = 100_000  # characters of a long text that are handled at once
+PIECE = 100_000  # A long text is processed in chunks of about this many characters.
 _SAMPLE_BYTES = 2**22
 _WESTERN = "cp1252"
 # Given more candidates, chardet takes one short Western file in five for another code page.
 _DETECTED = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", _WESTERN)
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that did not decode
-# Those, or what another script turns into as Western text, which would be scored without an error.
+# This also matches the garbage that other scripts become when they are decoded as Windows-1252.
+# Such text would otherwise be scored without an error.
 _GARBLED = re.compile(f"{_NOT_TEXT.pattern}|[À-ÿ]{{4}}|‚.‚|Ã[\xa0-¿]|â€")
 _SPACE_AFTER_WORD = re.compile(r"(?<=\S)\s")
 
@@ -33,12 +34,12 @@ def file_suffix(path: Path) -> str:
 
 
 def is_table(part: object) -> bool:
-    """Return whether a split's part has columns. Anything that is not a file does."""
+    """Return whether `part` has columns: it is a table file, or a split of a dataset."""
     return not isinstance(part, Path) or file_suffix(part) in TABLES
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    """Open the file's content, and unzip it if it is gzipped, whatever its name."""
+    """Open a file for reading bytes. A gzipped file is decompressed, whatever its name."""
     try:
         with path.open("rb") as file:
             is_gzipped = file.read(2) == b"\x1f\x8b"
@@ -48,25 +49,28 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 
 def first_bytes(path: Path, count: int = _SAMPLE_BYTES) -> bytes:
-    """Return the start of the file's content, or nothing if it is a damaged gzip file."""
+    """Return the first `count` bytes of a file, or no bytes if it is a damaged gzip file."""
     with open_bytes(path) as file, suppress(EOFError, OSError, zlib.error):
         return file.read(count)
     return b""
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
-    """Yield each line's number and its text, without the line end."""
+    """Yield the number and the text of each line of a file, without the line ending.
+
+    The encoding is detected unless it is given. A line that does not decode raises `TiltError`.
+    """
     number = 0
 
-    def refusal(line: int, character: str = "") -> TiltError:
+    def decoding_error(line: int, character: str = "") -> TiltError:
         cause = f"this is not {encoding or 'UTF-8'} text. Name the file's encoding with --encoding"
         if character == "\0":
-            cause = "this has a NUL byte, so it is not UTF-8 text. The file is binary, or damaged"
+            cause = "this has a NUL byte, so it is not UTF-8 text. The file is binary or damaged"
         return TiltError(f"{path}, line {line}: {cause}.")
 
     try:
         with open_bytes(path) as raw:
-            codec = encoding or _detect(first_bytes(path))
+            codec = encoding or _detect_encoding(first_bytes(path))
             text = io.TextIOWrapper(raw, codec, errors="surrogateescape")
             is_guess = not encoding and codec == _WESTERN
             needs_note = is_guess
@@ -75,25 +79,32 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, s
                 number += 1
                 if len(line) >= MAX_LINE:
                     raise TiltError(
-                        f"{path}, line {number}: a line may have at most {MAX_LINE:,} characters."
+                        f"{path}, line {number}: a line may have at most {MAX_LINE:,} characters, "
+                        "and this one is longer. Break it into shorter lines."
                     )
                 if (not line.isascii() or "\0" in line) and (fault := find_fault(line)):
-                    raise refusal(number, fault[0])
+                    raise decoding_error(number, fault[0])
                 if needs_note and not line.isascii():  # ASCII reads the same in either encoding
                     needs_note = False
                     add_note(
                         f"{path.name} is not UTF-8, so it is read as Western text (Windows-1252). "
                         "If it is in another encoding, name that with --encoding."
                     )
-                # Joined files bring their byte-order marks along, and DOS ends a file with Ctrl-Z.
+                # Concatenated files have byte-order marks inside, and DOS ends a file with Ctrl-Z.
                 if line != "\x1a":
                     yield number, line.removesuffix("\n").removeprefix("\ufeff")
     except LookupError:
-        raise TiltError(f"Unknown encoding {encoding!r}. Give one such as cp1254.") from None
+        raise TiltError(
+            f"Unknown encoding {encoding!r}. Give --encoding a name that Python knows, such as "
+            "utf-8 or cp1254."
+        ) from None
     except UnicodeError as error:
-        raise refusal(number + 1) from error
+        raise decoding_error(number + 1) from error
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise TiltError(f"{path} is a damaged or truncated gzip file ({error}).") from error
+        raise TiltError(
+            f"{path} is a damaged or truncated gzip file ({error}). Replace it with a complete "
+            "copy."
+        ) from error
 
 
 def is_text(path: Path) -> bool:
@@ -106,7 +117,7 @@ def is_text(path: Path) -> bool:
 
 
 @lru_cache(maxsize=1)  # a file is opened several times in a row: for its header, and for its rows
-def _detect(sample: bytes) -> str:
+def _detect_encoding(sample: bytes) -> str:
     import chardet
 
     options = {"include_encodings": _DETECTED, "no_match_encoding": None, "compat_names": False}
@@ -124,7 +135,7 @@ def content_digest(path: Path) -> str | None:
 
 
 def text_digest(texts: Iterable[str]) -> str:
-    """Digest texts without their white space, so that no format or layout changes the result."""
+    """Return a digest of texts that ignores whitespace, so that their layout does not matter."""
     digest = hashlib.sha256()
     for text in texts:
         digest.update("".join(text.split()).encode())
@@ -132,7 +143,7 @@ def text_digest(texts: Iterable[str]) -> str:
 
 
 def digest_texts(texts: Iterable[str]) -> str:
-    """Digest texts exactly, and in their order."""
+    """Return a digest of texts that depends on their exact characters and on their order."""
     digest = hashlib.sha256()
     for text in texts:
         digest.update(text.encode() + b"\n")
@@ -145,14 +156,14 @@ def short_hash(data: bytes) -> int:
 
 
 def normalize_text(text: str) -> str:
-    """Return what the copies of a text have in common, however they were spaced or saved."""
+    """Return `text` with single spaces and in Unicode form NFC, so that copies compare equal."""
     text = text.strip()
     is_single_spaced = text.isprintable() and "  " not in text  # which is quicker than splitting
     return unicodedata.normalize("NFC", text if is_single_spaced else " ".join(text.split()))
 
 
 def normalized_bytes(text: str) -> bytes:
-    """Return `normalized(text)` in UTF-8, without ever listing all the words of a long text."""
+    """Return `normalize_text(text)` in UTF-8. A long text is done in chunks, to save memory."""
     if len(text) <= PIECE:
         return normalize_text(text).encode()
     parts = (
@@ -163,7 +174,7 @@ def normalized_bytes(text: str) -> bytes:
 
 
 def split_into_chunks(text: str) -> Iterator[str]:
-    """Yield `text` in parts of bounded size. Each is cut before white space, if there is any."""
+    """Yield `text` in chunks of bounded size, cutting before whitespace where possible."""
     start = 0
     while start < len(text):
         space = _SPACE_AFTER_WORD.search(text, start + PIECE, start + 2 * PIECE)

@@ -1,4 +1,4 @@
-"""The same known rows in every layout, format and naming that is accepted."""
+"""These helpers write the same known rows in every accepted layout, format and naming."""
 
 import csv
 import gzip
@@ -26,7 +26,7 @@ CLUTTER = ("README.md", "LICENSE", ".DS_Store", "__pycache__/a.pyc", "logo.png")
 
 
 def known_rows(seed, sizes=(40, 6, 7)):
-    """By split. Each text has a word of its own, which starts with its split's first letters."""
+    """Return rows by split. Each text has a unique word, which starts like its split's name."""
     generator = random.Random(seed)
     common = ["the", "cat", "sees", "a", "café", "NA", "007", "dog", ",", "猫"]
 
@@ -43,7 +43,7 @@ def as_tree(text):
 
 
 def write_rows(path, rows):
-    """In the format that the name gives."""
+    """Write rows in the format that the file's suffix names, and return the path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     kind = "." + path.name.removesuffix(".gz").rpartition(".")[2]
     if kind == ".parquet":
@@ -65,9 +65,10 @@ def write_rows(path, rows):
 
 @st.composite
 def layouts(draw, suffixes):
-    """A function that writes rows by split into a folder, and returns what it adds as clutter."""
-    naming, suffix = draw(st.sampled_from(NAMINGS)), draw(st.sampled_from(suffixes))
-    words = {split: draw(st.sampled_from(own)) for split, own in WORDS.items()}
+    """Draw a function that writes splits into a folder, and returns the clutter that it adds."""
+    naming = draw(st.sampled_from(NAMINGS))
+    suffix = draw(st.sampled_from(suffixes))
+    words = {split: draw(st.sampled_from(spellings)) for split, spellings in WORDS.items()}
     clutter = draw(st.lists(st.sampled_from(CLUTTER), unique=True))
 
     def write(folder, splits):

@@ -1,4 +1,4 @@
-"""Each refusal about data ends in flags. Following them gives the rows that the files hold."""
+"""Each error about data ends in flags. These tests follow them, and check the rows read."""
 
 import json
 import shlex
@@ -47,7 +47,7 @@ def splits(line, header="", names=("train", "dev", "test"), suffix="tsv"):
 
 
 def read(data, task, **settings):
-    """The examples of each split, and the notes."""
+    """Return the examples of each split, and the notes that reading them added."""
     config = TransferConfig.preview(task=task, data=data, **settings)
     with collecting_notes() as notes:
         loaded = load_target(config)
@@ -59,7 +59,7 @@ def read(data, task, **settings):
 
 
 def advice(error):
-    """The settings that the last line of a refusal gives as flags."""
+    """Return the settings that the last line of an error gives as flags."""
     parser = Parser()
     add_settings(parser, TransferConfig)
     return given_settings(parser.parse_args(shlex.split(str(error).splitlines()[-1])))
@@ -73,7 +73,7 @@ def written(folder, files):
 
 
 def assert_holds(examples, expected):
-    """The user's held-out splits are as they were, and all others came from the training rows."""
+    """Check that given held-out splits are intact, and that any others came from training rows."""
     rest = [row for split in examples.keys() - expected.keys() for row in examples[split]]
     for split, rows in expected.items():
         if split == "train":
@@ -267,7 +267,7 @@ def test_the_advice_for_wrapped_prose_finds_its_sentences(tmp_path):
 
 
 def test_a_refusal_shows_the_first_rows_as_they_were_parsed(tmp_path):
-    with pytest.raises(TiltError, match="no header") as refused:
+    with pytest.raises(TiltError, match="--text_column") as refused:
         read(written(tmp_path, {"a.tsv": table("train", COLA)}), "classify")
     rows = [[cell.strip() for cell in line.split("|")] for line in str(refused.value).splitlines()]
     assert rows[1] == ["0", "1", "2", "3"]

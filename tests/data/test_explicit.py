@@ -1,4 +1,4 @@
-"""What a user says explicitly is what is read, and content is checked however it was named."""
+"""These tests check that explicit flags decide what is read, and that content is checked."""
 
 import csv
 import json
@@ -86,7 +86,7 @@ def test_a_subfolder_of_other_divisions_is_named_as_left_out(tmp_path):
     files |= {f"sizes/{name[:-4]}_p{n}.txt": "a\n" for name in files for n in (1, 2)}
     examples, notes = read(written(tmp_path, files), "lm")
     assert_holds(examples, {"train": TEXTS["train"], "test": TEXTS["validation"]})
-    assert notes[0].endswith("Left out: sizes.")
+    assert re.search(r"\bsizes\b(?!/)", notes[0])
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,9 @@ def test_separated_documents_are_those_of_a_table(between, settings, tmp_path):
     stories = [paragraph.replace(". ", ".\n", 2) for paragraph in paragraphs()]
     text = written(tmp_path, {"a.txt": between.join([*stories, ""])})
     rows = write_documents(tmp_path / "a.jsonl", stories)
-    one, other = loaded(text, **PACKED, **settings), loaded(rows, **PACKED)
-    assert one.identity["sha256"] == other.identity["sha256"]
+    from_text = loaded(text, **PACKED, **settings)
+    from_rows = loaded(rows, **PACKED)
+    assert from_text.identity["sha256"] == from_rows.identity["sha256"]
     assert source_of(text, **settings).identity["sha256"] == source_of(rows).identity["sha256"]
 
 
@@ -143,7 +144,8 @@ def test_a_cached_hub_dataset_works_offline(task, hub, tmp_path):
 def test_a_folder_of_flare(tmp_path):
     parts = {".": "train", "datasets/validation-short": "validation", "datasets/test": "test"}
     parts |= {"datasets/validation-long": "train", "datasets/test-short-held-out": "validation"}
-    files, expected = {}, {}
+    files = {}
+    expected = {}
     for folder, split in parts.items():
         strings = [" ".join(f"{n:b}"[1:]) for n in range(1, SIZES[split] + 1)]  # the first is empty
         expected[split] = [LabelledText(text, str(text.count("1") % 2)) for text in strings]
@@ -164,7 +166,7 @@ def test_a_folder_of_flare(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("labels", "kept"),
+    ("labels", "classes"),
     [
         (["0", "1", "2"] * 13 + ["-1"], "0 1 2"),
         (["yes", "no", "-1"] * 13, "no yes"),
@@ -172,10 +174,12 @@ def test_a_folder_of_flare(tmp_path):
         (["-2", "-1", "0", "1", "2"] * 8, "-1 -2 0 1 2"),
     ],
 )
-def test_minus_one_is_no_label_unless_it_can_only_be_a_class(labels, kept, tmp_path):
+def test_minus_one_is_no_label_unless_it_can_only_be_a_class(labels, classes, tmp_path):
     rows = [{"text": f"row {n}", "label": label} for n, label in enumerate(labels)]
     examples = read(write_rows(tmp_path / "a.csv", rows), "prompt")[0]
-    assert [row.label for row in examples["test"]] == [one for one in labels if one in kept.split()]
+    assert [row.label for row in examples["test"]] == [
+        label for label in labels if label in classes.split()
+    ]
 
 
 @pytest.mark.parametrize(
@@ -215,14 +219,14 @@ def test_labels_that_differ_in_a_mark_that_matters_are_classes(tmp_path):
 def test_two_sides_that_are_not_alike_are_refused_under_any_names(other, tmp_path):
     path = written(tmp_path, {"a.tsv": table("test", "{text}\t" + other, "good\tbad\n")})
     for settings in ({}, {"good_column": "good", "bad_column": "bad"}):
-        with pytest.raises(TiltError, match="a.tsv do not come in pairs"):
+        with pytest.raises(TiltError, match=r"(?s)a\.tsv.*The cat, they say"):
             read(path, "pairs", **settings)
 
 
 def test_sides_that_are_a_row_apart_are_refused(tmp_path):
     texts = [f"The {a} {b} sleeps." for a in ("big", "elderly") for b in ("cat", "mongoose", "ox")]
     rows = [{"good": good, "bad": bad[:-2]} for good, bad in zip(texts, texts[1:], strict=False)]  # noqa: RUF007
-    with pytest.raises(TiltError, match="do not come in pairs"):
+    with pytest.raises(TiltError, match=r"(?s)a\.csv.*The big cat sleeps"):
         read(write_rows(tmp_path / "a.csv", rows), "pairs")
 
 

@@ -1,4 +1,4 @@
-"""Minimal pairs as their authors ship them."""
+"""These tests read minimal pairs in the layouts that their authors publish."""
 
 import pytest
 
@@ -43,7 +43,7 @@ def test_each_layout_gives_the_same_pairs(name, line, header, options, tmp_path)
     [
         ("p.txt", "{0}\t{1}", "", "--pair_order"),
         ("p.txt", "{1}\n{0}", "", "--pair_order"),
-        ("p.txt", "{1}\n{0}", "A title\n", "has no partner"),
+        ("p.txt", "{1}\n{0}", "A title\n", "p.txt, line 7"),
         ("p.txt", "{0}\t{1}\t3", "", "--good_column 0 --bad_column 1"),
         ("p.csv", "{0},{1}", "one,other\n", "--good_column one --bad_column other"),
     ],
@@ -60,14 +60,14 @@ def test_a_no_break_space_is_a_space(tmp_path):
 
 def test_a_header_alone_is_no_pairs(tmp_path):
     (tmp_path / "p.csv").write_text("good_sentence,bad_sentence\n")
-    with pytest.raises(TiltError, match="holds no pairs"):
+    with pytest.raises(TiltError, match="p.csv is empty"):
         read(tmp_path / "p.csv")
 
 
 def test_lines_that_are_off_by_one_are_not_pairs(tmp_path):
     path = written(tmp_path / "p.txt", "{1}\n{0}", "the first line .\n")
     path.write_text(path.read_text() + "the last line .\n")
-    with pytest.raises(TiltError, match="do not come in pairs"):
+    with pytest.raises(TiltError, match=r"(?s)p\.txt.*the first line"):
         read(path, pair_order="bad_first")
 
 

@@ -1,4 +1,4 @@
-"""Files as people save them give what the clean file gives. Any bytes give rows or a refusal."""
+"""A file gives the same rows however it was saved, or else an error that names the cause."""
 
 import csv
 import gzip
@@ -63,7 +63,8 @@ SAVINGS = {
 @pytest.mark.parametrize("kind", READERS)
 def test_every_reader_takes_every_saving(kind, saving, tmp_path):
     text, read = READERS[kind]
-    clean, other = tmp_path / f"clean.{kind}", tmp_path / f"mes données (1).{kind.upper()}"
+    clean = tmp_path / f"clean.{kind}"
+    other = tmp_path / f"mes données (1).{kind.upper()}"
     clean.write_bytes(text.encode())
     other.write_bytes(SAVINGS[saving](text))
     assert read(other) == read(clean) != []
@@ -108,7 +109,8 @@ def test_every_command_takes_an_encoding(kind, tmp_path):
         "yaml": f"title: {TURKISH}\nsources: zipf\ntargets: probe\nseeds: 1",
         "pcfg": "S -> '{}' '{}'".format(*words),
     }
-    path, encoding = tmp_path / f"mine.{kind}", {"encoding": "cp1254"}
+    path = tmp_path / f"mine.{kind}"
+    encoding = {"encoding": "cp1254"}
     path.write_text(contents[kind], **encoding)
     if kind == "yaml":
         assert Study(path, tmp_path / "out", **encoding)._plan.title == TURKISH
@@ -116,14 +118,14 @@ def test_every_command_takes_an_encoding(kind, tmp_path):
     assert describe(path, **encoding).examples[0][0][0] == words[0]
     if kind in ("txt", "pcfg"):
         shaping = {"min_length": 1, "tokenization": "given"} if kind == "txt" else {}
-        made = pretrain(path, tmp_path / "run", **MICRO_PRETRAIN | shaping | encoding)
+        run = pretrain(path, tmp_path / "run", **MICRO_PRETRAIN | shaping | encoding)
     else:
         task = {"conllu": "parse", "jsonl": "lm"}.get(kind, "classify")
         settings = MICRO | MICRO_SHAPE | {"task": task, "data": path, "max_steps": 1}
-        made = transfer("scratch", tmp_path / "run", **settings | encoding)
-        assert evaluate_run(made.output_dir, path, **encoding) == made.metrics
-    assert words[0] in (made.output_dir / "tokenizer.json").read_text("utf-8")
-    assert evaluate_run(made.output_dir) == made.metrics
+        run = transfer("scratch", tmp_path / "run", **settings | encoding)
+        assert evaluate_run(run.output_dir, path, **encoding) == run.metrics
+    assert words[0] in (run.output_dir / "tokenizer.json").read_text("utf-8")
+    assert evaluate_run(run.output_dir) == run.metrics
 
 
 def test_an_encoding_names_other_runs_of_the_users_files_alone(corpus, tmp_path):
@@ -136,7 +138,7 @@ def test_an_encoding_names_other_runs_of_the_users_files_alone(corpus, tmp_path)
 
 @pytest.mark.parametrize(
     ("encoding", "message"),
-    [("klingon", "Unknown encoding 'klingon'"), ("utf-8", "line 1: this is not utf-8 text")],
+    [("klingon", "'klingon'"), ("utf-8", "line 1: .*utf-8")],
 )
 def test_a_wrong_encoding_is_refused(encoding, message, tmp_path):
     (tmp_path / "t.txt").write_text(TURKISH, "cp1254")
@@ -157,25 +159,25 @@ def test_utf8_that_chardet_would_not_call_so_is_read(text, tmp_path):
 def test_a_guess_and_a_skipped_title_are_noted(tmp_path, caplog):
     (tmp_path / "t.csv").write_text(f"A title\n{table()}", "cp1252")
     assert cells(tmp_path / "t.csv") == ROWS
-    assert "read as Western text" in caplog.text
-    assert "skipped 1 line above the header" in caplog.text
+    assert "--encoding" in caplog.text
+    assert "1 line" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("text,label\nпривет,no\n".encode("cp1251"), "line 2: .*with --encoding"),
-        ("text,label\n日本語です,no\n".encode("shift_jis"), "line 2: .*with --encoding"),
-        ("text,label\né,no\n".encode() + "é,no\n".encode("cp1252"), "line 2: this is not UTF-8"),
-        (b"text,label\na,no\n\0\0\0", "line 3: this has a NUL"),
+        ("text,label\nпривет,no\n".encode("cp1251"), "line 2: .*--encoding"),
+        ("text,label\n日本語です,no\n".encode("shift_jis"), "line 2: .*--encoding"),
+        ("text,label\né,no\n".encode() + "é,no\n".encode("cp1252"), "line 2: .*UTF-8"),
+        (b"text,label\na,no\n\0\0\0", "line 3: .*NUL"),
         (b"text,label\na, b,no\n", "line 2: .*3 cells"),
         (b"text,label\na\n", "line 2: .*1 cells"),
-        (b'text,label\n"a,no\nb,no\n', "line 2: the quotes do not match"),
-        (b"text,label\na,no\ntext,label\n", "line 3: this repeats the header"),
-        (b"text,text,label\na,b,no\n", "line 1 has more than one column 'text'"),
-        (b"a,no\n", "line 1 has no column 'text'"),
+        (b'text,label\n"a,no\nb,no\n', "line 2: .*quotes"),
+        (b"text,label\na,no\ntext,label\n", "line 3: .*header"),
+        (b"text,text,label\na,b,no\n", "line 1 .*one column 'text'"),
+        (b"a,no\n", "line 1 .*no column 'text'"),
         (b"label,text,\nno,good, but long\n", "line 2: .*3 cells"),
-        (b"id,review\n1,fine\nlabel,text\n2,bad\n", "line 1 has no column 'text'"),
+        (b"id,review\n1,fine\nlabel,text\n2,bad\n", "line 1 .*no column 'text'"),
     ],
     ids=range(12),
 )

@@ -1,4 +1,4 @@
-"""Which text is training, and which is held out, whatever the task and the layout."""
+"""These tests check which text is trained on and which is held out, for each task and layout."""
 
 import json
 import random
@@ -38,39 +38,39 @@ def source_of(data, **given):
 
 
 def read(reader, data, **given):
-    """The texts of each split as the task has them, its tokenizer's words, and its notes."""
+    """Return the task's texts by split, its tokenizer's vocabulary, and the notes."""
     with collecting_notes() as notes:
         if reader == "pretrain":
             source = source_of(data, **given)
             words = [*SPECIAL_TOKENS, *source.words]
             ids = source.training(0, source.statistics["training_sentences"]).tolist()
-            found = {"train": [" ".join(words[i] for i in row) for row in ids]}
-            return found | {"validation": len(source.validation)}, source.words, source.notes
+            by_split = {"train": [" ".join(words[i] for i in row) for row in ids]}
+            return by_split | {"validation": len(source.validation)}, source.words, source.notes
         if reader == "packed":
             task = loaded(data, tokenizer="bpe", vocab_size=600, pack_length=16, **given)
             decoded = {
                 s: task.tokenizer.batch_decode(i.tolist(), skip_special_tokens=True)
                 for s, i in task.ids.items()
             }
-            found = {s: "\n".join(own).split("\n") for s, own in decoded.items()}
+            by_split = {s: "\n".join(split_texts).split("\n") for s, split_texts in decoded.items()}
             return (
-                {s: list(filter(None, own)) for s, own in found.items()},
+                {s: list(filter(None, split_texts)) for s, split_texts in by_split.items()},
                 task.tokenizer.get_vocab(),
                 notes,
             )
         task = loaded(data, task=reader, **given)
     if reader == "parse":
-        found = {s: [" ".join(tree.forms) for tree in trees] for s, trees in task.trees.items()}
-    else:  # a held-out text's own word is unknown, so its size must do
-        found = {split: len(lengths) for split, lengths in task.lengths.items()}
+        by_split = {s: [" ".join(tree.forms) for tree in trees] for s, trees in task.trees.items()}
+    else:  # A held-out text's unique word is unknown, so only the split's size is checked.
+        by_split = {split: len(lengths) for split, lengths in task.lengths.items()}
         rows = task.examples("train", 999)
-        found["train"] = task.tokenizer.batch_decode(rows, skip_special_tokens=True)
-    return found, task.tokenizer.get_vocab(), notes
+        by_split["train"] = task.tokenizer.batch_decode(rows, skip_special_tokens=True)
+    return by_split, task.tokenizer.get_vocab(), notes
 
 
-def marks(found):
-    """The texts' own words."""
-    return sorted(text.split()[0] for text in found)
+def marks(split_texts):
+    """Return the unique word with which each text starts."""
+    return sorted(text.split()[0] for text in split_texts)
 
 
 @pytest.mark.parametrize("reader", FORMATS)
@@ -80,10 +80,12 @@ def test_the_users_splits_are_kept_and_no_held_out_text_is_trained_on(reader, da
     rows = known_rows(data.draw(st.integers(0, 3)))
     with tempfile.TemporaryDirectory() as root:
         clutter = data.draw(layouts(FORMATS[reader]))(Path(root), rows)
-        found, vocabulary, notes = read(reader, root)
-    for split, own in found.items():
+        by_split, vocabulary, notes = read(reader, root)
+    for split, actual in by_split.items():
         expected = [row["text"] for row in rows[split]]
-        assert own == len(expected) if isinstance(own, int) else marks(own) == marks(expected)
+        assert (
+            actual == len(expected) if isinstance(actual, int) else marks(actual) == marks(expected)
+        )
     assert any("trq" in word for word in vocabulary)
     assert not any("vaq" in word or "teq" in word for word in vocabulary)
     assert all(name in " ".join(notes).partition("Left out: ")[2] for name in clutter)
@@ -93,19 +95,20 @@ def test_the_users_splits_are_kept_and_no_held_out_text_is_trained_on(reader, da
 @settings(max_examples=8)
 @given(st.data())
 def test_one_file_is_split_alike_under_every_task_and_copies_stay_together(reader, data):
-    suffix, seed = data.draw(st.sampled_from(FORMATS[reader])), data.draw(st.integers(0, 3))
+    suffix = data.draw(st.sampled_from(FORMATS[reader]))
+    seed = data.draw(st.integers(0, 3))
     rows = known_rows(seed, (50, 0, 0))["train"]
     copies = [row | {"text": row["text"] + " "} for row in rows[5:]]
     with tempfile.TemporaryDirectory() as root:
         path = write_rows(Path(root, f"all{suffix}"), rows + copies)
-        found, vocabulary, _ = read(reader, path)
+        by_split, vocabulary, _ = read(reader, path)
     if suffix in (*TABLES, ".conllu"):
         places = hold_out_texts([row["text"] for row in rows], "")
     else:
         places = [0] * 40 + [1] * 5 + [2] * 5
     training = marks(row["text"] for row, place in zip(rows, places, strict=True) if not place)
     assert len(training) == 40
-    assert sorted(set(marks(found["train"]))) == training
+    assert sorted(set(marks(by_split["train"]))) == training
     held_out = set(marks(row["text"] for row in rows)) - set(training)
     assert not any(word.lstrip("Ġ") in held_out for word in vocabulary)
 
@@ -118,8 +121,10 @@ def written(folder, names):
 
 
 def layout(folder):
-    found = files_by_split(folder, walk(folder)[0])
-    return {s: " ".join(p.relative_to(folder).as_posix() for p in own) for s, own in found.items()}
+    files = files_by_split(folder, walk(folder)[0])
+    return {
+        s: " ".join(p.relative_to(folder).as_posix() for p in paths) for s, paths in files.items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -137,7 +142,9 @@ def test_the_convention_is_that_of_datasets(names, tmp_path):
         str(split): sorted({Path(f).name for p in globs for f in matches(p, root)})
         for split, globs in get_data_patterns(root).items()
     }
-    assert theirs == {s: [Path(n).name for n in own.split()] for s, own in layout(tmp_path).items()}
+    assert theirs == {
+        s: [Path(n).name for n in paths.split()] for s, paths in layout(tmp_path).items()
+    }
 
 
 def matches(pattern, root):
@@ -187,10 +194,10 @@ def test_names_that_are_splits(names, others, tmp_path):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        ("corpus.txt test.txt", "names of test.txt point to splits, but not those of corpus.txt"),
-        ("corpus.txt corpus_test.txt notes.txt", "but not those of corpus.txt"),
-        ("all.txt held_out_test.txt", "but not those of all.txt"),
-        ("emma.txt the-acid-test.txt the-great-train-robbery.txt", "but not those of emma.txt"),
+        ("corpus.txt test.txt", "--train_file corpus.txt --test_file test.txt"),
+        ("corpus.txt corpus_test.txt notes.txt", "--test_file corpus_test.txt"),
+        ("all.txt held_out_test.txt", "--train_file all.txt"),
+        ("emma.txt the-acid-test.txt the-great-train-robbery.txt", "--train_file the-great-train"),
         ("the-train.txt the-test.txt a.txt b.txt c.txt", None),
         ("train.en train.de test.en test.de", "--train_file train"),
         ("train.txt train_old.txt dev.txt test.txt", "--train_file train"),
@@ -198,7 +205,7 @@ def test_names_that_are_splits(names, others, tmp_path):
         ("train_p1.txt train_p4.txt test_p1.txt test_p4.txt", "train_p1.txt --test_file test_p1"),
         ("train_jump.txt train_left.txt test_jump.txt test_left.txt", "test_file test_jump.txt"),
         ("a/train.txt a/test.txt b/train.txt b/test.txt", "a/train.txt --test_file a/test.txt"),
-        ("valid.txt test.txt", "no train split"),
+        ("valid.txt test.txt", "--train_file valid.txt"),
     ],
 )
 def test_an_unclear_folder_is_refused_or_read_whole(names, message, tmp_path):
@@ -216,7 +223,7 @@ def test_a_missing_or_copied_validation_split_comes_from_training(tmp_path):
         if split == "test":
             documents = documents_of(tmp_path)
             assert documents.identity["examples"] == {"train": 36, "validation": 4, "test": 7}
-            assert all(one.text.startswith("tr") for one in documents.rows["validation"])
+            assert all(passage.text.startswith("tr") for passage in documents.rows["validation"])
 
 
 def test_held_out_text_moves_with_no_limit(hub, tmp_path):
@@ -239,7 +246,9 @@ def test_a_corpus_and_its_reversal_hold_out_the_same_sentences(suffix, tmp_path)
     for step in (1, -1):
         rows = [{"text": " ".join(words[::step])} for words in sentences]
         documents = documents_of(write_rows(tmp_path / f"{step}{suffix}", rows))
-        held_out.append(sorted(one.text.split()[::step] for one in documents.rows["validation"]))
+        held_out.append(
+            sorted(passage.text.split()[::step] for passage in documents.rows["validation"])
+        )
     assert held_out[0] == held_out[1]
 
 
@@ -272,5 +281,5 @@ def test_rows_may_be_arrays_of_integers(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(rows))
     for name in ("a.jsonl", "a.json"):
         documents = documents_of(tmp_path / name)
-        found = {one.text for split in SPLITS for one in documents.rows[split]}
-        assert found == {" ".join(map(str, row)) for row in rows}
+        read_texts = {passage.text for split in SPLITS for passage in documents.rows[split]}
+        assert read_texts == {" ".join(map(str, row)) for row in rows}

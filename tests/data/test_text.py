@@ -1,4 +1,4 @@
-"""Tokenizers, batches, and reading and splitting users' text."""
+"""These tests cover tokenizers, batches, and the reading of users' text."""
 
 import gzip
 import json
@@ -76,8 +76,10 @@ def test_masking_has_the_papers_rates_and_spares_the_marks():
     batch = Masking(np.arange(5, 5000), 0.15, 0.8, 0.1).batch(
         sentences, Stream(0, width=100).rows(0, 6000)
     )
-    inputs, labels = batch["input_ids"].numpy(), batch["labels"].numpy()
-    picked, original = labels != -100, causal_batch(sentences)["input_ids"].numpy()
+    inputs = batch["input_ids"].numpy()
+    labels = batch["labels"].numpy()
+    picked = labels != -100
+    original = causal_batch(sentences)["input_ids"].numpy()
     assert (original[picked] == 9).all()
     assert (labels[picked] == 9).all()
     assert np.array_equal(inputs[~picked], original[~picked])
@@ -127,16 +129,16 @@ def test_parquet(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "fine\nкофе\n".encode("koi8-r"), "line 2: this is not UTF-8"),
-        ("a.txt", b"\x89PNG\0", "line 1: .*not UTF-8"),
-        ("a.txt.gz", gzip.compress(b"words " * 99, mtime=0)[:-9], "truncated gzip"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2: expected one JSON object"),
-        ("a.jsonl", b'{"text": null}\n', "line 1: the text is None"),
+        ("a.txt", "fine\nкофе\n".encode("koi8-r"), "line 2: .*--encoding"),
+        ("a.txt", b"\x89PNG\0", "line 1: .*UTF-8"),
+        ("a.txt.gz", gzip.compress(b"words " * 99, mtime=0)[:-9], "gzip"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2: .*JSON"),
+        ("a.jsonl", b'{"text": null}\n', "line 1: .*None"),
         ("a.jsonl", b'{"body": "a"}\n', "no column 'text'"),
         ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3: .*3 cells"),
-        ("a.csv", b'id,text\n1,"a\n2,b\n', "quotes do not match"),
-        ("a.parquet", b"PAR1", "not a readable Parquet"),
-        ("a.conllu", b"1\ta\n", "is a treebank"),
+        ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2: .*quotes"),
+        ("a.parquet", b"PAR1", "Parquet"),
+        ("a.conllu", b"1\ta\n", "--task parse"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_named(name, content, message, tmp_path):
@@ -155,7 +157,7 @@ def write_files(folder, names):
 def test_a_sample_never_answers_to_the_full_corpus_name(tmp_path, monkeypatch):
     write_files(tmp_path / "ptb", PTB.sha256)
     monkeypatch.setenv("TILT_HF_DATA", str(tmp_path))
-    with pytest.raises(TiltError, match="is not the published ptb.train.txt"):
+    with pytest.raises(TiltError, match="ptb.train.txt.*SHA-256"):
         PTB.files()
 
 
@@ -171,7 +173,7 @@ def test_named_data_is_downloaded_checked_and_cached(tmp_path, monkeypatch):
         assert data.files()["test"][0].read_text() == "c"
         server.shutdown()
     assert data.files()["train"][0].read_text() == "a"
-    with pytest.raises(TiltError, match="Cannot download other.*put them in"):
+    with pytest.raises(TiltError, match="other.*TILT_HF_DATA"):
         replace(data, name="other").files()
 
 

@@ -57,13 +57,13 @@ def test_ranges_and_empty_nodes_are_not_words(tmp_path):
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ([word(1, 0), word(3, 1)], "line 4: expected word 2"),
-        ([word(1, 0), word(2, 3)], "line 4: HEAD '3' is not"),
-        ([word(1, "_")], "line 3: HEAD '_' is not"),
-        ([word(1, 0), word(2, 0)], "line 4: a second word has HEAD 0"),
-        ([word(1, 0), word(2, 3), word(3, 2)], "line 4: following HEAD"),
-        ([word(1, 0).replace("\t", " ")], "line 3: expected 10 columns"),
-        (["# only a comment"], "line 3: this sentence has no words"),
+        ([word(1, 0), word(3, 1)], "line 4: .*ID.*'3'"),
+        ([word(1, 0), word(2, 3)], "line 4: HEAD '3'"),
+        ([word(1, "_")], "line 3: HEAD '_'"),
+        ([word(1, 0), word(2, 0)], "line 4: .*HEAD 0"),
+        ([word(1, 0), word(2, 3), word(3, 2)], "line 4: .*cycle"),
+        ([word(1, 0).replace("\t", " ")], "line 3: .*10 columns"),
+        (["# only a comment"], "line 3: .*no words"),
     ],
 )
 def test_a_fault_is_named_with_its_line(lines, message, tmp_path):

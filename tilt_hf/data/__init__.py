@@ -1,1 +1,1 @@
-"""Datasets, corpora, tokenizers and batches."""
+"""This package reads, splits, tokenizes and batches the data of a run."""

@@ -1,4 +1,4 @@
-"""`audit`: what is wrong with classification data, and what scores without solving it."""
+"""This module audits classification data for flaws, and for shortcuts that score well on it."""
 
 import os
 from collections import Counter, defaultdict
@@ -21,7 +21,7 @@ from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 from tilt_hf.synthetic.nilm.task import NilmTask
 
 Report = Json
-_SYMBOLS = 200  # the commonest; all others count as one
+_SYMBOLS = 200  # Shortcuts use this many of the most common symbols, and merge all the others.
 _FEATURES: dict[str, Callable[[list[str]], dict[str, int]]] = {
     "length": lambda symbols: {"length": len(symbols)},
     "bag of symbols": Counter,
@@ -38,24 +38,34 @@ def audit(
     task: str | None = None,
     **reading: Unpack[AuditKeywords],
 ) -> Report:
-    """Measure class balance, overlap, conflicting and wrong labels, and what shortcuts score.
+    """Check a classification dataset for flaws that would make its scores misleading.
+
+    The audit reports the class balance, the overlap between splits, and inputs with conflicting or
+    wrong labels. It also reports the accuracy of shortcuts: classifiers that see only one feature
+    of the input, such as its length.
 
     Args:
-        data: A NILM config, a folder of splits, or one table, which is split 80/10/10.
-        tokenizer: A tokenizer, its folder or its Hub id, to see what it loses of the text.
-        task: The NILM task whose definition the labels should follow. By default the config's, or
-            the one that the folder is named after.
-        **reading: How to read a table, as for `transfer`: its columns, its files and its encoding.
-            `input_column` holds the bare problem. By default it is `input`, if that does.
+        data: The name of a NILM task, a folder of splits, or one table, which is split 80/10/10.
+        tokenizer: A tokenizer, its folder or its Hub id. If it is given, the audit also reports
+            what the tokenizer loses through unknown tokens, truncation or lowercasing.
+        task: The NILM task against whose definition the labels are checked. By default it is the
+            task that `data` names, or that the folder is named after.
+        **reading: The settings for reading a table, such as its columns, files and encoding, as in
+            `transfer`. `input_column` names the column that holds each problem without its
+            question. By default that is the column `input`, if it holds the problems.
 
     Returns:
-        The entries that docs/nilm.md explains. Shares are fractions of 1.
+        A dict with the keys `task`, `splits`, `conflicting_inputs` and `shortcuts`, and `tokenizer`
+        if one was given. Shares and accuracies are fractions between 0 and 1.
 
     Raises:
         TiltError: If the data cannot be read, or does not hold problems of `task`.
 
     Examples:
-        >>> audit("palindrome")["shortcuts"]["bag of symbols"]
+        >>> from tilt_hf import audit
+        >>> report = audit("palindrome")
+        >>> report["conflicting_inputs"]
+        0
     """
     data = os.fspath(data)
     if task is not None and task not in NILM_TASKS:
@@ -63,8 +73,8 @@ def audit(
     definition = nilm_task_for(task or data)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _load_tokenizer(os.fspath(tokenizer))
-    given = with_data_settings({"data": data, **reading}, "data")
-    options = ReadOptions.of(SimpleNamespace(**TransferConfig.checked(given)))
+    settings = with_data_settings({"data": data, **reading}, "data")
+    options = ReadOptions.of(SimpleNamespace(**TransferConfig.checked(settings)))
     with collecting_notes():
         splits = splits_to_audit(data, options, definition)
     report = audit_splits(splits, definition)
@@ -76,32 +86,34 @@ def audit(
 
 
 def audit_splits(splits: LabelledSplits, task: NilmTask | None) -> Report:
+    """Return the audit's report on the splits, their conflicting inputs and the shortcuts."""
+
     def overlap(split: str, other: str) -> float | None:
         if split in ("train", other) or other not in splits:
             return None
         seen = {row.input for row in splits[other]}
         return _share(row.input in seen for row in splits[split])
 
-    labels_of = defaultdict(set)
-    described = {}
+    labels_by_input = defaultdict(set)
+    split_reports = {}
     for split, rows in splits.items():
         for row in rows:
-            labels_of[row.input].add(row.label)
-        described[split] = {
+            labels_by_input[row.input].add(row.label)
+        split_reports[split] = {
             "examples": len(rows),
             "classes": dict(sorted(Counter(row.label for row in rows).items())),
             "distinct_inputs": len({row.input for row in rows}),
             "also_in_train": overlap(split, "train"),
             "also_in_validation": overlap(split, "validation"),
-            "wrong_labels": task and _share(_solved(row, task) != row.label for row in rows),
+            "wrong_labels": task and _share(_correct_label(row, task) != row.label for row in rows),
         }
-    scored = splits.get("test") or splits.get("validation")
+    scored_rows = splits.get("test") or splits.get("validation")
     return {
         "task": task and task.name,
-        "splits": described,
-        "conflicting_inputs": sum(len(labels) > 1 for labels in labels_of.values()),
-        "shortcuts": shortcut_scores(splits["train"], scored)
-        if "train" in splits and scored
+        "splits": split_reports,
+        "conflicting_inputs": sum(len(labels) > 1 for labels in labels_by_input.values()),
+        "shortcuts": shortcut_scores(splits["train"], scored_rows)
+        if "train" in splits and scored_rows
         else {},
     }
 
@@ -109,8 +121,10 @@ def audit_splits(splits: LabelledSplits, task: NilmTask | None) -> Report:
 def audit_tokenizer(
     rows: Sequence[LabelledText], tokenizer: PreTrainedTokenizerBase, task: NilmTask | None
 ) -> Report:
+    """Return what a tokenizer loses of these rows, and the best accuracy that is left possible."""
     ids = tokenizer([row.text for row in rows], verbose=False)["input_ids"]
-    limit, labels = tokenizer.model_max_length, [row.label for row in rows]
+    limit = tokenizer.model_max_length
+    labels = [row.label for row in rows]
     by_tokens = best_accuracy((tuple(row[:limit]) for row in ids), labels)
     unknown = unknown_share(ids, tokenizer)
     ceiling = min(by_tokens, folding_ceiling(rows, tokenizer, task))
@@ -119,17 +133,18 @@ def audit_tokenizer(
         "longest": max(map(len, ids)),
         "truncated": _share(len(row) > limit for row in ids),
         "folds_case": folds_case(tokenizer),
-        "accuracy_ceiling": None if unknown else ceiling,  # it could be far too high
+        "accuracy_ceiling": None if unknown else ceiling,  # Unknown tokens could inflate it.
     }
 
 
-def _solved(row: LabelledText, task: NilmTask) -> str:
+def _correct_label(row: LabelledText, task: NilmTask) -> str:
     try:
         return str(task.solve(as_input(row.input.split(), task)))
     except (ValueError, LookupError, ZeroDivisionError):
         raise TiltError(
-            f"{row.text!r:.80} is not a problem of the task {task.name}. Name the right one with "
-            "--task, or give the folder a name that is not a task's."
+            f"The text {row.text!r:.80} is not a problem of the task {task.name}, so its label "
+            "cannot be checked. Name the right NILM task with --task, or rename the folder so "
+            "that it is not named after a task."
         ) from None
 
 
@@ -150,6 +165,7 @@ def _load_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
 
 def unknown_share(ids: list[list[int]], tokenizer: PreTrainedTokenizerBase) -> float:
+    """Return the share of the token ids that are the tokenizer's unknown token."""
     unknown = tokenizer.unk_token_id
     return sum(row.count(unknown) for row in ids) / max(1, sum(map(len, ids)))
 
@@ -157,26 +173,31 @@ def unknown_share(ids: list[list[int]], tokenizer: PreTrainedTokenizerBase) -> f
 def folding_ceiling(
     rows: Sequence[LabelledText], tokenizer: PreTrainedTokenizerBase, task: NilmTask | None
 ) -> float:
-    """The best accuracy on a task in which case counts, if the tokenizer folds case.
+    """Return the best accuracy on a case-sensitive task that a lowercasing tokenizer allows.
 
-    Few random strings collide once folded, so comparing their tokens would hide what was lost.
+    Few random strings become equal when they are lowercased, so comparing their tokens would hide
+    the loss. This compares the features that decide the label instead.
     """
     if task is None or not task.is_cased or not folds_case(tokenizer):
         return 1.0
     try:
         seen = [task.evidence(as_input(row.input.lower().split(), task)) for row in rows]
     except ValueError:
-        return 1.0  # the data only shares its folder's name with the task
+        return 1.0  # The folder is named after the task, but holds other data.
     return best_accuracy(seen, [row.label for row in rows])
 
 
 def folds_case(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Return whether a tokenizer gives upper-case and lower-case text the same ids."""
     lower, upper = (tokenizer(text, add_special_tokens=False).input_ids for text in ("a b", "A B"))
     return bool(lower == upper and tokenizer.unk_token_id not in lower)
 
 
 def best_accuracy(seen: Iterable[Hashable], labels: list[str]) -> float:
-    """Of any classifier that is shown only `seen`: it gives each its majority label."""
+    """Return the best accuracy that any classifier can reach if its only inputs are `seen`.
+
+    Such a classifier gives each distinct input its most common label.
+    """
     groups: dict[Hashable, Counter[str]] = defaultdict(Counter)
     for key, label in zip(seen, labels, strict=True):
         groups[key][label] += 1
@@ -186,12 +207,13 @@ def best_accuracy(seen: Iterable[Hashable], labels: list[str]) -> float:
 def shortcut_scores(
     train: Sequence[LabelledText], test: Sequence[LabelledText]
 ) -> dict[str, float]:
-    """Test accuracy of the majority class, and of a random forest on each feature."""
+    """Return the test accuracy of the majority class, and of a random forest on each feature."""
     import_extra("sklearn", "nilm", "The audit")
     from sklearn.ensemble import RandomForestClassifier
     from sklearn.feature_extraction import DictVectorizer
 
-    labels, answers = [row.label for row in train], [row.label for row in test]
+    labels = [row.label for row in train]
+    answers = [row.label for row in test]
     counts = Counter(labels)
     scores = {
         "majority class": answers.count(max(sorted(counts), key=counts.__getitem__)) / len(test)

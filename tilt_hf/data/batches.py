@@ -1,4 +1,4 @@
-"""Sentences of ids to the padded tensors that a model takes."""
+"""This module turns sentences of token ids into the padded tensors that a model takes."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -17,7 +17,11 @@ Batch = dict[str, torch.Tensor]
 
 
 def add_special_tokens(sentences: Ragged, start: int, end: int, padding: int) -> torch.Tensor:
-    """Each row between `start` and `end`, padded on the right to [sentences, longest + 2]."""
+    """Put `start` and `end` around each sentence, and pad the rows on the right.
+
+    Returns:
+        A tensor of shape [sentences, longest sentence + 2].
+    """
     lengths = sentences.lengths
     table = np.full((len(lengths), lengths.max() + 2), padding, np.int64)
     table[:, 1:][np.arange(table.shape[1] - 1) < lengths[:, None]] = sentences.values
@@ -38,16 +42,16 @@ class SpecialIds:
     def of(cls, tokenizer: "PreTrainedTokenizerBase") -> "SpecialIds":
         def first(*names: str) -> int:
             ids = (getattr(tokenizer, f"{name}_token_id") for name in names)
-            return next(found for found in ids if found is not None)
+            return next(token_id for token_id in ids if token_id is not None)
 
         return cls(first("cls", "bos", "eos"), first("sep", "eos"), first("pad", "eos"))
 
 
-_OURS = SpecialIds()
+_DEFAULT_IDS = SpecialIds()
 
 
-def input_batch(sentences: Ragged, special_ids: SpecialIds = _OURS) -> Batch:
-    """`input_ids` and `attention_mask` of whole sentences, between their start and end tokens."""
+def input_batch(sentences: Ragged, special_ids: SpecialIds = _DEFAULT_IDS) -> Batch:
+    """Return `input_ids` and `attention_mask` for sentences, with start and end tokens added."""
     input_ids = add_special_tokens(
         sentences, special_ids.start, special_ids.end, special_ids.padding
     )
@@ -55,8 +59,8 @@ def input_batch(sentences: Ragged, special_ids: SpecialIds = _OURS) -> Batch:
     return {"input_ids": input_ids, "attention_mask": mask.long()}
 
 
-def causal_batch(sentences: Ragged, special_ids: SpecialIds = _OURS) -> Batch:
-    """Every word and the end token is a target."""
+def causal_batch(sentences: Ragged, special_ids: SpecialIds = _DEFAULT_IDS) -> Batch:
+    """Return a batch for a causal model, in which every word and the end token is a target."""
     return input_batch(sentences, special_ids) | {
         "labels": add_special_tokens(sentences, IGNORE, special_ids.end, IGNORE)
     }
@@ -64,36 +68,49 @@ def causal_batch(sentences: Ragged, special_ids: SpecialIds = _OURS) -> Batch:
 
 @dataclass(frozen=True)
 class Masking:
-    """Picks `probability` of the words. Of those, some are masked, some random, the rest kept."""
+    """The rule that picks and corrupts target words for masked language modelling.
 
-    word_ids: Ints  # from which a random word is drawn
+    Attributes:
+        word_ids: The ids from which a random replacement is drawn.
+        probability: The probability that a word is picked as a target.
+        masked: The share of the picked words that become the mask token.
+        random: The share of the picked words that become a random word. The others stay unchanged.
+    """
+
+    word_ids: Ints
     probability: float
     masked: float
     random: float
     mask_id: int = MASK_ID
-    special_ids: SpecialIds = _OURS
+    special_ids: SpecialIds = _DEFAULT_IDS
 
     def batch(self, sentences: Ragged, draws: Draws) -> Batch:
-        """`draws` is [sentences, at least twice the longest]: two draws for each position."""
+        """Return a masked batch of `sentences`.
+
+        `draws` holds two random numbers for each position, so its shape is [sentences, at least
+        twice the longest sentence].
+        """
         rows = sentences.rows
         columns = 2 * sentences.positions
-        fate, replacement = draws[rows, columns], draws[rows, columns + 1]
+        action_draws = draws[rows, columns]
+        word_draws = draws[rows, columns + 1]
 
         inputs = sentences.values.copy()
-        changed = bernoulli(fate, self.probability * (self.masked + self.random))
-        random_words = self.word_ids[integers_below(replacement, len(self.word_ids))]
+        changed = bernoulli(action_draws, self.probability * (self.masked + self.random))
+        random_words = self.word_ids[integers_below(word_draws, len(self.word_ids))]
         inputs[changed] = random_words[changed]
-        inputs[bernoulli(fate, self.probability * self.masked)] = self.mask_id
-        labels = np.where(bernoulli(fate, self.probability), sentences.values, IGNORE)
+        inputs[bernoulli(action_draws, self.probability * self.masked)] = self.mask_id
+        labels = np.where(bernoulli(action_draws, self.probability), sentences.values, IGNORE)
         return input_batch(Ragged(inputs, sentences.offsets), self.special_ids) | {
             "labels": add_special_tokens(Ragged(labels, sentences.offsets), IGNORE, IGNORE, IGNORE)
         }
 
 
 def batches_by_length(lengths: Ints, budget: int = 8192) -> list[NDArray[np.int64]]:
-    """Every index once, in batches of similar length that pad to about `budget` tokens."""
+    """Group the indices of examples into batches of similar length and about `budget` tokens."""
     order = np.argsort(-lengths, kind="stable")
-    batches, start = [], 0
+    batches = []
+    start = 0
     while start < len(order):
         size = max(1, budget // (int(lengths[order[start]]) + 2))
         batches.append(order[start : start + size])
@@ -101,7 +118,9 @@ def batches_by_length(lengths: Ints, budget: int = 8192) -> list[NDArray[np.int6
     return batches
 
 
-def labelled_batch(sentences: Ragged, labels: Ragged, special_ids: SpecialIds = _OURS) -> Batch:
-    """Only `labels` are targets, and the end token is not."""
+def labelled_batch(
+    sentences: Ragged, labels: Ragged, special_ids: SpecialIds = _DEFAULT_IDS
+) -> Batch:
+    """Return a batch whose targets are the given `labels`. The end token is not a target."""
     targets = add_special_tokens(labels, IGNORE, IGNORE, IGNORE)
     return input_batch(sentences, special_ids) | {"labels": targets}

@@ -1,4 +1,4 @@
-"""Collators for tokenized rows. `TransferTrainer` uses them unless it is given another."""
+"""These collators pad tokenized rows into batches. `TransferTrainer` uses them by default."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,31 +12,33 @@ from tilt_hf.data.batches import Batch
 from tilt_hf.errors import require
 from tilt_hf.tokens import IGNORE
 
-Rows = Sequence[Mapping[str, Any]]
+TokenizedRows = Sequence[Mapping[str, Any]]
 
 
 @dataclass
 class DataCollatorForCausalLM:
-    """Pad rows of `input_ids` on the right, and make every token after the first a target.
+    """A collator that pads `input_ids` on the right and makes every token but the first a target.
 
-    Unlike `DataCollatorForLanguageModeling`, it tells padding by its position and not by its id,
-    so an end token is still a target when the tokenizer pads with it. Rows that have `labels` keep
-    those.
+    Unlike `DataCollatorForLanguageModeling`, it recognises padding by its position and not by its
+    id, so an end token is still a target when the tokenizer also pads with it. Rows that already
+    have `labels` keep them. A call returns tensors of `input_ids`, `attention_mask` and `labels`.
 
     Args:
-        tokenizer: The model's tokenizer, for its padding token.
+        tokenizer: The model's tokenizer, which supplies the padding token.
 
     Raises:
-        TiltError: On a call, if the rows have no `input_ids`.
+        TiltError: If it is called on rows that have no `input_ids`.
 
     Examples:
-        >>> DataCollatorForCausalLM(tokenizer)([{"input_ids": [2, 7, 3]}])["labels"]
+        >>> from tilt_hf import DataCollatorForCausalLM, language_tokenizer
+        >>> collator = DataCollatorForCausalLM(language_tokenizer("dyck"))
+        >>> collator([{"input_ids": [2, 7, 3]}])["labels"]
         tensor([[-100,    7,    3]])
     """
 
     tokenizer: PreTrainedTokenizerBase
 
-    def __call__(self, rows: Rows) -> Batch:
+    def __call__(self, rows: TokenizedRows) -> Batch:
         batch = pad_inputs(rows, self.tokenizer)
         labels = pad_rows((row.get("labels", row["input_ids"]) for row in rows), IGNORE)
         labels[:, 0] = IGNORE
@@ -45,26 +47,30 @@ class DataCollatorForCausalLM:
 
 @dataclass
 class DataCollatorForClassification:
-    """Pad rows of `input_ids`, and gather their `label` or `labels`.
+    """A collator that pads `input_ids`, and batches the column `label` or `labels` with them.
 
-    A label may be one value for the row, or a list with one for each token.
+    A label may be one value for the row, or a list with a value for each token. A call returns
+    tensors of `input_ids` and `attention_mask`, and of `labels` and `token_type_ids` if the rows
+    have them.
 
     Args:
-        tokenizer: The model's tokenizer, for its padding token.
-        padding_side: `"right"`, or `"left"` for a model that reads the last position.
+        tokenizer: The model's tokenizer, which supplies the padding token.
+        padding_side: `"right"`, or `"left"` for a model that classifies from the last position.
 
     Raises:
-        TiltError: On a call, if the rows have no `input_ids`.
+        TiltError: If it is called on rows that have no `input_ids`.
 
     Examples:
-        >>> DataCollatorForClassification(tokenizer)([{"input_ids": [2, 7], "label": 1}])["labels"]
+        >>> from tilt_hf import DataCollatorForClassification, language_tokenizer
+        >>> collator = DataCollatorForClassification(language_tokenizer("dyck"))
+        >>> collator([{"input_ids": [2, 7], "label": 1}])["labels"]
         tensor([1])
     """
 
     tokenizer: PreTrainedTokenizerBase
     padding_side: str = "right"
 
-    def __call__(self, rows: Rows) -> Batch:
+    def __call__(self, rows: TokenizedRows) -> Batch:
         batch = pad_inputs(rows, self.tokenizer, self.padding_side)
         if "token_type_ids" in rows[0]:
             types = (row["token_type_ids"] for row in rows)
@@ -78,7 +84,9 @@ class DataCollatorForClassification:
         return batch | {"labels": torch.stack(labels)}
 
 
-def pad_inputs(rows: Rows, tokenizer: PreTrainedTokenizerBase, side: str = "right") -> Batch:
+def pad_inputs(
+    rows: TokenizedRows, tokenizer: PreTrainedTokenizerBase, side: str = "right"
+) -> Batch:
     """Return the `input_ids` and the `attention_mask` of a batch."""
     require(
         "input_ids" in rows[0],

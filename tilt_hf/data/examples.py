@@ -1,4 +1,4 @@
-"""Data that consists of separate examples: labelled rows, trees, and the rows of a user's task."""
+"""This module reads data that consists of separate examples, such as table rows and trees."""
 
 import json
 from abc import ABC, abstractmethod
@@ -31,7 +31,7 @@ class ExampleReader(ABC, Generic[Row]):
 
     @abstractmethod
     def text(self, row: Row) -> str:
-        """Return what a model sees of a row."""
+        """Return the text that a model sees of a row."""
 
     def read(self, parts: Sequence[Part], split: str = "") -> Iterator[tuple[int, Row]]:
         for number, part in enumerate(parts):
@@ -47,7 +47,7 @@ class ExampleReader(ABC, Generic[Row]):
 def data_identity(
     name: str, examples: Mapping[str, Sequence[Example]], content: Callable[[Example], str]
 ) -> Json:
-    """Return the name of some data, with the digest and the size of each split."""
+    """Return the record that identifies a dataset: its name, and each split's digest and size."""
     return {
         "name": name,
         "sha256": {split: digest_texts(map(content, rows)) for split, rows in examples.items()},
@@ -56,9 +56,9 @@ def data_identity(
 
 
 def in_fixed_order(store: Store[Row], content: Callable[[Row], str]) -> dict[str, Rows[Row]]:
-    """Return each split's rows in an order that sorting a user's training file does not change.
+    """Return each split's rows in an order that is the same however the training file is sorted.
 
-    A benchmark keeps the order that it was published in, and so does a held-out file.
+    A published benchmark keeps its order, and so does a user's validation or test file.
     """
     ordered = {}
     for split, rows in store.rows.items():
@@ -72,25 +72,26 @@ def in_fixed_order(store: Store[Row], content: Callable[[Row], str]) -> dict[str
 
 def _ranks_among_copies(rows: Rows[Row], content: Callable[[Row], str]) -> NDArray[np.int64]:
     _, copy_of, counts = np.unique(rows.field("key"), return_inverse=True, return_counts=True)
-    copies, ranks = np.flatnonzero(counts[copy_of] > 1), np.zeros(len(rows), np.int64)
+    copies = np.flatnonzero(counts[copy_of] > 1)
+    ranks = np.zeros(len(rows), np.int64)
     contents = list(map(content, rows[copies]))
     ranks[copies[sorted(range(len(copies)), key=contents.__getitem__)]] = range(len(copies))
     return ranks
 
 
 def example_counts(examples: Mapping[str, Sequence[object]]) -> dict[str, str]:
-    """Describe the size of each split, for `Store.describe`."""
+    """Return the size of each split in words, such as "40 examples"."""
     return {split: f"{len(rows):,} examples" for split, rows in examples.items()}
 
 
 class Serialized(NamedTuple):
-    """An example as the store keeps it: what a model sees, and all of it as JSON."""
+    """An example as it is cached: the text that a model sees, and the whole example as JSON."""
 
     text: str
     json: str
 
 
-def _deserialized(
+def _load_serialized_splits(
     reader: ExampleReader[Serialized],
     purpose: Purpose,
     restore: Callable[[Any], Example],
@@ -111,7 +112,7 @@ def _deserialized(
 
 @dataclass(frozen=True)
 class TreeReader(ExampleReader[Serialized]):
-    """Reads a treebank. If it is `annotated`, each sentence must have a whole tree."""
+    """A reader of treebanks. If `annotated` is true, each sentence must have a complete tree."""
 
     annotated: bool = True
     row_type = Serialized
@@ -127,12 +128,12 @@ class TreeReader(ExampleReader[Serialized]):
 def tree_splits(source: DataSource, purpose: Purpose, *, annotated: bool = True) -> Splits[Tree]:
     """Read and split a treebank."""
     content = Tree.content if annotated else Tree.text
-    return _deserialized(TreeReader(source, annotated), purpose, parse_sentence, content)
+    return _load_serialized_splits(TreeReader(source, annotated), purpose, parse_sentence, content)
 
 
 @dataclass(frozen=True)
 class WholeRowReader(ExampleReader[Serialized]):
-    """Reads all the columns of a table, for a user's own task."""
+    """A reader that keeps every column of a table, for a task that the user has defined."""
 
     row_type = Serialized
 
@@ -148,15 +149,15 @@ class WholeRowReader(ExampleReader[Serialized]):
 
 
 def row_splits(source: DataSource, purpose: Purpose) -> Splits[Json]:
-    """Read and split a table of any columns."""
-    return _deserialized(WholeRowReader(source), purpose, dict, row_content)
+    """Read and split a table, keeping all of its columns."""
+    return _load_serialized_splits(WholeRowReader(source), purpose, dict, row_content)
 
 
 def row_content(row: Json) -> str:
-    """Return all of a row as one string, for its split's digest."""
+    """Return a whole row as one string, from which its split's digest is computed."""
     return json.dumps(row, sort_keys=True, ensure_ascii=False, default=str)
 
 
 def row_text(row: Json, column: str) -> str:
-    """Return what makes two rows copies of each other: their text, or else all their columns."""
+    """Return the text by which duplicate rows are found: `column`, or else the whole row."""
     return str(row[column]) if column in row else row_content(row)

@@ -1,8 +1,10 @@
-"""`tilt://`, a read-only filesystem whose files are generated as they are read.
+"""This module implements `tilt://`, a read-only filesystem of generated datasets.
 
-`datasets` runs no dataset scripts, but it reads any fsspec URL. The cards in `tilt_hf/artlang` and
-`tilt_hf/nilm` point at `tilt://v1/<dataset>/<config>/<split>-<shard>.<format>`, and an entry point
-of this package registers the protocol, so `load_dataset` needs no import of ours.
+`datasets` does not run dataset scripts, but it reads any fsspec URL. The dataset cards in
+`tilt_hf/artlang` and `tilt_hf/nilm` point at
+`tilt://v1/<dataset>/<config>/<split>-<shard>.<format>`, and each such file is generated as it is
+read. An entry point of this package registers the protocol, so `load_dataset` works without
+importing tilt_hf first.
 
 Every shard exists in two formats. An Arrow stream gives its first rows at once, while a Parquet
 file must be generated whole, because a reader starts at its end.
@@ -25,20 +27,21 @@ _SUFFIXES = (".arrow", ".parquet")
 
 
 def url(data: GeneratedConfig, split: str) -> str:
+    """Return the `tilt://` pattern that matches the shards of one split."""
     return f"tilt://{DATA_VERSION}/{data.repo}/{data.name}/{split}-*.{data.file_format}"
 
 
 @lru_cache(maxsize=4)
 def _config(folder: str) -> tuple[GeneratedConfig, dict[str, Shard]]:
-    """The data behind a folder, and its shards by path. Nothing is generated yet."""
+    """Return the dataset config that a `tilt://` folder stands for, and its shards by path."""
     version, _, rest = folder.partition("/")
     repo, _, name = rest.partition("/")
     if repo not in DATASETS or name not in DATASETS[repo].names:
         raise FileNotFoundError(folder)
     if version != DATA_VERSION:
         raise TiltError(
-            f"This dataset card asks for data version {version}, but this tilt_hf makes "
-            f"{DATA_VERSION}. Run `tilt-hf stand-in` again."
+            f"This dataset card asks for data version {version}, but the installed tilt_hf "
+            f"generates version {DATA_VERSION}. Run `tilt-hf stand-in` again to rewrite the card."
         )
     data = DATASETS[repo].from_name(name)
     return data, {
@@ -50,22 +53,23 @@ def _config(folder: str) -> tuple[GeneratedConfig, dict[str, Shard]]:
 
 
 class _ParquetFile(pyarrow.BufferReader):
-    """Arrow reads this without Python, so its threads may outlive the interpreter.
+    """A Parquet file in memory that Arrow can read without calling into Python.
 
-    With a `BytesIO`, a stream that is left unfinished can abort the process as it exits. The
-    subclass is for `datasets`, which sets attributes on the file.
+    Arrow's threads may outlive the interpreter. With a `BytesIO`, a stream that is left unfinished
+    could then abort the process as it exits. This is a subclass because `datasets` sets attributes
+    on the file.
     """
 
     @property
     def size(self) -> int:
-        """fsspec wants a number here, where Arrow has a method."""
+        """The file's size in bytes. fsspec expects an attribute where Arrow has a method."""
         return int(super().size())
 
 
 class _ArrowStream(io.RawIOBase):
     """A shard in Arrow's streaming format, whose rows are generated as its bytes are read."""
 
-    size = 0  # which is unknown until all of it has been generated
+    size = 0  # The real size is unknown until the whole shard has been generated.
 
     def __init__(self, data: GeneratedConfig, shard: Shard) -> None:
         self._messages = self._serialized(data, shard)
@@ -93,6 +97,8 @@ class _ArrowStream(io.RawIOBase):
 
 
 class TiltFileSystem(fsspec.AbstractFileSystem):
+    """The fsspec filesystem for `tilt://`, which generates each shard as it is opened."""
+
     protocol = "tilt"
 
     def ls(self, path: str, detail: bool = True, **kwargs: object) -> list[Json] | list[str]:

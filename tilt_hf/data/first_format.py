@@ -1,7 +1,8 @@
-"""The data of a stored run of run folder 1, as the release that wrote it read and split it.
+"""This module reads and splits data as the release that wrote run folder format 1 did.
 
-Each function returns today's types, so such a run resumes and is scored again like any other.
-That release kept the order of a user's rows, cleaned and checked nothing, and held out other rows.
+That release kept the order of a user's rows, did not clean or check them, and held out different
+rows. Each function here returns the current types, so an old run resumes and is scored again like
+any other.
 """
 
 import hashlib
@@ -38,7 +39,9 @@ Example = TypeVar("Example")
 
 def load_target(settings: TransferConfig) -> Splits | Store[Passage]:
     """Read the data of a transfer from a user's files, a named corpus or the Hub."""
-    data, options, task = settings.data, ReadOptions.of(settings), settings.task_spec
+    data = settings.data
+    options = ReadOptions.of(settings)
+    task = settings.task_spec
     if task.data_format is PAIR_FILES:
         options = replace(options, pair_order=options.pair_order or "bad_first")
         source, pairs = read_pairs(data, options)
@@ -62,14 +65,16 @@ def load_target(settings: TransferConfig) -> Splits | Store[Passage]:
             if column := labelled.chosen_input(source):
                 splits.identity["input_column"] = column
         return splits
-    text = _as_read_then(TextReader.find(data, options))
+    text = _with_old_document_units(TextReader.find(data, options))
     if task.data_format is DOCUMENTS:
         return _documents(text, settings)
 
     def sentences(part: Part) -> list[str]:
         segmenter = Segmenter(settings.tokenization or "given", settings.language)
         return [
-            one for _, many in segment_passages(_passages(text, [part]), segmenter) for one in many
+            sentence
+            for _, passage_sentences in segment_passages(_passages(text, [part]), segmenter)
+            for sentence in passage_sentences
         ]
 
     return _splits(text.source, settings, sentences, str, str)
@@ -96,7 +101,9 @@ def _splits(
     }
     if selection.held_out:
         rows = examples["train"]
-        distinct = sorted(set(map(text, rows)), key=lambda one: short_hash(f"{one}\n".encode()))
+        distinct = sorted(
+            set(map(text, rows)), key=lambda row_text: short_hash(f"{row_text}\n".encode())
+        )
         size = max(1, round(0.1 * len(distinct)))
         held_out = dict.fromkeys(distinct[:size], "test")
         held_out |= dict.fromkeys(distinct[size : 2 * size], "validation")
@@ -110,15 +117,15 @@ def _splits(
 
 
 def _rows(part: Part, settings: TransferConfig) -> list[LabelledText]:
-    """Our encoders read any column `input`, unless the run named its column of text."""
+    """Read labelled rows. A column `input` is read too, unless the run set `text_column`."""
     columns = [settings.text_column, settings.label_column]
     inputs = settings.input_column or ("input" if settings.text_column == "text" else None)
-    form = ReadOptions.of(settings)
+    table_format = ReadOptions.of(settings)
     has_inputs = inputs not in (None, settings.text_column) and has_columns(
-        part, [*columns, str(inputs)], form
+        part, [*columns, str(inputs)], table_format
     )
     rows = []
-    for where, cells in table_rows(part, columns + [str(inputs)] * has_inputs, form):
+    for where, cells in table_rows(part, columns + [str(inputs)] * has_inputs, table_format):
         text, label, *problem = cells
         label = int(label) if isinstance(label, float) and label.is_integer() else label
         problem = [as_text(cell, where) for cell in problem]
@@ -127,8 +134,8 @@ def _rows(part: Part, settings: TransferConfig) -> list[LabelledText]:
     return labelled.with_inputs(rows, task) if rows and task and not has_inputs else rows
 
 
-def _as_read_then(text: TextReader) -> TextReader:
-    """A line was a document, unless a split had several files."""
+def _with_old_document_units(text: TextReader) -> TextReader:
+    """Return a reader for which each line is a document, or each file if a split has several."""
     source = text.source
     has_many_files = any(len(paths) > 1 for paths in source.files.values())
     sample_by = source.options.sample_by or ("document" if has_many_files else "line")
@@ -136,18 +143,19 @@ def _as_read_then(text: TextReader) -> TextReader:
 
 
 def _passages(text: TextReader, parts: Sequence[Part]) -> Iterator[Passage]:
-    """Wrapped lines were not joined."""
+    """Yield the passages of `parts`, without joining wrapped lines."""
     return (passage._replace(margin=0) for _, passage in text.read(parts))
 
 
 def _documents(text: TextReader, settings: TransferConfig) -> Store[Passage]:
     from datasets import Dataset
 
-    source, trains = text.source, settings.task_spec.trains
+    source = text.source
+    trains = settings.task_spec.trains
     selection = _selection(source, settings)
-    most = (settings.num_documents or MAX_STREAMED_ROWS) if source.hub else None
+    max_rows = (settings.num_documents or MAX_STREAMED_ROWS) if source.hub else None
     texts = {
-        split: [passage.text for passage in islice(_passages(text, parts), most)]
+        split: [passage.text for passage in islice(_passages(text, parts), max_rows)]
         for split, parts in selection.parts.items()
     }
     if selection.held_out:
@@ -155,12 +163,14 @@ def _documents(text: TextReader, settings: TransferConfig) -> Store[Passage]:
         hashes = _hashes(rows)
         distinct = np.unique(hashes)
         size = min(max(1, round(0.1 * len(distinct))), 1000)
-        places = 2 - np.searchsorted(distinct[: 2 * size][size - 1 :: size], hashes)
-        for place, split in enumerate(ALL_SPLITS[:3]):
-            texts[split] = [rows[row] for row in np.flatnonzero(places == place)]
+        split_indices = 2 - np.searchsorted(distinct[: 2 * size][size - 1 :: size], hashes)
+        for split_index, split in enumerate(ALL_SPLITS[:3]):
+            texts[split] = [rows[row] for row in np.flatnonzero(split_indices == split_index)]
     if trains:  # the training documents were those with the lowest hashes
-        kept = np.sort(np.argsort(_hashes(texts["train"]), kind="stable")[: settings.num_documents])
-        texts["train"] = [texts["train"][row] for row in kept]
+        selected_rows = np.sort(
+            np.argsort(_hashes(texts["train"]), kind="stable")[: settings.num_documents]
+        )
+        texts["train"] = [texts["train"][row] for row in selected_rows]
     else:
         count = settings.num_examples
         texts = {split: rows[:count] for split, rows in texts.items() if split != "train"}
@@ -175,11 +185,11 @@ def _documents(text: TextReader, settings: TransferConfig) -> Store[Passage]:
         )
         for split, rows in texts.items()
     }
-    given = TextReader.find(
+    reader = TextReader.find(
         DatasetObject.of(tables, name=source.name), ReadOptions(sample_by="line")
     )
-    given = TextReader(replace(given.source, is_benchmark=True))
-    documents = Store(given, Purpose.TRAINING if trains else Purpose.SCORING).packed()
+    reader = TextReader(replace(reader.source, is_benchmark=True))
+    documents = Store(reader, Purpose.TRAINING if trains else Purpose.SCORING).packed()
     documents.identity = identity
     return documents
 
@@ -191,8 +201,8 @@ def _hashes(texts: Sequence[str]) -> np.ndarray:
 def load_corpus(
     text: TextReader, reading: SentenceOptions, vocab_size: int, validation_sentences: int
 ) -> Corpus:
-    """Read a pretraining corpus. Its validation sentences were those with the lowest hashes."""
-    text = _as_read_then(text)
+    """Read a pretraining corpus, holding out the sentences with the lowest hashes."""
+    text = _with_old_document_units(text)
     source = text.source
 
     def build(folder: Path) -> Json:

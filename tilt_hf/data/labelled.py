@@ -1,4 +1,4 @@
-"""Labelled texts and pairs of texts: a user's tables, or a generated NILM task."""
+"""This module reads labelled texts from a user's tables, or generates them for a NILM task."""
 
 import hashlib
 import json
@@ -38,7 +38,8 @@ from tilt_hf.synthetic.nilm.examples import NilmExamples
 from tilt_hf.synthetic.nilm.registry import get_task, is_task
 from tilt_hf.synthetic.nilm.task import NilmTask
 
-# A folder of FLaRe also has longer validation strings, and more test sets. Flags can choose those.
+# These are the default splits of a folder of FLaRe, a benchmark of formal languages. It also has
+# longer validation strings and more test sets, which flags such as --test_file can choose.
 _FLARE_SPLITS = {
     "train_file": FLARE_STRINGS,
     "validation_file": "datasets/validation-short",
@@ -48,12 +49,13 @@ _PEEKED_ROWS = 200
 
 
 class LabelledText(NamedTuple):
-    """A text with its label, which is empty if it has none.
+    """One example for classification or regression: a text, or a pair of texts, with a label.
 
     Attributes:
-        text: What a model with a tokenizer of its own reads.
-        label: A class, or a score.
-        input: If it is set, what our encoders read: a NILM problem without its question.
+        text: The text that a published model, with its own tokenizer, reads.
+        label: A class or a score, as a string. It is empty if the example has no label.
+        input: If it is not empty, the text that tilt_hf's encoders read in place of `text`. For a
+            NILM task it is the problem without the question around it.
         pair: The second text, if the example is a pair of texts.
     """
 
@@ -63,11 +65,11 @@ class LabelledText(NamedTuple):
     pair: str = ""
 
     def problem(self) -> str:
-        """Return what our encoders read as the first text."""
+        """Return the first text as tilt_hf's encoders read it: `input`, or else `text`."""
         return self.input or self.text
 
     def seen(self) -> str:
-        """Return all that a model sees. Rows that agree in this are copies."""
+        """Return the model's whole input. Rows with the same input count as duplicates."""
         return f"{self.input or self.text}\n{self.pair}" if self.pair else self.input or self.text
 
     def content(self) -> str:
@@ -75,6 +77,7 @@ class LabelledText(NamedTuple):
         return f"{self.text}\0{self.label}" + (f"\0{self.pair}" if self.pair else "")
 
     def is_question(self) -> bool:
+        """Return whether `text` wraps the problem in a question that `input` lacks."""
         return self.problem().split() != self.text.split()
 
 
@@ -82,16 +85,19 @@ LabelledSplits = dict[str, Sequence[LabelledText]]
 
 
 def labelled_data(data: Data, options: ReadOptions) -> DataSource:
-    """Find the splits of a table. The folders of NILM and of FLaRe are benchmarks."""
+    """Find the files or tables of each split of labelled data.
+
+    The published folders of NILM and FLaRe are recognised, and marked as benchmarks.
+    """
     folder = Path(data).expanduser() if isinstance(data, str) else None
     is_flare = bool(folder) and _is_flare(Path(str(folder)))
     if folder and is_flare:
-        usual = {
+        default_files = {
             name: getattr(options, name) or (path,)
             for name, path in _FLARE_SPLITS.items()
             if (folder / path).exists()
         }
-        options = replace(options, **usual)  # type: ignore[arg-type]
+        options = replace(options, **default_files)  # type: ignore[arg-type]
     source = resolve(data, options, _table_files)
     source = source.without_descriptions([options.text_column, options.label_column])
     files = list(chain.from_iterable(source.files.values()))
@@ -110,7 +116,11 @@ def _is_flare(folder: Path) -> bool:
 
 
 def _table_files(files: list[Path]) -> list[Path]:
-    """A spreadsheet that is saved with tabs ends in .txt, so those count if there is no other."""
+    """Return the files of a folder that are tables.
+
+    Files that end in .txt count if there are no others, because spreadsheets save TSV under that
+    suffix.
+    """
     for is_data in (label_file, is_table, lambda path: file_suffix(path) == ".txt"):
         if chosen := list(filter(is_data, files)):
             return chosen
@@ -119,7 +129,7 @@ def _table_files(files: list[Path]) -> list[Path]:
 
 @dataclass(frozen=True)
 class LabelledReader(ExampleReader[LabelledText]):
-    """Reads a table of labelled texts.
+    """A reader of tables in which each row has a text and a label.
 
     Attributes:
         nilm_task: The name of the NILM task that the table is known to hold, or "".
@@ -132,20 +142,28 @@ class LabelledReader(ExampleReader[LabelledText]):
 
     @classmethod
     def of(cls, source: DataSource, task: NilmTask | None, has_scores: bool = False) -> Self:
-        """Make a reader. FLaRe's `parity` only shares its name with a NILM task."""
+        """Return a reader for `source`, which may hold the NILM task `task`.
+
+        The task is ignored if the labels are in separate files, because FLaRe has a folder `parity`
+        that only shares its name with a NILM task.
+        """
         return cls(source, task.name if task and not source.label_files else "", has_scores)
 
     def text(self, row: LabelledText) -> str:
         return row.seen()
 
     def read_part(self, part: Part, split: str) -> Iterable[LabelledText]:
-        options, siblings = self.source.options, chain.from_iterable(self.source.parts.values())
-        with advising(part, options, suggest_labelled, [one for one in siblings if one != part]):
+        options = self.source.options
+        siblings = chain.from_iterable(self.source.parts.values())
+        with advising(
+            part, options, suggest_labelled, [sibling for sibling in siblings if sibling != part]
+        ):
             inputs = input_column(part, options)
             if inputs:
                 add_note(
                     f"The encoders of tilt_hf read the column {inputs!r}, and other models read "
-                    f"{options.text_column!r}. With --input_column text, all read that."
+                    f"the column {options.text_column!r}. To make every model read the same "
+                    "column, pass --input_column text."
                 )
             rows = self._rows(part, split, inputs)
             if self.nilm_task and not inputs:
@@ -163,11 +181,13 @@ class LabelledReader(ExampleReader[LabelledText]):
         ):
             columns["label"] = options.label_column
         fields = [field for field in columns if field != "label"]
-        first_unlabelled, has_labels = "", False
+        first_unlabelled = ""
+        has_labels = False
         empty: set[str] | None = None  # the fields that no row has filled so far
         for where, cells in table_rows(part, list(columns.values()), options):
             answer = self._label(cells.pop(), where) if "label" in columns else ""
-            if options.classes and answer not in options.classes:  # it is left out, but split first
+            if options.classes and answer not in options.classes:
+                # This row is dropped only after splitting, so that --classes moves no other row.
                 if not isinstance(cells[0], str):
                     continue
                 cells = [cell or "" for cell in cells]
@@ -177,8 +197,9 @@ class LabelledReader(ExampleReader[LabelledText]):
                 first_unlabelled = first_unlabelled or where
             if first_unlabelled and has_labels:
                 raise TiltError(
-                    f"{first_unlabelled}: this row has no label, though others have. Give it one, "
-                    "or name the classes with --classes, which leaves other rows out."
+                    f"{first_unlabelled}: this row has no label, though other rows have one. Give "
+                    "it a label, or list the classes with --classes, which leaves all other rows "
+                    "out."
                 )
             texts = [as_text(cell, where).strip() for cell in cells]
             if empty is None or empty:
@@ -189,7 +210,10 @@ class LabelledReader(ExampleReader[LabelledText]):
             else:
                 yield LabelledText(label=answer, **dict(zip(fields, texts, strict=True)))
         for field in empty or ():
-            raise TiltError(f"The column {columns[field]!r} of {part} is empty in every row.")
+            raise TiltError(
+                f"The column {columns[field]!r} of {part} is empty in every row. Name a column "
+                "that holds text."
+            )
 
     def _label(self, cell: object, where: str) -> str:
         """Return a label as text, which is the same whether a file or a dataset held it."""
@@ -212,8 +236,9 @@ class LabelledReader(ExampleReader[LabelledText]):
         return text
 
     def inspect(self, splits: Mapping[str, Rows[LabelledText]]) -> Json:
-        """Return what later steps need to know of the tables, so that they need no network."""
-        options, counts = self.source.options, {}
+        """Return facts about the labels and columns, which are cached for use offline."""
+        options = self.source.options
+        counts = {}
         for split, rows in splits.items():
             counts[split] = Counter(
                 chain.from_iterable(block["label"].to_pylist() for block in rows.blocks())
@@ -221,8 +246,8 @@ class LabelledReader(ExampleReader[LabelledText]):
         classes = set(options.classes or ())
         unlabelled = [
             split
-            for split, met in counts.items()
-            if all(map(labels.is_no_label, met)) and not classes & met.keys()
+            for split, seen_labels in counts.items()
+            if all(map(labels.is_no_label, seen_labels)) and not classes & seen_labels.keys()
         ]
         first = next(chain.from_iterable(self.source.parts.values()))
         return {
@@ -245,18 +270,19 @@ def labelled_splits(
     with_shots: bool = False,
     is_new: bool = True,
 ) -> Splits[LabelledText]:
-    """Read and split a table, leave out the rows that have no class, and check the rest.
+    """Read and split a labelled table, drop the rows that have no class, and check the labels.
 
     Args:
-        source: The table.
-        purpose: What it is read for.
-        task: The NILM task that it holds, if any.
-        has_scores: Whether its labels are numbers to regress on.
-        with_shots: Also read its training split, if it has one, though nothing trains.
-        is_new: Whether the run is new. One that has begun has passed the checks of its labels.
+        source: The table's files or splits.
+        purpose: What the table is read for, which decides the splits.
+        task: The NILM task that the table holds, if any.
+        has_scores: Whether the labels are numbers to regress on.
+        with_shots: Whether to read the training split too, for few-shot examples, though nothing
+            trains.
+        is_new: Whether the run is new. The labels are not checked again for a run that has started.
 
     Raises:
-        TiltError: If a column is missing, or the labels look like mistakes.
+        TiltError: If a column is missing, or some labels look like mistakes.
     """
     reader = LabelledReader.of(source, task, has_scores)
 
@@ -279,27 +305,32 @@ def labelled_splits(
             labels.require_classes(counts, source.name)
         left_out = labels.missing_labels(counts, source.name, store.facts["class_names"], is_new)
 
-    splits = _without(store, left_out)
+    splits = _splits_without_labels(store, left_out)
     if has_scores:
         for split in store.facts["labels"].keys() & store.rows.keys():
             labels.require_no_total(store.facts["labels"][split], source.name)
         scores = sorted(counts, key=float)
         add_note(f"The scores run from {scores[0]} to {scores[-1]}.")
     else:
-        kept = {name: counts[name] for name in labels.sort_labels(counts.keys() - left_out)}
-        _check_classes(splits, kept, is_new)
+        class_counts = {name: counts[name] for name in labels.sort_labels(counts.keys() - left_out)}
+        _check_classes(splits, class_counts, is_new)
     return splits
 
 
-def _without(store: Store[LabelledText], left_out: set[str]) -> Splits[LabelledText]:
-    """Return the splits in their fixed order, without the rows that have these labels."""
+def _splits_without_labels(store: Store[LabelledText], left_out: set[str]) -> Splits[LabelledText]:
+    """Return the splits in their fixed order, without the rows whose label is in `left_out`."""
     source = store.source
 
     def build(_: Path) -> Json:
-        examples, unlabelled = in_fixed_order(store, LabelledText.content), 0
+        examples = in_fixed_order(store, LabelledText.content)
+        unlabelled = 0
         for split, rows in examples.items() if left_out else ():
             examples[split] = rows[np.flatnonzero([row.label not in left_out for row in rows])]
-            require(examples[split], f"No {split} row of {source.name} has one of the classes.")
+            require(
+                examples[split],
+                f"No row in the {split} split of {source.name} has one of the classes. Check its "
+                "labels, and the setting classes.",
+            )
             if count := len(rows) - len(examples[split]):
                 reason = "of other classes" if source.options.classes else "whose label is -1"
                 add_note(f"Left out of {split}: {count:,} rows {reason}.")
@@ -317,42 +348,54 @@ def _without(store: Store[LabelledText], left_out: set[str]) -> Splits[LabelledT
     }
     sizes = {s: f"{len(rows):,} examples with no label" for s, rows in store.unlabelled.items()}
     store.describe(example_counts(examples) | sizes)
-    identity, column = values["identity"], store.facts["input_column"]
+    identity = values["identity"]
+    column = store.facts["input_column"]
     identity |= {"input_column": column} if column and "train" in examples else {}
     return Splits(examples, identity, source, store, key, dict(store.unlabelled))
 
 
 def _check_classes(splits: Splits[LabelledText], counts: dict[str, int], is_new: bool) -> None:
-    """Name the classes of a user's table, and refuse those that look like mistakes."""
+    """Tell the user the classes of a table, and raise an error if some look like mistakes."""
     assert splits.source
     examples = splits.examples
     sizes = (f"{name!r} ({count:,})" for name, count in counts.items())
     add_note(f"The classes, with their examples: {join_names(sizes, 20)}.")
     if "train" in examples and len({rows[0].is_question() for rows in examples.values()}) > 1:
-        add_note("Only one of the training and test files words its inputs as a question.")
+        add_note(
+            "The texts of some splits are phrased as questions, and those of the others are not."
+        )
 
-    def first_text(wanted: Collection[str]) -> str:
-        return next(row.text for row in chain(*examples.values()) if row.label in wanted)
+    def first_text(suspect_labels: Collection[str]) -> str:
+        return next(row.text for row in chain(*examples.values()) if row.label in suspect_labels)
 
     if is_new and not (splits.is_benchmark or splits.source.options.classes):
         labels.require_one_class_each(counts, splits.source.name)
-        labels.require_no_slips(counts, splits.source.name, first_text)
+        labels.require_no_stray_labels(counts, splits.source.name, first_text)
 
 
 def input_digest(examples: Mapping[str, Sequence[LabelledText]]) -> str:
-    """Digest the inputs that our encoders read, as the JSON of a list for each split."""
+    """Return a digest of the texts that tilt_hf's encoders read.
+
+    It equals the digest of a JSON object with a list for each split, but is computed in batches.
+    """
     digest = hashlib.sha256(b"{")
     for number, split in enumerate(sorted(examples)):
         digest.update(f'{", " * bool(number)}"{split}": ['.encode())
-        for place, batch in enumerate(batches_of_texts(map(LabelledText.problem, examples[split]))):
-            digest.update(f"{', ' * bool(place)}{json.dumps(batch)[1:-1]}".encode())
+        for batch_number, batch in enumerate(
+            batches_of_texts(map(LabelledText.problem, examples[split]))
+        ):
+            digest.update(f"{', ' * bool(batch_number)}{json.dumps(batch)[1:-1]}".encode())
         digest.update(b"]")
     digest.update(b"}")
     return digest.hexdigest()
 
 
 def splits_to_audit(data: str, options: ReadOptions, task: NilmTask | None) -> LabelledSplits:
-    """Return a config's splits, a folder's as they are, or those that training makes of a file."""
+    """Return the splits that `audit` examines.
+
+    A NILM task is generated, a folder's splits are taken as they are, and a single file is split as
+    it would be for training.
+    """
     if is_task(data):
         return generated_splits(data).examples
     source = labelled_data(data, options)
@@ -402,15 +445,16 @@ def nilm_splits(examples: NilmExamples, sizes: dict[str, int]) -> LabelledSplits
 
 
 def with_inputs(rows: list[LabelledText], task: NilmTask | None) -> list[LabelledText]:
-    """Give each row its text without the question as its `input`."""
+    """Set each row's `input` to its text without the question around the problem."""
     problems = bare_problems([row.text for row in rows], task) if rows else []
     return [row._replace(input=problem) for row, problem in zip(rows, problems, strict=True)]
 
 
 def input_column(part: Part, options: ReadOptions) -> str | None:
-    """Return the column that our encoders read, if it is not that of the text.
+    """Return the column that tilt_hf's encoders read, or None if they read the text column.
 
-    A column `input` is read unasked only if it holds each text's problem, as NILM's exports do.
+    By default, a column named `input` is used only if it holds the problem from each row's text, as
+    it does in an exported NILM task.
     """
     if options.input_column or options.text_column != "text" or options.text_pair_column:
         return None if options.input_column == options.text_column else options.input_column
@@ -424,9 +468,9 @@ def input_column(part: Part, options: ReadOptions) -> str | None:
 
 
 def _has_second_input(part: Part, options: ReadOptions) -> bool:
-    """Return whether a column `input` holds other texts, so that either might be meant."""
-    is_open = options.input_column is None and options.text_column == "text"
-    if is_open and not options.text_pair_column and not input_column(part, options):
+    """Return whether a column `input` holds different texts from `text`, so either may be meant."""
+    uses_default_columns = options.input_column is None and options.text_column == "text"
+    if uses_default_columns and not options.text_pair_column and not input_column(part, options):
         with suppress(MissingColumn), collecting_notes():
             rows = islice(table_rows(part, ["text", "input"], options), _PEEKED_ROWS)
             inputs = [str(cells[1]) for _, cells in rows]
@@ -435,42 +479,51 @@ def _has_second_input(part: Part, options: ReadOptions) -> bool:
 
 
 def chosen_input(source: DataSource) -> str | None:
-    """Return the setting `input_column`, unless the same would be read without it."""
+    """Return the setting `input_column`, or None if it does not change which column is read."""
     options = source.options
     if options.input_column is None:
         return None
-    parts, usual = chain.from_iterable(source.parts.values()), replace(options, input_column=None)
-    differs = any(input_column(part, usual) != input_column(part, options) for part in parts)
+    parts = chain.from_iterable(source.parts.values())
+    default_options = replace(options, input_column=None)
+    differs = any(
+        input_column(part, default_options) != input_column(part, options) for part in parts
+    )
     return options.input_column if differs else None
 
 
-def class_names(data: str, splits: Splits[LabelledText], met: Iterable[str]) -> dict[str, str]:
-    """Return the name of each class by its label in the data, in the order of a model's outputs.
+def class_names(
+    data: str, splits: Splits[LabelledText], seen_labels: Iterable[str]
+) -> dict[str, str]:
+    """Map each label in the data to its class name, in the order of the model's outputs.
 
-    A `ClassLabel` of a dataset object gives all its classes, so that the model's ids are the
-    dataset's. Otherwise the classes are the labels in `met`.
+    A `ClassLabel` column of a dataset object supplies all of its classes, so that the model's ids
+    are the dataset's. Otherwise the classes are the labels in `seen_labels`.
     """
     if splits.source is None:
         return {str(index): name for index, name in enumerate(get_task(data).classes)}
     names = splits.store.facts["class_names"] if splits.store and splits.source.tables else None
     if names and not splits.source.options.classes:
         return {str(index): name for index, name in enumerate(names)}
-    return {name: name for name in labels.sort_labels(set(met))}
+    return {name: name for name in labels.sort_labels(set(seen_labels))}
 
 
 def positive_class(splits: Splits[LabelledText], classes: Mapping[str, str]) -> int | None:
-    """Return the place of the class that F1 is of: number 1 of a `ClassLabel`, or else the second.
+    """Return the index of the class whose F1 is reported, or None unless there are two classes.
 
-    With more than two classes there is none.
+    It is class 1 of a `ClassLabel` column, or else the second class.
     """
-    names, ours = splits.store and splits.store.facts["class_names"], list(classes.values())
-    if len(ours) != 2:
+    names = splits.store and splits.store.facts["class_names"]
+    model_classes = list(classes.values())
+    if len(model_classes) != 2:
         return None
-    return ours.index(names[1]) if names and sorted(names) == sorted(ours) else 1
+    return model_classes.index(names[1]) if names and sorted(names) == sorted(model_classes) else 1
 
 
 def can_spell(words: Container[str] | None, texts: Iterable[str]) -> bool:
-    """Return whether a source's embeddings can be kept for `texts`. None stands for any words."""
+    """Return whether a pretrained vocabulary covers `texts`, so that its embeddings can be kept.
+
+    A number of several digits is never covered. If `words` is None, every other word is.
+    """
     return all(
         not (symbol.isdigit() and len(symbol) > 1) and (words is None or symbol in words)
         for text in texts

@@ -1,4 +1,4 @@
-"""Checking the labels of a table and the paradigms of minimal pairs, however they were named."""
+"""This module checks the class labels of a table for misspellings and other mistakes."""
 
 import math
 import re
@@ -12,18 +12,18 @@ from tilt_hf.data.files.refusals import error_with_fix
 from tilt_hf.errors import TiltError, join_names, require
 
 _PLACEHOLDERS = ("?", "-", "n/a", "#n/a", "nan")  # what people write where they have no label
-_MOST_FRACTIONAL_CLASSES = 10  # such as half stars; more are scores
-_MOST_SUGGESTED = 100  # classes in a fix
+_MAX_FRACTIONAL_CLASSES = 10  # More fractional labels than this are scores, not classes.
+_MAX_SUGGESTED_CLASSES = 100  # An error suggests no longer list for --classes.
 
-Counts = Mapping[str, int]  # of the rows that have each label
+Counts = Mapping[str, int]  # the number of rows that have each label
 
 
 class LabelsAreScores(TiltError):
-    """The labels of a table to classify are numbers on a scale, which is a regression."""
+    """The labels of a table to classify are continuous scores, which call for regression."""
 
 
 def is_no_label(label: str) -> bool:
-    """Return whether a label is empty or is -1, with which `datasets` marks a row that has none."""
+    """Return whether a label is empty or -1, which is how `datasets` marks an unlabelled row."""
     return not label or (is_number(label) and float(label) == -1)
 
 
@@ -35,8 +35,8 @@ def sort_labels(labels: Iterable[str]) -> list[str]:
 
 
 def require_classes(counts: Counts, name: str) -> None:
-    """Refuse to take scores such as 2.4 for classes."""
-    are_many_numbers = len(counts) > _MOST_FRACTIONAL_CLASSES and all(map(is_number, counts))
+    """Raise `LabelsAreScores` if the labels are many fractional numbers, such as 2.4."""
+    are_many_numbers = len(counts) > _MAX_FRACTIONAL_CLASSES and all(map(is_number, counts))
     if are_many_numbers and not all(float(label).is_integer() for label in counts):
         raise LabelsAreScores(
             f"The labels of {name} are {len(counts):,} different scores, such as "
@@ -45,49 +45,50 @@ def require_classes(counts: Counts, name: str) -> None:
 
 
 def require_no_total(counts: Counts, name: str) -> None:
-    """Refuse a score that is the sum of all the others, as a spreadsheet's last row may be."""
+    """Raise an error if one score is the sum of the others, like a spreadsheet's row of totals."""
     scores = sorted((float(label) for label in Counter(counts).elements() if label), key=abs)
-    if len(scores) > _MOST_FRACTIONAL_CLASSES and abs(scores[-1]) > 2 * abs(scores[-2]):
+    if len(scores) > _MAX_FRACTIONAL_CLASSES and abs(scores[-1]) > 2 * abs(scores[-2]):
         require(
             not math.isclose(scores[-1], sum(scores[:-1]), rel_tol=1e-3),
-            f"The score {scores[-1]:g} of {name} is the sum of all the others. Delete that row.",
+            f"The score {scores[-1]:g} in {name} is the sum of all the other scores, so its row "
+            "looks like a row of totals. Delete that row.",
         )
 
 
 def missing_labels(counts: Counts, name: str, has_class_names: bool, is_new: bool) -> set[str]:
-    """Return the labels that mark a row as having none, which is -1 unless it is a class.
+    """Return the labels that mark a row as unlabelled. That includes -1, unless it is a class.
 
     Args:
-        counts: The labels of the splits that have any.
-        name: The data's name.
+        counts: The number of rows with each label, in the splits that have labels.
+        name: The data's name, for the error message.
         has_class_names: Whether the column is a `ClassLabel`, in which -1 is never a class.
-        is_new: Whether the run is new. One that has begun took a frequent -1 for a class.
+        is_new: Whether the run is new. A run that has already started treated a frequent -1 as a
+            class, and keeps doing so.
 
     Raises:
-        TiltError: If -1 is frequent beside 0, 1 and so on, so that it may mean either.
+        TiltError: If -1 is frequent beside 0, 1 and so on, so that it could be either.
     """
-    marks = set(filter(is_no_label, counts))
-    others = {label: count for label, count in counts.items() if label not in marks}
-    if not marks or has_class_names or not all(map(is_number, others)):
-        return marks
+    missing_markers = set(filter(is_no_label, counts))
+    others = {label: count for label, count in counts.items() if label not in missing_markers}
+    if not missing_markers or has_class_names or not all(map(is_number, others)):
+        return missing_markers
     if len(others) < 2 or min(map(float, others)) < 0:  # as in -1 and 1, or -2 to 2
         return set()
-    marked = sum(counts[mark] for mark in marks)
-    if 4 * marked < min(others.values()):
-        return marks
+    unlabelled_rows = sum(counts[marker] for marker in missing_markers)
+    if 4 * unlabelled_rows < min(others.values()):
+        return missing_markers
     if not is_new:
         return set()
     raise error_with_fix(
-        f"{marked:,} of the {sum(counts.values()):,} rows of {name} have the label -1, which "
-        "usually means no label. If it is a class here, pass "
-        f"--classes {' '.join(sort_labels(counts))}"
-        ". To leave those rows out, pass:",
+        f"{unlabelled_rows:,} of the {sum(counts.values()):,} rows of {name} have the label -1, "
+        "which usually means that a row has no label. If -1 is a class here, pass --classes "
+        f"{' '.join(sort_labels(counts))}. To leave those rows out, pass:",
         {"classes": sort_labels(others)},
     )
 
 
 def spelling_key(name: str) -> str:
-    """Return what the spellings of one name share, such as `Pos`, `pos.` and `"pos"`."""
+    """Return a key that the spellings of one label share, such as `Pos`, `pos.` and `"pos"`."""
     visible = "".join(
         c for c in unicodedata.normalize("NFKC", name) if unicodedata.category(c) != "Cf"
     )
@@ -97,26 +98,29 @@ def spelling_key(name: str) -> str:
 
 
 def find_misspellings(counts: Counts) -> dict[str, str]:
-    """Return the commonest spelling for each name that has a commoner one."""
+    """Map each less common spelling of a label to the most common spelling of that label."""
     spellings = defaultdict(list)
     for name in sorted(counts, key=lambda name: (-counts[name], name)):
         spellings[spelling_key(name)].append(name)
     return {other: usual for usual, *others in spellings.values() for other in others}
 
 
-def describe_misspellings(slips: Mapping[str, str], counts: Counts) -> str:
-    """List each slip beside its usual spelling, with escapes where the two would look the same."""
+def describe_misspellings(misspellings: Mapping[str, str], counts: Counts) -> str:
+    """List each misspelling beside the usual spelling and their row counts, for a message.
 
-    def shown(slip: str, usual: str) -> str:
-        is_plain = slip.isascii() and usual.isascii()
-        show = repr if is_plain or slip.casefold() == usual.casefold() else ascii
-        return f"{show(slip)} ({counts[slip]:,}) beside {show(usual)} ({counts[usual]:,})"
+    Characters are escaped where the two would otherwise look the same.
+    """
 
-    return join_names(shown(slip, usual) for slip, usual in slips.items())
+    def describe(misspelling: str, usual: str) -> str:
+        is_plain = misspelling.isascii() and usual.isascii()
+        show = repr if is_plain or misspelling.casefold() == usual.casefold() else ascii
+        return " beside ".join(f"{show(name)} ({counts[name]:,})" for name in (misspelling, usual))
+
+    return join_names(describe(misspelling, usual) for misspelling, usual in misspellings.items())
 
 
 def require_one_class_each(counts: Counts, name: str) -> None:
-    """Refuse labels such as `4,27`, which list several of the other labels."""
+    """Raise an error for multi-label values such as `4,27`, which list several other labels."""
 
     def is_list(label: str) -> bool:
         parts = re.split(r"[,;|] ?", label)
@@ -132,26 +136,33 @@ def require_one_class_each(counts: Counts, name: str) -> None:
         )
 
 
-def require_no_slips(
+def require_no_stray_labels(
     counts: Counts, name: str, first_text: Callable[[Collection[str]], str]
 ) -> None:
-    """Refuse labels that look like mistakes. `first_text` finds a row that has one of them."""
-    slips, usual_count = find_misspellings(counts), median(counts.values())
+    """Raise an error if a label is a misspelling of another, or is suspiciously rare.
+
+    The message quotes a row, which `first_text` finds given the suspect labels.
+    """
+    misspellings = find_misspellings(counts)
+    usual_count = median(counts.values())
     rare = [
         label
         for label, count in counts.items()
         if (count == 1 and usual_count >= 5)
         or (label.casefold() in _PLACEHOLDERS and 4 * count < usual_count)
     ]
-    if not (slips or rare):
+    if not (misspellings or rare):
         return
     cause = f"are on so few rows that they look like mistakes: {join_names(map(repr, rare))}"
-    if slips:
-        cause = f"look like other spellings of one class: {describe_misspellings(slips, counts)}"
-    real = sort_labels(counts.keys() - {*slips, *rare})
+    if misspellings:
+        cause = (
+            f"look like other spellings of one class: {describe_misspellings(misspellings, counts)}"
+        )
+    real_classes = sort_labels(counts.keys() - {*misspellings, *rare})
     raise error_with_fix(
-        f"These labels of {name} {cause}. One is on the row {first_text(slips or rare)!r:.80}. "
-        "Mend the table, or name the real classes with --classes, which leaves other rows out"
-        + (":" if len(real) <= _MOST_SUGGESTED else "."),
-        {"classes": real} if len(real) <= _MOST_SUGGESTED else None,
+        f"These labels of {name} {cause}. One is on the row "
+        f"{first_text(misspellings or rare)!r:.80}. Correct the table, or list the real classes "
+        "with --classes, which leaves the other rows out"
+        + (":" if len(real_classes) <= _MAX_SUGGESTED_CLASSES else "."),
+        {"classes": real_classes} if len(real_classes) <= _MAX_SUGGESTED_CLASSES else None,
     )

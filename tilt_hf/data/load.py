@@ -1,4 +1,4 @@
-"""Loading the data of a run. A dataset object, a name and a path all come this way."""
+"""This module loads the data of a run, whether it is a dataset object, a name or a path."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
@@ -42,15 +42,16 @@ from tilt_hf.storage import Json
 from tilt_hf.synthetic.nilm.registry import is_task
 from tilt_hf.tokens import LONG
 
-MAX_WORDS = 10_000  # in a target's sentence
-_HELD_OUT_MARGIN = 1.25  # a fifth of a stream with no splits is held out
-_STREAMED_CHARACTERS, _CHARACTERS_A_SENTENCE = 10**8, 500
-_FEWEST_SAMPLED = 50_000  # sentences of a corpus, so that a short run has a sound vocabulary
+MAX_WORDS = 10_000  # the most words in one sentence of a transfer's data
+_HELD_OUT_MARGIN = 1.25  # A fifth of a stream with no splits is held out, so more is read.
+_STREAMED_CHARACTERS = 10**8
+_CHARACTERS_PER_SENTENCE = 500
+_MIN_SAMPLED_SENTENCES = 50_000  # Even a short run needs this many for a good vocabulary.
 
 
 @dataclass(frozen=True)
 class ScoredSource:
-    """The source that a model is scored on, and the results of that model's pretraining."""
+    """The pretraining data on which to score a model, with that model's pretraining results."""
 
     settings: PretrainConfig
     model: Path | None
@@ -68,25 +69,29 @@ def given_data(settings: RunConfig, name: str, limit: StreamLimit | None = None)
     value = getattr(settings, name)
     require(
         not is_label(value),
-        f"This run's {name} was the Python object {value}, which its folder does not hold. Pass "
-        "that object again, as in evaluate_run(run, dataset).",
+        f"This run's {name} was the Python object {value}, which is not stored in the run folder. "
+        "Pass that object again, as in evaluate_run(run, dataset).",
     )
     return value
 
 
-def _read_options(settings: RunConfig, begun: Json | None) -> ReadOptions:
-    """Return how to read the data. A run that has `begun` makes only the guesses that it made."""
+def _read_options(settings: RunConfig, stored_data: Json | None) -> ReadOptions:
+    """Return the options for reading the data.
+
+    `stored_data` is the record of the data of a run that has already started. Such a run keeps
+    reading its data as it did then, even if the defaults have changed.
+    """
     options = ReadOptions.of(settings)
-    if begun is None:
+    if stored_data is None:
         return options
-    if "document_separator" not in begun and not options.document_separator:
+    if "document_separator" not in stored_data and not options.document_separator:
         options = replace(options, document_separator=NO_SEPARATOR)
-    if begun.get("name") == "code" and "configs" not in begun:
+    if stored_data.get("name") == "code" and "configs" not in stored_data:
         options = replace(options, data_config=options.data_config or "all")
     return options
 
 
-def locate_target(settings: TransferConfig, begun: Json | None = None) -> DataSource | None:
+def locate_target(settings: TransferConfig, stored_data: Json | None = None) -> DataSource | None:
     """Find the files or splits of a transfer's data. Return None if the task generates its data."""
     task = settings.task_spec
     if task.data_format in (None, LANGUAGE) or (
@@ -97,7 +102,7 @@ def locate_target(settings: TransferConfig, begun: Json | None = None) -> DataSo
     rows = max(MAX_STREAMED_ROWS, round(_HELD_OUT_MARGIN * (settings.num_documents or 0)))
     data = given_data(settings, "data", StreamLimit(rows) if is_text and task.trains else None)
     if is_text:
-        return TextReader.find(data, _read_options(settings, begun)).source
+        return TextReader.find(data, _read_options(settings, stored_data)).source
     options = ReadOptions.of(settings)
     if task.data_format is TREEBANK:
         return treebank_data(data, options)
@@ -118,10 +123,10 @@ def load_target(
 
     Args:
         settings: The transfer's settings, which hold or name the data.
-        tokenizer: The tokenizer that made the data's ids, if it has ids and no text.
-        run: The run's folder. A run that has begun keeps the splits that it began with.
-        model: The folder of the model, for a task that scores it on its own source.
-        to_score: Read the data for a model that is trained already, though the task trains.
+        tokenizer: The tokenizer that made the data's token ids, if it has ids and no text.
+        run: The run's folder. A run that has started keeps the splits that it started with.
+        model: The model's folder, for a task that scores a model on its own pretraining data.
+        to_score: Whether the data is only for scoring a trained model, though the task trains.
     """
     task = settings.task_spec
     if task.data_format is None:
@@ -130,7 +135,11 @@ def load_target(
         scored, results = source_to_score(settings, model)
         return ScoredSource(scored, model, results)
     if task.data_format is TABLE and is_task(settings.data):
-        require(task is not REGRESS, f"{settings.data} has classes. Use the task classify.")
+        require(
+            task is not REGRESS,
+            f"{settings.data} has classes and not scores, so the task regress does not fit it. "
+            "Use the task classify.",
+        )
         return generated_splits(settings.data)
     if run is not None and run.format_version == 1:
         return first_format.load_target(settings)
@@ -179,36 +188,48 @@ def _sentences(passages: Iterable[Passage], settings: TransferConfig) -> list[st
     if settings.tokenization:
         by_passage = segment_passages(passages, Segmenter(settings.tokenization, settings.language))
     else:
-        by_passage = ((one, [" ".join(line.split()) for line in one.lines()]) for one in passages)
-    kept: list[str] = []
+        by_passage = (
+            (passage, [" ".join(line.split()) for line in passage.lines()]) for passage in passages
+        )
+    all_sentences: list[str] = []
     for passage, sentences in by_passage:
         if passage.margin > 1 and not (settings.tokenization or settings.sample_by):
             raise error_with_fix(
-                f"{passage.where}: these lines are wrapped prose, and not sentences:"
-                f"{format_rows([[line] for line in passage.text.splitlines()], ['line'])}If each "
-                "line is a sentence after all, pass --sample_by line. To read the text as it is, "
-                "pass --tokenizer bpe. To find its sentences, pass:",
+                f"{passage.where}: this task expects one sentence on each line, but these lines "
+                "look like prose that is wrapped at a "
+                f"margin:{format_rows([[line] for line in passage.text.splitlines()], ['line'])}If "
+                "each line is a sentence after all, pass --sample_by line. To train on whole "
+                "documents, pass --tokenizer bpe. To split the prose into sentences, pass:",
                 {"tokenization": "moses"},
             )
         for sentence in sentences:
             if sentence.count(" ") >= MAX_WORDS:
                 raise TiltError(
                     f"{passage.where} has {sentence.count(' ') + 1:,} words, starting "
-                    f"{sentence!r:.40}. A sentence may have {MAX_WORDS:,}, and none is ever cut: "
-                    "put one sentence on each line, or set tokenization."
+                    f"{sentence!r:.40}. A sentence may have {MAX_WORDS:,} words at most, and is "
+                    "never truncated. Put one sentence on each line, or set tokenization so that "
+                    "lines are split into sentences."
                 )
-        kept += filter(None, map(without_markers, sentences))
-    return kept
+        all_sentences += filter(None, map(without_markers, sentences))
+    return all_sentences
 
 
 def _load_documents(text: TextReader, purpose: Purpose, settings: TransferConfig) -> Store[Passage]:
-    most, scored = settings.num_documents, settings.num_examples
+    max_documents = settings.num_documents
+    scored = settings.num_examples
     if purpose is Purpose.TRAINING:
-        store = Store(text, purpose, most or MAX_STREAMED_ROWS).packed().first("train", most)
-    elif settings.task_spec.trains:  # other data than the run's own is scored whole
-        store, scored = Store(text, purpose).packed(), None
+        store = (
+            Store(text, purpose, max_documents or MAX_STREAMED_ROWS)
+            .packed()
+            .first("train", max_documents)
+        )
+    elif settings.task_spec.trains:  # New data for a trained run is scored in full.
+        store = Store(text, purpose).packed()
+        scored = None
     else:
-        store = Store(text, purpose, 0).packed().at_most(None if settings.held_out else most)
+        store = (
+            Store(text, purpose, 0).packed().at_most(None if settings.held_out else max_documents)
+        )
     store.choices = text.choices
     if not settings.task_spec.trains:
         store = store.without_training()
@@ -235,20 +256,21 @@ def load_to_rescore(
 ) -> tuple[Splits[Any] | Store[Passage] | None, bool]:
     """Load the held-out data on which to score a trained run again.
 
-    The run's own data, under any name, gives the splits that the run held out. Other data is
-    scored only if `is_given`, which means that the user has asked for it.
+    If the data is what the run trained on, under any name, this gives the splits that the run held
+    out. Other data is accepted only if `is_given` is true, which means that the user passed it.
 
     Returns:
-        The data without a training split, and whether it is the run's own.
+        The data without a training split, and whether it is the data that the run trained on.
     """
     if settings.task_spec.data_format is None:
         return None, True
     if settings.tokenizer in (None, BPE) and settings.task_spec.data_format is not TABLE:
-        tokenizer = None  # the run made its tokenizer, so no ids in its data came from that
+        tokenizer = None  # The run built this tokenizer, so it did not make any ids in the data.
     attempts = [settings]
     if is_given and run.is_started and not any(getattr(settings, n) for n in SPLIT_SETTINGS):
         recorded = {name: run.record()["settings"].get(name) for name in SPLIT_SETTINGS}
-        attempts += [settings.replaced(**recorded)] * any(recorded.values())
+        if any(recorded.values()):
+            attempts.append(settings.replaced(**recorded))
     digests = run.result().results["data"]["sha256"]
     for attempt in attempts:
         with suppress(TiltError) if is_given else nullcontext(), collecting_notes():
@@ -268,24 +290,28 @@ def open_source(
     *,
     is_preview: bool = False,
 ) -> PretrainingSource:
-    """Open what a pretraining run trains on: a language, a corpus, or rows of token ids.
+    """Open the data of a pretraining run: an artificial language, a corpus, or rows of token ids.
 
     Args:
         settings: The run's settings, which hold or name the source.
-        tokenizer: The tokenizer that made the source's ids, if it has ids.
-        run: The run's folder. A run that has begun keeps the reading that it began with.
-        is_preview: Tokenize only as much of a corpus as a dry run shows.
+        tokenizer: The tokenizer that made the source's token ids, if it has ids.
+        run: The run's folder. A run that has started keeps reading its source in the same way.
+        is_preview: Whether to tokenize only as much of a corpus as a dry run shows.
     """
     source: PretrainingSource
     if language := sources.language_for(settings):
         source = sources.LanguageSource(language, settings.validation_sentences)
         source.words = sources.with_held_out_words(settings, language)
     else:
-        require(not settings.held_out_words, "held_out_words is for a language, not a corpus.")
+        require(
+            not settings.held_out_words,
+            "held_out_words is for a language that tilt_hf generates, but this source is a "
+            "corpus. Leave the setting out.",
+        )
         needed = settings.num_sentences or settings.max_steps * settings.batch_size
         limit = StreamLimit(
             max(MAX_STREAMED_ROWS, round(_HELD_OUT_MARGIN * needed)),
-            max(_STREAMED_CHARACTERS, _CHARACTERS_A_SENTENCE * needed),
+            max(_STREAMED_CHARACTERS, _CHARACTERS_PER_SENTENCE * needed),
         )
         data = given_data(settings, "source", limit)
         if settings.perturb in HOPS:
@@ -302,17 +328,24 @@ def _open_corpus(
     limit: StreamLimit,
     is_preview: bool,
 ) -> PretrainingSource:
-    begun = run.stored_data if run else None
-    text = TextReader.find(data, _read_options(settings, begun))
+    stored_data = run.stored_data if run else None
+    text = TextReader.find(data, _read_options(settings, stored_data))
     if run is not None and run.format_version == 1:
         return sources.CorpusSource(text, settings, load=first_format.load_corpus)
-    if begun["kind"] == "token_ids" if begun else holds_token_ids(text.source, settings):
+    if stored_data:
+        has_token_ids = stored_data["kind"] == "token_ids"
+    else:
+        has_token_ids = holds_token_ids(text.source, settings)
+    if has_token_ids:
         require(
             not settings.perturb,
-            f"{text.source.name} is read from its column input_ids, which cannot be perturbed. "
-            "Name the language as the source, or read the text with --text_column text.",
+            f"{text.source.name} is read from its column input_ids, and the setting perturb needs "
+            "text. Give the language's name as the source, or read the text with --text_column "
+            "text.",
         )
         return TokenIdSource(text.source, settings, tokenizer, limit)
-    needed = max(_FEWEST_SAMPLED, settings.max_steps * settings.batch_size)
-    sample = None if settings.whole_corpus else begun.get(sources.SAMPLED) if begun else needed
+    needed = max(_MIN_SAMPLED_SENTENCES, settings.max_steps * settings.batch_size)
+    sample = stored_data.get(sources.SAMPLED) if stored_data else needed
+    if settings.whole_corpus:
+        sample = None
     return sources.CorpusSource(text, settings, sample, is_preview)

@@ -1,4 +1,4 @@
-"""NILM's tasks as labelled rows: which task a folder holds, and each text without its question."""
+"""This module recognises folders of NILM's data, and strips the question from their texts."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -28,18 +28,18 @@ _FILLERS = {",", "by", "an"}
 
 
 def task_named_by(path: Path) -> str:
-    """Return our name for the task of a released folder, or else the folder's own name."""
+    """Return the name of the NILM task in a published folder, or else the folder's name."""
     name = path.resolve().name
     return _TASK_BY_FOLDER.get(name, name)
 
 
 def nilm_task_for(data: str) -> NilmTask | None:
-    """Return the task of a config, or of a folder that is named after one."""
+    """Return the NILM task that `data` names, or that its folder is named after, or None."""
     return get_task(data) if is_task(data) else NILM_TASKS.get(task_named_by(Path(data)))
 
 
 def is_released(source: DataSource) -> bool:
-    """Return whether these are the very files that NILM's authors released for one task."""
+    """Return whether these are exactly the files that NILM's authors released for one task."""
     files = [
         path for path in chain.from_iterable(source.files.values()) if file_suffix(path) == ".csv"
     ]
@@ -49,11 +49,15 @@ def is_released(source: DataSource) -> bool:
 
 
 def bare_problems(texts: Sequence[str], task: NilmTask | None) -> list[str]:
-    """Take the task's question off each text, or else what all the texts start and end with."""
+    """Return each text without the question that is wrapped around its problem.
+
+    If the task's question is unknown, the words that all the texts start and end with are removed.
+    """
     rows = list(map(symbols_of, texts))
     opening, *_, closing = (task.question if task else "{}").split("{}")
     if task and all(text.startswith(opening) and text.endswith(closing) for text in texts):
-        start, end = len(opening.split()), len(closing.split())
+        start = len(opening.split())
+        end = len(closing.split())
     else:
         start = _question_length(rows)
         end = _question_length([symbols[start:][::-1] for symbols in rows])
@@ -61,14 +65,19 @@ def bare_problems(texts: Sequence[str], task: NilmTask | None) -> list[str]:
 
 
 def _question_length(texts: list[list[str]]) -> int:
-    """Measure the start that all texts share, up to its last word or "?". A letter is input."""
+    """Return how many first symbols all the texts share as part of a question.
+
+    The count stops at the last shared word or "?". A single letter belongs to the problem.
+    """
     shared = commonprefix(texts)  # noqa: RUF071, since these are lists and not paths
     is_question = [symbol == "?" or (symbol.isalpha() and len(symbol) > 1) for symbol in shared]
-    whole = len(shared) == max(map(len, texts))
-    return 0 if whole or not any(is_question) else len(shared) - is_question[::-1].index(True)
+    are_identical = len(shared) == max(map(len, texts))
+    return (
+        0 if are_identical or not any(is_question) else len(shared) - is_question[::-1].index(True)
+    )
 
 
 def as_input(symbols: Symbols, task: NilmTask) -> Symbols:
-    """Return the symbols of a question, spelled as the task's own inputs are."""
+    """Rewrite the symbols of a published question in the notation of the task's own inputs."""
     spelled = _OPERATORS | ({"and": "-"} if task.name == "anagram" else {})
     return [spelled.get(symbol, symbol) for symbol in symbols if symbol not in _FILLERS]

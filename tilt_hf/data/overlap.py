@@ -1,7 +1,8 @@
-"""How much of a held-out text a model has been trained on, as a share of its bytes.
+"""This module measures what share of a held-out text's bytes a model was trained on.
 
-A fingerprint is the hash of a sentence or of a whole passage. For prose it ignores all that a
-tokenizer changes, so a tokenized copy of a text has the fingerprints of the raw one.
+It compares fingerprints, which are hashes of sentences or of whole passages. For prose, a
+fingerprint ignores everything that tokenization changes, so a tokenized copy of a text has the same
+fingerprints as the original.
 """
 
 import re
@@ -20,14 +21,14 @@ from tilt_hf.reading import PIECE, normalized_bytes, short_hash
 from tilt_hf.runs import RunFolder
 from tilt_hf.storage import write_bytes
 
-Fingerprints = NDArray[np.uint64]  # sorted, and each only once
+Fingerprints = NDArray[np.uint64]  # sorted, without duplicates
 NO_FINGERPRINTS: Fingerprints = np.zeros(0, np.uint64)
-MAX_SEEN_SHARE = 0.5  # above this share, a held-out split is refused
+MAX_SEEN_SHARE = 0.5  # A held-out split with a larger share seen in training is an error.
 FILE_FINGERPRINT_LIMIT = 2**32
 _FILE = "training_fingerprints.bin"
 # The second group is what lies between the two sentences.
 _SENTENCE_END = re.compile(r"[.!?][\"'”’)]?(\s+)|[。！？]()")
-# How tokenizers write a character: Moses, the Penn Treebank, and the marks of subwords.
+# These undo the escapes of the Moses and Penn Treebank tokenizers, and remove subword markers.
 _ESCAPES = {"&apos;": "", "&quot;": "", "&amp;": "&", "&lt;": "<", "&gt;": ">", "&#91;": "["}
 _ESCAPES |= {"&#93;": "]", "&#124;": "|", "-lrb-": "(", "-rrb-": ")", "-lsb-": "[", "-rsb-": "]"}
 _ESCAPES |= dict.fromkeys(("##", "▁", "“", "”", "‘", "’", "„", "«", "»"), "")
@@ -36,19 +37,19 @@ _BETWEEN_DIGITS = re.compile(rb" (?<=[0-9] ) *(?=[0-9])")
 _AS_SPACES = bytes.maketrans(b"\t\n\v\f\r\x1c\x1d\x1e\x1f", b" " * 9)
 _ALL_BYTES = bytes(range(256))
 _IGNORED = b" \"'`@"
-# A text with fewer different bytes is not prose. Its case or its spaces may be all that matters.
+# A text with fewer distinct bytes than this is not prose, so its case and spaces may matter.
 _PROSE_BYTES = 12
 
 
-def _exact(text: str) -> int:
-    """Hash a text as it is, apart from its white space and its Unicode form."""
+def _exact_hash(text: str) -> int:
+    """Hash a text, normalizing only its whitespace and its Unicode form."""
     return short_hash(normalized_bytes(text) + b"\n" * (len(text) <= PIECE))
 
 
 def _fingerprint(text: str) -> int:
-    """Hash prose without its case, spaces, quotation marks and escapes, and other text exactly."""
+    """Hash a text. For prose, the hash ignores case, spaces, quotation marks and escapes."""
     if len(text) > PIECE:
-        return _exact(text)
+        return _exact_hash(text)
     folded = text.lower()
     if not text.isascii():
         folded = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
@@ -57,11 +58,12 @@ def _fingerprint(text: str) -> int:
     letters = _BETWEEN_DIGITS.sub(b"\0", folded.encode().translate(_AS_SPACES))
     letters = letters.translate(None, _IGNORED).strip(b"()")
     different = len(_ALL_BYTES) - len(_ALL_BYTES.translate(None, letters[:64]))
-    return short_hash(letters) if different >= _PROSE_BYTES else _exact(text)
+    return short_hash(letters) if different >= _PROSE_BYTES else _exact_hash(text)
 
 
 def _sentences_of_line(line: str) -> list[str]:
-    sentences, start = [], 0
+    sentences = []
+    start = 0
     for end in _SENTENCE_END.finditer(line):
         sentences.append(line[start : end.start(end.lastindex or 0)])
         start = end.end()
@@ -73,22 +75,28 @@ def _sentences(passage: Passage) -> list[str]:
 
 
 def _fragments(passage: Passage) -> Iterator[tuple[str, str, str]]:
-    """Yield the parts that line ends cut sentences into, each with its sentence and its line."""
-    sentences, sentence, left = iter(_sentences(passage) if passage.margin else ()), "", 0
+    """Yield each fragment of a passage with its whole sentence and its whole line.
+
+    A fragment is the part of a sentence that lies on one line.
+    """
+    sentences = iter(_sentences(passage) if passage.margin else ())
+    sentence = ""
+    characters_left = 0
     for line in passage.text.split("\n"):
         for fragment in _sentences_of_line(line.strip()):
             if passage.margin:
-                while left <= 0:
+                while characters_left <= 0:
                     sentence = next(sentences)
-                    left += len("".join(sentence.split()))
-                left -= len("".join(fragment.split()))
+                    characters_left += len("".join(sentence.split()))
+                characters_left -= len("".join(fragment.split()))
             yield fragment, sentence or fragment, line
 
 
 def passage_fingerprints(passage: Passage) -> list[int]:
-    """Return the fingerprints of each sentence, so that any layout is found, and of the whole.
+    """Return the fingerprints of a passage and of each of its sentences.
 
-    Wrapped text may be read line by line elsewhere, so the fragments on its lines count too.
+    Another run may read wrapped text line by line, so the parts of sentences on each line are
+    included too.
     """
     texts = _sentences(passage)
     if passage.margin:
@@ -99,7 +107,7 @@ def passage_fingerprints(passage: Passage) -> list[int]:
 
 
 def fingerprints(passages: Iterable[Passage]) -> Fingerprints:
-    """Return the fingerprints of a text that is trained on."""
+    """Return the sorted fingerprints of a training text."""
     hashes = array("Q")
     for passage in passages:
         hashes.extend(passage_fingerprints(passage))
@@ -116,10 +124,10 @@ def save_fingerprints(run: Path, hashes: Fingerprints) -> None:
 
 
 def load_fingerprints(run: Path | None) -> Fingerprints:
-    """Return those of the text that a run trained on, and the runs before it.
+    """Return the fingerprints of the text that a run and its ancestor runs were trained on.
 
-    A published model has none. A run without them, as one from the Hub is, knows only the digests
-    of its source's files.
+    A published model has none. If a run lacks its file of fingerprints, as one from the Hub does,
+    they are made from the digests of its source's files.
     """
     if run is None:
         return NO_FINGERPRINTS
@@ -133,19 +141,22 @@ def load_fingerprints(run: Path | None) -> Fingerprints:
 
 
 def file_fingerprints(digests: Iterable[str]) -> Fingerprints:
-    """Return hashes that stand for whole files. They alone are below `FILE_FINGERPRINT_LIMIT`."""
+    """Return fingerprints for whole files. Only these are below `FILE_FINGERPRINT_LIMIT`."""
     return np.array([int(digest, 16) % FILE_FINGERPRINT_LIMIT for digest in digests], np.uint64)
 
 
 @dataclass(frozen=True)
 class HeldOutText:
-    """The fragments of a held-out text, each with all the hashes by which it may have been seen.
+    """The hashes of a validation or test text, for comparison with a training text.
+
+    The text is cut into fragments, each of which is the part of a sentence that lies on one line.
 
     Attributes:
-        sizes: Each fragment's bytes.
-        documents: The number of its document.
-        hashes: Its fingerprint and those of its sentence and its passage. The exact hashes of these
-            and of its line are there too, since a stored run may hold those.
+        sizes: Each fragment's size in bytes.
+        documents: The number of each fragment's document.
+        hashes: For each fragment, the fingerprints of itself, its sentence and its passage. The
+            exact hashes of those and of its line are included too, because a stored run may hold
+            such hashes.
     """
 
     sizes: NDArray[np.int64]
@@ -162,39 +173,61 @@ class HeldOutText:
         """Hash a held-out text.
 
         Args:
-            passages: The text.
-            starts: Which passages start a document, if not all do.
-            whole: Whether a passage is an example, which has been seen only if all of it has.
+            passages: The passages of the text.
+            starts: Whether each passage starts a document. By default all do.
+            whole: Whether each passage is one example, which counts as seen only if all of it was.
         """
 
-        def both(text: str) -> tuple[int, int]:
-            return _fingerprint(text), _exact(text)
+        def loose_and_exact(text: str) -> tuple[int, int]:
+            return _fingerprint(text), _exact_hash(text)
 
         def verbatim(text: str) -> tuple[int, int]:
             return short_hash(text.encode()), short_hash(text.encode() + b"\n")
 
         table = array("Q")
         for number, passage in enumerate(passages):
-            text, last_line = passage.text, passage.text
-            of_line = verbatim(text)
-            of_passage = (*both(text), *of_line)
+            text = passage.text
+            last_line = passage.text
+            line_hashes = verbatim(text)
+            passage_hashes = (*loose_and_exact(text), *line_hashes)
             for fragment, sentence, line in [(text, text, text)] if whole else _fragments(passage):
                 if line is not last_line:
-                    last_line, of_line = line, verbatim(line)
-                of_fragment = of_passage[:2] if fragment is text else both(fragment)
-                of_sentence = of_fragment if sentence is fragment else both(sentence)
+                    last_line = line
+                    line_hashes = verbatim(line)
+                fragment_hashes = (
+                    passage_hashes[:2] if fragment is text else loose_and_exact(fragment)
+                )
+                sentence_hashes = (
+                    fragment_hashes if sentence is fragment else loose_and_exact(sentence)
+                )
                 size = len(normalized_bytes(fragment)) + 1
-                table.extend((size, number, *of_fragment, *of_sentence, *of_passage, *of_line))
+                table.extend(
+                    (
+                        size,
+                        number,
+                        *fragment_hashes,
+                        *sentence_hashes,
+                        *passage_hashes,
+                        *line_hashes,
+                    )
+                )
         rows = np.frombuffer(table, np.uint64).reshape(-1, 12)
-        sizes, owners = rows[:, :2].astype(np.int64).T
-        return cls(sizes, owners if starts is None else np.cumsum(starts)[owners], rows[:, 2:])
+        sizes, passage_numbers = rows[:, :2].astype(np.int64).T
+        return cls(
+            sizes,
+            passage_numbers if starts is None else np.cumsum(starts)[passage_numbers],
+            rows[:, 2:],
+        )
 
     @property
     def fingerprints(self) -> Fingerprints:
         return np.unique(self.hashes)
 
     def share_in(self, seen: Fingerprints) -> float:
-        """Return the share of the bytes that is in a seen document, or in a long seen stretch."""
+        """Return the share of this text's bytes whose fingerprints are in `seen`.
+
+        A match counts only if it covers a whole document or at least `SHORTEST_COPY` bytes.
+        """
         if not len(seen):
             return 0.0
         nearest = np.searchsorted(seen, self.hashes).clip(max=len(seen) - 1)

@@ -1,4 +1,4 @@
-"""Minimal pairs: BLiMP, Zorro, or a user's own files."""
+"""This module reads and checks minimal pairs, from BLiMP, Zorro or a user's files."""
 
 import re
 from collections import Counter, defaultdict
@@ -26,7 +26,7 @@ from tilt_hf.errors import TiltError, require
 from tilt_hf.reading import file_suffix, is_table, normalize_text, read_lines
 from tilt_hf.storage import value_digest
 
-# The good and the bad sentence, as the published benchmarks name them.
+# These are the names that published benchmarks give the columns of the good and the bad sentence.
 _COLUMNS = (
     ("sentence_good", "sentence_bad"),
     ("good_sentence", "bad_sentence"),
@@ -38,12 +38,12 @@ _COLUMNS = (
 )
 _PARADIGMS = ("paradigm", "UID")
 _IS_GOOD = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-_COMPARED = 200  # pairs of a file, to see that their two sides are alike
-_LEAST_LIKENESS = 0.5
+_CHECKED_PAIRS = 200  # This many pairs of each file are checked for similar sentences.
+_MIN_SIMILARITY = 0.5
 
 
 class Pair(NamedTuple):
-    """A good sentence and a bad one, and the name of the group that they are scored in."""
+    """A grammatical sentence, an ungrammatical one, and the paradigm (group) of the pair."""
 
     paradigm: str
     good: str
@@ -73,7 +73,8 @@ def read_pairs(data: Data, options: ReadOptions) -> tuple[DataSource, list[Pair]
     if named:
         require(
             value_digest(sorted(pairs)) == named.sha256,
-            f"{source.root} does not hold the published {data}. Replace it, or give it as a path.",
+            f"{source.root} does not hold the published {data}. Replace its files with the "
+            "published ones. To score them as they are, give the folder's path as --data.",
         )
     count = len({pair.paradigm for pair in pairs})
     store.describe({"test": f"{len(pairs):,} pairs in {count:,} paradigm{'s' * (count > 1)}"})
@@ -81,28 +82,33 @@ def read_pairs(data: Data, options: ReadOptions) -> tuple[DataSource, list[Pair]
 
 
 def pairs_to_score(source: DataSource, pairs: list[Pair], count: int | None) -> Splits[Pair]:
-    """Keep `count` pairs of each paradigm: the first of a benchmark, or a sample of a user's."""
+    """Keep `count` pairs of each paradigm, or all of them if `count` is None.
+
+    A benchmark keeps its first pairs, and a user's data keeps a fixed sample.
+    """
     by_paradigm = defaultdict(list)
     for row, pair in enumerate(pairs):
         by_paradigm[pair.paradigm].append(row)
-    kept = []
+    selected_rows = []
     for rows in by_paradigm.values():
         if source.is_benchmark or count is None:
-            kept += rows[:count]
+            selected_rows += rows[:count]
         else:
             keys = text_keys("\0".join(pairs[row][1:]) for row in rows)
-            kept += [rows[place] for place in sample_indices(keys, count)]
-    return Splits({"test": [pairs[row] for row in sorted(kept)]}, {"name": source.name}, source)
+            selected_rows += [rows[index] for index in sample_indices(keys, count)]
+    return Splits(
+        {"test": [pairs[row] for row in sorted(selected_rows)]}, {"name": source.name}, source
+    )
 
 
 @dataclass(frozen=True)
 class PairReader(ExampleReader[Pair]):
-    """Reads tables and text files of minimal pairs."""
+    """A reader of minimal pairs from tables and text files."""
 
     row_type = Pair
 
     def selection(self) -> Selection:
-        """Select the test split, or all of data that has no splits."""
+        """Select the test split, or all of the data if it has no splits."""
         parts = self.source.parts
         if not parts.keys() & {UNSPLIT, "test"}:
             raise error_with_fix(
@@ -117,8 +123,8 @@ class PairReader(ExampleReader[Pair]):
 
     def read_part(self, part: Part, split: str) -> list[Pair]:
         options = self.source.options
-        is_only = [*map(_stem, self.selection().parts["test"])].count(_stem(part)) == 1
-        name = _stem(part) if is_only else self.source.names([part])
+        has_unique_name = [*map(_stem, self.selection().parts["test"])].count(_stem(part)) == 1
+        name = _stem(part) if has_unique_name else self.source.names([part])
         names_columns = options.good_column or options.column_names or options.text_column != "text"
         if isinstance(part, Path) and not (is_table(part) or names_columns):
             pairs = list(_text_pairs(part, name, options))
@@ -126,7 +132,7 @@ class PairReader(ExampleReader[Pair]):
             pairs = _table_pairs(part, name, options)
         require(pairs, f"{part} is empty: it holds no pairs.")
         if not self.source.is_benchmark:
-            _require_alike(part, [pair[1:] for pair in pairs])
+            _require_similar(part, [pair[1:] for pair in pairs])
         return pairs
 
 
@@ -136,56 +142,58 @@ def _pair_files(files: list[Path]) -> list[Path]:
 
 def _without_other_tables(source: DataSource) -> DataSource:
     """Leave out the scores and the metadata that a benchmark ships beside its pairs."""
-    files, options = source.files.get(UNSPLIT, []), source.options
+    files = source.files.get(UNSPLIT, [])
+    options = source.options
     if not source.root or options.named_files:
         return source
-    names = [name for pair in _candidates(options)[:2] for name in pair]
+    names = [name for pair in _candidate_columns(options)[:2] for name in pair]
 
     def has_sentences(path: Path) -> bool:
-        is_partly = (has_columns(path, [name], options) for name in names)
-        return bool(_columns(path, options)) or any(is_partly)
+        has_each_column = (has_columns(path, [name], options) for name in names)
+        return bool(_find_columns(path, options)) or any(has_each_column)
 
     tables = [path for path in files if is_table(path) and has_sentences(path)]
     texts = [path for path in files if not is_table(path)]
-    kept = [path for path in tables if file_suffix(path) == ".jsonl"] or tables + texts
-    return source.without(set(files) - set(kept)) if kept else source
+    pair_files = [path for path in tables if file_suffix(path) == ".jsonl"] or tables + texts
+    return source.without(set(files) - set(pair_files)) if pair_files else source
 
 
 def _require_different_files(source: DataSource, parts: list[Part], rows: Rows[Pair]) -> None:
-    """Refuse to merge two versions of the same pairs, such as a raw one and a validated one."""
+    """Raise an error if two files hold mostly the same pairs, as a raw and a cleaned copy do."""
     first_file: dict[int, int] = {}
     shared: Counter[tuple[int, int]] = Counter()
     files = rows.field("file").tolist()
     for key, file in zip(rows.field("key").tolist(), files, strict=True):
         shared[first_file.setdefault(key, file), file] += 1
     sizes = Counter(files)
-    for (one, other), count in shared.items():
-        if one != other and 2 * count > min(sizes[one], sizes[other]):
+    for (first, second), count in shared.items():
+        if first != second and 2 * count > min(sizes[first], sizes[second]):
             raise error_with_fix(
-                f"{source.names([parts[one]])} and {source.names([parts[other]])} of {source.name} "
-                f"share {count:,} pairs, which would count twice. Name the files to score, as in:",
-                source.fix_for({"test": [parts[other]]}),
+                f"The files {source.names([parts[first]])} and {source.names([parts[second]])} of "
+                f"{source.name} share {count:,} pairs, which would be scored twice. Name the "
+                "files to score, as in:",
+                source.fix_for({"test": [parts[second]]}),
             )
 
 
 def _with_one_spelling(pairs: list[Pair], name: str) -> list[Pair]:
-    """Join paradigms that differ in case alone, and refuse any other slip in a paradigm's name."""
+    """Merge paradigms whose names differ only in case, and reject other misspellings."""
     spellings: dict[str, str] = {}
     for paradigm in sorted({pair.paradigm for pair in pairs}):
         spellings.setdefault(paradigm.casefold(), paradigm)
     pairs = [Pair(spellings[paradigm.casefold()], good, bad) for paradigm, good, bad in pairs]
     counts = Counter(pair.paradigm for pair in pairs)
-    slips = find_misspellings(counts)
+    misspellings = find_misspellings(counts)
     large = [paradigm for paradigm, count in counts.items() if count >= 5]
     for paradigm in (paradigm for paradigm, count in counts.items() if count == 1):
         if close := get_close_matches(paradigm, large, 1, 0.85):
-            slips[paradigm] = close[0]
-    if slips:
-        example = next(pair.good for pair in pairs if pair.paradigm in slips)
+            misspellings[paradigm] = close[0]
+    if misspellings:
+        example = next(pair.good for pair in pairs if pair.paradigm in misspellings)
         raise TiltError(
-            f"These paradigms of {name} look like other spellings of one: "
-            f"{describe_misspellings(slips, counts)}. Each would weigh as much as a real "
-            f"paradigm. Mend the table, starting with the row {example!r:.80}."
+            f"These paradigm names in {name} look like misspellings of others: "
+            f"{describe_misspellings(misspellings, counts)}. Each would count as a whole paradigm "
+            f"in the mean score. Correct the table, starting with the row {example!r:.80}."
         )
     return pairs
 
@@ -194,15 +202,19 @@ def _stem(part: Part) -> str:
     return part.name.removesuffix(".gz").rpartition(".")[0] or part.name
 
 
-def _candidates(options: ReadOptions) -> Sequence[tuple[str, str]]:
-    good, bad = options.good_column, options.bad_column
+def _candidate_columns(options: ReadOptions) -> Sequence[tuple[str, str]]:
+    good = options.good_column
+    bad = options.bad_column
     return [(good, bad)] if good and bad else _COLUMNS
 
 
-def _columns(part: Part, options: ReadOptions) -> tuple[str, str] | None:
-    """Return the columns of the two sentences, or else those of one sentence and of its mark."""
+def _find_columns(part: Part, options: ReadOptions) -> tuple[str, str] | None:
+    """Return the columns of the good and the bad sentence, or None if they are not found.
+
+    For a table with one sentence in each row, return its column and the column of 1s and 0s.
+    """
     marked = [] if options.good_column else [(options.text_column, options.label_column)]
-    candidates = [*_candidates(options), *marked]
+    candidates = [*_candidate_columns(options), *marked]
     if (options.text_column, options.label_column) != ("text", "label"):
         candidates = marked or candidates
     return next((names for names in candidates if has_columns(part, names, options)), None)
@@ -211,31 +223,35 @@ def _columns(part: Part, options: ReadOptions) -> tuple[str, str] | None:
 def _table_pairs(part: Part, name: str, options: ReadOptions) -> list[Pair]:
     with advising(part, options, suggest_pairs):
         is_marked = options.text_column != "text" and not options.good_column
-        asked = (
-            (options.text_column, options.label_column) if is_marked else _candidates(options)[0]
+        expected_columns = (
+            (options.text_column, options.label_column)
+            if is_marked
+            else _candidate_columns(options)[0]
         )
-        columns = _columns(part, options) or asked
+        columns = _find_columns(part, options) or expected_columns
         try:
             rows = list(table_rows(part, columns, options))
         except MissingColumn:
-            if any(_is_only_a_header(part, names, options) for names in _candidates(options)):
+            if any(
+                _is_only_a_header(part, names, options) for names in _candidate_columns(options)
+            ):
                 return []
             raise
-        paradigms = _paradigms(part, columns, options) or [name] * len(rows)
+        paradigms = _read_paradigms(part, columns, options) or [name] * len(rows)
     pairs = []
     is_marked = not options.good_column and columns == (options.text_column, options.label_column)
     for (where, cells), paradigm in zip(rows, paradigms, strict=True):
         texts = [str(cell) if type(cell) in (int, bool) else as_text(cell, where) for cell in cells]
-        pairs.append(Pair(paradigm, *map(_sentence, texts)))
+        pairs.append(Pair(paradigm, *map(_normalize_spaces, texts)))
         for column, value in zip(("the paradigm", *columns), pairs[-1], strict=True):
             require(value, f"{where}: {column} is empty.")
     if is_marked:
-        return _in_turn([where for where, _ in rows], pairs)
+        return _pair_consecutive_rows([where for where, _ in rows], pairs)
     if pairs and all(pair.bad.lower() in _IS_GOOD for pair in pairs):
         raise error_with_fix(
-            f"The column {columns[1]} of {part} holds marks, and not sentences:"
-            f"{format_rows([pair[1:] for pair in pairs], columns)}If good and bad sentences take "
-            "turns, leave out --good_column and --bad_column, and pass:",
+            f"The column {columns[1]} of {part} holds labels, and not "
+            f"sentences:{format_rows([pair[1:] for pair in pairs], columns)}If the rows alternate "
+            "between good and bad sentences, leave out --good_column and --bad_column, and pass:",
             {"text_column": columns[0], "label_column": columns[1]},
         )
     return pairs
@@ -248,28 +264,36 @@ def _is_only_a_header(part: Part, columns: Sequence[str], options: ReadOptions) 
         return False
 
 
-def _in_turn(places: list[str], rows: list[Pair]) -> list[Pair]:
-    """Pair each two rows that hold a sentence as `good`, and its mark of 1 or 0 as `bad`."""
+def _pair_consecutive_rows(locations: list[str], rows: list[Pair]) -> list[Pair]:
+    """Combine every two consecutive rows into a pair.
+
+    In each of `rows`, `good` holds a sentence and `bad` holds its label: 1 for good, or 0 for bad.
+    """
     pairs = []
     for start in range(0, len(rows), 2):
-        two = rows[start : start + 2]
-        marks = [_IS_GOOD.get(row.bad.lower()) for row in two]
-        if set(marks) != {True, False} or two[0].paradigm != two[1].paradigm:
+        two_rows = rows[start : start + 2]
+        marks = [_IS_GOOD.get(row.bad.lower()) for row in two_rows]
+        if set(marks) != {True, False} or two_rows[0].paradigm != two_rows[1].paradigm:
             raise TiltError(
-                f"{places[start]}: this row and the next should be a pair of one paradigm, with 1 "
-                f"for the good sentence and 0 for the bad one:{format_rows([r[1:] for r in two])}"
-                "Sentences that come in no pairs are data for the tasks classify and prompt."
+                f"{locations[start]}: this row and the next should be a pair from one paradigm, "
+                "with the label 1 for the good sentence and 0 for the bad "
+                f"one:{format_rows([r[1:] for r in two_rows])}If the sentences do not come in "
+                "pairs, use the task classify or prompt."
             )
-        good, bad = two if marks[0] else two[::-1]
+        good, bad = two_rows if marks[0] else two_rows[::-1]
         pairs.append(Pair(good.paradigm, good.good, bad.good))
     return pairs
 
 
-def _paradigms(part: Part, columns: Sequence[str], options: ReadOptions) -> list[str] | None:
-    """Return each row's paradigm, from the column that groups the rows and does not number them."""
-    groupings, given = {}, options.paradigm_column
-    for name in [given] if given else _PARADIGMS:
-        if given or has_columns(part, [*columns, name], options):
+def _read_paradigms(part: Part, columns: Sequence[str], options: ReadOptions) -> list[str] | None:
+    """Return each row's paradigm, or None if the table has no column for it.
+
+    A column `UID` that only numbers the rows is ignored.
+    """
+    groupings = {}
+    named_column = options.paradigm_column
+    for name in [named_column] if named_column else _PARADIGMS:
+        if named_column or has_columns(part, [*columns, name], options):
             rows = table_rows(part, [*columns, name], options)
             values = [
                 "" if cells[-1] is None else normalize_text(str(cells[-1])) for _, cells in rows
@@ -280,28 +304,33 @@ def _paradigms(part: Part, columns: Sequence[str], options: ReadOptions) -> list
     if any(len(set(values)) != groups for values in groupings.values()):
         rows_shown = format_rows(list(zip(*groupings.values(), strict=True)), list(groupings))
         raise error_with_fix(
-            f"{part} groups its pairs in two different ways:{rows_shown}Choose one, as in:",
+            f"{part} has two columns that could name the paradigms, and they group the pairs "
+            f"differently:{rows_shown}Choose one, as in:",
             {"paradigm_column": next(iter(groupings))},
         )
     return next(iter(groupings.values()), None)
 
 
-def _sentence(text: str) -> str:
-    """Normalize spaces, since a stray no-break space would make one sentence the less likely."""
+def _normalize_spaces(text: str) -> str:
+    """Normalize spaces, because a stray no-break space would make a sentence less likely."""
     return re.sub(r"[ \t\r\n\xa0]+", " ", text.strip())
 
 
 def _text_pairs(path: Path, name: str, options: ReadOptions) -> Iterator[Pair]:
-    """Read pairs on two lines, or on one with a tab between. A star or False marks a bad one."""
+    """Yield the pairs of a text file, in which a pair takes two lines or one line with a tab.
+
+    A star or `False` before a sentence marks it as the bad one. Otherwise `pair_order` decides.
+    """
     rows = [
         (number, line.strip().split("\t")) for number, line in read_lines(path, options.encoding)
     ]
-    rows = [(number, list(map(_sentence, cells))) for number, cells in rows if any(cells)]
+    rows = [(number, list(map(_normalize_spaces, cells))) for number, cells in rows if any(cells)]
     if not rows:
         return
     if all(len(cells) == 2 and cells[0].lower() in _IS_GOOD for _, cells in rows):  # as in CLAMS
         rows = [(n, ["*" * (not _IS_GOOD[mark.lower()]) + text]) for n, (mark, text) in rows]
-    width, header = len(rows[0][1]), {cell.casefold() for cell in rows[0][1]}
+    width = len(rows[0][1])
+    header = {cell.casefold() for cell in rows[0][1]}
     if width > 2 or any({good, bad} <= header for good, bad in _COLUMNS):
         yield from _table_pairs(path, name, options)
         return
@@ -312,15 +341,19 @@ def _text_pairs(path: Path, name: str, options: ReadOptions) -> Iterator[Pair]:
             f"on line {rows[0][0]}. Save other layouts as a table with a header.",
         )
     sentences = [cell for _, cells in rows for cell in cells]
-    require(len(sentences) % 2 == 0, f"{path}, line {rows[-1][0]}: this sentence has no partner.")
+    require(
+        len(sentences) % 2 == 0,
+        f"{path}, line {rows[-1][0]}: this sentence has no partner, because the file has an odd "
+        "number of sentences. Check for a missing or an extra line.",
+    )
     pairs = list(zip(sentences[::2], sentences[1::2], strict=True))
-    if all(one.startswith("*") != other.startswith("*") for one, other in pairs):
-        for one, other in pairs:
-            good, bad = (other, one) if one.startswith("*") else (one, other)
+    if all(first.startswith("*") != second.startswith("*") for first, second in pairs):
+        for first, second in pairs:
+            good, bad = (second, first) if first.startswith("*") else (first, second)
             yield Pair(name, good, bad[1:].strip())
         return
     if not (is_zorro := _stem(path) in ZORRO_PARADIGMS):
-        _require_alike(path, pairs, follow_each_other=True)
+        _require_similar(path, pairs, follow_each_other=True)
     order = options.pair_order or ("bad_first" if is_zorro else None)
     if not order:
         raise error_with_fix(
@@ -333,31 +366,36 @@ def _text_pairs(path: Path, name: str, options: ReadOptions) -> Iterator[Pair]:
         yield Pair(name, *(pair if order == "good_first" else pair[::-1]))
 
 
-def _likeness(one: str, other: str) -> float:
-    """Return the share of two sentences that is the same: of their characters or their words."""
-    if sorted(one) == sorted(other):  # in another order
+def _similarity(first: str, second: str) -> float:
+    """Return how similar two sentences are, from 0 to 1, in their characters or their words."""
+    if sorted(first) == sorted(second):  # Only the order differs.
         return 1.0
-    words, other_words = (Counter(symbols_of(text.casefold())) for text in (one, other))
+    words, other_words = (Counter(symbols_of(text.casefold())) for text in (first, second))
     shared = 2 * (words & other_words).total() / max(1, words.total() + other_words.total())
-    return max(shared, SequenceMatcher(None, one[:300], other[:300], False).ratio())
+    return max(shared, SequenceMatcher(None, first[:300], second[:300], False).ratio())
 
 
-def _require_alike(
+def _require_similar(
     part: Part, pairs: Sequence[tuple[str, ...]], follow_each_other: bool = False
 ) -> None:
-    """Refuse pairs whose two sides are unlike, the same, or more like those of the next pair."""
-    pairs = pairs[:_COMPARED]
-    within = median(_likeness(*pair) for pair in pairs)
+    """Raise an error unless the rows look like minimal pairs.
+
+    They do not if a pair's two sentences are very different, are identical, or are more similar to
+    those of the next pair.
+    """
+    pairs = pairs[:_CHECKED_PAIRS]
+    within = median(_similarity(*pair) for pair in pairs)
     neighbours = list(pairwise(pairs))
-    across = [[_likeness(one[1], other[0]) for one, other in neighbours]]
+    across = [[_similarity(first[1], second[0]) for first, second in neighbours]]
     if not follow_each_other:
-        across.append([_likeness(one[0], other[1]) for one, other in neighbours])
+        across.append([_similarity(first[0], second[1]) for first, second in neighbours])
     slack = 0 if follow_each_other else 0.1
     is_shifted = len(pairs) > 2 and any(median_low(side) > within + slack for side in across)
-    are_the_same = len(pairs) > 2 and all(one == other for one, other in pairs)
-    if within < _LEAST_LIKENESS or is_shifted or are_the_same:
+    are_the_same = len(pairs) > 2 and all(first == second for first, second in pairs)
+    if within < _MIN_SIMILARITY or is_shifted or are_the_same:
         raise TiltError(
-            f"The sentences of {part} do not come in pairs that differ little. The first were "
-            f"read as:{format_rows(pairs, ['one side', 'other side'])}Check the columns that you "
-            "named, and that no line is missing or too many."
+            f"The sentences of {part} do not come in pairs that differ only slightly, as minimal "
+            "pairs do. The first pairs were read "
+            f"as:{format_rows(pairs, ['one sentence', 'other sentence'])}Check the columns that "
+            "you named, and that the file has no missing or extra line."
         )

@@ -1,7 +1,7 @@
-"""The store: the rows of any data, read once, divided into splits, and cached as Arrow.
+"""The store holds the rows of a user's data, split and cached in the Arrow format.
 
 Text, labelled rows, trees and minimal pairs all pass through it. It is memory-mapped, so opening it
-again costs little more than checking the digests of its files.
+again costs little more than checking the digests of the user's files.
 """
 
 import copy
@@ -36,21 +36,29 @@ from tilt_hf.storage import (
 )
 from tilt_hf.tokens import HOLDOUT
 
-MAX_STREAMED_ROWS = 100_000  # rows of text of a split on the Hub, unless `num_documents` says
-# Of a stream of text that has no held-out splits, they come from so many first rows or bytes.
-_FIRST_ROWS, _FIRST_BYTES = 10_000, 10_000_000
-_BATCH_ROWS, _BATCH_BYTES = 1024, 500_000  # at most, of what is in memory at once
-# An edit to any module that reads data gets a new cache.
+# At most this many rows of text are read from each split on the Hub, unless `num_documents` is set.
+MAX_STREAMED_ROWS = 100_000
+# If a stream of text has no held-out splits, they are taken from this much of its start.
+_FIRST_ROWS = 10_000
+_FIRST_BYTES = 10_000_000
+# At most this much is held in memory at once.
+_BATCH_ROWS = 1024
+_BATCH_BYTES = 500_000
+# This digest is part of every cache key, so editing a module that reads data invalidates the cache.
 _CODE = value_digest(
     code_digests(Path(__file__).parent, "*.py", "files/*.py", "text/*.py", "../reading.py")
 )
-# `key` is shared by a row's copies, and `hash` is of its exact text. `size` and `bytes` are their
-# lengths. `split` is a place in ALL_SPLITS, and `in_place` the same if short copies are not moved.
+# Each row has an entry with these fields:
+#   key, size: the hash and the bytes of its normalized text, which its copies share
+#   hash, bytes: the hash and the bytes of its exact text
+#   file: the index of the file or table that it came from
+#   split: its split, as an index into ALL_SPLITS
+#   in_place: its split if short repeated lines stay in their context (see `Store.packed`)
 _ENTRY = np.dtype(
     [(name, "u8") for name in ("key", "size", "hash", "bytes")]
     + [("file", "u4"), ("split", "u2"), ("in_place", "u2")]
 )
-_ORDER = ("train", HOLDOUT, *ALL_SPLITS[1:-1])  # in which splits are listed
+_ORDER = ("train", HOLDOUT, *ALL_SPLITS[1:-1])  # the order in which splits are listed
 _LEFT_OUT = len(ALL_SPLITS)
 
 Row = TypeVar("Row", bound=tuple[Any, ...])
@@ -58,16 +66,16 @@ Example = TypeVar("Example")
 
 
 class Purpose(Enum):
-    """What the data is read for, which decides its splits."""
+    """The reason why data is read, which decides how it is split."""
 
     TRAINING = "training"
-    PRETRAINING = "pretraining"  # which needs no test split
-    SCORING = "scoring"  # with no training, so data that has no splits is all test data
-    HELD_OUT = "held out"  # the same, but of that data only what training would hold out
+    PRETRAINING = "pretraining"  # This needs no test split.
+    SCORING = "scoring"  # Nothing trains, so data that has no splits is all test data.
+    HELD_OUT = "held out"  # Nothing trains, but only what training would hold out is scored.
 
 
 class RowReader(Protocol[Row]):
-    """Reads the parts of a source as rows, which are named tuples of strings and integers."""
+    """A reader that turns files or tables into rows: named tuples of strings and integers."""
 
     @property
     def source(self) -> DataSource: ...
@@ -76,19 +84,20 @@ class RowReader(Protocol[Row]):
     def row_type(self) -> type[Row]: ...
 
     def read(self, parts: Sequence[Part], split: str) -> Iterator[tuple[int, Row]]:
-        """Yield each row with the number of its part."""
+        """Yield each row, with the index in `parts` of its file or table."""
 
     def text(self, row: Row) -> str:
-        """Return what a model sees of a row. Rows with the same text are copies."""
+        """Return the text that a model sees of a row. Rows with the same text count as copies."""
 
     def is_running(self, parts: Sequence[Part]) -> bool:
-        """Return whether the rows continue each other, so that only an end can be held out."""
+        """Return whether the rows form one continuous text, of which only the end is held out."""
 
 
 def cached_build(kind: str, key: object, build: Callable[[Path], Json]) -> tuple[Path, Json]:
-    """Return a folder of the cache and the values that `build` returned when it filled it.
+    """Call `build` once for `key`, and return its cache folder and the values that it returned.
 
-    Arrays among the values are memory-mapped. Notes that `build` made are made again.
+    Arrays among the values are memory-mapped. The notes that `build` added are repeated on each
+    call.
     """
 
     def fill(folder: Path) -> None:
@@ -107,36 +116,47 @@ def cached_build(kind: str, key: object, build: Callable[[Path], Json]) -> tuple
 
 @dataclass(frozen=True)
 class Rows(Sequence[Row]):
-    """Some rows of a store, in any order. Only what is asked for is read into memory."""
+    """A sequence of rows from a `Store`, which are read into memory only as they are used.
+
+    Attributes:
+        table: All the rows of the store.
+        row_type: The named tuple that each row is returned as.
+        entries: The hashes, sizes and split of each row of `table`.
+        numbers: The indices in `table` of this sequence's rows, in order.
+    """
 
     table: pa.Table
     row_type: type[Row]
-    entries: NDArray[np.void]  # one for each row of the table
+    entries: NDArray[np.void]
     numbers: NDArray[np.int64]
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     @overload
-    def __getitem__(self, which: int) -> Row: ...
+    def __getitem__(self, index_or_indices: int) -> Row: ...
 
     @overload
-    def __getitem__(self, which: slice | NDArray[np.integer]) -> "Rows[Row]": ...
+    def __getitem__(self, index_or_indices: slice | NDArray[np.integer]) -> "Rows[Row]": ...
 
-    def __getitem__(self, which: int | slice | NDArray[np.integer]) -> "Row | Rows[Row]":
-        if isinstance(which, slice | np.ndarray):
-            return replace(self, numbers=self.numbers[which])
-        return next(iter(self[np.array([which])]))
+    def __getitem__(self, index_or_indices: int | slice | NDArray[np.integer]) -> "Row | Rows[Row]":
+        if isinstance(index_or_indices, slice | np.ndarray):
+            return replace(self, numbers=self.numbers[index_or_indices])
+        return next(iter(self[np.array([index_or_indices])]))
 
     def __iter__(self) -> Iterator[Row]:
         for block in self.blocks():
             yield from map(self.row_type, *(column.to_pylist() for column in block.columns))
 
     def blocks(self) -> Iterator[pa.Table]:
-        """Yield the rows as tables of bounded size. The first are small, in case few are read."""
+        """Yield the rows as Arrow tables of bounded size.
+
+        The first tables are small, because many callers read only a few rows.
+        """
         batches = self.table.to_batches()
         starts = np.cumsum([0, *map(len, batches)])
-        done, size = 0, _BATCH_ROWS // 16
+        done = 0
+        size = _BATCH_ROWS // 16
         while done < len(self):
             numbers = self.numbers[done : done + size]
             fitting = np.searchsorted(self.entries["bytes"][numbers].cumsum(), _BATCH_BYTES)
@@ -151,7 +171,8 @@ class Rows(Sequence[Row]):
                 for index in np.flatnonzero(np.diff(bounds))
             ]
             yield pa.Table.from_batches(parts).take(np.argsort(order))
-            done, size = done + len(numbers), min(2 * size, _BATCH_ROWS)
+            done = done + len(numbers)
+            size = min(2 * size, _BATCH_ROWS)
 
     def field(self, name: str) -> NDArray[np.uint64]:
         """Return one field of the rows' entries, such as `key` or `bytes`."""
@@ -162,21 +183,24 @@ class Rows(Sequence[Row]):
 
 
 class Store(Generic[Row]):
-    """The rows of a source, by split. Its methods return views, which share its files.
+    """The rows of a user's data by split, read once and then served from the cache.
+
+    Methods such as `first` return views, which share the store's files.
 
     Args:
-        reader: Reads the rows, if they are not cached.
-        purpose: What they are for.
-        streamed: How many training rows to keep of a Hub dataset, or None for all its rows.
-        selection: Chooses the splits in place of `purpose`. It is called only if they are read.
-        inspect: Returns more facts about the rows of each split. Those under `unlabelled` are the
-            splits that cannot be scored.
+        reader: The reader that is used if the rows are not cached yet.
+        purpose: What the rows are read for, which decides the splits.
+        streamed: How many training rows of a Hub dataset to keep, or None for all of them.
+        selection: A function that chooses the splits in place of `purpose`. It is called only if
+            the rows are not cached.
+        inspect: A function that computes facts about the rows of each split, which are cached in
+            `facts`. Its entry `unlabelled` lists the splits that cannot be scored.
 
     Attributes:
         rows: The rows of each split.
-        unlabelled: Those of a test split that has no answers. It is not among `rows`.
-        running: The splits that are running text.
-        key: Differs between any two stores whose rows differ. A view has its store's.
+        unlabelled: The rows of a test split that has no labels. That split is not in `rows`.
+        running: The names of the splits that are one continuous text, and not separate documents.
+        key: A cache key that differs whenever the rows differ. A view has the key of its store.
     """
 
     def __init__(
@@ -188,34 +212,38 @@ class Store(Generic[Row]):
         selection: Callable[[], Selection] | None = None,
         inspect: Callable[[Mapping[str, Rows[Row]]], Json] | None = None,
     ) -> None:
-        self.reader, self.source = reader, reader.source
+        self.reader = reader
+        self.source = reader.source
         request = self.source.request()
         settings = {k: v for k, v in vars(reader).items() if isinstance(v, str | int)}
         streamed = streamed if self.source.hub else None
-        asked = [type(reader).__name__, settings, request, purpose.value, streamed]
-        asked += [bool(selection), bool(inspect)]
+        cache_key = [type(reader).__name__, settings, request, purpose.value, streamed]
+        cache_key += [bool(selection), bool(inspect)]
 
         def build(folder: Path) -> Json:
             require(
                 self.source.version is not None,
                 f"{self.source.name} is not a local path, and the Hub cannot be reached to stream "
-                "it. Run this once with a network, or download its files and give those.",
+                "it. Run this command once with a network, or download the dataset's files and "
+                "give their folder.",
             )
-            chosen = selection() if selection else _selection(self.source, purpose)
-            facts = _build(reader, chosen, purpose, streamed, inspect, folder)
+            selected = selection() if selection else _select_splits(self.source, purpose)
+            facts = _build_store(reader, selected, purpose, streamed, inspect, folder)
             require(
-                self.source.request() == request, f"{self.source.name} changed while it was read."
+                self.source.request() == request,
+                f"{self.source.name} changed while it was read. Run the command again once "
+                "nothing is writing to it.",
             )
             return facts
 
-        last_version = cache_folder("versions") / value_digest(asked)[:32]
+        last_version = cache_folder("versions") / value_digest(cache_key)[:32]
         version = self.source.version
         if version is None and last_version.is_file():
             version = last_version.read_text()
             add_note(
                 f"The Hub cannot be reached, so this is the cached copy of {self.source.name}."
             )
-        folder, self.facts = cached_build("rows", [asked, version], build)
+        folder, self.facts = cached_build("rows", [cache_key, version], build)
         if version and not (last_version.is_file() and last_version.read_text() == version):
             write_text(last_version, version)
         self.key: object = folder.name
@@ -223,26 +251,34 @@ class Store(Generic[Row]):
         self._all = _open_rows(folder, reader.row_type, "r")
         self.rows = self._by_split("split")
         self.unlabelled = {split: self.rows.pop(split) for split in self.facts["unlabelled"]}
-        self.choices: Json = {}  # what the identity says beside the digests
+        self.choices: Json = {}  # reading choices that `identity` records
 
     def _by_split(self, field: str) -> dict[str, Rows[Row]]:
-        """Training rows come in the order of a hash, so that any prefix is a fair sample."""
-        places = self._all.entries[field]
-        rows = {s: self._all[np.flatnonzero(places == ALL_SPLITS.index(s))] for s in _ORDER}
+        """Group the rows by split. Training rows are sorted by hash, so any prefix is a sample."""
+        split_indices = self._all.entries[field]
+        rows = {s: self._all[np.flatnonzero(split_indices == ALL_SPLITS.index(s))] for s in _ORDER}
         if "train" not in self.running:
-            rows["train"] = rows["train"].sorted_by(*(("key",) * (field == "split")), "hash")
+            sort_fields = ("key", "hash") if field == "split" else ("hash",)
+            rows["train"] = rows["train"].sorted_by(*sort_fields)
         return {split: rows[split] for split in rows if len(rows[split])}
 
     def packed(self) -> Self:
-        """Return the view for whole documents, in which a short line that recurs stays in place."""
-        return self._with(self._by_split("in_place"))
+        """Return the view for training on whole documents.
+
+        In it, a short line of running text that occurs several times stays in its context. In the
+        default view it moves to the split of its first occurrence.
+        """
+        return self._view(self._by_split("in_place"))
 
     def first(self, split: str, count: int | None) -> Self:
         """Return a view with only the first `count` rows of `split`."""
-        return self._with(self.rows | {split: self.rows[split][:count]})
+        return self._view(self.rows | {split: self.rows[split][:count]})
 
     def at_most(self, count: int | None) -> Self:
-        """Keep so many rows of each held-out split: a sample, or the start of running text."""
+        """Return a view with at most `count` rows in each held-out split.
+
+        It keeps the start of running text, and a fixed sample of any other rows.
+        """
         limited = {
             split: rows[:count]
             if split in self.running
@@ -250,15 +286,15 @@ class Store(Generic[Row]):
             for split, rows in self.rows.items()
             if split != "train" and len(rows) > (count or len(rows))
         }
-        return self._with(self.rows | limited) if limited else self
+        return self._view(self.rows | limited) if limited else self
 
     def without_training(self) -> Self:
-        """Return the held-out splits alone. The identity still describes all the data."""
-        view = self._with({split: rows for split, rows in self.rows.items() if split != "train"})
+        """Return a view without the training split. Its `identity` still covers all splits."""
+        view = self._view({split: rows for split, rows in self.rows.items() if split != "train"})
         view.identity = self.identity
         return view
 
-    def _with(self, rows: dict[str, Rows[Row]]) -> Self:
+    def _view(self, rows: dict[str, Rows[Row]]) -> Self:
         view = copy.copy(self)
         view.rows = rows
         vars(view).pop("identity", None)
@@ -275,25 +311,29 @@ class Store(Generic[Row]):
         }
 
     def digest(self, split: str, *, in_any_order: bool = False) -> str:
-        """Digest the text of a split. The order of running text always counts."""
+        """Return a digest of a split's text.
+
+        With `in_any_order`, the order of the rows is ignored, unless they are running text.
+        """
         hashes = self.rows[split].field("hash")
         if split in self.running:
             return hashlib.sha256(hashes.tobytes() + self.starts(split).tobytes()).hexdigest()
         return hashlib.sha256((np.sort(hashes) if in_any_order else hashes).tobytes()).hexdigest()
 
     def starts(self, split: str) -> NDArray[np.bool_]:
-        """Return whether each row starts a document. Running text has one for each file."""
+        """Return whether each row starts a document. In running text, each file is a document."""
         files = self.rows[split].field("file").astype(np.int64)
         is_running = split in self.running
         return np.diff(files, prepend=-1) != 0 if is_running else np.ones(len(files), bool)
 
     def document_bytes(self, split: str) -> NDArray[np.uint64]:
-        """Return the size of each document in UTF-8."""
+        """Return the size of each document of a split, in bytes of UTF-8."""
         return np.add.reduceat(self.rows[split].field("bytes"), np.flatnonzero(self.starts(split)))
 
     def text_sizes(self) -> dict[str, str]:
-        """Describe the size of each split, for `describe`."""
-        sizes, unit = {}, self.source.options.sample_by or "document"
+        """Return the size of each split in words, such as "40 documents, 9,000 bytes"."""
+        sizes = {}
+        unit = self.source.options.sample_by or "document"
         for split, rows in self.rows.items():
             kind = "running text" if split in self.running else f"{len(rows):,} {unit}s"
             is_cut = self.source.hub and len(rows) == MAX_STREAMED_ROWS
@@ -303,18 +343,19 @@ class Store(Generic[Row]):
         return sizes
 
     def describe(self, sizes: Mapping[str, str]) -> None:
-        """Note what was taken for each split in `sizes`, and what was left out."""
+        """Tell the user where each split in `sizes` came from, and which files were left out."""
         add_note(
             describe_splits(self.source.name, self.facts["origins"], sizes, self.facts["left_out"])
         )
         if HOLDOUT in sizes:
             add_note(
-                f"The validation split of {self.source.name} has the final score, since there is "
-                "no test split to score. The holdout split chooses the weights in its place."
+                f"{self.source.name} has no labelled test split, so the final score is measured "
+                "on its validation split. The best checkpoint is chosen on a split called "
+                "holdout, which is taken from the training data."
             )
 
     def stream(self) -> Iterator[Row]:
-        """Yield all the training rows, with the rest of a Hub dataset's."""
+        """Yield the stored training rows, and then a Hub dataset's remaining training rows."""
         yield from self.rows.get("train", ())
         if self.source.hub:
             entries = self._all.entries
@@ -327,15 +368,16 @@ class Store(Generic[Row]):
 
 @dataclass
 class Splits(Generic[Example]):
-    """The examples of each split, as a task takes them.
+    """The examples of each split, in the form that a task takes.
 
     Attributes:
-        examples: Those that are trained on or scored, by split.
-        identity: The data's name and digests, which depend on the examples and not on their files.
-        source: Where they came from, or None if they were generated.
-        store: The stored rows that they were made from, if there are any.
-        key: If it is set, what is computed from the examples may be cached under it.
-        unlabelled: The examples that are only predicted, by split.
+        examples: The examples that are trained on or scored, by split.
+        identity: The data's name and digests. They depend on the examples, and not on the format of
+            the files.
+        source: Where the examples came from, or None if they were generated.
+        store: The stored rows that the examples were made from, if there are any.
+        key: A key under which values that are computed from the examples may be cached, or None.
+        unlabelled: The examples that have no labels and are only predicted, by split.
     """
 
     examples: dict[str, Sequence[Example]]
@@ -347,22 +389,22 @@ class Splits(Generic[Example]):
 
     @property
     def is_benchmark(self) -> bool:
-        """Whether this is published or generated data, which is run as it is."""
+        """Whether the data is published or generated, and so skips the checks of a user's data."""
         return self.source is None or self.source.is_benchmark
 
     def without_training(self) -> Self:
-        """Return the held-out splits alone. The identity still describes all the data."""
+        """Return a copy without the training split. Its `identity` still covers all splits."""
         examples = {split: rows for split, rows in self.examples.items() if split != "train"}
         return replace(
             self, examples=examples, key=self.key and [self.key, "held out"], unlabelled={}
         )
 
     def cached(self, kind: str, key: object, build: Callable[[], Json]) -> Json:
-        """Return what `build` computes from these examples, from the cache if they have a key."""
+        """Return the result of `build`, which is cached if these examples have a `key`."""
         return cached_build(kind, [self.key, key], lambda _: build())[1] if self.key else build()
 
 
-def _selection(source: DataSource, purpose: Purpose) -> Selection:
+def _select_splits(source: DataSource, purpose: Purpose) -> Selection:
     if purpose in (Purpose.SCORING, Purpose.HELD_OUT):
         return source.for_scoring(held_out=purpose is Purpose.HELD_OUT)
     return source.for_training(needs_test=purpose is Purpose.TRAINING)
@@ -374,7 +416,7 @@ def _open_rows(folder: Path, row_type: type[Row], mode: Any) -> Rows[Row]:
     return Rows(table, row_type, entries, np.arange(len(table)))
 
 
-def _build(
+def _build_store(
     reader: RowReader[Row],
     selection: Selection,
     purpose: Purpose,
@@ -382,12 +424,12 @@ def _build(
     inspect: Callable[[Mapping[str, Rows[Row]]], Json] | None,
     folder: Path,
 ) -> Json:
-    """Write the rows into `folder`, give each its split, and return the facts about them."""
-    spans, candidates = _write(reader, selection, streamed, folder)
+    """Write the rows into `folder`, assign each to a split, and return the store's `facts`."""
+    spans, candidates = _write_rows(reader, selection, streamed, folder)
     everything = _open_rows(folder, reader.row_type, "r+")
     rows = {split: everything[span] for split, span in spans.items()}
     facts: Json = {"unlabelled": []} | (inspect(rows) if inspect else {})
-    selection = _usable(selection, purpose, rows, facts["unlabelled"], reader.source.name)
+    selection = _revise_selection(selection, purpose, rows, facts["unlabelled"], reader.source.name)
     for split in rows.keys() - selection.parts.keys():
         everything.entries[["split", "in_place"]][spans[split]] = _LEFT_OUT
 
@@ -395,7 +437,7 @@ def _build(
     if selection.held_out:
         running += selection.held_out if "train" in running else ()
         entries = everything.entries[spans["train"]]
-        entries["split"], entries["in_place"] = _held_out(
+        entries["split"], entries["in_place"] = _hold_out(
             reader, rows["train"], selection.held_out, "train" in running, candidates
         )
     return facts | {
@@ -408,37 +450,50 @@ def _build(
     }
 
 
-def _write(
+def _write_rows(
     reader: RowReader[Row], selection: Selection, streamed: int | None, folder: Path
 ) -> tuple[dict[str, slice], int | None]:
-    """Return where each split's rows were written, and how many first ones may be held out."""
-    kinds = {str: pa.large_string(), int: pa.int32()}
-    schema = pa.schema({n: kinds[kind] for n, kind in reader.row_type.__annotations__.items()})
-    spans, start, candidates = {}, 0, None
+    """Write the rows of each split into `folder`.
+
+    Returns:
+        The range of rows that each split occupies. For a stream that has no held-out splits, also
+        the number of first rows from which they may be taken, and otherwise None.
+    """
+    arrow_types = {str: pa.large_string(), int: pa.int32()}
+    schema = pa.schema(
+        {n: arrow_types[kind] for n, kind in reader.row_type.__annotations__.items()}
+    )
+    spans = {}
+    start = 0
+    candidates = None
     with (
         (folder / "rows.arrow").open("wb") as file,
         (folder / "entries").open("wb") as entries,
         pa.ipc.new_stream(file, schema) as table,
     ):
 
-        def append(numbered: Iterable[tuple[int, Row]], place: int) -> int:
+        def append(numbered: Iterable[tuple[int, Row]], split_index: int) -> int:
             count = 0
-            for batch, described in _batches(reader, numbered, place):
+            for batch, batch_entries in _batches(reader, numbered, split_index):
                 columns = zip(zip(*batch, strict=True), schema.types, strict=True)
                 table.write_batch(
-                    pa.record_batch([pa.array(*one) for one in columns], schema=schema)
+                    pa.record_batch(
+                        [pa.array(*column_and_type) for column_and_type in columns], schema=schema
+                    )
                 )
-                entries.write(np.array(described, _ENTRY).tobytes())
+                entries.write(np.array(batch_entries, _ENTRY).tobytes())
                 count += len(batch)
             return count
 
         for split, parts in selection.parts.items():
-            numbered, place, count = reader.read(parts, split), ALL_SPLITS.index(split), 0
-            most = streamed if split == "train" or streamed is None else MAX_STREAMED_ROWS
+            numbered = reader.read(parts, split)
+            split_index = ALL_SPLITS.index(split)
+            count = 0
+            max_rows = streamed if split == "train" or streamed is None else MAX_STREAMED_ROWS
             if streamed is not None and split == "train" and selection.held_out:
-                count = candidates = append(_start_of_stream(reader, numbered), place)
-            count += append(islice(numbered, most and max(0, most - count)), place)
-            if not count and (most != 0 or candidates == 0):
+                count = candidates = append(_start_of_stream(reader, numbered), split_index)
+            count += append(islice(numbered, max_rows and max(0, max_rows - count)), split_index)
+            if not count and (max_rows != 0 or candidates == 0):
                 raise TiltError(f"{reader.source.names(parts)} is empty: it holds no text.")
             spans[split] = slice(start, start + count)
             start += count
@@ -446,23 +501,26 @@ def _write(
 
 
 def _batches(
-    reader: RowReader[Row], numbered: Iterable[tuple[int, Row]], place: int
+    reader: RowReader[Row], numbered: Iterable[tuple[int, Row]], split_index: int
 ) -> Iterator[tuple[list[Row], list[tuple[int, ...]]]]:
-    """Yield batches of rows, each with their entries."""
+    """Yield batches of rows, together with the fields of `_ENTRY` for each row."""
     rows: list[Row] = []
     entries: list[tuple[int, ...]] = []
     size = 0
     for file, row in numbered:
         text = reader.text(row)
-        exact, normal = text.encode(), normalized_bytes(text)
+        exact = text.encode()
+        normal = normalized_bytes(text)
         key = short_hash(normal)
         exact_hash = key if exact == normal else short_hash(exact)
         rows.append(row)
-        entries.append((key, len(normal), exact_hash, len(exact), file, place, place))
+        entries.append((key, len(normal), exact_hash, len(exact), file, split_index, split_index))
         size += len(exact)
         if len(rows) == _BATCH_ROWS or size > _BATCH_BYTES:
             yield rows, entries
-            rows, entries, size = [], [], 0
+            rows = []
+            entries = []
+            size = 0
     if rows:
         yield rows, entries
 
@@ -477,52 +535,74 @@ def _start_of_stream(
             return
 
 
-def _usable(
+def _revise_selection(
     selection: Selection,
     purpose: Purpose,
     rows: Mapping[str, Rows[Row]],
     unlabelled: list[str],
     name: str,
 ) -> Selection:
-    """Return the selection once the rows are known. Test data never chooses the weights."""
-    parts, trains = dict(selection.parts), "train" in selection.parts
+    """Revise the choice of splits once their rows have been read.
+
+    A validation split that copies the test split is dropped, so that test data never chooses the
+    best checkpoint. So is a split without labels, unless it is a test split to predict.
+    """
+    parts = dict(selection.parts)
+    trains = "train" in selection.parts
     if trains and {"validation", "test"} <= rows.keys() - set(unlabelled):
-        one, other = (np.unique(rows[split].field("key")) for split in ("validation", "test"))
-        if np.array_equal(one, other):
+        validation_keys, test_keys = (
+            np.unique(rows[split].field("key")) for split in ("validation", "test")
+        )
+        if np.array_equal(validation_keys, test_keys):
             add_note("The validation split is a copy of the test split, so it is left out.")
             del parts["validation"]
     for split in unlabelled:
-        require(split != "train", f"The training split of {name} has no labels.")
+        require(
+            split != "train",
+            f"The training split of {name} has no labels. Name the column that holds them with "
+            "--label_column.",
+        )
         if not (split == "test" and purpose is Purpose.TRAINING):
             add_note(f"The {split} split has no labels, so it is left out.")
             del parts[split]
-    require(parts, f"{name} has no labels to score against.")
+    require(
+        parts,
+        f"{name} has no labels to score against. Name the column that holds them with "
+        "--label_column, or give a split that has labels.",
+    )
     if not trains or (parts == selection.parts and not unlabelled):
         return replace(selection, parts=parts)
     lacks_test = purpose is Purpose.TRAINING and "test" not in parts.keys() - set(unlabelled)
-    missing = ("validation",) * ("validation" not in parts) + (HOLDOUT,) * lacks_test
+    missing: tuple[str, ...] = () if "validation" in parts else ("validation",)
+    if lacks_test:
+        missing += (HOLDOUT,)
     return Selection(parts, missing)
 
 
-def _held_out(
+def _hold_out(
     reader: RowReader[Row],
     rows: Rows[Row],
     held_out: tuple[str, ...],
     is_running: bool,
     candidates: int | None,
 ) -> tuple[splitting.SplitIndices, splitting.SplitIndices]:
-    """Return the fields `split` and `in_place` of the rows from which `held_out` is taken.
+    """Take the splits in `held_out` from the training rows.
 
-    Of a stream, only the first `candidates` rows and their copies are ever held out.
+    From a stream, only the first `candidates` rows and their copies can be held out.
+
+    Returns:
+        The new values of the fields `split` and `in_place` for each row.
     """
     name = reader.source.name
     keys, files, sizes = map(rows.field, ("key", "file", "size"))
     if is_running:
-        places = splitting.hold_out_by_position(keys, files, sizes, name, held_out)
-        return places, splitting.with_short_copies_in_place(places, keys, files, sizes)
+        split_indices = splitting.hold_out_by_position(keys, files, sizes, name, held_out)
+        return split_indices, splitting.with_short_copies_in_place(
+            split_indices, keys, files, sizes
+        )
     bags = splitting.bag_hashes(map(reader.text, rows[:candidates]))
     chosen = splitting.hold_out_by_hash(keys[:candidates], bags, sizes[:candidates], name, held_out)
-    places = np.zeros(len(rows), np.int64)
-    for place in map(ALL_SPLITS.index, held_out):
-        places[np.isin(keys, keys[:candidates][chosen == place])] = place
-    return places, places
+    split_indices = np.zeros(len(rows), np.int64)
+    for split_index in map(ALL_SPLITS.index, held_out):
+        split_indices[np.isin(keys, keys[:candidates][chosen == split_index])] = split_index
+    return split_indices, split_indices

@@ -1,7 +1,11 @@
-"""Saved beside a tokenizer for an architecture whose `AutoTokenizer` would replace it."""
+"""This module is saved beside a tokenizer that `AutoTokenizer` would otherwise rebuild wrongly.
+
+For some architectures, `AutoTokenizer` applies their own rules and ignores `tokenizer.json`, unless
+the folder names a tokenizer class of its own.
+"""
 
 from transformers import PreTrainedTokenizerFast
 
 
 class SavedTokenizer(PreTrainedTokenizerFast):
-    """Exactly what `tokenizer.json` says. It loads the same whether or not this file is run."""
+    """A tokenizer that follows `tokenizer.json` exactly. It adds no behaviour to its base class."""

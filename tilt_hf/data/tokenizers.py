@@ -1,4 +1,4 @@
-"""Building the tokenizers of our own models, and calling, digesting and loading any tokenizer."""
+"""This module builds the tokenizers of tilt_hf's models, and loads and applies any tokenizer."""
 
 import copy
 import hashlib
@@ -29,11 +29,14 @@ from tilt_hf.tokens import BOS, EOS, MASK, PAD, SPECIAL_TOKENS, UNK, UNK_ID, Rag
 WHITESPACE = r"[\s\x1c-\x1f]+"  # exactly what `str.split` splits on
 _ATTACHED_ENDS = rf"\A{BOS}|{EOS}\z"
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-# A number, one character of a script that has no spaces, a word, or a single mark.
+# A symbol is a number, one character of a script without spaces, a word, or a punctuation mark.
 _SYMBOL = rf"-?\d+|[{_UNSPACED}]\p{{M}}*|[\w&&[^{_UNSPACED}]]+|[^\w\s]"
 _SYMBOLS = pre_tokenizers.Split(Regex(_SYMBOL), "removed", invert=True)
-_START, _END, _PAD, _WORD_END = "<S>", "</S>", "<pad>", "</w>"
-_PROBE = "It's 2024: the  Café's\n猫 WON'T pay $1,000."  # which tells tokenizers apart
+_START = "<S>"
+_END = "</S>"
+_PAD = "<pad>"
+_WORD_END = "</w>"
+_PROBE = "It's 2024: the  Café's\n猫 WON'T pay $1,000."  # Most tokenizers split this differently.
 _BATCH_CHARACTERS = 200_000
 _DIGESTS: dict[object, str] = {}
 
@@ -43,9 +46,9 @@ def word_tokenizer(
 ) -> PreTrainedTokenizerFast:
     """Build a tokenizer that splits on whitespace and looks up whole words.
 
-    The special tokens come first, then `words` in their order. It adds a start token, so that its
-    output is a prompt to continue. With `add_eos`, for bidirectional encoders, it adds the end
-    token too.
+    The special tokens come first in the vocabulary, and then `words` in their order. The tokenizer
+    adds a start token, so that its output is a prompt that a causal model can continue. With
+    `add_eos`, which is for bidirectional encoders, it adds the end token too.
     """
     vocabulary = {token: index for index, token in enumerate([*SPECIAL_TOKENS, *words])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=UNK))
@@ -67,7 +70,10 @@ def is_word_level(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 def symbols_of(text: str) -> list[str]:
-    """Cut a text as `symbol_tokenizer` does. Python's patterns would cut Hindi at each vowel."""
+    """Split a text into words, numbers and punctuation marks, as `symbol_tokenizer` does.
+
+    This does not use Python's `re`, which would split Hindi at each vowel sign.
+    """
     return [symbol for symbol, _ in _SYMBOLS.pre_tokenize_str(text)]
 
 
@@ -78,7 +84,7 @@ def is_unspaced(text: str) -> bool:
 
 
 def symbol_vocabulary(texts: Iterable[str], vocab_size: int | None) -> list[str]:
-    """Return the tokens of `symbol_tokenizer`: the digits, and the symbols that `texts` repeat."""
+    """Return the vocabulary for `symbol_tokenizer`: digits, and symbols that recur in `texts`."""
     symbols: Counter[str] = Counter()
     for word, count in word_counts(texts).items():  # no symbol has a space in it
         for symbol in [word] if word.isascii() and word.isalpha() else symbols_of(word):
@@ -90,9 +96,10 @@ def symbol_vocabulary(texts: Iterable[str], vocab_size: int | None) -> list[str]
 
 
 def symbol_tokenizer(tokens: Sequence[str]) -> PreTrainedTokenizerFast:
-    """Build a tokenizer of whole words and marks that spells numbers, since few of them repeat.
+    """Build a tokenizer that keeps words whole and splits numbers into digits.
 
-    A digit after a number's first is written `##7`, so that `15` is not `1 5`.
+    Few numbers recur, so whole numbers would mostly be unknown. Each digit after the first is
+    written like `##7`, so that `15` and `1 5` get different ids.
     """
     vocabulary = {token: index for index, token in enumerate(tokens)}
     tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=UNK))
@@ -102,7 +109,10 @@ def symbol_tokenizer(tokens: Sequence[str]) -> PreTrainedTokenizerFast:
 
 
 def _with_special_tokens(tokenizer: Tokenizer, add_eos: bool) -> PreTrainedTokenizerFast:
-    """Wrap `tokenizer`. Each text of a pair gets the special tokens that a single text gets."""
+    """Wrap a `tokenizers` tokenizer for `transformers`, with tilt_hf's special tokens.
+
+    Each text of a pair gets the same special tokens as a single text.
+    """
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         add_bos_token=True,
@@ -112,26 +122,29 @@ def _with_special_tokens(tokenizer: Tokenizer, add_eos: bool) -> PreTrainedToken
         bos_token=BOS,
         eos_token=EOS,
         mask_token=MASK,
-        split_special_tokens=not add_eos,  # "a<s>b" is one word to score, but "<mask>." is two
+        # A causal model scores "a<s>b" as one word. A masked model reads "<mask>." as two tokens.
+        split_special_tokens=not add_eos,
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
     )
 
 
 def batches_of_texts(texts: Iterable[str]) -> Iterator[list[str]]:
-    """Yield texts in lists of about `_BATCH_CHARACTERS`, so that memory does not grow with them."""
-    batch, size = [], 0
+    """Yield texts in lists of about `_BATCH_CHARACTERS` characters, to bound memory use."""
+    batch = []
+    size = 0
     for text in texts:
         batch.append(text)
         if (size := size + len(text) + 1) > _BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
 
 def word_counts(texts: Iterable[str]) -> Counter[str]:
-    """Count what lies between the spaces of `texts`. Every vocabulary of words starts here."""
+    """Count the space-separated words of `texts`."""
     counts: Counter[str] = Counter()
     for batch in batches_of_texts(texts):
         counts.update(" ".join(batch).split(" "))
@@ -151,10 +164,11 @@ def counts_above_one(counts: Mapping[str, int]) -> dict[str, int]:
 
 
 def corpus_tokenizer(sentences: Iterable[str], vocab_size: int | None) -> PreTrainedTokenizerFast:
-    """Build a tokenizer of the `vocab_size` commonest words in `sentences`, or of all of them.
+    """Build a tokenizer of the `vocab_size` most common words in `sentences`, or of all of them.
 
-    If that leaves no word unknown, those seen once become so. Otherwise the unknown token would be
-    scored without ever having been trained, at an arbitrary cost.
+    If no training word would be unknown, the words that occur once are left out of the vocabulary.
+    Otherwise the unknown token would never be trained, and its loss on test data would be
+    arbitrary.
     """
     counts = word_counts(" ".join(sentence.split()) for sentence in sentences)
     words = most_frequent_words(counts, vocab_size)
@@ -164,7 +178,7 @@ def corpus_tokenizer(sentences: Iterable[str], vocab_size: int | None) -> PreTra
 
 
 def word_ids(vocabulary: Mapping[str, int], sentences: Sequence[str]) -> Ragged:
-    """Look up the words of sentences that have single spaces. No start or end token is added."""
+    """Return the word ids of single-spaced sentences, without start or end tokens."""
     lengths = [sentence.count(" ") + 1 for sentence in sentences]
     words = chain.from_iterable(" ".join(batch).split(" ") for batch in batches_of_texts(sentences))
     ids = np.fromiter(map(vocabulary.get, words, repeat(UNK_ID)), np.int32, sum(lengths))
@@ -172,7 +186,7 @@ def word_ids(vocabulary: Mapping[str, int], sentences: Sequence[str]) -> Ragged:
 
 
 def without_markers(sentence: str) -> str:
-    """Drop a sentence's own start and end marks, which a model would otherwise be given twice."""
+    """Remove a literal `<s>` and `</s>` from a sentence's ends, since the task adds its own."""
     if BOS not in sentence and EOS not in sentence:
         return sentence
     words = sentence.split(" ")
@@ -186,20 +200,23 @@ def tokenizer_config_values(tokenizer: PreTrainedTokenizerBase) -> Json:
 
 
 def matches_vocab_size(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> bool:
-    """Return whether the config's embeddings have a row for each token, and few rows to spare."""
+    """Return whether the config's `vocab_size` covers the tokenizer, with at most 5% to spare."""
     return 0.95 * config.vocab_size <= len(tokenizer) <= config.vocab_size
 
 
 def start_id(tokenizer: PreTrainedTokenizerBase) -> int:
-    """Return what a text is scored after: the start token, or else the end token."""
+    """Return the id to put before a scored text: the start token, or else the end token."""
     for name in ("bos", "eos", "cls"):
         if (token := getattr(tokenizer, f"{name}_token_id")) is not None:
             return token
-    raise TiltError("This tokenizer has no start or end token, which a text is scored after.")
+    raise TiltError(
+        "This tokenizer has no start or end token, but one must come before a text so that its "
+        "first token can be scored. Use a tokenizer that has a bos_token or an eos_token."
+    )
 
 
 def plain_ids(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
-    """Tokenize texts with no token added. Text that spells a special token stays text."""
+    """Tokenize texts without adding special tokens. A literal `<s>` is treated as plain text."""
     return encode_texts(tokenizer, texts, add_special_tokens=False)[0]
 
 
@@ -211,18 +228,19 @@ def encode_texts(
     add_special_tokens: bool = True,
     max_length: int | None = None,
 ) -> tuple[list[list[int]], list[list[int]] | None]:
-    """Return the ids that calling the tokenizer gives, without the cost of its offsets and masks.
+    """Tokenize texts or pairs of texts, without the cost of computing offsets and masks.
 
     Returns:
-        Each text's ids and, for pairs under a tokenizer whose model takes them, its token types.
+        The ids of each text, and the token type ids. The latter are None unless `pairs` is given
+        and the tokenizer's model takes them.
     """
     has_types = pairs is not None and "token_type_ids" in tokenizer.model_input_names
     if not tokenizer.is_fast:
-        cut = {"truncation": True, "max_length": max_length} if max_length else {}
+        truncation = {"truncation": True, "max_length": max_length} if max_length else {}
         options = {"add_special_tokens": add_special_tokens, "split_special_tokens": True}
-        batch = tokenizer(texts, pairs, verbose=False, **options, **cut)
+        batch = tokenizer(texts, pairs, verbose=False, **options, **truncation)
         return batch["input_ids"], batch["token_type_ids"] if has_types else None
-    backend = tokenizer.backend_tokenizer  # the tokenizer sets these three anew at each call
+    backend = tokenizer.backend_tokenizer  # Each ordinary call resets these three settings.
     backend.no_padding()
     backend.no_truncation()
     backend.encode_special_tokens = True
@@ -234,7 +252,7 @@ def encode_texts(
 
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Return a digest of what decides the ids of a text."""
+    """Return a digest of the vocabulary and the rules that decide which ids a text gets."""
     ends = start_id(tokenizer), tokenizer.eos_token_id
     key = (hashlib.sha256(serialize_tokenizer(tokenizer).encode()).digest(), *ends)
     if key not in _DIGESTS:  # sorting a large vocabulary is slow, and a run asks several times
@@ -249,7 +267,7 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def serialize_tokenizer(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Return all of a tokenizer's rules as text, without what its last call left set."""
+    """Return a tokenizer's rules as a string, without its padding and truncation settings."""
     if not tokenizer.is_fast:
         return json.dumps([type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer(_PROBE).data])
     tokenizer.backend_tokenizer.no_padding()
@@ -258,35 +276,45 @@ def serialize_tokenizer(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def with_pair_separator(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """Return a tokenizer that marks where the first text of a pair ends, as GPT-2's does not."""
+    """Return a tokenizer that puts a token between the two texts of a pair.
+
+    GPT-2's tokenizer, for example, does not, so it is copied and given a separator.
+    """
     if tokenizer.num_special_tokens_to_add(pair=True) > tokenizer.num_special_tokens_to_add():
         return tokenizer
-    mark = tokenizer.sep_token or tokenizer.eos_token
+    separator = tokenizer.sep_token or tokenizer.eos_token
     require(
-        mark and tokenizer.is_fast,
-        "This tokenizer has no token to put between the two texts of a pair. Use another one.",
+        separator and tokenizer.is_fast,
+        "This tokenizer has no separator or end token to put between the two texts of a pair. "
+        "Use a fast tokenizer that has one, or leave out text_pair_column.",
     )
-    plain = plain_ids(tokenizer, ["a"])[0]
-    usual = tokenizer("a").input_ids
-    start = usual.index(plain[0]) if plain else len(usual)
+    without_special = plain_ids(tokenizer, ["a"])[0]
+    with_special = tokenizer("a").input_ids
+    start = with_special.index(without_special[0]) if without_special else len(with_special)
     before, after = map(
-        tokenizer.convert_ids_to_tokens, (usual[:start], usual[start + len(plain) :])
+        tokenizer.convert_ids_to_tokens,
+        (with_special[:start], with_special[start + len(without_special) :]),
     )
-    marked = copy.deepcopy(tokenizer)
-    marked.backend_tokenizer.post_processor = processors.TemplateProcessing(
+    copied = copy.deepcopy(tokenizer)
+    copied.backend_tokenizer.post_processor = processors.TemplateProcessing(
         single=[*before, "$A", *after],
-        pair=[*before, "$A", mark, "$B:1", *after],
-        special_tokens=[(t, tokenizer.convert_tokens_to_ids(t)) for t in {*before, mark, *after}],
+        pair=[*before, "$A", separator, "$B:1", *after],
+        special_tokens=[
+            (t, tokenizer.convert_tokens_to_ids(t)) for t in {*before, separator, *after}
+        ],
     )
-    return marked
+    return copied
 
 
 def elmo_tokenizer() -> PreTrainedTokenizerFast:
-    """Build a tokenizer of the UTF-8 bytes of each word, with another id for its last byte."""
+    """Build ELMo's tokenizer, which turns each word into its UTF-8 bytes.
+
+    The last byte of a word has a separate id, which marks where the word ends.
+    """
     # `ByteLevel` writes a visible byte as itself, and the others, in order, from U+0100 on.
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = (symbol for symbol in alphabet if ord(symbol) > 255)
-    symbols = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    replacements = (symbol for symbol in alphabet if ord(symbol) > 255)
+    symbols = [chr(byte) if chr(byte) in alphabet else next(replacements) for byte in range(256)]
     tokens = [*symbols, *(symbol + _WORD_END for symbol in symbols), _START, _END, _PAD]
 
     vocabulary = {token: index for index, token in enumerate(tokens)}
@@ -311,15 +339,19 @@ def elmo_tokenizer() -> PreTrainedTokenizerFast:
 
 def read_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
     """Load the tokenizer in `folder` so that it gives the ids that its `tokenizer.json` does."""
-    described = folder / "tokenizer_config.json"
-    kind = json.loads(described.read_bytes()).get("tokenizer_class") if described.is_file() else ""
-    if kind == SavedTokenizer.__name__:
+    config_file = folder / "tokenizer_config.json"
+    class_name = (
+        json.loads(config_file.read_bytes()).get("tokenizer_class") if config_file.is_file() else ""
+    )
+    if class_name == SavedTokenizer.__name__:
         SavedTokenizer.register_for_auto_class()
         return SavedTokenizer.from_pretrained(folder)
     is_ours = any((folder / name).is_file() for name in (RESULTS, MANIFEST))
-    if is_ours and kind == PreTrainedTokenizerFast.__name__:
+    if is_ours and class_name == PreTrainedTokenizerFast.__name__:
         return _with_pair_template(PreTrainedTokenizerFast.from_pretrained(folder))
-    return _as_its_file(AutoTokenizer.from_pretrained(folder, trust_remote_code=False), folder)
+    return _matching_tokenizer_json(
+        AutoTokenizer.from_pretrained(folder, trust_remote_code=False), folder
+    )
 
 
 def _with_pair_template(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast:
@@ -331,21 +363,30 @@ def _with_pair_template(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokeniz
     return tokenizer
 
 
-def _as_its_file(tokenizer: PreTrainedTokenizerBase, folder: Path) -> PreTrainedTokenizerBase:
-    """`AutoTokenizer` rebuilds a tokenizer by its architecture's rules, which may be others."""
-    file, described = folder / "tokenizer.json", folder / "tokenizer_config.json"
+def _matching_tokenizer_json(
+    tokenizer: PreTrainedTokenizerBase, folder: Path
+) -> PreTrainedTokenizerBase:
+    """Return `tokenizer`, or a replacement if its ids differ from those of `tokenizer.json`.
+
+    `AutoTokenizer` rebuilds a tokenizer by the rules of the model's architecture, which may not be
+    the saved ones.
+    """
+    file = folder / "tokenizer.json"
+    config_file = folder / "tokenizer_config.json"
     if not (file.is_file() and tokenizer.is_fast):
         return tokenizer
     saved = Tokenizer.from_file(str(file))
     saved.no_padding()
     saved.no_truncation()
-    sets_space = described.is_file() and "add_prefix_space" in json.loads(described.read_bytes())
-    text = f" {_PROBE}" if sets_space else _PROBE
-    ours, theirs = (
-        one.encode(text, add_special_tokens=False).ids
-        for one in (saved, tokenizer.backend_tokenizer)
+    sets_space = config_file.is_file() and "add_prefix_space" in json.loads(
+        config_file.read_bytes()
     )
-    if ours == theirs:
+    text = f" {_PROBE}" if sets_space else _PROBE
+    file_ids, loaded_ids = (
+        candidate.encode(text, add_special_tokens=False).ids
+        for candidate in (saved, tokenizer.backend_tokenizer)
+    )
+    if file_ids == loaded_ids:
         return tokenizer
     known = saved.get_vocab()
     special = {k: v for k, v in tokenizer.special_tokens_map.items() if str(v) in known}
@@ -359,10 +400,10 @@ def _as_its_file(tokenizer: PreTrainedTokenizerBase, folder: Path) -> PreTrained
 def reloadable_tokenizer(
     tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
 ) -> PreTrainedTokenizerBase:
-    """Return the tokenizer in a form that gives the same ids once it is saved beside `config`.
+    """Return the tokenizer in a form that gives the same ids after it is saved beside `config`.
 
     For some architectures, such as Qwen2, `AutoTokenizer` ignores the saved class and rebuilds the
-    tokenizer by that architecture's rules, unless the class is the folder's own.
+    tokenizer by that architecture's rules, unless the class is defined in the folder itself.
     """
     tokens = tokenizer.convert_ids_to_tokens(range(0, len(tokenizer), 1 + len(tokenizer) // 50))
     texts = [" ".join(filter(None, tokens)), _PROBE]
@@ -371,8 +412,8 @@ def reloadable_tokenizer(
         config.save_pretrained(folder)
         candidate.save_pretrained(folder)
         with suppress(Exception):  # the wrong class may fail in any way
-            again = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            return bool(again(texts).input_ids == tokenizer(texts).input_ids)
+            reloaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            return bool(reloaded(texts).input_ids == tokenizer(texts).input_ids)
         return False
 
     with TemporaryDirectory() as folder:
@@ -382,7 +423,7 @@ def reloadable_tokenizer(
         saved = SavedTokenizer.from_pretrained(folder)
         require(
             reloads(saved, folder),
-            f"Beside a {config.model_type} model, AutoTokenizer would load this tokenizer with "
-            "other ids. Use the architecture's own tokenizer.",
+            f"If this tokenizer were saved with a {config.model_type} model, AutoTokenizer would "
+            "reload it so that it gives different ids. Use that architecture's own tokenizer.",
         )
         return saved

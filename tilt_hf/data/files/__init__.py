@@ -1,1 +1,1 @@
-"""Finding the files or splits that a name stands for, and parsing them."""
+"""This package finds the files or dataset splits that a user has given, and parses them."""

@@ -1,4 +1,4 @@
-"""The splits of a dataset on the Hub, streamed."""
+"""This module streams the splits of a dataset on the Hugging Face Hub."""
 
 import json
 from collections.abc import Iterator
@@ -12,18 +12,18 @@ from tilt_hf.storage import Json
 if TYPE_CHECKING:
     from datasets import IterableDataset
 
-CONFIG_JOINER = "+"  # between configs whose rows are to take turns
+CONFIG_JOINER = "+"  # joins the names of configs whose rows are interleaved
 
 
 @dataclass(frozen=True)
 class HubRepo:
-    """A dataset on the Hub.
+    """A dataset on the Hugging Face Hub.
 
     Attributes:
-        repo: Its id.
-        config: Its config, or several with `CONFIG_JOINER` between them.
+        repo: The dataset's id.
+        config: The name of a config, or several names joined by `CONFIG_JOINER`.
         revision: A branch, a tag or a commit.
-        file: A file of JSON Lines, in a repository that `datasets` cannot load whole.
+        file: One JSON Lines file to read, for a repository that `datasets` cannot load whole.
         data_files: The files that the user has named, by split.
     """
 
@@ -34,12 +34,12 @@ class HubRepo:
     data_files: dict[str, list[str]] | None = None
 
     def request(self) -> Json:
-        """Return what decides its rows, apart from its commit."""
+        """Return the values that, with the commit, identify this dataset's rows in the cache."""
         values = asdict(self)
         return {name: value for name, value in values.items() if value or name != "data_files"}
 
     def commit(self) -> str | None:
-        """Return its current commit, or None if the Hub cannot be reached."""
+        """Return the dataset's current commit, or None if the Hub cannot be reached."""
         from huggingface_hub import HfApi
         from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
@@ -52,21 +52,23 @@ class HubRepo:
                 f"There is no file or folder {self.repo}, and no such dataset on the Hub. "
                 "If it is private or gated, run `hf auth login`."
             ) from error
-        except Exception:  # offline, or any of the HTTP client's ways to fail
+        except Exception:  # The machine is offline, or the HTTP client failed in some other way.
             return None
 
     def splits(self) -> dict[str, "HubSplit"]:
-        """Open a stream of each split, by its name on the Hub."""
+        """Return a stream of each split, keyed by the split's name on the Hub."""
         from datasets import interleave_datasets, load_dataset
 
-        where = {"path": self.repo, "revision": self.revision, "data_files": self.data_files}
+        arguments = {"path": self.repo, "revision": self.revision, "data_files": self.data_files}
         configs = self.config.split(CONFIG_JOINER) if self.config else [None]
         if self.file:
             url = f"hf://datasets/{self.repo}@{self.revision or 'main'}/{self.file}"
-            # As lines: the JSON reader fixes its column types from the first few megabytes.
-            where, configs = {"path": "text", "data_files": url}, [None]
+            # The file is read as lines of text, because the JSON reader would fix the types of the
+            # columns from the first few megabytes.
+            arguments = {"path": "text", "data_files": url}
+            configs = [None]
         with _streaming(self.repo):
-            datasets = [load_dataset(**where, name=name, streaming=True) for name in configs]
+            datasets = [load_dataset(**arguments, name=name, streaming=True) for name in configs]
             streams = datasets[0]
             for split in streams if len(datasets) > 1 else ():
                 streams[split] = interleave_datasets(
@@ -78,7 +80,7 @@ class HubRepo:
 
 @dataclass(frozen=True, eq=False)
 class HubSplit:
-    """One split of a dataset on the Hub, which is read wherever a table is."""
+    """One streamed split of a dataset on the Hub. It can be read like a table file."""
 
     repo: HubRepo
     split: str

@@ -1,8 +1,8 @@
-"""Which of a folder's files are data, and which split each belongs to.
+"""This module decides which files of a folder are data, and which split each belongs to.
 
-Split names follow the convention of `datasets`, whose own patterns are used here. That convention
-alone would take `the-acid-test.txt` for a test split and drop the novels beside it, so file names
-count as splits only if they share a pattern. A folder that has two readings is refused.
+Split names follow the convention of `datasets`, whose patterns are used here. That convention alone
+would treat `the-acid-test.txt` as a test split and drop the novels beside it, so file names count
+as splits only if they share a pattern. A folder that could be read in two ways raises an error.
 """
 
 import re
@@ -17,13 +17,13 @@ from tilt_hf.errors import TiltError, join_names
 from tilt_hf.reading import file_suffix
 from tilt_hf.tokens import HOLDOUT, LONG, SPLITS
 
-UNSPLIT = "all"  # in place of a split, for data that has none of its own
-NAMED_SPLITS = (*SPLITS, LONG)  # those that a file's name can stand for
+UNSPLIT = "all"  # used in place of a split's name for data that has no splits
+NAMED_SPLITS = (*SPLITS, LONG)  # the splits that a file's name can indicate
 ALL_SPLITS = (*NAMED_SPLITS, HOLDOUT)
-HELD_OUT = ("test", "validation")  # of data that has no splits, in the order that they are filled
-OUTPUT_MARKS = ("run.json", "study.json")  # of a folder that tilt_hf writes to
-_OF_A_STUDY = ("study.json", "results.jsonl", "runs", "report")
-_ABOUT = re.compile(r"(readme|licen[cs]e|copying)(_\w+)?(\..*)?", re.I)
+HELD_OUT = ("test", "validation")  # the splits to hold out of unsplit data, in this order
+OUTPUT_MARKS = ("run.json", "study.json")  # the files that mark an output folder of tilt_hf
+_STUDY_OUTPUTS = ("study.json", "results.jsonl", "runs", "report")
+_README_OR_LICENCE = re.compile(r"(readme|licen[cs]e|copying)(_\w+)?(\..*)?", re.I)
 _PROGRAMS = re.compile(
     r"\.(py[ix]?|ipynb|sh|[ch](pp)?|cc|cs|go|rs|java|kt|[jt]sx?|rb|php|pl|lua|r)"
 )
@@ -32,12 +32,12 @@ Files = dict[str, list[Path]]
 
 
 class SplitName(NamedTuple):
-    """What a path says of its split.
+    """The split that a file's path indicates, such as `test` for `data/wiki.test.txt`.
 
     Attributes:
-        split: The split that it names.
-        pattern: The path up to that name, with a star in place of the split's word. It ends in a
-            slash if a folder names the split.
+        split: The name of the split.
+        pattern: The path up to the part that names the split, with a star in place of the split's
+            word, as in `data/wiki.*.txt`. It ends in a slash if a folder names the split.
     """
 
     split: str
@@ -45,33 +45,37 @@ class SplitName(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is like `test.txt` or `data/test/`, which can hardly mean anything else."""
+        """Whether the name is only the split's word, as in `test.txt` or `data/test/`."""
         return bool(re.fullmatch(r"(.*/)?\*[-_\d]*(\.[^/]*)?/?", self.pattern))
 
 
-Names = dict[Path, SplitName]
+SplitNames = dict[Path, SplitName]
 
 
 def walk(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Return the files at any depth, and what is never data, such as hidden names and our runs."""
-    files, passed_over = [], []
-    is_study = (folder / _OF_A_STUDY[0]).is_file()
+    """Return the files under `folder` that may be data, and the paths that were skipped.
+
+    Hidden names, READMEs, licences, links to folders and the outputs of tilt_hf are skipped.
+    """
+    files = []
+    skipped = []
+    is_study = (folder / _STUDY_OUTPUTS[0]).is_file()
     for path in sorted(folder.iterdir()):
         if (
             path.name.startswith(".")
             or is_readme_or_licence(path)
-            or (is_study and path.name in _OF_A_STUDY)
+            or (is_study and path.name in _STUDY_OUTPUTS)
         ):
-            passed_over.append(path)
+            skipped.append(path)
         elif path.is_file():
             files.append(path)
         elif path.is_symlink() or not path.is_dir() or path.name[:2] == "__" or _is_output(path):
-            passed_over.append(path)
+            skipped.append(path)
         else:
             inside = walk(path)
             files += inside[0]
-            passed_over += inside[1]
-    return files, passed_over
+            skipped += inside[1]
+    return files, skipped
 
 
 def _is_output(folder: Path) -> bool:
@@ -81,7 +85,7 @@ def _is_output(folder: Path) -> bool:
 
 def is_readme_or_licence(path: Path) -> bool:
     """Return whether this is a README or a licence, which only describes the data."""
-    return path.is_file() and bool(_ABOUT.fullmatch(path.name))
+    return path.is_file() and bool(_README_OR_LICENCE.fullmatch(path.name))
 
 
 def is_program(path: Path) -> bool:
@@ -90,15 +94,18 @@ def is_program(path: Path) -> bool:
 
 
 def files_by_split(folder: Path, files: list[Path]) -> Files:
-    """Return those of `files` that make up the folder's splits, or all of them under `UNSPLIT`.
+    """Group the files of a folder by the split that their paths indicate.
 
-    The splits nearest to the top are taken. A deeper folder is never merged into them.
+    If the paths indicate no splits, all the files are returned under `UNSPLIT`. Only the splits
+    nearest to the top of the folder are used, and files in deeper folders are never added to them.
     """
     relative = {path: path.relative_to(folder).as_posix().lower() for path in files}
-    others = [path for path in files if not is_program(path)]
-    is_code = 2 * len(others) < len(files)  # where `test/` and `train.py` are only code
-    by_folder = _named(files, lambda path: _in_folder(relative[path]))
-    by_file = _named([] if is_code else others, lambda path: _in_file_name(relative[path]))
+    non_programs = [path for path in files if not is_program(path)]
+    is_code = 2 * len(non_programs) < len(files)  # Then `test/` and `train.py` are no splits.
+    by_folder = _find_split_names(files, lambda path: _split_from_folders(relative[path]))
+    by_file = _find_split_names(
+        [] if is_code else non_programs, lambda path: _split_from_file_name(relative[path])
+    )
     depths = {path: relative[path].count("/") for path in files}
     depths |= {path: name.pattern.count("/") - 1 for path, name in by_folder.items()}
     deepest = max(depths.values(), default=0)
@@ -106,59 +113,66 @@ def files_by_split(folder: Path, files: list[Path]) -> Files:
     for depth in sorted(set(depths.values())):
         in_folders = {path: name for path, name in by_folder.items() if depths[path] <= depth}
         in_files = {path: name for path, name in by_file.items() if depths[path] <= depth}
-        near = [path for path in others if depths[path] <= depth and not is_code]
+        shallow_files = [path for path in non_programs if depths[path] <= depth and not is_code]
         candidates = _folders_and_files(folder, in_folders, in_files), in_files
-        for names in (*candidates, _joined(near, relative)):
+        for names in (*candidates, _find_unseparated_names(shallow_files, relative)):
             splits = _splits_of(names)
             is_whole = depth == deepest or splits > {"train"}
-            if is_whole and _are_splits(names, files if is_code else others, is_code):
-                return _by_split(folder, names)
+            if is_whole and _are_splits(names, files if is_code else non_programs, is_code):
+                return _group_by_split(folder, names)
 
     named = by_file | by_folder
-    unnamed = [path for path in others if path not in named]
-    bare_names = {_bare(relative[path]) for path in unnamed}
-    has_twin = any(name.is_plain or _bare(name.pattern) in bare_names for name in named.values())
-    if named and not is_code and (has_twin or 2 * len(named) >= len(others)):
-        fix = _plainest(folder, named)
+    unnamed = [path for path in non_programs if path not in named]
+    bare_names = {_without_separators(relative[path]) for path in unnamed}
+    looks_like_splits = any(
+        name.is_plain or _without_separators(name.pattern) in bare_names for name in named.values()
+    )
+    if named and not is_code and (looks_like_splits or 2 * len(named) >= len(non_programs)):
+        fix = _suggest_files(folder, named)
         if "train_file" not in fix and unnamed:
             largest = max(unnamed, key=lambda path: path.stat().st_size)
             fix = {"train_file": largest.relative_to(folder).as_posix(), **fix}
         raise error_with_fix(
-            f"In {folder}, the names of {join_names(relative[path] for path in named)} point to "
-            f"splits, but not those of {join_names(relative[path] for path in unnamed)}. To read "
-            "all of them as one corpus, pass --train_file '*'. Otherwise name each split's files:",
+            f"In {folder}, the names of {join_names(relative[path] for path in named)} look like "
+            f"splits, but the names of {join_names(relative[path] for path in unnamed)} do not. "
+            "To read all the files as one corpus, pass --train_file '*'. Otherwise name the "
+            "files of each split, as in:",
             fix,
         )
     return {UNSPLIT: files}
 
 
 def split_named(name: str) -> str | None:
-    """Return the split that the name of a dataset's split stands for, as `dev` does."""
-    split_name = _in_file_name(name.lower())
+    """Return the standard name of a dataset's split, such as `validation` for `dev`, or None."""
+    split_name = _split_from_file_name(name.lower())
     return split_name.split if split_name else None
 
 
-def _bare(name: str) -> str:
-    """Return what `corpus.txt` and `corpus_*.txt` have in common."""
+def _without_separators(name: str) -> str:
+    """Remove separators and stars, so that `corpus.txt` and `corpus_*.txt` become equal."""
     return re.sub(r"[-_. *]", "", name.removesuffix(".gz"))
 
 
-def _named(files: Iterable[Path], name_of: Callable[[Path], SplitName | None]) -> Names:
+def _find_split_names(
+    files: Iterable[Path], name_of: Callable[[Path], SplitName | None]
+) -> SplitNames:
     return {path: name for path in files if (name := name_of(path))}
 
 
-def _splits_of(names: Names) -> set[str]:
+def _splits_of(names: SplitNames) -> set[str]:
     return {name.split for name in names.values()}
 
 
-def _folders_and_files(folder: Path, in_folders: Names, in_files: Names) -> Names:
-    """Combine folders such as `dev/` with files such as `train.txt`, each for other splits."""
+def _folders_and_files(folder: Path, in_folders: SplitNames, in_files: SplitNames) -> SplitNames:
+    """Combine splits that are folders, such as `dev/`, with others that are files."""
     loose = {path: name for path, name in in_files.items() if path not in in_folders}
-    first, second = in_folders, loose
+    first = in_folders
+    second = loose
     if _splits_of(loose) > {"train"} and _are_splits(loose, [*loose, *in_folders], False):
         if _splits_of({p: name for p, name in in_folders.items() if name.is_plain}) > {"train"}:
-            raise _several_sets(folder, "train", loose | in_folders)
-        first, second = loose, in_folders
+            raise _several_candidates_error(folder, "train", loose | in_folders)
+        first = loose
+        second = in_folders
     if not first:
         return {}
     taken = _splits_of(first)
@@ -167,8 +181,11 @@ def _folders_and_files(folder: Path, in_folders: Names, in_files: Names) -> Name
     }
 
 
-def _are_splits(names: Names, files: list[Path], is_code: bool) -> bool:
-    """Return whether every file names a split, or the names differ in the split's word alone."""
+def _are_splits(names: SplitNames, files: list[Path], is_code: bool) -> bool:
+    """Return whether file names really indicate splits.
+
+    They do if every file names a split, or if the names differ only in the split's word.
+    """
     splits = _splits_of(names)
     if names and len(names) >= len(files):
         return True
@@ -178,14 +195,14 @@ def _are_splits(names: Names, files: list[Path], is_code: bool) -> bool:
     for name in names.values():
         by_pattern["*" if name.is_plain else re.sub(r"\d+", "", name.pattern)].add(name.split)
     kinds = {(path.parent, file_suffix(path)) for path in names}
-    rivals = [
+    similar_files = [
         p for p in files if p not in names and (is_code or (p.parent, file_suffix(p)) in kinds)
     ]
-    return len(splits) > 1 and splits in by_pattern.values() and len(rivals) <= len(names)
+    return len(splits) > 1 and splits in by_pattern.values() and len(similar_files) <= len(names)
 
 
-def _by_split(folder: Path, names: Names) -> Files:
-    """Group the files, and refuse a split that has several which are not its shards."""
+def _group_by_split(folder: Path, names: SplitNames) -> Files:
+    """Group files by split. Raise an error if a split's files are not shards of one dataset."""
     files = {split: [p for p in names if names[p].split == split] for split in NAMED_SPLITS}
     files = {split: paths for split, paths in files.items() if paths}
     patterns = {split: {names[path].pattern for path in paths} for split, paths in files.items()}
@@ -198,12 +215,15 @@ def _by_split(folder: Path, names: Names) -> Files:
                 _are_shards(paths) or (in_every_split and _are_domains(paths, patterns[split]))
             )
         if not is_one_set:
-            raise _several_sets(folder, split, names)
+            raise _several_candidates_error(folder, split, names)
     return {UNSPLIT: files["train"]} if files.keys() == {"train"} else files
 
 
 def _are_shards(paths: list[Path]) -> bool:
-    """Return whether the names differ only in a running number. Sizes such as 10 and 100 do not."""
+    """Return whether file names differ only in a consecutive number, as shards do.
+
+    Names such as `train_10` and `train_100` give sizes, so they are not shards.
+    """
     if len({re.sub(r"\d+", "", path.name) for path in paths}) > 1:
         return False
     numbers = zip(*(map(int, re.findall(r"\d+", path.name)) for path in paths), strict=False)
@@ -212,9 +232,11 @@ def _are_shards(paths: list[Path]) -> bool:
 
 
 def _are_domains(paths: list[Path], patterns: set[str]) -> bool:
-    """Return whether these are parts of one corpus, as `bnc.train` and `childes.train` are."""
+    """Return whether files are parts of one corpus, as `bnc.train` and `childes.train` are."""
     has_one_ending = len({pattern.rpartition("*")[2] for pattern in patterns}) == 1
-    return has_one_ending and len({re.sub(r"\d+", "", one) for one in patterns}) == len(paths)
+    return has_one_ending and len({re.sub(r"\d+", "", pattern) for pattern in patterns}) == len(
+        paths
+    )
 
 
 def _named_part(folder: Path, path: Path, name: SplitName) -> str:
@@ -223,8 +245,8 @@ def _named_part(folder: Path, path: Path, name: SplitName) -> str:
     return "/".join(parts[: name.pattern.count("/")] if name.pattern.endswith("/") else parts)
 
 
-def _plainest(folder: Path, names: Names) -> Fix:
-    """Suggest one file or folder for each split: the shortest name, beside the training one."""
+def _suggest_files(folder: Path, names: SplitNames) -> Fix:
+    """Suggest a file or folder for each split, preferring short names that share a pattern."""
     fix: dict[str, str] = {}
     for split in SPLITS:
         parts = {
@@ -235,22 +257,30 @@ def _plainest(folder: Path, names: Names) -> Fix:
         if split == "train" or "train_file" not in fix:
             pattern = parts.get(min(parts, key=len, default=""))
         if parts:
-            fix[f"{split}_file"] = min(parts, key=lambda one: (parts[one] != pattern, len(one)))
+            fix[f"{split}_file"] = min(parts, key=lambda part: (parts[part] != pattern, len(part)))
     return fix
 
 
-def _several_sets(folder: Path, split: str, names: Names) -> TiltError:
+def _several_candidates_error(folder: Path, split: str, names: SplitNames) -> TiltError:
     parts = {_named_part(folder, p, name): None for p, name in names.items() if name.split == split}
     return error_with_fix(
-        f"{folder} has several files or folders for {split}: {join_names(parts)}. Name those that "
-        "each split consists of. A flag takes several, or a pattern. For example:",
-        _plainest(folder, names),
+        f"{folder} has several files or folders that could be the {split} split: "
+        f"{join_names(parts)}. Name the files of each split. Each flag takes one or more names, "
+        "or a pattern. For example:",
+        _suggest_files(folder, names),
     )
 
 
 @cache
-def _convention() -> tuple[dict[str, re.Pattern[str]], dict[str, re.Pattern[str]], dict[str, str]]:
-    """Return the patterns for folders and for files, by split, and the split of each word."""
+def _datasets_patterns() -> tuple[
+    dict[str, re.Pattern[str]], dict[str, re.Pattern[str]], dict[str, str]
+]:
+    """Return the rules by which `datasets` recognises the names of splits.
+
+    Returns:
+        A pattern for each split's folder names, a pattern for each split's file names, and the
+        split that each word, such as `dev`, stands for.
+    """
     from datasets import data_files
     from fsspec.utils import glob_translate
 
@@ -265,22 +295,22 @@ def _convention() -> tuple[dict[str, re.Pattern[str]], dict[str, re.Pattern[str]
     return folders, files, {word: str(split) for split, words in keywords for word in words}
 
 
-def _starred(words: Iterable[str], text: str) -> str:
+def _replace_with_star(words: Iterable[str], text: str) -> str:
     return re.sub(f"(?<![a-z])({'|'.join(words)})(?![a-z])", "*", text)
 
 
-def _name(text: str, patterns: dict[str, re.Pattern[str]], probe: str) -> SplitName | None:
-    """Return what one part of a path names, or None if it names no split or two."""
-    if (pattern := _starred([LONG], text)) != text:
+def _match_split(text: str, patterns: dict[str, re.Pattern[str]], probe: str) -> SplitName | None:
+    """Return the split that one file or folder name indicates, or None unless there is just one."""
+    if (pattern := _replace_with_star([LONG], text)) != text:
         return SplitName(LONG, pattern)
     splits = [split for split, pattern in patterns.items() if pattern.match(probe)]
     if len(splits) != 1:
         return None
-    words = (word for word, split in _convention()[2].items() if split == splits[0])
-    return SplitName(splits[0], _starred(words, text))
+    words = (word for word, split in _datasets_patterns()[2].items() if split == splits[0])
+    return SplitName(splits[0], _replace_with_star(words, text))
 
 
-def _in_folder(relative: str) -> SplitName | None:
+def _split_from_folders(relative: str) -> SplitName | None:
     folders = relative.split("/")[:-1]
     for depth, folder in enumerate(folders):
         if name := _split_folder(folder):
@@ -290,21 +320,22 @@ def _in_folder(relative: str) -> SplitName | None:
 
 @cache
 def _split_folder(name: str) -> SplitName | None:
-    return _name(name, _convention()[0], f"{name}/file")
+    return _match_split(name, _datasets_patterns()[0], f"{name}/file")
 
 
-def _in_file_name(relative: str) -> SplitName | None:
-    """Return what a file's name says. The dot lets it end in its split, as `childes.train` does."""
+def _split_from_file_name(relative: str) -> SplitName | None:
+    """Return the split that a file's name indicates, or None."""
     parent, slash, file = relative.removesuffix(".gz").rpartition("/")
-    name = _name(file, _convention()[1], f"{file}.")
+    # The added dot lets a name end in its split, as `childes.train` does.
+    name = _match_split(file, _datasets_patterns()[1], f"{file}.")
     return name and SplitName(name.split, parent + slash + name.pattern)
 
 
-def _joined(files: list[Path], relative: dict[Path, str]) -> Names:
-    """Find names that are the same but for a split's word, as `trainset` and `testset` are."""
-    by_pattern: dict[str, Names] = defaultdict(dict)
+def _find_unseparated_names(files: list[Path], relative: dict[Path, str]) -> SplitNames:
+    """Find splits whose word has no separator beside it, as in `trainset` and `testset`."""
+    by_pattern: dict[str, SplitNames] = defaultdict(dict)
     for path in files:
-        for word, split in _convention()[2].items():
+        for word, split in _datasets_patterns()[2].items():
             if word in (name := relative[path].removesuffix(".gz")):
                 pattern = re.sub(f"[-_ ]?{word}[-_ ]?", "*", name)
                 by_pattern[pattern][path] = SplitName(split, pattern)

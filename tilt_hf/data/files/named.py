@@ -1,4 +1,8 @@
-"""Data that has a name. It is found in `TILT_HF_DATA`, or downloaded, checked and cached."""
+"""This module lists the public datasets that users can give by name, such as `ptb`.
+
+Their files are looked for in the folder `TILT_HF_DATA`. Otherwise they are downloaded, checked
+against known digests, and cached.
+"""
 
 import os
 from dataclasses import dataclass
@@ -13,11 +17,22 @@ from tilt_hf.tokens import SPLITS
 
 @dataclass(frozen=True)
 class NamedData:
+    """A public corpus or treebank that has one file for each split.
+
+    Attributes:
+        name: The name that users give as the data.
+        task: The task that the data is for. Any task that reads the same format may use it.
+        description: The text that `tilt-hf list` shows.
+        url: The address of the folder from which the files are downloaded.
+        sha256: The digest of each file's decompressed content, by file name, in the order of
+            `SPLITS`.
+    """
+
     name: str
-    task: TaskSpec  # or any other that reads the same format
+    task: TaskSpec
     description: str
     url: str
-    sha256: dict[str, str]  # by file name, in the order of SPLITS; of the unzipped content
+    sha256: dict[str, str]
 
     def require_task(self, task: TaskSpec) -> None:
         fits = task.data_format is self.task.data_format
@@ -89,12 +104,23 @@ NAMED_DATA = {data.name: data for data in (PTB, EWT)}
 
 @dataclass(frozen=True)
 class NamedPairs:
+    """A public benchmark of minimal pairs.
+
+    Attributes:
+        name: The name that users give as the data.
+        description: The text that `tilt-hf list` shows.
+        archive: The URL of a zip file of the benchmark's repository at one commit.
+        inside: The folder in that archive that has a file for each paradigm.
+        suffix: The suffix of those files.
+        sha256: The digest of the sorted pairs.
+    """
+
     name: str
     description: str
-    archive: str  # the URL of its repository at one commit
-    inside: str  # the folder of its paradigms there
-    suffix: str  # of their files
-    sha256: str  # of its pairs
+    archive: str
+    inside: str
+    suffix: str
+    sha256: str
 
     def folder(self) -> Path:
         import pooch
@@ -102,11 +128,12 @@ class NamedPairs:
         root = os.environ.get("TILT_HF_DATA")
         if root and (Path(root).expanduser() / self.name).is_dir():
             return Path(root).expanduser() / self.name
-        folder, unzip = cache_folder("downloads", self.name), pooch.Unzip(extract_dir="files")
+        folder = cache_folder("downloads", self.name)
+        unzip = pooch.Unzip(extract_dir="files")
         try:
             pooch.retrieve(self.archive, None, "archive.zip", folder, unzip)
             return next((folder / "files").glob(f"*/{self.inside}"))
-        except Exception as error:  # of the network, or of a damaged archive
+        except Exception as error:  # The network failed, or the archive is damaged.
             (folder / "archive.zip").unlink(missing_ok=True)
             raise TiltError(
                 f"Cannot download {self.name} ({type(error).__name__}). Fetch {self.archive}, and "
@@ -133,7 +160,7 @@ NAMED_PAIRS = {
         "c0df8d79e7d3ce034e3a9795f138d12bc180b9877c1d10fce9c2b77580698efd",
     ),
 }
-# Files of these names have the bad sentence first, in any of Zorro's vocabularies.
+# In every version of the benchmark Zorro, files with these names have the bad sentence first.
 ZORRO_PARADIGMS = """
 agreement_determiner_noun-across_1_adjective agreement_determiner_noun-between_neighbors
 agreement_subject_verb-across_prepositional_phrase agreement_subject_verb-across_relative_clause
@@ -146,7 +173,8 @@ local_attractor-in_question_with_aux npi_licensing-matrix_question npi_licensing
 quantifiers-existential_there quantifiers-superlative
 """.split()  # noqa: SIM905
 
-# Streamed from the Hub, and never looked for in TILT_HF_DATA: no digest could check a copy.
+# These are streamed from the Hub. They are never looked for in TILT_HF_DATA, because there is no
+# digest with which to check a local copy.
 WIKIPEDIAS = {
     "wikipedia_en": "English Wikipedia, in Moses tokens",
     "wikipedia_es": "Spanish Wikipedia, in Moses tokens",
@@ -156,13 +184,13 @@ WIKIPEDIAS = {
 
 @dataclass(frozen=True)
 class HubCorpus:
-    """One of NILM's corpora, streamed like Wikipedia."""
+    """A pretraining corpus of the NILM paper, which is streamed from the Hub."""
 
     description: str
     repo: str
     columns: tuple[str, ...]
     config: str | None = None
-    file: str | None = None  # of JSON Lines, in a repository that `datasets` cannot load whole
+    file: str | None = None  # one JSON Lines file, if `datasets` cannot load the repository
     tokenization: str = "moses"
 
 
@@ -184,7 +212,7 @@ HUB_CORPORA = {
     ),
 }
 
-# The start of the digest of the text of each folder that NILM's authors released.
+# For each data folder that NILM's authors released, these are the first digits of its text digest.
 NILM_RELEASED = {
     *("0fc81c38f397c557", "1182417dd2f75c5a", "1675953572470c44", "2342b4df7451fdd6"),
     *("234a7120bdb48733", "54f24e4eaa57be62", "59cf7e46f8e46930", "61672fb3821b08c9"),

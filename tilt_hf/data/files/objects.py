@@ -1,4 +1,4 @@
-"""The splits of a `datasets` object, which are read wherever a table is."""
+"""This module wraps a `datasets` object so that its splits can be read like table files."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 _BATCH_ROWS = 1000
-_MOST_STREAMED = 1_000_000  # rows of a split that must be read whole
-_COMPARED_ROWS = 100  # that a stream must give again on a second pass
+_MAX_STREAM_ROWS = 1_000_000  # the most rows of a streamed split that is read to its end
+_COMPARED_ROWS = 100  # A stream must repeat this many first rows on a second pass.
 
 
 @dataclass(frozen=True)
 class StreamLimit:
-    """How much of a stream's training text a run can use."""
+    """The most rows and characters of a streamed training split that a run can use."""
 
     rows: int
     characters: float = float("inf")
@@ -35,7 +35,7 @@ class TableSplit:
     owner: str  # the name of the whole dataset
     split: str
     table: "Dataset"
-    files: tuple[Path, ...] = ()  # that `save_to_disk` wrote it to
+    files: tuple[Path, ...] = ()  # its Arrow files, if it was written by `save_to_disk`
 
     @property
     def name(self) -> str:
@@ -50,9 +50,10 @@ class TableSplit:
 
     @cached_property
     def digest(self) -> str:
-        """A digest that differs whenever the content does.
+        """Return a digest of the split's content.
 
-        The fingerprint of `datasets` does not: it follows how a dataset was made.
+        The fingerprint that `datasets` keeps will not do, because it depends on how a dataset was
+        made and not on its rows.
         """
         if self.files:
             return value_digest(list(map(file_digest, self.files)))
@@ -69,7 +70,7 @@ class TableSplit:
 
 @dataclass(frozen=True, eq=False)
 class DatasetObject:
-    """A dataset of `datasets`, by the names of its splits. A single one is the split `train`."""
+    """A `datasets` object, held as named splits. A single `Dataset` is the split `train`."""
 
     name: str
     splits: dict[str, TableSplit]
@@ -80,21 +81,21 @@ class DatasetObject:
     @classmethod
     def of(
         cls,
-        given: Any,
+        data: Any,
         limit: StreamLimit | None = None,
         name: str | None = None,
         training: str | None = None,
     ) -> "DatasetObject":
-        """Wrap what a user gave, and read any stream now, so that it is read only once.
+        """Wrap a user's dataset. A stream is read now, so that it is read only once.
 
         Args:
-            given: A dataset, a streamed dataset, or a mapping from splits to these.
-            limit: How much of a streamed training split to read. Without it, all is read.
+            data: A `Dataset`, an `IterableDataset`, or a mapping from split names to these.
+            limit: How much of a streamed training split to read. By default all of it is read.
             name: The dataset's name in results and messages.
             training: The name of the training split, if the user has given it.
         """
-        name = name or object_label(given)
-        splits = given if isinstance(given, Mapping) else {"train": given}
+        name = name or object_label(data)
+        splits = data if isinstance(data, Mapping) else {"train": data}
         tables = {}
         for key, dataset in splits.items():
             split = str(key)
@@ -125,37 +126,40 @@ class DatasetObject:
 
 
 def _as_table(dataset: Any, where: str, limit: StreamLimit | None) -> "Dataset":
-    """Return the rows as the user sees them, in plain Python types. The original is unchanged."""
+    """Return a `Dataset` with the rows that `dataset` yields, as plain Python values.
+
+    The user's object is not changed.
+    """
     from datasets import Dataset
 
     is_stream = is_instance(dataset, "IterableDataset")
     if not is_stream and dataset.format["type"] != "custom":
         return dataset.with_format(None)
     rows: Iterable[Json] = dataset.with_format(None) if is_stream else dataset
-    taken = _taken(rows, where, limit if is_stream else None)
-    again = list(islice(rows, _COMPARED_ROWS))
+    first_pass = _read_stream(rows, where, limit if is_stream else None)
+    second_pass = list(islice(rows, _COMPARED_ROWS))
     require(
-        repr(again[: len(taken)]) == repr(taken[:_COMPARED_ROWS]),
-        f"{where} gives other rows on each pass, so the run could not be resumed or scored "
-        "again, and several processes would read different data. Seed it, or keep one pass with "
-        "Dataset.from_list(list(...)).",
+        repr(second_pass[: len(first_pass)]) == repr(first_pass[:_COMPARED_ROWS]),
+        f"{where} gives other rows on each pass, so the run could not be resumed or scored again, "
+        "and several processes would read different data. Give its shuffling or its generator a "
+        "fixed seed, or store one pass with Dataset.from_list(list(...)).",
     )
-    features = dataset.features if is_stream and taken else None
-    return Dataset.from_list(taken, features=features)
+    features = dataset.features if is_stream and first_pass else None
+    return Dataset.from_list(first_pass, features=features)
 
 
-def _taken(rows: Iterable[Json], where: str, limit: StreamLimit | None) -> list[Json]:
-    taken: list[Json] = []
+def _read_stream(rows: Iterable[Json], where: str, limit: StreamLimit | None) -> list[Json]:
+    rows_read: list[Json] = []
     characters = 0
     for row in rows:
-        if limit and (len(taken) >= limit.rows or characters >= limit.characters):
-            add_note(f"Only the first {len(taken):,} rows of {where} are read.")
+        if limit and (len(rows_read) >= limit.rows or characters >= limit.characters):
+            add_note(f"Only the first {len(rows_read):,} rows of {where} are read.")
             break
         require(
-            limit or len(taken) < _MOST_STREAMED,
-            f"{where} has over {_MOST_STREAMED:,} rows, and it would be read whole. Limit it with "
-            "its take method, or give it as a Dataset.",
+            limit or len(rows_read) < _MAX_STREAM_ROWS,
+            f"{where} is a stream of over {_MAX_STREAM_ROWS:,} rows, which would all be read into "
+            "memory. Limit it with its take method, or give it as a Dataset.",
         )
-        taken.append(row)
+        rows_read.append(row)
         characters += sum(len(value) for value in row.values() if isinstance(value, str))
-    return taken
+    return rows_read

@@ -1,4 +1,4 @@
-"""Refusals about a user's data: the cause, the first rows as they were parsed, and a fix."""
+"""These helpers build errors about a user's data that show its first rows and suggest flags."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from tilt_hf.errors import TiltError
 
 SHOWN_ROWS = 3
-_SHOWN_COLUMNS, _CELL_WIDTH = 12, 32
+_SHOWN_COLUMNS = 12
+_CELL_WIDTH = 32
 
-Fix = Mapping[str, str | int | Sequence[str]]  # settings by name
+Fix = Mapping[str, str | int | Sequence[str]]  # the values of the settings that solve a problem
 
 
 def error_with_fix(message: str, fix: Fix | None = None) -> TiltError:
-    """Return an error whose last line holds the flags of `fix`, ready to be copied."""
+    """Return an error whose last line gives the settings in `fix` as command-line flags."""
     words = []
     for name, value in (fix or {}).items():
         values = [str(value)] if isinstance(value, str | int) else value
@@ -21,11 +22,11 @@ def error_with_fix(message: str, fix: Fix | None = None) -> TiltError:
 
 
 def format_rows(rows: Sequence[Sequence[object]], header: Sequence[str] | None = None) -> str:
-    """Return the first rows as an indented table, under a header or else their columns' numbers."""
+    """Format the first rows as a table for a message, under `header` or column numbers."""
     rows = rows[:SHOWN_ROWS]
     width = max(map(len, rows), default=0)
     table = [
-        [_shown_cell(cell) for cell in row[:_SHOWN_COLUMNS]]
+        [_format_cell(cell) for cell in row[:_SHOWN_COLUMNS]]
         for row in (header or range(width), *rows)
     ]
     columns = range(max(map(len, table)))
@@ -34,8 +35,8 @@ def format_rows(rows: Sequence[Sequence[object]], header: Sequence[str] | None =
     return "".join(f"\n    {line}" for line in lines) + "\n"
 
 
-def _shown_cell(cell: object) -> str:
-    """Escape what would not be seen, such as a tab, and shorten a long cell."""
+def _format_cell(cell: object) -> str:
+    """Shorten a long cell for display, and escape invisible characters such as tabs."""
     text = str(cell)
     escaped = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:_CELL_WIDTH])
     return escaped + "…" * (len(text) > _CELL_WIDTH)

@@ -1,4 +1,4 @@
-"""Resolving what a user gave as data into the files or tables of each split."""
+"""This module finds the files or tables of each split in the data that a user has given."""
 
 import difflib
 import glob
@@ -35,15 +35,15 @@ from tilt_hf.synthetic.nilm.registry import NILM_TASKS
 from tilt_hf.synthetic.registry import LANGUAGES, is_language
 from tilt_hf.tokens import HOLDOUT, SPLITS
 
-_NAMES = [*LANGUAGES, *WIKIPEDIAS, *HUB_CORPORA, *NAMED_DATA, *NAMED_PAIRS, *NILM_TASKS]
+_KNOWN_NAMES = [*LANGUAGES, *WIKIPEDIAS, *HUB_CORPORA, *NAMED_DATA, *NAMED_PAIRS, *NILM_TASKS]
 _FILE_SUFFIXES = (*TABLES, ".txt", ".conllu")
 _METADATA = ("config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
-_SAVED = ("dataset_dict.json", "state.json")  # one of which `save_to_disk` writes
-_FOR_THE_HUB = ("data_config", "source_config", "source_split", "source_revision")
+_SAVE_TO_DISK_FILES = ("dataset_dict.json", "state.json")
+_HUB_SETTINGS = ("data_config", "source_config", "source_split", "source_revision")
 
-Data = str | DatasetObject  # a name or a path is a short way to give a dataset
+Data = str | DatasetObject  # a known name, a path, a Hub id or a dataset object
 Parts = dict[str, list[Part]]
-FileChooser = Callable[[list[Path]], list[Path]]  # of a folder's files, those that a task may read
+FileChooser = Callable[[list[Path]], list[Path]]  # picks the files that a task can read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,39 +75,39 @@ class ReadOptions(TableFormat):
     @classmethod
     def of(cls, settings: object) -> "ReadOptions":
         """Collect the options from the attributes of a config, in the form that readers use."""
-        values = {one.name: getattr(settings, one.name, None) for one in fields(cls)}
-        given: Json = {
+        values = {option.name: getattr(settings, option.name, None) for option in fields(cls)}
+        options: Json = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in values.items()
             if value is not None
         }
-        if names := given.get("column_names"):
-            given["column_names"] = tuple(name.strip() for name in ",".join(names).split(","))
-        for name in given.keys() & {"delimiter", "document_separator"}:
-            given[name] = given[name].replace(r"\t", "\t").replace(r"\n", "\n")
-        delimiter = given.get("delimiter", ",")
+        if names := options.get("column_names"):
+            options["column_names"] = tuple(name.strip() for name in ",".join(names).split(","))
+        for name in options.keys() & {"delimiter", "document_separator"}:
+            options[name] = options[name].replace(r"\t", "\t").replace(r"\n", "\n")
+        delimiter = options.get("delimiter", ",")
         require(
             len(delimiter) == 1 and delimiter not in '"\r\n',
             rf"delimiter must be one character, such as ; or \t for a tab, not {delimiter!r}.",
         )
-        return cls(**given)
+        return cls(**options)
 
     @property
     def named_files(self) -> dict[str, tuple[str, ...]]:
-        """The files that the user has named, by split."""
+        """The files that the user has named with `train_file` and the like, by split."""
         named = zip(SPLITS, DATA_FILES, strict=True)
         return {split: files for split, name in named if (files := getattr(self, name))}
 
     @property
     def split_names(self) -> dict[str, str]:
-        """The splits of a dataset that the user has named, by the part that each plays."""
+        """The user's names for a dataset's splits, from `train_split_name` and the like."""
         named = zip(SPLITS, SPLIT_NAMES, strict=True)
-        return {split: given for split, name in named if (given := getattr(self, name))}
+        return {split: value for split, name in named if (value := getattr(self, name))}
 
 
 @dataclass(frozen=True)
 class Selection:
-    """What to read for each split, and which splits to hold out of the training one."""
+    """The files or tables to read for each split, and the splits to hold out of training."""
 
     parts: Parts
     held_out: tuple[str, ...] = ()
@@ -115,19 +115,20 @@ class Selection:
 
 @dataclass(frozen=True, eq=False)
 class DataSource:
-    """Where the splits of a user's data are. Nothing of them has been read yet.
+    """A description of where a user's data is. None of its rows has been read yet.
 
     Attributes:
-        name: Its name in results, which has no local folder in it.
-        options: How it is read.
-        files: Its local files, by split or under `UNSPLIT`.
-        hub: Its repository, if it is streamed from the Hub.
+        name: The data's name in results. It never includes the path of a local folder.
+        options: The settings that say how the data is read.
+        files: The local files by split, or all under `UNSPLIT` if the data has no splits.
+        hub: The repository, if the data is streamed from the Hub.
         root: The folder that the user gave.
-        others: What else is in that folder.
-        is_benchmark: Whether it is published data, which is neither reordered nor refused.
-        tables: The splits of a dataset object.
-        token_ids: If its rows hold token ids, each row's, by the text that they decode to.
-        label_files: For each of `files` whose labels are in a second file, that file.
+        others: The paths in that folder that are not read.
+        is_benchmark: Whether this is a published benchmark. Its rows keep their order, and skip the
+            checks for a user's mistakes.
+        tables: The splits, if the data is a dataset object.
+        token_ids: If the rows hold token ids, a mapping from each row's decoded text to its ids.
+        label_files: A mapping from each file whose labels are in a second file to that file.
     """
 
     name: str
@@ -143,7 +144,7 @@ class DataSource:
 
     @cached_property
     def version(self) -> str | None:
-        """A Hub dataset's commit, or None if the Hub cannot be reached. Other data has ""."""
+        """The commit of a Hub dataset, None if the Hub cannot be reached, or "" for local data."""
         return self.hub.commit() if self.hub else ""
 
     @cached_property
@@ -152,12 +153,20 @@ class DataSource:
 
     @cached_property
     def parts(self) -> Parts:
-        """What each split is read from, or all under `UNSPLIT`. The Hub needs the network."""
+        """The files or tables of each split, or all under `UNSPLIT` if the data has no splits.
+
+        For a Hub dataset, this needs the network.
+        """
         if not (self.hub or self.tables):
             return {split: [*paths] for split, paths in self.files.items()}
-        available, named = self._dataset_splits, self.options.split_names
+        available = self._dataset_splits
+        named = self.options.split_names
         if self.options.source_split != "train":
-            require(not named, "Give source_split or the names of the splits, not both.")
+            require(
+                not named,
+                "source_split cannot be combined with train_split_name, validation_split_name or "
+                "test_split_name. Give one or the other, not both.",
+            )
             return {UNSPLIT: [self._dataset_split(self.options.source_split)]}
         unnamed = [name for name in available if name not in named.values()]
         parts: Parts = {}
@@ -167,8 +176,8 @@ class DataSource:
                 parts[split] = list(map(self._dataset_split, names))
         if not parts and len(available) > 1:
             raise error_with_fix(
-                f"None of the splits of {self.name} is named for training: "
-                f"{join_names(available)}. Say which part each plays, as in:",
+                f"None of the splits of {self.name} has a usual name such as train or test. Its "
+                f"splits are {join_names(available)}. Say which to use for what, as in:",
                 dict(zip(SPLIT_NAMES[::2], available, strict=False)),
             )
         if parts.keys() <= {"train"}:
@@ -178,21 +187,22 @@ class DataSource:
     def _dataset_split(self, name: str) -> Part:
         available = self._dataset_splits
         require(
-            name in available, f"{self.name} has no split {name}, only {join_names(available)}."
+            name in available,
+            f"{self.name} has no split {name}. Its splits are {join_names(available)}.",
         )
         return available[name]
 
     def for_training(self, *, needs_test: bool = True) -> Selection:
-        """Select the splits of a run that trains. What is missing is held out of training.
+        """Select the splits for a run that trains. Missing splits are held out of training.
 
-        If there is no test split, the validation split gets the final score. It must then not
-        choose the weights too, so a `HOLDOUT` split does that.
+        If there is no test split, the final score is measured on the validation split. That split
+        must then not choose the best checkpoint too, so a `HOLDOUT` split is added to do that.
         """
         parts = self.parts
         if UNSPLIT in parts:
             return Selection({"train": parts[UNSPLIT]}, HELD_OUT)
         if "train" not in parts:
-            raise self._no_training_split()
+            raise self._no_training_split_error()
         if not needs_test and len(parts.get("test", ())) > 1 and not self.files:
             parts = {split: parts[split] for split in parts if split != "test"}
         self._require_one_each(parts)
@@ -202,8 +212,12 @@ class DataSource:
             )
         return Selection(parts, (HOLDOUT,) if needs_test and "test" not in parts else ())
 
-    def _no_training_split(self) -> TiltError:
-        """Suggest the largest file that is like the held-out ones, or else one of those."""
+    def _no_training_split_error(self) -> TiltError:
+        """Return an error that suggests what to train on when the data has no training split.
+
+        It suggests the largest unused file that has the folder and suffix of the other splits, or
+        else one of those splits.
+        """
         kinds = {
             (path.parent, file_suffix(path)) for paths in self.files.values() for path in paths
         }
@@ -221,10 +235,10 @@ class DataSource:
         )
 
     def for_scoring(self, *, held_out: bool = False) -> Selection:
-        """Select the splits on which a model is scored with no training.
+        """Select the splits on which a model is scored without any training.
 
-        Files with no splits are all test data. With `held_out` they are split as for training, and
-        so is a Hub dataset that has only a training split.
+        Files that have no splits are all test data. If `held_out` is true, they are split as they
+        would be for training. So is a Hub dataset that has only a training split.
         """
         if UNSPLIT in self.parts:
             is_split = held_out or self.hub
@@ -234,7 +248,10 @@ class DataSource:
         return Selection(parts)
 
     def _require_one_each(self, parts: Parts) -> None:
-        """Refuse to merge splits such as `validation_matched` and `validation_mismatched`."""
+        """Raise an error if several splits of a dataset would be merged into one.
+
+        MNLI's `validation_matched` and `validation_mismatched` are an example.
+        """
         several = {split: parts[split] for split in parts if len(parts[split]) > 1}
         if several and not self.files:
             raise error_with_fix(
@@ -244,7 +261,7 @@ class DataSource:
             )
 
     def fix_for(self, parts: Parts) -> Fix:
-        """Return the settings that would read these parts as these splits."""
+        """Return the settings that a user would pass to read `parts` as the data's splits."""
         if not self.files:
             names = {part: name for name, part in self._dataset_splits.items()}
             return {f"{split}_split_name": names[parts[split][0]] for split in parts}
@@ -258,30 +275,30 @@ class DataSource:
                 for split, parts in self.parts.items()
             }
 
-        def described(path: Path) -> list[str]:
+        def suffix_and_digests(path: Path) -> list[str]:
             files = filter(None, (path, self.label_files.get(path)))
             return [file_suffix(path), *map(file_digest, files)]
 
-        return {split: list(map(described, paths)) for split, paths in self.files.items()}
+        return {split: list(map(suffix_and_digests, paths)) for split, paths in self.files.items()}
 
     def request(self) -> list[object]:
-        """Return all that decides what is read and what is said of it, apart from `version`."""
-        names = self.names(chain(self.others, *self.files.values()), most=10**9)
+        """Return the values that, with `version`, identify this data in the cache."""
+        names = self.names(chain(self.others, *self.files.values()), limit=10**9)
         content = self.hub.request() if self.hub else self.digests()
         return [self.name, names, list(self.tables), content, repr(self.options), self.is_benchmark]
 
-    def names(self, parts: Iterable[Part], most: int = 10) -> str:
-        """List parts by their names, or by their paths within the folder that the user gave."""
+    def names(self, parts: Iterable[Part], limit: int = 10) -> str:
+        """Join the names of files or tables for a message. Paths are relative to `root`."""
 
         def name_of(part: Part) -> str:
             if self.root and isinstance(part, Path) and part.is_relative_to(self.root):
                 return part.relative_to(self.root).as_posix()
             return part.name
 
-        return join_names(map(name_of, parts), most)
+        return join_names(map(name_of, parts), limit)
 
     def origins(self, selection: Selection, is_running: bool = False) -> dict[str, str]:
-        """Say in words what each split of `selection` is taken from."""
+        """Describe where each split comes from, such as "a fixed sample of reviews.csv"."""
         origins = {split: self.names(parts, 3) for split, parts in selection.parts.items()}
         whole = origins.get("train")
         for split in selection.held_out:
@@ -291,7 +308,10 @@ class DataSource:
         return origins
 
     def left_out(self, selection: Selection) -> str:
-        """List what `selection` does not read. A folder none of whose files is read is one item."""
+        """List the files and splits that `selection` does not read, for a message.
+
+        If none of a subfolder's files is read, only the subfolder is listed.
+        """
         read = set(chain.from_iterable(selection.parts.values()))
         known = chain(self.others, *self.parts.values(), self._dataset_splits.values())
         used_folders = {f for part in read if isinstance(part, Path) for f in part.parents}
@@ -305,17 +325,20 @@ class DataSource:
 
         return self.names(dict.fromkeys(outermost(part) for part in known if part not in read))
 
-    def without(self, unfit: Iterable[Path]) -> "DataSource":
+    def without(self, excluded: Iterable[Path]) -> "DataSource":
         """Return the same data with these files left out."""
-        unfit = set(unfit)
+        excluded = set(excluded)
         files = {
-            split: [path for path in paths if path not in unfit]
+            split: [path for path in paths if path not in excluded]
             for split, paths in self.files.items()
         }
-        return replace(self, files=files, others=sorted({*self.others, *unfit}))
+        return replace(self, files=files, others=sorted({*self.others, *excluded}))
 
     def without_descriptions(self, columns: list[str]) -> "DataSource":
-        """Leave out tables that lack these columns, where they lie among files of other kinds."""
+        """Leave out tables that lack `columns`, if the folder mixes files of several types.
+
+        Such tables are usually metadata that is shipped beside the data.
+        """
         files = self.files.get(UNSPLIT, [])
         if len(set(map(file_suffix, files))) < 2 or self.options.named_files:
             return self
@@ -325,49 +348,65 @@ class DataSource:
             try:
                 return not is_code and has_columns(path, columns, self.options)
             except TiltError:
-                if file_suffix(path) == ".json":  # it may have any shape
+                if file_suffix(path) == ".json":  # A JSON file of metadata may have any structure.
                     return False
                 raise
 
-        unfit = [path for path in files if is_table(path) and not is_data(path)]
-        return self.without(unfit) if len(unfit) < len(files) else self
+        excluded = [path for path in files if is_table(path) and not is_data(path)]
+        return self.without(excluded) if len(excluded) < len(files) else self
 
 
 def describe_splits(
     name: str, origins: Mapping[str, str], sizes: Mapping[str, str], left_out: str
 ) -> str:
     """Return the note that says what was read for each split in `sizes`, and what was not."""
-    taken = "; ".join(f"{split} is {origins[split]} ({size})" for split, size in sizes.items())
-    return f"In {name}, {taken}." + (f" Left out: {left_out}." if left_out else "")
+    descriptions = "; ".join(
+        f"{split} is {origins[split]} ({size})" for split, size in sizes.items()
+    )
+    return f"In {name}, {descriptions}." + (f" Left out: {left_out}." if left_out else "")
 
 
 def task_for_data(task: str, data: str) -> str:
-    """Return the task that `task` means on `data`. On a language, some are other tasks."""
+    """Return the name of the task to run when a user asks for `task` on `data`.
+
+    Some tasks have a separate version for data that an artificial language generates.
+    """
     is_generated = data == OWN_SOURCE or (bool(data) and is_language(data))
     return ON_A_LANGUAGE[task].name if task in ON_A_LANGUAGE and is_generated else task
 
 
 def resolve(data: Data, options: ReadOptions, choose: FileChooser) -> DataSource:
-    """Find the splits that `data` stands for. `choose` picks a task's files from a folder's."""
+    """Find the files or tables of each split of `data`, without reading any rows.
+
+    Args:
+        data: A known name, a path, a Hub id or a dataset object.
+        options: The settings that say how the data is read.
+        choose: A function that picks, from a folder's files, those that the task can read.
+    """
     if isinstance(data, str) and (hub := _hub_repo(data, options)):
         return DataSource(data, options, hub=hub)
     path = None if isinstance(data, DatasetObject) or data in NAMED_DATA else existing_path(data)
-    if path and any((path / mark).is_file() for mark in _SAVED) and any(path.glob("**/*.arrow")):
-        data, path = DatasetObject.from_disk(path, data_label(path)), None
+    if (
+        path
+        and any((path / mark).is_file() for mark in _SAVE_TO_DISK_FILES)
+        and any(path.glob("**/*.arrow"))
+    ):
+        data = DatasetObject.from_disk(path, data_label(path))
+        path = None
     require(
         not options.named_files or (path and path.is_dir()),
-        f"train_file, validation_file and test_file name files in a folder, and {data} is not "
-        "one. Leave it out, or give their folder instead.",
+        f"train_file, validation_file and test_file name files inside a folder, but {data} is not "
+        "a folder. Leave out --data or --source, or set it to the folder that holds those files.",
     )
     if isinstance(data, DatasetObject):
         return DataSource(data.name, options, tables=data.splits)
-    usual = ReadOptions()
-    for name in (*_FOR_THE_HUB, *SPLIT_NAMES):
-        cure = f" Name its files with --{name.replace('split_name', 'file')}." * (
-            name in SPLIT_NAMES
-        )
-        is_usual = getattr(options, name) == getattr(usual, name)
-        require(is_usual, f"{name} is for a Hub dataset, not for {data}.{cure}")
+    defaults = ReadOptions()
+    for name in (*_HUB_SETTINGS, *SPLIT_NAMES):
+        advice = "Leave it out."
+        if name in SPLIT_NAMES:
+            advice = f"Name the split's files with --{name.replace('split_name', 'file')}."
+        is_default = getattr(options, name) == getattr(defaults, name)
+        require(is_default, f"{name} is for a Hub dataset, and {data} is not one. {advice}")
     if path is None:
         options = replace(options, encoding="utf-8")
         return DataSource(data, options, NAMED_DATA[data].files(), is_benchmark=True)
@@ -376,18 +415,19 @@ def resolve(data: Data, options: ReadOptions, choose: FileChooser) -> DataSource
     if options.named_files:
         return _named_files(path, options, choose)
     everything, passed_over = walk(path)
-    files = files_by_split(path, _chosen(path, everything, choose))
+    files = files_by_split(path, _choose_files(path, everything, choose))
     files = {split: _without_links_to_each_other(paths) for split, paths in files.items()}
     others = sorted({*everything, *passed_over}.difference(*files.values()))
     return DataSource(data_label(path), options, files, root=path, others=others)
 
 
 def _without_links_to_each_other(files: list[Path]) -> list[Path]:
+    """Drop symbolic links to other files of the list, whose text would be read twice."""
     real = {path.resolve() for path in files if not path.is_symlink()}
     return [path for path in files if not (path.is_symlink() and path.resolve() in real)]
 
 
-def _chosen(folder: Path, files: list[Path], choose: FileChooser) -> list[Path]:
+def _choose_files(folder: Path, files: list[Path], choose: FileChooser) -> list[Path]:
     chosen = choose([file for file in files if file.name not in _METADATA])
     names = join_names(path.name for path in files)
     require(
@@ -399,7 +439,7 @@ def _chosen(folder: Path, files: list[Path], choose: FileChooser) -> list[Path]:
 
 
 def _named_files(folder: Path, options: ReadOptions, choose: FileChooser) -> DataSource:
-    """Take exactly the files, folders and patterns that the user has named for each split."""
+    """Return a source with exactly the files, folders and patterns that the user has named."""
 
     def files_of(name: str) -> list[Path]:
         if (folder / name).is_file():
@@ -408,7 +448,7 @@ def _named_files(folder: Path, options: ReadOptions, choose: FileChooser) -> Dat
         require(matches, f"There is no file {name} in {folder.resolve()}.")
         paths = [folder / match for match in sorted(matches)]
         files = [file for path in paths for file in (walk(path)[0] if path.is_dir() else [path])]
-        return _chosen(
+        return _choose_files(
             folder / name, [file for file in files if not is_readme_or_licence(file)], choose
         )
 
@@ -424,7 +464,8 @@ def _named_files(folder: Path, options: ReadOptions, choose: FileChooser) -> Dat
 
 
 def _hub_repo(data: str, options: ReadOptions) -> HubRepo | None:
-    config, revision = options.source_config or options.data_config, options.source_revision
+    config = options.source_config or options.data_config
+    revision = options.source_revision
     files = {split: list(names) for split, names in options.named_files.items()} or None
     if data in WIKIPEDIAS:
         dump = f"20231101.{data.removeprefix('wikipedia_')}"
@@ -437,10 +478,12 @@ def _hub_repo(data: str, options: ReadOptions) -> HubRepo | None:
 
 
 def existing_path(data: str) -> Path:
-    """Return `data` as a path, or refuse it with the known names that are closest to it."""
+    """Return `data` as a path. If it does not exist, raise an error that suggests known names."""
     path = Path(data).expanduser()
     if not path.exists():
-        close = difflib.get_close_matches(data, [name for name in _NAMES if name != data], n=3)
+        close = difflib.get_close_matches(
+            data, [name for name in _KNOWN_NAMES if name != data], n=3
+        )
         hint = f"Did you mean {' or '.join(close)}?" if close else "`tilt-hf list` shows the names."
         raise TiltError(
             f"{data!r} is not a known name, and there is no such file or folder. {hint}"
@@ -449,5 +492,8 @@ def existing_path(data: str) -> Path:
 
 
 def data_label(path: Path) -> str:
-    """Return the name of a user's file or folder in results, which no named corpus has."""
+    """Return the name under which a user's file or folder appears in results.
+
+    It starts with `./`, so that it cannot be mistaken for a built-in name such as `ptb`.
+    """
     return f"./{path.resolve().name}"

@@ -1,4 +1,4 @@
-"""The one rule that holds data out of training, where the data has no held-out splits."""
+"""This module holds validation and test rows out of data that has no such splits."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -10,23 +10,26 @@ from tilt_hf.data.files.layout import ALL_SPLITS, HELD_OUT
 from tilt_hf.errors import require
 from tilt_hf.reading import normalized_bytes, short_hash
 
-SHORTEST_COPY = 50  # bytes; any two texts share shorter stretches by chance
-_SHARE, _MOST_BYTES = 0.1, 4_000_000  # of each held-out split
-_BATCH = 256  # texts
+# Shared text counts as a copy from this many bytes on. Unrelated texts share shorter passages.
+SHORTEST_COPY = 50
+_HELD_OUT_SHARE = 0.1  # for each held-out split
+_MAX_HELD_OUT_BYTES = 4_000_000  # for each held-out split
+_BATCH_TEXTS = 256
 
 Hashes = NDArray[np.uint64]
-SplitIndices = NDArray[np.int64]  # each row's split, as its place in `ALL_SPLITS`
+SplitIndices = NDArray[np.int64]  # each row's split, as an index into `ALL_SPLITS`
 
 
 def text_keys(texts: Iterable[str]) -> Hashes:
-    """Return a hash of each text that its copies share."""
+    """Return a hash of each text. Texts that differ only in spacing or Unicode form share it."""
     return np.fromiter(map(short_hash, map(normalized_bytes, texts)), np.uint64)
 
 
 def bag_hashes(texts: Iterable[str]) -> Hashes:
-    """Return a hash of each text's counts of bytes, which no order of its words changes."""
-    hashes, remaining = [], iter(texts)
-    while batch := [_byte_counts(text) for text in islice(remaining, _BATCH)]:
+    """Return a hash of each text's byte counts, which does not depend on the order of its words."""
+    hashes = []
+    remaining = iter(texts)
+    while batch := [_byte_counts(text) for text in islice(remaining, _BATCH_TEXTS)]:
         counts = np.array(batch, "<u4")
         counts[:, ord(" ")] = 0
         hashes.append(np.fromiter(map(short_hash, counts), np.uint64))
@@ -40,23 +43,28 @@ def _byte_counts(text: str) -> NDArray[np.int64]:
 def hold_out_by_hash(
     keys: Hashes, bags: Hashes, sizes: Hashes, name: str, held_out: Sequence[str] = HELD_OUT
 ) -> SplitIndices:
-    """Hold out the rows with the lowest hashes. No seed, setting or order of rows changes that.
+    """Assign each row to a split, holding out the rows with the lowest hashes.
 
-    The hash ignores the order of words, so a corpus and its reversal hold out the same rows.
+    The result does not depend on a seed, a setting or the order of the rows. The hash ignores the
+    order of words, so a corpus and a copy with reversed sentences hold out the same rows.
 
     Args:
-        keys: Each row's hash from `text_keys`. Copies stay together.
+        keys: Each row's hash from `text_keys`. Rows with the same key go to the same split.
         bags: Each row's hash from `bag_hashes`.
-        sizes: Each row's bytes.
-        name: The data's name, for an error.
+        sizes: Each row's size in bytes.
+        name: The data's name, for error messages.
         held_out: The splits to fill, in this order.
+
+    Returns:
+        Each row's split, as an index into `ALL_SPLITS`.
     """
-    first, copy_of = _distinct(keys)
+    first, copy_of = _find_originals(keys)
     by_bag = np.argsort(bags[first], kind="stable")
     ordered = bags[first[by_bag]]
-    turns = np.arange(len(ordered)) - np.searchsorted(ordered, ordered)  # so anagrams fall apart
-    ranks = ordered + turns.astype("u8") * np.uint64(0x9E3779B97F4A7C15)
-    return _first_held_out(sizes[first], by_bag[np.argsort(ranks)], name, held_out)[copy_of]
+    # Anagrams share a hash. Each gets a different offset, so that they are held out separately.
+    anagram_numbers = np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
+    ranks = ordered + anagram_numbers.astype("u8") * np.uint64(0x9E3779B97F4A7C15)
+    return _hold_out_in_order(sizes[first], by_bag[np.argsort(ranks)], name, held_out)[copy_of]
 
 
 def hold_out_texts(
@@ -70,50 +78,60 @@ def hold_out_texts(
 def hold_out_by_position(
     keys: Hashes, files: Hashes, sizes: Hashes, name: str, held_out: Sequence[str]
 ) -> SplitIndices:
-    """Hold out the end of each file of running text. A copy of a line joins its original."""
-    first, copy_of = _distinct(keys)
+    """Assign each line of running text to a split, holding out the end of each file.
+
+    A repeated line goes to the same split as its first occurrence.
+    """
+    first, copy_of = _find_originals(keys)
     in_order = np.argsort(first)
     file_of = files[first[in_order]].astype(np.int64)
-    place_in_file = np.arange(len(file_of)) - np.searchsorted(file_of, file_of)
-    progress = (place_in_file + 0.5) / np.bincount(file_of)[file_of]
+    position_in_file = np.arange(len(file_of)) - np.searchsorted(file_of, file_of)
+    progress = (position_in_file + 0.5) / np.bincount(file_of)[file_of]
     order = in_order[np.argsort(-progress, kind="stable")]
-    return _first_held_out(sizes[first], order, name, held_out)[copy_of]
+    return _hold_out_in_order(sizes[first], order, name, held_out)[copy_of]
 
 
 def with_short_copies_in_place(
-    places: SplitIndices, keys: Hashes, files: Hashes, sizes: Hashes
+    split_indices: SplitIndices, keys: Hashes, files: Hashes, sizes: Hashes
 ) -> SplitIndices:
-    """Return the splits of running text if a few repeated words stay with the line before them."""
+    """Return the splits of running text, with short repeated lines left in their context.
+
+    Such a line goes to the split of the line before it, and not to that of its first occurrence.
+    """
     is_copy = np.ones(len(keys), bool)
     for values in (keys, files):  # the first line of a file has no line before it
         is_copy[np.unique(values, return_index=True)[1]] = False
     originals = np.maximum.accumulate(np.arange(len(keys)) * ~is_copy)
     copied_bytes = np.bincount(originals, sizes * is_copy)[originals]
-    return np.where(copied_bytes < SHORTEST_COPY, places[originals], places)
+    return np.where(copied_bytes < SHORTEST_COPY, split_indices[originals], split_indices)
 
 
 def sample_indices(keys: Hashes, count: int | None) -> NDArray[np.int64]:
-    """Return the places of `count` rows, in order. Sorting the rows does not change the choice."""
+    """Return the sorted indices of a sample of `count` rows, chosen by their hashes.
+
+    The same rows are chosen whatever order they come in.
+    """
     return np.sort(np.argsort(keys, kind="stable")[:count])
 
 
-def _distinct(keys: Hashes) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Return the first row with each key, and for every row, which of those it is a copy of."""
+def _find_originals(keys: Hashes) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return the index of the first row with each key, and each row's index into that array."""
     _, first, copy_of = np.unique(keys, return_index=True, return_inverse=True)
     return first, copy_of
 
 
-def _first_held_out(
+def _hold_out_in_order(
     sizes: Hashes, order: NDArray[np.integer], name: str, held_out: Sequence[str]
 ) -> SplitIndices:
     require(
         len(sizes) > len(held_out),
-        f"{name} has only {len(sizes)} different examples, too few to hold some out.",
+        f"{name} has only {len(sizes)} different examples, too few to hold some out for "
+        "validation and testing. Give more data, or check that the right column is read.",
     )
-    places = np.zeros(len(sizes), np.int64)
+    split_indices = np.zeros(len(sizes), np.int64)
     for split in held_out:
-        most = np.searchsorted(sizes[order].cumsum(), _MOST_BYTES) + 1
-        count = min(max(1, round(_SHARE * len(sizes))), most)
-        places[order[:count]] = ALL_SPLITS.index(split)
+        max_count = np.searchsorted(sizes[order].cumsum(), _MAX_HELD_OUT_BYTES) + 1
+        count = min(max(1, round(_HELD_OUT_SHARE * len(sizes))), max_count)
+        split_indices[order[:count]] = ALL_SPLITS.index(split)
         order = order[count:]
-    return places
+    return split_indices

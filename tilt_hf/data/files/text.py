@@ -1,4 +1,4 @@
-"""Reading data as text: which files hold it, and where its documents and paragraphs end."""
+"""This module reads data as text, and finds where its documents and paragraphs end."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,43 +24,49 @@ from tilt_hf.synthetic.grammar_files import SUFFIXES
 
 END_OF_TEXT = "<|endoftext|>"
 _PROSE = (".txt", ".text", ".md")
-_FEWEST_DOCUMENTS = 10  # text files, for a tenth of them to be held out whole
-_LARGEST_DOCUMENTS = 4_000_000  # bytes on average; larger files are shards of running text
-_CHECKED_FILES = 20  # of a split, for what they hold
+# Each file is a document if there are enough files to hold out a tenth of them, unless their mean
+# size shows that they are shards of running text.
+_MIN_DOCUMENT_FILES = 10
+_MAX_MEAN_DOCUMENT_SIZE = 4_000_000  # in bytes
+_CHECKED_FILES = 20  # Only this many files of a split are checked for separators and non-prose.
 _SAMPLE_LINES = 2000
-_FEWEST_WRAPPED = 8  # lines, to tell a margin from chance
-_FEWEST_LINES = 10  # for a tenth of them to be held out
-_STRETCH = 1000  # characters
+_MIN_WRAPPED_LINES = 8  # With fewer lines, similar lengths may be chance and not wrapping.
+_MIN_LINES = 10  # With fewer lines, a tenth of them cannot be held out.
+_PIECE_LENGTH = (
+    1000  # A text with too few lines is cut into pieces of at least this many characters.
+)
 _BREAKS = re.compile(r"[.!?](?= )|[。！？]"), re.compile(r"\S(?= )")
 _INNER_STOP = re.compile(r"[^\W\d_][\"'”’)]*([.!?][\"'”’)]* +\S|[。！？].)")
 _LAST_STOP = re.compile(r"[.!?。！？][\"'”’)」]*$")
 _ENDS_A_LINE = re.compile(re.escape(END_OF_TEXT.encode()) + rb"[ \t]*[\r\n]")
-# What a text file may hold instead of text, and what to do with it.
+# Each pattern matches the lines of a file that is not prose. Its value says what such a file holds,
+# and what the user should do.
 _NOT_PROSE = {
     r"\S+(\[.*\])? *(->|→|::=)( .*)?|\s*\|.*|%start .*|[\d.]+\t[A-Z]\w*\t[^\t]+(\t\d)?": (
         "the rules of a grammar",
-        "To sample sentences from it, give it as a source, with a name that ends in .pcfg or .gr",
+        "To sample sentences from it, rename it to end in .pcfg or .gr, and give it as --source",
     ),
-    r"\{.*\}|\[[\d, ]+\]": ("JSON Lines", "End its name in .jsonl"),
-    r"[\d.-]+(\t[^\t]*){9}": ("a treebank", "End its name in .conllu, and use --task parse"),
+    r"\{.*\}|\[[\d, ]+\]": ("JSON Lines", "Rename it to end in .jsonl"),
+    r"[\d.-]+(\t[^\t]*){9}": ("a treebank", "Rename it to end in .conllu, and use --task parse"),
     r"(\S+[ \t]){1,9}([BIES]-\S+|O)": (
         "a tagged word on each line",
         "Write each sentence's words on one line, without their tags",
     ),
     r"[^\t]*[^\s:](\t[^\t]+)+\t*": (
         "a table",
-        "To read one column, give --text_column its number, from 0",
+        "To read one column, pass its number, counting from 0, as --text_column",
     ),
 }
 
 
 class Passage(NamedTuple):
-    """A document, or one line or paragraph of running text.
+    """A unit of text: a document, or one line or paragraph of running text.
 
     Attributes:
-        where: Its file and line, for a message.
-        text: Its text, exactly as a model of whole documents gets it.
-        margin: The column at which its lines are wrapped, or 0. With 1, every line is joined.
+        where: The file and line at which it starts, for messages.
+        text: The text, exactly as a model that reads whole documents gets it.
+        margin: The column at which its lines are wrapped, or 0 if they are not wrapped. The value 1
+            means that all the lines of a paragraph are joined.
     """
 
     where: str
@@ -68,24 +74,25 @@ class Passage(NamedTuple):
     margin: int = 0
 
     def lines(self) -> list[str]:
-        """Return its lines that are not blank, with wrapped ones joined again."""
+        """Return the passage's non-blank lines, with wrapped lines joined again."""
         if not self.margin:
             return [line for line in map(str.strip, self.text.split("\n")) if line]
         groups = _paragraphs(enumerate(self.text.split("\n")), self.margin)
-        gap = "" if self.margin > 1 and self.text.count(" ", 0, 200) < 2 else " "  # as in Japanese
+        is_unspaced = self.margin > 1 and self.text.count(" ", 0, 200) < 2  # as Japanese is
+        gap = "" if is_unspaced else " "
         return [gap.join(line.strip() for _, line in group if line.strip()) for group in groups]
 
 
 @dataclass(frozen=True)
 class TextReader:
-    """Reads the parts of a source as passages. It is a `RowReader` of the store."""
+    """A `RowReader` that reads text files or a table's text column as passages."""
 
     source: DataSource
     row_type = Passage
 
     @classmethod
     def find(cls, data: Data, options: ReadOptions) -> "TextReader":
-        """Resolve `data`, and settle whether a separator divides its files into documents."""
+        """Return a reader for `data`, after checking whether a separator divides its documents."""
         if isinstance(data, str) and data in NAMED_DATA:
             NAMED_DATA[data].require_task(LM)
         source = resolve(data, options, _text_files).without_descriptions([options.text_column])
@@ -103,18 +110,19 @@ class TextReader:
         if source.is_benchmark and options.document_separator in (None, NO_SEPARATOR):
             separator = None
         else:
-            separator = _separator(list(filter(cls(source).is_text_file, files)), options)
+            separator = _find_separator(list(filter(cls(source).is_text_file, files)), options)
         return cls(replace(source, options=replace(source.options, document_separator=separator)))
 
     def with_sample_by(self, sample_by: str) -> "TextReader":
-        """Return a reader of the same files that takes these units for documents."""
+        """Return a reader of the same files that treats each `sample_by` unit as a document."""
         options = replace(self.source.options, sample_by=sample_by, document_separator=None)
         return TextReader(replace(self.source, options=options))
 
     @property
     def choices(self) -> Json:
-        """What a run's identity records of this reading, beside the digests that it gives."""
-        source, choices = self.source, {}
+        """The reading choices that a run's identity records in addition to the text's digests."""
+        source = self.source
+        choices = {}
         if separator := source.options.document_separator:
             choices["document_separator"] = separator
         if source.hub and CONFIG_JOINER in (config := source.hub.config or ""):
@@ -124,7 +132,8 @@ class TextReader:
     @property
     def tokenization(self) -> str:
         """The tokenization that the text is known to need, or `auto`."""
-        name, files = self.source.name, list(chain.from_iterable(self.source.files.values()))
+        name = self.source.name
+        files = list(chain.from_iterable(self.source.files.values()))
         if name in WIKIPEDIAS:
             return "mecab" if self.language == "ja" else "moses"
         if name in HUB_CORPORA:
@@ -134,7 +143,7 @@ class TextReader:
 
     @property
     def has_messages(self) -> bool:
-        """Whether its rows are arrays of integers, as those of an emergent language are."""
+        """Whether the rows are arrays of integers, such as messages in an emergent language."""
         for table in self.source.tables.values():
             cell = next(table.rows()).get(self.source.options.text_column)
             return isinstance(cell, list) and all(type(word) is int for word in cell)
@@ -146,59 +155,73 @@ class TextReader:
 
     @property
     def language(self) -> str:
-        """The language whose Moses rules apply, unless the user names another."""
+        """The language code for the Moses tokenizer, unless the user sets another."""
         name = self.source.name
         return name.removeprefix("wikipedia_") if name in WIKIPEDIAS else "en"
 
     @property
     def columns(self) -> tuple[str, ...]:
         """The columns of a table that hold its text."""
-        column, corpus = self.source.options.text_column, HUB_CORPORA.get(self.source.name)
+        column = self.source.options.text_column
+        corpus = HUB_CORPORA.get(self.source.name)
         return corpus.columns if corpus and column == "text" else (column,)
 
     def is_text_file(self, part: Part) -> bool:
-        """Return whether a part is plain text. It is a table if the user speaks of its columns."""
+        """Return whether a file is plain text. Any setting for columns makes it a table."""
         options = self.source.options
         has_columns = options.column_names or options.delimiter or options.text_column.isdecimal()
         return not (is_table(part) or has_columns)
 
     def is_running(self, parts: Sequence[Part]) -> bool:
-        """Return whether these parts are running text, whose passages continue each other."""
+        """Return whether these files are running text, and not separate documents."""
         return self._sample_by(parts) is None
 
     def _sample_by(self, parts: Sequence[Part]) -> str | None:
-        """Many text files are a document each, and a few are running text."""
+        """Return the unit that counts as a document, or None for running text.
+
+        By default, many text files are one document each, and a few text files are running text.
+        """
         options = self.source.options
         if options.sample_by or options.document_separator:
             return options.sample_by or "document"
         files = [part for part in parts if isinstance(part, Path) and self.is_text_file(part)]
         size = sum(path.stat().st_size for path in files)
-        are_many = len(files) >= _FEWEST_DOCUMENTS and size <= _LARGEST_DOCUMENTS * len(files)
+        are_many = len(files) >= _MIN_DOCUMENT_FILES and size <= _MAX_MEAN_DOCUMENT_SIZE * len(
+            files
+        )
         return "document" if are_many or len(files) < len(parts) else None
 
     def read(self, parts: Sequence[Part], split: str = "") -> Iterator[tuple[int, Passage]]:
-        """Yield each passage that is not blank, with the number of its part."""
-        options, sample_by = self.source.options, self._sample_by(parts)
+        """Yield each non-blank passage, with the index in `parts` of its file or table."""
+        options = self.source.options
+        sample_by = self._sample_by(parts)
         for number, part in enumerate(parts):
             if not (isinstance(part, Path) and self.is_text_file(part)):
-                read = self._rows(part)
+                passages = self._rows(part)
             elif options.document_separator:
-                read = _separated(part, options.encoding, options.document_separator)
+                passages = _read_separated_documents(
+                    part, options.encoding, options.document_separator
+                )
             else:
-                is_sure = options.sample_by or self.source.is_benchmark or is_program(part)
-                if not is_sure and number < _CHECKED_FILES:
+                is_known_text = options.sample_by or self.source.is_benchmark or is_program(part)
+                if not is_known_text and number < _CHECKED_FILES:
                     _require_prose(part, options.encoding)
-                read = read_passages(part, options.encoding, sample_by)
-            yield from ((number, one) for one in read if one.text and not one.text.isspace())
+                passages = read_passages(part, options.encoding, sample_by)
+            yield from (
+                (number, passage)
+                for passage in passages
+                if passage.text and not passage.text.isspace()
+            )
 
     @staticmethod
     def text(passage: Passage) -> str:
         return passage.text
 
     def file_digests(self, parts: Sequence[Part]) -> tuple[list[str], list[str]]:
-        """Digest each file's bytes, and its text in a way that no format or layout changes."""
-        files, by_line = [p for p in parts if isinstance(p, Path)], self.with_sample_by("line")
-        texts = (text_digest(one.text for _, one in by_line.read([path])) for path in files)
+        """Return the digests of each file's bytes, and the digests of its text without layout."""
+        files = [p for p in parts if isinstance(p, Path)]
+        by_line = self.with_sample_by("line")
+        texts = (text_digest(passage.text for _, passage in by_line.read([path])) for path in files)
         return list(map(file_digest, files)), list(texts)
 
     def _rows(self, part: Part) -> Iterator[Passage]:
@@ -206,39 +229,56 @@ class TextReader:
         margin = {"line": 0, "paragraph": 1}.get(options.sample_by or "")
         with advising(part, options, suggest_text):
             for where, cells in table_rows(part, self.columns, options):
-                place = where.replace(str(part), part.name) if isinstance(part, Path) else where
+                location = where.replace(str(part), part.name) if isinstance(part, Path) else where
                 for text in (as_text(cell, where) for cell in cells):
-                    yield Passage(place, text, _margin_of(text) if margin is None else margin)
+                    yield Passage(
+                        location, text, _wrap_column_of(text) if margin is None else margin
+                    )
 
 
 def _text_files(files: list[Path]) -> list[Path]:
-    """Leave out binary files. One that claims to be text is kept, so that damage is refused."""
+    """Return the files that hold text, and leave out binary files.
+
+    A file with a suffix such as .txt is always kept, so that damage to it raises an error.
+    """
     texts = [
         path for path in files if is_table(path) or file_suffix(path) in _PROSE or is_text(path)
     ]
     return [path for path in texts if file_suffix(path) != ".conllu"] or texts
 
 
-def _separator(files: list[Path], options: ReadOptions) -> str | None:
-    """Return the text between documents: what the user says, or the mark that ends some lines."""
-    given = options.document_separator
-    if given == NO_SEPARATOR or (options.sample_by and not given):
+def _find_separator(files: list[Path], options: ReadOptions) -> str | None:
+    """Return the string that separates documents in text files, or None.
+
+    It is the user's `document_separator`, or else `<|endoftext|>` if some lines end with that.
+    """
+    user_separator = options.document_separator
+    if user_separator == NO_SEPARATOR or (options.sample_by and not user_separator):
         return None
-    if given:
+    if user_separator:
         require(not options.sample_by, "Give document_separator or sample_by, not both.")
-        require(files, "document_separator is for text files. Each row of a table is a document.")
-        return given
+        require(
+            files,
+            "document_separator is for text files, but this data is a table, in which each row "
+            "is already a document. Leave the setting out.",
+        )
+        return user_separator
     starts = (first_bytes(path) for path in files[:_CHECKED_FILES] if not is_program(path))
-    is_marked = any(_ENDS_A_LINE.search(start.replace(b"\0", b"")) for start in starts)  # UTF-16
+    # Removing NUL bytes lets the pattern match in UTF-16 too.
+    is_marked = any(_ENDS_A_LINE.search(start.replace(b"\0", b"")) for start in starts)
     return END_OF_TEXT if is_marked else None
 
 
-def _separated(path: Path, encoding: str | None, separator: str) -> Iterator[Passage]:
+def _read_separated_documents(
+    path: Path, encoding: str | None, separator: str
+) -> Iterator[Passage]:
     """Yield the documents between separators, without the white space around each."""
-    pending, tail, first = [], "", 1
+    pending = []
+    tail = ""
+    first = 1
 
     def document(text: str) -> Passage:
-        return Passage(f"{path.name}, line {first}", text.strip(), _margin_of(text.strip()))
+        return Passage(f"{path.name}, line {first}", text.strip(), _wrap_column_of(text.strip()))
 
     for number, line in read_lines(path, encoding):
         pending.append(f"{line}\n")
@@ -246,43 +286,50 @@ def _separated(path: Path, encoding: str | None, separator: str) -> Iterator[Pas
         if separator in tail:
             *whole, tail = "".join(pending).split(separator)
             yield from map(document, whole)
-            pending, first = [tail], number + (not tail.strip())
+            pending = [tail]
+            first = number + (not tail.strip())
     yield document("".join(pending))
 
 
 def read_passages(path: Path, encoding: str | None, sample_by: str | None) -> Iterator[Passage]:
-    """Yield the units that `sample_by` names, or else those of running text.
+    """Yield the lines, the paragraphs or the whole of a text file, as `sample_by` says.
 
-    Those are its lines or its wrapped paragraphs, which give the text again when they are joined.
+    If `sample_by` is None, the file is running text. Then each passage is a line or a wrapped
+    paragraph, and joining the passages gives the text back.
     """
-    place = f"{path.name}, line "
+    location = f"{path.name}, line "
     if sample_by == "document":
         text = "".join(f"{line}\n" for _, line in read_lines(path, encoding))
-        yield Passage(path.name, text, _margin_of(text))
+        yield Passage(path.name, text, _wrap_column_of(text))
     elif sample_by == "line":
         yield from (
-            Passage(f"{place}{number}", line) for number, line in read_lines(path, encoding)
+            Passage(f"{location}{number}", line) for number, line in read_lines(path, encoding)
         )
     elif sample_by == "paragraph":
         for group in _paragraphs(read_lines(path, encoding), 1):
             text = "\n".join(line for _, line in group if line.strip())
-            yield Passage(f"{place}{group[0][0]}", text, 1)
+            yield Passage(f"{location}{group[0][0]}", text, 1)
     else:
         start = _first_lines(path, encoding)
-        margin, has_few_lines = _margin(start), sum(map(bool, start)) < _FEWEST_LINES
+        margin = _wrap_column(start)
+        has_few_lines = sum(map(bool, start)) < _MIN_LINES
         for group in _paragraphs(read_lines(path, encoding), margin):
-            where, text = f"{place}{group[0][0]}", "".join([f"{line}\n" for _, line in group])
-            if has_few_lines and len(text) > 10 * _STRETCH:
-                yield from (Passage(where, part, _STRETCH) for part in _stretches(text))
+            where = f"{location}{group[0][0]}"
+            text = "".join([f"{line}\n" for _, line in group])
+            if has_few_lines and len(text) > 10 * _PIECE_LENGTH:
+                yield from (Passage(where, part, _PIECE_LENGTH) for part in _cut_into_pieces(text))
             else:
                 yield Passage(where, text, margin)
 
 
-def _stretches(text: str) -> Iterator[str]:
-    """Cut a text with no line ends after sentences or else words, so that some can be held out."""
+def _cut_into_pieces(text: str) -> Iterator[str]:
+    """Cut a text that has no line breaks into pieces, so that some can be held out.
+
+    Each cut comes after a sentence if possible, and otherwise after a word.
+    """
     start = 0
     while start < len(text):
-        span = start + _STRETCH, start + 2 * _STRETCH
+        span = start + _PIECE_LENGTH, start + 2 * _PIECE_LENGTH
         cut = _BREAKS[0].search(text, *span) or _BREAKS[1].search(text, *span)
         stop = cut.end() if cut and span[1] < len(text) else span[1]
         yield text[start:stop]
@@ -291,35 +338,36 @@ def _stretches(text: str) -> Iterator[str]:
 
 def _require_prose(path: Path, encoding: str | None) -> None:
     sample = [line for line in _first_lines(path, encoding) if line.strip() and line[0] != "#"]
-    for pattern, (kind, cure) in _NOT_PROSE.items():
+    for pattern, (kind, advice) in _NOT_PROSE.items():
         fits = re.compile(pattern).fullmatch
         fitting = sum(len(line) < 10**5 and bool(fits(line)) for line in sample)
         if fitting > 0.8 * len(sample):
             rows = format_rows([line.split("\t") for line in sample])
             raise error_with_fix(
-                f"{path} holds {kind}, not running text. Its first lines are:{rows}{cure}. To read "
-                "its lines as text all the same, pass:",
+                f"{path} holds {kind}, not running text. Its first lines are:{rows}{advice}. To "
+                "read its lines as text anyway, pass:",
                 {"sample_by": "line"},
             )
 
 
-def _margin_of(text: str) -> int:
-    return _margin(text[: 100 * _SAMPLE_LINES].split("\n"))
+def _wrap_column_of(text: str) -> int:
+    return _wrap_column(text[: 100 * _SAMPLE_LINES].split("\n"))
 
 
 def _first_lines(path: Path, encoding: str | None) -> list[str]:
     return [line[: 10**5] for _, line in islice(read_lines(path, encoding), _SAMPLE_LINES)]
 
 
-def _margin(sample: Sequence[str]) -> int:
+def _wrap_column(sample: Sequence[str]) -> int:
     """Return the column at which these lines are wrapped, or 0 if they are not.
 
-    Lines are wrapped if most fill one width and break off, and sentences end inside them.
+    Lines count as wrapped if most have about the same width and end in mid-sentence, and some
+    sentences end in mid-line.
     """
-    if len(sample) <= _FEWEST_WRAPPED:
+    if len(sample) <= _MIN_WRAPPED_LINES:
         return 0
     breaks = [(a.rstrip(), b) for a, b in pairwise(sample) if a.strip() and b.strip()]
-    if len(breaks) < _FEWEST_WRAPPED:
+    if len(breaks) < _MIN_WRAPPED_LINES:
         return 0
     margin = sorted(len(line) for line, _ in breaks)[int(0.95 * len(breaks))]
     is_wrapped = (
@@ -333,14 +381,14 @@ def _margin(sample: Sequence[str]) -> int:
 
 
 def _is_full(line: str, after: str, margin: int) -> bool:
-    """Return whether the first word of the next line would hardly have fitted on `line`."""
+    """Return whether `line` is so long that the next line's first word would barely fit on it."""
     return len(line) + 1 + min(15, len(after.split(None, 1)[0])) > 0.8 * margin
 
 
 def _paragraphs(
     numbered: Iterable[tuple[int, str]], margin: int
 ) -> Iterator[list[tuple[int, str]]]:
-    """Yield the lines of each paragraph, with the blank ones that part it from the next."""
+    """Yield the numbered lines of each paragraph, including the blank lines that follow it."""
     group: list[tuple[int, str]] = []
     for number, line in numbered:
         if line.strip() and group:

@@ -1,6 +1,7 @@
-"""CoNLL-U, read with line numbers and written back with every other byte as it was.
+"""This module reads dependency trees in the CoNLL-U format, and writes predicted trees back.
 
-The `conllu` package retypes fields and does not say which line is wrong, so this reads it itself.
+It does not use the `conllu` package, which changes the types of fields and does not say which line
+of a file is wrong.
 """
 
 import re
@@ -18,18 +19,23 @@ from tilt_hf.errors import TiltError, require
 from tilt_hf.reading import file_suffix, is_table, read_lines
 
 MAX_WORDS = 2000  # in a sentence; the parser scores every pair of them
-_MOST_LINES = 10 * MAX_WORDS  # of a sentence, with its comments and ranges
-_ID, _FORM, _UPOS, _HEAD, _DEPREL, _COLUMNS = 0, 1, 3, 6, 7, 10
+_MAX_SENTENCE_LINES = 10 * MAX_WORDS  # including comments and multiword ranges
+_ID = 0
+_FORM = 1
+_UPOS = 3
+_HEAD = 6
+_DEPREL = 7
+_COLUMNS = 10
 _TREE_COLUMNS = (("words", "heads", "relations"), ("tokens", "head", "deprel"))
 _NOT_A_WORD = re.compile(r"[1-9][0-9]*-[1-9][0-9]*|[0-9]+\.[1-9][0-9]*")  # a range, an empty node
 
 
 @dataclass
 class Tree:
-    """A sentence's lines, and the columns of those that are words."""
+    """One sentence of a CoNLL-U file: all of its lines, and the ten columns of each word."""
 
     lines: list[str] = field(default_factory=list)
-    word_lines: list[int] = field(default_factory=list)  # indices into `read_lines`
+    word_lines: list[int] = field(default_factory=list)  # the index in `lines` of each word
     words: list[list[str]] = field(default_factory=list)
 
     @property
@@ -52,12 +58,12 @@ class Tree:
         return "\t".join(self.forms)
 
     def content(self) -> str:
-        """All that training and scoring read."""
+        """Return the columns that training and scoring use as one string, for a digest."""
         columns = (_FORM, _UPOS, _HEAD, _DEPREL)
         return "\t".join(word[column] for word in self.words for column in columns)
 
     def with_parse(self, heads: Sequence[int], relations: Sequence[str]) -> str:
-        """The sentence as CoNLL-U, with only HEAD and DEPREL replaced."""
+        """Return the sentence as CoNLL-U, with only the HEAD and DEPREL columns replaced."""
         written = list(self.lines)
         for index, word, head, relation in zip(
             self.word_lines, self.words, heads, relations, strict=True
@@ -69,22 +75,25 @@ class Tree:
 def read_trees(
     path: Path, encoding: str | None = None, *, annotated: bool = True
 ) -> Iterator[Tree]:
-    """The sentences of a CoNLL-U file. If `annotated`, each must have a whole, single-root tree."""
+    """Yield the sentences of a CoNLL-U file.
+
+    If `annotated` is true, each sentence must have a complete tree with a single root.
+    """
     for is_sentence, group in groupby(
         read_lines(path, encoding), lambda numbered: bool(numbered[1].strip())
     ):
         if is_sentence:
-            numbers, texts = zip(*islice(group, _MOST_LINES), strict=True)
+            numbers, texts = zip(*islice(group, _MAX_SENTENCE_LINES), strict=True)
             require(
-                len(texts) < _MOST_LINES,
-                f"{path}, line {numbers[0]}: this sentence goes on for {_MOST_LINES:,} lines. End "
-                "each one with an empty line.",
+                len(texts) < _MAX_SENTENCE_LINES,
+                f"{path}, line {numbers[0]}: this sentence goes on for at least "
+                f"{_MAX_SENTENCE_LINES:,} lines. End each sentence with an empty line.",
             )
             try:
                 tree = parse_sentence(texts)
                 if annotated:
                     _check_tree(tree)
-            except _Fault as fault:
+            except _SentenceError as fault:
                 raise TiltError(f"{path}, line {numbers[fault.args[0]]}: {fault.args[1]}") from None
             yield tree
 
@@ -96,47 +105,53 @@ def treebank_data(data: Data, options: ReadOptions) -> DataSource:
     return resolve(data, options, lambda fs: [f for f in fs if file_suffix(f) == ".conllu"] or fs)
 
 
-def trees_of(part: Part, form: TableFormat, *, annotated: bool = True) -> Iterator[Tree]:
+def trees_of(part: Part, table_format: TableFormat, *, annotated: bool = True) -> Iterator[Tree]:
     """Yield the sentences of a CoNLL-U file or of a table."""
     if isinstance(part, Path) and not is_table(part):
-        return read_trees(part, form.encoding, annotated=annotated)
-    return _trees_in_table(part, form)
+        return read_trees(part, table_format.encoding, annotated=annotated)
+    return _trees_in_table(part, table_format)
 
 
-def _trees_in_table(part: Part, form: TableFormat) -> Iterator[Tree]:
-    """Read rows that have a list for each of the words, their heads and their relations."""
-    names = column_names(part, form)
-    columns = next((one for one in _TREE_COLUMNS if set(one) <= set(names)), None)
+def _trees_in_table(part: Part, table_format: TableFormat) -> Iterator[Tree]:
+    """Yield trees from a table in which each row has lists of words, heads and relations."""
+    names = column_names(part, table_format)
+    columns = next((candidate for candidate in _TREE_COLUMNS if set(candidate) <= set(names)), None)
     require(
         columns,
-        f"{part} has the columns {', '.join(names)}. A treebank needs words, heads and relations, "
-        "as read_conllu gives them, or tokens, head and deprel.",
+        f"{part} has the columns {', '.join(names)}. A treebank needs the columns words, heads "
+        "and relations, which read_conllu returns, or the columns tokens, head and deprel.",
     )
     assert columns
-    has_marks = "punctuation" in names
-    for where, cells in table_rows(part, [*columns, *["punctuation"] * has_marks], form):
+    has_punctuation = "punctuation" in names
+    for where, cells in table_rows(
+        part, [*columns, *["punctuation"] * has_punctuation], table_format
+    ):
         require(
             all(isinstance(cell, list) and len(cell) == len(cells[0]) for cell in cells),
-            f"{where}: {', '.join(columns)} must be lists of one length.",
+            f"{where}: {', '.join(columns)} must be lists of the same length.",
         )
-        marks = cells[3] if has_marks else [name == "punct" for name in cells[2]]
-        rows = zip(*cells[:3], marks, strict=True)
+        punctuation = cells[3] if has_punctuation else [name == "punct" for name in cells[2]]
+        rows = zip(*cells[:3], punctuation, strict=True)
         # The Hub's treebanks keep multiword ranges as tokens, with no head.
         words = [row for row in rows if str(row[1]) not in ("None", "_")]
         texts = [
-            f"{number}\t{word}\t_\t{'PUNCT' if is_mark else 'X'}\t_\t_\t{head}\t{relation}\t_\t_"
-            for number, (word, head, relation, is_mark) in enumerate(words, 1)
+            f"{number}\t{word}\t_\t{'PUNCT' if is_punct else 'X'}\t_\t_\t{head}\t{relation}\t_\t_"
+            for number, (word, head, relation, is_punct) in enumerate(words, 1)
         ]
         try:
             tree = parse_sentence(texts)
             _check_tree(tree)
-        except _Fault as fault:
+        except _SentenceError as fault:
             raise TiltError(f"{where}: {fault.args[1]}") from None
         yield tree
 
 
 def read_for_parsing(path: Path, encoding: str | None = None) -> Iterator[Tree]:
-    """CoNLL-U with or without trees, or else one sentence a line with spaces between its words."""
+    """Yield the sentences to parse from a file.
+
+    The file is CoNLL-U, with or without trees, or it has a sentence on each line with spaces
+    between the words.
+    """
     first = next(
         (line for _, line in read_lines(path, encoding) if line.strip() and line[0] != "#"), ""
     )
@@ -149,20 +164,20 @@ def read_for_parsing(path: Path, encoding: str | None = None) -> Iterator[Tree]:
     )
     for number, line in read_lines(path, encoding):
         if words := line.split():
-            # The format wants a tag on every word, and X is the one that claims nothing.
+            # CoNLL-U requires a part-of-speech tag for every word, and X stands for "other".
             rows = [f"{index}\t{word}\t_\tX" + "\t_" * 6 for index, word in enumerate(words, 1)]
             try:
                 yield parse_sentence(
                     [f"# sent_id = {number}", f"# text = {' '.join(words)}", *rows]
                 )
-            except _Fault as fault:
+            except _SentenceError as fault:
                 raise TiltError(f"{path}, line {number}: {fault.args[1]}") from None
 
 
 def as_conllu(
     name: str, words: Sequence[str], heads: Sequence[int], relations: Sequence[str]
 ) -> str:
-    """One sentence, which must be a whole tree."""
+    """Format one sentence as CoNLL-U. The heads must form a complete tree with a single root."""
     require(
         len(words) == len(heads) == len(relations), "each word needs one head and one relation."
     )
@@ -173,13 +188,13 @@ def as_conllu(
     lines = [f"# sent_id = {name}", f"# text = {' '.join(words)}", *rows]
     try:
         _check_tree(parse_sentence(lines))
-    except _Fault as fault:
+    except _SentenceError as fault:
         raise TiltError(fault.args[1]) from None
     return "\n".join(lines) + "\n\n"
 
 
-class _Fault(Exception):
-    """The index of a line in its sentence, and what is wrong there."""
+class _SentenceError(Exception):
+    """A sentence is invalid. The arguments are the index of the faulty line and a message."""
 
 
 def parse_sentence(texts: Sequence[str]) -> Tree:
@@ -190,40 +205,50 @@ def parse_sentence(texts: Sequence[str]) -> Tree:
             continue
         columns = line.split("\t")
         if len(columns) != _COLUMNS:
-            raise _Fault(index, f"expected 10 columns with tabs between, but found {len(columns)}.")
+            raise _SentenceError(
+                index, f"expected 10 columns with tabs between, but found {len(columns)}."
+            )
         if _NOT_A_WORD.fullmatch(columns[_ID]):
             continue
         if columns[_ID] != str(len(tree.words) + 1):
-            raise _Fault(
+            raise _SentenceError(
                 index, f"expected word {len(tree.words) + 1}, but the ID is {columns[_ID]!r}."
             )
         if not columns[_FORM]:
-            raise _Fault(index, "the word's FORM is empty.")
+            raise _SentenceError(index, "the word's FORM is empty.")
         if len(tree.words) == MAX_WORDS:
-            raise _Fault(index, f"a sentence may have at most {MAX_WORDS:,} words.")
+            raise _SentenceError(index, f"a sentence may have at most {MAX_WORDS:,} words.")
         tree.word_lines.append(index)
         tree.words.append(columns)
     if not tree.words:
-        raise _Fault(0, "this sentence has no words.")
+        raise _SentenceError(0, "this sentence has no words.")
     return tree
 
 
 def _check_tree(tree: Tree) -> None:
     for index, word in zip(tree.word_lines, tree.words, strict=True):
         if not re.fullmatch(r"[0-9]{1,9}", word[_HEAD]) or int(word[_HEAD]) > len(tree.words):
-            raise _Fault(index, f"HEAD {word[_HEAD]!r} is not 0 or a word of this sentence.")
+            raise _SentenceError(
+                index, f"HEAD {word[_HEAD]!r} is not 0 or a word of this sentence."
+            )
         if word[_DEPREL] in ("", "_"):
-            raise _Fault(index, "the word has no DEPREL.")
+            raise _SentenceError(index, "the word has no DEPREL.")
     heads = [0, *tree.heads]
     roots = [index for index, head in zip(tree.word_lines, heads[1:], strict=True) if head == 0]
     if len(roots) > 1:
-        raise _Fault(roots[1], "a second word has HEAD 0, but a sentence has one root.")
+        raise _SentenceError(
+            roots[1], "a second word has HEAD 0, but a sentence may have only one root."
+        )
     rooted = {0}
     for start in range(1, len(heads)):
-        path, node = set(), start
+        path = set()
+        node = start
         while node not in rooted:
             if node in path:
-                raise _Fault(tree.word_lines[node - 1], "following HEAD from here never reaches 0.")
+                raise _SentenceError(
+                    tree.word_lines[node - 1],
+                    "following HEAD from this word never reaches the root, so there is a cycle.",
+                )
             path.add(node)
             node = heads[node]
         rooted |= path
