@@ -18,6 +18,7 @@ from tilt_hf.study.analysis.groups import score_groups
 from tilt_hf.study.analysis.verdicts import judge
 from tilt_hf.study.analysis.warnings import is_at_chance
 from tilt_hf.study.report.overview import Overview
+from tilt_hf.study.report.provenance import provenance
 from tilt_hf.study.report.target_tables import TargetTables
 
 FOLDERS = sorted(path.parent for path in ROOT.glob("results/**/study.json"))
@@ -97,6 +98,11 @@ def test_the_readme_prints_what_its_first_example_gave():
     means = mean_perplexities("first_example")
     arms = ("markov_topics", "shuffled/markov_topics")
     assert f"```console\n{[round(means[arm, 'transformer', 'ptb']) for arm in arms]}\n```" in readme
+
+
+def test_the_cost_of_a_grown_model_stands_beside_the_shape_that_was_pretrained():
+    sources = next(provenance(scores_of(STUDIES["grown"])))
+    assert {row[3] for row in sources.rows} == {"llama, 2 × 128"}
 
 
 def test_no_study_has_the_shuffle_that_mixed_gates():

@@ -135,8 +135,8 @@ class Study:
         """Read the study's datasets, and describe how each one is divided into splits.
 
         Returns:
-            Sentences that say which data is used for training, validation and testing, and what is
-            left out.
+            Sentences that say which data is used for training, validation and testing, what is
+            left out, and what was guessed while reading.
 
         Raises:
             TiltError: If the study came from `Study.open`.
@@ -148,7 +148,7 @@ class Study:
         """
         with collecting_notes() as notes:
             read_data(self._planned().values())
-        return [note for note in notes if note.startswith(("In ", "Left out", "The validation"))]
+        return notes
 
     def estimate(self, workers: int | None = None) -> Estimate:
         """Estimate the time and the disk space that the remaining runs need on this machine.

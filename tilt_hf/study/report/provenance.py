@@ -35,7 +35,9 @@ def _sources(scores: Scores) -> Table:
     runs_by_arm: dict[tuple[str, str], list[Results]] = defaultdict(list)
     for arm in scores.cells:
         if not arm.is_control and arm.step is None:
-            runs_by_arm[arm.encoder, arm.source] += scores.results(arm)
+            runs_by_arm[arm.encoder, arm.source] += [
+                _with_pretrained_body(scores, cell.run) for cell in scores.choice(arm).cells
+            ]
     rows = [
         [*map(scores.plan.look.label, names), *_pretraining(runs)]
         for names, runs in runs_by_arm.items()
@@ -56,6 +58,14 @@ def _sources(scores: Scores) -> Table:
         * any(row[2].startswith("./") for row in rows),
     )
     return Table("sources", caption, header, rows, labels=4)
+
+
+def _with_pretrained_body(scores: Scores, run: str) -> Results:
+    """Return a run's results with the shape that was pretrained, which `grow_into` enlarges."""
+    results = scores.records[run]["results"]
+    pretraining = results["pretraining"] or {}
+    earlier = scores.model_record(run).get("results", {})
+    return results | {"body": pretraining.get("body") or earlier.get("body") or results["body"]}
 
 
 def _pretraining(runs: list[Results]) -> list[str]:
