@@ -66,7 +66,7 @@ def wait(why):
         if not library and "site-packages/" in path and "/torch/_" not in path:
             library = f" > {path.split('site-packages/')[1]}:{frame.f_lineno}"
         frame = frame.f_back
-    if not (frame and frame.f_code.co_name == "send"):  # which pins, on CUDA
+    if not (frame and frame.f_code.co_name == "to_device"):  # On CUDA, that copy is pinned.
         ours = path.split("/tilt_hf/")[-1] if frame else ""
         waits[f"{why} at {ours}{library}"] += 1
 

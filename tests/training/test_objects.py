@@ -283,7 +283,7 @@ def test_an_endless_stream_is_read_as_far_as_the_run_needs(monkeypatch, tmp_path
         for seed in itertools.count():
             yield from labelled_rows(50, seed)
 
-    monkeypatch.setattr("tilt_hf.data.load.STREAMED", 200)
+    monkeypatch.setattr("tilt_hf.data.load.MAX_STREAMED_ROWS", 200)
     run = pretrain(IterableDataset.from_generator(endless), tmp_path / "run", **SOURCE)
     assert run.results["corpus"]["training_sentences"] == 160
 
