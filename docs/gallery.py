@@ -1,4 +1,4 @@
-"""`python docs/gallery.py` writes gallery.md from the languages themselves."""
+"""Generates docs/gallery.md from the built-in languages. Run it as `python docs/gallery.py`."""
 
 from pathlib import Path
 
@@ -34,14 +34,22 @@ def page() -> str:
     rows.append(row("phrases.pcfg", str(HERE.parent / "examples/phrases.pcfg"), {}))
     return document(
         "# Gallery",
-        "`python docs/gallery.py` makes this page. Each sentence has a vocabulary of 20 and a "
-        "length of about 10, except the grammar's. The figures are `tilt-hf describe`'s, on 2,000 "
-        "sentences of the usual lengths. [Languages](languages.md) has the rules.",
+        "This page shows one sentence of each built-in language, of a mixture and of a grammar "
+        "file. [Artificial languages](languages.md) explains their rules, and `python "
+        "docs/gallery.py` generates this page.",
+        "Each example has a vocabulary of 20 words and a length of about 10, except for the "
+        "grammar's. The last three columns come from `tilt-hf describe`, on 2,000 sentences of "
+        "the default lengths. An *arc* joins the two tokens of a pair, such as `<7` and `7>`, and "
+        "its length is the distance between them. An arc is *crossed* if another arc has exactly "
+        "one end inside it. The *depth* of a sentence is the largest number of arcs that are open "
+        "at once. These columns are empty for a language without pairs.",
         table(["language", "what it is", "a sentence", *COLUMNS], rows),
-        "The [lessons and published sources](curricula.md) have a page of their own.",
+        "[Lessons and curricula](curricula.md) describes the other built-in languages, which "
+        "teach copying or come from later papers.",
         "## Tasks for comparing architectures",
-        "These rows are much shorter than the defaults, which "
-        "[Languages](languages.md#tasks-for-comparing-architectures) gives.",
+        "In these tasks each row is one problem, and a model is scored only on its answers. The "
+        "examples here are much shorter than the defaults, which are listed in [Artificial "
+        "languages](languages.md#tasks-for-comparing-architectures).",
         table(["task", "what it is", "a row", "its answers"], list(map(task_row, SEQUENCE_TASKS))),
     )
 

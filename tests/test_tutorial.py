@@ -34,7 +34,7 @@ def test_the_tutorial(hub, in_process, tmp_path, monkeypatch, capsys):
 
     (tmp_path / "mine.py").write_text((tmp_path / "mine.py").read_text().replace("1, 5", "1, 4"))
     assert main(["evaluate", "runs/mine", "--trust_code"]) == 2
-    assert "has changed since this run" in capsys.readouterr().err
+    assert re.search("mine.py:Agreement.*changed", capsys.readouterr().err)
 
 
 def hub_files(hub):
@@ -74,9 +74,9 @@ class StrayWord(Sound):
 
 class OutOfRange(Sound):
     def generate(self, span):
-        made = super().generate(span)
-        made.ids.values[0] = 8
-        return made
+        sentences = super().generate(span)
+        sentences.ids.values[0] = 8
+        return sentences
 
 
 class OneSided(Sound):
@@ -95,13 +95,13 @@ class Mislabelled(NilmTask):
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        (OwnRandomness, "not deterministic"),
-        (ByBatch, "depend on the batch"),
-        (Constant, "same sentences under another seed"),
-        (StrayWord, "not in its `words`"),
-        (OutOfRange, "ids outside its vocabulary"),
-        (OneSided, "whose partner it is"),
-        (Mislabelled, "label"),
+        (OwnRandomness, "OwnRandomness.*deterministic"),
+        (ByBatch, "ByBatch.*batch"),
+        (Constant, "Constant.*seed"),
+        (StrayWord, "StrayWord.*'z'"),
+        (OutOfRange, "OutOfRange.*ids"),
+        (OneSided, "OneSided.*partner"),
+        (Mislabelled, "Mislabelled.*solve"),
     ],
 )
 def test_a_broken_contract_is_named(kind, message):

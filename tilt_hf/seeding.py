@@ -1,7 +1,8 @@
-"""Random streams in which every draw has an address.
+"""Random numbers that are read by position, so that any of them can be produced independently.
 
-Only `SeedSequence` and Philox's raw bits are used, because NumPy promises to keep those the same
-in every version. It makes no such promise for its sampling methods.
+A *draw* is one uniform 32-bit random integer. Draws come only from NumPy's `SeedSequence` and the
+raw bits of its Philox generator, because NumPy promises to keep those the same in every version. It
+makes no such promise for its sampling methods.
 """
 
 import hashlib
@@ -16,13 +17,17 @@ from numpy.typing import NDArray
 
 Draws = NDArray[np.uint32]
 DRAW_RANGE = 2**32
-_DRAWS_PER_BLOCK = 8  # one Philox counter value gives four 64-bit words
+# One value of Philox's counter gives four 64-bit words, which make eight draws.
+_DRAWS_PER_BLOCK = 8
 Item = TypeVar("Item")
 
 
 @lru_cache(maxsize=256)
 def stream_key(seed: int, *labels: str | int) -> NDArray[np.uint64]:
-    """The 128-bit key of the stream that `labels` name. Neighbouring seeds share nothing."""
+    """Return the 128-bit key of the random stream that a seed and some labels identify.
+
+    Different seeds give independent streams, even if the seeds are consecutive numbers.
+    """
     digest = hashlib.sha256("\0".join(map(str, labels)).encode()).digest()
     spawn_key = np.frombuffer(digest[:16], "<u4").tolist()
     sequence = np.random.SeedSequence(seed, spawn_key=spawn_key)
@@ -30,12 +35,12 @@ def stream_key(seed: int, *labels: str | int) -> NDArray[np.uint64]:
 
 
 def derive_seed(seed: int, *labels: str | int) -> int:
-    """A seed for another library's generator, such as torch's."""
+    """Derive a seed for another library's random generator, such as torch's."""
     return int(stream_key(seed, *labels)[0]) >> 1
 
 
 class Stream:
-    """An endless table of uniform 32-bit draws, of which any rows can be read alone."""
+    """An endless table of uniform 32-bit random integers, whose rows can be read in any order."""
 
     def __init__(self, seed: int, *labels: str | int, width: int) -> None:
         self.key = stream_key(seed, *labels)
@@ -43,27 +48,32 @@ class Stream:
         self._blocks = -(-width // _DRAWS_PER_BLOCK)
 
     def rows(self, start: int, stop: int) -> Draws:
-        """Rows `start` to `stop`, as [rows, width]."""
-        count, stride = stop - start, self._blocks * _DRAWS_PER_BLOCK
+        """Return the rows from `start` up to `stop`, as an array of shape [rows, width]."""
+        count = stop - start
+        stride = self._blocks * _DRAWS_PER_BLOCK
         generator = np.random.Philox(key=self.key, counter=int(start) * self._blocks)
         words = generator.random_raw(count * stride // 2).astype("<u8", copy=False)
         return words.view("<u4").reshape(count, stride)[:, : self.width]
 
 
 def integers_below(draws: Draws, bound: int | NDArray[np.integer]) -> NDArray[np.int64]:
-    """Uniform integers from 0 to `bound` - 1."""
+    """Convert uniform 32-bit random integers into uniform integers from 0 to `bound` - 1."""
     return (draws.astype(np.int64) * bound) >> 32
 
 
 def bernoulli(draws: Draws, probability: float) -> NDArray[np.bool_]:
-    """Coins that are true with `probability`."""
+    """Convert uniform 32-bit random integers into booleans that are true with `probability`."""
     bound = round(probability * DRAW_RANGE)
     # NumPy 2.0.0 crashes on a comparison with a number that the array's type cannot hold.
     return draws < bound if bound < DRAW_RANGE else np.ones(draws.shape, bool)
 
 
 class Categorical:
-    """Turns draws into indices, in proportion to `weights`, by inverting their distribution."""
+    """A distribution in which index i has a probability proportional to `weights[i]`.
+
+    Calling it converts uniform 32-bit random integers into indices, by inverting the cumulative
+    distribution.
+    """
 
     _GUIDE_SHIFT = 14
 
@@ -71,7 +81,8 @@ class Categorical:
         cumulative = np.cumsum(weights, dtype=np.float64)
         self._bounds = np.floor(cumulative / cumulative[-1] * DRAW_RANGE).astype(np.int64)
         self.probabilities = np.diff(self._bounds, prepend=0) / DRAW_RANGE
-        # A draw's top bits nearly always settle its index, which saves the binary search.
+        # The top bits of a draw nearly always determine its index. A lookup table on those bits
+        # therefore avoids most binary searches.
         buckets = np.arange(0, DRAW_RANGE, 1 << self._GUIDE_SHIFT)
         first = np.searchsorted(self._bounds, buckets, side="right")
         settled = self._bounds[first] >= buckets + (1 << self._GUIDE_SHIFT)
@@ -87,33 +98,38 @@ class Categorical:
 def permuted_indices(
     positions: NDArray[np.int64], size: int, key: NDArray[np.uint64]
 ) -> NDArray[np.int64]:
-    """The items at `positions` of a random order of `range(size)`, without building that order.
+    """Return the items at `positions` of a random permutation of `range(size)`.
 
-    A Feistel network permutes the next power of four. Results past `size` go through it again.
+    The whole permutation is never built. A Feistel network permutes the numbers below the next
+    power of four, and any result that is `size` or more goes through the network again.
     """
-    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
-    low = (np.uint64(1) << half) - np.uint64(1)
+    half_bits = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    low_mask = (np.uint64(1) << half_bits) - np.uint64(1)
     round_keys = np.random.Philox(key=key).random_raw(8)
     items = positions.astype(np.uint64)
     pending = np.arange(len(items))
     while len(pending):
-        left, right = items[pending] >> half, items[pending] & low
+        left = items[pending] >> half_bits
+        right = items[pending] & low_mask
         for round_key in round_keys:
-            left, right = right, left ^ (_mix(right + round_key) & low)
-        items[pending] = (left << half) | right
+            left, right = right, left ^ (_mix(right + round_key) & low_mask)
+        items[pending] = (left << half_bits) | right
         pending = pending[items[pending] >= size]
     return items.astype(np.int64)
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The finaliser of SplitMix64."""
+    """Scramble 64-bit integers with the final mixing step of the SplitMix64 generator."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
 
 
 def epoch_order(seed: int, size: int, start: int, stop: int) -> NDArray[np.int64]:
-    """Items `start` to `stop` of the stream that visits `range(size)` in a new order each epoch."""
+    """Return the indices of the examples to train on at the positions from `start` up to `stop`.
+
+    Training visits all `size` examples once in each epoch, in a new random order each time.
+    """
     epochs, positions = np.divmod(np.arange(start, stop), size)
     for epoch in np.unique(epochs):
         inside = epochs == epoch
@@ -124,45 +140,58 @@ def epoch_order(seed: int, size: int, start: int, stop: int) -> NDArray[np.int64
 
 
 class Dice:
-    """The only randomness that a language or a task may use."""
+    """A seeded random generator, which is passed to the methods that make a sentence or example.
+
+    A language or a task must take all its randomness from this object, so that its data can be
+    reproduced.
+    """
 
     def __init__(self, draws: Iterator[int]) -> None:
         self._draws = draws
 
     @classmethod
     def seeded(cls, seed: int, *labels: str | int) -> "Dice":
+        """Create a generator whose numbers depend only on `seed` and `labels`."""
         stream = Stream(seed, *labels, width=4096)
         return cls(draw for row in count() for draw in stream.rows(row, row + 1)[0].tolist())
 
     def chance(self, probability: float) -> bool:
+        """Return True with the given probability."""
         return next(self._draws) < probability * DRAW_RANGE
 
     def weighted(self, items: Sequence[Item], weights: Sequence[float]) -> Item:
+        """Return one random item, with a probability proportional to its weight."""
         return self.by_totals(items, list(accumulate(weights)))
 
     def by_totals(self, items: Sequence[Item], totals: Sequence[float]) -> Item:
-        """As `weighted`, from the running totals of the weights, which is faster for many items."""
+        """Return one random item, given the cumulative sums of the items' weights.
+
+        The result is the same as that of `weighted`, but this is faster for many items.
+        """
         return items[bisect_right(totals, next(self._draws) / DRAW_RANGE * totals[-1])]
 
     def between(self, low: int, high: int) -> int:
-        """From `low` to `high`, both included."""
+        """Return a random integer from `low` to `high`, both included."""
         return low + (next(self._draws) * (high - low + 1) >> 32)
 
     def pick(self, items: Sequence[Item]) -> Item:
+        """Return one random item. All items are equally likely."""
         return items[next(self._draws) * len(items) >> 32]
 
     def several(self, items: Sequence[Item], size: int) -> list[Item]:
-        """With replacement."""
+        """Return `size` random items, drawn with replacement."""
         return [self.pick(items) for _ in range(size)]
 
     def distinct(self, items: Sequence[Item], size: int) -> list[Item]:
-        """Without replacement, in random order."""
+        """Return `size` random items, drawn without replacement, in random order."""
         pool: Sequence[Any] = items if isinstance(items, range) else list(items)
-        moved: dict[int, int] = {}  # a shuffle's swaps, so that a range of words is not copied
+        # Record only the swaps of a Fisher-Yates shuffle, so that a large range is not copied.
+        moved: dict[int, int] = {}
         for index in range(size):
             other = self.between(index, len(pool) - 1)
             moved[index], moved[other] = moved.get(other, other), moved.get(index, index)
         return [pool[moved[index]] for index in range(size)]
 
     def shuffled(self, items: Sequence[Item]) -> list[Item]:
+        """Return a new list of the items in random order."""
         return self.distinct(items, len(items))

@@ -1,4 +1,4 @@
-"""The special tokens that start every word-level vocabulary, and sentences as flat arrays."""
+"""Defines the special tokens, the names of splits, and an array type for rows of token ids."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,18 +10,24 @@ from numpy.typing import NDArray
 SPECIAL_TOKENS = PAD, UNK, BOS, EOS, MASK = "<pad>", "<unk>", "<s>", "</s>", "<mask>"
 PAD_ID, UNK_ID, BOS_ID, EOS_ID, MASK_ID = range(len(SPECIAL_TOKENS))
 FIRST_WORD_ID = len(SPECIAL_TOKENS)
-IGNORE = -100  # the label of a position that is not a target
-# A prompt is solved examples and then a question, in lm-evaluation-harness's layout.
-ANSWER, BETWEEN_SHOTS = "\nAnswer:", "\n\n"
+# This label marks a position that does not count in the loss.
+IGNORE = -100
+# A few-shot prompt has solved examples followed by a question. These separators are the ones that
+# lm-evaluation-harness uses.
+ANSWER = "\nAnswer:"
+BETWEEN_SHOTS = "\n\n"
 SPLITS = ("train", "validation", "test")
-LONG = "test_long"  # a fourth split, of inputs longer than any in training
-# Where the validation split has the final score, this part of training chooses the weights.
+# Some tasks have this fourth split, whose inputs are longer than any in training.
+LONG = "test_long"
+# When the final score is measured on the validation split, a part of the training data is held out
+# under this name and used to select the best checkpoint.
 HOLDOUT = "holdout"
 
 Ints = NDArray[np.integer]
 
 
 def offsets_of(lengths: Ints | Sequence[int]) -> NDArray[np.int64]:
+    """Return where each row starts when rows of these lengths are concatenated, and the total."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
@@ -29,7 +35,10 @@ def offsets_of(lengths: Ints | Sequence[int]) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class Ragged:
-    """Rows of unequal length, end to end. Row i is `values[offsets[i]:offsets[i + 1]]`."""
+    """A list of integer rows of different lengths, stored in one flat array.
+
+    Row i is `values[offsets[i]:offsets[i + 1]]`.
+    """
 
     values: Ints
     offsets: NDArray[np.int64]
@@ -54,16 +63,19 @@ class Ragged:
 
     @property
     def rows(self) -> NDArray[np.int64]:
-        """Each value's row."""
+        """The index of the row that each value belongs to."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
     @property
     def positions(self) -> NDArray[np.int64]:
-        """Each value's position in its row."""
+        """The position of each value within its row."""
         return np.arange(len(self.values)) - np.repeat(self.offsets[:-1], self.lengths)
 
     def take(self, rows: Ints) -> "Ragged":
-        """A copy of the given rows. It reads nothing else, so the arrays may be memory-mapped."""
+        """Return a copy of the rows with these indices.
+
+        No other rows are read, so this is efficient on memory-mapped arrays too.
+        """
         starts = self.offsets[rows]
         lengths = self.offsets[rows + 1] - starts
         offsets = offsets_of(lengths)
@@ -71,5 +83,6 @@ class Ragged:
         return Ragged(np.asarray(self.values[index]), offsets)
 
     def tolist(self) -> list[list[int]]:
-        values, offsets = self.values.tolist(), self.offsets.tolist()
+        values = self.values.tolist()
+        offsets = self.offsets.tolist()
         return [values[start:stop] for start, stop in pairwise(offsets)]

@@ -63,7 +63,7 @@ def test_the_packaged_card_is_current(repo):
 
 
 def test_the_filesystem_refuses_what_it_cannot_make():
-    with pytest.raises(TiltError, match="data version v0"):
+    with pytest.raises(TiltError, match=r"\bv0\b"):
         TiltFileSystem().info("tilt://v0/artlang/zipf/train-00000.parquet")
     assert not TiltFileSystem().exists("tilt://v1/artlang/zipf/train-00020.parquet")
 
@@ -120,10 +120,10 @@ def test_splits_slices_and_workers(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"name": "zipff"}, "Did you mean zipf"),
-        ({"name": "zipf", "split": "valid"}, "Did you mean validation"),
-        ({"name": "zipf", "num_sentences": 0}, "num_sentences must be"),
-        ({"name": "zipf", "sead": 0}, "Did you mean seed"),
+        ({"name": "zipff"}, r"'zipff'.*\bzipf\b"),
+        ({"name": "zipf", "split": "valid"}, "'valid'.*validation"),
+        ({"name": "zipf", "num_sentences": 0}, "num_sentences"),
+        ({"name": "zipf", "sead": 0}, "'sead'.*seed"),
     ],
 )
 def test_mistakes(arguments, message):

@@ -24,10 +24,13 @@ NAME, SETTINGS = "zipf_nesting_dependency", {"vocab_size": 100}
 def rows_of(name, tokenizer, tokenized):
     """The columns that `Trainer` keeps, before or after a `map` of the tokenizer."""
     rows = get_language(name, **SETTINGS).rows("train", 0, 6)
-    kept = [{key: row[key] for key in row.keys() & {"input_ids", "labels"}} for row in rows]
+    columns = [{key: row[key] for key in row.keys() & {"input_ids", "labels"}} for row in rows]
     if not tokenized:
-        return kept
-    return [one | dict(tokenizer(row["text"])) for one, row in zip(kept, rows, strict=True)]
+        return columns
+    return [
+        row_columns | dict(tokenizer(row["text"]))
+        for row_columns, row in zip(columns, rows, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("tokenized", [False, True])
@@ -69,8 +72,8 @@ def test_the_tokenizer_saves_as_a_stock_one(add_eos, tmp_path):
     saved = json.loads((tmp_path / "tokenizer_config.json").read_text())
     assert saved["tokenizer_class"] == type(word_tokenizer([])).__name__
     expected = [2, 7, 8, 3] if add_eos else [2, 7, 8]
-    for one in (tokenizer, AutoTokenizer.from_pretrained(tmp_path)):
-        assert (len(one), one("<1 1>").input_ids) == (105, expected)
+    for candidate in (tokenizer, AutoTokenizer.from_pretrained(tmp_path)):
+        assert (len(candidate), candidate("<1 1>").input_ids) == (105, expected)
 
 
 @pytest.mark.parametrize("add_eos", [False, True])

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import tracemalloc
 from collections import Counter
 
@@ -96,7 +97,9 @@ def test_the_vocabulary_and_ids_equal_a_plain_count(tmp_path, monkeypatch):
     counts = Counter(word for line in train for word in line.split() if word != "<unk>")
     assert source.words == sorted(counts, key=lambda word: (-counts[word], word))
     assert source_of(tmp_path / "a.txt", vocab_size=9).words == source.words[:9]
-    assert "190 sentences kept, 1 too short, 1 too long" in source.notes[1]
+    counted = [source.statistics[name] for name in ("kept", "too_short", "too_long")]
+    assert counted == [190, 1, 1]
+    assert re.search(r"\b190\b.*\b1\b.*\b1\b", source.notes[1])
     second_epoch = texts(source, source.training(size, 2 * size))
     assert second_epoch != train
     assert sorted(second_epoch) == sorted(train)
@@ -135,9 +138,9 @@ def test_memory_grows_by_a_few_numbers_for_each_line(tmp_path):
         path = written(tmp_path / f"{size}.txt", lines)
         tracemalloc.start()
         source_of(path, vocab_size=50, validation_sentences=50).training(0, 128)
-        found = tracemalloc.get_traced_memory()[1]
+        peak_bytes = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return found
+        return peak_bytes
 
     assert peak(60_000) - peak(30_000) < 120 * 30_000
 
@@ -164,7 +167,7 @@ def test_wikipedia_and_any_hub_dataset_are_streamed(hub, tmp_path, monkeypatch):
         source_of("ada/notes")
     hub.faults["info"] = ["drop"] * 2  # once for each of the next two calls
     assert source_of("ada/notes", text_column="body").identity == online.identity
-    with pytest.raises(TiltError, match="Hub cannot be reached"):
+    with pytest.raises(TiltError, match=r"\bHub\b"):
         source_of("ada/notes", text_column="other")
     hub.put("dataset", "ada/notes", {"train.parquet": parquet(body=LINES[1:])})
     assert source_of("ada/notes", text_column="body").identity != online.identity
@@ -198,7 +201,7 @@ def test_a_run_that_began_on_a_whole_corpus_stays_on_it(tmp_path, monkeypatch):
 
 def test_a_dry_run_tokenizes_only_a_few_sentences(tmp_path, monkeypatch):
     monkeypatch.setattr("tilt_hf.data.pretraining.sources.PREVIEWED_SENTENCES", 7)
-    assert ": 7 sentences kept" in str(pretrain(written(tmp_path / "a.txt"), dry_run=True))
+    assert re.search(r"\b7 sentences", str(pretrain(written(tmp_path / "a.txt"), dry_run=True)))
 
 
 def test_a_language_takes_its_lengths_from_a_corpus(tmp_path):
@@ -224,13 +227,13 @@ def test_the_english_sample_has_its_published_histogram(shared_data):
 @pytest.mark.parametrize(
     ("lines", "settings", "message"),
     [
-        ([" "], {}, "is empty"),
-        ([*"abc"], {}, "too few sentences of 6 to 60 words: 0 sentences kept, 1 too short"),
-        (["a " * 9] * 50, {}, "only 1 different examples"),
-        (LINES, {"tokenization": "moses", "language": "xx"}, "no sentence rules for the language"),
-        (LINES, {"zipf_exponent": 2}, "shapes a language"),
-        (LINES, {"source_split": "test"}, "is for a Hub dataset"),
-        (LINES, {"min_length": 70}, "above max_length"),
+        ([" "], {}, "a.txt.*empty"),
+        ([*"abc"], {}, r"\b6 to 60\b.*\b0 sentences.*--min_length"),
+        (["a " * 9] * 50, {}, r"a\.txt.* 1 "),
+        (LINES, {"tokenization": "moses", "language": "xx"}, "'xx'.*--language"),
+        (LINES, {"zipf_exponent": 2}, "zipf_exponent"),
+        (LINES, {"source_split": "test"}, "split.*Hub"),
+        (LINES, {"min_length": 70}, r"min_length\D*70.*max_length\D*60"),
     ],
 )
 def test_a_corpus_that_cannot_be_used(lines, settings, message, tmp_path):
@@ -239,16 +242,16 @@ def test_a_corpus_that_cannot_be_used(lines, settings, message, tmp_path):
 
 
 def test_a_source_that_does_not_exist(hub):
-    with pytest.raises(TiltError, match="no file or folder ada/absent, and no such dataset"):
+    with pytest.raises(TiltError, match="ada/absent"):
         source_of("ada/absent")
-    with pytest.raises(TiltError, match="Did you mean wikipedia_e"):
+    with pytest.raises(TiltError, match="wikipedia-en.*wikipedia_e"):
         source_of("wikipedia-en")
 
 
 def test_a_transfer_is_never_scored_on_its_pretraining_text(corpus, tmp_path):
     settings = MICRO_PRETRAIN | {"min_length": 2}
     on_file = pretrain(corpus / "test.txt", tmp_path / "file", **settings)
-    with pytest.raises(TiltError, match="was trained on .* of the test text"):
+    with pytest.raises(TiltError, match=r"\d%.*\btest\b|\btest\b.*\d%"):
         transfer(on_file, tmp_path / "leak", data=corpus, **MICRO)
     assert transfer(
         pretrain(corpus, tmp_path / "folder", **settings), tmp_path / "fine", data=corpus, **MICRO

@@ -57,9 +57,9 @@ def test_sizes_and_seed_are_settings():
     data = load_nilm("length", seed=2, num_examples=30, num_held_out=10)
     assert list(data["train"]) == NilmExamples("length", 2).rows("train", 0, 30)
     assert data["test"].features["label"].int2str(0) == "1"
-    with pytest.raises(TiltError, match="Unknown split 'test_long'"):
+    with pytest.raises(TiltError, match="'test_long'"):
         load_nilm("length", "test_long")
-    with pytest.raises(TiltError, match="Did you mean palindrome"):
+    with pytest.raises(TiltError, match=r"\bpalindrome\b"):
         load_nilm("palindrom")
 
 
@@ -74,7 +74,7 @@ def test_it_is_published_with_its_audit(hub, capsys):
             assert rows.features["label"].names == list(NILM_TASKS[name].classes)
         assert not local
     assert main(["push", "artlang", "ada/nilm", *sizes]) == 2
-    assert "holds another dataset" in capsys.readouterr().err
+    assert "another dataset" in capsys.readouterr().err
 
 
 def test_the_second_solver_disputes_only_the_known_released_labels(released):
@@ -141,9 +141,9 @@ def test_an_audit_by_hand(tmp_path, capsys):
     assert (report["shortcuts"]["majority class"], report["shortcuts"]["length"]) == (0.75, 0.75)
     assert main(["audit", str(tmp_path), "--label_column=class"]) == 0
     assert "also in train       25.00%" in capsys.readouterr().out
-    with pytest.raises(TiltError, match="no column 'label'"):
+    with pytest.raises(TiltError, match="'label'"):
         audit(tmp_path)
-    with pytest.raises(TiltError, match="not a problem of the task mean"):
+    with pytest.raises(TiltError, match=r"\bmean\b"):
         audit(tmp_path, task="mean", label_column="class")
 
 
@@ -152,7 +152,9 @@ def test_what_a_tokenizer_loses():
     words = sorted({word for row in rows for word in row.text.split()})
     cased, uncased = word_tokenizer(words), word_tokenizer([*words, "is"])
     uncased.backend_tokenizer.normalizer = normalizers.Lowercase()
-    whole, folded = (audit_tokenizer(rows, one, NILM_TASKS["isogram"]) for one in (cased, uncased))
+    whole, folded = (
+        audit_tokenizer(rows, tokenizer, NILM_TASKS["isogram"]) for tokenizer in (cased, uncased)
+    )
     assert whole == {
         "unknown_tokens": 0,
         "longest": 45,

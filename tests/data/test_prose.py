@@ -1,6 +1,7 @@
 """A text file is running text, and a file that holds something else is not taken for it."""
 
 import random
+import re
 import textwrap
 import tracemalloc
 
@@ -75,7 +76,7 @@ def test_a_text_on_one_line_has_its_end_held_out(tmp_path):
     text = " ".join(paragraphs(200)) + "\n"
     (tmp_path / "a.txt").write_text(text)
     documents = documents_of(tmp_path / "a.txt")
-    parts = ["".join(one.text for one in documents.rows[split]) for split in SPLITS]
+    parts = ["".join(passage.text for passage in documents.rows[split]) for split in SPLITS]
     assert "".join(parts) == text
     assert parts[0].endswith(".")
     assert len(parts[2]) == pytest.approx(len(text) / 10, rel=0.2)
@@ -104,15 +105,15 @@ def test_a_book_that_is_in_its_file_twice_is_not_its_own_test(book):
 @pytest.mark.parametrize(
     ("name", "line", "message"),
     [
-        ("g.pcfg", "S{0} -> NP 'w{0}' [0.5]", "is a grammar, not text"),
-        ("g.txt", "S{0} -> NP 'w{0}' [0.5]", "holds the rules of a grammar"),
-        ("g.fcfg", "S{0}[N=?n, T=?t] -> 'w{0}'", "is a grammar, not text"),
-        ("g.txt", "S{0}[N=?n, T=?t] -> 'w{0}'", "holds the rules of a grammar"),
-        ("g.txt", "1\tS{0}\tNP VP", "holds the rules of a grammar"),
-        ("a.txt", '{{"text": "w{0}"}}', "holds JSON Lines"),
-        ("a.txt", "the cat {0} sleeps\tthe cat {0} sleep", "holds a table"),
-        ("a.txt", "{0}\tcat\t_\tX\t_\t_\t0\troot\t_\t_", "holds a treebank"),
-        ("a.txt", "cat{0} NN B-NP", "holds a tagged word on each line"),
+        ("g.pcfg", "S{0} -> NP 'w{0}' [0.5]", "cfg.*grammar"),
+        ("g.txt", "S{0} -> NP 'w{0}' [0.5]", "g.txt.*grammar"),
+        ("g.fcfg", "S{0}[N=?n, T=?t] -> 'w{0}'", "cfg.*grammar"),
+        ("g.txt", "S{0}[N=?n, T=?t] -> 'w{0}'", "g.txt.*grammar"),
+        ("g.txt", "1\tS{0}\tNP VP", "g.txt.*grammar"),
+        ("a.txt", '{{"text": "w{0}"}}', "JSON Lines"),
+        ("a.txt", "the cat {0} sleeps\tthe cat {0} sleep", "table"),
+        ("a.txt", "{0}\tcat\t_\tX\t_\t_\t0\troot\t_\t_", "treebank"),
+        ("a.txt", "cat{0} NN B-NP", "tagged"),
     ],
 )
 def test_what_is_not_prose_is_refused_unless_asked_for(name, line, message, tmp_path):
@@ -125,9 +126,9 @@ def test_what_is_not_prose_is_refused_unless_asked_for(name, line, message, tmp_
 def test_a_corpus_that_would_mostly_be_dropped_is_refused(tmp_path):
     lines = [f"w{n} " * (8 if n % 2 else 80) for n in range(40)]
     (tmp_path / "a.txt").write_text("\n".join(lines))
-    with pytest.raises(TiltError, match="Most of the text .* is not in sentences of 6 to 60"):
+    with pytest.raises(TiltError, match=r"\b6 to 60\b.*--split_long"):
         pretrain(tmp_path / "a.txt", dry_run=True)
-    assert "16 long ones split" in str(pretrain(tmp_path / "a.txt", dry_run=True, split_long=True))
+    assert "16 long" in str(pretrain(tmp_path / "a.txt", dry_run=True, split_long=True))
 
 
 def test_a_long_document_gets_the_ids_of_the_whole_in_bounded_memory(tmp_path, monkeypatch):
@@ -146,7 +147,7 @@ def test_a_long_document_gets_the_ids_of_the_whole_in_bounded_memory(tmp_path, m
 
 def test_a_dry_run_shows_the_splits_and_writes_nothing(book, tmp_path):
     shown = str(transfer("scratch", tmp_path / "run", data=book, tokenizer="bpe", dry_run=True))
-    assert "train is the start of book.txt (running text" in shown
+    assert re.search(r"train.*start.*book\.txt", shown)
     assert f"<|endoftext|>{book.read_text()[:20]}" in shown
     assert "pack_length=256" in shown
     assert not (tmp_path / "run").exists()

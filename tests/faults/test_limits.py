@@ -35,7 +35,7 @@ CASES = {
     f"{TRANSFER} --task parse --data long.conllu": "line 2001: .*at most 2,000 words",
     f"{TRANSFER} --task parse --data endless.conllu.gz": "line 1: .*an empty line",
     "pretrain --source deep.jsonl": "deep.jsonl: expected one JSON object",
-    "pretrain --source endless.pcfg": "hardly ever gives a sentence",
+    "pretrain --source endless.pcfg": "endless.pcfg.*max_depth",
     "pretrain --source large.pcfg": "1,000,000 symbols",
     "pretrain --source dyck --max_depth 10001": "max_depth .*10,000",
     "pretrain --lengths 2-999999999": "10,000",

@@ -85,7 +85,7 @@ def test_a_languages_own_pairs(run):
         {"min": 1, "max": 2},
         0.5,
     )
-    with pytest.raises(TiltError, match="no recogniser"):
+    with pytest.raises(TiltError, match="zipf.*accepts"):
         evaluate_run(run, "zipf", task="pairs")
 
 
@@ -105,7 +105,7 @@ def turn(words, dice): return words[::-1]
 def test_a_users_code_runs_only_if_it_is_named_and_its_mistakes_must_be_fair(tmp_path):
     name = f"{written(tmp_path, USER_CODE, 'own.py')}:Own"
     run = pretrain(name, tmp_path / "run", **MICRO_PRETRAIN)
-    with pytest.raises(TiltError, match="own.py"):
+    with pytest.raises(TiltError, match="--data .*own.py:Own"):
         evaluate_run(run, "source", task="lm")
     with pytest.raises(TiltError, match="word count alone"):
         evaluate_run(run, name, task="pairs", num_examples=40)

@@ -42,7 +42,9 @@ def is_repeated(words, order):
 
 def is_cross_serial(words):
     types = [word[1:] for word in words[: len(words) // 2]]
-    return words == [f"<{one}" for one in types] + [f"{one}>" for one in types]
+    return words == [f"<{pair_type}" for pair_type in types] + [
+        f"{pair_type}>" for pair_type in types
+    ]
 
 
 RECOGNISERS = {
@@ -83,8 +85,8 @@ def test_a_recogniser_turns_the_other_languages_away(name):
 @pytest.mark.parametrize("name", ["dyck", "shuffle_dyck"])
 @pytest.mark.parametrize("limit", [1, 3, None])
 def test_the_depth_limit_is_reached_and_not_passed(name, limit):
-    made = sentences(name, max_depth=limit, open_probability=0.8)
-    assert max(depth_of(words, lambda opened: opened) for words in made) == (limit or 8)
+    rows = sentences(name, max_depth=limit, open_probability=0.8)
+    assert max(depth_of(words, lambda opened: opened) for words in rows) == (limit or 8)
 
 
 @cache

@@ -39,23 +39,23 @@ def language(folder, text, **settings):
     return get_language(str(folder / "a grammar.pcfg"), **settings)
 
 
-def texts(made, count=2000):
-    return [row["text"] for row in made.rows("train", 0, count)]
+def texts(grammar, count=2000):
+    return [row["text"] for row in grammar.rows("train", 0, count)]
 
 
 def test_sentences_are_derivable_and_follow_the_weights(tmp_path):
-    made = texts(language(tmp_path, GRAMMAR))
-    assert all(derives(("S",), tuple(text.split())) for text in made)
+    sentences = texts(language(tmp_path, GRAMMAR))
+    assert all(derives(("S",), tuple(text.split())) for text in sentences)
     assert not derives(("S",), ("the", "cat", "saw"))
-    assert Counter(made)["the cat rió"] / 2000 == pytest.approx(0.5 * 0.75 * 0.9, abs=0.03)
+    assert Counter(sentences)["the cat rió"] / 2000 == pytest.approx(0.5 * 0.75 * 0.9, abs=0.03)
     check_contract(str(tmp_path / "a grammar.pcfg"))
 
 
 def test_depth_and_length_are_bounded(tmp_path):
     chain = "S -> 'a' S [9] | 'a' [1]"
     for bounds in ({"max_depth": 4}, {"max_length": 4}):
-        made = texts(language(tmp_path, chain, min_length=2, **bounds), 200)
-        assert {len(text.split()) for text in made} == {2, 3, 4}
+        sentences = texts(language(tmp_path, chain, min_length=2, **bounds), 200)
+        assert {len(text.split()) for text in sentences} == {2, 3, 4}
 
 
 @pytest.mark.parametrize(
@@ -76,16 +76,16 @@ def test_another_way_to_save_it_is_the_same_language(saved, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "holds no rules"),
-        ("S -> 'a'\nS 'b'", "line 2: expected a rule"),
-        ("S -> Noun\nNouns -> 'a'", "line 1: .*Did you mean Nouns"),
-        ("S -> 'a' [0,5]", "line 1: .* is not a weight"),
-        ("S -> 'a' [1]\nS -> 'b'", "line 2: give a weight to every rule of S"),
-        ("S -> '<s>'", "line 1: .*not a special token"),
-        ("S -> 'a' [0]", "line 1: every rule of S has a weight of 0"),
-        ("%start T\nS -> 'a'", "no rule for its start symbol T"),
-        ("S -> 'a", "line 1: did not expect"),
-        ("S -> S", "has no words"),
+        ("", r"grammar\.pcfg.*empty"),
+        ("S -> 'a'\nS 'b'", "line 2: .*->"),
+        ("S -> Noun\nNouns -> 'a'", "line 1: .*'Noun'.*Nouns"),
+        ("S -> 'a' [0,5]", r"line 1: .*\[0,5\]"),
+        ("S -> 'a' [1]\nS -> 'b'", r"line 2: .*\bS\b.*weight"),
+        ("S -> '<s>'", "line 1: .*'<s>'"),
+        ("S -> 'a' [0]", r"line 1: .*\bS\b.*\b0\b"),
+        ("%start T\nS -> 'a'", r"\bT\b.*%start"),
+        ("S -> 'a", 'line 1: "\'"'),
+        ("S -> S", r"grammar\.pcfg.*quotes"),
     ],
 )
 def test_a_fault_is_named_with_its_line(text, message, tmp_path):
@@ -143,5 +143,5 @@ def test_weighted_rules_as_eisner_and_white_and_cotterell_write_them(tmp_path):
 
 def test_a_feature_grammar_is_refused(tmp_path):
     (tmp_path / "g.fcfg").write_text("S -> NP[NUM=?n] VP[NUM=?n]\n")
-    with pytest.raises(TiltError, match="is a feature grammar"):
+    with pytest.raises(TiltError, match=r"g\.fcfg.*\.cfg"):
         get_language(str(tmp_path / "g.fcfg"))

@@ -44,16 +44,16 @@ def source_rows(count=40, **settings):
 def test_a_switch_reverses_its_rules_in_both_notations(switches, expected, tmp_path):
     arrows = grammar(tmp_path, "S -> 'a' X @1\nX -> 'b' 'c' [1] @2")
     tabs = grammar(tmp_path, "1\tROOT\ta X\t1\n1\tX\tb c\t2\n", "g.gr")
-    assert [sentences(one, 1, switches=switches) for one in (arrows, tabs)] == [
+    assert [sentences(path, 1, switches=switches) for path in (arrows, tabs)] == [
         [expected.split()]
     ] * 2
 
 
 @pytest.mark.parametrize("switches", ["01", "0000000", "00000a"])
 def test_switches_must_fit_the_grammar(switches):
-    with pytest.raises(TiltError, match="has 6 switches"):
+    with pytest.raises(TiltError, match=rf"\b6\b.*{switches}"):
         get_language("word_order", switches=switches)
-    with pytest.raises(TiltError, match="changes nothing in dyck"):
+    with pytest.raises(TiltError, match="switches.*dyck"):
         get_language("dyck", switches=switches)
 
 
@@ -107,19 +107,19 @@ def test_a_grammars_bound_is_exact_with_one_parse_and_low_with_two(tmp_path):
 def test_a_recogniser_accepts_just_what_its_language_makes(name, settings):
     language = get_language(name, lengths=4, **settings)
     length = 5 if name in ("copy", "reverse") else 4
-    made = {
+    generated = {
         tuple(row) for row in sentences(name, 3000, lengths=4, **settings) if len(row) == length
     }
     accepted = set(filter(language.accepts, itertools.product(language.words, repeat=length)))
     if name == "markov":  # a rare first word may not have come up
-        accepted = {row for row in accepted if row[0] in {one[0] for one in made}}
-    assert accepted == made
+        accepted = {row for row in accepted if row[0] in {sentence[0] for sentence in generated}}
+    assert accepted == generated
 
 
 def test_so_does_a_grammars_with_left_recursion_and_empty_rules(tmp_path):
     path = grammar(tmp_path, "S -> S 'a' E | E E 'b' | 'b' S 'b'\nE -> | 'c'")
-    made = {tuple(row) for row in sentences(path, 4000, max_length=4) if len(row) == 4}
-    assert set(filter(get_language(path).accepts, itertools.product("abc", repeat=4))) == made
+    generated = {tuple(row) for row in sentences(path, 4000, max_length=4) if len(row) == 4}
+    assert set(filter(get_language(path).accepts, itertools.product("abc", repeat=4))) == generated
 
 
 @pytest.mark.parametrize("name", ["dyck", "cross_serial", "copy", "markov", "word_order"])
@@ -134,7 +134,11 @@ def test_no_length_or_word_count_gives_a_pair_away(name):
 
 def test_a_shortcut_is_found_where_there_is_one():
     pairs = [LanguagePair("x", ["a", "b"], ["a", "c", "c"], 0)] * 3
-    assert [shortcut_accuracy(one, pairs, pairs) for one in SHORTCUTS.values()] == [1, 1, 1]
+    assert [shortcut_accuracy(features, pairs, pairs) for features in SHORTCUTS.values()] == [
+        1,
+        1,
+        1,
+    ]
 
 
 class Counting(Language):
@@ -148,7 +152,7 @@ class Counting(Language):
 
 def test_each_perturbation_is_as_kallini_defines_it():
     plain = sentences(Counting)
-    made = {
+    perturbed = {
         kind: sentences(Counting, perturb=kind)
         for kind in (
             "even_odd",
@@ -160,8 +164,10 @@ def test_each_perturbation_is_as_kallini_defines_it():
             "reverse_control",
         )
     }
-    assert made["even_odd"] == [row[::2] + row[1::2] for row in plain]
-    by_length = {kind: {tuple(row) for row in made[kind] if len(row) == 7} for kind in made}
+    assert perturbed["even_odd"] == [row[::2] + row[1::2] for row in plain]
+    by_length = {
+        kind: {tuple(row) for row in perturbed[kind] if len(row) == 7} for kind in perturbed
+    }
     assert [len(by_length[kind]) > 1 for kind in ("fixed_shuffle", "local_shuffle", "shuffle")] == [
         False,
         False,
@@ -171,15 +177,19 @@ def test_each_perturbation_is_as_kallini_defines_it():
     assert sorted(fixed) == list("abcdefg") != list(fixed)
     assert sorted(local[:3]) == list("abc") != list(local[:3])
     assert [ord(b) - ord(a) for a, b in zip(local[:3], local[3:6], strict=True)] == [3] * 3
-    places = set()
+    marker_cases = set()
     for row, control, partial, whole in zip(
-        plain, made["reverse_control"], made["partial_reverse"], made["reverse"], strict=True
+        plain,
+        perturbed["reverse_control"],
+        perturbed["partial_reverse"],
+        perturbed["reverse"],
+        strict=True,
     ):
-        place = control.index("<rev>")
-        assert control == [*row[:place], "<rev>", *row[place:]] == whole[::-1]
-        assert partial == [*row[:place], "<rev>", *row[place:][::-1]]
-        places.add((place == 0, place == len(row)))
-    assert len(places) == 3
+        position = control.index("<rev>")
+        assert control == [*row[:position], "<rev>", *row[position:]] == whole[::-1]
+        assert partial == [*row[:position], "<rev>", *row[position:][::-1]]
+        marker_cases.add((position == 0, position == len(row)))
+    assert len(marker_cases) == 3
 
 
 @pytest.mark.parametrize("kind", ["local_shuffle", "partial_reverse", "shuffle"])
@@ -222,7 +232,7 @@ def test_a_users_function(tmp_path):
     plain = sentences(Counting)
     assert sentences(Counting, perturb=f"{tmp_path}/own.py:turn") == [r[1:] + r[:1] for r in plain]
     assert sentences(Counting, perturb=f"{tmp_path}/own.py:mark") == [[*r, "X"] for r in plain]
-    for name, message in (("lose", "must reorder"), ("new", "'Y', which"), ("tun", "turn")):
+    for name, message in (("lose", ":lose .*`words`"), ("new", "'Y'"), ("tun", "turn")):
         with pytest.raises(TiltError, match=message):
             sentences(Counting, perturb=f"{tmp_path}/own.py:{name}")
 
@@ -260,9 +270,9 @@ def test_hops(tmp_path):
 
 def test_the_hop_languages_of_a_treebank_are_parallel(shared_data):
     path = str(shared_data("ud_es_gsd") / "es_gsd-ud-test.conllu.gz")
-    one, other = (source_rows(source=path, perturb=kind) for kind in ("hop", "hop_control"))
-    assert one != other
-    assert list(map(sorted, one)) == list(map(sorted, other))
+    hopped, control = (source_rows(source=path, perturb=kind) for kind in ("hop", "hop_control"))
+    assert hopped != control
+    assert list(map(sorted, hopped)) == list(map(sorted, control))
 
 
 def test_an_emergent_language_keeps_its_short_messages(tmp_path):
@@ -277,5 +287,5 @@ def test_an_emergent_language_keeps_its_short_messages(tmp_path):
 @pytest.mark.parametrize("cell", ["2.0", "2 verbs", "2\tverbs"])
 def test_a_mistyped_switch_is_not_read_as_words(cell, tmp_path):
     (tmp_path / "g.gr").write_text(f"1\tROOT\ta B\t1\n1\tB\tb c\t{cell}\n")
-    with pytest.raises(TiltError, match="line 2: the fourth column"):
+    with pytest.raises(TiltError, match="line 2: .*column"):
         get_language(str(tmp_path / "g.gr"))

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 from itertools import product
 
 import numpy as np
@@ -192,8 +193,8 @@ def test_a_language_declares_its_own_settings(tmp_path, corpus, in_process):
     (tmp_path / "mine.py").write_text(OWN)
     source = f"{tmp_path}/mine.py:Chain"
     assert cli("sample", source, "-n", 1, "--size", 4, "--bias=1").stdout == "a a a a\n"
-    assert "Did you mean size" in cli("sample", source, "--sise", 4, status=2).stderr
-    with pytest.raises(TiltError, match="size.*integer"):
+    assert re.search(r"sise.*\bsize\b", cli("sample", source, "--sise", 4, status=2).stderr)
+    with pytest.raises(TiltError, match="size.*'many'"):
         get_language(source, size="many")
     run = pretrain(source, tmp_path / "run", size=5, **MICRO_PRETRAIN)
     assert run.metrics["validation_tokens"] == 51 * 6

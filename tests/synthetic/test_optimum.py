@@ -48,18 +48,20 @@ def zipf(size):
 
 def enumerate_words(name):
     """Of the languages that have no brackets."""
-    found, slots = defaultdict(float), 1 / np.arange(1, 17)
+    probabilities, slots = defaultdict(float), 1 / np.arange(1, 17)
     for length, count in LENGTHS.items():
         if name == "markov":
             chain = get_language(name, **SETTINGS).successors
             for words in product(range(4), repeat=length):
                 steps = [slots[chain[a] == b].sum() / slots.sum() for a, b in pairwise(words)]
-                found[words] += count / 6 * zipf(4)[words[0]] * math.prod(steps)
+                probabilities[words] += count / 6 * zipf(4)[words[0]] * math.prod(steps)
         else:
             for half in product(range(3), repeat=length // 2):
                 words = (*half, 3, *(half if name == "copy" else half[::-1]))
-                found[words] += count / 6 * math.prod(zipf(3)[list(half)])
-    return {tuple(w + 5 for w in words): chance for words, chance in found.items() if chance}
+                probabilities[words] += count / 6 * math.prod(zipf(3)[list(half)])
+    return {
+        tuple(w + 5 for w in words): chance for words, chance in probabilities.items() if chance
+    }
 
 
 def enumerate_language(name):
@@ -69,14 +71,14 @@ def enumerate_language(name):
     size = 2 if structure else 4
     weights = np.array([rank**-1.5 if sampler == "zipf" else 1 for rank in range(1, size + 1)])
     weights = weights / weights.sum()
-    found = defaultdict(float)
+    probabilities = defaultdict(float)
     for (length, count), coin in product(LENGTHS.items(), (0, 1)):
         for types in product(range(size), repeat=length // 2 + coin if structure else length):
             drawn = count / sum(LENGTHS.values()) / 2 * math.prod(weights[list(types)])
             endings = every_arrangement(structure[0], types) if structure else [(types, 1.0)]
             for words, chance in endings:
-                found[tuple(word + 5 for word in words)] += drawn * chance
-    return found
+                probabilities[tuple(word + 5 for word in words)] += drawn * chance
+    return probabilities
 
 
 @pytest.mark.parametrize("name", KNOWN)
@@ -85,9 +87,9 @@ def test_probabilities_equal_the_enumeration(name):
     ids = Ragged.from_rows(expected)
     halves = np.repeat(ids.lengths, ids.lengths) // 2  # a copy reads which half a word is in
     partners = np.where(ids.positions < halves, 2 * halves, -1)
-    found = np.exp(get_language(name, **SETTINGS).log_probability(Sentences(ids, partners)))
-    assert found.sum() == pytest.approx(1)
-    assert found == pytest.approx(list(expected.values()), rel=1e-6)
+    probabilities = np.exp(get_language(name, **SETTINGS).log_probability(Sentences(ids, partners)))
+    assert probabilities.sum() == pytest.approx(1)
+    assert probabilities == pytest.approx(list(expected.values()), rel=1e-6)
 
 
 @pytest.mark.parametrize("name", KNOWN)

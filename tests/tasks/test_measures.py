@@ -279,7 +279,7 @@ def test_text_that_a_tokenizer_drops_is_refused(task, decoder, tmp_path):
     path = write_rows(
         tmp_path / "t.csv", pair_rows() if task == "pairs" else known_rows(0)["train"]
     )
-    with pytest.raises(TiltError, match="drops 'q'|cannot spell 'q"):
+    with pytest.raises(TiltError, match="tokenizer.* 'q"):
         transfer(model, task="lm_score" if task == "lm" else task, data=path, dry_run=True)
 
 

@@ -75,13 +75,13 @@ def test_a_stage_goes_on_only_until_it_is_learned(tmp_path):
 
 
 def test_a_lesson_needs_a_causal_model(tmp_path):
-    with pytest.raises(TiltError, match="chooses which words"):
+    with pytest.raises(TiltError, match="repeats.*objective.*clm"):
         pretrain("repeats", tmp_path, objective="mlm", **MICRO_PRETRAIN)
 
 
 @pytest.mark.parametrize("source", ["repeats", "copying"])
 def test_a_lesson_cannot_be_perturbed(source, tmp_path):
-    with pytest.raises(TiltError, match="perturb would lose"):
+    with pytest.raises(TiltError, match=f"perturb.*{source}"):
         pretrain(source, tmp_path, perturb="shuffle", **MICRO_PRETRAIN)
 
 

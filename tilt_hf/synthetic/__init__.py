@@ -1,10 +1,14 @@
-"""Artificial languages, in NumPy alone: no torch and no Hugging Face."""
+"""Generates artificial languages with NumPy, without importing torch or Hugging Face code."""
 
-# `datasets` caches by URL, and every URL has this in it. Released rows never change, which
-# tests/test_formats.py holds. Rows that must differ all the same need a new version here.
+# `datasets` caches files by URL, and the URL of every generated file contains this version.
+# Released rows must never change, which tests/test_formats.py checks. If they ever have to, this
+# version must change too.
 DATA_VERSION = "v1"
 
 
 def data_version() -> dict[str, str]:
-    """For the identity of a run on generated data. One that does not say has the first version."""
+    """Return the entry that records the version of the generated data in a run's identity.
+
+    The entry is omitted for the first version, so an identity without it means version 1.
+    """
     return {} if DATA_VERSION == "v1" else {"data_version": DATA_VERSION}

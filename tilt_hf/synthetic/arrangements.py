@@ -1,6 +1,6 @@
-"""Arrangements: the order in which a sentence's pairs open and close.
+"""Defines arrangements, which decide the order in which a sentence's brackets open and close.
 
-Each works on many sentences at once, with their tokens end to end.
+An arrangement processes many sentences at once. Their tokens are concatenated in one flat array.
 """
 
 from abc import ABC, abstractmethod
@@ -16,10 +16,18 @@ Bools = NDArray[np.bool_]
 
 
 class Arrangement(ABC):
+    """A rule for the order in which the bracket pairs of a sentence open and close.
+
+    Attributes:
+        uses: The names of the language settings that affect this arrangement.
+        may_close: The slice of the currently open pairs, oldest first, that may close next.
+        opens_all_first: Whether every pair must open before any pair closes.
+    """
+
     name: str
     description: str
-    uses: frozenset[str] = frozenset()  # the settings that change it
-    may_close = slice(None)  # of the open pairs, oldest first
+    uses: frozenset[str] = frozenset()
+    may_close = slice(None)
     opens_all_first = False
 
     def __init__(self, settings: LanguageSettings) -> None:
@@ -27,60 +35,76 @@ class Arrangement(ABC):
 
     @abstractmethod
     def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
-        """Where every pair opens and closes, as flat token indices, in the order of opening.
+        """Choose where every bracket pair opens and where it closes.
 
-        `draws` is [sentences, positions]: the choice at a position uses the draw there.
+        Args:
+            pairs: The number of pairs in each sentence.
+            draws: Random integers of shape [sentences, positions], one for each token's choice.
+
+        Returns:
+            The indices of the opening tokens and of their closing tokens in the concatenated
+            sentences. Both are in the order in which the pairs open.
         """
 
     @abstractmethod
     def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
-        """For each token, the chance of opening there, or of closing a pair of that type there."""
+        """Return the probability of the choice that was made at each token.
+
+        The choice is either to open a bracket pair, or to close a pair of that token's type.
+        """
 
 
-def _state(types: Ragged, opens: Bools) -> tuple[Ints, Ints]:
-    """The number of open pairs, and of pairs yet to open, before each token."""
+def _pair_counts(types: Ragged, opens: Bools) -> tuple[Ints, Ints]:
+    """Return, for each token, how many pairs are open before it and how many are yet to open."""
     change = np.where(opens, 1, -1)
     depth = np.cumsum(change) - change
     tokens_left = np.repeat(types.lengths, types.lengths) - types.positions
     return depth, (tokens_left - depth) // 2
 
 
-def _alike(types: Ragged, opens: Bools) -> Ints:
-    """At a closing token, the open pairs of its type. Closing any of them writes that token."""
+def _open_pairs_of_same_type(types: Ragged, opens: Bools) -> Ints:
+    """Return, for each closing token, how many pairs of its type are open just before it.
+
+    Closing any of those pairs would produce the same token.
+    """
     by_type = np.argsort(types.values, kind="stable")
-    alike = np.empty(len(opens), np.int64)
-    alike[by_type] = np.cumsum(np.where(opens, 1, -1)[by_type]) + 1
-    return alike
+    counts = np.empty(len(opens), np.int64)
+    counts[by_type] = np.cumsum(np.where(opens, 1, -1)[by_type]) + 1
+    return counts
 
 
 class _CoinSkeleton(Arrangement):
-    """Opens with a fixed probability wherever both opening and closing are possible."""
+    """An arrangement that opens a pair with a fixed probability wherever it has the choice."""
 
     uses = frozenset({"open_probability", "max_depth"})
 
     def skeleton(self, pairs: Ints, draws: Draws) -> Bools:
-        """Whether each token opens a pair."""
+        """Return, for each token, whether it opens a bracket pair or closes one."""
         longest = 2 * int(pairs.max())
         opens = bernoulli(draws[:, :longest], self.settings.open_probability).T.copy()
-        left, depth = pairs.astype(np.int16), np.zeros(len(pairs), np.int16)
-        for opening in opens:  # one position of every sentence
+        unopened = pairs.astype(np.int16)
+        depth = np.zeros(len(pairs), np.int16)
+        # Each iteration handles one position of all the sentences.
+        for opening in opens:
             opening |= depth == 0
-            opening &= left > 0
+            opening &= unopened > 0
             if self.settings.max_depth:
                 opening &= depth < self.settings.max_depth
-            left -= opening
+            unopened -= opening
             depth += opening
             depth -= ~opening
         return opens.T[np.arange(longest) < 2 * pairs[:, None]]
 
     def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
-        depth, left = _state(types, opens)
+        depth, unopened = _pair_counts(types, opens)
         coin = np.where(opens, self.settings.open_probability, 1 - self.settings.open_probability)
         has_room = depth < (self.settings.max_depth or np.inf)
-        return np.where((depth > 0) & (left > 0) & has_room, coin, 1.0)
+        return np.where((depth > 0) & (unopened > 0) & has_room, coin, 1.0)
 
 
 class Nesting(_CoinSkeleton):
+    """An arrangement in which the most recently opened pair closes first, so pairs never cross."""
+
     name = "nesting"
     description = "the newest pair closes first"
     may_close = slice(-1, None)
@@ -92,11 +116,13 @@ class Nesting(_CoinSkeleton):
         by_level = np.argsort(level, kind="stable")
         closing_of = np.empty(len(opens), np.intp)
         closing_of[by_level[::2]] = by_level[1::2]
-        heads = np.flatnonzero(opens)
-        return heads, closing_of[heads]
+        openings = np.flatnonzero(opens)
+        return openings, closing_of[openings]
 
 
 class Queue(_CoinSkeleton):
+    """An arrangement that opens and closes where `Nesting` does, but closes the oldest pair."""
+
     name = "queue"
     description = "the oldest pair closes first (a control for nesting)"
     may_close = slice(1)
@@ -107,79 +133,104 @@ class Queue(_CoinSkeleton):
 
 
 class Shuffle(_CoinSkeleton):
+    """An arrangement that opens and closes where `Nesting` does, but closes a random open pair."""
+
     name = "shuffle"
-    description = "any open pair may close, at nesting's places"
+    description = "opens and closes where nesting does, but any open pair may close"
 
     def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
-        opens, starts = self.skeleton(pairs, draws), offsets_of(2 * pairs)[:-1]
-        waiting = np.zeros((len(pairs), int(pairs.max())), np.intp)  # each sentence's open pairs
-        depth, closing_of = np.zeros(len(pairs), np.intp), np.empty(len(opens), np.intp)
+        opens = self.skeleton(pairs, draws)
+        starts = offsets_of(2 * pairs)[:-1]
+        # Each row lists the positions of the pairs that are open in one sentence.
+        waiting = np.zeros((len(pairs), int(pairs.max())), np.intp)
+        depth = np.zeros(len(pairs), np.intp)
+        closing_of = np.empty(len(opens), np.intp)
         for position in range(2 * int(pairs.max())):
-            going = np.flatnonzero(position < 2 * pairs)
-            opening = opens[starts[going] + position]
-            rows = going[opening]
+            active = np.flatnonzero(position < 2 * pairs)
+            opening = opens[starts[active] + position]
+            rows = active[opening]
             waiting[rows, depth[rows]] = starts[rows] + position
             depth[rows] += 1
-            rows = going[~opening]
-            # The choice to open or close used the draw's top bits, so its low half picks the pair.
+            rows = active[~opening]
+            # The choice between opening and closing used the top bits of the draw, so its low 16
+            # bits choose the pair to close.
             chosen = (draws[rows, position] & 0xFFFF) * depth[rows] >> 16
             closing_of[waiting[rows, chosen]] = starts[rows] + position
             depth[rows] -= 1
             waiting[rows, chosen] = waiting[rows, depth[rows]]
-        heads = np.flatnonzero(opens)
-        return heads, closing_of[heads]
+        openings = np.flatnonzero(opens)
+        return openings, closing_of[openings]
 
     def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
-        share = _alike(types, opens) / np.maximum(_state(types, opens)[0], 1)
+        share = _open_pairs_of_same_type(types, opens) / np.maximum(
+            _pair_counts(types, opens)[0], 1
+        )
         return super().step_probability(types, opens) * np.where(opens, 1, share)
 
 
 class CrossSerial(Arrangement):
+    """An arrangement in which all pairs open first, and then close in the same order."""
+
     name = "cross_serial"
     description = "all pairs open, then close in the same order"
-    may_close, opens_all_first = slice(1), True
+    may_close = slice(1)
+    opens_all_first = True
 
     def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
-        heads = np.arange(pairs.sum()) + np.repeat(offsets_of(pairs)[:-1], pairs)
-        return heads, heads + np.repeat(pairs, pairs)
+        openings = np.arange(pairs.sum()) + np.repeat(offsets_of(pairs)[:-1], pairs)
+        return openings, openings + np.repeat(pairs, pairs)
 
     def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
         return np.ones(len(opens))
 
 
 class Flat(Arrangement):
-    """With r pairs left and o open, picks one of the r + o: an open one closes, any other opens.
+    """An arrangement that picks one of the unfinished bracket pairs at random at each position.
 
-    The open pairs are a list. A new pair is appended, and the last one fills a closed one's place.
+    If that pair is open, it closes. Otherwise a new pair opens. The open pairs are held in a list:
+    a new pair is appended, and the last pair in the list takes the position of one that closes.
     """
 
     name = "flat"
     description = "any open pair may close"
 
     def arrange(self, pairs: Ints, draws: Draws) -> tuple[Ints, Ints]:
-        # Longest first, so that the sentences still going at any position are a prefix.
+        # Sort the longest sentences first, so that at any position the unfinished sentences are a
+        # prefix of the batch.
         order = np.argsort(-pairs.astype(np.int16), kind="stable")
-        places, unclosed = offsets_of(2 * pairs)[order], pairs[order].astype(np.int64)
-        size, most = len(pairs), int(pairs.max())
-        going = np.searchsorted(-2 * unclosed, -np.arange(2 * most))
-        # Item k of sentence i's list is at k * size + i, so the short lists share the cache.
-        open_pairs = np.zeros((most + 1) * size, np.intp)
-        first, after = np.arange(size), np.arange(size)  # its first item, and after its last
-        closing_of = np.empty(2 * int(pairs.sum()), np.intp)  # -1 at a closing token
-        for count, draw in zip(going, draws.take(order, axis=0).T, strict=False):
-            here, end, left = places[:count], after[:count], unclosed[:count]
-            chosen = np.minimum((draw[:count] * left >> 32) * size + first[:count], end)
+        cursors = offsets_of(2 * pairs)[order]
+        unclosed = pairs[order].astype(np.int64)
+        size = len(pairs)
+        max_pairs = int(pairs.max())
+        active = np.searchsorted(-2 * unclosed, -np.arange(2 * max_pairs))
+        # Item k of sentence i's list of open pairs is stored at k * size + i. The items in use are
+        # then close together in memory, which suits the CPU's cache.
+        open_pairs = np.zeros((max_pairs + 1) * size, np.intp)
+        # These are the indices of each list's first item, and of the slot after its last item.
+        first = np.arange(size)
+        after = np.arange(size)
+        # For each opening token this holds the index of its closing token. Others hold -1.
+        closing_of = np.empty(2 * int(pairs.sum()), np.intp)
+        for count, draw in zip(active, draws.take(order, axis=0).T, strict=False):
+            position = cursors[:count]
+            end = after[:count]
+            remaining = unclosed[:count]
+            chosen = np.minimum((draw[:count] * remaining >> 32) * size + first[:count], end)
             closing = chosen < end
-            open_pairs[end], closing_of[here] = here, -1
-            closing_of[open_pairs[chosen]] = here  # an opening points at itself until it closes
+            open_pairs[end] = position
+            closing_of[position] = -1
+            # An opening token points at itself until its pair closes.
+            closing_of[open_pairs[chosen]] = position
             end -= closing * size
             open_pairs[chosen] = open_pairs[end]
             end += ~closing * size
-            left -= closing
-            here += 1
-        heads = np.flatnonzero(closing_of >= 0)
-        return heads, closing_of[heads]
+            remaining -= closing
+            position += 1
+        openings = np.flatnonzero(closing_of >= 0)
+        return openings, closing_of[openings]
 
     def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
-        depth, left = _state(types, opens)
-        return np.where(opens, left, _alike(types, opens)) / (left + depth)
+        depth, unopened = _pair_counts(types, opens)
+        return np.where(opens, unopened, _open_pairs_of_same_type(types, opens)) / (
+            unopened + depth
+        )

@@ -1,4 +1,4 @@
-"""Languages made of others: a weighted mixture, and sentences packed to one length."""
+"""Builds languages from other languages, by mixing them or by packing their sentences."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,11 +13,15 @@ from tilt_hf.tokens import FIRST_WORD_ID, IGNORE, Ragged, offsets_of
 
 
 class Mixture(Language):
-    """Each sentence comes whole from one part. Parts share the words that they spell alike."""
+    """A language that takes each sentence from one of several languages, chosen by weight.
+
+    Words that are spelled the same in several of those languages share one id.
+    """
 
     def __init__(self, parts: Sequence[tuple[float, Language]], settings: LanguageSettings) -> None:
         super().__init__(settings)
-        weights, self.parts = np.array([weight for weight, _ in parts]), [p for _, p in parts]
+        weights = np.array([weight for weight, _ in parts])
+        self.parts = [part for _, part in parts]
         self.choice = Categorical(weights)
         self.words = list(dict.fromkeys(word for part in self.parts for word in part.words))
         ids = {word: index for index, word in enumerate(self.words, FIRST_WORD_ID)}
@@ -44,21 +48,28 @@ class Mixture(Language):
 
     def generate(self, span: Span) -> Sentences:
         chosen = self.choice(span.draws("mixture", 1)[:, 0])
-        made = [part.generate(span) for part in self.parts]
-        renumbered = list(map(Sentences.renumbered, made, self._renumbered))
+        candidates = [part.generate(span) for part in self.parts]
+        renumbered = list(map(Sentences.renumbered, candidates, self._renumbered))
         return Sentences.concatenate(renumbered).take(chosen * len(chosen) + np.arange(len(chosen)))
 
 
 class Packed(Language):
-    """Each row is whole sentences with a separator after each, cut at exactly `length` tokens."""
+    """A language whose rows are filled with another language's sentences, to `length` tokens.
+
+    A separator follows each sentence, and the last sentence of a row is cut off where the row ends.
+    """
 
     def __init__(self, language: Language, length: int) -> None:
         super().__init__(language.settings)
-        self.language, self._length = language, length
+        self.language = language
+        self._length = length
         marks = ("|" * size for size in count(1))
         self.words = [*language.words, next(mark for mark in marks if mark not in language.words)]
-        self.name, self.address, self.uses = language.name, language.address, language.uses
-        self.helpers_sha256, self.has_labels = language.helpers_sha256, language.has_labels
+        self.name = language.name
+        self.address = language.address
+        self.uses = language.uses
+        self.helpers_sha256 = language.helpers_sha256
+        self.has_labels = language.has_labels
         self.description = f"{language.description}; packed to {length} tokens"
 
     @property
@@ -71,18 +82,21 @@ class Packed(Language):
     def generate(self, span: Span) -> Sentences:
         shape = (span.stop - span.start, self._length)
         ids = np.full(shape, FIRST_WORD_ID + len(self.words) - 1, np.int32)
-        partner, filled = np.full(shape, -1, np.int32), np.zeros(shape[0], np.int64)
+        partner = np.full(shape, -1, np.int32)
+        filled = np.zeros(shape[0], np.int64)
         labels = np.full(shape, IGNORE, np.int32)
-        for slot in count():  # the slot-th sentence of every row
+        # Each iteration adds one more sentence to every row.
+        for slot in count():
             if filled.min() >= self._length:
                 break
             part = self.language.generate(replace(span, split=f"{span.split} {slot}"))
             rows = part.ids.rows
-            columns, other = filled[rows] + part.ids.positions, filled[rows] + part.partner
-            other[(part.partner < 0) | (other >= self._length)] = -1
+            columns = filled[rows] + part.ids.positions
+            partner_columns = filled[rows] + part.partner
+            partner_columns[(part.partner < 0) | (partner_columns >= self._length)] = -1
             fits = columns < self._length
             ids[rows[fits], columns[fits]] = part.ids.values[fits]
-            partner[rows[fits], columns[fits]] = other[fits]
+            partner[rows[fits], columns[fits]] = partner_columns[fits]
             labels[rows[fits], columns[fits]] = part.targets.values[fits]
             filled += part.ids.lengths + 1
         packed = Ragged(ids.ravel(), offsets_of([shape[1]] * shape[0]))

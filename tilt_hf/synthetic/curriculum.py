@@ -1,4 +1,7 @@
-"""Languages in stages. A row's address is its stage, its step there, and its place in the step."""
+"""Defines curricula, which train on several languages one after another.
+
+A row depends only on its stage, its step within that stage, and its position within that step.
+"""
 
 from bisect import bisect
 from collections.abc import Sequence
@@ -15,22 +18,35 @@ from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Sp
 from tilt_hf.synthetic.sequence_task import SequenceTask
 from tilt_hf.tokens import FIRST_WORD_ID
 
-_LEVELS = 8  # of length, in a stage whose rows grow
-_DATASET_BATCH = 5  # rows of the longest kind in a step, when it is read as a dataset
+# A stage whose rows grow longer goes through this many different lengths.
+_LEVELS = 8
+# When a curriculum is read as a dataset, it uses this batch size for its longest rows.
+_DATASET_BATCH = 5
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One stage of a `Curriculum`.
+    """One stage of a `Curriculum`: a language, and how long to train on it.
 
     Args:
-        source: A language, as `--source` names it, or its class.
-        steps: Its steps. A run of another length scales those of all stages alike.
-        length: The tokens of a row, or two numbers for rows that grow from one to the other.
-        lesson_share: For this first share of the stage the targets are the language's own choice,
-            and after it every token. With 0, they always are every token.
-        until: The accuracy on its own targets to reach. The stage waits for it, before its
-            learning rate falls, for at most three times its steps.
+        source: The language to train on, as a name that `--source` accepts or as a class.
+        steps: The number of training steps. If a run's `max_steps` differs from the total of all
+            stages, every stage is scaled by the same factor.
+        length: The number of tokens in a row. With two numbers, the rows grow from the first length
+            to the second during the first half of the stage.
+        lesson_share: The fraction of the stage, from its start, during which the model is trained
+            on the language's own `labels`. After that it is trained to predict every token.
+        until: The validation accuracy on the language's own labels that the model should reach.
+            Before the learning rate decays, the stage is extended until the model reaches it, by at
+            most three times `steps`.
+
+    Raises:
+        TiltError: If a number is out of range.
+
+    Examples:
+        >>> from tilt_hf import Stage
+        >>> Stage("phrases", steps=900, length=(40, 256), lesson_share=0.7).lengths
+        (40, 256)
     """
 
     source: str | type[Language]
@@ -48,14 +64,28 @@ class Stage:
 
     @property
     def lengths(self) -> tuple[int, int]:
+        """The length of the rows at the start of the stage and at its end."""
         return (self.length, self.length) if isinstance(self.length, int) else self.length
 
 
 class Curriculum(Language):
-    """Languages in order. To add your own, give a subclass `stages`.
+    """A pretraining source that trains on several languages in order.
 
-    Stages share the words that they spell alike. `max_length` caps their rows. As a dataset, the
-    training split is the stages in order and then more of the last, and the others are the last.
+    To write your own, define a subclass with `stages`. Words that are spelled the same in several
+    stages share one id, and the setting `max_length` limits the length of all rows. When a
+    curriculum is loaded as a dataset, the training split has the stages in order, followed by more
+    rows of the last stage. The validation and test splits come from the last stage.
+
+    Attributes:
+        stages: The `Stage` objects, in the order of training.
+
+    Raises:
+        TiltError: If the subclass has no stages, or if the setting `pack_length` is given.
+
+    Examples:
+        >>> from tilt_hf import Curriculum, Stage
+        >>> class BracketsThenRepeats(Curriculum):
+        ...     stages = (Stage("dyck", 100, length=32), Stage("repeats", 600, length=40))
     """
 
     stages: ClassVar[Sequence[Stage]] = ()
@@ -64,8 +94,16 @@ class Curriculum(Language):
 
     def __init__(self, settings: LanguageSettings) -> None:
         super().__init__(settings)
-        require(self.stages, f"{type(self).__name__} needs a list of stages.")
-        require(not settings.pack_length, "A curriculum sets its own lengths. Use max_length.")
+        require(
+            self.stages,
+            f"The curriculum {type(self).__name__} has no stages. Set its attribute `stages` to a "
+            "list of Stage objects.",
+        )
+        require(
+            not settings.pack_length,
+            "pack_length cannot be used with a curriculum, because each stage sets the length of "
+            "its rows. To limit that length, use max_length.",
+        )
         self._language = cache(self._language_at)
         self.parts = [self._language(k, self.row_length(k, 1)) for k in range(len(self.stages))]
         self.words = list(dict.fromkeys(word for part in self.parts for word in part.words))
@@ -80,27 +118,33 @@ class Curriculum(Language):
 
     @property
     def longest(self) -> int:
-        most = max(max(stage.lengths) for stage in self.stages)
-        return min(most, self.settings.max_length or most)
+        length = max(max(stage.lengths) for stage in self.stages)
+        return min(length, self.settings.max_length or length)
 
     def identity(self) -> Json:
         stages = [
             [part.address, part.full_identity(), *astuple(stage)[1:]]
             for part, stage in zip(self.parts, self.stages, strict=True)
         ]
-        kept = {
+        settings = {
             k: v for k, v in super().identity().items() if k in ("vocab_size", "seed", "sha256")
         }
-        return kept | {"max_length": self.longest, "stages_sha256": value_digest(stages)}
+        return settings | {"max_length": self.longest, "stages_sha256": value_digest(stages)}
 
     def row_length(self, stage: int, progress: float) -> int:
-        """Rows reach their full length when half of the stage is over."""
+        """Return the length of a stage's rows when the fraction `progress` of the stage is over.
+
+        Rows that grow reach their full length halfway through the stage.
+        """
         first, last = self.stages[stage].lengths
         level = min(_LEVELS - 1, int(2 * progress * (_LEVELS - 1)))
         return min(self.longest, round(first * (last / first) ** (level / (_LEVELS - 1))))
 
     def rows_per_step(self, stage: int, progress: float, batch_size: int) -> int:
-        """Shorter rows come in larger batches, of about as many tokens."""
+        """Return the batch size at one point of a stage.
+
+        Shorter rows come in larger batches, so that every step has about as many tokens.
+        """
         return batch_size * max(1, round(self.longest / self.row_length(stage, progress)))
 
     def _language_at(self, stage: int, length: int) -> Language:
@@ -108,33 +152,39 @@ class Curriculum(Language):
         from tilt_hf.synthetic.registry import get_language
 
         source = self.stages[stage].source
-        given = {"vocab_size": self.settings.vocab_size, "seed": self.settings.seed}
-        language = get_language(source, **given)
+        settings = {"vocab_size": self.settings.vocab_size, "seed": self.settings.seed}
+        language = get_language(source, **settings)
         if isinstance(language, Lesson):
-            return get_language(source, lengths=length, **given)
+            return get_language(source, lengths=length, **settings)
         if isinstance(language, SequenceTask):
-            return get_language(source, lengths=length - language.added_tokens, **given)
-        return get_language(source, pack_length=length, **given)
+            return get_language(source, lengths=length - language.added_tokens, **settings)
+        return get_language(source, pack_length=length, **settings)
 
     def step_rows(
         self, stage: int, progress: float, span: Span, *, lesson: bool = False
     ) -> Sentences:
-        """The rows of `span` at that point of a stage. `lesson` keeps its own targets."""
+        """Generate the rows of `span` for the point when a fraction `progress` of a stage is over.
+
+        With `lesson=True`, the rows keep the language's own labels even after the stage has
+        switched to predicting every token.
+        """
         language = self._language(stage, self.row_length(stage, progress))
-        made = language.generate(replace(span, split=f"{span.split} of stage {stage}"))
-        if made.labels is None or not (lesson or progress < self.stages[stage].lesson_share):
-            made = replace(made, labels=made.ids.values)
-        return made.renumbered(np.array([self._word_ids[word] for word in language.words]))
+        sentences = language.generate(replace(span, split=f"{span.split} of stage {stage}"))
+        if sentences.labels is None or not (lesson or progress < self.stages[stage].lesson_share):
+            sentences = replace(sentences, labels=sentences.ids.values)
+        return sentences.renumbered(np.array([self._word_ids[word] for word in language.words]))
 
     @cached_property
     def _steps(self) -> tuple[list[tuple[int, int]], list[int]]:
-        """Each step's stage and number there, and the dataset's row at which it starts."""
+        """Return the stage and number of every step, and the dataset row at which each starts."""
         steps = [(k, step) for k, stage in enumerate(self.stages) for step in range(stage.steps)]
         sizes = (self.rows_per_step(k, s / self.stages[k].steps, _DATASET_BATCH) for k, s in steps)
         return steps, [0, *accumulate(sizes)]
 
     def generate(self, span: Span) -> Sentences:
-        (steps, starts), last, parts = self._steps, len(self.stages) - 1, []
+        steps, starts = self._steps
+        last = len(self.stages) - 1
+        parts = []
         if span.split != "train":
             return self.step_rows(last, 0.999, span)
         for index, group in groupby(
@@ -142,12 +192,16 @@ class Curriculum(Language):
         ):
             rows = [row - starts[index] for row in group]
             stage, step = steps[index] if index < len(steps) else (last, self.stages[last].steps)
-            own = Span(span.seed, f"train {step}", rows[0], rows[-1] + 1)
-            parts.append(self.step_rows(stage, min(0.999, step / self.stages[stage].steps), own))
+            step_span = Span(span.seed, f"train {step}", rows[0], rows[-1] + 1)
+            parts.append(
+                self.step_rows(stage, min(0.999, step / self.stages[stage].steps), step_span)
+            )
         return Sentences.concatenate(parts)
 
 
 class Copying(Curriculum):
+    """The curriculum that the warm start uses to teach a model to copy from its context."""
+
     description = "a curriculum that teaches copying from the context: the warm start's lessons"
     stages = (
         Stage("previous_word", 100, 32),

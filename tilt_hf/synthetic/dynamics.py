@@ -1,4 +1,4 @@
-"""Sources whose every row follows a random system: a cellular automaton, or a linear RNN."""
+"""Defines languages whose rows come from a random cellular automaton or a random linear RNN."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -13,18 +13,28 @@ from tilt_hf.synthetic.lessons import Lesson
 from tilt_hf.tokens import IGNORE, Ints, Ragged
 
 Floats = NDArray[np.float64]
-SIDE, STATES, _CHANNELS, _HIDDEN = 12, 10, 4, 16
-FRAME = 2 + (SIDE // 2) ** 2  # tokens
-_DISCARDED = 10  # steps, before the first frame
+SIDE = 12
+STATES = 10
+_CHANNELS = 4
+_HIDDEN = 16
+# A frame is one state of the grid: a token for each 2 x 2 patch, and a start and an end mark.
+FRAME = 2 + (SIDE // 2) ** 2
+# The automaton runs for this many steps before its first frame is recorded.
+_DISCARDED = 10
 _SHAPES = ((9, STATES, _CHANNELS), (_CHANNELS, _HIDDEN), (_HIDDEN, STATES))
-_RNNS, _RNN_WIDTH, _RNN_WORDS, _RADIUS = 1000, 64, 512, 0.9
+_RNNS = 1000
+_RNN_WIDTH = 64
+_RNN_WORDS = 512
+_RADIUS = 0.9
 
 
 class CellularAutomata(Lesson):
-    """Lee and colleagues' neural cellular automata. A row is two or more frames of one rule.
+    """The neural cellular automata of Lee and colleagues, as a language.
 
-    The weights are small whole numbers, so every machine computes the same states. A rule is kept
-    if over half of the patches of its first two frames differ. They measure gzip's output instead.
+    Each row shows two or more successive states (frames) of a grid under one random update rule.
+    The rule's weights are small integers, so every machine computes the same states. A rule counts
+    as complex enough if more than half of the patches in its first two frames are distinct. The
+    paper measures the size of gzip's output instead.
     """
 
     description = "frames of a random cellular automaton on a 12 x 12 torus, in 2 x 2 patches"
@@ -38,7 +48,7 @@ class CellularAutomata(Lesson):
         return FRAME * max(2, super().longest // FRAME)
 
     def rule(self, draws: Draws) -> tuple[list[Floats], Ints]:
-        """A row's three layers, and its first grid."""
+        """Build the three weight arrays of a random update rule, and a random initial grid."""
         sizes = np.cumsum([np.prod(shape) for shape in _SHAPES])
         *layers, cells = np.split(draws, sizes)
         weights = [
@@ -48,7 +58,7 @@ class CellularAutomata(Lesson):
         return weights, integers_below(cells, STATES).reshape(SIDE, SIDE)
 
     def row(self, span: Span, frames: int) -> tuple[list[Floats], Ints]:
-        """The first rule of a row that is complex enough, and its grids."""
+        """Draw update rules until one is complex enough, and return its weights and its grids."""
         width = SIDE**2 + sum(int(np.prod(shape)) for shape in _SHAPES)
         for attempt in count():
             weights, grid = self.rule(span.draws(f"rule {attempt}", width)[0])
@@ -75,8 +85,10 @@ class CellularAutomata(Lesson):
             )
             rows.append(marked.ravel().tolist())
         words = Ragged.from_rows(rows)
-        made = Sentences.of(words.values, words.offsets)
-        return replace(made, labels=np.where(words.values < STATES**4, made.ids.values, IGNORE))
+        sentences = Sentences.of(words.values, words.offsets)
+        return replace(
+            sentences, labels=np.where(words.values < STATES**4, sentences.ids.values, IGNORE)
+        )
 
 
 _CELLS = np.arange(SIDE**2).reshape(SIDE, SIDE)
@@ -91,13 +103,19 @@ def _next_grid(grid: Ints, weights: list[Floats]) -> Ints:
 
 
 def _patches(grids: Ints) -> Ints:
-    """[frames, 36]: the four states of each patch, read as the digits of a number."""
+    """Convert grids into tokens of shape [frames, 36], with one token for each 2 x 2 patch.
+
+    The states of a patch's four cells are the digits of its token.
+    """
     blocks = grids.reshape(-1, SIDE // 2, 2, SIDE // 2, 2).swapaxes(2, 3)
     return blocks.reshape(len(grids), -1, 4) @ STATES ** np.arange(3, -1, -1)
 
 
 class RandomRnns(Language):
-    """A row is sampled from one of 1,000 linear RNNs that the seed fixes, over up to 512 words."""
+    """A language in which each row is sampled from one of 1,000 random linear RNNs.
+
+    The seed determines the RNNs, and the vocabulary has at most 512 words.
+    """
 
     description = "words sampled from one of 1,000 random linear RNNs"
     uses = frozenset()
@@ -108,14 +126,16 @@ class RandomRnns(Language):
 
     def generate(self, span: Span) -> Sentences:
         lengths = self.lengths(span.draws("length", 1)[:, 0])
-        chosen, rows = integers_below(span.draws("rnn", 1)[:, 0], _RNNS), []
+        chosen = integers_below(span.draws("rnn", 1)[:, 0], _RNNS)
+        rows = []
         for number, length, draws in zip(
             chosen, lengths, span.draws("words", self.longest), strict=True
         ):
             recurrent, inputs, outputs = rnn_weights(
                 self.settings.seed, len(self.words), int(number)
             )
-            state, row = np.zeros(_RNN_WIDTH), []
+            state = np.zeros(_RNN_WIDTH)
+            row = []
             for share in draws[:length] / DRAW_RANGE:
                 totals = np.exp(outputs @ state).cumsum()
                 row.append(int(totals.searchsorted(share * totals[-1], "right")))
@@ -127,11 +147,13 @@ class RandomRnns(Language):
 
 @lru_cache(_RNNS)
 def rnn_weights(seed: int, words: int, number: int) -> tuple[NDArray[np.float32], ...]:
-    """The recurrent matrix, and the input and output weights of each word."""
+    """Return the recurrent matrix, the input embeddings and the output embeddings of one RNN."""
     stream = Stream(seed, "rnn", number, width=_RNN_WIDTH).rows(0, 2 * (_RNN_WIDTH + 2 * words))
-    one, other = np.split((stream + 0.5) / DRAW_RANGE, 2)
-    normal = np.sqrt(-2 * np.log(one)) * np.cos(2 * np.pi * other)
+    # The Box-Muller transform turns two uniform numbers into a normally distributed one.
+    first, second = np.split((stream + 0.5) / DRAW_RANGE, 2)
+    normal = np.sqrt(-2 * np.log(first)) * np.cos(2 * np.pi * second)
     recurrent, inputs, outputs = np.split(normal, [_RNN_WIDTH, _RNN_WIDTH + words])
-    radius = round(float(np.abs(np.linalg.eigvals(recurrent)).max()), 4)  # the same on any machine
+    # Rounding makes the spectral radius the same on every machine.
+    radius = round(float(np.abs(np.linalg.eigvals(recurrent)).max()), 4)
     scaled = (recurrent * _RADIUS / radius, inputs / np.sqrt(words), outputs / 8)
     return tuple(weights.astype(np.float32) for weights in scaled)

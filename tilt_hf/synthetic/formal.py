@@ -1,4 +1,4 @@
-"""Formal languages from later work on pre-pretraining: Dyck, copying and a Markov chain."""
+"""Defines formal languages that are used for pretraining: Dyck, copying and Markov chains."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,12 +16,13 @@ from tilt_hf.synthetic.paper_languages import Bracketed
 from tilt_hf.synthetic.samplers import Uniform, Zipf
 from tilt_hf.tokens import FIRST_WORD_ID, Ragged, offsets_of
 
-DYCK_DEPTH, SUCCESSORS = 8, 16
+DYCK_DEPTH = 8
+SUCCESSORS = 16
 _MOST_TRANSITIONS = 100_000_000
 
 
 def dyck(arrangement: type[Arrangement], settings: LanguageSettings) -> Language:
-    """k-Dyck or shuffle-Dyck, where k is half the vocabulary."""
+    """Build the language k-Dyck or shuffle-Dyck, with k = `vocab_size` / 2 types of bracket."""
     settings = replace(settings, max_depth=settings.max_depth or DYCK_DEPTH)
     language = Bracketed(Uniform, arrangement, "dependency", settings)
     language.description += f"; at most {settings.max_depth} deep"
@@ -29,14 +30,19 @@ def dyck(arrangement: type[Arrangement], settings: LanguageSettings) -> Language
 
 
 class Repetition(Language):
-    """Some words, a separator, and the same words again, forwards or backwards."""
+    """A language whose sentences are some words, `#`, and the same words forwards or backwards."""
 
     uses = Zipf.uses
 
     def __init__(self, backwards: bool, settings: LanguageSettings) -> None:
         super().__init__(settings)
-        require(settings.vocab_size > 1, "vocab_size must be 2 or more: a word and the mark #.")
-        self.backwards, self.sampler = backwards, Zipf(settings.vocab_size - 1, settings)
+        require(
+            settings.vocab_size > 1,
+            "vocab_size must be at least 2 for the languages copy and reverse, which need a word "
+            f"and the separator #. It is {settings.vocab_size}.",
+        )
+        self.backwards = backwards
+        self.sampler = Zipf(settings.vocab_size - 1, settings)
         self.words = [*map(str, range(self.sampler.size)), "#"]
         order = "backwards" if backwards else "again"
         self.description = f"{Zipf.description} words, #, and the same words {order}"
@@ -47,12 +53,18 @@ class Repetition(Language):
     def generate(self, span: Span) -> Sentences:
         halves = self._halves(self.lengths(span.draws("length", 2)[:, 0]))
         first = Ragged(self.sampler.sample(span, halves, self.longest // 2), offsets_of(halves))
-        offsets, half = offsets_of(2 * halves + 1), np.repeat(halves, halves)
-        starts, here = np.repeat(offsets[:-1], halves), first.positions
-        there = 2 * half - here if self.backwards else half + 1 + here
-        words, partner = np.full(offsets[-1], self.sampler.size), np.full(offsets[-1], -1, np.int32)
-        words[starts + here] = words[starts + there] = first.values
-        partner[starts + here], partner[starts + there] = there, here
+        offsets = offsets_of(2 * halves + 1)
+        half = np.repeat(halves, halves)
+        starts = np.repeat(offsets[:-1], halves)
+        first_positions = first.positions
+        second_positions = (
+            2 * half - first_positions if self.backwards else half + 1 + first_positions
+        )
+        words = np.full(offsets[-1], self.sampler.size)
+        partner = np.full(offsets[-1], -1, np.int32)
+        words[starts + first_positions] = words[starts + second_positions] = first.values
+        partner[starts + first_positions] = second_positions
+        partner[starts + second_positions] = first_positions
         return Sentences.of(words, offsets, partner)
 
     def accepts(self, words: Sequence[str]) -> bool:
@@ -61,7 +73,8 @@ class Repetition(Language):
         return bool(first) and "#" not in first and list(words) == [*first, "#", *again]
 
     def log_probability(self, sentences: Sentences) -> NDArray[np.float64]:
-        ids, by_length = sentences.ids, self.lengths.probabilities
+        ids = sentences.ids
+        by_length = self.lengths.probabilities
         is_first = sentences.partner > ids.positions
         chosen = np.zeros(len(is_first))
         chosen[is_first] = self.sampler.log_probability(ids.values[is_first] - FIRST_WORD_ID)
@@ -70,9 +83,11 @@ class Repetition(Language):
 
 
 class Markov(Language):
-    """Each word has its own few successors, the n-th of them with p ∝ 1/n.
+    """A Markov chain in which each word can be followed by only a few other words.
 
-    The successors and a sentence's first word are Zipf-distributed. The seed fixes the chain.
+    The n-th successor of a word has a probability proportional to 1/n. The successors themselves
+    and the first word of a sentence are drawn from a Zipf distribution. The seed determines the
+    chain.
     """
 
     description = "a Markov chain in which each word has a few successors"
@@ -83,14 +98,15 @@ class Markov(Language):
         self.width = settings.successors or SUCCESSORS
         require(
             settings.vocab_size * self.width <= _MOST_TRANSITIONS,
-            f"vocab_size times successors may be at most {_MOST_TRANSITIONS:,}. Lower one of them.",
+            f"The Markov chain is too large: vocab_size ({settings.vocab_size:,}) times "
+            f"successors ({self.width:,}) may be at most {_MOST_TRANSITIONS:,}. Lower one of them.",
         )
         self.words = [str(word) for word in range(settings.vocab_size)]
         self.sampler = Zipf(settings.vocab_size, settings)
 
     @cached_property
     def successors(self) -> NDArray[np.int32]:
-        """[word, slot]. One word may fill several slots."""
+        """The successors of each word, as [words, successors]. A row may hold one word twice."""
         stream = Stream(self.settings.seed, "successors", width=self.width)
         return self.sampler.ranks(stream.rows(0, len(self.words)))
 
@@ -113,7 +129,8 @@ class Markov(Language):
 
     def log_probability(self, sentences: Sentences) -> NDArray[np.float64]:
         ids = sentences.ids
-        words, starts = ids.values - FIRST_WORD_ID, ids.offsets[:-1]
+        words = ids.values - FIRST_WORD_ID
+        starts = ids.offsets[:-1]
         steps = (self.successors[np.roll(words, 1)] == words[:, None]) @ self.slots.probabilities
         steps[starts] = self.sampler.ranks.probabilities[words[starts]]
         length = np.log(self.lengths.probabilities[ids.lengths])

@@ -1,4 +1,8 @@
-"""The language of a probabilistic context-free grammar, under any setting of its switches."""
+"""Samples sentences from a probabilistic context-free grammar.
+
+A grammar may have numbered *switches*. Turning one on reverses the right side of the rules that
+belong to it, which changes the word order.
+"""
 
 import math
 import re
@@ -18,12 +22,18 @@ from tilt_hf.synthetic.grammar_files import Rule, Symbol, read_grammar
 from tilt_hf.synthetic.language import Language, LanguageSettings, Span, config_name
 from tilt_hf.synthetic.recognising import Recogniser
 
-DEPTH, LONGEST = 100, 60  # unless max_depth and max_length say otherwise
-_EXPANSIONS = 2_000_000  # for one sentence, over all the derivations that are drawn and dropped
+# These are the defaults of max_depth and max_length.
+DEPTH = 100
+LONGEST = 60
+# At most this many symbols are expanded for one sentence, counting rejected derivations.
+_EXPANSIONS = 2_000_000
 
 
 class Grammar(Language):
-    """A derivation that is too deep, too long or too short is dropped, and another is drawn."""
+    """A language whose sentences are sampled from a context-free grammar in a file.
+
+    A derivation that is too deep, too long or too short is rejected, and another is drawn.
+    """
 
     uses = frozenset({"max_depth", "switches"})
 
@@ -33,31 +43,39 @@ class Grammar(Language):
             lengths = settings.length_counts
             require(
                 re.fullmatch(r"\d+(-\d+)?", str(settings.lengths)),
-                "A grammar decides how likely each length is. Give a range, such as 8-20.",
+                f"lengths={settings.lengths!r} cannot be used with a grammar, because its rules "
+                "decide how likely each length is. Give one length or a range, such as 8-20.",
             )
             self.settings = settings = replace(
                 settings, min_length=min(lengths), max_length=max(lengths)
             )
         self.rules = rules = read_grammar(path, settings.encoding)
-        count = max(rule.switch for own in rules.values() for rule in own)
+        count = max(rule.switch for alternatives in rules.values() for rule in alternatives)
         self.switches = str(settings.switches or "")
         require(
             not self.switches or re.fullmatch(f"[01]{{{count}}}", self.switches),
-            f"{path.stem} has {count or 'no'} switches, so switches cannot be {self.switches}. "
-            "Give a 0 or a 1 for each.",
+            f"The grammar {path.stem} has {count or 'no'} word-order switches, but the setting "
+            f"switches is {self.switches}. Give one 0 or 1 for each switch that the grammar has.",
         )
-        self.path, self.start = path, Symbol(next(iter(rules)), False)
+        self.path = path
+        self.start = Symbol(next(iter(rules)), False)
         self.sides = {left: [rule.symbols[::-1] for rule in rules[left]] for left in rules}
         self.totals = {
             left: list(accumulate(r.weight or 1.0 for r in rules[left])) for left in rules
         }
         symbols = (s for left in rules for rule in rules[left] for s in rule.symbols)
         self.words = list(dict.fromkeys(symbol.text for symbol in symbols if symbol.is_word))
-        require(self.words, f"{path} has no words. Put each one in quotes.")
-        self.name, self.address = config_name(path.stem), f"./{path.name}"
+        require(
+            self.words,
+            f"The grammar {path} has no words (terminal symbols). Put each word in quotes, as in "
+            "N -> 'cat'.",
+        )
+        self.name = config_name(path.stem)
+        self.address = f"./{path.name}"
         self.description = f"a context-free grammar of {sum(map(len, rules.values())):,} rules"
         self.sha256 = value_digest([list(self.sides.items()), self.totals])
-        self.shortest, self.deepest = settings.min_length or 1, settings.max_depth or DEPTH
+        self.shortest = settings.min_length or 1
+        self.max_depth = settings.max_depth or DEPTH
 
     @property
     def longest(self) -> int:
@@ -68,10 +86,13 @@ class Grammar(Language):
         bounds: Json = {
             "min_length": self.shortest,
             "max_length": self.longest,
-            "max_depth": self.deepest,
+            "max_depth": self.max_depth,
         }
-        if "1" in self.switches:  # `sha256` is of the rules alone, whichever switch they are on
-            numbers = [[rule.switch for rule in own] for own in self.rules.values()]
+        # `sha256` covers the rules but not which switch each rule belongs to.
+        if "1" in self.switches:
+            numbers = [
+                [rule.switch for rule in alternatives] for alternatives in self.rules.values()
+            ]
             bounds |= {"switches": self.switches, "switches_sha256": value_digest(numbers)}
         return {key: value for key, value in super().identity().items() if key in used} | bounds
 
@@ -82,48 +103,62 @@ class Grammar(Language):
         return self._derivation(dice)[0]
 
     def _derivation(self, dice: Dice) -> tuple[list[str], float]:
-        """Its words and its log-probability. The draws are the same whatever the switches."""
-        words: list[tuple[tuple[int, ...], str]] = []  # each after its path from the root
+        """Sample a derivation, and return its words and its log-probability.
+
+        The random choices do not depend on the switches, so a seed gives the same trees in every
+        word order.
+        """
+        # Each word is stored with its path from the root, and sorting the paths orders the words.
+        words: list[tuple[tuple[int, ...], str]] = []
         root: tuple[Symbol, tuple[int, ...]] = self.start, ()
-        stack, longest, total = [root], self.longest, 0.0
+        stack = [root]
+        longest = self.longest
+        total = 0.0
         for _ in range(_EXPANSIONS):
             (text, is_word), path = stack.pop()
-            is_too_deep = not is_word and len(path) >= self.deepest
+            is_too_deep = not is_word and len(path) >= self.max_depth
             if is_word:
                 words.append((path, text))
             elif not is_too_deep:
                 children, log_probability = dice.by_totals(self._choices[text], self.totals[text])
-                stack += [(symbol, (*path, place)) for symbol, place in children]
+                stack += [(symbol, (*path, order)) for symbol, order in children]
                 total += log_probability
             is_rejected = len(words) > longest or is_too_deep
             if not (stack or is_rejected) and len(words) >= self.shortest:
                 return [word for _, word in sorted(words)], total
             if is_rejected or not stack:
-                words, stack, total = [], [root], 0.0
+                words = []
+                stack = [root]
+                total = 0.0
         raise TiltError(
-            f"{self.path} hardly ever gives a sentence of {self.shortest} to {longest} words that "
-            f"is at most {self.deepest} deep. Give more weight to the rules that end a recursion, "
-            "or change min_length, max_length or max_depth."
+            f"The grammar {self.path} almost never gives a sentence of {self.shortest} to "
+            f"{longest} words whose tree is at most {self.max_depth} levels deep. Give more "
+            "weight to the rules that end a recursion, or change min_length, max_length or "
+            "max_depth."
         )
 
     @cached_property
     def _choices(self) -> dict[str, list[tuple[list[tuple[Symbol, int]], float]]]:
-        """Of each rule: its children and their places, the last first, and its log-probability."""
+        """Map each symbol to the children and the log-probability of each of its rules."""
         return {
             left: [
-                (
-                    [(s, -n if self._is_reversed(rule) else n) for n, s in enumerate(rule.symbols)][
-                        ::-1
-                    ],
-                    math.log((rule.weight or 1.0) / self.totals[left][-1]),
-                )
-                for rule in own
+                (self._children(rule), math.log((rule.weight or 1.0) / self.totals[left][-1]))
+                for rule in alternatives
             ]
-            for left, own in self.rules.items()
+            for left, alternatives in self.rules.items()
         }
 
+    def _children(self, rule: Rule) -> list[tuple[Symbol, int]]:
+        """Return a rule's symbols from last to first, each with its sort key for the word order."""
+        direction = -1 if self._is_reversed(rule) else 1
+        return [(symbol, direction * index) for index, symbol in enumerate(rule.symbols)][::-1]
+
     def log_probability_lower_bound(self, span: Span) -> NDArray[np.float64]:
-        """That of the derivation that was drawn. Other parses, and rejection, only add to it."""
+        """Return the log-probability of the derivation that was sampled for each sentence.
+
+        This is a lower bound on the sentence's log-probability, because other parses of the
+        sentence and the rejection of other derivations can only increase it.
+        """
         return np.array([self._derivation(dice)[1] for dice in span.dice()])
 
     def accepts(self, words: Sequence[str]) -> bool:
@@ -132,7 +167,7 @@ class Grammar(Language):
     @cached_property
     def _recogniser(self) -> Recogniser:
         sides = {
-            left: [rule.symbols[:: -1 if self._is_reversed(rule) else 1] for rule in own]
-            for left, own in self.rules.items()
+            left: [rule.symbols[:: -1 if self._is_reversed(rule) else 1] for rule in alternatives]
+            for left, alternatives in self.rules.items()
         }
         return Recogniser(sides, self.start.text)

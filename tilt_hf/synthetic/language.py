@@ -1,4 +1,4 @@
-"""What every artificial language is: settings, a vocabulary, and sentences by address."""
+"""Defines the base class of artificial languages, their settings and batches of sentences."""
 
 import math
 import re
@@ -19,16 +19,24 @@ from tilt_hf.synthetic.lengths import MAX_LENGTH, Lengths, format_histogram, his
 from tilt_hf.tokens import FIRST_WORD_ID, IGNORE, SPECIAL_TOKENS, SPLITS, Ints, Ragged
 
 MAX_VOCABULARY = 10_000_000
-_BLOCK_TOKENS = 2**19  # generated at once: enough to vectorise well, and still in the cache
-_DICE_DRAWS = 256  # read at once for each sentence that is made with dice
-_OPTIONAL = ("max_depth", "successors", "pack_length")  # recorded only where they are given
+# This many tokens are generated at once: enough to vectorise well, but few enough for the CPU's
+# cache.
+_BLOCK_TOKENS = 2**19
+# This many random integers are read at once for each sentence's `Dice`.
+_DICE_DRAWS = 256
+# These settings enter a language's identity only when they are set.
+_OPTIONAL = ("max_depth", "successors", "pack_length")
 
 Sentence = Sequence[str] | tuple[Sequence[str], Sequence[int]]
 
 
 @dataclass(frozen=True)
 class LanguageSettings:
-    """The defaults are the paper's. `min_length` and `max_length` cut the histogram `lengths`."""
+    """The settings that all languages share, with the defaults of Ri and Tsuruoka (2022).
+
+    `lengths` is the histogram of sentence lengths, and `min_length` and `max_length` keep only a
+    part of it. docs/languages.md describes every setting.
+    """
 
     vocab_size: int = 32_000
     lengths: Lengths = "wikipedia"
@@ -40,9 +48,12 @@ class LanguageSettings:
     max_depth: int | None = None
     successors: int | None = None
     pack_length: int | None = None
-    switches: str | None = None  # of a grammar, as in "010110"
-    encoding: str | None = None  # of a grammar's file
-    options: Mapping[str, Any] = field(default_factory=dict)  # those that a user's class declares
+    # This says which word-order switches of a grammar are on, as in "010110".
+    switches: str | None = None
+    # This is the text encoding of a grammar's file.
+    encoding: str | None = None
+    # These are the values of the additional settings that the language's class declares.
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         checked_number("vocab_size", self.vocab_size, int, 1, MAX_VOCABULARY)
@@ -52,22 +63,31 @@ class LanguageSettings:
         for name in ("min_length", "max_length", *_OPTIONAL):
             if getattr(self, name) is not None:
                 checked_number(name, getattr(self, name), int, 1, MAX_LENGTH)
-        require(histogram(self.lengths), "lengths has no length with a count above zero.")
+        require(
+            histogram(self.lengths),
+            "The setting lengths gives every sentence length a count of 0. Give at least one "
+            "length a positive count.",
+        )
 
     @cached_property
     def length_counts(self) -> dict[int, int]:
+        """The histogram of sentence lengths, restricted to `min_length` and `max_length`."""
         counts = histogram(self.lengths)
-        low, high = self.min_length or 1, self.max_length or MAX_LENGTH
-        kept = {length: count for length, count in counts.items() if low <= length <= high}
+        low = self.min_length or 1
+        high = self.max_length or MAX_LENGTH
+        counts_in_range = {
+            length: count for length, count in counts.items() if low <= length <= high
+        }
         require(
-            kept,
-            f"No length lies between min_length {low} and max_length {high}: the histogram runs "
-            f"from {min(counts)} to {max(counts)}. Widen them, or set lengths, as in '2-5'.",
+            counts_in_range,
+            f"No sentence length lies between min_length {low} and max_length {high}, because the "
+            f"setting lengths covers only {min(counts)} to {max(counts)}. Change those limits, or "
+            "set lengths to a range between them, written as in '2-5'.",
         )
-        return kept
+        return counts_in_range
 
     def canonical(self) -> Json:
-        """Plain values, in the one spelling that names these settings in caches and run folders."""
+        """Return the settings as JSON values, in the form that caches and run folders record."""
         return (
             {
                 "vocab_size": int(self.vocab_size),
@@ -83,10 +103,14 @@ class LanguageSettings:
 
 @dataclass(frozen=True)
 class Sentences:
-    """Token ids, without start and end tokens, and the position of each token's partner or -1.
+    """A batch of sentences, as token ids without start and end tokens.
 
-    `labels` is what to predict in each token's place, or `IGNORE`. Without it, every token and the
-    end token are targets.
+    Attributes:
+        ids: The token ids of each sentence.
+        partner: For each token, the position in its sentence of the token that it is paired with,
+            such as the matching bracket, or -1 if there is none.
+        labels: For each token, the id that a model must predict at that position, or `IGNORE`. If
+            this is None, a model must predict every token and the end token.
     """
 
     ids: Ragged
@@ -97,7 +121,7 @@ class Sentences:
     def of(
         cls, words: Ints, offsets: NDArray[np.int64], partner: Ints | None = None
     ) -> "Sentences":
-        """From indices into `Language.words`."""
+        """Build a batch from indices into `Language.words`, by converting them to token ids."""
         ids = Ragged((words + FIRST_WORD_ID).astype(np.int32, copy=False), offsets)
         return cls(ids, np.full(len(words), -1, np.int32) if partner is None else partner)
 
@@ -110,7 +134,7 @@ class Sentences:
         return cls(ids, partner, np.concatenate([part.targets.values for part in parts]))
 
     def renumbered(self, ids: Ints) -> "Sentences":
-        """`ids` has the new id of each of the language's words."""
+        """Return these sentences in another vocabulary, in which word i has the id `ids[i]`."""
         table = np.concatenate([np.arange(FIRST_WORD_ID), ids]).astype(np.int32)
         labels = self.labels
         if labels is not None:
@@ -135,7 +159,7 @@ class Sentences:
 
 @dataclass(frozen=True)
 class Span:
-    """A run of sentences in one split: the address from which all their randomness is read."""
+    """A range of sentences in one split, which determines all the random numbers that they use."""
 
     seed: int
     split: str
@@ -143,11 +167,14 @@ class Span:
     stop: int
 
     def draws(self, purpose: str, width: int) -> Draws:
-        """`width` draws for each sentence, as [sentences, width]. Purposes are independent."""
+        """Return `width` random 32-bit integers for each sentence, as [sentences, width].
+
+        Different values of `purpose` give independent numbers.
+        """
         return Stream(self.seed, self.split, purpose, width=width).rows(self.start, self.stop)
 
     def dice(self) -> Iterator[Dice]:
-        """An endless supply of draws for each sentence."""
+        """Yield a separate random generator for each sentence of the range."""
 
         def supply(index: int, first: list[int]) -> Iterator[int]:
             yield from first
@@ -160,26 +187,45 @@ class Span:
 
 
 class Language:
-    """A made-up language. To add your own, give a subclass `words` and `sentence`.
+    """The base class of artificial languages, which generate sentences for pretraining.
 
-    Sentence i of a split must be a pure function of the language, its settings, the split and i,
-    which `check_contract` tests. A built-in language overrides `generate` instead, for speed.
+    To write your own, define a subclass with `words` and `sentence`. A sentence must depend only on
+    the language, its settings, the split and the sentence's index, which `check_contract` tests.
+    The built-in languages override `generate` instead of `sentence`, because that is faster.
+
+    Args:
+        settings: The language's settings. tilt_hf passes them when it creates the language.
 
     Attributes:
         words: The vocabulary, without special tokens. It may be a property that reads `settings`.
-        settings: `vocab_size`, `seed` and the other settings of docs/languages.md.
-        options: Settings of your own, with their defaults. Flags, studies and sweeps take them, and
-            an instance has the chosen values here.
+        settings: `vocab_size`, `seed` and the other settings that docs/languages.md describes.
+        options: Your own additional settings, as a dict from each name to its default. They can be
+            set by flags, in study files and in sweeps. On an instance, this holds the chosen
+            values.
+
+    Examples:
+        >>> from tilt_hf import Language
+        >>> class Mirror(Language):
+        ...     words = ["a", "b", "c"]
+        ...
+        ...     def sentence(self, dice):
+        ...         half = dice.several(self.words, dice.between(1, 5))
+        ...         return half + half[::-1]
     """
 
     words: list[str]
-    name = ""  # of its dataset config
+    # The language's dataset config has this name.
+    name = ""
     description = ""
-    address = ""  # what `--source` takes, with no local folder in it
-    sha256: str | None = None  # of the user's code or grammar, if it has any
-    helpers_sha256: str | None = None  # of the modules that such code imports
+    # This string selects the language as `--source`. It contains no local folder.
+    address = ""
+    # These are the digests of a user's code or grammar, and of the modules that the code imports.
+    sha256: str | None = None
+    helpers_sha256: str | None = None
     options: Mapping[str, Any] = {}
-    has_labels = False  # whether it chooses its targets
+    # If this is true, the rows have `labels` that say what to predict instead of every next token.
+    has_labels = False
+    # These optional settings affect the language.
     uses = frozenset({"zipf_exponent", "open_probability", "max_depth", "successors"})
 
     def __init__(self, settings: LanguageSettings) -> None:
@@ -187,17 +233,49 @@ class Language:
         self.options = settings.options or self.options
 
     def sentence(self, dice: Dice) -> Sentence:
-        """A list of words, or that and the position of each word's partner, with -1 for none."""
-        require(self.has_trees, f"{type(self).__name__} needs a method sentence(self, dice).")
+        """Generate one random sentence. A subclass overrides either this method or `tree`.
+
+        Args:
+            dice: The random generator for this sentence. Use no other source of randomness.
+
+        Returns:
+            A list of words. To mark pairs of words, such as matching brackets, return a tuple of
+            that list and the position of each word's partner, with -1 for a word that has none.
+
+        Raises:
+            TiltError: If the subclass overrides neither this method nor `tree`.
+
+        Examples:
+            >>> def sentence(self, dice):
+            ...     return ["(", dice.pick(["a", "b"]), ")"], [2, -1, 0]
+        """
+        require(
+            self.has_trees,
+            f"The language {type(self).__name__} cannot generate sentences. Give it a method "
+            "sentence(self, dice).",
+        )
         return list(self.tree(dice)[0])
 
     def tree(self, dice: Dice) -> tuple[Sequence[Any], ...]:
-        """Instead of `sentence`: the words, their heads, and perhaps their relations.
+        """Generate one random sentence with its dependency tree, as an alternative to `sentence`.
 
-        Heads count from 1, and 0 is the root.
+        Args:
+            dice: The random generator for this sentence. Use no other source of randomness.
+
+        Returns:
+            A tuple of the words, the head of each word, and optionally the relation of each word.
+            Heads are counted from 1, and the root has the head 0.
+
+        Raises:
+            TiltError: If the subclass does not override this method.
+
+        Examples:
+            >>> def tree(self, dice):
+            ...     return [dice.pick(["cats", "owls"]), "sleep"], [2, 0], ["nsubj", "root"]
         """
         raise TiltError(
-            f"{self.address} has no dependency trees: it needs a method tree(self, dice)."
+            f"The language {self.address} has no dependency trees. Only a Language class with a "
+            "method tree(self, dice) generates them."
         )
 
     @property
@@ -205,74 +283,107 @@ class Language:
         return type(self).tree is not Language.tree
 
     def length(self, dice: Dice) -> int:
-        """A length from the histogram of the settings."""
+        """Draw a sentence length from the histogram in the setting `lengths`.
+
+        Args:
+            dice: The random generator for this sentence.
+
+        Returns:
+            A number of words.
+
+        Examples:
+            >>> def sentence(self, dice):
+            ...     return dice.several(self.words, self.length(dice))
+        """
         counts = self.settings.length_counts
         return dice.weighted(list(counts), list(counts.values()))
 
     @property
     def longest(self) -> int:
-        """No sentence has more words."""
-        return max(self.settings.length_counts) + 2  # a bracketed language may round up by one pair
+        """The maximum number of words in a sentence."""
+        # A language of bracket pairs may round a length up by one pair.
+        return max(self.settings.length_counts) + 2
 
     @property
     def chance_level(self) -> float | None:
         """The accuracy of always giving the most frequent answer, or None if that is unknown.
 
-        It is exact, counts scored positions only, and holds for the lengths in `settings`.
+        The value is exact for the lengths in `settings`, and counts only positions with a label.
         """
         return None
 
     def identity(self) -> Json:
-        """All but its name that decides the sentences."""
+        """Return everything that determines the sentences, apart from the language's name."""
         return self.settings.canonical() | ({"sha256": self.sha256} if self.sha256 else {})
 
     def full_identity(self) -> Json:
-        """That, and the code behind it: the user's helpers, and the version of our own."""
+        """Return `identity()` with the data version and a digest of the user's imported modules."""
         helpers = {"helpers_sha256": self.helpers_sha256} if self.helpers_sha256 else {}
         return self.identity() | helpers | data_version()
 
     def generate(self, span: Span) -> Sentences:
-        """The sentences of `span`, made from its draws and no other randomness."""
-        made = [self._encoded(self.sentence(dice)) for dice in span.dice()]
-        ids, partners = map(Ragged.from_rows, zip(*made, strict=True))
+        """Generate the sentences of `span`, using only the random numbers that `span` provides."""
+        encoded = [self._encode_sentence(self.sentence(dice)) for dice in span.dice()]
+        ids, partners = map(Ragged.from_rows, zip(*encoded, strict=True))
         return Sentences(ids, partners.values)
 
-    def _encoded(self, made: Sentence) -> tuple[list[int], Sequence[int]]:
-        who = f"{type(self).__name__}.sentence"
-        require(isinstance(made, list | tuple), f"{who} must give a list of words, not {made!r}.")
-        words: Any = made
-        partner: Any = [-1] * len(made)
-        if isinstance(made, tuple) and len(made) == 2 and not isinstance(made[0], str):
-            words, partner = made
+    def _encode_sentence(self, sentence: Sentence) -> tuple[list[int], Sequence[int]]:
+        """Validate a result of `sentence`, and return its token ids and its partner positions."""
+        method = f"{type(self).__name__}.sentence"
+        require(
+            isinstance(sentence, list | tuple),
+            f"{method} must return a list of words, but it returned {sentence!r}.",
+        )
+        words: Any = sentence
+        partner: Any = [-1] * len(sentence)
+        if isinstance(sentence, tuple) and len(sentence) == 2 and not isinstance(sentence[0], str):
+            words, partner = sentence
         if not 1 <= len(words) <= self.longest:
             raise TiltError(
-                f"{who} gave {len(words):,} words, but a sentence has 1 to {self.longest:,}. Draw "
-                "a length with self.length(dice), or set `longest` on the class."
+                f"{method} returned {len(words):,} words, but a sentence must have 1 to "
+                f"{self.longest:,}. Draw a length with self.length(dice), or set `longest` on the "
+                "class to allow more words."
             )
-        require(len(partner) == len(words), f"{who} must give one partner for each word.")
+        require(
+            len(partner) == len(words),
+            f"{method} returned {len(words):,} words and {len(partner):,} partner positions. "
+            "Return one position for each word, with -1 for a word without a partner.",
+        )
         try:
             return [self._ids[word] for word in words], partner
         except (KeyError, TypeError) as error:
-            raise TiltError(f"{who} gave a word that is not in its `words`: {error}.") from None
+            raise TiltError(
+                f"{method} returned a word that is not in its `words`: {error}. Add the word to "
+                "that list."
+            ) from None
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        who = f"{type(self).__name__}.words"
-        require(getattr(self, "words", None), f"{who} must be a list of one or more words.")
+        attribute = f"{type(self).__name__}.words"
+        require(getattr(self, "words", None), f"{attribute} must be a list of one or more words.")
         ids = {word: index for index, word in enumerate(self.words, FIRST_WORD_ID)}
-        require(len(ids) == len(self.words), f"{who} has a word twice.")
+        require(
+            len(ids) == len(self.words),
+            f"{attribute} contains the same word twice. List each word once.",
+        )
         for word in ids:
-            require(is_word(word), f"{who} has {word!r}, but {WORD_RULE}.")
+            require(is_word(word), f"{attribute} contains {word!r}, but {WORD_RULE}.")
         return ids
 
     def accepts(self, words: Sequence[str]) -> bool | None:
-        """Whether this is a sentence, of whatever length and depth. None if it cannot tell."""
+        """Return whether the words form a grammatical sentence, or None if that cannot be decided.
+
+        The settings that limit length and depth are ignored.
+        """
         return None
 
     def mistakes(
         self, words: list[str], partner: Sequence[int], dice: Dice
     ) -> dict[str, list[str]]:
-        """Ways to spoil a sentence, by name. One that `accepts` still takes is drawn again."""
+        """Return altered copies of a sentence for minimal pairs, keyed by the kind of mistake.
+
+        If `accepts` finds that a copy is still grammatical, the caller asks for another one.
+        """
         if len(words) < 2:
             return {}
         first = dice.between(0, len(words) - 2)
@@ -282,11 +393,14 @@ class Language:
         }
 
     def log_probability_lower_bound(self, span: Span) -> NDArray[np.float64] | None:
-        """A lower bound for each of these sentences, where `log_probability` is unknown."""
+        """Return a lower bound on the log-probability of each sentence of `span`, or None.
+
+        The bound is used for languages whose exact `log_probability` is unknown.
+        """
         return None
 
     def log_probability(self, sentences: Sentences) -> NDArray[np.float64] | None:
-        """Each sentence's exact log-probability, its end included, or None if that is unknown."""
+        """Return each sentence's exact log-probability, end token included, or None if unknown."""
         return None
 
     @cached_property
@@ -297,9 +411,14 @@ class Language:
         return Categorical(weights)
 
     def sentences(self, split: str, start: int, stop: int) -> Sentences:
+        """Generate the sentences of a split from index `start` up to `stop`."""
         if split not in SPLITS:
             raise unknown_name("split", split, SPLITS)
-        require(0 <= start < stop, f"There are no sentences from {start} to {stop}.")
+        require(
+            0 <= start < stop,
+            f"Cannot generate the sentences from index {start} up to {stop}. The start must be at "
+            "least 0 and less than the stop.",
+        )
         block = math.ceil(_BLOCK_TOKENS / self.longest)
         spans = (
             Span(self.settings.seed, split, first, min(first + block, stop))
@@ -308,8 +427,9 @@ class Language:
         return Sentences.concatenate(list(map(self.generate, spans)))
 
     def rows(self, split: str, start: int, stop: int) -> list[Json]:
-        """The same sentences as dataset rows."""
-        sentences, words = self.sentences(split, start, stop), self.words
+        """Generate the sentences of a split from index `start` up to `stop`, as dataset rows."""
+        sentences = self.sentences(split, start, stop)
+        words = self.words
         columns = (sentences.ids, sentences.partners, sentences.targets)
         return [
             {
@@ -322,24 +442,29 @@ class Language:
         ]
 
     def as_line(self, row: Json) -> str:
-        """Return one of `rows` as the line that `tilt-hf sample` prints."""
+        """Format a dataset row as the line that `tilt-hf sample` prints."""
         return str(row["text"])
 
     def optimal_loss(self, sentences: Sentences) -> float | None:
-        """The generator's own causal loss on `sentences`, in nats a target, end tokens counted."""
+        """Return the loss on `sentences` of a causal model that knows the language perfectly.
+
+        The loss is in nats per token, and end tokens count. It is None if the probabilities of the
+        sentences are unknown.
+        """
         log_probability = self.log_probability(sentences)
         if log_probability is None:
             return None
         return float(-log_probability.sum() / (len(sentences.ids.values) + len(sentences)))
 
 
-def swap_words(words: list[str], one: int, other: int) -> list[str]:
+def swap_words(words: list[str], first: int, second: int) -> list[str]:
     changed = list(words)
-    changed[one], changed[other] = words[other], words[one]
+    changed[first] = words[second]
+    changed[second] = words[first]
     return changed
 
 
-WORD_RULE = "a word is text without spaces, and not a special token"
+WORD_RULE = "a word must be a string without spaces, and must not be a special token such as <s>"
 
 
 def is_word(word: object) -> bool:
@@ -347,6 +472,6 @@ def is_word(word: object) -> bool:
 
 
 def config_name(text: str) -> str:
-    """`MyLanguage` or `my language` as `my_language`: safe in a path, a URL and a card."""
+    """Convert a name such as `MyLanguage` to `my_language`, which is safe in paths and URLs."""
     words = re.findall("[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])", text)
     return "_".join(words).lower() or "language"

@@ -1,4 +1,4 @@
-"""Histograms of sentence lengths."""
+"""Parses and formats the histograms from which a language draws its sentence lengths."""
 
 import re
 from collections.abc import Mapping
@@ -19,7 +19,11 @@ Lengths = str | int | Mapping[int, int]
 
 
 def histogram(lengths: Lengths) -> dict[int, int]:
-    """Counts by length, from `"wikipedia"`, `12`, `"8-20"`, `"8:3,12:1"` or such a mapping."""
+    """Parse the setting `lengths` into a count for each sentence length.
+
+    The setting is `"wikipedia"`, one length (`12`), a range (`"8-20"`), or lengths with counts
+    (`"8:3,12:1"` or `{8: 3, 12: 1}`).
+    """
     if lengths == "wikipedia":
         return dict(WIKIPEDIA)
     if isinstance(lengths, Mapping):
@@ -29,13 +33,15 @@ def histogram(lengths: Lengths) -> dict[int, int]:
         match = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?(?::(\d{1,15}))?\s*", part)
         if match is None:
             raise TiltError(
-                f"Cannot read {part!r} in lengths. Give 'wikipedia', one length (12), "
-                "a range (8-20) or whole-number counts by length (8:3,12:1)."
+                f"Cannot read {part!r} in the setting lengths. Give 'wikipedia', one sentence "
+                "length (12), a range (8-20), or lengths with integer counts (8:3,12:1)."
             )
-        low, high = int(match[1]), int(match[2] or match[1])
+        low = int(match[1])
+        high = int(match[2] or match[1])
         require(
             1 <= low <= high <= MAX_LENGTH,
-            f"lengths must run upwards between 1 and {MAX_LENGTH:,}, not {part.strip()!r}.",
+            f"{part.strip()!r} is not valid in the setting lengths. A sentence length must be "
+            f"between 1 and {MAX_LENGTH:,}, and a range must have its smaller number first.",
         )
         for length in range(low, high + 1):
             counts[length] = counts.get(length, 0) + int(match[3] or 1)
@@ -43,10 +49,11 @@ def histogram(lengths: Lengths) -> dict[int, int]:
 
 
 def format_histogram(counts: Mapping[int, int]) -> str:
-    """The one spelling of a histogram, which `histogram` reads back."""
+    """Format a histogram of lengths as the canonical string that `histogram` can parse."""
     if counts == WIKIPEDIA:
         return "wikipedia"
-    low, high = min(counts), max(counts)
+    low = min(counts)
+    high = max(counts)
     if set(counts.values()) == {1} and len(counts) == high - low + 1:
         return f"{low}-{high}"
     return ",".join(f"{length}:{count}" for length, count in sorted(counts.items()))

@@ -1,4 +1,7 @@
-"""Three lessons that teach a model to copy from its context. `copying` gives them in order."""
+"""Defines three languages that teach a model to copy from its context.
+
+The curriculum `copying` trains on them in order.
+"""
 
 from dataclasses import replace
 
@@ -10,11 +13,13 @@ from tilt_hf.seeding import bernoulli, integers_below
 from tilt_hf.synthetic.language import Language, LanguageSettings, Sentences, Span
 from tilt_hf.tokens import FIRST_WORD_ID, IGNORE, Ints, offsets_of
 
-Table = tuple[Ints, Ints]  # [rows, longest] of words, and of labels or -1, as indices into `words`
+# A table is an array of words and an array of labels. Both have the shape [rows, longest] and hold
+# indices into `words`. A position without a label holds -1.
+Table = tuple[Ints, Ints]
 
 
 class Lesson(Language):
-    """Rows over numbered words, in which only some tokens are targets."""
+    """The base class of languages whose words are numbers and whose rows have their own labels."""
 
     has_labels = True
     uses = frozenset()
@@ -25,7 +30,8 @@ class Lesson(Language):
         self.words = [str(number) for number in range(settings.vocab_size)]
         require(
             min(settings.length_counts) >= self.shortest,
-            f"A row of this lesson needs {self.shortest} words or more.",
+            f"This language needs rows of at least {self.shortest} words, but the setting lengths "
+            f"allows rows of {min(settings.length_counts)}. Raise lengths or min_length.",
         )
 
     @property
@@ -33,7 +39,10 @@ class Lesson(Language):
         return max(self.settings.length_counts)
 
     def table(self, span: Span, words: Ints, lengths: Ints) -> Table:
-        """From random `words`. Each row is cut to its length afterwards."""
+        """Build the words and labels of each row from a table of uniformly random `words`.
+
+        The caller then cuts each row to its length.
+        """
         raise NotImplementedError
 
     def generate(self, span: Span) -> Sentences:
@@ -46,6 +55,8 @@ class Lesson(Language):
 
 
 class PreviousWord(Lesson):
+    """A language of random words, in which a model outputs the word before the one just read."""
+
     description = "random words; the target is the word before the one just read"
 
     def table(self, span: Span, words: Ints, lengths: Ints) -> Table:
@@ -55,37 +66,44 @@ class PreviousWord(Lesson):
 
 
 class Repeats(Lesson):
+    """A language in which each row repeats one short sequence of random words."""
+
     description = "a run of random words, repeated to fill the row; the repeats are the targets"
     shortest = 6
 
     def table(self, span: Span, words: Ints, lengths: Ints) -> Table:
-        periods = (
-            3
-            + integers_below(span.draws("period", 1)[:, 0], np.maximum(1, lengths // 2 - 3))[
-                :, None
-            ]
-        )
-        places = np.arange(words.shape[1])
-        words = np.take_along_axis(words, places % periods, 1)
-        return words, np.where(places > periods, words, -1)  # nothing foretells the first repeat
+        period_choices = np.maximum(1, lengths // 2 - 3)
+        periods = 3 + integers_below(span.draws("period", 1)[:, 0], period_choices)[:, None]
+        positions = np.arange(words.shape[1])
+        words = np.take_along_axis(words, positions % periods, 1)
+        # A model cannot know where the first repetition starts, so its first word has no label.
+        return words, np.where(positions > periods, words, -1)
 
 
 class Phrases(Lesson):
+    """A language in which each row is made of short random phrases, some of which are repeated."""
+
     description = "phrases that recur within a row; a repeated one's later words are the targets"
-    _NEW, _LONGEST = 0.4, 6
+    _NEW_PHRASE_PROBABILITY = 0.4
+    _LONGEST_PHRASE = 6
 
     def table(self, span: Span, words: Ints, lengths: Ints) -> Table:
         width = words.shape[1]
-        is_new = bernoulli(span.draws("new", width), self._NEW)
+        is_new = bernoulli(span.draws("new", width), self._NEW_PHRASE_PROBABILITY)
         is_new[:, 0] = True
-        sizes = 1 + integers_below(span.draws("size", width), self._LONGEST)
-        known = is_new.cumsum(1)
-        phrases = np.where(is_new, known - 1, integers_below(span.draws("which", width), known))
-        made, labels = np.empty_like(words), np.empty_like(words)
-        for row, chosen in enumerate(phrases):  # phrase k is the k-th stretch of the random words
-            own, starts = sizes[row, chosen], sizes[row].cumsum() - sizes[row]
-            slots = np.repeat(np.arange(width), own)[:width]
-            within = np.arange(width) - (own.cumsum() - own)[slots]
-            made[row] = words[row, starts[chosen[slots]] + within]
-            labels[row] = np.where(~is_new[row, slots] & (within > 0), made[row], -1)
-        return made, labels
+        sizes = 1 + integers_below(span.draws("size", width), self._LONGEST_PHRASE)
+        phrases_so_far = is_new.cumsum(1)
+        phrases = np.where(
+            is_new, phrases_so_far - 1, integers_below(span.draws("which", width), phrases_so_far)
+        )
+        rows = np.empty_like(words)
+        labels = np.empty_like(words)
+        # Phrase k consists of the k-th stretch of the row's random words.
+        for row, chosen in enumerate(phrases):
+            phrase_sizes = sizes[row, chosen]
+            starts = sizes[row].cumsum() - sizes[row]
+            slots = np.repeat(np.arange(width), phrase_sizes)[:width]
+            within = np.arange(width) - (phrase_sizes.cumsum() - phrase_sizes)[slots]
+            rows[row] = words[row, starts[chosen[slots]] + within]
+            labels[row] = np.where(~is_new[row, slots] & (within > 0), rows[row], -1)
+        return rows, labels

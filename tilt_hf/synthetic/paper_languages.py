@@ -1,4 +1,4 @@
-"""Languages that are a token sampler, alone or with an arrangement of pairs."""
+"""Defines the languages of Ri and Tsuruoka (2022): random words, alone or as bracket pairs."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,7 +15,7 @@ from tilt_hf.tokens import FIRST_WORD_ID, Ragged, offsets_of
 
 
 class Unstructured(Language):
-    """Each token comes straight from the sampler."""
+    """A language whose sentences are random words from a sampler, with no brackets or grammar."""
 
     def __init__(self, sampler: type[Sampler], settings: LanguageSettings) -> None:
         super().__init__(settings)
@@ -42,7 +42,11 @@ class Unstructured(Language):
 
 
 class Bracketed(Language):
-    """Tokens come in pairs: `<7` and `7>` in the dependency style, `7` and `7` as parentheses."""
+    """A language in which every word is one half of a pair that opens and closes like brackets.
+
+    A pair is written `<7` and `7>` in the style `dependency`, and `7` and `7` in the style
+    `parenthesis`.
+    """
 
     def __init__(
         self,
@@ -58,15 +62,17 @@ class Bracketed(Language):
         self.description = f"{sampler.description} pairs {pair}; {arrangement.description}"
         require(
             settings.vocab_size % 2 == 0,
-            f"A language of pairs needs an even vocab_size, not {settings.vocab_size}.",
+            "vocab_size must be even for a language of bracket pairs, because each pair counts as "
+            f"two words. It is {settings.vocab_size}.",
         )
         require(
             min(settings.length_counts) >= 2,
-            "A language of pairs needs lengths of 2 or more. Set min_length to 2.",
+            "A language of bracket pairs needs sentences of at least 2 words, but the setting "
+            "lengths allows sentences of 1. Set min_length to 2.",
         )
         self.sampler = sampler(settings.vocab_size // 2, settings)
         self.arrangement = arrangement(settings)
-        self.most_pairs = max(settings.length_counts) // 2 + 1
+        self.max_pairs = max(settings.length_counts) // 2 + 1
 
     @cached_property
     def words(self) -> list[str]:  # type: ignore[override]
@@ -76,16 +82,19 @@ class Bracketed(Language):
     def generate(self, span: Span) -> Sentences:
         length_draws, coins = span.draws("length", 2).T
         pairs = self.lengths(length_draws) // 2 + bernoulli(coins, 0.5)
-        types = self.sampler.sample(span, pairs, self.most_pairs)
-        heads, tails = self.arrangement.arrange(pairs, span.draws("order", 2 * self.most_pairs))
+        types = self.sampler.sample(span, pairs, self.max_pairs)
+        openings, closings = self.arrangement.arrange(
+            pairs, span.draws("order", 2 * self.max_pairs)
+        )
 
         offsets = offsets_of(2 * pairs)
         starts = np.repeat(offsets[:-1], pairs)
         words, partner = np.empty((2, offsets[-1]), np.int32)
-        words[heads], words[tails] = (
+        words[openings], words[closings] = (
             (2 * types, 2 * types + 1) if self.two_sided else (types, types)
         )
-        partner[heads], partner[tails] = tails - starts, heads - starts
+        partner[openings] = closings - starts
+        partner[closings] = openings - starts
         return Sentences.of(words, offsets, partner)
 
     def accepts(self, words: Sequence[str]) -> bool | None:
@@ -109,19 +118,20 @@ class Bracketed(Language):
     def mistakes(
         self, words: list[str], partner: Sequence[int], dice: Dice
     ) -> dict[str, list[str]]:
-        opening = [place for place, other in enumerate(partner) if other > place]
-        one = dice.pick(opening)
-        found = {"closed before it opens": swap_words(words, one, partner[one])}
+        opening = [position for position, other in enumerate(partner) if other > position]
+        chosen = dice.pick(opening)
+        variants = {"closed before it opens": swap_words(words, chosen, partner[chosen])}
         if len(opening) > 1:
-            closing = sorted(partner[place] for place in opening)
+            closing = sorted(partner[position] for position in opening)
             first = dice.between(0, len(closing) - 2)
-            found["swapped closers"] = swap_words(words, *dice.distinct(closing, 2))
-            found["swapped successive closers"] = swap_words(words, *closing[first : first + 2])
-        return found
+            variants["swapped closers"] = swap_words(words, *dice.distinct(closing, 2))
+            variants["swapped successive closers"] = swap_words(words, *closing[first : first + 2])
+        return variants
 
     def log_probability(self, sentences: Sentences) -> NDArray[np.float64] | None:
         if not self.two_sided:
-            return None  # a parenthesis does not show whether it opens or closes
+            # In the style `parenthesis`, a token does not show whether it opens or closes.
+            return None
         ids = sentences.ids
         types, closes = np.divmod(ids.values - FIRST_WORD_ID, 2)
         opens = closes == 0

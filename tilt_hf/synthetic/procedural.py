@@ -1,4 +1,7 @@
-"""Jiang and colleagues' procedural tasks: an input, a mark, and the output, which is the target."""
+"""Defines the procedural tasks of Jiang and colleagues, such as sorting or simulating a stack.
+
+A row has an input, the separator `#`, and the output. Only the output is trained on.
+"""
 
 from collections.abc import Callable
 
@@ -9,9 +12,13 @@ from tilt_hf.synthetic.language import LanguageSettings, Sentences, Span
 from tilt_hf.synthetic.lessons import Lesson
 from tilt_hf.tokens import FIRST_WORD_ID, IGNORE, Ragged
 
-MARK, POP = -2, -1  # as indices from the end of `words`
-Problem = tuple[list[int], list[int]]  # the input and the output
-Procedure = Callable[[Dice, range, int], Problem]  # given the words, and the input's length
+# These are the indices of the words `#` and `pop`, counted from the end of the vocabulary.
+MARK = -2
+POP = -1
+# A problem is an input and its output.
+Problem = tuple[list[int], list[int]]
+# A procedure draws a problem, given the words that it may use and the length of the input.
+Procedure = Callable[[Dice, range, int], Problem]
 
 
 def _function_of_words(solve: Callable[[list[int]], list[int]]) -> Procedure:
@@ -23,14 +30,14 @@ def _function_of_words(solve: Callable[[list[int]], list[int]]) -> Procedure:
 
 
 def _union(dice: Dice, words: range, size: int) -> Problem:
-    one, other = (dice.several(words, (size - 1) // 2) for _ in range(2))
-    return [*one, MARK, *other], list(dict.fromkeys(one + other))
+    first, second = (dice.several(words, (size - 1) // 2) for _ in range(2))
+    return [*first, MARK, *second], list(dict.fromkeys(first + second))
 
 
 def _delete(dice: Dice, words: range, size: int) -> Problem:
     drawn = dice.several(words, max(2, size - 2))
-    place = drawn.index(dice.pick(drawn))
-    return [*drawn, MARK, drawn[place]], drawn[:place] + drawn[place + 1 :]
+    position = drawn.index(dice.pick(drawn))
+    return [*drawn, MARK, drawn[position]], drawn[:position] + drawn[position + 1 :]
 
 
 def _stack(dice: Dice, words: range, size: int) -> Problem:
@@ -54,20 +61,23 @@ PROCEDURES: dict[str, tuple[str, Procedure]] = {
     "sort": ("the words in order", _function_of_words(sorted)),
     "set": ("each word's first occurrence", _function_of_words(lambda w: list(dict.fromkeys(w)))),
     "union": ("the union of two lists", _union),
-    "delete": ("the words, less a named one's first occurrence", _delete),
+    "delete": ("the words without the first occurrence of a given word", _delete),
     "stack": ("what pushes and pops leave on a stack, top first", _stack),
 }
 
 
 class Procedural(Lesson):
-    """A length of 2n + 1 gives an input of n tokens. The output may be shorter than that."""
+    """A language whose rows are the input and the output of a simple procedure, such as sorting.
+
+    A row length of 2n + 1 gives an input of n tokens. The output may be shorter than the input.
+    """
 
     shortest = 6
 
     def __init__(self, name: str, settings: LanguageSettings) -> None:
         super().__init__(settings)
         output, self.procedure = PROCEDURES[name]
-        self.description = f"an input, #, and as the targets {output}"
+        self.description = f"an input, #, and the targets, which are {output}"
         self.words += ["#", "pop"]
 
     @property
@@ -75,16 +85,17 @@ class Procedural(Lesson):
         return max(super().longest, 7)
 
     def generate(self, span: Span) -> Sentences:
-        rows, labels = [], []
+        rows = []
+        labels = []
         lengths = self.lengths(span.draws("length", 1)[:, 0]).tolist()
         for dice, length in zip(span.dice(), lengths, strict=True):
-            given, output = self.procedure(
+            inputs, output = self.procedure(
                 dice, range(len(self.words) - 2), max(3, (length - 1) // 2)
             )
             rows.append(
-                [FIRST_WORD_ID + word % len(self.words) for word in (*given, MARK, *output)]
+                [FIRST_WORD_ID + word % len(self.words) for word in (*inputs, MARK, *output)]
             )
-            labels += [IGNORE] * (len(given) + 1) + rows[-1][len(given) + 1 :]
+            labels += [IGNORE] * (len(inputs) + 1) + rows[-1][len(inputs) + 1 :]
         return Sentences(
             Ragged.from_rows(rows), np.full(len(labels), -1, np.int32), np.array(labels, np.int32)
         )

@@ -13,7 +13,8 @@ from tilt_hf.synthetic.sequence_task import UNSCORED, SequenceTask
 from tilt_hf.tokens import Ints
 
 BLANK = "_"
-_TOKENS_PER_PAIR = 16  # as in the published sizes of MQAR: (64, 4), (128, 8) and (256, 16)
+# This ratio gives MQAR's published sizes: 4, 8 and 16 pairs in 64, 128 and 256 tokens.
+_TOKENS_PER_PAIR = 16
 
 
 def _numbered(prefix: str, count: int) -> list[str]:
@@ -33,7 +34,7 @@ def _without_replacement(draws: Draws, size: int) -> Ints:
 
 
 class MultiQueryRecall(SequenceTask):
-    """Multi-query associative recall (MQAR), as defined by Arora et al. (2023) in Zoology.
+    """The task of multi-query associative recall (MQAR), from Zoology by Arora et al. (2023).
 
     A row lists key-value pairs, and then asks for each key once, among blanks. The value is the
     label of the blank after the query, so it is never in the input a second time.
@@ -50,10 +51,10 @@ class MultiQueryRecall(SequenceTask):
         exponent = checked_number("gap_exponent", self.options["gap_exponent"], float, 0, 20)
         self._slot_weights = np.arange(1.0, self.longest // 2 + 1) ** -exponent
 
-        fewest_pairs = int(self._pair_counts(np.array(min(settings.length_counts))))
-        self._most_pairs = int(self._pair_counts(np.array(self.longest)))
-        self.require_length(4 * fewest_pairs, f"for num_kv_pairs={fewest_pairs}")
-        self.require_vocab_size(2 * self._most_pairs + 2, f"for num_kv_pairs={self._most_pairs}")
+        min_pairs = int(self._pair_counts(np.array(min(settings.length_counts))))
+        self._max_pairs = int(self._pair_counts(np.array(self.longest)))
+        self.require_length(4 * min_pairs, f"for num_kv_pairs={min_pairs}")
+        self.require_vocab_size(2 * self._max_pairs + 2, f"for num_kv_pairs={self._max_pairs}")
 
         self._key_count = settings.vocab_size // 2 - 1
         self._value_count = settings.vocab_size - settings.vocab_size // 2
@@ -69,20 +70,20 @@ class MultiQueryRecall(SequenceTask):
         return np.maximum(1, lengths // _TOKENS_PER_PAIR)
 
     def _query_slots(self, span: Span, slot_counts: Ints) -> Ints:
-        """Draw each row's slots one after another, by weight and without replacement."""
-        # Such a draw has the order in which exponential clocks with those rates go off.
+        """Choose where each row asks for its keys, by weighted sampling without replacement."""
+        # Sorting exponential random times, whose rates are the weights, gives such a sample.
         draws = span.draws("slots", len(self._slot_weights))
         times = -np.log((draws + 0.5) / DRAW_RANGE) / self._slot_weights
         times[np.arange(times.shape[1]) >= slot_counts[:, None]] = np.inf
-        return np.argsort(times, axis=1, kind="stable")[:, : self._most_pairs]
+        return np.argsort(times, axis=1, kind="stable")[:, : self._max_pairs]
 
     def problems(self, span: Span, lengths: Ints) -> tuple[Ints, Ints, Ints]:
         pair_counts = self._pair_counts(lengths)
-        keys = _without_replacement(span.draws("keys", self._most_pairs), self._key_count)
-        values = _without_replacement(span.draws("values", self._most_pairs), self._value_count)
+        keys = _without_replacement(span.draws("keys", self._max_pairs), self._key_count)
+        values = _without_replacement(span.draws("values", self._max_pairs), self._value_count)
         slots = self._query_slots(span, lengths // 2 - pair_counts)
 
-        row, pair = np.nonzero(np.arange(self._most_pairs) < pair_counts[:, None])
+        row, pair = np.nonzero(np.arange(self._max_pairs) < pair_counts[:, None])
         key_words = 1 + keys[row, pair]
         value_words = 1 + self._key_count + values[row, pair]
         query_positions = 2 * (pair_counts[row] + slots[row, pair])
@@ -97,11 +98,11 @@ class MultiQueryRecall(SequenceTask):
 
 
 class NoisyRecall(SequenceTask):
-    """Noisy in-context recall, as defined by Poli et al. (2024) in MAD.
+    """The task of noisy in-context recall, from the MAD benchmark by Poli et al. (2024).
 
-    A row is a run of key-value pairs, some of which are replaced by two noise words. A key keeps
-    its value throughout a row, and the value is scored each time that its key returns. The last
-    pair always repeats a key.
+    A row is a sequence of key-value pairs, some of which are replaced by two noise words. A key
+    keeps its value throughout a row, and the value is scored each time that its key returns. The
+    last pair always repeats a key.
     """
 
     name = "noisy_recall"
@@ -115,7 +116,8 @@ class NoisyRecall(SequenceTask):
         noise_count = checked_number("noise_vocab_size", self.options["noise_vocab_size"], int, 0)
         require(
             noise_count or not self._noise_rate,
-            "noise_vocab_size can be 0 only if frac_noise is 0 too.",
+            f"noise_vocab_size is 0, but frac_noise={self._noise_rate} asks for noise words. "
+            "Raise noise_vocab_size, or set frac_noise to 0.",
         )
         self.require_length(4, "for a pair and its repetition")
         self.require_vocab_size(
@@ -143,9 +145,8 @@ class NoisyRecall(SequenceTask):
         choices = span.draws("choices", 2)
 
         is_noise = bernoulli(span.draws("is noise", width), self._noise_rate)
-        is_noise[rows, integers_below(choices[:, 0], last_pair)] = (
-            False  # so that there is a key to ask for
-        )
+        # One pair before the last is never noise, so that there is always a key to ask for.
+        is_noise[rows, integers_below(choices[:, 0], last_pair)] = False
         is_noise |= pairs >= last_pair[:, None]
         keys = np.where(is_noise, -1, integers_below(span.draws("keys", width), self._key_count))
         first_use = _first_occurrences(keys)
@@ -186,10 +187,11 @@ def _first_occurrences(table: Ints) -> Ints:
 
 
 class SelectiveCopying(SequenceTask):
-    """Selective copying, as defined by Poli et al. (2024) in MAD.
+    """The task of selective copying, from the MAD benchmark by Poli et al. (2024).
 
-    A row has some words scattered among blanks, a mark, and one more blank for each word. Those
-    blanks are labelled with the words in order, so a model never reads its earlier answers.
+    A row has some words scattered among blanks, the separator `#`, and one more blank for each
+    word. Those last blanks are labelled with the words in order, so a model never reads its earlier
+    answers.
     """
 
     name = "selective_copying"
@@ -201,7 +203,7 @@ class SelectiveCopying(SequenceTask):
         super().__init__(settings)
         count = checked_number("num_tokens_to_copy", self.options["num_tokens_to_copy"], int, 1)
         self.require_length(2 * count + 1, f"for num_tokens_to_copy={count}")
-        self.require_vocab_size(4, "for two words, the blank and the mark")
+        self.require_vocab_size(4, "for two words, the blank and the separator")
         self._copied_count = count
         self._word_count = settings.vocab_size - 2
         self.words = [*_numbered("", self._word_count), BLANK, "#"]
@@ -216,7 +218,7 @@ class SelectiveCopying(SequenceTask):
         rows = np.arange(len(lengths))[:, None]
         copied = integers_below(span.draws("words", count), self._word_count)
 
-        # Each blank chooses the word that it stands before.
+        # For each blank, choose the word that it comes before.
         blank_counts = lengths - 2 * count - 1
         next_word = integers_below(span.draws("blanks", self.longest), count)
         is_used = np.arange(self.longest) < blank_counts[:, None]

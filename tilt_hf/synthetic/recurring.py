@@ -7,24 +7,28 @@ from tilt_hf.synthetic.language import Span
 from tilt_hf.synthetic.lessons import Lesson, Table
 from tilt_hf.tokens import Ints
 
-# The chances that a row's next piece is one earlier word, or an earlier phrase. In rows of 256,
-# 38% of the words and 8% of the pairs have then occurred before, as in English Wikipedia.
-WORD_CHANCE, PHRASE_CHANCE = 0.29, 0.04
-SHORTEST_PHRASE, LONGEST_PHRASE = 2, 4
+# These are the probabilities that the next piece of a row is one earlier word, or an earlier
+# phrase. In rows of 256 words, 38% of the words and 8% of the bigrams have then occurred before, as
+# in English Wikipedia.
+WORD_CHANCE = 0.29
+PHRASE_CHANCE = 0.04
+SHORTEST_PHRASE = 2
+LONGEST_PHRASE = 4
 
 
 class Recurring(Lesson):
-    """Builds each row from pieces: a new random word, one earlier word, or an earlier phrase.
+    """A language whose rows are built from new random words, earlier words and earlier phrases.
 
-    Every word is a target, and most matches with the context lead nowhere. So a model learns how
-    far to trust a match, which the other lessons do not teach.
+    A model is trained to predict every word, and a word that has occurred before is usually not
+    followed by the same word as last time. The model therefore learns how far to trust a match with
+    its context, which the languages of pure copying do not teach.
     """
 
     description = "random words, of which some words and phrases recur as often as in real text"
     shortest = 1
 
     def table(self, span: Span, words: Ints, lengths: Ints) -> Table:
-        """Return the rows twice, as words and as labels. All arrays are [rows, longest]."""
+        """Return the rows as both the words and the labels, in arrays of shape [rows, longest]."""
         width = words.shape[1]
         kinds = span.draws("kind", width)
         is_copy = bernoulli(kinds, WORD_CHANCE + PHRASE_CHANCE)
@@ -35,7 +39,7 @@ class Recurring(Lesson):
         starts = sizes.cumsum(1) - sizes
         distances = np.where(is_copy, 1 + integers_below(span.draws("distance", width), starts), 0)
 
-        # Each place points to the place that it copies, or to itself if its word is new.
+        # Each position points to the position that it copies, or to itself if its word is new.
         inside = np.minimum(sizes, width - starts).clip(0)
         origins = np.arange(width) - distances.ravel().repeat(inside.ravel()).reshape(words.shape)
         for _ in range(width.bit_length()):  # Each round follows chains of twice the length.

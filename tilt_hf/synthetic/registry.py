@@ -1,4 +1,4 @@
-"""The languages by name, and the other ways to name one: a grammar, a class or a mixture."""
+"""Builds a language from its name, a grammar file, a user's class or a mixture of those."""
 
 import math
 import os
@@ -36,7 +36,8 @@ from tilt_hf.synthetic.state_tracking import CycleNavigation, ModularArithmetic,
 from tilt_hf.synthetic.word_order import WordOrder
 
 DEFAULT_LANGUAGE = "zipf_nesting_dependency"
-FULL = "_full"  # the suffix of a dataset config at the paper's size
+# A dataset config with this suffix has the paper's 12.8 million training sentences.
+FULL = "_full"
 LANGUAGE_SETTINGS = tuple(f.name for f in fields(LanguageSettings) if f.name != "options")
 
 _SAMPLERS: tuple[type[Sampler], ...] = (Uniform, Zipf, LogLinear)
@@ -49,13 +50,17 @@ _BRACKETED: list[tuple[type[Sampler], type[Arrangement], str]] = [
 
 def _markov_topics(settings: LanguageSettings) -> Language:
     """Build the mixture markov_topics, whose two parts divide the vocabulary between them."""
-    require(settings.vocab_size >= 4, "markov_topics needs a vocab_size of 4 or more.")
+    require(
+        settings.vocab_size >= 4,
+        f"The language markov_topics needs a vocab_size of at least 4, not {settings.vocab_size}.",
+    )
     paired = settings.vocab_size // 4 * 2
     sizes = {"markov": settings.vocab_size - paired, "log_linear_nesting_dependency": paired}
     parts = [(1.0, _built_in(name, replace(settings, vocab_size=n))) for name, n in sizes.items()]
     language = Mixture(parts, settings)
-    language.description = "half Markov chains, half nested pairs drawn from one topic a sentence"
-    language.sha256 = None  # its name identifies it
+    language.description = "half Markov chains, half nested pairs with one topic for each sentence"
+    # A built-in language is identified by its name, so it needs no digest.
+    language.sha256 = None
     return language
 
 
@@ -75,7 +80,8 @@ LANGUAGES: dict[str, Callable[[LanguageSettings], Language]] = {
     "markov": Markov,
     "markov_topics": _markov_topics,
 }
-PUBLISHED_NAMES = list(LANGUAGES)  # which are published unless others are named
+# These languages are published when a user does not name any.
+PUBLISHED_NAMES = list(LANGUAGES)
 SEQUENCE_TASKS: dict[str, type[SequenceTask]] = {
     task.name: task
     for task in (
@@ -120,7 +126,7 @@ def get_language(name: str | type[Language], **settings: Any) -> Language:
     """Build a language.
 
     Args:
-        name: A built-in language, a mixture, a grammar's file, or a class or its address.
+        name: A built-in language, a mixture, a grammar file, a class, or `"FILE.py:Class"`.
         settings: The fields of `LanguageSettings`, `perturb`, `window`, and the options that the
             language declares. Options may also be given as `language_options=["NAME=VALUE"]`.
             A setting that is None keeps its default.
@@ -152,7 +158,8 @@ def get_language(name: str | type[Language], **settings: Any) -> Language:
     given = {key: value for key, value in settings.items() if value is not None}
     shared = LanguageSettings(**given)
     parts = [
-        (_weight(weight), _single(part, given, options)) for weight, part in split_mixture(name)
+        (_parse_weight(weight), _build_unmixed(part, given, options))
+        for weight, part in split_mixture(name)
     ]
     language = parts[0][1] if len(parts) == 1 else Mixture(parts, shared)
     require_used(
@@ -165,7 +172,7 @@ def get_language(name: str | type[Language], **settings: Any) -> Language:
 
 
 def _require_whole_problems(parts: list[Language], pack_length: int) -> None:
-    """Refuse packed rows that could end before the answers of their first problem."""
+    """Raise an error if packing could cut a row off before the answers of its first problem."""
     for part in parts:
         require(
             not isinstance(part, SequenceTask) or part.longest <= pack_length,
@@ -175,9 +182,9 @@ def _require_whole_problems(parts: list[Language], pack_length: int) -> None:
 
 
 def declared_options(name: str) -> Json:
-    """Return the options that the parts of `name` declare, with their defaults.
+    """Return the options that a language or the parts of a mixture declare, with their defaults.
 
-    This loads any class of the user's that `name` mentions.
+    This imports any user's class that `name` refers to.
     """
     declared: Json = {}
     for _, part in split_mixture(name):
@@ -190,11 +197,13 @@ def declared_options(name: str) -> Json:
 
 def _chosen_options(defaults: Mapping[str, Any], given: Json) -> Json:
     """Return a value for each declared option: the given one, or else its default."""
-    return {key: _option(key, given.get(key, value), value) for key, value in defaults.items()}
+    return {
+        key: _convert_option(key, given.get(key, value), value) for key, value in defaults.items()
+    }
 
 
-def _option(name: str, value: object, default: object) -> object:
-    """Convert `value`, which may be the string of a flag, to the type of its default."""
+def _convert_option(name: str, value: object, default: object) -> object:
+    """Convert an option's value, which a flag gives as a string, to the type of its default."""
     if isinstance(default, str):
         return str(value)
     if isinstance(default, bool):
@@ -202,7 +211,11 @@ def _option(name: str, value: object, default: object) -> object:
             str(value).lower() in ("true", "false"), f"{name} must be true or false, not {value!r}."
         )
         return str(value).lower() == "true"
-    require(isinstance(default, int | float), f"The default of {name} must be a number or text.")
+    require(
+        isinstance(default, int | float),
+        f"The default of the language option {name} must be a number, a string or a boolean, not "
+        f"{default!r}.",
+    )
     kind: type = type(default)
     with suppress(ValueError):
         value = kind(value) if isinstance(value, str) else value
@@ -210,24 +223,28 @@ def _option(name: str, value: object, default: object) -> object:
 
 
 def require_used(language: Language, settings: Json) -> None:
-    """Refuse any of these settings that is given but has no effect on `language`."""
+    """Raise an error if one of `settings` is set but has no effect on `language`."""
     for key, value in settings.items():
         require(
             value is None or key in language.uses,
-            f"{key} changes nothing in {language.address}. Leave it unset.",
+            f"The setting {key} has no effect on the language {language.address}. Leave it unset.",
         )
 
 
-def _weight(text: str) -> float:
+def _parse_weight(text: str) -> float:
     try:
         weight = float(text or 1)
     except ValueError:
         weight = math.nan
-    require(0 < weight < 1e9, f"{text!r} is not a weight above 0. Write a mixture as 3*dyck+copy.")
+    require(
+        0 < weight < 1e9,
+        f"The weight {text!r} in a mixture of languages must be a positive number below a "
+        "billion. Write a mixture as in 3*dyck+copy.",
+    )
     return weight
 
 
-def _single(name: str, given: Json, options: Json) -> Language:
+def _build_unmixed(name: str, given: Json, options: Json) -> Language:
     """Build a language that is not a mixture, from the settings and options that were given."""
     plain_name = name.removesuffix(FULL)
     if task := SEQUENCE_TASKS.get(plain_name):
@@ -246,7 +263,8 @@ def _single(name: str, given: Json, options: Json) -> Language:
 
 def _built_in(name: str, settings: LanguageSettings) -> Language:
     language = LANGUAGES[name](settings)
-    language.identity()  # checks the lengths
+    # Computing the identity validates the settings that restrict the lengths.
+    language.identity()
     language.name = language.address = name
     return language
 
@@ -258,12 +276,14 @@ def _from_users_class(address: str, settings: LanguageSettings, options: Json) -
     defaults = getattr(loaded.kind, "options", {})
     for key in defaults.keys() & PretrainConfig.model_fields.keys():
         raise TiltError(
-            f"{class_name} cannot have the option {key}: tilt_hf has a setting of that name."
+            f"The language {class_name} declares the option {key}, but tilt_hf already has a "
+            "setting of that name. Rename the option."
         )
     language = loaded.kind(replace(settings, options=_chosen_options(defaults, options)))
     language.name = config_name(language.name or class_name)
     language.description = language.description or loaded.summary
-    # The class in memory may be older than its file, or depend on others, so its output counts too.
+    # The digest also covers a sample of the output, because the class in memory may be older than
+    # its file or may depend on other code.
     sentences = language.sentences("train", 0, user_code.SAMPLE)
     sample = [sentences.ids.tolist(), sentences.partner.tolist()]
     language.address = loaded.address

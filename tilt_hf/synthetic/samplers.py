@@ -1,4 +1,4 @@
-"""Token samplers: which words, or which pairs of words, a sentence is made of."""
+"""Defines samplers, which choose the words or the types of bracket pair in a sentence."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,27 +13,31 @@ from tilt_hf.tokens import Ints, offsets_of
 
 
 class Sampler(ABC):
-    """Draws from `size` types, with replacement."""
+    """A distribution that draws with replacement from `size` types, which are words or pairs."""
 
     name: str
     description: str
-    uses: frozenset[str] = frozenset()  # the settings that change it
+    # These language settings affect the sampler.
+    uses: frozenset[str] = frozenset()
 
     def __init__(self, size: int, settings: LanguageSettings) -> None:
         self.size = size
         self.settings = settings
 
-    def sample(self, span: Span, counts: Ints, most: int) -> Ints:
-        """`counts[i]` types for sentence i, end to end. No count ever exceeds `most`."""
-        draws = span.draws("types", most)[np.arange(most) < counts[:, None]]
+    def sample(self, span: Span, counts: Ints, max_count: int) -> Ints:
+        """Draw `counts[i]` types for sentence i, and return them all in one flat array.
+
+        `max_count` is the upper limit of the counts. It must be the same in every call.
+        """
+        draws = span.draws("types", max_count)[np.arange(max_count) < counts[:, None]]
         return self._types(draws, span, counts)
 
     @abstractmethod
     def _types(self, draws: Draws, span: Span, counts: Ints) -> Ints:
-        """One type for each draw."""
+        """Convert each random integer in `draws` into the index of a word or of a bracket pair."""
 
     def log_probability(self, types: Ints) -> NDArray[np.float64] | None:
-        """The log-probability of each draw, or None if draws depend on one another."""
+        """Return the log-probability of each sampled type, or None if they are not independent."""
         return None
 
 
@@ -65,10 +69,12 @@ class Zipf(Sampler):
 
 
 class LogLinear(Sampler):
-    """p(w) ∝ exp(c·v_w), with fixed word vectors v and a new topic c for each sentence.
+    """A sampler that gives each sentence a topic, and favours the words that fit that topic.
 
-    Both are standard normal, rounded to multiples of 1/256. Their products are then exact in
-    float32, so a sentence cannot depend on the order in which a BLAS library adds them up.
+    A word w has a probability proportional to exp(c·v_w), where v_w is its fixed vector and c is
+    the sentence's topic vector. Both are drawn from a standard normal distribution and rounded to
+    multiples of 1/256. Their products are then exact in float32, so a sentence cannot depend on the
+    order in which a BLAS library adds them up.
     """
 
     name = "log_linear"
@@ -76,7 +82,8 @@ class LogLinear(Sampler):
 
     DIMENSIONS = 10
     GRID = 256
-    _REACH = 7 * GRID  # no 32-bit draw lands seven deviations out
+    # A 32-bit random integer never gives a value as far out as seven standard deviations.
+    _REACH = 7 * GRID
     _CACHED_WEIGHTS = 2**19
 
     @cached_property
@@ -94,10 +101,11 @@ class LogLinear(Sampler):
 
     @cached_property
     def _table(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """Word vectors as [dimension, slot × block] and the unused cells as [slot, block].
+        """Return the word vectors arranged in blocks, and a mask of the cells that hold no word.
 
-        Word w is in block w // slots. Blocks come last so that summing each of them is a plain
-        addition of rows.
+        The vectors have the shape [dimension, slot × block], and the mask [slot, block]. Word w is
+        in block w // slots. Blocks are the last axis so that summing each block is a plain addition
+        of rows.
         """
         slots = math.isqrt(self.size // 4) + 1
         blocks = -(-self.size // slots)
@@ -107,7 +115,8 @@ class LogLinear(Sampler):
 
     def _types(self, draws: Draws, span: Span, counts: Ints) -> Ints:
         topics = self.normal(span.draws("topic", self.DIMENSIONS))
-        offsets, fractions = offsets_of(counts), draws / DRAW_RANGE
+        offsets = offsets_of(counts)
+        fractions = draws / DRAW_RANGE
         types = np.empty(len(draws), np.int64)
         step = max(8, self._CACHED_WEIGHTS // self.size)
         for first in range(0, len(counts), step):
@@ -116,8 +125,14 @@ class LogLinear(Sampler):
             types[tokens] = self._invert(topics[first:last], counts[first:last], fractions[tokens])
         return types
 
-    def _invert(self, topics: NDArray[np.float32], counts: Ints, at: NDArray[np.float64]) -> Ints:
-        """Find each draw's block of words, then its word: no running sum over the vocabulary."""
+    def _invert(
+        self, topics: NDArray[np.float32], counts: Ints, fractions: NDArray[np.float64]
+    ) -> Ints:
+        """Convert uniform numbers between 0 and 1 into words, under each sentence's topic.
+
+        This finds first the block of words and then the word within that block, which avoids a
+        cumulative sum over the whole vocabulary.
+        """
         table, unused = self._table
         slots, blocks = unused.shape
         weights = (topics @ table).reshape(-1, slots, blocks)
@@ -127,10 +142,13 @@ class LogLinear(Sampler):
         np.cumsum(weights.sum(axis=1), axis=1, dtype=np.float64, out=bounds[:, 1:])
 
         sentence = np.repeat(np.arange(len(topics)), counts)
-        mass = at * bounds[sentence, -1]
+        mass = fractions * bounds[sentence, -1]
         masses = np.split(mass, np.cumsum(counts)[:-1])
-        found = [row.searchsorted(own, "right") for row, own in zip(bounds, masses, strict=True)]
-        block = np.concatenate(found) - 1
+        block_ends = [
+            row.searchsorted(row_masses, "right")
+            for row, row_masses in zip(bounds, masses, strict=True)
+        ]
+        block = np.concatenate(block_ends) - 1
         inside = np.cumsum(weights[sentence, :, block], axis=1, dtype=np.float64)
         slot = (inside <= (mass - bounds[sentence, block])[:, None]).sum(axis=1)
         return np.minimum(block * slots + np.minimum(slot, slots - 1), self.size - 1)

@@ -11,7 +11,8 @@ from tilt_hf.storage import Json
 from tilt_hf.synthetic.language import Language, Sentences, Span
 from tilt_hf.tokens import FIRST_WORD_ID, IGNORE, Ints, Ragged, offsets_of
 
-UNSCORED = -1  # in a table of answers, a position that has no answer
+# In a table of answers, this marks a position that has no answer.
+UNSCORED = -1
 
 
 class SequenceTask(Language, ABC):
@@ -66,18 +67,18 @@ class SequenceTask(Language, ABC):
         return f"{row['text']}\t{' '.join(answers)}"
 
     def require_length(self, needed: int, purpose: str) -> None:
-        """Refuse settings under which a row could have fewer than `needed` tokens."""
+        """Raise an error if the settings allow a row of fewer than `needed` tokens."""
         shortest = min(self.settings.length_counts)
         require(
             shortest >= needed,
-            f"{self.name} needs rows of at least {needed:,} tokens {purpose}, but lengths "
-            f"allows {shortest:,}.",
+            f"The task {self.name} needs rows of at least {needed:,} tokens {purpose}, but the "
+            f"setting lengths allows rows of {shortest:,}. Raise lengths.",
         )
 
     def require_vocab_size(self, needed: int, purpose: str) -> None:
-        """Refuse a vocabulary of fewer than `needed` words."""
+        """Raise an error if `vocab_size` is less than `needed`."""
         require(
             self.settings.vocab_size >= needed,
-            f"{self.name} needs a vocab_size of at least {needed:,} {purpose}, not "
+            f"The task {self.name} needs a vocab_size of at least {needed:,} {purpose}, not "
             f"{self.settings.vocab_size:,}.",
         )

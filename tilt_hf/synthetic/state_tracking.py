@@ -22,7 +22,8 @@ from tilt_hf.synthetic.sequence_task import UNSCORED, SequenceTask
 from tilt_hf.tokens import Ints
 
 _LARGEST_CYCLE = 10_000
-_LARGEST_MODULUS = 100  # the exact chance level takes a time that grows with its cube
+# The time to compute the exact chance level grows with the cube of the modulus.
+_LARGEST_MODULUS = 100
 
 
 class StateTracking(SequenceTask):
@@ -36,13 +37,13 @@ class StateTracking(SequenceTask):
     added_tokens = 2
 
     def __init__(self, settings: LanguageSettings, states: list[str], symbols: list[str]) -> None:
-        """Make the vocabulary: the `states` come first, so that each is its own index."""
+        """Build the vocabulary with the `states` first, so that state i is word i."""
         self.words = [*states, *symbols, "=", "?"]
         super().__init__(replace(settings, vocab_size=len(self.words)))
 
     @abstractmethod
     def inputs(self, span: Span, lengths: Ints) -> tuple[Ints, Ints, Ints]:
-        """Return the inputs as [rows, longest] words, the length of each, and its final state."""
+        """Draw the inputs, and return their words as [rows, longest], lengths and final states."""
 
     @abstractmethod
     def state_distributions(self) -> Iterator[NDArray[np.float64]]:
@@ -90,7 +91,7 @@ class CyclicSum(StateTracking):
 
 
 class ParityCheck(CyclicSum):
-    """Decide whether a string of bits has an even or an odd number of ones."""
+    """The task of deciding whether a string of bits has an even or an odd number of ones."""
 
     name = "parity_check"
     description = "random bits; the target says whether the number of ones is even or odd"
@@ -100,7 +101,7 @@ class ParityCheck(CyclicSum):
 
 
 class CycleNavigation(CyclicSum):
-    """Give the position on a cycle after steps of -1, 0 and +1 from position 0."""
+    """The task of giving the position on a cycle after steps of -1, 0 and +1 from position 0."""
 
     name = "cycle_navigation"
     description = "steps of -1, 0 and +1 around a cycle; the target is the final position"
@@ -114,9 +115,10 @@ class CycleNavigation(CyclicSum):
 
 
 class ModularArithmetic(StateTracking):
-    """Evaluate an expression of +, - and * without brackets, in which * binds more tightly.
+    """The task of evaluating an expression of +, - and * without brackets, modulo a number.
 
-    An expression has an odd number of symbols, so an even length is rounded down.
+    Multiplication is done first. An expression has an odd number of symbols, so an even length is
+    rounded down.
     """
 
     name = "modular_arithmetic"
@@ -133,7 +135,7 @@ class ModularArithmetic(StateTracking):
         super().__init__(settings, numbers, list(self._OPERATORS))
 
     def _read(self, total: Ints, term: Ints, operator: Ints, number: Ints) -> tuple[Ints, Ints]:
-        """Return the sum of the finished terms and the open term, after one more operation."""
+        """Apply one operation, and return the sum of the finished terms and the current term."""
         multiplies = operator == self._TIMES
         factor = np.where(multiplies, term, np.where(operator == self._MINUS, -1, 1))
         total = np.where(multiplies, total, total + term)
@@ -167,11 +169,13 @@ class ModularArithmetic(StateTracking):
         successors = (next_total * modulus + next_term).ravel()
         values = (np.add.outer(np.arange(modulus), np.arange(modulus)) % modulus).ravel()
 
-        probabilities = np.zeros(modulus * modulus)  # of each total and term
+        # This is the joint distribution of the sum of the finished terms and the current term.
+        probabilities = np.zeros(modulus * modulus)
         probabilities[:modulus] = 1 / modulus
         while True:
             answers = np.bincount(values, probabilities).astype(np.float64)
-            yield answers  # for an odd length
-            yield answers  # and for the even one after it
+            # An even length is rounded down, so it has the answers of the odd length before it.
+            yield answers
+            yield answers
             shares = np.repeat(probabilities / operation_count, operation_count)
             probabilities = np.bincount(successors, shares, len(probabilities)).astype(np.float64)

@@ -1,4 +1,7 @@
-"""`word_order`: a grammar with agreement, and the six switches of White and Cotterell (2021)."""
+"""Defines the language `word_order`, a grammar in which verbs agree with their subjects.
+
+It has the six word-order switches of White and Cotterell (2021).
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,12 +19,14 @@ class WordOrder(Grammar):
         self.description = "a grammar with agreement, whose six switches give 64 word orders"
         self.other_number: dict[str, str] = {}
         for kind in _VERBS:
-            for (one,), (many,) in zip(*(self.sides[kind + n] for n in ("Sg", "Pl")), strict=True):
-                self.other_number |= {one.text: many.text, many.text: one.text}
+            for (singular,), (plural,) in zip(
+                *(self.sides[kind + n] for n in ("Sg", "Pl")), strict=True
+            ):
+                self.other_number |= {singular.text: plural.text, plural.text: singular.text}
 
     def mistakes(
         self, words: list[str], partner: Sequence[int], dice: Dice
     ) -> dict[str, list[str]]:
-        place = dice.pick([n for n, word in enumerate(words) if word in self.other_number])
-        wrong = [*words[:place], self.other_number[words[place]], *words[place + 1 :]]
+        position = dice.pick([n for n, word in enumerate(words) if word in self.other_number])
+        wrong = [*words[:position], self.other_number[words[position]], *words[position + 1 :]]
         return super().mistakes(words, partner, dice) | {"agreement": wrong}

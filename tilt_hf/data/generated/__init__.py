@@ -1,1 +1,1 @@
-"""The languages and the NILM tasks as `datasets` configs and builders."""
+"""Exposes the artificial languages and the NILM tasks as datasets of the `datasets` library."""

@@ -1,4 +1,4 @@
-"""The configs of the dataset `artlang`."""
+"""Defines the dataset `artlang`, which has one config for each artificial language."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -22,10 +22,13 @@ from tilt_hf.synthetic.registry import (
 from tilt_hf.tokens import FIRST_WORD_ID
 
 _SHARD_SENTENCES = 64_000
-_SHARD_TOKENS = 4_000_000  # at most, so that a language of long sentences has shorter shards
+# A shard has at most this many tokens, so a language of long sentences has fewer rows per shard.
+_SHARD_TOKENS = 4_000_000
 
 
 class LanguageConfig(GeneratedConfig):
+    """One artificial language with its settings and split sizes, as a config of `artlang`."""
+
     repo = "artlang"
     file_format = "arrow"
     published_names: ClassVar = sorted(PUBLISHED_NAMES, key=lambda name: name != DEFAULT_LANGUAGE)
@@ -33,28 +36,38 @@ class LanguageConfig(GeneratedConfig):
     names += [name for name in LANGUAGES if name not in PUBLISHED_NAMES]
     about: ClassVar = {
         "title": "Artificial languages",
-        "summary": "The languages of Ri & Tsuruoka (2022), for pretraining an encoder and "
-        "measuring what transfers. The `wikipedia` lengths are the histogram that they measured.",
+        "summary": "These are the artificial languages of Ri & Tsuruoka (2022) and of later work. "
+        "They are for pretraining a model and measuring what transfers to real tasks. The lengths "
+        "`wikipedia` are the histogram of sentence lengths that Ri & Tsuruoka measured on English "
+        "Wikipedia.",
         "columns": {
-            "text": "the sentence, with spaces between its tokens",
-            "input_ids": "its ids, without start and end tokens; 0 to 4 are for special tokens",
-            "partner": "the position of each token's other half, counted from 0, or -1",
-            "labels": "where a language chooses its targets, the id to predict there, or -100",
+            "text": "The sentence, with spaces between its tokens.",
+            "input_ids": "The token ids, without start and end tokens. Ids 0 to 4 are reserved "
+            "for special tokens.",
+            "partner": "For each token, the position of the token that it is paired with, such as "
+            "its matching bracket. Positions count from 0, and -1 means none.",
+            "labels": "The id to predict at each position, or -100 for none. Only some languages "
+            "have this column.",
         },
-        "method": "Measured on each validation split. An arc joins the two halves of a pair. The "
-        "optimal loss is the generator's own, in nats a token with the end token counted.",
+        "method": "The statistics are measured on each validation split. An arc joins an opening "
+        "token to its closing token, and its length is the distance between them. The optimal "
+        "loss is that of a model that knows the language perfectly, in nats per token, counting "
+        "the end token.",
         "tasks": ["text-generation", "fill-mask"],
     }
 
     def __init__(self, name: str, language: Language, sizes: dict[str, int]) -> None:
-        self.name, self.language, self.sizes = name, language, sizes
+        self.name = name
+        self.language = language
+        self.sizes = sizes
         self.description = language.description
         numbers = datasets.List(datasets.Value("int32"))
         columns = {"text": datasets.Value("string"), "input_ids": numbers, "partner": numbers}
         self.features = datasets.Features(
             columns | ({"labels": numbers} if language.has_labels else {})
         )
-        longest = max(1, language.longest - 2)  # `longest` leaves room for one more pair
+        # `language.longest` includes a margin of one bracket pair.
+        longest = max(1, language.longest - 2)
         self.shard_rows = min(_SHARD_SENTENCES, _SHARD_TOKENS // longest)
 
     @classmethod
@@ -92,12 +105,18 @@ class LanguageConfig(GeneratedConfig):
         return pa.table(columns, schema=self.features.arrow_schema)
 
     def tables(self, shard: Shard) -> Iterator[pa.Table]:
-        """Start with a small table, since a shuffled stream opens ten shards for its first row."""
-        start, size = shard.start, max(1, self.shard_rows // 128)
+        """Yield the rows of a shard in tables that start small and double in size.
+
+        A shuffled stream opens ten shards before it gives its first row, so a small first table
+        makes it start sooner.
+        """
+        start = shard.start
+        size = max(1, self.shard_rows // 128)
         while start < shard.stop:
             stop = min(start + size, shard.stop)
             yield self.table(Shard(shard.split, start, stop))
-            start, size = stop, 2 * size
+            start = stop
+            size = 2 * size
 
     def statistics(self) -> dict[str, float | None]:
         sentences = self.language.sentences("validation", 0, min(10_000, self.sizes["validation"]))

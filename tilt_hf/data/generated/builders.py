@@ -1,4 +1,4 @@
-"""`load_artlang` and `load_nilm`: a `datasets` builder, from any folder and with any settings."""
+"""Loads artificial languages and NILM tasks as `datasets` objects, with any settings."""
 
 import json
 import logging
@@ -36,36 +36,42 @@ LoadedDataset: TypeAlias = (
 
 @cache
 def _generator_digest() -> str:
-    """Of the code that makes the rows, so that an edit to it never meets an old cache."""
+    """Return a digest of the code that generates the rows, so that editing it renews the cache."""
     root = Path(tilt_hf.__file__).parent
     patterns = ("synthetic/**/*.py", "seeding.py", "tokens.py", "data/generated/*.py")
     return value_digest([file_digest(path) for p in patterns for path in sorted(root.glob(p))])
 
 
 class Builder(datasets.ArrowBasedBuilder):
-    """The given splits of one config. Its cache folder is named after all that decides a row."""
+    """A `datasets` builder for some splits of a generated dataset.
+
+    The name of its cache folder includes a digest of everything that determines the rows.
+    """
 
     def __init__(self, data: GeneratedConfig, splits: list[str], cache_dir: str | None) -> None:
-        self.data, self.split_names = data, splits
+        self.data = data
+        self.split_names = splits
         digest = value_digest([_generator_digest(), data.identity(), splits])[:32]
         names = {"dataset_name": data.repo, "config_name": data.name, "hash": digest}
         try:
             super().__init__(cache_dir, **names)
-        except json.JSONDecodeError:  # the cache's own description was cut short
-            self._forget()
+        except json.JSONDecodeError:  # The cache's dataset_info.json is truncated.
+            self._delete_damaged_cache()
             super().__init__(cache_dir, **names)
 
     def prepare(self, num_proc: int | None) -> None:
-        """Fill the cache, unless every row is there already."""
+        """Generate the rows into the cache, unless it already holds all of them."""
         self.download_and_prepare(num_proc=num_proc)
         with suppress(OSError, pa.ArrowInvalid):
             if all(len(self.as_dataset(s)) == self.data.sizes[s] for s in self.split_names):
                 return
-        self._forget()
+        self._delete_damaged_cache()
         self.download_and_prepare(num_proc=num_proc, verification_mode="no_checks")
 
-    def _forget(self) -> None:
-        logger.warning("The cache %s is damaged, so it is built again.", self.cache_dir)
+    def _delete_damaged_cache(self) -> None:
+        logger.warning(
+            "The dataset cache %s is damaged, so it is being generated again.", self.cache_dir
+        )
         shutil.rmtree(self.cache_dir, ignore_errors=True)
 
     def _info(self) -> datasets.DatasetInfo:
@@ -124,18 +130,37 @@ def load_artlang(
     num_proc: int | None = None,
     **settings: object,
 ) -> LoadedDataset:
-    """An artificial language, as `load_dataset` would return it. It needs no network.
+    """Load an artificial language as a dataset. The rows are generated, so no network is needed.
 
     Args:
-        name: A language of `tilt-hf list`, or `<name>_full` for the paper's 12.8M sentences.
-            Or a mixture such as `"3*dyck+copy"`, a grammar's file, or your own `Language`.
-        split: `"train"`, `"validation"`, `"test"`, a slice such as `"train[:100]"`, or all three.
-        num_sentences: Size of the training split. A smaller one is a prefix of a larger one.
-        num_held_out: Size of the validation split and of the test split.
-        streaming: Generate the rows as they are read, and store nothing.
-        cache_dir: As in `load_dataset`.
-        num_proc: As in `load_dataset`.
-        settings: `vocab_size`, `seed`, `lengths` and the others of docs/languages.md.
+        name: A language that `tilt-hf list` shows, a mixture such as `"3*dyck+copy"`, the path of a
+            grammar file, or your own `Language` subclass. Add `_full` to a built-in name for the
+            paper's 12.8 million training sentences.
+        split: `"train"`, `"validation"`, `"test"`, or a slice such as `"train[:100]"`. By default
+            all three splits are loaded.
+        num_sentences: The size of the training split, which is 1,280,000 by default. A smaller
+            split is a prefix of a larger one.
+        num_held_out: The size of the validation split and of the test split, which is 10,000 by
+            default.
+        streaming: Whether to generate the rows as they are read, and store nothing on disk.
+        cache_dir: The folder in which to cache the rows, as in `datasets.load_dataset`.
+        num_proc: The number of processes that generate the rows.
+        **settings: The language's settings, such as `vocab_size`, `seed` and `lengths`.
+            docs/languages.md lists them all.
+
+    Returns:
+        A `Dataset` if `split` is given, and otherwise a `DatasetDict`. With `streaming`, it is an
+        `IterableDataset` or an `IterableDatasetDict`. The columns are `text`, `input_ids` and
+        `partner`, and some languages also have `labels`.
+
+    Raises:
+        TiltError: If the language, the split or a setting is unknown, or a value is invalid.
+
+    Examples:
+        >>> from tilt_hf import load_artlang
+        >>> rows = load_artlang("dyck", "train", num_sentences=100, vocab_size=20)
+        >>> rows.column_names
+        ['text', 'input_ids', 'partner']
     """
     data = LanguageConfig.from_name(str(import_path(name)), num_sentences, num_held_out, **settings)
     return _load(data, split, streaming, cache_dir, num_proc)
@@ -151,16 +176,31 @@ def load_nilm(
     streaming: bool = False,
     cache_dir: str | Path | None = None,
 ) -> LoadedDataset:
-    """A NILM task, as `load_dataset` would return it. It needs no network.
+    """Load a NILM classification task as a dataset. The rows are generated without a network.
 
     Args:
-        name: A task of `tilt-hf list`, or your own `NilmTask`.
-        split: `"train"`, `"validation"`, `"test"`, a `_hard` task's `"test_long"`, a slice, or all.
-        seed: Of all the splits.
-        num_examples: Size of the training split. Any prefix of it is balanced too.
-        num_held_out: Size of each other split.
-        streaming: Generate the rows as they are read, and store nothing.
-        cache_dir: As in `load_dataset`.
+        name: A NILM task that `tilt-hf list` shows, or your own `NilmTask` subclass.
+        split: `"train"`, `"validation"`, `"test"`, or a slice such as `"train[:100]"`. A task whose
+            name ends in `_hard` also has `"test_long"`. By default all splits are loaded.
+        seed: The random seed of all the splits.
+        num_examples: The size of the training split, which is 10,000 by default. The classes are
+            balanced in every prefix of the split.
+        num_held_out: The size of each of the other splits.
+        streaming: Whether to generate the rows as they are read, and store nothing on disk.
+        cache_dir: The folder in which to cache the rows, as in `datasets.load_dataset`.
+
+    Returns:
+        A `Dataset` if `split` is given, and otherwise a `DatasetDict`. With `streaming`, it is an
+        `IterableDataset` or an `IterableDatasetDict`. The columns are `text`, `input` and `label`.
+
+    Raises:
+        TiltError: If the task or the split is unknown, or a size is invalid.
+
+    Examples:
+        >>> from tilt_hf import load_nilm
+        >>> rows = load_nilm("palindrome", "test", num_held_out=10)
+        >>> rows.features["label"].names
+        ['no', 'yes']
     """
     data = NilmConfig.from_name(str(import_path(name)), num_examples, num_held_out, seed=seed)
     return _load(data, split, streaming, cache_dir, None)
@@ -180,7 +220,11 @@ def _load(
         for part in needed:
             if part not in data.sizes:
                 raise unknown_name("split", part, data.sizes)
-        require(not streaming or split in needed, "A stream cannot be sliced: use take and skip.")
+        require(
+            not streaming or split in needed,
+            f"With streaming=True, a split cannot be sliced or combined as in {split!r}. Load one "
+            "whole split, and use its methods take and skip.",
+        )
     builder = Builder(data, needed, None if cache_dir is None else str(cache_dir))
     if streaming:
         return builder.as_streaming_dataset(split=split)

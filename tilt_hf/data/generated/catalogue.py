@@ -1,4 +1,4 @@
-"""The generated datasets, by the name of their repository."""
+"""Looks up the generated datasets, `artlang` and `nilm`, by their own name or a config's name."""
 
 from tilt_hf.data.generated.artlang import LanguageConfig
 from tilt_hf.data.generated.config import GeneratedConfig

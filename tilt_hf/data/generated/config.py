@@ -1,4 +1,4 @@
-"""What a config of a generated dataset is: splits made of shards, each made on demand."""
+"""Defines the base class of the configs of generated datasets, whose shards are made on demand."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -21,13 +21,23 @@ class Shard:
 
 
 class GeneratedConfig(ABC):
-    """One config, under any settings. The class stands for its dataset."""
+    """One config of a generated dataset, such as one language, with its settings and split sizes.
+
+    Each subclass stands for one dataset, which its class attributes describe.
+
+    Attributes:
+        repo: The name of the dataset's repository.
+        names: The names of all built-in configs, starting with the default one.
+        published_names: The configs that are published when a user does not name any.
+        file_format: The format of the `tilt://` files that the dataset's card refers to.
+        about: The title, summary, columns, method and tasks for the dataset's card.
+    """
 
     repo: ClassVar[str]
-    names: ClassVar[list[str]]  # the default first
-    published_names: ClassVar[list[str]]  # those that are published unless others are named
-    file_format: ClassVar[str] = "parquet"  # of the `tilt://` files that its card names
-    about: ClassVar[Json]  # for the card: title, summary, columns, method and tasks
+    names: ClassVar[list[str]]
+    published_names: ClassVar[list[str]]
+    file_format: ClassVar[str] = "parquet"
+    about: ClassVar[Json]
 
     name: str
     description: str
@@ -44,11 +54,15 @@ class GeneratedConfig(ABC):
         num_held_out: int | None = None,
         **settings: Any,
     ) -> Self:
-        """`sizes` are `num_sentences` and `num_held_out`. What is None keeps its default."""
+        """Build the config of this name. A size or a setting that is None keeps its default.
+
+        `num_sentences` is the size of the training split, and `num_held_out` is the size of each
+        other split.
+        """
 
     @abstractmethod
     def settings(self) -> Json:
-        """All but the name and the sizes that decides the rows."""
+        """Return everything that determines the rows, apart from the config's name and sizes."""
 
     @abstractmethod
     def table(self, shard: Shard) -> pa.Table: ...
@@ -59,14 +73,15 @@ class GeneratedConfig(ABC):
 
     @abstractmethod
     def statistics(self) -> dict[str, float | None]:
-        """For the dataset's card."""
+        """Measure the statistics that the dataset's card shows for this config."""
 
     def identity(self) -> Json:
         described = {"data_version": DATA_VERSION, "dataset": self.repo, "config": self.name}
         return described | self.settings() | {"sizes": self.sizes}
 
     def shards(self, split: str) -> list[Shard]:
-        size, step = self.sizes[split], self.shard_rows
+        size = self.sizes[split]
+        step = self.shard_rows
         return [Shard(split, start, min(start + step, size)) for start in range(0, size, step)]
 
 

@@ -1,4 +1,4 @@
-"""The configs of the dataset `nilm`."""
+"""Defines the dataset `nilm`, which has one config for each generated classification task."""
 
 from typing import Any, ClassVar, Self
 
@@ -15,27 +15,33 @@ from tilt_hf.synthetic.nilm.registry import NILM_TASKS, describe_task
 
 
 class NilmConfig(GeneratedConfig):
+    """One classification task with its seed and split sizes, as a config of `nilm`."""
+
     repo = "nilm"
     names: ClassVar = list(NILM_TASKS)
     published_names: ClassVar = names
     about: ClassVar = {
         "title": "NILM: classification tasks that need no language",
-        "summary": "The tasks of Madasu & Srivastava (2022), generated anew from their "
-        "definitions. Classes are balanced, and no input is in two splits. In a `_hard` config a "
-        "negative is a near miss, and `test_long` is longer than anything in training.",
+        "summary": "These are the tasks of Madasu & Srivastava (2022), generated anew from their "
+        "definitions. The classes are balanced, and no input is in two splits. In a config whose "
+        "name ends in `_hard`, each negative example is a positive one with one small change, and "
+        "the split `test_long` has longer inputs than any in training.",
         "columns": {
-            "text": "the problem as a short English question",
-            "input": "the bare problem, with spaces between its symbols",
-            "label": "its class; in a yes/no task, 1 is yes",
+            "text": "The problem as a short English question.",
+            "input": "The problem without the question, with spaces between its symbols.",
+            "label": "The class. In a yes/no task, 1 means yes.",
         },
-        "method": "The audit of each config. A shortcut's score is the test accuracy of a stock "
-        "scikit-learn classifier that sees only that feature of `input`.",
+        "method": "The figures come from `tilt-hf audit`. A shortcut is a simple feature of "
+        "`input`, such as its length. Its score is the test accuracy of a standard scikit-learn "
+        "classifier that sees only that feature.",
         "tasks": ["text-classification"],
     }
     shard_rows = MAX_EXAMPLES
 
     def __init__(self, examples: NilmExamples, sizes: dict[str, int]) -> None:
-        self.name, self.examples, self.sizes = examples.name, examples, sizes
+        self.name = examples.name
+        self.examples = examples
+        self.sizes = sizes
         self.description = describe_task(self.name, examples.task)
         text = datasets.Value("string")
         label = datasets.ClassLabel(names=list(examples.task.classes))
@@ -51,7 +57,11 @@ class NilmConfig(GeneratedConfig):
     ) -> Self:
         given = {key: value for key, value in settings.items() if value is not None}
         examples = NilmExamples(name, given.pop("seed", 0))
-        require(not given, f"A NILM task has no setting {', '.join(given)}: only sizes and a seed.")
+        require(
+            not given,
+            "A NILM task takes only the sizes of its splits and a seed. Remove "
+            f"{', '.join(given)}.",
+        )
         sizes = {
             split: size_or_default(size, num_sentences, "The training size")
             if split == "train"
@@ -60,7 +70,8 @@ class NilmConfig(GeneratedConfig):
         }
         require(
             max(sizes.values()) <= MAX_EXAMPLES,
-            f"A split of NILM may have at most {MAX_EXAMPLES:,} examples.",
+            f"A split of a NILM task may have at most {MAX_EXAMPLES:,} examples, but "
+            f"{max(sizes.values()):,} were requested.",
         )
         return cls(examples, sizes)
 
@@ -70,8 +81,8 @@ class NilmConfig(GeneratedConfig):
         return {"seed": self.examples.seed} | (code if task.sha256 else {})
 
     def table(self, shard: Shard) -> pa.Table:
-        # A new generator each time, since `datasets` may ask for shards from several threads.
-        rows = NilmExamples(self.examples.given, self.examples.seed).rows(
+        # Use a new generator each time, because `datasets` may ask for shards from several threads.
+        rows = NilmExamples(self.examples.requested_name, self.examples.seed).rows(
             shard.split, shard.start, shard.stop
         )
         return pa.Table.from_pylist(rows, self.features.arrow_schema)

@@ -1,6 +1,7 @@
-"""The cards that make `load_dataset("tilt_hf/artlang", ...)` and its like work from a folder.
+"""Writes the dataset cards that let `load_dataset("tilt_hf/artlang", ...)` work without the Hub.
 
-`tilt-hf stand-in` at the root of a checkout rewrites the committed ones.
+A card in a local folder of that name stands in for the Hub repository. To regenerate the cards that
+are committed, run `tilt-hf stand-in` at the root of a checkout.
 """
 
 from pathlib import Path
@@ -17,9 +18,10 @@ _BODY = """{mark}
 
 # tilt_hf/{repo}, generated locally
 
-`datasets` looks for a local folder before it asks the Hub, so this card answers to
-`load_dataset("tilt_hf/{repo}", "{default}")` in the folder that holds `tilt_hf/`.
-The installed tilt_hf package generates each `tilt://` file when it is opened.
+`datasets` looks for a local folder before it asks the Hub. This card therefore makes
+`load_dataset("tilt_hf/{repo}", "{default}")` work when it is called from the folder that
+contains `tilt_hf/`. The data is not stored here: the installed tilt_hf package generates each
+`tilt://` file when it is opened.
 """
 
 
@@ -36,12 +38,16 @@ def local_card(repo: str) -> str:
 
 
 def write_stand_ins(folder: Path) -> None:
-    """Write only the cards: an `__init__.py` beside them would hide the installed package."""
+    """Write the card of each generated dataset to `tilt_hf/NAME/README.md` under `folder`.
+
+    No `__init__.py` is written there, because it would hide the installed package.
+    """
     cards = {repo: folder / "tilt_hf" / repo / "README.md" for repo in DATASETS}
     for card in cards.values():
         require(
             not card.exists() or MARK.encode() in card.read_bytes(),
-            f"{card} exists, and tilt_hf did not write it. Move it away first.",
+            f"{card} already exists and was not written by tilt_hf, so it will not be "
+            "overwritten. Move it away first.",
         )
     for repo, card in cards.items():
         with writing_to(card):

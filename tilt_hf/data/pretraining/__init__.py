@@ -1,1 +1,1 @@
-"""From a source to the batches of a pretraining objective."""
+"""Reads the data that a model is pretrained on, and turns it into training batches."""

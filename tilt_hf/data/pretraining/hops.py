@@ -1,6 +1,7 @@
-"""The hop languages of Kallini et al. (2024), from text that is tagged in CoNLL-U.
+"""Builds the "hop" languages of Kallini et al. (2024) from a treebank in CoNLL-U format.
 
-A third-person present verb becomes its lemma, and a marker of its number follows some words later.
+In these languages, each third-person present-tense verb is replaced by its lemma, and a marker for
+singular or plural is inserted a fixed number of words later.
 """
 
 import numpy as np
@@ -21,7 +22,12 @@ from tilt_hf.tokens import FIRST_WORD_ID, UNK_ID, Ragged
 
 DISTANCE = 4
 MARKERS = {"Sing": "<sing>", "Plur": "<plur>"}
-_ID, _LEMMA, _UPOS, _FEATURES, _HEAD, _DEPREL = 0, 2, 3, 5, 6, 7
+_ID = 0
+_LEMMA = 2
+_UPOS = 3
+_FEATURES = 5
+_HEAD = 6
+_DEPREL = 7
 
 
 def _features(word: list[str]) -> dict[str, str]:
@@ -29,75 +35,110 @@ def _features(word: list[str]) -> dict[str, str]:
 
 
 def _marker(tree: Tree, word: list[str]) -> str | None:
-    """Many treebanks leave a plural verb's person and number to its subject."""
-    own = _features(word)
-    if word[_UPOS] != "VERB" or own.get("Tense") != "Pres" or own.get("VerbForm") != "Fin":
+    """Return the singular or plural marker of a third-person present verb, or None for other words.
+
+    Many treebanks do not annotate the person and number of a plural verb. They are then taken from
+    the verb's subject.
+    """
+    features = _features(word)
+    is_finite_present = features.get("Tense") == "Pres" and features.get("VerbForm") == "Fin"
+    if word[_UPOS] != "VERB" or not is_finite_present:
         return None
-    if "Person" not in own:
+    if "Person" not in features:
         for other in tree.words:
             if other[_HEAD] == word[_ID] and other[_DEPREL].startswith("nsubj"):
-                own = {"Person": "3", "Number": _features(other).get("Number", "")} | own
-                own["Person"] = _features(other).get("Person", "3")
-                own["Number"] = own["Number"].replace("Sing", "")  # or the verb would show it
-    return MARKERS.get(own.get("Number", "")) if own.get("Person") == "3" else None
+                subject = _features(other)
+                features["Person"] = subject.get("Person", "3")
+                # A singular verb would have its person annotated, so only a plural counts here.
+                number = features.get("Number", subject.get("Number", ""))
+                features["Number"] = number.replace("Sing", "")
+    return MARKERS.get(features.get("Number", "")) if features.get("Person") == "3" else None
 
 
 def apply_hop(tree: Tree, kind: str, distance: int) -> list[str] | None:
-    """None if a marker would fall beyond the end, in any language of the family."""
-    rows, is_mark = [["_".join(form.split())] for form in tree.forms], tree.punctuation
-    for place, word in enumerate(tree.words):
+    """Return a sentence's words with a number marker inserted after each present-tense verb.
+
+    The marker comes `distance` words later for the kind `hop`, `distance` tokens later for
+    `token_hop`, and directly after the verb otherwise. The result is None if a marker would fall
+    beyond the end of the sentence under any of these kinds, so all kinds keep the same sentences.
+    """
+    rows = [["_".join(form.split())] for form in tree.forms]
+    is_punctuation = tree.punctuation
+    for position, word in enumerate(tree.words):
         if marker := _marker(tree, word):
-            later = [n for n in range(place + 1, len(rows)) if not is_mark[n]]
+            later = [n for n in range(position + 1, len(rows)) if not is_punctuation[n]]
             if len(later) < distance:
                 return None
-            after = {"hop": later[distance - 1], "token_hop": place + distance}.get(kind, place)
-            rows[place][0] = "_".join(word[_LEMMA].split())
+            after = {"hop": later[distance - 1], "token_hop": position + distance}.get(
+                kind, position
+            )
+            rows[position][0] = "_".join(word[_LEMMA].split())
             rows[after].append(marker)
     return [word for row in rows for word in row]
 
 
 class HopSource(PretrainingSource):
-    """The languages of one family have the same sentences and the same vocabulary."""
+    """A pretraining source that moves each verb's number marker a few words later in a treebank.
+
+    The perturbations `hop`, `token_hop` and `hop_control` use the same sentences and the same
+    vocabulary, so their losses are comparable.
+    """
 
     def __init__(self, data: Data, settings: PretrainConfig) -> None:
-        kind, distance = str(settings.perturb), settings.window or DISTANCE
+        kind = str(settings.perturb)
+        distance = settings.window or DISTANCE
         source = treebank_data(data, ReadOptions.of(settings))
-        name, splits = source.name, tree_splits(source, Purpose.PRETRAINING, annotated=False)
-        low, self.longest = (getattr(settings, n) or usual for n, usual in USUAL_LENGTHS.items())
-        kept: dict[str, list[tuple[Tree, list[str]]]] = {}
+        name = source.name
+        splits = tree_splits(source, Purpose.PRETRAINING, annotated=False)
+        shortest, self.longest = (
+            getattr(settings, n) or default for n, default in USUAL_LENGTHS.items()
+        )
+        sentences: dict[str, list[tuple[Tree, list[str]]]] = {}
         for split in ("train", "validation"):
-            made = ((tree, apply_hop(tree, kind, distance)) for tree in splits.examples[split])
-            kept[split] = [(t, row) for t, row in made if row and low <= len(row) <= self.longest]
-        kept["train"] = kept["train"][: settings.num_sentences]
-        kept["validation"] = kept["validation"][: settings.validation_sentences]
-        counts = word_counts(" ".join(row) for _, row in kept["train"])
+            perturbed = ((tree, apply_hop(tree, kind, distance)) for tree in splits.examples[split])
+            sentences[split] = [
+                (t, row) for t, row in perturbed if row and shortest <= len(row) <= self.longest
+            ]
+        sentences["train"] = sentences["train"][: settings.num_sentences]
+        sentences["validation"] = sentences["validation"][: settings.validation_sentences]
+        counts = word_counts(" ".join(row) for _, row in sentences["train"])
         verbs = sum(counts[marker] for marker in MARKERS.values())
         require(
-            verbs and kept["validation"],
-            f"{name} has no third-person present verb that {distance} words follow. {kind} needs "
-            "CoNLL-U with lemmas, UPOS tags and features such as Tense=Pres.",
+            verbs and sentences["validation"],
+            f"The perturbation {kind} needs third-person present-tense verbs that are followed by "
+            f"at least {distance} words, and {name} has too few sentences with one. Give a "
+            "CoNLL-U treebank with lemmas, UPOS tags and features such as Tense=Pres.",
         )
-        require(counts["_"] < verbs, f"{name} has no lemmas, which {kind} needs.")
+        require(
+            counts["_"] < verbs,
+            f"The perturbation {kind} replaces verbs by their lemmas, but {name} has no lemmas. "
+            "Give a CoNLL-U treebank whose LEMMA column is filled in.",
+        )
         ranked = list(filter(is_word, most_frequent_words(counts, None)))
         self.words = list(dict.fromkeys([*ranked[: settings.vocab_size], *MARKERS.values()]))
         ids = {word: number for number, word in enumerate(self.words, FIRST_WORD_ID)}
         self._train, held_out = (
-            Ragged.from_rows([ids.get(word, UNK_ID) for word in row] for _, row in own)
-            for own in kept.values()
+            Ragged.from_rows([ids.get(word, UNK_ID) for word in row] for _, row in pairs)
+            for pairs in sentences.values()
         )
         self.validation = Sentences(held_out, np.full(len(held_out.values), -1))
         self._seed = settings.data_seed
 
-        trained, scored = (list(as_passages(t.text() for t, _ in own)) for own in kept.values())
+        trained, scored = (
+            list(as_passages(t.text() for t, _ in pairs)) for pairs in sentences.values()
+        )
         self.fingerprints = fingerprints(trained)
         self.seen_rate = HeldOutText.of(scored, whole=True).share_in(self.fingerprints)
-        self.statistics, self.file_digests = {"training_sentences": len(self._train)}, []
+        self.statistics = {"training_sentences": len(self._train)}
+        self.file_digests = []
         self.notes = [
-            f"Of {len(splits.examples['train']):,} training sentences, {len(self._train):,} are "
-            f"kept, with {verbs:,} markers. The run makes "
+            f"The perturbation keeps {len(self._train):,} of the {len(splits.examples['train']):,} "
+            f"training sentences, and inserts {verbs:,} singular or plural markers. The run makes "
             f"{settings.max_steps * settings.batch_size / len(self._train):.2f} passes over them."
         ]
-        controls = [[apply_hop(tree, "", distance) for tree, _ in own] for own in kept.values()]
+        controls = [
+            [apply_hop(tree, "", distance) for tree, _ in pairs] for pairs in sentences.values()
+        ]
         self.identity = {"kind": "corpus", "name": name, "perturb": kind, "window": distance}
         self.identity["sha256"] = value_digest([self.words, controls])
         self.comparison_group = self.identity["sha256"]

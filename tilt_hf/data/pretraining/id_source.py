@@ -1,4 +1,4 @@
-"""A source whose rows are token ids already, such as a dataset of `load_artlang`."""
+"""Reads pretraining data that is already tokenized, such as a dataset from `load_artlang`."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -35,27 +35,31 @@ from tilt_hf.tokens import (
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_PARTNER, _LABELS = "partner", "labels"
+_PARTNER = "partner"
+_LABELS = "labels"
 _UNUSED = ("min_length", "max_length", "split_long", "tokenization", "language", "sample_by")
 
 
 def holds_token_ids(source: DataSource, settings: PretrainConfig) -> bool:
-    """Return whether to pretrain on the column `input_ids` of a source, and not on its text.
+    """Return whether to pretrain on a dataset's column `input_ids` rather than on its text.
 
-    The text is read where there is one, unless the rows are a language's or choose their targets.
+    A column `text` is preferred, unless the dataset also has the column `partner` or `labels`, as
+    the rows of an artificial language do.
     """
     if "text_column" in settings.model_fields_set or source.name in (*WIKIPEDIAS, *HUB_CORPORA):
         return False
-    if source.version is None:  # the Hub cannot be reached, so only a cached corpus can serve
+    # If the Hub cannot be reached, the only usable data is a text corpus in the cache.
+    if source.version is None:
         return False
     columns = set(columns_of(source))
     return IDS in columns and bool("text" not in columns or columns & {_PARTNER, _LABELS})
 
 
 class TokenIdSource(PretrainingSource):
-    """Each row is a sentence, and keeps its ids. No row is dropped for its length.
+    """A pretraining source that uses each row's `input_ids` unchanged as one sentence.
 
-    Where the rows also have a text with one word for each id, those words are the vocabulary.
+    No row is dropped because of its length. If the rows also have a text with one word for each id,
+    those words become the vocabulary.
     """
 
     def __init__(
@@ -69,8 +73,9 @@ class TokenIdSource(PretrainingSource):
         for setting in settings.corpus_choices().keys() & set(_UNUSED):
             require(
                 False,
-                f"{name} is read from its column input_ids, so {setting} does nothing. Leave it "
-                "out, or read the text with --text_column text.",
+                f"The setting {setting} applies only to text, but the dataset {name} is read from "
+                f"its column input_ids. Leave {setting} unset, or read the text with "
+                "--text_column text.",
             )
         selection = dataset.for_training(needs_test=False)
         rows = limit.rows if dataset.hub else None
@@ -90,7 +95,7 @@ class TokenIdSource(PretrainingSource):
             ends += (tokenizer.cls_token_id, tokenizer.sep_token_id)
         sentences = {split: _without_ends(rows, ends, name) for split, (rows, _) in splits.items()}
         if selection.held_out:
-            sentences = _held_out(sentences["train"], name, selection.held_out)
+            sentences = _split_by_hash(sentences["train"], name, selection.held_out)
         self._train = sentences["train"].take(
             np.arange(len(sentences["train"]))[: settings.num_sentences]
         )
@@ -100,17 +105,17 @@ class TokenIdSource(PretrainingSource):
         )
         self._seed = settings.data_seed
 
-        every = [part.ids for part in sentences.values()]
-        largest = max(int(ids.values.max()) for ids in every)
+        split_ids = [part.ids for part in sentences.values()]
+        largest = max(int(ids.values.max()) for ids in split_ids)
         largest = max([largest, *(int(part.targets.values.max()) for part in sentences.values())])
-        self.longest = max(int(ids.lengths.max()) for ids in every)
+        self.longest = max(int(ids.lengths.max()) for ids in split_ids)
         if tokenizer is not None and self.holds_token_ids:
             require_in_vocabulary(largest, tokenizer, name)
             self.words = tokenizer.convert_ids_to_tokens(range(FIRST_WORD_ID, len(tokenizer)))
             if not known_words:
                 self._measure_overlap(tokenizer, name)
         else:
-            self.words = _vocabulary(known_words, every, largest, settings, name)
+            self.words = _vocabulary(known_words, split_ids, largest, settings, name)
 
         digest = value_digest([self.words, _digest(self._train), _digest(self.validation)])
         self.identity = {
@@ -119,7 +124,8 @@ class TokenIdSource(PretrainingSource):
             "sha256": digest,
             "words": len(self.words),
         }
-        self.comparison_group, self.file_digests = digest, []
+        self.comparison_group = digest
+        self.file_digests = []
         self.statistics = {"training_sentences": len(self._train)}
         sizes = {
             "train": f"{len(self._train):,} rows",
@@ -128,7 +134,8 @@ class TokenIdSource(PretrainingSource):
         passes = settings.max_steps * settings.batch_size / len(self._train)
         self.notes = [
             describe_splits(name, dataset.origins(selection), sizes, dataset.left_out(selection)),
-            f"Its column input_ids is read. The run makes {passes:.2f} passes over it.",
+            f"The model is trained on the column input_ids. The run makes {passes:.2f} passes "
+            "over the training rows.",
         ]
 
     def training(self, start: int, stop: int) -> Ragged:
@@ -151,8 +158,9 @@ class TokenIdSource(PretrainingSource):
         self.seen_rate = HeldOutText.of(scored).share_in(self.fingerprints)
         require(
             self.seen_rate <= MAX_SEEN_SHARE,
-            f"{self.seen_rate:.0%} of the validation text of {name} is training text too. Remove "
-            "the copies, or give the training split alone, which is split for you.",
+            f"{self.seen_rate:.0%} of the validation text of {name} also occurs in its training "
+            "text. Remove the duplicates, or give only the training split, from which tilt_hf "
+            "will hold out validation data.",
         )
 
 
@@ -168,15 +176,16 @@ def _read(
         texts = table["text"] if "text" in present else ()
     else:
         others = [*lists[1:], *{"text"}.intersection(present)]
-        every = (id_rows(part, others, dataset.options) for part in parts)
-        rows = list(islice(chain.from_iterable(every), limit))
+        rows_by_part = (id_rows(part, others, dataset.options) for part in parts)
+        rows = list(islice(chain.from_iterable(rows_by_part), limit))
         columns = {name: Ragged.from_rows(row[name] for row in rows) for name in lists}
         texts = [row["text"] for row in rows if "text" in row]
     ids = columns[IDS]
     for name, column in columns.items():
         require(
             np.array_equal(column.offsets, ids.offsets),
-            f"In {dataset.name}, {name} must have one value for each of input_ids.",
+            f"In the dataset {dataset.name}, the column {name} must have the same length as "
+            "input_ids in every row.",
         )
     partner = columns[_PARTNER].values if _PARTNER in columns else np.full(len(ids.values), -1)
     labels = columns[_LABELS].values if _LABELS in columns else None
@@ -191,21 +200,24 @@ def _from_arrow(table: object, column: str, where: str) -> Ragged:
     item = getattr(cells.type, "value_type", None)
     require(
         item is not None and pa.types.is_integer(item) and not cells.null_count,
-        f"{where}: {column} must be a list of whole numbers in every row.",
+        f"{where}: the column {column} must hold a list of integers in every row.",
     )
     values = compute.list_flatten(cells).to_numpy().astype(np.int32)
     return Ragged(values, offsets_of(compute.list_value_length(cells).to_numpy()))
 
 
 def _words_by_id(splits: Iterable[tuple[Sentences, Sequence[str]]]) -> dict[int, str]:
-    """Return the word of each id, or nothing unless the texts have one word for each id."""
+    """Return the word that each token id stands for, by aligning the ids with the rows' texts.
+
+    The result is empty unless the words and the ids correspond one to one.
+    """
     words: dict[int, str] = {}
     for sentences, texts in splits:
         if not len(texts):
             return {}
         ids = sentences.ids
-        first_places = np.unique(ids.values, return_index=True)[1]
-        rows = np.unique(np.searchsorted(ids.offsets, first_places, side="right") - 1)
+        first_positions = np.unique(ids.values, return_index=True)[1]
+        rows = np.unique(np.searchsorted(ids.offsets, first_positions, side="right") - 1)
         for row, row_ids in zip(rows.tolist(), ids.take(rows).tolist(), strict=True):
             row_words = texts[row].split()
             if len(row_words) != len(row_ids):
@@ -217,47 +229,63 @@ def _words_by_id(splits: Iterable[tuple[Sentences, Sequence[str]]]) -> dict[int,
 
 
 def _without_ends(sentences: Sentences, ends: Sequence[int | None], name: str) -> Sentences:
-    """Drop a row's own start and end tokens, since pretraining adds them."""
+    """Remove any start and end tokens from the rows, because pretraining adds its own."""
     ids = sentences.ids
-    require(len(ids) and ids.lengths.min() > 0, f"A row of {name} has no input_ids.")
+    require(
+        len(ids) and ids.lengths.min() > 0,
+        f"The dataset {name} has an empty split, or a row whose input_ids is empty. Every row "
+        "needs at least one token.",
+    )
     is_kept = np.ones(len(ids.values), bool)
     special = [token for token in ends if token is not None]
-    for places in (ids.offsets[:-1], ids.offsets[1:] - 1):
-        is_kept[places] &= ~np.isin(ids.values[places], special)
+    for positions in (ids.offsets[:-1], ids.offsets[1:] - 1):
+        is_kept[positions] &= ~np.isin(ids.values[positions], special)
     lengths = np.add.reduceat(is_kept, ids.offsets[:-1], dtype=np.int64)
-    require(lengths.min() > 0, f"A row of {name} has only a start or an end token.")
+    require(
+        lengths.min() > 0,
+        f"A row of the dataset {name} has nothing but a start or an end token. Remove such rows.",
+    )
     values = ids.values[is_kept]
     labels = None if sentences.labels is None else sentences.labels[is_kept]
-    if labels is not None and np.array_equal(labels, values):  # then the end is a target too
+    # Labels that equal the ids mean ordinary language modelling, which also predicts the end token.
+    if labels is not None and np.array_equal(labels, values):
         labels = None
-    require(labels is None or (labels != IGNORE).any(), f"The labels of {name} are all -100.")
+    require(
+        labels is None or (labels != IGNORE).any(),
+        f"The labels of the dataset {name} are all -100, so there is nothing to train on. Correct "
+        "the column labels, or remove it to train on every token.",
+    )
     return Sentences(Ragged(values, offsets_of(lengths)), sentences.partner[is_kept], labels)
 
 
-def _held_out(sentences: Sentences, name: str, splits: Sequence[str]) -> dict[str, Sentences]:
-    places = hold_out_texts(
+def _split_by_hash(sentences: Sentences, name: str, splits: Sequence[str]) -> dict[str, Sentences]:
+    """Divide rows into a training and a validation split by a hash of their token ids."""
+    split_indices = hold_out_texts(
         [" ".join(map(str, row)) for row in sentences.ids.tolist()], name, splits
     )
-    return {s: sentences.take(np.flatnonzero(places == SPLITS.index(s))) for s in SPLITS[:2]}
+    return {s: sentences.take(np.flatnonzero(split_indices == SPLITS.index(s))) for s in SPLITS[:2]}
 
 
 def _vocabulary(
     known: dict[int, str], splits: list[Ragged], largest: int, settings: PretrainConfig, name: str
 ) -> list[str]:
-    """Name every id after the special ones. An id that no text spells is named by its number."""
+    """Return a word for every token id above the special tokens.
+
+    An id whose word is not in `known` gets a name that is made from its number.
+    """
     smallest = min(int(ids.values[ids.values != UNK_ID].min(initial=largest)) for ids in splits)
     require(
         smallest >= FIRST_WORD_ID,
-        f"{name} has the token id {smallest}, but ids below {FIRST_WORD_ID} are special tokens "
-        "here. Give the tokenizer that made these ids, or read each number as a word with "
-        "--text_column input_ids.",
+        f"The dataset {name} contains the token id {smallest}, but without a tokenizer the ids "
+        f"below {FIRST_WORD_ID} are reserved for special tokens. Give the tokenizer that produced "
+        "these ids, or treat each number as a word with --text_column input_ids.",
     )
     size = largest + 1 - FIRST_WORD_ID
     if "vocab_size" in settings.model_fields_set:
         require(
             size <= settings.vocab_size,
-            f"vocab_size is {settings.vocab_size:,}, but the ids of {name} need {size:,} words. "
-            "Leave it out.",
+            f"vocab_size is {settings.vocab_size:,}, but the token ids of {name} need a "
+            f"vocabulary of {size:,} words. Raise vocab_size, or leave it unset.",
         )
         size = settings.vocab_size
     ids = range(FIRST_WORD_ID, FIRST_WORD_ID + size)

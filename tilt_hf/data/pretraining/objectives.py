@@ -1,4 +1,4 @@
-"""A source under an objective, in words or in a tokenizer's pieces: the batch of each step."""
+"""Builds the batches for pretraining, at the level of words or of a tokenizer's subwords."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,21 +34,27 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _TOKENIZER_SENTENCES = 200_000
-_LONGEST = 4096  # pieces in a sentence, for a model that states no limit
+# A sentence has at most this many subwords if the model does not state a maximum length.
+_LONGEST = 4096
 
 
 class PretrainingData:
-    """A batch is a pure function of the source, the settings and the step."""
+    """The training and validation batches of a pretraining run that has one token for each word.
 
-    is_word_level = True  # whether the source's ids are the model's
+    A batch depends only on the source, the settings and the step number.
+    """
+
+    # This says whether the model reads the source's token ids as they are, without splitting words.
+    is_word_level = True
     special_ids = SpecialIds()
 
     def __init__(self, source: PretrainingSource, settings: PretrainConfig) -> None:
         require(
             source.validation.labels is None
             or (self.is_word_level and settings.objective == "clm"),
-            f"{source.identity['name']} chooses which words a causal model predicts. It needs the "
-            "objective clm and, for a Hub architecture, word_tokenizer.",
+            f"The source {source.identity['name']} has its own labels, which only a causal model "
+            "with one token for each word can be trained on. Set objective to clm and, for an "
+            "architecture from the Hub, also set word_tokenizer.",
         )
         self.source = source
         self.batch_size = settings.batch_size
@@ -60,15 +66,20 @@ class PretrainingData:
         self.masking = Masking(words, *rates) if settings.objective == "mlm" else None
 
     def batch(self, step: int) -> Batch:
-        """The whole batch of update `step`, counted from 0."""
-        start, stop = step * self.batch_size, (step + 1) * self.batch_size
-        sentences, labels = self.source.training(start, stop), self.source.labels(start, stop)
+        """Return the batch of training step `step`, counted from 0, for all devices together."""
+        start = step * self.batch_size
+        stop = (step + 1) * self.batch_size
+        sentences = self.source.training(start, stop)
+        labels = self.source.labels(start, stop)
         if labels is not None:
             return labelled_batch(sentences, labels, self.special_ids)
         return self._collate(sentences, "train", start)
 
     def validation(self) -> list[tuple[NDArray[np.int64], Batch]]:
-        """Batches of similar length, each with the indices of its sentences."""
+        """Return the validation batches, each with the indices of the sentences that it holds.
+
+        Sentences of similar length are batched together.
+        """
         held_out = self.source.validation
         whole = self._collate(held_out.ids, "validation", 0)
         if held_out.labels is not None:
@@ -87,7 +98,10 @@ class PretrainingData:
 
 
 class TokenizedData(PretrainingData):
-    """The source's ids are those of `tokenizer`, which also gives the special tokens."""
+    """The batches of a pretraining run whose source already holds the token ids of `tokenizer`.
+
+    The special tokens are the tokenizer's too.
+    """
 
     def __init__(
         self,
@@ -99,7 +113,9 @@ class TokenizedData(PretrainingData):
         self.special_ids = SpecialIds.of(tokenizer)
         if self.masking is not None:
             require(
-                tokenizer.mask_token_id is not None, "This tokenizer has no mask token for mlm."
+                tokenizer.mask_token_id is not None,
+                "The objective mlm needs a mask token, and this tokenizer has none. Use another "
+                "tokenizer, or the objective clm.",
             )
             ordinary = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
             ids = {"mask_id": tokenizer.mask_token_id, "special_ids": self.special_ids}
@@ -107,7 +123,11 @@ class TokenizedData(PretrainingData):
 
 
 class SubwordData(TokenizedData):
-    """Each word is tokenised once, and a sentence is its words' pieces end to end."""
+    """The batches of a pretraining run whose model splits the source's words into subwords.
+
+    Each word of the vocabulary is tokenized once, and a sentence is the concatenation of its words'
+    subwords.
+    """
 
     is_word_level = False
 
@@ -124,25 +144,28 @@ class SubwordData(TokenizedData):
         if tokenizer.unk_token_id is not None:
             pieces[UNK_ID] = [tokenizer.unk_token_id]
         self.pieces = Ragged.from_rows(pieces)
-        most = source.longest * int(self.pieces.lengths.max())
-        # ELMo's positions are words, so only a model of pieces has a limit.
+        max_pieces = source.longest * int(self.pieces.lengths.max())
+        # ELMo (the objective bilm) counts positions in words, so its sentences are not truncated.
         self.predicts_words = settings.objective == "bilm"
-        self.longest = most if self.predicts_words else min(most, (positions or _LONGEST) - 2)
+        self.longest = (
+            max_pieces if self.predicts_words else min(max_pieces, (positions or _LONGEST) - 2)
+        )
         self.vocab_size = FIRST_WORD_ID + min(settings.vocab_size, len(source.words))
 
-        lengths = self._in_pieces(source.validation.ids).lengths
-        if cut := int((lengths > self.longest).sum()):
+        lengths = self._to_subwords(source.validation.ids).lengths
+        if truncated_count := int((lengths > self.longest).sum()):
             source.notes.append(
-                f"{cut / len(lengths):.1%} of the validation sentences are cut to the model's "
-                f"{self.longest} pieces, and training is cut alike. Lower max_length to avoid it."
+                f"{truncated_count / len(lengths):.1%} of the validation sentences are longer "
+                f"than the model's limit of {self.longest} tokens and are truncated, as long "
+                "training sentences are too. Lower max_length to avoid this."
             )
 
-    def _in_pieces(self, sentences: Ragged) -> Ragged:
+    def _to_subwords(self, sentences: Ragged) -> Ragged:
         words = self.pieces.take(sentences.values)
         return Ragged(words.values, words.offsets[sentences.offsets])
 
     def _collate(self, sentences: Ragged, split: str, start: int) -> Batch:
-        pieces = self._in_pieces(sentences)
+        pieces = self._to_subwords(sentences)
         if self.predicts_words:
             labels = np.full(len(pieces.values), IGNORE)
             last_pieces = np.cumsum(self.pieces.lengths[sentences.values]) - 1
@@ -151,28 +174,29 @@ class SubwordData(TokenizedData):
             )
             targets = add_special_tokens(Ragged(labels, pieces.offsets), IGNORE, IGNORE, IGNORE)
             return input_batch(pieces, self.special_ids) | {"labels": targets}
-        kept = pieces.values[pieces.positions < self.longest]
-        pieces = Ragged(kept, offsets_of(np.minimum(pieces.lengths, self.longest)))
+        truncated = pieces.values[pieces.positions < self.longest]
+        pieces = Ragged(truncated, offsets_of(np.minimum(pieces.lengths, self.longest)))
         return super()._collate(pieces, split, start)
 
 
 def train_tokenizer(
-    model: "PreTrainedTokenizerBase", source: PretrainingSource, size: int, run: Path
+    template: "PreTrainedTokenizerBase", source: PretrainingSource, size: int, run: Path
 ) -> "PreTrainedTokenizerBase":
-    """A tokenizer of `model`'s kind, trained on the source.
+    """Train a tokenizer of the same kind as `template` on the source, with `size` tokens.
 
-    Training one breaks ties differently each time, so a run reuses its own, or else a cached one.
+    Tokenizer training breaks ties differently each time. So a run that has already saved a
+    tokenizer reuses it, and otherwise a cached one is used if there is one.
     """
     for folder in (run, *sorted(run.glob("checkpoint-*"))):
         if RunFolder(folder).is_finished or verify_manifest(folder):
             return read_tokenizer(folder)
 
     def train(folder: Path) -> None:
-        model.train_new_from_iterator(_texts(source), size, show_progress=False).save_pretrained(
+        template.train_new_from_iterator(_texts(source), size, show_progress=False).save_pretrained(
             folder
         )
 
-    key = [model.backend_tokenizer.to_str(), source.identity, size]
+    key = [template.backend_tokenizer.to_str(), source.identity, size]
     return read_tokenizer(cached_folder("tokenizers", key, train))
 
 

@@ -1,4 +1,4 @@
-"""The source of a finished pretraining run, from what the run recorded."""
+"""Reconstructs the source of a finished pretraining run from what the run recorded."""
 
 from pathlib import Path
 
@@ -16,18 +16,24 @@ from tilt_hf.user_code import refers_to_code
 
 
 def recorded_settings(folder: RunFolder, results: Json) -> PretrainConfig:
-    """A published run has no `run.json`, and so names where it had paths."""
-    source, parent = results["source"], RunFolder(folder.path.parent)
+    """Return the settings with which a finished pretraining run was trained.
+
+    A run that was published to the Hub has no `run.json`. Its settings then come from its results,
+    which hold names in place of local paths.
+    """
+    source = results["source"]
+    parent = RunFolder(folder.path.parent)
     if folder.path == parent.snapshot(results["compute"]["steps"]) and parent.is_started:
         folder = parent
     names = {"source": source["name"], "architecture": (results["architecture"] or {}).get("name")}
-    known = (
+    values = (
         folder.record()["settings"] if folder.is_started else source | names | results["settings"]
     )
-    settings = PretrainConfig.unchecked(known)
+    settings = PretrainConfig.unchecked(values)
     if source["kind"] == "token_ids":
         settings = settings.replaced(vocab_size=source["words"])
-    if source["kind"] == "language":  # the run knows the lengths, wherever they were taken from
+    # The results hold the histogram of lengths, so a corpus that it came from is not read again.
+    if source["kind"] == "language":
         if settings.lengths_from:
             no_corpus = CorpusOptions.defaults() | {"lengths_from": None}
             settings = settings.replaced(**no_corpus, lengths=source["lengths"])
@@ -38,22 +44,24 @@ def recorded_settings(folder: RunFolder, results: Json) -> PretrainConfig:
 
 
 def require_unchanged(source: PretrainingSource, results: Json, name: str) -> None:
-    then = results["source"]
-    now = without_unrecorded_digests(source.identity, then)
-    keys = now.keys() & {"sha256", "helpers_sha256", "perturb_sha256"}
+    """Raise an error if the source's data or code differs from what a run's results record."""
+    recorded = results["source"]
+    current = without_unrecorded_digests(source.identity, recorded)
+    keys = current.keys() & {"sha256", "helpers_sha256", "perturb_sha256"}
     require(
-        all(now[key] == then.get(key) for key in keys),
-        f"{name} has changed since this run, so it cannot be scored again.",
+        all(current[key] == recorded.get(key) for key in keys),
+        f"The source {name} has changed since this run was trained, so the run cannot be scored "
+        "on it again. Restore the original source, or pretrain a new model.",
     )
 
 
 def source_to_score(
     settings: TransferConfig, model: Path | None
 ) -> tuple[PretrainConfig, Json | None]:
-    """Return the settings of the source that a model is scored on, and the model's own results.
+    """Return the settings of the pretraining source to score a model on, and the model's results.
 
-    The settings are those of the run in `model`, except where `settings` gives others. The results
-    are None unless that folder is a pretraining run.
+    The settings are those of the model's own pretraining run, overridden by any that `settings`
+    gives. The results are None if the model does not come from a pretraining run.
     """
     folder = RunFolder(model or settings.model)
     results: Json | None = folder.finished_results()
@@ -62,23 +70,30 @@ def source_to_score(
     else:
         require(
             settings.data != OWN_SOURCE,
-            "This model is no pretraining run, so it has no source. Name a language as the data.",
+            "This model is not the result of a pretraining run of tilt_hf, so it has no recorded "
+            "source to be scored on. Name a language with --data.",
         )
-        base, results = PretrainConfig.preview(), None
+        base = PretrainConfig.preview()
+        results = None
     given = {name: getattr(settings, name) for name in (*SOURCE_SETTINGS, "vocab_size")}
     given = {name: value for name, value in given.items() if value is not None}
     if settings.data not in (OWN_SOURCE, base.source):
-        uses, usual = get_language(settings.data).uses, base.defaults()
+        uses = get_language(settings.data).uses
+        defaults = base.defaults()
         shaping = ("zipf_exponent", "open_probability", "max_depth", "successors", "switches")
         dropped = {*shaping, "language_options", *CorpusOptions.model_fields} - uses
         dropped -= {"min_length", "max_length"} if is_language(base.source) else set()
-        dropped |= {"lengths", "max_depth"} if "switches" in uses else set()  # a grammar's differ
-        base = base.replaced(**{n: usual[n] for n in dropped}, source=settings.data)
+        # A grammar has its own defaults for the lengths and the depth.
+        dropped |= {"lengths", "max_depth"} if "switches" in uses else set()
+        base = base.replaced(**{n: defaults[n] for n in dropped}, source=settings.data)
     named = (settings.data, base.source), (settings.perturb, base.perturb)
-    for (asked, used), flag in zip(named, ("data", "perturb"), strict=True):
+    for (requested, recorded), flag in zip(named, ("data", "perturb"), strict=True):
         require(
-            asked == used or (flag == "perturb" and asked) or not refers_to_code(used or ""),
-            f"Scoring this run would run the code of {used}. If you trust it, give it as --{flag}.",
+            requested == recorded
+            or (flag == "perturb" and requested)
+            or not refers_to_code(recorded or ""),
+            f"Scoring this run would execute the Python code in {recorded}. If you trust that "
+            f"code, confirm it by passing --{flag} {recorded}.",
         )
     given |= {"min_length": None, "max_length": None} if "lengths" in given else {}
     if "language_options" in given:

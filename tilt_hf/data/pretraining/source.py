@@ -1,4 +1,4 @@
-"""What pretraining asks of any source."""
+"""Defines the interface that every source of pretraining data implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,29 +13,53 @@ from tilt_hf.tokens import Ragged
 
 
 class PretrainingSource(ABC):
-    """An endless stream of training sentences, addressed by position, and a validation set."""
+    """The data that a model is pretrained on: endless training sentences and a validation set.
+
+    Training sentences are read by their position in the stream, so a run can resume at any step.
+
+    Attributes:
+        words: The vocabulary, without special tokens.
+        holds_token_ids: Whether the ids are those of a tokenizer, and not indices of words.
+        longest: The maximum number of words in a sentence.
+        validation: The validation sentences.
+        identity: The settings and digests that determine the sentences.
+        statistics: For a corpus of real text, how many sentences were kept and dropped.
+        notes: Messages that tell the user how the source was read.
+        file_digests: The digests of the training files. They are recorded so that a transfer is
+            never tested on the same files.
+        text_digests: The digests of the text in those files, recorded for the same reason.
+        fingerprints: Hashes of the real training text, for detecting overlap with other text.
+        seen_rate: The share of the validation text that also occurs in the training text.
+        language_code: The natural language whose rules were used to split a corpus into words.
+        comparison_group: A string that is equal for sources whose losses are comparable, because
+            they differ only in word order or in their seed.
+        log_probabilities: The true log-probability of each validation sentence, if it is known.
+        is_exact: Whether `log_probabilities` holds exact values rather than lower bounds.
+    """
 
     words: list[str]
-    holds_token_ids = False  # whether its ids are a tokenizer's, and stand for no words
-    longest: int  # no sentence has more words
+    holds_token_ids = False
+    longest: int
     validation: Sentences
     identity: Json
-    statistics: Json  # of a natural corpus: what was kept and what was not
+    statistics: Json
     notes: list[str]
-    file_digests: list[str]  # of the files that were read, so that no transfer is tested on them
-    text_digests: Sequence[str] = ()  # of their text, for the same purpose
-    fingerprints = NO_FINGERPRINTS  # of the real text that it trains on
-    seen_rate: float | None = None  # the share of the validation text that is among that
-    language_code: str | None = None  # whose rules cut a corpus into words
-    comparison_group: (
-        str  # the same for sources whose sentences are these in other orders, or another draw
-    )
-    log_probabilities: NDArray[np.float64] | None = None  # of `validation`, where they are known
-    is_exact = True  # or else those are lower bounds
+    file_digests: list[str]
+    text_digests: Sequence[str] = ()
+    fingerprints = NO_FINGERPRINTS
+    seen_rate: float | None = None
+    language_code: str | None = None
+    comparison_group: str
+    log_probabilities: NDArray[np.float64] | None = None
+    is_exact = True
 
     @property
     def optimum(self) -> Json:
-        """The best causal loss on `validation`, or a bound on it, under its name as a metric."""
+        """The validation loss of a causal model that knows the source perfectly, as a metric.
+
+        The result is a dict whose key is `optimal_loss`, or `optimal_loss_bound` if only an upper
+        bound is known. It is empty if neither is known.
+        """
         if self.log_probabilities is None:
             return {}
         targets = len(self.validation.ids.values) + len(self.validation)
@@ -44,8 +68,11 @@ class PretrainingSource(ABC):
 
     @abstractmethod
     def training(self, start: int, stop: int) -> Ragged:
-        """Sentences `start` to `stop` of the stream."""
+        """Return the training sentences at the positions from `start` up to `stop`."""
 
     def labels(self, start: int, stop: int) -> Ragged | None:
-        """Of the same sentences, if the source chooses its targets."""
+        """Return the labels of the training sentences from `start` up to `stop`.
+
+        The result is None if the source has no labels of its own, so that every token is predicted.
+        """
         return None

@@ -1,1 +1,1 @@
-"""Turning stored text into sentences, word ids and subword ids."""
+"""Turns stored text into sentences, word ids and subword ids."""

@@ -1,7 +1,7 @@
-"""A natural corpus for pretraining, as a vocabulary and memory-mapped word ids.
+"""Prepares a corpus of real text for pretraining, as a vocabulary and memory-mapped word ids.
 
-Its sentences pass through a file on disk, so memory grows only with the number of different words
-and by a few numbers for each sentence.
+The sentences pass through a file on disk. Memory use therefore grows only with the number of
+distinct words, and by a few numbers for each sentence.
 """
 
 from array import array
@@ -25,18 +25,19 @@ from tilt_hf.storage import Json, file_digest, value_digest
 from tilt_hf.tokens import FIRST_WORD_ID, UNK_ID, Ragged
 
 _SENTENCES = "sentences.txt"
-_REORDERED = 10_000  # sentences at once
+# This many sentences are reordered at once.
+_REORDERED = 10_000
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """What a run pretrains on.
+    """A corpus of real text that has been converted to word ids for pretraining.
 
     Attributes:
-        file_digests: The digests of the bytes of the files that it trains on.
-        text_digests: Those of their text.
-        fingerprints: Those of the training text.
-        seen_rate: The share of the validation text that is in the training text too.
+        file_digests: The digests of the bytes of the training files.
+        text_digests: The digests of the text in the training files.
+        fingerprints: Hashes of the training text, for detecting overlap with other text.
+        seen_rate: The share of the validation text that also occurs in the training text.
     """
 
     words: list[str]
@@ -51,26 +52,28 @@ class Corpus:
 
     @classmethod
     def open(cls, folder: Path, values: Json) -> "Corpus":
-        """Open a folder of the cache that `encode_corpus` has filled."""
-        train, validation = _open_ids(folder / "train"), _open_ids(folder / "validation")
+        """Open a corpus from a cache folder that `encode_corpus` has filled."""
+        train = _open_ids(folder / "train")
+        validation = _open_ids(folder / "validation")
         return cls(train=train, validation=validation, **values)
 
 
 def load_corpus(
-    text: TextReader, reading: SentenceOptions, vocab_size: int, validation_sentences: int
+    text: TextReader, options: SentenceOptions, vocab_size: int, validation_sentences: int
 ) -> Corpus:
-    """Tokenize as much of a corpus as `reading` asks for, or open that from the cache."""
+    """Tokenize as much of a corpus as `options` asks for, or open the result from the cache."""
     store = Store(text, Purpose.PRETRAINING, streamed=0)
     sizes = store.text_sizes()
     store.describe({"train": "", **sizes} | ({"train": "streamed"} if text.source.hub else {}))
-    is_local = not text.source.hub  # a stream is opened only if there is no cache of it
-    tokenization = reading.tokenization_of(store.stream()) if is_local else reading.tokenization
-    reading = replace(reading, tokenization=tokenization)
-    versions = Segmenter(tokenization, reading.language).versions()
-    key = [store.key, versions, asdict(reading), vocab_size, validation_sentences]
+    # A Hub dataset is streamed, and must not be opened here in case its result is cached.
+    is_local = not text.source.hub
+    tokenization = options.tokenization_of(store.stream()) if is_local else options.tokenization
+    options = replace(options, tokenization=tokenization)
+    versions = Segmenter(tokenization, options.language).versions()
+    key = [store.key, versions, asdict(options), vocab_size, validation_sentences]
 
     def build(folder: Path) -> Json:
-        return _build(text, store, reading, vocab_size, validation_sentences, folder)
+        return _build(text, store, options, vocab_size, validation_sentences, folder)
 
     return Corpus.open(*cached_build("corpora", key, build))
 
@@ -78,52 +81,65 @@ def load_corpus(
 def _build(
     text: TextReader,
     store: Store[Passage],
-    reading: SentenceOptions,
+    options: SentenceOptions,
     vocab_size: int,
     validation_sentences: int,
     folder: Path,
 ) -> Json:
-    name, order = store.source.name, None
-    if reading.is_sample and "train" in store.running:
-        # Its passages are read in the order of their hashes, and then put back in their own.
+    name = store.source.name
+    order = None
+    if options.is_sample and "train" in store.running:
+        # To sample the whole text evenly, read its passages in the order of their hashes. Their
+        # original order is restored afterwards.
         rows = store.rows["train"].sorted_by("key")
-        stats, seen, counts = write_sentences(name, rows, reading, folder)
+        stats, fingerprints, counts = write_sentences(name, rows, options, folder)
         order = np.argsort(np.repeat(rows.numbers[: len(counts)], counts), kind="stable")
     else:
-        stats, seen, _ = write_sentences(name, store.stream(), reading, folder)
-    cure = "Check --tokenization, --min_length and --max_length, or --split_long."
-    wanted = f"of {reading.min_length} to {reading.max_length} words"
-    require(stats.kept >= 2, f"{name} has too few sentences {wanted}: {stats}. {cure}")
+        stats, fingerprints, _ = write_sentences(name, store.stream(), options, folder)
+    advice = (
+        "Check --tokenization, change --min_length or --max_length, or pass --split_long to "
+        "divide long sentences."
+    )
+    length_range = f"of {options.min_length} to {options.max_length} words"
     require(
-        stats.kept_words >= stats.dropped_words or not reading.has_usual_lengths,
-        f"Most of the text of {name} is not in sentences {wanted}: {stats}. {cure}",
+        stats.kept >= 2,
+        f"The corpus {name} has too few sentences {length_range} to train on: {stats}. {advice}",
+    )
+    require(
+        stats.kept_words >= stats.dropped_words or not options.has_usual_lengths,
+        f"Most of the text of {name} would be dropped, because it is not in sentences "
+        f"{length_range}: {stats}. {advice}",
     )
 
-    held_out = replace(reading, tokenization=stats.tokenization, limit=validation_sentences)
+    held_out = replace(options, tokenization=stats.tokenization, limit=validation_sentences)
     passages, validation = _validation(store, held_out)
-    seen_rate = HeldOutText.of(passages).share_in(seen)
+    seen_rate = HeldOutText.of(passages).share_in(fingerprints)
     require(
         seen_rate <= MAX_SEEN_SHARE,
-        f"{seen_rate:.0%} of the validation text of {name} is training text too. Remove the "
-        "copies, or give the training file alone, which is split for you.",
+        f"{seen_rate:.0%} of the validation text of {name} also occurs in its training text. "
+        "Remove the duplicates, or give only the training file, from which tilt_hf will hold out "
+        "validation data.",
     )
     files = store.source.files and store.source.for_training(needs_test=False).parts["train"]
     file_digests, text_digests = text.file_digests(files or [])
     values = {"file_digests": file_digests, "text_digests": text_digests, "seen_rate": seen_rate}
-    return values | encode_corpus(name, folder, validation, vocab_size, stats, seen, order)
+    return values | encode_corpus(name, folder, validation, vocab_size, stats, fingerprints, order)
 
 
 def write_sentences(
-    name: str, passages: Iterable[Passage], reading: SentenceOptions, folder: Path
+    name: str, passages: Iterable[Passage], options: SentenceOptions, folder: Path
 ) -> tuple[CorpusStats, Fingerprints, NDArray[np.int64]]:
-    """Write the training sentences into `folder`, where `read_sentences` finds them.
+    """Split passages into sentences, and write those to a file in `folder`.
 
     Returns:
-        What became of them, the fingerprints of the passages read, and how many each of those gave.
+        The counts of kept and dropped sentences, the fingerprints of the passages that were read,
+        and the number of sentences that each passage gave.
     """
-    stats, hashes, counts = CorpusStats(), array("Q"), array("q")
+    stats = CorpusStats()
+    hashes = array("Q")
+    counts = array("q")
     with (folder / _SENTENCES).open("w", encoding="utf-8", newline="\n") as file:
-        for passage, sentences in reading.by_passage(name, passages, stats):
+        for passage, sentences in options.by_passage(name, passages, stats):
             hashes.extend(passage_fingerprints(passage))
             counts.append(len(sentences))
             file.write("\n".join([*sentences, ""]))
@@ -136,20 +152,24 @@ def read_sentences(folder: Path) -> Iterator[str]:
         yield from (line[:-1] for line in file)
 
 
-def _validation(store: Store[Passage], reading: SentenceOptions) -> tuple[list[Passage], list[str]]:
+def _validation(store: Store[Passage], options: SentenceOptions) -> tuple[list[Passage], list[str]]:
     """Return the first validation passages and their sentences.
 
-    They come in an order that sorting the rows, or the words of each, does not change.
+    The passages are ordered by hashes, so that the same ones are chosen even if the corpus's rows,
+    or the words within each row, have been sorted.
     """
-    rows, stats = store.rows["validation"], CorpusStats()
+    rows = store.rows["validation"]
+    stats = CorpusStats()
     rows = rows[np.lexsort([rows.field("key"), bag_hashes(row.text for row in rows)])]
-    passages, sentences = zip(*reading.by_passage(store.source.name, rows, stats), strict=True)
+    passages, sentences = zip(*options.by_passage(store.source.name, rows, stats), strict=True)
     require(
         stats.kept,
-        f"The validation text of {store.source.name} has no sentence of {reading.min_length} to "
-        f"{reading.max_length} words: {stats}. Check --min_length and --max_length.",
+        f"The validation text of {store.source.name} has no sentence of {options.min_length} to "
+        f"{options.max_length} words: {stats}. Check --min_length and --max_length.",
     )
-    return list(passages), [sentence for kept in sentences for sentence in kept]
+    return list(passages), [
+        sentence for passage_sentences in sentences for sentence in passage_sentences
+    ]
 
 
 def encode_corpus(
@@ -158,22 +178,22 @@ def encode_corpus(
     validation: Iterable[str],
     vocab_size: int,
     stats: CorpusStats,
-    seen: Fingerprints,
+    fingerprints: Fingerprints,
     order: NDArray[np.int64] | None = None,
     is_training: NDArray[np.bool_] | None = None,
 ) -> Json:
-    """Replace the folder's sentences by their ids, and return the values that `Corpus` needs.
+    """Convert the sentences in `folder` to files of word ids, and return the fields of `Corpus`.
 
     Args:
         name: The corpus's name.
-        folder: Where `write_sentences` wrote the training sentences.
+        folder: The folder in which `write_sentences` wrote the training sentences.
         validation: The validation sentences.
-        vocab_size: How many of the commonest words to keep. Any other is unknown, even one that is
-            spelled like a special token.
-        stats: What became of the sentences.
-        seen: Their fingerprints.
-        order: The order to put them in, if not the one that they were written in.
-        is_training: Which of them to keep, if not all.
+        vocab_size: How many of the commonest words to keep. Any other word becomes the unknown
+            token, even if it is spelled like a special token.
+        stats: The counts of kept and dropped sentences.
+        fingerprints: The fingerprints of the training text.
+        order: The order in which to store the sentences. By default their order is unchanged.
+        is_training: A mask of the sentences to keep. By default all are kept.
     """
 
     def training() -> Iterator[str]:
@@ -190,7 +210,8 @@ def encode_corpus(
     parts = (word_ids(vocabulary, batch) for batch in batches_of_texts(training()))
     if order is not None:
         _write_ids(parts, folder / "unordered")
-        unordered, starts = _open_ids(folder / "unordered"), range(0, len(order), _REORDERED)
+        unordered = _open_ids(folder / "unordered")
+        starts = range(0, len(order), _REORDERED)
         parts = (unordered.take(order[start : start + _REORDERED]) for start in starts)
     counts = _write_ids(parts, folder / "train")
     for path in [folder / _SENTENCES, *folder.glob("unordered.*")]:
@@ -200,7 +221,7 @@ def encode_corpus(
         "words": words,
         "sha256": sha256,
         "statistics": asdict(stats) | counts,
-        "fingerprints": seen,
+        "fingerprints": fingerprints,
     }
 
 
@@ -214,7 +235,8 @@ def _write_ids(parts: Iterable[Ragged], stem: Path) -> Json:
         for rows in parts:
             ids.write(rows.values.astype("<i4").tobytes())
             offsets.write((rows.offsets[1:] + total).astype("<i8").tobytes())
-            total, count = total + len(rows.values), count + len(rows)
+            total = total + len(rows.values)
+            count = count + len(rows)
             unknown += int((rows.values == UNK_ID).sum())
     return {"training_sentences": count, "training_words": total, "unknown_rate": unknown / total}
 

@@ -1,6 +1,6 @@
-"""Cutting lines into sentences of words, by the rules of Moses or MeCab, or at their spaces.
+"""Splits lines into sentences and words, by the rules of Moses or MeCab, or at spaces.
 
-The processes that share this work import this module, so it imports little itself.
+Every worker process imports this module, so it keeps its own imports light.
 """
 
 import re
@@ -14,18 +14,25 @@ from tilt_hf.errors import TiltError, import_extra
 Words = list[str]
 
 _KANA = re.compile("[\u3040-\u30ff]")
-# A stop inside quotation marks or parentheses does not end the sentence.
+# A full stop inside quotation marks or parentheses does not end the sentence.
 _JAPANESE_SENTENCE = re.compile(
     r"(?:「[^「」]{,200}」|（[^（）]{,200}）|[^。！？])+[。！？]*|[。！？]+"
 )
-_ATTACHED_MARK = re.compile(r"([^\W\d_]{2}[,?!]|[^\W\d_]{5}\.)[\"')”»]?$")  # but not "corp."
+# This matches punctuation that is attached to a word. A full stop counts only after five letters,
+# so that an abbreviation such as "corp." does not match.
+_ATTACHED_MARK = re.compile(r"([^\W\d_]{2}[,?!]|[^\W\d_]{5}\.)[\"')”»]?$")
 _SPACED_MARK = re.compile(r"[,.?!]$")
 _PACKAGES = {"moses": ("sacremoses", "sentence-splitter"), "mecab": ("fugashi", "unidic-lite")}
-_PARALLEL_CHARACTERS = 200_000  # below which starting processes would cost more than it saves
+# For fewer characters than this, starting processes would cost more time than it saves.
+_PARALLEL_CHARACTERS = 200_000
 
 
 def guess_tokenization(sample: Sequence[str]) -> str:
-    """Return `mecab` for unspaced Japanese, `moses` if marks stick to words, or else `given`."""
+    """Guess from a sample of a text how it should be split into words.
+
+    The result is `mecab` for Japanese without spaces, `moses` if punctuation is attached to the
+    words, and `given` if the text appears to be tokenized already.
+    """
     text = "\n".join(sample)
     if len(_KANA.findall(text)) > 0.1 * len(text) and text.count(" ") < 0.2 * len(text):
         return "mecab"
@@ -37,11 +44,12 @@ def guess_tokenization(sample: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class Segmenter:
-    """Cuts lines into sentences, which have single spaces between their words.
+    """A callable that splits lines into sentences, with single spaces between their words.
 
     Attributes:
-        tokenization: `moses`, `mecab`, or `given`, under which a line is a sentence.
-        language: Whose Moses rules to use.
+        tokenization: `moses`, `mecab` or `given`. With `given`, each line is one sentence, and its
+            words are already separated by spaces.
+        language: The code of the language whose Moses rules are used.
     """
 
     tokenization: str
@@ -53,7 +61,7 @@ class Segmenter:
         return [[" ".join(words) for words in split(line) if words] for line in lines]
 
     def on_all_cores(self, lines: Sequence[str]) -> list[list[str]]:
-        """Return the same, with the work shared among processes where that is faster."""
+        """Return the sentences of each line, using several processes when that is faster."""
         if self.tokenization != "moses" or sum(map(len, lines)) < _PARALLEL_CHARACTERS:
             return self(lines)
         joblib = import_extra("joblib", "text", "Moses tokenization")
@@ -63,7 +71,7 @@ class Segmenter:
             return [sentences for part in joblib.Parallel()(jobs) for sentences in part]
 
     def versions(self) -> dict[str, str]:
-        """Return the versions of the packages that decide the words, or refuse a missing one."""
+        """Return the versions of the tokenizer's packages, or raise an error if one is missing."""
         _splitter(self.tokenization, self.language)
         return {package: version(package) for package in _PACKAGES.get(self.tokenization, ())}
 
@@ -84,8 +92,9 @@ def _moses(language: str) -> Callable[[str], Iterator[Words]]:
         splitter = rules.SentenceSplitter(language)
     except rules.SentenceSplitterException as error:
         raise TiltError(
-            f"Moses has no sentence rules for the language {language!r}. Give a code such as en, "
-            "es, de or fr, or tokenise the text yourself and use --tokenization given."
+            "The Moses tokenizer has no rules for splitting sentences in the language "
+            f"{language!r}. Set --language to a code such as en, es, de or fr, or tokenize the "
+            "text yourself and pass --tokenization given."
         ) from error
     return lambda line: (tokenizer.tokenize(text, escape=False) for text in splitter.split(line))
 

@@ -1,4 +1,4 @@
-"""The sentences of a natural corpus: tokenized, filtered by length, and counted."""
+"""Splits a corpus of real text into tokenized sentences, filters them by length and counts them."""
 
 import math
 import os
@@ -21,8 +21,12 @@ from tilt_hf.data.text.segmenting import Segmenter, guess_tokenization
 from tilt_hf.errors import require
 from tilt_hf.reading import digest_texts
 
-_SAMPLE_PASSAGES, _SAMPLE_CHARACTERS = 500, 2000  # from which the tokenization is guessed
-_FIRST_CHUNK, _LARGEST_CHUNK = 50_000, 2_000_000  # characters that are tokenized at once
+# The tokenization is guessed from the first characters of the first passages.
+_SAMPLE_PASSAGES = 500
+_SAMPLE_CHARACTERS = 2000
+# Text is tokenized in chunks that grow from the first number of characters to the second.
+_FIRST_CHUNK = 50_000
+_LARGEST_CHUNK = 2_000_000
 _STREAMED_FOR_LENGTHS = 100_000
 _MESSAGE_LENGTHS = USUAL_LENGTHS | {"min_length": 1}
 
@@ -30,13 +34,14 @@ _MESSAGE_LENGTHS = USUAL_LENGTHS | {"min_length": 1}
 def segment_passages(
     passages: Iterable[Passage], segmenter: Segmenter
 ) -> Iterator[tuple[Passage, list[str]]]:
-    """Yield each passage with its sentences, and tokenize little more than is asked for.
+    """Yield each passage with its sentences, tokenizing only a little ahead of the caller.
 
-    A sentence crosses only the line ends of wrapped text. Moses and MeCab are slow, so their work
-    is cached in chunks. A longer run, or one that was interrupted, then goes on from there.
+    A sentence continues across a line break only in hard-wrapped text. Moses and MeCab are slow, so
+    their output is cached in chunks, which a longer run or a resumed run reuses.
     """
     if segmenter.tokenization == "given":
-        yield from ((one, [" ".join(line.split()) for line in one.lines()]) for one in passages)
+        for passage in passages:
+            yield passage, [" ".join(line.split()) for line in passage.lines()]
         return
     rules = [asdict(segmenter), segmenter.versions()]
     for chunk in _chunks(passages):
@@ -48,25 +53,28 @@ def segment_passages(
 
 def _cached_sentences(lines: list[str], segmenter: Segmenter, rules: object) -> list[list[str]]:
     key = [rules, digest_texts(lines)]
-    return cached_build("sentences", key, lambda _: {"lines": segmenter.on_all_cores(lines)})[1][
-        "lines"
-    ]
+    _, values = cached_build("sentences", key, lambda _: {"lines": segmenter.on_all_cores(lines)})
+    return values["lines"]
 
 
 def _chunks(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
-    chunk, size, wanted = [], 0, _FIRST_CHUNK
+    chunk = []
+    size = 0
+    target_size = _FIRST_CHUNK
     for passage in passages:
         chunk.append(passage)
-        if (size := size + len(passage.text)) >= wanted:
+        if (size := size + len(passage.text)) >= target_size:
             yield chunk
-            chunk, size, wanted = [], 0, min(wanted * 3 // 2, _LARGEST_CHUNK)
+            chunk = []
+            size = 0
+            target_size = min(target_size * 3 // 2, _LARGEST_CHUNK)
     if chunk:
         yield chunk
 
 
 @dataclass
 class CorpusStats:
-    """What became of every sentence that was read."""
+    """The counts of the sentences of a corpus that were kept, dropped or split for their length."""
 
     kept: int = 0
     too_short: int = 0
@@ -78,20 +86,22 @@ class CorpusStats:
     versions: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        cut = f", {self.split:,} long ones split" if self.split else ""
+        divided = f", after {self.split:,} long ones were split" if self.split else ""
         return (
-            f"{self.kept:,} sentences kept, {self.too_short:,} too short, {self.too_long:,} too "
-            f"long{cut} (tokenization: {self.tokenization})"
+            f"{self.kept:,} sentences were kept, {self.too_short:,} were too short and "
+            f"{self.too_long:,} were too long{divided} (tokenization: {self.tokenization})"
         )
 
 
 @dataclass(frozen=True)
 class SentenceOptions:
-    """All that decides which sentences a text gives.
+    """The settings that determine which sentences are taken from a text.
 
     Attributes:
         limit: How many sentences to keep, or None for all.
-        is_sample: Whether those are drawn from all over running text, and are not its start.
+        has_usual_lengths: Whether `min_length` and `max_length` have their default values.
+        is_sample: Whether the sentences within the limit are sampled from the whole of a continuous
+            text, instead of being taken from its start.
     """
 
     tokenization: str
@@ -105,10 +115,18 @@ class SentenceOptions:
 
     @classmethod
     def of(cls, text: TextReader, settings: CorpusOptions, needed: int) -> "SentenceOptions":
-        """Resolve the settings. `needed` sentences are taken from a stream, unless they say."""
-        usual = _MESSAGE_LENGTHS if text.has_messages else USUAL_LENGTHS
-        low, high = (getattr(settings, name) or value for name, value in usual.items())
-        require(low <= high, f"min_length {low} is above max_length {high}.")
+        """Build the options for a text from the user's settings, filling in the defaults.
+
+        A dataset that is streamed from the Hub is limited to `needed` sentences, unless the setting
+        `num_sentences` gives another limit.
+        """
+        defaults = _MESSAGE_LENGTHS if text.has_messages else USUAL_LENGTHS
+        low, high = (getattr(settings, name) or value for name, value in defaults.items())
+        require(
+            low <= high,
+            f"min_length ({low}) is greater than max_length ({high}), so no sentence can be kept. "
+            "Change one of them.",
+        )
         return cls(
             text.tokenization if settings.tokenization == "auto" else settings.tokenization,
             settings.language or text.language,
@@ -116,11 +134,11 @@ class SentenceOptions:
             high,
             settings.split_long,
             settings.num_sentences or (needed if text.source.hub else None),
-            (low, high) == (*usual.values(),),
+            (low, high) == (*defaults.values(),),
         )
 
     def sentences(self, text: TextReader, stats: CorpusStats) -> Iterator[str]:
-        """Yield those of the training split, or of all of a text that has no splits."""
+        """Yield the sentences of the training split, or of the whole text if it has no splits."""
         parts = text.source.parts
         read = text.read(parts.get(UNSPLIT) or parts.get("train") or next(iter(parts.values())))
         by_passage = self.by_passage(text.source.name, (passage for _, passage in read), stats)
@@ -136,19 +154,21 @@ class SentenceOptions:
     def by_passage(
         self, name: str, passages: Iterable[Passage], stats: CorpusStats
     ) -> Iterator[tuple[Passage, list[str]]]:
-        """Yield each passage with the sentences that are kept of it, up to the limit."""
+        """Yield each passage with its sentences of an allowed length, until `limit` is reached."""
         remaining = iter(passages)
         first = list(islice(remaining, _SAMPLE_PASSAGES if self.tokenization == "auto" else 1))
         require(first, f"{name} is empty: it holds no text.")
         segmenter = Segmenter(self.tokenization_of(first), self.language)
-        stats.tokenization, stats.versions = segmenter.tokenization, segmenter.versions()
-        shown = {"unit": " sentences", "delay": 2, "leave": False, "disable": None}  # on a terminal
-        with tqdm(None, f"Reading {name}", self.limit, **shown) as bar:
+        stats.tokenization = segmenter.tokenization
+        stats.versions = segmenter.versions()
+        # With disable=None, tqdm shows its progress bar only on a terminal.
+        bar_options = {"unit": " sentences", "delay": 2, "leave": False, "disable": None}
+        with tqdm(None, f"Reading {name}", self.limit, **bar_options) as bar:
             for passage, sentences in segment_passages(chain(first, remaining), segmenter):
-                room = self.limit and self.limit - stats.kept
-                kept = list(islice(self._filtered(sentences, stats), room))
-                bar.update(len(kept))
-                yield passage, kept
+                remaining_count = self.limit and self.limit - stats.kept
+                kept_sentences = list(islice(self._filtered(sentences, stats), remaining_count))
+                bar.update(len(kept_sentences))
+                yield passage, kept_sentences
                 if stats.kept == self.limit:
                     return
 
@@ -171,7 +191,7 @@ class SentenceOptions:
 
 
 def _cut(words: list[str], longest: int) -> list[str]:
-    """Cut a sentence into pieces of nearly equal length, so that no stub is left over."""
+    """Split a long sentence into parts of nearly equal length, of at most `longest` words."""
     count = math.ceil(len(words) / longest)
     ends = [len(words) * index // count for index in range(count + 1)]
     return [" ".join(words[ends[index] : ends[index + 1]]) for index in range(count)]
@@ -180,9 +200,14 @@ def _cut(words: list[str], longest: int) -> list[str]:
 def length_counts(source: Data, settings: CorpusOptions) -> dict[int, int]:
     """Count the sentences of each length in a corpus."""
     text = TextReader.find(source, ReadOptions.of(settings))
-    reading, stats = SentenceOptions.of(text, settings, _STREAMED_FOR_LENGTHS), CorpusStats()
-    counts = Counter(sentence.count(" ") + 1 for sentence in reading.sentences(text, stats))
-    require(counts, f"{text.source.name} has no sentence to take lengths from: {stats}.")
+    options = SentenceOptions.of(text, settings, _STREAMED_FOR_LENGTHS)
+    stats = CorpusStats()
+    counts = Counter(sentence.count(" ") + 1 for sentence in options.sentences(text, stats))
+    require(
+        counts,
+        f"No sentence lengths can be measured on {text.source.name}, because none of its "
+        f"sentences was kept: {stats}. Check --min_length and --max_length.",
+    )
     return dict(sorted(counts.items()))
 
 
@@ -190,20 +215,27 @@ def length_counts(source: Data, settings: CorpusOptions) -> dict[int, int]:
 def corpus_lengths(
     source: str | os.PathLike[str], **settings: Unpack[CorpusKeywords]
 ) -> dict[int, int]:
-    """Count the sentences of each length in a corpus, for a language's `lengths`.
+    """Count the sentences of each length in a corpus of real text.
+
+    Pass the result as the setting `lengths` of an artificial language, to give it the same
+    distribution of sentence lengths.
 
     Args:
-        source: A corpus's name or path, as for `pretrain`. Of a Hub dataset, the first 100,000
-            sentences are read.
-        **settings: How to read it, such as `language="es"` or `max_length=100`.
+        source: The name or the path of a corpus, as for `pretrain`. For a dataset on the Hub, only
+            the first 100,000 sentences are read.
+        **settings: The settings for reading the corpus, such as `language="es"` or
+            `max_length=100`.
 
     Returns:
-        The number of sentences for each length in words, from the shortest.
+        A dict from each length in words to its number of sentences, sorted by length.
 
     Raises:
-        TiltError: If the corpus cannot be read, or has no sentence of the wanted lengths.
+        TiltError: If the corpus cannot be read, or if it has no sentence between `min_length` and
+            `max_length`.
 
     Examples:
-        >>> load_artlang("zipf", lengths=corpus_lengths("novels", language="es"))
+        >>> from tilt_hf import corpus_lengths, load_artlang
+        >>> lengths = corpus_lengths("my_text.txt", language="es")
+        >>> rows = load_artlang("zipf", "train", num_sentences=100, lengths=lengths)
     """
     return length_counts(os.fspath(source), CorpusOptions(**CorpusOptions.checked(settings)))

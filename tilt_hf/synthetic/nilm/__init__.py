@@ -1,1 +1,1 @@
-"""The NILM tasks of Madasu & Srivastava: classification that needs no language."""
+"""Generates the NILM tasks of Madasu and Srivastava (2022), which classify strings and numbers."""

@@ -1,7 +1,8 @@
-"""Dividing a task's inputs among balanced splits that have none in common.
+"""Generates the splits of a NILM classification task, with balanced classes and no shared inputs.
 
-Inputs are drawn in rounds: one new problem for each class. Rounds go to the splits in a fixed
-cycle, so no split's rows depend on any split's size, and a smaller split is a prefix of a larger.
+Inputs are drawn in rounds, and each round has one new input for each class. The rounds are dealt to
+the splits in a fixed cycle. The rows of a split therefore do not depend on the size of any split,
+and a smaller split is a prefix of a larger one.
 """
 
 import math
@@ -19,19 +20,23 @@ from tilt_hf.tokens import LONG, SPLITS
 from tilt_hf.user_code import import_path
 
 MAX_EXAMPLES = 1_000_000
-_CYCLE = (*SPLITS, *["train"] * 9)  # the paper's 10 : 1 : 1
-_TRIES = 2000  # draws of nothing new, after which a class has no inputs left
+# The rounds are dealt to train, validation and test in the paper's ratio of 10 : 1 : 1.
+_CYCLE = (*SPLITS, *["train"] * 9)
+# After this many draws without a new input, a class is considered to have no inputs left.
+_TRIES = 2000
 
-Draw = Callable[[], dict[int, Symbols]]  # inputs by label, to be kept or rejected together
+# Such a function draws inputs, keyed by label. They are all accepted or all rejected.
+Draw = Callable[[], dict[int, Symbols]]
 
 
 class NilmExamples:
-    """One config of NILM under one seed."""
+    """The examples of one NILM classification task under one seed, generated on demand."""
 
     def __init__(self, name: str | type[NilmTask], seed: int = 0) -> None:
         name = str(import_path(name))
         self.task = get_task(name)
-        self.given, self.seed = name, checked_number("seed", seed, int, 0)
+        self.requested_name = name
+        self.seed = checked_number("seed", seed, int, 0)
         self.name = name if name in NILM_TASKS else self.task.name
         self.sizes = {"train": 10_000, "validation": 1000, "test": self.task.test_size}
         if self.name.endswith(HARD):
@@ -44,15 +49,21 @@ class NilmExamples:
         self._generators[LONG] = self._fill_pools((LONG,))
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A copy for another process starts again from the name, and gives the same rows."""
-        return type(self), (self.given, self.seed)
+        """Pickle only the task's name and the seed, from which a copy generates the same rows."""
+        return type(self), (self.requested_name, self.seed)
 
     def rows(self, split: str, start: int, stop: int) -> list[Json]:
-        """Rows come in runs that hold each class once. A class with too few inputs repeats them."""
+        """Return the examples of a split from index `start` up to `stop`.
+
+        The examples come in groups that contain each class once. If a class has too few distinct
+        inputs, its inputs are repeated.
+        """
         if split not in self.sizes:
             raise unknown_name("split", split, self.sizes)
         require(
-            stop <= MAX_EXAMPLES, f"A split of NILM may have at most {MAX_EXAMPLES:,} examples."
+            stop <= MAX_EXAMPLES,
+            f"A split of a NILM task may have at most {MAX_EXAMPLES:,} examples, but {stop:,} "
+            "were requested.",
         )
         labels = range(len(self.task.classes))
         rounds = math.ceil(stop / len(labels))
@@ -63,7 +74,11 @@ class NilmExamples:
         rows = []
         for index, label in order[start:stop]:
             pool = self._pools[split][label]
-            require(pool, f"{self.name} has too few inputs of class {label} to fill three splits.")
+            require(
+                pool,
+                f"The task {self.name} has too few distinct inputs with the label {label}. It "
+                "needs at least one for each of the training, validation and test splits.",
+            )
             symbols = pool[index % len(pool)]
             rows.append(
                 {"text": self.task.text(symbols), "input": " ".join(symbols), "label": label}
@@ -89,33 +104,41 @@ class NilmExamples:
             yield
 
     def _draws(self, *, is_long: bool) -> list[Draw]:
-        task, dice = self.task, Dice.seeded(self.seed, self.name, LONG if is_long else "inputs")
+        task = self.task
+        dice = Dice.seeded(self.seed, self.name, LONG if is_long else "inputs")
         if not (self.name.endswith(HARD) and isinstance(task, NearMissTask)):
 
             def single(label: int) -> dict[int, Symbols]:
                 symbols = task.make(label, dice)
-                return {label: _checked(task, symbols, label) if task.address else symbols}
+                return {label: _validate_input(task, symbols, label) if task.address else symbols}
 
             return [partial(single, label) for label in range(len(task.classes))]
 
         def pair() -> dict[int, Symbols]:
-            """Of one length, so the classes keep the same lengths as short inputs run out."""
+            """Draw a negative and a positive input of the same length.
+
+            The two classes then keep the same lengths, even after the short inputs run out.
+            """
             length = dice.pick(task.long_lengths if is_long else task.hard_lengths)
             return {0: task.near_miss(length, dice), 1: task.positive(length, dice)}
 
         return [pair]
 
 
-def _checked(task: NilmTask, symbols: Symbols, label: int) -> Symbols:
-    """What a user's task made. A wrong label would otherwise pass for a hard example."""
+def _validate_input(task: NilmTask, symbols: Symbols, label: int) -> Symbols:
+    """Return an input that a user's task generated, after checking its form and its label.
+
+    Without this check, a wrongly labelled example would merely look like a hard one.
+    """
     require(
         isinstance(symbols, list) and symbols and all(map(is_word, symbols)),
-        f"{task.address}: make gave {symbols!r:.80}, but an input is a list of words. "
-        f"{WORD_RULE.capitalize()}.",
+        f"The method make of the task {task.address} returned {symbols!r:.80}, but it must return "
+        f"a non-empty list of words. {WORD_RULE.capitalize()}.",
     )
     require(
         (solved := task.solve(symbols)) == label,
-        f"{task.address}: make gave {' '.join(symbols)!r:.80} for the label {label}, but solve "
-        f"says {solved!r}.",
+        f"The method make of the task {task.address} returned {' '.join(symbols)!r:.80} for the "
+        f"label {label}, but its method solve gives that input the label {solved!r}. The two must "
+        "agree.",
     )
     return symbols

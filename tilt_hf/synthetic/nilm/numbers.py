@@ -1,4 +1,4 @@
-"""The tasks about numbers."""
+"""Defines the NILM classification tasks about numbers: parity, arithmetic and averages."""
 
 import re
 import statistics
@@ -11,11 +11,13 @@ from typing import ClassVar
 from tilt_hf.seeding import Dice
 from tilt_hf.synthetic.nilm.task import DIGITS, NilmTask, Symbols
 
-_LARGEST_OPERAND, _REACH = 10_000, 15
+_LARGEST_OPERAND = 10_000
+_MAX_MAGNITUDE = 15
 
 
 class Odd(NilmTask):
-    name, description = "odd", "is the number odd"
+    name = "odd"
+    description = "is the number odd"
     question = "Is {} an odd number ?"
 
     def solve(self, symbols: Symbols) -> int:
@@ -26,7 +28,8 @@ class Odd(NilmTask):
 
 
 class Even(Odd):
-    name, description = "even", "is the number even"
+    name = "even"
+    description = "is the number even"
     question = "Is {} an even number ?"
 
     def solve(self, symbols: Symbols) -> int:
@@ -34,7 +37,8 @@ class Even(Odd):
 
 
 class OddEven(NilmTask):
-    name, description = "odd_even", "does the word, odd or even, fit the number"
+    name = "odd_even"
+    description = "does the word, odd or even, fit the number"
     question = "Is {} an {} number ?"
 
     def solve(self, symbols: Symbols) -> int:
@@ -51,15 +55,18 @@ class OddEven(NilmTask):
 
 
 class DecimalOperation(NilmTask):
-    name, description = "decimal_operation", "the result of a subtraction or a division"
-    question, classes = "What is {} ?", DIGITS
+    name = "decimal_operation"
+    description = "the result of a subtraction or a division"
+    question = "What is {} ?"
+    classes = DIGITS
 
     def solve(self, symbols: Symbols) -> int:
         left, sign, right = self.problem(symbols)
-        return _whole(left - right if sign == "-" else Fraction(left, right))
+        return _as_label(left - right if sign == "-" else Fraction(left, right))
 
     def make(self, label: int, dice: Dice) -> Symbols:
-        if label and dice.between(0, 1):  # no quotient is 0
+        # A quotient is never 0, so the label 0 always comes from a subtraction.
+        if label and dice.between(0, 1):
             right = dice.between(1, _LARGEST_OPERAND // label)
             return [str(right * label), "/", str(right)]
         right = dice.between(1, _LARGEST_OPERAND - label)
@@ -74,32 +81,39 @@ class DecimalOperation(NilmTask):
 
 
 class DecimalWordOperation(DecimalOperation):
-    name, description = "decimal_word_operation", "the same, with one or both operands in words"
+    name = "decimal_word_operation"
+    description = "the result of a subtraction or a division, with one or both operands in words"
 
     def make(self, label: int, dice: Dice) -> Symbols:
         symbols = super().make(label, dice)
-        for place in dice.pick(((0,), (2,), (0, 2))):
-            symbols[place] = _in_words()[int(symbols[place])]
+        for position in dice.pick(((0,), (2,), (0, 2))):
+            symbols[position] = _in_words()[int(symbols[position])]
         return " ".join(symbols).split()
 
 
 class Mean(NilmTask):
-    name, description = "mean", "the mean of up to 9 numbers"
-    question, classes = "What is the mean of {} ?", DIGITS
+    name = "mean"
+    description = "the mean of up to 9 numbers"
+    question = "What is the mean of {} ?"
+    classes = DIGITS
 
     def solve(self, symbols: Symbols) -> int:
-        return _whole(Fraction(sum(map(int, symbols)), len(symbols)))
+        return _as_label(Fraction(sum(map(int, symbols)), len(symbols)))
 
     def make(self, label: int, dice: Dice) -> Symbols:
-        # Drawing until the mean fits would give large means short lists. So start at the mean, and
-        # keep redrawing two numbers under their sum.
+        # Drawing lists until one has the right mean would give large means only to short lists. So
+        # start with every number equal to the mean, and repeatedly redraw two of the numbers
+        # without changing their sum.
         numbers = [label] * dice.between(2, 9)
         for step in range(4 * len(numbers)):
-            one = step % len(numbers)
-            other = (one + dice.between(1, len(numbers) - 1)) % len(numbers)
-            total = numbers[one] + numbers[other]
-            numbers[one] = dice.between(max(-_REACH, total - _REACH), min(_REACH, total + _REACH))
-            numbers[other] = total - numbers[one]
+            first = step % len(numbers)
+            second = (first + dice.between(1, len(numbers) - 1)) % len(numbers)
+            total = numbers[first] + numbers[second]
+            numbers[first] = dice.between(
+                max(-_MAX_MAGNITUDE, total - _MAX_MAGNITUDE),
+                min(_MAX_MAGNITUDE, total + _MAX_MAGNITUDE),
+            )
+            numbers[second] = total - numbers[first]
         return list(map(str, numbers))
 
     def text(self, symbols: Symbols) -> str:
@@ -107,38 +121,46 @@ class Mean(NilmTask):
 
 
 class Median(Mean):
-    name, description = "median", "the median of 5 to 19 numbers"
+    name = "median"
+    description = "the median of 5 to 19 numbers"
     question = "What is the median of {} ?"
 
     def solve(self, symbols: Symbols) -> int:
-        return _whole(statistics.median(map(Fraction, symbols)))
+        return _as_label(statistics.median(map(Fraction, symbols)))
 
     def make(self, label: int, dice: Dice) -> Symbols:
         half = dice.between(2, 9)
-        below, above = range(-_REACH, label + 1), range(label, _REACH + 1)
+        below = range(-_MAX_MAGNITUDE, label + 1)
+        above = range(label, _MAX_MAGNITUDE + 1)
         numbers = [label, *dice.several(below, half), *dice.several(above, half)]
         return list(map(str, dice.shuffled(numbers)))
 
 
 class Mode(NilmTask):
-    name, description = "mode", "the commonest of 3 to 20 digits"
-    question, classes = "What is the mode of {} ?", DIGITS
+    name = "mode"
+    description = "the commonest of 3 to 20 digits"
+    question = "What is the mode of {} ?"
+    classes = DIGITS
     lengths: ClassVar = (3, 20)
 
     def solve(self, symbols: Symbols) -> int:
-        (winner, most), *others = Counter(symbols).most_common(2)
-        return -1 if others and others[0][1] == most else self.classes.index(winner)
+        (winner, top_count), *others = Counter(symbols).most_common(2)
+        return -1 if others and others[0][1] == top_count else self.classes.index(winner)
 
     def make(self, label: int, dice: Dice) -> Symbols:
         length = dice.between(*self.lengths)
         while (winner := self.solve(symbols := dice.several(self.classes, length))) < 0:
             pass
-        one, other = self.classes[winner], self.classes[label]
-        return [{one: other, other: one}.get(symbol, symbol) for symbol in symbols]
+        # Exchange the most frequent symbol with the one that the label asks for.
+        swaps = {
+            self.classes[winner]: self.classes[label],
+            self.classes[label]: self.classes[winner],
+        }
+        return [swaps.get(symbol, symbol) for symbol in symbols]
 
 
-def _whole(value: Fraction | int) -> int:
-    """A result as a label, or -1, which no class has."""
+def _as_label(value: Fraction | int) -> int:
+    """Convert a result to a label, or to -1, which matches no class, if it is not an integer."""
     return int(value) if value == int(value) else -1
 
 

@@ -1,4 +1,4 @@
-"""The tasks by name."""
+"""Looks up NILM classification tasks by name, and loads the task classes that users write."""
 
 from itertools import cycle, islice
 
@@ -38,7 +38,7 @@ NILM_TASKS = {task.name: task for task in _TASKS} | {
 
 
 def is_task(name: str) -> bool:
-    """Whether `name` stands for a generated task, and not for files. No code is run to find out."""
+    """Return whether `name` refers to a generated task rather than files, without running code."""
     return name in NILM_TASKS or user_code.is_import_path(name)
 
 
@@ -47,19 +47,23 @@ def get_task(name: str) -> NilmTask:
         return NILM_TASKS[name]
     if not user_code.is_import_path(name):
         raise unknown_name("NILM task", name, NILM_TASKS)
-    own = user_code.load_class(name)
-    require(issubclass(own.kind, NilmTask), f"{name} is not a subclass of tilt_hf.NilmTask.")
+    loaded = user_code.load_class(name)
+    require(issubclass(loaded.kind, NilmTask), f"{name} is not a subclass of tilt_hf.NilmTask.")
     try:
-        task = own.kind()
+        task = loaded.kind()
     except TypeError as error:
-        raise TiltError(f"{name} needs the methods solve and make ({error}).") from error
-    task.name = config_name(task.name or own.kind.__name__).removesuffix(HARD)
-    task.description = task.description or own.summary
+        raise TiltError(
+            f"The task {name} could not be created: {error}. A NilmTask needs the methods solve "
+            "and make, and a constructor without arguments."
+        ) from error
+    task.name = config_name(task.name or loaded.kind.__name__).removesuffix(HARD)
+    task.description = task.description or loaded.summary
     dice = Dice.seeded(0, "digest")
     labels = islice(cycle(range(len(task.classes))), user_code.SAMPLE)
     sample = [task.text(task.make(label, dice)) for label in labels]
-    task.address, task.sha256 = own.address, value_digest([own.sha256, task.classes, sample])
-    task.helpers_sha256 = own.helpers_sha256
+    task.address = loaded.address
+    task.sha256 = value_digest([loaded.sha256, task.classes, sample])
+    task.helpers_sha256 = loaded.helpers_sha256
     return task
 
 

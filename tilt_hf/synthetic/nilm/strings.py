@@ -1,4 +1,4 @@
-"""The tasks about strings. Case counts."""
+"""Defines the NILM classification tasks about strings, all of which are case-sensitive."""
 
 import re
 from collections import Counter
@@ -27,10 +27,13 @@ def _two_random_sides(length: int, dice: Dice) -> Symbols:
 
 
 class Palindrome(NearMissTask):
-    name, description = "palindrome", "does it read the same backwards"
-    question, is_cased = "Is {} a palindrome ?", True
-    hard_lengths, long_lengths = range(4, 16), range(16, 31)
-    fault = "two unlike symbols in one half swap"
+    name = "palindrome"
+    description = "does it read the same backwards"
+    question = "Is {} a palindrome ?"
+    is_cased = True
+    hard_lengths = range(4, 16)
+    long_lengths = range(16, 31)
+    fault = "two different symbols in one half are swapped"
 
     def solve(self, symbols: Symbols) -> int:
         return int(symbols == symbols[::-1])
@@ -50,10 +53,13 @@ class Palindrome(NearMissTask):
 
 
 class Tautonym(NearMissTask):
-    name, description = "tautonym", "are the two halves equal"
-    question, is_cased = "Is {} a tautonym ?", True
-    hard_lengths, long_lengths = range(3, 11), range(11, 21)
-    fault = "two unlike symbols in one half swap"
+    name = "tautonym"
+    description = "are the two halves equal"
+    question = "Is {} a tautonym ?"
+    is_cased = True
+    hard_lengths = range(3, 11)
+    long_lengths = range(11, 21)
+    fault = "two different symbols in one half are swapped"
 
     def solve(self, symbols: Symbols) -> int:
         left, right = _sides(symbols)
@@ -73,9 +79,12 @@ class Tautonym(NearMissTask):
 
 
 class Anagram(NearMissTask):
-    name, description = "anagram", "do the two sides have the same letters"
-    question, is_cased = "Are {} and {} anagrams ?", True
-    hard_lengths, long_lengths = range(4, 16), range(16, 31)
+    name = "anagram"
+    description = "do the two sides have the same letters"
+    question = "Are {} and {} anagrams ?"
+    is_cased = True
+    hard_lengths = range(4, 16)
+    long_lengths = range(16, 31)
     fault = "one symbol is replaced"
 
     def solve(self, symbols: Symbols) -> int:
@@ -96,14 +105,17 @@ class Anagram(NearMissTask):
         return [*left, "-", *dice.shuffled(left)]
 
     def spoil(self, symbols: Symbols, dice: Dice) -> None:
-        places = [place for place, symbol in enumerate(symbols) if symbol != "-"]
-        symbols[dice.pick(places)] = dice.pick(LETTERS)
+        positions = [position for position, symbol in enumerate(symbols) if symbol != "-"]
+        symbols[dice.pick(positions)] = dice.pick(LETTERS)
 
 
 class Isogram(NearMissTask):
-    name, description = "isogram", "does no letter repeat"
-    question, is_cased = "Is {} an isogram ?", True
-    hard_lengths, long_lengths = range(4, 41), range(41, 53)
+    name = "isogram"
+    description = "does no letter repeat"
+    question = "Is {} an isogram ?"
+    is_cased = True
+    hard_lengths = range(4, 41)
+    long_lengths = range(41, 53)
     fault = "one symbol becomes a copy of another"
 
     def solve(self, symbols: Symbols) -> int:
@@ -116,7 +128,8 @@ class Isogram(NearMissTask):
         return self.until(0, lambda: dice.several(LETTERS, length))
 
     def evidence(self, folded: Symbols) -> Hashable:
-        # A letter seen three times is surely a repeat. One seen twice may have been a and A.
+        # After lowercasing, a letter that occurs three times was certainly repeated. A letter that
+        # occurs twice may have been "a" and "A".
         counts = Counter(folded)
         return max(counts.values()) > 2 or (len(folded), len(counts))
 
@@ -124,13 +137,15 @@ class Isogram(NearMissTask):
         return dice.distinct(LETTERS, length)
 
     def spoil(self, symbols: Symbols, dice: Dice) -> None:
-        one, other = dice.distinct(range(len(symbols)), 2)
-        symbols[one] = symbols[other]
+        target, source = dice.distinct(range(len(symbols)), 2)
+        symbols[target] = symbols[source]
 
 
 class Length(NilmTask):
-    name, description = "length", "how many letters it has"
-    question, classes = "How long is the string {} ?", _ONE_TO_TEN
+    name = "length"
+    description = "how many letters it has"
+    question = "How long is the string {} ?"
+    classes = _ONE_TO_TEN
 
     def solve(self, symbols: Symbols) -> int:
         return len(symbols) - 1
@@ -140,8 +155,10 @@ class Length(NilmTask):
 
 
 class UniqueCount(NilmTask):
-    name, description = "unique_count", "how many different letters it has"
-    question, classes = "How many different letters are in {} ?", _ONE_TO_TEN
+    name = "unique_count"
+    description = "how many different letters it has"
+    question = "How many different letters are in {} ?"
+    classes = _ONE_TO_TEN
 
     def solve(self, symbols: Symbols) -> int:
         return len(set(symbols)) - 1
@@ -152,9 +169,11 @@ class UniqueCount(NilmTask):
 
 
 class Parity(NearMissTask):
-    name, description = "parity", "are there as many ones as zeros"
+    name = "parity"
+    description = "are there as many ones as zeros"
     question = "Does {} have as many ones as zeros ?"
-    hard_lengths, long_lengths = range(8, 21, 2), range(22, 41, 2)
+    hard_lengths = range(8, 21, 2)
+    long_lengths = range(22, 41, 2)
     fault = "one bit flips"
 
     def solve(self, symbols: Symbols) -> int:
@@ -170,14 +189,16 @@ class Parity(NearMissTask):
         return dice.shuffled("01" * (length // 2))
 
     def spoil(self, symbols: Symbols, dice: Dice) -> None:
-        place = dice.between(0, len(symbols) - 1)
-        symbols[place] = "1" if symbols[place] == "0" else "0"
+        position = dice.between(0, len(symbols) - 1)
+        symbols[position] = "1" if symbols[position] == "0" else "0"
 
 
 class Vowels(NearMissTask):
-    name, description = "vowels", "has it only a, e, i, o and u"
+    name = "vowels"
+    description = "has it only a, e, i, o and u"
     question = "Does {} have only vowels ?"
-    hard_lengths, long_lengths = range(5, 11), range(11, 21)
+    hard_lengths = range(5, 11)
+    long_lengths = range(11, 21)
     fault = "one vowel becomes a consonant"
 
     def solve(self, symbols: Symbols) -> int:
@@ -197,15 +218,20 @@ class Vowels(NearMissTask):
 
 
 class MaxFrequent(Mode):
-    name, description = "max_frequent", "the commonest of 5 to 30 letters"
-    question, classes = "Which letter is the most frequent in {} ?", _A_TO_J
+    name = "max_frequent"
+    description = "the commonest of 5 to 30 letters"
+    question = "Which letter is the most frequent in {} ?"
+    classes = _A_TO_J
     lengths: ClassVar = (5, 30)
 
 
 class Regex012(NearMissTask):
-    name, description = "regex_012", "does it match [012]*02*"
-    question, test_size = "Does {} end in a zero and then only twos ?", 2000
-    hard_lengths, long_lengths = range(6, 21), range(21, 41)
+    name = "regex_012"
+    description = "does it match [012]*02*"
+    question = "Does {} end in a zero and then only twos ?"
+    test_size = 2000
+    hard_lengths = range(6, 21)
+    long_lengths = range(21, 41)
     fault = "one symbol of the final 02* becomes 1"
 
     def solve(self, symbols: Symbols) -> int:
@@ -223,10 +249,13 @@ class Regex012(NearMissTask):
 
 
 class RegexAbcde(NearMissTask):
-    name, description = "regex_abcde", "does it match a+b+c+d+e+"
-    question, test_size = "Is {} a run of each of the first five letters , in order ?", 2000
-    hard_lengths, long_lengths = range(10, 31), range(31, 61)
-    fault = "two unlike neighbours swap"
+    name = "regex_abcde"
+    description = "does it match a+b+c+d+e+"
+    question = "Is {} a run of each of the first five letters , in order ?"
+    test_size = 2000
+    hard_lengths = range(10, 31)
+    long_lengths = range(31, 61)
+    fault = "two different neighbouring symbols are swapped"
 
     def solve(self, symbols: Symbols) -> int:
         return int(bool(re.fullmatch("a+b+c+d+e+", "".join(symbols))))
@@ -239,8 +268,8 @@ class RegexAbcde(NearMissTask):
 
     def positive(self, length: int, dice: Dice) -> Symbols:
         cuts = dice.distinct(range(1, length), 4)
-        return ["abcde"[sum(cut <= place for cut in cuts)] for place in range(length)]
+        return ["abcde"[sum(cut <= position for cut in cuts)] for position in range(length)]
 
     def spoil(self, symbols: Symbols, dice: Dice) -> None:
-        place = symbols.index(dice.pick("bcde"))
-        symbols[place - 1], symbols[place] = symbols[place], symbols[place - 1]
+        position = symbols.index(dice.pick("bcde"))
+        symbols[position - 1], symbols[position] = symbols[position], symbols[position - 1]
