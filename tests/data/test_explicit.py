@@ -28,7 +28,9 @@ from tests.data.test_splits import loaded, source_of
 from tests.helpers import MICRO, MICRO_PRETRAIN, MICRO_SHAPE, interrupted_after
 from tests.text_tools import write_documents
 from tilt_hf import TiltError, evaluate_run, pretrain, transfer
+from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.files.tables import table_rows
+from tilt_hf.data.files.text import TextReader
 from tilt_hf.data.labelled import LabelledText, input_digest
 from tilt_hf.data.overlap import HeldOutText, as_passages, fingerprints
 from tilt_hf.data.text.segmenting import Segmenter
@@ -354,3 +356,16 @@ def test_a_short_row_is_refused_where_the_others_have_every_named_column(tmp_pat
     path = written(tmp_path, {"a.tsv": table("train", "{label}\t{text}\t{n}") + "1\t60\n"})
     with pytest.raises(TiltError, match="a.tsv, line 61"):
         read(path, "classify", column_names="label,text,id")
+
+
+def test_the_start_of_the_source_code_has_every_programming_language(hub):
+    languages = ["go", "java", "javascript", "php", "python", "ruby"]
+    configs = [{"config_name": name, "data_files": f"{name}.jsonl"} for name in languages]
+    files = {"README.md": f"---\nconfigs: {json.dumps(configs)}\n---\n".encode()}
+    for name in languages:
+        rows = (json.dumps({"whole_func_string": f"{name} {n}"}) + "\n" for n in range(20))
+        files[f"{name}.jsonl"] = "".join(rows).encode()
+    hub.put("dataset", "code-search-net/code_search_net", files)
+    reader = TextReader.find("code", ReadOptions())
+    texts = [passage.text for _, passage in reader.read(reader.source.parts["all"])]
+    assert texts == [f"{name} {n}" for n in range(20) for name in languages]
