@@ -174,7 +174,7 @@ def test_wikipedia_and_any_hub_dataset_are_streamed(hub, tmp_path, monkeypatch):
 
 
 def test_only_the_sentences_that_a_run_needs_are_tokenized(tmp_path, monkeypatch):
-    monkeypatch.setattr(load, "_FEWEST_SAMPLED", 10)
+    monkeypatch.setattr(load, "_MIN_SAMPLED_SENTENCES", 10)
     lines = [f"a b c d e n{row}" for row in range(500)]
     path, short = written(tmp_path / "a.txt", lines), {"max_steps": 5, "batch_size": 8}
     sampled, whole = source_of(path, **short), source_of(path, whole_corpus=True, **short)
@@ -191,7 +191,7 @@ def test_a_run_that_began_on_a_whole_corpus_stays_on_it(tmp_path, monkeypatch):
     whole = pretrain(output_dir=tmp_path / "whole", **settings)
     with interrupted_after(2):
         pretrain(output_dir=tmp_path / "broken", save_steps=2, **settings)
-    monkeypatch.setattr(load, "_FEWEST_SAMPLED", 10)
+    monkeypatch.setattr(load, "_MIN_SAMPLED_SENTENCES", 10)
     assert pretrain(output_dir=tmp_path / "broken", **settings).metrics == whole.metrics
     sampled = pretrain(output_dir=tmp_path / "sampled", **settings)
     assert sampled.results["corpus"]["training_sentences"] == 32
