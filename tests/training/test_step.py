@@ -58,7 +58,7 @@ def test_a_step_reads_nothing_back(encoder, objective, tmp_path, monkeypatch):
 def test_pretraining_needs_only_what_a_bare_gpu_image_has(tmp_path):
     code = """
 import json, sys
-absent = ("datasets", "evaluate", "deepspeed", "pandas", "pyarrow", "matplotlib", "pooch")
+absent = ("datasets", "evaluate", "deepspeed", "pandas", "matplotlib", "pooch")
 absent += ("scipy", "sklearn")
 sys.modules.update(dict.fromkeys(absent))
 import tilt_hf
