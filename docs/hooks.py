@@ -27,7 +27,7 @@ _SECTIONS = {
     "Your own target or control": ("register_task", "CustomTask", "Metric", "register_control"),
     "Collators and metrics": (
         *(name for name in tilt_hf.__all__ if name.startswith("DataCollator")),
-        *("Perplexity", "Accuracy", "AttachmentScores"),
+        *("Perplexity", "Accuracy", "ClassificationScores", "RegressionScores", "AttachmentScores"),
     ),
     "Models": tuple(name for name in tilt_hf.__all__ if name.startswith(("Tilt", "Elmo"))),
 }

@@ -3,6 +3,7 @@
 A failure here is a broken promise. Add to the records, but never change what is in them.
 """
 
+import inspect
 import json
 import re
 import shutil
@@ -29,8 +30,15 @@ ORDERS = json.loads((RELEASED / "orders.json").read_text())
 SENTENCES["word_order"] = ORDERS.pop("word_order")
 
 
-def test_every_public_name_loads_and_is_documented():
-    assert all(getattr(tilt_hf, name).__doc__ for name in tilt_hf.__all__)
+@pytest.mark.parametrize("name", tilt_hf.__all__)
+def test_every_public_name_documents_its_arguments_and_has_an_example(name):
+    public = getattr(tilt_hf, name)
+    assert ">>> " in public.__doc__
+    if inspect.isfunction(public):
+        assert not [
+            arg for arg in inspect.getargs(public.__code__).args if f"{arg}:" not in public.__doc__
+        ]
+        assert "Returns:" in public.__doc__ or public.__annotations__["return"] is None
 
 
 @pytest.mark.parametrize("name", LANGUAGES)

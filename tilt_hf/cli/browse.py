@@ -29,7 +29,6 @@ _TREEBANK = "ud_en_ewt"
 
 
 def declare_list(parser: Parser) -> Command:
-    """List the built-in languages, datasets, tasks, controls, studies and presets."""
     return _list
 
 
@@ -68,7 +67,6 @@ def _list(arguments: Namespace) -> None:
 
 
 def declare_sample(parser: Parser) -> Command:
-    """Print the first sentences of a made-up language, or examples of a NILM task."""
     parser.add_argument("name", metavar="NAME", help=NAME_HELP)
     parser.add_argument(
         "-n", type=int, default=5, help="The number of rows to print. The default is 5."
@@ -138,7 +136,6 @@ def _sample_corpus(arguments: Namespace, settings: Json) -> None:
 
 
 def declare_describe(parser: Parser) -> Command:
-    """Compute statistics of a language or a corpus, and plot them beside a treebank's."""
     parser.add_argument(
         "source",
         metavar="NAME|PATH",
@@ -201,11 +198,10 @@ def _format_statistic(value: float | None) -> str:
 
 
 def declare_audit(parser: Parser) -> Command:
-    """Check classification data for imbalance, overlap, wrong labels and shortcuts."""
     parser.add_argument(
         "data",
         metavar="NAME|PATH",
-        help="The data to check: a NILM task, a folder of splits, or a table.",
+        help="The data to check: a NILM benchmark task, a folder of splits, or a table.",
     )
     parser.add_flag(
         "tokenizer",
@@ -215,7 +211,7 @@ def declare_audit(parser: Parser) -> Command:
     parser.add_flag(
         "task",
         metavar="NAME",
-        help="Check the labels against the correct answers of this NILM task.",
+        help="Check the labels against the correct answers of this NILM benchmark task.",
     )
     add_fields(parser, TransferConfig, AUDIT_SETTINGS)
     parser.add_flag("json", action="store_true", help="Print the report as JSON.")

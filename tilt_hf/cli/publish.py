@@ -118,7 +118,6 @@ def dataset_script(dataset: str, description: str, argv: list[str]) -> int:
 
 
 def declare_push(parser: Parser) -> Command:
-    """Publish a finished run, or a generated dataset, on the Hub."""
     parser.add_argument(
         "what",
         metavar="DIR|artlang|nilm",
@@ -202,7 +201,6 @@ def _push(arguments: Namespace) -> None:
 
 
 def declare_export(parser: Parser) -> Command:
-    """Write a language or a NILM task to files, or NILM as lm-evaluation-harness tasks."""
     parser.add_argument("name", metavar="NAME", help=NAME_HELP)
     parser.add_flag(
         "output_dir", required=True, metavar="DIR", help="The folder to write the files to."
@@ -243,7 +241,6 @@ def _export(arguments: Namespace) -> None:
 
 
 def declare_stand_in(parser: Parser) -> Command:
-    """Set up a folder so that load_dataset finds tilt_hf/artlang and tilt_hf/nilm locally."""
     parser.add_argument(
         "folder",
         metavar="DIR",
@@ -263,7 +260,6 @@ def _stand_in(arguments: Namespace) -> None:
 
 
 def declare_convert_elmo(parser: Parser) -> Command:
-    """Convert an ELMo model from AllenNLP's files to a transformers checkpoint."""
     parser.add_argument("options", metavar="OPTIONS", help="The path of AllenNLP's options.json.")
     parser.add_argument("weights", metavar="WEIGHTS", help="The path of AllenNLP's weights.hdf5.")
     parser.add_flag(

@@ -22,7 +22,6 @@ _MAX_LISTED = 20  # `status` lists at most this many running runs, and as many f
 
 
 def declare_run(parser: Parser) -> Command:
-    """Run or resume a study, which is a set of runs from a YAML file, and write its report."""
     parser.add_argument(
         "study",
         metavar="STUDY|FILE",
@@ -170,7 +169,6 @@ def _format_counts(counts: dict[str, int]) -> str:
 
 
 def declare_status(parser: Parser) -> Command:
-    """Show how many of a study's runs are done, running, failed and left."""
     parser.add_argument("folder", metavar="DIR", help="The output_dir of the study.")
     return _status
 
@@ -195,7 +193,6 @@ def _status(arguments: Namespace) -> None:
 
 
 def declare_report(parser: Parser) -> Command:
-    """Write a study's report from the runs that have finished."""
     parser.add_argument("folder", metavar="DIR", help="The output_dir of the study.")
     repeatable: Json = {"nargs": "+", "action": "extend"}
     parser.add_flag(
@@ -233,7 +230,6 @@ def _print_report(study: "Study", page: Path) -> None:
 
 
 def declare_quickstart(parser: Parser) -> Command:
-    """Test whether a made-up language helps with English, in a few minutes, with no download."""
     parser.add_flag(
         "output_dir",
         default="runs/quickstart",
@@ -273,7 +269,6 @@ def _quickstart(arguments: Namespace) -> None:
 
 
 def declare_warm_start(parser: Parser) -> Command:
-    """Find out whether a warm start pays for your decoder and your text, within a time budget."""
     parser.add_flag(
         "architecture",
         required=True,

@@ -22,7 +22,6 @@ from tilt_hf.errors import require
 
 
 def declare_pretrain(parser: Parser) -> Command:
-    """Pretrain a model on a made-up language or a corpus."""
     declare_run(parser, PretrainConfig)
     return _pretrain
 
@@ -33,7 +32,6 @@ def _pretrain(arguments: Namespace) -> None:
 
 
 def declare_transfer(parser: Parser) -> Command:
-    """Train a pretrained model on a target task, and score it. By default its body is frozen."""
     declare_run(parser, TransferConfig)
     return _transfer
 
@@ -50,7 +48,6 @@ def _print_once(result: object) -> None:
 
 
 def declare_evaluate(parser: Parser) -> Command:
-    """Score a finished run or any language model without training it, and print JSON."""
     parser.add_argument(
         "run",
         metavar="MODEL",
@@ -112,7 +109,6 @@ def _evaluate(arguments: Namespace) -> None:
 
 
 def declare_inspect(parser: Parser) -> Command:
-    """Score and plot each attention head, and measure the loss when that head is removed."""
     parser.add_argument(
         "model",
         metavar="MODEL",
@@ -147,7 +143,6 @@ def _inspect(arguments: Namespace) -> None:
 
 
 def declare_parse(parser: Parser) -> Command:
-    """Parse a file with a trained parser, and print CoNLL-U."""
     parser.add_argument(
         "run",
         metavar="DIR",

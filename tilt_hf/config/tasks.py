@@ -286,7 +286,7 @@ print(model.config.probe_offsets, tokenizer.convert_ids_to_tokens(guesses.tolist
 
 
 def _nilm_batch_size(train_size: int | None) -> int:
-    """Return the batch size of NILM's released code: 16, falling to 2 for tiny training sets."""
+    """Return the batch size that the NILM paper used: 16, falling to 2 for tiny training sets."""
     return 2 ** sum((train_size or math.inf) > size for size in (0, 40, 160, 640))
 
 

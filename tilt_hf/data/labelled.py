@@ -55,7 +55,7 @@ class LabelledText(NamedTuple):
         text: The text that a published model, with its own tokenizer, reads.
         label: A class or a score, as a string. It is empty if the example has no label.
         input: If it is not empty, the text that tilt_hf's encoders read in place of `text`. For a
-            NILM task it is the problem without the question around it.
+            NILM benchmark task it is the problem without the English question around it.
         pair: The second text, if the example is a pair of texts.
     """
 
@@ -132,7 +132,7 @@ class LabelledReader(ExampleReader[LabelledText]):
     """A reader of tables in which each row has a text and a label.
 
     Attributes:
-        nilm_task: The name of the NILM task that the table is known to hold, or "".
+        nilm_task: The name of the NILM benchmark task that the table is known to hold, or "".
         has_scores: Whether the labels are numbers to regress on.
     """
 
@@ -142,10 +142,10 @@ class LabelledReader(ExampleReader[LabelledText]):
 
     @classmethod
     def of(cls, source: DataSource, task: NilmTask | None, has_scores: bool = False) -> Self:
-        """Return a reader for `source`, which may hold the NILM task `task`.
+        """Return a reader for `source`, which may hold the NILM benchmark task `task`.
 
         The task is ignored if the labels are in separate files, because FLaRe has a folder `parity`
-        that only shares its name with a NILM task.
+        that only shares its name with a NILM benchmark task.
         """
         return cls(source, task.name if task and not source.label_files else "", has_scores)
 
@@ -420,7 +420,7 @@ def splits_to_audit(data: str, options: ReadOptions, task: NilmTask | None) -> L
 
 
 def generated_splits(name: str) -> Splits[LabelledText]:
-    """Return the splits of a NILM task."""
+    """Return the splits of a NILM benchmark task."""
     task = get_task(name)
     examples = dict(_generated(name, f"{task.sha256} {task.helpers_sha256}"))
     identity = data_identity(task.address or name, examples, LabelledText.content)
@@ -434,7 +434,7 @@ def _generated(name: str, code_digest: str) -> LabelledSplits:
 
 
 def nilm_splits(examples: NilmExamples, sizes: dict[str, int]) -> LabelledSplits:
-    """Generate the first examples of each split of a NILM task."""
+    """Generate the first examples of each split of a NILM benchmark task."""
     return {
         split: [
             LabelledText(row["text"], str(row["label"]), row["input"])

@@ -1,4 +1,4 @@
-"""This module recognises folders of NILM's data, and strips the question from their texts."""
+"""Recognises the NILM benchmark's data, and strips the English question from each problem."""
 
 from collections.abc import Sequence
 from itertools import chain

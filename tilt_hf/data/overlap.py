@@ -170,12 +170,13 @@ class HeldOutText:
         starts: NDArray[np.bool_] | None = None,
         whole: bool = False,
     ) -> "HeldOutText":
-        """Hash a held-out text.
+        """Hash a validation or test text, so that its overlap with the training text can be found.
 
         Args:
             passages: The passages of the text.
             starts: Whether each passage starts a document. By default all do.
-            whole: Whether each passage is one example, which counts as seen only if all of it was.
+            whole: Whether each passage is one example. An example overlaps with the training text
+                only if all of it occurs there.
         """
 
         def loose_and_exact(text: str) -> tuple[int, int]:

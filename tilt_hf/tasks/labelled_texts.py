@@ -278,7 +278,8 @@ def _given_ids(splits: Splits[LabelledText]) -> Mapping[str, list[int]] | None:
 def _first_text(row: LabelledText, adapter: ModelAdapter) -> str:
     """Return the text of an example, or the first text of a pair, as the model should read it.
 
-    tilt_hf's own encoders know no English, so they get a NILM problem without its question.
+    A text of the NILM benchmark is an English question around a problem, such as a list of numbers.
+    tilt_hf's own encoders know no English, so they get only the problem.
     """
     return row.text if adapter.has_own_tokenizer else row.problem()
 

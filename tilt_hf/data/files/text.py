@@ -131,7 +131,7 @@ class TextReader:
 
     @property
     def tokenization(self) -> str:
-        """The tokenization that the text is known to need, or `auto`."""
+        """The word tokenizer of a built-in corpus, such as `moses`, or `auto` to detect one."""
         name = self.source.name
         files = list(chain.from_iterable(self.source.files.values()))
         if name in WIKIPEDIAS:

@@ -179,7 +179,7 @@ def load_nilm(
     """Load a NILM classification task as a dataset. The rows are generated without a network.
 
     Args:
-        name: A NILM task that `tilt-hf list` shows, or your own `NilmTask` subclass.
+        name: A NILM benchmark task that `tilt-hf list` shows, or your own `NilmTask` subclass.
         split: `"train"`, `"validation"`, `"test"`, or a slice such as `"train[:100]"`. A task whose
             name ends in `_hard` also has `"test_long"`. By default all splits are loaded.
         seed: The random seed of all the splits.
