@@ -128,7 +128,7 @@ def _row_width_error(
     if has_header or delimiter != "\t" or len(row) < len(header):
         return TiltError(message)
     names = ",".join([*header, *map(str, range(len(header), len(row)))])
-    advice = "If the extra cells are columns that can be ignored, and no part of the text, pass:"
+    advice = "If the extra cells are columns that can be ignored, and not part of a text, pass:"
     return error_with_fix(f"{message} {advice}", {"column_names": names})
 
 

@@ -206,7 +206,8 @@ def parse_sentence(texts: Sequence[str]) -> Tree:
         columns = line.split("\t")
         if len(columns) != _COLUMNS:
             raise _SentenceError(
-                index, f"expected 10 columns with tabs between, but found {len(columns)}."
+                index,
+                f"CoNLL-U has 10 columns with tabs between, but this line has {len(columns)}.",
             )
         if _NOT_A_WORD.fullmatch(columns[_ID]):
             continue
@@ -232,7 +233,7 @@ def _check_tree(tree: Tree) -> None:
                 index, f"HEAD {word[_HEAD]!r} is not 0 or a word of this sentence."
             )
         if word[_DEPREL] in ("", "_"):
-            raise _SentenceError(index, "the word has no DEPREL.")
+            raise _SentenceError(index, "the word has no relation in the column DEPREL.")
     heads = [0, *tree.heads]
     roots = [index for index, head in zip(tree.word_lines, heads[1:], strict=True) if head == 0]
     if len(roots) > 1:
