@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[1]
 _PUBLISHED = (
     *("README.md", "CHANGELOG.md", "CITATION.cff", "docs/*.md", "docs/figures/*", "examples/*.*"),
     *("model_cards/*.md", "results/*/README.md", "results/*/*.yaml", "results/checks/*/*.json"),
+    "results/warm_start/search/*.py",
 )
 _SECTIONS = {
     "Training and scoring": ("pretrain", "transfer", "evaluate_run", "RunResult", "parse_args"),

@@ -26,7 +26,7 @@ STUDIES = {folder.name: folder for folder in FOLDERS}
 WITH_PERPLEXITIES = [
     f
     for f in FOLDERS
-    if f.parent.name not in ("warm_start", "learnability") and "nilm" not in f.name
+    if f.parent.name not in ("warm_start", "learnability", "architectures") and "nilm" not in f.name
 ]
 CARDS = sorted(ROOT.glob("model_cards/*-*.md"))
 
@@ -79,7 +79,8 @@ def test_each_perplexity_is_in_its_own_cell_of_its_report(folder):
         table = next(TargetTables(scores, group).tables())
         for row in (dict(zip(table.header, row, strict=True)) for row in table.rows):
             source = "/".join(reversed(row["source"].split(", ")))
-            by_target[source, row["encoder"], group.target] = row["perplexity"].split()[0]
+            if row["perplexity"][0].isdigit():  # and not just a count of unfinished runs
+                by_target[source, row["encoder"], group.target] = row["perplexity"].split()[0]
     assert by_target == {arm: f"{mean:.1f}" for arm, mean in mean_perplexities(folder.name).items()}
 
     in_main_table = {}
@@ -88,7 +89,7 @@ def test_each_perplexity_is_in_its_own_cell_of_its_report(folder):
         for row in (dict(zip(table.header, row, strict=True)) for row in table.rows):
             source = "/".join(reversed(row["source"].split(", ")))
             encoder = row.get("encoder", scores.encoders[0])
-            if cell := row[f"{group.target}: perplexity"]:
+            if (cell := row.get(f"{group.target}: perplexity", ""))[:1].isdigit():
                 in_main_table[source, encoder, group.target] = cell.split()[0]
     assert in_main_table == by_target
 
