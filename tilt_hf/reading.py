@@ -135,7 +135,7 @@ def content_digest(path: Path) -> str | None:
 
 
 def text_digest(texts: Iterable[str]) -> str:
-    """Return a digest of texts that ignores whitespace, so that their layout does not matter."""
+    """Return a digest of texts that ignores whitespace, such as line breaks and indentation."""
     digest = hashlib.sha256()
     for text in texts:
         digest.update("".join(text.split()).encode())

@@ -1,7 +1,7 @@
-"""This module has the tokenizer and collator for training on a language in any `Trainer`.
+"""This module has a tokenizer and a collator for training on an artificial language.
 
 The rows of an artificial language have no start or end token, but `pretrain` trains on both. The
-classes here add them, so that another training loop sees the same tokens.
+classes here add them, so that any other `Trainer` sees the same tokens.
 """
 
 import copy
@@ -96,7 +96,7 @@ def language_tokenizer(
 
 @dataclass
 class DataCollatorForArtlang:
-    """A collator that batches a language's rows exactly as `pretrain` does for a causal model.
+    """A collator that batches an artificial language as `pretrain` does for a causal model.
 
     Every word and the end token is a target. Some languages choose their own targets, and their
     rows have `labels`. Then only those labels are targets. The rows may come straight from

@@ -1,4 +1,7 @@
-"""This module audits classification data for flaws, and for shortcuts that score well on it."""
+"""This module checks classification data for flaws that would make its scores misleading.
+
+One such flaw is a shortcut: a simple feature, such as the input's length, that predicts the label.
+"""
 
 import os
 from collections import Counter, defaultdict
@@ -45,11 +48,12 @@ def audit(
     of the input, such as its length.
 
     Args:
-        data: The name of a NILM task, a folder of splits, or one table, which is split 80/10/10.
+        data: The name of a built-in classification task such as `palindrome`, a folder of splits,
+            or one table, which is split 80/10/10.
         tokenizer: A tokenizer, its folder or its Hub id. If it is given, the audit also reports
             what the tokenizer loses through unknown tokens, truncation or lowercasing.
-        task: The NILM task against whose definition the labels are checked. By default it is the
-            task that `data` names, or that the folder is named after.
+        task: The built-in task against whose definition the labels are checked. By default it is
+            the task that `data` names, or that the folder is named after.
         **reading: The settings for reading a table, such as its columns, files and encoding, as in
             `transfer`. `input_column` names the column that holds each problem without its
             question. By default that is the column `input`, if it holds the problems.
@@ -86,7 +90,10 @@ def audit(
 
 
 def audit_splits(splits: LabelledSplits, task: NilmTask | None) -> Report:
-    """Return the audit's report on the splits, their conflicting inputs and the shortcuts."""
+    """Report on each split, on inputs with conflicting labels, and on shortcuts.
+
+    A shortcut is a simple feature, such as the input's length, that predicts the label.
+    """
 
     def overlap(split: str, other: str) -> float | None:
         if split in ("train", other) or other not in splits:
@@ -121,7 +128,10 @@ def audit_splits(splits: LabelledSplits, task: NilmTask | None) -> Report:
 def audit_tokenizer(
     rows: Sequence[LabelledText], tokenizer: PreTrainedTokenizerBase, task: NilmTask | None
 ) -> Report:
-    """Return what a tokenizer loses of these rows, and the best accuracy that is left possible."""
+    """Report what a tokenizer loses through unknown tokens, truncation and lowercasing.
+
+    The report includes the best accuracy that any classifier could reach on the tokenized rows.
+    """
     ids = tokenizer([row.text for row in rows], verbose=False)["input_ids"]
     limit = tokenizer.model_max_length
     labels = [row.label for row in rows]
@@ -175,8 +185,9 @@ def folding_ceiling(
 ) -> float:
     """Return the best accuracy on a case-sensitive task that a lowercasing tokenizer allows.
 
-    Few random strings become equal when they are lowercased, so comparing their tokens would hide
-    the loss. This compares the features that decide the label instead.
+    Two random strings rarely become equal when they are lowercased, so a classifier that memorized
+    each string would seem to lose nothing. Rows are therefore compared only by the features that
+    decide their label (`task.evidence`), computed after lowercasing.
     """
     if task is None or not task.is_cased or not folds_case(tokenizer):
         return 1.0
@@ -207,7 +218,11 @@ def best_accuracy(seen: Iterable[Hashable], labels: list[str]) -> float:
 def shortcut_scores(
     train: Sequence[LabelledText], test: Sequence[LabelledText]
 ) -> dict[str, float]:
-    """Return the test accuracy of the majority class, and of a random forest on each feature."""
+    """Return the test accuracies of baselines that do not solve the task.
+
+    One always predicts the majority class. Each of the others is a random forest that sees one
+    simple feature of the input, such as its length.
+    """
     import_extra("sklearn", "nilm", "The audit")
     from sklearn.ensemble import RandomForestClassifier
     from sklearn.feature_extraction import DictVectorizer

@@ -85,10 +85,11 @@ class Masking:
     special_ids: SpecialIds = _DEFAULT_IDS
 
     def batch(self, sentences: Ragged, draws: Draws) -> Batch:
-        """Return a masked batch of `sentences`.
+        """Return a batch of `sentences` for masked language modelling.
 
-        `draws` holds two random numbers for each position, so its shape is [sentences, at least
-        twice the longest sentence].
+        `draws` holds two random numbers for each position. The first decides whether the word is a
+        target and how it is corrupted, and the second picks a random replacement. Its shape is
+        [sentences, at least twice the longest sentence].
         """
         rows = sentences.rows
         columns = 2 * sentences.positions

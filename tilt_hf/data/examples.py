@@ -20,7 +20,7 @@ from tilt_hf.storage import Json
 
 @dataclass(frozen=True)
 class ExampleReader(ABC, Generic[Row]):
-    """A `RowReader` whose rows are independent of each other."""
+    """A base class for readers of data in which each row is a separate example."""
 
     source: DataSource
     row_type: ClassVar[Any]
@@ -47,7 +47,7 @@ class ExampleReader(ABC, Generic[Row]):
 def data_identity(
     name: str, examples: Mapping[str, Sequence[Example]], content: Callable[[Example], str]
 ) -> Json:
-    """Return the record that identifies a dataset: its name, and each split's digest and size."""
+    """Return a dict that identifies a dataset: its name, and each split's digest and size."""
     return {
         "name": name,
         "sha256": {split: digest_texts(map(content, rows)) for split, rows in examples.items()},
@@ -56,9 +56,10 @@ def data_identity(
 
 
 def in_fixed_order(store: Store[Row], content: Callable[[Row], str]) -> dict[str, Rows[Row]]:
-    """Return each split's rows in an order that is the same however the training file is sorted.
+    """Return each split's rows in an order that does not depend on the training file's order.
 
-    A published benchmark keeps its order, and so does a user's validation or test file.
+    Training rows, and rows that were held out from them, are sorted by hash. A published benchmark
+    keeps its order, and so does a user's validation or test file.
     """
     ordered = {}
     for split, rows in store.rows.items():
@@ -80,7 +81,7 @@ def _ranks_among_copies(rows: Rows[Row], content: Callable[[Row], str]) -> NDArr
 
 
 def example_counts(examples: Mapping[str, Sequence[object]]) -> dict[str, str]:
-    """Return the size of each split in words, such as "40 examples"."""
+    """Describe the size of each split for a message, as in "40 examples"."""
     return {split: f"{len(rows):,} examples" for split, rows in examples.items()}
 
 

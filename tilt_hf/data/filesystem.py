@@ -55,9 +55,9 @@ def _config(folder: str) -> tuple[GeneratedConfig, dict[str, Shard]]:
 class _ParquetFile(pyarrow.BufferReader):
     """A Parquet file in memory that Arrow can read without calling into Python.
 
-    Arrow's threads may outlive the interpreter. With a `BytesIO`, a stream that is left unfinished
-    could then abort the process as it exits. This is a subclass because `datasets` sets attributes
-    on the file.
+    Arrow's threads may outlive the interpreter. If one were still reading a Python `BytesIO` then,
+    it could abort the process as it exits. This is a subclass because `datasets` sets attributes on
+    the file, which Arrow's own class does not allow.
     """
 
     @property

@@ -1,8 +1,8 @@
-"""This module reads and splits data as the release that wrote run folder format 1 did.
+"""This module reads and splits data as an earlier release of tilt_hf did, for its old runs.
 
-That release kept the order of a user's rows, did not clean or check them, and held out different
-rows. Each function here returns the current types, so an old run resumes and is scored again like
-any other.
+That release wrote run folders in format 1. It kept the order of a user's rows, did not clean or
+check them, and held out different rows. Each function here returns the same types as the current
+code, so an old run can be resumed or scored again like any other.
 """
 
 import hashlib
@@ -38,7 +38,7 @@ Example = TypeVar("Example")
 
 
 def load_target(settings: TransferConfig) -> Splits | Store[Passage]:
-    """Read the data of a transfer from a user's files, a named corpus or the Hub."""
+    """Read a transfer run's data as the earlier release that wrote format 1 run folders did."""
     data = settings.data
     options = ReadOptions.of(settings)
     task = settings.task_spec
@@ -117,7 +117,10 @@ def _splits(
 
 
 def _rows(part: Part, settings: TransferConfig) -> list[LabelledText]:
-    """Read labelled rows. A column `input` is read too, unless the run set `text_column`."""
+    """Read a table's texts and labels, and its column `input` unless the run set `text_column`.
+
+    That column holds a shorter form of each text, without the question around the problem.
+    """
     columns = [settings.text_column, settings.label_column]
     inputs = settings.input_column or ("input" if settings.text_column == "text" else None)
     table_format = ReadOptions.of(settings)
@@ -143,7 +146,7 @@ def _with_old_document_units(text: TextReader) -> TextReader:
 
 
 def _passages(text: TextReader, parts: Sequence[Part]) -> Iterator[Passage]:
-    """Yield the passages of `parts`, without joining wrapped lines."""
+    """Yield the lines or documents of these files or tables, without joining wrapped lines."""
     return (passage._replace(margin=0) for _, passage in text.read(parts))
 
 

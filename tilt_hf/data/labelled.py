@@ -1,4 +1,4 @@
-"""This module reads labelled texts from a user's tables, or generates them for a NILM task."""
+"""This module reads labelled texts from a user's tables, or generates a built-in task's."""
 
 import hashlib
 import json
@@ -54,8 +54,8 @@ class LabelledText(NamedTuple):
     Attributes:
         text: The text that a published model, with its own tokenizer, reads.
         label: A class or a score, as a string. It is empty if the example has no label.
-        input: If it is not empty, the text that tilt_hf's encoders read in place of `text`. For a
-            NILM benchmark task it is the problem without the English question around it.
+        input: If it is not empty, the text that a model built by tilt_hf reads in place of `text`.
+            For a built-in task it is the bare problem, without the English question around it.
         pair: The second text, if the example is a pair of texts.
     """
 
@@ -65,7 +65,10 @@ class LabelledText(NamedTuple):
     pair: str = ""
 
     def problem(self) -> str:
-        """Return the first text as tilt_hf's encoders read it: `input`, or else `text`."""
+        """Return the text for models that tilt_hf builds: `input` if it is set, or else `text`.
+
+        `input` is the bare problem, without the English question that `text` wraps around it.
+        """
         return self.input or self.text
 
     def seen(self) -> str:
@@ -77,7 +80,7 @@ class LabelledText(NamedTuple):
         return f"{self.text}\0{self.label}" + (f"\0{self.pair}" if self.pair else "")
 
     def is_question(self) -> bool:
-        """Return whether `text` wraps the problem in a question that `input` lacks."""
+        """Return whether `text` adds words, such as an English question, to the bare `input`."""
         return self.problem().split() != self.text.split()
 
 
@@ -87,7 +90,8 @@ LabelledSplits = dict[str, Sequence[LabelledText]]
 def labelled_data(data: Data, options: ReadOptions) -> DataSource:
     """Find the files or tables of each split of labelled data.
 
-    The published folders of NILM and FLaRe are recognised, and marked as benchmarks.
+    The folders that were published with two benchmarks are recognised, and marked as benchmarks:
+    NILM (non-linguistic classification tasks) and FLaRe (formal languages).
     """
     folder = Path(data).expanduser() if isinstance(data, str) else None
     is_flare = bool(folder) and _is_flare(Path(str(folder)))
@@ -132,7 +136,7 @@ class LabelledReader(ExampleReader[LabelledText]):
     """A reader of tables in which each row has a text and a label.
 
     Attributes:
-        nilm_task: The name of the NILM benchmark task that the table is known to hold, or "".
+        nilm_task: The name of the built-in task that the table holds, such as `palindrome`, or "".
         has_scores: Whether the labels are numbers to regress on.
     """
 
@@ -142,10 +146,10 @@ class LabelledReader(ExampleReader[LabelledText]):
 
     @classmethod
     def of(cls, source: DataSource, task: NilmTask | None, has_scores: bool = False) -> Self:
-        """Return a reader for `source`, which may hold the NILM benchmark task `task`.
+        """Return a reader for `source`. `task` is the built-in task that it may hold, if any.
 
-        The task is ignored if the labels are in separate files, because FLaRe has a folder `parity`
-        that only shares its name with a NILM benchmark task.
+        `task` is ignored if the labels are in separate files, as they are in the FLaRe benchmark.
+        FLaRe has a folder `parity`, which is unrelated to the built-in task of that name.
         """
         return cls(source, task.name if task and not source.label_files else "", has_scores)
 
@@ -236,7 +240,10 @@ class LabelledReader(ExampleReader[LabelledText]):
         return text
 
     def inspect(self, splits: Mapping[str, Rows[LabelledText]]) -> Json:
-        """Return facts about the labels and columns, which are cached for use offline."""
+        """Return each split's label counts, the class names and facts about the input column.
+
+        They are cached with the rows, so that a later run can use them offline.
+        """
         options = self.source.options
         counts = {}
         for split, rows in splits.items():
@@ -275,7 +282,7 @@ def labelled_splits(
     Args:
         source: The table's files or splits.
         purpose: What the table is read for, which decides the splits.
-        task: The NILM task that the table holds, if any.
+        task: The built-in task that the table holds, such as `palindrome`, if any.
         has_scores: Whether the labels are numbers to regress on.
         with_shots: Whether to read the training split too, for few-shot examples, though nothing
             trains.
@@ -318,7 +325,7 @@ def labelled_splits(
 
 
 def _splits_without_labels(store: Store[LabelledText], left_out: set[str]) -> Splits[LabelledText]:
-    """Return the splits in their fixed order, without the rows whose label is in `left_out`."""
+    """Return each split's rows in a reproducible order, except those with a label in `left_out`."""
     source = store.source
 
     def build(_: Path) -> Json:
@@ -374,7 +381,7 @@ def _check_classes(splits: Splits[LabelledText], counts: dict[str, int], is_new:
 
 
 def input_digest(examples: Mapping[str, Sequence[LabelledText]]) -> str:
-    """Return a digest of the texts that tilt_hf's encoders read.
+    """Return a digest of each example's `input`, or of its `text` if it has no `input`.
 
     It equals the digest of a JSON object with a list for each split, but is computed in batches.
     """
@@ -391,10 +398,10 @@ def input_digest(examples: Mapping[str, Sequence[LabelledText]]) -> str:
 
 
 def splits_to_audit(data: str, options: ReadOptions, task: NilmTask | None) -> LabelledSplits:
-    """Return the splits that `audit` examines.
+    """Return the splits that `audit` checks for flaws.
 
-    A NILM task is generated, a folder's splits are taken as they are, and a single file is split as
-    it would be for training.
+    A built-in task's splits are generated, a folder's splits are taken as they are, and a single
+    file is split as it would be for training.
     """
     if is_task(data):
         return generated_splits(data).examples
@@ -420,7 +427,7 @@ def splits_to_audit(data: str, options: ReadOptions, task: NilmTask | None) -> L
 
 
 def generated_splits(name: str) -> Splits[LabelledText]:
-    """Return the splits of a NILM benchmark task."""
+    """Generate the splits of a built-in classification task, such as `palindrome`."""
     task = get_task(name)
     examples = dict(_generated(name, f"{task.sha256} {task.helpers_sha256}"))
     identity = data_identity(task.address or name, examples, LabelledText.content)
@@ -434,7 +441,7 @@ def _generated(name: str, code_digest: str) -> LabelledSplits:
 
 
 def nilm_splits(examples: NilmExamples, sizes: dict[str, int]) -> LabelledSplits:
-    """Generate the first examples of each split of a NILM benchmark task."""
+    """Generate the first examples of each split of a built-in classification task."""
     return {
         split: [
             LabelledText(row["text"], str(row["label"]), row["input"])
@@ -445,16 +452,17 @@ def nilm_splits(examples: NilmExamples, sizes: dict[str, int]) -> LabelledSplits
 
 
 def with_inputs(rows: list[LabelledText], task: NilmTask | None) -> list[LabelledText]:
-    """Set each row's `input` to its text without the question around the problem."""
+    """Set each row's `input` to the bare problem: its text without the English question."""
     problems = bare_problems([row.text for row in rows], task) if rows else []
     return [row._replace(input=problem) for row, problem in zip(rows, problems, strict=True)]
 
 
 def input_column(part: Part, options: ReadOptions) -> str | None:
-    """Return the column that tilt_hf's encoders read, or None if they read the text column.
+    """Return the column that holds each problem without its English question, or None.
 
-    By default, a column named `input` is used only if it holds the problem from each row's text, as
-    it does in an exported NILM task.
+    Models that tilt_hf builds read that column in place of the text column. By default, a column
+    named `input` is used only if its words mostly occur in the same row's text, as they do in a
+    table that was saved from `load_nilm`.
     """
     if options.input_column or options.text_column != "text" or options.text_pair_column:
         return None if options.input_column == options.text_column else options.input_column
@@ -468,7 +476,11 @@ def input_column(part: Part, options: ReadOptions) -> str | None:
 
 
 def _has_second_input(part: Part, options: ReadOptions) -> bool:
-    """Return whether a column `input` holds different texts from `text`, so either may be meant."""
+    """Return whether it is unclear if a table's column `text` or `input` is the model's input.
+
+    That is so if the user named neither, and `input` holds varied texts that are not part of
+    `text`.
+    """
     uses_default_columns = options.input_column is None and options.text_column == "text"
     if uses_default_columns and not options.text_pair_column and not input_column(part, options):
         with suppress(MissingColumn), collecting_notes():
@@ -479,7 +491,7 @@ def _has_second_input(part: Part, options: ReadOptions) -> bool:
 
 
 def chosen_input(source: DataSource) -> str | None:
-    """Return the setting `input_column`, or None if it does not change which column is read."""
+    """Return the user's `input_column`, or None if the default would read the same column."""
     options = source.options
     if options.input_column is None:
         return None
@@ -496,8 +508,9 @@ def class_names(
 ) -> dict[str, str]:
     """Map each label in the data to its class name, in the order of the model's outputs.
 
-    A `ClassLabel` column of a dataset object supplies all of its classes, so that the model's ids
-    are the dataset's. Otherwise the classes are the labels in `seen_labels`.
+    If a dataset object has a `ClassLabel` column, all of that column's classes are used, so that
+    the model numbers them as the dataset does. Otherwise the classes are the labels in
+    `seen_labels`.
     """
     if splits.source is None:
         return {str(index): name for index, name in enumerate(get_task(data).classes)}
@@ -522,7 +535,8 @@ def positive_class(splits: Splits[LabelledText], classes: Mapping[str, str]) -> 
 def can_spell(words: Container[str] | None, texts: Iterable[str]) -> bool:
     """Return whether a pretrained vocabulary covers `texts`, so that its embeddings can be kept.
 
-    A number of several digits is never covered. If `words` is None, every other word is.
+    A number of several digits always makes the result false. If `words` is None, the vocabulary is
+    taken to cover every other word.
     """
     return all(
         not (symbol.isdigit() and len(symbol) > 1) and (words is None or symbol in words)

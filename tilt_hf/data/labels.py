@@ -66,7 +66,8 @@ def missing_labels(counts: Counts, name: str, has_class_names: bool, is_new: boo
             class, and keeps doing so.
 
     Raises:
-        TiltError: If -1 is frequent beside 0, 1 and so on, so that it could be either.
+        TiltError: If -1 is frequent beside 0, 1 and so on, so that it could be a class or
+            could mean that a row has no label.
     """
     missing_markers = set(filter(is_no_label, counts))
     others = {label: count for label, count in counts.items() if label not in missing_markers}
@@ -141,7 +142,8 @@ def require_no_stray_labels(
 ) -> None:
     """Raise an error if a label is a misspelling of another, or is suspiciously rare.
 
-    The message quotes a row, which `first_text` finds given the suspect labels.
+    The message quotes an example row. `first_text` takes the suspect labels, and returns the text
+    of a row that has one of them.
     """
     misspellings = find_misspellings(counts)
     usual_count = median(counts.values())

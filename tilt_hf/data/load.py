@@ -51,7 +51,7 @@ _MIN_SAMPLED_SENTENCES = 50_000  # Even a short run needs this many for a good v
 
 @dataclass(frozen=True)
 class ScoredSource:
-    """The pretraining data on which to score a model, with that model's pretraining results."""
+    """The settings of the pretraining data to score a model on, and the model's saved results."""
 
     settings: PretrainConfig
     model: Path | None
@@ -62,7 +62,10 @@ TargetData = Splits[Any] | Store[Passage] | ScoredSource | None
 
 
 def given_data(settings: RunConfig, name: str, limit: StreamLimit | None = None) -> Data:
-    """Return the setting `data` or `source` as a name, a path or a wrapped dataset object."""
+    """Return the data that the setting `name` holds: a name, a path or a `DatasetObject`.
+
+    `name` is `"data"` for a transfer run, and `"source"` for a pretraining run.
+    """
     if name in settings.object_settings:
         training = getattr(settings, "train_split_name", None)
         return DatasetObject.of(settings.value_of(name), limit, training=training)
@@ -78,7 +81,7 @@ def given_data(settings: RunConfig, name: str, limit: StreamLimit | None = None)
 def _read_options(settings: RunConfig, stored_data: Json | None) -> ReadOptions:
     """Return the options for reading the data.
 
-    `stored_data` is the record of the data of a run that has already started. Such a run keeps
+    `stored_data` is the description of its data that a run saved when it started. Such a run keeps
     reading its data as it did then, even if the defaults have changed.
     """
     options = ReadOptions.of(settings)
@@ -92,7 +95,7 @@ def _read_options(settings: RunConfig, stored_data: Json | None) -> ReadOptions:
 
 
 def locate_target(settings: TransferConfig, stored_data: Json | None = None) -> DataSource | None:
-    """Find the files or splits of a transfer's data. Return None if the task generates its data."""
+    """Find the files or splits of a transfer run's data, or return None if it is generated."""
     task = settings.task_spec
     if task.data_format in (None, LANGUAGE) or (
         task.data_format is TABLE and is_task(settings.data)
@@ -119,7 +122,7 @@ def load_target(
     model: Path | None = None,
     to_score: bool = False,
 ) -> TargetData:
-    """Read and split the data of a transfer, in the form that its task takes.
+    """Read and split the data of a transfer run, in the form that its task takes.
 
     Args:
         settings: The transfer's settings, which hold or name the data.
@@ -184,7 +187,7 @@ def _load_sentences(text: TextReader, purpose: Purpose, settings: TransferConfig
 
 
 def _sentences(passages: Iterable[Passage], settings: TransferConfig) -> list[str]:
-    """Return the sentences of a target's text, each with single spaces between its words."""
+    """Return the sentences of a transfer run's text, with single spaces between their words."""
     if settings.tokenization:
         by_passage = segment_passages(passages, Segmenter(settings.tokenization, settings.language))
     else:

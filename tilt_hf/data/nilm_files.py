@@ -1,4 +1,8 @@
-"""Recognises the NILM benchmark's data, and strips the English question from each problem."""
+"""Recognises the files of NILM, a benchmark of non-linguistic classification tasks.
+
+Each of its texts wraps a problem, such as a string that may be a palindrome, in an English
+question. This module also strips that question off.
+"""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -28,18 +32,22 @@ _FILLERS = {",", "by", "an"}
 
 
 def task_named_by(path: Path) -> str:
-    """Return the name of the NILM task in a published folder, or else the folder's name."""
+    """Return the task name that a folder's name stands for, such as `parity` for `ones_zeros`.
+
+    The NILM benchmark's authors named some folders differently from the built-in tasks. Any other
+    folder's name is returned unchanged.
+    """
     name = path.resolve().name
     return _TASK_BY_FOLDER.get(name, name)
 
 
 def nilm_task_for(data: str) -> NilmTask | None:
-    """Return the NILM task that `data` names, or that its folder is named after, or None."""
+    """Return the built-in classification task that `data` or its folder's name names, or None."""
     return get_task(data) if is_task(data) else NILM_TASKS.get(task_named_by(Path(data)))
 
 
 def is_released(source: DataSource) -> bool:
-    """Return whether these are exactly the files that NILM's authors released for one task."""
+    """Return whether these are exactly the published files of one task of the NILM benchmark."""
     files = [
         path for path in chain.from_iterable(source.files.values()) if file_suffix(path) == ".csv"
     ]
@@ -49,7 +57,7 @@ def is_released(source: DataSource) -> bool:
 
 
 def bare_problems(texts: Sequence[str], task: NilmTask | None) -> list[str]:
-    """Return each text without the question that is wrapped around its problem.
+    """Return each text without the English question around the string that is to be classified.
 
     If the task's question is unknown, the words that all the texts start and end with are removed.
     """
@@ -65,9 +73,10 @@ def bare_problems(texts: Sequence[str], task: NilmTask | None) -> list[str]:
 
 
 def _question_length(texts: list[list[str]]) -> int:
-    """Return how many first symbols all the texts share as part of a question.
+    """Return the length, in symbols, of the English question that all the texts start with.
 
-    The count stops at the last shared word or "?". A single letter belongs to the problem.
+    This is their common prefix, up to its last word or "?". A single letter does not count as a
+    word, because it belongs to the string that is to be classified.
     """
     shared = commonprefix(texts)  # noqa: RUF071, since these are lists and not paths
     is_question = [symbol == "?" or (symbol.isalpha() and len(symbol) > 1) for symbol in shared]
@@ -78,6 +87,9 @@ def _question_length(texts: list[list[str]]) -> int:
 
 
 def as_input(symbols: Symbols, task: NilmTask) -> Symbols:
-    """Rewrite the symbols of a published question in the notation of the task's own inputs."""
+    """Rewrite a problem from the NILM benchmark's files as the built-in task would write it.
+
+    For example, `minus` becomes `-`, and commas are dropped.
+    """
     spelled = _OPERATORS | ({"and": "-"} if task.name == "anagram" else {})
     return [spelled.get(symbol, symbol) for symbol in symbols if symbol not in _FILLERS]

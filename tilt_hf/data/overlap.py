@@ -1,8 +1,8 @@
-"""This module measures what share of a held-out text's bytes a model was trained on.
+"""This module measures how much of a validation or test text also occurs in training text.
 
-It compares fingerprints, which are hashes of sentences or of whole passages. For prose, a
-fingerprint ignores everything that tokenization changes, so a tokenized copy of a text has the same
-fingerprints as the original.
+It compares fingerprints, which are hashes of sentences, lines, paragraphs or documents. For prose,
+a fingerprint ignores everything that tokenization changes, so a tokenized copy of a text has the
+same fingerprints as the original.
 """
 
 import re
@@ -75,10 +75,7 @@ def _sentences(passage: Passage) -> list[str]:
 
 
 def _fragments(passage: Passage) -> Iterator[tuple[str, str, str]]:
-    """Yield each fragment of a passage with its whole sentence and its whole line.
-
-    A fragment is the part of a sentence that lies on one line.
-    """
+    """Cut a text at sentence ends and line breaks, and yield each piece, its sentence and line."""
     sentences = iter(_sentences(passage) if passage.margin else ())
     sentence = ""
     characters_left = 0
@@ -93,10 +90,10 @@ def _fragments(passage: Passage) -> Iterator[tuple[str, str, str]]:
 
 
 def passage_fingerprints(passage: Passage) -> list[int]:
-    """Return the fingerprints of a passage and of each of its sentences.
+    """Return the hashes by which a text and each of its sentences are found in other data.
 
-    Another run may read wrapped text line by line, so the parts of sentences on each line are
-    included too.
+    A sentence may be wrapped over several lines, and another run may read those lines one by one.
+    So the part of a sentence on each line is hashed too.
     """
     texts = _sentences(passage)
     if passage.margin:
@@ -107,7 +104,7 @@ def passage_fingerprints(passage: Passage) -> list[int]:
 
 
 def fingerprints(passages: Iterable[Passage]) -> Fingerprints:
-    """Return the sorted fingerprints of a training text."""
+    """Return the sorted hashes of a training text, by which overlap with test text is found."""
     hashes = array("Q")
     for passage in passages:
         hashes.extend(passage_fingerprints(passage))
@@ -124,10 +121,11 @@ def save_fingerprints(run: Path, hashes: Fingerprints) -> None:
 
 
 def load_fingerprints(run: Path | None) -> Fingerprints:
-    """Return the fingerprints of the text that a run and its ancestor runs were trained on.
+    """Return the hashes of the text that a run, and the runs that it builds on, trained on.
 
-    A published model has none. If a run lacks its file of fingerprints, as one from the Hub does,
-    they are made from the digests of its source's files.
+    They are used to detect test text that the model has seen. A third-party model has no run
+    folder, and so no hashes. If a run lacks its file of hashes, as one from the Hub does, they are
+    made from the digests of its pretraining files.
     """
     if run is None:
         return NO_FINGERPRINTS
@@ -141,7 +139,10 @@ def load_fingerprints(run: Path | None) -> Fingerprints:
 
 
 def file_fingerprints(digests: Iterable[str]) -> Fingerprints:
-    """Return fingerprints for whole files. Only these are below `FILE_FINGERPRINT_LIMIT`."""
+    """Convert the digests of whole files to integer hashes below `FILE_FINGERPRINT_LIMIT`.
+
+    In the hashes of a training text, only those of whole files are below that limit.
+    """
     return np.array([int(digest, 16) % FILE_FINGERPRINT_LIMIT for digest in digests], np.uint64)
 
 
@@ -154,9 +155,9 @@ class HeldOutText:
     Attributes:
         sizes: Each fragment's size in bytes.
         documents: The number of each fragment's document.
-        hashes: For each fragment, the fingerprints of itself, its sentence and its passage. The
-            exact hashes of those and of its line are included too, because a stored run may hold
-            such hashes.
+        hashes: For each fragment, hashes of itself, its sentence and its paragraph or document,
+            which ignore differences of tokenization. Exact hashes of those and of its line are
+            included too, because a stored run may hold such hashes.
     """
 
     sizes: NDArray[np.int64]
@@ -173,7 +174,7 @@ class HeldOutText:
         """Hash a validation or test text, so that its overlap with the training text can be found.
 
         Args:
-            passages: The passages of the text.
+            passages: The lines, paragraphs or documents of the text.
             starts: Whether each passage starts a document. By default all do.
             whole: Whether each passage is one example. An example overlaps with the training text
                 only if all of it occurs there.
@@ -225,7 +226,7 @@ class HeldOutText:
         return np.unique(self.hashes)
 
     def share_in(self, seen: Fingerprints) -> float:
-        """Return the share of this text's bytes whose fingerprints are in `seen`.
+        """Return the share of this text's bytes that occur in training text with the hashes `seen`.
 
         A match counts only if it covers a whole document or at least `SHORTEST_COPY` bytes.
         """

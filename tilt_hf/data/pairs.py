@@ -1,4 +1,7 @@
-"""This module reads and checks minimal pairs, from BLiMP, Zorro or a user's files."""
+"""This module reads and checks minimal pairs, from BLiMP, Zorro or a user's files.
+
+A minimal pair is a grammatical sentence and an ungrammatical one that differs from it slightly.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -43,7 +46,7 @@ _MIN_SIMILARITY = 0.5
 
 
 class Pair(NamedTuple):
-    """A grammatical sentence, an ungrammatical one, and the paradigm (group) of the pair."""
+    """A grammatical sentence, an ungrammatical one, and the subtest (paradigm) they belong to."""
 
     paradigm: str
     good: str
@@ -51,7 +54,7 @@ class Pair(NamedTuple):
 
 
 def read_pairs(data: Data, options: ReadOptions) -> tuple[DataSource, list[Pair]]:
-    """Read and check all the pairs of a benchmark or of a user's data."""
+    """Read and check all the minimal pairs of a benchmark such as BLiMP, or of a user's data."""
     named = NAMED_PAIRS.get(data) if isinstance(data, str) else None
     if named:
         folder = named.folder()
@@ -82,7 +85,7 @@ def read_pairs(data: Data, options: ReadOptions) -> tuple[DataSource, list[Pair]
 
 
 def pairs_to_score(source: DataSource, pairs: list[Pair], count: int | None) -> Splits[Pair]:
-    """Keep `count` pairs of each paradigm, or all of them if `count` is None.
+    """Keep `count` minimal pairs of each subtest (paradigm), or all of them if `count` is None.
 
     A benchmark keeps its first pairs, and a user's data keeps a fixed sample.
     """
@@ -141,7 +144,7 @@ def _pair_files(files: list[Path]) -> list[Path]:
 
 
 def _without_other_tables(source: DataSource) -> DataSource:
-    """Leave out the scores and the metadata that a benchmark ships beside its pairs."""
+    """Leave out the tables of scores and metadata that a benchmark ships beside its sentences."""
     files = source.files.get(UNSPLIT, [])
     options = source.options
     if not source.root or options.named_files:
@@ -177,7 +180,7 @@ def _require_different_files(source: DataSource, parts: list[Part], rows: Rows[P
 
 
 def _with_one_spelling(pairs: list[Pair], name: str) -> list[Pair]:
-    """Merge paradigms whose names differ only in case, and reject other misspellings."""
+    """Merge subtests (paradigms) whose names differ only in case, and reject other misspellings."""
     spellings: dict[str, str] = {}
     for paradigm in sorted({pair.paradigm for pair in pairs}):
         spellings.setdefault(paradigm.casefold(), paradigm)
@@ -209,9 +212,10 @@ def _candidate_columns(options: ReadOptions) -> Sequence[tuple[str, str]]:
 
 
 def _find_columns(part: Part, options: ReadOptions) -> tuple[str, str] | None:
-    """Return the columns of the good and the bad sentence, or None if they are not found.
+    """Return the columns of the grammatical and the ungrammatical sentence, or None.
 
-    For a table with one sentence in each row, return its column and the column of 1s and 0s.
+    For a table with one sentence in each row, return the sentence's column and the column that
+    marks it as grammatical (1) or not (0).
     """
     marked = [] if options.good_column else [(options.text_column, options.label_column)]
     candidates = [*_candidate_columns(options), *marked]
@@ -265,9 +269,10 @@ def _is_only_a_header(part: Part, columns: Sequence[str], options: ReadOptions) 
 
 
 def _pair_consecutive_rows(locations: list[str], rows: list[Pair]) -> list[Pair]:
-    """Combine every two consecutive rows into a pair.
+    """Combine every two consecutive rows into a grammatical and an ungrammatical sentence.
 
-    In each of `rows`, `good` holds a sentence and `bad` holds its label: 1 for good, or 0 for bad.
+    The table has one sentence in each row. So in each of `rows`, the field `good` holds the
+    sentence, and the field `bad` holds its label: 1 if it is grammatical, or 0 if not.
     """
     pairs = []
     for start in range(0, len(rows), 2):
@@ -286,9 +291,9 @@ def _pair_consecutive_rows(locations: list[str], rows: list[Pair]) -> list[Pair]
 
 
 def _read_paradigms(part: Part, columns: Sequence[str], options: ReadOptions) -> list[str] | None:
-    """Return each row's paradigm, or None if the table has no column for it.
+    """Return the subtest (paradigm) of each minimal pair, or None if no column gives it.
 
-    A column `UID` that only numbers the rows is ignored.
+    BLiMP calls that column `UID`, but a column `UID` that only numbers the rows is ignored.
     """
     groupings = {}
     named_column = options.paradigm_column
@@ -312,14 +317,15 @@ def _read_paradigms(part: Part, columns: Sequence[str], options: ReadOptions) ->
 
 
 def _normalize_spaces(text: str) -> str:
-    """Normalize spaces, because a stray no-break space would make a sentence less likely."""
+    """Normalize spaces, because a stray no-break space would lower a sentence's model score."""
     return re.sub(r"[ \t\r\n\xa0]+", " ", text.strip())
 
 
 def _text_pairs(path: Path, name: str, options: ReadOptions) -> Iterator[Pair]:
-    """Yield the pairs of a text file, in which a pair takes two lines or one line with a tab.
+    """Yield the minimal pairs of a text file, each on two lines or on one line with a tab.
 
-    A star or `False` before a sentence marks it as the bad one. Otherwise `pair_order` decides.
+    A star or `False` before a sentence marks it as the ungrammatical one. Otherwise the setting
+    `pair_order` says which one comes first.
     """
     rows = [
         (number, line.strip().split("\t")) for number, line in read_lines(path, options.encoding)
@@ -378,7 +384,7 @@ def _similarity(first: str, second: str) -> float:
 def _require_similar(
     part: Part, pairs: Sequence[tuple[str, ...]], follow_each_other: bool = False
 ) -> None:
-    """Raise an error unless the rows look like minimal pairs.
+    """Raise an error unless the rows look like minimal pairs: two sentences that barely differ.
 
     They do not if a pair's two sentences are very different, are identical, or are more similar to
     those of the next pair.

@@ -1,7 +1,8 @@
-"""The store holds the rows of a user's data, split and cached in the Arrow format.
+"""This module splits the rows of a user's data, and caches them on disk in the Arrow format.
 
-Text, labelled rows, trees and minimal pairs all pass through it. It is memory-mapped, so opening it
-again costs little more than checking the digests of the user's files.
+Text, labelled rows, trees and minimal pairs are all cached in this way, by the class `Store`. The
+cache is memory-mapped, so opening it again costs little more than checking the digests of the
+user's files.
 """
 
 import copy
@@ -66,7 +67,7 @@ Example = TypeVar("Example")
 
 
 class Purpose(Enum):
-    """The reason why data is read, which decides how it is split."""
+    """What data is read for, such as training or scoring. This decides how it is split."""
 
     TRAINING = "training"
     PRETRAINING = "pretraining"  # This needs no test split.
@@ -96,8 +97,8 @@ class RowReader(Protocol[Row]):
 def cached_build(kind: str, key: object, build: Callable[[Path], Json]) -> tuple[Path, Json]:
     """Call `build` once for `key`, and return its cache folder and the values that it returned.
 
-    Arrays among the values are memory-mapped. The notes that `build` added are repeated on each
-    call.
+    Arrays among the values are memory-mapped. Any messages that `build` gave the user are cached
+    too, and shown again on each call.
     """
 
     def fill(folder: Path) -> None:
@@ -116,10 +117,10 @@ def cached_build(kind: str, key: object, build: Callable[[Path], Json]) -> tuple
 
 @dataclass(frozen=True)
 class Rows(Sequence[Row]):
-    """A sequence of rows from a `Store`, which are read into memory only as they are used.
+    """A sequence of rows that are cached on disk, and read into memory only as they are used.
 
     Attributes:
-        table: All the rows of the store.
+        table: All the cached rows, of every split.
         row_type: The named tuple that each row is returned as.
         entries: The hashes, sizes and split of each row of `table`.
         numbers: The indices in `table` of this sequence's rows, in order.
@@ -175,7 +176,7 @@ class Rows(Sequence[Row]):
             size = min(2 * size, _BATCH_ROWS)
 
     def field(self, name: str) -> NDArray[np.uint64]:
-        """Return one field of the rows' entries, such as `key` or `bytes`."""
+        """Return one item of metadata for each row, such as its hash (`key`) or size (`bytes`)."""
         return np.asarray(self.entries[name][self.numbers])
 
     def sorted_by(self, *fields: str) -> "Rows[Row]":
@@ -263,10 +264,11 @@ class Store(Generic[Row]):
         return {split: rows[split] for split in rows if len(rows[split])}
 
     def packed(self) -> Self:
-        """Return the view for training on whole documents.
+        """Return a view of the splits for training on whole documents.
 
-        In it, a short line of running text that occurs several times stays in its context. In the
-        default view it moves to the split of its first occurrence.
+        In continuous text, a repeated line normally moves to the split of its first occurrence, so
+        that it cannot leak from training to test. In this view a short one, such as a recurring
+        heading, stays with the text around it.
         """
         return self._view(self._by_split("in_place"))
 
@@ -275,9 +277,10 @@ class Store(Generic[Row]):
         return self._view(self.rows | {split: self.rows[split][:count]})
 
     def at_most(self, count: int | None) -> Self:
-        """Return a view with at most `count` rows in each held-out split.
+        """Return a view with at most `count` rows in each split other than the training split.
 
-        It keeps the start of running text, and a fixed sample of any other rows.
+        It keeps the start of a continuous text, and a fixed sample of separate documents or
+        examples.
         """
         limited = {
             split: rows[:count]
@@ -289,7 +292,7 @@ class Store(Generic[Row]):
         return self._view(self.rows | limited) if limited else self
 
     def without_training(self) -> Self:
-        """Return a view without the training split. Its `identity` still covers all splits."""
+        """Return a view without the training rows. Its `identity` still has every digest."""
         view = self._view({split: rows for split, rows in self.rows.items() if split != "train"})
         view.identity = self.identity
         return view
@@ -313,7 +316,7 @@ class Store(Generic[Row]):
     def digest(self, split: str, *, in_any_order: bool = False) -> str:
         """Return a digest of a split's text.
 
-        With `in_any_order`, the order of the rows is ignored, unless they are running text.
+        With `in_any_order`, the order of the rows is ignored, unless they form one continuous text.
         """
         hashes = self.rows[split].field("hash")
         if split in self.running:
@@ -321,7 +324,7 @@ class Store(Generic[Row]):
         return hashlib.sha256((np.sort(hashes) if in_any_order else hashes).tobytes()).hexdigest()
 
     def starts(self, split: str) -> NDArray[np.bool_]:
-        """Return whether each row starts a document. In running text, each file is a document."""
+        """Return whether each row starts a document. In continuous text, a file is a document."""
         files = self.rows[split].field("file").astype(np.int64)
         is_running = split in self.running
         return np.diff(files, prepend=-1) != 0 if is_running else np.ones(len(files), bool)
@@ -331,7 +334,7 @@ class Store(Generic[Row]):
         return np.add.reduceat(self.rows[split].field("bytes"), np.flatnonzero(self.starts(split)))
 
     def text_sizes(self) -> dict[str, str]:
-        """Return the size of each split in words, such as "40 documents, 9,000 bytes"."""
+        """Describe the size of each split for a message, as in "40 documents, 9,000 bytes"."""
         sizes = {}
         unit = self.source.options.sample_by or "document"
         for split, rows in self.rows.items():
@@ -355,7 +358,7 @@ class Store(Generic[Row]):
             )
 
     def stream(self) -> Iterator[Row]:
-        """Yield the stored training rows, and then a Hub dataset's remaining training rows."""
+        """Yield the cached training rows, and then stream any further ones from the Hub."""
         yield from self.rows.get("train", ())
         if self.source.hub:
             entries = self._all.entries
@@ -393,7 +396,7 @@ class Splits(Generic[Example]):
         return self.source is None or self.source.is_benchmark
 
     def without_training(self) -> Self:
-        """Return a copy without the training split. Its `identity` still covers all splits."""
+        """Return a copy without the training rows. Its `identity` still has every digest."""
         examples = {split: rows for split, rows in self.examples.items() if split != "train"}
         return replace(
             self, examples=examples, key=self.key and [self.key, "held out"], unlabelled={}
@@ -424,7 +427,10 @@ def _build_store(
     inspect: Callable[[Mapping[str, Rows[Row]]], Json] | None,
     folder: Path,
 ) -> Json:
-    """Write the rows into `folder`, assign each to a split, and return the store's `facts`."""
+    """Write the rows into the cache folder `folder`, and assign each to a split.
+
+    The result is a dict of facts about the splits, such as where each came from.
+    """
     spans, candidates = _write_rows(reader, selection, streamed, folder)
     everything = _open_rows(folder, reader.row_type, "r+")
     rows = {split: everything[span] for split, span in spans.items()}
@@ -503,7 +509,7 @@ def _write_rows(
 def _batches(
     reader: RowReader[Row], numbered: Iterable[tuple[int, Row]], split_index: int
 ) -> Iterator[tuple[list[Row], list[tuple[int, ...]]]]:
-    """Yield batches of rows, together with the fields of `_ENTRY` for each row."""
+    """Yield batches of rows, with the hashes, sizes, file and split of each row."""
     rows: list[Row] = []
     entries: list[tuple[int, ...]] = []
     size = 0
@@ -542,10 +548,11 @@ def _revise_selection(
     unlabelled: list[str],
     name: str,
 ) -> Selection:
-    """Revise the choice of splits once their rows have been read.
+    """Drop the splits that turn out to be unusable once their rows have been read.
 
-    A validation split that copies the test split is dropped, so that test data never chooses the
-    best checkpoint. So is a split without labels, unless it is a test split to predict.
+    A validation split that copies the test split is dropped, so that the best checkpoint is never
+    chosen on test data. A split without labels is dropped too, unless it is a test split whose
+    labels are to be predicted.
     """
     parts = dict(selection.parts)
     trains = "train" in selection.parts
@@ -586,12 +593,12 @@ def _hold_out(
     is_running: bool,
     candidates: int | None,
 ) -> tuple[splitting.SplitIndices, splitting.SplitIndices]:
-    """Take the splits in `held_out` from the training rows.
+    """Make the splits in `held_out`, such as `validation`, by taking rows from the training data.
 
     From a stream, only the first `candidates` rows and their copies can be held out.
 
     Returns:
-        The new values of the fields `split` and `in_place` for each row.
+        Each row's split, and its split if short repeated lines stay with the text around them.
     """
     name = reader.source.name
     keys, files, sizes = map(rows.field, ("key", "file", "size"))

@@ -1,7 +1,7 @@
-"""This module is saved beside a tokenizer that `AutoTokenizer` would otherwise rebuild wrongly.
+"""This file is copied into a tokenizer's folder, so that `AutoTokenizer` loads it as saved.
 
-For some architectures, `AutoTokenizer` applies their own rules and ignores `tokenizer.json`, unless
-the folder names a tokenizer class of its own.
+For some architectures, `AutoTokenizer` ignores `tokenizer.json` and rebuilds the tokenizer by the
+architecture's rules, unless the folder defines a tokenizer class of its own.
 """
 
 from transformers import PreTrainedTokenizerFast

@@ -166,9 +166,9 @@ def counts_above_one(counts: Mapping[str, int]) -> dict[str, int]:
 def corpus_tokenizer(sentences: Iterable[str], vocab_size: int | None) -> PreTrainedTokenizerFast:
     """Build a tokenizer of the `vocab_size` most common words in `sentences`, or of all of them.
 
-    If no training word would be unknown, the words that occur once are left out of the vocabulary.
-    Otherwise the unknown token would never be trained, and its loss on test data would be
-    arbitrary.
+    If that vocabulary would cover every training word, the words that occur once are left out of
+    it. Without this, the unknown token would never occur in training, and its loss on test data
+    would be arbitrary.
     """
     counts = word_counts(" ".join(sentence.split()) for sentence in sentences)
     words = most_frequent_words(counts, vocab_size)
@@ -186,7 +186,7 @@ def word_ids(vocabulary: Mapping[str, int], sentences: Sequence[str]) -> Ragged:
 
 
 def without_markers(sentence: str) -> str:
-    """Remove a literal `<s>` and `</s>` from a sentence's ends, since the task adds its own."""
+    """Remove a literal `<s>` and `</s>` from a sentence's ends, so that neither occurs twice."""
     if BOS not in sentence and EOS not in sentence:
         return sentence
     words = sentence.split(" ")
@@ -355,7 +355,7 @@ def read_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
 
 
 def _with_pair_template(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast:
-    """Give a pair the special tokens of a single text, if the tokenizer gives it none."""
+    """Give text pairs start and end tokens, if the tokenizer adds them only to single texts."""
     added = tokenizer("")["input_ids"]
     if added and not tokenizer.num_special_tokens_to_add(pair=True):
         tokenizer.add_bos_token = added[0] == tokenizer.bos_token_id

@@ -99,9 +99,10 @@ def _sample_columns(header: Sequence[str] | None, rows: Sequence[Sequence[object
 def _with_sibling_column_names(
     fix: Fix, width: int, table_format: TableFormat, siblings: Iterable[Part]
 ) -> Fix:
-    """Suggest `column_names` that agree with another file of the same data that has a header.
+    """Add `column_names` to the flags that an error suggests for a table with no header.
 
-    CoLA needs this, because only its test file has a header.
+    The names agree with another file of the same data that does have a header. CoLA needs this,
+    because only its test file has a header.
     """
     for sibling in siblings:
         header, rows = first_rows(sibling, table_format, _SAMPLE_ROWS)
@@ -150,7 +151,7 @@ def suggest_labelled(columns: list[Column]) -> dict[str, str]:
 
 
 def suggest_pairs(columns: list[Column]) -> dict[str, str]:
-    """Suggest the columns of a table of minimal pairs.
+    """Suggest the columns of a table of minimal pairs (a grammatical and a wrong sentence).
 
     These are the two most similar columns of text, or else a column of sentences and a column that
     marks each sentence with 1 or 0.

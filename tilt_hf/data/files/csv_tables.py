@@ -243,7 +243,7 @@ def _likeliest_delimiter(path: Path, top: list[str]) -> str:
 
 
 def delimiter_fix(path: Path, table_format: TableFormat) -> dict[str, str]:
-    """Return the likeliest `delimiter` setting if several characters fit a table, or else {}."""
+    """Return `{"delimiter": likeliest}` if several characters could separate the cells, or {}."""
     top = [line for _, line in _top_lines(path, table_format)[0]]
     likeliest, *others = _possible_delimiters(path, top)
     return (
@@ -348,9 +348,9 @@ def _parse_rows(
 def _quote_tsv_lines(path: Path, numbered: NumberedLines) -> Iterator[tuple[int, str]]:
     """Yield the lines of a TSV file, with quotes added so that `csv.reader` parses them correctly.
 
-    A quotation mark that is still open at the end of a line is treated as text, unless the lines
-    have too few cells to be complete rows. Then it starts a cell of several lines. In a table of
-    one column these two cases look the same, so they raise `TiltError`.
+    A quotation mark that is still open at the end of a line is treated as text. But if the lines
+    have too few cells to be complete rows, the mark starts a cell that spans several lines. In a
+    table of one column these two cases look the same, so an open mark raises `TiltError`.
     """
     open_quote_line = 0
     tabs_per_row = None

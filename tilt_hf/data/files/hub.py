@@ -34,7 +34,7 @@ class HubRepo:
     data_files: dict[str, list[str]] | None = None
 
     def request(self) -> Json:
-        """Return the values that, with the commit, identify this dataset's rows in the cache."""
+        """Return the values that, with the commit, form the cache key of this dataset's rows."""
         values = asdict(self)
         return {name: value for name, value in values.items() if value or name != "data_files"}
 

@@ -164,7 +164,7 @@ def _splits_of(names: SplitNames) -> set[str]:
 
 
 def _folders_and_files(folder: Path, in_folders: SplitNames, in_files: SplitNames) -> SplitNames:
-    """Combine splits that are folders, such as `dev/`, with others that are files."""
+    """Combine splits that are folders, such as `dev/`, with splits that are single files."""
     loose = {path: name for path, name in in_files.items() if path not in in_folders}
     first = in_folders
     second = loose
@@ -182,9 +182,9 @@ def _folders_and_files(folder: Path, in_folders: SplitNames, in_files: SplitName
 
 
 def _are_splits(names: SplitNames, files: list[Path], is_code: bool) -> bool:
-    """Return whether file names really indicate splits.
+    """Return whether words such as `train` and `test` in these file names really mean splits.
 
-    They do if every file names a split, or if the names differ only in the split's word.
+    They do if every file's name has such a word, or if the names differ only in that word.
     """
     splits = _splits_of(names)
     if names and len(names) >= len(files):
@@ -222,7 +222,8 @@ def _group_by_split(folder: Path, names: SplitNames) -> Files:
 def _are_shards(paths: list[Path]) -> bool:
     """Return whether file names differ only in a consecutive number, as shards do.
 
-    Names such as `train_10` and `train_100` give sizes, so they are not shards.
+    The numbers in `train_10` and `train_100` are not consecutive, so those files are taken to be
+    datasets of two sizes.
     """
     if len({re.sub(r"\d+", "", path.name) for path in paths}) > 1:
         return False
@@ -240,7 +241,7 @@ def _are_domains(paths: list[Path], patterns: set[str]) -> bool:
 
 
 def _named_part(folder: Path, path: Path, name: SplitName) -> str:
-    """Return the file or the folder that names the split of `path`."""
+    """Return the file or folder in `path` whose name gives the split, such as `dev/`."""
     parts = path.relative_to(folder).parts
     return "/".join(parts[: name.pattern.count("/")] if name.pattern.endswith("/") else parts)
 
@@ -332,7 +333,7 @@ def _split_from_file_name(relative: str) -> SplitName | None:
 
 
 def _find_unseparated_names(files: list[Path], relative: dict[Path, str]) -> SplitNames:
-    """Find splits whose word has no separator beside it, as in `trainset` and `testset`."""
+    """Find splits in file names that join the split's name to another word, as `trainset` does."""
     by_pattern: dict[str, SplitNames] = defaultdict(dict)
     for path in files:
         for word, split in _datasets_patterns()[2].items():

@@ -104,13 +104,13 @@ NAMED_DATA = {data.name: data for data in (PTB, EWT)}
 
 @dataclass(frozen=True)
 class NamedPairs:
-    """A public benchmark of minimal pairs.
+    """A public benchmark of minimal pairs, such as BLiMP.
 
     Attributes:
         name: The name that users give as the data.
         description: The text that `tilt-hf list` shows.
         archive: The URL of a zip file of the benchmark's repository at one commit.
-        inside: The folder in that archive that has a file for each paradigm.
+        inside: The folder in that archive that has a file for each subtest (paradigm).
         suffix: The suffix of those files.
         sha256: The digest of the sorted pairs.
     """
@@ -184,7 +184,7 @@ WIKIPEDIAS = {
 
 @dataclass(frozen=True)
 class HubCorpus:
-    """A pretraining corpus of the NILM paper, which is streamed from the Hub."""
+    """A corpus on the Hub that Madasu & Srivastava (2022) pretrained on. It is streamed."""
 
     description: str
     repo: str

@@ -74,7 +74,7 @@ class ReadOptions(TableFormat):
 
     @classmethod
     def of(cls, settings: object) -> "ReadOptions":
-        """Collect the options from the attributes of a config, in the form that readers use."""
+        """Build the reading options from the attributes of a run's settings."""
         values = {option.name: getattr(settings, option.name, None) for option in fields(cls)}
         options: Json = {
             name: tuple(value) if isinstance(value, list) else value
@@ -107,7 +107,10 @@ class ReadOptions(TableFormat):
 
 @dataclass(frozen=True)
 class Selection:
-    """The files or tables to read for each split, and the splits to hold out of training."""
+    """The files or tables to read for each split, and the splits that the data lacks.
+
+    Each split in `held_out`, such as `validation`, is made by taking rows from the training data.
+    """
 
     parts: Parts
     held_out: tuple[str, ...] = ()
@@ -124,8 +127,8 @@ class DataSource:
         hub: The repository, if the data is streamed from the Hub.
         root: The folder that the user gave.
         others: The paths in that folder that are not read.
-        is_benchmark: Whether this is a published benchmark. Its rows keep their order, and skip the
-            checks for a user's mistakes.
+        is_benchmark: Whether this is a published benchmark. Its rows keep their order, and are not
+            checked for a user's mistakes.
         tables: The splits, if the data is a dataset object.
         token_ids: If the rows hold token ids, a mapping from each row's decoded text to its ids.
         label_files: A mapping from each file whose labels are in a second file to that file.
@@ -193,10 +196,11 @@ class DataSource:
         return available[name]
 
     def for_training(self, *, needs_test: bool = True) -> Selection:
-        """Select the splits for a run that trains. Missing splits are held out of training.
+        """Select the splits for a run that trains. Missing ones are taken from the training rows.
 
-        If there is no test split, the final score is measured on the validation split. That split
-        must then not choose the best checkpoint too, so a `HOLDOUT` split is added to do that.
+        If there is no test split, the final score is measured on the validation split. Choosing the
+        best checkpoint on that split too would inflate the score, so an extra split (`HOLDOUT`) is
+        taken from the training rows for that choice.
         """
         parts = self.parts
         if UNSPLIT in parts:
@@ -215,8 +219,8 @@ class DataSource:
     def _no_training_split_error(self) -> TiltError:
         """Return an error that suggests what to train on when the data has no training split.
 
-        It suggests the largest unused file that has the folder and suffix of the other splits, or
-        else one of those splits.
+        It suggests the largest unused file that has the same folder and suffix as the validation or
+        test files. If there is none, it suggests training on one of the existing splits.
         """
         kinds = {
             (path.parent, file_suffix(path)) for paths in self.files.values() for path in paths
@@ -237,8 +241,9 @@ class DataSource:
     def for_scoring(self, *, held_out: bool = False) -> Selection:
         """Select the splits on which a model is scored without any training.
 
-        Files that have no splits are all test data. If `held_out` is true, they are split as they
-        would be for training. So is a Hub dataset that has only a training split.
+        Files that have no splits are all test data, unless `held_out` is true. Then they are split
+        as they would be for training. A Hub dataset that has only a training split is always split
+        in that way.
         """
         if UNSPLIT in self.parts:
             is_split = held_out or self.hub
@@ -282,7 +287,7 @@ class DataSource:
         return {split: list(map(suffix_and_digests, paths)) for split, paths in self.files.items()}
 
     def request(self) -> list[object]:
-        """Return the values that, with `version`, identify this data in the cache."""
+        """Return the values that, with `version`, form the cache key of this data."""
         names = self.names(chain(self.others, *self.files.values()), limit=10**9)
         content = self.hub.request() if self.hub else self.digests()
         return [self.name, names, list(self.tables), content, repr(self.options), self.is_benchmark]
@@ -359,7 +364,7 @@ class DataSource:
 def describe_splits(
     name: str, origins: Mapping[str, str], sizes: Mapping[str, str], left_out: str
 ) -> str:
-    """Return the note that says what was read for each split in `sizes`, and what was not."""
+    """Return a message that says where each split came from, and which files were not read."""
     descriptions = "; ".join(
         f"{split} is {origins[split]} ({size})" for split, size in sizes.items()
     )
@@ -369,7 +374,8 @@ def describe_splits(
 def task_for_data(task: str, data: str) -> str:
     """Return the name of the task to run when a user asks for `task` on `data`.
 
-    Some tasks have a separate version for data that an artificial language generates.
+    This is `task` itself, unless `data` is an artificial language or the model's own pretraining
+    data, and the task has a separate version for such data.
     """
     is_generated = data == OWN_SOURCE or (bool(data) and is_language(data))
     return ON_A_LANGUAGE[task].name if task in ON_A_LANGUAGE and is_generated else task
@@ -439,7 +445,7 @@ def _choose_files(folder: Path, files: list[Path], choose: FileChooser) -> list[
 
 
 def _named_files(folder: Path, options: ReadOptions, choose: FileChooser) -> DataSource:
-    """Return a source with exactly the files, folders and patterns that the user has named."""
+    """Return a `DataSource` of exactly the files, folders and patterns that the user has named."""
 
     def files_of(name: str) -> list[Path]:
         if (folder / name).is_file():

@@ -1,4 +1,4 @@
-"""This module holds validation and test rows out of data that has no such splits."""
+"""This module takes validation and test splits from data that comes without them."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -78,7 +78,7 @@ def hold_out_texts(
 def hold_out_by_position(
     keys: Hashes, files: Hashes, sizes: Hashes, name: str, held_out: Sequence[str]
 ) -> SplitIndices:
-    """Assign each line of running text to a split, holding out the end of each file.
+    """Assign each line of continuous text to a split, holding out the end of each file.
 
     A repeated line goes to the same split as its first occurrence.
     """
@@ -94,9 +94,11 @@ def hold_out_by_position(
 def with_short_copies_in_place(
     split_indices: SplitIndices, keys: Hashes, files: Hashes, sizes: Hashes
 ) -> SplitIndices:
-    """Return the splits of running text, with short repeated lines left in their context.
+    """Return each line's split, keeping short repeated lines with the text around them.
 
-    Such a line goes to the split of the line before it, and not to that of its first occurrence.
+    In continuous text, a repeated line normally goes to the split of its first occurrence, so that
+    it cannot leak from training to test. A short one, such as a recurring heading, goes to the
+    split of the line before it instead.
     """
     is_copy = np.ones(len(keys), bool)
     for values in (keys, files):  # the first line of a file has no line before it

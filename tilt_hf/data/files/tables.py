@@ -40,7 +40,7 @@ Row = tuple[str, list[Any]]  # a row's location, for error messages, and its cel
 
 
 class NotRows(TiltError):
-    """A JSON file holds something other than rows."""
+    """The error for a JSON file that does not hold the rows of a table."""
 
 
 def table_rows(

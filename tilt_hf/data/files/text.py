@@ -60,7 +60,7 @@ _NOT_PROSE = {
 
 
 class Passage(NamedTuple):
-    """A unit of text: a document, or one line or paragraph of running text.
+    """A piece of text as it is read: a whole document, or one line or paragraph of a file.
 
     Attributes:
         where: The file and line at which it starts, for messages.
@@ -74,7 +74,7 @@ class Passage(NamedTuple):
     margin: int = 0
 
     def lines(self) -> list[str]:
-        """Return the passage's non-blank lines, with wrapped lines joined again."""
+        """Return the non-blank lines, after joining lines that were wrapped at a fixed width."""
         if not self.margin:
             return [line for line in map(str.strip, self.text.split("\n")) if line]
         groups = _paragraphs(enumerate(self.text.split("\n")), self.margin)
@@ -85,14 +85,14 @@ class Passage(NamedTuple):
 
 @dataclass(frozen=True)
 class TextReader:
-    """A `RowReader` that reads text files or a table's text column as passages."""
+    """A reader that yields the documents, paragraphs or lines of text files or a text column."""
 
     source: DataSource
     row_type = Passage
 
     @classmethod
     def find(cls, data: Data, options: ReadOptions) -> "TextReader":
-        """Return a reader for `data`, after checking whether a separator divides its documents."""
+        """Return a reader for `data`, after looking for a separator such as `<|endoftext|>`."""
         if isinstance(data, str) and data in NAMED_DATA:
             NAMED_DATA[data].require_task(LM)
         source = resolve(data, options, _text_files).without_descriptions([options.text_column])
@@ -114,13 +114,19 @@ class TextReader:
         return cls(replace(source, options=replace(source.options, document_separator=separator)))
 
     def with_sample_by(self, sample_by: str) -> "TextReader":
-        """Return a reader of the same files that treats each `sample_by` unit as a document."""
+        """Return a reader of the same files with another `sample_by` setting.
+
+        That setting says whether each line, each paragraph or each file is one document.
+        """
         options = replace(self.source.options, sample_by=sample_by, document_separator=None)
         return TextReader(replace(self.source, options=options))
 
     @property
     def choices(self) -> Json:
-        """The reading choices that a run's identity records in addition to the text's digests."""
+        """The document separator and the list of Hub configs, if this reader uses them.
+
+        A run saves these beside the text's digests, to identify the data that it read.
+        """
         source = self.source
         choices = {}
         if separator := source.options.document_separator:
@@ -143,7 +149,7 @@ class TextReader:
 
     @property
     def has_messages(self) -> bool:
-        """Whether the rows are arrays of integers, such as messages in an emergent language."""
+        """Whether the rows are arrays of integers, such as messages between neural agents."""
         for table in self.source.tables.values():
             cell = next(table.rows()).get(self.source.options.text_column)
             return isinstance(cell, list) and all(type(word) is int for word in cell)
@@ -167,19 +173,19 @@ class TextReader:
         return corpus.columns if corpus and column == "text" else (column,)
 
     def is_text_file(self, part: Part) -> bool:
-        """Return whether a file is plain text. Any setting for columns makes it a table."""
+        """Return whether a file is plain text. It is a table if the user named any column."""
         options = self.source.options
         has_columns = options.column_names or options.delimiter or options.text_column.isdecimal()
         return not (is_table(part) or has_columns)
 
     def is_running(self, parts: Sequence[Part]) -> bool:
-        """Return whether these files are running text, and not separate documents."""
+        """Return whether these files are one continuous text, and not separate documents."""
         return self._sample_by(parts) is None
 
     def _sample_by(self, parts: Sequence[Part]) -> str | None:
-        """Return the unit that counts as a document, or None for running text.
+        """Return what counts as one document, such as a line, or None for one continuous text.
 
-        By default, many text files are one document each, and a few text files are running text.
+        By default, each file is a document if there are many, and a few files are continuous text.
         """
         options = self.source.options
         if options.sample_by or options.document_separator:
@@ -192,7 +198,7 @@ class TextReader:
         return "document" if are_many or len(files) < len(parts) else None
 
     def read(self, parts: Sequence[Part], split: str = "") -> Iterator[tuple[int, Passage]]:
-        """Yield each non-blank passage, with the index in `parts` of its file or table."""
+        """Yield each non-blank document, paragraph or line, with its file's index in `parts`."""
         options = self.source.options
         sample_by = self._sample_by(parts)
         for number, part in enumerate(parts):
@@ -218,7 +224,7 @@ class TextReader:
         return passage.text
 
     def file_digests(self, parts: Sequence[Part]) -> tuple[list[str], list[str]]:
-        """Return the digests of each file's bytes, and the digests of its text without layout."""
+        """Return the digests of each file's bytes, and those of its text without whitespace."""
         files = [p for p in parts if isinstance(p, Path)]
         by_line = self.with_sample_by("line")
         texts = (text_digest(passage.text for _, passage in by_line.read([path])) for path in files)
@@ -294,8 +300,8 @@ def _read_separated_documents(
 def read_passages(path: Path, encoding: str | None, sample_by: str | None) -> Iterator[Passage]:
     """Yield the lines, the paragraphs or the whole of a text file, as `sample_by` says.
 
-    If `sample_by` is None, the file is running text. Then each passage is a line or a wrapped
-    paragraph, and joining the passages gives the text back.
+    If `sample_by` is None, the file is one continuous text. Then each item is a line, or a
+    paragraph whose lines are wrapped at a fixed width, and joining the items gives the text back.
     """
     location = f"{path.name}, line "
     if sample_by == "document":
@@ -323,7 +329,7 @@ def read_passages(path: Path, encoding: str | None, sample_by: str | None) -> It
 
 
 def _cut_into_pieces(text: str) -> Iterator[str]:
-    """Cut a text that has no line breaks into pieces, so that some can be held out.
+    """Cut a text that has no line breaks into pieces, so that it can be divided into splits.
 
     Each cut comes after a sentence if possible, and otherwise after a word.
     """

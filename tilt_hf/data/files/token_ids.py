@@ -75,7 +75,10 @@ class TokenIdDecoder:
     whole_inputs: bool = False
 
     def with_text(self, source: DataSource) -> DataSource:
-        """Return `source` with a text column added, or unchanged if it has text or has no ids."""
+        """Return `source` with a text column that is decoded from its column `input_ids`.
+
+        It is returned unchanged if it already has text, or has no `input_ids`.
+        """
         options = source.options
         columns = columns_of(source)
         if options.text_column in columns or IDS not in columns:

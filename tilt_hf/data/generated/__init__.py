@@ -1,1 +1,1 @@
-"""Exposes the artificial languages and the NILM tasks as datasets of the `datasets` library."""
+"""Exposes the artificial languages and the generated classification tasks as `datasets`."""

@@ -27,7 +27,7 @@ _SHARD_TOKENS = 4_000_000
 
 
 class LanguageConfig(GeneratedConfig):
-    """One artificial language with its settings and split sizes, as a config of `artlang`."""
+    """One artificial language with its settings and split sizes, as a dataset config."""
 
     repo = "artlang"
     file_format = "arrow"

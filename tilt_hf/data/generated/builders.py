@@ -1,4 +1,4 @@
-"""Loads artificial languages and NILM tasks as `datasets` objects, with any settings."""
+"""Loads artificial languages and generated classification tasks as `datasets` objects."""
 
 import json
 import logging
@@ -36,7 +36,7 @@ LoadedDataset: TypeAlias = (
 
 @cache
 def _generator_digest() -> str:
-    """Return a digest of the code that generates the rows, so that editing it renews the cache."""
+    """Return a digest of the code that generates the rows, so that edits invalidate the cache."""
     root = Path(tilt_hf.__file__).parent
     patterns = ("synthetic/**/*.py", "seeding.py", "tokens.py", "data/generated/*.py")
     return value_digest([file_digest(path) for p in patterns for path in sorted(root.glob(p))])
@@ -135,7 +135,7 @@ def load_artlang(
     Args:
         name: A language that `tilt-hf list` shows, a mixture such as `"3*dyck+copy"`, the path of a
             grammar file, or your own `Language` subclass. Add `_full` to a built-in name for the
-            paper's 12.8 million training sentences.
+            12.8 million training sentences of Ri & Tsuruoka (2022).
         split: `"train"`, `"validation"`, `"test"`, or a slice such as `"train[:100]"`. By default
             all three splits are loaded.
         num_sentences: The size of the training split, which is 1,280,000 by default. A smaller
@@ -151,7 +151,8 @@ def load_artlang(
     Returns:
         A `Dataset` if `split` is given, and otherwise a `DatasetDict`. With `streaming`, it is an
         `IterableDataset` or an `IterableDatasetDict`. The columns are `text`, `input_ids` and
-        `partner`, and some languages also have `labels`.
+        `partner`, and some languages also have `labels`. `partner` gives the position of each
+        token's matching token, such as its closing bracket, or -1 if it has none.
 
     Raises:
         TiltError: If the language, the split or a setting is unknown, or a value is invalid.
@@ -176,7 +177,10 @@ def load_nilm(
     streaming: bool = False,
     cache_dir: str | Path | None = None,
 ) -> LoadedDataset:
-    """Load a NILM classification task as a dataset. The rows are generated without a network.
+    """Load a generated classification task of the NILM benchmark as a dataset.
+
+    NILM's tasks need no knowledge of language: one example is to recognise a palindrome. The rows
+    are generated, so no network is needed.
 
     Args:
         name: A NILM benchmark task that `tilt-hf list` shows, or your own `NilmTask` subclass.

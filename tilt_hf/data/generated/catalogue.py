@@ -1,4 +1,7 @@
-"""Looks up the generated datasets, `artlang` and `nilm`, by their own name or a config's name."""
+"""Looks up a generated dataset by its own name, or by the name of one of its configs.
+
+There are two: `artlang` has the artificial languages, and `nilm` has the classification tasks.
+"""
 
 from tilt_hf.data.generated.artlang import LanguageConfig
 from tilt_hf.data.generated.config import GeneratedConfig

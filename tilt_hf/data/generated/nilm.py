@@ -15,7 +15,7 @@ from tilt_hf.synthetic.nilm.registry import NILM_TASKS, describe_task
 
 
 class NilmConfig(GeneratedConfig):
-    """One classification task with its seed and split sizes, as a config of `nilm`."""
+    """One generated classification task with its seed and split sizes, as a dataset config."""
 
     repo = "nilm"
     names: ClassVar = list(NILM_TASKS)

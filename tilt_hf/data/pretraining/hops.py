@@ -56,11 +56,11 @@ def _marker(tree: Tree, word: list[str]) -> str | None:
 
 
 def apply_hop(tree: Tree, kind: str, distance: int) -> list[str] | None:
-    """Return a sentence's words with a number marker inserted after each present-tense verb.
+    """Return a sentence's words with a singular or plural marker after each present-tense verb.
 
-    The marker comes `distance` words later for the kind `hop`, `distance` tokens later for
+    The marker comes `distance` words later if `kind` is `hop`, `distance` tokens later if it is
     `token_hop`, and directly after the verb otherwise. The result is None if a marker would fall
-    beyond the end of the sentence under any of these kinds, so all kinds keep the same sentences.
+    beyond the end of the sentence for any `kind`, so that all three keep the same sentences.
     """
     rows = [["_".join(form.split())] for form in tree.forms]
     is_punctuation = tree.punctuation
@@ -78,10 +78,11 @@ def apply_hop(tree: Tree, kind: str, distance: int) -> list[str] | None:
 
 
 class HopSource(PretrainingSource):
-    """A pretraining source that moves each verb's number marker a few words later in a treebank.
+    """Pretraining data made from a treebank by moving each verb's singular or plural marker.
 
-    The perturbations `hop`, `token_hop` and `hop_control` use the same sentences and the same
-    vocabulary, so their losses are comparable.
+    The marker comes a few words after the verb (`hop`), a few tokens after it (`token_hop`), or
+    directly after it (`hop_control`). All three use the same sentences and the same vocabulary, so
+    their losses are comparable.
     """
 
     def __init__(self, data: Data, settings: PretrainConfig) -> None:

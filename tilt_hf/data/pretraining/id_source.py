@@ -43,8 +43,8 @@ _UNUSED = ("min_length", "max_length", "split_long", "tokenization", "language",
 def holds_token_ids(source: DataSource, settings: PretrainConfig) -> bool:
     """Return whether to pretrain on a dataset's column `input_ids` rather than on its text.
 
-    A column `text` is preferred, unless the dataset also has the column `partner` or `labels`, as
-    the rows of an artificial language do.
+    A column `text` is preferred, unless the dataset looks like the output of `load_artlang`: it has
+    a column `labels`, or a column `partner` with the position of each token's matching token.
     """
     if "text_column" in settings.model_fields_set or source.name in (*WIKIPEDIAS, *HUB_CORPORA):
         return False

@@ -98,7 +98,7 @@ class PretrainingData:
 
 
 class TokenizedData(PretrainingData):
-    """The batches of a pretraining run whose source already holds the token ids of `tokenizer`.
+    """The batches of a pretraining run whose data already holds the token ids of `tokenizer`.
 
     The special tokens are the tokenizer's too.
     """
@@ -123,7 +123,7 @@ class TokenizedData(PretrainingData):
 
 
 class SubwordData(TokenizedData):
-    """The batches of a pretraining run whose model splits the source's words into subwords.
+    """The batches of a pretraining run whose model splits the data's words into subwords.
 
     Each word of the vocabulary is tokenized once, and a sentence is the concatenation of its words'
     subwords.
@@ -182,10 +182,11 @@ class SubwordData(TokenizedData):
 def train_tokenizer(
     template: "PreTrainedTokenizerBase", source: PretrainingSource, size: int, run: Path
 ) -> "PreTrainedTokenizerBase":
-    """Train a tokenizer of the same kind as `template` on the source, with `size` tokens.
+    """Train a tokenizer of the same kind as `template` on the pretraining data.
 
-    Tokenizer training breaks ties differently each time. So a run that has already saved a
-    tokenizer reuses it, and otherwise a cached one is used if there is one.
+    It has `size` tokens. Tokenizer training breaks ties differently each time, so repeating it
+    could change the ids. A run that has already saved a tokenizer therefore reuses it, and
+    otherwise a cached one is used if there is one.
     """
     for folder in (run, *sorted(run.glob("checkpoint-*"))):
         if RunFolder(folder).is_finished or verify_manifest(folder):

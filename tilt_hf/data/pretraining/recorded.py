@@ -1,4 +1,4 @@
-"""Reconstructs the source of a finished pretraining run from what the run recorded."""
+"""Reconstructs the training data of a finished pretraining run from the run's saved files."""
 
 from pathlib import Path
 
@@ -44,7 +44,7 @@ def recorded_settings(folder: RunFolder, results: Json) -> PretrainConfig:
 
 
 def require_unchanged(source: PretrainingSource, results: Json, name: str) -> None:
-    """Raise an error if the source's data or code differs from what a run's results record."""
+    """Raise an error if the pretraining data, or the code that makes it, changed since a run."""
     recorded = results["source"]
     current = without_unrecorded_digests(source.identity, recorded)
     keys = current.keys() & {"sha256", "helpers_sha256", "perturb_sha256"}
@@ -58,7 +58,7 @@ def require_unchanged(source: PretrainingSource, results: Json, name: str) -> No
 def source_to_score(
     settings: TransferConfig, model: Path | None
 ) -> tuple[PretrainConfig, Json | None]:
-    """Return the settings of the pretraining source to score a model on, and the model's results.
+    """Return the settings of the pretraining data to score a model on, and the model's results.
 
     The settings are those of the model's own pretraining run, overridden by any that `settings`
     gives. The results are None if the model does not come from a pretraining run.

@@ -55,7 +55,7 @@ class PretrainingSource(ABC):
 
     @property
     def optimum(self) -> Json:
-        """The validation loss of a causal model that knows the source perfectly, as a metric.
+        """The validation loss of an ideal causal model, which knows the data's true probabilities.
 
         The result is a dict whose key is `optimal_loss`, or `optimal_loss_bound` if only an upper
         bound is known. It is empty if neither is known.

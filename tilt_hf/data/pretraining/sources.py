@@ -33,7 +33,7 @@ _SHARED_WITH_LANGUAGES = ("min_length", "max_length", "encoding")
 
 
 class LanguageSource(PretrainingSource):
-    """A pretraining source that generates a language's sentences, a few batches in advance."""
+    """Pretraining data that is generated from an artificial language, a few batches in advance."""
 
     _TOKENS_AHEAD = 2**18
 
@@ -146,7 +146,7 @@ class CorpusSource(PretrainingSource):
 
 
 def language_for(settings: PretrainConfig) -> Language | None:
-    """Build the language that the settings name as their source, or return None for a corpus.
+    """Build the artificial language that `settings.source` names, or return None for a corpus.
 
     Raises:
         TiltError: If a setting for languages is given with a corpus, or the other way round.
@@ -199,9 +199,9 @@ def language_for(settings: PretrainConfig) -> Language | None:
 
 
 def with_held_out_words(settings: PretrainConfig, language: Language) -> list[str]:
-    """Return a language's vocabulary, followed by the held-out words that training never uses.
+    """Return an artificial language's vocabulary, plus extra words that training never uses.
 
-    The held-out words are those that the language would gain if `vocab_size` were larger by
+    The extra words are those that the language would gain if `vocab_size` were larger by
     `held_out_words`.
     """
     if not settings.held_out_words:
@@ -219,7 +219,7 @@ def with_held_out_words(settings: PretrainConfig, language: Language) -> list[st
 
 
 def language_fingerprint(language: Language) -> str:
-    """Return a digest that identifies a language regardless of its seed and word-order switches."""
+    """Return a digest of an artificial language's settings, except its seed and word order."""
     identity = language.full_identity()
     settings = {
         name: value for name, value in identity.items() if not name.startswith(("seed", "switches"))
@@ -228,7 +228,7 @@ def language_fingerprint(language: Language) -> str:
 
 
 class PerturbedSource(PretrainingSource):
-    """A pretraining source that applies a perturbation to each sentence of another source."""
+    """Pretraining data that alters each sentence of other data, as by shuffling its words."""
 
     def __init__(self, source: PretrainingSource, settings: PretrainConfig) -> None:
         require_no_labels(source.validation.labels is not None, settings.source)

@@ -129,10 +129,10 @@ def _build(
 def write_sentences(
     name: str, passages: Iterable[Passage], options: SentenceOptions, folder: Path
 ) -> tuple[CorpusStats, Fingerprints, NDArray[np.int64]]:
-    """Split passages into sentences, and write those to a file in `folder`.
+    """Split lines, paragraphs or documents (passages) into sentences, and write those to `folder`.
 
     Returns:
-        The counts of kept and dropped sentences, the fingerprints of the passages that were read,
+        The counts of kept and dropped sentences, the hashes of the passages that were read,
         and the number of sentences that each passage gave.
     """
     stats = CorpusStats()
@@ -153,10 +153,10 @@ def read_sentences(folder: Path) -> Iterator[str]:
 
 
 def _validation(store: Store[Passage], options: SentenceOptions) -> tuple[list[Passage], list[str]]:
-    """Return the first validation passages and their sentences.
+    """Return the first lines or documents of the validation split, and their sentences.
 
-    The passages are ordered by hashes, so that the same ones are chosen even if the corpus's rows,
-    or the words within each row, have been sorted.
+    They are ordered by hash, so that the same ones are chosen even if the corpus's rows, or the
+    words within each row, have been sorted.
     """
     rows = store.rows["validation"]
     stats = CorpusStats()
@@ -191,7 +191,7 @@ def encode_corpus(
         vocab_size: How many of the commonest words to keep. Any other word becomes the unknown
             token, even if it is spelled like a special token.
         stats: The counts of kept and dropped sentences.
-        fingerprints: The fingerprints of the training text.
+        fingerprints: Hashes of the training text, for detecting overlap with other text.
         order: The order in which to store the sentences. By default their order is unchanged.
         is_training: A mask of the sentences to keep. By default all are kept.
     """

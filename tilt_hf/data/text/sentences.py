@@ -34,7 +34,7 @@ _MESSAGE_LENGTHS = USUAL_LENGTHS | {"min_length": 1}
 def segment_passages(
     passages: Iterable[Passage], segmenter: Segmenter
 ) -> Iterator[tuple[Passage, list[str]]]:
-    """Yield each passage with its sentences, tokenizing only a little ahead of the caller.
+    """Yield each line, paragraph or document with its sentences, tokenizing them lazily.
 
     A sentence continues across a line break only in hard-wrapped text. Moses and MeCab are slow, so
     their output is cached in chunks, which a longer run or a resumed run reuses.
@@ -74,7 +74,7 @@ def _chunks(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
 
 @dataclass
 class CorpusStats:
-    """The counts of the sentences of a corpus that were kept, dropped or split for their length."""
+    """How many of a corpus's sentences were kept, were too short or too long, or were cut up."""
 
     kept: int = 0
     too_short: int = 0
@@ -145,7 +145,7 @@ class SentenceOptions:
         return chain.from_iterable(sentences for _, sentences in by_passage)
 
     def tokenization_of(self, passages: Iterable[Passage]) -> str:
-        """Return the tokenization, which is guessed from the first passages if it is `auto`."""
+        """Return how to split the text into words. For `auto`, guess it from the first lines."""
         if self.tokenization != "auto":
             return self.tokenization
         first = islice(passages, _SAMPLE_PASSAGES)
@@ -154,7 +154,10 @@ class SentenceOptions:
     def by_passage(
         self, name: str, passages: Iterable[Passage], stats: CorpusStats
     ) -> Iterator[tuple[Passage, list[str]]]:
-        """Yield each passage with its sentences of an allowed length, until `limit` is reached."""
+        """Yield each line, paragraph or document with its sentences of an allowed length.
+
+        It stops once `limit` sentences have been kept.
+        """
         remaining = iter(passages)
         first = list(islice(remaining, _SAMPLE_PASSAGES if self.tokenization == "auto" else 1))
         require(first, f"{name} is empty: it holds no text.")

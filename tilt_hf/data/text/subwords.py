@@ -146,7 +146,7 @@ def _is_lossless(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 class _Piece(NamedTuple):
-    """A part of a document with a limited size, so that a long document needs no more memory."""
+    """A piece of a document. Long documents are tokenized in pieces, to bound memory use."""
 
     where: str
     text: str
