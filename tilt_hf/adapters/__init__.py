@@ -1,7 +1,7 @@
 """This package gives the rest of tilt_hf one interface, `ModelAdapter`, to every kind of model.
 
 There is one adapter each for tilt_hf's own encoders, ELMo, the architectures of `transformers` and
-a user's own model class. These adapters have nothing to do with LoRA adapters.
+a user's own model class. An adapter here wraps a config, and has nothing to do with LoRA.
 """
 
 from tilt_hf.adapters import tilt_model, transformers_model, user_model

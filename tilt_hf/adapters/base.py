@@ -31,7 +31,7 @@ _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermedia
 
 
 class TaskHead(Protocol):
-    """The attributes by which a task tells an adapter which model class to build for it."""
+    """The attributes of a task, such as classification, that say which model class to build."""
 
     model_class: ClassVar[Any]  # the class for tilt_hf's own encoders
     auto_class: ClassVar[Any]  # the `Auto` class for any other architecture
@@ -49,7 +49,8 @@ class Capabilities:
             load-balancing loss of a mixture of experts.
         has_plain_head: Whether its logits are the output of one linear layer, with no cap or scale.
         ignores_padding: Whether its outputs stay the same when more padding is added on the right.
-        can_share_rows: Whether `position_ids` keep several sentences in one row apart.
+        can_share_rows: Whether `position_ids` stop sentences that are packed into one row from
+            attending to each other.
     """
 
     has_auxiliary_loss: bool = False
@@ -69,7 +70,7 @@ class ModelAdapter(ABC):
             from the words of its data.
         can_truncate: Whether a text may be truncated at any token.
         can_shard: Whether DeepSpeed's ZeRO-3 may gather the weights one module at a time.
-        can_take_lora: Whether a transfer may train LoRA adapters on the model.
+        can_take_lora: Whether the model can be fine-tuned with LoRA.
         fuses_attention: Whether the model calls torch's fused attention even on short rows.
         holds_logits: Whether scoring keeps all the logits of a batch in memory at once.
         scored_tokens: The number of tokens in one batch when a language model is evaluated.
@@ -95,9 +96,10 @@ class ModelAdapter(ABC):
     @property
     @abstractmethod
     def objective(self) -> str:
-        """Return the pretraining objective that suits the model: `clm`, `mlm` or `bilm`.
+        """Return the model's pretraining objective: `clm`, `mlm` or `bilm`.
 
-        That is the objective under which the model cannot see the word that it predicts.
+        These are causal, masked and ELMo's two-direction language modelling. The right one is the
+        one under which the model cannot see the word that it predicts.
         """
 
     @property
@@ -109,11 +111,11 @@ class ModelAdapter(ABC):
         return False
 
     def tokenizer_to_save(self, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-        """Return the tokenizer in a form that reloads unchanged when saved with this config."""
+        """Return the tokenizer to save, so that it tokenizes the same way after it is reloaded."""
         return tokenizer
 
     def dropout_to_save(self) -> Values:
-        """Return the dropout rates to save in the config, whichever rate the run trains with."""
+        """Return the dropout rates for the saved config, even if training overrides them."""
         return {}
 
     def expose_attention(self, model: nn.Module) -> None:  # noqa: B027
@@ -131,7 +133,7 @@ class ModelAdapter(ABC):
         return positions if positions > 0 else None
 
     def describe_body(self) -> Values:
-        """Return the config values that define the model's body, such as its type and its sizes."""
+        """Return the config values that define the model without its head: its type and sizes."""
         sizes = {name: getattr(self.config, name, None) for name in (*_SIZES, "vocab_size")}
         return {"encoder": self.config.model_type, "bidirectional": self.is_bidirectional} | sizes
 
@@ -146,7 +148,7 @@ class ModelAdapter(ABC):
 
     @property
     def needs_checking(self) -> bool:
-        """Return whether `probe_model` must run the model before tilt_hf relies on it."""
+        """Return whether the model must be tested on a few tokens, by `probe_model`, before use."""
         return self.has_user_layer
 
     def code_digest(self) -> str | None:
@@ -154,7 +156,10 @@ class ModelAdapter(ABC):
         return None
 
     def body(self, model: PreTrainedModel) -> nn.Module:
-        """Return the module whose weights a transfer keeps, apart from its input embeddings."""
+        """Return the part of `model` that is reused when it is transferred to a new task.
+
+        That is the model without its head. Input embeddings inside it are handled separately.
+        """
         return model.base_model
 
     def part_to_compile(self, model: PreTrainedModel) -> nn.Module:
@@ -170,16 +175,20 @@ class ModelAdapter(ABC):
         """
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
-        """Return a copy of the config with the sizes in `shape`, and its other widths to scale."""
+        """Return a copy of the config with the sizes in `shape`, such as `hidden_size`.
+
+        Its other widths, such as that of the feed-forward block, change in proportion.
+        """
         return reshape_config(self.config, shape)
 
     def rescale(
         self, model: PreTrainedModel, matrices: float | None, embeddings: float | None
     ) -> None:
-        """Rescale a new model's matrices and embeddings to the given standard deviations.
+        """Rescale a new model's weights to the standard deviations `matrices` and `embeddings`.
 
-        None leaves those weights unchanged. If the config has an `initializer_range`, the matrices
-        keep their scales relative to each other.
+        The first is for the weight matrices and the second for the embedding tables. None leaves
+        those weights unchanged. If the config has an `initializer_range`, all the matrices are
+        multiplied by the same factor.
         """
         tables = {id(m.weight): m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
         initializer_range = getattr(self.config, "initializer_range", None)
@@ -213,7 +222,7 @@ class ModelAdapter(ABC):
         return config
 
     def load_body(self, tensors: dict[str, Tensor], new: PreTrainedModel) -> None:
-        """Load `tensors`, which come from a base model with this config, into that of `new`."""
+        """Load `tensors`, the weights of a base model with this config, into `new.base_model`."""
         new.base_model.load_state_dict(tensors, strict=False)
 
     def vocabulary(self, values: Values, keep_embeddings: bool, task: type[TaskHead]) -> Values:
@@ -234,7 +243,10 @@ class ModelAdapter(ABC):
         return values | {"vocab_size": rows}
 
     def with_ids_in_range(self, values: Values) -> Values:
-        """Return a tokenizer's config `values`, plus the other config changes that they require."""
+        """Return `values`, a new vocabulary size and token ids, with any changes that they force.
+
+        For example, a config must not keep a special token id that is outside the new vocabulary.
+        """
         return values
 
     def head_class(self, task: type[TaskHead]) -> type[PreTrainedModel] | None:
@@ -263,7 +275,11 @@ class ModelAdapter(ABC):
         return None
 
     def _cost(self, *, reads_padding: bool) -> StepCost:
-        """Estimate a step's cost as for a Transformer, whose layers have 12 × width² weights."""
+        """Estimate a training step's arithmetic, assuming 12 × width² weights in each layer.
+
+        That is the size of a standard Transformer layer. `reads_padding` says whether the linear
+        layers also run on padding tokens.
+        """
         width = self.config.hidden_size
         layers = self.config.num_hidden_layers
         return StepCost(
@@ -290,9 +306,10 @@ class ModelAdapter(ABC):
         inputs: ModelInputs,
         count: Tensor | int,
     ) -> Tensor:
-        """Return a batch's summed loss divided by `count`, the targets in the whole optimizer step.
+        """Return a batch's summed language-modelling loss, divided by `count`.
 
-        `forward` is `model` after it has been wrapped for mixed precision or distributed training.
+        `count` is the number of labels in all the batches of this optimizer step. `forward` is
+        `model` after it has been wrapped for mixed precision or distributed training.
         """
         return forward(**inputs, num_items_in_batch=count).loss
 
@@ -346,13 +363,13 @@ _BY_MODEL_TYPE: dict[str | None, type[ModelAdapter]] = {}
 
 
 def adapter_for(config: PreTrainedConfig, capabilities: Capabilities | None = None) -> ModelAdapter:
-    """Return the adapter for the models of `config`."""
+    """Return the `ModelAdapter` that builds, trains and scores models with this config."""
     model_type = USER_MODEL if hasattr(config, USER_MODEL) else config.model_type
     return _BY_MODEL_TYPE.get(model_type, _BY_MODEL_TYPE[None])(config, capabilities)
 
 
 def language_model_of(config: PreTrainedConfig) -> PreTrainedConfig:
-    """Return a multimodal config's text config if that is a causal model, or else `config`."""
+    """Return the config of a multimodal model's causal language model, or else `config` itself."""
     text = text_config_of(config)
     return text if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING else config
 

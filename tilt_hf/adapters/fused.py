@@ -21,9 +21,10 @@ FusedParts = dict[str, list[tuple[Any, ...]]]
 
 
 def equal_parts(base: nn.Module, counts: dict[str, int]) -> FusedParts:
-    """Return the slices of parameters that consist of equal-sized projections, one after another.
+    """Return where each projection lies in parameters that join several of equal size.
 
-    `counts` maps a substring of a parameter's name to the number of projections in that parameter.
+    `counts` maps a substring of a parameter's name to its number of projections. For example,
+    `{"query_key_value": 3}` splits each such parameter into thirds.
     """
     return {
         name: [(rows,) for rows in torch.arange(len(parameter)).chunk(count)]
@@ -34,7 +35,7 @@ def equal_parts(base: nn.Module, counts: dict[str, int]) -> FusedParts:
 
 
 def torch_module_parts(base: nn.Module) -> FusedParts:
-    """Return the slices of each gate in torch's RNNs, and each projection in its attention."""
+    """Return the slices of torch's fused weights: one for each RNN gate or attention projection."""
     parts: FusedParts = {}
     for prefix, module in base.named_modules():
         counts = {}
@@ -51,7 +52,7 @@ def torch_module_parts(base: nn.Module) -> FusedParts:
 
 
 def traced_parts(base: PreTrainedModel) -> FusedParts:
-    """Return the slices of each linear layer whose output the model splits before using it.
+    """Find the linear layers that fuse several projections, and return each projection's slice.
 
     Each architecture orders its fused projections differently: GPT-2 stores them one after another,
     and GPT-NeoX head by head. So this runs the model once, and records how each output is split.
@@ -140,7 +141,10 @@ def holds_experts(module: nn.Module) -> bool:
 
 
 def stacked_experts(base: nn.Module) -> FusedParts:
-    """Return the slices of the parameters that stack the projections of a mixture of experts."""
+    """Return each projection's slice, in parameters that stack all of a layer's experts.
+
+    This applies to mixture-of-experts models.
+    """
     fused: FusedParts = {}
     for prefix, module in base.named_modules():
         if holds_experts(module):

@@ -20,7 +20,10 @@ _LAYER_NUMBERS = re.compile(r"_layers$|layer_(indices|ids)$|_idxs$")
 
 
 def reshape_config(config: PreTrainedConfig, shape: Values) -> PreTrainedConfig:
-    """Return a copy of `config` with the sizes in `shape`, and its other widths scaled to match."""
+    """Return a copy of `config` with the sizes in `shape`, such as `hidden_size`.
+
+    Its other widths, such as that of the feed-forward block, change in proportion.
+    """
     model_type = config.model_type
     values = config.to_dict()
     if not shape:
@@ -82,9 +85,10 @@ def _scale_heads(config: PreTrainedConfig, values: Values, shape: Values) -> Val
 
 
 def _resize_layer_lists(values: Values, old: int, new: int) -> Values:
-    """Return the config's lists that describe layers, adjusted from `old` layers to `new`.
+    """Return a config's per-layer lists, adjusted when the depth changes from `old` to `new`.
 
-    These are the lists with one entry for each layer, and the lists of layer indices.
+    These are the lists with one entry for each layer, such as `layer_types`, and the lists of layer
+    indices.
     """
     changes: Values = {}
     for name, value in values.items():
@@ -104,7 +108,8 @@ def _resize_layer_lists(values: Values, old: int, new: int) -> Values:
 def _resize_pattern(kinds: list[object], count: int) -> list[object]:
     """Repeat or truncate a list of layer types to `count` entries, keeping every type if possible.
 
-    A type that would be cut off replaces the last layer whose type occurs more than once.
+    If truncating would drop a type, that type replaces the last layer whose own type occurs more
+    than once.
     """
     resized = list(islice(cycle(kinds), count))
     for kind in kinds:

@@ -1,4 +1,4 @@
-"""This module derives smaller configs of a decoder's architecture, with the same head size."""
+"""This module shrinks a decoder's config, but keeps the size of each attention head."""
 
 from transformers import PreTrainedConfig
 
@@ -21,7 +21,10 @@ def head_size(config: PreTrainedConfig) -> int:
 
 
 def body_values(config: PreTrainedConfig) -> Values:
-    """Return a config's values, without those that describe only its vocabulary or its files."""
+    """Return a config's values, except those about its vocabulary, its files or its use.
+
+    Two configs with the same result describe the same layers.
+    """
     return {
         name: value
         for name, value in config.to_dict().items()
@@ -34,8 +37,9 @@ def scale_config(
 ) -> PreTrainedConfig:
     """Return a config that is about `width` wide and has only the first `layers` layers.
 
-    The attention heads keep their size. As many query heads as possible share each key-value head,
-    up to the number in the original config.
+    The attention heads keep their size. Under grouped-query attention, each key-value head serves
+    as many query heads as it did before, or the largest smaller number that divides the new number
+    of heads.
     """
     size = head_size(config)
     values = config.to_dict()
@@ -58,9 +62,10 @@ def _is_per_layer_list(config: PreTrainedConfig, value: object) -> bool:
 
 
 def smallest_decoder(adapter: ModelAdapter) -> PreTrainedConfig:
-    """Return the config of the small decoder that a warm start trains in place of this model.
+    """Return the config of a small version of this model, for `warm_start` to pretrain.
 
-    Models that differ only in size get the same small decoder.
+    Its weights are later copied into the full-size model. Models that differ only in size get the
+    same small config.
     """
     config = adapter.with_overrides(0.0)
     width = min(TUNED_WIDTH, config.hidden_size, config.num_attention_heads * head_size(config))

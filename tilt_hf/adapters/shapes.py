@@ -29,7 +29,7 @@ _CORNERS = 64
 
 
 class BatchSize(NamedTuple):
-    """The lengths of one batch's examples, and its number of language-modelling targets."""
+    """The lengths of one batch's examples, and the number of tokens in it that are predicted."""
 
     lengths: Ints  # These include the special tokens.
     targets: int
@@ -44,7 +44,7 @@ class BatchSize(NamedTuple):
 class StepCost:
     """An estimate of a training step's arithmetic, as a function of the batch's padded shape.
 
-    The unit is the cost of passing one token through the linear layers.
+    Costs are relative: passing one token through all the linear layers costs 1.
     """
 
     pair: float  # the cost of one query attending to one key
@@ -67,10 +67,11 @@ def _required_shape(size: BatchSize, shared_rows: int | None) -> PaddedShape:
 
 
 class BatchShapes:
-    """A set of at most `MAX_SHAPES` padded shapes, chosen to pad the sampled batches little.
+    """The few fixed shapes that training batches are padded to, at most `MAX_SHAPES` of them.
 
-    `longest` is the maximum number of tokens in an example. No shape is longer than that, unless
-    several sentences share a row.
+    They are chosen so that a sample of the batches needs little padding. `longest` is the maximum
+    number of tokens in an example. No shape is longer than that, unless several sentences are
+    packed into one row.
     """
 
     def __init__(
@@ -107,17 +108,17 @@ class BatchShapes:
         self.waste = float(1 - cost(needs).sum() / cost(padded).sum())
 
     def _reserve(self, largest: Ints, longest: int) -> list[int]:
-        """Return a reserve shape, for a batch that is larger than any in the sample."""
+        """Return a spare padded shape, for batches that are larger than any of the sampled ones."""
         rows, length, tokens, targets = (largest * [1, _RESERVE, _RESERVE, _RESERVE]).astype(int)
         rare = min(longest, length if self.cost.reads_padding else _RARE_LENGTH * largest[1])
         length = max(rare, length if self.rows else largest[1])
         return [rows, length, *np.minimum([tokens, targets], rows * length)]
 
     def _choose(self, needs: Ints, count: int) -> Ints:
-        """Return `count` shapes that hold the sampled batches cheaply.
+        """Return `count` padded shapes that fit the sampled batches with little wasted arithmetic.
 
-        Each shape in turn is replaced by the candidate that gives the lowest total cost together
-        with the other shapes.
+        `needs` holds the smallest shape that fits each batch. The search is greedy: it replaces one
+        chosen shape at a time with the candidate that lowers the total cost most.
         """
         corners = np.unique(needs, axis=0)
         corners = corners[np.linspace(0, len(corners) - 1, _CORNERS).astype(int)]
@@ -132,7 +133,7 @@ class BatchShapes:
         return candidates[chosen]
 
     def of(self, size: BatchSize) -> PaddedShape:
-        """Return the cheapest shape that holds a batch, or the batch's own shape if none does."""
+        """Return the cheapest fixed shape that a batch fits in, or else the batch's own shape."""
         return self._cheapest_fitting(_required_shape(size, self.rows))
 
     def _cheapest_fitting(self, need: PaddedShape) -> PaddedShape:

@@ -72,9 +72,11 @@ class TiltAdapter(ModelAdapter, model_type="tilt"):
         return traced | torch_module_parts(base) | equal_parts(base, {"query_key_value": 3})
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
-        """Return the config unchanged, because a control has the same sizes as its checkpoint.
+        """Return the config unchanged, ignoring `shape`.
 
-        To choose other sizes, a user passes `random` or `scratch` as the model.
+        A baseline that is derived from a tilt_hf checkpoint, such as a copy with random weights,
+        always has that checkpoint's sizes. To choose other sizes, a user passes `random` or
+        `scratch` as the model, instead of a checkpoint.
         """
         return self.config
 
@@ -109,11 +111,12 @@ class TiltAdapter(ModelAdapter, model_type="tilt"):
     ) -> BatchShapes | None:
         """Return the fixed shapes to pad training batches to, or None if that would not be faster.
 
-        Sentences share rows only on a CPU, where that saves arithmetic. On a GPU it would rule out
-        the fastest attention kernel.
+        Several sentences are packed into one row only on a CPU, where that saves arithmetic. On a
+        GPU it would rule out the fastest attention kernel.
 
-        Without compilation, a CPU gains only on short sentences under oneDNN. It then pads only if
-        there is no dropout, because the dropout masks would change with the shape.
+        On a CPU without `torch.compile`, fixed shapes are faster only for short sentences and with
+        the oneDNN matrix library. Even then they are used only if there is no dropout, because
+        padding would change the random dropout masks.
         """
         can_share = get_encoder_spec(self.config.encoder).can_share_rows
         is_cpu = device.type == "cpu"
@@ -133,9 +136,10 @@ class TiltAdapter(ModelAdapter, model_type="tilt"):
     def log_probabilities(
         self, model: PreTrainedModel, inputs: ModelInputs, indices: Tensor, words: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Score words as the base class does, but in chunks if the output layer is a plain one.
+        """Return each word's log-probability, and whether it is the most likely word.
 
-        All the logits are then never in memory at once.
+        If the output layer is an unmodified `nn.Linear`, the logits are computed in chunks, so that
+        they are never all in memory at once.
         """
         head = model.get_output_embeddings()
         if type(head) is not nn.Linear:
@@ -163,13 +167,16 @@ class ElmoAdapter(ModelAdapter, model_type="tilt_elmo"):
         return super().reshape(shape | changes)
 
     def vocabulary(self, values: Values, keep_embeddings: bool, task: type[TaskHead]) -> Values:
-        """Return no changes, because ELMo reads bytes and so does not depend on a vocabulary.
+        """Return no config changes for a new tokenizer, because ELMo's input is always bytes.
 
         Its `vocab_size` counts only the words that it predicts.
         """
         return {}
 
     def score_tokens(self, model: PreTrainedModel, batch: ModelInputs) -> tuple[Tensor, Tensor]:
-        """Return each word's loss, averaged over both directions, and whether both predicted it."""
+        """Return each word's loss, and whether ELMo ranked it first from both left and right.
+
+        The loss is the mean of the forward and the backward language model's.
+        """
         losses, hits = model.score_tokens(**{n: t.to(model.device) for n, t in batch.items()})
         return losses.cpu().double(), hits.cpu()

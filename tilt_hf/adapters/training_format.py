@@ -33,5 +33,8 @@ class TrainingFormat:
 
 
 def clear_training_format(config: PreTrainedConfig) -> None:
-    """Remove the record of the training format from a config, before it builds a new model."""
+    """Remove a config's note of how its model's training text was laid out and tokenized.
+
+    The note would be wrong for a new model that is built from the config.
+    """
     vars(config).pop(KEY, None)

@@ -1,4 +1,7 @@
-"""These functions lay out a batch for a `transformers` architecture, which computes on padding."""
+"""These functions pad, pack or split a batch for a `transformers` model.
+
+Such a model spends as much arithmetic on a padding token as on a real one.
+"""
 
 import torch
 from torch.nn.functional import pad
@@ -10,7 +13,7 @@ from tilt_hf.models.packing import IGNORE, Packing, PaddedShape, length_groups
 def pad_to_shape(batch: Batch, shape: PaddedShape, pad_id: int) -> Batch:
     """Pad a batch to a fixed number of rows and length, with one example in each row.
 
-    Each extra row is a copy of the first row, and has no targets.
+    Each extra row is a copy of the first row, with labels that the loss ignores.
     """
     rows, length = batch["input_ids"].shape
     tables = {}
@@ -38,7 +41,7 @@ def pack_into_rows(batch: Batch, shape: PaddedShape) -> Batch:
 
 
 def split_by_length(batch: Batch) -> list[Batch]:
-    """Split a batch into a few batches of similar length, each trimmed to its longest row."""
+    """Split a batch into a few smaller ones, each with rows of similar length and less padding."""
     mask = batch["attention_mask"]
     ends = (mask * torch.arange(1, mask.shape[1] + 1)).amax(1).clamp(min=1)
     lengths, rows = ends.sort(descending=True, stable=True)

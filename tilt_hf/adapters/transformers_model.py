@@ -120,10 +120,10 @@ class TransformersAdapter(ModelAdapter, model_type=None):
         return positions and positions - self._position_table()[1]
 
     def _position_table(self) -> tuple[str | None, int]:
-        """Return the name of the position embeddings and the row for a sentence's first token.
+        """Return the name of the position embedding matrix, and the index of its first used row.
 
-        This applies to models such as RoBERTa, whose positions start after the pad id. For other
-        models it returns None and 0.
+        In models such as RoBERTa, the first token's position is the pad id plus one, and not 0. For
+        all other models the result is None and 0.
         """
         if type(self.config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING:
             return None, 0
@@ -155,9 +155,10 @@ class TransformersAdapter(ModelAdapter, model_type=None):
         return traced_parts(model.base_model) | stacked_experts(model.base_model)
 
     def reshape(self, shape: Values) -> PreTrainedConfig:
-        """Return a resized config, after checking the model that it builds.
+        """Return a config with the sizes in `shape`, after checking that the resizing worked.
 
-        The new model must have the same types of module, and no parameter with the old width.
+        The resized model must have the same types of module as the original, and no parameter that
+        still has the old width.
         """
         new = TransformersAdapter(super().reshape(shape))
         model_type = self.config.model_type
@@ -265,8 +266,9 @@ class TransformersAdapter(ModelAdapter, model_type=None):
     ) -> BatchShapes | None:
         """Return the fixed shapes to pad training batches to, or None if they should not be padded.
 
-        Fixed shapes are used only if padding cannot change the model's results. On a CPU they are
-        used only if sentences can share rows, and otherwise each batch is split by length.
+        Fixed shapes are used only if padding cannot change the model's results. On a CPU, the model
+        must also be able to keep apart several sentences that are packed into one row. If it
+        cannot, each batch is split by length instead.
         """
         is_cpu = device.type == "cpu"
         if (
@@ -283,9 +285,10 @@ class TransformersAdapter(ModelAdapter, model_type=None):
         return None if is_cpu and not shapes.rows else shapes
 
     def _fits(self, shape: PaddedShape) -> bool:
-        """Return whether the model can take rows of this length without changing its results.
+        """Return whether padding rows to the length of `shape` leaves the model's results the same.
 
-        Beyond its original length, LongRoPE changes its frequencies for every token.
+        For example, LongRoPE changes every token's position encoding once a row is longer than the
+        model's original context.
         """
         rope = getattr(self.config, "rope_parameters", None) or {}
         max_length = self.max_positions
@@ -317,9 +320,10 @@ class TransformersAdapter(ModelAdapter, model_type=None):
     def lm_loss(
         self, model: PreTrainedModel, forward: Forward, inputs: ModelInputs, count: Tensor | int
     ) -> Tensor:
-        """Return a batch's summed loss divided by `count`, the targets in the whole optimizer step.
+        """Return a batch's summed language-modelling loss, divided by `count`.
 
-        The division is done here, because not every head in `transformers` does it.
+        `count` is the number of labels in all the batches of this optimizer step. The division is
+        done here, because not every head in `transformers` does it.
         """
         if self.capabilities.has_auxiliary_loss:
             # The model's loss is a mean over this batch, with its auxiliary terms added.
@@ -360,10 +364,11 @@ class TransformersAdapter(ModelAdapter, model_type=None):
     def _chunked_loss(
         self, model: PreTrainedModel, forward: Forward, groups: list[ModelInputs]
     ) -> Tensor:
-        """Return the summed loss of the batches in `groups`, without computing all their logits.
+        """Return the summed loss of the batches in `groups`, without holding all their logits.
 
-        A hook takes the output layer's input and computes the loss from it in chunks. The layer
-        itself then gets only one position to work on.
+        A hook takes the output layer's input, and computes the loss from it a few tokens at a time.
+        The hook then passes only one position on to the layer, so that the layer's own call costs
+        almost nothing.
         """
         states: list[Tensor] = []
         losses = []
@@ -387,7 +392,7 @@ class TransformersAdapter(ModelAdapter, model_type=None):
     def _predictions(
         self, model: PreTrainedModel, forward: Forward, inputs: ModelInputs
     ) -> tuple[Tensor, Tensor]:
-        """Return logits [positions, vocabulary], and each position's target, which may be -100."""
+        """Return logits [positions, vocabulary], and each position's label (-100 for none)."""
         arguments = self._model_inputs(inputs)
         labels = inputs["labels"]
         if self.is_bidirectional:

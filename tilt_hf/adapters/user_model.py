@@ -23,7 +23,7 @@ _EXAMPLE = "docs/layers.md has an example."
 def user_model_config(
     given: type | str, config: PreTrainedConfig | None = None
 ) -> PreTrainedConfig:
-    """Register a user's model class, and return a config that refers to it.
+    """Register a user's model class with tilt_hf, and return a config that names the class.
 
     The result is a copy of `config`, or the class's default config if that is None.
     """

@@ -1,1 +1,1 @@
-"""This package writes cards, exports data, and pushes to and pulls from the Hugging Face Hub."""
+"""This package writes model and dataset cards, exports data, and uses the Hugging Face Hub."""

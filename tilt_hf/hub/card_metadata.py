@@ -21,7 +21,7 @@ _LANGUAGES = dict.fromkeys([*NAMED_DATA, *NAMED_PAIRS, *HUB_CORPORA], "en") | {"
 
 
 def given_metadata(**fields: str | Sequence[str] | None) -> Json:
-    """Check the fields that a user gave, and return them as the card's front matter has them."""
+    """Check a user's model card fields, such as `license`, and return them for its YAML header."""
     metadata: Json = {}
     for name, value in fields.items():
         if value is None:
@@ -38,7 +38,10 @@ def given_metadata(**fields: str | Sequence[str] | None) -> Json:
 
 
 def known_metadata(results: Results) -> Json:
-    """Return the card metadata that follows from a run's results. It never includes a licence."""
+    """Return a model card's language, datasets and base model, as a training run recorded them.
+
+    The licence is never included.
+    """
     if results["kind"] == "pretrain":
         source = results["source"]
         settings = results["settings"]
@@ -67,7 +70,10 @@ def known_metadata(results: Results) -> Json:
 
 
 def _language(data: str, choices: Json) -> str | None:
-    """Return the language code of a dataset, if known. `choices` are its reading settings."""
+    """Return the language code, such as `en`, of the dataset named `data`, if it is known.
+
+    `choices` are the settings that the dataset was loaded with, which may name a language.
+    """
     config = choices.get("source_config") or choices.get("data_config")
     chosen = choices.get("language")
     code = _LANGUAGES.get(data) if chosen in (None, "en") else chosen  # "en" may be a default.

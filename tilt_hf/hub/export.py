@@ -54,7 +54,10 @@ def parquet_bytes(table: pa.Table) -> bytes:
 
 
 def export(data: GeneratedConfig, folder: Path, format: str = "parquet") -> list[Path]:
-    """Write every split to `folder`. A file that an earlier export finished is kept."""
+    """Write every split of a generated dataset to `folder`, and return the paths of the files.
+
+    Files that an earlier call completed are not written again, so an interrupted call can resume.
+    """
     if format not in FORMATS:
         raise unknown_name("format", format, FORMATS)
     require(
@@ -91,9 +94,11 @@ def export(data: GeneratedConfig, folder: Path, format: str = "parquet") -> list
 
 
 def _claim_folder(folder: Path, identity: Json, names: list[str]) -> Json:
-    """Check that the folder is free or holds this same export, and return its manifest.
+    """Check that a dataset can be written to `folder`, and return the folder's manifest.
 
-    The manifest records the export's identity and the size of each finished file.
+    The folder must have none of the files in `names`, unless they were written with the same
+    `identity`, which is the dataset's settings and the file format. The manifest is a JSON file
+    that records `identity` and the size of each completed file.
     """
     manifest: Json = {"format_version": FORMAT_VERSION, "export": identity, "bytes": {}}
     existing = [folder / name for name in names if (folder / name).exists()]
@@ -135,7 +140,10 @@ def _encode_table(table: pa.Table, format: str) -> Iterator[bytes]:
 
 
 def _encode_trees(language: Language, shard: Shard) -> Iterator[bytes]:
-    """Yield a shard's sentences as CoNLL-U trees. The sentences match those of other formats."""
+    """Yield one shard of a made-up language's sentences as dependency trees in CoNLL-U format.
+
+    They are the same sentences that the text, JSONL and Parquet files would hold.
+    """
     span = Span(language.settings.seed, shard.split, shard.start, shard.stop)
     for number, dice in enumerate(span.dice(), shard.start):
         words, heads, *labels = language.tree(dice)

@@ -1,4 +1,7 @@
-"""This module exports NILM as tasks that lm-evaluation-harness runs with `--include_path`."""
+"""This module exports the NILM benchmark for lm-evaluation-harness's `--include_path`.
+
+NILM is a set of generated classification tasks that need no language, such as arithmetic.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,9 +31,11 @@ def load(folder, **_):
 
 
 def export_tasks(configs: Sequence[GeneratedConfig], folder: Path) -> list[str]:
-    """Write the data and a YAML file for each task, and return the names of the tasks.
+    """Write generated classification tasks for lm-evaluation-harness, and return their names.
 
-    Every task has the tag `nilm`. A config with a split of longer inputs also gets a `_long` task.
+    Each task gets its data and a YAML file. All are tagged with the benchmark's name, so `--tasks
+    nilm` runs them together. If a task has an extra test split with longer inputs, that split
+    becomes a second task, whose name ends in `_long`.
     """
     files = {"nilm_data.py": _LOADER}
     for data in configs:

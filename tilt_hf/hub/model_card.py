@@ -73,11 +73,11 @@ print(output.last_hidden_state.shape)  # one vector for each word, and for the s
 def render_model_card(
     results: Results, name: str = ".", nearby: Sequence[Results] = (), metadata: Json | None = None
 ) -> str:
-    """Return the text of a run's model card.
+    """Return the text of a training run's model card.
 
     `name` is the folder or Hub id that the card's code passes to `from_pretrained`. `nearby` are
-    the results of other transfers, which the card shows if they are comparable. `metadata` has
-    fields of the front matter, which replace those that follow from the results.
+    the results of other transfer runs, whose scores the card shows if they are comparable.
+    `metadata` overrides fields of the card's YAML header, which otherwise come from `results`.
     """
     card = _card_text(results)
     load = _LOAD_ADAPTER if results["settings"].get("lora") else _LOAD
@@ -110,16 +110,17 @@ def render_model_card(
 
 
 def is_edited(card: str) -> bool:
-    """Return whether a card has been edited since it was rendered.
+    """Return whether someone has edited a model card since tilt_hf generated it.
 
-    A card ends with the digest of its own text, so this works for earlier releases' cards too.
+    A generated card ends with a hash of its own text, which an edit invalidates. So the check also
+    works on cards that earlier releases worded differently.
     """
     text = card.rpartition(_SIGNATURE.partition("{}")[0])[0]
     return card != text + _SIGNATURE.format(value_digest(text)[:16])
 
 
 def renamed(card: str, name: str) -> str:
-    """Return a run folder's card with its code examples pointing at `name` and not the folder."""
+    """Return a model card whose code examples load the model from `name`, and not from `.`."""
     return card.replace("\nname = '.'\n", f"\nname = {name!r}\n").replace(
         " --model . ", f" --model {name} "
     )
@@ -336,7 +337,10 @@ def _limits(results: Results) -> list[str]:
 
 
 def transfers_near(run: Path, folders: Iterable[Path] = ()) -> list[Results]:
-    """Return the results of the finished transfers beside `run`, and anywhere under `folders`."""
+    """Return the results of finished transfer runs, for a model card to compare `run` with.
+
+    It searches the folders next to the folder `run`, and everything under `folders`.
+    """
     paths = set(run.resolve().parent.glob(f"*/{RESULTS}"))
     for folder in folders:
         require(folder.is_dir(), f"There is no folder {folder} to look for controls in.")
@@ -353,9 +357,11 @@ def transfers_near(run: Path, folders: Iterable[Path] = ()) -> list[Results]:
 
 
 def comparisons(results: Results, candidates: list[Results]) -> list[list[Results]]:
-    """Return groups of comparable runs, one for each target that this model was transferred to.
+    """Group the runs that a model card compares, with one group for each downstream task.
 
-    Each group starts with the main run, which is followed by its controls and its other seeds.
+    Each group starts with a run that trained this model on the task. Then come the `candidates`
+    that differ from that run only in their seed, or in being a baseline such as a model with random
+    weights.
     """
     if results["kind"] == "transfer":
         encoder = _encoder(results)
@@ -386,7 +392,11 @@ def _control(results: Results) -> str:
 
 
 def _same_recipe(first: Results, second: Results) -> bool:
-    """Return whether two transfers differ only in their control and seeds, and so compare."""
+    """Return whether two transfer runs had the same data and settings, so their scores compare.
+
+    They may differ in their seeds, and in `control`, which swaps the pretrained weights for a
+    baseline such as random ones.
+    """
     ignored = {"control", "seed", "body_seed"}
     controls = filter(None, (CONTROLS.get(_control(run)) for run in (first, second)))
     if any(control.frozen is False for control in controls):

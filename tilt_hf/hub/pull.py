@@ -109,7 +109,7 @@ def _full_id(model: str, token: str | None) -> str:
 
 
 def _is_damaged(path: Path) -> bool:
-    """Return whether a cached file is truncated or otherwise damaged."""
+    """Return whether a file in the Hub's download cache is truncated or otherwise damaged."""
     try:
         if path.suffix == ".json":
             json.loads(path.read_bytes())

@@ -53,9 +53,10 @@ def build_dataset(
 def push_dataset(
     configs: Sequence[GeneratedConfig], repo: Repo, report: Callable[[str], None]
 ) -> None:
-    """Push each config in one commit with the updated card, so that the repository always loads.
+    """Upload generated datasets to a Hub repository, each as one config for `load_dataset`.
 
-    When it is run again after an interruption, it skips the finished configs, and does not upload
+    A config's files and the updated dataset card go in one commit, so the repository loads at every
+    commit. A second call after an interruption skips the finished configs, and does not upload
     shards that the Hub already has.
     """
     for data in configs:
@@ -94,13 +95,16 @@ def _entries(index: Path) -> dict[str, Entry]:
 
 
 def _state(repo: Repo) -> tuple[str, set[str], dict[str, Entry]]:
-    """Return the repository's newest commit, its files, and the index entry of each config."""
+    """Return a dataset repository's newest commit, its file names and its configs.
+
+    Each config is given as its entry in the repository's index file, `tilt_hf.json`.
+    """
     head, files = repo.head()
     return head, files, _entries(Path(repo.download(INDEX, head))) if INDEX in files else {}
 
 
 def _is_listed(repo: Repo, name: str) -> bool:
-    """Return whether the card's metadata still tells `load_dataset` where a config's files are."""
+    """Return whether the dataset card's YAML header lists the config `name` for `load_dataset`."""
     head, files = repo.head()
     card = Path(repo.download(CARD, head)).read_text("utf-8") if CARD in files else ""
     configs = DatasetCard(card, ignore_metadata_errors=True).data.get("configs") if card else None
@@ -110,9 +114,10 @@ def _is_listed(repo: Repo, name: str) -> bool:
 def _commit(
     repo: Repo, data: GeneratedConfig, entry: Entry, additions: list[CommitOperationAdd] | None
 ) -> None:
-    """Commit one config with the updated index and card.
+    """Commit one dataset config's files, with the updated dataset card and `tilt_hf.json`.
 
-    If `additions` is None, the config's data files stay as they are.
+    `entry` describes the config in that JSON file. If `additions` is None, the config's data files
+    stay as they are.
     """
     name = data.name
     head, present, entries = _state(repo)
@@ -135,7 +140,7 @@ def _commit(
 
 
 def _index_entry(data: GeneratedConfig, download_size: int) -> Entry:
-    """Return a config's entry in the index, which holds what the dataset card says about it."""
+    """Return what the dataset card needs to know about one config, to store in `tilt_hf.json`."""
     sample = data.table(Shard("train", 0, min(50, data.sizes["train"])))
     texts = sample["text"].to_pylist()
     return {
@@ -156,7 +161,8 @@ def render_dataset_card(
 ) -> str:
     """Return the text of the dataset card.
 
-    `old` is the card that this one replaces. Any configs that the user added to it stay listed.
+    `old` is the card that this one replaces. If the user added dataset configs to its YAML header
+    by hand, the new card lists them too.
     """
     positions = {name: index for index, name in enumerate(kind.names)}
     entries = dict(sorted(entries.items(), key=lambda item: positions.get(item[0], len(positions))))

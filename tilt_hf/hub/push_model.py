@@ -47,14 +47,14 @@ def push_to_hub(
     The run folder is only read. A card that you have edited there is published with your edits.
 
     Args:
-        run: A finished run, or its folder.
+        run: A finished run of `pretrain` or `transfer`, or its folder.
         repo_id: The repository to push to, as `owner/name`. It is created if it is missing.
         private: Whether to create a private repository. If True, a push to an existing public
             repository is refused.
         revision: The branch to push to. It is created if it is missing.
         token: A write token, instead of `HF_TOKEN` or the one that `hf auth login` stored.
-        controls: More folders to search for the transfers and controls that the card shows. The
-            folders beside the run are always searched.
+        controls: More folders to search for runs to compare in the model card, such as baselines
+            with random weights. The folders beside the run are always searched.
         language: For the card, the ISO 639 codes of the model's languages, such as `"en"`.
         datasets: For the card, the Hub ids of the data that it was trained on.
         base_model: For the card, the Hub id of the model that it started from. By default,
@@ -144,9 +144,10 @@ def push_to_hub(
 
 
 def _code(folder: Path) -> dict[str, bytes]:
-    """Return the current model code if the run is a built-in model, and otherwise nothing.
+    """Return the source files to upload with the checkpoint in `folder`, by file name.
 
-    The copy in the run folder may be older, or may include files that this model does not need.
+    There are none unless it is one of tilt_hf's own models. They come from the installed tilt_hf,
+    because the copies in `folder` may be older, or may include files that this model does not need.
     """
     path = folder / "config.json"
     config = json.loads(path.read_bytes()) if path.is_file() else {}

@@ -23,7 +23,10 @@ _TEMPORARY_STATUSES = (408, 412, 429, 500, 502, 503, 504)
 
 
 def check_can_push(repo_id: str, token: str | None) -> None:
-    """Check what can be checked without a network: the id, offline mode, and having a token."""
+    """Raise an error if the repository id is invalid, offline mode is on, or there is no token.
+
+    These checks need no network.
+    """
     try:
         validate_repo_id(repo_id)
     except HFValidationError:
@@ -142,7 +145,7 @@ class Repo:
 
 
 def _xet_status(error: BaseException) -> int | None:
-    """Return the HTTP status in the text of an error from the Xet client, if there is one.
+    """Return the HTTP status in an error's text from Xet, the Hub's storage client, if it has one.
 
     That client raises `ConnectionError` even when the server has answered with a refusal.
     """

@@ -1,1 +1,4 @@
-"""This package implements `describe`, which measures data, and `inspect`, which measures heads."""
+"""This package implements the commands `tilt-hf describe` and `tilt-hf inspect`.
+
+The first computes statistics of a dataset, and the second measures what attention heads do.
+"""

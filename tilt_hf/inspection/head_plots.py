@@ -20,7 +20,10 @@ _MAX_LABELLED_TOKENS = 40  # A longer attention map is labelled with positions i
 
 
 class AttentionExample(NamedTuple):
-    """The attention head that follows a pattern most closely, with its weights on one input."""
+    """One attention head's weights on one input, for a figure.
+
+    The head is the one that best follows a pattern, such as attending to the previous token.
+    """
 
     pattern: str
     layer: int
@@ -32,9 +35,10 @@ class AttentionExample(NamedTuple):
 
 @figure_style()
 def draw_heads(frame: pd.DataFrame, baseline: dict[str, float], folder: Path) -> None:
-    """Save heat maps of each head's attention to the patterns, and of the effect of removing it.
+    """Save heat maps of what each attention head attends to, and of the effect of removing it.
 
-    `baseline` holds the scores of the model with all its heads.
+    The maps show how closely a head follows each pattern, such as attending to the previous token.
+    `baseline` holds the scores of the model with no head removed.
     """
     shares = {title: frame[name] for name, title in _PATTERNS.items() if name in frame}
     costs = {"loss increase when removed": frame["loss_without"] - baseline["loss"]}
@@ -66,7 +70,10 @@ def draw_heads(frame: pd.DataFrame, baseline: dict[str, float], folder: Path) ->
 
 @figure_style()
 def draw_maps(examples: list[AttentionExample], folder: Path) -> None:
-    """Save a figure with the attention map of the best head for each pattern."""
+    """Save a figure of attention maps, with one head for each pattern in `examples`.
+
+    A pattern is a rule such as attending to the previous token, and its head follows it best.
+    """
     figure = Figure(figsize=(4 * len(examples) + 0.6, 4.2))
     for axes, example in zip(
         figure.subplots(1, len(examples), squeeze=False)[0], examples, strict=True

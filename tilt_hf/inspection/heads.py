@@ -46,9 +46,10 @@ _FILES = ("heads.csv", "heads.json", "heads.png", "heads.pdf", "attention.png", 
 
 @dataclass(frozen=True)
 class PatternRow:
-    """One input row, with the position that an attention pattern expects each token to attend to.
+    """A test input for attention heads, with the position that each token should attend to.
 
-    `looks_at` is -1 for the tokens that the pattern does not apply to.
+    For example, to find previous-token heads, `looks_at[i]` is `i - 1`. It is -1 for the tokens
+    that are not scored.
     """
 
     ids: list[int]
@@ -182,9 +183,10 @@ def _remove_head(projection: torch.nn.Module, head: int, heads: int) -> Iterator
 def _measure_attention(
     model: PreTrainedModel, probes: list[PatternRow], layers: int
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Return each head's mean attention to the expected positions, and the first row's weights.
+    """Return how much attention each head pays to the positions that the test inputs expect.
 
-    The means have the shape [layers, heads].
+    The result is the mean over `probes` as [layers, heads], followed by the full attention weights
+    on the first input.
     """
     shares = []
     maps: list[NDArray[np.float64]] = []
@@ -207,7 +209,7 @@ def _measure_attention(
 
 
 def _repetition_probes(rows: list[list[int]]) -> dict[str, list[PatternRow]]:
-    """Return the rows that test the previous-token and induction patterns.
+    """Return test inputs that detect previous-token heads and induction heads.
 
     An induction head attends from a repeated token to the token after its first occurrence.
     """
@@ -219,9 +221,10 @@ def _repetition_probes(rows: list[list[int]]) -> dict[str, list[PatternRow]]:
 
 
 def _partner_probe(ids: list[int], partners: list[int], start: int) -> PatternRow:
-    """Return a row that tests whether a head attends to the bracket that must be closed next.
+    """Return a test input that detects heads which attend to the last unclosed bracket.
 
-    The token before a closing bracket predicts it, so that token should attend to the opening one.
+    The model predicts a closing bracket at the token before it, so that token is expected to attend
+    to the matching opening bracket.
     """
     looks_at = [-1] * (len(ids) + 1)
     for position, partner in enumerate(partners):
@@ -257,9 +260,10 @@ def _bracket_probes(tokenizer: PreTrainedTokenizerBase) -> list[PatternRow]:
 def _source_sentences(
     run: RunFolder, adapter: ModelAdapter, tokenizer: PreTrainedTokenizerBase, trust_code: bool
 ) -> list[PatternRow]:
-    """Return held-out sentences of the made-up language that a run was pretrained on.
+    """Return held-out sentences of the made-up language that a model was pretrained on.
 
-    The list is empty for any other run, and for one that did not use one token for each word.
+    They are used to test which attention heads match brackets. The list is empty if the model was
+    not pretrained on such a language, or if its tokenizer splits that language's words.
     """
     results = run.result().results if run.is_finished else {}
     if results.get("kind") != "pretrain" or results["source"]["kind"] != "language":
@@ -280,7 +284,7 @@ def _text_rows(
     tokenizer: PreTrainedTokenizerBase,
     positions: int | None,
 ) -> tuple[list[list[int]], str]:
-    """Return the token ids that start some held-out documents, and the name of their dataset.
+    """Return the first token ids of a few held-out documents, and the name of their dataset.
 
     The documents come from `data`, or by default from the text that the run was trained on.
     """

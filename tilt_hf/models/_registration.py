@@ -18,7 +18,10 @@ _CONFIGS = {"tilt": "TiltConfig", "tilt_elmo": "ElmoConfig"}
 
 
 def register_when_needed() -> None:
-    """Register placeholder config classes with `AutoConfig`, now or as soon as it is imported."""
+    """Make `AutoConfig` recognise tilt_hf's model types, without importing the models yet.
+
+    It registers placeholder config classes, either now or as soon as `AutoConfig` is imported.
+    """
     if hasattr(sys.modules.get(_TABLE_MODULE), "AutoConfig"):
         _add_placeholders(sys.modules[_TABLE_MODULE])
     else:
@@ -44,7 +47,7 @@ def _add_placeholders(table_module: ModuleType) -> None:
 
 
 class _TableWatcher:
-    """An import hook that registers the placeholder configs once `AutoConfig` has been imported.
+    """An import hook that adds tilt_hf's model types to `AutoConfig` once that is imported.
 
     It changes nothing about the import itself.
     """

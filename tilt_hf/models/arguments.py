@@ -28,10 +28,10 @@ def refuse_unsupported(model: object, extra: dict[str, Any]) -> None:
 def read_extra_arguments(
     model: object, inputs: Tensor, position_ids: Tensor | None, extra: dict[str, Any]
 ) -> Tensor | None:
-    """Check the `**kwargs` of a call to `forward`, and return the position ids that it implies.
+    """Check the `**kwargs` of a call to `forward`, and return the position ids to use.
 
-    A padding-free collator may mark its sentences with `seq_idx` or `cu_seq_lens_q` in place of
-    `position_ids`.
+    A collator that packs several sentences into a row may mark their boundaries with `seq_idx` or
+    `cu_seq_lens_q`. If there are no `position_ids`, they are computed from those marks.
     """
     sentences = extra.pop("seq_idx", None)
     starts = extra.pop("cu_seq_lens_q", None)

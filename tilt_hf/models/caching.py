@@ -26,14 +26,14 @@ _SPARE_POSITIONS = 64
 
 
 class InputCache(DynamicCache):
-    """A cache that stores only the input vectors, so that filling it costs nothing.
+    """A stand-in for a key-value cache that stores only the input embeddings.
 
-    Each later call encodes all the stored inputs again.
+    Filling it costs nothing, but each later call has to encode all the stored inputs again.
     """
 
 
 class GrowingLayer(DynamicLayer):
-    """A cache layer that reserves extra space, so that adding a token does not copy the cache."""
+    """One layer's key-value cache, with spare room so that adding a token does not copy it."""
 
     keys: Tensor
     values: Tensor
@@ -75,10 +75,10 @@ def _enlarge(states: Tensor, length: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Continuation:
-    """A description of the new tokens that follow the ones in a cache.
+    """The mask and positions of the new tokens in a generation step, with the key-value cache.
 
-    An encoder receives it instead of a `Packing` when it runs with a cache. The tokens keep their
-    padding, so they have the shape [batch, new tokens, width].
+    An encoder receives it when it runs with a cache, in place of the `Packing` that strips a
+    batch's padding. The new tokens keep their padding, so they are [batch, new tokens, width].
     """
 
     cache: Cache
@@ -117,7 +117,7 @@ class Continuation:
 
     @property
     def new_mask(self) -> Tensor | None:
-        """Return the mask of the new tokens alone, as [batch, new]."""
+        """Return the attention mask of the tokens that are not yet cached: [batch, new tokens]."""
         return None if self.mask is None else self.mask[:, self.past :]
 
     @cached_property
@@ -148,9 +148,10 @@ class Continuation:
         return keys[:, :, :length], values[:, :, :length]  # a static cache has more room
 
     def stored(self, layer: int, width: int) -> tuple[Tensor, Tensor]:
-        """Return the cached keys and values of a layer without attention, such as an LSTM layer.
+        """Return the two tensors that a layer without attention keeps in the key-value cache.
 
-        Both have the shape [batch, past, width].
+        An LSTM layer stores its outputs as the keys and its cell states as the values. Both have
+        the shape [batch, cached tokens, width].
         """
         cache_layer = self.cache.layers[layer]
         if (cache_layer.keys.shape[1], cache_layer.keys.shape[3]) != (1, width):

@@ -15,11 +15,11 @@ from .language_models import TiltLanguageModel
 
 
 class _CausalName(str):
-    """A class name that also compares equal to `GPT2LMHeadModel`, so `Trainer` treats it as causal.
+    """A string for our model's class name that also compares equal to `"GPT2LMHeadModel"`.
 
-    Under label smoothing, `Trainer` computes the loss itself. It shifts the labels only if the
-    model's name is in its table of causal models, and would otherwise train the model to repeat its
-    input.
+    This makes `Trainer` treat the model as causal. Under label smoothing, `Trainer` computes the
+    loss itself, and shifts the labels only if the class name is in its table of causal models.
+    Without the shift, it would train the model to repeat its input.
     """
 
     __slots__ = ()
@@ -83,19 +83,23 @@ class TiltForCausalLM(TiltLanguageModel, GenerationMixin):
         return _CausalName(type(self).__name__)
 
     def _default_cache(self) -> Cache | None:
-        """Return an empty `InputCache` in eval mode, unless the config turns `use_cache` off.
+        """Return the generation cache to use when the caller does not ask for one.
 
-        Other `transformers` models return a cache by default too. Most callers never use it, so
-        this kind of cache costs nothing to fill.
+        Like other `transformers` models, this one returns a cache by default, if it is in eval mode
+        and the config's `use_cache` is on. Most callers never use that cache, so it is an
+        `InputCache`, which stores only the inputs and costs nothing to fill.
         """
         uses_cache = getattr(self.config, "use_cache", True) and not self.training
         return InputCache() if uses_cache else None
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
-        """Return no position ids, because `forward` counts the real tokens under any padding."""
+        """Return None, because `forward` works out the positions itself from the attention mask."""
 
     def _get_static_cache_init_shape(self) -> None:
-        """Return no shape, so that the first call sizes a static cache. An LSTM has no heads."""
+        """Return None, so that a static cache takes its shape from the first tensors put in it.
+
+        The default shape comes from the number of attention heads, and an LSTM has none.
+        """
 
     def _get_stopping_criteria(
         self, generation_config: Any, stopping_criteria: Any, tokenizer: Any = None
@@ -152,9 +156,10 @@ class TiltForCausalLM(TiltLanguageModel, GenerationMixin):
         }
 
     def _require_unfinished(self, prompts: Tensor) -> None:
-        """Raise a `ValueError` if every prompt is one complete sentence with its end token.
+        """Raise a `ValueError` if every prompt for `generate` is a sentence that has already ended.
 
-        That happens when the prompts were encoded with a tokenizer that is meant for training.
+        That happens when the prompts were encoded with a tokenizer that appends the end-of-sentence
+        token, as it must for training.
         """
         start = self.config.bos_token_id
         end = self.config.eos_token_id

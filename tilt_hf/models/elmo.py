@@ -184,7 +184,8 @@ class ElmoForBidirectionalLM(ElmoPreTrainedModel):
     ) -> tuple[Tensor, Tensor]:
         """Return the hidden states that predict the labelled words, and the word each one predicts.
 
-        The forward states before the words come first, followed by the backward states after them.
+        A word is predicted twice: by the forward LSTM's state at the previous word, and by the
+        backward LSTM's state at the next word. All the forward states come first in the result.
         """
         output = self.elmo(input_ids, mask, host_copy=host_copy, return_dict=True, **kwargs)
         states = output.last_hidden_state
@@ -207,10 +208,10 @@ class ElmoForBidirectionalLM(ElmoPreTrainedModel):
         position_ids: Tensor | None = None,
         **kwargs: Any,
     ) -> MaskedLMOutput:
-        """Return the loss, without logits.
+        """Return the language-modelling loss, without logits.
 
-        Each word has a forward and a backward set of logits, and neither lines up with the input
-        bytes.
+        Logits would not fit the usual shape: the input has one position for each byte, but each
+        word has two sets of logits, one forward and one backward.
         """
         if labels is None:
             raise ValueError(
@@ -233,9 +234,9 @@ class ElmoForBidirectionalLM(ElmoPreTrainedModel):
     def score_tokens(
         self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return each label's loss, and whether both directions ranked it first.
+        """Return each label's loss, and whether ELMo ranked it first from both left and right.
 
-        Both have the shape [batch, length].
+        Both results have the shape [batch, length].
         """
         hidden, targets = self._predictors(input_ids, attention_mask, labels)
         losses, correct = head_scores(self.lm_head, hidden, targets)

@@ -121,7 +121,7 @@ class ProjectedLstm(GradientCheckpointingLayer):
         self.projection = nn.Linear(cells, width, bias=False)
 
     def forward(self, inputs: Tensor, sizes: list[int], *state: Tensor) -> tuple[Tensor, ...]:
-        """Run the LSTM, and return its outputs, each row's last output, and each row's last cells.
+        """Run the LSTM, and return all its outputs, and each row's final output and cell state.
 
         `inputs` and the outputs are [words, width], ordered as in a `PackedSequence`: time step t
         covers the first `sizes[t]` rows. The state is passed as separate tensors, because reentrant
@@ -172,9 +172,10 @@ class TwoLanguageModels(nn.Module):
     def forward(
         self, words: Tensor, mask: Tensor, states: list[LstmState] | None
     ) -> tuple[list[Tensor], list[LstmState]]:
-        """Return the word vectors and every layer's output, and the final state of every LSTM.
+        """Return the input word vectors followed by each layer's output, and every LSTM's state.
 
-        Each layer is [batch, words, 2 * hidden_size], with the forward direction first.
+        Each of those layers is [batch, words, 2 * hidden_size], with the forward direction's
+        features first. The states are those after the last word that the LSTM reads.
         """
         flat = words.flatten(0, 1)
         lengths = mask.cpu().sum(1)

@@ -1,4 +1,4 @@
-"""This module defines `TiltModel`, an encoder with word embeddings, and every head's base class."""
+"""This module defines `TiltModel`, which has no head, and the base class of models with one."""
 
 import importlib
 import math
@@ -131,7 +131,8 @@ class TiltPreTrainedModel(ModelWithCode):
 class TiltModel(TiltPreTrainedModel):
     """Word embeddings followed by one of tilt_hf's encoders, with no head.
 
-    Its `encoder` attribute is the body, which a transfer keeps. The output is zero on padding.
+    Its `encoder` attribute holds the layers that are reused when the model is transferred to a new
+    task. The output is zero on padding.
 
     Args:
         config: The encoder's type and sizes.
@@ -272,7 +273,8 @@ class TiltModel(TiltPreTrainedModel):
         """Compute the encoder's input vectors. The heads call this, and most users call `forward`.
 
         Args:
-            layout: The `Packing` of the batch, or a `Continuation` if there is a cache.
+            layout: Where the batch's real tokens are. It is a `Packing`, which strips the padding,
+                or a `Continuation` when generating with a key-value cache.
             input_ids: The token ids, as [batch, length].
             inputs_embeds: Embeddings to use instead of `input_ids`.
             spellings: For a parser, the character ids of the batch's distinct words.
@@ -352,7 +354,11 @@ class TiltModel(TiltPreTrainedModel):
     def _encode_from_start(
         self, vectors: Tensor, step: Continuation, recorder: OutputRecorder
     ) -> tuple[Tensor, dict[str, Any]]:
-        """Add the new inputs to those in the cache, encode them all, and return the new outputs."""
+        """Run one generation step for an encoder that cannot cache its own state.
+
+        It appends the new input vectors to the cached ones, encodes the whole sequence again, and
+        returns the outputs of the new tokens.
+        """
         if step.past:
             step.stored(0, vectors.shape[-1])  # This checks that the cache holds input vectors.
         positions = step.positions.expand(vectors.shape[:2])
@@ -373,7 +379,7 @@ class TiltModel(TiltPreTrainedModel):
 
 
 def _shared_tensors(module: nn.Module, prefix: str) -> dict[str, str]:
-    """Return a dictionary from each duplicate name in a module's state dict to the first name."""
+    """Find a module's tied weights, and map each later name of a tensor to its first name."""
     tensors = module.state_dict(prefix=prefix, keep_vars=True)
     first = {id(tensor): name for name, tensor in reversed(tensors.items())}
     return {name: first[id(t)] for name, t in tensors.items() if first[id(t)] != name}

@@ -1,4 +1,7 @@
-"""This module lists tilt_hf's encoders. It does not import torch, so the settings can use it."""
+"""This module lists tilt_hf's types of encoder, such as the Transformer and the LSTM.
+
+It does not import torch, so that the code which checks a user's settings can import it quickly.
+"""
 
 import importlib
 from dataclasses import dataclass, replace
@@ -20,8 +23,9 @@ class EncoderSpec:
         sizes: The config fields that set the encoder's size, besides its width and depth.
         options: The fields in `ENCODER_OPTIONS` that the encoder takes.
         has_readout: Whether it ends in a `final_norm`, or in a linear layer called `projection`.
-        has_cache: Whether its `forward` also accepts a `Continuation` instead of the packing, with
-            tokens as [batch, new, width]. If not, each step of `generate` encodes the whole prefix.
+        has_cache: Whether it can continue from a key-value cache. Its `forward` then also accepts a
+            `Continuation` as `packing`, with tokens as [batch, new, width]. If not, each step of
+            `generate` encodes the whole prefix.
         takes_padded: Whether its `forward` also accepts tokens as [batch, length, width]. It is
             called that way when hooks on its layers expect a padded batch.
         can_compile: Whether `torch.compile` may be applied to it.
@@ -45,7 +49,7 @@ class EncoderSpec:
         return getattr(importlib.import_module(module, __package__), name)(config)
 
     def shape_error(self, width: int, heads: int) -> str | None:
-        """Return an error message if the heads do not divide the width, and otherwise None."""
+        """Return an error message if `width` is not a multiple of the number of attention heads."""
         if "num_attention_heads" in self.sizes and width % heads:
             return f"hidden_size {width} must be a multiple of num_attention_heads {heads}."
         return None
@@ -102,7 +106,10 @@ register_encoder(
 
 
 def is_user_class(name: str) -> bool:
-    """Return whether a name in a config refers to a user's class, as `Name@digest` does."""
+    """Return whether a name in a config has the form `Name@digest`, which marks a user's class.
+
+    The digest is a hash of the class's source code.
+    """
     return "@" in name
 
 

@@ -1,4 +1,4 @@
-"""This module defines the base class of tilt_hf's language models, and the masked one."""
+"""This module defines the base class of tilt_hf's language models, and `TiltForMaskedLM`."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -32,7 +32,8 @@ class PreparedTargets:
     """The indices that say which token of a batch predicts which label.
 
     They are computed in advance on the CPU, so that a training step never waits for the GPU.
-    `predictors` and `words` may end in padding entries, which the loss ignores.
+    `predictors` holds the tokens' indices and `words` holds the labels. Both may end in padding
+    entries, which the loss ignores.
     """
 
     packing: Packing
@@ -218,7 +219,7 @@ class TiltLanguageModel(TiltPreTrainedModel):
         return self.output_class(loss=loss, logits=logits[:, logit_positions], **fields)
 
     def _can_skip_logits(self, is_prepared: bool) -> bool:
-        """Return whether this training step may compute its loss without computing all logits."""
+        """Return whether this call may compute its loss in chunks, never holding all the logits."""
         if not (is_unmodified(self.tilt, TiltModel) and is_plain_head(self.lm_head)):
             return False
         # Neither the compiler nor `DataParallel` can handle logits that are computed later.
@@ -226,7 +227,7 @@ class TiltLanguageModel(TiltPreTrainedModel):
         return is_prepared or not is_wrapped
 
     def _default_cache(self) -> Cache | None:
-        """Return the cache to use when the caller passes neither a cache nor `use_cache`."""
+        """Return the key-value cache to use if the caller passes neither one nor `use_cache`."""
         return None
 
     @torch.no_grad()
@@ -264,10 +265,11 @@ def _mean_loss(
     labels: Tensor | None,
     num_items_in_batch: Tensor | int | None,
 ) -> Tensor:
-    """Turn a batch's summed loss into its contribution to the mean loss of the optimizer step.
+    """Turn a batch's summed loss into its share of the mean loss under gradient accumulation.
 
-    `labels` are the labels that `Trainer` counted for `num_items_in_batch`. They are None if one of
-    tilt_hf's own training loops counted the targets.
+    `num_items_in_batch` is the number of labels in all the batches of the optimizer step. Pass this
+    batch's `labels` if `Trainer` counted that number, because it may count labels that the loss
+    ignores. Pass None if one of tilt_hf's own training loops counted it.
     """
     if labels is None:
         return divide_by_item_count(total, len(targets.label_indices), num_items_in_batch)

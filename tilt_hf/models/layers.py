@@ -48,8 +48,9 @@ class ZeroLinear(nn.Linear):
 def has_hooks(module: nn.Module) -> bool:
     """Return whether `module` itself has a forward or backward hook.
 
-    The hooks of DeepSpeed's ZeRO-3 do not count. They only gather the sharded weights, and ZeRO-3
-    also gathers weights that are read directly.
+    The hooks of DeepSpeed's ZeRO-3 do not count, because it is safe to bypass them. They only
+    gather the sharded weights, which ZeRO-3 also does when code reads a weight without calling its
+    module.
     """
     hooks = module._forward_hooks or module._forward_pre_hooks
     hooks = hooks or module._backward_hooks or module._backward_pre_hooks
@@ -57,9 +58,10 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_unmodified(module: nn.Module, module_class: type[nn.Module]) -> bool:
-    """Return whether `module` is a plain `module_class`, so that a fast path may bypass its call.
+    """Return whether `module` is a plain `module_class`, whose weights may be used directly.
 
-    It is not plain if it has a LoRA adapter, quantized weights, offloading or a hook.
+    A module must be called instead if it has a LoRA adapter, quantized or offloaded weights, or a
+    hook.
     """
     if type(module) is not module_class or "forward" in vars(module) or has_hooks(module):
         return False

@@ -37,10 +37,11 @@ _MODULE_CHUNK = 2**24
 class _Chunks:
     """A helper that computes `softmax(hidden @ weight.T + bias)` a few rows at a time.
 
-    Every chunk reuses one buffer. Two columns are appended to the weight, and each saves passes
-    over the logits. The first holds the bias, and is multiplied by a column of ones in `hidden`.
-    The second is all ones, so that multiplying the probabilities by the weight also sums each row.
-    The vocabulary is padded with words whose bias is so low that their probability is exactly 0.
+    Every chunk of rows reuses one buffer. To save passes over the logits, two columns are appended
+    to the weight. The first holds the bias, and meets a column of ones in `hidden`, so the matrix
+    product adds the bias. The second is all ones, so the product `probabilities @ weight`, which
+    the gradient needs anyway, also sums each row. The vocabulary is padded to a round size with
+    words whose bias is so low that their probability is exactly 0.
     """
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor) -> None:
@@ -69,10 +70,11 @@ class _Chunks:
         return wide
 
     def run(self, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor | None]]:
-        """Yield each chunk's rows, their probabilities [rows, vocabulary] and their losses.
+        """Compute the softmax and the cross-entropy a few tokens at a time, and yield each chunk.
 
-        The probabilities include the padding rows, and the losses do not. The fourth item says
-        whether each target is the most likely word, or is None if that was not computed.
+        A chunk has four items: its slice of the tokens, their probabilities as [rows, vocabulary],
+        their losses, and whether each target is the most likely word (or None if that was not
+        computed). Only the probabilities include the rows that were added as padding.
         """
         words = len(self.weight)
         buffer = self.hidden.new_empty(min(self.rows, len(self.hidden)) * words)
@@ -98,11 +100,11 @@ class _Chunks:
         return probabilities, losses, below_largest == 0
 
     def to_errors(self, probabilities: Tensor, targets: Tensor, to_hidden: Tensor) -> None:
-        """Turn probabilities into the logits' gradient in place, by subtracting 1 at each target.
+        """Turn probabilities into the logits' gradient in place, by subtracting 1 at each label.
 
-        It also writes the gradient of the hidden states to `to_hidden`. In half precision, a
-        probability near 1 is too coarse for that subtraction, so the result is computed as minus
-        the sum of the row's other probabilities.
+        It also writes the gradient of the hidden states to `to_hidden`. In half precision, `p - 1`
+        loses most of its digits when `p` is near 1. So it is computed as minus the sum of the row's
+        other probabilities, which is equal.
         """
         target_cells = torch.arange(len(targets), device=targets.device), targets
         if probabilities.dtype == self.exact:
@@ -124,9 +126,9 @@ def _pick(table: Tensor, columns: Tensor) -> Tensor:
 
 
 def _overflow_scale(states: Tensor) -> Tensor:
-    """Return a power of two that scales `states` so that their column sums do not overflow fp16.
+    """Return a power of two to multiply `states` by, so that no column's sum overflows fp16.
 
-    Loss scaling could not prevent this overflow.
+    The loss scaling of mixed-precision training could not prevent this overflow.
     """
     largest = states.abs().sum(0, dtype=torch.float32).amax()
     return (2**15 / largest).log2().floor().clamp(max=0).exp2()
@@ -281,11 +283,11 @@ def divide_by_item_count(
 def weighted_mean_loss(
     total: Tensor, count: Tensor | int, labels: Tensor, num_items_in_batch: Tensor | int | None
 ) -> Tensor:
-    """Return this batch's mean loss, weighted by its share of the labels of the whole update.
+    """Return this batch's mean loss, weighted by its share of the optimizer step's labels.
 
-    This is for a loss whose `count` items may differ from what `Trainer` counts. `Trainer` passes
-    `num_items_in_batch` as a tensor, which counts every one of `labels` that is not -100. That
-    includes a label on padding, and each number of a soft label.
+    The mean is `total / count`, where `count` is the number of terms in the loss. It can differ
+    from `Trainer`'s count for `num_items_in_batch`, which includes every entry of `labels` that is
+    not -100, even a label on padding and each number of a soft label.
     """
     if not isinstance(num_items_in_batch, Tensor):
         return divide_by_item_count(total, count, num_items_in_batch)

@@ -52,9 +52,10 @@ class LstmLayer(GradientCheckpointingLayer):
         return torch.cat([self._run(group, part) for group, part in layout.split(tokens)])
 
     def _continue(self, tokens: Tensor, step: Continuation) -> Tensor:
-        """Run the layer on new tokens from its cached state, and add their states to the cache.
+        """Run the layer on a generation step's new tokens, starting from its cached state.
 
-        It reads one position at a time, because `nn.LSTM` returns only the last position's cells.
+        The cache needs the cell state at every position. `nn.LSTM` returns only the last one, so
+        the tokens are read one at a time.
         """
         size = self.forwards.hidden_size
         mask = step.new_mask
@@ -80,7 +81,7 @@ class LstmLayer(GradientCheckpointingLayer):
         return outputs
 
     def _cell(self, token: Tensor, output: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
-        """Advance the LSTM by one token, and return its new output and cells.
+        """Advance the LSTM by one token, and return its new output and cell state.
 
         On a CPU this avoids `nn.LSTM`, which would spend most of the time rearranging its weights.
         """
@@ -109,7 +110,7 @@ class LstmLayer(GradientCheckpointingLayer):
 
 
 class LstmEncoder(nn.Module):
-    """A stack of LSTM layers that maps packed tokens [tokens, width] to the same shape.
+    """A stack of LSTM layers that maps a batch's unpadded tokens [tokens, width] to that shape.
 
     A final linear layer projects back to the embeddings' width, so that a language model's output
     layer can be tied to the embeddings.

@@ -1,4 +1,4 @@
-"""This module defines Mamba (Gu and Dao, 2023), as a baseline for a user's own layer."""
+"""This module defines Mamba (Gu and Dao, 2023), for users to compare their own layers with."""
 
 import math
 
@@ -17,8 +17,8 @@ _LONGEST_STEP = 0.1
 class Mamba(nn.Module):
     """A selective state-space layer that computes the same as `MambaMixer` in `transformers`.
 
-    It has the same parameters and defaults. Without its CUDA kernels, `MambaMixer` is several times
-    slower than this loop. Neither is fast on a GPU.
+    It has the same parameters and defaults. It exists because `MambaMixer` is several times slower
+    when its optional CUDA kernels are missing. Without those kernels, neither is fast on a GPU.
     """
 
     use_positions = False

@@ -18,9 +18,10 @@ _MAX_FEW_ROWS = 64
 
 @contextmanager
 def _through_onednn() -> Iterator[None]:
-    """Send fp32 matrix products to oneDNN while the context is active.
+    """Make torch use the oneDNN library for fp32 matrix products while the context is active.
 
-    The setting also permits oneDNN to round to bf16, which it does only on processors with AMX.
+    The torch flag that does this also lets oneDNN round to bf16, which it does only on processors
+    with Intel's AMX instructions.
     """
     setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = setting.fp32_precision
@@ -37,10 +38,11 @@ def cpu_capabilities() -> dict[str, Any]:
 
 @cache
 def prefers_onednn() -> bool:
-    """Return whether oneDNN multiplies fp32 matrices here faster than MKL, and as exactly.
+    """Return whether this CPU multiplies fp32 matrices faster with oneDNN than with MKL.
 
-    MKL is torch's default, but it does not use AVX-512 on AMD's processors. The choice does not
-    depend on a timing, so that a machine gives the same results every time.
+    oneDNN must also be as precise. MKL is torch's default library, but it does not use AVX-512 on
+    AMD's processors. The answer is not found by timing them, so that a machine always picks the
+    same library and gives the same results.
     """
     processor = cpu_capabilities()
     is_amd = str(processor.get("cpu_name")).startswith("AMD")
@@ -77,11 +79,11 @@ def use_onednn_matmul() -> Iterator[None]:
 
 
 def linear_of_few_rows(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Compute `functional.linear` for a step of `generate`, which has few rows and a large weight.
+    """Compute `functional.linear` quickly for few rows and a large weight, as in `generate`.
 
-    On AMD's processors, torch's default product takes two to three times as long as reading the
-    weight from memory. With the weight as the left factor, either in small blocks or under oneDNN,
-    the product takes little longer than that read.
+    Such a product should take about as long as reading the weight from memory, but on AMD's
+    processors torch takes two to three times as long. Computing `weight @ inputs.T` instead, in
+    small blocks or with the oneDNN library, takes little longer than the read.
     """
     rows = inputs.flatten(0, -2)
     is_plain = weight.is_cpu and product_dtype(weight) == torch.float32
@@ -115,9 +117,10 @@ def product_dtype(weight: Tensor) -> torch.dtype:
 
 
 def rounded_rows(rows: int) -> int:
-    """Round a number of rows up, so that oneDNN sees only a few distinct matrix shapes.
+    """Round a matrix's number of rows up to a multiple of 128, or of a larger power of two.
 
-    oneDNN compiles a kernel for each new shape, which takes about 1 ms.
+    The larger step is for large matrices, and adds at most an eighth. Rounding leaves few distinct
+    shapes, which matters because the oneDNN library takes about 1 ms to compile a kernel for each.
     """
     step = max(128, 2 ** rows.bit_length() // 16)
     return -(-rows // step) * step

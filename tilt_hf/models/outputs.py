@@ -53,7 +53,10 @@ class TrainingOutput(ModelOutput):
     attentions: tuple[Tensor, ...] | None = None
 
     def __post_init__(self) -> None:
-        """Fill the dictionary, also from a dictionary that is given as the only argument."""
+        """Store each field that is not None as a dictionary item, as `ModelOutput` does.
+
+        If the only argument was a dictionary, its items are used as the fields.
+        """
         fields = self.loss if isinstance(self.loss, dict) else dict(vars(self))
         for name, value in fields.items():
             if value is not None:

@@ -29,7 +29,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class PaddedShape(NamedTuple):
-    """The sizes that a training batch is padded to."""
+    """The rows, row length, number of tokens and number of labels that a batch is padded to."""
 
     rows: int  # If there are more sentences than rows, several sentences share a row.
     length: int
@@ -77,7 +77,7 @@ class SentenceGroup:
         return self.sentences[:, None, :, None] == self.sentences[:, None, None, :]
 
     def pad(self, tokens: Tensor) -> Tensor:
-        """Map packed tokens [tokens, width] to padded rows [sentences, length, width]."""
+        """Map this group's unpadded tokens [tokens, width] to rows [sentences, length, width]."""
         padded = tokens.new_zeros(self.real.numel(), tokens.shape[-1])
         return padded.index_copy_(0, self.cells, tokens).unflatten(0, self.real.shape)
 
@@ -86,19 +86,19 @@ class SentenceGroup:
 
 
 class Packing:
-    """A mapping between a padded batch and its real tokens, ordered from the longest sentence down.
+    """A mapping between a padded batch and a flat list of its real (non-padding) tokens.
 
-    Padding may be anywhere in a row, and a token's position counts only the real tokens before it.
-    Each row is one sentence, unless `position_ids` are given. Then a new sentence starts wherever
-    they do not increase. A packing is computed on the CPU for a model on `device`, and `to` moves
-    it there.
+    The list holds the longest sentence first. Padding may be anywhere in a row, and a token's
+    position counts only the real tokens before it. Each row is one sentence, unless `position_ids`
+    are given. Then a new sentence starts wherever they do not increase. The mapping is computed on
+    the CPU, and `to` moves it to the model's `device`.
 
-    To fill a fixed `shape`, the encoder gets filler tokens after the real ones. They are placed on
-    padding positions, so no real token sees them.
+    If a fixed `shape` is given, filler tokens are added to the end of the list to reach its size.
+    They map to padding positions, so no real token sees them.
 
-    A module that uses its parameters once for each group of sentences sets `runs_per_group`. Each
-    process may have a different number of groups, so ZeRO-3 must gather such a module's weights
-    once for the whole call.
+    For attention and recurrence, sentences of similar length are run together, one group at a time.
+    A module that does so sets `runs_per_group`. Processes may have different numbers of groups, so
+    DeepSpeed's ZeRO-3 must gather such a module's weights once for the whole call.
     """
 
     def __init__(
@@ -174,7 +174,11 @@ class Packing:
         return cls(mask, device or inputs.device, shape, position_ids)
 
     def neighbours(self) -> tuple[Tensor, Tensor]:
-        """Return the indices of the first and the second token of every adjacent pair in a row."""
+        """Find every pair of adjacent real tokens in a row, and return their indices.
+
+        One tensor has the left token of each pair, and the other has the right one. They index the
+        batch's tokens after the padding is removed.
+        """
         if not self.is_packed:
             return self.followed, self.followed + 1
         tokens = self.cells.argsort()
@@ -214,14 +218,20 @@ class Packing:
         return padded.unflatten(0, self.shape)
 
     def split(self, tokens: Tensor) -> list[tuple[SentenceGroup, Tensor]]:
-        """Split packed tokens by group of sentences, and return each group with its tokens."""
+        """Split unpadded tokens [tokens, ...] into the groups of sentences of similar length.
+
+        Each group is returned together with its tokens.
+        """
         if len(self.groups) == 1:  # Not splitting saves a copy in the backward pass.
             return [(self.groups[0], tokens)]
         parts = tokens.split([len(group.cells) for group in self.groups])
         return list(zip(self.groups, parts, strict=True))
 
     def unpack_attention(self, weights: list[Tensor]) -> Tensor:
-        """Combine the groups' attention weights into one [batch, heads, length, length] tensor."""
+        """Combine attention weights into one [batch, heads, length, length] tensor.
+
+        `weights` has one tensor for each group of similar-length sentences that were run together.
+        """
         batch, length = self.shape
         full = weights[0].new_zeros(batch, length, length, weights[0].shape[1])
         for (group, columns), part in zip(self.split(self.columns), weights, strict=True):
@@ -296,9 +306,10 @@ def share_rows(lengths: list[int], rows: int) -> tuple[list[tuple[int, int]], in
 
 
 def length_groups(lengths: list[int], is_cpu: bool) -> list[tuple[int, int]]:
-    """Split descending sentence lengths into groups, and return each group's range of indices.
+    """Group sentences of similar length, and return each group's range of indices in `lengths`.
 
-    A new group starts when the padding that it saves outweighs the cost of running it. A GPU gets a
+    `lengths` is in descending order, and each group is padded to its longest sentence. A new group
+    starts when the padding that this saves outweighs the overhead of one more call. A GPU gets a
     single group, because there a kernel launch costs more than the padding.
     """
     ranges = []
@@ -315,9 +326,10 @@ def length_groups(lengths: list[int], is_cpu: bool) -> list[tuple[int, int]]:
 
 
 def pad_targets(indices: Tensor, words: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Pad the targets' token indices and labels to at least `count` entries.
+    """Pad the labels `words`, and the `indices` of the tokens that predict them, to `count`.
 
-    Padding targets use index 1 and the label -100, so the loss ignores them.
+    The added entries have index 1 and the label -100, so the loss ignores them. Tensors that are
+    already longer are unchanged.
     """
     padding = 0, max(0, count - len(words))
     return functional.pad(indices, padding, value=1), functional.pad(words, padding, value=IGNORE)

@@ -167,9 +167,10 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
         return DependencyParsingOutput(loss, arcs, parses, references, **recorded)
 
     def _score_arcs(self, tokens: Tensor, packing: Packing) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the arc scores [batch, dependent, head], and the vectors that score relations.
+        """Score each token as the syntactic head of each other token, as [batch, dependent, head].
 
-        Each token has one such vector as a dependent, and one as a head.
+        It also returns two vectors for each token, one as a dependent and one as a head, from which
+        an arc's relation label is scored later.
         """
         if not packing.is_padded_on_the_right:
             raise ValueError("The parser needs right-padded batches. Use padding_side='right'.")
@@ -187,7 +188,10 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
     def _score_relations(
         self, as_dependent: Tensor, as_head: Tensor, words: tuple[Tensor, ...], heads: Tensor
     ) -> Tensor:
-        """Return the score of each relation between each word and its head: [words, relations]."""
+        """Score each dependency label for the arc between a word and its head.
+
+        The result is [words, relations].
+        """
         rows, columns = (index + words[0] * as_head.shape[1] for index in (words[1], heads))
         dependent = self.label_scorer(as_dependent.flatten(0, 1).index_select(0, rows))
         head = functional.pad(as_head.flatten(0, 1).index_select(0, columns), (0, 1), value=1)
@@ -230,7 +234,10 @@ class TiltForDependencyParsing(TiltPreTrainedModel):
     def _decode(
         self, arcs: Tensor, as_dependent: Tensor, as_head: Tensor, packing: Packing
     ) -> Tensor:
-        """Return each sentence's best single-root tree, in the format of the output's `parses`."""
+        """Return each sentence's best dependency tree in which only one word depends on the root.
+
+        The result is [batch, length, 2], and holds each word's head and relation id.
+        """
         sizes = packing.unpack(torch.ones_like(packing.rows)).sum(1) - 1  # the root and the words
         trees = best_trees(arcs.detach().cpu().numpy(), sizes.tolist())
 

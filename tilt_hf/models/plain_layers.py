@@ -87,7 +87,8 @@ class PlainLayer(nn.Module):
 class PlainLayerEncoder(TransformerEncoder):
     """A Transformer encoder in which another layer replaces attention.
 
-    That layer is `layer_class`, or by default the user's layer that the config names.
+    That layer is `layer_class`, such as Mamba. By default it is the user's own layer class that
+    `config.encoder` names.
     """
 
     def __init__(self, config: TiltConfig, layer_class: Any = None) -> None:
@@ -104,10 +105,10 @@ class PlainLayerEncoder(TransformerEncoder):
 
 
 def _user_layer(config: TiltConfig) -> Any:
-    """Return the class of the layer that `config` names.
+    """Return the user's own layer class that `config.encoder` names.
 
     Under `trust_remote_code=True`, the user has trusted the checkpoint's code, so its copy of the
-    class is loaded. Otherwise the class must have been registered.
+    class is loaded. Otherwise the user must have passed the class to `register_layer`.
 
     Raises:
         ValueError: If the class is not available.

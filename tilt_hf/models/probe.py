@@ -1,4 +1,4 @@
-"""This module defines a linear probe that predicts a token's neighbours from its vector."""
+"""This module defines a linear probe that predicts nearby words from a token's hidden state."""
 
 from typing import Any, ClassVar, NoReturn
 
@@ -45,9 +45,10 @@ class TiltForProbing(TiltPreTrainedModel):
         host_copy: HostCopy = NO_COPY,
         **kwargs: Any,
     ) -> TokenClassifierOutput:
-        """Predict the neighbours of one token in each row, and return the loss if there are labels.
+        """Predict the words near one token in each row, and return the loss if there are labels.
 
-        `columns` is [batch] and gives that token's position. `labels` is [batch, offsets].
+        `columns` is [batch] and gives that token's position. `labels` is [batch, offsets], with the
+        id of the word at each relative position in `config.probe_offsets`.
         """
         refuse_unsupported(self, kwargs)
         logits = self.score_neighbours(input_ids, attention_mask, columns, host_copy)
@@ -66,9 +67,10 @@ class TiltForProbing(TiltPreTrainedModel):
         columns: Tensor,
         host_copy: HostCopy = NO_COPY,
     ) -> Tensor:
-        """Return the probe's logits, as [batch, offsets, vocabulary].
+        """Return logits for the words near one token in each row, as [batch, offsets, vocabulary].
 
-        Unlike `forward`, this method is never wrapped in mixed precision by a trainer.
+        `columns` gives that token's position, and the offsets are relative to it. Unlike `forward`,
+        this method is never wrapped in mixed precision by a trainer.
         """
         tokens, packing, _ = self._encode_rows(
             host_copy=host_copy, input_ids=input_ids, attention_mask=attention_mask
@@ -77,5 +79,5 @@ class TiltForProbing(TiltPreTrainedModel):
         return self.classifiers(vectors).unflatten(1, (-1, self.config.vocab_size)).float()
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Raise `NotImplementedError`, because each classifier has one output for each word."""
+        """Raise `NotImplementedError`, because the probe's classifiers have a fixed vocabulary."""
         raise NotImplementedError("A probe does not support resize_token_embeddings.")

@@ -137,7 +137,7 @@ class TransformerLayer(GradientCheckpointingLayer):
 class TransformerEncoder(nn.Module):
     """A stack of Transformer layers, with sinusoidal positions and a final LayerNorm.
 
-    It maps packed tokens [tokens, width] to the same shape.
+    It maps a batch's tokens, with the padding removed, from [tokens, width] to the same shape.
     """
 
     def __init__(self, config: TiltConfig, build_mixer: BuildMixer = SelfAttention) -> None:

@@ -43,13 +43,16 @@ USER_CLASSES: dict[str, UserClass] = {}
 
 
 def versioned_name(class_name: str, files: Mapping[str, bytes]) -> str:
-    """Return `Name@digest`, the name by which a config refers to this version of a user's class."""
+    """Return `Name@digest`, the name by which a config refers to a user's layer or model class.
+
+    The digest is a hash of the class's source `files`, so editing them changes the name.
+    """
     digest = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
     return f"{class_name}@{digest[:_DIGEST_LENGTH]}"
 
 
 def stored_files(checkpoint: Path) -> dict[str, bytes]:
-    """Return the user's code that a checkpoint holds, without running it."""
+    """Read the source files of a user's own class from a checkpoint, without running them."""
     folder = checkpoint / CODE_FOLDER
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.py")}
 

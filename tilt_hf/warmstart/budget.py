@@ -1,4 +1,4 @@
-"""Works out how much training fits in a warm-start trial's time limit, by timing a few steps."""
+"""Times a few steps to work out how much training fits in `tilt-hf warm-start`'s time limit."""
 
 import math
 import time
@@ -35,16 +35,16 @@ _TIMED_STEPS = 6
 
 @dataclass(frozen=True)
 class Budget:
-    """The size of a warm-start trial, which is stored in its `plan.json`.
+    """How much training the experiment of `tilt-hf warm-start` does, as saved in `plan.json`.
 
     Attributes:
         steps: The training steps of each run on the user's text.
-        long_steps: The steps of the candidates that train for more epochs, or 0 if there is no time
-            for them.
+        long_steps: The steps of the extra tuning runs that train for more epochs, or 0 if there is
+            no time for them.
         tokens: The number of distinct training tokens that each run uses.
         all_tokens: The number of training tokens in the whole text.
         held_out: The number of documents that are scored in each held-out split.
-        minutes: How long the trial is expected to take.
+        minutes: How long the experiment is expected to take.
         workers: The number of worker processes.
     """
 
@@ -60,7 +60,10 @@ class Budget:
 def plan_budget(
     config: PreTrainedConfig, text: Values, minutes: float, seeds: int, workers: int | None
 ) -> Budget:
-    """Return the largest trial that fits in `minutes`, or else the smallest useful one."""
+    """Decide how many steps and tokens `tilt-hf warm-start` can train on in `minutes`.
+
+    If even the smallest useful experiment takes longer, the budget for that one is returned.
+    """
     began = time.monotonic()
     options = ReadOptions.of(SimpleNamespace(**text))
     documents = Store(TextReader.find(text["data"], options)).packed()
@@ -91,10 +94,11 @@ def _fit_budget(
     seeds: int,
     workers: int,
 ) -> Budget:
-    """Choose the number of steps for each run, given the timings of the lessons and of the text.
+    """Choose how many steps each run of `tilt-hf warm-start` gets, so that all fit in `minutes`.
 
-    `overhead` is the seconds that a run spends outside its training steps. `spent` is the seconds
-    that planning has taken plus those that the lessons will take.
+    `lesson_compute` times the pretraining on made-up languages, and `text_compute` times training
+    on the user's text. `overhead` is the seconds that a run spends outside its training steps.
+    `spent` is the seconds that this planning has taken, plus those that the pretraining will take.
     """
     tokens_per_step = BATCH_SIZE * text["pack_length"]
     step_seconds = text_compute["seconds"] / text_compute["steps"]
@@ -126,18 +130,19 @@ def _fit_budget(
 def steps_with_equal_compute(
     lesson_compute: Values, text_compute: Values, tokens_per_step: int
 ) -> int:
-    """Return how many training steps on the text cost as many FLOPs as the lessons did.
+    """Return how many steps on the user's text cost as many FLOPs as a warm start's pretraining.
 
-    The first two arguments are the `compute` sections of the two runs' results.
+    `lesson_compute` is the `compute` section of that pretraining run's results, and `text_compute`
+    is the same section for a run on the text.
     """
     flop = lesson_compute["tokens"] * flop_per_token(lesson_compute)
     return math.ceil(flop / flop_per_token(text_compute) / tokens_per_step)
 
 
 def _timed_lessons(config: PreTrainedConfig, folder: Path) -> Values:
-    """Estimate the tokens and seconds of the full lessons by running a few of their steps.
+    """Estimate the tokens and seconds of a warm start's pretraining, by running a few of its steps.
 
-    If the lessons are already in the cache, they count as taking no time.
+    If the pretrained model is already cached on disk, the estimate is 0 seconds.
     """
     student = lesson_model_config(config)
     student.save_pretrained(folder / "model")
@@ -152,7 +157,10 @@ def _timed_lessons(config: PreTrainedConfig, folder: Path) -> Values:
 
 
 def _timed_text(text: Values, folder: Path) -> tuple[Values, float]:
-    """Time a short run on the text, and return its `compute` and its seconds outside training."""
+    """Train for a few steps on the user's text, to measure the speed.
+
+    It returns the `compute` section of the run's results, and the seconds spent outside training.
+    """
     short: Values = text | {"quiet": True, "control": "scratch"}
     first: Values = short | {"num_examples": 1, "max_steps": 1}
     transfer(output_dir=folder / "first", **first)  # This run fills the caches.

@@ -40,7 +40,7 @@ class CopyGainCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """Move this callback ahead of the trackers, so that they log the copy gain too.
+        """Move this callback ahead of trackers such as TensorBoard, so they log `copy_gain` too.
 
         `Trainer` puts its trackers first, and does not give a callback the list of callbacks. So
         the list is taken from the handler that is calling this method.
@@ -54,7 +54,10 @@ class CopyGainCallback(TrainerCallback):
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """Measure the copy gain, and add it to the current log entry and to `state.log_history`."""
+        """Add `copy_gain` to the current log entry and to `state.log_history`.
+
+        It is how much lower the model's loss is on random tokens when it sees them a second time.
+        """
         gain = copy_gain(kwargs["model"], self.rows)
         for entry in (kwargs["logs"], *state.log_history[-1:]):
             entry["copy_gain"] = gain

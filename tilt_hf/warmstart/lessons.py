@@ -1,4 +1,7 @@
-"""Defines `warm_start`, and the cache of the small pretrained models that it builds on."""
+"""Defines `warm_start`, which initialises a decoder from a small model that has learned to copy.
+
+The small models are pretrained on made-up languages, and cached on disk.
+"""
 
 import copy
 import logging
@@ -57,15 +60,16 @@ def warm_start(
     A small model with the same architecture and head size is first pretrained on made-up languages.
     This pretraining run is called the lessons. It takes about two minutes on one core, and is
     cached for each seed. Copies of the small model then fill the first two layers of a model with
-    your config. An architecture that cannot be grown in this way, such as a mixture of experts, is
+    your config. An architecture that cannot be filled in this way, such as a mixture of experts, is
     pretrained at its full size.
 
     Args:
         model: A config, a model, a model's folder or a Hub id. Only its config is used.
         tokenizer: The tokenizer that you will train with, or its folder or Hub id.
         seed: The random seed for the lessons and for the new embeddings.
-        lessons: The folder or Hub id of finished lessons to use instead of the cache.
-        push_to: A Hub id to upload the lessons to. Pass it as `lessons` on another machine.
+        lessons: The folder or Hub id of an already pretrained small model, to use instead of the
+            one that is cached on disk.
+        push_to: A Hub id to upload the small model to. Pass it as `lessons` on another machine.
         **settings: Settings of `pretrain` for the lessons, such as `max_steps` or `quiet`.
 
     Returns:
@@ -159,7 +163,7 @@ def _require_copying(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase)
 
 
 def _is_intact(run: Path) -> bool:
-    """Return whether a cached run's files are undamaged."""
+    """Return whether the files of a pretraining run in the disk cache are undamaged."""
     with suppress(TiltError):
         results = RunFolder(run).result().results
         RunFolder(run).require_intact()
@@ -170,12 +174,16 @@ def _is_intact(run: Path) -> bool:
 
 
 def lesson_model_config(config: PreTrainedConfig) -> PreTrainedConfig:
-    """Return the config of the model that is trained on the lessons to warm-start `config`."""
+    """Return the config of the model that `warm_start` pretrains in order to initialise `config`.
+
+    It is a small version of `config`, or `config` itself if a small model's weights cannot be
+    copied into this architecture.
+    """
     return smallest_decoder(adapter_for(config)) if can_grow(adapter_for(config)) else config
 
 
 def _lessons_folder(config: PreTrainedConfig, seed: int, settings: Values) -> Path:
-    """Return the cache folder of the lessons for this config, seed and settings."""
+    """Return the cache folder of `warm_start`'s pretraining for this config, seed and settings."""
     settings = lesson_settings(adapter_for(config)) | settings | {"seed": seed}
     ignored = EXECUTION_SETTINGS - {"mixed_precision"}
     recipe = SOURCE_RECIPES[LESSONS] | {k: v for k, v in settings.items() if k not in ignored}
@@ -187,15 +195,19 @@ def _lessons_folder(config: PreTrainedConfig, seed: int, settings: Values) -> Pa
 
 
 def has_lessons(config: PreTrainedConfig, seed: int) -> bool:
-    """Return whether the cache has finished lessons for this config, with the default settings."""
+    """Return whether `warm_start`'s pretraining for this config and seed is cached on disk.
+
+    Only a finished run with the default settings counts.
+    """
     return RunFolder(_lessons_folder(config, seed, {}) / "run").is_finished
 
 
 def cached_lessons(config: PreTrainedConfig, seed: int, settings: Values) -> Path:
-    """Return the folder of the finished lessons for `config`, running them first if necessary.
+    """Return the folder of the pretrained model from which `warm_start` initialises `config`.
 
-    Lessons that were run at exactly this size are used if the cache has them. Otherwise the lessons
-    are those of the small model that can be grown into `config`.
+    A model of exactly `config`'s size is used if one is cached on disk. Otherwise it is normally a
+    small model of the same architecture, which is first pretrained on made-up languages if it is
+    not cached either.
     """
     small_config = lesson_model_config(config)
     if not RunFolder(_lessons_folder(config, seed, settings) / "run").is_finished:

@@ -1,4 +1,4 @@
-"""Runs a warm start's lessons in a separate process, so that the caller's process is unchanged.
+"""Runs `warm_start`'s pretraining in a separate process, so that the caller's is unchanged.
 
 A pretraining run resets the global state of `accelerate` and tunes `malloc`. It also must not join
 a distributed launch that the caller is part of.
@@ -26,7 +26,7 @@ _INPUT_ERROR_STATUS = 2
 
 
 def teach(config: PretrainConfig) -> None:
-    """Run the lessons in a new Python process, and raise any `TiltError` from it here."""
+    """Run `warm_start`'s pretraining in a new Python process, and re-raise its `TiltError` here."""
     environment = {
         name: value
         for name, value in os.environ.items()
@@ -52,10 +52,10 @@ def teach(config: PretrainConfig) -> None:
 
 
 def teach_here(config: PretrainConfig) -> None:
-    """Run the lessons in this process.
+    """Run `warm_start`'s pretraining in this process, instead of in a new one.
 
-    This is needed for an architecture that the caller registered, which a new process would not
-    know.
+    This is needed for an architecture that the caller registered with `transformers`, which a new
+    process would not know.
     """
     require(
         process_count() == 1,

@@ -1,7 +1,8 @@
 """Implements `tilt-hf warm-start`, which tests whether a warm start helps a model on a text.
 
-The trial is two studies in one folder. The first tunes the warm start and training from scratch on
-the validation split. The second compares them on the test split, with new seeds.
+A warm start is a short pretraining on made-up languages that teaches the model to copy. The test
+has two phases. The first tunes hyperparameters on the validation split, both with a warm start and
+from scratch. The second compares the tuned models on the test split, with new seeds.
 """
 
 import json
@@ -62,9 +63,10 @@ _REGULARISED = ({"dropout": 0.1, "weight_decay": 0.8}, {"dropout": 0.05, "weight
 def decoder_and_tokenizer(
     architecture: str, tokenizer: str | None
 ) -> tuple[Checkpoint, PreTrainedTokenizerBase | str]:
-    """Open a model and its tokenizer, after checking that the model can be warm-started.
+    """Return a checkpoint and its tokenizer, after checking that `warm_start` supports the model.
 
-    If the tokenizer is `"bpe"`, which is trained later, that string is returned in its place.
+    `tokenizer="bpe"` asks for a tokenizer to be trained later on the user's text, so that string is
+    returned in place of a tokenizer.
     """
     checkpoint = Checkpoint.open(architecture, weights=False)
     adapter = adapter_for(checkpoint.config)
@@ -104,9 +106,10 @@ def try_warm_start(
     dry_run: bool = False,
     **reading: str,
 ) -> str:
-    """Run a trial of the warm start, or resume one, and return its verdict as text to print.
+    """Test whether `warm_start` beats training from scratch on `data`, and return the conclusion.
 
-    `reading` holds the settings that say how to read the data, such as `text_column`.
+    The conclusion is text to print. An interrupted test in `output_dir` is resumed. `reading` holds
+    the settings that say how to read the data, such as `text_column`.
     """
     checked_number("minutes", minutes, float, 0.01)
     checked_number("seeds", seeds, int, 2, _TUNING_SEED)
@@ -164,7 +167,7 @@ def _print_progress(message: str) -> None:
 
 
 def _trial_arguments(text: Values, minutes: float, seeds: int) -> Values:
-    """Return the user's arguments that must stay the same when a trial is resumed."""
+    """Return the arguments of `tilt-hf warm-start` that must not change when it is resumed."""
     names = {
         key: text.get(key) for key in ("data", "tokenizer", "text_column", "encoding", "sample_by")
     }
@@ -173,9 +176,10 @@ def _trial_arguments(text: Values, minutes: float, seeds: int) -> Values:
 
 
 def _stored_plan(folder: Path, request: Values) -> Values:
-    """Return the budget that the folder's trial was planned with, so that it can be resumed.
+    """Return the step and token counts that an earlier `tilt-hf warm-start` saved in `folder`.
 
-    The result is empty if the folder has no trial yet, or if the text has changed since.
+    A resumed command reuses them. The result is empty if none were saved, or if the training text
+    has changed since.
     """
     if not (folder / _PLAN).is_file():
         require(
@@ -200,7 +204,7 @@ def _stored_plan(folder: Path, request: Values) -> Values:
 
 
 def _caveats(budget: Budget) -> list[str]:
-    """Return sentences about the limits that the time budget puts on the verdict."""
+    """Return warnings about what the warm-start experiment leaves untested for lack of time."""
     caveats = []
     if budget.tokens < budget.all_tokens:
         caveats.append(
@@ -217,7 +221,7 @@ def _caveats(budget: Budget) -> list[str]:
 
 
 def _announcement(budget: Budget, name: str, text: Values, seeds: int) -> str:
-    """Return the description of the plan that is printed before the trial starts."""
+    """Return the text that `tilt-hf warm-start` prints first, which says what it will train."""
     epoch = budget.tokens / (BATCH_SIZE * text["pack_length"])
     longer = (
         f", and {LONG_CANDIDATES} more that train for {budget.long_steps / epoch:.1f} epochs with "
@@ -239,7 +243,10 @@ def _announcement(budget: Budget, name: str, text: Values, seeds: int) -> str:
 
 
 def _verdict_with_paths(folder: Path) -> str:
-    """Return the stored verdict, followed by the paths of the best model and of the curves."""
+    """Return the saved conclusion on whether the warm start helped, as text to print.
+
+    It ends with the paths of the best model and of the plot of the learning curves.
+    """
     arm = json.loads((folder / "verdict.json").read_bytes())["best_arm"]
     return (
         f"{(folder / _VERDICT).read_text('utf-8')}The model with the best validation loss is from "
@@ -249,7 +256,10 @@ def _verdict_with_paths(folder: Path) -> str:
 
 
 class _Trial:
-    """Runs the tuning study and the comparison study, and writes the verdict."""
+    """The experiment of `tilt-hf warm-start`, which compares a warm start with a random start.
+
+    It tunes the hyperparameters of each, compares the two on new seeds, and saves the conclusion.
+    """
 
     def __init__(self, folder: Path, text: Values, budget: Budget, workers: int | None) -> None:
         self.folder = folder
@@ -287,7 +297,11 @@ class _Trial:
         write_text(self.folder / _VERDICT, "\n".join([verdict, *caveats, *warnings, ""]))
 
     def _encoder(self, name: str, transfer: Values) -> Values:
-        """Return the entry under a study's `encoders` for one warm or from-scratch candidate."""
+        """Return one model's entry in the `encoders` section of a `Study` definition.
+
+        The model is warm-started if `name` starts with "warm", and otherwise has random weights.
+        `transfer` holds its training settings.
+        """
         if not name.startswith("warm"):
             entry: Values = {"architecture": self.model, "sources": [], "controls": ["scratch"]}
             return entry | {"transfer": transfer}
@@ -306,7 +320,10 @@ class _Trial:
         return study
 
     def _candidates(self, arm: str) -> list[Values]:
-        """Return the training settings that one arm tries, scaled to the model's width."""
+        """Return the sets of hyperparameters to try for `arm`, which is "warm" or "scratch".
+
+        The learning rates and initial weight scales are adjusted to the model's width.
+        """
         factor = width_factor(self.config.hidden_size)
         budget = self.budget
         standard = [
@@ -321,7 +338,12 @@ class _Trial:
         return standard + (long if budget.long_steps else [])
 
     def _tune(self) -> dict[str, Values]:
-        """Run the tuning study, and return the chosen settings for each encoder in `ARMS`."""
+        """Tune hyperparameters on the validation split, and return the best for each condition.
+
+        The conditions are "warm" (warm-started), "scratch" (from random weights), and "longer"
+        (from random weights, with extra steps that match the compute of the warm start's
+        pretraining).
+        """
         tried = {
             f"{arm} {number}": settings
             for arm in _GRIDS
@@ -365,7 +387,11 @@ class _Trial:
         return {"warm": warm, "scratch": best("scratch"), "longer": longer}
 
     def _comparison(self, chosen: dict[str, Values], seeds: int) -> Values:
-        """Return the study that compares the three arms, each with its chosen settings."""
+        """Return a `Study` definition that compares three ways to train, with their tuned settings.
+
+        They are a warm start, training from scratch, and training from scratch with as much compute
+        as the warm start uses in total.
+        """
         warm, *others = (
             {"source": source, "encoder": name, "target": MORE_TEXT if name == "longer" else "text"}
             for source, name in ARMS.values()

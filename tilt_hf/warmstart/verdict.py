@@ -1,4 +1,4 @@
-"""Turns the scores of a warm-start trial into a verdict in plain words, and plots its curves."""
+"""Says in plain words whether a warm start beat training from scratch, and plots the losses."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,9 +50,10 @@ _CACHE = {
 
 
 def judge_warm_start(table: pd.DataFrame, steps: int) -> tuple[str, Json]:
-    """Return the verdict as text, and the numbers behind it.
+    """Return text that says whether the warm start beat training from scratch, and its numbers.
 
-    `table` holds the comparison study's results, and `steps` is the length of a warm-started run.
+    `table` holds the scores of the warm-started and the from-scratch runs. `steps` is the number of
+    training steps in a warm-started run.
     """
 
     def column(arm: str, name: str) -> list[float]:
@@ -123,9 +124,10 @@ def judge_warm_start(table: pd.DataFrame, steps: int) -> tuple[str, Json]:
 
 
 def _standing(scores: dict[str, list[float]], arm: str) -> str:
-    """Return "better", "worse", "no better" or "unclear" for the warm start compared with `arm`.
+    """Return whether the warm start is "better", "worse", "no better" or "unclear".
 
-    The answer comes from the 95% confidence interval of the difference in bits per byte.
+    It is compared with the baseline that `arm` names, such as "scratch". The answer comes from the
+    95% confidence interval of the difference in bits per byte.
     """
     gap = Difference.welch(scores["warm start"], scores[arm])
     low, high = gap.interval if gap else (-np.inf, np.inf)
@@ -136,7 +138,7 @@ def _standing(scores: dict[str, list[float]], arm: str) -> str:
 
 @figure_style()
 def draw_curves(scores: Scores, path: Path, arms: Mapping[str, tuple[str, str]] = ARMS) -> None:
-    """Plot each seed's validation loss against the real tokens trained on, in one panel."""
+    """Plot each run's validation loss against the number of real-text tokens it has trained on."""
     figure = Figure(figsize=(6.4, 3.8))
     axes = figure.subplots()
     for (name, names), (colour, line) in zip(arms.items(), _LINE_STYLES, strict=False):
