@@ -1,6 +1,6 @@
-"""The task `answers` scores a model, without training, on a language such as `mqar`.
+"""The task `answers` tests a model, without training, on generated recall problems such as `mqar`.
 
-Each row of such a language has marked positions, its answers, whose words the model must predict.
+Each generated sequence has marked positions, its answers, whose words the model must predict.
 """
 
 from collections import Counter
@@ -135,9 +135,10 @@ class Answers(Scoring):
 
 
 def _accuracy_by_length(records: list[Record]) -> dict[str, float]:
-    """Return the accuracy in bins of row length, keyed by the longest length in each bin.
+    """Return the accuracy in bins of sequence length, keyed by the longest length in each bin.
 
-    The bins have equal width. It is a power of two, so that the seeds of a study get the same bins.
+    All bins have the same width. That is a power of two, so that runs with different seeds, whose
+    lengths differ a little, usually get the same bins.
     """
     lengths = [record["length"] for record in records]
     width = 2 ** ((max(lengths) - min(lengths)) // (2 * _LENGTH_BINS)).bit_length()

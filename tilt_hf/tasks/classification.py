@@ -1,4 +1,4 @@
-"""The task `classify` trains a classifier on a NILM task or on any table of labelled texts."""
+"""The task `classify` trains a classifier on a built-in benchmark or a table of labelled texts."""
 
 import math
 from collections import Counter
@@ -126,7 +126,8 @@ class Classification(LabelledTexts):
     ) -> None:
         """Refuse a tokenizer that discards information on which the labels depend, such as case.
 
-        For a benchmark, or if the user set `max_length`, this only adds a note.
+        If the data is a published benchmark, or the user set `max_length`, the run continues with a
+        note to the user instead.
         """
 
         def ceilings() -> Json:
@@ -196,7 +197,10 @@ class Classification(LabelledTexts):
 
 
 def class_scores(records: list[Record], positive: int | None) -> Json:
-    """Return the accuracy, F1 and Matthews correlation of records that have class ids."""
+    """Return the accuracy, F1 and Matthews correlation of the examples in `records`.
+
+    Each is a dict with the class ids `prediction` and `label`. F1 is for the class `positive`.
+    """
     from tilt_hf.tasks.metrics import ClassificationScores
 
     return ClassificationScores(keep_in_memory=True).compute(

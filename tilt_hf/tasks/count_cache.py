@@ -1,6 +1,7 @@
 """Mixes n-gram counts from the current context into a language model's predictions.
 
-This cache needs no training, so it is a simple baseline for a model that has learned to copy.
+These counts, the n-gram cache, favour tokens that have already occurred and need no training. So
+they are a simple baseline for a model that has learned to copy from its context.
 """
 
 from collections import Counter
@@ -34,10 +35,12 @@ def cache_probabilities(ids: Sequence[int], first: int = 1) -> Floats:
 
 
 def fit_mixture_weights(log_probabilities: Floats, cache: Floats) -> Floats:
-    """Fit the weights that mix the model with the cache, by expectation maximisation.
+    """Fit the weights that mix a model with n-gram counts (`cache`), by expectation maximisation.
 
-    The result has the shape [ORDERS + 1, ORDERS + 1]. Row `k` is for tokens at which `k` n-gram
-    orders have counts. It holds the model's weight, followed by the weight of each order.
+    `ORDERS` is the longest n-gram that is counted. At a token, an n-gram length is usable only if
+    its context has occurred before. The result has the shape [ORDERS + 1, ORDERS + 1], and row `k`
+    is for tokens with `k` usable lengths. It holds the model's weight, and then the weights of
+    unigrams, bigrams and so on.
     """
     components, depths = _components(log_probabilities, cache)
     weights = np.zeros((ORDERS + 1, ORDERS + 1))
@@ -56,12 +59,15 @@ def fit_mixture_weights(log_probabilities: Floats, cache: Floats) -> Floats:
 
 
 def mixture_log_probabilities(log_probabilities: Floats, cache: Floats, weights: Floats) -> Floats:
-    """Return each token's log-probability under the mixture of the model and the cache."""
+    """Return each token's log-probability under a mix of the model and n-gram counts (`cache`)."""
     components, depths = _components(log_probabilities, cache)
     return np.log((components * weights[depths]).sum(1))
 
 
 def _components(log_probabilities: Floats, cache: Floats) -> tuple[Floats, NDArray[np.int64]]:
-    """Return each token's probability under each component, and how many orders have counts."""
+    """Return each token's probability under the model and under each n-gram length in `cache`.
+
+    The second result says, for each token, how many n-gram lengths give it a probability at all.
+    """
     model = np.exp(log_probabilities).clip(np.finfo(float).tiny)
     return np.column_stack([model, np.nan_to_num(cache)]), np.isfinite(cache).sum(1)

@@ -25,8 +25,8 @@ class CustomTask(Task, ABC):
     """The base class for your own transfer task, on the rows of any table or dataset.
 
     A subclass sets `model_class`, defines `encode` and `metrics`, and is decorated with
-    `register_task`. The library splits the data, checks it for overlap, freezes the body, trains,
-    keeps the best weights and saves the run.
+    `register_task`. The library splits the data, checks it for overlap, freezes the pretrained
+    layers, trains, keeps the best weights and saves the run.
 
     Attributes:
         model_class: The model class for tilt_hf's own encoders. It may be one such as

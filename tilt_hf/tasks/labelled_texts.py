@@ -230,7 +230,7 @@ class LabelledTexts(Task):
         return {}, [self.without_label(record) for record in self.records(model, split)]
 
     def without_label(self, record: Json) -> Json:
-        """Return the record to save for an example that has no label."""
+        """Return what to save for an unlabelled example: only the prediction in `record`."""
         return {"prediction": record["prediction"]}
 
 
@@ -278,8 +278,9 @@ def _given_ids(splits: Splits[LabelledText]) -> Mapping[str, list[int]] | None:
 def _first_text(row: LabelledText, adapter: ModelAdapter) -> str:
     """Return the text of an example, or the first text of a pair, as the model should read it.
 
-    A text of the NILM benchmark is an English question around a problem, such as a list of numbers.
-    tilt_hf's own encoders know no English, so they get only the problem.
+    In the built-in benchmark of non-linguistic tasks (NILM), a text is an English question around a
+    problem, such as a list of numbers. tilt_hf's own encoders know no English, so they get only the
+    problem.
     """
     return row.text if adapter.has_own_tokenizer else row.problem()
 

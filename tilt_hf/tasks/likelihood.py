@@ -225,7 +225,10 @@ def sequence_losses(
 
 
 def token_scores(model: PreTrainedModel, ids: Ragged, context: int) -> tuple[list[Query], Scores]:
-    """Return the windows of all the sequences, in order, and their tokens' log-probabilities."""
+    """Cut sequences into windows that fit `context`, and score the tokens of each window.
+
+    The result is the windows, in order, and their tokens' log-probabilities.
+    """
     rows = (ids.values[start:end] for start, end in pairwise(ids.offsets))
     queries = [window for row in rows for window in rolling_windows(row, context)]
     return queries, causal_scores(model, queries)

@@ -93,7 +93,10 @@ class PackedText(CausalTask):
         self.watch_documents(documents, splits)
 
     def _training_rows(self, tokenizer: PreTrainedTokenizerBase) -> int:
-        """Count the documents, or lines of running text, within the first `train_tokens` tokens."""
+        """Return how many rows of the training data it takes to supply `train_tokens` tokens.
+
+        A row is a document, or one line if a document spans several lines of a text file.
+        """
         offsets = self.ids["train"].offsets
         rows = self.documents.rows["train"]
         last = int(np.searchsorted(offsets, len(self.stream))) - 1
@@ -133,8 +136,9 @@ class PackedText(CausalTask):
     ) -> Self:
         """Load the task for a dry run, tokenizing only the start of each split.
 
-        A BPE tokenizer is trained on a small sample, unless `train_tokens` is set. Counting those
-        tokens needs the same tokenizer as the real run.
+        If no tokenizer is given, a BPE tokenizer is trained on a small sample, for speed. If
+        `train_tokens` limits the data, the real run's sample is used, so that the tokens are
+        counted as in that run.
         """
         if tokenizer is None:
             sample = BPE_SAMPLE if settings.train_tokens else _PREVIEWED_CHARACTERS
@@ -161,7 +165,10 @@ class PackedText(CausalTask):
         return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
 
     def metric_batches(self, split: str) -> list[Callable[[], Batch]]:
-        """Return functions that collate a split, with each document cut to the context length."""
+        """Return one function for each batch of a split, which collates it for `compute_metrics`.
+
+        Each document is cut to the context length.
+        """
         ids = self.ids[split]
         collator = DataCollatorForCausalLM(self.tokenizer)
         rows = [
@@ -189,9 +196,10 @@ class PackedText(CausalTask):
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def _cached_losses(self, model: PreTrainedModel, split: str) -> Json:
-        """Return each document's loss, with and without the n-gram cache, and its token count.
+        """Return each document's loss, with and without n-gram counts mixed in, and its length.
 
-        Whichever split is scored, the cache's mixture weights are fitted on the validation data.
+        The counts come from the preceding tokens. Whichever split is scored, the weights of the mix
+        are fitted on the validation data.
         """
         queries, scores = token_scores(model, self.ids[split], self.context)
         plain = np.concatenate(scores)

@@ -160,14 +160,18 @@ class MinimalPairs(Scoring):
 
 
 def outcome_of(good: float | None, bad: float | None) -> str:
-    """Return "right", "wrong", "tie" or "unknown", given both sentences' log-probabilities."""
+    """Say whether a model prefers a grammatical sentence to an ungrammatical one.
+
+    `good` and `bad` are their log-probabilities. The result is "right", "wrong" or "tie", or
+    "unknown" if either is None.
+    """
     if good is None or bad is None:
         return "unknown"
     return "tie" if good == bad else "right" if good > bad else "wrong"
 
 
 def pair_metrics(records: list[Record]) -> Json:
-    """Return the accuracy of each paradigm, and their unweighted mean with its 95% interval."""
+    """Return the accuracy on each subtest (paradigm), and their plain mean with a 95% interval."""
     by_paradigm = defaultdict(list)
     for record in records:
         by_paradigm[record["paradigm"]].append(record["outcome"] == "right")

@@ -90,7 +90,7 @@ class Parsing(Task):
         return [partial(self.collator, rows[at : at + size]) for at in range(0, len(rows), size)]
 
     def outputs(self, model: TiltForDependencyParsing, batch: Batch) -> Any:
-        """Return the parses and the references, which the collator's `compute_metrics` takes."""
+        """Return a batch's predicted and correct parses, as `compute_metrics` receives them."""
         outputs = type(model).forward(model, **batch)
         ignored = ("loss", *model.config.keys_to_ignore_at_inference)
         return tuple(value for name, value in outputs.items() if name not in ignored)

@@ -1,6 +1,6 @@
 """Scores a model on held-out sentences of its pretraining data, or of an artificial language.
 
-The language may have other settings than in training, such as longer sentences.
+The language may be generated with other settings than in pretraining, such as longer sentences.
 """
 
 import math
@@ -50,7 +50,11 @@ class _SentenceTask(Scoring):
         texts: dict[str, list[list[str]]],
         comparison_group: str,
     ) -> None:
-        """Tokenize `texts`. Scores are comparable only if they share a `comparison_group`."""
+        """Tokenize `texts`, the sentences of each split.
+
+        `comparison_group` is a hash that identifies this data. Two runs' scores can be compared
+        only if it is the same for both.
+        """
         trained = TrainingFormat.of(adapter.config)
         self.ends = bool(trained.ends) or is_word_level(tokenizer)
         space = "" if is_word_level(tokenizer) else " "
@@ -100,7 +104,10 @@ class _SentenceTask(Scoring):
 
 
 class SourceLoss(_SentenceTask):
-    """Scores the loss on a source's held-out sentences: half for validation and half for test."""
+    """Scores a model's loss on held-out sentences of a pretraining corpus or artificial language.
+
+    Half of the sentences are the validation split, and half are the test split.
+    """
 
     def __init__(
         self,
@@ -158,7 +165,7 @@ class SourceLoss(_SentenceTask):
         return [{"loss": -total, "words": length + self.ends} for total, length in sentences]
 
     def metrics(self, split: str, records: list[Record]) -> Json:
-        """Return the loss per word, counting sentence ends, however the words are tokenized."""
+        """Return the loss per word, not per token. A scored end token counts as a word."""
         source = self.source
         words = sum(record["words"] for record in records)
         metrics = loss_metrics((record["loss"] for record in records), words)
@@ -175,7 +182,7 @@ class SourceLoss(_SentenceTask):
 
 
 class SourcePairs(_SentenceTask):
-    """Scores a model on minimal pairs that an artificial language generates."""
+    """Tests whether a model prefers valid to invalid sentences of an artificial language."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The task `probe` measures how well the tokens around a position can be read from its vector."""
+"""The task `probe` measures how well a token's neighbours can be read from its hidden state."""
 
 from pathlib import Path
 from typing import Self
@@ -96,7 +96,10 @@ class Probing(Task):
 
 
 def _plot_accuracy(accuracy: dict[str, float], chance: float, anchor: str, path: Path) -> None:
-    """Plot the test accuracy at each offset from the `anchor` word, "last" or "middle"."""
+    """Plot how accurately each nearby word is predicted from the hidden state of one word.
+
+    `anchor` says which word of the sequence that is: "last" or "middle".
+    """
     from tilt_hf.figures import (  # matplotlib is slow to import
         COLOURS,
         Figure,

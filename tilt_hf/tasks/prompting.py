@@ -29,7 +29,10 @@ _ENDING = 2  # prompts that share this many last tokens tokenize their answers a
 
 
 class Prompting(Scoring):
-    """Classifies by prompting, on the test split, or on validation if no test split has labels."""
+    """Classifies texts by which answer a language model finds likeliest after a prompt.
+
+    It scores the test split, or the validation split if no test split has labels.
+    """
 
     def __init__(
         self,
@@ -167,9 +170,9 @@ def encode_with_answers(
 class Shots:
     """Chooses the solved examples, or shots, that come before each question in a few-shot prompt.
 
-    Every question gets the same shots, except that a question is never its own shot. A generated
-    task uses its first training examples, as in lm-evaluation-harness, since they are already a
-    random sample. For other data, a class-balanced sample is drawn.
+    Every question gets the same shots, except that a question is never its own shot. If the data is
+    randomly generated, the shots are its first training examples, as in lm-evaluation-harness. For
+    other data, a class-balanced sample is drawn.
     """
 
     def __init__(self, pool: list[LabelledText], settings: TransferConfig, is_drawn: bool) -> None:

@@ -51,8 +51,9 @@ def register_task(
 ) -> Callable[[TaskClass], TaskClass]:
     """Return a decorator that makes a subclass of `CustomTask` available as `task=name`.
 
-    The task works once its file has been imported. On the command line and in a study's file, name
-    that file under `include`. Its code is part of the identity of every run that uses it.
+    The task works once its file has been imported. On the command line and in an experiment's YAML
+    file, name that Python file under `include`. A run records a hash of the task's code, so a
+    changed task counts as a different run.
 
     Args:
         name: The task's name. The first line of the class's docstring describes it in reports.

@@ -134,10 +134,10 @@ class Retrieval(Scoring):
         return task
 
     def _text(self, *lists: list[list[int]]) -> tuple[list[int], list[list[int]]]:
-        """Build a text with two lists of nouns.
+        """Build a prompt with two comma-separated lists of nouns, each after an introduction.
 
-        This returns the text's ids and, for each list, the positions of all its nouns but the
-        first.
+        This returns the prompt's token ids and, for each list, the positions to score: those of all
+        its nouns but the first.
         """
         *openings, comma, stop = self.frame
         ids = [self.start]

@@ -29,9 +29,10 @@ from tilt_hf.tokens import FIRST_WORD_ID, Ragged
 def sentences_as_trained(
     passages: Iterable[Passage], trained: TrainingFormat, tokenizer: PreTrainedTokenizerBase
 ) -> Iterator[list[str]]:
-    """Yield the sentences of each passage, split and spaced as in the model's training.
+    """Split each text in `passages` into sentences, formatted like the model's training data.
 
-    Pretraining with a subword tokenizer puts a space before every word, including the first.
+    For example, pretraining with a subword tokenizer puts a space before every word, including the
+    first, so these sentences then start with a space too.
     """
     segmenter = Segmenter(trained.tokenization or "given", trained.language or "en")
     space = "" if is_word_level(tokenizer) else " "
@@ -93,9 +94,10 @@ class ScoredSentences(Task):
         return [{"loss": loss, "tokens": n} for loss, n in zip(losses, counts, strict=True)]
 
     def metrics(self, split: str, records: list[Record]) -> Json:
-        """Return the perplexity, and also the bits per byte if the model predicted every byte.
+        """Return the perplexity, and also the bits per byte if the tokens cover the whole text.
 
-        The bytes of an unknown word, or of white space that was dropped, are not predicted.
+        They do not if the tokenizer has dropped white space, or replaced a word by the unknown
+        token.
         """
         tokens = sum(record["tokens"] for record in records)
         size = int(self.documents.rows[split].field("bytes").sum())

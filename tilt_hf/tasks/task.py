@@ -1,4 +1,4 @@
-"""Defines `Task`, the base class of every transfer target, and the code that scores one."""
+"""Defines `Task`, the base class of every task that a pretrained model is trained or scored on."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -55,7 +55,7 @@ Job = TypeVar("Job")
 
 @dataclass(frozen=True)
 class SavedRun:
-    """The settings, model adapter and tokenizer of a finished run that is to be scored again."""
+    """The settings, tokenizer and `ModelAdapter` of a finished run that is to be scored again."""
 
     settings: TransferConfig
     adapter: ModelAdapter
@@ -63,7 +63,7 @@ class SavedRun:
 
 
 class Task:
-    """A transfer target: its tokenized data, the head that it trains, and its metrics.
+    """A task for a pretrained model: its tokenized data, the head that it trains, and its metrics.
 
     An example is addressed by the name of its split and its row number.
 
@@ -76,15 +76,17 @@ class Task:
         groups_by_length: Whether to batch examples of similar length, because padding slows the
             head down.
         takes_host_copy: Whether `model_class` accepts `host_copy`, a CPU copy of the batch.
-        grace_steps: The number of first steps during which early stopping does not count.
+        grace_steps: The number of first steps during which a validation without improvement does
+            not count towards early stopping.
         scored_tokens: The number of tokens in a batch during evaluation.
-        identity: The name of the data and its digests.
+        identity: The name of the data and its hashes.
         lengths: The length of each example, by split.
         data_source: Where the data was read from, or None if it is generated.
-        measures: What each held-out split's scores are measured on.
-        trained_on: Fingerprints of the text of the training split.
-        seen_files: Fingerprints of files that the model was pretrained on, where only the file's
-            digest is known and not its text.
+        measures: A description of each held-out split's data, to check that two runs' scores are
+            comparable.
+        trained_on: Hashes of the text of the training split.
+        seen_files: Hashes of whole files that the model was pretrained on, whose text is not
+            available.
         seen_rates: The share of each held-out split that the model has seen in training.
         more_metrics: A function that returns extra metrics, given the model, a split and the task's
             own metrics.
@@ -128,8 +130,8 @@ class Task:
     def selection_split(self) -> str:
         """Return the name of the split on which the best checkpoint is chosen.
 
-        Where the validation split gives the final score, a part of the training data is held out
-        for this choice instead.
+        That is usually the validation split. If the validation split gives the final score, as when
+        the test labels are hidden, a held-out part of the training data is used instead.
         """
         return HOLDOUT if HOLDOUT in self.lengths else "validation"
 
@@ -188,7 +190,7 @@ class Task:
     def measure_overlap(self, earlier: Fingerprints) -> None:
         """Work out what share of each held-out split the model has seen in training.
 
-        `earlier` holds the fingerprints of the text that the model was trained on before this task.
+        `earlier` holds the hashes of the text that the model was trained on before this task.
         """
         self.seen_files = earlier[earlier < FILE_FINGERPRINT_LIMIT]
         seen = self.trained_on
@@ -304,7 +306,10 @@ class Task:
     def training_inputs(
         cls, adapter: ModelAdapter, model: PreTrainedModel, batch: Batch, shape: PaddedShape | None
     ) -> ModelInputs:
-        """Turn a collated batch into the inputs of `loss`, on the CPU and ahead of the step."""
+        """Turn a collated batch into the inputs of the method `loss`.
+
+        This runs on the CPU, so it can be done before the training step that needs them.
+        """
         if cls.is_lm:
             return adapter.lm_inputs(model, batch, shape)
         return adapter.head_inputs(batch, shape) if cls.takes_host_copy else batch
@@ -343,15 +348,18 @@ class Task:
         return type(model).forward(model, **inputs).logits
 
     def predict(self, model: PreTrainedModel, batch: Batch) -> list[Record]:
-        """Return one record for each example in a batch. A task may override `records` instead."""
+        """Return a dict of results for each example in a batch, such as its predicted label.
+
+        A subclass defines either this method or `records`, which does the same for a whole split.
+        """
         raise NotImplementedError
 
     def token_counts(self, tokens: int) -> dict[str, int]:
-        """Return any further counts to store in the results of a run that trained on `tokens`."""
+        """Return extra counts for `results.json`, given how many `tokens` a run trained on."""
         return {}
 
     def metrics(self, split: str, records: list[Record]) -> Json:
-        """Return the scores of a whole split, given the records of its examples in order."""
+        """Return the scores of a split from `records`, the dicts of results of its examples."""
         raise NotImplementedError
 
     def facts(self) -> Json:
@@ -367,7 +375,7 @@ class Task:
         write_text(run / f"{split}_predictions.jsonl", "".join(lines))
 
     def score(self, model: PreTrainedModel, split: str) -> Scored:
-        """Score a model on a split, and return the metrics and the record of each example."""
+        """Return a model's metrics on a split, and a dict of results for each example."""
         records = self.records(model, split)
         metrics = self.metrics(split, records)
         if split in self.seen_rates:
@@ -382,7 +390,7 @@ class Task:
         return metrics, records
 
     def records(self, model: PreTrainedModel, split: str) -> list[Record]:
-        """Run the model on a split, and return the record of each example in order."""
+        """Run the model on a split, and return a dict of results for each example, in order."""
 
         def predict_rows(rows: Ints) -> list[tuple[int, Record]]:
             batch = {
@@ -415,9 +423,9 @@ def _hash_split(documents: Store[Passage], split: str, by_sentence: bool, _: Pat
 def text_measure(
     documents: Store[Passage], split: str, tokenizer: PreTrainedTokenizerBase, ends: bool
 ) -> Measure:
-    """Describe the text that a split's scores are measured on.
+    """Return a description of a split's text, to check later that two runs' scores are comparable.
 
-    The digest and the size in bytes depend only on the text, so they are the same for every model.
+    It includes the text's hash and its size in bytes, which are the same for every model.
     """
     size = int(documents.rows[split].field("bytes").sum())
     digest = documents.digest(split, in_any_order=True)

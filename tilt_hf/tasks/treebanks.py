@@ -228,5 +228,8 @@ def _main_type(relation: str) -> str:
 
 
 def _aligned_tensor(rows: Iterable[Sequence[int]]) -> torch.Tensor:
-    """Turn per-word values into a [batch, length] tensor that lines up with the input ids."""
+    """Pad per-word values into a [batch, length] tensor that lines up with the input ids.
+
+    The start token, the end token and the padding get a value that the loss ignores.
+    """
     return add_special_tokens(Ragged.from_rows(rows), IGNORE, IGNORE, IGNORE)

@@ -271,7 +271,7 @@ def _load_checked(
 def _transfer_settings(
     folder: RunFolder, results: Json, trust_code: bool, given: Values, data: Data | None
 ) -> TransferConfig:
-    """Return a transfer's recorded settings, updated with any new data and reading options."""
+    """Return a fine-tuning run's saved settings, updated with any new data and how to read it."""
     # A run from the Hub has only its results, without the record of all its settings.
     recorded = {"data": results["data"]["name"]} | results["settings"]
     recorded = folder.record()["settings"] if folder.is_started else recorded

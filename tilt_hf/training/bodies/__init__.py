@@ -1,1 +1,1 @@
-"""Loads, checks, freezes and transplants a model's body: all but its embeddings and head."""
+"""Loads, checks, freezes and reuses a model's body, which is all but its embeddings and head."""

@@ -84,7 +84,10 @@ def probe_model(
 
 
 def check_decoder(model: PreTrainedModel, adapter: ModelAdapter, longest: int = 0) -> None:
-    """Check a model that will only be scored, such as for causality, without changing it."""
+    """Check a model that will be scored but not trained, without changing it.
+
+    For example, a causal model must not see later tokens, and must accept `longest` tokens.
+    """
     if adapter.has_user_layer:
         check_layers(model, longest or _LENGTH)
     elif adapter.needs_checking and not adapter.is_bidirectional:
@@ -170,7 +173,7 @@ def _check_reloading(model: PreTrainedModel, inputs: dict[str, Tensor]) -> None:
 
 
 def _ordinary_ids(model: PreTrainedModel) -> Tensor:
-    """Return the first ids that belong to no special token, in ascending order."""
+    """Return the lowest token ids that are not special tokens, in ascending order."""
     special = [v for k, v in model.config.to_dict().items() if k.endswith("_token_id")]
     return torch.tensor([i for i in range(min(model.config.vocab_size, 500)) if i not in special])
 
@@ -207,7 +210,7 @@ def require_causal(model: PreTrainedModel) -> None:
 
 
 def _leak_search(model: PreTrainedModel, is_causal: bool) -> LeakSearch:
-    """Return the thorough search for information leaks that is run on a user's own model."""
+    """Return a test of whether a user's own model sees other rows of a batch, or later tokens."""
     ordinary = _ordinary_ids(model).to(model.device)
 
     def change(ids: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Defines `FrozenEncoderCallback`, which freezes a model's body in any `Trainer`."""
+"""Defines `FrozenEncoderCallback`, which freezes all but the embeddings and head in a `Trainer`."""
 
 import re
 from collections.abc import Iterable
@@ -160,7 +160,7 @@ def encoder_module(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def final_norm(model: PreTrainedModel) -> str | None:
-    """Return the name, within the body, of the norm after the last layer, if there is one."""
+    """Return the name of the norm after the last layer, relative to the encoder, or None."""
     body = encoder_module(model)
     start = "decoder." if hasattr(body, "decoder") else ""  # as in OPT
     trunk = body.decoder if start else body
@@ -171,9 +171,9 @@ def final_norm(model: PreTrainedModel) -> str | None:
 
 
 def _fallback_readout(body: nn.Module) -> str | None:
-    """Return the name of the module that serves as the readout of a body without a final norm.
+    """Return the name of the module that `trainable=["readout"]` unfreezes if no final norm exists.
 
-    That is an LSTM's projection, or the norm at the end of the last layer, as in BERT.
+    That is an LSTM's output projection, or the norm at the end of the last layer, as in BERT.
     """
     if hasattr(body, "projection"):
         return "projection"
@@ -182,7 +182,10 @@ def _fallback_readout(body: nn.Module) -> str | None:
 
 
 def _names_in(body: nn.Module, part: str) -> list[str]:
-    """Return the names of the parameters in `body` that `part` selects. There must be some."""
+    """Return the names of the parameters in `body` that match `part`, such as "layers.0".
+
+    Raise an error if there are none.
+    """
     names = [name for name, _ in body.named_parameters()]
     parts = [name for name, _ in body.named_modules() if name]
     if part == NORMS:

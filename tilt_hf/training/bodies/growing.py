@@ -43,7 +43,10 @@ _SIZE = re.compile(r"^(num_|n_(embd|head|layer|inner)|max_position)|_size$|ffn_d
 def larger_adapter(
     small: ModelAdapter, large: PreTrainedConfig | str | os.PathLike[str]
 ) -> ModelAdapter:
-    """Return the adapter for the config `large`, after checking that `small` can grow into it."""
+    """Return the `ModelAdapter` for the config `large`, which copies of `small` are to initialise.
+
+    Raise an error if the small model's weights cannot be copied into a model with that config.
+    """
     if not isinstance(large, PreTrainedConfig):
         large = Checkpoint.open(os.fspath(large), weights=False).config
     adapter = adapter_for(language_model_of(large))
@@ -77,10 +80,10 @@ def larger_adapter(
 
 
 def can_grow(adapter: ModelAdapter) -> bool:
-    """Return whether an architecture can be grown.
+    """Return whether a small model of this architecture can initialise a wider one.
 
-    The test is whether a model of twice the width, filled with two equal copies of a small model,
-    gives the same logits as the small model.
+    The test is whether a model of twice the width, filled with two equal copies of a small model
+    side by side, gives the same logits as the small model.
     """
     if not adapter.can_warm_start:
         return False
@@ -132,7 +135,7 @@ def grow(draw: Callable[[int], PreTrainedModel], large: PreTrainedModel) -> None
 
 
 class _Layout:
-    """Maps the rows and columns of each copy's parameters to those of the large model."""
+    """Says where each copy of a small model goes in the weight matrices of a larger model."""
 
     def __init__(self, small: PreTrainedModel, large: PreTrainedModel) -> None:
         self.large = large
@@ -166,10 +169,11 @@ class _Layout:
     def _axis_indices(
         self, name: str, small: Tensor, large: Tensor
     ) -> Iterator[list[tuple[Tensor, Tensor]]]:
-        """Yield the matching indices of both models for each axis of a parameter that grows.
+        """Yield the indices that map a small model's parameter into a larger model's, axis by axis.
 
-        The output axis comes first. Each item has one pair of index tensors, for the small and the
-        large model, for each projection that the parameter holds.
+        The output axis comes first. Each item is a list of (small indices, large indices) pairs. It
+        has one pair, or several for a fused parameter, such as one each for queries, keys and
+        values.
         """
         prefix = name.rpartition(".")[0]
         module = self.large.base_model.get_submodule(prefix)
@@ -196,17 +200,18 @@ class _Layout:
         return "Attention" in type(parent).__name__
 
     def _first_of_each_group(self, indices: Tensor) -> Tensor:
-        """Return the indices of the query heads that the copies use in grouped-query attention.
+        """Select the query heads of a large model into which a small model's heads are copied.
 
-        Each key head serves a group of query heads. If the large model's groups are larger, a copy
-        takes the first few heads of each.
+        In grouped-query attention, each key head serves a group of query heads. If the large
+        model's groups are larger, only the first few heads of each group are selected from
+        `indices`.
         """
         small, large = self.configs
         heads = indices.view(key_value_heads(large), -1, len(indices) // large.num_attention_heads)
         return heads[:, : small.num_attention_heads // key_value_heads(small)].flatten()
 
     def insert_copy(self, number: int, copy: PreTrainedModel) -> None:
-        """Write the weights of `copy` into the slice of the large model for copy `number`."""
+        """Write the weights of the small model `copy` into slice `number` of the large model."""
         base = self.large.base_model
         width = copy.config.hidden_size
         for name, tensor in copy.base_model.named_parameters():
@@ -259,10 +264,11 @@ def _balance(
     filled: int,
     stream: float,
 ) -> None:
-    """Scale each layer's contribution and correct the norms, in one pass over random tokens.
+    """Rescale a large model whose first layers have just been filled with copies of a small one.
 
-    A norm divides by the magnitude of the whole hidden state, whereas the copies expect the
-    magnitude of only the dimensions that they fill.
+    This scales what each layer adds to the hidden state, and then corrects the norms in one pass
+    over random tokens. They need it because a norm divides by the magnitude of the whole hidden
+    state, whereas the copies expect that of only the `filled` dimensions that they occupy.
     """
     later = large.config.num_hidden_layers - small.num_hidden_layers
     written: list[Tensor] = []

@@ -41,15 +41,19 @@ def differ(expected: Tensor, actual: Tensor, whole: Tensor | None = None) -> boo
 
 
 def cut_positions(length: int) -> list[int]:
-    """Return the positions at which to test a row: all of a short row, or a few of a long one."""
+    """Return the positions from which to change a row's tokens, to test that a model is causal.
+
+    These are all positions but the first in a short row, and only a few in a long one.
+    """
     return list(range(1, length)) if length <= SHORT else [round(s * (length - 1)) for s in _SHARES]
 
 
 @torch.no_grad()
 def perturb_weights(module: nn.Module) -> None:
-    """Move every weight a little, since one that starts at exactly 0 or 1 could hide a leak.
+    """Move every weight a little, so that a test can see whether the module reads later tokens.
 
-    No weight changes its sign, and no large one grows, so a rate or a decay stays in its range.
+    A weight that starts at exactly 0 or 1 could hide such a leak. No weight changes its sign, and
+    no large one grows, so a parameter such as a decay rate stays in its valid range.
     """
     for weights in module.parameters():
         if weights.is_floating_point():
@@ -64,8 +68,8 @@ def perturb_weights(module: nn.Module) -> None:
 class _WithoutDropout(TorchFunctionMode):
     """A torch mode that turns dropout off, even in training mode.
 
-    In a mixture of experts, the dropout mask would depend on which other tokens reach an expert,
-    and that would look like a leak.
+    In a mixture of experts, a token's dropout mask would depend on which other tokens reach its
+    expert. The test that outputs do not depend on later tokens or other rows would then fail.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -74,7 +78,7 @@ class _WithoutDropout(TorchFunctionMode):
 
 @dataclass
 class LeakSearch:
-    """Runs a module on random inputs, and refuses it if it leaks.
+    """Raises an error if a module's output depends on other rows of a batch, or on later tokens.
 
     Attributes:
         subject: What error messages call the module, such as "The layer Mine".
@@ -94,7 +98,10 @@ class LeakSearch:
 
     @torch.no_grad()
     def run(self, longest: int, *, in_training: bool) -> None:
-        """Test rows of up to `longest` tokens, with the module in training or evaluation mode."""
+        """Check that no information leaks between rows or from later tokens.
+
+        The rows have up to `longest` tokens. `in_training` selects training or evaluation mode.
+        """
         self.module.train(in_training)
         for length in sorted({min(longest, limit) for limit in (SHORT, _CUT_EVERYWHERE, LONGEST)}):
             self._require_separate_rows(length)
@@ -106,10 +113,10 @@ class LeakSearch:
         return {name: value.clone() for name, value in saved_buffers(self.module).items()}
 
     def _output(self, inputs: Tensor) -> Tensor:
-        """Return the output, always under the same random numbers.
+        """Return the module's output, using the same random numbers and buffers at every call.
 
-        In training a module may update its buffers, as spectral normalisation does, so they are
-        put back first.
+        The buffers are restored first because a module may update them in training mode, as
+        spectral normalisation does.
         """
         for name, value in self._first_state.items() if self.module.training else ():
             buffer = self.module.get_buffer(name)
@@ -149,7 +156,8 @@ class LeakSearch:
     def _require_causal(self, length: int) -> None:
         """Raise an error if changing the tokens from some position on changes an earlier output.
 
-        The rows are already known to be independent, so each row of a batch tests another position.
+        An earlier test has shown that the rows of a batch do not affect each other, so one batch
+        can test a different position in each row.
         """
         late = [cut for cut in _LATE_CUTS if cut < length]
         cuts = list(range(1, length)) if length <= _CUT_EVERYWHERE else cut_positions(length) + late

@@ -167,17 +167,17 @@ class Checkpoint:
         return None
 
     def weights_digest(self, model: PreTrainedModel) -> str:
-        """Return a digest of the weights of `model`, which was loaded from this checkpoint.
+        """Return a hash of the weights of `model`, which was loaded from this checkpoint.
 
-        Saved buffers are included if the user may have set them, which is so for a model object or
-        a user's own class.
+        It also covers the persistent buffers if the user passed a model object or wrote the model's
+        class, since the user may then have set their values.
         """
         has_buffers = self.model_object is not None or adapter_for(self.config).user_class_name
         buffers = saved_buffers(model) if has_buffers else {}
         return tensor_digest(dict(model.named_parameters()) | buffers)
 
     def digest(self, with_tokenizer: bool) -> str | None:
-        """Return a digest of the config, and perhaps of the tokenizer, but not of the weights."""
+        """Hash the config, and the tokenizer if `with_tokenizer` is true, but not the weights."""
         if self.name == ELMO and self.folder is None:
             return None
         if self.folder is None:
@@ -194,7 +194,10 @@ class Checkpoint:
 
 
 def require_as_configured(model: PreTrainedModel) -> None:
-    """Refuse a model whose body was edited in memory, since runs build theirs from the config."""
+    """Raise an error if the user has edited the model's modules in memory.
+
+    Training builds a new model from the config, so such edits would be lost.
+    """
     try:
         with torch.device("meta"), keeping_random_state(), quiet_transformers():
             built = type(model)(deepcopy(model.config))
@@ -317,9 +320,10 @@ def read_config(folder: Path, trust_code: bool = False) -> PreTrainedConfig:
 def load_model(
     folder: Path, *, bare: bool = False, head: type[PreTrainedModel] | None = None
 ) -> PreTrainedModel:
-    """Load the model in `folder` as the class that saved it, or with `bare` without its head.
+    """Load the model in `folder` as the class that saved it. With `bare`, leave out its head.
 
-    `head` supplies the class that saved the model, in case that is a user's own class.
+    `head` is a model class to use if its name is that of the class that saved the model. It is
+    needed for a user's own class, which cannot be looked up by name.
     """
     config = read_config(folder)
     saved_as = "" if hasattr(config, USER_MODEL) else (config.architectures or [""])[0]
@@ -349,8 +353,9 @@ def load_weights(
 ) -> tuple[PreTrainedModel, list[str]]:
     """Load a model from `folder`, and return it with the names of the weights that it lacks.
 
-    Weights that were saved from a compiled model have the wrapper's name in theirs. They are
-    renamed here, because `key_mapping` would put that name back when the model is saved.
+    If the model was saved under `torch.compile`, the names of its weights contain `_orig_mod.`,
+    which is removed here. The `key_mapping` option of `from_pretrained` is not used for this,
+    because it would restore the old names when the model is saved.
     """
     options = {"config": config, "dtype": dtype, "output_loading_info": True}
     model, report = model_class.from_pretrained(folder, **options)

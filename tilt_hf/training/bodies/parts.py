@@ -1,4 +1,4 @@
-"""Finds the parts of a model's body, such as its attention, by the same names in any model."""
+"""Finds a model's attention, feed-forward, norm and position weights in any architecture."""
 
 import re
 from collections.abc import Collection
@@ -21,9 +21,10 @@ PARTS = ("attention", "feed_forward", "norms", "positions")
 def select_tensors(
     base: nn.Module, parts: Collection[str] | None, layers: Collection[int] | None
 ) -> set[str]:
-    """Return the names of the weights and saved buffers in the given parts and layers.
+    """Return the names of the weights and persistent buffers in the given parts and layers.
 
-    A tensor must match both `parts` and `layers`. None matches everything.
+    A part is a kind of module, such as "attention" or "norms". A tensor must match both `parts` and
+    `layers`. None matches everything.
     """
     names = [*dict(base.named_parameters()), *saved_buffers(base)]
     kinds = {name: {_part_of(base, name), *name.split(".")} for name in names}
@@ -56,7 +57,7 @@ def layer_of(name: str) -> int | None:
 
 
 def _part_of(base: PreTrainedModel, name: str) -> str | None:
-    """Return which of `PARTS` a tensor belongs to, or None.
+    """Return a tensor's kind: "attention", "feed_forward", "norms", "positions" or None.
 
     This goes by the classes of the modules that contain the tensor, since each architecture names
     its modules differently.
@@ -80,7 +81,10 @@ def projections(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 
 def residual_projections(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Return the linear layers that add to the residual stream: the last that each block calls."""
+    """Return the linear layers whose outputs are added to the residual stream.
+
+    Each is the last linear layer that an attention or feed-forward block calls.
+    """
     linear = projections(model)
     last = dict[str, str]()
 

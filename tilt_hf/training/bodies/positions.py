@@ -1,9 +1,10 @@
-"""Initialises a model with learned positions, such as GPT-2, so that it can learn to copy.
+"""Initialises a model with learned positions, such as GPT-2, so that it learns to copy its context.
 
-With the usual initialisation, its heads learn to attend at fixed distances. That predicts repeated
-text well enough for training to stall. So the position embeddings become fixed sinusoids in some of
-the hidden dimensions, and one head starts out attending to the previous token. Only the first
-layer's queries and keys may read those dimensions.
+With the usual initialisation, attention heads learn to look back a fixed distance instead of
+searching for a matching token. That predicts repeated text well enough for training to stall. To
+prevent this, the position embeddings become fixed sinusoids in a few hidden dimensions, which only
+the first layer's queries and keys may read. One head there starts out attending to the previous
+token.
 """
 
 import math
@@ -30,7 +31,7 @@ def position_table(model: PreTrainedModel) -> nn.Embedding | None:
 
 @torch.no_grad()
 def fix_positions(model: PreTrainedModel) -> None:
-    """Freeze the positions as sinusoids, and make one head attend to the previous token."""
+    """Replace the position embeddings by fixed sinusoids, and make a head look one token back."""
     table = position_table(model)
     kind = model.config.model_type
     require(

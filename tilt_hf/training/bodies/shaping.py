@@ -26,7 +26,10 @@ _WIDEST_MATCH = 8  # `match_parameters` tries up to this many times the Transfor
 
 
 def encoder_adapter(settings: RunConfig, **values: Any) -> ModelAdapter:
-    """Return the adapter for one of tilt_hf's own encoders. `values` are added to its config."""
+    """Return the `ModelAdapter` that builds one of tilt_hf's own encoders, sized by `settings`.
+
+    `values` are added to the encoder's config.
+    """
     shape = settings.shape()
     if (layer := USER_CLASSES.get(shape["encoder"])) is not None:
         require_options_fit(layer.definition, shape.get("encoder_options", {}), SUPPLIED_OPTIONS)
@@ -41,7 +44,7 @@ def encoder_adapter(settings: RunConfig, **values: Any) -> ModelAdapter:
 
 
 def architecture_adapter(settings: RunConfig, config: PreTrainedConfig) -> ModelAdapter:
-    """Return the adapter for a `transformers` config, resized as `settings` ask."""
+    """Return the `ModelAdapter` that builds models from `config`, resized as `settings` ask."""
     shape = settings.shape()
     options = shape.pop("encoder_options", {})
     for name in options:
@@ -71,10 +74,10 @@ def _transformer_parameters(shape: Values) -> int:
 
 
 def _matched_sizes(shape: Values, is_bidirectional: bool) -> Values:
-    """Return the sizes that give a model as many body parameters as the Transformer has.
+    """Return the sizes that give a model as many parameters as tilt_hf's Transformer of `shape`.
 
-    The feed-forward blocks get the parameters that the model's own layers leave over. If too few
-    are left, the model is made narrower.
+    Embeddings and heads are not counted. The feed-forward blocks are sized to make up the
+    difference. If that would make them too small, the hidden size is reduced.
     """
     budget = _transformer_parameters(shape)
     step = math.lcm(8, shape["num_attention_heads"])
@@ -93,7 +96,11 @@ def _matched_sizes(shape: Values, is_bidirectional: bool) -> Values:
 
 
 def _matched_width(adapter: ModelAdapter, reference: Values, options: Values) -> Values:
-    """Return the sizes at which the body's parameter count is closest to the Transformer's."""
+    """Return the sizes that bring a model's parameter count closest to that of a baseline.
+
+    The baseline is tilt_hf's Transformer with the sizes in `reference`. Embeddings and heads are
+    not counted.
+    """
     budget = _transformer_parameters(reference)
     names = ("num_hidden_layers", "num_attention_heads")
     shape = {name: reference[name] for name in names if hasattr(adapter.config, name)}

@@ -1,4 +1,4 @@
-"""Defines `transplant`, which gives a pretrained body new embeddings and a new head."""
+"""Defines `transplant`, which gives a pretrained model new embeddings and a new head."""
 
 import os
 from collections.abc import Callable, Collection
@@ -62,14 +62,14 @@ def transplant(
 ) -> PreTrainedModel:
     """Build a new model with a copy of `model`'s body, new embeddings and a new head.
 
-    Nothing is frozen. Use `FrozenEncoderCallback` for that. For the tasks `lm` and `classify`,
-    `model` may have any architecture, and a `transformers` model gives a result that loads without
-    tilt_hf.
+    The body is the whole model except its word embeddings and head. Nothing is frozen. Use
+    `FrozenEncoderCallback` for that. For the tasks `lm` and `classify`, `model` may have any
+    architecture, and a `transformers` model gives a result that loads without tilt_hf.
 
     Args:
         model: A model, a finished run, a folder or a Hub id. For random weights, a config is
             enough.
-        tokenizer: The target's tokenizer, or its folder or Hub id. It sets the size of the
+        tokenizer: The new model's tokenizer, or its folder or Hub id. It sets the size of the
             vocabulary and the ids of the special tokens.
         vocab_size: The number of new embeddings. Give either this or `tokenizer`.
         task: The task whose head to add. `"mlm"` gives a masked language model.
@@ -233,7 +233,7 @@ def _untied_output(model: PreTrainedModel) -> torch.nn.Linear | None:
 def _carry_output_layer(
     old: PreTrainedModel, new: PreTrainedModel, weights: str, seed: int
 ) -> None:
-    """Copy the output layer to the new model, applying any control as for the embeddings.
+    """Copy the output layer to the new model, changed as `weights` says, such as "shuffled".
 
     If the layer's weight is tied to the embeddings, only its bias needs copying.
     """
@@ -312,11 +312,11 @@ def body_tensors(model: PreTrainedModel) -> Tensors:
 
 
 def body_buffers(model: PreTrainedModel, new: PreTrainedModel) -> Tensors:
-    """Return the base model's saved buffers that should be copied into `new` with the weights.
+    """Return the base model's persistent buffers that should be copied into `new` with the weights.
 
-    The integer buffers of a `transformers` model may hold token ids, so they are left out. Those of
-    a user's model are copied, since they may hold a random permutation or mask that the weights
-    were trained with.
+    The integer buffers of a `transformers` model may hold ids of the old vocabulary, so they are
+    left out. Those of a user's own model class are copied, since they may hold a random permutation
+    or mask that the weights were trained with.
     """
     adapter = adapter_for(model.config)
     stored = new.base_model.state_dict()
@@ -341,10 +341,10 @@ def _tensors_in(base: torch.nn.Module, part: torch.nn.Module) -> Tensors:
 def apply_control(
     tensors: Tensors, weights: str, seed: int, model: PreTrainedModel = None
 ) -> Tensors:
-    """Return the tensors as changed by the control that `weights` names, such as "shuffled".
+    """Return pretrained tensors changed for a baseline (a control), such as by shuffling them.
 
-    Pretrained weights are returned unchanged. If a tensor of `model` holds several gates or
-    projections, the control receives each as a separate tensor.
+    `weights` names the change, and "pretrained" means none. A fused tensor of `model`, such as one
+    for queries, keys and values, is changed one gate or projection at a time.
     """
     if weights not in CONTROLS:
         return tensors
@@ -380,18 +380,21 @@ _TRANSFORMS: dict[str, Callable[[Tensors], Tensors]] = {SHUFFLED.name: shuffle_t
 
 
 def register_control(name: str) -> Callable[[Transform], Transform]:
-    """Return a decorator that makes a function of the pretrained weights available as a control.
+    """Return a decorator that registers a function which alters pretrained weights for a baseline.
 
-    The function gets the body's tensors by name, and returns tensors of the same names and shapes.
-    A tensor that holds several gates or projections comes as one tensor for each. torch's random
-    generator is seeded from the run's seed. The first line of the docstring describes the control
-    in reports.
+    Such a baseline, called a control, is trained on the same task as the unaltered model.
 
-    The control works once its file has been imported. On the command line and in a study's file,
-    name that file under `include`. Its code is part of the identity of every run that uses it.
+    The function gets the tensors of the model's layers by name, and returns tensors of the same
+    names and shapes. A tensor that holds several gates or projections comes as one tensor for each.
+    torch's random generator is seeded from the run's seed. The first line of the docstring
+    describes the control in reports.
+
+    The control works once its file has been imported. On the command line and in an experiment's
+    YAML file, name that Python file under `include`. A run records a hash of the function's code,
+    so a changed function counts as a different run.
 
     Args:
-        name: The name to give as `control`, or among a study's `controls`.
+        name: The name to give as `control`, or under `controls` in an experiment's YAML file.
 
     Returns:
         The decorator, which returns the function unchanged.

@@ -78,10 +78,10 @@ def tensor_digest(tensors: Mapping[str, torch.Tensor]) -> str:
 
 
 def parameter_counts(model: PreTrainedModel) -> dict[str, int]:
-    """Count all of a model's parameters, those used in multiplications, and those of its body.
+    """Count a model's parameters: in total, in matrix products, and outside embeddings and head.
 
-    `multiplied_parameters` is for estimating FLOPs. It leaves out embedding tables that are only
-    used for lookups.
+    The second count, `multiplied_parameters`, is for estimating FLOPs. It leaves out embedding
+    tables that are only used for lookups.
     """
     tables = (module for module in model.modules() if isinstance(module, torch.nn.Embedding))
     output = getattr(model.get_output_embeddings(), "weight", None)

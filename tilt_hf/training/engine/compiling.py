@@ -1,7 +1,8 @@
-"""This module compiles a model's body and loss during training steps, for `--torch_compile`.
+"""This module compiles parts of a training step, for `--torch_compile`.
 
-Each of the two is compiled once for all batch sizes. The compiled code takes the body as an
-argument, so all runs in a process share it. Other processes reuse it through torch's disk cache.
+The model's body (its layers without the head) and its loss are each compiled once for all batch
+sizes. The compiled code takes the body as an argument, so all runs in a process share it. Other
+processes reuse it through torch's disk cache.
 """
 
 from collections.abc import Callable, Iterator

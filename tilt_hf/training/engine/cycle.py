@@ -1,4 +1,4 @@
-"""Both training loops use this module to log, validate, save, stop and detect divergence."""
+"""This module logs, validates, saves, stops and detects divergence, in pretraining and transfer."""
 
 import math
 import threading
@@ -35,7 +35,10 @@ _MAX_SKIPPED_STEPS = 17  # After this many halvings, the gradient overflows even
 
 
 class Stopped(Exception):
-    """This is raised when a run has saved a checkpoint and stopped because `STOP` was set."""
+    """This is raised when a run has saved a checkpoint and stopped early on request.
+
+    The request is made by setting the event `STOP`, as a handler of SIGTERM does.
+    """
 
     pass
 
@@ -78,7 +81,7 @@ def build_distributed_model(
 def step_kernels(
     model: PreTrainedModel, settings: RunConfig, has_few_shapes: bool
 ) -> AbstractContextManager[object]:
-    """Return the context manager that selects the kernels for one forward and backward pass."""
+    """Return a context manager that runs one training step with compiled code or fast kernels."""
     if settings.torch_compile:
         return compiling(model, settings, has_few_shapes=has_few_shapes)
     return training_kernels(model, has_few_shapes=has_few_shapes)
@@ -294,7 +297,7 @@ class TrainingCycle:
         )
 
     def checkpoint(self, step: int, **files: object) -> None:
-        """Save a checkpoint with the extra `files`, and raise `Stopped` if `STOP` asked for it."""
+        """Save a checkpoint with the extra `files`, and raise `Stopped` if a stop was requested."""
         self.distributed.save(self.checkpoints, step, self.tokenizer, **files)
         if self.due.stop:
             raise Stopped

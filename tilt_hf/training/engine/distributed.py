@@ -129,7 +129,7 @@ class DistributedModel:
         yield from self.gather().named_parameters()
 
     def _before_sharding(self) -> None:
-        """Let a subclass use the model before its weights are split among processes."""
+        """Do nothing. A subclass overrides this to use the model before its weights are sharded."""
 
     def _moments(self) -> Moments:
         """Return the optimizer's state tensors in the form in which a checkpoint stores them."""

@@ -58,8 +58,8 @@ def uses_deepspeed() -> bool:
 def should_prefetch(device: torch.device) -> bool:
     """Return whether a forked process should prepare the training batches ahead of time.
 
-    That needs Linux, a GPU and a spare CPU core. A study's worker that is limited to one thread has
-    no spare core.
+    That needs Linux, a GPU and a spare CPU core. A process that is limited to one thread, as when
+    many runs share a machine, is taken to have no spare core.
     """
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -156,7 +156,7 @@ def check_model(
 def describe_environment(device: torch.device, precision: str, processes: int) -> Json:
     """Return the hardware, the precision and the package versions to record in `results.json`.
 
-    They may change when a run resumes, so they are not part of the run's identity.
+    They are not compared when a run resumes, so it may continue on another machine.
     """
     packages = ("torch", "transformers", "accelerate", "tokenizers", "numpy")
     return {

@@ -82,7 +82,10 @@ def fast_kernels(model: PreTrainedModel) -> AbstractContextManager[object]:
 
 
 def _padded(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Convert a matrix to `dtype`, and append rows of zeros up to a rounded number of rows."""
+    """Convert a matrix to `dtype`, and pad it with rows of zeros to one of a few standard heights.
+
+    oneDNN compiles a kernel for each new shape, so fewer shapes are faster.
+    """
     rows = len(matrix)
     if rows == rounded_rows(rows):
         return matrix.to(dtype)
@@ -93,9 +96,10 @@ def _padded(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
-    """This function computes a linear layer with oneDNN, padding its input to a rounded row count.
+    """This function computes a linear layer with oneDNN, which compiles a kernel for each shape.
 
-    The padding rows are zeros, and are removed from the output and from the gradient.
+    To keep the shapes few, the input is padded with rows of zeros to one of a few standard heights.
+    The padding is removed from the output and from the gradient.
     """
 
     @staticmethod
@@ -202,7 +206,7 @@ class CpuKernels(TorchFunctionMode):
 
 
 def _is_short_bf16(args: tuple[Tensor, ...]) -> bool:
-    """Return whether these attention inputs are short and in bf16, so that fp32 is much faster."""
+    """Return whether these are short bf16 sequences, whose attention is much faster in fp32."""
     is_short = len(args) >= 3 and args[1].shape[-2] < _BLOCKED_LENGTHS.start
     return is_short and product_dtype(args[2]) == torch.bfloat16 and prefers_onednn()
 
@@ -235,7 +239,7 @@ def _is_plain(args: tuple[Tensor, ...], options: Json) -> bool:
 
 
 def set_gradient_checkpointing(model: PreTrainedModel, enabled: bool) -> None:
-    """Turn gradient checkpointing on or off, in the form that also works for a frozen body."""
+    """Turn gradient checkpointing on or off, in a way that also works when layers are frozen."""
     # Later releases of `transformers` 5 use the new name.
     is_renamed = hasattr(model, "activation_checkpointing_enable")
     name = "activation_checkpointing" if is_renamed else "gradient_checkpointing"

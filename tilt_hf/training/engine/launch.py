@@ -184,9 +184,8 @@ def run_once(
         settings: The run's settings.
         identity: The settings and input digests that an existing run in the folder must match.
         names: For each setting that may be a path, the name that is shown for it in the results.
-        callbacks: The user's callbacks. They are not part of the identity, so a run may resume with
-            different ones. Different callbacks for a finished run are an error, because they would
-            never be called.
+        callbacks: The user's callbacks. An unfinished run may resume with different ones. Different
+            callbacks for a finished run are an error, because they would never be called.
         train: A function that trains and saves the run. It receives the folder and extra entries
             for the results.
     """

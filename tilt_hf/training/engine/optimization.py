@@ -106,7 +106,8 @@ class LearningRateSchedule:
     """This schedule gives the fraction of the peak learning rate to use at each step.
 
     `transformers.get_scheduler` is not used because it holds state, starts at a learning rate of
-    zero, and cannot pause while a stage of a curriculum is extended.
+    zero, and cannot pause. A curriculum needs a pause when it spends extra steps on material that
+    the model has not yet learned.
     """
 
     kind: str

@@ -1,4 +1,4 @@
-"""This module has the pretraining loop, which trains on batches without knowing their source."""
+"""This module has the pretraining loop, which is the same for every kind of training data."""
 
 import json
 import math
@@ -69,7 +69,7 @@ class PretrainingLoop:
         accelerator: The accelerator that runs the training.
         checkpoints: The run's checkpoint folders.
         distributed: The model and its optimizer.
-        adapter: The adapter that builds this architecture's inputs and computes its loss.
+        adapter: The `ModelAdapter` that builds this architecture's inputs and computes its loss.
         tokenizer: The tokenizer to save in each checkpoint.
         schedule: The source of each step's batch and learning rate.
         longest: The maximum number of tokens in a row of a batch.
@@ -223,7 +223,10 @@ class PretrainingLoop:
         ]
 
     def _sample(self) -> Iterator[BatchSize]:
-        """Yield the sizes of a sample of the run's micro-batches, to choose the padded shapes."""
+        """Yield the sizes of a sample of the run's micro-batches.
+
+        They are used to choose a few fixed shapes to which all batches are padded.
+        """
         for step in range(
             0, self.schedule.steps, math.ceil(self.schedule.steps / _SAMPLED_UPDATES)
         ):

@@ -24,7 +24,7 @@ _CHECKED_TOKENS = 8192
 
 
 def training_schedule(settings: PretrainConfig, data: PretrainingData) -> "TrainingSchedule":
-    """Return a `StagedSchedule` if the source is a curriculum, or else a `TrainingSchedule`."""
+    """Return a `StagedSchedule` if the data is a curriculum, or else a `TrainingSchedule`."""
     language = getattr(data.source, "language", None)
     if isinstance(language, Curriculum):
         return StagedSchedule(settings, language)
@@ -53,16 +53,20 @@ class TrainingSchedule:
     def next_check(self, done: int) -> int:
         """Return the next step after `done` at which `evaluate` may change the schedule.
 
-        Batches may be prepared ahead only up to that step.
+        A change would alter the batches that follow, so they may be prefetched only up to that
+        step.
         """
         return self.steps
 
     def evaluate(self, done: int, model: PreTrainedModel) -> str | None:
-        """Check the model after `done` steps, and return a progress message if there is one."""
+        """Do nothing. A curriculum overrides this to test the model after `done` steps.
+
+        It may then return a progress message to print.
+        """
         return None
 
     def outcome(self, done: int, model: PreTrainedModel) -> Json:
-        """Return extra entries for the results of the run, or of its snapshot at step `done`."""
+        """Return extra entries for `results.json`, for the model saved after `done` steps."""
         return {}
 
 
@@ -90,11 +94,11 @@ class StagedSchedule(TrainingSchedule):
         return sum(self.planned) + sum(self.extra_steps)
 
     def _locate(self, step: int) -> tuple[int, int, int]:
-        """Find where a step of the whole run lies within the curriculum.
+        """Find which stage of the curriculum a step of the whole run belongs to.
 
-        Returns:
-            The index of the stage, the step within that stage, and the step on the stage's learning
-            rate schedule, which does not count extra steps.
+        The result is the index of the stage, the step within that stage, and the step on the
+        stage's learning rate schedule. The last of these leaves out any steps that were added
+        because the model had not reached the stage's target accuracy.
         """
         for stage, (planned, extra) in enumerate(zip(self.planned, self.extra_steps, strict=True)):
             if step < planned + extra:
@@ -116,7 +120,7 @@ class StagedSchedule(TrainingSchedule):
         return self.settings.learning_rate * lr_schedule(scheduled)
 
     def _next_checks(self) -> dict[int, int]:
-        """Map the step of each upcoming accuracy check to the index of the stage that it checks."""
+        """Map the step of each upcoming accuracy test to the index of its curriculum stage."""
         starts = [0, *accumulate(map(sum, zip(self.planned, self.extra_steps, strict=True)))]
         checks = {}
         for index, stage in enumerate(self.stages):
@@ -129,7 +133,7 @@ class StagedSchedule(TrainingSchedule):
         return min([step for step in self._next_checks() if step > done], default=self.steps)
 
     def evaluate(self, done: int, model: PreTrainedModel) -> str | None:
-        """Measure a stage's accuracy if a check is due, and extend the stage if it is too low."""
+        """Test the model on a curriculum stage when due, and add steps if its accuracy is low."""
         if (index := self._next_checks().get(done)) is None:
             return None
         accuracy = self._accuracy(index, model)
@@ -143,7 +147,7 @@ class StagedSchedule(TrainingSchedule):
         return f"step {done:,}: the accuracy on {name} is {accuracy:.0%}{decision}"
 
     def _accuracy(self, stage: int, model: PreTrainedModel) -> float:
-        """Return the model's accuracy on validation examples of a stage."""
+        """Return the model's accuracy on the validation examples of one stage of the curriculum."""
         rows = max(1, _CHECKED_TOKENS // self.curriculum.row_length(stage, _EXTENSION_POINT))
         span = Span(self.settings.data_seed, "validation", 0, rows)
         examples = self.curriculum.step_rows(stage, _EXTENSION_POINT, span, lesson=True)
@@ -153,7 +157,7 @@ class StagedSchedule(TrainingSchedule):
         return float(hits[batch["labels"] != IGNORE].float().mean())
 
     def outcome(self, done: int, model: PreTrainedModel) -> Json:
-        """Return each stage's steps and accuracy, and a warning for each missed target accuracy."""
+        """Return each curriculum stage's steps and accuracy, and warnings of too low accuracy."""
         stages = []
         warnings = []
         for index, (stage, part) in enumerate(zip(self.stages, self.curriculum.parts, strict=True)):

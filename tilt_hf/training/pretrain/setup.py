@@ -49,7 +49,7 @@ class PretrainingSetup:
 
     Attributes:
         settings: The run's settings, with the values that depend on the architecture filled in.
-        adapter: The adapter that builds and runs this architecture.
+        adapter: The `ModelAdapter` that builds and runs this architecture.
         tokenizer: The tokenizer of the model.
         data: The training and validation batches.
         architecture: The name and digest of the architecture, or None for a built-in encoder.
@@ -113,9 +113,10 @@ class PretrainingSetup:
 
 
 def lesson_settings(adapter: ModelAdapter) -> Values:
-    """Return the settings that adapt the warm-start curriculum `copying` to an architecture.
+    """Return the settings for pretraining this architecture to copy from its context.
 
-    The learning rate and the initialisation are scaled to the model's hidden size.
+    They are for the curriculum `copying`, which prepares a model for training on real text. The
+    learning rate and the initialisation are scaled to the model's hidden size.
     """
     recipe = SOURCE_RECIPES[LESSONS]
     factor = width_factor(adapter.config.hidden_size)
@@ -136,7 +137,7 @@ def build_pretraining_data(
     adapter: ModelAdapter,
     tokenizer: PreTrainedTokenizerBase,
 ) -> PretrainingData:
-    """Return the batches of the source, as ids of the model's tokenizer."""
+    """Return the batches of the pretraining data `source`, as ids of the model's tokenizer."""
     positions = adapter.max_positions
     uses_subwords = settings.tokenizer or (settings.architecture and not settings.word_tokenizer)
     if uses_subwords and not source.holds_token_ids and not _has_source_ids(tokenizer, source):
@@ -154,7 +155,7 @@ def build_pretraining_data(
 
 
 def _has_source_ids(tokenizer: PreTrainedTokenizerBase, source: PretrainingSource) -> bool:
-    """Return whether the tokenizer gives each of the source's words the id that the source uses."""
+    """Return whether the tokenizer numbers the words exactly as the pretraining data does."""
     tokens = [*SPECIAL_TOKENS, *source.words]
     is_same_size = len(tokenizer) == len(tokens) and is_word_level(tokenizer)
     return is_same_size and tokenizer.convert_ids_to_tokens(range(len(tokens))) == tokens
@@ -163,7 +164,7 @@ def _has_source_ids(tokenizer: PreTrainedTokenizerBase, source: PretrainingSourc
 def prepare_pretraining(
     settings: PretrainConfig, run: RunFolder | None = None, is_preview: bool = False
 ) -> PretrainingSetup:
-    """Load the source, the tokenizer and the model's config for a run, without building a model."""
+    """Load the data, the tokenizer and the model's config for a run, without building a model."""
     tokenizer = None
     if settings.tokenizer:
         tokenizer = open_tokenizer(settings.value_of("tokenizer"), settings.hub_token)

@@ -57,7 +57,7 @@ def transplant_saved_model(
     train_dataset: Any,
     seed: int,
 ) -> PreTrainedModel:
-    """Load a saved model's body, and give it new embeddings and a head for the training data."""
+    """Load a saved model, and give it new embeddings and a new head that fit the training data."""
     require(
         tokenizer is not None,
         "When model is a folder or a Hub id, TransferTrainer needs a tokenizer to build its "
@@ -236,9 +236,9 @@ def _first_row(dataset: Any) -> Mapping[str, Any]:
 
 
 def _labels_in(dataset: Any, columns: list[str]) -> Iterable[int]:
-    """Return the labels in the first of `columns`, so that the caller can look for the label -1.
+    """Return the values of the first column in `columns`, to be searched for -1 ("no label").
 
-    A stream may be endless, so it is assumed to contain -1.
+    A streamed dataset may be endless, so it is not read, and the result is `[-1]`.
     """
     if not columns or not hasattr(dataset, "__len__"):
         return [-1]
@@ -273,9 +273,9 @@ def has_plain_loss(model: Any, task: str, args: TrainingArguments) -> bool:
 
 
 def probe_capabilities(model: PreTrainedModel, is_lm: bool) -> Capabilities:
-    """Test a copy of the model to find which fast paths it supports.
+    """Test a copy of the model to find which speed-ups are safe, such as packing sentences.
 
-    The built-in encoders need no test, and a very large model is not copied.
+    The built-in encoders need no test. A very large model is not tested, to avoid the copy.
     """
     if not adapter_for(model.config).needs_checking:
         return Capabilities()

@@ -272,8 +272,8 @@ class _PreparedTransfer:
     ) -> Trial:
         """Train at one learning rate of a search, as a separate run in the experiment trackers.
 
-        The callbacks' states are reset afterwards, so that every learning rate starts with the same
-        ones.
+        The callbacks are reset afterwards, so that state such as an early-stopping counter does not
+        carry over to the next learning rate.
         """
         states = callback_states(callbacks)
         try:
@@ -315,7 +315,7 @@ class _PreparedTransfer:
         return trial
 
     def _score(self, trial: Trial) -> dict[str, Scored]:
-        """Return the scores and predictions for each held-out split."""
+        """Return the scores and predictions of the model in `trial`, for each held-out split."""
         model = trial.model.to(PartialState().device)
         known = {self.task.selection_split: trial.validation}
         with fast_kernels(model):

@@ -110,7 +110,8 @@ class TrainingOrder(torch.utils.data.Dataset[int]):
 def batch_sizes(task: Task, settings: TransferConfig, steps: int, size: int) -> Iterator[BatchSize]:
     """Yield the sizes of a run's first batches, and of one batch with the longest example.
 
-    Each batch has `size` examples. The padded shapes are chosen from this sample.
+    Each batch has `size` examples. The caller uses this sample to choose a few fixed shapes to
+    which all batches are padded.
     """
     order = TrainingOrder(task, settings, steps)
     lengths = task.lengths["train"] + task.added_tokens
@@ -410,7 +411,11 @@ class _BeforeUserCallbacks(TrainerCallback):
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """Save the previous step if that is due, now that it has been checked and validated."""
+        """Save a checkpoint of the previous step, if one is due.
+
+        This waits until the next step begins, so that the previous step's loss has been checked and
+        any validation has run.
+        """
         trainer = self.trainer
         done = state.global_step
         handler = trainer.callback_handler

@@ -1,4 +1,4 @@
-"""This module trains a transfer at each of its `learning_rates`, and keeps the best model."""
+"""This module fine-tunes a model at each of a run's `learning_rates`, and keeps the best one."""
 
 import json
 import shutil
@@ -30,7 +30,8 @@ def search_learning_rates(
 ) -> tuple[Trial, dict[str, float | None]]:
     """Train one model for each learning rate, and return the one with the best validation score.
 
-    The choice is made by `best_on_validation`, as it is for a study's `sweep`.
+    The choice is made by `best_on_validation`, which also chooses among separate runs of a
+    hyperparameter sweep.
 
     Args:
         settings: The run's settings.
@@ -39,7 +40,8 @@ def search_learning_rates(
         train: A function that trains a model, given the model, a learning rate and a folder.
 
     Returns:
-        The best trial, and the validation score of each learning rate, or None where it diverged.
+        The best model as a `Trial`, and the validation score of each learning rate, or None where
+        it diverged.
 
     Raises:
         Diverged: If training diverges at every learning rate.
@@ -79,7 +81,7 @@ def search_learning_rates(
 
 
 def _load_finished_trial(folder: Path, build: Callable[[], PreTrainedModel]) -> Trial | None:
-    """Return the trial that was saved in `folder` before an interruption, or None."""
+    """Return one learning rate's model and scores, if saved before an interruption, or None."""
     saved_folder = folder / "done"
     if not run_on_main_process(lambda: verify_manifest(saved_folder)):
         return None
@@ -89,7 +91,10 @@ def _load_finished_trial(folder: Path, build: Callable[[], PreTrainedModel]) -> 
 
 
 def _save_trial(trial: Trial, folder: Path) -> None:
-    """Save a finished trial so that a resumed run can skip it, and delete its checkpoints."""
+    """Save the model and scores of one learning rate, and delete its checkpoints.
+
+    A resumed run can then skip that learning rate.
+    """
 
     def write() -> None:
         saved_folder = folder / "done"

@@ -41,15 +41,15 @@ class StartingPoint:
 
     Attributes:
         name: The model's name in the results, which contains no local path.
-        adapter: The adapter of the model that will be trained.
-        source_width: The hidden size of the given model. With `grow_into`, the trained model may be
-            wider.
+        adapter: The `ModelAdapter` that builds and runs the model that will be trained.
+        source_width: The hidden size of the given model. The trained model may be wider, if the
+            setting `grow_into` copies the given one into a larger model.
         tokenizer: The tokenizer to read the data with, or None if the task builds one.
         shares_vocabulary: Whether the setting `tokenizer` gives the same ids as the model's own
             tokenizer, so that the embeddings can be kept.
         digest: A digest of every part of the model that the run may read.
         pretrained: The pretrained model, or None if the run starts from random weights.
-        identity: The name and the digest of the pretrained body.
+        identity: The name and the digest of the pretrained layers, without embeddings and head.
         origin: The folder that the pretrained weights came from, if it is known.
     """
 
@@ -70,7 +70,10 @@ class StartingPoint:
 
     @property
     def pretraining(self) -> Json | None:
-        """Return the results of the run that pretrained exactly this body, or None if unknown."""
+        """Return the results of the run that pretrained these exact weights, or None if unknown.
+
+        The embeddings and the head may have changed since that run.
+        """
         if not (self.origin and self.identity):
             return None
         results = RunFolder(self.origin).finished_results()
@@ -141,7 +144,10 @@ def open_starting_point(settings: TransferConfig) -> StartingPoint:
 def _build_checked_adapter(
     checkpoint: Checkpoint, settings: TransferConfig, shape: Values
 ) -> ModelAdapter:
-    """Return the checkpoint's adapter, after checking it against the task, LoRA and the sizes."""
+    """Return the checkpoint's `ModelAdapter`, after checking that the model fits the settings.
+
+    It must suit the task, support LoRA if that is asked for, and have any sizes that were given.
+    """
     adapter = adapter_for(checkpoint.config)
     require_task_fits(adapter, settings.task_spec)
     require(
@@ -242,7 +248,10 @@ def build_model(
 def _transplant_body(
     settings: TransferConfig, start: StartingPoint, task: Task, seed: int, random: bool
 ) -> PreTrainedModel:
-    """Return a model with new embeddings and a head around the pretrained body or its control."""
+    """Return a model with new embeddings and a new head around the pretrained layers.
+
+    For a baseline run (a control), the layers' weights are changed, for example shuffled.
+    """
     random = random or start.pretrained is None
     return transplant(
         start.adapter.config if random else start.pretrained,
@@ -263,7 +272,10 @@ def _transplant_body(
 
 
 def _model_to_score(settings: TransferConfig, start: StartingPoint) -> PreTrainedModel:
-    """Return the model for a task that only scores it, with any control applied to its body."""
+    """Return the model for a task that only scores it.
+
+    For a baseline run (a control), its layers' weights are random or changed, for example shuffled.
+    """
     model = start.pretrained
     if model is None:
         with seeded_rng(settings.body_seed, "transplanted weights"):

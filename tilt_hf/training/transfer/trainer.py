@@ -1,4 +1,4 @@
-"""This module defines `TransferTrainer`, a `Trainer` that can keep a pretrained body frozen."""
+"""This module defines `TransferTrainer`, a `Trainer` that can keep pretrained layers frozen."""
 
 import copy
 import os
@@ -168,7 +168,10 @@ class TransferTrainer(Trainer):
     # `RunTrainer` knows more about its data and model, so it overrides the next seven methods.
 
     def _supports_fast_loss(self, data_collator: object) -> bool:
-        """Return whether this collator's batches are known to work with tilt_hf's fast loss."""
+        """Return whether tilt_hf's faster loss can replace the model's own with this collator.
+
+        That is so only for the default collator, since the batches of another may have any format.
+        """
         return data_collator is None
 
     def _build_tokenize_function(
@@ -192,13 +195,13 @@ class TransferTrainer(Trainer):
     def _training_inputs(
         self, collate: Callable[[list[Any]], Batch], rows: list[Any]
     ) -> ModelInputs:
-        """Collate the rows into a batch, and add the inputs that tilt_hf's fast loss needs."""
+        """Collate the rows, and add the inputs that tilt_hf's own, faster loss function needs."""
         batch = collate(rows)
         shape = self._padded_shape(batch)
         return self.task_class.training_inputs(self.adapter, self.model, batch, shape)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        """Return `Trainer`'s data loader, with the fast loss's extra inputs in each batch."""
+        """Return `Trainer`'s data loader, with extra inputs for tilt_hf's own loss function."""
         if not self.has_fast_loss:
             return super().get_train_dataloader()
         collate = self.data_collator
@@ -227,7 +230,7 @@ class TransferTrainer(Trainer):
         return_outputs: bool = False,
         num_items_in_batch: torch.Tensor | None = None,
     ) -> Any:
-        """Return the batch's summed loss, divided by the target count of the optimizer step."""
+        """Return the batch's summed loss, divided by the number of labels in the optimizer step."""
         if not (self.has_fast_loss and model.training) or num_items_in_batch is None:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         loss = self.task_class.loss(self.adapter, self.model, model, inputs, num_items_in_batch)
