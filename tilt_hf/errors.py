@@ -1,4 +1,4 @@
-"""This module reports errors in a user's input, and notes on how that input was read."""
+"""This module reports errors in a user's input, and prints notes on how that input was read."""
 
 import difflib
 import importlib
@@ -94,7 +94,7 @@ def checked_number(
 
 
 def suggest_setting(name: str, known: Collection[str], prefix: str = "") -> str:
-    """Return a sentence that names our setting for the `Trainer` argument `name`.
+    """Return a hint that names tilt_hf's equivalent of the `transformers.Trainer` argument `name`.
 
     The result is empty if none of the settings in `known` corresponds to that argument.
     """

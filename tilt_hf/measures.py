@@ -1,6 +1,6 @@
 """This module records what a score was measured on, and decides which scores are comparable.
 
-It also selects the best candidate of a search, and estimates the cost of training.
+It also picks the winner of a hyperparameter search, and estimates the cost of training.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,9 +23,10 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Measure:
-    """A `Measure` records what the scores of one split were measured on.
+    """A record of the text and vocabulary that a split was scored with.
 
-    Each value is stored among the run's metrics, under a key such as `test_text_sha256`.
+    It is used to check that two runs' scores can be compared. Each value is stored among the run's
+    metrics, under a key such as `test_text_sha256`.
     """
 
     text_sha256: str  # This digest depends on neither the order of the examples nor the model.
@@ -38,7 +39,10 @@ class Measure:
 
 
 def measure_differences(runs: Sequence[Json], split: str, metric: str) -> str:
-    """Return what makes the runs' scores incomparable, such as "contexts", or else ""."""
+    """Return a phrase for what makes the runs' scores incomparable, or "" if nothing does.
+
+    For example, the phrase is "contexts" if the runs were scored with different context lengths.
+    """
     if METRICS[metric].is_across_texts:
         return ""
     if all(f"{split}_text_sha256" in run["metrics"] for run in runs):
@@ -58,7 +62,10 @@ def _measure_of(run: Json, split: str) -> Json:
 
 
 def _data_of(run: Json, split: str) -> Json:
-    """Describe what a score was measured on from the run's data, if it has no `Measure`."""
+    """Return the hashes and settings that show which data a run's `split` was scored on.
+
+    This is the fallback for runs whose metrics do not include a hash of the scored text.
+    """
     data = run["data"]
     metrics = run["metrics"]
     return {
@@ -70,7 +77,7 @@ def _data_of(run: Json, split: str) -> Json:
 
 
 def describe_measure(metrics: Json, split: str) -> str:
-    """Return a sentence on what the scores of `split` were measured on, or "" if unknown."""
+    """Return a sentence on the text and context length used to score `split`, or "" if unknown."""
     if not (digest := metrics.get(f"{split}_text_sha256")):
         return ""
     size = f"{metrics[f'{split}_bytes']:,} bytes and " if f"{split}_bytes" in metrics else ""
@@ -83,9 +90,10 @@ def describe_measure(metrics: Json, split: str) -> str:
 
 
 def best_on_validation(scores: Mapping[Candidate, Sequence[float]], metric: Metric) -> Candidate:
-    """Return the candidate with the most finished runs, and among those the best mean score.
+    """Return the winner of a hyperparameter search, given each candidate's validation scores.
 
-    A tie goes to the earliest candidate. Every search over settings selects in this way.
+    The candidate with the most finished runs wins, and among those the one with the best mean
+    score. A tie goes to the earliest candidate. All of tilt_hf's searches use this rule.
     """
 
     def rank(candidate: Candidate) -> tuple[int, float]:
@@ -96,7 +104,7 @@ def best_on_validation(scores: Mapping[Candidate, Sequence[float]], metric: Metr
 
 
 def flop_per_token(compute: Json) -> int:
-    """Estimate the training FLOP per token, as 6 for each parameter outside lookup tables."""
+    """Estimate the training FLOP per token as 6 times the parameters, without embedding lookups."""
     return 6 * (compute.get("multiplied_parameters") or compute["parameters"])
 
 

@@ -24,10 +24,11 @@ _USUAL_LENGTHS = {"min_length": 6, "max_length": 60}
 
 
 def lift_record(record: Json) -> Json:
-    """Return a `run.json` of format 1 with the values that a current config would resolve.
+    """Upgrade a `run.json` from format version 1, so that it compares with current settings.
 
-    The result also has `caveat`, a sentence that explains why the digest of the run's data may have
-    changed, and `cannot_resume`, which is true if the run's rules have changed since.
+    The result has two more keys. `caveat` is a sentence that explains why the hash of the run's
+    data may have changed. `cannot_resume` is true if this release would train or score the run
+    differently from the one that started it.
     """
     identity = record["identity"]
     settings = identity["settings"]
@@ -48,7 +49,7 @@ def lift_record(record: Json) -> Json:
 
 
 def lift_results(results: Json) -> Json:
-    """Return a `results.json` of format 1 with the fields that later formats record."""
+    """Upgrade a `results.json` from format version 1, by adding the fields of later versions."""
     added: Json = {"fingerprints_cover_pretraining": False, "trained_on": _training_format(results)}
     if results["kind"] == "transfer":
         added["caveats"] = [
@@ -62,7 +63,10 @@ def lift_results(results: Json) -> Json:
 
 
 def _training_format(results: Json) -> Json:
-    """Return how the run's model was given its text, which its config does not record."""
+    """Return how the training text was formatted: its tokenization, end tokens and context length.
+
+    This is worked out from the run's results, because older model configs do not record it.
+    """
     settings = results["settings"]
     if results["kind"] == "pretrain":
         source = results["source"]
@@ -79,7 +83,7 @@ def _training_format(results: Json) -> Json:
 def lift_moments(
     checkpoint: Path, parameters: Iterable[tuple[str, "Tensor"]]
 ) -> dict[str, "Tensor"]:
-    """Read the optimizer's moments from a checkpoint of format 1, keyed by parameter name.
+    """Read Adam's moment estimates, by parameter name, from a checkpoint in the oldest format.
 
     That format identifies the trainable parameters by number, with the matrices first.
     """

@@ -1,4 +1,4 @@
-"""This module manages a run folder: its lock, its identity, its checkpoints and its results."""
+"""This module manages a run's output folder: its lock, settings, checkpoints and results."""
 
 import json
 import logging
@@ -124,7 +124,7 @@ def checkpoint_step(checkpoint: Path) -> int:
 def saved_moments(
     checkpoint: Path, parameters: Iterable[tuple[str, "Tensor"]]
 ) -> dict[str, "Tensor"]:
-    """Return a checkpoint's optimizer moments, under keys of the form `parameter:kind`."""
+    """Return a checkpoint's optimizer state, under keys such as `PARAMETER_NAME:exp_avg`."""
     from safetensors.torch import load_file
 
     if (checkpoint / MOMENTS).is_file():
@@ -133,9 +133,10 @@ def saved_moments(
 
 
 def open_stored_results(stored: Json) -> Results:
-    """Return stored results in the current format, and register their user-defined tasks.
+    """Upgrade saved results to the current format, and register the user's tasks that they use.
 
-    User-defined controls are registered too. Both are known only by their descriptions.
+    User-defined baselines (controls) are registered too. Only their saved descriptions are
+    registered, and none of the user's code is loaded.
     """
     if descriptions := stored.get("extensions"):
         add_stored_extensions(descriptions)
@@ -227,13 +228,13 @@ class RunFolder:
 
     @property
     def stored_data(self) -> Json | None:
-        """Return the recorded identity of the stored run's source or data, if there is a run."""
+        """Return the saved description of the data that the run in this folder used, if any."""
         identity = self._stored().get("identity", self._stored())
         return identity.get("source") or identity.get("data")
 
     @property
     def stored_task(self) -> str | None:
-        """Return the task of the transfer in this folder, if there is one."""
+        """Return the downstream task of the run in this folder, if it has one."""
         return self._stored().get("identity", self._stored()).get("settings", {}).get("task")
 
     def _stored(self) -> Json:
@@ -273,7 +274,7 @@ class RunFolder:
         return self.result().results if is_ours else {}
 
     def record(self) -> Json:
-        """Return `run.json`, which has the run's identity and its settings with local paths."""
+        """Return `run.json`, which has the run's input hashes and settings, with local paths."""
         record = read_versioned(self.path / RECORD, FORMAT_VERSION)
         return migrations.lift_record(record) if record["format_version"] == 1 else record
 
@@ -291,7 +292,10 @@ class RunFolder:
         )
 
     def lock(self, identity: Json, settings: Json) -> None:
-        """Check that the folder is empty or holds this same run, and lock it unless it finished."""
+        """Check that the folder is empty or holds a run with the same settings and inputs.
+
+        Unless that run has finished, also lock the folder against other processes.
+        """
         identity = json.loads(json.dumps(identity))
         self._check_identity(identity)
         if self.is_finished:
@@ -319,7 +323,10 @@ class RunFolder:
         self._lock.release()
 
     def build_results(self, outcome: Json, model: Path | None = None) -> Json:
-        """Return the content of `results.json` for the model in this folder, or in `model`."""
+        """Return the content of `results.json` for the model saved in this folder.
+
+        If the model was saved elsewhere, `model` is its folder.
+        """
         record = self.record()
         files = sorted((model or self.path).glob("*.safetensors"))
         results = {"format_version": record["format_version"]} | record["identity"] | outcome
@@ -341,16 +348,19 @@ class RunFolder:
                 self.trial(index).rmdir()
 
     def any_checkpoint(self) -> Path | None:
-        """Return an intact checkpoint of the run or of one of its learning rate trials, if any."""
+        """Return any intact checkpoint, including one from the run's learning rate search."""
         folders = (*self.path.glob("checkpoint-*"), *self.path.glob("trial-*/checkpoint-*"))
         return next(filter(verify_manifest, sorted(folders)), None)
 
     def snapshot(self, step: int) -> Path:
-        """Return the folder in which `keep_steps` saves the model of `step` as a finished run."""
+        """Return the folder for the copy of the model at `step`, which `keep_steps` asks for.
+
+        That folder has the layout of a finished run.
+        """
         return self.path / f"step-{step}"
 
     def trial(self, index: int) -> Path:
-        """Return the folder in which the run trains with the learning rate at `index`."""
+        """Return the subfolder for training with candidate number `index` of `learning_rates`."""
         return self.path / f"trial-{index}"
 
     def _check_identity(self, identity: Json) -> None:

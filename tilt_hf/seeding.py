@@ -1,4 +1,4 @@
-"""Random numbers that are read by position, so that any of them can be produced independently.
+"""Random numbers that are looked up by index, so none depends on generating those before it.
 
 A *draw* is one uniform 32-bit random integer. Draws come only from NumPy's `SeedSequence` and the
 raw bits of its Philox generator, because NumPy promises to keep those the same in every version. It
@@ -166,7 +166,7 @@ class Dice:
     def by_totals(self, items: Sequence[Item], totals: Sequence[float]) -> Item:
         """Return one random item, given the cumulative sums of the items' weights.
 
-        The result is the same as that of `weighted`, but this is faster for many items.
+        The result is the same as that of `Dice.weighted`, but this is faster for many items.
         """
         return items[bisect_right(totals, next(self._draws) / DRAW_RANGE * totals[-1])]
 

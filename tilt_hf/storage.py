@@ -101,7 +101,7 @@ def file_digest(path: Path) -> str:
 
 
 def code_digests(folder: Path, *patterns: str) -> list[str]:
-    """Return the digests of the matching source files, so that editing one invalidates a cache."""
+    """Hash the matching source files, so that cached data is rebuilt when one of them is edited."""
     return [file_digest(path) for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
@@ -110,7 +110,7 @@ def value_digest(value: object) -> str:
 
 
 def cache_folder(*parts: str) -> Path:
-    """Create and return a folder in the cache.
+    """Create and return a subfolder of tilt_hf's cache on disk.
 
     The cache is `TILT_HF_CACHE` if that is set, and otherwise `tilt_hf` in the Hugging Face home.
     """

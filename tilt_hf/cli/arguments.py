@@ -25,7 +25,10 @@ _SHAPING = (*LANGUAGE_SHAPING, "min_length", "max_length", "encoding", "perturb"
 
 
 class Parser(argparse.ArgumentParser):
-    """This parser accepts both `--output_dir` and `--output-dir`, and raises `TiltError`."""
+    """An argument parser that accepts both `--output_dir` and `--output-dir`.
+
+    On a bad argument, it raises `TiltError` instead of exiting.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
@@ -36,7 +39,11 @@ class Parser(argparse.ArgumentParser):
         (group or self).add_argument(f"--{name}", **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Parse the flags, and refuse unknown ones unless they can be a language's own options."""
+        """Parse the flags, and raise an error for an unknown one.
+
+        There is one exception. If the chosen artificial language may declare options of its own, an
+        unknown `--NAME VALUE` is passed on to it as such an option.
+        """
         if not self.flags:
             return super().parse_known_args(args, namespace)
         parsed, unknown = super().parse_known_args(
@@ -136,7 +143,7 @@ def given_settings(arguments: argparse.Namespace) -> Values:
 
 
 def _argument_options(field: FieldInfo) -> Values:
-    """Return the keywords of `add_argument` for a declared setting."""
+    """Return the keywords of argparse's `add_argument` for one pydantic field of a config."""
     kind, is_tuple = value_type(field)
     text = str(field.description).replace("%", "%%")
     if kind is bool:

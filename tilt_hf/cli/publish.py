@@ -1,4 +1,7 @@
-"""This module has the commands that move models and data: push, export, stand-in, convert-elmo."""
+"""This module has the commands that publish, convert or prepare models and datasets.
+
+They are `push`, `export`, `stand-in` and `convert-elmo`.
+"""
 
 import shlex
 from argparse import Namespace

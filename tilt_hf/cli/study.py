@@ -1,4 +1,7 @@
-"""This module has the commands for studies: run, status, report, quickstart and warm-start."""
+"""This module has the commands for studies, which are experiments made of many training runs.
+
+The commands are `run`, `status`, `report`, `quickstart` and `warm-start`.
+"""
 
 import sys
 import time
@@ -221,7 +224,7 @@ def _report(arguments: Namespace) -> None:
 
 
 def _print_report(study: "Study", page: Path) -> None:
-    """Print the report's main table, each claim's verdict, and where the report is."""
+    """Print a study's main table, whether each hypothesis (claim) held, and the report's path."""
     if (table := page.with_name("main.txt")).is_file():
         print(f"\n{table.read_text('utf-8')}")
     for claim, verdict in study.verdicts().items():

@@ -1,4 +1,4 @@
-"""This module defines the controls: baseline transfers whose weights lack pretraining."""
+"""This module defines the controls: baselines that show how a model does without pretraining."""
 
 from dataclasses import dataclass
 
@@ -10,16 +10,19 @@ READOUT = "readout"  # This names the final norm or, in an LSTM, the final proje
 
 @dataclass(frozen=True, kw_only=True)
 class Control:
-    """A control is a baseline transfer that a pretrained body is compared with.
+    """A baseline, such as random weights, that a pretrained model is compared with.
+
+    Below, the body is the model without its embeddings and its output head.
 
     Attributes:
         name: The value that selects it in the setting `control`.
         description: What its weights are, as `tilt-hf list`, reports and model cards show it.
         needs_checkpoint: Whether it changes the pretrained weights. Otherwise it starts from
             random weights.
-        frozen: Whether the body is frozen. With None, it is frozen if the pretrained body is.
+        frozen: Whether the body is frozen. With None, the setting `freeze_encoder` decides.
         trainable: The parts of the frozen body that still train.
-        colour: Its colour in plots. With None, it takes its source's colour and marker.
+        colour: Its colour in plots. With None, it takes the colour and marker of the data that
+            its weights were pretrained on.
         marker: Its Matplotlib marker in plots.
         line: Its Matplotlib line style in plots.
         code: Where the control is defined, if a user registered it.

@@ -1,4 +1,7 @@
-"""These settings say explicitly how data is read. Each replaces one automatic guess."""
+"""This module declares the settings with which a user overrides how a dataset is read.
+
+Each setting replaces something that tilt_hf would otherwise guess from the files.
+"""
 
 from typing import ClassVar
 

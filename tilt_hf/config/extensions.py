@@ -1,7 +1,7 @@
-"""This module describes the tasks and controls that users register, so that runs can store them.
+"""This module saves and restores descriptions of the tasks and baselines that users register.
 
-With a stored description, a run's model card and a study's report can be written without the
-user's code.
+A run stores these descriptions, so that its model card and the report of an experiment (a study)
+can be written without the user's code. The code calls a baseline a control.
 """
 
 from collections.abc import Iterable
@@ -60,7 +60,7 @@ def add_metrics(metrics: Iterable[Metric]) -> None:
 
 
 def add_control(description: Values, code: UserCode) -> None:
-    """Add a user's control to the registry, in place of an earlier version of it."""
+    """Register a user's baseline (control), replacing any earlier version of it."""
     name = description["name"]
     is_free = name not in CONTROLS or CONTROLS[name].code
     require(
@@ -71,7 +71,7 @@ def add_control(description: Values, code: UserCode) -> None:
 
 
 def describe_extensions(tasks: Iterable[TaskSpec], controls: Iterable[Control | None]) -> Values:
-    """Return descriptions of the user-defined tasks and controls among the arguments."""
+    """Return descriptions of those `tasks` and `controls` (baselines) that a user defined."""
     task_fields = ("name", "description", "objectives", "trains")
     descriptions = {
         "tasks": [
@@ -90,7 +90,11 @@ def describe_extensions(tasks: Iterable[TaskSpec], controls: Iterable[Control | 
 
 
 def add_stored_extensions(descriptions: Values) -> None:
-    """Make the tasks and controls of a stored run or study known, unless they are registered."""
+    """Register the user-defined tasks and baselines that saved results describe.
+
+    This lets the results be read without the user's code. Names that are already registered are
+    skipped.
+    """
     for task in descriptions.get("tasks", ()):
         if task["name"] not in TASKS:
             add_task(task, UserCode())

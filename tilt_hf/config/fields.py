@@ -70,8 +70,9 @@ def setting(
 ) -> Any:
     """Declare a setting as a pydantic field, with its help text and `limits` such as `ge=1`.
 
-    A setting without a default gets its value from the preset or from the user. With
-    `identity=False`, the value is not part of the run's identity.
+    A setting without a default gets its value from the user or from the preset (a named set of
+    defaults). With `identity=False`, the value is ignored when tilt_hf compares settings to decide
+    whether two runs are the same.
     """
     return Field(default, description=help, json_schema_extra=Rules(choices, identity), **limits)
 
@@ -88,7 +89,7 @@ def value_type(field: FieldInfo) -> tuple[type, bool]:
 
 
 class Options(BaseModel):
-    """A subclass declares a group of settings, which `--help` lists under its `group_title`."""
+    """The base class of a group of settings, which `--help` lists under its `group_title`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -153,7 +154,10 @@ def _to_plain_value(value: object) -> object:
 
 
 def objects_among(settings: Mapping[str, object]) -> dict[str, object]:
-    """Return the settings whose values are objects, and refuse an object of the wrong kind."""
+    """Return the settings that were given as Python objects, such as a dataset or a model.
+
+    An object of a class that its setting does not accept raises an error.
+    """
     objects: dict[str, object] = {}
     for name, value in settings.items():
         if value is None or isinstance(value, str | os.PathLike | type):
@@ -198,7 +202,7 @@ def is_label(name: object) -> bool:
 
 
 def _advice(value: object, classes: tuple[str, ...]) -> str:
-    """Return a sentence on how to convert an object that a setting refused, if there is a way."""
+    """Return advice on converting `value` into one of the accepted `classes`, if there is any."""
     if classes is _DATASETS:
         return " Convert it with Dataset.from_list, from_dict, from_pandas or from_generator."
     if hasattr(value, "merge_and_unload"):
@@ -207,7 +211,10 @@ def _advice(value: object, classes: tuple[str, ...]) -> str:
 
 
 def with_config_signature(config: type[Options]) -> Callable[[Function], Function]:
-    """Return a decorator that makes `help` list the keywords behind a function's `**settings`."""
+    """Return a decorator that shows the fields of `config` in a function's signature.
+
+    Python's `help` then lists each keyword, instead of only `**settings`.
+    """
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)

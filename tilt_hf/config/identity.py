@@ -1,9 +1,12 @@
 """This module decides when two runs count as the same run.
 
-A run's identity is the settings and input digests that decide its result. A run folder is checked
-against it, and a study names each run after a similar digest. Both start from the settings that are
-declared with `identity=True`. Any other setting either changes no result, or counts through the
-digest of the data or model that it selects, as a path does.
+A run's *identity* consists of the settings and the hashes of the inputs that decide its result.
+tilt_hf reuses an output folder only if the identity stored there matches. An experiment of many
+runs (a study) also puts a similar hash in each run's name.
+
+Both use the settings that are declared with `identity=True`. Any other setting either changes no
+result, or matters only through the data or model that it selects. For example, a path is ignored,
+but the files at that path are hashed.
 """
 
 import json
@@ -45,7 +48,10 @@ def canonical_settings(settings: Values) -> Values:
 
 
 def planned_settings(settings: RunConfig) -> Values:
-    """Return the settings that a study names a run after, before anything is loaded."""
+    """Return the settings that are hashed to name a run within an experiment (a study).
+
+    They can all be read without loading any data or model.
+    """
     names = {*settings.identifying_values(), *_SELECTING.get(settings.kind, ())}
     if (
         settings.mixed_precision != "auto"
@@ -59,7 +65,7 @@ def planned_settings(settings: RunConfig) -> Values:
 def planned_digest(
     settings: RunConfig, values: Values, spelled: Collection[str], *inputs: object
 ) -> str:
-    """Return the digest in the name that a study gives to a run.
+    """Return the hash that goes into the name of a run within an experiment (a study).
 
     `values` come from `planned_settings`. Values at their defaults are left out, so that a new
     setting in a later release renames no run. The settings in `spelled` are included even when they
@@ -71,7 +77,11 @@ def planned_digest(
 
 
 def planned_shape(settings: RunConfig, spelled: Collection[str]) -> Values:
-    """Return the model's shape for a run's name, omitting `intermediate_size` at its default."""
+    """Return the architecture settings that are hashed into a run's name.
+
+    `intermediate_size` is left out if it has its default of twice `hidden_size`, unless it is
+    listed in `spelled`.
+    """
     shape = settings.shape()
     if settings.encoder and shape.get("intermediate_size") == 2 * shape["hidden_size"]:
         return {k: v for k, v in shape.items() if k != "intermediate_size" or k in spelled}
@@ -79,7 +89,7 @@ def planned_shape(settings: RunConfig, spelled: Collection[str]) -> Values:
 
 
 def with_defaults(identity: Values) -> Values:
-    """Return a stored identity with the default filled in for each setting that it omits."""
+    """Fill in the default of each setting that a saved description of a run (`identity`) omits."""
     configs = {config.kind: config for config in (PretrainConfig, TransferConfig)}
     defaults = {}
     if config := configs.get(identity["kind"]):
@@ -89,14 +99,19 @@ def with_defaults(identity: Values) -> Values:
 
 
 def without_unrecorded_digests(current: Values, stored: Values) -> Values:
-    """Return the current identity without the digests that the stored identity never recorded."""
+    """Return `current` without the `*_sha256` keys that `stored` does not have.
+
+    Both describe a run's settings and inputs. An older release may have saved fewer hashes, and
+    that should not count as a difference.
+    """
     return {k: v for k, v in current.items() if k in stored or not k.endswith("_sha256")}
 
 
 def identity_differences(stored: Values, current: Values, prefix: str = "") -> list[str]:
-    """Return a phrase for each difference between a stored identity and the current one.
+    """Return a phrase for each setting or input that differs between a saved run and a new one.
 
-    A `name` that has a digest beside it is only a label, so it is not compared.
+    If an input has both a `name` and a `sha256`, only the hash is compared, so renaming the input
+    makes no difference.
     """
     if stored.get("kind") != current.get("kind"):
         return [

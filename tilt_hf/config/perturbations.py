@@ -1,6 +1,7 @@
-"""This module names the perturbations, which change each sentence of a source.
+"""This module names the perturbations, such as shuffling, that can be applied to each sentence.
 
-Losses are comparable within each group: among the shuffles, the reversals, or the hops.
+Models' losses can be compared only within one group of perturbations: `SHUFFLES`, `REVERSALS`, or
+`HOPS`, which place a marker a few words after the verb.
 """
 
 from tilt_hf.errors import require, unknown_name

@@ -86,8 +86,10 @@ ALTERNATIVES = (("max_steps", "num_train_epochs"), ("learning_rate", "learning_r
 
 
 def width_factor(width: int) -> float:
-    """Return the factor by which a warm start scales weights and learning rates at this width.
+    """Return the factor that scales weights and learning rates for a model of hidden size `width`.
 
-    Wider layers add up more inputs, so the factor falls below 1 above `TUNED_WIDTH`.
+    It is used in the warm start, which initialises a model from a small one that was pretrained to
+    copy. Wider layers add up more inputs, so the factor is below 1 for models wider than
+    `TUNED_WIDTH`.
     """
     return min(1.0, TUNED_WIDTH / width) ** 0.5

@@ -48,7 +48,7 @@ LANGUAGE_SHAPING = (
 
 
 def takes_options(source: str) -> bool:
-    """Return whether a source is a language that may declare options of its own."""
+    """Return whether `source` names an artificial language that may have settings of its own."""
     return ":" in source or source in SEQUENCE_TASK_NAMES
 
 
@@ -119,7 +119,10 @@ class CorpusOptions(DataOptions):
     )
 
     def corpus_choices(self) -> Values:
-        """Return the corpus settings that differ from their defaults, except those for files."""
+        """Return the settings for reading a corpus that differ from their defaults.
+
+        `whole_corpus` and the settings that name files, such as `train_file`, are left out.
+        """
         defaults = CorpusOptions.defaults() | USUAL_LENGTHS
         names = defaults.keys() - {*DATA_FILES, "whole_corpus"}
         return {
@@ -308,10 +311,11 @@ class PretrainConfig(CorpusOptions, RunConfig):
 
     @classmethod
     def _as_declared(cls, given: Values, objects: Mapping[str, object]) -> Values:
-        """Convert the Python-only forms of `source` and `lengths` to the strings that flags take.
+        """Convert `source` and `lengths` from Python values to the strings that their flags take.
 
-        `lengths` may be a number or a mapping from length to count, as for `load_artlang`. If the
-        source is a class or a sequence task, unknown keywords become its `language_options`.
+        `lengths` may be a number or a mapping from length to count, as for `load_artlang`. If
+        `source` is a class or a generated task such as `mqar`, unknown keywords are passed on to it
+        in `language_options`.
         """
         given["source"] = import_path(given.get("source"))
         given = with_data_settings(given, "source")
@@ -346,9 +350,10 @@ class PretrainConfig(CorpusOptions, RunConfig):
         return [recipe, {"learning_rate": min(recipe["learning_rate"], 5e-4)}, source_recipe]
 
     def identifying_values(self) -> Values:
-        """Return the settings in the run's identity.
+        """Return the settings that are compared to decide whether two runs are the same.
 
-        With `stop_accuracy` they include `eval_steps`, which then decides where the run ends.
+        If `stop_accuracy` is set they include `eval_steps`, because training can then stop at any
+        evaluation.
         """
         extra = {"eval_steps": self.eval_steps} if self.stop_accuracy else {}
         return super().identifying_values() | extra

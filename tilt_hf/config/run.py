@@ -72,7 +72,9 @@ _LEADING = (
 def merge_settings(*layers: Values) -> Values:
     """Merge dictionaries of settings, with later ones taking priority.
 
-    Giving one setting of a pair in `ALTERNATIVES` also removes the other from earlier layers.
+    Some settings exclude each other, such as `max_steps` and `num_train_epochs` (see
+    `ALTERNATIVES`). A dictionary that gives one of them also removes any earlier value of the
+    other.
     """
     values: Values = {}
     for layer in layers:
@@ -82,7 +84,7 @@ def merge_settings(*layers: Values) -> Values:
 
 
 class ShapeOptions(Options):
-    """These settings choose the kind and the size of the model's body."""
+    """These settings choose the model's architecture and size."""
 
     group_title: ClassVar = "The shape of the model"
 
@@ -198,7 +200,7 @@ class OptimizationOptions(Options):
 
 
 class ExecutionOptions(Options):
-    """These settings say how a run is executed and logged. They are not part of its identity."""
+    """These settings say how a run is executed and logged. They may change when it is resumed."""
 
     group_title: ClassVar = "Execution (you can change these when you resume a run)"
 
@@ -345,7 +347,7 @@ class RunConfig(HubOptions, ExecutionOptions, OptimizationOptions, ShapeOptions)
     def unchecked(cls, values: Values) -> Self:
         """Build a config without validation, from values that may be incomplete.
 
-        The settings that a published run records are one example.
+        For example, a model on the Hub may record only some of the settings that trained it.
         """
         known = {k: v for k, v in values.items() if k in cls.model_fields and v is not None}
         return cls.model_construct(set(known), **cls.defaults() | known)
@@ -353,7 +355,8 @@ class RunConfig(HubOptions, ExecutionOptions, OptimizationOptions, ShapeOptions)
     def model_copy(self, *, update: Mapping[str, object] | None = None, deep: bool = False) -> Self:
         """Return a config built from the original arguments and `update`.
 
-        Defaults that depend on an updated setting, such as the preset, are resolved again.
+        Defaults that depend on an updated setting are worked out again. For example, a new `preset`
+        changes every size that the user did not give.
         """
         given = {name: self.value_of(name) for name in self.model_fields_set}
         return type(self)(**merge_settings(given, {**(update or {})}))
@@ -381,7 +384,7 @@ class RunConfig(HubOptions, ExecutionOptions, OptimizationOptions, ShapeOptions)
 
     @classmethod
     def _as_declared(cls, given: Values, objects: Mapping[str, object]) -> Values:
-        """Convert values that Python may give in several forms to the form that a flag has."""
+        """Convert Python-only forms of values, such as classes, to the forms that flags take."""
         return given
 
     def _preset_layers(self) -> list[Values]:
@@ -433,9 +436,10 @@ class RunConfig(HubOptions, ExecutionOptions, OptimizationOptions, ShapeOptions)
 
     @classmethod
     def identifying_names(cls) -> list[str]:
-        """Return the names of the settings that are part of a run's identity.
+        """Return the names of the settings that decide whether two runs count as the same.
 
-        The shape settings are left out, because the identity records the resulting body.
+        Architecture settings such as `hidden_size` are left out, because the architecture of the
+        model that was built is compared instead.
         """
         fields = cls.model_fields.items()
         sizes = set(SHAPE) - {"encoder_options"}  # The recorded body omits encoder_options.
@@ -450,14 +454,14 @@ class RunConfig(HubOptions, ExecutionOptions, OptimizationOptions, ShapeOptions)
         return values
 
     def identity(self, **inputs: object) -> Values:
-        """Return the identity that a run folder is checked against.
+        """Return the settings and inputs that must match for an output folder to be reused.
 
         `inputs` describe the run's data and model.
         """
         return {"kind": self.kind, **inputs, "settings": self.identifying_values()}
 
     def shape(self) -> Values:
-        """Return the shape settings that are set, in the form that a model's config stores."""
+        """Return the architecture settings that are set, as a model's config stores them."""
         values = {name: getattr(self, name) for name in SHAPE if getattr(self, name) is not None}
         if self.encoder_options is not None:
             values["encoder_options"] = parse_options(self.encoder_options)
@@ -485,8 +489,8 @@ def _with_classes_as_paths(given: Values) -> Values:
 def command_for(settings: RunConfig, **public: object) -> list[str]:
     """Return the `tilt-hf` command that reproduces a run, as a list of arguments.
 
-    It has flags only for values that differ from the preset. The keywords in `public` replace
-    values that contain local paths.
+    The command has flags only for values that differ from the preset's defaults. Each keyword in
+    `public` overrides a setting, so that a local path can be kept out of a published command.
     """
     values = settings.model_dump(exclude=EXECUTION_SETTINGS)
     for name in values.keys() & {"perturb", "encoder", *FUNCTIONS}:
@@ -523,11 +527,11 @@ def command_for(settings: RunConfig, **public: object) -> list[str]:
 
 
 def with_data_settings(given: Values, key: str) -> Values:
-    """Return the settings with column numbers as strings, and with data files located.
+    """Return the settings with column numbers as strings, and with paths of data files resolved.
 
-    If `train_file` or a similar setting names files, the setting `key` becomes the folder in which
-    they are looked for. That is the working directory, unless the user gave `key`. A run records
-    the folder's full path, so the same files are found again from any directory.
+    If `train_file` or a similar setting names files, then the setting named by `key` holds the
+    folder in which to look for them, which defaults to the working directory. A run records the
+    folder's full path, so the same files are found again from any directory.
 
     Args:
         given: The settings as the user gave them.

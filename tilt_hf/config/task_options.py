@@ -1,6 +1,6 @@
 """This module declares the settings that only some tasks take.
 
-The `options` of a `TaskSpec` is the class here that has all of that task's settings.
+Each task has one class here with all of its settings, and names it in `TaskSpec.options`.
 """
 
 from typing import ClassVar
@@ -35,7 +35,7 @@ class WordOptions(TextOptions):
 
 
 class TokenizerOptions(Options):
-    """This setting chooses the tokenizer that reads the target data."""
+    """This setting chooses the tokenizer for the downstream task's data."""
 
     group_title: ClassVar = "The tokenizer (tasks lm and classify, and tasks that only score)"
 
@@ -61,7 +61,7 @@ class ScoreOptions(TokenizerOptions):
 
 
 class DocumentOptions(TextOptions, ScoreOptions):
-    """These settings say how many documents are read, and how they are packed into rows."""
+    """These settings say how many documents are read, and how they are packed into sequences."""
 
     group_title: ClassVar = "Reading whole documents (task lm with a tokenizer)"
 
@@ -89,7 +89,7 @@ class EmbeddingOptions(Options):
 
 
 class PackedOptions(DocumentOptions, EmbeddingOptions):
-    """These settings apply when a language model trains on packed documents."""
+    """These settings are for training on documents that are joined and cut to a fixed length."""
 
     group_title: ClassVar = "Training on whole documents (task lm with a tokenizer)"
 
@@ -104,7 +104,7 @@ class PackedOptions(DocumentOptions, EmbeddingOptions):
 
 
 class HeldOutOptions(Options):
-    """This setting chooses between scoring all the data and scoring its held-out part."""
+    """This setting chooses whether to score all the data, or only what training would hold out."""
 
     group_title: ClassVar = "What to score (tasks lm_score and prompt)"
 
@@ -116,7 +116,7 @@ class HeldOutOptions(Options):
 
 
 class TextScoreOptions(DocumentOptions, HeldOutOptions):
-    """These are the settings of the task `lm_score`."""
+    """These are the settings of the task `lm_score`, which scores a text without any training."""
 
 
 class TableOptions(Options):
@@ -188,7 +188,7 @@ class PromptOptions(LabelOptions, ScoreOptions, HeldOutOptions):
 
 
 class PairOptions(ScoreOptions):
-    """These settings say how a file of minimal pairs is read."""
+    """These settings say how to read a file of grammatical and ungrammatical sentence pairs."""
 
     group_title: ClassVar = "Minimal pairs (task pairs)"
 
@@ -222,7 +222,7 @@ class PairOptions(ScoreOptions):
 
 
 class SourceOptions(ScoreOptions):
-    """These settings shape a made-up language that a model is scored on.
+    """These settings configure the artificial language that a model is evaluated on.
 
     A setting that is not given keeps the value that the model was pretrained with.
     """

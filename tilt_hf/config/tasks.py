@@ -1,4 +1,4 @@
-"""This module describes the target tasks and their metrics.
+"""This module describes the downstream tasks and their metrics.
 
 It does not import torch, so settings and reports can read the descriptions cheaply.
 """
@@ -15,7 +15,7 @@ from tilt_hf.user_code import UserCode
 
 @dataclass(frozen=True)
 class Metric:
-    """A `Metric` describes a score that reports show and that a study's claims can compare.
+    """A `Metric` describes a score that reports show and that experiments can compare.
 
     Args:
         name: The score's key in a task's scores. A run's results report it as `validation_NAME`
@@ -25,9 +25,9 @@ class Metric:
         is_share: Whether it is a fraction between 0 and 1, which is shown as a percentage.
         digits: The number of decimal places that a table shows.
         in_table: Whether a report's table shows it beside the task's main metric.
-        is_per_token: Whether it is measured per token, and so compares only between runs with the
-            same vocabulary.
-        is_across_texts: Whether it compares even between runs that were scored on different data.
+        is_per_token: Whether it is measured per token, and so can be compared only between runs
+            with the same vocabulary.
+        is_across_texts: Whether it can be compared between runs scored on different data.
 
     Examples:
         >>> from tilt_hf import Metric
@@ -58,7 +58,7 @@ class Metric:
 
 @dataclass(frozen=True, eq=False)
 class DataFormat:
-    """Each instance stands for one format of target data, and is compared by identity."""
+    """One file format of a downstream task's data. Two instances are never equal."""
 
     suffix: str | None = None  # A file with this suffix is taken to have this format.
 
@@ -78,7 +78,7 @@ class CardText:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSpec:
-    """A `TaskSpec` describes a target task to the settings, studies, reports and model cards.
+    """A description of a downstream task, used to check settings and to write reports and cards.
 
     Attributes:
         metrics: The task's metrics, with the main (headline) one first. A run reports each as
@@ -86,15 +86,16 @@ class TaskSpec:
         selects_on_loss: Whether the loss selects a run's best weights, instead of the main metric.
         data_format: The format of the files that the task reads. With None, the task generates
             `default_data` itself.
-        objectives: The pretraining objectives whose models can do the task. The built-in encoders
-            are pretrained with the first.
+        objectives: The pretraining objectives whose models can do the task. The first one is used
+            to pretrain tilt_hf's own architectures for it.
         trains: If False, the checkpoint is scored as it is, with its own head and tokenizer.
-        frozen: Whether the body is frozen by default.
+        frozen: Whether the layers between the embeddings and the head are frozen by default.
         uses_model_tokenizer: Whether the task uses the checkpoint's tokenizer, if there is one.
         options: The class that declares the task's settings. Other tasks' settings are refused.
         size_setting: The setting that limits the amount of training data. A study can vary it to
             draw a learning curve.
-        has_offsets: Whether the task reports `accuracy_by_offset`.
+        has_offsets: Whether the task reports `accuracy_by_offset`, the accuracy of recalling the
+            token at each relative position.
         presets: The task's training settings for each preset. The values under "tuned" take
             priority when nothing is frozen. A value may be a function of `train_size`.
         code: Where the task is defined, if a user registered it.
@@ -286,7 +287,10 @@ print(model.config.probe_offsets, tokenizer.convert_ids_to_tokens(guesses.tolist
 
 
 def _nilm_batch_size(train_size: int | None) -> int:
-    """Return the batch size that the NILM paper used: 16, falling to 2 for tiny training sets."""
+    """Return the batch size of Madasu and Srivastava (2022) for their generated tasks (NILM).
+
+    It is 16, and falls to as little as 2 for tiny training sets.
+    """
     return 2 ** sum((train_size or math.inf) > size for size in (0, 40, 160, 640))
 
 

@@ -1,4 +1,4 @@
-"""This module declares the settings of a transfer run."""
+"""This module declares the settings of a transfer run, which applies a model to a new task."""
 
 from collections.abc import Mapping
 from os import PathLike
@@ -52,7 +52,7 @@ SCORE_SETTINGS = (
 
 
 class TransferConfig(DataOptions, TaskOptions, RunConfig):
-    """A `TransferConfig` holds all the settings of a transfer run.
+    """A `TransferConfig` holds all the settings for training or scoring a model on a new task.
 
     It checks the settings when it is created, and fills in the missing ones from the preset and the
     task. Settings that belong to other tasks keep their defaults. It cannot be changed afterwards,
@@ -214,7 +214,7 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
 
     @property
     def user_code(self) -> dict[str, UserCode]:
-        """Return where the run's task and control are defined, if a user registered them."""
+        """Return where the run's task and baseline (control) are defined, if a user wrote them."""
         specs = {"task": self.task_spec, "control": self.control_spec}
         return {kind: spec.code for kind, spec in specs.items() if spec and spec.code}
 
@@ -232,12 +232,15 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
 
     @property
     def trainable_parts(self) -> tuple[str, ...]:
-        """Return the parts of a frozen body that train, as named by the user or the control."""
+        """Return the names of the model's components that train although the rest is frozen.
+
+        They come from the setting `trainable` and from the chosen baseline (control), if any.
+        """
         return (*self.trainable, *(self.control_spec.trainable if self.control_spec else ()))
 
     @property
     def uses_checkpoint(self) -> bool:
-        """Return whether the run loads pretrained weights, even if a control then changes them."""
+        """Return whether the run loads pretrained weights, even if it then shuffles them."""
         return self.control_spec is None or self.control_spec.needs_checkpoint
 
     @classmethod
@@ -247,10 +250,10 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
 
     @classmethod
     def _as_declared(cls, given: Values, objects: Mapping[str, object]) -> Values:
-        """Replace a data class by its import path, and locate the data files.
+        """Replace a class given as `data` by its import path, and resolve paths of data files.
 
-        A model that is given as a config or a class has no pretrained weights, so the run becomes
-        the control `random` or `scratch`.
+        A model that is given as a config or a class has no pretrained weights, so the run becomes a
+        baseline with random weights: `random` (frozen) or `scratch` (fully trained).
         """
         if isinstance(given.get("data"), type):
             given["data"] = import_path(given["data"])
@@ -291,9 +294,11 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
         return [*layers, derived]
 
     def _warm_recipe(self) -> Values:
-        """Return the defaults that match `warm_start` and `muon_optimizer`.
+        """Return the embedding and optimizer defaults that `warm_start` and `muon_optimizer` use.
 
-        `scaled_for_width` later lowers them for a wide model.
+        They apply when a pretrained model is enlarged (`grow_into`) or `embedding_init` is
+        "source", and Muon's learning rate applies whenever the optimizer is Muon.
+        `scaled_for_width` later lowers the learning rate and `embedding_std` for a wide model.
         """
         recipe: Values = {}
         if self.uses_checkpoint and (self.grow_into or self.embedding_init == "source"):
@@ -302,9 +307,11 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
         return recipe | ({"optimizer": "muon", "learning_rate": MUON_RATE} if is_muon else {})
 
     def scaled_for_width(self, width: int, source_width: int) -> Self:
-        """Return a copy with the warm start's default learning rate and noise scaled by width.
+        """Return a copy in which Muon's default learning rate and `embedding_std` suit the model.
 
-        These are the only values that cannot be resolved before the model has been loaded.
+        The rate is lowered for a large `width` (hidden size), and `embedding_std` for a large
+        `source_width` (the pretrained model's hidden size). These are the only values that cannot
+        be resolved before the model has been loaded.
         """
         if self.task_spec is not PACKED_LM or self.freeze_encoder:
             return self
@@ -442,7 +449,11 @@ def _task_label(task: TaskSpec) -> str:
 
 
 def task_for_settings(settings: Values) -> TaskSpec:
-    """Return the task of these settings. With a tokenizer or a pack_length, `lm` is `packed_lm`."""
+    """Return the description of the task that these settings select.
+
+    If `tokenizer` or `pack_length` is set, the task `lm` becomes `packed_lm`, which trains on
+    documents that are joined and cut to a fixed length.
+    """
     task = TASKS[settings["task"]]
     is_packed = task is LM and (settings.get("tokenizer") or settings.get("pack_length"))
     return PACKED_LM if is_packed else task

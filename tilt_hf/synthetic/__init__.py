@@ -7,8 +7,8 @@ DATA_VERSION = "v1"
 
 
 def data_version() -> dict[str, str]:
-    """Return the entry that records the version of the generated data in a run's identity.
+    """Return the version of the data generators, as a dict to add to a run's saved description.
 
-    The entry is omitted for the first version, so an identity without it means version 1.
+    The dict is empty for the first version, so a description without it means version 1.
     """
     return {} if DATA_VERSION == "v1" else {"data_version": DATA_VERSION}

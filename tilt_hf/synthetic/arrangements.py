@@ -1,6 +1,6 @@
-"""Defines arrangements, which decide the order in which a sentence's brackets open and close.
+"""Defines the rules (arrangements) for the order in which a sentence's brackets open and close.
 
-An arrangement processes many sentences at once. Their tokens are concatenated in one flat array.
+Each rule processes many sentences at once. Their tokens are concatenated in one flat array.
 """
 
 from abc import ABC, abstractmethod
@@ -48,14 +48,14 @@ class Arrangement(ABC):
 
     @abstractmethod
     def step_probability(self, types: Ragged, opens: Bools) -> NDArray[np.float64]:
-        """Return the probability of the choice that was made at each token.
+        """Return, for each token of a bracket sentence, the probability of the choice behind it.
 
         The choice is either to open a bracket pair, or to close a pair of that token's type.
         """
 
 
 def _pair_counts(types: Ragged, opens: Bools) -> tuple[Ints, Ints]:
-    """Return, for each token, how many pairs are open before it and how many are yet to open."""
+    """Return, for each token, how many bracket pairs are open before it and how many unopened."""
     change = np.where(opens, 1, -1)
     depth = np.cumsum(change) - change
     tokens_left = np.repeat(types.lengths, types.lengths) - types.positions
@@ -63,9 +63,9 @@ def _pair_counts(types: Ragged, opens: Bools) -> tuple[Ints, Ints]:
 
 
 def _open_pairs_of_same_type(types: Ragged, opens: Bools) -> Ints:
-    """Return, for each closing token, how many pairs of its type are open just before it.
+    """Return, for each closing bracket, how many brackets of its type are open just before it.
 
-    Closing any of those pairs would produce the same token.
+    Closing any of those brackets would produce the same token.
     """
     by_type = np.argsort(types.values, kind="stable")
     counts = np.empty(len(opens), np.int64)
@@ -74,7 +74,10 @@ def _open_pairs_of_same_type(types: Ragged, opens: Bools) -> Ints:
 
 
 class _CoinSkeleton(Arrangement):
-    """An arrangement that opens a pair with a fixed probability wherever it has the choice."""
+    """A bracket order in which a biased coin decides whether each token opens or closes a pair.
+
+    The coin is ignored where only one choice is possible, as when no pair is open.
+    """
 
     uses = frozenset({"open_probability", "max_depth"})
 
@@ -103,7 +106,7 @@ class _CoinSkeleton(Arrangement):
 
 
 class Nesting(_CoinSkeleton):
-    """An arrangement in which the most recently opened pair closes first, so pairs never cross."""
+    """A bracket order in which the most recently opened pair closes first, as in `( [ ] )`."""
 
     name = "nesting"
     description = "the newest pair closes first"
@@ -121,7 +124,10 @@ class Nesting(_CoinSkeleton):
 
 
 class Queue(_CoinSkeleton):
-    """An arrangement that opens and closes where `Nesting` does, but closes the oldest pair."""
+    """A bracket order in which the oldest open pair closes first, as in `( [ ) ]`.
+
+    Opening and closing brackets fall at the same positions as with nested brackets (`Nesting`).
+    """
 
     name = "queue"
     description = "the oldest pair closes first (a control for nesting)"
@@ -133,7 +139,10 @@ class Queue(_CoinSkeleton):
 
 
 class Shuffle(_CoinSkeleton):
-    """An arrangement that opens and closes where `Nesting` does, but closes a random open pair."""
+    """A bracket order in which each closing bracket closes a randomly chosen open pair.
+
+    Opening and closing brackets fall at the same positions as with nested brackets (`Nesting`).
+    """
 
     name = "shuffle"
     description = "opens and closes where nesting does, but any open pair may close"
@@ -169,7 +178,7 @@ class Shuffle(_CoinSkeleton):
 
 
 class CrossSerial(Arrangement):
-    """An arrangement in which all pairs open first, and then close in the same order."""
+    """A bracket order in which all pairs open and then close in the same order: `( [ { ) ] }`."""
 
     name = "cross_serial"
     description = "all pairs open, then close in the same order"
@@ -185,10 +194,11 @@ class CrossSerial(Arrangement):
 
 
 class Flat(Arrangement):
-    """An arrangement that picks one of the unfinished bracket pairs at random at each position.
+    """A bracket order that is random, so that pairs may nest or cross.
 
-    If that pair is open, it closes. Otherwise a new pair opens. The open pairs are held in a list:
-    a new pair is appended, and the last pair in the list takes the position of one that closes.
+    At each position, one of the pairs that have not closed yet is picked at random. If that pair is
+    open, it closes. Otherwise a new pair opens. The open pairs are held in a list: a new pair is
+    appended, and the last pair in the list takes the position of one that closes.
     """
 
     name = "flat"

@@ -1,4 +1,4 @@
-"""Builds languages from other languages, by mixing them or by packing their sentences."""
+"""Builds artificial languages from others, by mixing them or by concatenating their sentences."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -54,7 +54,7 @@ class Mixture(Language):
 
 
 class Packed(Language):
-    """A language whose rows are filled with another language's sentences, to `length` tokens.
+    """A language that concatenates another language's sentences into rows of `length` tokens.
 
     A separator follows each sentence, and the last sentence of a row is cut off where the row ends.
     """

@@ -1,6 +1,7 @@
 """Defines curricula, which train on several languages one after another.
 
-A row depends only on its stage, its step within that stage, and its position within that step.
+A training example depends only on its stage (the period spent on one language), its step within
+that stage, and its position in that step's batch.
 """
 
 from bisect import bisect
@@ -64,12 +65,12 @@ class Stage:
 
     @property
     def lengths(self) -> tuple[int, int]:
-        """The length of the rows at the start of the stage and at its end."""
+        """The sequence length at the start and at the end of this stage of the curriculum."""
         return (self.length, self.length) if isinstance(self.length, int) else self.length
 
 
 class Curriculum(Language):
-    """A pretraining source that trains on several languages in order.
+    """Pretraining data that consists of several artificial languages, one after another.
 
     To write your own, define a subclass with `stages`. Words that are spelled the same in several
     stages share one id, and the setting `max_length` limits the length of all rows. When a
@@ -132,18 +133,18 @@ class Curriculum(Language):
         return settings | {"max_length": self.longest, "stages_sha256": value_digest(stages)}
 
     def row_length(self, stage: int, progress: float) -> int:
-        """Return the length of a stage's rows when the fraction `progress` of the stage is over.
+        """Return the sequence length when the fraction `progress` of a curriculum stage is over.
 
-        Rows that grow reach their full length halfway through the stage.
+        If the length grows during the stage, it reaches its maximum halfway through.
         """
         first, last = self.stages[stage].lengths
         level = min(_LEVELS - 1, int(2 * progress * (_LEVELS - 1)))
         return min(self.longest, round(first * (last / first) ** (level / (_LEVELS - 1))))
 
     def rows_per_step(self, stage: int, progress: float, batch_size: int) -> int:
-        """Return the batch size at one point of a stage.
+        """Return the batch size when the fraction `progress` of a curriculum stage is over.
 
-        Shorter rows come in larger batches, so that every step has about as many tokens.
+        Shorter sequences come in larger batches, so that every step has about as many tokens.
         """
         return batch_size * max(1, round(self.longest / self.row_length(stage, progress)))
 
@@ -163,10 +164,11 @@ class Curriculum(Language):
     def step_rows(
         self, stage: int, progress: float, span: Span, *, lesson: bool = False
     ) -> Sentences:
-        """Generate the rows of `span` for the point when a fraction `progress` of a stage is over.
+        """Generate training sequences for when the fraction `progress` of a stage is over.
 
-        With `lesson=True`, the rows keep the language's own labels even after the stage has
-        switched to predicting every token.
+        `span` gives the indices of the sequences. A stage may start by training only on the labels
+        that its language provides, and later switch to predicting every token. With `lesson=True`,
+        the language's labels are kept even after that switch.
         """
         language = self._language(stage, self.row_length(stage, progress))
         sentences = language.generate(replace(span, split=f"{span.split} of stage {stage}"))
@@ -176,7 +178,7 @@ class Curriculum(Language):
 
     @cached_property
     def _steps(self) -> tuple[list[tuple[int, int]], list[int]]:
-        """Return the stage and number of every step, and the dataset row at which each starts."""
+        """Return each training step's (stage, step in stage) and its first example's index."""
         steps = [(k, step) for k, stage in enumerate(self.stages) for step in range(stage.steps)]
         sizes = (self.rows_per_step(k, s / self.stages[k].steps, _DATASET_BATCH) for k, s in steps)
         return steps, [0, *accumulate(sizes)]
@@ -200,7 +202,10 @@ class Curriculum(Language):
 
 
 class Copying(Curriculum):
-    """The curriculum that the warm start uses to teach a model to copy from its context."""
+    """A curriculum of three artificial languages that teach a model to copy from its context.
+
+    `warm_start` pretrains on it.
+    """
 
     description = "a curriculum that teaches copying from the context: the warm start's lessons"
     stages = (

@@ -29,12 +29,12 @@ _RADIUS = 0.9
 
 
 class CellularAutomata(Lesson):
-    """The neural cellular automata of Lee and colleagues, as a language.
+    """A language whose sequences come from the neural cellular automata of Lee and colleagues.
 
-    Each row shows two or more successive states (frames) of a grid under one random update rule.
-    The rule's weights are small integers, so every machine computes the same states. A rule counts
-    as complex enough if more than half of the patches in its first two frames are distinct. The
-    paper measures the size of gzip's output instead.
+    Each sequence shows two or more successive states (frames) of a grid under one random update
+    rule. The rule's weights are small integers, so every machine computes the same states. A rule
+    is kept only if it is complex enough: more than half of the 2 x 2 patches in its first two
+    frames must be distinct. The paper measures complexity by the size of gzip's output instead.
     """
 
     description = "frames of a random cellular automaton on a 12 x 12 torus, in 2 x 2 patches"
@@ -58,7 +58,7 @@ class CellularAutomata(Lesson):
         return weights, integers_below(cells, STATES).reshape(SIDE, SIDE)
 
     def row(self, span: Span, frames: int) -> tuple[list[Floats], Ints]:
-        """Draw update rules until one is complex enough, and return its weights and its grids."""
+        """Draw update rules until one gives varied grids, and return its weights and grids."""
         width = SIDE**2 + sum(int(np.prod(shape)) for shape in _SHAPES)
         for attempt in count():
             weights, grid = self.rule(span.draws(f"rule {attempt}", width)[0])

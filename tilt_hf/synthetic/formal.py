@@ -22,7 +22,10 @@ _MOST_TRANSITIONS = 100_000_000
 
 
 def dyck(arrangement: type[Arrangement], settings: LanguageSettings) -> Language:
-    """Build the language k-Dyck or shuffle-Dyck, with k = `vocab_size` / 2 types of bracket."""
+    """Build a language of balanced brackets, with `vocab_size` / 2 types of bracket.
+
+    `arrangement` decides whether the pairs must nest (k-Dyck) or may cross (shuffle-Dyck).
+    """
     settings = replace(settings, max_depth=settings.max_depth or DYCK_DEPTH)
     language = Bracketed(Uniform, arrangement, "dependency", settings)
     language.description += f"; at most {settings.max_depth} deep"
@@ -30,7 +33,7 @@ def dyck(arrangement: type[Arrangement], settings: LanguageSettings) -> Language
 
 
 class Repetition(Language):
-    """A language whose sentences are some words, `#`, and the same words forwards or backwards."""
+    """A language that repeats words after `#`, in order (`a b # a b`) or reversed (`a b # b a`)."""
 
     uses = Zipf.uses
 
@@ -106,7 +109,7 @@ class Markov(Language):
 
     @cached_property
     def successors(self) -> NDArray[np.int32]:
-        """The successors of each word, as [words, successors]. A row may hold one word twice."""
+        """The words that can follow each word, as [words, successors], with possible repeats."""
         stream = Stream(self.settings.seed, "successors", width=self.width)
         return self.sampler.ranks(stream.rows(0, len(self.words)))
 

@@ -105,8 +105,8 @@ class Grammar(Language):
     def _derivation(self, dice: Dice) -> tuple[list[str], float]:
         """Sample a derivation, and return its words and its log-probability.
 
-        The random choices do not depend on the switches, so a seed gives the same trees in every
-        word order.
+        The random choices do not depend on the word order that the setting `switches` selects, so a
+        seed gives the same trees in every word order.
         """
         # Each word is stored with its path from the root, and sorting the paths orders the words.
         words: list[tuple[tuple[int, ...], str]] = []
@@ -149,15 +149,18 @@ class Grammar(Language):
         }
 
     def _children(self, rule: Rule) -> list[tuple[Symbol, int]]:
-        """Return a rule's symbols from last to first, each with its sort key for the word order."""
+        """Return the symbols on a rule's right side from last to first, each with a sort key.
+
+        Sorting by that key puts the symbols in the chosen word order.
+        """
         direction = -1 if self._is_reversed(rule) else 1
         return [(symbol, direction * index) for index, symbol in enumerate(rule.symbols)][::-1]
 
     def log_probability_lower_bound(self, span: Span) -> NDArray[np.float64]:
         """Return the log-probability of the derivation that was sampled for each sentence.
 
-        This is a lower bound on the sentence's log-probability, because other parses of the
-        sentence and the rejection of other derivations can only increase it.
+        This is a lower bound on the sentence's log-probability. The sentence may have other parses,
+        and rejecting derivations that are too long, short or deep makes the rest more likely.
         """
         return np.array([self._derivation(dice)[1] for dice in span.dice()])
 

@@ -130,8 +130,9 @@ def _whole_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
 def _weighted_rules(path: Path, encoding: str | None) -> tuple[Rules, str | None]:
     """Parse a `.gr` grammar, and return its rules and its start symbol if that is ROOT or START.
 
-    A symbol that has no rule of its own is a word. An optional fourth column gives the number of
-    the word-order switch that reverses the rule.
+    Each line has a weight, a symbol and its expansion. A symbol that has no rule of its own is a
+    word. An optional fourth column gives the number of the on/off option (switch) that reverses the
+    expansion, to change the word order.
     """
     entries = []
     wide_lines = []

@@ -32,10 +32,10 @@ Sentence = Sequence[str] | tuple[Sequence[str], Sequence[int]]
 
 @dataclass(frozen=True)
 class LanguageSettings:
-    """The settings that all languages share, with the defaults of Ri and Tsuruoka (2022).
+    """The settings of all artificial languages, with the defaults of Ri and Tsuruoka (2022).
 
-    `lengths` is the histogram of sentence lengths, and `min_length` and `max_length` keep only a
-    part of it. docs/languages.md describes every setting.
+    `lengths` is the histogram of sentence lengths, and `min_length` and `max_length` cut off its
+    ends. docs/languages.md describes every setting.
     """
 
     vocab_size: int = 32_000
@@ -159,7 +159,7 @@ class Sentences:
 
 @dataclass(frozen=True)
 class Span:
-    """A range of sentences in one split, which determines all the random numbers that they use."""
+    """A range of sentence indices in one split, which provides those sentences' random numbers."""
 
     seed: int
     split: str
@@ -313,22 +313,32 @@ class Language:
         return None
 
     def identity(self) -> Json:
-        """Return everything that determines the sentences, apart from the language's name."""
+        """Return the settings and code hash that determine this language's sentences.
+
+        The language's name is not included.
+        """
         return self.settings.canonical() | ({"sha256": self.sha256} if self.sha256 else {})
 
     def full_identity(self) -> Json:
-        """Return `identity()` with the data version and a digest of the user's imported modules."""
+        """Return everything that determines the sentences, apart from the language's name.
+
+        This adds two things to the settings in `identity()`: the version of tilt_hf's data
+        generators, and a hash of the user's own modules that the language imports.
+        """
         helpers = {"helpers_sha256": self.helpers_sha256} if self.helpers_sha256 else {}
         return self.identity() | helpers | data_version()
 
     def generate(self, span: Span) -> Sentences:
-        """Generate the sentences of `span`, using only the random numbers that `span` provides."""
+        """Generate the sentences in the index range `span`, using only its random numbers."""
         encoded = [self._encode_sentence(self.sentence(dice)) for dice in span.dice()]
         ids, partners = map(Ragged.from_rows, zip(*encoded, strict=True))
         return Sentences(ids, partners.values)
 
     def _encode_sentence(self, sentence: Sentence) -> tuple[list[int], Sequence[int]]:
-        """Validate a result of `sentence`, and return its token ids and its partner positions."""
+        """Validate what the method `sentence` returned, and convert it to token ids.
+
+        Also return the position of each token's partner, such as its matching bracket.
+        """
         method = f"{type(self).__name__}.sentence"
         require(
             isinstance(sentence, list | tuple),
@@ -380,9 +390,10 @@ class Language:
     def mistakes(
         self, words: list[str], partner: Sequence[int], dice: Dice
     ) -> dict[str, list[str]]:
-        """Return altered copies of a sentence for minimal pairs, keyed by the kind of mistake.
+        """Return copies of a sentence that each have a grammatical mistake, keyed by its kind.
 
-        If `accepts` finds that a copy is still grammatical, the caller asks for another one.
+        They become the bad sentences of minimal pairs. If a copy turns out to be still grammatical,
+        the caller asks for another one.
         """
         if len(words) < 2:
             return {}
@@ -393,9 +404,10 @@ class Language:
         }
 
     def log_probability_lower_bound(self, span: Span) -> NDArray[np.float64] | None:
-        """Return a lower bound on the log-probability of each sentence of `span`, or None.
+        """Return a lower bound on each sentence's log-probability, or None if none is known.
 
-        The bound is used for languages whose exact `log_probability` is unknown.
+        `span` gives the indices of the sentences. The bound is used for languages whose exact
+        `log_probability` is unknown.
         """
         return None
 

@@ -19,7 +19,10 @@ Table = tuple[Ints, Ints]
 
 
 class Lesson(Language):
-    """The base class of languages whose words are numbers and whose rows have their own labels."""
+    """The base class of the artificial languages that teach a model to copy from its context.
+
+    Their words are numbers, and each sequence comes with labels that say what to predict.
+    """
 
     has_labels = True
     uses = frozenset()
@@ -55,7 +58,7 @@ class Lesson(Language):
 
 
 class PreviousWord(Lesson):
-    """A language of random words, in which a model outputs the word before the one just read."""
+    """A language of random words. After reading `a b c`, a model must output the earlier `b`."""
 
     description = "random words; the target is the word before the one just read"
 

@@ -35,7 +35,7 @@ class LanguagePair(NamedTuple):
 
 
 def minimal_pairs(language: Language, split: str, count: int) -> list[LanguagePair]:
-    """Build minimal pairs from the first `count` sentences of a split.
+    """Pair the first `count` sentences of a split with slightly altered, ungrammatical copies.
 
     The language's `accepts` method confirms that each good sentence is grammatical and that each
     bad one is not.

@@ -15,7 +15,7 @@ from tilt_hf.tokens import FIRST_WORD_ID, Ragged, offsets_of
 
 
 class Unstructured(Language):
-    """A language whose sentences are random words from a sampler, with no brackets or grammar."""
+    """A language whose sentences are randomly sampled words, with no brackets or grammar."""
 
     def __init__(self, sampler: type[Sampler], settings: LanguageSettings) -> None:
         super().__init__(settings)

@@ -32,7 +32,7 @@ _ONE_TO_ONE = ("even_odd", "fixed_shuffle", "local_shuffle")
 
 
 class Perturbation:
-    """A transformation, such as a shuffle, that is applied to each sentence of a source.
+    """A transformation, such as a shuffle, that is applied to each sentence of a text or language.
 
     The random choices for a sentence depend only on the seed, the split and the sentence's index.
     """
@@ -186,8 +186,8 @@ def _sort_each_row(sentences: Ragged, keys: Ints) -> Ragged:
 def _fixed_permutation(seed: int, length: int, window: int) -> Ints:
     """Return the new position of each word when a sentence is shuffled within fixed windows.
 
-    All windows of the same length use the same permutation, which is never the identity unless the
-    window has one word.
+    All windows of the same length use the same permutation. It always changes the order, unless the
+    window has only one word.
     """
     if length > window:
         return np.concatenate(
@@ -204,7 +204,7 @@ def _fixed_permutation(seed: int, length: int, window: int) -> Ints:
 
 
 class Perturbed(Language):
-    """A language whose sentences are those of another language after a perturbation."""
+    """A language made by changing another language's sentences, such as by shuffling them."""
 
     def __init__(self, language: Language, kind: str, window: int | None) -> None:
         super().__init__(language.settings)

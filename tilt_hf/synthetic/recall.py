@@ -36,8 +36,9 @@ def _without_replacement(draws: Draws, size: int) -> Ints:
 class MultiQueryRecall(SequenceTask):
     """The task of multi-query associative recall (MQAR), from Zoology by Arora et al. (2023).
 
-    A row lists key-value pairs, and then asks for each key once, among blanks. The value is the
-    label of the blank after the query, so it is never in the input a second time.
+    A sequence lists key-value pairs, and then repeats each key once, among filler tokens (blanks).
+    After a repeated key, the model must output its value. That value is only a label: the input has
+    a blank there, so the value never appears in the input a second time.
     """
 
     name = "mqar"
@@ -70,7 +71,7 @@ class MultiQueryRecall(SequenceTask):
         return np.maximum(1, lengths // _TOKENS_PER_PAIR)
 
     def _query_slots(self, span: Span, slot_counts: Ints) -> Ints:
-        """Choose where each row asks for its keys, by weighted sampling without replacement."""
+        """Choose where each sequence repeats its keys, by weighted sampling without replacement."""
         # Sorting exponential random times, whose rates are the weights, gives such a sample.
         draws = span.draws("slots", len(self._slot_weights))
         times = -np.log((draws + 0.5) / DRAW_RANGE) / self._slot_weights
@@ -100,9 +101,9 @@ class MultiQueryRecall(SequenceTask):
 class NoisyRecall(SequenceTask):
     """The task of noisy in-context recall, from the MAD benchmark by Poli et al. (2024).
 
-    A row is a sequence of key-value pairs, some of which are replaced by two noise words. A key
-    keeps its value throughout a row, and the value is scored each time that its key returns. The
-    last pair always repeats a key.
+    An example is a sequence of key-value pairs, some of which are replaced by two noise words. A
+    key keeps its value throughout an example, and the model must predict that value whenever the
+    key appears again. The last pair always repeats an earlier key.
     """
 
     name = "noisy_recall"
@@ -173,7 +174,7 @@ class NoisyRecall(SequenceTask):
 
 
 def _first_occurrences(table: Ints) -> Ints:
-    """Return, for each cell, the first column of its row that holds the same value."""
+    """Return, for each entry of a 2-D array, the first column in its row with the same value."""
     width = table.shape[1]
     columns = np.arange(width)
     # Sorting by value and then by column puts each value's first column at the head of its run.
@@ -189,9 +190,9 @@ def _first_occurrences(table: Ints) -> Ints:
 class SelectiveCopying(SequenceTask):
     """The task of selective copying, from the MAD benchmark by Poli et al. (2024).
 
-    A row has some words scattered among blanks, the separator `#`, and one more blank for each
-    word. Those last blanks are labelled with the words in order, so a model never reads its earlier
-    answers.
+    A sequence has some words scattered among filler tokens (blanks), the separator `#`, and one
+    more blank for each word. At those last blanks the model must output the words in order. Its
+    input there is blank, so it never reads its earlier answers.
     """
 
     name = "selective_copying"

@@ -17,18 +17,21 @@ LONGEST_PHRASE = 4
 
 
 class Recurring(Lesson):
-    """A language whose rows are built from new random words, earlier words and earlier phrases.
+    """A language whose sequences mix new random words with repeats of earlier words and phrases.
 
-    A model is trained to predict every word, and a word that has occurred before is usually not
-    followed by the same word as last time. The model therefore learns how far to trust a match with
-    its context, which the languages of pure copying do not teach.
+    A model is trained to predict every word. A repeated word is usually not followed by the same
+    word as last time, so the model learns when copying from its context is likely to be right.
+    Languages in which copying always works cannot teach that.
     """
 
     description = "random words, of which some words and phrases recur as often as in real text"
     shortest = 1
 
     def table(self, span: Span, words: Ints, lengths: Ints) -> Table:
-        """Return the rows as both the words and the labels, in arrays of shape [rows, longest]."""
+        """Return the generated sequences twice, as the inputs and as the labels.
+
+        Both arrays have the shape [sequences, maximum length].
+        """
         width = words.shape[1]
         kinds = span.draws("kind", width)
         is_copy = bernoulli(kinds, WORD_CHANCE + PHRASE_CHANCE)

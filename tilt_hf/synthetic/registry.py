@@ -49,7 +49,10 @@ _BRACKETED: list[tuple[type[Sampler], type[Arrangement], str]] = [
 
 
 def _markov_topics(settings: LanguageSettings) -> Language:
-    """Build the mixture markov_topics, whose two parts divide the vocabulary between them."""
+    """Build markov_topics, which mixes Markov chain sentences with sentences of nested brackets.
+
+    Each of the two kinds of sentence gets about half of the vocabulary.
+    """
     require(
         settings.vocab_size >= 4,
         f"The language markov_topics needs a vocab_size of at least 4, not {settings.vocab_size}.",
@@ -115,7 +118,7 @@ def is_language(name: str) -> bool:
 
 
 def split_mixture(name: str) -> list[tuple[str, str]]:
-    """Split a mixture such as `3*dyck+copy` into each part's weight and name, as written."""
+    """Split a mixture of languages such as `3*dyck+copy` into each one's weight and name."""
     if "+" not in name or os.path.exists(user_code.strip_class_name(name)):  # noqa: PTH110
         return [("", name)]
     parts = (part.rpartition("*") for part in name.split("+"))
@@ -172,7 +175,10 @@ def get_language(name: str | type[Language], **settings: Any) -> Language:
 
 
 def _require_whole_problems(parts: list[Language], pack_length: int) -> None:
-    """Raise an error if packing could cut a row off before the answers of its first problem."""
+    """Raise an error if a task's example may be longer than `pack_length`.
+
+    Cutting such an example to that length would remove its answers.
+    """
     for part in parts:
         require(
             not isinstance(part, SequenceTask) or part.longest <= pack_length,
@@ -182,9 +188,10 @@ def _require_whole_problems(parts: list[Language], pack_length: int) -> None:
 
 
 def declared_options(name: str) -> Json:
-    """Return the options that a language or the parts of a mixture declare, with their defaults.
+    """Return the extra settings (options) that a language declares, with their defaults.
 
-    This imports any user's class that `name` refers to.
+    For a mixture, they come from all of its languages. This imports any user's class that `name`
+    refers to.
     """
     declared: Json = {}
     for _, part in split_mixture(name):

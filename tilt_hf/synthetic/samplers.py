@@ -13,7 +13,10 @@ from tilt_hf.tokens import Ints, offsets_of
 
 
 class Sampler(ABC):
-    """A distribution that draws with replacement from `size` types, which are words or pairs."""
+    """A distribution over `size` types, each of which is a word or a kind of bracket pair.
+
+    It draws with replacement.
+    """
 
     name: str
     description: str
@@ -25,7 +28,7 @@ class Sampler(ABC):
         self.settings = settings
 
     def sample(self, span: Span, counts: Ints, max_count: int) -> Ints:
-        """Draw `counts[i]` types for sentence i, and return them all in one flat array.
+        """Draw `counts[i]` words or bracket types for sentence i, and return all in a flat array.
 
         `max_count` is the upper limit of the counts. It must be the same in every call.
         """
@@ -37,7 +40,7 @@ class Sampler(ABC):
         """Convert each random integer in `draws` into the index of a word or of a bracket pair."""
 
     def log_probability(self, types: Ints) -> NDArray[np.float64] | None:
-        """Return the log-probability of each sampled type, or None if they are not independent."""
+        """Return each sampled word's log-probability, or None if the draws are not independent."""
         return None
 
 
@@ -101,11 +104,11 @@ class LogLinear(Sampler):
 
     @cached_property
     def _table(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """Return the word vectors arranged in blocks, and a mask of the cells that hold no word.
+        """Return the word vectors in equal blocks, and a mask of the padding that fills them up.
 
-        The vectors have the shape [dimension, slot × block], and the mask [slot, block]. Word w is
-        in block w // slots. Blocks are the last axis so that summing each block is a plain addition
-        of rows.
+        A slot is a position within a block. The vectors have the shape [dimension, slot × block],
+        and the mask [slot, block]. Word w is in block w // slots. Blocks are the last axis so that
+        summing each block is a plain addition of rows.
         """
         slots = math.isqrt(self.size // 4) + 1
         blocks = -(-self.size // slots)
@@ -128,9 +131,10 @@ class LogLinear(Sampler):
     def _invert(
         self, topics: NDArray[np.float32], counts: Ints, fractions: NDArray[np.float64]
     ) -> Ints:
-        """Convert uniform numbers between 0 and 1 into words, under each sentence's topic.
+        """Sample words by inverting each sentence's cumulative distribution at `fractions`.
 
-        This finds first the block of words and then the word within that block, which avoids a
+        The distribution depends on the sentence's topic vector. The vocabulary is divided into
+        blocks, and this finds first the block and then the word within it, which avoids a
         cumulative sum over the whole vocabulary.
         """
         table, unused = self._table

@@ -1,4 +1,4 @@
-"""The base class of the tasks on which sequence layers are compared, such as recall and parity."""
+"""The base class of synthetic tasks, such as recall and parity, that compare architectures."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ UNSCORED = -1
 
 
 class SequenceTask(Language, ABC):
-    """A language whose rows are problems, in which only the answers are trained and scored.
+    """Generated data in which each sequence is a problem, and only its answers count in the loss.
 
     The label at a position is the answer that a causal model must give after it has read the
     tokens before that position.
@@ -37,7 +37,7 @@ class SequenceTask(Language, ABC):
 
     @abstractmethod
     def problems(self, span: Span, lengths: Ints) -> tuple[Ints, Ints, Ints]:
-        """Draw one problem for each row of `span`.
+        """Generate a batch of random problems, one in each row, with their answers.
 
         Args:
             span: The rows to make, and the source of their random draws.

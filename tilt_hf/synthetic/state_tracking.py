@@ -1,8 +1,9 @@
 """Tasks that test whether a model can track a state, as defined by Delétang et al. (2023).
 
-A row is an input, `=` and `?`, and its one label is at the `?`. Only the final state is scored,
-as in the published tasks. If every prefix were scored, the short prefixes of a long row would
-inflate its accuracy, and if states were written into the row, each would give away the next.
+An example is an input followed by the tokens `=` and `?`, and its only label is the final state, at
+the `?`. The published tasks also score only that state. Scoring the state after every symbol would
+inflate the accuracy on long inputs, because the early states are easy. Writing the states into the
+sequence would let a model work out each one from the one before.
 """
 
 from abc import abstractmethod
@@ -43,11 +44,14 @@ class StateTracking(SequenceTask):
 
     @abstractmethod
     def inputs(self, span: Span, lengths: Ints) -> tuple[Ints, Ints, Ints]:
-        """Draw the inputs, and return their words as [rows, longest], lengths and final states."""
+        """Draw random inputs, and return their symbols, their lengths and their final states.
+
+        The symbols are an array of shape [inputs, maximum length].
+        """
 
     @abstractmethod
     def state_distributions(self) -> Iterator[NDArray[np.float64]]:
-        """Yield the probability of each final state, for a drawn length of 1, 2, 3 and so on."""
+        """Yield the distribution of the final state for inputs of length 1, 2, 3 and so on."""
 
     def problems(self, span: Span, lengths: Ints) -> tuple[Ints, Ints, Ints]:
         words, lengths, states = self.inputs(span, lengths)
@@ -135,7 +139,10 @@ class ModularArithmetic(StateTracking):
         super().__init__(settings, numbers, list(self._OPERATORS))
 
     def _read(self, total: Ints, term: Ints, operator: Ints, number: Ints) -> tuple[Ints, Ints]:
-        """Apply one operation, and return the sum of the finished terms and the current term."""
+        """Read an expression's next operator and number, and return the new `total` and `term`.
+
+        `term` is the product that is being built, and `total` is the sum of the terms before it.
+        """
         multiplies = operator == self._TIMES
         factor = np.where(multiplies, term, np.where(operator == self._MINUS, -1, 1))
         total = np.where(multiplies, total, total + term)

@@ -1,6 +1,7 @@
 """Defines the language `word_order`, a grammar in which verbs agree with their subjects.
 
-It has the six word-order switches of White and Cotterell (2021).
+As in White and Cotterell (2021), six on/off options (switches) each reverse the word order of one
+kind of phrase.
 """
 
 from collections.abc import Sequence

@@ -51,9 +51,10 @@ class LoadedClass:
 
 @dataclass(frozen=True)
 class UserCode:
-    """This records where a user's own task or control is defined.
+    """This records where a user's own task or baseline (control) is defined.
 
-    Both fields are None if only its description is known, from a stored run or study.
+    Both fields are None if the code was not loaded, and only a description was read from saved
+    results.
     """
 
     sha256: str | None = None  # This is the digest of its code.
@@ -88,7 +89,7 @@ def code_digest(value: object) -> str:
 def _arguments_of(instance: object) -> dict[str, object]:
     """Return the attributes that are named after the arguments of the object's constructor.
 
-    Its other attributes are state, which changes as it is used.
+    Other attributes are left out, because they may change while the object is used.
     """
     names = inspect.signature(type(instance).__init__).parameters
     attributes = getattr(instance, "__dict__", {})
@@ -105,18 +106,21 @@ def is_import_path(name: str) -> bool:
 
 
 def strip_class_name(name: str) -> str:
-    """Return the file or module of an import path, and any other name unchanged."""
+    """Return `file.py` for `file.py:Class`. A name that is not an import path is unchanged."""
     return name.rpartition(":")[0] if is_import_path(name) else name
 
 
 def public_address(name: str) -> str:
-    """Return an import path without the local folder of its file, so that it can be published."""
+    """Shorten `/some/folder/file.py:Class` to its file name and class, so it can be published."""
     location, _, attribute = name.rpartition(":")
     return f"./{Path(location).name}:{attribute}" if location.endswith(".py") else name
 
 
 def refers_to_code(name: str) -> bool:
-    """Return whether `name`, or any part of a mixture of languages, is an import path."""
+    """Return whether `name` is an import path such as `file.py:Class`, or contains one.
+
+    A mixture of languages, such as `dyck+file.py:Class`, may contain one.
+    """
     return any(is_import_path(part.strip()) for part in (name, *re.split("[+*]", name)))
 
 
@@ -143,7 +147,7 @@ def import_path(given: object) -> object:
 
 
 def forget_given(address: str) -> None:
-    """Make `load_class` read this class from its file, even if it was given as an object."""
+    """Make `load_class` import this class from its file, even if the user passed in the class."""
     _GIVEN.pop(address, None)
 
 
@@ -175,7 +179,7 @@ def load_class(address: str) -> LoadedClass:
 
 
 def load_function(address: str) -> LoadedClass:
-    """Import the function at an import path. The function is the `kind` of the result."""
+    """Import the function at an import path, and return a `LoadedClass` with it as `kind`."""
     location, _, name = address.rpartition(":")
     is_file = location.endswith(".py")
     module = _import_file(Path(location).expanduser()) if is_file else _import_package(location)
@@ -192,9 +196,10 @@ def load_function(address: str) -> LoadedClass:
 
 
 def _describe_code(value: object, module: str, seen: set[int]) -> object:
-    """Describe a value for a digest, using bytecode for code that has no source file.
+    """Return a description of a value that can be hashed to detect changes to a user's code.
 
-    The description of a function or class includes the values that it refers to.
+    The description of a function or class includes the values that it refers to. Bytecode is used
+    for code that has no source file.
     """
     value = getattr(value, "fget", None) or getattr(value, "__func__", value)
     if isinstance(value, CodeType):
@@ -225,7 +230,7 @@ def _describe_code(value: object, module: str, seen: set[int]) -> object:
 
 
 def _describe_value(value: Any, module: str, seen: set[int]) -> object:
-    """Describe a value that is not a container, a class or a function, for a digest."""
+    """Describe a value for hashing, if it is not a container, a class or a function."""
     if isinstance(value, partial):
         return _describe_code([value.func, value.args, value.keywords], module, seen)
     wrapped = getattr(value, "__wrapped__", None)  # Decorators such as `functools.cache` set this.
@@ -241,7 +246,7 @@ def _describe_value(value: Any, module: str, seen: set[int]) -> object:
 
 
 def _with_members(values: dict[str, object], names: list[str]) -> dict[str, object]:
-    """Replace each of the user's modules in `values` by its members that are in `names`."""
+    """Replace each user-written module in `values` by a dict of its attributes in `names`."""
     return {
         key: _with_members(
             {name: vars(value)[name] for name in names if name in vars(value)},
@@ -274,8 +279,8 @@ def _digests(helpers: dict[str, Path]) -> dict[str, str]:
 def _import_file(given: Path) -> ModuleType:
     """Import a Python file, and run it again only if it or a module that it imports has changed.
 
-    The file gets the helper modules from its own folder, even if others of the same names were
-    imported earlier.
+    When the file imports a module from its own folder, it gets that one, even if another module of
+    the same name was imported earlier.
     """
     require(given.is_file(), f"There is no file {given}.")
     path = given.resolve()

@@ -65,7 +65,11 @@ def _imported_names(file: Path, package: str) -> Iterator[str]:
 
 
 def unload_helpers(helpers: dict[str, Path], stale: Iterable[str]) -> None:
-    """Make the next import read these files, not an old copy or a module of the same name."""
+    """Unload modules, so that the next import reads the user's files in `helpers` afresh.
+
+    This removes the `stale` modules, and any other module of the user's that has the same name as
+    one in `helpers`.
+    """
     top_packages = {name.partition(".")[0] for name in stale}
     for name, path in helpers.items():
         loaded = getattr(sys.modules.get(name), "__file__", None)

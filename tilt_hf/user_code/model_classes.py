@@ -55,7 +55,10 @@ def register_layer(layer: type | str) -> str:
 
 
 def register_class(given: type | str) -> str:
-    """Load a class, record its code, and return the name under which a config refers to it."""
+    """Load a user's layer or model class, and return the name by which a config refers to it.
+
+    The class's source code is recorded too.
+    """
     address = str(import_path(given))
     require(
         is_import_path(address),
@@ -92,7 +95,7 @@ def register_class(given: type | str) -> str:
 
 
 def _reference(address: str) -> dict[str, bytes]:
-    """Return the file that a checkpoint stores for a class in an installed package.
+    """Return the stub file that a checkpoint stores instead of an installed class's source code.
 
     The file has one line, which imports the class and records the digest of its code.
     """
@@ -102,7 +105,7 @@ def _reference(address: str) -> dict[str, bytes]:
 
 
 def require_same_package(files: dict[str, bytes]) -> None:
-    """Refuse a checkpoint's reference to a class in a package, if that code has changed since."""
+    """Raise an error if a checkpoint uses an installed class whose code changed after training."""
     if match := _REFERENCE.fullmatch(files.get(_MAIN_FILE, b"").decode(errors="replace")):
         address = ":".join(match.groups())
         require(
@@ -162,7 +165,7 @@ def format_options(options: Mapping[str, object]) -> list[str]:
 
 
 def _as_stored(name: str, value: object) -> Any:
-    """Return an option as a checkpoint's JSON config will store it, or refuse its value."""
+    """Return a layer's keyword argument as a JSON config will store it, or raise an error."""
     if isinstance(value, list | tuple):
         return [_as_stored(name, item) for item in value]
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
@@ -178,7 +181,7 @@ def _as_stored(name: str, value: object) -> Any:
 
 
 def require_options_fit(layer: type, options: dict[str, Any], supplied: Iterable[str]) -> None:
-    """Refuse options that the layer's constructor does not take, or that omit a required one."""
+    """Raise an error if `options` has an argument that the layer lacks, or omits a required one."""
     signature = inspect.signature(layer)
     supplied = [name for name in supplied if name in signature.parameters]
     try:

@@ -1,1 +1,4 @@
-"""Generates the NILM tasks of Madasu and Srivastava (2022), which classify strings and numbers."""
+"""Generates classification tasks about strings and numbers, such as deciding if a number is odd.
+
+They are the non-linguistic tasks (NILM) of Madasu and Srivastava (2022).
+"""

@@ -1,8 +1,8 @@
-"""Generates the splits of a NILM classification task, with balanced classes and no shared inputs.
+"""Generates the splits of a rule-based classification task, with balanced classes and no overlap.
 
-Inputs are drawn in rounds, and each round has one new input for each class. The rounds are dealt to
-the splits in a fixed cycle. The rows of a split therefore do not depend on the size of any split,
-and a smaller split is a prefix of a larger one.
+Inputs are drawn in rounds, and each round has one new input for each class. The splits take turns
+to receive a round, in a fixed order. A split's examples therefore do not depend on how many are
+requested from any split, and asking for more only appends to them.
 """
 
 import math
@@ -30,7 +30,7 @@ Draw = Callable[[], dict[int, Symbols]]
 
 
 class NilmExamples:
-    """The examples of one NILM classification task under one seed, generated on demand."""
+    """The examples of one rule-based classification task for one seed, generated on demand."""
 
     def __init__(self, name: str | type[NilmTask], seed: int = 0) -> None:
         name = str(import_path(name))
@@ -117,7 +117,8 @@ class NilmExamples:
         def pair() -> dict[int, Symbols]:
             """Draw a negative and a positive input of the same length.
 
-            The two classes then keep the same lengths, even after the short inputs run out.
+            Otherwise one class could run out of distinct short inputs before the other, and an
+            input's length would give away its label.
             """
             length = dice.pick(task.long_lengths if is_long else task.hard_lengths)
             return {0: task.near_miss(length, dice), 1: task.positive(length, dice)}

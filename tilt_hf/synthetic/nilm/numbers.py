@@ -1,4 +1,4 @@
-"""Defines the NILM classification tasks about numbers: parity, arithmetic and averages."""
+"""Defines generated classification tasks about numbers: parity, arithmetic and averages."""
 
 import re
 import statistics
@@ -160,7 +160,7 @@ class Mode(NilmTask):
 
 
 def _as_label(value: Fraction | int) -> int:
-    """Convert a result to a label, or to -1, which matches no class, if it is not an integer."""
+    """Return a computed number as a class label, or -1 (no class) if it is not an integer."""
     return int(value) if value == int(value) else -1
 
 

@@ -1,4 +1,4 @@
-"""Looks up NILM classification tasks by name, and loads the task classes that users write."""
+"""Looks up generated classification tasks by name, and loads the task classes that users write."""
 
 from itertools import cycle, islice
 
@@ -38,7 +38,10 @@ NILM_TASKS = {task.name: task for task in _TASKS} | {
 
 
 def is_task(name: str) -> bool:
-    """Return whether `name` refers to a generated task rather than files, without running code."""
+    """Return whether `name` is a generated classification task rather than a dataset's files.
+
+    This does not run any user's code.
+    """
     return name in NILM_TASKS or user_code.is_import_path(name)
 
 

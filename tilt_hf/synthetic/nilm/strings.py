@@ -1,4 +1,4 @@
-"""Defines the NILM classification tasks about strings, all of which are case-sensitive."""
+"""Defines generated classification tasks about strings, all of which are case-sensitive."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Defines the base classes of generated classification tasks, such as those of NILM."""
+"""Defines the base classes of classification tasks whose examples are generated from a rule."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -83,7 +83,7 @@ class NilmTask(ABC):
         return self.question.format(" ".join(symbols))
 
     def problem(self, symbols: Symbols) -> Hashable:
-        """Return the key by which inputs count as duplicates, which no two splits may share.
+        """Return a key that is equal for duplicate inputs, so that no two splits share an input.
 
         By default the key is the input itself. A task overrides this if one problem can be written
         in several ways.
@@ -91,7 +91,7 @@ class NilmTask(ABC):
         return tuple(symbols)
 
     def evidence(self, folded: Symbols) -> Hashable:
-        """Return all the information about the label that remains in a lowercased input.
+        """Return the features of a lowercased input (`folded`) that can still predict its label.
 
         `tilt-hf audit` uses this to estimate the best accuracy under a tokenizer that ignores case.
         """
