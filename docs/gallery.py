@@ -34,9 +34,9 @@ def page() -> str:
     rows.append(row("phrases.pcfg", str(HERE.parent / "examples/phrases.pcfg"), {}))
     return document(
         "# Gallery",
-        "This page shows one sentence of each built-in language, of a mixture and of a grammar "
-        "file. [Artificial languages](languages.md) explains their rules, and `python "
-        "docs/gallery.py` generates this page.",
+        "This page shows one sentence of each built-in artificial language, of a mixture of two "
+        "languages and of a grammar file. [Artificial languages](languages.md) explains their "
+        "rules, and `python docs/gallery.py` generates this page.",
         "Each example has a vocabulary of 20 words and a length of about 10, except for the "
         "grammar's. The last three columns come from `tilt-hf describe`, on 2,000 sentences of "
         "the default lengths. An *arc* joins the two tokens of a pair, such as `<7` and `7>`, and "
@@ -45,7 +45,8 @@ def page() -> str:
         "at once. These columns are empty for a language without pairs.",
         table(["language", "what it is", "a sentence", *COLUMNS], rows),
         "[Lessons and curricula](curricula.md) describes the other built-in languages, which "
-        "teach copying or come from later papers.",
+        "teach a model to copy from its context, or come from papers later than Ri & Tsuruoka "
+        "(2022).",
         "## Tasks for comparing architectures",
         "In these tasks each row is one problem, and a model is scored only on its answers. The "
         "examples here are much shorter than the defaults, which are listed in [Artificial "
