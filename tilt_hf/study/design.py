@@ -23,17 +23,19 @@ PRETRAIN_PREFIX = "pretrain."  # The prefix of a swept setting that belongs to p
 
 @dataclass(frozen=True)
 class Entry:
-    """One source, encoder or target that a study file lists.
+    """One pretraining source, architecture (encoder) or target task that a study file lists.
 
     Attributes:
         axis: The key that it is listed under: "sources", "encoders" or "targets".
         name: Its name in the study.
         where: Its file and line, for error messages.
         settings: The pretraining or transfer settings that it gives.
-        partners: For each axis that it restricts, the only entries that it is combined with.
-        checkpoints: For a source, the earlier pretraining steps that are transferred too.
+        partners: The only entries that it is combined with, by axis. For example, a source may be
+            limited to certain targets.
+        checkpoints: For a source, the pretraining steps whose checkpoints are transferred to the
+            targets, besides the final weights.
         alias: The name by which other entries list it as a partner, if that is not `name`.
-        controls: For an encoder, the names of its controls.
+        controls: For an encoder, the names of the baselines to run, such as `random`.
         transfer: For an encoder, the settings that apply only to its transfers.
         variants: For a target, every combination of the swept settings' values.
         options: For a source, the names of the extra settings that its class declares.
@@ -60,7 +62,10 @@ class Entry:
         )
 
     def goes_with(self, other: "Entry") -> bool:
-        """Return whether this entry and `other` each allow being combined with the other."""
+        """Return whether the study file lets these two entries be combined in a run.
+
+        For example, a pretraining source may list the only target tasks that it is used for.
+        """
         pairs = (self, other), (other, self)
         return all(
             partner.axis not in entry.partners
@@ -71,7 +76,7 @@ class Entry:
 
 @dataclass(frozen=True, kw_only=True)
 class Design:
-    """The validated contents of a study file at one preset.
+    """The validated contents of a study file, for one preset (a set of sizes such as `tiny`).
 
     Most fields hold the value of the study file's key of the same name. See docs/study_files.md.
     """
@@ -102,7 +107,10 @@ class Design:
     look: PlotStyle = field(default_factory=PlotStyle)
 
     def pretraining_settings(self, source: str, encoder: str, variant: Values) -> Values:
-        """Return the settings for pretraining an encoder on a source, at one point of the sweep."""
+        """Return the settings for pretraining the architecture `encoder` on the data `source`.
+
+        `variant` gives one value for each hyperparameter that is swept.
+        """
         swept = {k.removeprefix(PRETRAIN_PREFIX): v for k, v in variant.items() if "." in k}
         known_names = PretrainConfig.model_fields.keys() | self.sources[source].options
         swept = {key: value for key, value in swept.items() if key in known_names}
@@ -110,7 +118,10 @@ class Design:
         return merge_settings(self.pretrain, *entry_settings, swept, self._overrides())
 
     def transfer_settings(self, encoder: str, target: str, variant: Values) -> Values:
-        """Return the settings for transferring an encoder to a target, at one sweep value."""
+        """Return the settings for training a pretrained `encoder` on the task `target`.
+
+        `variant` gives one value for each hyperparameter that is swept.
+        """
         # A target with `of` trains nothing, so the study's training settings do not apply to it.
         if self.target_specs[target].of:
             return self.targets[target].settings | self.common_settings
@@ -139,12 +150,15 @@ class Design:
         return {key: value for key, value in settings.items() if key in BODY}
 
     def objective(self, encoder: str, target: str) -> str:
-        """Return the objective that a tilt_hf encoder is pretrained with for this target."""
+        """Return the pretraining objective, "clm" or "mlm", that this target task calls for.
+
+        It applies to the encoders that tilt_hf builds itself.
+        """
         settings = self.transfer_settings(encoder, target, {})
         return settings.get("objective", task_for_settings(settings).objectives[0])
 
     def sources_for(self, encoder: Entry, target: Entry) -> list[Entry]:
-        """Return the sources that are combined with this encoder and this target."""
+        """Return the pretraining sources that the study runs with this encoder and target task."""
         body = self.body(encoder.name)
         has_weights = body.keys() == {"architecture"} and body["architecture"] != ELMO
         has_weights = has_weights and not is_import_path(body["architecture"])
@@ -157,9 +171,9 @@ class Design:
         ]
 
     def arms(self) -> list[Arm]:
-        """Return every arm that the file declares, before `only` filters them.
+        """Return every experimental condition (arm) that the study file declares.
 
-        The arms do not have their training-set sizes yet.
+        The file's `only` filter is not applied, and the arms do not have training-set sizes yet.
         """
         arms = []
         for target, encoder in product(self.targets.values(), self.encoders.values()):
@@ -187,20 +201,20 @@ class Design:
         return arms
 
     def variants(self, target: str) -> list[Values]:
-        """Return every combination of swept values that is tried for a target."""
+        """Return every combination of hyperparameter values that is tried for a target task."""
         return self.targets[self.target_specs[target].of or target].variants
 
     def keeps(self, arm: Arm) -> bool:
-        """Return whether an arm passes the study's `only` filter."""
+        """Return whether the filter `only`, which runs part of a study, keeps this condition."""
         target = self.target_specs[arm.target].frees_readout_of or arm.target
         names = {"sources": arm.origin, "encoders": arm.encoder, "targets": target}
         return all(name is None or name in self.only[axis] for axis, name in names.items())
 
     def _controls(self, encoder: Entry, target: Entry) -> list[Control]:
-        """Return the controls to run for this encoder on this target.
+        """Return the baselines, such as random weights, to run for this encoder and target task.
 
-        A control is left out if it would not be a fair comparison with the pretrained arm, or if it
-        would be the same run as another control.
+        A baseline is left out if it would not be a fair comparison with the pretrained model, or if
+        it would be the same run as another baseline.
         """
         if self.target_specs[target.name].frees_readout_of:
             return [SHUFFLED, RANDOM]

@@ -1,7 +1,7 @@
-"""Expands a study's design into the list of its runs, and gives each run its name.
+"""Expands a parsed study file into the list of its runs, and gives each run its name.
 
-A run's name is a digest of its resolved settings and of the data that it reads. A run whose name is
-already in the study's folder is therefore never repeated.
+A run's name contains a hash of its settings and of the data that it reads. A finished run with the
+same name would give the same result, so it is never repeated.
 """
 
 import re
@@ -48,9 +48,10 @@ Settings = tuple[tuple[str, object], ...]  # Settings in a hashable form, for us
 
 
 def expand(planner: "Planner") -> tuple[Plan, dict[str, Job]]:
-    """Return the study's plan, and the job that carries out each of its runs.
+    """Return the study's plan (its list of runs), and the job that carries out each run.
 
-    The runs are listed seed by seed, so that a half-finished study has results for every arm.
+    The runs are listed seed by seed, so that a half-finished study has results for every
+    experimental condition.
     """
     design = planner.design
     earlier = planner.earlier_plan
@@ -97,9 +98,9 @@ def expand(planner: "Planner") -> tuple[Plan, dict[str, Job]]:
 
 
 def _earlier_seeds(design: Design, earlier: Plan | None) -> list[list[int]]:
-    """Return the seeds that the study had before each unplanned change to its seeds.
+    """Return the study's earlier lists of seeds, one for each time that the user changed them.
 
-    Moving on to the next of the `seed_groups` is a planned change, and is not listed.
+    Seeds that were added as `seed_groups` laid down in advance do not count as a change.
     """
     if earlier is None:
         return []
@@ -110,7 +111,7 @@ def _earlier_seeds(design: Design, earlier: Plan | None) -> list[list[int]]:
 
 
 class _Planned(NamedTuple):
-    """The settings and digests that a run shares with the same run under other seeds."""
+    """The settings and hashes of a run, apart from its seed. All the seeds share them."""
 
     settings: Values  # All of the run's settings except the seed.
     digest: str
@@ -120,13 +121,13 @@ class _Planned(NamedTuple):
 
 
 class Planner:
-    """Works out the name and the settings of each run in a design.
+    """Works out the name and the settings of each run in a study.
 
     Settings are resolved once and reused for all seeds, which keeps planning a large grid quick.
 
     Args:
         design: The study to plan.
-        earlier: The plan that the study's folder already holds, or None for a new folder.
+        earlier: The list of runs that the study's folder already holds, or None for a new folder.
     """
 
     def __init__(self, design: Design, earlier: Plan | None) -> None:
@@ -143,9 +144,10 @@ class Planner:
         self.may_keep_embeddings = cache(self._may_keep_embeddings)
 
     def cell(self, arm: Arm, seed: int, repeat: int, index: int) -> Cell:
-        """Plan one transfer, and add it and the pretraining run that it needs to `jobs`.
+        """Plan one run on a target task, and add it and its pretraining run to `jobs`.
 
-        `repeat` counts the transfers from the same body, and `index` selects the swept values.
+        `arm` is the experimental condition. `repeat` numbers the runs that start from the same
+        pretrained model, and `index` selects one combination of the swept hyperparameters.
         """
         if scored_target := self.design.target_specs[arm.target].of:
             trained = arm._replace(
@@ -213,7 +215,7 @@ class Planner:
         return Cell(arm, *seed_and_repeat, variant, run)
 
     def _ignores_the_seed(self, arm: Arm, settings: Values) -> bool:
-        """Return whether a score of published weights is the same under every seed.
+        """Return whether evaluating a published checkpoint gives the same score under every seed.
 
         That is so if nothing is trained and no few-shot examples are drawn at random from a table.
         """
@@ -235,7 +237,7 @@ class Planner:
         return canonical_settings(planned_settings(settings))
 
     def _named(self, given: Values) -> set[str]:
-        """Return the settings that are part of a run's name even at their defaults."""
+        """Return the settings that go into the hash in a run's name even if left at the default."""
         return _ALWAYS_NAMED
 
     def _corpus_choices(self, choices: Values, given: Values) -> Values:
@@ -251,7 +253,7 @@ class Planner:
         return given
 
     def _scoring_cell(self, arm: Arm, trained: Cell) -> Cell:
-        """Plan the run that scores the model which the transfer `trained` produces."""
+        """Plan a run that trains nothing, and only evaluates the model from the run `trained`."""
         score = self.score(arm.target)
         name = self._with_helpers(
             value_digest([score.digest, trained.run])[:12], score.content.helpers
@@ -265,7 +267,7 @@ class Planner:
         return trained._replace(arm=arm, run=run)
 
     def _resolve_score(self, target: str) -> _Planned:
-        """Resolve the settings of a target that scores the trained models of another target."""
+        """Work out the settings of a task that only evaluates models trained on another task."""
         given = self.design.transfer_settings("", target, {})
         given = self._target_settings(given, self.design.target_specs[target].spec)
         with errors_located_at(self.design.targets[target].where):
@@ -277,7 +279,7 @@ class Planner:
         )
 
     def _includes(self, settings: TransferConfig) -> Values:
-        """Return the setting `include`, with the files that define a user's task or control."""
+        """Return the setting `include`: the Python files that define a user's task or baseline."""
         for kind, code in settings.user_code.items():
             require(
                 code.file,
@@ -287,10 +289,10 @@ class Planner:
         return {"include": settings.included_files} if settings.user_code else {}
 
     def _with_helpers(self, digest: str, helpers: str | None) -> str:
-        """Return a run's digest combined with the digest of the modules that its code imports.
+        """Combine a run's hash with the hash of the modules that the user's code imports.
 
-        A run that an earlier plan named without those modules keeps its name until one of them is
-        edited.
+        If the study's folder already has the run under a hash that left out those modules, the run
+        keeps that hash until one of them is edited.
         """
         if helpers in (None, NO_HELPERS):
             return digest
@@ -300,7 +302,7 @@ class Planner:
         return digest if versions.get(digest) == helpers else value_digest([digest, helpers])[:12]
 
     def _resolve_pretraining(self, source: str, encoder: str, target: str, index: int) -> _Planned:
-        """Resolve the settings of the pretraining run that a target needs from a source."""
+        """Work out the settings to pretrain `encoder` on `source`, to suit the task `target`."""
         design = self.design
         entry = self.design.sources[source]
         given = design.pretraining_settings(source, encoder, design.targets[target].variants[index])
@@ -321,7 +323,10 @@ class Planner:
         return _Planned(given, digest, group, self.inputs.of_run(resolved), content)
 
     def _resolve_transfer(self, arm: Arm, index: int) -> _Planned:
-        """Resolve the settings of an arm's transfer, for the swept values at `index`."""
+        """Work out the settings for training one experimental condition on its target task.
+
+        `index` selects one combination of the swept hyperparameters.
+        """
         design = self.design
         control = arm.control
         target = self.design.targets[arm.target]
@@ -390,15 +395,19 @@ class Planner:
     def _checked_model_digest(
         self, name: str, task: str, with_weights: bool, encoder: str
     ) -> object:
-        """Check that a model accepts the encoder's shape and the task, and return its digest."""
+        """Return the hash of the model `name`, after checking that it can be built for the task.
+
+        The check uses the sizes, such as the number of layers, that the study gives `encoder`.
+        """
         settings = self.design.common_settings | self.design.body(encoder)
         _check_model(tuple(settings.items()), task, value_digest(self.inputs.model(name, False)))
         return self.inputs.model(name, with_weights)
 
     def _needs_new_embeddings(self, arm: Arm, settings: TransferConfig) -> bool:
-        """Return whether an arm must get new embeddings although it could keep its pretrained ones.
+        """Return whether a model must get new embeddings although its pretrained ones would work.
 
-        Keeping them would be unfair when the target's other sources have to learn new ones.
+        Keeping them would be unfair when it is compared with models that were pretrained on other
+        data and have to learn new ones.
         """
         design = self.design
         sources = design.sources_for(design.encoders[arm.encoder], design.targets[arm.target])
@@ -414,7 +423,7 @@ class Planner:
     def _may_keep_embeddings(
         self, source: str, encoder: str, data: str, table: ReadOptions
     ) -> bool:
-        """Return whether the source's vocabulary can spell a classification target's inputs."""
+        """Return whether the pretraining vocabulary covers the inputs of a classification task."""
         given = self.design.pretraining_settings(source, encoder, {})
         with errors_located_at(self.design.sources[source].where):
             language = language_for(PretrainConfig.preview(**given))
@@ -439,7 +448,7 @@ class Planner:
         return objective
 
     def _require_one_tokenizer(self, arm: Arm) -> None:
-        """Raise an error if a control would use a different tokenizer from the pretrained arms."""
+        """Raise an error if a baseline would use another tokenizer than the pretrained models."""
         design = self.design
         task = TASKS[self.design.target_specs[arm.target].task]
         sources = design.sources_for(design.encoders[arm.encoder], design.targets[arm.target])
@@ -490,7 +499,7 @@ def _check_model(given: Settings, task: str, content: str) -> None:
 
 @cache
 def _check_layer(given: Settings, objective: str, version: str) -> None:
-    """Raise an error, before any run starts, if a user's layer fails the layer checks."""
+    """Raise an error, before any run starts, if a user's custom layer fails `check_layers`."""
     from tilt_hf.training.bodies.layer_checks import check_layers
     from tilt_hf.training.bodies.shaping import encoder_adapter
     from tilt_hf.training.bodies.weights import seeded_rng
@@ -502,7 +511,7 @@ def _check_layer(given: Settings, objective: str, version: str) -> None:
 
 
 def _body_word(settings: RunConfig) -> str:
-    """Return the word for a run's encoder in its folder's name."""
+    """Return the word that stands for a run's architecture in its folder's name, such as `lstm`."""
     return (settings.encoder or "architecture").rpartition(":")[2]
 
 

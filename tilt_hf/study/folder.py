@@ -1,4 +1,4 @@
-"""Reads and writes a study's folder: its plan, the state of each run, and their results."""
+"""Reads and writes a study's folder: the list of its runs, their states and their results."""
 
 import json
 from collections import Counter
@@ -33,7 +33,7 @@ Record = Json  # A run's results and validation history, or the reason why it fa
 class StudyFolder:
     """The output directory of a study.
 
-    It holds the plan in `study.json`, a folder for each run under `runs/`, and the archive
+    It holds `study.json`, which lists the planned runs, a folder for each run under `runs/`, and
     `results.jsonl`, which has one line for each run that has ended.
     """
 
@@ -42,11 +42,11 @@ class StudyFolder:
 
     @property
     def is_started(self) -> bool:
-        """Return whether the folder holds a study's plan."""
+        """Return whether the folder has a `study.json`, the list of a study's planned runs."""
         return (self.path / PLAN).is_file()
 
     def plan(self) -> Plan:
-        """Load the plan from `study.json`."""
+        """Load the list of the study's runs and hypotheses from `study.json`."""
         require(
             self.is_started,
             f"{self.path} is not a study's folder: it has no {PLAN}. Give the output_dir of a "
@@ -55,7 +55,7 @@ class StudyFolder:
         return Plan.load(self.path / PLAN)
 
     def save_plan(self, plan: Plan) -> None:
-        """Write `plan` to the folder, in place of any earlier plan.
+        """Write `plan`, the list of the study's runs, to `study.json` in place of any earlier one.
 
         Earlier runs stay on disk, and are reused if the new plan has them too.
         """
@@ -74,7 +74,7 @@ class StudyFolder:
                 (self.path / RUNS).mkdir(exist_ok=True)
 
     def check_links(self) -> None:
-        """Raise an error if a path that the study writes to links to outside the folder."""
+        """Raise an error if the study would write through a symlink that leaves its folder."""
         for pattern in (RUNS, f"{RUNS}/*", f"{RUNS}/*/*", REPORT, f"{REPORT}/**/*", ".lock"):
             require_no_links_out(self.path, pattern)
 
@@ -99,7 +99,7 @@ class StudyFolder:
         return FileLock(self.sidecar(run, "lock"), blocking=blocking)
 
     def known_runs(self) -> list[str]:
-        """Return the names of all runs that are planned, started or archived in this folder."""
+        """Return the names of all runs that are planned, started or listed in `results.jsonl`."""
         if not self.is_started:
             return []
         started = (f"{path.parent.name}/{path.name}" for path in (self.path / RUNS).glob("*/*/"))
@@ -128,8 +128,8 @@ class StudyFolder:
     def pending(self, jobs: dict[str, Job]) -> dict[str, Job]:
         """Return the jobs that still have to run.
 
-        A pretraining run is included if a remaining transfer needs its weights and they are not on
-        disk, even if the archive already has its results.
+        A pretraining run is included if a remaining run needs its weights and they are not on disk,
+        even if `results.jsonl` already has its results.
         """
         archive = self.archive()
 
@@ -153,7 +153,7 @@ class StudyFolder:
         return {run: job for run, job in jobs.items() if run in remaining}
 
     def states(self, plan: Plan, archive: dict[str, Record] | None = None) -> dict[str, str]:
-        """Return the state of each run in the plan: done, running, failed or left."""
+        """Return the state of each planned run: done, running, failed, or left (still to run)."""
         archive = self.archive() if archive is None else archive
         states: dict[str, str] = {}
         failed_prerequisites = {
@@ -223,7 +223,10 @@ class StudyFolder:
         return records
 
     def _stored_records(self, runs: Iterable[str]) -> dict[str, Record]:
-        """Return the archive's records, plus those of `runs` that ended after it was written."""
+        """Return the entries of `results.jsonl` by run, adding any of `runs` that it lacks.
+
+        A run's entry is added from its own folder, and only if the run has ended.
+        """
         records = self.archive()
         for run in runs:
             if run not in records and (record := self._record(run)):
@@ -231,7 +234,10 @@ class StudyFolder:
         return records
 
     def records(self, runs: Iterable[str]) -> dict[str, Record]:
-        """Return the records of the archive and of `runs`, with results in the current format."""
+        """Return the stored results of the runs that have ended, upgraded to the current format.
+
+        They come from `results.jsonl`. Any of `runs` that it lacks is read from its own folder.
+        """
         return {
             run: record | {"results": open_stored_results(record["results"])}
             if "results" in record
@@ -251,7 +257,7 @@ class StudyFolder:
             write_text(self.path / ARCHIVE, "".join(lines))
 
     def _record(self, run: str) -> Record | None:
-        """Build the record of a run that has ended, or return None if it has still to run."""
+        """Build a run's entry for `results.jsonl`, or return None if the run has not ended."""
         if not self.has_finished(run):
             failure = self.failure(run)
             return failure if failure and failure.get("is_final") else None

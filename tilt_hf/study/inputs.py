@@ -1,6 +1,7 @@
-"""Computes the digests of the data, models and code that a study's runs read.
+"""Computes the hashes (digests) of the data, models and code that a study's runs read.
 
-The digests depend only on content, so moving or renaming a file does not rename any run.
+They go into the runs' folder names. They depend only on content, so moving or renaming a file does
+not rename any run.
 """
 
 from functools import cache
@@ -54,13 +55,13 @@ _SOURCE_SETTINGS = (
 
 
 class Content(NamedTuple):
-    """The digests that identify one source or one target's data.
+    """The hashes that identify one pretraining dataset, or the data of one target task.
 
     Attributes:
         digest: A JSON value that changes whenever the data does.
         helpers: The digest of the modules that a user's class imports.
-        reading: A marker for inputs whose handling has changed between releases. It is the file
-            digests of a corpus, True for a user's target data or an untrained score, or else None.
+        reading: None, unless older releases read or scored this input differently. It is then a
+            corpus's file hashes, or True for a user's target data or a task that trains nothing.
         choices: For a corpus, the settings that decide how it is read.
     """
 
@@ -85,7 +86,10 @@ class InputDigests:
         self._sources: dict[str, tuple[str, Content]] = {}
 
     def of_run(self, settings: PretrainConfig | TransferConfig) -> str:
-        """Return one digest of all that a run reads, except weights that the study pretrains."""
+        """Return one hash of the data, code and models that a run reads.
+
+        Weights that the study itself pretrains are left out.
+        """
         # The name of a user's layer includes a digest of its code.
         layer = settings.shape().get("encoder")
         if isinstance(settings, PretrainConfig):
@@ -97,7 +101,7 @@ class InputDigests:
         return value_digest([self.data(settings), layer, model])
 
     def data(self, settings: TransferConfig) -> Content:
-        """Return the digests of a transfer's data, and of any code and tokenizer that it names."""
+        """Return the hashes of a target task's data, and of any code and tokenizer that it uses."""
         if settings.task_spec.data_format is LANGUAGE:
             language_identity = (
                 settings.data != OWN_SOURCE and get_language(settings.data).full_identity()
@@ -186,7 +190,7 @@ class InputDigests:
         return self.versions.get(request)
 
     def source(self, settings: PretrainConfig) -> tuple[str, Content]:
-        """Return a source's short name, for use in folder names, and its digests."""
+        """Return a short name for the pretraining data, to use in folder names, and its hashes."""
         key = repr([getattr(settings, name) for name in _SOURCE_SETTINGS])
         key += str("text_column" in settings.model_fields_set)
         if key not in self._sources:
@@ -237,9 +241,9 @@ class InputDigests:
 
 
 def _reading_marks(settings: TransferConfig, source: DataSource) -> list[object]:
-    """Return the automatic choices that change which examples are read from the same files.
+    """Return the choices that tilt_hf makes by itself about which examples to read from files.
 
-    They are added to the data's digest, so that a run is renamed when one of them changes.
+    They are added to the data's hash, so that a finished run is not reused if one of them changes.
     """
     if separator := source.options.document_separator:
         return [separator]

@@ -1,9 +1,9 @@
 """Upgrades a study folder that an older release wrote. `Study` calls this when it opens one.
 
-Folders of formats 1 and 2 had different arms, and named their runs differently. Such a folder keeps
-those old rules, so that its study file still maps to its finished runs. As soon as a run is needed
-whose result depends on an old rule, that rule is dropped for all runs. Old and new results are
-therefore never mixed.
+Releases that wrote formats 1 and 2 followed other rules, for example for naming runs and for
+shuffling weights. Such a folder keeps those old rules, so that its finished runs are still found.
+If a run that is still to do would be affected by an old rule, the whole study switches to the new
+rule and repeats the affected runs. Old and new results are therefore never mixed.
 """
 
 from collections.abc import Callable
@@ -40,7 +40,11 @@ Planned = tuple[Plan, dict[str, Job]]
 
 
 def lift_plan(plan: Plan, folder: StudyFolder) -> Plan:
-    """Return the plan with the old rules that its folder keeps, and any caveat for the report."""
+    """Return a study's plan, with a list of the older releases' behaviours that still apply.
+
+    An example is the old way of naming runs. If an old behaviour makes a result misleading, a
+    caveat for the report is added too.
+    """
     rules = [_ARMS, _SHUFFLE, _READING, _NAMES] if plan.format_version < 3 else plan.old_rules
     rules = [*rules, _WHOLE] if plan.format_version < 4 else rules
     if _SHUFFLE not in rules:
@@ -63,7 +67,7 @@ def lift_plan(plan: Plan, folder: StudyFolder) -> Plan:
 
 
 def lift_design(earlier: Plan | None, design: Design) -> Design:
-    """Return `design` with the arms that it had under the release that created its folder."""
+    """Return `design` with the experimental conditions that the folder's older release gave it."""
     if earlier is None or _ARMS not in earlier.old_rules:
         return design
     encoders = {
@@ -80,7 +84,11 @@ def lift_design(earlier: Plan | None, design: Design) -> Design:
 def plan_runs(
     design: Design, earlier: Plan | None, folder: StudyFolder, expand: Callable[[Planner], Planned]
 ) -> Planned:
-    """Plan a design with `expand`, keeping each old rule that no remaining run depends on."""
+    """List a study's runs with `expand`, keeping an older release's behaviours where possible.
+
+    They let finished runs be reused. One is dropped if it would change the result of a run that is
+    still to do.
+    """
     rules = earlier.old_rules if earlier else []
     if not rules:
         return expand(Planner(design, earlier))
@@ -107,7 +115,7 @@ class _OldPlanner(Planner):
         self.rules = rules
 
     def rules_of(self, job: Job) -> set[str]:
-        """Return the old rules that would affect the result of this run."""
+        """Return the behaviours of older releases that would affect the result of this run."""
         settings = job.config()
         if isinstance(settings, PretrainConfig):
             content = self.inputs.source(settings)[1]
@@ -145,9 +153,10 @@ class _OldPlanner(Planner):
         return [] if _SHUFFLE in self.rules else super()._control_marks(arm)
 
     def _target_settings(self, given: Values, task: TaskSpec) -> Values:
-        """Reproduce the old effect of `text_column: text`, which also chose the input column.
+        """Reproduce the effect that the setting `text_column: text` had in older releases.
 
-        Under the old rule, a tilt_hf encoder then read the column `text` and not a column `input`.
+        It also chose a task's input column, so that tilt_hf's own encoders read the column `text`
+        and not a column `input`.
         """
         is_implied = (
             given.get("text_column") == "text" and "input_column" in task.options.model_fields

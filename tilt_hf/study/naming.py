@@ -1,4 +1,4 @@
-"""Names each transfer's folder after its arm, followed by the digest that identifies the run."""
+"""Names each transfer run's folder after its experimental condition, followed by its hash."""
 
 import re
 from collections.abc import Iterable
@@ -15,10 +15,10 @@ _TRANSFER = re.compile(r"(.*)/.*-([0-9a-f]{12})")
 def named_after_arms(
     plan: Plan, jobs: dict[str, Job], existing: Iterable[str]
 ) -> tuple[Plan, dict[str, Job]]:
-    """Return the plan and its jobs, with each transfer's folder renamed after its arm.
+    """Return the plan and its jobs, with each transfer run's folder named after its condition.
 
-    A run that is in `existing` keeps its folder, so renaming an arm does not repeat any run. A run
-    that several arms share is named after the first of them.
+    A run that is in `existing` keeps its folder, so renaming an experimental condition (arm) does
+    not repeat any run. A run that several conditions share is named after the first of them.
     """
     known = {match.groups(): match[0] for match in map(_TRANSFER.fullmatch, existing) if match}
     names: dict[str | None, str] = {}

@@ -1,4 +1,4 @@
-"""Defines `Plan`, the list of a study's runs and claims that is stored in `study.json`.
+"""Defines `Plan`, the list of a study's runs and hypotheses that is stored in `study.json`.
 
 A plan contains no local paths, so it can be shared or kept under version control.
 """
@@ -26,7 +26,10 @@ MAX_RUNS = 200_000
 
 
 class Arm(NamedTuple):
-    """One condition of a study: a source or a control, with one encoder, on one target."""
+    """One experimental condition: a kind of starting weights, an architecture and a target task.
+
+    `source` names the pretraining data, or a baseline (control) such as random weights.
+    """
 
     source: str
     encoder: str
@@ -36,12 +39,15 @@ class Arm(NamedTuple):
 
     @property
     def control(self) -> Control | None:
-        """Return the arm's control, or None if the arm uses pretrained weights unchanged."""
+        """Return the baseline that this condition is, such as random or shuffled weights.
+
+        Return None if it uses pretrained weights unchanged.
+        """
         return control_of(self.source)
 
     @property
     def origin(self) -> str | None:
-        """Return the source whose weights the arm starts from, or None for random weights."""
+        """Return the name of this condition's pretraining data, or None for random weights."""
         return origin_of(self.source)
 
     @property
@@ -50,15 +56,15 @@ class Arm(NamedTuple):
 
     @property
     def uses_published_weights(self) -> bool:
-        """Return whether the arm starts from one published checkpoint under every seed."""
+        """Return whether this condition starts from one published checkpoint under every seed."""
         return self.origin == PUBLISHED
 
 
 def control_of(source: str) -> Control | None:
-    """Return the control that an arm's source names, or None if it names an ordinary source.
+    """Return the baseline (control) that `source` names, or None if it names pretraining data.
 
-    A control that is made from pretrained weights is written before its source, as in
-    `shuffled/dyck`.
+    A baseline that is made from pretrained weights is written before the name of their pretraining
+    data, as in `shuffled/dyck`.
     """
     name, slash, _ = source.partition("/")
     control = CONTROLS.get(name)
@@ -66,12 +72,18 @@ def control_of(source: str) -> Control | None:
 
 
 def origin_of(source: str) -> str | None:
-    """Return the source whose pretrained weights an arm starts from, or None if there is none."""
+    """Return the pretraining data that `source` names: `dyck` for `dyck` or `shuffled/dyck`.
+
+    Return None for a baseline that has no pretrained weights, such as `random`.
+    """
     return (source.partition("/")[2] or None) if control_of(source) else source
 
 
 class Cell(NamedTuple):
-    """One transfer in a study's grid. Cells with identical settings share the same run."""
+    """One point in a study's grid: an experimental condition with a seed and hyperparameters.
+
+    Points with identical settings share the same run.
+    """
 
     arm: Arm
     seed: int
@@ -81,7 +93,7 @@ class Cell(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """A statement that one arm is better than another, or equivalent to it, on one metric."""
+    """A statement that one experimental condition beats another, or matches it, on one metric."""
 
     kind: str  # Either "better" or "equivalent".
     first: Arm
@@ -93,7 +105,10 @@ class Comparison(NamedTuple):
 
     @property
     def is_paired(self) -> bool:
-        """Return whether the arms must be compared seed by seed, as published weights are."""
+        """Return whether the two conditions must be compared seed by seed, with a paired test.
+
+        They must if either starts from a published checkpoint.
+        """
         return self.first.uses_published_weights or self.second.uses_published_weights
 
 
@@ -108,16 +123,18 @@ class Claim(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
-    """The description of one target that the analysis and the report need.
+    """What the analysis and the report need to know about one target (a downstream task).
 
     Attributes:
         task: The name of its task.
         sizes: The training-set sizes of its learning curve, if it has one.
-        goal: The accuracy, or the validation loss, that an arm should reach.
+        goal: The accuracy, or the validation loss, that a model should reach.
         members: For an average, the targets that are averaged.
-        of: For a score that trains nothing, the target whose trained models it scores.
-        frees_readout_of: The target that this one repeats with a trainable readout, if any.
-        value_of: For a target that a report makes from one swept value, the original target.
+        of: For a target that only evaluates, the target whose trained models it evaluates.
+        frees_readout_of: The target that this one repeats with the model's final norm (its readout)
+            unfrozen, if any.
+        value_of: If this target stands for one value of a hyperparameter sweep, the target that was
+            swept.
         higher_is_better: The direction of each metric that the user's `compute_metrics` returns.
     """
 
@@ -192,7 +209,7 @@ class Plan:
     caveats: list[str] = field(default_factory=list)  # Warnings for the report to show.
 
     def register(self) -> None:
-        """Register the user-defined tasks, controls and metrics that this study refers to."""
+        """Register the user-defined tasks, baselines and metrics that this study refers to."""
         add_stored_extensions(self.extensions)
         for target in self.targets.values():
             add_metrics(target.custom_metrics)
@@ -204,7 +221,10 @@ class Plan:
 
     @property
     def names(self) -> set[str]:
-        """Return the source, control, encoder and target names that a report can label or order."""
+        """Return the names of the study's data sources, baselines, encoders and target tasks.
+
+        A user can relabel or reorder these in a report.
+        """
         return {*CONTROLS, *self.targets, *(name for c in self.cells for name in c.arm[:2])}
 
     def ordered(self) -> "Plan":
@@ -220,7 +240,7 @@ class Plan:
         return replace(self, cells=cells, targets=targets)
 
     def save(self, path: Path) -> None:
-        """Write the plan as JSON, with one cell to a line so that its diffs are readable."""
+        """Write the plan as JSON, with one grid point to a line so that its diffs are readable."""
         values: Json = {"format_version": FORMAT_VERSION} | vars(self)
         values["format_version"] = FORMAT_VERSION
         del values["caveats"]
@@ -237,7 +257,7 @@ class Plan:
 
     @classmethod
     def load(cls, path: Path) -> "Plan":
-        """Read a plan from `study.json`, and register the tasks and controls that it describes."""
+        """Read a plan from `study.json`, and register its user-defined tasks and baselines."""
         values = read_versioned(path, FORMAT_VERSION)
         try:
             values["targets"] = {name: Target(**v) for name, v in values["targets"].items()}
@@ -273,7 +293,7 @@ class Job(NamedTuple):
         label: A description of the run for progress lines.
         needs: The run that produces the model which this one starts from, if any.
         step: The pretraining step whose checkpoint is used, or None for the final weights.
-        inputs: The digest of the run's inputs at the time when it was planned.
+        inputs: The hash of the run's data, models and code at the time when it was planned.
     """
 
     run: str

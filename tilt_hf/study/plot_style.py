@@ -1,4 +1,4 @@
-"""This module holds the display options of a study's report. They affect no run or verdict."""
+"""This module holds the display options of a study's report. They affect no run or result."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -14,7 +14,8 @@ class PlotStyle:
     """The labels, the order and the figure width that a study's report uses.
 
     Attributes:
-        labels: The text to show in place of a source's, control's, encoder's or target's name.
+        labels: The text to show in place of the name of a pretraining source, a baseline, an
+            encoder or a target task.
         order: The names to show first, in this order.
         figure_width: The width of every figure in inches, or None to let each choose its width.
     """
@@ -26,7 +27,8 @@ class PlotStyle:
     def check(self, names: Collection[str]) -> None:
         """Raise a `TiltError` if the figure width is out of range or a name is unknown.
 
-        `names` lists the study's sources, controls, encoders and targets.
+        `names` lists what may be relabelled or reordered: the study's pretraining sources,
+        baselines, encoders and target tasks.
         """
         for name in (*self.labels, *self.order):
             if name not in names:

@@ -130,7 +130,7 @@ class ProgressLog:
     def _score(self, job: Job, results: Results) -> str:
         """Describe the run's main validation score, or its test score if it has no other.
 
-        A study whose split is validation never shows a test score.
+        A study that sets `split: validation` never shows a test score.
         """
         is_pretraining = "task" not in job.settings
         metrics = (

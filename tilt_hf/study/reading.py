@@ -14,7 +14,7 @@ from tilt_hf.synthetic.registry import is_language
 
 
 def read_data(jobs: Iterable[Job]) -> None:
-    """Read each dataset that the jobs use once, which fills the caches and notes its splits."""
+    """Read each of the jobs' datasets once, to cache it on disk and to describe its splits."""
     seen = set()
     for job in jobs:
         settings = job.config()

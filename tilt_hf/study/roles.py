@@ -1,8 +1,8 @@
 """Lets the analysis treat a run that has no labelled test split like any other run.
 
-Such a run selects its best weights on a split called `holdout`, and has its final score on
-`validation`. The analysis renames these splits after their roles, to `validation` and `test`.
-Reports show the original names.
+Such a run picks its best checkpoint on a split called `holdout`, and has its final score on
+`validation`. The analysis renames `holdout` to `validation`, and `validation` to `test`. Reports
+show the original names.
 """
 
 from tilt_hf.config.tasks import PROMPT
@@ -16,7 +16,11 @@ _MARK = "is_in_roles"
 
 
 def rename_splits_by_role(record: Json) -> Json:
-    """Return a run's record with its selection split called validation, and its final one test."""
+    """Return a run's stored results, with its data splits renamed after what they were used for.
+
+    The split that picked the best checkpoint becomes `validation`, and the split that gave the
+    final score becomes `test`.
+    """
     results = record.get("results", {})
     data = results.get("data", {})
     splits = data.get("examples", {})

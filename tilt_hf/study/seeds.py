@@ -7,10 +7,11 @@ from tilt_hf.study.plan import Plan
 
 
 def runs_by_seed(plan: Plan) -> list[list[str]]:
-    """Return, for each seed, the runs that no earlier seed needs, in the order to start them.
+    """Return each seed's runs, in the order in which to start them.
 
-    Each pretraining run is followed by all the runs that use its weights. A study that is stopped
-    therefore leaves few pretrained models whose weights are still needed.
+    A run that several seeds share is listed under the first. Each pretraining run is followed by
+    all the runs that use its weights. A study that is stopped therefore leaves few pretrained
+    models whose weights are still needed.
     """
     groups_by_seed: dict[int, dict[str, list[str]]] = {seed: {} for seed in plan.seeds}
     seen: set[str] = set()
@@ -26,10 +27,10 @@ def runs_by_seed(plan: Plan) -> list[list[str]]:
 
 
 def count_whole_seeds(plan: Plan, states: Mapping[str, str]) -> int:
-    """Count the consecutive seeds, from the first one on, whose transfers have all ended.
+    """Count the consecutive seeds, from the first one on, whose runs have all ended.
 
-    A complete seed that comes after an incomplete one does not count. It could bias the results,
-    because a run that stops improving also ends sooner.
+    A complete seed that comes after an incomplete one does not count. It may have ended sooner
+    because its runs stopped improving, so counting it could bias the results.
     """
     unfinished_seeds = {cell.seed for cell in plan.cells if states[cell.run] not in (DONE, FAILED)}
     seeds = plan.seeds

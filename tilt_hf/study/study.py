@@ -30,15 +30,16 @@ EXECUTORS = ("local", "slurm")
 
 
 def read_plan(folder: StudyFolder) -> Plan:
-    """Return the plan that a folder holds, in the current format."""
+    """Return the list of runs and hypotheses in a study's folder, in the current format."""
     return migrations.lift_plan(folder.plan(), folder)
 
 
 class Study:
-    """A grid of pretraining sources, encoders, targets and seeds, with the claims that it tests.
+    """An experiment that combines pretraining data, architectures, target tasks and seeds.
 
-    Creating a `Study` validates the whole study file and plans its runs. Nothing is written to disk
-    until you call `run`.
+    It runs the combinations, and tests the hypotheses (claims) that its study file states. Creating
+    a `Study` validates the whole study file and plans its runs. Nothing is written to disk until
+    you call `run`.
 
     Args:
         study: The path of a YAML study file, the name of a built-in study (see `tilt-hf list`), or
@@ -183,8 +184,9 @@ class Study:
     ) -> dict[str, int]:
         """Carry out the runs that have not finished, and retry those that failed.
 
-        A run that diverged is not retried. If the study has `seed_groups`, it continues with the
-        next group of seeds for as long as a claim is inconclusive.
+        A run that diverged is not retried. If the study has `seed_groups`, such as `[5, 10, 20]`,
+        it moves on to the next number of seeds for as long as one of its hypotheses is
+        inconclusive.
 
         Args:
             executor: `"local"` for worker processes on this machine, or `"slurm"` for Slurm jobs.
@@ -266,7 +268,7 @@ class Study:
         return self.status()
 
     def _record_time_stop(self, log: ProgressLog) -> None:
-        """Record in the plan how many seeds were complete at the time limit, unless all were."""
+        """Save in `study.json` how many seeds were complete at the time limit, unless all were."""
         whole = count_whole_seeds(self._plan, self._folder.states(self._plan))
         if whole < len(self._plan.seeds):
             self._plan = replace(self._plan, time_stops=sorted({*self._plan.time_stops, whole}))
@@ -319,7 +321,7 @@ class Study:
         return curves_table(Scores(self._folder, self._registered_plan()))
 
     def verdicts(self) -> Mapping[str, str]:
-        """Test each of the study's claims against the results so far.
+        """Test each hypothesis (claim) in the study file against the results so far.
 
         Returns:
             A mapping from each claim's name to `"supported"`, `"contradicted"`, `"inconclusive"` or
@@ -349,8 +351,8 @@ class Study:
         The arguments override the values under the key `report` in the study file.
 
         Args:
-            labels: The text to show in place of the names of sources, controls, encoders or
-                targets.
+            labels: The text to show in place of the names of pretraining sources, baselines
+                (controls), encoders or target tasks.
             order: The names to put first in tables and figures.
             figure_width: The width of every figure, in inches.
 
@@ -389,7 +391,7 @@ class Study:
         return f'<iframe sandbox srcdoc="{page}" width="100%" height="720"></iframe>'
 
     def _registered_plan(self) -> Plan:
-        """Return the plan, after registering its user-defined metrics again.
+        """Return the study's `Plan`, after registering its user-defined metrics again.
 
         Another study in this process may have registered different metrics under the same names.
         """

@@ -1,1 +1,1 @@
-"""This package turns a study's finished runs into scores, statistical tests and verdicts."""
+"""This package computes scores from a study's finished runs, and tests the study's hypotheses."""

@@ -16,7 +16,7 @@ _SPEED_SETTINGS = ("device", "processes", "threads", "mixed_precision")
 
 @dataclass(frozen=True)
 class ParameterCounts:
-    """A record of the parameter count of every run in a study, grouped by encoder.
+    """The parameter count of every run in a study, grouped by the model's architecture (encoder).
 
     `is_body_only` says whether the counts leave out the embeddings and the output head. An earlier
     release recorded only the size of the whole model, which depends on the vocabulary.
@@ -60,7 +60,10 @@ def training_speeds(scores: Scores, groups: list[ScoreGroup]) -> Speeds | None:
     """
 
     def training_results(record: Record) -> Results:
-        """Return the results of the run that trained the model that `record` scores."""
+        """Return the results of the run that trained the model behind `record`.
+
+        `record` is one run's entry in `results.jsonl`. That run may only have evaluated the model.
+        """
         is_trained_here = record["results"]["compute"].get("steps")
         source = record if is_trained_here else scores.model_record(record["run"])
         return dict(source.get("results", {}))

@@ -1,6 +1,8 @@
-"""This module splits the gain from pretraining into its readout, scale and structure parts.
+"""This module splits the gain from pretraining into three parts, according to its cause.
 
-The gain is how much better a frozen pretrained body scores than a frozen random one.
+The gain is how much better frozen pretrained layers score than frozen random ones. It comes from
+the final norm ("readout"), from the sizes of the weights ("scale"), and from which weight is in
+which position ("structure").
 """
 
 from collections.abc import Iterator
@@ -18,15 +20,16 @@ PARTS = ("readout", "scale", "structure")
 
 @dataclass(frozen=True)
 class Gain:
-    """A record of how much one pretraining source improves on random weights, for each seed.
+    """How much better a model scores with pretrained than with random weights, for each seed.
 
     Attributes:
-        arm: The pretrained arm whose gain this is.
+        arm: The experimental condition that has the pretrained weights.
         metric: The metric in which the gain is measured. A gain above zero is an improvement.
         total: The whole gain for each seed.
-        parts: The readout, scale and structure parts for each seed. They add up to `total`.
-        is_positive_control: Whether the source is natural text. Such a source is known to have
-            useful structure, so it shows whether the experiment can detect any.
+        parts: For each seed, the gain that is due to the final norm ("readout"), to the sizes of
+            the weights ("scale") and to their positions ("structure"). They add up to `total`.
+        is_positive_control: Whether the model was pretrained on natural text. That is expected to
+            transfer, so it shows whether the experiment can detect transfer at all.
     """
 
     arm: Arm
@@ -37,22 +40,25 @@ class Gain:
 
     @property
     def has_clear_structure(self) -> bool:
-        """Return whether the confidence interval of the structure part lies above zero."""
+        """Return whether the pretrained weights clearly beat the same weights shuffled.
+
+        They do if the confidence interval of the difference lies above zero.
+        """
         half_width = confidence_half_width(self.parts["structure"])
         return half_width is not None and fmean(self.parts["structure"]) > half_width
 
 
 def split_gains(scores: Scores, free_target: str) -> Iterator[Gain]:
-    """Yield the gain of each source over random weights, split into three parts.
+    """Yield each pretraining source's gain over random weights, split into three parts.
 
-    The readout part is the gain that disappears once every model may train its readout, which is
-    its final norm or linear map. Of the gain that remains, the scale part survives shuffling the
-    pretrained weights, and the structure part does not. A source that lacks a needed run is
-    skipped.
+    The "readout" part is the gain that disappears once every model may train its final norm (in an
+    LSTM, its last linear layer). Of the gain that remains, the "scale" part survives shuffling the
+    pretrained weights, and the "structure" part does not. A source is skipped if one of the runs
+    for these comparisons is missing.
 
     Args:
         scores: The scores of the study.
-        free_target: The name of the target on which every model trains its readout.
+        free_target: The name of the target task on which every model trains its final norm.
     """
     frozen_target = str(scores.plan.targets[free_target].frees_readout_of)
     metric = scores.metric(frozen_target, scores.headline(frozen_target))

@@ -1,4 +1,4 @@
-"""This module groups the arms whose scores are comparable, and finds a clear winner in a group."""
+"""This module groups experimental conditions with comparable scores, and finds a clear winner."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -22,11 +22,11 @@ def distinct(values: Iterable[Item]) -> list[Item]:
 
 @dataclass(frozen=True)
 class ScoreGroup:
-    """A set of arms that were scored on one target in the same way, and so can be ranked.
+    """Experimental conditions (arms) that were scored alike on one task, and so can be ranked.
 
     Attributes:
-        sources: The sources that distinguish this group from the target's other groups. The list
-            is empty if the target's name is enough.
+        sources: The pretraining sources that distinguish this group from other groups on the same
+            target task. The list is empty if the target's name is enough.
         encoders: The encoders that distinguish this group, where its sources are not enough.
         is_on_language: Whether the pretrained models are scored directly on an artificial language
             or on their pretraining data, with no further training.
@@ -41,15 +41,16 @@ class ScoreGroup:
 
     @property
     def final_arms(self) -> list[Arm]:
-        """Return the arms that use the final pretrained model, not an intermediate checkpoint."""
+        """Return the conditions that use the final pretrained model, not an earlier checkpoint."""
         return [arm for arm in self.arms if arm.step is None]
 
 
 def compares_architectures(scores: Scores) -> bool:
-    """Return whether the study compares architectures, as opposed to pretraining sources.
+    """Return whether the study compares architectures, as opposed to kinds of pretraining data.
 
-    It does if at least one task was run with several encoders, and no task ranks several sources
-    against each other. So each target must have one source, or score each source on separate data.
+    It does if at least one task was run with several architectures, and no task ranks models with
+    different pretraining data against each other. Models that are each scored on their own
+    pretraining data are not ranked against each other.
     """
     for name, target in scores.plan.targets.items():
         groups = [scores.arms(name)]
@@ -65,9 +66,10 @@ def compares_architectures(scores: Scores) -> bool:
 
 
 def score_groups(scores: Scores) -> list[ScoreGroup]:
-    """Divide the arms of every target into groups whose scores can be ranked together.
+    """Divide each task's experimental conditions into groups whose scores can be ranked.
 
-    In a study that compares architectures, each group has a single source.
+    In a study that compares architectures, all the models in a group have the same pretraining
+    data.
     """
     by_source = compares_architectures(scores)
     groups = []
@@ -96,7 +98,10 @@ def score_groups(scores: Scores) -> list[ScoreGroup]:
 
 
 def chance_level(scores: Scores, group: ScoreGroup) -> float | None:
-    """Return the group's chance level, if it is scored by accuracy and the level is known."""
+    """Return the accuracy that guessing would get on the group's task.
+
+    Return None if that is unknown, or if the task is not scored by accuracy.
+    """
     if group.metric.name not in (ACCURACY.name, AREA.name):
         return None
     levels = (scores.chance_level(arm) for arm in group.arms)
@@ -104,9 +109,10 @@ def chance_level(scores: Scores, group: ScoreGroup) -> float | None:
 
 
 def against_controls(scores: Scores, group: ScoreGroup) -> list[Evidence]:
-    """Test each pretrained arm of the group against each control that has the same encoder.
+    """Test each pretrained model in the group against each baseline of the same architecture.
 
-    The p-values get Holm's correction over all of these tests.
+    The baselines (controls) have, for example, random weights. The p-values get Holm's correction
+    over all of these tests.
     """
     comparisons = [
         Comparison("better", arm, control, group.metric.name)
@@ -118,13 +124,13 @@ def against_controls(scores: Scores, group: ScoreGroup) -> list[Evidence]:
 
 
 def best_first(samples: dict[Arm, Sample], metric: Metric) -> list[Arm]:
-    """Return the arms that have a score, sorted from the best mean to the worst."""
+    """Return the experimental conditions that have a score, from the best mean to the worst."""
     means = {arm: sample.mean for arm, sample in samples.items() if sample.mean is not None}
     return sorted(means, key=lambda arm: -metric.sign * means[arm])
 
 
 def clear_leader(scores: Scores, arms: list[Arm], metric: Metric) -> Arm | None:
-    """Return the arm that scores significantly better than each other arm, or None.
+    """Return the experimental condition that significantly beats each of the others, or None.
 
     The leader has to win every test, so the p-values need no correction for multiple comparisons.
     The tests are two-sided, because the leader is picked after the scores have been seen.
@@ -138,9 +144,9 @@ def clear_leader(scores: Scores, arms: list[Arm], metric: Metric) -> Arm | None:
 
 
 def _is_ahead(evidence: Evidence) -> bool:
-    """Return whether the first arm of a comparison is significantly better than the second.
+    """Return whether the first of two compared conditions is significantly better.
 
-    The caller ensures that the first arm's mean is at least as good as the second's.
+    The caller ensures that the first one's mean is at least as good as the second's.
     """
     first = evidence.first
     second = evidence.second

@@ -1,4 +1,4 @@
-"""This module maps the paradigms (the subtests) of BLiMP and Zorro to linguistic phenomena."""
+"""This module maps the subtests of the grammar benchmarks BLiMP and Zorro to what they test."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -34,9 +34,9 @@ _BLIMP = {
 
 
 def phenomena_of(data: str, paradigms: Collection[str]) -> dict[str, list[str]] | None:
-    """Group the paradigms of a minimal-pair benchmark by the phenomenon that they test.
+    """Group a grammar benchmark's subtests (paradigms) by the phenomenon that they test.
 
-    Return None if the paradigms are not those of BLiMP or Zorro. `data` is the dataset's name.
+    Return None if the benchmark is neither BLiMP nor Zorro. `data` is the dataset's name.
     """
     grouped = defaultdict(list)
     for paradigm in paradigms:

@@ -1,7 +1,8 @@
-"""This module turns a study's runs into a score for each arm.
+"""This module turns a study's runs into a score for each experimental condition (arm).
 
-An arm is one condition of the study, such as one source with one encoder on one target. For each
-arm, this module chooses among swept values by validation score, and counts the runs that failed.
+An example of an arm is an LSTM that is pretrained on brackets and transferred to English. If an arm
+was run with several values of a hyperparameter, the value with the best validation score is chosen.
+Runs that failed are counted.
 """
 
 import copy
@@ -43,7 +44,7 @@ _ENDS = ("low", "high")
 
 @dataclass(frozen=True)
 class Sample:
-    """The scores of one arm of a study, with counts of the runs that gave no score.
+    """The scores of one experimental condition, with counts of the runs that gave no score.
 
     Attributes:
         runs: Each run's score, keyed by its seed and by which repeat of the transfer it is.
@@ -78,7 +79,8 @@ class Sample:
     def units(self) -> dict[int, float]:
         """Return one score for each seed.
 
-        Transfers from the same pretrained model are not independent, so they are averaged.
+        Several runs may start from the model that one seed pretrained. Their scores are not
+        independent, so they are averaged.
         """
         by_seed = defaultdict(list)
         for (seed, _), score in self.runs.items():
@@ -92,7 +94,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Choice:
-    """The swept values that gave an arm its best validation score, and the runs that used them."""
+    """The hyperparameter values that won a sweep on validation data, and the runs with them."""
 
     variant: str
     cells: list[Cell]  # only the runs that finished
@@ -101,7 +103,7 @@ class Choice:
 
 
 class Scores:
-    """A view of a study's finished runs, from which the score of any arm can be read.
+    """A view of a study's finished runs, which gives the score of any experimental condition.
 
     The study's folder is read once. If the study stopped at its time limit, only the seeds whose
     runs have all ended are scored, and `later_seeds` holds the other seeds. If no seed is complete,
@@ -148,7 +150,10 @@ class Scores:
         return list(dict.fromkeys(arm.encoder for arm in self.cells))
 
     def arms(self, target: str) -> list[Arm]:
-        """Return the arms of a target, or of an average of targets, ignoring training sizes."""
+        """Return the experimental conditions (arms) of a target task, or of an average of tasks.
+
+        Conditions that differ only in the size of the training set are listed once.
+        """
         members = self.plan.targets[target].members or [target]
         planned = dict.fromkeys(
             arm._replace(size=None) for arm in self.cells if arm.target in members
@@ -160,10 +165,11 @@ class Scores:
         ]
 
     def records_of(self, arm: Arm) -> list[Record]:
-        """Return the records of an arm's finished runs, for the swept values that were chosen.
+        """Return the stored results of the finished runs of one experimental condition, `arm`.
 
-        An arm without a training size includes the runs of every size. An arm of an average
-        includes the runs of every target in that average.
+        In a hyperparameter sweep, only the runs with the best values count. If `arm` names no
+        training-set size, the runs of every size count. If its target is an average of several
+        tasks, the runs of all those tasks count.
         """
         target = self.plan.targets[arm.target]
         sizes = target.points if arm.size is None else [arm.size]
@@ -178,16 +184,17 @@ class Scores:
         return [record["results"] for record in self.records_of(arm)]
 
     def model_record(self, run: str) -> Record:
-        """Return the record of the run that trained the model from which `run` starts.
+        """Return the stored results of the run that trained the model from which `run` starts.
 
-        The record is empty if no run of this study trained that model.
+        The dict is empty if no run of this study trained that model.
         """
         return self.records.get(self.plan.needs[run] or "", {})
 
     def measurement_mismatch(self, arms: Sequence[Arm], metric: str) -> str:
-        """Say what prevents the arms' scores from being compared, such as "vocabularies".
+        """Say what differs in how the experimental conditions were scored, as in "vocabularies".
 
-        Return an empty string if all the scores were measured in the same way.
+        Such a difference means that their scores cannot be compared. Return an empty string if all
+        the scores were measured in the same way.
         """
         parts = [
             [arm._replace(target=m) for m in self.plan.targets[arm.target].members or [arm.target]]
@@ -202,10 +209,10 @@ class Scores:
         return ""
 
     def comparable_groups(self, target: str, metric: str | None = None) -> list[list[Arm]]:
-        """Divide a target's arms into groups within which the scores are comparable.
+        """Divide a task's experimental conditions into groups whose scores are comparable.
 
-        `metric` defaults to the target's main metric. An arm that has no usable score joins the
-        group of another arm with the same source, or else the last group.
+        `metric` defaults to the task's main metric. A condition that has no usable score joins the
+        group of another with the same pretraining source, or else the last group.
         """
         metric = metric or self.headline(target)
         arms = self.arms(target)
@@ -229,9 +236,9 @@ class Scores:
         return list(groups.values())
 
     def split_name(self, *targets: str, role: str | None = None) -> str:
-        """Return the name of the data split on which the targets are scored, for a caption.
+        """Return the name of the data split on which the target tasks are scored, for a caption.
 
-        With no targets, all of the study's targets count. With `role`, such as "validation", return
+        If no targets are given, all of the study's count. With `role`, such as "validation", return
         the name of the split that was used for that purpose.
         """
         role = role or self.plan.split
@@ -284,9 +291,9 @@ class Scores:
         return METRICS[name]
 
     def _choice(self, arm: Arm) -> Choice:
-        """Choose the arm's swept values by their mean validation score.
+        """Choose the best values in a condition's hyperparameter sweep, by mean validation score.
 
-        Only the seeds for which every swept value has finished or failed are counted.
+        A seed is counted only once its runs for all of the values have finished or failed.
         """
         cells = self.cells.get(arm)
         if not cells:
@@ -364,11 +371,18 @@ class Scores:
         return replace(sample, bounds=None if low is None else (low, high))
 
     def chosen_at_largest_size(self, arm: Arm) -> Choice:
-        """Return the arm's chosen runs, at the largest training size if the arm names no size."""
+        """Return the runs of the experimental condition `arm` that have its best hyperparameters.
+
+        If `arm` names no training-set size, the largest size is used.
+        """
         return self.choice(arm._replace(size=arm.size or self.plan.targets[arm.target].points[-1]))
 
     def sample_of(self, arm: Arm, read: Callable[[Record], float | None]) -> Sample:
-        """Apply `read` to the record of each of the arm's chosen runs, and collect the values."""
+        """Collect one value from each run of an experimental condition, by calling `read`.
+
+        `read` gets the run's stored results. In a sweep, only the runs with the best
+        hyperparameters count.
+        """
         choice = self.chosen_at_largest_size(arm)
         values = {(cell.seed, cell.repeat): read(self.records[cell.run]) for cell in choice.cells}
         known = {key: value for key, value in values.items() if value is not None}
@@ -396,9 +410,9 @@ class Scores:
         return fmean(by_offset[str(offset)] for offset in offsets) if has_all else None
 
     def _goal(self, target: str, encoder: str) -> float:
-        """Return the validation loss that runs must reach for their tokens to be counted.
+        """Return the validation loss to use for the metric "tokens needed to reach a loss".
 
-        This is the target's `goal` setting if it has one. Otherwise it is the worst final loss
+        This is the target task's `goal` setting if it has one. Otherwise it is the worst final loss
         among the encoder's fine-tuned runs, so that every one of them reaches it.
         """
         arms = filter(self.is_tuned, self._arms_of(target, encoder))
@@ -410,14 +424,14 @@ class Scores:
         return [arm for arm in self.arms(target) if arm.encoder == encoder]
 
     def is_natural_text(self, arm: Arm) -> bool:
-        """Return whether the arm was pretrained on a real corpus, without any perturbation."""
+        """Return whether this condition's model was pretrained on real, unaltered text."""
         sources = [(run["pretraining"] or {}).get("source", {}) for run in self.results(arm)]
         return any(
             source.get("kind") == "corpus" and not source.get("perturb") for source in sources
         )
 
     def is_tuned(self, arm: Arm) -> bool:
-        """Return whether the arm's body was fine-tuned on the target, as opposed to frozen."""
+        """Return whether this condition's layers were fine-tuned, as opposed to kept frozen."""
         return any(not results["settings"]["freeze_encoder"] for results in self.results(arm))
 
 
@@ -433,7 +447,10 @@ def _chance_level(run: Results, split: str) -> float | None:
 
 
 def _combined(parts: Sequence[Sample], combine: Callable[[list[float]], float]) -> Sample:
-    """Combine several samples run by run, keeping only the runs that every sample has."""
+    """Combine the scores of several conditions into one score for each run, with `combine`.
+
+    Runs are matched by seed and repeat, and one that any of the conditions lacks is left out.
+    """
     keys = [key for key in parts[0].runs if all(key in part.runs for part in parts)]
     return Sample(
         {key: combine([part.runs[key] for part in parts]) for key in keys},

@@ -1,7 +1,7 @@
-"""This module handles the sweeps in which validation scores cannot pick a best value.
+"""This module handles hyperparameter sweeps in which validation scores cannot pick a best value.
 
-A sweep over the vocabulary size is an example, because it changes what the loss is measured on. A
-report shows every value of such a sweep, each as a separate target.
+A sweep over the vocabulary size is an example, because losses over different vocabularies are not
+comparable. A report shows every value of such a sweep as if it were a separate task.
 """
 
 import re
@@ -25,10 +25,10 @@ _OPTIMIZATION_SETTINGS = {
 
 
 def split_incomparable_sweeps(plan: Plan) -> Plan:
-    """Return a copy of the plan with a separate target for each incomparable swept value.
+    """Return a copy of the study's plan in which some sweeps become one target task per value.
 
-    Swept values are incomparable if validation scores cannot choose among them. The claims about a
-    target are repeated for each of its values.
+    This applies where validation scores cannot pick the best value, as in a sweep over the
+    vocabulary size. A hypothesis about the original task is tested again for each value.
     """
     labels: dict[str, dict[str, None]] = {name: {} for name in plan.targets}
     cells = []
@@ -66,10 +66,10 @@ def split_incomparable_sweeps(plan: Plan) -> Plan:
 
 
 def _incomparable_values(plan: Plan, cell: Cell) -> str:
-    """Return those of a run's swept settings that validation scores cannot choose among.
+    """Return a run's swept hyperparameters for which validation scores cannot pick a best value.
 
-    The result is a label such as `vocab_size=100`. A target that involves no training has no
-    validation to choose by, so the label then has all of the swept settings.
+    The result is a label such as `vocab_size=100`. A task that involves no training has no
+    validation scores, so the label then has all of the swept hyperparameters.
     """
     target = plan.targets[cell.arm.target]
     task = plan.targets[target.of].spec if target.of else target.spec

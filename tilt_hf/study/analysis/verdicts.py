@@ -1,4 +1,7 @@
-"""This module tests the comparisons that a study's claims make, and gives each claim a verdict."""
+"""This module tests a study's hypotheses (its claims) against the scores of its runs.
+
+The verdict on each is supported, contradicted, inconclusive or not run.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +21,7 @@ NO_VARIANCE = "no spread"  # the `skip_reason` when the scores are the same for 
 
 @dataclass(frozen=True)
 class Evidence:
-    """The scores and the statistical tests of one comparison between two arms of a study.
+    """The scores and statistical tests that compare two experimental conditions (arms).
 
     Attributes:
         comparison: What is claimed about the two arms.
@@ -26,9 +29,11 @@ class Evidence:
         second: The second arm's scores.
         welch: Welch's t-test, with one score for each seed.
         paired: The t-test that pairs the two arms' scores by seed.
-        by_runs: The t-test of Ri & Tsuruoka, which treats every transfer as independent.
+        by_runs: The t-test as Ri & Tsuruoka's paper does it, which treats runs from the same
+            pretrained model as independent.
         effect: The effect size, as Hedges' g.
-        p: The uncorrected p-value of the comparison as it was claimed, including its margin.
+        p: The uncorrected p-value of the comparison as it was claimed, including its margin (the
+            size of difference that counts).
         direction: The outcome that the comparison has if its p-value is significant.
         skip_reason: Why the comparison could not be tested, or an empty string if it was tested.
         is_paired: Whether the paired test decides the outcome. Otherwise Welch's test does.
@@ -77,7 +82,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Verdict:
-    """A claim together with the tested comparisons that decide its outcome."""
+    """A hypothesis of the study, with the statistical tests that decide whether it holds."""
 
     claim: Claim
     evidence: list[Evidence]
@@ -87,7 +92,7 @@ class Verdict:
 
     @property
     def needed(self) -> int:
-        """Return how many of the claim's comparisons must hold for it to be supported."""
+        """Return how many of the hypothesis's comparisons must hold for it to be supported."""
         return _needed(self.claim.join, len(self.evidence))
 
     @property
@@ -102,10 +107,10 @@ class Verdict:
 
 
 def judge(scores: Scores) -> list[Verdict]:
-    """Return a verdict for each claim in the study.
+    """Test each of the study's hypotheses (claims), and return the outcomes.
 
-    With `seed_groups`, a claim is tested after each group of seeds, and the first test that
-    supports or contradicts it is final.
+    With `seed_groups`, such as `[5, 10, 20]`, a claim is tested at each of those numbers of seeds.
+    The first test that supports or contradicts it is final.
     """
     plan = scores.plan
     counts = [count for count in plan.seed_groups if count < len(plan.seeds)]
@@ -127,7 +132,7 @@ def _needed(join: str, total: int) -> int:
 
 
 def conjunction_corrected(family: Sequence[Evidence], join: str, looks: int = 1) -> list[Evidence]:
-    """Correct the p-values of a claim that needs r of its n comparisons to hold.
+    """Correct the p-values of a hypothesis (a claim) that needs r of its n comparisons to hold.
 
     This is Benjamini and Heller's partial conjunction test: r comparisons must each be significant
     at the significance level divided by n - r + 1. So a claim that needs all of its comparisons is
@@ -168,8 +173,8 @@ def compare_all(scores: Scores, comparisons: Sequence[Comparison]) -> list[Evide
 def holm_corrected(family: Sequence[Evidence]) -> list[Evidence]:
     """Apply Holm's correction to the p-values of several comparisons.
 
-    Comparisons that could not be tested yet are counted too, so that finishing the study never
-    weakens an earlier finding.
+    A comparison that could not be tested yet counts with a p-value of 1. The correction therefore
+    does not get stricter when its runs finish, and cannot undo an earlier finding.
     """
     adjusted = holm([1.0 if evidence.p is None else evidence.p for evidence in family])
     return [
@@ -181,7 +186,7 @@ def holm_corrected(family: Sequence[Evidence]) -> list[Evidence]:
 def compare(
     comparison: Comparison, first: Sample, second: Sample, by_seed: bool = False, mismatch: str = ""
 ) -> Evidence:
-    """Test one comparison between two arms, without correcting for multiple comparisons.
+    """Test one comparison of two experimental conditions (arms), with an uncorrected p-value.
 
     Args:
         comparison: What is claimed about the two arms.

@@ -30,10 +30,10 @@ _SHARED: dict[str, Callable[[Results], object]] = {
 
 
 def is_at_chance(scores: Scores, arm: Arm) -> bool:
-    """Return whether every run of the arm stayed at chance accuracy on validation data.
+    """Return whether every run of an experimental condition stayed at chance on validation data.
 
-    Only the largest training size is checked. A target that involves no training is never flagged,
-    because a score at chance is then a result and not a sign that training failed.
+    Only the largest training set is checked. For a task that involves no training the answer is
+    always False, because a score at chance is then a result and not a sign that training failed.
     """
     target = scores.plan.targets[arm.target]
     largest = arm._replace(size=target.points[-1])
@@ -49,7 +49,10 @@ def is_at_chance(scores: Scores, arm: Arm) -> bool:
 
 
 def has_learning_rate_at_edge(scores: Scores, arm: Arm) -> bool:
-    """Return whether most of the arm's runs chose the lowest or highest learning rate tried."""
+    """Return whether the best learning rate was the lowest or highest tried, in most runs.
+
+    Only the runs of the experimental condition `arm` count.
+    """
     at_edge = []
     for size in scores.plan.targets[arm.target].points:
         sized = arm._replace(size=size)
@@ -84,9 +87,9 @@ def _ends_at_its_best(scores: Scores, arm: Arm) -> bool:
 
 
 def is_still_improving(scores: Scores, arm: Arm) -> bool:
-    """Return whether every run of the arm had its best validation score at its last step.
+    """Return whether every run of an experimental condition validated best at its last step.
 
-    An arm whose runs were validated only once does not count as still improving.
+    Runs that were validated only once do not count as still improving.
     """
     if not _ends_at_its_best(scores, arm):
         return False
@@ -110,9 +113,9 @@ FLAGS = {
 
 
 def target_warnings(scores: Scores, target: str, arms: list[Arm]) -> Iterator[str]:
-    """Yield a warning message for each problem with the given arms of a target.
+    """Yield a warning for each problem with the runs on a target task, such as scores at chance.
 
-    Every arm in `arms` must have at least one finished run.
+    `arms` are the experimental conditions to check. Each must have at least one finished run.
     """
     if scores.plan.targets[target].members:
         return

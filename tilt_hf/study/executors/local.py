@@ -58,7 +58,7 @@ def run_locally(
         seeds: The remaining runs of each seed, in the order in which they should start.
         planned: All of the study's runs, by name.
         workers: The number of processes. By default it depends on the cores and the memory.
-        ended: This is called with each run that is done or has failed, and with that state.
+        ended: A callback that gets each run that has ended, and its state: done or failed.
         deadline: When to stop. Runs that it interrupts keep their checkpoints.
     """
     with closing(Pool(folder, planned, workers)) as pool:
@@ -101,8 +101,8 @@ class _Schedule:
     def start_runs(self) -> None:
         """Give the earliest runs that are ready to the idle workers.
 
-        A run that is waiting for GPU memory may be overtaken by runs of its own seed, but not by
-        those of a later seed. It therefore cannot be kept waiting for ever.
+        While a run waits for GPU memory, other runs with the same random seed may start before it,
+        but runs of later seeds may not. So it cannot be kept waiting for ever.
         """
         waiting_seed = math.inf
         now = time.monotonic()

@@ -36,8 +36,8 @@ def worker_environments(workers: int | None, *, share_cards: bool = False) -> li
     """Return the environment variables that give each worker its threads and its GPU.
 
     By default there is one worker for each core, as far as main memory allows. With GPUs there is
-    one worker for each GPU. With `share_cards` there are instead as many as the cores, main memory
-    and GPU memory allow.
+    one worker for each GPU. With `share_cards`, several workers share a GPU: there are as many as
+    the cores, main memory and GPU memory allow.
     """
     from tilt_hf.training.devices import usable_cores
 

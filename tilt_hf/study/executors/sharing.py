@@ -70,18 +70,24 @@ class MemoryAllowances:
         return sum(map(self.of, jobs))
 
     def record_peak(self, job: Job, peak: int) -> None:
-        """Record the peak GPU memory of a finished run, and base its kind's allowance on that."""
+        """Record a finished run's peak GPU memory, which decides what similar runs will reserve."""
         kind = self._kind(job)
         allowance = int(_MARGIN * peak) + CONTEXT_BYTES
         self._measured[kind] = max(allowance, self._measured.get(kind, 0))
         self._raised.pop(kind, None)
 
     def record_shortage(self, job: Job, allowance: int) -> None:
-        """Record that a run ran out of memory with this allowance, and double the allowance."""
+        """Record that a run needed more than the `allowance` bytes of GPU memory reserved for it.
+
+        Similar runs will reserve twice as much.
+        """
         self._raised[self._kind(job)] = max(2 * allowance, self.of(job))
 
     def _kind(self, job: Job) -> str:
-        """Return the key from `kind_of`, plus the settings that mainly affect memory."""
+        """Return a key that is the same for runs that need about the same GPU memory.
+
+        It is the key from `kind_of`, plus the settings that mainly affect memory.
+        """
         if job.run not in self._kinds:
             settings = [job.settings.get(name) for name in _MEMORY_SETTINGS]
             self._kinds[job.run] = repr([kind_of(job, self._jobs), *settings])

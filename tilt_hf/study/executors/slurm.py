@@ -1,7 +1,7 @@
 """Implements the Slurm executor, which submits a study's runs as job arrays.
 
-A transfer's job waits for the pretraining job that it needs. A job that is preempted or reaches its
-time limit saves a checkpoint and is requeued.
+A job that starts from a pretrained model waits for the job that pretrains it. A job that is
+preempted or reaches its time limit saves a checkpoint and is requeued.
 """
 
 import os
@@ -63,7 +63,10 @@ class Requeueable:
             perform_run(StudyFolder(self.folder), self.job, wait=True)
 
     def checkpoint(self) -> object:
-        """Save the run and return the job to requeue. submitit calls this at Slurm's warning."""
+        """Save a checkpoint of the run, and return the job to requeue.
+
+        submitit calls this when Slurm signals that it is about to stop the job.
+        """
         from submitit.helpers import DelayedSubmission
 
         from tilt_hf.training.engine.cycle import STOP

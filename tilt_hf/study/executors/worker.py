@@ -68,7 +68,7 @@ def perform_run(folder: StudyFolder, job: Job, *, wait: bool = False) -> str:
 def call_training(
     job: Job, check: Callable[[], None] | None = None, **overrides: object
 ) -> RunResult:
-    """Pretrain or transfer with a job's settings, overridden by any keyword arguments."""
+    """Run a job's pretraining or transfer. Keyword arguments override the job's settings."""
     from tilt_hf.training.pretrain.run import run_pretraining
     from tilt_hf.training.transfer.run import run_transfer
 
@@ -79,7 +79,7 @@ def call_training(
 
 
 def _check_inputs(folder: StudyFolder, job: Job) -> None:
-    """Raise an error if the inputs that a run has read have changed since it was planned."""
+    """Raise an error if a run's data, model or code has changed since the run was planned."""
     settings = job.config(seed=0)
     versions = folder.plan().versions
     names = [job.settings.get(key) for key in (*PATHS, "model")]
@@ -93,7 +93,7 @@ def _check_inputs(folder: StudyFolder, job: Job) -> None:
 
 
 def _model_setting(folder: StudyFolder, job: Job) -> Json:
-    """Return the setting `model`, which points to the run that this job starts from, if any."""
+    """Return `{"model": path}` for the model that an earlier run trained for this job, if any."""
     if job.needs is None:
         return {}
     encoder = folder.run(job.needs)

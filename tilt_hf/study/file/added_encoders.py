@@ -1,4 +1,4 @@
-"""Reads the keys `encoder` and `architecture`, which add to the encoders that a study compares."""
+"""Reads the study file's keys `encoder` and `architecture`, which add models to compare."""
 
 from dataclasses import replace
 from pathlib import PurePath
@@ -9,9 +9,10 @@ from tilt_hf.user_code import is_import_path
 
 
 def with_added_encoders(encoders: dict[str, Node], study: Node) -> dict[str, Node]:
-    """Return the study's encoders by name, including those that these two keys add.
+    """Return the study's encoders by name, with those that `encoder` and `architecture` add.
 
-    An encoder that is given as a Python class takes the name of that class.
+    Both are keys of the study file. An encoder that is given as a Python class takes the name of
+    that class.
     """
     options = {name: study[name] for name in ENCODER_OPTIONS if study[name].value is not None}
     added = [(key, node) for key in ("encoder", "architecture") for node in study[key].items()]

@@ -1,4 +1,4 @@
-"""Reads the claims of a study file, and expands each into comparisons between two arms."""
+"""Reads a study file's hypotheses (claims), as comparisons between experimental conditions."""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ Selector = Json  # Values for some of an arm's fields, such as its source and it
 
 
 def read_claims(section: Node, design: Design) -> list[Claim]:
-    """Return the claims under the study file's key `claims`."""
+    """Return the hypotheses that the study file states under its key `claims`."""
     reader = _ComparisonReader(design)
     claims = []
     for name, node in section.mapping().items():
@@ -43,10 +43,10 @@ def read_claims(section: Node, design: Design) -> list[Claim]:
 
 
 class _ComparisonReader:
-    """Expands one comparison in a study file into all the pairs of arms that it covers.
+    """Expands one comparison in a study file into the pairs of experimental conditions it covers.
 
-    It considers every arm that the file declares, whatever `only` selects. Running part of a study
-    therefore never makes a claim easier to support.
+    It considers every condition that the file declares, even if the filter `only` runs just some of
+    them. Running part of a study therefore never makes a hypothesis easier to support.
     """
 
     def __init__(self, design: Design) -> None:
@@ -111,7 +111,10 @@ class _ComparisonReader:
                     yield Comparison(kind, *pair, metric, margin, is_relative, offsets)
 
     def _metric(self, node: Node, first: Arm, second: Arm) -> tuple[str, tuple[int, ...]]:
-        """Return the metric that two arms are compared on, and the probe offsets to use."""
+        """Return the metric on which two conditions are compared, and the offsets to score.
+
+        Offsets apply only to a probe, which predicts the word at a given distance from a token.
+        """
         first_target = self.targets[first.target]
         second_target = self.targets[second.target]
         node.require(
@@ -139,10 +142,10 @@ class _ComparisonReader:
         return metric, offsets
 
     def _selectors(self, node: Node) -> list[Selector]:
-        """Return the selectors that one side of a comparison describes.
+        """Return the filters that pick the experimental conditions on one side of a comparison.
 
-        A side is a source's name, a mapping of an arm's fields, or a list of either. A field with a
-        list of values gives one selector for each value.
+        A side is a pretraining source's name, a mapping such as `{source: dyck, encoder: lstm}`, or
+        a list of either. A field with a list of values gives one filter for each value.
         """
         if isinstance(node.value, list):
             return [selector for item in node.items() for selector in self._selectors(item)]
@@ -162,10 +165,10 @@ class _ComparisonReader:
     def _pairs(
         self, first_selector: Selector, second_selector: Selector
     ) -> Iterator[tuple[Arm, Arm]]:
-        """Yield the pairs of arms that two selectors match.
+        """Yield the pairs of experimental conditions that match two filters, one for each side.
 
-        A field that only one selector gives applies to both arms. A field that neither gives takes
-        each of its values in turn.
+        A field, such as the encoder, that only one filter gives applies to both sides. A field that
+        neither gives takes each of its values in turn.
         """
         required = {
             key: value
@@ -194,7 +197,7 @@ class _ComparisonReader:
     def _pairs_by_size(
         self, node: Node, metric: str, *sides: tuple[Arm, Selector]
     ) -> list[tuple[Arm, Arm]]:
-        """Return a pair of arms once for each training-set size at which they are compared."""
+        """Repeat a pair of conditions for each training-set size at which they are compared."""
         (first, first_selector), (second, second_selector) = sides
         requested = [
             first_selector.get("size", second_selector.get("size")),
@@ -235,7 +238,7 @@ class _ComparisonReader:
 
 
 def _margin(node: Node | None) -> tuple[float, bool]:
-    """Return a comparison's margin, and whether it was given as a percentage."""
+    """Return the size of difference that counts in a comparison, and whether it is in percent."""
     if node is None:
         return 0.0, False
     if not node.text().endswith("%"):

@@ -67,7 +67,11 @@ KEYS = tuple(key for key in StudyKeywords.__annotations__ if key != "preset")
 
 
 def merged_documents(study: Given, flags: Values) -> tuple[str, dict[str, Node]]:
-    """Return the chosen preset's name, and the merged study for each preset that is mentioned."""
+    """Return the chosen preset's name, and the study's merged YAML for each preset it mentions.
+
+    A preset is a named set of sizes, such as `tiny`. The study file is merged with the files that
+    it extends and with the overrides in `flags`.
+    """
     find = partial(_find, encoding=flags.get("encoding"))
     top = node_of(dict(study), "The study") if isinstance(study, Mapping) else find(study, Path())
     layers = [top, node_of({k: v for k, v in flags.items() if v is not None}, "The options")]
@@ -114,7 +118,7 @@ def _presets(layer: Node) -> dict[str, Node]:
 
 
 def _merge_for_preset(preset: str, layers: list[Node]) -> Node:
-    """Merge the documents in order, each followed by its own overrides for this preset."""
+    """Merge YAML documents in order, each followed by its section `presets.<preset>`."""
     parts = []
     for layer in layers:
         parts.append(replace(layer, value={k: v for k, v in layer.mapping().items() if k in KEYS}))

@@ -50,7 +50,7 @@ class Node:
     def with_default(self, key: str, default: str) -> "Node":
         """Return this node as a mapping in which `key` is `default`, unless it is already set.
 
-        A node that is a single string becomes the value of `key`.
+        A node that is a single string, such as `dyck`, is short for `{key: dyck}`.
         """
         if isinstance(self.value, str):
             return replace(self, value={key: self})

@@ -1,4 +1,4 @@
-"""Expands a grammar source that has several word orders into one source for each order."""
+"""Expands a pretraining grammar with several word orders into one data source for each order."""
 
 from dataclasses import replace
 from itertools import product
@@ -9,10 +9,11 @@ _MAX_WILDCARDS = 10
 
 
 def with_every_order(sources: dict[str, Node]) -> dict[str, Node]:
-    """Return the sources, with one source for each word order that their `switches` describe.
+    """Return the pretraining sources, with each grammar repeated for each of its word orders.
 
-    `switches` may be a list, and a `?` in it stands for both 0 and 1. Each new source is named
-    after its switches, such as `010011`.
+    The setting `switches` gives a word order as binary digits, each of which flips one rule of the
+    grammar. It may be a list, and a `?` stands for both 0 and 1. Each new source is named after its
+    digits, such as `010011`.
     """
     all_sources: dict[str, Node] = {}
     for name, node in sources.items():

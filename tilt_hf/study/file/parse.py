@@ -97,10 +97,10 @@ def read_study(
     trust_code: bool,
     adjust: Callable[[Design], Design] = lambda design: design,
 ) -> Design:
-    """Read a study, and return its design at the chosen preset.
+    """Read a study file, and return its validated contents for the chosen preset, such as `tiny`.
 
-    The study is validated at every other preset that it mentions too, so a mistake there is also an
-    error. `adjust` may change the design before its arms are worked out.
+    The file is validated for every other preset that it mentions too, so a mistake there is also an
+    error. `adjust` may change the `Design` before its experimental conditions are worked out.
     """
     preset, by_preset = merged_documents(study, options)
     parsers = {name: _Parser(node, trust_code, adjust) for name, node in by_preset.items()}
@@ -108,7 +108,7 @@ def read_study(
 
 
 class _Parser:
-    """Builds a `Design` from the merged document of one preset."""
+    """Builds a `Design` from a study's YAML, once the files that it extends are merged in."""
 
     def __init__(
         self, document: Node, trust_code: bool, adjust: Callable[[Design], Design]
@@ -194,9 +194,10 @@ class _Parser:
     def _entry(
         self, axis: str, name: str, node: Node, declared: Declared, *keys: str, **more: Any
     ) -> Entry:
-        """Read one source, encoder or target.
+        """Read one pretraining source, encoder or target task from the study file.
 
-        `keys` are the keys that it may have besides its run settings and its lists of partners.
+        `keys` are the keys that it may have besides its run settings and its lists of the entries
+        that it may be combined with.
         """
         others = [other for other in AXES if other != axis]
         settings = self._settings(node, declared, (*others, *keys))
@@ -332,10 +333,11 @@ class _Parser:
         }
 
     def _path(self, node: Node) -> str:
-        """Resolve the name or path of a dataset, a model or code, after any `data` replacement.
+        """Resolve the name or path of a dataset, a model or code.
 
-        A relative path is looked for beside the study file, and then in the working directory. A
-        name that matches no file is returned unchanged.
+        The study's key `data` may replace the name with another first. A relative path is looked
+        for beside the study file, and then in the working directory. A name that matches no file is
+        returned unchanged.
         """
         self.replaceable.add(node.text())
         node = self.replacements.get(node.text(), node)
@@ -352,7 +354,7 @@ class _Parser:
         )
 
     def _only(self) -> dict[str, set[str]]:
-        """Return the names on each axis that the `only` filters keep."""
+        """Return the sources, encoders and targets to which the key `only` limits the study."""
         selected = {axis: set(entries) for axis, entries in self.axes.items()}
         # Each filter replaces the previous one, but only on the axes that it names.
         for layer in self.top["only"].items():
@@ -361,7 +363,7 @@ class _Parser:
         return selected
 
     def _variants(self, target: Node) -> list[Values]:
-        """Return every combination of the swept values for a target.
+        """Return every combination of the hyperparameter values to try on a target task.
 
         Where the target and the study sweep the same setting, the target's values are used.
         """
@@ -394,7 +396,7 @@ class _Parser:
         return [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
 
     def _target_specs(self, targets: dict[str, Entry]) -> dict[str, Target]:
-        """Return the `Target` that the plan stores for each target and each average."""
+        """Return a `Target` that describes each target task, and each average over tasks."""
         target_specs = {}
         for name, node in self.axes["targets"].items():
             shared = self._settings(self.top["transfer"], _transfer_fields("task", "data", *_SIZES))
@@ -454,7 +456,7 @@ class _Parser:
 
 
 def _entries_by_name(axis: str, node: Node) -> dict[str, Node]:
-    """Return an axis's entries by name, from either a list of names or a mapping of names."""
+    """Return a study's sources, encoders or targets by name, from a YAML list or mapping."""
     named = node.value
     if not isinstance(named, dict):
         named = {item.text(): replace(item, value=None) for item in node.items()}
@@ -542,7 +544,11 @@ def _plot_style(node: Node, design: Design) -> PlotStyle:
 
 
 def _with_free_readouts(design: Design, tasks: Collection[TaskSpec]) -> Design:
-    """Return the design with a copy of each frozen target of `tasks`, whose readout trains."""
+    """Return the design with extra target tasks on which the model's final norm trains too.
+
+    Each is a copy of a target whose task is in `tasks` and whose layers are frozen. The copy shows
+    how much of the gain from pretraining is due to the final norm (the readout).
+    """
     targets = dict(design.targets)
     target_specs = dict(design.target_specs)
     for name, entry in design.targets.items():
@@ -573,7 +579,10 @@ def _check_size(design: Design) -> None:
 
 
 def _names_files(node: Node) -> bool:
-    """Return whether an entry lists its data files, which by default are beside the study file."""
+    """Return whether a source or target in the study file lists its own data files.
+
+    By default such files are looked for beside the study file.
+    """
     return any(map(node.has, DATA_FILES))
 
 

@@ -1,4 +1,4 @@
-"""This module writes the report's section on claims, with each verdict and its comparisons."""
+"""This module writes the report's section on the study's hypotheses (claims) and their tests."""
 
 import math
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ _EVIDENCE_HEADER = [
 
 
 def claim_section(scores: Scores, verdicts: list[Verdict]) -> Iterator[Block]:
-    """Yield a table of all verdicts, and then a table of each claim's comparisons."""
+    """Yield a table of whether each hypothesis held, and then a table of each one's tests."""
     yield Heading("Claims")
     rows = [
         [
@@ -93,10 +93,10 @@ def _undecided(verdict: Verdict) -> Iterator[tuple[Evidence, float]]:
 
 
 def seeds_needed(verdict: Verdict) -> tuple[int, str] | None:
-    """Estimate how many seeds would decide an inconclusive claim, and with which verdict.
+    """Estimate how many seeds would settle an inconclusive hypothesis, and which way.
 
     The estimate assumes that each comparison's observed difference and variance are the true ones.
-    Return None if more seeds alone would not decide the claim.
+    Return None if more seeds alone would not settle it.
     """
     counts = [
         (evidence.direction, evidence.deciding.seeds_to_detect(evidence.distance, level))
@@ -116,7 +116,7 @@ def seeds_needed(verdict: Verdict) -> tuple[int, str] | None:
 
 
 def describe_remedy(verdict: Verdict) -> str:
-    """Return what an inconclusive claim needs, such as `about 12 seeds to support it`."""
+    """Return what an inconclusive hypothesis needs, such as `about 12 seeds to support it`."""
     if needed := seeds_needed(verdict):
         seeds, outcome = needed
         return f"about {seeds} seeds to {'support' if outcome == SUPPORTED else 'contradict'} it"
@@ -131,7 +131,10 @@ def describe_remedy(verdict: Verdict) -> str:
 
 
 def describe_power(scores: Scores, verdict: Verdict) -> str:
-    """State an inconclusive claim's minimum detectable difference, and what would decide it."""
+    """For an inconclusive hypothesis, state the smallest difference that its test could detect.
+
+    Also say what would settle the hypothesis, such as more seeds.
+    """
     undecided = list(_undecided(verdict))
     if not undecided:
         return ""
@@ -162,7 +165,7 @@ def describe_power(scores: Scores, verdict: Verdict) -> str:
 
 
 def _tally(verdict: Verdict) -> str:
-    """Count a claim's comparisons by outcome, as in `2 of 3 supported, 1 of 3 inconclusive`."""
+    """Count a hypothesis's tests by outcome, as in `2 of 3 supported, 1 of 3 inconclusive`."""
     outcomes = (SUPPORTED, CONTRADICTED, INCONCLUSIVE, NOT_RUN)
     total = len(verdict.evidence)
     counts = ", ".join(
@@ -174,7 +177,7 @@ def _tally(verdict: Verdict) -> str:
 
 
 def _describe_size(scores: Scores, verdict: Verdict) -> str:
-    """Describe the size of the models, the number of seeds and the data that tested a claim."""
+    """Describe the model sizes, the number of seeds and the data used to test a hypothesis."""
     tested = [evidence for evidence in verdict.evidence if evidence.outcome != NOT_RUN]
     runs = [run for evidence in tested for arm in _arms(evidence) for run in scores.results(arm)]
     if not runs:

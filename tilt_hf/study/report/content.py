@@ -53,7 +53,7 @@ def content(scores: Scores, verdicts: list[Verdict], groups: list[ScoreGroup]) -
 
 
 def _section(title: str, blocks: list[Block | None]) -> list[Block]:
-    """Return the blocks under a heading, or nothing if there are none."""
+    """Return a heading followed by the given paragraphs, tables and figures, if there are any."""
     present = [block for block in blocks if block]
     return [Heading(title), *present] if present else []
 

@@ -1,4 +1,4 @@
-"""This module writes a report's findings: the verdicts, the best arms, and caveats about them."""
+"""This module writes a report's findings: which hypotheses held, what scored best, and caveats."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -60,9 +60,10 @@ def findings(scores: Scores, verdicts: list[Verdict], groups: list[ScoreGroup]) 
 
 
 def describe_verdict(verdict: Verdict) -> str:
-    """Return a sentence that states a claim's verdict.
+    """Return a sentence that says whether a hypothesis was supported, contradicted or neither.
 
-    The verdict comes before the claim, so that a reader cannot mistake the claim for the result.
+    The outcome comes before the hypothesis, so that a reader cannot mistake the hypothesis for the
+    result.
     """
     says = verdict.claim.says.rstrip(".")
     name = verdict.claim.name
@@ -84,7 +85,7 @@ def _leading_architectures(scores: Scores, groups: list[ScoreGroup]) -> Iterator
 
 
 def _leading_arms(scores: Scores, group: ScoreGroup) -> str:
-    """Say which of a group's sources scores best, and then which of its controls does."""
+    """Say which pretraining data scores best in a group, and then which baseline does."""
     parts = []
     for is_control in (False, True):
         arms = [arm for arm in group.final_arms if arm.is_control == is_control]
@@ -99,7 +100,7 @@ def _leading_arms(scores: Scores, group: ScoreGroup) -> str:
 
 
 def _standing(scores: Scores, group: ScoreGroup, arms: list[Arm], kind: str) -> str:
-    """Name the best of the arms if it is clearly ahead, and otherwise give the range of scores."""
+    """Name the best experimental condition if it is clearly ahead, or give the range of scores."""
     samples = {arm: scores.sample(arm, group.metric.name) for arm in arms}
     ranked = best_first(samples, group.metric)
     if not ranked:
@@ -135,9 +136,10 @@ def _standing(scores: Scores, group: ScoreGroup, arms: list[Arm], kind: str) -> 
 
 
 def _unsplit_gains(scores: Scores) -> Iterator[Paragraph]:
-    """Yield a caveat about frozen language models whose gain the study does not split into parts.
+    """Yield a caveat if the study does not test why frozen pretrained layers beat random ones.
 
-    Much of the gain over random weights can come from the final norm alone.
+    Much of their gain over random weights can come from the final norm alone. Measuring that takes
+    extra runs in which the norm trains.
     """
     targets = scores.plan.targets
     split = {target.frees_readout_of for target in targets.values()}

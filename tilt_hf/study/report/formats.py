@@ -1,6 +1,7 @@
-"""This module defines the blocks of a report, and renders them as HTML, Markdown, LaTeX and CSV.
+"""This module defines a report's paragraphs, tables and figures, and renders them.
 
-Every format escapes the blocks' text, so that a user's names are never read as markup.
+The formats are HTML, Markdown, LaTeX and CSV. Each escapes the text, so that a user's names are
+never read as markup.
 """
 
 import base64

@@ -1,4 +1,8 @@
-"""This module writes the report's section on the readout, scale and structure parts of a gain."""
+"""This module writes the report's section on why pretrained weights beat random ones.
+
+The gain is split into what is due to the final norm ("readout"), to the sizes of the weights
+("scale"), and to which weight is in which position ("structure").
+"""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -31,9 +35,10 @@ _DEFINITIONS = (
 
 
 def gain_section(scores: Scores, free_target: str) -> Iterator[Block]:
-    """Yield a finding, a figure and a table that split each source's gain into three parts.
+    """Yield a finding, a figure and a table on why pretrained weights beat random ones.
 
-    `free_target` names the target on which every model trains its readout (its final norm).
+    They split the gain into what is due to the final norm, to the sizes of the weights, and to
+    their positions. `free_target` names the target task on which every model trains its final norm.
     """
     gains = list(split_gains(scores, free_target))
     if not gains:
@@ -84,9 +89,10 @@ def _name(gain: Gain, gains: list[Gain], look: PlotStyle) -> str:
 
 
 def _finding(gains: list[Gain], pretrained: int, look: PlotStyle) -> str:
-    """Say for which sources the structure part of the gain is clearly above zero.
+    """Say for which pretraining data the weights clearly beat the same weights shuffled.
 
-    `pretrained` is the number of pretrained arms, including those whose gain could not be split.
+    `pretrained` is the number of pretrained conditions, including those that `gains` leaves out for
+    lack of a run. `look` holds the display labels.
     """
     clear = [
         f"{_name(gain, gains, look)} ({_summary(gain, gain.parts['structure'])} of a gain of "
@@ -116,9 +122,10 @@ def _finding(gains: list[Gain], pretrained: int, look: PlotStyle) -> str:
 
 
 def _encoders_without_control(gains: list[Gain], look: PlotStyle) -> str | None:
-    """Return a phrase such as " for lstm" that names the encoders with no positive control.
+    """Return a phrase such as " for lstm" that names the encoders not pretrained on real text.
 
-    Return None if every encoder has a positive control, and an empty string if none has.
+    Return None if every encoder has a run on real text (a positive control), and an empty string if
+    none has.
     """
     encoders = distinct(gain.arm.encoder for gain in gains)
     controlled = {gain.arm.encoder for gain in gains if gain.is_positive_control}
@@ -129,10 +136,10 @@ def _encoders_without_control(gains: list[Gain], look: PlotStyle) -> str | None:
 
 
 def positive_control_caveat(gains: list[Gain], look: PlotStyle) -> str:
-    """Return a warning that the experiment may be unable to detect structure.
+    """Return a warning that the experiment may be too insensitive to detect transfer.
 
-    Return an empty string if every encoder has a positive control (a natural-language source), and
-    each of those sources shows clear structure.
+    Return an empty string if every encoder was also pretrained on natural text (a positive
+    control), and each such model clearly beats a copy of itself with shuffled weights.
     """
     parts = []
     if (lacking := _encoders_without_control(gains, look)) is not None:
@@ -164,7 +171,7 @@ def positive_control_caveat(gains: list[Gain], look: PlotStyle) -> str:
 
 
 def _positive_control_note(gains: list[Gain], look: PlotStyle) -> str:
-    """Tell a caption's reader whether the natural-language sources show clear structure."""
+    """Say in a caption whether weights pretrained on real text clearly beat a shuffled copy."""
     controls = [gain for gain in gains if gain.is_positive_control]
     unclear = [_name(gain, gains, look) for gain in controls if not gain.has_clear_structure]
     lacking = _encoders_without_control(gains, look)
@@ -181,7 +188,10 @@ def _positive_control_note(gains: list[Gain], look: PlotStyle) -> str:
 
 
 def gain_figure(gains: list[Gain], look: PlotStyle) -> Figure:
-    """Draw a bar chart of the readout, scale and structure parts of each source's gain."""
+    """Draw a bar chart of each pretrained model's gain over random weights, split by cause.
+
+    The causes are the final norm, the sizes of the weights, and their positions.
+    """
     metric = gains[0].metric
     width = look.figure_width or 6.4
     names = [

@@ -1,4 +1,4 @@
-"""This module plots how well each source transfers against how well the model learned it."""
+"""This module plots each model's downstream score against its loss on its pretraining data."""
 
 from collections.abc import Iterator
 
@@ -53,9 +53,10 @@ def learning_against_transfer(scores: Scores) -> Iterator[Block]:
 
 
 def comparable_sources(scores: Scores, source_target: str, target: str) -> list[list[Arm]]:
-    """Group the arms that have the same encoder and comparable scores on both targets.
+    """Group the experimental conditions that can share a plot of transfer against pretraining.
 
-    `source_target` scores each model on its pretraining source, and `target` is the transfer.
+    They must have the same encoder, and comparable scores on two tasks: `source_target`, which
+    scores each model on its pretraining data, and the downstream task `target`.
     """
     transferred = max(scores.comparable_groups(target), key=len, default=[])
     groups = []
@@ -76,7 +77,7 @@ def _headline(scores: Scores, target: str) -> Metric:
 
 
 def _scores_of(scores: Scores, arm: Arm, target: str) -> tuple[Sample, Sample]:
-    """Return an arm's scores on its pretraining source and after its transfer to `target`."""
+    """Return a condition's scores on its pretraining data and on the downstream task `target`."""
     on_source = scores.sample(arm, scores.headline(arm.target))
     return on_source, scores.sample(arm._replace(target=target), scores.headline(target))
 
@@ -88,9 +89,9 @@ def _group_name(scores: Scores, arms: list[Arm]) -> str:
 
 
 def against_transfer(scores: Scores, groups: list[list[Arm]], target: str) -> Figure:
-    """Draw transfer score against pretraining loss, with a point for each source.
+    """Draw downstream score against pretraining loss, with a point for each pretraining dataset.
 
-    Each group of arms from `comparable_sources` gets a separate panel.
+    Each group from `comparable_sources` gets a separate panel.
     """
     split = scores.split_name(target)
     loss = _headline(scores, groups[0][0].target)

@@ -66,10 +66,11 @@ class _Scoreline:
 
 
 class Overview:
-    """A summary of every arm's main score on every target, as a table and as a figure.
+    """A table and a figure of the main score of every experimental condition in a study.
 
     In a study that compares architectures, each architecture is a column and each task is a row. In
-    any other study, each pair of an encoder and a source is a row, and each target is a column.
+    any other study, each pair of an architecture and its pretraining data is a row, and each target
+    task is a column.
     """
 
     def __init__(self, scores: Scores, groups: list[ScoreGroup]) -> None:
@@ -98,7 +99,7 @@ class Overview:
         self.speeds = list(self._speeds())
 
     def _key(self, arm: Arm) -> tuple[str, ...]:
-        """Return the key of the arm's row in the main table, or of its column if transposed."""
+        """Return the key of a condition's row in the main table, or of its column if transposed."""
         return tuple(getattr(arm, field) for field in self.fields)
 
     def _scoreline(self, group: ScoreGroup) -> _Scoreline:
@@ -217,7 +218,8 @@ class Overview:
     def picture(self) -> Picture | None:
         """Return a figure of all the main scores, or None if the report does not need one.
 
-        A study with a single group of scores shows them in that target's section instead.
+        If all the scores are on one task and comparable, that task's own section shows them
+        instead.
         """
         if not self.groups or (len(self.groups) == 1 and not self.of_architectures):
             return None
@@ -252,10 +254,10 @@ class Overview:
         return Picture("heat map", caption, heat_map(self.scores, self.groups, self._cells()))
 
     def _cells(self) -> dict[Arm, tuple[str, str]]:
-        """Return the names of each arm's row and column in the heat map.
+        """Return the names of each experimental condition's row and column in the heat map.
 
         There are two layouts, and the one with fewer cells is used. One is the main table's layout.
-        The other has a row for each source, and a column for each target and encoder.
+        The other has a row for each pretraining source, and a column for each task and encoder.
         """
         as_in_table = {}
         side_by_side = {}

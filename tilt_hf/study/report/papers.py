@@ -1,7 +1,8 @@
-"""This module holds the scores published by Ri & Tsuruoka and by Madasu & Srivastava.
+"""This module holds the scores of the two papers that tilt_hf reproduces.
 
-A report shows a published score beside an arm that repeats the same experiment. The match goes by
-the settings of the arm's runs, and never by the arm's name.
+They are by Ri & Tsuruoka and by Madasu & Srivastava. A report shows a published score beside an
+experimental condition that repeats the same experiment. The two are matched by the runs' settings,
+and never by the condition's name.
 """
 
 from tilt_hf.study.analysis.scores import Scores
@@ -56,10 +57,10 @@ _AVERAGES = {
 
 
 def published_score(scores: Scores, arm: Arm) -> tuple[float, float | None] | None:
-    """Return the published test score and standard deviation for the arm's experiment.
+    """Return the test score and standard deviation that a paper gives for the same experiment.
 
-    Return None if neither paper ran that experiment. The standard deviation is None if the paper
-    gives none.
+    The papers are Ri & Tsuruoka's and Madasu & Srivastava's. Return None if neither ran the
+    experimental condition `arm`. The standard deviation is None if the paper gives none.
     """
     runs = scores.results(arm)
     if not runs or scores.plan.split != "test" or arm.step:

@@ -1,4 +1,4 @@
-"""This module writes the report's section on the experimental setup, from the runs' records."""
+"""This module writes the report's section on the experimental setup, from what the runs saved."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from tilt_hf.study.report.wording import counted_noun, format_range, join_senten
 
 
 def provenance(scores: Scores) -> Iterator[Block]:
-    """Yield the tables of sources, training settings and notes, and the total training time."""
+    """Yield tables of the pretraining data, training settings and notes, and the training time."""
     runs = [scores.records[run]["results"] for run, state in scores.states.items() if state == DONE]
     if not runs:
         return
@@ -61,7 +61,10 @@ def _sources(scores: Scores) -> Table:
 
 
 def _with_pretrained_body(scores: Scores, run: str) -> Results:
-    """Return a run's results with the shape that was pretrained, which `grow_into` enlarges."""
+    """Return a run's results, with the model's dimensions as they were during pretraining.
+
+    They differ from the run's own if the setting `grow_into` enlarged the model afterwards.
+    """
     results = scores.records[run]["results"]
     pretraining = results["pretraining"] or {}
     earlier = scores.model_record(run).get("results", {})

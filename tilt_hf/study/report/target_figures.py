@@ -1,4 +1,4 @@
-"""This module draws a target's figures: its scores, and curves by size, steps, tokens or length."""
+"""This module draws one task's figures: its scores, and curves by size, steps, tokens or length."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -43,13 +43,14 @@ _MAX_SIZES = 4  # the figure by model size has panels for at most this many trai
 def mean_curves(
     scores: Scores, arms: list[Arm], read: Callable[[Record], Points]
 ) -> tuple[dict[Arm, Curve], bool]:
-    """Interpolate the curves of each arm's runs at common x values, so that they can be averaged.
+    """Interpolate the runs' curves at common x values, to average them within each condition.
 
-    A run that stopped early keeps its last value. Dropping it would leave only the slower runs.
+    A run that stopped early keeps its last value. Dropping it would leave only the slower runs in
+    the average.
 
     Returns:
-        The curve of each arm that has one, and whether any run stopped earlier than the other runs
-        of its arm.
+        The curve of each experimental condition that has one, and whether any run stopped earlier
+        than the other runs of its condition.
     """
     by_arm = {}
     has_early_stop = False
@@ -74,14 +75,18 @@ def _value_at(curves: dict[str, NDArray[np.float64]], x: float, record: Record) 
 
 
 def is_as_trained(scores: Scores, arm: Arm) -> bool:
-    """Return whether the arm is scored on the same source and settings as it was pretrained on."""
+    """Return whether a condition's models are evaluated on data just like their pretraining data.
+
+    It must come from the same source with the same settings, and so not have longer sentences, for
+    example.
+    """
     return all(run["metrics"].get("is_as_trained") for run in scores.results(arm))
 
 
 class TargetFigures:
-    """A builder of the report's figures for one target.
+    """A builder of the report's figures for one target task.
 
-    A figure of curves has a panel for each group of comparable arms.
+    A figure of curves has a panel for each group of conditions whose scores are comparable.
     """
 
     def __init__(self, scores: Scores, groups: list[ScoreGroup]) -> None:
@@ -93,7 +98,7 @@ class TargetFigures:
         self.label = scores.plan.look.label
 
     def score_pictures(self) -> Iterator[Picture]:
-        """Yield a dot plot of each group's scores, unless a figure of curves shows them."""
+        """Yield a dot plot for each group of comparable scores that no figure of curves shows."""
         if self.target.spec.has_offsets or len(self.target.sizes) > 1:
             return
         for group in self.groups:
@@ -116,7 +121,10 @@ class TargetFigures:
             yield Picture(file_name(group), caption, figure)
 
     def _dot_rows(self, group: ScoreGroup) -> list[DotRow]:
-        """Make a row for each source, or for each encoder if there is only one source."""
+        """Make a dot plot's rows, one for each pretraining source.
+
+        If there is only one source, make a row for each encoder instead.
+        """
         fields = varying_fields(group.arms)
         fields = fields if fields == ["encoder"] else ["source", "step"]
         chance = chance_level(self.scores, group)
@@ -156,8 +164,8 @@ class TargetFigures:
     ) -> Picture | None:
         """Draw a figure of curves, or return None if there are no scores to draw.
 
-        Each function in `makers` draws one panel for each group in `parts`. A panel is split by
-        encoder if colours alone cannot distinguish its arms.
+        Each function in `makers` draws one panel for each group of comparable scores in `parts`. A
+        panel is split by encoder if colours alone cannot distinguish its curves.
         """
         parts = [(group, arms) for group, arms in parts if arms]
         styles = Styles.for_panels(self.scores, (arms for _, arms in parts))
@@ -181,7 +189,10 @@ class TargetFigures:
         return [(group, self._finished(group)) for group in self.groups]
 
     def by_offset(self) -> Picture | None:
-        """Draw the probe's accuracy at predicting the word at each offset from a token."""
+        """Draw how accurately a probe predicts nearby words from a token's hidden state.
+
+        The x axis is the predicted word's distance (offset) from the token.
+        """
         if not self.target.spec.has_offsets:
             return None
 
@@ -365,7 +376,7 @@ def _table_value(name: str, key: str, record: Record) -> float:
 
 
 def size_curve(scores: Scores, arm: Arm, metric: Metric) -> Curve:
-    """Return the arm's score at each training size of its target."""
+    """Return an experimental condition's score at each size of the training set."""
     sizes = scores.plan.targets[arm.target].sizes
     return {size: scores.sample(arm._replace(size=size), metric.name) for size in sizes}
 
@@ -383,9 +394,10 @@ def curve_caption(subject: str, panels: list[CurvePanel]) -> str:
 
 
 def learning_curves(scores: Scores, groups: list[ScoreGroup]) -> Iterator[Picture]:
-    """Yield figures of accuracy against training size, with a panel for each target.
+    """Yield figures of accuracy against training-set size, with a panel for each task.
 
-    If colours cannot distinguish both the encoders and the sources, each encoder gets a figure.
+    If colours cannot distinguish both the encoders and their pretraining data, each encoder gets a
+    figure.
     """
     label = scores.plan.look.label
     parts = [

@@ -1,4 +1,4 @@
-"""This module writes each target's section of a report: its data, warnings, figures and tables."""
+"""This module writes a report's section on each task: its data, warnings, figures and tables."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -83,7 +83,7 @@ def _describe_languages(scores: Scores, arms: list[Arm]) -> str:
 
 
 def _describe_data(scores: Scores, arm: Arm) -> str:
-    """Describe the task and the data on which an arm was scored."""
+    """Describe the task and the data on which an experimental condition was scored."""
     label = scores.plan.look.label
     target = scores.plan.targets[arm.target]
     if target.members:

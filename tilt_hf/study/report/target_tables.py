@@ -1,4 +1,4 @@
-"""This module makes a target's tables: scores, differences from controls, and tokens saved."""
+"""This module makes one task's tables: scores, differences from baselines, and tokens saved."""
 
 import math
 from collections.abc import Iterator
@@ -42,9 +42,10 @@ _LONG_ACCURACY = "long_accuracy"
 
 
 def arms_with_token_counts(scores: Scores, group: ScoreGroup) -> list[Arm]:
-    """Return the arms for which the report counts the tokens needed to reach a goal loss.
+    """Return the conditions for which the report counts the tokens needed to reach a given loss.
 
-    Those are the group's fine-tuned arms, provided that at least one of them was pretrained.
+    They are the group's conditions that train the whole model, provided that at least one of them
+    starts from pretrained weights.
     """
     target = scores.plan.targets[group.target]
     if TOKENS not in target.spec.metrics or len(target.sizes) > 1 or target.members:
@@ -65,7 +66,7 @@ def examples_needed(sizes: list[int], means: list[float], goal: float) -> str:
 
 
 class TargetTables:
-    """A builder of the report's tables for one group of comparable arms on one target."""
+    """A builder of the report's tables for conditions with comparable scores on one task."""
 
     def __init__(self, scores: Scores, group: ScoreGroup) -> None:
         self.scores = scores
@@ -180,7 +181,10 @@ class TargetTables:
         return Table(self.name, caption, header, rows, labels=3)
 
     def _by_phenomenon(self) -> Iterator[Table]:
-        """Yield tables of minimal-pair accuracy by paradigm and, if known, by phenomenon."""
+        """Yield tables of accuracy on a grammar benchmark such as BLiMP, for each of its subtests.
+
+        If the linguistic phenomenon of each subtest is known, accuracy is given by phenomenon too.
+        """
         key = f"{self.split}_accuracy_by_paradigm"
         arms = [arm for arm in self.finished if arm.step is None]
         if not arms or self.target.members:
@@ -195,9 +199,9 @@ class TargetTables:
         yield replace(self._breakdown(arms, "paradigm", by_paradigm), is_detail=True)
 
     def _breakdown(self, arms: list[Arm], unit: str, parts: dict[str, list[str]]) -> Table:
-        """Make a table of accuracies with a column for each arm and a row for each of `parts`.
+        """Make a table of a benchmark's accuracies, with a column for each experimental condition.
 
-        `parts` maps the name of a row to the paradigms that the row averages.
+        `parts` maps the name of each row to the benchmark's subtests that the row averages.
         """
 
         def sample(arm: Arm, paradigms: list[str]) -> Sample:
@@ -281,7 +285,7 @@ class TargetTables:
         return Table(f"{self.name} tokens", caption, header, rows, labels=2)
 
     def _saving(self, arm: Arm, metric: Metric) -> str:
-        """Format the percentage of tokens that an arm saves over training from scratch.
+        """Format the percentage of tokens that a condition saves over training from scratch.
 
         The saving and its confidence interval are computed from the logarithms of the token counts.
         """

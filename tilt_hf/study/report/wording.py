@@ -34,9 +34,9 @@ def format_interval(bounds: tuple[float, float], metric: Metric | str) -> str:
 
 
 def format_score(sample: Sample, metric: Metric | str, sign: str = "") -> str:
-    """Format an arm's mean with its 95% confidence interval, as in `71.5 ± 1.5`.
+    """Format a mean score with its 95% confidence interval, as in `71.5 ± 1.5`.
 
-    If some of the arm's runs gave no score, their count follows in parentheses.
+    If some runs gave no score, their count follows in parentheses.
     """
     text = format_number(sample.mean, metric, sign)
     if sample.bounds:
@@ -48,7 +48,7 @@ def format_score(sample: Sample, metric: Metric | str, sign: str = "") -> str:
 
 
 def describe_missing_runs(sample: Sample) -> str:
-    """Describe an arm's runs that gave no score, as in `1 failed, 2 unfinished`."""
+    """Describe the runs that gave no score, as in `1 failed, 2 unfinished`."""
     counts = {"failed": sample.failed, "unfinished": sample.left, "unscored": sample.unscored}
     return ", ".join(f"{count} {state}" for state, count in counts.items() if count)
 
@@ -98,14 +98,15 @@ def describe_direction(metrics: Iterable[Metric]) -> str:
 
 
 def without_unit(metric: Metric) -> str:
-    """Return a metric's label without its percent sign, such as `LAS` for `LAS (%)`."""
+    """Return a metric's label without its percent sign, such as `accuracy` for `accuracy (%)`."""
     return metric.label.removesuffix(" (%)")
 
 
 def best_as_shown(samples: dict[Arm, Sample], metric: Metric) -> list[Arm]:
-    """Return the arms to print in bold: the one with the best mean, and any that tie with it.
+    """Return the experimental conditions to print in bold: the best, and any that tie with it.
 
-    Ties are judged on the rounded scores. With fewer than two scored arms, none is returned.
+    Ties are judged on the means as they are printed. If fewer than two conditions have a score,
+    none is returned.
     """
     ranked = best_first(samples, metric)
     shown = {arm: format_number(samples[arm].mean, metric) for arm in ranked}
@@ -124,7 +125,7 @@ def format_skip_reason(reason: str) -> str:
 
 
 def describe_controls(arms: Iterable[Arm], label: Label) -> str:
-    """Return a sentence that defines each control among the arms, or "" if there is none."""
+    """Return a sentence that defines each baseline among these conditions, or "" if none is one."""
     used = {arm.control for arm in arms}
     definitions = [
         f"“{label(name)}” ({control.description})"
@@ -138,7 +139,10 @@ def describe_controls(arms: Iterable[Arm], label: Label) -> str:
 
 
 def describe_free_readout(scores: Scores, groups: Iterable[ScoreGroup]) -> str:
-    """Return a sentence that defines "free readout", or "" if no group's target has one."""
+    """Return a caption's sentence that explains "free readout": the final norm is trained too.
+
+    Return "" if none of the groups of scores comes from such runs.
+    """
     if not any(scores.plan.targets[group.target].frees_readout_of for group in groups):
         return ""
     return (
@@ -148,14 +152,20 @@ def describe_free_readout(scores: Scores, groups: Iterable[ScoreGroup]) -> str:
 
 
 def source_name(source: str) -> str:
-    """Return the display name of a source or control: `shuffled/dyck` is `dyck, shuffled`."""
+    """Return the display name of pretraining data or a baseline.
+
+    For example, `shuffled/dyck` is shown as `dyck, shuffled`.
+    """
     control = control_of(source)
     origin = origin_of(source)
     return f"{origin}, {control.name}" if control and origin else source
 
 
 def arm_name(arm: Arm, label: Label, fields: Iterable[str] = ("source", "step")) -> str:
-    """Return an arm's display name, made of the labels of the given fields that it has set."""
+    """Return an experimental condition's display name, such as `dyck, step 1,000`.
+
+    It joins the labels of those `fields` that are set in the condition.
+    """
     words = {
         "source": label(source_name(arm.source)),
         "encoder": label(arm.encoder),
@@ -167,14 +177,18 @@ def arm_name(arm: Arm, label: Label, fields: Iterable[str] = ("source", "step"))
 
 
 def varying_fields(arms: Iterable[Arm]) -> list[str]:
-    """Return the fields that are needed to tell these arms of one target apart."""
+    """Return the fields, such as `encoder`, that tell these conditions on one task apart."""
     arms = list(arms)
     fields = ("encoder", "source", "step")
     return [name for name in fields if len({getattr(arm, name) for arm in arms}) > 1] or ["source"]
 
 
 def target_name(target: str, label: Label) -> str:
-    """Return a target's display name, spelling out the default target `source`."""
+    """Return a target task's display name.
+
+    The default task, `source`, scores a model on its own pretraining data. It gets a longer name
+    that says so.
+    """
     return _OWN_SOURCE_NAME if label(target) == OWN_SOURCE else label(target)
 
 
@@ -191,7 +205,10 @@ def group_name(group: ScoreGroup, label: Label) -> str:
 
 
 def file_name(group: ScoreGroup) -> str:
-    """Return the base name of a group's table and figure files. Labels do not change it."""
+    """Return the base name of the table and figure files for a group of scores.
+
+    The display labels that a user chooses do not change it.
+    """
     return " ".join([group.target, *group.sources[:1], *group.encoders[:1]])
 
 

@@ -39,7 +39,8 @@ class CurvePanel:
     """The curves of one panel of a figure, and the reference lines behind them.
 
     Attributes:
-        levels: The arms that have a single score, which is drawn as a horizontal line.
+        levels: The experimental conditions that have a single score, which is drawn as a horizontal
+            line.
         is_logarithmic: Whether the x axis has a logarithmic scale.
         chance: The chance level, as a fraction between 0 and 1.
         trained_range: The range of x values that occurred in training, which is shaded.
@@ -69,7 +70,7 @@ class CurvePanel:
 
 
 def split_by_encoder(styles: Styles, arms: list[Arm], title: str = "") -> dict[str, list[Arm]]:
-    """Divide arms into panels, and return each panel's arms keyed by its title.
+    """Divide experimental conditions among a figure's panels, and return them by panel title.
 
     Each encoder gets a separate panel, unless the encoders are distinguished by colour.
     """
@@ -203,7 +204,7 @@ def _tick_label(x: float, is_abbreviated: bool) -> str:
 
 
 def _draw_curve(axes: Axes, curve: Curve, metric: Metric, style: Json, may_overhang: bool) -> None:
-    """Draw one arm's mean curve and its confidence band.
+    """Draw the mean curve of one experimental condition, and its confidence band.
 
     With `may_overhang`, a marker on the edge of the panel is drawn in full instead of being
     clipped.

@@ -33,7 +33,7 @@ _PAPER_STYLE: Json = {"marker": "x", "linestyle": "", "color": "black", "markers
 
 @dataclass(frozen=True)
 class DotRow:
-    """One labelled row of a dot plot, with its scores, chance level and published scores."""
+    """One labelled row of a dot plot: its scores, the chance level, and any scores from papers."""
 
     label: str
     samples: dict[Arm, Sample]
@@ -118,7 +118,7 @@ def _has_seeds(sample: Sample) -> bool:
 def _draw_row(
     axes: Axes, row: DotRow, top: float, height: float, panel: DotPanel, styles: Styles
 ) -> None:
-    """Draw each arm of a row on a separate line, and write its mean in the right margin."""
+    """Draw each condition in a dot plot's row on its own line, with its mean in the margin."""
     metric = panel.metric
     if row.chance is not None:
         axes.plot([metric.scale * row.chance] * 2, [top, top + height], **CHANCE_STYLE)

@@ -22,12 +22,13 @@ _COLOUR_BAR = 0.45
 
 
 def relative_scores(scores: Scores, group: ScoreGroup) -> dict[Arm, float]:
-    """Return each arm's lead over the baseline, scaled to lie between -1 and 1.
+    """Return each experimental condition's lead over a baseline, scaled to between -1 and 1.
 
-    The baseline is the mean of the `random` arms, or else of the `scratch` arms, or else of all
-    arms. It is subtracted and never divided by, so a better score always gets a higher value. The
-    leads are divided by the largest of them, or by the mean half-width of the confidence intervals
-    if that is larger, so that differences within the noise get pale colours.
+    The baseline is the mean score with frozen random weights, or else of training from scratch, or
+    else of all conditions. It is subtracted and never divided by, so a better score always gets a
+    higher value. The leads are divided by the largest of them, or by the mean half-width of the
+    confidence intervals if that is larger, so that differences within the noise get pale colours in
+    the heat map.
     """
     samples = {arm: scores.sample(arm, group.metric.name) for arm in group.final_arms}
     means = {arm: sample.mean for arm, sample in samples.items() if sample.mean is not None}
@@ -43,9 +44,9 @@ def relative_scores(scores: Scores, group: ScoreGroup) -> dict[Arm, float]:
 
 
 def heat_map(scores: Scores, groups: list[ScoreGroup], cells: dict[Arm, tuple[str, str]]) -> Figure:
-    """Draw a heat map of the arms' mean scores.
+    """Draw a heat map of the mean score of each experimental condition.
 
-    `cells` maps each arm to the names of its row and its column. Columns that do not fit the
+    `cells` maps each condition to the names of its row and its column. Columns that do not fit the
     figure's width continue in further blocks below.
     """
     rows = distinct(row for row, _ in cells.values())

@@ -28,13 +28,13 @@ _LEGEND_KEY = 0.5  # the width in inches of a legend entry, excluding its text
 
 @dataclass(frozen=True)
 class Styles:
-    """A mapping from each arm of a study to its colour, marker and line style.
+    """The colour, marker and line style of each experimental condition in a study's figures.
 
-    A source or an encoder keeps the same colour in all of the study's figures.
+    A pretraining source or an encoder keeps the same colour in all of the figures.
 
     Attributes:
         by_encoder: Whether colours stand for encoders. Otherwise they stand for sources.
-        fields: The fields of an arm that make up its name in the legend.
+        fields: The fields of a condition, such as its encoder, that make up its name in the legend.
     """
 
     scores: Scores
@@ -43,9 +43,10 @@ class Styles:
 
     @classmethod
     def for_panels(cls, scores: Scores, panels: Iterable[Sequence[Arm]]) -> "Styles":
-        """Choose whether colours stand for encoders or for sources in the given panels.
+        """Choose whether a figure's colours stand for encoders or for pretraining datasets.
 
-        They stand for encoders if there are several, and no encoder has two sources in one panel.
+        They stand for encoders if there are several, and no panel shows one encoder with two
+        datasets.
         """
         panels = list(panels)
         encoders = {arm.encoder for arms in panels for arm in arms}
@@ -59,7 +60,7 @@ class Styles:
         return cls(scores, True, ("encoder", "source") if has_controls else ("encoder",))
 
     def of(self, arm: Arm, **changes: object) -> Json:
-        """Return an arm's matplotlib line options. Controls get hollow markers and dashes."""
+        """Return a condition's matplotlib line options. Baselines get hollow markers and dashes."""
         if self.by_encoder:
             index = self.scores.encoders.index(arm.encoder)
         else:
