@@ -369,7 +369,11 @@ class RunConfig(HubOptions, ExecutionOptions, OptimizationOptions, ShapeOptions)
         return copy
 
     def value_of(self, name: str) -> Any:
-        """Return the object that was given for a setting, or else the setting's plain value."""
+        """Return a setting's value as the caller passed it.
+
+        For a dataset, model or tokenizer, that is the object itself. The attribute of the same name
+        holds only a label such as `<DatasetDict>`.
+        """
         return self._objects.get(name, getattr(self, name))
 
     @property

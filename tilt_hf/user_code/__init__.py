@@ -179,7 +179,7 @@ def load_class(address: str) -> LoadedClass:
 
 
 def load_function(address: str) -> LoadedClass:
-    """Import the function at an import path, and return a `LoadedClass` with it as `kind`."""
+    """Import a user's function from `FILE.py:NAME`, and return it with a digest of its code."""
     location, _, name = address.rpartition(":")
     is_file = location.endswith(".py")
     module = _import_file(Path(location).expanduser()) if is_file else _import_package(location)

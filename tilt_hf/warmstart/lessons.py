@@ -221,9 +221,7 @@ def cached_lessons(config: PreTrainedConfig, seed: int, settings: Values) -> Pat
     folder.mkdir(exist_ok=True)
     with FileLock(folder / ".lock"):
         if RunFolder(folder / "run").is_finished and not _is_intact(folder / "run"):
-            _LOG.warning(
-                "The cached warm-start lessons are damaged, so they will be trained again."
-            )
+            _LOG.warning("The warm start's cached model is damaged, so it will be trained again.")
             shutil.rmtree(folder / "run")
         if not RunFolder(folder / "run").is_finished:
             if not (folder / "architecture/config.json").is_file():

@@ -46,7 +46,7 @@ def teach(config: PretrainConfig) -> None:
         raise TiltError(json.loads(process.stdout.splitlines()[-1]))
     require(
         not process.returncode,
-        "The process that trains the warm start's lessons ended with exit status "
+        "The process that pretrains the warm start's small model ended with exit status "
         f"{process.returncode}. Its output above may say why.",
     )
 
@@ -59,13 +59,13 @@ def teach_here(config: PretrainConfig) -> None:
     """
     require(
         process_count() == 1,
-        "The warm-start lessons for this model are not in the cache yet, and an architecture "
+        "The pretrained model for this warm start is not cached yet, and an architecture "
         "that you registered yourself cannot train them in a distributed launch. Call warm_start "
         "once in a single process, and then launch several.",
     )
     require(  # A run resets the state that every `Accelerator` shares.
         not is_initialized() or AcceleratorState().mixed_precision == "no",
-        "The warm-start lessons for an architecture that you registered yourself must train in "
+        "The warm start of an architecture that you registered yourself must pretrain in "
         "this process, which would turn off its mixed precision. Call warm_start before you "
         "create an Accelerator or TrainingArguments.",
     )

@@ -236,7 +236,7 @@ def _announcement(budget: Budget, name: str, text: Values, seeds: int) -> str:
         f"1. The warm start and training from scratch each try {CANDIDATES} sets of "
         f"hyperparameters{longer if budget.long_steps else ''}. Each keeps the set with the best "
         "validation loss.",
-        f"2. Three arms are then compared on {seeds} new seeds: the warm start, training from "
+        f"2. Three setups are then compared on {seeds} new seeds: the warm start, training from "
         "scratch, and training from scratch with as much compute as the warm start uses in total.",
     ]
     return "\n  ".join([*lines, *_caveats(budget)])
@@ -250,7 +250,7 @@ def _verdict_with_paths(folder: Path) -> str:
     arm = json.loads((folder / "verdict.json").read_bytes())["best_arm"]
     return (
         f"{(folder / _VERDICT).read_text('utf-8')}The model with the best validation loss is from "
-        f"the arm '{arm}', and is in {folder / 'best_model'}. The learning curves are in "
+        f"the setup '{arm}', and is in {folder / 'best_model'}. The learning curves are in "
         f"{folder / 'curves.png'}."
     )
 
@@ -371,7 +371,7 @@ class _Trial:
             rows = table[table["encoder"].isin(names)]
             require(
                 len(rows),
-                f"Every tuning run of the arm {arm} failed. Run `tilt-hf status "
+                f"Every tuning run of the setup {arm} failed. Run `tilt-hf status "
                 f"{self.folder / 'tuning'}` to see why.",
             )
             losses = rows.groupby("encoder")["validation_loss"].apply(list).to_dict()

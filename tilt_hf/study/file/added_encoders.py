@@ -9,10 +9,10 @@ from tilt_hf.user_code import is_import_path
 
 
 def with_added_encoders(encoders: dict[str, Node], study: Node) -> dict[str, Node]:
-    """Return the study's encoders by name, with those that `encoder` and `architecture` add.
+    """Return all the models that a study compares, by name.
 
-    Both are keys of the study file. An encoder that is given as a Python class takes the name of
-    that class.
+    They are those under the study file's key `encoders`, and any that the user adds with
+    `--encoder` (a layer) or `--architecture` (a whole model). A Python class gives its own name.
     """
     options = {name: study[name] for name in ENCODER_OPTIONS if study[name].value is not None}
     added = [(key, node) for key in ("encoder", "architecture") for node in study[key].items()]
