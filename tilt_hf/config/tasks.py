@@ -432,7 +432,7 @@ ANSWERS = _register_built_in(
     replace(
         SOURCE_LM,
         name="answers",
-        description="accuracy on the answers of a task such as mqar, with no training",
+        description="accuracy on the answers of a task such as mqar, with no further training",
         metrics=(ACCURACY, LOSS),
         card=PAIRS.card,
     )

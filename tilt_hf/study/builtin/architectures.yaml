@@ -31,7 +31,7 @@ targets:
   state tracking: {<<: *answers, sources: [parity_check, cycle_navigation]}
   longer state tracking: {<<: *answers, sources: [parity_check, cycle_navigation], lengths: 41-500, num_examples: 300}
   nesting: {<<: *answers, task: pairs, data: source, sources: dyck}
-  longer nesting: {<<: *answers, task: pairs, sources: dyck, lengths: 22-60}
+  longer nesting: {<<: *answers, task: pairs, sources: dyck, lengths: 24-60}
   real text:
     data: ptb
     sources: []

@@ -229,6 +229,8 @@ class TargetFigures:
             name = f"{self.split}_accuracy_by_{key}"
             tables = [run["metrics"].get(name, {}) for run in self.scores.results(arm)]
             x_values = set.intersection(*map(set, tables))  # keep the values that every seed has
+            if len(x_values) < 2:  # a single point would only repeat the table
+                return {}
             return {
                 int(x): self.scores.sample_of(arm, partial(_table_value, name, x)) for x in x_values
             }
