@@ -1,13 +1,14 @@
 """Each error about data ends in flags. These tests follow them, and check the rows read."""
 
 import json
+import re
 import shlex
 
 import pytest
 from datasets import Dataset, DatasetDict
 
 from tests.data.layouts import write_rows
-from tilt_hf import TiltError, TransferConfig
+from tilt_hf import TiltError, TransferConfig, read_conllu
 from tilt_hf.cli.arguments import Parser, add_settings, given_settings
 from tilt_hf.data.labelled import LabelledText
 from tilt_hf.data.load import load_target
@@ -102,6 +103,18 @@ CASES = {
         {"a.tsv": "Exported today\n\n" + table("train", COLA)},
         "classify",
         {"text_column": 3, "label_column": 1},
+        ONE,
+    ),
+    "no header, under a padded title": (
+        {"a.tsv": "Exported today\t\t\t\n\t\t\t\nBy hand\t\t\t\n" + table("train", COLA)},
+        "classify",
+        {"text_column": 3, "label_column": 1},
+        ONE,
+    ),
+    "no header, under a padded title, and no columns named": (
+        {"a.csv": "Exported today,\n" + table("train", '"{text}",{label}')},
+        "classify",
+        {},
         ONE,
     ),
     "no header, and two texts": (
@@ -264,6 +277,51 @@ def test_the_advice_for_wrapped_prose_finds_its_sentences(tmp_path):
     assert (
         "The fox looks at the hen 0 for a while , and then it goes back to the wood ." in everything
     )
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.xml", ""), ("a.txt", '<?xml version="1.0"?>\n')])
+@pytest.mark.parametrize("settings", [{}, {"text_column": 1, "label_column": 0}])
+def test_xml_is_not_taken_for_a_table(name, start, settings, tmp_path):
+    text = start + table("train", '\t<pair label="{label}">\n\t\t<t>{text}</t>\n\t</pair>')
+    with pytest.raises(TiltError, match=r"XML.*datasets\.Dataset"):
+        read(written(tmp_path, {name: text}), "classify", **settings)
+
+
+def test_an_empty_column_is_never_suggested_as_the_label(tmp_path):
+    with pytest.raises(TiltError, match=r"datasets\.Dataset"):
+        read(written(tmp_path, {"a.tsv": table("train", "\t{text}")}), "classify")
+
+
+def test_a_missing_label_below_a_title_is_not_taken_for_the_title(tmp_path):
+    text = "Exported today,\n" + CSV + "an odd one,\n"
+    with pytest.raises(TiltError, match=r"line 63: .*--classes"):
+        read(written(tmp_path, {"a.csv": text}), "classify")
+
+
+def test_rows_whose_text_a_stray_tab_may_have_cut_are_counted(tmp_path):
+    text = table("train", "{label}\t{text}") + "1\tcut\there\n0\tand\there\n1\tnot here\t\n"
+    data = written(tmp_path, {"a.tsv": text})
+    for _ in ("from the file", "from the cache"):
+        notes = read(data, "classify", column_names="label,text,extra")[1]
+        assert any(re.search(r"a\.tsv: .*\b2, .*line 61", note) for note in notes)
+
+
+def test_the_advice_for_sentences_that_are_not_trees_leaves_only_those_out(tmp_path):
+    def conllu(forms, heads):
+        word = "{}\t{}\t_\tX\t_\t_\t{}\tdep\t_\t_\n"
+        return "".join(
+            word.format(1, f, heads[0]) + word.format(2, "b", heads[1]) + "\n" for f in forms
+        )
+
+    faulty = conllu(["roots"], (0, 0)) + conllu(["cycle"], (2, 1))
+    data = written(tmp_path, {f"{s}.conll": faulty + conllu(TEXTS[s], (2, 0)) for s in SIZES})
+    with pytest.raises(TiltError, match="skip_non_trees=True"):
+        read(data, "parse")
+    with collecting_notes() as notes:
+        parts = {s: read_conllu(data / f"{s}.conll", skip_non_trees=True) for s in SIZES}
+    assert [note.split()[-1] for note in notes] == ["2."] * 3
+    trees = read(DatasetDict(parts), "parse")[0]
+    assert_holds({split: [tree.forms[0] for tree in trees[split]] for split in trees}, TEXTS)
 
 
 def test_a_refusal_shows_the_first_rows_as_they_were_parsed(tmp_path):

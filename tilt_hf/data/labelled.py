@@ -16,7 +16,7 @@ import numpy as np
 
 from tilt_hf.data import labels
 from tilt_hf.data.examples import ExampleReader, data_identity, example_counts, in_fixed_order
-from tilt_hf.data.files.advice import advising, suggest_labelled
+from tilt_hf.data.files.advice import advising, missing_label_error, suggest_labelled
 from tilt_hf.data.files.csv_tables import MissingColumn, is_number
 from tilt_hf.data.files.layout import UNSPLIT
 from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, Selection, data_label, resolve
@@ -200,11 +200,7 @@ class LabelledReader(ExampleReader[LabelledText]):
             else:
                 first_unlabelled = first_unlabelled or where
             if first_unlabelled and has_labels:
-                raise TiltError(
-                    f"{first_unlabelled}: this row has no label, though other rows have one. Give "
-                    "it a label, or list the classes with --classes, which leaves all other rows "
-                    "out."
-                )
+                raise missing_label_error(first_unlabelled, part, options)
             texts = [as_text(cell, where).strip() for cell in cells]
             if empty is None or empty:
                 blank = {field for field, text in zip(fields, texts, strict=True) if not text}

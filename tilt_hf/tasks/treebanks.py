@@ -42,7 +42,9 @@ def tree_row(tree: Tree) -> Json:
     }
 
 
-def read_conllu(path: str | os.PathLike[str], encoding: str | None = None) -> "Dataset":
+def read_conllu(
+    path: str | os.PathLike[str], encoding: str | None = None, *, skip_non_trees: bool = False
+) -> "Dataset":
     """Read a CoNLL-U file as a dataset with one row for each sentence.
 
     Comments, multiword ranges such as `2-3` and empty nodes such as `4.1` are left out.
@@ -50,6 +52,8 @@ def read_conllu(path: str | os.PathLike[str], encoding: str | None = None) -> "D
     Args:
         path: The file. It may be compressed.
         encoding: The file's encoding, if it is not Unicode.
+        skip_non_trees: Whether to leave out the sentences that have several roots or a cycle, and
+            say how many there are. Older treebanks often have sentences with several roots.
 
     Returns:
         A dataset with the columns `words`, `heads`, `relations` and `punctuation`. Each holds a
@@ -67,7 +71,7 @@ def read_conllu(path: str | os.PathLike[str], encoding: str | None = None) -> "D
 
     file = Path(path).expanduser()
     require(file.is_file(), f"{file} is not a file. Give the path of one CoNLL-U file.")
-    rows = [tree_row(tree) for tree in read_trees(file, encoding)]
+    rows = [tree_row(tree) for tree in read_trees(file, encoding, skip_non_trees=skip_non_trees)]
     require(rows, f"{file} has no sentences.")
     return Dataset.from_list(rows)
 

@@ -14,8 +14,9 @@ from tilt_hf.data.files.csv_tables import (
     is_number,
     title_lines,
 )
-from tilt_hf.data.files.refusals import Fix, error_with_fix, format_rows
+from tilt_hf.data.files.refusals import BUILD_A_DATASET, Fix, error_with_fix, format_rows
 from tilt_hf.data.files.tables import Part, first_rows, is_separated
+from tilt_hf.errors import TiltError
 
 _SAMPLE_ROWS = 2000
 # The smallest mean size of a cell, in bytes, in a column of texts and in a column of words.
@@ -25,10 +26,6 @@ _SHORTEST_WORD = 4
 _TEXT_NAMES = ("text", "sentence", "premise", "hypothesis", "question", "review", "tweet")
 _LABEL_NAMES = ("label", "class", "target", "category", "sentiment", "score", "quality")
 _NAME_THE_COLUMNS = "Say which columns to read, by name or by number. These flags look right:"
-_BUILD_A_DATASET = (
-    "No suitable columns were found. Build a `datasets.Dataset` of the rows in Python. Then pass "
-    "that object as the data, or pass the folder that its save_to_disk method writes."
-)
 
 
 @dataclass(frozen=True)
@@ -82,9 +79,25 @@ def advising(
                 fix = {**delimiter_fix(part, table_format), **fix}
                 if title_count := title_lines(part, table_format):
                     fix = {"skiprows": title_count, **fix}
-        advice = _NAME_THE_COLUMNS if fix else _BUILD_A_DATASET
+        advice = _NAME_THE_COLUMNS if fix else f"No suitable columns were found. {BUILD_A_DATASET}"
         preview = f" Its first rows were parsed as:{format_rows(rows, header)}" if rows else " "
         raise error_with_fix(f"{cause}{preview}{advice}", fix) from None
+
+
+def missing_label_error(where: str, part: Part, table_format: TableFormat) -> TiltError:
+    """Return the error for the row at `where`, which has no label though other rows have one."""
+    cause = f"{where}: this row has no label, though other rows have one."
+    if isinstance(part, Path) and is_separated(part):
+        title_count = title_lines(part, table_format)
+        if int(where.rpartition(" ")[2]) <= title_count:
+            return error_with_fix(
+                f"{cause} If it is data, give it a label. If it is a title above the table, pass:",
+                {"skiprows": title_count},
+            )
+    return TiltError(
+        f"{cause} Give it a label, or list the classes with --classes, which leaves all other rows "
+        "out."
+    )
 
 
 def _sample_columns(header: Sequence[str] | None, rows: Sequence[Sequence[object]]) -> list[Column]:
@@ -146,7 +159,11 @@ def suggest_labelled(columns: list[Column]) -> dict[str, str]:
         is_few = column.distinct <= 20
         return is_named, is_filled, is_repeated, is_few, is_numeric, -column.distinct, index
 
-    others = [index for index, c in enumerate(columns) if c not in texts and not c.is_text]
+    others = [
+        index
+        for index, column in enumerate(columns)
+        if column not in texts and not column.is_text and any(map(str.strip, column.cells))
+    ]
     return fix | {"label_column": columns[max(others, key=rank)].name} if others else {}
 
 

@@ -11,7 +11,7 @@ from itertools import chain, islice, tee
 from pathlib import Path
 from statistics import mode
 
-from tilt_hf.data.files.refusals import error_with_fix, format_rows
+from tilt_hf.data.files.refusals import BUILD_A_DATASET, error_with_fix, format_rows
 from tilt_hf.errors import TiltError, add_note, require
 from tilt_hf.reading import MAX_LINE, file_suffix, read_lines
 
@@ -74,6 +74,10 @@ def separated_rows(
     top_lines, later_lines = _top_lines(path, table_format)
     if not top_lines:
         return
+    require(
+        file_suffix(path) != ".xml" and not top_lines[0][1].lstrip().startswith("<?xml"),
+        f"{path} holds XML, which cannot be read as a table. {BUILD_A_DATASET}",
+    )
     title_count, delimiter = _find_header(
         path, [line for _, line in top_lines], columns, table_format
     )
@@ -98,6 +102,8 @@ def separated_rows(
     # Empty cells may trail a row. In a table of one column, "Dear Sir," would then lose its comma.
     max_cells = 1 if len(header) == 1 else math.inf
     min_cells = width
+    long_rows: list[int] = []  # the lines of the rows that have more cells than most
+    usual_width = width
     if table_format.column_names and not has_header:
         # The last of the given names may be for extra cells that only a few rows have.
         usual_width = mode(len(cells) for cells in first_cells if cells)
@@ -114,7 +120,15 @@ def separated_rows(
                 f"{prefix}{number}: this repeats the header, as happens when two tables are "
                 "concatenated. Delete this line."
             )
+        if usual_width < len(row) and "".join(row[usual_width:]).strip():
+            long_rows.append(number)
         yield f"{prefix}{number}", [row[index] for index in indices]
+    if long_rows:
+        add_note(
+            f"{path.name}: rows with more than the usual {usual_width} cells: {len(long_rows):,}, "
+            f"the first on line {long_rows[0]}. If a text in such a row contains {delimiter!r}, it "
+            "is cut there. To keep it whole, put quotes around it."
+        )
 
 
 def _row_width_error(
@@ -158,19 +172,22 @@ def first_separated_rows(
 def title_lines(path: Path, table_format: TableFormat) -> int:
     """Return how many lines, such as a title, come before the first row of a table.
 
-    The table starts at the first row that has the usual number of cells. The result is 0 if the
-    user has set `skiprows`.
+    The table starts at the first row that has the usual number of cells. A spreadsheet pads a
+    title to that width, so a row with only its first cell filled does not count, unless that is
+    usual too. The result is 0 if the user has set `skiprows`.
     """
     top = _top_lines(path, table_format)[0]
     if table_format.skiprows is not None or not top:
         return 0
     delimiter = table_format.delimiter or _likeliest_delimiter(path, [line for _, line in top])
-    widths: dict[int, int] = {}
+    shapes: dict[int, tuple[int, bool]] = {}  # each row's width, and whether it fills a later cell
     with suppress(TiltError):
         for number, row in _parse_rows(path, top, delimiter):
-            widths |= {number: len(row)} if any(map(str.strip, row)) else {}
-    usual_width = mode(widths.values()) if widths else 0
-    first = next((number for number, width in widths.items() if width == usual_width), top[0][0])
+            if any(map(str.strip, row)):
+                shapes[number] = (len(row), any(map(str.strip, row[1:])))
+    width, fills_later_cells = mode(shapes.values()) if shapes else (0, False)
+    usual_shapes = {(width, fills_later_cells), (width, True)}
+    first = next((number for number, shape in shapes.items() if shape in usual_shapes), top[0][0])
     return first - 1 if first > top[0][0] else 0
 
 

@@ -8,6 +8,10 @@ from tilt_hf.errors import TiltError
 SHOWN_ROWS = 3
 _SHOWN_COLUMNS = 12
 _CELL_WIDTH = 32
+BUILD_A_DATASET = (
+    "Build a `datasets.Dataset` of the rows in Python. Then pass that object as the data, or pass "
+    "the folder that its save_to_disk method writes."
+)
 
 Fix = Mapping[str, str | int | Sequence[str]]  # the values of the settings that solve a problem
 

@@ -15,7 +15,7 @@ from tilt_hf.data.files.csv_tables import TableFormat
 from tilt_hf.data.files.named import NAMED_DATA
 from tilt_hf.data.files.resolve import Data, DataSource, ReadOptions, resolve
 from tilt_hf.data.files.tables import Part, column_names, table_rows
-from tilt_hf.errors import TiltError, require
+from tilt_hf.errors import TiltError, add_note, require
 from tilt_hf.reading import file_suffix, is_table, read_lines
 
 MAX_WORDS = 2000  # in a sentence; the parser scores every pair of them
@@ -28,6 +28,11 @@ _DEPREL = 7
 _COLUMNS = 10
 _TREE_COLUMNS = (("words", "heads", "relations"), ("tokens", "head", "deprel"))
 _NOT_A_WORD = re.compile(r"[1-9][0-9]*-[1-9][0-9]*|[0-9]+\.[1-9][0-9]*")  # a range, an empty node
+_SKIP_NON_TREES = (
+    "Correct this sentence, or leave out all such sentences in Python: read each file with "
+    "`tilt_hf.read_conllu(path, skip_non_trees=True)`, and pass a `datasets.DatasetDict` of the "
+    "splits as the data. Scores on fewer test sentences are not comparable with published ones."
+)
 
 
 @dataclass
@@ -73,12 +78,14 @@ class Tree:
 
 
 def read_trees(
-    path: Path, encoding: str | None = None, *, annotated: bool = True
+    path: Path, encoding: str | None = None, *, annotated: bool = True, skip_non_trees: bool = False
 ) -> Iterator[Tree]:
     """Yield the sentences of a CoNLL-U file.
 
-    If `annotated` is true, each sentence must have a complete tree with a single root.
+    If `annotated` is true, each sentence must have a complete tree with a single root. With
+    `skip_non_trees`, a sentence that has several roots or a cycle is left out and not refused.
     """
+    skipped = 0
     for is_sentence, group in groupby(
         read_lines(path, encoding), lambda numbered: bool(numbered[1].strip())
     ):
@@ -94,8 +101,16 @@ def read_trees(
                 if annotated:
                     _check_tree(tree)
             except _SentenceError as fault:
-                raise TiltError(f"{path}, line {numbers[fault.args[0]]}: {fault.args[1]}") from None
-            yield tree
+                message = f"{path}, line {numbers[fault.args[0]]}: {fault.args[1]}"
+                if not isinstance(fault, _NotATree):
+                    raise TiltError(message) from None
+                if not skip_non_trees:
+                    raise TiltError(f"{message} {_SKIP_NON_TREES}") from None
+                skipped += 1
+            else:
+                yield tree
+    if skipped:
+        add_note(f"{path}: sentences left out for having several roots or a cycle: {skipped:,}.")
 
 
 def treebank_data(data: Data, options: ReadOptions) -> DataSource:
@@ -197,6 +212,10 @@ class _SentenceError(Exception):
     """A sentence is invalid. The arguments are the index of the faulty line and a message."""
 
 
+class _NotATree(_SentenceError):
+    """Every word of a sentence has a head, but there are several roots or there is a cycle."""
+
+
 def parse_sentence(texts: Sequence[str]) -> Tree:
     """Return the sentence that these lines of CoNLL-U hold. Its tree is not checked."""
     tree = Tree(list(texts))
@@ -237,7 +256,7 @@ def _check_tree(tree: Tree) -> None:
     heads = [0, *tree.heads]
     roots = [index for index, head in zip(tree.word_lines, heads[1:], strict=True) if head == 0]
     if len(roots) > 1:
-        raise _SentenceError(
+        raise _NotATree(
             roots[1], "a second word has HEAD 0, but a sentence may have only one root."
         )
     rooted = {0}
@@ -246,7 +265,7 @@ def _check_tree(tree: Tree) -> None:
         node = start
         while node not in rooted:
             if node in path:
-                raise _SentenceError(
+                raise _NotATree(
                     tree.word_lines[node - 1],
                     "following HEAD from this word never reaches the root, so there is a cycle.",
                 )
