@@ -86,9 +86,11 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, s
                     raise decoding_error(number, fault[0])
                 if needs_note and not line.isascii():  # ASCII reads the same in either encoding
                     needs_note = False
+                    word = next((word for word in line.split(" ") if not word.isascii()), line)
                     add_note(
                         f"{path.name} is not UTF-8, so it is read as Western text (Windows-1252). "
-                        "If it is in another encoding, name that with --encoding."
+                        f"Line {number} then has {word.strip()[:40]!r}. If that is wrong, name the "
+                        "file's encoding with --encoding."
                     )
                 # Concatenated files have byte-order marks inside, and DOS ends a file with Ctrl-Z.
                 if line != "\x1a":
