@@ -76,6 +76,7 @@ nav:
       - The first paper: results/first_paper/README.md
       - The second paper: results/second_paper/README.md
       - The warm start: results/warm_start/README.md
+      - Architectures: results/architectures/README.md
       - Learnability: results/learnability/README.md
       - Checks: results/checks/README.md
       - Speed: docs/speed.md

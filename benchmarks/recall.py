@@ -3,9 +3,14 @@
 Each side uses the best recipe that we found for it on seed 0, out of four for ours and eight for
 GPT-2. With its default initialisation, GPT-2 did not learn the task under any of them. Our time
 includes generating the rows, and GPT-2's does not. The rounds use the seeds 1, 2 and 3.
+
+GPT-2 can take half an hour, so it is stopped once it has run for `TIME_LIMIT` times as long as our
+model. Its time is then a lower bound, and the row says so.
 """
 
+import math
 import statistics
+import sys
 import time
 from collections.abc import Iterator
 from tempfile import TemporaryDirectory
@@ -26,6 +31,7 @@ from benchmarks.measure import Options, Ratio
 from tilt_hf import DataCollatorForArtlang, language_tokenizer, load_artlang, pretrain
 
 GOAL, MOST_STEPS, EVAL_STEPS, VALIDATION_ROWS, MOST_SEEDS = 0.99, 6000, 100, 500, 3
+TIME_LIMIT = 3
 TASK: dict[str, Any] = {"vocab_size": 8192, "lengths": 64}
 SHARED: dict[str, Any] = {"lr_scheduler_type": "constant", "warmup_steps": 50, "max_grad_norm": 1.0}
 OURS: dict[str, Any] = {"batch_size": 64, "learning_rate": 6e-3}
@@ -53,11 +59,14 @@ def ours(seed: int, folder: str) -> tuple[float, float]:
 
 
 class StopAtGoal(TrainerCallback):
+    """Stops a `Trainer` at the first validation that reaches the goal or follows the deadline."""
+
     accuracy = 0.0
+    deadline = math.inf
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.accuracy = kwargs["metrics"]["eval_accuracy"]
-        control.should_training_stop |= self.accuracy >= GOAL
+        control.should_training_stop |= self.accuracy >= GOAL or time.perf_counter() > self.deadline
 
 
 def accuracy(prediction: EvalPrediction) -> dict[str, float]:
@@ -65,7 +74,7 @@ def accuracy(prediction: EvalPrediction) -> dict[str, float]:
     return {"accuracy": float((guesses == labels)[labels != -100].mean())}
 
 
-def theirs(seed: int, folder: str) -> tuple[float, float]:
+def theirs(seed: int, folder: str, max_seconds: float) -> tuple[float, float]:
     """Return the seconds that a stock GPT-2 of the same shape trains, and its last accuracy."""
     tokenizer = language_tokenizer("mqar", **TASK)
     sizes = {"num_sentences": MOST_STEPS * THEIRS["batch_size"], "num_held_out": VALIDATION_ROWS}
@@ -105,6 +114,7 @@ def theirs(seed: int, folder: str) -> tuple[float, float]:
     )
     trainer.remove_callback(PrinterCallback)
     began = time.perf_counter()
+    stop.deadline = began + max_seconds
     trainer.train()
     return time.perf_counter() - began, stop.accuracy
 
@@ -113,13 +123,16 @@ def run(options: Options) -> Iterator[Ratio]:
     seconds: dict[str, list[float]] = {"ours": [], "theirs": []}
     missed = dict.fromkeys(seconds, 0)
     for seed in range(1, 1 + min(options.rounds, MOST_SEEDS)):
-        for name, train in (("ours", ours), ("theirs", theirs)):
-            with TemporaryDirectory() as folder:
-                spent, reached = train(seed, folder)
+        with TemporaryDirectory() as folder:
+            outcomes = {"ours": ours(seed, f"{folder}/ours")}
+            outcomes["theirs"] = theirs(seed, f"{folder}/theirs", TIME_LIMIT * outcomes["ours"][0])
+        for name, (spent, reached) in outcomes.items():
+            print(f"Seed {seed}, {name}: {reached:.1%} after {spent:.0f} s", file=sys.stderr)
             seconds[name].append(spent)
             missed[name] += reached < GOAL
     notes = {
-        name: f", {count} seeds short of it" if count else "" for name, count in missed.items()
+        name: f", stopped short of it on {count} seeds" if count else ""
+        for name, count in missed.items()
     }
     yield Ratio(
         f"MQAR to {GOAL:.0%}{notes['ours']}",

@@ -1,8 +1,9 @@
 """This script rebuilds every page, figure and model card that quotes the studies in results/.
 
 Run it as `python results/render.py`. It writes docs/results.md from the template results.md.jinja,
-the findings in each folder's README.md, the figures in docs/figures/, and model_cards/. It reads
-only each study's `study.json` and `results.jsonl`, so it needs no data and no weights.
+the findings in each folder's README.md, the table in docs/layers.md, the figures in docs/figures/,
+and model_cards/. It reads only each study's `study.json` and `results.jsonl`, so it needs no data
+and no weights.
 """
 
 import re
@@ -39,11 +40,13 @@ from tilt_hf.study.report.findings import findings
 from tilt_hf.study.report.formats import Paragraph, Picture, Table, as_markdown
 from tilt_hf.study.report.gain_section import gain_figure, gain_section
 from tilt_hf.study.report.learning import against_transfer, comparable_sources
+from tilt_hf.study.report.overview import Overview
 from tilt_hf.study.report.target_figures import TargetFigures, learning_curves
 from tilt_hf.study.study import read_plan
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs/results.md"
+TUTORIAL = HERE.parent / "docs/layers.md"
 TEMPLATE = HERE / "results.md.jinja"
 CARDS = HERE.parent / "model_cards"
 FREE_READOUT = "ptb, free readout"  # the target on which the studies split a gain
@@ -103,6 +106,16 @@ def findings_of(study: str) -> str:
     scores = scores_of(study)
     blocks = [*status_paragraphs(scores), *findings(scores, judge(scores), score_groups(scores))]
     return as_markdown([block for block in blocks if not isinstance(block, Picture)]).strip()
+
+
+def overview_of(study: str) -> Overview:
+    scores = scores_of(study)
+    return Overview(scores, score_groups(scores))
+
+
+def main_table(study: str) -> str:
+    """Return the table with which a study's report opens, as Markdown."""
+    return as_markdown([overview_of(study).table()]).strip()
 
 
 def verdict_table() -> str:
@@ -201,6 +214,7 @@ def figures() -> dict[str, Figure]:
         "generalisation": target_figures("generalisation", "longer", 1).by_length_and_depth(),
         "ptb": next(target_figures("tilt", "ptb").score_pictures()),
         "probe": target_figures("tilt", "masked_probe").by_offset(),
+        "architectures": overview_of("layer").picture(),
         "nilm": next(learning_curves(nilm, of_bert)),
     }
     return {name: picture.figure for name, picture in pictures.items()} | {
@@ -250,7 +264,7 @@ def filled(page: Path, make: Callable[[str], str]) -> str:
 
 def texts() -> dict[Path, str]:
     return (
-        {PAGE: results_page()}
+        {PAGE: results_page(), TUTORIAL: filled(TUTORIAL, main_table)}
         | {page: filled(page, findings_of) for page in HERE.glob("*/README.md")}
         | {CARDS / f"{name}.md": text for name, text in cards().items()}
     )

@@ -1,5 +1,6 @@
 """These tests cover truncated files and a missing network, except for checkpoints and corpora."""
 
+import re
 import shutil
 
 import pyarrow as pa
@@ -91,7 +92,7 @@ def test_with_no_network_the_cache_works_and_the_rest_says_what_to_fetch(
 
     assert "hf download ada/other" in stderr_of("transfer", "--model=ada/other")
     assert "ptb.train.txt" in stderr_of("transfer", "--model=random", "--data=ptb")
-    assert "download its text" in stderr_of("pretrain", "--source=snli")
+    assert re.search("snli .* Hub", stderr_of("pretrain", "--source=snli"))
     stderr_of("transfer", "--model=ada/cached", f"--data={corpus}", status=0)
     assert weights(tmp_path / "run")
 

@@ -108,7 +108,7 @@ def test_two_processes_fill_one_cache(corpus, tmp_path):
     for command in [Command(*words, tmp_path / name, **cache) for name in "ab"]:
         command.ends(0)
     assert_same_weights(tmp_path / "a", tmp_path / "b")
-    assert len(list(tmp_path.glob("cache/corpora/*/ids-*"))) == 1
+    assert len(list(tmp_path.glob("cache/corpora/*/train.ids"))) == 1
 
 
 def test_two_processes_given_one_folder(tmp_path):

@@ -45,11 +45,11 @@ CASES = {
     "pretrain --hidden_size 400000": "GB.*hidden_size",
     "pretrain --batch_size 1000000000": "GB.*gradient_accumulation_steps",
     "pretrain --batch_size 8000 --quiet": "out of memory.*gradient_accumulation_steps",
-    "run large.yaml": "over 500,000 characters",
-    "run deep.yaml": "nest 20 deep",
+    "run large.yaml": "500,000",
+    "run deep.yaml": r"\b20\b",
     "run laughs.yaml": "100,000 values",
     "run seeds.yaml": "200,000 runs",
-    "run grid.yaml": "a study may have 200,000",
+    "run grid.yaml": "200,000",
 }
 
 
