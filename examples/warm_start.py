@@ -1,7 +1,7 @@
 """The warm start in a stock `Trainer`, with the recipe of docs/warm_start.md.
 
-    python examples/warm_start.py my_text.txt                         # a 4 × 256 Llama
-    python examples/warm_start.py my_text.txt EleutherAI/pythia-14m   # this config and tokenizer
+    python examples/warm_start.py my_text.txt            # a 4 × 256 Llama
+    python examples/warm_start.py my_text.txt my_model   # this config and tokenizer
 
 Give it 8 MB of text or more: a warm start begins behind, and needs about 900 steps to get ahead.
 """

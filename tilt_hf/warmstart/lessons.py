@@ -84,8 +84,8 @@ def warm_start(
     Examples:
         >>> from transformers import AutoTokenizer
         >>> from tilt_hf import warm_start
-        >>> tokenizer = AutoTokenizer.from_pretrained("EleutherAI/pythia-14m")
-        >>> model = warm_start("EleutherAI/pythia-14m", tokenizer)
+        >>> tokenizer = AutoTokenizer.from_pretrained("my_model")  # a folder with a config too
+        >>> model = warm_start("my_model", tokenizer)
     """
     require(
         not (lessons and settings.keys() - EXECUTION_SETTINGS),
@@ -112,6 +112,12 @@ def warm_start(
     if not vocabulary_fits or tokenizer.eos_token_id not in (None, *eos_ids):
         config.update(
             adapter.vocabulary(tokenizer_config_values(tokenizer), vocabulary_fits, PackedText)
+        )
+    if not getattr(config, "tie_word_embeddings", False):
+        _LOG.warning(
+            "This model's output layer is not tied to its embeddings, and a warm start has not "
+            "been shown to help such a model. Pythia-14M gained almost nothing, because it soon "
+            "forgot how to copy. The gains that we measured were with tie_word_embeddings=True."
         )
 
     folder = (
