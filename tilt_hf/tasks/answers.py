@@ -4,7 +4,6 @@ Each generated sequence has marked positions, its answers, whose words the model
 """
 
 from collections import Counter
-from typing import Self
 
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -83,16 +82,6 @@ class Answers(Scoring):
             f"A row of the language has {self.longest:,} tokens, but this model accepts at most "
             f"{adapter.max_positions or 0:,}. Score it on shorter rows.",
         )
-
-    @classmethod
-    def load(
-        cls,
-        data: ScoredSource,
-        settings: TransferConfig,
-        adapter: ModelAdapter,
-        tokenizer: PreTrainedTokenizerBase,
-    ) -> Self:
-        return cls(data, settings, adapter, tokenizer)
 
     def collate(self, split: str, rows: Ints) -> Batch:
         sentences = self.rows[split].take(rows)

@@ -7,7 +7,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Self
 
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -149,16 +148,6 @@ class SourceLoss(_SentenceTask):
             tokenizer, adapter, source.identity["name"], texts, source.comparison_group
         )
 
-    @classmethod
-    def load(
-        cls,
-        data: ScoredSource,
-        settings: TransferConfig,
-        adapter: ModelAdapter,
-        tokenizer: PreTrainedTokenizerBase,
-    ) -> Self:
-        return cls(data, settings, adapter, tokenizer)
-
     def records(self, model: PreTrainedModel, split: str) -> list[Record]:
         lengths = self.source.validation.ids.lengths[self.rows[split]].tolist()
         sentences = zip(self.totals(model, split), lengths, strict=True)
@@ -235,16 +224,6 @@ class SourcePairs(_SentenceTask):
             tokenizer, adapter, language.address, texts, language_fingerprint(language)
         )
         self.identity["examples"] = {split: len(pairs) for split, pairs in self.pairs.items()}
-
-    @classmethod
-    def load(
-        cls,
-        data: ScoredSource,
-        settings: TransferConfig,
-        adapter: ModelAdapter,
-        tokenizer: PreTrainedTokenizerBase,
-    ) -> Self:
-        return cls(data, settings, adapter, tokenizer)
 
     def size(self, split: str) -> int:
         return self.count

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 import torch
@@ -411,6 +411,17 @@ class Scoring(Task):
 
     is_lm = True
     added_tokens = 0
+
+    @classmethod
+    def load(
+        cls,
+        data: Any,
+        settings: TransferConfig,
+        adapter: ModelAdapter,
+        tokenizer: PreTrainedTokenizerBase,
+    ) -> Task:
+        """Build the task by passing these arguments to its constructor."""
+        return cast(Any, cls)(data, settings, adapter, tokenizer)
 
 
 def _hash_split(documents: Store[Passage], split: str, by_sentence: bool, _: Path) -> Json:
