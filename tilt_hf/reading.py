@@ -24,7 +24,7 @@ _DETECTED = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that did not decode
 # This also matches the garbage that other scripts become when they are decoded as Windows-1252.
 # Such text would otherwise be scored without an error.
-_GARBLED = re.compile(f"{_NOT_TEXT.pattern}|[À-ÿ]{{4}}|‚.‚|Ã[\xa0-¿]|â€")
+_GARBLED = re.compile(f"{_NOT_TEXT.pattern}|[À-ÿ]{{4}}|‚.‚|Ã[\xa0-¿]|â€|¡[¦§¨]")
 _SPACE_AFTER_WORD = re.compile(r"(?<=\S)\s")
 
 

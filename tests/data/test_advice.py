@@ -325,11 +325,11 @@ def test_the_advice_for_sentences_that_are_not_trees_leaves_only_those_out(tmp_p
 
 
 def test_the_note_on_a_guessed_encoding_shows_a_word_that_it_garbles(tmp_path):
-    text = table("train", "{text}") + "It is man\u2019s best friend.\n"
-    (tmp_path / "a.txt").write_text(text, "cp950")
-    assert any("man¡¦s" in note for note in read(tmp_path / "a.txt", "lm")[1])
-    examples = read(tmp_path / "a.txt", "lm", encoding="cp950")[0]
-    assert any("man\u2019s" in sentence for split in examples.values() for sentence in split)
+    text = table("train", "{text}") + "It is a güneş in Turkish.\n"
+    (tmp_path / "a.txt").write_text(text, "cp1254")
+    assert any("güneþ" in note for note in read(tmp_path / "a.txt", "lm")[1])
+    examples = read(tmp_path / "a.txt", "lm", encoding="cp1254")[0]
+    assert any("güneş" in sentence for split in examples.values() for sentence in split)
 
 
 def test_a_refusal_shows_the_first_rows_as_they_were_parsed(tmp_path):

@@ -167,6 +167,7 @@ def test_a_guess_and_a_skipped_title_are_noted(tmp_path, caplog):
     ("content", "message"),
     [
         ("text,label\nпривет,no\n".encode("cp1251"), "line 2: .*--encoding"),
+        ("text,label\nman\u2019s best friend,no\n".encode("cp950"), "line 2: .*--encoding"),
         ("text,label\n日本語です,no\n".encode("shift_jis"), "line 2: .*--encoding"),
         ("text,label\né,no\n".encode() + "é,no\n".encode("cp1252"), "line 2: .*UTF-8"),
         (b"text,label\na,no\n\0\0\0", "line 3: .*NUL"),
@@ -179,7 +180,7 @@ def test_a_guess_and_a_skipped_title_are_noted(tmp_path, caplog):
         (b"label,text,\nno,good, but long\n", "line 2: .*3 cells"),
         (b"id,review\n1,fine\nlabel,text\n2,bad\n", "line 1 .*no column 'text'"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_what_is_ambiguous_is_refused_with_its_file_and_line(content, message, tmp_path):
     (tmp_path / "t.csv").write_bytes(content)
