@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from tests.models.heads import TEXTS, Case, heads
 from tests.models.test_trainer import ONE_STEP, by_hand
-from tilt_hf import DataCollatorForArtlang
+from tilt_hf import DataCollatorForArtlang, language_tokenizer, load_artlang
 from tilt_hf.data.tokenizers import word_tokenizer
 
 peft = pytest.importorskip("peft")
@@ -142,6 +142,23 @@ def test_sft_keeps_packed_sentences_apart(name, setting, tmp_path):
     trainer = trl.SFTTrainer(trained, args, train_dataset=rows, processing_class=PROMPTING)
     stepped = torch.tensor(trainer.train().training_loss), dict(trained.named_parameters())
     assert_close(stepped, by_hand(model, model(**batch).loss))
+
+
+@heads("causal")
+@pytest.mark.parametrize("language", [{"name": "dyck"}, {"name": "zipf", "lengths": 6}])
+def test_sft_refuses_a_languages_own_ids_and_trains_on_its_text(name, language, tmp_path):
+    rows = load_artlang(**language, vocab_size=8, num_sentences=4, num_held_out=1)["train"]
+    tokenizer = language_tokenizer(**language, vocab_size=8)
+    args = trl.SFTConfig(tmp_path, **ONE_STEP, bf16=False)
+
+    def train(rows):
+        parts = {"train_dataset": rows, "processing_class": tokenizer}
+        return trl.SFTTrainer(Case(name).model(), args, **parts).train().training_loss
+
+    with pytest.raises(ValueError, match="select_columns"):
+        train(rows)
+    expected = Case(name).model()(**DataCollatorForArtlang(tokenizer)(list(rows))).loss
+    assert train(rows.select_columns("text")) == pytest.approx(expected.item(), rel=1e-5)
 
 
 @heads("causal")

@@ -101,6 +101,47 @@ def test_every_layout_of_the_sentences_gives_the_same_step(name, layout, step, m
     assert_close(step(case.model(), collator, rows), expected)
 
 
+@heads("causal")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2},
+        {"label_smoothing_factor": 0.2},
+    ],
+)
+def test_left_padding_is_refused_where_trainer_would_count_it(name, arguments, step, monkeypatch):
+    monkeypatch.setattr(TOKENIZER, "padding_side", "left")
+    rows = [{"input_ids": ids} for ids in TOKENIZER(TEXTS).input_ids]
+    collator = transformers.DataCollatorForLanguageModeling(TOKENIZER, mlm=False)
+    with pytest.raises(ValueError, match="padding_side"):
+        step(Case(name).model(), collator, rows, **arguments)
+
+
+@heads("causal", "masked")
+def test_labels_on_padding_are_refused_under_accumulation(name, step):
+    def collate(texts):
+        batch = TOKENIZER(texts, padding=True, return_tensors="pt")
+        return {**batch, "labels": batch["input_ids"]}
+
+    split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    with pytest.raises(ValueError, match="-100"):
+        step(Case(name).model(), collate, **split)
+
+
+@heads("causal")
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_rows_without_special_tokens_are_refused_unless_they_are_meant(name, smoothing, step):
+    rows = [{"input_ids": ids} for ids in TOKENIZER(TEXTS, add_special_tokens=False).input_ids]
+    collator = transformers.DataCollatorWithFlattening()
+    with pytest.raises(ValueError, match="language_tokenizer"):
+        step(Case(name).model(), collator, rows, label_smoothing_factor=smoothing)
+
+    model = Case(name).model()
+    expected = by_hand(model, model(**collator(rows)).loss)
+    for values in ({"requires_special_tokens": False}, {"bos_token_id": 3}):
+        assert_close(step(Case(name).model(**values), collator, rows), expected)
+
+
 @heads("masked")
 def test_the_masking_collator(name, step):
     model = Case(name).model()

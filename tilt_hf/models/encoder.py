@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
-from .arguments import read_extra_arguments, select_input
+from .arguments import read_extra_arguments, require_sentence_marks, select_input
 from .caching import CACHE_NAME, Continuation, InputCache
 from .configuration_tilt import TiltConfig
 from .encoders import get_encoder_spec
@@ -223,10 +223,13 @@ class TiltModel(TiltPreTrainedModel):
         Raises:
             IndexError: If a token id is not below the config's `vocab_size`.
             TypeError: If an argument is not supported.
-            ValueError: If the shapes disagree, or a cache cannot be used with this input.
+            ValueError: If the shapes disagree, a cache cannot be used with this input, or a batch
+                from one of trl's trainers has no start or end token.
         """
         inputs = select_input(input_ids, inputs_embeds)
         position_ids = read_extra_arguments(self, inputs, position_ids, kwargs)
+        if self.training and use_cache is False:  # This is how trl's trainers call the body.
+            require_sentence_marks(self.config, input_ids)
         recorder = OutputRecorder(self.config, output_attentions, output_hidden_states)
         cache = past_key_values if cache is None else cache
         if cache is None and use_cache and not self.config.bidirectional:

@@ -9,7 +9,13 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import MaskedLMOutput
 from transformers.utils import ModelOutput, can_return_tuple
 
-from .arguments import read_extra_arguments, select_input
+from .arguments import (
+    read_extra_arguments,
+    require_counted_targets,
+    require_right_padding,
+    require_sentence_marks,
+    select_input,
+)
 from .caching import CACHE_NAME
 from .configuration_tilt import TiltConfig
 from .encoder import OutputRecorder, TiltModel, TiltPreTrainedModel
@@ -151,7 +157,9 @@ class TiltLanguageModel(TiltPreTrainedModel):
         Raises:
             IndexError: If a token id or a label is not below the config's `vocab_size`.
             TypeError: If an argument is not supported.
-            ValueError: If the shapes disagree, or a cache cannot be used with this input.
+            ValueError: If the shapes disagree, or a cache cannot be used with this input. Under
+                `Trainer`, also if the batch has no start or end token, or if `Trainer` would count
+                its padding in the loss.
         """
         inputs = select_input(input_ids, inputs_embeds)
         shift_labels = kwargs.pop("shift_labels", None)
@@ -172,6 +180,12 @@ class TiltLanguageModel(TiltPreTrainedModel):
             packing = Packing.of(inputs, mask, position_ids)
             targets = self._targets(packing, labels, shifts).to(inputs.device)
             counted_labels = labels[:, int(shifts) :]
+        if isinstance(num_items_in_batch, Tensor) and not is_prepared:  # `Trainer` is the caller.
+            require_sentence_marks(self.config, input_ids)
+            if targets is not None and counted_labels is not None:
+                require_counted_targets(counted_labels, len(targets.words), num_items_in_batch)
+            elif self.shifts_labels:
+                require_right_padding(attention_mask)
 
         is_step = self.training and cache is None and not use_cache
         if targets is not None and is_step and self._can_skip_logits(is_prepared):
