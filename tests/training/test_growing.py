@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
-from tests.helpers import MICRO_PRETRAIN
+from tests.helpers import MICRO_PRETRAIN, assert_same_weights, interrupted_after
 from tests.stock_models import save_stock_model
 from tests.text_tools import save_decoder, texts, write_documents
 from tilt_hf import Study, TiltError, evaluate_run, pretrain, transfer, transplant, warm_start
@@ -20,6 +20,7 @@ from tilt_hf.tasks.count_cache import (
     mixture_log_probabilities,
 )
 from tilt_hf.training.bodies import growing
+from tilt_hf.training.bodies.parts import is_norm, layer_of
 
 GROUPED = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
 
@@ -57,6 +58,40 @@ def test_equal_copies_compute_what_one_does(kind, tied, monkeypatch):
     growing.grow(lambda _: small, large)
     ids = torch.randint(40, (2, 9))
     torch.testing.assert_close(large(ids).logits, small(ids).logits, atol=3e-3, rtol=3e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "readers"),
+    [
+        ("llama", {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"}),
+        ("gemma3_text", {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"}),
+        ("gpt_neox", {"query_key_value", "dense_h_to_4h"}),
+        ("gpt2", {"c_attn", "c_fc"}),
+        ("phi", {"q_proj", "k_proj", "v_proj", "fc1"}),
+        ("opt", {"q_proj", "k_proj", "v_proj", "fc1"}),
+    ],
+)
+def test_a_slowdown_enlarges_the_pretrained_matrices_and_changes_no_output(kind, readers):
+    small = opinionated(config_of(kind, 16, 2, 2))
+    plain, slow = (model_of(config_of(kind, 32, 3, 4)) for _ in range(2))
+    for model, slowdown in ((plain, 1), (slow, 3)):
+        torch.manual_seed(0)
+        growing.grow(lambda _: small, model, slowdown)
+    ids = torch.randint(40, (2, 9))
+    torch.testing.assert_close(slow(ids).logits, plain(ids).logits, atol=1e-4, rtol=1e-4)
+    for name, matrix in slow.named_parameters():
+        if matrix.ndim == 2:
+            is_slowed = name.split(".")[-2] in readers and layer_of(name) < 2
+            torch.testing.assert_close(matrix, plain.get_parameter(name) * (3 if is_slowed else 1))
+
+
+def test_a_slowdown_leaves_a_norm_that_feeds_the_residual_stream():
+    config = config_of("opt", 16, 2, 2, do_layer_norm_before=False)
+    model, unchanged = opinionated(config), opinionated(config)
+    with torch.no_grad():
+        norms = [growing._Norm(module) for module in model.modules() if is_norm(module)]
+        growing._slow_down(model, norms, 3)
+    torch.testing.assert_close(model.state_dict(), unchanged.state_dict())
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gpt_neox"])
@@ -131,12 +166,22 @@ def test_warm_start_teaches_once_for_all_sizes(tmp_path, monkeypatch, brief_less
     config = config_of("llama", 272, 5, 34, tie_word_embeddings=False)
     model = warm_start(config, tokenizer, max_steps=4, quiet=True)
     assert body_values(model.config) == body_values(config)
+    assert_separate_and_equal(model)
+
+
+def assert_separate_and_equal(model):
+    embeddings, output = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    assert embeddings.data_ptr() != output.data_ptr()
+    assert torch.equal(embeddings, output)
 
 
 def test_a_mixture_of_experts_takes_the_lessons_whole(tmp_path, brief_lessons):
     tokenizer = AutoTokenizer.from_pretrained(save_decoder("llama", tmp_path / "m", 128))
     config = config_of("mixtral", 16, 3, 2, num_key_value_heads=2, num_local_experts=2)
-    assert warm_start(config, tokenizer, max_steps=4, quiet=True).config.num_hidden_layers == 3
+    config.tie_word_embeddings = False
+    model = warm_start(config, tokenizer, max_steps=4, quiet=True)
+    assert body_values(model.config) == body_values(config)
+    assert_separate_and_equal(model)
 
 
 def test_the_lessons_scale_with_the_width_and_fix_learned_positions(tmp_path):
@@ -163,6 +208,7 @@ def small(tmp_path_factory):
     folder = tmp_path_factory.mktemp("growing")
     for name, width in (("small", 16), ("large", 512)):
         config_of("llama", width, 2, width // 8).save_pretrained(folder / name)
+    config_of("llama", 32, 2, 4, tie_word_embeddings=False).save_pretrained(folder / "untied")
     pretrain("copying", folder / "run", architecture=folder / "small", max_steps=4, quiet=True)
     data = write_documents(folder / "text.jsonl", texts(60))
     options = {
@@ -185,12 +231,42 @@ def test_a_transfer_that_grows_takes_the_warm_starts_recipe(small, tmp_path):
         for name in ("optimizer", "learning_rate", "embedding_std", "freeze_encoder")
     }
     assert list(used.values()) == ["muon", 3.5e-3, 0.14, False]
+    assert run.results["settings"]["embedding_init"] == "mixture"
+    assert run.results["settings"]["layer_slowdown"] == 3
     assert run.results["body"]["hidden_size"] == 512
     assert "./large" in run.results["command"]
     for name in ("results.json", "README.md"):
         assert str(folder) not in (tmp_path / name).read_text()
     assert run.metrics["validation_cached_loss"] < run.metrics["validation_loss"]
     assert evaluate_run(run)["test_cached_loss"] == pytest.approx(run.metrics["test_cached_loss"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "stays_tied"),
+    [
+        ({}, True),
+        ({"optimizer": "adamw"}, True),
+        ({"tie_embeddings": False}, False),
+        ({"embedding_init": "source"}, False),
+    ],
+)
+def test_a_grown_model_keeps_its_tables_together(changes, stays_tied, small, tmp_path):
+    folder, settings = small
+    transfer(folder / "run", tmp_path, grow_into=folder / "untied", **settings | changes)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert not model.config.tie_word_embeddings
+    assert torch.equal(model.lm_head.weight, model.model.embed_tokens.weight) == stays_tied
+
+
+def test_a_run_with_tied_tables_resumes_exactly(small, tmp_path):
+    folder, settings = small
+    settings = settings | {"control": "scratch", "tie_embeddings": True, "max_steps": 4}
+    settings |= {"save_steps": 2, "optimizer": "muon"}
+    with interrupted_after(2):
+        transfer(folder / "untied", tmp_path / "cut", **settings)
+    cut, whole = (transfer(folder / "untied", tmp_path / n, **settings) for n in ("cut", "whole"))
+    assert_same_weights(cut, whole)
+    assert_separate_and_equal(AutoModelForCausalLM.from_pretrained(cut.output_dir))
 
 
 def test_in_a_study_scratch_has_the_grown_shape_and_the_same_optimizer(small, tmp_path, in_process):
@@ -218,6 +294,7 @@ def test_in_a_study_scratch_has_the_grown_shape_and_the_same_optimizer(small, tm
         (r["body"]["hidden_size"], r["settings"]["optimizer"], r["settings"]["learning_rate"])
         for r in runs
     } == {(512, "muon", 3.5e-3)}
+    assert {r["settings"]["control"]: r["settings"]["tie_embeddings"] for r in runs}["scratch"]
 
 
 @pytest.mark.parametrize("kind", ["ours", "bert"])

@@ -32,6 +32,7 @@ from tilt_hf import (
 )
 from tilt_hf.cli.main import main
 from tilt_hf.runs import RunFolder
+from tilt_hf.tokens import FIRST_WORD_ID
 from tilt_hf.warmstart.verdict import _CACHE, _COMPUTE, ARMS, UNDECIDED, judge_warm_start
 
 
@@ -133,6 +134,21 @@ def test_a_new_word_starts_near_one_source_word_in_both_tables(tmp_path):
         )
     shuffled = transplant(old, vocab_size=2000, embedding_init="source", seed=1, weights="shuffled")
     assert torch.equal(shuffled.get_input_embeddings().weight, new_tables[0])
+
+
+def test_mixed_embeddings_have_the_mean_and_covariance_of_both_tables(tmp_path):
+    def words(model):
+        layers = model.get_input_embeddings(), model.get_output_embeddings()
+        return torch.cat([layer.weight.detach()[FIRST_WORD_ID:] for layer in layers], 1)
+
+    old = AutoModelForCausalLM.from_pretrained(save_decoder("gpt_neox", tmp_path / "m"))
+    with torch.no_grad():
+        old.get_input_embeddings().weight.normal_(2, 1)
+        old.get_output_embeddings().weight.copy_(-0.5 * old.get_input_embeddings().weight)
+    new = transplant(old, vocab_size=20_000, embedding_init="mixture")
+    torch.testing.assert_close(words(new).mean(0), words(old).mean(0), atol=0.05, rtol=0)
+    torch.testing.assert_close(words(new).T.cov(), words(old).T.cov(), atol=0.05, rtol=0)
+    assert len(words(new).unique(dim=0)) == len(words(new))
 
 
 def test_warm_start_is_their_model_and_is_cached_pushed_and_pulled(

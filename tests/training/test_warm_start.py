@@ -8,7 +8,7 @@ import transformers
 
 from tests.helpers import MICRO, python
 from tests.stock_models import SHAPE, save_stock_model
-from tilt_hf import TiltError, language_tokenizer, pretrain, transfer, transplant, warm_start
+from tilt_hf import TiltError, pretrain, transfer, transplant
 from tilt_hf.training.bodies.parts import select_tensors
 
 LOAD = """
@@ -123,11 +123,3 @@ def test_a_table_that_is_only_looked_up_in_costs_no_flop(warm):
     for kind, looked_up in (("gpt_neox", 18 * 16), ("gpt2", 1024 * 16)):  # words; positions
         compute = warm[kind][0].results["compute"]
         assert compute["parameters"] - compute["multiplied_parameters"] == looked_up
-
-
-@pytest.mark.parametrize("is_tied", [True, False])
-def test_a_separate_output_layer_gets_a_warning_before_any_training(is_tied, tmp_path, caplog):
-    config = transformers.LlamaConfig(tie_word_embeddings=is_tied)
-    with pytest.raises(TiltError, match="config.json"):  # since the folder of lessons is empty
-        warm_start(config, language_tokenizer("zipf", vocab_size=20), lessons=tmp_path)
-    assert ("tie_word_embeddings" in caplog.text) != is_tied

@@ -183,7 +183,9 @@ class TransferKeywords(RunKeywords, total=False):
     label_column: str | int | None
     encoding: str | None
     embedding_init: str | None
+    tie_embeddings: bool | None
     grow_into: str | PathLike[str] | ModelLike | None
+    layer_slowdown: float | None
     vocab_size: int | None
     learning_rates: float | Sequence[float] | None
     max_steps: int | None

@@ -72,11 +72,13 @@ SEQUENCE_TASK_NAMES = (
     "cycle_navigation",
     "modular_arithmetic",
 )
-TUNED_WIDTH = 128  # The warm start's settings, including the three below, were tuned at this width.
+TUNED_WIDTH = 128  # The warm start's settings, including those below, were tuned at this width.
 MUON_RATE = 7e-3  # This is Muon's learning rate on real text.
 MATRIX_STD = 0.04  # This is the standard deviation of the matrices that a warm start leaves random.
-# A new embedding starts as a pretrained embedding plus noise with this standard deviation.
-NEW_EMBEDDING_STD = 0.14
+NEW_EMBEDDING_STD = 0.14  # This is the standard deviation of what is random in new embeddings.
+LAYER_SLOWDOWN = 3.0  # A warm start's pretrained layers change this many times more slowly.
+# With these values of `embedding_init`, new embeddings are derived from the pretrained ones.
+DERIVED_EMBEDDINGS = ("source", "mixture")
 
 # A task that has no settings for the preset in a key uses those of the preset in its value.
 FALLBACKS = {"swift": "frugal"}

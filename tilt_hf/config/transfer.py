@@ -13,7 +13,9 @@ from tilt_hf.config.fields import is_instance, setting
 from tilt_hf.config.keywords import TransferKeywords
 from tilt_hf.config.presets import (
     ALTERNATIVES,
+    DERIVED_EMBEDDINGS,
     FALLBACKS,
+    LAYER_SLOWDOWN,
     MUON_RATE,
     NEW_EMBEDDING_STD,
     PRESETS,
@@ -143,15 +145,28 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
     encoding: str | None = setting(ENCODING_HELP, None, identity=False)
     embedding_init: str = setting(
         "How new embeddings are initialised. With source, each starts near one of the pretrained "
-        "model's embeddings.",
+        "model's embeddings. With mixture, which is the default for grow_into, each is a random "
+        "mixture of all of them.",
         "random",
-        choices=("random", "source"),
+        choices=("random", *DERIVED_EMBEDDINGS),
+    )
+    tie_embeddings: bool | None = setting(
+        "Keep a separate output layer equal to the embeddings during training, without changing "
+        "the model's config. By default this is done only if embedding_init is mixture and the "
+        "pretrained model's two tables were tied.",
+        None,
     )
     grow_into: str | None = setting(
         "A wider or deeper architecture of the same model type, as a Hub id or a folder. It is "
         "filled with copies of the model's weights, and trained in its place.",
         None,
         identity=False,
+    )
+    layer_slowdown: float = setting(
+        "With grow_into, the pretrained layers are rescaled so that the matrices which read their "
+        "input change this many times more slowly. The default is 3 if embedding_init is mixture.",
+        1.0,
+        ge=1,
     )
     vocab_size: int | None = setting(
         "The size of the target vocabulary: the number of most frequent words to keep, or the "
@@ -293,16 +308,23 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
         derived = {"freeze_encoder": frozen, "data": task.default_data, "body_seed": self.seed}
         return [*layers, derived]
 
+    @property
+    def derives_embeddings(self) -> bool:
+        """Return whether the new embeddings are computed from the pretrained model's."""
+        return self.embedding_init in DERIVED_EMBEDDINGS
+
     def _warm_recipe(self) -> Values:
         """Return the embedding and optimizer defaults that `warm_start` and `muon_optimizer` use.
 
-        They apply when a pretrained model is enlarged (`grow_into`) or `embedding_init` is
-        "source", and Muon's learning rate applies whenever the optimizer is Muon.
+        They apply when a pretrained model is enlarged (`grow_into`) or the new embeddings are
+        derived from its own, and Muon's learning rate applies whenever the optimizer is Muon.
         `scaled_for_width` later lowers the learning rate and `embedding_std` for a wide model.
         """
         recipe: Values = {}
-        if self.uses_checkpoint and (self.grow_into or self.embedding_init == "source"):
-            recipe = {"embedding_init": "source", "embedding_std": NEW_EMBEDDING_STD}
+        if self.uses_checkpoint and (self.grow_into or self.derives_embeddings):
+            recipe = {"embedding_init": "mixture", "embedding_std": NEW_EMBEDDING_STD}
+            if self.grow_into and self.embedding_init != "source":
+                recipe["layer_slowdown"] = LAYER_SLOWDOWN
         is_muon = self.optimizer == "muon" if "optimizer" in self.model_fields_set else recipe
         return recipe | ({"optimizer": "muon", "learning_rate": MUON_RATE} if is_muon else {})
 
@@ -319,7 +341,7 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
         lowered = {}
         if self.optimizer == "muon" and not given & {"learning_rate", "learning_rates"}:
             lowered["learning_rate"] = round(MUON_RATE * width_factor(width), 6)
-        if self.embedding_init == "source" and "embedding_std" not in given:
+        if self.derives_embeddings and "embedding_std" not in given:
             lowered["embedding_std"] = round(NEW_EMBEDDING_STD * width_factor(source_width), 6)
         return self.replaced(**lowered)
 
@@ -354,9 +376,18 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
             "neither.",
         )
         require(
-            self.embedding_init != "source" or (self.uses_checkpoint and self.task_spec.trains),
-            "Setting embedding_init to source needs a pretrained model and a task that trains. "
-            "Leave embedding_init out for this run.",
+            not self.derives_embeddings or (self.uses_checkpoint and self.task_spec.trains),
+            f"Setting embedding_init to {self.embedding_init} needs a pretrained model and a task "
+            "that trains. Leave embedding_init out for this run.",
+        )
+        require(
+            self.layer_slowdown == 1 or self.grow_into,
+            "layer_slowdown applies only to a model that is grown. Give grow_into, or leave "
+            "layer_slowdown out.",
+        )
+        require(
+            not self.tie_embeddings or (self.task_spec in (LM, PACKED_LM) and not self.lora),
+            "tie_embeddings is for the task lm, and cannot be combined with lora. Leave it out.",
         )
         require(
             not self.grow_into or (self.task_spec is PACKED_LM and self.model not in BASELINES),
@@ -365,8 +396,7 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
         )
         changed = (self.control_spec, self.parts, self.layers, self.fresh_embeddings)
         require(
-            not self.lora
-            or not (any(changed) or self.freeze_encoder or self.embedding_init == "source"),
+            not self.lora or not (any(changed) or self.freeze_encoder or self.derives_embeddings),
             "A LoRA adapter is trained on top of an unchanged checkpoint. With lora, leave out "
             "control, parts, layers, freeze_encoder, fresh_embeddings and embedding_init.",
         )

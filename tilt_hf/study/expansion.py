@@ -17,10 +17,10 @@ from tilt_hf.config.identity import (
     planned_settings,
     planned_shape,
 )
-from tilt_hf.config.presets import Values
+from tilt_hf.config.presets import DERIVED_EMBEDDINGS, Values
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import ELMO, RunConfig
-from tilt_hf.config.tasks import LANGUAGE, OWN_SOURCE, SEQUENCE_HEADS, TASKS, TaskSpec
+from tilt_hf.config.tasks import LANGUAGE, OWN_SOURCE, PACKED_LM, SEQUENCE_HEADS, TASKS, TaskSpec
 from tilt_hf.config.transfer import TransferConfig
 from tilt_hf.data.files.resolve import ReadOptions
 from tilt_hf.data.labelled import can_spell
@@ -350,15 +350,17 @@ class Planner:
             given |= {} if control.frozen is None else {"freeze_encoder": None}
             given |= {"trainable": None} if control.frozen is False else {}
         if arm.origin is None:
-            if given.get("grow_into") or given.get("embedding_init") == "source":
-                # A control uses the same optimizer as the pretrained arm that it is compared with.
+            if given.get("grow_into") or given.get("embedding_init") in DERIVED_EMBEDDINGS:
+                # A control gets the optimizer and the tying of the arm that it is compared with.
                 with errors_located_at(target.where):
                     arm_settings = TransferConfig.preview(
                         **design.transfer_settings(*arm[1:3], swept)
                     )
                 given.setdefault("optimizer", arm_settings.optimizer)
+                if arm_settings.embedding_init == "mixture" and task is PACKED_LM:
+                    given.setdefault("tie_embeddings", True)
             given |= body | {"model": name or RANDOM.name, "parts": None, "layers": None}
-            given |= {"embedding_init": None} if "embedding_init" in given else {}
+            given |= dict.fromkeys(given.keys() & {"embedding_init", "layer_slowdown"})
             given["objective"] = None if name else self._objective(arm.encoder, arm.target)
         elif arm.uses_published_weights:
             given["model"] = name

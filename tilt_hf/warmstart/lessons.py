@@ -20,7 +20,14 @@ from tilt_hf.adapters.scaling import body_values, smallest_decoder
 from tilt_hf.adapters.training_format import clear_training_format
 from tilt_hf.config.fields import with_config_signature
 from tilt_hf.config.keywords import LessonKeywords
-from tilt_hf.config.presets import LESSONS, NEW_EMBEDDING_STD, SOURCE_RECIPES, Values, width_factor
+from tilt_hf.config.presets import (
+    LAYER_SLOWDOWN,
+    LESSONS,
+    NEW_EMBEDDING_STD,
+    SOURCE_RECIPES,
+    Values,
+    width_factor,
+)
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.config.run import EXECUTION_SETTINGS
 from tilt_hf.data.tokenizers import tokenizer_config_values
@@ -62,6 +69,10 @@ def warm_start(
     cached for each seed. Copies of the small model then fill the first two layers of a model with
     your config. An architecture that cannot be filled in this way, such as a mixture of experts, is
     pretrained at its full size.
+
+    If the model has a separate output layer, it starts equal to the embeddings. Train it with
+    `muon_optimizer`, which keeps the two equal. With another optimizer they drift apart, and nearly
+    all of the gain is lost.
 
     Args:
         model: A config, a model, a model's folder or a Hub id. Only its config is used.
@@ -113,12 +124,6 @@ def warm_start(
         config.update(
             adapter.vocabulary(tokenizer_config_values(tokenizer), vocabulary_fits, PackedText)
         )
-    if not getattr(config, "tie_word_embeddings", False):
-        _LOG.warning(
-            "This model's output layer is not tied to its embeddings, and a warm start has not "
-            "been shown to help such a model. Pythia-14M gained almost nothing, because it soon "
-            "forgot how to copy. The gains that we measured were with tie_word_embeddings=True."
-        )
 
     folder = (
         locate_checkpoint(os.fspath(lessons))
@@ -133,8 +138,10 @@ def warm_start(
         for name in requested_values.keys() & lesson_values.keys()
         if requested_values[name] != lesson_values[name]
     )
+    grows = bool(differing) and can_grow(adapter)
+    is_only_tied = differing == ["tie_word_embeddings"] and lesson_model.config.tie_word_embeddings
     require(
-        not differing or can_grow(adapter),
+        not differing or grows or is_only_tied,
         f"The lessons in {lessons or folder} were trained for a model with a different "
         f"{', '.join(differing)}, so they cannot initialise this one. Leave out the argument "
         "lessons to train new ones.",
@@ -142,9 +149,10 @@ def warm_start(
     transplanted = transplant(
         lesson_model,
         vocab_size=config.vocab_size,
-        embedding_init="source",
+        embedding_init="mixture",
         embedding_std=NEW_EMBEDDING_STD * width_factor(lesson_model.config.hidden_size),
-        grow_into=config if differing else None,
+        grow_into=config if grows else None,
+        layer_slowdown=LAYER_SLOWDOWN if grows else 1,
         seed=seed,
     )
     with seeded_rng(seed, "warm start"):
@@ -182,10 +190,14 @@ def _is_intact(run: Path) -> bool:
 def lesson_model_config(config: PreTrainedConfig) -> PreTrainedConfig:
     """Return the config of the model that `warm_start` pretrains in order to initialise `config`.
 
-    It is a small version of `config`, or `config` itself if a small model's weights cannot be
-    copied into this architecture.
+    It is a small version of `config`, or has the full size if a small model's weights cannot be
+    copied into this architecture. Either way, its output layer is tied to its embeddings.
     """
-    return smallest_decoder(adapter_for(config)) if can_grow(adapter_for(config)) else config
+    if can_grow(adapter_for(config)):
+        return smallest_decoder(adapter_for(config))
+    tied = copy.deepcopy(config)
+    tied.tie_word_embeddings = True
+    return tied
 
 
 def _lessons_folder(config: PreTrainedConfig, seed: int, settings: Values) -> Path:

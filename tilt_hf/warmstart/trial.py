@@ -304,8 +304,9 @@ class _Trial:
         """
         if not name.startswith("warm"):
             entry: Values = {"architecture": self.model, "sources": [], "controls": ["scratch"]}
-            return entry | {"transfer": transfer}
-        transfer = transfer | {"embedding_init": "source"}
+            # The warm start keeps a separate output layer tied, which helps scratch too.
+            return entry | {"transfer": transfer | {"tie_embeddings": True}}
+        transfer = transfer | {"embedding_init": "mixture"}
         transfer |= {"grow_into": self.model} if self.grows else {}
         return {"architecture": str(self.lessons.path), "controls": False, "transfer": transfer}
 

@@ -29,7 +29,13 @@ from tilt_hf.errors import require
 from tilt_hf.tasks.task import evaluation_mode
 from tilt_hf.training.bodies.freezing import final_norm
 from tilt_hf.training.bodies.loading import Checkpoint, quiet_transformers
-from tilt_hf.training.bodies.parts import is_norm, layer_of, outputs_first, residual_projections
+from tilt_hf.training.bodies.parts import (
+    is_norm,
+    layer_of,
+    outputs_first,
+    projections,
+    residual_projections,
+)
 from tilt_hf.training.bodies.weights import seeded_rng
 
 _RANDOM_SCALE = 0.1  # the factor on the output of the weights that stay random
@@ -106,10 +112,12 @@ def can_grow(adapter: ModelAdapter) -> bool:
 
 
 @torch.no_grad()
-def grow(draw: Callable[[int], PreTrainedModel], large: PreTrainedModel) -> None:
+def grow(
+    draw: Callable[[int], PreTrainedModel], large: PreTrainedModel, slowdown: float = 1
+) -> None:
     """Fill the randomly initialised model `large` with as many copies of a small model as fit.
 
-    `draw(n)` returns copy number `n`.
+    `draw(n)` returns copy number `n`. `slowdown` is the setting `layer_slowdown`.
     """
     small = draw(0)
     layout = _Layout(small, large)
@@ -125,13 +133,20 @@ def grow(draw: Callable[[int], PreTrainedModel], large: PreTrainedModel) -> None
     output = large.get_output_embeddings()
     for table in (m for m in large.modules() if isinstance(m, nn.Embedding)):
         table.weight.mul_(stream * (shrink if table is words else 1))
-    if not _is_tied(large):
+    if _is_tied(small):  # The two tables start equal, even in the width that no copy fills.
+        output.weight.copy_(words.weight)
+    else:
         output.weight.mul_(stream * shrink)
 
     _balance(large, norms, small.config, filled, stream)
     last = norms[str(final_norm(large))]
     last.scale(1 / (layout.copies * stream * shrink))
     last.scale(_RANDOM_SCALE**2, slice(filled, None))
+    if slowdown != 1:
+        layers = range(small.config.num_hidden_layers)
+        _slow_down(
+            large, [norm for name, norm in norms.items() if layer_of(name) in layers], slowdown
+        )
 
 
 class _Layout:
@@ -298,6 +313,41 @@ def _balance(
         for name, norm in norms.items():
             hooks.enter_context(norm.module.register_forward_pre_hook(partial(correct, name)))
         large.base_model(input_ids=torch.randint(large.config.vocab_size, (1, 32)).repeat(1, 2))
+
+
+def _slow_down(model: PreTrainedModel, norms: list[_Norm], factor: float) -> None:
+    """Divide each norm by `factor`, and multiply the matrices that read its output by `factor`.
+
+    The steps of Muon and AdamW have a fixed size, so they change a larger matrix less. That keeps
+    the first steps on real text from erasing what the layers have learned. A norm is left as it is
+    if anything else reads its output, as the residual stream does in a post-norm model.
+    """
+    ids = torch.arange(8)[None] % model.config.vocab_size
+    outputs: dict[nn.Module, Tensor] = {}
+    inputs: dict[nn.Module, Tensor] = {}
+
+    def record(module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+        inputs[module] = arguments[0]
+        outputs[module] = output
+
+    def rescale(norm: _Norm, readers: list[nn.Module], factor: float) -> None:
+        norm.scale(1 / factor)
+        for reader in readers:
+            reader.get_parameter("weight").mul_(factor)
+
+    linear = list(projections(model).values())
+    with evaluation_mode(model):
+        with ExitStack() as hooks:
+            for module in (*linear, *(norm.module for norm in norms)):
+                hooks.enter_context(module.register_forward_hook(record))
+            expected = model.base_model(input_ids=ids)[0]
+        for norm in norms:
+            readers = [module for module in linear if inputs.get(module) is outputs[norm.module]]
+            if readers:
+                rescale(norm, readers, factor)
+                error = model.base_model(input_ids=ids)[0] - expected
+                if error.norm() > 1e-3 * expected.norm():
+                    rescale(norm, readers, 1 / factor)
 
 
 def _is_tied(model: PreTrainedModel) -> bool:

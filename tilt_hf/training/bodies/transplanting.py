@@ -16,7 +16,7 @@ from tilt_hf.adapters import ModelAdapter, adapter_for, language_model_of
 from tilt_hf.adapters.base import fix_base_model_prefix
 from tilt_hf.config.controls import CONTROLS, SHUFFLED
 from tilt_hf.config.extensions import add_control
-from tilt_hf.config.presets import MATRIX_STD, Values, width_factor
+from tilt_hf.config.presets import DERIVED_EMBEDDINGS, MATRIX_STD, Values, width_factor
 from tilt_hf.config.tasks import TASKS, TaskSpec
 from tilt_hf.data.tokenizers import tokenizer_config_values
 from tilt_hf.errors import TiltError, require, unknown_name
@@ -55,6 +55,7 @@ def transplant(
     embedding_std: float | None = None,
     initializer_range: float | None = None,
     grow_into: PreTrainedConfig | str | os.PathLike[str] | None = None,
+    layer_slowdown: float = 1,
     seed: int = 0,
     revision: str | None = None,
     trust_code: bool = False,
@@ -79,13 +80,17 @@ def transplant(
         parts: The parts of the body to copy: `"attention"`, `"feed_forward"`, `"norms"`,
             `"positions"` or the names of modules. All other parts get random weights.
         layers: The layers to copy, counted from 0. By default all are copied.
-        embedding_init: `"random"` or `"source"`. With `"source"`, each new embedding starts close
-            to that of a random word of `model`, so that what the body has learned to do with its
-            own words also works on the new ones.
+        embedding_init: `"random"`, `"source"` or `"mixture"`. With `"source"`, each new embedding
+            starts close to that of a random word of `model`, so that what the body has learned to
+            do with its own words also works on the new ones. With `"mixture"`, each is a random
+            mixture of all of `model`'s embeddings, which keeps a large vocabulary's words distinct.
         embedding_std: The standard deviation of the random values in the new embeddings.
         initializer_range: The standard deviation of the other random matrices.
         grow_into: A wider or deeper config with the same architecture and head size, or its folder
             or Hub id. The result has that config, and copies of `model` fill its first layers.
+        layer_slowdown: With `grow_into`, the pretrained layers are rescaled so that the matrices
+            which read their input change this many times more slowly in training. No output
+            changes.
         seed: The seed for all new weights. A seed gives the same embeddings whatever `weights` is.
         revision: The branch, tag or commit of a Hub model.
         trust_code: Whether to run the code of a user's own layer or model that the checkpoint
@@ -115,13 +120,17 @@ def transplant(
         (tokenizer is None) != (vocab_size is None),
         "Give transplant either a tokenizer or a vocab_size, but not both.",
     )
-    if embedding_init not in ("random", "source"):
-        raise unknown_name("embedding_init", embedding_init, ("random", "source"))
-    from_source = embedding_init == "source"
+    if embedding_init not in ("random", *DERIVED_EMBEDDINGS):
+        raise unknown_name("embedding_init", embedding_init, ("random", *DERIVED_EMBEDDINGS))
+    from_source = embedding_init in DERIVED_EMBEDDINGS
     require(
         not from_source or (weights != "random" and not keep_embeddings),
-        "embedding_init 'source' derives new embeddings from pretrained ones, so it cannot be "
-        "combined with random weights or with keep_embeddings.",
+        f"embedding_init {embedding_init!r} derives new embeddings from pretrained ones, so it "
+        "cannot be combined with random weights or with keep_embeddings.",
+    )
+    require(
+        layer_slowdown == 1 or (layer_slowdown > 1 and grow_into is not None),
+        "layer_slowdown must be at least 1, and a value above 1 needs grow_into.",
     )
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(locate_checkpoint(os.fspath(tokenizer), weights=False))
@@ -152,8 +161,8 @@ def transplant(
     if grow_into is not None:
         require(
             task_class.is_lm and from_source and parts is None and layers is None,
-            "grow_into needs a language modelling task and embedding_init 'source', and cannot "
-            "be combined with parts or layers.",
+            "grow_into needs a language modelling task and embedding_init 'source' or 'mixture', "
+            "and cannot be combined with parts or layers.",
         )
         large = larger_adapter(adapter, grow_into)
         factor = width_factor(large.config.hidden_size)
@@ -166,10 +175,15 @@ def transplant(
             )
             large.rescale(new, initializer_range or MATRIX_STD * factor, new_embedding_std)
             rows = new.config.vocab_size
-            copy_options: Values = {"embedding_init": "source", "embedding_std": embedding_std}
+            copy_options: Values = {
+                "embedding_init": embedding_init,
+                "embedding_std": embedding_std,
+            }
             copy_options |= {"vocab_size": rows, "weights": weights}
             grow(
-                lambda n: transplant(model, seed=derive_seed(seed, "copy", n), **copy_options), new
+                lambda n: transplant(model, seed=derive_seed(seed, "copy", n), **copy_options),
+                new,
+                layer_slowdown,
             )
         return new
     vocabulary = adapter.vocabulary(vocabulary, keep_embeddings, task_class)
@@ -203,7 +217,7 @@ def transplant(
             _carry_output_layer(model, new, weights, seed)
         if from_source:
             with seeded_rng(seed, "source embeddings"):
-                _embed_near_source(model, new, embedding_std)
+                _derive_embeddings(model, new, embedding_init, embedding_std)
     return new
 
 
@@ -246,32 +260,49 @@ def _carry_output_layer(
 
 
 @torch.no_grad()
-def _embed_near_source(old: PreTrainedModel, new: PreTrainedModel, std: float | None) -> None:
-    """Initialise each new embedding as that of a random pretrained word, plus noise.
+def _derive_embeddings(
+    old: PreTrainedModel, new: PreTrainedModel, embedding_init: str, std: float | None
+) -> None:
+    """Initialise the new model's embeddings from the pretrained ones, as `embedding_init` says.
 
-    If the output layer is untied, its row for a new word comes from the same pretrained word.
+    If the output layer is untied, its row for a new word comes from the same pretrained words.
     """
     source = old.get_input_embeddings()
     table = new.get_input_embeddings()
     require(
         isinstance(table, torch.nn.Embedding) and source.weight.shape[1] == table.weight.shape[1],
-        "embedding_init 'source' needs the new word embeddings to have the same width as the "
-        "pretrained ones. Use embedding_init 'random' for this task.",
+        f"embedding_init {embedding_init!r} needs the new word embeddings to have the same width "
+        "as the pretrained ones. Use embedding_init 'random' for this task.",
     )
     require(
         len(source.weight) > FIRST_WORD_ID,
-        "embedding_init 'source' needs pretrained word embeddings, but this model's vocabulary "
-        "has only special tokens.",
+        f"embedding_init {embedding_init!r} needs pretrained word embeddings, but this model's "
+        "vocabulary has only special tokens.",
     )
-    words = torch.randint(FIRST_WORD_ID, len(source.weight), (len(table.weight),))
-    pairs = [(source, table, std), (_untied_output(old), _untied_output(new), None)]
-    for old_layer, new_layer, noise_std in pairs:
-        if old_layer is not None and new_layer is not None:
-            rows = old_layer.weight.cpu().float()
-            fresh = torch.randn_like(new_layer.weight) * (noise_std or rows[FIRST_WORD_ID:].std())
-            new_layer.weight.copy_(
-                _FROM_SOURCE**0.5 * rows[words] + (1 - _FROM_SOURCE) ** 0.5 * fresh
-            )
+    pretrained, targets = [source.weight], [table.weight]
+    if (old_output := _untied_output(old)) and (new_output := _untied_output(new)):
+        pretrained.append(old_output.weight)
+        targets.append(new_output.weight)
+    pretrained = [rows[FIRST_WORD_ID:].cpu().float() for rows in pretrained]
+    if embedding_init == "mixture":
+        mixed = _random_mixtures(torch.cat(pretrained, 1), len(table.weight))
+        derived = list(mixed.split([rows.shape[1] for rows in pretrained], 1))
+    else:
+        words = torch.randint(len(pretrained[0]), (len(table.weight),))
+        derived = [
+            _FROM_SOURCE**0.5 * rows[words]
+            + (1 - _FROM_SOURCE) ** 0.5 * (torch.randn_like(target) * (noise_std or rows.std()))
+            for rows, target, noise_std in zip(pretrained, targets, (std, None), strict=False)
+        ]
+    for target, rows in zip(targets, derived, strict=True):
+        target.copy_(rows)
+
+
+def _random_mixtures(rows: torch.Tensor, count: int) -> torch.Tensor:
+    """Return `count` Gaussian vectors that have the same mean and covariance as `rows`."""
+    mean = rows.mean(0)
+    factor = torch.linalg.qr(rows - mean, mode="r").R / len(rows) ** 0.5
+    return mean + torch.randn(count, len(factor)) @ factor
 
 
 def require_task_fits(adapter: ModelAdapter, task: TaskSpec) -> None:

@@ -93,18 +93,34 @@ class Muon(torch.optim.Optimizer):
     Args:
         groups: Parameter groups, each with `params`, `weight_decay` and the flag `muon`.
         lr: The learning rate.
+        tables: A model's embeddings and the weight of its separate output layer. If they are equal
+            at the first step, they are trained as one tied matrix from then on.
         adam: The other arguments of `torch.optim.AdamW`.
     """
 
-    def __init__(self, groups: list[Json], lr: float, **adam: Any) -> None:
+    def __init__(
+        self,
+        groups: list[Json],
+        lr: float,
+        tables: tuple[Tensor, Tensor] | None = None,
+        **adam: Any,
+    ) -> None:
         adam_groups = [group for group in groups if not group["muon"]]
         muon_groups = [group for group in groups if group["muon"]]
         self.adam = torch.optim.AdamW(adam_groups, lr, **adam) if adam_groups else None
         super().__init__([*adam_groups, *muon_groups], {"lr": lr})
+        self.tables = tables
+        self.has_stepped = False
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Update every parameter that has a gradient, and return the loss of `closure`."""
         loss = closure() if closure else None
+        # The tables are compared only now, because `Trainer` may load a checkpoint before this.
+        if self.tables and not self.has_stepped and not torch.equal(*self.tables):
+            self.tables = None
+        self.has_stepped = True
+        if self.tables:
+            _move_gradient(*self.tables)
         for group in self.param_groups:
             if group["muon"]:
                 self._update_matrices(group)
@@ -114,6 +130,9 @@ class Muon(torch.optim.Optimizer):
             self.adam.param_groups = [group for group in self.param_groups if not group["muon"]]
             self.adam.state = self.state
             self.adam.step()
+        if self.tables:
+            embeddings, output = self.tables
+            output.detach().copy_(embeddings.detach())
         return loss
 
     @torch.no_grad()
@@ -135,6 +154,15 @@ class Muon(torch.optim.Optimizer):
             size = max(1, _VALUES_IN_A_BATCH["cpu" if first.is_cpu else "cuda"] // first.numel())
             for start in range(0, len(same_shape), size):
                 _update_batch(same_shape[start : start + size], group["lr"], group["weight_decay"])
+
+
+def _move_gradient(embeddings: Tensor, output: Tensor) -> None:
+    """Add the output layer's gradient to that of the embeddings, so that only they are updated."""
+    if output.grad is not None:
+        if embeddings.grad is None:
+            embeddings.grad = torch.zeros_like(embeddings)
+        embeddings.grad += output.grad
+        output.grad = None
 
 
 def _update_batch(

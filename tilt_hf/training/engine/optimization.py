@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from tilt_hf.adapters.fused import holds_experts
 from tilt_hf.config.presets import MUON_RATE, width_factor
 from tilt_hf.config.run import RunConfig
+from tilt_hf.config.transfer import TransferConfig
+from tilt_hf.errors import require
 from tilt_hf.storage import Json
 from tilt_hf.training.engine.muon import Muon
 
@@ -25,13 +28,29 @@ def build_optimizer(
     assert learning_rate  # A search over `learning_rates` passes each of them in turn.
     is_muon = settings.optimizer == "muon"
     fused = not any(parameter.is_complex() for parameter in model.parameters())
+    tables = _tables_to_tie(model, _tying_of(settings))
     return _create_optimizer(
-        model, learning_rate, settings.weight_decay, is_muon, fused=fused, **adam
+        model, learning_rate, settings.weight_decay, is_muon, tables, fused=fused, **adam
+    )
+
+
+def _tying_of(settings: RunConfig) -> bool | None:
+    """Return what these settings imply for `muon_optimizer`'s argument `tie_embeddings`."""
+    if not isinstance(settings, TransferConfig):
+        return False
+    return (
+        settings.tie_embeddings
+        if settings.embedding_init == "mixture"
+        else bool(settings.tie_embeddings)
     )
 
 
 def muon_optimizer(
-    model: PreTrainedModel, learning_rate: float | None = None, weight_decay: float = 0.1
+    model: PreTrainedModel,
+    learning_rate: float | None = None,
+    weight_decay: float = 0.1,
+    *,
+    tie_embeddings: bool | None = None,
 ) -> torch.optim.Optimizer:
     """Return an optimizer that uses Muon for the body's weight matrices and AdamW for all else.
 
@@ -39,14 +58,24 @@ def muon_optimizer(
     head, biases, norms and convolutions. To use the optimizer in a `Trainer`, pass
     `optimizers=(optimizer, None)`.
 
+    `warm_start` gives a separate output layer the same values as the embeddings. This optimizer
+    then keeps the two equal, as if they were tied, because otherwise the model soon forgets how to
+    copy. The model's config does not change.
+
     Args:
         model: The model to train. Only parameters that require a gradient are optimized.
         learning_rate: The peak learning rate, which replaces the one in `TrainingArguments`. The
             default is 7e-3, and is lower for a model whose hidden size is above 128.
         weight_decay: The weight decay of matrices. Biases and norms do not decay.
+        tie_embeddings: Whether to keep a separate output layer equal to the embeddings. By default
+            this is done if they are equal at the first step. True first overwrites the output layer
+            with the embeddings, and False lets the two train apart.
 
     Returns:
         A torch optimizer.
+
+    Raises:
+        TiltError: If `tie_embeddings` is true, but the model has no output layer that can be tied.
 
     Examples:
         >>> from tilt_hf import TiltConfig, TiltForCausalLM, muon_optimizer
@@ -57,11 +86,49 @@ def muon_optimizer(
     """
     if learning_rate is None:
         learning_rate = MUON_RATE * width_factor(model.config.hidden_size)
-    return _create_optimizer(model, learning_rate, weight_decay, True, betas=(0.9, 0.98), eps=1e-9)
+    tables = _tables_to_tie(model, tie_embeddings)
+    return _create_optimizer(
+        model, learning_rate, weight_decay, True, tables, betas=(0.9, 0.98), eps=1e-9
+    )
+
+
+def _tables_to_tie(model: PreTrainedModel, tie: bool | None) -> tuple[Tensor, Tensor] | None:
+    """Return the embeddings and the separate output layer's weight, if they are to stay equal.
+
+    `tie` is `muon_optimizer`'s argument `tie_embeddings`.
+    """
+    if tie is False:
+        return None
+    layer = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    output = getattr(layer, "weight", None)
+    embeddings = None if output is None else getattr(model.get_input_embeddings(), "weight", None)
+    if embeddings is not None and output is embeddings:
+        return None
+    if (
+        embeddings is None
+        or output is None
+        or embeddings.shape != output.shape
+        or embeddings.device != output.device
+        or not (embeddings.requires_grad and output.requires_grad)
+    ):
+        require(
+            not tie,
+            "tie_embeddings needs a language model whose embeddings and output layer both train, "
+            "and have the same shape and device. Leave it out for this model.",
+        )
+        return None
+    if tie:
+        output.detach().copy_(embeddings.detach())
+    return (embeddings, output) if torch.equal(embeddings, output) else None
 
 
 def _create_optimizer(
-    model: PreTrainedModel, learning_rate: float, weight_decay: float, is_muon: bool, **adam: Any
+    model: PreTrainedModel,
+    learning_rate: float,
+    weight_decay: float,
+    is_muon: bool,
+    tables: tuple[Tensor, Tensor] | None,
+    **adam: Any,
 ) -> torch.optim.Optimizer:
     """Return AdamW or Muon for the trainable parameters, without decay on biases and norms."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -75,14 +142,12 @@ def _create_optimizer(
     ]
     groups = [group for group in groups if group["params"]]
     orthogonalised = [p for p in trainable if id(p) in matrix_ids]
-    if not orthogonalised:
+    if not orthogonalised and not tables:
         return torch.optim.AdamW(groups, learning_rate, **adam)
     groups = [group | {"muon": False} for group in groups]
-    return Muon(
-        [*groups, {"params": orthogonalised, "weight_decay": weight_decay, "muon": True}],
-        learning_rate,
-        **adam,
-    )
+    if orthogonalised:
+        groups.append({"params": orthogonalised, "weight_decay": weight_decay, "muon": True})
+    return Muon(groups, learning_rate, tables, **adam)
 
 
 def _body_matrices(model: PreTrainedModel) -> set[int]:

@@ -129,6 +129,11 @@ class ShardedModel(DistributedModel):
     def _before_sharding(self) -> None:
         from deepspeed.utils import set_z3_leaf_modules
 
+        require(
+            not getattr(self.optimizer, "tables", None),
+            "tie_embeddings does not work under DeepSpeed, which shards the two tables. Launch "
+            "with DDP instead, or set tie_word_embeddings in the model's config.",
+        )
         self._full = copy_of(self.model)
         leaves = {type(m) for m in self.model.modules() if getattr(m, "runs_per_group", False)}
         set_z3_leaf_modules(self.model, list(leaves), raise_if_not_found=False)

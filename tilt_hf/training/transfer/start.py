@@ -131,9 +131,7 @@ def open_starting_point(settings: TransferConfig) -> StartingPoint:
         return build_starting_point(shares_vocabulary and task in SEQUENCE_HEADS, digest)
 
     if task.trains:
-        pretrained = checkpoint.model(
-            bare=not (shares_vocabulary or settings.embedding_init == "source")
-        )
+        pretrained = checkpoint.model(bare=not (shares_vocabulary or settings.derives_embeddings))
     else:
         pretrained = checkpoint.language_model()
     identity = {"name": checkpoint.name, "sha256": body_digest(pretrained)}
@@ -265,6 +263,7 @@ def _transplant_body(
         embedding_std=settings.embedding_std,
         initializer_range=settings.initializer_range,
         grow_into=start.adapter.config if settings.grow_into and not random else None,
+        layer_slowdown=1 if random else settings.layer_slowdown,
         seed=seed,
         dropout=settings.dropout,
         **task.head_config(),
