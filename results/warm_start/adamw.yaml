@@ -8,7 +8,7 @@ encoders:
   warm:
     architecture: ./llama
     controls: false
-    transfer: {grow_into: ./llama_256, learning_rate: 2.4e-3}
+    transfer: {grow_into: ./llama_256, learning_rate: 2.4e-3, embedding_init: source}
   scratch:
     architecture: ./llama_256
     sources: []

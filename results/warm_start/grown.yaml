@@ -10,7 +10,7 @@ encoders:
   warm:
     architecture: ./llama
     controls: false
-    transfer: {grow_into: ./llama_256}
+    transfer: {grow_into: ./llama_256, embedding_init: source}
   longer:
     architecture: ./llama_256
     sources: []

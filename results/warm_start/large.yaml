@@ -8,7 +8,7 @@ encoders:
   warm:
     architecture: ./llama
     controls: false
-    transfer: {grow_into: ./llama_384}
+    transfer: {grow_into: ./llama_384, embedding_init: source}
   scratch:
     architecture: ./llama_384
     sources: []

@@ -269,6 +269,23 @@ def test_a_run_with_tied_tables_resumes_exactly(small, tmp_path):
     assert_separate_and_equal(AutoModelForCausalLM.from_pretrained(cut.output_dir))
 
 
+def test_an_older_study_keeps_its_runs_and_its_embeddings(small, tmp_path, in_process):
+    folder, settings = small
+    target = {name: str(value) for name, value in settings.items() if name != "quiet"}
+
+    def study(output_dir, **transfer):
+        transfer["grow_into"] = str(folder / "untied")
+        encoders = {"e": {"architecture": str(folder / "run"), "transfer": transfer}}
+        design = {"sources": "published", "encoders": encoders, "targets": {"t": target}}
+        return Study(design | {"seeds": 1, "controls": "scratch"}, output_dir)
+
+    study(tmp_path, embedding_init="source").run(quiet=True)
+    assert study(tmp_path).status()["left"] == 2
+    plan = json.loads((tmp_path / "study.json").read_text())
+    (tmp_path / "study.json").write_text(json.dumps(plan | {"format_version": 3}))
+    assert study(tmp_path).status() == {"done": 2, "running": 0, "failed": 0, "left": 0}
+
+
 def test_in_a_study_scratch_has_the_grown_shape_and_the_same_optimizer(small, tmp_path, in_process):
     folder, settings = small
     target = {name: str(value) for name, value in settings.items() if name != "quiet"}

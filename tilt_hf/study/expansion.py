@@ -353,9 +353,8 @@ class Planner:
             if given.get("grow_into") or given.get("embedding_init") in DERIVED_EMBEDDINGS:
                 # A control gets the optimizer and the tying of the arm that it is compared with.
                 with errors_located_at(target.where):
-                    arm_settings = TransferConfig.preview(
-                        **design.transfer_settings(*arm[1:3], swept)
-                    )
+                    pretrained = design.transfer_settings(*arm[1:3], swept)
+                    arm_settings = TransferConfig.preview(**self._target_settings(pretrained, task))
                 given.setdefault("optimizer", arm_settings.optimizer)
                 if arm_settings.embedding_init == "mixture" and task is PACKED_LM:
                     given.setdefault("tie_embeddings", True)

@@ -28,6 +28,7 @@ _SHUFFLE = "shuffle"  # The `shuffled` control mixed the gates or projections of
 _READING = "reading"  # Users' files were read and split, and models were scored, differently.
 _NAMES = "names"  # Writing a default value in the study file changed a run's name.
 _WHOLE = "whole corpus"  # The whole corpus was tokenized. New runs in the folder still do that.
+_GROWING = "growing"  # `grow_into` took `embedding_init` "source". New runs in the folder still do.
 # The architectures in which no tensor holds several gates or projections.
 _UNFUSED = ("llama", "bert", "roberta")
 # What has changed, for each rule that a remaining run can depend on.
@@ -46,7 +47,7 @@ def lift_plan(plan: Plan, folder: StudyFolder) -> Plan:
     caveat for the report is added too.
     """
     rules = [_ARMS, _SHUFFLE, _READING, _NAMES] if plan.format_version < 3 else plan.old_rules
-    rules = [*rules, _WHOLE] if plan.format_version < 4 else rules
+    rules = [*rules, _WHOLE, _GROWING] if plan.format_version < 4 else rules
     if _SHUFFLE not in rules:
         return replace(plan, old_rules=rules)
     records = folder.records(plan.needs)
@@ -153,11 +154,13 @@ class _OldPlanner(Planner):
         return [] if _SHUFFLE in self.rules else super()._control_marks(arm)
 
     def _target_settings(self, given: Values, task: TaskSpec) -> Values:
-        """Reproduce the effect that the setting `text_column: text` had in older releases.
+        """Reproduce older releases' default for `grow_into`, and their `text_column: text`.
 
-        It also chose a task's input column, so that tilt_hf's own encoders read the column `text`
-        and not a column `input`.
+        That setting also chose a task's input column, so that tilt_hf's own encoders read the
+        column `text` and not a column `input`.
         """
+        if _GROWING in self.rules and given.get("grow_into"):
+            given = {"embedding_init": "source"} | given
         is_implied = (
             given.get("text_column") == "text" and "input_column" in task.options.model_fields
         )
