@@ -58,7 +58,7 @@ else:
     torch.manual_seed(seed)
     config = transformers.AutoConfig.from_pretrained(NAME, initializer_range=0.04)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    optimizer = muon_optimizer(model, tie_embeddings=True)
+    optimizer = muon_optimizer(model, tie_embeddings=True, embedding_epsilon=0.04)
 
 arguments = transformers.TrainingArguments(
     tempfile.gettempdir(),

@@ -3,7 +3,7 @@ title: The warm start against twice the compute
 question: >
   Does a warm-started 4 × 256 Llama that trains on 2M tokens of Wikipedia draw level with a tuned one from
   scratch that gets twice the compute, all of it as new text? The settings were chosen on validation, and the seeds are new.
-seeds: [11, 12, 13]
+seeds: [21, 22, 23]
 transfer: {tokenizer: bpe, freeze_encoder: false, patience: 0, count_cache: true, num_examples: 25}
 sources: [copying]
 encoders:
@@ -15,7 +15,8 @@ encoders:
     architecture: ./llama_256
     sources: []
     controls: scratch
-    transfer: {optimizer: muon, learning_rate: 4e-3, embedding_std: 0.035, initializer_range: 0.028}
+    transfer:
+      {optimizer: muon, learning_rate: 4e-3, embedding_std: 0.035, initializer_range: 0.028, embedding_epsilon: 0.25}
 targets:
   text: &text
     {task: lm, data: wikipedia_en_large, train_tokens: 2000000, eval_steps: 326, encoders: warm}

@@ -69,3 +69,19 @@ def test_a_frozen_output_layer_is_never_changed(tmp_path):
     with pytest.raises(TiltError, match="tie_embeddings"):
         muon_optimizer(model, tie_embeddings=True)
     assert torch.equal(train(model, tmp_path)["lm_head.weight"], with_equal_tables().lm_head.weight)
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-3])
+@pytest.mark.parametrize(
+    ("fraction", "rare_step"), [(0.25, 1e-3 / (1e-3 + 0.25 / 23**0.5)), (0, 1)]
+)
+def test_a_rare_token_takes_a_small_step_at_any_scale_of_gradient(scale, fraction, rare_step):
+    model = llama(is_tied=True)
+    table = model.lm_head.weight
+    before = table.detach().clone()
+    table.grad = torch.full_like(table, 1e-3 * scale)
+    table.grad[0] = scale
+    muon_optimizer(model, 0.1, 0, embedding_epsilon=fraction).step()
+    steps = (before - table.detach())[:, 0] / 0.1
+    assert steps[0] > 0.95
+    assert steps[1].item() == pytest.approx(rare_step, rel=0.01)

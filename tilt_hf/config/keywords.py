@@ -184,6 +184,7 @@ class TransferKeywords(RunKeywords, total=False):
     encoding: str | None
     embedding_init: str | None
     tie_embeddings: bool | None
+    embedding_epsilon: float | None
     grow_into: str | PathLike[str] | ModelLike | None
     layer_slowdown: float | None
     vocab_size: int | None

@@ -77,6 +77,7 @@ MUON_RATE = 7e-3  # This is Muon's learning rate on real text.
 MATRIX_STD = 0.04  # This is the standard deviation of the matrices that a warm start leaves random.
 NEW_EMBEDDING_STD = 0.14  # This is the standard deviation of what is random in new embeddings.
 LAYER_SLOWDOWN = 3.0  # A warm start's pretrained layers change this many times more slowly.
+EMBEDDING_EPSILON = 0.25  # This is the warm start's value of the setting `embedding_epsilon`.
 # With these values of `embedding_init`, new embeddings are derived from the pretrained ones.
 DERIVED_EMBEDDINGS = ("source", "mixture")
 

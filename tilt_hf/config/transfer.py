@@ -14,6 +14,7 @@ from tilt_hf.config.keywords import TransferKeywords
 from tilt_hf.config.presets import (
     ALTERNATIVES,
     DERIVED_EMBEDDINGS,
+    EMBEDDING_EPSILON,
     FALLBACKS,
     LAYER_SLOWDOWN,
     MUON_RATE,
@@ -155,6 +156,13 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
         "the model's config. By default this is done only if embedding_init is mixture and the "
         "pretrained model's two tables were tied.",
         None,
+    )
+    embedding_epsilon: float = setting(
+        "If above 0, Adam's epsilon for tied embeddings is this fraction of the root mean square "
+        "of their gradient. That protects the embeddings of rare tokens. The default is 0.25 if "
+        "embedding_init is mixture and the optimizer is muon.",
+        0.0,
+        ge=0,
     )
     grow_into: str | None = setting(
         "A wider or deeper architecture of the same model type, as a Hub id or a folder. It is "
@@ -326,6 +334,8 @@ class TransferConfig(DataOptions, TaskOptions, RunConfig):
             if self.grow_into and self.embedding_init != "source":
                 recipe["layer_slowdown"] = LAYER_SLOWDOWN
         is_muon = self.optimizer == "muon" if "optimizer" in self.model_fields_set else recipe
+        if recipe and is_muon and self.embedding_init != "source":
+            recipe["embedding_epsilon"] = EMBEDDING_EPSILON
         return recipe | ({"optimizer": "muon", "learning_rate": MUON_RATE} if is_muon else {})
 
     def scaled_for_width(self, width: int, source_width: int) -> Self:

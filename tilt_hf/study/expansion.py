@@ -358,6 +358,7 @@ class Planner:
                 given.setdefault("optimizer", arm_settings.optimizer)
                 if arm_settings.embedding_init == "mixture" and task is PACKED_LM:
                     given.setdefault("tie_embeddings", True)
+                    given.setdefault("embedding_epsilon", arm_settings.embedding_epsilon)
             given |= body | {"model": name or RANDOM.name, "parts": None, "layers": None}
             given |= dict.fromkeys(given.keys() & {"embedding_init", "layer_slowdown"})
             given["objective"] = None if name else self._objective(arm.encoder, arm.target)

@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from tilt_hf.adapters import adapter_for
 from tilt_hf.config.data_options import DataOptions
 from tilt_hf.config.identity import identity_differences
-from tilt_hf.config.presets import Values, width_factor
+from tilt_hf.config.presets import EMBEDDING_EPSILON, Values, width_factor
 from tilt_hf.config.tasks import LOSS
 from tilt_hf.config.transfer import BPE, TransferConfig
 from tilt_hf.errors import TiltError, checked_number, require
@@ -304,8 +304,9 @@ class _Trial:
         """
         if not name.startswith("warm"):
             entry: Values = {"architecture": self.model, "sources": [], "controls": ["scratch"]}
-            # The warm start keeps a separate output layer tied, which helps scratch too.
-            return entry | {"transfer": transfer | {"tie_embeddings": True}}
+            # Scratch gets everything in the warm start's recipe that needs no pretraining.
+            shared = {"tie_embeddings": True, "embedding_epsilon": EMBEDDING_EPSILON}
+            return entry | {"transfer": transfer | shared}
         transfer = transfer | {"embedding_init": "mixture"}
         transfer |= {"grow_into": self.model} if self.grows else {}
         return {"architecture": str(self.lessons.path), "controls": False, "transfer": transfer}

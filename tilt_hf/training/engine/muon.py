@@ -11,6 +11,7 @@ from torch import Tensor
 from tilt_hf.models.matmul import use_onednn_matmul
 from tilt_hf.storage import Json
 from tilt_hf.training.engine.hardware import cpu_has_bf16
+from tilt_hf.training.engine.tied_tables import TiedTables
 
 MOMENTUM = 0.95
 _BUFFER = "momentum_buffer"
@@ -93,8 +94,7 @@ class Muon(torch.optim.Optimizer):
     Args:
         groups: Parameter groups, each with `params`, `weight_decay` and the flag `muon`.
         lr: The learning rate.
-        tables: A model's embeddings and the weight of its separate output layer. If they are equal
-            at the first step, they are trained as one tied matrix from then on.
+        tables: A model's embeddings and its output layer's weight, if they are to be tied.
         adam: The other arguments of `torch.optim.AdamW`.
     """
 
@@ -102,7 +102,7 @@ class Muon(torch.optim.Optimizer):
         self,
         groups: list[Json],
         lr: float,
-        tables: tuple[Tensor, Tensor] | None = None,
+        tables: TiedTables | None = None,
         **adam: Any,
     ) -> None:
         adam_groups = [group for group in groups if not group["muon"]]
@@ -116,11 +116,11 @@ class Muon(torch.optim.Optimizer):
         """Update every parameter that has a gradient, and return the loss of `closure`."""
         loss = closure() if closure else None
         # The tables are compared only now, because `Trainer` may load a checkpoint before this.
-        if self.tables and not self.has_stepped and not torch.equal(*self.tables):
+        if self.tables and not self.has_stepped and not self.tables.are_equal():
             self.tables = None
         self.has_stepped = True
         if self.tables:
-            _move_gradient(*self.tables)
+            self.tables.before_step(self.param_groups)
         for group in self.param_groups:
             if group["muon"]:
                 self._update_matrices(group)
@@ -131,8 +131,7 @@ class Muon(torch.optim.Optimizer):
             self.adam.state = self.state
             self.adam.step()
         if self.tables:
-            embeddings, output = self.tables
-            output.detach().copy_(embeddings.detach())
+            self.tables.copy_to_output()
         return loss
 
     @torch.no_grad()
@@ -154,15 +153,6 @@ class Muon(torch.optim.Optimizer):
             size = max(1, _VALUES_IN_A_BATCH["cpu" if first.is_cpu else "cuda"] // first.numel())
             for start in range(0, len(same_shape), size):
                 _update_batch(same_shape[start : start + size], group["lr"], group["weight_decay"])
-
-
-def _move_gradient(embeddings: Tensor, output: Tensor) -> None:
-    """Add the output layer's gradient to that of the embeddings, so that only they are updated."""
-    if output.grad is not None:
-        if embeddings.grad is None:
-            embeddings.grad = torch.zeros_like(embeddings)
-        embeddings.grad += output.grad
-        output.grad = None
 
 
 def _update_batch(

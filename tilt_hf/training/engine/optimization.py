@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from tilt_hf.adapters.fused import holds_experts
-from tilt_hf.config.presets import MUON_RATE, width_factor
+from tilt_hf.config.presets import EMBEDDING_EPSILON, MUON_RATE, width_factor
 from tilt_hf.config.run import RunConfig
 from tilt_hf.config.transfer import TransferConfig
-from tilt_hf.errors import require
 from tilt_hf.storage import Json
 from tilt_hf.training.engine.muon import Muon
+from tilt_hf.training.engine.tied_tables import TiedTables, tied_tables
 
 DECAY_FRACTION = 0.4  # The trapezoid schedule decays over this final fraction of the steps.
 
@@ -28,21 +27,20 @@ def build_optimizer(
     assert learning_rate  # A search over `learning_rates` passes each of them in turn.
     is_muon = settings.optimizer == "muon"
     fused = not any(parameter.is_complex() for parameter in model.parameters())
-    tables = _tables_to_tie(model, _tying_of(settings))
+    tables = _tables_for(model, settings)
     return _create_optimizer(
         model, learning_rate, settings.weight_decay, is_muon, tables, fused=fused, **adam
     )
 
 
-def _tying_of(settings: RunConfig) -> bool | None:
-    """Return what these settings imply for `muon_optimizer`'s argument `tie_embeddings`."""
+def _tables_for(model: PreTrainedModel, settings: RunConfig) -> TiedTables | None:
+    """Return the embeddings and the output layer, if the settings treat them specially."""
     if not isinstance(settings, TransferConfig):
-        return False
-    return (
-        settings.tie_embeddings
-        if settings.embedding_init == "mixture"
-        else bool(settings.tie_embeddings)
-    )
+        return None
+    tie = settings.tie_embeddings
+    if settings.embedding_init != "mixture" and not (tie or settings.embedding_epsilon):
+        return None
+    return tied_tables(model, tie, settings.embedding_epsilon)
 
 
 def muon_optimizer(
@@ -51,6 +49,7 @@ def muon_optimizer(
     weight_decay: float = 0.1,
     *,
     tie_embeddings: bool | None = None,
+    embedding_epsilon: float = EMBEDDING_EPSILON,
 ) -> torch.optim.Optimizer:
     """Return an optimizer that uses Muon for the body's weight matrices and AdamW for all else.
 
@@ -70,6 +69,8 @@ def muon_optimizer(
         tie_embeddings: Whether to keep a separate output layer equal to the embeddings. By default
             this is done if they are equal at the first step. True first overwrites the output layer
             with the embeddings, and False lets the two train apart.
+        embedding_epsilon: Adam's epsilon for tied embeddings, as a fraction of the root mean square
+            of their gradient. It protects the embeddings of rare tokens, and 0 turns it off.
 
     Returns:
         A torch optimizer.
@@ -86,40 +87,10 @@ def muon_optimizer(
     """
     if learning_rate is None:
         learning_rate = MUON_RATE * width_factor(model.config.hidden_size)
-    tables = _tables_to_tie(model, tie_embeddings)
+    tables = tied_tables(model, tie_embeddings, embedding_epsilon)
     return _create_optimizer(
         model, learning_rate, weight_decay, True, tables, betas=(0.9, 0.98), eps=1e-9
     )
-
-
-def _tables_to_tie(model: PreTrainedModel, tie: bool | None) -> tuple[Tensor, Tensor] | None:
-    """Return the embeddings and the separate output layer's weight, if they are to stay equal.
-
-    `tie` is `muon_optimizer`'s argument `tie_embeddings`.
-    """
-    if tie is False:
-        return None
-    layer = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    output = getattr(layer, "weight", None)
-    embeddings = None if output is None else getattr(model.get_input_embeddings(), "weight", None)
-    if embeddings is not None and output is embeddings:
-        return None
-    if (
-        embeddings is None
-        or output is None
-        or embeddings.shape != output.shape
-        or embeddings.device != output.device
-        or not (embeddings.requires_grad and output.requires_grad)
-    ):
-        require(
-            not tie,
-            "tie_embeddings needs a language model whose embeddings and output layer both train, "
-            "and have the same shape and device. Leave it out for this model.",
-        )
-        return None
-    if tie:
-        output.detach().copy_(embeddings.detach())
-    return (embeddings, output) if torch.equal(embeddings, output) else None
 
 
 def _create_optimizer(
@@ -127,7 +98,7 @@ def _create_optimizer(
     learning_rate: float,
     weight_decay: float,
     is_muon: bool,
-    tables: tuple[Tensor, Tensor] | None,
+    tables: TiedTables | None,
     **adam: Any,
 ) -> torch.optim.Optimizer:
     """Return AdamW or Muon for the trainable parameters, without decay on biases and norms."""

@@ -20,6 +20,7 @@ from tilt_hf.storage import Json
 from tilt_hf.training.bodies.weights import copy_of, saved_buffers
 from tilt_hf.training.engine.distributed import DistributedModel, Moments
 from tilt_hf.training.engine.hardware import process_count
+from tilt_hf.training.engine.muon import Muon
 
 _LONGEST_QUIET_BUILD = 120  # A build on another node may write nothing for this many seconds.
 _MOMENT_NAMES = ("exp_avg", "exp_avg_sq")
@@ -130,9 +131,9 @@ class ShardedModel(DistributedModel):
         from deepspeed.utils import set_z3_leaf_modules
 
         require(
-            not getattr(self.optimizer, "tables", None),
-            "tie_embeddings does not work under DeepSpeed, which shards the two tables. Launch "
-            "with DDP instead, or set tie_word_embeddings in the model's config.",
+            not isinstance(self.optimizer, Muon),
+            "tie_embeddings and embedding_epsilon do not work under DeepSpeed, which shards the "
+            "embeddings. Launch with DDP instead, or turn those settings off.",
         )
         self._full = copy_of(self.model)
         leaves = {type(m) for m in self.model.modules() if getattr(m, "runs_per_group", False)}
