@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
@@ -31,8 +32,10 @@ from tilt_hf import (
     warm_start,
 )
 from tilt_hf.cli.main import main
+from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.runs import RunFolder
 from tilt_hf.tokens import FIRST_WORD_ID
+from tilt_hf.warmstart.teaching import teach
 from tilt_hf.warmstart.verdict import _CACHE, _COMPUTE, ARMS, UNDECIDED, judge_warm_start
 
 
@@ -361,6 +364,16 @@ def test_damaged_lessons_are_taught_again(tmp_path, monkeypatch, brief_lessons):
     path.write_bytes(path.read_bytes()[:-4000] + bytes(4000))
     again = warm_start(folder, folder, max_steps=16, quiet=True)
     torch.testing.assert_close(again.state_dict(), first.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_second_teacher_waits_for_one_whose_caller_was_killed(tmp_path):
+    folder = save_decoder("llama", tmp_path / "m", 128)
+    settings = {"architecture": folder, "max_steps": 200, "quiet": True}
+    config = PretrainConfig(source="copying", output_dir=tmp_path / "run", **settings)
+    with ThreadPoolExecutor() as pool:  # Neither has the lock that a living caller would hold.
+        list(pool.map(teach, [config] * 2))
+    assert RunFolder(tmp_path / "run").is_finished
 
 
 CALLER = """

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 from accelerate.state import AcceleratorState, is_initialized
+from filelock import FileLock
 
 from tilt_hf.config.pretrain import PretrainConfig
 from tilt_hf.errors import TiltError, require
@@ -75,7 +76,10 @@ def teach_here(config: PretrainConfig) -> None:
 
 def main() -> None:
     try:
-        pretrain(PretrainConfig(**json.load(sys.stdin)))
+        config = PretrainConfig(**json.load(sys.stdin))
+        # This process outlives a caller that is killed, so the next caller's process waits for it.
+        with FileLock(Path(config.output_dir).with_name(".teaching.lock")):
+            pretrain(config)
     except TiltError as error:
         print(json.dumps(str(error)))
         sys.exit(_INPUT_ERROR_STATUS)

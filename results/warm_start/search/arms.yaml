@@ -1,23 +1,36 @@
 - {start: scratch}
 - {start: warm, extra: {}}
-- {start: warm, extra: {words: 32000, zipf_exponent: 1.0, learns_table: true, muon: true, rate: 4.0e-3}}
-- {start: warm, extra: {words: 32000, learns_table: true, muon: true, rate: 4.0e-3}}
-- {start: warm, extra: {words: 32000, zipf_exponent: 1.0, learns_table: true, muon: true, rate: 4.0e-3}, frequency_prior: 1.0}
+- {start: warm, extra: {words: 32000, zipf_exponent: 1.0, learns_table: true, muon: true, rate: 0.004}}
+- {start: warm, extra: {words: 32000, learns_table: true, muon: true, rate: 0.004}}
+- {start: warm, extra: {words: 32000, zipf_exponent: 1.0, learns_table: true, muon: true, rate: 0.004}, frequency_prior: 1.0}
 - {start: warm, embeddings: source, tied_share: 0}
 - {start: warm, embeddings: source}
 - {start: warm}
 - {start: scratch, tied_share: 0}
-- {start: scratch, rate: 4.0e-3}
+- {start: scratch, rate: 0.004}
 - {start: nanochat, tied_share: 0, embedding_std: 0.8, matrix_std: 0.088, embedding_rate: 30}
-- {start: warm, rate: 4.0e-3}
+- {start: warm, rate: 0.004}
 - {start: warm, embedding_rate: 3}
 - {start: scratch, embedding_rate: 3}
 - {start: warm, taught_rate: 0.3}
 - {start: warm, tied_share: 0.6}
 - {start: scratch, tied_share: 0.6}
-- {start: warm, epsilon: 1.0e-6}
-- {start: scratch, epsilon: 1.0e-6}
-- {start: scratch, embedding_std: 0.1}
+- {start: warm, taught_scale: 3}
+- {start: scratch, taught_rate: 0.3}
 - {start: warm, stream: 2}
-- {start: nanochat, embedding_std: 0.8, matrix_std: 0.088, final_gain: 0.1, embedding_rate: 10}
-- {start: warm, extra: {language: recurring, words: 32000}}
+- {start: scratch, embedding_std: 0.1}
+- {start: nanochat, embedding_std: 0.04, matrix_std: 0.088}
+- {start: warm, taught_scale: 3, epsilon: 1.0e-06}
+- {start: scratch, rate: 0.011}
+- {start: warm, taught_scale: 8}
+- {start: nanochat, tied_share: 0, embedding_std: 0.8, matrix_std: 0.088, embedding_rate: 30, head_rate: 0.6, table_decay: 0}
+- {model: pythia_50k, start: warm, taught_scale: 3, epsilon: 1.0e-05}
+- {model: pythia_50k, start: warm, taught_scale: 3, epsilon: 0.0001}
+- {model: pythia_50k, start: scratch, epsilon: 1.0e-05}
+- {model: pythia_50k, start: warm, taught_scale: 3, epsilon: 0.0001, extra: {words: 32000, zipf_exponent: 1.0, learns_table: true, muon: true, rate: 0.004}, frequency_prior: 1.0}
+- {model: pythia_50k, start: warm, taught_scale: 3, epsilon: 0.0001, extra: {words: 32000, language: recurring, learns_table: true, muon: true, rate: 0.004}}
+- {model: pythia_50k, start: warm, taught_scale: 3, epsilon: 0.0001, stacked: v}
+- {model: pythia_50k, start: warm, taught_scale: 3, epsilon: 0.0001, stacked: qkv}
+- {model: pythia_50k, start: warm, taught_scale: 3, epsilon: 0.0001, table_decay: 0}
+- {model: pythia_50k, start: scratch, epsilon: 0.0001}
+- {model: pythia_50k, start: scratch}

@@ -42,7 +42,7 @@ HERE = Path(__file__).parent
 LENGTH, ROWS, VALIDATION_ROWS = 256, 8, 512
 MODELS = {  # The architecture, and the size of its BPE.
     "pythia": ("EleutherAI/pythia-14m", 16_384),
-    "llama": (HERE.parent / "llama_256", 4096),
+    "pythia_50k": ("EleutherAI/pythia-14m", 50_304),  # This has Pythia's own tokenizer.
 }
 
 
@@ -59,6 +59,9 @@ class Arm:
     embedding_rate: float = 1.0  # as a multiple of `rate`, like the next two
     head_rate: float = 1.0
     taught_rate: float = 1.0  # of the matrices in the first two layers
+    taught_scale: float = 1.0  # multiplies what reads the norms of those layers, and divides them
+    stacked: str = ""  # what later layers take from the second layer's attention: "qkv" or "v"
+    stacked_scale: float = 0.15  # multiplies the output of those copies
     table_decay: float = 0.1
     epsilon: float = 1e-9
     embedding_std: float = 0.04  # of what is random
@@ -78,10 +81,13 @@ def token_rows(text: Path, work: Path, vocab_size: int) -> tuple[Tensor, Tensor]
         for split in ("train", "valid"):
             with gzip.open(text / f"{split}.jsonl.gz", "rt", encoding="utf-8") as lines:
                 articles[split] = [json.loads(line)["text"] for line in islice(lines, 3000)]
-        bpe = ByteLevelBPETokenizer()
-        bpe.train_from_iterator(
-            articles["train"][:600], vocab_size, special_tokens=["<end>"], show_progress=False
-        )
+        if vocab_size == 50_304:
+            bpe = transformers.AutoTokenizer.from_pretrained(MODELS["pythia"][0]).backend_tokenizer
+        else:
+            bpe = ByteLevelBPETokenizer()
+            bpe.train_from_iterator(
+                articles["train"][:600], vocab_size, special_tokens=["<end>"], show_progress=False
+            )
         splits = []
         for texts in articles.values():
             ids = [token for one in texts for token in (0, *bpe.encode(one).ids)]
@@ -115,13 +121,38 @@ def first_weights(arm: Arm, config: transformers.PreTrainedConfig, work: Path) -
             return small
 
         grow(draw, model)
+    if arm.stacked:
+        stack_attention(model, arm.stacked, arm.stacked_scale)
     last_norm = [module for name, module in model.base_model.named_children() if "norm" in name]
     for parameter in last_norm[-1].parameters():
         parameter.mul_(arm.final_gain / arm.stream)
     for module in (model.get_input_embeddings(), *residual_projections(model).values()):
         for parameter in module.parameters():
             parameter.mul_(arm.stream)
+    written = residual_projections(model)
+    for name, module in model.base_model.named_modules():
+        if layer_of(name) in (0, 1) and name not in written:
+            if isinstance(module, torch.nn.Linear):
+                module.weight.mul_(arm.taught_scale)
+            elif "norm" in name:
+                for parameter in module.parameters():
+                    parameter.div_(arm.taught_scale)
     return model.train()
+
+
+def stack_attention(model: PreTrainedModel, parts: str, scale: float) -> None:
+    """Give each later layer of a GPT-NeoX some of the attention weights of the second layer."""
+    taught, *later = model.base_model.layers[1:]
+    chosen = ["qkv".index(part) for part in parts]
+    shape = model.config.num_attention_heads, 3, -1
+    for layer in later:
+        layer.input_layernorm.load_state_dict(taught.input_layernorm.state_dict())
+        for name, source in taught.attention.named_parameters():
+            target = layer.attention.get_parameter(name)
+            if name.startswith("dense"):
+                target.copy_(scale * source)
+            else:
+                target.view(shape)[:, chosen] = source.view(shape)[:, chosen]
 
 
 def taught_student(arm: Arm, config: transformers.PreTrainedConfig, work: Path) -> PreTrainedModel:

@@ -38,7 +38,9 @@ def _tables_for(model: PreTrainedModel, settings: RunConfig) -> TiedTables | Non
     if not isinstance(settings, TransferConfig):
         return None
     tie = settings.tie_embeddings
-    if settings.embedding_init != "mixture" and not (tie or settings.embedding_epsilon):
+    if tie is None and settings.embedding_init != "mixture":
+        tie = False
+    if tie is False and not settings.embedding_epsilon:
         return None
     return tied_tables(model, tie, settings.embedding_epsilon)
 
