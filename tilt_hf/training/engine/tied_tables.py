@@ -62,7 +62,7 @@ def tied_tables(
     layer = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     output = getattr(layer, "weight", None)
     embeddings = None if output is None else getattr(model.get_input_embeddings(), "weight", None)
-    if isinstance(embeddings, Tensor) and output is embeddings:
+    if output is embeddings and embeddings is not None:
         return TiedTables(embeddings, embeddings, relative_epsilon) if relative_epsilon else None
     if (
         tie is False
