@@ -148,9 +148,14 @@ def test_the_readme_has_the_numbers_of_the_studies():
     las = {source: 100 * mean for (source, *_), mean in means("parsing_small", "test_las").items()}
     assert f"{las['nesting_dependency'] - las['random']:.0f}" in numbers_beside("README.md", "LAS")
 
-    losses = means("grown", "test_loss")
-    gap = losses["scratch", "longer", "more text"] - losses["copying", "warm", "text"]
-    assert f"{gap:.2f}" in numbers_beside("README.md", "nats")
+    scratch = means("grown", "test_loss")["scratch", "longer", "more text"]
+    gap = scratch - means("twice", "test_loss")["copying", "warm", "text"]
+    lines = (ROOT / "results/warm_start/pythia.jsonl").read_text("utf-8").splitlines()
+    warm, scratch = (
+        fmean(run["test_loss"] for run in map(json.loads, lines) if run["arm"] == arm)
+        for arm in ("warm", "scratch")
+    )
+    assert {f"{gap:.2f}", f"{scratch - warm:.2f}"} <= numbers_beside("README.md", "nats")
 
 
 def means(study, metric):

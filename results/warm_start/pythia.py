@@ -41,14 +41,12 @@ def rows_of(split: str, count: int) -> torch.Tensor:
 @torch.no_grad()
 def scores_of(rows: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Return each token's log-probability under the model, and its n-gram cache's probabilities."""
-    losses = [
-        torch.nn.functional.cross_entropy(
-            model(row[None]).logits[0, :-1], row[1:], reduction="none"
-        )
-        for row in rows
-    ]
+    losses = torch.empty(len(rows), LENGTH - 1)
+    for row, row_losses in zip(rows, losses, strict=True):
+        logits = model(row[None]).logits[0, :-1]
+        row_losses.copy_(torch.nn.functional.cross_entropy(logits, row[1:], reduction="none"))
     cache = np.concatenate([cache_probabilities(row) for row in rows.tolist()])
-    return -torch.cat(losses).double().numpy(), cache
+    return -losses.flatten().double().numpy(), cache
 
 
 if arm == "warm":

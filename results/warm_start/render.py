@@ -24,13 +24,15 @@ MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 WARM = Arm("copying", "warm", "text")
 SCRATCH = Arm("scratch", "scratch", "text")
 LONGER = Arm("scratch", "longer", "more text")
+METRICS = ("test_loss", "test_cached_loss")
 # Each row has a model, the budget of its baseline, the study, and the baseline's arm in that study.
 COMPARED = [
-    ("Llama 4 × 256", "the same compute", "grown", LONGER),
-    ("the same under AdamW", "the same text", "adamw", SCRATCH),
-    ("Llama 2 × 128", "the same text", "confirmation", SCRATCH),
-    ("Llama 2 × 128", "the same compute", "confirmation", LONGER),
-    ("Llama 6 × 384, on 1M tokens", "the same text", "large", SCRATCH),
+    ("Llama 4 × 256", "twice the compute", "twice", LONGER),
+    ("Llama 4 × 256 †", "the same compute", "grown", LONGER),
+    ("the same under AdamW †", "the same text", "adamw", SCRATCH),
+    ("Llama 2 × 128 †", "the same text", "confirmation", SCRATCH),
+    ("Llama 2 × 128 †", "the same compute", "confirmation", LONGER),
+    ("Llama 6 × 384, on 1M tokens †", "the same text", "large", SCRATCH),
 ]
 LIMITS = {
     "nothing": ("copying", "text"),
@@ -48,8 +50,8 @@ def scores_of(study: str) -> Scores:
     return Scores(folder, folder.plan())
 
 
-def stored(name: str) -> Json:
-    return json.loads((HERE / f"{name}.json").read_bytes())
+def stored(name: str) -> list[Json]:
+    return [json.loads(line) for line in (HERE / name).read_text("utf-8").splitlines()]
 
 
 def values(study: str, arm: Arm, metric: str = "test_loss") -> list[float]:
@@ -65,18 +67,25 @@ def gap(warm: list[float], scratch: list[float]) -> str:
     return f"{shown} ({format_interval(difference.interval, 'loss')})" if difference else shown
 
 
+def comparison(model: str, budget: str, losses: list[list[list[float]]]) -> list[object]:
+    """Return a row of the main table. `losses` holds both arms' losses for each of `METRICS`."""
+    plain, cached = losses
+    means = [format_number(fmean(arm), "loss") for arm in plain]
+    return [model, budget, len(plain[0]), *means, gap(*plain), gap(*cached)]
+
+
 def arms() -> str:
-    rows = []
+    runs = stored("pythia.jsonl")
+    pythia = [
+        [[run[metric] for run in runs if run["arm"] == arm] for arm in ("warm", "scratch")]
+        for metric in METRICS
+    ]
+    rows = [comparison("Pythia-14M, in a stock Trainer", "the same text", pythia)]
+    across = [[values("twice", WARM, m), values("grown", LONGER, m)] for m in METRICS]
+    rows.append(comparison("Llama 4 × 256", "the same compute", across))
     for model, budget, study, baseline in COMPARED:
-        plain, cached = (
-            [values(study, arm, metric) for arm in (WARM, baseline)]
-            for metric in ("test_loss", "test_cached_loss")
-        )
-        means = [format_number(fmean(losses), "loss") for losses in plain]
-        rows.append([model, budget, len(plain[0]), *means, gap(*plain), gap(*cached)])
-    warm, scratch = (stored(f"pythia_{arm}")["test_loss"] for arm in ("warm", "scratch"))
-    both = [format_number(warm, "loss"), format_number(scratch, "loss"), gap([warm], [scratch]), ""]
-    rows.append(["Pythia-14M, in a stock Trainer", "the same text", 1, *both])
+        losses = [[values(study, arm, metric) for arm in (WARM, baseline)] for metric in METRICS]
+        rows.append(comparison(model, budget, losses))
     header = ["model", "scratch gets", "seeds", "warm", "scratch", "gap", "with a cache on both"]
     return table(header, rows)
 

@@ -11,6 +11,10 @@ encoders:
     architecture: ./llama
     controls: false
     transfer: {grow_into: ./llama_256}
+  simple:  # This arm was added after the others had run, to compare the two recipes on the same lessons.
+    architecture: ./llama
+    controls: false
+    transfer: {grow_into: ./llama_256, embedding_init: source}
   longer:
     architecture: ./llama_256
     sources: []
@@ -19,7 +23,7 @@ encoders:
       {optimizer: muon, learning_rate: 4e-3, embedding_std: 0.035, initializer_range: 0.028, embedding_epsilon: 0.25}
 targets:
   text: &text
-    {task: lm, data: wikipedia_en_large, train_tokens: 2000000, eval_steps: 326, encoders: warm}
+    {task: lm, data: wikipedia_en_large, train_tokens: 2000000, eval_steps: 326, encoders: [warm, simple]}
   # The lessons cost as many FLOP as 0.19M tokens of the text, so this is twice the warm start's total.
   more text: {<<: *text, train_tokens: 4400000, eval_steps: 717, encoders: longer}
   retrieval: {of: text, num_examples: 32}
