@@ -72,6 +72,7 @@ def test_a_transplant_cannot_change_the_body():
 
 def trainer_for(tmp_path, callbacks, **model):
     ids = torch.arange(64).view(8, 8) % 30 + 5
+    ids[:, 0] = 2  # the start token
     args = transformers.TrainingArguments(
         str(tmp_path),
         max_steps=3,
