@@ -24,7 +24,8 @@ class TiedTables:
         relative_epsilon: Adam's epsilon as a fraction of the root mean square of the embeddings'
             gradient, or 0 to leave the epsilon as it is. The softmax gives a tiny gradient to every
             token that is not in the batch. With a tiny epsilon, Adam turns that into a full step,
-            which soon makes all the rare tokens alike. A fraction suits any batch size.
+            which soon makes all the rare tokens alike. It is a fraction because the gradient's size
+            depends on the batch size.
     """
 
     embeddings: Tensor
