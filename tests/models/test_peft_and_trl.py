@@ -146,19 +146,23 @@ def test_sft_keeps_packed_sentences_apart(name, setting, tmp_path):
 
 @heads("causal")
 @pytest.mark.parametrize("language", [{"name": "dyck"}, {"name": "zipf", "lengths": 6}])
-def test_sft_refuses_a_languages_own_ids_and_trains_on_its_text(name, language, tmp_path):
+@pytest.mark.parametrize("action", ["train", "evaluate"])
+def test_sft_refuses_a_languages_own_ids_and_takes_its_text(name, language, action, tmp_path):
     rows = load_artlang(**language, vocab_size=8, num_sentences=4, num_held_out=1)["train"]
     tokenizer = language_tokenizer(**language, vocab_size=8)
     args = trl.SFTConfig(tmp_path, **ONE_STEP, bf16=False)
 
-    def train(rows):
-        parts = {"train_dataset": rows, "processing_class": tokenizer}
-        return trl.SFTTrainer(Case(name).model(), args, **parts).train().training_loss
+    def loss_of(rows):
+        parts = {"train_dataset": rows, "eval_dataset": rows, "processing_class": tokenizer}
+        trainer = trl.SFTTrainer(Case(name).model(), args, **parts)
+        if action == "train":
+            return trainer.train().training_loss
+        return trainer.evaluate()["eval_loss"]
 
     with pytest.raises(ValueError, match="select_columns"):
-        train(rows)
+        loss_of(rows)
     expected = Case(name).model()(**DataCollatorForArtlang(tokenizer)(list(rows))).loss
-    assert train(rows.select_columns("text")) == pytest.approx(expected.item(), rel=1e-5)
+    assert loss_of(rows.select_columns("text")) == pytest.approx(expected.item(), rel=1e-5)
 
 
 @heads("causal")

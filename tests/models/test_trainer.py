@@ -142,6 +142,21 @@ def test_rows_without_special_tokens_are_refused_unless_they_are_meant(name, smo
         assert_close(step(Case(name).model(**values), collator, rows), expected)
 
 
+@heads("causal")
+def test_rows_without_special_tokens_are_refused_in_evaluation_but_not_in_a_direct_call(
+    name, tmp_path
+):
+    rows = [{"input_ids": ids} for ids in TOKENIZER(TEXTS, add_special_tokens=False).input_ids]
+    model = Case(name).model()
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True)
+    trainer = transformers.Trainer(model, arguments, transformers.DataCollatorWithFlattening())
+    with pytest.raises(ValueError, match="language_tokenizer"):
+        trainer.evaluate(rows)
+
+    ids = torch.tensor([rows[0]["input_ids"]])
+    assert_close(model(ids, use_cache=False).logits, model(ids).logits)
+
+
 @heads("masked")
 def test_the_masking_collator(name, step):
     model = Case(name).model()

@@ -145,6 +145,10 @@ class TiltModel(TiltPreTrainedModel):
         torch.Size([1, 3, 32])
     """
 
+    # This is true inside a language model. trl's trainers bypass that model's `forward`, and call
+    # this one with `use_cache=False`, so their batches must be checked here.
+    feeds_output_layer = False
+
     def __init__(self, config: TiltConfig) -> None:
         super().__init__(config)
         self.embeddings = nn.Embedding(
@@ -228,7 +232,7 @@ class TiltModel(TiltPreTrainedModel):
         """
         inputs = select_input(input_ids, inputs_embeds)
         position_ids = read_extra_arguments(self, inputs, position_ids, kwargs)
-        if self.training and use_cache is False:  # This is how trl's trainers call the body.
+        if self.feeds_output_layer and use_cache is False:
             require_sentence_marks(self.config, input_ids)
         recorder = OutputRecorder(self.config, output_attentions, output_hidden_states)
         cache = past_key_values if cache is None else cache

@@ -71,6 +71,7 @@ class TiltLanguageModel(TiltPreTrainedModel):
     def __init__(self, config: TiltConfig) -> None:
         super().__init__(config)
         self.tilt = TiltModel(config)
+        self.tilt.feeds_output_layer = True
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size)
         self.post_init()
 
@@ -212,7 +213,7 @@ class TiltLanguageModel(TiltPreTrainedModel):
             output_attentions,
             output_hidden_states,
             position_ids=position_ids,
-            use_cache=use_cache,
+            use_cache=use_cache or None,  # False would mark this as a call from a trainer.
             cache=cache,
             return_dict=True,
         )
