@@ -18,7 +18,7 @@ _SECTIONS = {
     "Configs": ("PretrainConfig", "TransferConfig"),
     "Studies": ("Study",),
     "In your own loop": (
-        *("warm_start", "muon_optimizer", "CopyGainCallback"),
+        *("warm_start", "muon_optimizer", "CopyGainCallback", "TiedEmbeddingsCallback"),
         *("TransferTrainer", "transplant", "FrozenEncoderCallback"),
         *("language_tokenizer", "read_conllu", "parser_vocabulary"),
     ),

@@ -19,6 +19,7 @@ _HOMES = {
     "RegressionScores": "tasks.metrics",
     "AttachmentScores": "tasks.metrics",
     "CopyGainCallback": "warmstart.lessons",
+    "TiedEmbeddingsCallback": "warmstart.lessons",
     "Curriculum": "synthetic.curriculum",
     "CustomTask": "tasks.custom",
     "DataCollatorForArtlang": "data.artlang_training",
@@ -125,7 +126,7 @@ if TYPE_CHECKING:
     from tilt_hf.training.transfer.run import transfer
     from tilt_hf.training.transfer.trainer import TransferTrainer
     from tilt_hf.user_code.model_classes import register_layer
-    from tilt_hf.warmstart.lessons import CopyGainCallback, warm_start
+    from tilt_hf.warmstart.lessons import CopyGainCallback, TiedEmbeddingsCallback, warm_start
 
 
 else:  # so that a type checker rejects a misspelt name

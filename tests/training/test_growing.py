@@ -258,6 +258,17 @@ def test_a_grown_model_keeps_its_tables_together(changes, stays_tied, small, tmp
     assert torch.equal(model.lm_head.weight, model.model.embed_tokens.weight) == stays_tied
 
 
+@pytest.mark.slow
+def test_tying_is_refused_under_deepspeed_before_the_run_starts(small, tmp_path, monkeypatch):
+    pytest.importorskip("deepspeed")
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    folder, settings = small
+    settings = settings | {"optimizer": "adamw", "grow_into": folder / "untied"}
+    with pytest.raises(TiltError, match="tie_embeddings.*DeepSpeed"):
+        transfer(folder / "run", tmp_path / "run", **settings)
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_run_with_tied_tables_resumes_exactly(small, tmp_path):
     folder, settings = small
     settings = settings | {"control": "scratch", "tie_embeddings": True, "max_steps": 4}

@@ -408,6 +408,16 @@ def test_a_warm_model_takes_its_ends_from_a_tokenizer_of_the_same_size(tmp_path,
     assert model.get_input_embeddings().padding_idx is None
 
 
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_warm_start_says_what_a_separate_output_layer_needs(
+    is_tied, tmp_path, brief_lessons, caplog
+):
+    folder = save_decoder("llama", tmp_path / "m", 128)
+    config = AutoConfig.from_pretrained(folder, tie_word_embeddings=is_tied)
+    warm_start(config, folder, max_steps=16, quiet=True)
+    assert ("TiedEmbeddingsCallback" in caplog.text) != is_tied
+
+
 REGISTERED = """
 import json, sys, accelerate, transformers as hf, tilt_hf
 

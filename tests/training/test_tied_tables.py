@@ -1,11 +1,11 @@
-"""`muon_optimizer` trains a separate output layer and the embeddings as one tied matrix."""
+"""`muon_optimizer` and a callback train an output layer and the embeddings as one matrix."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments
 
-from tilt_hf import TiltError, muon_optimizer
+from tilt_hf import TiedEmbeddingsCallback, TiltError, muon_optimizer
 
 ROWS = [{"input_ids": ids, "labels": ids} for ids in torch.arange(96).view(16, 6) * 7 % 23]
 
@@ -23,10 +23,12 @@ def with_equal_tables():
     return model
 
 
-def train(model, folder, checkpoint=None, **options):
+def train(model, folder, checkpoint=None, callback=None, **options):
     arguments = TrainingArguments(
         folder,
         max_steps=4,
+        learning_rate=0.007,
+        weight_decay=0.1,
         save_steps=2,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
@@ -34,8 +36,11 @@ def train(model, folder, checkpoint=None, **options):
         use_cpu=True,
         disable_tqdm=True,
     )
-    optimizers = muon_optimizer(model, **options), None
-    Trainer(model, arguments, train_dataset=ROWS, optimizers=optimizers).train(checkpoint)
+    if callback:
+        parts = {"callbacks": [callback]}
+    else:
+        parts = {"optimizers": (muon_optimizer(model, **options), None)}
+    Trainer(model, arguments, train_dataset=ROWS, **parts).train(checkpoint)
     return model.state_dict()
 
 
@@ -43,13 +48,21 @@ def are_equal(weights):
     return torch.equal(weights["lm_head.weight"], weights["model.embed_tokens.weight"])
 
 
-def test_equal_tables_train_as_a_tied_model_does_and_resume(tmp_path):
-    expected = train(llama(is_tied=True), tmp_path / "tied")
-    weights = train(with_equal_tables(), tmp_path / "separate")
+@pytest.mark.parametrize("callback", [None, TiedEmbeddingsCallback()], ids=["muon", "callback"])
+def test_equal_tables_train_as_a_tied_model_does_and_resume(callback, tmp_path):
+    expected = train(llama(is_tied=True), tmp_path / "tied", callback=callback)
+    weights = train(with_equal_tables(), tmp_path / "separate", callback=callback)
     assert are_equal(weights)
     assert_close(weights, expected, atol=1e-4, rtol=0)
-    resumed = train(with_equal_tables(), tmp_path, tmp_path / "separate/checkpoint-2")
+    resumed = train(with_equal_tables(), tmp_path, tmp_path / "separate/checkpoint-2", callback)
     assert_close(resumed, weights, atol=0, rtol=0)
+
+
+def test_the_callback_never_overwrites_an_output_layer_that_differs(tmp_path):
+    model = llama(is_tied=False)
+    with pytest.raises(TiltError, match="starts equal"):
+        train(model, tmp_path, callback=TiedEmbeddingsCallback())
+    assert_close(model.state_dict(), llama(is_tied=False).state_dict())
 
 
 def test_tables_that_differ_stay_apart_unless_tying_is_asked_for(tmp_path):

@@ -1,9 +1,11 @@
-"""Defines a `Trainer` callback that logs whether a model still copies from its context."""
+"""This module defines the `Trainer` callbacks that go with a warm start."""
 
 import inspect
 import traceback
 from typing import Any
 
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedType
 from transformers import (
     PreTrainedTokenizerBase,
     TrainerCallback,
@@ -13,7 +15,9 @@ from transformers import (
 )
 from transformers.trainer_callback import CallbackHandler
 
+from tilt_hf.errors import require
 from tilt_hf.tasks.retrieval import copy_gain, repeated_rows
+from tilt_hf.training.engine.tied_tables import TiedTables, tied_tables
 
 
 class CopyGainCallback(TrainerCallback):
@@ -61,3 +65,55 @@ class CopyGainCallback(TrainerCallback):
         gain = copy_gain(kwargs["model"], self.rows)
         for entry in (kwargs["logs"], *state.log_history[-1:]):
             entry["copy_gain"] = gain
+
+
+class TiedEmbeddingsCallback(TrainerCallback):
+    """Keeps a model's separate output layer equal to its embeddings, under any optimizer.
+
+    `warm_start` makes the two equal, and the model forgets how to copy if they drift apart. With
+    this callback they train as one matrix, and the model's config does not change. You do not need
+    it with `muon_optimizer`, which does the same.
+
+    Examples:
+        >>> from transformers import Trainer
+        >>> from tilt_hf import TiedEmbeddingsCallback
+        >>> trainer = Trainer(model, arguments, callbacks=[TiedEmbeddingsCallback()])
+    """
+
+    _tables: TiedTables | None = None
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Find the two matrices, and raise a `TiltError` unless they can be kept equal."""
+        model = kwargs["model"]
+        self._tables = None
+        if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+            return
+        sharding = (DistributedType.DEEPSPEED, DistributedType.FSDP)
+        require(
+            AcceleratorState().distributed_type not in sharding,
+            "TiedEmbeddingsCallback does not work under DeepSpeed or FSDP, which shard the "
+            "embeddings. Launch with DDP, or set tie_word_embeddings=True in the model's config.",
+        )
+        self._tables = tied_tables(model, tie=None, relative_epsilon=0)
+        require(
+            self._tables is not None,
+            "TiedEmbeddingsCallback needs an output layer that starts equal to the embeddings, as "
+            "it does after warm_start, and both must train on the same device. To tie a model "
+            "that trains from scratch, set tie_word_embeddings=True in its config.",
+        )
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Add the output layer's gradient to that of the embeddings."""
+        if self._tables:
+            self._tables.before_step(kwargs["optimizer"].param_groups)
+
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Copy the updated embeddings to the output layer."""
+        if self._tables:
+            self._tables.copy_to_output()

@@ -45,6 +45,7 @@ from tilt_hf.training.bodies.transplanting import transplant
 from tilt_hf.training.bodies.weights import body_digest, seeded_rng
 from tilt_hf.training.pretrain.setup import lesson_settings
 from tilt_hf.warmstart.callback import CopyGainCallback as CopyGainCallback
+from tilt_hf.warmstart.callback import TiedEmbeddingsCallback as TiedEmbeddingsCallback
 from tilt_hf.warmstart.teaching import teach, teach_here
 
 # The minimum copy gain in nats. Learned lessons give several nats, and random weights give none.
@@ -71,8 +72,8 @@ def warm_start(
     pretrained at its full size.
 
     If the model has a separate output layer, it starts equal to the embeddings. Train it with
-    `muon_optimizer`, which keeps the two equal. With another optimizer they drift apart, and nearly
-    all of the gain is lost.
+    `muon_optimizer`, which keeps the two equal, or give your `Trainer` a `TiedEmbeddingsCallback`.
+    If they drift apart, nearly all of the gain is lost.
 
     Args:
         model: A config, a model, a model's folder or a Hub id. Only its config is used.
@@ -159,6 +160,12 @@ def warm_start(
         new_model = adapter.build_lm()
     new_model.load_state_dict(transplanted.state_dict())
     _require_copying(new_model, tokenizer)
+    if new_model.get_output_embeddings().weight is not new_model.get_input_embeddings().weight:
+        _LOG.warning(
+            "This model has a separate output layer, and the warm start helps it only while that "
+            "layer stays equal to the embeddings. muon_optimizer keeps them equal. With any other "
+            "optimizer, give your Trainer a TiedEmbeddingsCallback."
+        )
     if push_to:
         push_to_hub(folder, push_to)
     return new_model

@@ -27,14 +27,15 @@ def build_optimizer(
     assert learning_rate  # A search over `learning_rates` passes each of them in turn.
     is_muon = settings.optimizer == "muon"
     fused = not any(parameter.is_complex() for parameter in model.parameters())
-    tables = _tables_for(model, settings)
+    tying = table_settings(settings)
+    tables = tied_tables(model, *tying) if tying else None
     return _create_optimizer(
         model, learning_rate, settings.weight_decay, is_muon, tables, fused=fused, **adam
     )
 
 
-def _tables_for(model: PreTrainedModel, settings: RunConfig) -> TiedTables | None:
-    """Return the embeddings and the output layer, if the settings treat them specially."""
+def table_settings(settings: RunConfig) -> tuple[bool | None, float] | None:
+    """Return the last two arguments of `tied_tables`, or None if the settings ask for neither."""
     if not isinstance(settings, TransferConfig):
         return None
     tie = settings.tie_embeddings
@@ -42,7 +43,7 @@ def _tables_for(model: PreTrainedModel, settings: RunConfig) -> TiedTables | Non
         tie = False
     if tie is False and not settings.embedding_epsilon:
         return None
-    return tied_tables(model, tie, settings.embedding_epsilon)
+    return tie, settings.embedding_epsilon
 
 
 def muon_optimizer(

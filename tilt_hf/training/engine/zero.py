@@ -20,7 +20,7 @@ from tilt_hf.storage import Json
 from tilt_hf.training.bodies.weights import copy_of, saved_buffers
 from tilt_hf.training.engine.distributed import DistributedModel, Moments
 from tilt_hf.training.engine.hardware import process_count
-from tilt_hf.training.engine.muon import Muon
+from tilt_hf.training.engine.optimization import table_settings
 
 _LONGEST_QUIET_BUILD = 120  # A build on another node may write nothing for this many seconds.
 _MOMENT_NAMES = ("exp_avg", "exp_avg_sq")
@@ -36,6 +36,12 @@ def check_deepspeed(settings: RunConfig, adapter: ModelAdapter) -> None:
         settings.optimizer != "muon",
         "optimizer muon does not work under DeepSpeed, because Muon needs whole weight "
         "matrices and ZeRO shards them. Launch with DDP instead, or set optimizer to adamw.",
+    )
+    require(
+        table_settings(settings) is None,
+        "tie_embeddings and embedding_epsilon do not work under DeepSpeed, which shards the "
+        "embeddings, and embedding_init mixture turns tie_embeddings on. Launch with DDP "
+        "instead, or set tie_embeddings to false and embedding_epsilon to 0.",
     )
     require(
         not getattr(settings, "lora", None),
@@ -130,11 +136,6 @@ class ShardedModel(DistributedModel):
     def _before_sharding(self) -> None:
         from deepspeed.utils import set_z3_leaf_modules
 
-        require(
-            not isinstance(self.optimizer, Muon),
-            "tie_embeddings and embedding_epsilon do not work under DeepSpeed, which shards the "
-            "embeddings. Launch with DDP instead, or turn those settings off.",
-        )
         self._full = copy_of(self.model)
         leaves = {type(m) for m in self.model.modules() if getattr(m, "runs_per_group", False)}
         set_z3_leaf_modules(self.model, list(leaves), raise_if_not_found=False)
