@@ -29,6 +29,7 @@ from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.folder import FAILED, StudyFolder
 from tilt_hf.study.inputs import InputDigests
 from tilt_hf.study.plan import PUBLISHED
+from tilt_hf.study.report.wording import counted_noun
 from tilt_hf.study.study import Study
 from tilt_hf.tasks.retrieval import RUN_LENGTH
 from tilt_hf.training.bodies.growing import can_grow
@@ -206,7 +207,7 @@ def _stored_plan(folder: Path, request: Values) -> Values:
 def _caveats(budget: Budget) -> list[str]:
     """Return warnings about what the warm-start experiment leaves untested for lack of time."""
     caveats = []
-    if budget.tokens < budget.all_tokens:
+    if budget.tokens < 0.95 * budget.all_tokens:
         caveats.append(
             f"The trial uses only {budget.tokens:,} of your {budget.all_tokens:,} training "
             "tokens. With more text, the difference between the warm start and training from "
@@ -228,8 +229,8 @@ def _announcement(budget: Budget, name: str, text: Values, seeds: int) -> str:
         "dropout and more weight decay"
     )
     lines = [
-        f"The plan for {name}, in about {budget.minutes:.0f} minutes with {budget.workers} "
-        "workers:",
+        f"The plan for {name}, in about {math.ceil(budget.minutes):,} minutes with "
+        f"{counted_noun(budget.workers, 'worker')}:",
         f"Each run trains for {budget.steps:,} steps with the Muon optimizer. That is "
         f"{budget.steps / epoch:.1f} epochs over {budget.tokens:,} of your {budget.all_tokens:,} "
         "training tokens.",
