@@ -155,7 +155,7 @@ def test_the_readme_has_the_numbers_of_the_studies():
         fmean(run["test_loss"] for run in map(json.loads, lines) if run["arm"] == arm)
         for arm in ("warm", "scratch")
     )
-    assert {f"{gap:.2f}", f"{scratch - warm:.2f}"} <= numbers_beside("README.md", "nats")
+    assert {f"{gap:.2f}", f"{scratch - warm:.3f}"} <= numbers_beside("README.md", "nats")
 
 
 def means(study, metric):
