@@ -70,9 +70,9 @@ class CopyGainCallback(TrainerCallback):
 class TiedEmbeddingsCallback(TrainerCallback):
     """Keeps a model's separate output layer equal to its embeddings, under any optimizer.
 
-    `warm_start` makes the two equal, and the model forgets how to copy if they drift apart. With
-    this callback they train as one matrix, and the model's config does not change. You do not need
-    it with `muon_optimizer`, which does the same.
+    `warm_start` makes the two equal, and a model with a large vocabulary forgets how to copy if
+    they drift apart. With this callback they train as one matrix, and the model's config does not
+    change. You do not need it with `muon_optimizer`, which does the same.
 
     Examples:
         >>> from transformers import Trainer

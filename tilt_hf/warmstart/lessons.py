@@ -73,7 +73,7 @@ def warm_start(
 
     If the model has a separate output layer, it starts equal to the embeddings. Train it with
     `muon_optimizer`, which keeps the two equal, or give your `Trainer` a `TiedEmbeddingsCallback`.
-    If they drift apart, nearly all of the gain is lost.
+    With a large vocabulary, most of the gain is lost if they drift apart.
 
     Args:
         model: A config, a model, a model's folder or a Hub id. Only its config is used.
@@ -162,9 +162,9 @@ def warm_start(
     _require_copying(new_model, tokenizer)
     if new_model.get_output_embeddings().weight is not new_model.get_input_embeddings().weight:
         _LOG.warning(
-            "This model has a separate output layer, and the warm start helps it only while that "
-            "layer stays equal to the embeddings. muon_optimizer keeps them equal. With any other "
-            "optimizer, give your Trainer a TiedEmbeddingsCallback."
+            "This model has a separate output layer. With a large vocabulary, the warm start helps "
+            "little unless that layer stays equal to the embeddings. muon_optimizer keeps them "
+            "equal. With any other optimizer, give your Trainer a TiedEmbeddingsCallback."
         )
     if push_to:
         push_to_hub(folder, push_to)
