@@ -21,6 +21,9 @@ _SAMPLE_BYTES = 2**22
 _WESTERN = "cp1252"
 # Given more candidates, chardet takes one short Western file in five for another code page.
 _DETECTED = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", _WESTERN)
+# Turkish, Central European and Baltic text also decodes as Windows-1252, with the wrong letters.
+_LOOKALIKES = ("cp1254", "cp1250", "iso8859-2", "cp1257")
+_MIN_CONFIDENCE = 0.1  # Below this, a file has too few words for chardet to tell its language.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that did not decode
 # This also matches the garbage that other scripts become when they are decoded as Windows-1252.
 # Such text would otherwise be scored without an error.
@@ -120,10 +123,20 @@ def is_text(path: Path) -> bool:
 
 @lru_cache(maxsize=1)  # a file is opened several times in a row: for its header, and for its rows
 def _detect_encoding(sample: bytes) -> str:
+    """Return a Unicode encoding or Windows-1252.
+
+    For any other code page it returns UTF-8, so that the first accented letter raises an error that
+    asks the user for the encoding.
+    """
     import chardet
 
-    options = {"include_encodings": _DETECTED, "no_match_encoding": None, "compat_names": False}
-    codec = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, **options)["encoding"]  # type: ignore[arg-type]
+    candidates = _DETECTED + _LOOKALIKES
+    options = {"include_encodings": candidates, "no_match_encoding": None, "compat_names": False}
+    guess = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, **options)  # type: ignore[arg-type]
+    codec = guess["encoding"]
+    if codec in _LOOKALIKES:
+        differs = sample.decode(codec, "replace") != sample.decode(_WESTERN, "replace")
+        return "utf-8" if differs and guess["confidence"] >= _MIN_CONFIDENCE else _WESTERN
     return codec if codec and codec != "ascii" else "utf-8"
 
 

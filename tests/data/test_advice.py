@@ -324,10 +324,17 @@ def test_the_advice_for_sentences_that_are_not_trees_leaves_only_those_out(tmp_p
     assert_holds({split: [tree.forms[0] for tree in trees[split]] for split in trees}, TEXTS)
 
 
-def test_the_note_on_a_guessed_encoding_shows_a_word_that_it_garbles(tmp_path):
+def test_the_note_on_a_guessed_encoding_shows_a_word_that_depends_on_it(tmp_path):
+    text = table("train", "{text}") + "It is a jalapeño from Mexico.\n"
+    (tmp_path / "a.txt").write_text(text, "cp1252")
+    assert any("jalapeño" in note for note in read(tmp_path / "a.txt", "lm")[1])
+
+
+def test_a_turkish_word_is_read_once_its_encoding_is_named(tmp_path):
     text = table("train", "{text}") + "It is a güneş in Turkish.\n"
     (tmp_path / "a.txt").write_text(text, "cp1254")
-    assert any("güneþ" in note for note in read(tmp_path / "a.txt", "lm")[1])
+    with pytest.raises(TiltError, match="--encoding"):
+        read(tmp_path / "a.txt", "lm")
     examples = read(tmp_path / "a.txt", "lm", encoding="cp1254")[0]
     assert any("güneş" in sentence for split in examples.values() for sentence in split)
 

@@ -156,6 +156,38 @@ def test_utf8_that_chardet_would_not_call_so_is_read(text, tmp_path):
     assert "\n".join(texts_of(tmp_path / "t.txt")) == text
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1254", "Akşam yemeğinden sonra çocuklar bahçede oynadı ve güneşin batışını izledi."),
+        ("cp1250", "Wczoraj poszliśmy nad rzekę, żeby zobaczyć łodzie i piękny zachód słońca."),
+        ("iso8859-2", "Wczoraj poszliśmy nad rzekę, żeby zobaczyć łodzie i piękny zachód słońca."),
+        ("cp1250", "Děti si večer hrály na zahradě a rodiče připravovali večeři pro přátele."),
+        ("cp1257", "Vakare vaikai žaidė kieme, o tėvai ruošė vakarienę ir laukė svečių iš miesto."),
+    ],
+    ids=["Turkish", "Polish", "Polish in Latin-2", "Czech", "Lithuanian"],
+)
+def test_a_code_page_that_resembles_the_western_one_must_be_named(encoding, text, tmp_path):
+    (tmp_path / "t.txt").write_text(text, encoding)
+    with pytest.raises(TiltError, match=r"line 1: .*--encoding"):
+        list(texts_of(tmp_path / "t.txt"))
+    assert list(texts_of(tmp_path / "t.txt", encoding=encoding)) == [text]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Við fórum niður að ánni í gær til þess að sjá bátana og sólarlagið.",
+        "Hier soir, les élèves sont allés à la rivière après le dîner.",
+        "Mañana los niños irán al río, ¿verdad?",
+    ],
+    ids=["Icelandic", "French", "Spanish"],
+)
+def test_western_letters_that_other_code_pages_replace_are_read(text, tmp_path):
+    (tmp_path / "t.txt").write_text(text, "cp1252")
+    assert list(texts_of(tmp_path / "t.txt")) == [text]
+
+
 def test_a_guess_and_a_skipped_title_are_noted(tmp_path, caplog):
     (tmp_path / "t.csv").write_text(f"A title\n{table()}", "cp1252")
     assert cells(tmp_path / "t.csv") == ROWS
