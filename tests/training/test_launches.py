@@ -11,6 +11,7 @@ from itertools import product
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 import tilt_hf
@@ -208,6 +209,25 @@ def test_objects_and_callbacks_on_two_ranks_match_one_process(profile, launch, t
     transferred = results(launch(profile) / "objects/target")
     assert (transferred["environment"]["processes"], transferred["compute"]["steps"]) == (2, 6)
     assert transferred["metrics"]["test_targets"] == transferred["metrics"]["test_tokens"]
+
+
+def test_the_tying_callback_on_two_ranks_trains_as_a_tied_model_does(tmp_path):
+    assert statuses(start("several_gpus", "--module", "tests.launched_tied_tables", tmp_path)) == [
+        0
+    ]
+    for rank in (0, 1):
+        separate, tied = (
+            load_file(tmp_path / f"{name}-{rank}.safetensors") for name in ("separate", "tied")
+        )
+        assert torch.equal(separate["lm_head.weight"], separate["model.embed_tokens.weight"])
+        torch.testing.assert_close(separate, tied, atol=1e-4, rtol=0)
+
+
+@needs_deepspeed
+def test_the_tying_callback_refuses_deepspeed_on_every_rank(tmp_path):
+    assert statuses(start("zero2", "--module", "tests.launched_tied_tables", tmp_path)) == [0]
+    for rank in (0, 1):
+        assert "does not work under DeepSpeed" in (tmp_path / f"error-{rank}.txt").read_text()
 
 
 @pytest.mark.parametrize(("profile", "name"), cases(PRETRAININGS))
