@@ -104,7 +104,10 @@ class Checkpoint:
                 load_user_code(name, checkpoint.origin, trust_code or has_run)
             return checkpoint
         is_local = Path(model).expanduser().is_dir()
-        folder = newest_checkpoint(locate_checkpoint(model, revision, token, weights=weights))
+        if is_local and revision is None:
+            folder = newest_checkpoint(Path(model).expanduser())
+        else:
+            folder = newest_checkpoint(locate_checkpoint(model, revision, token, weights=weights))
         config = read_config(folder, trust_code)
         config = config if weights else language_model_of(config)
         return cls(data_label(folder) if is_local else model, config, folder)
