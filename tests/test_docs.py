@@ -31,9 +31,15 @@ def blocks(language):
     return [block for page in PAGES for block in re.findall(pattern, page.read_text("utf-8"), re.S)]
 
 
+def last_line(out):
+    """Return a snippet's result. DeepSpeed, if it is installed, prints a notice before that."""
+    return out.splitlines()[-1]
+
+
 def check_first(names, out):
     kept, shuffled = names["kept"], names["shuffled"]
-    assert ast.literal_eval(out) == [round(r.metrics["test_perplexity"]) for r in (kept, shuffled)]
+    perplexities = [round(run.metrics["test_perplexity"]) for run in (kept, shuffled)]
+    assert ast.literal_eval(last_line(out)) == perplexities
     source, name = (
         weights(names["model"].output_dir),
         "tilt.encoder.layers.0.attention.output.weight",
@@ -49,7 +55,7 @@ def check_objects(names, out):
 
 
 def check_transfer_trainer(names, out):
-    assert 1 < float(out.splitlines()[-1]) < 55  # better than chance
+    assert 1 < float(last_line(out)) < 55  # better than chance
     assert names["trainer"].freezer.verified
 
 
@@ -90,7 +96,7 @@ def check_nilm(names, out):
 
 def check_pretraining(names, out):
     assert names["run"].results["settings"]["objective"] == "mlm"
-    assert 0 < float(out) < math.log(505)  # better than chance
+    assert 0 < float(last_line(out)) < math.log(505)  # better than chance
 
 
 def check_config(names, out):
