@@ -1,5 +1,6 @@
 import ast
 import json
+import logging
 import math
 import re
 import runpy
@@ -31,15 +32,9 @@ def blocks(language):
     return [block for page in PAGES for block in re.findall(pattern, page.read_text("utf-8"), re.S)]
 
 
-def last_line(out):
-    """Return a snippet's result. DeepSpeed, if it is installed, prints a notice before that."""
-    return out.splitlines()[-1]
-
-
 def check_first(names, out):
     kept, shuffled = names["kept"], names["shuffled"]
-    perplexities = [round(run.metrics["test_perplexity"]) for run in (kept, shuffled)]
-    assert ast.literal_eval(last_line(out)) == perplexities
+    assert ast.literal_eval(out) == [round(r.metrics["test_perplexity"]) for r in (kept, shuffled)]
     source, name = (
         weights(names["model"].output_dir),
         "tilt.encoder.layers.0.attention.output.weight",
@@ -55,7 +50,7 @@ def check_objects(names, out):
 
 
 def check_transfer_trainer(names, out):
-    assert 1 < float(last_line(out)) < 55  # better than chance
+    assert 1 < float(out.splitlines()[-1]) < 55  # better than chance
     assert names["trainer"].freezer.verified
 
 
@@ -96,7 +91,7 @@ def check_nilm(names, out):
 
 def check_pretraining(names, out):
     assert names["run"].results["settings"]["objective"] == "mlm"
-    assert 0 < float(last_line(out)) < math.log(505)  # better than chance
+    assert 0 < float(out) < math.log(505)  # better than chance
 
 
 def check_config(names, out):
@@ -143,6 +138,8 @@ def test_each_snippet_does_what_its_page_says(
         snippet = snippet.replace('"tiny"', '"tiny", max_steps=2')
         snippet = snippet.replace("vocab_size=100", "vocab_size=100, num_sentences=200")
     monkeypatch.chdir(ROOT if '"tilt_hf/artlang"' in snippet else tmp_path)
+    # If DeepSpeed is installed, its first import logs a notice to standard output.
+    monkeypatch.setattr(logging.getLogger("DeepSpeed"), "disabled", True)
     exec(snippet, names := {})
     check(names, capsys.readouterr().out)
 
