@@ -41,7 +41,9 @@ from tilt_hf.study.report.formats import Paragraph, Picture, Table, as_markdown
 from tilt_hf.study.report.gain_section import gain_figure, gain_section
 from tilt_hf.study.report.learning import against_transfer, comparable_sources
 from tilt_hf.study.report.overview import Overview
+from tilt_hf.study.report.papers import published_score
 from tilt_hf.study.report.target_figures import TargetFigures, learning_curves
+from tilt_hf.study.report.wording import format_score
 from tilt_hf.study.study import read_plan
 
 HERE = Path(__file__).parent
@@ -52,7 +54,6 @@ CARDS = HERE.parent / "model_cards"
 FREE_READOUT = "ptb, free readout"  # the target on which the studies split a gain
 # These studies test the papers' claims. If two share a claim, the first that ran it is used.
 PAPERS = ("tilt", "nilm", "nilm_long", "nilm_sizes", "nilm_corpora")
-HEADLINE = ("markov_topics", "nesting_dependency", "english")  # the sources in the README
 CARD_SOURCES = {"language_confirmation": "markov_topics", "frugal": "nesting_dependency"}
 # In each README.md, this script replaces the text between these two HTML comments.
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
@@ -155,6 +156,21 @@ def gain_table(study: str) -> str:
     return document(table(header, rows), as_markdown(warnings)).strip()
 
 
+def perplexity_table(study: str) -> str:
+    """Return the perplexities behind a study's gains as Markdown, beside Ri & Tsuruoka's."""
+    scores = scores_of(study)
+    metric = scores.metric("ptb", scores.headline("ptb"))
+    free = {arm.source: arm for arm in scores.arms(FREE_READOUT)}
+    rows = []
+    for arm in scores.arms("ptb"):
+        arms = (arm, free.get(arm.source), free.get(f"shuffled/{arm.source}"))
+        ours = [format_score(scores.sample(a, metric.name), metric) if a else "" for a in arms]
+        paper = published_score(scores, arm)
+        rows.append([arm.source, f"{paper[0]} ± {paper[1]}" if paper else "", *ours])
+    header = ["source", "the paper", "ours", "ours, free readout", "shuffled, free readout"]
+    return table(header, rows)
+
+
 def mean_score(study: str, source: str, target: str, encoder: str = "") -> float:
     """Return an arm's mean on its target's main metric, in the unit that reports show.
 
@@ -185,7 +201,11 @@ def results_page() -> str:
         keep_trailing_newline=True,
     )
     return template.render(
-        score=mean_score, gain=gain_of, gain_table=gain_table, verdict_table=verdict_table
+        score=mean_score,
+        gain=gain_of,
+        gain_table=gain_table,
+        perplexity_table=perplexity_table,
+        verdict_table=verdict_table,
     )
 
 
@@ -202,7 +222,7 @@ def target_figures(study: str, target: str, group: int = 0) -> TargetFigures:
 def figures() -> dict[str, Figure]:
     """Return the manual's figures, keyed by their file names."""
     gains = list(split_gains(scores_of("gains"), FREE_READOUT))
-    headline = [gain for gain in gains if gain.arm.source in HEADLINE]
+    headline = list(split_gains(scores_of("gains_paper"), FREE_READOUT))
     nilm = scores_of("nilm")
     of_bert = [
         replace(group, arms=[arm for arm in group.arms if arm.encoder == "bert"])

@@ -8,6 +8,7 @@ from collections import defaultdict
 from statistics import fmean
 
 import pytest
+from scipy.stats import ttest_1samp
 
 from tests.helpers import ROOT
 from tests.study.invented import scores_of
@@ -110,7 +111,9 @@ def test_no_study_has_the_shuffle_that_mixed_gates():
     assert not [folder.name for folder in FOLDERS if scores_of(folder).plan.caveats]
 
 
-@pytest.mark.parametrize("study", ["gains", "gains_small", "gains_lstm", "flat_lstm"])
+@pytest.mark.parametrize(
+    "study", ["gains", "gains_paper", "gains_small", "gains_lstm", "flat_lstm"]
+)
 def test_the_split_of_a_gain_agrees_with_the_stored_perplexities(study):
     perplexity = {
         (source, "free" in target): mean
@@ -136,14 +139,26 @@ def numbers_beside(page, keyword):
 
 
 def test_the_readme_has_the_numbers_of_the_studies():
-    perplexities = mean_perplexities("gains")
+    finding = next(
+        item
+        for item in (ROOT / "README.md").read_text("utf-8").split("\n- ")
+        if item.startswith("**The readout")
+    )
+    perplexities = mean_perplexities("gains_paper")
+    random, nesting = (
+        perplexities[source, "transformer", "ptb"] for source in ("random", "nesting_dependency")
+    )
+    assert f"by {random - nesting:.0f} points, to {nesting:.1f}" in finding
 
-    def gain(source, target):
-        random, pretrained = (perplexities[s, "transformer", target] for s in ("random", source))
-        return f"{random - pretrained:.0f}"
-
-    gains = {gain("nesting_dependency", "ptb"), gain("markov_topics", "ptb, free readout")}
-    assert gains <= numbers_beside("README.md", "`markov_topics`")
+    plan, metrics = plan_and_metrics("gains_paper")
+    free = defaultdict(dict)
+    for (source, _, target, *_), seed, *_, run in plan["cells"]:
+        if "free" in target and run in metrics:
+            free[source][seed] = metrics[run]["test_perplexity"]
+    for source in ("nesting_dependency", "english", "markov_topics"):
+        lead = [free[f"shuffled/{source}"][seed] - free[source][seed] for seed in free[source]]
+        low, high = ttest_1samp(lead, 0).confidence_interval()
+        assert f"{fmean(lead):.1f} ± {(high - low) / 2:.1f}" in finding
 
     las = {source: 100 * mean for (source, *_), mean in means("parsing_small", "test_las").items()}
     assert f"{las['nesting_dependency'] - las['random']:.0f}" in numbers_beside("README.md", "LAS")
