@@ -102,6 +102,10 @@ def test_quickstart(in_process, corpus, tmp_path, capsys):
     findings = run_quickstart(tmp_path, range(3), max_steps=2).findings
     assert len(findings) == 2
     assert all(finding in shown for finding in findings)
+    assert "only a trial" in shown
+
+    assert main(["report", str(tmp_path)]) == 0
+    assert "only a trial" in " ".join(capsys.readouterr().out.split())
 
 
 def test_documentation_keeps_prose_and_drops_code():

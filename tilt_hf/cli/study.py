@@ -268,7 +268,7 @@ def _quickstart(arguments: Namespace) -> None:
     print(f"\n{'frozen layers':30}{heading}")
     for layers, score in outcome.scores.items():
         print(f"{layers:30}{score}")
-    print("", *outcome.findings, f"The report is {outcome.page}", sep="\n")
+    print("", *outcome.warnings, *outcome.findings, f"The report is {outcome.page}", sep="\n")
 
 
 def declare_warm_start(parser: Parser) -> Command:

@@ -16,6 +16,7 @@ from tilt_hf.storage import write_text, writing_to
 from tilt_hf.study.analysis.scores import Scores
 from tilt_hf.study.analysis.verdicts import judge
 from tilt_hf.study.folder import StudyFolder
+from tilt_hf.study.report.content import status_warnings
 from tilt_hf.study.report.findings import describe_verdict
 from tilt_hf.study.report.wording import format_score
 from tilt_hf.study.study import Study
@@ -39,6 +40,7 @@ class Outcome(NamedTuple):
 
     # Each arm's mean test perplexity, keyed by a description of its frozen layers.
     scores: dict[str, str]
+    warnings: list[str]
     findings: list[str]
     page: Path
 
@@ -60,7 +62,7 @@ def run_quickstart(path: Path, seeds: range, max_steps: int | None) -> Outcome:
         _ARM_DESCRIPTIONS[arm.source]: format_score(scores.sample(arm, "perplexity"), "perplexity")
         for arm in scores.arms(TARGET)
     }
-    return Outcome(means, list(map(describe_verdict, judge(scores))), page)
+    return Outcome(means, status_warnings(scores), list(map(describe_verdict, judge(scores))), page)
 
 
 def _write_corpus(folder: Path) -> Path:

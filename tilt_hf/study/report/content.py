@@ -58,6 +58,11 @@ def _section(title: str, blocks: list[Block | None]) -> list[Block]:
     return [Heading(title), *present] if present else []
 
 
+def status_warnings(scores: Scores) -> list[str]:
+    """Return the warnings that open a report, for a summary that is shown without the report."""
+    return [paragraph.text for paragraph in status_paragraphs(scores) if paragraph.is_warning]
+
+
 def status_paragraphs(scores: Scores) -> Iterator[Paragraph]:
     """Yield paragraphs on how many runs are done, and on caveats that affect every result."""
     plan = scores.plan

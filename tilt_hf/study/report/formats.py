@@ -128,8 +128,11 @@ def _markdown_table(table: Table) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def as_plain_text(table: Table) -> str:
-    """Render a table for a terminal, with its caption below it and bold cells in asterisks."""
+def as_plain_text(table: Table, warnings: Sequence[str]) -> str:
+    """Render a table for a terminal, with bold cells in asterisks.
+
+    The caption and the warnings follow the table.
+    """
     rows = table.cells(lambda text: " ".join(text.split()), "*{}*")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligners = [str.ljust] * table.labels + [str.rjust] * (len(widths) - table.labels)
@@ -137,7 +140,8 @@ def as_plain_text(table: Table) -> str:
         "  ".join(pad(text, width) for pad, text, width in zip(aligners, row, widths, strict=True))
         for row in rows
     ]
-    return "\n".join([*map(str.rstrip, lines), "", *textwrap.wrap(table.caption, 100), ""])
+    paragraphs = [textwrap.fill(text, 100) for text in (table.caption, *warnings)]
+    return "\n\n".join(["\n".join(map(str.rstrip, lines)), *paragraphs]) + "\n"
 
 
 def _latex(text: str) -> str:

@@ -17,7 +17,7 @@ from tilt_hf.study.analysis.tables import results_table
 from tilt_hf.study.analysis.verdicts import Evidence, judge
 from tilt_hf.study.folder import REPORT, StudyFolder
 from tilt_hf.study.plan import Plan
-from tilt_hf.study.report.content import content
+from tilt_hf.study.report.content import content, status_warnings
 from tilt_hf.study.report.formats import (
     Block,
     Links,
@@ -62,7 +62,7 @@ def write_report(folder: StudyFolder, plan: Plan) -> Path:
         if isinstance(block, Table):
             files[f"tables/{block.name}.tex"] = as_latex(block).encode()
             if block.name == MAIN_TABLE:
-                files[f"{MAIN_TABLE}.txt"] = as_plain_text(block).encode()
+                files[f"{MAIN_TABLE}.txt"] = as_plain_text(block, status_warnings(scores)).encode()
         elif isinstance(block, Picture):
             files[f"figures/{block.name}.png"] = pictures[block.name]
             files[f"figures/{block.name}.pdf"] = render_figure(block.figure, "pdf")
